@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-cuda lint bench
+
+demo: .venv/.has-base
+	$(BIN)/truestep train demo
+
+test: .venv/.has-dev
+	$(BIN)/pytest -n 2
+
+test-cuda: .venv/.has-dev
+	$(BIN)/pytest -m cuda
+
+lint: .venv/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.has-bench
+	$(BIN)/python -m benchmarks.peers
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --editable ".$(if $(filter base,$*),,[$*])"
+	touch $@
