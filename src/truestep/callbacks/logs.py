@@ -1,0 +1,174 @@
+"""Logs of every step, for programs to read."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import platform
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+import truestep
+from truestep.callbacks.reporter import Reporter, Row, checked_interval, flat_scores
+from truestep.callbacks.row_file import RowFile
+from truestep.errors import InputError
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+    from truestep.result import StepResult
+    from truestep.trainer import Trainer
+
+
+class JsonLinesLog(Reporter):
+    """Write one line of strict JSON for each start, resume, step, evaluation and epoch.
+
+    A resumed run goes on from its checkpoint's step, so that no step is repeated or missing. A run
+    that starts from step 0 replaces the log.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__()
+        self.path = Path(path)
+        self._file: RowFile | None = None
+        self._opening: Row | None = None
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        super().on_train_begin(trainer)
+        if self.reporting:
+            self._file = RowFile(self.path, trainer.global_step)
+            self._opening = _describe(trainer)
+
+    def report_step(self, row: Row, result: StepResult) -> None:
+        self._write("step", row)
+
+    def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
+        self.catch_up()
+        self._write("eval", {"step": trainer.global_step, "eval": scores, "time": time.time()})
+
+    def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
+        self.catch_up()
+        place = {"step": summary["step"], "epoch": summary["epoch"]}
+        train = {key: value for key, value in summary.items() if key not in (*place, "eval")}
+        self._write("epoch", {**place, "train": train, "time": time.time()})
+
+    def _write(self, event: str, row: Row) -> None:
+        if self._file is None or self._file.holds(event, row["step"]):
+            return
+        # Held back until there is news, so that starting a finished run leaves its log unchanged.
+        if self._opening is not None:
+            self._file.write("resume" if self._opening["step"] else "start", self._opening)
+            self._opening = None
+        self._file.write(event, row)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A checkpoint must not get ahead of the log. The log itself is the only state."""
+        self.catch_up()
+        if self._file is not None:
+            self._file.sync()
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+
+def _describe(trainer: Trainer) -> Row:
+    device = trainer.device
+    return {
+        "step": trainer.global_step,
+        "total_steps": trainer.total_steps,
+        "world_size": trainer.world_size,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "threads": torch.get_num_threads(),
+        "versions": {
+            "truestep": truestep.__version__,
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+        },
+        "settings": trainer.settings,
+        "time": time.time(),
+    }
+
+
+class TensorBoardLog(Reporter):
+    """Write steps and evaluation scores for TensorBoard. Needs the `tensorboard` extra.
+
+    `every_steps` thins the steps out. A skipped step is written all the same.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], *, every_steps: int = 1) -> None:
+        super().__init__()
+        if importlib.util.find_spec("tensorboard") is None:
+            raise InputError(
+                "TensorBoardLog needs the package tensorboard, which comes with an extra: "
+                "pip install 'truestep[tensorboard]'"
+            )
+        self.directory = Path(directory)
+        self.every_steps = checked_interval(self, every_steps)
+        self._writer: SummaryWriter | None = None
+        self._first_step = 1
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        super().on_train_begin(trainer)
+        self._first_step = trainer.global_step + 1
+        if self.reporting:
+            try:
+                self.directory.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(
+                    f"Can't make the folder {str(self.directory)!r}: {error.strerror}. "
+                    "Choose another path."
+                ) from error
+
+    def report_step(self, row: Row, result: StepResult) -> None:
+        if row["skipped"] or row["step"] % self.every_steps == 0:
+            names = ("loss", "lr", "loss_scale", "grad_norm", "skipped")
+            values = {f"train/{name}": row[name] for name in names}
+            values["speed/samples_per_second"] = row["samples"] / max(row["seconds"], 1e-9)
+            values["speed/data_seconds"] = row["data_seconds"]
+            self._write(values, row["step"], row["time"])
+
+    def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
+        if self.reporting:
+            self.catch_up()
+            self._write(flat_scores({"eval": scores}), trainer.global_step, time.time())
+
+    def _write(self, values: dict[str, float], step: int, walltime: float) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # Event files can't be cut. `purge_step` has readers drop a killed run's later steps.
+            self._writer = SummaryWriter(
+                str(self.directory), purge_step=self._first_step, max_queue=100, flush_secs=10
+            )
+        # One event for all the values costs a third of one `add_scalar` for each.
+        summary = Summary(value=[{"tag": tag, "simple_value": x} for tag, x in values.items()])
+        assert self._writer.file_writer is not None
+        self._writer.file_writer.add_summary(summary, step, walltime)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A checkpoint must not get ahead of the log. The log itself is the only state."""
+        self.catch_up()
+        if self._writer is not None:
+            self._writer.flush()
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None

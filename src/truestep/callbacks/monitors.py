@@ -1,0 +1,97 @@
+"""Plain lines about loss and time, under the names that MindSpore scripts use."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from truestep.callbacks.reporter import Reporter, Row, Tally, checked_interval
+from truestep.callbacks.row_file import RowFile
+
+if TYPE_CHECKING:
+    from truestep.result import StepResult
+    from truestep.trainer import Trainer
+
+
+class LossMonitor(Reporter):
+    """Print the loss of every `every_steps`-th step, and of every skipped one.
+
+    With `rank_logs`, a folder, each rank also writes the mean loss of its own batches at every
+    step to `rank-<rank>.jsonl` there. That shows which rank's data made a step go wrong.
+    """
+
+    def __init__(
+        self, every_steps: int = 1, *, rank_logs: str | os.PathLike[str] | None = None
+    ) -> None:
+        super().__init__()
+        self.every_steps = checked_interval(self, every_steps)
+        self.rank_logs = None if rank_logs is None else Path(rank_logs)
+        self._file: RowFile | None = None
+        self._printing = False
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        super().on_train_begin(trainer)
+        self._printing = self.reporting
+        if self.rank_logs is not None:
+            self._file = RowFile(self.rank_logs / f"rank-{trainer.rank}.jsonl", trainer.global_step)
+            self.reporting = True
+
+    def report_step(self, row: Row, result: StepResult) -> None:
+        step, epoch = row["step"], row["epoch"]
+        if self._file is not None:
+            own = {"loss": float(result.local_loss), "skipped": row["skipped"]}
+            self._file.write("step", {"step": step, "epoch": epoch, **own})
+        if self._printing and (row["skipped"] or step % self.every_steps == 0):
+            note = f"  skipped at scale {row['loss_scale']:.10g}" if row["skipped"] else ""
+            print(f"epoch {epoch}  step {step}  loss {row['loss']:.6g}{note}", flush=True)
+
+    def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
+        self.catch_up()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A checkpoint must not get ahead of the logs. They are the only state."""
+        self.catch_up()
+        if self._file is not None:
+            self._file.sync()
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+
+class TimeMonitor(Reporter):
+    """After each epoch, print the time that its steps took, without evaluation.
+
+    An epoch that was resumed, or that training ended inside, counts the steps that were run.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._tally = Tally()
+        self._epoch = 0
+
+    def report_step(self, row: Row, result: StepResult) -> None:
+        self._tally.add(row)
+        self._epoch = row["epoch"]
+
+    def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
+        self.catch_up()
+        self._print_tally()
+
+    def close(self) -> None:
+        self._print_tally()
+
+    def _print_tally(self) -> None:
+        tally, self._tally = self._tally, Tally()
+        if tally.steps:
+            print(
+                f"epoch {self._epoch}  {tally.steps} steps in {tally.seconds:.2f} s  "
+                f"{1000 * tally.seconds / tally.steps:.2f} ms/step  {tally.speed()}",
+                flush=True,
+            )

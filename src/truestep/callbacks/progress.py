@@ -1,0 +1,155 @@
+"""Progress for people: a live bar on a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from rich import progress_bar
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from truestep.callbacks.reporter import Reporter, Row, Tally, flat_scores
+
+if TYPE_CHECKING:
+    from truestep.result import StepResult
+    from truestep.trainer import Trainer
+
+BAR_SECONDS = 0.25
+LINE_SECONDS = 10.0
+
+
+class ProgressBar(Reporter):
+    """Show the loss, rate, loss scale, skips, speed and time left, and each epoch and evaluation.
+
+    The loss and speed are means since the last redraw. Where standard output is not a terminal,
+    a plain line every ten seconds takes the place of the bar.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._skipped = 0
+        self._live: Live | None = None
+        self._unshown_scores: dict[str, Any] | None = None
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        super().on_train_begin(trainer)
+        if trainer.global_step == 0:
+            self._skipped = 0
+        self._trainer = trainer
+        self._console = Console()
+        self._recent = Tally()
+        self._first: Row | None = None
+        self._next_draw = 0.0
+
+    def report_step(self, row: Row, result: StepResult) -> None:
+        self._first = self._first or row
+        self._skipped += row["skipped"]
+        self._recent.add(row)
+        if time.monotonic() >= self._next_draw:
+            self._draw(row)
+            self._recent = Tally()
+            self._next_draw = time.monotonic() + (BAR_SECONDS if self._live else LINE_SECONDS)
+
+    def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
+        # An epoch's evaluation comes before its summary, and reads better after it.
+        if self.reporting:
+            self.catch_up()
+            self._unshown_scores = scores
+
+    def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
+        if self.reporting:
+            self.catch_up()
+            self._print(
+                f"{self._epoch(summary['epoch'])}  step {summary['step']}  "
+                f"loss {_number(summary['loss'])}  skipped {summary['skipped']}  "
+                f"{summary['seconds']:.1f} s",
+                style="bold",
+            )
+            self._print_scores()
+
+    def on_step_settled(self, trainer: Trainer) -> None:
+        self._print_scores()
+        super().on_step_settled(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        self.catch_up()
+        return {"skipped": self._skipped}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._skipped = state["skipped"]
+
+    def close(self) -> None:
+        self._print_scores()
+        if self._live is not None:
+            self._live.stop()
+            self._live = None
+
+    def _draw(self, row: Row) -> None:
+        total = self._trainer.total_steps
+        epoch = self._epoch(row["epoch"])
+        step = f"step {row['step']}" + (f"/{total}" if total else "")
+        left = self._time_left(row)
+        figures = (
+            f"loss {_number(self._recent.loss)}  lr {row['lr']:.3g}  "
+            f"scale {row['loss_scale']:.10g}  skipped {self._skipped}  {self._recent.speed()}"
+        )
+        if not (sys.stdout.isatty() and self._console.is_interactive):
+            self._print(f"{epoch}  {step}  {figures}  {left}".rstrip())
+            return
+        bar = progress_bar.ProgressBar(total, row["step"], complete_style="cyan")
+        heading = Table.grid(padding=(0, 2), expand=True)
+        for ratio in (None, 1, None, None):
+            heading.add_column(ratio=ratio, no_wrap=True)
+        heading.width = min(self._console.width, 80)
+        heading.add_row(Text(epoch, "bold"), bar, Text(step), Text(left, "cyan"))
+        if self._live is None:
+            # No thread redraws it, which would take the interpreter from the step.
+            self._live = Live(
+                console=self._console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stderr=sys.stderr.isatty(),
+            )
+            self._live.start()
+        self._live.update(Group(heading, Text(figures)), refresh=True)
+
+    def _epoch(self, epoch: int) -> str:
+        total, per_epoch = self._trainer.total_steps, self._trainer.steps_per_epoch
+        if total and per_epoch:
+            return f"epoch {epoch}/{max(math.ceil(total / per_epoch), epoch)}"
+        return f"epoch {epoch}"
+
+    def _time_left(self, row: Row) -> str:
+        """At the pace since the first step, which warms up. Evaluations and saves count."""
+        total, first = self._trainer.total_steps, self._first
+        if not total or first is None or row is first:
+            return ""
+        pace = (row["time"] - first["time"]) / (row["step"] - first["step"])
+        minutes, seconds = divmod(round(max(pace * (total - row["step"]), 0)), 60)
+        hours, minutes = divmod(minutes, 60)
+        return f"{hours}:{minutes:02}:{seconds:02} left"
+
+    def _print_scores(self) -> None:
+        scores, self._unshown_scores = self._unshown_scores, None
+        if scores is not None:
+            figures = (f"{name} {_number(score)}" for name, score in flat_scores(scores).items())
+            self._print("  ".join([f"  eval at step {self._trainer.global_step}", *figures]))
+
+    def _print(self, line: str, style: str = "") -> None:
+        # The names of sets and scores are the user's, and must not steer the terminal.
+        line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+        if self._live is None:
+            print(line, flush=True)
+        else:
+            self._console.print(Text(line, style))
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "nan"
+    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e4 or value == 0 else f"{value:.3e}"
