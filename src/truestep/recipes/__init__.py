@@ -1,0 +1,1 @@
+"""Ready-made tasks, and the framework that turns one into a run folder."""

@@ -1,0 +1,148 @@
+"""Settings as the user gave them, each with its origin, and their validation."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from truestep.errors import InputError, did_you_mean
+
+Model = TypeVar("Model", bound=BaseModel)
+Key = tuple[str, ...]
+
+
+@dataclass
+class Given:
+    """Nested plain `values`, and where each key was written: "recipe.yaml:14", "command line"."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[Key, str] = field(default_factory=dict)
+
+    def __or__(self, later: Given) -> Given:
+        """Both, with `later` winning. Sections are merged key by key."""
+        return Given(merge(self.values, later.values), self.origins | later.origins)
+
+    def without(self, *names: str) -> Given:
+        return Given({k: v for k, v in self.values.items() if k not in names}, self.origins)
+
+    def error(self, key: str | Key, message: str) -> InputError:
+        """An error to raise, which starts with the origin of `key`."""
+        key = (key,) if isinstance(key, str) else key
+        while key and key not in self.origins:
+            key = key[:-1]
+        return InputError(f"{self.origins[key]}: {message}" if key else message)
+
+    def validate(self, model: type[Model]) -> Model:
+        """These values as a `model`. Raises an `InputError` with a line for each bad key."""
+        values = _conform(model, self.values)
+        try:
+            return model.model_validate_json(json.dumps(values))
+        except ValidationError as error:
+            raise InputError("\n".join(self._explain(model, values, error))) from None
+
+    def _explain(
+        self, model: type[BaseModel], values: dict[str, Any], error: ValidationError
+    ) -> Iterator[str]:
+        # A union fails once for each member, so one key can have several faults.
+        faults: dict[Key, list[Any]] = {}
+        for fault in error.errors():
+            faults.setdefault(_key_of(fault, values), []).append(fault)
+        for key, own in faults.items():
+            if key and any(other[: len(key)] == key != other for other in faults):
+                continue
+            name, kinds = ".".join(key), {fault["type"] for fault in own}
+            if "extra_forbidden" in kinds:
+                message = f"unknown key {name!r}.{_nearest_key(model, key)}"
+            elif "missing" in kinds:
+                message = f"{name!r} must be set."
+            elif kinds == {"value_error"}:
+                message = f"{name + ': ' if name else ''}{own[0]['ctx']['error']}"
+            else:
+                wanted = dict.fromkeys(_wanted(fault) for fault in own)
+                received = json.dumps(own[0]["input"], ensure_ascii=False)[:80]
+                message = f"bad value {received} for {name!r}: it {' or '.join(wanted)}."
+            yield str(self.error(key, message))
+
+
+def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(earlier)
+    for key, value in later.items():
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merge(merged[key], value) if both else value
+    return merged
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested sections as dotted keys."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            flat |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def _members(annotation: Any) -> Iterator[Any]:
+    """The choices (as text) and the sections that an annotation allows, at any depth."""
+    if get_origin(annotation) is Literal:
+        yield from (choice for choice in get_args(annotation) if isinstance(choice, str))
+    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    else:
+        for argument in get_args(annotation):
+            yield from _members(argument)
+
+
+def _conform(model: type[BaseModel], values: dict[str, Any]) -> dict[str, Any]:
+    """Respell choices given in another case, and fill partial sections from their defaults."""
+    result = dict(values)
+    for name in values.keys() & model.model_fields.keys():
+        value, spec = values[name], model.model_fields[name]
+        for member in _members(spec.annotation):
+            if isinstance(member, str):
+                if isinstance(value, str) and value.strip().casefold() == member.casefold():
+                    result[name] = member
+            elif isinstance(value, dict):
+                default = spec.get_default(call_default_factory=True)
+                base = default.model_dump(mode="json") if isinstance(default, member) else {}
+                result[name] = merge(base, _conform(member, value))
+    return result
+
+
+def _key_of(fault: Any, values: Any) -> Key:
+    """A fault's location, without list positions and the names that pydantic gives to unions."""
+    key = []
+    for part in fault["loc"]:
+        if isinstance(values, dict) and part in values:
+            key.append(part)
+            values = values[part]
+    return (*key, str(fault["loc"][-1])) if fault["type"] == "missing" else tuple(key)
+
+
+def _wanted(fault: Any) -> str:
+    if fault["type"] in ("bool_type", "bool_parsing"):
+        return "should be true or false"
+    text = fault["msg"].replace("array", "list").replace("an object", "a mapping of keys")
+    _, should, wanted = text.partition("should")
+    return should + wanted if should else f"is wrong ({text})"
+
+
+def _keys(model: type[BaseModel]) -> Iterator[str]:
+    for name, spec in model.model_fields.items():
+        yield name
+        for member in _members(spec.annotation):
+            if not isinstance(member, str):
+                yield from (f"{name}.{inner}" for inner in _keys(member))
+
+
+def _nearest_key(model: type[BaseModel], key: Key) -> str:
+    known = list(_keys(model))
+    elsewhere = [name for name in known if name.rpartition(".")[2] == key[-1].lower()]
+    if elsewhere:
+        return f" Did you mean {' or '.join(map(repr, elsewhere))}?"
+    return did_you_mean(".".join(key).lower(), known, most=1)
