@@ -1,0 +1,111 @@
+"""Cross-entropy with the options that classification and segmentation recipes need."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from truestep.errors import InputError
+from truestep.optim.arguments import check_fraction, check_number
+
+__all__ = ["CrossEntropy"]
+
+
+class CrossEntropy(nn.Module):
+    """Mean cross-entropy of logits (N, C, ...) against labels (N, ...) or soft labels (N, C, ...).
+
+    It equals `nn.CrossEntropyLoss` where that applies, but gives 0 when every target is ignored.
+
+    Args:
+        label_smoothing: The share s of each target that is spread over the classes.
+        smooth_over: `"all"` gives each class s / C, as PyTorch, MindCV and Paddle do. `"others"`
+            leaves 1 - s on the label and s / (C - 1) elsewhere, as MindSpore's model zoo does.
+        weight: One weight a class.
+        ignore_index: A label that counts for nothing.
+        aux_factor: With a tuple `(logits, *auxiliary_logits)` as the output, the weight of each
+            auxiliary head's loss.
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        label_smoothing: float = 0.0,
+        *,
+        smooth_over: Literal["all", "others"] = "all",
+        weight: Tensor | Sequence[float] | None = None,
+        ignore_index: int = -100,
+        aux_factor: float = 0.0,
+    ) -> None:
+        super().__init__()
+        check_fraction(label_smoothing=label_smoothing)
+        check_number(aux_factor=aux_factor)
+        if smooth_over not in ("all", "others"):
+            raise InputError(f"smooth_over must be 'all' or 'others', but got {smooth_over!r}.")
+        if weight is not None:
+            weight = torch.as_tensor(weight, dtype=torch.float32)
+            if weight.ndim != 1 or not (weight.isfinite() & (weight >= 0)).all():
+                raise InputError(
+                    f"weight must hold one finite number, 0 or more, a class, but got {weight}."
+                )
+        self.label_smoothing = label_smoothing
+        self.smooth_over = smooth_over
+        self.ignore_index = ignore_index
+        self.aux_factor = aux_factor
+        self.register_buffer("weight", weight)
+
+    def forward(self, output: Tensor | Sequence[Tensor | None], target: Tensor) -> Tensor:
+        logits, *auxiliary = [output] if isinstance(output, Tensor) else output
+        if not isinstance(logits, Tensor):
+            raise InputError(
+                "CrossEntropy takes logits, or a tuple that starts with them, but the network "
+                f"returned {type(output).__name__}."
+            )
+        total = self._sum(logits, target)
+        for head in auxiliary if self.aux_factor else ():
+            if head is not None:
+                total = total + self.aux_factor * self._sum(head, target)
+        items = self.loss_weight(target)
+        return total / torch.where(items > 0, items, 1)
+
+    def loss_weight(self, target: Tensor) -> Tensor:
+        """What the mean is divided by. The trainer weighs this batch within a step by it."""
+        if target.is_floating_point():
+            return torch.full((), target[:, 0].numel(), device=target.device)
+        counted = target != self.ignore_index
+        if self.weight is None:
+            return counted.sum()
+        return (self.weight.to(target.device)[(target * counted).long()] * counted).sum()
+
+    def extra_repr(self) -> str:
+        names = ("label_smoothing", "smooth_over", "ignore_index", "aux_factor")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+    def _sum(self, logits: Tensor, target: Tensor) -> Tensor:
+        classes = logits.shape[1]
+        if self.weight is not None and len(self.weight) != classes:
+            raise InputError(
+                f"weight has {len(self.weight)} entries, but the logits have {classes} classes. "
+                "Give one weight a class."
+            )
+        smoothing = self.label_smoothing
+        if smoothing and self.smooth_over == "others":
+            if smoothing > (classes - 1) / classes:
+                raise InputError(
+                    f"label_smoothing={smoothing} over the other classes makes the label the least "
+                    f"likely of {classes}. Use at most {(classes - 1) / classes:.3g}."
+                )
+            smoothing = min(smoothing * classes / (classes - 1), 1.0)
+        # A sum over a batch of pixels overflows fp16.
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        soft = target.is_floating_point()
+        return F.cross_entropy(
+            logits,
+            target.to(logits.dtype) if soft else target.long(),
+            weight=None if self.weight is None else self.weight.to(logits),
+            ignore_index=-100 if soft else self.ignore_index,
+            reduction="sum",
+            label_smoothing=smoothing,
+        )

@@ -1,0 +1,118 @@
+"""MindSpore's two Adams, neither of which equals one of PyTorch's."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from truestep.errors import InputError
+from truestep.optim.arguments import check_fraction, check_number
+
+
+class _RawMomentAdam(Optimizer):
+    """`p -= size * m / (sqrt(v) + eps)`, where m and v are not corrected for their bias.
+
+    It is no subclass of `torch.optim.Adam`, so that nothing takes it for one that can be fused.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        check_number(lr=lr, eps=eps, weight_decay=weight_decay)
+        if len(betas) != 2:
+            raise InputError(f"betas must be a pair, such as (0.9, 0.999), but got {betas!r}.")
+        check_fraction(**{"betas[0]": betas[0], "betas[1]": betas[1]})
+        defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"amsgrad": amsgrad, "maximize": maximize})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            if params := [p for p in group["params"] if p.grad is not None]:
+                self._update(params, group)
+        return loss
+
+    def _update(self, params: list[Any], group: dict[str, Any]) -> None:
+        grads = [p.grad.to_dense() if p.grad.is_sparse else p.grad for p in params]
+        if group["maximize"]:
+            grads = list(torch._foreach_neg(grads))
+        if group["weight_decay"]:
+            grads = self._decay(params, grads, group)
+
+        beta1, beta2 = group["betas"]
+        means, squares = self._moments(params, "exp_avg"), self._moments(params, "exp_avg_sq")
+        torch._foreach_lerp_(means, grads, 1 - beta1)
+        torch._foreach_mul_(squares, beta2)
+        torch._foreach_addcmul_(squares, grads, grads, 1 - beta2)
+        if group["amsgrad"]:
+            latest, squares = squares, self._moments(params, "max_exp_avg_sq")
+            torch._foreach_maximum_(squares, latest)
+
+        sizes = []
+        for p in params:
+            updates = self.state[p]["step"] = self.state[p].get("step", 0) + 1
+            sizes.append(-float(group["lr"]) * self._correction(updates, beta1, beta2))
+        roots = torch._foreach_sqrt(squares)
+        torch._foreach_add_(roots, group["eps"])
+        torch._foreach_addcdiv_(params, means, roots, sizes)
+
+    def _moments(self, params: list[Tensor], name: str) -> list[Tensor]:
+        for p in params:
+            if name not in self.state[p]:
+                self.state[p][name] = torch.zeros_like(p)
+        return [self.state[p][name] for p in params]
+
+    def _decay(
+        self, params: list[Tensor], grads: list[Tensor], group: dict[str, Any]
+    ) -> list[Tensor]:
+        """Apply weight decay, and return the gradients to go on with."""
+        raise NotImplementedError
+
+    def _correction(self, updates: int, beta1: float, beta2: float) -> float:
+        """The factor on the rate at a parameter's update number `updates`, from 1."""
+        raise NotImplementedError
+
+
+class MindSporeAdam(_RawMomentAdam):
+    """`mindspore.nn.Adam`: `p -= lr * sqrt(1 - beta2^t) / (1 - beta1^t) * m / (sqrt(v) + eps)`.
+
+    PyTorch adds `eps` after it has corrected v. In both, weight decay is added to the gradient.
+    """
+
+    def _decay(
+        self, params: list[Tensor], grads: list[Tensor], group: dict[str, Any]
+    ) -> list[Tensor]:
+        return list(torch._foreach_add(grads, params, alpha=group["weight_decay"]))
+
+    def _correction(self, updates: int, beta1: float, beta2: float) -> float:
+        return math.sqrt(1 - beta2**updates) / (1 - beta1**updates)
+
+
+class AdamWeightDecay(_RawMomentAdam):
+    """`mindspore.nn.AdamWeightDecay`: `p -= lr * (m / (sqrt(v) + eps) + weight_decay * p)`.
+
+    This is BERT's Adam: AdamW without bias correction. Its defaults are `torch.optim.Adam`'s,
+    so pass `eps=1e-6` for MindSpore's.
+    """
+
+    def _decay(
+        self, params: list[Tensor], grads: list[Tensor], group: dict[str, Any]
+    ) -> list[Tensor]:
+        torch._foreach_mul_(params, 1 - float(group["lr"]) * group["weight_decay"])
+        return grads
+
+    def _correction(self, updates: int, beta1: float, beta2: float) -> float:
+        return 1.0
