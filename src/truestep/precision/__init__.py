@@ -1,0 +1,1 @@
+"""Mixed precision: levels and lists, the loss scale, and the diagnosis of faults."""

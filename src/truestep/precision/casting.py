@@ -1,0 +1,233 @@
+"""The torch function mode that casts each operation's operands.
+
+The casts are ours, so that a level means the same on every device. Autocast only says *where*
+they apply: activation checkpointing restores its state for the recomputation, `torch.compile`
+guards on it, and networks switch it off around the parts that need fp32.
+
+    autocast off             nothing is lowered: black-listed modules, and the backward pass
+    autocast on              the level's rules
+    autocast on, with cache  white-listed modules (its own cache is idle, so the flag is free)
+"""
+
+import enum
+import functools
+import math
+import types
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from truestep.precision import operations
+from truestep.precision.tensors import CASTABLE, HALVES, floats_in, map_floats, to_fp32
+
+
+class Rule(enum.Enum):
+    HALF = "every operand in half"
+    FP32 = "every operand in fp32"
+    FIRST = "the other operands follow the first"
+    WIDEST = "operands that differ are promoted"
+    HALF_PARAMETERS = "parameters follow a half operand"
+    HALF_RESULT = "the result is cast, which is smaller than the table it is read from"
+    AS_GIVEN = "no cast"
+
+
+def level_rules(level: str, *, fp32_norms: bool | None) -> dict[str, Rule]:
+    """Each operation's rule at a level. `fp32_norms=None` is autocast's choice for each norm."""
+    half = level in ("O2", "O3")
+    norms = Rule.FP32 if fp32_norms else Rule.HALF if half else Rule.FIRST
+    families = [
+        (operations.NEUTRAL | operations.FILLS, Rule.AS_GIVEN),
+        (operations.LAYERS, Rule.HALF if half else Rule.AS_GIVEN),
+        (operations.ARITHMETIC, Rule.HALF_PARAMETERS if half else Rule.AS_GIVEN),
+        (operations.SENSITIVE - operations.LAYERS if half else (), Rule.AS_GIVEN),
+        (() if half else operations.SENSITIVE, Rule.FP32),
+        (operations.LOOKUPS if half else (), Rule.HALF_RESULT),
+        (operations.STRICT, Rule.WIDEST),
+        (operations.STRICT_IN_PLACE, Rule.FIRST),
+        (operations.NORMS, Rule.FP32 if fp32_norms is None else norms),
+        (operations.BATCH_NORMS, norms),
+        (operations.PRODUCTS | {"prelu"}, Rule.HALF),
+        (operations.LOSSES | operations.FP32_ONLY, Rule.FP32),
+    ]
+    return {name: rule for family, rule in families for name in family}
+
+
+# Where nothing is lowered, these rules only mend calls that would raise.
+UNCAST_RULES = {
+    **dict.fromkeys(operations.PRODUCTS | operations.NORMS | operations.STRICT, Rule.WIDEST),
+    **dict.fromkeys(operations.STRICT_IN_PLACE, Rule.FIRST),
+    **dict.fromkeys(operations.LOSSES | operations.FP32_ONLY, Rule.FP32),
+    "prelu": Rule.WIDEST,
+}
+
+# Python functions that would hide the operations inside them from the mode. The backward
+# passes are among them because activation checkpointing runs forward code there.
+_BACKWARD = ("backward", "grad")
+_OPENED = (*_BACKWARD, "multi_head_attention_forward")
+
+
+class Casting(TorchFunctionMode):
+    """Runs each operation in the dtype that its rule gives.
+
+    With `emulate`, products take half in, compute in fp32 and give half out, as tensor cores do.
+    """
+
+    def __init__(
+        self,
+        device_type: str,
+        dtype: torch.dtype,
+        rules: Mapping[str, Rule],
+        white_rules: Mapping[str, Rule],
+        listed: Mapping[str, Rule],
+        *,
+        emulate: bool,
+    ) -> None:
+        super().__init__()
+        self.device_type = device_type
+        self.dtype = dtype
+        self.rules = {**rules, **listed}
+        self.white_rules = {**white_rules, **listed}
+        self.emulate = emulate
+        self.ran = dict.fromkeys(listed, False)
+        # Half copies of parameters, for one forward pass: a recurrent cell uses its own often.
+        self.copies: dict[tuple[int, int, bool], tuple[Tensor, Tensor]] | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in _OPENED and name not in self.ran and not torch.compiler.is_compiling():
+            return self._open(name, func, args, kwargs)
+        if name in self.ran:
+            self.ran[name] = True
+
+        lowering = torch.is_autocast_enabled(self.device_type)
+        if not lowering:
+            rule = UNCAST_RULES.get(name)
+        elif torch.is_autocast_cache_enabled():
+            rule = self.white_rules.get(name)
+        else:
+            rule = self.rules.get(name)
+        if rule is None:
+            return func(*args, **kwargs)
+        if kwargs.get("out") is not None or kwargs.get("inplace"):
+            rule = Rule.AS_GIVEN  # a cast would send the result to a copy
+
+        if torch.compiler.is_compiling():
+            with torch.autocast(self.device_type, self.dtype, enabled=False):
+                return self._run(rule, name, func, args, kwargs)
+        torch.set_autocast_enabled(self.device_type, False)
+        try:
+            return self._run(rule, name, func, args, kwargs)
+        finally:
+            torch.set_autocast_enabled(self.device_type, lowering)
+
+    def _open(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        if not isinstance(func, types.FunctionType):
+            return func(*args, **kwargs)
+        lowering = torch.is_autocast_enabled(self.device_type) and name not in _BACKWARD
+        with self, torch.autocast(self.device_type, self.dtype, enabled=lowering):
+            return _without_dispatch(func)(*args, **kwargs)
+
+    def _run(self, rule: Rule, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        if name in operations.FILLS:
+            args = _fill_within_range(args)
+        if rule is Rule.HALF_RESULT or (rule is Rule.HALF and name in operations.LOOKUPS):
+            return func(*args, **kwargs).to(self.dtype)
+        if rule is Rule.HALF_PARAMETERS:
+            if any(tensor.dtype == self.dtype for tensor in floats_in(args)):
+                args = map_floats(self._lower_parameter, args)
+            return func(*args, **kwargs)
+
+        dtype = self._dtype_for(rule, args, kwargs)
+        if dtype is None:
+            return func(*args, **kwargs)
+        if name in operations.BATCH_NORMS:
+            return _batch_norm(func, args, kwargs, dtype)
+
+        emulated = self.emulate and dtype in HALVES and name in operations.PRODUCTS
+        cast = functools.partial(self._cast, dtype=dtype, widen=emulated)
+        args = map_floats(cast, args)
+        kwargs = {key: map_floats(cast, value) for key, value in kwargs.items()}
+        if emulated:
+            return map_floats(lambda tensor: tensor.to(dtype), func(*args, **kwargs))
+        if name in operations.RECURRENT and not torch.compiler.is_compiling():
+            with warnings.catch_warnings():
+                # cuDNN packs the cast weights on each call, as it does under autocast.
+                warnings.filterwarnings("ignore", "RNN module weights are not part of single")
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _dtype_for(self, rule: Rule, args: Any, kwargs: Any) -> torch.dtype | None:
+        if rule is Rule.HALF:
+            return self.dtype
+        if rule is Rule.FP32:
+            return torch.float32
+        if rule is Rule.AS_GIVEN:
+            return None
+        if rule is Rule.FIRST:
+            return args[0].dtype if args and args[0].dtype in CASTABLE else None
+        dtypes = [tensor.dtype for tensor in floats_in((args, tuple(kwargs.values())))]
+        if not dtypes:
+            return None
+        return dtypes[0] if all(dtype == dtypes[0] for dtype in dtypes) else torch.float32
+
+    def _lower_parameter(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype) if isinstance(tensor, nn.Parameter) else tensor
+
+    def _cast(self, tensor: Tensor, dtype: torch.dtype, widen: bool) -> Tensor:
+        if tensor.dtype == dtype and not widen:
+            return tensor
+        if (
+            torch.compiler.is_compiling()
+            or self.copies is None
+            or dtype != self.dtype
+            or not isinstance(tensor, nn.Parameter)
+            or widen != self.emulate
+        ):
+            return tensor.to(dtype).float() if widen else tensor.to(dtype)
+        key = (id(tensor), tensor._version, torch.is_grad_enabled() and tensor.requires_grad)
+        if key not in self.copies:
+            # The entry holds the parameter, so that no other can take over its id.
+            self.copies[key] = (tensor, tensor.to(dtype).float() if widen else tensor.to(dtype))
+        return self.copies[key][1]
+
+
+def _batch_norm(func: Any, args: Any, kwargs: Any, dtype: torch.dtype) -> Any:
+    """Normalise in `dtype`, with the weights and the running statistics in fp32."""
+    if not args or args[0].dtype not in CASTABLE:
+        return func(*args, **kwargs)
+    given = (args[1:], tuple(kwargs.values()))
+    others, named = widened = to_fp32(given)
+    result = func(args[0].to(dtype), *others, **dict(zip(kwargs, named, strict=True)))
+    if widened is not given:  # the network's own buffers are half, and their copies were updated
+        for original, updated in zip(floats_in(given), floats_in(widened), strict=True):
+            if updated is not original and original.is_leaf and not original.requires_grad:
+                original.copy_(updated)
+    return result
+
+
+def _fill_within_range(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Attention masks are often filled with -1e9, which PyTorch refuses to put in fp16."""
+    value = args[-1]
+    if isinstance(value, (int, float)) and args[0].dtype in HALVES and not math.isinf(value):
+        largest = torch.finfo(args[0].dtype).max
+        return (*args[:-1], min(max(value, -largest), largest))
+    return args
+
+
+@functools.cache
+def _without_dispatch(func: types.FunctionType) -> Callable[..., Any]:
+    """A twin of a Python function that runs its body instead of calling the mode again.
+
+    `torch.overrides.redispatch_function` does this, but torch 2.11 lacks it.
+    """
+    never = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
+    twin = types.FunctionType(
+        func.__code__, {**func.__globals__, **never}, None, func.__defaults__, func.__closure__
+    )
+    twin.__kwdefaults__ = func.__kwdefaults__
+    return twin

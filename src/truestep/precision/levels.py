@@ -1,0 +1,214 @@
+"""The levels O0 to O3: which options mean what, and the passes that run under them."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.errors import InputError
+from truestep.precision import lists, operations, scopes
+from truestep.precision.casting import UNCAST_RULES, Casting, Rule, level_rules
+from truestep.precision.lists import Entries, Match
+from truestep.precision.tensors import HALVES, to_fp32
+
+logger = logging.getLogger("truestep")
+
+_LEVELS = ("O0", "O1", "O2", "O3")
+_DTYPES = {
+    "float16": torch.float16,
+    "fp16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+}
+_CPU_UNITS = {
+    torch.float16: ("amx_fp16", "avx512_fp16"),
+    torch.bfloat16: ("amx_bf16", "avx512_bf16"),
+}
+
+
+def has_half_units(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the device multiplies matrices faster in `dtype` than in fp32."""
+    if device.type == "cpu":
+        return any(torch.cpu.get_capabilities().get(unit) for unit in _CPU_UNITS[dtype])
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= (8 if dtype == torch.bfloat16 else 7)
+    return dtype == torch.float16
+
+
+class Precision:
+    """Runs a network's passes at an AMP level.
+
+    The parameters stay the master weights: each operation casts what it uses, and autograd
+    brings the gradient back in the parameter's dtype. Between passes the network is untouched.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        device: torch.device | str,
+        *,
+        level: str = "O0",
+        dtype: str | torch.dtype = "auto",
+        white_list: Entries = None,
+        black_list: Entries = None,
+        cast_list: Entries = None,
+        keep_batchnorm_fp32: bool | None = None,
+    ) -> None:
+        self._network = network
+        self._device = torch.device(device)
+        half = _resolve_dtype(dtype, self._device)
+        self.level = _resolve_level(level, half, self._device)
+        self.dtype = torch.float32 if self.level == "O0" else half
+        if not isinstance(keep_batchnorm_fp32, bool | None):
+            raise InputError(
+                f"keep_batchnorm_fp32 must be True, False or None, but got {keep_batchnorm_fp32!r}."
+            )
+        self._keep_batchnorm_fp32 = keep_batchnorm_fp32
+
+        self._white = lists.match_list("amp_white_list", white_list, network)
+        self._black = lists.match_list("amp_black_list", black_list, network)
+        self._cast = lists.match_cast_list(cast_list, network)
+        white = self._white + (self._cast if self.level == "O1" else [])
+        black = self._black + (self._cast if self.level == "O2" else [])
+        lists.refuse_overlap(white, black)
+
+        self._casting: Casting | None = None
+        self._scopes: dict[nn.Module, scopes.Scope] = {}
+        self._notices = [] if level.lower() == "auto" else self._idle_options(dtype)
+        if self.level != "O0":
+            self._plan(white, black)
+
+    def forward(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `fn`, which is or calls the network. Its half outputs come back in fp32."""
+        if self._casting is None:
+            return to_fp32(fn(*args, **kwargs))
+        device_type = self._device.type
+        self._casting.copies = {}
+        try:
+            with (
+                _uncast_backward_graphs(fn),
+                scopes.applied(self._scopes, device_type, self.dtype),
+                torch.autocast(device_type, self.dtype, cache_enabled=False),
+                self._casting,
+            ):
+                output = fn(*args, **kwargs)
+        finally:
+            self._casting.copies = None
+        return to_fp32(output)
+
+    def backward(self, loss: Tensor, gradient: Tensor | None = None) -> None:
+        """`loss.backward(gradient)`, in which checkpointed parts are recomputed as they first ran."""
+        if self._casting is None:
+            torch.autograd.backward(loss, gradient)
+            return
+        with scopes.applied(self._scopes, self._device.type, self.dtype), self._casting:
+            torch.autograd.backward(loss, gradient)
+
+    def report_unused(self) -> None:
+        """Warn of options and entries without effect. Operations are known only once they ran."""
+        notices = list(self._notices)
+        for match in self._white + self._black + self._cast if self._casting else ():
+            assert self._casting is not None
+            if not match.modules and not any(self._casting.ran[op] for op in match.operations):
+                notices.append(
+                    f"{match.text!r} in {match.option} matches no module of the network and no "
+                    f"operation that it ran.{lists.nearest_names(match, self._network)}"
+                )
+        for notice in notices:
+            warnings.warn(notice, stacklevel=2)
+
+    def settings(self) -> dict[str, Any]:
+        """The resolved options, as plain values."""
+        return {
+            "amp_level": self.level,
+            "amp_dtype": str(self.dtype).removeprefix("torch."),
+            "amp_white_list": [match.text for match in self._white],
+            "amp_black_list": [match.text for match in self._black],
+            "amp_cast_list": [match.text for match in self._cast],
+            "keep_batchnorm_fp32": self._keep_batchnorm_fp32,
+        }
+
+    def _plan(self, white: list[Match], black: list[Match]) -> None:
+        # A cast list replaces the level's own list: the half layers of O1, the fp32 ones of O2.
+        only_listed = self.level == "O1" and bool(self._cast)
+        fp32_norms = self._keep_batchnorm_fp32
+        if fp32_norms is None and self.level != "O1":
+            fp32_norms = self.level == "O2" and not self._cast
+        rules = level_rules(self.level, fp32_norms=fp32_norms)
+        if only_listed:
+            rules.update({name: UNCAST_RULES[name] for name in (*operations.PRODUCTS, "prelu")})
+
+        fp32_operations = {name for match in black for name in match.operations}
+        listed = {name: Rule.HALF for match in white for name in match.operations}
+        listed.update(dict.fromkeys(fp32_operations, Rule.FP32))
+        for name in listed:
+            if name.endswith("_") and (name == "__setitem__" or not name.endswith("__")):
+                raise InputError(
+                    f"{name!r} works in place, so no list can change its precision. Put the "
+                    "module that calls it in amp_white_list or amp_black_list instead."
+                )
+        self._casting = Casting(
+            self._device.type,
+            self.dtype,
+            rules,
+            level_rules("O3", fp32_norms=False),
+            listed,
+            emulate=self._device.type == "cpu" and not has_half_units(self._device, self.dtype),
+        )
+        self._scopes = scopes.level_scopes(
+            self._network,
+            half_layers=self.level != "O1",
+            fp32_norms=bool(fp32_norms),
+            fp32_operations=fp32_operations,
+        )
+        in_half = scopes.in_half_and_back if only_listed else scopes.in_half
+        for module, half in lists.forced_modules(white, black).items():
+            self._scopes[module] = in_half if half else scopes.in_fp32
+
+    def _idle_options(self, dtype: str | torch.dtype) -> list[str]:
+        given = {"amp_cast_list": self._cast} if self.level in ("O0", "O3") else {}
+        idle = [option for option, matches in given.items() if matches]
+        if self.level == "O0":
+            idle += sorted({match.option for match in self._white + self._black})
+        return [f"{option} has no effect at amp_level={self.level!r}." for option in idle]
+
+
+def _resolve_dtype(dtype: Any, device: torch.device) -> torch.dtype:
+    if dtype in HALVES:
+        return dtype
+    name = dtype.lower() if isinstance(dtype, str) else None
+    if name == "auto":
+        return torch.bfloat16 if has_half_units(device, torch.bfloat16) else torch.float16
+    if name not in _DTYPES:
+        raise InputError(
+            f"amp_dtype must be 'float16', 'bfloat16' or 'auto', but got {dtype!r}. "
+            "For fp32, use amp_level='O0'."
+        )
+    return _DTYPES[name]
+
+
+def _resolve_level(level: Any, dtype: torch.dtype, device: torch.device) -> str:
+    name = level.upper() if isinstance(level, str) else None
+    if name == "AUTO":
+        name = "O1" if has_half_units(device, dtype) else "O0"
+        chosen = "fp32" if name == "O0" else str(dtype).removeprefix("torch.")
+        logger.info("amp_level='auto' is %s (%s) on this %s.", name, chosen, device.type.upper())
+    if name not in _LEVELS:
+        raise InputError(
+            f"amp_level must be 'O0', 'O1', 'O2', 'O3' (with the letter O) or 'auto', "
+            f"but got {level!r}."
+        )
+    return name
+
+
+def _uncast_backward_graphs(fn: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """The compiler assumes by default that the backward pass runs under autocast too."""
+    if not hasattr(fn, "_torchdynamo_orig_callable"):
+        return contextlib.nullcontext()
+    from torch._functorch import config
+
+    return config.patch(backward_pass_autocast="off")  # type: ignore[attr-defined]
