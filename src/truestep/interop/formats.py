@@ -1,0 +1,103 @@
+"""From a path to named tensors, for each kind of weight file."""
+
+import pickle
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import safetensors
+import torch
+
+from truestep.errors import InputError
+from truestep.interop.faults import Damaged, reading
+from truestep.interop.mindspore_ckpt import read_ckpt
+from truestep.interop.numpy_pickle import read_numpy_pickle
+
+# Where training scripts put the weights, and their average, in a larger checkpoint.
+_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "network", "net", "module")
+_EMA_KEYS = ("state_dict_ema", "ema_state_dict", "model_ema", "ema")
+EMA_PREFIX = "ema."
+
+
+@dataclass
+class WeightFile:
+    """What a file holds. The names of an average that lies beside the weights start with `ema.`."""
+
+    format: Literal["truestep", "safetensors", "PyTorch", "MindSpore", "Paddle"]
+    entries: Mapping[str, Any]
+    metadata: dict[str, str] = field(default_factory=dict)
+
+
+def read_weight_file(path: Path) -> WeightFile:
+    if path.suffix == ".safetensors":
+        return _read_safetensors(path)
+    if path.suffix == ".pdparams":
+        return _read_pdparams(path)
+    with reading(path, "weights"), path.open("rb") as file:
+        is_pytorch = file.read(2).startswith((b"PK", pickle.PROTO))
+    if is_pytorch:  # Lightning's files end in .ckpt too
+        return _read_pytorch(path)
+    if path.suffix == ".ckpt":
+        return WeightFile("MindSpore", read_ckpt(path))
+    raise InputError(
+        f"{path}: not a weight file. Give a truestep run or checkpoint folder, a file from "
+        "torch.save, or one that ends in .safetensors, .ckpt (MindSpore) or .pdparams (Paddle)."
+    )
+
+
+def _read_safetensors(path: Path) -> WeightFile:
+    with (
+        reading(path, "safetensors", safetensors.SafetensorError),
+        safetensors.safe_open(path, "pt") as file,
+    ):
+        entries = {name: file.get_tensor(name) for name in file.offset_keys()}
+        return WeightFile("safetensors", entries, file.metadata() or {})
+
+
+def _read_pytorch(path: Path) -> WeightFile:
+    # Unpickling damaged bytes can raise any kind of exception.
+    with reading(path, "a PyTorch file", Exception):
+        try:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            named = re.search(r"GLOBAL (\S+)", str(error))
+            raise Damaged(
+                f"it refers to {named[1]}, and loading that could run code. Save the network's "
+                "state_dict() alone"
+                if named
+                else "it is damaged, or holds more than tensors and plain containers"
+            ) from error
+        return WeightFile("PyTorch", _unnest(content))
+
+
+def _read_pdparams(path: Path) -> WeightFile:
+    content = read_numpy_pickle(path)
+    with reading(path, "Paddle weights", TypeError, ValueError):
+        entries = {name: _from_paddle(value) for name, value in _unnest(content).items()}
+    return WeightFile("Paddle", entries)
+
+
+def _from_paddle(value: Any) -> Any:
+    if isinstance(value, tuple) and len(value) == 2:  # (internal name, array), in a nested dict
+        value = value[1]
+    if not isinstance(value, np.ndarray):
+        return value
+    tensor = torch.from_numpy(value)
+    return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor
+
+
+def _unnest(content: Any) -> dict[str, Any]:
+    """One flat mapping, from bare weights or from a checkpoint that has them under a key."""
+    if not isinstance(content, Mapping):
+        raise Damaged(f"it holds a {type(content).__name__}, not a dict of named weights")
+    entries = {name: value for name, value in content.items() if isinstance(name, str)}
+    for keys, prefix in ((_WEIGHT_KEYS, ""), (_EMA_KEYS, EMA_PREFIX)):
+        if key := next((key for key in keys if isinstance(entries.get(key), Mapping)), None):
+            inner = entries.pop(key)
+            if not prefix:  # what lies beside the weights is not theirs, even if it is a tensor
+                entries = {k: v if k in _EMA_KEYS else None for k, v in entries.items()}
+            entries |= {prefix + k: v for k, v in inner.items() if isinstance(k, str)}
+    return entries

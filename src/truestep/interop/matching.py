@@ -1,0 +1,174 @@
+"""Pairs a file's tensors with a network's, by name and never by order or shape."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from truestep.errors import InputError
+from truestep.interop import mindcv_layouts
+from truestep.interop.formats import EMA_PREFIX, WeightFile
+from truestep.interop.report import WeightReport
+
+_WRAPPERS = re.compile(r"^(?:(?:module|_orig_mod|network|model|_backbone)\.)+|(?<=\.)_orig_mod\.")
+_TRAINING_STATE = re.compile(
+    r"(moments?\d?|accum|stat|adam_[mv]|lamb_[mv]|mean_square|mean_grad|vhat|exp_avg\w*|prev_grad"
+    r"|accumulated_grad|zeros|swap|optimizer)\..+"
+    r"|global_step|(learning_rate|weight_decay)(_group_\d+)?|momentum|beta\d_power|mu_schedule"
+    r"|epoch_num|step_num|scale_sense|loss_scale|updates|n_averaged|cur_accum_step"
+    r"|current_iterator_step|last_overflow_iterator_step"
+)
+_PYTORCH_NAMES = {
+    "gamma": "weight",
+    "beta": "bias",
+    "embedding_table": "weight",
+    "w": "weight",
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+    "_mean": "running_mean",
+    "_variance": "running_var",
+    "_weight": "weight",
+}
+
+
+class Matching:
+    """The tensors to load into `network`, in `tensors`. Fills in `report`, and changes nothing."""
+
+    def __init__(self, network: nn.Module, file: WeightFile, report: WeightReport, ema: bool):
+        self._network, self._file, self._report = network, file, report
+        state = network.state_dict(keep_vars=True)
+        self._targets = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+        self._unwrapped = defaultdict(list)
+        for name in self._targets:
+            self._unwrapped[_unwrap(name)].append(name)
+
+        weights = self._select(ema)
+        names = {_unwrap(name) for name in weights}
+        from_mindspore = file.format == "MindSpore" or any(".moving_mean" in n for n in names)
+        self._is_foreign = from_mindspore or file.format == "Paddle"
+        self.layout = mindcv_layouts.recognise(names if from_mindspore else ())
+
+        self.tensors: dict[str, Tensor] = {}
+        for target, sources in self._pair(weights).items():
+            self._take(target, {source: file.entries[source] for source in sources})
+        self._account_for_the_rest()
+        report.matched = list(self.tensors)
+
+    def _select(self, ema: bool) -> dict[str, str]:
+        """The weights among the file's entries: the name to look for, to the name in the file."""
+        raw, average, left_out = {}, {}, self._report.left_out
+        for name, value in self._file.entries.items():
+            if not isinstance(value, Tensor):
+                left_out[name] = "not a weight"
+            elif self._find(name):
+                raw[name] = name
+            elif name.startswith(EMA_PREFIX):
+                average[name.removeprefix(EMA_PREFIX)] = name
+            elif _TRAINING_STATE.fullmatch(_unwrap(name)):
+                left_out[name] = "optimizer or training state"
+            else:
+                raw[name] = name
+        if not ema:
+            left_out |= dict.fromkeys(average.values(), "the EMA (ema=True loads it)")
+            return raw
+        if not average:
+            raise InputError(f"{self._report.path}: ema=True, but the file holds no EMA weights.")
+        # An average may lack buffers and frozen weights; those come from the raw weights.
+        averaged = {_unwrap(name) for name in average}
+        left_out |= {name: "replaced by its EMA" for name in raw if _unwrap(name) in averaged}
+        return {name: name for name in raw if name not in left_out} | average
+
+    def _find(self, name: str) -> str | None:
+        """The network's tensor of this name, if need be without wrappers on either side."""
+        if name in self._targets:
+            return name
+        found = self._unwrapped.get(_unwrap(name), ())
+        return found[0] if len(found) == 1 else None
+
+    def _spellings(self, name: str) -> Iterator[str]:
+        yield name
+        layer, dot, leaf = name.rpartition(".")
+        leaf = _PYTORCH_NAMES.get(leaf, leaf)
+        yield layer + dot + leaf
+        for renamed in self.layout.layer_names(_unwrap(layer)):
+            yield f"{renamed}.{leaf}"
+
+    def _pair(self, weights: dict[str, str]) -> dict[str, list[str]]:
+        pairs = defaultdict(list)
+        for name, source in weights.items():
+            if target := next(filter(None, map(self._find, self._spellings(name))), None):
+                pairs[target].append(source)
+            elif _TRAINING_STATE.fullmatch(name):
+                self._report.left_out[source] = "optimizer or training state"
+            else:
+                self._report.unexpected.append(source)
+        return pairs
+
+    def _take(self, target: str, sources: dict[str, Tensor]) -> None:
+        ours, changes = self._targets[target], []
+        tensor = next(iter(sources.values()))
+        if len(sources) > 1:
+            tensor = self._join(target, sources)
+            changes.append("two halves joined")
+        if self._is_foreign and tensor.ndim == 2 and target.rpartition(".")[2] == "weight":
+            layer = self.layer_of(target)
+            if self._file.format == "Paddle" and isinstance(layer, nn.Linear | nn.Conv2d):
+                tensor = tensor.T
+                changes.append("transposed")
+            if isinstance(layer, nn.Conv2d) and tensor.shape == ours.flatten(1).shape:
+                changes.append(f"{list(tensor.shape)} to {list(ours.shape)}")
+                tensor = tensor.reshape(ours.shape)
+        if not nn.parameter.is_lazy(ours) and tensor.shape != ours.shape:
+            self._report.mismatched[target] = (tuple(tensor.shape), tuple(ours.shape))
+            return
+        if _kind(tensor) != _kind(ours):
+            raise InputError(
+                f"{self._report.path}: {target} is {_kind(tensor)} in the file ({tensor.dtype}) "
+                f"and {_kind(ours)} in the network ({ours.dtype})."
+            )
+        self.tensors[target] = tensor
+        self._report.renamed |= {source: target for source in sources if source != target}
+        if changes:
+            self._report.reshaped[target] = ", ".join(changes)
+
+    def _join(self, target: str, sources: dict[str, Tensor]) -> Tensor:
+        """MindCV's DPN has two convolutions, residual (`_r`) and dense (`_d`), for timm's one."""
+        halves = {name.removesuffix(".weight")[-2:]: tensor for name, tensor in sources.items()}
+        if len(sources) == 2 and halves.keys() == {"_r", "_d"}:
+            residual, dense = halves["_r"], halves["_d"]
+            if residual.ndim == 4 and residual.shape[1:] == dense.shape[1:]:
+                return torch.cat([residual, dense])
+        raise InputError(
+            f"{self._report.path}: {' and '.join(map(repr, sources))} would all load into {target}."
+        )
+
+    def _account_for_the_rest(self) -> None:
+        loaded = {id(self._targets[name]) for name in self.tensors}  # covers tied weights
+        for name, ours in self._targets.items():
+            if id(ours) in loaded or name in self._report.mismatched:
+                continue
+            if self.layout.biasless and re.fullmatch(self.layout.biasless, _unwrap(name)):
+                self.tensors[name] = torch.zeros_like(ours)
+                self._report.reshaped[name] = "set to zero: MindCV's layer has no bias"
+            elif not name.endswith("num_batches_tracked"):  # which only PyTorch keeps
+                self._report.missing.append(name)
+
+    def layer_of(self, target: str) -> nn.Module | None:
+        try:
+            return self._network.get_submodule(target.rpartition(".")[0])
+        except AttributeError:  # a state_dict hook made the name up
+            return None
+
+
+def _unwrap(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def _kind(tensor: Tensor) -> str:
+    if tensor.layout != torch.strided or tensor.is_meta:
+        return "not a dense tensor"
+    if tensor.is_complex():
+        return "complex"
+    return "floating-point" if tensor.is_floating_point() else "integer"

@@ -1,0 +1,76 @@
+"""How MindCV's ResNet, ResNeXt, DPN and VGG differ from timm's and torchvision's."""
+
+import re
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`marks` are names that tell the family's files from others. `renames` map MindCV's layers to
+    PyTorch's; a layer's halves `_r` and `_d` map to one layer, and are joined in that order."""
+
+    marks: tuple[str, ...]
+    renames: tuple[tuple[str, str], ...]
+    same_stem_pool: bool = False
+    biasless: str | None = None
+
+    def layer_names(self, layer: str) -> Iterator[str]:
+        for pattern, replacement in self.renames:
+            if match := re.fullmatch(pattern, layer):
+                yield match.expand(replacement)
+
+
+_DPN_BLOCK = r"(features\.conv\d_\d+)"
+_LAYOUTS = (
+    Layout(
+        marks=("bn1.gamma", "layer1.0.conv1.weight", "layer2.0.down_sample.0.weight"),
+        renames=((r"(.+)\.down_sample\.(\d)", r"\1.downsample.\2"), ("classifier", "fc")),
+        same_stem_pool=True,
+    ),
+    Layout(
+        marks=("features.conv1.norm.gamma", "features.conv2_1.c1x1_w_r.weight"),
+        renames=(
+            (r"features\.conv1\.conv", "features.conv1_1.conv"),
+            (r"features\.conv1\.norm", "features.conv1_1.bn"),
+            (rf"{_DPN_BLOCK}\.c1x1_w_bn", r"\1.c1x1_w_s1.bn"),
+            (rf"{_DPN_BLOCK}\.c1x1_w_bn", r"\1.c1x1_w_s2.bn"),
+            (rf"{_DPN_BLOCK}\.c1x1_w_[rd]", r"\1.c1x1_w_s1.conv"),
+            (rf"{_DPN_BLOCK}\.c1x1_w_[rd]", r"\1.c1x1_w_s2.conv"),
+            (rf"{_DPN_BLOCK}\.layers\.(bn|conv)1", r"\1.c1x1_a.\2"),
+            (rf"{_DPN_BLOCK}\.layers\.(bn|conv)2", r"\1.c3x3_b.\2"),
+            (rf"{_DPN_BLOCK}\.layers\.(bn|conv)3(_[rd])?", r"\1.c1x1_c.\2"),
+            (r"conv5_x\.norm", "features.conv5_bn_ac.bn"),
+        ),
+        same_stem_pool=True,
+    ),
+    Layout(
+        marks=("features.0.weight", "classifier.3.weight", "classifier.6.weight"),
+        renames=(
+            (r"classifier\.0", "pre_logits.fc1"),
+            (r"classifier\.3", "pre_logits.fc2"),
+            (r"classifier\.6", "head.fc"),
+        ),
+        biasless=r"features\.\d+\.bias",
+    ),
+)
+NO_LAYOUT = Layout(marks=(), renames=())
+
+
+def recognise(names: Container[str]) -> Layout:
+    """The family whose weights have these names."""
+    fits = (layout for layout in _LAYOUTS if all(mark in names for mark in layout.marks))
+    return next(fits, NO_LAYOUT)
+
+
+def use_same_stem_pool(network: nn.Module) -> str | None:
+    """Pad the first max-pool on the right and bottom only, as MindSpore's "same" does for an even
+    input. Returns the layer's name, or None if it is not PyTorch's usual 3x3 pool of stride 2."""
+    pools = ((name, m) for name, m in network.named_modules() if isinstance(m, nn.MaxPool2d))
+    name, pool = next(pools, (None, None))
+    if pool is None or (pool.kernel_size, pool.stride) != (3, 2):
+        return None
+    pool.padding, pool.ceil_mode = 0, True
+    return name

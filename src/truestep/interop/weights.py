@@ -1,0 +1,101 @@
+"""`load_weights`: any supported weight file into a network, with a report."""
+
+import logging
+import os
+import warnings
+from pathlib import Path
+
+from torch import nn
+
+from truestep.errors import InputError
+from truestep.interop.formats import WeightFile, read_weight_file
+from truestep.interop.matching import Matching
+from truestep.interop.mindcv_layouts import use_same_stem_pool
+from truestep.interop.report import WeightReport
+
+logger = logging.getLogger("truestep")
+
+# Marks a safetensors file whose weights were trained with MindSpore's padding in the stem's pool.
+SAME_STEM_POOL = {"stem_pool": "same"}
+
+_HEAD_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def load_weights(
+    network: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    ema: bool = False,
+    strict: bool = True,
+    new_head: bool = False,
+) -> WeightReport:
+    """Load weights into `network`, and report what was matched, renamed, reshaped and left out.
+
+    Tensors are paired by name, without wrapper prefixes such as `module.`. Optimizer entries are
+    left out, and nothing in the file is run. After an `InputError` the network is as it was.
+    MindCV's ResNet and DPN weights also set the padding of the stem's max-pool to MindSpore's.
+
+    Args:
+        path: a truestep run, checkpoints or step folder; a safetensors or PyTorch file; a MindSpore
+            `.ckpt`; or a Paddle `.pdparams`.
+        ema: load the average of the weights, which the file must then hold.
+        strict: refuse a file with missing, extra or differently shaped weights. If False, load
+            what fits and warn of the rest.
+        new_head: accept output layers of another size, which keep their present weights.
+    """
+    path = Path(path)
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder.")
+    if any(parameter.is_meta for parameter in network.parameters()):
+        raise InputError("The network is on the meta device: call its to_empty() before loading.")
+    file = _read_checkpoint(path, ema) if path.is_dir() else read_weight_file(path)
+    report = WeightReport(path, file.format)
+    matching = Matching(network, file, report, ema=ema and not path.is_dir())
+    if file.format == "truestep":
+        _excuse_frozen(network, report)
+
+    only_head = _differs_only_in_head(matching, report)
+    if not report.matched or (report.problems() and strict and not (new_head and only_head)):
+        raise InputError(_refusal(report, only_head))
+
+    state = network.state_dict()  # carries the modules' versions, which loading asks for
+    state.update(matching.tensors)
+    network.load_state_dict(state)
+    if matching.layout.same_stem_pool or SAME_STEM_POOL.items() <= file.metadata.items():
+        report.stem_pool = use_same_stem_pool(network)
+
+    logger.info("%s", report)
+    if report.problems() and not only_head:
+        warnings.warn("\n".join([f"{path} fits only in part:", *report.problems()]), stacklevel=2)
+    return report
+
+
+def _read_checkpoint(path: Path, ema: bool) -> WeightFile:
+    from truestep.checkpoint import read_weights
+
+    return WeightFile("truestep", read_weights(path, ema=ema))
+
+
+def _excuse_frozen(network: nn.Module, report: WeightReport) -> None:
+    parameters = network.named_parameters(remove_duplicate=False)
+    frozen = {name for name, parameter in parameters if not parameter.requires_grad}
+    report.frozen = [name for name in report.missing if name in frozen]
+    report.missing = [name for name in report.missing if name not in frozen]
+
+
+def _differs_only_in_head(matching: Matching, report: WeightReport) -> bool:
+    """A layer that differs only in its outputs feeds no other, whose inputs would differ too."""
+    return not (report.missing or report.unexpected) and all(
+        theirs[1:] == ours[1:] and isinstance(matching.layer_of(name), _HEAD_LAYERS)
+        for name, (theirs, ours) in report.mismatched.items()
+    )
+
+
+def _refusal(report: WeightReport, only_head: bool) -> str:
+    if not report.matched:
+        repair = "No tensor fits. Is it a file of another network?"
+    elif only_head:
+        repair = "Only the head differs: pass new_head=True (or strict=False) to load the rest."
+    else:
+        repair = "Check that it is this network's file, or pass strict=False to load what fits."
+    return "\n".join([f"{report.path} does not fit the network:", *report.problems(), repair])
