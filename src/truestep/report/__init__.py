@@ -1,0 +1,5 @@
+"""One self-contained HTML page about one or more runs."""
+
+from truestep.report.page import write_report
+
+__all__ = ["write_report"]

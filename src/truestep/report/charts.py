@@ -1,0 +1,195 @@
+"""The report's charts, with the runs overlaid in each."""
+
+import html
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+
+from truestep.report.curves import Stretches
+from truestep.report.runs import Run
+
+COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#0891b2", "#a16207", "#db2777", "#64748b")
+MAX_SCORE_CHARTS = 9
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "star")
+_GLYPHS = "●■◆▲★"
+_LOG_AXIS_SPAN = 100
+
+
+@dataclass
+class Chart:
+    title: str
+    note: str = ""
+    figure: go.Figure = field(default_factory=go.Figure)
+
+
+@dataclass
+class _Drawn:
+    """A run as the charts draw it."""
+
+    index: int
+    name: str
+    run: Run
+    stretches: Stretches
+
+    def add(self, chart: Chart, x: Any, y: Any, label: str = "", **style: Any) -> None:
+        style.setdefault("mode", "lines")
+        style["line"] = {"color": colour(self.index), "width": 1.6} | style.get("line", {})
+        # Plotly reads tags in a name, and decodes entities.
+        name = html.escape(f"{self.name} {label}".strip(), quote=False)
+        chart.figure.add_scatter(x=x, y=y, name=name, meta=self.index, **style)
+
+    def add_spread(self, chart: Chart, column: str) -> None:
+        lowest, mean, highest = self.stretches.spread(column)
+        known = np.isfinite(mean)
+        step = self.stretches.step[known]
+        if self.stretches.width > 1:
+            band = np.append(step, step[::-1]), np.append(lowest[known], highest[known][::-1])
+            fill = {"fill": "toself", "fillcolor": colour(self.index), "opacity": 0.14}
+            self.add(chart, *band, line={"width": 0}, hoverinfo="skip", **fill)
+        self.add(chart, step, mean[known], mode="markers" if len(step) == 1 else "lines")
+
+    def add_score(self, chart: Chart, score: str, eval_sets: list[str], dash: str) -> None:
+        history = dict(self.run.evaluations)
+        if self.run.final_scores:
+            history[self.run.last_step] = self.run.scores
+        for place, eval_set in enumerate(eval_sets):
+            key = eval_set, score
+            points = {step: scores[key] for step, scores in history.items() if key in scores}
+            if points:
+                self.add(
+                    chart,
+                    np.array(list(points)),
+                    np.array(list(points.values())),
+                    eval_set or "eval",
+                    mode="lines+markers" if len(points) <= 60 else "lines",
+                    line={"dash": dash},
+                    marker={
+                        "symbol": _SYMBOLS[place % len(_SYMBOLS)],
+                        "size": 8,
+                        "line": {"color": "white", "width": 1},
+                    },
+                )
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def draw_charts(runs: dict[str, Run]) -> list[Chart]:
+    drawn = [
+        _Drawn(index, name, run, Stretches(run))
+        for index, (name, run) in enumerate(runs.items())
+        if run.last_step
+    ]
+    if not drawn:
+        return []
+    keys = [key for one in drawn for key in one.run.scores]
+    eval_sets = list(dict.fromkeys(eval_set for eval_set, _ in keys))
+    key_to_sets = "  ".join(
+        f"{_GLYPHS[place % len(_GLYPHS)]} {eval_set or 'evaluation'}"
+        for place, eval_set in enumerate(eval_sets)
+    )
+    # Scores for each class, such as `iou/road`, are too many for a chart each.
+    names = dict.fromkeys(name for _, name in keys if name != "loss" and "/" not in name)
+    scores = [Chart(name, key_to_sets) for name in list(names)[:MAX_SCORE_CHARTS]]
+    loss = Chart("Loss", f"━ training  {key_to_sets}")
+    rate, norm = Chart("Learning rate"), Chart("Gradient norm", "before clipping")
+    skips = sum(int(one.run.steps["skipped"].sum()) for one in drawn)
+    scale = Chart("Loss scale", f"✕ skipped steps ({skips:,})" if skips else "no step was skipped")
+    speed = Chart("Throughput", "samples a second")
+    waiting = Chart("Waiting for data", "share of the step's time")
+
+    for one in drawn:
+        stretches = one.stretches
+        one.add_spread(loss, "loss")
+        one.add_score(loss, "loss", eval_sets, dash="dot")
+        for chart in scores:
+            one.add_score(chart, chart.title, eval_sets, dash="solid")
+        one.add(rate, *stretches.outline("lr"))
+        one.add(scale, *stretches.outline("loss_scale"), line={"shape": "hv"})
+        _mark_skips(one, scale)
+        one.add_spread(norm, "grad_norm")
+        one.add(speed, stretches.step, stretches.ratio("samples", "seconds"))
+        one.add(waiting, stretches.step, stretches.ratio("data_seconds", "seconds").clip(max=1))
+
+    charts = [loss, *scores, rate, scale, norm, speed, waiting]
+    for chart in charts:
+        _lay_out(chart.figure, drawn)
+    for chart in (loss, norm):
+        lowest, highest = _extremes(chart.figure)
+        if lowest > 0 and highest > _LOG_AXIS_SPAN * lowest:
+            chart.figure.update_yaxes(type="log", dtick=_decades(lowest, highest), tickformat="~g")
+    rate.figure.update_yaxes(rangemode="tozero", tickformat=".3~g")
+    speed.figure.update_yaxes(rangemode="tozero", tickformat="~s", hoverformat=",.1f")
+    waiting.figure.update_yaxes(rangemode="tozero", tickformat=".1~%", hoverformat=".1%")
+    _tick_in_powers_of_two(scale.figure)
+    return charts
+
+
+def _mark_skips(one: _Drawn, chart: Chart) -> None:
+    steps, scales, counts = one.stretches.skips()
+    if len(steps):
+        one.add(
+            chart,
+            steps,
+            scales,
+            "skips",
+            mode="markers",
+            marker={"symbol": "x-thin", "size": 8, "line": {"color": "#dc2626", "width": 2}},
+            customdata=counts,
+            hovertemplate="%{customdata} from step %{x:,}",
+        )
+
+
+def _lay_out(figure: go.Figure, drawn: list[_Drawn]) -> None:
+    last = max(one.run.last_step for one in drawn)
+    grid = {"gridcolor": "#eef1f5", "zeroline": False, "ticklabelstandoff": 4}
+    resumes = [
+        {
+            "type": "line",
+            "name": str(one.index),
+            "yref": "paper",
+            **{"x0": step, "x1": step, "y0": 0, "y1": 1},
+            "line": {"color": colour(one.index), "width": 1, "dash": "dash"},
+            "opacity": 0.5,
+        }
+        for one in drawn
+        for step in sorted({start.step for start in one.run.starts} - {0})
+    ]
+    figure.update_layout(
+        template="none",
+        showlegend=False,
+        hovermode="x unified",
+        hoverlabel={"namelength": 40, "bgcolor": "white"},
+        font={"family": "system-ui, sans-serif", "size": 11, "color": "#566173"},
+        margin={"l": 52, "r": 12, "t": 8, "b": 26},
+        xaxis={**grid, "range": [0, 1.02 * last], "hoverformat": ",", "tickformat": "~s"},
+        yaxis={**grid, "hoverformat": ".5~g", "automargin": True},
+        shapes=resumes,
+    )
+
+
+def _extremes(figure: go.Figure) -> tuple[float, float]:
+    values = np.concatenate([trace.y for trace in figure.data])
+    values = values[np.isfinite(values)]
+    return (values.min(), values.max()) if len(values) else (1.0, 1.0)
+
+
+def _decades(lowest: float, highest: float) -> int:
+    """How many powers of ten to leave between ticks."""
+    return math.ceil(math.log10(highest / lowest) / 6)
+
+
+def _tick_in_powers_of_two(figure: go.Figure) -> None:
+    low, high = (math.log2(max(value, 1)) for value in _extremes(figure))
+    powers = range(math.floor(low), math.ceil(high) + 1, math.ceil((high - low + 1) / 6))
+    figure.update_yaxes(
+        type="log",
+        range=[(low - 0.7) * math.log10(2), (high + 0.7) * math.log10(2)],
+        tickvals=[2.0**power for power in powers],
+        ticktext=[f"2<sup>{power}</sup>" if power else "1" for power in powers],
+        hoverformat=",",
+    )

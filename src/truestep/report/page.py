@@ -1,0 +1,71 @@
+"""Putting the charts and tables on one page."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+import truestep
+from truestep.errors import InputError
+from truestep.report import tables
+from truestep.report.charts import colour, draw_charts
+from truestep.report.runs import read_run
+
+
+def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
+    """Write one HTML page that needs no other file and no network, and return its path.
+
+    Each of `runs` is a run folder or a file that `JsonLinesLog` wrote, finished or not. `out`
+    defaults to `report.html` in the first run's folder.
+    """
+    if isinstance(runs, str | os.PathLike) or not runs:
+        raise InputError(f"runs={runs!r}: give a list of one or more run folders.")
+    paths = list({Path(run).resolve(): Path(run) for run in runs}.values())
+    if out is None:
+        out = (paths[0] if paths[0].is_dir() else paths[0].parent) / "report.html"
+    out = Path(out)
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The report's name must end in .html, and {str(out)!r} does not.")
+
+    try:
+        read = [read_run(path) for path in paths]
+    except OSError as error:
+        raise InputError(f"Can't read {error.filename!r}: {error.strerror}.") from error
+    named = dict(zip(_short_names(paths), read, strict=True))
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("truestep.report", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    page = templates.get_template("page.html").render(
+        names=list(named),
+        colour=colour,
+        overview=tables.overview(read),
+        differences=tables.differences(read),
+        charts=draw_charts(named),
+        resumes=[(index, row) for index, run in enumerate(read) for row in tables.resumes(run)],
+        details=tables.details(read),
+        plotly_js=get_plotlyjs(),
+        version=truestep.__version__,
+    )
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(
+            f"Can't write the report to {str(out)!r}: {error.strerror}. Choose another path."
+        ) from error
+    return out
+
+
+def _short_names(paths: list[Path]) -> list[str]:
+    """The fewest last parts of the paths that tell them all apart."""
+    parts = [path.resolve().parts for path in paths]
+    depth = 1
+    while len({own[-depth:] for own in parts}) < len(parts):
+        depth += 1
+    return [Path(*own[-depth:]).as_posix() for own in parts]

@@ -1,0 +1,109 @@
+"""The report's tables, as text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+
+import numpy as np
+
+from truestep.report.runs import Run, Start
+
+ABSENT = "·"
+_HEADLINE_SCORES = 4
+
+
+@dataclass
+class Comparison:
+    """Named values, with a column for each run."""
+
+    title: str
+    rows: dict[str, list[str]]
+
+
+def overview(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """A few figures for each run, by heading."""
+    scores = _side_by_side([_scores(run) for run in runs])
+    general = sorted(scores, key=lambda name: (name.count("/"), name.endswith("loss")))
+    headline = {name: scores[name] for name in general[:_HEADLINE_SCORES]}
+    return _side_by_side([_totals(run) for run in runs]) | {
+        f"eval {name}": values for name, values in headline.items()
+    }
+
+
+def differences(runs: Sequence[Run]) -> Comparison:
+    """The settings, versions and devices in which the runs are not all alike."""
+    described = [_describe(run.starts[-1]) if run.starts else {} for run in runs]
+    rows = _side_by_side([own | run.config for own, run in zip(described, runs, strict=True)])
+    differing = {name: values for name, values in rows.items() if len(set(values)) > 1}
+    return Comparison("Settings that differ", differing)
+
+
+def details(runs: Sequence[Run]) -> list[Comparison]:
+    latest = [run.starts[-1] if run.starts else None for run in runs]
+    sections = {
+        "Recipe settings": [run.config for run in runs],
+        "Trainer options, as resolved": [start.settings if start else {} for start in latest],
+        "Versions and device": [start.platform if start else {} for start in latest],
+        "Latest scores": [_scores(run) for run in runs],
+    }
+    return [
+        Comparison(title, _side_by_side(values))
+        for title, values in sections.items()
+        if any(values)
+    ]
+
+
+def resumes(run: Run) -> list[tuple[str, str, str]]:
+    """The step, the time and what had changed, for each resume."""
+    rows = []
+    for earlier, start in pairwise([None, *run.starts]):
+        if start is not None and start.step:
+            both = _side_by_side([_describe(earlier or start), _describe(start)])
+            changes = [f"{name}: {old} → {new}" for name, (old, new) in both.items() if old != new]
+            when = datetime.fromtimestamp(start.time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+            rows.append((f"{start.step:,}", when, "; ".join(changes) or "nothing"))
+    return rows
+
+
+def _describe(start: Start) -> dict[str, str]:
+    return start.settings | start.platform | {"total steps": str(start.total_steps or "unknown")}
+
+
+def _side_by_side(columns: Sequence[dict[str, str]]) -> dict[str, list[str]]:
+    names = dict.fromkeys(name for column in columns for name in column)
+    return {name: [column.get(name, ABSENT) for column in columns] for name in names}
+
+
+def _scores(run: Run) -> dict[str, str]:
+    return {
+        f"{eval_set}/{name}" if eval_set else name: _number(score)
+        for (eval_set, name), score in run.scores.items()
+    }
+
+
+def _totals(run: Run) -> dict[str, str]:
+    steps, total = run.steps, run.total_steps
+    seconds = np.nansum(steps["seconds"])
+    finished = run.last_step >= total if total else run.final_scores is not None
+    if finished or not total:
+        progress = f"{run.last_step:,}"
+    else:
+        progress = f"{run.last_step:,} of {total:,}"
+    totals = {
+        "state": "finished" if finished or run.final_scores is not None else "unfinished",
+        "steps": progress,
+        "skipped": f"{int(steps['skipped'].sum()):,}",
+        "time in steps": str(timedelta(seconds=round(seconds))),
+    }
+    if seconds > 0:
+        totals["samples/s"] = _number(np.nansum(steps["samples"]) / seconds)
+        totals["data wait"] = f"{min(np.nansum(steps['data_seconds']) / seconds, 1):.0%}"
+    return totals
+
+
+def _number(value: float) -> str:
+    if not math.isfinite(value):
+        return "not finite"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
