@@ -1,0 +1,117 @@
+"""THOR's curvature of one weight: two block-diagonal Kronecker factors and their inverses.
+
+A weight is seen as (groups, outputs, inputs). Its *left* factor acts on the outputs and its
+*right* factor on the inputs. A factor is stored as (groups, blocks, size, size), in fp32.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def factor_shape(groups: int, width: int, block_size: int) -> tuple[int, int, int, int]:
+    """The fewest equal blocks, of at most `block_size`, that cover `width`."""
+    blocks = math.ceil(width / block_size)
+    size = math.ceil(width / blocks)
+    return groups, blocks, size, size
+
+
+def add_outer_products(factor: Tensor, columns: Tensor) -> None:
+    """Add the diagonal blocks of x xᵀ for each column x of (groups * width, count)."""
+    columns = _in_blocks(columns.unflatten(0, (len(factor), -1)), factor).flatten(0, 1)
+    factor.flatten(0, 1).baddbmm_(columns, columns.mT)
+
+
+def invert(factor: Tensor, damping: float) -> Tensor:
+    """(factor + damping * I)⁻¹, with more damping for a block that rounding left indefinite."""
+    identity = torch.eye(factor.shape[-1], device=factor.device)
+    # With entries of at most 1, enough damping always succeeds and can't overflow.
+    unit = factor.abs().amax((-2, -1), keepdim=True) + damping
+    factor, shift = factor / unit, damping / unit
+    while True:
+        root, failed = torch.linalg.cholesky_ex(factor + shift * identity)
+        if not failed.any():
+            # LAPACK's layout would not survive a checkpoint, and a product's bits depend on it.
+            return (torch.cholesky_inverse(root) / unit).contiguous()
+        shift = torch.where(failed[..., None, None] != 0, (10 * shift).clamp_min(1e-6), shift)
+
+
+class Sums(NamedTuple):
+    """What one step's passes add up for a weight. The parts are views of `flat`."""
+
+    flat: Tensor
+    positions: Tensor
+    examples: Tensor
+    left: Tensor
+    right: Tensor
+
+    @classmethod
+    def zeros(cls, left: tuple[int, ...], right: tuple[int, ...], device: torch.device) -> "Sums":
+        shapes = [(), (), left, right]
+        sizes = [math.prod(shape) for shape in shapes]
+        flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
+        return cls(flat, *map(Tensor.view, flat.split(sizes), shapes))
+
+    def factors(self, items: float) -> tuple[Tensor, Tensor]:
+        """The two means, each times √P, where P is the positions per item of the loss.
+
+        The Fisher matrix is about P * (left ⊗ right). Sharing P evenly between the factors gives
+        THOR's damping of a convolution, √(λ / P), and its division of the direction by P.
+        """
+        divisor = math.sqrt(float(self.positions) * items)
+        return self.left / divisor, self.right / divisor
+
+
+@dataclass
+class Curvature:
+    """Running factors, the inverses last made from them, and the trace rule's memory."""
+
+    left: Tensor
+    right: Tensor
+    left_inverse: Tensor
+    right_inverse: Tensor
+    inverted_trace: float
+    frozen: bool = False
+
+    @classmethod
+    def of(cls, left: Tensor, right: Tensor, damping: float, size: int) -> "Curvature":
+        """`size` is the number of elements in the weight."""
+        root = math.sqrt(damping)
+        trace = damped_trace(left, right, damping, size)
+        return cls(left, right, invert(left, root), invert(right, root), trace)
+
+    def precondition(self, gradient: Tensor) -> Tensor:
+        """left⁻¹ @ gradient @ right⁻¹, in fp32 and in the gradient's shape."""
+        groups = len(self.left)
+        matrix = gradient.float().reshape(groups, len(gradient) // groups, -1)
+        matrix = _multiply(self.right_inverse, _multiply(self.left_inverse, matrix).mT).mT
+        return matrix.reshape(gradient.shape)
+
+    def to(self, device: torch.device) -> "Curvature":
+        if self.left.device == device:
+            return self
+        moved = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
+
+
+def damped_trace(left: Tensor, right: Tensor, damping: float, size: int) -> float:
+    """tr(left ⊗ right + damping * I), over all groups."""
+    of_left, of_right = (f.diagonal(0, -2, -1).sum((1, 2)).tolist() for f in (left, right))
+    return sum(a * b for a, b in zip(of_left, of_right, strict=True)) + damping * size
+
+
+def _in_blocks(matrix: Tensor, factor: Tensor) -> Tensor:
+    """(groups, width, n) as (groups, blocks, size, n). Zeros fill the last block."""
+    _, blocks, size, _ = factor.shape
+    if missing := blocks * size - matrix.shape[1]:
+        matrix = F.pad(matrix, (0, 0, 0, missing))
+    return matrix.unflatten(1, (blocks, size))
+
+
+def _multiply(factor: Tensor, matrix: Tensor) -> Tensor:
+    return (factor @ _in_blocks(matrix, factor)).flatten(1, 2)[:, : matrix.shape[1]]
