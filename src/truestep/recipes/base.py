@@ -82,14 +82,14 @@ class Recipe(ABC, Generic[S]):
     def read_data(self) -> None:
         """Find and check the user's data. Writes nothing, and the run's files may not exist."""
 
-    def prepare(self) -> None:  # noqa: B027
+    def prepare(self) -> None:
         """Make what the run keeps in `self.files`: class names, a vocabulary, an embedder.
 
         It is called at every start, and `files.keep` skips what exists. It may train a network
         of its own, with checkpoints under `files.folder`.
         """
 
-    def restore(self) -> None:  # noqa: B027
+    def restore(self) -> None:
         """Read back from `self.files` what `build_*` and `predict` need. There may be no data."""
 
     def dry_run(self) -> Iterable[str]:

@@ -1,0 +1,76 @@
+"""The commands together, and how they end."""
+
+import re
+import traceback
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from truestep import __version__
+from truestep.cli import launch
+from truestep.cli.recipes import recipes
+from truestep.cli.report import report
+from truestep.cli.runs import evaluate, export, predict
+from truestep.cli.terminal import complain, say, showing_notices
+from truestep.cli.train import train
+from truestep.errors import CheckpointError, InputError, NonFiniteError
+
+MISTAKES = (InputError, CheckpointError, NonFiniteError, OSError)
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(train)
+app.command("eval")(evaluate)
+for command in (predict, export, report, recipes):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"truestep {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Train PyTorch networks with mixed precision, several devices and exact resume."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 2 for a user's mistake, 128 + n for signal n."""
+    try:
+        with showing_notices():
+            typer.main.get_command(app).main(argv, prog_name="truestep")
+    except SystemExit as ended:
+        return ended.code if isinstance(ended.code, int) else int(ended.code is not None)
+    except MISTAKES as error:
+        message = f"error: {_describe(error)}"
+        if not launch.hand_over(launch.MISTAKE, message):
+            complain(message)
+        return 2
+    except Exception:
+        if not launch.hand_over(launch.CRASH, traceback.format_exc()):
+            raise
+        return 1
+    return 0
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    # PyTorch raises a loader worker's exception again, with its whole traceback as the message.
+    text = str(error)
+    if text.startswith(f"Caught {type(error).__name__} "):
+        return re.split(rf"(?m)^[\w.]*{type(error).__name__}: ", text)[-1].strip()
+    return text

@@ -1,0 +1,75 @@
+"""What the commands print. Users' text stays text: no markup and no control codes."""
+
+import logging
+import os
+import sys
+import unicodedata
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+
+def _speaks() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _write(text: str, stream: TextIO) -> None:
+    shown = "".join(
+        char if char in "\n\t" or unicodedata.category(char) != "Cc" else ascii(char)[1:-1]
+        for char in text
+    )
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    print(shown.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def say(text: str = "") -> None:
+    """Print a result. Ranks other than 0 stay silent."""
+    if _speaks():
+        _write(text, sys.stdout)
+
+
+def complain(text: str) -> None:
+    """Print an error, on any rank: it may be the only one that met it."""
+    _write(text if _speaks() else f"rank {os.environ['RANK']}: {text}", sys.stderr)
+
+
+def say_scores(scores: Mapping[str, Any], indent: str = "  ") -> None:
+    width = max(map(len, scores), default=0)
+    for name, value in scores.items():
+        if isinstance(value, Mapping):
+            say(f"{indent}{name}")
+            say_scores(value, indent + "  ")
+        else:
+            say(f"{indent}{name:{width}}  {f'{value:.4f}' if isinstance(value, float) else value}")
+
+
+def _warn(message: object, *_: object, **__: object) -> None:
+    if _speaks():
+        _write(f"warning: {message}", sys.stderr)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            _warn(record.getMessage())
+        elif _speaks():
+            _write(record.getMessage(), sys.stderr)
+
+
+@contextmanager
+def showing_notices() -> Iterator[None]:
+    """Show the library's notices and warnings as plain lines on standard error."""
+    logger, handler = logging.getLogger("truestep"), _Notices()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _warn
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate

@@ -1,0 +1,66 @@
+"""`truestep train`."""
+
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from truestep.cli.arguments import Data, Overrides, RecipeName
+from truestep.cli.launch import run_ranks
+from truestep.cli.terminal import say, say_scores
+from truestep.errors import InputError
+
+
+def train(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    data: Data = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The run folder. Default: runs/RECIPE-HASH.")
+    ] = None,
+    nproc: Annotated[int, Option(min=1, metavar="N", help="Ranks on this machine.")] = 1,
+    max_steps: Annotated[
+        int | None, Option(min=1, metavar="N", help="Stop, and score, after N steps in all.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check and show the settings, and write nothing.")
+    ] = False,
+) -> None:
+    """Train a recipe. The same command again resumes it."""
+    from truestep.recipes import training
+    from truestep.recipes.files import RunFiles, is_main_process
+    from truestep.recipes.plan import default_folder, make_plan
+    from truestep.recipes.run_folder import RunFolder
+    from truestep.report import write_report
+
+    overrides = overrides or []
+    launches = nproc > 1 and not dry_run
+    if launches and "RANK" in os.environ:
+        raise InputError("torchrun has already started the ranks. Leave --nproc out.")
+    with warnings.catch_warnings(action="ignore" if launches else None):  # rank 0 will warn
+        plan = make_plan(recipe, overrides, data)
+    folder = RunFolder(out or default_folder(recipe, overrides, data))
+    if dry_run:
+        with tempfile.TemporaryDirectory() as scratch:
+            lines = list(plan.recipe_class(plan.settings, RunFiles(Path(scratch))).dry_run())
+        say("\n".join([plan.to_yaml(), *lines, f"The run would be in {folder.path}"]))
+        return
+
+    summary = training.finished_summary(plan, folder, max_steps)
+    trains = summary is None
+    if trains and launches:
+        options = {"--out": folder.path, "--data": data, "--max-steps": max_steps}
+        flags = [f"{flag}={value}" for flag, value in options.items() if value is not None]
+        raise typer.Exit(run_ranks(["train", recipe, *overrides, *flags], nproc))
+    say(f"Run folder: {folder.path}")
+    if summary is None:
+        summary = training.train(plan, folder, max_steps)
+    say(f"Scores at step {summary['step']}:")
+    say_scores(summary["eval"])
+    if is_main_process():
+        stale = trains or not folder.report.exists()
+        say(f"Report: {write_report([folder.path], folder.report) if stale else folder.report}")

@@ -1,0 +1,102 @@
+"""Data sets packed into a few files: IDX (MNIST's format), CIFAR-10's binaries and MindRecord."""
+
+import gzip
+import math
+import re
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import truestep as ts
+from truestep.errors import InputError
+from truestep.recipes.classify.pictures import PictureArray, PictureRecords, Pictures
+from truestep.recipes.images import visible_entries
+
+MAX_IDX_BYTES = 4 << 30
+_CIFAR_ROW = 1 + 3 * 32 * 32
+_HELD = re.compile(r"(?<![a-z])(t10k|test|val|valid|validation)(?![a-z])", re.IGNORECASE)
+
+
+def packed_files(folder: Path) -> list[Path]:
+    """The files in `folder` that hold pictures, if it is a packed data set."""
+    files = [Path(entry) for entry in visible_entries(folder) if entry.is_file()]
+    return (
+        [p for p in files if re.search(r"images[-.]idx3-ubyte(\.gz)?$", p.name)]
+        or [p for p in files if re.fullmatch(r"(data_batch_\d+|test_batch)\.bin", p.name)]
+        or [p for p in files if _is_record(p)]
+    )
+
+
+def by_split(files: list[Path]) -> tuple[list[Path], list[Path]]:
+    """Training files and validation files, going by their names. Test files stand in."""
+    held = [path for path in files if _HELD.search(path.name)]
+    named_val = [path for path in held if "val" in path.name.lower()]
+    return [path for path in files if path not in held], named_val or held
+
+
+def read_packed(files: list[Path], num_classes: int | None) -> Pictures:
+    if "idx3" in files[0].name:
+        return _read_idx_pair(files[0])  # a second one is the same file, gzipped
+    if files[0].suffix == ".bin":
+        return _read_cifar(files)
+    records = ts.interop.MindRecordDataset(files[0])  # which finds the other shards
+    return PictureRecords(files[0], records, range(len(records)), num_classes)
+
+
+def _is_record(path: Path) -> bool:
+    named = ".mindrecord" in path.name and path.suffix != ".db"
+    return named or path.with_name(f"{path.name}.db").exists()
+
+
+def read_idx(path: Path, dimensions: int) -> Tensor:
+    opener = gzip.open if path.suffix == ".gz" else open
+    try:
+        with opener(path, "rb") as file:
+            magic, *shape = struct.unpack(f">{1 + dimensions}I", file.read(4 + 4 * dimensions))
+            if magic != 0x800 + dimensions or 0 in shape:
+                raise InputError(f"{path} is not an IDX file of bytes. Download it again.")
+            size = math.prod(shape)
+            if size > MAX_IDX_BYTES:
+                raise InputError(
+                    f"{path} declares {size:,} bytes, and the limit is {MAX_IDX_BYTES:,}."
+                )
+            data = bytearray()
+            while len(data) <= size and (piece := file.read(1 << 24)):
+                data += piece
+    except (struct.error, gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is damaged ({error}). Download it again.") from None
+    if len(data) != size:
+        raise InputError(f"{path} does not hold the {size:,} bytes it declares. Download it again.")
+    return torch.frombuffer(data, dtype=torch.uint8).view(shape)
+
+
+def _read_idx_pair(path: Path) -> PictureArray:
+    name = re.sub(r"images([-.])idx3", r"labels\1idx1", path.name).removesuffix(".gz")
+    beside = [p for p in (path.with_name(name), path.with_name(f"{name}.gz")) if p.exists()]
+    if not beside:
+        raise InputError(f"{path} has no labels beside it. Add {name} or {name}.gz.")
+    pixels, labels = read_idx(path, 3), read_idx(beside[0], 1)
+    if len(pixels) != len(labels):
+        raise InputError(
+            f"{path} has {len(pixels)} pictures, but {beside[0]} has {len(labels)} labels. "
+            "Use files of the same set."
+        )
+    return PictureArray(pixels.unsqueeze(1), labels.long())
+
+
+def _read_cifar(files: list[Path]) -> PictureArray:
+    parts = []
+    for path in files:
+        data = np.fromfile(path, dtype=np.uint8)
+        if not data.size or data.size % _CIFAR_ROW or data[::_CIFAR_ROW].max() > 9:
+            raise InputError(
+                f"{path} is not whole rows of a label from 0 to 9 and 3,072 pixel values, as "
+                "CIFAR-10's binary files are. Download it again."
+            )
+        parts.append(data.reshape(-1, _CIFAR_ROW))
+    rows = torch.from_numpy(np.concatenate(parts))
+    return PictureArray(rows[:, 1:].reshape(-1, 3, 32, 32).contiguous(), rows[:, 0].long())

@@ -1,0 +1,109 @@
+"""Augmentation, put together from torchvision's and timm's parts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from timm.data import auto_augment_transform, rand_augment_transform
+from timm.data.transforms import str_to_interp_mode, str_to_pil_interp
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import default_collate
+from torchvision import transforms
+from torchvision.transforms import v2
+
+from truestep.errors import InputError
+from truestep.recipes.classify.settings import ClassifySettings
+
+Step = Callable[[Any], Any]
+
+
+def framing(settings: ClassifySettings) -> list[Step]:
+    """From any picture to one of `image_size`, without chance."""
+    assert settings.image_size is not None
+    crop_pct = settings.crop_pct or (0.875 if settings.crop == "resized" else 1)
+    side = int(settings.image_size / crop_pct)
+    return [
+        transforms.Resize(
+            (side, side) if settings.squash else side, str_to_interp_mode(settings.interpolation)
+        ),
+        transforms.CenterCrop(settings.image_size),
+    ]
+
+
+def augmentation(settings: ClassifySettings) -> list[Step]:
+    """From any picture to a random one of `image_size`."""
+    size, mode = settings.image_size, str_to_interp_mode(settings.interpolation)
+    steps: list[Step]
+    if settings.crop == "resized":
+        steps = [transforms.RandomResizedCrop(size, settings.scale, settings.ratio, mode)]
+    else:
+        side = settings.crop_size or size
+        steps = [
+            transforms.Resize((side, side) if settings.squash else side, mode),
+            transforms.CenterCrop(side),
+            transforms.RandomCrop(side, settings.pad),
+            transforms.Resize(size, mode),
+        ]
+    if settings.hflip:
+        steps.append(transforms.RandomHorizontalFlip(settings.hflip))
+    if settings.vflip:
+        steps.append(transforms.RandomVerticalFlip(settings.vflip))
+    if settings.auto_augment:
+        steps.append(_policy(settings.auto_augment, settings))
+    if settings.color_jitter:
+        steps.append(transforms.ColorJitter(*[settings.color_jitter] * 3))
+    return steps
+
+
+def to_pixels(settings: ClassifySettings) -> list[Step]:
+    """From an RGB picture to uint8 (channels, H, W)."""
+    grey = [transforms.Grayscale()] if settings.channels == 1 else []
+    return [*grey, transforms.PILToTensor()]
+
+
+def normalisation(settings: ClassifySettings) -> list[Step]:
+    return [
+        transforms.ConvertImageDtype(torch.float32),
+        transforms.Normalize(settings.mean, settings.std, inplace=True),
+    ]
+
+
+def erasing(settings: ClassifySettings) -> list[Step]:
+    return [transforms.RandomErasing(settings.erase, value="random")] if settings.erase else []
+
+
+def _policy(text: str, settings: ClassifySettings) -> Step:
+    assert settings.image_size is not None and settings.mean is not None
+    fill = [min(max(round(255 * value), 0), 255) for value in settings.mean]
+    options = {
+        "translate_const": int(settings.image_size * 0.45),
+        "img_mean": tuple(fill * (3 // len(fill))),
+        "interpolation": str_to_pil_interp(settings.interpolation),
+    }
+    build = rand_augment_transform if text.startswith("rand") else auto_augment_transform
+    try:
+        return build(text, hparams=options)
+    except (AssertionError, ValueError):
+        raise InputError(
+            f"auto_augment={text} is no policy of timm's. Examples: rand-m9-mstd0.5 (RandAugment), "
+            "original or v0 (AutoAugment)."
+        ) from None
+
+
+class Mixing:
+    """A collate function that applies mixup or cutmix to a batch, and gives soft labels."""
+
+    def __init__(self, settings: ClassifySettings, num_classes: int) -> None:
+        alphas = {v2.MixUp: settings.mixup, v2.CutMix: settings.cutmix}
+        self.mix = v2.RandomChoice(
+            [kind(alpha=alpha, num_classes=num_classes) for kind, alpha in alphas.items() if alpha]
+        )
+        self.probability = settings.mix_prob
+        self.num_classes = num_classes
+
+    def __call__(self, samples: Sequence[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
+        images, labels = default_collate(list(samples))
+        if torch.rand(()) < self.probability:
+            return self.mix(images, labels)
+        return images, F.one_hot(labels, self.num_classes).float()

@@ -1,0 +1,5 @@
+"""A first run that needs no download."""
+
+from truestep.recipes.demo.recipe import Demo
+
+__all__ = ["Demo"]

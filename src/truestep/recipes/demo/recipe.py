@@ -1,0 +1,48 @@
+"""The `demo` recipe: `classify`, with a small CNN and data of its own."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from truestep.recipes.classify import Classify, ClassifySettings
+from truestep.recipes.classify.layouts import read_splits
+from truestep.recipes.classify.packed import read_idx
+from truestep.recipes.classify.pictures import PictureArray, Splits
+from truestep.recipes.classify.settings import Side
+from truestep.recipes.settings import Clip, Probability
+from truestep.recipes.text import read_names
+
+SHIPPED = Path(__file__).parent / "fashion_mnist"
+
+
+class DemoSettings(ClassifySettings):
+    epochs: PositiveInt = 8
+    lr: PositiveFloat = 3e-3
+    workers: NonNegativeInt = 0
+    clip_grad: bool | list[Clip] = True
+    ema: bool = True
+    ema_decay: Probability = 0.99
+    ema_ramp_updates: NonNegativeInt = 100
+
+    model: str = "cnn"
+    image_size: Side | None = 28
+    channels: Literal[1, 3] = 1
+    crop: Literal["resized", "pad"] = "pad"
+    pad: int = Field(default=0, ge=0, le=1024)
+    weight_decay: NonNegativeFloat = 0.05
+
+
+class Demo(Classify[DemoSettings]):
+    """A small CNN on 6,000 Fashion-MNIST pictures that ship with truestep."""
+
+    settings_class = DemoSettings
+    presets = {}  # noqa: RUF012
+
+    def read_splits(self) -> Splits:
+        splits = read_splits(self.data_path() if self.settings.data else SHIPPED, self.settings)
+        # The full set has no class names. It starts with our pictures, unlike MNIST's digits.
+        ours = read_idx(SHIPPED / "train-labels-idx1-ubyte.gz", 1).long()
+        if isinstance(splits.train, PictureArray) and splits.train.labels[: len(ours)].equal(ours):
+            splits.classes = read_names(SHIPPED / "classes.txt")
+        return splits
