@@ -1,0 +1,107 @@
+"""Sentence pairs from the MindRecord files that MindSpore's GRU script writes."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truestep.errors import InputError
+from truestep.recipes.text import read_lines
+from truestep.recipes.translate.corpus import (
+    VALIDATION_NAMES,
+    Corpus,
+    Split,
+    make_corpus,
+    make_split,
+)
+from truestep.recipes.translate.tokens import END, MARKS, PAD, START, UNKNOWN
+
+logger = logging.getLogger("truestep")
+
+FIELDS = ("source_ids", "source_mask", "target_ids", "target_mask")
+
+
+def find_records(path: Path) -> Path | None:
+    """The training records: `path` itself, or a file in that folder with an index beside it."""
+    if path.is_file():
+        if _has_index(path) or "mindrecord" in path.name.lower():
+            return path
+        raise InputError(
+            f"{path} is a single file, and not MindRecord. Give --data the folder that holds "
+            "both languages."
+        )
+    files = [file for file in sorted(path.iterdir()) if _has_index(file)]
+    return min(files, key=lambda file: "train" not in file.name, default=None)
+
+
+def read_records(train: Path, languages: tuple[str, str], test_split: str | None) -> Corpus:
+    """Ids become the words of `vocab.<language>`, or without that file stay numbers.
+
+    The other splits are named like `train`, with their own name in place of "train".
+    """
+    vocabularies = [train.with_name(f"vocab.{language}") for language in languages]
+    logger.info("Reading the records in %s.", train)
+    for vocabulary in vocabularies:
+        if not vocabulary.exists():
+            logger.info("There is no %s, so the ids stand for that side's words.", vocabulary)
+
+    def sibling(*names: str) -> Split | None:
+        for name in names:
+            path = train.with_name(train.name.replace("train", name))
+            if path != train and path.exists():
+                return _read_split(name, path, vocabularies)
+        return None
+
+    test = sibling(test_split or "test")
+    if test_split and test is None:
+        raise InputError(
+            f"test_split={test_split!r} needs records named like {train}, with {test_split!r} in "
+            "place of 'train'."
+        )
+    training = _read_split("train", train, vocabularies)
+    return make_corpus(training, sibling(*VALIDATION_NAMES), test, tokenised=True)
+
+
+def _has_index(path: Path) -> bool:
+    return not path.name.startswith(".") and path.with_name(f"{path.name}.db").exists()
+
+
+def _read_split(name: str, path: Path, vocabularies: list[Path]) -> Split:
+    from truestep.interop import MindRecordDataset
+
+    dataset = MindRecordDataset(path)
+    rows = [dataset[index] for index in range(len(dataset))]
+    if rows and not set(FIELDS) <= set(rows[0]):
+        raise InputError(
+            f"{path} has the fields {', '.join(rows[0])}, but translation needs "
+            f"{', '.join(FIELDS)}. Check --data."
+        )
+    sources, targets = (
+        _sentences(path, rows, side, vocabulary)
+        for side, vocabulary in zip(("source", "target"), vocabularies, strict=True)
+    )
+    return make_split(name, sources, targets, str(path))
+
+
+def _sentences(path: Path, rows: list[dict[str, Any]], side: str, vocabulary: Path) -> list[str]:
+    words = read_lines(vocabulary) if vocabulary.exists() else None
+    sentences = []
+    for number, row in enumerate(rows):
+        ids, mask = np.ravel(row[f"{side}_ids"]), np.ravel(row[f"{side}_mask"])
+        if len(ids) != len(mask) or ids.dtype.kind not in "iu":
+            raise InputError(
+                f"{path}, row {number}: {side}_ids must be integers, as many as {side}_mask has, "
+                f"but got {len(ids)} of {ids.dtype} beside {len(mask)}."
+            )
+        kept = [i for i in ids[mask != 0].tolist() if i not in (PAD, START, END)]
+        if words is None:
+            sentences.append(" ".join(MARKS[i] if i == UNKNOWN else str(i) for i in kept))
+        elif outside := [i for i in kept if not 0 <= i < len(words)]:
+            raise InputError(
+                f"{path}, row {number}: {side}_ids holds {outside[0]}, but {vocabulary} has "
+                f"{len(words)} words. Use the vocabulary that the records were written with."
+            )
+        else:
+            sentences.append(" ".join(words[i] for i in kept))
+    return sentences

@@ -1,0 +1,96 @@
+"""What the trainer sees of either model: the network, its loss and its scores."""
+
+import math
+from typing import Any
+
+import torch
+from sacrebleu.metrics import BLEU
+from torch import Tensor, nn
+
+import truestep as ts
+from truestep.recipes.translate.gru import AttentionGRU
+from truestep.recipes.translate.search import beam_search, greedy_search
+from truestep.recipes.translate.tokens import MARKS, PAD, UNKNOWN
+from truestep.recipes.translate.transformer import Transformer
+from truestep.recipes.translate.vocabulary import Vocabulary
+
+
+class Translator(nn.Module):
+    """Gives "logits" for the `previous` target ids, and with a `beam_size` its own "ids".
+
+    The search runs inside `forward`, where the trainer's precision, EMA and sharding apply.
+    """
+
+    def __init__(self, model: AttentionGRU | Transformer, length_penalty: float) -> None:
+        super().__init__()
+        self.model = model
+        self.length_penalty = length_penalty
+
+    def forward(
+        self, source: Tensor, previous: Tensor | None = None, beam_size: int | None = None
+    ) -> dict[str, Tensor]:
+        output = {}
+        if previous is not None:
+            output["logits"] = self.model(source, previous)
+        if beam_size is not None:
+            output["ids"] = self._search(source, beam_size)
+        return output
+
+    @torch.compiler.disable
+    def _search(self, source: Tensor, beam_size: int) -> Tensor:
+        limits = 2 * (source != PAD).sum(1) + 10
+        if beam_size == 1:
+            return greedy_search(self.model, source, limits)
+        return beam_search(self.model, source, limits, beam_size, self.length_penalty)
+
+
+class TokenLoss(nn.Module):
+    """Smoothed cross-entropy, as a mean over the target's tokens."""
+
+    def __init__(self, label_smoothing: float) -> None:
+        super().__init__()
+        self.cross_entropy = ts.CrossEntropy(label_smoothing, ignore_index=PAD)
+
+    def forward(self, output: dict[str, Tensor], target: dict[str, Any]) -> Tensor:
+        return self.cross_entropy(output["logits"].flatten(0, 1), target["ids"].flatten())
+
+    def loss_weight(self, target: dict[str, Any]) -> Tensor:
+        return self.cross_entropy.loss_weight(target["ids"])
+
+
+def loss_normalizer(smoothing: float, vocabulary_size: int) -> float:
+    """The entropy of a smoothed target as Paddle computes it: about the lowest possible loss."""
+    rest = smoothing / (vocabulary_size - 1) + 1e-20
+    return -((1 - smoothing) * math.log(1 - smoothing) + smoothing * math.log(rest))
+
+
+class TranslationScores:
+    """Corpus BLEU from 0 to 100, and Paddle's two readings of the loss."""
+
+    def __init__(self, vocabulary: Vocabulary, label_smoothing: float) -> None:
+        self.vocabulary = vocabulary
+        self.loss = TokenLoss(label_smoothing)
+        self.normalizer = loss_normalizer(label_smoothing, len(vocabulary))
+        self.reset()
+
+    def reset(self) -> None:
+        self.translations: list[str] = []
+        self.references: list[str] = []
+        self.loss_sum, self.tokens = 0.0, 0
+
+    def update(self, output: dict[str, Tensor], target: dict[str, Any]) -> None:
+        self.translations += map(self.vocabulary.decode, output["ids"].tolist())
+        # Records can hold unknown words, and writing "<unk>" for one earns nothing.
+        self.references += (text.replace(MARKS[UNKNOWN], "<rare>") for text in target["text"])
+        tokens = int(self.loss.loss_weight(target))
+        self.loss_sum += float(self.loss(output, target)) * tokens
+        self.tokens += tokens
+
+    def compute(self) -> dict[str, float]:
+        bleu = BLEU(tokenize=self.vocabulary.bleu_tokenizer, force=True)
+        loss = self.loss_sum / self.tokens
+        return {
+            "bleu": bleu.corpus_score(self.translations, [self.references]).score,
+            "normalized_loss": loss - self.normalizer,
+            "perplexity": math.exp(min(loss, 100)),
+        }
