@@ -51,7 +51,8 @@ class AttentionGRU(nn.Module):
 
     In training, each sentence reads its true previous tokens with probability `teacher_forcing`,
     and otherwise its own guesses. With `tie_output` the features are projected to the embedding's
-    width, and the target embedding is the output layer.
+    width and normalised, and the target embedding is the output layer. (A tanh in place of that
+    norm keeps the first logits so small that learning starts far more slowly.)
     """
 
     def __init__(
@@ -82,7 +83,9 @@ class AttentionGRU(nn.Module):
         self.readout: nn.Module = nn.Identity()
         self.output = nn.Linear(embedding_width if tie_output else features, target_size)
         if tie_output:
-            self.readout = nn.Sequential(nn.Linear(features, embedding_width), nn.Tanh())
+            self.readout = nn.Sequential(
+                nn.Linear(features, embedding_width), nn.LayerNorm(embedding_width)
+            )
             self.output.weight = self.target_embedding.weight
 
     def forward(self, source: Tensor, previous: Tensor) -> Tensor:

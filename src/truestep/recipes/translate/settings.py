@@ -86,8 +86,8 @@ class TransformerSettings(TranslateSettings):
     width: Annotated[int, Field(gt=0, multiple_of=2)] = 128
     heads: PositiveInt = 4
     feed_forward_width: PositiveInt = 256
-    preprocess: str = "n"
-    postprocess: str = "da"
+    preprocess: str = ""
+    postprocess: str = "dan"
     dropout: Fraction = 0.1
     attention_dropout: Fraction = 0.0
     relu_dropout: Fraction = 0.0
@@ -128,10 +128,13 @@ PUBLISHED_GRU: dict[str, Any] = {
 }
 
 PUBLISHED_TRANSFORMER: dict[str, Any] = {
+    "min_count": 2,
     "layers": 6,
     "width": 512,
     "heads": 8,
     "feed_forward_width": 2048,
+    "preprocess": "n",
+    "postprocess": "da",
     "attention_dropout": 0.1,
     "relu_dropout": 0.1,
     "weight_sharing": "all",
