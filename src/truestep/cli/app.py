@@ -9,6 +9,8 @@ import typer
 
 from truestep import __version__
 from truestep.cli import launch
+from truestep.cli.convert import convert
+from truestep.cli.doctor import doctor
 from truestep.cli.recipes import recipes
 from truestep.cli.report import report
 from truestep.cli.runs import evaluate, export, predict
@@ -27,7 +29,7 @@ app = typer.Typer(
 )
 app.command()(train)
 app.command("eval")(evaluate)
-for command in (predict, export, report, recipes):
+for command in (predict, export, convert, report, doctor, recipes):
     app.command()(command)
 
 

@@ -44,13 +44,9 @@ def load_weights(
         new_head: accept output layers of another size, which keep their present weights.
     """
     path = Path(path)
-    if not path.exists():
-        raise InputError(f"{path}: no such file or folder.")
     if any(parameter.is_meta for parameter in network.parameters()):
         raise InputError("The network is on the meta device: call its to_empty() before loading.")
-    file = _read_checkpoint(path, ema) if path.is_dir() else read_weight_file(path)
-    report = WeightReport(path, file.format)
-    matching = Matching(network, file, report, ema=ema and not path.is_dir())
+    file, matching, report = _match(network, path, ema)
     if file.format == "truestep":
         _excuse_frozen(network, report)
 
@@ -70,10 +66,24 @@ def load_weights(
     return report
 
 
-def _read_checkpoint(path: Path, ema: bool) -> WeightFile:
-    from truestep.checkpoint import read_weights
+def other_head_width(network: nn.Module, path: Path) -> int | None:
+    """How many outputs the file's head has, if that is all in which it differs from `network`."""
+    _, matching, report = _match(network, path, ema=False)
+    widths = [theirs[0] for theirs, _ in report.mismatched.values() if theirs]
+    return widths[-1] if widths and _differs_only_in_head(matching, report) else None
 
-    return WeightFile("truestep", read_weights(path, ema=ema))
+
+def _match(network: nn.Module, path: Path, ema: bool) -> tuple[WeightFile, Matching, WeightReport]:
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder.")
+    if path.is_dir():
+        from truestep.checkpoint import read_weights
+
+        file, ema = WeightFile("truestep", read_weights(path, ema=ema)), False
+    else:
+        file = read_weight_file(path)
+    report = WeightReport(path, file.format)
+    return file, Matching(network, file, report, ema), report
 
 
 def _excuse_frozen(network: nn.Module, report: WeightReport) -> None:

@@ -1,0 +1,5 @@
+"""MindCV's YAML files, run as they are."""
+
+from truestep.recipes.mindcv.recipe import MindCV
+
+__all__ = ["MindCV"]

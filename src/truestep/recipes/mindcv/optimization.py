@@ -1,0 +1,102 @@
+"""MindCV's optimizers, schedules and losses."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import timm.optim
+import torch
+from timm.loss import JsdCrossEntropy
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.optim import Optimizer
+
+import truestep as ts
+from truestep.recipes.mindcv.settings import MindCVSettings
+
+
+def build_optimizer(groups: list[dict[str, Any]], s: MindCVSettings) -> Optimizer:
+    """MindCV leaves betas and, but for RMSProp's, epsilons at MindSpore's defaults."""
+    kinds: dict[str, Callable[..., Optimizer]] = {
+        "sgd": partial(torch.optim.SGD, momentum=s.momentum, nesterov=s.nesterov),
+        "adam": ts.optim.MindSporeAdam,
+        "adamw": torch.optim.AdamW,
+        "lion": partial(timm.optim.Lion, betas=(0.9, 0.99)),
+        "rmsprop": partial(timm.optim.RMSpropTF, alpha=0.9, eps=s.eps, momentum=s.momentum),
+        # The sums never fall below their start, so they need no epsilon.
+        "adagrad": partial(torch.optim.Adagrad, initial_accumulator_value=0.1, eps=0),
+        "lamb": partial(timm.optim.Lamb, eps=1e-6, max_grad_norm=None),
+        "nadam": torch.optim.NAdam,
+        "adan": partial(timm.optim.Adan, betas=(0.98, 0.92, 0.99)),
+    }
+    return kinds[s.optimizer](groups, lr=s.lr)
+
+
+def build_schedule(s: MindCVSettings, steps_per_epoch: int) -> Callable[[int], float]:
+    steps = s.epochs * steps_per_epoch
+    if s.schedule == "one_cycle":
+        return partial(_one_cycle, s.lr, s.min_lr, steps)
+    if s.schedule == "cyclic":
+        return partial(_triangles, s.lr, s.min_lr, max(steps // (2 * s.num_cycles), 1))
+    return ts.schedules.mindcv(
+        steps_per_epoch,
+        s.schedule,
+        lr=s.lr,
+        num_epochs=s.epochs,
+        min_lr=s.min_lr,
+        warmup_epochs=s.warmup_epochs,
+        warmup_factor=s.warmup_factor,
+        decay_epochs=s.decay_epochs,
+        decay_rate=s.decay_rate,
+        milestones=s.milestones,
+        num_cycles=s.num_cycles,
+        cycle_decay=s.cycle_decay,
+        lr_epoch_stair=s.lr_epoch_stair,
+    )
+
+
+def _one_cycle(lr: float, min_lr: float, steps: int, update: int) -> float:
+    """Half a cosine up from lr / 25 over 30% of the steps, and half a cosine down to `min_lr`."""
+    peak = 0.3 * steps - 1
+    if update < peak:
+        low, distance = lr / 25, 1 - update / peak
+    else:
+        low, distance = min_lr, min((update - peak) / (steps - 1 - peak), 1)
+    return low + (lr - low) * (1 + math.cos(math.pi * distance)) / 2
+
+
+def _triangles(lr: float, min_lr: float, rising_steps: int, update: int) -> float:
+    return lr - (lr - min_lr) * abs(update / rising_steps % 2 - 1)
+
+
+def build_loss(s: MindCVSettings) -> nn.Module:
+    if s.loss == "ce" and s.reduction == "mean":
+        return ts.CrossEntropy(
+            s.label_smoothing, smooth_over=s.smooth_over, aux_factor=s.aux_factor
+        )
+    return _OtherLoss(s)
+
+
+class _OtherLoss(nn.Module):
+    """Summed cross-entropy, binary cross-entropy, or AugMix's Jensen-Shannon loss."""
+
+    def __init__(self, s: MindCVSettings) -> None:
+        super().__init__()
+        self.kind, self.smoothing, self.reduction = s.loss, s.label_smoothing, s.reduction
+        aux_factor = s.aux_factor if s.loss == "ce" else 0
+        self.plain = ts.CrossEntropy(
+            self.smoothing, smooth_over=s.smooth_over, aux_factor=aux_factor
+        )
+        self.consistency = JsdCrossEntropy(num_splits=3, alpha=12, smoothing=self.smoothing)
+
+    def forward(self, output: Tensor | tuple[Tensor, ...], target: Tensor) -> Tensor:
+        logits = output if isinstance(output, Tensor) else output[0]
+        if self.kind == "bce":
+            classes = logits.shape[1]
+            soft = target if target.is_floating_point() else F.one_hot(target, classes).float()
+            soft = soft * (1 - self.smoothing) + self.smoothing / classes
+            return F.binary_cross_entropy_with_logits(logits, soft, reduction=self.reduction)
+        has_views = len(logits) != len(target)  # in training, not in validation
+        mean = self.consistency(logits, target) if has_views else self.plain(output, target)
+        return mean * len(target) if self.reduction == "sum" else mean

@@ -1,0 +1,167 @@
+"""The recipe behind `truestep train MINDCV.yaml`."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, Sampler, default_collate
+
+import truestep as ts
+from truestep.errors import InputError, did_you_mean
+from truestep.recipes.base import Schedule
+from truestep.recipes.classify.recipe import Classify, Transform
+from truestep.recipes.given import Given
+from truestep.recipes.mindcv import augmentation, models, optimization
+from truestep.recipes.mindcv.keys import MindCVKeys
+from truestep.recipes.mindcv.settings import MindCVSettings
+from truestep.recipes.mindcv.translation import PUBLISHED_DEVICES, RENAMED, Translation
+from truestep.recipes.yaml_file import COMMAND_LINE
+
+logger = logging.getLogger("truestep")
+
+_OURS_FOR = RENAMED | {"data_dir": "data", "num_parallel_workers": "workers"}
+
+
+class MindCV(Classify[MindCVSettings]):
+    """One of MindCV's classification recipes."""
+
+    settings_class = MindCVSettings
+    presets = {}  # noqa: RUF012
+    changeable = Classify.changeable | {
+        *("global_batch_size", "eval_every_epochs", "erase_scale", "erase_ratio", "erase_value"),
+        *("warmup_factor", "decay_epochs", "num_cycles", "cycle_decay"),
+    }
+
+    @classmethod
+    def resolve(cls, given: Given) -> MindCVSettings:
+        """A key of MindCV's has MindCV's meaning. Any other is ours, and wins."""
+        theirs, ours = MindCVKeys.model_fields, MindCVSettings.model_fields
+        for key in given.values:
+            if key not in theirs and key not in ours:
+                hint = did_you_mean(key.lower(), [*theirs, *ours], most=1)
+                raise given.error(key, f"unknown key {key!r}.{hint}")
+        own = given.without(*theirs)
+        keys = given.without(*own.values).validate(MindCVKeys)
+        try:
+            translation = Translation(keys)
+        except InputError as error:
+            raise given.error("model", str(error)) from None
+        if given.origins.get(("data_dir",)) == COMMAND_LINE:  # no placeholder, so it must exist
+            translation.values["data"] = keys.data_dir
+        origins = {}
+        for key, name in _OURS_FOR.items():
+            if name in own.values:
+                translation.replace(key, name)
+            elif (key,) in given.origins:
+                origins[(name,)] = given.origins[(key,)]
+        if own.values.get("global_batch_size"):
+            translation.replace("gradient_accumulation_steps", "global_batch_size")
+
+        settings = (Given(translation.values, origins) | own).validate(MindCVSettings)
+        if settings.auto_augment:
+            try:
+                augmentation.policy(settings)
+            except InputError as error:
+                raise given.error("auto_augment", str(error)) from None
+        settings._verdicts = list(translation.verdicts())
+        if keys.distribute:
+            settings._assumption = _assumption(keys, given)
+        return settings
+
+    def dry_run(self) -> Iterable[str]:
+        if self.settings._verdicts:
+            yield from ["MindCV's keys:", *self.settings._verdicts, ""]
+        yield self._describe_batch()
+        yield from super().dry_run()
+
+    def prepare(self) -> None:
+        logger.info("%s", self._describe_batch())
+        super().prepare()
+
+    def _describe_batch(self) -> str:
+        settings, batches = self.settings, self._batches_a_step()
+        size = _ranks() * settings.batch_size * batches
+        text = (
+            f"A step has {size} samples (ranks x batch_size x batches: "
+            f"{_ranks()} x {settings.batch_size} x {batches})."
+        )
+        if batches > 1:
+            text += " BatchNorm sees one batch at a time."
+        return f"{text} {settings._assumption}" if settings._assumption else text
+
+    def _batches_a_step(self) -> int:
+        wanted, size = self.settings.global_batch_size, self.settings.batch_size
+        if wanted is None:
+            return self.settings.gradient_accumulation_steps
+        if wanted % (size * _ranks()):
+            raise InputError(
+                f"global_batch_size={wanted} is not a multiple of batch_size={size} on "
+                f"{_ranks()} rank(s). Choose a batch_size that divides {wanted / _ranks():g}."
+            )
+        return wanted // (size * _ranks())
+
+    def trainer_options(self) -> dict[str, Any]:
+        return super().trainer_options() | {"gradient_accumulation_steps": self._batches_a_step()}
+
+    def build_model(self, *, download: bool) -> nn.Module:
+        return models.build_model(
+            self.settings.model,
+            self.num_classes,
+            channels=self.settings.channels,
+            image_size=self.image_size,
+            pretrained=download,
+            arguments=self.settings.model_args,
+        )
+
+    def build_loss(self) -> nn.Module:
+        return optimization.build_loss(self.settings)
+
+    def build_optimizer(self, network: nn.Module) -> Optimizer:
+        return optimization.build_optimizer(self.parameter_groups(network), self.settings)
+
+    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> Schedule:
+        return optimization.build_schedule(self.settings, steps_per_epoch)
+
+    def train_transform(self) -> Transform:
+        return augmentation.train_transform(self.settings)
+
+    def train_sampler(self, dataset: Dataset[Any]) -> Sampler[int] | None:
+        settings, size = self.settings, len(self.splits.train)
+        length, repeats = min(settings.num_samples or size, size), max(settings.aug_repeats, 1)
+        if settings.shuffle and length == size and repeats == 1:
+            return None
+        return augmentation.EpochSampler(size, length, repeats=repeats, shuffle=settings.shuffle)
+
+    def train_collate(self) -> Callable[[Any], Any] | None:
+        collate = super().train_collate()
+        if not self.settings.aug_splits:
+            return collate
+        return augmentation.SplitCollate(collate or default_collate, self.settings.loss == "jsd")
+
+    def validation_data(self) -> DataLoader[Any] | None:  # type: ignore[override]
+        return super().validation_data() if self.settings.eval_every_epochs else None
+
+    def eval_every_steps(self, steps_per_epoch: int) -> int | None:
+        epochs = self.settings.eval_every_epochs or 1
+        return self.settings.eval_every_steps or (epochs * steps_per_epoch if epochs > 1 else None)
+
+    def score(self, trainer: ts.Trainer) -> dict[str, Any]:
+        return trainer.eval(super().validation_data())
+
+
+def _ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def _assumption(keys: MindCVKeys, given: Given) -> str:
+    if given.origins.get(("batch_size",)) == COMMAND_LINE:
+        published = f"{PUBLISHED_DEVICES} times the file's batch_size"
+    else:
+        published = str(PUBLISHED_DEVICES * keys.batch_size * keys.gradient_accumulation_steps)
+    return (
+        "The file does not say how many devices it is for. We assume the usual "
+        f"{PUBLISHED_DEVICES}, so its lr belongs to a global_batch_size of {published}."
+    )
