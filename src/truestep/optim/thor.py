@@ -88,8 +88,14 @@ class THOR(Optimizer):
 
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
         super().__init__(network.parameters() if params is None else params, defaults)
-        parameters = [p for group in self.param_groups for p in group["params"]]
-        self._layers = find_layers(network, parameters, block_size)
+        places = {
+            p: (number, index)
+            for number, group in enumerate(self.param_groups)
+            for index, p in enumerate(group["params"])
+        }
+        self._layers = find_layers(network, places, block_size)
+        # A trainer may put a shard or an fp32 master copy in a weight's place.
+        self._places = {name: places[layer.weight] for name, layer in self._layers.items()}
         self._curvatures: dict[str, Curvature] = {}
         self._recorder = Recorder(self._layers)
         self._recorder.attach()
@@ -220,17 +226,16 @@ class THOR(Optimizer):
 
     def _precondition(self) -> dict[Tensor, Tensor]:
         """The direction of each weight that has both factors and a gradient."""
-        rates = {p: group["lr"] for group in self.param_groups for p in group["params"]}
         directions, divergences = {}, []
-        for name, layer in self._layers.items():
-            weight = layer.weight
+        for name, (number, index) in self._places.items():
+            weight, lr = self.param_groups[number]["params"][index], self.param_groups[number]["lr"]
             if weight.grad is None or name not in self._curvatures:
                 continue
             gradient = _whole(weight.grad)
             curvature = self._curvatures[name] = self._curvatures[name].to(gradient.device)
             with full_precision(gradient.device):
                 direction = curvature.precondition(gradient)
-                divergences.append((direction * gradient).sum() * rates[weight] ** 2)
+                divergences.append((direction * gradient).sum() * lr**2)
             directions[weight] = _laid_out_like(weight, direction)
         if self.kl_clip is not None and directions:
             total = torch.stack([each.to(divergences[0].device) for each in divergences]).sum()

@@ -1,0 +1,49 @@
+"""The `thor` recipe: `classify` with another optimizer and its two schedules."""
+
+from torch import nn
+from torch.optim import Optimizer
+
+import truestep as ts
+from truestep.recipes.base import Schedule
+from truestep.recipes.classify import Classify
+from truestep.recipes.thor.settings import PRESETS, ThorSettings
+
+
+class Thor(Classify[ThorSettings]):
+    """Image classification as in `classify`, with the second-order optimizer THOR."""
+
+    settings_class = ThorSettings
+    presets = PRESETS
+    changeable = Classify.changeable | {"decay_epochs"}
+
+    optimizer: ts.THOR | None = None
+
+    def build_optimizer(self, network: nn.Module) -> Optimizer:
+        settings = self.settings
+        if settings.optimizer != "thor":
+            return super().build_optimizer(network)
+        self.optimizer = ts.THOR(
+            network,
+            settings.lr,
+            settings.momentum,
+            params=self.parameter_groups(network),
+            **settings.thor.model_dump(exclude={"damping_decay"}),
+        )
+        return self.optimizer
+
+    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> Schedule:
+        """Also gives THOR its damping schedule, which needs the length of an epoch too."""
+        settings = self.settings
+        if self.optimizer is not None:
+            self.optimizer.damping = ts.schedules.thor_damping(
+                settings.thor.damping, steps_per_epoch, decay_rate=settings.thor.damping_decay
+            )
+        if settings.schedule != "thor":
+            return super().build_schedule(steps_per_epoch, total_steps)
+        return ts.schedules.thor_rate(
+            settings.lr,
+            steps_per_epoch,
+            decay_epochs=settings.decay_epochs,
+            power=settings.power,
+            halve_at_epochs=settings.milestones,
+        )

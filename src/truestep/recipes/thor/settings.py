@@ -1,0 +1,87 @@
+"""The keys that `thor` adds to those of `classify`, and the published ResNet-50 setting."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from truestep.recipes.classify import Classify, ClassifySettings
+from truestep.recipes.settings import Section
+
+
+class CurvatureSettings(Section):
+    """The arguments of `ts.THOR`, and the decay of its damping."""
+
+    damping: PositiveFloat = 0.003
+    damping_decay: Annotated[float, Field(gt=0, le=1)] = 1
+    """The factor by which the damping falls in ten epochs."""
+    refresh_steps: PositiveInt = 10
+    block_size: Annotated[int, Field(ge=1, le=8192)] = 128
+    factor_decay: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    kl_clip: PositiveFloat | None = 0.001
+    invert_above: NonNegativeFloat = 0.01
+    freeze_below: NonNegativeFloat = 0
+
+    @model_validator(mode="after")
+    def _thresholds_are_in_order(self) -> Self:
+        if self.freeze_below > self.invert_above:
+            raise ValueError(
+                f"freeze_below is {self.freeze_below}, but must not exceed "
+                f"invert_above={self.invert_above}."
+            )
+        return self
+
+
+class ThorSettings(ClassifySettings):
+    model: str = "cnn"
+    crop: Literal["resized", "pad"] = "pad"
+    batch_size: PositiveInt = 128
+    lr: PositiveFloat = 0.01
+
+    optimizer: Literal["thor", "adamw", "adam", "sgd"] = "thor"  # type: ignore[assignment]
+    thor: CurvatureSettings = CurvatureSettings()
+
+    schedule: Literal["thor", "cosine", "step", "poly", "constant"] = "cosine"  # type: ignore[assignment]
+    decay_epochs: PositiveInt = 70
+    """`schedule=thor` falls with `power` to reach 0 at this epoch, and halves at `milestones`."""
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = super().idle_keys()
+        if self.optimizer == "thor":
+            idle["nesterov"] = "optimizer=sgd"
+        else:
+            idle["thor"] = "optimizer=thor"
+        if self.schedule == "thor":
+            del idle["power"], idle["milestones"]
+            idle["warmup_epochs"] = "another schedule"
+        else:
+            idle["decay_epochs"] = "schedule=thor"
+        return idle
+
+
+_MOMENTUM_RESNET50 = Classify.presets["resnet50"]
+
+PRESETS: dict[str, dict[str, Any]] = {
+    # For eight ranks. The original has no running factors, KL clip or trace rule.
+    "resnet50": {key: value for key, value in _MOMENTUM_RESNET50.items() if key != "warmup_epochs"}
+    | {
+        "crop": "resized",
+        "optimizer": "thor",
+        "epochs": 50,
+        "batch_size": 32,
+        "lr": 0.045,
+        "schedule": "thor",
+        "power": 6,
+        "decay_epochs": 70,
+        "milestones": [39, 40],
+        "weight_decay": 5e-4,
+        "loss_scale": 128,
+        "thor": {
+            "damping": 0.03,
+            "damping_decay": 0.87,
+            "refresh_steps": 834,
+            "factor_decay": 0,
+            "kl_clip": None,
+            "invert_above": 0,
+        },
+    }
+}
