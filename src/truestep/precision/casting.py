@@ -73,7 +73,7 @@ _OPENED = (*_BACKWARD, "multi_head_attention_forward")
 class Casting(TorchFunctionMode):
     """Runs each operation in the dtype that its rule gives.
 
-    With `emulate`, products take half in, compute in fp32 and give half out, as tensor cores do.
+    The `emulated` ones take half in, compute in fp32 and give half out, as tensor cores do.
     """
 
     def __init__(
@@ -83,24 +83,25 @@ class Casting(TorchFunctionMode):
         rules: Mapping[str, Rule],
         white_rules: Mapping[str, Rule],
         listed: Mapping[str, Rule],
-        *,
-        emulate: bool,
+        emulated: frozenset[str],
     ) -> None:
         super().__init__()
         self.device_type = device_type
         self.dtype = dtype
         self.rules = {**rules, **listed}
         self.white_rules = {**white_rules, **listed}
-        self.emulate = emulate
+        self.emulated = emulated
         self.ran = dict.fromkeys(listed, False)
         # Half copies of parameters, for one forward pass: a recurrent cell uses its own often.
-        self.copies: dict[tuple[int, int, bool], tuple[Tensor, Tensor]] | None = None
+        self.copies: dict[tuple[int, ...], tuple[Tensor, Tensor]] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if name in _OPENED and name not in self.ran and not torch.compiler.is_compiling():
             return self._open(name, func, args, kwargs)
+        if name == "tag_activation_checkpoint":  # how the compiler calls `checkpoint`
+            return func(functools.partial(self._within, args[0]), *args[1:], **kwargs)
         if name in self.ran:
             self.ran[name] = True
 
@@ -132,6 +133,10 @@ class Casting(TorchFunctionMode):
         with self, torch.autocast(self.device_type, self.dtype, enabled=lowering):
             return _without_dispatch(func)(*args, **kwargs)
 
+    def _within(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return fn(*args, **kwargs)
+
     def _run(self, rule: Rule, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if name in operations.FILLS:
             args = _fill_within_range(args)
@@ -148,10 +153,9 @@ class Casting(TorchFunctionMode):
         if name in operations.BATCH_NORMS:
             return _batch_norm(func, args, kwargs, dtype)
 
-        emulated = self.emulate and dtype in HALVES and name in operations.PRODUCTS
+        emulated = dtype in HALVES and name in self.emulated
         cast = functools.partial(self._cast, dtype=dtype, widen=emulated)
-        args = map_floats(cast, args)
-        kwargs = {key: map_floats(cast, value) for key, value in kwargs.items()}
+        args, kwargs = map_floats(cast, (args, kwargs))
         if emulated:
             return map_floats(lambda tensor: tensor.to(dtype), func(*args, **kwargs))
         if name in operations.RECURRENT and not torch.compiler.is_compiling():
@@ -170,7 +174,7 @@ class Casting(TorchFunctionMode):
             return None
         if rule is Rule.FIRST:
             return args[0].dtype if args and args[0].dtype in CASTABLE else None
-        dtypes = [tensor.dtype for tensor in floats_in((args, tuple(kwargs.values())))]
+        dtypes = [tensor.dtype for tensor in floats_in((args, kwargs))]
         if not dtypes:
             return None
         return dtypes[0] if all(dtype == dtypes[0] for dtype in dtypes) else torch.float32
@@ -186,10 +190,9 @@ class Casting(TorchFunctionMode):
             or self.copies is None
             or dtype != self.dtype
             or not isinstance(tensor, nn.Parameter)
-            or widen != self.emulate
         ):
             return tensor.to(dtype).float() if widen else tensor.to(dtype)
-        key = (id(tensor), tensor._version, torch.is_grad_enabled() and tensor.requires_grad)
+        key = (id(tensor), tensor._version, widen, torch.is_grad_enabled() and tensor.requires_grad)
         if key not in self.copies:
             # The entry holds the parameter, so that no other can take over its id.
             self.copies[key] = (tensor, tensor.to(dtype).float() if widen else tensor.to(dtype))
@@ -200,13 +203,12 @@ def _batch_norm(func: Any, args: Any, kwargs: Any, dtype: torch.dtype) -> Any:
     """Normalise in `dtype`, with the weights and the running statistics in fp32."""
     if not args or args[0].dtype not in CASTABLE:
         return func(*args, **kwargs)
-    given = (args[1:], tuple(kwargs.values()))
+    given = (args[1:], kwargs)
     others, named = widened = to_fp32(given)
-    result = func(args[0].to(dtype), *others, **dict(zip(kwargs, named, strict=True)))
-    if widened is not given:  # the network's own buffers are half, and their copies were updated
-        for original, updated in zip(floats_in(given), floats_in(widened), strict=True):
-            if updated is not original and original.is_leaf and not original.requires_grad:
-                original.copy_(updated)
+    result = func(args[0].to(dtype), *others, **named)
+    for own, updated in zip(floats_in(given), floats_in(widened), strict=True):
+        if own.dtype in HALVES and not own.requires_grad:  # half buffers: their copies moved
+            own.copy_(updated)
     return result
 
 

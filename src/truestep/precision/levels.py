@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from truestep.checks import check_flag
 from truestep.errors import InputError
 from truestep.precision import lists, operations, scopes
 from truestep.precision.casting import UNCAST_RULES, Casting, Rule, level_rules
@@ -63,10 +65,8 @@ class Precision:
         half = _resolve_dtype(dtype, self._device)
         self.level = _resolve_level(level, half, self._device)
         self.dtype = torch.float32 if self.level == "O0" else half
-        if not isinstance(keep_batchnorm_fp32, bool | None):
-            raise InputError(
-                f"keep_batchnorm_fp32 must be True, False or None, but got {keep_batchnorm_fp32!r}."
-            )
+        if keep_batchnorm_fp32 is not None:
+            check_flag("keep_batchnorm_fp32", keep_batchnorm_fp32)
         self._keep_batchnorm_fp32 = keep_batchnorm_fp32
 
         self._white = lists.match_list("amp_white_list", white_list, network)
@@ -78,7 +78,7 @@ class Precision:
 
         self._casting: Casting | None = None
         self._scopes: dict[nn.Module, scopes.Scope] = {}
-        self._notices = [] if level.lower() == "auto" else self._idle_options(dtype)
+        self._check_entries(level_was_chosen=level.lower() != "auto")
         if self.level != "O0":
             self._plan(white, black)
 
@@ -90,7 +90,7 @@ class Precision:
         self._casting.copies = {}
         try:
             with (
-                _uncast_backward_graphs(fn),
+                _uncast_backward_graphs(),
                 scopes.applied(self._scopes, device_type, self.dtype),
                 torch.autocast(device_type, self.dtype, cache_enabled=False),
                 self._casting,
@@ -101,7 +101,7 @@ class Precision:
         return to_fp32(output)
 
     def backward(self, loss: Tensor, gradient: Tensor | None = None) -> None:
-        """`loss.backward(gradient)`, in which checkpointed parts are recomputed as they first ran."""
+        """`loss.backward(gradient)`, with checkpointed parts recomputed as they first ran."""
         if self._casting is None:
             torch.autograd.backward(loss, gradient)
             return
@@ -109,17 +109,13 @@ class Precision:
             torch.autograd.backward(loss, gradient)
 
     def report_unused(self) -> None:
-        """Warn of options and entries without effect. Operations are known only once they ran."""
-        notices = list(self._notices)
-        for match in self._white + self._black + self._cast if self._casting else ():
-            assert self._casting is not None
-            if not match.modules and not any(self._casting.ran[op] for op in match.operations):
-                notices.append(
-                    f"{match.text!r} in {match.option} matches no module of the network and no "
-                    f"operation that it ran.{lists.nearest_names(match, self._network)}"
-                )
-        for notice in notices:
-            warnings.warn(notice, stacklevel=2)
+        """Warn of listed operations that have not run. Other entries were checked at the start."""
+        if self._casting is None:
+            return
+        for match in self._white + self._black:
+            ran = any(self._casting.ran[name] for name in match.operations)
+            if match.operations and not match.modules and not ran:
+                self._warn_unmatched(match)
 
     def settings(self) -> dict[str, Any]:
         """The resolved options, as plain values."""
@@ -157,7 +153,7 @@ class Precision:
             rules,
             level_rules("O3", fp32_norms=False),
             listed,
-            emulate=self._device.type == "cpu" and not has_half_units(self._device, self.dtype),
+            _emulated(self._device, self.dtype),
         )
         self._scopes = scopes.level_scopes(
             self._network,
@@ -169,12 +165,29 @@ class Precision:
         for module, half in lists.forced_modules(white, black).items():
             self._scopes[module] = in_half if half else scopes.in_fp32
 
-    def _idle_options(self, dtype: str | torch.dtype) -> list[str]:
-        given = {"amp_cast_list": self._cast} if self.level in ("O0", "O3") else {}
-        idle = [option for option, matches in given.items() if matches]
-        if self.level == "O0":
-            idle += sorted({match.option for match in self._white + self._black})
-        return [f"{option} has no effect at amp_level={self.level!r}." for option in idle]
+    def _warn_unmatched(self, match: Match) -> None:
+        warnings.warn(
+            f"{match.text!r} in {match.option} matches no module or operation of the network."
+            + lists.nearest_names(match, self._network),
+            stacklevel=4,
+        )
+
+    def _check_entries(self, *, level_was_chosen: bool) -> None:
+        idle = {"O0": self._white + self._black + self._cast, "O3": self._cast}.get(self.level, [])
+        if level_was_chosen:  # "auto" may well use the lists on another device
+            for option in sorted({match.option for match in idle}):
+                warnings.warn(f"{option} has no effect at amp_level={self.level!r}.", stacklevel=4)
+        for match in self._white + self._black + self._cast:
+            if not match.modules and not match.operations:
+                self._warn_unmatched(match)
+
+
+def _emulated(device: torch.device, dtype: torch.dtype) -> frozenset[str]:
+    if device.type != "cpu":
+        return frozenset()
+    if has_half_units(device, dtype):
+        return operations.INCOMPLETE_ON_CPU
+    return operations.INCOMPLETE_ON_CPU | operations.PRODUCTS
 
 
 def _resolve_dtype(dtype: Any, device: torch.device) -> torch.dtype:
@@ -205,10 +218,7 @@ def _resolve_level(level: Any, dtype: torch.dtype, device: torch.device) -> str:
     return name
 
 
-def _uncast_backward_graphs(fn: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
-    """The compiler assumes by default that the backward pass runs under autocast too."""
-    if not hasattr(fn, "_torchdynamo_orig_callable"):
-        return contextlib.nullcontext()
-    from torch._functorch import config
-
-    return config.patch(backward_pass_autocast="off")  # type: ignore[attr-defined]
+def _uncast_backward_graphs() -> contextlib.AbstractContextManager[Any]:
+    """The compiler, if it is in use, assumes that the backward pass runs under autocast too."""
+    config = sys.modules.get("torch._functorch.config")
+    return config.patch(backward_pass_autocast="off") if config else contextlib.nullcontext()

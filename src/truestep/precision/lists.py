@@ -40,6 +40,11 @@ class Match:
     def text(self) -> str:
         return self.entry if isinstance(self.entry, str) else self.entry.__name__
 
+    def overlaps(self, other: "Match") -> bool:
+        """Whether the two are one entry, perhaps under two names."""
+        same_operations = bool(self.operations) and self.operations == other.operations
+        return same_operations or _identity(self.entry) == _identity(other.entry)
+
 
 def match_list(option: str, entries: Entries, network: nn.Module) -> list[Match]:
     """Look up each entry as a module class, a path or glob, and an operation."""
@@ -70,8 +75,7 @@ def match_cast_list(entries: Entries, network: nn.Module) -> list[Match]:
 def refuse_overlap(white: list[Match], black: list[Match]) -> None:
     for first in white:
         for second in black:
-            same_operations = first.operations and first.operations == second.operations
-            if same_operations or _identity(first.entry) == _identity(second.entry):
+            if first.overlaps(second):
                 alias = "" if first.text == second.text else f" (there as {second.text!r})"
                 raise InputError(
                     f"{first.text!r} is in both {first.option} and {second.option}{alias}. It "

@@ -65,10 +65,12 @@ FP32_ONLY = (
     | {name for name in dir(torch._C._fft) if name.startswith("fft_")}  # type: ignore[attr-defined]
     | {name for name in dir(torch._C._linalg) if name.startswith("linalg_")}  # type: ignore[attr-defined]
 ) - (PRODUCTS | SENSITIVE)
+# Some of the CPU's half kernels for these are missing, even where it has half units.
+INCOMPLETE_ON_CPU = RECURRENT | names("interpolate")
 LOOKUPS = names("embedding embedding_bag")
 LAYERS = names(
     f"""relu relu6 leaky_relu elu selu celu gelu silu mish glu hardswish hardsigmoid hardtanh
-    softplus sigmoid tanh dropout interpolate {_pools("123")}"""
+    tanh dropout interpolate {_pools("123")}"""
 )
 ARITHMETIC = names("add sub mul div cat stack")
 # These raise when their operands' dtypes differ, where arithmetic would promote.

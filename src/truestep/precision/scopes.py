@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,15 @@ from truestep.precision.tensors import map_floats, to_fp32
 # Called as scope(device_type, dtype, forward, *args, **kwargs), in place of a module's forward.
 Scope = Callable[..., Any]
 
-_SOFTMAXES = {nn.Softmax: "softmax", nn.LogSoftmax: "log_softmax", nn.Softmax2d: "softmax"}
+# As layers these run in half. As functions they follow their input, because handwritten losses
+# call them on `logits.float()`.
+_ALSO_IN_LOSSES = {
+    nn.Softmax: "softmax",
+    nn.Softmax2d: "softmax",
+    nn.LogSoftmax: "log_softmax",
+    nn.Sigmoid: "sigmoid",
+    nn.Softplus: "softplus",
+}
 _STOCK_BATCH_NORM = nn.BatchNorm2d.forward
 
 
@@ -55,12 +64,11 @@ def level_scopes(
             isinstance(module, nn.modules.batchnorm._BatchNorm)
             and type(module).forward is not _STOCK_BATCH_NORM
         )
-        if _is_loss(module) or isinstance(module, ParametrizationList):
+        derives_weights = isinstance(module, ParametrizationList)
+        if _is_loss(module) or derives_weights or (own_batch_norm and fp32_norms):
             scopes[module] = in_fp32
-        elif own_batch_norm and fp32_norms:
-            scopes[module] = in_fp32
-        elif half_layers and type(module) in _SOFTMAXES:
-            if _SOFTMAXES[type(module)] not in fp32_operations:
+        elif half_layers and type(module) in _ALSO_IN_LOSSES:
+            if _ALSO_IN_LOSSES[type(module)] not in fp32_operations:
                 scopes[module] = half_inputs
         elif half_layers and _is_own_layer(module):
             scopes[module] = half_inputs
@@ -91,8 +99,11 @@ def applied(
     """
     shadowed = [(vars(module), vars(module).get("forward")) for module in scopes]
     for module, scope in scopes.items():
-        forward = functools.partial(scope, device_type, dtype, module.forward)
-        forward.__wrapped__ = module.forward  # type: ignore[attr-defined]
+        own = module.forward
+        # A bound method is a new object each time, for which the compiler would compile anew.
+        call = (own.__func__, own.__self__) if inspect.ismethod(own) else (own,)
+        forward = functools.partial(scope, device_type, dtype, *call)
+        forward.__wrapped__ = own  # type: ignore[attr-defined]
         vars(module)["forward"] = forward
     try:
         yield

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, MutableMapping
+from collections import UserDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,32 +19,39 @@ def map_floats(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     A container in which nothing changes is returned itself, so that a list which a module
     appends to stays the caller's list.
     """
+    return _mapped(change, value)[0]
+
+
+def _mapped(change: Callable[[Tensor], Tensor], value: Any) -> tuple[Any, bool]:
+    # The flag says whether anything changed: the compiler can't apply `is` to containers.
     if isinstance(value, Tensor):
-        return change(value) if value.dtype in CASTABLE else value
+        new = change(value) if value.dtype in CASTABLE else value
+        return new, new is not value
     if isinstance(value, (tuple, list)):
-        items = [map_floats(change, item) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, MutableMapping):
-        return _replace(value, dict(value.items()), change, type(value).__setitem__)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return _replace(value, fields, change, object.__setattr__)
-    return value
-
-
-def _replace(
-    value: Any, items: dict[Any, Any], change: Callable[[Tensor], Tensor], put: Callable[..., None]
-) -> Any:
-    result = value
-    for key, old in items.items():
-        new = map_floats(change, old)
-        if new is not old:
-            if result is value:
-                result = copy.copy(value)
-            put(result, key, new)
-    return result
+        items, changed = [], False
+        for item in value:
+            new, differs = _mapped(change, item)
+            items.append(new)
+            changed = changed or differs
+        if not changed:
+            return value, False
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items), True
+    if isinstance(value, (dict, UserDict)):
+        items, changed = _mapped(change, list(value.values()))
+        if changed:
+            keys, value = list(value), value.copy() if type(value) is dict else copy.copy(value)
+            for key, item in zip(keys, items, strict=True):
+                value[key] = item
+        return value, changed
+    if hasattr(type(value), "__dataclass_fields__"):
+        names = [field.name for field in dataclasses.fields(value)]
+        items, changed = _mapped(change, [getattr(value, name) for name in names])
+        if changed:
+            value = copy.copy(value)
+            for name, item in zip(names, items, strict=True):
+                object.__setattr__(value, name, item)  # it may be frozen
+        return value, changed
+    return value, False
 
 
 def floats_in(value: Any) -> list[Tensor]:

@@ -1,0 +1,31 @@
+"""`truestep doctor`."""
+
+from truestep.cli.arguments import Data, Overrides, RecipeName
+from truestep.cli.terminal import say
+
+_LISTS = ("amp_white_list", "amp_black_list", "amp_cast_list", "keep_batchnorm_fp32")
+
+
+def doctor(recipe: RecipeName, overrides: Overrides = None, data: Data = None) -> None:
+    """Run a recipe's first batch in fp32 and in half, and name the layer where they part."""
+    from truestep import diagnose
+    from truestep.factory import _resolve_device
+    from truestep.recipes.trial import trial
+
+    first = trial(recipe, overrides or (), data)
+    settings, options = first.settings, first.settings.trainer_options()
+    level = settings.amp_level
+    if level == "O0":
+        level = "O2"
+        say("The recipe trains in fp32, so this is how it would fare at amp_level=O2.")
+    fixed = settings.loss_scale_type == "fixed" and level == settings.amp_level
+    report = diagnose(
+        first.network.to(_resolve_device(settings.device)).train(),
+        first.loss,
+        first.batch,
+        level,
+        settings.amp_dtype,
+        loss_scale=options.get("loss_scale", 1) if fixed else None,
+        **{option: options.get(option) for option in _LISTS},
+    )
+    say(str(report))
