@@ -1,0 +1,107 @@
+"""Training with truestep, and by hand. Each function returns the averaged weights."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.data import DistributedSampler
+
+import truestep as ts
+from benchmarks.job import CLIP_NORM, EMA_DECAY, Job, Weights
+
+
+class Tick(ts.Callback):
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def on_step_end(self, trainer: ts.Trainer, result: ts.StepResult) -> None:
+        self.job.tick()
+
+
+def truestep_trainer(network: nn.Module, optimizer: Any, **options: Any) -> ts.Trainer:
+    """A trainer with the clipping and the average that every contender has."""
+    return ts.create_trainer(
+        network,
+        nn.CrossEntropyLoss(),
+        optimizer,
+        clip_grad=True,
+        clip_value=CLIP_NORM,
+        ema=ts.EMA(EMA_DECAY, ramp_updates=0),
+        **options,
+    )
+
+
+def truestep(job: Job, **options: Any) -> Weights:
+    if job.workload.mixed_precision:
+        options = {"amp_level": "O1", "amp_dtype": "bfloat16"} | options
+    network = job.network()
+    trainer = truestep_trainer(network, job.optimizer(network), device=job.device, **options)
+    trainer.train(1, job.loader(), callbacks=[Tick(job)])
+    return trainer.ema_state_dict()
+
+
+class TunedAverage:
+    """EMA in one multi-tensor call, behind the part of `AveragedModel`'s interface that we use."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self.module = copy.deepcopy(network)
+        self._averages, self._current = (
+            [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
+            for model in (self.module, network)
+        )
+
+    def update_parameters(self, network: nn.Module) -> None:
+        torch._foreach_lerp_(self._averages, self._current, 1 - EMA_DECAY)
+
+
+def make_average(network: nn.Module, tuned: bool) -> AveragedModel | TunedAverage:
+    if tuned:
+        return TunedAverage(network)
+    average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(EMA_DECAY), use_buffers=True)
+    # Its first update is a copy. This way every average starts from the initial weights.
+    average.update_parameters(network)
+    return average
+
+
+def by_hand(job: Job, tuned: bool = False) -> Weights:
+    network = model = job.network(tuned)
+    optimizer = job.optimizer(network, tuned)
+    average = make_average(network, tuned)
+    parameters, layout = list(network.parameters()), job.layout(tuned)
+    sampler = None
+    if dist.is_initialized():
+        model = DistributedDataParallel(network, gradient_as_bucket_view=tuned)
+        sampler = DistributedSampler(job.dataset, shuffle=job.shuffle)
+    for images, labels in job.loader(sampler):
+        images = images.to(job.device, non_blocking=True, memory_format=layout)
+        labels = labels.to(job.device, non_blocking=True)
+        with job.autocast():
+            loss = nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
+        nn.utils.clip_grad_norm_(parameters, CLIP_NORM, foreach=tuned or None)
+        optimizer.step()
+        optimizer.zero_grad()
+        average.update_parameters(network)
+        job.tick()
+    return average.module.state_dict()
+
+
+def forward_and_backward(job: Job) -> None:
+    """The floor: batches that are already on the device, the best layout, and no update."""
+    network = job.network(tuned=True)
+    parameters = list(network.parameters())
+    batches = [
+        (images.to(job.device, memory_format=job.layout(tuned=True)), labels.to(job.device))
+        for images, labels in job.loader()
+    ]
+    for images, labels in batches:
+        with job.autocast():
+            loss = nn.functional.cross_entropy(network(images), labels)
+        loss.backward()
+        for parameter in parameters:
+            parameter.grad = None
+        job.tick()

@@ -1,0 +1,87 @@
+"""The networks that are timed. They need only torch, so that a bare GPU machine can run them."""
+
+from torch import Tensor, nn
+
+
+def mlp() -> nn.Module:
+    layers = [nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)]
+    return nn.Sequential(nn.Flatten(), *layers)
+
+
+def cnn() -> nn.Module:
+    return nn.Sequential(
+        *(*_convolution(1, 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(*_convolution(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        nn.Flatten(),
+        nn.Linear(64 * 7 * 7, 10),
+    )
+
+
+def deep(blocks: int = 30, width: int = 64) -> nn.Module:
+    """Many small tensors, which is where work done for each tensor shows."""
+    layers: list[nn.Module] = [nn.Flatten()]
+    for inputs in [784] + [width] * (blocks - 1):
+        layers += [nn.Linear(inputs, width), nn.BatchNorm1d(width), nn.GELU()]
+    return nn.Sequential(*layers, nn.Linear(width, 10))
+
+
+class Transformer(nn.Module):
+    """An encoder that reads a 28 x 28 image as 28 tokens, one for each row."""
+
+    def __init__(self, width: int = 128, layers: int = 4) -> None:
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(
+            width, 4, 4 * width, dropout=0.0, batch_first=True, norm_first=True
+        )
+        self.embed = nn.Linear(28, width)
+        self.places = nn.Embedding(28, width)
+        self.encoder = nn.TransformerEncoder(
+            layer, layers, nn.LayerNorm(width), enable_nested_tensor=False
+        )
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.embed(images.squeeze(1)) + self.places.weight
+        return self.head(self.encoder(tokens).mean(1))
+
+
+def resnet18() -> nn.Module:
+    return _resnet((2, 2, 2, 2), bottleneck=False, classes=10)
+
+
+def resnet50() -> nn.Module:
+    return _resnet((3, 4, 6, 3), bottleneck=True, classes=1000)
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs: int, width: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        if outputs == width:
+            shapes = [(inputs, width, 3, stride), (width, outputs, 3, 1)]
+        else:
+            shapes = [(inputs, width, 1, 1), (width, width, 3, stride), (width, outputs, 1, 1)]
+        layers = [layer for shape in shapes for layer in (*_convolution(*shape), nn.ReLU(True))]
+        self.branch = nn.Sequential(*layers[:-1])
+        reshapes = stride > 1 or inputs != outputs
+        self.shortcut = nn.Sequential(*_convolution(inputs, outputs, 1, stride) if reshapes else ())
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (self.branch(features) + self.shortcut(features)).relu_()
+
+
+def _resnet(depths: tuple[int, ...], *, bottleneck: bool, classes: int) -> nn.Module:
+    layers = [*_convolution(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
+    channels = 64
+    for stage, depth in enumerate(depths):
+        width = 64 << stage
+        outputs = 4 * width if bottleneck else width
+        for block in range(depth):
+            layers.append(_Residual(channels, width, outputs, 2 if stage and not block else 1))
+            channels = outputs
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)]
+    return nn.Sequential(*layers, *head)
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return [convolution, nn.BatchNorm2d(outputs)]
