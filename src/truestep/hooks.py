@@ -38,5 +38,8 @@ class Callback:
     def on_train_end(self, trainer: Trainer) -> None:
         """When training has finished, or `trainer.stop()` has ended it."""
 
+    def on_interrupt(self, trainer: Trainer) -> None:
+        """In place of `on_train_end`, when a signal that `Checkpoint` caught ends the process."""
+
     def on_train_exit(self, trainer: Trainer) -> None:
         """Last of all, after an error or a signal too: the place to close files."""

@@ -1,0 +1,1 @@
+"""Checkpoints, early stopping, progress and logs."""

@@ -1,0 +1,243 @@
+"""Saving as training goes, and resuming from what was saved."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import truestep
+from truestep.callbacks.scores import FollowedScore
+from truestep.checkpoint.format import Reader, rank_part
+from truestep.checkpoint.frozen import FrozenWeights
+from truestep.checkpoint.resume import everywhere, newest_common, open_store
+from truestep.checkpoint.store import Store
+from truestep.checkpoint.tree import Encoder
+from truestep.checkpoint.writer import Writer
+from truestep.checks import check_choice, check_count, check_flag, check_number
+from truestep.data.workers import STOP_SIGNALS
+from truestep.errors import CheckpointError, InputError
+from truestep.hooks import Callback
+
+if TYPE_CHECKING:
+    from truestep.trainer import Trainer
+
+logger = logging.getLogger("truestep")
+
+
+class Checkpoint(Callback):
+    """Save to `directory/step-<number>/`, and resume from the newest good checkpoint there.
+
+    It also saves when training ends, and on SIGTERM, SIGUSR1 or a first Ctrl-C, after which the
+    process exits with 128 plus the signal's number.
+
+    Args:
+        every_steps, every_epochs, every_minutes: When to save. None turns one off.
+        keep: How many of the latest to keep. None keeps all.
+        best: An evaluation score, or "set/score", by which `keep_best` more are saved and kept.
+        best_mode: "min", "max", or "auto": the least loss, error or perplexity, else the most.
+        resume: False refuses a folder that holds checkpoints.
+        trainable_only: Leave frozen weights out, and check on resume that they are the same.
+        save_on: "main" for a folder that all ranks share. With "rank", each keeps its own copy
+            in `directory/rank-<number>/`, and resume takes the newest step that all hold.
+        background: False has training wait until each checkpoint is on the disk.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        every_steps: int | None = None,
+        every_epochs: int | None = 1,
+        every_minutes: float | None = None,
+        keep: int | None = 3,
+        best: str | None = None,
+        best_mode: str = "auto",
+        keep_best: int = 1,
+        resume: bool = True,
+        trainable_only: bool = False,
+        save_on: str = "main",
+        background: bool = True,
+    ) -> None:
+        self.directory = Path(directory)
+        counts = {"every_steps": every_steps, "every_epochs": every_epochs, "keep": keep}
+        for option, value in counts.items():
+            if value is not None:
+                check_count(option, value)
+        if every_minutes is not None:
+            check_number("every_minutes", every_minutes, above=0)
+        self._every_steps, self._every_epochs, self._keep = every_steps, every_epochs, keep
+        self._every_seconds = math.inf if every_minutes is None else 60 * every_minutes
+        self._best = None if best is None else FollowedScore("best", best, "best_mode", best_mode)
+        self._keep_best = check_count("keep_best", keep_best)
+        self._resume = check_flag("resume", resume)
+        self._trainable_only = check_flag("trainable_only", trainable_only)
+        self._separate = check_choice("save_on", save_on, ("main", "rank")) == "rank"
+        self._background = check_flag("background", background)
+
+        self._store = Store(self.directory)
+        self._writer: Writer | None = None
+        self._handlers: dict[int, Any] = {}
+        self._ranking: list[dict[str, Any]] = []
+        self._saved_by: Trainer | None = None
+        self._due = self._unsaved = False
+
+    @property
+    def latest_path(self) -> Path | None:
+        """The newest checkpoint on the disk."""
+        return next(map(self._store.path, self._store.steps()), None)
+
+    @property
+    def best_path(self) -> Path | None:
+        """The checkpoint with the best score so far."""
+        return self._store.path(self._ranking[0]["step"]) if self._ranking else None
+
+    def on_train_setup(self, trainer: Trainer) -> None:
+        if self._best:
+            self._best.check(trainer)
+        folders = [c.directory for c in trainer.callbacks if isinstance(c, Checkpoint)]
+        if folders.count(self.directory) > 1:
+            raise InputError(f"Two Checkpoint callbacks share {self.directory}. Give each its own.")
+        self._catch_signals(trainer)
+        ranks = trainer._ranks
+        self._store = Store(
+            self.directory / rank_part(ranks.rank) if self._separate else self.directory
+        )
+        open_store(self._store, ranks, self._separate)
+        self._writer = Writer(self._store, ranks, self._separate, self._keep)
+        self._frozen = FrozenWeights(trainer.network)
+        self._due = self._unsaved = False
+        self._clock = ranks.gather(time.monotonic())[0]
+        if any(ranks.gather(bool(self._store.steps()))):
+            self._go_on(trainer)
+        elif self._holds_other_layout():
+            other = "main" if self._separate else "rank"
+            raise CheckpointError(
+                f"{self.directory} was written with save_on={other!r}. Keep that."
+            )
+
+    def _holds_other_layout(self) -> bool:
+        return bool(
+            Store(self.directory if self._separate else self.directory / rank_part(0)).steps()
+        )
+
+    def _go_on(self, trainer: Trainer) -> None:
+        if not self._resume and self._saved_by is not trainer:
+            raise CheckpointError(
+                f"{self.directory} already holds checkpoints, and resume=False. Choose an empty "
+                "folder, or pass resume=True."
+            )
+        step, manifest = newest_common(self._store, trainer._ranks, self._separate)
+        best = manifest["best"]
+        followed = (
+            self._best
+            and best
+            and (best["score"], best["mode"]) == (self._best.name, self._best.mode)
+        )
+        self._ranking = best["ranking"] if followed else []
+        if trainer.global_step < max(step, 1):
+            everywhere(trainer._ranks, lambda: self._load(trainer, step))
+            if trainer.rank == 0:
+                logger.info("Resuming from %s.", self._store.path(step))
+        assert self._writer is not None
+        for later in self._store.steps() if self._writer.keeps_store else ():
+            if later > step:
+                self._store.set_aside(later, "unused" if self._separate else "damaged")
+
+    def _load(self, trainer: Trainer, step: int) -> None:
+        try:
+            state = Reader(self._store.path(step)).read(trainer.rank)
+            self._frozen.put_back(state)
+            trainer.load_state_dict(state)
+        except CheckpointError as error:
+            raise CheckpointError(f"{self._store.path(step)}: {error}") from None
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        # State that can't be saved is better found now than after an epoch.
+        for optimizer in trainer.optimizers:
+            Encoder().encode([g | {"params": None} for g in optimizer.param_groups], "optimizer")
+        self._frozen.note_trainable()
+
+    def on_step_end(self, trainer: Trainer, result: Any) -> None:
+        self._unsaved = True
+        self._due |= _is_multiple(trainer.global_step, self._every_steps)
+        if self._trainable_only:
+            self._frozen.note_trainable()
+
+    def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
+        self._unsaved, best = True, self._best
+        if best and math.isfinite(value := best.read(scores)):
+            entry = {"step": trainer.global_step, "value": value}
+            ranking = sorted([*self._ranking, entry], key=lambda e: best.badness(e["value"]))
+            self._ranking = ranking[: self._keep_best]
+            self._due |= entry in self._ranking
+
+    def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
+        self._unsaved = True
+        self._due |= _is_multiple(trainer.epoch, self._every_epochs)
+
+    def on_step_settled(self, trainer: Trainer) -> None:
+        assert self._writer is not None
+        assert trainer._loop is not None
+        self._writer.check()
+        if self._due or trainer._loop.clock - self._clock >= self._every_seconds:
+            self._clock = max(self._clock, trainer._loop.clock)
+            self._save(trainer, wait=not self._background)
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        self._save(trainer, wait=True)
+
+    def on_interrupt(self, trainer: Trainer) -> None:
+        self._save(trainer, wait=True)
+        if trainer.rank == 0:
+            logger.warning("Stopped and saved at step %d. Run again to go on.", trainer.global_step)
+
+    def on_train_exit(self, trainer: Trainer) -> None:
+        writer, self._writer = self._writer, None
+        try:
+            if writer is not None:
+                writer.wait()
+        finally:
+            self._store.close()
+            while self._handlers:
+                signal.signal(*self._handlers.popitem())
+
+    def _save(self, trainer: Trainer, wait: bool) -> None:
+        assert self._writer is not None
+        if self._unsaved:
+            state = trainer.state_dict()
+            best = self._best and {"score": self._best.name, "mode": self._best.mode}
+            facts = {
+                "truestep": truestep.__version__,
+                "step": trainer.global_step,
+                "world_size": trainer.world_size,
+                "ema": state["ema"] is not None,
+                "best": best | {"ranking": self._ranking} if best and self._ranking else None,
+            }
+            state = self._frozen.leave_out(state) if self._trainable_only else state
+            self._writer.start(state, facts, spared=[entry["step"] for entry in self._ranking])
+            self._due, self._unsaved, self._saved_by = False, False, trainer
+        if wait:
+            self._writer.wait()
+
+    def _catch_signals(self, trainer: Trainer) -> None:
+        loop = trainer._loop
+        assert loop is not None
+
+        def handle(number: int, frame: Any) -> None:
+            if number == signal.SIGINT and loop.exit_code:
+                raise KeyboardInterrupt
+            loop.exit_code = loop.exit_code or 128 + number
+
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                self._handlers[number] = signal.signal(number, handle) or signal.SIG_DFL
+
+
+def _is_multiple(count: int, period: int | None) -> bool:
+    return period is not None and count % period == 0

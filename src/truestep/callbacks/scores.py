@@ -1,0 +1,51 @@
+"""One evaluation score that a callback follows, and the direction in which it improves."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from truestep.callbacks.reporter import flat_scores
+from truestep.checks import check_choice
+from truestep.errors import InputError, did_you_mean
+
+if TYPE_CHECKING:
+    from truestep.trainer import Trainer
+
+_LOWER_IS_BETTER = re.compile(
+    r"loss|perplexity|error|(?<![a-z])(ppl|nll|mae|mse|rmse|wer|cer|err)(?![a-z])", re.IGNORECASE
+)
+
+
+class FollowedScore:
+    """`name` is a score's name, or "set/score" where `eval_data` is a dict of named sets."""
+
+    def __init__(self, option: str, name: str, mode_option: str, mode: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"{option} must be the name of an evaluation score, got {name!r}.")
+        self._option, self.name = option, name
+        self.mode = check_choice(mode_option, mode, ("auto", "min", "max"))
+        if self.mode == "auto":
+            self.mode = "min" if _LOWER_IS_BETTER.search(name.rpartition("/")[2]) else "max"
+
+    def check(self, trainer: Trainer) -> None:
+        """Before training, refuse a name that no evaluation will have."""
+        assert trainer._loop is not None
+        sets, names = trainer._loop.eval_names, trainer._evaluator.score_names()
+        if sets is None:
+            raise InputError(f"{self._option}={self.name!r} needs eval_data.")
+        if names is not None:
+            self.read({s: dict.fromkeys(names, 0) for s in sets} or dict.fromkeys(names, 0))
+
+    def read(self, scores: Mapping[str, Any]) -> float:
+        flat = flat_scores(scores)
+        if self.name not in flat:
+            raise InputError(
+                f"{self._option}={self.name!r} is not among the scores, which are "
+                f"{', '.join(flat)}.{did_you_mean(self.name, flat, most=1)}"
+            )
+        return flat[self.name]
+
+    def badness(self, value: float) -> float:
+        return value if self.mode == "min" else -value

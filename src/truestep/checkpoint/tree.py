@@ -1,0 +1,138 @@
+"""A tree of state as JSON and named tensors, and back. Nothing in it can name code to run."""
+
+import base64
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.errors import CheckpointError
+from truestep.tensors import is_sharded
+
+TAG = "$"
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+class Encoder:
+    """Collects the tensors of the trees it encodes. Tied tensors are collected once.
+
+    Attributes:
+        tensors: Whole tensors, by their path in the tree.
+        shards: This rank's rows of each DTensor.
+    """
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.shards: dict[str, Tensor] = {}
+        self._keys: dict[Any, str] = {}
+
+    def encode(self, value: Any, path: str) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, float) and not math.isfinite(value):
+            return {TAG: "float", "value": repr(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, Tensor):
+            return self._encode_tensor(value.detach(), path)
+        if isinstance(value, Mapping):
+            return self._encode_mapping(value, path)
+        if isinstance(value, list | tuple | set | frozenset | deque):
+            items = [self.encode(item, f"{path}/{i}") for i, item in enumerate(value)]
+            if isinstance(value, deque):
+                return {TAG: "deque", "items": items, "maxlen": value.maxlen}
+            kind = next((n for n, kind in _COLLECTIONS.items() if isinstance(value, kind)), None)
+            return {TAG: kind, "items": items} if kind else items
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            return {TAG: "array", "of": self.encode(torch.from_numpy(value.copy()), path)}
+        if isinstance(value, bytes):
+            return {TAG: "bytes", "value": base64.b64encode(value).decode()}
+        if isinstance(value, torch.dtype):
+            return {TAG: "dtype", "value": str(value).removeprefix("torch.")}
+        if isinstance(value, PurePath):
+            return str(value)
+        raise CheckpointError(
+            f"Can't save {path}, which is a {type(value).__name__}. Checkpoints hold tensors, "
+            "arrays, numbers, text and containers of them, and never pickle."
+        )
+
+    def _encode_mapping(self, value: Mapping[Any, Any], path: str) -> Any:
+        items = {key: self.encode(item, f"{path}/{key}".lstrip("/")) for key, item in value.items()}
+        counter = isinstance(value, Counter)
+        if not counter and all(isinstance(key, str) and key != TAG for key in items):
+            return items
+        # JSON would turn the keys into text, after which MultiStepLR never meets a milestone.
+        pairs = [[self.encode(key, path), item] for key, item in items.items()]
+        return {TAG: "counter" if counter else "dict", "items": pairs}
+
+    def _encode_tensor(self, tensor: Any, path: str) -> Any:
+        if is_sharded(tensor):
+            from torch.distributed.tensor import Shard
+
+            if not tensor.ndim:
+                return self._encode_tensor(tensor.full_tensor(), path)
+            rows = tensor.redistribute(placements=[Shard(0)]).to_local()
+            key = self._collect(self.shards, rows, path, identity=None)
+            return {TAG: "shards", "key": key, "shape": list(tensor.shape)}
+        if tensor.is_sparse:
+            dense = self._encode_tensor(tensor.to_dense(), path)
+            return {TAG: "sparse", "of": dense, "dims": tensor.sparse_dim()}
+        if tensor.is_complex():
+            return {TAG: "complex", "of": self._encode_tensor(torch.view_as_real(tensor), path)}
+        identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        return {TAG: "tensor", "key": self._collect(self.tensors, tensor, path, identity)}
+
+    def _collect(self, into: dict[str, Tensor], tensor: Tensor, key: str, identity: Any) -> str:
+        if identity in self._keys:
+            return self._keys[identity]
+        while key in self.tensors or key in self.shards:
+            key += "'"
+        into[key] = tensor
+        if identity is not None:
+            self._keys[identity] = key
+        return key
+
+
+def decode(node: Any, tensor: Callable[[str], Tensor], shards: Callable[[str, Any], Any]) -> Any:
+    """The tree, with `tensor(key)` and `shards(key, shape)` in the places of its tensors."""
+
+    def walk(node: Any) -> Any:
+        if isinstance(node, list):
+            return [walk(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        match node.get(TAG):
+            case None:
+                return {key: walk(item) for key, item in node.items()}
+            case "tensor":
+                return tensor(node["key"])
+            case "shards":
+                return shards(node["key"], node["shape"])
+            case "dict":
+                return dict(walk(node["items"]))
+            case "counter":
+                return Counter(dict(walk(node["items"])))
+            case "deque":
+                return deque(walk(node["items"]), node["maxlen"])
+            case "float":
+                return float(node["value"])
+            case "array":
+                return walk(node["of"]).numpy().copy()
+            case "sparse":
+                return walk(node["of"]).to_sparse(node["dims"])
+            case "complex":
+                return torch.view_as_complex(walk(node["of"]).clone())
+            case "bytes":
+                return base64.b64decode(node["value"])
+            case "dtype" if isinstance(dtype := vars(torch).get(node["value"]), torch.dtype):
+                return dtype
+            case kind if kind in _COLLECTIONS:
+                return _COLLECTIONS[kind](walk(node["items"]))
+        raise CheckpointError(f"The checkpoint holds a value of the unknown kind {node[TAG]!r}.")
+
+    return walk(node)

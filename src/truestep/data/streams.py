@@ -1,0 +1,190 @@
+"""Batches from sources that can only be read in order: iterable datasets, lists and the like.
+
+Every rank reads the whole stream and keeps its share. Resuming reads up to the cursor again,
+unless the dataset has a `state_dict`.
+"""
+
+import copy
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from truestep.data import workers
+from truestep.data.feed import (
+    Cursor,
+    Deal,
+    Feed,
+    Window,
+    announce_epoch,
+    fingerprint,
+    spread,
+    with_last,
+)
+from truestep.errors import CheckpointError
+from truestep.randomness import Seeds
+from truestep.tensors import count_samples, map_tensors
+
+
+class _StreamFeed(Feed):
+    def _steps(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
+        """For each step, the batches of all ranks and the cursor after them."""
+        raise NotImplementedError
+
+    def windows(self, epoch: int, cursor: Cursor) -> Generator[Window, None, None]:
+        compare = self.deal.ranks > 1
+        for (batches, after), last in with_last(self._steps(epoch, cursor)):
+            seen = fingerprint(batches) if compare else None
+            yield Window(self.deal.mine(batches), after, last, fingerprint=seen)
+            compare = False
+
+    def _count(self, units: int, per_step: int, drop_last: bool) -> int:
+        return units // per_step if drop_last else -(-units // per_step)
+
+
+class BatchesFeed(_StreamFeed):
+    """Any re-iterable of ready batches."""
+
+    def __init__(self, batches: Iterable[Any], deal: Deal) -> None:
+        super().__init__(deal)
+        self._batches = batches
+        self._drop_last = deal.training and getattr(batches, "drop_last", False) is True
+
+    def count_steps(self, epoch: int) -> int | None:
+        try:
+            length = len(self._batches)  # type: ignore[arg-type]
+        except TypeError:
+            return None
+        return self._count(length, self.deal.batches, self._drop_last)
+
+    def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
+        return {"the number of steps": self.count_steps(epoch)}
+
+    def _steps(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
+        announce_epoch(epoch, self._batches)
+        source = self._batches
+        batches = (
+            iter(source)
+            if isinstance(source, Sequence)
+            else _seeded(source, self.deal.seeds("batch", epoch))
+        )
+        samples = cursor.get("samples", 0)
+        batches = _without_first(samples, batches)
+        while step := list(itertools.islice(batches, self.deal.batches)):
+            if self._drop_last and len(step) < self.deal.batches:
+                return
+            samples += sum(map(count_samples, step))
+            yield step, {"samples": samples}
+
+
+class IterableFeed(_StreamFeed):
+    """A `DataLoader` over an `IterableDataset`. Each worker reads a lane of its own."""
+
+    def __init__(self, loader: DataLoader[Any], deal: Deal) -> None:
+        super().__init__(deal)
+        self._loader, self._lanes = loader, max(loader.num_workers, 1)
+        self._drop_last = deal.training and loader.drop_last
+
+    def count_steps(self, epoch: int) -> int | None:
+        if not isinstance(self._loader.dataset, Sized):
+            return None
+        per_step = (self._loader.batch_size or 1) * self.deal.batches
+        return self._count(len(self._loader.dataset), per_step, self._drop_last)
+
+    def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
+        return {"batch_size": self._loader.batch_size, "the number of workers": self._lanes}
+
+    def _steps(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
+        announce_epoch(epoch, self._loader.dataset)
+        cursor = cursor or {"lanes": [{"samples": 0}] * self._lanes, "next_lane": 0}
+        if len(cursor.get("lanes", ())) != self._lanes:
+            raise CheckpointError(
+                "The run stopped inside an epoch that was read from an iterable dataset with "
+                f"num_workers={len(cursor.get('lanes', ()))}, and it is now "
+                f"{self._loader.num_workers}. Finish that epoch with the same workers."
+            )
+        lanes = _Lanes(self._loader, self.deal, epoch, cursor)
+        return self._from_workers(lanes, cursor) if self._loader.num_workers else self._here(lanes)
+
+    def _here(self, lanes: "_Lanes") -> Iterator[tuple[list[Any], Cursor]]:
+        size = self._loader.batch_size or 1
+        for samples, place, after in lanes.read(0, size * self.deal.batches, self._drop_last):
+            parts = spread(0, len(samples), size)
+            batches = [lanes.collate(0, samples[p.start : p.stop], place + p.start) for p in parts]
+            yield batches, {"lanes": [after], "next_lane": 0}
+
+    def _from_workers(self, lanes: "_Lanes", cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
+        loader = workers.worker_loader(self._loader, lanes, self.deal.device.type == "cuda")
+        items = (item for item in workers.start(loader) if item is not None)
+        places = list(cursor["lanes"])
+        while step := list(itertools.islice(items, self.deal.batches)):
+            if self._drop_last and len(step) < self.deal.batches:
+                return
+            for _, lane, after in step:
+                places[lane] = after
+            yield [item[0] for item in step], {"lanes": list(places), "next_lane": lane + 1}
+
+
+class _Lanes(IterableDataset[Any]):
+    def __init__(self, loader: DataLoader[Any], deal: Deal, epoch: int, cursor: Cursor) -> None:
+        self.users_dataset: Any = loader.dataset
+        self._collate, self._batch_size = loader.collate_fn, loader.batch_size
+        self._drop_last = deal.training and loader.drop_last
+        self._deal, self._epoch, self._cursor = deal, epoch, cursor
+
+    def __iter__(self) -> Iterator[Any]:
+        info = get_worker_info()
+        assert info is not None
+        if info.id < self._cursor["next_lane"]:
+            yield None  # A loader starts with worker 0, whose turn in this round has passed.
+        for samples, place, after in self.read(info.id, self._batch_size or 1, self._drop_last):
+            yield self.collate(info.id, samples, place), info.id, after
+
+    def read(
+        self, lane: int, count: int, drop_last: bool
+    ) -> Iterator[tuple[list[Any], int, Cursor]]:
+        """`count` samples at a time, with the first one's place and the lane's state after."""
+        dataset, start = self.users_dataset, self._cursor["lanes"][lane]
+        seeds, place = self._deal.seeds("sample", self._epoch, lane), start["samples"]
+        if "state" in start:
+            dataset.load_state_dict(copy.deepcopy(start["state"]))
+            samples = _seeded(dataset, seeds, place)
+        else:
+            samples = itertools.islice(_seeded(dataset, seeds), place, None)
+        stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        while chunk := list(itertools.islice(samples, count)):
+            if drop_last and len(chunk) < count:
+                return
+            after = {"samples": place + len(chunk)}
+            if (
+                stateful and len(chunk) == count
+            ):  # A dataset that has run out may have started over.
+                after["state"] = copy.deepcopy(dataset.state_dict())
+            yield chunk, place, after
+            place += len(chunk)
+
+    def collate(self, lane: int, samples: list[Any], place: int) -> Any:
+        self._deal.seeds("collate", self._epoch, lane).apply(place)
+        return self._collate(samples if self._batch_size else samples[0])
+
+
+def _seeded(source: Iterable[Any], seeds: Seeds, start: int = 0) -> Iterator[Any]:
+    """The items of `source`, each made with the random numbers of its place."""
+    seeds.apply(-1)
+    items, end = iter(source), object()
+    for place in itertools.count(start):
+        seeds.apply(place)
+        if (item := next(items, end)) is end:
+            return
+        yield item
+
+
+def _without_first(samples: int, batches: Iterator[Any]) -> Iterator[Any]:
+    for batch in batches:
+        size = count_samples(batch) if samples else 0
+        if 0 < samples < size:  # The batch size has changed.
+            yield map_tensors(lambda t: t[samples:] if t.shape[:1] == (size,) else t, batch)  # noqa: B023
+        elif not samples:
+            yield batch
+        samples = max(samples - size, 0)

@@ -1,0 +1,101 @@
+"""Augmentation of whole batches on the device, with draws that belong to each sample."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import Dataset, default_collate
+
+from truestep.checks import check_count, check_flag
+from truestep.errors import InputError
+from truestep.tensors import map_tensors
+
+
+class Draws:
+    """Random numbers for a batch. A sample's row is the same whichever batch it falls in."""
+
+    def __init__(self, first_seed: int, samples: int, device: torch.device) -> None:
+        seeds = (np.arange(samples, dtype=np.uint64) + np.uint64(first_seed)) << np.uint64(32)
+        self._seeds, self._device, self._drawn = seeds[:, None], device, 0
+
+    def uniform(self, count: int) -> Tensor:
+        """The next `count` numbers in [0, 1) of each sample, with shape (samples, count)."""
+        x = self._seeds + np.arange(self._drawn, self._drawn + count, dtype=np.uint64)
+        self._drawn += count
+        # SplitMix64 (Steele, Lea and Flood, 2014), which is made to be run on a counter.
+        x = (x + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        top_bits = (x >> np.uint64(40)).astype(np.float32)
+        return torch.from_numpy(top_bits * np.float32(2**-24)).to(self._device, non_blocking=True)
+
+
+Transform = Callable[[Any, Draws], Any]
+
+
+class Transformed(Dataset[Any]):
+    """A dataset whose batches pass through `transform(batch, draws)` once they are on the device.
+
+    Images then travel as uint8, and are augmented a batch at a time. The transform must not
+    change how many items the loss covers. Outside a trainer, each sample is a batch of one.
+    """
+
+    def __init__(self, dataset: Dataset[Any], transform: Transform) -> None:
+        self.dataset, self.transform = dataset, transform
+
+    def __len__(self) -> int:
+        return len(self.dataset)  # type: ignore[arg-type]
+
+    def __getitem__(self, index: int) -> Any:
+        draws = Draws(int(torch.randint(2**32, ())), 1, torch.device("cpu"))
+        batch = self.transform(default_collate([self.dataset[index]]), draws)
+        return map_tensors(lambda tensor: tensor[0], batch)
+
+
+class ImageTransform:
+    """Turns a batch's first item, uint8 images (N, C, H, W), into normalised floats.
+
+    Args:
+        mean, std: Of each channel, or of all, on a scale of 0 to 1.
+        pad: Shift each image by up to this many pixels each way, filling with black.
+        flip: Mirror half of the images.
+    """
+
+    def __init__(
+        self,
+        mean: float | Sequence[float],
+        std: float | Sequence[float],
+        pad: int = 0,
+        flip: bool = False,
+    ) -> None:
+        self.pad, self.flip = check_count("pad", pad, least=0), check_flag("flip", flip)
+        means, stds = (torch.tensor(v, dtype=torch.float32).view(-1, 1, 1) for v in (mean, std))
+        if not (stds > 0).all():
+            raise InputError(f"std must be above 0, got {std!r}.")
+        self._gain, self._offset = 1 / (255 * stds), -means / stds
+
+    def __call__(self, batch: Sequence[Any], draws: Draws) -> list[Any]:
+        images, *rest = batch
+        if images.dtype != torch.uint8 or images.ndim != 4:
+            raise InputError(
+                "ImageTransform needs uint8 images of shape (N, C, H, W), got "
+                f"{images.dtype} of shape {tuple(images.shape)}."
+            )
+        if self.pad or self.flip:
+            images = self._shift_and_mirror(images, draws.uniform(3))
+        self._gain, self._offset = self._gain.to(images.device), self._offset.to(images.device)
+        return [images.float().mul_(self._gain).add_(self._offset), *rest]
+
+    def _shift_and_mirror(self, images: Tensor, draws: Tensor) -> Tensor:
+        _, channels, height, width = images.shape
+        top, left = (draws[:, :2, None] * (2 * self.pad + 1)).long().unbind(1)
+        rows = top + torch.arange(height, device=images.device)
+        columns = left + torch.arange(width, device=images.device)
+        if self.flip:
+            columns = torch.where(draws[:, 2:] < 0.5, columns.flip(1), columns)
+        pixels = (rows[:, :, None] * (width + 2 * self.pad) + columns[:, None, :]).flatten(1)
+        padded = F.pad(images, (self.pad,) * 4).flatten(2)
+        return padded.gather(2, pixels[:, None].expand(-1, channels, -1)).view(images.shape)

@@ -1,0 +1,161 @@
+"""Scores of an evaluation, counted so that they don't depend on how the data was split."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.checks import check_choice
+from truestep.errors import InputError
+from truestep.tensors import count_samples
+
+__all__ = ["MeanIoU"]
+
+_TOP_K = {"acc": 1, "accuracy": 1, "top_1_accuracy": 1, "top_5_accuracy": 5}
+
+
+class Counted:
+    """A metric whose whole state is `counts`, which add up over batches and over ranks."""
+
+    counts: Tensor | None = None
+
+    def reset(self) -> None:
+        self.counts = None
+
+    def update(self, output: Any, target: Any) -> None:
+        counts = self._count(output, target)
+        self.counts = counts if self.counts is None else self.counts + counts
+
+    def compute(self) -> float | dict[str, float]:
+        return math.nan if self.counts is None else float(self.counts[0] / self.counts[1])
+
+    def _count(self, output: Any, target: Any) -> Tensor:
+        raise NotImplementedError
+
+
+class TopK(Counted):
+    """The share of targets that are among the k highest scores."""
+
+    def __init__(self, k: int, ignore_index: int, classes_last: bool) -> None:
+        self._k, self._ignore_index, self._classes_last = k, ignore_index, classes_last
+
+    def _count(self, output: Any, target: Any) -> Tensor:
+        scores, target = _by_class(output, target, self._classes_last)
+        best = scores.topk(min(self._k, scores.shape[1]), dim=1).indices
+        counted = target != self._ignore_index
+        hits = (best == target[:, None]).any(1) & counted & ~scores.isnan().any(1)
+        return torch.stack([hits.sum(), counted.sum()]).double()
+
+
+class MeanIoU(Counted):
+    """Intersection over union, averaged over the classes that occur or are predicted.
+
+    With `class_names` the result is a dict: "miou", and "iou/<name>" for each class.
+    """
+
+    def __init__(self, ignore_index: int = 255, class_names: Sequence[str] | None = None) -> None:
+        self.ignore_index, self.class_names = ignore_index, class_names
+
+    def _count(self, output: Any, target: Any) -> Tensor:
+        scores, target = _by_class(output, target, classes_last=False)
+        classes = scores.shape[1]
+        counted = (target != self.ignore_index) & (target >= 0) & (target < classes)
+        cells = (target * classes + scores.argmax(1)) * counted
+        confusion = target.new_zeros(classes * classes).scatter_add_(0, cells, counted.long())
+        return confusion.view(classes, classes)
+
+    def compute(self) -> float | dict[str, float]:
+        if self.counts is None:
+            return math.nan
+        both = self.counts.diagonal().double()
+        iou = both / (self.counts.sum(0) + self.counts.sum(1) - both)
+        if self.class_names is None:
+            return float(iou.nanmean())
+        each = zip(self.class_names, iou.tolist(), strict=True)
+        return {"miou": float(iou.nanmean())} | {f"iou/{name}": value for name, value in each}
+
+
+class SampleMean(Counted):
+    """The mean of a function that gives one value for each sample."""
+
+    def __init__(self, name: str, function: Callable[[Any, Any], Any]) -> None:
+        self._name, self._function = name, function
+
+    def _count(self, output: Any, target: Any) -> Tensor:
+        values = torch.as_tensor(self._function(output, target)).double()
+        if values.ndim == 0 and count_samples(target) != 1:
+            raise InputError(
+                f"The metric {self._name!r} must return one value for each sample, got a single "
+                "number. Leave out its mean: the trainer takes that over the whole data."
+            )
+        return torch.stack([values.sum(), values.new_full((), values.numel())])
+
+
+class Perplexity:
+    """The exponential of the mean loss."""
+
+
+def resolve_metrics(metrics: Any, loss: Any) -> dict[str, Any]:
+    """The `metrics` of `create_trainer`, as a metric object for each name."""
+    if metrics is None:
+        return {}
+    if isinstance(metrics, str):
+        metrics = [metrics]
+    if not isinstance(metrics, Mapping):
+        if not isinstance(metrics, Iterable) or not all(isinstance(m, str) for m in metrics):
+            raise TypeError(
+                "metrics must be a set of names, or a dict of name to function or metric object, "
+                f"got {metrics!r}."
+            )
+        # A set's order differs from one process to the next.
+        metrics = {
+            name: name
+            for name in (sorted(metrics) if isinstance(metrics, set | frozenset) else metrics)
+        }
+    if "loss" in metrics:
+        raise InputError("metrics can't have the name 'loss', which every evaluation reports.")
+    return {name: _resolve(name, metric, loss) for name, metric in metrics.items()}
+
+
+def _resolve(name: str, metric: Any, loss: Any) -> Any:
+    if isinstance(metric, str):
+        kind = check_choice("Each name in metrics", metric, [*_TOP_K, "miou", "perplexity"])
+        ignore_index = getattr(loss, "ignore_index", -100)
+        if kind in _TOP_K:
+            return TopK(_TOP_K[kind], ignore_index, classes_last=not hasattr(loss, "ignore_index"))
+        return MeanIoU(ignore_index) if kind == "miou" else Perplexity()
+    if all(hasattr(metric, method) for method in ("update", "compute", "reset")):
+        return metric
+    if not callable(metric):
+        raise TypeError(
+            f"metrics[{name!r}] must be a function of (output, target), or an object with update, "
+            f"compute and reset, got {metric!r}."
+        )
+    return SampleMean(name, metric)
+
+
+def _by_class(output: Any, target: Any, classes_last: bool) -> tuple[Tensor, Tensor]:
+    """Scores as (items, classes), and the class of each item."""
+    scores = output[0] if isinstance(output, list | tuple) and output else output
+    if not isinstance(scores, Tensor) or not isinstance(target, Tensor):
+        raise InputError(
+            "Accuracy and IoU need a tensor of scores and a tensor of targets, got "
+            f"{type(scores).__name__} and {type(target).__name__}. Pass a metric of your own."
+        )
+    if scores.numel() == target.numel() and (scores.ndim == 1 or scores.shape[1] == 1):
+        logit = scores.reshape(-1)  # One logit, for two classes.
+        return torch.stack([torch.zeros_like(logit), logit], 1), (target.reshape(-1) > 0.5).long()
+    if scores.shape == target.shape:
+        target = target.argmax(-1 if classes_last else 1)
+    fits = {
+        1: scores.shape[:1] + scores.shape[2:] == target.shape,
+        -1: scores.shape[:-1] == target.shape,
+    }
+    for dim in (-1, 1) if classes_last else (1, -1):
+        if fits[dim]:
+            return scores.movedim(dim, -1).flatten(0, -2), target.reshape(-1).long()
+    raise InputError(
+        f"Scores of shape {tuple(scores.shape)} don't fit targets of shape {tuple(target.shape)}."
+    )

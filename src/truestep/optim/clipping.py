@@ -1,0 +1,60 @@
+"""Gradient clipping: once a step, on the unscaled and averaged gradient."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+
+from truestep.checks import check_number
+from truestep.optim.gradients import Gradients
+
+DEFAULT_CLIP_VALUE = 15.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Clip:
+    limit: float
+
+    def __post_init__(self) -> None:
+        check_number(f"The limit of {type(self).__name__}", self.limit, above=0)
+
+    def _apply(self, gradients: Gradients) -> None:
+        raise NotImplementedError
+
+
+class ClipValue(Clip):
+    """Clamp every element to `[-limit, limit]`."""
+
+    def _apply(self, gradients: Gradients) -> None:
+        gradients.clamp(self.limit)
+
+
+class ClipNorm(Clip):
+    """Multiply all gradients by `limit / max(norm, limit)`, with the norm taken over them all."""
+
+    def _apply(self, gradients: Gradients) -> None:
+        gradients.divide((gradients.norm() / self.limit).clamp_(min=1))
+
+
+class ClipTensorNorm(Clip):
+    """Multiply each gradient by `limit / max(norm, limit)`, with its own norm."""
+
+    def _apply(self, gradients: Gradients) -> None:
+        gradients.divide_each((gradients.norms() / self.limit).clamp_(min=1))
+
+
+def resolve_clips(clip_grad: bool | Clip | Sequence[Clip], clip_value: float) -> list[Clip]:
+    """The clips that these options of `create_trainer` ask for, in order."""
+    limit = check_number("clip_value", clip_value, above=0)
+    if clip_grad is True:
+        return [ClipNorm(limit)]
+    clips = [] if clip_grad is False else [clip_grad] if isinstance(clip_grad, Clip) else clip_grad
+    if not isinstance(clips, list | tuple) or not all(isinstance(clip, Clip) for clip in clips):
+        raise TypeError(
+            "clip_grad must be True, False or a sequence of ClipValue, ClipNorm and "
+            f"ClipTensorNorm, got {clip_grad!r}."
+        )
+    if limit != DEFAULT_CLIP_VALUE:
+        warnings.warn(
+            f"clip_value={clip_value!r} has no effect without clip_grad=True.", stacklevel=3
+        )
+    return list(clips)

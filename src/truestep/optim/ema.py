@@ -1,0 +1,140 @@
+"""The exponential moving average of a network's weights."""
+
+import dataclasses
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.checks import check_count, check_number
+from truestep.optim.fused import fused_lerp
+from truestep.tensors import laid_out_like, local
+
+DEFAULT_DECAY = 0.9999
+
+
+@dataclasses.dataclass(frozen=True)
+class EMA:
+    """An fp32 average of the parameters and float buffers.
+
+    At update t its decay is `decay * (1 - exp(-t / ramp_updates))`, as in MindCV.
+
+    Args:
+        ramp_updates: How slowly the decay rises to `decay`. 0 means no ramp.
+        start_updates: What t counts on from, for a run that continues another's average.
+    """
+
+    decay: float = DEFAULT_DECAY
+    ramp_updates: int = 2000
+    start_updates: int = 0
+
+    def __post_init__(self) -> None:
+        check_number("ema_decay", self.decay, least=0, below=1)
+        check_count("ramp_updates", self.ramp_updates, least=0)
+        check_count("start_updates", self.start_updates, least=0)
+
+
+def resolve_ema(ema: bool | EMA, ema_decay: float) -> EMA | None:
+    """The average that these options of `create_trainer` ask for."""
+    from_decay = EMA(ema_decay)
+    if ema is True:
+        return from_decay
+    if ema is not False and not isinstance(ema, EMA):
+        raise TypeError(f"ema must be True, False or a truestep.EMA, got {ema!r}.")
+    if ema_decay != DEFAULT_DECAY:
+        warnings.warn(f"ema_decay={ema_decay!r} has no effect without ema=True.", stacklevel=3)
+    return ema or None
+
+
+class Average:
+    """Holds the average of whatever can change: frozen parameters and masks get no copy."""
+
+    def __init__(
+        self,
+        settings: EMA,
+        network: nn.Module,
+        masters: Mapping[Tensor, Tensor],
+        device: torch.device,
+    ) -> None:
+        self._settings, self._network, self._masters = settings, network, masters
+        self._updates = torch.tensor(settings.start_updates, dtype=torch.float64, device=device)
+        self.tensors: dict[str, Tensor] = {}
+        self._slots: dict[str, tuple[dict[str, Any], str]] = {}
+        saved = set(map(id, network.state_dict(keep_vars=True).values()))
+        self._buffer_names = [
+            name
+            for name, buffer in network.named_buffers()
+            if id(buffer) in saved and buffer.is_floating_point() and buffer.isfinite().all()
+        ]
+
+    def start(self) -> None:
+        """Begin averaging, from its present value, each tensor that has no average yet."""
+        trainable = [name for name, p in self._network.named_parameters() if p.requires_grad]
+        for name in (*trainable, *self._buffer_names):
+            self._track(name)
+
+    def _track(self, name: str) -> None:
+        if name not in self.tensors:
+            path, _, key = name.rpartition(".")
+            module = self._network.get_submodule(path)
+            self._slots[name] = (
+                module._buffers if key in module._buffers else module._parameters,
+                key,
+            )
+            value = self.live(name)
+            value = self._masters.get(value, value).detach()
+            self.tensors[name] = value.to(
+                torch.promote_types(value.dtype, torch.float32), copy=True
+            )
+
+    def live(self, name: str) -> Tensor:
+        """The network's own tensor of that name."""
+        holder, key = self._slots[name]
+        return holder[key]
+
+    def update(self, applied: Tensor, skip: Tensor) -> None:
+        decay, ramp = self._settings.decay, self._settings.ramp_updates
+        self._updates.add_(applied)
+        if ramp:
+            weight = (self._updates / -ramp).exp_().mul_(decay).add_(1 - decay)
+        else:
+            weight = torch.full_like(self._updates, 1 - decay)
+
+        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(
+            lambda: ([], [])
+        )
+        for name, average in self.tensors.items():
+            value = self.live(name)
+            if value.dtype != average.dtype:
+                value = self._masters.get(value, value).to(average.dtype)
+            average, value = local(average), local(laid_out_like(value, average))
+            if average.is_complex():
+                average, value = torch.view_as_real(average), torch.view_as_real(value)
+            averages, values = by_dtype[average.dtype]
+            averages.append(average)
+            values.append(value)
+        for averages, values in by_dtype.values():
+            fused_lerp(averages, values, weight.float(), skip)
+
+    @property
+    def updates(self) -> int:
+        return int(self._updates)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The averages, under each of a tied tensor's keys."""
+        averages = {id(self.live(name)): average for name, average in self.tensors.items()}
+        live = self._network.state_dict(keep_vars=True)
+        return {key: averages[id(value)] for key, value in live.items() if id(value) in averages}
+
+    def load_state_dict(self, averages: Mapping[str, Tensor], updates: int | None) -> None:
+        self._updates.fill_(self._settings.start_updates if updates is None else updates)
+        self.tensors.clear()
+        live = self._network.state_dict(keep_vars=True)
+        by_tensor = {id(live[key]): value for key, value in averages.items()}
+        for name, tensor in (*self._network.named_parameters(), *self._network.named_buffers()):
+            if id(tensor) in by_tensor:
+                self._track(name)
+                self.tensors[name].copy_(by_tensor[id(tensor)])

@@ -1,0 +1,109 @@
+"""A step's gradients, with the division that they are still owed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.tensors import is_sharded, laid_out_like, local
+
+
+class Gradients:
+    """The true gradients are `tensors` over `divisor`.
+
+    Unscaling and clipping by norm only change the divisor. A fused optimizer applies it as it
+    reads the gradients, which saves two passes over them.
+
+    Attributes:
+        candidates: The optimizers' parameters.
+        parameters: Those that have a gradient.
+        tensors: This rank's part of each gradient, as real and dense values, in place.
+        divisor: A scalar, or None for 1.
+    """
+
+    def __init__(
+        self, candidates: list[Tensor], divisor: Tensor | None, device: torch.device
+    ) -> None:
+        self.candidates, self.divisor, self._device = candidates, divisor, device
+        self._norms: Tensor | None = None
+        self._sum_over_shards: Callable[[Tensor], Any] | None = None
+        self._collect()
+
+    def _collect(self) -> None:
+        self.parameters = [p for p in self.candidates if p.grad is not None]
+        self.tensors = [_values(parameter) for parameter in self.parameters]
+
+    def local_norms(self) -> Tensor:
+        """The norm of each of `tensors`, in float64."""
+        if not self.tensors:
+            return torch.zeros(0, dtype=torch.float64, device=self._device)
+        # Squares of finite float32 values overflow from 2e19 on. float64 costs a GPU nothing
+        # here. It costs a CPU five times the time, but there the result is free to look at.
+        if self._device.type == "cpu":
+            norms = torch.stack(torch._foreach_norm(self.tensors)).double()
+            if norms.sum().tolist() != torch.inf:
+                return norms
+        return torch.stack(torch._foreach_norm(self.tensors, 2, dtype=torch.float64))
+
+    def assume_shards(
+        self, norms: Mapping[Tensor, Tensor], sum_over_shards: Callable[[Tensor], Any]
+    ) -> None:
+        """Take each parameter's whole norm from a collective that carried it along."""
+        self._collect()
+        self._sum_over_shards = sum_over_shards
+        if self.parameters:
+            self._norms = torch.stack([norms[parameter] for parameter in self.parameters])
+
+    def norms(self) -> Tensor:
+        """The norm of each true gradient, over all shards."""
+        if self._norms is None:
+            self._norms = self.local_norms()
+            if self._sum_over_shards is not None and self.parameters:
+                squares = self._norms.square()
+                self._sum_over_shards(squares)
+                self._norms = torch.stack(
+                    [
+                        total if is_sharded(p) else own
+                        for p, total, own in zip(
+                            self.parameters, squares.sqrt(), self._norms, strict=True
+                        )
+                    ]
+                )
+        return self._norms if self.divisor is None else self._norms / self.divisor
+
+    def norm(self) -> Tensor:
+        return torch.linalg.vector_norm(self.norms())
+
+    def divide(self, divisor: Tensor) -> None:
+        self.divisor = divisor if self.divisor is None else self.divisor * divisor
+
+    def divide_each(self, divisors: Tensor) -> None:
+        if self.tensors:
+            torch._foreach_div_(self.tensors, divisors.unbind())
+        self._norms = None if self._norms is None else self._norms / divisors
+
+    def clamp(self, limit: float) -> None:
+        self.apply_divisor()
+        if self.tensors:
+            torch._foreach_clamp_min_(self.tensors, -limit)
+            torch._foreach_clamp_max_(self.tensors, limit)
+        self._norms = None
+
+    def apply_divisor(self) -> None:
+        """Make `tensors`, and so each parameter's `.grad`, the true gradients."""
+        if self.divisor is not None and self.tensors:
+            torch._foreach_div_(self.tensors, self.divisor)
+            self._norms = None if self._norms is None else self._norms / self.divisor
+        self.divisor = None
+
+
+def _values(parameter: Tensor) -> Tensor:
+    gradient = parameter.grad
+    assert gradient is not None
+    if gradient.is_sparse:
+        parameter.grad = gradient.coalesce()
+        return parameter.grad._values()
+    if gradient.stride() != parameter.stride():
+        parameter.grad = gradient = laid_out_like(gradient, parameter)
+    return torch.view_as_real(gradient) if gradient.is_complex() else local(gradient)

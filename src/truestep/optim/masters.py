@@ -1,0 +1,59 @@
+"""fp32 master copies, for a network whose own parameters are in half precision."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+def rebind(optimizers: Sequence[Optimizer], replacements: Mapping[Tensor, Tensor]) -> None:
+    """Have the optimizers update each replacement in place of its parameter, with its state."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["params"][:] = [replacements.get(p, p) for p in group["params"]]
+        for old in [p for p in optimizer.state if p in replacements]:
+            optimizer.state[replacements[old]] = optimizer.state.pop(old)
+
+
+class Masters:
+    """The optimizers update the masters, and the network gets them rounded after each step."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self.optimizers = optimizers
+        self.of: dict[Tensor, Tensor] = {}
+        self._versions: dict[Tensor, int] = {}
+        for optimizer in optimizers:
+            # An optimizer that has served another trainer holds its masters already.
+            self.of |= vars(optimizer).setdefault("_truestep_masters", {})
+
+    def adopt(self) -> None:
+        """Give each trainable half parameter of the optimizers a master."""
+        for optimizer in self.optimizers:
+            fresh: dict[Tensor, Tensor] = {
+                p: nn.Parameter(p.detach().float())
+                for group in optimizer.param_groups
+                for p in group["params"]
+                if p.requires_grad and p.dtype in (torch.float16, torch.bfloat16)
+            }
+            rebind([optimizer], fresh)
+            vars(optimizer)["_truestep_masters"] |= fresh
+            self.of |= fresh
+
+    @torch.no_grad()
+    def follow_network(self) -> None:
+        """Take over any weights that were written to the network since the last step."""
+        for parameter, master in self.of.items():
+            if self._versions.get(parameter) != parameter._version:
+                unchanged = master.to(parameter.dtype) == parameter
+                master.copy_(torch.where(unchanged, master, parameter))
+
+    def take_gradients(self) -> None:
+        for parameter, master in self.of.items():
+            master.grad = None if parameter.grad is None else parameter.grad.float()
+
+    @torch.no_grad()
+    def write_network(self) -> None:
+        if self.of:
+            torch._foreach_copy_(list(self.of), list(self.of.values()))
+            self._versions = {parameter: parameter._version for parameter in self.of}

@@ -1,0 +1,135 @@
+"""Saving and restoring optimizers and schedulers, when their options may have changed since."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from truestep.errors import CheckpointError
+from truestep.tensors import is_sharded, laid_out_like
+
+_NOT_OPTIONS = ("params", "param_names", "initial_lr")
+
+
+def configuration(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """The options of each parameter group, with the rate that it was built with."""
+    return [
+        {key: _plain(value) for key, value in group.items() if key not in _NOT_OPTIONS}
+        | {"lr": _plain(group.get("initial_lr", group.get("lr")))}
+        for group in optimizer.param_groups
+    ]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, Tensor) else value
+
+
+class SavedOptimizer:
+    """An option that the user has changed since the checkpoint wins. Any other is restored."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._configuration = optimizer, configuration(optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "class": type(self._optimizer).__name__,
+            "configuration": self._configuration,
+            "state_dict": self._optimizer.state_dict(),
+        }
+
+    def changes(self, saved: dict[str, Any]) -> list[tuple[int, str, Any, Any]]:
+        """(group, option, then, now) for each change. Raises if the state can't be used."""
+        name = type(self._optimizer).__name__
+        if saved["class"] != name:
+            raise CheckpointError(f"its optimizer is {saved['class']}, and this run's is {name}")
+        then = [len(group["params"]) for group in saved["state_dict"]["param_groups"]]
+        now = [len(group["params"]) for group in self._optimizer.param_groups]
+        if then != now:
+            raise CheckpointError(
+                f"its optimizer has parameter groups of {then} tensors, and this run's of {now}"
+            )
+        return [
+            (number, key, old[key], value)
+            for number, (old, new) in enumerate(
+                zip(saved["configuration"], self._configuration, strict=False)
+            )
+            for key, value in new.items()
+            if key in old and old[key] != value
+        ]
+
+    def load_state_dict(self, saved: dict[str, Any], place: Callable[[Any, Any], Any]) -> None:
+        optimizer, state_dict = self._optimizer, dict(saved["state_dict"])
+        groups = [dict(group) for group in state_dict["param_groups"]]
+        for number, key, _, value in self.changes(saved):
+            groups[number][key] = value
+            if key == "lr" and "initial_lr" in groups[number]:
+                groups[number]["initial_lr"] = value
+        parameters = {
+            index: parameter
+            for group, own in zip(groups, optimizer.param_groups, strict=True)
+            for index, parameter in zip(group["params"], own["params"], strict=True)
+        }
+        states = {
+            index: _placed(state, parameters.get(index), place)
+            for index, state in state_dict.pop("state").items()
+        }
+        rest = _placed(state_dict, None, place)
+        optimizer.load_state_dict(rest | {"state": states, "param_groups": groups})
+
+        # PyTorch has cast each tensor to its parameter's dtype, and kept the saved strides.
+        for index, state in states.items():
+            parameter = parameters.get(index)
+            for key, value in state.items() if parameter is not None else ():
+                if isinstance(value, Tensor) and not is_sharded(value):
+                    value = value.to(optimizer.state[parameter][key].device)
+                    same_shape = value.shape == parameter.shape and not value.is_sparse
+                    optimizer.state[parameter][key] = (
+                        laid_out_like(value, parameter) if same_shape else value
+                    )
+
+
+def _placed(value: Any, parameter: Tensor | None, place: Callable[[Any, Any], Any]) -> Any:
+    """A copy of `value` that shares no memory with it, sharded as the parameter is."""
+    if isinstance(value, dict):
+        return {key: _placed(item, parameter, place) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_placed(item, parameter, place) for item in value)
+    placed = place(value, parameter)
+    return placed.clone() if placed is value and isinstance(value, Tensor) else placed
+
+
+class SavedScheduler:
+    def __init__(self, scheduler: LRScheduler) -> None:
+        self._scheduler = scheduler
+        self._configuration = copy.deepcopy(scheduler.state_dict())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "class": type(self._scheduler).__name__,
+            "configuration": self._configuration,
+            "state_dict": self._scheduler.state_dict(),
+        }
+
+    def changes(self, saved: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+        """(option, then, now) for each change. Raises if the state can't be used."""
+        name = type(self._scheduler).__name__
+        if saved["class"] != name:
+            raise CheckpointError(f"its lr_schedule is {saved['class']}, and this run's is {name}")
+        old, moving = saved["configuration"], ("last_epoch", "_last_lr", "_step_count")
+        changes = [
+            (key, old[key], value)
+            for key, value in self._configuration.items()
+            if key in old and key not in moving and old[key] != value
+        ]
+        if any(key == "_schedulers" for key, _, _ in changes):
+            raise CheckpointError(
+                f"the schedulers inside its lr_schedule, {name}, had other options"
+            )
+        return changes
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        changed = {key: value for key, _, value in self.changes(saved)}
+        self._scheduler.load_state_dict(copy.deepcopy(saved["state_dict"] | changed))

@@ -1,0 +1,92 @@
+"""The optimizers' part of a step."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from truestep.errors import InputError
+from truestep.optim.fused import fused_step, is_fusable
+from truestep.optim.gradients import Gradients
+
+
+def resolve_optimizers(optimizer: Any, owners: Sequence[nn.Module]) -> list[Optimizer]:
+    """`optimizer` as a list, checked against the modules whose parameters it should hold."""
+    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        raise TypeError(
+            f"optimizer must be a torch.optim.Optimizer or a list of them, got {optimizer!r}."
+        )
+    names = {p: name for owner in owners for name, p in owner.named_parameters()}
+    taken: set[Tensor] = set()
+    for each in optimizers:
+        closure = inspect.signature(type(each).step).parameters.get("closure")
+        if closure is not None and closure.default is inspect.Parameter.empty:
+            raise InputError(
+                f"optimizer {type(each).__name__} needs a closure, to run the network several "
+                "times in one step. Use one that needs only the gradient, such as SGD or AdamW."
+            )
+        originals = {master: p for p, master in vars(each).get("_truestep_masters", {}).items()}
+        held = {originals.get(p, p) for group in each.param_groups for p in group["params"]}
+        if strangers := held - names.keys():
+            raise InputError(
+                f"optimizer {type(each).__name__} holds {len(strangers)} parameters that belong "
+                "to neither the network nor the loss. Build it on network.parameters()."
+            )
+        if shared := held & taken:
+            raise InputError(
+                f"optimizer is a list in which two hold {min(names[p] for p in shared)!r}. "
+                "Give each parameter to one of them."
+            )
+        taken |= held
+    return optimizers
+
+
+class Update:
+    """Applies the gradients, or doesn't.
+
+    SGD, Adam and AdamW decide on the device. Any other optimizer's `step` is called or not by
+    the host, which reads the flag once a step.
+    """
+
+    def __init__(
+        self, optimizers: list[Optimizer], sum_over_ranks: Callable[[Tensor], Any]
+    ) -> None:
+        self.optimizers, self._sum_over_ranks = optimizers, sum_over_ranks
+        self.observers: list[Any] = [o for o in optimizers if hasattr(o, "observe_batch")]
+        self.is_fused = all(map(is_fusable, optimizers))
+        """Whether the last step was, or the first is likely to be, decided on the device."""
+
+    def parameters(self) -> list[Tensor]:
+        return [p for o in self.optimizers for group in o.param_groups for p in group["params"]]
+
+    def observing(self, gradient_scale: Tensor) -> contextlib.ExitStack:
+        """Let optimizers that learn from the passes themselves, such as THOR, watch one."""
+        stack = contextlib.ExitStack()
+        for observer in self.observers:
+            stack.enter_context(observer.observe_batch(gradient_scale))
+        return stack
+
+    def __call__(
+        self, gradients: Gradients, rates: Tensor, skip: Tensor, items: Tensor | float
+    ) -> None:
+        self.is_fused = all(map(is_fusable, self.optimizers))
+        if self.is_fused:
+            divisor = None if gradients.divisor is None else gradients.divisor.float()
+            each = iter((rates if rates.is_cpu else rates.float()).unbind())
+            for optimizer in self.optimizers:
+                fused_step(optimizer, [next(each) for _ in optimizer.param_groups], divisor, skip)
+            return
+
+        applied = not skip
+        for observer in self.observers:
+            observer.end_step(applied, self._sum_over_ranks, items)
+        if applied:
+            gradients.apply_divisor()
+            with torch.enable_grad():
+                for optimizer in self.optimizers:
+                    optimizer.step()

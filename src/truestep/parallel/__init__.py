@@ -1,0 +1,1 @@
+"""Strategies for several ranks, on `torch.distributed`."""

@@ -1,0 +1,47 @@
+"""Checks that the ranks are running the same thing, before they can hang or drift apart."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from truestep.data.feed import Cursor, Feed, Window
+from truestep.optim.saved import configuration
+from truestep.parallel.ranks import Ranks
+
+_SHARE_IT = "Give every rank the whole data, or pass data_is_sharded=True."
+
+
+def require_same_setup(
+    ranks: Ranks, settings: dict[str, Any], network: nn.Module, optimizers: Sequence[Optimizer]
+) -> None:
+    if ranks.size == 1:
+        return
+    ranks.require_same("settings", settings, "Give them the same options.")
+    tensors = {
+        name: f"{tuple(t.shape)} {t.dtype}{'' if t.requires_grad else ', not trained'}"
+        for name, t in (*network.named_parameters(), *network.named_buffers())
+    }
+    ranks.require_same("network", tensors, "Build the same one on each.")
+    options = {
+        f"{type(optimizer).__name__} group {number} {key}": repr(value)
+        for optimizer in optimizers
+        for number, group in enumerate(configuration(optimizer))
+        for key, value in group.items()
+    }
+    ranks.require_same("optimizer", options, "Build the same one on each.")
+
+
+def require_same_data(ranks: Ranks, feed: Feed, epoch: int, cursor: Cursor) -> None:
+    if ranks.size > 1:
+        facts: dict[str, Any] = {"data_is_sharded": feed.deal.own_share_of is not None}
+        if feed.deal.own_share_of is None:
+            facts |= {"the kind of data": type(feed).__name__} | feed.describe(epoch, cursor)
+        ranks.require_same("data", facts, _SHARE_IT)
+
+
+def require_same_window(ranks: Ranks, feed: Feed, window: Window, first: bool) -> None:
+    """A stream can be compared only as it is read."""
+    if first and feed.deal.ranks > 1:
+        ranks.require_same("data", {"the hash of the first step": window.fingerprint}, _SHARE_IT)

@@ -1,0 +1,73 @@
+"""BatchNorm over the batches of all ranks.
+
+`nn.SyncBatchNorm` runs only on GPUs, replaces the user's layers, and can't leave out a rank's
+weightless pass. This takes over `F.batch_norm` instead, for the length of a pass.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class SynchronisedBatchNorm(TorchFunctionMode):
+    def __init__(self, weightless: bool) -> None:
+        super().__init__()
+        self._weightless = weightless
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+    def _batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        if not training:
+            return F.batch_norm(
+                input, running_mean, running_var, weight, bias, False, momentum, eps
+            )
+        values = input.to(torch.promote_types(input.dtype, torch.float32))
+        var, mean = torch.var_mean(values, [0, *range(2, input.ndim)], correction=0)
+        own_count = 0 if self._weightless else input.numel() // input.shape[1]
+        # In float64, where the mean of squares less the square of the mean keeps its digits.
+        moments = torch.stack([torch.ones_like(mean), mean, var]).double()
+        moments = torch.stack([moments[0], moments[1], moments[2] + moments[1].square()])
+        count, total, squares = _Sum.apply(moments * own_count)
+        mean = total / count
+        var = (squares / count - mean.square()).clamp(min=0)
+
+        if running_mean is not None and running_var is not None:
+            with torch.no_grad():
+                running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+                running_var.lerp_((var * count / (count - 1)).to(running_var.dtype), momentum)
+        shape = (-1, *(1,) * (input.ndim - 2))
+        gain = (var + eps).rsqrt() if weight is None else (var + eps).rsqrt() * weight
+        output = (values - mean.to(values.dtype).view(shape)) * gain.to(values.dtype).view(shape)
+        return (output if bias is None else output + bias.view(shape)).to(input.dtype)
+
+
+class _Sum(torch.autograd.Function):
+    """A sum over ranks, whose gradient is the sum of theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return _Sum.apply(*gradients)

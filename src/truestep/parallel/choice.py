@@ -1,0 +1,87 @@
+"""Which strategy a run uses."""
+
+import logging
+import os
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import SGD, Optimizer
+
+from truestep.checks import check_choice
+from truestep.forward import Forward
+from truestep.optim.masters import Masters
+from truestep.parallel.data_parallel import DataParallel, DataParallelEngine
+from truestep.parallel.engine import Engine
+from truestep.parallel.local_sgd import LocalSGD, LocalSGDEngine
+from truestep.parallel.ranks import Ranks
+from truestep.parallel.sharded import Sharded, ShardedEngine
+from truestep.tensors import is_sharded
+
+logger = logging.getLogger("truestep")
+
+Strategy = DataParallel | LocalSGD | Sharded
+
+STATE_SHARE = 0.6
+"""How much of a device's memory the state may take. Activations need the rest."""
+
+
+def check_strategy(strategy: Any) -> Strategy | None:
+    """The strategy that the option names, or None for "auto"."""
+    if isinstance(strategy, Strategy):
+        return strategy
+    named = {"auto": None, "data_parallel": DataParallel(), "sharded": Sharded()}
+    if not isinstance(strategy, str):
+        raise TypeError(
+            f"strategy must be 'auto', a DataParallel, a LocalSGD or a Sharded, got {strategy!r}."
+        )
+    return named[check_choice("strategy", strategy, named)]
+
+
+def choose_strategy(
+    ranks: Ranks, network: nn.Module, optimizers: list[Optimizer], ema: bool
+) -> Strategy:
+    """Data parallel if each rank has room for the whole state, and sharded otherwise."""
+    needed = 4 * sum(p.numel() for p in network.parameters())
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            moments = bool(group["momentum"]) if isinstance(optimizer, SGD) else 2
+            trainable = sum(p.numel() for p in group["params"] if p.requires_grad)
+            needed += 4 * trainable * (1 + moments + ema)
+    room = min(ranks.gather(device_memory(ranks.device)))
+    fits = needed <= STATE_SHARE * room and not any(map(is_sharded, network.parameters()))
+    if ranks.rank == 0:
+        logger.info(
+            "strategy='auto' is %s on %d ranks: weights, gradients, optimizer state and EMA take "
+            "about %.3g GiB, and a rank has %.3g GiB.",
+            "data parallel" if fits else "sharded",
+            ranks.size,
+            needed / 2**30,
+            room / 2**30,
+        )
+    return DataParallel() if fits else Sharded()
+
+
+def device_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return machine // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def build_engine(
+    strategy: Strategy | None, ranks: Ranks, forward: Forward, masters: Masters
+) -> Engine:
+    """Move the network to its device, with the values of rank 0, under the strategy."""
+    ranks.broadcast_([t for t in (*forward.parameters(), *forward.buffers()) if not is_sharded(t)])
+    if ranks.size > 1 and isinstance(strategy, Sharded):
+        engine = ShardedEngine(ranks, forward, strategy, masters)
+        if isinstance(forward.loss, nn.Module):
+            forward.loss.to(ranks.device)
+        return engine
+    forward.to(ranks.device)
+    if ranks.size > 1 and isinstance(strategy, DataParallel):
+        return DataParallelEngine(ranks, forward, strategy)
+    if ranks.size > 1 and isinstance(strategy, LocalSGD):
+        return LocalSGDEngine(ranks, forward, strategy)
+    return Engine(ranks, forward)

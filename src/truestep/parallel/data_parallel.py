@@ -1,0 +1,180 @@
+"""Data parallelism: every rank holds the whole network, and DDP reduces the gradients."""
+
+import bisect
+import contextlib
+import dataclasses
+import inspect
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from truestep.buffers import Buffers
+from truestep.checks import check_choice, check_count, check_flag, check_number
+from truestep.errors import InputError
+from truestep.forward import Forward
+from truestep.optim.gradients import Gradients
+from truestep.parallel.batchnorm import SynchronisedBatchNorm
+from truestep.parallel.engine import Engine, sum_with_buffers
+from truestep.parallel.ranks import Ranks, Work
+
+_WIRE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataParallel:
+    """Each rank holds the whole network. Gradients are reduced during a step's last backward pass.
+
+    Args:
+        reduction: "mean" gives the gradient of the step's mean loss. "sum" gives that times the
+            number of ranks, which is MindSpore's `gradients_mean=False`.
+        bucket_mb: How many MiB of gradients one all-reduce carries.
+        fuse: False gives each tensor an all-reduce of its own.
+        split_indices: Cut the list of trainable parameters before these indices, and reduce each
+            piece at once. `bucket_mb` then plays no part.
+        communicators: How many process groups the all-reduces take turns on.
+        gradient_as_bucket_view: Keep gradients in the buckets, which saves a copy of them.
+        wire_dtype: "float16" or "bfloat16", to halve the bytes sent.
+        sync_batchnorm: Normalise with the statistics of all ranks' batches.
+    """
+
+    reduction: str = "mean"
+    bucket_mb: float = 25
+    fuse: bool = True
+    split_indices: Sequence[int] | None = None
+    communicators: int = 1
+    gradient_as_bucket_view: bool = True
+    wire_dtype: str | None = None
+    sync_batchnorm: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("reduction", self.reduction, ("mean", "sum"))
+        check_number("bucket_mb", self.bucket_mb, above=0)
+        check_count("communicators", self.communicators)
+        for flag in ("fuse", "gradient_as_bucket_view", "sync_batchnorm"):
+            check_flag(flag, getattr(self, flag))
+        if self.wire_dtype is not None:
+            check_choice("wire_dtype", self.wire_dtype, _WIRE_DTYPES)
+        if self.split_indices is not None:
+            indices = [check_count("Each of split_indices", i) for i in self.split_indices]
+            if indices != sorted(set(indices)):
+                raise InputError(f"split_indices must rise, got {self.split_indices!r}.")
+            if not self.fuse:
+                raise InputError("fuse=False contradicts split_indices. Leave one of them out.")
+
+
+class DataParallelEngine(Engine):
+    name = "data_parallel"
+    reduces_in_backward = True
+
+    def __init__(self, ranks: Ranks, forward: Forward, settings: DataParallel) -> None:
+        super().__init__(ranks, forward)
+        self._settings = settings
+        self.lockstep = settings.sync_batchnorm or any(
+            isinstance(module, nn.SyncBatchNorm) for module in forward.modules()
+        )
+        trainable = sum(p.requires_grad for p in forward.parameters())
+        if settings.split_indices and settings.split_indices[-1] >= trainable:
+            raise InputError(
+                f"split_indices must be below {trainable}, the number of trainable parameters, "
+                f"got {settings.split_indices!r}."
+            )
+        self._groups = [None] + [
+            dist.new_group(timeout=ranks.timeout) for _ in range(settings.communicators - 1)
+        ]
+
+    def watch_trainable(self) -> None:
+        settings = self._settings
+        one_each = not settings.fuse or settings.split_indices is not None
+        known = inspect.signature(DistributedDataParallel).parameters
+        sync_buffers = (
+            "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+        )
+        no_buffers: dict[str, Any] = {sync_buffers: False}
+        self._ddp = DistributedDataParallel(
+            self.module,
+            init_sync=False,
+            bucket_cap_mb=2**-20 if one_each else settings.bucket_mb,  # type: ignore[arg-type]
+            gradient_as_bucket_view=settings.gradient_as_bucket_view,
+            # This also stops DDP from regrouping its buckets after the first step, which would
+            # change the order of the sums between a run and its resumption.
+            find_unused_parameters=True,
+            **no_buffers,
+        )
+        if settings.wire_dtype or settings.split_indices is not None or len(self._groups) > 1:
+            wire = _Wire(self.ranks, settings, self._groups, self.module)
+            self._ddp.register_comm_hook(wire, _Wire.reduce)
+
+    @contextlib.contextmanager
+    def one_pass(self, *, last: bool, weightless: bool = False) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if not last:
+                stack.enter_context(self._ddp.no_sync())
+            if self._settings.sync_batchnorm:
+                stack.enter_context(SynchronisedBatchNorm(weightless))
+            yield
+
+    def forward(self, batch: Any) -> Tensor:
+        return self._ddp(batch)
+
+    def gradient_factor(self, work: Work) -> float:
+        size = self.ranks.size
+        return size * size if self._settings.reduction.lower() == "sum" else size
+
+    def reduce(
+        self, work: Work, loss: Tensor, buffers: Buffers, gradients: Gradients
+    ) -> tuple[Tensor, list[Tensor]]:
+        witness = sum(buffers.collect(), torch.zeros_like(loss))
+        loss, witness = sum_with_buffers(self.ranks, [loss, witness], buffers, work.leader)
+        return loss, [witness]
+
+
+class _Wire:
+    """Averages DDP's buckets: in the pieces, the dtype and the groups that were asked for."""
+
+    def __init__(
+        self, ranks: Ranks, settings: DataParallel, groups: list[Any], module: nn.Module
+    ) -> None:
+        self._ranks, self._groups = ranks, itertools.cycle(groups)
+        self._dtype = _WIRE_DTYPES.get((settings.wire_dtype or "").lower())
+        self._piece_of: dict[Tensor, int] = {}
+        if settings.split_indices is not None:
+            trainable = [p for p in module.parameters() if p.requires_grad]
+            cuts = settings.split_indices
+            self._piece_of = {p: bisect.bisect(cuts, i) for i, p in enumerate(trainable)}
+        self._piece_sizes = Counter(self._piece_of.values())
+        self._waiting: dict[int, list[tuple[Tensor, Future[Tensor]]]] = {}
+
+    def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        device = self._ranks.device
+        reduced: Future[Tensor] = Future(devices=[device] if device.type == "cuda" else None)
+        piece = self._piece_of.get(bucket.parameters()[0], -1)
+        waiting = self._waiting.setdefault(piece, [])
+        waiting.append((bucket.buffer(), reduced))
+        if len(waiting) >= self._piece_sizes[piece]:
+            self._send(self._waiting.pop(piece))
+        return reduced
+
+    def _send(self, buckets: list[tuple[Tensor, Future[Tensor]]]) -> None:
+        flat = torch.cat([b.to_dense().reshape(-1) for b, _ in buckets]).div_(self._ranks.size)
+        flat = flat.to(self._dtype or flat.dtype)
+
+        def deliver(arrival: Future[Any]) -> None:
+            try:
+                parts = arrival.value()[0].split([buffer.numel() for buffer, _ in buckets])
+            except RuntimeError as error:
+                for _, reduced in buckets:
+                    reduced.set_exception(error)  # type: ignore[arg-type]
+                return
+            for (buffer, reduced), part in zip(buckets, parts, strict=True):
+                part = part.view(buffer.shape)
+                reduced.set_result(buffer.copy_(part.to_sparse(1) if buffer.is_sparse else part))
+
+        work = dist.all_reduce(flat, group=next(self._groups), async_op=True)
+        work.get_future().add_done_callback(deliver)

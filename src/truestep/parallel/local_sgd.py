@@ -1,0 +1,82 @@
+"""Local SGD: each rank steps on its own gradient, and the weights are averaged now and then."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.buffers import Buffers
+from truestep.checks import check_count
+from truestep.forward import Forward
+from truestep.objective import Weight
+from truestep.optim.gradients import Gradients
+from truestep.parallel.engine import Engine
+from truestep.parallel.ranks import Ranks, Work
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalSGD:
+    """Ranks update their own weights, and average them every `period` updates.
+
+    Optimizer state stays with its rank. A step that is not finite on one rank is skipped on all.
+
+    Args:
+        start_step: Until this many updates have been made, average after each, as Paddle does.
+    """
+
+    period: int
+    start_step: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("period", self.period)
+        check_count("start_step", self.start_step, least=0)
+
+
+class LocalSGDEngine(Engine):
+    name = "local_sgd"
+    ranks_differ = True
+
+    def __init__(self, ranks: Ranks, forward: Forward, settings: LocalSGD) -> None:
+        super().__init__(ranks, forward)
+        self._settings = settings
+
+    def gradient_factor(self, work: Work) -> Weight:
+        return work.total_over_own
+
+    def reduce(
+        self, work: Work, loss: Tensor, buffers: Buffers, gradients: Gradients
+    ) -> tuple[Tensor, list[Tensor]]:
+        both = torch.stack([loss, sum(buffers.collect(), gradients.norm() * 0)])
+        self.ranks.sum_(both)
+        return both[0], [both[1]]
+
+    def after_update(self, applied: Tensor, updates: int, parameters: list[Tensor]) -> None:
+        since_start = updates + 1 - self._settings.start_step
+        if applied and (since_start <= 0 or since_start % self._settings.period == 0):
+            self._average([p for p in parameters if p.requires_grad])
+            # In float64 the average of equal values is that value, so constants stay constant.
+            self._average(
+                [b for b in self.module.buffers() if b.is_floating_point()], torch.float64
+            )
+
+    def _average(self, tensors: list[Tensor], dtype: torch.dtype | None = None) -> None:
+        if tensors:
+            flat = torch.cat([tensor.detach().reshape(-1) for tensor in tensors]).to(dtype=dtype)
+            self.ranks.sum_(flat)
+            parts = flat.div_(self.ranks.size).split([tensor.numel() for tensor in tensors])
+            for tensor, part in zip(tensors, parts, strict=True):
+                tensor.detach().copy_(part.view(tensor.shape))
+
+    def sum_observations(self, tensor: Tensor) -> None:
+        """Each rank's optimizer keeps to what it has seen itself."""
+
+    def agreed(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+        copies = {k: v.detach().clone() for k, v in tensors.items() if isinstance(v, Tensor)}
+        for copy in copies.values():
+            if copy.is_floating_point():
+                self._average([copy], torch.float64)
+            else:
+                self.ranks.broadcast_([copy])
+        return {**tensors, **copies}

@@ -1,0 +1,168 @@
+"""The processes of a run, and what they tell each other outside the backward pass."""
+
+import atexit
+import contextlib
+import dataclasses
+import datetime
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from truestep.errors import InputError
+from truestep.objective import Weight
+from truestep.tensors import to_device
+
+
+class Answer(NamedTuple):
+    """What each rank says at the roll call before a step. The defaults say nothing."""
+
+    batches: float = 0
+    samples: float = 0
+    weight: Any = 0.0
+    last: float = True
+    stop: float = False
+    exit_code: float = 0
+    clock: float = 0.0
+
+
+@dataclasses.dataclass
+class Work:
+    """This rank's part of a step.
+
+    Attributes:
+        batches: Those with a valid target.
+        shares: For each, what its loss is multiplied by to give its part of the step's loss.
+        fillers: Batches to run without weight, because other ranks have more.
+        total_weight: The items that the step covers, over all ranks.
+        share_of_item: What one item's loss is multiplied by.
+        total_over_own: What turns this rank's part of the step's loss into its own mean.
+        leader: The first rank that has a batch.
+    """
+
+    batches: Sequence[Any]
+    shares: Sequence[Weight]
+    fillers: Sequence[Any]
+    total_weight: Weight
+    share_of_item: Weight
+    total_over_own: Weight
+    leader: int
+
+
+class Ranks:
+    """One process, or all those that `torchrun` started."""
+
+    def __init__(self, device: torch.device, timeout_seconds: float) -> None:
+        self.device = device
+        self.timeout = datetime.timedelta(seconds=timeout_seconds)
+        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            self._join()
+        self.rank, self.size = 0, 1
+        if dist.is_initialized():
+            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._host: Any = None
+        if self.size > 1 and "gloo" not in dist.get_backend():
+            self._host = self.new_host_group()
+
+    def _join(self) -> None:
+        store, rank, size = next(dist.rendezvous("env://", timeout=self.timeout))
+        # torchrun's store outlives a restart, with the addresses of the dead ranks still in it.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo",
+            store=dist.PrefixStore(f"truestep/{attempt}", store),
+            rank=rank,
+            world_size=size,
+            timeout=self.timeout,
+        )
+        atexit.register(_leave)
+
+    def new_host_group(self) -> Any:
+        """A group for the host's values, which must not queue behind a device's work."""
+        return dist.new_group(backend="gloo", timeout=self.timeout)
+
+    def roll_call(self, answer: Answer) -> list[Answer]:
+        """Every rank's answer, in one small collective."""
+        if self.size == 1:
+            return [answer]
+        rows = [[0.0] * len(answer)] * self.size
+        rows[self.rank] = [float(value) for value in answer]
+        table = torch.tensor(rows, dtype=torch.float64)
+        dist.all_reduce(table, group=self._host)
+        return [Answer(*row) for row in table.tolist()]
+
+    def gather(self, value: Any, group: Any = None) -> list[Any]:
+        if self.size == 1:
+            return [value]
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=group or self._host)
+        return values
+
+    def sum_(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self._host if tensor.is_cpu else None)
+
+    def broadcast_(self, tensors: Sequence[Tensor]) -> None:
+        """Give every rank the values of rank 0."""
+        for tensor in tensors if self.size > 1 else ():
+            dense = tensor.detach().contiguous()
+            group = self._host if dense.is_cpu else None
+            dist.broadcast(dense.view(-1).view(torch.uint8), 0, group=group)
+            if dense.data_ptr() != tensor.data_ptr() and 0 not in tensor.stride():
+                tensor.detach().copy_(dense)
+
+    def fillers(self, batches: Sequence[Any], answers: Sequence[Answer], equal: bool) -> list[Any]:
+        """The weightless batches that give this rank one pass, or as many as any other has."""
+        counts = [int(answer.batches) for answer in answers]
+        if not any(counts):
+            return []
+        filler = batches[0] if batches else None
+        if not all(counts):
+            leader = next(rank for rank, count in enumerate(counts) if count)
+            box = [to_device(filler, torch.device("cpu")) if self.rank == leader else None]
+            dist.broadcast_object_list(box, leader, group=self._host)
+            filler = batches[0] if batches else to_device(box[0], self.device)
+        return [filler] * max((max(counts) if equal else 1) - len(batches), 0)
+
+    def require_same(self, what: str, facts: dict[str, Any], repair: str) -> None:
+        """Refuse, on every rank and by name, facts in which the ranks differ."""
+        first, *others = self.gather(facts)
+        for rank, theirs in enumerate(others, 1):
+            for name in first | theirs:
+                if first.get(name) != theirs.get(name):
+                    raise InputError(
+                        f"The ranks differ in their {what}: {name} is {first.get(name)!r} on "
+                        f"rank 0 and {theirs.get(name)!r} on rank {rank}. {repair}"
+                    )
+
+    @contextlib.contextmanager
+    def sharing_failures(self) -> Iterator[None]:
+        """Give a rank whose collective broke the cause: the error that another rank met first."""
+        if self.size == 1:
+            yield
+            return
+        try:
+            yield
+        except Exception as error:
+            mine = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
+            lost_peer = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
+            first = mine
+            with contextlib.suppress(dist.DistError):  # The store may have died with its rank.
+                store = dist.distributed_c10d._get_default_store()
+                if not lost_peer:
+                    store.set("failure", mine)
+                elif store.check(["failure"]):
+                    first = store.get("failure").decode()
+            if first != mine:
+                raise RuntimeError(first) from error
+            if lost_peer:
+                error.add_note(f"Another rank has died, or was silent for {self.timeout}.")
+            raise
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,184 @@
+"""Parameters, gradients, optimizer state and EMA split over the ranks, by `fully_shard`."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.buffers import Buffers
+from truestep.checks import check_count
+from truestep.forward import Forward
+from truestep.optim.gradients import Gradients
+from truestep.optim.masters import Masters, rebind
+from truestep.parallel.engine import Engine, sum_with_buffers
+from truestep.parallel.ranks import Ranks, Work
+from truestep.tensors import is_sharded
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sharded:
+    """Each rank holds a slice of every parameter, of its optimizer state and of its average.
+
+    The network's parameters become DTensors, and the optimizer is pointed at them.
+
+    Args:
+        block_parameters: A member of a `Sequential` or `ModuleList` with at least this many
+            parameters is gathered only while it runs, so every rank must run it in every pass.
+            The rest of the network is gathered as one.
+    """
+
+    block_parameters: int = 1_000_000
+
+    def __post_init__(self) -> None:
+        check_count("block_parameters", self.block_parameters)
+
+
+class ShardedEngine(Engine):
+    name = "sharded"
+    reduces_in_backward = True
+    lockstep = True
+    gathers_in_forward = True
+
+    def __init__(self, ranks: Ranks, forward: Forward, settings: Sharded, masters: Masters) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import FSDPModule, fully_shard
+
+        super().__init__(ranks, forward)
+        network, optimizers = forward.network, masters.optimizers
+        self._masters = masters.of
+        self._mesh = init_device_mesh(ranks.device.type, (ranks.size,))
+        if not isinstance(network, FSDPModule):
+            before = dict(network.named_parameters())
+            scalars = {p for p in before.values() if p.ndim == 0}
+            for p in before.values():
+                p.data = p.data.to(ranks.device) if p in scalars else p.data.contiguous()
+            for block in (*_blocks(network, settings.block_parameters), network):
+                fully_shard(
+                    block, mesh=self._mesh, reshard_after_forward=True, ignored_params=scalars
+                )
+            rebind(optimizers, {before[name]: p for name, p in network.named_parameters()})
+            for optimizer in optimizers:
+                for parameter, state in optimizer.state.items():
+                    state.update({k: self.place(v, parameter) for k, v in state.items()})
+
+        # The whole parameters exist only during a pass, in the places of the sharded ones.
+        self._sharded = dict(forward.named_parameters())
+        self._whole: dict[str, Tensor] = {}
+        self._used: set[Tensor] = set()
+        self._blocks = {m: path for path, m in forward.named_modules() if isinstance(m, FSDPModule)}
+
+    def forward(self, batch: Any) -> Tensor:
+        hooks = [block.register_forward_pre_hook(self._note_whole) for block in self._blocks]
+        try:
+            loss = self.module.forward(batch)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        # `fully_shard` reduces the gradients that exist, so all ranks must have the same ones.
+        reached = set(_leaves(loss))
+        for name, parameter in self._sharded.items():
+            whole = self._whole.get(name, parameter)
+            if whole in reached:
+                self._used.add(parameter)
+            elif whole.requires_grad and whole is not parameter:
+                whole.grad = whole.new_zeros(whole.shape)
+        self._whole.clear()
+        return loss
+
+    def _note_whole(self, block: nn.Module, args: Any) -> None:
+        for name, parameter in block.named_parameters(self._blocks[block]):
+            if not is_sharded(parameter):
+                self._whole[name] = parameter
+
+    def gradient_factor(self, work: Work) -> float:
+        return self.ranks.size
+
+    def reduce(
+        self, work: Work, loss: Tensor, buffers: Buffers, gradients: Gradients
+    ) -> tuple[Tensor, list[Tensor]]:
+        parameters = [p for p in gradients.candidates if p.requires_grad]
+        # Scalars and the loss's own parameters stay whole, and their gradients travel here.
+        whole = [p for p in parameters if not is_sharded(p)]
+        shards = Gradients([p for p in parameters if is_sharded(p)], None, loss.device)
+        used = {self._masters.get(p, p) for p in self._used}
+        self._used.clear()
+        values = [
+            loss,
+            sum(buffers.collect(), torch.zeros_like(loss)),
+            torch.tensor([p in used for p in parameters]).to(loss.device, non_blocking=True),
+            shards.local_norms().square(),
+            *(torch.zeros_like(p) if p.grad is None else p.grad / self.ranks.size for p in whole),
+        ]
+        summed = sum_with_buffers(self.ranks, values, buffers, work.leader)
+        loss, witness, users, squares, *sums = summed.split([value.numel() for value in values])
+
+        norms = dict(zip(shards.parameters, squares.sqrt().unbind(), strict=True))
+        for parameter, total in zip(whole, sums, strict=True):
+            parameter.grad = total.view(parameter.shape).to(parameter.dtype)
+            norms[parameter] = torch.linalg.vector_norm(total)
+        if not used.issuperset(parameters):
+            for parameter, count in zip(parameters, users.tolist(), strict=True):
+                # Reentrant checkpointing hides a parameter's use, but not its gradient.
+                if not count and not norms.get(parameter, 0):
+                    parameter.grad = None
+        gradients.assume_shards(norms, self.ranks.sum_)
+        return loss[0], [witness[0]]
+
+    def place(self, value: Any, like: Tensor | None) -> Any:
+        from torch.distributed.tensor import DTensor, Shard
+
+        if isinstance(value, DTensor):
+            return value
+        in_pieces = hasattr(value, "rows")
+        if (
+            like is None
+            or not is_sharded(like)
+            or not (in_pieces or getattr(value, "shape", None) == like.shape)
+        ):
+            return super().place(value, like)
+        length = -(-value.shape[0] // self.ranks.size)
+        start, end = self.ranks.rank * length, (self.ranks.rank + 1) * length
+        rows = value.rows(start, end) if in_pieces else value[start:end]
+        return DTensor.from_local(
+            rows.to(self.ranks.device, copy=True, memory_format=torch.contiguous_format),
+            self._mesh,
+            [Shard(0)],
+            shape=torch.Size(value.shape),
+            stride=torch.empty(value.shape, device="meta").stride(),
+        )
+
+
+def _blocks(network: nn.Module, least: int) -> list[nn.Module]:
+    def uses(module: nn.Module) -> Counter[Tensor]:
+        return Counter(p for _, p in module.named_parameters(remove_duplicate=False))
+
+    def search(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            own = uses(child)
+            if (
+                isinstance(module, nn.Sequential | nn.ModuleList)
+                and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+                and sum(p.numel() for p in own) >= least
+                and all(count == everywhere[p] for p, count in own.items())  # None is tied outside.
+            ):
+                yield child
+            else:
+                yield from search(child)
+
+    everywhere = uses(network)
+    return list(search(network))
+
+
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors in which the backward pass will leave a gradient."""
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(parent for parent, _ in node.next_functions)
+            if hasattr(node, "variable"):
+                yield node.variable

@@ -1,0 +1,108 @@
+"""The loss scale, which keeps small fp16 gradients from rounding to zero."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.checks import check_choice, check_count, check_flag, check_number
+from truestep.errors import InputError
+
+FLOAT32_MAX = torch.finfo(torch.float32).max
+
+
+@dataclasses.dataclass(frozen=True)
+class DynamicLossScale:
+    """A scale that grows while steps are clean and shrinks, never below 1, when they overflow.
+
+    MindSpore's default is `DynamicLossScale(2**24)`. That of Paddle's `decorate` is
+    `DynamicLossScale(2**15, growth_interval=1000, backoff_factor=0.8, backoff_after=2)`.
+
+    Args:
+        initial: The first scale.
+        growth_factor: What it is multiplied by after `growth_interval` clean steps in a row.
+        backoff_factor: What it is multiplied by after `backoff_after` overflows in a row.
+    """
+
+    initial: float = 65536.0
+    growth_factor: float = 2.0
+    growth_interval: int = 2000
+    backoff_factor: float = 0.5
+    backoff_after: int = 1
+
+    def __post_init__(self) -> None:
+        check_number("The initial loss_scale", self.initial, least=1, below=FLOAT32_MAX)
+        check_number("growth_factor", self.growth_factor, least=1)
+        check_count("growth_interval", self.growth_interval)
+        check_number("backoff_factor", self.backoff_factor, above=0, below=1)
+        check_count("backoff_after", self.backoff_after)
+
+
+def resolve_loss_scale(
+    loss_scale_type: str,
+    loss_scale: float | DynamicLossScale | None,
+    drop_overflow_update: bool,
+    dtype: torch.dtype,
+) -> float | DynamicLossScale:
+    """The fixed scale or the policy that these options of `create_trainer` ask for."""
+    kind = check_choice("loss_scale_type", loss_scale_type, ("auto", "fixed", "dynamic"))
+    if isinstance(loss_scale, DynamicLossScale):
+        if kind == "fixed":
+            raise InputError(
+                f"loss_scale_type='fixed' contradicts loss_scale={loss_scale!r}. "
+                "Pass a number, or loss_scale_type='dynamic'."
+            )
+        policy = loss_scale
+    else:
+        if loss_scale is not None:
+            loss_scale = check_number("loss_scale", loss_scale, least=1, below=FLOAT32_MAX)
+        if kind == "fixed" or (kind == "auto" and dtype != torch.float16):
+            return loss_scale or 1.0
+        policy = DynamicLossScale(loss_scale) if loss_scale else DynamicLossScale()
+    if not check_flag("drop_overflow_update", drop_overflow_update):
+        raise InputError(
+            "drop_overflow_update=False contradicts a dynamic loss scale, which finds its value "
+            "by skipping overflows. Pass loss_scale_type='fixed', or drop_overflow_update=True."
+        )
+    return policy
+
+
+class LossScale:
+    """The current scale and its counters, all on the device."""
+
+    def __init__(self, setting: float | DynamicLossScale, device: torch.device) -> None:
+        self.policy = setting if isinstance(setting, DynamicLossScale) else None
+        self.is_one = setting == 1
+        first = setting.initial if isinstance(setting, DynamicLossScale) else setting
+        self.value = torch.tensor(first, dtype=torch.float32, device=device)
+        self._clean = torch.zeros((), dtype=torch.int64, device=device)
+        self._overflows = torch.zeros_like(self._clean)
+
+    def update(self, applied: Tensor, overflowed: Tensor) -> None:
+        """Move on by one step. A step without targets is neither, and changes nothing."""
+        policy = self.policy
+        if policy is None:
+            return
+        self._clean.add_(applied).masked_fill_(overflowed, 0)
+        self._overflows.add_(overflowed).masked_fill_(applied, 0)
+        grow = self._clean >= policy.growth_interval
+        shrink = self._overflows >= policy.backoff_after
+        grown = self.value * policy.growth_factor
+        shrunk = (self.value * policy.backoff_factor).clamp_(min=1)
+        kept = torch.where(grow & (grown <= FLOAT32_MAX), grown, self.value)
+        torch.where(shrink, shrunk, kept, out=self.value)
+        self._clean.masked_fill_(grow, 0)
+        self._overflows.masked_fill_(shrink, 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "value": float(self.value),
+            "clean": int(self._clean),
+            "overflows": int(self._overflows),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.value.fill_(state["value"])
+        self._clean.fill_(state["clean"])
+        self._overflows.fill_(state["overflows"])
