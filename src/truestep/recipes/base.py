@@ -129,6 +129,10 @@ class Recipe(ABC, Generic[S]):
     def validation_data(self) -> Any:
         """The `eval_data` of `trainer.train`, or None."""
 
+    def eval_every_steps(self, steps_per_epoch: int) -> int | None:
+        """None evaluates after each epoch."""
+        return self.settings.eval_every_steps
+
     def callbacks(self) -> list[ts.Callback]:
         """Callbacks to run before the runner's own (log, progress, early stopping, checkpoint)."""
         return []

@@ -3,7 +3,7 @@
 import io
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -100,6 +100,17 @@ def list_images(folder: Path) -> list[Path]:
         elif not (entry.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
             found += list_images(path)
     return found
+
+
+def find_pictures(inputs: Sequence[str]) -> list[Path]:
+    """The pictures that a command names, as files or as folders of them."""
+    paths: list[Path] = []
+    for path in map(Path, inputs):
+        found = list_images(path) if path.is_dir() else [path]
+        if not found:
+            raise InputError(f"{path} holds no pictures.")
+        paths += found
+    return paths
 
 
 def class_folders(root: Path) -> dict[str, list[Path]]:

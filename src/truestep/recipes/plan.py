@@ -38,20 +38,28 @@ class Plan:
 def make_plan(source: str, overrides: Sequence[str] = (), data: Path | None = None) -> Plan:
     """`source` is a built-in recipe's name or a YAML file: ours, MindCV's or a run's own."""
     given = _read_source(source) | _read_command(overrides, data)
-    name, version = given.values.get("recipe", MINDCV), given.values.get("format_version")
+    named = "recipe" in given.values
+    name = str(given.values["recipe"]).strip().lower() if named else MINDCV
+    version = given.values.get("format_version")
     if version not in (None, FORMAT_VERSION):
         raise given.error(
             "format_version",
             f"this run has format {version!r}, and truestep reads {FORMAT_VERSION}. Upgrade it.",
         )
     try:
-        recipe = find_recipe(str(name))
+        recipe = find_recipe(name)
     except InputError as error:
         raise given.error("recipe", str(error)) from None
     given = given.without("recipe", "format_version")
     if version and "preset" in given.values:
         raise given.error("preset", "a preset can't be applied to the settings of a started run.")
-    settings = given.validate(recipe.settings_class) if version else recipe.resolve(given)
+    try:
+        settings = given.validate(recipe.settings_class) if version else recipe.resolve(given)
+    except InputError as error:
+        if named or "unknown key" not in str(error):
+            raise
+        note = f"{source} was read as a file of MindCV's, because it has no `recipe:` line."
+        raise InputError(f"{error}\n{note}") from None
     if settings.data is not None:
         settings = settings.model_copy(update={"data": settings.data.expanduser().resolve()})
     if not version:

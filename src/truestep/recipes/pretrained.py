@@ -5,7 +5,6 @@ from pathlib import Path
 from torch import nn
 
 import truestep as ts
-from truestep.interop.mindcv_layouts import use_same_stem_pool
 from truestep.recipes.files import RunFiles
 
 STEM_POOL = "stem_pool.txt"
@@ -24,4 +23,4 @@ def apply_pretrained(network: nn.Module, path: Path, files: RunFiles, *, load: b
         if pool or (path / "files" / STEM_POOL).exists():
             files.keep_lines(STEM_POOL, ["MaxPool2d(3, 2, padding=0, ceil_mode=True)"])
     if files.has(STEM_POOL):
-        use_same_stem_pool(network)
+        ts.interop.use_same_stem_pool(network)

@@ -1,5 +1,6 @@
 """The folder that holds a run."""
 
+import fcntl
 import json
 import shutil
 from collections.abc import Iterator
@@ -7,13 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from truestep.errors import InputError
 from truestep.recipes.files import write_whole
 from truestep.recipes.given import flatten
 from truestep.recipes.plan import Plan
 from truestep.recipes.settings import Settings
+
+_SUMMARY_KEYS = {"epoch", "step", "stopped", "weights", "eval"}
 
 
 class RunFolder:
@@ -26,6 +27,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.files = path / "files"
         self.tensorboard = path / "tensorboard"
+        self._lock = path / ".lock"
 
     def has_started(self) -> bool:
         """Whether the config here is a run's, and no file of the user's with the same name."""
@@ -38,7 +40,7 @@ class RunFolder:
         """None if there is none, or it is damaged: scoring the run again writes a new one."""
         with suppress(FileNotFoundError, ValueError, RecursionError):
             summary = json.loads(self.summary.read_bytes())
-            if isinstance(summary, dict) and summary.keys() >= {"epoch", "step", "stopped", "eval"}:
+            if isinstance(summary, dict) and summary.keys() >= _SUMMARY_KEYS:
                 return summary
         return None
 
@@ -57,36 +59,32 @@ class RunFolder:
             raise InputError(f"{self.path} is a file. Give --out a folder.")
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock", blocking=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(
-                f"another process is training in {self.path}. Wait for it, or use another --out."
-            ) from None
-        new, refused = not self.has_started(), False
-        try:
-            if new:
-                self._check_free()
+        with self._lock.open("ab") as lock:
             try:
+                # Loader workers outlive a kill, and would inherit a lock made with flock.
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"another process is training in {self.path}. Wait, or use another --out."
+                ) from None
+            fresh = False
+            try:
+                if not self.has_started():
+                    self._check_free()
+                    fresh = True
                 yield
             except (InputError, OSError):
-                refused = new and not self.metrics.exists() and not self._has_checkpoints()
-                if refused:
+                if fresh and not self.metrics.exists() and not any(self.checkpoints.glob("step-*")):
                     self.config.unlink(missing_ok=True)
                     shutil.rmtree(self.files, ignore_errors=True)
                     shutil.rmtree(self.checkpoints, ignore_errors=True)
                 raise
-        finally:
-            lock.release()
-            if not self.has_started():
-                with suppress(OSError):
-                    Path(lock.lock_file).unlink(missing_ok=True)
-                    for folder in made:
-                        folder.rmdir()
-
-    def _has_checkpoints(self) -> bool:
-        return any(self.checkpoints.glob("step-*"))
+            finally:
+                if not self.has_started():
+                    with suppress(OSError):
+                        self._lock.unlink()
+                        for folder in made:
+                            folder.rmdir()
 
     def _check_free(self) -> None:
         ours = (self.config, self.summary, self.metrics, self.report, self.checkpoints, self.files)

@@ -37,7 +37,7 @@ class Section(BaseModel):
 class LossScalePolicy(Section):
     """The arguments of `ts.DynamicLossScale`."""
 
-    initial: PositiveFloat
+    initial: PositiveFloat = 65536
     growth_factor: PositiveFloat = 2
     growth_interval: PositiveInt = 2000
     backoff_factor: PositiveFloat = 0.5
@@ -70,7 +70,7 @@ class CheckpointSettings(Section):
     every_steps: PositiveInt | None = None
     every_epochs: PositiveInt | None = 1
     every_minutes: PositiveFloat | None = None
-    keep: PositiveInt = 3
+    keep: PositiveInt | None = 3
     best: str | None = None
     best_mode: Literal["auto", "min", "max"] = "auto"
     keep_best: PositiveInt = 1

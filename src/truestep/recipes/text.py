@@ -33,8 +33,10 @@ def read_lines(path: Path, *, most: int | None = None) -> list[str]:
                     )
                 if len(lines) == most:
                     raise InputError(f"{path} has more than the limit of {most:,} lines.")
+                if "\0" in line:  # UTF-16 without a byte-order mark decodes, as nonsense
+                    raise UnicodeError
                 lines.append(tidy(line))
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
@@ -49,8 +51,6 @@ def read_names(path: Path) -> list[str]:
             raise InputError(
                 f"{path}:{number}: {name!r} is already on line {names[name]}. Rename one of them."
             )
-        if "\0" in name:
-            raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
         if name:
             names[name] = number
     if not names:

@@ -52,6 +52,9 @@ class TrainedRun:
         changed_settings(make_plan(config), plan, path)
         self.recipe = plan.recipe_class(plan.settings, RunFiles(self.folder.files))
         self.recipe.restore()
+        if best is None:
+            summary = self.folder.read_summary()
+            best = summary["weights"] == "best" if summary else plan.settings.checkpoint.use_best
         self.network = load_network(self.recipe, self.folder, ema=ema, best=best)
 
     def score(self) -> dict[str, Any]:
@@ -89,13 +92,11 @@ class TrainedRun:
 
 
 def load_network(
-    recipe: Recipe[Any], folder: RunFolder, *, ema: bool | None = None, best: bool | None = None
+    recipe: Recipe[Any], folder: RunFolder, *, best: bool, ema: bool | None = None
 ) -> nn.Module:
     saving = recipe.settings.checkpoint
     if ema is None:
         ema = has_ema(folder.checkpoints)
-    if best is None:
-        best = saving.use_best and ts.Checkpoint(folder.checkpoints).best_path is not None
     weights = read_weights(folder.checkpoints, ema=ema, best=best)
     network = seeded_network(recipe, pretrained=saving.trainable_only)
     try:

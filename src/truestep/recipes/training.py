@@ -68,14 +68,13 @@ def train(plan: Plan, folder: RunFolder, max_steps: int | None = None) -> dict[s
         total_steps = trainer.count_steps(settings.epochs, data)
         if not total_steps:
             raise InputError("the data doesn't fill one step. Lower batch_size, or keep the last.")
-        trainer.set_lr_schedule(
-            recipe.build_schedule(math.ceil(total_steps / settings.epochs), total_steps)
-        )
+        steps_per_epoch = math.ceil(total_steps / settings.epochs)
+        trainer.set_lr_schedule(recipe.build_schedule(steps_per_epoch, total_steps))
         history = trainer.train(
             settings.epochs,
             data,
             eval_data=recipe.validation_data(),
-            eval_every_steps=settings.eval_every_steps,
+            eval_every_steps=recipe.eval_every_steps(steps_per_epoch),
             callbacks=[_Adopt(plan, folder, changes), *_callbacks(recipe, folder), checkpoint],
             max_steps=max_steps,
         )
@@ -84,6 +83,7 @@ def train(plan: Plan, folder: RunFolder, max_steps: int | None = None) -> dict[s
         # Rank 0 decides for all: only it is sure to have seen its last write.
         if settings.checkpoint.use_best and trainer.gather(checkpoint.best_path is not None)[0]:
             trainer = scoring_trainer(recipe, load_network(recipe, folder, best=True))
+            summary["weights"] = "best"
         summary["eval"] = recipe.score(trainer)
         if main:
             folder.write_summary(summary)
@@ -128,6 +128,7 @@ def _summary(
         "epoch": trainer.epoch,
         "step": trainer.global_step,
         "stopped": trainer.epoch < plan.settings.epochs and not cut_short,
+        "weights": "last",
         "eval": {},
         "history": history,
         "device": str(trainer.device),

@@ -30,7 +30,7 @@ def read_yaml(path: Path) -> Given:
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     document = _Document(str(path))
-    values = document.load(text)
+    values = document.load(text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
     if not isinstance(values, dict):
         found = "nothing" if values is None else f"a {type(values).__name__}"
         raise InputError(f"{path} must hold lines of `key: value`, but holds {found}.")

@@ -107,7 +107,7 @@ def build_model(
         return _torchvision_model(
             name.removeprefix(_TORCHVISION), num_classes, pretrained, arguments
         )
-    except (TypeError, AssertionError) as error:
+    except (TypeError, AssertionError, RuntimeError) as error:
         raise InputError(
             f"{name} can't be built for image_size={image_size}, model_args={arguments}: {error}"
         ) from error

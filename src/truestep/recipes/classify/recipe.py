@@ -24,7 +24,7 @@ from truestep.recipes.classify.pictures import PictureArray, Pictures, Splits, T
 from truestep.recipes.classify.settings import PRESETS, ClassifySettings
 from truestep.recipes.files import RunFiles
 from truestep.recipes.given import Given
-from truestep.recipes.images import list_images, open_image
+from truestep.recipes.images import find_pictures, open_image
 from truestep.recipes.pretrained import apply_pretrained
 from truestep.recipes.settings import Settings
 from truestep.recipes.text import read_names
@@ -257,12 +257,7 @@ class Classify(Recipe[S], Generic[S]):
 
     def predict(self, trainer: ts.Trainer, inputs: Sequence[str], out: Path) -> Iterator[str]:
         """For each picture, or each in a folder: its path, its class and the probability."""
-        paths: list[Path] = []
-        for path in map(Path, inputs):
-            found = list_images(path) if path.is_dir() else [path]
-            if not found:
-                raise InputError(f"{path} holds no pictures.")
-            paths += found
+        paths = find_pictures(inputs)
         transform, batch_size = self.eval_transform(), self.settings.batch_size
         for start in range(0, len(paths), batch_size):
             batch = paths[start : start + batch_size]

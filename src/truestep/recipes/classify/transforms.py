@@ -73,17 +73,21 @@ def erasing(settings: ClassifySettings) -> list[Step]:
     return [transforms.RandomErasing(settings.erase, value="random")] if settings.erase else []
 
 
-def _policy(text: str, settings: ClassifySettings) -> Step:
+def policy_options(settings: ClassifySettings) -> dict[str, Any]:
+    """The `hparams` of timm's augmentation policies."""
     assert settings.image_size is not None and settings.mean is not None
     fill = [min(max(round(255 * value), 0), 255) for value in settings.mean]
-    options = {
+    return {
         "translate_const": int(settings.image_size * 0.45),
         "img_mean": tuple(fill * (3 // len(fill))),
         "interpolation": str_to_pil_interp(settings.interpolation),
     }
+
+
+def _policy(text: str, settings: ClassifySettings) -> Step:
     build = rand_augment_transform if text.startswith("rand") else auto_augment_transform
     try:
-        return build(text, hparams=options)
+        return build(text, hparams=policy_options(settings))
     except (AssertionError, ValueError):
         raise InputError(
             f"auto_augment={text} is no policy of timm's. Examples: rand-m9-mstd0.5 (RandAugment), "

@@ -1,0 +1,79 @@
+"""Commands in processes of their own, with real signals and ranks."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.command import refusal, summary, truestep
+from support.picture_folders import TINY, write_splits
+
+
+def start(*arguments):
+    command = [sys.executable, "-m", "truestep", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def weights(run, *options):
+    truestep("export", run, run / "weights.safetensors", *options)
+    return load_file(run / "weights.safetensors")
+
+
+def test_an_interrupted_demo_admits_no_second_process_and_ends_with_the_same_weights(tmp_path):
+    command = ("train", "demo", "epochs=1", "--max-steps", 60, "--out")
+    with start(*command, tmp_path / "broken") as process:
+        next(line for line in process.stdout if line.startswith("epoch 1"))
+        process.send_signal(signal.SIGSTOP)
+        try:
+            second = refusal(*command, tmp_path / "broken", "lr=0.5")
+        finally:
+            process.send_signal(signal.SIGTERM)
+            process.send_signal(signal.SIGCONT)
+        output = process.stdout.read()
+    assert process.returncode == 143, output
+    assert "another process is training" in second
+    assert "lr: 0.003" in (tmp_path / "broken/config.yaml").read_text()
+    assert not (tmp_path / "broken/summary.json").exists()
+    truestep(*command, tmp_path / "broken")
+    truestep(*command, tmp_path / "whole")
+    for option in ("--ema", "--no-ema"):
+        broken, whole = (weights(tmp_path / run, option) for run in ("broken", "whole"))
+        torch.testing.assert_close(broken, whole, rtol=0, atol=0)
+    assert summary(tmp_path / "whole")["eval"]["top_1_accuracy"] > 0.7
+
+
+@pytest.fixture
+def command(tmp_path):
+    data = write_splits(tmp_path / "data")
+    return (
+        "train",
+        "classify",
+        *TINY,
+        "model=cnn_nobn",
+        "optimizer=sgd",
+        "epochs=2",
+        "--data",
+        data,
+    )
+
+
+def test_two_ranks_train_as_one_does(command, tmp_path):
+    with start(*command, "batch_size=4", "--nproc", 2, "--out", tmp_path / "two") as process:
+        output = process.stdout.read()
+    assert process.returncode == 0, output
+    assert (output.count("Run folder:"), output.count("Report:")) == (1, 1)
+    assert summary(tmp_path / "two")["world_size"] == 2
+    truestep(*command, "--out", tmp_path / "one")
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"))
+
+
+def test_a_mistake_that_one_rank_meets_is_shown_once(command, tmp_path):
+    cut = tmp_path / "data/train/red/3.png"
+    cut.write_bytes(cut.read_bytes()[:100])
+    with start(*command, "--nproc", 2, "--out", tmp_path / "run") as process:
+        output = process.stdout.read()
+    assert process.returncode == 2, output
+    assert output.count(f"error: {cut} can't be read") == 1
+    assert "Traceback" not in output
