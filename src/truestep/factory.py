@@ -112,7 +112,7 @@ def create_trainer(
     else:
         optimizers = resolve_optimizers(optimizer, [network])
     scored = resolve_metrics(metrics, loss)
-    device = _resolve_device(device)
+    device = resolve_device(device)
     precision = Precision(
         network,
         device,
@@ -215,7 +215,7 @@ def _check_modules(network: Any, loss: Any, loss_weight: Any) -> None:
         raise TypeError(f"loss_weight must be a function of the batch, got {loss_weight!r}.")
 
 
-def _resolve_device(device: Any) -> torch.device:
+def resolve_device(device: Any) -> torch.device:
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     problem = f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', got {device!r}."

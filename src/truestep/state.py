@@ -174,8 +174,8 @@ class State:
             for group, key, old, new in optimizer.changes(saved):
                 if key == "lr" and self._scheduler:
                     raise CheckpointError(
-                        f"its lr is {old}, from which a PyTorch scheduler has worked out the later "
-                        f"rates, and this run's lr is {new}"
+                        f"its lr is {old}, from which a PyTorch scheduler has worked out the "
+                        f"later rates, and this run's lr is {new}"
                     )
                 changes.append((f"{key} of parameter group {group}", old, new))
         if self._scheduler and state["scheduler"]:

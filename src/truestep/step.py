@@ -77,7 +77,7 @@ class Step:
         """Returns the step's `Figures`, stacked, and the outputs of its last batch."""
         self.buffers.remember()
         local_loss, outputs = self.forward.in_any_layout(
-            lambda: self._passes(work), undo=lambda: (self.buffers.restore(), reseed())
+            lambda: self._passes(work), undo=lambda: self._start_over(reseed)
         )
         with torch.no_grad():
             self.masters.take_gradients()
@@ -144,6 +144,12 @@ class Step:
         if isinstance(outputs, Tensor):
             return total, outputs.detach()
         return total, tree_map_only(Tensor, Tensor.detach, outputs)
+
+    def _start_over(self, reseed: Callable[[], None]) -> None:
+        self.buffers.restore()
+        for observer in self.update.observers:
+            observer.zero_grad()
+        reseed()
 
     def _observed(self, work: Work) -> contextlib.AbstractContextManager[Any]:
         if not self.update.observers:

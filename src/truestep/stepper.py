@@ -105,12 +105,14 @@ class Stepper:
         if self.step.engine.gathers_in_forward:
             return "Run truestep.diagnose on one process to find the layer."
         options = self._doctor_options | {"loss_scale": float(self.step.scale.value)}
-        advice = ""
         for batch in batches:
             with warnings.catch_warnings(), torch.enable_grad():
                 warnings.simplefilter("ignore")
                 report = diagnose(forward.network, forward.loss, batch, **options)
-            advice = report.advice
             if not report.healthy:
-                break
-        return advice
+                return report.advice
+        if batches and self._ranks.size > 1:
+            return (
+                f"The batches of rank {self._ranks.rank} are finite: see the other ranks' errors."
+            )
+        return ""

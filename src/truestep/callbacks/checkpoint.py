@@ -80,7 +80,7 @@ class Checkpoint(Callback):
         self._separate = check_choice("save_on", save_on, ("main", "rank")) == "rank"
         self._background = check_flag("background", background)
 
-        self._store = Store(self.directory)
+        self._store = Store(self.directory / rank_part(0) if self._separate else self.directory)
         self._writer: Writer | None = None
         self._handlers: dict[int, Any] = {}
         self._ranking: list[dict[str, Any]] = []
@@ -216,6 +216,7 @@ class Checkpoint(Callback):
                 "truestep": truestep.__version__,
                 "step": trainer.global_step,
                 "world_size": trainer.world_size,
+                "trainable_only": self._trainable_only,
                 "ema": state["ema"] is not None,
                 "best": best | {"ranking": self._ranking} if best and self._ranking else None,
             }

@@ -71,9 +71,10 @@ class Writer:
         try:
             outcome = work()
         except (OSError, SafetensorError) as error:
+            cause = getattr(error, "strerror", None) or error
             outcome = (
-                f"Can't write {self._store.path(step)}: {getattr(error, 'strerror', None) or error}. "
-                "The checkpoints before it are intact. Make room or mend the folder, and run again."
+                f"Can't write {self._store.path(step)}: {cause}. The checkpoints before it are "
+                "intact. Make room or mend the folder, and run again."
             )
         outcomes = self._ranks.gather(outcome, self._group)
         for failure in outcomes:
