@@ -1,0 +1,106 @@
+"""The stage before LEO, for data that are images: train or load an embedder, and apply it."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
+
+import truestep as ts
+from truestep.recipes.fewshot.embedder import CosineClassifier, Distortion, Embedder
+from truestep.recipes.fewshot.settings import FewShotSettings
+from truestep.recipes.fewshot.sources import Split
+from truestep.recipes.files import RunFiles
+from truestep.recipes.pretrained import apply_pretrained
+
+logger = logging.getLogger("truestep")
+
+WEIGHTS = "embedder.safetensors"
+_UNFINISHED = "embedder-step-{}.safetensors"
+
+# The other options name LEO's layers or suit its gradients, so the embedder doesn't get them.
+_SHARED_OPTIONS = {"amp_level", "amp_dtype", "strategy", "device", "seed", "deterministic"}
+_SHARED_OPTIONS |= {"channels_last", "timeout_seconds"}
+
+
+def keep_embedder(
+    train: Split, settings: FewShotSettings, files: RunFiles, max_steps: int | None
+) -> None:
+    """Put the embedder's weights among the run's files, unless they are there.
+
+    One that `max_steps` cut short is kept under another name, so that the next start finishes it.
+    """
+    if files.has(WEIGHTS):
+        return
+    source, name = settings.pretrained, WEIGHTS
+    embedder = Embedder(settings.model, settings.image_size, download=source is True)
+    if isinstance(source, Path):
+        of_run = source.expanduser() / files.folder.name / WEIGHTS
+        apply_pretrained(embedder.network, of_run if of_run.exists() else source, files, load=True)
+    elif not source:
+        trainer = _train(embedder, train, settings, files.folder / "embedder", max_steps)
+        if trainer.epoch < settings.embedder.epochs:
+            name = _UNFINISHED.format(f"{trainer.global_step:09}")
+    state = embedder.network.state_dict()
+    weights = {key: tensor.cpu().contiguous() for key, tensor in state.items()}
+    files.keep(name, lambda path: save_file(weights, path))
+
+
+def _train(
+    embedder: Embedder, train: Split, settings: FewShotSettings, folder: Path, max_steps: int | None
+) -> ts.Trainer:
+    own, turns = settings.embedder, 4 if settings.rotations else 1
+    counts = torch.tensor([len(images) for images in train.classes.values()])
+    labelled = TensorDataset(
+        torch.cat(list(train.classes.values())), torch.repeat_interleave(counts)
+    )
+    data = DataLoader(
+        ts.data.Transformed(labelled, Distortion(turns, own.distortion)),
+        min(own.batch_size, len(labelled)),
+        shuffle=True,
+        drop_last=True,  # a last batch of one would break BatchNorm
+    )
+    network = CosineClassifier(embedder, turns * len(counts))
+    optimizer = torch.optim.AdamW(ts.optim.parameter_groups(network, own.weight_decay), own.lr)
+    options = {k: v for k, v in settings.trainer_options().items() if k in _SHARED_OPTIONS}
+    if options["strategy"] in ("auto", "sharded"):
+        options["strategy"] = "data_parallel"  # every rank needs the whole embedder afterwards
+    trainer = ts.create_trainer(network, ts.CrossEntropy(), optimizer, **options)
+    steps = trainer.count_steps(own.epochs, data)
+    trainer.set_lr_schedule(ts.schedules.ramp(ts.schedules.cosine(own.lr, steps), steps // 20))
+    logger.info("Training the embedder on %d classes, for %d steps.", turns * len(counts), steps)
+    callbacks = [ts.ProgressBar(), ts.Checkpoint(folder, keep=1)]
+    trainer.train(own.epochs, data, callbacks=callbacks, max_steps=max_steps)
+    return trainer
+
+
+class Embedding:
+    """Applies the embedder that a run keeps, in fp32."""
+
+    def __init__(self, settings: FewShotSettings, files: RunFiles) -> None:
+        self._settings = settings
+        self.embedder = Embedder(settings.model, settings.image_size)
+        unfinished = sorted(files.folder.glob(_UNFINISHED.format("*")))
+        path = unfinished[-1] if unfinished and not files.has(WEIGHTS) else files.path(WEIGHTS)
+        apply_pretrained(self.embedder.network, path, files, load=True)
+
+    def __call__(self, classes: Sequence[Tensor], turns: int = 1) -> list[Tensor]:
+        """Each class's vectors (n, D), and then those of its further quarter turns."""
+        batches = torch.cat(list(classes)).split(self._settings.embedder.batch_size)
+        vectors = [
+            self._trainer.predict(batch.rot90(turn, (2, 3)) / 255).cpu()
+            for turn in range(turns)
+            for batch in batches
+        ]
+        return list(torch.cat(vectors).split([len(images) for images in classes] * turns))
+
+    @cached_property
+    def _trainer(self) -> ts.Trainer:
+        """Takes no step. It chooses this rank's device and the fastest layout there."""
+        optimizer = torch.optim.SGD(ts.optim.parameter_groups(self.embedder, 0))
+        options = self._settings.model_dump(include={"device", "deterministic", "timeout_seconds"})
+        return ts.create_trainer(self.embedder, None, optimizer, **options)

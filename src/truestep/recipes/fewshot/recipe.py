@@ -1,0 +1,170 @@
+"""The `fewshot` recipe."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+import truestep as ts
+from truestep.errors import InputError
+from truestep.recipes.base import Recipe, Schedule
+from truestep.recipes.fewshot.embedding import Embedding, keep_embedder
+from truestep.recipes.fewshot.leo import LEO, Penalties, outer_loss
+from truestep.recipes.fewshot.settings import PRESETS, FewShotSettings
+from truestep.recipes.fewshot.sources import read_pictures, read_splits, read_vectors
+from truestep.recipes.fewshot.tasks import TaskAccuracy, Tasks, check_enough
+from truestep.recipes.images import class_folders, find_pictures, visible_entries
+from truestep.recipes.text import read_lines, tidy
+
+logger = logging.getLogger("truestep")
+
+INPUTS = "inputs.txt"
+"""What the run was trained on: "images", or "vectors of 640"."""
+
+
+class FewShot(Recipe[FewShotSettings]):
+    """Learn new classes from a few examples, with LEO on embeddings or images."""
+
+    settings_class = FewShotSettings
+    presets = PRESETS
+    changeable = frozenset(
+        {"ways", "shots", "queries", "latent_steps", "finetune_steps"}
+        | {"val_tasks", "test_tasks", "score_on"}
+    )
+
+    def read_data(self) -> None:
+        settings = self.settings
+        self.splits = read_splits(self.data_path(), settings.image_size)
+        for split in self.splits.values():
+            check_enough(split, settings.ways, settings.shots, settings.queries)
+        features = self.splits["train"].features
+        self.inputs = f"vectors of {features}" if features else "images"
+        kept = read_lines(self.files.path(INPUTS))[0] if self.files.has(INPUTS) else self.inputs
+        if kept != self.inputs:
+            raise InputError(
+                f"the run was trained on {kept}, but {settings.data} holds {self.inputs}. "
+                "Use data of the same kind, or start a new run with another --out."
+            )
+
+    def prepare(self) -> None:
+        train = self.splits["train"]
+        self.files.keep_lines(INPUTS, [self.inputs])
+        if train.features is None:
+            keep_embedder(train, self.settings, self.files, self.max_steps)
+        else:
+            defaults = FewShotSettings()
+            for key in ("model", "pretrained", "image_size", "rotations", "embedder"):
+                if getattr(self.settings, key) != getattr(defaults, key):
+                    warnings.warn(f"{key} has no effect: the data are embeddings.", stacklevel=2)
+
+    def restore(self) -> None:
+        kept = read_lines(self.files.path(INPUTS))[0]
+        self.embed = Embedding(self.settings, self.files) if kept == "images" else None
+        self.features = self.embed.embedder.features if self.embed else int(kept.split()[-1])
+
+    def dry_run(self) -> Iterable[str]:
+        if self.settings.data is not None:
+            self.read_data()
+            sizes = (f"{len(split.classes)} {name}" for name, split in self.splits.items())
+            yield f"Classes: {', '.join(sizes)}."
+
+    def build_network(self, *, pretrained: bool) -> nn.Module:
+        s = self.settings
+        return LEO(
+            self.features,
+            Penalties(s.kl_weight, s.encoder_weight, s.l2_weight, s.orthogonality_weight),
+            latents=s.latents,
+            latent_steps=s.latent_steps,
+            finetune_steps=s.finetune_steps,
+            latent_lr=s.latent_lr,
+            finetune_lr=s.finetune_lr,
+            dropout=s.dropout,
+        )
+
+    def build_loss(self) -> Callable[..., Tensor]:
+        return outer_loss
+
+    def build_optimizer(self, network: nn.Module) -> Optimizer:
+        """Without weight decay: the loss has the L2 penalty, which leaves out the inner rates."""
+        return torch.optim.Adam(network.parameters(), self.settings.lr)
+
+    def build_metrics(self) -> Any:
+        return {"accuracy": TaskAccuracy()}
+
+    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> Schedule:
+        if self.settings.schedule == "cosine":
+            return ts.schedules.cosine(self.settings.lr, total_steps)
+        return ts.schedules.constant(self.settings.lr)
+
+    def trainer_options(self) -> dict[str, Any]:
+        return super().trainer_options() | {"loss_weight": lambda batch: len(batch[0])}
+
+    def train_data(self) -> DataLoader[Any]:
+        turns = 4 if self.settings.rotations else 1
+        return self._tasks("train", self.settings.tasks_per_epoch, turns)
+
+    def validation_data(self) -> DataLoader[Any]:
+        return self._tasks("val", self.settings.val_tasks)
+
+    def score(self, trainer: ts.Trainer) -> dict[str, Any]:
+        s = self.settings
+        logger.info(
+            "Scoring %d %d-way %d-shot tasks from %s.",
+            *(s.test_tasks, s.ways, s.shots, self.splits[s.score_on].origin),
+        )
+        return trainer.eval(self._tasks(s.score_on, s.test_tasks))
+
+    def predict(self, trainer: ts.Trainer, inputs: Sequence[str], out: Path) -> Iterator[str]:
+        """The first input holds examples of the new classes, and the others what to classify."""
+        if len(inputs) < 2 or not Path(inputs[0]).is_dir():
+            raise InputError(
+                "give a folder with examples of each new class first, then what to classify: "
+                "truestep predict RUN EXAMPLES INPUT..."
+            )
+        examples = self._examples(Path(inputs[0]))
+        if len(examples) < 2:
+            raise InputError(
+                f"{inputs[0]} must hold at least two classes, but has {len(examples)}."
+            )
+        counts = sorted(len(vectors) for vectors in examples.values())
+        if counts[0] != counts[-1]:
+            logger.warning("The classes differ in size, so the first %d of each count.", counts[0])
+        support = torch.stack([vectors[: counts[0]] for vectors in examples.values()])
+
+        names, queries = self._queries(inputs[1:])
+        output = trainer.predict(support[None], queries[None])
+        chances, labels = output.adapted_logits[0].softmax(dim=-1).max(dim=-1)
+        classes = list(examples)
+        for name, chance, label in zip(names, chances.tolist(), labels.tolist(), strict=True):
+            yield f"{name}\t{classes[label]}\t{chance:.3f}"
+
+    def _tasks(self, split: str, count: int, turns: int = 1) -> DataLoader[Any]:
+        s, classes = self.settings, list(self.splits[split].classes.values())
+        if self.embed is not None:
+            classes = self.embed(classes, turns)
+        tasks = Tasks(classes, count, s.ways, s.shots, s.queries)
+        return DataLoader(tasks, s.batch_size, num_workers=s.workers)
+
+    def _examples(self, folder: Path) -> dict[str, Tensor]:
+        """Each class's vectors, from a folder of pictures, or from a .npy file of its name."""
+        if self.embed is None:
+            files = [Path(entry) for entry in visible_entries(folder)]
+            return {tidy(path.stem): read_vectors(path, self.features) for path in files}
+        classes = class_folders(folder)
+        pixels = [read_pictures(paths, self.settings.image_size) for paths in classes.values()]
+        return dict(zip(classes, self.embed(pixels), strict=True))
+
+    def _queries(self, inputs: Sequence[str]) -> tuple[list[str], Tensor]:
+        if self.embed is None:
+            files = {path: read_vectors(Path(path), self.features) for path in inputs}
+            names = [f"{path}:{row}" for path in files for row in range(len(files[path]))]
+            return names, torch.cat(list(files.values()))
+        paths = find_pictures(inputs)
+        (vectors,) = self.embed([read_pictures(paths, self.settings.image_size)])
+        return [str(path) for path in paths], vectors

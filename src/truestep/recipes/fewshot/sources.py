@@ -1,0 +1,198 @@
+"""Reads examples by class: LEO's embedding files, a NumPy archive, or class folders."""
+
+import logging
+import warnings
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from truestep.errors import InputError
+from truestep.interop import read_numpy_pickle
+from truestep.recipes.images import class_folders, find_split, open_image, visible_entries
+
+logger = logging.getLogger("truestep")
+
+SPLITS = ("train", "val", "test")
+MAX_ARRAY_BYTES = 16 << 30
+_DAMAGED = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+@dataclass(frozen=True)
+class Split:
+    """Each class's examples: images (n, 3, S, S) of uint8, or vectors (n, D) of float32."""
+
+    origin: str
+    classes: dict[str, Tensor]
+
+    @property
+    def features(self) -> int | None:
+        """D, or None for images."""
+        first = next(iter(self.classes.values()))
+        return first.shape[1] if first.ndim == 2 else None
+
+
+def read_splits(root: Path, image_size: int) -> dict[str, Split]:
+    """The "train", "val" and "test" splits. The last two may be the same object."""
+    entries = [root] if root.is_file() else [Path(entry) for entry in visible_entries(root)]
+    archives = [path for path in entries if path.suffix.lower() == ".npz"]
+    if len(archives) > 1:
+        raise InputError(f"{root} holds {len(archives)} .npz files. Give --data one of them.")
+    if archives:
+        splits = _read_archive(archives[0], image_size)
+    elif folder := _embeddings_folder(root):
+        files = {split: folder / f"{split}_embeddings.pkl" for split in SPLITS}
+        splits = {split: _read_embeddings(path) for split, path in files.items() if path.exists()}
+    elif find_split(root, "train"):
+        folders = {split: find_split(root, split) for split in SPLITS}
+        splits = {split: _read_folders(path, image_size) for split, path in folders.items() if path}
+    else:
+        splits = {"train": _read_folders(root, image_size)}
+    _check_together(splits)
+    return _completed(splits)
+
+
+def as_pixels(pictures: Sequence[Image.Image], image_size: int) -> Tensor:
+    """The central square of each picture, as (n, 3, S, S) uint8."""
+    squares = [ImageOps.fit(picture.convert("RGB"), (image_size,) * 2) for picture in pictures]
+    return torch.from_numpy(np.stack(squares)).permute(0, 3, 1, 2)
+
+
+def read_pictures(paths: Sequence[Path], image_size: int) -> Tensor:
+    return torch.cat([as_pixels([open_image(path)], image_size) for path in paths])
+
+
+def read_vectors(path: Path, features: int) -> Tensor:
+    """A .npy file of one vector or of several, as (n, features)."""
+    try:
+        values = np.lib.format.open_memmap(path, mode="r")
+    except _DAMAGED as error:
+        raise InputError(
+            f"{path} can't be read ({error}). This run was trained on embeddings, so it takes "
+            ".npy files of them."
+        ) from None
+    vectors = _as_vectors(np.atleast_2d(values), str(path))
+    if vectors.shape[1] != features:
+        raise InputError(
+            f"{path} holds vectors of {vectors.shape[1]} numbers, but the run's have {features}."
+        )
+    return vectors
+
+
+def _as_vectors(values: object, origin: str) -> Tensor:
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "fiu":
+        raise InputError(f"{origin} must hold its embeddings as an array of numbers.")
+    if values.ndim != 2 or not values.size:
+        raise InputError(f"{origin} must hold one vector a row, but has the shape {values.shape}.")
+    vectors = torch.from_numpy(np.array(values, dtype=np.float32))
+    if len(bad := (~vectors.isfinite().all(dim=1)).nonzero()):
+        raise InputError(f"{origin}: row {int(bad[0])} is not finite. Remove or compute it again.")
+    return vectors
+
+
+def _embeddings_folder(root: Path) -> Path | None:
+    """The published files lie in <data set>/<crop>/. Any level will do, if it leaves no choice."""
+    if root.is_file():
+        raise InputError(f"{root} is neither a folder nor a .npz file. Give --data its folder.")
+    for depth in range(3):
+        found = sorted(path.parent for path in root.glob("*/" * depth + "train_embeddings.pkl"))
+        if len(found) > 1:
+            raise InputError(
+                f"{root} holds several sets of embeddings. Give --data one of: "
+                f"{', '.join(map(str, found))}."
+            )
+        if found:
+            return found[0]
+    return None
+
+
+def _read_embeddings(path: Path) -> Split:
+    content = read_numpy_pickle(path)
+    keys = content.get("keys") if isinstance(content, Mapping) else None
+    if not isinstance(keys, list | tuple | np.ndarray) or "embeddings" not in content:
+        raise InputError(f"{path} must hold a dict of 'embeddings' and their list of 'keys'.")
+    vectors = _as_vectors(content["embeddings"], str(path))
+    if len(keys) != len(vectors):
+        raise InputError(f"{path} has {len(keys)} keys for {len(vectors)} embeddings.")
+    rows = defaultdict(list)
+    for row, key in enumerate(keys):
+        text = key.decode("latin1") if isinstance(key, bytes) else str(key)
+        parts = text.split("-", 2)
+        if len(parts) != 3:
+            raise InputError(f"{path}: key {row} is {text[:80]!r}, not '<any>-<class>-<file>'.")
+        rows[parts[1]].append(row)
+    return Split(str(path), {name: vectors[rows[name]] for name in sorted(rows)})
+
+
+def _read_archive(path: Path, image_size: int) -> dict[str, Split]:
+    try:
+        with np.lib.npyio.NpzFile(path) as archive:
+            too_large = sum(part.file_size for part in archive.zip.infolist()) > MAX_ARRAY_BYTES
+            wanted = [] if too_large else [*SPLITS, *(f"{split}_classes" for split in SPLITS)]
+            arrays = {key: archive[key] for key in wanted if key in archive}
+    except (*_DAMAGED, MemoryError) as error:
+        raise InputError(f"{path} can't be read as NumPy arrays ({error}).") from None
+    if too_large:
+        raise InputError(f"{path} unpacks to more than the limit of {MAX_ARRAY_BYTES >> 30} GiB.")
+    if "train" not in arrays:
+        raise InputError(f"{path} has no array named 'train'. Name them train, val and test.")
+
+    splits = {}
+    for split in (split for split in SPLITS if split in arrays):
+        images, origin = np.asarray(arrays[split]), f"{path} ({split})"
+        shaped = images.ndim >= 4 and images.shape[4:] in ((), (3,)) and images.size
+        if images.dtype != np.uint8 or not shaped:
+            raise InputError(
+                f"{origin} is {images.dtype} of shape {images.shape}, but must be uint8 of shape "
+                "(classes, examples, height, width), with a last axis of 3 for colour."
+            )
+        numbered = [f"{split} {number}" for number in range(len(images))]
+        names = [str(name) for name in np.ravel(arrays.get(f"{split}_classes", numbered))]
+        if not len(images) == len(names) == len(set(names)):
+            raise InputError(f"{path}: {split}_classes must hold {len(images)} different names.")
+        pixels = (as_pixels([Image.fromarray(x) for x in own], image_size) for own in images)
+        splits[split] = Split(origin, dict(zip(names, pixels, strict=True)))
+    return splits
+
+
+def _read_folders(root: Path, image_size: int) -> Split:
+    found = class_folders(root)
+    return Split(str(root), {name: read_pictures(found[name], image_size) for name in found})
+
+
+def _check_together(splits: dict[str, Split]) -> None:
+    train = splits["train"]
+    for other in (splits[name] for name in SPLITS[1:] if name in splits):
+        if other.features != train.features:
+            raise InputError(
+                f"{other.origin} holds vectors of {other.features} numbers, but {train.origin} "
+                f"of {train.features}. Use one embedder for all splits."
+            )
+        if seen := sorted(train.classes.keys() & other.classes.keys()):
+            warnings.warn(
+                f"{other.origin} shares {len(seen)} classes with training, such as {seen[0]!r}, "
+                "so its score says little about new classes. Put each class in one split.",
+                stacklevel=2,
+            )
+
+
+def _completed(splits: dict[str, Split]) -> dict[str, Split]:
+    train = splits["train"]
+    if len(splits) == 3:
+        return splits
+    if len(splits) == 2:
+        (other,) = (split for split in splits.values() if split is not train)
+        logger.info("%s serves both for validation and as the test.", other.origin)
+        return {"train": train, "val": other, "test": other}
+    logger.info("%s is not split, so a fifth of its classes go to val and to test.", train.origin)
+    shares: dict[str, dict[str, Tensor]] = {split: {} for split in SPLITS}
+    for number, (name, examples) in enumerate(train.classes.items()):
+        shares[("train", "train", "train", "val", "test")[number % 5]][name] = examples
+    return {split: Split(f"{train.origin} ({split} share)", shares[split]) for split in SPLITS}

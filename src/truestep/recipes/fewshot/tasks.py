@@ -1,0 +1,77 @@
+"""Few-shot tasks drawn from a split, and the accuracy over them."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from truestep.errors import InputError
+from truestep.recipes.fewshot.leo import Adapted
+from truestep.recipes.fewshot.sources import Split
+
+
+def check_enough(split: Split, ways: int, shots: int, queries: int) -> None:
+    if len(split.classes) < ways:
+        raise InputError(
+            f"{split.origin} has {len(split.classes)} classes, but a task needs ways={ways}. "
+            "Add classes, or lower ways."
+        )
+    if small := [name for name, own in split.classes.items() if len(own) < shots + queries]:
+        more = f" {len(small) - 1} more classes have too few." if len(small) > 1 else ""
+        raise InputError(
+            f"{split.origin}: the class {small[0]!r} has {len(split.classes[small[0]])} examples, "
+            f"but a task needs {shots + queries} (shots={shots} and queries={queries}).{more} "
+            "Add examples, or lower queries."
+        )
+
+
+class Tasks(Dataset[tuple[Tensor, Tensor, Tensor]]):
+    """Items are support (ways, shots, D), queries (ways x queries, D) and the queries' labels.
+
+    A task is drawn when it is asked for. The trainer seeds each draw by its place, and in training
+    by the epoch too, so every evaluation sees the same tasks and every epoch new ones.
+    """
+
+    def __init__(
+        self, classes: Sequence[Tensor], count: int, ways: int, shots: int, queries: int
+    ) -> None:
+        self.classes = classes
+        self.count = count
+        self.ways, self.shots, self.queries = ways, shots, queries
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+        chosen = [self.classes[i] for i in torch.randperm(len(self.classes))[: self.ways].tolist()]
+        needed = self.shots + self.queries
+        vectors = torch.stack([own[torch.randperm(len(own))[:needed]] for own in chosen])
+        labels = torch.arange(self.ways).repeat_interleave(self.queries)
+        return vectors[:, : self.shots], vectors[:, self.shots :].flatten(0, 1), labels
+
+
+class TaskAccuracy:
+    """Mean accuracies over tasks, each with the half-width of its 95% interval."""
+
+    NAMES = ("accuracy", "unadapted_accuracy", "centroid_accuracy")
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._tasks: list[Tensor] = []
+
+    def update(self, output: Adapted, target: Tensor) -> None:
+        logits = torch.stack(
+            [output.adapted_logits, output.unadapted_logits, output.centroid_logits]
+        )
+        self._tasks.append((logits.argmax(dim=-1) == target).float().mean(dim=-1))
+
+    def compute(self) -> dict[str, float]:
+        scores = {}
+        for name, tasks in zip(self.NAMES, torch.cat(self._tasks, 1).cpu().double(), strict=True):
+            scores[name] = tasks.mean().item()
+            scores[f"{name}_ci95"] = 1.96 * tasks.std().item() / math.sqrt(len(tasks))
+        return scores

@@ -1,0 +1,5 @@
+"""Semantic segmentation with PSPNet."""
+
+from truestep.recipes.segment.recipe import Segment
+
+__all__ = ["Segment"]

@@ -1,0 +1,61 @@
+"""Pictures with their masks, as the network and the loss take them."""
+
+from collections.abc import Callable
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset
+from torchvision import tv_tensors
+from torchvision.transforms import InterpolationMode, v2
+
+from truestep.recipes.images import open_image
+from truestep.recipes.segment.layouts import IGNORED, Pair
+from truestep.recipes.segment.settings import SegmentSettings
+
+
+class Augmentation:
+    """Rescales, crops and mirrors a picture and its mask together, then jitters the colours."""
+
+    def __init__(self, settings: SegmentSettings) -> None:
+        self.shorter_side = settings.shorter_side
+        self.scales = settings.scales
+        fill = {tv_tensors.Mask: IGNORED, "others": 128}
+        self.crop = v2.RandomCrop(settings.image_size, pad_if_needed=True, fill=fill)
+        self.flip = v2.RandomHorizontalFlip(0.5 if settings.flip else 0)
+        self.jitter = v2.ColorJitter(*[settings.color_jitter] * 3)
+
+    def __call__(self, image: Image.Image, labels: Tensor) -> tuple[Image.Image, Tensor]:
+        scale = self.scales[int(torch.randint(len(self.scales), ()))]
+        if self.shorter_side is not None:
+            scale *= self.shorter_side / min(image.size)
+        size = [max(round(side * scale), 1) for side in labels.shape]
+        image = v2.functional.resize(image, size)
+        # Plain NEAREST would shift the mask against the picture by up to half a pixel.
+        labels = v2.functional.resize(labels[None], size, InterpolationMode.NEAREST_EXACT)[0]
+        image, mask = self.flip(*self.crop(image, tv_tensors.Mask(labels)))
+        return self.jitter(image), mask.as_subclass(Tensor)
+
+
+class LabelledPictures(Dataset[tuple[Tensor, Tensor]]):
+    """Items are a normalised picture (3, H, W) and its labels (H, W)."""
+
+    def __init__(
+        self,
+        pairs: list[Pair],
+        normalise: Callable[[Image.Image], Tensor],
+        augment: Augmentation | None = None,
+    ) -> None:
+        self.pairs = pairs
+        self.normalise = normalise
+        self.augment = augment
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        pair = self.pairs[index]
+        image, labels = open_image(pair.image), torch.from_numpy(pair.labels())
+        if self.augment is not None:
+            image, labels = self.augment(image, labels)
+        return self.normalise(image), labels.long()
