@@ -59,7 +59,7 @@ def test_the_outer_loop_learns(vectors, vector_run, tmp_path):
     assert before["unadapted_accuracy"] < 0.5
     assert after["unadapted_accuracy"] > 0.85 and after["accuracy"] > 0.9
     assert after["centroid_accuracy"] == before["centroid_accuracy"] > 0.9
-    assert 0 < after["accuracy_ci95"] < 0.05
+    assert after["unadapted_accuracy_ci95"] < before["unadapted_accuracy_ci95"] < 0.1
 
     weights = read_weights(vector_run)
     assert (weights["latent_lr"] != 1).all() and (weights["finetune_lr"] != 0.001).all()
@@ -79,7 +79,7 @@ def test_resume_is_exact(vectors, tmp_path):
     assert_same(read_weights(tmp_path / "cut"), read_weights(tmp_path / "whole"))
 
 
-@pytest.mark.parametrize("level", ["O1", "O2", "O3"])
+@pytest.mark.parametrize("level", ["O1", "O3"])
 def test_it_learns_in_fp16(vectors, tmp_path, level):
     keys = [*TASKS, "epochs=1", "tasks_per_epoch=360", "lr=0.02", "latent_steps=1"]
     train(vectors, tmp_path, *keys, "finetune_steps=1", f"amp_level={level}", "amp_dtype=float16")

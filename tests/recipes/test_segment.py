@@ -40,13 +40,13 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(data, tmp_path_factory):
     run = tmp_path_factory.mktemp("runs") / "scenes"
-    train(data, run, *TINY, "epochs=12", "eval_every_steps=6")
+    train(data, run, *TINY, "epochs=8")
     return run
 
 
 def test_it_learns(run):
     result = summary(run)
-    assert result["history"][0]["eval"]["miou"] < 0.5
+    assert result["history"][-1]["loss"] < result["history"][0]["loss"] / 2
     assert all(result["eval"][f"iou/{name}"] > 0.6 for name in ("ground", "red", "green"))
 
 

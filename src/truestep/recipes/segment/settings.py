@@ -32,7 +32,7 @@ class SegmentSettings(Settings):
     flip: bool = True
     color_jitter: Probability = 0.4
 
-    epochs: PositiveInt = 18
+    epochs: PositiveInt = 10
     batch_size: Annotated[int, Field(ge=2)] = 4
     """At least 2, since the pyramid normalises a single value for each picture."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
