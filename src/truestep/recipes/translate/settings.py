@@ -75,7 +75,7 @@ class GRUSettings(TranslateSettings):
     dropout: Fraction = 0.2
     teacher_forcing: Probability = 1.0
     tie_output: bool = True
-    epochs: PositiveInt = 6
+    epochs: PositiveInt = 5
     clip_grad: bool | list[Clip] = Field(default=[{"tensor_norm": 1.0}])
     loss_scale: float | LossScalePolicy | None = LossScalePolicy(initial=1024)
 
@@ -92,7 +92,7 @@ class TransformerSettings(TranslateSettings):
     attention_dropout: Fraction = 0.0
     relu_dropout: Fraction = 0.0
     weight_sharing: Literal["none", "output", "all"] = "output"
-    epochs: PositiveInt = 10
+    epochs: PositiveInt = 8
     clip_grad: bool | list[Clip] = Field(default=[{"norm": 1.0}])
 
     @model_validator(mode="after")

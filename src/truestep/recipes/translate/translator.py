@@ -1,9 +1,12 @@
 """What the trainer sees of either model: the network, its loss and its scores."""
 
 import math
-from typing import Any
+import statistics
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from sacrebleu.metrics import BLEU
 from torch import Tensor, nn
 
@@ -64,33 +67,45 @@ def loss_normalizer(smoothing: float, vocabulary_size: int) -> float:
     return -((1 - smoothing) * math.log(1 - smoothing) + smoothing * math.log(rest))
 
 
+class _Scored(NamedTuple):
+    translations: list[str]
+    references: list[str]
+    loss: float
+    tokens: int
+
+
 class TranslationScores:
     """Corpus BLEU from 0 to 100, and Paddle's two readings of the loss."""
+
+    sync_on_compute = True
+    """Ranks exchange sentences at the end. Otherwise the trainer would send all their logits."""
 
     def __init__(self, vocabulary: Vocabulary, label_smoothing: float) -> None:
         self.vocabulary = vocabulary
         self.loss = TokenLoss(label_smoothing)
         self.normalizer = loss_normalizer(label_smoothing, len(vocabulary))
-        self.reset()
+        self.batches: list[_Scored] = []
 
     def reset(self) -> None:
-        self.translations: list[str] = []
-        self.references: list[str] = []
-        self.loss_sum, self.tokens = 0.0, 0
+        self.batches = []
 
     def update(self, output: dict[str, Tensor], target: dict[str, Any]) -> None:
-        self.translations += map(self.vocabulary.decode, output["ids"].tolist())
+        translations = [self.vocabulary.decode(ids) for ids in output["ids"].tolist()]
         # Records can hold unknown words, and writing "<unk>" for one earns nothing.
-        self.references += (text.replace(MARKS[UNKNOWN], "<rare>") for text in target["text"])
-        tokens = int(self.loss.loss_weight(target))
-        self.loss_sum += float(self.loss(output, target)) * tokens
-        self.tokens += tokens
+        references = [text.replace(MARKS[UNKNOWN], "<rare>") for text in target["text"]]
+        loss, tokens = float(self.loss(output, target)), int(self.loss.loss_weight(target))
+        self.batches.append(_Scored(translations, references, loss, tokens))
 
     def compute(self) -> dict[str, float]:
+        shares = [self.batches]
+        if dist.is_available() and dist.is_initialized():
+            shares *= dist.get_world_size()
+            dist.all_gather_object(shares, self.batches)
+        translations, references, losses, tokens = zip(*chain(*shares), strict=True)
         bleu = BLEU(tokenize=self.vocabulary.bleu_tokenizer, force=True)
-        loss = self.loss_sum / self.tokens
+        loss = statistics.fmean(losses, tokens)
         return {
-            "bleu": bleu.corpus_score(self.translations, [self.references]).score,
+            "bleu": bleu.corpus_score([*chain(*translations)], [[*chain(*references)]]).score,
             "normalized_loss": loss - self.normalizer,
             "perplexity": math.exp(min(loss, 100)),
         }
