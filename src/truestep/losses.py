@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from truestep.checks import check_choice, check_number
 from truestep.errors import InputError
-from truestep.optim.arguments import check_fraction, check_number
 
 __all__ = ["CrossEntropy"]
 
@@ -40,18 +40,16 @@ class CrossEntropy(nn.Module):
         aux_factor: float = 0.0,
     ) -> None:
         super().__init__()
-        check_fraction(label_smoothing=label_smoothing)
-        check_number(aux_factor=aux_factor)
-        if smooth_over not in ("all", "others"):
-            raise InputError(f"smooth_over must be 'all' or 'others', but got {smooth_over!r}.")
+        check_number("label_smoothing", label_smoothing, least=0, below=1)
+        check_number("aux_factor", aux_factor, least=0)
         if weight is not None:
             weight = torch.as_tensor(weight, dtype=torch.float32)
             if weight.ndim != 1 or not (weight.isfinite() & (weight >= 0)).all():
                 raise InputError(
-                    f"weight must hold one finite number, 0 or more, a class, but got {weight}."
+                    f"weight must hold one finite number, 0 or more, a class, got {weight}."
                 )
         self.label_smoothing = label_smoothing
-        self.smooth_over = smooth_over
+        self.smooth_over = check_choice("smooth_over", smooth_over, ("all", "others"))
         self.ignore_index = ignore_index
         self.aux_factor = aux_factor
         self.register_buffer("weight", weight)

@@ -13,8 +13,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from truestep.checks import check_count, check_number
 from truestep.errors import InputError, did_you_mean
-from truestep.optim.arguments import check_count, check_number, check_positive
 
 __all__ = [
     "Schedule",
@@ -45,14 +45,15 @@ Schedule: TypeAlias = Callable[[int], float]
 
 def constant(lr: float) -> Schedule:
     """`lr` at every update."""
-    check_number(lr=lr)
+    check_number("lr", lr, least=0)
     return lambda step: lr
 
 
 def cosine_annealing(lr: float, decay_steps: int, *, min_lr: float = 0.0) -> Schedule:
     """A cosine from `lr` to `min_lr` that then rises again, as PyTorch's and Paddle's do."""
-    check_number(lr=lr, min_lr=min_lr)
-    check_count(decay_steps=decay_steps)
+    check_number("lr", lr, least=0)
+    check_number("min_lr", min_lr, least=0)
+    check_count("decay_steps", decay_steps)
     return lambda step: min_lr + (lr - min_lr) * (1 + math.cos(math.pi * step / decay_steps)) / 2
 
 
@@ -63,8 +64,10 @@ def cosine(
 
     Each cycle takes `decay_steps`, and starts at `cycle_decay` times the previous peak.
     """
-    check_number(lr=lr, min_lr=min_lr, cycle_decay=cycle_decay)
-    check_count(cycles=cycles)
+    check_number("lr", lr, least=0)
+    check_number("min_lr", min_lr, least=0)
+    check_number("cycle_decay", cycle_decay, least=0)
+    check_count("cycles", cycles)
     shape = cosine_annealing(1.0, decay_steps)
 
     def schedule(step: int) -> float:
@@ -84,8 +87,10 @@ def polynomial(
     Segmentation's "poly" has `power=0.9`. With Paddle's `cycle`, the end moves to the next
     multiple of `decay_steps` whenever it is passed.
     """
-    check_number(lr=lr, power=power, min_lr=min_lr)
-    check_count(decay_steps=decay_steps)
+    check_number("lr", lr, least=0)
+    check_number("power", power, least=0)
+    check_number("min_lr", min_lr, least=0)
+    check_count("decay_steps", decay_steps)
 
     def schedule(step: int) -> float:
         end = decay_steps * max(math.ceil(step / decay_steps), 1) if cycle else decay_steps
@@ -96,8 +101,9 @@ def polynomial(
 
 def exponential(lr: float, decay_steps: int, *, decay_rate: float) -> Schedule:
     """`lr * decay_rate ** (step / decay_steps)`."""
-    check_number(lr=lr, decay_rate=decay_rate)
-    check_count(decay_steps=decay_steps)
+    check_number("lr", lr, least=0)
+    check_number("decay_rate", decay_rate, least=0)
+    check_count("decay_steps", decay_steps)
     return lambda step: lr * decay_rate ** (step / decay_steps)
 
 
@@ -109,21 +115,24 @@ def step_decay(lr: float, decay_steps: int, *, decay_rate: float = 0.1) -> Sched
 def piecewise(rates: Sequence[float], milestone_steps: Sequence[int]) -> Schedule:
     """`rates[0]` until the first milestone, `rates[1]` from there to the second, and so on."""
     rates, milestones = list(rates), list(milestone_steps)
-    check_number(**{f"rates[{i}]": rate for i, rate in enumerate(rates)})
-    check_count(least=0, **{f"milestone_steps[{i}]": step for i, step in enumerate(milestones)})
+    for rate in rates:
+        check_number("Each rate", rate, least=0)
+    for milestone in milestones:
+        check_count("Each milestone's step", milestone, least=0)
     if len(rates) != len(milestones) + 1:
         raise InputError(
-            f"piecewise needs one more rate than milestones, but got {len(rates)} rates and "
+            f"piecewise needs one more rate than milestones, got {len(rates)} rates and "
             f"{len(milestones)} milestones. The last rate holds on, so leave out its end."
         )
     if any(earlier > later for earlier, later in itertools.pairwise(milestones)):
-        raise InputError(f"Milestones must be in rising order, but got steps {milestones}.")
+        raise InputError(f"Milestones must be in rising order, got steps {milestones}.")
     return lambda step: rates[bisect.bisect_right(milestones, step)]
 
 
 def multi_step(lr: float, milestone_steps: Sequence[int], *, decay_rate: float = 0.1) -> Schedule:
     """`lr`, multiplied by `decay_rate` at each milestone."""
-    check_number(lr=lr, decay_rate=decay_rate)
+    check_number("lr", lr, least=0)
+    check_number("decay_rate", decay_rate, least=0)
     return piecewise([lr * decay_rate**i for i in range(len(milestone_steps) + 1)], milestone_steps)
 
 
@@ -132,9 +141,10 @@ def noam(lr: float, warmup_steps: int, *, width: int, first_step: int = 1) -> Sc
 
     From "Attention Is All You Need". Paddle's `NoamDecay` counts from `first_step=0`.
     """
-    check_number(lr=lr)
-    check_count(warmup_steps=warmup_steps, width=width)
-    check_count(least=0, first_step=first_step)
+    check_number("lr", lr, least=0)
+    check_count("warmup_steps", warmup_steps)
+    check_count("width", width)
+    check_count("first_step", first_step, least=0)
 
     def schedule(step: int) -> float:
         t = step + first_step
@@ -146,8 +156,8 @@ def noam(lr: float, warmup_steps: int, *, width: int, first_step: int = 1) -> Sc
 def warmup(schedule: Schedule, warmup_steps: int, *, start_factor: float = 0.0) -> Schedule:
     """Rise in a line from `start_factor` times the schedule's first rate, and then start it."""
     _check_schedule(schedule)
-    check_count(least=0, warmup_steps=warmup_steps)
-    check_number(start_factor=start_factor)
+    check_count("warmup_steps", warmup_steps, least=0)
+    check_number("start_factor", start_factor, least=0)
 
     def warmed(step: int) -> float:
         if step >= warmup_steps:
@@ -163,7 +173,7 @@ def ramp(schedule: Schedule, warmup_steps: int) -> Schedule:
     Unlike `warmup`, this never gives 0 and doesn't delay the schedule.
     """
     _check_schedule(schedule)
-    check_count(least=0, warmup_steps=warmup_steps)
+    check_count("warmup_steps", warmup_steps, least=0)
     return lambda step: (
         schedule(0) * (step + 1) / warmup_steps if step < warmup_steps else schedule(step)
     )
@@ -172,7 +182,7 @@ def ramp(schedule: Schedule, warmup_steps: int) -> Schedule:
 def stair(schedule: Schedule, every_steps: int) -> Schedule:
     """Change the rate only every `every_steps`: once an epoch, say."""
     _check_schedule(schedule)
-    check_count(every_steps=every_steps)
+    check_count("every_steps", every_steps)
     return lambda step: schedule(step - step % every_steps)
 
 
@@ -197,8 +207,10 @@ def mindcv(
     Decay and `milestones` (in epochs) count from the end of the warm-up. `polynomial_decay`
     takes its power from `decay_rate`, and only `cosine_decay` has a `min_lr`.
     """
-    check_count(steps_per_epoch=steps_per_epoch, num_epochs=num_epochs, decay_epochs=decay_epochs)
-    check_count(least=0, warmup_epochs=warmup_epochs)
+    check_count("steps_per_epoch", steps_per_epoch)
+    check_count("num_epochs", num_epochs)
+    check_count("decay_epochs", decay_epochs)
+    check_count("warmup_epochs", warmup_epochs, least=0)
     decay_steps = decay_epochs * steps_per_epoch
     match scheduler:
         case "constant":
@@ -223,7 +235,7 @@ def mindcv(
             decays = ("cosine", "exponential", "step", "multi_step", "polynomial")
             known = ["constant", *(f"{name}_decay" for name in decays)]
             raise InputError(
-                f"scheduler must be one of {', '.join(known)}, but got {scheduler!r}."
+                f"scheduler must be one of {', '.join(known)}, got {scheduler!r}."
                 + did_you_mean(str(scheduler), known, most=1)
             )
     schedule = warmup(main, warmup_epochs * steps_per_epoch, start_factor=warmup_factor)
@@ -239,8 +251,8 @@ def warmup_step(
     decay_rate: float = 0.1,
 ) -> Schedule:
     """The MindSpore model zoo's `warmup_step_lr`, which its recipes call "exponential"."""
-    check_count(steps_per_epoch=steps_per_epoch)
-    check_count(least=0, warmup_epochs=warmup_epochs)
+    check_count("steps_per_epoch", steps_per_epoch)
+    check_count("warmup_epochs", warmup_epochs, least=0)
     steps = [epoch * steps_per_epoch for epoch in milestone_epochs]
     return ramp(multi_step(lr, steps, decay_rate=decay_rate), warmup_epochs * steps_per_epoch)
 
@@ -254,8 +266,9 @@ def warmup_cosine(
     min_lr: float = 0.0,
 ) -> Schedule:
     """The zoo's `warmup_cosine_annealing_lr`: after the warm-up it changes once an epoch."""
-    check_count(steps_per_epoch=steps_per_epoch, decay_epochs=decay_epochs)
-    check_count(least=0, warmup_epochs=warmup_epochs)
+    check_count("steps_per_epoch", steps_per_epoch)
+    check_count("decay_epochs", decay_epochs)
+    check_count("warmup_epochs", warmup_epochs, least=0)
     main = cosine_annealing(lr, decay_epochs * steps_per_epoch, min_lr=min_lr)
     return ramp(stair(main, steps_per_epoch), warmup_epochs * steps_per_epoch)
 
@@ -264,10 +277,10 @@ def warmup_poly(
     lr: float, total_steps: int, *, warmup_steps: int, start_lr: float = 0.0, power: float = 2.0
 ) -> Schedule:
     """The zoo's `get_lr_warmup`: a line from `start_lr` to `lr`, then a polynomial to 0."""
-    check_positive(lr=lr)
-    check_number(start_lr=start_lr)
-    check_count(total_steps=total_steps)
-    check_count(least=0, warmup_steps=warmup_steps)
+    check_number("lr", lr, above=0)
+    check_number("start_lr", start_lr, least=0)
+    check_count("total_steps", total_steps)
+    check_count("warmup_steps", warmup_steps, least=0)
     main = polynomial(lr, max(total_steps - warmup_steps, 1), power=power)
     return warmup(main, warmup_steps, start_factor=start_lr / lr)
 
@@ -279,7 +292,7 @@ def drop(lr: float, steps_per_epoch: int, *, decay_rate: float = 0.1) -> Schedul
 
 def gru(lr: float, total_steps: int, *, warmup_steps: int = 300) -> Schedule:
     """The zoo GRU's `dynamic_lr`: a line up from `lr / 3`, then a falling line times a cosine."""
-    check_count(total_steps=total_steps)
+    check_count("total_steps", total_steps)
     warm = warmup(constant(lr), warmup_steps, start_factor=1 / 3)
     decay_steps = max(total_steps - warmup_steps, 1)
 
@@ -304,7 +317,8 @@ def thor_rate(
 
     `e = (step + 1) / steps_per_epoch`.
     """
-    check_count(steps_per_epoch=steps_per_epoch, decay_epochs=decay_epochs)
+    check_count("steps_per_epoch", steps_per_epoch)
+    check_count("decay_epochs", decay_epochs)
     main = polynomial(lr, decay_epochs * steps_per_epoch, power=power)
     halving = warmup_step(1.0, steps_per_epoch, milestone_epochs=halve_at_epochs, decay_rate=0.5)
     return lambda step: main(step + 1) * halving(step + 1)
@@ -314,8 +328,9 @@ def thor_damping(
     damping: float, steps_per_epoch: int, *, decay_rate: float = 0.87, decay_epochs: int = 10
 ) -> Schedule:
     """THOR's `get_model_damping`: `damping * decay_rate ** (e / decay_epochs)`, e as above."""
-    check_positive(damping=damping)
-    check_count(steps_per_epoch=steps_per_epoch, decay_epochs=decay_epochs)
+    check_number("damping", damping, above=0)
+    check_count("steps_per_epoch", steps_per_epoch)
+    check_count("decay_epochs", decay_epochs)
     main = exponential(damping, decay_epochs * steps_per_epoch, decay_rate=decay_rate)
     return lambda step: main(step + 1)
 
@@ -323,6 +338,6 @@ def thor_damping(
 def _check_schedule(schedule: object) -> None:
     if not callable(schedule):
         raise InputError(
-            f"schedule must be a function of the update number, but got {schedule!r}. "
+            f"schedule must be a function of the update number, got {schedule!r}. "
             "For a fixed rate, pass constant(lr)."
         )

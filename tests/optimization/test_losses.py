@@ -71,7 +71,7 @@ def test_reads_no_values():
     ("options", "message"),
     [
         ({"label_smoothing": 10}, "label_smoothing .* 10"),
-        ({"smooth_over": "zoo"}, "'all' or 'others'"),
+        ({"smooth_over": "zoo"}, "'all', 'others', got 'zoo'"),
         ({"weight": [1, -1]}, "0 or more"),
         ({"weight": [1, 1, 1]}, "3 entries, but the logits have 2 classes"),
         ({"label_smoothing": 0.6, "smooth_over": "others"}, "at most 0.5"),

@@ -292,8 +292,8 @@ def test_copies_of_the_network_are_not_watched_and_hooks_go_with_the_optimizer()
         ({"lr": -1}, "lr .* -1"),
         ({"damping": 0}, "damping .* above 0"),
         ({"damping": lambda update: math.nan}, "damping .* nan"),
-        ({"refresh_steps": 0.5}, "refresh_steps .* 0.5"),
-        ({"momentum": 1}, "momentum .* less than 1"),
+        ({"refresh_steps": 0}, "refresh_steps .* got 0"),
+        ({"momentum": 1}, "momentum .* below 1"),
         ({"freeze_below": 0.5}, "must not exceed"),
     ],
 )

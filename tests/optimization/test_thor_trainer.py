@@ -9,7 +9,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import truestep as ts
-from support.thor_runs import cnn, factors, images, thor
+from support import ranks
+from support.thor_runs import cnn, factors, images, thor, train, train_on_ranks
 
 
 def run(steps, network=None, **options):
@@ -131,7 +132,7 @@ def test_a_compiled_network_is_watched_at_every_refresh():
 
 
 def test_resume_is_exact(tmp_path):
-    def train(folder, max_steps):
+    def train_until(folder, max_steps):
         network = cnn()
         optimizer = thor(network, damping=ts.schedules.thor_damping(0.03, 1))
         trainer = ts.create_trainer(network, nn.CrossEntropyLoss(), optimizer, device="cpu")
@@ -139,8 +140,8 @@ def test_resume_is_exact(tmp_path):
         trainer.train(2, data, callbacks=[ts.Checkpoint(tmp_path / folder)], max_steps=max_steps)
         return {"weights": network.state_dict(), "factors": factors(optimizer)}
 
-    train("stopped", 3)
-    assert_same(train("stopped", None), train("whole", None), rtol=0, atol=0)
+    train_until("stopped", 3)
+    assert_same(train_until("stopped", None), train_until("whole", None), rtol=0, atol=0)
 
 
 def test_learns_faster_than_momentum_where_inputs_are_correlated():
@@ -159,3 +160,31 @@ def test_learns_faster_than_momentum_where_inputs_are_correlated():
 
     best = min(final_loss(momentum, lr) for lr in (0.03, 0.1, 0.3, 1.0))
     assert final_loss(ts.THOR, 0.1) < best / 2
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    return ranks.run(2, train_on_ranks, tmp_path_factory.mktemp("sharded"))
+
+
+@pytest.mark.parametrize("strategy", ["data parallel", "sharded"])
+def test_two_ranks_equal_one_and_each_other(two_ranks, strategy):
+    first, second = (rank[strategy] for rank in two_ranks)
+    assert_same(first, second, rtol=0, atol=0)
+    assert_same(first, train(8))
+
+
+def test_a_sharded_run_resumes_exactly(two_ranks):
+    assert_same(two_ranks[1]["resumed"], two_ranks[1]["sharded"], rtol=0, atol=0)
+
+
+def test_under_local_sgd_each_rank_has_the_factors_of_its_own_half(two_ranks):
+    first, second = (rank["local"]["factors"]["5.weight"]["left"] for rank in two_ranks)
+    assert not torch.allclose(first, second)
+    whole = train(8, max_steps=1)["factors"]["5.weight"]["left"]
+    torch.testing.assert_close((first + second) / 2, whole)
+
+
+def test_mindspores_adams_work_on_shards_too(two_ranks):
+    expected = [train(8, kind=kind) for kind in ("MindSporeAdam", "AdamWeightDecay")]
+    torch.testing.assert_close(two_ranks[0]["adams"], expected, rtol=1e-3, atol=1e-5)

@@ -2,8 +2,10 @@
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import truestep as ts
+from truestep.tensors import is_sharded
 
 
 def cnn():
@@ -31,4 +33,29 @@ def factors(optimizer):
     return {
         name: {side: curvature[side] for side in ("left", "right")}
         for name, curvature in optimizer.state_dict()["curvatures"].items()
+    }
+
+
+def train(batch_size, strategy="auto", folder=None, max_steps=None, kind="THOR"):
+    """Three epochs of 17 images, whose last step leaves a second rank without a batch."""
+    network = cnn()
+    optimizer = thor(network) if kind == "THOR" else getattr(ts.optim, kind)(network.parameters())
+    trainer = ts.create_trainer(
+        network, nn.CrossEntropyLoss(), optimizer, device="cpu", strategy=strategy
+    )
+    data = DataLoader(TensorDataset(*images(17, 0)), batch_size, shuffle=True)
+    callbacks = [ts.Checkpoint(folder)] if folder else []
+    trainer.train(3, data, callbacks=callbacks, max_steps=max_steps)
+    weights = {k: v.full_tensor() if is_sharded(v) else v for k, v in network.state_dict().items()}
+    return {"weights": weights, "factors": factors(optimizer) if kind == "THOR" else None}
+
+
+def train_on_ranks(folder):
+    train(4, "sharded", folder, max_steps=3)
+    return {
+        "data parallel": train(4, "data_parallel"),
+        "sharded": train(4, "sharded"),
+        "resumed": train(4, "sharded", folder),
+        "local": train(4, ts.LocalSGD(2), max_steps=1),
+        "adams": [train(4, "sharded", kind=kind) for kind in ("MindSporeAdam", "AdamWeightDecay")],
     }

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from truestep.checks import check_number
 from truestep.errors import InputError
-from truestep.optim.arguments import check_fraction, check_number
 
 
 class _RawMomentAdam(Optimizer):
@@ -29,10 +29,13 @@ class _RawMomentAdam(Optimizer):
         *,
         maximize: bool = False,
     ) -> None:
-        check_number(lr=lr, eps=eps, weight_decay=weight_decay)
+        check_number("lr", lr, least=0)
+        check_number("eps", eps, least=0)
+        check_number("weight_decay", weight_decay, least=0)
         if len(betas) != 2:
-            raise InputError(f"betas must be a pair, such as (0.9, 0.999), but got {betas!r}.")
-        check_fraction(**{"betas[0]": betas[0], "betas[1]": betas[1]})
+            raise InputError(f"betas must be a pair, such as (0.9, 0.999), got {betas!r}.")
+        for index, beta in enumerate(betas):
+            check_number(f"betas[{index}]", beta, least=0, below=1)
         defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"amsgrad": amsgrad, "maximize": maximize})
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from truestep.checks import check_number
 from truestep.errors import InputError, did_you_mean
-from truestep.optim.arguments import check_number, check_positive
 
 KINDS = ("biases", "norms", "declared")
 
@@ -36,9 +36,9 @@ def parameter_groups(
             with `Sequential` and `ModuleList` opened.
         lr_factors: Names, each with a factor on the rate of what it matches.
     """
-    check_number(weight_decay=weight_decay)
+    check_number("weight_decay", weight_decay, least=0)
     if lr is not None:
-        check_number(lr=lr)
+        check_number("lr", lr, least=0)
     elif layer_decay is not None or lr_factors:
         raise InputError("layer_decay and lr_factors scale the base rate, so pass lr= as well.")
 
@@ -48,12 +48,12 @@ def parameter_groups(
 
     factors = dict.fromkeys(network.parameters(), 1.0)
     if layer_decay is not None:
-        check_positive(layer_decay=layer_decay)
+        check_number("layer_decay", layer_decay, above=0)
         depths = _depths(network)
         last = max(depths.values(), default=0)
         factors = {p: layer_decay ** (last - depths[p]) for p in factors}
     for name, factor in (lr_factors or {}).items():
-        check_number(**{f"lr_factors[{name!r}]": factor})
+        check_number(f"lr_factors[{name!r}]", factor, least=0)
         for parameter in _named(network, name, "lr_factors"):
             factors[parameter] *= factor
 

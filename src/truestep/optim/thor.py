@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from truestep.checks import check_count, check_number
 from truestep.errors import InputError
-from truestep.optim.arguments import check_count, check_fraction, check_number, check_positive
 from truestep.optim.thor_factors import Curvature, damped_trace
 from truestep.optim.thor_layers import find_layers
 from truestep.optim.thor_recorder import Recorder, full_precision
+from truestep.tensors import is_sharded
 
 
 class THOR(Optimizer):
@@ -64,18 +65,22 @@ class THOR(Optimizer):
     ) -> None:
         if not isinstance(network, nn.Module):
             raise InputError(
-                f"THOR watches layers, so it takes the network, but got {type(network).__name__}. "
+                f"THOR watches layers, so it takes the network, got {type(network).__name__}. "
                 "Write THOR(network, lr), and pass parameter groups as params=."
             )
-        check_number(lr=lr, weight_decay=weight_decay)
-        check_number(invert_above=invert_above, freeze_below=freeze_below)
-        check_fraction(momentum=momentum, factor_decay=factor_decay)
-        check_count(refresh_steps=refresh_steps, block_size=block_size)
+        check_number("lr", lr, least=0)
+        check_number("weight_decay", weight_decay, least=0)
+        check_number("invert_above", invert_above, least=0)
+        check_number("freeze_below", freeze_below, least=0)
+        check_number("momentum", momentum, least=0, below=1)
+        check_number("factor_decay", factor_decay, least=0, below=1)
+        check_count("refresh_steps", refresh_steps)
+        check_count("block_size", block_size)
         if kl_clip is not None:
-            check_positive(kl_clip=kl_clip)
+            check_number("kl_clip", kl_clip, above=0)
         if freeze_below > invert_above:
             raise InputError(
-                f"freeze_below must not exceed invert_above={invert_above}, but got {freeze_below}."
+                f"freeze_below must not exceed invert_above={invert_above}, got {freeze_below}."
             )
         self.damping = damping
         self.refresh_steps = refresh_steps
@@ -199,8 +204,7 @@ class THOR(Optimizer):
 
     def _current_damping(self) -> float:
         damping = self.damping(self._updates) if callable(self.damping) else self.damping
-        check_positive(damping=damping)
-        return damping
+        return check_number("damping", damping, above=0)
 
     def _refresh(self, items: Tensor | float | None = None) -> None:
         while self._recorder.sums:
@@ -236,7 +240,7 @@ class THOR(Optimizer):
             with full_precision(gradient.device):
                 direction = curvature.precondition(gradient)
                 divergences.append((direction * gradient).sum() * lr**2)
-            directions[weight] = _laid_out_like(weight, direction)
+            directions[weight] = _part_for(weight, direction)
         if self.kl_clip is not None and directions:
             total = torch.stack([each.to(divergences[0].device) for each in divergences]).sum()
             factor = (self.kl_clip / total.abs()).sqrt().clamp_max(1)
@@ -258,12 +262,12 @@ class THOR(Optimizer):
 
 def _whole(gradient: Any) -> Tensor:
     """A sharded or sparse gradient as an ordinary tensor."""
-    return gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient.to_dense()
+    return gradient.full_tensor() if is_sharded(gradient) else gradient.to_dense()
 
 
-def _laid_out_like(weight: Any, whole: Tensor) -> Tensor:
+def _part_for(weight: Any, whole: Tensor) -> Tensor:
     """This rank's part of `whole`, in the weight's dtype and memory format."""
-    if not hasattr(weight, "full_tensor"):
+    if not is_sharded(weight):
         return torch.empty_like(weight).copy_(whole)
     from torch.distributed.tensor import distribute_tensor
 
