@@ -1,9 +1,10 @@
 import pytest
 import torch
-from support.amp import Function, gradient, relative_error
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
+
+from support.amp import Function, gradient, relative_error
 
 
 def network():

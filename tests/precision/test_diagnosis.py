@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support.amp import DEVICES, Function
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import truestep as ts
+from support.amp import DEVICES, Function
 
 LOSS = nn.CrossEntropyLoss()
 
@@ -158,6 +158,12 @@ def test_gradients_that_vanish_at_every_scale():
     assert report.black_list == ["planted", "stem"]
     assert report.modules["planted"].underflow == 1
     assert report.modules["head"].underflow == 0
+
+
+def test_many_layers_upstream_are_listed_by_their_parent():
+    layers = nn.Linear(16, 16), nn.Sigmoid(), nn.Linear(16, 16), scaling_gradients(1e-14)
+    report = diagnose(around(nn.Sequential(*layers)))
+    assert (report.module, report.black_list) == ("planted.3", ["planted", "stem"])
 
 
 def test_gradients_that_a_loss_scale_saves():

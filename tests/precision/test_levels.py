@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support.amp import DEVICES, HALF_LEVELS, Function, every_kind_of_layer, output_dtypes
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from support.amp import DEVICES, HALF_LEVELS, Function, every_kind_of_layer, output_dtypes
 from truestep.errors import InputError
 from truestep.precision.levels import Precision
 

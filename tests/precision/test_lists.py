@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support.amp import HALF_LEVELS, Function, every_kind_of_layer, output_dtypes
 from torch import nn
 
+from support.amp import HALF_LEVELS, Function, every_kind_of_layer, output_dtypes
 from truestep.errors import InputError
 from truestep.precision import operations
 from truestep.precision.levels import Precision

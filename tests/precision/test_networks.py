@@ -7,11 +7,11 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from support.amp import DEVICES, HALF_LEVELS, Function, gradient, output_dtypes, relative_error
 from torch import nn
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
+from support.amp import DEVICES, HALF_LEVELS, Function, gradient, output_dtypes, relative_error
 from truestep.precision.levels import Precision
 
 pytestmark = pytest.mark.parametrize("level", HALF_LEVELS)
@@ -231,6 +231,7 @@ def test_parameters_that_are_already_half(own, black_list, level):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 def test_gpt2(checkpointing, level):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)

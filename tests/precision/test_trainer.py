@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
-from support.amp import DEVICES, HALF_LEVELS, Function, relative_error
-from support.command import refusal, truestep
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 import truestep as ts
+from support.amp import DEVICES, HALF_LEVELS, Function, relative_error
+from support.command import refusal, truestep
 
 
 def make_batch():

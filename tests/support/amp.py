@@ -56,7 +56,7 @@ def gradient(network, *inputs, level, dtype="float16", fn=None, **options):
     precision = Precision(network, inputs[0].device, level=level, dtype=dtype, **options)
     network.zero_grad()
     torch.manual_seed(1)
-    output = precision.forward(fn or network, *inputs)
+    output = precision.forward(network if fn is None else fn, *inputs)
     assert output.dtype == torch.float32
     direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(2))
     precision.backward(output, direction.to(output.device))

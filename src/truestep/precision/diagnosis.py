@@ -75,9 +75,13 @@ def diagnose(
     if given.level != "O0":
         found = find_black_list(network, lambda entries: setting(*entries))
     added, fault = found or ([], setting().best().fault)
-    if found:
+    scales = setting(*added).safe_scales()
+    if scales:
         texts = [entry if isinstance(entry, str) else entry.__name__ for entry in (*black, *added)]
-        repair = f"With amp_black_list={texts} this batch runs well"
+        repair = f"With amp_black_list={texts}"
+        if not scales[0] <= _scale_in_use(loss_scale, given.dtype, scales) <= scales[1]:
+            repair += f" and loss_scale={scale_text(_middle(scales))}"
+        repair += " this batch runs well"
         matches = lists.match_list("amp_black_list", added, network)
         for match in white:
             if any(map(match.overlaps, matches)):
@@ -94,7 +98,7 @@ def diagnose(
         fault.event if fault else None,
         f"{_describe(fault, network, blank.amp_dtype)}. {repair}.",
         black_list=[*black, *added],
-        loss_scales=setting(*added).safe_scales(),
+        loss_scales=scales,
         modules=module_reports(setting().best().trace, reference),
     )
 
@@ -136,9 +140,7 @@ def _explain_scale(blank: Diagnosis, setting: Setting, fixed: float | None) -> D
     scales = setting.safe_scales()
     assert scales is not None
     (low, high), network = scales, setting.probe.network
-    first = DynamicLossScale().initial if setting.precision.dtype == torch.float16 else 1.0
-    # A dynamic scale falls at once, but takes thousands of steps to grow.
-    scale = fixed or min(first, high)
+    scale = _scale_in_use(fixed, setting.precision.dtype, scales)
     outcome = setting.at(scale)
     modules = module_reports(outcome.trace, setting.reference)
     blank = dataclasses.replace(blank, loss_scales=scales, modules=modules)
@@ -149,13 +151,22 @@ def _explain_scale(blank: Diagnosis, setting: Setting, fixed: float | None) -> D
             advice += f" Below loss_scale={scale_text(low)} the gradient of {place} would vanish."
         return _finding(blank, None, fault.event if fault else None, advice)
 
-    middle = 2.0 ** ((math.log2(low) + math.log2(high)) // 2)
-    repair = f"With loss_scale={scale_text(middle)} this batch runs well"
+    repair = f"With loss_scale={scale_text(_middle(scales))} this batch runs well"
     if scale > high:
         repair += ", and loss_scale_type='dynamic' finds such a scale by itself"
     fault = outcome.fault
     advice = f"{_describe(fault, network, blank.amp_dtype)} at loss scale {scale_text(scale)}"
     return _finding(blank, "loss_scale", fault.event if fault else None, f"{advice}. {repair}.")
+
+
+def _scale_in_use(fixed: float | None, dtype: torch.dtype, scales: tuple[float, float]) -> float:
+    # A dynamic scale falls at once, but takes thousands of steps to grow.
+    first = DynamicLossScale().initial if dtype == torch.float16 else 1.0
+    return fixed or min(first, scales[1])
+
+
+def _middle(scales: tuple[float, float]) -> float:
+    return 2.0 ** (math.log2(math.prod(scales)) // 2)
 
 
 def _finding(

@@ -78,7 +78,9 @@ class Probe:
     def _restoring(self) -> Iterator[None]:
         modules = [module for owner in self._owners for module in owner.modules()]
         attributes = [(vars(m), dict(vars(m))) for m in modules]
-        attributes += [(m._buffers, dict(m._buffers)) for m in modules]
+        attributes += [
+            (m._buffers, dict(m._buffers)) for m in modules if isinstance(m._buffers, dict)
+        ]
         tensors = {t for m in modules for t in (*m.parameters(False), *m.buffers(False))}
         saved = [(tensor, tensor.detach().to("cpu", copy=True), tensor.grad) for tensor in tensors]
         for tensor in tensors:

@@ -1,5 +1,6 @@
 """Finding the loss scales and the black list with which a batch runs well."""
 
+import collections
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,9 +45,9 @@ class Setting:
         return self._outcomes[scale]
 
     def best(self) -> Outcome:
-        """Only gradients that underflow are helped by a scale above 1."""
+        """Only underflow is helped by a scale above 1."""
         plain = self.at(1)
-        if plain.fault and plain.fault.kind == "underflow" and plain.fault.event.backward:
+        if plain.fault and plain.fault.kind == "underflow":
             return self.at(2 ** self._largest_finite())
         return plain
 
@@ -67,7 +68,7 @@ class Setting:
 
 
 def _last(holds: Callable[[int], bool], low: int, high: int, guess: int) -> int:
-    """The last number that `holds`, given that `low` does and `high` doesn't. Each try is a pass."""
+    """The last number that `holds`, if `low` does and `high` doesn't. Each try costs a pass."""
     tries = [guess, guess + 1, guess - 1]
     while high - low > 1:
         middle = next((number for number in tries if low < number < high), (low + high) // 2)
@@ -132,7 +133,12 @@ def _shortened(paths: list[str], network: nn.Module) -> list[str]:
     if len({path[:-1] for path in rest}) == 1:
         shared.add(f"{rest[0][:-1]}[{''.join(sorted(path[-1] for path in rest))}]")
     if not shared:
-        return paths
+        parents = collections.Counter(parent for path in paths for parent in lineage(path)[1:-1])
+        parent = max((p for p, count in parents.items() if count > 2), key=len, default=None)
+        if parent is None:
+            return paths
+        merged = dict.fromkeys(parent if parent in lineage(path) else path for path in paths)
+        return _shortened(list(merged), network)
     covers = {
         match.text: {inner for module in match.modules for inner in module.modules()}
         for match in lists.match_list("amp_black_list", shared, network)
