@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 import truestep
-from truestep.callbacks.reporter import Reporter, Row, checked_interval, flat_scores
+from truestep.callbacks.reporter import Reporter, Row, flat_scores
 from truestep.callbacks.row_file import RowFile
+from truestep.checks import check_count
 from truestep.errors import InputError
 
 if TYPE_CHECKING:
@@ -114,7 +115,7 @@ class TensorBoardLog(Reporter):
                 "pip install 'truestep[tensorboard]'"
             )
         self.directory = Path(directory)
-        self.every_steps = checked_interval(self, every_steps)
+        self.every_steps = check_count("every_steps", every_steps)
         self._writer: SummaryWriter | None = None
         self._first_step = 1
 
@@ -153,7 +154,7 @@ class TensorBoardLog(Reporter):
             self._writer = SummaryWriter(
                 str(self.directory), purge_step=self._first_step, max_queue=100, flush_secs=10
             )
-        # One event for all the values costs a third of one `add_scalar` for each.
+        # One event holds all the values, where `add_scalar` would write one for each.
         summary = Summary(value=[{"tag": tag, "simple_value": x} for tag, x in values.items()])
         assert self._writer.file_writer is not None
         self._writer.file_writer.add_summary(summary, step, walltime)

@@ -6,8 +6,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from truestep.callbacks.reporter import Reporter, Row, Tally, checked_interval
+from truestep.callbacks.reporter import Reporter, Row, Tally
 from truestep.callbacks.row_file import RowFile
+from truestep.checks import check_count
 
 if TYPE_CHECKING:
     from truestep.result import StepResult
@@ -25,7 +26,7 @@ class LossMonitor(Reporter):
         self, every_steps: int = 1, *, rank_logs: str | os.PathLike[str] | None = None
     ) -> None:
         super().__init__()
-        self.every_steps = checked_interval(self, every_steps)
+        self.every_steps = check_count("every_steps", every_steps)
         self.rank_logs = None if rank_logs is None else Path(rank_logs)
         self._file: RowFile | None = None
         self._printing = False

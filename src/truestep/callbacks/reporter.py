@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from truestep.errors import InputError
 from truestep.hooks import Callback
 
 if TYPE_CHECKING:
@@ -110,12 +109,3 @@ def flat_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
         else:
             flat[str(name)] = value
     return flat
-
-
-def checked_interval(callback: Callback, every_steps: int) -> int:
-    if isinstance(every_steps, bool) or not isinstance(every_steps, int) or every_steps < 1:
-        raise InputError(
-            f"{type(callback).__name__}(every_steps={every_steps!r}): "
-            "give a whole number of steps, 1 or more."
-        )
-    return every_steps

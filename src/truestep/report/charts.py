@@ -53,8 +53,10 @@ class _Drawn:
 
     def add_score(self, chart: Chart, score: str, eval_sets: list[str], dash: str) -> None:
         history = dict(self.run.evaluations)
-        if self.run.final_scores:
-            history[self.run.last_step] = self.run.scores
+        # The summary adds scores that are computed once, such as BLEU. It may be of the best
+        # checkpoint, so it doesn't replace those of the last step.
+        last = self.run.last_step
+        history[last] = (self.run.final_scores or {}) | history.get(last, {})
         for place, eval_set in enumerate(eval_sets):
             key = eval_set, score
             points = {step: scores[key] for step, scores in history.items() if key in scores}
@@ -152,7 +154,10 @@ def _lay_out(figure: go.Figure, drawn: list[_Drawn]) -> None:
             "type": "line",
             "name": str(one.index),
             "yref": "paper",
-            **{"x0": step, "x1": step, "y0": 0, "y1": 1},
+            "x0": step,
+            "x1": step,
+            "y0": 0,
+            "y1": 1,
             "line": {"color": colour(one.index), "width": 1, "dash": "dash"},
             "opacity": 0.5,
         }

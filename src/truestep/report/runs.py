@@ -1,7 +1,9 @@
 """Reading what a run has written so far."""
 
+import json
 import math
-from collections.abc import Iterator, Mapping
+from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
@@ -9,9 +11,10 @@ from typing import Any
 
 import numpy as np
 from pydantic_core import from_json
-from ruamel.yaml import YAML, YAMLError
 
 from truestep.errors import InputError
+from truestep.recipes.given import flatten
+from truestep.recipes.yaml_file import read_yaml
 
 LOG_NAME = "metrics.jsonl"
 COLUMNS = (
@@ -25,9 +28,6 @@ COLUMNS = (
     "seconds",
     "data_seconds",
 )
-MAX_CONFIG_BYTES = 1 << 20
-MAX_SETTINGS = 100_000
-_CHUNK_ROWS = 10_000
 
 Scores = dict[tuple[str, str], float]
 """By evaluation set, which is "" where there is only one, and by name."""
@@ -46,13 +46,13 @@ class Start:
 
 @dataclass
 class Run:
-    path: Path
     steps: dict[str, np.ndarray]
     """An array for each of `COLUMNS`, with NaN where the log has null."""
     evaluations: list[tuple[int, Scores]]
     starts: list[Start]
     config: dict[str, str]
     final_scores: Scores | None
+    stopped_early: bool = False
 
     @property
     def last_step(self) -> int:
@@ -64,7 +64,7 @@ class Run:
 
     @property
     def scores(self) -> Scores:
-        """The newest scores. A summary is stale once a finished run has been extended."""
+        """The last evaluation's scores, overridden by the summary's."""
         latest = self.evaluations[-1][1] if self.evaluations else {}
         return latest | (self.final_scores or {})
 
@@ -80,18 +80,17 @@ def read_run(path: Path) -> Run:
         )
     run = _read_log(log)
     if path.is_dir():
-        run.path = path
         config, summary = path / "config.yaml", path / "summary.json"
         if config.is_file():
-            run.config = _read_config(config)
+            run.config = _as_text(read_yaml(config).values)
         if summary.is_file():
-            run.final_scores = _read_final_scores(summary, run.last_step)
+            _add_summary(run, summary)
     return run
 
 
 def _read_log(path: Path) -> Run:
     pick = itemgetter(*COLUMNS)
-    chunks, rows = [], []
+    figures = array("d")
     evaluations, starts = [], []
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
@@ -100,10 +99,7 @@ def _read_log(path: Path) -> Run:
                 row = from_json(line)
                 event = row["event"]
                 if event == "step":
-                    rows.append(pick(row))
-                    if len(rows) == _CHUNK_ROWS:
-                        chunks.append(np.array(rows, dtype=float))
-                        rows.clear()
+                    figures.fromlist([math.nan if x is None else x for x in pick(row)])
                 elif event == "eval":
                     evaluations.append((int(row["step"]), _scores(row["eval"])))
                 elif event in ("start", "resume"):
@@ -115,12 +111,8 @@ def _read_log(path: Path) -> Run:
                         f"{path}:{number}: not a row of a truestep log ({error!r}). "
                         "If the file is such a log, delete that line."
                     ) from error
-    try:
-        chunks.append(np.array(rows, dtype=float).reshape(-1, len(COLUMNS)))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path}: a step holds something other than numbers ({error}).") from error
-    steps = dict(zip(COLUMNS, np.concatenate(chunks).T, strict=True))
-    return Run(path, steps, evaluations, starts, {}, None)
+    columns = np.frombuffer(figures).reshape(-1, len(COLUMNS)).T
+    return Run(dict(zip(COLUMNS, columns, strict=True)), evaluations, starts, {}, None)
 
 
 def _start(row: dict[str, Any]) -> Start:
@@ -144,48 +136,20 @@ def _scores(scores: Mapping[str, Any], eval_set: str = "") -> Scores:
     return found
 
 
-def _read_final_scores(path: Path, last_step: int) -> Scores | None:
+def _add_summary(run: Run, path: Path) -> None:
     try:
         summary = from_json(path.read_text(encoding="utf-8-sig"))
-        if summary.get("step", last_step) < last_step:
-            return None
-        return _scores(summary.get("eval") or {})
+        # A summary is stale once a finished run has been taken further.
+        if summary.get("step", run.last_step) >= run.last_step:
+            run.final_scores = _scores(summary.get("eval") or {})
+            run.stopped_early = bool(summary.get("stopped"))
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error}). Delete it to report without it.") from error
 
 
-def _read_config(path: Path) -> dict[str, str]:
-    try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise ValueError(f"it is larger than {MAX_CONFIG_BYTES:,} bytes")
-        return _as_text(YAML(typ="safe").load(path.read_text(encoding="utf-8-sig")) or {})
-    except (YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"Can't read {path}: {error}. Delete it to report without it.") from error
-
-
-def _as_text(settings: Any) -> dict[str, str]:
-    """Nested settings on one level, under dotted names, as they would be typed."""
-    if not isinstance(settings, Mapping):
-        raise ValueError("settings must be a mapping of names to values")
-    # YAML's aliases let a short file stand for an endless one.
-    budget = iter(range(MAX_SETTINGS))
-
-    def spell(value: Any) -> str:
-        if next(budget, None) is None:
-            raise ValueError(f"it holds more than {MAX_SETTINGS:,} values")
-        if isinstance(value, Mapping):
-            return "{" + ", ".join(f"{key}: {spell(item)}" for key, item in value.items()) + "}"
-        if isinstance(value, list | tuple):
-            return "[" + ", ".join(map(spell, value)) + "]"
-        if isinstance(value, bool):
-            return str(value).lower()
-        return "null" if value is None else str(value)
-
-    def walk(mapping: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, str]]:
-        for key, value in mapping.items():
-            if isinstance(value, Mapping) and value:
-                yield from walk(value, f"{prefix}{key}.")
-            else:
-                yield f"{prefix}{key}", spell(value)
-
-    return dict(walk(settings, ""))
+def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Nested settings under dotted names, as they would be typed."""
+    return {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for name, value in flatten(settings).items()
+    }

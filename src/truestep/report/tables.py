@@ -87,13 +87,10 @@ def _totals(run: Run) -> dict[str, str]:
     steps, total = run.steps, run.total_steps
     seconds = np.nansum(steps["seconds"])
     finished = run.last_step >= total if total else run.final_scores is not None
-    if finished or not total:
-        progress = f"{run.last_step:,}"
-    else:
-        progress = f"{run.last_step:,} of {total:,}"
+    state = "finished" if finished else "unfinished"
     totals = {
-        "state": "finished" if finished or run.final_scores is not None else "unfinished",
-        "steps": progress,
+        "state": "stopped early" if run.stopped_early else state,
+        "steps": f"{run.last_step:,}" + (f" of {total:,}" if total and not finished else ""),
         "skipped": f"{int(steps['skipped'].sum()):,}",
         "time in steps": str(timedelta(seconds=round(seconds))),
     }

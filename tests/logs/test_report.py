@@ -1,0 +1,208 @@
+import base64
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import truestep as ts
+from support.command import refusal, truestep
+from support.logged_runs import BAD_STEP, Crash, CrashAt, loader, make_trainer, read_rows
+from truestep.report import write_report
+
+MARKUP = "<b id='injected'>x</b><img src=x onerror='document.title=1'>&amp;"
+
+
+def train(folder, epochs=2, extra=(), eval_sets=("val",), **options):
+    callbacks = [ts.JsonLinesLog(folder / "metrics.jsonl"), ts.Checkpoint(folder / "checkpoints")]
+    eval_data = {name: loader() for name in eval_sets}
+    trainer = make_trainer(**options)
+    trainer.train(epochs, loader(bad=True), eval_data=eval_data, callbacks=[*callbacks, *extra])
+    return folder
+
+
+def charts(page):
+    """Each chart's traces by name, and its layout, under its title."""
+    pattern = r'<h2>([^<]*)<small>[^<]*</small></h2>\s*<div class="chart" data-figure="([^"]*)"'
+    found = {}
+    for title, text in re.findall(pattern, page.read_text(encoding="utf-8")):
+        figure = json.loads(html.unescape(text))
+        traces = {("band" if "fill" in one else one["name"]): one for one in figure["data"]}
+        found[html.unescape(title)] = traces | {"layout": figure["layout"]}
+    return found
+
+
+def numbers(encoded):
+    return np.frombuffer(base64.b64decode(encoded["bdata"]), encoded["dtype"]).tolist()
+
+
+def section(page, name):
+    markup = re.search(rf'id="{name}".*?</section>', page.read_text(encoding="utf-8"), re.S)[0]
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "first"
+    train(folder, epochs=1)
+    train(folder, epochs=2, max_consecutive_skips=7)
+    (folder / "config.yaml").write_text("lr: 0.1\nmodel: linear\naugment: {flip: true}\n")
+    (folder / "summary.json").write_text('{"step": 12, "eval": {"bleu": 31.5}}')
+    return folder
+
+
+@pytest.fixture
+def run(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "first")
+
+
+def test_the_charts_hold_the_logged_values(run):
+    page = write_report([run])
+    assert page == run / "report.html"
+    rows, drawn = read_rows(run / "metrics.jsonl"), charts(page)
+    applied = [row for row in rows if row.get("loss")]
+    assert numbers(drawn["Loss"]["first"]["y"]) == [row["loss"] for row in applied]
+    assert numbers(drawn["Gradient norm"]["first"]["y"]) == [row["grad_norm"] for row in applied]
+    accuracies = [row["eval"]["val"]["acc"] for row in rows if row["event"] == "eval"]
+    assert numbers(drawn["acc"]["first val"]["y"]) == accuracies
+    assert numbers(drawn["bleu"]["first eval"]["y"]) == [31.5]
+    assert numbers(drawn["Loss scale"]["first skips"]["x"]) == [BAD_STEP, BAD_STEP + 6]
+    assert numbers(drawn["Throughput"]["first"]["y"])[0] == pytest.approx(8 / rows[1]["seconds"])
+    assert [line["x0"] for line in drawn["Loss"]["layout"]["shapes"]] == [6]
+    assert "max_consecutive_skips: 25 → 7" in section(page, "resumes")
+    assert "finished 12 2" in section(page, "overview")
+
+
+def test_runs_are_overlaid_with_the_settings_that_differ(run, tmp_path):
+    other = shutil.copytree(run, tmp_path / "again" / "first")
+    config = b"\xef\xbb\xbflr: 3e-4\r\nmodel: linear\r\naugment: {flip: true}\r\n"
+    (other / "config.yaml").write_bytes(config)
+    assert "out.html" in truestep("report", run, other, "--out", tmp_path / "out.html").out
+    assert "again/first" in charts(tmp_path / "out.html")["Loss"]
+    assert section(tmp_path / "out.html", "differences").endswith("again/first lr 0.1 0.0003")
+
+
+def test_a_run_in_progress_is_reported_as_far_as_it_has_come(run):
+    with pytest.raises(Crash):
+        train(run, epochs=3, extra=[CrashAt(14)])
+    with (run / "metrics.jsonl").open("a") as log:
+        log.write('{"event":"step","step":15,"ep')
+    page = write_report([run])
+    assert "unfinished 14 of 18" in section(page, "overview")
+    assert "bleu" not in charts(page), "the summary is of the shorter run"
+
+
+@pytest.mark.parametrize("lines", [0, 1, 2])
+def test_a_run_that_has_barely_begun_has_a_report(run, lines):
+    kept = (run / "metrics.jsonl").read_text().splitlines(keepends=True)[:lines]
+    (run / "metrics.jsonl").write_text("".join(kept))
+    page = write_report([run / "metrics.jsonl"])
+    assert ("No step has been logged yet" in page.read_text(encoding="utf-8")) == (lines < 2)
+
+
+def test_a_run_that_only_skipped_has_a_report(run):
+    rows = read_rows(run / "metrics.jsonl")
+    (run / "metrics.jsonl").write_text(json.dumps(rows[BAD_STEP]) + "\n")
+    assert numbers(charts(write_report([run]))["Loss scale"]["first skips"]["x"]) == [BAD_STEP]
+
+
+def test_a_log_saved_on_windows_gives_the_same_page(run):
+    clean = write_report([run]).read_bytes()
+    text = (run / "metrics.jsonl").read_text() + "\n"
+    (run / "metrics.jsonl").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert write_report([run]).read_bytes() == clean
+
+
+def test_a_long_log_is_reduced_but_keeps_one_steps_spike(run):
+    row = read_rows(run / "metrics.jsonl")[1] | {"loss": 1.0}
+    odd = {12_345: {"loss": 77.0}, 15_001: {"skipped": True, "loss": None, "loss_scale": 64.0}}
+    lines = (json.dumps(row | {"step": step} | odd.get(step, {})) for step in range(1, 20_001))
+    (run / "metrics.jsonl").write_text("\n".join(lines) + "\n")
+    drawn = charts(write_report([run]))
+    means = numbers(drawn["Loss"]["first"]["y"])
+    assert len(means) == 250
+    assert sum(means) == pytest.approx(250 + 76 / 80)
+    assert max(numbers(drawn["Loss"]["band"]["y"])) == 77
+    assert max(numbers(drawn["Loss scale"]["first"]["y"])) == 64
+    assert numbers(drawn["Loss scale"]["first skips"]["x"]) == [15_001]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("metrics.jsonl", "step,loss\n1,0.5\n", r"metrics\.jsonl:1: not a row"),
+        ("metrics.jsonl", '{"event":"step","step":1}\n', r"metrics\.jsonl:1: .*loss"),
+        ("metrics.jsonl", "[" * 100_000 + "\n", r"metrics\.jsonl:1: not a row"),
+        ("summary.json", "[1]", r"summary\.json is damaged"),
+        ("config.yaml", "lr: [", r"config\.yaml.*not valid YAML"),
+    ],
+    ids=["csv", "few keys", "deep", "summary", "config"],
+)
+def test_a_damaged_file_is_named(run, name, content, message):
+    (run / name).write_text(content)
+    assert re.search(message, refusal("report", run))
+
+
+def test_wrong_paths_are_named(run, tmp_path):
+    assert "does not exist" in refusal("report", tmp_path / "nowhere")
+    assert "has no metrics.jsonl" in refusal("report", tmp_path)
+    assert "must end in .html" in refusal("report", run, "--out", run / "metrics.jsonl")
+    assert "Can't write" in refusal("report", run, "--out", run / "config.yaml" / "a.html")
+
+
+PROBE = """<script>(async () => {
+  const pause = () => new Promise((resolve) => setTimeout(resolve, 100));
+  const all = [...document.querySelectorAll(".chart")];
+  const traces = () => all.map((chart) => chart.querySelectorAll(".scatterlayer .trace").length);
+  const seen = { before: traces() };
+  Plotly.Fx.hover(all[0], { xval: 2 });
+  await pause();
+  seen.hover = all[0].querySelector(".hoverlayer").textContent;
+  await Plotly.relayout(all[0], { "xaxis.range[0]": 2, "xaxis.range[1]": 5 });
+  await pause();
+  seen.ranges = all.map((chart) => chart.layout.xaxis.range);
+  document.querySelector("#overview input").click();
+  await pause();
+  seen.after = traces();
+  seen.title = document.title;
+  seen.injected = document.querySelectorAll("#injected, img").length;
+  seen.text = document.body.innerText;
+  seen.fetched = performance.getEntriesByType("resource").length;
+  document.body.textContent = JSON.stringify(seen);
+})()</script>"""
+
+
+def test_the_page_works_in_a_browser_and_text_stays_text(run, tmp_path):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        pytest.skip("needs Chromium on PATH")
+    name = MARKUP.replace("/", "")
+    other = train(
+        tmp_path / name, eval_sets=[MARKUP], metrics={name: lambda output, _: output[:, 0]}
+    )
+    (other / "config.yaml").write_text(json.dumps({"note": f"</script>{MARKUP}"}))
+    page = write_report([run, other])
+    page.write_text(page.read_text(encoding="utf-8") + PROBE, encoding="utf-8")
+
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync virtual-time-budget=5000 dump-dom"
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        flags += " no-sandbox"
+    profile = f"--user-data-dir={tmp_path / 'profile'}"
+    command = [chromium, *(f"--{flag}" for flag in flags.split()), profile, page.as_uri()]
+    document = subprocess.run(command, capture_output=True, text=True, timeout=180).stdout
+    seen = json.loads(html.unescape(re.search(r"<body>(\{.*\})\s*</body>", document, re.S)[1]))
+
+    # Loss, three scores, rate, scale, norm, throughput and waiting. Hiding a run leaves the other.
+    assert seen["before"] == [4, 1, 1, 1, 2, 4, 2, 2, 2]
+    assert seen["after"] == [2, 0, 0, 1, 1, 2, 1, 1, 1]
+    assert seen["ranges"] == [[2, 5]] * 9
+    assert (seen["injected"], seen["fetched"]) == (0, 0)
+    assert name in seen["title"]
+    assert name[:20] in seen["hover"]
+    assert f"</script>{MARKUP}" in seen["text"]
+    assert f"{MARKUP}/{name}" in seen["text"]
