@@ -6,8 +6,8 @@ import tracemalloc
 from contextlib import contextmanager
 
 import pytest
-from support.foreign_files import REFERENCE, ckpt_entry, varint
 
+from support.foreign_files import REFERENCE, ckpt_entry, varint
 from truestep.errors import InputError
 from truestep.interop import MindRecordDataset
 from truestep.interop.formats import read_weight_file

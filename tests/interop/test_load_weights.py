@@ -10,10 +10,10 @@ import safetensors.torch
 import timm
 import torch
 import torchvision
-from support.foreign_files import REFERENCE, ckpt_entry, mindcv_weights, reference, write_ckpt
 from torch import nn
 
 import truestep as ts
+from support.foreign_files import REFERENCE, ckpt_entry, mindcv_weights, reference, write_ckpt
 from truestep.interop.mindspore_ckpt import read_ckpt
 
 MINDSPORE = reference("checkpoints_mindspore.json")
@@ -220,6 +220,7 @@ def test_mistakes_are_named(tmp_path):
     (tmp_path / "page.pth").write_text("<html>Not found</html>")
     faults = {
         "absent.pt": "no such file",
+        "": "holds no truestep checkpoint",
         "object.pt": "refers to argparse.Namespace",
         "list.pt": "holds a list",
         "int.pt": "fc2.bias is integer",

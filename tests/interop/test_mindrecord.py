@@ -6,9 +6,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
-from support.foreign_files import REFERENCE, reference, write_image_records
 from torch.utils.data import DataLoader
 
+from support.foreign_files import REFERENCE, reference, write_image_records
 from truestep.errors import InputError
 from truestep.interop import MindRecordDataset
 

@@ -18,13 +18,14 @@ class Damaged(Exception):
 @contextmanager
 def reading(path: Path, kind: str, *library_errors: type[Exception]) -> Iterator[None]:
     """Turn `Damaged`, `OSError` and `library_errors` into an `InputError` that names `path`."""
+    faults: tuple[type[Exception], ...] = (Damaged, *library_errors)
     try:
         yield
     except InputError:
         raise
     except OSError as error:
         raise InputError(f"{path}: can't be read: {error.strerror or error}.") from error
-    except (Damaged, *library_errors) as error:
+    except faults as error:
         fault = str(error)
         if not isinstance(error, Damaged):
             fault = f"it is cut or damaged ({type(error).__name__}: {fault[:_LONGEST_FAULT]})"

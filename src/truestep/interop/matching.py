@@ -62,7 +62,7 @@ class Matching:
         for name, value in self._file.entries.items():
             if not isinstance(value, Tensor):
                 left_out[name] = "not a weight"
-            elif self._find(name):
+            elif self.find(name):
                 raw[name] = name
             elif name.startswith(EMA_PREFIX):
                 average[name.removeprefix(EMA_PREFIX)] = name
@@ -80,7 +80,7 @@ class Matching:
         left_out |= {name: "replaced by its EMA" for name in raw if _unwrap(name) in averaged}
         return {name: name for name in raw if name not in left_out} | average
 
-    def _find(self, name: str) -> str | None:
+    def find(self, name: str) -> str | None:
         """The network's tensor of this name, if need be without wrappers on either side."""
         if name in self._targets:
             return name
@@ -98,7 +98,7 @@ class Matching:
     def _pair(self, weights: dict[str, str]) -> dict[str, list[str]]:
         pairs = defaultdict(list)
         for name, source in weights.items():
-            if target := next(filter(None, map(self._find, self._spellings(name))), None):
+            if target := next(filter(None, map(self.find, self._spellings(name))), None):
                 pairs[target].append(source)
             elif _TRAINING_STATE.fullmatch(name):
                 self._report.left_out[source] = "optimizer or training state"

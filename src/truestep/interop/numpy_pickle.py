@@ -132,7 +132,7 @@ class _Unpickler(pickle._Unpickler):
         needed = math.prod(shape) * (1 if dtype.hasobject else dtype.itemsize)
         if len(data) != needed:
             raise Damaged(f"an array of shape {shape} has {len(data)} bytes instead of {needed}")
-        array.__setstate__((1, tuple(shape), dtype, bool(fortran), data))
+        array.__setstate__((1, tuple(shape), dtype, bool(fortran), data))  # type: ignore[arg-type]
 
     def _read_bytearray(self) -> None:
         length = int.from_bytes(self.read(8), "little")

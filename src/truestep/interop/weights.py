@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import nn
 
+from truestep.checkpoint import frozen_names, is_checkpoint, read_weights
 from truestep.errors import InputError
 from truestep.interop.formats import WeightFile, read_weight_file
 from truestep.interop.matching import Matching
@@ -47,8 +48,10 @@ def load_weights(
     if any(parameter.is_meta for parameter in network.parameters()):
         raise InputError("The network is on the meta device: call its to_empty() before loading.")
     file, matching, report = _match(network, path, ema)
-    if file.format == "truestep":
-        _excuse_frozen(network, report)
+    if file.format == "truestep" and report.missing:
+        frozen = {matching.find(name) for name in frozen_names(path)}
+        report.frozen = [name for name in report.missing if name in frozen]
+        report.missing = [name for name in report.missing if name not in frozen]
 
     only_head = _differs_only_in_head(matching, report)
     if not report.matched or (report.problems() and strict and not (new_head and only_head)):
@@ -77,20 +80,13 @@ def _match(network: nn.Module, path: Path, ema: bool) -> tuple[WeightFile, Match
     if not path.exists():
         raise InputError(f"{path}: no such file or folder.")
     if path.is_dir():
-        from truestep.checkpoint import read_weights
-
+        if not is_checkpoint(path):
+            raise InputError(f"{path} holds no truestep checkpoint. Give a run, or a weight file.")
         file, ema = WeightFile("truestep", read_weights(path, ema=ema)), False
     else:
         file = read_weight_file(path)
     report = WeightReport(path, file.format)
     return file, Matching(network, file, report, ema), report
-
-
-def _excuse_frozen(network: nn.Module, report: WeightReport) -> None:
-    parameters = network.named_parameters(remove_duplicate=False)
-    frozen = {name for name, parameter in parameters if not parameter.requires_grad}
-    report.frozen = [name for name in report.missing if name in frozen]
-    report.missing = [name for name in report.missing if name not in frozen]
 
 
 def _differs_only_in_head(matching: Matching, report: WeightReport) -> bool:

@@ -13,7 +13,7 @@ import truestep as ts
 from truestep.errors import InputError, did_you_mean
 from truestep.recipes.base import Schedule
 from truestep.recipes.classify.recipe import Classify, Transform
-from truestep.recipes.given import Given
+from truestep.recipes.given import Given, Key
 from truestep.recipes.mindcv import augmentation, models, optimization
 from truestep.recipes.mindcv.keys import MindCVKeys
 from truestep.recipes.mindcv.settings import MindCVSettings
@@ -51,7 +51,7 @@ class MindCV(Classify[MindCVSettings]):
             raise given.error("model", str(error)) from None
         if given.origins.get(("data_dir",)) == COMMAND_LINE:  # no placeholder, so it must exist
             translation.values["data"] = keys.data_dir
-        origins = {}
+        origins: dict[Key, str] = {}
         for key, name in _OURS_FOR.items():
             if name in own.values:
                 translation.replace(key, name)

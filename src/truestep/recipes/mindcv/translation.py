@@ -61,9 +61,14 @@ _IMAGENET_ONLY = (
     *("auto_augment", "aug_splits", "mean", "std", "re_prob", *_ERASING),
     *("train_split", "val_split"),
 )
-_CIFAR = {"pad": 4, "crop_size": 32, "hflip": 0.5}
-_CIFAR |= {"mean": [0.4914, 0.4822, 0.4465], "std": [0.2023, 0.1994, 0.2010]}  # type: ignore[dict-item]
-_MNIST = {"pad": 0, "hflip": 0, "mean": [0.1307], "std": [0.3081]}
+_CIFAR: dict[str, Any] = {
+    "pad": 4,
+    "crop_size": 32,
+    "hflip": 0.5,
+    "mean": [0.4914, 0.4822, 0.4465],
+    "std": [0.2023, 0.1994, 0.2010],
+}
+_MNIST: dict[str, Any] = {"pad": 0, "hflip": 0, "mean": [0.1307], "std": [0.3081]}
 _OPTIMIZERS = {
     "sgd": "torch.optim.SGD",
     "adam": "ts.optim.MindSporeAdam",
@@ -234,6 +239,8 @@ class Translation:
         if keys.loss_scale_type == "auto" and "loss_scale" not in keys.model_fields_set:
             note = "dynamic from 65536 under float16, and otherwise no scale"
             self._translated("loss_scale_type", note, loss_scale=None)
+        elif keys.amp_level != "O0" or keys.loss_scale_type == "dynamic":
+            self._unasked.append("loss_scale")
         if not keys.drop_overflow_update:
             self._translated("drop_overflow_update", "overflowed updates are skipped, not applied")
             self._unasked.append("drop_overflow_update")
