@@ -16,7 +16,7 @@ from truestep.parallel.agreement import require_same_data, require_same_window
 from truestep.parallel.ranks import Answer
 from truestep.randomness import preserved
 from truestep.step import Step
-from truestep.tensors import local, to_device
+from truestep.tensors import in_usual_layout, local, to_device
 
 
 class Interrupted(Exception):
@@ -78,7 +78,9 @@ class Evaluator:
 
     def predict(self, args: Any, kwargs: Any) -> Any:
         args, kwargs = to_device((args, kwargs), self._ranks.device)
-        return self._forward.in_any_layout(lambda: self._forward.run(*args, **kwargs))
+        return in_usual_layout(
+            self._forward.in_any_layout(lambda: self._forward.run(*args, **kwargs))
+        )
 
     @torch.no_grad()
     def unite(self) -> None:
@@ -146,7 +148,7 @@ class Evaluator:
             weight = loss.new_full((), 1) * weight
             total = loss if objective.summed else (loss * weight).where(weight > 0, 0)
             totals += torch.stack([total, weight])
-            pairs.append(objective.for_metrics(self._forward.outputs, batch))
+            pairs.append(objective.for_metrics(in_usual_layout(self._forward.outputs), batch))
 
         everyones = None
         for metric in self._updated():

@@ -57,9 +57,9 @@ class Forward(nn.Module):
             return attempt()
         try:
             return attempt()
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, AssertionError) as error:
+        except AssertionError:
+            pass
+        except RuntimeError as error:
             if not any(word in str(error) for word in ("stride", "contiguous")):
                 raise
         self.channels_last = False

@@ -1,14 +1,19 @@
 """The host's account of the steps, which may trail the device by a few of them."""
 
 import dataclasses
+import logging
 import math
 from collections import deque
 from typing import Any
 
 from truestep.result import StepResult
 
+logger = logging.getLogger("truestep")
+
 MOST_PENDING = 64
 """How many steps the host may run ahead of what it has read back."""
+
+_COUNTS = ("steps", "skips", "stuck", "last_skip", "no_targets")
 
 
 @dataclasses.dataclass
@@ -26,8 +31,8 @@ class EpochTotals:
 
 
 class Ledger:
-    def __init__(self, dynamic_scale: bool) -> None:
-        self._dynamic_scale = dynamic_scale
+    def __init__(self, dynamic_scale: bool, logs: bool) -> None:
+        self._dynamic_scale, self._logs = dynamic_scale, logs
         self._pending: deque[StepResult] = deque()
         self.steps = 0
         self.skips = 0
@@ -66,15 +71,24 @@ class Ledger:
         self.last_skip = result.step
         self.epoch.skipped += 1
         self.no_targets = figures.weight == 0
-        if self.no_targets or not self._dynamic_scale or figures.loss_scale <= 1:
-            self.stuck += 1
+        # A dynamic scale finds its value by overflowing now and then, which is no cause for alarm.
+        routine = self._dynamic_scale and figures.loss_scale > 1 and not self.no_targets
+        self.stuck += not routine
+        if self._logs:
+            logger.log(
+                logging.DEBUG if routine or self.stuck > 1 else logging.WARNING,
+                "Step %d was skipped: %s.",
+                result.step,
+                "it has no valid target" if self.no_targets else "it was not finite",
+            )
 
     def state_dict(self) -> dict[str, Any]:
         self.settle()
-        counts = {"steps": self.steps, "skips": self.skips, "stuck": self.stuck}
+        counts = {name: getattr(self, name) for name in _COUNTS}
         return counts | {"epoch": dataclasses.asdict(self.epoch)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._pending.clear()
-        self.steps, self.skips, self.stuck = state["steps"], state["skips"], state["stuck"]
+        for name in _COUNTS:
+            setattr(self, name, state.get(name, 0))
         self.epoch = EpochTotals(**state["epoch"])

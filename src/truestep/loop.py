@@ -66,8 +66,7 @@ class Loop:
             self._fire("on_train_begin")
             try:
                 self._train()
-                self._stepper.ledger.settle()
-                self._stepper.give_up_if_stuck([])
+                self._stepper.conclude()
                 self._fire("on_train_end")
                 self._trainer._evaluator.unite()
                 self._listen(self._ranks.roll_call(Answer(exit_code=self.exit_code)))

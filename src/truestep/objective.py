@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from truestep.errors import InputError
 from truestep.losses import CrossEntropy
-from truestep.tensors import count_samples, tensors_in
+from truestep.tensors import HostCopy, count_samples, tensors_in
 
 IGNORED_LABEL = -100
 
@@ -24,7 +24,7 @@ class Objective:
         loss_weight: Callable[[Any], Weight] | None = None,
     ) -> None:
         self.loss = loss
-        self._loss_weight = loss_weight
+        self._loss_weight, self._class_weights = loss_weight, HostCopy()
         reduction = getattr(loss, "keywords", {}).get("reduction", getattr(loss, "reduction", None))
         if reduction == "none":
             raise InputError("loss has reduction='none'. Use 'mean' or 'sum'.")
@@ -134,7 +134,9 @@ class Objective:
             counted = target.long() != loss.ignore_index
             if loss.weight is None:
                 return counted.sum()
-            return (loss.weight.to(target.device)[target.long() * counted] * counted).sum()
+            return (
+                self._class_weights.beside(loss.weight, target)[target.long() * counted] * counted
+            ).sum()
         if not _is_integer(target):
             return count_samples(batch if target is None else target)
         if self._shifts_labels:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from truestep.tensors import in_usual_layout
+
 
 class Figures(NamedTuple):
     """The values that a step leaves on the device, in the order in which it stacks them."""
@@ -26,8 +28,6 @@ class StepResult:
         epoch: The epoch that it belongs to, from 1.
         samples: How many samples it covered, over all ranks.
         data_seconds: How long this rank waited for its data.
-        outputs: What the network returned for the step's last batch, detached. With
-            `loss=None`, what it returned beside the loss.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class StepResult:
         data_seconds: float,
     ) -> None:
         self.step, self.epoch, self.samples = step, epoch, samples
-        self.data_seconds, self.outputs = data_seconds, outputs
+        self.data_seconds, self._outputs = data_seconds, outputs
         self._values: Figures | None = None
         self._arrival: torch.cuda.Event | None = None
         self._figures = figures
@@ -49,6 +49,11 @@ class StepResult:
             self._figures = figures.to("cpu", non_blocking=True)
             self._arrival = torch.cuda.Event()
             self._arrival.record(torch.cuda.current_stream(figures.device))
+
+    @property
+    def outputs(self) -> Any:
+        """What the network returned for the last batch, detached; with `loss=None`, the rest."""
+        return in_usual_layout(self._outputs)
 
     @property
     def ready(self) -> bool:

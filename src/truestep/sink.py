@@ -118,7 +118,8 @@ class Sink:
             "shares": list(map(tensor, work.shares)),
             "total_weight": tensor(work.total_weight),
         }
-        return vars(work) | counts | {"share_of_item": 1.0}  # Only an observer reads that one.
+        # The last two are read only by optimizers that decide on the host.
+        return vars(work) | counts | {"share_of_item": 1.0, "own_weight": 1.0}
 
     def _read_constants(self) -> Any:
         step = self._step
@@ -126,6 +127,7 @@ class Sink:
         return (
             step.version,
             step.forward.channels_last,
+            [id(optimizer.state) for optimizer in step.update.optimizers],
             [module.training for module in step.forward.modules()],
             [p.data_ptr() for group in groups for p in group["params"]],
             [{k: v for k, v in group.items() if k not in ("params", "lr")} for group in groups],
@@ -133,11 +135,12 @@ class Sink:
 
     def _watched(self, work: Work, reseed: Callable[[], None]) -> tuple[Tensor, Any]:
         """An eager step, which shows whether a replay would leave out something that matters."""
-        before = _host_randomness()
+        device = self._step.engine.ranks.device
+        before = _host_randomness(device)
         result = self._step(work, reseed)
         if self._step.needs_host:
             self._give_up("the optimizer or the scheduler decides on the host")
-        elif _host_randomness() != before:
+        elif _host_randomness(device) != before:
             self._give_up("the network draws random numbers on the host")
         return result
 
@@ -164,6 +167,8 @@ def _signature(leaf: Any) -> Any:
     return (leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, Tensor) else leaf
 
 
-def _host_randomness() -> Any:
+def _host_randomness(device: torch.device) -> Any:
+    """The state of every generator but the device's own."""
     numpy: Any = np.random.get_state()
-    return random.getstate(), numpy[1].tobytes(), numpy[2], torch.get_rng_state().numpy().tobytes()
+    cpu = device.type != "cpu" and torch.get_rng_state().numpy().tobytes()
+    return random.getstate(), numpy[1].tobytes(), numpy[2], cpu

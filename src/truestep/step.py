@@ -104,7 +104,8 @@ class Step:
 
             for clip in self.clips:
                 clip._apply(gradients)
-            self.update(gradients, rates, skip, work.total_weight)
+            items = work.own_weight if self.engine.ranks_differ else work.total_weight
+            self.update(gradients, rates, skip, items)
             self.buffers.keep_if(applied)
             self.engine.after_update(applied, self._updates, gradients.candidates)
             self.masters.write_network()

@@ -22,7 +22,8 @@ class Stepper:
         self, step: Step, run: Run, settings: dict[str, Any], doctor_options: dict[str, Any]
     ) -> None:
         """`run` is the step itself, or the sink that replays it."""
-        self.step, self.ledger = step, Ledger(dynamic_scale=step.scale.policy is not None)
+        self.step = step
+        self.ledger = Ledger(step.scale.policy is not None, logs=step.engine.ranks.rank == 0)
         self._run, self._settings, self._doctor_options = run, settings, doctor_options
         self._ranks = step.engine.ranks
         self._seeds = Seeds(settings["seed"], "step", self._ranks.rank)
@@ -74,10 +75,20 @@ class Stepper:
         if self._first and window.batches:
             self._first = False
             step.forward.precision.report_unused()
-        self.give_up_if_stuck(window.batches)
+        self._give_up_if_stuck(window.batches)
         return result
 
-    def give_up_if_stuck(self, batches: Sequence[Any]) -> None:
+    def conclude(self) -> None:
+        """As training ends, catch up with the last steps."""
+        self.ledger.settle()
+        self._give_up_if_stuck([])
+        if self.ledger.steps and not self.ledger.updates:
+            warnings.warn(
+                f"All {self.ledger.steps} steps were skipped, so the weights have not changed.",
+                stacklevel=2,
+            )
+
+    def _give_up_if_stuck(self, batches: Sequence[Any]) -> None:
         ledger = self.ledger
         if not self._settings["drop_overflow_update"] and ledger.stuck and not ledger.no_targets:
             problem = (

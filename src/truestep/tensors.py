@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -45,6 +46,28 @@ def to_device(batch: Any, device: torch.device) -> Any:
         items = [to_device(item, device) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     return batch
+
+
+class HostCopy:
+    """A GPU's tensor for counting on the host, where fetching it each time would be a wait."""
+
+    def __init__(self) -> None:
+        self._source: tuple[int, int] | None = None
+
+    def beside(self, tensor: Tensor, other: Tensor) -> Tensor:
+        """`tensor` on the device of `other`."""
+        if tensor.device == other.device:
+            return tensor
+        if self._source != (source := (tensor.data_ptr(), tensor._version)):
+            self._source, self._copy = source, tensor.to(other.device)
+        return self._copy
+
+
+def in_usual_layout(outputs: Any) -> Any:
+    """Channels-last images made contiguous, for users' code that calls `.view` on them."""
+    if not any(t.ndim == 4 and not t.is_contiguous() for t in tensors_in(outputs)):
+        return outputs
+    return tree_map_only(Tensor, lambda t: t.contiguous() if t.ndim == 4 else t, outputs)
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -149,8 +149,8 @@ class Trainer:
         steps = self._count_steps(feed, check_count("epochs", epochs, least=0))
         if steps is None:
             raise InputError(
-                "count_steps needs data with a length. Give the dataset a __len__, or build the "
-                "schedule for max_steps."
+                "count_steps needs data with a length. Give the dataset or sampler a __len__, or "
+                "build the schedule for max_steps."
             )
         return steps
 

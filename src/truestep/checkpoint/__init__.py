@@ -1,5 +1,5 @@
 """The checkpoint store and its format."""
 
-from truestep.checkpoint.weights import has_ema, is_checkpoint, is_trainable_only, read_weights
+from truestep.checkpoint.weights import frozen_names, has_ema, is_checkpoint, read_weights
 
-__all__ = ["has_ema", "is_checkpoint", "is_trainable_only", "read_weights"]
+__all__ = ["frozen_names", "has_ema", "is_checkpoint", "read_weights"]

@@ -37,17 +37,15 @@ def _read(path: Path, best: bool) -> dict[str, Any]:
     return Reader(store.path(step)).read()
 
 
-def _manifest(path: Path) -> dict[str, Any]:
-    store = _find_store(path)
-    return store.newest_good(store.steps())[1] if store else read_manifest(path)
-
-
 def has_ema(path: str | os.PathLike[str]) -> bool:
-    return bool(_manifest(Path(path))["ema"])
+    store = _find_store(Path(path))
+    manifest = store.newest_good(store.steps())[1] if store else read_manifest(Path(path))
+    return bool(manifest["ema"])
 
 
-def is_trainable_only(path: str | os.PathLike[str]) -> bool:
-    return bool(_manifest(Path(path))["trainable_only"])
+def frozen_names(path: str | os.PathLike[str]) -> list[str]:
+    """The keys that a checkpoint saved with `trainable_only=True` has left out."""
+    return list(_read(Path(path), best=False).get("frozen", ()))
 
 
 def read_weights(

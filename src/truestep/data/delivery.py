@@ -27,7 +27,7 @@ def open_feed(option: str, data: Any, deal: Deal, is_sharded: bool) -> Feed:
     batch_sampler = getattr(data, "batch_sampler", None)
     sampler = getattr(batch_sampler, "sampler", getattr(data, "sampler", None))
     plain_loader = isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__
-    if isinstance(sampler, DistributedSampler):
+    if isinstance(sampler, DistributedSampler) and sampler.num_replicas == deal.ranks:
         # PyTorch's own is replaced by an order without padding. Any other has made the shares.
         is_sharded = not (
             plain_loader
@@ -84,7 +84,8 @@ def _copied_ahead(windows: Iterator[Window], device: torch.device) -> Iterator[W
             window.batches = [to_device(_pinned(batch), device) for batch in window.batches]
         main.wait_stream(stream)
         for tensor in tensors_in(window.batches):
-            tensor.record_stream(main)  # Or its memory could be reused while the step reads it.
+            if tensor.is_cuda:
+                tensor.record_stream(main)  # Or its memory could be reused while a step reads it.
         yield window
 
 

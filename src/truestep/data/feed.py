@@ -71,6 +71,10 @@ def spread(start: int, end: int, batch_size: int) -> list[range]:
     return [range(a, b) for a, b in itertools.pairwise(cuts)]
 
 
+def steps_in(units: int, per_step: int, drop_last: bool) -> int:
+    return units // per_step if drop_last else -(-units // per_step)
+
+
 def fingerprint(value: Any) -> str:
     digest = hashlib.blake2b(digest_size=6)
     for tensor in tensors_in(value):

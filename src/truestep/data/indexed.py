@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from truestep.data import workers
-from truestep.data.feed import Cursor, Deal, Feed, Window, announce_epoch, fingerprint
+from truestep.data.feed import Cursor, Deal, Feed, Window, announce_epoch, fingerprint, with_last
 from truestep.data.order import Epoch, Order
 from truestep.data.transforms import Transformed
 from truestep.errors import CheckpointError
@@ -49,12 +49,12 @@ class IndexedFeed(Feed):
         self._jobs = _Jobs()
         self._workers: DataLoader[Any] | None = None
 
-    def count_steps(self, epoch: int) -> int:
-        return self._order.draw(epoch).count_steps()
+    def count_steps(self, epoch: int) -> int | None:
+        return self._order.count_steps(epoch)
 
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
         plan, start = self._order.draw(epoch), cursor.get("samples", 0)
-        facts = {"the number of samples": len(plan.keys), "batch_size": self._order.batch_size}
+        facts = {"the number of samples": plan.length, "batch_size": self._order.batch_size}
         first = [batch for step in itertools.islice(plan.steps(start), 1) for batch in step[:1]]
         with preserved(torch.device("cpu")):
             batches = list(map(self._fetcher.__getitem__, self._as_jobs(epoch, plan, first)))
@@ -63,7 +63,7 @@ class IndexedFeed(Feed):
     def windows(self, epoch: int, cursor: Cursor) -> Generator[Window, None, None]:
         announce_epoch(epoch, self._loader.dataset)
         plan, start = self._order.draw(epoch), cursor.get("samples", 0)
-        length = len(plan.keys)
+        length = plan.length
         if cursor and cursor.get("length") != length:
             raise CheckpointError(
                 f"The run stopped inside an epoch of {cursor.get('length', 'streamed')} samples, "
@@ -71,14 +71,14 @@ class IndexedFeed(Feed):
             )
         places = (batch for step in plan.steps(start) for batch in self.deal.mine(step))
         batches = self._load(epoch, plan, places)
-        steps, seeds = plan.count_steps(start), self.deal.seeds("draws", epoch)
+        seeds = self.deal.seeds("draws", epoch)
         try:
-            for number, step in enumerate(plan.steps(start), 1):
+            for step, last in with_last(plan.steps(start)):
                 mine = self.deal.mine(step)
                 yield Window(
                     [next(batches) for _ in mine],
                     {"samples": step[-1].stop, "length": length},
-                    last=number == steps,
+                    last=last,
                     seeds=[seeds[batch.start] for batch in mine],
                 )
         finally:
@@ -89,7 +89,7 @@ class IndexedFeed(Feed):
         self._workers = None
 
     def _load(self, epoch: int, plan: Epoch, places: Iterable[range]) -> Iterator[Any]:
-        if self._tensors is not None:
+        if self._tensors is not None and plan.length is not None:
             return self._index(self._tensors, plan, places)
         jobs = self._as_jobs(epoch, plan, places)
         if not self._loader.num_workers:
@@ -115,9 +115,9 @@ class IndexedFeed(Feed):
 
     def _index(self, tensors: list[Tensor], plan: Epoch, places: Iterable[range]) -> Iterator[Any]:
         """One `index_select` a batch, in place of a lookup for each sample and a stack."""
-        rows = np.asarray(plan.keys)
+        rows = np.asarray(plan.keys, dtype=np.int64)
         for subset in self._subsets:
-            rows = np.asarray(subset.indices)[rows]
+            rows = np.asarray(subset.indices, dtype=np.int64)[rows]
         rows = np.where(rows < 0, rows + len(tensors[0]), rows)
         on_device = {t.device: torch.from_numpy(rows).to(t.device) for t in tensors}
         for batch in places:

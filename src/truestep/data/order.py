@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 import torch
@@ -14,90 +14,112 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from truestep.data.feed import Deal, announce_epoch, spread
-from truestep.errors import InputError
+from truestep.data.feed import Deal, announce_epoch, spread, steps_in
 from truestep.randomness import preserved
 
-MOST_UNSIZED = 50_000_000
-"""A sampler without a length that goes on beyond this is taken to be endless."""
+CHUNK = 1024
+"""How many items are asked at a time of a sampler without a length, which may be endless."""
 
 
 class Order:
+    """`batch_size` is None for a batch sampler of the user's, which makes batches of any size."""
+
     def __init__(self, loader: DataLoader[Any], deal: Deal) -> None:
-        self._deal, self._dataset = deal, loader.dataset
+        self.deal, self._dataset = deal, loader.dataset
         batches = loader.batch_sampler
         self._sampler: Any = loader.sampler if batches is None else batches
         self.batch_size: int | None = 1 if batches is None else None
-        """None for a batch sampler of the user's, which makes batches of any size."""
         self.drop_last = deal.training and bool(getattr(batches, "drop_last", False))
         if type(batches) is BatchSampler:
             self._sampler, self.batch_size = batches.sampler, batches.batch_size
-        self._shuffles = _shuffles(self._sampler)
+        self._samplers = [self._sampler, getattr(self._sampler, "sampler", None)]
+        self._shuffles = _shuffles(self._sampler, deal.ranks)
+        self.is_sized = isinstance(self._sampler, Sized)
+
+    def _length(self) -> int:
+        """Of the sampler: in samples, or for a batch sampler in batches."""
+        if self._shuffles is not None:
+            return len(getattr(self._sampler, "data_source", self._dataset))  # type: ignore[arg-type]
+        return len(self._sampler)
+
+    def count_steps(self, epoch: int) -> int | None:
+        announce_epoch(epoch, *self._samplers)
+        per_step = (self.batch_size or 1) * self.deal.batches
+        return steps_in(self._length(), per_step, self.drop_last) if self.is_sized else None
 
     def draw(self, epoch: int) -> "Epoch":
         if self._shuffles is None:
-            return self._ask_sampler(epoch)
-        length = len(getattr(self._sampler, "data_source", self._dataset))  # type: ignore[arg-type]
-        if not (self._shuffles and self._deal.training):
-            return Epoch(self, self._deal, torch.arange(length))
-        generator = torch.Generator().manual_seed(self._deal.seeds("order", epoch)[0])
-        return Epoch(self, self._deal, torch.randperm(length, generator=generator))
+            return Epoch(self, [], self._ask_sampler(epoch, None if self.is_sized else CHUNK))
+        length = self._length()
+        if not (self._shuffles and self.deal.training):
+            return Epoch(self, torch.arange(length))
+        generator = torch.Generator().manual_seed(self.deal.seeds("order", epoch)[0])
+        return Epoch(self, torch.randperm(length, generator=generator))
 
-    def _ask_sampler(self, epoch: int) -> "Epoch":
-        samplers = [self._sampler, getattr(self._sampler, "sampler", None)]
-        seeds = self._deal.seeds("order", epoch)
-        with preserved(torch.device("cpu")):
-            seeds.apply(0)
-            announce_epoch(epoch, *samplers)
-            for sampler in samplers:
-                if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
-                    generator.manual_seed(seeds[1])
-            sized = hasattr(self._sampler, "__len__")
-            items = list(itertools.islice(self._sampler, None if sized else MOST_UNSIZED))
-        if not sized and len(items) == MOST_UNSIZED:
-            raise InputError(
-                f"The sampler {type(self._sampler).__name__} has no length and does not end. "
-                "Make it yield one epoch, and train with epochs=None and max_steps."
-            )
-        if self.batch_size is not None:
-            return Epoch(self, self._deal, items)
-        ends = list(itertools.accumulate(len(batch) for batch in items if len(batch)))
-        return Epoch(self, self._deal, [key for batch in items for key in batch], ends)
+    def _ask_sampler(self, epoch: int, chunk: int | None) -> Iterator[list[Any]]:
+        seeds, items = self.deal.seeds("order", epoch), None
+        announce_epoch(epoch, *self._samplers)
+        for sampler in self._samplers:
+            if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
+                generator.manual_seed(seeds[-1])
+        for number in itertools.count():
+            with preserved(torch.device("cpu")):
+                seeds.apply(number)
+                items = iter(self._sampler) if items is None else items
+                drawn = list(itertools.islice(items, chunk))
+            yield drawn
+            if chunk is None or len(drawn) < chunk:
+                return
 
 
 class Epoch:
-    """The keys of an epoch's samples. A sample's place is its position among them."""
+    """The keys of an epoch's samples. A sample's place is its position among them.
 
-    def __init__(self, order: Order, deal: Deal, keys: Any, ends: list[int] | None = None) -> None:
-        self.keys, self._order, self._deal, self._ends = keys, order, deal, ends
+    Attributes:
+        length: How many there are, or None for a sampler without a length.
+    """
 
-    def count_steps(self, start: int = 0) -> int:
-        if self._ends is not None:
-            units, per_step = len(self._ends) - bisect.bisect(self._ends, start), self._deal.batches
-        else:
-            assert self._order.batch_size is not None
-            units, per_step = len(self.keys) - start, self._order.batch_size * self._deal.batches
-        return units // per_step if self._order.drop_last else -(-units // per_step)
+    def __init__(self, order: Order, keys: Any, chunks: Iterator[list[Any]] | None = None) -> None:
+        self.keys, self._order, self._chunks = keys, order, chunks or iter(())
+        self._ends: list[int] = []
+        self._read_more()
+        self.length = len(self.keys) if order.is_sized else None
+
+    def _read_more(self) -> bool:
+        chunk = next(self._chunks, None)
+        for item in chunk or ():
+            if self._order.batch_size is not None:
+                self.keys.append(item)
+            elif len(item):
+                self.keys.extend(item)
+                self._ends.append(len(self.keys))
+        return chunk is not None
 
     def steps(self, start: int) -> Iterator[Sequence[range]]:
         """For each step from that place on, the places of all its batches."""
-        per_step, size = self._deal.batches, self._order.batch_size
-        first = bisect.bisect(self._ends or [], start)
-        for step in range(self.count_steps(start)):
-            if self._ends is not None:
-                ends = self._ends[first + step * per_step : first + (step + 1) * per_step]
-                batches = [range(a, b) for a, b in itertools.pairwise([start, *ends])]
-            else:
-                assert size is not None
-                batches = spread(start, min(start + size * per_step, len(self.keys)), size)
+        while True:
+            batches, full = self._step(start)
+            if not full and self._read_more():
+                continue
+            if not batches or (self._order.drop_last and not full):
+                return
             yield batches
             start = batches[-1].stop
 
+    def _step(self, start: int) -> tuple[list[range], bool]:
+        per_step, size = self._order.deal.batches, self._order.batch_size
+        if size is not None:
+            end = start + size * per_step
+            return spread(start, max(min(end, len(self.keys)), start), size), end <= len(self.keys)
+        first = bisect.bisect(self._ends, start)
+        ends = self._ends[first : first + per_step]
+        return [range(a, b) for a, b in itertools.pairwise([start, *ends])], len(ends) == per_step
 
-def _shuffles(sampler: Any) -> bool | None:
+
+def _shuffles(sampler: Any, ranks: int) -> bool | None:
     """Whether a sampler that gives each sample once shuffles them. None for any other."""
     kind = type(sampler)
-    if kind is DistributedSampler:
+    if kind is DistributedSampler and sampler.num_replicas == ranks:
         return sampler.shuffle  # Its shares are padded with duplicates; ours are not.
     if kind is RandomSampler and not sampler.replacement:
         return True if len(sampler) == len(sampler.data_source) else None

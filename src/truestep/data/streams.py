@@ -20,6 +20,7 @@ from truestep.data.feed import (
     announce_epoch,
     fingerprint,
     spread,
+    steps_in,
     with_last,
 )
 from truestep.errors import CheckpointError
@@ -39,9 +40,6 @@ class _StreamFeed(Feed):
             yield Window(self.deal.mine(batches), after, last, fingerprint=seen)
             compare = False
 
-    def _count(self, units: int, per_step: int, drop_last: bool) -> int:
-        return units // per_step if drop_last else -(-units // per_step)
-
 
 class BatchesFeed(_StreamFeed):
     """Any re-iterable of ready batches."""
@@ -56,7 +54,7 @@ class BatchesFeed(_StreamFeed):
             length = len(self._batches)  # type: ignore[arg-type]
         except TypeError:
             return None
-        return self._count(length, self.deal.batches, self._drop_last)
+        return steps_in(length, self.deal.batches, self._drop_last)
 
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
         return {"the number of steps": self.count_steps(epoch)}
@@ -90,7 +88,7 @@ class IterableFeed(_StreamFeed):
         if not isinstance(self._loader.dataset, Sized):
             return None
         per_step = (self._loader.batch_size or 1) * self.deal.batches
-        return self._count(len(self._loader.dataset), per_step, self._drop_last)
+        return steps_in(len(self._loader.dataset), per_step, self._drop_last)
 
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
         return {"batch_size": self._loader.batch_size, "the number of workers": self._lanes}
@@ -172,7 +170,7 @@ class _Lanes(IterableDataset[Any]):
 def _seeded(source: Iterable[Any], seeds: Seeds, start: int = 0) -> Iterator[Any]:
     """The items of `source`, each made with the random numbers of its place."""
     seeds.apply(-1)
-    items, end = iter(source), object()
+    items, end = workers.start(source) if isinstance(source, DataLoader) else iter(source), object()
     for place in itertools.count(start):
         seeds.apply(place)
         if (item := next(items, end)) is end:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from truestep.tensors import local
+
 
 def rebind(optimizers: Sequence[Optimizer], replacements: Mapping[Tensor, Tensor]) -> None:
     """Have the optimizers update each replacement in place of its parameter, with its state."""
@@ -55,5 +57,5 @@ class Masters:
     @torch.no_grad()
     def write_network(self) -> None:
         if self.of:
-            torch._foreach_copy_(list(self.of), list(self.of.values()))
+            torch._foreach_copy_(list(map(local, self.of)), list(map(local, self.of.values())))
             self._versions = {parameter: parameter._version for parameter in self.of}

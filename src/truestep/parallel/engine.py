@@ -50,7 +50,7 @@ class Engine:
         if self.reduces_in_backward:
             fillers = self.ranks.fillers(batches, answers, self.lockstep)
         leader = next((rank for rank, answer in enumerate(answers) if answer.batches), 0)
-        return Work(batches, shares, fillers, total, share_of_item, total_over_own, leader)
+        return Work(batches, shares, fillers, total, own, share_of_item, total_over_own, leader)
 
     def watch_trainable(self) -> None:
         """Called before the first step, and whenever a parameter was frozen or unfrozen."""

@@ -37,7 +37,7 @@ class Work:
         batches: Those with a valid target.
         shares: For each, what its loss is multiplied by to give its part of the step's loss.
         fillers: Batches to run without weight, because other ranks have more.
-        total_weight: The items that the step covers, over all ranks.
+        total_weight, own_weight: The items that the step covers, on all ranks and on this one.
         share_of_item: What one item's loss is multiplied by.
         total_over_own: What turns this rank's part of the step's loss into its own mean.
         leader: The first rank that has a batch.
@@ -47,6 +47,7 @@ class Work:
     shares: Sequence[Weight]
     fillers: Sequence[Any]
     total_weight: Weight
+    own_weight: Weight
     share_of_item: Weight
     total_over_own: Weight
     leader: int

@@ -1,0 +1,214 @@
+"""A tuned step never reads a value on the host, so it can be recorded once and replayed."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import DataLoader
+
+import truestep as ts
+from support import tiny
+from support.tiny import assert_identical, assert_near, batches, mlp, poisoned, snapshot
+from truestep import sink
+
+aten = torch.ops.aten
+HOST_READS = {aten._local_scalar_dense, aten.is_nonzero, aten.item, aten.equal, aten.nonzero}
+EVERYTHING = {
+    "loss_scale": ts.DynamicLossScale(256, growth_interval=2),
+    "clip_grad": [ts.ClipValue(0.5), ts.ClipTensorNorm(0.5), ts.ClipNorm(0.5)],
+    "ema": ts.EMA(0.9, 3),
+    "lr_schedule": lambda update: 0.05 / (1 + update),
+}
+
+
+class Trace(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.calls.append((func, args, kwargs or {}, result))
+        return result
+
+    def names(self):
+        return {func.overloadpacket for func, *_ in self.calls}
+
+
+def build(optimizer="AdamW", device="cpu", dropout=0.0, **options):
+    network = mlp(batchnorm=True, dropout=dropout)
+    optimizer = getattr(torch.optim, optimizer)(network.parameters(), weight_decay=0.1)
+    return tiny.trainer_for(network, optimizer, device=device, **(EVERYTHING | options))
+
+
+@pytest.mark.parametrize("level", ["O0", "O1", "O2", "O3"])
+@pytest.mark.parametrize("optimizer", ["SGD", "Adam", "AdamW"])
+def test_a_tuned_step_is_fused_and_reads_nothing(optimizer, level):
+    trainer, data = build(optimizer, amp_level=level), batches(2)
+    with Trace() as trace:
+        trainer.step(*data)
+        trainer.step(poisoned(data[0]))
+    assert not trace.names() & HOST_READS
+    assert getattr(aten, f"_fused_{optimizer.lower()}_") in trace.names()
+
+
+def test_the_trace_sees_the_read_of_the_general_path():
+    trainer = build("RMSprop")
+    with Trace() as trace:
+        trainer.step(*batches(1))
+    assert trace.names() & HOST_READS
+
+
+def test_tensors_are_indexed_a_batch_at_a_time():
+    trainer = build()
+    with Trace() as trace:
+        trainer.train(1, DataLoader(tiny.dataset(64), 32, shuffle=True))
+    assert [func.overloadpacket for func, *_ in trace.calls].count(aten.index_select) == 4
+
+
+class TracedGraph:
+    """Stands in for a CUDA graph: it repeats the recorded kernels, and none of the Python.
+
+    As with the real thing, recording changes no tensor, and a read on the host is an error.
+    """
+
+    replays = 0
+
+    def __init__(self, run):
+        class Undoable(Trace):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                if func.overloadpacket in HOST_READS:
+                    raise RuntimeError("operation not permitted when stream is capturing")
+                for leaf in tree_leaves((args, kwargs)):
+                    if isinstance(leaf, torch.Tensor):
+                        storage = leaf.untyped_storage()
+                        if storage.data_ptr() not in originals:
+                            originals[storage.data_ptr()] = storage, storage.clone()
+                return super().__torch_dispatch__(func, types, args, kwargs)
+
+        originals, self._trace = {}, Undoable()
+        try:
+            with self._trace:
+                self._result = run()
+        finally:
+            for storage, original in originals.values():
+                storage.copy_(original)
+
+    @torch.no_grad()
+    def replay(self):
+        TracedGraph.replays += 1
+        for func, args, kwargs, recorded in self._trace.calls:
+            fresh = func(*args, **kwargs)
+            for old, new in zip(tree_leaves(recorded), tree_leaves(fresh), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.untyped_storage().copy_(new.untyped_storage())
+        return self._result
+
+
+@pytest.fixture
+def traced_sink(monkeypatch):
+    monkeypatch.setattr("truestep.factory.with_sink", lambda step: sink.Sink(step, TracedGraph))
+    monkeypatch.setattr(TracedGraph, "replays", 0)
+
+
+def varied_run(trainer):
+    """Skips, unequal weights, a batch of another shape, and a changed option, among replays."""
+    data, steps = batches(24), tiny.Steps()
+    data[12], data[15] = poisoned(data[12]), tiny.samples(5)
+    data[17][1][:3] = -100
+    trainer.train(1, data, callbacks=[steps], eval_data=data[:1], eval_every_steps=5)
+    trainer.optimizers[0].param_groups[0]["weight_decay"] = 0.5
+    trainer.train(2, data, callbacks=[steps])
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, snapshot(trainer)), steps.rows
+
+
+@pytest.mark.parametrize("level", ["O0", "O2"])
+def test_replays_give_the_eager_run(level, traced_sink):
+    options = {"amp_level": level, "gradient_accumulation_steps": 2, "dropout": 0.2}
+    replayed = varied_run(build(sink=True, **options))
+    assert TracedGraph.replays == 2 * (12 - sink.WARM_UP - 1)
+    assert_identical(replayed, varied_run(build(**options)))
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+class HostRandom(nn.Linear):
+    def forward(self, x):
+        return super().forward(x * random.random())
+
+
+@pytest.mark.parametrize(
+    ("kind", "optimizer", "reason"),
+    [
+        (Branching, "SGD", "can't be captured"),
+        (HostRandom, "SGD", "random numbers on the host"),
+        (nn.Linear, "RMSprop", "decides on the host"),
+    ],
+)
+def test_what_cannot_be_replayed_runs_eagerly(kind, optimizer, reason, traced_sink, caplog):
+    def run(**options):
+        torch.manual_seed(0)
+        network = kind(tiny.FEATURES, tiny.CLASSES)
+        tiny.trainer_for(
+            network, getattr(torch.optim, optimizer)(network.parameters()), **options
+        ).train(1, batches(8))
+        return network.state_dict()
+
+    assert_identical(run(sink=True), run())
+    assert [reason in message for message in caplog.messages] == [True]
+    assert TracedGraph.replays == 0
+
+
+def test_the_sink_says_that_it_needs_a_gpu(caplog):
+    build(sink=True).step(*batches(1))
+    assert "CUDA graphs need a GPU" in caplog.text
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("optimizer", ["SGD", "AdamW", "RMSprop"])
+def test_a_gpu_gives_the_run_of_a_cpu(optimizer):
+    assert_near(varied_run(build(optimizer, "cuda")), varied_run(build(optimizer)), 1e-3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("level", ["O0", "O1", "O2"])
+def test_the_host_does_not_wait_for_a_gpu(level):
+    trainer = build(device="cuda", amp_level=level)
+    data = [(x.cuda(), y.cuda()) for x, y in batches(4)]
+    trainer.step(*data[:2])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = trainer.step(*data[2:])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not result.skipped
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("level", ["O0", "O2"])
+def test_cuda_graphs_give_the_eager_run(level, caplog):
+    options = {"device": "cuda", "amp_level": level, "dropout": 0.2, "deterministic": True}
+    assert_identical(varied_run(build(sink=True, **options)), varied_run(build(**options)))
+    assert "eagerly" not in caplog.text
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("sunk", [False, True])
+@pytest.mark.parametrize(
+    "data", [tiny.Augmented(100), tiny.dataset(100)], ids=["copied", "resident"]
+)
+def test_resume_is_exact_on_a_gpu(data, sunk, tmp_path):
+    def run(folder, until=None):
+        trainer = build(device="cuda", amp_level="O2", dropout=0.2, deterministic=True, sink=sunk)
+        loader = DataLoader(data, 8, shuffle=True, num_workers=2)
+        trainer.train(2, loader, max_steps=until, callbacks=[ts.Checkpoint(tmp_path / folder)])
+        return snapshot(trainer)
+
+    run("broken", until=17)
+    assert_identical(run("broken"), run("whole"))

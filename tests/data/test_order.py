@@ -1,0 +1,261 @@
+"""Which samples a step has, and with which random numbers."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    WeightedRandomSampler,
+    get_worker_info,
+)
+
+import truestep as ts
+from support.tiny import assert_identical, assert_near
+
+
+class Numbered(Dataset):
+    """Each sample is its number, and a draw from each global generator."""
+
+    def __init__(self, count):
+        self.count, self.loaded = count, []
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return torch.tensor([index, torch.rand(()), np.random.rand(), random.random()]).float()
+
+
+class Stream(IterableDataset):
+    def __init__(self, count):
+        self.samples, self.done = Numbered(count), 0
+
+    def indices(self):
+        info = get_worker_info()
+        lane, lanes = (info.id, info.num_workers) if info else (0, 1)
+        return range(lane, len(self.samples), lanes)
+
+    def __iter__(self):
+        return (self.samples[index] for index in self.indices())
+
+
+class StatefulStream(Stream):
+    def __iter__(self):
+        for index in self.indices()[self.done :]:
+            self.done += 1
+            yield self.samples[index]
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+class Watcher(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.batches = nn.Parameter(torch.ones(())), []
+
+    def forward(self, x):
+        self.batches.append(x)
+        return self.weight * x.mean()
+
+
+def watching(**options):
+    network = Watcher()
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.01)
+    return ts.create_trainer(network, None, optimizer, device="cpu", **options)
+
+
+def seen(data, epochs=1, **options):
+    trainer = watching(**options)
+    trainer.train(epochs, data)
+    return trainer.network.batches
+
+
+def numbers(batches):
+    return torch.cat(batches)[:, 0].long().tolist()
+
+
+def stopped_and_resumed(before, after, at, epochs=2):
+    first, second = watching(), watching()
+    first.train(epochs, before, max_steps=at)
+    second.load_state_dict(first.state_dict())
+    second.train(epochs, after)
+    return first.network.batches + second.network.batches
+
+
+def test_samples_and_draws_follow_from_seed_epoch_and_place():
+    expected = torch.cat(seen(DataLoader(Numbered(23), 8, shuffle=True), epochs=2))
+    for loader in (
+        DataLoader(Numbered(23), 3, shuffle=True),
+        DataLoader(Numbered(23), 8, shuffle=True, num_workers=2),
+        DataLoader(
+            Subset(Numbered(40), range(23)), 5, True, num_workers=1, persistent_workers=True
+        ),
+    ):
+        assert_identical(torch.cat(seen(loader, epochs=2)), expected)
+    first, second = numbers([expected[:23]]), numbers([expected[23:]])
+    assert sorted(first) == sorted(second) == list(range(23))
+    assert first != second
+    assert first != numbers(seen(DataLoader(Numbered(23), 8, shuffle=True), seed=1))
+    assert expected[:, 1:].unique().numel() == 46 * 3
+
+
+@pytest.mark.parametrize("kind", [Numbered, Stream])
+def test_drop_last_drops_the_incomplete_step(kind):
+    whole = seen(DataLoader(kind(110), 16, shuffle=kind is Numbered, drop_last=True))
+    loader = DataLoader(kind(110), 8, shuffle=kind is Numbered, drop_last=True)
+    assert numbers(seen(loader, gradient_accumulation_steps=2)) == numbers(whole)
+    assert len(numbers(whole)) == 96
+
+
+@pytest.mark.parametrize("kind", [Numbered, Stream])
+def test_a_short_last_step_is_spread_over_the_fewest_batches(kind):
+    batches = seen(DataLoader(kind(41), 8), gradient_accumulation_steps=4)
+    assert [len(batch) for batch in batches] == [8, 8, 8, 8, 5, 4]
+
+
+def test_tensors_give_the_batches_of_any_other_dataset():
+    rows = torch.arange(30.0)[:, None]
+    indices = [-1, *range(3, 20)]
+    fast = seen(DataLoader(Subset(TensorDataset(rows), indices), 4, shuffle=True))
+    assert_identical(
+        fast, seen(DataLoader(Subset([[row] for row in rows], indices), 4, shuffle=True))
+    )
+
+
+def test_workers_see_the_users_dataset():
+    def start(worker):
+        get_worker_info().dataset.count = 7 + worker
+
+    class Counting(Numbered):
+        def __getitem__(self, index):
+            return torch.tensor([float(self.count)])
+
+    assert numbers(seen(DataLoader(Counting(4), 1, num_workers=2, worker_init_fn=start))) == [
+        7,
+        8,
+        7,
+        8,
+    ]
+
+
+class ByLength:
+    def __iter__(self):
+        batches = [
+            list(range(start, start + size)) for start, size in ((0, 7), (7, 2), (9, 5), (14, 6))
+        ]
+        return iter(random.sample(batches, 4))
+
+
+class Endless:
+    def __iter__(self):
+        while True:
+            yield random.randrange(20)
+
+
+def test_an_endless_sampler_trains_for_max_steps_and_resumes():
+    whole, first, second = watching(), watching(), watching()
+    for trainer, until in ((whole, 5), (first, 3), (second, 5)):
+        if trainer is second:
+            second.load_state_dict(first.state_dict())
+        trainer.train(None, DataLoader(Numbered(20), 500, sampler=Endless()), max_steps=until)
+    assert_identical(first.network.batches + second.network.batches, whole.network.batches)
+    assert [len(batch) for batch in whole.network.batches] == [500] * 5
+
+
+LOADERS = {
+    "shuffled": lambda: DataLoader(Numbered(20), 6, shuffle=True),
+    "sampler": lambda: DataLoader(
+        Numbered(20), 6, sampler=WeightedRandomSampler(range(20), 20, generator=torch.Generator())
+    ),
+    "batch sampler": lambda: DataLoader(Numbered(20), batch_sampler=ByLength()),
+    "stream": lambda: DataLoader(Stream(20), 6),
+    "stream with workers": lambda: DataLoader(Stream(20), 3, num_workers=2),
+    "stateful stream": lambda: DataLoader(StatefulStream(20), 6),
+    "stateful stream with workers": lambda: DataLoader(StatefulStream(20), 3, num_workers=2),
+    "list": lambda: list(torch.arange(20.0)[:, None].split(6)),
+}
+
+
+@pytest.mark.parametrize("at", [1, 3, 4, 7])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_resume_gives_the_same_batches(kind, at):
+    make = LOADERS[kind]
+    assert_identical(stopped_and_resumed(make(), make(), at), seen(make(), epochs=2))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda size: DataLoader(Numbered(20), size, shuffle=True),
+        lambda size: DataLoader(StatefulStream(20), size),
+        lambda size: list(torch.arange(20.0)[:, None].split(size)),
+    ],
+)
+def test_another_batch_size_goes_on_at_the_next_sample(make):
+    resumed = stopped_and_resumed(make(3), make(7), at=3, epochs=1)
+    assert_identical(torch.cat(resumed), torch.cat(seen(make(3))))
+
+
+@pytest.mark.parametrize("kind", [Numbered, StatefulStream])
+def test_resume_loads_no_sample_that_was_seen(kind):
+    after = kind(20)
+    stopped_and_resumed(DataLoader(kind(20), 4), DataLoader(after, 4), at=3, epochs=1)
+    assert getattr(after, "samples", after).loaded == list(range(12, 20))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        (DataLoader(Numbered(20), 4), DataLoader(Numbered(21), 4), "20 samples.*now has 21"),
+        (DataLoader(Stream(20), 4, num_workers=2), DataLoader(Stream(20), 4), "num_workers=2"),
+    ],
+)
+def test_other_data_inside_an_epoch_is_refused(before, after, message):
+    with pytest.raises(ts.CheckpointError, match=message):
+        stopped_and_resumed(before, after, at=1)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ([], "no step in epoch 1"),
+        (DataLoader(Numbered(3), 4, drop_last=True), "fewer samples than one step"),
+        (Numbered(3), "Wrap it"),
+        (iter([torch.ones(1)]), "only once"),
+    ],
+)
+def test_data_that_cannot_be_trained_on(data, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        seen(data, epochs=2)
+
+
+def test_batch_augmentation_belongs_to_the_sample():
+    torch.manual_seed(0)
+    images = torch.randint(1, 256, (200, 2, 4, 5), dtype=torch.uint8)
+    transform = ts.data.ImageTransform((0.5, 0.25), (0.2, 0.4), pad=1, flip=True)
+    data = ts.data.Transformed(TensorDataset(images), transform)
+    results = torch.cat(seen(DataLoader(data, 64)))
+    assert_identical(torch.cat(seen(DataLoader(data, 7))), results)
+
+    mean, std = torch.tensor([[0.5, 0.25], [0.2, 0.4]])[..., None, None]
+    padded = (F.pad(images, (1, 1, 1, 1)) / 255 - mean) / std
+    crops = [padded[..., top : top + 4, left : left + 5] for top in range(3) for left in range(3)]
+    choices = torch.stack([*crops, *(crop.flip(-1) for crop in crops)])
+    errors, chosen = (choices - results).abs().flatten(2).amax(2).min(0)
+    assert_near(errors, torch.zeros(200))
+    assert len(chosen.unique()) == 18
+    assert data[0][0].shape == (2, 4, 5)

@@ -1,0 +1,210 @@
+"""Several ranks give the result of one. Each group of processes runs all of its jobs."""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+
+import truestep as ts
+from support import jobs, ranks
+from support.jobs import Job
+from support.tiny import assert_identical, assert_near
+
+SHARDED = ts.Sharded(block_parameters=60)  # Two layers are blocks of their own.
+CLIPS = [ts.ClipValue(0.05), ts.ClipTensorNorm(0.1), ts.ClipNorm(0.15)]
+TASKS = {
+    "plain": Job(),
+    "a last step of one sample": Job(samples=97),
+    "stream": Job(data="stream"),
+    "DistributedSampler": Job(data="sampler"),
+    "a NaN on one rank": Job(poisoned=(3,)),
+    "three clips": Job(options={"clip_grad": CLIPS}),
+    "AdamW with a scale": Job(optimizer="AdamW", options={"loss_scale": 1024}),
+    "an optimizer without a fused kernel": Job(optimizer="Adagrad"),
+}
+HALF = {
+    level: Job(options={"amp_level": level, "amp_dtype": "float16", "loss_scale": 256})
+    for level in ("O1", "O2", "O3")
+} | {"bf16 weights": Job(half_weights=True, options={"amp_level": "O2", "amp_dtype": "bfloat16"})}
+WIRES = {
+    "fusion off": ts.DataParallel(fuse=False),
+    "small buckets, copied": ts.DataParallel(bucket_mb=1e-4, gradient_as_bucket_view=False),
+    "split indices": ts.DataParallel(split_indices=[2, 5]),
+    "communicators": ts.DataParallel(fuse=False, communicators=2),
+}
+BATCHNORM = Job(accumulation=1, samples=98, network={"batchnorm": True})
+
+
+def under(strategy, job):
+    return dataclasses.replace(job, strategy=strategy)
+
+
+def results(size):
+    for result in outcomes(size):
+        if not isinstance(result, dict):
+            pytest.fail(
+                "\n".join([f"A rank ended with {result!r}", *getattr(result, "__notes__", ())])
+            )
+    return outcomes(size)
+
+
+@functools.cache
+def outcomes(size):
+    todo = {}
+    for name, job in (TASKS | (HALF if size < 3 else {})).items():
+        todo["data parallel", name] = job
+        if size > 1:
+            todo["sharded", name] = under(SHARDED, job)
+    todo["synchronised"] = under(ts.DataParallel(sync_batchnorm=True), BATCHNORM)
+    if size == 2:
+        todo |= {name: Job(strategy) for name, strategy in WIRES.items()}
+        todo |= {dtype: Job(ts.DataParallel(wire_dtype=dtype)) for dtype in ("float16", "bfloat16")}
+        todo["sum"] = Job(ts.DataParallel(reduction="sum"), max_steps=1)
+        todo["unsynchronised"] = dataclasses.replace(BATCHNORM, poisoned=(3,))
+        todo["local"] = Job(ts.LocalSGD(4, start_step=2), poisoned=(3,), samples=97)
+        todo["stop"] = Job(event=(1, 3, "stop"))
+        for name, strategy in (("data parallel", "auto"), ("sharded", SHARDED)):
+            todo[name, "own"] = Job(strategy, data="own streams", options={"data_is_sharded": True})
+    return ranks.outcomes(size, jobs.train_each, todo)
+
+
+def column(result, name):
+    return [row[name] for row in result["steps"]]
+
+
+def assert_same_run(each_rank, alone, tolerance=1e-5):
+    for result in each_rank:
+        assert not isinstance(result, Exception), result
+        assert_near(result["weights"], alone["weights"], tolerance)
+        assert_near(result["ema"], alone["ema"], tolerance)
+        for name in ("lr", "skipped", "samples"):
+            assert column(result, name) == column(alone, name)
+        for name in ("loss", "grad_norm"):
+            expected = pytest.approx(column(alone, name), abs=tolerance, nan_ok=True)
+            assert column(result, name) == expected
+        assert_identical(result["scores"], each_rank[0]["scores"])
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("strategy", ["data parallel", "sharded"])
+@pytest.mark.parametrize("size", [2, 3])
+def test_ranks_match_one_process(size, strategy, task):
+    alone = results(1)[0]["data parallel", task]
+    each_rank = [result[strategy, task] for result in results(size)]
+    assert_same_run(each_rank, alone)
+    assert_near(each_rank[0]["scores"], alone["scores"])
+    assert alone["scores"][-1]["samples"] == TASKS[task].samples
+    assert sum(column(alone, "skipped")) == (2 if TASKS[task].poisoned else 0)
+
+
+@pytest.mark.parametrize("level", HALF)
+@pytest.mark.parametrize("strategy", ["data parallel", "sharded"])
+def test_ranks_match_one_process_in_half_precision(strategy, level):
+    # Each batch's gradient is rounded to 11 or 8 bits, so the split shows at that size.
+    tolerance = 3e-2 if "bf16" in level else 3e-3
+    alone = results(1)[0]["data parallel", level]
+    assert_same_run([result[strategy, level] for result in results(2)], alone, tolerance)
+    assert column(alone, "loss") != column(results(1)[0]["data parallel", "plain"], "loss")
+
+
+@pytest.mark.parametrize("name", WIRES)
+def test_the_grouping_of_gradients_changes_nothing(name):
+    assert_same_run(
+        [result[name] for result in results(2)], results(1)[0]["data parallel", "plain"]
+    )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2e-3), ("bfloat16", 2e-2)])
+def test_half_precision_on_the_wire_rounds_the_gradient(dtype, tolerance):
+    alone = results(1)[0]["data parallel", "plain"]
+    assert_same_run([result[dtype] for result in results(2)], alone, tolerance)
+    assert column(results(2)[0][dtype], "grad_norm") != pytest.approx(
+        column(alone, "grad_norm"), abs=1e-6
+    )
+
+
+def test_summed_gradients_are_the_mean_times_the_ranks():
+    mean = column(results(1)[0]["data parallel", "plain"], "grad_norm")[0]
+    assert column(results(2)[0]["sum"], "grad_norm") == pytest.approx([2 * mean])
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_synchronised_batchnorm_matches_one_large_batch(size):
+    # The last step has two samples, so the other ranks' passes are weightless.
+    assert_same_run([r["synchronised"] for r in results(size)], results(1)[0]["synchronised"])
+
+
+def test_ranks_hold_the_same_finite_statistics_after_a_skip():
+    first, second = (result["unsynchronised"] for result in results(2))
+    assert_identical(first["weights"], second["weights"])
+    assert first["weights"]["body.1.running_var"].isfinite().all()
+    assert first["weights"]["body.1.num_batches_tracked"] == column(first, "skipped").count(False)
+
+
+@pytest.mark.parametrize("strategy", ["data parallel", "sharded"])
+def test_a_stream_that_ends_early_on_one_rank(strategy):
+    first, second = (result[strategy, "own"] for result in results(2))
+    assert column(first, "samples") == [11, 6, 3] * 2
+    assert_identical(first["weights"], second["weights"])
+
+
+def test_local_sgd_skips_together_and_ends_in_agreement():
+    first, second = (result["local"] for result in results(2))
+    assert sum(column(first, "skipped")) == 2
+    assert column(first, "skipped") == column(second, "skipped")
+    assert column(first, "grad_norm")[-1] != column(second, "grad_norm")[-1]
+    for part in ("weights", "ema", "scores"):
+        assert_identical(first[part], second[part])
+
+
+def test_stop_on_one_rank_stops_all_after_that_step():
+    assert [column(result["stop"], "step") for result in results(2)] == [[1, 2, 3]] * 2
+
+
+def test_local_sgd_matches_a_handwritten_one():
+    for period, (first, second) in zip(
+        (1, 3), zip(*ranks.run(2, jobs.local_sgd, (1, 3)), strict=True), strict=True
+    ):
+        networks = [jobs.tiny.mlp() for _ in range(2)]
+        batches = iter(jobs.tiny.batches(14))
+        for step in range(1, 8):
+            for network in networks:
+                x, y = next(batches)
+                loss = torch.nn.functional.cross_entropy(network(x), y)
+                gradients = torch.autograd.grad(loss, list(network.parameters()))
+                for parameter, gradient in zip(network.parameters(), gradients, strict=True):
+                    parameter.data -= 0.1 * gradient
+            if step % period == 0 or step == 7:
+                for a, b in zip(*(network.parameters() for network in networks), strict=True):
+                    a.data, b.data = (a.data + b.data) / 2, (a.data + b.data) / 2
+        assert_near(first["local"], networks[0].state_dict())
+        assert_identical(first["local"], second["local"])
+        if period == 1:
+            assert_near(first["local"], first["data parallel"])
+
+
+@pytest.mark.parametrize("strategy", ["data_parallel", "sharded"])
+def test_own_loop_with_uneven_windows(strategy):
+    for weights in ranks.run(2, jobs.own_loop, strategy):
+        assert_near(weights, jobs.own_loop("auto"))
+
+
+def test_collectives_in_a_step():
+    strategies = {
+        "fused": ts.DataParallel(),
+        "apart": ts.DataParallel(fuse=False),
+        "split": ts.DataParallel(split_indices=[1, 3]),
+        "local": ts.LocalSGD(5),
+    }
+    counts = ranks.run(2, jobs.all_reduces, strategies)[0]
+    roll_call, verdict, used = 14, 2, 4  # The last is DDP's own map of the parameters in use.
+    assert counts["fused"] == sorted([114, roll_call, verdict, used])
+    assert counts["apart"] == sorted([60, 10, 40, 4, roll_call, verdict, used])
+    assert counts["split"] == sorted([60, 50, 4, roll_call, verdict, used])
+    assert counts["local"] == [verdict, roll_call]
+
+
+@pytest.mark.parametrize(("memory", "chosen"), [(2**30, "DataParallel"), (2000, "Sharded")])
+def test_auto_shards_when_the_state_does_not_fit(memory, chosen):
+    assert all(name.startswith(chosen) for name in ranks.run(2, jobs.auto_strategy, memory))
