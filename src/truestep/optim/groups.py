@@ -90,7 +90,7 @@ def _named(network: nn.Module, pattern: str, option: str) -> set[nn.Parameter]:
 
 def _of_kind(network: nn.Module, kind: str) -> set[nn.Parameter]:
     if kind == "declared":
-        names = getattr(network, "no_weight_decay", tuple)()
+        names: Iterable[str] = getattr(network, "no_weight_decay", tuple)()
         return {parameter for name in names for parameter in _matching(network, name)}
     return {
         parameter

@@ -35,7 +35,7 @@ class ThorSettings(ClassifySettings):
     model: str = "cnn"
     crop: Literal["resized", "pad"] = "pad"
     batch_size: PositiveInt = 128
-    lr: PositiveFloat = 0.01
+    lr: PositiveFloat = 0.003
 
     optimizer: Literal["thor", "adamw", "adam", "sgd"] = "thor"  # type: ignore[assignment]
     thor: CurvatureSettings = CurvatureSettings()
