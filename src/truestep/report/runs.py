@@ -116,7 +116,7 @@ def _read_log(path: Path) -> Run:
 
 
 def _start(row: dict[str, Any]) -> Start:
-    machine = {"device": row["device"], "ranks": row["world_size"], "threads": row["threads"]}
+    machine = {key: row[key] for key in ("device", "world_size", "threads")}
     return Start(
         step=int(row["step"]),
         total_steps=row["total_steps"] and int(row["total_steps"]),

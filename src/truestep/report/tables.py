@@ -35,7 +35,7 @@ def overview(runs: Sequence[Run]) -> dict[str, list[str]]:
 def differences(runs: Sequence[Run]) -> Comparison:
     """The settings, versions and devices in which the runs are not all alike."""
     described = [_describe(run.starts[-1]) if run.starts else {} for run in runs]
-    rows = _side_by_side([own | run.config for own, run in zip(described, runs, strict=True)])
+    rows = _side_by_side([run.config | own for own, run in zip(described, runs, strict=True)])
     differing = {name: values for name, values in rows.items() if len(set(values)) > 1}
     return Comparison("Settings that differ", differing)
 
