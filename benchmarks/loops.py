@@ -49,13 +49,17 @@ class TunedAverage:
 
     def __init__(self, network: nn.Module) -> None:
         self.module = copy.deepcopy(network)
-        self._averages, self._current = (
-            [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
-            for model in (self.module, network)
-        )
+        self._averages = _float_tensors(self.module)
+        self._current: list[torch.Tensor] = []
 
     def update_parameters(self, network: nn.Module) -> None:
+        # Found at the first update, since a framework may move the network's tensors until then.
+        self._current = self._current or _float_tensors(network)
         torch._foreach_lerp_(self._averages, self._current, 1 - EMA_DECAY)
+
+
+def _float_tensors(network: nn.Module) -> list[torch.Tensor]:
+    return [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
 
 
 def make_average(network: nn.Module, tuned: bool) -> AveragedModel | TunedAverage:

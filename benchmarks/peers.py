@@ -63,7 +63,7 @@ def print_times(times: Times, losses: Mapping[str, Mapping[str, float]]) -> None
     titles = [f"{WORKLOADS[name].title}, batch {WORKLOADS[name].batch_size}" for name in times]
     names = list(next(iter(times.values())))
     rows = [[CONTENDERS[name].title, *(own[name] for own in times.values())] for name in names]
-    gaps = [f"{disagreement(own):.0e}" for own in losses.values()]
+    gaps = [f"{disagreement(own):.1g}" for own in losses.values()]
     rows.append([f"Widest relative gap in loss after the same {CHECK_STEPS} batches", *gaps])
     print_table(["ms a step (median ± half the interquartile range)", *titles], rows)
     if "truestep" in names:
