@@ -1,0 +1,1 @@
+"""The cases that trainers get wrong, run on truestep, Lightning and Accelerate."""
