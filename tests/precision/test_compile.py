@@ -4,7 +4,8 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
-from support.amp import Function, gradient, relative_error
+from support.amp import Function, gradient, gradient_under, relative_error
+from truestep.precision.levels import Precision
 
 
 def network():
@@ -27,8 +28,10 @@ def test_compiled_network_has_the_eager_gradients(options):
     eager, traced, x = network(), network(), torch.randn(6, 8)
     backend = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(traced, backend=backend, fullgraph=True)
+    precision = Precision(traced, "cpu", dtype="float16", **options)
     for _ in range(3):
-        assert_same(gradient(traced, x, fn=compiled, **options), gradient(eager, x, **options))
+        actual = gradient_under(precision, traced, x, fn=compiled)
+        assert_same(actual, gradient(eager, x, **options))
     torch.testing.assert_close(traced[1].running_var, eager[1].running_var)
     assert backend.frame_count == 1
 

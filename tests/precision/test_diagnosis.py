@@ -238,6 +238,11 @@ def test_both_passes_draw_the_same_numbers(device):
     assert 1e-5 < report.modules["stem"].backward_error < 2e-3
 
 
+def test_graph_network_with_a_sparse_buffer():
+    links = nn.Buffer(torch.eye(8).to_sparse())
+    assert diagnose(around(Function(lambda m, x: m.links @ x, links=links))).healthy
+
+
 def test_everything_is_left_as_it_was():
     def count(m, x):
         m.calls += 1

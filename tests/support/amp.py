@@ -54,6 +54,10 @@ def output_dtypes(network, *inputs, dtype="float16", **options):
 def gradient(network, *inputs, level, dtype="float16", fn=None, **options):
     """All parameters' gradients of a fixed random projection of the output, as one vector."""
     precision = Precision(network, inputs[0].device, level=level, dtype=dtype, **options)
+    return gradient_under(precision, network, *inputs, fn=fn)
+
+
+def gradient_under(precision, network, *inputs, fn=None):
     network.zero_grad()
     torch.manual_seed(1)
     output = precision.forward(network if fn is None else fn, *inputs)

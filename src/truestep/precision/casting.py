@@ -91,6 +91,7 @@ class Casting(TorchFunctionMode):
         self.rules = {**rules, **listed}
         self.white_rules = {**white_rules, **listed}
         self.emulated = emulated
+        self.listed = frozenset(listed)
         self.ran = dict.fromkeys(listed, False)
         # Half copies of parameters, for one forward pass: a recurrent cell uses its own often.
         self.copies: dict[tuple[int, ...], tuple[Tensor, Tensor]] | None = None
@@ -98,11 +99,11 @@ class Casting(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if name in _OPENED and name not in self.ran and not torch.compiler.is_compiling():
+        if name in _OPENED and name not in self.listed and not torch.compiler.is_compiling():
             return self._open(name, func, args, kwargs)
         if name == "tag_activation_checkpoint":  # how the compiler calls `checkpoint`
             return func(functools.partial(self._within, args[0]), *args[1:], **kwargs)
-        if name in self.ran:
+        if name in self.listed:
             self.ran[name] = True
 
         lowering = torch.is_autocast_enabled(self.device_type)

@@ -66,8 +66,10 @@ def diagnose(
     def setting(*added: str, dtype: str | torch.dtype = amp_dtype) -> Setting:
         matches = lists.match_list("amp_black_list", added, network)
         kept = [match.entry for match in white if not any(map(match.overlaps, matches))]
-        options = {"level": given.level, "white_list": kept, "black_list": [*black, *added]}
-        return Setting(probe, reference, at_level(dtype=dtype, **options))
+        precision = at_level(
+            level=given.level, dtype=dtype, white_list=kept, black_list=[*black, *added]
+        )
+        return Setting(probe, reference, precision)
 
     if setting().best().sound:
         return _explain_scale(blank, setting(), loss_scale)

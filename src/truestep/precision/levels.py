@@ -77,7 +77,6 @@ class Precision:
         lists.refuse_overlap(white, black)
 
         self._casting: Casting | None = None
-        self._scopes: dict[nn.Module, scopes.Scope] = {}
         self._check_entries(level_was_chosen=level.lower() != "auto")
         if self.level != "O0":
             self._plan(white, black)
@@ -86,13 +85,12 @@ class Precision:
         """Call `fn`, which is or calls the network. Its half outputs come back in fp32."""
         if self._casting is None:
             return to_fp32(fn(*args, **kwargs))
-        device_type = self._device.type
         self._casting.copies = {}
         try:
             with (
                 _uncast_backward_graphs(),
-                scopes.applied(self._scopes, device_type, self.dtype),
-                torch.autocast(device_type, self.dtype, cache_enabled=False),
+                self._scopes.applied(),
+                torch.autocast(self._device.type, self.dtype, cache_enabled=False),
                 self._casting,
             ):
                 output = fn(*args, **kwargs)
@@ -105,7 +103,7 @@ class Precision:
         if self._casting is None:
             torch.autograd.backward(loss, gradient)
             return
-        with scopes.applied(self._scopes, self._device.type, self.dtype), self._casting:
+        with self._scopes.applied(), self._casting:
             torch.autograd.backward(loss, gradient)
 
     def report_unused(self) -> None:
@@ -155,7 +153,7 @@ class Precision:
             listed,
             _emulated(self._device, self.dtype),
         )
-        self._scopes = scopes.level_scopes(
+        by_module = scopes.level_scopes(
             self._network,
             half_layers=self.level != "O1",
             fp32_norms=bool(fp32_norms),
@@ -163,7 +161,8 @@ class Precision:
         )
         in_half = scopes.in_half_and_back if only_listed else scopes.in_half
         for module, half in lists.forced_modules(white, black).items():
-            self._scopes[module] = in_half if half else scopes.in_fp32
+            by_module[module] = in_half if half else scopes.in_fp32
+        self._scopes = scopes.Scopes(by_module, self._device.type, self.dtype)
 
     def _warn_unmatched(self, match: Match) -> None:
         warnings.warn(

@@ -34,7 +34,9 @@ class Probe:
         trace = Trace(scale)
         recorder = Recorder(trace)
         # A network may write to its inputs.
-        batch = map_tensors(lambda tensor: tensor.detach().clone(), self.batch)
+        batch = map_tensors(
+            lambda t: t.detach().clone().requires_grad_(t.requires_grad), self.batch
+        )
         args, kwargs, target = self._objective.split(batch)
         finite_before = self._finite_buffers()
 
@@ -72,16 +74,18 @@ class Probe:
         return next((name for name, value in parameters if not value.isfinite().all()), None)
 
     def _finite_buffers(self) -> set[str]:
-        return {name for name, value in self.network.named_buffers() if value.isfinite().all()}
+        buffers = self.network.named_buffers()
+        return {name for name, value in buffers if _is_dense(value) and value.isfinite().all()}
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
         modules = [module for owner in self._owners for module in owner.modules()]
-        attributes = [(vars(m), dict(vars(m))) for m in modules]
-        attributes += [
-            (m._buffers, dict(m._buffers)) for m in modules if isinstance(m._buffers, dict)
-        ]
-        tensors = {t for m in modules for t in (*m.parameters(False), *m.buffers(False))}
+        tables = [table for m in modules for table in (vars(m), m._buffers)]
+        # A scripted module's table of buffers is no dict.
+        attributes = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+        tensors = {
+            t for m in modules for t in (*m.parameters(False), *m.buffers(False)) if _is_dense(t)
+        }
         saved = [(tensor, tensor.detach().to("cpu", copy=True), tensor.grad) for tensor in tensors]
         for tensor in tensors:
             tensor.grad = None
@@ -96,6 +100,10 @@ class Probe:
                 if not torch.equal(tensor.cpu(), value):
                     tensor.data.copy_(value)
                 tensor.grad = gradient
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided
 
 
 class _DrawingInFp32(TorchDispatchMode):

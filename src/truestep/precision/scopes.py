@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -89,27 +88,37 @@ def _is_own_layer(module: nn.Module) -> bool:
     return not stock and not list(module.children()) and not getattr(module, "inplace", False)
 
 
-@contextlib.contextmanager
-def applied(
-    scopes: Mapping[nn.Module, Scope], device_type: str, dtype: torch.dtype
-) -> Iterator[None]:
-    """Put each scope around its module's `forward`, and leave nothing behind.
+class Scopes:
+    """Puts each scope around its module's `forward`, and leaves nothing behind.
 
     Hooks would miss a direct call of `forward`, and can't hold a `with` block open.
     """
-    shadowed = [(vars(module), vars(module).get("forward")) for module in scopes]
-    for module, scope in scopes.items():
-        own = module.forward
-        # A bound method is a new object each time, for which the compiler would compile anew.
-        call = (own.__func__, own.__self__) if inspect.ismethod(own) else (own,)
-        forward = functools.partial(scope, device_type, dtype, *call)
-        forward.__wrapped__ = own  # type: ignore[attr-defined]
-        vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        for attributes, earlier in shadowed:
-            if earlier is None:
-                del attributes["forward"]
-            else:
-                attributes["forward"] = earlier
+
+    def __init__(
+        self, scopes: Mapping[nn.Module, Scope], device_type: str, dtype: torch.dtype
+    ) -> None:
+        self._scopes = scopes
+        self._setting = device_type, dtype
+        # The same objects in every pass, since the compiler would compile anew for others.
+        self._forwards: dict[nn.Module, Any] = {}
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        shadowed = [(vars(module), vars(module).get("forward")) for module in self._scopes]
+        for module in self._scopes:
+            vars(module)["forward"] = self._forward_of(module)
+        try:
+            yield
+        finally:
+            for attributes, earlier in shadowed:
+                if earlier is None:
+                    del attributes["forward"]
+                else:
+                    attributes["forward"] = earlier
+
+    def _forward_of(self, module: nn.Module) -> Any:
+        own, forward = module.forward, self._forwards.get(module)
+        if forward is None or forward.__wrapped__ != own:
+            forward = functools.partial(self._scopes[module], *self._setting, own)
+            self._forwards[module] = functools.update_wrapper(forward, own, (), ())
+        return forward

@@ -97,15 +97,15 @@ def find_black_list(
             return None
         culprits[culprit] = outcome.fault
     for name in list(culprits)[:-1]:
-        if with_entries(entries(without=name)).best().sound:
+        still_listed = _covered([name], network) & _covered(entries(without=name), network)
+        if not still_listed and with_entries(entries(without=name)).best().sound:
             del culprits[name]
     return entries(), next(iter(culprits.values()), None)
 
 
 def _culprit(event: Event, trace: Trace, entries: list[str], network: nn.Module) -> str | None:
     """The entry for this event, or if it is fp32 already, for the last half result before it."""
-    matches = lists.match_list("amp_black_list", entries, network)
-    listed = {inner for match in matches for module in match.modules for inner in module.modules()}
+    listed = _covered(entries, network)
     modules = dict(network.named_modules())
 
     def entry_for(event: Event) -> str | None:
@@ -139,13 +139,15 @@ def _shortened(paths: list[str], network: nn.Module) -> list[str]:
             return paths
         merged = dict.fromkeys(parent if parent in lineage(path) else path for path in paths)
         return _shortened(list(merged), network)
-    covers = {
-        match.text: {inner for module in match.modules for inner in module.modules()}
-        for match in lists.match_list("amp_black_list", shared, network)
-    }
+    covers = {entry: _covered([entry], network) for entry in sorted(shared)}
     # A layer of the user's own that failed three times will fail in its other places too.
     own_class = type(modules[first]).__name__
     if own_class in shared and not hasattr(nn, own_class):
         return [own_class]
     entry = min(covers, key=lambda text: len(covers[text]))
     return [entry] if modules[first] in covers[entry] else [first, entry]
+
+
+def _covered(entries: list[str], network: nn.Module) -> set[nn.Module]:
+    matches = lists.match_list("amp_black_list", entries, network)
+    return {inner for match in matches for module in match.modules for inner in module.modules()}
