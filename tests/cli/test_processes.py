@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
+
 from support.command import refusal, summary, truestep
 from support.picture_folders import TINY, write_splits
 

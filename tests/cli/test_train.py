@@ -3,10 +3,10 @@ import subprocess
 import sys
 
 import pytest
-from support.command import refusal, summary, truestep
-from support.picture_folders import TINY, write_splits
 
 import truestep as ts
+from support.command import refusal, summary, truestep
+from support.picture_folders import TINY, write_splits
 from truestep.recipes.plan import make_plan
 
 

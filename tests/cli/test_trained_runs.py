@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+
 from support.command import refusal, summary, truestep
 from support.picture_folders import TINY, write_splits
-
 from truestep.recipes.classify.models import small_cnn
 
 
@@ -38,7 +38,11 @@ def test_eval_takes_other_data_but_no_other_model(run, tmp_path):
     (other / "val/red").rename(other / "swap")
     (other / "val/blue").rename(other / "val/red")
     (other / "swap").rename(other / "val/blue")
-    assert scores(run, "--data", other)["top_1_accuracy"] == pytest.approx(1 / 3)
+    swapped = scores(run, "--data", other)
+    assert swapped["top_1_accuracy"] == pytest.approx(1 / 3)
+    assert scores(run, "--data", other / "val") == swapped
+    shutil.rmtree(other / "train")
+    assert scores(run, "--data", other) == swapped
     assert "can't change model" in refusal("eval", run, "model=resnet18")
 
 
@@ -76,3 +80,11 @@ def test_what_is_not_a_whole_run_is_refused(run, tmp_path):
     assert "is not a run folder" in refusal("eval", tmp_path)
     copy = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("step-*"))
     assert "checkpoint" in refusal("eval", copy)
+
+
+def test_a_run_folder_of_version_1_opens_and_goes_on(data, tmp_path):
+    run = shutil.copytree(Path(__file__).parent / "run_v1", tmp_path / "run")
+    assert scores(run, "--data", data) == pytest.approx(summary(run)["eval"], rel=1e-4)
+    assert truestep("predict", run, data / "val/green/0.png").out.split("\t")[1] == "green"
+    truestep("train", run / "config.yaml", "epochs=5", "--data", data, "--out", run)
+    assert [epoch["epoch"] for epoch in summary(run)["history"]] == [1, 2, 3, 4, 5]

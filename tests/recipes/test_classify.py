@@ -8,11 +8,11 @@ import torch
 import torchvision
 from PIL import Image
 from safetensors.torch import load_file, save_file
+
+import truestep as ts
 from support.command import refusal, summary, truestep
 from support.foreign_files import write_image_records
 from support.picture_folders import COLOURS, TINY, write_classes, write_splits
-
-import truestep as ts
 from truestep.recipes.classify import Classify, models
 from truestep.recipes.files import RunFiles
 from truestep.recipes.plan import make_plan

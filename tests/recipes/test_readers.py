@@ -97,6 +97,14 @@ def test_a_damaged_picture_is_named(tmp_path):
         image_size(tmp_path / "page.jpg")
 
 
+def test_pictures_that_are_left_out_and_names_that_cannot_be_kept_are_reported(tmp_path):
+    (tmp_path / "a\nb").mkdir()
+    for name in ("1.png", "2.HEIC"):
+        (tmp_path / "a\nb" / name).touch()
+    with pytest.warns(UserWarning, match="HEIC"), pytest.raises(ts.InputError, match="Rename it"):
+        class_folders(tmp_path)
+
+
 def test_class_folders_skip_litter_and_find_every_spelling(tmp_path):
     cafe = unicodedata.normalize("NFD", "café au lait")
     pictures = [f"{cafe}/A 1.JPG", f"{cafe}/more/é.Png", "tea/b.jpeg"]

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -31,18 +30,21 @@ def train(
     ] = False,
 ) -> None:
     """Train a recipe. The same command again resumes it."""
+    overrides = overrides or []
+    if nproc > 1 and not dry_run:
+        if "RANK" in os.environ:
+            raise InputError("torchrun has already started the ranks. Leave --nproc out.")
+        options = {"--out": out, "--data": data, "--max-steps": max_steps}
+        flags = [f"{flag}={value}" for flag, value in options.items() if value is not None]
+        raise typer.Exit(run_ranks(["train", recipe, *overrides, *flags], nproc))
+
     from truestep.recipes import training
     from truestep.recipes.files import RunFiles, is_main_process
     from truestep.recipes.plan import default_folder, make_plan
     from truestep.recipes.run_folder import RunFolder
     from truestep.report import write_report
 
-    overrides = overrides or []
-    launches = nproc > 1 and not dry_run
-    if launches and "RANK" in os.environ:
-        raise InputError("torchrun has already started the ranks. Leave --nproc out.")
-    with warnings.catch_warnings(action="ignore" if launches else None):  # rank 0 will warn
-        plan = make_plan(recipe, overrides, data)
+    plan = make_plan(recipe, overrides, data)
     folder = RunFolder(out or default_folder(recipe, overrides, data))
     if dry_run:
         with tempfile.TemporaryDirectory() as scratch:
@@ -50,17 +52,11 @@ def train(
         say("\n".join([plan.to_yaml(), *lines, f"The run would be in {folder.path}"]))
         return
 
-    summary = training.finished_summary(plan, folder, max_steps)
-    trains = summary is None
-    if trains and launches:
-        options = {"--out": folder.path, "--data": data, "--max-steps": max_steps}
-        flags = [f"{flag}={value}" for flag, value in options.items() if value is not None]
-        raise typer.Exit(run_ranks(["train", recipe, *overrides, *flags], nproc))
     say(f"Run folder: {folder.path}")
-    if summary is None:
-        summary = training.train(plan, folder, max_steps)
+    finished = training.finished_summary(plan, folder, max_steps)
+    summary = finished or training.train(plan, folder, max_steps)
     say(f"Scores at step {summary['step']}:")
     say_scores(summary["eval"])
     if is_main_process():
-        stale = trains or not folder.report.exists()
+        stale = not (finished and folder.report.exists())
         say(f"Report: {write_report([folder.path], folder.report) if stale else folder.report}")

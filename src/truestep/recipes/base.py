@@ -46,6 +46,9 @@ class Recipe(ABC, Generic[S]):
     refused by name, in `train`, `eval` and `predict` alike.
     """
 
+    scores_other_data = False
+    """Set for `truestep eval RUN --data OTHER`. Nothing trained on it, so hold none of it out."""
+
     def __init__(self, settings: S, files: RunFiles, max_steps: int | None = None) -> None:
         """Reads nothing. `max_steps` is the command's `--max-steps`, which caps `prepare` too."""
         self.settings = settings

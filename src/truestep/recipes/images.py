@@ -3,6 +3,8 @@
 import io
 import os
 import struct
+import unicodedata
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +22,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 )
+_UNREAD = frozenset({".heic", ".heif", ".avif", ".jxl"})
 _SPLITS = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation"),
@@ -97,6 +100,9 @@ def list_images(folder: Path) -> list[Path]:
         if not entry.is_dir():
             if path.suffix.lower() in SUFFIXES:
                 found.append(path)
+            elif path.suffix.lower() in _UNREAD:
+                message = f"{path.suffix} pictures are left out. Convert them to JPEG or PNG."
+                warnings.warn(message, stacklevel=1)
         elif not (entry.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
             found += list_images(path)
     return found
@@ -125,6 +131,8 @@ def class_folders(root: Path) -> dict[str, list[Path]]:
                 f"{entry.path} holds no pictures ({', '.join(sorted(SUFFIXES))}). "
                 "Add some, or remove the folder."
             )
+        if not name or any(unicodedata.category(char) in ("Cc", "Cs") for char in name):
+            raise InputError(f"the name of {entry.path!r} is not printable UTF-8. Rename it.")
         if name in classes:
             raise InputError(f"{root} has two folders for the class {name!r}. Merge them.")
         classes[name] = images

@@ -49,8 +49,9 @@ class TrainedRun:
             )
         config = str(self.folder.config)
         plan = make_plan(config, overrides, data)
-        changed_settings(make_plan(config), plan, path)
+        changes = changed_settings(make_plan(config), plan, path)
         self.recipe = plan.recipe_class(plan.settings, RunFiles(self.folder.files))
+        self.recipe.scores_other_data = "data" in changes
         self.recipe.restore()
         if best is None:
             summary = self.folder.read_summary()

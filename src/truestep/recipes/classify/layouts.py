@@ -20,16 +20,19 @@ from truestep.recipes.text import MAX_NAMES, read_names
 logger = logging.getLogger("truestep")
 
 
-def read_splits(root: Path, settings: ClassifySettings) -> Splits:
+def read_splits(root: Path, settings: ClassifySettings, *, training: bool = True) -> Splits:
+    """Unless `training`, data that has only one split is all for validation."""
     root = _unwrapped(root)
     val: Pictures | None
     if files := packed_files(root):
         train_files, val_files = by_split(files)
+        if not (train_files or training):
+            train_files, val_files = val_files, []
         if not train_files:
             raise InputError(f"{root} holds no training file, only {val_files[0].name}. Add it.")
         classes, train, val = _read_packed(root, train_files, val_files, settings)
     else:
-        train_folder, val_folder = _split_folders(root, settings)
+        train_folder, val_folder = _split_folders(root, settings, training)
         if files := packed_files(train_folder):
             val_files = packed_files(val_folder) if val_folder else []
             if val_folder and not val_files:
@@ -39,12 +42,12 @@ def read_splits(root: Path, settings: ClassifySettings) -> Splits:
             classes, train, val = _read_folders(train_folder, val_folder, settings.check_images)
     if len(classes) < 2:
         raise InputError(f"{root} has only the class {classes[0]!r}. Add at least one more.")
+    if val is None and not training:
+        train, val = train.take([]), train
     if val is None:
         train, val = hold_out(train, settings.holdout, root)
-        logger.info(
-            "There is no validation split, so %d of the %d pictures are held out (holdout=%g).",
-            *(len(val), len(train) + len(val), settings.holdout),
-        )
+        share = f"{len(val)} of the {len(train) + len(val)} pictures"
+        logger.info("There is no validation split, so %s are held out (see holdout).", share)
     return Splits(classes, train, val)
 
 
@@ -62,7 +65,9 @@ def _held_folder(root: Path) -> Path | None:
     return find_split(root, "val") or find_split(root, "test")
 
 
-def _split_folders(root: Path, settings: ClassifySettings) -> tuple[Path, Path | None]:
+def _split_folders(
+    root: Path, settings: ClassifySettings, training: bool
+) -> tuple[Path, Path | None]:
     names = [entry.name for entry in visible_entries(root) if entry.is_dir()]
     for key in ("train_split", "val_split"):
         name = getattr(settings, key)
@@ -73,6 +78,8 @@ def _split_folders(root: Path, settings: ClassifySettings) -> tuple[Path, Path |
     if train is not None and not settings.train_split and _is_class_folder(train):
         return root, None  # pictures of trains
     if train is None and val is not None and not _is_class_folder(val):
+        if not training:
+            return val, None
         raise InputError(
             f"{root} has a folder {val.name!r} but none called 'train'. Rename the folder of "
             "training pictures, or name it with train_split=NAME."

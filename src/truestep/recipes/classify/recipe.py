@@ -76,7 +76,7 @@ class Classify(Recipe[S], Generic[S]):
         return self.settings.image_size
 
     def read_splits(self) -> Splits:
-        return read_splits(self.data_path(), self.settings)
+        return read_splits(self.data_path(), self.settings, training=not self.scores_other_data)
 
     def read_data(self) -> None:
         self.splits = self.read_splits()
@@ -95,10 +95,8 @@ class Classify(Recipe[S], Generic[S]):
                 f"the data's classes differ from the run's in {differing}. Use data with the same "
                 "classes, or start a new run with another --out."
             )
-        logger.info(
-            "%d classes, %d training and %d validation pictures.",
-            *(len(found), len(self.splits.train), len(self.splits.val)),
-        )
+        train, val = len(self.splits.train), len(self.splits.val)
+        logger.info("%d classes, %d training and %d validation pictures.", len(found), train, val)
 
     def prepare(self) -> None:
         self.files.keep_lines("classes.txt", self.classes)

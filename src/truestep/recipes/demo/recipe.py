@@ -6,7 +6,6 @@ from typing import Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from truestep.recipes.classify import Classify, ClassifySettings
-from truestep.recipes.classify.layouts import read_splits
 from truestep.recipes.classify.packed import read_idx
 from truestep.recipes.classify.pictures import PictureArray, Splits
 from truestep.recipes.classify.settings import Side
@@ -39,8 +38,11 @@ class Demo(Classify[DemoSettings]):
     settings_class = DemoSettings
     presets = {}  # noqa: RUF012
 
+    def data_path(self) -> Path:
+        return super().data_path() if self.settings.data else SHIPPED
+
     def read_splits(self) -> Splits:
-        splits = read_splits(self.data_path() if self.settings.data else SHIPPED, self.settings)
+        splits = super().read_splits()
         # The full set has no class names. It starts with our pictures, unlike MNIST's digits.
         ours = read_idx(SHIPPED / "train-labels-idx1-ubyte.gz", 1).long()
         if isinstance(splits.train, PictureArray) and splits.train.labels[: len(ours)].equal(ours):
