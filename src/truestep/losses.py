@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from truestep.checks import check_choice, check_number
 from truestep.errors import InputError
+from truestep.tensors import HostCopy
 
 __all__ = ["CrossEntropy"]
 
@@ -53,6 +54,7 @@ class CrossEntropy(nn.Module):
         self.ignore_index = ignore_index
         self.aux_factor = aux_factor
         self.register_buffer("weight", weight)
+        self._host_weight = HostCopy()
 
     def forward(self, output: Tensor | Sequence[Tensor | None], target: Tensor) -> Tensor:
         logits, *auxiliary = [output] if isinstance(output, Tensor) else output
@@ -75,7 +77,8 @@ class CrossEntropy(nn.Module):
         counted = target != self.ignore_index
         if self.weight is None:
             return counted.sum()
-        return (self.weight.to(target.device)[(target * counted).long()] * counted).sum()
+        weight = self._host_weight.beside(self.weight, target)
+        return (weight[(target * counted).long()] * counted).sum()
 
     def extra_repr(self) -> str:
         names = ("label_smoothing", "smooth_over", "ignore_index", "aux_factor")

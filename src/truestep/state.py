@@ -168,7 +168,7 @@ class State:
 
         if len(state["optimizers"]) != len(self._optimizers):
             raise CheckpointError(
-                f"it has {len(state['optimizers'])} optimizers, and this run {len(self._optimizers)}"
+                f"it has {len(state['optimizers'])} optimizers, not {len(self._optimizers)}"
             )
         for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=True):
             for group, key, old, new in optimizer.changes(saved):

@@ -84,4 +84,7 @@ def laid_out_like(tensor: Tensor, model: Tensor) -> Tensor:
     """`tensor` with the strides of `model`. Fused kernels assume them, and don't check."""
     if tensor.stride() == model.stride():
         return tensor
+    steps = zip(tensor.shape, tensor.stride(), model.stride(), strict=True)
+    if not is_sharded(tensor) and all(size == 1 or own == theirs for size, own, theirs in steps):
+        return tensor.as_strided(tensor.shape, model.stride())  # As for a 1x1 convolution.
     return torch.empty_like(model, dtype=tensor.dtype).copy_(tensor)

@@ -62,6 +62,18 @@ def test_a_killed_run_ends_as_an_unbroken_one(strategy, save_on, tmp_path):
         assert_identical(read_weights(tmp_path, ema=True), dict(unbroken(strategy)[0]["ema"]))
 
 
+def test_resume_is_exact_on_three_ranks(tmp_path):
+    """Unlike two, three ranks add in an order that depends on the buckets."""
+    job = Job(ts.DataParallel(bucket_mb=3e-4), epochs=1)
+    legs = {
+        "whole": job,
+        "first": dataclasses.replace(saving(job, tmp_path), max_steps=4),
+        "rest": saving(job, tmp_path),
+    }
+    results = ranks.run(3, jobs.train_each, legs)[0]
+    assert_identical(results["rest"]["weights"], results["whole"]["weights"])
+
+
 def test_sigterm_on_one_rank_saves_on_all(tmp_path):
     job = saving(RANDOM, tmp_path)
     assert ranks.outcomes(2, jobs.train_one, with_event(job, 1, 5, signal.SIGTERM)) == [143, 143]

@@ -57,6 +57,9 @@ def outcomes(size):
         if size > 1:
             todo["sharded", name] = under(SHARDED, job)
     todo["synchronised"] = under(ts.DataParallel(sync_batchnorm=True), BATCHNORM)
+    if size < 3:
+        recomputed = dataclasses.replace(BATCHNORM, network={"batchnorm": True, "recompute": True})
+        todo["recomputed"] = under(ts.DataParallel(sync_batchnorm=True), recomputed)
     if size == 2:
         todo |= {name: Job(strategy) for name, strategy in WIRES.items()}
         todo |= {dtype: Job(ts.DataParallel(wire_dtype=dtype)) for dtype in ("float16", "bfloat16")}
@@ -135,6 +138,10 @@ def test_synchronised_batchnorm_matches_one_large_batch(size):
     assert_same_run([r["synchronised"] for r in results(size)], results(1)[0]["synchronised"])
 
 
+def test_synchronised_batchnorm_under_activation_checkpointing():
+    assert_same_run([r["recomputed"] for r in results(2)], results(1)[0]["recomputed"])
+
+
 def test_ranks_hold_the_same_finite_statistics_after_a_skip():
     first, second = (result["unsynchronised"] for result in results(2))
     assert_identical(first["weights"], second["weights"])
@@ -190,6 +197,11 @@ def test_own_loop_with_uneven_windows(strategy):
         assert_near(weights, jobs.own_loop("auto"))
 
 
+def test_sparse_gradients_and_reentrant_checkpointing():
+    strategies = ["auto", ts.DataParallel(communicators=2)]
+    assert_near(ranks.run(2, jobs.awkward, strategies)[0], jobs.awkward(strategies))
+
+
 def test_collectives_in_a_step():
     strategies = {
         "fused": ts.DataParallel(),
@@ -198,11 +210,11 @@ def test_collectives_in_a_step():
         "local": ts.LocalSGD(5),
     }
     counts = ranks.run(2, jobs.all_reduces, strategies)[0]
-    roll_call, verdict, used = 14, 2, 4  # The last is DDP's own map of the parameters in use.
-    assert counts["fused"] == sorted([114, roll_call, verdict, used])
-    assert counts["apart"] == sorted([60, 10, 40, 4, roll_call, verdict, used])
-    assert counts["split"] == sorted([60, 50, 4, roll_call, verdict, used])
-    assert counts["local"] == [verdict, roll_call]
+    roll_call, verdict = 14, 6
+    assert counts["fused"] == sorted([114, roll_call, verdict])
+    assert counts["apart"] == sorted([60, 10, 40, 4, roll_call, verdict])
+    assert counts["split"] == sorted([60, 50, 4, roll_call, verdict])
+    assert counts["local"] == [2, roll_call]
 
 
 @pytest.mark.parametrize(("memory", "chosen"), [(2**30, "DataParallel"), (2000, "Sharded")])

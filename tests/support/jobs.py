@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 import truestep as ts
@@ -50,8 +51,9 @@ class Stream(IterableDataset):
 class Tagger(nn.Module):
     """Has a scalar, a layer that few samples use, a layer that none does, and a frozen one."""
 
-    def __init__(self, batchnorm=False, dropout=0.0):
+    def __init__(self, batchnorm=False, dropout=0.0, recompute=False):
         super().__init__()
+        self.recompute = recompute
         self.body = nn.Sequential(
             nn.Conv1d(tiny.FEATURES, 9, 1, bias=not batchnorm),
             nn.BatchNorm1d(9) if batchnorm else nn.Identity(),
@@ -68,7 +70,8 @@ class Tagger(nn.Module):
     def forward(self, x, index):
         if self.training:
             self.seen.append(index.tolist())
-        hidden, rare = self.body(x), index % 25 == 0
+        hidden = checkpoint(self.body, x, use_reentrant=False) if self.recompute else self.body(x)
+        rare = index % 25 == 0
         if rare.any():
             hidden = hidden + self.rare(hidden) * rare[:, None, None]
         return self.head(hidden) * self.gain
@@ -291,3 +294,29 @@ def local_sgd(periods):
         return network.state_dict()
 
     return [{"local": weights(ts.LocalSGD(n)), "data parallel": weights("auto")} for n in periods]
+
+
+class Awkward(nn.Module):
+    """A sparse embedding, a 1x1 convolution and reentrant checkpointing."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.mix = nn.Embedding(tiny.CLASSES, 3, sparse=True), nn.Conv2d(3, 4, 1)
+
+    def forward(self, images, tags):
+        images = images + self.table(tags)[..., None, None]
+        return checkpoint(self.mix, images, use_reentrant=True).mean((2, 3))
+
+
+def awkward(strategies):
+    results = []
+    for strategy in strategies:
+        torch.manual_seed(0)
+        network = Awkward()
+        data = [(torch.randn(8, 3, 2, 2), y.flip(0), y) for _, y in tiny.batches(8)]
+        accumulation = 4 // int(os.environ.get("WORLD_SIZE", "1"))
+        optimizer = torch.optim.SGD(network.parameters(), lr=0.1)
+        options = {"strategy": strategy, "gradient_accumulation_steps": accumulation}
+        tiny.trainer_for(network, optimizer, **options).train(1, data)
+        results.append(network.state_dict())
+    return results

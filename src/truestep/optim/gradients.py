@@ -1,6 +1,6 @@
 """A step's gradients, with the division that they are still owed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,13 @@ class Gradients:
     def _collect(self) -> None:
         self.parameters = [p for p in self.candidates if p.grad is not None]
         self.tensors = [_values(parameter) for parameter in self.parameters]
+
+    def drop(self, parameters: Sequence[Tensor]) -> None:
+        """Take these parameters' gradients away."""
+        for parameter in parameters:
+            parameter.grad = None
+        if parameters:
+            self._collect()
 
     def local_norms(self) -> Tensor:
         """The norm of each of `tensors`, in float64."""

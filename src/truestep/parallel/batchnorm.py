@@ -5,6 +5,7 @@ weightless pass. This takes over `F.batch_norm` instead, for the length of a pas
 """
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from truestep.modes import BACKWARD, without_dispatch
 
 
 class SynchronisedBatchNorm(TorchFunctionMode):
@@ -22,6 +25,9 @@ class SynchronisedBatchNorm(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if isinstance(func, FunctionType) and func.__name__ in BACKWARD:
+            with self:
+                return without_dispatch(func)(*args, **(kwargs or {}))
         return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
 
     def _batch_norm(

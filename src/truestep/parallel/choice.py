@@ -81,7 +81,7 @@ def build_engine(
         return engine
     forward.to(ranks.device)
     if ranks.size > 1 and isinstance(strategy, DataParallel):
-        return DataParallelEngine(ranks, forward, strategy)
+        return DataParallelEngine(ranks, forward, strategy, masters)
     if ranks.size > 1 and isinstance(strategy, LocalSGD):
         return LocalSGDEngine(ranks, forward, strategy)
     return Engine(ranks, forward)

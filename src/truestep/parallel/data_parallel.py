@@ -3,10 +3,11 @@
 import bisect
 import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,9 +21,12 @@ from truestep.checks import check_choice, check_count, check_flag, check_number
 from truestep.errors import InputError
 from truestep.forward import Forward
 from truestep.optim.gradients import Gradients
+from truestep.optim.masters import Masters
 from truestep.parallel.batchnorm import SynchronisedBatchNorm
 from truestep.parallel.engine import Engine, sum_with_buffers
 from truestep.parallel.ranks import Ranks, Work
+from truestep.parallel.unused import Usage, reached_from, touching
+from truestep.tensors import laid_out_like
 
 _WIRE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -73,9 +77,11 @@ class DataParallelEngine(Engine):
     name = "data_parallel"
     reduces_in_backward = True
 
-    def __init__(self, ranks: Ranks, forward: Forward, settings: DataParallel) -> None:
+    def __init__(
+        self, ranks: Ranks, forward: Forward, settings: DataParallel, masters: Masters
+    ) -> None:
         super().__init__(ranks, forward)
-        self._settings = settings
+        self._settings, self._usage = settings, Usage(masters.of)
         self.lockstep = settings.sync_batchnorm or any(
             isinstance(module, nn.SyncBatchNorm) for module in forward.modules()
         )
@@ -98,30 +104,56 @@ class DataParallelEngine(Engine):
         )
         no_buffers: dict[str, Any] = {sync_buffers: False}
         self._ddp = DistributedDataParallel(
-            self.module,
+            _Caller(self.module),
             init_sync=False,
             bucket_cap_mb=2**-20 if one_each else settings.bucket_mb,  # type: ignore[arg-type]
             gradient_as_bucket_view=settings.gradient_as_bucket_view,
-            # This also stops DDP from regrouping its buckets after the first step, which would
-            # change the order of the sums between a run and its resumption.
-            find_unused_parameters=True,
             **no_buffers,
         )
+        self._trainable = [p for p in self.module.parameters() if p.requires_grad]
+        self._form_buckets()
         if settings.wire_dtype or settings.split_indices is not None or len(self._groups) > 1:
-            wire = _Wire(self.ranks, settings, self._groups, self.module)
+            wire = _Wire(self.ranks, settings, self._groups, self._trainable)
             self._ddp.register_comm_hook(wire, _Wire.reduce)
+
+    @torch.enable_grad()
+    def _form_buckets(self) -> None:
+        """DDP forms its buckets from the order of gradients in its first backward pass.
+
+        Were that the first step's, the first step after a resume would add in another order.
+        """
+        nothing = torch.zeros((), device=self.ranks.device)
+        self._ddp(lambda: self._touching(nothing, self._trainable)).backward()
+
+    def _touching(self, loss: Tensor, parameters: list[Tensor]) -> Tensor:
+        # DDP must get a sparse gradient from a sparse embedding, even one of zeros.
+        layers = [m for m in self.module.modules() if getattr(m, "sparse", False) is True]
+        return touching(loss, parameters, sparse={layer.weight for layer in layers})
 
     @contextlib.contextmanager
     def one_pass(self, *, last: bool, weightless: bool = False) -> Iterator[None]:
+        self._last = last
         with contextlib.ExitStack() as stack:
             if not last:
                 stack.enter_context(self._ddp.no_sync())
             if self._settings.sync_batchnorm:
                 stack.enter_context(SynchronisedBatchNorm(weightless))
+            # DDP warns of a channels-last gradient whose strides differ only where its size is 1.
+            for parameter in self._trainable if self.module.channels_last else ():
+                if parameter.ndim == 4 and 1 in parameter.shape:
+                    relabel = functools.partial(laid_out_like, model=parameter)
+                    stack.enter_context(parameter.register_hook(relabel))
             yield
 
     def forward(self, batch: Any) -> Tensor:
-        return self._ddp(batch)
+        loss = self._ddp(lambda: self.module.forward(batch))
+        if not self._last:
+            return loss
+        reached, complete = reached_from(loss)
+        unreached = [p for p in self._trainable if p not in reached] if complete else []
+        idle = {p for p in unreached if p.grad is None}
+        self._usage.note((p for p in self._trainable if p not in idle) if idle else self._trainable)
+        return self._touching(loss, unreached) if unreached else loss
 
     def gradient_factor(self, work: Work) -> float:
         size = self.ranks.size
@@ -131,21 +163,34 @@ class DataParallelEngine(Engine):
         self, work: Work, loss: Tensor, buffers: Buffers, gradients: Gradients
     ) -> tuple[Tensor, list[Tensor]]:
         witness = sum(buffers.collect(), torch.zeros_like(loss))
-        loss, witness = sum_with_buffers(self.ranks, [loss, witness], buffers, work.leader)
+        parameters = [p for p in gradients.candidates if p.requires_grad]
+        values = [loss, witness, self._usage.flags(parameters, loss.device)]
+        loss, witness, users = sum_with_buffers(self.ranks, values, buffers, work.leader)
+        gradients.drop(self._usage.unused(parameters, users))
         return loss, [witness]
+
+
+class _Caller(nn.Module):
+    """Gives DDP the module's parameters, and runs whatever it is handed."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, run: Callable[[], Tensor]) -> Tensor:
+        return run()
 
 
 class _Wire:
     """Averages DDP's buckets: in the pieces, the dtype and the groups that were asked for."""
 
     def __init__(
-        self, ranks: Ranks, settings: DataParallel, groups: list[Any], module: nn.Module
+        self, ranks: Ranks, settings: DataParallel, groups: list[Any], trainable: list[nn.Parameter]
     ) -> None:
         self._ranks, self._groups = ranks, itertools.cycle(groups)
         self._dtype = _WIRE_DTYPES.get((settings.wire_dtype or "").lower())
         self._piece_of: dict[Tensor, int] = {}
         if settings.split_indices is not None:
-            trainable = [p for p in module.parameters() if p.requires_grad]
             cuts = settings.split_indices
             self._piece_of = {p: bisect.bisect(cuts, i) for i, p in enumerate(trainable)}
         self._piece_sizes = Counter(self._piece_of.values())

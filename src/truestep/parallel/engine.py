@@ -91,7 +91,9 @@ class Engine:
         return whole() if whole else value
 
 
-def sum_with_buffers(ranks: Ranks, values: list[Tensor], buffers: Buffers, leader: int) -> Tensor:
+def sum_with_buffers(
+    ranks: Ranks, values: list[Tensor], buffers: Buffers, leader: int
+) -> list[Tensor]:
     """Sum `values` over the ranks. The same collective hands everyone the leader's buffers."""
     packs = [pack for pack in buffers.packs if not pack.large and not pack.after.is_complex()]
     mine = torch.cat([value.double().reshape(-1) for value in values])
@@ -102,7 +104,8 @@ def sum_with_buffers(ranks: Ranks, values: list[Tensor], buffers: Buffers, leade
     summed, *parts = sent.split([len(mine), *(len(pack.after) for pack in packs)])
     for pack, part in zip(packs, parts, strict=True):
         pack.after.copy_(part)
-    return summed
+    sums = summed.split([value.numel() for value in values])
+    return [total.view(value.shape) for total, value in zip(sums, values, strict=True)]
 
 
 def _inverse(weight: Weight) -> Weight:

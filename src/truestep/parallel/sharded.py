@@ -15,6 +15,7 @@ from truestep.optim.gradients import Gradients
 from truestep.optim.masters import Masters, rebind
 from truestep.parallel.engine import Engine, sum_with_buffers
 from truestep.parallel.ranks import Ranks, Work
+from truestep.parallel.unused import Usage, reached_from
 from truestep.tensors import is_sharded
 
 
@@ -48,7 +49,6 @@ class ShardedEngine(Engine):
 
         super().__init__(ranks, forward)
         network, optimizers = forward.network, masters.optimizers
-        self._masters = masters.of
         self._mesh = init_device_mesh(ranks.device.type, (ranks.size,))
         if not isinstance(network, FSDPModule):
             before = dict(network.named_parameters())
@@ -67,7 +67,7 @@ class ShardedEngine(Engine):
         # The whole parameters exist only during a pass, in the places of the sharded ones.
         self._sharded = dict(forward.named_parameters())
         self._whole: dict[str, Tensor] = {}
-        self._used: set[Tensor] = set()
+        self._usage = Usage(masters.of)
         self._blocks = {m: path for path, m in forward.named_modules() if isinstance(m, FSDPModule)}
 
     def forward(self, batch: Any) -> Tensor:
@@ -78,11 +78,11 @@ class ShardedEngine(Engine):
             for hook in hooks:
                 hook.remove()
         # `fully_shard` reduces the gradients that exist, so all ranks must have the same ones.
-        reached = set(_leaves(loss))
+        reached, _ = reached_from(loss)
         for name, parameter in self._sharded.items():
             whole = self._whole.get(name, parameter)
             if whole in reached:
-                self._used.add(parameter)
+                self._usage.note([parameter])
             elif whole.requires_grad and whole is not parameter:
                 whole.grad = whole.new_zeros(whole.shape)
         self._whole.clear()
@@ -103,29 +103,24 @@ class ShardedEngine(Engine):
         # Scalars and the loss's own parameters stay whole, and their gradients travel here.
         whole = [p for p in parameters if not is_sharded(p)]
         shards = Gradients([p for p in parameters if is_sharded(p)], None, loss.device)
-        used = {self._masters.get(p, p) for p in self._used}
-        self._used.clear()
         values = [
             loss,
             sum(buffers.collect(), torch.zeros_like(loss)),
-            torch.tensor([p in used for p in parameters]).to(loss.device, non_blocking=True),
+            self._usage.flags(parameters, loss.device),
             shards.local_norms().square(),
             *(torch.zeros_like(p) if p.grad is None else p.grad / self.ranks.size for p in whole),
         ]
         summed = sum_with_buffers(self.ranks, values, buffers, work.leader)
-        loss, witness, users, squares, *sums = summed.split([value.numel() for value in values])
+        loss, witness, users, squares, *sums = summed
 
         norms = dict(zip(shards.parameters, squares.sqrt().unbind(), strict=True))
         for parameter, total in zip(whole, sums, strict=True):
-            parameter.grad = total.view(parameter.shape).to(parameter.dtype)
+            parameter.grad = total.to(parameter.dtype)
             norms[parameter] = torch.linalg.vector_norm(total)
-        if not used.issuperset(parameters):
-            for parameter, count in zip(parameters, users.tolist(), strict=True):
-                # Reentrant checkpointing hides a parameter's use, but not its gradient.
-                if not count and not norms.get(parameter, 0):
-                    parameter.grad = None
+        # Reentrant checkpointing hides a parameter's use, but not its gradient.
+        gradients.drop([p for p in self._usage.unused(parameters, users) if not norms.get(p, 0)])
         gradients.assume_shards(norms, self.ranks.sum_)
-        return loss[0], [witness[0]]
+        return loss, [witness]
 
     def place(self, value: Any, like: Tensor | None) -> Any:
         from torch.distributed.tensor import DTensor, Shard
@@ -170,15 +165,3 @@ def _blocks(network: nn.Module, least: int) -> list[nn.Module]:
 
     everywhere = uses(network)
     return list(search(network))
-
-
-def _leaves(loss: Tensor) -> Iterator[Tensor]:
-    """The tensors in which the backward pass will leave a gradient."""
-    seen, pending = set(), [loss.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending.extend(parent for parent, _ in node.next_functions)
-            if hasattr(node, "variable"):
-                yield node.variable

@@ -14,13 +14,14 @@ import functools
 import math
 import types
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from truestep.modes import BACKWARD, without_dispatch
 from truestep.precision import operations
 from truestep.precision.tensors import CASTABLE, HALVES, floats_in, map_floats, to_fp32
 
@@ -64,10 +65,8 @@ UNCAST_RULES = {
     "prelu": Rule.WIDEST,
 }
 
-# Python functions that would hide the operations inside them from the mode. The backward
-# passes are among them because activation checkpointing runs forward code there.
-_BACKWARD = ("backward", "grad")
-_OPENED = (*_BACKWARD, "multi_head_attention_forward")
+# Python functions that would hide the operations inside them from the mode.
+_OPENED = (*BACKWARD, "multi_head_attention_forward")
 
 
 class Casting(TorchFunctionMode):
@@ -130,9 +129,9 @@ class Casting(TorchFunctionMode):
     def _open(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(func, types.FunctionType):
             return func(*args, **kwargs)
-        lowering = torch.is_autocast_enabled(self.device_type) and name not in _BACKWARD
+        lowering = torch.is_autocast_enabled(self.device_type) and name not in BACKWARD
         with self, torch.autocast(self.device_type, self.dtype, enabled=lowering):
-            return _without_dispatch(func)(*args, **kwargs)
+            return without_dispatch(func)(*args, **kwargs)
 
     def _within(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self:
@@ -220,17 +219,3 @@ def _fill_within_range(args: tuple[Any, ...]) -> tuple[Any, ...]:
         largest = torch.finfo(args[0].dtype).max
         return (*args[:-1], min(max(value, -largest), largest))
     return args
-
-
-@functools.cache
-def _without_dispatch(func: types.FunctionType) -> Callable[..., Any]:
-    """A twin of a Python function that runs its body instead of calling the mode again.
-
-    `torch.overrides.redispatch_function` does this, but torch 2.11 lacks it.
-    """
-    never = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
-    twin = types.FunctionType(
-        func.__code__, {**func.__globals__, **never}, None, func.__defaults__, func.__closure__
-    )
-    twin.__kwdefaults__ = func.__kwdefaults__
-    return twin

@@ -1,0 +1,75 @@
+"""Parameters that a step uses on some ranks, or on none.
+
+DDP and `fully_shard` need a gradient for every parameter on every rank. So one that a rank's pass
+doesn't reach gets zeros there, and loses them again if no rank reached it: as in one process, the
+optimizer then leaves it alone.
+"""
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def reached_from(loss: Tensor) -> tuple[set[Tensor], bool]:
+    """The tensors in which `loss.backward()` will leave a gradient, and whether that is all.
+
+    Reentrant activation checkpointing builds its part of the graph only during the backward pass.
+    """
+    leaves, complete = set(), True
+    seen, pending = {None}, [loss.grad_fn]
+    while pending:
+        node: Any = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if parents := node.next_functions:
+            pending += [parent for parent, _ in parents]
+            complete &= type(node).__name__ != "CheckpointFunctionBackward"
+        elif hasattr(node, "variable"):
+            leaves.add(node.variable)
+    return leaves, complete
+
+
+def touching(loss: Tensor, parameters: Iterable[Tensor], sparse: Container[Any]) -> Tensor:
+    """`loss`, with a gradient of zero for each of the parameters. The last one's comes first."""
+    for parameter in parameters:
+        loss = _Touch.apply(loss, parameter, parameter in sparse)
+    return loss
+
+
+class _Touch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, parameter: Tensor, sparse: bool) -> Tensor:
+        ctx.parameter, ctx.sparse = parameter, sparse
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
+        zeros = torch.zeros_like(ctx.parameter)
+        return gradients[0], zeros.to_sparse(1) if ctx.sparse else zeros, None
+
+
+class Usage:
+    """Which of the optimizers' parameters this rank has used in the step."""
+
+    def __init__(self, masters: Mapping[Tensor, Tensor]) -> None:
+        self._masters = masters
+        self._used: set[Tensor] = set()
+        self._flags: list[bool] = []
+
+    def note(self, parameters: Iterable[Tensor]) -> None:
+        self._used.update(parameters)
+
+    def flags(self, parameters: Sequence[Tensor], device: torch.device) -> Tensor:
+        """One for each parameter, to be summed over the ranks. Starts the next step afresh."""
+        used = {self._masters.get(p, p) for p in self._used} if self._masters else self._used
+        self._flags, self._used = [p in used for p in parameters], set()
+        return torch.tensor(self._flags, dtype=torch.float64).to(device, non_blocking=True)
+
+    def unused(self, parameters: Sequence[Tensor], summed_flags: Tensor) -> list[Tensor]:
+        """Those that no rank used. The host looks only if this rank left some out."""
+        if all(self._flags):
+            return []
+        return [p for p, users in zip(parameters, summed_flags.tolist(), strict=True) if not users]
