@@ -102,7 +102,7 @@ class Tally:
 
 def flat_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
     """The scores of several evaluation sets on one level, named `set/score`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in scores.items():
         if isinstance(value, Mapping):
             flat |= {f"{name}/{inner}": score for inner, score in flat_scores(value).items()}

@@ -34,7 +34,7 @@ class _Drawn:
     run: Run
     stretches: Stretches
 
-    def add(self, chart: Chart, x: Any, y: Any, label: str = "", **style: Any) -> None:
+    def add(self, chart: Chart, x: Any, y: Any, label: str = "", /, **style: Any) -> None:
         style.setdefault("mode", "lines")
         style["line"] = {"color": colour(self.index), "width": 1.6} | style.get("line", {})
         # Plotly reads tags in a name, and decodes entities.
@@ -47,7 +47,11 @@ class _Drawn:
         step = self.stretches.step[known]
         if self.stretches.width > 1:
             band = np.append(step, step[::-1]), np.append(lowest[known], highest[known][::-1])
-            fill = {"fill": "toself", "fillcolor": colour(self.index), "opacity": 0.14}
+            fill: dict[str, Any] = {
+                "fill": "toself",
+                "fillcolor": colour(self.index),
+                "opacity": 0.14,
+            }
             self.add(chart, *band, line={"width": 0}, hoverinfo="skip", **fill)
         self.add(chart, step, mean[known], mode="markers" if len(step) == 1 else "lines")
 

@@ -48,7 +48,7 @@ class Stretches:
         kept = {0, len(values) - 1}
         for first in self._firsts:
             stretch = values[first : first + self.width]
-            kept |= {first + stretch.argmin(), first + stretch.argmax()}
+            kept |= {int(first + stretch.argmin()), int(first + stretch.argmax())}
         places = sorted(kept)
         return self._steps["step"][places], values[places]
 
