@@ -79,7 +79,7 @@ class Evaluator:
     def predict(self, args: Any, kwargs: Any) -> Any:
         args, kwargs = to_device((args, kwargs), self._ranks.device)
         return in_usual_layout(
-            self._forward.in_any_layout(lambda: self._forward.run(*args, **kwargs))
+            self._forward.layout.in_any(lambda: self._forward.run(*args, **kwargs))
         )
 
     @torch.no_grad()
@@ -144,7 +144,7 @@ class Evaluator:
     def _score_window(self, window: Window, totals: Tensor) -> None:
         objective, pairs = self._forward.objective, []
         for batch, weight in zip(window.batches, window.weights, strict=True):
-            loss = self._forward.in_any_layout(lambda: self._forward(batch)).detach().double()  # noqa: B023
+            loss = self._forward.layout.in_any(lambda: self._forward(batch)).detach().double()  # noqa: B023
             weight = loss.new_full((), 1) * weight
             total = loss if objective.summed else (loss * weight).where(weight > 0, 0)
             totals += torch.stack([total, weight])

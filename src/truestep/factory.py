@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from truestep.buffers import Buffers
 from truestep.checks import check_count, check_flag, check_number
 from truestep.errors import InputError
-from truestep.forward import Forward, channels_last_pays
+from truestep.forward import Forward
+from truestep.layout import Layout, channels_last_pays
 from truestep.metrics import resolve_metrics
 from truestep.objective import Objective
 from truestep.optim.clipping import DEFAULT_CLIP_VALUE, Clip, resolve_clips
@@ -170,7 +171,7 @@ def create_trainer(
         sharded = ranks.size > 1 and isinstance(chosen, Sharded)
         channels_last = not sharded and channels_last_pays(network, device, precision.dtype)
     forward = Forward(
-        network, objective, precision, channels_last=bool(channels_last), compiled=compile
+        network, objective, precision, Layout(network, bool(channels_last)), compiled=compile
     )
     masters = Masters(optimizers)
     engine = build_engine(chosen, ranks, forward, masters)

@@ -6,16 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from truestep.layout import Layout
 from truestep.objective import Objective
 from truestep.precision.levels import Precision
 
 
 class Forward(nn.Module):
-    """Runs the network at its precision, and in its memory layout.
-
-    Channels-last is applied to the images alone. Convolutions follow their input's layout, so
-    the weights keep theirs: the network stays fit for `.view`, safetensors and any optimizer.
-    """
+    """Runs the network at its precision, and in its memory layout."""
 
     _call: Callable[..., Any]
 
@@ -24,14 +21,14 @@ class Forward(nn.Module):
         network: nn.Module,
         objective: Objective,
         precision: Precision,
+        layout: Layout,
         *,
-        channels_last: bool,
         compiled: bool,
     ) -> None:
         super().__init__()
         self.network = network
         self.loss = objective.loss  # As a submodule, its parameters and buffers are the step's too.
-        self.objective, self.precision, self.channels_last = objective, precision, channels_last
+        self.objective, self.precision, self.layout = objective, precision, layout
         self.outputs: Any = None
         """What else the last pass returned. DDP must see the loss alone."""
         # Not as a submodule, or the compiled network's parameters would be listed twice.
@@ -44,38 +41,7 @@ class Forward(nn.Module):
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """The network's output."""
-        if self.channels_last:
-            args = tuple(map(_channels_last, args))
-            kwargs = {name: _channels_last(value) for name, value in kwargs.items()}
+        if self.layout.channels_last:
+            args = tuple(map(self.layout.of_input, args))
+            kwargs = {name: self.layout.of_input(value) for name, value in kwargs.items()}
         return self.precision.forward(self._call, *args, **kwargs)
-
-    def in_any_layout(
-        self, attempt: Callable[[], Any], undo: Callable[[], Any] = lambda: None
-    ) -> Any:
-        """`attempt()`. If it fails in channels-last, as a `.view` does, give that layout up."""
-        if not self.channels_last:
-            return attempt()
-        try:
-            return attempt()
-        except AssertionError:
-            pass
-        except RuntimeError as error:
-            if not any(word in str(error) for word in ("stride", "contiguous")):
-                raise
-        self.channels_last = False
-        undo()
-        return attempt()
-
-
-def channels_last_pays(network: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
-    """By rule, since a choice made by timing would differ between a run and its resumption."""
-    convolves = any(isinstance(module, nn.Conv2d) for module in network.modules())
-    # Tensor cores want it; cuDNN's fp32 kernels are faster without.
-    return convolves and (device.type != "cuda" or dtype != torch.float32)
-
-
-def _channels_last(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.ndim == 4 and value.is_floating_point():
-        # Not `.contiguous(...)`, which leaves an image of one channel as it is.
-        return value.to(memory_format=torch.channels_last)
-    return value

@@ -110,7 +110,8 @@ class Loop:
         epoch, alone = progress.epoch, self._ranks.size == 1
         trainer._enter_training_mode(again=True)
         windows = deliver(self._feed, epoch, progress.cursor, stepper.step.forward.objective.weigh)
-        with contextlib.closing(windows):
+        with contextlib.closing(windows), contextlib.ExitStack() as exits:
+            exits.callback(stepper.step.forward.layout.restore_weights)
             first = True
             while progress.epoch == epoch and not self._finished():
                 # Alone, there is no need to load a window before saying that we stop.
@@ -127,7 +128,7 @@ class Loop:
 
                 if any(answer.samples for answer in answers):
                     trainer._enter_training_mode(again=False)
-                    result = stepper(window, answers, epoch, waited)
+                    result = stepper(window, answers, epoch, waited, in_loop=True)
                     self._note_step(window.cursor, all(answer.last for answer in answers))
                     self._fire("on_step_end", result)
                 else:
@@ -161,6 +162,8 @@ class Loop:
     def _follow_step(self) -> None:
         trainer, progress, step = self._trainer, self._progress, self._stepper.step
         self._stepper.ledger.epoch.seconds += time.perf_counter() - self._tick
+        if progress.eval_due or progress.exhausted:
+            step.forward.layout.restore_weights()
         if progress.eval_due and self._eval_feeds is not None:
             scores = trainer._evaluator.score_all(self._eval_feeds, None, lambda: self.exit_code)
             progress.scores, progress.eval_due = scores, False

@@ -67,6 +67,7 @@ class Objective:
 
     def score(self, output: Any, target: Any) -> tuple[Tensor, Any]:
         """The loss, and what else the network returned."""
+        loss: Any
         if self.loss is not None:
             scored = getattr(output, "logits", None) if self._wants_logits else None
             if scored is None or isinstance(output, tuple):
@@ -99,7 +100,7 @@ class Objective:
 
     def weigh(self, batch: Any) -> Weight:
         """How many items the batch's mean loss covers."""
-        weight = self._loss_weight(batch) if self._loss_weight else self._count_targets(batch)
+        weight: Any = self._loss_weight(batch) if self._loss_weight else self._count_targets(batch)
         if isinstance(weight, Tensor):
             if not weight.is_cpu:
                 return weight.detach().reshape(())

@@ -126,7 +126,7 @@ class Sink:
         groups = [group for o in step.update.optimizers for group in o.param_groups]
         return (
             step.version,
-            step.forward.channels_last,
+            step.forward.layout.channels_last,
             [id(optimizer.state) for optimizer in step.update.optimizers],
             [module.training for module in step.forward.modules()],
             [p.data_ptr() for group in groups for p in group["params"]],

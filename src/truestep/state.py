@@ -70,7 +70,7 @@ class State:
             "ema_updates": step.average.updates if step.average else None,
             "scheduler": self._scheduler.state_dict() if self._scheduler else None,
             "last_rate": self._last_rate(self._ledger.updates, self.progress.epoch),
-            "channels_last": step.forward.channels_last,
+            "channels_last": step.forward.layout.channels_last,
         }
 
     def _weights(self) -> dict[str, Any]:
@@ -110,6 +110,7 @@ class State:
         for change in changes if engine.ranks.rank == 0 else ():
             logger.warning("Changed since the checkpoint, and applied: %s.", change)
 
+        step.forward.layout.restore_weights()
         self._restore_weights(weights, state["ema_updates"])
         if self._scheduler and state["scheduler"]:
             self._scheduler.load_state_dict(state["scheduler"])
@@ -118,7 +119,7 @@ class State:
         if all(
             state["settings"][key] == self._settings[key] for key in ("channels_last", "amp_level")
         ):
-            step.forward.channels_last &= state["channels_last"]
+            step.forward.layout.channels_last &= state["channels_last"]
         self._ledger.load_state_dict(state["ledger"])
         step.rates.move_to(self._ledger.updates)
         step.reset()

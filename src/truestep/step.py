@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -43,16 +43,20 @@ class Step:
 
     def __post_init__(self) -> None:
         self._parameters = list(self.forward.parameters())
-        self._trainable: list[bool] | None = None
+        self._shape: list[bool] | None = None
         self.version = 0
         """Counts the changes to which tensors the step works on."""
         self._nothing = torch.zeros((), dtype=torch.float64, device=self.engine.ranks.device)
 
-    def prepare(self, updates: int, epoch: int) -> None:
+    def prepare(self, updates: int, epoch: int, weights_channels_last: bool) -> None:
         """The host's share: take in whatever the user has changed since the last step."""
-        trainable = [parameter.requires_grad for parameter in self._parameters]
-        if trainable != self._trainable:
-            self._trainable = trainable
+        if weights_channels_last:
+            self.forward.layout.convert_weights(self._companions)
+        else:
+            self.forward.layout.restore_weights()
+        shape = [weights_channels_last, *(p.requires_grad for p in self._parameters)]
+        if shape != self._shape:
+            self._shape = shape
             self.version += 1
             self.engine.watch_trainable()
             self.masters.adopt()
@@ -64,6 +68,12 @@ class Step:
         self.rates.prepare(updates, epoch)
         self._updates = updates
 
+    def _companions(self, weight: Tensor) -> Iterator[Any]:
+        for optimizer in self.update.optimizers:
+            yield from optimizer.state.get(weight, {}).values()
+        if average := self.average:
+            yield from (t for name, t in average.tensors.items() if average.live(name) is weight)
+
     @property
     def needs_host(self) -> bool:
         """Whether some part decides on the host, and so must know of every skip at once."""
@@ -71,12 +81,12 @@ class Step:
 
     def reset(self) -> None:
         """Have the next `prepare` look at everything afresh."""
-        self._trainable = None
+        self._shape = None
 
     def __call__(self, work: Work, reseed: Callable[[], None]) -> tuple[Tensor, Any]:
         """Returns the step's `Figures`, stacked, and the outputs of its last batch."""
         self.buffers.remember()
-        local_loss, outputs = self.forward.in_any_layout(
+        local_loss, outputs = self.forward.layout.in_any(
             lambda: self._passes(work), undo=lambda: self._start_over(reseed)
         )
         with torch.no_grad():

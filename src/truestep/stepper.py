@@ -46,11 +46,18 @@ class Stepper:
                 stop=stop,
                 exit_code=exit_code,
                 clock=time.monotonic(),
+                channels_last=self.step.forward.layout.channels_last,
             )
         )
 
     def __call__(
-        self, window: Window, answers: Sequence[Answer], epoch: int, data_seconds: float = 0.0
+        self,
+        window: Window,
+        answers: Sequence[Answer],
+        epoch: int,
+        data_seconds: float = 0.0,
+        *,
+        in_loop: bool = False,
     ) -> StepResult:
         step, ledger = self.step, self.ledger
         if sum(answer.batches for answer in answers) > 1:
@@ -58,7 +65,11 @@ class Stepper:
         work = step.engine.plan(window.batches, window.weights, answers)
         if step.needs_host:
             ledger.settle()
-        step.prepare(ledger.updates, epoch)
+        layout = step.forward.layout
+        layout.channels_last = all(answer.channels_last for answer in answers)
+        # The first step shows whether the network bears the layout. Others' optimizers may not.
+        convert = in_loop and ledger.steps > 0 and layout.channels_last and step.update.is_stock()
+        step.prepare(ledger.updates, epoch, weights_channels_last=convert)
 
         def reseed() -> None:
             self._seeds.apply(ledger.steps, self._ranks.device)

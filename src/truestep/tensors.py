@@ -1,6 +1,7 @@
 """Tensors inside nested batches, and inside shards."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -78,6 +79,23 @@ def is_sharded(tensor: Tensor) -> bool:
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor, sharing its memory; any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+# A step goes over every tensor several times. With `map` and C functions, the usual case of
+# these checks costs a third of a Python loop, which shows in a network of many small tensors.
+
+
+def all_local(tensors: list[Tensor]) -> list[Tensor]:
+    plain = {Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
+    return tensors if plain else list(map(local, tensors))
+
+
+def strides_of(tensors: Iterable[Tensor]) -> list[tuple[int, ...]]:
+    return list(map(Tensor.stride, tensors))  # type: ignore[arg-type]
+
+
+def all_dense_fp32(tensors: Iterable[Tensor]) -> bool:
+    return {(torch.strided, torch.float32)}.issuperset(map(attrgetter("layout", "dtype"), tensors))
 
 
 def laid_out_like(tensor: Tensor, model: Tensor) -> Tensor:

@@ -180,7 +180,10 @@ class Trainer:
         weights = self._step.engine.agreed(
             self.network.state_dict() | self._step.average.state_dict()
         )
-        return {k: v.clone() if isinstance(v, Tensor) else v for k, v in weights.items()}
+        return {
+            k: v.clone(memory_format=torch.contiguous_format) if isinstance(v, Tensor) else v
+            for k, v in weights.items()
+        }
 
     def state_dict(self) -> dict[str, Any]:
         """All that affects a later step. As in PyTorch, its tensors are the live ones."""

@@ -77,6 +77,33 @@ def test_channels_last_is_used_until_it_would_break_the_network(views_from):
     assert all(tensor.is_contiguous() for tensor in network.state_dict().values())
 
 
+def test_weights_are_channels_last_only_between_steps(tmp_path):
+    class Layouts(ts.Callback):
+        def on_step_end(self, trainer, result):
+            contiguous.append(trainer.network.body[2].weight.is_contiguous())
+
+        on_epoch_end = on_eval_end = on_step_end
+
+    def run(folder, until=None):
+        torch.manual_seed(0)
+        network = Convolutional()
+        alias, trainer = (
+            network.state_dict(),
+            trainer_for(network, adamw(network), ema=True, clip_grad=True, clip_value=0.1),
+        )
+        callbacks = [Layouts(), ts.Checkpoint(tmp_path / folder)]
+        trainer.train(2, images(3), eval_data=images(1), max_steps=until, callbacks=callbacks)
+        assert_identical(alias, network.state_dict())
+        assert trainer.optimizers[0].state[network.body[2].weight]["exp_avg"].is_contiguous()
+        return tiny.snapshot(trainer)
+
+    contiguous = []
+    whole = run("whole")
+    assert contiguous == [True, False, False, True, True, False, False, False, True, True]
+    run("broken", until=2)
+    assert_identical(run("broken"), whole)
+
+
 def test_outputs_reach_the_user_in_the_usual_layout():
     batch = torch.randn(2, 3, 4, 4), torch.zeros(2, 4, 4).long()
     metrics = {"peak": lambda output, _: output.view(2, -1).amax(1)}
@@ -179,14 +206,19 @@ def test_masks_of_infinity_and_buffers_that_are_reassigned():
     class Masked(nn.Linear):
         def forward(self, x):
             self.level = 0.5 * self.level + x.mean()
+            self.peak.data = self.peak.maximum(x.max())
+            self.grown.resize_(3).zero_()
             return super().forward(x) + self.mask
 
     network, (first, second) = Masked(tiny.FEATURES, 5), batches(2)
     network.register_buffer("mask", torch.tensor([0, 0, 0, 0, -torch.inf]))
     network.register_buffer("level", torch.zeros(()))
+    network.register_buffer("peak", torch.zeros(()))
+    network.register_buffer("grown", torch.zeros(1))
     trainer = trainer_for(network, ema=ts.EMA(0.5, 0))
     assert [trainer.step(b).skipped for b in (first, poisoned(second))] == [False, True]
-    assert network.level == first[0].mean()
+    assert (network.level, network.peak) == (first[0].mean(), first[0].max())
+    assert trainer.ema_state_dict()["grown"].shape == (3,)
     assert trainer.ema_state_dict()["level"] == first[0].mean() / 2
     assert trainer.ema_state_dict()["mask"][-1] == -torch.inf
 

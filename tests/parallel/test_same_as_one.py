@@ -210,7 +210,7 @@ def test_collectives_in_a_step():
         "local": ts.LocalSGD(5),
     }
     counts = ranks.run(2, jobs.all_reduces, strategies)[0]
-    roll_call, verdict = 14, 6
+    roll_call, verdict = 16, 6
     assert counts["fused"] == sorted([114, roll_call, verdict])
     assert counts["apart"] == sorted([60, 10, 40, 4, roll_call, verdict])
     assert counts["split"] == sorted([60, 50, 4, roll_call, verdict])

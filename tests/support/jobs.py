@@ -297,11 +297,14 @@ def local_sgd(periods):
 
 
 class Awkward(nn.Module):
-    """A sparse embedding, a 1x1 convolution and reentrant checkpointing."""
+    """A sparse embedding, convolutions in channels-last, and reentrant checkpointing."""
 
     def __init__(self):
         super().__init__()
-        self.table, self.mix = nn.Embedding(tiny.CLASSES, 3, sparse=True), nn.Conv2d(3, 4, 1)
+        self.table, self.mix = (
+            nn.Embedding(tiny.CLASSES, 3, sparse=True),
+            nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 2)),
+        )
 
     def forward(self, images, tags):
         images = images + self.table(tags)[..., None, None]

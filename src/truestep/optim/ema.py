@@ -2,8 +2,7 @@
 
 import dataclasses
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from truestep.checks import check_count, check_number
 from truestep.optim.fused import fused_lerp
-from truestep.tensors import laid_out_like, local
+from truestep.tensors import all_dense_fp32, all_local, laid_out_like, local, strides_of
 
 DEFAULT_DECAY = 0.9999
 
@@ -103,21 +102,26 @@ class Average:
         else:
             weight = torch.full_like(self._updates, 1 - decay)
 
-        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(
-            lambda: ([], [])
-        )
-        for name, average in self.tensors.items():
-            value = self.live(name)
-            if value.dtype != average.dtype:
-                value = self._masters.get(value, value).to(average.dtype)
-            average, value = local(average), local(laid_out_like(value, average))
-            if average.is_complex():
-                average, value = torch.view_as_real(average), torch.view_as_real(value)
-            averages, values = by_dtype[average.dtype]
-            averages.append(average)
-            values.append(value)
-        for averages, values in by_dtype.values():
+        for averages, values in self._operands():
             fused_lerp(averages, values, weight.float(), skip)
+
+    def _operands(self) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
+        """Lists of averages and of the values that they follow, each pair in one dtype."""
+        values = [holder[key] for holder, key in self._slots.values()]
+        # A buffer that has changed its shape starts its average afresh.
+        for name in self._buffer_names:
+            if self.tensors[name].shape != self.live(name).shape:
+                self.tensors[name] = self.live(name).to(self.tensors[name].dtype, copy=True)
+        averages = list(self.tensors.values())
+        if all_dense_fp32(values) and strides_of(values) == strides_of(averages):
+            return [(all_local(averages), all_local(values))] if values else []
+        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for average, value in zip(averages, values, strict=True):
+            value = laid_out_like(self._masters.get(value, value).to(average.dtype), average)
+            pair = by_dtype.setdefault(average.dtype.to_real(), ([], []))
+            for side, tensor in zip(pair, (local(average), local(value)), strict=True):
+                side.append(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+        return by_dtype.values()
 
     @property
     def updates(self) -> int:
@@ -132,6 +136,7 @@ class Average:
     def load_state_dict(self, averages: Mapping[str, Tensor], updates: int | None) -> None:
         self._updates.fill_(self._settings.start_updates if updates is None else updates)
         self.tensors.clear()
+        self._slots.clear()
         live = self._network.state_dict(keep_vars=True)
         by_tensor = {id(live[key]): value for key, value in averages.items()}
         for name, tensor in (*self._network.named_parameters(), *self._network.named_buffers()):

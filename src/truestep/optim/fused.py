@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim import optimizer as optimizer_module
 
-from truestep.tensors import laid_out_like, local
+from truestep.tensors import all_local, laid_out_like, strides_of
 
 
 def is_fusable(optimizer: Optimizer) -> bool:
@@ -33,11 +33,8 @@ def is_fusable(optimizer: Optimizer) -> bool:
 def _group_is_fusable(group: dict[str, Any]) -> bool:
     # With dampening, SGD's first update differs from the rest, and only the host could know
     # which one is the first.
-    if group.get("dampening") or group.get("differentiable") or group.get("fused") is False:
-        return False
-    return all(
-        p.grad is None or (p.dtype == torch.float32 and not p.grad.is_sparse)
-        for p in group["params"]
+    return not (
+        group.get("dampening") or group.get("differentiable") or group.get("fused") is False
     )
 
 
@@ -48,35 +45,48 @@ def fused_step(
     update = _sgd if isinstance(optimizer, SGD) else _adam
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
         if parameters := [p for p in group["params"] if p.grad is not None]:
-            states = [optimizer.state[p] for p in parameters]
             common = {"lr": rate, "grad_scale": divisor, "found_inf": skip}
             common |= {"weight_decay": group["weight_decay"], "maximize": group["maximize"]}
-            update(group, parameters, states, common)
+            update(group, _Operands(optimizer, parameters), common)
     optimizer._opt_called = True  # type: ignore[attr-defined]  # Or schedulers would warn.
 
 
-def _moments(name: str, parameters: list[Tensor], states: list[dict[str, Any]]) -> list[Tensor]:
-    moments = []
-    for parameter, state in zip(parameters, states, strict=True):
-        moment = state.get(name)
-        if moment is None:
-            moment = state[name] = torch.zeros_like(parameter)
-        elif moment.stride() != parameter.stride():
-            moment = state[name] = laid_out_like(moment, parameter)
-        moments.append(local(moment))
-    return moments
+class _Operands:
+    """The lists of tensors that a kernel takes, with any missing state started at zero."""
+
+    def __init__(self, optimizer: Optimizer, parameters: list[Any]) -> None:
+        self._parameters, self._strides = parameters, strides_of(parameters)
+        self._states = list(map(optimizer.state.__getitem__, parameters))
+        self.weights = all_local(parameters)
+        self.gradients = all_local([p.grad for p in parameters])
+
+    def moments(self, name: str) -> list[Tensor]:
+        moments: list[Any] = [state.get(name) for state in self._states]
+        if type(None) in map(type, moments) or strides_of(moments) != self._strides:
+            for parameter, state, moment in zip(
+                self._parameters, self._states, moments, strict=True
+            ):
+                moment = torch.zeros_like(parameter) if moment is None else moment
+                state[name] = laid_out_like(moment, parameter)
+            moments = [state[name] for state in self._states]
+        return all_local(moments)
+
+    def steps(self, like: Tensor) -> list[Tensor]:
+        for state in self._states:
+            if "step" not in state:
+                state["step"] = torch.zeros_like(like)
+        if not like.is_cpu:  # `Optimizer.step` and `load_state_dict` leave them on the host.
+            for state in self._states:
+                if state["step"].is_cpu:
+                    state["step"] = state["step"].to(like)
+        return [state["step"] for state in self._states]
 
 
-def _weights_and_gradients(parameters: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
-    return [local(p) for p in parameters], [local(p.grad) for p in parameters]
-
-
-def _sgd(
-    group: dict[str, Any], parameters: list[Tensor], states: list[Any], common: dict[str, Any]
-) -> None:
+def _sgd(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> None:
     torch._fused_sgd_(
-        *_weights_and_gradients(parameters),
-        _moments("momentum_buffer", parameters, states) if group["momentum"] else [],
+        operands.weights,
+        operands.gradients,
+        operands.moments("momentum_buffer") if group["momentum"] else [],
         momentum=group["momentum"],
         dampening=0.0,
         nesterov=group["nesterov"],
@@ -85,23 +95,16 @@ def _sgd(
     )
 
 
-def _adam(
-    group: dict[str, Any], parameters: list[Tensor], states: list[Any], common: dict[str, Any]
-) -> None:
-    skip = common["found_inf"]
-    for state in states:
-        if "step" not in state:
-            state["step"] = torch.zeros_like(skip)
-        elif state["step"].device != skip.device:
-            state["step"] = state["step"].to(skip)
-    steps = [state["step"] for state in states]
-    torch._foreach_add_(steps, [1 - skip] * len(steps))
+def _adam(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> None:
+    steps = operands.steps(like=common["found_inf"])
+    torch._foreach_add_(steps, [1 - common["found_inf"]] * len(steps))
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     kernel(
-        *_weights_and_gradients(parameters),
-        _moments("exp_avg", parameters, states),
-        _moments("exp_avg_sq", parameters, states),
-        _moments("max_exp_avg_sq", parameters, states) if group["amsgrad"] else [],
+        operands.weights,
+        operands.gradients,
+        operands.moments("exp_avg"),
+        operands.moments("exp_avg_sq"),
+        operands.moments("max_exp_avg_sq") if group["amsgrad"] else [],
         steps,
         beta1=float(group["betas"][0]),
         beta2=float(group["betas"][1]),

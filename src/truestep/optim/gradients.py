@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.tensors import is_sharded, laid_out_like, local
+from truestep.tensors import all_dense_fp32, all_local, is_sharded, laid_out_like, local, strides_of
 
 
 class Gradients:
@@ -32,7 +32,12 @@ class Gradients:
 
     def _collect(self) -> None:
         self.parameters = [p for p in self.candidates if p.grad is not None]
-        self.tensors = [_values(parameter) for parameter in self.parameters]
+        gradients: list[Any] = [p.grad for p in self.parameters]
+        self.dense_fp32 = all_dense_fp32(gradients)
+        if self.dense_fp32 and strides_of(gradients) == strides_of(self.parameters):
+            self.tensors = all_local(gradients)
+        else:
+            self.tensors = [_values(parameter) for parameter in self.parameters]
 
     def drop(self, parameters: Sequence[Tensor]) -> None:
         """Take these parameters' gradients away."""

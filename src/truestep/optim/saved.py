@@ -81,8 +81,9 @@ class SavedOptimizer:
 
         # PyTorch has cast each tensor to its parameter's dtype, and kept the saved strides.
         for index, state in states.items():
-            parameter = parameters.get(index)
-            for key, value in state.items() if parameter is not None else ():
+            if (parameter := parameters.get(index)) is None:
+                continue
+            for key, value in state.items():
                 if isinstance(value, Tensor) and not is_sharded(value):
                     value = value.to(optimizer.state[parameter][key].device)
                     same_shape = value.shape == parameter.shape and not value.is_sparse

@@ -58,8 +58,12 @@ class Update:
     ) -> None:
         self.optimizers, self._sum_over_ranks = optimizers, sum_over_ranks
         self.observers: list[Any] = [o for o in optimizers if hasattr(o, "observe_batch")]
-        self.is_fused = all(map(is_fusable, optimizers))
+        self.is_fused = self.is_stock()
         """Whether the last step was, or the first is likely to be, decided on the device."""
+
+    def is_stock(self) -> bool:
+        """Whether the optimizers are PyTorch's own SGD, Adam and AdamW, with nothing added."""
+        return all(map(is_fusable, self.optimizers))
 
     def parameters(self) -> list[Tensor]:
         return [p for o in self.optimizers for group in o.param_groups for p in group["params"]]
@@ -74,7 +78,7 @@ class Update:
     def __call__(
         self, gradients: Gradients, rates: Tensor, skip: Tensor, items: Tensor | float
     ) -> None:
-        self.is_fused = all(map(is_fusable, self.optimizers))
+        self.is_fused = gradients.dense_fp32 and self.is_stock()
         if self.is_fused:
             divisor = None if gradients.divisor is None else gradients.divisor.float()
             each = iter((rates if rates.is_cpu else rates.float()).unbind())

@@ -125,7 +125,7 @@ class DataParallelEngine(Engine):
         nothing = torch.zeros((), device=self.ranks.device)
         self._ddp(lambda: self._touching(nothing, self._trainable)).backward()
 
-    def _touching(self, loss: Tensor, parameters: list[Tensor]) -> Tensor:
+    def _touching(self, loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         # DDP must get a sparse gradient from a sparse embedding, even one of zeros.
         layers = [m for m in self.module.modules() if getattr(m, "sparse", False) is True]
         return touching(loss, parameters, sparse={layer.weight for layer in layers})
@@ -139,7 +139,7 @@ class DataParallelEngine(Engine):
             if self._settings.sync_batchnorm:
                 stack.enter_context(SynchronisedBatchNorm(weightless))
             # DDP warns of a channels-last gradient whose strides differ only where its size is 1.
-            for parameter in self._trainable if self.module.channels_last else ():
+            for parameter in self._trainable if self.module.layout.channels_last else ():
                 if parameter.ndim == 4 and 1 in parameter.shape:
                     relabel = functools.partial(laid_out_like, model=parameter)
                     stack.enter_context(parameter.register_hook(relabel))

@@ -27,6 +27,7 @@ class Answer(NamedTuple):
     stop: float = False
     exit_code: float = 0
     clock: float = 0.0
+    channels_last: float = True
 
 
 @dataclasses.dataclass

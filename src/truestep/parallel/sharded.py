@@ -68,7 +68,9 @@ class ShardedEngine(Engine):
         self._sharded = dict(forward.named_parameters())
         self._whole: dict[str, Tensor] = {}
         self._usage = Usage(masters.of)
-        self._blocks = {m: path for path, m in forward.named_modules() if isinstance(m, FSDPModule)}
+        self._blocks: dict[Any, str] = {
+            m: path for path, m in forward.named_modules() if isinstance(m, FSDPModule)
+        }
 
     def forward(self, batch: Any) -> Tensor:
         hooks = [block.register_forward_pre_hook(self._note_whole) for block in self._blocks]
