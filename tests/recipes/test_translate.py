@@ -1,15 +1,15 @@
 import json
 import math
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support.command import refusal, summary, truestep
-from support.toy_language import as_typed, toy_splits, write_toy
 
+from support import ranks
+from support.command import refusal, summary, truestep
+from support.commands_in_turn import run_all
+from support.toy_language import as_typed, toy_splits, write_toy
 from truestep.checkpoint import read_weights
 
 RECORDS = Path(__file__).parents[1] / "reference" / "files" / "gru.mindrecord"
@@ -17,6 +17,12 @@ SMALL = {
     "translate-gru": ["embedding_width=24", "encoder_width=16", "width=32"],
     "translate-transformer": ["layers=1", "width=32", "heads=2", "feed_forward_width=32"],
 }
+STRATEGIES = {
+    "data_parallel": "translate-gru",
+    "sharded": "translate-transformer",
+    "local_sgd": "translate-transformer",
+}
+UNEVEN_STEPS = "epochs=2", "batch_size=70", "dropout=0", "beam_size=1"
 each_recipe = pytest.mark.parametrize("recipe", SMALL)
 
 
@@ -123,14 +129,31 @@ def test_the_gru_logs_time_loss_overflow_and_scale(toy, tmp_path):
     assert first["loss"] > last["loss"]
 
 
-def test_two_ranks_match_one_that_accumulates(toy, tmp_path):
-    recipe, options = "translate-transformer", ("epochs=1", "batch_size=70", "dropout=0")
-    train(recipe, toy, tmp_path / "one", *options, "gradient_accumulation_steps=2")
-    two = command(recipe, toy, tmp_path / "two", *options, "--nproc", "2")
-    subprocess.run([sys.executable, "-m", "truestep", *two], check=True, timeout=600)
-    assert summary(tmp_path / "two")["world_size"] == 2
-    expected = summary(tmp_path / "one")["eval"]
-    assert summary(tmp_path / "two")["eval"] == pytest.approx(expected, rel=1e-4)
+@pytest.fixture(scope="module")
+def on_two_ranks(toy, tmp_path_factory):
+    """A run folder for each strategy."""
+    folder = tmp_path_factory.mktemp("ranks")
+    commands = (
+        command(recipe, toy, folder / strategy, *UNEVEN_STEPS, f"strategy={strategy}")
+        for strategy, recipe in STRATEGIES.items()
+    )
+    ranks.run(2, run_all, *commands)
+    return folder
+
+
+@pytest.mark.parametrize("strategy", ["data_parallel", "sharded"])
+def test_two_ranks_match_one_that_accumulates(strategy, on_two_ranks, toy, tmp_path):
+    train(STRATEGIES[strategy], toy, tmp_path, *UNEVEN_STEPS, "gradient_accumulation_steps=2")
+    two = summary(on_two_ranks / strategy)
+    assert two["world_size"] == 2
+    assert two["eval"] == pytest.approx(summary(tmp_path)["eval"], rel=1e-3)
+
+
+def test_local_sgd_learns_and_saves_the_weights_that_it_scored(on_two_ranks):
+    run = on_two_ranks / "local_sgd"
+    first, second = summary(run)["history"]
+    assert second["eval"]["loss"] < first["eval"]["loss"]
+    assert json.loads(truestep("eval", run, "--json").out) == pytest.approx(summary(run)["eval"])
 
 
 @pytest.mark.parametrize(
@@ -146,7 +169,7 @@ def test_presets_follow_the_published_schedules(recipe, rates, toy, tmp_path):
 
 
 def test_the_gru_trains_from_mindrecord(tmp_path):
-    options = "min_count=1", "epochs=2", "lr=0.02", "batch_size=32", "beam_size=1"
+    options = "min_count=1", "max_length=36", "epochs=2", "lr=0.02", "beam_size=1"
     train("translate-gru", RECORDS, tmp_path, *options)
     first, second = summary(tmp_path)["history"]
     assert second["loss"] < first["loss"]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.toy_language import toy_splits, write_toy
 
+from support.toy_language import toy_splits, write_toy
 from truestep.errors import InputError
 from truestep.recipes.translate.batches import encode, pad
 from truestep.recipes.translate.corpus import Split, TextFolder

@@ -76,7 +76,7 @@ class GRUSettings(TranslateSettings):
     teacher_forcing: Probability = 1.0
     tie_output: bool = True
     epochs: PositiveInt = 5
-    clip_grad: bool | list[Clip] = Field(default=[{"tensor_norm": 1.0}])
+    clip_grad: bool | list[Clip] = [{"tensor_norm": 1.0}]  # noqa: RUF012
     loss_scale: float | LossScalePolicy | None = LossScalePolicy(initial=1024)
 
 
@@ -93,7 +93,7 @@ class TransformerSettings(TranslateSettings):
     relu_dropout: Fraction = 0.0
     weight_sharing: Literal["none", "output", "all"] = "output"
     epochs: PositiveInt = 8
-    clip_grad: bool | list[Clip] = Field(default=[{"norm": 1.0}])
+    clip_grad: bool | list[Clip] = [{"norm": 1.0}]  # noqa: RUF012
 
     @model_validator(mode="after")
     def _shapes_fit(self) -> Self:

@@ -1,6 +1,6 @@
 """The Transformer (Vaswani et al., 2017), with Paddle's pre- and post-process commands."""
 
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -160,7 +160,7 @@ class Transformer(nn.Module):
         for layer in self.encoder:
             x, _ = layer(x, visible)
         x = self.after_encoder(x)
-        attentions = (layer.get_submodule("source_attention") for layer in self.decoder)
+        attentions = (cast(Layer, layer).source_attention for layer in self.decoder)
         return visible, *(part for each in attentions for part in each.project(x))
 
     def advance(self, previous: Tensor, state: State) -> tuple[Tensor, State]:

@@ -46,7 +46,7 @@ class Words:
 
     def encode_typed(self, sentence: str) -> list[int]:
         """For text as people type it, with capitals and with punctuation on its words."""
-        tokens = []
+        tokens: list[str] = []
         for word in (sentence.lower() if self.lower_case else sentence).split():
             tokens += [word] if word in self.ids or word in MARKS else _TYPED_TOKEN.findall(word)
         return self.encode(" ".join(tokens))
