@@ -184,7 +184,7 @@ def create_trainer(
         masters=masters,
         update=Update(optimizers, engine.sum_observations),
         rates=rates,
-        average=averaging and Average(averaging, network, masters.of, device),
+        average=Average(averaging, network, masters.of, device) if averaging else None,
     )
     doctor_options = {
         "amp_level": precision.level,

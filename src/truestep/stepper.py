@@ -126,7 +126,9 @@ class Stepper:
         forward = self.step.forward
         if self.step.engine.gathers_in_forward:
             return "Run truestep.diagnose on one process to find the layer."
-        options = self._doctor_options | {"loss_scale": float(self.step.scale.value)}
+        options: dict[str, Any] = self._doctor_options | {
+            "loss_scale": float(self.step.scale.value)
+        }
         for batch in batches:
             with warnings.catch_warnings(), torch.enable_grad():
                 warnings.simplefilter("ignore")

@@ -5,6 +5,8 @@ import contextlib
 import dataclasses
 import datetime
 import os
+import secrets
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -71,8 +73,7 @@ class Ranks:
 
     def _join(self) -> None:
         store, rank, size = next(dist.rendezvous("env://", timeout=self.timeout))
-        # torchrun's store outlives a restart, with the addresses of the dead ranks still in it.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        attempt = _name_attempt(dist.PrefixStore("truestep", store), rank, size, self.timeout)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo",
             store=dist.PrefixStore(f"truestep/{attempt}", store),
@@ -163,6 +164,29 @@ class Ranks:
             if lost_peer:
                 error.add_note(f"Another rank has died, or was silent for {self.timeout}.")
             raise
+
+
+def _name_attempt(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> str:
+    """A name that only the ranks now alive know.
+
+    torchrun's store outlives a restart, with the addresses of the dead ranks still in it. Its
+    count of restarts can't tell the attempts apart: a machine that comes back counts from 0.
+    """
+    token = secrets.token_hex(8)
+    if rank:
+        store.set(f"hello/{rank}", token)
+        attempt = store.get(f"answer/{token}").decode()
+        store.add(f"heard/{attempt}", 1)
+        return attempt
+    deadline = time.monotonic() + timeout.total_seconds()
+    while (heard := store.add(f"heard/{token}", 0)) < size - 1:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Only {heard + 1} of {size} ranks had started after {timeout}.")
+        for key in (f"hello/{other}" for other in range(1, size)):
+            if store.check([key]):
+                store.set(f"answer/{store.get(key).decode()}", token)
+        time.sleep(0.02)
+    return token
 
 
 def _leave() -> None:
