@@ -115,7 +115,9 @@ def soak(folder, kills, seed):
         counts["runs"] += 1
         run = folder / f"run-{counts['runs']}"
         while not attempt(
-            run, draw.randint(0, 2), draw.uniform(0, duration / 2) if counts["kills"] < kills else None
+            run,
+            draw.randint(0, 2),
+            draw.uniform(0, duration / 2) if counts["kills"] < kills else None,
         ):
             counts["kills"] += 1
             counts["kills during a save"] += any(run.glob("checkpoints/.*-step-*"))

@@ -49,7 +49,9 @@ def train(disk):
     trainer = ts.create_trainer(
         network, nn.CrossEntropyLoss(), optimizer, ema=True, device="cpu", timeout_seconds=120
     )
-    checkpoint = ts.Checkpoint(disk / "checkpoints", every_steps=5, save_on="rank", background=False)
+    checkpoint = ts.Checkpoint(
+        disk / "checkpoints", every_steps=5, save_on="rank", background=False
+    )
     first = []
 
     class FirstStep(ts.Callback):
@@ -95,7 +97,9 @@ def job(folder, prefixes, address, lose):
             f"{node} --master-addr {address} --master-port {port} -m benchmarks.two_nodes --disk"
         )
         with (folder / f"node-{node}.log").open("ab") as log:
-            node = subprocess.Popen([*prefixes[node], sys.executable, *command.split(), disk], stderr=log)
+            node = subprocess.Popen(
+                [*prefixes[node], sys.executable, *command.split(), disk], stderr=log
+            )
         running.callback(node.wait)
         running.callback(node.terminate)
         return node

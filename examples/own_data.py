@@ -1,7 +1,7 @@
 """Your own model and dataset. Stop it at any moment and run it again: it ends the same.
 
-    python examples/own_data.py [FOLDER]
-    torchrun --standalone --nproc-per-node 2 examples/own_data.py [FOLDER]
+python examples/own_data.py [FOLDER]
+torchrun --standalone --nproc-per-node 2 examples/own_data.py [FOLDER]
 """
 
 import random

@@ -37,11 +37,17 @@ def test_own_data(example):
 def test_hugging_face(example, tmp_path):
     transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
     words = ["end", "a", "dog", "runs", "on", "the", "grass"]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "end"))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "end")
+    )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="end").save_pretrained(tmp_path / "model")
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="end"
+    ).save_pretrained(tmp_path / "model")
     transformers.set_seed(0)
-    config = transformers.GPT2Config(vocab_size=7, n_embd=16, n_layer=1, n_head=2, eos_token_id=0, bos_token_id=0)
+    config = transformers.GPT2Config(
+        vocab_size=7, n_embd=16, n_layer=1, n_head=2, eos_token_id=0, bos_token_id=0
+    )
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
     text = tmp_path / "text.en"
     text.write_text("a dog runs\na dog runs on the grass\n" * 20)
