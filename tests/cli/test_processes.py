@@ -78,3 +78,4 @@ def test_a_mistake_that_one_rank_meets_is_shown_once(command, tmp_path):
     assert process.returncode == 2, output
     assert output.count(f"error: {cut} can't be read") == 1
     assert "Traceback" not in output
+    assert "torch/distributed" not in output

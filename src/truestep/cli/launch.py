@@ -34,7 +34,6 @@ def run_ranks(arguments: Sequence[str], nproc: int) -> int:
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // nproc, 1)))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
@@ -47,6 +46,7 @@ def run_ranks(arguments: Sequence[str], nproc: int) -> int:
     ]
     with tempfile.TemporaryDirectory() as inbox:
         os.environ[_INBOX] = inbox
+        logging.disable(logging.ERROR)  # torchrun's own account of a failure or a signal
         try:
             torchrun.run(torchrun.parse_args([*options, "-m", "truestep", *arguments]))
         except SignalException as signalled:
@@ -61,5 +61,6 @@ def run_ranks(arguments: Sequence[str], nproc: int) -> int:
                 complain(f"error: rank {rank} was killed by {failure.signal_name()}.")
             return 128 - failure.exitcode if failure.exitcode < 0 else failure.exitcode
         finally:
+            logging.disable(logging.NOTSET)
             del os.environ[_INBOX]
     return 0

@@ -78,7 +78,7 @@ def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """Nested sections as dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict) and value:
             flat |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value).items()}

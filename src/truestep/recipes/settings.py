@@ -167,7 +167,7 @@ class Settings(TrainerSettings):
 
         The user is warned of those that they set. A recipe adds its own.
         """
-        idle = {}
+        idle: dict[str, str] = {}
         if not self.ema:
             averaging = ("ema_decay", "ema_ramp_updates", "ema_start_updates")
             idle |= dict.fromkeys(averaging, "ema=true")

@@ -234,10 +234,11 @@ class Classify(Recipe[S], Generic[S]):
                 picture, labels[index] = pictures[index]
                 pixels[index] = decode(picture)
             pictures = PictureArray(pixels, labels)
-        chance = {"pad": settings.pad, "flip": bool(settings.hflip)} if training else {}
+        assert settings.mean is not None and settings.std is not None
+        pad, flip = (settings.pad, bool(settings.hflip)) if training else (0, False)
         return ts.data.Transformed(
             TensorDataset(pictures.pixels, pictures.labels),
-            ts.data.ImageTransform(settings.mean, settings.std, **chance),
+            ts.data.ImageTransform(settings.mean, settings.std, pad, flip),
         )
 
     def _works_on_whole_batches(self) -> bool:
