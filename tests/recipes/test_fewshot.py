@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+
 from support.command import refusal, summary, truestep
 from support.shapes import clusters, glyphs, write_embeddings, write_glyphs
-
 from truestep.checkpoint import read_weights
 from truestep.recipes.fewshot.embedder import Distortion
 
@@ -129,6 +129,11 @@ def test_an_earlier_runs_embedder_is_loaded(images, image_run, tmp_path):
     outcome = train(images, tmp_path, *IMAGES, f"pretrained={image_run}")
     assert "Training the embedder" not in outcome.text
     assert summary(tmp_path)["eval"] == summary(image_run)["eval"]
+
+
+def test_other_data_is_scored_whole(image_run, tmp_path):
+    write_glyphs(tmp_path, glyphs(3, seed=5))
+    assert f"tasks from {tmp_path}." in truestep("eval", image_run, "--data", tmp_path).text
 
 
 def test_a_timm_model_can_be_the_embedder(images, tmp_path):

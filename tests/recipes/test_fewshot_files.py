@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+
 from support.command import refusal
 from support.shapes import clusters, glyphs, save, write_embeddings, write_glyphs
-
 from truestep.errors import InputError
 from truestep.recipes.fewshot import sources
 from truestep.recipes.fewshot.sources import read_splits

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+
 from support import ranks
 from support.command import summary, truestep
 from support.commands_in_turn import run_all

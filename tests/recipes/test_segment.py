@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.command import refusal, summary, truestep
-from support.shapes import COLOURS, save, scene, write_scenes
 from torch import nn
 
+from support.command import refusal, summary, truestep
+from support.shapes import COLOURS, save, scene, write_scenes
 from truestep.checkpoint import read_weights
 from truestep.recipes.assembly import assemble
 from truestep.recipes.files import RunFiles
@@ -83,6 +83,11 @@ def test_predict_overlays_pictures_of_any_size_and_of_one_name(run, tmp_path):
     )
     np.testing.assert_allclose(shown, (mask + given) / 2, atol=1)
     assert len(np.unique(mask.reshape(-1, 3), axis=0)) == 3
+
+
+def test_other_data_is_scored_whole(run, tmp_path):
+    write_scenes(tmp_path, "images", "masks", all=3)
+    assert "Scoring the 3 val pictures" in truestep("eval", run, "--data", tmp_path).text
 
 
 def test_resume_is_exact(data, tmp_path):

@@ -7,9 +7,9 @@ import zipfile
 import numpy as np
 import pytest
 from PIL import Image
+
 from support.command import refusal
 from support.shapes import save, write_scenes
-
 from truestep.errors import InputError
 from truestep.recipes.segment.layouts import read_layout
 

@@ -40,7 +40,8 @@ class FewShot(Recipe[FewShotSettings]):
 
     def read_data(self) -> None:
         settings = self.settings
-        self.splits = read_splits(self.data_path(), settings.image_size)
+        hold_out = not self.scores_other_data
+        self.splits = read_splits(self.data_path(), settings.image_size, hold_out=hold_out)
         for split in self.splits.values():
             check_enough(split, settings.ways, settings.shots, settings.queries)
         features = self.splits["train"].features

@@ -17,6 +17,7 @@ from truestep.recipes.fewshot.embedder import CONV4
 from truestep.recipes.settings import Clip, Section, Settings
 
 AtLeastTwo = Annotated[int, Field(ge=2)]
+_CLIPS: list[Clip] = [{"value": 0.1}, {"norm": 0.1}]
 
 
 class EmbedderSettings(Section):
@@ -65,7 +66,7 @@ class FewShotSettings(Settings):
     """Tasks, on each rank."""
     lr: PositiveFloat = 3e-3
     schedule: Literal["cosine", "constant"] = "cosine"
-    clip_grad: bool | list[Clip] = Field(default=[{"value": 0.1}, {"norm": 0.1}])
+    clip_grad: bool | list[Clip] = Field(default=_CLIPS)
 
     @model_validator(mode="after")
     def _model_can_embed(self) -> Self:

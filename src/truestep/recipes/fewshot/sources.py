@@ -39,8 +39,8 @@ class Split:
         return first.shape[1] if first.ndim == 2 else None
 
 
-def read_splits(root: Path, image_size: int) -> dict[str, Split]:
-    """The "train", "val" and "test" splits. The last two may be the same object."""
+def read_splits(root: Path, image_size: int, *, hold_out: bool = True) -> dict[str, Split]:
+    """The "train", "val" and "test" splits. Without `hold_out`, unsplit data is all three."""
     entries = [root] if root.is_file() else [Path(entry) for entry in visible_entries(root)]
     archives = [path for path in entries if path.suffix.lower() == ".npz"]
     if len(archives) > 1:
@@ -56,13 +56,17 @@ def read_splits(root: Path, image_size: int) -> dict[str, Split]:
     else:
         splits = {"train": _read_folders(root, image_size)}
     _check_together(splits)
+    if len(splits) == 1 and not hold_out:
+        return dict.fromkeys(SPLITS, splits["train"])
     return _completed(splits)
 
 
 def as_pixels(pictures: Sequence[Image.Image], image_size: int) -> Tensor:
     """The central square of each picture, as (n, 3, S, S) uint8."""
     squares = [ImageOps.fit(picture.convert("RGB"), (image_size,) * 2) for picture in pictures]
-    return torch.from_numpy(np.stack(squares)).permute(0, 3, 1, 2)
+    return torch.from_numpy(np.stack([np.asarray(square) for square in squares])).permute(
+        0, 3, 1, 2
+    )
 
 
 def read_pictures(paths: Sequence[Path], image_size: int) -> Tensor:
@@ -133,8 +137,8 @@ def _read_embeddings(path: Path) -> Split:
 
 def _read_archive(path: Path, image_size: int) -> dict[str, Split]:
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
-            too_large = sum(part.file_size for part in archive.zip.infolist()) > MAX_ARRAY_BYTES
+        with zipfile.ZipFile(path) as listing, np.load(path) as archive:
+            too_large = sum(part.file_size for part in listing.infolist()) > MAX_ARRAY_BYTES
             wanted = [] if too_large else [*SPLITS, *(f"{split}_classes" for split in SPLITS)]
             arrays = {key: archive[key] for key in wanted if key in archive}
     except (*_DAMAGED, MemoryError) as error:

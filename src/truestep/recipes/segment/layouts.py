@@ -66,8 +66,8 @@ class Layout:
     training_pixels: list[int]
 
 
-def read_layout(root: Path, num_classes: int | None = None) -> Layout:
-    """Reads every mask, and every picture's header."""
+def read_layout(root: Path, num_classes: int | None = None, *, hold_out: bool = True) -> Layout:
+    """Reads every mask, and every picture's header. Without `hold_out`, unsplit data is all val."""
     names: list[str] | None
     images, masks = _child(root, "leftimg8bit"), _child(root, "gtfine")
     if images and masks:
@@ -86,6 +86,8 @@ def read_layout(root: Path, num_classes: int | None = None) -> Layout:
             f"num_classes is {num_classes}, but {source} has {len(names)}. Leave num_classes out."
         )
 
+    if len(splits) == 1 and not hold_out:
+        splits["val"] = splits["train"]
     splits = _with_validation(root, splits)
     pixels = {split: _count_pixels(pairs, names, source) for split, pairs in splits.items()}
     if np.count_nonzero(pixels["train"]) < 2:

@@ -45,9 +45,9 @@ class Segment(Recipe[SegmentSettings]):
     def read_data(self) -> None:
         settings, root = self.settings, self.data_path()
         model_input(settings.model)  # refuses an unknown name before the masks are read
-        self.layout = read_layout(root, settings.num_classes)
+        self.layout = read_layout(root, settings.num_classes, hold_out=not self.scores_other_data)
         classes, pictures = self.layout.classes, len(self.layout.splits["train"])
-        if pictures < settings.batch_size:
+        if pictures < settings.batch_size and not self.scores_other_data:
             raise InputError(
                 f"{root} has {pictures} training pictures, fewer than batch_size="
                 f"{settings.batch_size}. Add pictures, or lower batch_size."
