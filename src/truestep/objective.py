@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from truestep.errors import InputError
 from truestep.losses import CrossEntropy
-from truestep.tensors import HostCopy, count_samples, tensors_in
+from truestep.tensors import HostCopy, count_other_than, count_samples, tensors_in
 
 IGNORED_LABEL = -100
 
@@ -28,6 +28,7 @@ class Objective:
         reduction = getattr(loss, "keywords", {}).get("reduction", getattr(loss, "reduction", None))
         if reduction == "none":
             raise InputError("loss has reduction='none'. Use 'mean' or 'sum'.")
+        self._own_count = getattr(loss, "loss_weight", None)
         self.summed = reduction == "sum"
 
         classes = {base.__name__ for module in network.modules() for base in type(module).__mro__}
@@ -38,7 +39,7 @@ class Objective:
         self._guesses = not (
             self.summed
             or loss_weight is not None
-            or hasattr(loss, "loss_weight")
+            or self._own_count is not None
             or isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
             or (loss is None and "PreTrainedModel" in classes)
         )
@@ -127,14 +128,14 @@ class Objective:
 
     def _count_targets(self, batch: Any) -> Weight:
         loss, target = self.loss, self.split(batch)[2]
-        if hasattr(loss, "loss_weight"):
-            return loss.loss_weight(target)  # type: ignore[union-attr]
+        if self._own_count is not None:
+            return self._own_count(target)
         if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
             if not _is_integer(target):
                 return target.numel() // target.shape[min(1, target.ndim - 1)]
-            counted = target.long() != loss.ignore_index
             if loss.weight is None:
-                return counted.sum()
+                return count_other_than(loss.ignore_index, target)
+            counted = target.long() != loss.ignore_index
             return (
                 self._class_weights.beside(loss.weight, target)[target.long() * counted] * counted
             ).sum()
@@ -143,7 +144,7 @@ class Objective:
         if self._shifts_labels:
             shifted = batch.get("shift_labels") if isinstance(batch, Mapping) else None
             target = target[..., 1:] if shifted is None else shifted
-        return (target.long() != IGNORED_LABEL).sum()
+        return count_other_than(IGNORED_LABEL, target)
 
 
 def _is_integer(target: Any) -> bool:

@@ -97,13 +97,13 @@ class Step:
             norm = gradients.norm()
             finite = torch.stack([loss, norm, *witnesses]).mul_(0).sum() == 0
             has_targets = work.total_weight > 0
-            applied = finite & has_targets
+            applied = finite if has_targets is True else finite & has_targets
             skip = (~applied).float()
 
             rates = self.rates.current()
             figures = Figures(
                 loss=loss,
-                local_loss=local_loss * work.total_over_own,
+                local_loss=_times(local_loss, work.total_over_own),
                 weight=self._nothing + work.total_weight,
                 applied=applied,
                 loss_scale=self.scale.value,
@@ -122,7 +122,7 @@ class Step:
             if self.average:
                 self.average.update(applied, skip)
             self.rates.advance(applied)
-            self.scale.update(applied, ~finite & has_targets)
+            self.scale.update(applied, has_targets)
         return stacked, outputs
 
     @torch.enable_grad()
@@ -137,12 +137,12 @@ class Step:
                 loss = self.engine.forward(batch)
                 # From the batch's share of the mean. From its weight, thousands of targets would
                 # overflow fp16 at a scale thousands of times smaller.
-                factor = self.scale.value * (share * self.engine.gradient_factor(work))
+                factor = _times(self.scale.value, share * self.engine.gradient_factor(work))
                 self.forward.precision.backward(loss, factor.to(loss.dtype))
-            part = loss.detach().double() * share
+            part = _times(loss.detach().double(), share)
             if isinstance(share, Tensor):
                 part = part.where(share > 0, 0)  # The mean over no targets is NaN.
-            total, outputs = total + part, self.forward.outputs
+            total, outputs = part if number == 1 else total + part, self.forward.outputs
 
         # Weightless passes keep this rank in step with the collectives of the others.
         for number, batch in enumerate(work.fillers, len(work.batches) + 1):
@@ -167,3 +167,8 @@ class Step:
             return contextlib.nullcontext()
         per_item = work.share_of_item * self.engine.gradient_factor(work)
         return self.update.observing(self.scale.value * per_item)
+
+
+def _times(tensor: Tensor, factor: Tensor | float) -> Tensor:
+    """Most factors here are 1, and even a scalar's product is a kernel launch."""
+    return tensor if isinstance(factor, float) and factor == 1 else tensor * factor

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -32,6 +33,12 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 def count_samples(batch: Any) -> int:
     """The length of the batch's first tensor, or 1 if it has none."""
     return next((tensor.shape[0] for tensor in tensors_in(batch) if tensor.ndim), 1)
+
+
+def count_other_than(ignored: int, labels: Tensor) -> Tensor | int:
+    if labels.is_cpu:  # NumPy takes a tenth of the time, which shows in a small network's step.
+        return int(np.count_nonzero(labels.long().numpy() != ignored))
+    return (labels.long() != ignored).sum()
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -60,6 +60,9 @@ class Average:
     ) -> None:
         self._settings, self._network, self._masters = settings, network, masters
         self._updates = torch.tensor(settings.start_updates, dtype=torch.float64, device=device)
+        self._weight_without_ramp = torch.tensor(
+            1 - settings.decay, dtype=torch.float32, device=device
+        )
         self.tensors: dict[str, Tensor] = {}
         self._slots: dict[str, tuple[dict[str, Any], str]] = {}
         saved = set(map(id, network.state_dict(keep_vars=True).values()))
@@ -98,12 +101,12 @@ class Average:
         decay, ramp = self._settings.decay, self._settings.ramp_updates
         self._updates.add_(applied)
         if ramp:
-            weight = (self._updates / -ramp).exp_().mul_(decay).add_(1 - decay)
+            weight = (self._updates / -ramp).exp_().mul_(decay).add_(1 - decay).float()
         else:
-            weight = torch.full_like(self._updates, 1 - decay)
+            weight = self._weight_without_ramp
 
         for averages, values in self._operands():
-            fused_lerp(averages, values, weight.float(), skip)
+            fused_lerp(averages, values, weight, skip)
 
     def _operands(self) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
         """Lists of averages and of the values that they follow, each pair in one dtype."""
