@@ -113,14 +113,15 @@ def soak(folder, kills, seed):
     draw = random.Random(seed)
     while counts["kills"] < kills:
         counts["runs"] += 1
-        run = folder / f"run-{counts['runs']}"
+        run, started = folder / f"run-{counts['runs']}", time.monotonic()
         while not attempt(
             run,
-            draw.randint(0, 2),
-            draw.uniform(0, duration / 2) if counts["kills"] < kills else None,
+            workers=draw.randint(0, 2),
+            seconds=draw.uniform(0, duration / 2) if counts["kills"] < kills else None,
         ):
             counts["kills"] += 1
             counts["kills during a save"] += any(run.glob("checkpoints/.*-step-*"))
+        duration = min(duration, time.monotonic() - started)  # The machine may have got quieter.
         for part, values in outcome(run).items():
             if values != expected[part]:
                 raise AssertionError(f"The {part} of {run} and of the unbroken run differ.")
