@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import truestep
-from truestep.callbacks.reporter import Reporter, Row, flat_scores
+from truestep.callbacks.reporter import FileReporter, Reporter, Row, flat_scores
 from truestep.callbacks.row_file import RowFile
 from truestep.checks import check_count
 from truestep.errors import InputError
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from truestep.trainer import Trainer
 
 
-class JsonLinesLog(Reporter):
+class JsonLinesLog(FileReporter):
     """Write one line of strict JSON for each start, resume, step, evaluation and epoch.
 
     A resumed run goes on from its checkpoint's step, so that no step is repeated or missing. A run
@@ -35,7 +35,6 @@ class JsonLinesLog(Reporter):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__()
         self.path = Path(path)
-        self._file: RowFile | None = None
         self._opening: Row | None = None
 
     def on_train_begin(self, trainer: Trainer) -> None:
@@ -65,21 +64,6 @@ class JsonLinesLog(Reporter):
             self._file.write("resume" if self._opening["step"] else "start", self._opening)
             self._opening = None
         self._file.write(event, row)
-
-    def state_dict(self) -> dict[str, Any]:
-        """A checkpoint must not get ahead of the log. The log itself is the only state."""
-        self.catch_up()
-        if self._file is not None:
-            self._file.sync()
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
 
 
 def _describe(trainer: Trainer) -> Row:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from truestep.callbacks.reporter import Reporter, Row, Tally
+from truestep.callbacks.reporter import FileReporter, Reporter, Row, Tally
 from truestep.callbacks.row_file import RowFile
 from truestep.checks import check_count
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from truestep.trainer import Trainer
 
 
-class LossMonitor(Reporter):
+class LossMonitor(FileReporter):
     """Print the loss of every `every_steps`-th step, and of every skipped one.
 
     With `rank_logs`, a folder, each rank also writes the mean loss of its own batches at every
@@ -28,7 +28,6 @@ class LossMonitor(Reporter):
         super().__init__()
         self.every_steps = check_count("every_steps", every_steps)
         self.rank_logs = None if rank_logs is None else Path(rank_logs)
-        self._file: RowFile | None = None
         self._printing = False
 
     def on_train_begin(self, trainer: Trainer) -> None:
@@ -49,21 +48,6 @@ class LossMonitor(Reporter):
 
     def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
         self.catch_up()
-
-    def state_dict(self) -> dict[str, Any]:
-        """A checkpoint must not get ahead of the logs. They are the only state."""
-        self.catch_up()
-        if self._file is not None:
-            self._file.sync()
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
 
 
 class TimeMonitor(Reporter):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from truestep.hooks import Callback
 
 if TYPE_CHECKING:
+    from truestep.callbacks.row_file import RowFile
     from truestep.result import StepResult
     from truestep.trainer import Trainer
 
@@ -98,6 +99,27 @@ class Tally:
         rate = self.samples / seconds
         waiting = min(self.data_seconds / seconds, 1.0)
         return f"{rate:,.{0 if rate >= 100 else 1}f} samples/s  data wait {waiting:.0%}"
+
+
+class FileReporter(Reporter):
+    """A reporter that may keep its rows in a file."""
+
+    _file: RowFile | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """A checkpoint must not get ahead of the log. The log itself is the only state."""
+        self.catch_up()
+        if self._file is not None:
+            self._file.sync()
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
 
 
 def flat_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
