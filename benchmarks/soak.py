@@ -133,7 +133,7 @@ def main():
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    multiprocessing.set_forkserver_preload(["truestep.factory", "torch._dynamo"])
+    multiprocessing.set_forkserver_preload(["truestep.training.factory", "torch._dynamo"])
     with tempfile.TemporaryDirectory() as folder:
         counts = soak(Path(folder), options.kills, options.seed)
     print(", ".join(f"{count} {name}" for name, count in counts.items()))

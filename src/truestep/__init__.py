@@ -13,25 +13,25 @@ if TYPE_CHECKING:
     from truestep.callbacks.monitors import LossMonitor, TimeMonitor
     from truestep.callbacks.progress import ProgressBar
     from truestep.errors import CheckpointError, InputError, NonFiniteError
-    from truestep.factory import create_trainer
-    from truestep.hooks import Callback
     from truestep.interop.weights import load_weights
     from truestep.losses import CrossEntropy
     from truestep.optim.clipping import ClipNorm, ClipTensorNorm, ClipValue
     from truestep.optim.ema import EMA
-    from truestep.optim.thor import THOR
+    from truestep.optim.thor.optimizer import THOR
     from truestep.parallel.data_parallel import DataParallel
     from truestep.parallel.local_sgd import LocalSGD
     from truestep.parallel.sharded import Sharded
-    from truestep.precision.diagnosis import diagnose
+    from truestep.precision.doctor.diagnosis import diagnose
     from truestep.precision.loss_scale import DynamicLossScale
-    from truestep.result import StepResult
-    from truestep.trainer import Trainer
+    from truestep.step.result import StepResult
+    from truestep.training.factory import create_trainer
+    from truestep.training.hooks import Callback
+    from truestep.training.trainer import Trainer
 
 # Names load on first use, so that `truestep --help` need not wait for PyTorch.
 _MODULES = ("data", "interop", "metrics", "optim", "schedules")
 _HOMES = {
-    "Callback": "hooks",
+    "Callback": "training.hooks",
     "Checkpoint": "callbacks.checkpoint",
     "CheckpointError": "errors",
     "ClipNorm": "optim.clipping",
@@ -49,13 +49,13 @@ _HOMES = {
     "NonFiniteError": "errors",
     "ProgressBar": "callbacks.progress",
     "Sharded": "parallel.sharded",
-    "StepResult": "result",
-    "THOR": "optim.thor",
+    "StepResult": "step.result",
+    "THOR": "optim.thor.optimizer",
     "TensorBoardLog": "callbacks.logs",
     "TimeMonitor": "callbacks.monitors",
-    "Trainer": "trainer",
-    "create_trainer": "factory",
-    "diagnose": "precision.diagnosis",
+    "Trainer": "training.trainer",
+    "create_trainer": "training.factory",
+    "diagnose": "precision.doctor.diagnosis",
     "load_weights": "interop.weights",
 }
 __all__ = [

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from truestep.checks import check_choice, check_number
+from truestep._support.checks import check_choice, check_number
+from truestep._support.tensors import HostCopy
 from truestep.errors import InputError
-from truestep.tensors import HostCopy
 
 __all__ = ["CrossEntropy"]
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.checks import check_choice
+from truestep._support.checks import check_choice
+from truestep._support.tensors import count_samples
 from truestep.errors import InputError
-from truestep.tensors import count_samples
 
 __all__ = ["MeanIoU"]
 

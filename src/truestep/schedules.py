@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from truestep.checks import check_count, check_number
+from truestep._support.checks import check_count, check_number
 from truestep.errors import InputError, did_you_mean
 
 __all__ = [

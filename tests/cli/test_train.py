@@ -7,7 +7,7 @@ import pytest
 import truestep as ts
 from support.command import refusal, summary, truestep
 from support.picture_folders import TINY, write_splits
-from truestep.recipes.plan import make_plan
+from truestep.recipes.runner.plan import make_plan
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import truestep as ts
 from support import tiny
 from support.tiny import assert_identical, assert_near, batches, mlp, poisoned, snapshot
-from truestep import sink
+from truestep.step import sink
 
 aten = torch.ops.aten
 HOST_READS = {aten._local_scalar_dense, aten.is_nonzero, aten.item, aten.equal, aten.nonzero}
@@ -110,7 +110,9 @@ class TracedGraph:
 
 @pytest.fixture
 def traced_sink(monkeypatch):
-    monkeypatch.setattr("truestep.factory.with_sink", lambda step: sink.Sink(step, TracedGraph))
+    monkeypatch.setattr(
+        "truestep.training.factory.with_sink", lambda step: sink.Sink(step, TracedGraph)
+    )
     monkeypatch.setattr(TracedGraph, "replays", 0)
 
 

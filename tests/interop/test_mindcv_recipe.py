@@ -13,10 +13,10 @@ from torch.nn import functional as F
 
 from support.command import refusal, summary, truestep
 from support.foreign_files import write_image_records
-from truestep.recipes.files import RunFiles
+from truestep.recipes.common.files import RunFiles
 from truestep.recipes.mindcv.augmentation import EpochSampler, policy
 from truestep.recipes.mindcv.keys import MindCVKeys
-from truestep.recipes.plan import make_plan
+from truestep.recipes.runner.plan import make_plan
 
 SMALL = """
 model: 'cnn'

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from truestep.errors import InputError
-from truestep.optim.thor import THOR
-from truestep.optim.thor_factors import invert
+from truestep.optim.thor.factors import invert
+from truestep.optim.thor.optimizer import THOR
 
 DAMPING = 0.01
 BARE = {"lr": 1.0, "momentum": 0.0, "damping": DAMPING, "kl_clip": None}
@@ -101,7 +101,7 @@ class PadsInForward(nn.Conv2d):
     ],
 )
 def test_convolution(build, size, monkeypatch):
-    monkeypatch.setattr("truestep.optim.thor_layers._PATCH_ELEMENTS", 2500)
+    monkeypatch.setattr("truestep.optim.thor.layers._PATCH_ELEMENTS", 2500)
     layer, x = build(), torch.randn(3, 4, *size)
     if len(size) == 2:
         x = x.contiguous(memory_format=torch.channels_last)

@@ -3,8 +3,8 @@ from torch import nn
 
 from support.command import refusal, summary, truestep
 from support.picture_folders import write_splits
-from truestep.recipes.files import RunFiles
-from truestep.recipes.given import Given
+from truestep.recipes.common.files import RunFiles
+from truestep.recipes.config.given import Given
 from truestep.recipes.thor import Thor
 
 SMALL = ("image_size=8", "batch_size=8", "pad=1", "thor.refresh_steps=2", "thor.damping_decay=0.1")

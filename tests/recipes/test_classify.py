@@ -14,8 +14,8 @@ from support.command import refusal, summary, truestep
 from support.foreign_files import write_image_records
 from support.picture_folders import COLOURS, TINY, write_classes, write_splits
 from truestep.recipes.classify import Classify, models
-from truestep.recipes.files import RunFiles
-from truestep.recipes.plan import make_plan
+from truestep.recipes.common.files import RunFiles
+from truestep.recipes.runner.plan import make_plan
 
 
 @pytest.fixture

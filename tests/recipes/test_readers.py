@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import truestep as ts
-from truestep.recipes.images import class_folders, image_size, open_image
-from truestep.recipes.text import read_lines, read_names
+from truestep.recipes.common.images import class_folders, image_size, open_image
+from truestep.recipes.common.text import read_lines, read_names
 
 
 def test_a_class_list_from_any_editor_equals_a_clean_one(tmp_path):

@@ -9,9 +9,9 @@ from torch import nn
 from support.command import refusal, summary, truestep
 from support.shapes import COLOURS, save, scene, write_scenes
 from truestep.checkpoint import read_weights
-from truestep.recipes.assembly import assemble
-from truestep.recipes.files import RunFiles
-from truestep.recipes.plan import make_plan
+from truestep.recipes.common.files import RunFiles
+from truestep.recipes.runner.assembly import assemble
+from truestep.recipes.runner.plan import make_plan
 from truestep.recipes.segment import Segment
 from truestep.recipes.segment.data import Augmentation
 from truestep.recipes.segment.settings import SegmentSettings

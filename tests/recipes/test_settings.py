@@ -4,8 +4,8 @@ import re
 import pytest
 
 import truestep as ts
-from truestep.recipes import settings as sections
-from truestep.recipes.plan import default_folder, make_plan
+from truestep.recipes.config import settings as sections
+from truestep.recipes.runner.plan import default_folder, make_plan
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import torch
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     [
-        "truestep.factory",
+        "truestep.training.factory",
         "truestep.callbacks.checkpoint",
         "torch._dynamo",
         "torch.distributed.fsdp",

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import truestep as ts
-from truestep.tensors import is_sharded
+from truestep._support.tensors import is_sharded
 
 
 def cnn():

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import truestep
+from truestep._support.checks import check_choice, check_count, check_flag, check_number
 from truestep.callbacks.scores import FollowedScore
 from truestep.checkpoint.format import Reader, rank_part
 from truestep.checkpoint.frozen import FrozenWeights
@@ -19,13 +20,12 @@ from truestep.checkpoint.resume import everywhere, newest_common, open_store
 from truestep.checkpoint.store import Store
 from truestep.checkpoint.tree import Encoder
 from truestep.checkpoint.writer import Writer
-from truestep.checks import check_choice, check_count, check_flag, check_number
 from truestep.data.workers import STOP_SIGNALS
 from truestep.errors import CheckpointError, InputError
-from truestep.hooks import Callback
+from truestep.training.hooks import Callback
 
 if TYPE_CHECKING:
-    from truestep.trainer import Trainer
+    from truestep.training.trainer import Trainer
 
 logger = logging.getLogger("truestep")
 

@@ -6,12 +6,12 @@ import logging
 import math
 from typing import TYPE_CHECKING, Any
 
+from truestep._support.checks import check_count, check_number
 from truestep.callbacks.scores import FollowedScore
-from truestep.checks import check_count, check_number
-from truestep.hooks import Callback
+from truestep.training.hooks import Callback
 
 if TYPE_CHECKING:
-    from truestep.trainer import Trainer
+    from truestep.training.trainer import Trainer
 
 logger = logging.getLogger("truestep")
 

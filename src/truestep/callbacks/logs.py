@@ -13,16 +13,16 @@ import numpy as np
 import torch
 
 import truestep
+from truestep._support.checks import check_count
 from truestep.callbacks.reporter import FileReporter, Reporter, Row, flat_scores
 from truestep.callbacks.row_file import RowFile
-from truestep.checks import check_count
 from truestep.errors import InputError
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
-    from truestep.result import StepResult
-    from truestep.trainer import Trainer
+    from truestep.step.result import StepResult
+    from truestep.training.trainer import Trainer
 
 
 class JsonLinesLog(FileReporter):

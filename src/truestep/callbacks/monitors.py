@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from truestep._support.checks import check_count
 from truestep.callbacks.reporter import FileReporter, Reporter, Row, Tally
 from truestep.callbacks.row_file import RowFile
-from truestep.checks import check_count
 
 if TYPE_CHECKING:
-    from truestep.result import StepResult
-    from truestep.trainer import Trainer
+    from truestep.step.result import StepResult
+    from truestep.training.trainer import Trainer
 
 
 class LossMonitor(FileReporter):

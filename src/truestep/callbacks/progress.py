@@ -16,8 +16,8 @@ from rich.text import Text
 from truestep.callbacks.reporter import Reporter, Row, Tally, flat_scores
 
 if TYPE_CHECKING:
-    from truestep.result import StepResult
-    from truestep.trainer import Trainer
+    from truestep.step.result import StepResult
+    from truestep.training.trainer import Trainer
 
 BAR_SECONDS = 0.25
 LINE_SECONDS = 10.0

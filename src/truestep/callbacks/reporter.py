@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from truestep.hooks import Callback
+from truestep.training.hooks import Callback
 
 if TYPE_CHECKING:
     from truestep.callbacks.row_file import RowFile
-    from truestep.result import StepResult
-    from truestep.trainer import Trainer
+    from truestep.step.result import StepResult
+    from truestep.training.trainer import Trainer
 
 Row = dict[str, Any]
 

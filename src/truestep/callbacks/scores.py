@@ -6,12 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from truestep._support.checks import check_choice
 from truestep.callbacks.reporter import flat_scores
-from truestep.checks import check_choice
 from truestep.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
-    from truestep.trainer import Trainer
+    from truestep.training.trainer import Trainer
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|perplexity|error|(?<![a-z])(ppl|nll|mae|mse|rmse|wer|cer|err)(?![a-z])", re.IGNORECASE

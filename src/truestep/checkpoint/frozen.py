@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from truestep._support import private
+from truestep._support.private import is_sharded
 from truestep.errors import CheckpointError
-from truestep.tensors import is_sharded
 
 
 class FrozenWeights:
@@ -18,11 +19,11 @@ class FrozenWeights:
 
     def _digest(self, parameter: Any) -> str:
         version, digest = self._digests.get(parameter, (-1, ""))
-        if version != parameter._version:
+        if version != private.version(parameter):
             whole = parameter.full_tensor() if is_sharded(parameter) else parameter
             values = whole.detach().cpu().contiguous().view(-1).view(torch.uint8)
             digest = hashlib.sha256(values.numpy().data).hexdigest()
-            self._digests[parameter] = parameter._version, digest
+            self._digests[parameter] = private.version(parameter), digest
         return digest
 
     def note_trainable(self) -> None:

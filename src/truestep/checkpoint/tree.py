@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep._support.private import is_sharded
 from truestep.errors import CheckpointError
-from truestep.tensors import is_sharded
 
 TAG = "$"
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}

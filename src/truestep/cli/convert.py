@@ -31,7 +31,7 @@ def convert(
     from safetensors.torch import save
 
     from truestep.interop.weights import SAME_STEM_POOL, load_weights, other_head_width
-    from truestep.recipes.files import write_whole
+    from truestep.recipes.common.files import write_whole
     from truestep.recipes.mindcv.models import build_model
 
     network = build_model(model, 1000, image_size=image_size)

@@ -9,8 +9,8 @@ _LISTS = ("amp_white_list", "amp_black_list", "amp_cast_list", "keep_batchnorm_f
 def doctor(recipe: RecipeName, overrides: Overrides = None, data: Data = None) -> None:
     """Run a recipe's first batch in fp32 and in half, and name the layer where they part."""
     from truestep import diagnose
-    from truestep.factory import resolve_device
-    from truestep.recipes.trial import trial
+    from truestep.recipes.runner.trial import trial
+    from truestep.training.factory import resolve_device
 
     first = trial(recipe, overrides or (), data)
     settings, options = first.settings, first.settings.trainer_options()

@@ -3,7 +3,7 @@
 import inspect
 
 from truestep.cli.terminal import say
-from truestep.recipes.registry import BUILT_IN, find_recipe
+from truestep.recipes.runner.registry import BUILT_IN, find_recipe
 
 
 def recipes() -> None:

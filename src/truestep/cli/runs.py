@@ -19,7 +19,7 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
     """Score a run, on its own data or on other data."""
-    from truestep.recipes.trained import TrainedRun
+    from truestep.recipes.runner.trained import TrainedRun
 
     scores = TrainedRun(run, overrides or [], data, ema=ema, best=best).score()
     if as_json:
@@ -43,7 +43,7 @@ def predict(
     best: Best = None,
 ) -> None:
     """Apply a run's network to new inputs."""
-    from truestep.recipes.trained import TrainedRun
+    from truestep.recipes.runner.trained import TrainedRun
 
     for line in TrainedRun(run, overrides or [], ema=ema, best=best).predict(inputs, out):
         say(line)
@@ -56,7 +56,7 @@ def export(
     best: Best = None,
 ) -> None:
     """Write a run's weights as a plain state_dict."""
-    from truestep.recipes.trained import TrainedRun
+    from truestep.recipes.runner.trained import TrainedRun
 
     TrainedRun(run, ema=ema, best=best).export(file)
     say(f"Wrote {file}")

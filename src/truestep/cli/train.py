@@ -39,9 +39,9 @@ def train(
         raise typer.Exit(run_ranks(["train", recipe, *overrides, *flags], nproc))
 
     from truestep.recipes import training
-    from truestep.recipes.files import RunFiles, is_main_process
-    from truestep.recipes.plan import default_folder, make_plan
-    from truestep.recipes.run_folder import RunFolder
+    from truestep.recipes.common.files import RunFiles, is_main_process
+    from truestep.recipes.runner.plan import default_folder, make_plan
+    from truestep.recipes.runner.run_folder import RunFolder
     from truestep.report import write_report
 
     plan = make_plan(recipe, overrides, data)

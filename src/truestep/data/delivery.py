@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from truestep.data.feed import Cursor, Deal, Feed, Window
+from truestep._support.tensors import count_samples, map_tensors, tensors_in, to_device
 from truestep.data.indexed import IndexedFeed
+from truestep.data.source import Cursor, Deal, Feed, Window
 from truestep.data.streams import BatchesFeed, IterableFeed
 from truestep.data.transforms import Draws
-from truestep.tensors import count_samples, map_tensors, tensors_in, to_device
 
 
 def open_feed(option: str, data: Any, deal: Deal, is_sharded: bool) -> Feed:

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from truestep.data import workers
-from truestep.data.feed import Cursor, Deal, Feed, Window, announce_epoch, fingerprint, with_last
 from truestep.data.order import Epoch, Order
+from truestep.data.source import Cursor, Deal, Feed, Window, announce_epoch, fingerprint, with_last
 from truestep.data.transforms import Transformed
+from truestep.devices.randomness import preserved
 from truestep.errors import CheckpointError
-from truestep.randomness import preserved
 
 RESIDENT_SHARE = 0.05
 """Tensors that take no more than this share of a GPU's memory are kept on it."""

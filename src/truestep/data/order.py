@@ -14,8 +14,8 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from truestep.data.feed import Deal, announce_epoch, spread, steps_in
-from truestep.randomness import preserved
+from truestep.data.source import Deal, announce_epoch, spread, steps_in
+from truestep.devices.randomness import preserved
 
 CHUNK = 1024
 """How many items are asked at a time of a sampler without a length, which may be endless."""

@@ -11,8 +11,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from truestep._support.tensors import count_samples, map_tensors
 from truestep.data import workers
-from truestep.data.feed import (
+from truestep.data.source import (
     Cursor,
     Deal,
     Feed,
@@ -23,9 +24,8 @@ from truestep.data.feed import (
     steps_in,
     with_last,
 )
+from truestep.devices.randomness import Seeds
 from truestep.errors import CheckpointError
-from truestep.randomness import Seeds
-from truestep.tensors import count_samples, map_tensors
 
 
 class _StreamFeed(Feed):

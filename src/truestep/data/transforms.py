@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from truestep.checks import check_count, check_flag
+from truestep._support.checks import check_count, check_flag
+from truestep._support.tensors import map_tensors
 from truestep.errors import InputError
-from truestep.tensors import map_tensors
 
 
 class Draws:

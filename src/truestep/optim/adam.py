@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from truestep.checks import check_number
+from truestep._support import private
+from truestep._support.checks import check_number
 from truestep.errors import InputError
 
 
@@ -51,26 +52,26 @@ class _RawMomentAdam(Optimizer):
     def _update(self, params: list[Any], group: dict[str, Any]) -> None:
         grads = [p.grad.to_dense() if p.grad.is_sparse else p.grad for p in params]
         if group["maximize"]:
-            grads = list(torch._foreach_neg(grads))
+            grads = list(private.foreach_neg(grads))
         if group["weight_decay"]:
             grads = self._decay(params, grads, group)
 
         beta1, beta2 = group["betas"]
         means, squares = self._moments(params, "exp_avg"), self._moments(params, "exp_avg_sq")
-        torch._foreach_lerp_(means, grads, 1 - beta1)
-        torch._foreach_mul_(squares, beta2)
-        torch._foreach_addcmul_(squares, grads, grads, 1 - beta2)
+        private.foreach_lerp_(means, grads, 1 - beta1)
+        private.foreach_mul_(squares, beta2)
+        private.foreach_addcmul_(squares, grads, grads, 1 - beta2)
         if group["amsgrad"]:
             latest, squares = squares, self._moments(params, "max_exp_avg_sq")
-            torch._foreach_maximum_(squares, latest)
+            private.foreach_maximum_(squares, latest)
 
         sizes = []
         for p in params:
             updates = self.state[p]["step"] = self.state[p].get("step", 0) + 1
             sizes.append(-float(group["lr"]) * self._correction(updates, beta1, beta2))
-        roots = torch._foreach_sqrt(squares)
-        torch._foreach_add_(roots, group["eps"])
-        torch._foreach_addcdiv_(params, means, roots, sizes)
+        roots = private.foreach_sqrt(squares)
+        private.foreach_add_(roots, group["eps"])
+        private.foreach_addcdiv_(params, means, roots, sizes)
 
     def _moments(self, params: list[Tensor], name: str) -> list[Tensor]:
         for p in params:
@@ -98,7 +99,7 @@ class MindSporeAdam(_RawMomentAdam):
     def _decay(
         self, params: list[Tensor], grads: list[Tensor], group: dict[str, Any]
     ) -> list[Tensor]:
-        return list(torch._foreach_add(grads, params, alpha=group["weight_decay"]))
+        return list(private.foreach_add(grads, params, alpha=group["weight_decay"]))
 
     def _correction(self, updates: int, beta1: float, beta2: float) -> float:
         return math.sqrt(1 - beta2**updates) / (1 - beta1**updates)
@@ -114,7 +115,7 @@ class AdamWeightDecay(_RawMomentAdam):
     def _decay(
         self, params: list[Tensor], grads: list[Tensor], group: dict[str, Any]
     ) -> list[Tensor]:
-        torch._foreach_mul_(params, 1 - float(group["lr"]) * group["weight_decay"])
+        private.foreach_mul_(params, 1 - float(group["lr"]) * group["weight_decay"])
         return grads
 
     def _correction(self, updates: int, beta1: float, beta2: float) -> float:

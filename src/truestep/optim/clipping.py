@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from collections.abc import Sequence
 
-from truestep.checks import check_number
+from truestep._support.checks import check_number
 from truestep.optim.gradients import Gradients
 
 DEFAULT_CLIP_VALUE = 15.0

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truestep.checks import check_count, check_number
+from truestep._support import private
+from truestep._support.checks import check_count, check_number
+from truestep._support.private import local
+from truestep._support.tensors import all_dense_fp32, all_local, laid_out_like, strides_of
 from truestep.optim.fused import fused_lerp
-from truestep.tensors import all_dense_fp32, all_local, laid_out_like, local, strides_of
 
 DEFAULT_DECAY = 0.9999
 
@@ -83,7 +85,9 @@ class Average:
             path, _, key = name.rpartition(".")
             module = self._network.get_submodule(path)
             self._slots[name] = (
-                module._buffers if key in module._buffers else module._parameters,
+                private.buffer_table(module)
+                if key in private.buffer_table(module)
+                else private.parameter_table(module),
                 key,
             )
             value = self.live(name)

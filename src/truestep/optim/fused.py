@@ -11,21 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim import optimizer as optimizer_module
 
-from truestep.tensors import all_local, laid_out_like, strides_of
+from truestep._support import private
+from truestep._support.tensors import all_local, laid_out_like, strides_of
 
 
 def is_fusable(optimizer: Optimizer) -> bool:
     """Whether the kernels do all that `optimizer.step()` would."""
-    step = vars(optimizer).get("step")
     return (
         type(optimizer) in (SGD, Adam, AdamW)
-        and (step is None or hasattr(step, "_wrapped_by_lr_sched"))
-        and not optimizer._optimizer_step_pre_hooks
-        and not optimizer._optimizer_step_post_hooks
-        and not optimizer_module._global_optimizer_pre_hooks
-        and not optimizer_module._global_optimizer_post_hooks
+        and private.has_plain_step(optimizer)
         and all(map(_group_is_fusable, optimizer.param_groups))
     )
 
@@ -48,7 +43,7 @@ def fused_step(
             common = {"lr": rate, "grad_scale": divisor, "found_inf": skip}
             common |= {"weight_decay": group["weight_decay"], "maximize": group["maximize"]}
             update(group, _Operands(optimizer, parameters), common)
-    optimizer._opt_called = True  # type: ignore[attr-defined]  # Or schedulers would warn.
+    private.mark_stepped(optimizer)
 
 
 class _Operands:
@@ -83,7 +78,7 @@ class _Operands:
 
 
 def _sgd(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> None:
-    torch._fused_sgd_(
+    private.fused_sgd_(
         operands.weights,
         operands.gradients,
         operands.moments("momentum_buffer") if group["momentum"] else [],
@@ -97,8 +92,8 @@ def _sgd(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> 
 
 def _adam(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> None:
     steps = operands.steps(like=common["found_inf"])
-    torch._foreach_add_(steps, [1 - common["found_inf"]] * len(steps))
-    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    private.foreach_add_(steps, [1 - common["found_inf"]] * len(steps))
+    kernel = private.fused_adamw_ if group["decoupled_weight_decay"] else private.fused_adam_
     kernel(
         operands.weights,
         operands.gradients,
@@ -120,7 +115,7 @@ def fused_lerp(averages: list[Tensor], values: list[Tensor], weight: Tensor, ski
     `_foreach_lerp_` takes neither a flag nor a weight that lives on the device. SGD does, and
     ascending along `value` with a weight decay of 1 is the same sum.
     """
-    torch._fused_sgd_(
+    private.fused_sgd_(
         averages,
         values,
         [],

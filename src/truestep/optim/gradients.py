@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.tensors import all_dense_fp32, all_local, is_sharded, laid_out_like, local, strides_of
+from truestep._support import private
+from truestep._support.private import is_sharded, local
+from truestep._support.tensors import all_dense_fp32, all_local, laid_out_like, strides_of
 
 
 class Gradients:
@@ -53,10 +55,10 @@ class Gradients:
         # Squares of finite float32 values overflow from 2e19 on. float64 costs a GPU nothing
         # here. It costs a CPU five times the time, but there the result is free to look at.
         if self._device.type == "cpu":
-            norms = torch.stack(torch._foreach_norm(self.tensors)).double()
+            norms = torch.stack(private.foreach_norm(self.tensors)).double()
             if norms.sum().tolist() != torch.inf:
                 return norms
-        return torch.stack(torch._foreach_norm(self.tensors, 2, dtype=torch.float64))
+        return torch.stack(private.foreach_norm(self.tensors, 2, dtype=torch.float64))
 
     def assume_shards(
         self, norms: Mapping[Tensor, Tensor], sum_over_shards: Callable[[Tensor], Any]
@@ -92,20 +94,20 @@ class Gradients:
 
     def divide_each(self, divisors: Tensor) -> None:
         if self.tensors:
-            torch._foreach_div_(self.tensors, divisors.unbind())
+            private.foreach_div_(self.tensors, divisors.unbind())
         self._norms = None if self._norms is None else self._norms / divisors
 
     def clamp(self, limit: float) -> None:
         self.apply_divisor()
         if self.tensors:
-            torch._foreach_clamp_min_(self.tensors, -limit)
-            torch._foreach_clamp_max_(self.tensors, limit)
+            private.foreach_clamp_min_(self.tensors, -limit)
+            private.foreach_clamp_max_(self.tensors, limit)
         self._norms = None
 
     def apply_divisor(self) -> None:
         """Make `tensors`, and so each parameter's `.grad`, the true gradients."""
         if self.divisor is not None and self.tensors:
-            torch._foreach_div_(self.tensors, self.divisor)
+            private.foreach_div_(self.tensors, self.divisor)
             self._norms = None if self._norms is None else self._norms / self.divisor
         self.divisor = None
 
@@ -115,7 +117,7 @@ def _values(parameter: Tensor) -> Tensor:
     assert gradient is not None
     if gradient.is_sparse:
         parameter.grad = gradient.coalesce()
-        return parameter.grad._values()
+        return private.sparse_values(parameter.grad)
     if gradient.stride() != parameter.stride():
         parameter.grad = gradient = laid_out_like(gradient, parameter)
     return torch.view_as_real(gradient) if gradient.is_complex() else local(gradient)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from truestep.checks import check_number
+from truestep._support.checks import check_number
 from truestep.errors import InputError, did_you_mean
 
 KINDS = ("biases", "norms", "declared")

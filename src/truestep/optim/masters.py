@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truestep.tensors import local
+from truestep._support import private
+from truestep._support.private import local
 
 
 def rebind(optimizers: Sequence[Optimizer], replacements: Mapping[Tensor, Tensor]) -> None:
@@ -46,7 +47,7 @@ class Masters:
     def follow_network(self) -> None:
         """Take over any weights that were written to the network since the last step."""
         for parameter, master in self.of.items():
-            if self._versions.get(parameter) != parameter._version:
+            if self._versions.get(parameter) != private.version(parameter):
                 unchanged = master.to(parameter.dtype) == parameter
                 master.copy_(torch.where(unchanged, master, parameter))
 
@@ -57,5 +58,5 @@ class Masters:
     @torch.no_grad()
     def write_network(self) -> None:
         if self.of:
-            torch._foreach_copy_(list(map(local, self.of)), list(map(local, self.of.values())))
-            self._versions = {parameter: parameter._version for parameter in self.of}
+            private.foreach_copy_(list(map(local, self.of)), list(map(local, self.of.values())))
+            self._versions = {parameter: private.version(parameter) for parameter in self.of}

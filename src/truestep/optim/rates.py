@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from truestep.checks import check_choice, check_number
+from truestep._support.checks import check_choice, check_number
 from truestep.errors import InputError
 
 Schedule = Sequence[float] | Callable[[int], float] | LRScheduler

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from truestep._support.private import is_sharded
+from truestep._support.tensors import laid_out_like
 from truestep.errors import CheckpointError
-from truestep.tensors import is_sharded, laid_out_like
 
 _NOT_OPTIONS = ("params", "param_names", "initial_lr")
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from truestep.data.feed import Cursor, Feed, Window
+from truestep.data.source import Cursor, Feed, Window
 from truestep.optim.saved import configuration
 from truestep.parallel.ranks import Ranks
 

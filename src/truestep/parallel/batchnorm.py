@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from truestep.modes import BACKWARD, without_dispatch
+from truestep._support.function_modes import BACKWARD, without_dispatch
 
 
 class SynchronisedBatchNorm(TorchFunctionMode):

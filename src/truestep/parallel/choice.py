@@ -8,15 +8,15 @@ import torch
 from torch import nn
 from torch.optim import SGD, Optimizer
 
-from truestep.checks import check_choice
-from truestep.forward import Forward
+from truestep._support.checks import check_choice
+from truestep._support.private import is_sharded
+from truestep.model.network import Forward
 from truestep.optim.masters import Masters
 from truestep.parallel.data_parallel import DataParallel, DataParallelEngine
 from truestep.parallel.engine import Engine
 from truestep.parallel.local_sgd import LocalSGD, LocalSGDEngine
 from truestep.parallel.ranks import Ranks
 from truestep.parallel.sharded import Sharded, ShardedEngine
-from truestep.tensors import is_sharded
 
 logger = logging.getLogger("truestep")
 

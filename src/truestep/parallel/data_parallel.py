@@ -16,17 +16,17 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from truestep.buffers import Buffers
-from truestep.checks import check_choice, check_count, check_flag, check_number
+from truestep._support.checks import check_choice, check_count, check_flag, check_number
+from truestep._support.tensors import laid_out_like
 from truestep.errors import InputError
-from truestep.forward import Forward
+from truestep.model.buffers import Buffers
+from truestep.model.network import Forward
 from truestep.optim.gradients import Gradients
 from truestep.optim.masters import Masters
 from truestep.parallel.batchnorm import SynchronisedBatchNorm
 from truestep.parallel.engine import Engine, sum_with_buffers
 from truestep.parallel.ranks import Ranks, Work
 from truestep.parallel.unused import Usage, reached_from, touching
-from truestep.tensors import laid_out_like
 
 _WIRE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 

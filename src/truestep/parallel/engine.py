@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.buffers import Buffers
-from truestep.forward import Forward
-from truestep.objective import Weight
+from truestep.model.buffers import Buffers
+from truestep.model.network import Forward
+from truestep.model.objective import Weight
 from truestep.optim.gradients import Gradients
 from truestep.parallel.ranks import Answer, Ranks, Work
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.buffers import Buffers
-from truestep.checks import check_count
-from truestep.forward import Forward
-from truestep.objective import Weight
+from truestep._support.checks import check_count
+from truestep.model.buffers import Buffers
+from truestep.model.network import Forward
+from truestep.model.objective import Weight
 from truestep.optim.gradients import Gradients
 from truestep.parallel.engine import Engine
 from truestep.parallel.ranks import Ranks, Work

@@ -14,9 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from truestep._support import private
+from truestep._support.tensors import to_device
 from truestep.errors import InputError
-from truestep.objective import Weight
-from truestep.tensors import to_device
+from truestep.model.objective import Weight
 
 
 class Answer(NamedTuple):
@@ -154,7 +155,7 @@ class Ranks:
             lost_peer = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
             first = mine
             with contextlib.suppress(dist.DistError):  # The store may have died with its rank.
-                store = dist.distributed_c10d._get_default_store()
+                store = private.default_store()
                 if not lost_peer:
                     store.set("failure", mine)
                 elif store.check(["failure"]):

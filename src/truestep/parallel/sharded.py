@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truestep.buffers import Buffers
-from truestep.checks import check_count
-from truestep.forward import Forward
+from truestep._support.checks import check_count
+from truestep._support.private import is_sharded
+from truestep.model.buffers import Buffers
+from truestep.model.network import Forward
 from truestep.optim.gradients import Gradients
 from truestep.optim.masters import Masters, rebind
 from truestep.parallel.engine import Engine, sum_with_buffers
 from truestep.parallel.ranks import Ranks, Work
 from truestep.parallel.unused import Usage, reached_from
-from truestep.tensors import is_sharded
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

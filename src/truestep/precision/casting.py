@@ -21,7 +21,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from truestep.modes import BACKWARD, without_dispatch
+from truestep._support import private
+from truestep._support.function_modes import BACKWARD, without_dispatch
 from truestep.precision import operations
 from truestep.precision.tensors import CASTABLE, HALVES, floats_in, map_floats, to_fp32
 
@@ -192,7 +193,12 @@ class Casting(TorchFunctionMode):
             or not isinstance(tensor, nn.Parameter)
         ):
             return tensor.to(dtype).float() if widen else tensor.to(dtype)
-        key = (id(tensor), tensor._version, widen, torch.is_grad_enabled() and tensor.requires_grad)
+        key = (
+            id(tensor),
+            private.version(tensor),
+            widen,
+            torch.is_grad_enabled() and tensor.requires_grad,
+        )
         if key not in self.copies:
             # The entry holds the parameter, so that no other can take over its id.
             self.copies[key] = (tensor, tensor.to(dtype).float() if widen else tensor.to(dtype))

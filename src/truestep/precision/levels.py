@@ -1,8 +1,6 @@
 """The levels O0 to O3: which options mean what, and the passes that run under them."""
 
-import contextlib
 import logging
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truestep.checks import check_flag
+from truestep._support import private
+from truestep._support.checks import check_flag
 from truestep.errors import InputError
 from truestep.precision import lists, operations, scopes
 from truestep.precision.casting import UNCAST_RULES, Casting, Rule, level_rules
@@ -88,7 +87,7 @@ class Precision:
         self._casting.copies = {}
         try:
             with (
-                _uncast_backward_graphs(),
+                private.uncast_backward_graphs(),
                 self._scopes.applied(),
                 torch.autocast(self._device.type, self.dtype, cache_enabled=False),
                 self._casting,
@@ -215,9 +214,3 @@ def _resolve_level(level: Any, dtype: torch.dtype, device: torch.device) -> str:
             f"but got {level!r}."
         )
     return name
-
-
-def _uncast_backward_graphs() -> contextlib.AbstractContextManager[Any]:
-    """The compiler, if it is in use, assumes that the backward pass runs under autocast too."""
-    config = sys.modules.get("torch._functorch.config")
-    return config.patch(backward_pass_autocast="off") if config else contextlib.nullcontext()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.checks import check_choice, check_count, check_flag, check_number
+from truestep._support.checks import check_choice, check_count, check_flag, check_number
 from truestep.errors import InputError
 
 FLOAT32_MAX = torch.finfo(torch.float32).max

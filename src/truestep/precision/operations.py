@@ -2,6 +2,8 @@
 
 import torch
 
+from truestep._support import private
+
 _OPERATORS = {
     "add": "__add__ __radd__",
     "sub": "__sub__ __rsub__ subtract rsub",
@@ -62,8 +64,8 @@ FP32_ONLY = (
         affine_grid avg_pool3d lp_pool3d cholesky cholesky_solve cholesky_inverse inverse pinverse
         det logdet slogdet svd qr geqrf orgqr ormqr lu_solve triangular_solve matrix_exp"""
     )
-    | {name for name in dir(torch._C._fft) if name.startswith("fft_")}  # type: ignore[attr-defined]
-    | {name for name in dir(torch._C._linalg) if name.startswith("linalg_")}  # type: ignore[attr-defined]
+    | {name for name in dir(private.FFT_FUNCTIONS) if name.startswith("fft_")}
+    | {name for name in dir(private.LINALG_FUNCTIONS) if name.startswith("linalg_")}
 ) - (PRODUCTS | SENSITIVE)
 # Some of the CPU's half kernels for these are missing, even where it has half units.
 INCOMPLETE_ON_CPU = RECURRENT | names("interpolate")
@@ -138,6 +140,6 @@ def look_up(name: str) -> frozenset[str]:
     space, _, last = name.rpartition(".")
     if space in ("linalg", "fft", "special"):
         name = f"{space}_{last}"
-    spaces = (torch.nn.functional, torch.Tensor, torch._C._VariableFunctions)
+    spaces = (torch.nn.functional, torch.Tensor, private.TORCH_FUNCTIONS)
     known = name in FP32_ONLY | SENSITIVE or any(callable(getattr(s, name, None)) for s in spaces)
     return names(name) if known else frozenset()

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from truestep._support import private
 from truestep.precision.tensors import map_floats, to_fp32
 
 # Called as scope(device_type, dtype, forward, *args, **kwargs), in place of a module's forward.
@@ -60,8 +61,7 @@ def level_scopes(
         if module is network:
             continue
         own_batch_norm = (
-            isinstance(module, nn.modules.batchnorm._BatchNorm)
-            and type(module).forward is not _STOCK_BATCH_NORM
+            isinstance(module, private.BatchNorm) and type(module).forward is not _STOCK_BATCH_NORM
         )
         derives_weights = isinstance(module, ParametrizationList)
         if _is_loss(module) or derives_weights or (own_batch_norm and fp32_norms):
@@ -77,7 +77,7 @@ def level_scopes(
 def _is_loss(module: nn.Module) -> bool:
     # A wrapper such as `NetWithLoss` holds the whole network, and is no loss function.
     named_so = type(module).__name__.endswith(("Loss", "Criterion", "CrossEntropy"))
-    return isinstance(module, nn.modules.loss._Loss) or (named_so and not list(module.parameters()))
+    return isinstance(module, private.LossModule) or (named_so and not list(module.parameters()))
 
 
 def _is_own_layer(module: nn.Module) -> bool:

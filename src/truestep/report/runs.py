@@ -13,8 +13,8 @@ import numpy as np
 from pydantic_core import from_json
 
 from truestep.errors import InputError
-from truestep.recipes.given import flatten
-from truestep.recipes.yaml_file import read_yaml
+from truestep.recipes.config.given import flatten
+from truestep.recipes.config.yaml_file import read_yaml
 
 LOG_NAME = "metrics.jsonl"
 COLUMNS = (

@@ -14,8 +14,8 @@ from truestep.recipes.classify.pictures import (
     hold_out,
 )
 from truestep.recipes.classify.settings import ClassifySettings
-from truestep.recipes.images import class_folders, find_split, image_size, visible_entries
-from truestep.recipes.text import MAX_NAMES, read_names
+from truestep.recipes.common.images import class_folders, find_split, image_size, visible_entries
+from truestep.recipes.common.text import MAX_NAMES, read_names
 
 logger = logging.getLogger("truestep")
 

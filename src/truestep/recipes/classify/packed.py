@@ -14,7 +14,7 @@ from torch import Tensor
 import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.classify.pictures import PictureArray, PictureRecords, Pictures
-from truestep.recipes.images import visible_entries
+from truestep.recipes.common.images import visible_entries
 
 MAX_IDX_BYTES = 4 << 30
 _CIFAR_ROW = 1 + 3 * 32 * 32

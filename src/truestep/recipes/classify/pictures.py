@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from truestep.errors import InputError
-from truestep.recipes.images import open_image
+from truestep.recipes.common.images import open_image
 
 
 class Pictures(Protocol):

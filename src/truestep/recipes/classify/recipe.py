@@ -17,17 +17,17 @@ from torchvision.transforms import Compose
 
 import truestep as ts
 from truestep.errors import InputError
-from truestep.recipes.base import Recipe, Schedule
 from truestep.recipes.classify import models, transforms
 from truestep.recipes.classify.layouts import read_splits
 from truestep.recipes.classify.pictures import PictureArray, Pictures, Splits, TransformedPictures
 from truestep.recipes.classify.settings import PRESETS, ClassifySettings
-from truestep.recipes.files import RunFiles
-from truestep.recipes.given import Given
-from truestep.recipes.images import find_pictures, open_image
-from truestep.recipes.pretrained import apply_pretrained
-from truestep.recipes.settings import Settings
-from truestep.recipes.text import read_names
+from truestep.recipes.common.base import Recipe, Schedule
+from truestep.recipes.common.files import RunFiles
+from truestep.recipes.common.images import find_pictures, open_image
+from truestep.recipes.common.pretrained import apply_pretrained
+from truestep.recipes.common.text import read_names
+from truestep.recipes.config.given import Given
+from truestep.recipes.config.settings import Settings
 
 logger = logging.getLogger("truestep")
 

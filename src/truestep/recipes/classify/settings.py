@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from truestep.recipes.settings import Probability, Settings
+from truestep.recipes.config.settings import Probability, Settings
 
 Side = Annotated[int, Field(ge=4, le=4096)]
 

@@ -9,8 +9,8 @@ from truestep.recipes.classify import Classify, ClassifySettings
 from truestep.recipes.classify.packed import read_idx
 from truestep.recipes.classify.pictures import PictureArray, Splits
 from truestep.recipes.classify.settings import Side
-from truestep.recipes.settings import Clip, Probability
-from truestep.recipes.text import read_names
+from truestep.recipes.common.text import read_names
+from truestep.recipes.config.settings import Clip, Probability
 
 SHIPPED = Path(__file__).parent / "fashion_mnist"
 

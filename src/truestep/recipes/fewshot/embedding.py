@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 import truestep as ts
+from truestep.recipes.common.files import RunFiles
+from truestep.recipes.common.pretrained import apply_pretrained
 from truestep.recipes.fewshot.embedder import CosineClassifier, Distortion, Embedder
 from truestep.recipes.fewshot.settings import FewShotSettings
 from truestep.recipes.fewshot.sources import Split
-from truestep.recipes.files import RunFiles
-from truestep.recipes.pretrained import apply_pretrained
 
 logger = logging.getLogger("truestep")
 

@@ -13,14 +13,14 @@ from torch.utils.data import DataLoader
 
 import truestep as ts
 from truestep.errors import InputError
-from truestep.recipes.base import Recipe, Schedule
+from truestep.recipes.common.base import Recipe, Schedule
+from truestep.recipes.common.images import class_folders, find_pictures, visible_entries
+from truestep.recipes.common.text import read_lines, tidy
 from truestep.recipes.fewshot.embedding import Embedding, keep_embedder
 from truestep.recipes.fewshot.leo import LEO, Penalties, outer_loss
 from truestep.recipes.fewshot.settings import PRESETS, FewShotSettings
 from truestep.recipes.fewshot.sources import read_pictures, read_splits, read_vectors
 from truestep.recipes.fewshot.tasks import TaskAccuracy, Tasks, check_enough
-from truestep.recipes.images import class_folders, find_pictures, visible_entries
-from truestep.recipes.text import read_lines, tidy
 
 logger = logging.getLogger("truestep")
 

@@ -13,8 +13,8 @@ from pydantic import (
 )
 
 from truestep.recipes.classify.models import library_of
+from truestep.recipes.config.settings import Clip, Section, Settings
 from truestep.recipes.fewshot.embedder import CONV4
-from truestep.recipes.settings import Clip, Section, Settings
 
 AtLeastTwo = Annotated[int, Field(ge=2)]
 _CLIPS: list[Clip] = [{"value": 0.1}, {"norm": 0.1}]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from truestep.errors import InputError
 from truestep.interop import read_numpy_pickle
-from truestep.recipes.images import class_folders, find_split, open_image, visible_entries
+from truestep.recipes.common.images import class_folders, find_split, open_image, visible_entries
 
 logger = logging.getLogger("truestep")
 

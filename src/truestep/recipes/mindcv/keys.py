@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from truestep.recipes.classify.settings import Side
-from truestep.recipes.settings import Probability, Section
+from truestep.recipes.config.settings import Probability, Section
 
 Range = tuple[PositiveFloat, PositiveFloat]
 Fraction = Annotated[float, Field(ge=0, lt=1)]

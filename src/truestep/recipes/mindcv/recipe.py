@@ -11,14 +11,14 @@ from torch.utils.data import DataLoader, Dataset, Sampler, default_collate
 
 import truestep as ts
 from truestep.errors import InputError, did_you_mean
-from truestep.recipes.base import Schedule
 from truestep.recipes.classify.recipe import Classify, Transform
-from truestep.recipes.given import Given, Key
+from truestep.recipes.common.base import Schedule
+from truestep.recipes.config.given import Given, Key
+from truestep.recipes.config.yaml_file import COMMAND_LINE
 from truestep.recipes.mindcv import augmentation, models, optimization
 from truestep.recipes.mindcv.keys import MindCVKeys
 from truestep.recipes.mindcv.settings import MindCVSettings
 from truestep.recipes.mindcv.translation import PUBLISHED_DEVICES, RENAMED, Translation
-from truestep.recipes.yaml_file import COMMAND_LINE
 
 logger = logging.getLogger("truestep")
 

@@ -12,8 +12,8 @@ from pydantic import (
 )
 
 from truestep.recipes.classify.settings import ClassifySettings, Side
+from truestep.recipes.config.settings import Probability
 from truestep.recipes.mindcv.keys import Jitter, Optimizer, Range, Scheduler
-from truestep.recipes.settings import Probability
 
 
 class MindCVSettings(ClassifySettings):

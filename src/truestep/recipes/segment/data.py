@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
-from truestep.recipes.images import open_image
+from truestep.recipes.common.images import open_image
 from truestep.recipes.segment.layouts import IGNORED, Pair
 from truestep.recipes.segment.settings import SegmentSettings
 

@@ -11,14 +11,14 @@ import numpy as np
 from torchvision.datasets import Cityscapes
 
 from truestep.errors import InputError
-from truestep.recipes.images import (
+from truestep.recipes.common.images import (
     find_split,
     image_size,
     list_images,
     open_image,
     visible_entries,
 )
-from truestep.recipes.text import read_names, tidy
+from truestep.recipes.common.text import read_names, tidy
 
 logger = logging.getLogger("truestep")
 

@@ -16,16 +16,16 @@ from torchvision.transforms import Compose, Normalize, ToTensor
 
 import truestep as ts
 from truestep.errors import InputError
-from truestep.recipes.base import Recipe, Schedule
 from truestep.recipes.classify.models import build_model, model_input
-from truestep.recipes.images import find_pictures, open_image
-from truestep.recipes.pretrained import apply_pretrained
+from truestep.recipes.common.base import Recipe, Schedule
+from truestep.recipes.common.images import find_pictures, open_image
+from truestep.recipes.common.pretrained import apply_pretrained
+from truestep.recipes.common.text import read_lines
 from truestep.recipes.segment.data import Augmentation, LabelledPictures
 from truestep.recipes.segment.layouts import IGNORED, read_layout
 from truestep.recipes.segment.overlay import class_colours, legend, overlay, palette_mask
 from truestep.recipes.segment.pspnet import PSPNet
 from truestep.recipes.segment.settings import PRESETS, SegmentSettings
-from truestep.recipes.text import read_lines
 
 logger = logging.getLogger("truestep")
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from truestep.recipes.config.settings import Probability, Settings
 from truestep.recipes.segment.layouts import IGNORED
-from truestep.recipes.settings import Probability, Settings
 
 
 class SegmentSettings(Settings):

@@ -4,8 +4,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 import truestep as ts
-from truestep.recipes.base import Schedule
 from truestep.recipes.classify import Classify
+from truestep.recipes.common.base import Schedule
 from truestep.recipes.thor.settings import PRESETS, ThorSettings
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from truestep.recipes.classify import Classify, ClassifySettings
-from truestep.recipes.settings import Section
+from truestep.recipes.config.settings import Section
 
 
 class CurvatureSettings(Section):

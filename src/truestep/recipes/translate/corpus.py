@@ -9,7 +9,7 @@ from typing import NamedTuple
 from xml.sax.saxutils import unescape
 
 from truestep.errors import InputError, did_you_mean
-from truestep.recipes.text import read_lines
+from truestep.recipes.common.text import read_lines
 
 logger = logging.getLogger("truestep")
 

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader
 
 import truestep as ts
 from truestep.errors import InputError
-from truestep.recipes.base import Recipe, Schedule
-from truestep.recipes.text import read_lines, tidy
+from truestep.recipes.common.base import Recipe, Schedule
+from truestep.recipes.common.text import read_lines, tidy
 from truestep.recipes.translate.batches import LengthBatches, collate, encode, pad
 from truestep.recipes.translate.corpus import Corpus, Split, TextFolder
 from truestep.recipes.translate.gru import AttentionGRU

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from truestep.errors import InputError
-from truestep.recipes.text import read_lines
+from truestep.recipes.common.text import read_lines
 from truestep.recipes.translate.corpus import (
     VALIDATION_NAMES,
     Corpus,

@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from truestep.recipes.settings import Clip, LossScalePolicy, Probability, Settings
+from truestep.recipes.config.settings import Clip, LossScalePolicy, Probability, Settings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 

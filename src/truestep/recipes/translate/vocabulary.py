@@ -8,7 +8,7 @@ from pathlib import Path
 import sentencepiece
 
 from truestep.errors import InputError
-from truestep.recipes.text import read_lines
+from truestep.recipes.common.text import read_lines
 from truestep.recipes.translate.tokens import END, MARKS, PAD, START, UNKNOWN
 
 _TYPED_TOKEN = re.compile(r"\w+(?:(?:-|(?<=\d)[.,:](?=\d))\w+)*|(?<=\w)'\w+|\S")

@@ -1,0 +1,100 @@
+"""Every use of a name that PyTorch keeps private, so that an upgrade has one file to check."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim import optimizer as optimizer_module
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+foreach_add, foreach_add_ = torch._foreach_add, torch._foreach_add_
+foreach_addcdiv_, foreach_addcmul_ = torch._foreach_addcdiv_, torch._foreach_addcmul_
+foreach_clamp_max_, foreach_clamp_min_ = torch._foreach_clamp_max_, torch._foreach_clamp_min_
+foreach_copy_, foreach_div_ = torch._foreach_copy_, torch._foreach_div_
+foreach_lerp_, foreach_maximum_ = torch._foreach_lerp_, torch._foreach_maximum_
+foreach_mul_, foreach_neg = torch._foreach_mul_, torch._foreach_neg
+foreach_norm, foreach_sqrt = torch._foreach_norm, torch._foreach_sqrt
+fused_adam_, fused_adamw_, fused_sgd_ = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+DropoutLayer = nn.modules.dropout._DropoutNd
+LossModule = nn.modules.loss._Loss
+
+FFT_FUNCTIONS = torch._C._fft  # type: ignore[attr-defined]
+LINALG_FUNCTIONS = torch._C._linalg  # type: ignore[attr-defined]
+TORCH_FUNCTIONS = torch._C._VariableFunctions
+
+without_function_modes = torch._C.DisableTorchFunction
+
+never_compiled = torch._disable_dynamo
+"""`torch.compiler.disable`, without importing the compiler."""
+
+
+def version(tensor: Tensor) -> int:
+    """A number that rises with each write to the tensor."""
+    return tensor._version
+
+
+def viewed(tensor: Tensor) -> Tensor:
+    """The tensor of which this one is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a DTensor, without the half second that importing that class takes."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, sharing its memory; any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The values of a sparse tensor, sharing its memory."""
+    return tensor._values()
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The dict in which a module keeps its own parameters."""
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """The dict in which a module keeps its own buffers."""
+    return module._buffers
+
+
+def has_plain_step(optimizer: Optimizer) -> bool:
+    """Whether `optimizer.step()` is its class's, with no hook and no wrapper but a scheduler's."""
+    step = vars(optimizer).get("step")
+    return (
+        (step is None or hasattr(step, "_wrapped_by_lr_sched"))
+        and not optimizer._optimizer_step_pre_hooks
+        and not optimizer._optimizer_step_post_hooks
+        and not optimizer_module._global_optimizer_pre_hooks
+        and not optimizer_module._global_optimizer_post_hooks
+    )
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Keep schedulers from warning that `optimizer.step()` was never called."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return dist.distributed_c10d._get_default_store()
+
+
+@contextlib.contextmanager
+def uncast_backward_graphs() -> Iterator[None]:
+    """The compiler, if it is in use, assumes that the backward pass runs under autocast too."""
+    config = sys.modules.get("torch._functorch.config")
+    with config.patch(backward_pass_autocast="off") if config else contextlib.nullcontext():
+        yield

@@ -1,0 +1,123 @@
+"""What every source of batches gives the trainer, and how a step's samples are dealt out."""
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from truestep._support.tensors import tensors_in
+from truestep.data.transforms import Transform
+from truestep.devices.randomness import Seeds
+
+Cursor = dict[str, Any]
+"""A place in an epoch, in plain values. Empty at its start."""
+
+
+@dataclasses.dataclass
+class Window:
+    """This rank's batches for one step.
+
+    Attributes:
+        cursor: Where the epoch stands after this step.
+        last: Whether this rank's epoch ends with it.
+        seeds: For a `Transformed` dataset, the seed of each batch's first sample.
+        fingerprint: Of the whole step's data, where every rank reads all of it.
+        weights: How many items each batch's loss covers. Filled in on delivery.
+        samples: How many samples the batches hold. Filled in on delivery.
+    """
+
+    batches: list[Any]
+    cursor: Cursor
+    last: bool
+    seeds: Sequence[int] = ()
+    fingerprint: str | None = None
+    weights: Sequence[Any] = ()
+    samples: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Deal:
+    """Who gets which batches. Data that is already a rank's own share is dealt to one rank."""
+
+    seed: int
+    device: torch.device
+    rank: int = 0
+    ranks: int = 1
+    accumulation: int = 1
+    training: bool = True
+    own_share_of: int | None = None
+    """The rank whose own share the data is, if it is one."""
+
+    @property
+    def batches(self) -> int:
+        """How many batches a full step has."""
+        return self.ranks * self.accumulation
+
+    def mine(self, batches: Sequence[Any]) -> list[Any]:
+        return list(batches[self.rank :: self.ranks])
+
+    def seeds(self, use: str, epoch: int, *more: int) -> Seeds:
+        share = () if self.own_share_of is None else ("share", self.own_share_of)
+        return Seeds(self.seed, use, epoch if self.training else "eval", *share, *more)
+
+
+def spread(start: int, end: int, batch_size: int) -> list[range]:
+    """The places from `start` to `end`, evenly over the fewest batches that hold them."""
+    count = -(-(end - start) // batch_size)
+    cuts = [start + -(-(end - start) * i // count) for i in range(count + 1)] if count else []
+    return [range(a, b) for a, b in itertools.pairwise(cuts)]
+
+
+def steps_in(units: int, per_step: int, drop_last: bool) -> int:
+    return units // per_step if drop_last else -(-units // per_step)
+
+
+def fingerprint(value: Any) -> str:
+    digest = hashlib.blake2b(digest_size=6)
+    for tensor in tensors_in(value):
+        values = tensor.detach().to_dense().cpu().contiguous().view(-1)
+        digest.update(values.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def announce_epoch(epoch: int, *sources: Any) -> None:
+    for source in sources:
+        if callable(getattr(source, "set_epoch", None)):
+            source.set_epoch(epoch)
+
+
+class Feed:
+    transform: Transform | None = None
+    steady = True
+    """Whether every epoch has the same number of steps."""
+
+    def __init__(self, deal: Deal) -> None:
+        self.deal = deal
+
+    def count_steps(self, epoch: int) -> int | None:
+        """How many steps an epoch has, if that can be known without reading it."""
+        raise NotImplementedError
+
+    def windows(self, epoch: int, cursor: Cursor) -> Generator[Window, None, None]:
+        """The rest of an epoch, from the cursor on."""
+        raise NotImplementedError
+
+    def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
+        """Facts in which ranks that hold the same data agree."""
+        return {}
+
+    def close(self) -> None:
+        """Stop any workers that outlive an epoch."""
+
+
+def with_last(items: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
+    """Each item, and whether it is the last. Reads one ahead."""
+    end = object()
+    item = next(items, end)
+    while item is not end:
+        following = next(items, end)
+        yield item, following is end
+        item = following

@@ -1,0 +1,1 @@
+"""All that differs from one kind of device to another."""

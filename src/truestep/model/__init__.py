@@ -1,0 +1,1 @@
+"""The user's network and loss, as a pass runs them."""

@@ -1,0 +1,127 @@
+"""A network's buffers, kept from before a step so that a skip can undo what `forward` did."""
+
+import operator
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from truestep._support import private
+
+LARGE = 65_536
+"""Buffers with more elements than this are too large to send between ranks at every step."""
+
+
+class Pack:
+    """Buffers of one kind, with flat copies, so that one operation serves them all."""
+
+    def __init__(self, buffers: list[Tensor], watched: bool, large: bool) -> None:
+        self.buffers, self.watched, self.large = buffers, watched, large
+        sizes = [buffer.numel() for buffer in buffers]
+        self.before, self.after = (buffers[0].new_empty(sum(sizes)) for _ in range(2))
+        self.before_views, self.after_views = (
+            [part.view(buffer.shape) for part, buffer in zip(parts, buffers, strict=True)]
+            for parts in (self.before.split(sizes), self.after.split(sizes))
+        )
+
+
+class Buffers:
+    def __init__(self, module: nn.Module) -> None:
+        self._slots = [
+            (private.buffer_table(m), name)
+            for m in module.modules()
+            for name in private.buffer_table(m)
+        ]
+        # A mask of -inf is a constant, not a running statistic gone wrong.
+        self._masks = {
+            place
+            for place, buffer in enumerate(self._current())
+            if buffer is not None and not buffer.isfinite().all()
+        }
+        self._pack(self._current())
+
+    def _current(self) -> list[Tensor | None]:
+        return [buffers.get(name) for buffers, name in self._slots]
+
+    def _pack(self, current: list[Tensor | None]) -> None:
+        self._seen = current
+        self._present = [buffer for buffer in current if buffer is not None]
+        self._shapes = list(map(Tensor.size, self._present))
+        kinds = defaultdict(list)
+        for place, buffer in enumerate(current):
+            # Expanded and sparse tensors can't be written to, by the network or by us.
+            if buffer is not None and buffer.layout == torch.strided and not _expanded(buffer):
+                watched = buffer.is_floating_point() and place not in self._masks
+                kinds[buffer.dtype, watched, buffer.numel() > LARGE].append(buffer)
+        self.packs = [
+            Pack(buffers, watched, large) for (_, watched, large), buffers in kinds.items()
+        ]
+
+    def _same_tensors(self) -> bool:
+        return all(map(operator.is_, self._current(), self._seen))
+
+    def _same_shapes(self) -> bool:
+        return list(map(Tensor.size, self._present)) == self._shapes
+
+    @torch.no_grad()
+    def remember(self) -> None:
+        """Copy the buffers as they are before the step."""
+        if not (self._same_tensors() and self._same_shapes()):
+            self._pack(self._current())
+        for pack in self.packs:
+            private.foreach_copy_(pack.before_views, pack.buffers)
+
+    def _put_back_in_place(self) -> None:
+        """`self.mean = 0.9 * self.mean + ...` puts another tensor in a buffer's place.
+
+        One of another shape is a cache that has grown, and stays.
+        """
+        for (buffers, name), then in zip(self._slots, self._seen, strict=True):
+            now = buffers.get(name)
+            if now is then or now is None or then is None:
+                continue
+            if now.shape == then.shape and now.dtype == then.dtype and not _expanded(then):
+                buffers[name] = then.copy_(now)
+
+    @torch.no_grad()
+    def collect(self) -> list[Tensor]:
+        """Copy them as the passes left them. Returns values that are finite if they all are."""
+        if not self._same_tensors():
+            self._put_back_in_place()
+        if not self._same_shapes():  # Resized in place, as quantisation observers are at first.
+            self._repack_resized()
+        for pack in self.packs:
+            private.foreach_copy_(pack.after_views, pack.buffers)
+        return [(pack.after * 0).sum() for pack in self.packs if pack.watched]
+
+    def _repack_resized(self) -> None:
+        before = {
+            id(buffer): view
+            for pack in self.packs
+            for buffer, view in zip(pack.buffers, pack.before_views, strict=True)
+        }
+        self._pack(self._current())
+        for pack in self.packs:
+            for buffer, view in zip(pack.buffers, pack.before_views, strict=True):
+                old = before.get(id(buffer), buffer)
+                view.copy_(old if old.shape == buffer.shape else buffer)
+
+    def keep_if(self, applied: Tensor) -> None:
+        """Write back what was collected, or else what was remembered."""
+        for pack in self.packs:
+            torch.where(applied, pack.after, pack.before, out=pack.after)
+            private.foreach_copy_(pack.buffers, pack.after_views)
+
+    @torch.no_grad()
+    def restore(self, *, collected: bool = False) -> None:
+        """Write back what was remembered, or what was last collected."""
+        for pack in self.packs:
+            private.foreach_copy_(
+                pack.buffers, pack.after_views if collected else pack.before_views
+            )
+
+
+def _expanded(tensor: Tensor) -> bool:
+    return any(
+        step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True)
+    )

@@ -1,0 +1,147 @@
+"""What THOR sums up from each kind of layer, given its input and the gradient at its output.
+
+A *position* is one use of the weight: a row of a dense layer's input, a patch of a convolution's,
+a token of an embedding's. Only positions that receive a gradient are counted. Padding and ignored
+targets, whose amount depends on how a step was cut into batches, therefore change nothing.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from truestep.optim.thor.factors import Sums, add_outer_products, factor_shape
+
+Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
+
+# Patches take the input's memory times the kernel's size, so a batch is unfolded in pieces.
+_PATCH_ELEMENTS = 2**22
+
+
+class Layer:
+    """A dense weight, and the modules that apply it."""
+
+    def __init__(self, block_size: int) -> None:
+        self.block_size = block_size
+        self.modules: list[nn.Module] = []
+
+    @property
+    def weight(self) -> Tensor:
+        """Looked up each time, because sharding replaces a module's parameters."""
+        return self.modules[0].get_parameter("weight")
+
+    def factor_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        outputs, *inputs = self.weight.shape
+        groups = getattr(self.modules[0], "groups", 1)
+        return (
+            factor_shape(groups, outputs // groups, self.block_size),
+            factor_shape(groups, math.prod(inputs), self.block_size),
+        )
+
+    def fits(self, x: Tensor, output: Tensor) -> bool:
+        """Whether a call had the usual shapes. That of a subclass need not."""
+        outputs, inputs = self.weight.shape
+        return x.shape[-1:] == (inputs,) and output.shape == (*x.shape[:-1], outputs)
+
+    def add(self, sums: Sums, module: nn.Module, x: Tensor, gradient: Tensor) -> None:
+        """Add one call. `gradient` is that of the summed loss, in fp32."""
+        gradient = gradient.reshape(-1, gradient.shape[-1]).T
+        live = _count_live(sums, gradient)
+        add_outer_products(sums.left, gradient)
+        add_outer_products(sums.right, x.reshape(-1, x.shape[-1]).T.float() * live)
+
+
+class EmbeddingLayer(Layer):
+    """Inputs are one-hot, so their factor is the tokens' counts: blocks of size 1, on the left."""
+
+    def factor_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        vocabulary, width = self.weight.shape
+        return factor_shape(1, vocabulary, 1), factor_shape(1, width, self.block_size)
+
+    def fits(self, x: Tensor, output: Tensor) -> bool:
+        return not x.is_floating_point() and output.shape == (*x.shape, self.weight.shape[1])
+
+    def add(self, sums: Sums, module: nn.Module, x: Tensor, gradient: Tensor) -> None:
+        gradient = gradient.reshape(-1, gradient.shape[-1]).T
+        sums.left.view(-1).index_add_(0, x.flatten(), _count_live(sums, gradient))
+        add_outer_products(sums.right, gradient)
+
+
+class ConvolutionLayer(Layer):
+    """A convolution of any dimension, with a pair of factors for each group."""
+
+    def fits(self, x: Tensor, output: Tensor) -> bool:
+        outputs, inputs, *kernel = self.weight.shape
+        channels = -len(kernel) - 1
+        return (
+            x.ndim == output.ndim > len(kernel)
+            and x.shape[:channels] == output.shape[:channels]
+            and x.shape[channels] == inputs * getattr(self.modules[0], "groups", 1)
+            and output.shape[channels] == outputs
+        )
+
+    def add(self, sums: Sums, module: nn.Module, x: Tensor, gradient: Tensor) -> None:
+        assert isinstance(module, Convolution)
+        if x.ndim == len(module.kernel_size) + 1:
+            x, gradient = x[None], gradient[None]
+        per_sample = x.shape[1] * math.prod(module.kernel_size) * math.prod(gradient.shape[2:])
+        samples = max(_PATCH_ELEMENTS // per_sample, 1)
+        for piece, its_gradient in zip(x.split(samples), gradient.split(samples), strict=True):
+            columns = its_gradient.transpose(0, 1).flatten(1)
+            live = _count_live(sums, columns)
+            add_outer_products(sums.left, columns)
+            patches = _patches(module, piece.float(), gradient.shape[2:])
+            masked = patches.new_empty(patches.shape)
+            torch.mul(patches, live.view(len(piece), *gradient.shape[2:]), out=masked)
+            add_outer_products(sums.right, masked.view(-1, len(live)))
+
+
+def find_layers(
+    network: nn.Module, parameters: Iterable[Tensor], block_size: int
+) -> dict[str, Layer]:
+    """The layers whose weight is among `parameters`, by the weight's name.
+
+    Modules of one kind that share a weight pool their sums. An embedding that is tied to a dense
+    layer leaves the weight to it.
+    """
+    wanted = set(parameters)
+    names: dict[Tensor, str] = {p: name for name, p in network.named_parameters()}
+    layers: dict[str, Layer] = {}
+    kinds = ((nn.Linear, Layer), (Convolution, ConvolutionLayer), (nn.Embedding, EmbeddingLayer))
+    for module_type, layer_type in kinds:
+        for module in network.modules():
+            # A parametrised weight is computed, so these factors are not its parameters'.
+            weight = dict(module.named_parameters(recurse=False)).get("weight")
+            if isinstance(module, module_type) and weight is not None and weight in wanted:
+                layer = layers.setdefault(names[weight], layer_type(block_size))
+                if type(layer) is layer_type:
+                    layer.modules.append(module)
+    return layers
+
+
+def _count_live(sums: Sums, columns: Tensor) -> Tensor:
+    """Count the columns that are not all zero, and return 1 for each of them and 0 for others."""
+    live = (columns.abs().amax(0) != 0).float()
+    sums.positions.add_(live.sum())
+    return live
+
+
+def _patches(module: Convolution, x: Tensor, output_size: torch.Size) -> Tensor:
+    """A view (channels, *kernel, batch, *output_size) of what each output position was made of."""
+    dims = range(len(output_size))
+    spans = [module.dilation[d] * (module.kernel_size[d] - 1) + 1 for d in dims]
+    padding: list[int] = []
+    for d in reversed(dims):
+        # The output's size also reveals "same" padding, and what a subclass adds in its forward.
+        needed = max((output_size[d] - 1) * module.stride[d] + spans[d] - x.shape[2 + d], 0)
+        given = 0 if isinstance(module.padding, str) else module.padding[d]
+        before = max(given, needed // 2)
+        padding += [before, max(needed - before, 0)]
+    mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
+    x = F.pad(x, padding, mode).contiguous()
+    for d in dims:
+        x = x.unfold(2 + d, spans[d], module.stride[d]).narrow(2 + d, 0, output_size[d])
+        x = x[..., :: module.dilation[d]]
+    return x.permute(1, *(2 + len(dims) + d for d in dims), 0, *(2 + d for d in dims))

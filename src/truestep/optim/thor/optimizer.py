@@ -1,0 +1,276 @@
+"""THOR, a second-order optimizer (Chen et al., AAAI 2021), for any unmodified network."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from truestep._support import private
+from truestep._support.checks import check_count, check_number
+from truestep._support.private import is_sharded
+from truestep.errors import InputError
+from truestep.optim.thor.factors import Curvature, damped_trace
+from truestep.optim.thor.layers import find_layers
+from truestep.optim.thor.recorder import Recorder, full_precision
+
+
+class THOR(Optimizer):
+    """Momentum on gradients that Kronecker factors of the empirical Fisher matrix precondition.
+
+    The weight of a dense layer, a convolution or an embedding moves along
+
+        (G + √(λ/P) I)⁻¹ ∇ (A + √(λ/P) I)⁻¹ / P
+
+    where A is the mean of a aᵀ over the layer's inputs, G that of δ δᵀ over the per-item gradients
+    at its output, λ the damping, and P how often the weight is applied per item of the loss. Other
+    parameters move along their gradient. Weight decay is added next, and then momentum applies.
+
+    A trainer calls `observe_batch` and `end_step`. A plain loop need not, as long as it goes
+    backward from the unscaled mean over one batch for each `step()`.
+
+    Args:
+        network: The network, which THOR watches through hooks.
+        params: Parameters or groups of them, if not all the network's. A group may have its own
+            `lr`, `momentum` and `weight_decay`.
+        damping: λ, or a function from the update number to it. It is read at each refresh.
+        refresh_steps: Factors are measured at the first update, and then at this interval.
+        block_size: Only diagonal blocks of at most this size are kept of each factor.
+        factor_decay: The share of a running factor that a refresh keeps.
+        kl_clip: Preconditioned directions V are shortened until lr² Σ⟨V, ∇⟩ is at most this.
+            `None` leaves them alone.
+        invert_above: The trace rule. At a refresh, a layer keeps its inverses unless
+            tr(P A⊗G + λI) has changed by at least this fraction since they were made.
+        freeze_below: After a change below this fraction, the layer is never measured again.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        lr: float,
+        momentum: float = 0.9,
+        *,
+        weight_decay: float = 0.0,
+        params: ParamsT | None = None,
+        damping: float | Callable[[int], float] = 0.003,
+        refresh_steps: int = 10,
+        block_size: int = 128,
+        factor_decay: float = 0.9,
+        kl_clip: float | None = 0.001,
+        invert_above: float = 0.01,
+        freeze_below: float = 0.0,
+    ) -> None:
+        if not isinstance(network, nn.Module):
+            raise InputError(
+                f"THOR watches layers, so it takes the network, got {type(network).__name__}. "
+                "Write THOR(network, lr), and pass parameter groups as params=."
+            )
+        check_number("lr", lr, least=0)
+        check_number("weight_decay", weight_decay, least=0)
+        check_number("invert_above", invert_above, least=0)
+        check_number("freeze_below", freeze_below, least=0)
+        check_number("momentum", momentum, least=0, below=1)
+        check_number("factor_decay", factor_decay, least=0, below=1)
+        check_count("refresh_steps", refresh_steps)
+        check_count("block_size", block_size)
+        if kl_clip is not None:
+            check_number("kl_clip", kl_clip, above=0)
+        if freeze_below > invert_above:
+            raise InputError(
+                f"freeze_below must not exceed invert_above={invert_above}, got {freeze_below}."
+            )
+        self.damping = damping
+        self.refresh_steps = refresh_steps
+        self.factor_decay = factor_decay
+        self.kl_clip = kl_clip
+        self.invert_above = invert_above
+        self.freeze_below = freeze_below
+        self._updates = 0
+        self._current_damping()
+
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        super().__init__(network.parameters() if params is None else params, defaults)
+        places = {
+            p: (number, index)
+            for number, group in enumerate(self.param_groups)
+            for index, p in enumerate(group["params"])
+        }
+        self._layers = find_layers(network, places, block_size)
+        # A trainer may put a shard or an fp32 master copy in a weight's place.
+        self._places = {name: places[layer.weight] for name, layer in self._layers.items()}
+        self._curvatures: dict[str, Curvature] = {}
+        self._recorder = Recorder(self._layers)
+        self._recorder.attach()
+        self._in_plain_loop = True
+        self._choose_layers()
+
+    @contextmanager
+    def observe_batch(self, gradient_scale: Tensor | float) -> Iterator[None]:
+        """Enclose one batch's forward and backward pass.
+
+        Once this has been used, THOR sees no other passes and leaves no hooks on the network.
+
+        Args:
+            gradient_scale: The backward pass starts from this times the sum of the items' losses.
+        """
+        self._leave_plain_loop()
+        if not self._recorder.watched:
+            yield
+            return
+        self._recorder.gradient_scale = gradient_scale
+        self._recorder.attach()
+        try:
+            # Compiled code doesn't notice that hooks come and go.
+            with torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            self._recorder.detach()
+
+    def end_step(
+        self,
+        applied: bool,
+        sum_over_ranks: Callable[[Tensor], None] | None = None,
+        items: Tensor | float | None = None,
+    ) -> None:
+        """Refresh the factors from this step's batches. Call it on every rank, before `step()`.
+
+        Args:
+            applied: False for a skipped step, whose batches are forgotten.
+            sum_over_ranks: Sums a tensor in place.
+            items: How many items the step's mean loss covers, on all ranks. By default, the
+                first dimension of each layer's input is counted.
+        """
+        self._leave_plain_loop()
+        if applied and sum_over_ranks is not None:
+            for name in sorted(self._recorder.watched):
+                sum_over_ranks(self._recorder.sums_of(name).flat)
+        if applied:
+            self._refresh(items)
+        self._recorder.sums.clear()
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._refresh()
+        directions = self._precondition()
+        for group in self.param_groups:
+            if params := [p for p in group["params"] if p.grad is not None]:
+                self._move(params, [directions.get(p, p.grad) for p in params], group)
+        self._updates += 1
+        self._choose_layers()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the gradients, and what was seen of the passes that made them."""
+        super().zero_grad(set_to_none)
+        self._recorder.sums.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        curvatures = {name: dict(vars(each)) for name, each in self._curvatures.items()}
+        return super().state_dict() | {"updates": self._updates, "curvatures": curvatures}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "curvatures" not in state_dict:
+            raise InputError("This optimizer state has no factors, so THOR didn't save it.")
+        saved = state_dict["curvatures"]
+        curvatures = {name: Curvature(**copy.deepcopy(each)) for name, each in saved.items()}
+        for name, each in curvatures.items():
+            shapes = each.left.shape, each.right.shape
+            if name not in self._layers or shapes != self._layers[name].factor_shapes():
+                raise InputError(
+                    f"THOR's saved factors of {name!r} don't fit. Use the network and the "
+                    "block_size that they were saved with."
+                )
+        super().load_state_dict(state_dict)
+        self._updates, self._curvatures = state_dict["updates"], curvatures
+        self._recorder.sums.clear()
+        self._choose_layers()
+
+    def _leave_plain_loop(self) -> None:
+        if self._in_plain_loop:
+            self._in_plain_loop = False
+            self._recorder.detach()
+            self._recorder.sums.clear()
+
+    def _choose_layers(self) -> None:
+        """Say which layers the coming step measures."""
+        due = self._updates % self.refresh_steps == 0
+        frozen = {name for name, each in self._curvatures.items() if each.frozen}
+        self._recorder.watched = self._layers.keys() - frozen if due else set()
+
+    def _current_damping(self) -> float:
+        damping = self.damping(self._updates) if callable(self.damping) else self.damping
+        return check_number("damping", damping, above=0)
+
+    def _refresh(self, items: Tensor | float | None = None) -> None:
+        while self._recorder.sums:
+            name, sums = self._recorder.sums.popitem()
+            if not sums.positions:
+                continue
+            left, right = sums.factors(float(sums.examples if items is None else items))
+            # A square can overflow in a step that is finite. The older factors then stay.
+            if left.isfinite().all() and right.isfinite().all():
+                self._curvatures[name] = self._refreshed(name, left, right)
+
+    def _refreshed(self, name: str, left: Tensor, right: Tensor) -> Curvature:
+        damping, size = self._current_damping(), self._layers[name].weight.numel()
+        if name not in self._curvatures:
+            return Curvature.of(left, right, damping, size)
+        old = self._curvatures[name].to(left.device)
+        left.lerp_(old.left, self.factor_decay)
+        right.lerp_(old.right, self.factor_decay)
+        change = abs(damped_trace(left, right, damping, size) / old.inverted_trace - 1)
+        if change >= self.invert_above:
+            return Curvature.of(left, right, damping, size)
+        return dataclasses.replace(old, left=left, right=right, frozen=change < self.freeze_below)
+
+    def _precondition(self) -> dict[Tensor, Tensor]:
+        """The direction of each weight that has both factors and a gradient."""
+        directions, divergences = {}, []
+        for name, (number, index) in self._places.items():
+            weight, lr = self.param_groups[number]["params"][index], self.param_groups[number]["lr"]
+            if weight.grad is None or name not in self._curvatures:
+                continue
+            gradient = _whole(weight.grad)
+            curvature = self._curvatures[name] = self._curvatures[name].to(gradient.device)
+            with full_precision(gradient.device):
+                direction = curvature.precondition(gradient)
+                divergences.append((direction * gradient).sum() * lr**2)
+            directions[weight] = _part_for(weight, direction)
+        if self.kl_clip is not None and directions:
+            total = torch.stack([each.to(divergences[0].device) for each in divergences]).sum()
+            factor = (self.kl_clip / total.abs()).sqrt().clamp_max(1)
+            for direction in directions.values():
+                direction.mul_(factor.to(direction.device))
+        return directions
+
+    def _move(self, params: list[Tensor], directions: list[Tensor], group: dict[str, Any]) -> None:
+        for p in params:
+            if "momentum_buffer" not in self.state[p]:
+                self.state[p]["momentum_buffer"] = torch.zeros_like(p)
+        velocities = [self.state[p]["momentum_buffer"] for p in params]
+        private.foreach_mul_(velocities, group["momentum"])
+        private.foreach_add_(velocities, directions)
+        if group["weight_decay"]:
+            private.foreach_add_(velocities, params, alpha=group["weight_decay"])
+        private.foreach_add_(params, velocities, alpha=-float(group["lr"]))
+
+
+def _whole(gradient: Any) -> Tensor:
+    """A sharded or sparse gradient as an ordinary tensor."""
+    return gradient.full_tensor() if is_sharded(gradient) else gradient.to_dense()
+
+
+def _part_for(weight: Any, whole: Tensor) -> Tensor:
+    """This rank's part of `whole`, in the weight's dtype and memory format."""
+    if not is_sharded(weight):
+        return torch.empty_like(weight).copy_(whole)
+    from torch.distributed.tensor import distribute_tensor
+
+    whole = whole.to(weight.dtype).contiguous()
+    return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)

@@ -1,0 +1,1 @@
+"""The precision doctor, which finds the layer at which half precision fails."""

@@ -1,0 +1,207 @@
+"""The precision doctor: where a batch stops being finite, and which option mends it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep._support.checks import check_number
+from truestep.precision import lists
+from truestep.precision.doctor.faults import Fault, module_reports
+from truestep.precision.doctor.findings import Cause, Diagnosis, scale_text
+from truestep.precision.doctor.probe import Probe
+from truestep.precision.doctor.search import Setting, find_black_list
+from truestep.precision.doctor.trace import Event, Trace
+from truestep.precision.levels import Precision
+from truestep.precision.lists import Entries
+from truestep.precision.loss_scale import DynamicLossScale
+from truestep.precision.tensors import HALVES
+
+
+def diagnose(
+    network: nn.Module,
+    loss: Callable[..., Tensor] | None,
+    batch: Any,
+    amp_level: str = "O2",
+    amp_dtype: str | torch.dtype = "auto",
+    *,
+    amp_white_list: Entries = None,
+    amp_black_list: Entries = None,
+    amp_cast_list: Entries = None,
+    keep_batchnorm_fp32: bool | None = None,
+    loss_scale: float | DynamicLossScale | None = None,
+) -> Diagnosis:
+    """Run a batch in fp32 and at an AMP level, and find where the two part.
+
+    The arguments are those of `create_trainer`. A number as `loss_scale` is checked as a fixed
+    scale. The network, its gradients and the random generators are left as they were.
+    """
+    if isinstance(loss_scale, DynamicLossScale):
+        loss_scale = None
+    if loss_scale is not None:
+        loss_scale = check_number("loss_scale", loss_scale, least=1)
+    probe = Probe(network, loss, batch)
+    at_level = functools.partial(
+        Precision,
+        network,
+        probe.device,
+        dtype=amp_dtype,
+        cast_list=amp_cast_list,
+        keep_batchnorm_fp32=keep_batchnorm_fp32,
+    )
+    white = lists.match_list("amp_white_list", amp_white_list, network)
+    black = [match.entry for match in lists.match_list("amp_black_list", amp_black_list, network)]
+    given = at_level(level=amp_level, white_list=[m.entry for m in white], black_list=black)
+    blank = Diagnosis(given.level, given.settings()["amp_dtype"], "", black_list=black)
+
+    reference = probe.run(_fp32(network, probe.device))
+    if not reference.finite:
+        return _explain_fp32(blank, probe, reference)
+
+    @functools.cache
+    def setting(*added: str, dtype: str | torch.dtype = amp_dtype) -> Setting:
+        matches = lists.match_list("amp_black_list", added, network)
+        kept = [match.entry for match in white if not any(map(match.overlaps, matches))]
+        precision = at_level(
+            level=given.level, dtype=dtype, white_list=kept, black_list=[*black, *added]
+        )
+        return Setting(probe, reference, precision)
+
+    if setting().best().sound:
+        return _explain_scale(blank, setting(), loss_scale)
+    found = None
+    if given.level != "O0":
+        found = find_black_list(network, lambda entries: setting(*entries))
+    added, fault = found or ([], setting().best().fault)
+    scales = setting(*added).safe_scales()
+    if scales:
+        texts = [entry if isinstance(entry, str) else entry.__name__ for entry in (*black, *added)]
+        repair = f"With amp_black_list={texts}"
+        if not scales[0] <= _scale_in_use(loss_scale, given.dtype, scales) <= scales[1]:
+            repair += f" and loss_scale={scale_text(_middle(scales))}"
+        repair += " this batch runs well"
+        matches = lists.match_list("amp_black_list", added, network)
+        for match in white:
+            if any(map(match.overlaps, matches)):
+                repair += f", once {match.text!r} is out of amp_white_list"
+    elif given.level == "O0":
+        repair = "The network's own parameters are half: train `network.float()` instead"
+    elif given.dtype == torch.float16 and setting(dtype="bfloat16").best().sound:
+        repair = "No short black list mends it, but with amp_dtype='bfloat16' this batch runs well"
+    else:
+        repair = "No short black list mends it: use amp_level='O0'"
+    return _finding(
+        blank,
+        "precision",
+        fault.event if fault else None,
+        f"{_describe(fault, network, blank.amp_dtype)}. {repair}.",
+        black_list=[*black, *added],
+        loss_scales=scales,
+        modules=module_reports(setting().best().trace, reference),
+    )
+
+
+def _fp32(network: nn.Module, device: torch.device) -> Precision:
+    if any(parameter.dtype in HALVES for parameter in network.parameters()):
+        return Precision(network, device, level="O1", black_list=[nn.Module])
+    return Precision(network, device)
+
+
+def _explain_fp32(blank: Diagnosis, probe: Probe, trace: Trace) -> Diagnosis:
+    """The batch is not finite in fp32 either, so no option of precision can help."""
+    if where := probe.non_finite_input():
+        advice = f"The data is not finite, in fp32 too: {where}. Mend or drop that sample."
+        return _finding(blank, "data", None, advice)
+    if name := probe.non_finite_parameter():
+        advice = f"The parameter {name!r} holds NaN or inf, in fp32 too. Load sound weights."
+        return _finding(blank, "network", None, advice, module=name.rpartition(".")[0])
+
+    repair = "No AMP option mends that: check this operation's operands, the data and the rate."
+    backward = math.isfinite(trace.loss)
+    events = (e for e in trace.events if e.backward == backward and not e.values.finite)
+    event = trace.loss_source or next(events, None)
+    if event:
+        subject = "the gradient of " if event.backward else ""
+        what = f"{subject}{_place_text(event, probe.network)} gives {event.values.kind}"
+    elif trace.spoiled_buffers:
+        name = trace.spoiled_buffers[0]
+        advice = f"The statistic {name!r} overflows, in fp32 too. Look for huge values in the data."
+        return _finding(blank, "data", None, advice, module=name.rpartition(".")[0])
+    else:
+        what = "a gradient is not finite" if backward else f"the loss is {trace.loss}"
+    advice = f"This batch is not finite in fp32 either: {what}. {repair}"
+    return _finding(blank, "network", event, advice)
+
+
+def _explain_scale(blank: Diagnosis, setting: Setting, fixed: float | None) -> Diagnosis:
+    """Some loss scale suits the batch. Does the one in use?"""
+    scales = setting.safe_scales()
+    assert scales is not None
+    (low, high), network = scales, setting.probe.network
+    scale = _scale_in_use(fixed, setting.precision.dtype, scales)
+    outcome = setting.at(scale)
+    modules = module_reports(outcome.trace, setting.reference)
+    blank = dataclasses.replace(blank, loss_scales=scales, modules=modules)
+    if outcome.sound:
+        advice = "This batch runs well, and needs no further black list."
+        if fault := setting.at(1).fault:
+            place = _place_text(fault.event, network)
+            advice += f" Below loss_scale={scale_text(low)} the gradient of {place} would vanish."
+        return _finding(blank, None, fault.event if fault else None, advice)
+
+    repair = f"With loss_scale={scale_text(_middle(scales))} this batch runs well"
+    if scale > high:
+        repair += ", and loss_scale_type='dynamic' finds such a scale by itself"
+    fault = outcome.fault
+    advice = f"{_describe(fault, network, blank.amp_dtype)} at loss scale {scale_text(scale)}"
+    return _finding(blank, "loss_scale", fault.event if fault else None, f"{advice}. {repair}.")
+
+
+def _scale_in_use(fixed: float | None, dtype: torch.dtype, scales: tuple[float, float]) -> float:
+    # A dynamic scale falls at once, but takes thousands of steps to grow.
+    first = DynamicLossScale().initial if dtype == torch.float16 else 1.0
+    return fixed or min(first, scales[1])
+
+
+def _middle(scales: tuple[float, float]) -> float:
+    return 2.0 ** (math.log2(math.prod(scales)) // 2)
+
+
+def _finding(
+    blank: Diagnosis, cause: Cause | None, event: Event | None, advice: str, **fields: Any
+) -> Diagnosis:
+    if event:
+        fields.update(module=event.place.module, operation=event.place.operation)
+    return dataclasses.replace(blank, cause=cause, advice=advice, **fields)
+
+
+def _describe(fault: Fault | None, network: nn.Module, dtype: str) -> str:
+    if fault is None:
+        return f"A gradient overflows {dtype}"
+    event, exact = fault.event, fault.exact
+    subject = f"The {'gradient' if event.backward else 'result'} of {_place_text(event, network)}"
+    if fault.kind == "underflow":
+        return f"{subject} underflows to zero in {dtype}"
+    if fault.kind == "rounding":
+        return f"{subject} is lost to rounding in {dtype}"
+    if event.key is None and not event.backward:
+        return f"The input of {_module_text(event, network)} is too large for {dtype}"
+    if exact and exact.finite and not event.backward and exact.peak > torch.finfo(torch.half).max:
+        return f"{subject} reaches {exact.peak:.2g} and overflows {dtype}"
+    return f"{subject} {'is NaN in' if event.values.kind == 'NaN' else 'overflows'} {dtype}"
+
+
+def _place_text(event: Event, network: nn.Module) -> str:
+    return f"`{event.place.operation}` in {_module_text(event, network)}"
+
+
+def _module_text(event: Event, network: nn.Module) -> str:
+    path = event.place.module
+    if path is None:
+        return "the loss"
+    kind = type(network.get_submodule(path)).__name__
+    return f"{path!r} ({kind})" if path else f"{kind}.forward"

@@ -1,0 +1,85 @@
+"""What `diagnose` returns, and how it reads."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from truestep.precision.doctor.faults import ModuleReport
+from truestep.precision.lists import Entry
+
+Cause = Literal["precision", "loss_scale", "data", "network"]
+
+_MOST_ROWS = 30
+
+
+@dataclass
+class Diagnosis:
+    """How one batch fares at an AMP level. Print it for the advice and a table of the modules.
+
+    Attributes:
+        advice: Where the fault begins and which option mends it, in a sentence or two.
+        cause: None for a sound batch. "data" and "network" are not finite in fp32 either.
+        module: The path of the module where the fault begins: "" is the network's own `forward`.
+        operation: The operation there.
+        black_list: The `amp_black_list` that was given, and the entries found to mend the batch.
+        loss_scales: The least and the greatest safe scale, with that list.
+        modules: Each module's overflow, underflow and error against fp32, by path.
+    """
+
+    amp_level: str
+    amp_dtype: str
+    advice: str
+    cause: Cause | None = None
+    module: str | None = None
+    operation: str | None = None
+    black_list: list[Entry] = field(default_factory=list)
+    loss_scales: tuple[float, float] | None = None
+    modules: dict[str, ModuleReport] = field(default_factory=dict, repr=False)
+
+    @property
+    def healthy(self) -> bool:
+        return self.cause is None
+
+    def __str__(self) -> str:
+        lines = [f"{self.amp_level} in {self.amp_dtype}: {self.advice}"]
+        if self.loss_scales:
+            low, high = map(scale_text, self.loss_scales)
+            listed = " with that list" if self.cause == "precision" else ""
+            lines.append(f"Safe loss scales{listed}: {low} to {high}.")
+        return "\n".join([*lines, *self._table()])
+
+    def _table(self) -> list[str]:
+        paths = [path for path in self.modules if path or path == self.module]
+        if not paths:
+            return []
+        if self.module in paths:  # what follows the fault only inherits it
+            start = max(0, min(paths.index(self.module) - _MOST_ROWS // 2, len(paths) - _MOST_ROWS))
+            shown, which = paths[start : start + _MOST_ROWS], "around the fault"
+        else:
+            worst = sorted(paths, key=lambda path: -(self.modules[path].forward_error or 0))
+            shown, which = [p for p in paths if p in worst[:_MOST_ROWS]], "with the largest errors"
+
+        rows = [("module", "forward error", "backward error", "underflow", "")]
+        for path in shown:
+            report = self.modules[path]
+            forward = _error_text(report.forward_error, report.forward_overflow)
+            backward = _error_text(report.backward_error, report.backward_overflow)
+            underflow = "-" if report.backward_error is None else f"{report.underflow:.1%}"
+            mark = "  <- begins here" if path == self.module else ""
+            rows.append((path or "(network)", forward, backward, underflow, mark))
+        width = max(len(row[0]) for row in rows)
+        lines = ["", *(f"{a:{width}}  {b:>13}  {c:>14}  {d:>9}{e}" for a, b, c, d, e in rows)]
+        if len(shown) < len(paths):
+            lines.append(f"These are the {len(shown)} of {len(paths)} modules {which}.")
+        return lines
+
+
+def scale_text(scale: float) -> str:
+    """Text that Python and the command line both read as this number."""
+    return f"{scale:.0f}" if scale == int(scale) else f"{scale:g}"
+
+
+def _error_text(error: float | None, overflow: bool) -> str:
+    if overflow or (error is not None and not math.isfinite(error)):
+        return "overflow"
+    return "-" if error is None else f"{error:.1e}"

@@ -1,0 +1,153 @@
+"""Finding the loss scales and the black list with which a batch runs well."""
+
+import collections
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from truestep.precision import lists, operations
+from truestep.precision.doctor.faults import Fault, first_fault, lineage
+from truestep.precision.doctor.probe import Probe
+from truestep.precision.doctor.trace import Event, Trace
+from truestep.precision.levels import Precision
+from truestep.precision.tensors import HALVES
+
+LARGEST_EXPONENT = 32
+_MOST_ROUNDS = 16
+
+
+@dataclass
+class Outcome:
+    """A pass at the largest finite loss scale that was needed, and its fault if it has one."""
+
+    trace: Trace
+    fault: Fault | None
+
+    @property
+    def sound(self) -> bool:
+        return self.fault is None and self.trace.finite
+
+
+class Setting:
+    """One precision under test, at any power of two as the loss scale."""
+
+    def __init__(self, probe: Probe, reference: Trace, precision: Precision) -> None:
+        self.probe, self.reference, self.precision = probe, reference, precision
+        self._outcomes: dict[float, Outcome] = {}
+
+    def at(self, scale: float) -> Outcome:
+        if scale not in self._outcomes:
+            trace = self.probe.run(self.precision, scale)
+            self._outcomes[scale] = Outcome(trace, first_fault(trace, self.reference))
+        return self._outcomes[scale]
+
+    def best(self) -> Outcome:
+        """Only underflow is helped by a scale above 1."""
+        plain = self.at(1)
+        if plain.fault and plain.fault.kind == "underflow":
+            return self.at(2 ** self._largest_finite())
+        return plain
+
+    def safe_scales(self) -> tuple[float, float] | None:
+        """The least scale at which gradients survive, and the greatest at which they are finite."""
+        if not self.best().sound:
+            return None
+        high = self._largest_finite()
+        low = _last(lambda power: not self.at(2**power).sound, -1, high, guess=0) + 1
+        return 2.0**low, 2.0**high
+
+    def _largest_finite(self) -> int:
+        events = self.at(1).trace.events
+        peaks = [e.values.peak for e in events if e.backward and e.values.finite]
+        room = torch.finfo(self.precision.dtype).max / max([*peaks, 1e-30])
+        guess = min(max(math.floor(math.log2(room)), 0), LARGEST_EXPONENT)
+        return _last(lambda power: self.at(2**power).trace.finite, 0, LARGEST_EXPONENT + 1, guess)
+
+
+def _last(holds: Callable[[int], bool], low: int, high: int, guess: int) -> int:
+    """The last number that `holds`, if `low` does and `high` doesn't. Each try costs a pass."""
+    tries = [guess, guess + 1, guess - 1]
+    while high - low > 1:
+        middle = next((number for number in tries if low < number < high), (low + high) // 2)
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low
+
+
+def find_black_list(
+    network: nn.Module, with_entries: Callable[[list[str]], Setting]
+) -> tuple[list[str], Fault | None] | None:
+    """Entries that were run and found to mend the batch, and the fault behind the first.
+
+    Each round moves the place of the first fault to fp32. Then each entry is left out in turn,
+    since an overflow can be harmless, as in a mask.
+    """
+    culprits: dict[str, Fault] = {}
+
+    def entries(without: str | None = None) -> list[str]:
+        return _shortened([name for name in culprits if name != without], network)
+
+    while not (outcome := with_entries(entries()).best()).sound:
+        if outcome.fault is None or len(culprits) == _MOST_ROUNDS:
+            return None
+        culprit = _culprit(outcome.fault.event, outcome.trace, entries(), network)
+        if culprit is None:
+            return None
+        culprits[culprit] = outcome.fault
+    for name in list(culprits)[:-1]:
+        still_listed = _covered([name], network) & _covered(entries(without=name), network)
+        if not still_listed and with_entries(entries(without=name)).best().sound:
+            del culprits[name]
+    return entries(), next(iter(culprits.values()), None)
+
+
+def _culprit(event: Event, trace: Trace, entries: list[str], network: nn.Module) -> str | None:
+    """The entry for this event, or if it is fp32 already, for the last half result before it."""
+    listed = _covered(entries, network)
+    modules = dict(network.named_modules())
+
+    def entry_for(event: Event) -> str | None:
+        path, operation, _ = event.place
+        if path is None or modules[path] in listed:
+            return None
+        if path:
+            return path
+        usable = event.key and operations.look_up(operation) and not operation.endswith("_")
+        return operation if usable and operation not in entries else None
+
+    forward = [earlier for earlier in trace.events if not earlier.backward]
+    end = next((n for n, earlier in enumerate(forward) if earlier.place == event.place), None)
+    halves = [earlier for earlier in forward[:end] if earlier.values.dtype in HALVES]
+    return next(filter(None, map(entry_for, [event, *reversed(halves)])), None)
+
+
+def _shortened(paths: list[str], network: nn.Module) -> list[str]:
+    """Two entries in place of more, if all but the first share a pattern, a class or a parent."""
+    modules = dict(network.named_modules())
+    if len(paths) <= 2 or not all(path in modules for path in paths):
+        return paths
+    first, *rest = paths
+    shared = set.intersection(*({*lineage(p)[1:], type(modules[p]).__name__} for p in rest))
+    if len({path[:-1] for path in rest}) == 1:
+        shared.add(f"{rest[0][:-1]}[{''.join(sorted(path[-1] for path in rest))}]")
+    if not shared:
+        parents = collections.Counter(parent for path in paths for parent in lineage(path)[1:-1])
+        parent = max((p for p, count in parents.items() if count > 2), key=len, default=None)
+        if parent is None:
+            return paths
+        merged = dict.fromkeys(parent if parent in lineage(path) else path for path in paths)
+        return _shortened(list(merged), network)
+    covers = {entry: _covered([entry], network) for entry in sorted(shared)}
+    # A layer of the user's own that failed three times will fail in its other places too.
+    own_class = type(modules[first]).__name__
+    if own_class in shared and not hasattr(nn, own_class):
+        return [own_class]
+    entry = min(covers, key=lambda text: len(covers[text]))
+    return [entry] if modules[first] in covers[entry] else [first, entry]
+
+
+def _covered(entries: list[str], network: nn.Module) -> set[nn.Module]:
+    matches = lists.match_list("amp_black_list", entries, network)
+    return {inner for match in matches for module in match.modules for inner in module.modules()}

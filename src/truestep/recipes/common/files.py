@@ -1,0 +1,70 @@
+"""Files that are whole or absent, and those that a recipe keeps with its run."""
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from truestep.errors import InputError
+from truestep.recipes.common.text import read_lines
+
+
+def is_main_process() -> bool:
+    """Whether this is rank 0, or the only process. Known before the process group exists."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def write_whole(path: Path, write: Callable[[Path], object]) -> None:
+    """Let `write` fill a file beside `path`, then sync it and move it into place."""
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        write(partial)
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class RunFiles:
+    """What a run needs beside its weights: class names, a vocabulary, an embedder.
+
+    A file is made once, so that a resumed run sees what the first start saw.
+    """
+
+    def __init__(self, folder: Path, timeout_seconds: float = 600) -> None:
+        self.folder = folder
+        self._timeout_seconds = timeout_seconds
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def path(self, name: str) -> Path:
+        """The place of a file that was kept earlier."""
+        if not self.has(name):
+            raise InputError(f"{self.folder / name} is missing. Copy run folders whole.")
+        return self.folder / name
+
+    def keep(self, name: str, write: Callable[[Path], object]) -> Path:
+        """The place of the file `name`, which `write(path)` makes unless the run has it.
+
+        Call it on every rank. Only rank 0 calls `write`, and the others wait for the file.
+        """
+        path = self.folder / name
+        if is_main_process() and not path.exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_whole(path, write)
+        deadline = time.monotonic() + self._timeout_seconds
+        while not path.exists():
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"rank 0 has not written {path} in {self._timeout_seconds:g} s. Put --out "
+                    "where all machines see it, or raise timeout_seconds."
+                )
+            time.sleep(0.1)
+        return path
+
+    def keep_lines(self, name: str, lines: Iterable[str]) -> list[str]:
+        """Keep `lines` as a text file unless the run has it, and return the run's lines."""
+        text = "".join(f"{line}\n" for line in lines)
+        return read_lines(self.keep(name, lambda path: path.write_text(text, encoding="utf-8")))

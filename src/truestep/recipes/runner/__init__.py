@@ -1,0 +1,1 @@
+"""Runs any recipe in a run folder: training, resuming, scoring and exporting."""

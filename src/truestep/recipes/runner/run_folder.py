@@ -1,0 +1,116 @@
+"""The folder that holds a run."""
+
+import fcntl
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from truestep.errors import InputError
+from truestep.recipes.common.files import write_whole
+from truestep.recipes.config.given import flatten
+from truestep.recipes.config.settings import Settings
+from truestep.recipes.runner.plan import Plan
+
+_SUMMARY_KEYS = {"epoch", "step", "stopped", "weights", "eval"}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.summary = path / "summary.json"
+        self.metrics = path / "metrics.jsonl"
+        self.report = path / "report.html"
+        self.checkpoints = path / "checkpoints"
+        self.files = path / "files"
+        self.tensorboard = path / "tensorboard"
+        self._lock = path / ".lock"
+
+    def has_started(self) -> bool:
+        """Whether the config here is a run's, and no file of the user's with the same name."""
+        if not self.config.is_file():
+            return False
+        with self.config.open("rb") as file:
+            return b"\nformat_version: " in file.read(4096)
+
+    def read_summary(self) -> dict[str, Any] | None:
+        """None if there is none, or it is damaged: scoring the run again writes a new one."""
+        with suppress(FileNotFoundError, ValueError, RecursionError):
+            summary = json.loads(self.summary.read_bytes())
+            if isinstance(summary, dict) and summary.keys() >= _SUMMARY_KEYS:
+                return summary
+        return None
+
+    def write_config(self, plan: Plan) -> None:
+        write_whole(self.config, lambda path: path.write_text(plan.to_yaml(), encoding="utf-8"))
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        finite = json.loads(json.dumps(summary), parse_constant=lambda _: None)
+        text = json.dumps(finite, indent=2) + "\n"
+        write_whole(self.summary, lambda path: path.write_text(text, encoding="utf-8"))
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder against other processes. A start that is refused leaves nothing."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Give --out a folder.")
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self._lock.open("ab") as lock:
+            try:
+                # Loader workers outlive a kill, and would inherit a lock made with flock.
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"another process is training in {self.path}. Wait, or use another --out."
+                ) from None
+            fresh = False
+            try:
+                if not self.has_started():
+                    self._check_free()
+                    fresh = True
+                yield
+            except (InputError, OSError):
+                if fresh and not self.metrics.exists() and not any(self.checkpoints.glob("step-*")):
+                    self.config.unlink(missing_ok=True)
+                    shutil.rmtree(self.files, ignore_errors=True)
+                    shutil.rmtree(self.checkpoints, ignore_errors=True)
+                raise
+            finally:
+                if not self.has_started():
+                    with suppress(OSError):
+                        self._lock.unlink()
+                        for folder in made:
+                            folder.rmdir()
+
+    def _check_free(self) -> None:
+        ours = (self.config, self.summary, self.metrics, self.report, self.checkpoints, self.files)
+        if taken := [path.name for path in ours if path.exists()]:
+            raise InputError(
+                f"{self.path} is no run of truestep's, but holds {', '.join(taken)}, which a run "
+                "would write. Use another --out."
+            )
+
+
+def changed_settings(stored: Plan, plan: Plan, folder: Path) -> dict[str, str]:
+    """What differs from the run's own settings, by key. Refuses what can't be applied."""
+    if stored.name != plan.name:
+        raise InputError(
+            f"{folder} is a run of {stored.name}, not of {plan.name}. Use another --out."
+        )
+    before, after = (flatten(p.settings.model_dump(mode="json")) for p in (stored, plan))
+    changes = {
+        key: f"{key} from {json.dumps(before.get(key))} to {json.dumps(after.get(key))}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    }
+    free = plan.recipe_class.changeable | Settings.model_fields.keys()
+    if fixed := [text for key, text in changes.items() if not {key, key.split(".")[0]} & free]:
+        raise InputError(
+            f"the run in {folder} can't change {', or '.join(fixed)}. "
+            "Keep the run's value, or train a new run with another --out."
+        )
+    return changes

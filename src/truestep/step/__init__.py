@@ -1,0 +1,1 @@
+"""The one training step, and the host's work around it."""

@@ -1,0 +1,1 @@
+"""What users call: the factory, the trainer, and the loop of epochs and evaluations."""
