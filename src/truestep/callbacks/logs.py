@@ -96,7 +96,7 @@ class TensorBoardLog(Reporter):
         if importlib.util.find_spec("tensorboard") is None:
             raise InputError(
                 "TensorBoardLog needs the package tensorboard, which comes with an extra: "
-                "pip install 'truestep[tensorboard]'"
+                'pip install "path/to/truestep[tensorboard]"'
             )
         self.directory = Path(directory)
         self.every_steps = check_count("every_steps", every_steps)

@@ -43,5 +43,6 @@ def import_extra(module: str, path: Path) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"{path}: reading it needs {module}. Run: pip install 'truestep[mindspore]'"
+            f"{path}: reading it needs {module}, which comes with an extra: "
+            'pip install "path/to/truestep[mindspore]"'
         ) from error
