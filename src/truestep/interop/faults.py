@@ -1,4 +1,4 @@
-"""How the readers of other people's files fail: with the file's name and the fault."""
+"""Errors of the readers of other frameworks' files, which name the file and the fault."""
 
 import importlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ _LONGEST_FAULT = 400
 
 
 class Damaged(Exception):
-    """A fault that a reader found. `reading` adds the file's name."""
+    """A fault that a reader found in a file. `reading` adds the file's name."""
 
 
 @contextmanager

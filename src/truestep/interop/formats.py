@@ -24,7 +24,7 @@ EMA_PREFIX = "ema."
 
 @dataclass
 class WeightFile:
-    """What a file holds. The names of an average that lies beside the weights start with `ema.`."""
+    """The entries of a weight file, by name. Those of an EMA of the weights start with `ema.`."""
 
     format: Literal["truestep", "safetensors", "PyTorch", "MindSpore", "Paddle"]
     entries: Mapping[str, Any]
@@ -97,7 +97,9 @@ def _unnest(content: Any) -> dict[str, Any]:
     for keys, prefix in ((_WEIGHT_KEYS, ""), (_EMA_KEYS, EMA_PREFIX)):
         if key := next((key for key in keys if isinstance(entries.get(key), Mapping)), None):
             inner = entries.pop(key)
-            if not prefix:  # what lies beside the weights is not theirs, even if it is a tensor
+            if not prefix:
+                # The other top-level entries are no weights, even if they are tensors. Their names
+                # are kept, for the report.
                 entries = {k: v if k in _EMA_KEYS else None for k, v in entries.items()}
             entries |= {prefix + k: v for k, v in inner.items() if isinstance(k, str)}
     return entries

@@ -33,8 +33,13 @@ _PYTORCH_NAMES = {
 }
 
 
-class Matching:
-    """The tensors to load into `network`, in `tensors`. Fills in `report`, and changes nothing."""
+class WeightMatching:
+    """The pairing of a file's tensors with a network's. It fills in `report`, and loads nothing.
+
+    Attributes:
+        tensors: What to load, under the network's names and in its shapes.
+        family: The family of MindCV's models that the file is of, or one without any rules.
+    """
 
     def __init__(self, network: nn.Module, file: WeightFile, report: WeightReport, ema: bool):
         self._network, self._file, self._report = network, file, report
@@ -44,19 +49,19 @@ class Matching:
         for name in self._targets:
             self._unwrapped[_unwrap(name)].append(name)
 
-        weights = self._select(ema)
+        weights = self._select_weights(ema)
         names = {_unwrap(name) for name in weights}
         from_mindspore = file.format == "MindSpore" or any(".moving_mean" in n for n in names)
         self._is_foreign = from_mindspore or file.format == "Paddle"
-        self.layout = mindcv_layouts.recognise(names if from_mindspore else ())
+        self.family = mindcv_layouts.recognise_family(names if from_mindspore else ())
 
         self.tensors: dict[str, Tensor] = {}
         for target, sources in self._pair(weights).items():
-            self._take(target, {source: file.entries[source] for source in sources})
-        self._account_for_the_rest()
+            self._convert(target, {source: file.entries[source] for source in sources})
+        self._handle_unmatched_targets()
         report.matched = list(self.tensors)
 
-    def _select(self, ema: bool) -> dict[str, str]:
+    def _select_weights(self, ema: bool) -> dict[str, str]:
         """The weights among the file's entries: the name to look for, to the name in the file."""
         raw, average, left_out = {}, {}, self._report.left_out
         for name, value in self._file.entries.items():
@@ -81,24 +86,25 @@ class Matching:
         return {name: name for name in raw if name not in left_out} | average
 
     def find(self, name: str) -> str | None:
-        """The network's tensor of this name, if need be without wrappers on either side."""
+        """The network's key for `name`: itself, or the only one that equals it less prefixes."""
         if name in self._targets:
             return name
         found = self._unwrapped.get(_unwrap(name), ())
         return found[0] if len(found) == 1 else None
 
-    def _spellings(self, name: str) -> Iterator[str]:
+    def _candidate_names(self, name: str) -> Iterator[str]:
         yield name
         layer, dot, leaf = name.rpartition(".")
         leaf = _PYTORCH_NAMES.get(leaf, leaf)
         yield layer + dot + leaf
-        for renamed in self.layout.layer_names(_unwrap(layer)):
+        for renamed in self.family.layer_names(_unwrap(layer)):
             yield f"{renamed}.{leaf}"
 
     def _pair(self, weights: dict[str, str]) -> dict[str, list[str]]:
+        """Each key of the network, to the names of the file's tensors that belong to it."""
         pairs = defaultdict(list)
         for name, source in weights.items():
-            if target := next(filter(None, map(self.find, self._spellings(name))), None):
+            if target := next(filter(None, map(self.find, self._candidate_names(name))), None):
                 pairs[target].append(source)
             elif _TRAINING_STATE.fullmatch(name):
                 self._report.left_out[source] = "optimizer or training state"
@@ -106,7 +112,8 @@ class Matching:
                 self._report.unexpected.append(source)
         return pairs
 
-    def _take(self, target: str, sources: dict[str, Tensor]) -> None:
+    def _convert(self, target: str, sources: dict[str, Tensor]) -> None:
+        """Join, transpose or reshape `sources` for `target`, or report that they don't fit."""
         ours, changes = self._targets[target], []
         tensor = next(iter(sources.values()))
         if len(sources) > 1:
@@ -144,12 +151,12 @@ class Matching:
             f"{self._report.path}: {' and '.join(map(repr, sources))} would all load into {target}."
         )
 
-    def _account_for_the_rest(self) -> None:
+    def _handle_unmatched_targets(self) -> None:
         loaded = {id(self._targets[name]) for name in self.tensors}  # covers tied weights
         for name, ours in self._targets.items():
             if id(ours) in loaded or name in self._report.mismatched:
                 continue
-            if self.layout.biasless and re.fullmatch(self.layout.biasless, _unwrap(name)):
+            if self.family.absent_biases and re.fullmatch(self.family.absent_biases, _unwrap(name)):
                 self.tensors[name] = torch.zeros_like(ours)
                 self._report.reshaped[name] = "set to zero: MindCV's layer has no bias"
             elif not name.endswith("num_batches_tracked"):  # which only PyTorch keeps
@@ -158,7 +165,7 @@ class Matching:
     def layer_of(self, target: str) -> nn.Module | None:
         try:
             return self._network.get_submodule(target.rpartition(".")[0])
-        except AttributeError:  # a state_dict hook made the name up
+        except AttributeError:  # a state_dict hook added a key that names no module
             return None
 
 

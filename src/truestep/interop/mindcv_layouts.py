@@ -8,30 +8,38 @@ from torch import nn
 
 
 @dataclass(frozen=True)
-class Layout:
-    """`marks` are names that tell the family's files from others. `renames` map MindCV's layers to
-    PyTorch's; a layer's halves `_r` and `_d` map to one layer, and are joined in that order."""
+class ModelFamily:
+    """A family of MindCV's models, and how its weights map to timm's and torchvision's.
 
-    marks: tuple[str, ...]
+    Attributes:
+        identifying_names: Names of weights that, together, only this family's files have.
+        renames: Pairs of a pattern for MindCV's layer name, and PyTorch's name. A layer's halves
+            `_r` and `_d` map to one layer, and are joined in that order.
+        same_stem_pool: Whether the first max-pool needs MindSpore's padding.
+        absent_biases: A pattern for the biases that PyTorch's layers have and MindCV's lack.
+    """
+
+    identifying_names: tuple[str, ...]
     renames: tuple[tuple[str, str], ...]
     same_stem_pool: bool = False
-    biasless: str | None = None
+    absent_biases: str | None = None
 
     def layer_names(self, layer: str) -> Iterator[str]:
+        """The names that MindCV's `layer` may have in PyTorch."""
         for pattern, replacement in self.renames:
             if match := re.fullmatch(pattern, layer):
                 yield match.expand(replacement)
 
 
 _DPN_BLOCK = r"(features\.conv\d_\d+)"
-_LAYOUTS = (
-    Layout(
-        marks=("bn1.gamma", "layer1.0.conv1.weight", "layer2.0.down_sample.0.weight"),
+_FAMILIES = (
+    ModelFamily(
+        identifying_names=("bn1.gamma", "layer1.0.conv1.weight", "layer2.0.down_sample.0.weight"),
         renames=((r"(.+)\.down_sample\.(\d)", r"\1.downsample.\2"), ("classifier", "fc")),
         same_stem_pool=True,
     ),
-    Layout(
-        marks=("features.conv1.norm.gamma", "features.conv2_1.c1x1_w_r.weight"),
+    ModelFamily(
+        identifying_names=("features.conv1.norm.gamma", "features.conv2_1.c1x1_w_r.weight"),
         renames=(
             (r"features\.conv1\.conv", "features.conv1_1.conv"),
             (r"features\.conv1\.norm", "features.conv1_1.bn"),
@@ -46,23 +54,25 @@ _LAYOUTS = (
         ),
         same_stem_pool=True,
     ),
-    Layout(
-        marks=("features.0.weight", "classifier.3.weight", "classifier.6.weight"),
+    ModelFamily(
+        identifying_names=("features.0.weight", "classifier.3.weight", "classifier.6.weight"),
         renames=(
             (r"classifier\.0", "pre_logits.fc1"),
             (r"classifier\.3", "pre_logits.fc2"),
             (r"classifier\.6", "head.fc"),
         ),
-        biasless=r"features\.\d+\.bias",
+        absent_biases=r"features\.\d+\.bias",
     ),
 )
-NO_LAYOUT = Layout(marks=(), renames=())
+_UNKNOWN_FAMILY = ModelFamily(identifying_names=(), renames=())
 
 
-def recognise(names: Container[str]) -> Layout:
+def recognise_family(names: Container[str]) -> ModelFamily:
     """The family whose weights have these names."""
-    fits = (layout for layout in _LAYOUTS if all(mark in names for mark in layout.marks))
-    return next(fits, NO_LAYOUT)
+    fits = (
+        family for family in _FAMILIES if all(name in names for name in family.identifying_names)
+    )
+    return next(fits, _UNKNOWN_FAMILY)
 
 
 def use_same_stem_pool(network: nn.Module) -> str | None:

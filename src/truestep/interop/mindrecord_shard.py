@@ -29,6 +29,8 @@ FROM INDEXES ORDER BY ROW_ID
 
 
 class Shard:
+    """One file of a MindRecord dataset, with the position of each of its rows."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         import_extra("msgpack", path)
@@ -142,7 +144,7 @@ def _read_index(index: Path, rows: int) -> np.ndarray:
     # "immutable" takes no lock and writes no journal, so read-only and network folders work.
     with closing(sqlite3.connect(f"{index.resolve().as_uri()}?immutable=1", uri=True)) as database:
         kinds = database.execute("SELECT type FROM sqlite_master WHERE name = 'INDEXES'").fetchall()
-        if kinds != [("table",)]:  # a view could compute for ever
+        if kinds != [("table",)]:  # a query on an SQL view might never end
             raise Damaged("it has no table INDEXES")
         cursor = database.execute(f"{_POSITIONS} LIMIT ?", [rows + 1])
         positions = np.fromiter(cursor, np.dtype((np.int64, 6)))

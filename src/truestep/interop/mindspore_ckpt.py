@@ -76,7 +76,7 @@ def read_ckpt(path: Path) -> dict[str, Tensor | str]:
         end = _verified_end(file, path.stat().st_size)
         values: dict[str, _Value] = {}
         for length in _entry_lengths(file, end):
-            # Entry by entry: protobuf copies what it parses, and stops at 2 GiB.
+            # One entry at a time, as protobuf copies what it parses and refuses over 2 GiB.
             name, kind, dims, content = _parse(file, length)
             if name in values and (name != next(reversed(values)) or values[name].dims != dims):
                 raise Damaged(f"it holds {name!r} twice")

@@ -37,21 +37,25 @@ def read_numpy_pickle(path: str | os.PathLike[str]) -> Any:
     with reading(path, "a pickle of NumPy arrays", Exception), path.open("rb") as file:
         if not path.stat().st_size:
             raise Damaged("it is empty")
-        # Unlike a file, a map allocates no more than it has when asked for a false length.
+        # A file's `read(n)` allocates n bytes even if a damaged length asks for more than there
+        # are. A memory map's does not.
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             return _Unpickler(content).load()
 
 
 class _Instructions(dict[int, Callable[["_Unpickler"], None]]):
+    """The unpickler's table of allowed opcodes. Looking up any other is an error."""
+
     def __missing__(self, code: int) -> Callable[["_Unpickler"], None]:
         raise Damaged(f"it holds the instruction {code:#04x}, which plain data never needs")
 
 
 class _Unpickler(pickle._Unpickler):
-    """Builds arrays from checked parts, since NumPy trusts the state that a pickle hands it.
+    """An unpickler for NumPy arrays and plain containers, with limits on their size.
 
-    The base is the Python unpickler: the one in C sizes its memo by an index from the file, and
-    its BUILD can't be replaced.
+    It builds arrays from checked parts, since NumPy trusts the state that a pickle hands it. The
+    base is the unpickler written in Python: the one in C sizes its memo by an index from the file,
+    and its BUILD opcode can't be replaced.
     """
 
     stack: list[Any]
@@ -62,6 +66,7 @@ class _Unpickler(pickle._Unpickler):
         self._size = len(content)
         self._bytes_left = 4 * self._size
         self._objects_left = MOST_OBJECTS
+        # By id: a tuple's depth, its items at all depths, and itself, so that the id stays taken.
         self._tuples: dict[int, tuple[int, int, tuple[Any, ...]]] = {}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -85,7 +90,7 @@ class _Unpickler(pickle._Unpickler):
             )
         return maker
 
-    def _spend(self, objects: int = 0, size: int = 0) -> None:
+    def _count_against_limits(self, objects: int = 0, size: int = 0) -> None:
         self._objects_left -= objects
         self._bytes_left -= size
         if self._objects_left < 0:
@@ -94,13 +99,13 @@ class _Unpickler(pickle._Unpickler):
             raise Damaged("its arrays would take more than four times the file's size")
 
     def _counted(self, items: Any) -> Any:
-        self._spend(objects=_CONTAINER_COST + len(items))
+        self._count_against_limits(objects=_CONTAINER_COST + len(items))
         return items
 
     def _bytes(self, data: str | bytes | bytearray) -> bytes | bytearray:
         if not isinstance(data, str | bytes | bytearray):
             raise Damaged(f"an array's content is a {type(data).__name__}, not bytes")
-        self._spend(size=len(data))
+        self._count_against_limits(size=len(data))
         return data.encode("latin1") if isinstance(data, str) else data
 
     def _array(self, data: Any, dtype: np.dtype, shape: Any, order: Any = "C") -> np.ndarray:
@@ -120,7 +125,7 @@ class _Unpickler(pickle._Unpickler):
             target.__setstate__(target.newbyteorder(order).__reduce__()[2])  # type: ignore[attr-defined]
         elif isinstance(target, np.ndarray) and not target.size and target.base is None:
             self._fill(target, *state[1:])
-        elif not isinstance(target, OrderedDict):  # whose attributes we leave behind
+        elif not isinstance(target, OrderedDict):  # an OrderedDict's attributes are dropped
             raise Damaged(f"it sets the state of a {type(target).__name__}")
 
     def _fill(self, array: np.ndarray, shape: Any, dtype: Any, fortran: Any, data: Any) -> None:
@@ -140,8 +145,11 @@ class _Unpickler(pickle._Unpickler):
             raise Damaged(f"a length field says {length:,} bytes, more than the file has")
         self.stack.append(bytearray(self.read(length)))
 
-    def _measure_tuple(self) -> None:
-        """Hashing a tuple visits all that it holds, by recursion in C that has no limit."""
+    def _check_tuple(self) -> None:
+        """Refuse the new tuple if it is too deep, or too large with its repeats written out.
+
+        Hashing a tuple visits all that it holds by recursion in C, which could crash or hang.
+        """
         new = self.stack[-1]
         inner = [self._tuples[id(item)] for item in new if id(item) in self._tuples]
         depth = 1 + max((depth for depth, _, _ in inner), default=0)
@@ -158,22 +166,22 @@ def _dtype(code: Any, *_: Any) -> np.dtype:
     return np.dtype("O" if code[0] == "O" else code, copy=True)
 
 
-def _metered(code: int, run: Callable[[Any], None]) -> Callable[[_Unpickler], None]:
+def _with_limits(code: int, run: Callable[[Any], None]) -> Callable[[_Unpickler], None]:
     cost = _CONTAINER_COST if code in _CONTAINER_CODES else 1
     makes_tuple = code in _TUPLE_CODES
 
     def instruction(unpickler: _Unpickler) -> None:
-        unpickler._spend(objects=cost)
+        unpickler._count_against_limits(objects=cost)
         run(unpickler)
         if makes_tuple:
-            unpickler._measure_tuple()
+            unpickler._check_tuple()
 
     return instruction
 
 
 _REPLACED = {pickle.BUILD[0]: _Unpickler._build, pickle.BYTEARRAY8[0]: _Unpickler._read_bytearray}
 _Unpickler.dispatch = _Instructions(  # type: ignore[assignment]
-    (code, _metered(code, run))
+    (code, _with_limits(code, run))
     for code, run in (pickle._Unpickler.dispatch | _REPLACED).items()
     if code not in _CLASS_CODES + _REGISTRY_CODES
 )

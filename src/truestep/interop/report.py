@@ -12,7 +12,10 @@ Shape = tuple[int, ...]
 
 @dataclass
 class WeightReport:
-    """`str(report)` gives a summary with a few names of each kind; the fields have them all."""
+    """What `load_weights` did with each tensor of a file and of the network.
+
+    `str(report)` gives a summary with a few names of each kind; the fields have them all.
+    """
 
     path: Path
     format: str

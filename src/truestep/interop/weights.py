@@ -10,7 +10,7 @@ from torch import nn
 from truestep.checkpoint import frozen_names, is_checkpoint, read_weights
 from truestep.errors import InputError
 from truestep.interop.formats import WeightFile, read_weight_file
-from truestep.interop.matching import Matching
+from truestep.interop.matching import WeightMatching
 from truestep.interop.mindcv_layouts import use_same_stem_pool
 from truestep.interop.report import WeightReport
 
@@ -60,7 +60,7 @@ def load_weights(
     state = network.state_dict()  # carries the modules' versions, which loading asks for
     state.update(matching.tensors)
     network.load_state_dict(state)
-    if matching.layout.same_stem_pool or SAME_STEM_POOL.items() <= file.metadata.items():
+    if matching.family.same_stem_pool or SAME_STEM_POOL.items() <= file.metadata.items():
         report.stem_pool = use_same_stem_pool(network)
 
     logger.info("%s", report)
@@ -76,7 +76,9 @@ def other_head_width(network: nn.Module, path: Path) -> int | None:
     return widths[-1] if widths and _differs_only_in_head(matching, report) else None
 
 
-def _match(network: nn.Module, path: Path, ema: bool) -> tuple[WeightFile, Matching, WeightReport]:
+def _match(
+    network: nn.Module, path: Path, ema: bool
+) -> tuple[WeightFile, WeightMatching, WeightReport]:
     if not path.exists():
         raise InputError(f"{path}: no such file or folder.")
     if path.is_dir():
@@ -86,11 +88,14 @@ def _match(network: nn.Module, path: Path, ema: bool) -> tuple[WeightFile, Match
     else:
         file = read_weight_file(path)
     report = WeightReport(path, file.format)
-    return file, Matching(network, file, report, ema), report
+    return file, WeightMatching(network, file, report, ema), report
 
 
-def _differs_only_in_head(matching: Matching, report: WeightReport) -> bool:
-    """A layer that differs only in its outputs feeds no other, whose inputs would differ too."""
+def _differs_only_in_head(matching: WeightMatching, report: WeightReport) -> bool:
+    """Whether all that differs is the number of outputs of dense or convolutional layers.
+
+    Those are then output layers: if one fed another layer, that one's inputs would differ too.
+    """
     return not (report.missing or report.unexpected) and all(
         theirs[1:] == ours[1:] and isinstance(matching.layer_of(name), _HEAD_LAYERS)
         for name, (theirs, ours) in report.mismatched.items()

@@ -30,19 +30,27 @@ def add_outer_products(factor: Tensor, columns: Tensor) -> None:
 def invert(factor: Tensor, damping: float) -> Tensor:
     """(factor + damping * I)⁻¹, with more damping for a block that rounding left indefinite."""
     identity = torch.eye(factor.shape[-1], device=factor.device)
-    # With entries of at most 1, enough damping always succeeds and can't overflow.
+    # Blocks are scaled to entries of at most 1. The loop then ends before `shift` can overflow.
     unit = factor.abs().amax((-2, -1), keepdim=True) + damping
     factor, shift = factor / unit, damping / unit
     while True:
         root, failed = torch.linalg.cholesky_ex(factor + shift * identity)
         if not failed.any():
-            # LAPACK's layout would not survive a checkpoint, and a product's bits depend on it.
+            # LAPACK returns a column-major result, but a checkpoint restores it contiguous. A
+            # product's rounding depends on strides, so exact resume needs it contiguous here.
             return (torch.cholesky_inverse(root) / unit).contiguous()
         shift = torch.where(failed[..., None, None] != 0, (10 * shift).clamp_min(1e-6), shift)
 
 
-class Sums(NamedTuple):
-    """What one step's passes add up for a weight. The parts are views of `flat`."""
+class FactorSums(NamedTuple):
+    """The running sums of one step's passes for one weight, from which its factors are made.
+
+    Attributes:
+        flat: The storage of all the others, so that one collective sums them over ranks.
+        positions: How many uses of the weight received a gradient.
+        examples: The sum of the first dimensions of the layer's outputs.
+        left, right: The sums of outer products.
+    """
 
     flat: Tensor
     positions: Tensor
@@ -51,7 +59,9 @@ class Sums(NamedTuple):
     right: Tensor
 
     @classmethod
-    def zeros(cls, left: tuple[int, ...], right: tuple[int, ...], device: torch.device) -> "Sums":
+    def zeros(
+        cls, left: tuple[int, ...], right: tuple[int, ...], device: torch.device
+    ) -> "FactorSums":
         shapes = [(), (), left, right]
         sizes = [math.prod(shape) for shape in shapes]
         flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
@@ -69,7 +79,14 @@ class Sums(NamedTuple):
 
 @dataclass
 class Curvature:
-    """Running factors, the inverses last made from them, and the trace rule's memory."""
+    """One weight's running factors, and the inverses that were last made from them.
+
+    Checkpoints store these fields by name.
+
+    Attributes:
+        inverted_trace: `damped_trace` of the factors at the time of their inversion.
+        frozen: Whether the trace changed so little that the layer is no longer measured.
+    """
 
     left: Tensor
     right: Tensor
@@ -80,7 +97,7 @@ class Curvature:
 
     @classmethod
     def of(cls, left: Tensor, right: Tensor, damping: float, size: int) -> "Curvature":
-        """`size` is the number of elements in the weight."""
+        """These factors with fresh inverses. `size` is the number of elements in the weight."""
         root = math.sqrt(damping)
         trace = damped_trace(left, right, damping, size)
         return cls(left, right, invert(left, root), invert(right, root), trace)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from truestep.optim.thor.factors import Sums, add_outer_products, factor_shape
+from truestep.optim.thor.factors import FactorSums, add_outer_products, factor_shape
 
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
@@ -21,7 +21,10 @@ _PATCH_ELEMENTS = 2**22
 
 
 class Layer:
-    """A dense weight, and the modules that apply it."""
+    """A weight that THOR preconditions, and the modules that apply it.
+
+    This class handles `nn.Linear`, and its subclasses the other kinds.
+    """
 
     def __init__(self, block_size: int) -> None:
         self.block_size = block_size
@@ -40,39 +43,43 @@ class Layer:
             factor_shape(groups, math.prod(inputs), self.block_size),
         )
 
-    def fits(self, x: Tensor, output: Tensor) -> bool:
-        """Whether a call had the usual shapes. That of a subclass need not."""
+    def has_usual_shapes(self, x: Tensor, output: Tensor) -> bool:
+        """Whether a call's shapes match the weight. A module's subclass may reshape either side."""
         outputs, inputs = self.weight.shape
         return x.shape[-1:] == (inputs,) and output.shape == (*x.shape[:-1], outputs)
 
-    def add(self, sums: Sums, module: nn.Module, x: Tensor, gradient: Tensor) -> None:
+    def add(self, sums: FactorSums, module: nn.Module, x: Tensor, gradient: Tensor) -> None:
         """Add one call. `gradient` is that of the summed loss, in fp32."""
         gradient = gradient.reshape(-1, gradient.shape[-1]).T
-        live = _count_live(sums, gradient)
+        has_gradient = _count_positions(sums, gradient)
         add_outer_products(sums.left, gradient)
-        add_outer_products(sums.right, x.reshape(-1, x.shape[-1]).T.float() * live)
+        add_outer_products(sums.right, x.reshape(-1, x.shape[-1]).T.float() * has_gradient)
 
 
 class EmbeddingLayer(Layer):
-    """Inputs are one-hot, so their factor is the tokens' counts: blocks of size 1, on the left."""
+    """The weight of an `nn.Embedding`, whose rows are its inputs.
+
+    Inputs are one-hot, so their factor is diagonal and holds the count of each token. It is the
+    left factor, in blocks of size 1.
+    """
 
     def factor_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         vocabulary, width = self.weight.shape
         return factor_shape(1, vocabulary, 1), factor_shape(1, width, self.block_size)
 
-    def fits(self, x: Tensor, output: Tensor) -> bool:
+    def has_usual_shapes(self, x: Tensor, output: Tensor) -> bool:
         return not x.is_floating_point() and output.shape == (*x.shape, self.weight.shape[1])
 
-    def add(self, sums: Sums, module: nn.Module, x: Tensor, gradient: Tensor) -> None:
+    def add(self, sums: FactorSums, module: nn.Module, x: Tensor, gradient: Tensor) -> None:
         gradient = gradient.reshape(-1, gradient.shape[-1]).T
-        sums.left.view(-1).index_add_(0, x.flatten(), _count_live(sums, gradient))
+        sums.left.view(-1).index_add_(0, x.flatten(), _count_positions(sums, gradient))
         add_outer_products(sums.right, gradient)
 
 
 class ConvolutionLayer(Layer):
     """A convolution of any dimension, with a pair of factors for each group."""
 
-    def fits(self, x: Tensor, output: Tensor) -> bool:
+    def has_usual_shapes(self, x: Tensor, output: Tensor) -> bool:
         outputs, inputs, *kernel = self.weight.shape
         channels = -len(kernel) - 1
         return (
@@ -82,7 +89,7 @@ class ConvolutionLayer(Layer):
             and output.shape[channels] == outputs
         )
 
-    def add(self, sums: Sums, module: nn.Module, x: Tensor, gradient: Tensor) -> None:
+    def add(self, sums: FactorSums, module: nn.Module, x: Tensor, gradient: Tensor) -> None:
         assert isinstance(module, Convolution)
         if x.ndim == len(module.kernel_size) + 1:
             x, gradient = x[None], gradient[None]
@@ -90,12 +97,12 @@ class ConvolutionLayer(Layer):
         samples = max(_PATCH_ELEMENTS // per_sample, 1)
         for piece, its_gradient in zip(x.split(samples), gradient.split(samples), strict=True):
             columns = its_gradient.transpose(0, 1).flatten(1)
-            live = _count_live(sums, columns)
+            has_gradient = _count_positions(sums, columns)
             add_outer_products(sums.left, columns)
             patches = _patches(module, piece.float(), gradient.shape[2:])
             masked = patches.new_empty(patches.shape)
-            torch.mul(patches, live.view(len(piece), *gradient.shape[2:]), out=masked)
-            add_outer_products(sums.right, masked.view(-1, len(live)))
+            torch.mul(patches, has_gradient.view(len(piece), *gradient.shape[2:]), out=masked)
+            add_outer_products(sums.right, masked.view(-1, len(has_gradient)))
 
 
 def find_layers(
@@ -104,7 +111,7 @@ def find_layers(
     """The layers whose weight is among `parameters`, by the weight's name.
 
     Modules of one kind that share a weight pool their sums. An embedding that is tied to a dense
-    layer leaves the weight to it.
+    layer is left out, and the weight's factors come from the dense layer.
     """
     wanted = set(parameters)
     names: dict[Tensor, str] = {p: name for name, p in network.named_parameters()}
@@ -112,7 +119,7 @@ def find_layers(
     kinds = ((nn.Linear, Layer), (Convolution, ConvolutionLayer), (nn.Embedding, EmbeddingLayer))
     for module_type, layer_type in kinds:
         for module in network.modules():
-            # A parametrised weight is computed, so these factors are not its parameters'.
+            # A computed weight (`weight_norm`) is no parameter of the module, and is left out.
             weight = dict(module.named_parameters(recurse=False)).get("weight")
             if isinstance(module, module_type) and weight is not None and weight in wanted:
                 layer = layers.setdefault(names[weight], layer_type(block_size))
@@ -121,11 +128,11 @@ def find_layers(
     return layers
 
 
-def _count_live(sums: Sums, columns: Tensor) -> Tensor:
+def _count_positions(sums: FactorSums, columns: Tensor) -> Tensor:
     """Count the columns that are not all zero, and return 1 for each of them and 0 for others."""
-    live = (columns.abs().amax(0) != 0).float()
-    sums.positions.add_(live.sum())
-    return live
+    has_gradient = (columns.abs().amax(0) != 0).float()
+    sums.positions.add_(has_gradient.sum())
+    return has_gradient
 
 
 def _patches(module: Convolution, x: Tensor, output_size: torch.Size) -> Tensor:
@@ -134,7 +141,8 @@ def _patches(module: Convolution, x: Tensor, output_size: torch.Size) -> Tensor:
     spans = [module.dilation[d] * (module.kernel_size[d] - 1) + 1 for d in dims]
     padding: list[int] = []
     for d in reversed(dims):
-        # The output's size also reveals "same" padding, and what a subclass adds in its forward.
+        # Padding is derived from the output's size, which also covers padding="same" and any
+        # that a subclass adds in its forward.
         needed = max((output_size[d] - 1) * module.stride[d] + spans[d] - x.shape[2 + d], 0)
         given = 0 if isinstance(module.padding, str) else module.padding[d]
         before = max(given, needed // 2)

@@ -16,7 +16,7 @@ from truestep._support.private import is_sharded
 from truestep.errors import InputError
 from truestep.optim.thor.factors import Curvature, damped_trace
 from truestep.optim.thor.layers import find_layers
-from truestep.optim.thor.recorder import Recorder, full_precision
+from truestep.optim.thor.recorder import FactorRecorder, full_precision
 
 
 class THOR(Optimizer):
@@ -100,13 +100,14 @@ class THOR(Optimizer):
             for index, p in enumerate(group["params"])
         }
         self._layers = find_layers(network, places, block_size)
-        # A trainer may put a shard or an fp32 master copy in a weight's place.
-        self._places = {name: places[layer.weight] for name, layer in self._layers.items()}
+        # Weights are found again by their position in `param_groups`, because a trainer may
+        # replace them there with shards or fp32 master copies.
+        self._group_and_index = {name: places[layer.weight] for name, layer in self._layers.items()}
         self._curvatures: dict[str, Curvature] = {}
-        self._recorder = Recorder(self._layers)
+        self._recorder = FactorRecorder(self._layers)
         self._recorder.attach()
         self._in_plain_loop = True
-        self._choose_layers()
+        self._choose_watched_layers()
 
     @contextmanager
     def observe_batch(self, gradient_scale: Tensor | float) -> Iterator[None]:
@@ -124,7 +125,7 @@ class THOR(Optimizer):
         self._recorder.gradient_scale = gradient_scale
         self._recorder.attach()
         try:
-            # Compiled code doesn't notice that hooks come and go.
+            # Compiled code would not call hooks that were added after it was compiled.
             with torch.compiler.set_stance("force_eager"):
                 yield
         finally:
@@ -160,9 +161,9 @@ class THOR(Optimizer):
         directions = self._precondition()
         for group in self.param_groups:
             if params := [p for p in group["params"] if p.grad is not None]:
-                self._move(params, [directions.get(p, p.grad) for p in params], group)
+                self._apply_momentum(params, [directions.get(p, p.grad) for p in params], group)
         self._updates += 1
-        self._choose_layers()
+        self._choose_watched_layers()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -189,16 +190,17 @@ class THOR(Optimizer):
         super().load_state_dict(state_dict)
         self._updates, self._curvatures = state_dict["updates"], curvatures
         self._recorder.sums.clear()
-        self._choose_layers()
+        self._choose_watched_layers()
 
     def _leave_plain_loop(self) -> None:
+        """Remove the permanent hooks, which only a loop without `observe_batch` needs."""
         if self._in_plain_loop:
             self._in_plain_loop = False
             self._recorder.detach()
             self._recorder.sums.clear()
 
-    def _choose_layers(self) -> None:
-        """Say which layers the coming step measures."""
+    def _choose_watched_layers(self) -> None:
+        """Set the layers that the next step records: at a refresh all but the frozen, else none."""
         due = self._updates % self.refresh_steps == 0
         frozen = {name for name, each in self._curvatures.items() if each.frozen}
         self._recorder.watched = self._layers.keys() - frozen if due else set()
@@ -208,16 +210,18 @@ class THOR(Optimizer):
         return check_number("damping", damping, above=0)
 
     def _refresh(self, items: Tensor | float | None = None) -> None:
+        """Fold the recorded sums into the running factors, and empty the recorder."""
         while self._recorder.sums:
             name, sums = self._recorder.sums.popitem()
             if not sums.positions:
                 continue
             left, right = sums.factors(float(sums.examples if items is None else items))
-            # A square can overflow in a step that is finite. The older factors then stay.
+            # Outer products can overflow although the gradients are finite. Keep the old factors.
             if left.isfinite().all() and right.isfinite().all():
                 self._curvatures[name] = self._refreshed(name, left, right)
 
     def _refreshed(self, name: str, left: Tensor, right: Tensor) -> Curvature:
+        """The layer's curvature after these new factors, inverted if the trace rule asks."""
         damping, size = self._current_damping(), self._layers[name].weight.numel()
         if name not in self._curvatures:
             return Curvature.of(left, right, damping, size)
@@ -232,16 +236,16 @@ class THOR(Optimizer):
     def _precondition(self) -> dict[Tensor, Tensor]:
         """The direction of each weight that has both factors and a gradient."""
         directions, divergences = {}, []
-        for name, (number, index) in self._places.items():
+        for name, (number, index) in self._group_and_index.items():
             weight, lr = self.param_groups[number]["params"][index], self.param_groups[number]["lr"]
             if weight.grad is None or name not in self._curvatures:
                 continue
-            gradient = _whole(weight.grad)
+            gradient = _as_full_tensor(weight.grad)
             curvature = self._curvatures[name] = self._curvatures[name].to(gradient.device)
             with full_precision(gradient.device):
                 direction = curvature.precondition(gradient)
                 divergences.append((direction * gradient).sum() * lr**2)
-            directions[weight] = _part_for(weight, direction)
+            directions[weight] = _shard_like(weight, direction)
         if self.kl_clip is not None and directions:
             total = torch.stack([each.to(divergences[0].device) for each in divergences]).sum()
             factor = (self.kl_clip / total.abs()).sqrt().clamp_max(1)
@@ -249,7 +253,9 @@ class THOR(Optimizer):
                 direction.mul_(factor.to(direction.device))
         return directions
 
-    def _move(self, params: list[Tensor], directions: list[Tensor], group: dict[str, Any]) -> None:
+    def _apply_momentum(
+        self, params: list[Tensor], directions: list[Tensor], group: dict[str, Any]
+    ) -> None:
         for p in params:
             if "momentum_buffer" not in self.state[p]:
                 self.state[p]["momentum_buffer"] = torch.zeros_like(p)
@@ -261,12 +267,12 @@ class THOR(Optimizer):
         private.foreach_add_(params, velocities, alpha=-float(group["lr"]))
 
 
-def _whole(gradient: Any) -> Tensor:
+def _as_full_tensor(gradient: Any) -> Tensor:
     """A sharded or sparse gradient as an ordinary tensor."""
     return gradient.full_tensor() if is_sharded(gradient) else gradient.to_dense()
 
 
-def _part_for(weight: Any, whole: Tensor) -> Tensor:
+def _shard_like(weight: Any, whole: Tensor) -> Tensor:
     """This rank's part of `whole`, in the weight's dtype and memory format."""
     if not is_sharded(weight):
         return torch.empty_like(weight).copy_(whole)

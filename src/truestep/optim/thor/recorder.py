@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from truestep._support import private
-from truestep.optim.thor.factors import Sums
+from truestep.optim.thor.factors import FactorSums
 from truestep.optim.thor.layers import Layer
 
 
@@ -22,11 +22,13 @@ def full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
-class Recorder:
-    """Sums up the backward passes of the layers named in `watched`, while it is attached.
+class FactorRecorder:
+    """The hooks on a network's layers, and the `FactorSums` that they gather in backward passes.
 
     Attributes:
-        gradient_scale: The factor between the gradients that flow and those of the summed loss.
+        watched: The names of the layers to record. The hooks of the others do nothing.
+        sums: By layer, what was recorded since the optimizer last cleared it.
+        gradient_scale: The ratio of the backward pass's gradients to those of the summed loss.
             `None` takes the loss for a plain mean over the first dimension of each layer's input.
     """
 
@@ -34,37 +36,43 @@ class Recorder:
         self.layers = layers
         self.watched: set[str] = set()
         self.gradient_scale: Tensor | float | None = None
-        self.sums: dict[str, Sums] = {}
+        self.sums: dict[str, FactorSums] = {}
         self._handles: list[RemovableHandle] = []
-        weakref.finalize(self, _remove, self._handles)
+        weakref.finalize(self, _remove_hooks, self._handles)
 
     def attach(self) -> None:
         for name, layer in self.layers.items():
-            hook = _Hook(self, name)
+            hook = _ForwardHook(self, name)
             self._handles += [
                 module.register_forward_hook(hook, prepend=True, with_kwargs=True)
                 for module in layer.modules
             ]
 
     def detach(self) -> None:
-        _remove(self._handles)
+        _remove_hooks(self._handles)
 
-    def sums_of(self, name: str) -> Sums:
+    def sums_of(self, name: str) -> FactorSums:
         if name not in self.sums:
             layer = self.layers[name]
-            self.sums[name] = Sums.zeros(*layer.factor_shapes(), layer.weight.device)
+            self.sums[name] = FactorSums.zeros(*layer.factor_shapes(), layer.weight.device)
         return self.sums[name]
 
     @private.never_compiled
-    def tap(self, name: str, module: nn.Module, x: object, output: object) -> Tensor | None:
-        """The output, with a node behind it that records this call during the backward pass."""
+    def record_call(self, name: str, module: nn.Module, x: object, output: object) -> Tensor | None:
+        """A copy of `output` whose backward pass records this call, or None if it is not usable."""
         if not (isinstance(x, Tensor) and isinstance(output, Tensor) and output.numel()):
             return None
         layer = self.layers[name]
-        if not (output.requires_grad and layer.weight.requires_grad and layer.fits(x, output)):
+        if not (
+            output.requires_grad
+            and layer.weight.requires_grad
+            and layer.has_usual_shapes(x, output)
+        ):
             return None
         with full_precision(output.device):
-            return _Tap.apply(output, x.detach(), functools.partial(self._add, name, module))
+            return _RecordInBackward.apply(
+                output, x.detach(), functools.partial(self._add, name, module)
+            )
 
     def _add(self, name: str, module: nn.Module, x: Tensor, gradient: Tensor) -> None:
         examples = len(gradient) if gradient.ndim > 1 else 1
@@ -75,15 +83,15 @@ class Recorder:
             self.layers[name].add(sums, module, x, gradient.float() / scale)
 
 
-class _Hook:
+class _ForwardHook:
     """A forward hook that doesn't keep its recorder alive, and does nothing in a network's copy."""
 
-    def __init__(self, recorder: Recorder | None = None, name: str = "") -> None:
+    def __init__(self, recorder: FactorRecorder | None = None, name: str = "") -> None:
         self.recorder = None if recorder is None else weakref.ref(recorder)
         self.name = name
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Hook, ()
+        return _ForwardHook, ()
 
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object
@@ -91,11 +99,13 @@ class _Hook:
         recorder = None if self.recorder is None else self.recorder()
         if recorder is None or self.name not in recorder.watched:
             return None
-        return recorder.tap(self.name, module, args[0] if args else kwargs.get("input"), output)
+        return recorder.record_call(
+            self.name, module, args[0] if args else kwargs.get("input"), output
+        )
 
 
-class _Tap(torch.autograd.Function):
-    """The identity, which reports the layer's input and its own gradient.
+class _RecordInBackward(torch.autograd.Function):
+    """The identity, whose backward calls `record` with the layer's input and the gradient.
 
     A tensor hook would not do. It is lost when an in-place activation changes a view, which is
     what a dense layer may return, and it would hold on to inputs that checkpointing frees.
@@ -117,6 +127,6 @@ class _Tap(torch.autograd.Function):
         return gradient, None, None
 
 
-def _remove(handles: list[RemovableHandle]) -> None:
+def _remove_hooks(handles: list[RemovableHandle]) -> None:
     while handles:
         handles.pop().remove()

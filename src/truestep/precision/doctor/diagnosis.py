@@ -14,7 +14,7 @@ from truestep.precision import lists
 from truestep.precision.doctor.faults import Fault, module_reports
 from truestep.precision.doctor.findings import Cause, Diagnosis, scale_text
 from truestep.precision.doctor.probe import Probe
-from truestep.precision.doctor.search import Setting, find_black_list
+from truestep.precision.doctor.search import PrecisionTrial, find_black_list
 from truestep.precision.doctor.trace import Event, Trace
 from truestep.precision.levels import Precision
 from truestep.precision.lists import Entries
@@ -35,7 +35,7 @@ def diagnose(
     keep_batchnorm_fp32: bool | None = None,
     loss_scale: float | DynamicLossScale | None = None,
 ) -> Diagnosis:
-    """Run a batch in fp32 and at an AMP level, and find where the two part.
+    """Run a batch in fp32 and at an AMP level, and find where the two begin to differ.
 
     The arguments are those of `create_trainer`. A number as `loss_scale` is checked as a fixed
     scale. The network, its gradients and the random generators are left as they were.
@@ -56,33 +56,33 @@ def diagnose(
     white = lists.match_list("amp_white_list", amp_white_list, network)
     black = [match.entry for match in lists.match_list("amp_black_list", amp_black_list, network)]
     given = at_level(level=amp_level, white_list=[m.entry for m in white], black_list=black)
-    blank = Diagnosis(given.level, given.settings()["amp_dtype"], "", black_list=black)
+    base = Diagnosis(given.level, given.settings()["amp_dtype"], "", black_list=black)
 
     reference = probe.run(_fp32(network, probe.device))
     if not reference.finite:
-        return _explain_fp32(blank, probe, reference)
+        return _explain_fp32(base, probe, reference)
 
     @functools.cache
-    def setting(*added: str, dtype: str | torch.dtype = amp_dtype) -> Setting:
+    def trial(*added: str, dtype: str | torch.dtype = amp_dtype) -> PrecisionTrial:
         matches = lists.match_list("amp_black_list", added, network)
         kept = [match.entry for match in white if not any(map(match.overlaps, matches))]
         precision = at_level(
             level=given.level, dtype=dtype, white_list=kept, black_list=[*black, *added]
         )
-        return Setting(probe, reference, precision)
+        return PrecisionTrial(probe, reference, precision)
 
-    if setting().best().sound:
-        return _explain_scale(blank, setting(), loss_scale)
+    if trial().best().healthy:
+        return _explain_scale(base, trial(), loss_scale)
     found = None
     if given.level != "O0":
-        found = find_black_list(network, lambda entries: setting(*entries))
-    added, fault = found or ([], setting().best().fault)
-    scales = setting(*added).safe_scales()
+        found = find_black_list(network, lambda entries: trial(*entries))
+    added, fault = found or ([], trial().best().fault)
+    scales = trial(*added).safe_scales()
     if scales:
         texts = [entry if isinstance(entry, str) else entry.__name__ for entry in (*black, *added)]
         repair = f"With amp_black_list={texts}"
         if not scales[0] <= _scale_in_use(loss_scale, given.dtype, scales) <= scales[1]:
-            repair += f" and loss_scale={scale_text(_middle(scales))}"
+            repair += f" and loss_scale={scale_text(_middle_scale(scales))}"
         repair += " this batch runs well"
         matches = lists.match_list("amp_black_list", added, network)
         for match in white:
@@ -90,18 +90,18 @@ def diagnose(
                 repair += f", once {match.text!r} is out of amp_white_list"
     elif given.level == "O0":
         repair = "The network's own parameters are half: train `network.float()` instead"
-    elif given.dtype == torch.float16 and setting(dtype="bfloat16").best().sound:
+    elif given.dtype == torch.float16 and trial(dtype="bfloat16").best().healthy:
         repair = "No short black list mends it, but with amp_dtype='bfloat16' this batch runs well"
     else:
         repair = "No short black list mends it: use amp_level='O0'"
-    return _finding(
-        blank,
+    return _with_advice(
+        base,
         "precision",
         fault.event if fault else None,
-        f"{_describe(fault, network, blank.amp_dtype)}. {repair}.",
+        f"{_describe(fault, network, base.amp_dtype)}. {repair}.",
         black_list=[*black, *added],
         loss_scales=scales,
-        modules=module_reports(setting().best().trace, reference),
+        modules=module_reports(trial().best().trace, reference),
     )
 
 
@@ -111,14 +111,14 @@ def _fp32(network: nn.Module, device: torch.device) -> Precision:
     return Precision(network, device)
 
 
-def _explain_fp32(blank: Diagnosis, probe: Probe, trace: Trace) -> Diagnosis:
+def _explain_fp32(base: Diagnosis, probe: Probe, trace: Trace) -> Diagnosis:
     """The batch is not finite in fp32 either, so no option of precision can help."""
     if where := probe.non_finite_input():
         advice = f"The data is not finite, in fp32 too: {where}. Mend or drop that sample."
-        return _finding(blank, "data", None, advice)
+        return _with_advice(base, "data", None, advice)
     if name := probe.non_finite_parameter():
         advice = f"The parameter {name!r} holds NaN or inf, in fp32 too. Load sound weights."
-        return _finding(blank, "network", None, advice, module=name.rpartition(".")[0])
+        return _with_advice(base, "network", None, advice, module=name.rpartition(".")[0])
 
     repair = "No AMP option mends that: check this operation's operands, the data and the rate."
     backward = math.isfinite(trace.loss)
@@ -130,53 +130,56 @@ def _explain_fp32(blank: Diagnosis, probe: Probe, trace: Trace) -> Diagnosis:
     elif trace.spoiled_buffers:
         name = trace.spoiled_buffers[0]
         advice = f"The statistic {name!r} overflows, in fp32 too. Look for huge values in the data."
-        return _finding(blank, "data", None, advice, module=name.rpartition(".")[0])
+        return _with_advice(base, "data", None, advice, module=name.rpartition(".")[0])
     else:
         what = "a gradient is not finite" if backward else f"the loss is {trace.loss}"
     advice = f"This batch is not finite in fp32 either: {what}. {repair}"
-    return _finding(blank, "network", event, advice)
+    return _with_advice(base, "network", event, advice)
 
 
-def _explain_scale(blank: Diagnosis, setting: Setting, fixed: float | None) -> Diagnosis:
-    """Some loss scale suits the batch. Does the one in use?"""
-    scales = setting.safe_scales()
+def _explain_scale(base: Diagnosis, trial: PrecisionTrial, fixed: float | None) -> Diagnosis:
+    """For a batch that runs well at some loss scale: whether it does at the one in use."""
+    scales = trial.safe_scales()
     assert scales is not None
-    (low, high), network = scales, setting.probe.network
-    scale = _scale_in_use(fixed, setting.precision.dtype, scales)
-    outcome = setting.at(scale)
-    modules = module_reports(outcome.trace, setting.reference)
-    blank = dataclasses.replace(blank, loss_scales=scales, modules=modules)
-    if outcome.sound:
+    (low, high), network = scales, trial.probe.network
+    scale = _scale_in_use(fixed, trial.precision.dtype, scales)
+    outcome = trial.at(scale)
+    modules = module_reports(outcome.trace, trial.reference)
+    base = dataclasses.replace(base, loss_scales=scales, modules=modules)
+    if outcome.healthy:
         advice = "This batch runs well, and needs no further black list."
-        if fault := setting.at(1).fault:
+        if fault := trial.at(1).fault:
             place = _place_text(fault.event, network)
             advice += f" Below loss_scale={scale_text(low)} the gradient of {place} would vanish."
-        return _finding(blank, None, fault.event if fault else None, advice)
+        return _with_advice(base, None, fault.event if fault else None, advice)
 
-    repair = f"With loss_scale={scale_text(_middle(scales))} this batch runs well"
+    repair = f"With loss_scale={scale_text(_middle_scale(scales))} this batch runs well"
     if scale > high:
         repair += ", and loss_scale_type='dynamic' finds such a scale by itself"
     fault = outcome.fault
-    advice = f"{_describe(fault, network, blank.amp_dtype)} at loss scale {scale_text(scale)}"
-    return _finding(blank, "loss_scale", fault.event if fault else None, f"{advice}. {repair}.")
+    advice = f"{_describe(fault, network, base.amp_dtype)} at loss scale {scale_text(scale)}"
+    return _with_advice(base, "loss_scale", fault.event if fault else None, f"{advice}. {repair}.")
 
 
 def _scale_in_use(fixed: float | None, dtype: torch.dtype, scales: tuple[float, float]) -> float:
-    # A dynamic scale falls at once, but takes thousands of steps to grow.
+    """The fixed scale, or where a dynamic one stands early in a run.
+
+    A dynamic scale falls to a finite one within a few steps, but takes thousands to grow.
+    """
     first = DynamicLossScale().initial if dtype == torch.float16 else 1.0
     return fixed or min(first, scales[1])
 
 
-def _middle(scales: tuple[float, float]) -> float:
+def _middle_scale(scales: tuple[float, float]) -> float:
     return 2.0 ** (math.log2(math.prod(scales)) // 2)
 
 
-def _finding(
-    blank: Diagnosis, cause: Cause | None, event: Event | None, advice: str, **fields: Any
+def _with_advice(
+    base: Diagnosis, cause: Cause | None, event: Event | None, advice: str, **fields: Any
 ) -> Diagnosis:
     if event:
         fields.update(module=event.place.module, operation=event.place.operation)
-    return dataclasses.replace(blank, cause=cause, advice=advice, **fields)
+    return dataclasses.replace(base, cause=cause, advice=advice, **fields)
 
 
 def _describe(fault: Fault | None, network: nn.Module, dtype: str) -> str:

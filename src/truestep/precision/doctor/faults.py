@@ -9,17 +9,20 @@ import torch
 
 from truestep.precision.doctor.trace import Event, Trace, Values
 
-# Healthy passes lose a few percent to ReLUs that flip. Underflow takes nearly everything.
-_VANISHED = 0.25
-# A result this wrong, after operands ten times better, is more than accumulated rounding.
-_WRONG, _JUMP = 0.25, 10
-# A division can turn the inf of a few samples into zeros, which change the output only a little.
-_WRONG_AFTER_OVERFLOW = 0.01
+# The share of a gradient's squared norm that may become zero. A healthy pass loses a few percent,
+# where rounding moves a ReLU's input across zero, while underflow takes nearly all of it.
+_MOST_VANISHED = 0.25
+# An output with a larger relative error is wrong. The fault is the first operation whose error is
+# over this limit and over `_ERROR_JUMP` times that of any before it.
+_MOST_ERROR, _ERROR_JUMP = 0.25, 10
+# The stricter limit once a value has overflowed: dividing by inf gives zeros, so a few ruined
+# samples may change the whole output only a little.
+_MOST_ERROR_AFTER_OVERFLOW = 0.01
 
 
 @dataclass(frozen=True)
 class Fault:
-    """`exact` is the event's counterpart in fp32, if it has one."""
+    """The event at which a pass began to go wrong. `exact` is its counterpart in fp32, if any."""
 
     kind: Literal["overflow", "underflow", "rounding"]
     event: Event
@@ -39,17 +42,17 @@ class ModuleReport:
 
 
 def first_fault(trace: Trace, reference: Trace) -> Fault | None:
-    """Where the pass began to go wrong. None if it ended well, whatever happened on the way."""
+    """Where the pass began to go wrong. None if its outputs and gradients are close to fp32's."""
     pairs = list(_paired(trace, reference))
     overflowed = any(
         not event.backward and event.values.high == math.inf and exact and exact.finite
         for event, exact in pairs
     )
-    limit = _WRONG_AFTER_OVERFLOW if overflowed else _WRONG
+    limit = _MOST_ERROR_AFTER_OVERFLOW if overflowed else _MOST_ERROR
     outputs = zip(trace.outputs, reference.outputs, strict=False)
     wrong = any(v.shape == exact.shape and not v.error(exact) < limit for v, exact in outputs)
     vanished = any(
-        values.vanished_energy(reference.gradients[name]) > _VANISHED
+        values.vanished_energy(reference.gradients[name]) > _MOST_VANISHED
         for name, values in trace.gradients.items()
         if name in reference.gradients
     )
@@ -64,11 +67,11 @@ def first_fault(trace: Trace, reference: Trace) -> Fault | None:
                 return Fault("overflow", event, exact)
         elif exact is not None and not event.of_vector:
             # bf16 has the range of fp32: its zeros come from rounding, which no scale mends.
-            if values.dtype != torch.bfloat16 and values.vanished_energy(exact) > _VANISHED:
+            if values.dtype != torch.bfloat16 and values.vanished_energy(exact) > _MOST_VANISHED:
                 return Fault("underflow", event, exact)
             if not event.backward:
                 error = values.error(exact)
-                if wrong and error > max(_WRONG, _JUMP * worst):
+                if wrong and error > max(_MOST_ERROR, _ERROR_JUMP * worst):
                     return Fault("rounding", event, exact)
                 worst = max(worst, error)
     if trace.spoiled_buffers:
@@ -86,7 +89,7 @@ def module_reports(trace: Trace, reference: Trace) -> dict[str, ModuleReport]:
             continue
         overflow = not event.values.finite and (exact is None or exact.finite)
         error = None if exact is None else event.values.error(exact)
-        for path in lineage(event.place.module):
+        for path in enclosing_paths(event.place.module):
             report = reports.setdefault(path, ModuleReport())
             if event.backward:
                 report.backward_overflow |= overflow
@@ -99,7 +102,7 @@ def module_reports(trace: Trace, reference: Trace) -> dict[str, ModuleReport]:
     return reports
 
 
-def lineage(path: str) -> list[str]:
+def enclosing_paths(path: str) -> list[str]:
     """The paths from the network itself, which is "", down to this module."""
     parts = path.split(".") if path else []
     return [".".join(parts[:length]) for length in range(len(parts) + 1)]

@@ -1,4 +1,4 @@
-"""What `diagnose` returns, and how it reads."""
+"""What `diagnose` returns, and its printed form."""
 
 import math
 from dataclasses import dataclass, field
@@ -14,11 +14,11 @@ _MOST_ROWS = 30
 
 @dataclass
 class Diagnosis:
-    """How one batch fares at an AMP level. Print it for the advice and a table of the modules.
+    """The verdict on one batch at an AMP level. It prints as advice and a table of the modules.
 
     Attributes:
         advice: Where the fault begins and which option mends it, in a sentence or two.
-        cause: None for a sound batch. "data" and "network" are not finite in fp32 either.
+        cause: None for a healthy batch. "data" and "network" are not finite in fp32 either.
         module: The path of the module where the fault begins: "" is the network's own `forward`.
         operation: The operation there.
         black_list: The `amp_black_list` that was given, and the entries found to mend the batch.
@@ -52,7 +52,7 @@ class Diagnosis:
         paths = [path for path in self.modules if path or path == self.module]
         if not paths:
             return []
-        if self.module in paths:  # what follows the fault only inherits it
+        if self.module in paths:  # later modules' large errors come from this one
             start = max(0, min(paths.index(self.module) - _MOST_ROWS // 2, len(paths) - _MOST_ROWS))
             shown, which = paths[start : start + _MOST_ROWS], "around the fault"
         else:

@@ -9,66 +9,71 @@ import torch
 from torch import nn
 
 from truestep.precision import lists, operations
-from truestep.precision.doctor.faults import Fault, first_fault, lineage
+from truestep.precision.doctor.faults import Fault, enclosing_paths, first_fault
 from truestep.precision.doctor.probe import Probe
 from truestep.precision.doctor.trace import Event, Trace
 from truestep.precision.levels import Precision
 from truestep.precision.tensors import HALVES
 
-LARGEST_EXPONENT = 32
+_LARGEST_EXPONENT = 32
 _MOST_ROUNDS = 16
 
 
 @dataclass
-class Outcome:
-    """A pass at the largest finite loss scale that was needed, and its fault if it has one."""
+class PassOutcome:
+    """The trace of one pass at one loss scale, and its first fault if it has one."""
 
     trace: Trace
     fault: Fault | None
 
     @property
-    def sound(self) -> bool:
+    def healthy(self) -> bool:
         return self.fault is None and self.trace.finite
 
 
-class Setting:
-    """One precision under test, at any power of two as the loss scale."""
+class PrecisionTrial:
+    """Runs of the batch under one precision at various loss scales. Each scale is run once."""
 
     def __init__(self, probe: Probe, reference: Trace, precision: Precision) -> None:
         self.probe, self.reference, self.precision = probe, reference, precision
-        self._outcomes: dict[float, Outcome] = {}
+        self._outcomes: dict[float, PassOutcome] = {}
 
-    def at(self, scale: float) -> Outcome:
+    def at(self, scale: float) -> PassOutcome:
         if scale not in self._outcomes:
             trace = self.probe.run(self.precision, scale)
-            self._outcomes[scale] = Outcome(trace, first_fault(trace, self.reference))
+            self._outcomes[scale] = PassOutcome(trace, first_fault(trace, self.reference))
         return self._outcomes[scale]
 
-    def best(self) -> Outcome:
-        """Only underflow is helped by a scale above 1."""
+    def best(self) -> PassOutcome:
+        """The pass at scale 1 or, if that underflows, at the largest scale that stays finite."""
         plain = self.at(1)
         if plain.fault and plain.fault.kind == "underflow":
-            return self.at(2 ** self._largest_finite())
+            return self.at(2 ** self._largest_finite_exponent())
         return plain
 
     def safe_scales(self) -> tuple[float, float] | None:
         """The least scale at which gradients survive, and the greatest at which they are finite."""
-        if not self.best().sound:
+        if not self.best().healthy:
             return None
-        high = self._largest_finite()
-        low = _last(lambda power: not self.at(2**power).sound, -1, high, guess=0) + 1
+        high = self._largest_finite_exponent()
+        low = _last_that_holds(lambda power: not self.at(2**power).healthy, -1, high, guess=0) + 1
         return 2.0**low, 2.0**high
 
-    def _largest_finite(self) -> int:
+    def _largest_finite_exponent(self) -> int:
         events = self.at(1).trace.events
         peaks = [e.values.peak for e in events if e.backward and e.values.finite]
         room = torch.finfo(self.precision.dtype).max / max([*peaks, 1e-30])
-        guess = min(max(math.floor(math.log2(room)), 0), LARGEST_EXPONENT)
-        return _last(lambda power: self.at(2**power).trace.finite, 0, LARGEST_EXPONENT + 1, guess)
+        guess = min(max(math.floor(math.log2(room)), 0), _LARGEST_EXPONENT)
+        return _last_that_holds(
+            lambda power: self.at(2**power).trace.finite, 0, _LARGEST_EXPONENT + 1, guess
+        )
 
 
-def _last(holds: Callable[[int], bool], low: int, high: int, guess: int) -> int:
-    """The last number that `holds`, if `low` does and `high` doesn't. Each try costs a pass."""
+def _last_that_holds(holds: Callable[[int], bool], low: int, high: int, guess: int) -> int:
+    """The last number that `holds`, if `low` does and `high` doesn't.
+
+    Each try costs a pass, so `guess` and its neighbours are tried before bisection.
+    """
     tries = [guess, guess + 1, guess - 1]
     while high - low > 1:
         middle = next((number for number in tries if low < number < high), (low + high) // 2)
@@ -77,35 +82,40 @@ def _last(holds: Callable[[int], bool], low: int, high: int, guess: int) -> int:
 
 
 def find_black_list(
-    network: nn.Module, with_entries: Callable[[list[str]], Setting]
+    network: nn.Module, with_entries: Callable[[list[str]], PrecisionTrial]
 ) -> tuple[list[str], Fault | None] | None:
-    """Entries that were run and found to mend the batch, and the fault behind the first.
+    """Entries with which the batch runs well, and the fault behind the first; or None.
 
     Each round moves the place of the first fault to fp32. Then each entry is left out in turn,
     since an overflow can be harmless, as in a mask.
     """
-    culprits: dict[str, Fault] = {}
+    faults_by_entry: dict[str, Fault] = {}
 
     def entries(without: str | None = None) -> list[str]:
-        return _shortened([name for name in culprits if name != without], network)
+        return _shortened([name for name in faults_by_entry if name != without], network)
 
-    while not (outcome := with_entries(entries()).best()).sound:
-        if outcome.fault is None or len(culprits) == _MOST_ROUNDS:
+    while not (outcome := with_entries(entries()).best()).healthy:
+        if outcome.fault is None or len(faults_by_entry) == _MOST_ROUNDS:
             return None
-        culprit = _culprit(outcome.fault.event, outcome.trace, entries(), network)
-        if culprit is None:
+        entry = _entry_to_add(outcome.fault.event, outcome.trace, entries(), network)
+        if entry is None:
             return None
-        culprits[culprit] = outcome.fault
-    for name in list(culprits)[:-1]:
-        still_listed = _covered([name], network) & _covered(entries(without=name), network)
-        if not still_listed and with_entries(entries(without=name)).best().sound:
-            del culprits[name]
-    return entries(), next(iter(culprits.values()), None)
+        faults_by_entry[entry] = outcome.fault
+    for name in list(faults_by_entry)[:-1]:
+        still_listed = _covered_modules([name], network) & _covered_modules(
+            entries(without=name), network
+        )
+        if not still_listed and with_entries(entries(without=name)).best().healthy:
+            del faults_by_entry[name]
+    return entries(), next(iter(faults_by_entry.values()), None)
 
 
-def _culprit(event: Event, trace: Trace, entries: list[str], network: nn.Module) -> str | None:
-    """The entry for this event, or if it is fp32 already, for the last half result before it."""
-    listed = _covered(entries, network)
+def _entry_to_add(event: Event, trace: Trace, entries: list[str], network: nn.Module) -> str | None:
+    """The black-list entry that moves this event to fp32.
+
+    If it is listed already or can't be, the entry for the last half result before it.
+    """
+    listed = _covered_modules(entries, network)
     modules = dict(network.named_modules())
 
     def entry_for(event: Event) -> str | None:
@@ -129,17 +139,21 @@ def _shortened(paths: list[str], network: nn.Module) -> list[str]:
     if len(paths) <= 2 or not all(path in modules for path in paths):
         return paths
     first, *rest = paths
-    shared = set.intersection(*({*lineage(p)[1:], type(modules[p]).__name__} for p in rest))
+    shared = set.intersection(*({*enclosing_paths(p)[1:], type(modules[p]).__name__} for p in rest))
     if len({path[:-1] for path in rest}) == 1:
         shared.add(f"{rest[0][:-1]}[{''.join(sorted(path[-1] for path in rest))}]")
     if not shared:
-        parents = collections.Counter(parent for path in paths for parent in lineage(path)[1:-1])
+        parents = collections.Counter(
+            parent for path in paths for parent in enclosing_paths(path)[1:-1]
+        )
         parent = max((p for p, count in parents.items() if count > 2), key=len, default=None)
         if parent is None:
             return paths
-        merged = dict.fromkeys(parent if parent in lineage(path) else path for path in paths)
+        merged = dict.fromkeys(
+            parent if parent in enclosing_paths(path) else path for path in paths
+        )
         return _shortened(list(merged), network)
-    covers = {entry: _covered([entry], network) for entry in sorted(shared)}
+    covers = {entry: _covered_modules([entry], network) for entry in sorted(shared)}
     # A layer of the user's own that failed three times will fail in its other places too.
     own_class = type(modules[first]).__name__
     if own_class in shared and not hasattr(nn, own_class):
@@ -148,6 +162,6 @@ def _shortened(paths: list[str], network: nn.Module) -> list[str]:
     return [entry] if modules[first] in covers[entry] else [first, entry]
 
 
-def _covered(entries: list[str], network: nn.Module) -> set[nn.Module]:
+def _covered_modules(entries: list[str], network: nn.Module) -> set[nn.Module]:
     matches = lists.match_list("amp_black_list", entries, network)
     return {inner for match in matches for module in match.modules for inner in module.modules()}

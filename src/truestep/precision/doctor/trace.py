@@ -18,13 +18,15 @@ from truestep.precision.operations import usual_name
 from truestep.precision.tensors import floats_in
 
 _SAMPLE_SIZE = 4096
-_PRIME = 2_654_435_761  # steps through a tensor without falling into step with its dimensions
+# The stride of the sample. A prime shares no factor with a tensor's dimensions, so the sample
+# spreads over all rows and columns.
+_PRIME = 2_654_435_761
 _CASTS = ("to", "float")
 
 
 @dataclass
 class Values:
-    """What is kept of a tensor: its extremes, and the same few elements in every pass."""
+    """A summary of a tensor: its extremes, and a sample from the same positions in every pass."""
 
     dtype: torch.dtype
     shape: torch.Size
@@ -34,7 +36,7 @@ class Values:
 
     @classmethod
     def of(cls, tensor: Tensor, scale: float = 1) -> "Values":
-        """The sample is divided by `scale`. The extremes are as the dtype had to hold them."""
+        """The sample is divided by the loss `scale`. The extremes are not: they show overflow."""
         tensor = tensor.detach()
         if tensor.layout != torch.strided:
             tensor = tensor.to_dense()
@@ -73,7 +75,7 @@ class Values:
 
 
 class Place(NamedTuple):
-    """One call of an operation, under the same name in every pass."""
+    """Identifies one call of an operation across passes: the n-th of its name in its module."""
 
     module: str | None  # a path, or None in the loss
     operation: str
@@ -82,24 +84,33 @@ class Place(NamedTuple):
 
 @dataclass(eq=False)
 class Event:
-    """An operation's result, or the gradient that it gave one of its operands."""
+    """An operation's result, or the gradient that it gave one of its operands.
+
+    `index` numbers the results, or the gradients, of the call at `place`.
+    """
 
     place: Place
     index: int
     values: Values
     backward: bool = False
-    of_vector: bool = False  # a gradient of a bias or the like, whose exact value may be zero
-    source: "Event | None" = None  # the event whose NaN or inf this one inherited
+    # A gradient of a bias or the like. Its true value may be zero, so relative errors mean nothing.
+    of_vector: bool = False
 
     @property
     def key(self) -> tuple[Place, int, bool] | None:
-        """None for a cast, which has no counterpart in a pass at another precision."""
+        """Pairs this event with one of another pass. None for a cast, which that pass may lack."""
         return None if self.place.operation in _CASTS else (self.place, self.index, self.backward)
 
 
 @dataclass
 class Trace:
-    """The events in the order in which they happened, and what the pass ended with."""
+    """The record of one pass: its events in order, and its loss, outputs and gradients.
+
+    Attributes:
+        scale: The loss scale of the backward pass.
+        loss_source: Where the loss's NaN or inf began, if it has one.
+        spoiled_buffers: The buffers that were finite before the pass, and are not after it.
+    """
 
     scale: float
     events: list[Event] = field(default_factory=list)
@@ -116,7 +127,10 @@ class Trace:
 
 
 class Recorder(TorchFunctionMode):
-    """Fills a trace. Enter it inside the precision's mode, to see operations as they are called."""
+    """A function mode that adds each operation's results and gradients to a `Trace`.
+
+    Enter it inside the precision's mode, so that it sees operations as the network calls them.
+    """
 
     def __init__(self, trace: Trace) -> None:
         super().__init__()
@@ -124,7 +138,8 @@ class Recorder(TorchFunctionMode):
         self._modules: list[str] = []
         self._calls: collections.Counter[tuple[str | None, str]] = collections.Counter()
         self._watched: set[Node] = set()
-        # The tensor is held, so that no other can take over its id.
+        # By id, each tensor with NaN or inf and the event where that began. Holding the tensor
+        # keeps Python from reusing its id.
         self._non_finite: dict[int, tuple[Tensor, Event]] = {}
 
     @contextlib.contextmanager
@@ -133,11 +148,11 @@ class Recorder(TorchFunctionMode):
         paths = {module: path for path, module in network.named_modules()}
 
         def enter(module: nn.Module, args: Any) -> None:
-            self._watch_strays(args)
+            self._watch_unseen_nodes(args)
             self._modules.append(paths[module])
 
         def leave(module: nn.Module, args: Any, output: Any) -> None:
-            self._watch_strays(output)
+            self._watch_unseen_nodes(output)
             self._modules.pop()
 
         with contextlib.ExitStack() as hooks:
@@ -153,7 +168,7 @@ class Recorder(TorchFunctionMode):
         if name == "__get__" or "empty" in name:
             return func(*args, **kwargs)
         operands = floats_in((args, kwargs))
-        self._watch_strays(operands)
+        self._watch_unseen_nodes(operands)
         source = self.source_of(operands)
         result = func(*args, **kwargs)
         results = [tensor for tensor in floats_in(result) if tensor.numel()]
@@ -162,18 +177,19 @@ class Recorder(TorchFunctionMode):
         place = self._place(name)
         self._watch(results, place)
         for index, tensor in enumerate(results):
+            # A view of an operand has no values of its own to record.
             if viewed(tensor) is not tensor and any(
                 viewed(tensor) is viewed(t) for t in operands if t is not tensor
             ):
                 continue
-            event = Event(place, index, Values.of(tensor), source=source)
+            event = Event(place, index, Values.of(tensor))
             self._trace.events.append(event)
             if not event.values.finite:
                 self._non_finite[id(viewed(tensor))] = (viewed(tensor), source or event)
         return result
 
     def source_of(self, tensors: list[Tensor]) -> Event | None:
-        """Where these tensors' NaN or inf began. Any other is a likelier cause than a mask."""
+        """Where these tensors' NaN or inf began. -inf comes last, as masks hold it on purpose."""
         bases = [id(viewed(tensor)) for tensor in tensors]
         sources = [self._non_finite[base][1] for base in bases if base in self._non_finite]
         return min(sources, key=lambda event: event.values.kind == "-inf", default=None)
@@ -188,8 +204,8 @@ class Recorder(TorchFunctionMode):
         self._calls[module, operation] += 1
         return Place(module, operation, self._calls[module, operation])
 
-    def _watch_strays(self, value: Any) -> None:
-        """Take in graph nodes that no operation made, such as those of an autograd.Function."""
+    def _watch_unseen_nodes(self, value: Any) -> None:
+        """Watch graph nodes that bypassed this mode, such as those of an `autograd.Function`."""
         for tensor in floats_in(value):
             node = tensor.grad_fn
             if node is not None and node not in self._watched:
@@ -203,14 +219,14 @@ class Recorder(TorchFunctionMode):
         own: set[Node] = set()
         pending: list[tuple[Node, int]] = []
 
-        def adopt(node: Node | None) -> None:
+        def visit(node: Node | None) -> None:
             if node is not None and node not in self._watched:
                 own.add(node)
                 self._watched.add(node)
                 pending.extend((node, slot) for slot in reversed(range(len(node.next_functions))))
 
         for tensor in results:
-            adopt(tensor.grad_fn)
+            visit(tensor.grad_fn)
         index = itertools.count()
         while pending:
             node, slot = pending.pop()
@@ -220,7 +236,7 @@ class Recorder(TorchFunctionMode):
                 of_vector = leaf is not None and leaf.ndim < 2
                 node.register_hook(self._hook(place, next(index), slot, of_vector))
             else:
-                adopt(target)
+                visit(target)
 
     def _hook(self, place: Place, index: int, slot: int, of_vector: bool) -> Callable[..., None]:
         def record(gradients: tuple[Tensor | None, ...], _: Any) -> None:
