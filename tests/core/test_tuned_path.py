@@ -110,9 +110,7 @@ class TracedGraph:
 
 @pytest.fixture
 def traced_sink(monkeypatch):
-    monkeypatch.setattr(
-        "truestep.training.factory.with_sink", lambda step: sink.Sink(step, TracedGraph)
-    )
+    monkeypatch.setattr("truestep.devices.Device.record_graph", TracedGraph)
     monkeypatch.setattr(TracedGraph, "replays", 0)
 
 
@@ -133,6 +131,17 @@ def test_replays_give_the_eager_run(level, traced_sink):
     replayed = varied_run(build(sink=True, **options))
     assert TracedGraph.replays == 2 * (12 - sink.WARM_UP - 1)
     assert_identical(replayed, varied_run(build(**options)))
+
+
+def test_a_change_of_mode_is_captured_anew(traced_sink):
+    def run(**options):
+        trainer = build(dropout=0.2, **options)
+        freeze = tiny.Steps(6, lambda trainer: trainer.network[1].eval())
+        trainer.train(1, batches(12), callbacks=[freeze])
+        return snapshot(trainer)
+
+    assert_identical(run(sink=True), run())
+    assert TracedGraph.replays == 2 * (6 - sink.WARM_UP)
 
 
 class Branching(nn.Linear):

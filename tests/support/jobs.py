@@ -227,7 +227,7 @@ def refusals(folder):
 
 
 def auto_strategy(memory):
-    with mock.patch("truestep.parallel.choice.device_memory", return_value=memory):
+    with mock.patch("truestep.devices.Device.memory_bytes", return_value=memory):
         return train(Job(max_steps=1))["strategy"]
 
 
@@ -253,6 +253,22 @@ def all_reduces(strategies):
         events = [event for event in profile.events() if event.name == "gloo:all_reduce"]
         counts[name] = sorted(int(np.prod(event.input_shapes[0])) for event in events)
     return counts
+
+
+def groups_used(communicators):
+    """How many process groups carry gradients in one step."""
+    strategy = ts.DataParallel(fuse=False, communicators=communicators)
+    trainer = tiny.trainer_for(tiny.mlp(), strategy=strategy)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+        trainer.step(*tiny.batches(1))
+    return len({call.kwargs["group"] for call in spy.mock_calls if call.kwargs.get("async_op")})
+
+
+def dropout_mask():
+    network, masks = tiny.mlp(dropout=0.5), []
+    network[3].register_forward_hook(lambda _, x, y: masks.append((y == 0).tolist()))
+    tiny.trainer_for(network).step(*tiny.batches(1))
+    return masks
 
 
 def signalled_in_evaluation(folder, number):

@@ -11,13 +11,13 @@ BACKWARD = ("backward", "grad")
 
 @functools.cache
 def without_dispatch(func: types.FunctionType) -> Callable[..., Any]:
-    """A twin of a Python function that runs its body instead of calling the mode again.
+    """A copy of a Python function that runs its body instead of calling the mode again.
 
     `torch.overrides.redispatch_function` does this, but torch 2.11 lacks it.
     """
     never = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
-    twin = types.FunctionType(
+    clone = types.FunctionType(
         func.__code__, {**func.__globals__, **never}, None, func.__defaults__, func.__closure__
     )
-    twin.__kwdefaults__ = func.__kwdefaults__
-    return twin
+    clone.__kwdefaults__ = func.__kwdefaults__
+    return clone

@@ -70,6 +70,21 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def has_fused_kernels(device: torch.device) -> bool:
+    """Whether a backend implements the fused optimizers, which only a call can show."""
+    one = torch.ones((), device=device)
+    common: dict[str, Any] = {"lr": one, "found_inf": one, "weight_decay": 0.0, "maximize": False}
+    sgd: dict[str, Any] = {"momentum": 0.0, "dampening": 0.0, "nesterov": False}
+    adam: dict[str, Any] = {"beta1": 0.9, "beta2": 0.9, "eps": 1.0, "amsgrad": False}
+    try:
+        fused_sgd_([one], [one], [], is_first_step=False, **common, **sgd)
+        for kernel in (fused_adam_, fused_adamw_):
+            kernel([one], [one], [one], [one], [], [one], **common, **adam)
+    except RuntimeError:
+        return False
+    return True
+
+
 def has_plain_step(optimizer: Optimizer) -> bool:
     """Whether `optimizer.step()` is its class's, with no hook and no wrapper but a scheduler's."""
     step = vars(optimizer).get("step")

@@ -1,36 +1,16 @@
-"""Tensors inside nested batches, and inside shards."""
+"""Counting, moving and comparing tensors."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from truestep._support import private
 from truestep._support.private import is_sharded, local
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """`value` with `function` applied to each tensor in its lists, tuples and mappings."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
+from truestep._support.tree import map_leaves, tensors_in
 
 
 def count_samples(batch: Any) -> int:
@@ -44,23 +24,30 @@ def count_other_than(ignored: int, labels: Tensor) -> Tensor | int:
     return (labels.long() != ignored).sum()
 
 
+def is_finite(tensor: Tensor) -> bool:
+    """Whether all its values are. A tensor on `meta` has none that isn't."""
+    return tensor.is_meta or bool(tensor.isfinite().all())
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move a batch. Objects with a `to` of their own, such as packed sequences, use it."""
-    if isinstance(batch, Tensor):
-        # A copy to the host that didn't block could be read before it has arrived.
-        return batch.to(device, non_blocking=device.type != "cpu")
-    if isinstance(batch, Mapping):
-        return {key: to_device(item, device) for key, item in batch.items()}
-    if hasattr(batch, "to"):
-        return batch.to(device)
-    if isinstance(batch, list | tuple):
-        items = [to_device(item, device) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    return batch
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            # A copy to the host that didn't block could be read before it has arrived.
+            return leaf.to(device, non_blocking=device.type != "cpu")
+        return leaf.to(device) if _moves_itself(leaf) else leaf
+
+    return map_leaves(move, batch, _moves_itself)
+
+
+def _moves_itself(value: Any) -> bool:
+    # The `to` of a `BatchEncoding` works in place, which would move the user's own data.
+    return callable(getattr(value, "to", None)) and not isinstance(value, Mapping)
 
 
 class HostCopy:
-    """A GPU's tensor for counting on the host, where fetching it each time would be a wait."""
+    """A cached copy of a device's tensor, for counting on the host without a wait each time."""
 
     def __init__(self) -> None:
         self._source: tuple[int, int] | None = None
@@ -72,13 +59,6 @@ class HostCopy:
         if self._source != (source := (tensor.data_ptr(), private.version(tensor))):
             self._source, self._copy = source, tensor.to(other.device)
         return self._copy
-
-
-def in_usual_layout(outputs: Any) -> Any:
-    """Channels-last images made contiguous, for users' code that calls `.view` on them."""
-    if not any(t.ndim == 4 and not t.is_contiguous() for t in tensors_in(outputs)):
-        return outputs
-    return tree_map_only(Tensor, lambda t: t.contiguous() if t.ndim == 4 else t, outputs)
 
 
 # A step goes over every tensor several times. With `map` and C functions, the usual case of

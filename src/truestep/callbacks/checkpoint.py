@@ -1,31 +1,24 @@
 """Saving as training goes, and resuming from what was saved."""
 
-from __future__ import annotations
-
+import contextlib
 import logging
 import math
 import os
-import signal
-import threading
-import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import truestep
 from truestep._support.checks import check_choice, check_count, check_flag, check_number
+from truestep._support.version import __version__
+from truestep.callbacks.base import Callback
 from truestep.callbacks.scores import FollowedScore
 from truestep.checkpoint.format import Reader, rank_part
 from truestep.checkpoint.frozen import FrozenWeights
-from truestep.checkpoint.resume import everywhere, newest_common, open_store
+from truestep.checkpoint.resume import newest_common, on_every_rank, open_store
 from truestep.checkpoint.store import Store
 from truestep.checkpoint.tree import Encoder
 from truestep.checkpoint.writer import Writer
-from truestep.data.workers import STOP_SIGNALS
 from truestep.errors import CheckpointError, InputError
-from truestep.training.hooks import Callback
-
-if TYPE_CHECKING:
-    from truestep.training.trainer import Trainer
+from truestep.training.trainer import Trainer
 
 logger = logging.getLogger("truestep")
 
@@ -82,7 +75,7 @@ class Checkpoint(Callback):
 
         self._store = Store(self.directory / rank_part(0) if self._separate else self.directory)
         self._writer: Writer | None = None
-        self._handlers: dict[int, Any] = {}
+        self._opened = contextlib.ExitStack()
         self._ranking: list[dict[str, Any]] = []
         self._saved_by: Trainer | None = None
         self._due = self._unsaved = False
@@ -103,18 +96,20 @@ class Checkpoint(Callback):
         folders = [c.directory for c in trainer.callbacks if isinstance(c, Checkpoint)]
         if folders.count(self.directory) > 1:
             raise InputError(f"Two Checkpoint callbacks share {self.directory}. Give each its own.")
-        self._catch_signals(trainer)
-        ranks = trainer._ranks
+        trainer.catch_signals()
         self._store = Store(
-            self.directory / rank_part(ranks.rank) if self._separate else self.directory
+            self.directory / rank_part(trainer.rank) if self._separate else self.directory
         )
-        open_store(self._store, ranks, self._separate)
-        self._writer = Writer(self._store, ranks, self._separate, self._keep)
+        self._opened.callback(self._store.close)
+        open_store(self._store, trainer, self._separate)
+        gather = self._opened.enter_context(trainer.background_gather())
+        self._writer = Writer(self._store, trainer.rank, gather, self._separate, self._keep)
+        self._opened.callback(self._writer.wait)
         self._frozen = FrozenWeights(trainer.network)
         self._due = self._unsaved = False
-        self._clock = ranks.gather(time.monotonic())[0]
-        if any(ranks.gather(bool(self._store.steps()))):
-            self._go_on(trainer)
+        self._clock = trainer.clock
+        if any(trainer.gather(bool(self._store.steps()))):
+            self._resume_from_newest(trainer)
         elif self._holds_other_layout():
             other = "main" if self._separate else "rank"
             raise CheckpointError(
@@ -126,13 +121,13 @@ class Checkpoint(Callback):
             Store(self.directory if self._separate else self.directory / rank_part(0)).steps()
         )
 
-    def _go_on(self, trainer: Trainer) -> None:
+    def _resume_from_newest(self, trainer: Trainer) -> None:
         if not self._resume and self._saved_by is not trainer:
             raise CheckpointError(
                 f"{self.directory} already holds checkpoints, and resume=False. Choose an empty "
                 "folder, or pass resume=True."
             )
-        step, manifest = newest_common(self._store, trainer._ranks, self._separate)
+        step, manifest = newest_common(self._store, trainer, self._separate)
         best = manifest["best"]
         followed = (
             self._best
@@ -141,7 +136,7 @@ class Checkpoint(Callback):
         )
         self._ranking = best["ranking"] if followed else []
         if trainer.global_step < max(step, 1):
-            everywhere(trainer._ranks, lambda: self._load(trainer, step))
+            on_every_rank(trainer, lambda: self._load(trainer, step))
             if trainer.rank == 0:
                 logger.info("Resuming from %s.", self._store.path(step))
         assert self._writer is not None
@@ -183,10 +178,9 @@ class Checkpoint(Callback):
 
     def on_step_settled(self, trainer: Trainer) -> None:
         assert self._writer is not None
-        assert trainer._loop is not None
         self._writer.check()
-        if self._due or trainer._loop.clock - self._clock >= self._every_seconds:
-            self._clock = max(self._clock, trainer._loop.clock)
+        if self._due or trainer.clock - self._clock >= self._every_seconds:
+            self._clock = max(self._clock, trainer.clock)
             self._save(trainer, wait=not self._background)
 
     def on_train_end(self, trainer: Trainer) -> None:
@@ -198,14 +192,8 @@ class Checkpoint(Callback):
             logger.warning("Stopped and saved at step %d. Run again to go on.", trainer.global_step)
 
     def on_train_exit(self, trainer: Trainer) -> None:
-        writer, self._writer = self._writer, None
-        try:
-            if writer is not None:
-                writer.wait()
-        finally:
-            self._store.close()
-            while self._handlers:
-                signal.signal(*self._handlers.popitem())
+        self._writer = None
+        self._opened.close()
 
     def _save(self, trainer: Trainer, wait: bool) -> None:
         assert self._writer is not None
@@ -213,7 +201,7 @@ class Checkpoint(Callback):
             state = trainer.state_dict()
             best = self._best and {"score": self._best.name, "mode": self._best.mode}
             facts = {
-                "truestep": truestep.__version__,
+                "truestep": __version__,
                 "step": trainer.global_step,
                 "world_size": trainer.world_size,
                 "trainable_only": self._trainable_only,
@@ -225,19 +213,6 @@ class Checkpoint(Callback):
             self._due, self._unsaved, self._saved_by = False, False, trainer
         if wait:
             self._writer.wait()
-
-    def _catch_signals(self, trainer: Trainer) -> None:
-        loop = trainer._loop
-        assert loop is not None
-
-        def handle(number: int, frame: Any) -> None:
-            if number == signal.SIGINT and loop.exit_code:
-                raise KeyboardInterrupt
-            loop.exit_code = loop.exit_code or 128 + number
-
-        if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
-                self._handlers[number] = signal.signal(number, handle) or signal.SIG_DFL
 
 
 def _is_multiple(count: int, period: int | None) -> bool:

@@ -1,17 +1,13 @@
 """Ending a run whose score has stopped improving."""
 
-from __future__ import annotations
-
 import logging
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from truestep._support.checks import check_count, check_number
+from truestep.callbacks.base import Callback
 from truestep.callbacks.scores import FollowedScore
-from truestep.training.hooks import Callback
-
-if TYPE_CHECKING:
-    from truestep.training.trainer import Trainer
+from truestep.training.trainer import Trainer
 
 logger = logging.getLogger("truestep")
 

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-import truestep
 from truestep._support.checks import check_count
-from truestep.callbacks.reporter import FileReporter, Reporter, Row, flat_scores
-from truestep.callbacks.row_file import RowFile
+from truestep._support.version import __version__
+from truestep.callbacks.reporter import FileReporter, Reporter, flat_scores
+from truestep.callbacks.row_file import Row, RowFile
+from truestep.devices import device_for
 from truestep.errors import InputError
+from truestep.step.result import StepResult
+from truestep.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
-
-    from truestep.step.result import StepResult
-    from truestep.training.trainer import Trainer
 
 
 class JsonLinesLog(FileReporter):
@@ -67,15 +67,14 @@ class JsonLinesLog(FileReporter):
 
 
 def _describe(trainer: Trainer) -> Row:
-    device = trainer.device
     return {
         "step": trainer.global_step,
         "total_steps": trainer.total_steps,
         "world_size": trainer.world_size,
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "device": device_for(trainer.device).name,
         "threads": torch.get_num_threads(),
         "versions": {
-            "truestep": truestep.__version__,
+            "truestep": __version__,
             "torch": str(torch.__version__),
             "numpy": np.__version__,
             "python": platform.python_version(),

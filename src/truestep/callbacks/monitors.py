@@ -1,18 +1,14 @@
 """Plain lines about loss and time, under the names that MindSpore scripts use."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from truestep._support.checks import check_count
-from truestep.callbacks.reporter import FileReporter, Reporter, Row, Tally
-from truestep.callbacks.row_file import RowFile
-
-if TYPE_CHECKING:
-    from truestep.step.result import StepResult
-    from truestep.training.trainer import Trainer
+from truestep.callbacks.reporter import FileReporter, Reporter, Tally
+from truestep.callbacks.row_file import Row, RowFile
+from truestep.step.result import StepResult
+from truestep.training.trainer import Trainer
 
 
 class LossMonitor(FileReporter):

@@ -1,11 +1,9 @@
 """Progress for people: a live bar on a terminal, and plain lines anywhere else."""
 
-from __future__ import annotations
-
 import math
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich import progress_bar
 from rich.console import Console, Group
@@ -13,11 +11,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from truestep.callbacks.reporter import Reporter, Row, Tally, flat_scores
-
-if TYPE_CHECKING:
-    from truestep.step.result import StepResult
-    from truestep.training.trainer import Trainer
+from truestep.callbacks.reporter import Reporter, Tally, flat_scores
+from truestep.callbacks.row_file import Row
+from truestep.step.result import StepResult
+from truestep.training.trainer import Trainer
 
 BAR_SECONDS = 0.25
 LINE_SECONDS = 10.0

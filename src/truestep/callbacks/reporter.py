@@ -1,22 +1,16 @@
 """What the callbacks that show or log steps share: reading results without waiting for them."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from truestep.training.hooks import Callback
-
-if TYPE_CHECKING:
-    from truestep.callbacks.row_file import RowFile
-    from truestep.step.result import StepResult
-    from truestep.training.trainer import Trainer
-
-Row = dict[str, Any]
+from truestep.callbacks.base import Callback
+from truestep.callbacks.row_file import Row, RowFile
+from truestep.step.result import StepResult
+from truestep.training.trainer import Trainer
 
 
 class Reporter(Callback):

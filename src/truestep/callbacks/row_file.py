@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from truestep.callbacks.reporter import Row
 from truestep.errors import InputError
+
+Row = dict[str, Any]
 
 FLUSH_SECONDS = 1.0
 _OPENING = b'{"event":'

@@ -1,17 +1,13 @@
 """One evaluation score that a callback follows, and the direction in which it improves."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from truestep._support.checks import check_choice
 from truestep.callbacks.reporter import flat_scores
 from truestep.errors import InputError, did_you_mean
-
-if TYPE_CHECKING:
-    from truestep.training.trainer import Trainer
+from truestep.training.trainer import Trainer
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|perplexity|error|(?<![a-z])(ppl|nll|mae|mse|rmse|wer|cer|err)(?![a-z])", re.IGNORECASE
@@ -19,7 +15,7 @@ _LOWER_IS_BETTER = re.compile(
 
 
 class FollowedScore:
-    """`name` is a score's name, or "set/score" where `eval_data` is a dict of named sets."""
+    """A score by its name, which is "set/score" where `eval_data` is a dict of named sets."""
 
     def __init__(self, option: str, name: str, mode_option: str, mode: str) -> None:
         if not isinstance(name, str):
@@ -31,12 +27,11 @@ class FollowedScore:
 
     def check(self, trainer: Trainer) -> None:
         """Before training, refuse a name that no evaluation will have."""
-        assert trainer._loop is not None
-        sets, names = trainer._loop.eval_names, trainer._evaluator.score_names()
-        if sets is None:
+        names = trainer.score_names()
+        if names == []:
             raise InputError(f"{self._option}={self.name!r} needs eval_data.")
         if names is not None:
-            self.read({s: dict.fromkeys(names, 0) for s in sets} or dict.fromkeys(names, 0))
+            self.read(dict.fromkeys(names, 0))
 
     def read(self, scores: Mapping[str, Any]) -> float:
         flat = flat_scores(scores)

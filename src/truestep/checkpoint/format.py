@@ -149,7 +149,9 @@ class Reader:
 
     def _decode(self, part: str) -> Any:
         tree = json.loads((self.folder / f"{part}.json").read_bytes())
-        return decode(tree, self.file(part).get_tensor, lambda key, shape: Pieces(self, key, shape))
+        return decode(
+            tree, self.file(part).get_tensor, lambda key, shape: SavedShards(self, key, shape)
+        )
 
     def file(self, part: str) -> Any:
         path = self.folder / f"{part}.safetensors"
@@ -163,7 +165,7 @@ class Reader:
         return self._files[part]
 
 
-class Pieces:
+class SavedShards:
     """A tensor whose rows are spread over the ranks' files, as `torch.chunk` would split it."""
 
     def __init__(self, reader: Reader, key: str, shape: list[int]) -> None:

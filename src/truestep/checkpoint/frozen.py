@@ -12,6 +12,8 @@ from truestep.errors import CheckpointError
 
 
 class FrozenWeights:
+    """Takes weights that were never trained out of a state, and puts them back on resume."""
+
     def __init__(self, network: nn.Module) -> None:
         self._network = network
         self._digests: dict[Tensor, tuple[int, str]] = {}

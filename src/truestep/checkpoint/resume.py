@@ -4,23 +4,31 @@ import secrets
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from truestep.checkpoint.format import Damaged, verify
 from truestep.checkpoint.store import Store
 from truestep.errors import CheckpointError
-from truestep.parallel.ranks import Ranks
 
 SHARING_SECONDS = 5
 """How long a network file system may take to show one rank's file to another."""
 
 
-def everywhere(ranks: Ranks, work: Callable[[], Any]) -> list[Any]:
+class Peers(Protocol):
+    """The ranks of a run, as the trainer shows them to any callback."""
+
+    rank: int
+    world_size: int
+
+    def gather(self, value: Any) -> list[Any]: ...
+
+
+def on_every_rank(ranks: Peers, work: Callable[[], Any]) -> list[Any]:
     """Each rank's result of `work`. One rank's `CheckpointError` is raised on all."""
     try:
         outcome = work()
     except CheckpointError as error:
-        if ranks.size == 1:
+        if ranks.world_size == 1:
             raise
         outcome = error
     outcomes = ranks.gather(outcome)
@@ -30,12 +38,12 @@ def everywhere(ranks: Ranks, work: Callable[[], Any]) -> list[Any]:
     return outcomes
 
 
-def open_store(store: Store, ranks: Ranks, separate: bool) -> None:
-    everywhere(ranks, lambda: store.open() if separate or ranks.rank == 0 else None)
-    if separate or ranks.size == 1:
+def open_store(store: Store, ranks: Peers, separate: bool) -> None:
+    on_every_rank(ranks, lambda: store.open() if separate or ranks.rank == 0 else None)
+    if separate or ranks.world_size == 1:
         return
     token = store.directory / f".writing-step-{ranks.gather(secrets.token_hex(8))[0]}"
-    everywhere(ranks, lambda: token.mkdir() if ranks.rank == 0 else None)
+    on_every_rank(ranks, lambda: token.mkdir() if ranks.rank == 0 else None)
     deadline = time.monotonic() + SHARING_SECONDS
     while not token.exists() and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -50,10 +58,10 @@ def open_store(store: Store, ranks: Ranks, separate: bool) -> None:
         )
 
 
-def newest_common(store: Store, ranks: Ranks, separate: bool) -> tuple[int, dict[str, Any]]:
+def newest_common(store: Store, ranks: Peers, separate: bool) -> tuple[int, dict[str, Any]]:
     """The newest checkpoint that is whole for every rank, and its manifest."""
-    if not separate or ranks.size == 1:
-        return everywhere(ranks, lambda: ranks.rank or store.newest_good(store.steps()))[0]
+    if not separate or ranks.world_size == 1:
+        return on_every_rank(ranks, lambda: ranks.rank or store.newest_good(store.steps()))[0]
 
     def look(step: int) -> dict[str, Any] | str:
         try:
@@ -64,7 +72,7 @@ def newest_common(store: Store, ranks: Ranks, separate: bool) -> tuple[int, dict
     held = ranks.gather(store.steps())
     faults: list[str] = []
     for step in sorted(set(held[0]).intersection(*held), reverse=True):
-        found = everywhere(ranks, lambda: look(step))  # noqa: B023
+        found = on_every_rank(ranks, lambda: look(step))  # noqa: B023
         if not any(isinstance(outcome, str) for outcome in found):
             for fault in faults if ranks.rank == 0 else ():
                 warnings.warn(f"A checkpoint is damaged: {fault}. Using step {step}.", stacklevel=2)

@@ -16,6 +16,8 @@ _STEP = re.compile(r"step-(\d{8,})")
 
 
 class Store:
+    """The folder of a run's checkpoints, which one process at a time writes to."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._lock: IO[bytes] | None = None

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from truestep.checkpoint.format import MANIFEST, Pieces, Reader, read_manifest, verify
+from truestep.checkpoint.format import MANIFEST, Reader, SavedShards, read_manifest, verify
 from truestep.checkpoint.store import Store
 from truestep.errors import CheckpointError
 
@@ -59,4 +59,4 @@ def read_weights(
     if ema and state["ema"] is None:
         raise CheckpointError(f"{path} holds no EMA: the run had ema=False.")
     weights = state["network"] | (state["ema"] if ema else {})
-    return {k: v.full_tensor() if isinstance(v, Pieces) else v for k, v in weights.items()}
+    return {k: v.full_tensor() if isinstance(v, SavedShards) else v for k, v in weights.items()}

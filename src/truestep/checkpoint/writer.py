@@ -1,7 +1,7 @@
 """Writing a snapshot to the store, while training goes on."""
 
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from safetensors import SafetensorError
@@ -9,21 +9,27 @@ from safetensors import SafetensorError
 from truestep.checkpoint.format import Snapshot, write_manifest
 from truestep.checkpoint.store import Store
 from truestep.errors import CheckpointError
-from truestep.parallel.ranks import Ranks
 
 
 class Writer:
-    """At most one write is in flight, so there is at most one copy of the state.
+    """Writes checkpoints on a thread, one at a time, so that there is one copy of the state.
 
     Args:
+        gather: Gives each rank's value, and may be called from that thread.
         separate: Whether each rank has a store of its own. Otherwise rank 0 keeps the one.
     """
 
-    def __init__(self, store: Store, ranks: Ranks, separate: bool, keep: int | None) -> None:
-        self._store, self._ranks, self._separate, self._keep = store, ranks, separate, keep
-        self.keeps_store = separate or ranks.rank == 0
-        # Collectives from another thread need a group of their own.
-        self._group = ranks.new_host_group() if ranks.size > 1 else None
+    def __init__(
+        self,
+        store: Store,
+        rank: int,
+        gather: Callable[[Any], list[Any]],
+        separate: bool,
+        keep: int | None,
+    ) -> None:
+        self._store, self._rank, self._gather = store, rank, gather
+        self._separate, self._keep = separate, keep
+        self.keeps_store = separate or rank == 0
         self._snapshot = Snapshot()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -33,7 +39,7 @@ class Writer:
     ) -> None:
         """Copy the state, and begin writing it as the checkpoint of `facts["step"]`."""
         self.wait()
-        self._snapshot.take(state, self._ranks.rank, with_common=self.keeps_store)
+        self._snapshot.take(state, self._rank, with_common=self.keeps_store)
         self._thread = threading.Thread(target=self._run, args=(facts, spared), name="checkpoint")
         self._thread.start()
 
@@ -76,7 +82,7 @@ class Writer:
                 f"Can't write {self._store.path(step)}: {cause}. The checkpoints before it are "
                 "intact. Make room or mend the folder, and run again."
             )
-        outcomes = self._ranks.gather(outcome, self._group)
+        outcomes = self._gather(outcome)
         for failure in outcomes:
             if isinstance(failure, str):
                 raise CheckpointError(failure)

@@ -10,8 +10,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from truestep.data import workers
-from truestep.data.order import Epoch, Order
-from truestep.data.source import Cursor, Deal, Feed, Window, announce_epoch, fingerprint, with_last
+from truestep.data.order import EpochOrder, SampleOrder
+from truestep.data.source import (
+    BatchSource,
+    Cursor,
+    ShardSpec,
+    StepBatches,
+    fingerprint,
+    set_epoch_of,
+    with_last,
+)
 from truestep.data.transforms import Transformed
 from truestep.devices.randomness import preserved
 from truestep.errors import CheckpointError
@@ -20,16 +28,20 @@ RESIDENT_SHARE = 0.05
 """Tensors that take no more than this share of a GPU's memory are kept on it."""
 
 
-class Job(NamedTuple):
+class BatchRequest(NamedTuple):
+    """The keys of one batch, with the place in the epoch from which their seeds follow."""
+
     epoch: int
     first_place: int
     keys: list[Any]
 
 
-class IndexedFeed(Feed):
-    def __init__(self, loader: DataLoader[Any], deal: Deal) -> None:
-        super().__init__(deal)
-        self._loader, self._order = loader, Order(loader, deal)
+class IndexedSource(BatchSource):
+    """A loader's dataset, collate function and workers, read in an order that we draw."""
+
+    def __init__(self, loader: DataLoader[Any], spec: ShardSpec) -> None:
+        super().__init__(spec)
+        self._loader, self._order = loader, SampleOrder(loader, spec)
         self.steady = self._order.batch_size is not None
         self._subsets: list[Subset[Any]] = []
         dataset: Any = loader.dataset
@@ -42,44 +54,44 @@ class IndexedFeed(Feed):
             else:
                 self.transform = dataset.transform
             dataset = dataset.dataset
-        self._fetcher = _Fetcher(loader, dataset, deal)
+        self._fetcher = _Fetcher(loader, dataset, spec)
         self._tensors: list[Tensor] | None = None
         if batched and _is_plain_tensors(dataset) and loader.collate_fn is default_collate:
-            self._tensors = _resident(list(dataset.tensors), deal)
-        self._jobs = _Jobs()
+            self._tensors = _resident(list(dataset.tensors), spec)
+        self._requests = _PendingRequests()
         self._workers: DataLoader[Any] | None = None
 
     def count_steps(self, epoch: int) -> int | None:
         return self._order.count_steps(epoch)
 
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
-        plan, start = self._order.draw(epoch), cursor.get("samples", 0)
-        facts = {"the number of samples": plan.length, "batch_size": self._order.batch_size}
-        first = [batch for step in itertools.islice(plan.steps(start), 1) for batch in step[:1]]
-        with preserved(torch.device("cpu")):
-            batches = list(map(self._fetcher.__getitem__, self._as_jobs(epoch, plan, first)))
+        order, start = self._order.draw(epoch), cursor.get("samples", 0)
+        facts = {"the number of samples": order.length, "batch_size": self._order.batch_size}
+        first = [batch for step in itertools.islice(order.steps(start), 1) for batch in step[:1]]
+        with preserved():
+            batches = list(map(self._fetcher.__getitem__, self._requests_for(epoch, order, first)))
         return facts | {"the hash of the first batch": fingerprint(batches)}
 
-    def windows(self, epoch: int, cursor: Cursor) -> Generator[Window, None, None]:
-        announce_epoch(epoch, self._loader.dataset)
-        plan, start = self._order.draw(epoch), cursor.get("samples", 0)
-        length = plan.length
+    def steps(self, epoch: int, cursor: Cursor) -> Generator[StepBatches, None, None]:
+        set_epoch_of([self._loader.dataset], epoch)
+        order, start = self._order.draw(epoch), cursor.get("samples", 0)
+        length = order.length
         if cursor and cursor.get("length") != length:
             raise CheckpointError(
                 f"The run stopped inside an epoch of {cursor.get('length', 'streamed')} samples, "
                 f"and the data now has {length}. Finish that epoch on the same data."
             )
-        places = (batch for step in plan.steps(start) for batch in self.deal.mine(step))
-        batches = self._load(epoch, plan, places)
-        seeds = self.deal.seeds("draws", epoch)
+        places = (batch for step in order.steps(start) for batch in self.spec.own(step))
+        batches = self._load(epoch, order, places)
+        seeds = self.spec.seeds("draws", epoch)
         try:
-            for step, last in with_last(plan.steps(start)):
-                mine = self.deal.mine(step)
-                yield Window(
-                    [next(batches) for _ in mine],
+            for step, last in with_last(order.steps(start)):
+                own = self.spec.own(step)
+                yield StepBatches(
+                    [next(batches) for _ in own],
                     {"samples": step[-1].stop, "length": length},
                     last=last,
-                    seeds=[seeds[batch.start] for batch in mine],
+                    seeds=[seeds[batch.start] for batch in own],
                 )
         finally:
             if not self._loader.persistent_workers:
@@ -88,34 +100,38 @@ class IndexedFeed(Feed):
     def close(self) -> None:
         self._workers = None
 
-    def _load(self, epoch: int, plan: Epoch, places: Iterable[range]) -> Iterator[Any]:
-        if self._tensors is not None and plan.length is not None:
-            return self._index(self._tensors, plan, places)
-        jobs = self._as_jobs(epoch, plan, places)
+    def _load(self, epoch: int, order: EpochOrder, places: Iterable[range]) -> Iterator[Any]:
+        if self._tensors is not None and order.length is not None:
+            return self._index(self._tensors, order, places)
+        requests = self._requests_for(epoch, order, places)
         if not self._loader.num_workers:
-            return map(self._fetcher.__getitem__, jobs)
-        self._jobs.pending = jobs
+            return map(self._fetcher.__getitem__, requests)
+        self._requests.pending = requests
         if self._workers is None:
             self._workers = workers.worker_loader(
                 self._loader,
                 self._fetcher,
-                pin_memory=self.deal.device.type == "cuda",
-                sampler=self._jobs,
+                pin_memory=not self.spec.device.is_host,
+                sampler=self._requests,
                 persistent_workers=self._loader.persistent_workers,
             )
         return workers.start(self._workers)
 
-    def _as_jobs(self, epoch: int, plan: Epoch, places: Iterable[range]) -> Iterator[Job]:
+    def _requests_for(
+        self, epoch: int, order: EpochOrder, places: Iterable[range]
+    ) -> Iterator[BatchRequest]:
         for batch in places:
-            keys = plan.keys[batch.start : batch.stop]
+            keys = order.keys[batch.start : batch.stop]
             keys = keys.tolist() if isinstance(keys, Tensor) else keys
             for subset in self._subsets:
                 keys = [subset.indices[key] for key in keys]
-            yield Job(epoch, batch.start, keys)
+            yield BatchRequest(epoch, batch.start, keys)
 
-    def _index(self, tensors: list[Tensor], plan: Epoch, places: Iterable[range]) -> Iterator[Any]:
+    def _index(
+        self, tensors: list[Tensor], order: EpochOrder, places: Iterable[range]
+    ) -> Iterator[Any]:
         """One `index_select` a batch, in place of a lookup for each sample and a stack."""
-        rows = np.asarray(plan.keys, dtype=np.int64)
+        rows = np.asarray(order.keys, dtype=np.int64)
         for subset in self._subsets:
             rows = np.asarray(subset.indices, dtype=np.int64)[rows]
         rows = np.where(rows < 0, rows + len(tensors[0]), rows)
@@ -129,30 +145,30 @@ class IndexedFeed(Feed):
 class _Fetcher(Dataset[Any]):
     """Makes a batch, in a worker or here, with the random numbers that belong to its places."""
 
-    def __init__(self, loader: DataLoader[Any], dataset: Any, deal: Deal) -> None:
-        self.users_dataset, self._dataset, self._deal = loader.dataset, dataset, deal
+    def __init__(self, loader: DataLoader[Any], dataset: Any, spec: ShardSpec) -> None:
+        self.users_dataset, self._dataset, self._deal = loader.dataset, dataset, spec
         self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
 
-    def __getitem__(self, job: Job) -> Any:
-        seeds = self._deal.seeds("sample", job.epoch)
+    def __getitem__(self, request: BatchRequest) -> Any:
+        seeds = self._deal.seeds("sample", request.epoch)
         if self._batched and getattr(self._dataset, "__getitems__", None):
-            seeds.apply(job.first_place)
-            samples = self._dataset.__getitems__(job.keys)
+            seeds.apply(request.first_place)
+            samples = self._dataset.__getitems__(request.keys)
         else:
             samples = []
-            for place, key in enumerate(job.keys, job.first_place):
+            for place, key in enumerate(request.keys, request.first_place):
                 seeds.apply(place)
                 samples.append(self._dataset[key])
-        self._deal.seeds("collate", job.epoch).apply(job.first_place)
+        self._deal.seeds("collate", request.epoch).apply(request.first_place)
         return self._collate(samples if self._batched else samples[0])
 
 
-class _Jobs:
+class _PendingRequests:
     """The sampler of the workers' loader, which may outlive an epoch."""
 
-    pending: Iterator[Job]
+    pending: Iterator[BatchRequest]
 
-    def __iter__(self) -> Iterator[Job]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         return self.pending
 
 
@@ -165,11 +181,13 @@ def _is_plain_tensors(dataset: Any) -> bool:
     )
 
 
-def _resident(tensors: list[Tensor], deal: Deal) -> list[Tensor]:
+def _resident(tensors: list[Tensor], spec: ShardSpec) -> list[Tensor]:
     # Ranks must count their targets on the host, to tell each other without waiting for a GPU.
-    if deal.device.type != "cuda" or deal.ranks > 1 or deal.own_share_of is not None:
+    if spec.device.is_host or spec.ranks > 1 or spec.own_share_of is not None:
         return tensors
-    room = RESIDENT_SHARE * torch.cuda.get_device_properties(deal.device).total_memory
+    room = RESIDENT_SHARE * spec.device.memory_bytes()
     return (
-        [t.to(deal.device) for t in tensors] if sum(t.nbytes for t in tensors) <= room else tensors
+        [t.to(spec.device.location) for t in tensors]
+        if sum(t.nbytes for t in tensors) <= room
+        else tensors
     )

@@ -14,26 +14,30 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from truestep.data.source import Deal, announce_epoch, spread, steps_in
+from truestep.data.source import ShardSpec, set_epoch_of, spread, steps_in
 from truestep.devices.randomness import preserved
 
 CHUNK = 1024
 """How many items are asked at a time of a sampler without a length, which may be endless."""
 
 
-class Order:
-    """`batch_size` is None for a batch sampler of the user's, which makes batches of any size."""
+class SampleOrder:
+    """Draws each epoch's order from a loader's sampler.
 
-    def __init__(self, loader: DataLoader[Any], deal: Deal) -> None:
-        self.deal, self._dataset = deal, loader.dataset
+    Attributes:
+        batch_size: None for a batch sampler of the user's, which makes batches of any size.
+    """
+
+    def __init__(self, loader: DataLoader[Any], spec: ShardSpec) -> None:
+        self.spec, self._dataset = spec, loader.dataset
         batches = loader.batch_sampler
         self._sampler: Any = loader.sampler if batches is None else batches
         self.batch_size: int | None = 1 if batches is None else None
-        self.drop_last = deal.training and bool(getattr(batches, "drop_last", False))
+        self.drop_last = spec.training and bool(getattr(batches, "drop_last", False))
         if type(batches) is BatchSampler:
             self._sampler, self.batch_size = batches.sampler, batches.batch_size
         self._samplers = [self._sampler, getattr(self._sampler, "sampler", None)]
-        self._shuffles = _shuffles(self._sampler, deal.ranks)
+        self._shuffles = _shuffles(self._sampler, spec.ranks)
         self.is_sized = isinstance(self._sampler, Sized)
 
     def _length(self) -> int:
@@ -43,27 +47,27 @@ class Order:
         return len(self._sampler)
 
     def count_steps(self, epoch: int) -> int | None:
-        announce_epoch(epoch, *self._samplers)
-        per_step = (self.batch_size or 1) * self.deal.batches
+        set_epoch_of(self._samplers, epoch)
+        per_step = (self.batch_size or 1) * self.spec.batches
         return steps_in(self._length(), per_step, self.drop_last) if self.is_sized else None
 
-    def draw(self, epoch: int) -> "Epoch":
+    def draw(self, epoch: int) -> "EpochOrder":
         if self._shuffles is None:
-            return Epoch(self, [], self._ask_sampler(epoch, None if self.is_sized else CHUNK))
+            return EpochOrder(self, [], self._ask_sampler(epoch, None if self.is_sized else CHUNK))
         length = self._length()
-        if not (self._shuffles and self.deal.training):
-            return Epoch(self, torch.arange(length))
-        generator = torch.Generator().manual_seed(self.deal.seeds("order", epoch)[0])
-        return Epoch(self, torch.randperm(length, generator=generator))
+        if not (self._shuffles and self.spec.training):
+            return EpochOrder(self, torch.arange(length))
+        generator = torch.Generator().manual_seed(self.spec.seeds("order", epoch)[0])
+        return EpochOrder(self, torch.randperm(length, generator=generator))
 
     def _ask_sampler(self, epoch: int, chunk: int | None) -> Iterator[list[Any]]:
-        seeds, items = self.deal.seeds("order", epoch), None
-        announce_epoch(epoch, *self._samplers)
+        seeds, items = self.spec.seeds("order", epoch), None
+        set_epoch_of(self._samplers, epoch)
         for sampler in self._samplers:
             if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
                 generator.manual_seed(seeds[-1])
         for number in itertools.count():
-            with preserved(torch.device("cpu")):
+            with preserved():
                 seeds.apply(number)
                 items = iter(self._sampler) if items is None else items
                 drawn = list(itertools.islice(items, chunk))
@@ -72,14 +76,16 @@ class Order:
                 return
 
 
-class Epoch:
+class EpochOrder:
     """The keys of an epoch's samples. A sample's place is its position among them.
 
     Attributes:
         length: How many there are, or None for a sampler without a length.
     """
 
-    def __init__(self, order: Order, keys: Any, chunks: Iterator[list[Any]] | None = None) -> None:
+    def __init__(
+        self, order: SampleOrder, keys: Any, chunks: Iterator[list[Any]] | None = None
+    ) -> None:
         self.keys, self._order, self._chunks = keys, order, chunks or iter(())
         self._ends: list[int] = []
         self._read_more()
@@ -107,7 +113,7 @@ class Epoch:
             start = batches[-1].stop
 
     def _step(self, start: int) -> tuple[list[range], bool]:
-        per_step, size = self._order.deal.batches, self._order.batch_size
+        per_step, size = self._order.spec.batches, self._order.batch_size
         if size is not None:
             end = start + size * per_step
             return spread(start, max(min(end, len(self.keys)), start), size), end <= len(self.keys)

@@ -1,15 +1,16 @@
-"""What every source of batches gives the trainer, and how a step's samples are dealt out."""
+"""What every source of batches gives the trainer, and how a step's samples are divided."""
 
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from truestep._support.tensors import tensors_in
+from truestep._support.tree import tensors_in
 from truestep.data.transforms import Transform
+from truestep.devices import Device
 from truestep.devices.randomness import Seeds
 
 Cursor = dict[str, Any]
@@ -17,7 +18,7 @@ Cursor = dict[str, Any]
 
 
 @dataclasses.dataclass
-class Window:
+class StepBatches:
     """This rank's batches for one step.
 
     Attributes:
@@ -39,11 +40,11 @@ class Window:
 
 
 @dataclasses.dataclass(frozen=True)
-class Deal:
-    """Who gets which batches. Data that is already a rank's own share is dealt to one rank."""
+class ShardSpec:
+    """Which of a step's batches this rank gets. Data that is its own share has one rank."""
 
     seed: int
-    device: torch.device
+    device: Device
     rank: int = 0
     ranks: int = 1
     accumulation: int = 1
@@ -56,7 +57,7 @@ class Deal:
         """How many batches a full step has."""
         return self.ranks * self.accumulation
 
-    def mine(self, batches: Sequence[Any]) -> list[Any]:
+    def own(self, batches: Sequence[Any]) -> list[Any]:
         return list(batches[self.rank :: self.ranks])
 
     def seeds(self, use: str, epoch: int, *more: int) -> Seeds:
@@ -83,25 +84,27 @@ def fingerprint(value: Any) -> str:
     return digest.hexdigest()
 
 
-def announce_epoch(epoch: int, *sources: Any) -> None:
+def set_epoch_of(sources: Iterable[Any], epoch: int) -> None:
     for source in sources:
         if callable(getattr(source, "set_epoch", None)):
             source.set_epoch(epoch)
 
 
-class Feed:
+class BatchSource:
+    """The user's data, as a sequence of steps that can be entered at any cursor."""
+
     transform: Transform | None = None
     steady = True
     """Whether every epoch has the same number of steps."""
 
-    def __init__(self, deal: Deal) -> None:
-        self.deal = deal
+    def __init__(self, spec: ShardSpec) -> None:
+        self.spec = spec
 
     def count_steps(self, epoch: int) -> int | None:
         """How many steps an epoch has, if that can be known without reading it."""
         raise NotImplementedError
 
-    def windows(self, epoch: int, cursor: Cursor) -> Generator[Window, None, None]:
+    def steps(self, epoch: int, cursor: Cursor) -> Generator[StepBatches, None, None]:
         """The rest of an epoch, from the cursor on."""
         raise NotImplementedError
 

@@ -11,15 +11,16 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from truestep._support.tensors import count_samples, map_tensors
+from truestep._support.tensors import count_samples
+from truestep._support.tree import map_tensors
 from truestep.data import workers
 from truestep.data.source import (
+    BatchSource,
     Cursor,
-    Deal,
-    Feed,
-    Window,
-    announce_epoch,
+    ShardSpec,
+    StepBatches,
     fingerprint,
+    set_epoch_of,
     spread,
     steps_in,
     with_last,
@@ -28,108 +29,124 @@ from truestep.devices.randomness import Seeds
 from truestep.errors import CheckpointError
 
 
-class _StreamFeed(Feed):
-    def _steps(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
+class _StreamSource(BatchSource):
+    """A source of which each rank reads every step whole, and keeps its own batches."""
+
+    def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
         """For each step, the batches of all ranks and the cursor after them."""
         raise NotImplementedError
 
-    def windows(self, epoch: int, cursor: Cursor) -> Generator[Window, None, None]:
-        compare = self.deal.ranks > 1
-        for (batches, after), last in with_last(self._steps(epoch, cursor)):
+    def steps(self, epoch: int, cursor: Cursor) -> Generator[StepBatches, None, None]:
+        compare = self.spec.ranks > 1
+        for (batches, after), last in with_last(self._whole_steps(epoch, cursor)):
             seen = fingerprint(batches) if compare else None
-            yield Window(self.deal.mine(batches), after, last, fingerprint=seen)
+            yield StepBatches(self.spec.own(batches), after, last, fingerprint=seen)
             compare = False
 
 
-class BatchesFeed(_StreamFeed):
+class ReadyBatchesSource(_StreamSource):
     """Any re-iterable of ready batches."""
 
-    def __init__(self, batches: Iterable[Any], deal: Deal) -> None:
-        super().__init__(deal)
+    def __init__(self, batches: Iterable[Any], spec: ShardSpec) -> None:
+        super().__init__(spec)
         self._batches = batches
-        self._drop_last = deal.training and getattr(batches, "drop_last", False) is True
+        self._drop_last = spec.training and getattr(batches, "drop_last", False) is True
 
     def count_steps(self, epoch: int) -> int | None:
         try:
             length = len(self._batches)  # type: ignore[arg-type]
         except TypeError:
             return None
-        return steps_in(length, self.deal.batches, self._drop_last)
+        return steps_in(length, self.spec.batches, self._drop_last)
 
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
         return {"the number of steps": self.count_steps(epoch)}
 
-    def _steps(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
-        announce_epoch(epoch, self._batches)
+    def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
+        set_epoch_of([self._batches], epoch)
         source = self._batches
         batches = (
             iter(source)
             if isinstance(source, Sequence)
-            else _seeded(source, self.deal.seeds("batch", epoch))
+            else _seeded(source, self.spec.seeds("batch", epoch))
         )
         samples = cursor.get("samples", 0)
         batches = _without_first(samples, batches)
-        while step := list(itertools.islice(batches, self.deal.batches)):
-            if self._drop_last and len(step) < self.deal.batches:
+        while step := list(itertools.islice(batches, self.spec.batches)):
+            if self._drop_last and len(step) < self.spec.batches:
                 return
             samples += sum(map(count_samples, step))
             yield step, {"samples": samples}
 
 
-class IterableFeed(_StreamFeed):
-    """A `DataLoader` over an `IterableDataset`. Each worker reads a lane of its own."""
+class IterableSource(_StreamSource):
+    """A `DataLoader` over an `IterableDataset`. Each worker reads a stream of its own.
 
-    def __init__(self, loader: DataLoader[Any], deal: Deal) -> None:
-        super().__init__(deal)
-        self._loader, self._lanes = loader, max(loader.num_workers, 1)
-        self._drop_last = deal.training and loader.drop_last
+    The cursor has the place in each worker's stream under "lanes", and the worker whose batch
+    comes next under "next_lane".
+    """
+
+    def __init__(self, loader: DataLoader[Any], spec: ShardSpec) -> None:
+        super().__init__(spec)
+        self._loader, self._workers = loader, max(loader.num_workers, 1)
+        self._drop_last = spec.training and loader.drop_last
 
     def count_steps(self, epoch: int) -> int | None:
         if not isinstance(self._loader.dataset, Sized):
             return None
-        per_step = (self._loader.batch_size or 1) * self.deal.batches
+        per_step = (self._loader.batch_size or 1) * self.spec.batches
         return steps_in(len(self._loader.dataset), per_step, self._drop_last)
 
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
-        return {"batch_size": self._loader.batch_size, "the number of workers": self._lanes}
+        return {"batch_size": self._loader.batch_size, "the number of workers": self._workers}
 
-    def _steps(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
-        announce_epoch(epoch, self._loader.dataset)
-        cursor = cursor or {"lanes": [{"samples": 0}] * self._lanes, "next_lane": 0}
-        if len(cursor.get("lanes", ())) != self._lanes:
+    def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
+        set_epoch_of([self._loader.dataset], epoch)
+        cursor = cursor or {"lanes": [{"samples": 0}] * self._workers, "next_lane": 0}
+        if len(cursor.get("lanes", ())) != self._workers:
             raise CheckpointError(
                 "The run stopped inside an epoch that was read from an iterable dataset with "
                 f"num_workers={len(cursor.get('lanes', ()))}, and it is now "
                 f"{self._loader.num_workers}. Finish that epoch with the same workers."
             )
-        lanes = _Lanes(self._loader, self.deal, epoch, cursor)
-        return self._from_workers(lanes, cursor) if self._loader.num_workers else self._here(lanes)
+        streams = _WorkerStreams(self._loader, self.spec, epoch, cursor)
+        return (
+            self._from_workers(streams, cursor) if self._loader.num_workers else self._here(streams)
+        )
 
-    def _here(self, lanes: "_Lanes") -> Iterator[tuple[list[Any], Cursor]]:
+    def _here(self, streams: "_WorkerStreams") -> Iterator[tuple[list[Any], Cursor]]:
         size = self._loader.batch_size or 1
-        for samples, place, after in lanes.read(0, size * self.deal.batches, self._drop_last):
+        for samples, place, after in streams.read(0, size * self.spec.batches, self._drop_last):
             parts = spread(0, len(samples), size)
-            batches = [lanes.collate(0, samples[p.start : p.stop], place + p.start) for p in parts]
+            batches = [
+                streams.collate(0, samples[p.start : p.stop], place + p.start) for p in parts
+            ]
             yield batches, {"lanes": [after], "next_lane": 0}
 
-    def _from_workers(self, lanes: "_Lanes", cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
-        loader = workers.worker_loader(self._loader, lanes, self.deal.device.type == "cuda")
+    def _from_workers(
+        self, streams: "_WorkerStreams", cursor: Cursor
+    ) -> Iterator[tuple[list[Any], Cursor]]:
+        loader = workers.worker_loader(self._loader, streams, not self.spec.device.is_host)
         items = (item for item in workers.start(loader) if item is not None)
         places = list(cursor["lanes"])
-        while step := list(itertools.islice(items, self.deal.batches)):
-            if self._drop_last and len(step) < self.deal.batches:
+        while step := list(itertools.islice(items, self.spec.batches)):
+            if self._drop_last and len(step) < self.spec.batches:
                 return
-            for _, lane, after in step:
-                places[lane] = after
-            yield [item[0] for item in step], {"lanes": list(places), "next_lane": lane + 1}
+            for _, worker, after in step:
+                places[worker] = after
+            yield [item[0] for item in step], {"lanes": list(places), "next_lane": worker + 1}
 
 
-class _Lanes(IterableDataset[Any]):
-    def __init__(self, loader: DataLoader[Any], deal: Deal, epoch: int, cursor: Cursor) -> None:
+class _WorkerStreams(IterableDataset[Any]):
+    """Reads a worker's stream from the cursor on, with the random numbers of each place."""
+
+    def __init__(
+        self, loader: DataLoader[Any], spec: ShardSpec, epoch: int, cursor: Cursor
+    ) -> None:
         self.users_dataset: Any = loader.dataset
         self._collate, self._batch_size = loader.collate_fn, loader.batch_size
-        self._drop_last = deal.training and loader.drop_last
-        self._deal, self._epoch, self._cursor = deal, epoch, cursor
+        self._drop_last = spec.training and loader.drop_last
+        self._deal, self._epoch, self._cursor = spec, epoch, cursor
 
     def __iter__(self) -> Iterator[Any]:
         info = get_worker_info()
@@ -140,11 +157,11 @@ class _Lanes(IterableDataset[Any]):
             yield self.collate(info.id, samples, place), info.id, after
 
     def read(
-        self, lane: int, count: int, drop_last: bool
+        self, worker: int, count: int, drop_last: bool
     ) -> Iterator[tuple[list[Any], int, Cursor]]:
-        """`count` samples at a time, with the first one's place and the lane's state after."""
-        dataset, start = self.users_dataset, self._cursor["lanes"][lane]
-        seeds, place = self._deal.seeds("sample", self._epoch, lane), start["samples"]
+        """`count` samples at a time, with the first one's place and the stream's state after."""
+        dataset, start = self.users_dataset, self._cursor["lanes"][worker]
+        seeds, place = self._deal.seeds("sample", self._epoch, worker), start["samples"]
         if "state" in start:
             dataset.load_state_dict(copy.deepcopy(start["state"]))
             samples = _seeded(dataset, seeds, place)
@@ -155,15 +172,14 @@ class _Lanes(IterableDataset[Any]):
             if drop_last and len(chunk) < count:
                 return
             after = {"samples": place + len(chunk)}
-            if (
-                stateful and len(chunk) == count
-            ):  # A dataset that has run out may have started over.
+            # A dataset that has run out may have started over, so its state is then left out.
+            if stateful and len(chunk) == count:
                 after["state"] = copy.deepcopy(dataset.state_dict())
             yield chunk, place, after
             place += len(chunk)
 
-    def collate(self, lane: int, samples: list[Any], place: int) -> Any:
-        self._deal.seeds("collate", self._epoch, lane).apply(place)
+    def collate(self, worker: int, samples: list[Any], place: int) -> Any:
+        self._deal.seeds("collate", self._epoch, worker).apply(place)
         return self._collate(samples if self._batch_size else samples[0])
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
 from truestep._support.checks import check_count, check_flag
-from truestep._support.tensors import map_tensors
+from truestep._support.tree import map_tensors
 from truestep.errors import InputError
 
 

@@ -54,7 +54,7 @@ def _blocked() -> Iterator[None]:
 
 def _start_worker(users_start: Callable[[int], None] | None, worker: int) -> None:
     if hasattr(signal, "sigwaitinfo"):
-        threading.Thread(target=_obey_parent, daemon=True).start()
+        threading.Thread(target=_exit_on_parents_signal, daemon=True).start()
     else:  # macOS can't tell who sent a signal.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     # Users' code looks for its own dataset here.
@@ -64,7 +64,7 @@ def _start_worker(users_start: Callable[[int], None] | None, worker: int) -> Non
         users_start(worker)
 
 
-def _obey_parent() -> None:
+def _exit_on_parents_signal() -> None:
     """The loader ends a worker that is stuck with SIGTERM, and that one must get through."""
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
         pass

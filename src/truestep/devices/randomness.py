@@ -8,16 +8,19 @@ import contextlib
 import hashlib
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+
+from truestep.devices.base import HOST, Device
 
 
 class Seeds:
     """The consecutive seeds of one use of randomness, such as `Seeds(seed, "sample", epoch)`.
 
-    CPU generators keep only 32 bits of a seed. Hashing each place would give about a hundred of
-    a million samples a twin, so only the start is hashed, and places count on from it.
+    CPU generators keep only 32 bits of a seed. If each place were hashed, about a hundred of a
+    million samples would share a seed. So only the start is hashed, and places count on from it.
     """
 
     def __init__(self, *coordinates: int | str) -> None:
@@ -30,26 +33,42 @@ class Seeds:
     def __getitem__(self, place: int) -> int:
         return (self._torch + place) % 2**32
 
-    def apply(self, place: int, device: torch.device | None = None) -> None:
-        """Seed the global generators, and the device's if one is given."""
+    def apply(self, place: int, device: Device = HOST) -> None:
+        """Seed the host's global generators, and the device's."""
         # torch.manual_seed would visit every backend, at many times the cost.
         torch.default_generator.manual_seed(self[place])
         np.random.seed((self._numpy + place) % 2**32)
         random.seed(self._python + place)
-        if device is not None and device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(self[place])
+        device.seed(self[place])
+
+
+class GeneratorStates:
+    """The states of the host's global generators and of a device's, at one moment."""
+
+    def __init__(self, device: Device = HOST) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._torch, self._own = torch.get_rng_state(), device.generator_state()
+        self._device = device
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
+        self._device.set_generator_state(self._own)
 
 
 @contextlib.contextmanager
-def preserved(device: torch.device) -> Iterator[None]:
+def preserved(device: Device = HOST) -> Iterator[None]:
     """Put the global generators back as they were on leaving."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    states = GeneratorStates(device)
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        if cuda is not None:
-            torch.cuda.set_rng_state(cuda, device)
+        states.restore()
+
+
+def host_generator_states(device: Device) -> Any:
+    """A value that changes when any generator but the device's own is drawn from."""
+    numpy: Any = np.random.get_state()
+    cpu = not device.is_host and torch.get_rng_state().numpy().tobytes()
+    return random.getstate(), numpy[1].tobytes(), numpy[2], cpu

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from truestep._support import private
+from truestep._support.tensors import is_finite
 
 LARGE = 65_536
 """Buffers with more elements than this are too large to send between ranks at every step."""
 
 
-class Pack:
+class BufferGroup:
     """Buffers of one kind, with flat copies, so that one operation serves them all."""
 
     def __init__(self, buffers: list[Tensor], watched: bool, large: bool) -> None:
@@ -26,6 +27,8 @@ class Pack:
 
 
 class Buffers:
+    """Copies the buffers before the passes, and restores them if the step is skipped."""
+
     def __init__(self, module: nn.Module) -> None:
         self._slots = [
             (private.buffer_table(m), name)
@@ -36,14 +39,14 @@ class Buffers:
         self._masks = {
             place
             for place, buffer in enumerate(self._current())
-            if buffer is not None and not buffer.isfinite().all()
+            if buffer is not None and not is_finite(buffer)
         }
-        self._pack(self._current())
+        self._group(self._current())
 
     def _current(self) -> list[Tensor | None]:
         return [buffers.get(name) for buffers, name in self._slots]
 
-    def _pack(self, current: list[Tensor | None]) -> None:
+    def _group(self, current: list[Tensor | None]) -> None:
         self._seen = current
         self._present = [buffer for buffer in current if buffer is not None]
         self._shapes = list(map(Tensor.size, self._present))
@@ -53,8 +56,8 @@ class Buffers:
             if buffer is not None and buffer.layout == torch.strided and not _expanded(buffer):
                 watched = buffer.is_floating_point() and place not in self._masks
                 kinds[buffer.dtype, watched, buffer.numel() > LARGE].append(buffer)
-        self.packs = [
-            Pack(buffers, watched, large) for (_, watched, large), buffers in kinds.items()
+        self.groups = [
+            BufferGroup(buffers, watched, large) for (_, watched, large), buffers in kinds.items()
         ]
 
     def _same_tensors(self) -> bool:
@@ -67,9 +70,9 @@ class Buffers:
     def remember(self) -> None:
         """Copy the buffers as they are before the step."""
         if not (self._same_tensors() and self._same_shapes()):
-            self._pack(self._current())
-        for pack in self.packs:
-            private.foreach_copy_(pack.before_views, pack.buffers)
+            self._group(self._current())
+        for group in self.groups:
+            private.foreach_copy_(group.before_views, group.buffers)
 
     def _put_back_in_place(self) -> None:
         """`self.mean = 0.9 * self.mean + ...` puts another tensor in a buffer's place.
@@ -85,39 +88,39 @@ class Buffers:
 
     @torch.no_grad()
     def collect(self) -> list[Tensor]:
-        """Copy them as the passes left them. Returns values that are finite if they all are."""
+        """Copy them as the passes left them. Returns scalars that are finite if they all are."""
         if not self._same_tensors():
             self._put_back_in_place()
         if not self._same_shapes():  # Resized in place, as quantisation observers are at first.
-            self._repack_resized()
-        for pack in self.packs:
-            private.foreach_copy_(pack.after_views, pack.buffers)
-        return [(pack.after * 0).sum() for pack in self.packs if pack.watched]
+            self._regroup_resized()
+        for group in self.groups:
+            private.foreach_copy_(group.after_views, group.buffers)
+        return [(group.after * 0).sum() for group in self.groups if group.watched]
 
-    def _repack_resized(self) -> None:
+    def _regroup_resized(self) -> None:
         before = {
             id(buffer): view
-            for pack in self.packs
-            for buffer, view in zip(pack.buffers, pack.before_views, strict=True)
+            for group in self.groups
+            for buffer, view in zip(group.buffers, group.before_views, strict=True)
         }
-        self._pack(self._current())
-        for pack in self.packs:
-            for buffer, view in zip(pack.buffers, pack.before_views, strict=True):
+        self._group(self._current())
+        for group in self.groups:
+            for buffer, view in zip(group.buffers, group.before_views, strict=True):
                 old = before.get(id(buffer), buffer)
                 view.copy_(old if old.shape == buffer.shape else buffer)
 
     def keep_if(self, applied: Tensor) -> None:
         """Write back what was collected, or else what was remembered."""
-        for pack in self.packs:
-            torch.where(applied, pack.after, pack.before, out=pack.after)
-            private.foreach_copy_(pack.buffers, pack.after_views)
+        for group in self.groups:
+            torch.where(applied, group.after, group.before, out=group.after)
+            private.foreach_copy_(group.buffers, group.after_views)
 
     @torch.no_grad()
     def restore(self, *, collected: bool = False) -> None:
         """Write back what was remembered, or what was last collected."""
-        for pack in self.packs:
+        for group in self.groups:
             private.foreach_copy_(
-                pack.buffers, pack.after_views if collected else pack.before_views
+                group.buffers, group.after_views if collected else group.before_views
             )
 
 

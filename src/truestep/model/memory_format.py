@@ -1,51 +1,81 @@
-"""Channels-last, where it pays and for as long as the network can bear it."""
+"""Channels-last: when it is used, on what, and how it is given up. No other module decides."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from truestep._support import private
+from truestep._support.stateful import SavedState, Stateful
+from truestep._support.tensors import laid_out_like
+from truestep._support.tree import map_tensors
+from truestep.devices import Device
+
+T = TypeVar("T")
+Companions = Callable[[Tensor], Iterable[Any]]
+"""Gives the tensors that must have a weight's strides: its optimizer state and its average."""
 
 
-def channels_last_pays(network: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
-    """By rule, since a choice made by timing would differ between a run and its resumption."""
-    convolves = any(isinstance(module, nn.Conv2d) for module in network.modules())
-    # Tensor cores want it; cuDNN's fp32 kernels are faster without.
-    return convolves and (device.type != "cuda" or dtype != torch.float32)
+class MemoryFormat(Stateful):
+    """The order in memory of a pass's images, and of the convolutions' weights.
 
+    Convolutions follow the format of their input, so converting the images is enough. Converting
+    the weights too saves a tenth of a ResNet's step. That is done only from one step to the next
+    inside `train`: anywhere else they stay fit for `.view` and safetensors.
 
-class Layout:
-    """Convolutions follow the layout of their input, so converting the images is enough.
+    Args:
+        option: `channels_last` of `create_trainer`. "auto" follows a rule, since a choice made by
+            timing would differ between a run and its resumption.
+        can_retry: Whether a pass that failed half-way can be run again in the usual format.
 
-    Converting the weights too saves a tenth of a ResNet's step. That is done only from one step
-    to the next inside `train`: anywhere else they stay fit for `.view` and safetensors.
+    Attributes:
+        tuned: Whether channels-last is in use. Once given up, it stays so.
     """
 
-    def __init__(self, network: nn.Module, channels_last: bool) -> None:
-        self.channels_last = channels_last
-        self._network = network
+    def __init__(
+        self,
+        network: nn.Module,
+        option: bool | str,
+        device: Device,
+        dtype: torch.dtype,
+        *,
+        can_retry: bool,
+    ) -> None:
+        self._layers = [m for m in network.modules() if isinstance(m, nn.Conv2d)]
+        if option == "auto":
+            option = can_retry and bool(self._layers) and device.prefers_channels_last(dtype)
+        self.tuned = bool(option)
         self._converted: list[Tensor] | None = None
-        self._companions: Callable[[Tensor], Iterable[Any]] = lambda weight: ()
+        self._companions: Companions = lambda weight: ()
 
-    def of_input(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and value.ndim == 4 and value.is_floating_point():
-            # Not `.contiguous(...)`, which leaves an image of one channel as it is.
-            return value.to(memory_format=torch.channels_last)
-        return value
+    @property
+    def signature(self) -> tuple[bool, bool]:
+        """Changes whenever the strides of a step's tensors do."""
+        return self.tuned, self._converted is not None
 
-    def convert_weights(self, companions: Callable[[Tensor], Iterable[Any]]) -> None:
-        """`companions(weight)` are those that must have its strides: its state and average."""
-        if self._converted is None:
-            layers = [m for m in self._network.modules() if isinstance(m, nn.Conv2d)]
-            weights = dict.fromkeys(
-                private.parameter_table(layer).get("weight") for layer in layers
-            )
+    def agree(self, tuned_on_each_rank: Iterable[Any]) -> None:
+        """What one rank had to give up, all do."""
+        self.tuned = all(tuned_on_each_rank)
+
+    def of_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if not self.tuned:
+            return args, kwargs
+        return tuple(map(_as_channels_last, args)), {
+            name: _as_channels_last(value) for name, value in kwargs.items()
+        }
+
+    def convert_weights(self, companions: Companions) -> None:
+        if not self.tuned:
+            self.restore_weights()
+        elif self._converted is None:
+            tables = map(private.parameter_table, self._layers)
             self._companions = companions
             self._converted = [
                 weight
-                for weight in weights
+                for weight in dict.fromkeys(table.get("weight") for table in tables)
                 if type(weight) is nn.Parameter
                 and weight.is_contiguous()
                 and not weight.is_contiguous(memory_format=torch.channels_last)
@@ -68,13 +98,19 @@ class Layout:
             if weight.grad is not None:
                 weight.grad = weight.grad.contiguous(memory_format=memory_format)
 
-    def give_up(self) -> None:
-        self.channels_last = False
-        self.restore_weights()
+    @contextlib.contextmanager
+    def matching_gradient_strides(self, parameters: Iterable[Tensor]) -> Iterator[None]:
+        """Give gradients their weights' strides in dimensions of size 1, about which DDP warns."""
+        with contextlib.ExitStack() as hooks:
+            for parameter in parameters if self.tuned else ():
+                if parameter.ndim == 4 and 1 in parameter.shape:
+                    relabel = functools.partial(laid_out_like, model=parameter)
+                    hooks.enter_context(parameter.register_hook(relabel))
+            yield
 
-    def in_any(self, attempt: Callable[[], Any], undo: Callable[[], Any] = lambda: None) -> Any:
-        """`attempt()`. If it fails in channels-last, as a `.view` does, give that layout up."""
-        if not self.channels_last:
+    def with_fallback(self, attempt: Callable[[], T], undo: Callable[[], Any] = lambda: None) -> T:
+        """`attempt()`. If it fails in channels-last, as a `.view` does, give that up and retry."""
+        if not self.tuned:
             return attempt()
         try:
             return attempt()
@@ -83,6 +119,27 @@ class Layout:
         except RuntimeError as error:
             if not any(word in str(error) for word in ("stride", "contiguous")):
                 raise
-        self.give_up()
+        self.tuned = False
+        self.restore_weights()
         undo()
         return attempt()
+
+    def shared_state(self) -> dict[str, Any]:
+        return {"channels_last": self.tuned}
+
+    def restore(self, saved: SavedState) -> None:
+        self.restore_weights()
+        if not {"channels_last", "amp_level"} & saved.changed_options.keys():
+            self.tuned &= saved.entries["channels_last"]
+
+
+def in_usual_format(outputs: Any) -> Any:
+    """Channels-last images made contiguous, for users' code that calls `.view` on them."""
+    return map_tensors(lambda t: t.contiguous() if t.ndim == 4 else t, outputs)
+
+
+def _as_channels_last(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.ndim == 4 and value.is_floating_point():
+        # Not `.contiguous(...)`, which leaves an image of one channel as it is.
+        return value.to(memory_format=torch.channels_last)
+    return value

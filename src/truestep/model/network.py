@@ -1,18 +1,23 @@
-"""The forward pass, from a batch to its loss, as one module that DDP can wrap."""
+"""The forward pass, from a batch to its loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from truestep.model.memory_format import Layout
+from truestep._support.stateful import Change, SavedState, Stateful
+from truestep.errors import CheckpointError
+from truestep.model.memory_format import MemoryFormat
 from truestep.model.objective import Objective
-from truestep.precision.levels import Precision
 
 
-class Forward(nn.Module):
-    """Runs the network at its precision, and in its memory layout."""
+class NetworkWithLoss(nn.Module):
+    """The network and its loss as one module, run at the level's precision and memory format.
+
+    Args:
+        at_precision: `at_precision(function, *args, **kwargs)` calls the function at the level.
+    """
 
     _call: Callable[..., Any]
 
@@ -20,15 +25,16 @@ class Forward(nn.Module):
         self,
         network: nn.Module,
         objective: Objective,
-        precision: Precision,
-        layout: Layout,
+        at_precision: Callable[..., Any],
+        memory_format: MemoryFormat,
         *,
         compiled: bool,
     ) -> None:
         super().__init__()
         self.network = network
         self.loss = objective.loss  # As a submodule, its parameters and buffers are the step's too.
-        self.objective, self.precision, self.layout = objective, precision, layout
+        self.objective, self.memory_format = objective, memory_format
+        self._at_precision = at_precision
         self.outputs: Any = None
         """What else the last pass returned. DDP must see the loss alone."""
         # Not as a submodule, or the compiled network's parameters would be listed twice.
@@ -41,7 +47,40 @@ class Forward(nn.Module):
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """The network's output."""
-        if self.layout.channels_last:
-            args = tuple(map(self.layout.of_input, args))
-            kwargs = {name: self.layout.of_input(value) for name, value in kwargs.items()}
-        return self.precision.forward(self._call, *args, **kwargs)
+        args, kwargs = self.memory_format.of_inputs(args, kwargs)
+        return self._at_precision(self._call, *args, **kwargs)
+
+
+class SavedWeights(Stateful):
+    """The parameters and buffers of the network and of its loss, as part of the state."""
+
+    def __init__(self, model: NetworkWithLoss) -> None:
+        self._network = model.network
+        self._loss = model.loss if isinstance(model.loss, nn.Module) else nn.Module()
+
+    def replica_state(self) -> dict[str, Any]:
+        return {"network": self._network.state_dict(), "loss": self._loss.state_dict()}
+
+    def changes(self, saved: SavedState) -> Iterable[Change]:
+        _require_same_tensors(self._network.state_dict(), saved.entries["network"])
+        return ()
+
+    def restore(self, saved: SavedState) -> None:
+        weights = self._network.state_dict()  # It has the layers' versions, which loading consults.
+        weights.update(saved.placed("network", like=weights))
+        self._network.load_state_dict(weights)
+        self._loss.load_state_dict(saved.placed("loss", like={}), strict=False)
+
+
+def _require_same_tensors(live: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    for key in (*live, *saved):
+        if key not in saved or key not in live:
+            has, lacks = ("this run's", "it") if key in live else ("it", "this run's")
+            raise CheckpointError(
+                f"it is of another network ({has} has {key!r}, which {lacks} lacks)"
+            )
+        if isinstance(live[key], Tensor) and tuple(saved[key].shape) != live[key].shape:
+            raise CheckpointError(
+                f"it is of another network ({key!r} has shape {tuple(saved[key].shape)} there, and "
+                f"{tuple(live[key].shape)} here)"
+            )

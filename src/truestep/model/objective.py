@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from truestep._support import private
-from truestep._support.tensors import HostCopy, count_other_than, count_samples, tensors_in
+from truestep._support.tensors import HostCopy, count_other_than, count_samples
+from truestep._support.tree import tensors_in
 from truestep.errors import InputError
 from truestep.losses import CrossEntropy
 
@@ -18,6 +19,8 @@ Weight = float | Tensor
 
 
 class Objective:
+    """Splits a batch into inputs and target, finds its loss, and counts what that covers."""
+
     def __init__(
         self,
         network: nn.Module,

@@ -12,6 +12,8 @@ DEFAULT_CLIP_VALUE = 15.0
 
 @dataclasses.dataclass(frozen=True)
 class Clip:
+    """A limit on the gradient, of a kind that a subclass gives."""
+
     limit: float
 
     def __post_init__(self) -> None:
@@ -55,6 +57,6 @@ def resolve_clips(clip_grad: bool | Clip | Sequence[Clip], clip_value: float) ->
         )
     if limit != DEFAULT_CLIP_VALUE:
         warnings.warn(
-            f"clip_value={clip_value!r} has no effect without clip_grad=True.", stacklevel=3
+            f"clip_value={clip_value!r} has no effect without clip_grad=True.", stacklevel=4
         )
     return list(clips)

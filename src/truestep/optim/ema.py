@@ -11,10 +11,16 @@ from torch import Tensor, nn
 from truestep._support import private
 from truestep._support.checks import check_count, check_number
 from truestep._support.private import local
-from truestep._support.tensors import all_dense_fp32, all_local, laid_out_like, strides_of
+from truestep._support.stateful import SavedState, Stateful
+from truestep._support.tensors import (
+    all_dense_fp32,
+    all_local,
+    is_finite,
+    laid_out_like,
+    strides_of,
+)
+from truestep.devices import Device
 from truestep.optim.fused import fused_lerp
-
-DEFAULT_DECAY = 0.9999
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +34,7 @@ class EMA:
         start_updates: What t counts on from, for a run that continues another's average.
     """
 
-    decay: float = DEFAULT_DECAY
+    decay: float = 0.9999
     ramp_updates: int = 2000
     start_updates: int = 0
 
@@ -45,25 +51,31 @@ def resolve_ema(ema: bool | EMA, ema_decay: float) -> EMA | None:
         return from_decay
     if ema is not False and not isinstance(ema, EMA):
         raise TypeError(f"ema must be True, False or a truestep.EMA, got {ema!r}.")
-    if ema_decay != DEFAULT_DECAY:
-        warnings.warn(f"ema_decay={ema_decay!r} has no effect without ema=True.", stacklevel=3)
+    if ema_decay != EMA.decay:
+        warnings.warn(f"ema_decay={ema_decay!r} has no effect without ema=True.", stacklevel=4)
     return ema or None
 
 
-class Average:
-    """Holds the average of whatever can change: frozen parameters and masks get no copy."""
+class MovingAverage(Stateful):
+    """The average of whatever can change: frozen parameters and masks get no copy.
+
+    With `settings=None` it is off, and holds nothing.
+    """
 
     def __init__(
         self,
-        settings: EMA,
+        settings: EMA | None,
         network: nn.Module,
         masters: Mapping[Tensor, Tensor],
-        device: torch.device,
+        device: Device,
     ) -> None:
-        self._settings, self._network, self._masters = settings, network, masters
-        self._updates = torch.tensor(settings.start_updates, dtype=torch.float64, device=device)
+        self.is_on, self._settings = settings is not None, settings or EMA()
+        self._network, self._masters, self._device = network, masters, device
+        self._updates = torch.tensor(
+            self._settings.start_updates, dtype=torch.float64, device=device.location
+        )
         self._weight_without_ramp = torch.tensor(
-            1 - settings.decay, dtype=torch.float32, device=device
+            1 - self._settings.decay, dtype=torch.float32, device=device.location
         )
         self.tensors: dict[str, Tensor] = {}
         self._slots: dict[str, tuple[dict[str, Any], str]] = {}
@@ -71,25 +83,24 @@ class Average:
         self._buffer_names = [
             name
             for name, buffer in network.named_buffers()
-            if id(buffer) in saved and buffer.is_floating_point() and buffer.isfinite().all()
+            if self.is_on
+            and id(buffer) in saved
+            and buffer.is_floating_point()
+            and is_finite(buffer)
         ]
 
     def start(self) -> None:
         """Begin averaging, from its present value, each tensor that has no average yet."""
         trainable = [name for name, p in self._network.named_parameters() if p.requires_grad]
-        for name in (*trainable, *self._buffer_names):
+        for name in (*trainable, *self._buffer_names) if self.is_on else ():
             self._track(name)
 
     def _track(self, name: str) -> None:
         if name not in self.tensors:
             path, _, key = name.rpartition(".")
             module = self._network.get_submodule(path)
-            self._slots[name] = (
-                private.buffer_table(module)
-                if key in private.buffer_table(module)
-                else private.parameter_table(module),
-                key,
-            )
+            buffers = private.buffer_table(module)
+            self._slots[name] = buffers if key in buffers else private.parameter_table(module), key
             value = self.live(name)
             value = self._masters.get(value, value).detach()
             self.tensors[name] = value.to(
@@ -102,6 +113,8 @@ class Average:
         return holder[key]
 
     def update(self, applied: Tensor, skip: Tensor) -> None:
+        if not self.is_on:
+            return
         decay, ramp = self._settings.decay, self._settings.ramp_updates
         self._updates.add_(applied)
         if ramp:
@@ -110,7 +123,11 @@ class Average:
             weight = self._weight_without_ramp
 
         for averages, values in self._operands():
-            fused_lerp(averages, values, weight, skip)
+            if self._device.has_fused_kernels:
+                fused_lerp(averages, values, weight, skip)
+            else:
+                for average, value in zip(averages, values, strict=True):
+                    torch.where(applied, average + weight * (value - average), average, out=average)
 
     def _operands(self) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
         """Lists of averages and of the values that they follow, each pair in one dtype."""
@@ -130,22 +147,27 @@ class Average:
                 side.append(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
         return by_dtype.values()
 
-    @property
-    def updates(self) -> int:
-        return int(self._updates)
-
     def state_dict(self) -> dict[str, Tensor]:
         """The averages, under each of a tied tensor's keys."""
         averages = {id(self.live(name)): average for name, average in self.tensors.items()}
         live = self._network.state_dict(keep_vars=True)
         return {key: averages[id(value)] for key, value in live.items() if id(value) in averages}
 
-    def load_state_dict(self, averages: Mapping[str, Tensor], updates: int | None) -> None:
+    def replica_state(self) -> dict[str, Any]:
+        return {"ema": self.state_dict() if self.is_on else None}
+
+    def shared_state(self) -> dict[str, Any]:
+        return {"ema_updates": int(self._updates) if self.is_on else None}
+
+    def restore(self, saved: SavedState) -> None:
+        if not self.is_on:
+            return
+        updates = saved.entries["ema_updates"]
         self._updates.fill_(self._settings.start_updates if updates is None else updates)
         self.tensors.clear()
         self._slots.clear()
         live = self._network.state_dict(keep_vars=True)
-        by_tensor = {id(live[key]): value for key, value in averages.items()}
+        by_tensor = {id(live[key]): value for key, value in saved.placed("ema", live).items()}
         for name, tensor in (*self._network.named_parameters(), *self._network.named_buffers()):
             if id(tensor) in by_tensor:
                 self._track(name)

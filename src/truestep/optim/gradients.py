@@ -1,4 +1,4 @@
-"""A step's gradients, with the division that they are still owed."""
+"""A step's gradients, and the factor by which they have yet to be divided."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from truestep._support.tensors import all_dense_fp32, all_local, laid_out_like, 
 
 
 class Gradients:
-    """The true gradients are `tensors` over `divisor`.
+    """The gradients of a step. The true ones are `tensors` over `divisor`.
 
     Unscaling and clipping by norm only change the divisor. A fused optimizer applies it as it
     reads the gradients, which saves two passes over them.

@@ -1,6 +1,7 @@
 """fp32 master copies, for a network whose own parameters are in half precision."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch.optim import Optimizer
 
 from truestep._support import private
 from truestep._support.private import local
+from truestep._support.stateful import SavedState, Stateful
 
 
 def rebind(optimizers: Sequence[Optimizer], replacements: Mapping[Tensor, Tensor]) -> None:
@@ -19,11 +21,11 @@ def rebind(optimizers: Sequence[Optimizer], replacements: Mapping[Tensor, Tensor
             optimizer.state[replacements[old]] = optimizer.state.pop(old)
 
 
-class Masters:
-    """The optimizers update the masters, and the network gets them rounded after each step."""
+class Masters(Stateful):
+    """The fp32 copies that the optimizers update. The network gets them rounded after each step."""
 
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self.optimizers = optimizers
+    def __init__(self, optimizers: Sequence[Optimizer], model: nn.Module) -> None:
+        self.optimizers, self._model = optimizers, model
         self.of: dict[Tensor, Tensor] = {}
         self._versions: dict[Tensor, int] = {}
         for optimizer in optimizers:
@@ -60,3 +62,15 @@ class Masters:
         if self.of:
             private.foreach_copy_(list(map(local, self.of)), list(map(local, self.of.values())))
             self._versions = {parameter: private.version(parameter) for parameter in self.of}
+
+    def replica_state(self) -> dict[str, Any]:
+        self.follow_network()
+        parameters = self._model.named_parameters()
+        return {"masters": {name: self.of[p].detach() for name, p in parameters if p in self.of}}
+
+    def restore(self, saved: SavedState) -> None:
+        self.adopt()
+        parameters = dict(self._model.named_parameters())
+        for name, value in saved.placed("masters", parameters).items():
+            if parameters[name] in self.of:
+                self.of[parameters[name]].copy_(value)

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from truestep._support.checks import check_choice, check_number
-from truestep.errors import InputError
+from truestep._support.stateful import Change, SavedState, Stateful
+from truestep.errors import CheckpointError, InputError
+from truestep.optim.saved import SavedScheduler, configuration
+from truestep.schedules import Schedule
 
-Schedule = Sequence[float] | Callable[[int], float] | LRScheduler
+RateSource = Sequence[float] | Schedule | LRScheduler
+"""What `lr_schedule` accepts."""
 
 RING = 256
 """Rates kept on the device. More than the steps by which the host can be ahead of it."""
 
 
-class Rates:
-    """Follows a schedule without knowing whether the latest steps were skipped.
+class LearningRates(Stateful):
+    """The rates of a schedule, followed without knowing whether the latest steps were skipped.
 
     The host writes the rate of update n to slot `n % RING` as soon as that update may be next,
     and the device picks the slot by its own count of updates.
@@ -30,7 +34,7 @@ class Rates:
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
-        schedule: Schedule | None,
+        schedule: RateSource | None,
         interval: str,
         device: torch.device,
     ) -> None:
@@ -38,20 +42,28 @@ class Rates:
         self.per_epoch = (
             check_choice("lr_schedule_interval", interval, ("update", "epoch")) == "epoch"
         )
-        self.scheduler = schedule if isinstance(schedule, LRScheduler) else None
-        self.function = None if self.scheduler or schedule is None else _as_function(schedule)
-        if self.scheduler and not any(self.scheduler.optimizer is o for o in optimizers):
-            raise InputError("lr_schedule was built on another optimizer than the one given.")
-        self.kind = type(schedule).__name__ if self.scheduler else self.function and "function"
-        self.follows_scores = isinstance(schedule, ReduceLROnPlateau)
-        self.needs_host = bool(self.scheduler) and not (self.per_epoch or self.follows_scores)
-        """A PyTorch scheduler is moved by the host, which must then know of each skip at once."""
-
         self._updates = torch.zeros((), dtype=torch.int64, device=device)
         self._ring = torch.ones(RING, dtype=torch.float64, device=device)
-        self._written = -1
+        self._epochs, self._written = 0, -1
+        self._configurations = list(map(configuration, optimizers))
+        self.follow(schedule, updates=0)
+
+    def follow(self, schedule: RateSource | None, updates: int) -> None:
+        """Take the rates from this schedule, after that many updates."""
+        scheduler = schedule if isinstance(schedule, LRScheduler) else None
+        if scheduler and not any(scheduler.optimizer is o for o in self._optimizers):
+            raise InputError("lr_schedule was built on another optimizer than the one given.")
+        self.function = None if scheduler or schedule is None else _as_function(schedule)
+        self.scheduler = scheduler
+        self._saved_scheduler = SavedScheduler(scheduler) if scheduler else None
+        self.kind = type(schedule).__name__ if scheduler else self.function and "function"
+        self.follows_scores = isinstance(schedule, ReduceLROnPlateau)
+        self.needs_host = bool(scheduler) and not (self.per_epoch or self.follows_scores)
+        """A PyTorch scheduler is moved by the host, which must then know of each skip at once."""
+
         self._factors: list[float] = []
         self._device_factors = self._ring[:0]
+        self._move_to(updates)
         if schedule is not None:
             self._ratios()
         if self.function:
@@ -123,6 +135,7 @@ class Rates:
             self.scheduler.step()
 
     def end_epoch(self) -> None:
+        self._epochs += 1
         if self.scheduler and self.per_epoch and not self.follows_scores:
             self.scheduler.step()
 
@@ -132,12 +145,53 @@ class Rates:
             metrics = [value for name, value in scores.items() if name != "loss"]
             self.scheduler.step(metrics[0] if self.scheduler.mode == "max" else scores["loss"])
 
-    def move_to(self, updates: int) -> None:
+    def _move_to(self, updates: int) -> None:
         self._updates.fill_(updates)
         self._written = -1
 
+    def _last_rate(self, updates: int, epochs: int) -> float | None:
+        """The rate that was last used, which shows on resume whether the function has changed."""
+        return (
+            self.at(max((epochs if self.per_epoch else updates) - 1, 0)) if self.function else None
+        )
 
-def _as_function(schedule: Any) -> Callable[[int], float]:
+    def shared_state(self) -> dict[str, Any]:
+        return {
+            "scheduler": self._saved_scheduler.state_dict() if self._saved_scheduler else None,
+            "last_rate": self._last_rate(int(self._updates), self._epochs),
+        }
+
+    def changes(self, saved: SavedState) -> Iterator[Change]:
+        if self._saved_scheduler:
+            self._require_same_first_rates(saved.entries["optimizers"])
+            if state := saved.entries["scheduler"]:
+                for key, then, now in self._saved_scheduler.changes(state):
+                    yield Change(f"lr_schedule's {key}", then, now)
+            elif saved.steps:
+                raise CheckpointError(
+                    "it has no state for the PyTorch scheduler in this run's lr_schedule"
+                )
+        then, now = saved.entries["last_rate"], self._last_rate(saved.updates, saved.epochs)
+        if None not in (then, now) and then != now:
+            yield Change("the lr that lr_schedule gives here", then, now)
+
+    def _require_same_first_rates(self, optimizers: list[dict[str, Any]]) -> None:
+        for state, groups in zip(optimizers, self._configurations, strict=False):
+            for then, now in zip(state["configuration"], groups, strict=False):
+                if then["lr"] != now["lr"]:
+                    raise CheckpointError(
+                        f"its lr is {then['lr']}, from which a PyTorch scheduler has worked out "
+                        f"the later rates, and this run's lr is {now['lr']}"
+                    )
+
+    def restore(self, saved: SavedState) -> None:
+        if self._saved_scheduler and saved.entries["scheduler"]:
+            self._saved_scheduler.load_state_dict(saved.entries["scheduler"])
+        self._epochs = saved.epochs
+        self._move_to(saved.updates)
+
+
+def _as_function(schedule: Any) -> Schedule:
     if callable(schedule):
         return schedule
     rates = schedule.tolist() if isinstance(schedule, Tensor | np.ndarray) else schedule

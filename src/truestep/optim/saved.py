@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from truestep._support.private import is_sharded
 from truestep._support.tensors import laid_out_like
+from truestep._support.tree import map_leaves
 from truestep.errors import CheckpointError
 
 _NOT_OPTIONS = ("params", "param_names", "initial_lr")
@@ -29,7 +30,7 @@ def _plain(value: Any) -> Any:
 
 
 class SavedOptimizer:
-    """An option that the user has changed since the checkpoint wins. Any other is restored."""
+    """An optimizer's saved form. An option that the user has changed since wins over it."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._configuration = optimizer, configuration(optimizer)
@@ -94,16 +95,18 @@ class SavedOptimizer:
 
 
 def _placed(value: Any, parameter: Tensor | None, place: Callable[[Any, Any], Any]) -> Any:
-    """A copy of `value` that shares no memory with it, sharded as the parameter is."""
-    if isinstance(value, dict):
-        return {key: _placed(item, parameter, place) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_placed(item, parameter, place) for item in value)
-    placed = place(value, parameter)
-    return placed.clone() if placed is value and isinstance(value, Tensor) else placed
+    """`value` with a copy of each tensor, sharded as the parameter is."""
+
+    def copied(leaf: Any) -> Any:
+        placed = place(leaf, parameter)
+        return placed.clone() if placed is leaf and isinstance(leaf, Tensor) else placed
+
+    return map_leaves(copied, value)
 
 
 class SavedScheduler:
+    """A scheduler's saved form. An option that the user has changed since wins over it."""
+
     def __init__(self, scheduler: LRScheduler) -> None:
         self._scheduler = scheduler
         self._configuration = copy.deepcopy(scheduler.state_dict())

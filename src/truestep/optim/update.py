@@ -2,16 +2,19 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truestep.errors import InputError
+from truestep._support.stateful import Change, SavedState, Stateful
+from truestep.devices import Device
+from truestep.errors import CheckpointError, InputError
 from truestep.optim.fused import fused_step, is_fusable
 from truestep.optim.gradients import Gradients
+from truestep.optim.saved import SavedOptimizer
 
 
 def resolve_optimizers(optimizer: Any, owners: Sequence[nn.Module]) -> list[Optimizer]:
@@ -46,24 +49,25 @@ def resolve_optimizers(optimizer: Any, owners: Sequence[nn.Module]) -> list[Opti
     return optimizers
 
 
-class Update:
-    """Applies the gradients, or doesn't.
+class Update(Stateful):
+    """The optimizers' update, which is applied unless the step is skipped.
 
     SGD, Adam and AdamW decide on the device. Any other optimizer's `step` is called or not by
     the host, which reads the flag once a step.
     """
 
     def __init__(
-        self, optimizers: list[Optimizer], sum_over_ranks: Callable[[Tensor], Any]
+        self, optimizers: list[Optimizer], device: Device, sum_over_ranks: Callable[[Tensor], Any]
     ) -> None:
         self.optimizers, self._sum_over_ranks = optimizers, sum_over_ranks
+        self._device, self._saved = device, list(map(SavedOptimizer, optimizers))
         self.observers: list[Any] = [o for o in optimizers if hasattr(o, "observe_batch")]
-        self.is_fused = self.is_stock()
+        self.is_fused = self.is_fusable()
         """Whether the last step was, or the first is likely to be, decided on the device."""
 
-    def is_stock(self) -> bool:
-        """Whether the optimizers are PyTorch's own SGD, Adam and AdamW, with nothing added."""
-        return all(map(is_fusable, self.optimizers))
+    def is_fusable(self) -> bool:
+        """Whether the optimizers are PyTorch's own SGD, Adam and AdamW, with fused kernels."""
+        return self._device.has_fused_kernels and all(map(is_fusable, self.optimizers))
 
     def parameters(self) -> list[Tensor]:
         return [p for o in self.optimizers for group in o.param_groups for p in group["params"]]
@@ -78,7 +82,7 @@ class Update:
     def __call__(
         self, gradients: Gradients, rates: Tensor, skip: Tensor, items: Tensor | float
     ) -> None:
-        self.is_fused = gradients.dense_fp32 and self.is_stock()
+        self.is_fused = gradients.dense_fp32 and self.is_fusable()
         if self.is_fused:
             divisor = None if gradients.divisor is None else gradients.divisor.float()
             each = iter((rates if rates.is_cpu else rates.float()).unbind())
@@ -94,3 +98,18 @@ class Update:
             with torch.enable_grad():
                 for optimizer in self.optimizers:
                     optimizer.step()
+
+    def replica_state(self) -> dict[str, Any]:
+        return {"optimizers": [optimizer.state_dict() for optimizer in self._saved]}
+
+    def changes(self, saved: SavedState) -> Iterator[Change]:
+        states = saved.entries["optimizers"]
+        if len(states) != len(self._saved):
+            raise CheckpointError(f"it has {len(states)} optimizers, not {len(self._saved)}")
+        for optimizer, state in zip(self._saved, states, strict=True):
+            for group, key, then, now in optimizer.changes(state):
+                yield Change(f"{key} of parameter group {group}", then, now)
+
+    def restore(self, saved: SavedState) -> None:
+        for optimizer, state in zip(self._saved, saved.entries["optimizers"], strict=True):
+            optimizer.load_state_dict(state, saved.place)

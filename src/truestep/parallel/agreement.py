@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from truestep.data.source import Cursor, Feed, Window
+from truestep.data.source import BatchSource, Cursor, StepBatches
 from truestep.optim.saved import configuration
 from truestep.parallel.ranks import Ranks
 
@@ -33,15 +33,15 @@ def require_same_setup(
     ranks.require_same("optimizer", options, "Build the same one on each.")
 
 
-def require_same_data(ranks: Ranks, feed: Feed, epoch: int, cursor: Cursor) -> None:
+def require_same_data(ranks: Ranks, source: BatchSource, epoch: int, cursor: Cursor) -> None:
     if ranks.size > 1:
-        facts: dict[str, Any] = {"data_is_sharded": feed.deal.own_share_of is not None}
-        if feed.deal.own_share_of is None:
-            facts |= {"the kind of data": type(feed).__name__} | feed.describe(epoch, cursor)
+        facts: dict[str, Any] = {"data_is_sharded": source.spec.own_share_of is not None}
+        if source.spec.own_share_of is None:
+            facts |= {"the kind of data": type(source).__name__} | source.describe(epoch, cursor)
         ranks.require_same("data", facts, _SHARE_IT)
 
 
-def require_same_window(ranks: Ranks, feed: Feed, window: Window, first: bool) -> None:
+def require_same_first_step(ranks: Ranks, source: BatchSource, data: StepBatches) -> None:
     """A stream can be compared only as it is read."""
-    if first and feed.deal.ranks > 1:
-        ranks.require_same("data", {"the hash of the first step": window.fingerprint}, _SHARE_IT)
+    if source.spec.ranks > 1:
+        ranks.require_same("data", {"the hash of the first step": data.fingerprint}, _SHARE_IT)

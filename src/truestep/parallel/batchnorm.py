@@ -18,6 +18,8 @@ from truestep._support.function_modes import BACKWARD, without_dispatch
 
 
 class SynchronisedBatchNorm(TorchFunctionMode):
+    """A function mode in which `F.batch_norm` takes its statistics over all ranks."""
+
     def __init__(self, weightless: bool) -> None:
         super().__init__()
         self._weightless = weightless

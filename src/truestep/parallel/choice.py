@@ -1,16 +1,14 @@
 """Which strategy a run uses."""
 
 import logging
-import os
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import SGD, Optimizer
 
 from truestep._support.checks import check_choice
 from truestep._support.private import is_sharded
-from truestep.model.network import Forward
+from truestep.model.network import NetworkWithLoss
 from truestep.optim.masters import Masters
 from truestep.parallel.data_parallel import DataParallel, DataParallelEngine
 from truestep.parallel.engine import Engine
@@ -48,7 +46,7 @@ def choose_strategy(
             moments = bool(group["momentum"]) if isinstance(optimizer, SGD) else 2
             trainable = sum(p.numel() for p in group["params"] if p.requires_grad)
             needed += 4 * trainable * (1 + moments + ema)
-    room = min(ranks.gather(device_memory(ranks.device)))
+    room = min(ranks.gather(ranks.device.memory_bytes()))
     fits = needed <= STATE_SHARE * room and not any(map(is_sharded, network.parameters()))
     if ranks.rank == 0:
         logger.info(
@@ -62,26 +60,19 @@ def choose_strategy(
     return DataParallel() if fits else Sharded()
 
 
-def device_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return machine // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-
-
 def build_engine(
-    strategy: Strategy | None, ranks: Ranks, forward: Forward, masters: Masters
+    strategy: Strategy | None, ranks: Ranks, model: NetworkWithLoss, masters: Masters
 ) -> Engine:
     """Move the network to its device, with the values of rank 0, under the strategy."""
-    ranks.broadcast_([t for t in (*forward.parameters(), *forward.buffers()) if not is_sharded(t)])
+    ranks.broadcast_([t for t in (*model.parameters(), *model.buffers()) if not is_sharded(t)])
     if ranks.size > 1 and isinstance(strategy, Sharded):
-        engine = ShardedEngine(ranks, forward, strategy, masters)
-        if isinstance(forward.loss, nn.Module):
-            forward.loss.to(ranks.device)
+        engine = ShardedEngine(ranks, model, strategy, masters)
+        if isinstance(model.loss, nn.Module):
+            model.loss.to(ranks.device.location)
         return engine
-    forward.to(ranks.device)
+    model.to(ranks.device.location)
     if ranks.size > 1 and isinstance(strategy, DataParallel):
-        return DataParallelEngine(ranks, forward, strategy, masters)
+        return DataParallelEngine(ranks, model, strategy, masters)
     if ranks.size > 1 and isinstance(strategy, LocalSGD):
-        return LocalSGDEngine(ranks, forward, strategy)
-    return Engine(ranks, forward)
+        return LocalSGDEngine(ranks, model, strategy)
+    return Engine(ranks, model)

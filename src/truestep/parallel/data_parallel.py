@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import dataclasses
-import functools
 import inspect
 import itertools
 from collections import Counter
@@ -17,16 +16,16 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from truestep._support.checks import check_choice, check_count, check_flag, check_number
-from truestep._support.tensors import laid_out_like
 from truestep.errors import InputError
 from truestep.model.buffers import Buffers
-from truestep.model.network import Forward
+from truestep.model.network import NetworkWithLoss
+from truestep.model.objective import Weight
 from truestep.optim.gradients import Gradients
 from truestep.optim.masters import Masters
 from truestep.parallel.batchnorm import SynchronisedBatchNorm
 from truestep.parallel.engine import Engine, sum_with_buffers
-from truestep.parallel.ranks import Ranks, Work
-from truestep.parallel.unused import Usage, reached_from, touching
+from truestep.parallel.ranks import Ranks, RankStatus
+from truestep.parallel.unused import ParameterUsage, reached_from, with_zero_gradients
 
 _WIRE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -74,18 +73,17 @@ class DataParallel:
 
 
 class DataParallelEngine(Engine):
-    name = "data_parallel"
-    reduces_in_backward = True
+    """Runs `DataParallel`, with PyTorch's DDP around each pass."""
 
     def __init__(
-        self, ranks: Ranks, forward: Forward, settings: DataParallel, masters: Masters
+        self, ranks: Ranks, model: NetworkWithLoss, settings: DataParallel, masters: Masters
     ) -> None:
-        super().__init__(ranks, forward)
-        self._settings, self._usage = settings, Usage(masters.of)
-        self.lockstep = settings.sync_batchnorm or any(
-            isinstance(module, nn.SyncBatchNorm) for module in forward.modules()
+        super().__init__(ranks, model)
+        self._settings, self._usage = settings, ParameterUsage(masters.of)
+        self._every_pass_communicates = settings.sync_batchnorm or any(
+            isinstance(module, nn.SyncBatchNorm) for module in model.modules()
         )
-        trainable = sum(p.requires_grad for p in forward.parameters())
+        trainable = sum(p.requires_grad for p in model.parameters())
         if settings.split_indices and settings.split_indices[-1] >= trainable:
             raise InputError(
                 f"split_indices must be below {trainable}, the number of trainable parameters, "
@@ -94,6 +92,9 @@ class DataParallelEngine(Engine):
         self._groups = [None] + [
             dist.new_group(timeout=ranks.timeout) for _ in range(settings.communicators - 1)
         ]
+
+    def fillers(self, batches: Sequence[Any], statuses: Sequence[RankStatus]) -> list[Any]:
+        return self.ranks.fillers(batches, statuses, equal=self._every_pass_communicates)
 
     def watch_trainable(self) -> None:
         settings = self._settings
@@ -104,17 +105,17 @@ class DataParallelEngine(Engine):
         )
         no_buffers: dict[str, Any] = {sync_buffers: False}
         self._ddp = DistributedDataParallel(
-            _Caller(self.module),
+            _Caller(self.model),
             init_sync=False,
             bucket_cap_mb=2**-20 if one_each else settings.bucket_mb,  # type: ignore[arg-type]
             gradient_as_bucket_view=settings.gradient_as_bucket_view,
             **no_buffers,
         )
-        self._trainable = [p for p in self.module.parameters() if p.requires_grad]
+        self._trainable = [p for p in self.model.parameters() if p.requires_grad]
         self._form_buckets()
         if settings.wire_dtype or settings.split_indices is not None or len(self._groups) > 1:
-            wire = _Wire(self.ranks, settings, self._groups, self._trainable)
-            self._ddp.register_comm_hook(wire, _Wire.reduce)
+            reducer = _BucketReducer(self.ranks, settings, self._groups, self._trainable)
+            self._ddp.register_comm_hook(reducer, _BucketReducer.reduce)
 
     @torch.enable_grad()
     def _form_buckets(self) -> None:
@@ -122,13 +123,13 @@ class DataParallelEngine(Engine):
 
         Were that the first step's, the first step after a resume would add in another order.
         """
-        nothing = torch.zeros((), device=self.ranks.device)
-        self._ddp(lambda: self._touching(nothing, self._trainable)).backward()
+        zero = torch.zeros((), device=self.ranks.device.location)
+        self._ddp(lambda: self._with_zero_gradients(zero, self._trainable)).backward()
 
-    def _touching(self, loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+    def _with_zero_gradients(self, loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         # DDP must get a sparse gradient from a sparse embedding, even one of zeros.
-        layers = [m for m in self.module.modules() if getattr(m, "sparse", False) is True]
-        return touching(loss, parameters, sparse={layer.weight for layer in layers})
+        layers = [m for m in self.model.modules() if getattr(m, "sparse", False) is True]
+        return with_zero_gradients(loss, parameters, sparse={layer.weight for layer in layers})
 
     @contextlib.contextmanager
     def one_pass(self, *, last: bool, weightless: bool = False) -> Iterator[None]:
@@ -138,36 +139,32 @@ class DataParallelEngine(Engine):
                 stack.enter_context(self._ddp.no_sync())
             if self._settings.sync_batchnorm:
                 stack.enter_context(SynchronisedBatchNorm(weightless))
-            # DDP warns of a channels-last gradient whose strides differ only where its size is 1.
-            for parameter in self._trainable if self.module.layout.channels_last else ():
-                if parameter.ndim == 4 and 1 in parameter.shape:
-                    relabel = functools.partial(laid_out_like, model=parameter)
-                    stack.enter_context(parameter.register_hook(relabel))
+            stack.enter_context(self.model.memory_format.matching_gradient_strides(self._trainable))
             yield
 
     def forward(self, batch: Any) -> Tensor:
-        loss = self._ddp(lambda: self.module.forward(batch))
+        loss = self._ddp(lambda: self.model.forward(batch))
         if not self._last:
             return loss
         reached, complete = reached_from(loss)
         unreached = [p for p in self._trainable if p not in reached] if complete else []
         idle = {p for p in unreached if p.grad is None}
         self._usage.note((p for p in self._trainable if p not in idle) if idle else self._trainable)
-        return self._touching(loss, unreached) if unreached else loss
+        return self._with_zero_gradients(loss, unreached) if unreached else loss
 
-    def gradient_factor(self, work: Work) -> float:
+    def gradient_factor(self, total_over_own: Weight) -> float:
         size = self.ranks.size
         return size * size if self._settings.reduction.lower() == "sum" else size
 
     def reduce(
-        self, work: Work, loss: Tensor, buffers: Buffers, gradients: Gradients
+        self, loss: Tensor, buffers: Buffers, gradients: Gradients, leader: int
     ) -> tuple[Tensor, list[Tensor]]:
-        witness = sum(buffers.collect(), torch.zeros_like(loss))
+        finite_check = sum(buffers.collect(), torch.zeros_like(loss))
         parameters = [p for p in gradients.candidates if p.requires_grad]
-        values = [loss, witness, self._usage.flags(parameters, loss.device)]
-        loss, witness, users = sum_with_buffers(self.ranks, values, buffers, work.leader)
+        values = [loss, finite_check, self._usage.flags(parameters, loss.device)]
+        loss, finite_check, users = sum_with_buffers(self.ranks, values, buffers, leader)
         gradients.drop(self._usage.unused(parameters, users))
-        return loss, [witness]
+        return loss, [finite_check]
 
 
 class _Caller(nn.Module):
@@ -181,7 +178,7 @@ class _Caller(nn.Module):
         return run()
 
 
-class _Wire:
+class _BucketReducer:
     """Averages DDP's buckets: in the pieces, the dtype and the groups that were asked for."""
 
     def __init__(
@@ -198,7 +195,7 @@ class _Wire:
 
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
         device = self._ranks.device
-        reduced: Future[Tensor] = Future(devices=[device] if device.type == "cuda" else None)
+        reduced: Future[Tensor] = Future(devices=None if device.is_host else [device.location])
         piece = self._piece_of.get(bucket.parameters()[0], -1)
         waiting = self._waiting.setdefault(piece, [])
         waiting.append((bucket.buffer(), reduced))

@@ -8,49 +8,30 @@ import torch
 from torch import Tensor
 
 from truestep.model.buffers import Buffers
-from truestep.model.network import Forward
+from truestep.model.network import NetworkWithLoss
 from truestep.model.objective import Weight
 from truestep.optim.gradients import Gradients
-from truestep.parallel.ranks import Answer, Ranks, Work
+from truestep.parallel.ranks import Ranks, RankStatus
 
 
 class Engine:
-    name = "single"
-
-    reduces_in_backward = False
-    """Whether every rank needs at least one pass a step."""
-
-    lockstep = False
-    """Whether every rank needs the same number of passes, since each holds collectives."""
+    """A strategy at work. The step calls it at fixed points, whichever it is."""
 
     gathers_in_forward = False
-    """Whether that holds in evaluation too."""
+    """Whether a forward pass holds collectives even in evaluation."""
 
     ranks_differ = False
-    """Whether each rank has weights of its own. The host then follows every step."""
+    """Whether each rank has weights of its own."""
 
-    def __init__(self, ranks: Ranks, forward: Forward) -> None:
-        self.ranks, self.module = ranks, forward
+    needs_host = False
+    """Whether it decides on the host, and so must know of every skip at once."""
 
-    def plan(
-        self, batches: Sequence[Any], weights: Sequence[Weight], answers: Sequence[Answer]
-    ) -> Work:
-        """Weigh this rank's batches against those of the whole step."""
-        total = sum(answer.weight for answer in answers)
-        own = answers[self.ranks.rank].weight
-        if self.module.objective.summed:
-            shares: list[Weight] = [1.0] * len(batches)
-            share_of_item: Weight = 1.0
-            total_over_own: Weight = 1.0
-        else:
-            share_of_item = _inverse(total)
-            shares = [weight * share_of_item for weight in weights]
-            total_over_own = total * _inverse(own) if self.ranks.size > 1 else 1.0
-        fillers = []
-        if self.reduces_in_backward:
-            fillers = self.ranks.fillers(batches, answers, self.lockstep)
-        leader = next((rank for rank, answer in enumerate(answers) if answer.batches), 0)
-        return Work(batches, shares, fillers, total, own, share_of_item, total_over_own, leader)
+    def __init__(self, ranks: Ranks, model: NetworkWithLoss) -> None:
+        self.ranks, self.model = ranks, model
+
+    def fillers(self, batches: Sequence[Any], statuses: Sequence[RankStatus]) -> list[Any]:
+        """Batches to run without weight, so that this rank joins the others' collectives."""
+        return []
 
     def watch_trainable(self) -> None:
         """Called before the first step, and whenever a parameter was frozen or unfrozen."""
@@ -62,17 +43,24 @@ class Engine:
         return contextlib.nullcontext()
 
     def forward(self, batch: Any) -> Tensor:
-        return self.module.forward(batch)
+        return self.model.forward(batch)
 
-    def gradient_factor(self, work: Work) -> Weight:
+    def gradient_factor(self, total_over_own: Weight) -> Weight:
         """What the gradients are multiplied by, to undo an average over ranks."""
         return 1.0
 
     def reduce(
-        self, work: Work, loss: Tensor, buffers: Buffers, gradients: Gradients
+        self, loss: Tensor, buffers: Buffers, gradients: Gradients, leader: int
     ) -> tuple[Tensor, list[Tensor]]:
-        """The loss over all ranks, and values that are finite only if every rank's state is."""
+        """The loss over all ranks, and scalars that are finite only if every rank's buffers are.
+
+        `leader` is the rank whose buffers all take on.
+        """
         return loss, buffers.collect()
+
+    def items_in_update(self, total: Weight, own: Weight) -> Weight:
+        """How many items the gradient that this rank applies is the mean of."""
+        return total
 
     def after_update(self, applied: Tensor, updates: int, parameters: list[Tensor]) -> None:
         """Called once the optimizers have run. `updates` were made before this step."""
@@ -95,21 +83,14 @@ def sum_with_buffers(
     ranks: Ranks, values: list[Tensor], buffers: Buffers, leader: int
 ) -> list[Tensor]:
     """Sum `values` over the ranks. The same collective hands everyone the leader's buffers."""
-    packs = [pack for pack in buffers.packs if not pack.large and not pack.after.is_complex()]
+    groups = [group for group in buffers.groups if not group.large and not group.after.is_complex()]
     mine = torch.cat([value.double().reshape(-1) for value in values])
-    sent = torch.cat([mine, *(pack.after for pack in packs)]) if packs else mine
+    sent = torch.cat([mine, *(group.after for group in groups)]) if groups else mine
     if ranks.rank != leader:
         sent[len(mine) :] = 0
     ranks.sum_(sent)
-    summed, *parts = sent.split([len(mine), *(len(pack.after) for pack in packs)])
-    for pack, part in zip(packs, parts, strict=True):
-        pack.after.copy_(part)
+    summed, *parts = sent.split([len(mine), *(len(group.after) for group in groups)])
+    for group, part in zip(groups, parts, strict=True):
+        group.after.copy_(part)
     sums = summed.split([value.numel() for value in values])
     return [total.view(value.shape) for total, value in zip(sums, values, strict=True)]
-
-
-def _inverse(weight: Weight) -> Weight:
-    """`1 / weight`, or 0 for no weight."""
-    if isinstance(weight, Tensor):
-        return weight.double().reciprocal().where(weight > 0, 0)
-    return 1 / weight if weight else 0.0

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from truestep._support.checks import check_count
 from truestep.model.buffers import Buffers
-from truestep.model.network import Forward
+from truestep.model.network import NetworkWithLoss
 from truestep.model.objective import Weight
 from truestep.optim.gradients import Gradients
 from truestep.parallel.engine import Engine
-from truestep.parallel.ranks import Ranks, Work
+from truestep.parallel.ranks import Ranks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,31 +35,34 @@ class LocalSGD:
 
 
 class LocalSGDEngine(Engine):
-    name = "local_sgd"
-    ranks_differ = True
+    """Runs `LocalSGD`: one small collective a step, and the average when it is due."""
 
-    def __init__(self, ranks: Ranks, forward: Forward, settings: LocalSGD) -> None:
-        super().__init__(ranks, forward)
+    ranks_differ = True
+    needs_host = True
+
+    def __init__(self, ranks: Ranks, model: NetworkWithLoss, settings: LocalSGD) -> None:
+        super().__init__(ranks, model)
         self._settings = settings
 
-    def gradient_factor(self, work: Work) -> Weight:
-        return work.total_over_own
+    def gradient_factor(self, total_over_own: Weight) -> Weight:
+        return total_over_own
 
     def reduce(
-        self, work: Work, loss: Tensor, buffers: Buffers, gradients: Gradients
+        self, loss: Tensor, buffers: Buffers, gradients: Gradients, leader: int
     ) -> tuple[Tensor, list[Tensor]]:
         both = torch.stack([loss, sum(buffers.collect(), gradients.norm() * 0)])
         self.ranks.sum_(both)
         return both[0], [both[1]]
+
+    def items_in_update(self, total: Weight, own: Weight) -> Weight:
+        return own
 
     def after_update(self, applied: Tensor, updates: int, parameters: list[Tensor]) -> None:
         since_start = updates + 1 - self._settings.start_step
         if applied and (since_start <= 0 or since_start % self._settings.period == 0):
             self._average([p for p in parameters if p.requires_grad])
             # In float64 the average of equal values is that value, so constants stay constant.
-            self._average(
-                [b for b in self.module.buffers() if b.is_floating_point()], torch.float64
-            )
+            self._average([b for b in self.model.buffers() if b.is_floating_point()], torch.float64)
 
     def _average(self, tensors: list[Tensor], dtype: torch.dtype | None = None) -> None:
         if tensors:
@@ -70,7 +73,7 @@ class LocalSGDEngine(Engine):
                 tensor.detach().copy_(part.view(tensor.shape))
 
     def sum_observations(self, tensor: Tensor) -> None:
-        """Each rank's optimizer keeps to what it has seen itself."""
+        """Each rank's optimizer uses only what it has seen itself."""
 
     def agreed(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
         copies = {k: v.detach().clone() for k, v in tensors.items() if isinstance(v, Tensor)}

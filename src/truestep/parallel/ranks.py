@@ -2,12 +2,12 @@
 
 import atexit
 import contextlib
-import dataclasses
 import datetime
+import functools
 import os
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +16,19 @@ from torch import Tensor
 
 from truestep._support import private
 from truestep._support.tensors import to_device
+from truestep.devices import Device
 from truestep.errors import InputError
-from truestep.model.objective import Weight
 
 
-class Answer(NamedTuple):
-    """What each rank says at the roll call before a step. The defaults say nothing."""
+class RankStatus(NamedTuple):
+    """What a rank tells the others before a step. The defaults are those of an idle rank.
+
+    Attributes:
+        batches, samples, weight: How many it has, and how many items their losses cover.
+        last: Whether its epoch ends with this step.
+        stop, exit_code: Whether a callback has asked it to stop, or a signal to exit.
+        tuned_format: Whether its network still works in the tuned memory format.
+    """
 
     batches: float = 0
     samples: float = 0
@@ -30,37 +37,13 @@ class Answer(NamedTuple):
     stop: float = False
     exit_code: float = 0
     clock: float = 0.0
-    channels_last: float = True
-
-
-@dataclasses.dataclass
-class Work:
-    """This rank's part of a step.
-
-    Attributes:
-        batches: Those with a valid target.
-        shares: For each, what its loss is multiplied by to give its part of the step's loss.
-        fillers: Batches to run without weight, because other ranks have more.
-        total_weight, own_weight: The items that the step covers, on all ranks and on this one.
-        share_of_item: What one item's loss is multiplied by.
-        total_over_own: What turns this rank's part of the step's loss into its own mean.
-        leader: The first rank that has a batch.
-    """
-
-    batches: Sequence[Any]
-    shares: Sequence[Weight]
-    fillers: Sequence[Any]
-    total_weight: Weight
-    own_weight: Weight
-    share_of_item: Weight
-    total_over_own: Weight
-    leader: int
+    tuned_format: float = True
 
 
 class Ranks:
     """One process, or all those that `torchrun` started."""
 
-    def __init__(self, device: torch.device, timeout_seconds: float) -> None:
+    def __init__(self, device: Device, timeout_seconds: float) -> None:
         self.device = device
         self.timeout = datetime.timedelta(seconds=timeout_seconds)
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -70,13 +53,13 @@ class Ranks:
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._host: Any = None
         if self.size > 1 and "gloo" not in dist.get_backend():
-            self._host = self.new_host_group()
+            self._host = self._new_host_group()
 
     def _join(self) -> None:
         store, rank, size = next(dist.rendezvous("env://", timeout=self.timeout))
         attempt = _name_attempt(dist.PrefixStore("truestep", store), rank, size, self.timeout)
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo",
+            self.device.backend,
             store=dist.PrefixStore(f"truestep/{attempt}", store),
             rank=rank,
             world_size=size,
@@ -84,19 +67,19 @@ class Ranks:
         )
         atexit.register(_leave)
 
-    def new_host_group(self) -> Any:
+    def _new_host_group(self) -> Any:
         """A group for the host's values, which must not queue behind a device's work."""
         return dist.new_group(backend="gloo", timeout=self.timeout)
 
-    def roll_call(self, answer: Answer) -> list[Answer]:
-        """Every rank's answer, in one small collective."""
+    def exchange_status(self, status: RankStatus) -> list[RankStatus]:
+        """Every rank's status, in one small collective."""
         if self.size == 1:
-            return [answer]
-        rows = [[0.0] * len(answer)] * self.size
-        rows[self.rank] = [float(value) for value in answer]
+            return [status]
+        rows = [[0.0] * len(status)] * self.size
+        rows[self.rank] = [float(value) for value in status]
         table = torch.tensor(rows, dtype=torch.float64)
         dist.all_reduce(table, group=self._host)
-        return [Answer(*row) for row in table.tolist()]
+        return [RankStatus(*row) for row in table.tolist()]
 
     def gather(self, value: Any, group: Any = None) -> list[Any]:
         if self.size == 1:
@@ -104,6 +87,16 @@ class Ranks:
         values = [None] * self.size
         dist.all_gather_object(values, value, group=group or self._host)
         return values
+
+    @contextlib.contextmanager
+    def separate_gather(self) -> Iterator[Callable[[Any], list[Any]]]:
+        """A `gather` on a group of its own, as collectives from another thread need."""
+        group = self._new_host_group() if self.size > 1 else None
+        try:
+            yield functools.partial(self.gather, group=group)
+        finally:
+            if group is not None:
+                dist.destroy_process_group(group)
 
     def sum_(self, tensor: Tensor) -> None:
         if self.size > 1:
@@ -118,9 +111,11 @@ class Ranks:
             if dense.data_ptr() != tensor.data_ptr() and 0 not in tensor.stride():
                 tensor.detach().copy_(dense)
 
-    def fillers(self, batches: Sequence[Any], answers: Sequence[Answer], equal: bool) -> list[Any]:
+    def fillers(
+        self, batches: Sequence[Any], statuses: Sequence[RankStatus], equal: bool
+    ) -> list[Any]:
         """The weightless batches that give this rank one pass, or as many as any other has."""
-        counts = [int(answer.batches) for answer in answers]
+        counts = [int(status.batches) for status in statuses]
         if not any(counts):
             return []
         filler = batches[0] if batches else None
@@ -128,7 +123,7 @@ class Ranks:
             leader = next(rank for rank, count in enumerate(counts) if count)
             box = [to_device(filler, torch.device("cpu")) if self.rank == leader else None]
             dist.broadcast_object_list(box, leader, group=self._host)
-            filler = batches[0] if batches else to_device(box[0], self.device)
+            filler = batches[0] if batches else to_device(box[0], self.device.location)
         return [filler] * max((max(counts) if equal else 1) - len(batches), 0)
 
     def require_same(self, what: str, facts: dict[str, Any], repair: str) -> None:

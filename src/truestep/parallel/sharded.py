@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from truestep._support.checks import check_count
 from truestep._support.private import is_sharded
 from truestep.model.buffers import Buffers
-from truestep.model.network import Forward
+from truestep.model.network import NetworkWithLoss
+from truestep.model.objective import Weight
 from truestep.optim.gradients import Gradients
 from truestep.optim.masters import Masters, rebind
 from truestep.parallel.engine import Engine, sum_with_buffers
-from truestep.parallel.ranks import Ranks, Work
-from truestep.parallel.unused import Usage, reached_from
+from truestep.parallel.ranks import Ranks, RankStatus
+from truestep.parallel.unused import ParameterUsage, reached_from
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,23 +39,24 @@ class Sharded:
 
 
 class ShardedEngine(Engine):
-    name = "sharded"
-    reduces_in_backward = True
-    lockstep = True
+    """Runs `Sharded`. Every pass gathers and reduces, so all ranks need as many."""
+
     gathers_in_forward = True
 
-    def __init__(self, ranks: Ranks, forward: Forward, settings: Sharded, masters: Masters) -> None:
+    def __init__(
+        self, ranks: Ranks, model: NetworkWithLoss, settings: Sharded, masters: Masters
+    ) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import FSDPModule, fully_shard
 
-        super().__init__(ranks, forward)
-        network, optimizers = forward.network, masters.optimizers
+        super().__init__(ranks, model)
+        network, optimizers = model.network, masters.optimizers
         self._mesh = init_device_mesh(ranks.device.type, (ranks.size,))
         if not isinstance(network, FSDPModule):
             before = dict(network.named_parameters())
             scalars = {p for p in before.values() if p.ndim == 0}
             for p in before.values():
-                p.data = p.data.to(ranks.device) if p in scalars else p.data.contiguous()
+                p.data = p.data.to(ranks.device.location) if p in scalars else p.data.contiguous()
             for block in (*_blocks(network, settings.block_parameters), network):
                 fully_shard(
                     block, mesh=self._mesh, reshard_after_forward=True, ignored_params=scalars
@@ -65,17 +67,20 @@ class ShardedEngine(Engine):
                     state.update({k: self.place(v, parameter) for k, v in state.items()})
 
         # The whole parameters exist only during a pass, in the places of the sharded ones.
-        self._sharded = dict(forward.named_parameters())
+        self._sharded = dict(model.named_parameters())
         self._whole: dict[str, Tensor] = {}
-        self._usage = Usage(masters.of)
+        self._usage = ParameterUsage(masters.of)
         self._blocks: dict[Any, str] = {
-            m: path for path, m in forward.named_modules() if isinstance(m, FSDPModule)
+            m: path for path, m in model.named_modules() if isinstance(m, FSDPModule)
         }
+
+    def fillers(self, batches: Sequence[Any], statuses: Sequence[RankStatus]) -> list[Any]:
+        return self.ranks.fillers(batches, statuses, equal=True)
 
     def forward(self, batch: Any) -> Tensor:
         hooks = [block.register_forward_pre_hook(self._note_whole) for block in self._blocks]
         try:
-            loss = self.module.forward(batch)
+            loss = self.model.forward(batch)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -95,11 +100,11 @@ class ShardedEngine(Engine):
             if not is_sharded(parameter):
                 self._whole[name] = parameter
 
-    def gradient_factor(self, work: Work) -> float:
+    def gradient_factor(self, total_over_own: Weight) -> float:
         return self.ranks.size
 
     def reduce(
-        self, work: Work, loss: Tensor, buffers: Buffers, gradients: Gradients
+        self, loss: Tensor, buffers: Buffers, gradients: Gradients, leader: int
     ) -> tuple[Tensor, list[Tensor]]:
         parameters = [p for p in gradients.candidates if p.requires_grad]
         # Scalars and the loss's own parameters stay whole, and their gradients travel here.
@@ -112,8 +117,8 @@ class ShardedEngine(Engine):
             shards.local_norms().square(),
             *(torch.zeros_like(p) if p.grad is None else p.grad / self.ranks.size for p in whole),
         ]
-        summed = sum_with_buffers(self.ranks, values, buffers, work.leader)
-        loss, witness, users, squares, *sums = summed
+        summed = sum_with_buffers(self.ranks, values, buffers, leader)
+        loss, finite_check, users, squares, *sums = summed
 
         norms = dict(zip(shards.parameters, squares.sqrt().unbind(), strict=True))
         for parameter, total in zip(whole, sums, strict=True):
@@ -122,7 +127,7 @@ class ShardedEngine(Engine):
         # Reentrant checkpointing hides a parameter's use, but not its gradient.
         gradients.drop([p for p in self._usage.unused(parameters, users) if not norms.get(p, 0)])
         gradients.assume_shards(norms, self.ranks.sum_)
-        return loss, [witness]
+        return loss, [finite_check]
 
     def place(self, value: Any, like: Tensor | None) -> Any:
         from torch.distributed.tensor import DTensor, Shard
@@ -140,7 +145,7 @@ class ShardedEngine(Engine):
         start, end = self.ranks.rank * length, (self.ranks.rank + 1) * length
         rows = value.rows(start, end) if in_pieces else value[start:end]
         return DTensor.from_local(
-            rows.to(self.ranks.device, copy=True, memory_format=torch.contiguous_format),
+            rows.to(self.ranks.device.location, copy=True, memory_format=torch.contiguous_format),
             self._mesh,
             [Shard(0)],
             shape=torch.Size(value.shape),

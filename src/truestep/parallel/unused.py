@@ -32,14 +32,18 @@ def reached_from(loss: Tensor) -> tuple[set[Tensor], bool]:
     return leaves, complete
 
 
-def touching(loss: Tensor, parameters: Iterable[Tensor], sparse: Container[Any]) -> Tensor:
+def with_zero_gradients(
+    loss: Tensor, parameters: Iterable[Tensor], sparse: Container[Any]
+) -> Tensor:
     """`loss`, with a gradient of zero for each of the parameters. The last one's comes first."""
     for parameter in parameters:
-        loss = _Touch.apply(loss, parameter, parameter in sparse)
+        loss = _ZeroGradient.apply(loss, parameter, parameter in sparse)
     return loss
 
 
-class _Touch(torch.autograd.Function):
+class _ZeroGradient(torch.autograd.Function):
+    """Passes a loss through, and gives one parameter a gradient of zeros."""
+
     @staticmethod
     def forward(ctx: Any, loss: Tensor, parameter: Tensor, sparse: bool) -> Tensor:
         ctx.parameter, ctx.sparse = parameter, sparse
@@ -51,7 +55,7 @@ class _Touch(torch.autograd.Function):
         return gradients[0], zeros.to_sparse(1) if ctx.sparse else zeros, None
 
 
-class Usage:
+class ParameterUsage:
     """Which of the optimizers' parameters this rank has used in the step."""
 
     def __init__(self, masters: Mapping[Tensor, Tensor]) -> None:

@@ -24,10 +24,12 @@ from torch.overrides import TorchFunctionMode
 from truestep._support import private
 from truestep._support.function_modes import BACKWARD, without_dispatch
 from truestep.precision import operations
-from truestep.precision.tensors import CASTABLE, HALVES, floats_in, map_floats, to_fp32
+from truestep.precision.floats import CASTABLE, HALVES, floats_in, map_floats, to_fp32
 
 
 class Rule(enum.Enum):
+    """How an operation's operands are cast."""
+
     HALF = "every operand in half"
     FP32 = "every operand in fp32"
     FIRST = "the other operands follow the first"

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from truestep._support import private
 from truestep._support.checks import check_flag
+from truestep.devices import Device, device_for
 from truestep.errors import InputError
 from truestep.precision import lists, operations, scopes
 from truestep.precision.casting import UNCAST_RULES, Casting, Rule, level_rules
+from truestep.precision.floats import HALVES, to_fp32
 from truestep.precision.lists import Entries, Match
-from truestep.precision.tensors import HALVES, to_fp32
 
 logger = logging.getLogger("truestep")
 
@@ -25,19 +26,6 @@ _DTYPES = {
     "bfloat16": torch.bfloat16,
     "bf16": torch.bfloat16,
 }
-_CPU_UNITS = {
-    torch.float16: ("amx_fp16", "avx512_fp16"),
-    torch.bfloat16: ("amx_bf16", "avx512_bf16"),
-}
-
-
-def has_half_units(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the device multiplies matrices faster in `dtype` than in fp32."""
-    if device.type == "cpu":
-        return any(torch.cpu.get_capabilities().get(unit) for unit in _CPU_UNITS[dtype])
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= (8 if dtype == torch.bfloat16 else 7)
-    return dtype == torch.float16
 
 
 class Precision:
@@ -50,7 +38,7 @@ class Precision:
     def __init__(
         self,
         network: nn.Module,
-        device: torch.device | str,
+        device: Device | torch.device | str,
         *,
         level: str = "O0",
         dtype: str | torch.dtype = "auto",
@@ -60,7 +48,7 @@ class Precision:
         keep_batchnorm_fp32: bool | None = None,
     ) -> None:
         self._network = network
-        self._device = torch.device(device)
+        self._device = device_for(device)
         half = _resolve_dtype(dtype, self._device)
         self.level = _resolve_level(level, half, self._device)
         self.dtype = torch.float32 if self.level == "O0" else half
@@ -167,33 +155,33 @@ class Precision:
         warnings.warn(
             f"{match.text!r} in {match.option} matches no module or operation of the network."
             + lists.nearest_names(match, self._network),
-            stacklevel=4,
+            stacklevel=5,
         )
 
     def _check_entries(self, *, level_was_chosen: bool) -> None:
         idle = {"O0": self._white + self._black + self._cast, "O3": self._cast}.get(self.level, [])
         if level_was_chosen:  # "auto" may well use the lists on another device
             for option in sorted({match.option for match in idle}):
-                warnings.warn(f"{option} has no effect at amp_level={self.level!r}.", stacklevel=4)
+                warnings.warn(f"{option} has no effect at amp_level={self.level!r}.", stacklevel=5)
         for match in self._white + self._black + self._cast:
             if not match.modules and not match.operations:
                 self._warn_unmatched(match)
 
 
-def _emulated(device: torch.device, dtype: torch.dtype) -> frozenset[str]:
-    if device.type != "cpu":
+def _emulated(device: Device, dtype: torch.dtype) -> frozenset[str]:
+    if not device.is_host:
         return frozenset()
-    if has_half_units(device, dtype):
+    if device.has_half_units(dtype):
         return operations.INCOMPLETE_ON_CPU
     return operations.INCOMPLETE_ON_CPU | operations.PRODUCTS
 
 
-def _resolve_dtype(dtype: Any, device: torch.device) -> torch.dtype:
+def _resolve_dtype(dtype: Any, device: Device) -> torch.dtype:
     if dtype in HALVES:
         return dtype
     name = dtype.lower() if isinstance(dtype, str) else None
     if name == "auto":
-        return torch.bfloat16 if has_half_units(device, torch.bfloat16) else torch.float16
+        return torch.bfloat16 if device.has_half_units(torch.bfloat16) else torch.float16
     if name not in _DTYPES:
         raise InputError(
             f"amp_dtype must be 'float16', 'bfloat16' or 'auto', but got {dtype!r}. "
@@ -202,10 +190,10 @@ def _resolve_dtype(dtype: Any, device: torch.device) -> torch.dtype:
     return _DTYPES[name]
 
 
-def _resolve_level(level: Any, dtype: torch.dtype, device: torch.device) -> str:
+def _resolve_level(level: Any, dtype: torch.dtype, device: Device) -> str:
     name = level.upper() if isinstance(level, str) else None
     if name == "AUTO":
-        name = "O1" if has_half_units(device, dtype) else "O0"
+        name = "O1" if device.has_half_units(dtype) else "O0"
         chosen = "fp32" if name == "O0" else str(dtype).removeprefix("torch.")
         logger.info("amp_level='auto' is %s (%s) on this %s.", name, chosen, device.type.upper())
     if name not in _LEVELS:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from truestep._support.checks import check_choice, check_count, check_flag, check_number
+from truestep._support.stateful import SavedState, Stateful
 from truestep.errors import InputError
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -68,7 +69,7 @@ def resolve_loss_scale(
     return policy
 
 
-class LossScale:
+class LossScale(Stateful):
     """The current scale and its counters, all on the device."""
 
     def __init__(self, setting: float | DynamicLossScale, device: torch.device) -> None:
@@ -96,14 +97,13 @@ class LossScale:
         self._clean.masked_fill_(grow, 0)
         self._overflows.masked_fill_(shrink, 0)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "value": float(self.value),
-            "clean": int(self._clean),
-            "overflows": int(self._overflows),
-        }
+    def shared_state(self) -> dict[str, Any]:
+        counts = {"clean": int(self._clean), "overflows": int(self._overflows)}
+        return {"loss_scale": {"value": float(self.value)} | counts}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.value.fill_(state["value"])
-        self._clean.fill_(state["clean"])
-        self._overflows.fill_(state["overflows"])
+    def restore(self, saved: SavedState) -> None:
+        if "loss_scale" not in saved.changed_options:
+            state = saved.entries["loss_scale"]
+            self.value.fill_(state["value"])
+            self._clean.fill_(state["clean"])
+            self._overflows.fill_(state["overflows"])

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from truestep._support import private
-from truestep.precision.tensors import map_floats, to_fp32
+from truestep.precision.floats import map_floats, to_fp32
 
 # Called as scope(device_type, dtype, forward, *args, **kwargs), in place of a module's forward.
 Scope = Callable[..., Any]

@@ -1,4 +1,4 @@
-"""The host's account of the steps, which may trail the device by a few of them."""
+"""The host's counts of steps and skips, which may trail the device by a few of them."""
 
 import dataclasses
 import logging
@@ -6,6 +6,7 @@ import math
 from collections import deque
 from typing import Any
 
+from truestep._support.stateful import SavedState, Stateful
 from truestep.step.result import StepResult
 
 logger = logging.getLogger("truestep")
@@ -18,6 +19,8 @@ _COUNTS = ("steps", "skips", "stuck", "last_skip", "no_targets")
 
 @dataclasses.dataclass
 class EpochTotals:
+    """Sums over the steps of the current epoch."""
+
     weighted_loss: float = 0.0
     weight: float = 0.0
     skipped: int = 0
@@ -30,7 +33,9 @@ class EpochTotals:
         return self.weighted_loss / self.weight if self.weight else math.nan
 
 
-class Ledger:
+class StepCounters(Stateful):
+    """Counts each step at once, and its outcome when the device has delivered that."""
+
     def __init__(self, dynamic_scale: bool, logs: bool) -> None:
         self._dynamic_scale, self._logs = dynamic_scale, logs
         self._pending: deque[StepResult] = deque()
@@ -53,14 +58,14 @@ class Ledger:
         self.epoch.data_seconds += result.data_seconds
         self._pending.append(result)
         while self._pending and (self._pending[0].ready or len(self._pending) > MOST_PENDING):
-            self._enter(self._pending.popleft())
+            self._count(self._pending.popleft())
 
     def settle(self) -> None:
-        """Wait for the device, and bring the account up to date."""
+        """Wait for the device, and count every step's outcome."""
         while self._pending:
-            self._enter(self._pending.popleft())
+            self._count(self._pending.popleft())
 
-    def _enter(self, result: StepResult) -> None:
+    def _count(self, result: StepResult) -> None:
         figures = result._read()
         if figures.applied:
             self.stuck = 0
@@ -82,13 +87,26 @@ class Ledger:
                 "it has no valid target" if self.no_targets else "it was not finite",
             )
 
-    def state_dict(self) -> dict[str, Any]:
+    def end_epoch(self) -> dict[str, Any]:
+        """The figures of the epoch's summary. Starts the next epoch's totals."""
+        self.settle()
+        totals, self.epoch = self.epoch, EpochTotals()
+        return {
+            "step": self.steps,
+            "loss": totals.loss,
+            "skipped": totals.skipped,
+            "seconds": totals.seconds,
+            "data_seconds": totals.data_seconds,
+        }
+
+    def shared_state(self) -> dict[str, Any]:
         self.settle()
         counts = {name: getattr(self, name) for name in _COUNTS}
-        return counts | {"epoch": dataclasses.asdict(self.epoch)}
+        return {"ledger": counts | {"epoch": dataclasses.asdict(self.epoch)}}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def restore(self, saved: SavedState) -> None:
         self._pending.clear()
+        state = saved.entries["ledger"]
         for name in _COUNTS:
             setattr(self, name, state.get(name, 0))
         self.epoch = EpochTotals(**state["epoch"])

@@ -2,10 +2,8 @@
 
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from truestep._support.tensors import in_usual_layout
+from truestep.devices import Transfer
+from truestep.model.memory_format import in_usual_format
 
 
 class Figures(NamedTuple):
@@ -32,7 +30,7 @@ class StepResult:
 
     def __init__(
         self,
-        figures: Tensor,
+        figures: Transfer,
         outputs: Any,
         *,
         step: int,
@@ -43,28 +41,21 @@ class StepResult:
         self.step, self.epoch, self.samples = step, epoch, samples
         self.data_seconds, self._outputs = data_seconds, outputs
         self._values: Figures | None = None
-        self._arrival: torch.cuda.Event | None = None
         self._figures = figures
-        if figures.is_cuda:
-            self._figures = figures.to("cpu", non_blocking=True)
-            self._arrival = torch.cuda.Event()
-            self._arrival.record(torch.cuda.current_stream(figures.device))
 
     @property
     def outputs(self) -> Any:
         """What the network returned for the last batch, detached; with `loss=None`, the rest."""
-        return in_usual_layout(self._outputs)
+        return in_usual_format(self._outputs)
 
     @property
     def ready(self) -> bool:
         """Whether the values can be read without waiting for the device."""
-        return self._arrival is None or self._arrival.query()
+        return self._values is not None or self._figures.ready
 
     def _read(self) -> Figures:
         if self._values is None:
-            if self._arrival is not None:
-                self._arrival.synchronize()
-            self._values = Figures(*self._figures.tolist())
+            self._values = Figures(*self._figures.values())
         return self._values
 
     @property

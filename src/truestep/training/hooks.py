@@ -1,45 +1,83 @@
-"""The points at which a trainer calls user code."""
+"""The points at which a trainer calls user code, and the list of callbacks that it calls."""
 
-from __future__ import annotations
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
 
-from typing import TYPE_CHECKING, Any
+from truestep._support.stateful import SavedState, Stateful
+from truestep.step.result import StepResult
 
-if TYPE_CHECKING:
-    from truestep.step.result import StepResult
-    from truestep.training.trainer import Trainer
+T = TypeVar("T")
 
 
-class Callback:
-    """Override the hooks you need. They run on every rank, in the order the callbacks were given.
+class Hooks(Generic[T]):
+    """The methods of `truestep.Callback`. `T` is the trainer, whose module imports this one."""
 
-    A callback whose state affects later steps also defines `state_dict()` and
-    `load_state_dict(state)`; checkpoints then hold it. The state may nest dicts, lists, tuples,
-    sets, numbers, text, tensors and NumPy arrays. It is loaded before `on_train_begin`.
-    """
-
-    def on_train_setup(self, trainer: Trainer) -> None:
+    def on_train_setup(self, trainer: T) -> None:
         """Before any `on_train_begin`: the place to restore the trainer's state."""
 
-    def on_train_begin(self, trainer: Trainer) -> None:
+    def on_train_begin(self, trainer: T) -> None:
         """Before the first step. `trainer.global_step` is above 0 in a resumed run."""
 
-    def on_step_end(self, trainer: Trainer, result: StepResult) -> None:
+    def on_step_end(self, trainer: T, result: StepResult) -> None:
         """After each step, skipped or not."""
 
-    def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
+    def on_eval_end(self, trainer: T, scores: dict[str, Any]) -> None:
         """After each evaluation that `train` runs."""
 
-    def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
+    def on_epoch_end(self, trainer: T, summary: dict[str, Any]) -> None:
         """After an epoch's last step and its evaluation."""
 
-    def on_step_settled(self, trainer: Trainer) -> None:
+    def on_step_settled(self, trainer: T) -> None:
         """After all the hooks and evaluation that follow a step: the place to save state."""
 
-    def on_train_end(self, trainer: Trainer) -> None:
+    def on_train_end(self, trainer: T) -> None:
         """When training has finished, or `trainer.stop()` has ended it."""
 
-    def on_interrupt(self, trainer: Trainer) -> None:
-        """In place of `on_train_end`, when a signal that `Checkpoint` caught ends the process."""
+    def on_interrupt(self, trainer: T) -> None:
+        """In place of `on_train_end`, when a signal ends the process: see `catch_signals`."""
 
-    def on_train_exit(self, trainer: Trainer) -> None:
+    def on_train_exit(self, trainer: T) -> None:
         """Last of all, after an error or a signal too: the place to close files."""
+
+
+class CallbackList(Stateful, Generic[T]):
+    """The callbacks of a call to `train`, and the saved states of those yet to be given."""
+
+    def __init__(self, trainer: T) -> None:
+        self.trainer = trainer
+        self.callbacks: list[Hooks[T]] = []
+        self._unclaimed: dict[str, Any] = {}
+
+    def replace(self, callbacks: Any) -> None:
+        given: list[Any] = list(callbacks) if isinstance(callbacks, Iterable) else [None]
+        if not all(isinstance(callback, Hooks) for callback in given):
+            raise TypeError(f"callbacks must be a list of truestep.Callback, got {callbacks!r}.")
+        self.callbacks = given
+        self.hand_out_states()
+
+    def fire(self, hook: str, *args: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, hook)(self.trainer, *args)
+
+    def hand_out_states(self) -> None:
+        """Give each callback the state that was restored for it."""
+        for name, callback in self._stateful():
+            if name in self._unclaimed:
+                callback.load_state_dict(self._unclaimed.pop(name))
+
+    def _stateful(self) -> Iterator[tuple[str, Any]]:
+        """Each by its class and its number among those of that class."""
+        seen: Counter[str] = Counter()
+        for callback in self.callbacks:
+            if hasattr(callback, "state_dict"):
+                name = type(callback).__name__
+                seen[name] += 1
+                yield f"{name} {seen[name]}", callback
+
+    def shared_state(self) -> dict[str, Any]:
+        states = {name: callback.state_dict() for name, callback in self._stateful()}
+        return {"callbacks": self._unclaimed | states}
+
+    def restore(self, saved: SavedState) -> None:
+        self._unclaimed = dict(saved.entries["callbacks"])

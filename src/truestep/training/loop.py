@@ -1,155 +1,159 @@
 """One call to `Trainer.train`: epochs, evaluations and callbacks around the steps."""
 
-from __future__ import annotations
-
 import contextlib
+import dataclasses
 import logging
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from truestep._support.checks import check_count
 from truestep.data.delivery import deliver
-from truestep.data.source import Feed
+from truestep.data.source import BatchSource, Cursor
 from truestep.devices.randomness import Seeds
 from truestep.errors import InputError
-from truestep.parallel.agreement import require_same_data, require_same_window
-from truestep.parallel.ranks import Answer
-from truestep.step.counters import EpochTotals
-from truestep.training.evaluation import Interrupted
-
-if TYPE_CHECKING:
-    from truestep.training.state import Progress
-    from truestep.training.trainer import Trainer
+from truestep.model.modes import Modes
+from truestep.parallel.agreement import require_same_data, require_same_first_step
+from truestep.parallel.ranks import RankStatus
+from truestep.step.runner import StepRunner
+from truestep.training.evaluation import Evaluator
+from truestep.training.hooks import CallbackList
+from truestep.training.progress import Progress
+from truestep.training.signals import Interrupted, Signals
+from truestep.training.sources import EvalSources
 
 logger = logging.getLogger("truestep")
 
 
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The arguments of `train` that say when to stop and when to evaluate."""
+
+    epochs: int | None
+    max_steps: int | None
+    eval_every_steps: int | None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None:
+                check_count(name, value, least=1 if name == "eval_every_steps" else 0)
+        if self.epochs is None and self.max_steps is None:
+            raise InputError("epochs and max_steps are both None. Give at least one.")
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
 class Loop:
-    """Runs from wherever the trainer's progress stands, which may be between any two hooks.
+    """Runs from wherever `progress` stands, which may be between any two hooks.
 
     Attributes:
         stop: Set on any rank, it ends training before the next step.
-        exit_code: Set on any rank, it ends the process with that code at the next safe point.
+        signals: Once they are installed, a signal on any rank ends the process on all.
         clock: Seconds on the clock of rank 0 as the last step began: the same on every rank.
     """
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        feed: Feed,
-        eval_feeds: Feed | dict[str, Feed] | None,
-        epochs: int | None,
-        max_steps: int | None,
-        eval_every_steps: int | None,
-    ) -> None:
-        self._trainer, self._feed, self._eval_feeds = trainer, feed, eval_feeds
-        self._epochs, self._max_steps, self._eval_every_steps = epochs, max_steps, eval_every_steps
-        self._stepper, self._ranks = trainer._stepper, trainer._ranks
-        self.stop, self.exit_code, self.clock = False, 0, 0.0
+    runner: StepRunner
+    evaluator: Evaluator
+    modes: Modes
+    progress: Progress
+    callbacks: CallbackList[Any]
+    source: BatchSource
+    eval_sources: EvalSources | None
+    limits: Limits
 
-    @property
-    def _progress(self) -> Progress:
-        return self._trainer._state.progress
-
-    @property
-    def eval_names(self) -> list[str] | None:
-        """The names of the evaluation sets: empty for a single one, None if there is none."""
-        feeds = self._eval_feeds
-        return None if feeds is None else list(feeds) if isinstance(feeds, dict) else []
+    def __post_init__(self) -> None:
+        self._step, self._counters = self.runner.step, self.runner.counters
+        self._ranks = self._step.engine.ranks
+        self.stop, self.signals, self.clock = False, Signals(), 0.0
 
     def run(self) -> None:
+        ranks, fire = self._ranks, self.callbacks.fire
         with contextlib.ExitStack() as exits:
-            exits.callback(self._feed.close)
-            for callback in reversed(self._trainer.callbacks):
-                exits.callback(callback.on_train_exit, self._trainer)
-            self._count()
-            self._fire("on_train_setup")
-            self._fire("on_train_begin")
+            exits.callback(self.signals.uninstall)
+            exits.callback(self.source.close)
+            for callback in reversed(self.callbacks.callbacks):
+                exits.callback(callback.on_train_exit, self.callbacks.trainer)
+            self.clock = ranks.gather(time.monotonic())[0]
+            fire("on_train_setup")
+            fire("on_train_begin")
             try:
                 self._train()
-                self._stepper.conclude()
-                self._fire("on_train_end")
-                self._trainer._evaluator.unite()
-                self._listen(self._ranks.roll_call(Answer(exit_code=self.exit_code)))
+                self.runner.conclude()
+                fire("on_train_end")
+                self.evaluator.leave_final_weights()
+                self._goes_on(ranks.exchange_status(RankStatus(exit_code=self.signals.exit_code)))
             except Interrupted:
-                codes = self._ranks.gather(self.exit_code)
-                self._fire("on_interrupt")
+                codes = ranks.gather(self.signals.exit_code)
+                fire("on_interrupt")
                 raise SystemExit(max(codes)) from None
 
-    def _count(self) -> None:
-        trainer = self._trainer
-        trainer.steps_per_epoch = trainer._count_steps(self._feed, 1)
-        total = None if self._epochs is None else trainer._count_steps(self._feed, self._epochs)
-        trainer.total_steps = min(
-            (n for n in (total, self._max_steps) if n is not None), default=None
-        )
-
     def _finished(self) -> bool:
-        return (self._epochs is not None and self._progress.epoch >= self._epochs) or (
-            self._max_steps is not None and self._trainer.global_step >= self._max_steps
+        epochs, max_steps = self.limits.epochs, self.limits.max_steps
+        return (epochs is not None and self.progress.epoch >= epochs) or (
+            max_steps is not None and self._counters.steps >= max_steps
         )
 
     def _train(self) -> None:
-        progress = self._progress
-        self._tick = time.perf_counter()
+        progress = self.progress
+        self._step_began = time.perf_counter()
         if progress.eval_due or progress.exhausted:
             self._follow_step()
         elif self._finished() and self._ranks.rank == 0:
             logger.warning(
                 "Training is already finished, at step %d after %d epochs. Ask for more to go on.",
-                self._trainer.global_step,
+                self._counters.steps,
                 progress.epoch,
             )
         if not self._finished():
-            require_same_data(self._ranks, self._feed, progress.epoch, progress.cursor)
+            require_same_data(self._ranks, self.source, progress.epoch, progress.cursor)
         while not self._finished() and self._run_epoch():
             pass
 
     def _run_epoch(self) -> bool:
         """Take steps until the epoch ends, or training does. False if it was stopped."""
-        trainer, progress, stepper = self._trainer, self._progress, self._stepper
+        progress, runner, signals = self.progress, self.runner, self.signals
         epoch, alone = progress.epoch, self._ranks.size == 1
-        trainer._enter_training_mode(again=True)
-        windows = deliver(self._feed, epoch, progress.cursor, stepper.step.forward.objective.weigh)
-        with contextlib.closing(windows), contextlib.ExitStack() as exits:
-            exits.callback(stepper.step.forward.layout.restore_weights)
+        self.modes.enter_training(again=True)
+        steps = deliver(self.source, epoch, progress.cursor, self._step.model.objective.weigh)
+        with contextlib.closing(steps), contextlib.ExitStack() as exits:
+            exits.callback(self._step.model.memory_format.restore_weights)
             first = True
             while progress.epoch == epoch and not self._finished():
-                # Alone, there is no need to load a window before saying that we stop.
-                if alone and not self._listen([Answer(stop=self.stop, exit_code=self.exit_code)]):
+                # One process can stop without loading the next batches first.
+                own = RankStatus(stop=self.stop, exit_code=signals.exit_code)
+                if alone and not self._goes_on([own]):
                     return False
                 asked = time.perf_counter()
-                window = next(windows)
+                data = next(steps)
                 waited = time.perf_counter() - asked
-                require_same_window(self._ranks, self._feed, window, first)
-                answers = stepper.roll_call(window, self.stop, self.exit_code)
-                if not self._listen(answers):
+                if first:
+                    require_same_first_step(self._ranks, self.source, data)
+                statuses = runner.exchange_status(data, self.stop, signals.exit_code)
+                if not self._goes_on(statuses):
                     return False
-                first, self.clock = False, answers[0].clock
+                first, self.clock = False, statuses[0].clock
 
-                if any(answer.samples for answer in answers):
-                    trainer._enter_training_mode(again=False)
-                    result = stepper(window, answers, epoch, waited, in_loop=True)
-                    self._note_step(window.cursor, all(answer.last for answer in answers))
-                    self._fire("on_step_end", result)
+                if any(status.samples for status in statuses):
+                    self.modes.enter_training()
+                    result = runner(data, statuses, epoch, waited, in_loop=True)
+                    self._note_step(data.cursor, all(status.last for status in statuses))
+                    self.callbacks.fire("on_step_end", result)
                 else:
                     self._note_no_step()
                 self._follow_step()
         return True
 
-    def _listen(self, answers: list[Answer]) -> bool:
-        """Whether training goes on."""
-        if any(answer.exit_code for answer in answers):
+    def _goes_on(self, statuses: list[RankStatus]) -> bool:
+        if any(status.exit_code for status in statuses):
             raise Interrupted
-        return not any(answer.stop for answer in answers)
+        return not any(status.stop for status in statuses)
 
-    def _note_step(self, cursor: dict[str, Any], exhausted: bool) -> None:
-        progress, every = self._progress, self._eval_every_steps
+    def _note_step(self, cursor: Cursor, exhausted: bool) -> None:
+        progress, every = self.progress, self.limits.eval_every_steps
         progress.cursor, progress.exhausted = cursor, exhausted
-        progress.cursor_is_own = self._feed.deal.own_share_of is not None
-        progress.eval_due = self._trainer.global_step % every == 0 if every else exhausted
+        progress.cursor_is_own = self.source.spec.own_share_of is not None
+        progress.eval_due = self._counters.steps % every == 0 if every else exhausted
 
     def _note_no_step(self) -> None:
-        progress = self._progress
+        progress = self.progress
         if not any(self._ranks.gather(bool(progress.cursor))):
             raise InputError(
                 f"data gives no step in epoch {progress.epoch + 1}: it is empty, can be read only "
@@ -157,52 +161,37 @@ class Loop:
                 "gradient_accumulation_steps x ranks)."
             )
         # A larger step than the checkpoint's, with drop_last, has left nothing of this epoch.
-        progress.exhausted, progress.eval_due = True, not self._eval_every_steps
+        progress.exhausted, progress.eval_due = True, not self.limits.eval_every_steps
 
     def _follow_step(self) -> None:
-        trainer, progress, step = self._trainer, self._progress, self._stepper.step
-        self._stepper.ledger.epoch.seconds += time.perf_counter() - self._tick
+        progress, sources = self.progress, self.eval_sources
+        self._counters.epoch.seconds += time.perf_counter() - self._step_began
         if progress.eval_due or progress.exhausted:
-            step.forward.layout.restore_weights()
-        if progress.eval_due and self._eval_feeds is not None:
-            scores = trainer._evaluator.score_all(self._eval_feeds, None, lambda: self.exit_code)
+            self._step.model.memory_format.restore_weights()
+        if progress.eval_due and sources is not None:
+            scores = self.evaluator.score_all(sources, None, self.signals)
             progress.scores, progress.eval_due = scores, False
-            step.rates.end_evaluation(next(iter(scores.values())) if self.eval_names else scores)
+            first_set = next(iter(scores.values())) if isinstance(sources, dict) else scores
+            self._step.rates.end_evaluation(first_set)
             self._seed_hooks("eval")
-            self._fire("on_eval_end", scores)
+            self.callbacks.fire("on_eval_end", scores)
         progress.eval_due = False
         if progress.exhausted:
             self._end_epoch()
-        self._fire("on_step_settled")
-        self._tick = time.perf_counter()
+        self.callbacks.fire("on_step_settled")
+        self._step_began = time.perf_counter()
 
     def _end_epoch(self) -> None:
-        progress, ledger = self._progress, self._stepper.ledger
-        ledger.settle()
-        totals, ledger.epoch = ledger.epoch, EpochTotals()
-        summary = {
-            "epoch": progress.epoch + 1,
-            "step": ledger.steps,
-            "loss": totals.loss,
-            "skipped": totals.skipped,
-            "seconds": totals.seconds,
-            "data_seconds": totals.data_seconds,
-        } | ({} if progress.scores is None else {"eval": progress.scores})
-        progress.history.append(summary)
-        progress.epoch += 1
-        progress.cursor, progress.exhausted, progress.scores = {}, False, None
-        progress.cursor_is_own = False
-        self._stepper.step.rates.end_epoch()
+        progress = self.progress
+        summary = {"epoch": progress.epoch + 1} | self._counters.end_epoch()
+        if progress.scores is not None:
+            summary["eval"] = progress.scores
+        progress.end_epoch(summary)
+        self._step.rates.end_epoch()
         self._seed_hooks("epoch")
-        self._fire("on_epoch_end", summary)
+        self.callbacks.fire("on_epoch_end", summary)
 
     def _seed_hooks(self, use: str) -> None:
         """These hooks may be the first to run after a resume, with no step to have seeded them."""
-        trainer = self._trainer
-        Seeds(trainer.settings["seed"], use, trainer.rank).apply(
-            trainer.global_step, trainer.device
-        )
-
-    def _fire(self, hook: str, *args: Any) -> None:
-        for callback in self._trainer.callbacks:
-            getattr(callback, hook)(self._trainer, *args)
+        seeds = Seeds(self.source.spec.seed, use, self._ranks.rank)
+        seeds.apply(self._counters.steps, self._ranks.device)

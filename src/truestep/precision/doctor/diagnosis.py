@@ -16,10 +16,10 @@ from truestep.precision.doctor.findings import Cause, Diagnosis, scale_text
 from truestep.precision.doctor.probe import Probe
 from truestep.precision.doctor.search import PrecisionTrial, find_black_list
 from truestep.precision.doctor.trace import Event, Trace
+from truestep.precision.floats import HALVES
 from truestep.precision.levels import Precision
 from truestep.precision.lists import Entries
 from truestep.precision.loss_scale import DynamicLossScale
-from truestep.precision.tensors import HALVES
 
 
 def diagnose(

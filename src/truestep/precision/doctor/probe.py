@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from truestep._support import private
-from truestep._support.tensors import map_tensors, tensors_in, to_device
+from truestep._support.tensors import to_device
+from truestep._support.tree import map_tensors, tensors_in
+from truestep.devices import device_for
 from truestep.devices.randomness import preserved
 from truestep.model.objective import Objective
 from truestep.precision.doctor.trace import Recorder, Trace, Values
+from truestep.precision.floats import HALVES, floats_in, map_floats, to_fp32
 from truestep.precision.levels import Precision
-from truestep.precision.tensors import HALVES, floats_in, map_floats, to_fp32
 
 _DRAWS = (
     *("native_dropout", "bernoulli", "bernoulli_", "normal_", "uniform_", "exponential_"),
@@ -23,6 +25,8 @@ _DRAWS = (
 
 
 class Probe:
+    """One batch on a network, to be traced at any precision without changing either."""
+
     def __init__(self, network: nn.Module, loss: Callable[..., Tensor] | None, batch: Any) -> None:
         self.network = network
         self.device = next((p.device for p in network.parameters()), torch.device("cpu"))
@@ -90,7 +94,7 @@ class Probe:
         for tensor in tensors:
             tensor.grad = None
         try:
-            with preserved(self.device):
+            with preserved(device_for(self.device)):
                 yield
         finally:
             for current, earlier in attributes:

@@ -12,8 +12,8 @@ from truestep.precision import lists, operations
 from truestep.precision.doctor.faults import Fault, enclosing_paths, first_fault
 from truestep.precision.doctor.probe import Probe
 from truestep.precision.doctor.trace import Event, Trace
+from truestep.precision.floats import HALVES
 from truestep.precision.levels import Precision
-from truestep.precision.tensors import HALVES
 
 _LARGEST_EXPONENT = 32
 _MOST_ROUNDS = 16

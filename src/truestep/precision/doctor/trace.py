@@ -14,8 +14,8 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 from truestep._support.private import viewed
+from truestep.precision.floats import floats_in
 from truestep.precision.operations import usual_name
-from truestep.precision.tensors import floats_in
 
 _SAMPLE_SIZE = 4096
 # The stride of the sample. A prime shares no factor with a tensor's dimensions, so the sample

@@ -1,0 +1,35 @@
+# The public names. Type checkers read this file, and so does `__init__.py`.
+
+from truestep import data as data
+from truestep import interop as interop
+from truestep import metrics as metrics
+from truestep import optim as optim
+from truestep import schedules as schedules
+from truestep.callbacks.base import Callback as Callback
+from truestep.callbacks.checkpoint import Checkpoint as Checkpoint
+from truestep.callbacks.early_stopping import EarlyStopping as EarlyStopping
+from truestep.callbacks.logs import JsonLinesLog as JsonLinesLog
+from truestep.callbacks.logs import TensorBoardLog as TensorBoardLog
+from truestep.callbacks.monitors import LossMonitor as LossMonitor
+from truestep.callbacks.monitors import TimeMonitor as TimeMonitor
+from truestep.callbacks.progress import ProgressBar as ProgressBar
+from truestep.errors import CheckpointError as CheckpointError
+from truestep.errors import InputError as InputError
+from truestep.errors import NonFiniteError as NonFiniteError
+from truestep.interop.weights import load_weights as load_weights
+from truestep.losses import CrossEntropy as CrossEntropy
+from truestep.optim.clipping import ClipNorm as ClipNorm
+from truestep.optim.clipping import ClipTensorNorm as ClipTensorNorm
+from truestep.optim.clipping import ClipValue as ClipValue
+from truestep.optim.ema import EMA as EMA
+from truestep.optim.thor import THOR as THOR
+from truestep.parallel.data_parallel import DataParallel as DataParallel
+from truestep.parallel.local_sgd import LocalSGD as LocalSGD
+from truestep.parallel.sharded import Sharded as Sharded
+from truestep.precision.doctor.diagnosis import diagnose as diagnose
+from truestep.precision.loss_scale import DynamicLossScale as DynamicLossScale
+from truestep.step.result import StepResult as StepResult
+from truestep.training.factory import create_trainer as create_trainer
+from truestep.training.trainer import Trainer as Trainer
+
+__version__: str

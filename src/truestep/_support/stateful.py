@@ -1,0 +1,75 @@
+"""How a part of the trainer saves and restores its own state."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+
+class Change(NamedTuple):
+    """Something that the user has changed since a state was saved."""
+
+    name: str
+    then: Any
+    now: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedState:
+    """A state that is being restored, as one rank sees it.
+
+    Attributes:
+        entries: What the parts saved, by key.
+        changed_options: The values in `trainer.settings` that have changed since, by name.
+        place: `place(value, like)` gives a saved tensor the sharding that `like` has now.
+    """
+
+    entries: Mapping[str, Any]
+    changed_options: Mapping[str, Change]
+    place: Callable[[Any, Any], Any]
+
+    @property
+    def steps(self) -> int:
+        return self.entries["ledger"]["steps"]
+
+    @property
+    def updates(self) -> int:
+        return self.steps - self.entries["ledger"]["skips"]
+
+    @property
+    def epochs(self) -> int:
+        return self.entries["progress"]["epoch"]
+
+    def placed(self, key: str, like: Mapping[str, Any]) -> dict[str, Any]:
+        """The tensors under `key`, each sharded as its namesake in `like` is."""
+        tensors = self.entries[key] or {}
+        return {name: self.place(value, like.get(name)) for name, value in tensors.items()}
+
+
+class Stateful:
+    """A part with state that affects a later step. It overrides the methods that it needs.
+
+    The keys that it saves under are its own, and belong to the checkpoint format. A key that an
+    earlier release did not write must be read with a default.
+    """
+
+    def shared_state(self) -> dict[str, Any]:
+        """Entries that are the same on every rank."""
+        return {}
+
+    def replica_state(self) -> dict[str, Any]:
+        """Entries that differ between ranks when the weights do, as under local SGD."""
+        return {}
+
+    def rank_state(self) -> dict[str, Any]:
+        """Entries that are this rank's alone. They are restored only on as many ranks."""
+        return {}
+
+    def changes(self, saved: SavedState) -> Iterable[Change]:
+        """What to tell the user has changed. Raises `CheckpointError` to refuse the state.
+
+        It is called on every part before any is restored, and must change nothing.
+        """
+        return ()
+
+    def restore(self, saved: SavedState) -> None:
+        """Take on the state."""

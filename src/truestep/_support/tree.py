@@ -1,0 +1,88 @@
+"""The one walker over nested batches, arguments and outputs.
+
+It enters tuples, lists, mappings and dataclasses. Each keeps its type, so a named tuple or a
+`BatchEncoding` comes back as one. A container in which nothing changes is returned itself, so
+that a list which a module appends to stays the caller's list.
+"""
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+Change = Callable[[Any], Any]
+IsLeaf = Callable[[Any], bool] | None
+
+
+def map_leaves(change: Change, value: Any, is_leaf: IsLeaf = None) -> Any:
+    """`value` with `change` applied to all that is no container, or that `is_leaf` picks."""
+    return _mapped(change, value, is_leaf)[0]
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def leaves_in(value: Any) -> list[Any]:
+    """The leaves, in the order in which `map_leaves` meets them."""
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(note, value)
+    return found
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_in(value) if isinstance(leaf, Tensor)]
+
+
+def _mapped(change: Change, value: Any, is_leaf: IsLeaf) -> tuple[Any, bool]:
+    # The flag says whether anything changed: the compiler can't apply `is` to containers.
+    if isinstance(value, Tensor) or (is_leaf is not None and is_leaf(value)):
+        old = None
+    elif isinstance(value, (tuple, list)):
+        old = value
+    elif isinstance(value, Mapping):
+        old = list(value.values())
+    elif hasattr(type(value), "__dataclass_fields__"):
+        old = [getattr(value, name) for name in _field_names(value)]
+    else:
+        old = None
+    if old is None:
+        new = change(value)
+        return new, new is not value
+
+    items, changed = [], False
+    for item in old:
+        new, differs = _mapped(change, item, is_leaf)
+        items.append(new)
+        changed = changed or differs
+    return (_rebuilt(value, items), True) if changed else (value, False)
+
+
+def _field_names(instance: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(instance) if hasattr(instance, field.name)]
+
+
+def _rebuilt(container: Any, items: list[Any]) -> Any:
+    if isinstance(container, (tuple, list)):
+        return type(container)(*items) if hasattr(container, "_fields") else type(container)(items)
+    if type(container) is dict:
+        return dict(zip(container, items, strict=True))
+    if isinstance(container, (dict, UserDict)):
+        rebuilt = copy.copy(container)
+        for key, item in zip(list(container), items, strict=True):
+            rebuilt[key] = item
+        return rebuilt
+    if isinstance(container, Mapping):  # Its copy may be read-only, or share its contents.
+        return dict(zip(container, items, strict=True))
+    rebuilt = copy.copy(container)
+    for name, item in zip(_field_names(container), items, strict=True):
+        object.__setattr__(rebuilt, name, item)  # The dataclass may be frozen.
+    return rebuilt

@@ -1,0 +1,90 @@
+"""Any accelerator that PyTorch reports, through the calls that all of them offer."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from truestep._support.tensors import to_device
+from truestep._support.tree import map_tensors, tensors_in
+from truestep.devices.base import Device, Transfer
+
+
+class Accelerator(Device):
+    """A device with its own memory and generator, which runs behind the host."""
+
+    is_host = False
+
+    def __init__(self, location: torch.device) -> None:
+        super().__init__(location)
+        self._module = torch.get_device_module(location)
+
+    @property
+    def name(self) -> str:
+        name_of = getattr(self._module, "get_device_name", None)
+        return name_of(self.location) if name_of else self.type
+
+    @property
+    def backend(self) -> str:
+        return f"cpu:gloo,{self.type}:{dist.get_default_backend_for_device(self.location)}"
+
+    def activate(self, *, deterministic: bool) -> None:
+        torch.accelerator.set_device_index(self.location.index)
+
+    def memory_bytes(self) -> int:
+        return torch.accelerator.get_memory_info(self.location)[1]
+
+    def has_half_units(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.float16
+
+    def prefers_channels_last(self, dtype: torch.dtype) -> bool:
+        return False
+
+    def seed(self, seed: int) -> None:
+        self._module.manual_seed(seed)
+
+    def generator_state(self) -> Any:
+        return self._module.get_rng_state(self.location)
+
+    def set_generator_state(self, state: Any) -> None:
+        self._module.set_rng_state(state, self.location)
+
+    @functools.cached_property
+    def _copy_stream(self) -> torch.Stream:
+        return torch.Stream(self.location)
+
+    def receive(self, batches: list[Any]) -> list[Any]:
+        main = torch.accelerator.current_stream(self.location)
+        with self._copy_stream:
+            batches = to_device(map_tensors(_pinned, batches), self.location)
+        main.wait_stream(self._copy_stream)
+        for tensor in tensors_in(batches):
+            if not tensor.is_cpu:
+                tensor.record_stream(main)  # Or its memory could be reused while a step reads it.
+        return batches
+
+    def fetch(self, tensor: Tensor) -> Transfer:
+        copy = tensor.to("cpu", non_blocking=True)
+        return _QueuedTransfer(copy, torch.accelerator.current_stream(self.location).record_event())
+
+
+class _QueuedTransfer(Transfer):
+    """A copy to the host that is complete once its event is."""
+
+    def __init__(self, copy: Tensor, event: torch.Event) -> None:
+        super().__init__(copy)
+        self._event = event
+
+    @property
+    def ready(self) -> bool:
+        return self._event.query()
+
+    def values(self) -> list[float]:
+        self._event.synchronize()
+        return super().values()
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    return tensor.pin_memory() if tensor.is_cpu and not tensor.is_sparse else tensor

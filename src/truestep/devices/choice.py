@@ -1,0 +1,62 @@
+"""From the `device` option to a `Device`."""
+
+import logging
+import os
+from typing import Any
+
+import torch
+
+from truestep.devices.accelerator import Accelerator
+from truestep.devices.base import HOST, Device
+from truestep.devices.cuda import Cuda
+from truestep.errors import InputError
+
+logger = logging.getLogger("truestep")
+
+_KNOWN_ACCELERATORS: dict[str, type[Accelerator]] = {"cuda": Cuda}
+
+
+def device_for(location: Device | torch.device | str) -> Device:
+    """The device that holds tensors at `location`."""
+    if isinstance(location, Device):
+        return location
+    location = torch.device(location)
+    if location.type == "cpu":
+        return HOST
+    return _KNOWN_ACCELERATORS.get(location.type, Accelerator)(location)
+
+
+def resolve_device(option: Any) -> Device:
+    """This rank's device. "auto" picks only CUDA: any other accelerator is asked for by name."""
+    if isinstance(option, Device):
+        return option
+    if option == "auto":
+        option = "cuda" if torch.cuda.is_available() else "cpu"
+    present = torch.accelerator.current_accelerator()
+    problem = (
+        "device must be 'auto', 'cpu', 'cuda', 'cuda:N' or the accelerator that PyTorch reports "
+        f"(here {present or 'none'}), got {option!r}."
+    )
+    try:
+        location = torch.device(option)
+    except (RuntimeError, TypeError):
+        raise InputError(problem) from None
+    if location.type == "cpu":
+        return HOST
+    is_present = present is not None and present.type == location.type
+    if not is_present and location.type not in _KNOWN_ACCELERATORS:
+        raise InputError(problem)
+    index = int(os.environ.get("LOCAL_RANK", "0")) if location.index is None else location.index
+    count = torch.accelerator.device_count() if is_present else 0
+    if index >= count:
+        raise InputError(
+            f"device={option!r} needs GPU number {index}, and PyTorch finds {count}. Start fewer "
+            "ranks, or pass device='cpu'."
+        )
+    if location.type not in _KNOWN_ACCELERATORS:
+        logger.warning(
+            "device=%r is untested: truestep drives it through torch.accelerator, as it does any "
+            "accelerator.",
+            location.type,
+        )
+    return device_for(torch.device(location.type, index))

@@ -1,0 +1,70 @@
+"""The options of `create_trainer`, each with its type and its one default."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep._support.checks import check_count, check_flag, check_number
+from truestep.errors import InputError
+from truestep.optim.clipping import DEFAULT_CLIP_VALUE, Clip
+from truestep.optim.ema import EMA
+from truestep.optim.rates import RateSource
+from truestep.parallel.choice import Strategy
+from truestep.precision.lists import Entries
+from truestep.precision.loss_scale import DynamicLossScale
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The options as the user gave them. `create_trainer` says what each means.
+
+    Plain values are checked here. The others are checked by the parts that they configure.
+    """
+
+    amp_level: str = "O0"
+    amp_dtype: str | torch.dtype = "auto"
+    amp_white_list: Entries = None
+    amp_black_list: Entries = None
+    amp_cast_list: Entries = None
+    keep_batchnorm_fp32: bool | None = None
+    loss_scale_type: str = "auto"
+    loss_scale: float | DynamicLossScale | None = None
+    drop_overflow_update: bool = True
+    clip_grad: bool | Sequence[Clip] = False
+    clip_value: float = DEFAULT_CLIP_VALUE
+    ema: bool | EMA = False
+    ema_decay: float = EMA.decay
+    gradient_accumulation_steps: int = 1
+    lr_schedule: RateSource | None = None
+    lr_schedule_interval: str = "update"
+    loss_weight: Callable[[Any], Tensor | float] | None = None
+    max_consecutive_skips: int = 25
+    data_is_sharded: bool = False
+    strategy: str | Strategy = "auto"
+    device: str | torch.device = "auto"
+    seed: int = 0
+    deterministic: bool = False
+    compile: bool = False
+    channels_last: bool | str = "auto"
+    sink: bool = False
+    timeout_seconds: float = 600
+
+    def __post_init__(self) -> None:
+        for name in ("drop_overflow_update", "data_is_sharded", "deterministic", "compile", "sink"):
+            check_flag(name, getattr(self, name))
+        counts = {"gradient_accumulation_steps": 1, "max_consecutive_skips": 1, "seed": 0}
+        for name, least in counts.items():
+            # As a Python int: a NumPy one would hash to other seeds.
+            object.__setattr__(self, name, check_count(name, getattr(self, name), least))
+        check_number("timeout_seconds", self.timeout_seconds, above=0)
+        if self.channels_last != "auto" and not isinstance(self.channels_last, bool):
+            raise InputError(
+                f"channels_last must be True, False or 'auto', got {self.channels_last!r}."
+            )
+        if not (self.loss_weight is None or callable(self.loss_weight)):
+            raise TypeError(
+                f"loss_weight must be a function of the batch, got {self.loss_weight!r}."
+            )

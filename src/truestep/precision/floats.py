@@ -1,0 +1,28 @@
+"""The half and fp32 tensors inside a network's arguments and results."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep._support.tree import map_leaves, tensors_in
+
+HALVES = (torch.float16, torch.bfloat16)
+CASTABLE = (*HALVES, torch.float32)
+
+
+def map_floats(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with `change` applied to each half or fp32 tensor in it."""
+    return map_leaves(
+        lambda leaf: change(leaf) if isinstance(leaf, Tensor) and leaf.dtype in CASTABLE else leaf,
+        value,
+    )
+
+
+def floats_in(value: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(value) if tensor.dtype in CASTABLE]
+
+
+def to_fp32(value: Any) -> Any:
+    return map_floats(lambda tensor: tensor.float(), value)

@@ -1,0 +1,62 @@
+"""Where the loop over epochs stands."""
+
+import copy
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from truestep._support.stateful import Change, SavedState, Stateful
+from truestep.data.source import Cursor
+from truestep.errors import CheckpointError
+
+
+@dataclasses.dataclass
+class Progress(Stateful):
+    """The loop's position. A signal can stop it between a step and what follows it.
+
+    Attributes:
+        epoch: How many epochs are finished.
+        cursor_is_own: Whether the cursor is in this rank's own share of the data.
+        exhausted: Whether the epoch's last step is done, though its summary is not.
+        eval_due: Whether an evaluation has yet to follow the last step.
+        scores: Those of this epoch's latest evaluation.
+    """
+
+    epoch: int = 0
+    cursor: Cursor = dataclasses.field(default_factory=dict)
+    cursor_is_own: bool = False
+    exhausted: bool = False
+    eval_due: bool = False
+    scores: dict[str, Any] | None = None
+    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def end_epoch(self, summary: dict[str, Any]) -> None:
+        self.history.append(summary)
+        self.epoch += 1
+        self.cursor, self.cursor_is_own, self.exhausted, self.scores = {}, False, False, None
+
+    def shared_state(self) -> dict[str, Any]:
+        return {"progress": dataclasses.asdict(self)}
+
+    def rank_state(self) -> dict[str, Any]:
+        return {"cursor": self.cursor} if self.cursor_is_own else {}
+
+    def changes(self, saved: SavedState) -> Iterable[Change]:
+        then, settings = Progress(**saved.entries["progress"]), saved.entries["settings"]
+        changed = saved.changed_options
+        if then.cursor and not then.exhausted:
+            if "seed" in changed:
+                raise CheckpointError(
+                    f"it is inside an epoch whose order follows from seed={changed['seed'].then}, "
+                    f"and this run has seed={changed['seed'].now}"
+                )
+            if "data_is_sharded" in changed or (then.cursor_is_own and "world_size" in changed):
+                raise CheckpointError(
+                    f"it is inside an epoch with data_is_sharded={then.cursor_is_own} on "
+                    f"{settings['world_size']} ranks, whose shares can't be divided anew"
+                )
+        return ()
+
+    def restore(self, saved: SavedState) -> None:
+        vars(self).update(copy.deepcopy(saved.entries["progress"]))
+        self.cursor = copy.deepcopy(saved.entries.get("cursor", self.cursor))
