@@ -204,3 +204,19 @@ def test_a_callbacks_state_comes_back_as_it_was(tmp_path):
 def test_state_that_would_need_pickle_is_named(tmp_path):
     with pytest.raises(ts.CheckpointError, match="Keeps 1/hook, which is a builtin_function"):
         run(tmp_path, 2, [Keeps({"hook": print})])
+
+
+def test_all_of_a_checkpoint_is_on_the_disk_before_it_gets_its_name(tmp_path, monkeypatch):
+    """A power cut can't be made here, so this follows the calls that guard against one."""
+    synced, fsync, target = [], os.fsync, tmp_path / "c" / "step-00000001"
+
+    def noting(descriptor):
+        synced.append((os.fstat(descriptor).st_ino, target.exists()))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", noting)
+    callbacks = [ts.JsonLinesLog(tmp_path / "log"), ts.Checkpoint(target.parent)]
+    trainer_for(mlp()).train(1, batches(1), callbacks=callbacks)
+    before = {(path.stat().st_ino, False) for path in (tmp_path / "log", target, *target.iterdir())}
+    assert set(synced) >= before
+    assert synced[-1] == (target.parent.stat().st_ino, True)

@@ -1,6 +1,7 @@
 """Drawn combinations of options, each against a short handwritten loop."""
 
 import copy
+import itertools
 import math
 import random
 
@@ -11,6 +12,7 @@ from torch import nn
 
 import truestep as ts
 from support import tiny
+from support.devices import LateDevice, MetaDevice
 
 OPTIMIZERS = [
     lambda p: torch.optim.SGD(p, lr=1),
@@ -37,8 +39,10 @@ def forward(network, x, level, half):
     return linear(last, torch.tanh(hidden.to(half))).float()
 
 
-def by_hand(network, make_optimizer, windows, level, half, scale, dynamic, clips, rates):
-    optimizer, parameters = make_optimizer(network.parameters()), list(network.parameters())
+def by_hand(network, windows, case):
+    level, half, clips, rates = case.level, case.half, case.clips, case.rates
+    scale, dynamic = case.scale, case.dynamic
+    optimizer, parameters = case.make_optimizer(network.parameters()), list(network.parameters())
     average, updates, clean, scales = copy.deepcopy(network.state_dict()), 0, 0, []
     for window in windows:
         scales.append(scale)
@@ -71,44 +75,81 @@ def by_hand(network, make_optimizer, windows, level, half, scale, dynamic, clips
     return average, scales
 
 
+class Combination:
+    """Options, a network and data with some bad batches, all drawn from a seed."""
+
+    def __init__(self, seed, optimizers=OPTIMIZERS):
+        draw = random.Random(seed)
+        self.level = draw.choice(["O0", "O1", "O2", "O3"])
+        self.half = draw.choice([torch.float16, torch.bfloat16])
+        self.scale, self.dynamic = draw.choice([1, 8, 256]), draw.random() < 0.5
+        self.accumulation, self.clips = draw.randint(1, 3), draw.choice(CLIPS)
+        self.ema, self.make_optimizer = draw.random() < 0.7, draw.choice(optimizers)
+        self.rates = [draw.uniform(0.01, 0.05) for _ in range(5)]
+        self.data = [tiny.samples(draw.randint(6, 12), seed=100 * seed + i) for i in range(11)]
+        self.bad = draw.sample(range(len(self.data)), draw.randint(0, 2))
+        for place in self.bad:
+            self.data[place] = tiny.poisoned(self.data[place], draw.choice([math.nan, math.inf]))
+        self.network = tiny.mlp(batchnorm=draw.random() < 0.5, seed=seed)
+
+    def train(self, device):
+        """The trainer, and each step's result."""
+        policy = ts.DynamicLossScale(self.scale, growth_interval=3)
+        trainer = tiny.trainer_for(
+            self.network,
+            self.make_optimizer(self.network.parameters()),
+            device=device,
+            amp_level=self.level,
+            amp_dtype=self.half,
+            loss_scale=policy if self.dynamic else self.scale,
+            loss_scale_type="dynamic" if self.dynamic else "fixed",
+            gradient_accumulation_steps=self.accumulation,
+            clip_grad=self.clips,
+            ema=self.ema and ts.EMA(0.9, ramp_updates=4),
+            lr_schedule=self.rates,
+        )
+        results = []
+        keep = tiny.Calls("on_step_end", lambda _, result: results.append(result))
+        trainer.train(1, self.data, callbacks=[keep])
+        return trainer, results
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_tuned_combination_reads_nothing_and_keeps_every_tensor_on_its_device(seed):
+    case = Combination(seed, [OPTIMIZERS[i] for i in (0, 1, 3, 4)])
+    case.network.to("meta")
+    trainer, results = case.train(MetaDevice())
+    assert len(results) == math.ceil(len(case.data) / case.accumulation)
+    state = [list(own.values()) for own in trainer.optimizers[0].state.values()]
+    assert all(tensor.is_meta for tensor in [results[-1].outputs, *itertools.chain(*state)])
+
+
+def test_meta_shows_the_read_of_an_optimizer_without_a_fused_kernel():
+    case = Combination(0, OPTIMIZERS[-1:])
+    case.network.to("meta")
+    with pytest.raises(RuntimeError, match="meta tensor"):
+        case.train(MetaDevice())
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["cpu", "late"])
 @pytest.mark.parametrize("seed", range(80))
-def test_a_combination_matches_a_handwritten_loop(seed):
-    draw = random.Random(seed)
-    level, half = (
-        draw.choice(["O0", "O1", "O2", "O3"]),
-        draw.choice([torch.float16, torch.bfloat16]),
+def test_a_combination_matches_a_handwritten_loop(seed, late):
+    case = Combination(seed)
+    network, level, half, ema, size = (
+        case.network,
+        case.level,
+        case.half,
+        case.ema,
+        case.accumulation,
     )
-    scale, dynamic = draw.choice([1, 8, 256]), draw.random() < 0.5
-    accumulation, clips, ema = draw.randint(1, 3), draw.choice(CLIPS), draw.random() < 0.7
-    make_optimizer, rates = draw.choice(OPTIMIZERS), [draw.uniform(0.01, 0.05) for _ in range(5)]
-    data = [tiny.samples(draw.randint(6, 12), seed=100 * seed + i) for i in range(11)]
-    bad = draw.sample(range(len(data)), draw.randint(0, 2))
-    for place in bad:
-        data[place] = tiny.poisoned(data[place], draw.choice([math.nan, math.inf]))
-    windows = [data[i : i + accumulation] for i in range(0, len(data), accumulation)]
-
-    network, steps = tiny.mlp(batchnorm=draw.random() < 0.5, seed=seed), tiny.Steps()
+    windows = [case.data[i : i + size] for i in range(0, len(case.data), size)]
     start, expected = copy.deepcopy(network.state_dict()), copy.deepcopy(network)
-    average, scales = by_hand(
-        expected, make_optimizer, windows, level, half, scale, dynamic, clips, rates
-    )
-    trainer = tiny.trainer_for(
-        network,
-        make_optimizer(network.parameters()),
-        amp_level=level,
-        amp_dtype=half,
-        loss_scale=ts.DynamicLossScale(scale, growth_interval=3) if dynamic else scale,
-        loss_scale_type="dynamic" if dynamic else "fixed",
-        gradient_accumulation_steps=accumulation,
-        clip_grad=clips,
-        ema=ema and ts.EMA(0.9, ramp_updates=4),
-        lr_schedule=rates,
-    )
-    trainer.train(1, data, callbacks=[steps])
+    average, scales = by_hand(expected, windows, case)
+    trainer, results = case.train(LateDevice() if late else "cpu")
 
-    skipped = {place // accumulation for place in bad}
-    assert steps.column("skipped") == [step in skipped for step in range(len(windows))]
-    assert steps.column("loss_scale") == scales
+    skipped = {place // size for place in case.bad}
+    assert [result.skipped for result in results] == [i in skipped for i in range(len(windows))]
+    assert [result.loss_scale for result in results] == scales
     # In half, the two may round an activation to neighbouring values. The weights then differ by
     # a few such roundings of the distance that they have moved.
     moved = max((expected.state_dict()[k] - v).abs().max() for k, v in start.items() if v.ndim)

@@ -206,15 +206,26 @@ def test_collectives_in_a_step():
     strategies = {
         "fused": ts.DataParallel(),
         "apart": ts.DataParallel(fuse=False),
+        "small": ts.DataParallel(bucket_mb=200 / 2**20),
         "split": ts.DataParallel(split_indices=[1, 3]),
         "local": ts.LocalSGD(5),
     }
     counts = ranks.run(2, jobs.all_reduces, strategies)[0]
-    roll_call, verdict = 16, 6
-    assert counts["fused"] == sorted([114, roll_call, verdict])
-    assert counts["apart"] == sorted([60, 10, 40, 4, roll_call, verdict])
-    assert counts["split"] == sorted([60, 50, 4, roll_call, verdict])
-    assert counts["local"] == [2, roll_call]
+    status, verdict = 16, 6
+    assert counts["fused"] == sorted([114, status, verdict])
+    assert counts["apart"] == sorted([60, 10, 40, 4, status, verdict])
+    assert counts["small"] == sorted([54, 60, status, verdict])
+    assert counts["split"] == sorted([60, 50, 4, status, verdict])
+    assert counts["local"] == [2, status]
+
+
+def test_all_reduces_take_turns_on_the_communicators():
+    assert ranks.run(2, jobs.groups_used, 3) == [3, 3]
+
+
+def test_each_rank_draws_its_own_dropout():
+    first, second = ranks.run(2, jobs.dropout_mask)
+    assert first == jobs.dropout_mask() != second
 
 
 @pytest.mark.parametrize(("memory", "chosen"), [(2**30, "DataParallel"), (2000, "Sharded")])

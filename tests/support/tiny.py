@@ -87,6 +87,13 @@ class Steps(ts.Callback):
         return [row[name] for row in self.rows]
 
 
+class Calls(ts.Callback):
+    """Has `function` as its one hook."""
+
+    def __init__(self, hook, function):
+        setattr(self, hook, function)
+
+
 def snapshot(trainer):
     """A copy of all that a step changes."""
     state = trainer.state_dict()
