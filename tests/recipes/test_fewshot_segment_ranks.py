@@ -28,6 +28,7 @@ def test_two_ranks_train_and_score_as_one_does(tmp_path):
         [
             *segment,
             "batch_size=2",
+            "checkpoint.save_on=rank",
             "data_parallel.sync_batchnorm=true",
             "--out",
             tmp_path / "segment",
@@ -42,5 +43,8 @@ def test_two_ranks_train_and_score_as_one_does(tmp_path):
 
     truestep(*segment, "batch_size=4", "--out", tmp_path / "alone")
     assert summary(tmp_path / "segment")["world_size"] == 2
+    assert len(list(tmp_path.glob("segment/checkpoints/rank-0000[01]/step-*"))) == 2
+    again = json.loads(truestep("eval", tmp_path / "segment", "--json").out)
+    assert again == pytest.approx(summary(tmp_path / "segment")["eval"], rel=1e-4)
     losses = [summary(tmp_path / run)["eval"]["loss"] for run in ("segment", "alone")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)

@@ -125,13 +125,14 @@ def test_the_default_folder_follows_data_and_overrides_but_not_epochs(tmp_path, 
         (sections.LossScalePolicy, "DynamicLossScale"),
         (sections.DataParallelSettings, "DataParallel"),
         (sections.LocalSGDSettings, "LocalSGD"),
+        (sections.ShardedSettings, "Sharded"),
         (sections.CheckpointSettings, "Checkpoint"),
         (sections.EarlyStoppingSettings, "EarlyStopping"),
     ],
 )
 def test_sections_mirror_the_python_interface(section, target):
     from_recipe = {"metrics", "lr_schedule", "lr_schedule_interval", "loss_weight"}
-    from_recipe |= {"data_is_sharded", "resume", "save_on"}
+    from_recipe |= {"data_is_sharded", "resume"}
     for name, parameter in inspect.signature(getattr(ts, target)).parameters.items():
         if parameter.default is parameter.empty or name in from_recipe:
             continue
@@ -147,3 +148,5 @@ def test_plain_values_become_the_trainers_objects():
     assert options["loss_scale"] == ts.DynamicLossScale(8)
     assert options["ema"] == ts.EMA(0.9999, ramp_updates=0)
     assert options["strategy"].period == 3
+    sharded = make_plan("classify", ["strategy=sharded", "sharded.block_parameters=7"]).settings
+    assert sharded.trainer_options()["strategy"] == ts.Sharded(block_parameters=7)

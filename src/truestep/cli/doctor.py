@@ -9,7 +9,6 @@ _LISTS = ("amp_white_list", "amp_black_list", "amp_cast_list", "keep_batchnorm_f
 def doctor(recipe: RecipeName, overrides: Overrides = None, data: Data = None) -> None:
     """Run a recipe's first batch in fp32 and in half, and name the layer where they part."""
     from truestep import diagnose
-    from truestep.devices import resolve_device
     from truestep.recipes.runner.trial import trial
 
     first = trial(recipe, overrides or (), data)
@@ -20,7 +19,7 @@ def doctor(recipe: RecipeName, overrides: Overrides = None, data: Data = None) -
         say("The recipe trains in fp32, so this is how it would fare at amp_level=O2.")
     fixed = settings.loss_scale_type == "fixed" and level == settings.amp_level
     report = diagnose(
-        first.network.to(resolve_device(settings.device).location).train(),
+        first.network.train(),
         first.loss,
         first.batch,
         level,

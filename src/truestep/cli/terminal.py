@@ -50,6 +50,8 @@ def _warn(message: object, *_: object, **__: object) -> None:
 
 
 class _Notices(logging.Handler):
+    """A log handler that prints each record as a plain line on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             _warn(record.getMessage())

@@ -38,8 +38,8 @@ def train(
         flags = [f"{flag}={value}" for flag, value in options.items() if value is not None]
         raise typer.Exit(run_ranks(["train", recipe, *overrides, *flags], nproc))
 
-    from truestep.recipes import training
     from truestep.recipes.common.files import RunFiles, is_main_process
+    from truestep.recipes.runner import training
     from truestep.recipes.runner.plan import default_folder, make_plan
     from truestep.recipes.runner.run_folder import RunFolder
     from truestep.report import write_report

@@ -4,9 +4,10 @@ from truestep.interop.mindcv_layouts import use_same_stem_pool
 from truestep.interop.mindrecord import MindRecordDataset
 from truestep.interop.numpy_pickle import read_numpy_pickle
 from truestep.interop.report import WeightReport
-from truestep.interop.weights import load_weights
+from truestep.interop.weights import SAME_STEM_POOL, load_weights
 
 __all__ = [
+    "SAME_STEM_POOL",
     "MindRecordDataset",
     "WeightReport",
     "load_weights",

@@ -20,6 +20,8 @@ _LOG_AXIS_SPAN = 100
 
 @dataclass
 class Chart:
+    """A figure, with the heading and the note that the page shows above it."""
+
     title: str
     note: str = ""
     figure: go.Figure = field(default_factory=go.Figure)

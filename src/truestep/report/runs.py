@@ -46,6 +46,8 @@ class Start:
 
 @dataclass
 class Run:
+    """All that the report shows of one run."""
+
     steps: dict[str, np.ndarray]
     """An array for each of `COLUMNS`, with NaN where the log has null."""
     evaluations: list[tuple[int, Scores]]

@@ -76,7 +76,7 @@ def _split_folders(
     train = root / settings.train_split if settings.train_split else find_split(root, "train")
     val = root / settings.val_split if settings.val_split else _held_folder(root)
     if train is not None and not settings.train_split and _is_class_folder(train):
-        return root, None  # pictures of trains
+        return root, None  # "train" is the name of a class here
     if train is None and val is not None and not _is_class_folder(val):
         if not training:
             return val, None

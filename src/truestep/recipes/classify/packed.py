@@ -32,7 +32,7 @@ def packed_files(folder: Path) -> list[Path]:
 
 
 def by_split(files: list[Path]) -> tuple[list[Path], list[Path]]:
-    """Training files and validation files, going by their names. Test files stand in."""
+    """Training files and validation files, by their names. Without the latter, test files."""
     held = [path for path in files if _HELD.search(path.name)]
     named_val = [path for path in held if "val" in path.name.lower()]
     return [path for path in files if path not in held], named_val or held

@@ -28,6 +28,8 @@ class Pictures(Protocol):
 
 @dataclass
 class Splits:
+    """The names of a data set's classes, and its training and validation pictures."""
+
     classes: list[str]
     train: Pictures
     val: Pictures
@@ -35,6 +37,8 @@ class Splits:
 
 @dataclass
 class PictureFiles:
+    """Pictures that each have a file of their own."""
+
     paths: list[str]
     labels: list[int]
 
@@ -50,6 +54,8 @@ class PictureFiles:
 
 @dataclass
 class PictureArray:
+    """Decoded pictures of one size, held in memory."""
+
     pixels: Tensor
     """uint8, (N, 1 or 3, H, W)."""
     labels: Tensor
@@ -125,6 +131,8 @@ def hold_out(pictures: Pictures, fraction: float, where: Path) -> tuple[Pictures
 
 
 class TransformedPictures(Dataset[tuple[Tensor, int]]):
+    """A data set of (tensor, label), for a loader."""
+
     def __init__(self, pictures: Pictures, transform: Callable[[Image.Image], Tensor]) -> None:
         self.pictures = pictures
         self.transform = transform

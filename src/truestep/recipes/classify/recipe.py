@@ -21,7 +21,7 @@ from truestep.recipes.classify import models, transforms
 from truestep.recipes.classify.layouts import read_splits
 from truestep.recipes.classify.pictures import PictureArray, Pictures, Splits, TransformedPictures
 from truestep.recipes.classify.settings import PRESETS, ClassifySettings
-from truestep.recipes.common.base import Recipe, Schedule
+from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.images import find_pictures, open_image
 from truestep.recipes.common.pretrained import apply_pretrained
@@ -162,7 +162,7 @@ class Classify(Recipe[S], Generic[S]):
         kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[settings.optimizer]
         return kind(groups, settings.lr)
 
-    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> Schedule:
+    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         settings, schedules = self.settings, ts.schedules
         lr, warmup_steps = settings.lr, round(settings.warmup_epochs * steps_per_epoch)
         match settings.schedule:

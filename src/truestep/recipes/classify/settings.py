@@ -20,12 +20,14 @@ Side = Annotated[int, Field(ge=4, le=4096)]
 
 
 def _default_workers() -> int:
-    """None beside training on the CPU, where they would take its cores."""
-    gpus = torch.cuda.device_count()
-    return min(8, (os.cpu_count() or 1) // gpus) if gpus else 0
+    """Loader processes for each accelerator. Without one, they would take the training's cores."""
+    devices = torch.accelerator.device_count()
+    return min(8, (os.cpu_count() or 1) // devices) if devices else 0
 
 
 class ClassifySettings(Settings):
+    """The keys of `classify`: the model, the data, augmentation, the loss and the optimizer."""
+
     workers: NonNegativeInt = Field(default_factory=_default_workers)
 
     model: str = "resnet18"

@@ -19,7 +19,7 @@ Step = Callable[[Any], Any]
 
 
 def framing(settings: ClassifySettings) -> list[Step]:
-    """From any picture to one of `image_size`, without chance."""
+    """From any picture to one of `image_size`, the same way each time."""
     assert settings.image_size is not None
     crop_pct = settings.crop_pct or (0.875 if settings.crop == "resized" else 1)
     side = int(settings.image_size / crop_pct)

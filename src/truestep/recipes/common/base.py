@@ -17,7 +17,6 @@ from truestep.recipes.config.given import Given
 from truestep.recipes.config.settings import Settings
 
 S = TypeVar("S", bound=Settings)
-Schedule = Sequence[float] | Callable[[int], float]
 
 
 class Recipe(ABC, Generic[S]):
@@ -116,9 +115,9 @@ class Recipe(ABC, Generic[S]):
         """The `metrics` of `ts.create_trainer`."""
         return None
 
-    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> Schedule:
+    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         """The first parameter group's rate for each update. `--max-steps` changes neither count."""
-        return [self.settings.lr]
+        return ts.schedules.constant(self.settings.lr)
 
     def trainer_options(self) -> dict[str, Any]:
         """Keyword arguments for `ts.create_trainer`. Extend it to add a `loss_weight`, say."""

@@ -58,7 +58,7 @@ def _opened(source: Path | bytes, name: str | None) -> Iterator[Image.Image]:
 def image_size(source: Path | bytes, *, name: str | None = None) -> tuple[int, int]:
     """The upright (width, height), from the header alone: a quick check before training."""
     with _opened(source, name) as image:
-        # The base method reads the header only. PNG's own decodes all pixels to look behind them.
+        # The base method reads the header only. PNG's own method would decode the pixels.
         turned = Image.Image.getexif(image).get(0x0112) in (5, 6, 7, 8) and image.format != "TIFF"
         return (image.height, image.width) if turned else image.size
 
@@ -83,7 +83,7 @@ def open_image(
 
 
 def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, in an order that is the same on every system, without its litter."""
+    """What a folder holds, in an order that is the same on every system, without hidden files."""
     if not folder.is_dir():
         fault = "is a file, not a folder" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {fault}. Check the path, and unpack archives first.")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -23,6 +25,21 @@ Clip = Annotated[
 ]
 
 
+def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The default of each argument, for the key that stands for that argument."""
+    return {name: p.default for name, p in inspect.signature(function).parameters.items()}
+
+
+_TRAINER = defaults_of(ts.create_trainer)
+_LOSS_SCALE = defaults_of(ts.DynamicLossScale)
+_EMA = defaults_of(ts.EMA)
+_DATA_PARALLEL = defaults_of(ts.DataParallel)
+_LOCAL_SGD = defaults_of(ts.LocalSGD)
+_SHARDED = defaults_of(ts.Sharded)
+_CHECKPOINT = defaults_of(ts.Checkpoint)
+_EARLY_STOPPING = defaults_of(ts.EarlyStopping)
+
+
 class Section(BaseModel):
     """A group of settings: `section.key=value` on the command line, a nested mapping in YAML.
 
@@ -37,45 +54,52 @@ class Section(BaseModel):
 class LossScalePolicy(Section):
     """The arguments of `ts.DynamicLossScale`."""
 
-    initial: PositiveFloat = 65536
-    growth_factor: PositiveFloat = 2
-    growth_interval: PositiveInt = 2000
-    backoff_factor: PositiveFloat = 0.5
-    backoff_after: PositiveInt = 1
+    initial: PositiveFloat = _LOSS_SCALE["initial"]
+    growth_factor: PositiveFloat = _LOSS_SCALE["growth_factor"]
+    growth_interval: PositiveInt = _LOSS_SCALE["growth_interval"]
+    backoff_factor: PositiveFloat = _LOSS_SCALE["backoff_factor"]
+    backoff_after: PositiveInt = _LOSS_SCALE["backoff_after"]
 
 
 class DataParallelSettings(Section):
     """The arguments of `ts.DataParallel`."""
 
-    reduction: Literal["mean", "sum"] = "mean"
-    bucket_mb: PositiveFloat = 25
-    fuse: bool = True
-    split_indices: list[NonNegativeInt] | None = None
-    communicators: PositiveInt = 1
-    gradient_as_bucket_view: bool = True
-    wire_dtype: Literal["float16", "bfloat16"] | None = None
-    sync_batchnorm: bool = False
+    reduction: Literal["mean", "sum"] = _DATA_PARALLEL["reduction"]
+    bucket_mb: PositiveFloat = _DATA_PARALLEL["bucket_mb"]
+    fuse: bool = _DATA_PARALLEL["fuse"]
+    split_indices: list[NonNegativeInt] | None = _DATA_PARALLEL["split_indices"]
+    communicators: PositiveInt = _DATA_PARALLEL["communicators"]
+    gradient_as_bucket_view: bool = _DATA_PARALLEL["gradient_as_bucket_view"]
+    wire_dtype: Literal["float16", "bfloat16"] | None = _DATA_PARALLEL["wire_dtype"]
+    sync_batchnorm: bool = _DATA_PARALLEL["sync_batchnorm"]
 
 
 class LocalSGDSettings(Section):
     """The arguments of `ts.LocalSGD`."""
 
     period: PositiveInt = 4
-    start_step: NonNegativeInt = 0
+    start_step: NonNegativeInt = _LOCAL_SGD["start_step"]
+
+
+class ShardedSettings(Section):
+    """The arguments of `ts.Sharded`."""
+
+    block_parameters: PositiveInt = _SHARDED["block_parameters"]
 
 
 class CheckpointSettings(Section):
     """The arguments of `ts.Checkpoint`, and `use_best`."""
 
-    every_steps: PositiveInt | None = None
-    every_epochs: PositiveInt | None = 1
-    every_minutes: PositiveFloat | None = None
-    keep: PositiveInt | None = 3
-    best: str | None = None
-    best_mode: Literal["auto", "min", "max"] = "auto"
-    keep_best: PositiveInt = 1
-    trainable_only: bool = False
-    background: bool = True
+    every_steps: PositiveInt | None = _CHECKPOINT["every_steps"]
+    every_epochs: PositiveInt | None = _CHECKPOINT["every_epochs"]
+    every_minutes: PositiveFloat | None = _CHECKPOINT["every_minutes"]
+    keep: PositiveInt | None = _CHECKPOINT["keep"]
+    best: str | None = _CHECKPOINT["best"]
+    best_mode: Literal["auto", "min", "max"] = _CHECKPOINT["best_mode"]
+    keep_best: PositiveInt = _CHECKPOINT["keep_best"]
+    trainable_only: bool = _CHECKPOINT["trainable_only"]
+    save_on: Literal["main", "rank"] = _CHECKPOINT["save_on"]
+    background: bool = _CHECKPOINT["background"]
     use_best: bool = False
     """Score, predict and export with the best checkpoint instead of the last."""
 
@@ -89,43 +113,44 @@ class CheckpointSettings(Section):
 class EarlyStoppingSettings(Section):
     """The arguments of `ts.EarlyStopping`."""
 
-    score: str = "loss"
-    patience: PositiveInt = 3
-    mode: Literal["auto", "min", "max"] = "auto"
-    min_delta: Annotated[float, Field(ge=0)] = 0
+    score: str = _EARLY_STOPPING["score"]
+    patience: PositiveInt = _EARLY_STOPPING["patience"]
+    mode: Literal["auto", "min", "max"] = _EARLY_STOPPING["mode"]
+    min_delta: Annotated[float, Field(ge=0)] = _EARLY_STOPPING["min_delta"]
 
 
 class TrainerSettings(Section):
     """The options of `ts.create_trainer` as plain values. It checks their combinations."""
 
-    amp_level: Literal["O0", "O1", "O2", "O3", "auto"] = "O0"
-    amp_dtype: Literal["auto", "float16", "bfloat16"] = "auto"
-    amp_white_list: list[str] | None = None
-    amp_black_list: list[str] | None = None
-    amp_cast_list: str | list[str] | None = None
-    keep_batchnorm_fp32: bool | None = None
-    loss_scale_type: Literal["auto", "fixed", "dynamic"] = "auto"
-    loss_scale: float | LossScalePolicy | None = None
-    drop_overflow_update: bool = True
-    clip_grad: bool | list[Clip] = False
+    amp_level: Literal["O0", "O1", "O2", "O3", "auto"] = _TRAINER["amp_level"]
+    amp_dtype: Literal["auto", "float16", "bfloat16"] = _TRAINER["amp_dtype"]
+    amp_white_list: list[str] | None = _TRAINER["amp_white_list"]
+    amp_black_list: list[str] | None = _TRAINER["amp_black_list"]
+    amp_cast_list: str | list[str] | None = _TRAINER["amp_cast_list"]
+    keep_batchnorm_fp32: bool | None = _TRAINER["keep_batchnorm_fp32"]
+    loss_scale_type: Literal["auto", "fixed", "dynamic"] = _TRAINER["loss_scale_type"]
+    loss_scale: float | LossScalePolicy | None = _TRAINER["loss_scale"]
+    drop_overflow_update: bool = _TRAINER["drop_overflow_update"]
+    clip_grad: bool | list[Clip] = _TRAINER["clip_grad"]
     """Or clips applied in order: `[{value: 0.1}, {norm: 1}, {tensor_norm: 1}]`."""
     clip_value: PositiveFloat | None = None
-    ema: bool = False
-    ema_decay: Probability = 0.9999
-    ema_ramp_updates: NonNegativeInt = 2000
-    ema_start_updates: NonNegativeInt = 0
-    gradient_accumulation_steps: PositiveInt = 1
-    max_consecutive_skips: PositiveInt = 25
-    strategy: Literal["auto", "data_parallel", "local_sgd", "sharded"] = "auto"
+    ema: bool = _TRAINER["ema"]
+    ema_decay: Probability = _TRAINER["ema_decay"]
+    ema_ramp_updates: NonNegativeInt = _EMA["ramp_updates"]
+    ema_start_updates: NonNegativeInt = _EMA["start_updates"]
+    gradient_accumulation_steps: PositiveInt = _TRAINER["gradient_accumulation_steps"]
+    max_consecutive_skips: PositiveInt = _TRAINER["max_consecutive_skips"]
+    strategy: Literal["auto", "data_parallel", "local_sgd", "sharded"] = _TRAINER["strategy"]
     data_parallel: DataParallelSettings = DataParallelSettings()
     local_sgd: LocalSGDSettings = LocalSGDSettings()
-    device: str = "auto"
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    deterministic: bool = False
-    compile: bool = False
-    channels_last: bool | Literal["auto"] = "auto"
-    sink: bool = False
-    timeout_seconds: PositiveFloat = 600
+    sharded: ShardedSettings = ShardedSettings()
+    device: str = _TRAINER["device"]
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = _TRAINER["seed"]
+    deterministic: bool = _TRAINER["deterministic"]
+    compile: bool = _TRAINER["compile"]
+    channels_last: bool | Literal["auto"] = _TRAINER["channels_last"]
+    sink: bool = _TRAINER["sink"]
+    timeout_seconds: PositiveFloat = _TRAINER["timeout_seconds"]
 
     def trainer_options(self) -> dict[str, Any]:
         """Keyword arguments for `ts.create_trainer`."""
@@ -140,9 +165,12 @@ class TrainerSettings(Section):
             clips = [kinds[kind](limit) for clip in self.clip_grad for kind, limit in clip.items()]
             options["clip_grad"] = clips or False
         data_parallel, local_sgd = options.pop("data_parallel"), options.pop("local_sgd")
+        sharded = options.pop("sharded")
         if self.strategy == "local_sgd":
             options["strategy"] = ts.LocalSGD(**dict(local_sgd))
-        elif self.strategy != "sharded" and data_parallel != DataParallelSettings():
+        elif self.strategy == "sharded":
+            options["strategy"] = ts.Sharded(**dict(sharded))
+        elif data_parallel != DataParallelSettings():
             options["strategy"] = ts.DataParallel(**dict(data_parallel))
         return {name: value for name, value in options.items() if value is not None}
 
@@ -173,6 +201,8 @@ class Settings(TrainerSettings):
             idle |= dict.fromkeys(averaging, "ema=true")
         if self.strategy != "local_sgd":
             idle["local_sgd"] = "strategy=local_sgd"
+        if self.strategy != "sharded":
+            idle["sharded"] = "strategy=sharded"
         if self.strategy in ("local_sgd", "sharded"):
             idle["data_parallel"] = "strategy=data_parallel"
         return idle

@@ -16,6 +16,8 @@ SHIPPED = Path(__file__).parent / "fashion_mnist"
 
 
 class DemoSettings(ClassifySettings):
+    """The keys of `classify`, with defaults for small grey pictures on a CPU."""
+
     epochs: PositiveInt = 8
     lr: PositiveFloat = 3e-3
     workers: NonNegativeInt = 0

@@ -37,7 +37,7 @@ class Conv4(nn.Sequential):
 class Embedder(nn.Module):
     """Images (B, 3, H, W) in 0..1 -> vectors (B, features): Conv-4's, or a timm model's.
 
-    A timm model keeps an idle head, so that `network` takes the weights of any classifier.
+    A timm model keeps its unused head, so that `network` takes the weights of any classifier.
     """
 
     def __init__(self, model: str, image_size: int, *, download: bool = False) -> None:

@@ -67,7 +67,7 @@ def _train(
     network = CosineClassifier(embedder, turns * len(counts))
     optimizer = torch.optim.AdamW(ts.optim.parameter_groups(network, own.weight_decay), own.lr)
     options = {k: v for k, v in settings.trainer_options().items() if k in _SHARED_OPTIONS}
-    if options["strategy"] in ("auto", "sharded"):
+    if options["strategy"] == "auto" or settings.strategy == "sharded":
         options["strategy"] = "data_parallel"  # every rank needs the whole embedder afterwards
     trainer = ts.create_trainer(network, ts.CrossEntropy(), optimizer, **options)
     steps = trainer.count_steps(own.epochs, data)
@@ -100,7 +100,7 @@ class Embedding:
 
     @cached_property
     def _trainer(self) -> ts.Trainer:
-        """Takes no step. It chooses this rank's device and the fastest layout there."""
+        """A trainer for `predict` alone, which chooses this rank's device and memory format."""
         optimizer = torch.optim.SGD(ts.optim.parameter_groups(self.embedder, 0))
         options = self._settings.model_dump(include={"device", "deterministic", "timeout_seconds"})
         return ts.create_trainer(self.embedder, None, optimizer, **options)

@@ -82,6 +82,8 @@ class Gaussian(nn.Module):
 
 
 class LEO(nn.Module):
+    """Decodes a classifier for each task from a latent code, which it first adapts to the task."""
+
     def __init__(
         self,
         features: int,

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import truestep as ts
 from truestep.errors import InputError
-from truestep.recipes.common.base import Recipe, Schedule
+from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.images import class_folders, find_pictures, visible_entries
 from truestep.recipes.common.text import read_lines, tidy
 from truestep.recipes.fewshot.embedding import Embedding, keep_embedder
@@ -98,7 +98,7 @@ class FewShot(Recipe[FewShotSettings]):
     def build_metrics(self) -> Any:
         return {"accuracy": TaskAccuracy()}
 
-    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> Schedule:
+    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         if self.settings.schedule == "cosine":
             return ts.schedules.cosine(self.settings.lr, total_steps)
         return ts.schedules.constant(self.settings.lr)

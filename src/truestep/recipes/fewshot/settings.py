@@ -31,6 +31,8 @@ class EmbedderSettings(Section):
 
 
 class FewShotSettings(Settings):
+    """The keys of `fewshot`: the tasks, the embedder and LEO."""
+
     ways: AtLeastTwo = 5
     shots: PositiveInt = 1
     queries: PositiveInt = 15

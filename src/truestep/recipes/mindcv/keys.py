@@ -34,6 +34,8 @@ Scheduler = Literal[
 
 
 class MindCVKeys(Section):
+    """The contents of one of MindCV's YAML files, under its own names."""
+
     mode: Literal[0, 1] = 0
     distribute: bool = False
     device_target: str = "Ascend"

@@ -75,6 +75,8 @@ _DEFAULT_RATES: tuple[tuple[str, dict[str, float]], ...] = (
 
 @dataclass(frozen=True)
 class Counterpart:
+    """The model of timm or torchvision that has the same layers as one of MindCV's."""
+
     library: str
     name: str
     arguments: dict[str, Any]

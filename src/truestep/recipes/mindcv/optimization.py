@@ -33,7 +33,7 @@ def build_optimizer(groups: list[dict[str, Any]], s: MindCVSettings) -> Optimize
     return kinds[s.optimizer](groups, lr=s.lr)
 
 
-def build_schedule(s: MindCVSettings, steps_per_epoch: int) -> Callable[[int], float]:
+def build_schedule(s: MindCVSettings, steps_per_epoch: int) -> ts.schedules.Schedule:
     steps = s.epochs * steps_per_epoch
     if s.schedule == "one_cycle":
         return partial(_one_cycle, s.lr, s.min_lr, steps)

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, Dataset, Sampler, default_collate
 import truestep as ts
 from truestep.errors import InputError, did_you_mean
 from truestep.recipes.classify.recipe import Classify, Transform
-from truestep.recipes.common.base import Schedule
 from truestep.recipes.config.given import Given, Key
 from truestep.recipes.config.yaml_file import COMMAND_LINE
 from truestep.recipes.mindcv import augmentation, models, optimization
@@ -122,7 +121,7 @@ class MindCV(Classify[MindCVSettings]):
     def build_optimizer(self, network: nn.Module) -> Optimizer:
         return optimization.build_optimizer(self.parameter_groups(network), self.settings)
 
-    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> Schedule:
+    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         return optimization.build_schedule(self.settings, steps_per_epoch)
 
     def train_transform(self) -> Transform:

@@ -9,6 +9,7 @@ from torch import nn
 
 import truestep as ts
 from truestep.recipes.common.base import Recipe
+from truestep.recipes.config.settings import Settings
 
 
 def seed_generators(seed: int) -> None:
@@ -31,3 +32,10 @@ def assemble(recipe: Recipe[Any], network: nn.Module, **options: Any) -> ts.Trai
         recipe.build_metrics(),
         **(recipe.trainer_options() | options),
     )
+
+
+def chosen_device(settings: Settings) -> torch.device:
+    """The device that a trainer with these settings computes on."""
+    network = nn.ParameterList([torch.zeros(1)])
+    optimizer = torch.optim.SGD(network.parameters())
+    return ts.create_trainer(network, None, optimizer, device=settings.device).device

@@ -23,6 +23,8 @@ _EPOCH_KEYS = ("epochs", "epoch_size")
 
 @dataclass(frozen=True)
 class Plan:
+    """What a command asks for: a recipe's name, and its checked settings."""
+
     name: str
     settings: Settings
 

@@ -18,6 +18,8 @@ _SUMMARY_KEYS = {"epoch", "step", "stopped", "weights", "eval"}
 
 
 class RunFolder:
+    """The paths of a run's entries, and access to its config and summary."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
@@ -74,7 +76,11 @@ class RunFolder:
                     fresh = True
                 yield
             except (InputError, OSError):
-                if fresh and not self.metrics.exists() and not any(self.checkpoints.glob("step-*")):
+                if (
+                    fresh
+                    and not self.metrics.exists()
+                    and not any(self.checkpoints.rglob("step-*"))
+                ):
                     self.config.unlink(missing_ok=True)
                     shutil.rmtree(self.files, ignore_errors=True)
                     shutil.rmtree(self.checkpoints, ignore_errors=True)

@@ -14,7 +14,7 @@ from torch import nn
 import truestep as ts
 from truestep.checkpoint import has_ema, read_weights
 from truestep.errors import CheckpointError, InputError
-from truestep.interop.weights import SAME_STEM_POOL
+from truestep.interop import SAME_STEM_POOL
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import RunFiles, write_whole
 from truestep.recipes.common.pretrained import STEM_POOL

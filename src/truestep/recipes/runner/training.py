@@ -75,7 +75,11 @@ def train(plan: Plan, folder: RunFolder, max_steps: int | None = None) -> dict[s
             data,
             eval_data=recipe.validation_data(),
             eval_every_steps=recipe.eval_every_steps(steps_per_epoch),
-            callbacks=[_Adopt(plan, folder, changes), *_callbacks(recipe, folder), checkpoint],
+            callbacks=[
+                _RecordChanges(plan, folder, changes),
+                *_callbacks(recipe, folder),
+                checkpoint,
+            ],
             max_steps=max_steps,
         )
 
@@ -94,7 +98,7 @@ def _changes(plan: Plan, folder: RunFolder) -> dict[str, str]:
     return changed_settings(make_plan(str(folder.config)), plan, folder.path)
 
 
-class _Adopt(ts.Callback):
+class _RecordChanges(ts.Callback):
     """Records changed settings, but only once the checkpoint has accepted them."""
 
     def __init__(self, plan: Plan, folder: RunFolder, changes: dict[str, str]) -> None:

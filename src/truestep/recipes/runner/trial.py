@@ -10,12 +10,14 @@ from torch import nn
 
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.config.settings import Settings
-from truestep.recipes.runner.assembly import seed_generators, seeded_network
+from truestep.recipes.runner.assembly import chosen_device, seed_generators, seeded_network
 from truestep.recipes.runner.plan import make_plan
 
 
 @dataclass
 class Trial:
+    """What `truestep doctor` needs of a recipe to run one batch."""
+
     settings: Settings
     network: nn.Module
     loss: Callable[..., Any] | None
@@ -30,5 +32,5 @@ def trial(recipe: str, overrides: Sequence[str] = (), data: Path | None = None) 
         seed_generators(plan.settings.seed)
         task.prepare()
         task.restore()
-        network = seeded_network(task, pretrained=True)
+        network = seeded_network(task, pretrained=True).to(chosen_device(plan.settings))
         return Trial(plan.settings, network, task.build_loss(), next(iter(task.train_data())))

@@ -35,6 +35,8 @@ _CITYSCAPES_IMAGE, _CITYSCAPES_MASK = "_leftimg8bit", "_gtfine_labelids"
 
 @dataclass(frozen=True)
 class Pair:
+    """The files of a picture and of its mask."""
+
     image: Path
     mask: Path
 

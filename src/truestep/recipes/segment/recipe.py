@@ -17,7 +17,7 @@ from torchvision.transforms import Compose, Normalize, ToTensor
 import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.classify.models import build_model, model_input
-from truestep.recipes.common.base import Recipe, Schedule
+from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.images import find_pictures, open_image
 from truestep.recipes.common.pretrained import apply_pretrained
 from truestep.recipes.common.text import read_lines
@@ -123,7 +123,7 @@ class Segment(Recipe[SegmentSettings]):
     def build_metrics(self) -> Any:
         return {"miou": ts.metrics.MeanIoU(ignore_index=IGNORED, class_names=self.classes)}
 
-    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> Schedule:
+    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         settings = self.settings
         poly = ts.schedules.polynomial(settings.lr, total_steps, power=settings.poly_power)
         return ts.schedules.ramp(poly, settings.warmup_steps)

@@ -10,6 +10,8 @@ from truestep.recipes.segment.layouts import IGNORED
 
 
 class SegmentSettings(Settings):
+    """The keys of `segment`: the network, the crops and the optimizer."""
+
     model: str = "resnet18.a1_in1k"
     """A timm network that can be dilated."""
     pretrained: bool | Path = True

@@ -5,7 +5,6 @@ from torch.optim import Optimizer
 
 import truestep as ts
 from truestep.recipes.classify import Classify
-from truestep.recipes.common.base import Schedule
 from truestep.recipes.thor.settings import PRESETS, ThorSettings
 
 
@@ -31,7 +30,7 @@ class Thor(Classify[ThorSettings]):
         )
         return self.optimizer
 
-    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> Schedule:
+    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         """Also gives THOR its damping schedule, which needs the length of an epoch too."""
         settings = self.settings
         if self.optimizer is not None:

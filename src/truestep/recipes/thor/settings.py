@@ -4,22 +4,25 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+import truestep as ts
 from truestep.recipes.classify import Classify, ClassifySettings
-from truestep.recipes.config.settings import Section
+from truestep.recipes.config.settings import Section, defaults_of
+
+_THOR = defaults_of(ts.THOR)
 
 
 class CurvatureSettings(Section):
     """The arguments of `ts.THOR`, and the decay of its damping."""
 
-    damping: PositiveFloat = 0.003
+    damping: PositiveFloat = _THOR["damping"]
     damping_decay: Annotated[float, Field(gt=0, le=1)] = 1
     """The factor by which the damping falls in ten epochs."""
-    refresh_steps: PositiveInt = 10
-    block_size: Annotated[int, Field(ge=1, le=8192)] = 128
-    factor_decay: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    kl_clip: PositiveFloat | None = 0.001
-    invert_above: NonNegativeFloat = 0.01
-    freeze_below: NonNegativeFloat = 0
+    refresh_steps: PositiveInt = _THOR["refresh_steps"]
+    block_size: Annotated[int, Field(ge=1, le=8192)] = _THOR["block_size"]
+    factor_decay: Annotated[float, Field(ge=0, lt=1)] = _THOR["factor_decay"]
+    kl_clip: PositiveFloat | None = _THOR["kl_clip"]
+    invert_above: NonNegativeFloat = _THOR["invert_above"]
+    freeze_below: NonNegativeFloat = _THOR["freeze_below"]
 
     @model_validator(mode="after")
     def _thresholds_are_in_order(self) -> Self:
@@ -32,6 +35,8 @@ class CurvatureSettings(Section):
 
 
 class ThorSettings(ClassifySettings):
+    """The keys of `classify`, with THOR as a further optimizer and schedule."""
+
     model: str = "cnn"
     crop: Literal["resized", "pad"] = "pad"
     batch_size: PositiveInt = 128

@@ -18,6 +18,8 @@ logger = logging.getLogger("truestep")
 
 
 class Example(NamedTuple):
+    """A sentence pair as token ids, with the target's text for BLEU."""
+
     source: list[int]
     target: list[int]
     reference: str

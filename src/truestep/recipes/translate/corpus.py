@@ -23,11 +23,15 @@ Pair = tuple[str, str]
 
 
 class Split(NamedTuple):
+    """The sentence pairs of one split, and its name for messages."""
+
     name: str
     pairs: list[Pair]
 
 
 class Corpus(NamedTuple):
+    """A data set's splits, and whether their text has spaces between all tokens."""
+
     train: Split
     validation: Split
     test: Split | None

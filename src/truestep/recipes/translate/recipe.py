@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import truestep as ts
 from truestep.errors import InputError
-from truestep.recipes.common.base import Recipe, Schedule
+from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.text import read_lines, tidy
 from truestep.recipes.translate.batches import LengthBatches, collate, encode, pad
 from truestep.recipes.translate.corpus import Corpus, Split, TextFolder
@@ -44,6 +44,8 @@ MOST_SENTENCES_SEARCHED = 64
 
 
 class Translate(Recipe[S]):
+    """All of a translation recipe but its model: the text, the loss, the search and BLEU."""
+
     changeable = frozenset(
         {"beam_size", "length_penalty", "score_on", "test_split", "batch_tokens", "max_length"}
     )
@@ -102,7 +104,7 @@ class Translate(Recipe[S]):
             network.parameters(), settings.lr, settings.betas, settings.eps, settings.weight_decay
         )
 
-    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> Schedule:
+    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         lr, warmup = self.settings.lr, self.settings.warmup_steps
         if warmup is None:
             warmup = total_steps // 10

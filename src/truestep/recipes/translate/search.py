@@ -61,7 +61,7 @@ def beam_search(
         must_end = (position >= limits[rows]).repeat_interleave(width)
         log_probs = _allowed(logits.float().log_softmax(-1), must_end)
         candidates = (scores.view(-1, 1) + log_probs).view(len(rows), -1)
-        # A beam ends in only one way, so this many candidates hold `beam_size` that go on.
+        # At most one candidate of each beam is END, so `beam_size` of these are unfinished.
         scores, places = candidates.topk(min(beam_size + width, candidates.size(1)))
         first_beams = width * torch.arange(len(rows), device=device)[:, None]
         parents, tokens = first_beams + places // vocabulary_size, places % vocabulary_size

@@ -17,6 +17,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class TranslateSettings(Settings):
+    """The keys that both translators have."""
+
     source_language: str = "de"
     target_language: str = "en"
     test_split: str | None = None
@@ -57,6 +59,7 @@ class TranslateSettings(Settings):
 
     def idle_keys(self) -> dict[str, str]:
         idle = super().idle_keys()
+        idle["sharded"] = "another recipe: a translator is gathered whole"
         if self.tokenizer == "words":
             idle["pieces"] = "tokenizer=sentencepiece"
         if self.tokenizer == "sentencepiece":
@@ -67,6 +70,8 @@ class TranslateSettings(Settings):
 
 
 class GRUSettings(TranslateSettings):
+    """The keys of `translate-gru`."""
+
     embedding_width: PositiveInt = 256
     encoder_width: PositiveInt = 128
     """Of each direction."""
@@ -81,6 +86,8 @@ class GRUSettings(TranslateSettings):
 
 
 class TransformerSettings(TranslateSettings):
+    """The keys of `translate-transformer`."""
+
     layers: PositiveInt = 3
     """In the encoder, and in the decoder."""
     width: Annotated[int, Field(gt=0, multiple_of=2)] = 128

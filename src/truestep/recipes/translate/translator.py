@@ -68,6 +68,8 @@ def loss_normalizer(smoothing: float, vocabulary_size: int) -> float:
 
 
 class _Scored(NamedTuple):
+    """One batch's translations and references, and its mean loss over `tokens`."""
+
     translations: list[str]
     references: list[str]
     loss: float
@@ -91,7 +93,7 @@ class TranslationScores:
 
     def update(self, output: dict[str, Tensor], target: dict[str, Any]) -> None:
         translations = [self.vocabulary.decode(ids) for ids in output["ids"].tolist()]
-        # Records can hold unknown words, and writing "<unk>" for one earns nothing.
+        # A reference from records can hold "<unk>", which must not match a predicted one.
         references = [text.replace(MARKS[UNKNOWN], "<rare>") for text in target["text"]]
         loss, tokens = float(self.loss(output, target)), int(self.loss.loss_weight(target))
         self.batches.append(_Scored(translations, references, loss, tokens))
