@@ -71,8 +71,10 @@ def test_the_same_command_finds_its_folder_and_more_epochs_go_on(command, tmp_pa
 def test_max_steps_scores_the_run_and_leaves_the_schedule(command, run, tmp_path):
     truestep(*command, "--max-steps", 4)
     assert (summary(run)["step"], "top_1_accuracy" in summary(run)["eval"]) == (4, True)
+    assert "<td>cut short</td>" in (run / "report.html").read_text()
     assert "already done 4 steps" in truestep(*command, "--max-steps", 4).text
     truestep(*command)
+    assert "<td>finished</td>" in (run / "report.html").read_text()
     truestep(*command[:-1], tmp_path / "whole")
     assert summary(run)["eval"] == summary(tmp_path / "whole")["eval"]
 

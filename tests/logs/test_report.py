@@ -1,5 +1,6 @@
 import base64
 import html
+import io
 import json
 import os
 import re
@@ -8,10 +9,13 @@ import subprocess
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import truestep as ts
 from support.command import refusal, truestep
 from support.logged_runs import BAD_STEP, Crash, CrashAt, loader, make_trainer, read_rows
+from truestep.cli.terminal import say_scores
+from truestep.recipes.common.findings import Confusion, Findings, Table
 from truestep.report import write_report
 
 MARKUP = "<b id='injected'>x</b><img src=x onerror='document.title=1'>&amp;"
@@ -58,6 +62,76 @@ def finished(tmp_path_factory):
 @pytest.fixture
 def run(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "first")
+
+
+def rewrite_steps(run, change, more_rows=()):
+    rows = read_rows(run / "metrics.jsonl")
+    rows = [row | change(row) if row["event"] == "step" else row for row in rows]
+    (run / "metrics.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in [*rows, *more_rows]))
+
+
+def test_terms_and_values_get_charts_and_lists_are_left_out(run):
+    scores = {"box": 0.25, "confusion": [[1, 2], [3, 4]], "curve": [0.5, None]}
+    rows = [{"event": "value", "step": step, "name": "fid", "value": 9 / step} for step in (3, 9)]
+    rows.append({"event": "eval", "step": 12, "eval": scores})
+    box = {1: 0.5, 2: None, 5: 0.125}
+    rewrite_steps(
+        run, lambda r: {"terms": {"box": box[r["step"]]}} if r["step"] in box else {}, rows
+    )
+    drawn = charts(write_report([run]))
+    assert [numbers(drawn["box"]["first"][axis]) for axis in "xy"] == [[1, 5], [0.5, 0.125]]
+    assert numbers(drawn["box"]["first eval"]["y"]) == [0.25]
+    assert [numbers(drawn["fid"]["first"][axis]) for axis in "xy"] == [[3, 9], [3, 1]]
+    assert not {"confusion", "curve"} & drawn.keys()
+
+
+def test_scores_that_are_lists_are_printed_briefly(capsys):
+    say_scores({"curve": [0.5, None], "confusion": [[1, 2, 3], [4, 5, 6]], "empty": []})
+    assert capsys.readouterr().out.split("\n")[:2] == [
+        "  curve      [0.5000, None]",
+        "  confusion  2 x 3 values (truestep eval RUN --json has them)",
+    ]
+
+
+def test_the_latest_images_are_embedded_if_they_are_pngs_inside_the_run(run):
+    for step in range(1, 7):
+        Image.new("L", (4, 4), step).save(run / f"{step}.png")
+    Image.new("L", (4, 4), 99).save(run.parent / "outside.png")
+    Image.new("L", (4, 4), 99).save(run / "jpeg.png", "JPEG")
+    (run / "link.png").symlink_to(run.parent / "outside.png")
+    logged = [("samples", step, f"{step}.png") for step in range(1, 7)]
+    bad = ["../outside.png", str(run.parent / "outside.png"), "link.png", "jpeg.png", "gone.png"]
+    logged += [(path, 1, path) for path in bad]
+    rows = [{"event": "image", "name": n, "step": s, "path": p} for n, s, p in logged]
+    rewrite_steps(run, lambda _: {}, rows)
+    with pytest.warns(UserWarning, match="left out of the report") as warned:
+        page = write_report([run]).read_text(encoding="utf-8")
+    embedded = re.findall(r'<img alt="" [^>]*base64,([^"]*)"', page)
+    greys = [Image.open(io.BytesIO(base64.b64decode(png))).getpixel((0, 0))[0] for png in embedded]
+    assert (greys, len(warned)) == ([3, 4, 5, 6], len(bad))
+
+
+def test_charts_that_say_nothing_are_dropped(run):
+    rewrite_steps(run, lambda _: {"skipped": False, "data_seconds": 0})
+    assert list(charts(write_report([run]))) == [
+        "Loss",
+        "acc",
+        "bleu",
+        "Gradient norm",
+        "Throughput",
+    ]
+    rewrite_steps(run, lambda row: {"lr": 1 / row["step"], "loss_scale": row["step"]})
+    assert {"Learning rate", "Loss scale"} <= charts(write_report([run])).keys()
+
+
+def test_the_runs_of_a_folder_are_named_by_what_differs(run, tmp_path):
+    for name, lr in (("second", 0.2), ("third", 0.3), ("repeat", 0.3)):
+        config = shutil.copytree(run, tmp_path / name) / "config.yaml"
+        config.write_text(config.read_text().replace("0.1", str(lr)))
+    truestep("report", tmp_path)
+    names = {"lr=0.1", "lr=0.2", "lr=0.3 (third)", "lr=0.3 (repeat)"}
+    assert names <= charts(tmp_path / "report.html")["Loss"].keys()
+    assert "lr=0.2 second finished" in section(tmp_path / "report.html", "overview")
 
 
 def test_the_charts_hold_the_logged_values(run):
@@ -138,9 +212,10 @@ def test_a_long_log_is_reduced_but_keeps_one_steps_spike(run):
         ("metrics.jsonl", '{"event":"step","step":1}\n', r"metrics\.jsonl:1: .*loss"),
         ("metrics.jsonl", "[" * 100_000 + "\n", r"metrics\.jsonl:1: not a row"),
         ("summary.json", "[1]", r"summary\.json is damaged"),
+        ("findings.json", "{}", r"findings\.json is damaged"),
         ("config.yaml", "lr: [", r"config\.yaml.*not valid YAML"),
     ],
-    ids=["csv", "few keys", "deep", "summary", "config"],
+    ids=["csv", "few keys", "deep", "summary", "findings", "config"],
 )
 def test_a_damaged_file_is_named(run, name, content, message):
     (run / name).write_text(content)
@@ -149,7 +224,7 @@ def test_a_damaged_file_is_named(run, name, content, message):
 
 def test_wrong_paths_are_named(run, tmp_path):
     assert "does not exist" in refusal("report", tmp_path / "nowhere")
-    assert "has no metrics.jsonl" in refusal("report", tmp_path)
+    assert "has no metrics.jsonl" in refusal("report", run / "checkpoints")
     assert "must end in .html" in refusal("report", run, "--out", run / "metrics.jsonl")
     assert "Can't write" in refusal("report", run, "--out", run / "config.yaml" / "a.html")
 
@@ -185,6 +260,10 @@ def test_the_page_works_in_a_browser_and_text_stays_text(run, tmp_path):
         tmp_path / name, eval_sets=[MARKUP], metrics={name: lambda output, _: output[:, 0]}
     )
     (other / "config.yaml").write_text(json.dumps({"note": f"</script>{MARKUP}"}))
+    rewrite_steps(other, lambda row: {"data_seconds": row["seconds"] / 2})
+    table = Table(title=MARKUP, note=MARKUP, headings=[MARKUP], rows=[[MARKUP]])
+    found = Findings(step=12, sections=[table, Confusion(classes=[MARKUP], counts=[[1]])])
+    (other / "findings.json").write_text(found.model_dump_json())
     page = write_report([run, other])
     page.write_text(page.read_text(encoding="utf-8") + PROBE, encoding="utf-8")
 
@@ -197,10 +276,10 @@ def test_the_page_works_in_a_browser_and_text_stays_text(run, tmp_path):
     document = subprocess.run(command, capture_output=True, text=True, timeout=180).stdout
     seen = json.loads(html.unescape(re.search(r"<body>(\{.*\})\s*</body>", document, re.S)[1]))
 
-    # Loss, three scores, rate, scale, norm, throughput and waiting. Hiding a run leaves the other.
-    assert seen["before"] == [4, 1, 1, 1, 2, 4, 2, 2, 2]
-    assert seen["after"] == [2, 0, 0, 1, 1, 2, 1, 1, 1]
-    assert seen["ranges"] == [[2, 5]] * 9
+    # Loss, three scores, scale, norm, throughput and waiting. Hiding a run leaves the other.
+    assert seen["before"] == [4, 1, 1, 1, 4, 2, 2, 2]
+    assert seen["after"] == [2, 0, 0, 1, 2, 1, 1, 1]
+    assert seen["ranges"] == [[2, 5]] * 8
     assert (seen["injected"], seen["fetched"]) == (0, 0)
     assert name in seen["title"]
     assert name[:20] in seen["hover"]

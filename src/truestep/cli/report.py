@@ -5,18 +5,20 @@ from typing import Annotated
 
 import typer
 
+from truestep.cli.terminal import say
+
 
 def report(
     runs: Annotated[
         list[Path],
-        typer.Argument(metavar="RUN...", help="Run folders or JSON Lines logs, finished or not."),
+        typer.Argument(metavar="RUN...", help="Run folders, a folder of them, or JSON Lines logs."),
     ],
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Where to write it. By default, in the first run."),
+        typer.Option(metavar="FILE", help="Where to write it. By default, in the first RUN."),
     ] = None,
 ) -> None:
     """Write one HTML page of charts and settings, with several runs overlaid."""
     from truestep.report import write_report
 
-    print(write_report(runs, out))
+    say(str(write_report(runs, out)))

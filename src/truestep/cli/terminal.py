@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TextIO
 
+_MOST_LISTED = 10
+
 
 def _speaks() -> bool:
     return os.environ.get("RANK", "0") == "0"
@@ -41,7 +43,19 @@ def say_scores(scores: Mapping[str, Any], indent: str = "  ") -> None:
             say(f"{indent}{name}")
             say_scores(value, indent + "  ")
         else:
-            say(f"{indent}{name:{width}}  {f'{value:.4f}' if isinstance(value, float) else value}")
+            say(f"{indent}{name:{width}}  {_score_text(value)}")
+
+
+def _score_text(value: Any) -> str:
+    if not isinstance(value, list):
+        return f"{value:.4f}" if isinstance(value, float) else str(value)
+    if len(value) <= _MOST_LISTED and not any(isinstance(item, list) for item in value):
+        return f"[{', '.join(map(_score_text, value))}]"
+    shape = []
+    while isinstance(value, list) and value:
+        shape.append(str(len(value)))
+        value = value[0]
+    return f"{' x '.join(shape)} values (truestep eval RUN --json has them)"
 
 
 def _warn(message: object, *_: object, **__: object) -> None:

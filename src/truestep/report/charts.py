@@ -13,6 +13,9 @@ from truestep.report.runs import Run
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#0891b2", "#a16207", "#db2777", "#64748b")
 MAX_SCORE_CHARTS = 9
+MAX_LOGGED_CHARTS = 24
+NOTABLE_WAIT = 0.05
+"""The share of a run's time spent waiting for data, from which that gets a chart."""
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "star")
 _GLYPHS = "●■◆▲★"
 _LOG_AXIS_SPAN = 100
@@ -43,8 +46,8 @@ class _Drawn:
         name = html.escape(f"{self.name} {label}".strip(), quote=False)
         chart.figure.add_scatter(x=x, y=y, name=name, meta=self.index, **style)
 
-    def add_spread(self, chart: Chart, column: str) -> None:
-        lowest, mean, highest = self.stretches.spread(column)
+    def add_spread(self, chart: Chart, values: np.ndarray) -> None:
+        lowest, mean, highest = self.stretches.spread(values)
         known = np.isfinite(mean)
         step = self.stretches.step[known]
         if self.stretches.width > 1:
@@ -56,6 +59,11 @@ class _Drawn:
             }
             self.add(chart, *band, line={"width": 0}, hoverinfo="skip", **fill)
         self.add(chart, step, mean[known], mode="markers" if len(step) == 1 else "lines")
+
+    def add_values(self, chart: Chart, points: dict[int, float]) -> None:
+        steps = sorted(points)
+        mode = "lines+markers" if len(steps) <= 60 else "lines"
+        self.add(chart, np.array(steps), np.array([points[step] for step in steps]), mode=mode)
 
     def add_score(self, chart: Chart, score: str, eval_sets: list[str], dash: str) -> None:
         history = dict(self.run.evaluations)
@@ -102,8 +110,13 @@ def draw_charts(runs: dict[str, Run]) -> list[Chart]:
     )
     # Scores for each class, such as `iou/road`, are too many for a chart each.
     names = dict.fromkeys(name for _, name in keys if name != "loss" and "/" not in name)
-    scores = [Chart(name, key_to_sets) for name in list(names)[:MAX_SCORE_CHARTS]]
+    term_names = dict.fromkeys(name for one in drawn for name in one.run.terms)
+    value_names = dict.fromkeys(name for one in drawn for name in one.run.values)
+    alone = [name for name in names if name not in term_names and not name.endswith("_ci95")]
+    scores = [Chart(name, key_to_sets) for name in alone[:MAX_SCORE_CHARTS]]
     loss = Chart("Loss", f"━ training  {key_to_sets}")
+    terms = [Chart(name, loss.note if name in names else "training") for name in term_names]
+    values = [Chart(name, "logged") for name in value_names]
     rate, norm = Chart("Learning rate"), Chart("Gradient norm", "before clipping")
     skips = sum(int(one.run.steps["skipped"].sum()) for one in drawn)
     scale = Chart("Loss scale", f"✕ skipped steps ({skips:,})" if skips else "no step was skipped")
@@ -112,18 +125,33 @@ def draw_charts(runs: dict[str, Run]) -> list[Chart]:
 
     for one in drawn:
         stretches = one.stretches
-        one.add_spread(loss, "loss")
+        one.add_spread(loss, one.run.steps["loss"])
         one.add_score(loss, "loss", eval_sets, dash="dot")
         for chart in scores:
             one.add_score(chart, chart.title, eval_sets, dash="solid")
+        for chart in terms:
+            if chart.title in one.run.terms:
+                one.add_spread(chart, one.run.terms[chart.title])
+            one.add_score(chart, chart.title, eval_sets, dash="dot")
+        for chart in values:
+            if chart.title in one.run.values:
+                one.add_values(chart, one.run.values[chart.title])
         one.add(rate, *stretches.outline("lr"))
         one.add(scale, *stretches.outline("loss_scale"), line={"shape": "hv"})
         _mark_skips(one, scale)
-        one.add_spread(norm, "grad_norm")
+        one.add_spread(norm, one.run.steps["grad_norm"])
         one.add(speed, stretches.step, stretches.ratio("samples", "seconds"))
         one.add(waiting, stretches.step, stretches.ratio("data_seconds", "seconds").clip(max=1))
 
-    charts = [loss, *scores, rate, scale, norm, speed, waiting]
+    says_something = [
+        (rate, _varies(rate)),
+        (scale, skips or _varies(scale)),
+        (norm, _varies(norm)),
+        (speed, True),
+        (waiting, any(one.run.data_wait >= NOTABLE_WAIT for one in drawn)),
+    ]
+    charts = [loss, *scores, *[*terms, *values][:MAX_LOGGED_CHARTS]]
+    charts += [chart for chart, shown in says_something if shown]
     for chart in charts:
         _lay_out(chart.figure, drawn)
     for chart in (loss, norm):
@@ -135,6 +163,11 @@ def draw_charts(runs: dict[str, Run]) -> list[Chart]:
     waiting.figure.update_yaxes(rangemode="tozero", tickformat=".1~%", hoverformat=".1%")
     _tick_in_powers_of_two(scale.figure)
     return charts
+
+
+def _varies(chart: Chart) -> bool:
+    lowest, highest = _extremes(chart.figure)
+    return lowest < highest
 
 
 def _mark_skips(one: _Drawn, chart: Chart) -> None:

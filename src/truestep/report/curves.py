@@ -22,18 +22,15 @@ class Stretches:
         self._firsts = np.arange(0, count, self.width)
         self.step = self.highest("step")
 
-    def _of_updates(self, column: str) -> np.ndarray:
-        return np.where(self._steps["skipped"] > 0, np.nan, self._steps[column])
-
     def total(self, column: str) -> np.ndarray:
         return np.add.reduceat(np.nan_to_num(self._steps[column]), self._firsts)
 
     def highest(self, column: str) -> np.ndarray:
         return np.fmax.reduceat(self._steps[column], self._firsts)
 
-    def spread(self, column: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def spread(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The lowest, mean and highest value among the steps that were applied."""
-        values = self._of_updates(column)
+        values = np.where(self._steps["skipped"] > 0, np.nan, values)
         sums = np.add.reduceat(np.nan_to_num(values), self._firsts)
         counts = np.add.reduceat(np.isfinite(values), self._firsts)
         lowest = np.fmin.reduceat(values, self._firsts)

@@ -11,20 +11,22 @@ import truestep
 from truestep.errors import InputError
 from truestep.report import tables
 from truestep.report.charts import colour, draw_charts
-from truestep.report.runs import read_run
+from truestep.report.runs import find_runs, read_run
 
 
 def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
     """Write one HTML page that needs no other file and no network, and return its path.
 
-    Each of `runs` is a run folder or a file that `JsonLinesLog` wrote, finished or not. `out`
-    defaults to `report.html` in the first run's folder.
+    Each of `runs` is a run folder, a folder of them, or a file that `JsonLinesLog` wrote, finished
+    or not. `out` defaults to `report.html` in the first one's folder.
     """
     if isinstance(runs, str | os.PathLike) or not runs:
         raise InputError(f"runs={runs!r}: give a list of one or more run folders.")
-    paths = list({Path(run).resolve(): Path(run) for run in runs}.values())
+    given = [Path(run) for run in runs]
+    found = [run for path in given for run in find_runs(path) or [path]]
+    paths = list({run.resolve(): run for run in found}.values())
     if out is None:
-        out = (paths[0] if paths[0].is_dir() else paths[0].parent) / "report.html"
+        out = (given[0] if given[0].is_dir() else given[0].parent) / "report.html"
     out = Path(out)
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report's name must end in .html, and {str(out)!r} does not.")
@@ -33,7 +35,11 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
         read = [read_run(path) for path in paths]
     except OSError as error:
         raise InputError(f"Can't read {error.filename!r}: {error.strerror}.") from error
-    named = dict(zip(_short_names(paths), read, strict=True))
+    names = folders = _short_names(paths)
+    overview = tables.overview(read)
+    if found != given and (names := tables.names_by_difference(read, folders)) != folders:
+        overview = {"folder": folders} | overview
+    named = dict(zip(names, read, strict=True))
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("truestep.report", "."),
         autoescape=True,
@@ -44,7 +50,9 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
     page = templates.get_template("page.html").render(
         names=list(named),
         colour=colour,
-        overview=tables.overview(read),
+        cell=tables.cell,
+        overview=overview,
+        findings=[[*run.findings, *run.images] for run in read],
         differences=tables.differences(read),
         charts=draw_charts(named),
         resumes=[(index, row) for index, run in enumerate(read) for row in tables.resumes(run)],

@@ -3,8 +3,9 @@
 import json
 import math
 from array import array
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ import numpy as np
 from pydantic_core import from_json
 
 from truestep.errors import InputError
+from truestep.recipes.common.findings import FILE_NAME, Finding, Findings, Gallery
 from truestep.recipes.config.given import flatten
 from truestep.recipes.config.yaml_file import read_yaml
+from truestep.report.images import galleries
 
 LOG_NAME = "metrics.jsonl"
 COLUMNS = (
@@ -52,9 +55,17 @@ class Run:
     """An array for each of `COLUMNS`, with NaN where the log has null."""
     evaluations: list[tuple[int, Scores]]
     starts: list[Start]
-    config: dict[str, str]
-    final_scores: Scores | None
+    terms: dict[str, np.ndarray]
+    """Named losses and figures, as long as the arrays of `steps`, with NaN where one is absent."""
+    values: dict[str, dict[int, float]]
+    """What callbacks have logged, by name and step."""
+    images: list[Gallery]
+    findings: list[Finding] = field(default_factory=list)
+    config: dict[str, str] = field(default_factory=dict)
+    final_scores: Scores | None = None
     stopped_early: bool = False
+    cut_short: bool = False
+    """Whether `--max-steps` ended it before its last epoch was done."""
 
     @property
     def last_step(self) -> int:
@@ -65,10 +76,24 @@ class Run:
         return self.starts[-1].total_steps if self.starts else None
 
     @property
+    def data_wait(self) -> float:
+        """The share of the steps' time that went into waiting for data."""
+        seconds = np.nansum(self.steps["seconds"])
+        return min(np.nansum(self.steps["data_seconds"]) / seconds, 1) if seconds > 0 else 0
+
+    @property
     def scores(self) -> Scores:
         """The last evaluation's scores, overridden by the summary's."""
         latest = self.evaluations[-1][1] if self.evaluations else {}
         return latest | (self.final_scores or {})
+
+
+def find_runs(folder: Path) -> list[Path]:
+    """The runs that lie in a folder that is no run itself, or one level further down."""
+    if not folder.is_dir() or (folder / LOG_NAME).exists():
+        return []
+    logs = [*folder.glob(f"*/{LOG_NAME}"), *folder.glob(f"*/*/{LOG_NAME}")]
+    return sorted(log.parent for log in logs)
 
 
 def read_run(path: Path) -> Run:
@@ -78,7 +103,7 @@ def read_run(path: Path) -> Run:
         found = f"has no {LOG_NAME}" if path.is_dir() else "does not exist"
         raise InputError(
             f"{str(path)!r} {found}. Give the folder of a run that has begun to train, "
-            "or a file that JsonLinesLog wrote."
+            "a folder of such runs, or a file that JsonLinesLog wrote."
         )
     run = _read_log(log)
     if path.is_dir():
@@ -87,6 +112,8 @@ def read_run(path: Path) -> Run:
             run.config = _as_text(read_yaml(config).values)
         if summary.is_file():
             _add_summary(run, summary)
+        if (path / FILE_NAME).is_file():
+            _add_findings(run, path / FILE_NAME)
     return run
 
 
@@ -94,6 +121,9 @@ def _read_log(path: Path) -> Run:
     pick = itemgetter(*COLUMNS)
     figures = array("d")
     evaluations, starts = [], []
+    terms: dict[str, array[float]] = defaultdict(lambda: array("d"))  # pairs of row and value
+    values: dict[str, dict[int, float]] = defaultdict(dict)
+    images: dict[str, dict[int, str]] = defaultdict(dict)
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             try:
@@ -102,6 +132,12 @@ def _read_log(path: Path) -> Run:
                 event = row["event"]
                 if event == "step":
                     figures.fromlist([math.nan if x is None else x for x in pick(row)])
+                    for name, value in (row.get("terms") or {}).items():
+                        terms[name].fromlist([len(figures) // len(COLUMNS) - 1, _number(value)])
+                elif event == "value":
+                    values[str(row["name"])][int(row["step"])] = _number(row["value"])
+                elif event == "image":
+                    images[str(row["name"])][int(row["step"])] = str(row["path"])
                 elif event == "eval":
                     evaluations.append((int(row["step"]), _scores(row["eval"])))
                 elif event in ("start", "resume"):
@@ -114,7 +150,25 @@ def _read_log(path: Path) -> Run:
                         "If the file is such a log, delete that line."
                     ) from error
     columns = np.frombuffer(figures).reshape(-1, len(COLUMNS)).T
-    return Run(dict(zip(COLUMNS, columns, strict=True)), evaluations, starts, {}, None)
+    return Run(
+        dict(zip(COLUMNS, columns, strict=True)),
+        evaluations,
+        starts,
+        terms={name: _by_row(pairs, columns.shape[1]) for name, pairs in terms.items()},
+        values=dict(values),
+        images=list(galleries(path.parent, images)),
+    )
+
+
+def _number(value: float | None) -> float:
+    return math.nan if value is None else float(value)
+
+
+def _by_row(pairs: "array[float]", rows: int) -> np.ndarray:
+    places, values = np.frombuffer(pairs).reshape(-1, 2).T
+    column = np.full(rows, np.nan)
+    column[places.astype(int)] = values
+    return column
 
 
 def _start(row: dict[str, Any]) -> Start:
@@ -129,12 +183,13 @@ def _start(row: dict[str, Any]) -> Start:
 
 
 def _scores(scores: Mapping[str, Any], eval_set: str = "") -> Scores:
+    """The scores that are single numbers. Lists, such as a curve, are left out."""
     found: Scores = {}
     for name, value in scores.items():
         if isinstance(value, Mapping):
             found |= _scores(value, f"{eval_set}/{name}" if eval_set else name)
         elif value is None or isinstance(value, int | float):
-            found[eval_set, name] = math.nan if value is None else float(value)
+            found[eval_set, name] = _number(value)
     return found
 
 
@@ -145,8 +200,19 @@ def _add_summary(run: Run, path: Path) -> None:
         if summary.get("step", run.last_step) >= run.last_step:
             run.final_scores = _scores(summary.get("eval") or {})
             run.stopped_early = bool(summary.get("stopped"))
+            epochs = run.config.get("epochs", "")
+            run.cut_short = epochs.isdecimal() and summary.get("epoch", math.inf) < int(epochs)
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error}). Delete it to report without it.") from error
+
+
+def _add_findings(run: Run, path: Path) -> None:
+    try:
+        findings = Findings.model_validate_json(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{path} is damaged. Delete it to report without it.") from error
+    if findings.step >= run.last_step:
+        run.findings = findings.sections
 
 
 def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:

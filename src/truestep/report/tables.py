@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from truestep.report.runs import Run, Start
 
 ABSENT = "·"
 _HEADLINE_SCORES = 4
+_LEADING_KEYS = ("recipe", "model")
+_PATH_KEYS = ("recipe", "model", "data", "dataset", "pretrained")
 
 
 @dataclass
@@ -38,6 +41,30 @@ def differences(runs: Sequence[Run]) -> Comparison:
     rows = _side_by_side([run.config | own for own, run in zip(described, runs, strict=True)])
     differing = {name: values for name, values in rows.items() if len(set(values)) > 1}
     return Comparison("Settings that differ", differing)
+
+
+def names_by_difference(runs: Sequence[Run], folders: Sequence[str]) -> list[str]:
+    """For each run, the fewest settings that tell it from the others, or else its folder too."""
+    rows = _side_by_side([run.config for run in runs])
+    rows = dict(sorted(rows.items(), key=lambda row: row[0] not in _LEADING_KEYS))
+    chosen: list[list[str]] = [[] for _ in runs]
+    for key, values in rows.items():
+        texts = [Path(value).name if key in _PATH_KEYS else value for value in values]
+        longer = [[*own, f"{key}={text[:40]}"] for own, text in zip(chosen, texts, strict=True)]
+        if len(set(map(tuple, longer))) > len(set(map(tuple, chosen))):
+            chosen = longer
+    names = [" ".join(p for p in own if not p.endswith(f"={ABSENT}")) for own in chosen]
+    return [
+        name if name and names.count(name) == 1 else f"{name} ({folder})" if name else folder
+        for name, folder in zip(names, folders, strict=True)
+    ]
+
+
+def cell(value: str | float | None) -> str:
+    """A value of a recipe's table as text."""
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return ABSENT if value is None else value if isinstance(value, str) else f"{value:,}"
 
 
 def details(runs: Sequence[Run]) -> list[Comparison]:
@@ -87,7 +114,7 @@ def _totals(run: Run) -> dict[str, str]:
     steps, total = run.steps, run.total_steps
     seconds = np.nansum(steps["seconds"])
     finished = run.last_step >= total if total else run.final_scores is not None
-    state = "finished" if finished else "unfinished"
+    state = "cut short" if run.cut_short else "finished" if finished else "unfinished"
     totals = {
         "state": "stopped early" if run.stopped_early else state,
         "steps": f"{run.last_step:,}" + (f" of {total:,}" if total and not finished else ""),
@@ -96,7 +123,7 @@ def _totals(run: Run) -> dict[str, str]:
     }
     if seconds > 0:
         totals["samples/s"] = _number(np.nansum(steps["samples"]) / seconds)
-        totals["data wait"] = f"{min(np.nansum(steps['data_seconds']) / seconds, 1):.0%}"
+        totals["data wait"] = f"{run.data_wait:.0%}"
     return totals
 
 

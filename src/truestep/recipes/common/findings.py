@@ -1,0 +1,72 @@
+"""What a recipe shows of its mistakes, at the top of the run's report."""
+
+import base64
+import io
+from typing import Annotated, Literal, Self
+
+from PIL import Image
+from pydantic import BaseModel, Field, NonNegativeInt, model_validator
+
+FILE_NAME = "findings.json"
+THUMBNAIL_SIDE = 192
+
+
+class Table(BaseModel):
+    """Rows of text or numbers under headings: scores by class, sample translations."""
+
+    kind: Literal["table"] = "table"
+    title: str
+    note: str = ""
+    headings: list[str]
+    rows: list[list[str | int | float | None]]
+
+
+class Confusion(BaseModel):
+    """`counts[i][j]` items of `classes[i]` were taken for `classes[j]`."""
+
+    kind: Literal["confusion"] = "confusion"
+    title: str = "Confusion matrix"
+    note: str = ""
+    classes: list[str]
+    counts: list[list[NonNegativeInt]]
+
+    @model_validator(mode="after")
+    def _is_square(self) -> Self:
+        if {len(self.counts), *map(len, self.counts)} != {len(self.classes)}:
+            raise ValueError("counts needs a row and a column for each class")
+        return self
+
+
+class Thumbnail(BaseModel):
+    """A small PNG picture in Base64, and its caption."""
+
+    png: str = Field(pattern=r"^[A-Za-z0-9+/]+=*$")
+    caption: str = ""
+
+    @classmethod
+    def of(cls, picture: Image.Image, caption: str = "", side: int = THUMBNAIL_SIDE) -> Self:
+        small, file = picture.copy(), io.BytesIO()
+        small.thumbnail((side, side))
+        small.save(file, "PNG")
+        printable = caption.encode(errors="replace").decode()  # a file's name may not be UTF-8
+        return cls(png=base64.b64encode(file.getvalue()).decode(), caption=printable)
+
+
+class Gallery(BaseModel):
+    """Pictures side by side, each shown `height` pixels high."""
+
+    kind: Literal["gallery"] = "gallery"
+    title: str
+    note: str = ""
+    height: int = 96
+    pictures: list[Thumbnail]
+
+
+Finding = Annotated[Table | Confusion | Gallery, Field(discriminator="kind")]
+
+
+class Findings(BaseModel):
+    """The contents of a run's `findings.json`: what was found after `step`."""
+
+    step: int
+    sections: list[Finding]
