@@ -28,6 +28,8 @@ from truestep.parallel.local_sgd import LocalSGD as LocalSGD
 from truestep.parallel.sharded import Sharded as Sharded
 from truestep.precision.doctor.diagnosis import diagnose as diagnose
 from truestep.precision.loss_scale import DynamicLossScale as DynamicLossScale
+from truestep.recipes.common.base import Recipe as Recipe
+from truestep.recipes.config.settings import Settings as Settings
 from truestep.step.result import StepResult as StepResult
 from truestep.training.factory import create_trainer as create_trainer
 from truestep.training.trainer import Trainer as Trainer

@@ -73,7 +73,8 @@ def test_two_ranks_train_as_one_does(command, tmp_path):
 def test_a_mistake_that_one_rank_meets_is_shown_once(command, tmp_path):
     cut = tmp_path / "data/train/red/3.png"
     cut.write_bytes(cut.read_bytes()[:100])
-    with start(*command, "--nproc", 2, "--out", tmp_path / "run") as process:
+    strict = ("check_images=false", "max_bad_pictures=0")
+    with start(*command, *strict, "--nproc", 2, "--out", tmp_path / "run") as process:
         output = process.stdout.read()
     assert process.returncode == 2, output
     assert output.count(f"error: {cut} can't be read") == 1

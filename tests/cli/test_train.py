@@ -129,7 +129,8 @@ def test_a_dry_run_shows_the_settings_and_writes_nothing(command, run):
 def test_a_mistake_in_a_loader_worker_has_no_traceback(command, tmp_path):
     cut = tmp_path / "data/train/red/3.png"
     cut.write_bytes(cut.read_bytes()[:100])
-    assert refusal(*command, "workers=1").splitlines()[-1].startswith(f"error: {cut} can't be read")
+    message = refusal(*command, "workers=1", "check_images=false", "max_bad_pictures=0")
+    assert message.splitlines()[-1].startswith(f"error: {cut} can't be read")
 
 
 def test_a_run_that_only_skips_says_why(command):

@@ -63,7 +63,7 @@ def test_exported_weights_are_a_plain_state_dict(run, tmp_path):
     assert b"truestep" not in (tmp_path / "raw.pt").read_bytes()
     torch.testing.assert_close(torch.load(tmp_path / "average.pt"), average, rtol=0, atol=0)
     assert not raw["head.weight"].equal(average["head.weight"])
-    assert "must end in" in refusal("export", run, tmp_path / "weights.onnx")
+    assert "must end in" in refusal("export", run, tmp_path / "weights.h5")
 
 
 def test_use_best_scores_the_best_checkpoint(data, tmp_path):

@@ -69,7 +69,7 @@ def folders(tmp_path_factory):
 
 def verdicts(*arguments):
     text = truestep("train", *arguments, "--dry-run").out
-    return dict(re.findall(r"(?m)^  (\w+): .*? (honoured|translated|without effect)\b", text))
+    return dict(re.findall(r"(?m)^#   (\w+): .*? (honoured|translated|without effect)\b", text))
 
 
 def logged(run):

@@ -10,10 +10,10 @@ import torch
 from PIL import Image
 
 from support.command import refusal
+from support.readers import read_fewshot
 from support.shapes import clusters, glyphs, save, write_embeddings, write_glyphs
 from truestep.errors import InputError
 from truestep.recipes.fewshot import sources
-from truestep.recipes.fewshot.sources import read_splits
 
 
 def stacked(split):
@@ -25,12 +25,12 @@ def test_embeddings_are_grouped_by_class_at_any_level_of_the_published_tree(tmp_
     for split, own in vectors.items():
         write_embeddings(tmp_path / "miniImageNet/center", split, own)
     for level in ("", "miniImageNet", "miniImageNet/center"):
-        for split, found in read_splits(tmp_path / level, 28).items():
+        for split, found in read_fewshot(tmp_path / level, 28).items():
             np.testing.assert_array_equal(stacked(found), vectors[split])
 
     write_embeddings(tmp_path / "miniImageNet/multiview", "train", vectors["train"])
     with pytest.raises(InputError, match=r"several sets.*center.*multiview"):
-        read_splits(tmp_path, 28)
+        read_fewshot(tmp_path, 28)
 
 
 class Command:
@@ -44,7 +44,7 @@ class Command:
 def test_a_pickle_runs_no_code(tmp_path):
     (tmp_path / "train_embeddings.pkl").write_bytes(pickle.dumps(Command(tmp_path / "made")))
     with pytest.raises(InputError, match=r"train_embeddings\.pkl"):
-        read_splits(tmp_path, 28)
+        read_fewshot(tmp_path, 28)
     assert not (tmp_path / "made").exists()
 
 
@@ -63,14 +63,14 @@ def test_a_pickle_runs_no_code(tmp_path):
 def test_bad_embeddings_are_named(tmp_path, content, cause):
     (tmp_path / "train_embeddings.pkl").write_bytes(pickle.dumps(content))
     with pytest.raises(InputError, match=rf"train_embeddings\.pkl.*{cause}"):
-        read_splits(tmp_path, 28)
+        read_fewshot(tmp_path, 28)
 
 
 def test_splits_must_have_one_width(tmp_path):
     write_embeddings(tmp_path, "train", clusters(4, width=12))
     write_embeddings(tmp_path, "val", clusters(4, width=8))
     with pytest.raises(InputError, match=r"val_embeddings\.pkl holds vectors of 8 .* of 12"):
-        read_splits(tmp_path, 28)
+        read_fewshot(tmp_path, 28)
 
 
 @pytest.mark.parametrize("size", [16, 10])
@@ -79,7 +79,7 @@ def test_an_archive_and_folders_give_the_same_pixels(tmp_path, size):
     np.savez(tmp_path / "glyphs.npz", train=images[:3], test=images[3:])
     write_glyphs(tmp_path / "folders/Train", images[:3])
     write_glyphs(tmp_path / "folders/valid", images[3:], "new")
-    archive, folders = read_splits(tmp_path, size), read_splits(tmp_path / "folders", size)
+    archive, folders = read_fewshot(tmp_path, size), read_fewshot(tmp_path / "folders", size)
     for split in sources.SPLITS:
         assert torch.equal(stacked(archive[split]), stacked(folders[split]))
     assert stacked(archive["val"]).shape == (2, 6, 3, size, size)
@@ -98,7 +98,7 @@ def test_an_archive_and_folders_give_the_same_pixels(tmp_path, size):
 def test_bad_archives_are_named(tmp_path, arrays, cause):
     np.savez(tmp_path / "glyphs.npz", **arrays)
     with pytest.raises(InputError, match=rf"glyphs\.npz.*{cause}"):
-        read_splits(tmp_path / "glyphs.npz", 16)
+        read_fewshot(tmp_path / "glyphs.npz", 16)
 
 
 def test_cut_and_oversized_archives_are_refused(tmp_path, monkeypatch):
@@ -106,10 +106,10 @@ def test_cut_and_oversized_archives_are_refused(tmp_path, monkeypatch):
     np.savez(path, train=glyphs(2))
     monkeypatch.setattr(sources, "MAX_ARRAY_BYTES", 1000)
     with pytest.raises(InputError, match="more than the limit"):
-        read_splits(path, 16)
+        read_fewshot(path, 16)
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(InputError, match="can't be read"):
-        read_splits(path, 16)
+        read_fewshot(path, 16)
 
 
 def test_untidy_folders_read_as_tidy_ones(tmp_path):
@@ -124,14 +124,14 @@ def test_untidy_folders_read_as_tidy_ones(tmp_path):
     (tmp_path / "__MACOSX").mkdir()
     for litter in (tmp_path / ".DS_Store", own / "._0.PNG", own / "Thumbs.db"):
         litter.write_bytes(b"\0")
-    classes = read_splits(tmp_path, 16)["train"].classes
+    classes = read_fewshot(tmp_path, 16)["train"].classes
     assert list(classes) == ["café au lait"]
     np.testing.assert_array_equal(classes["café au lait"], np.stack([images] * 3, axis=1))
 
 
 def test_without_splits_whole_classes_are_held_out(tmp_path, caplog):
     caplog.set_level("INFO", "truestep")
-    splits = read_splits(write_glyphs(tmp_path, glyphs(10, examples=1)), 16)
+    splits = read_fewshot(write_glyphs(tmp_path, glyphs(10, examples=1)), 16)
     assert [len(split.classes) for split in splits.values()] == [6, 2, 2]
     assert len({name for split in splits.values() for name in split.classes}) == 10
     assert "is not split" in caplog.text
@@ -141,7 +141,7 @@ def test_classes_in_two_splits_are_reported(tmp_path):
     for split in ("train", "test"):
         write_glyphs(tmp_path / split, glyphs(2, examples=1))
     with pytest.warns(UserWarning, match="shares 2 classes with training"):
-        read_splits(tmp_path, 16)
+        read_fewshot(tmp_path, 16)
 
 
 @pytest.mark.parametrize(
@@ -161,6 +161,6 @@ def test_too_few_examples_are_named_before_training(tmp_path, keys, cause):
 
 
 def test_omniglot_is_read_as_it_is(shared):
-    splits = read_splits(shared / "data/omniglot", 28)
+    splits = read_fewshot(shared / "data/omniglot", 28)
     assert [len(split.classes) for split in splits.values()] == [806, 158, 659]
     assert splits["val"].classes["Balinese/character01"].shape == (20, 3, 28, 28)

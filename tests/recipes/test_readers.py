@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 import truestep as ts
-from truestep.recipes.common.images import class_folders, image_size, open_image
+from truestep.recipes.common.folders import class_folders
+from truestep.recipes.common.images import image_size, open_image
 from truestep.recipes.common.text import read_lines, read_names
 
 

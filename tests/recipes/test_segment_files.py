@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from support.command import refusal
+from support.readers import read_layout
 from support.shapes import save, write_scenes
 from truestep.errors import InputError
-from truestep.recipes.segment.layouts import read_layout
 
 
 @pytest.fixture
@@ -80,11 +80,11 @@ def test_untidy_files_read_as_tidy_ones(data):
 
 def test_classes_are_counted_without_a_list(data):
     with pytest.raises(InputError, match=r"num_classes is 5, but .*classes\.txt has 3"):
-        read_layout(data, num_classes=5)
+        read_layout(data, "num_classes=5")
     (data / "classes.txt").unlink()
     assert read_layout(data).classes == ["0", "1", "2"]
     with pytest.warns(UserWarning, match="holds these classes: 3, 4"):
-        assert len(read_layout(data, num_classes=5).classes) == 5
+        assert len(read_layout(data, "num_classes=5").classes) == 5
 
 
 def test_cityscapes_ids_become_its_19_training_classes(tmp_path):

@@ -9,9 +9,11 @@ import torch
 
 from support.toy_language import toy_splits, write_toy
 from truestep.errors import InputError
+from truestep.recipes.common.holdout import Holdout
 from truestep.recipes.translate.batches import encode, pad
-from truestep.recipes.translate.corpus import Split, TextFolder
+from truestep.recipes.translate.corpus import Split
 from truestep.recipes.translate.records import find_records, read_records
+from truestep.recipes.translate.text_files import TextFolder
 from truestep.recipes.translate.tokens import END, MARKS, UNKNOWN
 from truestep.recipes.translate.translator import TranslationScores
 from truestep.recipes.translate.vocabulary import Pieces, Words
@@ -21,7 +23,7 @@ LANGUAGES = "de", "en"
 
 
 def read(folder, tokenizer="auto", test_split=None):
-    return TextFolder(folder, LANGUAGES).read(tokenizer, test_split)
+    return TextFolder(folder, LANGUAGES).read(tokenizer, test_split).as_corpus(Holdout(), 2)
 
 
 def words(tmp_path, *sentences, min_count=1):
@@ -203,7 +205,7 @@ def test_records_give_the_masked_ids_as_words(records):
         ids = row[f"{side}_ids"][: sum(row[f"{side}_mask"])]
         return " ".join(f"{prefix}{i}" for i in ids if i >= len(MARKS))
 
-    corpus = read_records(find_records(records.parent), LANGUAGES, None)
+    corpus = read_records(find_records(records.parent), LANGUAGES, None).as_corpus(Holdout(), 2)
     expected = [(sentence(row, "source", ""), sentence(row, "target", "w")) for row in rows]
     assert sorted(corpus.train.pairs + corpus.validation.pairs) == sorted(expected)
 

@@ -2,23 +2,43 @@
 
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
 
 from truestep import __version__
 from truestep.cli import launch
+from truestep.cli.command import Command
 from truestep.cli.convert import convert
 from truestep.cli.doctor import doctor
+from truestep.cli.predict import predict
 from truestep.cli.recipes import recipes
 from truestep.cli.report import report
-from truestep.cli.runs import evaluate, export, predict
-from truestep.cli.terminal import complain, say, showing_notices
+from truestep.cli.runs import evaluate, export
+from truestep.cli.terminal import complain, in_keys, say, showing_notices
 from truestep.cli.train import train
 from truestep.errors import CheckpointError, InputError, NonFiniteError
 
 MISTAKES = (InputError, CheckpointError, NonFiniteError, OSError)
+
+EXAMPLES = {
+    "train": """truestep train demo
+truestep train classify --data pictures model=resnet18 --lr 0.1 --epochs 5
+truestep train classify --data pictures model=nets.py:Net --out runs/mine
+truestep train segment --dry-run        # lists and describes the keys
+truestep train my.yaml --nproc 4""",
+    "eval": """truestep eval runs/mine
+truestep eval runs/mine --data other_pictures --json""",
+    "predict": """truestep predict runs/mine cat.jpg more_pictures --top-k 3
+find . -name '*.jpg' | truestep predict runs/mine --json --out found.jsonl""",
+    "export": """truestep export runs/mine model.onnx
+truestep export runs/mine weights.safetensors --no-ema""",
+    "convert": "truestep convert resnet50.ckpt resnet50.safetensors --model resnet50",
+    "report": """truestep report runs/mine
+truestep report runs                    # compares all runs in the folder""",
+    "doctor": "truestep doctor classify --data pictures amp_level=O2",
+}
 
 app = typer.Typer(
     add_completion=False,
@@ -27,10 +47,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(train)
-app.command("eval")(evaluate)
-for command in (predict, export, convert, report, doctor, recipes):
-    app.command()(command)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "train": train,
+    "eval": evaluate,
+    "predict": predict,
+    "export": export,
+    "convert": convert,
+    "report": report,
+    "doctor": doctor,
+    "recipes": recipes,
+}
+for name, command in COMMANDS.items():
+    app.command(name, cls=Command, epilog=EXAMPLES.get(name))(command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -74,5 +102,5 @@ def _describe(error: Exception) -> str:
     # PyTorch raises a loader worker's exception again, with its whole traceback as the message.
     text = str(error)
     if text.startswith(f"Caught {type(error).__name__} "):
-        return re.split(rf"(?m)^[\w.]*{type(error).__name__}: ", text)[-1].strip()
-    return text
+        text = re.split(rf"(?m)^[\w.]*{type(error).__name__}: ", text)[-1].strip()
+    return in_keys(text)

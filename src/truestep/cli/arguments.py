@@ -6,13 +6,18 @@ from typing import Annotated
 from typer import Argument, Option
 
 RecipeName = Annotated[
-    str, Argument(metavar="RECIPE", help="A built-in recipe, or a YAML file: ours or MindCV's.")
+    str,
+    Argument(
+        metavar="RECIPE", help="A name from `truestep recipes`, a YAML file, or file.py:Class."
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,
-    Argument(metavar="[KEY=VALUE]...", help="Settings, such as lr=1e-3 or checkpoint.keep=1."),
+    Argument(metavar="[KEY=VALUE]...", help="Settings, as lr=1e-3 or --lr 1e-3."),
 ]
-Data = Annotated[Path | None, Option("--data", metavar="PATH", help="The data.")]
+Data = Annotated[
+    Path | None, Option("--data", metavar="PATH", help="The folder that holds the data.")
+]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Ema = Annotated[
     bool | None,
@@ -21,4 +26,10 @@ Ema = Annotated[
 Best = Annotated[
     bool | None,
     Option("--best/--last", help="The best or the last checkpoint. Default: as scored."),
+]
+Set = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting. May be repeated.")
+]
+TrustCode = Annotated[
+    bool, Option("--trust-code", help="Import the Python code that the run's folder names.")
 ]

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from truestep.cli.terminal import say
 from truestep.errors import InputError
+from truestep.recipes.config.paths import expand
 
 
 def convert(
@@ -23,6 +24,7 @@ def convert(
     ema: Annotated[bool, Option("--ema", help="Take the averaged weights.")] = False,
 ) -> None:
     """Write another framework's weights under a PyTorch model's own names."""
+    source, target = expand(source), expand(target)
     if target.suffix != ".safetensors":
         raise InputError(f"{target}: the name must end in .safetensors.")
     if target.resolve() == source.resolve():
@@ -32,12 +34,16 @@ def convert(
 
     from truestep.interop.weights import SAME_STEM_POOL, load_weights, other_head_width
     from truestep.recipes.common.files import write_whole
+    from truestep.recipes.common.pretrained import without_advice_on_strict
     from truestep.recipes.mindcv.models import build_model
 
     network = build_model(model, 1000, image_size=image_size)
     if classes := other_head_width(network, source):
         network = build_model(model, classes, image_size=image_size)
-    report = load_weights(network, source, ema=ema)
+    try:
+        report = load_weights(network, source, ema=ema)
+    except InputError as error:
+        raise without_advice_on_strict(error) from None
     weights = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
     content = save(weights, SAME_STEM_POOL if report.stem_pool else None)
     target.parent.mkdir(parents=True, exist_ok=True)

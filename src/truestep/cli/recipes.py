@@ -1,17 +1,23 @@
 """`truestep recipes`."""
 
-import inspect
-
 from truestep.cli.terminal import say
-from truestep.recipes.runner.registry import BUILT_IN, find_recipe
+from truestep.errors import InputError
 
 
 def recipes() -> None:
-    """List the built-in recipes and their presets."""
-    width = max(map(len, BUILT_IN)) + 2
-    for name in BUILT_IN:
-        recipe = find_recipe(name)
-        say(f"{name:{width}}{(inspect.getdoc(recipe) or '').splitlines()[0]}")
+    """List the recipes, ours and those of installed packages, and their presets."""
+    from truestep.recipes.runner.registry import find_recipe, named_recipes
+
+    names = named_recipes()
+    width = max(map(len, names)) + 2
+    for name in names:
+        try:
+            recipe = find_recipe(name)
+        except InputError as error:
+            say(f"{name:{width}}(broken) {error}")
+            continue
+        summary = (recipe.__doc__ or "").strip().partition("\n")[0]
+        say(f"{name:{width}}{summary}")
         if recipe.presets:
             say(f"{'':{width}}presets: {', '.join(recipe.presets)}")
     say("\nShow a recipe's settings: truestep train RECIPE [preset=NAME] --dry-run")

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from truestep.cli.terminal import say
+from truestep.recipes.config.paths import expand
 
 
 def report(
@@ -21,4 +22,4 @@ def report(
     """Write one HTML page of charts and settings, with several runs overlaid."""
     from truestep.report import write_report
 
-    say(str(write_report(runs, out)))
+    say(str(write_report([expand(run) for run in runs], out and expand(out))))

@@ -1,13 +1,18 @@
-"""`truestep eval`, `predict` and `export`."""
+"""`truestep eval` and `export`."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from truestep.cli.arguments import Best, Data, Ema, Overrides, Run
+from truestep.cli.arguments import Best, Data, Ema, Overrides, Run, Set, TrustCode
 from truestep.cli.terminal import say, say_scores
+from truestep.errors import InputError
+from truestep.recipes.config.paths import expand
+
+MAX_SIDE = 8192
 
 
 def evaluate(
@@ -17,46 +22,50 @@ def evaluate(
     ema: Ema = None,
     best: Best = None,
     as_json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Score a run, on its own data or on other data."""
     from truestep.recipes.runner.trained import TrainedRun
 
-    scores = TrainedRun(run, overrides or [], data, ema=ema, best=best).score()
+    trained = TrainedRun(run, overrides or [], data, ema=ema, best=best, trust_code=trust_code)
+    scores = trained.score()
     if as_json:
         say(json.dumps(scores))
     else:
         say_scores(scores, indent="")
 
 
-def predict(
-    run: Run,
-    inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="Pictures, folders or sentences.")
-    ],
-    overrides: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting. May be repeated.")
-    ] = None,
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="For files. Default: RUN/predictions.")
-    ] = None,
-    ema: Ema = None,
-    best: Best = None,
-) -> None:
-    """Apply a run's network to new inputs."""
-    from truestep.recipes.runner.trained import TrainedRun
-
-    for line in TrainedRun(run, overrides or [], ema=ema, best=best).predict(inputs, out):
-        say(line)
-
-
 def export(
     run: Run,
-    file: Annotated[Path, Argument(metavar="FILE", help="A .safetensors, .pt or .pth file.")],
+    file: Annotated[
+        Path,
+        Argument(
+            metavar="FILE",
+            help="A model that runs by itself (.onnx, .pt2), or weights (.safetensors, .pt, .pth).",
+        ),
+    ],
+    size: Annotated[
+        str | None,
+        Option(metavar="WxH", help="A segmenter's input. Default: the commonest in its data."),
+    ] = None,
+    overrides: Set = None,
     ema: Ema = None,
     best: Best = None,
+    trust_code: TrustCode = False,
 ) -> None:
-    """Write a run's weights as a plain state_dict."""
+    """Write a run's network to one file, with its class names and preprocessing."""
+    from truestep.recipes.runner import export as exporting
     from truestep.recipes.runner.trained import TrainedRun
 
-    TrainedRun(run, ema=ema, best=best).export(file)
+    file, sides = expand(file), _height_and_width(size) if size else None
+    exporting.check_target(file)
+    trained = TrainedRun(run, overrides or [], ema=ema, best=best, trust_code=trust_code)
+    exporting.export(trained.recipe, trained.network, file, sides)
     say(f"Wrote {file}")
+
+
+def _height_and_width(size: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d{0,4})[xX]([1-9]\d{0,4})", size)
+    if not match or max(map(int, match.groups())) > MAX_SIDE:
+        raise InputError(f"--size is {size!r}. Write it as 640x480, with sides up to {MAX_SIDE}.")
+    return int(match[2]), int(match[1])

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import unicodedata
 import warnings
@@ -10,6 +11,12 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 _MOST_LISTED = 10
+_KEY_SPELLINGS = {
+    r"Checkpoint\(save_on='(\w+)'\)": r"checkpoint.save_on=\1",
+    r"(?<![\w.])(save_on|trainable_only)=": r"checkpoint.\1=",
+    r"(?<=\w)=True\b": "=true",
+    r"(?<=\w)=False\b": "=false",
+}
 
 
 def _speaks() -> bool:
@@ -58,9 +65,16 @@ def _score_text(value: Any) -> str:
     return f"{' x '.join(shape)} values (truestep eval RUN --json has them)"
 
 
+def in_keys(message: str) -> str:
+    """A message of the library's, with its Python options spelt as the command line's keys."""
+    for pattern, key in _KEY_SPELLINGS.items():
+        message = re.sub(pattern, key, message)
+    return message
+
+
 def _warn(message: object, *_: object, **__: object) -> None:
     if _speaks():
-        _write(f"warning: {message}", sys.stderr)
+        _write(f"warning: {in_keys(str(message))}", sys.stderr)
 
 
 class _Notices(logging.Handler):

@@ -1,7 +1,6 @@
 """`truestep train`."""
 
 import os
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +11,7 @@ from truestep.cli.arguments import Data, Overrides, RecipeName
 from truestep.cli.launch import run_ranks
 from truestep.cli.terminal import say, say_scores
 from truestep.errors import InputError
+from truestep.recipes.config.paths import expand
 
 
 def train(
@@ -21,9 +21,12 @@ def train(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The run folder. Default: runs/RECIPE-HASH.")
     ] = None,
-    nproc: Annotated[int, Option(min=1, metavar="N", help="Ranks on this machine.")] = 1,
+    nproc: Annotated[
+        int, Option(min=1, max=1024, metavar="N", help="Ranks on this machine. Default: 1.")
+    ] = 1,
     max_steps: Annotated[
-        int | None, Option(min=1, metavar="N", help="Stop, and score, after N steps in all.")
+        int | None,
+        Option(min=1, max=2**62, metavar="N", help="Stop, and score, after N steps in all."),
     ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check and show the settings, and write nothing.")
@@ -38,18 +41,17 @@ def train(
         flags = [f"{flag}={value}" for flag, value in options.items() if value is not None]
         raise typer.Exit(run_ranks(["train", recipe, *overrides, *flags], nproc))
 
-    from truestep.recipes.common.files import RunFiles, is_main_process
+    from truestep.recipes.common.files import is_main_process
+    from truestep.recipes.runner import dry_run as dry_runs
     from truestep.recipes.runner import training
     from truestep.recipes.runner.plan import default_folder, make_plan
     from truestep.recipes.runner.run_folder import RunFolder
     from truestep.report import write_report
 
-    plan = make_plan(recipe, overrides, data)
-    folder = RunFolder(out or default_folder(recipe, overrides, data))
+    folder = RunFolder(expand(out) if out else default_folder(recipe, overrides, data))
+    plan = make_plan(recipe, overrides, data, edition=folder.edition())
     if dry_run:
-        with tempfile.TemporaryDirectory() as scratch:
-            lines = list(plan.recipe_class(plan.settings, RunFiles(Path(scratch))).dry_run())
-        say("\n".join([plan.to_yaml(), *lines, f"The run would be in {folder.path}"]))
+        say(dry_runs.dry_run(plan, folder))
         return
 
     say(f"Run folder: {folder.path}")

@@ -1,157 +1,243 @@
-"""From a data folder to classes, training pictures and validation pictures."""
+"""Recognising how a folder of classification data is laid out."""
 
 import logging
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from truestep.errors import InputError, did_you_mean
-from truestep.recipes.classify.packed import by_split, packed_files, read_packed
-from truestep.recipes.classify.pictures import (
-    PictureArray,
-    PictureFiles,
-    PictureRecords,
-    Pictures,
-    Splits,
-    hold_out,
+from truestep.recipes.classify.label_tables import (
+    Labelled,
+    LabelTable,
+    PictureIndex,
+    labels_of_flat_folder,
+    read_tables,
 )
+from truestep.recipes.classify.packed import packed_files
 from truestep.recipes.classify.settings import ClassifySettings
-from truestep.recipes.common.images import class_folders, find_split, image_size, visible_entries
-from truestep.recipes.common.text import MAX_NAMES, read_names
+from truestep.recipes.common.folders import (
+    child,
+    class_folders,
+    find_splits,
+    list_images,
+    split_in,
+    subfolders,
+    visible_entries,
+)
+from truestep.recipes.common.text import read_names, some
 
 logger = logging.getLogger("truestep")
 
-
-def read_splits(root: Path, settings: ClassifySettings, *, training: bool = True) -> Splits:
-    """Unless `training`, data that has only one split is all for validation."""
-    root = _unwrapped(root)
-    val: Pictures | None
-    if files := packed_files(root):
-        train_files, val_files = by_split(files)
-        if not (train_files or training):
-            train_files, val_files = val_files, []
-        if not train_files:
-            raise InputError(f"{root} holds no training file, only {val_files[0].name}. Add it.")
-        classes, train, val = _read_packed(root, train_files, val_files, settings)
-    else:
-        train_folder, val_folder = _split_folders(root, settings, training)
-        if files := packed_files(train_folder):
-            val_files = packed_files(val_folder) if val_folder else []
-            if val_folder and not val_files:
-                raise InputError(f"{val_folder} holds no file like {files[0]}. Add it.")
-            classes, train, val = _read_packed(root, files, val_files, settings)
-        else:
-            classes, train, val = _read_folders(train_folder, val_folder, settings.check_images)
-    if len(classes) < 2:
-        raise InputError(f"{root} has only the class {classes[0]!r}. Add at least one more.")
-    if val is None and not training:
-        train, val = train.take([]), train
-    if val is None:
-        train, val = hold_out(train, settings.holdout, root)
-        share = f"{len(val)} of the {len(train) + len(val)} pictures"
-        logger.info("There is no validation split, so %s are held out (see holdout).", share)
-    return Splits(classes, train, val)
+_TABLE_SUFFIXES = (".csv", ".tsv")
 
 
-def _unwrapped(root: Path) -> Path:
+@dataclass
+class Listing:
+    """Picture files with their labels, by split. Only "train" is sure to be there."""
+
+    classes: list[str]
+    splits: dict[str, Labelled]
+    multi_label: bool = False
+
+
+def unwrapped(root: Path) -> Path:
     """Step into the lone folder that unpacking an archive tends to add."""
-    folders = [Path(entry) for entry in visible_entries(root) if entry.is_dir()]
-    if len(folders) == 1 and not packed_files(root) and not _held_folder(root):
+    folders = subfolders(root)
+    is_held = find_splits(root, loosely=False).keys() - {"train"}
+    if len(folders) == 1 and not packed_files(root) and not is_held:
         inner = folders[0]
-        if packed_files(inner) or any(entry.is_dir() for entry in visible_entries(inner)):
+        if packed_files(inner) or subfolders(inner) or _tables_in(inner):
             return inner
     return root
 
 
-def _held_folder(root: Path) -> Path | None:
-    return find_split(root, "val") or find_split(root, "test")
-
-
-def _split_folders(
-    root: Path, settings: ClassifySettings, training: bool
-) -> tuple[Path, Path | None]:
-    names = [entry.name for entry in visible_entries(root) if entry.is_dir()]
-    for key in ("train_split", "val_split"):
-        name = getattr(settings, key)
+def split_folders(root: Path, settings: ClassifySettings, *, training: bool) -> dict[str, Path]:
+    """The folder of each split. Data without splits is all "train"."""
+    names = [folder.name for folder in subfolders(root)]
+    chosen = {"train": settings.train_split, "val": settings.val_split}
+    for split, name in chosen.items():
         if name is not None and not (root / name).is_dir():
-            raise InputError(f"{key}={name}: {root} has no such folder.{did_you_mean(name, names)}")
-    train = root / settings.train_split if settings.train_split else find_split(root, "train")
-    val = root / settings.val_split if settings.val_split else _held_folder(root)
-    if train is not None and not settings.train_split and _is_class_folder(train):
-        return root, None  # "train" is the name of a class here
-    if train is None and val is not None and not _is_class_folder(val):
+            hint = did_you_mean(name, names)
+            raise InputError(f"{split}_split={name}: {root} has no such folder.{hint}")
+    usual = find_splits(root, loosely=False)
+    found = dict(usual)
+    if settings.edition > 1:
+        # "bullet train" or "test tube" is a class, unless it holds classes or stands beside splits.
+        loose = find_splits(root, loosely=True)
+        is_split = "train" in loose and not _is_flat(loose["train"])
+        found = loose if is_split and (len(loose) > 1 or "train" in usual) else found
+    if not settings.train_split and len(usual) == 1 < len(names) and _is_flat(*usual.values()):
+        found = {}  # "train" or "test" is the name of a class here
+    found |= {split: root / name for split, name in chosen.items() if name is not None}
+
+    if found and "train" not in found:
+        held = found.get("val") or found["test"]
         if not training:
-            return val, None
+            return {"train": held}
         raise InputError(
-            f"{root} has a folder {val.name!r} but none called 'train'. Rename the folder of "
+            f"{root} has a folder {held.name!r} but none called 'train'. Rename the folder of "
             "training pictures, or name it with train_split=NAME."
         )
-    return (train, val) if train else (root, None)
+    if not found and settings.edition > 1:
+        _refuse_splits_as_classes(root)
+    if found.get("train") == root:
+        return {"train": root}
+    return {split: _without_twin(folder) for split, folder in found.items()} or {"train": root}
 
 
-def _is_class_folder(folder: Path) -> bool:
-    """Whether a folder with a split's name holds plain pictures, among other classes' folders."""
-    siblings = [entry for entry in visible_entries(folder.parent) if entry.is_dir()]
-    splits = [find_split(folder.parent, split) for split in ("train", "val", "test")]
-    flat = not any(entry.is_dir() for entry in visible_entries(folder))
-    return flat and not packed_files(folder) and len(siblings) > 1 == len(set(splits) - {None})
+def _is_flat(folder: Path) -> bool:
+    """Whether it holds plain pictures, and no classes."""
+    return not subfolders(folder) and not packed_files(folder)
 
 
-def _read_folders(
-    train_folder: Path, val_folder: Path | None, check: bool
-) -> tuple[list[str], Pictures, Pictures | None]:
-    train = class_folders(train_folder)
-    if val_folder is None:
-        return list(train), _labelled(list(train.values()), check), None
-    val = class_folders(val_folder)
-    spelling = {name.casefold(): name for name in train}
-    respelt = {name if name in train else spelling.get(name.casefold(), name): name for name in val}
-    if len(respelt) != len(val) or respelt.keys() != train.keys():
-        extra = [name for name in val if name not in train]
-        missing = [name for name in train if name not in respelt]
-        only = [(train_folder, missing), (val_folder, extra)]
+def _without_twin(folder: Path) -> Path:
+    """`seg_train/seg_train` for `seg_train`, as an archive for each split leaves it."""
+    inner = subfolders(folder)
+    return inner[0] if [one.name for one in inner] == [folder.name] else folder
+
+
+def _refuse_splits_as_classes(root: Path) -> None:
+    folders = subfolders(root)
+    inside = [{inner.name.casefold() for inner in subfolders(folder)} for folder in folders]
+    have_same_classes = len(folders) > 1 and len(set.intersection(*inside)) > 1
+    are_named_so = len(folders) > 1 and all(split_in(folder.name) for folder in folders)
+    if have_same_classes or are_named_so:
         raise InputError(
-            "the splits have different classes. "
-            + "".join(f"Only in {folder}: {_some(names)}. " for folder, names in only if names)
-            + "Give both the same class folders."
+            f"the folders in {root} look like splits, not classes: "
+            f"{some([folder.name for folder in folders])}. Name them with train_split=NAME and "
+            "val_split=NAME, or add a table of labels. If they are classes, set train_split=."
         )
-    matching = [val[respelt[name]] for name in train]
-    return list(train), _labelled(list(train.values()), check), _labelled(matching, check)
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8} more" if names[8:] else "")
+def read_folders(
+    root: Path, folders: dict[str, Path], settings: ClassifySettings, removed: Sequence[Path]
+) -> Listing:
+    """One folder a class. `folders` has the splits, of which only those needed are read."""
+    by_content = settings.edition > 1
+    train = class_folders(folders["train"], by_content=by_content, removed=removed)
+    listing = Listing(list(train), {"train": _by_picture(train)})
+    for split in ("val", "test"):
+        needed = split == "val" or "val" not in listing.splits or settings.score_on == "test"
+        if not (needed and (folder := folders.get(split))):
+            continue
+        spelling = {name.casefold(): name for name in train} | {name: name for name in train}
+        names = [inner.name.casefold() for inner in subfolders(folder)]
+        if len(names) < 2 and not spelling.keys() & names:
+            labelled = _read_flat(root, folder, split, listing.classes)
+        else:
+            found = class_folders(folder, by_content=by_content, removed=removed)
+            own = {name: spelling.get(name) or spelling.get(name.casefold()) for name in found}
+            if extra := [name for name in found if own[name] is None]:
+                raise InputError(
+                    f"some classes have no training pictures. Only in {folder}: {some(extra)}. "
+                    f"Give them folders in {folders['train']}, or remove them."
+                )
+            labelled = {path: (str(own[name]),) for name in found for path in found[name]}
+        if labelled:
+            listing.splits[split] = labelled
+    return listing
 
 
-def _labelled(classes: list[list[Path]], check: bool) -> PictureFiles:
-    files = PictureFiles([], [])
-    for label, paths in enumerate(classes):
-        for path in paths:
-            if check:
-                image_size(path)
-            files.paths.append(str(path))
-            files.labels.append(label)
-    return files
+def _by_picture(classes: dict[str, list[Path]]) -> Labelled:
+    return {path: (name,) for name, paths in classes.items() for path in paths}
 
 
-def _read_packed(
-    root: Path, train_files: list[Path], val_files: list[Path], settings: ClassifySettings
-) -> tuple[list[str], Pictures, Pictures | None]:
-    lists = [root / name for name in ("classes.txt", "batches.meta.txt") if (root / name).exists()]
-    names = read_names(lists[0]) if lists else None
-    count = len(names) if names else settings.num_classes
-    train = read_packed(train_files, count)
-    val = read_packed(val_files, count) if val_files else None
-    highest = max(_highest_label(part, count) for part in (train, val) if part is not None)
-    if highest >= (count or MAX_NAMES):
-        repair = f"Add their names to {lists[0]}." if lists else "Raise num_classes."
-        raise InputError(f"the labels in {root} go up to {highest}, past the last class. {repair}")
-    return names or [str(label) for label in range(count or highest + 1)], train, val
+def _read_flat(root: Path, folder: Path, split: str, classes: list[str]) -> Labelled:
+    pictures = list_images(folder)
+    suffixes = (*_TABLE_SUFFIXES, ".txt")
+    candidates = [
+        path
+        for place in (folder, root)
+        for path in _tables_in(place, suffixes)
+        if split_in(path.stem) == split
+        or (split_in(path.stem) is None and "label" in path.stem.lower())
+    ]
+    labelled = labels_of_flat_folder(pictures, candidates, classes, folder)
+    if not labelled:
+        logger.log(
+            logging.WARNING if split == "val" else logging.INFO,
+            "%s has no class folders, nor a %s.csv of files and labels, so it is left out.",
+            *(folder, split),
+        )
+    elif unlabelled := len(pictures) - len(labelled):
+        logger.warning("%d pictures in %s have no label and are left out.", unlabelled, folder)
+    return labelled
 
 
-def _highest_label(pictures: Pictures, count: int | None) -> int:
-    if isinstance(pictures, PictureArray):
-        return int(pictures.labels.max())
-    assert isinstance(pictures, PictureRecords)
-    if not len(pictures):
-        raise InputError(f"{pictures.path} has no rows.")
-    # With a known number of classes, rows are checked as they are loaded: there may be millions.
-    return max(pictures.read(index)[1] for index in range(1 if count else len(pictures)))
+def _tables_in(folder: Path, suffixes: Sequence[str] = _TABLE_SUFFIXES) -> list[Path]:
+    paths = (Path(entry) for entry in visible_entries(folder) if entry.is_file())
+    return [
+        path
+        for path in paths
+        if path.suffix.lower() in suffixes
+        and not re.search(r"submission|^~\$|^classes\.txt$", path.name, re.IGNORECASE)
+    ]
+
+
+def find_tables(root: Path, settings: ClassifySettings) -> list[Path]:
+    """The tables that give the labels. There are none where folders do."""
+    if settings.labels is not None:
+        if not (root / settings.labels).is_file():
+            raise InputError(f"labels={settings.labels}: {root} has no such file.")
+        return [root / settings.labels]
+    tables = _tables_in(root)
+    if not tables or settings.edition == 1 or packed_files(root):
+        return []
+    train = find_splits(root, loosely=True).get("train")
+    folders = subfolders(_without_twin(train) if train else root)
+    if len(folders) > 1 and not all(split_in(folder.name) for folder in folders):
+        if unused := [table.name for table in tables if split_in(table.stem) in (None, "train")]:
+            logger.info("Folders give the classes. To use a table, set labels=%s.", unused[0])
+        return []
+    return tables
+
+
+def read_labelled(root: Path, paths: Sequence[Path], settings: ClassifySettings) -> Listing | None:
+    """What the tables say of the pictures in and below `root`. None if they name none of them."""
+    pictures = list_images(root)
+    index = PictureIndex(root, pictures)
+    by_split: dict[str | None, list[LabelTable]] = defaultdict(list)
+    for table in (LabelTable(path, index) for path in paths):
+        if table.rows and table.other_columns():
+            by_split[split_in(table.path.stem)].append(table)
+        elif table.rows:
+            logger.info("%s has no labels, so it is left out.", table.path)
+    if not by_split:
+        return None
+    if len(by_split) == 1 or "train" not in by_split:
+        by_split["train"] = by_split.pop(None if None in by_split else next(iter(by_split)))
+    for tables in (tables for split, tables in by_split.items() if split and len(tables) > 1):
+        names = [table.path.name for table in tables]
+        raise InputError(f"{root} has several tables: {some(names)}. Choose one: labels={names[0]}")
+    chosen = [(tables[0], split) for split, tables in by_split.items() if split]
+    logger.info("The labels are from %s.", " and ".join(str(table.path) for table, _ in chosen))
+    splits, multi_label = read_tables(chosen, settings)
+    if not splits:
+        raise InputError(f"no row of {chosen[0][0].path} has a label. Check label_column.")
+    if "train" not in splits:
+        splits = {"train": splits.get("val") or splits["test"]}
+    if twice := splits["train"].keys() & {*splits.get("val", ()), *splits.get("test", ())}:
+        logger.warning("%d training pictures are scored too, such as %s.", len(twice), min(twice))
+    if unnamed := set(pictures).difference(*splits.values()):
+        logger.info("%d pictures have no label in a table, such as %s.", len(unnamed), min(unnamed))
+    return _with_class_names(root, splits, multi_label)
+
+
+def _with_class_names(root: Path, splits: dict[str, Labelled], multi_label: bool) -> Listing:
+    """Labels that are all numbers are sorted as such, and named by a `classes.txt`."""
+    found = {label for labelled in splits.values() for own in labelled.values() for label in own}
+    if not all(label.isdecimal() and len(label) < 10 for label in found):
+        return Listing(sorted(found), splits, multi_label)
+    if (listing := child(root, "classes.txt")) is None:
+        return Listing(sorted(sorted(found), key=int), splits, multi_label)
+    names = read_names(listing)
+    if (highest := max(map(int, found))) >= len(names):
+        raise InputError(
+            f"the labels go up to {highest}, but {listing} names {len(names)} classes, "
+            "which count from 0. Add the missing names."
+        )
+    for labelled in splits.values():
+        labelled |= {path: tuple(names[int(n)] for n in own) for path, own in labelled.items()}
+    return Listing(names, splits, multi_label)

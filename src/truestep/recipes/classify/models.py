@@ -1,19 +1,24 @@
-"""Networks by name: our small CNN, then timm's, then torchvision's."""
+"""Networks by name: our small CNN, timm's, torchvision's, or the user's own."""
 
+import dataclasses
+import functools
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import timm
 import torch
 import torchvision
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from timm.models import _hub
 from torch import nn
 
 from truestep.errors import InputError, did_you_mean
+from truestep.recipes.config.code import describe_failure, is_code, load_code
 
 _SMALL = {"cnn": True, "cnn_nobn": False}
 _TORCHVISION = "torchvision/"
+_TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
 
 
 class ModelInput(NamedTuple):
@@ -22,6 +27,8 @@ class ModelInput(NamedTuple):
     size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    framing: Mapping[str, Any] = {}
+    """The values of `crop_pct`, `interpolation` and `squash` that its weights were scored with."""
 
 
 def small_cnn(
@@ -41,8 +48,17 @@ def small_cnn(
     return nn.Sequential(layers)
 
 
+def is_published(name: str) -> bool:
+    """Whether the name is that of a repository or folder of timm's, with weights in it."""
+    return name.startswith(_TIMM_SOURCES)
+
+
 def library_of(name: str) -> str:
-    """Who builds this model: "truestep", "timm" or "torchvision"."""
+    """Who builds this model: "truestep", "timm", "torchvision" or "user"."""
+    if is_published(name):
+        return "timm"
+    if is_code(name):
+        return "user"
     theirs = torchvision.models.list_models(torchvision.models)
     if name in _SMALL:
         return "truestep"
@@ -53,25 +69,57 @@ def library_of(name: str) -> str:
     nearest = did_you_mean(name.lower(), {*timm.list_models(), *theirs, *_SMALL})
     raise InputError(
         f"unknown model {name!r}.{nearest} "
-        "Any name of timm.list_models() or torchvision.models.list_models() will do."
+        "Any name of timm.list_models() or torchvision.models.list_models() will do, "
+        "and so will hf-hub:OWNER/NAME, or file.py:Class for a network of your own."
     )
 
 
 def model_input(name: str) -> ModelInput:
     library = library_of(name)
     if library == "timm" and (config := _timm_config(name)):
-        return ModelInput(config.input_size[-1], config.mean, config.std)
+        framing = {
+            "crop_pct": config.crop_pct,
+            "interpolation": config.interpolation,
+            "squash": config.crop_mode == "squash",
+        }
+        return ModelInput(config.input_size[-1], tuple(config.mean), tuple(config.std), framing)
     if library == "torchvision":
         name = name.removeprefix(_TORCHVISION)
         own = torchvision.models.get_model_weights(name).DEFAULT.transforms()
+        framing = {
+            "crop_pct": round(own.crop_size[0] / own.resize_size[0], 4),
+            "interpolation": own.interpolation.value,
+        }
         if name in ("googlenet", "inception_v3"):  # in place of their `transform_input`
-            return ModelInput(own.crop_size[0], (0.5,) * 3, (0.5,) * 3)
-        return ModelInput(own.crop_size[0], tuple(own.mean), tuple(own.std))
+            return ModelInput(own.crop_size[0], (0.5,) * 3, (0.5,) * 3, framing)
+        return ModelInput(own.crop_size[0], tuple(own.mean), tuple(own.std), framing)
     size = 32 if library == "truestep" else 224
     return ModelInput(size, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
 
 
+@functools.cache
+def _published_config(name: str) -> timm.models.PretrainedCfg:
+    source, _, place = name.partition(":")
+    load = (
+        _hub.load_model_config_from_path
+        if source == "local-dir"
+        else _hub.load_model_config_from_hf
+    )
+    try:
+        config = load(place)[0]
+    except Exception as error:  # The hub's client has many classes of its own.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{name} has no config of timm's that can be read ({type(error).__name__}: {cause}). "
+            "Check the name and the network."
+        ) from error
+    known = {field.name for field in dataclasses.fields(timm.models.PretrainedCfg)}
+    return timm.models.PretrainedCfg(**{key: config[key] for key in known & config.keys()})
+
+
 def _timm_config(name: str) -> Any:
+    if is_published(name):
+        return _published_config(name)
     try:
         return timm.models.get_pretrained_cfg(name)
     except RuntimeError:
@@ -92,8 +140,10 @@ def build_model(
 ) -> nn.Module:
     """A model with a head for `num_classes`. `pretrained` downloads its library's weights."""
     library, arguments = library_of(name), dict(arguments or {})
-    if pretrained and library != "torchvision" and not _has_timm_weights(name):
-        raise InputError(f"{name} has no published weights. Give pretrained=PATH, or false.")
+    if pretrained:
+        check_has_weights(name)
+    if library == "user":
+        return _users_model(name, num_classes, arguments)
     try:
         if library == "truestep":
             return small_cnn(num_classes, channels, image_size, batchnorm=_SMALL[name], **arguments)
@@ -118,9 +168,23 @@ def build_model(
         ) from error
 
 
-def _has_timm_weights(name: str) -> bool:
-    config = timm.is_model(name) and _timm_config(name)
-    return bool(config and config.has_weights)
+def check_has_weights(name: str) -> None:
+    library = library_of(name)
+    config = library == "timm" and _timm_config(name)
+    if not (library == "torchvision" or is_published(name) or (config and config.has_weights)):
+        raise InputError(f"{name} has no published weights. Give pretrained=PATH, or false.")
+
+
+def _users_model(name: str, num_classes: int, arguments: dict[str, Any]) -> nn.Module:
+    build, arguments = load_code(name), {"num_classes": num_classes} | arguments
+    try:
+        network = build(**arguments)
+    except Exception as error:
+        call = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+        raise InputError(f"{name}({call}) raised {describe_failure(error)}") from error
+    if not isinstance(network, nn.Module):
+        raise InputError(f"{name} must give a torch.nn.Module, but gave {type(network).__name__}.")
+    return network
 
 
 def _torchvision_model(
@@ -136,15 +200,47 @@ def _torchvision_model(
     return network
 
 
-def check_fits(network: nn.Module, name: str, channels: int, image_size: int) -> None:
+def check_fits(
+    network: nn.Module, name: str, shape: Sequence[int], output_shape: Sequence[int]
+) -> None:
     """Run one blank picture through the network, so that a wrong size fails before training."""
+    modes = {module: module.training for module in network.modules()}
     network.eval()
     try:
         with torch.no_grad():
-            network(torch.zeros(1, channels, image_size, image_size))
-    except (RuntimeError, AssertionError) as error:
+            output = network(torch.zeros(1, *shape))
+    except (RuntimeError, AssertionError, ValueError) as error:
         raise InputError(
-            f"{name} can't take image_size={image_size} with channels={channels}: {error} "
+            f"{name} can't take image_size={shape[-1]} with channels={shape[0]}: {error} "
             "Change one of them, or the model."
         ) from error
-    network.train()
+    for module, training in modes.items():
+        module.training = training
+    logits = output[0] if isinstance(output, list | tuple) and output else output
+    found = list(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
+    if found != [1, *output_shape]:
+        raise InputError(
+            f"{name} must give logits of shape {[1, *output_shape]} for one picture, but gave "
+            f"{found}. Its last layer needs num_classes outputs."
+        )
+
+
+def freeze_backbone(network: nn.Module, name: str, num_classes: int) -> None:
+    """Leave only the last layer to train. The others keep their running statistics too."""
+    heads = [
+        module
+        for module in network.modules()
+        if isinstance(module, nn.Linear | nn.Conv2d) and len(module.weight) == num_classes
+    ][-1:]
+    if callable(get_classifier := getattr(network, "get_classifier", None)):
+        own = get_classifier()
+        heads = list(own) if isinstance(own, tuple) else [own]
+    if not heads:
+        raise InputError(f"freeze_backbone: {name} has no layer with {num_classes} outputs.")
+    network.requires_grad_(False)
+    for head in heads:
+        head.requires_grad_(True)
+    for module in network.modules():
+        in_head = any(parameter.requires_grad for parameter in module.parameters())
+        if getattr(module, "track_running_stats", False) and not in_head:
+            module.eval()

@@ -14,7 +14,8 @@ from torch import Tensor
 import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.classify.pictures import PictureArray, PictureRecords, Pictures
-from truestep.recipes.common.images import visible_entries
+from truestep.recipes.common.folders import visible_entries
+from truestep.recipes.common.text import MAX_NAMES, read_names
 
 MAX_IDX_BYTES = 4 << 30
 _CIFAR_ROW = 1 + 3 * 32 * 32
@@ -100,3 +101,28 @@ def _read_cifar(files: list[Path]) -> PictureArray:
         parts.append(data.reshape(-1, _CIFAR_ROW))
     rows = torch.from_numpy(np.concatenate(parts))
     return PictureArray(rows[:, 1:].reshape(-1, 3, 32, 32).contiguous(), rows[:, 0].long())
+
+
+def read_packed_splits(
+    root: Path, train_files: list[Path], val_files: list[Path], num_classes: int | None
+) -> tuple[list[str], Pictures, Pictures | None]:
+    lists = [root / name for name in ("classes.txt", "batches.meta.txt") if (root / name).exists()]
+    names = read_names(lists[0]) if lists else None
+    count = len(names) if names else num_classes
+    train = read_packed(train_files, count)
+    val = read_packed(val_files, count) if val_files else None
+    highest = max(_highest_label(part, count) for part in (train, val) if part is not None)
+    if highest >= (count or MAX_NAMES):
+        repair = f"Add their names to {lists[0]}." if lists else "Raise num_classes."
+        raise InputError(f"the labels in {root} go up to {highest}, past the last class. {repair}")
+    return names or [str(label) for label in range(count or highest + 1)], train, val
+
+
+def _highest_label(pictures: Pictures, count: int | None) -> int:
+    if isinstance(pictures, PictureArray):
+        return int(pictures.labels.max())
+    assert isinstance(pictures, PictureRecords)
+    if not len(pictures):
+        raise InputError(f"{pictures.path} has no rows.")
+    # With a known number of classes, rows are checked as they are loaded: there may be millions.
+    return max(pictures.read(index)[1] for index in range(1 if count else len(pictures)))

@@ -1,6 +1,5 @@
 """Labelled pictures, wherever they are stored."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +9,14 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
 from truestep.errors import InputError
-from truestep.recipes.common.images import open_image
+from truestep.recipes.common.images import BadPicture, open_image
+from truestep.recipes.common.reader import PictureReader
+
+Label = int | Tensor
+"""A class's number or, with several labels a picture, a float 0 or 1 for each class."""
 
 
 class Pictures(Protocol):
@@ -21,18 +24,22 @@ class Pictures(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]: ...
+    def __getitem__(self, index: int) -> tuple[Image.Image, Label]: ...
+
+    def label(self, index: int) -> Label: ...
 
     def take(self, indices: Sequence[int]) -> "Pictures": ...
 
 
 @dataclass
 class Splits:
-    """The names of a data set's classes, and its training and validation pictures."""
+    """The names of a data set's classes, and its pictures. `test` is read only to be scored."""
 
     classes: list[str]
     train: Pictures
     val: Pictures
+    test: Pictures | None = None
+    multi_label: bool = False
 
 
 @dataclass
@@ -40,16 +47,27 @@ class PictureFiles:
     """Pictures that each have a file of their own."""
 
     paths: list[str]
-    labels: list[int]
+    labels: list[Label]
+    reader: PictureReader
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        return open_image(Path(self.paths[index])), self.labels[index]
+    def __getitem__(self, index: int) -> tuple[Image.Image, Label]:
+        return self.reader.open(Path(self.paths[index])), self.labels[index]
+
+    def label(self, index: int) -> Label:
+        return self.labels[index]
+
+    def name(self, index: int) -> str:
+        return self.reader.name_of(Path(self.paths[index]))
 
     def take(self, indices: Sequence[int]) -> "PictureFiles":
-        return PictureFiles([self.paths[i] for i in indices], [self.labels[i] for i in indices])
+        paths, labels = [self.paths[i] for i in indices], [self.labels[i] for i in indices]
+        return PictureFiles(paths, labels, self.reader)
+
+    def without(self, is_unwanted: Callable[[Path], bool]) -> "PictureFiles":
+        return self.take([i for i, path in enumerate(self.paths) if not is_unwanted(Path(path))])
 
 
 @dataclass
@@ -66,6 +84,9 @@ class PictureArray:
     def __getitem__(self, index: int) -> tuple[Image.Image, int]:
         array = self.pixels[index].permute(1, 2, 0).squeeze(2).numpy()
         return Image.fromarray(array).convert("RGB"), int(self.labels[index])
+
+    def label(self, index: int) -> int:
+        return int(self.labels[index])
 
     def take(self, indices: Sequence[int]) -> "PictureArray":
         rows = torch.tensor(indices, dtype=torch.int64)
@@ -88,6 +109,9 @@ class PictureRecords:
         data, label = self.read(index)
         return open_image(data, name=f"row {self.rows[index]} of {self.path}"), label
 
+    def label(self, index: int) -> int:
+        return self.read(index)[1]
+
     def read(self, index: int) -> tuple[bytes, int]:
         row = self.records[self.rows[index]]
         pictures = [value for value in row.values() if isinstance(value, bytes)]
@@ -109,37 +133,61 @@ class PictureRecords:
         return PictureRecords(self.path, self.records, rows, self.num_classes)
 
 
-def hold_out(pictures: Pictures, fraction: float, where: Path) -> tuple[Pictures, Pictures]:
-    """Split into training and validation pictures, the same way on every machine and seed.
+def count_classes(pictures: Pictures, classes: int) -> list[int]:
+    """How many pictures each class has."""
+    if isinstance(pictures, PictureArray):
+        return pictures.labels.bincount(minlength=classes).tolist()
+    counts = np.zeros(classes, dtype=np.int64)
+    for index in range(len(pictures)):
+        label = pictures.label(index)
+        counts[label if isinstance(label, int) else label.numpy() > 0] += 1
+    return counts.tolist()
 
-    Files are split within each class, which keeps at least one to train on.
+
+class TransformedPictures(Dataset[Any]):
+    """A data set of (tensor, label), for a loader.
+
+    In training, the next readable picture takes a bad one's turn. Otherwise its item is None.
     """
-    labels = pictures.labels if isinstance(pictures, PictureFiles) else [0] * len(pictures)
-    groups: dict[int, list[int]] = {}
-    for index, label in enumerate(labels):
-        groups.setdefault(label, []).append(index)
-    held: set[int] = set()
-    for group in groups.values():
-        count = min(max(round(fraction * len(group)), 1), len(group) - 1)
-        held.update(sorted(group, key=lambda index: zlib.crc32(b"%d" % index))[:count])
-    if not held:
-        raise InputError(
-            f"{where} has too few pictures to hold some out for validation. Add more of each class."
-        )
-    kept = [index for index in range(len(pictures)) if index not in held]
-    return pictures.take(kept), pictures.take(sorted(held))
 
-
-class TransformedPictures(Dataset[tuple[Tensor, int]]):
-    """A data set of (tensor, label), for a loader."""
-
-    def __init__(self, pictures: Pictures, transform: Callable[[Image.Image], Tensor]) -> None:
-        self.pictures = pictures
-        self.transform = transform
+    def __init__(
+        self,
+        pictures: Pictures,
+        transform: Callable[[Image.Image], Tensor],
+        reader: PictureReader,
+        *,
+        training: bool,
+    ) -> None:
+        self.pictures, self.transform, self.reader = pictures, transform, reader
+        self.training = training
 
     def __len__(self) -> int:
         return len(self.pictures)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        picture, label = self.pictures[index]
-        return self.transform(picture), label
+    def __getitem__(self, index: int) -> tuple[Tensor, Label] | None:
+        for offset in range(len(self) if self.training else 1):
+            try:
+                picture, label = self.pictures[(index + offset) % len(self)]
+            except BadPicture as error:
+                self.reader.note(error)
+            else:
+                return self.transform(picture), label
+        if self.training:
+            raise InputError("none of the training pictures can be read.")
+        return None
+
+    def collate(self, samples: Sequence[tuple[Tensor, Label] | None]) -> list[Tensor]:
+        """A batch of the readable pictures, which may be none."""
+        if readable := [sample for sample in samples if sample is not None]:
+            return default_collate(readable)
+        blank = self.transform(Image.new("RGB", (8, 8))), self.pictures.label(0)
+        return [part[:0] for part in default_collate([blank])]
+
+    def in_memory(self) -> PictureArray:
+        """All items, for a transform that gives uint8 pixels."""
+        pixels, labels = (part.new_empty(len(self), *part.shape[1:]) for part in self.collate([]))
+        count = 0
+        for sample in filter(None, map(self.__getitem__, range(len(self)))):
+            pixels[count], labels[count] = sample
+            count += 1
+        return PictureArray(pixels[:count], labels[:count])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
-from statistics import fmean
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -17,15 +17,35 @@ from torchvision.transforms import Compose
 
 import truestep as ts
 from truestep.errors import InputError
-from truestep.recipes.classify import models, transforms
-from truestep.recipes.classify.layouts import read_splits
-from truestep.recipes.classify.pictures import PictureArray, Pictures, Splits, TransformedPictures
-from truestep.recipes.classify.settings import PRESETS, ClassifySettings
+from truestep.recipes.classify import models, optimizers, transforms
+from truestep.recipes.classify.findings import classify_all, describe, label_text
+from truestep.recipes.classify.multi_label import SCORES, MultiLabelLoss, MultiLabelScores
+from truestep.recipes.classify.pictures import (
+    PictureArray,
+    Pictures,
+    Splits,
+    TransformedPictures,
+    count_classes,
+)
+from truestep.recipes.classify.settings import (
+    PRESETS,
+    ClassifySettings,
+    with_model_input,
+    with_published_framing,
+)
+from truestep.recipes.classify.splits import SplitReader, show_counts
 from truestep.recipes.common.base import Recipe
+from truestep.recipes.common.class_weights import check_class_weights, class_weights
+from truestep.recipes.common.deployment import Deployed, logits_of
 from truestep.recipes.common.files import RunFiles
-from truestep.recipes.common.images import find_pictures, open_image
+from truestep.recipes.common.findings import Finding, Gallery, Thumbnail
+from truestep.recipes.common.holdout import Holdout
+from truestep.recipes.common.mistakes import as_picture, spread_over
+from truestep.recipes.common.predictions import Prediction, ranked
 from truestep.recipes.common.pretrained import apply_pretrained
+from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import read_names
+from truestep.recipes.common.warmup import warmed_up
 from truestep.recipes.config.given import Given
 from truestep.recipes.config.settings import Settings
 
@@ -34,11 +54,11 @@ logger = logging.getLogger("truestep")
 S = TypeVar("S", bound=ClassifySettings)
 Transform = Callable[[Image.Image], Tensor]
 
-MAX_BYTES_IN_MEMORY = 1 << 30
+CLASSES, CLASS_COUNTS, MULTI_LABEL = "classes.txt", "class_counts.json", "multi_label.json"
 
 
 class Classify(Recipe[S], Generic[S]):
-    """Any timm or torchvision model on class folders, CIFAR-10, IDX or MindRecord files."""
+    """A timm, torchvision or own model on class folders, a CSV of labels, or packed files."""
 
     settings_class: ClassVar[type[Settings]] = ClassifySettings
     presets = PRESETS
@@ -47,24 +67,35 @@ class Classify(Recipe[S], Generic[S]):
         | {"scale", "ratio", "pad", "hflip", "vflip", "color_jitter", "auto_augment", "erase"}
         | {"mixup", "cutmix", "mix_prob", "label_smoothing", "smooth_over", "aux_factor"}
         | {"schedule", "warmup_epochs", "min_lr", "lr_epoch_stair", "milestones", "decay_rate"}
-        | {"power", "warmup_start_lr"}
+        | {"power", "warmup_start_lr", "warmup_overlaps"}
+        | {"score_on", "labels", "max_bad_pictures", "pixel_range"}
     )
+    ranks_classes = True
 
     splits: Splits
     classes: list[str]
+    multi_label = False
 
     def __init__(self, settings: S, files: RunFiles, max_steps: int | None = None) -> None:
-        super().__init__(_with_model_input(settings), files, max_steps)
+        super().__init__(with_model_input(settings), files, max_steps)
+        self.reader = PictureReader(self.settings, files)
+        self.holdout = Holdout(files)
 
     @classmethod
     def resolve(cls, given: Given) -> Settings:
+        if models.is_published(str(given.values.get("model"))):
+            given = Given({"pretrained": True}) | given
         settings = super().resolve(given)
         assert isinstance(settings, ClassifySettings)
         try:
             models.model_input(settings.model)
+            if settings.pretrained is True:
+                models.check_has_weights(settings.model)
         except InputError as error:
             raise given.error("model", str(error)) from None
-        return _with_model_input(settings)
+        if settings.freeze_backbone and not settings.pretrained:
+            logger.warning("freeze_backbone keeps random weights, since pretrained is false.")
+        return with_published_framing(with_model_input(settings))
 
     @property
     def num_classes(self) -> int:
@@ -75,43 +106,76 @@ class Classify(Recipe[S], Generic[S]):
         assert self.settings.image_size is not None
         return self.settings.image_size
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.settings.channels, self.image_size, self.image_size
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.settings.data or self.settings.dataset)
+
     def read_splits(self) -> Splits:
-        return read_splits(self.data_path(), self.settings, training=not self.scores_other_data)
+        known = read_names(self.files.path(CLASSES)) if self.files.has(CLASSES) else None
+        reader = SplitReader(
+            self.settings,
+            self.reader,
+            self.holdout,
+            training=not self.scores_other_data,
+            known=known,
+            multi_label=self.files.has(MULTI_LABEL),
+        )
+        needs_no_path = self.settings.dataset and self.settings.data is None
+        return reader.read(None if needs_no_path else self.data_path())
 
     def read_data(self) -> None:
-        self.splits = self.read_splits()
-        self.classes = found = self.splits.classes
-        if len(found) > self.num_classes:
+        self.splits = splits = self.read_splits()
+        self.classes, self.multi_label = splits.classes, splits.multi_label
+        found = self.classes
+        if len(found) > self.num_classes or (self.multi_label and len(found) < self.num_classes):
             raise InputError(
                 f"num_classes={self.num_classes}, but the data has {len(found)} classes. "
                 "Leave num_classes out."
             )
-        kept = (
-            read_names(self.files.path("classes.txt")) if self.files.has("classes.txt") else found
-        )
+        kept = read_names(self.files.path(CLASSES)) if self.files.has(CLASSES) else found
         if kept != found:
             differing = sorted(set(kept) ^ set(found))[:8] or "their order"
             raise InputError(
                 f"the data's classes differ from the run's in {differing}. Use data with the same "
-                "classes, or start a new run with another --out."
+                "classes, or train a new run in another folder."
             )
-        train, val = len(self.splits.train), len(self.splits.val)
-        logger.info("%d classes, %d training and %d validation pictures.", len(found), train, val)
+        check_class_weights(self.settings.class_weights, len(found))
+        show_counts(splits)
 
     def prepare(self) -> None:
-        self.files.keep_lines("classes.txt", self.classes)
+        self.reader.keep()
+        self.holdout.keep()
+        if self.multi_label:
+            self.files.keep_json(MULTI_LABEL, True)
+        if self.settings.class_weights != "equal":
+            self.files.keep_json(CLASS_COUNTS, count_classes(self.splits.train, len(self.classes)))
+        self.files.keep_lines(CLASSES, self.classes)  # last: it marks the run as started
 
     def restore(self) -> None:
-        self.classes = read_names(self.files.path("classes.txt"))
+        self.classes = read_names(self.files.path(CLASSES))
+        self.multi_label = self.files.has(MULTI_LABEL)
 
     def dry_run(self) -> Iterable[str]:
-        self.classes = [str(label) for label in range(1000)]  # unless there is data to say
-        yield from super().dry_run()
         self.train_transform()
-        network = self.build_network(pretrained=False)
-        self.build_optimizer(network)
-        size = sum(parameter.numel() for parameter in network.parameters())
-        yield f"{self.settings.model} has {size:,} parameters with {self.num_classes} classes."
+        if self.has_data:
+            self.read_data()
+            yield f"The data can be read, with {len(self.classes)} classes."
+
+    def stand_in(self) -> bool:
+        settings = self.settings
+        if self.has_data:
+            self.prepare()
+            return True
+        weights = settings.class_weights
+        count = len(weights) if isinstance(weights, list) else settings.num_classes or 1000
+        self.classes = [str(label) for label in range(count)]
+        self.multi_label = bool(settings.multi_label)
+        self.files.keep_json(CLASS_COUNTS, [1] * count)
+        return True
 
     def build_model(self, *, download: bool) -> nn.Module:
         """The bare model, with its library's own weights if `download`."""
@@ -129,19 +193,32 @@ class Classify(Recipe[S], Generic[S]):
         network = self.build_model(download=pretrained and source is True)
         if isinstance(source, Path):
             apply_pretrained(network, source, self.files, load=pretrained)
-        models.check_fits(network, self.settings.model, self.settings.channels, self.image_size)
+        models.check_fits(network, self.settings.model, self.shape, [self.num_classes])
+        if self.settings.freeze_backbone:
+            models.freeze_backbone(network, self.settings.model, self.num_classes)
         return network
 
     def build_loss(self) -> nn.Module:
         settings = self.settings
+        weights = class_weights(settings.class_weights, self.files.read_json(CLASS_COUNTS) or ())
+        if self.multi_label:
+            return MultiLabelLoss(settings.label_smoothing, weights)
         return ts.CrossEntropy(
             settings.label_smoothing,
             smooth_over=settings.smooth_over,
+            weight=weights and [*weights, *[0] * (self.num_classes - len(weights))],
             aux_factor=settings.aux_factor,
         )
 
-    def build_metrics(self) -> set[str]:
+    def build_metrics(self) -> Any:
+        if self.multi_label:
+            return {"scores": MultiLabelScores()}
         return {"top_1_accuracy", *(["top_5_accuracy"] if len(self.classes) > 5 else [])}
+
+    def score_names(self) -> list[str] | None:
+        if type(self).build_metrics is not Classify.build_metrics:
+            return None
+        return ["loss", *(SCORES if self.multi_label else sorted(self.build_metrics()))]
 
     def parameter_groups(self, network: nn.Module) -> list[dict[str, Any]]:
         settings = self.settings
@@ -154,13 +231,7 @@ class Classify(Recipe[S], Generic[S]):
         )
 
     def build_optimizer(self, network: nn.Module) -> Optimizer:
-        settings, groups = self.settings, self.parameter_groups(network)
-        if settings.optimizer == "sgd":
-            return torch.optim.SGD(
-                groups, settings.lr, momentum=settings.momentum, nesterov=settings.nesterov
-            )
-        kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[settings.optimizer]
-        return kind(groups, settings.lr)
+        return optimizers.build_optimizer(self.parameter_groups(network), self.settings)
 
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         settings, schedules = self.settings, ts.schedules
@@ -175,9 +246,15 @@ class Classify(Recipe[S], Generic[S]):
                     power=settings.power,
                 )
             case "cosine":
-                main = schedules.cosine(lr, total_steps, min_lr=settings.min_lr)
-                if settings.lr_epoch_stair:
-                    main = schedules.stair(main, steps_per_epoch)
+                stair_steps = steps_per_epoch if settings.lr_epoch_stair else 1
+                return warmed_up(
+                    lambda steps: schedules.stair(
+                        schedules.cosine(lr, steps, min_lr=settings.min_lr), stair_steps
+                    ),
+                    total_steps,
+                    warmup_steps,
+                    overlap=settings.warmup_overlaps,
+                )
             case "step":
                 steps = [epoch * steps_per_epoch for epoch in settings.milestones]
                 main = schedules.multi_step(lr, steps, decay_rate=settings.decay_rate)
@@ -217,62 +294,83 @@ class Classify(Recipe[S], Generic[S]):
         )
 
     def validation_data(self) -> DataLoader[Any]:
-        dataset = self._dataset(self.splits.val, training=False)
-        return DataLoader(dataset, self.settings.batch_size, num_workers=self.settings.workers)
+        return self._whole_split(self.splits.val)
+
+    def score(self, trainer: ts.Trainer) -> dict[str, Any]:
+        return trainer.eval(self._whole_split(self._scored()[1]))
+
+    def _scored(self) -> tuple[str, Pictures]:
+        if self.settings.score_on == "test" and self.splits.test:
+            return "test", self.splits.test
+        return "validation", self.splits.val
+
+    def _whole_split(self, pictures: Pictures) -> DataLoader[Any]:
+        dataset, settings = self._dataset(pictures, training=False), self.settings
+        collate = dataset.collate if isinstance(dataset, TransformedPictures) else None
+        return DataLoader(
+            dataset, settings.batch_size, num_workers=settings.workers, collate_fn=collate
+        )
 
     def _dataset(self, pictures: Pictures, *, training: bool) -> Dataset[Any]:
         settings = self.settings
-        if not self._works_on_whole_batches():
+        count = len(self.splits.train) + len(self.splits.val)
+        if not transforms.work_on_whole_batches(settings, count):
             transform = self.train_transform() if training else self.eval_transform()
-            return TransformedPictures(pictures, transform)
-        shape = (settings.channels, self.image_size, self.image_size)
-        if not (isinstance(pictures, PictureArray) and pictures.pixels.shape[1:] == shape):
+            return TransformedPictures(pictures, transform, self.reader, training=training)
+        if not (isinstance(pictures, PictureArray) and pictures.pixels.shape[1:] == self.shape):
             decode = Compose([*transforms.framing(settings), *transforms.to_pixels(settings)])
-            pixels = torch.empty(len(pictures), *shape, dtype=torch.uint8)
-            labels = torch.empty(len(pictures), dtype=torch.int64)
-            for index in range(len(pictures)):
-                picture, labels[index] = pictures[index]
-                pixels[index] = decode(picture)
-            pictures = PictureArray(pixels, labels)
-        assert settings.mean is not None and settings.std is not None
+            decoded = TransformedPictures(pictures, decode, self.reader, training=training)
+            pictures = decoded.in_memory()
         pad, flip = (settings.pad, bool(settings.hflip)) if training else (0, False)
         return ts.data.Transformed(
             TensorDataset(pictures.pixels, pictures.labels),
-            ts.data.ImageTransform(settings.mean, settings.std, pad, flip),
+            ts.data.ImageTransform(*self._statistics(), pad, flip),
         )
 
-    def _works_on_whole_batches(self) -> bool:
-        """Whether the pictures fit in memory, and the device can augment them a batch at a time."""
-        s = self.settings
-        size = (len(self.splits.train) + len(self.splits.val)) * s.channels * self.image_size**2
-        return (
-            size <= MAX_BYTES_IN_MEMORY
-            and s.crop == "pad"
-            and s.crop_size in (None, s.image_size)
-            and s.crop_pct in (None, 1)
-            and s.hflip in (0, 0.5)
-            and not (s.vflip or s.color_jitter or s.auto_augment or s.erase or s.mixup or s.cutmix)
-        )
+    def _statistics(self) -> tuple[list[float], list[float]]:
+        assert self.settings.mean is not None and self.settings.std is not None
+        return self.settings.mean, self.settings.std
 
-    def predict(self, trainer: ts.Trainer, inputs: Sequence[str], out: Path) -> Iterator[str]:
+    def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
+        settings, (split, pictures) = self.settings, self._scored()
+        dataset = TransformedPictures(pictures, self.eval_transform(), self.reader, training=False)
+        found = classify_all(
+            trainer, dataset, len(self.classes), settings.batch_size, settings.workers
+        )
+        yield from describe(found, pictures, self.classes, split)
+
+        chosen = self.splits.train.take(spread_over(len(self.splits.train), 12))
+        batch = DataLoader(
+            self._dataset(chosen, training=True), 12, collate_fn=self.train_collate()
+        )
+        shown = [
+            Thumbnail.of(as_picture(image, *self._statistics()), label_text(label, self.classes))
+            for image, label in zip(*next(iter(batch)), strict=False)
+        ]
+        yield Gallery(title="An augmented batch", note="as the network sees it", pictures=shown)
+        yield from self.reader.findings()
+
+    def predict(
+        self, trainer: ts.Trainer, inputs: Sequence[str], out: Path
+    ) -> Iterator[Prediction]:
         """For each picture, or each in a folder: its path, its class and the probability."""
-        paths = find_pictures(inputs)
-        transform, batch_size = self.eval_transform(), self.settings.batch_size
-        for start in range(0, len(paths), batch_size):
-            batch = paths[start : start + batch_size]
-            logits = trainer.predict(torch.stack([transform(open_image(path)) for path in batch]))
-            chances, labels = logits[:, : len(self.classes)].softmax(1).max(1)
-            for path, chance, label in zip(batch, chances.tolist(), labels.tolist(), strict=True):
-                yield f"{path}\t{self.classes[label]}\t{chance:.3f}"
+        transform = self.eval_transform()
+        images = ((path, transform(picture)) for path, picture in self.reader.each_input(inputs))
+        while batch := list(islice(images, self.settings.batch_size)):
+            output = trainer.predict(torch.stack([image for _, image in batch]))
+            logits = logits_of(output)[:, : len(self.classes)].float().cpu()
+            chances = logits.sigmoid() if self.multi_label else logits.softmax(1)
+            for (path, _), own in zip(batch, chances, strict=True):
+                yield ranked(str(path), own, self.classes, self.top_k, multi_label=self.multi_label)
 
+    def metadata(self) -> dict[str, Any]:
+        return {
+            "classes": self.classes,
+            "activation": "sigmoid" if self.multi_label else "softmax",
+            "preprocessing": transforms.describe(self.settings, self.reader.pixel_range),
+        }
 
-def _with_model_input(settings: S) -> S:
-    """The settings, with the model's own picture size and statistics where none were given."""
-    unset = [name for name in ("image_size", "mean", "std") if getattr(settings, name) is None]
-    if not unset:
-        return settings
-    size, mean, std = models.model_input(settings.model)
-    if settings.channels == 1:
-        mean, std = (round(fmean(mean), 4),), (round(fmean(std), 4),)
-    own = {"image_size": size, "mean": list(mean), "std": list(std)}
-    return settings.model_copy(update={name: own[name] for name in unset})
+    def deploy(self, network: nn.Module, size: tuple[int, int] | None) -> Deployed:
+        if size not in (None, self.shape[1:]):
+            raise InputError(f"this run takes image_size={self.image_size}. Leave --size out.")
+        return Deployed(network, self.shape, *self._statistics(), classes=len(self.classes))

@@ -17,12 +17,47 @@ from truestep.recipes.classify.settings import ClassifySettings
 
 Step = Callable[[Any], Any]
 
+MAX_BYTES_IN_MEMORY = 1 << 30
+
+
+def work_on_whole_batches(s: ClassifySettings, pictures: int) -> bool:
+    """Whether the pictures fit in memory, and the device can augment them a batch at a time."""
+    assert s.image_size is not None
+    return (
+        pictures * s.channels * s.image_size**2 <= MAX_BYTES_IN_MEMORY
+        and s.crop == "pad"
+        and s.crop_size in (None, s.image_size)
+        and s.crop_pct in (None, 1)
+        and s.hflip in (0, 0.5)
+        and not (s.vflip or s.color_jitter or s.auto_augment or s.erase or s.mixup or s.cutmix)
+    )
+
+
+def _crop_pct(settings: ClassifySettings) -> float:
+    return settings.crop_pct or (0.875 if settings.crop == "resized" else 1)
+
+
+def _resized_side(settings: ClassifySettings) -> int:
+    assert settings.image_size is not None
+    return int(settings.image_size / _crop_pct(settings))
+
+
+def describe(settings: ClassifySettings, pixel_range: Sequence[float] | None) -> dict[str, Any]:
+    """What `framing`, `to_pixels` and `normalisation` do, for a program without truestep."""
+    return {
+        "colour": "RGB" if settings.channels == 3 else "L",
+        "resize": _resized_side(settings),
+        "resize_sides": "both" if settings.squash else "shorter",
+        "center_crop": settings.image_size,
+        "crop_pct": _crop_pct(settings),
+        **settings.model_dump(include={"image_size", "interpolation", "mean", "std"}),
+        "pixel_range": pixel_range,
+    }
+
 
 def framing(settings: ClassifySettings) -> list[Step]:
     """From any picture to one of `image_size`, the same way each time."""
-    assert settings.image_size is not None
-    crop_pct = settings.crop_pct or (0.875 if settings.crop == "resized" else 1)
-    side = int(settings.image_size / crop_pct)
+    side = _resized_side(settings)
     return [
         transforms.Resize(
             (side, side) if settings.squash else side, str_to_interp_mode(settings.interpolation)
@@ -110,4 +145,4 @@ class Mixing:
         images, labels = default_collate(list(samples))
         if torch.rand(()) < self.probability:
             return self.mix(images, labels)
-        return images, F.one_hot(labels, self.num_classes).float()
+        return images, labels if labels.ndim == 2 else F.one_hot(labels, self.num_classes).float()

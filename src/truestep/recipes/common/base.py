@@ -12,7 +12,10 @@ from torch.optim import Optimizer
 
 import truestep as ts
 from truestep.errors import InputError, did_you_mean
+from truestep.recipes.common.deployment import Deployed
 from truestep.recipes.common.files import RunFiles
+from truestep.recipes.common.findings import Finding
+from truestep.recipes.common.predictions import Prediction
 from truestep.recipes.config.given import Given
 from truestep.recipes.config.settings import Settings
 
@@ -24,16 +27,16 @@ class Recipe(ABC, Generic[S]):
 
     Every method runs on every rank, in this order:
 
-        train    read_data, prepare, restore, build_*, (training), score
+        train    read_data, prepare, restore, build_*, (training), score, findings
         eval     restore, read_data, build_*, score
         predict  restore, build_*, predict
-        export   restore, build_network
+        export   restore, build_network, metadata, deploy
 
     The global generators are seeded before `prepare` and before `build_network`. A mistake in the
     user's files is an `InputError`. Notices go to the "truestep" logger, which rank 0 shows.
     """
 
-    settings_class: ClassVar[type[Settings]]
+    settings_class: ClassVar[type[Settings]] = Settings
 
     presets: ClassVar[Mapping[str, dict[str, Any]]] = {}
     """Plain values by name, chosen with `preset=NAME`. What the user sets wins over them."""
@@ -47,6 +50,10 @@ class Recipe(ABC, Generic[S]):
 
     scores_other_data = False
     """Set for `truestep eval RUN --data OTHER`. Nothing trained on it, so hold none of it out."""
+
+    ranks_classes: ClassVar[bool] = False
+    """Whether `predict` follows `top_k`, which holds the command's `--top-k`."""
+    top_k: int | None = None
 
     def __init__(self, settings: S, files: RunFiles, max_steps: int | None = None) -> None:
         """Reads nothing. `max_steps` is the command's `--max-steps`, which caps `prepare` too."""
@@ -71,6 +78,11 @@ class Recipe(ABC, Generic[S]):
             given = Given(cls.presets[preset]) | given
         return given.without("preset").validate(cls.settings_class)
 
+    @property
+    def has_data(self) -> bool:
+        """Whether the settings say where the data is. `--dry-run` works without."""
+        return self.settings.data is not None
+
     def data_path(self) -> Path:
         """`--data`, for a recipe that can't do without it."""
         path = self.settings.data
@@ -80,7 +92,6 @@ class Recipe(ABC, Generic[S]):
             raise InputError(f"{path} does not exist. Check --data.")
         return path
 
-    @abstractmethod
     def read_data(self) -> None:
         """Find and check the user's data. Writes nothing, and the run's files may not exist."""
 
@@ -96,9 +107,20 @@ class Recipe(ABC, Generic[S]):
 
     def dry_run(self) -> Iterable[str]:
         """Check what can be checked without writing or training. Yields lines to show."""
-        if self.settings.data is not None:
+        if self.has_data:
             self.read_data()
-            yield f"The data in {self.settings.data} can be read."
+            yield "The data can be read."
+
+    def stand_in(self) -> bool:
+        """After `dry_run`, get ready for `build_*`, and say whether that was possible.
+
+        `self.files` is a scratch folder. Where there is no data, make up what it would tell.
+        """
+        if not self.has_data:
+            return False
+        self.prepare()
+        self.restore()
+        return True
 
     @abstractmethod
     def build_network(self, *, pretrained: bool) -> nn.Module:
@@ -115,6 +137,10 @@ class Recipe(ABC, Generic[S]):
         """The `metrics` of `ts.create_trainer`."""
         return None
 
+    def score_names(self) -> list[str] | None:
+        """What a validation will report, if known. A misspelt name is then refused early."""
+        return None
+
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         """The first parameter group's rate for each update. `--max-steps` changes neither count."""
         return ts.schedules.constant(self.settings.lr)
@@ -127,9 +153,9 @@ class Recipe(ABC, Generic[S]):
     def train_data(self) -> Iterable[Any]:
         """The whole training data, usually a `DataLoader`. The trainer shards it."""
 
-    @abstractmethod
     def validation_data(self) -> Any:
         """The `eval_data` of `trainer.train`, or None."""
+        return None
 
     def eval_every_steps(self, steps_per_epoch: int) -> int | None:
         """None evaluates after each epoch."""
@@ -144,8 +170,25 @@ class Recipe(ABC, Generic[S]):
 
         Override it to score a test split, or to decode. With `self.max_steps` set, keep it quick.
         """
-        return trainer.eval(self.validation_data())
+        data = self.validation_data()
+        return {} if data is None else trainer.eval(data)
 
-    @abstractmethod
-    def predict(self, trainer: ts.Trainer, inputs: Sequence[str], out: Path) -> Iterator[str]:
+    def findings(self, trainer: ts.Trainer) -> Iterable[Finding]:
+        """Tables and pictures of the trained network's mistakes, which lead the report."""
+        return ()
+
+    def predict(
+        self, trainer: ts.Trainer, inputs: Sequence[str], out: Path
+    ) -> Iterator[str | Prediction]:
         """Lines to print for the command's INPUTs. Files go into `out`, which may not exist yet."""
+        raise InputError(f"the recipe {type(self).__name__} defines no predict method.")
+
+    def metadata(self) -> dict[str, Any]:
+        """Plain values that travel with exported weights: class names, preprocessing."""
+        return {}
+
+    def deploy(self, network: nn.Module, size: tuple[int, int] | None) -> Deployed:
+        """The network for an .onnx or .pt2 file. `size` is the command's `--size`."""
+        raise InputError(
+            "this recipe exports only its weights. Give a name that ends in .safetensors or .pt."
+        )

@@ -1,9 +1,11 @@
 """Files that are whole or absent, and those that a recipe keeps with its run."""
 
+import json
 import os
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from truestep.errors import InputError
 from truestep.recipes.common.text import read_lines
@@ -68,3 +70,14 @@ class RunFiles:
         """Keep `lines` as a text file unless the run has it, and return the run's lines."""
         text = "".join(f"{line}\n" for line in lines)
         return read_lines(self.keep(name, lambda path: path.write_text(text, encoding="utf-8")))
+
+    def keep_json(self, name: str, value: Any) -> None:
+        """Keep `value` as a JSON file, unless the run has it."""
+        self.keep(name, lambda path: path.write_text(json.dumps(value, indent=0) + "\n"))
+
+    def read_json(self, name: str) -> Any:
+        """What `keep_json` kept, or None."""
+        try:
+            return json.loads(self.path(name).read_bytes()) if self.has(name) else None
+        except (ValueError, RecursionError):
+            raise InputError(f"{self.folder / name} is damaged. Copy the run again.") from None

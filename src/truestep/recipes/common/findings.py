@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from PIL import Image
@@ -18,7 +19,7 @@ class Table(BaseModel):
     title: str
     note: str = ""
     headings: list[str]
-    rows: list[list[str | int | float | None]]
+    rows: Sequence[Sequence[str | int | float | None]]
 
 
 class Confusion(BaseModel):

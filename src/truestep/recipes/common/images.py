@@ -1,11 +1,9 @@
-"""Pictures and folders of pictures, as cameras, archivers and file managers leave them."""
+"""Pictures, as cameras, scanners and microscopes store them."""
 
 import io
 import os
 import struct
-import unicodedata
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,137 +11,124 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from truestep.errors import InputError
-from truestep.recipes.common.text import tidy
 
 MAX_PIXELS = 80_000_000
+MAX_ASPECT = 1000
+"""Of the longer side to the shorter. Scaling up the shorter side multiplies the pixels by it."""
 
 # Pillow knows more, among them EPS, which it would hand to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
-)
-_UNREAD = frozenset({".heic", ".heif", ".avif", ".jxl"})
-_SPLITS = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
+_LAST_BYTES = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+
+PixelRange = tuple[float, float]
+
+
+class BadPicture(InputError):
+    """A picture that can't be used. `source` is its file, or the name of its record."""
+
+    def __init__(self, message: str, source: Path | str = "") -> None:
+        super().__init__(message)
+        self.source = source
 
 
 @contextmanager
 def _opened(source: Path | bytes, name: str | None) -> Iterator[Image.Image]:
-    name = name or (str(source) if isinstance(source, Path) else "an image record")
-    too_large = f"{name} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down."
+    shown = source if isinstance(source, Path) else name or "an image record"
+
+    def bad(fault: str) -> BadPicture:
+        return BadPicture(f"{shown} {fault}", shown)
+
+    too_large = f"has more than the limit of {MAX_PIXELS:,} pixels. Scale it down."
     try:
+        if isinstance(source, Path) and source.exists() and not source.is_file():
+            raise bad("is not a regular file.")  # Opening a FIFO would wait for a writer.
         file = io.BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise InputError(too_large)
+                raise bad(too_large)
+            if max(image.size) > MAX_ASPECT * min(image.size):
+                size = f"{image.width:,} x {image.height:,}"
+                raise bad(f"is {size} pixels, narrower than the limit of {MAX_ASPECT:,} to 1.")
             yield image
     except InputError:
         raise
     except Image.DecompressionBombError:
-        raise InputError(too_large) from None
+        raise bad(too_large) from None
     except Image.UnidentifiedImageError:
-        raise InputError(
-            f"{name} is not a picture in a known format ({', '.join(_FORMATS)}). "
-            "Convert or remove it."
-        ) from None
+        raise bad(f"is not a picture in a known format ({', '.join(_FORMATS)}).") from None
     except FileNotFoundError:
-        raise InputError(f"{name} does not exist.") from None
+        raise bad("does not exist.") from None
     except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
-        raise InputError(f"{name} can't be read ({error}). Replace or remove it.") from None
+        raise bad(f"can't be read ({error}).") from None
 
 
 def image_size(source: Path | bytes, *, name: str | None = None) -> tuple[int, int]:
-    """The upright (width, height), from the header alone: a quick check before training."""
+    """The upright (width, height), from the header alone."""
     with _opened(source, name) as image:
         # The base method reads the header only. PNG's own method would decode the pixels.
         turned = Image.Image.getexif(image).get(0x0112) in (5, 6, 7, 8) and image.format != "TIFF"
         return (image.height, image.width) if turned else image.size
 
 
-def open_image(
-    source: Path | bytes, mode: str | None = "RGB", *, name: str | None = None
-) -> Image.Image:
-    """A picture as a viewer shows it: upright, in 8 bits, and white where it is transparent.
+def is_picture(path: Path) -> bool:
+    """Whether the file starts as a picture does, whatever its name."""
+    try:
+        with _opened(path, None):
+            return True
+    except BadPicture:
+        return False
 
-    `mode=None` keeps the stored values, as label masks need. Errors name the file, or `name`.
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether its pixels are integers of more than 8 bits, or floats."""
+    return image.mode[0] in "IF"
+
+
+def examine(path: Path, *, thoroughly: bool = False) -> PixelRange | None:
+    """Raise `BadPicture`, or return the lowest and highest value if the picture is deep.
+
+    Unless `thoroughly`, a JPEG or PNG whose header and last bytes are in order is not decoded.
     """
+    with _opened(path, None) as image:
+        if is_deep(image):
+            values = np.asarray(image)
+            values = values[np.isfinite(values)]
+            return (float(values.min()), float(values.max())) if values.size else None
+        if thoroughly or not _ends_in(path, _LAST_BYTES.get(image.format or "")):
+            image.load()
+    return None
+
+
+def _ends_in(path: Path, ending: bytes | None) -> bool:
+    with path.open("rb") as file:
+        file.seek(-len(ending or b""), os.SEEK_END)
+        return file.read() == ending
+
+
+def open_stored(source: Path | bytes, *, name: str | None = None) -> Image.Image:
+    """A picture upright, with the values that it stores, as label masks need."""
     with _opened(source, name) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if mode is None:
-            return image
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-            image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image if image.mode == mode else image.convert(mode)
+        return ImageOps.exif_transpose(stored)
 
 
-def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, in an order that is the same on every system, without hidden files."""
-    if not folder.is_dir():
-        fault = "is a file, not a folder" if folder.exists() else "does not exist"
-        raise InputError(f"{folder} {fault}. Check the path, and unpack archives first.")
-    with os.scandir(folder) as entries:
-        shown = [e for e in entries if e.name[0] != "." and e.name not in ("__MACOSX", "@eaDir")]
-    return sorted(shown, key=lambda entry: tidy(entry.name))
+def as_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Image.Image:
+    """A picture as a viewer shows it: in 8 bits, and white where it is transparent.
+
+    A deep picture's `pixel_range` becomes 0 to 255. Without one, integers have 16 bits and floats
+    run from 0 to 255.
+    """
+    if is_deep(image) and pixel_range:
+        low, high = pixel_range
+        levels = (np.asarray(image, dtype=np.float64) - low) * (255 / (high - low))
+        image = Image.fromarray(np.nan_to_num(levels).clip(0, 255).round().astype(np.uint8))
+    elif image.mode.startswith("I"):  # which `convert` would clip to white
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def list_images(folder: Path) -> list[Path]:
-    """The pictures in a folder and in those below it, in a fixed order."""
-    found = []
-    for entry in visible_entries(folder):
-        path = Path(entry)
-        if not entry.is_dir():
-            if path.suffix.lower() in SUFFIXES:
-                found.append(path)
-            elif path.suffix.lower() in _UNREAD:
-                message = f"{path.suffix} pictures are left out. Convert them to JPEG or PNG."
-                warnings.warn(message, stacklevel=1)
-        elif not (entry.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
-            found += list_images(path)
-    return found
-
-
-def find_pictures(inputs: Sequence[str]) -> list[Path]:
-    """The pictures that a command names, as files or as folders of them."""
-    paths: list[Path] = []
-    for path in map(Path, inputs):
-        found = list_images(path) if path.is_dir() else [path]
-        if not found:
-            raise InputError(f"{path} holds no pictures.")
-        paths += found
-    return paths
-
-
-def class_folders(root: Path) -> dict[str, list[Path]]:
-    """The pictures of each class, for a folder with one subfolder a class. Sorted by name."""
-    classes: dict[str, list[Path]] = {}
-    for entry in visible_entries(root):
-        if not entry.is_dir():
-            continue
-        name, images = tidy(entry.name), list_images(Path(entry))
-        if not images:
-            raise InputError(
-                f"{entry.path} holds no pictures ({', '.join(sorted(SUFFIXES))}). "
-                "Add some, or remove the folder."
-            )
-        if not name or any(unicodedata.category(char) in ("Cc", "Cs") for char in name):
-            raise InputError(f"the name of {entry.path!r} is not printable UTF-8. Rename it.")
-        if name in classes:
-            raise InputError(f"{root} has two folders for the class {name!r}. Merge them.")
-        classes[name] = images
-    if not classes:
-        raise InputError(
-            f"{root} holds no class folders. Put each class's pictures in a folder of its name."
-        )
-    return classes
-
-
-def find_split(root: Path, split: str) -> Path | None:
-    """The folder of "train", "val" or "test", in any case and spelling (`Validation`)."""
-    folders = {tidy(e.name).lower(): Path(e) for e in visible_entries(root) if e.is_dir()}
-    return next((folders[name] for name in _SPLITS[split] if name in folders), None)
+def open_image(source: Path | bytes, *, name: str | None = None) -> Image.Image:
+    """A picture upright and in RGB. Errors name the file, or a record's `name`."""
+    return as_rgb(open_stored(source, name=name))

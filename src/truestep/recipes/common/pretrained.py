@@ -1,10 +1,12 @@
 """`pretrained=PATH`, and the one thing it can change in a network beside the weights."""
 
+import re
 from pathlib import Path
 
 from torch import nn
 
 import truestep as ts
+from truestep.errors import InputError
 from truestep.recipes.common.files import RunFiles
 
 STEM_POOL = "stem_pool.txt"
@@ -19,8 +21,16 @@ def apply_pretrained(network: nn.Module, path: Path, files: RunFiles, *, load: b
     """
     if load:
         path = path.expanduser()
-        pool = ts.load_weights(network, path, new_head=True).stem_pool
+        try:
+            pool = ts.load_weights(network, path, new_head=True).stem_pool
+        except InputError as error:
+            raise without_advice_on_strict(error) from None
         if pool or (path / "files" / STEM_POOL).exists():
             files.keep_lines(STEM_POOL, ["MaxPool2d(3, 2, padding=0, ceil_mode=True)"])
     if files.has(STEM_POOL):
         ts.interop.use_same_stem_pool(network)
+
+
+def without_advice_on_strict(error: InputError) -> InputError:
+    """An error of `ts.load_weights` for a command, which has no key for `strict=False`."""
+    return InputError(re.sub(r",? or pass strict=False.*", ".", str(error)))

@@ -3,6 +3,7 @@
 import gzip
 import unicodedata
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from truestep.errors import InputError
@@ -16,15 +17,33 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip()
 
 
-def read_lines(path: Path, *, most: int | None = None) -> list[str]:
+def read_lines(path: Path, *, most: int | None = None, tidied: bool = True) -> list[str]:
     """The tidied lines of a UTF-8 file, gzipped if it is named so. Empty lines keep their place.
 
-    Only LF, CRLF and CR end a line, so a form feed or U+2028 can't shift parallel text.
+    LF and CRLF end a line. CR does so only in a file without them, and is otherwise a space. So
+    neither it, nor a form feed or U+2028, can shift parallel text.
     """
+    pieces = read_raw_lines(path, most=most)
+    cr_ends_lines = not any(piece.endswith("\n") for piece in pieces)
+    lines, start = [], ""
+    for piece in pieces:
+        if piece.endswith("\r") and not cr_ends_lines:
+            start += f"{piece[:-1]} "
+        else:
+            lines.append(start + piece)
+            start = ""
+    lines += [start] if start else []
+    return [tidy(line) if tidied else line.rstrip("\r\n") for line in lines]
+
+
+def read_raw_lines(path: Path, *, most: int | None = None) -> list[str]:
+    """A file's text, cut after each LF, CRLF and CR, and checked against the limits."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a regular file.")
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     lines: list[str] = []
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
+        with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
             while line := file.readline(MAX_LINE_CHARACTERS + 1):
                 if len(line) > MAX_LINE_CHARACTERS:
                     raise InputError(
@@ -35,12 +54,18 @@ def read_lines(path: Path, *, most: int | None = None) -> list[str]:
                     raise InputError(f"{path} has more than the limit of {most:,} lines.")
                 if "\0" in line:  # UTF-16 without a byte-order mark decodes, as nonsense
                     raise UnicodeError
-                lines.append(tidy(line))
+                lines.append(line)
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
     return lines
+
+
+def some(names: Sequence[str], most: int = 8) -> str:
+    """The first few names, for a message."""
+    more = f" and {len(names) - most:,} more" if names[most:] else ""
+    return ", ".join(map(repr, names[:most])) + more
 
 
 def read_names(path: Path) -> list[str]:

@@ -5,21 +5,37 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
 import truestep as ts
+from truestep.recipes.config.code import is_code
+from truestep.recipes.config.paths import expand
+
+NUMBER_LIMIT = 2**63
+CODE_KEYS = ("model", "dataset")
+"""The keys whose value may be `module:Name` or `file.py:Name`."""
 
 Probability = Annotated[float, Field(ge=0, le=1)]
+Epochs = Annotated[int, Field(gt=0, le=1_000_000)]
+Size = Annotated[int, Field(gt=0, le=1 << 24)]
+"""A number of samples, tokens or features."""
+Workers = Annotated[int, Field(ge=0, le=1024)]
+ScoreOn = Annotated[
+    Literal["test", "val", "valid", "validation"],
+    AfterValidator(lambda split: "test" if split == "test" else "val"),
+]
 Clip = Annotated[
     dict[Literal["value", "norm", "tensor_norm"], PositiveFloat], Field(min_length=1, max_length=1)
 ]
@@ -48,7 +64,23 @@ class Section(BaseModel):
     (`mode="after"`) reports a bad combination by raising `ValueError`.
     """
 
-    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        strict=True,
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,  # which `--dry-run` shows
+    )
+
+    @field_validator("*")
+    @classmethod
+    def _is_usable(cls, value: Any) -> Any:
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, Path):
+                expand(item)
+            elif isinstance(item, int | float) and abs(item) >= NUMBER_LIMIT:
+                raise ValueError(f"{str(item)[:40]} is too large. Numbers must be below 2**63.")
+        return value
 
 
 class LossScalePolicy(Section):
@@ -65,10 +97,10 @@ class DataParallelSettings(Section):
     """The arguments of `ts.DataParallel`."""
 
     reduction: Literal["mean", "sum"] = _DATA_PARALLEL["reduction"]
-    bucket_mb: PositiveFloat = _DATA_PARALLEL["bucket_mb"]
+    bucket_mb: Annotated[float, Field(gt=0, le=1e9)] = _DATA_PARALLEL["bucket_mb"]
     fuse: bool = _DATA_PARALLEL["fuse"]
     split_indices: list[NonNegativeInt] | None = _DATA_PARALLEL["split_indices"]
-    communicators: PositiveInt = _DATA_PARALLEL["communicators"]
+    communicators: Annotated[int, Field(gt=0, le=64)] = _DATA_PARALLEL["communicators"]
     gradient_as_bucket_view: bool = _DATA_PARALLEL["gradient_as_bucket_view"]
     wire_dtype: Literal["float16", "bfloat16"] | None = _DATA_PARALLEL["wire_dtype"]
     sync_batchnorm: bool = _DATA_PARALLEL["sync_batchnorm"]
@@ -123,34 +155,61 @@ class TrainerSettings(Section):
     """The options of `ts.create_trainer` as plain values. It checks their combinations."""
 
     amp_level: Literal["O0", "O1", "O2", "O3", "auto"] = _TRAINER["amp_level"]
+    """O0 is fp32, O1 casts by operation, O2 all but norms, O3 all. auto is the fastest safe one."""
     amp_dtype: Literal["auto", "float16", "bfloat16"] = _TRAINER["amp_dtype"]
+    """The half type. auto is bfloat16 where the device has it."""
     amp_white_list: list[str] | None = _TRAINER["amp_white_list"]
+    """Modules and operations that are forced to half."""
     amp_black_list: list[str] | None = _TRAINER["amp_black_list"]
+    """Modules and operations that are forced to fp32."""
     amp_cast_list: str | list[str] | None = _TRAINER["amp_cast_list"]
+    """MindCV's list of the modules to cast."""
     keep_batchnorm_fp32: bool | None = _TRAINER["keep_batchnorm_fp32"]
+    """Unset: as the level says."""
     loss_scale_type: Literal["auto", "fixed", "dynamic"] = _TRAINER["loss_scale_type"]
+    """fixed, dynamic, or auto: dynamic under float16."""
     loss_scale: float | LossScalePolicy | None = _TRAINER["loss_scale"]
+    """The fixed or first scale, or the arguments of `ts.DynamicLossScale`."""
     drop_overflow_update: bool = _TRAINER["drop_overflow_update"]
+    """Skip a step that is not finite. false makes it an error."""
     clip_grad: bool | list[Clip] = _TRAINER["clip_grad"]
-    """Or clips applied in order: `[{value: 0.1}, {norm: 1}, {tensor_norm: 1}]`."""
+    """true clips the norm. Or clips in order: `[{value: 0.1}, {norm: 1}, {tensor_norm: 1}]`."""
     clip_value: PositiveFloat | None = None
+    """The norm for clip_grad=true."""
     ema: bool = _TRAINER["ema"]
+    """Keep an average of the weights, and score with it."""
     ema_decay: Probability = _TRAINER["ema_decay"]
+    """The share of the average that each update keeps."""
     ema_ramp_updates: NonNegativeInt = _EMA["ramp_updates"]
+    """How slowly the decay rises to ema_decay. 0 is no ramp."""
     ema_start_updates: NonNegativeInt = _EMA["start_updates"]
-    gradient_accumulation_steps: PositiveInt = _TRAINER["gradient_accumulation_steps"]
+    """Where that ramp starts."""
+    gradient_accumulation_steps: Size = _TRAINER["gradient_accumulation_steps"]
+    """Batches in a step, on each rank."""
     max_consecutive_skips: PositiveInt = _TRAINER["max_consecutive_skips"]
+    """The run stops after so many skipped steps in a row."""
     strategy: Literal["auto", "data_parallel", "local_sgd", "sharded"] = _TRAINER["strategy"]
+    """How ranks share the work: auto, data_parallel, local_sgd or sharded."""
     data_parallel: DataParallelSettings = DataParallelSettings()
+    """The arguments of `ts.DataParallel`."""
     local_sgd: LocalSGDSettings = LocalSGDSettings()
+    """The arguments of `ts.LocalSGD`."""
     sharded: ShardedSettings = ShardedSettings()
+    """The arguments of `ts.Sharded`."""
     device: str = _TRAINER["device"]
+    """auto, cpu, cuda or cuda:N."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = _TRAINER["seed"]
+    """Fixes the first weights, the order of the samples and all other randomness."""
     deterministic: bool = _TRAINER["deterministic"]
+    """Use only deterministic kernels, which exact resume needs on a GPU."""
     compile: bool = _TRAINER["compile"]
+    """Run the network through `torch.compile`."""
     channels_last: bool | Literal["auto"] = _TRAINER["channels_last"]
+    """Lay images out channels-last. auto does so where it pays."""
     sink: bool = _TRAINER["sink"]
-    timeout_seconds: PositiveFloat = _TRAINER["timeout_seconds"]
+    """On a GPU, replay the step as a CUDA graph."""
+    timeout_seconds: Annotated[float, Field(gt=0, le=1e9)] = _TRAINER["timeout_seconds"]
+    """How long a rank waits for the others."""
 
     def trainer_options(self) -> dict[str, Any]:
         """Keyword arguments for `ts.create_trainer`."""
@@ -176,19 +235,35 @@ class TrainerSettings(Section):
 
 
 class Settings(TrainerSettings):
-    """The keys of every recipe."""
+    """The keys of every recipe. A subclass adds its own, each with a docstring below it."""
+
+    first_edition: ClassVar[dict[str, Any]] = {}
+    """The defaults that differ under `edition=1`."""
 
     data: Path | None = None
-    epochs: PositiveInt = 10
-    batch_size: PositiveInt = 64
-    """On each rank."""
+    """The same as --data."""
+    epochs: Epochs = 10
+    """Passes over the training data."""
+    batch_size: Size = 64
+    """Samples in a batch, on each rank."""
     lr: PositiveFloat = 1e-3
-    workers: NonNegativeInt = 0
+    """The peak learning rate."""
+    workers: Workers = 0
     """Loader processes on each rank."""
     eval_every_steps: PositiveInt | None = None
+    """Validate by steps. Unset: after each epoch."""
     checkpoint: CheckpointSettings = CheckpointSettings()
+    """When to save and what to keep: the arguments of `ts.Checkpoint`, and use_best."""
     early_stopping: EarlyStoppingSettings | None = None
+    """The arguments of `ts.EarlyStopping`. Setting any turns it on."""
     tensorboard: bool = False
+    """Also log to RUN/tensorboard."""
+    edition: Literal[1, 2] = 2
+    """Which rules read and split the data. A run keeps those that it began with."""
+
+    def named_code(self) -> list[str]:
+        """The values that name Python code, which using these settings would import."""
+        return [value for key, value in self if key in CODE_KEYS and is_code(value)]
 
     def idle_keys(self) -> dict[str, str]:
         """Keys that have no effect beside the others, each with what it would need.

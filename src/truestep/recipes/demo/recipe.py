@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from truestep.recipes.classify import Classify, ClassifySettings
 from truestep.recipes.classify.packed import read_idx
 from truestep.recipes.classify.pictures import PictureArray, Splits
 from truestep.recipes.classify.settings import Side
 from truestep.recipes.common.text import read_names
-from truestep.recipes.config.settings import Clip, Probability
+from truestep.recipes.config.given import Given
+from truestep.recipes.config.settings import Clip, Epochs, Probability, Settings, Workers
 
 SHIPPED = Path(__file__).parent / "fashion_mnist"
 
@@ -18,9 +19,9 @@ SHIPPED = Path(__file__).parent / "fashion_mnist"
 class DemoSettings(ClassifySettings):
     """The keys of `classify`, with defaults for small grey pictures on a CPU."""
 
-    epochs: PositiveInt = 8
+    epochs: Epochs = 8
     lr: PositiveFloat = 3e-3
-    workers: NonNegativeInt = 0
+    workers: Workers = 0
     clip_grad: bool | list[Clip] = True
     ema: bool = True
     ema_decay: Probability = 0.99
@@ -39,6 +40,17 @@ class Demo(Classify[DemoSettings]):
 
     settings_class = DemoSettings
     presets = {}  # noqa: RUF012
+
+    @classmethod
+    def resolve(cls, given: Given) -> Settings:
+        """As a preset does, the demo's own schedule keeps its published curve."""
+        if not given.values.keys() & {"epochs", "warmup_epochs"}:
+            given = Given({"warmup_overlaps": True}) | given
+        return super().resolve(given)
+
+    @property
+    def has_data(self) -> bool:
+        return True
 
     def data_path(self) -> Path:
         return super().data_path() if self.settings.data else SHIPPED

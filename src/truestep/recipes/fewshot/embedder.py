@@ -48,10 +48,10 @@ class Embedder(nn.Module):
             self.normalise = Normalize([0.5] * 3, [0.5] * 3)
         else:
             self.network = build_model(model, 1, image_size=image_size, pretrained=download)
-            check_fits(self.network, model, 3, image_size)
+            check_fits(self.network, model, (3, image_size, image_size), [1])
             self.network.get_classifier().requires_grad_(False)
             self.features = self.network.head_hidden_size
-            self.normalise = Normalize(*model_input(model)[1:])
+            self.normalise = Normalize(*model_input(model)[1:3])
 
     def forward(self, images: Tensor) -> Tensor:
         images = self.normalise(images)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 import truestep as ts
+from truestep.errors import InputError
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.pretrained import apply_pretrained
 from truestep.recipes.fewshot.embedder import CosineClassifier, Distortion, Embedder
@@ -39,8 +40,7 @@ def keep_embedder(
     source, name = settings.pretrained, WEIGHTS
     embedder = Embedder(settings.model, settings.image_size, download=source is True)
     if isinstance(source, Path):
-        of_run = source.expanduser() / files.folder.name / WEIGHTS
-        apply_pretrained(embedder.network, of_run if of_run.exists() else source, files, load=True)
+        apply_pretrained(embedder.network, embedder_file(source), files, load=True)
     elif not source:
         trainer = _train(embedder, train, settings, files.folder / "embedder", max_steps)
         if trainer.epoch < settings.embedder.epochs:
@@ -48,6 +48,19 @@ def keep_embedder(
     state = embedder.network.state_dict()
     weights = {key: tensor.cpu().contiguous() for key, tensor in state.items()}
     files.keep(name, lambda path: save_file(weights, path))
+
+
+def embedder_file(source: Path) -> Path:
+    """What `pretrained` names, or the embedder in it if it is a run of this recipe."""
+    kept = source.expanduser() / "files"
+    if (kept / WEIGHTS).exists():
+        return kept / WEIGHTS
+    if (kept / "embedder").exists():
+        raise InputError(
+            f"the embedder of {source} is unfinished: that run was interrupted, or cut by "
+            "--max-steps. Finish it first, by running its command again without --max-steps."
+        )
+    return source
 
 
 def _train(

@@ -14,12 +14,18 @@ from torch.utils.data import DataLoader
 import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.common.base import Recipe
-from truestep.recipes.common.images import class_folders, find_pictures, visible_entries
+from truestep.recipes.common.files import RunFiles
+from truestep.recipes.common.findings import Finding
+from truestep.recipes.common.folders import class_folders, visible_entries
+from truestep.recipes.common.holdout import Holdout
+from truestep.recipes.common.predictions import Prediction, ranked
+from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import read_lines, tidy
-from truestep.recipes.fewshot.embedding import Embedding, keep_embedder
+from truestep.recipes.fewshot.embedder import Embedder
+from truestep.recipes.fewshot.embedding import Embedding, embedder_file, keep_embedder
 from truestep.recipes.fewshot.leo import LEO, Penalties, outer_loss
 from truestep.recipes.fewshot.settings import PRESETS, FewShotSettings
-from truestep.recipes.fewshot.sources import read_pictures, read_splits, read_vectors
+from truestep.recipes.fewshot.sources import as_pixels, read_pictures, read_splits, read_vectors
 from truestep.recipes.fewshot.tasks import TaskAccuracy, Tasks, check_enough
 
 logger = logging.getLogger("truestep")
@@ -35,13 +41,25 @@ class FewShot(Recipe[FewShotSettings]):
     presets = PRESETS
     changeable = frozenset(
         {"ways", "shots", "queries", "latent_steps", "finetune_steps"}
-        | {"val_tasks", "test_tasks", "score_on"}
+        | {"val_tasks", "test_tasks", "score_on", "max_bad_pictures"}
     )
+    ranks_classes = True
+
+    def __init__(
+        self, settings: FewShotSettings, files: RunFiles, max_steps: int | None = None
+    ) -> None:
+        super().__init__(settings, files, max_steps)
+        self.reader, self.holdout = PictureReader(settings, files), Holdout(files)
 
     def read_data(self) -> None:
         settings = self.settings
-        hold_out = not self.scores_other_data
-        self.splits = read_splits(self.data_path(), settings.image_size, hold_out=hold_out)
+        self.splits = read_splits(
+            self.data_path(),
+            settings.image_size,
+            self.reader,
+            self.holdout,
+            training=not self.scores_other_data,
+        )
         for split in self.splits.values():
             check_enough(split, settings.ways, settings.shots, settings.queries)
         features = self.splits["train"].features
@@ -50,11 +68,13 @@ class FewShot(Recipe[FewShotSettings]):
         if kept != self.inputs:
             raise InputError(
                 f"the run was trained on {kept}, but {settings.data} holds {self.inputs}. "
-                "Use data of the same kind, or start a new run with another --out."
+                "Use data of the same kind, or train a new run in another folder."
             )
 
     def prepare(self) -> None:
         train = self.splits["train"]
+        self.reader.keep()
+        self.holdout.keep()
         self.files.keep_lines(INPUTS, [self.inputs])
         if train.features is None:
             keep_embedder(train, self.settings, self.files, self.max_steps)
@@ -70,10 +90,19 @@ class FewShot(Recipe[FewShotSettings]):
         self.features = self.embed.embedder.features if self.embed else int(kept.split()[-1])
 
     def dry_run(self) -> Iterable[str]:
-        if self.settings.data is not None:
+        if isinstance(self.settings.pretrained, Path):
+            embedder_file(self.settings.pretrained)
+        if self.has_data:
             self.read_data()
             sizes = (f"{len(split.classes)} {name}" for name, split in self.splits.items())
             yield f"Classes: {', '.join(sizes)}."
+
+    def stand_in(self) -> bool:
+        """Without training an embedder."""
+        features = self.splits["train"].features if self.has_data else None
+        self.embed = None
+        self.features = features or Embedder(self.settings.model, self.settings.image_size).features
+        return True
 
     def build_network(self, *, pretrained: bool) -> nn.Module:
         s = self.settings
@@ -98,6 +127,9 @@ class FewShot(Recipe[FewShotSettings]):
     def build_metrics(self) -> Any:
         return {"accuracy": TaskAccuracy()}
 
+    def score_names(self) -> list[str] | None:
+        return ["loss", *(name + end for name in TaskAccuracy.NAMES for end in ("", "_ci95"))]
+
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         if self.settings.schedule == "cosine":
             return ts.schedules.cosine(self.settings.lr, total_steps)
@@ -121,7 +153,12 @@ class FewShot(Recipe[FewShotSettings]):
         )
         return trainer.eval(self._tasks(s.score_on, s.test_tasks))
 
-    def predict(self, trainer: ts.Trainer, inputs: Sequence[str], out: Path) -> Iterator[str]:
+    def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
+        return self.reader.findings()
+
+    def predict(
+        self, trainer: ts.Trainer, inputs: Sequence[str], out: Path
+    ) -> Iterator[Prediction]:
         """The first input holds examples of the new classes, and the others what to classify."""
         if len(inputs) < 2 or not Path(inputs[0]).is_dir():
             raise InputError(
@@ -140,10 +177,10 @@ class FewShot(Recipe[FewShotSettings]):
 
         names, queries = self._queries(inputs[1:])
         output = trainer.predict(support[None], queries[None])
-        chances, labels = output.adapted_logits[0].softmax(dim=-1).max(dim=-1)
-        classes = list(examples)
-        for name, chance, label in zip(names, chances.tolist(), labels.tolist(), strict=True):
-            yield f"{name}\t{classes[label]}\t{chance:.3f}"
+        for name, chances in zip(
+            names, output.adapted_logits[0].softmax(dim=-1).cpu(), strict=True
+        ):
+            yield ranked(name, chances, list(examples), self.top_k)
 
     def _tasks(self, split: str, count: int, turns: int = 1) -> DataLoader[Any]:
         s, classes = self.settings, list(self.splits[split].classes.values())
@@ -158,7 +195,10 @@ class FewShot(Recipe[FewShotSettings]):
             files = [Path(entry) for entry in visible_entries(folder)]
             return {tidy(path.stem): read_vectors(path, self.features) for path in files}
         classes = class_folders(folder)
-        pixels = [read_pictures(paths, self.settings.image_size) for paths in classes.values()]
+        pixels = [
+            read_pictures(paths, self.settings.image_size, self.reader)
+            for paths in classes.values()
+        ]
         return dict(zip(classes, self.embed(pixels), strict=True))
 
     def _queries(self, inputs: Sequence[str]) -> tuple[list[str], Tensor]:
@@ -166,6 +206,7 @@ class FewShot(Recipe[FewShotSettings]):
             files = {path: read_vectors(Path(path), self.features) for path in inputs}
             names = [f"{path}:{row}" for path in files for row in range(len(files[path]))]
             return names, torch.cat(list(files.values()))
-        paths = find_pictures(inputs)
-        (vectors,) = self.embed([read_pictures(paths, self.settings.image_size)])
-        return [str(path) for path in paths], vectors
+        size = self.settings.image_size
+        read = [(str(path), as_pixels([one], size)) for path, one in self.reader.each_input(inputs)]
+        (vectors,) = self.embed([torch.cat([pixels for _, pixels in read])])
+        return [name for name, _ in read], vectors

@@ -13,61 +13,80 @@ from pydantic import (
 )
 
 from truestep.recipes.classify.models import library_of
-from truestep.recipes.config.settings import Clip, Section, Settings
+from truestep.recipes.common.reader import PictureSettings
+from truestep.recipes.config.settings import Clip, Epochs, ScoreOn, Section, Size
 from truestep.recipes.fewshot.embedder import CONV4
 
-AtLeastTwo = Annotated[int, Field(ge=2)]
+AtLeastTwo = Annotated[int, Field(ge=2, le=1 << 24)]
 _CLIPS: list[Clip] = [{"value": 0.1}, {"norm": 0.1}]
 
 
 class EmbedderSettings(Section):
     """How the embedder is trained, when the data are images and `pretrained` is false."""
 
-    epochs: PositiveInt = 16
+    epochs: Epochs = 16
     batch_size: Annotated[int, Field(ge=4)] = 64
     lr: PositiveFloat = 4e-3
     weight_decay: NonNegativeFloat = 0.05
     distortion: Annotated[float, Field(ge=0, le=0.5)] = 0.15
 
 
-class FewShotSettings(Settings):
+class FewShotSettings(PictureSettings):
     """The keys of `fewshot`: the tasks, the embedder and LEO."""
 
     ways: AtLeastTwo = 5
+    """Classes in a task."""
     shots: PositiveInt = 1
+    """Examples to learn from, for each class of a task."""
     queries: PositiveInt = 15
-    """For each class of a task."""
-    tasks_per_epoch: PositiveInt = 6000
+    """Examples to classify, for each class of a task."""
+    tasks_per_epoch: Size = 6000
+    """Training tasks that are drawn in an epoch."""
     val_tasks: AtLeastTwo = 600
+    """Tasks in a validation."""
     test_tasks: AtLeastTwo = 2000
-    score_on: Literal["test", "val"] = "test"
+    """Tasks behind the final scores."""
+    score_on: ScoreOn = "test"
+    """The split of the final scores: test or val."""
 
     model: str = CONV4
     """The embedder: "conv4" or a timm model."""
     pretrained: bool | Path = False
     """Load the embedder instead of training it: timm's weights, an earlier run or a file."""
     image_size: Annotated[int, Field(ge=4, le=1024)] = 28
+    """The side that pictures are scaled to."""
     rotations: bool = True
     """Each quarter turn of a training class of images is another class."""
     embedder: EmbedderSettings = EmbedderSettings()
+    """How the embedder is trained."""
 
-    latents: PositiveInt = 64
+    latents: Size = 64
+    """The size of a class's code."""
     latent_steps: NonNegativeInt = 5
+    """Inner steps on the codes."""
     finetune_steps: NonNegativeInt = 5
+    """Inner steps on the decoded weights."""
     latent_lr: PositiveFloat = 1.0
+    """The first value of the codes' learned inner rate."""
     finetune_lr: PositiveFloat = 0.001
-    """The two inner rates are learned. These are their first values."""
+    """The first value of the weights' learned inner rate."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """On the embeddings."""
     kl_weight: NonNegativeFloat = 1e-3
+    """Of the codes' distance from a unit Gaussian."""
     encoder_weight: NonNegativeFloat = 1.0
+    """Of the distance between the encoder's code and the adapted one."""
     l2_weight: NonNegativeFloat = 1e-8
+    """Of the layers' squared weights."""
     orthogonality_weight: NonNegativeFloat = 1.0
+    """Of the overlap between the decoder's directions."""
 
-    epochs: PositiveInt = 5
-    batch_size: PositiveInt = 12
+    epochs: Epochs = 5
+    batch_size: Size = 12
     """Tasks, on each rank."""
     lr: PositiveFloat = 3e-3
     schedule: Literal["cosine", "constant"] = "cosine"
+    """cosine or constant."""
     clip_grad: bool | list[Clip] = Field(default=_CLIPS)
 
     @model_validator(mode="after")

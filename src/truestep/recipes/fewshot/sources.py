@@ -16,11 +16,19 @@ from torch import Tensor
 
 from truestep.errors import InputError
 from truestep.interop import read_numpy_pickle
-from truestep.recipes.common.images import class_folders, find_split, open_image, visible_entries
+from truestep.recipes.common.folders import (
+    SPLITS,
+    class_folders,
+    find_split,
+    find_splits,
+    visible_entries,
+)
+from truestep.recipes.common.holdout import Holdout
+from truestep.recipes.common.images import PixelRange, examine
+from truestep.recipes.common.reader import PictureReader
 
 logger = logging.getLogger("truestep")
 
-SPLITS = ("train", "val", "test")
 MAX_ARRAY_BYTES = 16 << 30
 _DAMAGED = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
@@ -39,8 +47,10 @@ class Split:
         return first.shape[1] if first.ndim == 2 else None
 
 
-def read_splits(root: Path, image_size: int, *, hold_out: bool = True) -> dict[str, Split]:
-    """The "train", "val" and "test" splits. Without `hold_out`, unsplit data is all three."""
+def read_splits(
+    root: Path, image_size: int, reader: PictureReader, holdout: Holdout, *, training: bool = True
+) -> dict[str, Split]:
+    """The "train", "val" and "test" splits. Unless `training`, unsplit data is all three."""
     entries = [root] if root.is_file() else [Path(entry) for entry in visible_entries(root)]
     archives = [path for path in entries if path.suffix.lower() == ".npz"]
     if len(archives) > 1:
@@ -50,15 +60,12 @@ def read_splits(root: Path, image_size: int, *, hold_out: bool = True) -> dict[s
     elif folder := _embeddings_folder(root):
         files = {split: folder / f"{split}_embeddings.pkl" for split in SPLITS}
         splits = {split: _read_embeddings(path) for split, path in files.items() if path.exists()}
-    elif find_split(root, "train"):
-        folders = {split: find_split(root, split) for split in SPLITS}
-        splits = {split: _read_folders(path, image_size) for split, path in folders.items() if path}
     else:
-        splits = {"train": _read_folders(root, image_size)}
+        splits = _read_folders(root, image_size, reader)
     _check_together(splits)
-    if len(splits) == 1 and not hold_out:
+    if len(splits) == 1 and not training:
         return dict.fromkeys(SPLITS, splits["train"])
-    return _completed(splits)
+    return _completed(splits, holdout)
 
 
 def as_pixels(pictures: Sequence[Image.Image], image_size: int) -> Tensor:
@@ -69,8 +76,8 @@ def as_pixels(pictures: Sequence[Image.Image], image_size: int) -> Tensor:
     )
 
 
-def read_pictures(paths: Sequence[Path], image_size: int) -> Tensor:
-    return torch.cat([as_pixels([open_image(path)], image_size) for path in paths])
+def read_pictures(paths: Sequence[Path], image_size: int, reader: PictureReader) -> Tensor:
+    return torch.cat([as_pixels([reader.open(path)], image_size) for path in paths])
 
 
 def read_vectors(path: Path, features: int) -> Tensor:
@@ -166,9 +173,26 @@ def _read_archive(path: Path, image_size: int) -> dict[str, Split]:
     return splits
 
 
-def _read_folders(root: Path, image_size: int) -> Split:
-    found = class_folders(root)
-    return Split(str(root), {name: read_pictures(found[name], image_size) for name in found})
+def _read_folders(root: Path, image_size: int, reader: PictureReader) -> dict[str, Split]:
+    is_new = not reader.is_first_edition
+    folders = find_splits(root, loosely=is_new)
+    # A class may be called "bullet train", but it then has no other split beside it.
+    if not (find_split(root, "train") or ("train" in folders and len(folders) > 1)):
+        folders = {"train": root}
+    found = {split: class_folders(path, by_content=is_new) for split, path in folders.items()}
+    paths = [path for classes in found.values() for own in classes.values() for path in own]
+    reader.begin(root, own_data=False)
+    reader.check(paths, total=len(paths), started=False, examine=_decode)
+    splits = {}
+    for split, classes in found.items():
+        good = {name: [p for p in own if not reader.is_bad(p)] for name, own in classes.items()}
+        pixels = {name: read_pictures(own, image_size, reader) for name, own in good.items() if own}
+        splits[split] = Split(str(folders[split]), pixels)
+    return splits
+
+
+def _decode(path: Path, *, thoroughly: bool) -> PixelRange | None:
+    return examine(path, thoroughly=True)
 
 
 def _check_together(splits: dict[str, Split]) -> None:
@@ -187,7 +211,7 @@ def _check_together(splits: dict[str, Split]) -> None:
             )
 
 
-def _completed(splits: dict[str, Split]) -> dict[str, Split]:
+def _completed(splits: dict[str, Split], holdout: Holdout) -> dict[str, Split]:
     train = splits["train"]
     if len(splits) == 3:
         return splits
@@ -197,6 +221,12 @@ def _completed(splits: dict[str, Split]) -> dict[str, Split]:
         return {"train": train, "val": other, "test": other}
     logger.info("%s is not split, so a fifth of its classes go to val and to test.", train.origin)
     shares: dict[str, dict[str, Tensor]] = {split: {} for split in SPLITS}
-    for number, (name, examples) in enumerate(train.classes.items()):
-        shares[("train", "train", "train", "val", "test")[number % 5]][name] = examples
+    # Each class is offered to both splits under a name of its own: "val/cat" and "test/cat".
+    offers = [f"{split}/{name}" for name in train.classes for split in SPLITS[1:]]
+    fifths = [2 * n + n % 5 - 3 for n in range(len(train.classes)) if n % 5 >= 3]
+    held = dict(
+        offers[place].split("/", 1)[::-1] for place in holdout.choose(offers, lambda: fifths)
+    )
+    for name, examples in train.classes.items():
+        shares[held.get(name, "train")][name] = examples
     return {split: Split(f"{train.origin} ({split} share)", shares[split]) for split in SPLITS}

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from truestep.recipes.classify.settings import Side
-from truestep.recipes.config.settings import Probability, Section
+from truestep.recipes.config.settings import Epochs, Probability, Section
 
 Range = tuple[PositiveFloat, PositiveFloat]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -92,7 +92,7 @@ class MindCVKeys(Section):
     ckpt_save_policy: Literal["latest_k", "top_k"] | None = "latest_k"
     keep_checkpoint_max: PositiveInt = 10
 
-    epoch_size: PositiveInt = 90
+    epoch_size: Epochs = 90
     ema: bool = False
     ema_decay: Probability = 0.9999
     clip_grad: bool = False

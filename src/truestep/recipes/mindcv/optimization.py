@@ -1,36 +1,24 @@
 """MindCV's optimizers, schedules and losses."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import timm.optim
-import torch
 from timm.loss import JsdCrossEntropy
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
 import truestep as ts
+from truestep.recipes.classify import optimizers
 from truestep.recipes.mindcv.settings import MindCVSettings
 
 
 def build_optimizer(groups: list[dict[str, Any]], s: MindCVSettings) -> Optimizer:
     """MindCV leaves betas and, but for RMSProp's, epsilons at MindSpore's defaults."""
-    kinds: dict[str, Callable[..., Optimizer]] = {
-        "sgd": partial(torch.optim.SGD, momentum=s.momentum, nesterov=s.nesterov),
-        "adam": ts.optim.MindSporeAdam,
-        "adamw": torch.optim.AdamW,
-        "lion": partial(timm.optim.Lion, betas=(0.9, 0.99)),
-        "rmsprop": partial(timm.optim.RMSpropTF, alpha=0.9, eps=s.eps, momentum=s.momentum),
-        # The sums never fall below their start, so they need no epsilon.
-        "adagrad": partial(torch.optim.Adagrad, initial_accumulator_value=0.1, eps=0),
-        "lamb": partial(timm.optim.Lamb, eps=1e-6, max_grad_norm=None),
-        "nadam": torch.optim.NAdam,
-        "adan": partial(timm.optim.Adan, betas=(0.98, 0.92, 0.99)),
-    }
-    return kinds[s.optimizer](groups, lr=s.lr)
+    if s.optimizer == "adam":
+        return ts.optim.MindSporeAdam(groups, lr=s.lr)
+    return optimizers.build_optimizer(groups, s, s.eps)
 
 
 def build_schedule(s: MindCVSettings, steps_per_epoch: int) -> ts.schedules.Schedule:

@@ -116,7 +116,19 @@ class MindCV(Classify[MindCVSettings]):
         )
 
     def build_loss(self) -> nn.Module:
-        return optimization.build_loss(self.settings)
+        settings = self.settings
+        if self.multi_label or settings.class_weights != "equal":
+            if (
+                settings.loss == "jsd"
+                or settings.reduction == "sum"
+                or (settings.loss == "bce") != self.multi_label
+            ):
+                raise InputError(
+                    "class_weights needs loss=ce, several labels a picture need loss=bce, and "
+                    "both need reduction=mean."
+                )
+            return super().build_loss()
+        return optimization.build_loss(settings)
 
     def build_optimizer(self, network: nn.Module) -> Optimizer:
         return optimization.build_optimizer(self.parameter_groups(network), self.settings)
@@ -147,8 +159,8 @@ class MindCV(Classify[MindCVSettings]):
         epochs = self.settings.eval_every_epochs or 1
         return self.settings.eval_every_steps or (epochs * steps_per_epoch if epochs > 1 else None)
 
-    def score(self, trainer: ts.Trainer) -> dict[str, Any]:
-        return trainer.eval(super().validation_data())
+    def score_names(self) -> list[str] | None:
+        return super().score_names() if self.settings.eval_every_epochs else []
 
 
 def _ranks() -> int:

@@ -12,14 +12,14 @@ from pydantic import (
 )
 
 from truestep.recipes.classify.settings import ClassifySettings, Side
-from truestep.recipes.config.settings import Probability
+from truestep.recipes.config.settings import Probability, Size
 from truestep.recipes.mindcv.keys import Jitter, Optimizer, Range, Scheduler
 
 
 class MindCVSettings(ClassifySettings):
     """The defaults of the keys that MindCV has are in `MindCVKeys`."""
 
-    global_batch_size: PositiveInt | None = None
+    global_batch_size: Size | None = None
     """Samples in a step over all ranks, reached by accumulation."""
     eval_every_epochs: PositiveInt | None
     """None scores only the finished run."""
@@ -40,7 +40,7 @@ class MindCVSettings(ClassifySettings):
     loss: Literal["ce", "bce", "jsd"]
     reduction: Literal["mean", "sum"]
 
-    optimizer: Optimizer  # type: ignore[assignment]
+    optimizer: Optimizer
     eps: NonNegativeFloat
 
     schedule: Scheduler  # type: ignore[assignment]
@@ -74,5 +74,5 @@ class MindCVSettings(ClassifySettings):
         """Of our own keys. The verdicts cover MindCV's."""
         general = super(ClassifySettings, self).idle_keys()
         general.pop("ema_decay", None)
-        unused = ("power", "warmup_start_lr")
+        unused = ("power", "warmup_start_lr", "warmup_overlaps")
         return general | dict.fromkeys(unused, "the recipe `classify`")

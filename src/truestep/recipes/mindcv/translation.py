@@ -3,10 +3,10 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from truestep.recipes.config.paths import expand
 from truestep.recipes.mindcv import models
 from truestep.recipes.mindcv.keys import MindCVKeys
 
@@ -125,7 +125,7 @@ class Translation:
 
     def _data(self) -> None:
         keys = self._keys
-        if "data_dir" in keys.model_fields_set and Path(keys.data_dir).expanduser().exists():
+        if "data_dir" in keys.model_fields_set and expand(keys.data_dir).exists():
             self._translated("data_dir", "as --data", data=keys.data_dir)
         else:
             self._idle(["data_dir"], "it does not exist; give --data")

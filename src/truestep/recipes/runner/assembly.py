@@ -1,6 +1,8 @@
 """A recipe's parts, put together into a trainer."""
 
+import math
 import random
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 from torch import nn
 
 import truestep as ts
+from truestep.errors import InputError, did_you_mean
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.config.settings import Settings
 
@@ -20,7 +23,12 @@ def seed_generators(seed: int) -> None:
 
 def seeded_network(recipe: Recipe[Any], *, pretrained: bool) -> nn.Module:
     seed_generators(recipe.settings.seed)
-    return recipe.build_network(pretrained=pretrained)
+    try:
+        return recipe.build_network(pretrained=pretrained)
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):
+            raise
+        raise InputError("the network does not fit in memory. Lower its sizes.") from error
 
 
 def assemble(recipe: Recipe[Any], network: nn.Module, **options: Any) -> ts.Trainer:
@@ -39,3 +47,31 @@ def chosen_device(settings: Settings) -> torch.device:
     network = nn.ParameterList([torch.zeros(1)])
     optimizer = torch.optim.SGD(network.parameters())
     return ts.create_trainer(network, None, optimizer, device=settings.device).device
+
+
+def set_schedule(recipe: Recipe[Any], trainer: ts.Trainer, total_steps: int) -> int:
+    """Give the trainer the recipe's schedule, and return the steps of an epoch."""
+    if not total_steps:
+        raise InputError("the data doesn't fill one step. Lower batch_size, or add data.")
+    steps_per_epoch = math.ceil(total_steps / recipe.settings.epochs)
+    trainer.set_lr_schedule(recipe.build_schedule(steps_per_epoch, total_steps))
+    return steps_per_epoch
+
+
+def build_checkpoint(settings: Settings, folder: Path) -> ts.Checkpoint:
+    return ts.Checkpoint(folder, **settings.checkpoint.model_dump(exclude={"use_best"}))
+
+
+def check_followed_scores(recipe: Recipe[Any]) -> None:
+    """Refuse to rank checkpoints, or to stop, by a score that no validation will have."""
+    settings, names = recipe.settings, recipe.score_names()
+    followed = {
+        "checkpoint.best": settings.checkpoint.best,
+        "early_stopping.score": settings.early_stopping and settings.early_stopping.score,
+    }
+    for key, name in followed.items():
+        if name and names is not None and name not in names:
+            raise InputError(
+                f"{key}={name} is not among the scores, which are {', '.join(names) or 'none'}."
+                f"{did_you_mean(name, names, most=1)}"
+            )

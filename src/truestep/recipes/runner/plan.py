@@ -4,16 +4,18 @@ import hashlib
 import json
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from truestep.errors import InputError
 from truestep.recipes.common.base import Recipe
+from truestep.recipes.config.code import is_code, load_code, pin
 from truestep.recipes.config.given import Given
-from truestep.recipes.config.settings import Settings
+from truestep.recipes.config.paths import expand
+from truestep.recipes.config.settings import CODE_KEYS, Settings
 from truestep.recipes.config.yaml_file import COMMAND_LINE, read_overrides, read_yaml, to_yaml
-from truestep.recipes.runner.registry import BUILT_IN, MINDCV, find_recipe
+from truestep.recipes.runner.registry import BUILT_IN, MINDCV, find_recipe, named_recipes
 
 FORMAT_VERSION = 1
 """Of the run folder."""
@@ -27,21 +29,39 @@ class Plan:
 
     name: str
     settings: Settings
+    given_keys: tuple[str, ...] = field(default=(), compare=False)
+    """The keys that the user wrote, in a file or on the command line."""
 
     @property
     def recipe_class(self) -> type[Recipe[Any]]:
         return find_recipe(self.name)
 
+    @property
+    def heading(self) -> dict[str, Any]:
+        return {"recipe": self.name, "format_version": FORMAT_VERSION}
+
     def to_yaml(self) -> str:
-        heading = {"recipe": self.name, "format_version": FORMAT_VERSION}
-        return to_yaml(heading | self.settings.model_dump(mode="json"))
+        return to_yaml(self.heading | self.settings.model_dump(mode="json"))
 
 
-def make_plan(source: str, overrides: Sequence[str] = (), data: Path | None = None) -> Plan:
-    """`source` is a built-in recipe's name or a YAML file: ours, MindCV's or a run's own."""
-    given = _read_source(source) | _read_command(overrides, data)
-    named = "recipe" in given.values
-    name = str(given.values["recipe"]).strip().lower() if named else MINDCV
+def make_plan(
+    source: str,
+    overrides: Sequence[str] = (),
+    data: Path | None = None,
+    *,
+    edition: int | None = None,
+) -> Plan:
+    """`source` is a recipe's name or class, or a YAML file: ours, MindCV's or a run's own.
+
+    `edition` is that of the run which the command goes on with. A recipe that is named by its
+    class is imported.
+    """
+    written = _read_source(source)
+    given = written | _read_command(overrides, data)
+    for key in ("recipe", *CODE_KEYS):
+        if is_code(given.values.get(key)):
+            given.values[key] = pin(given.values[key], Path(source).parent)
+    name = recipe_name(given)
     version = given.values.get("format_version")
     if version not in (None, FORMAT_VERSION):
         raise given.error(
@@ -52,47 +72,82 @@ def make_plan(source: str, overrides: Sequence[str] = (), data: Path | None = No
         recipe = find_recipe(name)
     except InputError as error:
         raise given.error("recipe", str(error)) from None
+    if "recipe" not in written.values:
+        _check_it_is_mindcvs(source, written)
     given = given.without("recipe", "format_version")
     if version and "preset" in given.values:
         raise given.error("preset", "a preset can't be applied to the settings of a started run.")
+
+    keys = tuple(given.values)
+    if given.values.get("edition", 1 if version else edition) == 1:
+        given = Given({"edition": 1, **recipe.settings_class.first_edition}) | given
     try:
         settings = given.validate(recipe.settings_class) if version else recipe.resolve(given)
     except InputError as error:
-        if named or "unknown key" not in str(error):
+        if "recipe" in written.values or "unknown key" not in str(error):
             raise
         note = f"{source} was read as a file of MindCV's, because it has no `recipe:` line."
         raise InputError(f"{error}\n{note}") from None
     if settings.data is not None:
-        settings = settings.model_copy(update={"data": settings.data.expanduser().resolve()})
+        settings = settings.model_copy(update={"data": expand(settings.data).resolve()})
     if not version:
-        _warn_of_idle_keys(given, settings)
-    return Plan(name, settings)
+        _warn_of_idle_keys(given, keys, settings)
+    return Plan(name, settings, keys)
+
+
+def recipe_name(given: Given) -> str:
+    name = str(given.values.get("recipe", MINDCV)).strip()
+    return name if is_code(name) else name.lower()
 
 
 def default_folder(source: str, overrides: Sequence[str], data: Path | None) -> Path:
     """The same for the same command, whatever its number of epochs and the order of its keys."""
     identity = _read_command(overrides, data).without(*_EPOCH_KEYS).values
     if isinstance(identity.get("data"), str):
-        identity["data"] = str(Path(identity["data"]).expanduser().resolve())
-    if source not in BUILT_IN:
+        identity["data"] = str(expand(identity["data"]).resolve())
+    if is_code(source):
+        identity["recipe"] = pin(source, Path())
+    elif source not in named_recipes():
         identity["recipe"] = str(Path(source).resolve())
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    return Path("runs", f"{Path(source).stem}-{digest[:8]}")
+    name = source.rpartition(":")[2] if is_code(source) else Path(source).stem
+    return Path("runs", f"{name}-{digest[:8]}")
 
 
 def _read_source(source: str) -> Given:
-    path = Path(source)
+    path = expand(source)
     if source in BUILT_IN or not (path.is_file() or path.suffix.lower() in (".yaml", ".yml")):
         if source == MINDCV:
             raise InputError("give MindCV's YAML file itself: truestep train FILE.yaml")
         return Given({"recipe": source})
+    if path.suffix == ".py":
+        raise InputError(f"name the recipe's class too, as in {source}:MyRecipe")
     given = read_yaml(path)
     if "recipe" not in given.values and "model" not in given.values:
-        raise InputError(
-            f"{path} names no recipe. Add a line such as `recipe: classify`. "
-            f"There are: {', '.join(BUILT_IN)}."
-        )
+        raise _names_no_recipe(source)
     return given
+
+
+def _names_no_recipe(source: str) -> InputError:
+    return InputError(
+        f"{source} names no recipe. Add a line such as `recipe: classify`. There are: "
+        f"{', '.join(named_recipes())}, and {MINDCV} for a file with MindCV's keys."
+    )
+
+
+def _check_it_is_mindcvs(source: str, written: Given) -> None:
+    """MindCV's files have no `recipe:` line, but neither has one of ours that forgot it."""
+    theirs = load_code("truestep.recipes.mindcv:MindCVKeys").model_fields.keys()
+    ours = {"preset"}.union(*(find_recipe(name).settings_class.model_fields for name in BUILT_IN))
+    if written.values.keys() & (theirs - ours):
+        return
+    if written.values.keys() - theirs:
+        raise _names_no_recipe(source)
+    warnings.warn(
+        f"{source} has no `recipe:` line, so it is read as a file of MindCV's, with MindCV's "
+        "defaults. If it is none, add a line such as `recipe: classify`.",
+        stacklevel=1,
+    )
 
 
 def _read_command(overrides: Sequence[str], data: Path | None) -> Given:
@@ -102,10 +157,10 @@ def _read_command(overrides: Sequence[str], data: Path | None) -> Given:
     return given | Given({"data": str(data)}, {("data",): COMMAND_LINE}) if data else given
 
 
-def _warn_of_idle_keys(given: Given, settings: Settings) -> None:
+def _warn_of_idle_keys(given: Given, keys: Sequence[str], settings: Settings) -> None:
     fields = type(settings).model_fields
     for key, need in settings.idle_keys().items():
-        if key not in given.values or key not in fields:
+        if key not in keys or key not in fields:
             continue
         if getattr(settings, key) != fields[key].get_default(call_default_factory=True):
             message = given.error(key, f"{key} has no effect without {need}.")

@@ -2,33 +2,47 @@
 
 from __future__ import annotations
 
-import pkgutil
-from typing import TYPE_CHECKING, Any
+import inspect
+from importlib.metadata import entry_points
+from typing import Any
 
 from truestep.errors import InputError, did_you_mean
-
-if TYPE_CHECKING:
-    from truestep.recipes.common.base import Recipe
+from truestep.recipes.common.base import Recipe
+from truestep.recipes.config.code import is_code, load_code
 
 MINDCV = "mindcv"
 """The recipe that takes a YAML file of MindCV's. It can't be started by name."""
 
 BUILT_IN = {
-    "demo": "demo:Demo",
-    "classify": "classify:Classify",
-    "thor": "thor:Thor",
-    "fewshot": "fewshot:FewShot",
-    "translate-gru": "translate:TranslateGRU",
-    "translate-transformer": "translate:TranslateTransformer",
-    "segment": "segment:Segment",
+    "demo": "truestep.recipes.demo:Demo",
+    "classify": "truestep.recipes.classify:Classify",
+    "thor": "truestep.recipes.thor:Thor",
+    "fewshot": "truestep.recipes.fewshot:FewShot",
+    "translate-gru": "truestep.recipes.translate:TranslateGRU",
+    "translate-transformer": "truestep.recipes.translate:TranslateTransformer",
+    "segment": "truestep.recipes.segment:Segment",
 }
 
 
+def named_recipes() -> dict[str, str]:
+    """Where each recipe is: ours, then those of the entry point group `truestep.recipes`."""
+    added = {point.name.lower(): point.value for point in entry_points(group="truestep.recipes")}
+    return BUILT_IN | {name: added[name] for name in sorted(added) if name not in BUILT_IN}
+
+
 def find_recipe(name: str) -> type[Recipe[Any]]:
-    home = {**BUILT_IN, MINDCV: "mindcv:MindCV"}.get(name)
+    """`name` may also be `module:Class` or `file.py:Class`."""
+    homes = {**BUILT_IN, MINDCV: "truestep.recipes.mindcv:MindCV"}
+    home = name if is_code(name) else homes.get(name) or named_recipes().get(name)
     if home is None:
+        known = named_recipes()
         raise InputError(
-            f"unknown recipe {name!r}.{did_you_mean(name, BUILT_IN)} "
-            f"Give a YAML file or one of: {', '.join(BUILT_IN)}."
+            f"unknown recipe {name!r}.{did_you_mean(name, known)} "
+            f"Give a YAML file, file.py:Class, or one of: {', '.join(known)}."
         )
-    return pkgutil.resolve_name(f"truestep.recipes.{home}")
+    recipe = load_code(home)
+    if not (isinstance(recipe, type) and issubclass(recipe, Recipe)):
+        raise InputError(f"{home} is no subclass of truestep.Recipe.")
+    if inspect.isabstract(recipe):
+        raise InputError(f"{home} must define {', '.join(sorted(recipe.__abstractmethods__))}.")
+    return recipe

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from truestep.errors import InputError
+from truestep.recipes.common import findings
 from truestep.recipes.common.files import write_whole
+from truestep.recipes.config.code import is_code
 from truestep.recipes.config.given import flatten
-from truestep.recipes.config.settings import Settings
-from truestep.recipes.runner.plan import Plan
+from truestep.recipes.config.settings import CODE_KEYS, Settings
+from truestep.recipes.config.yaml_file import read_yaml
+from truestep.recipes.runner.plan import Plan, make_plan, recipe_name
 
 _SUMMARY_KEYS = {"epoch", "step", "stopped", "weights", "eval"}
 
@@ -24,6 +27,7 @@ class RunFolder:
         self.path = path
         self.config = path / "config.yaml"
         self.summary = path / "summary.json"
+        self.findings = path / findings.FILE_NAME
         self.metrics = path / "metrics.jsonl"
         self.report = path / "report.html"
         self.checkpoints = path / "checkpoints"
@@ -37,6 +41,33 @@ class RunFolder:
             return False
         with self.config.open("rb") as file:
             return b"\nformat_version: " in file.read(4096)
+
+    def edition(self) -> int | None:
+        """That of the run's settings, or None if there is no run here."""
+        return read_yaml(self.config).values.get("edition", 1) if self.has_started() else None
+
+    def changes_in(self, plan: Plan) -> dict[str, str]:
+        """What differs from the run's own settings, by key. Refuses what can't be applied."""
+        # The names come first: a recipe that only the folder names must not be imported.
+        if (name := recipe_name(read_yaml(self.config))) != plan.name:
+            raise InputError(
+                f"{self.path} is a run of {name}, not of {plan.name}. Use another --out."
+            )
+        stored = make_plan(str(self.config))
+        before, after = (flatten(p.settings.model_dump(mode="json")) for p in (stored, plan))
+        changes = {
+            key: f"{key} from {json.dumps(before.get(key))} to {json.dumps(after.get(key))}"
+            for key in before | after
+            if before.get(key) != after.get(key)
+        }
+        free = plan.recipe_class.changeable | Settings.model_fields.keys() - {"edition"}
+        free |= {key for key in CODE_KEYS if _has_moved(before.get(key), after.get(key))}
+        if fixed := [text for key, text in changes.items() if not {key, key.split(".")[0]} & free]:
+            raise InputError(
+                f"the run in {self.path} can't change {', or '.join(fixed)}. "
+                "Keep the run's value, or train a new run in another folder."
+            )
+        return changes
 
     def read_summary(self) -> dict[str, Any] | None:
         """None if there is none, or it is damaged: scoring the run again writes a new one."""
@@ -53,6 +84,10 @@ class RunFolder:
         finite = json.loads(json.dumps(summary), parse_constant=lambda _: None)
         text = json.dumps(finite, indent=2) + "\n"
         write_whole(self.summary, lambda path: path.write_text(text, encoding="utf-8"))
+
+    def write_findings(self, found: findings.Findings) -> None:
+        text = found.model_dump_json()
+        write_whole(self.findings, lambda path: path.write_text(text, encoding="utf-8"))
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -94,29 +129,13 @@ class RunFolder:
 
     def _check_free(self) -> None:
         ours = (self.config, self.summary, self.metrics, self.report, self.checkpoints, self.files)
-        if taken := [path.name for path in ours if path.exists()]:
+        if taken := [path.name for path in (*ours, self.findings) if path.exists()]:
             raise InputError(
                 f"{self.path} is no run of truestep's, but holds {', '.join(taken)}, which a run "
                 "would write. Use another --out."
             )
 
 
-def changed_settings(stored: Plan, plan: Plan, folder: Path) -> dict[str, str]:
-    """What differs from the run's own settings, by key. Refuses what can't be applied."""
-    if stored.name != plan.name:
-        raise InputError(
-            f"{folder} is a run of {stored.name}, not of {plan.name}. Use another --out."
-        )
-    before, after = (flatten(p.settings.model_dump(mode="json")) for p in (stored, plan))
-    changes = {
-        key: f"{key} from {json.dumps(before.get(key))} to {json.dumps(after.get(key))}"
-        for key in before | after
-        if before.get(key) != after.get(key)
-    }
-    free = plan.recipe_class.changeable | Settings.model_fields.keys()
-    if fixed := [text for key, text in changes.items() if not {key, key.split(".")[0]} & free]:
-        raise InputError(
-            f"the run in {folder} can't change {', or '.join(fixed)}. "
-            "Keep the run's value, or train a new run with another --out."
-        )
-    return changes
+def _has_moved(before: Any, after: Any) -> bool:
+    """Whether two values name code of the same name, in whichever file or module."""
+    return is_code(before) and is_code(after) and before.split(":")[-1] == after.split(":")[-1]

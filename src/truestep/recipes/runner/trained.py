@@ -1,4 +1,4 @@
-"""Using a run's weights: scoring, predicting and exporting."""
+"""Using a run's weights: scoring and predicting."""
 
 from __future__ import annotations
 
@@ -7,21 +7,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import save_file
 from torch import nn
 
 import truestep as ts
 from truestep.checkpoint import has_ema, read_weights
 from truestep.errors import CheckpointError, InputError
-from truestep.interop import SAME_STEM_POOL
 from truestep.recipes.common.base import Recipe
-from truestep.recipes.common.files import RunFiles, write_whole
-from truestep.recipes.common.pretrained import STEM_POOL
-from truestep.recipes.common.text import read_lines
+from truestep.recipes.common.files import RunFiles
+from truestep.recipes.common.predictions import Prediction
+from truestep.recipes.config.code import is_code
+from truestep.recipes.config.paths import expand
+from truestep.recipes.config.yaml_file import read_yaml
 from truestep.recipes.runner.assembly import assemble, seeded_network
-from truestep.recipes.runner.plan import make_plan
-from truestep.recipes.runner.run_folder import RunFolder, changed_settings
+from truestep.recipes.runner.plan import make_plan, recipe_name
+from truestep.recipes.runner.run_folder import RunFolder
 
 logger = logging.getLogger("truestep")
 
@@ -30,6 +29,7 @@ class TrainedRun:
     """A run folder, opened for reading. It may still be training.
 
     `ema` and `best` choose the weights. Unset, they are those that the run was scored with.
+    Python code that the folder names is imported only with `trust_code`.
     """
 
     def __init__(
@@ -40,16 +40,19 @@ class TrainedRun:
         *,
         ema: bool | None = None,
         best: bool | None = None,
+        trust_code: bool = False,
     ) -> None:
-        self.folder = RunFolder(path)
+        self.folder = RunFolder(expand(path))
         if not self.folder.has_started():
             raise InputError(
                 f"{path} is not a run folder: it has no config.yaml of truestep's. "
                 "Give the folder that `truestep train` printed."
             )
-        config = str(self.folder.config)
-        plan = make_plan(config, overrides, data)
-        changes = changed_settings(make_plan(config), plan, path)
+        name = recipe_name(read_yaml(self.folder.config))
+        _allow([name] if is_code(name) else [], path, trust_code)
+        plan = make_plan(str(self.folder.config), overrides, data)
+        _allow(plan.settings.named_code(), path, trust_code)
+        changes = self.folder.changes_in(plan)
         self.recipe = plan.recipe_class(plan.settings, RunFiles(self.folder.files))
         self.recipe.scores_other_data = "data" in changes
         self.recipe.restore()
@@ -62,34 +65,25 @@ class TrainedRun:
         self.recipe.read_data()
         return self.recipe.score(scoring_trainer(self.recipe, self.network))
 
-    def predict(self, inputs: Sequence[str], out: Path | None = None) -> Iterator[str]:
+    def predict(
+        self, inputs: Sequence[str], out: Path | None = None, top_k: int | None = None
+    ) -> Iterator[Prediction]:
+        if top_k and not self.recipe.ranks_classes:
+            raise InputError("--top-k is for recipes that name a class for each input.")
+        self.recipe.top_k = top_k
         trainer = scoring_trainer(self.recipe, self.network)
-        return self.recipe.predict(trainer, inputs, out or self.folder.path / "predictions")
+        for found in self.recipe.predict(trainer, inputs, out or self.folder.path / "predictions"):
+            yield Prediction(found, {"output": found}) if isinstance(found, str) else found
 
-    def export(self, path: Path) -> None:
-        """Write the network's plain `state_dict`, as safetensors or with `torch.save`."""
-        # Copies, because safetensors takes neither tied nor channels-last tensors.
-        weights = {
-            name: tensor.clone(memory_format=torch.contiguous_format)
-            for name, tensor in self.network.state_dict().items()
-        }
-        suffix = path.suffix.lower()
-        if suffix not in (".safetensors", ".pt", ".pth"):
-            raise InputError(f"{path}: the name must end in .safetensors, .pt or .pth.")
-        padded = self.recipe.files.has(STEM_POOL)
-        if padded:
-            pool = read_lines(self.recipe.files.path(STEM_POOL))[0]
-            logger.warning("Wherever these weights are used, the stem's pool must be %s.", pool)
-        path.parent.mkdir(parents=True, exist_ok=True)
 
-        def write(partial: Path) -> None:
-            partial.touch()  # raises OSError for a folder that can't be written; savers don't
-            if suffix == ".safetensors":
-                save_file(weights, partial, SAME_STEM_POOL if padded else None)
-            else:
-                torch.save(weights, partial)
-
-        write_whole(path, write)
+def _allow(references: list[str], run: Path, trusted: bool) -> None:
+    if references and not trusted:
+        raise InputError(
+            f"{run} names Python code, which would be run: {', '.join(references)}. "
+            "If you trust it, add --trust-code."
+        )
+    for reference in references:
+        logger.info("Importing %s, which the run names.", reference)
 
 
 def load_network(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import platform
 from contextlib import nullcontext
 from typing import Any
@@ -11,13 +10,20 @@ from typing import Any
 import torch
 
 import truestep as ts
-from truestep.errors import InputError
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import RunFiles, is_main_process
+from truestep.recipes.common.findings import Findings
 from truestep.recipes.config.settings import TrainerSettings
-from truestep.recipes.runner.assembly import assemble, seed_generators, seeded_network
-from truestep.recipes.runner.plan import FORMAT_VERSION, Plan, make_plan
-from truestep.recipes.runner.run_folder import RunFolder, changed_settings
+from truestep.recipes.runner.assembly import (
+    assemble,
+    build_checkpoint,
+    check_followed_scores,
+    seed_generators,
+    seeded_network,
+    set_schedule,
+)
+from truestep.recipes.runner.plan import FORMAT_VERSION, Plan
+from truestep.recipes.runner.run_folder import RunFolder
 from truestep.recipes.runner.trained import load_network, scoring_trainer
 
 logger = logging.getLogger("truestep")
@@ -28,7 +34,7 @@ def finished_summary(plan: Plan, folder: RunFolder, max_steps: int | None) -> di
     summary = folder.read_summary() if folder.has_started() else None
     if summary is None:
         return None
-    changes = _changes(plan, folder)
+    changes = folder.changes_in(plan)
     stays_stopped = summary["stopped"] and not any(k.startswith("early_stopping") for k in changes)
     if stays_stopped:
         logger.info("This run has already finished: it stopped early, at step %d.", summary["step"])
@@ -50,7 +56,7 @@ def train(plan: Plan, folder: RunFolder, max_steps: int | None = None) -> dict[s
     settings, main = plan.settings, is_main_process()
     with folder.claimed() if main else nullcontext():
         started = main and folder.has_started()
-        changes = _changes(plan, folder) if started else {}
+        changes = folder.changes_in(plan) if started else {}
         files = RunFiles(folder.files, settings.timeout_seconds)
         recipe = plan.recipe_class(settings, files, max_steps)
         recipe.read_data()
@@ -59,17 +65,13 @@ def train(plan: Plan, folder: RunFolder, max_steps: int | None = None) -> dict[s
         seed_generators(settings.seed)
         recipe.prepare()
         recipe.restore()
+        check_followed_scores(recipe)
 
-        saving = settings.checkpoint.model_dump(exclude={"use_best"})
-        checkpoint = ts.Checkpoint(folder.checkpoints, **saving)
+        checkpoint = build_checkpoint(settings, folder.checkpoints)
         pretrained = checkpoint.latest_path is None or settings.checkpoint.trainable_only
         trainer = assemble(recipe, seeded_network(recipe, pretrained=pretrained))
         data = recipe.train_data()
-        total_steps = trainer.count_steps(settings.epochs, data)
-        if not total_steps:
-            raise InputError("the data doesn't fill one step. Lower batch_size, or keep the last.")
-        steps_per_epoch = math.ceil(total_steps / settings.epochs)
-        trainer.set_lr_schedule(recipe.build_schedule(steps_per_epoch, total_steps))
+        steps_per_epoch = set_schedule(recipe, trainer, trainer.count_steps(settings.epochs, data))
         history = trainer.train(
             settings.epochs,
             data,
@@ -89,17 +91,16 @@ def train(plan: Plan, folder: RunFolder, max_steps: int | None = None) -> dict[s
             trainer = scoring_trainer(recipe, load_network(recipe, folder, best=True))
             summary["weights"] = "best"
         summary["eval"] = recipe.score(trainer)
+        found = Findings(step=summary["step"], sections=list(recipe.findings(trainer)))
         if main:
+            if found.sections:
+                folder.write_findings(found)
             folder.write_summary(summary)
     return summary
 
 
-def _changes(plan: Plan, folder: RunFolder) -> dict[str, str]:
-    return changed_settings(make_plan(str(folder.config)), plan, folder.path)
-
-
 class _RecordChanges(ts.Callback):
-    """Records changed settings, but only once the checkpoint has accepted them."""
+    """Brings the folder up to date with a start, once the checkpoint has accepted its settings."""
 
     def __init__(self, plan: Plan, folder: RunFolder, changes: dict[str, str]) -> None:
         self._plan, self._folder, self._changes = plan, folder, changes
@@ -108,6 +109,8 @@ class _RecordChanges(ts.Callback):
         for key, change in self._changes.items():
             if key.split(".")[0] not in TrainerSettings.model_fields:  # the checkpoint logs those
                 logger.info("Changed %s.", change)
+        if is_main_process():
+            self._folder.summary.unlink(missing_ok=True)  # It would say that the run has ended.
         if self._changes:
             self._folder.write_config(self._plan)
 

@@ -9,9 +9,12 @@ from torch.utils.data import Dataset
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
-from truestep.recipes.common.images import open_image
-from truestep.recipes.segment.layouts import IGNORED, Pair
+from truestep.errors import InputError
+from truestep.recipes.common.images import BadPicture
+from truestep.recipes.common.reader import PictureReader
+from truestep.recipes.segment.masks import IGNORED
 from truestep.recipes.segment.settings import SegmentSettings
+from truestep.recipes.segment.splits import Pair
 
 
 class Augmentation:
@@ -38,15 +41,21 @@ class Augmentation:
 
 
 class LabelledPictures(Dataset[tuple[Tensor, Tensor]]):
-    """Items are a normalised picture (3, H, W) and its labels (H, W)."""
+    """Items are a normalised picture (3, H, W) and its labels (H, W).
+
+    In training, the next readable pair takes a bad one's turn. Otherwise its item is a blank
+    picture, all of whose pixels are ignored.
+    """
 
     def __init__(
         self,
         pairs: list[Pair],
+        reader: PictureReader,
         normalise: Callable[[Image.Image], Tensor],
         augment: Augmentation | None = None,
     ) -> None:
         self.pairs = pairs
+        self.reader = reader
         self.normalise = normalise
         self.augment = augment
 
@@ -54,8 +63,18 @@ class LabelledPictures(Dataset[tuple[Tensor, Tensor]]):
         return len(self.pairs)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        pair = self.pairs[index]
-        image, labels = open_image(pair.image), torch.from_numpy(pair.labels())
+        image, labels = self._read(index)
         if self.augment is not None:
             image, labels = self.augment(image, labels)
         return self.normalise(image), labels.long()
+
+    def _read(self, index: int) -> tuple[Image.Image, Tensor]:
+        for offset in range(len(self) if self.augment else 1):
+            pair = self.pairs[(index + offset) % len(self)]
+            try:
+                return self.reader.open(pair.image), torch.from_numpy(pair.labels())
+            except BadPicture as error:
+                self.reader.note(BadPicture(str(error), pair.image))
+        if self.augment:
+            raise InputError("none of the training pictures can be read.")
+        return Image.new("RGB", (64, 64)), torch.full((64, 64), IGNORED, dtype=torch.uint8)

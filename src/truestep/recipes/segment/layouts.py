@@ -1,225 +1,204 @@
-"""Finds a data set's pictures and masks, and checks them before training."""
+"""Finds a segmentation data set's pictures and masks."""
 
 import logging
+import re
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-from torchvision.datasets import Cityscapes
-
 from truestep.errors import InputError
-from truestep.recipes.common.images import (
-    find_split,
-    image_size,
-    list_images,
-    open_image,
-    visible_entries,
-)
-from truestep.recipes.common.text import read_names, tidy
+from truestep.recipes.common.folders import SPLITS, child, find_splits, list_images, subfolders
+from truestep.recipes.common.text import read_lines, tidy
 
 logger = logging.getLogger("truestep")
 
-IGNORED = 255
-SPLITS = ("train", "val", "test")
-
-CITYSCAPES_CLASSES = [label for label in Cityscapes.classes if not label.ignore_in_eval]
-_CITYSCAPES_TRAIN_IDS = np.array(
-    [IGNORED if c.ignore_in_eval else c.train_id for c in Cityscapes.classes if c.id >= 0],
-    dtype=np.uint8,
-)
+_IMAGES = ("images", "image", "imgs", "img")
+_MASKS = ("masks", "mask", "labels", "annotations")
+_MASK_ENDING = re.compile(r"[_-](mask|label|labels|seg|gt|l)$")
 _CITYSCAPES_IMAGE, _CITYSCAPES_MASK = "_leftimg8bit", "_gtfine_labelids"
 
+Pairs = dict[Path, Path]
+"""Each picture's mask."""
 
-@dataclass(frozen=True)
-class Pair:
-    """The files of a picture and of its mask."""
 
-    image: Path
-    mask: Path
+@dataclass
+class Found:
+    """The files by split, the folder that holds them, and whose layout it is, if anyone's."""
 
-    def labels(self) -> np.ndarray:
-        """The mask as (H, W) uint8 class numbers. A palette's indices are the numbers."""
-        picture = open_image(self.mask, mode=None)
-        if len(picture.getbands()) > 1 or picture.mode == "F":
-            raise InputError(
-                f"{self.mask} is a picture of mode {picture.mode}, but a mask holds one class "
-                "number a pixel. Save it as a grey or palette PNG."
+    root: Path
+    splits: dict[str, Pairs]
+    published_as: str | None = None
+
+
+@dataclass
+class Finder:
+    """Tries the known layouts in turn. `removed` pictures are listed although they are gone."""
+
+    edition: int
+    removed: Sequence[Path] = field(default_factory=list)
+
+    def find(self, root: Path) -> Found:
+        folder = root
+        for _ in range(3):  # VOCdevkit/VOC2012, and the folder that an archive adds
+            if found := self._published(folder) or self._plain(folder):
+                return found
+            if len(inner := subfolders(folder)) != 1:
+                break
+            folder = inner[0]
+        raise _no_such_folder(root)
+
+    def _splits(self, root: Path) -> dict[str, Path]:
+        return find_splits(root, loosely=self.edition > 1)
+
+    def _published(self, root: Path) -> Found | None:
+        images, masks = child(root, "leftimg8bit"), child(root, "gtfine")
+        if images and masks:
+            # Cityscapes publishes no labels for its test split: those masks are placeholders.
+            endings = _CITYSCAPES_IMAGE, _CITYSCAPES_MASK
+            return Found(root, self._inside(images, masks, SPLITS[:2], *endings), "Cityscapes")
+        images, masks = child(root, "jpegimages"), child(root, "segmentationclass")
+        if images and masks:
+            return Found(root, self._voc(root, images, masks), "VOC")
+        if child(root, "train") and child(root, "trainannot", "train_labels", "train_masks"):
+            splits = {}
+            for split, images in find_splits(root, loosely=False).items():
+                names = (images.name.casefold() + end for end in ("annot", "_labels", "_masks"))
+                if masks := child(root, *names):
+                    splits[split] = self._pair(images, masks)
+                else:
+                    logger.info("%s has no masks, so it is left out.", images)
+            return Found(root, splits, "SegNet" if child(root, "trainannot") else None)
+        return None
+
+    def _voc(self, root: Path, images: Path, masks: Path) -> dict[str, Pairs]:
+        """Most of VOC's pictures have no mask. Lists of names give the splits."""
+        pictures, labels = self._by_name(images), self._by_name(masks)
+        sets = child(root, "imagesets")
+        lists = sets and child(sets, "segmentation")
+        splits: dict[str, Pairs] = {}
+        for split in SPLITS:
+            listing = lists and child(lists, f"{split}.txt")
+            names = [name.casefold() for name in read_lines(listing) if name] if listing else []
+            if split == "test" and not labels.keys() >= set(names):
+                logger.info("The pictures of %s have no masks, so they are left out.", listing)
+            elif names:
+                splits[split] = {
+                    pictures.get(name, images / f"{name}.jpg"): labels.get(
+                        name, masks / f"{name}.png"
+                    )
+                    for name in names
+                }
+        if "train" not in splits:
+            scored = {picture for pairs in splits.values() for picture in pairs}
+            rest = (
+                name for name in sorted(labels.keys() & pictures) if pictures[name] not in scored
             )
-        values = np.array(picture)
-        cityscapes = self.mask.stem.casefold().endswith(_CITYSCAPES_MASK)
-        largest = len(_CITYSCAPES_TRAIN_IDS) - 1 if cityscapes else IGNORED
-        if values.min() < 0 or values.max() > largest:
-            raise InputError(
-                f"{self.mask} holds values from {values.min()} to {values.max()}, "
-                f"but labels run from 0 to {largest}. Correct the mask."
-            )
-        return _CITYSCAPES_TRAIN_IDS[values] if cityscapes else values.astype(np.uint8)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """`splits` has "train" and "val", and "test" if the data does."""
-
-    splits: dict[str, list[Pair]]
-    classes: list[str]
-    training_pixels: list[int]
-
-
-def read_layout(root: Path, num_classes: int | None = None, *, hold_out: bool = True) -> Layout:
-    """Reads every mask, and every picture's header. Without `hold_out`, unsplit data is all val."""
-    names: list[str] | None
-    images, masks = _child(root, "leftimg8bit"), _child(root, "gtfine")
-    if images and masks:
-        # Cityscapes publishes no labels for its test split: those masks are placeholders.
-        splits = _pair_splits(images, masks, ("train", "val"), _CITYSCAPES_IMAGE, _CITYSCAPES_MASK)
-        names, source = [label.name for label in CITYSCAPES_CLASSES], "Cityscapes"
-    else:
-        splits, listing = _folder_splits(root), _child(root, "classes.txt")
-        names, source = read_names(listing) if listing else None, str(listing)
-    if names is None and num_classes is not None:
-        names, source = [str(label) for label in range(num_classes)], "num_classes"
-    elif names is not None and len(names) > IGNORED:
-        raise InputError(f"{source} names {len(names)} classes. The limit is {IGNORED}.")
-    elif names is not None and num_classes not in (None, len(names)):
-        raise InputError(
-            f"num_classes is {num_classes}, but {source} has {len(names)}. Leave num_classes out."
-        )
-
-    if len(splits) == 1 and not hold_out:
-        splits["val"] = splits["train"]
-    splits = _with_validation(root, splits)
-    pixels = {split: _count_pixels(pairs, names, source) for split, pairs in splits.items()}
-    if np.count_nonzero(pixels["train"]) < 2:
-        raise InputError(
-            f"the training masks in {root} hold fewer than two classes. {IGNORED} means 'ignore', "
-            "so a mask of object and background must hold 1 and 0."
-        )
-    if names is None:
-        largest = max(np.flatnonzero(counts).max(initial=0) for counts in pixels.values())
-        names = [str(label) for label in range(largest + 1)]
-        logger.info("%s has no classes.txt. Its masks hold labels 0 to %d.", root, largest)
-    training_pixels = pixels["train"][: len(names)].tolist()
-    if unseen := [name for name, count in zip(names, training_pixels, strict=True) if not count]:
-        warnings.warn(
-            f"No training mask in {root} holds these classes: {', '.join(unseen)}.", stacklevel=2
-        )
-    return Layout(splits, names, training_pixels)
-
-
-def _child(folder: Path, name: str) -> Path | None:
-    return next((Path(e) for e in visible_entries(folder) if tidy(e.name).casefold() == name), None)
-
-
-def _images_and_masks(folder: Path) -> tuple[Path, Path]:
-    images, masks = _child(folder, "images"), _child(folder, "masks")
-    if images is None or masks is None:
-        raise InputError(
-            f"{folder} has no {'masks' if images else 'images'} folder. Lay the data out as "
-            "train/images and train/masks (and so for val and test), as images and masks, or as "
-            "Cityscapes' leftImg8bit and gtFine."
-        )
-    return images, masks
-
-
-def _folder_splits(root: Path) -> dict[str, list[Pair]]:
-    if find_split(root, "train") is None:
-        images, masks = _images_and_masks(root)
-        if find_split(images, "train") is None:
-            return {"train": _pair(images, masks)}
-        return _pair_splits(images, masks, SPLITS)
-    splits = {}
-    for split in SPLITS:
-        folder = find_split(root, split)
-        if folder is not None and split == "test" and _child(folder, "masks") is None:
-            logger.info("%s has no masks, so it is left out.", folder)
-        elif folder is not None:
-            splits[split] = _pair(*_images_and_masks(folder))
-    return splits
-
-
-def _pair_splits(
-    images: Path, masks: Path, splits: Sequence[str], *endings: str
-) -> dict[str, list[Pair]]:
-    """For a layout whose splits lie inside the folders of pictures and of masks."""
-    pairs = {}
-    for split in splits:
-        own_images, own_masks = find_split(images, split), find_split(masks, split)
-        if own_images and own_masks:
-            pairs[split] = _pair(own_images, own_masks, *endings)
-        elif split == "train" or (own_images and split == "val"):
-            raise InputError(f"{masks if own_images else images} has no {split} folder. Add it.")
-        elif own_images:
-            logger.info("%s has no masks, so it is left out.", own_images)
-    return pairs
-
-
-def _by_name(folder: Path, ending: str) -> dict[str, Path]:
-    """The files whose stem has this ending, by the rest of their path, in any case."""
-    found: dict[str, Path] = {}
-    for path in list_images(folder):
-        name = tidy(path.relative_to(folder).with_suffix("").as_posix()).casefold()
-        if name.endswith(ending):
-            first = found.setdefault(name.removesuffix(ending), path)
-            if first != path:
-                raise InputError(f"{first} and {path} have the same name. Rename one of them.")
-    return found
-
-
-def _pair(images: Path, masks: Path, image_ending: str = "", mask_ending: str = "") -> list[Pair]:
-    pictures, labels = _by_name(images, image_ending), _by_name(masks, mask_ending)
-    if not pictures:
-        raise InputError(f"{images} holds no pictures. Add some, or remove the split.")
-    if alone := [name for name in pictures if name not in labels]:
-        more = f" Nor have {len(alone) - 1} more." if len(alone) > 1 else ""
-        raise InputError(
-            f"{pictures[alone[0]]} has no mask in {masks}.{more} "
-            f"Add {alone[0]}{mask_ending}.png there, or remove the picture."
-        )
-    if unused := [path for name, path in labels.items() if name not in pictures]:
-        warnings.warn(
-            f"{unused[0]} has no picture in {images}. Masks left out: {len(unused)}.", stacklevel=2
-        )
-    return [Pair(pictures[name], labels[name]) for name in sorted(pictures)]
-
-
-def _with_validation(root: Path, splits: dict[str, list[Pair]]) -> dict[str, list[Pair]]:
-    if "val" in splits:
+            splits["train"] = {pictures[name]: labels[name] for name in rest}
         return splits
-    if "test" in splits:
-        logger.info("%s has no val split, so test serves as that too.", root)
-        return splits | {"val": splits["test"]}
-    pairs = splits["train"]
-    held_out = pairs[::10]
-    logger.info(
-        "%s has no val split, so every tenth picture is held out: %d of %d.",
-        *(root, len(held_out), len(pairs)),
+
+    def _plain(self, root: Path) -> Found | None:
+        folders = self._splits(root)
+        images, masks = child(root, *_IMAGES), child(root, *_MASKS)
+        if "train" not in folders:
+            if images and masks and "train" in self._splits(images):
+                return Found(root, self._inside(images, masks, SPLITS))
+            pairs = self._in_folder(root)
+            return Found(root, {"train": pairs}) if pairs else None
+        splits = {}
+        for split, folder in folders.items():
+            if pairs := self._in_folder(folder):
+                splits[split] = pairs
+            elif split == "test":
+                logger.info("%s has no masks, so it is left out.", folder)
+            else:
+                raise _no_such_folder(folder)
+        return Found(root, splits)
+
+    def _in_folder(self, folder: Path) -> Pairs | None:
+        """From its folders of images and masks, or from `NAME_mask.png` beside each picture."""
+        images, masks = child(folder, *_IMAGES), child(folder, *_MASKS)
+        if images and masks:
+            return self._pair(images, masks)
+        if any(self._splits(inner) or child(inner, *_MASKS) for inner in subfolders(folder)):
+            return None
+        files = self._by_name(folder)
+        labels = {name: path for name, path in files.items() if _MASK_ENDING.search(name)}
+        pictures = {name: path for name, path in files.items() if name not in labels}
+        return self._matched(pictures, labels, folder, folder, "_mask") if labels else None
+
+    def _inside(
+        self, images: Path, masks: Path, splits: Sequence[str], *endings: str
+    ) -> dict[str, Pairs]:
+        """For a layout whose splits lie inside the folders of pictures and of masks."""
+        pairs = {}
+        for split in splits:
+            own_images, own_masks = self._splits(images).get(split), self._splits(masks).get(split)
+            if own_images and own_masks:
+                pairs[split] = self._pair(own_images, own_masks, *endings)
+            elif split == "train" or (own_images and split == "val"):
+                raise InputError(
+                    f"{masks if own_images else images} has no {split} folder. Add it."
+                )
+            elif own_images:
+                logger.info("%s has no masks, so it is left out.", own_images)
+        return pairs
+
+    def _by_name(self, folder: Path, ending: str = "") -> dict[str, Path]:
+        """The files whose stem has this ending, by the rest of their path, in any case."""
+        found: dict[str, Path] = {}
+        for path in list_images(folder, by_content=self.edition > 1, removed=self.removed):
+            name = tidy(path.relative_to(folder).with_suffix("").as_posix()).casefold()
+            if name.endswith(ending):
+                first = found.setdefault(name.removesuffix(ending), path)
+                if first != path:
+                    raise InputError(f"{first} and {path} have the same name. Rename one of them.")
+        return found
+
+    def _pair(
+        self, images: Path, masks: Path, image_ending: str = "", mask_ending: str = ""
+    ) -> Pairs:
+        pictures, labels = self._by_name(images, image_ending), self._by_name(masks, mask_ending)
+        return self._matched(pictures, labels, images, masks, mask_ending)
+
+    def _matched(
+        self,
+        pictures: dict[str, Path],
+        labels: dict[str, Path],
+        images: Path,
+        masks: Path,
+        ending: str,
+    ) -> Pairs:
+        if not pictures:
+            raise InputError(f"{images} holds no pictures. Add some, or remove the split.")
+        shortened = {
+            _MASK_ENDING.sub("", name): path
+            for name, path in labels.items()
+            if name not in pictures
+        }
+        gone = {
+            name: masks / f"{name}.png" for name, path in pictures.items() if path in self.removed
+        }
+        mask_of = gone | shortened | labels
+        if alone := [name for name in pictures if name not in mask_of]:
+            more = f" Nor have {len(alone) - 1} more." if len(alone) > 1 else ""
+            raise InputError(
+                f"{pictures[alone[0]]} has no mask in {masks}.{more} "
+                f"Add {alone[0]}{ending}.png there, or remove the picture."
+            )
+        pairs = {pictures[name]: mask_of[name] for name in sorted(pictures)}
+        if unused := sorted(set(labels.values()) - set(pairs.values())):
+            warnings.warn(
+                f"{unused[0]} has no picture in {images}. Masks left out: {len(unused)}.",
+                stacklevel=2,
+            )
+        return pairs
+
+
+def _no_such_folder(folder: Path) -> InputError:
+    return InputError(
+        f"{folder} has no {'masks' if child(folder, *_IMAGES) else 'images'} folder. Lay the data "
+        "out as train/images and train/masks (and so for val and test), as images and masks, as "
+        "NAME.jpg beside NAME_mask.png, or as VOC, SegNet's CamVid or Cityscapes' leftImg8bit "
+        "and gtFine are published."
     )
-    return {"train": [pair for i, pair in enumerate(pairs) if i % 10], "val": held_out}
-
-
-def _count_pixels(pairs: list[Pair], names: list[str] | None, source: str) -> np.ndarray:
-    """How often each label but the ignored one occurs. Checks each pair on the way."""
-
-    def count(pair: Pair) -> np.ndarray:
-        if pair.mask.suffix.lower() in (".jpg", ".jpeg", ".jfif"):
-            raise InputError(f"{pair.mask} is a JPEG, which blurs labels. Save masks as PNG.")
-        labels, (width, height) = pair.labels(), image_size(pair.image)
-        if labels.shape != (height, width):
-            raise InputError(
-                f"{pair.image} is {width}x{height} pixels, but its mask {pair.mask} is "
-                f"{labels.shape[1]}x{labels.shape[0]}. Give them one size."
-            )
-        counts = np.bincount(labels.ravel(), minlength=IGNORED + 1)[:IGNORED]
-        if names is not None and counts[len(names) :].any():
-            raise InputError(
-                f"{pair.mask} holds the label {np.flatnonzero(counts).max()}, but {source} gives "
-                f"{len(names)} classes, 0 to {len(names) - 1}. Add the class, or mark those pixels "
-                f"{IGNORED} to ignore them."
-            )
-        return counts
-
-    with ThreadPoolExecutor(max_workers=4) as pool:  # Pillow decodes without the GIL
-        return sum(pool.map(count, pairs), np.zeros(IGNORED, dtype=np.int64))

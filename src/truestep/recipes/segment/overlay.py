@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from truestep.recipes.segment.layouts import CITYSCAPES_CLASSES
+from truestep.recipes.segment.published import CITYSCAPES_CLASSES
 
 _GOLDEN_RATIO = 0.618034
 

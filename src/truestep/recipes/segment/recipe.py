@@ -1,12 +1,12 @@
 """The `segment` recipe."""
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -16,99 +16,159 @@ from torchvision.transforms import Compose, Normalize, ToTensor
 
 import truestep as ts
 from truestep.errors import InputError
-from truestep.recipes.classify.models import build_model, model_input
+from truestep.recipes.classify.models import build_model, check_fits, check_has_weights, model_input
 from truestep.recipes.common.base import Recipe
-from truestep.recipes.common.images import find_pictures, open_image
+from truestep.recipes.common.class_weights import check_class_weights, class_weights
+from truestep.recipes.common.deployment import Deployed
+from truestep.recipes.common.files import RunFiles
+from truestep.recipes.common.findings import Finding, Gallery, Thumbnail
+from truestep.recipes.common.holdout import Holdout
+from truestep.recipes.common.mistakes import as_picture, spread_over
+from truestep.recipes.common.predictions import Prediction
 from truestep.recipes.common.pretrained import apply_pretrained
+from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import read_lines
+from truestep.recipes.common.warmup import warmed_up
+from truestep.recipes.config.code import is_code
+from truestep.recipes.config.given import Given
+from truestep.recipes.config.settings import Settings
+from truestep.recipes.segment.classes import Classes
 from truestep.recipes.segment.data import Augmentation, LabelledPictures
-from truestep.recipes.segment.layouts import IGNORED, read_layout
+from truestep.recipes.segment.findings import describe, label_pixels, painted
+from truestep.recipes.segment.masks import IGNORED
 from truestep.recipes.segment.overlay import class_colours, legend, overlay, palette_mask
 from truestep.recipes.segment.pspnet import PSPNet
 from truestep.recipes.segment.settings import PRESETS, SegmentSettings
+from truestep.recipes.segment.splits import read_layout
 
 logger = logging.getLogger("truestep")
 
+CLASSES, CLASS_PIXELS = "classes.txt", "class_pixels.txt"
+MASK_VALUES, USUAL_SIZE = "mask_values.json", "usual_size.json"
+
 
 class Segment(Recipe[SegmentSettings]):
-    """Label every pixel, with PSPNet on a dilated ResNet."""
+    """Label every pixel, with PSPNet on a dilated ResNet, or with a network of your own."""
 
     settings_class = SegmentSettings
     presets = PRESETS
-    changeable = frozenset({"score_on"})
+    changeable = frozenset({"score_on", "max_bad_pictures", "pixel_range"})
+
+    def __init__(
+        self, settings: SegmentSettings, files: RunFiles, max_steps: int | None = None
+    ) -> None:
+        super().__init__(settings, files, max_steps)
+        self.reader, self.holdout = PictureReader(settings, files), Holdout(files)
+
+    @classmethod
+    def resolve(cls, given: Given) -> Settings:
+        if is_code(given.values.get("model")):
+            given = Given({"pretrained": False, "shorter_side": None}) | given
+        settings = super().resolve(given)
+        assert isinstance(settings, SegmentSettings)
+        try:
+            model_input(settings.model)
+            if settings.pretrained is True:
+                check_has_weights(settings.model)
+        except InputError as error:
+            raise given.error("model", str(error)) from None
+        return settings
+
+    @cached_property
+    def statistics(self) -> tuple[Sequence[float], Sequence[float]]:
+        return model_input(self.settings.model)[1:3]
 
     @cached_property
     def normalise(self) -> Callable[[Image.Image], Tensor]:
-        _, mean, std = model_input(self.settings.model)
-        return Compose([ToTensor(), Normalize(mean, std)])
+        return Compose([ToTensor(), Normalize(*self.statistics)])
 
     def read_data(self) -> None:
-        settings, root = self.settings, self.data_path()
-        model_input(settings.model)  # refuses an unknown name before the masks are read
-        self.layout = read_layout(root, settings.num_classes, hold_out=not self.scores_other_data)
+        settings, root, known = self.settings, self.data_path(), self._kept_classes()
+        training = not self.scores_other_data
+        self.layout = read_layout(
+            root, settings, self.reader, self.holdout, known=known, training=training
+        )
         classes, pictures = self.layout.classes, len(self.layout.splits["train"])
-        if pictures < settings.batch_size and not self.scores_other_data:
+        if pictures < settings.batch_size and training:
             raise InputError(
                 f"{root} has {pictures} training pictures, fewer than batch_size="
                 f"{settings.batch_size}. Add pictures, or lower batch_size."
             )
-        if isinstance(settings.class_weights, list) and len(settings.class_weights) != len(classes):
+        check_class_weights(settings.class_weights, len(classes))
+        if known and known.names != classes:
             raise InputError(
-                f"class_weights has {len(settings.class_weights)} entries, but {root} has "
-                f"{len(classes)} classes. Give one weight a class."
+                f"{root} has the classes {', '.join(classes)}, but the run has "
+                f"{', '.join(known.names)}. Give the data the run's classes.txt."
             )
-        if self.files.has("classes.txt"):
-            known = read_lines(self.files.path("classes.txt"))
-            if known != classes:
-                raise InputError(
-                    f"{root} has the classes {', '.join(classes)}, but the run has "
-                    f"{', '.join(known)}. Give the data the run's classes.txt, or start a new run."
-                )
+        total = max(sum(self.layout.training_pixels), 1)
+        shares = zip(classes, self.layout.training_pixels, strict=True)
+        listing = ", ".join(f"{name} {pixels / total:.1%}" for name, pixels in shares)
+        logger.info("The classes' shares of the training pixels: %s.", listing)
+
+    def _kept_classes(self) -> Classes | None:
+        if not self.files.has(CLASSES):
+            return None
+        names, table = read_lines(self.files.path(CLASSES)), self.files.read_json(MASK_VALUES)
+        return Classes(names, {int(value): n for value, n in (table or {}).items()}, "the run")
 
     def prepare(self) -> None:
-        self.files.keep_lines("classes.txt", self.layout.classes)
-        self.files.keep_lines("class_pixels.txt", map(str, self.layout.training_pixels))
+        self.reader.keep()
+        self.holdout.keep()
+        self.files.keep_json(MASK_VALUES, self.layout.table)
+        self.files.keep_json(USUAL_SIZE, self.layout.usual_size)
+        self.files.keep_lines(CLASS_PIXELS, map(str, self.layout.training_pixels))
+        self.files.keep_lines(CLASSES, self.layout.classes)  # last: it marks the run as started
 
     def restore(self) -> None:
-        self.classes = read_lines(self.files.path("classes.txt"))
-        self.class_pixels = [int(line) for line in read_lines(self.files.path("class_pixels.txt"))]
+        self.classes = read_lines(self.files.path(CLASSES))
+        self.class_pixels = [int(line) for line in read_lines(self.files.path(CLASS_PIXELS))]
 
     def dry_run(self) -> Iterable[str]:
-        if self.settings.data is not None:
+        if self.has_data:
             self.read_data()
             sizes = (f"{len(pairs)} {split}" for split, pairs in self.layout.splits.items())
             yield f"{len(self.layout.classes)} classes. Pictures: {', '.join(sizes)}."
 
+    def stand_in(self) -> bool:
+        if not super().stand_in():
+            weights = self.settings.class_weights
+            count = len(weights) if isinstance(weights, list) else self.settings.num_classes or 2
+            self.classes, self.class_pixels = [str(label) for label in range(count)], [1] * count
+        return True
+
     def build_network(self, *, pretrained: bool) -> nn.Module:
+        settings, classes = self.settings, len(self.classes)
+        if is_code(settings.model):
+            network = build_model(settings.model, classes, arguments=settings.model_args)
+            size = settings.image_size
+            crop = (size, size) if isinstance(size, int) else size
+            check_fits(network, settings.model, (3, *crop), (classes, *crop))
+        else:
+            network = self._pspnet(download=pretrained and settings.pretrained is True)
+        if isinstance(settings.pretrained, Path):
+            apply_pretrained(network, settings.pretrained, self.files, load=pretrained)
+        return network
+
+    def _pspnet(self, *, download: bool) -> PSPNet:
         settings = self.settings
-        backbone = build_model(
-            settings.model,
-            num_classes=0,
-            pretrained=pretrained and settings.pretrained is True,
-            arguments={
-                "features_only": True,
-                "output_stride": settings.output_stride,
-                "out_indices": (settings.stages - 1, settings.stages),
-            },
-        )
-        network = PSPNet(
-            backbone,
+        arguments = {
+            "features_only": True,
+            "output_stride": settings.output_stride,
+            "out_indices": (settings.stages - 1, settings.stages),
+        }
+        return PSPNet(
+            build_model(
+                settings.model, 0, pretrained=download, arguments=arguments | settings.model_args
+            ),
             len(self.classes),
             width=settings.head_width,
             dropout=settings.dropout,
             auxiliary=settings.aux_factor > 0,
             shorter_side=settings.shorter_side,
         )
-        if isinstance(settings.pretrained, Path):
-            apply_pretrained(network, settings.pretrained, self.files, load=pretrained)
-        return network
 
     def build_loss(self) -> nn.Module:
-        chosen = self.settings.class_weights
-        weights = chosen if isinstance(chosen, list) else None
-        if chosen == "inverse_log":  # from ENet (Paszke et al., 2016): between 1.4 and 50
-            total = sum(self.class_pixels)
-            weights = [1 / math.log(1.02 + pixels / total) for pixels in self.class_pixels]
+        weights = class_weights(self.settings.class_weights, self.class_pixels)
         return ts.CrossEntropy(
             weight=weights, ignore_index=IGNORED, aux_factor=self.settings.aux_factor
         )
@@ -123,48 +183,91 @@ class Segment(Recipe[SegmentSettings]):
     def build_metrics(self) -> Any:
         return {"miou": ts.metrics.MeanIoU(ignore_index=IGNORED, class_names=self.classes)}
 
+    def score_names(self) -> list[str] | None:
+        return ["loss", "miou", *(f"iou/{name}" for name in self.classes)]
+
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
-        settings = self.settings
-        poly = ts.schedules.polynomial(settings.lr, total_steps, power=settings.poly_power)
-        return ts.schedules.ramp(poly, settings.warmup_steps)
+        s = self.settings
+        poly = partial(ts.schedules.polynomial, s.lr, power=s.poly_power)
+        return warmed_up(poly, total_steps, s.warmup_steps, overlap=s.warmup_overlaps)
 
     def train_data(self) -> DataLoader[Any]:
-        settings = self.settings
         return DataLoader(
-            LabelledPictures(self.layout.splits["train"], self.normalise, Augmentation(settings)),
-            settings.batch_size,
+            self._pictures("train", Augmentation(self.settings)),
+            self.settings.batch_size,
             shuffle=True,
             drop_last=True,  # a last batch of one would break the pyramid's BatchNorm
-            num_workers=settings.workers,
+            num_workers=self.settings.workers,
         )
 
     def validation_data(self) -> DataLoader[Any]:
         return self._whole_pictures("val")
 
     def score(self, trainer: ts.Trainer) -> dict[str, Any]:
-        split = self.settings.score_on if self.settings.score_on in self.layout.splits else "val"
+        split = self._scored_split()
         logger.info("Scoring the %d %s pictures.", len(self.layout.splits[split]), split)
         return trainer.eval(self._whole_pictures(split))
 
-    def predict(self, trainer: ts.Trainer, inputs: Sequence[str], out: Path) -> Iterator[str]:
+    def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
+        split, (mean, std) = self._scored_split(), self.statistics
+        shown = partial(as_picture, mean=mean, std=std)
+        yield from describe(trainer, self._pictures(split), self.classes, split, shown)
+        train = self._pictures("train", Augmentation(self.settings))
+        crops = [train[index] for index in spread_over(len(train), 10)]
+        batch = [Thumbnail.of(painted(shown(image), mask, self.classes)) for image, mask in crops]
+        yield Gallery(title="An augmented batch", note="under its masks", pictures=batch)
+        yield from self.reader.findings()
+
+    def predict(
+        self, trainer: ts.Trainer, inputs: Sequence[str], out: Path
+    ) -> Iterator[Prediction]:
         colours = class_colours(self.classes)
         taken: set[str] = set()
-        for path in find_pictures(inputs):
-            picture = open_image(path)
-            logits = trainer.predict(self.normalise(picture)[None])
-            labels = logits[0].argmax(dim=0).cpu().numpy()
+        for path, picture in self.reader.each_input(inputs):
+            labels = label_pixels(trainer, self.normalise(picture)).numpy()
             mask = palette_mask(labels, colours)
 
             name = path.stem
             while name.casefold() in taken:
                 name = f"{path.parent.name}_{name}"
             taken.add(name.casefold())
+            files = {kind: str(out / f"{name}_{kind}.png") for kind in ("mask", "overlay")}
             out.mkdir(parents=True, exist_ok=True)
-            mask.save(out / f"{name}_mask.png")
-            overlay(picture, mask).save(out / f"{name}_overlay.png")
-            yield f"{out / f'{name}_overlay.png'}: {legend(labels, self.classes, colours)}"
+            mask.save(files["mask"])
+            overlay(picture, mask).save(files["overlay"])
+            shares = np.bincount(labels.ravel(), minlength=len(self.classes)) / labels.size
+            yield Prediction(
+                f"{files['overlay']}: {legend(labels, self.classes, colours)}",
+                {
+                    "input": str(path),
+                    **files,
+                    "shares": dict(zip(self.classes, shares.tolist(), strict=True)),
+                },
+            )
+
+    def metadata(self) -> dict[str, Any]:
+        mean, std = self.statistics
+        preprocessing = {
+            "colour": "RGB",
+            "mean": mean,
+            "std": std,
+            "pixel_range": self.reader.pixel_range,
+        }
+        return {"classes": self.classes, "activation": "softmax", "preprocessing": preprocessing}
+
+    def deploy(self, network: nn.Module, size: tuple[int, int] | None) -> Deployed:
+        if size is None and not self.files.has(USUAL_SIZE):
+            raise InputError("this run has not kept its pictures' size. Add --size, as in 640x480.")
+        height, width = size or self.files.read_json(USUAL_SIZE)[::-1]
+        logger.info("The model takes pictures of %dx%d pixels (see --size).", width, height)
+        return Deployed(network, (3, height, width), *self.statistics, classes=len(self.classes))
+
+    def _scored_split(self) -> str:
+        return self.settings.score_on if self.settings.score_on in self.layout.splits else "val"
+
+    def _pictures(self, split: str, augment: Augmentation | None = None) -> LabelledPictures:
+        return LabelledPictures(self.layout.splits[split], self.reader, self.normalise, augment)
 
     def _whole_pictures(self, split: str) -> DataLoader[Any]:
         """One at a time, since their sizes may differ."""
-        pictures = LabelledPictures(self.layout.splits[split], self.normalise)
-        return DataLoader(pictures, batch_size=1, num_workers=self.settings.workers)
+        return DataLoader(self._pictures(split), batch_size=1, num_workers=self.settings.workers)

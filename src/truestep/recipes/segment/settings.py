@@ -1,50 +1,108 @@
 """The settings of the `segment` recipe, and the published ones."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from truestep.recipes.config.settings import Probability, Settings
-from truestep.recipes.segment.layouts import IGNORED
+from truestep.recipes.common.class_weights import ClassWeights
+from truestep.recipes.common.reader import PictureSettings
+from truestep.recipes.config.code import is_code
+from truestep.recipes.config.settings import Epochs, Probability, ScoreOn
+from truestep.recipes.segment.masks import IGNORED
+
+Byte = Annotated[int, Field(ge=0, le=255)]
+MaskValue = (
+    Annotated[int, Field(ge=0, le=65535)]
+    | Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")]
+    | tuple[Byte, Byte, Byte]
+)
+Side = Annotated[int, Field(gt=0, le=8192)]
 
 
-class SegmentSettings(Settings):
+class SegmentSettings(PictureSettings):
     """The keys of `segment`: the network, the crops and the optimizer."""
 
+    first_edition: ClassVar[dict[str, Any]] = {"warmup_overlaps": True}
+
     model: str = "resnet18.a1_in1k"
-    """A timm network that can be dilated."""
+    """A timm network that can be dilated, or `file.py:Class` for a whole network of your own."""
+    model_args: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments of the model."""
     pretrained: bool | Path = True
     """timm's weights for the backbone, or an earlier run or its export for the whole network."""
     stages: Literal[2, 3, 4] = 3
+    """How many of the backbone's stages are used."""
     output_stride: Literal[8, 16, 32] = 8
-    head_width: Annotated[int, Field(ge=2)] = 64
+    """Pixels to a cell of the backbone's last feature map."""
+    head_width: Annotated[int, Field(ge=2, le=65536)] = 64
+    """Channels of the pyramid and the head."""
     dropout: Probability = 0.1
+    """Before the last layer."""
     aux_factor: NonNegativeFloat = 0.4
     """The weight of the auxiliary head's loss. 0 leaves the head out."""
     num_classes: Annotated[int, Field(ge=2, le=IGNORED)] | None = None
     """For data without a classes.txt. Unset: one more than the largest label."""
-    class_weights: Literal["inverse_log", "equal"] | list[NonNegativeFloat] = "inverse_log"
+    mask_values: list[MaskValue] | None = None
+    """Each class's value in the masks, in order: a number, '#rrggbb' or [r, g, b]."""
+    ignore_values: list[MaskValue] = Field(default_factory=list)
+    """Values that count for nothing, as 255 does unless it is a class."""
+    class_weights: ClassWeights = "inverse_log"
+    """equal, balanced (inverse to a class's share), inverse_log, or a number for each class."""
 
-    shorter_side: PositiveInt | None = 180
+    shorter_side: Side | None = 180
     """The size at which the network sees pictures. Unset: their own."""
-    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] = 144
+    image_size: Side | tuple[Side, Side] = 144
     """The training crop: one side, or (height, width)."""
-    scales: list[PositiveFloat] = Field(default=[0.875, 1.0, 1.125, 1.25], min_length=1)
+    scales: list[Annotated[float, Field(gt=0, le=100)]] = Field(
+        default=[0.875, 1.0, 1.125, 1.25], min_length=1
+    )
+    """One is drawn to rescale each training picture."""
     flip: bool = True
+    """Mirror half of the training pictures."""
     color_jitter: Probability = 0.4
+    """How far brightness, contrast and saturation vary."""
 
-    epochs: PositiveInt = 10
+    epochs: Epochs = 10
     batch_size: Annotated[int, Field(ge=2)] = 4
     """At least 2, since the pyramid normalises a single value for each picture."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
+    """adamw or sgd."""
     lr: PositiveFloat = 2e-3
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """Of sgd, or AdamW's first beta."""
     weight_decay: NonNegativeFloat = 0.05
+    """Of all but biases and norms."""
     poly_power: PositiveFloat = 0.9
+    """Of the rate's polynomial decay."""
     warmup_steps: NonNegativeInt = 0
+    """The rate rises in a line for so long."""
+    warmup_overlaps: bool = False
+    """Start the decay at step 0, under the warm-up. Otherwise it follows."""
     eval_every_steps: PositiveInt | None = 500
-    score_on: Literal["test", "val"] = "test"
+    score_on: ScoreOn = "test"
+    """The split of the final scores: test if the data has one, or val."""
+
+    def idle_keys(self) -> dict[str, str]:
+        of_pspnet = (
+            ("stages", "output_stride", "head_width", "dropout") if is_code(self.model) else ()
+        )
+        return super().idle_keys() | dict.fromkeys(of_pspnet, "a timm model")
+
+    @model_validator(mode="after")
+    def _own_network_needs_no_scaling(self) -> Self:
+        if is_code(self.model) and self.shorter_side is not None:
+            raise ValueError(
+                "a network of your own sees pictures at their size. Leave shorter_side out."
+            )
+        return self
 
     def trainer_options(self) -> dict[str, Any]:
         """Adds pooling to the black list, as PaddleSeg does, unless the white list has it."""

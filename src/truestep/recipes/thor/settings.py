@@ -6,7 +6,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 import truestep as ts
 from truestep.recipes.classify import Classify, ClassifySettings
-from truestep.recipes.config.settings import Section, defaults_of
+from truestep.recipes.classify.settings import OptimizerName
+from truestep.recipes.config.settings import Section, Size, defaults_of
 
 _THOR = defaults_of(ts.THOR)
 
@@ -39,21 +40,22 @@ class ThorSettings(ClassifySettings):
 
     model: str = "cnn"
     crop: Literal["resized", "pad"] = "pad"
-    batch_size: PositiveInt = 128
+    batch_size: Size = 128
     lr: PositiveFloat = 0.003
 
-    optimizer: Literal["thor", "adamw", "adam", "sgd"] = "thor"  # type: ignore[assignment]
+    optimizer: Literal["thor", OptimizerName] = "thor"  # type: ignore[assignment]
+    """thor, or one of the optimizers of `classify`."""
     thor: CurvatureSettings = CurvatureSettings()
+    """The arguments of `ts.THOR`, and damping_decay."""
 
     schedule: Literal["thor", "cosine", "step", "poly", "constant"] = "cosine"  # type: ignore[assignment]
+    """thor, cosine, step, poly or constant."""
     decay_epochs: PositiveInt = 70
     """`schedule=thor` falls with `power` to reach 0 at this epoch, and halves at `milestones`."""
 
     def idle_keys(self) -> dict[str, str]:
         idle = super().idle_keys()
-        if self.optimizer == "thor":
-            idle["nesterov"] = "optimizer=sgd"
-        else:
+        if self.optimizer != "thor":
             idle["thor"] = "optimizer=thor"
         if self.schedule == "thor":
             del idle["power"], idle["milestones"]

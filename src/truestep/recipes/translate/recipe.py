@@ -7,21 +7,30 @@ import re
 import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import torch
+from sacrebleu.metrics import CHRF
 from torch import nn
 from torch.utils.data import DataLoader
 
 import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.common.base import Recipe
+from truestep.recipes.common.findings import Finding, Table
+from truestep.recipes.common.holdout import Holdout
+from truestep.recipes.common.mistakes import spread_over
+from truestep.recipes.common.predictions import LiteralInput, Prediction
 from truestep.recipes.common.text import read_lines, tidy
+from truestep.recipes.config.given import Given
+from truestep.recipes.config.settings import Settings
 from truestep.recipes.translate.batches import LengthBatches, collate, encode, pad
-from truestep.recipes.translate.corpus import Corpus, Split, TextFolder
+from truestep.recipes.translate.corpus import Corpus, Files, Split
 from truestep.recipes.translate.gru import AttentionGRU
+from truestep.recipes.translate.pair_files import FORMATS, format_of
 from truestep.recipes.translate.records import find_records, read_records
 from truestep.recipes.translate.settings import (
     PUBLISHED_GRU,
@@ -30,6 +39,7 @@ from truestep.recipes.translate.settings import (
     TransformerSettings,
     TranslateSettings,
 )
+from truestep.recipes.translate.text_files import TextFolder, read_split
 from truestep.recipes.translate.tokens import END
 from truestep.recipes.translate.transformer import Transformer
 from truestep.recipes.translate.translator import TokenLoss, TranslationScores, Translator
@@ -39,6 +49,7 @@ logger = logging.getLogger("truestep")
 
 S = TypeVar("S", bound=TranslateSettings)
 
+SAMPLES_SHOWN = 16
 MOST_SENTENCES_SEARCHED = 64
 """At a time. Each takes `beam_size` rows of logits and of the decoder's state."""
 
@@ -48,6 +59,7 @@ class Translate(Recipe[S]):
 
     changeable = frozenset(
         {"beam_size", "length_penalty", "score_on", "test_split", "batch_tokens", "max_length"}
+        | {"train_files", "val_files", "test_files"}
     )
 
     corpus: Corpus
@@ -61,15 +73,55 @@ class Translate(Recipe[S]):
         """The stems of the source's and the target's files. One name twice is a joint one."""
         return "source", "target"
 
+    @classmethod
+    def resolve(cls, given: Given) -> Settings:
+        """Without `data`, the named files get absolute paths, which hold in any current folder."""
+        settings = super().resolve(given)
+        assert isinstance(settings, TranslateSettings)
+        named = {} if settings.data else settings.split_files()
+        absolute = {key: tuple(path.resolve() for path in own) for key, own in named.items()}
+        return settings.model_copy(update={k: v if v[1:] else v[0] for k, v in absolute.items()})
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.settings.data or self.settings.train_files)
+
     def read_data(self) -> None:
-        settings, path = self.settings, self.data_path()
+        settings = self.settings
         languages = settings.source_language, settings.target_language
-        if records := find_records(path):
-            self.corpus = read_records(records, languages, settings.test_split)
+        named = {
+            key: read_split(key.removesuffix("_files"), paths, languages)
+            for key, paths in settings.split_files().items()
+        }
+        words = self._tokenizer() == "words"
+        if "train_files" in named:
+            files = Files(named["train_files"], None, None, words)
+        elif records := find_records(path := self.data_path()):
+            files = read_records(records, languages, settings.test_split)
+        elif path.is_dir():
+            files = TextFolder(path, languages).read(self._tokenizer(), settings.test_split)
+        elif format_of(path) in FORMATS:
+            files = Files(read_split("train", [path], languages), None, None, words)
         else:
-            self.corpus = TextFolder(path, languages).read(self._tokenizer(), settings.test_split)
+            raise InputError(
+                f"{path} is a single file, and not TSV, CSV, JSONL or MindRecord. Give --data the "
+                "folder that holds both languages, or name the files with train_files."
+            )
+        validation = named.get("val_files", files.validation)
+        if validation is None and self.scores_other_data:
+            validation = files.train
+        files = replace(files, validation=validation, test=named.get("test_files", files.test))
+        self.holdout = Holdout(self.files)
+        self.corpus = files.as_corpus(self.holdout, settings.edition)
+
+    def stand_in(self) -> bool:
+        if not super().stand_in():
+            words = self.files.keep("made-up", partial(Words.learn, ["word"], min_count=1))
+            self.source_vocabulary = self.target_vocabulary = Words(words)
+        return True
 
     def prepare(self) -> None:
+        self.holdout.keep()
         settings, names = self.settings, self.vocabulary_names()
         pairs = self.corpus.train.pairs
         for name in names:
@@ -130,16 +182,51 @@ class Translate(Recipe[S]):
     def validation_data(self) -> DataLoader[Any]:
         return self._loader(self.corpus.validation, beam_size=1)
 
+    def score_names(self) -> list[str] | None:
+        return ["loss", "bleu", "normalized_loss", "perplexity"]
+
     def score(self, trainer: ts.Trainer) -> dict[str, Any]:
-        split, beam_size = self.corpus.validation, self.settings.beam_size
-        if self.settings.score_on == "test" and self.corpus.test is not None:
-            split = self.corpus.test
+        split, beam_size = self._scored_split(), self.settings.beam_size
         logger.info("Scoring the %s split with beam_size=%d.", split.name, beam_size)
         return trainer.eval(self._loader(split, beam_size))
 
-    def predict(self, trainer: ts.Trainer, inputs: Sequence[str], out: Path) -> Iterator[str]:
+    def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
+        split, most = self._scored_split(), self.settings.max_length
+        pairs = [split.pairs[i] for i in spread_over(len(split.pairs), SAMPLES_SHOWN)]
+        sources = [self.source_vocabulary.encode(source)[:most] for source, _ in pairs]
+        chrf = CHRF()
+        rows: list[list[Any]] = [
+            [
+                source,
+                translation,
+                reference,
+                round(chrf.sentence_score(translation, [reference]).score),
+            ]
+            for (source, reference), translation in zip(
+                pairs, self._translate(trainer, sources), strict=True
+            )
+        ]
+        yield Table(
+            title="Sample translations",
+            note=f"{len(rows)} of the {split.name} split, worst first",
+            headings=["source", "translation", "reference", "chrF"],
+            rows=sorted(rows, key=lambda row: row[-1]),
+        )
+
+    def predict(
+        self, trainer: ts.Trainer, inputs: Sequence[str], out: Path
+    ) -> Iterator[Prediction]:
         """One line for each sentence, and for each line of a file."""
-        sources = [self._encode_input(line) for text in inputs for line in _input_lines(text)]
+        lines = [line for text in inputs for line in _input_lines(text)]
+        translations = self._translate(trainer, [self._encode_input(line) for line in lines])
+        for line, translation in zip(lines, translations, strict=True):
+            yield Prediction(translation, {"input": line, "translation": translation})
+
+    def _scored_split(self) -> Split:
+        test = self.corpus.test if self.settings.score_on == "test" else None
+        return test or self.corpus.validation
+
+    def _translate(self, trainer: ts.Trainer, sources: list[list[int]]) -> Iterator[str]:
         for first in range(0, len(sources), MOST_SENTENCES_SEARCHED):
             batch = sources[first : first + MOST_SENTENCES_SEARCHED]
             padded = pad([[*source, END] for source in batch])
@@ -175,6 +262,8 @@ class Translate(Recipe[S]):
 
 
 def _input_lines(text: str) -> list[str]:
+    if isinstance(text, LiteralInput):
+        return [tidy(text.replace("\r", " "))]
     try:
         is_file = Path(text).is_file()
     except OSError:  # A sentence can be too long for a file's name.
@@ -187,7 +276,7 @@ def _input_lines(text: str) -> list[str]:
 
 
 class TranslateGRU(Translate[GRUSettings]):
-    """Translation with an attention GRU, from parallel text or MindRecord files."""
+    """Translation with an attention GRU, from parallel text, tables or MindRecord files."""
 
     settings_class = GRUSettings
     presets: ClassVar = {"published": PUBLISHED_GRU}
@@ -207,7 +296,7 @@ class TranslateGRU(Translate[GRUSettings]):
 
 
 class TranslateTransformer(Translate[TransformerSettings]):
-    """Translation with a Transformer, from parallel text."""
+    """Translation with a Transformer, from parallel text or tables."""
 
     settings_class = TransformerSettings
     presets: ClassVar = {"published": PUBLISHED_TRANSFORMER}

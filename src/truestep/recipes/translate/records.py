@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from truestep.errors import InputError
+from truestep.interop import MindRecordDataset
 from truestep.recipes.common.text import read_lines
 from truestep.recipes.translate.corpus import (
     VALIDATION_NAMES,
-    Corpus,
+    Files,
     Split,
-    make_corpus,
     make_split,
 )
 from truestep.recipes.translate.tokens import END, MARKS, PAD, START, UNKNOWN
@@ -25,17 +25,12 @@ FIELDS = ("source_ids", "source_mask", "target_ids", "target_mask")
 def find_records(path: Path) -> Path | None:
     """The training records: `path` itself, or a file in that folder with an index beside it."""
     if path.is_file():
-        if _has_index(path) or "mindrecord" in path.name.lower():
-            return path
-        raise InputError(
-            f"{path} is a single file, and not MindRecord. Give --data the folder that holds "
-            "both languages."
-        )
+        return path if _has_index(path) or "mindrecord" in path.name.lower() else None
     files = [file for file in sorted(path.iterdir()) if _has_index(file)]
     return min(files, key=lambda file: "train" not in file.name, default=None)
 
 
-def read_records(train: Path, languages: tuple[str, str], test_split: str | None) -> Corpus:
+def read_records(train: Path, languages: tuple[str, str], test_split: str | None) -> Files:
     """Ids become the words of `vocab.<language>`, or without that file stay numbers.
 
     The other splits are named like `train`, with their own name in place of "train".
@@ -60,7 +55,7 @@ def read_records(train: Path, languages: tuple[str, str], test_split: str | None
             "place of 'train'."
         )
     training = _read_split("train", train, vocabularies)
-    return make_corpus(training, sibling(*VALIDATION_NAMES), test, tokenised=True)
+    return Files(training, sibling(*VALIDATION_NAMES), test, tokenised=True)
 
 
 def _has_index(path: Path) -> bool:
@@ -68,8 +63,6 @@ def _has_index(path: Path) -> bool:
 
 
 def _read_split(name: str, path: Path, vocabularies: list[Path]) -> Split:
-    from truestep.interop import MindRecordDataset
-
     dataset = MindRecordDataset(path)
     rows = [dataset[index] for index in range(len(dataset))]
     if rows and not set(FIELDS) <= set(rows[0]):

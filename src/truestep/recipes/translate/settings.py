@@ -1,5 +1,6 @@
 """The keys of the two translation recipes, and their published values."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -11,20 +12,38 @@ from pydantic import (
     model_validator,
 )
 
-from truestep.recipes.config.settings import Clip, LossScalePolicy, Probability, Settings
+from truestep.recipes.config.paths import expand
+from truestep.recipes.config.settings import (
+    Clip,
+    Epochs,
+    LossScalePolicy,
+    Probability,
+    ScoreOn,
+    Settings,
+    Size,
+)
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+SplitFiles = Path | tuple[Path, Path]
 
 
 class TranslateSettings(Settings):
     """The keys that both translators have."""
 
     source_language: str = "de"
+    """The ending of the source's files, or the name of its column."""
     target_language: str = "en"
+    """The same for the target."""
+    train_files: SplitFiles | None = None
+    """[SOURCE, TARGET], or one TSV, CSV or JSONL file. Within --data, if that is given."""
+    val_files: SplitFiles | None = None
+    """The same for validation."""
+    test_files: SplitFiles | None = None
+    """The same for the test."""
     test_split: str | None = None
     """Unset: the one split whose name starts with "test"."""
-    score_on: Literal["test", "validation"] = "test"
-    """Where the final scores come from. Data without a test split is scored on validation."""
+    score_on: ScoreOn = "test"
+    """The split of the final scores: test if the data has one, or val."""
     tokenizer: Literal["auto", "words", "sentencepiece"] = "auto"
     """`auto`: words where the training text has `.tok` files."""
     min_count: PositiveInt = 3
@@ -38,14 +57,21 @@ class TranslateSettings(Settings):
     beam_size: Annotated[int, Field(ge=1, le=256)] = 4
     """For the final scores and `predict`. 1 is greedy, as validation during training always is."""
     length_penalty: Annotated[float, Field(ge=0, le=10)] = 1.0
+    """How much beam search favours longer sentences."""
     label_smoothing: Fraction = 0.1
+    """The share of each target that is spread over the vocabulary."""
     schedule: Literal["linear", "noam", "dynamic_lr"] = "linear"
+    """linear, noam or dynamic_lr."""
     warmup_steps: NonNegativeInt | None = None
     """Unset: a tenth of the run."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
+    """AdamW's."""
     eps: PositiveFloat = 1e-8
+    """AdamW's."""
     weight_decay: NonNegativeFloat = 0.0
-    width: PositiveInt
+    """AdamW's."""
+    width: Size
+    """Of the model's layers."""
     lr: PositiveFloat = 3e-3
 
     @model_validator(mode="after")
@@ -56,6 +82,18 @@ class TranslateSettings(Settings):
                 "Set them to the endings of the two sides' files"
             )
         return self
+
+    def split_files(self) -> dict[str, list[Path]]:
+        """The files that the keys name, by key."""
+        named = {key: getattr(self, key) for key in ("train_files", "val_files", "test_files")}
+        return {
+            key: [
+                (self.data or Path()) / expand(path)
+                for path in ([files] if isinstance(files, Path) else files)
+            ]
+            for key, files in named.items()
+            if files
+        }
 
     def idle_keys(self) -> dict[str, str]:
         idle = super().idle_keys()
@@ -72,15 +110,19 @@ class TranslateSettings(Settings):
 class GRUSettings(TranslateSettings):
     """The keys of `translate-gru`."""
 
-    embedding_width: PositiveInt = 256
-    encoder_width: PositiveInt = 128
+    embedding_width: Size = 256
+    """Of the word embeddings."""
+    encoder_width: Size = 128
     """Of each direction."""
-    width: PositiveInt = 256
+    width: Size = 256
     """Of the decoder and the attention."""
     dropout: Fraction = 0.2
+    """The share of activations that are dropped in training."""
     teacher_forcing: Probability = 1.0
+    """The chance that the decoder is fed the true word in training."""
     tie_output: bool = True
-    epochs: PositiveInt = 5
+    """The output layer shares the target's embedding."""
+    epochs: Epochs = 5
     clip_grad: bool | list[Clip] = [{"tensor_norm": 1.0}]  # noqa: RUF012
     loss_scale: float | LossScalePolicy | None = LossScalePolicy(initial=1024)
 
@@ -88,18 +130,26 @@ class GRUSettings(TranslateSettings):
 class TransformerSettings(TranslateSettings):
     """The keys of `translate-transformer`."""
 
-    layers: PositiveInt = 3
+    layers: Annotated[int, Field(gt=0, le=1000)] = 3
     """In the encoder, and in the decoder."""
-    width: Annotated[int, Field(gt=0, multiple_of=2)] = 128
+    width: Annotated[int, Field(gt=0, le=1 << 24, multiple_of=2)] = 128
     heads: PositiveInt = 4
-    feed_forward_width: PositiveInt = 256
+    """Of each attention layer."""
+    feed_forward_width: Size = 256
+    """Of the hidden layer in each block."""
     preprocess: str = ""
+    """Before each sublayer: n is layer norm, d dropout."""
     postprocess: str = "dan"
+    """After each sublayer: the same, and a adds the residual."""
     dropout: Fraction = 0.1
+    """Where preprocess or postprocess has a d."""
     attention_dropout: Fraction = 0.0
+    """On the attention weights."""
     relu_dropout: Fraction = 0.0
+    """Inside the feed-forward network."""
     weight_sharing: Literal["none", "output", "all"] = "output"
-    epochs: PositiveInt = 8
+    """none, output (with the target's embedding) or all."""
+    epochs: Epochs = 8
     clip_grad: bool | list[Clip] = [{"norm": 1.0}]  # noqa: RUF012
 
     @model_validator(mode="after")

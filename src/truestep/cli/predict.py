@@ -1,0 +1,99 @@
+"""`truestep predict`."""
+
+import csv
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from truestep.cli.arguments import Best, Ema, Run, Set, TrustCode
+from truestep.cli.terminal import say
+from truestep.errors import InputError
+from truestep.recipes.config.paths import expand
+
+_FILE_SUFFIXES = (".txt", ".tsv", ".csv", ".json", ".jsonl")
+
+
+def predict(
+    run: Run,
+    inputs: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[INPUT]...",
+            help="Pictures, folders or sentences. With none, or -, each line of standard input.",
+        ),
+    ] = None,
+    overrides: Set = None,
+    out: Annotated[
+        Path | None,
+        Option(
+            metavar="PATH",
+            help="Write the results too: into this folder, or this .txt, .tsv, .csv, .json or "
+            ".jsonl file. Without it, masks go to RUN/predictions.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON object for each input.")] = False,
+    top_k: Annotated[
+        int | None, Option("--top-k", "--topk", min=1, metavar="K", help="The K likeliest classes.")
+    ] = None,
+    ema: Ema = None,
+    best: Best = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Apply a run's network to new inputs."""
+    from truestep.recipes.common.files import is_main_process, write_whole
+    from truestep.recipes.runner.trained import TrainedRun
+
+    file = _results_file(expand(out), as_json) if out else None
+    names = [name for word in inputs or ["-"] for name in (_piped() if word == "-" else [word])]
+    if file and file.exists() and str(file.resolve()) in {str(Path.cwd() / n) for n in names}:
+        raise InputError(f"{file} is an input too. Give --out another name.")
+    trained = TrainedRun(run, overrides or [], ema=ema, best=best, trust_code=trust_code)
+    results = []
+    for result in trained.predict(names, file and file.parent, top_k):
+        say(json.dumps(result.fields) if as_json else result.text)
+        if file:
+            results.append(result)
+    if file is None or not is_main_process():
+        return
+
+    def write(partial: Path) -> None:
+        suffix = partial.suffix.lower()
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as text:
+            if suffix == ".json":
+                json.dump([result.fields for result in results], text, indent=2)
+            elif suffix == ".jsonl" or (as_json and suffix == ".txt"):
+                text.writelines(f"{json.dumps(result.fields)}\n" for result in results)
+            elif suffix == ".csv":
+                csv.writer(text).writerows(result.text.split("\t") for result in results)
+            else:
+                text.writelines(f"{result.text}\n" for result in results)
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(file, write)
+
+
+def _results_file(out: Path, as_json: bool) -> Path:
+    if out.suffix.lower() in _FILE_SUFFIXES and not out.is_dir():
+        return out
+    if out.is_file():
+        raise InputError(f"{out} is a file, but not {', '.join(_FILE_SUFFIXES)}. Change --out.")
+    return out / ("predictions.jsonl" if as_json else "predictions.txt")
+
+
+def _piped() -> list[str]:
+    from truestep.recipes.common.predictions import LiteralInput
+
+    try:
+        text = "" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.read()
+        text.encode()  # Python passes bytes that are not UTF-8 on as surrogates.
+    except UnicodeError:
+        raise InputError(
+            "standard input is not UTF-8 text. Send a file's name or a sentence on each line."
+        ) from None
+    if not text.strip():
+        raise InputError("there is nothing to predict. Give INPUTs, or pipe them in, one a line.")
+    lines = text.removeprefix("\ufeff").removesuffix("\n").split("\n")
+    return [LiteralInput(line.removesuffix("\r")) for line in lines]

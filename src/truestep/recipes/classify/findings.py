@@ -1,0 +1,126 @@
+"""What the report shows of a classifier's mistakes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Subset
+
+import truestep as ts
+from truestep.recipes.classify.multi_label import average_precision
+from truestep.recipes.classify.pictures import PictureFiles, Pictures, TransformedPictures
+from truestep.recipes.common.deployment import logits_of
+from truestep.recipes.common.findings import Finding, Gallery, Table, Thumbnail
+from truestep.recipes.common.mistakes import confusion_matrix, ratio
+
+MOST_PICTURES = 24
+MOST_ROWS = 1000
+
+
+class Outcomes(NamedTuple):
+    """A row for each readable picture.
+
+    With one label a picture, `truth` and `answer` are class numbers. With several, they are each
+    class's 0 or 1 and its logit.
+    """
+
+    place: Tensor
+    truth: Tensor
+    answer: Tensor
+    loss: Tensor
+    confidence: Tensor
+
+
+def classify_all(
+    trainer: ts.Trainer, dataset: TransformedPictures, classes: int, batch_size: int, workers: int
+) -> Outcomes:
+    """Each rank takes a share. All make as many passes, which a sharded network needs."""
+    share = -(-len(dataset) // trainer.world_size)
+    places = range(trainer.rank * share, (trainer.rank + 1) * share)
+    mine = Subset(dataset, [place % len(dataset) for place in places])
+    rows = []
+    loader: Any = DataLoader(mine, batch_size, num_workers=workers, collate_fn=list)
+    for first, samples in zip(places[::batch_size], loader, strict=True):
+        images, truth = dataset.collate(samples)
+        logits = logits_of(trainer.predict(images))[:, :classes].float().cpu()
+        index = torch.tensor([first + i for i, one in enumerate(samples) if one], dtype=torch.int64)
+        if truth.ndim == 1:
+            confidence, answer = logits.softmax(1).max(1)
+            loss = F.cross_entropy(logits, truth, reduction="none")
+        else:
+            confidence, answer = logits.sigmoid().amax(1), logits
+            loss = F.binary_cross_entropy_with_logits(logits, truth, reduction="none").sum(1)
+        rows.append(
+            [part[index < len(dataset)] for part in (index, truth, answer, loss, confidence)]
+        )
+    everyones = [row for own in trainer.gather(rows) for row in own]
+    return Outcomes(*(torch.cat(parts) for parts in zip(*everyones, strict=True)))
+
+
+def describe(
+    found: Outcomes, pictures: Pictures, classes: Sequence[str], split: str
+) -> Iterator[Finding]:
+    note = f"{len(found.place):,} {split} pictures"
+    if found.truth.ndim == 1:
+        pairs, counts = torch.stack([found.truth, found.answer], 1).unique(
+            dim=0, return_counts=True
+        )
+        yield confusion_matrix(pairs, counts, classes, note)
+        is_right = found.truth == found.answer
+        labels = found.truth, found.answer, found.truth[is_right]
+        totals = [part.bincount(minlength=len(classes)) for part in labels]
+        more = {}
+    else:
+        truth, named = found.truth > 0.5, found.answer > 0
+        is_right = (truth == named).all(1)
+        totals = [part.sum(0) for part in (truth, named, truth & named)]
+        precisions = average_precision(found.answer, truth).tolist()
+        more = {
+            "average precision": [
+                p if n else None for p, n in zip(precisions, totals[0], strict=True)
+            ]
+        }
+    yield _by_class(classes, [total.tolist() for total in totals], more, note)
+
+    wrong = [row for row in found.loss.argsort(descending=True).tolist() if not is_right[row]]
+    if wrong:
+        worst = [_mistake(found, row, pictures, classes) for row in wrong[:MOST_PICTURES]]
+        note = f"the {len(worst)} highest losses among {len(wrong):,} wrong answers"
+        yield Gallery(title="Worst mistakes", note=note, pictures=worst)
+
+
+def _by_class(
+    classes: Sequence[str], totals: list[list[int]], more: dict[str, list[Any]], note: str
+) -> Table:
+    rows = [
+        [name, own, ratio(hits, named), ratio(hits, own), ratio(2 * hits, own + named), *rest]
+        for name, own, named, hits, *rest in zip(classes, *totals, *more.values(), strict=True)
+    ]
+    rows.sort(key=lambda row: (row[4] is None, row[4]))
+    headings = ["class", "pictures", "precision", "recall", "F1", *more]
+    note += ", worst first"
+    return Table(title="Scores by class", note=note, headings=headings, rows=rows[:MOST_ROWS])
+
+
+def _mistake(found: Outcomes, row: int, pictures: Pictures, classes: Sequence[str]) -> Thumbnail:
+    index, truth, answer = int(found.place[row]), found.truth[row], found.answer[row]
+    if truth.ndim == 0:
+        taken = f"{classes[int(answer)]} ({found.confidence[row]:.0%})"
+    else:
+        taken = label_text((answer > 0).float(), classes)
+    caption = f"{label_text(truth, classes)}\n→ {taken}"
+    if isinstance(pictures, PictureFiles):
+        caption += f"\n{pictures.name(index)}"
+    return Thumbnail.of(pictures[index][0], caption)
+
+
+def label_text(label: Tensor, classes: Sequence[str]) -> str:
+    """A class's name, or the names of several labels, each with its share if they were mixed."""
+    if label.ndim == 0:
+        return classes[int(label)]
+    shares = [(name, share) for name, share in zip(classes, label.tolist(), strict=False) if share]
+    return (
+        ", ".join(name if share == 1 else f"{name} {share:.0%}" for name, share in shares) or "none"
+    )

@@ -1,0 +1,39 @@
+"""A network of pictures as it is exported."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Deployed(nn.Module):
+    """A network that takes float32 pixels (batch, *shape) from 0 to 1, and normalises them."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        shape: tuple[int, int, int],
+        mean: Sequence[float],
+        std: Sequence[float],
+        classes: int,
+    ) -> None:
+        super().__init__()
+        self.network, self.shape, self.classes = network, shape, classes
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return logits_of(self.network((pixels - self.mean) / self.std))[:, : self.classes]
+
+    def metadata(self) -> dict[str, Any]:
+        layout = {"shape": ["batch", *self.shape], "dtype": "float32", "range": [0, 1]}
+        return {"input": layout | {"normalisation": "inside the model"}}
+
+
+def logits_of(output: Tensor | Sequence[Tensor]) -> Tensor:
+    """The main output of a network that may return auxiliary ones after it."""
+    return output if isinstance(output, Tensor) else output[0]

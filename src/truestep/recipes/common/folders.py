@@ -1,0 +1,153 @@
+"""Folders of pictures, as archivers and file managers leave them."""
+
+import os
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from truestep.errors import InputError
+from truestep.recipes.common.images import is_picture
+from truestep.recipes.common.text import tidy
+
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+)
+_UNREAD = frozenset({".heic", ".heif", ".avif", ".jxl"})
+_ANY_SUFFIX = re.compile(r"\.(?!jpe$)[a-z][a-z0-9]{0,4}", re.IGNORECASE)
+
+SPLITS = ("train", "val", "test")
+_USUAL_NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
+_WORDS = {
+    "train": r"train(ing)?",
+    "val": r"val(id(ation)?)?|dev|eval(uation)?",
+    "test": r"test(ing)?",
+}
+
+
+def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    """What a folder holds, in an order that is the same on every system, without hidden files."""
+    if not folder.is_dir():
+        fault = "is a file, not a folder" if folder.exists() else "does not exist"
+        raise InputError(f"{folder} {fault}. Check the path, and unpack archives first.")
+    with os.scandir(folder) as entries:
+        shown = [e for e in entries if e.name[0] != "." and e.name not in ("__MACOSX", "@eaDir")]
+    return sorted(shown, key=lambda entry: tidy(entry.name))
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in visible_entries(folder) if entry.is_dir()]
+
+
+def child(folder: Path, *names: str) -> Path | None:
+    """The entry with the first of these lower-case names that the folder has, in any case."""
+    entries = {tidy(entry.name).casefold(): Path(entry) for entry in visible_entries(folder)}
+    return next((entries[name] for name in names if name in entries), None)
+
+
+def list_images(
+    folder: Path, *, by_content: bool = True, removed: Iterable[Path] = ()
+) -> list[Path]:
+    """The pictures in a folder and in those below it, in a fixed order.
+
+    Args:
+        by_content: Also take pictures whose name has no extension.
+        removed: Files to list in their place although they are gone, if they were in `folder`.
+    """
+    found = []
+    for entry in visible_entries(folder):
+        path = Path(entry)
+        if entry.is_dir():
+            if not (entry.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
+                found += list_images(path, by_content=by_content)
+        elif path.suffix.lower() in SUFFIXES:
+            found.append(path)
+        elif path.suffix.lower() in _UNREAD:
+            message = f"{path.suffix} pictures are left out. Convert them to JPEG or PNG."
+            warnings.warn(message, stacklevel=1)
+        elif not _ANY_SUFFIX.fullmatch(path.suffix) and is_picture(path):
+            if by_content:
+                found.append(path)
+            else:
+                message = "Pictures without an extension are left out, as when the run began."
+                warnings.warn(message, stacklevel=1)
+    if gone := {path for path in removed if path.is_relative_to(folder)}:
+        return sorted(gone.union(found), key=lambda path: [tidy(part) for part in path.parts])
+    return found
+
+
+def find_pictures(inputs: Sequence[str]) -> list[Path]:
+    """The pictures that a command names, as files or as folders of them."""
+    paths: list[Path] = []
+    for path in (Path(name) for name in inputs if name.strip()):
+        found = list_images(path) if path.is_dir() else [path]
+        if not found:
+            raise InputError(f"{path} holds no pictures.")
+        paths += found
+    return paths
+
+
+def class_folders(
+    root: Path, *, by_content: bool = True, removed: Sequence[Path] = ()
+) -> dict[str, list[Path]]:
+    """The pictures of each class, for a folder with one subfolder a class. Sorted by name."""
+    classes: dict[str, list[Path]] = {}
+    for folder in subfolders(root):
+        name, images = (
+            tidy(folder.name),
+            list_images(folder, by_content=by_content, removed=removed),
+        )
+        if not images:
+            raise InputError(
+                f"{folder} holds no pictures ({', '.join(sorted(SUFFIXES))}). "
+                "Add some, or remove the folder."
+            )
+        if not is_printable(name):
+            raise InputError(f"the name of {str(folder)!r} is not printable UTF-8. Rename it.")
+        if name in classes:
+            raise InputError(f"{root} has two folders for the class {name!r}. Merge them.")
+        classes[name] = images
+    if not classes:
+        raise InputError(
+            f"{root} holds no class folders. Put each class's pictures in a folder of its name."
+        )
+    return classes
+
+
+def is_printable(name: str) -> bool:
+    """Whether a class's name can stand on a line of `classes.txt`."""
+    return bool(name) and all(unicodedata.category(char) not in ("Cc", "Cs") for char in name)
+
+
+def split_in(name: str) -> str | None:
+    """The one split that a name mentions: "train" for `seg_train`, `TrainingSet` or `train2017`."""
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
+    found = [
+        split
+        for split, pattern in _WORDS.items()
+        if any(re.fullmatch(rf"({pattern})(set|data|images)?", word.lower()) for word in words)
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def find_split(root: Path, split: str, *, loosely: bool = False) -> Path | None:
+    """The folder of "train", "val" or "test", in any case and usual spelling (`Validation`).
+
+    `loosely` also takes the one folder whose name mentions the split.
+    """
+    folders = {tidy(folder.name).lower(): folder for folder in subfolders(root)}
+    usual = next((folders[name] for name in _USUAL_NAMES[split] if name in folders), None)
+    if usual or not loosely:
+        return usual
+    mentioning = [folder for folder in folders.values() if split_in(folder.name) == split]
+    return mentioning[0] if len(mentioning) == 1 else None
+
+
+def find_splits(root: Path, *, loosely: bool) -> dict[str, Path]:
+    found = {split: find_split(root, split, loosely=loosely) for split in SPLITS}
+    return {split: folder for split, folder in found.items() if folder}

@@ -1,0 +1,231 @@
+"""How one run reads its pictures: what it does about bad ones, and about deep ones."""
+
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from PIL import Image
+from pydantic import model_validator
+
+from truestep.errors import InputError
+from truestep.recipes.common.files import RunFiles, is_main_process, write_whole
+from truestep.recipes.common.findings import Table
+from truestep.recipes.common.folders import find_pictures
+from truestep.recipes.common.images import (
+    BadPicture,
+    PixelRange,
+    as_rgb,
+    examine,
+    is_deep,
+    open_stored,
+)
+from truestep.recipes.common.text import read_lines, tidy
+from truestep.recipes.config.settings import Probability, Settings
+
+logger = logging.getLogger("truestep")
+
+BAD_PICTURES = "bad_pictures.jsonl"
+PIXEL_RANGE = "pixel_range.json"
+_MOST_NAMED = 5
+_THREADS = 4
+
+
+class PictureSettings(Settings):
+    """The keys of every recipe that reads pictures."""
+
+    max_bad_pictures: Probability = 0.05
+    """The share of unreadable pictures past which the run stops."""
+    pixel_range: tuple[float, float] | None = None
+    """Black and white in 16-bit and float pictures. Unset: the data's lowest and highest value."""
+
+    @model_validator(mode="after")
+    def _range_rises(self) -> Self:
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise ValueError(
+                f"pixel_range is {list(self.pixel_range)}. Put the smaller value first."
+            )
+        return self
+
+
+class Fault(NamedTuple):
+    """A line of the run's list of bad pictures."""
+
+    name: str
+    reason: str
+    keeps_place: bool
+    """Whether it was found after the run's first start. An epoch then keeps its length, which a
+    resume needs, and the next readable picture takes its turn."""
+
+
+class PictureReader:
+    """Checks, opens and keeps account of a run's pictures."""
+
+    def __init__(self, settings: PictureSettings, files: RunFiles) -> None:
+        self._settings, self._files = settings, files
+        self._range = settings.pixel_range or files.read_json(PIXEL_RANGE)
+        self._root, self._total = Path(), 0
+        self._faults: dict[str, Fault] = {}
+        self._removed: set[str] = set()
+        self._list: Path | None = None
+
+    @property
+    def pixel_range(self) -> PixelRange | None:
+        return self._range
+
+    @property
+    def is_first_edition(self) -> bool:
+        return self._settings.edition == 1
+
+    def begin(self, root: Path, *, own_data: bool) -> list[Path]:
+        """Start on the data in `root`. Returns the removed pictures that still have a place."""
+        self._root, self._faults = root, self._listed() if own_data else {}
+        self._removed = {name for name in self._faults if not (root / name).exists()}
+        return [root / name for name in self._removed if self._faults[name].keeps_place]
+
+    def name_of(self, source: Path | str) -> str:
+        """A name that stays when the data is moved, or copied to another system."""
+        if isinstance(source, Path) and source.is_relative_to(self._root):
+            source = source.relative_to(self._root).as_posix()
+        return str(source)
+
+    def check(
+        self,
+        paths: Sequence[Path],
+        *,
+        total: int,
+        started: bool,
+        examine: Callable[..., PixelRange | None] = examine,
+    ) -> None:
+        """Find the bad ones among `paths`, of `total` pictures, and the range of the deep ones."""
+        earlier, self._total = self._faults, total
+
+        def look(path: Path) -> PixelRange | BadPicture | None:
+            try:
+                return examine(path, thoroughly=self.name_of(path) in earlier)
+            except BadPicture as error:
+                return error
+
+        ranges = []
+        self._faults = {name: fault for name, fault in earlier.items() if not fault.keeps_place}
+        with ThreadPoolExecutor(_THREADS) as pool:  # Pillow decodes without the GIL
+            for first in range(0, len(paths), 4096):
+                chunk = paths[first : first + 4096]
+                for path, found in zip(chunk, pool.map(look, chunk), strict=True):
+                    if isinstance(found, BadPicture):
+                        name = self.name_of(path)
+                        self._faults.setdefault(name, Fault(name, str(found), started))
+                    elif found:
+                        ranges.append(found)
+        self._stop_past_limit()
+        if self._faults:
+            reasons = [fault.reason for fault in self._faults.values()][:_MOST_NAMED]
+            logger.warning("%s and left out:\n  %s", self._count(), "\n  ".join(reasons))
+        if ranges and not self.is_first_edition:
+            self._settle_range(ranges)
+
+    def _settle_range(self, ranges: list[PixelRange]) -> None:
+        low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+        self._range = self._range or (low, high if high > low else low + 1)
+        logger.info(
+            "%d pictures have more than 8 bits. In all of them, %g is black and %g white "
+            "(see pixel_range).",
+            *(len(ranges), *self._range),
+        )
+
+    def is_bad(self, path: Path) -> bool:
+        return bool(self._faults) and self.name_of(path) in self._faults
+
+    def is_left_out(self, path: Path) -> bool:
+        """Whether a training picture has no place in an epoch."""
+        return self.is_bad(path) and not self._faults[self.name_of(path)].keeps_place
+
+    def keep(self) -> None:
+        """Write down what `check` found, and from now on what `note` is told."""
+        if self._range and not self._settings.pixel_range:
+            self._files.keep_json(PIXEL_RANGE, self._range)
+        self._list = self._files.folder / BAD_PICTURES
+        if is_main_process() and (self._faults or self._list.exists()):
+            text = "".join(map(_as_line, self._faults.values()))
+            self._files.folder.mkdir(parents=True, exist_ok=True)
+            write_whole(self._list, lambda path: path.write_text(text))
+
+    def open(self, source: Path | bytes, name: str | None = None) -> Image.Image:
+        return self.as_rgb(open_stored(source, name=name))
+
+    def as_rgb(self, stored: Image.Image) -> Image.Image:
+        if is_deep(stored) and not self._range:
+            warnings.warn(
+                "Some pictures have more than 8 bits, and this run knows no range for them. If "
+                "they come out flat, set pixel_range=[BLACK,WHITE].",
+                stacklevel=1,
+            )
+        return as_rgb(stored, self._range)
+
+    def note(self, error: BadPicture) -> None:
+        """Count a picture that failed as it was loaded, in any rank or loader process."""
+        self._faults |= self._listed() if self._list else {}
+        name = self.name_of(error.source)
+        if name in self._faults:
+            return
+        fault = self._faults[name] = Fault(name, str(error), keeps_place=True)
+        if self._list:
+            with self._list.open("a") as file:
+                file.write(_as_line(fault))
+        self._stop_past_limit()
+        logger.warning("%s It is left out.", error)
+
+    def each_input(self, inputs: Sequence[str]) -> Iterator[tuple[Path, Image.Image]]:
+        """The readable pictures among the files and folders that `predict` was given."""
+        paths, errors = find_pictures(inputs), []
+        for path in paths:
+            try:
+                yield path, self.open(path)
+            except BadPicture as error:
+                errors.append(error)
+                if len(errors) == len(paths):
+                    raise
+                logger.warning("%s It is left out.", error)
+        if errors:
+            logger.warning("%d of %d pictures are bad and left out.", len(errors), len(paths))
+
+    def findings(self) -> Iterator[Table]:
+        """The list of bad pictures for the report, if there are any."""
+        self._faults |= self._listed() if self._list else {}
+        if self._faults:
+            logger.warning("%s. %s lists them.", self._count(), self._list)
+            rows = [
+                [tidy(f.reason).encode(errors="replace").decode()] for f in self._faults.values()
+            ]
+            yield Table(title="Bad pictures", note=self._count(), headings=["why"], rows=rows[:200])
+
+    def _count(self) -> str:
+        return f"{len(self._faults):,} of {self._total:,} pictures are bad"
+
+    def _stop_past_limit(self) -> None:
+        present = [fault for fault in self._faults.values() if fault.name not in self._removed]
+        limit = self._settings.max_bad_pictures
+        if len(present) > limit * self._total:
+            raise InputError(
+                "\n".join(fault.reason for fault in present[:_MOST_NAMED])
+                + f" {len(present):,} of {self._total:,} pictures are bad, which is more than "
+                f"max_bad_pictures={limit:g} allows. Repair or remove them, or raise that key."
+            )
+
+    def _listed(self) -> dict[str, Fault]:
+        faults = {}
+        for line in (
+            read_lines(self._files.path(BAD_PICTURES)) if self._files.has(BAD_PICTURES) else ()
+        ):
+            with suppress(ValueError, TypeError):  # a line that another process is writing
+                fault = Fault(**json.loads(line))
+                faults[fault.name] = fault
+        return faults
+
+
+def _as_line(fault: Fault) -> str:
+    return json.dumps(fault._asdict()) + "\n"

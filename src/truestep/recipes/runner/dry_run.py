@@ -1,0 +1,78 @@
+"""`--dry-run`: the settings as commented YAML, after all that can be checked without training."""
+
+import contextlib
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from truestep.recipes.common.base import Recipe
+from truestep.recipes.common.files import RunFiles
+from truestep.recipes.config.yaml_file import to_yaml
+from truestep.recipes.runner import assembly
+from truestep.recipes.runner.plan import Plan
+from truestep.recipes.runner.run_folder import RunFolder
+
+_STEPS_WITHOUT_DATA = 100
+"""The length of an epoch for which the schedule is built, where no data tells."""
+_COMMENT_COLUMN = 34
+
+
+def dry_run(plan: Plan, folder: RunFolder) -> str:
+    changes = folder.changes_in(plan) if folder.has_started() else {}
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
+        recipe = plan.recipe_class(plan.settings, RunFiles(Path(scratch)), max_steps=1)
+        notes = list(recipe.dry_run())
+        assembly.build_checkpoint(plan.settings, Path(scratch))
+        notes.append(_build_all(recipe))
+    notes += [f"This would change the run's {change}." for change in changes.values()]
+    notes.append(f"The run would be in {folder.path}")
+
+    values = plan.settings.model_dump(mode="json")
+    own = {key: values.pop(key) for key in plan.given_keys if key in values}
+    model = type(plan.settings)
+    lines = [to_yaml(plan.heading)]
+    if own:
+        lines += ["# What you set", *_described(own, model), ""]
+    lines += ["# The other keys" if own else "# The keys", *_described(values, model), ""]
+    return "\n".join([*lines, *(f"# {line}".rstrip() for line in "\n".join(notes).splitlines())])
+
+
+def _build_all(recipe: Recipe[Any]) -> str:
+    """Build what the real run would, and say how far that went."""
+    settings = recipe.settings
+    if not recipe.stand_in():
+        recipe.trainer_options()
+        return "Without data, the network and the trainer's options were not tried."
+    assembly.check_followed_scores(recipe)
+    from_file = isinstance(getattr(settings, "pretrained", None), Path)  # nothing is downloaded
+    network = assembly.seeded_network(recipe, pretrained=from_file)
+    size = sum(parameter.numel() for parameter in network.parameters())
+    trainer = assembly.assemble(recipe, network)
+    if not recipe.has_data:
+        assembly.set_schedule(recipe, trainer, _STEPS_WITHOUT_DATA * settings.epochs)
+        return f"The network has {size:,} parameters, for made-up data."
+    steps = trainer.count_steps(settings.epochs, recipe.train_data())
+    assembly.set_schedule(recipe, trainer, steps)
+    return f"The network has {size:,} parameters. On one rank the run has {steps:,} steps."
+
+
+def _described(values: dict[str, Any], model: type[BaseModel]) -> Iterator[str]:
+    """YAML, with each key's description beside its first line."""
+    for key, value in values.items():
+        first, *others = to_yaml({key: value}).splitlines()
+        description = _description(model, key)
+        # A comment can't follow the first line of a text that goes on in the next.
+        inline = description and not (others and isinstance(value, str))
+        yield f"{first:{_COMMENT_COLUMN - 2}}  # {description}" if inline else first
+        yield from others
+
+
+def _description(model: type[BaseModel], key: str) -> str:
+    """The key's docstring, or that of the key which it overrides."""
+    fields = (getattr(base, "model_fields", {}).get(key) for base in model.__mro__)
+    text = next((field.description for field in fields if field and field.description), "")
+    return " ".join(text.split())

@@ -1,0 +1,159 @@
+"""The classes of a segmentation data set, and the stored value that stands for each."""
+
+import logging
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from truestep.errors import InputError
+from truestep.recipes.common.folders import child
+from truestep.recipes.common.text import read_names
+from truestep.recipes.segment.masks import COLOUR, IGNORED, spelt, stored_value
+from truestep.recipes.segment.settings import SegmentSettings
+
+logger = logging.getLogger("truestep")
+
+_LISTS = ("classes.txt", "label_colors.txt", "class_dict.csv", "labelmap.txt", "class_names.txt")
+_VOID = ("void", "ignore", "ignored", "unlabelled", "unlabeled", "__ignore__")
+_GAP, _BYTE = r"[\s,;:=]+", r"(?:25[0-5]|2[0-4]\d|1?\d?\d)"
+_RGB = rf"#[0-9a-fA-F]{{6}}|{_BYTE}(?:[\s,;]+{_BYTE}){{2}}"
+_LINES = (
+    rf"(?P<value>{_RGB}){_GAP}(?P<name>.+)",
+    rf"(?:\d+{_GAP})?(?P<name>.+?){_GAP}(?P<value>{_RGB}):*",
+    rf"(?P<value>\d{{1,5}})[.)]?{_GAP}(?P<name>.+)",
+    r"(?P<name>.+?)\s*[\t,;:=]\s*(?P<value>\d{1,5})",
+)
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The classes' names, the class number of each stored value, and where they are from."""
+
+    names: list[str]
+    table: dict[int, int]
+    source: str
+
+    @classmethod
+    def of(cls, names: Sequence[str], values: Sequence[int] | None, source: str) -> "Classes":
+        """The classes have `values`, or else 0, 1 and so on. 255 is ignored if it is free."""
+        if len(names) > IGNORED:
+            raise InputError(f"{source} names {len(names)} classes. The limit is {IGNORED}.")
+        numbers = {value: n for n, value in enumerate(values or range(len(names)))}
+        if len(numbers) != len(names):
+            raise InputError(f"{source} must give each of {len(names)} classes a value of its own.")
+        return cls(list(names), {IGNORED: IGNORED} | numbers, source)
+
+    def ignoring(self, values: Collection[int]) -> "Classes":
+        return Classes(self.names, self.table | dict.fromkeys(values, IGNORED), self.source)
+
+    def describe(self) -> str:
+        ordered = sorted(self.table.items(), key=lambda item: item[1])
+        names = dict(enumerate(self.names))
+        return ", ".join(f"{spelt(value)} {names.get(n, 'ignored')}" for value, n in ordered)
+
+
+@dataclass(frozen=True)
+class ClassList:
+    """A file of class names. `values` has each name's id or colour, if the lines give them."""
+
+    source: str
+    names: list[str]
+    values: list[int] | None = None
+
+    @property
+    def by_colour(self) -> bool:
+        return any(value >= COLOUR for value in self.values or ())
+
+
+def read_class_list(folders: Sequence[Path], edition: int) -> ClassList | None:
+    names = _LISTS if edition > 1 else _LISTS[:1]
+    path = next(filter(None, (child(folder, *names) for folder in folders)), None)
+    if path is None:
+        return None
+    lines = read_names(path)
+    entries = [line.replace('"', "") for line in lines if not line.startswith("# ")]
+    for pattern in _LINES if edition > 1 else ():
+        matches = [re.fullmatch(pattern, line) for line in entries]
+        has_heading = len(entries) > 2 and re.search(r"(?i)\b(name|class|label|id)", entries[0])
+        first = 1 if has_heading and not matches[0] else 0
+        found = [match for match in matches if match]
+        if found and len(found) == len(entries) - first:
+            own = [match["name"].strip() for match in found]
+            if len(set(own)) < len(own):
+                raise InputError(f"{path} gives two classes the same name. Rename one of them.")
+            return ClassList(str(path), own, [_parsed(match["value"]) for match in found])
+        if len(found) > max(len(entries) / 2, 1):
+            odd = entries[matches.index(None, first)]
+            raise InputError(f"most lines of {path} give a value and a name, but {odd!r} does not.")
+    return ClassList(str(path), lines)
+
+
+def _parsed(text: str) -> int:
+    numbers = [] if text.startswith("#") else [int(part) for part in re.findall(r"\d+", text)]
+    return stored_value(numbers[0] if len(numbers) == 1 else numbers or text)
+
+
+def settle_classes(
+    stored: Collection[int], listed: ClassList | None, settings: SegmentSettings, root: Path
+) -> Classes:
+    """The classes of masks that hold the values `stored`. Refuses to guess where it can't tell."""
+    ignored = [stored_value(value) for value in settings.ignore_values]
+    found = sorted(set(stored) - set(ignored))
+    names = listed.names if listed else None
+    source = listed.source if listed else "num_classes"
+    if names is None and settings.num_classes:
+        names = [str(label) for label in range(settings.num_classes)]
+
+    if settings.mask_values:
+        values = [stored_value(value) for value in settings.mask_values]
+        classes = Classes.of(names or list(map(spelt, values)), values, "mask_values")
+    elif listed and listed.values:
+        entries = list(zip(listed.names, listed.values, strict=True))
+        ignored += [value for name, value in entries if name.casefold() in _VOID]
+        entries = [entry for entry in entries if entry[1] not in ignored]
+        entries.sort(key=lambda entry: 0 if listed.by_colour else entry[1])
+        classes = Classes.of([name for name, _ in entries], [v for _, v in entries], source)
+    elif settings.edition > 1 and (guessed := _from_values(found, names, source, root)):
+        classes = guessed
+    elif names is None:
+        largest = max((value for value in found if value < IGNORED), default=0)
+        logger.info("%s has no classes.txt. Its masks hold labels 0 to %d.", root, largest)
+        classes = Classes.of([str(label) for label in range(largest + 1)], None, "the masks")
+    else:
+        classes = Classes.of(names, None, source)
+    if settings.num_classes not in (None, len(classes.names)):
+        raise InputError(
+            f"num_classes is {settings.num_classes}, but {classes.source} has "
+            f"{len(classes.names)}. Leave num_classes out."
+        )
+    return classes.ignoring(ignored)
+
+
+def _from_values(
+    found: list[int], names: list[str] | None, source: str, root: Path
+) -> Classes | None:
+    """The classes of masks whose values are plainly not 0, 1, 2 and so on."""
+    usual = [value for value in found if value != IGNORED]
+    as_key = ",".join(f"'{spelt(v)}'" if v >= COLOUR else str(v) for v in found[:40])
+    if found == [0, IGNORED] and len(names or ()) <= 2:
+        names = ["background", *(names or ["object"])][-2:]
+        return Classes.of(names, found, "the masks' two values")
+    if usual and usual[-1] >= COLOUR:
+        if names is None and len(found) <= 40:
+            return Classes.of(list(map(spelt, found)), found, "the masks' colours")
+        raise InputError(
+            f"the masks in {root} hold {len(found)} colours, and nothing says which class each "
+            'stands for. Write lines such as "128 64 128 road" in classes.txt, or list the '
+            f'colours in the order of the classes: "mask_values=[{as_key}]"'
+        )
+    is_spread_out = bool(usual) and 8 * len(usual) < usual[-1] < IGNORED and usual[-1] >= 32
+    if not is_spread_out or (names and usual[-1] < len(names)):
+        return None
+    if names and len(names) in (len(found), len(usual)):
+        return Classes.of(names, found[: len(names)], source)
+    raise InputError(
+        f"the masks in {root} hold the values {as_key}. If each is a class, set "
+        f'"mask_values=[{as_key}]", without 255 if that marks pixels to ignore. If they are '
+        f"class numbers as they are, set num_classes={usual[-1] + 1}."
+    )

@@ -1,0 +1,91 @@
+"""The values that mask files store, and their translation into class numbers.
+
+A stored value is one integer: a grey level or a palette's index as it is, and a colour as
+`COLOUR` plus its 24 bits. A colour whose three channels are equal is that grey level.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from truestep.errors import InputError
+from truestep.recipes.common.images import open_stored
+
+IGNORED = 255
+COLOUR = 1 << 24
+
+
+def stored_value(value: int | str | Sequence[int]) -> int:
+    """From a number, "#rrggbb" or (r, g, b)."""
+    if isinstance(value, int):
+        return value
+    red, green, blue = bytes.fromhex(value[1:]) if isinstance(value, str) else value
+    return red if red == green == blue else COLOUR | red << 16 | green << 8 | blue
+
+
+def spelt(value: int) -> str:
+    return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
+
+
+def has_colours(values: Mapping[int, int]) -> bool:
+    return any(value >= COLOUR for value in values)
+
+
+def _values(mask: Image.Image, by_colour: bool) -> np.ndarray:
+    if len(mask.getbands()) == 1 and not (by_colour and mask.mode == "P"):
+        return np.asarray(mask).astype(np.int32)
+    red, green, blue = np.asarray(mask.convert("RGB")).astype(np.int32).transpose(2, 0, 1)
+    return np.where((red == green) & (red == blue), red, COLOUR | red << 16 | green << 8 | blue)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A mask's mode and size, and how many pixels have each stored value."""
+
+    mode: str
+    size: tuple[int, int]
+    counts: Mapping[int, int]
+    palette: bytes
+
+    def pixels(self, by_colour: bool) -> Mapping[int, int]:
+        """`by_colour` takes a palette's colours for the values, and not its indices."""
+        if not (by_colour and self.palette):
+            return self.counts
+        colours: Counter[int] = Counter()
+        for index, count in self.counts.items():
+            colours[stored_value(self.palette[3 * index : 3 * index + 3].ljust(3, b"\0"))] += count
+        return colours
+
+
+def survey(path: Path) -> Survey:
+    if path.suffix.lower() in (".jpg", ".jpeg", ".jfif"):
+        raise InputError(f"{path} is a JPEG, which blurs labels. Save masks as PNG.")
+    mask = open_stored(path)
+    if mask.mode == "F":
+        raise InputError(f"{path} holds floats, but labels are whole numbers. Save it as a PNG.")
+    if mask.mode in ("L", "P"):
+        counts = {value: count for value, count in enumerate(mask.histogram()) if count}
+    else:
+        values, numbers = np.unique(_values(mask, by_colour=False), return_counts=True)
+        counts = dict(zip(values.tolist(), numbers.tolist(), strict=True))
+    if len(counts) > IGNORED + 1:
+        raise InputError(
+            f"{path} holds {len(counts):,} different values, so it was blurred or is no mask. "
+            "Resize masks with the nearest neighbour, and save them as PNG."
+        )
+    palette = bytes(mask.getpalette() or ()) if mask.mode == "P" else b""
+    return Survey(mask.mode, mask.size, counts, palette)
+
+
+def read_labels(path: Path, table: Mapping[int, int]) -> np.ndarray:
+    """The mask as (H, W) uint8 class numbers. `table` gives the number of each stored value."""
+    values = _values(open_stored(path), has_colours(table))
+    known = np.array(sorted(table))
+    places = np.searchsorted(known, values).clip(max=len(known) - 1)
+    if (known[places] != values).any():
+        raise InputError(f"{path} has changed since it was checked. Start the command again.")
+    return np.array([table[value] for value in known.tolist()], dtype=np.uint8)[places]

@@ -1,0 +1,38 @@
+"""The classes of published data sets, which come without a list of them."""
+
+from collections.abc import Collection
+
+from torchvision.datasets import Cityscapes
+
+from truestep.recipes.segment.classes import Classes, ClassList
+from truestep.recipes.segment.layouts import Found
+from truestep.recipes.segment.masks import IGNORED
+
+CITYSCAPES_CLASSES = [label for label in Cityscapes.classes if not label.ignore_in_eval]
+_VOC = """
+    background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse
+    motorbike person pottedplant sheep sofa train tvmonitor
+""".split()  # noqa: SIM905
+_CAMVID = """
+    sky building pole road pavement tree sign fence car pedestrian bicyclist
+""".split()  # noqa: SIM905
+
+
+def published_classes(
+    found: Found, stored: Collection[int], listed: ClassList | None
+) -> Classes | None:
+    """None for data that only borrows the layout."""
+    largest = max(set(stored) - {IGNORED}, default=0)
+    match found.published_as:
+        case "Cityscapes":
+            names, ids = zip(*((c.name, c.id) for c in CITYSCAPES_CLASSES), strict=True)
+            others = [label.id for label in Cityscapes.classes if label.ignore_in_eval]
+            return Classes.of(names, ids, "Cityscapes").ignoring(others)
+        case "VOC" if not listed and largest < len(_VOC):
+            is_theirs = found.root.name.upper().startswith("VOC20") or largest == len(_VOC) - 1
+            return Classes.of(_VOC, None, "VOC") if is_theirs else None
+        case "SegNet" if largest == len(_CAMVID):
+            if not listed or (len(listed.names) == len(_CAMVID) and not listed.values):
+                own = listed.names if listed else _CAMVID
+                return Classes.of(own, None, "SegNet's CamVid").ignoring([len(_CAMVID)])
+    return None

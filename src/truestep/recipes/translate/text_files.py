@@ -1,0 +1,130 @@
+"""Finding a corpus's text files by their names, and reading parallel ones."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from xml.sax.saxutils import unescape
+
+from truestep.errors import InputError, did_you_mean
+from truestep.recipes.common.text import read_lines
+from truestep.recipes.translate.corpus import VALIDATION_NAMES, Files, Split, make_split
+from truestep.recipes.translate.pair_files import FORMATS, SIDE_NAMES, read_pair_file
+
+_FILE_NAME = re.compile(r"(?P<split>[^.].*?)(?P<tok>\.tok)?\.(?P<language>[\w-]+?)(\.txt)?(\.gz)?")
+_OPENNMT_NAME = re.compile(r"(?P<language>src|tgt)[-_](?P<split>\w+)(?P<tok>\.tok)?(\.txt)?(\.gz)?")
+_FAIRSEQ_PAIR = re.compile(r"\.[a-z]{2,3}(_\w+)?-[a-z]{2,3}(_\w+)?$")
+_MOSES_ESCAPES = {"&apos;": "'", "&quot;": '"', "&#124;": "|", "&#91;": "[", "&#93;": "]"}
+
+
+def read_split(
+    name: str, paths: Sequence[Path], languages: tuple[str, str], *, tok: bool = False
+) -> Split:
+    """From one file with both sides, or from a file for each. `tok` undoes Moses's escapes."""
+    sides = read_pair_file(paths[0], languages) if len(paths) == 1 else _read_parallel(paths)
+    sources, targets = (
+        [unescape(line, _MOSES_ESCAPES) if tok else line for line in side] for side in sides
+    )
+    origin = " and ".join([str(paths[0]), *(path.name for path in paths[1:])])
+    return make_split(name, sources, targets, origin)
+
+
+def _read_parallel(paths: Sequence[Path]) -> list[list[str]]:
+    sides = [read_lines(path) for path in paths]
+    shorter = min(map(len, sides))
+    if any(line for side in sides for line in side[shorter:]):
+        sizes = (
+            f"{path} has {len(side):,} lines, {side.count(''):,} of them empty"
+            for path, side in zip(paths, sides, strict=True)
+        )
+        raise InputError(
+            f"{'; '.join(sizes)}. Each line of one must translate the same line of the other."
+        )
+    return [side[:shorter] for side in sides]
+
+
+class TextFolder:
+    """Files named `<split>[.tok].<ending>[.txt][.gz]`, in any letter case.
+
+    The endings are the two languages, `src` and `tgt`, or the format of a file with both sides.
+    fairseq's `train.de-en.de` and OpenNMT's `src-train.txt` are read too.
+    """
+
+    def __init__(self, folder: Path, languages: tuple[str, str]) -> None:
+        self.folder, self.languages = folder, languages
+        self.files: dict[tuple[str, bool, str], list[Path]] = {}
+        for path in sorted(folder.iterdir()):
+            name = path.name.lower()
+            if match := _OPENNMT_NAME.fullmatch(name) or _FILE_NAME.fullmatch(name):
+                key = _FAIRSEQ_PAIR.sub("", match["split"]), bool(match["tok"]), match["language"]
+                self.files.setdefault(key, []).append(path)
+        self._of_train = sorted({ending for split, _, ending in self.files if split == "train"})
+        own = [language.lower() for language in languages]
+        choices = (own, *SIDE_NAMES, *([kind] for kind in FORMATS))
+        self.endings = next((c for c in choices if set(c) <= set(self._of_train)), own)
+        self.splits = sorted({split for split, _, ending in self.files if ending in self.endings})
+
+    def read(self, tokenizer: str, test_split: str | None) -> Files:
+        if not self._of_train and len(lone := self._pair_files()) == 1:
+            return Files(
+                read_split("train", lone, self.languages), None, None, tokenizer == "words"
+            )
+        self._check_languages()
+        has_tok = any(("train", True, ending) in self.files for ending in self.endings)
+        has_raw = any(("train", False, ending) in self.files for ending in self.endings)
+        tok = not has_raw if tokenizer == "sentencepiece" else has_tok
+        validation = next((name for name in VALIDATION_NAMES if name in self.splits), None)
+        test = self._test_name(test_split)
+        return Files(
+            self._read_split("train", tok),
+            self._read_split(validation, tok) if validation else None,
+            self._read_split(test, tok) if test else None,
+            tokenised=tok or tokenizer == "words",
+        )
+
+    def _pair_files(self) -> list[Path]:
+        return [path for key, paths in self.files.items() if key[2] in FORMATS for path in paths]
+
+    def _check_languages(self) -> None:
+        found = self._of_train
+        if not set(self.endings) <= set(found):
+            source, target = self.endings
+            repair = (
+                f"It has train files for: {', '.join(found)}. Add the missing file, or set "
+                "source_language and target_language."
+                if found
+                else "Write one sentence a line in each, or name your files with train_files."
+            )
+            raise InputError(f"{self.folder} needs train.{source} and train.{target}. {repair}")
+
+    def _test_name(self, chosen: str | None) -> str | None:
+        if chosen is not None:
+            if chosen.lower() not in self.splits:
+                raise InputError(
+                    f"test_split={chosen!r} is not in {self.folder}."
+                    f"{did_you_mean(chosen, self.splits)} It has: {', '.join(self.splits)}."
+                )
+            return chosen.lower()
+        names = [name for name in self.splits if name.startswith("test")]
+        if len(names) > 1:
+            raise InputError(
+                f"{self.folder} has several test splits: {', '.join(names)}. "
+                f"Choose one, as in test_split={names[0]}."
+            )
+        return names[0] if names else None
+
+    def _path(self, split: str, tok: bool, language: str) -> Path:
+        paths = self.files.get((split, tok, language), [])
+        if not paths:
+            name = f"{split}{'.tok' if tok else ''}.{language}"
+            raise InputError(
+                f"{self.folder / name} is missing. Each split needs both languages, in "
+                + ("`.tok` files as the training text is." if tok else "untokenised files.")
+            )
+        # `gunzip -k` leaves the same text under two names.
+        if any(read_lines(other) != read_lines(paths[0]) for other in paths[1:]):
+            raise InputError(f"{' and '.join(map(str, paths))} differ. Remove all but one.")
+        return paths[0]
+
+    def _read_split(self, name: str, tok: bool) -> Split:
+        paths = [self._path(name, tok, ending) for ending in self.endings]
+        return read_split(name, paths, self.languages, tok=tok)
