@@ -1,8 +1,11 @@
 import json
+import signal
 import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import truestep as ts
 from support.command import refusal, summary, truestep
@@ -105,6 +108,18 @@ def test_a_run_that_stopped_early_stays_stopped(command, run):
     assert "stopped early" in truestep(*command).text
 
 
+def test_a_stopped_run_that_got_more_patience_resumes_after_a_signal(command, run, monkeypatch):
+    command = (*command, "epochs=4", "early_stopping={patience: 1, min_delta: 100}")
+    truestep(*command)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            ts.ProgressBar, "on_epoch_end", lambda *_: signal.raise_signal(signal.SIGTERM)
+        )
+        truestep(*command, "early_stopping.patience=9", status=143)
+    truestep(*command, "early_stopping.patience=9")
+    assert (summary(run)["epoch"], summary(run)["stopped"]) == (4, False)
+
+
 def test_the_users_files_are_left_alone(command, run):
     run.mkdir()
     (run / "notes.txt").write_text("mine")
@@ -143,6 +158,13 @@ def test_other_mistakes_exit_with_2(command, tmp_path):
     assert "Add --data" in refusal("train", "classify", "--out", tmp_path / "a")
     assert "is a file" in refusal(*command[:-1], tmp_path / "data/val/red/0.png")
     assert "--nproc" in refusal(*command, "--nproc", 0)
+
+
+def test_advice_is_in_the_commands_own_words(command, tmp_path):
+    save_file({"conv1.weight": torch.zeros(32, 3, 3, 3)}, tmp_path / "part.safetensors")
+    message = refusal(*command, f"pretrained={tmp_path / 'part.safetensors'}")
+    assert "does not fit" in message and "strict" not in message
+    assert "without clip_grad=true" in truestep(*command, "clip_value=3", "--dry-run").err
 
 
 def test_control_codes_in_names_are_shown_as_text(tmp_path):

@@ -1,13 +1,23 @@
+import base64
+import io
+import itertools
 import json
+import math
+import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
+from safetensors import safe_open
 from safetensors.torch import load_file
+from torch import nn
+from torchvision.transforms.functional import normalize
 
-from support.command import refusal, summary, truestep
-from support.picture_folders import TINY, write_splits
+from support.command import findings, onnx_alone, refusal, summary, truestep
+from support.picture_folders import COLOURS, TINY, write_splits
 from truestep.recipes.classify.models import small_cnn
 
 
@@ -43,6 +53,8 @@ def test_eval_takes_other_data_but_no_other_model(run, tmp_path):
     assert scores(run, "--data", other / "val") == swapped
     shutil.rmtree(other / "train")
     assert scores(run, "--data", other) == swapped
+    shutil.rmtree(other / "val/blue")
+    assert scores(run, "--data", other)["top_1_accuracy"] == 0.5
     assert "can't change model" in refusal("eval", run, "model=resnet18")
 
 
@@ -64,6 +76,89 @@ def test_exported_weights_are_a_plain_state_dict(run, tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "average.pt"), average, rtol=0, atol=0)
     assert not raw["head.weight"].equal(average["head.weight"])
     assert "must end in" in refusal("export", run, tmp_path / "weights.h5")
+
+
+def predictions(*arguments):
+    return [json.loads(line) for line in truestep("predict", *arguments, "--json").out.splitlines()]
+
+
+def test_predict_ranks_classes_goes_past_a_bad_picture_and_writes_out(run, data, tmp_path):
+    (tmp_path / "bad.png").write_text("<html>")
+    inputs = tmp_path / "bad.png", data / "val/red/0.png"
+    said = truestep("predict", run, *inputs, "--top-k", 2, "--out", tmp_path / "out")
+    assert "bad.png is not a picture" in said.err
+    assert (tmp_path / "out/predictions.txt").read_text() == said.out
+    [found] = predictions(run, *inputs, "--top-k", 9, "--out", tmp_path / "out.json")
+    assert json.loads((tmp_path / "out.json").read_text()) == [found]
+    chances = [entry["probability"] for entry in found["top"]]
+    assert (sum(chances), chances) == (pytest.approx(1), sorted(chances, reverse=True))
+    assert said.out.split("\t")[1::2] == ["red", found["top"][1]["label"]]
+    assert (found["input"], found["label"]) == (str(inputs[1]), "red")
+
+
+def test_predict_reads_names_from_standard_input(run, data, monkeypatch):
+    monkeypatch.setattr(
+        "sys.stdin", io.StringIO(f"{data}/val/red/0.png\r\n\n{data}/val/blue/0.png")
+    )
+    assert [found["label"] for found in predictions(run)] == ["red", "blue"]
+    assert "nothing to predict" in refusal("predict", run, "-")
+
+
+def test_onnxruntime_alone_gives_the_runs_predictions(run, data, tmp_path):
+    truestep("export", run, tmp_path / "model.onnx")
+    expected = predictions(run, data / "val", "--top-k", 3)
+    classes, logits = onnx_alone(tmp_path / "model.onnx", [found["input"] for found in expected])
+    for found, chances in zip(expected, logits.softmax(1).tolist(), strict=True):
+        ours = {entry["label"]: entry["probability"] for entry in found["top"]}
+        assert dict(zip(classes, chances, strict=True)) == pytest.approx(ours, abs=1e-5)
+
+
+def test_a_program_normalises_and_weights_carry_the_same_metadata(run, tmp_path):
+    truestep("export", run, tmp_path / "model.pt2")
+    truestep("export", run, tmp_path / "model.safetensors")
+    files = {"metadata.json": ""}
+    program = torch.export.load(tmp_path / "model.pt2", extra_files=files).module()
+    metadata = json.loads(files["metadata.json"])
+    with safe_open(tmp_path / "model.safetensors", "pt") as file:
+        assert json.loads(file.metadata()["classes"]) == metadata["classes"] == list(COLOURS)
+        steps = json.loads(file.metadata()["preprocessing"])
+    network, pixels = small_cnn(3, image_size=8).eval(), torch.rand(5, 3, 8, 8)
+    network.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    torch.testing.assert_close(
+        program(pixels), network(normalize(pixels, steps["mean"], steps["std"]))
+    )
+
+
+def test_an_export_that_differs_from_the_run_is_not_written(run, tmp_path, monkeypatch):
+    calls = itertools.count()
+    monkeypatch.setattr(nn.Flatten, "forward", lambda _, maps: maps.flatten(1) + next(calls))
+    (tmp_path / "model.pt2").write_text("an earlier export")
+    assert "differ from the run's" in refusal("export", run, tmp_path / "model.pt2")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["an earlier export"]
+
+
+def test_without_its_packages_onnx_names_the_extra(run, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert '"path/to/truestep[onnx]"' in refusal("export", run, tmp_path / "model.onnx")
+
+
+def test_the_report_leads_with_the_mistakes(tmp_path):
+    data, run = write_splits(tmp_path / "data"), tmp_path / "run"
+    (data / "val/red/0.png").rename(data / "val/blue/mislabelled.png")
+    truestep("train", "classify", *TINY, "epochs=4", "--data", data, "--out", run)
+    found = findings(run)
+    assert found["Confusion matrix"]["counts"] == [[3, 0, 1], [0, 3, 0], [0, 0, 2]]
+    assert found["Scores by class"]["rows"][:2] == [
+        ["red", 2, pytest.approx(2 / 3), 1, 0.8],
+        ["blue", 4, 1, 0.75, pytest.approx(6 / 7)],
+    ]
+    [worst] = found["Worst mistakes"]["pictures"]
+    assert re.fullmatch(r"blue\n→ red \(\d+%\)\nval/blue/mislabelled.png", worst["caption"])
+    for shown in found["An augmented batch"]["pictures"]:
+        pixel = Image.open(io.BytesIO(base64.b64decode(shown["png"]))).getpixel((4, 4))
+        assert pixel == pytest.approx(COLOURS[shown["caption"]], abs=31)
+    page = (run / "report.html").read_text()
+    assert page.index("Confusion matrix") < page.index(worst["png"]) < page.index("<h2>Loss")
 
 
 def test_use_best_scores_the_best_checkpoint(data, tmp_path):
@@ -88,3 +183,14 @@ def test_a_run_folder_of_version_1_opens_and_goes_on(data, tmp_path):
     assert truestep("predict", run, data / "val/green/0.png").out.split("\t")[1] == "green"
     truestep("train", run / "config.yaml", "epochs=5", "--data", data, "--out", run)
     assert [epoch["epoch"] for epoch in summary(run)["history"]] == [1, 2, 3, 4, 5]
+    assert "Confusion matrix" in (run / "report.html").read_text()
+
+
+def test_its_first_command_goes_on_with_a_version_1_run_on_its_own_curve(data, tmp_path):
+    run = shutil.copytree(Path(__file__).parent / "run_v1", tmp_path / "run")
+    assert "<td>finished</td>" in Path(truestep("report", run).out.strip()).read_text()
+    keys = "model=cnn image_size=4 batch_size=8 lr=0.05 optimizer=sgd momentum=0 epochs=5"
+    truestep("train", "classify", *keys.split(), "--data", data, "--out", run)
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    rates = [row["lr"] for row in rows if row["event"] == "step"][12:]
+    assert rates == pytest.approx([0.025 * (1 + math.cos(math.pi * t / 15)) for t in (12, 13, 14)])

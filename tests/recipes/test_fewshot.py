@@ -121,6 +121,8 @@ def test_an_embedder_that_was_cut_short_is_finished_on_resume(images, image_run,
     train(images, tmp_path, *IMAGES, *EMBEDDER, "--max-steps", 2)
     assert not (tmp_path / "files/embedder.safetensors").exists()
     assert f"{summary(tmp_path)['eval']['accuracy']:.4f}" in truestep("eval", tmp_path).out
+    borrowing = ("train", "fewshot", *IMAGES, f"pretrained={tmp_path}", "--data", images)
+    assert "is unfinished" in refusal(*borrowing, "--out", tmp_path / "other")
     train(images, tmp_path, *IMAGES, *EMBEDDER)
     assert_same(*(load_file(run / "files/embedder.safetensors") for run in (tmp_path, image_run)))
 

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import unicodedata
 
 import numpy as np
@@ -10,9 +11,10 @@ import torch
 from PIL import Image
 
 from support.command import refusal
-from support.readers import read_fewshot
+from support.readers import read_fewshot, unread
 from support.shapes import clusters, glyphs, save, write_embeddings, write_glyphs
 from truestep.errors import InputError
+from truestep.recipes.common.files import RunFiles
 from truestep.recipes.fewshot import sources
 
 
@@ -164,3 +166,24 @@ def test_omniglot_is_read_as_it_is(shared):
     splits = read_fewshot(shared / "data/omniglot", 28)
     assert [len(split.classes) for split in splits.values()] == [806, 158, 659]
     assert splits["val"].classes["Balinese/character01"].shape == (20, 3, 28, 28)
+
+
+def test_a_started_run_keeps_its_classes_apart_and_leaves_out_a_bad_picture(tmp_path):
+    data, files = (
+        write_glyphs(tmp_path / "data", glyphs(11, examples=3)),
+        RunFiles(tmp_path / "files"),
+    )
+    (data / "class 01/0.png").write_text("<html>")
+    keys = ("ways=2", "queries=1")
+    first = unread("fewshot", *keys, data=data, files=files)
+    first.read_data()
+    first.holdout.keep()
+    assert len(first.splits["train"].classes["class 01"]) == 2
+    shutil.rmtree(data / "class 00")
+    later = unread("fewshot", *keys, data=data, files=files)
+    later.read_data()
+    assert (
+        list(later.splits["test"].classes)
+        == list(first.splits["test"].classes)
+        == ["class 04", "class 09"]
+    )

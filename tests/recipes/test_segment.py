@@ -1,12 +1,14 @@
 """The `segment` recipe: its network and augmentation, and whole runs through the command line."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from torch import nn
 
-from support.command import refusal, summary, truestep
+from support.command import findings, onnx_alone, refusal, summary, truestep
 from support.shapes import COLOURS, save, scene, write_scenes
 from truestep.checkpoint import read_weights
 from truestep.recipes.common.files import RunFiles
@@ -83,6 +85,23 @@ def test_predict_overlays_pictures_of_any_size_and_of_one_name(run, tmp_path):
     )
     np.testing.assert_allclose(shown, (mask + given) / 2, atol=1)
     assert len(np.unique(mask.reshape(-1, 3), axis=0)) == 3
+
+
+def test_the_report_has_the_scores_by_class_and_overlays(run):
+    found, scores = findings(run), summary(run)["eval"]
+    ious = {f"iou/{row[0]}": row[2] for row in found["Scores by class"]["rows"]}
+    assert ious == pytest.approx({name: scores[name] for name in scores if "/" in name})
+    assert np.sum(found["Confusion matrix"]["counts"]) == 3 * 31 * 40
+    assert len(found["Overlays"]["pictures"]) == 3
+
+
+def test_onnxruntime_alone_gives_the_runs_masks(data, run, tmp_path):
+    truestep("export", run, tmp_path / "model.onnx")
+    lines = truestep("predict", run, data / "test/images", "--json", "--out", tmp_path).out
+    expected = [json.loads(line) for line in lines.splitlines()]
+    classes, logits = onnx_alone(tmp_path / "model.onnx", [found["input"] for found in expected])
+    masks = np.stack([Image.open(found["mask"]) for found in expected])
+    assert classes == ["ground", "red", "green"] and np.array_equal(logits.argmax(1), masks)
 
 
 def test_other_data_is_scored_whole(run, tmp_path):

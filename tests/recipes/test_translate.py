@@ -1,3 +1,4 @@
+import io
 import json
 import math
 import shutil
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from support import ranks
-from support.command import refusal, summary, truestep
+from support.command import findings, refusal, summary, truestep
 from support.commands_in_turn import run_all
 from support.toy_language import as_typed, toy_splits, write_toy
 from truestep.checkpoint import read_weights
@@ -78,6 +79,20 @@ def test_predict_translates_typed_sentences_and_files_line_for_line(trained, tmp
     ]
     assert "looks like a file" in refusal("predict", trained, tmp_path / "absent.txt")
     assert "cut to max_length=100" in truestep("predict", trained, "hund " * 101).err
+
+
+def test_predict_takes_sentences_from_standard_input(trained, monkeypatch):
+    german, english = toy_splits()["train"][0]
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{german}\n\nnotes.txt\n"))
+    found = [json.loads(line) for line in truestep("predict", trained, "--json").out.splitlines()]
+    assert found[0] == {"input": german, "translation": english}
+    assert [one["input"] for one in found[1:]] == ["", "notes.txt"]
+
+
+def test_the_report_shows_sample_translations(trained):
+    rows, test = findings(trained)["Sample translations"]["rows"], dict(toy_splits()["test"])
+    assert len(rows) == 16 and all(test[source] == reference for source, _, reference, _ in rows)
+    assert rows[-1][1:] == [rows[-1][2], rows[-1][2], 100]
 
 
 def test_the_vocabulary_holds_training_words_only(trained):

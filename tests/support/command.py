@@ -3,7 +3,12 @@
 import contextlib
 import io
 import json
+import subprocess
+import sys
 from dataclasses import dataclass
+from pathlib import Path
+
+import torch
 
 from truestep.cli import main
 
@@ -37,3 +42,15 @@ def refusal(*arguments):
 
 def summary(run):
     return json.loads((run / "summary.json").read_text())
+
+
+def onnx_alone(model, pictures):
+    """The classes and the logits that onnxruntime gives in a process without torch or truestep."""
+    command = [sys.executable, "-P", Path(__file__).with_name("onnx_alone.py"), model, *pictures]
+    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return found["classes"], torch.tensor(found["logits"])
+
+
+def findings(run):
+    sections = json.loads((run / "findings.json").read_text())["sections"]
+    return {section["title"]: section for section in sections}

@@ -1,4 +1,4 @@
-"""The recipes' readers, with default settings and no run folder."""
+"""Recipes that have read their data, without training."""
 
 from pathlib import Path
 
@@ -11,11 +11,24 @@ from truestep.recipes.runner.plan import make_plan
 NO_FILES = RunFiles(Path(__file__).parent / "no such run")
 
 
+def unread(name, *overrides, data=None, files=NO_FILES):
+    plan = make_plan(name, overrides, data)
+    return plan.recipe_class(plan.settings, files)
+
+
 def opened(name, data, *overrides):
     """A recipe that has read its data."""
-    plan = make_plan(name, overrides, data)
-    recipe = plan.recipe_class(plan.settings, NO_FILES)
+    recipe = unread(name, *overrides, data=data)
     recipe.read_data()
+    return recipe
+
+
+def started(name, data, folder, *overrides):
+    """A recipe as a start of its run leaves it, with the run's files in `folder`."""
+    recipe = unread(name, *overrides, data=data, files=RunFiles(folder))
+    recipe.read_data()
+    recipe.prepare()
+    recipe.restore()
     return recipe
 
 

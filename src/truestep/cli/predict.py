@@ -36,7 +36,7 @@ def predict(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object for each input.")] = False,
     top_k: Annotated[
-        int | None, Option("--top-k", "--topk", min=1, metavar="K", help="The K likeliest classes.")
+        int | None, Option("--top-k", min=1, metavar="K", help="The K likeliest classes.")
     ] = None,
     ema: Ema = None,
     best: Best = None,

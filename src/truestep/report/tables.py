@@ -29,7 +29,9 @@ def overview(runs: Sequence[Run]) -> dict[str, list[str]]:
     """A few figures for each run, by heading."""
     scores = _side_by_side([_scores(run) for run in runs])
     general = sorted(scores, key=lambda name: (name.count("/"), name.endswith("loss")))
-    headline = {name: scores[name] for name in general[:_HEADLINE_SCORES]}
+    by_class = {name for run in runs for _, name in run.scores if "/" in name}
+    general = [name for name in general if name not in by_class][:_HEADLINE_SCORES]
+    headline = {name: scores[name] for name in general}
     return _side_by_side([_totals(run) for run in runs]) | {
         f"eval {name}": values for name, values in headline.items()
     }

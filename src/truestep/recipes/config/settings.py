@@ -30,7 +30,8 @@ CODE_KEYS = ("model", "dataset")
 Probability = Annotated[float, Field(ge=0, le=1)]
 Epochs = Annotated[int, Field(gt=0, le=1_000_000)]
 Size = Annotated[int, Field(gt=0, le=1 << 24)]
-"""A number of samples, tokens or features."""
+"""A number of samples or tasks."""
+Width = Annotated[int, Field(gt=0, le=65_536)]
 Workers = Annotated[int, Field(ge=0, le=1024)]
 ScoreOn = Annotated[
     Literal["test", "val", "valid", "validation"],

@@ -1,5 +1,7 @@
 """Settings from YAML files and from `key=value` arguments, and back to YAML."""
 
+import copy
+import functools
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,7 +31,12 @@ def read_yaml(path: Path) -> Given:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    document = _Document(str(path))
+    return copy.deepcopy(_parse(text, str(path)))
+
+
+@functools.lru_cache(maxsize=16)  # One command reads its run's config several times.
+def _parse(text: str, path: str) -> Given:
+    document = _Document(path)
     values = document.load(text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
     if not isinstance(values, dict):
         found = "nothing" if values is None else f"a {type(values).__name__}"

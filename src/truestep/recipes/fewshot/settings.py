@@ -14,7 +14,7 @@ from pydantic import (
 
 from truestep.recipes.classify.models import library_of
 from truestep.recipes.common.reader import PictureSettings
-from truestep.recipes.config.settings import Clip, Epochs, ScoreOn, Section, Size
+from truestep.recipes.config.settings import Clip, Epochs, ScoreOn, Section, Size, Width
 from truestep.recipes.fewshot.embedder import CONV4
 
 AtLeastTwo = Annotated[int, Field(ge=2, le=1 << 24)]
@@ -60,7 +60,7 @@ class FewShotSettings(PictureSettings):
     embedder: EmbedderSettings = EmbedderSettings()
     """How the embedder is trained."""
 
-    latents: Size = 64
+    latents: Width = 64
     """The size of a class's code."""
     latent_steps: NonNegativeInt = 5
     """Inner steps on the codes."""

@@ -41,7 +41,7 @@ def describe(
     ]
     rows.sort(key=lambda row: (row[2] is None, row[2]))
     headings = ["class", "pixels", "IoU", "precision", "recall"]
-    yield Table(title="Scores by class", note="worst first", headings=headings, rows=rows)
+    yield Table(title="Scores by class", note=f"{note}, worst first", headings=headings, rows=rows)
 
     ranked = sorted(accuracy, key=accuracy.__getitem__)
     worst, others = ranked[: MOST_PICTURES // 2], ranked[MOST_PICTURES // 2 :][::-1]

@@ -211,7 +211,10 @@ class Segment(Recipe[SegmentSettings]):
     def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
         split, (mean, std) = self._scored_split(), self.statistics
         shown = partial(as_picture, mean=mean, std=std)
-        yield from describe(trainer, self._pictures(split), self.classes, split, shown)
+        scored = self._pictures(split)
+        if self.max_steps is not None:  # a trial, which should end quickly
+            scored.pairs = [scored.pairs[index] for index in spread_over(len(scored), 32)]
+        yield from describe(trainer, scored, self.classes, split, shown)
         train = self._pictures("train", Augmentation(self.settings))
         crops = [train[index] for index in spread_over(len(train), 10)]
         batch = [Thumbnail.of(painted(shown(image), mask, self.classes)) for image, mask in crops]

@@ -20,7 +20,7 @@ from truestep.recipes.config.settings import (
     Probability,
     ScoreOn,
     Settings,
-    Size,
+    Width,
 )
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -70,7 +70,7 @@ class TranslateSettings(Settings):
     """AdamW's."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's."""
-    width: Size
+    width: Width
     """Of the model's layers."""
     lr: PositiveFloat = 3e-3
 
@@ -110,11 +110,11 @@ class TranslateSettings(Settings):
 class GRUSettings(TranslateSettings):
     """The keys of `translate-gru`."""
 
-    embedding_width: Size = 256
+    embedding_width: Width = 256
     """Of the word embeddings."""
-    encoder_width: Size = 128
+    encoder_width: Width = 128
     """Of each direction."""
-    width: Size = 256
+    width: Width = 256
     """Of the decoder and the attention."""
     dropout: Fraction = 0.2
     """The share of activations that are dropped in training."""
@@ -132,10 +132,10 @@ class TransformerSettings(TranslateSettings):
 
     layers: Annotated[int, Field(gt=0, le=1000)] = 3
     """In the encoder, and in the decoder."""
-    width: Annotated[int, Field(gt=0, le=1 << 24, multiple_of=2)] = 128
+    width: Annotated[int, Field(gt=0, le=65_536, multiple_of=2)] = 128
     heads: PositiveInt = 4
     """Of each attention layer."""
-    feed_forward_width: Size = 256
+    feed_forward_width: Width = 256
     """Of the hidden layer in each block."""
     preprocess: str = ""
     """Before each sublayer: n is layer norm, d dropout."""

@@ -1,0 +1,104 @@
+"""Parallel text as it is published: in tables, in JSON Lines, and under other toolkits' names."""
+
+import json
+import re
+
+import pytest
+
+from support.readers import opened, started
+from support.toy_language import toy_splits, write_toy
+from truestep.errors import InputError
+
+PAIRS = {
+    "train": [("Ja, gut.", "Yes, fine."), ('"Öl", sagt er.', '"Oil", he says.')],
+    "val": [("Nein.", "No.")],
+}
+
+
+def read(data, *keys):
+    corpus = opened("translate-gru", data, *keys).corpus
+    return {"train": corpus.train.pairs, "val": corpus.validation.pairs}
+
+
+def quoted(text):
+    return '"{}"'.format(text.replace('"', '""')) if '"' in text else text
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "line"),
+    [
+        ("{}.tsv", "", lambda de, en: f"{de}\t{en}"),
+        ("{}.tsv", "", lambda de, en: f"12\t{de}\t34\t{en}"),
+        ("{}.tsv", "\ufeffEN\tDE\r\n", lambda de, en: f"{quoted(en)}\t{quoted(de)}\r"),
+        ("{}.csv", "source;target\n", lambda de, en: f"{quoted(de)};{quoted(en)}"),
+        ("{}.jsonl", "", lambda de, en: json.dumps({"translation": {"en": en, "de": de}})),
+        ("{}.jsonl", "", lambda de, en: json.dumps({"id": 1, "src": de, "tgt": en})),
+    ],
+    ids=["tsv", "tatoeba", "excel", "csv", "hugging face", "jsonl"],
+)
+def test_files_with_both_sides(tmp_path, name, header, line):
+    for split, pairs in PAIRS.items():
+        text = header + "".join(f"{line(*pair)}\n" for pair in pairs)
+        (tmp_path / name.format(split)).write_bytes(text.encode())
+    assert read(tmp_path) == PAIRS
+    alone = read(tmp_path / name.format("train"))
+    assert sorted(alone["train"] + alone["val"]) == sorted(PAIRS["train"])
+
+
+def write_sides(folder, names):
+    for split, pairs in PAIRS.items():
+        for name, lines in zip(names, zip(*pairs, strict=True), strict=True):
+            (folder / name.format(split)).write_text("\n".join(lines))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("{}.de-en.de", "{}.de-en.en"), ("src-{}.txt", "tgt-{}.txt"), ("{}.source", "{}.target")],
+    ids=["fairseq", "opennmt", "source and target"],
+)
+def test_other_toolkits_names(tmp_path, names):
+    write_sides(tmp_path, names)
+    assert read(tmp_path) == PAIRS
+
+
+def test_explicit_paths(tmp_path, monkeypatch):
+    write_sides(tmp_path, ("x{}", "y{}"))
+    keys = "train_files=[xtrain,ytrain]", "val_files=[xval,yval]"
+    assert read(tmp_path, *keys) == PAIRS
+    monkeypatch.chdir(tmp_path)
+    assert read(None, *keys) == PAIRS
+    assert opened("translate-gru", None, *keys).settings.val_files[0] == tmp_path / "xval"
+
+
+def test_a_lone_cr_ends_a_line_only_in_a_file_without_lf(tmp_path):
+    (tmp_path / "train.de").write_bytes(b"eins\rzwei\ndrei\nvier\n")
+    (tmp_path / "train.en").write_bytes(b"one two\r\nthree\r\nfour\rfive\r\n")
+    (tmp_path / "val.de").write_bytes(b"ja\rnein\r")
+    (tmp_path / "val.en").write_bytes(b"yes\nno\n")
+    assert read(tmp_path) == {
+        "train": [("eins zwei", "one two"), ("drei", "three"), ("vier", "four five")],
+        "val": [("ja", "yes"), ("nein", "no")],
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("train.tsv", "a\tb\nc\td\ne\tf\tg\n", "train.tsv:3: the row has more cells"),
+        ("train.tsv", "fr\ten\noui\tyes\n", "Set source_language"),
+        ("train.jsonl", '{"de": "a", "en": "b"}\n{"de": "a"', "train.jsonl:2: each line must be"),
+        ("train.jsonl", '{"fr": "a", "en": "b"}', "has the keys 'fr', 'en'"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=re.escape(message)):
+        read(tmp_path)
+
+
+def test_the_holdout_follows_the_sentences(tmp_path):
+    pairs, held = toy_splits()["train"], []
+    for own in (pairs, pairs[1:] + toy_splits()["test"]):
+        data = write_toy(tmp_path / "data", {"train": own})
+        held.append(started("translate-gru", data, tmp_path / "files").corpus.validation.pairs)
+    assert [pair for pair in held[0] if pair != pairs[0]] == held[1]
