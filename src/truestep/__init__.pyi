@@ -18,6 +18,10 @@ from truestep.errors import InputError as InputError
 from truestep.errors import NonFiniteError as NonFiniteError
 from truestep.interop.weights import load_weights as load_weights
 from truestep.losses import CrossEntropy as CrossEntropy
+from truestep.model.objectives.base import Loss as Loss
+from truestep.model.objectives.custom import Objective as Objective
+from truestep.model.objectives.custom import WholeStep as WholeStep
+from truestep.model.objectives.figures import log as log
 from truestep.optim.clipping import ClipNorm as ClipNorm
 from truestep.optim.clipping import ClipTensorNorm as ClipTensorNorm
 from truestep.optim.clipping import ClipValue as ClipValue
@@ -32,6 +36,7 @@ from truestep.recipes.common.base import Recipe as Recipe
 from truestep.recipes.config.settings import Settings as Settings
 from truestep.step.result import StepResult as StepResult
 from truestep.training.factory import create_trainer as create_trainer
+from truestep.training.phases import Phase as Phase
 from truestep.training.trainer import Trainer as Trainer
 
 __version__: str

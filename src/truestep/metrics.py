@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truestep._support.checks import check_choice
-from truestep._support.tensors import count_samples
+from truestep._support.samples import count_samples
 from truestep.errors import InputError
 
 __all__ = ["MeanIoU"]
@@ -148,7 +148,7 @@ def _by_class(output: Any, target: Any, classes_last: bool) -> tuple[Tensor, Ten
         logit = scores.reshape(-1)  # One logit, for two classes.
         return torch.stack([torch.zeros_like(logit), logit], 1), (target.reshape(-1) > 0.5).long()
     if scores.shape == target.shape:
-        target = target.argmax(-1 if classes_last else 1)
+        target = _single_labels(target, -1 if classes_last else 1)
     fits = {
         1: scores.shape[:1] + scores.shape[2:] == target.shape,
         -1: scores.shape[:-1] == target.shape,
@@ -159,3 +159,15 @@ def _by_class(output: Any, target: Any, classes_last: bool) -> tuple[Tensor, Ten
     raise InputError(
         f"Scores of shape {tuple(scores.shape)} don't fit targets of shape {tuple(target.shape)}."
     )
+
+
+def _single_labels(target: Tensor, dim: int) -> Tensor:
+    """The likeliest class of one-hot or soft labels."""
+    is_binary = ((target == 0) | (target == 1)).all(dim)
+    if (is_binary & (target.sum(dim) != 1)).any():
+        raise InputError(
+            "Accuracy and IoU need one class for each item, and these targets have items with "
+            "several labels or none. Pass a metric of your own, such as "
+            "{'all right': lambda output, target: ((output > 0) == target).all(1)}."
+        )
+    return target.float().argmax(dim)

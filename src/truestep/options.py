@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep._support.checks import check_count, check_flag, check_number
+from truestep._support.checks import check_count, check_flag, check_function, check_number
 from truestep.errors import InputError
+from truestep.model.modes import KeepEval
 from truestep.optim.clipping import DEFAULT_CLIP_VALUE, Clip
 from truestep.optim.ema import EMA
 from truestep.optim.rates import RateSource
@@ -51,6 +52,8 @@ class Options:
     channels_last: bool | str = "auto"
     sink: bool = False
     timeout_seconds: float = 600
+    keep_eval: KeepEval = None
+    eval_step: Callable[[Any, Any], tuple[Any, Any]] | None = None
 
     def __post_init__(self) -> None:
         for name in ("drop_overflow_update", "data_is_sharded", "deterministic", "compile", "sink"):
@@ -64,7 +67,7 @@ class Options:
             raise InputError(
                 f"channels_last must be True, False or 'auto', got {self.channels_last!r}."
             )
-        if not (self.loss_weight is None or callable(self.loss_weight)):
-            raise TypeError(
-                f"loss_weight must be a function of the batch, got {self.loss_weight!r}."
-            )
+        if self.loss_weight is not None:
+            check_function("loss_weight", self.loss_weight, "the batch")
+        if self.eval_step is not None:
+            check_function("eval_step", self.eval_step, "(network, batch)")

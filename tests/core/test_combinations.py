@@ -1,7 +1,7 @@
 """Drawn combinations of options, each against a short handwritten loop."""
 
 import copy
-import itertools
+import functools
 import math
 import random
 
@@ -13,6 +13,7 @@ from torch import nn
 import truestep as ts
 from support import tiny
 from support.devices import LateDevice, MetaDevice
+from truestep._support.tree import tensors_in
 
 OPTIMIZERS = [
     lambda p: torch.optim.SGD(p, lr=1),
@@ -39,6 +40,53 @@ def forward(network, x, level, half):
     return linear(last, torch.tanh(hidden.to(half))).float()
 
 
+def hidden_mean(logits, y):
+    """Of the samples with an even label, which only the loss knows to count."""
+    counted = y % 2 == 0
+    return (logits.square().mean(1) * counted).sum() / counted.sum().clamp(min=1), counted.sum()
+
+
+def spread_out(logits, y):
+    return F.cross_entropy(logits, y) - 0.1 * logits.std(0).mean()
+
+
+def two_terms(network, batch):
+    logits = network(batch[0])
+    return {"classes": F.cross_entropy(logits, batch[1]), "size": logits.square().sum() / 100}
+
+
+def by_samples(pairs):
+    return F.cross_entropy(*map(torch.cat, zip(*pairs, strict=True)))
+
+
+def plus_size(pairs):
+    return by_samples(pairs) + sum(logits.square().sum() for logits, _ in pairs) / 100
+
+
+def joined(loss):
+    return lambda pairs: loss(*map(torch.cat, zip(*pairs, strict=True)))
+
+
+# Each is the trainer's `loss`, and a whole step's loss from each batch's (logits, labels).
+OBJECTIVES = [
+    (nn.CrossEntropyLoss(), by_samples),
+    (
+        lambda logits, y: F.cross_entropy(logits, y, ignore_index=1),
+        joined(functools.partial(F.cross_entropy, ignore_index=1)),
+    ),
+    (ts.Objective(two_terms), plus_size),
+    (ts.Objective(two_terms, count={"classes": "samples", "size": "sum"}), plus_size),
+    (
+        ts.Objective(lambda network, batch: ts.Loss(*hidden_mean(network(batch[0]), batch[1]))),
+        joined(lambda logits, y: hidden_mean(logits, y)[0]),
+    ),
+    (
+        ts.WholeStep(lambda network, b: (network(b[0]), b[1]), lambda _, *rows: spread_out(*rows)),
+        joined(spread_out),
+    ),
+]
+
+
 def by_hand(network, windows, case):
     level, half, clips, rates = case.level, case.half, case.clips, case.rates
     scale, dynamic = case.scale, case.dynamic
@@ -48,9 +96,8 @@ def by_hand(network, windows, case):
         scales.append(scale)
         before = copy.deepcopy(network.state_dict())
         optimizer.zero_grad()
-        for x, y in window:
-            share = len(y) / sum(len(y) for _, y in window)
-            (F.cross_entropy(forward(network, x, level, half), y) * share * scale).backward()
+        pairs = [(forward(network, x, level, half), y) for x, y in window]
+        (case.step_loss(pairs) * scale).backward()
         if not all(p.grad.isfinite().all() for p in parameters):
             network.load_state_dict(before)
             scale, clean = max(scale / 2, 1) if dynamic else scale, 0
@@ -78,7 +125,7 @@ def by_hand(network, windows, case):
 class Combination:
     """Options, a network and data with some bad batches, all drawn from a seed."""
 
-    def __init__(self, seed, optimizers=OPTIMIZERS):
+    def __init__(self, seed, optimizers=OPTIMIZERS, objectives=OBJECTIVES):
         draw = random.Random(seed)
         self.level = draw.choice(["O0", "O1", "O2", "O3"])
         self.half = draw.choice([torch.float16, torch.bfloat16])
@@ -91,6 +138,7 @@ class Combination:
         for place in self.bad:
             self.data[place] = tiny.poisoned(self.data[place], draw.choice([math.nan, math.inf]))
         self.network = tiny.mlp(batchnorm=draw.random() < 0.5, seed=seed)
+        self.loss, self.step_loss = draw.choice(objectives)
 
     def train(self, device):
         """The trainer, and each step's result."""
@@ -98,6 +146,7 @@ class Combination:
         trainer = tiny.trainer_for(
             self.network,
             self.make_optimizer(self.network.parameters()),
+            self.loss,
             device=device,
             amp_level=self.level,
             amp_dtype=self.half,
@@ -116,23 +165,25 @@ class Combination:
 
 @pytest.mark.parametrize("seed", range(30))
 def test_a_tuned_combination_reads_nothing_and_keeps_every_tensor_on_its_device(seed):
-    case = Combination(seed, [OPTIMIZERS[i] for i in (0, 1, 3, 4)])
+    case = Combination(
+        seed, [OPTIMIZERS[i] for i in (0, 1, 3, 4)], OBJECTIVES[::3] + OBJECTIVES[5:]
+    )
     case.network.to("meta")
     trainer, results = case.train(MetaDevice())
     assert len(results) == math.ceil(len(case.data) / case.accumulation)
     state = [list(own.values()) for own in trainer.optimizers[0].state.values()]
-    assert all(tensor.is_meta for tensor in [results[-1].outputs, *itertools.chain(*state)])
+    assert all(tensor.is_meta for tensor in tensors_in([results[-1].outputs, state]))
 
 
 def test_meta_shows_the_read_of_an_optimizer_without_a_fused_kernel():
-    case = Combination(0, OPTIMIZERS[-1:])
+    case = Combination(0, OPTIMIZERS[-1:], OBJECTIVES[:1])
     case.network.to("meta")
     with pytest.raises(RuntimeError, match="meta tensor"):
         case.train(MetaDevice())
 
 
 @pytest.mark.parametrize("late", [False, True], ids=["cpu", "late"])
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(120))
 def test_a_combination_matches_a_handwritten_loop(seed, late):
     case = Combination(seed)
     network, level, half, ema, size = (

@@ -213,22 +213,6 @@ def test_a_short_last_window_averages_over_its_own_batches():
     assert_near(accumulated.state_dict(), expected.state_dict())
 
 
-def test_a_guessed_weight_is_mentioned_once_and_only_where_it_matters(recwarn):
-    def loss(output, target):
-        return F.cross_entropy(output, target, ignore_index=0)
-
-    trainer_for(mlp(), loss=loss).step(*batches(2))
-    trainer, batch = (
-        trainer_for(Tokens(3, 4), loss=loss),
-        (torch.ones(2, 5, 3), torch.ones(2, 5).long()),
-    )
-    trainer.step(batch)
-    assert not recwarn.list
-    trainer.step(batch, batch)
-    trainer.step(batch, batch)
-    assert ["loss_weight" in str(warning.message) for warning in recwarn] == [True]
-
-
 def test_a_network_that_returns_its_own_loss():
     class Own(nn.Linear):
         def forward(self, x, y):

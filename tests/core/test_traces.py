@@ -110,7 +110,8 @@ def test_trace(source, case):
             scales.append(result.loss_scale)
 
     optimizer = build_optimizer(source, case["optimizer"], network)
-    trainer = ts.create_trainer(network, loss, optimizer, **trainer_options(case))
+    options = trainer_options(case) | {"loss_weight": lambda batch: len(batch[0])}
+    trainer = ts.create_trainer(network, loss, optimizer, **options)
     batches = [(torch.tensor(b["x"]), torch.tensor(b["y"])) for b in file["batches"]]
     trainer.train(case["epochs"], batches, callbacks=[Scales()])
 

@@ -211,7 +211,7 @@ def test_collectives_in_a_step():
         "local": ts.LocalSGD(5),
     }
     counts = ranks.run(2, jobs.all_reduces, strategies)[0]
-    status, verdict = 16, 6
+    status, verdict = 22, 6
     assert counts["fused"] == sorted([114, status, verdict])
     assert counts["apart"] == sorted([60, 10, 40, 4, status, verdict])
     assert counts["small"] == sorted([54, 60, status, verdict])

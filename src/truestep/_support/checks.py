@@ -52,3 +52,9 @@ def check_choice(option: str, value: Any, choices: Collection[str]) -> str:
     if value.lower() not in choices:
         raise InputError(problem + did_you_mean(value.lower(), choices, most=1))
     return value.lower()
+
+
+def check_function(option: str, value: Any, arguments: str) -> Any:
+    if isinstance(value, type) or not callable(value):
+        raise TypeError(f"{option} must be a function of {arguments}, got {value!r}.")
+    return value

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -70,6 +70,15 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def spectral_norm_vectors(module: nn.Module) -> list[Tensor]:
+    """The buffers of the power iteration, under either of PyTorch's two ways to apply that norm."""
+    hooks = module._forward_pre_hooks.values()
+    prefixes = [hook.name for hook in hooks if type(hook).__name__ == "SpectralNorm"]  # type: ignore[attr-defined]
+    prefixes += [""] if isinstance(module, nn.utils.parametrizations._SpectralNorm) else []
+    names = [prefix + suffix for prefix in prefixes for suffix in ("_u", "_v")]
+    return [buffer for name, buffer in module.named_buffers(recurse=False) if name in names]
+
+
 def has_fused_kernels(device: torch.device) -> bool:
     """Whether a backend implements the fused optimizers, which only a call can show."""
     one = torch.ones((), device=device)
@@ -100,6 +109,27 @@ def has_plain_step(optimizer: Optimizer) -> bool:
 def mark_stepped(optimizer: Optimizer) -> None:
     """Keep schedulers from warning that `optimizer.step()` was never called."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def without_sharding_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Let modules under `fully_shard` be called without gathering or freeing their parameters."""
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    hooks = [
+        (table, key, hook)
+        for module in modules
+        for table in (module._forward_pre_hooks, module._forward_hooks)
+        for key, hook in table.items()
+        if isinstance(getattr(hook, "__self__", None), FSDPState)
+    ]
+    for table, key, _ in hooks:
+        table[key] = lambda *_: None
+    try:
+        yield
+    finally:
+        for table, key, hook in hooks:
+            table[key] = hook
 
 
 def default_store() -> Any:

@@ -73,3 +73,37 @@ class Stateful:
 
     def restore(self, saved: SavedState) -> None:
         """Take on the state."""
+
+
+class Nested(Stateful):
+    """A part whose keys are put under a prefix, so that there can be several of its kind."""
+
+    def __init__(self, prefix: str, part: Stateful) -> None:
+        self._prefix, self._part = f"{prefix}/", part
+
+    def _prefixed(self, entries: dict[str, Any]) -> dict[str, Any]:
+        return {self._prefix + key: value for key, value in entries.items()}
+
+    def _seen_from_inside(self, saved: SavedState) -> SavedState:
+        own = {
+            key.removeprefix(self._prefix): value
+            for key, value in saved.entries.items()
+            if key.startswith(self._prefix)
+        }
+        return dataclasses.replace(saved, entries={**saved.entries, **own})
+
+    def shared_state(self) -> dict[str, Any]:
+        return self._prefixed(self._part.shared_state())
+
+    def replica_state(self) -> dict[str, Any]:
+        return self._prefixed(self._part.replica_state())
+
+    def rank_state(self) -> dict[str, Any]:
+        return self._prefixed(self._part.rank_state())
+
+    def changes(self, saved: SavedState) -> Iterable[Change]:
+        changes = self._part.changes(self._seen_from_inside(saved))
+        return (change._replace(name=f"{self._prefix}{change.name}") for change in changes)
+
+    def restore(self, saved: SavedState) -> None:
+        self._part.restore(self._seen_from_inside(saved))

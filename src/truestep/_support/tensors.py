@@ -4,24 +4,12 @@ from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from truestep._support import private
 from truestep._support.private import is_sharded, local
-from truestep._support.tree import map_leaves, tensors_in
-
-
-def count_samples(batch: Any) -> int:
-    """The length of the batch's first tensor, or 1 if it has none."""
-    return next((tensor.shape[0] for tensor in tensors_in(batch) if tensor.ndim), 1)
-
-
-def count_other_than(ignored: int, labels: Tensor) -> Tensor | int:
-    if labels.is_cpu:  # NumPy takes a tenth of the time, which shows in a small network's step.
-        return int(np.count_nonzero(labels.long().numpy() != ignored))
-    return (labels.long() != ignored).sum()
+from truestep._support.tree import map_leaves
 
 
 def is_finite(tensor: Tensor) -> bool:

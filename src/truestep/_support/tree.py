@@ -26,7 +26,7 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
-def leaves_in(value: Any) -> list[Any]:
+def leaves_in(value: Any, is_leaf: IsLeaf = None) -> list[Any]:
     """The leaves, in the order in which `map_leaves` meets them."""
     found: list[Any] = []
 
@@ -34,7 +34,7 @@ def leaves_in(value: Any) -> list[Any]:
         found.append(leaf)
         return leaf
 
-    map_leaves(note, value)
+    map_leaves(note, value, is_leaf)
     return found
 
 
@@ -42,35 +42,39 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves_in(value) if isinstance(leaf, Tensor)]
 
 
+def items_of(value: Any) -> list[tuple[Any, Any]] | None:
+    """A container's keys, places or field names, each with its item. None for a leaf."""
+    if isinstance(value, (tuple, list)):
+        return list(enumerate(value))
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if hasattr(type(value), "__dataclass_fields__"):
+        return [(name, getattr(value, name)) for name in _field_names(value)]
+    return None
+
+
 def _mapped(change: Change, value: Any, is_leaf: IsLeaf) -> tuple[Any, bool]:
     # The flag says whether anything changed: the compiler can't apply `is` to containers.
-    if isinstance(value, Tensor) or (is_leaf is not None and is_leaf(value)):
-        old = None
-    elif isinstance(value, (tuple, list)):
-        old = value
-    elif isinstance(value, Mapping):
-        old = list(value.values())
-    elif hasattr(type(value), "__dataclass_fields__"):
-        old = [getattr(value, name) for name in _field_names(value)]
-    else:
-        old = None
+    is_picked = isinstance(value, Tensor) or (is_leaf is not None and is_leaf(value))
+    old = None if is_picked else items_of(value)
     if old is None:
         new = change(value)
         return new, new is not value
 
     items, changed = [], False
-    for item in old:
+    for _, item in old:
         new, differs = _mapped(change, item, is_leaf)
         items.append(new)
         changed = changed or differs
-    return (_rebuilt(value, items), True) if changed else (value, False)
+    return (rebuilt_with(value, items), True) if changed else (value, False)
 
 
 def _field_names(instance: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(instance) if hasattr(instance, field.name)]
 
 
-def _rebuilt(container: Any, items: list[Any]) -> Any:
+def rebuilt_with(container: Any, items: list[Any]) -> Any:
+    """A container of the same kind and keys, with other items."""
     if isinstance(container, (tuple, list)):
         return type(container)(*items) if hasattr(container, "_fields") else type(container)(items)
     if type(container) is dict:

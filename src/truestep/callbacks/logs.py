@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
+import io
 import os
 import platform
+import re
 import time
+import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +17,7 @@ import torch
 
 from truestep._support.checks import check_count
 from truestep._support.version import __version__
-from truestep.callbacks.reporter import FileReporter, Reporter, flat_scores
+from truestep.callbacks.reporter import FileReporter, Reporter, numbers_in
 from truestep.callbacks.row_file import Row, RowFile
 from truestep.devices import device_for
 from truestep.errors import InputError
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
 
 class JsonLinesLog(FileReporter):
     """Write one line of strict JSON for each start, resume, step, evaluation and epoch.
+
+    A value or an image that a callback logs gets a line too. Images go into `images/` beside it.
 
     A resumed run goes on from its checkpoint's step, so that no step is repeated or missing. A run
     that starts from step 0 replaces the log.
@@ -56,14 +61,40 @@ class JsonLinesLog(FileReporter):
         train = {key: value for key, value in summary.items() if key not in (*place, "eval")}
         self._write("epoch", {**place, "train": train, "time": time.time()})
 
+    def on_log(self, trainer: Trainer, name: str, value: float) -> None:
+        self.catch_up()
+        row = {"step": trainer.global_step, "name": name, "value": value, "time": time.time()}
+        self._write("value", row)
+
+    def on_image(self, trainer: Trainer, name: str, pixels: np.ndarray) -> None:
+        if self._file is None:
+            return
+        self.catch_up(before=trainer.global_step)
+        # Two names must not share a file, nor may one lead out of the folder.
+        stem = re.sub(r"[^a-z0-9_]", lambda m: f"-{ord(m[0]):x}-", name[:40])
+        stem += f"-{zlib.crc32(name.encode()):x}" if len(name) > 40 else ""
+        path = f"images/{stem}-{trainer.global_step:08d}.png"
+        (self.path.parent / "images").mkdir(exist_ok=True)
+        (self.path.parent / path).write_bytes(_as_png(pixels))
+        row = {"step": trainer.global_step, "name": name, "path": path, "time": time.time()}
+        self._write("image", row)
+
     def _write(self, event: str, row: Row) -> None:
-        if self._file is None or self._file.holds(event, row["step"]):
+        if self._file is None or self._file.holds(event, row):
             return
         # Held back until there is news, so that starting a finished run leaves its log unchanged.
         if self._opening is not None:
             self._file.write("resume" if self._opening["step"] else "start", self._opening)
             self._opening = None
         self._file.write(event, row)
+
+
+def _as_png(pixels: np.ndarray) -> bytes:
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
+    return file.getvalue()
 
 
 def _describe(trainer: Trainer) -> Row:
@@ -85,7 +116,7 @@ def _describe(trainer: Trainer) -> Row:
 
 
 class TensorBoardLog(Reporter):
-    """Write steps and evaluation scores for TensorBoard. Needs the `tensorboard` extra.
+    """Write steps, terms, scores and images for TensorBoard. Needs the `tensorboard` extra.
 
     `every_steps` thins the steps out. A skipped step is written all the same.
     """
@@ -118,6 +149,7 @@ class TensorBoardLog(Reporter):
         if row["skipped"] or row["step"] % self.every_steps == 0:
             names = ("loss", "lr", "loss_scale", "grad_norm", "skipped")
             values = {f"train/{name}": row[name] for name in names}
+            values |= {f"terms/{name}": value for name, value in row.get("terms", {}).items()}
             values["speed/samples_per_second"] = row["samples"] / max(row["seconds"], 1e-9)
             values["speed/data_seconds"] = row["data_seconds"]
             self._write(values, row["step"], row["time"])
@@ -125,9 +157,29 @@ class TensorBoardLog(Reporter):
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
         if self.reporting:
             self.catch_up()
-            self._write(flat_scores({"eval": scores}), trainer.global_step, time.time())
+            self._write(
+                numbers_in({"eval": scores}, longest_list=100), trainer.global_step, time.time()
+            )
+
+    def on_log(self, trainer: Trainer, name: str, value: float) -> None:
+        if self.reporting:
+            self.catch_up()
+            self._write({f"terms/{name}": value}, trainer.global_step, time.time())
+
+    def on_image(self, trainer: Trainer, name: str, pixels: np.ndarray) -> None:
+        if self.reporting:
+            self.catch_up(before=trainer.global_step)
+            height, width, channels = pixels.shape
+            image = {"height": height, "width": width, "colorspace": channels}
+            value = {"tag": name, "image": image | {"encoded_image_string": _as_png(pixels)}}
+            self._write_event([value], trainer.global_step, time.time())
 
     def _write(self, values: dict[str, float], step: int, walltime: float) -> None:
+        # One event holds all the values, where `add_scalar` would write one for each.
+        scalars = [{"tag": tag, "simple_value": x} for tag, x in values.items()]
+        self._write_event(scalars, step, walltime)
+
+    def _write_event(self, values: list[Any], step: int, walltime: float) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         if self._writer is None:
@@ -137,10 +189,8 @@ class TensorBoardLog(Reporter):
             self._writer = SummaryWriter(
                 str(self.directory), purge_step=self._first_step, max_queue=100, flush_secs=10
             )
-        # One event holds all the values, where `add_scalar` would write one for each.
-        summary = Summary(value=[{"tag": tag, "simple_value": x} for tag, x in values.items()])
         assert self._writer.file_writer is not None
-        self._writer.file_writer.add_summary(summary, step, walltime)
+        self._writer.file_writer.add_summary(Summary(value=values), step, walltime)
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint must not get ahead of the log. The log itself is the only state."""

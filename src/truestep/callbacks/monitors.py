@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep._support.checks import check_count
-from truestep.callbacks.reporter import FileReporter, Reporter, Tally
+from truestep.callbacks.reporter import FileReporter, Reporter, Tally, printable
 from truestep.callbacks.row_file import Row, RowFile
 from truestep.step.result import StepResult
 from truestep.training.trainer import Trainer
@@ -40,7 +40,8 @@ class LossMonitor(FileReporter):
             self._file.write("step", {"step": step, "epoch": epoch, **own})
         if self._printing and (row["skipped"] or step % self.every_steps == 0):
             note = f"  skipped at scale {row['loss_scale']:.10g}" if row["skipped"] else ""
-            print(f"epoch {epoch}  step {step}  loss {row['loss']:.6g}{note}", flush=True)
+            terms = "".join(f"  {printable(k)} {v:.6g}" for k, v in row.get("terms", {}).items())
+            print(f"epoch {epoch}  step {step}  loss {row['loss']:.6g}{terms}{note}", flush=True)
 
     def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
         self.catch_up()

@@ -11,9 +11,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from truestep.callbacks.reporter import Reporter, Tally, flat_scores
+from truestep.callbacks.reporter import Reporter, Tally, printable
 from truestep.callbacks.row_file import Row
 from truestep.step.result import StepResult
+from truestep.training.evaluation.scores import flat_scores
 from truestep.training.trainer import Trainer
 
 BAR_SECONDS = 0.25
@@ -64,7 +65,7 @@ class ProgressBar(Reporter):
             self._print(
                 f"{self._epoch(summary['epoch'])}  step {summary['step']}  "
                 f"loss {_number(summary['loss'])}  skipped {summary['skipped']}  "
-                f"{summary['seconds']:.1f} s",
+                f"{summary['seconds']:.1f} s{_named(summary.get('terms', {}))}",
                 style="bold",
             )
             self._print_scores()
@@ -134,16 +135,27 @@ class ProgressBar(Reporter):
     def _print_scores(self) -> None:
         scores, self._unshown_scores = self._unshown_scores, None
         if scores is not None:
-            figures = (f"{name} {_number(score)}" for name, score in flat_scores(scores).items())
-            self._print("  ".join([f"  eval at step {self._trainer.global_step}", *figures]))
+            self._print(f"  eval at step {self._trainer.global_step}{_named(flat_scores(scores))}")
 
     def _print(self, line: str, style: str = "") -> None:
-        # The names of sets and scores are the user's, and must not steer the terminal.
-        line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+        line = printable(line)
         if self._live is None:
             print(line, flush=True)
         else:
             self._console.print(Text(line, style))
+
+
+def _named(values: dict[str, Any]) -> str:
+    return "".join(f"  {name} {_shown(value)}" for name, value in values.items())
+
+
+def _shown(value: Any) -> str:
+    """A short list of numbers is shown whole. A matrix or a curve is for the logs."""
+    if not isinstance(value, list):
+        return _number(value) if isinstance(value, int | float | None) else str(value)[:40]
+    if len(value) <= 10 and all(isinstance(item, float) for item in value):
+        return f"[{', '.join(map(_number, value))}]"
+    return "[...]"
 
 
 def _number(value: float | None) -> str:

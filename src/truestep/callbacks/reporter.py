@@ -10,6 +10,7 @@ from typing import Any
 from truestep.callbacks.base import Callback
 from truestep.callbacks.row_file import Row, RowFile
 from truestep.step.result import StepResult
+from truestep.training.evaluation.scores import flat_scores
 from truestep.training.trainer import Trainer
 
 
@@ -33,8 +34,9 @@ class Reporter(Callback):
     def close(self) -> None:
         """Release what was opened for this call of `train`."""
 
-    def catch_up(self, wait: bool = True) -> None:
-        while self._queue and (wait or self._queue[0][0].ready):
+    def catch_up(self, wait: bool = True, *, before: float = math.inf) -> None:
+        """Report the queued steps, or those of them before that step."""
+        while self._queue and self._queue[0][0].step < before and (wait or self._queue[0][0].ready):
             result, seconds, ended = self._queue.popleft()
             self.report_step({**result.as_dict(), "seconds": seconds, "time": ended}, result)
 
@@ -45,9 +47,9 @@ class Reporter(Callback):
     def on_step_end(self, trainer: Trainer, result: StepResult) -> None:
         if self.reporting:
             self._queue.append((result, time.perf_counter() - self._step_began, time.time()))
-            self.catch_up(wait=False)
 
     def on_step_settled(self, trainer: Trainer) -> None:
+        self.catch_up(wait=False)  # Only now has every callback added its figures to the result.
         # Restarting the clock here keeps evaluation out of the next step's time.
         self._step_began = time.perf_counter()
 
@@ -68,6 +70,7 @@ class Tally:
     skipped: int = 0
     samples: int = 0
     loss_sum: float = 0.0
+    losses: int = 0
     seconds: float = 0.0
     data_seconds: float = 0.0
 
@@ -78,14 +81,14 @@ class Tally:
         self.data_seconds += row["data_seconds"]
         if row["skipped"]:
             self.skipped += 1
-        else:
+        elif math.isfinite(row["loss"]):  # It is NaN where the first phase was not due.
             self.loss_sum += row["loss"]
+            self.losses += 1
 
     @property
     def loss(self) -> float:
         """The mean over the steps that were applied."""
-        updates = self.steps - self.skipped
-        return self.loss_sum / updates if updates else math.nan
+        return self.loss_sum / self.losses if self.losses else math.nan
 
     def speed(self) -> str:
         """Samples a second, and the share of the time that went on waiting for data."""
@@ -116,12 +119,17 @@ class FileReporter(Reporter):
             self._file = None
 
 
-def flat_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
-    """The scores of several evaluation sets on one level, named `set/score`."""
-    flat: dict[str, Any] = {}
-    for name, value in scores.items():
-        if isinstance(value, Mapping):
-            flat |= {f"{name}/{inner}": score for inner, score in flat_scores(value).items()}
-        else:
-            flat[str(name)] = value
-    return flat
+def numbers_in(scores: Mapping[str, Any], longest_list: int) -> dict[str, float]:
+    """The scores as named numbers. Those of a short list are `name/0` and so on."""
+    numbers: dict[str, float] = {}
+    for name, score in flat_scores(scores).items():
+        if isinstance(score, list) and len(score) <= longest_list:
+            numbers |= {f"{name}/{i}": x for i, x in enumerate(score) if isinstance(x, float)}
+        elif isinstance(score, float):
+            numbers[name] = score
+    return numbers
+
+
+def printable(text: str) -> str:
+    """The names of sets, scores and terms are the user's, and must not steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -40,7 +40,7 @@ class RowFile:
                 f"{str(path)!r} exists and is not a truestep log. Move it, or choose another path."
             )
         self._step = step
-        self._held_events: set[str] = set()
+        self._held: set[tuple[str, Any]] = set()
         self._flushed_at = time.monotonic()
         size = self._file.seek(0, os.SEEK_END)
         kept = self._find_end_of_step(size) if size and step else 0
@@ -56,23 +56,23 @@ class RowFile:
                 start = text.rfind(b"\n", 0, end - 1) + 1
                 try:
                     row = json.loads(text[start:end])
-                    event, step = row["event"], int(row["step"])
-                except (ValueError, KeyError, TypeError):
-                    event, step = "", self._step + 1
+                    event, step = (row["event"], row.get("name")), int(row["step"])
+                except (ValueError, KeyError, TypeError, AttributeError):
+                    event, step = ("", None), self._step + 1
                 if step <= self._step:
                     kept = kept or end
                     if step < self._step:
                         break
-                    self._held_events.add(event)
+                    self._held.add(event)
                 end = start
         return kept
 
-    def holds(self, event: str, step: int) -> bool:
+    def holds(self, event: str, row: Row) -> bool:
         """Whether a run that was killed had already written this row.
 
         A checkpoint made during an evaluation comes before that step's last rows.
         """
-        return step == self._step and event in self._held_events
+        return row["step"] == self._step and (event, row.get("name")) in self._held
 
     def write(self, event: str, row: Row) -> None:
         row = {"event": event, **row}

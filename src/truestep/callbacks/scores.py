@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from truestep._support.checks import check_choice
-from truestep.callbacks.reporter import flat_scores
-from truestep.errors import InputError, did_you_mean
+from truestep.training.evaluation.scores import read_score
 from truestep.training.trainer import Trainer
 
 _LOWER_IS_BETTER = re.compile(
@@ -27,20 +26,10 @@ class FollowedScore:
 
     def check(self, trainer: Trainer) -> None:
         """Before training, refuse a name that no evaluation will have."""
-        names = trainer.score_names()
-        if names == []:
-            raise InputError(f"{self._option}={self.name!r} needs eval_data.")
-        if names is not None:
-            self.read(dict.fromkeys(names, 0))
+        trainer.require_score(self.name, self._option)
 
     def read(self, scores: Mapping[str, Any]) -> float:
-        flat = flat_scores(scores)
-        if self.name not in flat:
-            raise InputError(
-                f"{self._option}={self.name!r} is not among the scores, which are "
-                f"{', '.join(flat)}.{did_you_mean(self.name, flat, most=1)}"
-            )
-        return flat[self.name]
+        return read_score(scores, self.name, self._option)
 
     def badness(self, value: float) -> float:
         return value if self.mode == "min" else -value

@@ -58,5 +58,6 @@ def read_weights(
     state = _read(Path(path), best)
     if ema and state["ema"] is None:
         raise CheckpointError(f"{path} holds no EMA: the run had ema=False.")
-    weights = state["network"] | (state["ema"] if ema else {})
+    weights = state["network"] | state.get("evaluation_weights", {})
+    weights |= state["ema"] if ema else {}
     return {k: v.full_tensor() if isinstance(v, SavedShards) else v for k, v in weights.items()}

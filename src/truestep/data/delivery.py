@@ -1,14 +1,14 @@
-"""From the user's data to weighed batches on the device."""
+"""From the user's data to batches on the device."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from truestep._support.tensors import count_samples
+from truestep._support.samples import count_samples
 from truestep.data.indexed import IndexedSource
 from truestep.data.source import BatchSource, Cursor, ShardSpec, StepBatches
 from truestep.data.streams import IterableSource, ReadyBatchesSource
@@ -44,15 +44,14 @@ def open_source(option: str, data: Any, spec: ShardSpec, is_sharded: bool) -> Ba
     return kind(data, spec)
 
 
-def deliver(
-    source: BatchSource, epoch: int, cursor: Cursor, weigh: Callable[[Any], Any]
-) -> Generator[StepBatches, None, None]:
+def deliver(source: BatchSource, epoch: int, cursor: Cursor) -> Generator[StepBatches, None, None]:
     """The rest of an epoch. After that, steps without batches, while other ranks finish theirs."""
     device = source.spec.device
     with contextlib.closing(source.steps(epoch, cursor)) as steps:
         for step in steps:
-            step.batches = device.receive(weighed(step, weigh).batches)
+            step.batches = device.receive(step.batches)
             if source.transform is not None:
+                step.is_transformed = True
                 step.batches = [
                     source.transform(batch, Draws(seed, count_samples(batch), device.location))
                     for batch, seed in zip(step.batches, step.seeds, strict=True)
@@ -61,10 +60,3 @@ def deliver(
             yield step
     while True:
         yield StepBatches([], cursor, last=True)
-
-
-def weighed(step: StepBatches, weigh: Callable[[Any], Any]) -> StepBatches:
-    """Count targets before the batches leave the host, where counts cost no wait to read."""
-    step.weights = [weigh(batch) for batch in step.batches]
-    step.samples = sum(map(count_samples, step.batches))
-    return step

@@ -1,7 +1,8 @@
 """Batches from a `DataLoader` over a dataset that is indexed."""
 
+import functools
 import itertools
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
+from truestep._support.samples import SamplePool
 from truestep.data import workers
 from truestep.data.order import EpochOrder, SampleOrder
 from truestep.data.source import (
@@ -17,6 +19,7 @@ from truestep.data.source import (
     ShardSpec,
     StepBatches,
     fingerprint,
+    sample_pool,
     set_epoch_of,
     with_last,
 )
@@ -42,6 +45,7 @@ class IndexedSource(BatchSource):
     def __init__(self, loader: DataLoader[Any], spec: ShardSpec) -> None:
         super().__init__(spec)
         self._loader, self._order = loader, SampleOrder(loader, spec)
+        self.shuffles = self._order.is_random
         self.steady = self._order.batch_size is not None
         self._subsets: list[Subset[Any]] = []
         dataset: Any = loader.dataset
@@ -83,7 +87,7 @@ class IndexedSource(BatchSource):
             )
         places = (batch for step in order.steps(start) for batch in self.spec.own(step))
         batches = self._load(epoch, order, places)
-        seeds = self.spec.seeds("draws", epoch)
+        seeds, batched = self.spec.seeds("draws", epoch), self._loader.batch_sampler is not None
         try:
             for step, last in with_last(order.steps(start)):
                 own = self.spec.own(step)
@@ -92,10 +96,22 @@ class IndexedSource(BatchSource):
                     {"samples": step[-1].stop, "length": length},
                     last=last,
                     seeds=[seeds[batch.start] for batch in own],
+                    sizes=list(map(len, own)) if batched else (),
+                    pool=functools.partial(self._pool, epoch, order, step) if batched else None,
                 )
         finally:
             if not self._loader.persistent_workers:
                 self.close()
+
+    def _pool(self, epoch: int, order: EpochOrder, step: Sequence[range]) -> SamplePool:
+        def load(number: int) -> Any:
+            place = step[0].start + number
+            (request,) = self._requests_for(epoch, order, [range(place, place + 1)])
+            (sample,) = self._fetcher.samples_of(request)
+            return sample
+
+        count = step[-1].stop - step[0].start
+        return sample_pool(count, max(map(len, step)), load, self._loader.collate_fn)
 
     def close(self) -> None:
         self._workers = None
@@ -146,21 +162,24 @@ class _Fetcher(Dataset[Any]):
     """Makes a batch, in a worker or here, with the random numbers that belong to its places."""
 
     def __init__(self, loader: DataLoader[Any], dataset: Any, spec: ShardSpec) -> None:
-        self.users_dataset, self._dataset, self._deal = loader.dataset, dataset, spec
+        self.users_dataset, self._dataset, self._spec = loader.dataset, dataset, spec
         self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
 
     def __getitem__(self, request: BatchRequest) -> Any:
-        seeds = self._deal.seeds("sample", request.epoch)
+        samples = self.samples_of(request)
+        self._spec.seeds("collate", request.epoch).apply(request.first_place)
+        return self._collate(samples if self._batched else samples[0])
+
+    def samples_of(self, request: BatchRequest) -> Any:
+        seeds = self._spec.seeds("sample", request.epoch)
         if self._batched and getattr(self._dataset, "__getitems__", None):
             seeds.apply(request.first_place)
-            samples = self._dataset.__getitems__(request.keys)
-        else:
-            samples = []
-            for place, key in enumerate(request.keys, request.first_place):
-                seeds.apply(place)
-                samples.append(self._dataset[key])
-        self._deal.seeds("collate", request.epoch).apply(request.first_place)
-        return self._collate(samples if self._batched else samples[0])
+            return self._dataset.__getitems__(request.keys)
+        samples = []
+        for place, key in enumerate(request.keys, request.first_place):
+            seeds.apply(place)
+            samples.append(self._dataset[key])
+        return samples
 
 
 class _PendingRequests:

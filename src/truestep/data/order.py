@@ -12,6 +12,8 @@ from torch.utils.data import (
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
 )
 
 from truestep.data.source import ShardSpec, set_epoch_of, spread, steps_in
@@ -39,6 +41,12 @@ class SampleOrder:
         self._samplers = [self._sampler, getattr(self._sampler, "sampler", None)]
         self._shuffles = _shuffles(self._sampler, spec.ranks)
         self.is_sized = isinstance(self._sampler, Sized)
+
+    @property
+    def is_random(self) -> bool:
+        return self._shuffles is True or isinstance(
+            self._sampler, RandomSampler | WeightedRandomSampler | SubsetRandomSampler
+        )
 
     def _length(self) -> int:
         """Of the sampler: in samples, or for a batch sampler in batches."""

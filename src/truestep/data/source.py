@@ -1,13 +1,16 @@
 """What every source of batches gives the trainer, and how a step's samples are divided."""
 
+import copy
 import dataclasses
+import functools
 import hashlib
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from truestep._support.samples import CannotSplit, SamplePool, count_samples
 from truestep._support.tree import tensors_in
 from truestep.data.transforms import Transform
 from truestep.devices import Device
@@ -26,8 +29,10 @@ class StepBatches:
         last: Whether this rank's epoch ends with it.
         seeds: For a `Transformed` dataset, the seed of each batch's first sample.
         fingerprint: Of the whole step's data, where every rank reads all of it.
-        weights: How many items each batch's loss covers. Filled in on delivery.
-        samples: How many samples the batches hold. Filled in on delivery.
+        sizes: How many samples each batch has. The loader knows that where it drew them, and
+            otherwise they are counted in the batches.
+        pool: Gives the step's samples, where the loader can make other batches of them.
+        loaded: The batches as the loader made them, before they went to the device.
     """
 
     batches: list[Any]
@@ -35,8 +40,14 @@ class StepBatches:
     last: bool
     seeds: Sequence[int] = ()
     fingerprint: str | None = None
-    weights: Sequence[Any] = ()
-    samples: int = 0
+    sizes: Sequence[int] = ()
+    pool: Callable[[], SamplePool] | None = None
+    is_transformed: bool = False
+
+    def __post_init__(self) -> None:
+        self.sizes_are_known = bool(self.sizes)
+        self.sizes = self.sizes or list(map(count_samples, self.batches))
+        self.loaded = self.batches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +74,21 @@ class ShardSpec:
     def seeds(self, use: str, epoch: int, *more: int) -> Seeds:
         share = () if self.own_share_of is None else ("share", self.own_share_of)
         return Seeds(self.seed, use, epoch if self.training else "eval", *share, *more)
+
+
+def sample_pool(
+    count: int, batch_size: int, load: Callable[[int], Any], collate: Callable[[list[Any]], Any]
+) -> SamplePool:
+    """The first samples of a step. Each is loaded once, when a batch first needs it."""
+
+    def batch_of(places: Sequence[int]) -> Any:
+        try:
+            return collate([copy.deepcopy(loaded(place)) for place in places])
+        except Exception as error:  # The loader was never meant to put these samples together.
+            raise CannotSplit from error
+
+    loaded = functools.cache(load)
+    return SamplePool(min(count, max(2 * batch_size, 16)), batch_size, batch_of)
 
 
 def spread(start: int, end: int, batch_size: int) -> list[range]:
@@ -94,6 +120,8 @@ class BatchSource:
     """The user's data, as a sequence of steps that can be entered at any cursor."""
 
     transform: Transform | None = None
+    shuffles = False
+    """Whether its order is random, and so follows from the trainer's seed."""
     steady = True
     """Whether every epoch has the same number of steps."""
 

@@ -5,14 +5,17 @@ unless the dataset has a `state_dict`.
 """
 
 import copy
+import dataclasses
+import functools
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from truestep._support.tensors import count_samples
-from truestep._support.tree import map_tensors
+from truestep._support.samples import CannotSplit, count_samples, take_samples
+from truestep._support.tree import leaves_in
 from truestep.data import workers
 from truestep.data.source import (
     BatchSource,
@@ -20,6 +23,7 @@ from truestep.data.source import (
     ShardSpec,
     StepBatches,
     fingerprint,
+    sample_pool,
     set_epoch_of,
     spread,
     steps_in,
@@ -32,15 +36,21 @@ from truestep.errors import CheckpointError
 class _StreamSource(BatchSource):
     """A source of which each rank reads every step whole, and keeps its own batches."""
 
-    def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
-        """For each step, the batches of all ranks and the cursor after them."""
+    def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
+        """Each step with the batches of all ranks."""
         raise NotImplementedError
 
     def steps(self, epoch: int, cursor: Cursor) -> Generator[StepBatches, None, None]:
         compare = self.spec.ranks > 1
-        for (batches, after), last in with_last(self._whole_steps(epoch, cursor)):
-            seen = fingerprint(batches) if compare else None
-            yield StepBatches(self.spec.own(batches), after, last, fingerprint=seen)
+        for whole, last in with_last(self._whole_steps(epoch, cursor)):
+            yield StepBatches(
+                self.spec.own(whole.batches),
+                whole.cursor,
+                last,
+                fingerprint=fingerprint(whole.batches) if compare else None,
+                sizes=self.spec.own(whole.sizes) if whole.sizes_are_known else (),
+                pool=whole.pool,
+            )
             compare = False
 
 
@@ -62,7 +72,7 @@ class ReadyBatchesSource(_StreamSource):
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
         return {"the number of steps": self.count_steps(epoch)}
 
-    def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
+    def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
         set_epoch_of([self._batches], epoch)
         source = self._batches
         batches = (
@@ -70,13 +80,12 @@ class ReadyBatchesSource(_StreamSource):
             if isinstance(source, Sequence)
             else _seeded(source, self.spec.seeds("batch", epoch))
         )
-        samples = cursor.get("samples", 0)
-        batches = _without_first(samples, batches)
+        samples, batches = _after(cursor, batches)
         while step := list(itertools.islice(batches, self.spec.batches)):
             if self._drop_last and len(step) < self.spec.batches:
                 return
             samples += sum(map(count_samples, step))
-            yield step, {"samples": samples}
+            yield StepBatches(step, {"samples": samples, "of_all_parts": True}, last=False)
 
 
 class IterableSource(_StreamSource):
@@ -100,7 +109,7 @@ class IterableSource(_StreamSource):
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
         return {"batch_size": self._loader.batch_size, "the number of workers": self._workers}
 
-    def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
+    def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
         set_epoch_of([self._loader.dataset], epoch)
         cursor = cursor or {"lanes": [{"samples": 0}] * self._workers, "next_lane": 0}
         if len(cursor.get("lanes", ())) != self._workers:
@@ -114,27 +123,39 @@ class IterableSource(_StreamSource):
             self._from_workers(streams, cursor) if self._loader.num_workers else self._here(streams)
         )
 
-    def _here(self, streams: "_WorkerStreams") -> Iterator[tuple[list[Any], Cursor]]:
+    def _here(self, streams: "_WorkerStreams") -> Iterator[StepBatches]:
         size = self._loader.batch_size or 1
         for samples, place, after in streams.read(0, size * self.spec.batches, self._drop_last):
             parts = spread(0, len(samples), size)
             batches = [
                 streams.collate(0, samples[p.start : p.stop], place + p.start) for p in parts
             ]
-            yield batches, {"lanes": [after], "next_lane": 0}
+            step = StepBatches(batches, {"lanes": [after], "next_lane": 0}, last=False)
+            if self._loader.batch_size:
+                collate = self._loader.collate_fn
+                pool = functools.partial(
+                    sample_pool, len(samples), size, samples.__getitem__, collate
+                )
+                step = dataclasses.replace(step, sizes=list(map(len, parts)), pool=pool)
+            yield step
 
-    def _from_workers(
-        self, streams: "_WorkerStreams", cursor: Cursor
-    ) -> Iterator[tuple[list[Any], Cursor]]:
+    def _from_workers(self, streams: "_WorkerStreams", cursor: Cursor) -> Iterator[StepBatches]:
         loader = workers.worker_loader(self._loader, streams, not self.spec.device.is_host)
         items = (item for item in workers.start(loader) if item is not None)
         places = list(cursor["lanes"])
         while step := list(itertools.islice(items, self.spec.batches)):
             if self._drop_last and len(step) < self.spec.batches:
                 return
+            sizes = []
             for _, worker, after in step:
+                sizes.append(after["samples"] - places[worker]["samples"])
                 places[worker] = after
-            yield [item[0] for item in step], {"lanes": list(places), "next_lane": worker + 1}
+            yield StepBatches(
+                [item[0] for item in step],
+                {"lanes": list(places), "next_lane": worker + 1},
+                last=False,
+                sizes=sizes if self._loader.batch_size else (),
+            )
 
 
 class _WorkerStreams(IterableDataset[Any]):
@@ -146,7 +167,7 @@ class _WorkerStreams(IterableDataset[Any]):
         self.users_dataset: Any = loader.dataset
         self._collate, self._batch_size = loader.collate_fn, loader.batch_size
         self._drop_last = spec.training and loader.drop_last
-        self._deal, self._epoch, self._cursor = spec, epoch, cursor
+        self._spec, self._epoch, self._cursor = spec, epoch, cursor
 
     def __iter__(self) -> Iterator[Any]:
         info = get_worker_info()
@@ -161,7 +182,7 @@ class _WorkerStreams(IterableDataset[Any]):
     ) -> Iterator[tuple[list[Any], int, Cursor]]:
         """`count` samples at a time, with the first one's place and the stream's state after."""
         dataset, start = self.users_dataset, self._cursor["lanes"][worker]
-        seeds, place = self._deal.seeds("sample", self._epoch, worker), start["samples"]
+        seeds, place = self._spec.seeds("sample", self._epoch, worker), start["samples"]
         if "state" in start:
             dataset.load_state_dict(copy.deepcopy(start["state"]))
             samples = _seeded(dataset, seeds, place)
@@ -179,7 +200,7 @@ class _WorkerStreams(IterableDataset[Any]):
             place += len(chunk)
 
     def collate(self, worker: int, samples: list[Any], place: int) -> Any:
-        self._deal.seeds("collate", self._epoch, worker).apply(place)
+        self._spec.seeds("collate", self._epoch, worker).apply(place)
         return self._collate(samples if self._batch_size else samples[0])
 
 
@@ -194,11 +215,26 @@ def _seeded(source: Iterable[Any], seeds: Seeds, start: int = 0) -> Iterator[Any
         yield item
 
 
-def _without_first(samples: int, batches: Iterator[Any]) -> Iterator[Any]:
-    for batch in batches:
-        size = count_samples(batch) if samples else 0
-        if 0 < samples < size:  # The batch size has changed.
-            yield map_tensors(lambda t: t[samples:] if t.shape[:1] == (size,) else t, batch)  # noqa: B023
-        elif not samples:
-            yield batch
-        samples = max(samples - size, 0)
+def _after(cursor: Cursor, batches: Iterator[Any]) -> tuple[int, Iterator[Any]]:
+    """How many samples lie before the cursor, and the batches after it."""
+    length_of = count_samples if cursor.get("of_all_parts") else _length_of_first_tensor
+    left, passed = cursor.get("samples", 0), 0
+    while left and (batch := next(batches, None)) is not None:
+        size = length_of(batch)
+        if left < size:  # The batch size has changed.
+            try:
+                rest = take_samples(batch, size, range(left, size))
+            except CannotSplit:
+                raise CheckpointError(
+                    "The run stopped inside what is now one batch, and that can't be split into "
+                    "its samples. Finish that epoch with the same batches."
+                ) from None
+            return passed + left, itertools.chain([rest], batches)
+        left, passed = left - size, passed + count_samples(batch)
+    return passed, batches
+
+
+def _length_of_first_tensor(batch: Any) -> int:
+    """How a cursor without "of_all_parts" has counted a batch's samples."""
+    leaves = leaves_in(batch, lambda value: not isinstance(value, list | tuple | Mapping))
+    return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)

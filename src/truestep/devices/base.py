@@ -102,6 +102,10 @@ class Device:
         """Begin copying a tensor to the host, without waiting for the device."""
         return Transfer(tensor)
 
+    def full_fp32(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside, fp32 products keep all their digits."""
+        return contextlib.nullcontext()
+
     @contextlib.contextmanager
     def deterministic(self) -> Iterator[None]:
         """Allow only deterministic kernels inside."""

@@ -50,6 +50,19 @@ class Cuda(Accelerator):
         torch.cuda.default_generators[self.location.index].manual_seed(seed)
 
     @contextlib.contextmanager
+    def full_fp32(self) -> Iterator[None]:
+        cudnn: Any = torch.backends.cudnn
+        kinds = (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)
+        before = [kind.fp32_precision for kind in kinds]
+        for kind in kinds:
+            kind.fp32_precision = "ieee"
+        try:
+            yield
+        finally:
+            for kind, precision in zip(kinds, before, strict=True):
+                kind.fp32_precision = precision
+
+    @contextlib.contextmanager
     def deterministic(self) -> Iterator[None]:
         before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
         try:

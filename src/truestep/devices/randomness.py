@@ -56,6 +56,20 @@ class GeneratorStates:
         torch.set_rng_state(self._torch)
         self._device.set_generator_state(self._own)
 
+    def on_host(self, *, torch_too: bool = True) -> Any:
+        """A value that changes when one of the host's generators is drawn from."""
+        numpy: Any = self._numpy
+        return (
+            self._python,
+            numpy[1].tobytes(),
+            numpy[2],
+            torch_too and self._torch.numpy().tobytes(),
+        )
+
+    def __eq__(self, other: Any) -> bool:
+        same_own = self._own is other._own or torch.equal(self._own, other._own)
+        return same_own and self.on_host() == other.on_host()
+
 
 @contextlib.contextmanager
 def preserved(device: Device = HOST) -> Iterator[None]:
@@ -65,10 +79,3 @@ def preserved(device: Device = HOST) -> Iterator[None]:
         yield
     finally:
         states.restore()
-
-
-def host_generator_states(device: Device) -> Any:
-    """A value that changes when any generator but the device's own is drawn from."""
-    numpy: Any = np.random.get_state()
-    cpu = not device.is_host and torch.get_rng_state().numpy().tobytes()
-    return random.getstate(), numpy[1].tobytes(), numpy[2], cpu

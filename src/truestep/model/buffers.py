@@ -89,13 +89,16 @@ class Buffers:
     @torch.no_grad()
     def collect(self) -> list[Tensor]:
         """Copy them as the passes left them. Returns scalars that are finite if they all are."""
+        self._follow_modules()
+        for group in self.groups:
+            private.foreach_copy_(group.after_views, group.buffers)
+        return [(group.after * 0).sum() for group in self.groups if group.watched]
+
+    def _follow_modules(self) -> None:
         if not self._same_tensors():
             self._put_back_in_place()
         if not self._same_shapes():  # Resized in place, as quantisation observers are at first.
             self._regroup_resized()
-        for group in self.groups:
-            private.foreach_copy_(group.after_views, group.buffers)
-        return [(group.after * 0).sum() for group in self.groups if group.watched]
 
     def _regroup_resized(self) -> None:
         before = {
@@ -118,6 +121,7 @@ class Buffers:
     @torch.no_grad()
     def restore(self, *, collected: bool = False) -> None:
         """Write back what was remembered, or what was last collected."""
+        self._follow_modules()
         for group in self.groups:
             private.foreach_copy_(
                 group.buffers, group.after_views if collected else group.before_views

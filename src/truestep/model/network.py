@@ -1,54 +1,150 @@
-"""The forward pass, from a batch to its loss."""
+"""The user's network and loss, and how their code is run."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from truestep._support.floats import floats_in, to_fp32
 from truestep._support.stateful import Change, SavedState, Stateful
 from truestep.errors import CheckpointError
 from truestep.model.memory_format import MemoryFormat
-from truestep.model.objective import Objective
+from truestep.model.objectives.base import target_of
+
+
+class PassPrecision(Protocol):
+    """The AMP level, as far as a forward pass needs it."""
+
+    def applied(self, targets: Sequence[Tensor] = ()) -> contextlib.AbstractContextManager[Any]:
+        """Inside, operations run at the level. No layer casts `targets` to half."""
 
 
 class NetworkWithLoss(nn.Module):
-    """The network and its loss as one module, run at the level's precision and memory format.
+    """The network and its loss as one module, and the `Runner` of every objective.
 
     Args:
-        at_precision: `at_precision(function, *args, **kwargs)` calls the function at the level.
-    """
+        loss: The loss's modules, whose parameters and buffers are the step's too.
 
-    _call: Callable[..., Any]
+    Attributes:
+        enclose: Calls a function that may use any part of the network. A strategy that must
+            gather parameters for that replaces it.
+    """
 
     def __init__(
         self,
         network: nn.Module,
-        objective: Objective,
-        at_precision: Callable[..., Any],
+        loss: nn.Module | None,
+        precision: PassPrecision,
         memory_format: MemoryFormat,
         *,
         compiled: bool,
     ) -> None:
         super().__init__()
-        self.network = network
-        self.loss = objective.loss  # As a submodule, its parameters and buffers are the step's too.
-        self.objective, self.memory_format = objective, memory_format
-        self._at_precision = at_precision
-        self.outputs: Any = None
-        """What else the last pass returned. DDP must see the loss alone."""
-        # Not as a submodule, or the compiled network's parameters would be listed twice.
-        vars(self)["_call"] = torch.compile(network) if compiled else network
+        self.network, self.loss = network, loss
+        self.memory_format, self._precision = memory_format, precision
+        self.enclose: Callable[[Callable[[], Any]], Any] = lambda function: function()
+        self._compile = functools.cache(torch.compile) if compiled else None
+        self._edge = _Edge(network)
+        self._tuned = self._cast = True
 
-    def forward(self, batch: Any) -> Tensor:
-        args, kwargs, target = self.objective.split(batch)
-        loss, self.outputs = self.objective.score(self.run(*args, **kwargs), target)
-        return loss
+    def call_network(self, args: Any, kwargs: Any, target: Any = None) -> Any:
+        targets = _apart_from_inputs(target, (args, kwargs))
+        if self._tuned:
+            args, kwargs = self.memory_format.of_inputs(args, kwargs)
+        with self._at_precision(targets):
+            output = self._runnable(self.network)(*args, **kwargs)
+        return to_fp32(output)
 
-    def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The network's output."""
-        args, kwargs = self.memory_format.of_inputs(args, kwargs)
-        return self._at_precision(self._call, *args, **kwargs)
+    def call(
+        self, function: Callable[..., Any], batch: Any, *, keep_outputs: bool = True
+    ) -> tuple[Any, list[Any]]:
+        def run() -> Any:
+            convert = self.memory_format.of_inputs if self._tuned else None
+            targets = _apart_from_inputs(target_of(batch), batch)
+            with (
+                self._at_precision(targets),
+                self._edge.applied(convert, outputs if keep_outputs else None),
+            ):
+                return to_fp32(self._runnable(function)(self.network, batch))
+
+        outputs: list[Any] = []
+        return self.enclose(run), outputs
+
+    def call_uncast(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self.enclose(lambda: function(self.network, *args))
+
+    @contextlib.contextmanager
+    def called_by_user(self) -> Iterator[None]:
+        """Inside, the user's own calls run at the level, and the network returns fp32."""
+        with self._precision.applied(), self._edge.applied(None, None):
+            yield
+
+    @contextlib.contextmanager
+    def untuned(self, *, cast: bool = True) -> Iterator[None]:
+        """Inside, nothing is compiled or converted to another memory format."""
+        before, (self._tuned, self._cast) = (self._tuned, self._cast), (False, cast)
+        try:
+            yield
+        finally:
+            self._tuned, self._cast = before
+
+    def _runnable(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self._compile(function) if self._compile and self._tuned else function
+
+    def _at_precision(self, targets: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
+        return self._precision.applied(targets) if self._cast else contextlib.nullcontext()
+
+
+def _apart_from_inputs(target: Any, everything: Any) -> list[Tensor]:
+    """The target's floats, less those that are inputs too, as an autoencoder's are."""
+    if target is None or not (targets := floats_in(target)):
+        return []
+    uses = Counter(map(id, floats_in(everything)))
+    own = Counter(map(id, targets))
+    return [tensor for tensor in targets if uses[id(tensor)] == own[id(tensor)]]
+
+
+class _Edge:
+    """Stands in for the network's `forward` while the user's own code calls it."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._network = network
+        self._inner: Any = None
+        self._convert: Any = None
+        self._outputs: list[Any] | None = None
+        # The same object in every pass, since the compiler would compile anew for another.
+        self._forward = functools.partial(_Edge._call, self)
+
+    @contextlib.contextmanager
+    def applied(self, convert: Any, outputs: list[Any] | None) -> Iterator[None]:
+        """`convert` changes each call's arguments, and `outputs` gets each call's result."""
+        attributes = vars(self._network)
+        shadowed, before = attributes.get("forward"), (self._inner, self._convert, self._outputs)
+        if shadowed is not self._forward:
+            self._inner = self._network.forward
+            # Hugging Face's `generate` reads the signature.
+            functools.update_wrapper(self._forward, self._inner, (), ())
+        self._convert, self._outputs, attributes["forward"] = convert, outputs, self._forward
+        try:
+            yield
+        finally:
+            self._inner, self._convert, self._outputs = before
+            if shadowed is None:
+                del attributes["forward"]
+            else:
+                attributes["forward"] = shadowed
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._convert is not None:
+            args, kwargs = self._convert(args, kwargs)
+        output = to_fp32(self._inner(*args, **kwargs))
+        if self._outputs is not None:
+            self._outputs.append(output)
+        return output
 
 
 class SavedWeights(Stateful):
@@ -56,7 +152,7 @@ class SavedWeights(Stateful):
 
     def __init__(self, model: NetworkWithLoss) -> None:
         self._network = model.network
-        self._loss = model.loss if isinstance(model.loss, nn.Module) else nn.Module()
+        self._loss = nn.Module() if model.loss is None else model.loss
 
     def replica_state(self) -> dict[str, Any]:
         return {"network": self._network.state_dict(), "loss": self._loss.state_dict()}

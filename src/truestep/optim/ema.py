@@ -1,8 +1,9 @@
 """The exponential moving average of a network's weights."""
 
 import dataclasses
+import itertools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -60,6 +61,10 @@ class MovingAverage(Stateful):
     """The average of whatever can change: frozen parameters and masks get no copy.
 
     With `settings=None` it is off, and holds nothing.
+
+    Args:
+        owned: For each phase, the parameters that it updates. A tensor's average moves with the
+            updates of its phase, and a buffer belongs to that of the nearest parameters.
     """
 
     def __init__(
@@ -68,26 +73,22 @@ class MovingAverage(Stateful):
         network: nn.Module,
         masters: Mapping[Tensor, Tensor],
         device: Device,
+        owned: Sequence[Collection[Tensor]],
     ) -> None:
         self.is_on, self._settings = settings is not None, settings or EMA()
         self._network, self._masters, self._device = network, masters, device
-        self._updates = torch.tensor(
-            self._settings.start_updates, dtype=torch.float64, device=device.location
-        )
+        first = self._settings.start_updates
+        self._updates = [
+            torch.tensor(first, dtype=torch.float64, device=device.location) for _ in owned
+        ]
         self._weight_without_ramp = torch.tensor(
             1 - self._settings.decay, dtype=torch.float32, device=device.location
         )
         self.tensors: dict[str, Tensor] = {}
         self._slots: dict[str, tuple[dict[str, Any], str]] = {}
-        saved = set(map(id, network.state_dict(keep_vars=True).values()))
-        self._buffer_names = [
-            name
-            for name, buffer in network.named_buffers()
-            if self.is_on
-            and id(buffer) in saved
-            and buffer.is_floating_point()
-            and is_finite(buffer)
-        ]
+        self._phase_of = _phases_by_name(network, owned)
+        self._names_by_phase: list[list[str]] = [[] for _ in owned]
+        self._buffer_names = _averaged_buffers(network) if self.is_on else []
 
     def start(self) -> None:
         """Begin averaging, from its present value, each tensor that has no average yet."""
@@ -101,6 +102,7 @@ class MovingAverage(Stateful):
             module = self._network.get_submodule(path)
             buffers = private.buffer_table(module)
             self._slots[name] = buffers if key in buffers else private.parameter_table(module), key
+            self._names_by_phase[self._phase_of.get(name, 0)].append(name)
             value = self.live(name)
             value = self._masters.get(value, value).detach()
             self.tensors[name] = value.to(
@@ -112,31 +114,31 @@ class MovingAverage(Stateful):
         holder, key = self._slots[name]
         return holder[key]
 
-    def update(self, applied: Tensor, skip: Tensor) -> None:
+    def update(self, applied: Tensor, skip: Tensor, phase: int) -> None:
         if not self.is_on:
             return
         decay, ramp = self._settings.decay, self._settings.ramp_updates
-        self._updates.add_(applied)
+        updates = self._updates[phase].add_(applied)
         if ramp:
-            weight = (self._updates / -ramp).exp_().mul_(decay).add_(1 - decay).float()
+            weight = (updates / -ramp).exp_().mul_(decay).add_(1 - decay).float()
         else:
             weight = self._weight_without_ramp
 
-        for averages, values in self._operands():
+        for averages, values in self._operands(self._names_by_phase[phase]):
             if self._device.has_fused_kernels:
                 fused_lerp(averages, values, weight, skip)
             else:
                 for average, value in zip(averages, values, strict=True):
                     torch.where(applied, average + weight * (value - average), average, out=average)
 
-    def _operands(self) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
+    def _operands(self, names: list[str]) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
         """Lists of averages and of the values that they follow, each pair in one dtype."""
-        values = [holder[key] for holder, key in self._slots.values()]
+        values = [holder[key] for holder, key in map(self._slots.__getitem__, names)]
         # A buffer that has changed its shape starts its average afresh.
         for name in self._buffer_names:
             if self.tensors[name].shape != self.live(name).shape:
                 self.tensors[name] = self.live(name).to(self.tensors[name].dtype, copy=True)
-        averages = list(self.tensors.values())
+        averages = list(map(self.tensors.__getitem__, names))
         if all_dense_fp32(values) and strides_of(values) == strides_of(averages):
             return [(all_local(averages), all_local(values))] if values else []
         by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
@@ -157,18 +159,62 @@ class MovingAverage(Stateful):
         return {"ema": self.state_dict() if self.is_on else None}
 
     def shared_state(self) -> dict[str, Any]:
-        return {"ema_updates": int(self._updates) if self.is_on else None}
+        first, *others = map(int, self._updates) if self.is_on else [None]
+        return {"ema_updates": first} | ({"ema_updates_of_other_phases": others} if others else {})
 
     def restore(self, saved: SavedState) -> None:
         if not self.is_on:
             return
-        updates = saved.entries["ema_updates"]
-        self._updates.fill_(self._settings.start_updates if updates is None else updates)
+        counts = [
+            saved.entries["ema_updates"],
+            *saved.entries.get("ema_updates_of_other_phases", ()),
+        ]
+        for updates, count in itertools.zip_longest(self._updates, counts):
+            updates.fill_(self._settings.start_updates if count is None else count)  # type: ignore[union-attr]
+        for names in self._names_by_phase:
+            names.clear()
         self.tensors.clear()
         self._slots.clear()
         live = self._network.state_dict(keep_vars=True)
         by_tensor = {id(live[key]): value for key, value in saved.placed("ema", live).items()}
-        for name, tensor in (*self._network.named_parameters(), *self._network.named_buffers()):
+        buffers = [(name, self._network.get_buffer(name)) for name in self._buffer_names]
+        for name, tensor in (*self._network.named_parameters(), *buffers):
             if id(tensor) in by_tensor:
                 self._track(name)
                 self.tensors[name].copy_(by_tensor[id(tensor)])
+
+
+def _averaged_buffers(network: nn.Module) -> list[str]:
+    """The saved float buffers, but for masks and those whose average would not be valid."""
+    saved = set(map(id, network.state_dict(keep_vars=True).values()))
+    apart = {id(buffer) for module in network.modules() for buffer in _not_averaged(module)}
+    saved -= apart
+    return [
+        name
+        for name, buffer in network.named_buffers()
+        if id(buffer) in saved and buffer.is_floating_point() and is_finite(buffer)
+    ]
+
+
+def _not_averaged(module: nn.Module) -> Iterable[Tensor]:
+    """Spectral norm's vectors have length 1, and a quantiser's scale fits its zero point."""
+    if type(module).__module__.startswith(("torch.ao.quantization", "torchao.")):
+        return module.buffers(recurse=False)
+    return private.spectral_norm_vectors(module)
+
+
+def _phases_by_name(network: nn.Module, owned: Sequence[Collection[Tensor]]) -> dict[str, int]:
+    """The phase of each parameter and buffer. One that no phase updates is its module's."""
+    phase_of = {parameter: place for place, own in enumerate(owned) for parameter in own}
+    phases: dict[str, int] = {}
+
+    def visit(module: nn.Module, prefix: str, phase: int) -> None:
+        phase = next((phase_of[p] for p in module.parameters() if p in phase_of), phase)
+        tensors = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        phases.update({prefix + name: phase_of.get(tensor, phase) for name, tensor in tensors})
+        for name, child in module.named_children():
+            visit(child, f"{prefix}{name}.", phase)
+
+    if len(owned) > 1:
+        visit(network, "", 0)
+    return phases

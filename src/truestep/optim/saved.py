@@ -1,12 +1,10 @@
 """Saving and restoring optimizers and schedulers, when their options may have changed since."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from truestep._support.private import is_sharded
 from truestep._support.tensors import laid_out_like
@@ -102,39 +100,3 @@ def _placed(value: Any, parameter: Tensor | None, place: Callable[[Any, Any], An
         return placed.clone() if placed is leaf and isinstance(leaf, Tensor) else placed
 
     return map_leaves(copied, value)
-
-
-class SavedScheduler:
-    """A scheduler's saved form. An option that the user has changed since wins over it."""
-
-    def __init__(self, scheduler: LRScheduler) -> None:
-        self._scheduler = scheduler
-        self._configuration = copy.deepcopy(scheduler.state_dict())
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "class": type(self._scheduler).__name__,
-            "configuration": self._configuration,
-            "state_dict": self._scheduler.state_dict(),
-        }
-
-    def changes(self, saved: dict[str, Any]) -> list[tuple[str, Any, Any]]:
-        """(option, then, now) for each change. Raises if the state can't be used."""
-        name = type(self._scheduler).__name__
-        if saved["class"] != name:
-            raise CheckpointError(f"its lr_schedule is {saved['class']}, and this run's is {name}")
-        old, moving = saved["configuration"], ("last_epoch", "_last_lr", "_step_count")
-        changes = [
-            (key, old[key], value)
-            for key, value in self._configuration.items()
-            if key in old and key not in moving and old[key] != value
-        ]
-        if any(key == "_schedulers" for key, _, _ in changes):
-            raise CheckpointError(
-                f"the schedulers inside its lr_schedule, {name}, had other options"
-            )
-        return changes
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        changed = {key: value for key, _, value in self.changes(saved)}
-        self._scheduler.load_state_dict(copy.deepcopy(saved["state_dict"] | changed))

@@ -24,7 +24,7 @@ def resolve_optimizers(optimizer: Any, owners: Sequence[nn.Module]) -> list[Opti
         raise TypeError(
             f"optimizer must be a torch.optim.Optimizer or a list of them, got {optimizer!r}."
         )
-    names = {p: name for owner in owners for name, p in owner.named_parameters()}
+    names: dict[Tensor, str] = {p: name for owner in owners for name, p in owner.named_parameters()}
     taken: set[Tensor] = set()
     for each in optimizers:
         closure = inspect.signature(type(each).step).parameters.get("closure")
@@ -33,8 +33,7 @@ def resolve_optimizers(optimizer: Any, owners: Sequence[nn.Module]) -> list[Opti
                 f"optimizer {type(each).__name__} needs a closure, to run the network several "
                 "times in one step. Use one that needs only the gradient, such as SGD or AdamW."
             )
-        originals = {master: p for p, master in vars(each).get("_truestep_masters", {}).items()}
-        held = {originals.get(p, p) for group in each.param_groups for p in group["params"]}
+        held = set(held_parameters(each))
         if strangers := held - names.keys():
             raise InputError(
                 f"optimizer {type(each).__name__} holds {len(strangers)} parameters that belong "
@@ -47,6 +46,12 @@ def resolve_optimizers(optimizer: Any, owners: Sequence[nn.Module]) -> list[Opti
             )
         taken |= held
     return optimizers
+
+
+def held_parameters(optimizer: Optimizer) -> list[Tensor]:
+    """The parameters that an optimizer trains, though it may hold their masters."""
+    originals = {master: p for p, master in vars(optimizer).get("_truestep_masters", {}).items()}
+    return [originals.get(p, p) for group in optimizer.param_groups for p in group["params"]]
 
 
 class Update(Stateful):

@@ -67,7 +67,7 @@ def build_engine(
     ranks.broadcast_([t for t in (*model.parameters(), *model.buffers()) if not is_sharded(t)])
     if ranks.size > 1 and isinstance(strategy, Sharded):
         engine = ShardedEngine(ranks, model, strategy, masters)
-        if isinstance(model.loss, nn.Module):
+        if model.loss is not None:
             model.loss.to(ranks.device.location)
         return engine
     model.to(ranks.device.location)

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import copy
 import dataclasses
 import inspect
 import itertools
@@ -19,12 +20,12 @@ from truestep._support.checks import check_choice, check_count, check_flag, chec
 from truestep.errors import InputError
 from truestep.model.buffers import Buffers
 from truestep.model.network import NetworkWithLoss
-from truestep.model.objective import Weight
+from truestep.model.objectives.base import Weight
 from truestep.optim.gradients import Gradients
 from truestep.optim.masters import Masters
 from truestep.parallel.batchnorm import SynchronisedBatchNorm
 from truestep.parallel.engine import Engine, sum_with_buffers
-from truestep.parallel.ranks import Ranks, RankStatus
+from truestep.parallel.ranks import Ranks
 from truestep.parallel.unused import ParameterUsage, reached_from, with_zero_gradients
 
 _WIRE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -75,12 +76,14 @@ class DataParallel:
 class DataParallelEngine(Engine):
     """Runs `DataParallel`, with PyTorch's DDP around each pass."""
 
+    needs_a_pass = True
+
     def __init__(
         self, ranks: Ranks, model: NetworkWithLoss, settings: DataParallel, masters: Masters
     ) -> None:
         super().__init__(ranks, model)
         self._settings, self._usage = settings, ParameterUsage(masters.of)
-        self._every_pass_communicates = settings.sync_batchnorm or any(
+        self.needs_equal_passes = settings.sync_batchnorm or any(
             isinstance(module, nn.SyncBatchNorm) for module in model.modules()
         )
         trainable = sum(p.requires_grad for p in model.parameters())
@@ -93,8 +96,8 @@ class DataParallelEngine(Engine):
             dist.new_group(timeout=ranks.timeout) for _ in range(settings.communicators - 1)
         ]
 
-    def fillers(self, batches: Sequence[Any], statuses: Sequence[RankStatus]) -> list[Any]:
-        return self.ranks.fillers(batches, statuses, equal=self._every_pass_communicates)
+    def for_another_phase(self) -> Engine:
+        return copy.copy(self)  # It gets a DDP of its own, over that phase's parameters.
 
     def watch_trainable(self) -> None:
         settings = self._settings
@@ -142,8 +145,8 @@ class DataParallelEngine(Engine):
             stack.enter_context(self.model.memory_format.matching_gradient_strides(self._trainable))
             yield
 
-    def forward(self, batch: Any) -> Tensor:
-        loss = self._ddp(lambda: self.model.forward(batch))
+    def forward(self, run: Callable[[], Tensor]) -> Tensor:
+        loss = self._ddp(run)
         if not self._last:
             return loss
         reached, complete = reached_from(loss)
@@ -157,14 +160,14 @@ class DataParallelEngine(Engine):
         return size * size if self._settings.reduction.lower() == "sum" else size
 
     def reduce(
-        self, loss: Tensor, buffers: Buffers, gradients: Gradients, leader: int
+        self, sums: Tensor, buffers: Buffers, gradients: Gradients, leader: int
     ) -> tuple[Tensor, list[Tensor]]:
-        finite_check = sum(buffers.collect(), torch.zeros_like(loss))
+        finite_check = sum(buffers.collect(), sums.new_zeros(()))
         parameters = [p for p in gradients.candidates if p.requires_grad]
-        values = [loss, finite_check, self._usage.flags(parameters, loss.device)]
-        loss, finite_check, users = sum_with_buffers(self.ranks, values, buffers, leader)
+        values = [sums, finite_check, self._usage.flags(parameters, sums.device)]
+        sums, finite_check, users = sum_with_buffers(self.ranks, values, buffers, leader)
         gradients.drop(self._usage.unused(parameters, users))
-        return loss, [finite_check]
+        return sums, [finite_check]
 
 
 class _Caller(nn.Module):

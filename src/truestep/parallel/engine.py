@@ -1,7 +1,7 @@
 """What a strategy adds to the step. The base class is one process, which adds nothing."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,13 +9,19 @@ from torch import Tensor
 
 from truestep.model.buffers import Buffers
 from truestep.model.network import NetworkWithLoss
-from truestep.model.objective import Weight
+from truestep.model.objectives.base import Weight
 from truestep.optim.gradients import Gradients
-from truestep.parallel.ranks import Ranks, RankStatus
+from truestep.parallel.ranks import Ranks
 
 
 class Engine:
     """A strategy at work. The step calls it at fixed points, whichever it is."""
+
+    needs_a_pass = False
+    """Whether every rank needs at least one pass a step, since backward holds a collective."""
+
+    needs_equal_passes = False
+    """Whether every rank needs the same number of passes, since each holds collectives."""
 
     gathers_in_forward = False
     """Whether a forward pass holds collectives even in evaluation."""
@@ -29,9 +35,9 @@ class Engine:
     def __init__(self, ranks: Ranks, model: NetworkWithLoss) -> None:
         self.ranks, self.model = ranks, model
 
-    def fillers(self, batches: Sequence[Any], statuses: Sequence[RankStatus]) -> list[Any]:
-        """Batches to run without weight, so that this rank joins the others' collectives."""
-        return []
+    def for_another_phase(self) -> "Engine":
+        """The engine of a step that trains other parameters of the same network."""
+        return self
 
     def watch_trainable(self) -> None:
         """Called before the first step, and whenever a parameter was frozen or unfrozen."""
@@ -42,21 +48,37 @@ class Engine:
         """Surrounds a batch's forward and backward pass."""
         return contextlib.nullcontext()
 
-    def forward(self, batch: Any) -> Tensor:
-        return self.model.forward(batch)
+    def forward(self, run: Callable[[], Tensor]) -> Tensor:
+        """The loss that `run` computes, ready for this strategy's backward pass."""
+        return run()
+
+    def without_gradient(self, loss: Tensor) -> Tensor:
+        """What to go backward from, in place of a loss that counts for nothing and may be NaN."""
+        return torch.zeros_like(loss, requires_grad=True)
+
+    def abandon_pass(self) -> None:
+        """Called after a forward pass has raised."""
+
+    def gathered(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside, the network is whole on each rank, so that ranks may run it as they like."""
+        return contextlib.nullcontext()
+
+    def regathering(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds a change of the weights, which may fall inside `gathered`."""
+        return contextlib.nullcontext()
 
     def gradient_factor(self, total_over_own: Weight) -> Weight:
         """What the gradients are multiplied by, to undo an average over ranks."""
         return 1.0
 
     def reduce(
-        self, loss: Tensor, buffers: Buffers, gradients: Gradients, leader: int
+        self, sums: Tensor, buffers: Buffers, gradients: Gradients, leader: int
     ) -> tuple[Tensor, list[Tensor]]:
-        """The loss over all ranks, and scalars that are finite only if every rank's buffers are.
+        """`sums` over all ranks, and scalars that are finite only if every rank's buffers are.
 
         `leader` is the rank whose buffers all take on.
         """
-        return loss, buffers.collect()
+        return sums, buffers.collect()
 
     def items_in_update(self, total: Weight, own: Weight) -> Weight:
         """How many items the gradient that this rank applies is the mean of."""

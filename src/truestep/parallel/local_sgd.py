@@ -10,7 +10,7 @@ from torch import Tensor
 from truestep._support.checks import check_count
 from truestep.model.buffers import Buffers
 from truestep.model.network import NetworkWithLoss
-from truestep.model.objective import Weight
+from truestep.model.objectives.base import Weight
 from truestep.optim.gradients import Gradients
 from truestep.parallel.engine import Engine
 from truestep.parallel.ranks import Ranks
@@ -48,11 +48,12 @@ class LocalSGDEngine(Engine):
         return total_over_own
 
     def reduce(
-        self, loss: Tensor, buffers: Buffers, gradients: Gradients, leader: int
+        self, sums: Tensor, buffers: Buffers, gradients: Gradients, leader: int
     ) -> tuple[Tensor, list[Tensor]]:
-        both = torch.stack([loss, sum(buffers.collect(), gradients.norm() * 0)])
+        finite_check = sum(buffers.collect(), gradients.norm() * 0)
+        both = torch.cat([sums.reshape(-1), finite_check.reshape(1)])
         self.ranks.sum_(both)
-        return both[0], [both[1]]
+        return both[:-1].view(sums.shape), [both[-1]]
 
     def items_in_update(self, total: Weight, own: Weight) -> Weight:
         return own

@@ -24,20 +24,25 @@ class RankStatus(NamedTuple):
     """What a rank tells the others before a step. The defaults are those of an idle rank.
 
     Attributes:
-        batches, samples, weight: How many it has, and how many items their losses cover.
+        batches, samples: How many it has.
         last: Whether its epoch ends with this step.
         stop, exit_code: Whether a callback has asked it to stop, or a signal to exit.
         tuned_format: Whether its network still works in the tuned memory format.
+        in_doubt: Whether it has a batch on which the loss must be measured first.
+        has_names: Whether its passes bring named terms or figures.
+        numbers: Its counts of batches and items, as many on every rank.
     """
 
     batches: float = 0
     samples: float = 0
-    weight: Any = 0.0
     last: float = True
     stop: float = False
     exit_code: float = 0
     clock: float = 0.0
     tuned_format: float = True
+    in_doubt: float = False
+    has_names: float = False
+    numbers: Sequence[Any] = ()
 
 
 class Ranks:
@@ -75,11 +80,19 @@ class Ranks:
         """Every rank's status, in one small collective."""
         if self.size == 1:
             return [status]
-        rows = [[0.0] * len(status)] * self.size
-        rows[self.rank] = [float(value) for value in status]
+        own = [float(value) for value in (*status[:-1], *status.numbers)]
+        rows = [own if rank == self.rank else [0.0] * len(own) for rank in range(self.size)]
         table = torch.tensor(rows, dtype=torch.float64)
         dist.all_reduce(table, group=self._host)
-        return [RankStatus(*row) for row in table.tolist()]
+        fixed = len(status) - 1
+        return [RankStatus._make([*row[:fixed], row[fixed:]]) for row in table.tolist()]
+
+    def share(self, value: Any, source: int) -> Any:
+        """The value that rank `source` gives."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, source, group=self._host)
+        return box[0]
 
     def gather(self, value: Any, group: Any = None) -> list[Any]:
         if self.size == 1:
@@ -111,19 +124,19 @@ class Ranks:
             if dense.data_ptr() != tensor.data_ptr() and 0 not in tensor.stride():
                 tensor.detach().copy_(dense)
 
-    def fillers(
-        self, batches: Sequence[Any], statuses: Sequence[RankStatus], equal: bool
-    ) -> list[Any]:
-        """The weightless batches that give this rank one pass, or as many as any other has."""
-        counts = [int(status.batches) for status in statuses]
+    def fillers(self, batches: Sequence[Any], counts: Sequence[int], equal: bool) -> list[Any]:
+        """The weightless batches that give this rank one pass, or as many as any other has.
+
+        `counts` says how many batches each rank has. One without any is sent another's.
+        """
         if not any(counts):
             return []
         filler = batches[0] if batches else None
         if not all(counts):
             leader = next(rank for rank, count in enumerate(counts) if count)
-            box = [to_device(filler, torch.device("cpu")) if self.rank == leader else None]
-            dist.broadcast_object_list(box, leader, group=self._host)
-            filler = batches[0] if batches else to_device(box[0], self.device.location)
+            sent = to_device(filler, torch.device("cpu")) if self.rank == leader else None
+            received = self.share(sent, leader)
+            filler = batches[0] if batches else to_device(received, self.device.location)
         return [filler] * max((max(counts) if equal else 1) - len(batches), 0)
 
     def require_same(self, what: str, facts: dict[str, Any], repair: str) -> None:

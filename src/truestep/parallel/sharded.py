@@ -1,22 +1,26 @@
 """Parameters, gradients, optimizer state and EMA split over the ranks, by `fully_shard`."""
 
+import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from truestep._support import private
 from truestep._support.checks import check_count
 from truestep._support.private import is_sharded
+from truestep._support.tree import map_tensors, tensors_in
+from truestep.errors import InputError
 from truestep.model.buffers import Buffers
 from truestep.model.network import NetworkWithLoss
-from truestep.model.objective import Weight
+from truestep.model.objectives.base import Weight
 from truestep.optim.gradients import Gradients
 from truestep.optim.masters import Masters, rebind
 from truestep.parallel.engine import Engine, sum_with_buffers
-from truestep.parallel.ranks import Ranks, RankStatus
+from truestep.parallel.ranks import Ranks
 from truestep.parallel.unused import ParameterUsage, reached_from
 
 
@@ -41,13 +45,13 @@ class Sharded:
 class ShardedEngine(Engine):
     """Runs `Sharded`. Every pass gathers and reduces, so all ranks need as many."""
 
-    gathers_in_forward = True
+    needs_a_pass = needs_equal_passes = gathers_in_forward = True
 
     def __init__(
         self, ranks: Ranks, model: NetworkWithLoss, settings: Sharded, masters: Masters
     ) -> None:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import FSDPModule, fully_shard
+        from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 
         super().__init__(ranks, model)
         network, optimizers = model.network, masters.optimizers
@@ -74,13 +78,78 @@ class ShardedEngine(Engine):
             m: path for path, m in model.named_modules() if isinstance(m, FSDPModule)
         }
 
-    def fillers(self, batches: Sequence[Any], statuses: Sequence[RankStatus]) -> list[Any]:
-        return self.ranks.fillers(batches, statuses, equal=True)
+        # The root's parameters are gathered around its `forward`, or around a registered method.
+        vars(network)["_truestep_call"] = lambda function: function()
+        register_fsdp_forward_method(network, "_truestep_call")
+        self._as_root, model.enclose = vars(network).pop("_truestep_call"), self._enclose
+        self._is_gathered, self._pass_hooks = False, contextlib.ExitStack()
 
-    def forward(self, batch: Any) -> Tensor:
+    def _enclose(self, function: Callable[[], Any]) -> Any:
+        """Run code that may call any part of the network, as one forward pass of the root."""
+        if self._is_gathered:
+            return function()
+        network, results = self.model.network, []
+
+        def run() -> list[Tensor]:
+            self._note_whole(network, ())
+            with private.without_sharding_hooks([network]):
+                # `fully_shard` warns of a view, since a write to one would lose its hook.
+                results.append(
+                    map_tensors(lambda t: t.clone() if t.requires_grad else t, function())
+                )
+            return tensors_in(results)
+
+        self._as_root(run)
+        return results[0]
+
+    def without_gradient(self, loss: Tensor) -> Tensor:
+        """The backward pass holds collectives, so it is run, and its gradients are replaced."""
+        for name, parameter in self._sharded.items():
+            if (whole := self._whole.get(name, parameter)).requires_grad:
+                self._pass_hooks.enter_context(whole.register_hook(torch.zeros_like))
+        return loss
+
+    def one_pass(self, *, last: bool, weightless: bool = False) -> contextlib.ExitStack:
+        return self._pass_hooks
+
+    def abandon_pass(self) -> None:
+        if not self._is_gathered:
+            with contextlib.suppress(AttributeError):  # Older versions of PyTorch lack it.
+                self.model.network.reset_iter_state()  # type: ignore[operator]
+            for block in self._blocks:
+                block.reshard()
+
+    @contextlib.contextmanager
+    def gathered(self) -> Iterator[None]:
+        if self._is_gathered:
+            yield
+            return
+        self._as_root(list)  # The first pass of `fully_shard` sets it up, and must be the root's.
+        self._gather(True)
+        try:
+            with private.without_sharding_hooks(self._blocks):
+                yield
+        finally:
+            self._gather(False)
+
+    def _gather(self, gathered: bool) -> None:
+        for block in self._blocks:
+            block.unshard() if gathered else block.reshard()
+        self._is_gathered, self.gathers_in_forward = gathered, not gathered
+
+    @contextlib.contextmanager
+    def regathering(self) -> Iterator[None]:
+        if self._is_gathered:
+            raise InputError(
+                "Under Sharded the weights can't change inside trainer.evaluating(). Call the "
+                "network itself there, or call this outside the block."
+            )
+        yield
+
+    def forward(self, run: Callable[[], Tensor]) -> Tensor:
         hooks = [block.register_forward_pre_hook(self._note_whole) for block in self._blocks]
         try:
-            loss = self.model.forward(batch)
+            loss = run()
         finally:
             for hook in hooks:
                 hook.remove()
@@ -97,37 +166,37 @@ class ShardedEngine(Engine):
 
     def _note_whole(self, block: nn.Module, args: Any) -> None:
         for name, parameter in block.named_parameters(self._blocks[block]):
-            if not is_sharded(parameter):
+            if not is_sharded(parameter) and torch.is_grad_enabled():
                 self._whole[name] = parameter
 
     def gradient_factor(self, total_over_own: Weight) -> float:
         return self.ranks.size
 
     def reduce(
-        self, loss: Tensor, buffers: Buffers, gradients: Gradients, leader: int
+        self, sums: Tensor, buffers: Buffers, gradients: Gradients, leader: int
     ) -> tuple[Tensor, list[Tensor]]:
         parameters = [p for p in gradients.candidates if p.requires_grad]
         # Scalars and the loss's own parameters stay whole, and their gradients travel here.
         whole = [p for p in parameters if not is_sharded(p)]
-        shards = Gradients([p for p in parameters if is_sharded(p)], None, loss.device)
+        shards = Gradients([p for p in parameters if is_sharded(p)], None, sums.device)
         values = [
-            loss,
-            sum(buffers.collect(), torch.zeros_like(loss)),
-            self._usage.flags(parameters, loss.device),
+            sums,
+            sum(buffers.collect(), sums.new_zeros(())),
+            self._usage.flags(parameters, sums.device),
             shards.local_norms().square(),
             *(torch.zeros_like(p) if p.grad is None else p.grad / self.ranks.size for p in whole),
         ]
         summed = sum_with_buffers(self.ranks, values, buffers, leader)
-        loss, finite_check, users, squares, *sums = summed
+        sums, finite_check, users, squares, *whole_sums = summed
 
         norms = dict(zip(shards.parameters, squares.sqrt().unbind(), strict=True))
-        for parameter, total in zip(whole, sums, strict=True):
+        for parameter, total in zip(whole, whole_sums, strict=True):
             parameter.grad = total.to(parameter.dtype)
             norms[parameter] = torch.linalg.vector_norm(total)
         # Reentrant checkpointing hides a parameter's use, but not its gradient.
         gradients.drop([p for p in self._usage.unused(parameters, users) if not norms.get(p, 0)])
         gradients.assume_shards(norms, self.ranks.sum_)
-        return loss, [finite_check]
+        return sums, [finite_check]
 
     def place(self, value: Any, like: Tensor | None) -> Any:
         from torch.distributed.tensor import DTensor, Shard

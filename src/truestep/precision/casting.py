@@ -22,9 +22,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from truestep._support import private
+from truestep._support.floats import CASTABLE, HALVES, floats_in, map_floats, to_fp32
 from truestep._support.function_modes import BACKWARD, without_dispatch
 from truestep.precision import operations
-from truestep.precision.floats import CASTABLE, HALVES, floats_in, map_floats, to_fp32
 
 
 class Rule(enum.Enum):

@@ -1,8 +1,9 @@
 """The levels O0 to O3: which options mean what, and the passes that run under them."""
 
+import contextlib
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +11,11 @@ from torch import Tensor, nn
 
 from truestep._support import private
 from truestep._support.checks import check_flag
+from truestep._support.floats import HALVES, to_fp32
 from truestep.devices import Device, device_for
 from truestep.errors import InputError
 from truestep.precision import lists, operations, scopes
 from truestep.precision.casting import UNCAST_RULES, Casting, Rule, level_rules
-from truestep.precision.floats import HALVES, to_fp32
 from truestep.precision.lists import Entries, Match
 
 logger = logging.getLogger("truestep")
@@ -68,21 +69,30 @@ class Precision:
         if self.level != "O0":
             self._plan(white, black)
 
-    def forward(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call `fn`, which is or calls the network. Its half outputs come back in fp32."""
-        if self._casting is None:
-            return to_fp32(fn(*args, **kwargs))
-        self._casting.copies = {}
+    def applied(self, targets: Sequence[Tensor] = ()) -> contextlib.AbstractContextManager[Any]:
+        """Inside, operations run at the level. No layer casts `targets` to half."""
+        if self._casting is None or self._casting.copies is not None:
+            return contextlib.nullcontext()
+        return self._casting_applied(self._casting, targets)
+
+    @contextlib.contextmanager
+    def _casting_applied(self, casting: Casting, targets: Sequence[Tensor]) -> Iterator[None]:
+        casting.copies, self._scopes.targets[:] = {}, targets
         try:
             with (
                 private.uncast_backward_graphs(),
                 self._scopes.applied(),
                 torch.autocast(self._device.type, self.dtype, cache_enabled=False),
-                self._casting,
+                casting,
             ):
-                output = fn(*args, **kwargs)
+                yield
         finally:
-            self._casting.copies = None
+            casting.copies = None
+
+    def forward(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `fn`, which is or calls the network. Its half outputs come back in fp32."""
+        with self.applied():
+            output = fn(*args, **kwargs)
         return to_fp32(output)
 
     def backward(self, loss: Tensor, gradient: Tensor | None = None) -> None:
@@ -92,6 +102,7 @@ class Precision:
             return
         with self._scopes.applied(), self._casting:
             torch.autograd.backward(loss, gradient)
+        self._scopes.targets.clear()
 
     def report_unused(self) -> None:
         """Warn of listed operations that have not run. Other entries were checked at the start."""

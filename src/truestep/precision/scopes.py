@@ -3,16 +3,25 @@
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from truestep._support import private
-from truestep.precision.floats import map_floats, to_fp32
+from truestep._support.floats import map_floats, to_fp32
 
-# Called as scope(device_type, dtype, forward, *args, **kwargs), in place of a module's forward.
+
+class Setting(NamedTuple):
+    """What a scope needs to know of the pass. `targets` are the tensors that it must not cast."""
+
+    device_type: str
+    dtype: torch.dtype
+    targets: list[Tensor]
+
+
+# Called as scope(setting, forward, *args, **kwargs), in place of a module's forward.
 Scope = Callable[..., Any]
 
 # As layers these run in half. As functions they follow their input, because handwritten losses
@@ -27,28 +36,28 @@ _ALSO_IN_LOSSES = {
 _STOCK_BATCH_NORM = nn.BatchNorm2d.forward
 
 
-def in_fp32(device_type: str, dtype: torch.dtype, forward: Any, /, *args: Any, **named: Any) -> Any:
-    with torch.autocast(device_type, dtype, enabled=False):
+def in_fp32(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> Any:
+    with torch.autocast(setting.device_type, setting.dtype, enabled=False):
         return forward(*to_fp32(args), **to_fp32(named))
 
 
-def in_half(device_type: str, dtype: torch.dtype, forward: Any, /, *args: Any, **named: Any) -> Any:
+def in_half(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> Any:
     # The cache flag selects the rules of white-listed modules: see `casting`.
-    with torch.autocast(device_type, dtype, cache_enabled=True):
-        return half_inputs(device_type, dtype, forward, *args, **named)
+    with torch.autocast(setting.device_type, setting.dtype, cache_enabled=True):
+        return half_inputs(setting, forward, *args, **named)
 
 
-def in_half_and_back(
-    device_type: str, dtype: torch.dtype, forward: Any, /, *args: Any, **named: Any
-) -> Any:
-    return to_fp32(in_half(device_type, dtype, forward, *args, **named))
+def in_half_and_back(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> Any:
+    return to_fp32(in_half(setting, forward, *args, **named))
 
 
-def half_inputs(
-    device_type: str, dtype: torch.dtype, forward: Any, /, *args: Any, **named: Any
-) -> Any:
-    if torch.is_autocast_enabled(device_type):
-        args, named = map_floats(lambda tensor: tensor.to(dtype), (args, named))
+def half_inputs(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> Any:
+    def lower(tensor: Tensor) -> Tensor:
+        is_target = any(tensor is target for target in setting.targets)
+        return tensor if is_target else tensor.to(setting.dtype)
+
+    if torch.is_autocast_enabled(setting.device_type):
+        args, named = map_floats(lower, (args, named))
     return forward(*args, **named)
 
 
@@ -98,7 +107,8 @@ class Scopes:
         self, scopes: Mapping[nn.Module, Scope], device_type: str, dtype: torch.dtype
     ) -> None:
         self._scopes = scopes
-        self._setting = device_type, dtype
+        self.targets: list[Tensor] = []
+        self._setting = Setting(device_type, dtype, self.targets)
         # The same objects in every pass, since the compiler would compile anew for others.
         self._forwards: dict[nn.Module, Any] = {}
 
@@ -119,6 +129,6 @@ class Scopes:
     def _forward_of(self, module: nn.Module) -> Any:
         own, forward = module.forward, self._forwards.get(module)
         if forward is None or forward.__wrapped__ != own:
-            forward = functools.partial(self._scopes[module], *self._setting, own)
+            forward = functools.partial(self._scopes[module], self._setting, own)
             self._forwards[module] = functools.update_wrapper(forward, own, (), ())
         return forward

@@ -1,60 +1,91 @@
 """The host's counts of steps and skips, which may trail the device by a few of them."""
 
+import copy
 import dataclasses
 import logging
 import math
 from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from truestep._support.stateful import SavedState, Stateful
-from truestep.step.result import StepResult
+from truestep._support.stateful import Change, SavedState, Stateful
+from truestep.errors import CheckpointError
+from truestep.step.result import PhaseOutcome, StepResult
 
 logger = logging.getLogger("truestep")
 
 MOST_PENDING = 64
 """How many steps the host may run ahead of what it has read back."""
 
-_COUNTS = ("steps", "skips", "stuck", "last_skip", "no_targets")
-
 
 @dataclasses.dataclass
 class EpochTotals:
-    """Sums over the steps of the current epoch."""
+    """Sums over the steps of the current epoch. `terms` has a sum and its weight for each name."""
 
     weighted_loss: float = 0.0
     weight: float = 0.0
     skipped: int = 0
     seconds: float = 0.0
     data_seconds: float = 0.0
+    terms: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     @property
     def loss(self) -> float:
         """The mean over the epoch's updates."""
         return self.weighted_loss / self.weight if self.weight else math.nan
 
+    def add_terms(self, terms: Mapping[str, float], weight: float) -> None:
+        for name, value in terms.items():
+            total, so_far = self.terms.get(name, (0.0, 0.0))
+            self.terms[name] = [total + value * weight, so_far + weight]
 
-class StepCounters(Stateful):
-    """Counts each step at once, and its outcome when the device has delivered that."""
 
-    def __init__(self, dynamic_scale: bool, logs: bool) -> None:
-        self._dynamic_scale, self._logs = dynamic_scale, logs
-        self._pending: deque[StepResult] = deque()
-        self.steps = 0
-        self.skips = 0
-        self.stuck = 0
-        """Skips since the last update that could not lower the scale."""
-        self.last_skip = 0
-        self.no_targets = False
-        """Whether the last skip was for want of a valid target."""
-        self.epoch = EpochTotals()
+@dataclasses.dataclass
+class SkipCounts(Stateful):
+    """How many steps a phase has run in, and how many of them it skipped.
+
+    Attributes:
+        stuck: Skips since the last update that could not lower the scale.
+        no_targets: Whether the last skip was for want of a valid target.
+    """
+
+    steps: int = 0
+    skips: int = 0
+    stuck: int = 0
+    last_skip: int = 0
+    no_targets: bool = False
 
     @property
     def updates(self) -> int:
         """Exact on a CPU and after `settle`; otherwise pending steps count as updates."""
         return self.steps - self.skips
 
-    def record(self, result: StepResult) -> None:
+    def shared_state(self) -> dict[str, Any]:
+        return {"ledger": dataclasses.asdict(self)}
+
+    def restore(self, saved: SavedState) -> None:
+        for field in dataclasses.fields(self):
+            setattr(self, field.name, saved.entries["ledger"].get(field.name, field.default))
+
+
+class StepCounters(SkipCounts):
+    """Counts each step at once, and its outcome when the device has delivered that.
+
+    Attributes:
+        of_phase: By name. Without phases, None gives these counts themselves.
+    """
+
+    def __init__(self, phases: Sequence[str | None], *, dynamic_scale: bool, logs: bool) -> None:
+        super().__init__()
+        self.of_phase = {name: self if name is None else SkipCounts() for name in phases}
+        self._dynamic_scale, self._logs = dynamic_scale, logs
+        self._pending: deque[StepResult] = deque()
+        self.epoch = EpochTotals()
+
+    def record(self, result: StepResult, phases_run: Iterable[str | None]) -> None:
         self.steps += 1
+        for name in filter(None, phases_run):
+            self.of_phase[name].steps += 1
         self.epoch.data_seconds += result.data_seconds
         self._pending.append(result)
         while self._pending and (self._pending[0].ready or len(self._pending) > MOST_PENDING):
@@ -66,47 +97,72 @@ class StepCounters(Stateful):
             self._count(self._pending.popleft())
 
     def _count(self, result: StepResult) -> None:
-        figures = result._read()
-        if figures.applied:
-            self.stuck = 0
-            self.epoch.weighted_loss += figures.loss * figures.weight
-            self.epoch.weight += figures.weight
-            return
-        self.skips += 1
-        self.last_skip = result.step
-        self.epoch.skipped += 1
-        self.no_targets = figures.weight == 0
+        first, *_ = phases = result._phases()
+        if first.layout.ran and first.figures.applied:
+            self.epoch.weighted_loss += first.figures.loss * first.figures.weight
+            self.epoch.weight += first.figures.weight
+        for phase in phases:
+            if not phase.figures.applied:
+                self._count_skip(phase, result.step)
+            elif phase.layout.ran:
+                self.of_phase[phase.layout.name].stuck = 0
+                self.epoch.add_terms(phase.losses, phase.figures.weight)
+                self.epoch.add_terms(phase.logged, result.samples)
+        if result.skipped:
+            self.skips += first.layout.name is not None
+            self.epoch.skipped += 1
+
+    def _count_skip(self, phase: PhaseOutcome, step: int) -> None:
+        counts, figures = self.of_phase[phase.layout.name], phase.figures
+        counts.skips += 1
+        counts.last_skip, counts.no_targets = step, figures.weight == 0
         # A dynamic scale finds its value by overflowing now and then, which is no cause for alarm.
-        routine = self._dynamic_scale and figures.loss_scale > 1 and not self.no_targets
-        self.stuck += not routine
+        routine = self._dynamic_scale and figures.loss_scale > 1 and not counts.no_targets
+        counts.stuck += not routine
         if self._logs:
             logger.log(
-                logging.DEBUG if routine or self.stuck > 1 else logging.WARNING,
-                "Step %d was skipped: %s.",
-                result.step,
-                "it has no valid target" if self.no_targets else "it was not finite",
+                logging.DEBUG if routine or counts.stuck > 1 else logging.WARNING,
+                "Step %d was skipped%s: %s.",
+                step,
+                in_phase(phase.layout.name),
+                "it has no valid target" if counts.no_targets else "it was not finite",
             )
 
     def end_epoch(self) -> dict[str, Any]:
         """The figures of the epoch's summary. Starts the next epoch's totals."""
         self.settle()
         totals, self.epoch = self.epoch, EpochTotals()
+        terms = {name: total / weight for name, (total, weight) in totals.terms.items() if weight}
         return {
             "step": self.steps,
             "loss": totals.loss,
             "skipped": totals.skipped,
             "seconds": totals.seconds,
             "data_seconds": totals.data_seconds,
-        }
+        } | ({"terms": terms} if terms else {})
 
     def shared_state(self) -> dict[str, Any]:
         self.settle()
-        counts = {name: getattr(self, name) for name in _COUNTS}
-        return {"ledger": counts | {"epoch": dataclasses.asdict(self.epoch)}}
+        more = {
+            "epoch": dataclasses.asdict(self.epoch),
+            "phases": list(filter(None, self.of_phase)),
+        }
+        return {"ledger": super().shared_state()["ledger"] | more}
+
+    def changes(self, saved: SavedState) -> Iterable[Change]:
+        then, now = saved.entries["ledger"].get("phases", []), list(filter(None, self.of_phase))
+        if sorted(then) != sorted(now):
+            raise CheckpointError(
+                f"its phases are {then or 'none'}, and this run's {now or 'none'}"
+            )
+        return ()
 
     def restore(self, saved: SavedState) -> None:
+        super().restore(saved)
         self._pending.clear()
-        state = saved.entries["ledger"]
-        for name in _COUNTS:
-            setattr(self, name, state.get(name, 0))
-        self.epoch = EpochTotals(**state["epoch"])
+        self.epoch = EpochTotals(**copy.deepcopy(saved.entries["ledger"]["epoch"]))
+
+
+def in_phase(name: str | None) -> str:
+    """Words for a message, with a leading space. Empty without phases."""
+    return "" if name is None else f" in phase {name!r}"

@@ -2,13 +2,48 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from truestep.model.objective import Weight
+from truestep.model.counting.counting import Counting
+from truestep.model.objectives.base import Weight
+from truestep.model.objectives.custom import WholeStep
 from truestep.parallel.engine import Engine
-from truestep.parallel.ranks import RankStatus
+from truestep.step.weighing import WeighedBatches
+
+
+class Pass(NamedTuple):
+    """One batch's forward and backward pass.
+
+    Attributes:
+        shares: For each rule of counting, what a term is multiplied by to give its part of the
+            step's loss. None where the batch has nothing that the rule counts.
+        samples: 0 for a filler: a pass without weight, run only because other ranks have more.
+    """
+
+    batch: Any
+    shares: Sequence[Weight | None]
+    samples: int
+
+    @property
+    def is_filler(self) -> bool:
+        return self.samples == 0
+
+
+class StepItems(NamedTuple):
+    """What one rule of counting finds in a step.
+
+    Attributes:
+        total, own: The items on all ranks, and on this one.
+        share_of_item: What one item's loss is multiplied by.
+        total_over_own: What turns this rank's part of the step's loss into its own mean.
+    """
+
+    total: Weight
+    own: Weight
+    share_of_item: Weight
+    total_over_own: Weight
 
 
 @dataclasses.dataclass
@@ -16,50 +51,49 @@ class StepPlan:
     """This rank's part of a step.
 
     Attributes:
-        batches: Those with a valid target.
-        shares: For each, what its loss is multiplied by to give its part of the step's loss.
-        fillers: Batches to run without weight, because other ranks have more.
-        total_weight, own_weight: The items that the step covers, on all ranks and on this one.
-        share_of_item: What one item's loss is multiplied by.
-        total_over_own: What turns this rank's part of the step's loss into its own mean.
+        items: One for each rule of counting.
         leader: The first rank that has a batch.
     """
 
-    batches: Sequence[Any]
-    shares: Sequence[Weight]
-    fillers: Sequence[Any]
-    total_weight: Weight
-    own_weight: Weight
-    share_of_item: Weight
-    total_over_own: Weight
+    passes: Sequence[Pass]
+    items: Sequence[StepItems]
     leader: int
 
 
-def plan_step(
-    engine: Engine,
-    batches: Sequence[Any],
-    weights: Sequence[Weight],
-    statuses: Sequence[RankStatus],
-    *,
-    summed: bool,
-) -> StepPlan:
+def plan_step(engine: Engine, counting: Counting, weighed: WeighedBatches) -> StepPlan:
     """Weigh this rank's batches against those of the whole step."""
-    total = sum(status.weight for status in statuses)
-    own = statuses[engine.ranks.rank].weight
-    if summed:
-        shares: list[Weight] = [1.0] * len(batches)
-        share_of_item: Weight = 1.0
-        total_over_own: Weight = 1.0
-    else:
-        share_of_item = _inverse(total)
-        shares = [weight * share_of_item for weight in weights]
-        total_over_own = total * _inverse(own) if engine.ranks.size > 1 else 1.0
-    fillers = engine.fillers(batches, statuses)
-    leader = next((rank for rank, status in enumerate(statuses) if status.batches), 0)
-    return StepPlan(batches, shares, fillers, total, own, share_of_item, total_over_own, leader)
+    ranks = engine.ranks
+    items, inverse_totals = [], []
+    for place, rule in enumerate(counting.rules):
+        each_rank = [weights[place] for weights in weighed.weights_by_rank]
+        total, own = sum(each_rank), each_rank[ranks.rank]
+        inverse_totals.append(inverse(total))
+        total_over_own = total * inverse(own) if ranks.size > 1 else 1.0
+        if rule.counts_elements and total:
+            # Elements decide a batch's share, but the item that an optimizer sees is the sample.
+            total, own = sum(weighed.samples_by_rank), weighed.samples_by_rank[ranks.rank]
+        if rule.summed:
+            items.append(StepItems(total, own, 1.0, 1.0))
+        else:
+            items.append(StepItems(total, own, inverse(total), total_over_own))
+
+    def share(weight: Weight, place: int) -> Weight | None:
+        if isinstance(weight, float) and weight == 0:
+            return None
+        return 1.0 if counting.rules[place].summed else weight * inverse_totals[place]
+
+    passes = [
+        Pass(batch, [share(weight, place) for place, weight in enumerate(weights)], max(samples, 1))
+        for batch, weights, samples in weighed.own
+    ]
+    if engine.needs_a_pass or isinstance(counting.objective, WholeStep):
+        for filler in ranks.fillers(passes, weighed.batches_by_rank, engine.needs_equal_passes):
+            passes.append(Pass(filler.batch, [s if s is None else 0.0 for s in filler.shares], 0))
+    leader = next((rank for rank, count in enumerate(weighed.batches_by_rank) if count), 0)
+    return StepPlan(passes, items, leader)
 
 
-def _inverse(weight: Weight) -> Weight:
+def inverse(weight: Weight) -> Weight:
     """`1 / weight`, or 0 for no weight."""
     if isinstance(weight, Tensor):
         return weight.double().reciprocal().where(weight > 0, 0)

@@ -1,9 +1,12 @@
 """What a step reports."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from truestep.devices import Transfer
 from truestep.model.memory_format import in_usual_format
+from truestep.step.totals import TermNames
 
 
 class Figures(NamedTuple):
@@ -18,8 +21,28 @@ class Figures(NamedTuple):
     lr: Any
 
 
+class PhaseLayout(NamedTuple):
+    """Says what one phase's stretch of a step's values holds. Without phases, `name` is None."""
+
+    name: str | None
+    ran: bool
+    terms: TermNames
+
+
+class PhaseOutcome(NamedTuple):
+    """One phase's values on the host, with its terms under their names in `StepResult.terms`."""
+
+    layout: PhaseLayout
+    figures: Figures
+    losses: dict[str, float]
+    logged: dict[str, float]
+
+
 class StepResult:
     """One step's outcome. Making it never waits for the device; reading a value may.
+
+    With phases, the loss, rate, scale and norm are the first phase's. In a step that it is not
+    due in, its loss and norm are NaN.
 
     Attributes:
         step: The step's number, from 1. Skipped steps count.
@@ -30,7 +53,8 @@ class StepResult:
 
     def __init__(
         self,
-        figures: Transfer,
+        values: Transfer,
+        layouts: Sequence[PhaseLayout],
         outputs: Any,
         *,
         step: int,
@@ -40,8 +64,9 @@ class StepResult:
     ) -> None:
         self.step, self.epoch, self.samples = step, epoch, samples
         self.data_seconds, self._outputs = data_seconds, outputs
-        self._values: Figures | None = None
-        self._figures = figures
+        self._values, self._layouts = values, layouts
+        self._outcomes: list[PhaseOutcome] | None = None
+        self._from_callbacks: dict[str, float] = {}
 
     @property
     def outputs(self) -> Any:
@@ -51,12 +76,24 @@ class StepResult:
     @property
     def ready(self) -> bool:
         """Whether the values can be read without waiting for the device."""
-        return self._values is not None or self._figures.ready
+        return self._outcomes is not None or self._values.ready
+
+    def _phases(self) -> list[PhaseOutcome]:
+        if self._outcomes is None:
+            values, self._outcomes = iter(self._values.values()), []
+            for layout in self._layouts:
+                figures = Figures(*itertools.islice(values, len(Figures._fields)))
+                losses, logged = ({name: next(values) for name in kind} for kind in layout.terms)
+                if layout.name is not None and layout.ran:
+                    taken = {name for earlier in self._outcomes for name in earlier.logged}
+                    losses, logged = named_in_phase(
+                        layout.name, figures.loss, losses, logged, taken
+                    )
+                self._outcomes.append(PhaseOutcome(layout, figures, losses, logged))
+        return self._outcomes
 
     def _read(self) -> Figures:
-        if self._values is None:
-            self._values = Figures(*self._figures.values())
-        return self._values
+        return self._phases()[0].figures
 
     @property
     def loss(self) -> float:
@@ -70,7 +107,8 @@ class StepResult:
 
     @property
     def skipped(self) -> bool:
-        return not self._read().applied
+        """Whether the step was, or any of its phases."""
+        return not all(phase.figures.applied for phase in self._phases())
 
     @property
     def loss_scale(self) -> float:
@@ -87,9 +125,29 @@ class StepResult:
         """The first parameter group's rate in this step."""
         return self._read().lr
 
+    @property
+    def terms(self) -> dict[str, float]:
+        """The step's named losses, phases and logged figures."""
+        terms: dict[str, float] = {}
+        for phase in self._phases():
+            terms |= phase.losses | phase.logged
+        return terms | self._from_callbacks
+
     def as_dict(self) -> dict[str, Any]:
+        """The values by name. It has "terms" only if there are any."""
         names = ("step", "epoch", "loss", "skipped", "loss_scale", "grad_norm", "lr", "samples")
-        return {name: getattr(self, name) for name in (*names, "data_seconds")}
+        values = {name: getattr(self, name) for name in (*names, "data_seconds")}
+        return values | {"terms": terms} if (terms := self.terms) else values
 
     def __repr__(self) -> str:
         return f"StepResult({', '.join(f'{k}={v!r}' for k, v in self.as_dict().items())})"
+
+
+def named_in_phase(
+    phase: str, loss: float, losses: dict[str, float], logged: dict[str, float], taken: set[str]
+) -> tuple[dict[str, float], dict[str, float]]:
+    """A phase's loss has its name, and a term "phase/term". So has a figure whose name is taken."""
+    return (
+        {phase: loss} | {f"{phase}/{name}": value for name, value in losses.items()},
+        {f"{phase}/{k}" if k in taken or k == phase else k: v for k, v in logged.items()},
+    )

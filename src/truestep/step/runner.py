@@ -1,156 +1,179 @@
-"""The host's work around each step: weighing batches, seeding, and following the skips."""
+"""The host's work around each step: weighing batches, running the phases, following the skips."""
 
+import contextlib
+import dataclasses
+import functools
+import itertools
 import time
-import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from truestep.data.source import StepBatches
 from truestep.devices.randomness import Seeds
-from truestep.errors import NonFiniteError
+from truestep.model.modes import Modes
+from truestep.optim.modes import OptimizerModes
 from truestep.options import Options
 from truestep.parallel.ranks import RankStatus
 from truestep.step.counters import StepCounters
+from truestep.step.failures import give_up_if_stuck, warn_if_all_skipped
 from truestep.step.plan import plan_step
-from truestep.step.result import StepResult
+from truestep.step.result import PhaseLayout, StepResult
 from truestep.step.sink import with_sink
-from truestep.step.step import Step
+from truestep.step.step import Step, StepOutput
+from truestep.step.weighing import WeighedBatches, Weigher
+
+
+@dataclasses.dataclass(frozen=True)
+class RunnablePhase:
+    """A step and when it is due. A trainer without phases has one, whose `name` is None.
+
+    Attributes:
+        others: The parameters that it must not compute gradients for.
+    """
+
+    name: str | None
+    step: Step
+    every: int
+    others: Sequence[Tensor]
+
+
+class WeighedStep(NamedTuple):
+    """A step that the ranks have agreed on: their statuses, and each phase's weighed batches."""
+
+    statuses: list[RankStatus]
+    by_phase: list[WeighedBatches]
 
 
 class StepRunner:
-    """Takes a step's batches through the step, or through the sink that replays it."""
+    """Takes a step's batches through each phase's step, or through the sink that replays it.
 
-    def __init__(self, step: Step, counters: StepCounters, options: Options) -> None:
-        self.step, self.counters, self._options = step, counters, options
-        self._run = with_sink(step) if options.sink else step
-        self._ranks = step.engine.ranks
-        self._seeds = Seeds(options.seed, "step", self._ranks.rank)
+    Attributes:
+        engine, model, average: Those that the phases share.
+    """
+
+    def __init__(
+        self,
+        phases: Sequence[RunnablePhase],
+        weigher: Weigher,
+        counters: StepCounters,
+        modes: Modes,
+        optimizer_modes: OptimizerModes,
+        options: Options,
+    ) -> None:
+        self.phases, self.counters, self.modes = phases, counters, modes
+        self.optimizer_modes, self._weigher, self._options = optimizer_modes, weigher, options
+        self.steps = [phase.step for phase in phases]
+        first = self.steps[0]
+        self.engine, self.model, self.average = first.engine, first.model, first.average
+        self._ranks = self.engine.ranks
+        self._runs = with_sink(self.steps) if options.sink else self.steps
+        self._seeds = [
+            Seeds(options.seed, "step", self._ranks.rank, *([place] if place else []))
+            for place in range(len(phases))
+        ]
         self._first = True
 
-    def exchange_status(
-        self, data: StepBatches, stop: bool = False, exit_code: int = 0
-    ) -> list[RankStatus]:
-        """Leave out batches without a valid target, and learn what every rank has."""
-        if self._ranks.size > 1:
-            data.weights = [float(weight) for weight in data.weights]
-        had_batches = bool(data.batches)
-        if any(isinstance(weight, float) and weight == 0 for weight in data.weights):
-            kept = [pair for pair in zip(data.batches, data.weights, strict=True) if pair[1]]
-            data.batches, data.weights = [b for b, _ in kept], [w for _, w in kept]
-        return self._ranks.exchange_status(
-            RankStatus(
-                batches=len(data.batches),
-                samples=max(data.samples, had_batches),
-                weight=sum(data.weights, 0.0),
-                last=data.last,
-                stop=stop,
-                exit_code=exit_code,
-                clock=time.monotonic(),
-                tuned_format=self.step.model.memory_format.tuned,
-            )
+    def weigh(self, data: StepBatches, stop: bool = False, exit_code: int = 0) -> WeighedStep:
+        """Count this rank's batches, and learn what every other rank has."""
+        self.modes.enter_training()
+        status = RankStatus(
+            stop=stop,
+            exit_code=exit_code,
+            clock=time.monotonic(),
+            tuned_format=self.model.memory_format.tuned,
+            has_names=any(step.names.is_needed for step in self.steps),
         )
+        return WeighedStep(*self._weigher(data, status))
 
     def __call__(
-        self,
-        data: StepBatches,
-        statuses: Sequence[RankStatus],
-        epoch: int,
-        data_seconds: float = 0.0,
-        *,
-        in_loop: bool = False,
+        self, weighed: WeighedStep, epoch: int, data_seconds: float = 0.0, *, in_loop: bool = False
     ) -> StepResult:
-        step, counters, objective = self.step, self.counters, self.step.model.objective
-        if sum(status.batches for status in statuses) > 1:
-            objective.mention_guess(data.batches)
-        plan = plan_step(step.engine, data.batches, data.weights, statuses, summed=objective.summed)
-        if step.needs_host:
-            counters.settle()
-        step.model.memory_format.agree(status.tuned_format for status in statuses)
-        # The first step shows whether the network works in the tuned memory format at all.
-        step.prepare(counters.updates, epoch, between_steps=in_loop and counters.steps > 0)
+        counters, number = self.counters, self.counters.steps + 1
+        self._prepare(weighed.statuses, in_loop)
+        layouts, outputs = [], []
+        for place, (phase, batches) in enumerate(zip(self.phases, weighed.by_phase, strict=True)):
+            is_due = number % phase.every == 0
+            if is_due:
+                outputs.append(self._run_phase(place, batches, epoch))
+            elif place == 0:
+                outputs.append(phase.step.idle_output(counters.of_phase[phase.name].updates, epoch))
+            else:
+                continue
+            layouts.append(PhaseLayout(phase.name, is_due, outputs[-1].names))
 
-        def reseed() -> None:
-            self._seeds.apply(counters.steps, self._ranks.device)
-
-        reseed()
-        figures, outputs = self._run(plan, reseed)
+        values = torch.cat([o.figures for o in outputs]) if outputs[1:] else outputs[0].figures
         result = StepResult(
-            self._ranks.device.fetch(figures),
-            outputs,
-            step=counters.steps + 1,
+            self._ranks.device.fetch(values),
+            layouts,
+            outputs[0].outputs,
+            step=number,
             epoch=epoch + 1,
-            samples=int(sum(status.samples for status in statuses)),
+            samples=int(sum(status.samples for status in weighed.statuses)),
             data_seconds=data_seconds,
         )
-        counters.record(result)
+        counters.record(result, [layout.name for layout in layouts if layout.ran])
         if not self._options.drop_overflow_update:
             counters.settle()  # No later step may run after one that was not finite.
-        if self._first and data.batches:
+        if self._first and weighed.by_phase[0].own:
             self._first = False
-            step.precision.report_unused()
-        self._give_up_if_stuck(data.batches)
+            self.steps[0].passes.precision.report_unused()
+        for phase, batches in zip(self.phases, weighed.by_phase, strict=True):
+            own = (batch for batch, _, _ in batches.own)
+            give_up_if_stuck(phase.name, phase.step, counters, own, self._options)
         return result
+
+    def _prepare(self, statuses: Sequence[RankStatus], in_loop: bool) -> None:
+        """What is done once for all phases."""
+        if any(step.needs_host for step in self.steps):
+            self.counters.settle()
+        if any(status.has_names for status in statuses):
+            for step in self.steps:
+                step.names.turn_on()
+        self.optimizer_modes.train()
+        memory_format = self.model.memory_format
+        memory_format.agree(status.tuned_format for status in statuses)
+        # The first step shows whether the network works in the tuned memory format at all. An
+        # optimizer without a fused kernel may call `.view` on the weights.
+        if in_loop and self.counters.steps and all(s.update.is_fusable() for s in self.steps):
+            memory_format.convert_weights(self._tensors_beside)
+        else:
+            memory_format.restore_weights()
+
+    def _tensors_beside(self, weight: Tensor) -> Iterator[Any]:
+        """A weight's optimizer state, and its average."""
+        for optimizer in itertools.chain(*(step.update.optimizers for step in self.steps)):
+            yield from optimizer.state.get(weight, {}).values()
+        average = self.average
+        yield from (t for name, t in average.tensors.items() if average.live(name) is weight)
+
+    def _run_phase(self, place: int, batches: WeighedBatches, epoch: int) -> StepOutput:
+        phase, counters = self.phases[place], self.counters
+        reseed = functools.partial(self._seeds[place].apply, counters.steps, self._ranks.device)
+        plan = plan_step(phase.step.engine, phase.step.passes.counting, batches)
+        with _frozen(phase.others) if phase.others else contextlib.nullcontext():
+            phase.step.prepare(counters.of_phase[phase.name].updates, epoch)
+            reseed()
+            return self._runs[place](plan, reseed)
 
     def conclude(self) -> None:
         """As training ends, catch up with the last steps."""
         self.counters.settle()
-        self._give_up_if_stuck([])
-        if self.counters.steps and not self.counters.updates:
-            warnings.warn(
-                f"All {self.counters.steps} steps were skipped, so the weights have not changed.",
-                stacklevel=2,
-            )
+        for phase in self.phases:
+            give_up_if_stuck(phase.name, phase.step, self.counters, [], self._options)
+            warn_if_all_skipped(phase.name, self.counters)
+        self.optimizer_modes.eval()
 
-    def _give_up_if_stuck(self, batches: Sequence[Any]) -> None:
-        counters = self.counters
-        if not self._options.drop_overflow_update and counters.stuck and not counters.no_targets:
-            problem = (
-                f"Step {counters.last_skip} was not finite, and drop_overflow_update=False forbids "
-                "skipping it. The weights are as they were before it."
-            )
-        elif counters.stuck >= self._options.max_consecutive_skips:
-            problem = (
-                f"{counters.stuck} steps in a row were skipped, up to step {counters.last_skip}"
-            )
-            if counters.no_targets:
-                raise NonFiniteError(
-                    f"{problem}: their batches have no valid target. Check the labels, the loss's "
-                    "ignore_index and loss_weight."
-                )
-            problem += ": their loss, gradients or running statistics were not finite"
-            problem += ", even at a loss scale of 1." if self.step.scale.policy else "."
-        else:
-            return
-        raise NonFiniteError(f"{problem} {self._advice(batches)}".strip())
 
-    def _advice(self, batches: Sequence[Any]) -> str:
-        """What the precision doctor makes of the batches that failed."""
-        from truestep.precision.doctor.diagnosis import diagnose
-
-        model, options = self.step.model, self._options
-        if self.step.engine.gathers_in_forward:
-            return "Run truestep.diagnose on one process to find the layer."
-        for batch in batches:
-            with warnings.catch_warnings(), torch.enable_grad():
-                warnings.simplefilter("ignore")
-                report = diagnose(
-                    model.network,
-                    model.loss,
-                    batch,
-                    self.step.precision.level,
-                    options.amp_dtype,
-                    amp_white_list=options.amp_white_list,
-                    amp_black_list=options.amp_black_list,
-                    amp_cast_list=options.amp_cast_list,
-                    keep_batchnorm_fp32=options.keep_batchnorm_fp32,
-                    loss_scale=float(self.step.scale.value),
-                )
-            if not report.healthy:
-                return report.advice
-        if batches and self._ranks.size > 1:
-            return (
-                f"The batches of rank {self._ranks.rank} are finite: see the other ranks' errors."
-            )
-        return ""
+@contextlib.contextmanager
+def _frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,14 @@ from torch import Tensor
 from truestep._support import private
 from truestep._support.tree import leaves_in, map_leaves, map_tensors, tensors_in
 from truestep.devices.base import Graph
-from truestep.devices.randomness import host_generator_states
-from truestep.step.plan import StepPlan
-from truestep.step.step import Step
+from truestep.devices.randomness import GeneratorStates
+from truestep.step.plan import StepItems, StepPlan
+from truestep.step.step import Step, StepOutput
+from truestep.step.whole_step import WholeStepPasses
 
 logger = logging.getLogger("truestep")
 
-Run = Callable[[StepPlan, Callable[[], None]], tuple[Tensor, Any]]
+Run = Callable[[StepPlan, Callable[[], None]], StepOutput]
 
 WARM_UP = 3
 """Eager steps on a shape before it is captured. They create the optimizers' state."""
@@ -26,16 +27,16 @@ MOST_GRAPHS = 4
 """Each graph keeps the memory of a whole step. Further shapes run eagerly."""
 
 
-def with_sink(step: Step) -> Run:
-    """The sink, or the step itself where there can be none."""
-    record = step.engine.ranks.device.record_graph
-    if record is None:
+def with_sink(steps: Sequence[Step]) -> Sequence[Run]:
+    """A sink for each phase's step, or the steps themselves where there can be none."""
+    ranks = steps[0].engine.ranks
+    if ranks.device.record_graph is None:
         _say_why_not("CUDA graphs need a GPU")
-    elif step.engine.ranks.size > 1:
+    elif ranks.size > 1:
         _say_why_not("the ranks exchange their counts on the host before each step")
     else:
-        return Sink(step, record)
-    return step
+        return [Sink(step, ranks.device.record_graph) for step in steps]
+    return steps
 
 
 def _say_why_not(reason: str) -> None:
@@ -64,8 +65,8 @@ class Sink:
         self._captures: dict[Any, _Capture] = {}
         self._given_up = False
 
-    def __call__(self, plan: StepPlan, reseed: Callable[[], None]) -> tuple[Tensor, Any]:
-        if self._given_up or not plan.batches:
+    def __call__(self, plan: StepPlan, reseed: Callable[[], None]) -> StepOutput:
+        if self._given_up or not plan.passes:
             return self._step(plan, reseed)
         if (constants := self._read_constants()) != self._constants:
             self._constants = constants
@@ -105,14 +106,13 @@ class Sink:
                 return count.double()
             return torch.full((), count, dtype=torch.float64, device=device)
 
-        return dataclasses.replace(
-            plan,
-            shares=list(map(tensor, plan.shares)),
-            total_weight=tensor(plan.total_weight),
-            # These two are read only by optimizers that decide on the host.
-            share_of_item=1.0,
-            own_weight=1.0,
-        )
+        passes = [
+            each._replace(shares=[s if s is None else tensor(s) for s in each.shares])
+            for each in plan.passes
+        ]
+        # The other fields are read only by optimizers that decide on the host.
+        items = [StepItems(tensor(each.total), 1.0, 1.0, 1.0) for each in plan.items]
+        return StepPlan(passes, items, plan.leader)
 
     def _read_constants(self) -> Any:
         step = self._step
@@ -125,14 +125,16 @@ class Sink:
             [{k: v for k, v in group.items() if k not in ("params", "lr")} for group in groups],
         )
 
-    def _watched(self, plan: StepPlan, reseed: Callable[[], None]) -> tuple[Tensor, Any]:
+    def _watched(self, plan: StepPlan, reseed: Callable[[], None]) -> StepOutput:
         """An eager step, which shows whether a replay would leave out something that matters."""
         device = self._step.engine.ranks.device
-        before = host_generator_states(device)
+        before = GeneratorStates(device).on_host(torch_too=not device.is_host)
         result = self._step(plan, reseed)
         if self._step.needs_host:
             self._give_up("the optimizer or the scheduler decides on the host")
-        elif host_generator_states(device) != before:
+        elif len(plan.passes) > 1 and isinstance(self._step.passes, WholeStepPasses):
+            self._give_up("WholeStep sets the generators back between its passes")
+        elif GeneratorStates(device).on_host(torch_too=not device.is_host) != before:
             self._give_up("the network draws random numbers on the host")
         return result
 

@@ -1,33 +1,46 @@
 """From options to the parts of a trainer. Every check comes before the network is touched."""
 
+import dataclasses
 from typing import Any
 
 from torch import nn
 
+from truestep._support.stateful import Nested, Stateful
 from truestep.devices import resolve_device
 from truestep.errors import InputError
 from truestep.metrics import resolve_metrics
 from truestep.model.buffers import Buffers
+from truestep.model.counting.counting import Counting
 from truestep.model.memory_format import MemoryFormat
 from truestep.model.modes import Modes
 from truestep.model.network import NetworkWithLoss, SavedWeights
-from truestep.model.objective import Objective
-from truestep.optim.clipping import resolve_clips
+from truestep.model.objectives.custom import WholeStep
+from truestep.optim.clipping import Clip, resolve_clips
 from truestep.optim.ema import MovingAverage, resolve_ema
 from truestep.optim.masters import Masters
+from truestep.optim.modes import OptimizerModes
 from truestep.optim.rates import LearningRates
-from truestep.optim.update import Update, resolve_optimizers
+from truestep.optim.update import Update, held_parameters
 from truestep.options import Options
 from truestep.parallel.agreement import require_same_setup
 from truestep.parallel.choice import build_engine, check_strategy, choose_strategy
+from truestep.parallel.engine import Engine
 from truestep.parallel.ranks import Ranks
 from truestep.parallel.sharded import Sharded
 from truestep.precision.levels import Precision
-from truestep.precision.loss_scale import LossScale, resolve_loss_scale
+from truestep.precision.loss_scale import DynamicLossScale, LossScale, resolve_loss_scale
 from truestep.step.counters import StepCounters
-from truestep.step.runner import StepRunner
+from truestep.step.names import NameAgreement
+from truestep.step.passes import BatchPasses
+from truestep.step.runner import RunnablePhase, StepRunner
 from truestep.step.step import Step
-from truestep.training.evaluation import Evaluator
+from truestep.step.trials import Trials
+from truestep.step.weighing import Weigher
+from truestep.step.whole_step import WholeStepPasses
+from truestep.training.evaluation.evaluator import Evaluator
+from truestep.training.evaluation.scores import Scores
+from truestep.training.evaluation.weights import EvaluationWeights
+from truestep.training.phases import CheckedPhase, resolve_phases, set_schedules
 from truestep.training.settings import Settings
 from truestep.training.trainer import Trainer
 
@@ -40,9 +53,9 @@ _SETTINGS_AS_GIVEN = (
 def assemble(
     network: nn.Module, loss: Any, optimizer: Any, metrics: Any, options: Options
 ) -> Trainer:
-    _check_modules(network, loss)
-    owners = [network, loss] if isinstance(loss, nn.Module) else [network]
-    optimizers = resolve_optimizers(optimizer, owners)
+    _check_network(network)
+    phases, loss_module = resolve_phases(network, loss, optimizer)
+    optimizers = [each for phase in phases for each in phase.optimizers]
     scored = resolve_metrics(metrics, loss)
     device = resolve_device(options.device)
     precision = Precision(
@@ -60,17 +73,21 @@ def assemble(
     )
     clips = resolve_clips(options.clip_grad, options.clip_value)
     averaging = resolve_ema(options.ema, options.ema_decay)
-    rates = LearningRates(
-        optimizers, options.lr_schedule, options.lr_schedule_interval, device.location
-    )
-    objective = Objective(network, loss, options.loss_weight)
+    interval = options.lr_schedule_interval
+    rates = [LearningRates(phase.optimizers, interval, device.location) for phase in phases]
+    schedule_kind = set_schedules(phases, rates, options.lr_schedule, [0] * len(phases))
+    countings, eval_countings = _countings(phases, network, options)
+    trained = {parameter for each in optimizers for parameter in held_parameters(each)}
+    roots = [network] if loss_module is None else [network, loss_module]
+    modes = Modes(roots, options.keep_eval, trained)
     strategy = check_strategy(options.strategy)
     settings = Settings(
         precision.settings()
         | {name: getattr(options, name) for name in _SETTINGS_AS_GIVEN}
         | {"loss_scale": scaling, "clip_grad": clips, "ema": averaging, "device": device.type}
-        | {"lr_schedule": rates.kind, "lr_schedule_interval": options.lr_schedule_interval.lower()}
+        | {"lr_schedule": schedule_kind, "lr_schedule_interval": interval.lower()}
         | {"strategy": strategy or "auto"}
+        | ({"phases": {p.name: p.every for p in phases}} if phases[0].name else {})
     )
 
     device.activate(deterministic=options.deterministic)
@@ -81,43 +98,112 @@ def assemble(
     elif strategy is None:
         strategy = choose_strategy(ranks, network, optimizers, averaging is not None)
     settings.values |= {"strategy": strategy or "one process", "world_size": ranks.size}
+    modes.logs = ranks.rank == 0
 
+    can_retry = not isinstance(strategy, Sharded)
     memory_format = MemoryFormat(
-        network,
-        options.channels_last,
-        device,
-        precision.dtype,
-        can_retry=not isinstance(strategy, Sharded),
+        network, options.channels_last, device, precision.dtype, can_retry=can_retry
     )
     model = NetworkWithLoss(
-        network, objective, precision.forward, memory_format, compiled=options.compile
+        network, loss_module, precision, memory_format, compiled=options.compile
     )
     masters = Masters(optimizers, model)
     engine = build_engine(strategy, ranks, model, masters)
-    step = Step(
-        model=model,
-        precision=precision,
-        engine=engine,
-        buffers=Buffers(model),
-        scale=LossScale(scaling, device.location),
-        clips=clips,
-        masters=masters,
-        update=Update(optimizers, device, engine.sum_observations),
-        rates=rates,
-        average=MovingAverage(averaging, network, masters.of, device),
-    )
-    counters = StepCounters(dynamic_scale=step.scale.policy is not None, logs=ranks.rank == 0)
-    modes = Modes(model)
-    # In the order in which they are restored.
-    stateful_parts = [
-        *(memory_format, SavedWeights(model), masters, step.update, step.average),
-        *(rates, step.scale, counters, step),
+    owned = [{p for each in phase.optimizers for p in held_parameters(each)} for phase in phases]
+    average = MovingAverage(averaging, network, masters.of, device, owned)
+    shared = _SharedParts(engine, precision, Buffers(model), masters, average, scaling, clips)
+    runnable = [
+        RunnablePhase(
+            phase.name,
+            _build_step(shared, place, phase, countings[place], rates[place]),
+            phase.every,
+            [p for p in model.parameters() if p not in owned[place]] if phase.name else [],
+        )
+        for place, phase in enumerate(phases)
     ]
-    runner, evaluator = StepRunner(step, counters, options), Evaluator(step, modes, scored)
-    return Trainer(runner, evaluator, modes, stateful_parts, options, settings)
+    counters = StepCounters(
+        [phase.name for phase in phases],
+        dynamic_scale=isinstance(scaling, DynamicLossScale),
+        logs=ranks.rank == 0,
+    )
+    optimizer_modes = OptimizerModes(optimizers, masters, network)
+    weigher = Weigher(countings, Trials(engine, precision.dtype, needs_loss=True), ranks)
+    runner = StepRunner(runnable, weigher, counters, modes, optimizer_modes, options)
+    evaluator = Evaluator(
+        EvaluationWeights(runner),
+        Weigher(eval_countings, Trials(engine, precision.dtype, needs_loss=False), ranks),
+        [phase.name for phase in phases],
+        Scores(scored, phases[0].objective, network, ranks),
+        options.eval_step,
+    )
+    # In the order in which they are restored.
+    stateful_parts = [counters, memory_format, SavedWeights(model), masters]
+    stateful_parts += [part for phase in runnable for part in _stateful_parts(phase, counters)]
+    stateful_parts += [average, optimizer_modes]
+    return Trainer(runner, evaluator, phases, stateful_parts, options, settings)
 
 
-def _check_modules(network: Any, loss: Any) -> None:
+@dataclasses.dataclass
+class _SharedParts:
+    """What every phase's step is built from."""
+
+    engine: Engine
+    precision: Precision
+    buffers: Buffers
+    masters: Masters
+    average: MovingAverage
+    scaling: float | DynamicLossScale
+    clips: list[Clip]
+
+
+def _build_step(
+    shared: _SharedParts, place: int, phase: CheckedPhase, counting: Counting, rates: LearningRates
+) -> Step:
+    engine = shared.engine.for_another_phase() if place else shared.engine
+    device = engine.ranks.device
+    scale = LossScale(shared.scaling, device.location)
+    update = Update(phase.optimizers, device, engine.sum_observations)
+    passes = WholeStepPasses if isinstance(phase.objective, WholeStep) else BatchPasses
+    return Step(
+        model=engine.model,
+        engine=engine,
+        buffers=shared.buffers,
+        passes=passes(counting, shared.precision, engine, shared.buffers, scale, update),
+        names=NameAgreement(engine.ranks, expected=phase.objective.has_own_terms),
+        scale=scale,
+        clips=shared.clips,
+        masters=shared.masters,
+        update=update,
+        rates=rates,
+        average=shared.average,
+        phase=place,
+    )
+
+
+def _stateful_parts(phase: RunnablePhase, counters: StepCounters) -> list[Stateful]:
+    step = phase.step
+    parts = [step.update, step.rates, step.scale, step.passes.counting, step.passes, step]
+    if phase.name is None:
+        return parts
+    return [
+        Nested(f"phases/{phase.name}", part) for part in (counters.of_phase[phase.name], *parts)
+    ]
+
+
+def _countings(
+    phases: list[CheckedPhase], network: nn.Module, options: Options
+) -> tuple[list[Counting], list[Counting]]:
+    """Those of training and those of evaluation, whose batches may be of another kind."""
+    takers = [phase for phase in phases if phase.objective.count == "auto"] or phases
+    training, evaluation = [], []
+    for phase in phases:
+        loss_weight, said = options.loss_weight if phase in takers else None, set[str]()
+        training.append(Counting(phase.objective, network, loss_weight, said))
+        evaluation.append(Counting(phase.objective, network, loss_weight, said))
+    return training, evaluation
+
+
+def _check_network(network: Any) -> None:
     if not isinstance(network, nn.Module):
         raise TypeError(f"network must be a torch.nn.Module, got {network!r}.")
     if isinstance(network, nn.parallel.DistributedDataParallel | nn.DataParallel):
@@ -127,7 +213,3 @@ def _check_modules(network: Any, loss: Any) -> None:
         )
     if any(map(nn.parameter.is_lazy, network.parameters())):
         raise InputError("network has lazy layers without a size yet. Call it on one batch first.")
-    if isinstance(loss, type) or not (loss is None or callable(loss)):
-        raise TypeError(
-            f"loss must be a function or module of (output, target), or None, got {loss!r}."
-        )

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from truestep.model.modes import KeepEval
+from truestep.model.objectives.custom import Objective, WholeStep
 from truestep.optim.clipping import Clip
 from truestep.optim.ema import EMA
 from truestep.optim.rates import RateSource
@@ -15,13 +17,14 @@ from truestep.parallel.choice import Strategy
 from truestep.precision.lists import Entries
 from truestep.precision.loss_scale import DynamicLossScale
 from truestep.training.assembly import assemble
+from truestep.training.phases import Phase
 from truestep.training.trainer import Trainer
 
 
 def create_trainer(
     network: nn.Module,
-    loss: Callable[..., Tensor] | None,
-    optimizer: Optimizer | Sequence[Optimizer],
+    loss: Callable[..., Any] | Objective | WholeStep | Mapping[str, Phase] | None,
+    optimizer: Optimizer | Sequence[Optimizer] | None,
     metrics: Iterable[str] | Mapping[str, Any] | None = None,
     *,
     amp_level: str = Options.amp_level,
@@ -51,13 +54,17 @@ def create_trainer(
     channels_last: bool | str = Options.channels_last,
     sink: bool = Options.sink,
     timeout_seconds: float = Options.timeout_seconds,
+    keep_eval: KeepEval = Options.keep_eval,
+    eval_step: Callable[[Any, Any], tuple[Any, Any]] | None = Options.eval_step,
 ) -> Trainer:
     """A trainer whose one step does all that the options ask for, in any combination.
 
     Args:
         network: Any module. It stays yours, and is moved to the device.
-        loss: `loss(output, target)`, or None for a network that returns its own loss.
+        loss: `loss(output, target)`, or None for a network that returns its own loss. For any
+            other job an `Objective`, a `WholeStep`, or a dict of name to `Phase`.
         optimizer: Any optimizer over the network's parameters, or several over disjoint ones.
+            None with phases, which have their own.
         metrics: Names, or a dict of name to a function of (output, target) that gives one value
             for each sample, or to an object with `update`, `compute` and `reset`.
         amp_level: "O0" is fp32. "O1" chooses by operation, as autocast does. "O2" is half but for
@@ -74,9 +81,11 @@ def create_trainer(
         ema, ema_decay: Whether to keep an average of the weights, or an `EMA`.
         gradient_accumulation_steps: Batches in a step, on each rank.
         lr_schedule: The first group's rate: a sequence, a function of the update number, or a
-            PyTorch scheduler. Other groups keep their ratios to it.
+            scheduler of PyTorch's or timm's. Other groups keep their ratios to it. Or a list of
+            schedulers, one for each optimizer.
         lr_schedule_interval: "update", or "epoch" for a schedule that counts epochs.
-        loss_weight: `f(batch)`: how many items the batch's mean loss covers.
+        loss_weight: `f(batch)`: how many items the batch's mean loss covers. Unset, that is
+            measured where it matters.
         max_consecutive_skips: After this many skips in a row that could not lower the scale,
             training ends with a `NonFiniteError`.
         data_is_sharded: Whether each rank's data is already its own share.
@@ -89,6 +98,9 @@ def create_trainer(
         channels_last: Whether images go in channels-last. "auto" does so where it pays.
         sink: On a GPU, capture the step as a CUDA graph and replay it.
         timeout_seconds: How long a rank waits for the others before the job ends.
+        keep_eval: The modules, or their paths, that stay in eval mode while the rest trains.
+            Unset, those that are in eval mode inside a training network.
+        eval_step: `f(network, batch)`: the `(output, target)` that the metrics get.
 
     Raises:
         ValueError, TypeError: For a bad option, or two that contradict each other.
@@ -121,5 +133,7 @@ def create_trainer(
         channels_last=channels_last,
         sink=sink,
         timeout_seconds=timeout_seconds,
+        keep_eval=keep_eval,
+        eval_step=eval_step,
     )
     return assemble(network, loss, optimizer, metrics, options)

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from truestep._support.stateful import SavedState, Stateful
 from truestep.step.result import StepResult
 
@@ -23,13 +25,19 @@ class Hooks(Generic[T]):
         """After each step, skipped or not."""
 
     def on_eval_end(self, trainer: T, scores: dict[str, Any]) -> None:
-        """After each evaluation that `train` runs."""
+        """After each evaluation that `train` runs. Later callbacks see a score that it adds."""
 
     def on_epoch_end(self, trainer: T, summary: dict[str, Any]) -> None:
         """After an epoch's last step and its evaluation."""
 
     def on_step_settled(self, trainer: T) -> None:
         """After all the hooks and evaluation that follow a step: the place to save state."""
+
+    def on_log(self, trainer: T, name: str, value: float) -> None:
+        """When a callback calls `trainer.log`, but for `on_step_end`, where the result gets it."""
+
+    def on_image(self, trainer: T, name: str, pixels: np.ndarray) -> None:
+        """When a callback calls `trainer.log_image`. `pixels` is uint8, (H, W, C)."""
 
     def on_train_end(self, trainer: T) -> None:
         """When training has finished, or `trainer.stop()` has ended it."""
@@ -59,6 +67,12 @@ class CallbackList(Stateful, Generic[T]):
     def fire(self, hook: str, *args: Any) -> None:
         for callback in self.callbacks:
             getattr(callback, hook)(self.trainer, *args)
+
+    def may_add_scores(self) -> bool:
+        """Whether a callback of the user's own gets the scores of an evaluation."""
+        hooks = (getattr(callback.on_eval_end, "__module__", "") for callback in self.callbacks)
+        ours = ("truestep.training.", "truestep.callbacks.")
+        return not all((module or "").startswith(ours) for module in hooks)
 
     def hand_out_states(self) -> None:
         """Give each callback the state that was restored for it."""

@@ -11,11 +11,11 @@ from truestep.data.delivery import deliver
 from truestep.data.source import BatchSource, Cursor
 from truestep.devices.randomness import Seeds
 from truestep.errors import InputError
-from truestep.model.modes import Modes
 from truestep.parallel.agreement import require_same_data, require_same_first_step
 from truestep.parallel.ranks import RankStatus
 from truestep.step.runner import StepRunner
-from truestep.training.evaluation import Evaluator
+from truestep.training.evaluation.evaluator import Evaluator
+from truestep.training.evaluation.scores import plain_score
 from truestep.training.hooks import CallbackList
 from truestep.training.progress import Progress
 from truestep.training.signals import Interrupted, Signals
@@ -52,7 +52,6 @@ class Loop:
 
     runner: StepRunner
     evaluator: Evaluator
-    modes: Modes
     progress: Progress
     callbacks: CallbackList[Any]
     source: BatchSource
@@ -60,8 +59,9 @@ class Loop:
     limits: Limits
 
     def __post_init__(self) -> None:
-        self._step, self._counters = self.runner.step, self.runner.counters
-        self._ranks = self._step.engine.ranks
+        self._counters, self._ranks = self.runner.counters, self.runner.engine.ranks
+        self._memory_format = self.runner.model.memory_format
+        self._in_hook: tuple[str, Any] = ("", None)
         self.stop, self.signals, self.clock = False, Signals(), 0.0
 
     def run(self) -> None:
@@ -78,7 +78,7 @@ class Loop:
                 self._train()
                 self.runner.conclude()
                 fire("on_train_end")
-                self.evaluator.leave_final_weights()
+                self.evaluator.weights.leave_final()
                 self._goes_on(ranks.exchange_status(RankStatus(exit_code=self.signals.exit_code)))
             except Interrupted:
                 codes = ranks.gather(self.signals.exit_code)
@@ -111,10 +111,10 @@ class Loop:
         """Take steps until the epoch ends, or training does. False if it was stopped."""
         progress, runner, signals = self.progress, self.runner, self.signals
         epoch, alone = progress.epoch, self._ranks.size == 1
-        self.modes.enter_training(again=True)
-        steps = deliver(self.source, epoch, progress.cursor, self._step.model.objective.weigh)
+        runner.modes.enter_training(again=True)
+        steps = deliver(self.source, epoch, progress.cursor)
         with contextlib.closing(steps), contextlib.ExitStack() as exits:
-            exits.callback(self._step.model.memory_format.restore_weights)
+            exits.callback(self._memory_format.restore_weights)
             first = True
             while progress.epoch == epoch and not self._finished():
                 # One process can stop without loading the next batches first.
@@ -126,16 +126,15 @@ class Loop:
                 waited = time.perf_counter() - asked
                 if first:
                     require_same_first_step(self._ranks, self.source, data)
-                statuses = runner.exchange_status(data, self.stop, signals.exit_code)
-                if not self._goes_on(statuses):
+                weighed = runner.weigh(data, self.stop, signals.exit_code)
+                if not self._goes_on(statuses := weighed.statuses):
                     return False
                 first, self.clock = False, statuses[0].clock
 
                 if any(status.samples for status in statuses):
-                    self.modes.enter_training()
-                    result = runner(data, statuses, epoch, waited, in_loop=True)
+                    result = runner(weighed, epoch, waited, in_loop=True)
                     self._note_step(data.cursor, all(status.last for status in statuses))
-                    self.callbacks.fire("on_step_end", result)
+                    self._fire_with("on_step_end", result)
                 else:
                     self._note_no_step()
                 self._follow_step()
@@ -167,14 +166,15 @@ class Loop:
         progress, sources = self.progress, self.eval_sources
         self._counters.epoch.seconds += time.perf_counter() - self._step_began
         if progress.eval_due or progress.exhausted:
-            self._step.model.memory_format.restore_weights()
+            self._memory_format.restore_weights()
         if progress.eval_due and sources is not None:
             scores = self.evaluator.score_all(sources, None, self.signals)
             progress.scores, progress.eval_due = scores, False
             first_set = next(iter(scores.values())) if isinstance(sources, dict) else scores
-            self._step.rates.end_evaluation(first_set)
+            for step in self.runner.steps:
+                step.rates.end_evaluation(first_set)
             self._seed_hooks("eval")
-            self.callbacks.fire("on_eval_end", scores)
+            self._fire_with("on_eval_end", scores)
         progress.eval_due = False
         if progress.exhausted:
             self._end_epoch()
@@ -187,9 +187,34 @@ class Loop:
         if progress.scores is not None:
             summary["eval"] = progress.scores
         progress.end_epoch(summary)
-        self._step.rates.end_epoch()
+        for step in self.runner.steps:
+            step.rates.end_epoch()
         self._seed_hooks("epoch")
-        self.callbacks.fire("on_epoch_end", summary)
+        self._fire_with("on_epoch_end", summary)
+
+    def _fire_with(self, hook: str, subject: Any) -> None:
+        self._in_hook = hook, subject
+        try:
+            for callback in self.callbacks.callbacks:
+                getattr(callback, hook)(self.callbacks.trainer, subject)
+                if hook == "on_eval_end":  # A score that it has added may be a tensor.
+                    subject.update(plain_score(subject))
+        finally:
+            self._in_hook = "", None
+
+    def log(self, name: str, value: float) -> None:
+        """Add a callback's figure to the result, scores or summary that the hooks are given."""
+        hook, subject = self._in_hook
+        if hook == "on_eval_end":
+            subject[name] = value
+        elif hook == "on_epoch_end":
+            subject.setdefault("terms", {})[name] = value
+        else:
+            self._counters.epoch.add_terms({name: value}, 1)
+        if hook == "on_step_end":
+            subject._from_callbacks[name] = value
+        else:
+            self.callbacks.fire("on_log", name, value)
 
     def _seed_hooks(self, use: str) -> None:
         """These hooks may be the first to run after a resume, with no step to have seeded them."""

@@ -1,13 +1,18 @@
 """Opening the user's data for this run's ranks, seed and accumulation."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from truestep.data.delivery import open_source
 from truestep.data.source import BatchSource, ShardSpec
 from truestep.options import Options
 from truestep.parallel.ranks import Ranks
+
+logger = logging.getLogger("truestep")
 
 EvalSources = BatchSource | dict[str, BatchSource]
 
@@ -17,21 +22,50 @@ class Sources:
 
     def __init__(self, options: Options, ranks: Ranks) -> None:
         self._options, self._ranks = options, ranks
+        self._seed_mentioned = ranks.rank != 0
         self._spec = ShardSpec(options.seed, ranks.device, ranks.rank, ranks.size)
 
     def for_training(self, option: str, data: Any) -> BatchSource:
-        accumulation = self._options.gradient_accumulation_steps
-        spec = dataclasses.replace(self._spec, accumulation=accumulation)
+        source = self._open(option, data, whole_steps=True, training=True)
+        if source.shuffles and not self._seed_mentioned:
+            self._seed_mentioned = True
+            self._mention_other_seeds(data)
+        return source
+
+    def for_evaluation(self, option: str, data: Any, *, whole_steps: bool) -> EvalSources:
+        """`whole_steps`: with as many batches in a step as training has, in place of one a rank."""
+        if not isinstance(data, Mapping):
+            return self._open(option, data, whole_steps=whole_steps, training=False)
+        return {
+            name: self._open(f"{option}[{name!r}]", own, whole_steps=whole_steps, training=False)
+            for name, own in data.items()
+        }
+
+    def for_prediction(self, data: Any) -> BatchSource:
+        return self._open("data", data, whole_steps=False, training=False)
+
+    def _open(self, option: str, data: Any, *, whole_steps: bool, training: bool) -> BatchSource:
+        accumulation = self._options.gradient_accumulation_steps if whole_steps else 1
+        spec = dataclasses.replace(self._spec, accumulation=accumulation, training=training)
         return open_source(option, data, spec, self._options.data_is_sharded)
 
-    def for_evaluation(self, option: str, data: Any) -> EvalSources:
-        if isinstance(data, Mapping):
-            return {name: self._one_set(f"{option}[{name!r}]", v) for name, v in data.items()}
-        return self._one_set(option, data)
-
-    def _one_set(self, option: str, data: Any) -> BatchSource:
-        spec = dataclasses.replace(self._spec, training=False)
-        return open_source(option, data, spec, self._options.data_is_sharded)
+    def _mention_other_seeds(self, loader: Any) -> None:
+        """Runs that differ only in a seed which decides nothing would be the same run."""
+        seed, theirs = self._options.seed, torch.initial_seed()
+        generator = loader.generator or getattr(loader.sampler, "generator", None)
+        if isinstance(generator, torch.Generator) and generator.initial_seed() != seed:
+            other = "the loader's generator"
+        elif theirs != seed and theirs < 2**32:  # Unless it was set, it is 64 random bits.
+            other = f"torch.manual_seed({theirs})"
+        else:
+            return
+        if seed == Options.seed:
+            logger.warning(
+                "seed=%d of create_trainer decides the order of samples and all randomness in "
+                "training, not %s. Pass seed= to vary them.",
+                seed,
+                other,
+            )
 
 
 def count_steps(source: BatchSource, epochs: int, ranks: Ranks) -> int | None:

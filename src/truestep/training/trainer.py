@@ -1,6 +1,7 @@
 """The trainer: what users call."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,24 +9,26 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truestep._support.checks import check_count
+from truestep._support.checks import check_count, check_function
 from truestep._support.stateful import Stateful
 from truestep._support.tensors import to_device
-from truestep.data.delivery import weighed
 from truestep.data.source import StepBatches
 from truestep.devices.randomness import Seeds, preserved
 from truestep.errors import InputError
-from truestep.model.modes import Modes
+from truestep.model.objectives.base import describe
+from truestep.model.objectives.figures import check_name
 from truestep.optim.rates import RateSource
 from truestep.options import Options
 from truestep.step.result import StepResult
 from truestep.step.runner import StepRunner
-from truestep.training.evaluation import Evaluator
+from truestep.training.evaluation.evaluator import Evaluator
 from truestep.training.hooks import CallbackList, Hooks
+from truestep.training.images import as_pixels
 from truestep.training.loop import Limits, Loop
+from truestep.training.phases import CheckedPhase, set_schedules
 from truestep.training.progress import Progress
 from truestep.training.settings import Settings
-from truestep.training.sources import Sources, count_steps
+from truestep.training.sources import EvalSources, Sources, count_steps
 from truestep.training.state import TrainerState
 
 
@@ -45,22 +48,21 @@ class Trainer:
         self,
         runner: StepRunner,
         evaluator: Evaluator,
-        modes: Modes,
+        phases: Sequence[CheckedPhase],
         stateful_parts: Sequence[Stateful],
         options: Options,
         settings: Settings,
     ) -> None:
-        step = runner.step
-        self._runner, self._evaluator, self._modes = runner, evaluator, modes
-        self._options, self._settings, self._ranks = options, settings, step.engine.ranks
+        self._runner, self._evaluator, self._phases = runner, evaluator, phases
+        self._options, self._settings, self._ranks = options, settings, runner.engine.ranks
         self._sources = Sources(options, self._ranks)
         self._progress, self._callbacks = Progress(), CallbackList(self)
         parts = [*stateful_parts, self._progress, self._callbacks]
-        self._state = TrainerState(parts, settings, step.engine)
+        self._state = TrainerState(parts, settings, runner.engine)
         self._loop: Loop | None = None
 
-        self.network: nn.Module = step.model.network
-        self.optimizers: list[Optimizer] = step.update.optimizers
+        self.network: nn.Module = runner.model.network
+        self.optimizers: list[Optimizer] = [each for phase in phases for each in phase.optimizers]
         self.device: torch.device = self._ranks.device.location
         self.rank, self.world_size = self._ranks.rank, self._ranks.size
         self.settings = settings.plain()
@@ -107,7 +109,9 @@ class Trainer:
         dict of named sets, the scores are a dict with the same names.
         """
         limits = Limits(epochs, max_steps, eval_every_steps)
-        if eval_data is None and (eval_every_steps or self._runner.step.rates.follows_scores):
+        self._require_own_weights("train")
+        follows_scores = any(step.rates.follows_scores for step in self._runner.steps)
+        if eval_data is None and (eval_every_steps or follows_scores):
             needs = "eval_every_steps" if eval_every_steps else "A ReduceLROnPlateau schedule"
             raise InputError(f"{needs} needs eval_data.")
         if isinstance(data, Iterator) and (epochs or 1) > self.epoch + 1:
@@ -120,13 +124,10 @@ class Trainer:
         self._loop = Loop(
             runner=self._runner,
             evaluator=self._evaluator,
-            modes=self._modes,
             progress=self._progress,
             callbacks=self._callbacks,
             source=source,
-            eval_sources=(
-                None if eval_data is None else self._sources.for_evaluation("eval_data", eval_data)
-            ),
+            eval_sources=None if eval_data is None else self._eval_sources("eval_data", eval_data),
             limits=limits,
         )
         try:
@@ -146,26 +147,92 @@ class Trainer:
         """One step on this rank's batches, for a loop of your own. Every rank must call it."""
         if not batches and self.world_size == 1:
             raise InputError("step needs at least one batch.")
+        self._require_own_weights("step")
         with self._running():
-            self._modes.enter_training()
-            data = StepBatches(list(batches), {}, False)
-            data = weighed(data, self._runner.step.model.objective.weigh)
-            if self.device.type != "cpu":
+            data = StepBatches(list(batches), {}, last=False)
+            if not self._ranks.device.is_host:
                 data.batches = to_device(data.batches, self.device)
-            return self._runner(data, self._runner.exchange_status(data), self.epoch)
+            return self._runner(self._runner.weigh(data), self.epoch)
 
     def eval(
         self, data: Iterable[Any] | Mapping[str, Iterable[Any]], *, ema: bool | None = None
     ) -> dict[str, Any]:
         """Loss and metrics. With EMA on, of the average unless `ema=False`."""
         with self._running():
-            return self._evaluator.score_all(self._sources.for_evaluation("data", data), ema)
+            return self._evaluator.score_all(self._eval_sources("data", data), ema)
 
     def predict(self, *inputs: Any, ema: bool | None = None, **named_inputs: Any) -> Any:
-        """The network's output in eval mode, with the same weights as `eval`."""
-        with self._running(), self._evaluator.evaluating(ema):
-            Seeds(self._options.seed, "predict").apply(0, self._ranks.device)
-            return self._evaluator.predict(inputs, named_inputs)
+        """The network's output in eval mode, with the same weights as `eval`.
+
+        It draws from your generators, as a plain call would. Inside `train` it draws the same
+        numbers each time, so that samples from different epochs can be compared.
+        """
+        with self._running() if self._loop else self._flags():
+            if self._loop:
+                Seeds(self._options.seed, "predict").apply(0, self._ranks.device)
+            return self._evaluator.predict(inputs, named_inputs, ema)
+
+    def predict_all(
+        self,
+        data: Iterable[Any],
+        fn: Callable[[Any, Any], Any] | None = None,
+        *,
+        ema: bool | None = None,
+    ) -> Any:
+        """The outputs of the network, or of `fn(network, batch)`, for all samples of `data`.
+
+        They come in the data's order, unshuffled, on the CPU of every rank. Tensors are
+        concatenated and lists chained. Anything else, such as a batch's loss, becomes None.
+        """
+        if fn is not None:
+            check_function("fn", fn, "(network, batch)")
+        source = self._sources.for_prediction(data)
+        drawn = self._options.seed if self._loop else int(torch.randint(2**62, ()))
+        with self._running():
+            return self._evaluator.predict_all(source, fn, ema, Seeds(drawn, "predict", self.rank))
+
+    @contextlib.contextmanager
+    def evaluating(self, ema: bool | None = None) -> Iterator[nn.Module]:
+        """Inside, the network is as `eval` sees it: its mode, its weights and its precision.
+
+        Gradients are off, and all is put back afterwards. Every rank must enter it.
+        """
+        runner = self._runner
+        with (
+            self._flags(),
+            self._evaluator.weights.lent(ema),
+            runner.engine.gathered(),
+            runner.model.called_by_user(),
+        ):
+            yield self.network
+
+    def full_state_dict(self, *, ema: bool = False) -> dict[str, Any]:
+        """A copy of the network's weights, or of their average, as ordinary CPU tensors.
+
+        Every rank must call it. Rank 0 gets the weights, and the others an empty dict.
+        """
+        return self._evaluator.weights.whole_on_rank_0(ema=ema)
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """From a callback: report a figure to the logs, the epoch's summary and the report.
+
+        In `on_step_end` it joins the result's terms, and in `on_eval_end` the scores.
+        """
+        check_name(name)
+        if not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
+            raise InputError(f"log({name!r}, ...) takes one number, got {describe(value)}.")
+        self._active_loop("log").log(
+            name, float(value.detach() if isinstance(value, Tensor) else value)
+        )
+
+    def log_image(self, name: str, image: Any) -> None:
+        """From a callback: send a picture to the logs and the report.
+
+        It is a tensor or an array, (H, W), (C, H, W) or (H, W, C), a batch of them for a grid, or
+        a Pillow image. Floats are on a scale of 0 to 1, or else stretched to fit it.
+        """
+        check_name(name, "A picture's")
+        self._active_loop("log_image").callbacks.fire("on_image", name, as_pixels(image))
 
     def count_steps(self, epochs: int, data: Iterable[Any]) -> int:
         """How many steps that many epochs have, for building a schedule."""
@@ -180,11 +247,13 @@ class Trainer:
 
     def set_lr_schedule(self, schedule: RateSource | None) -> None:
         """Replace `lr_schedule`, say with one that was built from `count_steps`."""
-        step, counters = self._runner.step, self._runner.counters
+        steps, counters = self._runner.steps, self._runner.counters
         counters.settle()
-        step.rates.follow(schedule, counters.updates)
-        step.reset()
-        self.settings["lr_schedule"] = self._settings.values["lr_schedule"] = step.rates.kind
+        updates = [counts.updates for counts in counters.of_phase.values()]
+        kind = set_schedules(self._phases, [step.rates for step in steps], schedule, updates)
+        for step in steps:
+            step.reset()
+        self.settings["lr_schedule"] = self._settings.values["lr_schedule"] = kind
 
     def stop(self) -> None:
         """End training after this step, on all ranks."""
@@ -204,16 +273,17 @@ class Trainer:
         """Inside `train`: monotonic seconds as the last step began, the same on every rank."""
         return self._active_loop("clock").clock
 
-    def score_names(self) -> list[str] | None:
-        """Inside `train`: the scores that an evaluation will have, as "name" or "set/name".
+    def require_score(self, name: str, option: str = "score") -> None:
+        """For a callback: refuse a score, "name" or "set/name", that no evaluation will have.
 
-        Empty without `eval_data`. None if a metric may bring names of its own.
+        It raises nothing where an objective, a metric or a callback may bring names of its own.
+        The error calls the name `option`.
         """
-        sources = self._active_loop("score_names").eval_sources
-        names = [] if sources is None else self._evaluator.score_names()
-        if names and isinstance(sources, dict):
-            return [f"{prefix}/{name}" for prefix in sources for name in names]
-        return names
+        sources = self._active_loop("require_score").eval_sources
+        if sources is None:
+            raise InputError(f"{option}={name!r} needs eval_data.")
+        if not self._callbacks.may_add_scores():
+            self._evaluator.require_score(name, option, sources)
 
     def gather(self, value: Any) -> list[Any]:
         """Each rank's `value`, in order. Every rank must call it."""
@@ -228,10 +298,10 @@ class Trainer:
 
     def ema_state_dict(self) -> dict[str, Tensor]:
         """A copy of the average, under the network's own keys."""
-        step = self._runner.step
-        if not step.average.is_on:
+        runner = self._runner
+        if not runner.average.is_on:
             raise InputError("There is no average: the trainer was made with ema=False.")
-        weights = step.engine.agreed(self.network.state_dict() | step.average.state_dict())
+        weights = runner.engine.agreed(self.network.state_dict() | runner.average.state_dict())
         return {
             k: v.clone(memory_format=torch.contiguous_format) if isinstance(v, Tensor) else v
             for k, v in weights.items()
@@ -239,6 +309,7 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """All that affects a later step. As in PyTorch, its tensors are the live ones."""
+        self._require_own_weights("state_dict")
         return self._state.capture()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -252,12 +323,20 @@ class Trainer:
             raise InputError(f"trainer.{name} is for callbacks, and works only inside train.")
         return self._loop
 
+    def _require_own_weights(self, name: str) -> None:
+        if self._evaluator.weights.are_lent:
+            raise InputError(f"trainer.{name} can't be called inside trainer.evaluating().")
+
+    def _eval_sources(self, option: str, data: Any) -> EvalSources:
+        whole_steps = self._evaluator.couples_samples
+        return self._sources.for_evaluation(option, data, whole_steps=whole_steps)
+
+    def _flags(self) -> contextlib.AbstractContextManager[Any]:
+        device = self._ranks.device
+        return device.deterministic() if self._options.deterministic else contextlib.nullcontext()
+
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         """Leave the caller's generators and flags as they were."""
-        device, deterministic = self._ranks.device, self._options.deterministic
-        with (
-            preserved(device),
-            device.deterministic() if deterministic else contextlib.nullcontext(),
-        ):
+        with preserved(self._ranks.device), self._flags():
             yield

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from truestep._support.checks import check_number
+from truestep._support.floats import HALVES
+from truestep.model.objectives.base import BaseObjective
 from truestep.precision import lists
 from truestep.precision.doctor.faults import Fault, module_reports
 from truestep.precision.doctor.findings import Cause, Diagnosis, scale_text
 from truestep.precision.doctor.probe import Probe
 from truestep.precision.doctor.search import PrecisionTrial, find_black_list
 from truestep.precision.doctor.trace import Event, Trace
-from truestep.precision.floats import HALVES
 from truestep.precision.levels import Precision
 from truestep.precision.lists import Entries
 from truestep.precision.loss_scale import DynamicLossScale
@@ -24,7 +25,7 @@ from truestep.precision.loss_scale import DynamicLossScale
 
 def diagnose(
     network: nn.Module,
-    loss: Callable[..., Tensor] | None,
+    loss: Callable[..., Any] | BaseObjective | None,
     batch: Any,
     amp_level: str = "O2",
     amp_dtype: str | torch.dtype = "auto",

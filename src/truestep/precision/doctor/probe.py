@@ -1,6 +1,7 @@
 """Runs one batch again and again, each time from the same state and the same random numbers."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,13 +10,15 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from truestep._support import private
+from truestep._support.floats import HALVES, floats_in, map_floats, to_fp32
 from truestep._support.tensors import to_device
-from truestep._support.tree import map_tensors, tensors_in
+from truestep._support.tree import items_of, map_tensors, tensors_in
 from truestep.devices import device_for
 from truestep.devices.randomness import preserved
-from truestep.model.objective import Objective
+from truestep.model.objectives.base import target_of
+from truestep.model.objectives.choice import as_objective
+from truestep.model.snapshot import left_unchanged
 from truestep.precision.doctor.trace import Recorder, Trace, Values
-from truestep.precision.floats import HALVES, floats_in, map_floats, to_fp32
 from truestep.precision.levels import Precision
 
 _DRAWS = (
@@ -27,12 +30,12 @@ _DRAWS = (
 class Probe:
     """One batch on a network, to be traced at any precision without changing either."""
 
-    def __init__(self, network: nn.Module, loss: Callable[..., Tensor] | None, batch: Any) -> None:
+    def __init__(self, network: nn.Module, loss: Any, batch: Any) -> None:
         self.network = network
         self.device = next((p.device for p in network.parameters()), torch.device("cpu"))
         self.batch = to_device(batch, self.device)
-        self._objective = Objective(network, loss)
-        self._owners = [network, loss] if isinstance(loss, nn.Module) else [network]
+        self._objective = as_objective(loss)
+        self._owners = [network, *self._objective.modules()]
 
     def run(self, precision: Precision, scale: float = 1) -> Trace:
         trace = Trace(scale)
@@ -41,18 +44,14 @@ class Probe:
         batch = map_tensors(
             lambda t: t.detach().clone().requires_grad_(t.requires_grad), self.batch
         )
-        args, kwargs, target = self._objective.split(batch)
         finite_before = self._finite_buffers()
-
-        def recorded() -> Any:
-            with recorder.following(self.network), recorder:
-                return self.network(*args, **kwargs)
-
+        runner = _RecordedRunner(self.network, precision, recorder)
         with self._restoring(), torch.enable_grad(), _DrawingInFp32(), sdpa_kernel(SDPBackend.MATH):
-            output = precision.forward(recorded)
+            output = self._objective.forward(runner, batch)
             trace.outputs = [Values.of(tensor) for tensor in floats_in(output) if tensor.numel()]
             with recorder:
-                loss, _ = self._objective.score(output, target)
+                terms = self._objective.score(runner, output, batch).terms
+                loss = functools.reduce(torch.add, terms.values())
             trace.loss, trace.loss_source = loss.item(), recorder.source_of([loss])
             if loss.requires_grad and loss.isfinite():
                 precision.backward(loss, torch.full_like(loss, scale))
@@ -65,8 +64,7 @@ class Probe:
 
     def non_finite_input(self) -> str | None:
         """Which tensor of the batch holds NaN or +inf. Masks hold -inf on purpose."""
-        items = self.batch if isinstance(self.batch, dict | list | tuple) else [self.batch]
-        for key, item in items.items() if isinstance(items, dict) else enumerate(items):
+        for key, item in items_of(self.batch) or [(0, self.batch)]:
             for tensor in tensors_in(item):
                 if tensor.is_floating_point() and (bad := ~(tensor < torch.inf)).any():
                     kind = "NaN" if tensor.isnan().any() else "inf"
@@ -84,26 +82,43 @@ class Probe:
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
         modules = [module for owner in self._owners for module in owner.modules()]
-        tables = [table for m in modules for table in (vars(m), private.buffer_table(m))]
-        # A scripted module's table of buffers is no dict.
-        attributes = [(table, dict(table)) for table in tables if isinstance(table, dict)]
-        tensors = {
-            t for m in modules for t in (*m.parameters(False), *m.buffers(False)) if _is_dense(t)
-        }
-        saved = [(tensor, tensor.detach().to("cpu", copy=True), tensor.grad) for tensor in tensors]
+        tensors = {t for m in modules for t in (*m.parameters(False), *m.buffers(False))}
+        gradients = {tensor: tensor.grad for tensor in tensors}
         for tensor in tensors:
             tensor.grad = None
         try:
-            with preserved(device_for(self.device)):
+            with preserved(device_for(self.device)), left_unchanged(modules, tensors):
                 yield
         finally:
-            for current, earlier in attributes:
-                current.clear()
-                current.update(earlier)
-            for tensor, value, gradient in saved:
-                if not torch.equal(tensor.cpu(), value):
-                    tensor.data.copy_(value)
+            for tensor, gradient in gradients.items():
                 tensor.grad = gradient
+
+
+class _RecordedRunner:
+    """Runs an objective's code at a precision, with a recorder following the network."""
+
+    def __init__(self, network: nn.Module, precision: Precision, recorder: Recorder) -> None:
+        self._network, self._precision, self._recorder = network, precision, recorder
+
+    def _recorded(self, target: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = self._recorder
+        with (
+            self._precision.applied(floats_in(target)),
+            recorder.following(self._network),
+            recorder,
+        ):
+            output = function(*args, **kwargs)
+        return to_fp32(output)
+
+    def call_network(self, args: Any, kwargs: Any, target: Any = None) -> Any:
+        return self._recorded(target, self._network, *args, **kwargs)
+
+    def call(self, function: Callable[..., Any], batch: Any) -> tuple[Any, list[Any]]:
+        with self._network.register_forward_hook(lambda _, args, output: to_fp32(output)):
+            return self._recorded(target_of(batch), function, self._network, batch), []
+
+    def call_uncast(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(self._network, *args)
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from truestep._support.floats import HALVES
 from truestep.precision import lists, operations
 from truestep.precision.doctor.faults import Fault, enclosing_paths, first_fault
 from truestep.precision.doctor.probe import Probe
 from truestep.precision.doctor.trace import Event, Trace
-from truestep.precision.floats import HALVES
 from truestep.precision.levels import Precision
 
 _LARGEST_EXPONENT = 32

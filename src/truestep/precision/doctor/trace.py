@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
+from truestep._support.floats import floats_in
 from truestep._support.private import viewed
-from truestep.precision.floats import floats_in
 from truestep.precision.operations import usual_name
 
 _SAMPLE_SIZE = 4096

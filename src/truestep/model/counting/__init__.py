@@ -1,0 +1,1 @@
+"""What a batch's mean loss is the mean of, which decides the batch's share of a step."""

@@ -1,0 +1,95 @@
+"""The objectives that need no class of the user's: a loss function, or none at all."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from truestep._support import private
+from truestep.errors import InputError
+from truestep.losses import CrossEntropy
+from truestep.model.objectives.base import (
+    UNNAMED,
+    BaseObjective,
+    NoLoss,
+    PassResult,
+    Runner,
+    is_sequence,
+    read_loss,
+    target_of,
+)
+
+
+class LossFunction(BaseObjective):
+    """`loss(network(*inputs), target)`."""
+
+    def __init__(self, loss: Callable[..., Any]) -> None:
+        self.loss, self.functions = loss, (loss,)
+        keywords = getattr(loss, "keywords", {})
+        self.reduction = keywords.get("reduction", getattr(loss, "reduction", None))
+        if self.reduction == "none":
+            raise InputError("loss has reduction='none'. Use 'mean' or 'sum'.")
+        self._wants_logits = isinstance(loss, private.LossModule | CrossEntropy)
+
+    def target_of(self, batch: Any) -> Any:
+        """The batch's target, which it must have."""
+        if isinstance(batch, Mapping) and "labels" not in batch:
+            got = f"a mapping of {list(batch)}"
+        elif isinstance(batch, Mapping) or (is_sequence(batch) and len(batch) > 1):
+            return target_of(batch)
+        else:
+            got = f"one {type(batch[0] if is_sequence(batch) and batch else batch).__name__}"
+        raise InputError(
+            f"With a loss, a batch must be (inputs..., target) or a mapping with 'labels', got "
+            f"{got}. If the network computes its own loss, pass loss=None. For any other batch, "
+            "pass a truestep.Objective."
+        )
+
+    def forward(self, runner: Runner, batch: Any) -> Any:
+        self.target_of(batch)
+        return runner.call_network(*self.inputs_of(batch))
+
+    def score(self, runner: Runner, output: Any, batch: Any) -> PassResult:
+        logits = getattr(output, "logits", None) if self._wants_logits else None
+        scored = output if logits is None or isinstance(output, tuple) else logits
+        return read_loss(self.loss(scored, target_of(batch)), "loss", output)
+
+    def prediction(self, output: Any) -> Any:
+        return logits_of(output)
+
+
+class NetworkLoss(BaseObjective):
+    """`loss=None`: the network gets the whole batch, and returns its own loss."""
+
+    def inputs_of(self, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        if isinstance(batch, Mapping):
+            return (), batch
+        return (batch if is_sequence(batch) else (batch,)), {}
+
+    def forward(self, runner: Runner, batch: Any) -> Any:
+        return runner.call_network(*self.inputs_of(batch), target_of(batch))
+
+    def score(self, runner: Runner, output: Any, batch: Any) -> PassResult:
+        loss, rest = output, None
+        if hasattr(output, "loss"):
+            loss, rest = output.loss, output
+        elif isinstance(output, Mapping) and UNNAMED in output:
+            rest = output
+        elif isinstance(output, list | tuple) and output:
+            loss, rest = output[0], tuple(output[1:])
+            if isinstance(output, list) and isinstance(loss, Mapping):
+                loss = output  # A detector's list, with a dict of findings for each picture.
+        return read_loss(loss, "With loss=None the network", rest)
+
+    def prediction(self, output: Any) -> Any:
+        try:
+            rest = self.score(None, output, None).outputs  # type: ignore[arg-type]
+        except NoLoss:
+            rest = output
+        else:
+            if isinstance(rest, tuple) and len(rest) == 1:
+                return rest[0]
+        return logits_of(rest)
+
+
+def logits_of(output: Any) -> Any:
+    logits = getattr(output, "logits", None)
+    return output if logits is None else logits

@@ -1,0 +1,96 @@
+"""Optimizers with a `train()` and an `eval()` of their own, as the schedule-free ones have."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from truestep._support.private import local
+from truestep._support.stateful import SavedState, Stateful
+from truestep.optim.masters import Masters
+
+
+class OptimizerModes(Stateful):
+    """Switches such optimizers between the weights that they train and those to evaluate.
+
+    Their way back from `eval()` rounds. So the training weights are copied and put back, or a run
+    would depend on how often it was evaluated.
+    """
+
+    def __init__(
+        self, optimizers: Sequence[Optimizer], masters: Masters, network: nn.Module
+    ) -> None:
+        self._optimizers: list[Any] = [
+            optimizer
+            for optimizer in optimizers
+            if all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+        ]
+        self._masters, self._network = masters, network
+        self._training_weights: list[Tensor] | None = None
+        self._has_trained = False
+
+    def _parameters(self) -> list[Tensor]:
+        return [p for o in self._optimizers for group in o.param_groups for p in group["params"]]
+
+    def _is_training(self) -> bool:
+        """The user may have switched, which shows where the optimizer keeps a `train_mode`."""
+        own = self._has_trained and self._training_weights is None
+        return any(g.get("train_mode", own) for o in self._optimizers for g in o.param_groups)
+
+    def train(self) -> None:
+        if not self._optimizers:
+            return
+        self._masters.follow_network()
+        for optimizer in self._optimizers:
+            optimizer.train()
+        copies, self._training_weights, self._has_trained = self._training_weights, None, True
+        for parameter, copy in zip(self._parameters(), copies, strict=True) if copies else ():
+            values, before = local(parameter).data, local(copy)
+            # A larger difference than rounding is the user's: they have loaded other weights.
+            is_rounding = (values - before).norm() <= 1e-5 * before.norm()
+            torch.where(is_rounding, before, values, out=values)
+        self._masters.write_network()
+
+    def eval(self) -> None:
+        if self._is_training():
+            self._masters.follow_network()
+            self._training_weights = [p.detach().clone() for p in self._parameters()]
+            for optimizer in self._optimizers:
+                optimizer.eval()
+            self._masters.write_network()
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        was_training = self._is_training()
+        self.eval()
+        try:
+            yield
+        finally:
+            if was_training:
+                self.train()
+
+    def replica_state(self) -> dict[str, Any]:
+        """Whichever weights the network doesn't hold now."""
+        if not self._is_training():
+            copies = _by_place(self._training_weights or ())
+            return {"training_weights": copies} if copies else {}
+        with self.evaluating():
+            weights = self._network.state_dict(keep_vars=True).items()
+            trained = {k: v for k, v in weights if isinstance(v, nn.Parameter) and v.requires_grad}
+            return {"evaluation_weights": {k: v.detach().clone() for k, v in trained.items()}}
+
+    def restore(self, saved: SavedState) -> None:
+        self._training_weights, self._has_trained = None, True
+        if self._optimizers and "training_weights" in saved.entries:
+            parameters = _by_place(self._parameters())
+            copies = saved.placed("training_weights", like=parameters)
+            self._training_weights = [
+                copies[place].to(p.device, copy=True) for place, p in parameters.items()
+            ]
+
+
+def _by_place(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {str(place): tensor for place, tensor in enumerate(tensors)}

@@ -1,0 +1,126 @@
+"""Scheduler objects, PyTorch's and timm's, which write their rates into an optimizer."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from truestep.errors import CheckpointError, InputError
+
+
+def is_scheduler(value: Any) -> bool:
+    return isinstance(value, LRScheduler) or _is_timms(value)
+
+
+def _is_timms(value: Any) -> bool:
+    return hasattr(value, "step_update") and hasattr(value, "optimizer")
+
+
+def drive(scheduler: Any, per_epoch: bool) -> "Scheduler":
+    return TimmScheduler(scheduler) if _is_timms(scheduler) else Scheduler(scheduler, per_epoch)
+
+
+class Scheduler:
+    """Moves one of PyTorch's schedulers when it is due, and saves its state.
+
+    On resume, an option that the user has changed since wins over the saved one.
+
+    Attributes:
+        follows_scores: Whether evaluations move it.
+        moves_each_update: If so, the host must know of each skip at once.
+    """
+
+    def __init__(self, scheduler: Any, per_epoch: bool) -> None:
+        self._scheduler, self.optimizer = scheduler, scheduler.optimizer
+        self.name = type(scheduler).__name__
+        # timm's plateau schedule wraps PyTorch's.
+        inner = getattr(scheduler, "lr_scheduler", scheduler)
+        self._plateau = inner if isinstance(inner, ReduceLROnPlateau) else None
+        self.follows_scores = self._plateau is not None
+        self.moves_each_update = not (per_epoch or self.follows_scores)
+        self._configuration = copy.deepcopy(self._state())
+
+    def end_update(self, updates: int) -> None:
+        """`updates` have been made, this one included."""
+        self._scheduler.step()
+
+    def end_epoch(self, epochs: int) -> None:
+        if not (self.moves_each_update or self.follows_scores):
+            self._scheduler.step()
+
+    def end_evaluation(self, scores: Mapping[str, Any], epochs: int) -> None:
+        if self.follows_scores:
+            self._scheduler.step(self._followed(scores))
+
+    def _followed(self, scores: Mapping[str, Any]) -> float:
+        """The loss, or with `mode="max"` the first metric."""
+        assert self._plateau is not None
+        mode = self._plateau.mode
+        for name, value in scores.items():
+            if isinstance(value, float) and (name == "loss") == (mode == "min"):
+                return value
+        raise InputError(
+            f"lr_schedule is a {self.name} with mode={mode!r}, which follows "
+            f"{'the loss' if mode == 'min' else 'the first metric'}, and the evaluation has none."
+        )
+
+    def _state(self) -> dict[str, Any]:
+        return self._scheduler.state_dict()
+
+    def _load(self, state: dict[str, Any]) -> None:
+        self._scheduler.load_state_dict(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "class": self.name,
+            "configuration": self._configuration,
+            "state_dict": self._state(),
+        }
+
+    def changes(self, saved: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+        """(option, then, now) for each change. Raises if the state can't be used."""
+        if saved["class"] != self.name:
+            raise CheckpointError(
+                f"its lr_schedule is {saved['class']}, and this run's is {self.name}"
+            )
+        old, moving = saved["configuration"], ("last_epoch", "_last_lr", "_step_count")
+        changes = [
+            (key, old[key], value)
+            for key, value in self._configuration.items()
+            if key in old and key not in moving and old[key] != value
+        ]
+        if any(key == "_schedulers" for key, _, _ in changes):
+            raise CheckpointError(
+                f"the schedulers inside its lr_schedule, {self.name}, had other options"
+            )
+        return changes
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        changed = {key: value for key, _, value in self.changes(saved)}
+        self._load(copy.deepcopy(saved["state_dict"] | changed))
+
+
+class TimmScheduler(Scheduler):
+    """Moves one of timm's schedulers, which knows itself whether it counts epochs or updates."""
+
+    def __init__(self, scheduler: Any) -> None:
+        super().__init__(scheduler, per_epoch=getattr(scheduler, "t_in_epochs", True))
+
+    def end_update(self, updates: int) -> None:
+        self._scheduler.step_update(updates)
+
+    def end_epoch(self, epochs: int) -> None:
+        if not self.follows_scores:
+            self._scheduler.step(epochs)
+
+    def end_evaluation(self, scores: Mapping[str, Any], epochs: int) -> None:
+        if self.follows_scores:
+            self._scheduler.step(epochs + 1, self._followed(scores))
+
+    def _state(self) -> dict[str, Any]:
+        # The state of its plateau schedule leaves out how long it has been waiting.
+        return self._plateau.state_dict() if self._plateau else super()._state()
+
+    def _load(self, state: dict[str, Any]) -> None:
+        (self._plateau or self._scheduler).load_state_dict(state)

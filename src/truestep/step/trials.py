@@ -1,0 +1,143 @@
+"""Forward passes that leave no trace, by which a loss's count is measured."""
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from truestep._support import private
+from truestep._support.floats import HALVES
+from truestep._support.tensors import to_device
+from truestep._support.tree import map_tensors
+from truestep.devices.randomness import GeneratorStates, Seeds, preserved
+from truestep.errors import InputError
+from truestep.model.counting.counting import Counting
+from truestep.model.counting.measurement import RunTrial, Trial, TrialResult
+from truestep.model.counting.rules import Rule, checked_count
+from truestep.model.objectives.alignment import aligned, shifts_that_give
+from truestep.model.objectives.base import UNNAMED, BaseObjective, NoLoss, PassResult
+from truestep.model.objectives.plain import NetworkLoss
+from truestep.model.snapshot import left_unchanged
+from truestep.parallel.engine import Engine
+
+T = TypeVar("T")
+
+_SHAKE = 0.1
+"""The noise on a shaken weight, as a share of its size."""
+
+
+class Trials:
+    """Runs each trial that one rank asks for on all, since a pass may hold collectives.
+
+    Args:
+        dtype: That of the AMP level.
+        needs_loss: Whether a pass that gives no loss is the user's mistake, as it is in training.
+    """
+
+    def __init__(self, engine: Engine, dtype: torch.dtype, *, needs_loss: bool) -> None:
+        self._engine, self._model, self._ranks = engine, engine.model, engine.ranks
+        self._dtype, self._needs_loss = dtype, needs_loss
+
+    def led_by(self, leader: int, counting: Counting, inquire: Callable[[RunTrial], T]) -> T:
+        """What `inquire(run)` returns on the leader. Every rank must call this."""
+        self._is_first = True
+        with preserved(self._ranks.device), self._ranks.device.full_fp32():
+            if self._ranks.rank == leader:
+                try:
+                    outcome: Any = inquire(functools.partial(self._lead, counting))
+                except InputError as mistake:
+                    outcome = mistake
+                self._ranks.share(None, leader)
+            else:
+                outcome = None
+                while message := self._ranks.share(None, leader):
+                    with contextlib.suppress(InputError):
+                        self._run(counting, pickle.loads(message))
+        outcome = self._ranks.share(outcome, leader)
+        if isinstance(outcome, InputError):
+            raise outcome
+        return outcome
+
+    def _lead(self, counting: Counting, trial: Trial) -> TrialResult | None:
+        if self._ranks.size > 1:
+            try:
+                message = pickle.dumps(to_device(trial, torch.device("cpu")))
+            except (pickle.PicklingError, TypeError, AttributeError):
+                return None
+            self._ranks.share(message, self._ranks.rank)
+        return self._run(counting, trial)
+
+    def _run(self, counting: Counting, trial: Trial) -> TrialResult | None:
+        """The first trial has the user's own batch, so its mistakes are theirs to hear of."""
+        is_first, self._is_first = self._is_first, False
+        device, objective = self._ranks.device, counting.objective
+        batch = map_tensors(Tensor.clone, to_device(trial.batch, device.location))
+        try:
+            with self._without_trace(trial):
+                Seeds("trial").apply(trial.seed, device)
+                before = GeneratorStates(device)
+                output = objective.forward(self._model, batch)
+                result = objective.score(self._model, output, batch)
+                drew = GeneratorStates(device) != before
+        except Exception as error:
+            self._engine.abandon_pass()
+            if isinstance(error, NoLoss) and not self._needs_loss:
+                return TrialResult({})
+            if isinstance(error, InputError) and is_first and self._needs_loss:
+                raise
+            return None
+        if self._needs_loss:
+            counting.check_terms(result.terms)
+        terms = {name: float(term.detach()) for name, term in result.terms.items()}
+        late = result.late_count
+        late = None if late is None else float(checked_count("truestep.Loss", late))
+        proven = (
+            _proven_rule(objective, result, trial.batch)
+            if is_first or trial.as_in_training
+            else None
+        )
+        return TrialResult(terms, late, drew, self._rounding(trial), proven)
+
+    def _rounding(self, trial: Trial) -> float:
+        dtypes = {parameter.dtype for parameter in self._model.parameters()}
+        dtypes |= {self._dtype} if trial.as_in_training else set()
+        return max((torch.finfo(dtype).eps for dtype in dtypes if dtype in HALVES), default=0.0)
+
+    @contextlib.contextmanager
+    def _without_trace(self, trial: Trial) -> Iterator[None]:
+        model = self._model
+        shaken = [p for p in model.parameters() if p.requires_grad and trial.shaken]
+        with (
+            left_unchanged(model.modules(), [*model.buffers(), *shaken]),
+            model.untuned(cast=trial.as_in_training),
+            torch.set_grad_enabled(trial.as_in_training),
+        ):
+            for module in model.modules():
+                if trial.all_eval or isinstance(module, private.BatchNorm | private.DropoutLayer):
+                    module.training = False
+            Seeds("shake").apply(0, self._ranks.device)
+            for values in (private.local(parameter).data for parameter in shaken):
+                size = values.abs().mean().nan_to_num().clamp(min=0.1)
+                values += torch.randn_like(values) * (_SHAKE * size)
+            yield
+
+
+def _proven_rule(objective: BaseObjective, result: PassResult, batch: Any) -> Rule | None:
+    """A Hugging Face loss that equals a cross-entropy of the logits needs no further trial."""
+    output = result.outputs
+    is_theirs = type(output).__module__.startswith("transformers.")
+    if not (isinstance(objective, NetworkLoss) and is_theirs and "labels" in batch):
+        return None
+    if "shift_labels" in batch or (logits := getattr(output, "logits", None)) is None:
+        return None
+    labels, loss = batch["labels"], float(result.terms[UNNAMED].detach())
+    match shifts_that_give(loss, logits, to_device(labels, result.terms[UNNAMED].device)):
+        case [1] if aligned(logits, labels, 1)[1].shape != labels.shape:
+            return Rule("later labels", ("labels",))
+        case [_]:
+            return Rule("labels", ("labels",))
+    return None

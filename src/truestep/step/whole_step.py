@@ -1,0 +1,182 @@
+"""The passes of a loss that couples all the samples of a step (Gao et al., 2021, GradCache)."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from truestep._support.samples import count_samples
+from truestep._support.tree import map_tensors
+from truestep.devices.randomness import GeneratorStates
+from truestep.errors import InputError
+from truestep.model.objectives.base import Weight
+from truestep.model.objectives.figures import LoggedFigures
+from truestep.parallel.ranks import Ranks
+from truestep.step.passes import Passes
+from truestep.step.plan import Pass, StepPlan
+from truestep.step.totals import Totals
+
+Rows = tuple[Tensor, ...]
+"""What `encode` returned for one batch."""
+
+
+class WholeStepPasses(Passes):
+    """Takes the loss of the whole step's rows, while holding the graph of one batch at a time.
+
+    All batches but the last are encoded without gradients. The last is encoded with them, and its
+    backward pass starts from the loss, which also gives the gradients of the earlier rows. Each
+    earlier batch is then encoded again, and goes backward from those.
+    """
+
+    _replay_checked = False
+
+    def __call__(self, plan: StepPlan) -> Totals:
+        totals, engine, device = Totals(self.zero), self.engine, self.engine.ranks.device
+        if not plan.passes:
+            return totals
+        *earlier, last = plan.passes
+        # Each rank takes the whole loss, so the parameters that it uses get their gradient from
+        # all of them. Rows get theirs from one, and must make up for the ranks' average.
+        ranks = float(engine.ranks.size)
+        per_item = plan.items[0].share_of_item * engine.gradient_factor(ranks)
+
+        states, rows = [], []
+        for each in earlier:
+            states.append(GeneratorStates(device))
+            with torch.no_grad(), engine.one_pass(last=False, weightless=each.is_filler):
+                encoded = self._encode(each, totals)
+            rows.append(tuple(t.detach().requires_grad_(t.is_floating_point()) for t in encoded))
+
+        def whole_loss() -> tuple[Tensor, Weight]:
+            own = [*rows, self._encode(last, totals)]
+            real = [r for r, each in zip(own, plan.passes, strict=True) if not each.is_filler]
+            totals.outputs = (
+                map_tensors(Tensor.detach, self.objective.prediction(real[-1])) if real else None
+            )
+            scaled = [tuple(_with_gradient_times(ranks, t) for t in each) for each in own]
+            with LoggedFigures() as logged:
+                result = self.objective.score(self.model, rows_of_step(engine.ranks, scaled), None)
+            for name, term in result.terms.items():
+                totals.add_term(name, term, 1 / ranks)
+            totals.add_logged(logged.means(self.zero), 1)
+            loss = functools.reduce(torch.add, result.terms.values())
+            return loss, engine.gradient_factor(ranks) / ranks
+
+        with (
+            engine.one_pass(last=not earlier, weightless=last.is_filler),
+            self._observed(last, per_item),
+        ):
+            self._backward(whole_loss)
+        if earlier:
+            self._replay(earlier, states, rows, per_item)
+        return totals
+
+    def _total_over_own(self, plan: StepPlan) -> Weight:
+        return float(self.engine.ranks.size)
+
+    def _encode(self, each: Pass, totals: Totals | None) -> Rows:
+        """A filler has no rows, but its graph stays attached to them."""
+        with LoggedFigures() as logged:
+            rows = self.objective.forward(self.model, each.batch)
+        if each.is_filler:
+            return tuple(tensor[:0] for tensor in rows)
+        require_a_row_for_each_sample(rows, each.batch, each.samples)
+        if totals is not None:
+            totals.add_logged(logged.means(self.zero), each.samples)
+        return rows
+
+    def _replay(
+        self, passes: list[Pass], states: list[GeneratorStates], rows: list[Rows], per_item: Weight
+    ) -> None:
+        """Buffers and generators go through the same values again, and end where they are now."""
+        engine, final_state = self.engine, GeneratorStates(self.engine.ranks.device)
+        self.buffers.collect()
+        self.buffers.restore()
+        for number, (each, state, first) in enumerate(zip(passes, states, rows, strict=True), 1):
+            state.restore()
+            with (
+                engine.one_pass(last=number == len(passes), weightless=each.is_filler),
+                self._observed(each, per_item),
+            ):
+                self.precision.backward(engine.forward(functools.partial(self._again, each, first)))
+        self.buffers.restore(collected=True)
+        final_state.restore()
+
+    def _again(self, each: Pass, first: Rows) -> Tensor:
+        """A scalar whose gradient in the batch's rows is that of the loss."""
+        pairs = list(zip(self._encode(each, None), first, strict=True))
+        if not self._replay_checked and not each.is_filler:
+            self._replay_checked = True
+            _warn_if_different(pairs)
+        products = [(new * old.grad).sum() for new, old in pairs if old.grad is not None]
+        total = sum(products, self.zero)
+        return total if total.requires_grad else self.engine.without_gradient(total)
+
+
+def require_a_row_for_each_sample(rows: Rows, batch: object, samples: int) -> None:
+    for tensor in rows:
+        if len(tensor) != samples and len(tensor) != count_samples(batch):
+            raise InputError(
+                f"encode must return a row for each sample, but gave {len(tensor)} rows for a "
+                f"batch of {samples}. Return several views of the samples as a tuple of tensors."
+            )
+
+
+def rows_of_step(ranks: Ranks, own: Sequence[Rows]) -> Rows:
+    """Every rank's rows in the data's order. This rank's keep their graphs."""
+    shapes = ranks.gather([[(len(t), t.shape[1:]) for t in rows] for rows in own])
+    kinds = {tuple(shape for _, shape in rows) for batches in shapes for rows in batches}
+    if len(kinds) > 1:
+        first, second, *_ = sorted([tuple(map(tuple, kind)) for kind in kinds])
+        raise InputError(
+            f"encode must return rows of the same shapes for every batch, got {first} and {second}."
+        )
+    # The ranks take a step's batches in turns.
+    turns = itertools.product(range(max(map(len, shapes))), range(ranks.size))
+    order = [(rank, number) for number, rank in turns if number < len(shapes[rank])]
+    columns = []
+    for column, like in enumerate(own[0]):
+        lengths = [shapes[rank][number][column][0] for rank, number in order]
+        mine = {
+            i: own[number][column] for i, (rank, number) in enumerate(order) if rank == ranks.rank
+        }
+        columns.append(torch.cat(_with_other_ranks(ranks, mine, lengths, like)))
+    return tuple(columns)
+
+
+def _with_other_ranks(
+    ranks: Ranks, mine: dict[int, Tensor], lengths: list[int], like: Tensor
+) -> list[Tensor]:
+    """Ranks may have unequal numbers of rows, so each fills its own into zeros, and all add up."""
+    if ranks.size == 1:
+        return list(mine.values())
+    dtype = like.dtype if like.is_floating_point() else torch.int64
+    table = like.new_zeros((sum(lengths), *like.shape[1:]), dtype=dtype)
+    for place, piece in enumerate(table.split(lengths)):
+        if place in mine:
+            piece.copy_(mine[place].detach())
+    ranks.sum_(table)
+    return [mine.get(i, piece) for i, piece in enumerate(table.to(like.dtype).split(lengths))]
+
+
+def _with_gradient_times(factor: float, tensor: Tensor) -> Tensor:
+    if factor == 1 or not tensor.requires_grad:
+        return tensor
+    alias = tensor.view_as(tensor)
+    alias.register_hook(lambda gradient: gradient * factor)
+    return alias
+
+
+def _warn_if_different(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    for new, old in pairs:
+        if not new.is_meta and (new.float() - old.float()).norm() > 0.02 * old.float().norm():
+            warnings.warn(
+                "WholeStep's encode gave other rows when a batch was run again, so the gradient is "
+                "not that of the loss. Draw random numbers from the global generators, and keep "
+                "what changes from pass to pass in buffers.",
+                stacklevel=2,
+            )
+            return

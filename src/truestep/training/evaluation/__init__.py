@@ -1,0 +1,1 @@
+"""Evaluation and prediction, which leave no trace on training."""

@@ -1,0 +1,220 @@
+"""Passes over whole sets of data, in eval mode."""
+
+import contextlib
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+from truestep._support.tensors import to_device
+from truestep.data.delivery import deliver
+from truestep.data.source import BatchSource, StepBatches
+from truestep.devices.randomness import Seeds, preserved
+from truestep.errors import InputError
+from truestep.model.memory_format import in_usual_format
+from truestep.model.objectives.base import UNNAMED, describe
+from truestep.model.objectives.custom import WholeStep
+from truestep.parallel.agreement import require_same_data, require_same_first_step
+from truestep.parallel.ranks import RankStatus
+from truestep.step.result import named_in_phase
+from truestep.step.weighing import Weigher
+from truestep.training.evaluation.losses import LossTally
+from truestep.training.evaluation.predictions import joined, per_sample
+from truestep.training.evaluation.scores import Pair, Scores, read_score
+from truestep.training.evaluation.weights import EvaluationWeights
+from truestep.training.signals import Interrupted, Signals
+from truestep.training.sources import EvalSources
+
+UsersFunction = Callable[[Any, Any], Any]
+"""`f(network, batch)`"""
+
+
+class Evaluator:
+    """Scores and predicts. The first phase's objective gives the loss and the metrics' outputs."""
+
+    def __init__(
+        self,
+        weights: EvaluationWeights,
+        weigher: Weigher,
+        phases: Sequence[str | None],
+        scores: Scores,
+        eval_step: UsersFunction | None,
+    ) -> None:
+        self.weights, self._weigher, self._phases = weights, weigher, phases
+        self._scores, self._eval_step = scores, eval_step
+        self._engine, self._model, self._ranks = weights.engine, weights.model, weights.engine.ranks
+        self._objectives = [counting.objective for counting in weigher.countings]
+        self.couples_samples = any(isinstance(o, WholeStep) for o in self._objectives)
+        self._lossless_known = False
+        self._lossless: set[int] = set()
+        """The phases whose objectives were seen to fail in eval mode."""
+
+    def score_all(
+        self,
+        sources: EvalSources,
+        ema: bool | None,
+        signals: Signals | None = None,
+        *,
+        first_step_only: bool = False,
+    ) -> dict[str, Any]:
+        # A function of the user's may run the network more often on one rank than on another.
+        gathered = self._engine.gathered() if self._eval_step else contextlib.nullcontext()
+        with preserved(self._ranks.device), self.weights.lent(ema), gathered:
+            score = functools.partial(self._score, signals=signals, first_step_only=first_step_only)
+            if isinstance(sources, dict):
+                return {name: score(source) for name, source in sources.items()}
+            return score(sources)
+
+    def require_score(self, name: str, option: str, sources: EvalSources) -> None:
+        names = self._scores.names()
+        if names is None or self._phases[0] or any(o.has_own_terms for o in self._objectives):
+            return
+        prefixes = [f"{each}/" for each in sources] if isinstance(sources, dict) else [""]
+        if name not in [prefix + own for prefix in prefixes for own in (UNNAMED, *names)]:
+            # It may still be a term, or a figure that the network logs.
+            read_score(self.score_all(sources, None, first_step_only=True), name, option)
+
+    def _steps(self, source: BatchSource) -> Generator[StepBatches, None, None]:
+        require_same_data(self._ranks, source, 0, {})
+        with contextlib.closing(deliver(source, 0, {})) as steps:
+            first = next(steps)
+            require_same_first_step(self._ranks, source, first)
+            yield from itertools.chain([first], steps)
+
+    def _score(
+        self, source: BatchSource, signals: Signals | None, first_step_only: bool
+    ) -> dict[str, Any]:
+        """Loss and metrics over the whole of `source`, the same on every rank."""
+        ranks, batches = self._ranks, 0
+        self._scores.reset()
+        tallies = [LossTally(c, self._model, ranks) for c in self._weigher.countings]
+        seeds = source.spec.seeds("network", 0, ranks.rank)
+        with contextlib.closing(self._steps(source)) as steps:
+            for number, data in enumerate(steps):
+                if number == 0 and self._eval_step:
+                    self._find_lossless(data)
+                status = RankStatus(exit_code=signals.exit_code if signals else 0)
+                statuses, weighed = self._weigher(
+                    data, status, alone=data.last and number == 0, without=self._lossless
+                )
+                if any(status.exit_code for status in statuses):
+                    raise Interrupted
+                seeds.apply(number, ranks.device)
+                fillers = self._fillers(data, statuses)
+                running = (t for place, t in enumerate(tallies) if place not in self._lossless)
+                passes = [
+                    tally.add_step(data.batches, data.sizes, own.counts, fillers)
+                    for tally, own in zip(running, weighed, strict=True)
+                ]
+                if self._scores.needs_outputs:
+                    self._scores.update(self._pairs(data.batches, passes))
+                batches += sum(int(status.batches) for status in statuses)
+                if first_step_only or all(status.last for status in statuses):
+                    break
+        if not batches:
+            raise InputError("The evaluation data has no batches.")
+        return self._conclude(tallies)
+
+    def _fillers(self, data: StepBatches, statuses: list[RankStatus]) -> list[Any]:
+        equal = self._engine.gathers_in_forward
+        if not (equal or self.couples_samples):
+            return []
+        return self._ranks.fillers(data.batches, [int(s.batches) for s in statuses], equal)
+
+    def _find_lossless(self, data: StepBatches) -> None:
+        """With `eval_step`, metrics don't need the loss, which may work only in training mode."""
+        if self._lossless_known:
+            return
+        self._lossless_known, failures = True, {}
+        for place, objective in enumerate(self._objectives):
+            for batch in data.batches[:1]:
+                try:
+                    with self._model.untuned():
+                        objective.score(self._model, objective.forward(self._model, batch), batch)
+                except InputError:
+                    failures[place] = ""
+                except Exception as error:
+                    failures[place] = repr(error)
+        for place, cause in itertools.chain(*(f.items() for f in self._ranks.gather(failures))):
+            if cause and place not in self._lossless:
+                message = f"The scores leave out a loss, since in eval mode it raised {cause}."
+                warnings.warn(message, stacklevel=2)
+            self._lossless.add(place)
+
+    def _pairs(self, batches: list[Any], passes: list[list[tuple[Any, Any]]]) -> list[Pair]:
+        if self._eval_step is None:
+            each = zip(passes[0], batches, strict=True)
+            return [self._scores.pair_of(output, loss, batch) for (output, loss), batch in each]
+        pairs = [self._call(self._eval_step, batch) for batch in batches]
+        for pair in pairs:
+            if not isinstance(pair, tuple) or len(pair) != 2:
+                raise InputError(f"eval_step must return (output, target), got {describe(pair)}.")
+        return pairs
+
+    def _call(self, function: UsersFunction, batch: Any) -> Any:
+        with self._model.untuned():
+            return self._model.call(function, batch, keep_outputs=False)[0]
+
+    def _conclude(self, tallies: list[LossTally]) -> dict[str, Any]:
+        loss: dict[str, float] = {}
+        others: dict[str, float] = {}
+        loss_of_item = float("nan")
+        for place, (phase, tally) in enumerate(zip(self._phases, tallies, strict=True)):
+            terms, logged, per_item = tally.compute()
+            if terms:
+                total = sum(terms.values())
+                terms.pop(UNNAMED, None)
+                if place == 0:
+                    loss, loss_of_item = {UNNAMED: total}, per_item
+                if phase is not None:
+                    terms, logged = named_in_phase(phase, total, terms, logged, set(others))
+            others |= terms | logged
+        scores = loss | self._scores.compute(loss_of_item, [*loss, *others]) | others
+        if not scores:
+            raise InputError(
+                "The evaluation has nothing to score: it has no metrics, and in eval mode the "
+                f"network gives no loss. {tallies[0].missing or ''}".strip()
+            )
+        return scores
+
+    def predict(self, args: Any, kwargs: Any, ema: bool | None) -> Any:
+        args, kwargs = to_device((args, kwargs), self._ranks.device.location)
+        with self.weights.lent(ema):
+            return self._output_of(args, kwargs)
+
+    def _output_of(self, args: Any, kwargs: Any) -> Any:
+        memory_format = self._model.memory_format
+        return in_usual_format(
+            memory_format.with_fallback(lambda: self._model.call_network(args, kwargs))
+        )
+
+    def predict_all(
+        self, source: BatchSource, function: UsersFunction | None, ema: bool | None, seeds: Seeds
+    ) -> Any:
+        ranks, outputs = self._ranks, []
+        gathered = self._engine.gathered() if function else contextlib.nullcontext()
+
+        def run(batch: Any) -> Any:
+            if function is None:
+                return self._output_of(*self._objectives[0].inputs_of(batch))
+            return self._call(function, batch)
+
+        with self.weights.lent(ema), gathered, contextlib.closing(self._steps(source)) as steps:
+            for number, data in enumerate(steps):
+                own = RankStatus(batches=len(data.batches), last=data.last)
+                statuses = ranks.exchange_status(own)
+                seeds.apply(number, ranks.device)
+                for filler in self._fillers(data, statuses):
+                    run(filler)
+                outputs += [per_sample(run(batch)) for batch in data.batches]
+                if all(status.last for status in statuses):
+                    break
+        by_rank = ranks.gather(outputs)
+        if source.spec.own_share_of is None:  # The ranks took the batches in turns.
+            outputs = [o[i] for i in range(len(by_rank[0])) for o in by_rank if i < len(o)]
+        else:
+            outputs = list(itertools.chain.from_iterable(by_rank))
+        if not outputs:
+            raise InputError("The data has no batches.")
+        return joined(outputs)

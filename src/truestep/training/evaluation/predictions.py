@@ -1,0 +1,43 @@
+"""Joining the outputs of many batches into those of the whole data."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep._support.tensors import to_device
+from truestep._support.tree import items_of, rebuilt_with
+from truestep.errors import InputError
+
+
+def per_sample(output: Any) -> Any:
+    """A batch's output on the CPU, with None in place of what has no entry for each sample."""
+    if isinstance(output, Tensor):
+        return output.detach().cpu() if output.ndim else None
+    if isinstance(output, np.ndarray):
+        return output
+    if isinstance(output, list):
+        return to_device(output, torch.device("cpu"))
+    items = items_of(output)
+    return None if items is None else rebuilt_with(output, [per_sample(item) for _, item in items])
+
+
+def joined(outputs: Sequence[Any]) -> Any:
+    """Tensors are concatenated and lists chained, inside any tuples, mappings and dataclasses."""
+    first = outputs[0]
+    if isinstance(first, list):
+        return list(itertools.chain.from_iterable(outputs))
+    if isinstance(first, Tensor | np.ndarray):
+        if other := next((o.shape for o in outputs if o.shape[1:] != first.shape[1:]), None):
+            raise InputError(
+                f"Outputs of shapes {tuple(first.shape)} and {tuple(other)} can't be concatenated. "
+                "Pass a function that pads them, or returns a list with an entry for each sample."
+            )
+        return torch.cat(list(outputs)) if isinstance(first, Tensor) else np.concatenate(outputs)
+    if first is None:
+        return None
+    each = [dict(items_of(output) or ()) for output in outputs]
+    return rebuilt_with(first, [joined([items[key] for items in each]) for key in each[0]])

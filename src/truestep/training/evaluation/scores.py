@@ -1,0 +1,161 @@
+"""Showing outputs and targets to the metrics, and reading their results as plain values."""
+
+import logging
+import math
+import numbers
+import warnings
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truestep._support.tensors import to_device
+from truestep.errors import InputError, did_you_mean
+from truestep.metrics import Counted, Perplexity, SampleMean, TopK
+from truestep.model.memory_format import in_usual_format
+from truestep.model.objectives.alignment import (
+    aligned,
+    are_sequences,
+    is_named_as_causal,
+    shifts_that_give,
+)
+from truestep.model.objectives.base import BaseObjective, target_of
+from truestep.model.objectives.plain import NetworkLoss
+from truestep.parallel.ranks import Ranks
+
+logger = logging.getLogger("truestep")
+
+Pair = tuple[Any, Any]
+"""An output and its target."""
+
+
+class Scores:
+    """The user's metrics over one evaluation at a time."""
+
+    def __init__(
+        self, metrics: dict[str, Any], objective: BaseObjective, network: nn.Module, ranks: Ranks
+    ) -> None:
+        self._metrics, self._objective, self._ranks = metrics, objective, ranks
+        self._updated = [m for m in metrics.values() if not isinstance(m, Perplexity)]
+        self._guessed_shift = int(
+            isinstance(objective, NetworkLoss) and is_named_as_causal(network)
+        )
+        self._shift: int | None = None
+
+    @property
+    def needs_outputs(self) -> bool:
+        return bool(self._updated)
+
+    def names(self) -> list[str] | None:
+        """The names of the metrics' scores, unless one may bring names of its own."""
+        fixed = all(isinstance(m, TopK | SampleMean | Perplexity) for m in self._metrics.values())
+        return list(self._metrics) if fixed else None
+
+    def reset(self) -> None:
+        for metric in self._updated:
+            metric.reset()
+            if isinstance(metric, nn.Module):
+                metric.to(self._ranks.device.location)
+
+    def pair_of(self, output: Any, loss: Tensor | None, batch: Any) -> Pair:
+        """What metrics compare, of a pass's output. A model's own loss shows how they line up."""
+        prediction, target = in_usual_format(self._objective.prediction(output)), target_of(batch)
+        if not (isinstance(self._objective, NetworkLoss) and are_sequences(prediction, target)):
+            return prediction, target
+        if isinstance(batch, Mapping) and isinstance(batch.get("shift_labels"), Tensor):
+            return prediction, batch["shift_labels"]
+        if self._shift is None and loss is not None and math.isfinite(loss):
+            self._measure_shift(float(loss), prediction, target)
+        shift = self._guessed_shift if self._shift is None else self._shift
+        return aligned(prediction, target, shift) if shift else (prediction, target)
+
+    def _measure_shift(self, loss: float, scores: Tensor, labels: Tensor) -> None:
+        shifts = shifts_that_give(loss, scores, labels)
+        if len(shifts) == 2:
+            return  # The scores are the same at every position, so far.
+        self._shift = shifts[0] if shifts else self._guessed_shift
+        position = "the position before it" if self._shift else "its own position"
+        if not shifts and scores.shape[2:] != labels.shape[1:]:
+            warnings.warn(
+                f"Metrics compare each label with the scores at {position}. That is a guess, since "
+                "the loss is no plain cross-entropy of them. Pass eval_step=f(network, batch), "
+                "which returns the (output, target) to compare.",
+                stacklevel=2,
+            )
+        elif shifts and self._ranks.rank == 0:
+            logger.info("As the loss does, metrics compare each label with %s.", position)
+
+    def update(self, pairs: list[Pair]) -> None:
+        """Every rank must call it, with its own batches of one step."""
+        ranks, everyones = self._ranks, None
+        for metric in self._updated:
+            # A metric that can't add up over ranks by itself is shown every rank's batches.
+            adds_up = isinstance(metric, Counted) or getattr(metric, "sync_on_compute", False)
+            if not adds_up and ranks.size > 1 and everyones is None:
+                shares = ranks.gather(to_device(pairs, torch.device("cpu")))
+                everyones = to_device([p for share in shares for p in share], ranks.device.location)
+            for output, target in pairs if adds_up or everyones is None else everyones:
+                metric.update(output, target)
+
+    def compute(self, loss_of_item: float, taken: Collection[str]) -> dict[str, Any]:
+        """A metric's dict is merged in. If a key of it is not unique, all get the metric's name."""
+        values = {name: self._value_of(m, loss_of_item) for name, m in self._metrics.items()}
+        named = {k: v if isinstance(v, dict) else {k: v} for k, v in values.items()}
+        uses = Counter([*taken, *(key for scores in named.values() for key in scores)])
+        scores: dict[str, Any] = {}
+        for name, own in named.items():
+            if all(uses[key] == 1 for key in own):
+                scores |= own
+            elif isinstance(values[name], dict):
+                scores |= {f"{name}/{key}": value for key, value in own.items()}
+            elif name in taken:
+                raise InputError(f"The metric {name!r} has the name of a term of the loss.")
+            else:
+                scores |= own
+        return scores
+
+    def _value_of(self, metric: Any, loss_of_item: float) -> Any:
+        if isinstance(metric, Perplexity):
+            return math.exp(min(loss_of_item, 100))
+        if isinstance(metric, Counted):
+            shares = self._ranks.gather(None if metric.counts is None else metric.counts.cpu())
+            metric.counts = torch.stack([s for s in shares if s is not None]).sum(0)
+        return plain_score(metric.compute())
+
+
+def plain_score(value: Any) -> Any:
+    """A score as floats, in lists and dicts. Anything else stays as it is."""
+    if isinstance(value, Mapping):
+        return {str(key): plain_score(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain_score, value))
+    if isinstance(value, Tensor | np.ndarray):
+        return torch.as_tensor(value).detach().cpu().double().tolist()
+    return float(value) if isinstance(value, numbers.Real) else value
+
+
+def flat_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
+    """The scores of several evaluation sets on one level, named `set/score`."""
+    flat: dict[str, Any] = {}
+    for name, value in scores.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}/{inner}": score for inner, score in flat_scores(value).items()}
+        else:
+            flat[str(name)] = value
+    return flat
+
+
+def read_score(scores: Mapping[str, Any], name: str, option: str) -> float:
+    """The one number that `name` stands for. Errors call the name `option`."""
+    flat = flat_scores(scores)
+    if name not in flat:
+        raise InputError(
+            f"{option}={name!r} is not among the scores, which are {', '.join(flat)}."
+            f"{did_you_mean(name, flat, most=1)}"
+        )
+    if not isinstance(score := plain_score(flat[name]), float):
+        raise InputError(f"{option}={name!r} must be one number, but is a {type(score).__name__}.")
+    return score

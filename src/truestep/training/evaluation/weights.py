@@ -1,0 +1,97 @@
+"""The weights that are evaluated, which may not be those that the network trains with."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep._support.private import is_sharded, local
+from truestep.errors import InputError
+from truestep.step.runner import StepRunner
+
+
+class EvaluationWeights:
+    """Lends the network the average, the ranks' mean or an optimizer's weights for evaluation.
+
+    Attributes:
+        are_lent: Whether the network has them now, so that it must not be trained.
+    """
+
+    def __init__(self, runner: StepRunner) -> None:
+        self.engine, self.model, self._average = runner.engine, runner.model, runner.average
+        self._modes, self._optimizer_modes = runner.modes, runner.optimizer_modes
+        self._own: dict[Tensor, Tensor] | None = None
+
+    @property
+    def are_lent(self) -> bool:
+        return self._own is not None
+
+    @contextlib.contextmanager
+    def lent(self, ema: bool | None) -> Iterator[None]:
+        """The network in eval mode and without gradients, with the weights to evaluate."""
+        self.model.memory_format.restore_weights()
+        with torch.no_grad(), self._holding(ema), self._modes.evaluating():
+            yield
+
+    @contextlib.contextmanager
+    def _holding(self, ema: bool | None) -> Iterator[None]:
+        if ema and not self._average.is_on:
+            raise InputError("ema=True asks for the average, but the trainer was made without one.")
+        outer = self._own
+        with self._optimizer_modes.evaluating(), self.engine.regathering():
+            # Inside another such block, the network's own weights are those that it put aside.
+            weights = outer if outer and ema is False else self._to_evaluate(ema)
+            originals = {tensor: local(tensor).clone() for tensor in weights}
+            self._own = outer or originals
+            try:
+                _write(weights)
+                yield
+            finally:
+                _write(originals)
+                self._own = outer
+
+    def _to_evaluate(self, ema: bool | None) -> dict[Tensor, Tensor]:
+        """Tensors of the network, each with the value that it has in evaluation."""
+        engine, average, network = self.engine, self._average, self.model.network
+        live: dict[str, Tensor] = {}
+        if engine.ranks_differ:
+            live |= {name: p for name, p in network.named_parameters() if p.requires_grad}
+            live |= dict(network.named_buffers())
+        values = dict(live)
+        if ema is not False:
+            live |= {name: average.live(name) for name in average.tensors}
+            values |= average.tensors
+        return {live[name]: value for name, value in engine.agreed(values).items()}
+
+    @torch.no_grad()
+    def leave_final(self) -> None:
+        """Give ranks with weights of their own the average of them all, for good."""
+        if self.engine.ranks_differ:
+            _write(self._to_evaluate(ema=False))
+            for name, value in self.engine.agreed(self._average.tensors).items():
+                self._average.tensors[name].copy_(value)
+
+    @torch.no_grad()
+    def whole_on_rank_0(self, *, ema: bool) -> dict[str, Any]:
+        """The network's `state_dict` as ordinary tensors on the CPU. Tied ones stay tied."""
+        weights: dict[str, Any] = {}
+        copies: dict[int, Tensor] = {}
+        with self._holding(ema):
+            for key, value in self.model.network.state_dict(keep_vars=True).items():
+                whole = value.full_tensor() if is_sharded(value) else value
+                if self.engine.ranks.rank != 0:
+                    continue
+                if isinstance(whole, Tensor) and id(value) not in copies:
+                    dense = (
+                        {"memory_format": torch.contiguous_format} if not whole.is_sparse else {}
+                    )
+                    copies[id(value)] = whole.detach().to("cpu", copy=True, **dense)  # type: ignore[call-overload]
+                weights[key] = copies.get(id(value), value)
+        return weights
+
+
+def _write(values: dict[Tensor, Tensor]) -> None:
+    for tensor, value in values.items():
+        local(tensor).copy_(local(value))
