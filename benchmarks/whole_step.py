@@ -1,5 +1,6 @@
 """What `ts.WholeStep` costs beside plain accumulation, on a contrastive loss over 8 batches."""
 
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -68,6 +69,9 @@ def rise_in_memory(encoder: str, objective: str, joined: bool = False) -> float:
 
 def main(arguments: list[str] | None = None) -> None:
     options = argument_parser(__doc__, repeats=9).parse_args(arguments)
+    # For the processes that measure memory. Left to itself, glibc keeps a varying share of what was
+    # freed, which moves either side's peak by a third from run to run.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     results = {}
     for encoder in ENCODERS:
         steps = {name: stepper(encoder, name) for name in OBJECTIVES}

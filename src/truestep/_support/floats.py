@@ -25,4 +25,6 @@ def floats_in(value: Any) -> list[Tensor]:
 
 
 def to_fp32(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in HALVES else value
     return map_floats(lambda tensor: tensor.float(), value)

@@ -85,11 +85,12 @@ class IndexedSource(BatchSource):
                 f"The run stopped inside an epoch of {cursor.get('length', 'streamed')} samples, "
                 f"and the data now has {length}. Finish that epoch on the same data."
             )
-        places = (batch for step in order.steps(start) for batch in self.spec.own(step))
+        steps, steps_to_load = itertools.tee(order.steps(start))
+        places = (batch for step in steps_to_load for batch in self.spec.own(step))
         batches = self._load(epoch, order, places)
         seeds, batched = self.spec.seeds("draws", epoch), self._loader.batch_sampler is not None
         try:
-            for step, last in with_last(order.steps(start)):
+            for step, last in with_last(steps):
                 own = self.spec.own(step)
                 yield StepBatches(
                     [next(batches) for _ in own],
@@ -152,10 +153,10 @@ class IndexedSource(BatchSource):
             rows = np.asarray(subset.indices, dtype=np.int64)[rows]
         rows = np.where(rows < 0, rows + len(tensors[0]), rows)
         on_device = {t.device: torch.from_numpy(rows).to(t.device) for t in tensors}
+        columns = [(t, t.device) for t in tensors]
         for batch in places:
-            yield [
-                t.index_select(0, on_device[t.device][batch.start : batch.stop]) for t in tensors
-            ]
+            own = {device: rows[batch.start : batch.stop] for device, rows in on_device.items()}
+            yield [t.index_select(0, own[device]) for t, device in columns]
 
 
 class _Fetcher(Dataset[Any]):

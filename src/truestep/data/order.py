@@ -123,8 +123,10 @@ class EpochOrder:
     def _step(self, start: int) -> tuple[list[range], bool]:
         per_step, size = self._order.spec.batches, self._order.batch_size
         if size is not None:
-            end = start + size * per_step
-            return spread(start, max(min(end, len(self.keys)), start), size), end <= len(self.keys)
+            end, known = start + size * per_step, self.length or len(self.keys)
+            if end <= known:
+                return [range(first, first + size) for first in range(start, end, size)], True
+            return spread(start, max(known, start), size), False
         first = bisect.bisect(self._ends, start)
         ends = self._ends[first : first + per_step]
         return [range(a, b) for a, b in itertools.pairwise([start, *ends])], len(ends) == per_step

@@ -66,13 +66,15 @@ class Buffers:
     def _same_shapes(self) -> bool:
         return list(map(Tensor.size, self._present)) == self._shapes
 
-    @torch.no_grad()
     def remember(self) -> None:
         """Copy the buffers as they are before the step."""
+        if not self._slots:
+            return
         if not (self._same_tensors() and self._same_shapes()):
             self._group(self._current())
-        for group in self.groups:
-            private.foreach_copy_(group.before_views, group.buffers)
+        with torch.no_grad():
+            for group in self.groups:
+                private.foreach_copy_(group.before_views, group.buffers)
 
     def _put_back_in_place(self) -> None:
         """`self.mean = 0.9 * self.mean + ...` puts another tensor in a buffer's place.
@@ -86,12 +88,14 @@ class Buffers:
             if now.shape == then.shape and now.dtype == then.dtype and not _expanded(then):
                 buffers[name] = then.copy_(now)
 
-    @torch.no_grad()
     def collect(self) -> list[Tensor]:
         """Copy them as the passes left them. Returns scalars that are finite if they all are."""
-        self._follow_modules()
-        for group in self.groups:
-            private.foreach_copy_(group.after_views, group.buffers)
+        if not self._slots:
+            return []
+        with torch.no_grad():
+            self._follow_modules()
+            for group in self.groups:
+                private.foreach_copy_(group.after_views, group.buffers)
         return [(group.after * 0).sum() for group in self.groups if group.watched]
 
     def _follow_modules(self) -> None:

@@ -84,6 +84,10 @@ class MovingAverage(Stateful):
         self._weight_without_ramp = torch.tensor(
             1 - self._settings.decay, dtype=torch.float32, device=device.location
         )
+        # As tensors, since wrapping a Python number costs as much as a scalar operation does.
+        decay = self._settings.decay
+        constants = [-self._settings.ramp_updates, decay, 1 - decay]
+        self._constants = self._updates[0].new_tensor(constants).unbind()
         self.tensors: dict[str, Tensor] = {}
         self._slots: dict[str, tuple[dict[str, Any], str]] = {}
         self._phase_of = _phases_by_name(network, owned)
@@ -117,10 +121,10 @@ class MovingAverage(Stateful):
     def update(self, applied: Tensor, skip: Tensor, phase: int) -> None:
         if not self.is_on:
             return
-        decay, ramp = self._settings.decay, self._settings.ramp_updates
         updates = self._updates[phase].add_(applied)
-        if ramp:
-            weight = (updates / -ramp).exp_().mul_(decay).add_(1 - decay).float()
+        if self._settings.ramp_updates:
+            minus_ramp, most, least = self._constants
+            weight = (updates / minus_ramp).exp_().mul_(most).add_(least).float()
         else:
             weight = self._weight_without_ramp
 

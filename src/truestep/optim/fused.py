@@ -92,7 +92,7 @@ def _sgd(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> 
 
 def _adam(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> None:
     steps = operands.steps(like=common["found_inf"])
-    private.foreach_add_(steps, [1 - common["found_inf"]] * len(steps))
+    private.foreach_add_(steps, [torch.rsub(common["found_inf"], 1)] * len(steps))
     kernel = private.fused_adamw_ if group["decoupled_weight_decay"] else private.fused_adam_
     kernel(
         operands.weights,

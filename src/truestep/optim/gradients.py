@@ -29,6 +29,7 @@ class Gradients:
     ) -> None:
         self.candidates, self.divisor, self._device = candidates, divisor, device
         self._norms: Tensor | None = None
+        self._norm: tuple[Tensor | None, Tensor | None, Tensor] | None = None
         self._sum_over_shards: Callable[[Tensor], Any] | None = None
         self._collect()
 
@@ -87,7 +88,15 @@ class Gradients:
         return self._norms if self.divisor is None else self._norms / self.divisor
 
     def norm(self) -> Tensor:
-        return torch.linalg.vector_norm(self.norms())
+        """The norm over all true gradients. The step and a clip both ask, so it is kept."""
+        if (
+            self._norm is None
+            or self._norm[0] is not self._norms
+            or self._norm[1] is not self.divisor
+        ):
+            norm = torch.linalg.vector_norm(self.norms())
+            self._norm = self._norms, self.divisor, norm
+        return self._norm[2]
 
     def divide(self, divisor: Tensor) -> None:
         self.divisor = divisor if self.divisor is None else self.divisor * divisor

@@ -57,10 +57,10 @@ class Masters(Stateful):
         for parameter, master in self.of.items():
             master.grad = None if parameter.grad is None else parameter.grad.float()
 
-    @torch.no_grad()
     def write_network(self) -> None:
         if self.of:
-            private.foreach_copy_(list(map(local, self.of)), list(map(local, self.of.values())))
+            with torch.no_grad():
+                private.foreach_copy_(list(map(local, self.of)), list(map(local, self.of.values())))
             self._versions = {parameter: private.version(parameter) for parameter in self.of}
 
     def replica_state(self) -> dict[str, Any]:

@@ -2,13 +2,14 @@
 
 import atexit
 import contextlib
+import dataclasses
 import datetime
 import functools
 import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,8 @@ from truestep.devices import Device
 from truestep.errors import InputError
 
 
-class RankStatus(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class RankStatus:
     """What a rank tells the others before a step. The defaults are those of an idle rank.
 
     Attributes:
@@ -80,12 +82,13 @@ class Ranks:
         """Every rank's status, in one small collective."""
         if self.size == 1:
             return [status]
-        own = [float(value) for value in (*status[:-1], *status.numbers)]
+        *fixed, numbers = (getattr(status, field.name) for field in dataclasses.fields(status))
+        own = [float(value) for value in (*fixed, *numbers)]
         rows = [own if rank == self.rank else [0.0] * len(own) for rank in range(self.size)]
         table = torch.tensor(rows, dtype=torch.float64)
         dist.all_reduce(table, group=self._host)
-        fixed = len(status) - 1
-        return [RankStatus._make([*row[:fixed], row[fixed:]]) for row in table.tolist()]
+        end = len(fixed)
+        return [RankStatus(*row[:end], numbers=row[end:]) for row in table.tolist()]  # type: ignore[misc]
 
     def share(self, value: Any, source: int) -> Any:
         """The value that rank `source` gives."""

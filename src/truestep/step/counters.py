@@ -101,14 +101,16 @@ class StepCounters(SkipCounts):
         if first.layout.ran and first.figures.applied:
             self.epoch.weighted_loss += first.figures.loss * first.figures.weight
             self.epoch.weight += first.figures.weight
+        skipped = False
         for phase in phases:
             if not phase.figures.applied:
+                skipped = True
                 self._count_skip(phase, result.step)
             elif phase.layout.ran:
                 self.of_phase[phase.layout.name].stuck = 0
                 self.epoch.add_terms(phase.losses, phase.figures.weight)
                 self.epoch.add_terms(phase.logged, result.samples)
-        if result.skipped:
+        if skipped:
             self.skips += first.layout.name is not None
             self.epoch.skipped += 1
 

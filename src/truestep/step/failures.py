@@ -1,7 +1,6 @@
 """Ending a run whose steps are all skipped, with the cause."""
 
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from truestep.step.step import Step
 
 
 def give_up_if_stuck(
-    phase: str | None, step: Step, counters: StepCounters, batches: Iterable[Any], options: Options
+    phase: str | None, step: Step, counters: StepCounters, batches: list[Any], options: Options
 ) -> None:
     """Raise if the phase may skip no more. `batches` are those of its latest step."""
     counts = counters.of_phase[phase]
@@ -36,7 +35,7 @@ def give_up_if_stuck(
         problem += ", even at a loss scale of 1." if step.scale.policy else "."
     else:
         return
-    raise NonFiniteError(f"{problem} {_advice(step, list(batches), options)}".strip())
+    raise NonFiniteError(f"{problem} {_advice(step, batches, options)}".strip())
 
 
 def warn_if_all_skipped(phase: str | None, counters: StepCounters) -> None:

@@ -72,7 +72,10 @@ class Passes(Stateful):
             return loss
 
         loss = self.engine.forward(forward)
-        self.precision.backward(loss, times(self.scale.value, factors[0]).to(loss.dtype))
+        factor = times(self.scale.value, factors[0])
+        self.precision.backward(
+            loss, factor if factor.dtype == loss.dtype else factor.to(loss.dtype)
+        )
 
     def _observed(self, each: Pass, per_item: Weight) -> contextlib.AbstractContextManager[Any]:
         """`per_item` is the factor on one item's loss."""
@@ -132,7 +135,7 @@ class BatchPasses(Passes):
                 if not each.is_filler:
                     totals.add_term(name, term, share)
         if not each.is_filler:
-            totals.add_logged(logged.means(self.zero), each.samples)
+            totals.add_logged(logged, each.samples)
             totals.outputs = map_tensors(Tensor.detach, result.outputs)
 
         parts = [

@@ -10,7 +10,7 @@ from truestep.model.counting.counting import Counting
 from truestep.model.objectives.base import Weight
 from truestep.model.objectives.custom import WholeStep
 from truestep.parallel.engine import Engine
-from truestep.step.weighing import WeighedBatches
+from truestep.step.weighing import WeighedBatches, is_zero
 
 
 class Pass(NamedTuple):
@@ -65,20 +65,21 @@ def plan_step(engine: Engine, counting: Counting, weighed: WeighedBatches) -> St
     ranks = engine.ranks
     items, inverse_totals = [], []
     for place, rule in enumerate(counting.rules):
-        each_rank = [weights[place] for weights in weighed.weights_by_rank]
+        each_rank = weighed.items_by_rank(place)
         total, own = sum(each_rank), each_rank[ranks.rank]
         inverse_totals.append(inverse(total))
         total_over_own = total * inverse(own) if ranks.size > 1 else 1.0
         if rule.counts_elements and total:
             # Elements decide a batch's share, but the item that an optimizer sees is the sample.
-            total, own = sum(weighed.samples_by_rank), weighed.samples_by_rank[ranks.rank]
+            samples = [status.samples for status in weighed.statuses]
+            total, own = sum(samples), samples[ranks.rank]
         if rule.summed:
             items.append(StepItems(total, own, 1.0, 1.0))
         else:
             items.append(StepItems(total, own, inverse(total), total_over_own))
 
     def share(weight: Weight, place: int) -> Weight | None:
-        if isinstance(weight, float) and weight == 0:
+        if is_zero(weight):
             return None
         return 1.0 if counting.rules[place].summed else weight * inverse_totals[place]
 
@@ -89,7 +90,9 @@ def plan_step(engine: Engine, counting: Counting, weighed: WeighedBatches) -> St
     if engine.needs_a_pass or isinstance(counting.objective, WholeStep):
         for filler in ranks.fillers(passes, weighed.batches_by_rank, engine.needs_equal_passes):
             passes.append(Pass(filler.batch, [s if s is None else 0.0 for s in filler.shares], 0))
-    leader = next((rank for rank, count in enumerate(weighed.batches_by_rank) if count), 0)
+    leader = 0
+    if ranks.size > 1:
+        leader = next((rank for rank, count in enumerate(weighed.batches_by_rank) if count), 0)
     return StepPlan(passes, items, leader)
 
 

@@ -121,8 +121,9 @@ class StepRunner:
             self._first = False
             self.steps[0].passes.precision.report_unused()
         for phase, batches in zip(self.phases, weighed.by_phase, strict=True):
-            own = (batch for batch, _, _ in batches.own)
-            give_up_if_stuck(phase.name, phase.step, counters, own, self._options)
+            if counters.of_phase[phase.name].stuck:
+                own = [batch for batch, _, _ in batches.own]
+                give_up_if_stuck(phase.name, phase.step, counters, own, self._options)
         return result
 
     def _prepare(self, statuses: Sequence[RankStatus], in_loop: bool) -> None:
@@ -137,7 +138,8 @@ class StepRunner:
         memory_format.agree(status.tuned_format for status in statuses)
         # The first step shows whether the network works in the tuned memory format at all. An
         # optimizer without a fused kernel may call `.view` on the weights.
-        if in_loop and self.counters.steps and all(s.update.is_fusable() for s in self.steps):
+        in_loop = in_loop and memory_format.tuned and self.counters.steps > 0
+        if in_loop and all(s.update.is_fusable() for s in self.steps):
             memory_format.convert_weights(self._tensors_beside)
         else:
             memory_format.restore_weights()

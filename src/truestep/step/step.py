@@ -74,7 +74,8 @@ class Step(Stateful):
             )
             outcome = self.passes.conclude(plan, totals, names, sums, gradients)
             norm = gradients.norm()
-            finite = torch.stack([outcome.loss, norm, *finite_checks]).mul_(0).sum() == 0
+            zero = self.passes.zero
+            finite = sum(finite_checks, outcome.loss + norm).mul_(zero) == zero
             has_targets = outcome.has_targets
             applied = finite if has_targets is True else finite & has_targets
             skip = (~applied).float()
@@ -83,7 +84,7 @@ class Step(Stateful):
             figures = Figures(
                 loss=outcome.loss,
                 local_loss=outcome.local_loss,
-                weight=self.passes.zero + outcome.weight,
+                weight=zero + outcome.weight,
                 applied=applied,
                 loss_scale=self.scale.value,
                 grad_norm=norm,

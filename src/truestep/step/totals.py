@@ -1,6 +1,5 @@
 """The sums that a step's passes leave beside the gradients."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from truestep.errors import InputError
 from truestep.model.objectives.base import UNNAMED, Weight
+from truestep.model.objectives.figures import LoggedFigures
 
 
 class TermNames(NamedTuple):
@@ -58,8 +58,8 @@ class Totals:
         if name != UNNAMED:
             self._losses[name] = self._losses[name] + part if name in self._losses else part
 
-    def add_logged(self, means: Mapping[str, Tensor], samples: int) -> None:
-        for name, mean in means.items():
+    def add_logged(self, logged: LoggedFigures, samples: int) -> None:
+        for name, mean in logged.means(self._zero).items():
             total, count = self._logged.get(name, (self._zero, 0))
             self._logged[name] = total + mean * samples, count + samples
 

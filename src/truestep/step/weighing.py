@@ -1,5 +1,6 @@
 """Counting a step's batches, and agreeing on the counts with the other ranks."""
 
+import operator
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
@@ -19,13 +20,20 @@ class WeighedBatches(NamedTuple):
         own: Each batch of this rank that has any items: itself, its items by each rule in use,
             and its samples.
         counts: For every batch of this rank, its items by each rule that is in play.
+        start: Where in each rank's `numbers` this objective's batches and items are.
     """
 
     own: list[tuple[Any, list[Weight], int]]
     counts: list[Counts]
-    batches_by_rank: Sequence[int] = ()
-    samples_by_rank: Sequence[float] = ()
-    weights_by_rank: Sequence[Sequence[Weight]] = ()
+    statuses: list[RankStatus]
+    start: int
+
+    @property
+    def batches_by_rank(self) -> list[int]:
+        return [int(status.numbers[self.start]) for status in self.statuses]
+
+    def items_by_rank(self, rule: int) -> list[Weight]:
+        return [status.numbers[self.start + 1 + rule] for status in self.statuses]
 
 
 class Weigher:
@@ -64,44 +72,26 @@ class Weigher:
     def _exchange(
         self, countings: list[Counting], data: StepBatches, status: RankStatus, least: Doubt
     ) -> tuple[list[RankStatus], list[WeighedBatches]]:
-        weighed = [self._weigh(counting, data) for counting in countings]
         numbers: list[Weight] = []
-        in_doubt = False
-        for counting, (own, counts, *_) in zip(countings, weighed, strict=True):
-            in_doubt |= any(counting.doubt(each) >= least for each in counts)
-            numbers.append(len(own))
-            numbers += [sum((w[i] for _, w, _ in own), 0.0) for i in range(len(counting.rules))]
-        statuses = self._ranks.exchange_status(
-            status._replace(
-                batches=len(data.batches),
-                samples=max(sum(data.sizes), bool(data.batches)),
-                last=data.last,
-                in_doubt=in_doubt,
-                numbers=numbers,
-            )
-        )
-        start = 0
-        for place, counting in enumerate(countings):
-            end = start + 1 + len(counting.rules)
-            weighed[place] = weighed[place]._replace(
-                batches_by_rank=[int(s.numbers[start]) for s in statuses],
-                samples_by_rank=[s.samples for s in statuses],
-                weights_by_rank=[s.numbers[start + 1 : end] for s in statuses],
-            )
-            start = end
-        return statuses, weighed
+        weighed, in_doubt = [], False
+        for counting in countings:
+            counts = self._counts(counting, data)
+            own, totals = _with_items(counting, data, counts)
+            weighed.append((own, counts, len(numbers)))
+            numbers += [len(own), *totals]
+            if not counting.is_declared:
+                in_doubt |= any(counting.doubt(each) >= least for each in counts)
+        status.batches, status.last = len(data.batches), data.last
+        status.samples = max(sum(data.sizes), bool(data.batches))
+        status.in_doubt, status.numbers = in_doubt, numbers
+        statuses = self._ranks.exchange_status(status)
+        return statuses, [WeighedBatches(own, counts, statuses, at) for own, counts, at in weighed]
 
-    def _weigh(self, counting: Counting, data: StepBatches) -> WeighedBatches:
+    def _counts(self, counting: Counting, data: StepBatches) -> list[Counts]:
         counts = list(map(counting.count, _countable(counting, data), data.sizes))
-        if self._ranks.size > 1:
-            counts = [{rule: float(count) for rule, count in each.items()} for each in counts]
-        own = []
-        for batch, each, samples in zip(data.batches, counts, data.sizes, strict=True):
-            weights = [each[rule] for rule in counting.rules]
-            deciding = weights[: counting.rules_with_terms]
-            if not all(isinstance(weight, float) and weight == 0 for weight in deciding):
-                own.append((batch, weights, samples))
-        return WeighedBatches(own, counts)
+        if self._ranks.size == 1:
+            return counts
+        return [{rule: float(count) for rule, count in each.items()} for each in counts]
 
     def _measure(self, counting: Counting, data: StepBatches, least: Doubt) -> None:
         """Each rank in turn measures those of its batches that are in doubt."""
@@ -125,6 +115,25 @@ class Weigher:
                 found, counting.earlier_rows = self._trials.led_by(rank, counting, measure_own)
                 counting.adopt(Finding.from_state_dict(found))
         counting.announce(logs=self._ranks.rank == 0)
+
+
+def _with_items(
+    counting: Counting, data: StepBatches, counts: list[Counts]
+) -> tuple[list[tuple[Any, list[Weight], int]], list[Weight]]:
+    """The batches that have any items, and the sum of their items by each rule in use."""
+    own, deciding = [], counting.rules_with_terms
+    totals: list[Weight] = [0.0] * len(counting.rules)
+    for batch, each, samples in zip(data.batches, counts, data.sizes, strict=True):
+        weights = list(map(each.__getitem__, counting.rules))
+        if not all(map(is_zero, weights[:deciding])):
+            own.append((batch, weights, samples))
+            totals = list(map(operator.add, totals, weights))
+    return own, totals
+
+
+def is_zero(weight: Weight) -> bool:
+    """Whether the host knows it to be. A tensor is not read."""
+    return isinstance(weight, float) and weight == 0
 
 
 def _countable(counting: Counting, data: StepBatches) -> Sequence[Any]:

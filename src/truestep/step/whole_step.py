@@ -61,7 +61,7 @@ class WholeStepPasses(Passes):
                 result = self.objective.score(self.model, rows_of_step(engine.ranks, scaled), None)
             for name, term in result.terms.items():
                 totals.add_term(name, term, 1 / ranks)
-            totals.add_logged(logged.means(self.zero), 1)
+            totals.add_logged(logged, 1)
             loss = functools.reduce(torch.add, result.terms.values())
             return loss, engine.gradient_factor(ranks) / ranks
 
@@ -85,7 +85,7 @@ class WholeStepPasses(Passes):
             return tuple(tensor[:0] for tensor in rows)
         require_a_row_for_each_sample(rows, each.batch, each.samples)
         if totals is not None:
-            totals.add_logged(logged.means(self.zero), each.samples)
+            totals.add_logged(logged, each.samples)
         return rows
 
     def _replay(

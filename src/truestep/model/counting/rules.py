@@ -84,11 +84,11 @@ class Rule(NamedTuple):
 SAMPLES, ROWS, SUM = Rule("samples"), Rule("rows"), Rule("sum")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class GivenRule:
     """A function of the batch that counts its items. `option` names it in errors."""
 
-    option: str = dataclasses.field(compare=False)
+    option: str
     function: Callable[[Any], Weight]
     summed: bool = False
     counts_elements: bool = False
@@ -106,6 +106,8 @@ def count_items(rule: AnyRule, batch: Any, samples: float) -> Weight:
 
 def checked_count(option: str, count: Any) -> Weight:
     """`count` as a float, or as a scalar tensor if reading it would make the host wait."""
+    if type(count) is int and count >= 0:
+        return float(count)
     if isinstance(count, Tensor) and count.numel() == 1:
         if not count.is_cpu:
             return count.detach().reshape(())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from truestep.errors import InputError
 
@@ -90,9 +91,11 @@ class BaseObjective:
 
     def inputs_of(self, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """The network's arguments in a batch, which may lack a target."""
+        if is_sequence(batch):
+            return batch[:-1] or batch, {}
         if isinstance(batch, Mapping):
             return (), {key: value for key, value in batch.items() if key != "labels"}
-        return (batch[:-1] or batch if is_sequence(batch) else (batch,)), {}
+        return (batch,), {}
 
     def modules(self) -> list[nn.Module]:
         owners = (f.__self__ if inspect.ismethod(f) else f for f in self.functions)
@@ -101,14 +104,14 @@ class BaseObjective:
 
 def is_sequence(batch: Any) -> bool:
     """Whether a batch is a list of arguments. A packed sequence is a tuple, but one argument."""
-    return isinstance(batch, list | tuple) and not isinstance(batch, nn.utils.rnn.PackedSequence)
+    return isinstance(batch, (list, tuple)) and not isinstance(batch, PackedSequence)
 
 
 def target_of(batch: Any) -> Any:
     """A mapping's "labels", or the last of several items. None if there is no such thing."""
-    if isinstance(batch, Mapping):
-        return batch.get("labels")
-    return batch[-1] if is_sequence(batch) and len(batch) > 1 else None
+    if is_sequence(batch):
+        return batch[-1] if len(batch) > 1 else None
+    return batch.get("labels") if isinstance(batch, Mapping) else None
 
 
 def read_loss(returned: Any, source: str, outputs: Any = None) -> PassResult:

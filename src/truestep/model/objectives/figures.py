@@ -52,6 +52,8 @@ class LoggedFigures:
 
     def means(self, zero: Tensor) -> dict[str, Tensor]:
         """By name, in the dtype and on the device of `zero`. A name logged twice has the mean."""
+        if not self._figures:
+            return {}
         by_name: dict[str, list[Tensor]] = {}
         for name, value in self._figures:
             by_name.setdefault(name, []).append(zero + value)

@@ -31,10 +31,12 @@ class LossFunction(BaseObjective):
 
     def target_of(self, batch: Any) -> Any:
         """The batch's target, which it must have."""
-        if isinstance(batch, Mapping) and "labels" not in batch:
+        if is_sequence(batch) and len(batch) > 1:
+            return batch[-1]
+        if isinstance(batch, Mapping):
+            if "labels" in batch:
+                return batch["labels"]
             got = f"a mapping of {list(batch)}"
-        elif isinstance(batch, Mapping) or (is_sequence(batch) and len(batch) > 1):
-            return target_of(batch)
         else:
             got = f"one {type(batch[0] if is_sequence(batch) and batch else batch).__name__}"
         raise InputError(
