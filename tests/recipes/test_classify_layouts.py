@@ -207,3 +207,6 @@ def test_imagenets_flat_val(tmp_path, file, folder, text):
     (tmp_path / file).write_text(text)
     splits = read(tmp_path)
     assert named(splits, splits.val) == {"v1.JPEG": "red", "v2.JPEG": "blue"}
+    (tmp_path / file).write_text("v1.JPEG,red\nv2.JPEG,bleu\n")
+    with pytest.raises(ts.InputError, match=":2: 'bleu' is no class"):
+        read(tmp_path)

@@ -113,3 +113,16 @@ def test_a_started_run_keeps_its_holdout_and_the_places_of_bad_pairs(tmp_path):
     first["train"][0].image.unlink()
     with pytest.warns(UserWarning, match="has no picture"):
         assert started("segment", data, tmp_path / "files").layout.splits["val"] == first["val"]
+
+
+def test_a_table_of_colours_as_a_spreadsheet_saves_it(tmp_path):
+    rows = [
+        "My classes;;;;",
+        "B;G;R;Name;note",
+        "0;0;0;sky;",
+        "0;0;128;car;x",
+        ";;;;",
+        "64;128;0;tree;",
+    ]
+    (write(tmp_path, RGB) / "class_dict.csv").write_text("\r\n".join(rows), encoding="utf-8-sig")
+    assert contents(tmp_path) == (["sky", "car", "tree"], 3)

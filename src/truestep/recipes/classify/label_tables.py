@@ -29,6 +29,7 @@ _LABEL_HEADINGS = (
 _SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition", "isvalid")
 _FILE_HEADING = re.compile(r"file|path|im(age|g)|picture|photo|name|id$")
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False}
+_NO_VALUE = re.compile(r"^(#?N/A|[Nn]a[Nn]|NULL|#[A-Z/0]+[!?])$")
 _SAMPLED_LINES = 300
 
 
@@ -43,7 +44,7 @@ class PictureIndex:
 
     def find(self, cell: str, split: str | None = None) -> list[Path]:
         """The best matches: one, unless the cell is ambiguous."""
-        parts = _parts(cell)
+        parts = _parts(_whole(cell))
         name = cell.replace("\\", "/").rpartition("/")[2]
         fits = {}
         for path in self._by_stem.get(parts[-1], ()):
@@ -111,8 +112,9 @@ class LabelTable:
 
     def _is_entry(self, row: Row) -> bool:
         """Whether it is more than a note below the table."""
-        is_filled = row.cell(self.file_column) and sum(map(bool, row.cells)) > 1
-        return bool(is_filled) or self._names_picture(row)
+        name = row.cell(self.file_column).casefold()
+        is_filled = name not in ("", "total", "sum") and sum(map(bool, row.cells)) > 1
+        return is_filled or self._names_picture(row)
 
     def _fit_as_header(self, row: Row) -> tuple[bool, int, bool]:
         names = [_plain(cell) for cell in row.cells]
@@ -161,7 +163,9 @@ class LabelTable:
             where = split if split_column is None else self._split_in(row.cell(split_column))
             if where is None or not all(map(is_printable, own)):
                 fault = (
-                    "a label has a line break" if where else "its split is not train, val or test"
+                    "a label has a line break, a tab or another control character"
+                    if where
+                    else "its split is not train, val or test"
                 )
                 raise InputError(f"{self.path}:{row.line}: {fault}. Correct the row.")
             entries[where].append((row, self.picture(row, where), own))
@@ -186,7 +190,7 @@ class LabelTable:
                 f"{self.path}:{wide.line}: the row has more cells than the table has columns. "
                 'Put several labels in one cell, as in "cat;dog", with the quotes.'
             )
-        cells = [row.cell(column) for row in self.rows]
+        cells = [_NO_VALUE.sub("", row.cell(column)) for row in self.rows]
         separator = self._separator(set(cells), column, settings)
         parts = (cell.split(separator) if separator else [cell] for cell in cells)
         return [[_whole(part.strip()) for part in own if part.strip()] for own in parts]
@@ -215,7 +219,8 @@ class LabelTable:
             return named or others
         raise InputError(
             f"which column of {self.path} holds the labels? Give it the heading 'label', or name "
-            f"it with label_column=NAME. The headings are: {some(self.headings) or 'none'}."
+            "it with label_column=NAME. Columns of only 0 and 1 are named as label_column=[A,B]. "
+            f"The headings are: {some(self.headings) or 'none'}."
         )
 
     def _separator(self, cells: set[str], column: int, settings: ClassifySettings) -> str | None:
@@ -306,7 +311,7 @@ def labels_of_flat_folder(
         rows = [row for row in table.rows if index.find(row.cell(table.file_column))]
         for column in table.other_columns():
             cells = [row.cell(column).casefold() for row in rows]
-            names = [known.get(cell) or known.get(cell.partition(" ")[0]) for cell in cells]
+            names = [known.get(cell) or known.get((cell.split() or [""])[0]) for cell in cells]
             numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 9]
             if not all(names) and len(numbers) == len(cells) and max(numbers) < len(classes):
                 logger.info("The numbers in %s count the sorted classes, from 0.", path)
@@ -316,4 +321,9 @@ def labels_of_flat_folder(
                 return {
                     table.picture(row): (str(name),) for row, name in zip(rows, names, strict=True)
                 }
+            if any(names):
+                row = rows[names.index(None)]
+                raise InputError(
+                    f"{path}:{row.line}: {row.cell(column)!r} is no class of the training pictures."
+                )
     return {}

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truestep.errors import InputError
-from truestep.recipes.common.folders import child
-from truestep.recipes.common.text import read_names
+from truestep.recipes.common.folders import child, is_printable
+from truestep.recipes.common.tables import DELIMITERS, parse_rows
+from truestep.recipes.common.text import MAX_NAMES, read_names, read_raw_lines
 from truestep.recipes.segment.masks import COLOUR, IGNORED, spelt, stored_value
 from truestep.recipes.segment.settings import SegmentSettings
 
@@ -20,7 +21,7 @@ _GAP, _BYTE = r"[\s,;:=]+", r"(?:25[0-5]|2[0-4]\d|1?\d?\d)"
 _RGB = rf"#[0-9a-fA-F]{{6}}|{_BYTE}(?:[\s,;]+{_BYTE}){{2}}"
 _LINES = (
     rf"(?P<value>{_RGB}){_GAP}(?P<name>.+)",
-    rf"(?:\d+{_GAP})?(?P<name>.+?){_GAP}(?P<value>{_RGB}):*",
+    rf"(?P<name>.+?){_GAP}(?P<value>{_RGB}):*",
     rf"(?P<value>\d{{1,5}})[.)]?{_GAP}(?P<name>.+)",
     r"(?P<name>.+?)\s*[\t,;:=]\s*(?P<value>\d{1,5})",
 )
@@ -39,6 +40,8 @@ class Classes:
         """The classes have `values`, or else 0, 1 and so on. 255 is ignored if it is free."""
         if len(names) > IGNORED:
             raise InputError(f"{source} names {len(names)} classes. The limit is {IGNORED}.")
+        if len(set(names)) < len(names):
+            raise InputError(f"{source} gives two classes the same name. Rename one of them.")
         numbers = {value: n for n, value in enumerate(values or range(len(names)))}
         if len(numbers) != len(names):
             raise InputError(f"{source} must give each of {len(names)} classes a value of its own.")
@@ -71,6 +74,8 @@ def read_class_list(folders: Sequence[Path], edition: int) -> ClassList | None:
     path = next(filter(None, (child(folder, *names) for folder in folders)), None)
     if path is None:
         return None
+    if path.suffix.lower() == ".csv":
+        return _read_colour_table(path)
     lines = read_names(path)
     entries = [line.replace('"', "") for line in lines if not line.startswith("# ")]
     for pattern in _LINES if edition > 1 else ():
@@ -80,13 +85,31 @@ def read_class_list(folders: Sequence[Path], edition: int) -> ClassList | None:
         found = [match for match in matches if match]
         if found and len(found) == len(entries) - first:
             own = [match["name"].strip() for match in found]
-            if len(set(own)) < len(own):
-                raise InputError(f"{path} gives two classes the same name. Rename one of them.")
             return ClassList(str(path), own, [_parsed(match["value"]) for match in found])
         if len(found) > max(len(entries) / 2, 1):
             odd = entries[matches.index(None, first)]
             raise InputError(f"most lines of {path} give a value and a name, but {odd!r} does not.")
     return ClassList(str(path), lines)
+
+
+def _read_colour_table(path: Path) -> ClassList:
+    """A table with the columns name, r, g and b."""
+    lines = read_raw_lines(path, most=MAX_NAMES)
+    for rows in (parse_rows(path, lines, delimiter) for delimiter in DELIMITERS):
+        for place, header in enumerate(rows):
+            headings = [cell.casefold() for cell in header.cells]
+            if {"name", *"rgb"} <= set(headings):
+                name, *channels = map(headings.index, ("name", *"rgb"))
+                entries = [row for row in rows[place + 1 :] if row.cells != header.cells]
+                colours = {row.line: " ".join(map(row.cell, channels)) for row in entries}
+                for row in entries:
+                    if not (re.fullmatch(_RGB, colours[row.line]) and is_printable(row.cell(name))):
+                        raise InputError(
+                            f"{path}:{row.line}: a row needs a name, and r, g and b from 0 to 255."
+                        )
+                values = [_parsed(colour) for colour in colours.values()]
+                return ClassList(str(path), [row.cell(name) for row in entries], values)
+    raise InputError(f"{path} needs a header with the columns name, r, g and b.")
 
 
 def _parsed(text: str) -> int:
