@@ -1,18 +1,21 @@
 """Networks, data sets and recipes from the user's own files, modules and packages."""
 
 import json
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import timm
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.command import refusal, summary, truestep
-from support.picture_folders import TINY, write_splits
+from support.command import onnx_alone, refusal, summary, truestep
+from support.picture_folders import COLOURS, TINY, write_classes, write_splits
 from support.shapes import write_scenes
 from truestep.checkpoint import read_weights
 
+README = Path(__file__).parents[2] / "README.md"
 CODE = """
 from pathlib import Path
 
@@ -133,6 +136,13 @@ def test_a_recipe_from_a_yaml_file(home):
     assert "only its weights" in refusal("export", "run", "line.pt2", "--trust-code")
 
 
+def test_the_manuals_recipe_learns(home):
+    page = (README.parent / "docs/recipes/own-code.md").read_text()
+    (home / "line.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    truestep(*re.search(r"truestep (train line.*)", page)[1].split(), "--out", "run")
+    assert read_weights(home / "run")["weight"].item() == pytest.approx(3, abs=0.01)
+
+
 def test_a_recipe_from_an_installed_package(home):
     (info := home / "mine-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: mine\nVersion: 1.0\n")
@@ -183,3 +193,23 @@ def test_a_repository_of_timms_brings_weights_and_preprocessing(home, monkeypatc
     torch.testing.assert_close(
         load_file("out.safetensors")["conv1.0.weight"], published["conv1.0.weight"]
     )
+
+
+def test_a_prefix_cannot_hide_code_from_the_question_of_trust(home):
+    (home / "their.yaml").write_text("model: timm/mine:net\nepoch_size: 1\n")
+    assert "unknown model" in refusal("train", "their.yaml", "--dry-run")
+    assert not (home / "imported").exists()
+
+
+def test_the_readmes_three_commands_lead_to_a_confusion_matrix_and_an_onnx_file(home):
+    section = README.read_text().partition("## Your own pictures")[2]
+    (home / "nets.py").write_text(re.search(r"```py\n(.*?)```", section, re.DOTALL)[1])
+    write_classes(home / "pictures/images", 4)
+    rows = (f"{name}/{number}.png,{name}\n" for name in COLOURS for number in range(4))
+    (home / "pictures/labels.csv").write_text("".join(["file,label\n", *rows]))
+    commands = re.findall(r"(?m)^truestep ([^#\n]*)", section.partition("\n## ")[0])
+    assert len(commands) == 3
+    for command in commands:
+        truestep(*command.split())
+    assert "Confusion matrix" in (home / "runs/mine/report.html").read_text()
+    assert onnx_alone(home / "model.onnx", [home / "pictures/images/red/0.png"])[0] == list(COLOURS)

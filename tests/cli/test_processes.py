@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.command import refusal, summary, truestep
+from support.command import findings, refusal, summary, truestep
 from support.picture_folders import TINY, write_splits
 
 
@@ -42,7 +42,9 @@ def test_an_interrupted_demo_admits_no_second_process_and_ends_with_the_same_wei
     for option in ("--ema", "--no-ema"):
         broken, whole = (weights(tmp_path / run, option) for run in ("broken", "whole"))
         torch.testing.assert_close(broken, whole, rtol=0, atol=0)
-    assert summary(tmp_path / "whole")["eval"]["top_1_accuracy"] > 0.7
+    accuracy = summary(tmp_path / "whole")["eval"]["top_1_accuracy"]
+    confusion = torch.tensor(findings(tmp_path / "whole")["Confusion matrix"]["counts"])
+    assert accuracy > 0.7 and (confusion.sum(), confusion.trace()) == (2000, round(2000 * accuracy))
 
 
 @pytest.fixture
@@ -68,6 +70,8 @@ def test_two_ranks_train_as_one_does(command, tmp_path):
     assert summary(tmp_path / "two")["world_size"] == 2
     truestep(*command, "--out", tmp_path / "one")
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"))
+    two, one = (findings(tmp_path / run)["Confusion matrix"] for run in ("two", "one"))
+    assert two == one
 
 
 def test_a_mistake_that_one_rank_meets_is_shown_once(command, tmp_path):

@@ -9,7 +9,7 @@ from PIL import Image
 
 import truestep as ts
 from truestep.recipes.common.folders import class_folders
-from truestep.recipes.common.images import image_size, open_image
+from truestep.recipes.common.images import examine, image_size, open_image
 from truestep.recipes.common.text import read_lines, read_names
 
 
@@ -118,3 +118,17 @@ def test_class_folders_skip_litter_and_find_every_spelling(tmp_path):
         "café au lait": [tmp_path / name for name in pictures[:2]],
         "tea": [tmp_path / pictures[2]],
     }
+
+
+def test_colour_of_twelve_bits_is_not_flattened_in_silence(tmp_path):
+    def chunk(content):
+        return (
+            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+        )
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)
+    pixels = b"IDAT" + zlib.compress(struct.pack(">B3H", 0, 4095, 2000, 0))
+    content = b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, pixels, b"IEND")))
+    (tmp_path / "a.png").write_bytes(content)
+    with pytest.warns(UserWarning, match="16 bits a channel"):
+        examine(tmp_path / "a.png")

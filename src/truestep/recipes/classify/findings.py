@@ -6,14 +6,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
+from torchvision.transforms import Compose
 
 import truestep as ts
+from truestep.recipes.classify import transforms
 from truestep.recipes.classify.multi_label import average_precision
-from truestep.recipes.classify.pictures import PictureFiles, Pictures, TransformedPictures
+from truestep.recipes.classify.pictures import (
+    PictureArray,
+    PictureFiles,
+    Pictures,
+    TransformedPictures,
+)
+from truestep.recipes.classify.settings import ClassifySettings
 from truestep.recipes.common.deployment import logits_of
 from truestep.recipes.common.findings import Finding, Gallery, Table, Thumbnail
-from truestep.recipes.common.mistakes import confusion_matrix, ratio
+from truestep.recipes.common.mistakes import as_picture, confusion_matrix, ratio
 
 MOST_PICTURES = 24
 MOST_ROWS = 1000
@@ -34,18 +42,14 @@ class Outcomes(NamedTuple):
 
 
 def classify_all(
-    trainer: ts.Trainer, dataset: TransformedPictures, classes: int, batch_size: int, workers: int
+    trainer: ts.Trainer, dataset: TransformedPictures, classes: int, settings: ClassifySettings
 ) -> Outcomes:
     """Each rank takes a share. All make as many passes, which a sharded network needs."""
     share = -(-len(dataset) // trainer.world_size)
-    places = range(trainer.rank * share, (trainer.rank + 1) * share)
-    mine = Subset(dataset, [place % len(dataset) for place in places])
+    places = torch.arange(trainer.rank * share, (trainer.rank + 1) * share)
     rows = []
-    loader: Any = DataLoader(mine, batch_size, num_workers=workers, collate_fn=list)
-    for first, samples in zip(places[::batch_size], loader, strict=True):
-        images, truth = dataset.collate(samples)
+    for index, images, truth in _batches(dataset, places, settings):
         logits = logits_of(trainer.predict(images))[:, :classes].float().cpu()
-        index = torch.tensor([first + i for i, one in enumerate(samples) if one], dtype=torch.int64)
         if truth.ndim == 1:
             confidence, answer = logits.softmax(1).max(1)
             loss = F.cross_entropy(logits, truth, reduction="none")
@@ -57,6 +61,37 @@ def classify_all(
         )
     everyones = [row for own in trainer.gather(rows) for row in own]
     return Outcomes(*(torch.cat(parts) for parts in zip(*everyones, strict=True)))
+
+
+def _batches(
+    dataset: TransformedPictures, places: Tensor, settings: ClassifySettings
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The readable pictures' places, pixels and labels. Places past the end start over."""
+    pictures, chunks = dataset.pictures, places.split(settings.batch_size)
+    if isinstance(pictures, PictureArray) and transforms.need_no_framing(settings, pictures.pixels):
+        normalise = Compose(transforms.normalisation(settings))
+        for chunk in chunks:
+            rows = chunk % len(pictures)
+            yield chunk, normalise(pictures.pixels[rows]), pictures.labels[rows]
+        return
+    indices = [(chunk % len(pictures)).tolist() for chunk in chunks]
+    loader = DataLoader(
+        dataset, batch_sampler=indices, num_workers=settings.workers, collate_fn=list
+    )
+    for chunk, samples in zip(chunks, loader, strict=True):
+        images, labels = dataset.collate(samples)
+        yield chunk[[sample is not None for sample in samples]], images, labels
+
+
+def augmented_batch(
+    batch: Sequence[Tensor], classes: Sequence[str], settings: ClassifySettings
+) -> Gallery:
+    assert settings.mean is not None and settings.std is not None
+    shown = [
+        Thumbnail.of(as_picture(image, settings.mean, settings.std), label_text(label, classes))
+        for image, label in zip(*batch, strict=False)  # AugMix has several views for each label
+    ]
+    return Gallery(title="An augmented batch", note="as the network sees it", pictures=shown)
 
 
 def describe(

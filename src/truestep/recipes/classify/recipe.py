@@ -17,8 +17,8 @@ from torchvision.transforms import Compose
 
 import truestep as ts
 from truestep.errors import InputError
-from truestep.recipes.classify import models, optimizers, transforms
-from truestep.recipes.classify.findings import classify_all, describe, label_text
+from truestep.recipes.classify import models, optimization, transforms
+from truestep.recipes.classify.findings import augmented_batch, classify_all, describe
 from truestep.recipes.classify.multi_label import SCORES, MultiLabelLoss, MultiLabelScores
 from truestep.recipes.classify.pictures import (
     PictureArray,
@@ -38,14 +38,13 @@ from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.class_weights import check_class_weights, class_weights
 from truestep.recipes.common.deployment import Deployed, logits_of
 from truestep.recipes.common.files import RunFiles
-from truestep.recipes.common.findings import Finding, Gallery, Thumbnail
+from truestep.recipes.common.findings import Finding
 from truestep.recipes.common.holdout import Holdout
-from truestep.recipes.common.mistakes import as_picture, spread_over
+from truestep.recipes.common.mistakes import spread_over
 from truestep.recipes.common.predictions import Prediction, ranked
 from truestep.recipes.common.pretrained import apply_pretrained
 from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import read_names
-from truestep.recipes.common.warmup import warmed_up
 from truestep.recipes.config.given import Given
 from truestep.recipes.config.settings import Settings
 
@@ -231,36 +230,10 @@ class Classify(Recipe[S], Generic[S]):
         )
 
     def build_optimizer(self, network: nn.Module) -> Optimizer:
-        return optimizers.build_optimizer(self.parameter_groups(network), self.settings)
+        return optimization.build_optimizer(self.parameter_groups(network), self.settings)
 
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
-        settings, schedules = self.settings, ts.schedules
-        lr, warmup_steps = settings.lr, round(settings.warmup_epochs * steps_per_epoch)
-        match settings.schedule:
-            case "poly":
-                return schedules.warmup_poly(
-                    lr,
-                    total_steps,
-                    warmup_steps=warmup_steps,
-                    start_lr=settings.warmup_start_lr,
-                    power=settings.power,
-                )
-            case "cosine":
-                stair_steps = steps_per_epoch if settings.lr_epoch_stair else 1
-                return warmed_up(
-                    lambda steps: schedules.stair(
-                        schedules.cosine(lr, steps, min_lr=settings.min_lr), stair_steps
-                    ),
-                    total_steps,
-                    warmup_steps,
-                    overlap=settings.warmup_overlaps,
-                )
-            case "step":
-                steps = [epoch * steps_per_epoch for epoch in settings.milestones]
-                main = schedules.multi_step(lr, steps, decay_rate=settings.decay_rate)
-            case "constant":
-                main = schedules.constant(lr)
-        return schedules.ramp(main, warmup_steps)
+        return optimization.build_schedule(self.settings, steps_per_epoch, total_steps)
 
     def train_transform(self) -> Transform:
         parts = transforms.augmentation, transforms.to_pixels, transforms.normalisation
@@ -297,7 +270,10 @@ class Classify(Recipe[S], Generic[S]):
         return self._whole_split(self.splits.val)
 
     def score(self, trainer: ts.Trainer) -> dict[str, Any]:
-        return trainer.eval(self._whole_split(self._scored()[1]))
+        split, pictures = self._scored()
+        if self.settings.score_on == "test":
+            logger.info("Scoring the %d %s pictures.", len(pictures), split)
+        return trainer.eval(self._whole_split(pictures))
 
     def _scored(self) -> tuple[str, Pictures]:
         if self.settings.score_on == "test" and self.splits.test:
@@ -332,22 +308,13 @@ class Classify(Recipe[S], Generic[S]):
         return self.settings.mean, self.settings.std
 
     def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
-        settings, (split, pictures) = self.settings, self._scored()
+        split, pictures = self._scored()
         dataset = TransformedPictures(pictures, self.eval_transform(), self.reader, training=False)
-        found = classify_all(
-            trainer, dataset, len(self.classes), settings.batch_size, settings.workers
-        )
+        found = classify_all(trainer, dataset, len(self.classes), self.settings)
         yield from describe(found, pictures, self.classes, split)
-
-        chosen = self.splits.train.take(spread_over(len(self.splits.train), 12))
-        batch = DataLoader(
-            self._dataset(chosen, training=True), 12, collate_fn=self.train_collate()
-        )
-        shown = [
-            Thumbnail.of(as_picture(image, *self._statistics()), label_text(label, self.classes))
-            for image, label in zip(*next(iter(batch)), strict=False)
-        ]
-        yield Gallery(title="An augmented batch", note="as the network sees it", pictures=shown)
+        few = self.splits.train.take(spread_over(len(self.splits.train), 12))
+        data = DataLoader(self._dataset(few, training=True), 12, collate_fn=self.train_collate())
+        yield augmented_batch(next(iter(data)), self.classes, self.settings)
         yield from self.reader.findings()
 
     def predict(

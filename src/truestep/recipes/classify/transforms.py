@@ -33,6 +33,12 @@ def work_on_whole_batches(s: ClassifySettings, pictures: int) -> bool:
     )
 
 
+def need_no_framing(settings: ClassifySettings, pixels: Tensor) -> bool:
+    """Whether `framing` and `to_pixels` would leave these pictures as they are."""
+    side = settings.image_size
+    return pixels.shape[1:] == (settings.channels, side, side) and _crop_pct(settings) == 1
+
+
 def _crop_pct(settings: ClassifySettings) -> float:
     return settings.crop_pct or (0.875 if settings.crop == "resized" else 1)
 

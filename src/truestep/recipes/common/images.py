@@ -3,12 +3,13 @@
 import io
 import os
 import struct
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from truestep.errors import InputError
 
@@ -32,7 +33,7 @@ class BadPicture(InputError):
 
 
 @contextmanager
-def _opened(source: Path | bytes, name: str | None) -> Iterator[Image.Image]:
+def _opened(source: Path | bytes, name: str | None) -> Iterator[ImageFile.ImageFile]:
     shown = source if isinstance(source, Path) else name or "an image record"
 
     def bad(fault: str) -> BadPicture:
@@ -94,6 +95,12 @@ def examine(path: Path, *, thoroughly: bool = False) -> PixelRange | None:
             values = np.asarray(image)
             values = values[np.isfinite(values)]
             return (float(values.min()), float(values.max())) if values.size else None
+        if ";16" in str(image.tile) and np.asarray(image.convert("RGB")).max() < 32:
+            warnings.warn(
+                "Some colour pictures have 16 bits a channel. Only the upper 8 are read, and these "
+                "are nearly black. Scale them to the full range, or save them as grey.",
+                stacklevel=1,
+            )
         if thoroughly or not _ends_in(path, _LAST_BYTES.get(image.format or "")):
             image.load()
     return None

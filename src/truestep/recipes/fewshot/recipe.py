@@ -62,6 +62,8 @@ class FewShot(Recipe[FewShotSettings]):
         )
         for split in self.splits.values():
             check_enough(split, settings.ways, settings.shots, settings.queries)
+        sizes = (f"{len(split.classes)} {name}" for name, split in self.splits.items())
+        logger.info("Classes: %s.", ", ".join(sizes))
         features = self.splits["train"].features
         self.inputs = f"vectors of {features}" if features else "images"
         kept = read_lines(self.files.path(INPUTS))[0] if self.files.has(INPUTS) else self.inputs

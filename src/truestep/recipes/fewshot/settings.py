@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -18,6 +17,7 @@ from truestep.recipes.config.settings import Clip, Epochs, ScoreOn, Section, Siz
 from truestep.recipes.fewshot.embedder import CONV4
 
 AtLeastTwo = Annotated[int, Field(ge=2, le=1 << 24)]
+InnerSteps = Annotated[int, Field(ge=0, le=10_000)]
 _CLIPS: list[Clip] = [{"value": 0.1}, {"norm": 0.1}]
 
 
@@ -62,9 +62,9 @@ class FewShotSettings(PictureSettings):
 
     latents: Width = 64
     """The size of a class's code."""
-    latent_steps: NonNegativeInt = 5
+    latent_steps: InnerSteps = 5
     """Inner steps on the codes."""
-    finetune_steps: NonNegativeInt = 5
+    finetune_steps: InnerSteps = 5
     """Inner steps on the decoded weights."""
     latent_lr: PositiveFloat = 1.0
     """The first value of the codes' learned inner rate."""

@@ -13,7 +13,7 @@ from truestep.recipes.classify import models
 
 # A pattern for MindCV's names, the counterpart's name and its arguments. The first match counts.
 _RENAMES: tuple[tuple[str, str, dict[str, Any]], ...] = (
-    (r"timm/(.+)", r"\1", {}),
+    (r"timm/([\w.]+)", r"\1", {}),
     (r"mobilenet_v1_025", "mobilenetv1_100", {"channel_multiplier": 0.25}),
     (r"mobilenet_v1_050", "mobilenetv1_100", {"channel_multiplier": 0.5}),
     (r"mobilenet_v1_075", "mobilenetv1_100", {"channel_multiplier": 0.75}),

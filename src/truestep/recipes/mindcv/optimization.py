@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.optim import Optimizer
 
 import truestep as ts
-from truestep.recipes.classify import optimizers
+from truestep.recipes.classify import optimization as classify_optimization
 from truestep.recipes.mindcv.settings import MindCVSettings
 
 
@@ -18,7 +18,7 @@ def build_optimizer(groups: list[dict[str, Any]], s: MindCVSettings) -> Optimize
     """MindCV leaves betas and, but for RMSProp's, epsilons at MindSpore's defaults."""
     if s.optimizer == "adam":
         return ts.optim.MindSporeAdam(groups, lr=s.lr)
-    return optimizers.build_optimizer(groups, s, s.eps)
+    return classify_optimization.build_optimizer(groups, s, s.eps)
 
 
 def build_schedule(s: MindCVSettings, steps_per_epoch: int) -> ts.schedules.Schedule:

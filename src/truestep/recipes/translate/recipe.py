@@ -92,6 +92,7 @@ class Translate(Recipe[S]):
         named = {
             key: read_split(key.removesuffix("_files"), paths, languages)
             for key, paths in settings.split_files().items()
+            if not self.scores_other_data or paths[0].is_relative_to(self.data_path())
         }
         words = self._tokenizer() == "words"
         if "train_files" in named:
@@ -108,7 +109,8 @@ class Translate(Recipe[S]):
                 "folder that holds both languages, or name the files with train_files."
             )
         validation = named.get("val_files", files.validation)
-        if validation is None and self.scores_other_data:
+        if validation is None and self.scores_other_data and settings.edition > 1:
+            logger.info("The other data has no validation split, so its training split is that.")
             validation = files.train
         files = replace(files, validation=validation, test=named.get("test_files", files.test))
         self.holdout = Holdout(self.files)

@@ -1,0 +1,67 @@
+"""The optimizers and schedules that the keys `optimizer` and `schedule` name."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import timm.optim
+import torch
+from torch.optim import Optimizer
+
+import truestep as ts
+from truestep.recipes.classify.settings import ClassifySettings
+from truestep.recipes.common.warmup import warmed_up
+
+
+def build_optimizer(
+    groups: list[dict[str, Any]], s: ClassifySettings, eps: float = 1e-10
+) -> Optimizer:
+    """Betas and epsilons are those that MindCV's files train with. `eps` is RMSProp's."""
+    sgd = partial(torch.optim.SGD, momentum=s.momentum, nesterov=s.nesterov)
+    kinds: dict[str, Callable[..., Optimizer]] = {
+        "sgd": sgd,
+        "momentum": sgd,
+        "nesterov": partial(sgd, nesterov=True),
+        "adam": torch.optim.Adam,
+        "adamw": torch.optim.AdamW,
+        "lion": partial(timm.optim.Lion, betas=(0.9, 0.99)),
+        "rmsprop": partial(timm.optim.RMSpropTF, alpha=0.9, eps=eps, momentum=s.momentum),
+        # The sums never fall below their start, so they need no epsilon.
+        "adagrad": partial(torch.optim.Adagrad, initial_accumulator_value=0.1, eps=0),
+        "lamb": partial(timm.optim.Lamb, eps=1e-6, max_grad_norm=None),
+        "nadam": torch.optim.NAdam,
+        "adan": partial(timm.optim.Adan, betas=(0.98, 0.92, 0.99)),
+    }
+    return kinds[s.optimizer](groups, lr=s.lr)
+
+
+def build_schedule(
+    settings: ClassifySettings, steps_per_epoch: int, total_steps: int
+) -> ts.schedules.Schedule:
+    schedules = ts.schedules
+    lr, warmup_steps = settings.lr, round(settings.warmup_epochs * steps_per_epoch)
+    match settings.schedule:
+        case "poly":
+            return schedules.warmup_poly(
+                lr,
+                total_steps,
+                warmup_steps=warmup_steps,
+                start_lr=settings.warmup_start_lr,
+                power=settings.power,
+            )
+        case "cosine":
+            stair_steps = steps_per_epoch if settings.lr_epoch_stair else 1
+            return warmed_up(
+                lambda steps: schedules.stair(
+                    schedules.cosine(lr, steps, min_lr=settings.min_lr), stair_steps
+                ),
+                total_steps,
+                warmup_steps,
+                overlap=settings.warmup_overlaps,
+            )
+        case "step":
+            steps = [epoch * steps_per_epoch for epoch in settings.milestones]
+            main = schedules.multi_step(lr, steps, decay_rate=settings.decay_rate)
+        case "constant":
+            main = schedules.constant(lr)
+    return schedules.ramp(main, warmup_steps)
