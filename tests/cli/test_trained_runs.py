@@ -61,7 +61,7 @@ def test_eval_takes_other_data_but_no_other_model(run, tmp_path):
 def test_predict_names_the_class_of_files_and_folders(run, data):
     lines = truestep("predict", run, data / "val/red/0.png", data / "val/blue").out.splitlines()
     assert [line.split("\t")[1] for line in lines] == ["red", "blue", "blue", "blue"]
-    assert "nothing.png does not exist" in refusal("predict", run, "nothing.png")
+    assert "nothing.png does not exist" in refusal("predict", run, data, "nothing.png")
 
 
 def test_exported_weights_are_a_plain_state_dict(run, tmp_path):

@@ -132,7 +132,7 @@ def test_the_default_folder_follows_data_and_overrides_but_not_epochs(tmp_path, 
 )
 def test_sections_mirror_the_python_interface(section, target):
     from_recipe = {"metrics", "lr_schedule", "lr_schedule_interval", "loss_weight"}
-    from_recipe |= {"data_is_sharded", "resume"}
+    from_recipe |= {"data_is_sharded", "eval_step", "resume"}
     for name, parameter in inspect.signature(getattr(ts, target)).parameters.items():
         if parameter.default is parameter.empty or name in from_recipe:
             continue
@@ -148,5 +148,6 @@ def test_plain_values_become_the_trainers_objects():
     assert options["loss_scale"] == ts.DynamicLossScale(8)
     assert options["ema"] == ts.EMA(0.9999, ramp_updates=0)
     assert options["strategy"].period == 3
+    assert make_plan("demo", ["keep_eval=[a]"]).settings.trainer_options()["keep_eval"] == ["a"]
     sharded = make_plan("classify", ["strategy=sharded", "sharded.block_parameters=7"]).settings
     assert sharded.trainer_options()["strategy"] == ts.Sharded(block_parameters=7)

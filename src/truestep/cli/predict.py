@@ -51,6 +51,8 @@ def predict(
     if file and file.exists() and str(file.resolve()) in {str(Path.cwd() / n) for n in names}:
         raise InputError(f"{file} is an input too. Give --out another name.")
     trained = TrainedRun(run, overrides or [], ema=ema, best=best, trust_code=trust_code)
+    if file:
+        file.parent.mkdir(parents=True, exist_ok=True)
     results = []
     for result in trained.predict(names, file and file.parent, top_k):
         say(json.dumps(result.fields) if as_json else result.text)
@@ -71,7 +73,6 @@ def predict(
             else:
                 text.writelines(f"{result.text}\n" for result in results)
 
-    file.parent.mkdir(parents=True, exist_ok=True)
     write_whole(file, write)
 
 

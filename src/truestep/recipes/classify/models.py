@@ -225,8 +225,8 @@ def check_fits(
         )
 
 
-def freeze_backbone(network: nn.Module, name: str, num_classes: int) -> None:
-    """Leave only the last layer to train. The others keep their running statistics too."""
+def freeze_backbone(network: nn.Module, name: str, num_classes: int) -> list[str]:
+    """Leave only the last layer to train. Returns the paths of the norms that were frozen."""
     heads = [
         module
         for module in network.modules()
@@ -240,7 +240,9 @@ def freeze_backbone(network: nn.Module, name: str, num_classes: int) -> None:
     network.requires_grad_(False)
     for head in heads:
         head.requires_grad_(True)
-    for module in network.modules():
-        in_head = any(parameter.requires_grad for parameter in module.parameters())
-        if getattr(module, "track_running_stats", False) and not in_head:
-            module.eval()
+    return [
+        path
+        for path, module in network.named_modules()
+        if getattr(module, "track_running_stats", False)
+        and not any(parameter.requires_grad for parameter in module.parameters())
+    ]

@@ -74,6 +74,7 @@ class Classify(Recipe[S], Generic[S]):
     splits: Splits
     classes: list[str]
     multi_label = False
+    _frozen_norms: Sequence[str] = ()
 
     def __init__(self, settings: S, files: RunFiles, max_steps: int | None = None) -> None:
         super().__init__(with_model_input(settings), files, max_steps)
@@ -194,8 +195,15 @@ class Classify(Recipe[S], Generic[S]):
             apply_pretrained(network, source, self.files, load=pretrained)
         models.check_fits(network, self.settings.model, self.shape, [self.num_classes])
         if self.settings.freeze_backbone:
-            models.freeze_backbone(network, self.settings.model, self.num_classes)
+            self._frozen_norms = models.freeze_backbone(
+                network, self.settings.model, self.num_classes
+            )
         return network
+
+    def trainer_options(self) -> dict[str, Any]:
+        """Frozen norms stay in eval mode, which keeps their running statistics."""
+        held = [*self._frozen_norms, *(self.settings.keep_eval or ())]
+        return super().trainer_options() | ({"keep_eval": held} if held else {})
 
     def build_loss(self) -> nn.Module:
         settings = self.settings

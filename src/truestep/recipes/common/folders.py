@@ -10,6 +10,7 @@ from pathlib import Path
 from truestep.errors import InputError
 from truestep.recipes.common.images import is_picture
 from truestep.recipes.common.text import tidy
+from truestep.recipes.config.paths import expand
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
@@ -84,7 +85,9 @@ def list_images(
 def find_pictures(inputs: Sequence[str]) -> list[Path]:
     """The pictures that a command names, as files or as folders of them."""
     paths: list[Path] = []
-    for path in (Path(name) for name in inputs if name.strip()):
+    for path in (expand(name) for name in inputs if name.strip()):
+        if not path.exists():
+            raise InputError(f"{path} does not exist.")
         found = list_images(path) if path.is_dir() else [path]
         if not found:
             raise InputError(f"{path} holds no pictures.")

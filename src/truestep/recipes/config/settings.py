@@ -211,6 +211,8 @@ class TrainerSettings(Section):
     """On a GPU, replay the step as a CUDA graph."""
     timeout_seconds: Annotated[float, Field(gt=0, le=1e9)] = _TRAINER["timeout_seconds"]
     """How long a rank waits for the others."""
+    keep_eval: list[str] | None = _TRAINER["keep_eval"]
+    """The paths of the modules that stay in eval mode while the rest trains."""
 
     def trainer_options(self) -> dict[str, Any]:
         """Keyword arguments for `ts.create_trainer`."""

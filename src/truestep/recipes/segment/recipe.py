@@ -259,9 +259,14 @@ class Segment(Recipe[SegmentSettings]):
         return {"classes": self.classes, "activation": "softmax", "preprocessing": preprocessing}
 
     def deploy(self, network: nn.Module, size: tuple[int, int] | None) -> Deployed:
-        if size is None and not self.files.has(USUAL_SIZE):
+        if size is None and (usual := self.files.read_json(USUAL_SIZE)):
+            size = usual[::-1]
+        elif size is None and self.settings.data and self.settings.data.exists():
+            self.read_data()
+            size = self.layout.usual_size[::-1]
+        if size is None:
             raise InputError("this run has not kept its pictures' size. Add --size, as in 640x480.")
-        height, width = size or self.files.read_json(USUAL_SIZE)[::-1]
+        height, width = size
         logger.info("The model takes pictures of %dx%d pixels (see --size).", width, height)
         return Deployed(network, (3, height, width), *self.statistics, classes=len(self.classes))
 
