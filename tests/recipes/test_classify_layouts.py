@@ -157,9 +157,11 @@ def test_several_labels_a_picture(tmp_path, text):
 
 
 def test_a_label_may_hold_spaces_and_commas(tmp_path):
-    labels = dict(zip(LABELS, ["hot dog", "dog", "tench, Tinca tinca"] * 4, strict=True))
+    labels = dict(
+        zip(LABELS, ["hot dog", "dog", "sled dog", "tench, Tinca tinca"] * 3, strict=True)
+    )
     (write_pictures(tmp_path) / "labels.csv").write_text(
-        table("file,label", '{name},"{label}"', labels)
+        table("file,labels", '{name},"{label}"', labels)
     )
     assert named(read(tmp_path)) == labels
 
@@ -182,6 +184,14 @@ def test_an_ambiguous_table_is_refused(tmp_path, text, message):
     (write_pictures(tmp_path) / "labels.csv").write_text(text)
     with pytest.raises(ts.InputError, match=re.escape(message)):
         read(tmp_path)
+
+
+def test_folders_of_runs_or_of_unlabelled_pictures_are_no_classes(tmp_path):
+    write_pictures(tmp_path / "images")
+    write_pictures(tmp_path / "test", ["unknown.png"])
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "labels.csv").write_text(table("file,label", "{name},{label}"))
+    assert named(read(tmp_path)) == LABELS
 
 
 def test_class_folders_win_over_a_table_unless_it_is_named(tmp_path):

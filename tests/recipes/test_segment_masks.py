@@ -126,3 +126,11 @@ def test_a_table_of_colours_as_a_spreadsheet_saves_it(tmp_path):
     ]
     (write(tmp_path, RGB) / "class_dict.csv").write_text("\r\n".join(rows), encoding="utf-8-sig")
     assert contents(tmp_path) == (["sky", "car", "tree"], 3)
+
+
+def test_blurred_black_and_white_masks_are_not_taken_for_255_classes(tmp_path):
+    write(tmp_path, [0, 255, 255])
+    Image.new("RGB", (256, 256)).save(tmp_path / "train/images/a.png")
+    Image.linear_gradient("L").save(tmp_path / "train/masks/a.png")
+    with pytest.raises(InputError, match=r"256 different values.*blurred"):
+        read_layout(tmp_path)

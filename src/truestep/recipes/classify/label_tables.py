@@ -228,12 +228,14 @@ class LabelTable:
         if settings.multi_label is False or settings.label_separator:
             return settings.label_separator
         is_plural = column == self._column(*_PLURAL_HEADINGS)
+        is_tags = column == self._column("tags", "genres")
         for separator in "|;, ":
             parts = [{part.strip() for part in c.split(separator)} for c in cells if separator in c]
             # "tench, Tinca tinca" and "ankle boot" are one label each: their parts never recur.
             recurring = [own for own in parts if own <= cells]
             shared = any(n > 1 for n in Counter(part for own in parts for part in own).values())
-            if parts and (separator in "|;" or recurring or (shared and is_plural)):
+            is_headed_so = is_plural if separator == "," else is_tags
+            if parts and (separator in "|;" or recurring or (shared and is_headed_so)):
                 return separator
             if parts and settings.multi_label and (separator == "," or shared):
                 return separator

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from truestep.errors import InputError, did_you_mean
@@ -187,7 +188,8 @@ def find_tables(root: Path, settings: ClassifySettings) -> list[Path]:
         return []
     train = find_splits(root, loosely=True).get("train")
     folders = subfolders(_without_twin(train) if train else root)
-    if len(folders) > 1 and not all(split_in(folder.name) for folder in folders):
+    classes = (folder for folder in folders if not split_in(folder.name) and list_images(folder))
+    if len(list(islice(classes, 2))) == 2:
         if unused := [table.name for table in tables if split_in(table.stem) in (None, "train")]:
             logger.info("Folders give the classes. To use a table, set labels=%s.", unused[0])
         return []

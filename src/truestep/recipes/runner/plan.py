@@ -138,7 +138,7 @@ def _names_no_recipe(source: str) -> InputError:
 def _check_it_is_mindcvs(source: str, written: Given) -> None:
     """MindCV's files have no `recipe:` line, but neither has one of ours that forgot it."""
     theirs = load_code("truestep.recipes.mindcv:MindCVKeys").model_fields.keys()
-    ours = {"preset"}.union(*(find_recipe(name).settings_class.model_fields for name in BUILT_IN))
+    ours = find_recipe("classify").settings_class.model_fields.keys()
     if written.values.keys() & (theirs - ours):
         return
     if written.values.keys() - theirs:

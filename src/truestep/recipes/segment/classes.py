@@ -16,6 +16,7 @@ from truestep.recipes.segment.settings import SegmentSettings
 logger = logging.getLogger("truestep")
 
 _LISTS = ("classes.txt", "label_colors.txt", "class_dict.csv", "labelmap.txt", "class_names.txt")
+_MOST_UNNAMED = 40
 _VOID = ("void", "ignore", "ignored", "unlabelled", "unlabeled", "__ignore__")
 _GAP, _BYTE = r"[\s,;:=]+", r"(?:25[0-5]|2[0-4]\d|1?\d?\d)"
 _RGB = rf"#[0-9a-fA-F]{{6}}|{_BYTE}(?:[\s,;]+{_BYTE}){{2}}"
@@ -158,23 +159,31 @@ def _from_values(
 ) -> Classes | None:
     """The classes of masks whose values are plainly not 0, 1, 2 and so on."""
     usual = [value for value in found if value != IGNORED]
-    as_key = ",".join(f"'{spelt(v)}'" if v >= COLOUR else str(v) for v in found[:40])
+    as_key = ",".join(f"'{spelt(v)}'" if v >= COLOUR else str(v) for v in found[:_MOST_UNNAMED])
     if found == [0, IGNORED] and len(names or ()) <= 2:
         names = ["background", *(names or ["object"])][-2:]
         return Classes.of(names, found, "the masks' two values")
     if usual and usual[-1] >= COLOUR:
-        if names is None and len(found) <= 40:
+        if names is None and len(found) <= _MOST_UNNAMED:
             return Classes.of(list(map(spelt, found)), found, "the masks' colours")
         raise InputError(
             f"the masks in {root} hold {len(found)} colours, and nothing says which class each "
             'stands for. Write lines such as "128 64 128 road" in classes.txt, or list the '
             f'colours in the order of the classes: "mask_values=[{as_key}]"'
         )
-    is_spread_out = bool(usual) and 8 * len(usual) < usual[-1] < IGNORED and usual[-1] >= 32
+    is_spread_out = (
+        bool(usual) and 32 <= usual[-1] < IGNORED and usual[-1] > min(8 * len(usual), 200)
+    )
     if not is_spread_out or (names and usual[-1] < len(names)):
         return None
     if names and len(names) in (len(found), len(usual)):
         return Classes.of(names, found[: len(names)], source)
+    if len(found) > _MOST_UNNAMED:
+        raise InputError(
+            f"the masks in {root} hold {len(found)} different values, up to {found[-1]}. If they "
+            "were blurred, resize them with the nearest neighbour. If these are class numbers, "
+            f"set num_classes={usual[-1] + 1}."
+        )
     raise InputError(
         f"the masks in {root} hold the values {as_key}. If each is a class, set "
         f'"mask_values=[{as_key}]", without 255 if that marks pixels to ignore. If they are '
