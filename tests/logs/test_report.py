@@ -132,6 +132,9 @@ def test_the_runs_of_a_folder_are_named_by_what_differs(run, tmp_path):
     names = {"lr=0.1", "lr=0.2", "lr=0.3 (third)", "lr=0.3 (repeat)"}
     assert names <= charts(tmp_path / "report.html")["Loss"].keys()
     assert "lr=0.2 second finished" in section(tmp_path / "report.html", "overview")
+    config = tmp_path / "second/config.yaml"
+    config.write_text(config.read_text().replace("true", "false"))
+    assert "lr=0.2 augment.flip=false" in charts(write_report([tmp_path]))["Loss"]
 
 
 def test_the_charts_hold_the_logged_values(run):

@@ -13,6 +13,7 @@ from truestep.report.runs import Run, Start
 
 ABSENT = "·"
 _HEADLINE_SCORES = 4
+_MOST_IN_A_NAME = 3
 _LEADING_KEYS = ("recipe", "model")
 _PATH_KEYS = ("recipe", "model", "data", "dataset", "pretrained")
 
@@ -46,14 +47,19 @@ def differences(runs: Sequence[Run]) -> Comparison:
 
 
 def names_by_difference(runs: Sequence[Run], folders: Sequence[str]) -> list[str]:
-    """For each run, the fewest settings that tell it from the others, or else its folder too."""
+    """For each run, the settings that differ: all of a few, or enough of many to tell it apart.
+
+    Where they don't, its folder is added.
+    """
     rows = _side_by_side([run.config for run in runs])
+    rows = {key: values for key, values in rows.items() if len(set(values)) > 1}
     rows = dict(sorted(rows.items(), key=lambda row: row[0] not in _LEADING_KEYS))
     chosen: list[list[str]] = [[] for _ in runs]
     for key, values in rows.items():
         texts = [Path(value).name if key in _PATH_KEYS else value for value in values]
         longer = [[*own, f"{key}={text[:40]}"] for own, text in zip(chosen, texts, strict=True)]
-        if len(set(map(tuple, longer))) > len(set(map(tuple, chosen))):
+        tells_more_apart = len(set(map(tuple, longer))) > len(set(map(tuple, chosen)))
+        if tells_more_apart or len(rows) <= _MOST_IN_A_NAME:
             chosen = longer
     names = [" ".join(p for p in own if not p.endswith(f"={ABSENT}")) for own in chosen]
     return [
