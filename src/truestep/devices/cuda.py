@@ -28,6 +28,7 @@ class Cuda(Accelerator):
     """An NVIDIA GPU."""
 
     record_graph = CudaGraph
+    has_fused_kernels = True
 
     def activate(self, *, deterministic: bool) -> None:
         if deterministic:

@@ -42,6 +42,8 @@ class Modes:
         self._held = self._named_by(keep_eval) if self._is_explicit else set()
         self._left_by_loading = _left_by_from_pretrained(self._names, trained)
         self._flags: list[bool] | None = None
+        if not self._is_explicit:
+            self._held = {m for loss in roots[1:] for m in _teachers_in(loss, trained)}
         self._note_held()
 
     def enter_training(self, *, again: bool = False) -> None:
@@ -106,6 +108,14 @@ class Modes:
                 root.train(modes[root])  # The user may have overridden that method.
             for module, training in modes.items():
                 module.training = training
+
+
+def _teachers_in(loss: nn.Module, trained: Collection[Tensor]) -> Iterator[nn.Module]:
+    """Of a loss that is wholly in eval mode, the modules with parameters that nothing trains."""
+    for module in loss.modules() if not loss.training else ():
+        parameters = list(module.parameters())
+        if module is not loss and parameters and not any(p in trained for p in parameters):
+            yield from module.modules()
 
 
 def _left_by_from_pretrained(

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from truestep._support.floats import floats_in, to_fp32
+from truestep._support.floats import HALVES, floats_in, to_fp32
 from truestep._support.stateful import Change, SavedState, Stateful
 from truestep.errors import CheckpointError
 from truestep.model.memory_format import MemoryFormat
@@ -18,6 +18,8 @@ from truestep.model.objectives.base import target_of
 
 class PassPrecision(Protocol):
     """The AMP level, as far as a forward pass needs it."""
+
+    dtype: torch.dtype
 
     def applied(self, targets: Sequence[Tensor] = ()) -> contextlib.AbstractContextManager[Any]:
         """Inside, operations run at the level. No layer casts `targets` to half."""
@@ -80,7 +82,11 @@ class NetworkWithLoss(nn.Module):
     @contextlib.contextmanager
     def called_by_user(self) -> Iterator[None]:
         """Inside, the user's own calls run at the level, and the network returns fp32."""
-        with self._precision.applied(), self._edge.applied(None, None):
+        returns_half = self._precision.dtype in HALVES or any(
+            p.dtype in HALVES for p in self.parameters()
+        )
+        widened = self._edge.applied(None, None) if returns_half else contextlib.nullcontext()
+        with self._precision.applied(), widened:
             yield
 
     @contextlib.contextmanager

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import math
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,35 +15,55 @@ from truestep._support.private import local
 
 
 @contextlib.contextmanager
-def left_unchanged(modules: Iterable[nn.Module], tensors: Iterable[Tensor]) -> Iterator[None]:
-    """On leaving, put back the modules' attributes, and the values of these tensors.
+def left_unchanged(modules: Iterable[nn.Module], most_bytes: float = math.inf) -> Iterator[None]:
+    """On leaving, put back the modules' attributes, parameters, buffers and generators.
 
-    The contents of lists, dicts and sets among the attributes are put back too. The tensors'
-    copies are kept in the host's memory.
+    The contents of lists, dicts and sets among the attributes are put back too. Tensors are copied
+    to the host, the smallest first, up to `most_bytes`. A change to any other gets a warning.
     """
-    attributes = [vars(module) for module in modules]
-    containers = attributes + [
-        value
-        for own in attributes
-        for value in own.values()
-        if isinstance(value, list | dict | set | deque)
+    modules = list(modules)
+    attributes = [value for module in modules for value in vars(module).values()]
+    containers = [
+        *map(vars, modules),
+        *(v for v in attributes if isinstance(v, list | dict | set | deque)),
     ]
     contents = [
         (each, dict(each) if isinstance(each, dict) else copy.copy(each)) for each in containers
     ]
-    dense = {tensor for tensor in tensors if tensor.layout == torch.strided}
-    values = [(tensor, local(tensor).detach().to("cpu", copy=True)) for tensor in dense]
+    generators = [(g, g.get_state()) for g in attributes if isinstance(g, torch.Generator)]
+    held = [*attributes, *(t for m in modules for t in (*m.parameters(False), *m.buffers(False)))]
+    tensors = dict.fromkeys(t for t in held if isinstance(t, Tensor) and t.layout == torch.strided)
+    copies, norms = {}, {}
+    for tensor in sorted(tensors, key=lambda tensor: local(tensor).nbytes):
+        most_bytes -= local(tensor).nbytes
+        if most_bytes >= 0:
+            copies[tensor] = local(tensor).detach().to("cpu", copy=True)
+        else:
+            norms[tensor] = _norm(tensor)
     try:
         yield
     finally:
         for container, before in contents:
             _refill(container, before)
-        for tensor, value in values:
+        for generator, state in generators:
+            generator.set_state(state)
+        for tensor, value in copies.items():
             data = local(tensor).data
             if data.shape != value.shape:  # Resized in place, as quantisation observers are.
                 tensor.data = value.to(data.device)
-            elif not torch.equal(data.cpu(), value):
+            elif not torch.equal(data.cpu(), value) and 0 not in data.stride():
                 data.copy_(value)
+        if any(_norm(tensor) != norm for tensor, norm in norms.items()):
+            warnings.warn(
+                "The forward pass changes weights that are too large to put back after a trial "
+                "pass. Pass loss_weight, or the count of a truestep.Objective, to have no trials.",
+                stacklevel=2,
+            )
+
+
+def _norm(tensor: Tensor) -> float:
+    values = local(tensor).detach()
+    return float(values.norm().nan_to_num() if values.is_floating_point() else values.sum())
 
 
 def _refill(container: Any, before: Any) -> None:

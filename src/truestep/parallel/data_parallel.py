@@ -115,17 +115,16 @@ class DataParallelEngine(Engine):
             **no_buffers,
         )
         self._trainable = [p for p in self.model.parameters() if p.requires_grad]
-        self._form_buckets()
+        # DDP forms its buckets from the order of gradients in its first backward pass. Were that
+        # the first step's, the first step after a resume would add in another order.
+        self._reduce_without_a_batch()
         if settings.wire_dtype or settings.split_indices is not None or len(self._groups) > 1:
             reducer = _BucketReducer(self.ranks, settings, self._groups, self._trainable)
             self._ddp.register_comm_hook(reducer, _BucketReducer.reduce)
 
     @torch.enable_grad()
-    def _form_buckets(self) -> None:
-        """DDP forms its buckets from the order of gradients in its first backward pass.
-
-        Were that the first step's, the first step after a resume would add in another order.
-        """
+    def _reduce_without_a_batch(self) -> None:
+        """A pass that adds zero to every gradient, and so has DDP reduce them all."""
         zero = torch.zeros((), device=self.ranks.device.location)
         self._ddp(lambda: self._with_zero_gradients(zero, self._trainable)).backward()
 
@@ -136,24 +135,38 @@ class DataParallelEngine(Engine):
 
     @contextlib.contextmanager
     def one_pass(self, *, last: bool, weightless: bool = False) -> Iterator[None]:
-        self._last = last
+        self._last, self._is_deferred = last, False
         with contextlib.ExitStack() as stack:
+            self._pass = stack
             if not last:
                 stack.enter_context(self._ddp.no_sync())
             if self._settings.sync_batchnorm:
                 stack.enter_context(SynchronisedBatchNorm(weightless))
             stack.enter_context(self.model.memory_format.matching_gradient_strides(self._trainable))
             yield
+        if self._is_deferred:
+            self._usage.note(p for p in self._trainable if p.grad is not None)
+            self._reduce_without_a_batch()
 
     def forward(self, run: Callable[[], Tensor]) -> Tensor:
-        loss = self._ddp(run)
-        if not self._last:
-            return loss
+        return self._ddp(lambda: self._ready_to_reduce(run()) if self._last else run())
+
+    def _ready_to_reduce(self, loss: Tensor) -> Tensor:
+        """DDP needs each parameter's gradient exactly once in the last backward pass."""
         reached, complete = reached_from(loss)
-        unreached = [p for p in self._trainable if p not in reached] if complete else []
+        if not complete:
+            # Reentrant checkpointing may bring a gradient twice or never, so reduce afterwards.
+            self._pass.enter_context(self._ddp.no_sync())
+            self._is_deferred = True
+            return loss
+        unreached = [p for p in self._trainable if p not in reached]
         idle = {p for p in unreached if p.grad is None}
         self._usage.note((p for p in self._trainable if p not in idle) if idle else self._trainable)
         return self._with_zero_gradients(loss, unreached) if unreached else loss
+
+    def without_gradient(self, loss: Tensor) -> Tensor:
+        """Synchronised BatchNorm has collectives in the backward pass, which must then be run."""
+        return loss if self.needs_equal_passes else super().without_gradient(loss)
 
     def gradient_factor(self, total_over_own: Weight) -> float:
         size = self.ranks.size

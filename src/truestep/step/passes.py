@@ -40,6 +40,7 @@ class Passes(Stateful):
     def __post_init__(self) -> None:
         self.objective, self.model = self.counting.objective, self.engine.model
         self.zero = self.scale.value.new_zeros((), dtype=torch.float64)
+        self._observed_scale: Tensor | None = None
 
     def __call__(self, plan: StepPlan) -> Totals:
         raise NotImplementedError
@@ -81,7 +82,8 @@ class Passes(Stateful):
         """`per_item` is the factor on one item's loss."""
         if not self.update.observers or each.is_filler:
             return contextlib.nullcontext()
-        return self.update.observing(self.scale.value * per_item)
+        self._observed_scale = self.scale.value * per_item
+        return self.update.observing(self._observed_scale)
 
 
 class BatchPasses(Passes):
@@ -164,6 +166,8 @@ class BatchPasses(Passes):
             items = items.where(items >= 0, torch.nan)
         if totals.provisional is None:
             totals.provisional = items.where(items > 0, 1)
+            if self._observed_scale is not None:  # It was given out before the count was known.
+                self._observed_scale.copy_(self.scale.value / totals.provisional)
         if not each.is_filler:
             totals.late_items = items if totals.late_items is None else totals.late_items + items
         if isinstance(count, float) and count == 0:

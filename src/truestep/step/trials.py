@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import math
 import pickle
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor
 
 from truestep._support import private
-from truestep._support.floats import HALVES
+from truestep._support.floats import HALVES, to_fp32
 from truestep._support.tensors import to_device
 from truestep._support.tree import map_tensors
 from truestep.devices.randomness import GeneratorStates, Seeds, preserved
@@ -23,8 +25,12 @@ from truestep.model.objectives.base import UNNAMED, BaseObjective, NoLoss, PassR
 from truestep.model.objectives.plain import NetworkLoss
 from truestep.model.snapshot import left_unchanged
 from truestep.parallel.engine import Engine
+from truestep.parallel.watch import CollectiveWatch
 
 T = TypeVar("T")
+
+_MOST_COPIED_BYTES = 2**31
+"""How much of the network a trial copies, to put it back or to run it in fp32."""
 
 _SHAKE = 0.1
 """The noise on a shaken weight, as a share of its size."""
@@ -76,12 +82,17 @@ class Trials:
         is_first, self._is_first = self._is_first, False
         device, objective = self._ranks.device, counting.objective
         batch = map_tensors(Tensor.clone, to_device(trial.batch, device.location))
+        watch = CollectiveWatch(self._engine.gathers_in_forward)
         try:
-            with self._without_trace(trial):
+            with self._without_trace(trial) as rounding, warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # The real passes give those that matter.
+                batch = batch if rounding else to_fp32(batch)
                 Seeds("trial").apply(trial.seed, device)
                 before = GeneratorStates(device)
-                output = objective.forward(self._model, batch)
-                result = objective.score(self._model, output, batch)
+                with watch if self._ranks.size > 1 else contextlib.nullcontext():
+                    result = objective.score(
+                        self._model, objective.forward(self._model, batch), batch
+                    )
                 drew = GeneratorStates(device) != before
         except Exception as error:
             self._engine.abandon_pass()
@@ -100,19 +111,26 @@ class Trials:
             if is_first or trial.as_in_training
             else None
         )
-        return TrialResult(terms, late, drew, self._rounding(trial), proven)
-
-    def _rounding(self, trial: Trial) -> float:
-        dtypes = {parameter.dtype for parameter in self._model.parameters()}
-        dtypes |= {self._dtype} if trial.as_in_training else set()
-        return max((torch.finfo(dtype).eps for dtype in dtypes if dtype in HALVES), default=0.0)
+        return TrialResult(terms, late, drew, rounding, proven, watch.saw_any)
 
     @contextlib.contextmanager
-    def _without_trace(self, trial: Trial) -> Iterator[None]:
+    def _without_trace(self, trial: Trial) -> Iterator[float]:
+        """Gives the relative size of a rounding, if the pass must run in half precision."""
         model = self._model
+        tensors = list(dict.fromkeys([*model.parameters(), *model.buffers()]))
+        halves = [tensor for tensor in tensors if tensor.dtype in HALVES]
+        is_small = sum(private.local(tensor).nbytes for tensor in tensors) <= _MOST_COPIED_BYTES
+        widened = (
+            halves
+            if is_small and not (trial.as_in_training or any(map(private.is_sharded, halves)))
+            else []
+        )
+        dtypes = {tensor.dtype for tensor in halves if not widened}
+        dtypes |= {self._dtype} & set(HALVES) if trial.as_in_training else set()
         shaken = [p for p in model.parameters() if p.requires_grad and trial.shaken]
         with (
-            left_unchanged(model.modules(), [*model.buffers(), *shaken]),
+            left_unchanged(model.modules(), math.inf if shaken else _MOST_COPIED_BYTES),
+            _in_fp32(widened),
             model.untuned(cast=trial.as_in_training),
             torch.set_grad_enabled(trial.as_in_training),
         ):
@@ -123,7 +141,19 @@ class Trials:
             for values in (private.local(parameter).data for parameter in shaken):
                 size = values.abs().mean().nan_to_num().clamp(min=0.1)
                 values += torch.randn_like(values) * (_SHAKE * size)
-            yield
+            yield max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+
+
+@contextlib.contextmanager
+def _in_fp32(tensors: list[Tensor]) -> Iterator[None]:
+    originals = [tensor.data for tensor in tensors]
+    for tensor in tensors:
+        tensor.data = tensor.data.float()
+    try:
+        yield
+    finally:
+        for tensor, original in zip(tensors, originals, strict=True):
+            tensor.data = original
 
 
 def _proven_rule(objective: BaseObjective, result: PassResult, batch: Any) -> Rule | None:

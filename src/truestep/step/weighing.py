@@ -8,6 +8,7 @@ from truestep.data.source import StepBatches
 from truestep.model.counting.counting import Counting, Counts, Doubt
 from truestep.model.counting.finding import Finding
 from truestep.model.counting.measurement import RunTrial
+from truestep.model.counting.rules import MISSING
 from truestep.model.objectives.base import Weight
 from truestep.parallel.ranks import Ranks, RankStatus
 from truestep.step.trials import Trials
@@ -75,23 +76,19 @@ class Weigher:
         numbers: list[Weight] = []
         weighed, in_doubt = [], False
         for counting in countings:
-            counts = self._counts(counting, data)
+            counts = list(map(counting.count, _countable(counting, data), data.sizes))
+            if not counting.is_declared:
+                in_doubt |= _any_doubt(counting, data, counts, least)
+            if self._ranks.size > 1:
+                counts = [{rule: float(count) for rule, count in each.items()} for each in counts]
             own, totals = _with_items(counting, data, counts)
             weighed.append((own, counts, len(numbers)))
             numbers += [len(own), *totals]
-            if not counting.is_declared:
-                in_doubt |= any(counting.doubt(each) >= least for each in counts)
         status.batches, status.last = len(data.batches), data.last
         status.samples = max(sum(data.sizes), bool(data.batches))
         status.in_doubt, status.numbers = in_doubt, numbers
         statuses = self._ranks.exchange_status(status)
         return statuses, [WeighedBatches(own, counts, statuses, at) for own, counts, at in weighed]
-
-    def _counts(self, counting: Counting, data: StepBatches) -> list[Counts]:
-        counts = list(map(counting.count, _countable(counting, data), data.sizes))
-        if self._ranks.size == 1:
-            return counts
-        return [{rule: float(count) for rule, count in each.items()} for each in counts]
 
     def _measure(self, counting: Counting, data: StepBatches, least: Doubt) -> None:
         """Each rank in turn measures those of its batches that are in doubt."""
@@ -115,6 +112,16 @@ class Weigher:
                 found, counting.earlier_rows = self._trials.led_by(rank, counting, measure_own)
                 counting.adopt(Finding.from_state_dict(found))
         counting.announce(logs=self._ranks.rank == 0)
+
+
+def _any_doubt(counting: Counting, data: StepBatches, counts: list[Counts], least: Doubt) -> bool:
+    """Whether a batch must be measured. Until then, a tensor that it lacks counts as empty."""
+    doubts = [counting.doubt(each) >= least for each in counts]
+    for batch, each, is_in_doubt in zip(_countable(counting, data), counts, doubts, strict=True):
+        each.update({rule: 0.0 for rule, count in each.items() if count is MISSING})
+        if not is_in_doubt:
+            counting.keep_rows_of(batch)
+    return any(doubts)
 
 
 def _with_items(

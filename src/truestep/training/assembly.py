@@ -198,8 +198,8 @@ def _countings(
     training, evaluation = [], []
     for phase in phases:
         loss_weight, said = options.loss_weight if phase in takers else None, set[str]()
-        training.append(Counting(phase.objective, network, loss_weight, said))
-        evaluation.append(Counting(phase.objective, network, loss_weight, said))
+        training.append(Counting(phase.objective, network, loss_weight, said, training=True))
+        evaluation.append(Counting(phase.objective, network, loss_weight, said, training=False))
     return training, evaluation
 
 

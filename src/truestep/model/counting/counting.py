@@ -16,9 +16,11 @@ from truestep._support.samples import CannotSplit, SamplePool, has_clear_length,
 from truestep._support.stateful import SavedState, Stateful
 from truestep._support.tensors import to_device
 from truestep.errors import InputError, did_you_mean
-from truestep.model.counting.finding import Finding, Inquiry
+from truestep.model.counting.finding import Finding
+from truestep.model.counting.inquiry import Inquiry
 from truestep.model.counting.measurement import RunTrial
 from truestep.model.counting.rules import (
+    MISSING,
     SAMPLES,
     AnyRule,
     Rule,
@@ -68,8 +70,10 @@ class Counting(Stateful):
         network: nn.Module,
         loss_weight: Callable[[Any], Weight] | None,
         said: set[str],
+        *,
+        training: bool,
     ) -> None:
-        self.objective, self._said = objective, said
+        self.objective, self._said, self._training = objective, said, training
         self._declared = declared_rules(objective, loss_weight)
         count = objective.count
         by_term = isinstance(count, dict) and bool(count) and "auto" not in count.values()
@@ -84,7 +88,7 @@ class Counting(Stateful):
     def adopt(self, finding: Finding) -> None:
         self.finding, measured = finding, finding.rules or {}
         self.version += 1
-        by_term = {name: rules[0] for name, rules in measured.items()} | self._declared
+        by_term = {name: next(iter(rules)) for name, rules in measured.items()} | self._declared
         if finding.rules is None and not self.is_declared:
             by_term = {None: GUESS} | by_term
         self.rules: list[AnyRule] = list(dict.fromkeys(by_term.values())) or [SAMPLES]
@@ -92,6 +96,7 @@ class Counting(Stateful):
         self._named_rules = len(self.rules)
         if self.is_declared and None not in self._declared and SAMPLES not in self.rules:
             self.rules.append(SAMPLES)  # For a term that `count` turns out to have left out.
+        self._wants_rows = any(len(rules) > 1 for rules in measured.values())
         self._in_play = {*self.rules, *(rule for rules in measured.values() for rule in rules)}
 
     @property
@@ -106,14 +111,22 @@ class Counting(Stateful):
 
     def place_of(self, term: str) -> int:
         """The place in `rules` of a term's rule."""
-        if term in self._places or None in self._places or not self.is_declared:
+        if term in self._places or None in self._places or self.is_late:
             return self._places.get(term, 0)
-        self._has_undeclared_term = True
-        self._warn(
-            f"count has no entry for the term {term!r}, so it is weighted as a mean over samples. "
-            "Give it one, or 'auto' to have it measured."
-        )
-        return self.rules.index(SAMPLES)
+        if self.is_declared:
+            self._has_undeclared_term = True
+            self._warn(
+                f"count has no entry for the term {term!r}, so it is weighted as a mean over "
+                "samples. Give it one, or 'auto' to have it measured."
+            )
+            return self.rules.index(SAMPLES)
+        if term not in self.finding.waiting:
+            self._warn(
+                f"The term {term!r} was not there when the loss was measured, so it is weighted on "
+                f"a guess, as {self.rules[0]}. Return it in every pass, if only as zero, or give "
+                "it a count."
+            )
+        return 0
 
     def count(self, batch: Any, samples: int) -> Counts:
         return {
@@ -129,31 +142,38 @@ class Counting(Stateful):
         finding = self.finding
         if self.is_declared:
             return Doubt.NONE
-        is_guess = finding.rules is None or finding.warning or finding.noisy
-        first = counts[self.rules[0]]
-        if is_guess and isinstance(first, float) and first == 0 and not self._declared:
-            return Doubt.NONE if finding.zero_is_empty else Doubt.ALWAYS
-        if finding.rules is None or finding.disagreement(counts) > finding.slack:  # type: ignore[arg-type]
+        is_empty = all(isinstance(counts[rule], float) and not counts[rule] for rule in self.rules)
+        if (is_empty and not finding.zero_is_empty) or any(n is MISSING for n in counts.values()):
+            return Doubt.ALWAYS
+        if finding.rules is None:
+            return Doubt.NONE if is_empty else Doubt.IF_COMBINED
+        disagreements = (finding.disagreement(name, counts) for name in finding.rules)
+        if finding.waiting or any(share > finding.slack for share in disagreements):
             return Doubt.IF_COMBINED
-        return Doubt.NONE
+        return (
+            Doubt.IF_COMBINED if self._training and finding.has_other_size(counts) else Doubt.NONE
+        )
 
     def measure(
         self, run: RunTrial, batch: Any, samples: int, pool: SamplePool | None, *, combined: bool
     ) -> None:
-        finding = self.finding
-        candidates = candidate_rules(self.objective, batch, self._guess(batch))
-        pools = [pool] if pool else []
+        finding, joined = self.finding, None
+        if self._training and combined and finding.has_other_size(self.count(batch, samples)):
+            finding.give_up(
+                "The batches differ in size, and the loss draws random numbers or is rounded to "
+                "half, so what it is the mean of can't be measured closely."
+            )
         if self.earlier_rows is not None:
-            pools.append(pool_of_rows([self.earlier_rows, to_device(batch, torch.device("cpu"))]))
-        Inquiry(finding, run, batch, samples, candidates, self._declared, pools)(combined=combined)
-        if finding.guess_refuted and (finding.warning or finding.noisy):
-            finding.rules = {name: [SAMPLES] for name in finding.rules or ()}
+            joined = pool_of_rows([self.earlier_rows, to_device(batch, torch.device("cpu"))])
+        candidates = candidate_rules(self.objective, batch, self._guess(batch))
+        inquiry = Inquiry(finding, run, batch, samples, candidates, self._declared, joined, pool)
+        inquiry(combined=combined)
         self.adopt(finding)
 
     def keep_rows_of(self, batch: Any) -> None:
         """`batch` is one whose counts are not in doubt."""
-        is_open = any(len(rules) > 1 for rules in (self.finding.rules or {}).values())
-        if is_open and self.earlier_rows is None and not self.finding.noisy:
+        if self.earlier_rows is None and self._wants_rows:
+            self._wants_rows = False  # One try is enough for batches that can't be split.
             with contextlib.suppress(CannotSplit):
                 self.earlier_rows = to_device(
                     pool_of_rows([batch]).batch_of([0]), torch.device("cpu")
@@ -169,7 +189,7 @@ class Counting(Stateful):
             logger.info(
                 "%s: %s in a few extra passes, which hooks see. loss_weight or count would say it.",
                 found,
-                "assumed, since the loss varies" if finding.noisy else "measured",
+                "measured roughly, since it varies," if finding.noisy else "measured",
             )
 
     def check_length(self, batch: Any) -> None:
@@ -206,6 +226,7 @@ class Counting(Stateful):
     def restore(self, saved: SavedState) -> None:
         state = saved.entries.get("counting")
         applies = state and state["of"] == self._identity and not self.is_declared
+        self.earlier_rows = None
         self.adopt(Finding.from_state_dict(state["finding"]) if state and applies else Finding())
 
 
@@ -213,8 +234,12 @@ def _identity(functions: tuple[Any, ...]) -> str:
     """Changes when the code of the loss is edited, after which it is measured afresh."""
     digest = hashlib.blake2b(digest_size=8)
     for function in functions:
-        function = getattr(type(function), "forward", function)
-        if code := getattr(inspect.unwrap(function), "__code__", None):
-            constants = [c for c in code.co_consts if isinstance(c, str | int | float)]
-            digest.update(code.co_code + repr((code.co_names, constants)).encode())
+        # Of a partial or a module, the options that decide a count are part of it too.
+        values = list(getattr(function, "keywords", {}).values())
+        values += [getattr(function, name, None) for name in ("reduction", "ignore_index")]
+        function = inspect.unwrap(getattr(type(function), "forward", function))
+        if code := getattr(function, "__code__", None):
+            digest.update(code.co_code + repr(code.co_names).encode())
+            values += code.co_consts
+        digest.update(repr([v for v in values if isinstance(v, str | int)]).encode())
     return digest.hexdigest()

@@ -1,16 +1,18 @@
-"""Finding a loss's rule by experiment.
+"""Testing a loss's rules by experiment.
 
 Take the loss of some samples as one batch, and as two unequal parts. A rule fits if the parts'
 losses, weighted by its counts, give the whole's. In fp32 the right rule is off by about 1e-7 of
-the loss, and a wrong one by 1e-4 or more.
+the loss, and a wrong one by 1e-4 or more. A loss that draws random numbers is taken several times,
+and a rule fits if it is off by no more than that noise explains.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from truestep._support.samples import CannotSplit, SamplePool, count_samples, pool_of_rows
+from truestep._support.samples import CannotSplit, SamplePool
 from truestep.model.counting.rules import Rule, count_items
 
 _ROUNDING = 1e-6
@@ -19,8 +21,8 @@ _ROUNDING = 1e-6
 _FIT = 1e-5
 """The largest share of the loss by which the best rule may be off."""
 
-_MOST_CONTRASTED = 6
-_MOST_INSPECTED = 256
+_REPEATS, _STANDARD_ERRORS = 4, 6
+_MOST_CONTRASTED, _MOST_INSPECTED = 6, 256
 
 
 class Trial(NamedTuple):
@@ -45,15 +47,17 @@ class TrialResult(NamedTuple):
     Attributes:
         late_count: The count of a `Loss`.
         drew: Whether it drew random numbers.
-        precision: The relative size of a rounding in its least precise dtype.
+        rounding: The relative size of a rounding in half precision, if it ran in that.
         proven: The rule of a Hugging Face model whose loss equals a cross-entropy of its logits.
+        communicated: Whether the user's code exchanged tensors with other ranks.
     """
 
     terms: dict[str, float]
     late_count: float | None = None
     drew: bool = False
-    precision: float = 0.0
+    rounding: float = 0.0
     proven: Rule | None = None
+    communicated: bool = False
 
 
 RunTrial = Callable[[Trial], TrialResult | None]
@@ -61,79 +65,88 @@ RunTrial = Callable[[Trial], TrialResult | None]
 
 
 class _Part(NamedTuple):
-    """Some samples as one batch: their losses, and their count by each rule."""
+    """Some samples as one batch: its terms in each pass, and its count by each rule."""
 
-    terms: dict[str, float]
+    passes: list[dict[str, float]]
     counts: dict[Rule, float]
+
+    def value(self, name: str) -> float:
+        return sum(terms.get(name, 0.0) for terms in self.passes) / len(self.passes)
+
+    def standard_error(self, name: str) -> float:
+        values = [terms.get(name, 0.0) for terms in self.passes]
+        is_known = len(values) > 1 and all(map(math.isfinite, values))
+        return statistics.stdev(values) / math.sqrt(len(values)) if is_known else 0.0
+
+
+Split = list[_Part]
+"""A whole and its two parts."""
 
 
 @dataclasses.dataclass
 class Experiment:
-    """The trials on one batch.
+    """The trials that follow a first one.
 
     Attributes:
-        noise: By term, how much the loss varies from one pass to the next. Empty if it doesn't.
+        varying: The terms that differ from one pass to the next.
     """
 
     run: RunTrial
     trial: Trial
     first: TrialResult
-    samples: int
-    pools: Sequence[SamplePool]
-    noise: dict[str, float] = dataclasses.field(default_factory=dict)
 
-    def hold_still(self) -> None:
-        """Find a mode in which the loss is the same each time. Failing that, note its noise."""
+    def __post_init__(self) -> None:
+        """Find a mode in which the loss is the same each time, if there is one."""
         if self.first.drew:
-            in_eval = self.trial._replace(all_eval=True)
-            result = self.run(in_eval)
+            result = self.run(in_eval := self.trial._replace(all_eval=True))
             if result and result.terms.keys() == self.first.terms.keys():
                 self.trial, self.first = in_eval, result
-        seeds = range(1, 4) if self.first.drew else ()
-        repeats = [self.run(self.trial._replace(seed=seed)) for seed in seeds]
-        for name, value in self.first.terms.items():
-            spread = max((abs(r.terms.get(name, 0) - value) for r in repeats if r), default=0)
-            noise = max(spread, self.first.precision * abs(value))
-            if noise > _ROUNDING * abs(value):
-                self.noise[name] = noise
+        again = self.run(self.trial._replace(seed=1)) if self.first.drew else None
+        self.varying = {
+            name
+            for name, value in self.first.terms.items()
+            if again and abs(again.terms.get(name, 0) - value) > _ROUNDING * abs(value)
+        }
 
-    def verdicts(self, rules: dict[str, list[Rule]]) -> Iterator[dict[str, list[Rule]]]:
-        """For each way to split the samples that works: by term, those of its rules that fit.
+    def is_noisy(self, name: str) -> bool:
+        return name in self.varying or self.first.rounding > 0
 
-        The batch's own rows come first. The pools join samples of several batches, and the loader's
-        also splits batches that are not laid out in rows.
-        """
-        batch = self.trial.batch
-        rows = count_samples(batch)
-        by_rows = pool_of_rows([batch])._replace(batch_size=rows)
-        for pool, samples_per_row in (
-            (by_rows, self.samples / max(rows, 1)),
-            *((pool, 1.0) for pool in self.pools),
-        ):
-            try:
-                splits = pool.size and self._splits(pool, samples_per_row, rules)
-            except CannotSplit:
-                continue
-            if splits:
-                yield {name: self._fitting(name, own, splits) for name, own in rules.items()}
+    def fitting(
+        self, pool: SamplePool, rules: dict[str, list[Rule]], samples_per_row: float = 1.0
+    ) -> dict[str, list[Rule]]:
+        """For each term that splits of the pool's samples can test, those of its rules that fit."""
+        try:
+            splits = self._splits(pool, rules, samples_per_row) if pool.size else []
+        except CannotSplit:
+            return {}
+        verdicts = {}
+        for name, own in rules.items():
+            if telling := [split for split in splits if is_loss(split[0].value(name))]:
+                verdicts[name] = self._fitting(name, own, telling)
+        return verdicts
 
     def _splits(
-        self, pool: SamplePool, samples_per_row: float, rules: dict[str, list[Rule]]
-    ) -> list[list[_Part]]:
-        """Each is a whole and its two parts."""
+        self, pool: SamplePool, rules: dict[str, list[Rule]], samples_per_row: float
+    ) -> list[Split]:
         every_rule = list(dict.fromkeys(rule for own in rules.values() for rule in own))
 
         def counts(batch: Any, rows: Sequence[int]) -> dict[Rule, float]:
-            samples = len(rows) * samples_per_row
-            return {rule: float(count_items(rule, batch, samples)) for rule in every_rule}
+            found = (float(count_items(r, batch, len(rows) * samples_per_row)) for r in every_rule)
+            return {
+                rule: 0.0 if math.isnan(n) else n for rule, n in zip(every_rule, found, strict=True)
+            }
 
-        def split(rows: list[int], cut: int, trial: Trial) -> list[_Part] | None:
+        def split(rows: list[int], cut: int, trial: Trial) -> Split | None:
             parts = []
-            for own in (rows, rows[:cut], rows[cut:]):
+            for place, own in enumerate((rows, rows[:cut], rows[cut:])):
                 batch = pool.batch_of(own)
-                if (result := self.run(trial._replace(batch=batch))) is None:
+                seeds = range(place * _REPEATS, (place + 1) * _REPEATS) if self.varying else [0]
+                results = [self.run(trial._replace(batch=batch, seed=seed)) for seed in seeds]
+                if None in results:
                     return None
-                parts.append(_Part(result.terms, counts(batch, own)))
+                parts.append(
+                    _Part([result.terms for result in results if result], counts(batch, own))
+                )
             return parts
 
         each = [counts(pool.batch_of([i]), [i]) for i in range(min(pool.size, _MOST_INSPECTED))]
@@ -147,18 +160,23 @@ class Experiment:
             splits += [parts for choice in choices if (parts := split(*choice, shaken))]
         return splits
 
-    def _fitting(self, name: str, rules: list[Rule], splits: list[list[_Part]]) -> list[Rule]:
-        errors = {rule: max(_error(name, rule, *parts) for parts in splits) for rule in rules}
+    def _fitting(self, name: str, rules: list[Rule], splits: list[Split]) -> list[Rule]:
+        found = {rule: [_error(name, rule, split) for split in splits] for rule in rules}
+        if self.is_noisy(name):
+            margin = _FIT + 2 * self.first.rounding
+            return [
+                rule
+                for rule, own in found.items()
+                if all(error <= _STANDARD_ERRORS * noise + margin for error, noise in own)
+            ]
+        errors = {rule: max(error for error, _ in own) for rule, own in found.items()}
         best = min(errors.values())
-        if name in self.noise:  # Only the difference between a sum and a mean is large enough.
-            summed = min(errors, key=errors.__getitem__).summed
-            other = min(
-                (e for rule, e in errors.items() if rule.summed != summed), default=math.inf
-            )
-            return [rule for rule in rules if rule.summed == summed or other < 2 * best]
-        if best > _FIT:
-            return []
-        return [rule for rule in rules if errors[rule] <= max(4 * best, _ROUNDING)]
+        return [] if best > _FIT else [r for r in rules if errors[r] <= max(4 * best, _ROUNDING)]
+
+
+def is_loss(value: float) -> bool:
+    """The mean of no items comes out as NaN or as 0, and then fits any rule."""
+    return math.isfinite(value) and value != 0
 
 
 def _contrasting(counts: list[dict[Rule, float]], most: int) -> list[int]:
@@ -166,29 +184,34 @@ def _contrasting(counts: list[dict[Rule, float]], most: int) -> list[int]:
     places = range(len(counts))
     chosen: list[int] = []
     for rule in counts[0]:
-        least, greatest = (pick(places, key=lambda i: counts[i][rule]) for pick in (min, max))
-        chosen += [greatest, least] if least != greatest else []
+        column = [each[rule] for each in counts]
+        if min(column) != max(column):
+            chosen += [column.index(max(column)), column.index(min(column))]
     rows = list(dict.fromkeys([*chosen, *places]))[: min(most, max(len(set(chosen)), 3))]
     return rows * 2 if len(rows) == 1 else rows
 
 
-def _error(name: str, rule: Rule, whole: _Part, *parts: _Part) -> float:
-    """How far the parts' losses, combined by the rule, are from the whole's, as a share of them."""
-    # The mean of no items may be NaN, or 0.
-    values = [part.terms.get(name, 0.0) for part in (whole, *parts)]
-    counts = [part.counts[rule] for part in (whole, *parts)]
-    if any(n == 0 and math.isfinite(v) and v != 0 for v, n in zip(values, counts, strict=True)):
-        return math.inf
-    total, *values = [v if n else 0.0 for v, n in zip(values, counts, strict=True)]
-    shares = [1.0 if rule.summed else n / (sum(counts[1:]) or 1) for n in counts[1:]]
-    combined = sum(value * share for value, share in zip(values, shares, strict=True))
-    error = abs(combined - total) / (max(map(abs, (total, *values))) or 1)
-    return error if math.isfinite(error) else math.inf
+def _error(name: str, rule: Rule, split: Split) -> tuple[float, float]:
+    """How far the rule's sum of the parts is from the whole, and the standard error of that.
+
+    Both are shares of the largest loss.
+    """
+    values, counts = [part.value(name) for part in split], [part.counts[rule] for part in split]
+    if any(count == 0 and is_loss(value) for value, count in zip(values, counts, strict=True)):
+        return math.inf, 0.0
+    values = [value if count else 0.0 for value, count in zip(values, counts, strict=True)]
+    factors = [-1.0, *(1.0 if rule.summed else n / (sum(counts[1:]) or 1) for n in counts[1:])]
+    error = abs(sum(map(float.__mul__, factors, values)))
+    noise = math.hypot(
+        *(f * part.standard_error(name) for f, part in zip(factors, split, strict=True))
+    )
+    size = max(map(abs, values))
+    return (error / size, noise / size) if math.isfinite(error) else (math.inf, 0.0)
 
 
-def _are_level(name: str, splits: list[list[_Part]]) -> bool:
+def _are_level(name: str, splits: list[Split]) -> bool:
     """Whether the parts' losses are so alike that any weighted mean of them would fit."""
     return bool(splits) and all(
-        math.isclose(first.terms.get(name, 0), second.terms.get(name, 0), rel_tol=100 * _FIT)
+        math.isclose(first.value(name), second.value(name), rel_tol=100 * _FIT)
         for _, first, second in splits
     )

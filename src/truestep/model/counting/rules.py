@@ -17,8 +17,14 @@ from truestep.model.objectives.plain import LossFunction
 
 Path = tuple[Any, ...]
 
+MISSING = float("nan")
+"""The count of a batch that lacks the tensor which a rule counts."""
+
 _OTHER_PADDING = (0, 1, -1, 255)
 """Labels that losses are often told to ignore, beside -100."""
+
+_MOST_SEARCHED = 2**18
+"""A larger tensor of floats is an input, and not worth searching for NaN at every step."""
 
 _ELEMENTWISE_LOSSES = (
     *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
@@ -32,8 +38,8 @@ class Rule(NamedTuple):
     Attributes:
         kind: "samples", as the loader drew them; "rows", as the batch holds them; "sum", for a
             loss that is no mean; or, of the tensor at `path`, its "elements", its "numbers" that
-            are not NaN, its "labels" other than `ignored`, or its "later labels", which leave
-            out the first position too.
+            are not NaN, the sum of its "lengths", its "labels" other than `ignored`, or its
+            "later labels", which leave out the first position too.
     """
 
     kind: str
@@ -53,14 +59,11 @@ class Rule(NamedTuple):
             return samples
         if self.kind == "rows":
             return count_samples(batch)
-        tensor = batch
-        for key in self.path:
-            tensor = dict(items_of(tensor) or ()).get(key)
+        tensor = _at(self.path, batch)
         if not isinstance(tensor, Tensor) or tensor.ndim < 1 + (self.kind == "later labels"):
-            raise InputError(
-                f"The loss was found to be {self}, which this batch lacks. Say what it is the mean "
-                "of with loss_weight=f(batch), or with the count of a truestep.Objective."
-            )
+            return MISSING
+        if self.kind == "lengths":
+            return tensor.clamp(min=0).sum()
         if self.kind == "elements":
             return tensor.numel()
         if self.kind == "numbers":
@@ -76,6 +79,7 @@ class Rule(NamedTuple):
             "sum": "a sum",
             "elements": f"a mean over the elements of {tensor}",
             "numbers": f"a mean over the entries of {tensor} that are not NaN",
+            "lengths": f"a mean over as many items as {tensor} adds up to",
             "labels": labels,
             "later labels": f"{labels}, from the second position on",
         }[self.kind]
@@ -101,7 +105,8 @@ AnyRule = Rule | GivenRule
 
 
 def count_items(rule: AnyRule, batch: Any, samples: float) -> Weight:
-    return checked_count(getattr(rule, "option", "count"), rule.items_in(batch, samples))
+    count = rule.items_in(batch, samples)
+    return count if count is MISSING else checked_count(getattr(rule, "option", "count"), count)
 
 
 def checked_count(option: str, count: Any) -> Weight:
@@ -201,7 +206,7 @@ def likeliest_rule(batch: Any, causal: bool) -> Rule:
 
 def candidate_rules(objective: BaseObjective, batch: Any, guess: Rule) -> list[Rule]:
     """The rules worth testing on a batch like this one, likeliest first."""
-    tensors = dict(_tensors_by_path(batch, ()))
+    tensors = dict(_tensors_by_path(batch, (), count_samples(batch)))
     if isinstance(batch, Mapping) and "labels" in batch:
         targets = {path: t for path, t in tensors.items() if "label" in str(path[0])}
     elif isinstance(objective, LossFunction):
@@ -220,9 +225,10 @@ def candidate_rules(objective: BaseObjective, batch: Any, guess: Rule) -> list[R
 def _rules_of_target(path: Path, tensor: Tensor) -> list[Rule]:
     if is_integer(tensor):
         values = (IGNORED_LABEL, *_OTHER_PADDING)
-        return [rule for value in values for rule in _rules_of_labels(path, tensor, value)]
+        rules = [rule for value in values for rule in _rules_of_labels(path, tensor, value)]
+        return [*rules, Rule("lengths", path)] if tensor.ndim == 1 else rules
     rules = [Rule("elements", path)]
-    if tensor.isnan().any():
+    if tensor.numel() <= _MOST_SEARCHED or tensor.isnan().any():
         rules.append(Rule("numbers", path))
     return rules + (_rules_of_labels(path, tensor, 0) if _is_mask(tensor) else [])
 
@@ -236,11 +242,26 @@ def _is_mask(tensor: Tensor) -> bool:
     return bool(((tensor == 0) | (tensor == 1)).all())
 
 
-def _tensors_by_path(value: Any, path: Path) -> Iterator[tuple[Path, Tensor]]:
-    """Leaves out lists inside the batch, whose entries may be a sample each."""
+def is_far_fetched(rule: Rule, batch: Any) -> bool:
+    """Whether a rule takes a sample's class for padding or a length, which few losses do."""
+    unusual = rule.kind == "lengths" or rule.ignored != IGNORED_LABEL
+    return unusual and getattr(_at(rule.path, batch), "ndim", 0) == 1
+
+
+def _at(path: Path, value: Any) -> Any:
+    for key in path:
+        value = dict(items_of(value) or ()).get(key)
+    return value
+
+
+def _tensors_by_path(value: Any, path: Path, rows: int) -> Iterator[tuple[Path, Tensor]]:
+    """Leaves out the lists inside a batch whose entries are a sample each."""
     if isinstance(value, Tensor):
         if value.ndim and not value.is_sparse:
             yield path, value
-    elif not isinstance(value, list | tuple) or (not path and is_sequence(value)):
-        for key, item in items_of(value) or ():
-            yield from _tensors_by_path(item, (*path, key))
+        return
+    is_inner_list = isinstance(value, list | tuple) and (path or not is_sequence(value))
+    if is_inner_list and not all(getattr(item, "shape", ())[:1] == (rows,) for item in value):
+        return
+    for key, item in items_of(value) or ():
+        yield from _tensors_by_path(item, (*path, key), rows)

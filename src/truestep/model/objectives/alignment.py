@@ -31,8 +31,11 @@ def aligned(scores: Tensor, labels: Tensor, shift: int) -> tuple[Tensor, Tensor]
     return scores[:, max(first, 0) : scores.shape[1] - shift], labels[:, max(-first, 0) :]
 
 
-def shifts_that_give(loss: float, scores: Any, labels: Any) -> list[int]:
-    """Of the shifts 0 and 1, those at which the mean cross-entropy equals `loss`."""
+def shifts_that_give(loss: float, scores: Any, labels: Any, rounding: float = 0.0) -> list[int]:
+    """Of the shifts 0 and 1, those at which the mean cross-entropy equals `loss`.
+
+    `rounding` is the relative size of one, for a loss that was computed in half precision.
+    """
     if are_sequences(scores, labels):
         pairs = [aligned(scores, labels, shift) for shift in (0, 1)]
     elif isinstance(scores, Tensor) and is_integer(labels) and scores.shape[:-1] == labels.shape:
@@ -42,7 +45,11 @@ def shifts_that_give(loss: float, scores: Any, labels: Any) -> list[int]:
     if not (((labels >= 0) & (labels < scores.shape[-1])) | (labels == IGNORED_LABEL)).all():
         return []
     errors = [abs(_cross_entropy(*pair) - loss) for pair in pairs]
-    return [shift for shift, error in enumerate(errors) if error <= _TOLERANCE * loss + 1e-7]
+    return [
+        shift
+        for shift, error in enumerate(errors)
+        if error <= (_TOLERANCE + 2 * rounding) * abs(loss) + 1e-7
+    ]
 
 
 def _cross_entropy(scores: Tensor, labels: Tensor) -> float:

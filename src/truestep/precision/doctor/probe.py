@@ -87,7 +87,7 @@ class Probe:
         for tensor in tensors:
             tensor.grad = None
         try:
-            with preserved(device_for(self.device)), left_unchanged(modules, tensors):
+            with preserved(device_for(self.device)), left_unchanged(modules):
                 yield
         finally:
             for tensor, gradient in gradients.items():

@@ -46,9 +46,7 @@ class Evaluator:
         self._engine, self._model, self._ranks = weights.engine, weights.model, weights.engine.ranks
         self._objectives = [counting.objective for counting in weigher.countings]
         self.couples_samples = any(isinstance(o, WholeStep) for o in self._objectives)
-        self._lossless_known = False
-        self._lossless: set[int] = set()
-        """The phases whose objectives were seen to fail in eval mode."""
+        self._warned = False
 
     def score_all(
         self,
@@ -86,23 +84,23 @@ class Evaluator:
         self, source: BatchSource, signals: Signals | None, first_step_only: bool
     ) -> dict[str, Any]:
         """Loss and metrics over the whole of `source`, the same on every rank."""
-        ranks, batches = self._ranks, 0
+        ranks, batches, lossless = self._ranks, 0, set[int]()
         self._scores.reset()
         tallies = [LossTally(c, self._model, ranks) for c in self._weigher.countings]
         seeds = source.spec.seeds("network", 0, ranks.rank)
         with contextlib.closing(self._steps(source)) as steps:
             for number, data in enumerate(steps):
                 if number == 0 and self._eval_step:
-                    self._find_lossless(data)
+                    lossless = self._phases_without_loss(data)
                 status = RankStatus(exit_code=signals.exit_code if signals else 0)
                 statuses, weighed = self._weigher(
-                    data, status, alone=data.last and number == 0, without=self._lossless
+                    data, status, alone=data.last and number == 0, without=lossless
                 )
                 if any(status.exit_code for status in statuses):
                     raise Interrupted
                 seeds.apply(number, ranks.device)
                 fillers = self._fillers(data, statuses)
-                running = (t for place, t in enumerate(tallies) if place not in self._lossless)
+                running = (t for place, t in enumerate(tallies) if place not in lossless)
                 passes = [
                     tally.add_step(data.batches, data.sizes, own.counts, fillers)
                     for tally, own in zip(running, weighed, strict=True)
@@ -122,11 +120,9 @@ class Evaluator:
             return []
         return self._ranks.fillers(data.batches, [int(s.batches) for s in statuses], equal)
 
-    def _find_lossless(self, data: StepBatches) -> None:
+    def _phases_without_loss(self, data: StepBatches) -> set[int]:
         """With `eval_step`, metrics don't need the loss, which may work only in training mode."""
-        if self._lossless_known:
-            return
-        self._lossless_known, failures = True, {}
+        failures = {}
         for place, objective in enumerate(self._objectives):
             for batch in data.batches[:1]:
                 try:
@@ -136,16 +132,21 @@ class Evaluator:
                     failures[place] = ""
                 except Exception as error:
                     failures[place] = repr(error)
-        for place, cause in itertools.chain(*(f.items() for f in self._ranks.gather(failures))):
-            if cause and place not in self._lossless:
-                message = f"The scores leave out a loss, since in eval mode it raised {cause}."
-                warnings.warn(message, stacklevel=2)
-            self._lossless.add(place)
+        causes = {
+            place: cause for own in self._ranks.gather(failures) for place, cause in own.items()
+        }
+        if any(causes.values()) and not self._warned:
+            self._warned = True
+            message = (
+                f"The scores leave out a loss, since in eval mode it raised {max(causes.values())}."
+            )
+            warnings.warn(message, stacklevel=2)
+        return set(causes)
 
     def _pairs(self, batches: list[Any], passes: list[list[tuple[Any, Any]]]) -> list[Pair]:
         if self._eval_step is None:
             each = zip(passes[0], batches, strict=True)
-            return [self._scores.pair_of(output, loss, batch) for (output, loss), batch in each]
+            return [self._scores.pair_of(output, terms, batch) for (output, terms), batch in each]
         pairs = [self._call(self._eval_step, batch) for batch in batches]
         for pair in pairs:
             if not isinstance(pair, tuple) or len(pair) != 2:

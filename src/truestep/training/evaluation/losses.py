@@ -11,7 +11,7 @@ from torch import Tensor
 from truestep.model.counting.counting import Counting, Counts
 from truestep.model.counting.rules import checked_count
 from truestep.model.network import NetworkWithLoss
-from truestep.model.objectives.base import UNNAMED, NoLoss, PassResult
+from truestep.model.objectives.base import NoLoss, PassResult
 from truestep.model.objectives.custom import WholeStep
 from truestep.model.objectives.figures import LoggedFigures
 from truestep.parallel.ranks import Ranks
@@ -40,8 +40,8 @@ class LossTally:
         sizes: Sequence[int],
         counts: Sequence[Counts],
         fillers: list[Any],
-    ) -> list[tuple[Any, Tensor | None]]:
-        """Run this rank's batches. Returns each one's output, and its loss if it has its own."""
+    ) -> list[tuple[Any, list[Tensor]]]:
+        """Run this rank's batches. Returns each one's output, and any terms that it has."""
         outputs = [
             self._forward(batch, samples) for batch, samples in zip(batches, sizes, strict=True)
         ]
@@ -53,7 +53,7 @@ class LossTally:
             if outputs or empty:
                 rows = rows_of_step(self._ranks, outputs + empty)
                 self._score(rows, None, sum(sizes), {self._counting.rules[0]: float(sum(sizes))})
-            return [(rows, None) for rows in outputs]
+            return [(rows, []) for rows in outputs]
         losses = map(self._score, outputs, batches, sizes, counts)
         return list(zip(outputs, losses, strict=True))
 
@@ -66,16 +66,16 @@ class LossTally:
 
         return self._model.memory_format.with_fallback(attempt)
 
-    def _score(self, output: Any, batch: Any, samples: int, counts: Counts) -> Tensor | None:
+    def _score(self, output: Any, batch: Any, samples: int, counts: Counts) -> list[Tensor]:
         try:
             with LoggedFigures() as logged:
                 result = self._objective.score(self._model, output, batch)
         except NoLoss as missing:
             self.missing = missing
-            return None
+            return []
         self._add_logged(logged, samples)
         self._add_terms(result, counts)
-        return result.terms.get(UNNAMED)
+        return list(result.terms.values())
 
     def _add_logged(self, logged: LoggedFigures, samples: int) -> None:
         for name, mean in logged.means(self._zero).items():

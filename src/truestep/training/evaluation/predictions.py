@@ -19,8 +19,10 @@ def per_sample(output: Any) -> Any:
         return output.detach().cpu() if output.ndim else None
     if isinstance(output, np.ndarray):
         return output
-    if isinstance(output, list):
-        return to_device(output, torch.device("cpu"))
+    # The default collate function makes a tuple of the samples' names.
+    is_text = isinstance(output, tuple) and all(isinstance(item, str) for item in output)
+    if isinstance(output, list) or is_text:
+        return to_device(list(output), torch.device("cpu"))
     items = items_of(output)
     return None if items is None else rebuilt_with(output, [per_sample(item) for _, item in items])
 

@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from truestep._support.floats import HALVES
 from truestep._support.tensors import to_device
 from truestep.errors import InputError, did_you_mean
 from truestep.metrics import Counted, Perplexity, SampleMean, TopK
+from truestep.model.counting.measurement import is_loss
 from truestep.model.memory_format import in_usual_format
 from truestep.model.objectives.alignment import (
     aligned,
@@ -23,7 +25,7 @@ from truestep.model.objectives.alignment import (
     shifts_that_give,
 )
 from truestep.model.objectives.base import BaseObjective, target_of
-from truestep.model.objectives.plain import NetworkLoss
+from truestep.model.objectives.plain import LossFunction
 from truestep.parallel.ranks import Ranks
 
 logger = logging.getLogger("truestep")
@@ -40,9 +42,14 @@ class Scores:
     ) -> None:
         self._metrics, self._objective, self._ranks = metrics, objective, ranks
         self._updated = [m for m in metrics.values() if not isinstance(m, Perplexity)]
-        self._guessed_shift = int(
-            isinstance(objective, NetworkLoss) and is_named_as_causal(network)
+        # With a loss function, the user's own metrics get just what that function gets.
+        self._has_loss_function = isinstance(objective, LossFunction)
+        self._aligns = not self._has_loss_function or all(
+            isinstance(m, TopK) for m in self._updated
         )
+        self._guessed_shift = int(not self._has_loss_function and is_named_as_causal(network))
+        halves = (p.dtype for p in network.parameters() if p.dtype in HALVES)
+        self._rounding = max((torch.finfo(dtype).eps for dtype in halves), default=0.0)
         self._shift: int | None = None
 
     @property
@@ -60,25 +67,25 @@ class Scores:
             if isinstance(metric, nn.Module):
                 metric.to(self._ranks.device.location)
 
-    def pair_of(self, output: Any, loss: Tensor | None, batch: Any) -> Pair:
-        """What metrics compare, of a pass's output. A model's own loss shows how they line up."""
+    def pair_of(self, output: Any, terms: list[Tensor], batch: Any) -> Pair:
+        """What metrics compare, of a pass's output. The loss shows how they line up."""
         prediction, target = in_usual_format(self._objective.prediction(output)), target_of(batch)
-        if not (isinstance(self._objective, NetworkLoss) and are_sequences(prediction, target)):
+        if not (self._aligns and are_sequences(prediction, target)):
             return prediction, target
         if isinstance(batch, Mapping) and isinstance(batch.get("shift_labels"), Tensor):
             return prediction, batch["shift_labels"]
-        if self._shift is None and loss is not None and math.isfinite(loss):
-            self._measure_shift(float(loss), prediction, target)
+        if self._shift is None and (values := list(filter(is_loss, map(float, terms)))):
+            self._measure_shift(values, prediction, target)
         shift = self._guessed_shift if self._shift is None else self._shift
         return aligned(prediction, target, shift) if shift else (prediction, target)
 
-    def _measure_shift(self, loss: float, scores: Tensor, labels: Tensor) -> None:
-        shifts = shifts_that_give(loss, scores, labels)
+    def _measure_shift(self, terms: list[float], scores: Tensor, labels: Tensor) -> None:
+        shifts = max((shifts_that_give(t, scores, labels, self._rounding) for t in terms), key=len)
         if len(shifts) == 2:
             return  # The scores are the same at every position, so far.
         self._shift = shifts[0] if shifts else self._guessed_shift
         position = "the position before it" if self._shift else "its own position"
-        if not shifts and scores.shape[2:] != labels.shape[1:]:
+        if not shifts and not self._has_loss_function and scores.shape[2:] != labels.shape[1:]:
             warnings.warn(
                 f"Metrics compare each label with the scores at {position}. That is a guess, since "
                 "the loss is no plain cross-entropy of them. Pass eval_step=f(network, batch), "
