@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import random
 import signal
+import time
 from collections import OrderedDict, namedtuple
 
 import numpy as np
@@ -62,6 +63,15 @@ def test_passes_that_start_over_draw_the_same_numbers():
         return snapshot(trainer)
 
     assert_identical(run(True), run(False))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_channels_last_decides_the_layout_of_images(channels_last):
+    network, formats = nn.Sequential(nn.Conv2d(2, 4, 2), nn.Flatten()), []
+    network.register_forward_pre_hook(lambda _, x: formats.append(x[0].is_contiguous()))
+    trainer = trainer_for(network, channels_last=channels_last)
+    trainer.step((torch.randn(4, 2, 2, 2), torch.arange(4)))
+    assert formats == [not channels_last]
 
 
 def test_giving_up_channels_last_is_saved():
@@ -134,6 +144,39 @@ def test_resume_compares_the_values_of_options(written, caplog):
     other.load_state_dict(state)
     assert "loss_scale was" in caplog.text
     assert other.step(*batches(1)).loss_scale == 4
+
+
+def test_resume_reports_a_schedule_that_now_gives_another_rate(caplog):
+    first, same, other = (
+        trainer_for(mlp(), lr_schedule=lambda update, rate=rate: rate) for rate in (0.1, 0.1, 0.2)
+    )
+    first.train(1, batches(2))
+    same.load_state_dict(first.state_dict())
+    assert not caplog.text
+    other.load_state_dict(first.state_dict())
+    assert "the lr that lr_schedule gives here" in caplog.text
+
+
+def test_overflows_before_a_resume_count_towards_backing_off():
+    scale, bad = ts.DynamicLossScale(8, backoff_after=2), tiny.poisoned(batches(1)[0])
+    first, second = (trainer_for(mlp(), loss_scale=scale) for _ in range(2))
+    first.step(bad)
+    second.load_state_dict(first.state_dict())
+    assert [second.step(bad).loss_scale for _ in range(2)] == [8, 4]
+
+
+@pytest.mark.parametrize(("min_delta", "epochs"), [(0, 4), (1, 3)])
+def test_early_stopping_ignores_gains_under_min_delta(min_delta, epochs):
+    trainer, stopping = trainer_for(mlp()), ts.EarlyStopping(patience=2, min_delta=min_delta)
+    assert len(trainer.train(4, batches(1), eval_data=batches(1), callbacks=[stopping])) == epochs
+
+
+def test_without_background_a_checkpoint_is_whole_before_the_next_step(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda descriptor: time.sleep(0.02))
+    found, saving = [], ts.Checkpoint(tmp_path, every_steps=1, background=False)
+    look = tiny.Steps(2, lambda _: found.append((tmp_path / "step-00000001").exists()))
+    trainer_for(mlp()).train(1, batches(2), callbacks=[look, saving])
+    assert found == [True]
 
 
 def test_signals_are_caught_only_when_a_callback_asks():

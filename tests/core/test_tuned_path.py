@@ -1,5 +1,6 @@
 """A tuned step never reads a value on the host, so it can be recorded once and replayed."""
 
+import copy
 import random
 
 import pytest
@@ -133,15 +134,38 @@ def test_replays_give_the_eager_run(level, traced_sink):
     assert_identical(replayed, varied_run(build(**options)))
 
 
-def test_a_change_of_mode_is_captured_anew(traced_sink):
+def reload_optimizer(trainer):
+    optimizer = trainer.optimizers[0]
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda trainer: trainer.network[1].eval(),
+        lambda trainer: trainer.network[0].requires_grad_(False),
+        reload_optimizer,
+    ],
+    ids=["mode", "frozen layer", "optimizer's state"],
+)
+def test_a_change_is_captured_anew(change, traced_sink):
     def run(**options):
         trainer = build(dropout=0.2, **options)
-        freeze = tiny.Steps(6, lambda trainer: trainer.network[1].eval())
-        trainer.train(1, batches(12), callbacks=[freeze])
+        trainer.train(1, batches(12), callbacks=[tiny.Steps(6, change)])
         return snapshot(trainer)
 
     assert_identical(run(sink=True), run())
     assert TracedGraph.replays == 2 * (6 - sink.WARM_UP)
+
+
+def test_a_replay_leaves_earlier_results_alone(traced_sink):
+    def losses(**options):
+        trainer = build(**options)
+        results = [trainer.step(batch) for batch in batches(8)]
+        return [result.loss for result in results]
+
+    assert losses(sink=True) == losses()
+    assert TracedGraph.replays
 
 
 class Branching(nn.Linear):

@@ -1,5 +1,6 @@
 """Which samples a step has, and with which random numbers."""
 
+import os
 import random
 
 import numpy as np
@@ -259,3 +260,23 @@ def test_batch_augmentation_belongs_to_the_sample():
     assert_near(errors, torch.zeros(200))
     assert len(chosen.unique()) == 18
     assert data[0][0].shape == (2, 4, 5)
+
+
+@pytest.mark.parametrize(("persistent", "processes"), [(True, 1), (False, 3)])
+def test_persistent_workers_serve_every_epoch(persistent, processes):
+    def collate(items):
+        return torch.full((len(items), 1), float(os.getpid()))
+
+    loader = DataLoader(
+        Numbered(4), 2, num_workers=1, collate_fn=collate, persistent_workers=persistent
+    )
+    assert len(set(numbers(seen(loader, epochs=3)))) == processes
+
+
+def test_collate_draws_the_same_whatever_the_samples_drew():
+    def draws(samples):
+        loader = DataLoader(samples, 2, collate_fn=lambda items: torch.rand(len(items), 1))
+        return torch.cat(seen(loader, epochs=2))
+
+    assert_identical(draws(Numbered(4)), draws([0, 1, 2, 3]))
+    assert len(draws(Numbered(4)).unique()) == 8

@@ -208,3 +208,20 @@ def test_accuracy_refuses_several_labels_and_takes_soft_ones():
     ] * 2
     with pytest.raises(ts.InputError, match="several labels or none"):
         trainer.eval([(x, (x[:, :4] > 0).float())])
+
+
+def test_a_set_without_labels_leaves_the_next_set_its_loss():
+    def eval_step(network, batch):
+        return network(batch["input"]), batch.get("labels", batch.get("reference"))
+
+    trainer, (x, y) = trainer_for(mlp(), metrics={"acc"}, eval_step=eval_step), tiny.samples(8)
+    scores = trainer.eval({"a": [{"input": x, "reference": y}], "b": [{"input": x, "labels": y}]})
+    assert "loss" not in scores["a"]
+    assert scores["b"]["loss"] == pytest.approx(F.cross_entropy(mlp()(x), y).item())
+
+
+def test_predict_all_chains_the_names_that_a_loader_collated():
+    names = [f"{number}.png" for number in range(6)]
+    data = DataLoader(list(zip(tiny.samples(6)[0], names, strict=True)), 2)
+    found = trainer_for(mlp()).predict_all(data, lambda network, b: (network(b[0]), b[1]))
+    assert list(found[1]) == names

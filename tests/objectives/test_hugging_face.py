@@ -6,7 +6,8 @@ import pytest
 import torch
 import transformers as T
 
-from support import real_jobs
+import truestep as ts
+from support import real_jobs, tiny
 from support.real_jobs import LENGTHS, SPLITS, RealJob, own_loss, token_samples
 
 SIZES = {
@@ -185,3 +186,13 @@ def test_dropout_does_not_disturb_the_measuring(name, caplog):
     assert RealJob(network, samples, own_loss).trained(SPLITS["unequal batches"])[2] == []
     (line,) = caplog.messages
     assert ("over samples" if "regression" in name else "other than -100: measured") in line
+
+
+def test_an_objective_has_its_labels_lined_up_as_its_loss_does():
+    torch.manual_seed(0)
+    network, tokens = T.LlamaForCausalLM(T.LlamaConfig(**DECODER)), torch.randint(3, 20, (64, 9))
+    batch = {"input_ids": tokens, "labels": tokens}
+    guesses = network(tokens).logits.argmax(2)
+    objective = ts.Objective(lambda network, batch: network(**batch).loss)
+    scores = tiny.trainer_for(network, loss=objective, metrics={"acc"}).eval([batch])
+    assert scores["acc"] == pytest.approx((guesses[:, :-1] == tokens[:, 1:]).float().mean().item())

@@ -194,3 +194,11 @@ def test_a_seed_that_decides_nothing_is_mentioned_once(caplog):
     (line,) = messages(0, {"shuffle": True, "generator": torch.Generator().manual_seed(3)})
     assert "loader's generator" in line
     assert messages(42, {"shuffle": True}, seed=42) == messages(0, {"shuffle": True}) == []
+
+
+def test_a_loss_that_is_wholly_in_eval_mode_keeps_its_teacher_so():
+    loss = TeacherLoss().eval()
+    before, x = copy.deepcopy(loss.state_dict()), torch.randn(8, 3)
+    trainer_for(nn.Linear(3, 2), loss=loss).step((x, x))
+    assert not loss.teacher.training
+    assert_identical(loss.state_dict(), before)

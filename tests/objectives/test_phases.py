@@ -170,3 +170,18 @@ def test_phases_that_cannot_work_are_refused():
     single = ts.create_trainer(gan, both.objective, both.optimizer)
     with pytest.raises(ts.CheckpointError, match=r"phases are \['g', 'd'\], and this run's none"):
         single.load_state_dict(ts.create_trainer(gan, phases, None).state_dict())
+
+
+def test_each_phase_draws_its_own_numbers():
+    network, drawn = tiny.mlp(), []
+
+    def compute(network, batch):
+        drawn.append(torch.rand(()).item())
+        return network(batch[0]).square().mean()
+
+    phases = {
+        name: ts.Phase(ts.Objective(compute, count="samples"), torch.optim.SGD(layer.parameters()))
+        for name, layer in {"body": network[0], "head": network[4]}.items()
+    }
+    ts.create_trainer(network, phases, None, device="cpu").train(1, tiny.batches(2))
+    assert len(set(drawn)) == 4

@@ -11,7 +11,7 @@ from support import jobs, ranks
 from support.jobs import Job
 from support.tiny import assert_identical, assert_near
 
-SHARDED = ts.Sharded(block_parameters=60)  # Two layers are blocks of their own.
+SHARDED = ts.Sharded(block_parameters=60)  # The larger layers are blocks of their own.
 CLIPS = [ts.ClipValue(0.05), ts.ClipTensorNorm(0.1), ts.ClipNorm(0.15)]
 TASKS = {
     "plain": Job(),
@@ -170,8 +170,10 @@ def test_stop_on_one_rank_stops_all_after_that_step():
 
 
 def test_local_sgd_matches_a_handwritten_one():
-    for period, (first, second) in zip(
-        (1, 3), zip(*ranks.run(2, jobs.local_sgd, (1, 3)), strict=True), strict=True
+    strategies = [ts.LocalSGD(1), ts.LocalSGD(3), ts.LocalSGD(3, start_step=2)]
+    averaged_after = [range(1, 8), (3, 6, 7), (1, 2, 5, 7)]
+    for strategy, averaged, first, second in zip(
+        strategies, averaged_after, *ranks.run(2, jobs.local_sgd, strategies), strict=True
     ):
         networks = [jobs.tiny.mlp() for _ in range(2)]
         batches = iter(jobs.tiny.batches(14))
@@ -182,12 +184,12 @@ def test_local_sgd_matches_a_handwritten_one():
                 gradients = torch.autograd.grad(loss, list(network.parameters()))
                 for parameter, gradient in zip(network.parameters(), gradients, strict=True):
                     parameter.data -= 0.1 * gradient
-            if step % period == 0 or step == 7:
+            if step in averaged:
                 for a, b in zip(*(network.parameters() for network in networks), strict=True):
                     a.data, b.data = (a.data + b.data) / 2, (a.data + b.data) / 2
         assert_near(first["local"], networks[0].state_dict())
         assert_identical(first["local"], second["local"])
-        if period == 1:
+        if strategy.period == 1:
             assert_near(first["local"], first["data parallel"])
 
 
@@ -197,9 +199,20 @@ def test_own_loop_with_uneven_windows(strategy):
         assert_near(weights, jobs.own_loop("auto"))
 
 
-def test_sparse_gradients_and_reentrant_checkpointing():
+@pytest.mark.parametrize("kind", [jobs.Awkward, jobs.CheckpointedTwice])
+def test_sparse_gradients_and_reentrant_checkpointing(kind):
     strategies = ["auto", ts.DataParallel(communicators=2)]
-    assert_near(ranks.run(2, jobs.awkward, strategies)[0], jobs.awkward(strategies))
+    assert_near(ranks.run(2, jobs.awkward, strategies, kind)[0], jobs.awkward(strategies, kind))
+
+
+@pytest.mark.parametrize(("as_view", "buffers"), [(True, 1), (False, 4)])
+def test_gradient_as_bucket_view_keeps_one_copy(as_view, buffers):
+    assert ranks.run(2, jobs.gradient_buffers, as_view) == [buffers] * 2
+
+
+@pytest.mark.parametrize(("least", "blocks"), [(40, ["0", "4"]), (60, ["0"]), (100, [])])
+def test_layers_with_enough_parameters_are_blocks(least, blocks):
+    assert ranks.run(2, jobs.blocks_of, least) == [blocks] * 2
 
 
 def test_collectives_in_a_step():

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
@@ -264,6 +265,25 @@ def groups_used(communicators):
     return len({call.kwargs["group"] for call in spy.mock_calls if call.kwargs.get("async_op")})
 
 
+def gradient_buffers(as_view):
+    """How many separate buffers hold the gradients when the optimizer gets them."""
+    network, buffers = tiny.mlp(), set()
+    optimizer = torch.optim.Adagrad(network.parameters())
+    optimizer.register_step_pre_hook(
+        lambda *_: buffers.update(p.grad.untyped_storage().data_ptr() for p in network.parameters())
+    )
+    strategy = ts.DataParallel(gradient_as_bucket_view=as_view)
+    tiny.trainer_for(network, optimizer, strategy=strategy).step(*tiny.batches(1))
+    return len(buffers)
+
+
+def blocks_of(least):
+    """The layers that are gathered on their own."""
+    network = tiny.mlp()
+    tiny.trainer_for(network, strategy=ts.Sharded(block_parameters=least))
+    return [name for name, layer in network.named_children() if isinstance(layer, FSDPModule)]
+
+
 def dropout_mask():
     network, masks = tiny.mlp(dropout=0.5), []
     network[3].register_forward_hook(lambda _, x, y: masks.append((y == 0).tolist()))
@@ -300,8 +320,8 @@ def on_a_full_disk(folder):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-def local_sgd(periods):
-    """For each period, the weights after plain SGD, beside those of data parallel."""
+def local_sgd(strategies):
+    """For each strategy, the weights after plain SGD, beside those of data parallel."""
 
     def weights(strategy):
         network = tiny.mlp()
@@ -309,7 +329,7 @@ def local_sgd(periods):
         tiny.trainer_for(network, optimizer, strategy=strategy).train(1, tiny.batches(14))
         return network.state_dict()
 
-    return [{"local": weights(ts.LocalSGD(n)), "data parallel": weights("auto")} for n in periods]
+    return [{"local": weights(each), "data parallel": weights("auto")} for each in strategies]
 
 
 class Awkward(nn.Module):
@@ -327,11 +347,16 @@ class Awkward(nn.Module):
         return checkpoint(self.mix, images, use_reentrant=True).mean((2, 3))
 
 
-def awkward(strategies):
+class CheckpointedTwice(Awkward):
+    def forward(self, images, tags):
+        return super().forward(images, tags) + super().forward(images.flip(2), tags)
+
+
+def awkward(strategies, kind=Awkward):
     results = []
     for strategy in strategies:
         torch.manual_seed(0)
-        network = Awkward()
+        network = kind()
         data = [(torch.randn(8, 3, 2, 2), y.flip(0), y) for _, y in tiny.batches(8)]
         accumulation = 4 // int(os.environ.get("WORLD_SIZE", "1"))
         optimizer = torch.optim.SGD(network.parameters(), lr=0.1)

@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+import warnings
 
 import torch
 import torch.nn.functional as F
@@ -178,3 +179,15 @@ def contrastive_steps(strategies):
         (summary,) = trainer.train(1, loader, eval_data=loader)
         outcomes.append([whole(network.state_dict()), summary["loss"], summary["eval"]])
     return outcomes
+
+
+def with_own_all_reduce():
+    """The warnings of a step whose loss is divided by all ranks' targets, as DETR's is."""
+
+    def loss(output, y):
+        torch.distributed.all_reduce(targets := (y > 0).sum())
+        return nn.functional.cross_entropy(output, y, ignore_index=0, reduction="sum") / targets
+
+    with warnings.catch_warnings(record=True) as caught:
+        tiny.trainer_for(tiny.mlp(), loss=loss).step(*tiny.batches(1))
+    return [str(each.message) for each in caught]
