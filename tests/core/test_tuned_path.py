@@ -159,12 +159,12 @@ def test_a_change_is_captured_anew(change, traced_sink):
 
 
 def test_a_replay_leaves_earlier_results_alone(traced_sink):
-    def losses(**options):
+    def results_of(**options):
         trainer = build(**options)
         results = [trainer.step(batch) for batch in batches(8)]
-        return [result.loss for result in results]
+        return [(result.loss, result.outputs) for result in results]
 
-    assert losses(sink=True) == losses()
+    assert_identical(results_of(sink=True), results_of())
     assert TracedGraph.replays
 
 
