@@ -1,6 +1,10 @@
 """`truestep train`."""
 
+import contextlib
+import gc
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -41,15 +45,16 @@ def train(
         flags = [f"{flag}={value}" for flag, value in options.items() if value is not None]
         raise typer.Exit(run_ranks(["train", recipe, *overrides, *flags], nproc))
 
-    from truestep.recipes.common.files import is_main_process
-    from truestep.recipes.runner import dry_run as dry_runs
-    from truestep.recipes.runner import training
-    from truestep.recipes.runner.plan import default_folder, make_plan
-    from truestep.recipes.runner.run_folder import RunFolder
-    from truestep.report import write_report
+    with _importing_torch():
+        from truestep.recipes.common.files import is_main_process
+        from truestep.recipes.runner import dry_run as dry_runs
+        from truestep.recipes.runner import training
+        from truestep.recipes.runner.plan import default_folder, make_plan
+        from truestep.recipes.runner.run_folder import RunFolder
+        from truestep.report import write_report
 
-    folder = RunFolder(expand(out) if out else default_folder(recipe, overrides, data))
-    plan = make_plan(recipe, overrides, data, edition=folder.edition())
+        folder = RunFolder(expand(out) if out else default_folder(recipe, overrides, data))
+        plan = make_plan(recipe, overrides, data, edition=folder.edition())
     if dry_run:
         say(dry_runs.dry_run(plan, folder))
         return
@@ -62,3 +67,17 @@ def train(
     if is_main_process():
         stale = not (finished and folder.report.exists())
         say(f"Report: {write_report([folder.path], folder.report) if stale else folder.report}")
+
+
+@contextlib.contextmanager
+def _importing_torch() -> Iterator[None]:
+    """Keep the garbage collector from searching torch's many lasting objects, now or later."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
