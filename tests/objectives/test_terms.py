@@ -25,6 +25,7 @@ def by_hand(network, x, y):
     return terms | {"confidence": network(x).softmax(1).amax(1).mean().item()}
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_terms_are_those_of_the_whole_step_and_reach_every_log(tmp_path, capsys):
     x, y = tiny.samples(20)
     data, expected = list(zip(x.split(7), y.split(7), strict=True)), by_hand(mlp(), x, y)

@@ -69,7 +69,7 @@ class RealJob:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             (summary,) = trainer.train(1, self.batches(split) if ready else loader)
-        said = [str(w.message) for w in caught if "truestep" in w.filename]
+        said = [str(w.message) for w in caught if w.filename.startswith(ts.__path__[0])]
         return whole(network.state_dict()), summary["loss"], said
 
 

@@ -100,7 +100,7 @@ class LossTally:
         """Over all ranks: each term, each logged figure, and the loss of one item."""
         counting, own = self._counting, {}
         for (name, rule), sums in self._sums.items():
-            chosen = counting.rules[counting.place_of(name)]
+            chosen = counting.rules[0 if rule is None else counting.place_of(name)]
             if rule in (None, _LATE, chosen):
                 own[name, rule is None] = [*sums.tolist(), rule == chosen and chosen.summed]
         every = self._ranks.gather((own, self.missing is not None))
