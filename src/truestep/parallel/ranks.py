@@ -1,13 +1,9 @@
 """The processes of a run, and what they tell each other outside the backward pass."""
 
-import atexit
 import contextlib
 import dataclasses
 import datetime
 import functools
-import os
-import secrets
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +15,7 @@ from truestep._support import private
 from truestep._support.tensors import to_device
 from truestep.devices import Device
 from truestep.errors import InputError
+from truestep.parallel.joining import join, new_host_group
 
 
 @dataclasses.dataclass(slots=True)
@@ -53,30 +50,13 @@ class Ranks:
     def __init__(self, device: Device, timeout_seconds: float) -> None:
         self.device = device
         self.timeout = datetime.timedelta(seconds=timeout_seconds)
-        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            self._join()
+        join(device, self.timeout)
         self.rank, self.size = 0, 1
         if dist.is_initialized():
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._host: Any = None
         if self.size > 1 and "gloo" not in dist.get_backend():
-            self._host = self._new_host_group()
-
-    def _join(self) -> None:
-        store, rank, size = next(dist.rendezvous("env://", timeout=self.timeout))
-        attempt = _name_attempt(dist.PrefixStore("truestep", store), rank, size, self.timeout)
-        dist.init_process_group(
-            self.device.backend,
-            store=dist.PrefixStore(f"truestep/{attempt}", store),
-            rank=rank,
-            world_size=size,
-            timeout=self.timeout,
-        )
-        atexit.register(_leave)
-
-    def _new_host_group(self) -> Any:
-        """A group for the host's values, which must not queue behind a device's work."""
-        return dist.new_group(backend="gloo", timeout=self.timeout)
+            self._host = new_host_group(self.timeout)
 
     def exchange_status(self, status: RankStatus) -> list[RankStatus]:
         """Every rank's status, in one small collective."""
@@ -107,7 +87,7 @@ class Ranks:
     @contextlib.contextmanager
     def separate_gather(self) -> Iterator[Callable[[Any], list[Any]]]:
         """A `gather` on a group of its own, as collectives from another thread need."""
-        group = self._new_host_group() if self.size > 1 else None
+        group = new_host_group(self.timeout) if self.size > 1 else None
         try:
             yield functools.partial(self.gather, group=group)
         finally:
@@ -176,31 +156,3 @@ class Ranks:
             if lost_peer:
                 error.add_note(f"Another rank has died, or was silent for {self.timeout}.")
             raise
-
-
-def _name_attempt(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> str:
-    """A name that only the ranks now alive know.
-
-    torchrun's store outlives a restart, with the addresses of the dead ranks still in it. Its
-    count of restarts can't tell the attempts apart: a machine that comes back counts from 0.
-    """
-    token = secrets.token_hex(8)
-    if rank:
-        store.set(f"hello/{rank}", token)
-        attempt = store.get(f"answer/{token}").decode()
-        store.add(f"heard/{attempt}", 1)
-        return attempt
-    deadline = time.monotonic() + timeout.total_seconds()
-    while (heard := store.add(f"heard/{token}", 0)) < size - 1:
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"Only {heard + 1} of {size} ranks had started after {timeout}.")
-        for key in (f"hello/{other}" for other in range(1, size)):
-            if store.check([key]):
-                store.set(f"answer/{store.get(key).decode()}", token)
-        time.sleep(0.02)
-    return token
-
-
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()

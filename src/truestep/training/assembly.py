@@ -13,8 +13,9 @@ from truestep.model.buffers import Buffers
 from truestep.model.counting.counting import Counting
 from truestep.model.memory_format import MemoryFormat
 from truestep.model.modes import Modes
-from truestep.model.network import NetworkWithLoss, SavedWeights
+from truestep.model.network import NetworkWithLoss
 from truestep.model.objectives.custom import WholeStep
+from truestep.model.saved_weights import SavedWeights
 from truestep.optim.clipping import Clip, resolve_clips
 from truestep.optim.ema import MovingAverage, resolve_ema
 from truestep.optim.masters import Masters
