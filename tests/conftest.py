@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,9 +12,22 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    """Only `pytest -m cuda` sees a GPU. Other tests expect a CPU from `device="auto"`, and fork.
+
+    A process can't change what it sees once CUDA has started, so the two kinds never share one.
+    """
+    if not config.option.markexpr.startswith("cuda"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise search all that the tests have imported.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device, and `pytest -m cuda`")
 
 
 @pytest.fixture(scope="session")

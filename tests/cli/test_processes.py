@@ -1,8 +1,6 @@
 """Commands in processes of their own, with real signals and ranks."""
 
 import signal
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -10,11 +8,11 @@ from safetensors.torch import load_file
 
 from support.command import findings, refusal, summary, truestep
 from support.picture_folders import TINY, write_splits
+from support.processes import python
 
 
 def start(*arguments):
-    command = [sys.executable, "-m", "truestep", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return python("-m", "truestep", *arguments)
 
 
 def weights(run, *options):

@@ -11,17 +11,7 @@ from pathlib import Path
 
 import torch
 
-# Forking from a server that has imported torch takes milliseconds; a new Python takes seconds.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    [
-        "truestep.training.factory",
-        "truestep.callbacks.checkpoint",
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "support.jobs",
-    ]
-)
+from support.processes import server
 
 
 def free_port():
@@ -60,7 +50,7 @@ def outcomes(size, function, *args, seconds=600):
     with tempfile.TemporaryDirectory() as name:
         folder, port = Path(name), free_port()
         processes = [
-            PROCESSES.Process(target=_main, args=(rank, size, port, folder, function, args))
+            server().Process(target=_main, args=(rank, size, port, folder, function, args))
             for rank in range(size)
         ]
         for process in processes:
