@@ -273,6 +273,12 @@ class Trainer:
         """Inside `train`: monotonic seconds as the last step began, the same on every rank."""
         return self._active_loop("clock").clock
 
+    @property
+    def caught_signal(self) -> int | None:
+        """Inside `train`: the number of the first signal that this rank has caught, if any."""
+        code = self._active_loop("caught_signal").signals.exit_code
+        return code - 128 if code else None
+
     def require_score(self, name: str, option: str = "score") -> None:
         """For a callback: refuse a score, "name" or "set/name", that no evaluation will have.
 
