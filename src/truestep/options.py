@@ -43,6 +43,7 @@ class Options:
     lr_schedule_interval: str = "update"
     loss_weight: Callable[[Any], Tensor | float] | None = None
     max_consecutive_skips: int = 25
+    skip_spikes: float | None = None
     data_is_sharded: bool = False
     strategy: str | Strategy = "auto"
     device: str | torch.device = "auto"
@@ -63,6 +64,8 @@ class Options:
             # As a Python int: a NumPy one would hash to other seeds.
             object.__setattr__(self, name, check_count(name, getattr(self, name), least))
         check_number("timeout_seconds", self.timeout_seconds, above=0)
+        if self.skip_spikes is not None:
+            check_number("skip_spikes", self.skip_spikes, above=1)
         if self.channels_last != "auto" and not isinstance(self.channels_last, bool):
             raise InputError(
                 f"channels_last must be True, False or 'auto', got {self.channels_last!r}."

@@ -6,37 +6,22 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 import truestep as ts
 from support import tiny
 from support.tiny import assert_identical, assert_near, batches, mlp, poisoned, snapshot
+from support.tracing import HOST_READS, Trace, TracedGraph, aten
 from truestep.step import sink
 
-aten = torch.ops.aten
-HOST_READS = {aten._local_scalar_dense, aten.is_nonzero, aten.item, aten.equal, aten.nonzero}
 EVERYTHING = {
     "loss_scale": ts.DynamicLossScale(256, growth_interval=2),
     "clip_grad": [ts.ClipValue(0.5), ts.ClipTensorNorm(0.5), ts.ClipNorm(0.5)],
     "ema": ts.EMA(0.9, 3),
+    "skip_spikes": 3,
     "lr_schedule": lambda update: 0.05 / (1 + update),
 }
-
-
-class Trace(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        self.calls.append((func, args, kwargs or {}, result))
-        return result
-
-    def names(self):
-        return {func.overloadpacket for func, *_ in self.calls}
 
 
 def build(optimizer="AdamW", device="cpu", dropout=0.0, **options):
@@ -68,45 +53,6 @@ def test_tensors_are_indexed_a_batch_at_a_time():
     with Trace() as trace:
         trainer.train(1, DataLoader(tiny.dataset(64), 32, shuffle=True))
     assert [func.overloadpacket for func, *_ in trace.calls].count(aten.index_select) == 4
-
-
-class TracedGraph:
-    """Stands in for a CUDA graph: it repeats the recorded kernels, and none of the Python.
-
-    As with the real thing, recording changes no tensor, and a read on the host is an error.
-    """
-
-    replays = 0
-
-    def __init__(self, run):
-        class Undoable(Trace):
-            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-                if func.overloadpacket in HOST_READS:
-                    raise RuntimeError("operation not permitted when stream is capturing")
-                for leaf in tree_leaves((args, kwargs)):
-                    if isinstance(leaf, torch.Tensor):
-                        storage = leaf.untyped_storage()
-                        if storage.data_ptr() not in originals:
-                            originals[storage.data_ptr()] = storage, storage.clone()
-                return super().__torch_dispatch__(func, types, args, kwargs)
-
-        originals, self._trace = {}, Undoable()
-        try:
-            with self._trace:
-                self._result = run()
-        finally:
-            for storage, original in originals.values():
-                storage.copy_(original)
-
-    @torch.no_grad()
-    def replay(self):
-        TracedGraph.replays += 1
-        for func, args, kwargs, recorded in self._trace.calls:
-            fresh = func(*args, **kwargs)
-            for old, new in zip(tree_leaves(recorded), tree_leaves(fresh), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.untyped_storage().copy_(new.untyped_storage())
-        return self._result
 
 
 @pytest.fixture

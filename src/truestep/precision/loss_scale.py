@@ -80,14 +80,14 @@ class LossScale(Stateful):
         self._clean = torch.zeros((), dtype=torch.int64, device=device)
         self._overflows = torch.zeros_like(self._clean)
 
-    def update(self, applied: Tensor, has_targets: Tensor | bool) -> None:
+    def update(self, finite: Tensor, has_targets: Tensor | bool) -> None:
         """Move on by one step. One without targets is no overflow, and changes nothing."""
         policy = self.policy
         if policy is None:
             return
-        overflowed = ~applied & has_targets
-        self._clean.add_(applied).masked_fill_(overflowed, 0)
-        self._overflows.add_(overflowed).masked_fill_(applied, 0)
+        overflowed = ~finite & has_targets
+        self._clean.add_(finite).masked_fill_(overflowed, 0)
+        self._overflows.add_(overflowed).masked_fill_(finite, 0)
         grow = self._clean >= policy.growth_interval
         shrink = self._overflows >= policy.backoff_after
         grown = self.value * policy.growth_factor

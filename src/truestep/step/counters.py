@@ -45,7 +45,7 @@ class SkipCounts(Stateful):
     """How many steps a phase has run in, and how many of them it skipped.
 
     Attributes:
-        stuck: Skips since the last update that could not lower the scale.
+        stuck: Skips since the last update that could not lower the scale, and were no spikes.
         no_targets: Whether the last skip was for want of a valid target.
     """
 
@@ -117,17 +117,21 @@ class StepCounters(SkipCounts):
     def _count_skip(self, phase: PhaseOutcome, step: int) -> None:
         counts, figures = self.of_phase[phase.layout.name], phase.figures
         counts.skips += 1
-        counts.last_skip, counts.no_targets = step, figures.weight == 0
-        # A dynamic scale finds its value by overflowing now and then, which is no cause for alarm.
-        routine = self._dynamic_scale and figures.loss_scale > 1 and not counts.no_targets
-        counts.stuck += not routine
+        if figures.spike:
+            level, cause = (
+                logging.INFO,
+                f"its gradient norm of {figures.grad_norm:.3g} is a spike",
+            )
+        else:
+            counts.last_skip, counts.no_targets = step, figures.weight == 0
+            # A dynamic scale finds its value by overflowing now and then, which is routine.
+            routine = self._dynamic_scale and figures.loss_scale > 1 and not counts.no_targets
+            counts.stuck += not routine
+            level = logging.DEBUG if routine or counts.stuck > 1 else logging.WARNING
+            cause = "it has no valid target" if counts.no_targets else "it was not finite"
         if self._logs:
             logger.log(
-                logging.DEBUG if routine or counts.stuck > 1 else logging.WARNING,
-                "Step %d was skipped%s: %s.",
-                step,
-                in_phase(phase.layout.name),
-                "it has no valid target" if counts.no_targets else "it was not finite",
+                level, "Step %d was skipped%s: %s.", step, in_phase(phase.layout.name), cause
             )
 
     def end_epoch(self) -> dict[str, Any]:

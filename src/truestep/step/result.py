@@ -16,6 +16,7 @@ class Figures(NamedTuple):
     local_loss: Any
     weight: Any
     applied: Any
+    spike: Any
     loss_scale: Any
     grad_norm: Any
     lr: Any
@@ -111,6 +112,11 @@ class StepResult:
         return not all(phase.figures.applied for phase in self._phases())
 
     @property
+    def spike(self) -> bool:
+        """Whether it was skipped by `skip_spikes`, or any of its phases."""
+        return any(phase.figures.spike for phase in self._phases())
+
+    @property
     def loss_scale(self) -> float:
         """The scale that this step used."""
         return self._read().loss_scale
@@ -134,9 +140,10 @@ class StepResult:
         return terms | self._from_callbacks
 
     def as_dict(self) -> dict[str, Any]:
-        """The values by name. It has "terms" only if there are any."""
+        """The values by name. "terms" and "spike" are left out where there is none."""
         names = ("step", "epoch", "loss", "skipped", "loss_scale", "grad_norm", "lr", "samples")
         values = {name: getattr(self, name) for name in (*names, "data_seconds")}
+        values |= {"spike": True} if self.spike else {}
         return values | {"terms": terms} if (terms := self.terms) else values
 
     def __repr__(self) -> str:

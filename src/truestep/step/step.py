@@ -22,6 +22,7 @@ from truestep.step.names import NameAgreement
 from truestep.step.passes import Passes
 from truestep.step.plan import StepPlan
 from truestep.step.result import Figures
+from truestep.step.spikes import SpikeFilter
 from truestep.step.totals import TermNames, Totals
 
 
@@ -49,6 +50,7 @@ class Step(Stateful):
     passes: Passes
     names: NameAgreement
     scale: LossScale
+    spikes: SpikeFilter
     clips: list[Clip]
     masters: Masters
     update: Update
@@ -77,7 +79,8 @@ class Step(Stateful):
             zero = self.passes.zero
             finite = sum(finite_checks, outcome.loss + norm).mul_(zero) == zero
             has_targets = outcome.has_targets
-            applied = finite if has_targets is True else finite & has_targets
+            usable = finite if has_targets is True else finite & has_targets
+            applied, spike = self.spikes.judge(norm, usable)
             skip = (~applied).float()
 
             rates = self.rates.current()
@@ -86,6 +89,7 @@ class Step(Stateful):
                 local_loss=outcome.local_loss,
                 weight=zero + outcome.weight,
                 applied=applied,
+                spike=spike,
                 loss_scale=self.scale.value,
                 grad_norm=norm,
                 lr=rates[0],
@@ -100,7 +104,7 @@ class Step(Stateful):
             self.masters.write_network()
             self.average.update(applied, skip, self.phase)
             self.rates.advance(applied, self._updates)
-            self.scale.update(applied, has_targets)
+            self.scale.update(usable, has_targets)
         return StepOutput(stacked, names, totals.outputs)
 
     @torch.enable_grad()
@@ -132,7 +136,7 @@ class Step(Stateful):
         self.rates.prepare(updates, epoch)
         zero = self.passes.zero
         nan, rate = zero + torch.nan, self.rates.current()[0]
-        figures = Figures(nan, nan, zero, zero + 1, self.scale.value, nan, rate)
+        figures = Figures(nan, nan, zero, zero + 1, zero, self.scale.value, nan, rate)
         return StepOutput(torch.stack(figures), TermNames(), None)
 
     def prepare(self, updates: int, epoch: int) -> None:

@@ -34,6 +34,7 @@ from truestep.step.counters import StepCounters
 from truestep.step.names import NameAgreement
 from truestep.step.passes import BatchPasses
 from truestep.step.runner import RunnablePhase, StepRunner
+from truestep.step.spikes import SpikeFilter
 from truestep.step.step import Step
 from truestep.step.trials import Trials
 from truestep.step.weighing import Weigher
@@ -48,6 +49,7 @@ from truestep.training.trainer import Trainer
 _SETTINGS_AS_GIVEN = (
     *("drop_overflow_update", "gradient_accumulation_steps", "max_consecutive_skips"),
     *("data_is_sharded", "seed", "deterministic", "compile", "channels_last", "sink"),
+    "skip_spikes",
 )
 
 
@@ -112,7 +114,9 @@ def assemble(
     engine = build_engine(strategy, ranks, model, masters)
     owned = [{p for each in phase.optimizers for p in held_parameters(each)} for phase in phases]
     average = MovingAverage(averaging, network, masters.of, device, owned)
-    shared = _SharedParts(engine, precision, Buffers(model), masters, average, scaling, clips)
+    shared = _SharedParts(
+        engine, precision, Buffers(model), masters, average, scaling, clips, options.skip_spikes
+    )
     runnable = [
         RunnablePhase(
             phase.name,
@@ -155,6 +159,7 @@ class _SharedParts:
     average: MovingAverage
     scaling: float | DynamicLossScale
     clips: list[Clip]
+    spike_factor: float | None
 
 
 def _build_step(
@@ -172,6 +177,7 @@ def _build_step(
         passes=passes(counting, shared.precision, engine, shared.buffers, scale, update),
         names=NameAgreement(engine.ranks, expected=phase.objective.has_own_terms),
         scale=scale,
+        spikes=SpikeFilter(shared.spike_factor, engine),
         clips=shared.clips,
         masters=shared.masters,
         update=update,
@@ -183,7 +189,8 @@ def _build_step(
 
 def _stateful_parts(phase: RunnablePhase, counters: StepCounters) -> list[Stateful]:
     step = phase.step
-    parts = [step.update, step.rates, step.scale, step.passes.counting, step.passes, step]
+    parts = [step.update, step.rates, step.scale, step.spikes]
+    parts += [step.passes.counting, step.passes, step]
     if phase.name is None:
         return parts
     return [

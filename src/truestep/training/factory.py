@@ -45,6 +45,7 @@ def create_trainer(
     lr_schedule_interval: str = Options.lr_schedule_interval,
     loss_weight: Callable[[Any], Tensor | float] | None = Options.loss_weight,
     max_consecutive_skips: int = Options.max_consecutive_skips,
+    skip_spikes: float | None = Options.skip_spikes,
     data_is_sharded: bool = Options.data_is_sharded,
     strategy: str | Strategy = Options.strategy,
     device: str | torch.device = Options.device,
@@ -88,6 +89,8 @@ def create_trainer(
             measured where it matters.
         max_consecutive_skips: After this many skips in a row that could not lower the scale,
             training ends with a `NonFiniteError`.
+        skip_spikes: Skip a step whose gradient norm is over this many times the recent typical
+            one. A lasting rise is accepted after three skips.
         data_is_sharded: Whether each rank's data is already its own share.
         strategy: "auto", `DataParallel(...)`, `LocalSGD(period)` or `Sharded()`.
         device: "auto" is this rank's CUDA GPU if there is one, and otherwise the CPU. Any other
@@ -124,6 +127,7 @@ def create_trainer(
         lr_schedule_interval=lr_schedule_interval,
         loss_weight=loss_weight,
         max_consecutive_skips=max_consecutive_skips,
+        skip_spikes=skip_spikes,
         data_is_sharded=data_is_sharded,
         strategy=strategy,
         device=device,

@@ -189,6 +189,8 @@ class TrainerSettings(Section):
     """Batches in a step, on each rank."""
     max_consecutive_skips: PositiveInt = _TRAINER["max_consecutive_skips"]
     """The run stops after so many skipped steps in a row."""
+    skip_spikes: Annotated[float, Field(gt=1)] | None = _TRAINER["skip_spikes"]
+    """Skip a step whose gradient norm is over this many times the recent typical one."""
     strategy: Literal["auto", "data_parallel", "local_sgd", "sharded"] = _TRAINER["strategy"]
     """How ranks share the work: auto, data_parallel, local_sgd or sharded."""
     data_parallel: DataParallelSettings = DataParallelSettings()
