@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cuda lint bench
+.PHONY: demo test test-cuda gpu-check lint bench
 
 demo: .venv/.has-base
 	$(BIN)/truestep train demo
 
 test: .venv/.has-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
+	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pytest -m cuda; fi
 
 test-cuda: .venv/.has-dev
 	$(BIN)/pytest -m cuda
+
+gpu-check: .venv/.has-dev .venv/.has-bench
+	$(BIN)/python -m benchmarks.gpu_check
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

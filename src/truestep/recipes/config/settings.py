@@ -263,7 +263,7 @@ class Settings(TrainerSettings):
     """The arguments of `ts.EarlyStopping`. Setting any turns it on."""
     tensorboard: bool = False
     """Also log to RUN/tensorboard."""
-    edition: Literal[1, 2] = 2
+    edition: Literal[1, 2, 3] = 3
     """Which rules read and split the data. A run keeps those that it began with."""
 
     def named_code(self) -> list[str]:
