@@ -1,66 +1,128 @@
-"""`--nproc`: the same command on several ranks of this machine, through torchrun."""
+"""`--nproc`: the same command on several ranks of this machine.
 
-import logging
+torchrun would kill the ranks 30 s after a signal, which is too soon for a large checkpoint, and
+can be told otherwise only in recent releases. So they are started here, in the same environment.
+"""
+
+import contextlib
 import os
+import signal
+import socket
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from truestep._support import launcher
 from truestep.cli.terminal import complain
+from truestep.errors import InputError
 
 MISTAKE, CRASH = "mistake", "crash"
-_INBOX = "TRUESTEP_LAUNCHER_INBOX"
+
+GRACE_SECONDS = 30
+"""How long the other ranks may take to end, once one has failed."""
+
+_HANDED_ON = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_SAVED = {128 + number for number in _HANDED_ON}
+
+_Ranks = list[subprocess.Popen[bytes]]
 
 
 def hand_over(kind: str, message: str) -> bool:
-    """Leave a rank's error to its launcher, if it has one.
+    """Note that this rank has failed, and leave the error to its launcher, if it has one.
 
     When one rank fails, the others repeat its error or lose their connection to it. The launcher
     shows only the cause.
     """
-    inbox = os.environ.get(_INBOX)
-    if inbox:
-        note = Path(inbox, f"{time.time_ns()}-{os.getpid()}")
-        note.write_text(message, encoding="utf-8", errors="backslashreplace")
-        note.rename(note.with_suffix(f".{kind}"))
-    return bool(inbox)
+    launcher.note_failure()
+    inbox = os.environ.get(launcher.NPROC_INBOX)
+    if not inbox or not Path(inbox).is_dir():
+        return False
+    note = Path(inbox, f"{time.time_ns()}-{os.getpid()}")
+    note.write_text(message, encoding="utf-8", errors="backslashreplace")
+    note.rename(note.with_suffix(f".{kind}"))
+    return True
 
 
 def run_ranks(arguments: Sequence[str], nproc: int) -> int:
     """Run `truestep ARGUMENTS` on `nproc` ranks over loopback, and return the exit status."""
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // nproc, 1)))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    options = [
-        f"--nproc-per-node={nproc}",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-        "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
-    ]
+    if "RANK" in os.environ or launcher.placement().world_size > 1:
+        starter = "torchrun" if "RANK" in os.environ else "srun"
+        raise InputError(f"{starter} has already started the ranks. Leave --nproc out.")
     with tempfile.TemporaryDirectory() as inbox:
-        os.environ[_INBOX] = inbox
-        logging.disable(logging.ERROR)  # torchrun's own account of a failure or a signal
-        try:
-            torchrun.run(torchrun.parse_args([*options, "-m", "truestep", *arguments]))
-        except SignalException as signalled:
-            return 128 + signalled.sigval
-        except ChildFailedError as failed:
-            for kind, status in ((MISTAKE, 2), (CRASH, 1)):
-                if notes := sorted(Path(inbox).glob(f"*.{kind}")):
+        with _started([sys.executable, "-u", "-m", "truestep", *arguments], nproc, inbox) as ranks:
+            failed = _wait_for(ranks)
+        for kind, status in ((MISTAKE, 2), (CRASH, 1)):
+            if notes := sorted(Path(inbox).glob(f"*.{kind}")):
+                is_effect = kind == CRASH and ranks[failed or 0].returncode < 0
+                if not is_effect:
                     complain(notes[0].read_text(encoding="utf-8").rstrip())
                     return status
-            rank, failure = failed.get_first_failure()
-            if failure.exitcode < 0:
-                complain(f"error: rank {rank} was killed by {failure.signal_name()}.")
-            return 128 - failure.exitcode if failure.exitcode < 0 else failure.exitcode
-        finally:
-            logging.disable(logging.NOTSET)
-            del os.environ[_INBOX]
-    return 0
+    if failed is None:
+        return max(rank.returncode for rank in ranks)
+    status = ranks[failed].returncode
+    if status < 0:
+        complain(f"error: rank {failed} was killed by {signal.Signals(-status).name}.")
+    return 128 - status if status < 0 else status
+
+
+@contextlib.contextmanager
+def _started(command: list[str], nproc: int, inbox: str) -> Iterator[_Ranks]:
+    """The ranks, which get each signal that this process gets. None outlives the block."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    defaults = {
+        "OMP_NUM_THREADS": str(max(cores // nproc, 1)),
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    }
+    ranks: _Ranks = []
+    with contextlib.ExitStack() as exits:
+        # Bound but not listening: rank 0 can take this port, and no other program is given it.
+        reserved = exits.enter_context(socket.socket())
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        shared = (
+            defaults
+            | dict(os.environ)
+            | {
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": str(reserved.getsockname()[1]),
+                "WORLD_SIZE": str(nproc),
+                "LOCAL_WORLD_SIZE": str(nproc),
+                launcher.NPROC_INBOX: inbox,
+            }
+        )
+        for number in _HANDED_ON:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
+                former = signal.signal(number, lambda caught, _: _send(ranks, caught))
+                exits.callback(signal.signal, number, former)
+        for rank in map(str, range(nproc)):
+            own = shared | {"RANK": rank, "LOCAL_RANK": rank}
+            # In the terminal's session a rank would get each Ctrl-C twice.
+            ranks.append(subprocess.Popen(command, env=own, start_new_session=True))
+            exits.callback(ranks[-1].wait)
+            exits.callback(ranks[-1].kill)
+        yield ranks
+
+
+def _send(ranks: _Ranks, number: int) -> None:
+    for rank in ranks:
+        rank.send_signal(number)
+
+
+def _wait_for(ranks: _Ranks) -> int | None:
+    """The first rank that failed, if any did. Ranks that save after a signal may take any time."""
+    failed, deadline = None, float("inf")
+    while time.monotonic() < deadline:
+        statuses = [rank.poll() for rank in ranks]
+        failures = [
+            (code, rank) for rank, code in enumerate(statuses) if code and code not in _SAVED
+        ]
+        if failures and failed is None:
+            failed, deadline = min(failures)[1], time.monotonic() + GRACE_SECONDS
+            _send(ranks, signal.SIGTERM)
+        if None not in statuses:
+            break
+        time.sleep(0.1)
+    return failed

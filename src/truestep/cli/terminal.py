@@ -1,7 +1,6 @@
 """What the commands print. Users' text stays text: no markup and no control codes."""
 
 import logging
-import os
 import re
 import sys
 import unicodedata
@@ -9,6 +8,8 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TextIO
+
+from truestep._support.launcher import placement
 
 _MOST_LISTED = 10
 _KEY_SPELLINGS = {
@@ -20,7 +21,7 @@ _KEY_SPELLINGS = {
 
 
 def _speaks() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return placement().rank == 0
 
 
 def _write(text: str, stream: TextIO) -> None:
@@ -40,7 +41,7 @@ def say(text: str = "") -> None:
 
 def complain(text: str) -> None:
     """Print an error, on any rank: it may be the only one that met it."""
-    _write(text if _speaks() else f"rank {os.environ['RANK']}: {text}", sys.stderr)
+    _write(text if _speaks() else f"rank {placement().rank}: {text}", sys.stderr)
 
 
 def say_scores(scores: Mapping[str, Any], indent: str = "  ") -> None:

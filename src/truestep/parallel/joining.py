@@ -2,35 +2,55 @@
 
 import atexit
 import datetime
-import os
 import secrets
 import time
 from typing import Any
 
 import torch.distributed as dist
 
+from truestep._support import launcher, private
+from truestep._support.process_groups import set_default_group_timeout
 from truestep.devices import Device
+from truestep.parallel.interfaces import choose_gloo_interface
+
+TIMEOUT_SECONDS = 600
 
 
 def join(device: Device, timeout: datetime.timedelta) -> None:
-    """Make the default group, unless the script has, or this process is the only one."""
-    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        return
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    attempt = _name_attempt(dist.PrefixStore("truestep", store), rank, size, timeout)
-    dist.init_process_group(
-        device.backend,
-        store=dist.PrefixStore(f"truestep/{attempt}", store),
-        rank=rank,
-        world_size=size,
-        timeout=timeout,
-    )
-    atexit.register(_leave)
+    """Make the default group, unless there is one, or this process is the only one.
+
+    A group that the script has made keeps its own timeout, unless one was asked for.
+    """
+    launcher.end_with_launcher()
+    if dist.is_initialized():
+        if timeout.total_seconds() != TIMEOUT_SECONDS:
+            set_default_group_timeout(timeout)
+    elif launcher.placement().world_size > 1:
+        _make_default_group(device, timeout)
+    else:
+        launcher.tell_separate_tasks_how_to_join()
 
 
 def new_host_group(timeout: datetime.timedelta) -> Any:
     """A group for the host's values, which must not queue behind a device's work."""
+    if "gloo" not in dist.get_backend():
+        choose_gloo_interface(private.default_store(), dist.get_rank(), dist.get_world_size())
     return dist.new_group(backend="gloo", timeout=timeout)
+
+
+def _make_default_group(device: Device, timeout: datetime.timedelta) -> None:
+    launcher.prepare_meeting()
+    place = launcher.placement()
+    store, rank, size = next(
+        dist.rendezvous("env://", place.rank, place.world_size, timeout=timeout)
+    )
+    attempt = _name_attempt(dist.PrefixStore("truestep", store), rank, size, timeout)
+    store = dist.PrefixStore(f"truestep/{attempt}", store)
+    choose_gloo_interface(store, rank, size)
+    dist.init_process_group(
+        device.backend, store=store, rank=rank, world_size=size, timeout=timeout
+    )
+    atexit.register(_leave)
 
 
 def _name_attempt(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> str:
@@ -57,5 +77,9 @@ def _name_attempt(store: Any, rank: int, size: int, timeout: datetime.timedelta)
 
 
 def _leave() -> None:
-    if dist.is_initialized():
+    """Destroying an NCCL group waits for its collectives, which a failure may leave unfinished.
+
+    PyTorch aborts a group that is still there when the process ends.
+    """
+    if dist.is_initialized() and not launcher.has_failed():
         dist.destroy_process_group()

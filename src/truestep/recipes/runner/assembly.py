@@ -58,7 +58,7 @@ def set_schedule(recipe: Recipe[Any], trainer: ts.Trainer, total_steps: int) -> 
     return steps_per_epoch
 
 
-def build_checkpoint(settings: Settings, folder: Path) -> ts.Checkpoint:
+def build_checkpoint(settings: Settings, folder: Path | str) -> ts.Checkpoint:
     return ts.Checkpoint(folder, **settings.checkpoint.model_dump(exclude={"use_best"}))
 
 
