@@ -79,8 +79,9 @@ def make_plan(
         raise given.error("preset", "a preset can't be applied to the settings of a started run.")
 
     keys = tuple(given.values)
-    if given.values.get("edition", 1 if version else edition) == 1:
-        given = Given({"edition": 1, **recipe.settings_class.first_edition}) | given
+    if edition := given.values.get("edition", 1 if version else edition):
+        defaults = recipe.settings_class.first_edition if edition == 1 else {}
+        given = Given({"edition": edition, **defaults}) | given
     try:
         settings = given.validate(recipe.settings_class) if version else recipe.resolve(given)
     except InputError as error:
