@@ -2,16 +2,27 @@
 
 import contextlib
 import functools
+import inspect
+import itertools
+import multiprocessing
 import os
 import signal
 import threading
+import time
+import weakref
 from collections.abc import Callable, Iterator
+from multiprocessing import forkserver, resource_tracker, util
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+SHUTDOWN_SECONDS = 5
+"""How long a worker that is no longer needed has to end by itself."""
+
+_with_lasting_workers: "weakref.WeakSet[DataLoader[Any]]" = weakref.WeakSet()
 
 
 def worker_loader(
@@ -26,7 +37,7 @@ def worker_loader(
         prefetch_factor=loader.prefetch_factor,
         timeout=loader.timeout,
         multiprocessing_context=loader.multiprocessing_context,
-        worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
+        worker_init_fn=functools.partial(_show_users_dataset, loader.worker_init_fn),
         pin_memory=pin_memory,
         generator=torch.Generator(),
         **options,
@@ -34,17 +45,49 @@ def worker_loader(
 
 
 def start(loader: DataLoader[Any]) -> Iterator[Any]:
-    """Start the workers with the stop signals blocked, which they inherit.
+    """`iter(loader)`, with workers that ignore the stop signals for as long as they are needed.
 
     Schedulers and Ctrl-C signal the whole process group. Workers that died of it would make the
     training process raise before it had saved.
     """
-    with _blocked():
+    if not loader.num_workers or loader in _with_lasting_workers:
         return iter(loader)
+    released, release = multiprocessing.Pipe(duplex=False)
+    users_start = loader.worker_init_fn
+    loader.worker_init_fn = functools.partial(_ignore_signals, released, users_start)
+    try:
+        with _blocked(loader):
+            items: Iterator[Any] = iter(loader)
+        if inspect.isgenerator(items):  # A subclass's, which starts the workers at its first item.
+            items = _chained(list(itertools.islice(items, 1)), items)
+    finally:
+        loader.worker_init_fn = users_start
+    if loader.persistent_workers:
+        _with_lasting_workers.add(loader)
+    # At exit this runs before `multiprocessing` sends the workers SIGTERM and waits for them.
+    owner = loader if loader.persistent_workers else items
+    util.Finalize(owner, _release, (released, release), exitpriority=0)
+    return items
+
+
+def _chained(first: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
+    yield from first
+    yield from rest
+
+
+def _release(released: Connection, release: Connection) -> None:
+    """Tell the workers that they are no longer needed. None reads it, so all see it."""
+    with released, release:
+        release.send_bytes(b"")
 
 
 @contextlib.contextmanager
-def _blocked() -> Iterator[None]:
+def _blocked(loader: DataLoader[Any]) -> Iterator[None]:
+    """Workers inherit the blocked signals, and so are safe until they have their own handlers."""
+    # Started inside, the tracker would unblock them, and the server would pass them on for ever.
+    method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+    if method != "fork":
+        (forkserver if method == "forkserver" else resource_tracker).ensure_running()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -52,23 +95,38 @@ def _blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _start_worker(users_start: Callable[[int], None] | None, worker: int) -> None:
-    if hasattr(signal, "sigwaitinfo"):
-        threading.Thread(target=_exit_on_parents_signal, daemon=True).start()
-    else:  # macOS can't tell who sent a signal.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    # Users' code looks for its own dataset here.
-    info: Any = get_worker_info()
-    object.__setattr__(info, "dataset", info.dataset.users_dataset)
+def _ignore_signals(
+    released: Connection, users_start: Callable[[int], None] | None, worker: int
+) -> None:
+    """In a worker. A handler, unlike SIG_IGN or a mask, is not passed on to programs it starts."""
+    pid = os.getpid()
+
+    def handle(number: int, frame: Any) -> None:
+        if os.getpid() != pid:  # A fork that the dataset has made.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        elif released.poll():
+            os._exit(0)
+
+    def end_if_stuck() -> None:
+        released.poll(None)
+        time.sleep(SHUTDOWN_SECONDS)
+        os._exit(0)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, handle)
+    threading.Thread(target=end_if_stuck, daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     if users_start is not None:
         users_start(worker)
 
 
-def _exit_on_parents_signal() -> None:
-    """The loader ends a worker that is stuck with SIGTERM, and that one must get through."""
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
-        pass
-    os._exit(0)
+def _show_users_dataset(users_start: Callable[[int], None] | None, worker: int) -> None:
+    """Users' code looks for its own dataset in `get_worker_info()`."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.users_dataset)
+    if users_start is not None:
+        users_start(worker)
 
 
 def _unchanged(item: Any) -> Any:

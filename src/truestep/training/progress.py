@@ -36,7 +36,9 @@ class Progress(Stateful):
         self.cursor, self.cursor_is_own, self.exhausted, self.scores = {}, False, False, None
 
     def shared_state(self) -> dict[str, Any]:
-        return {"progress": dataclasses.asdict(self)}
+        # A finished epoch's summary does not change, so the history, which grows, is not copied.
+        rest = dataclasses.asdict(dataclasses.replace(self, history=[]))
+        return {"progress": rest | {"history": list(self.history)}}
 
     def rank_state(self) -> dict[str, Any]:
         return {"cursor": self.cursor} if self.cursor_is_own else {}
