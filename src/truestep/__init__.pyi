@@ -5,6 +5,7 @@ from truestep import interop as interop
 from truestep import metrics as metrics
 from truestep import optim as optim
 from truestep import schedules as schedules
+from truestep._support.launcher import placement as placement
 from truestep.callbacks.base import Callback as Callback
 from truestep.callbacks.checkpoint import Checkpoint as Checkpoint
 from truestep.callbacks.early_stopping import EarlyStopping as EarlyStopping

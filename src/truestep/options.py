@@ -14,6 +14,7 @@ from truestep.optim.clipping import DEFAULT_CLIP_VALUE, Clip
 from truestep.optim.ema import EMA
 from truestep.optim.rates import RateSource
 from truestep.parallel.choice import Strategy
+from truestep.parallel.joining import TIMEOUT_SECONDS
 from truestep.precision.lists import Entries
 from truestep.precision.loss_scale import DynamicLossScale
 
@@ -27,6 +28,7 @@ class Options:
 
     amp_level: str = "O0"
     amp_dtype: str | torch.dtype = "auto"
+    amp_casting: str = "auto"
     amp_white_list: Entries = None
     amp_black_list: Entries = None
     amp_cast_list: Entries = None
@@ -52,7 +54,7 @@ class Options:
     compile: bool = False
     channels_last: bool | str = "auto"
     sink: bool = False
-    timeout_seconds: float = 600
+    timeout_seconds: float = TIMEOUT_SECONDS
     keep_eval: KeepEval = None
     eval_step: Callable[[Any, Any], tuple[Any, Any]] | None = None
 

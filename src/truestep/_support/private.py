@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Optimizer, _muon
 from torch.optim import optimizer as optimizer_module
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -20,8 +20,11 @@ foreach_lerp_, foreach_maximum_ = torch._foreach_lerp_, torch._foreach_maximum_
 foreach_mul_, foreach_neg = torch._foreach_mul_, torch._foreach_neg
 foreach_norm, foreach_sqrt = torch._foreach_norm, torch._foreach_sqrt
 fused_adam_, fused_adamw_, fused_sgd_ = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
+orthogonalised, muon_rate = _muon._zeropower_via_newtonschulz, _muon._adjust_lr
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+NormBase = nn.modules.batchnorm._NormBase
+Convolution = nn.modules.conv._ConvNd
 DropoutLayer = nn.modules.dropout._DropoutNd
 LossModule = nn.modules.loss._Loss
 

@@ -9,12 +9,17 @@ from torch import Tensor
 
 from truestep._support import private
 from truestep._support.private import is_sharded, local
-from truestep._support.tree import map_leaves
+from truestep._support.tree import map_held_tensors, map_leaves
 
 
 def is_finite(tensor: Tensor) -> bool:
     """Whether all its values are. A tensor on `meta` has none that isn't."""
     return tensor.is_meta or bool(tensor.isfinite().all())
+
+
+def detached(value: Any) -> Any:
+    """`value` with no tensor in it that holds on to a graph."""
+    return map_held_tensors(lambda t: t.detach() if t.requires_grad else t, value)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -24,12 +29,12 @@ def to_device(batch: Any, device: torch.device) -> Any:
         if isinstance(leaf, Tensor):
             # A copy to the host that didn't block could be read before it has arrived.
             return leaf.to(device, non_blocking=device.type != "cpu")
-        return leaf.to(device) if _moves_itself(leaf) else leaf
+        return leaf.to(device) if moves_itself(leaf) else leaf
 
-    return map_leaves(move, batch, _moves_itself)
+    return map_leaves(move, batch, moves_itself)
 
 
-def _moves_itself(value: Any) -> bool:
+def moves_itself(value: Any) -> bool:
     # The `to` of a `BatchEncoding` works in place, which would move the user's own data.
     return callable(getattr(value, "to", None)) and not isinstance(value, Mapping)
 

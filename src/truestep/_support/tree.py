@@ -16,6 +16,8 @@ from torch import Tensor
 Change = Callable[[Any], Any]
 IsLeaf = Callable[[Any], bool] | None
 
+_DEEPEST_OBJECT = 4
+
 
 def map_leaves(change: Change, value: Any, is_leaf: IsLeaf = None) -> Any:
     """`value` with `change` applied to all that is no container, or that `is_leaf` picks."""
@@ -26,6 +28,28 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return change(value)
     return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def map_held_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`map_tensors`, which also enters the attributes of plain objects, such as a cache of keys."""
+
+    def visit(leaf: Any, depth: int) -> Any:
+        if isinstance(leaf, Tensor):
+            return change(leaf)
+        if not depth or callable(leaf) or not (own := getattr(leaf, "__dict__", None)):
+            return leaf
+        # An object may rely on the exact classes of its parts, so only built-in ones are rebuilt.
+        new = map_leaves(lambda part: visit(part, depth - 1), own, _is_no_builtin_container)
+        if new is not own:
+            leaf = copy.copy(leaf)
+            vars(leaf).update(new)
+        return leaf
+
+    return map_leaves(lambda leaf: visit(leaf, _DEEPEST_OBJECT), value)
+
+
+def _is_no_builtin_container(value: Any) -> bool:
+    return type(value) not in (list, tuple, dict)
 
 
 def leaves_in(value: Any, is_leaf: IsLeaf = None) -> list[Any]:

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from truestep._support.tensors import to_device
-from truestep._support.tree import map_tensors, tensors_in
+from truestep._support.tensors import moves_itself, to_device
+from truestep._support.tree import map_leaves
 from truestep.devices.base import Device, Transfer
 
 
@@ -57,13 +57,19 @@ class Accelerator(Device):
 
     def receive(self, batches: list[Any]) -> list[Any]:
         main = torch.accelerator.current_stream(self.location)
+
+        def send(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor) or not leaf.is_cpu or leaf.layout != torch.strided:
+                return leaf
+            copy = leaf.pin_memory().to(self.location, non_blocking=True)
+            copy.record_stream(main)  # Or its memory could be reused while a step reads it.
+            return copy
+
         with self._copy_stream:
-            batches = to_device(map_tensors(_pinned, batches), self.location)
+            batches = map_leaves(send, batches, moves_itself)
         main.wait_stream(self._copy_stream)
-        for tensor in tensors_in(batches):
-            if not tensor.is_cpu:
-                tensor.record_stream(main)  # Or its memory could be reused while a step reads it.
-        return batches
+        # What an object's own `to` allocates can't be recorded, so that runs on the step's stream.
+        return to_device(batches, self.location)
 
     def fetch(self, tensor: Tensor) -> Transfer:
         copy = tensor.to("cpu", non_blocking=True)
@@ -84,7 +90,3 @@ class _QueuedTransfer(Transfer):
     def values(self) -> list[float]:
         self._event.synchronize()
         return super().values()
-
-
-def _pinned(tensor: Tensor) -> Tensor:
-    return tensor.pin_memory() if tensor.is_cpu and not tensor.is_sparse else tensor

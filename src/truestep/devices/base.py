@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from truestep._support import private
+from truestep._support import launcher, private
 
 _CPU_HALF_UNITS = {
     torch.float16: ("amx_fp16", "avx512_fp16"),
@@ -50,6 +50,15 @@ class Device:
     is_host = True
     """Whether its tensors are in the host's memory, and their values free to read."""
 
+    casts_natively = False
+    """Whether its autocast has the lists that define O1."""
+
+    has_rnn_dropout_state = False
+    """Whether its RNN kernels draw their dropout from a state beside the generator."""
+
+    kernel_search: Callable[[], contextlib.AbstractContextManager[Any]] | None = None
+    """Inside, the device times its kernels for each new shape. None for one that can't."""
+
     record_graph: Callable[[Callable[[], Any]], Graph] | None = None
     """Records a function's kernels without running them. None for a device that can't."""
 
@@ -71,7 +80,7 @@ class Device:
     def memory_bytes(self) -> int:
         """How much memory one rank has."""
         machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return machine // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        return machine // launcher.placement().local_world_size
 
     def has_half_units(self, dtype: torch.dtype) -> bool:
         """Whether it multiplies matrices faster in `dtype` than in fp32."""

@@ -1,11 +1,11 @@
 """From the `device` option to a `Device`."""
 
 import logging
-import os
 from typing import Any
 
 import torch
 
+from truestep._support import launcher
 from truestep.devices.accelerator import Accelerator
 from truestep.devices.base import HOST, Device
 from truestep.devices.cuda import Cuda
@@ -46,8 +46,8 @@ def resolve_device(option: Any) -> Device:
     is_present = present is not None and present.type == location.type
     if not is_present and location.type not in _KNOWN_ACCELERATORS:
         raise InputError(problem)
-    index = int(os.environ.get("LOCAL_RANK", "0")) if location.index is None else location.index
     count = torch.accelerator.device_count() if is_present else 0
+    index = launcher.device_index(count) if location.index is None else location.index
     if index >= count:
         raise InputError(
             f"device={option!r} needs GPU number {index}, and PyTorch finds {count}. Start fewer "

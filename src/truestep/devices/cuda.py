@@ -15,9 +15,19 @@ class CudaGraph:
 
     def __init__(self, run: Callable[[], Any]) -> None:
         self._graph = torch.cuda.CUDAGraph()
-        # Other threads, which pin batches or write checkpoints, may go on using CUDA.
-        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-            self._result = run()
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        unmarked = generator.clone_state()
+        try:
+            # `graph` stays in its own stream if the capture fails. The outer block leaves that.
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),
+                # Other threads, which pin batches or write checkpoints, may go on using CUDA.
+                torch.cuda.graph(self._graph, capture_error_mode="thread_local"),
+            ):
+                self._result = run()
+        except BaseException:
+            generator.graphsafe_set_state(unmarked)  # Its state may still be marked as capturing.
+            raise
 
     def replay(self) -> Any:
         self._graph.replay()
@@ -28,7 +38,7 @@ class Cuda(Accelerator):
     """An NVIDIA GPU."""
 
     record_graph = CudaGraph
-    has_fused_kernels = True
+    has_fused_kernels = casts_natively = has_rnn_dropout_state = True
 
     def activate(self, *, deterministic: bool) -> None:
         if deterministic:
@@ -63,11 +73,19 @@ class Cuda(Accelerator):
             for kind, precision in zip(kinds, before, strict=True):
                 kind.fp32_precision = precision
 
+    def kernel_search(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        return _cudnn_benchmark(True)
+
     @contextlib.contextmanager
     def deterministic(self) -> Iterator[None]:
-        before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-        try:
-            with super().deterministic():
-                yield
-        finally:
-            torch.backends.cudnn.benchmark = before
+        with _cudnn_benchmark(False), super().deterministic():
+            yield
+
+
+@contextlib.contextmanager
+def _cudnn_benchmark(on: bool) -> Iterator[None]:
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, on
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before

@@ -2,16 +2,19 @@
 
 import contextlib
 import functools
+import types
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from truestep._support.floats import HALVES, floats_in, to_fp32
 from truestep.model.memory_format import MemoryFormat
-from truestep.model.objectives.base import target_of
+from truestep.model.objectives.base import PassResult, target_of
+
+T = TypeVar("T")
 
 
 class PassPrecision(Protocol):
@@ -19,8 +22,16 @@ class PassPrecision(Protocol):
 
     dtype: torch.dtype
 
-    def applied(self, targets: Sequence[Tensor] = ()) -> contextlib.AbstractContextManager[Any]:
+    def applied(
+        self, targets: Sequence[Tensor] = (), *, by_rules: bool = False
+    ) -> contextlib.AbstractContextManager[Any]:
         """Inside, operations run at the level. No layer casts `targets` to half."""
+
+    def uncast(self) -> contextlib.AbstractContextManager[Any]:
+        """For use inside `applied`: nothing in here is cast to half."""
+
+    def with_fallback(self, attempt: Callable[[], T], undo: Callable[[], Any]) -> T:
+        """`attempt()`, and after `undo()` once more if it fails only when cast natively."""
 
 
 class NetworkWithLoss(nn.Module):
@@ -48,16 +59,32 @@ class NetworkWithLoss(nn.Module):
         self.memory_format, self._precision = memory_format, precision
         self.enclose: Callable[[Callable[[], Any]], Any] = lambda function: function()
         self._compile = functools.cache(torch.compile) if compiled else None
+        # The compiler allows a function's code only a few versions, so each trainer has its own.
+        self._network_and_loss = types.FunctionType(_network_and_loss.__code__.replace(), globals())
         self._edge = _Edge(network)
         self._tuned = self._cast = True
 
     def call_network(self, args: Any, kwargs: Any, target: Any = None) -> Any:
+        args, kwargs, at_precision = self._prepared(args, kwargs, target)
+        with at_precision:
+            return self._runnable(self.network)(*args, **kwargs)
+
+    def call_and_score(
+        self, args: Any, kwargs: Any, target: Any, score: Callable[[Any], PassResult]
+    ) -> PassResult:
+        if self._compile is None:
+            return score(self.call_network(args, kwargs, target))
+        args, kwargs, at_precision = self._prepared(args, kwargs, target)
+        with at_precision:
+            run = self._runnable(self._network_and_loss)
+            return run(self.network, args, kwargs, self._precision.uncast, score)
+
+    def _prepared(self, args: Any, kwargs: Any, target: Any) -> tuple[Any, Any, Any]:
+        """The arguments in their memory format, and the context in which to call the network."""
         targets = _apart_from_inputs(target, (args, kwargs))
         if self._tuned:
             args, kwargs = self.memory_format.of_inputs(args, kwargs)
-        with self._at_precision(targets):
-            output = self._runnable(self.network)(*args, **kwargs)
-        return to_fp32(output)
+        return args, kwargs, self._at_precision(targets)
 
     def call(
         self, function: Callable[..., Any], batch: Any, *, keep_outputs: bool = True
@@ -75,7 +102,12 @@ class NetworkWithLoss(nn.Module):
         return self.enclose(run), outputs
 
     def call_uncast(self, function: Callable[..., Any], *args: Any) -> Any:
-        return self.enclose(lambda: function(self.network, *args))
+        return self.enclose(lambda: self._runnable(function)(self.network, *args))
+
+    def with_fallbacks(self, attempt: Callable[[], T], undo: Callable[[], Any] = lambda: None) -> T:
+        """`attempt()`. If channels-last or native casting makes it fail, that is given up."""
+        cast = functools.partial(self._precision.with_fallback, attempt, undo)
+        return self.memory_format.with_fallback(cast, undo)
 
     @contextlib.contextmanager
     def called_by_user(self) -> Iterator[None]:
@@ -89,7 +121,7 @@ class NetworkWithLoss(nn.Module):
 
     @contextlib.contextmanager
     def untuned(self, *, cast: bool = True) -> Iterator[None]:
-        """Inside, nothing is compiled or converted to another memory format."""
+        """Inside, nothing is compiled, cast natively or converted to another memory format."""
         before, (self._tuned, self._cast) = (self._tuned, self._cast), (False, cast)
         try:
             yield
@@ -100,7 +132,15 @@ class NetworkWithLoss(nn.Module):
         return self._compile(function) if self._compile and self._tuned else function
 
     def _at_precision(self, targets: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
-        return self._precision.applied(targets) if self._cast else contextlib.nullcontext()
+        if not self._cast:
+            return contextlib.nullcontext()
+        return self._precision.applied(targets, by_rules=not self._tuned)
+
+
+def _network_and_loss(network: nn.Module, args: Any, kwargs: Any, uncast: Any, score: Any) -> Any:
+    output = network(*args, **kwargs)
+    with uncast():
+        return score(output)
 
 
 def _apart_from_inputs(target: Any, everything: Any) -> list[Tensor]:
@@ -145,7 +185,7 @@ class _Edge:
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._convert is not None:
             args, kwargs = self._convert(args, kwargs)
-        output = to_fp32(self._inner(*args, **kwargs))
+        output = self._inner(*args, **kwargs)
         if self._outputs is not None:
             self._outputs.append(output)
-        return output
+        return to_fp32(output)

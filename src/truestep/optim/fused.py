@@ -1,4 +1,4 @@
-"""PyTorch's fused SGD, Adam and AdamW kernels, called with the divisor and the skip flag.
+"""PyTorch's fused SGD, Adam and AdamW kernels, and Muon, called with the divisor and the skip flag.
 
 The kernels are called directly, on the optimizer's own state. `Optimizer.step` would leave SGD's
 momentum uninitialised after a skipped first step, fail on a parameter whose first gradient comes
@@ -10,19 +10,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Muon, Optimizer
 
 from truestep._support import private
 from truestep._support.tensors import all_local, laid_out_like, strides_of
+from truestep.optim.muon import muon_step
 
 
 def is_fusable(optimizer: Optimizer) -> bool:
     """Whether the kernels do all that `optimizer.step()` would."""
     return (
-        type(optimizer) in (SGD, Adam, AdamW)
+        (type(optimizer) in (SGD, Adam, AdamW) or _is_whole_muon(optimizer))
         and private.has_plain_step(optimizer)
         and all(map(_group_is_fusable, optimizer.param_groups))
     )
+
+
+def _is_whole_muon(optimizer: Optimizer) -> bool:
+    """A shard of a matrix can't be orthogonalised on its own."""
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    return type(optimizer) is Muon and not any(map(private.is_sharded, parameters))
 
 
 def _group_is_fusable(group: dict[str, Any]) -> bool:
@@ -37,11 +44,11 @@ def fused_step(
     optimizer: Optimizer, rates: Sequence[Tensor], divisor: Tensor | None, skip: Tensor
 ) -> None:
     """Update with `.grad / divisor` at one rate for each group, unless `skip` is 1."""
-    update = _sgd if isinstance(optimizer, SGD) else _adam
+    update = {SGD: _sgd, Muon: _muon}.get(type(optimizer), _adam)
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
         if parameters := [p for p in group["params"] if p.grad is not None]:
             common = {"lr": rate, "grad_scale": divisor, "found_inf": skip}
-            common |= {"weight_decay": group["weight_decay"], "maximize": group["maximize"]}
+            common |= {"weight_decay": group["weight_decay"], "maximize": group.get("maximize")}
             update(group, _Operands(optimizer, parameters), common)
     private.mark_stepped(optimizer)
 
@@ -106,6 +113,15 @@ def _adam(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) ->
         eps=group["eps"],
         amsgrad=group["amsgrad"],
         **common,
+    )
+
+
+def _muon(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> None:
+    if common["grad_scale"] is not None:
+        private.foreach_div_(operands.gradients, common["grad_scale"])
+    momenta = operands.moments("momentum_buffer")
+    muon_step(
+        group, operands.weights, operands.gradients, momenta, common["lr"], common["found_inf"]
     )
 
 

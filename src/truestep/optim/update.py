@@ -57,8 +57,8 @@ def held_parameters(optimizer: Optimizer) -> list[Tensor]:
 class Update(Stateful):
     """The optimizers' update, which is applied unless the step is skipped.
 
-    SGD, Adam and AdamW decide on the device. Any other optimizer's `step` is called or not by
-    the host, which reads the flag once a step.
+    SGD, Adam, AdamW and Muon decide on the device. Any other optimizer's `step` is called or not
+    by the host, which reads the flag once a step.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Update(Stateful):
         """Whether the last step was, or the first is likely to be, decided on the device."""
 
     def is_fusable(self) -> bool:
-        """Whether the optimizers are PyTorch's own SGD, Adam and AdamW, with fused kernels."""
+        """Whether the optimizers are PyTorch's own SGD, Adam, AdamW and Muon, unchanged."""
         return self._device.has_fused_kernels and all(map(is_fusable, self.optimizers))
 
     def parameters(self) -> list[Tensor]:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from truestep._support import private
+from truestep._support import launcher, private
 from truestep._support.tensors import to_device
 from truestep.devices import Device
 from truestep.errors import InputError
@@ -26,7 +26,8 @@ class RankStatus:
         batches, samples: How many it has.
         last: Whether its epoch ends with this step.
         stop, exit_code: Whether a callback has asked it to stop, or a signal to exit.
-        tuned_format: Whether its network still works in the tuned memory format.
+        tuned_format, casts_natively: Whether its network still works in the tuned memory format,
+            and under native casting.
         in_doubt: Whether it has a batch on which the loss must be measured first.
         has_names: Whether its passes bring named terms or figures.
         numbers: Its counts of batches and items, as many on every rank.
@@ -39,13 +40,14 @@ class RankStatus:
     exit_code: float = 0
     clock: float = 0.0
     tuned_format: float = True
+    casts_natively: float = True
     in_doubt: float = False
     has_names: float = False
     numbers: Sequence[Any] = ()
 
 
 class Ranks:
-    """One process, or all those that `torchrun` started."""
+    """One process, or all those that `torchrun` or `srun` started."""
 
     def __init__(self, device: Device, timeout_seconds: float) -> None:
         self.device = device
@@ -102,6 +104,8 @@ class Ranks:
         """Give every rank the values of rank 0."""
         for tensor in tensors if self.size > 1 else ():
             dense = tensor.detach().contiguous()
+            if not dense.is_cpu:  # After `network.cuda()`, every rank's weights are on GPU 0.
+                dense = dense.to(self.device.location)
             group = self._host if dense.is_cpu else None
             dist.broadcast(dense.view(-1).view(torch.uint8), 0, group=group)
             if dense.data_ptr() != tensor.data_ptr() and 0 not in tensor.stride():
@@ -142,6 +146,7 @@ class Ranks:
         try:
             yield
         except Exception as error:
+            launcher.note_failure()
             mine = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
             lost_peer = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
             first = mine

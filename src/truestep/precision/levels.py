@@ -3,18 +3,19 @@
 import contextlib
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from truestep._support import private
-from truestep._support.checks import check_flag
+from truestep._support.checks import check_choice, check_flag
 from truestep._support.floats import HALVES, to_fp32
+from truestep._support.stateful import SavedState, Stateful
 from truestep.devices import Device, device_for
 from truestep.errors import InputError
-from truestep.precision import lists, operations, scopes
+from truestep.precision import lists, native, operations, scopes
+from truestep.precision.casters import Caster, NativeCaster, RulesCaster
 from truestep.precision.casting import UNCAST_RULES, Casting, Rule, level_rules
 from truestep.precision.lists import Entries, Match
 
@@ -29,11 +30,17 @@ _DTYPES = {
 }
 
 
-class Precision:
+T = TypeVar("T")
+
+
+class Precision(Stateful):
     """Runs a network's passes at an AMP level.
 
     The parameters stay the master weights: each operation casts what it uses, and autograd
     brings the gradient back in the parameter's dtype. Between passes the network is untouched.
+
+    Attributes:
+        is_native: Whether it casts natively. Once that is given up, it stays so.
     """
 
     def __init__(
@@ -47,6 +54,7 @@ class Precision:
         black_list: Entries = None,
         cast_list: Entries = None,
         keep_batchnorm_fp32: bool | None = None,
+        casting: str = "rules",
     ) -> None:
         self._network = network
         self._device = device_for(device)
@@ -65,29 +73,50 @@ class Precision:
         lists.refuse_overlap(white, black)
 
         self._casting: Casting | None = None
+        self._asked = check_choice("amp_casting", casting, ("auto", "native", "rules"))
+        self.is_native = self._starts_native = self._choose_native(white + black)
         self._check_entries(level_was_chosen=level.lower() != "auto")
         if self.level != "O0":
             self._plan(white, black)
 
-    def applied(self, targets: Sequence[Tensor] = ()) -> contextlib.AbstractContextManager[Any]:
+    def applied(
+        self, targets: Sequence[Tensor] = (), *, by_rules: bool = False
+    ) -> contextlib.AbstractContextManager[Any]:
         """Inside, operations run at the level. No layer casts `targets` to half."""
         if self._casting is None or self._casting.copies is not None:
             return contextlib.nullcontext()
-        return self._casting_applied(self._casting, targets)
+        self._latest = self._native if self.is_native and not by_rules else self._rules
+        return self._latest.forward(targets)
 
-    @contextlib.contextmanager
-    def _casting_applied(self, casting: Casting, targets: Sequence[Tensor]) -> Iterator[None]:
-        casting.copies, self._scopes.targets[:] = {}, targets
+    def uncast(self) -> contextlib.AbstractContextManager[Any]:
+        """For use inside `applied`: nothing in here is cast to half."""
+        if self._casting is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self._device.type, self.dtype, enabled=False)
+
+    def with_fallback(self, attempt: Callable[[], T], undo: Callable[[], Any]) -> T:
+        """`attempt()`. If it fails natively and works by rules, those are used from then on."""
+        if not self.is_native:
+            return attempt()
         try:
-            with (
-                private.uncast_backward_graphs(),
-                self._scopes.applied(),
-                torch.autocast(self._device.type, self.dtype, cache_enabled=False),
-                casting,
-            ):
-                yield
-        finally:
-            casting.copies = None
+            return attempt()
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            if isinstance(error, InputError) or not native.is_about_dtypes(error):
+                raise
+            cause = str(error).strip().splitlines()[0]
+        undo()
+        self.is_native = False
+        try:
+            result = attempt()
+        except BaseException:
+            self.is_native = True
+            raise
+        logger.warning(
+            "Casting by rules from here on, which costs Python for each operation: under autocast "
+            "the network raised %r. amp_casting='rules' says so from the start.",
+            cause,
+        )
+        return result
 
     def forward(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn`, which is or calls the network. Its half outputs come back in fp32."""
@@ -100,9 +129,8 @@ class Precision:
         if self._casting is None:
             torch.autograd.backward(loss, gradient)
             return
-        with self._scopes.applied(), self._casting:
+        with self._latest.backward():
             torch.autograd.backward(loss, gradient)
-        self._scopes.targets.clear()
 
     def report_unused(self) -> None:
         """Warn of listed operations that have not run. Other entries were checked at the start."""
@@ -118,11 +146,41 @@ class Precision:
         return {
             "amp_level": self.level,
             "amp_dtype": str(self.dtype).removeprefix("torch."),
+            "amp_casting": "native" if self._starts_native else "rules",
             "amp_white_list": [match.text for match in self._white],
             "amp_black_list": [match.text for match in self._black],
             "amp_cast_list": [match.text for match in self._cast],
             "keep_batchnorm_fp32": self._keep_batchnorm_fp32,
         }
+
+    def shared_state(self) -> dict[str, Any]:
+        return {"native_casting": self.is_native} if self._starts_native else {}
+
+    def restore(self, saved: SavedState) -> None:
+        if not {"amp_casting", "amp_level", "amp_dtype"} & saved.changed_options.keys():
+            # A state without the entry was made by rules, which only "native" overrides.
+            was_native = saved.entries.get("native_casting", self._asked == "native")
+            self.is_native = self._starts_native and was_native
+
+    def _choose_native(self, listed: list[Match]) -> bool:
+        wanted = self._device.casts_natively if self._asked == "auto" else self._asked == "native"
+        if not wanted or self.level == "O0":
+            return False
+        match = next((match for match in listed if match.operations), None)
+        if match and self._asked == "native":
+            raise InputError(
+                f"amp_casting='native' contradicts the operation {match.text!r} in {match.option}, "
+                "since only modules can be listed natively. List the modules that call it, or pass "
+                "amp_casting='rules'."
+            )
+        if match:
+            logger.warning(
+                "Casting by rules, which costs Python for each operation, since %s names the "
+                "operation %r. List modules instead, or pass amp_casting='rules'.",
+                match.option,
+                match.text,
+            )
+        return match is None
 
     def _plan(self, white: list[Match], black: list[Match]) -> None:
         # A cast list replaces the level's own list: the half layers of O1, the fp32 ones of O2.
@@ -158,9 +216,18 @@ class Precision:
             fp32_operations=fp32_operations,
         )
         in_half = scopes.in_half_and_back if only_listed else scopes.in_half
-        for module, half in lists.forced_modules(white, black).items():
-            by_module[module] = in_half if half else scopes.in_fp32
-        self._scopes = scopes.Scopes(by_module, self._device.type, self.dtype)
+        forced = lists.forced_modules(white, black)
+        by_module |= {m: in_half if half else scopes.in_fp32 for m, half in forced.items()}
+        setting = scopes.Setting(self._device.type, self.dtype, self._casting, [])
+        self._rules: Caster = RulesCaster(setting, by_module.items())
+        self._latest = self._rules
+        if self.is_native:
+            edges = native.edges(
+                self._network, forced, half=self.level != "O1", fp32_norms=fp32_norms
+            )
+            self._native: Caster = NativeCaster(
+                setting, [*by_module.items(), *edges], everywhere=not only_listed
+            )
 
     def _warn_unmatched(self, match: Match) -> None:
         warnings.warn(

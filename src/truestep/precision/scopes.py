@@ -1,8 +1,6 @@
 """Modules that run in a precision of their own, for as long as a pass lasts."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +9,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from truestep._support import private
 from truestep._support.floats import map_floats, to_fp32
+from truestep.precision.casting import Casting
 
 
 class Setting(NamedTuple):
@@ -18,6 +17,7 @@ class Setting(NamedTuple):
 
     device_type: str
     dtype: torch.dtype
+    rules: Casting
     targets: list[Tensor]
 
 
@@ -56,7 +56,8 @@ def half_inputs(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> 
         is_target = any(tensor is target for target in setting.targets)
         return tensor if is_target else tensor.to(setting.dtype)
 
-    if torch.is_autocast_enabled(setting.device_type):
+    is_half = len(args) == 1 and not named and getattr(args[0], "dtype", None) == setting.dtype
+    if not is_half and torch.is_autocast_enabled(setting.device_type):
         args, named = map_floats(lower, (args, named))
     return forward(*args, **named)
 
@@ -78,7 +79,7 @@ def level_scopes(
         elif half_layers and type(module) in _ALSO_IN_LOSSES:
             if _ALSO_IN_LOSSES[type(module)] not in fp32_operations:
                 scopes[module] = half_inputs
-        elif half_layers and _is_own_layer(module):
+        elif half_layers and is_own_layer(module):
             scopes[module] = half_inputs
     return scopes
 
@@ -89,46 +90,9 @@ def _is_loss(module: nn.Module) -> bool:
     return isinstance(module, private.LossModule) or (named_so and not list(module.parameters()))
 
 
-def _is_own_layer(module: nn.Module) -> bool:
+def is_own_layer(module: nn.Module) -> bool:
     stock = any(
         kind is not nn.Module and kind.__module__.startswith("torch.nn.")
         for kind in type(module).__mro__
     )
     return not stock and not list(module.children()) and not getattr(module, "inplace", False)
-
-
-class Scopes:
-    """Puts each scope around its module's `forward`, and leaves nothing behind.
-
-    Hooks would miss a direct call of `forward`, and can't hold a `with` block open.
-    """
-
-    def __init__(
-        self, scopes: Mapping[nn.Module, Scope], device_type: str, dtype: torch.dtype
-    ) -> None:
-        self._scopes = scopes
-        self.targets: list[Tensor] = []
-        self._setting = Setting(device_type, dtype, self.targets)
-        # The same objects in every pass, since the compiler would compile anew for others.
-        self._forwards: dict[nn.Module, Any] = {}
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        shadowed = [(vars(module), vars(module).get("forward")) for module in self._scopes]
-        for module in self._scopes:
-            vars(module)["forward"] = self._forward_of(module)
-        try:
-            yield
-        finally:
-            for attributes, earlier in shadowed:
-                if earlier is None:
-                    del attributes["forward"]
-                else:
-                    attributes["forward"] = earlier
-
-    def _forward_of(self, module: nn.Module) -> Any:
-        own, forward = module.forward, self._forwards.get(module)
-        if forward is None or forward.__wrapped__ != own:
-            forward = functools.partial(self._scopes[module], self._setting, own)
-            self._forwards[module] = functools.update_wrapper(forward, own, (), ())
-        return forward

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from truestep._support.stateful import SavedState, Stateful
-from truestep._support.tree import map_tensors
+from truestep._support.tensors import detached
 from truestep.errors import InputError
 from truestep.model.buffers import Buffers
 from truestep.model.counting.counting import Counting
@@ -120,10 +120,9 @@ class BatchPasses(Passes):
 
     def _forward(self, each: Pass, plan: StepPlan, totals: Totals) -> tuple[Tensor, Weight]:
         counting, objective = self.counting, self.objective
+        keeps_outputs = plan.keeps_outputs and each is plan.last_with_samples
         with LoggedFigures() as logged:
-            result = objective.score(
-                self.model, objective.forward(self.model, each.batch), each.batch
-            )
+            result = objective.training_pass(self.model, each.batch, keeps_outputs)
         counting.check_terms(result.terms)
         shares, over_own = each.shares, [items.total_over_own for items in plan.items]
         if result.late_count is not None or counting.is_late:
@@ -138,7 +137,8 @@ class BatchPasses(Passes):
                     totals.add_term(name, term, share)
         if not each.is_filler:
             totals.add_logged(logged, each.samples)
-            totals.outputs = map_tensors(Tensor.detach, result.outputs)
+        if keeps_outputs:
+            totals.outputs = detached(result.outputs)
 
         parts = [
             (loss, shares[place] * self.engine.gradient_factor(over_own[place]))  # type: ignore[operator]

@@ -53,14 +53,23 @@ class StepPlan:
     Attributes:
         items: One for each rule of counting.
         leader: The first rank that has a batch.
+        keeps_outputs: Whether anyone can read the network's outputs. If not, they are let go of
+            before the backward pass, as in a loop that holds only the loss.
     """
 
     passes: Sequence[Pass]
     items: Sequence[StepItems]
     leader: int
+    keeps_outputs: bool
+
+    @property
+    def last_with_samples(self) -> Pass | None:
+        return next((each for each in reversed(self.passes) if not each.is_filler), None)
 
 
-def plan_step(engine: Engine, counting: Counting, weighed: WeighedBatches) -> StepPlan:
+def plan_step(
+    engine: Engine, counting: Counting, weighed: WeighedBatches, keeps_outputs: bool
+) -> StepPlan:
     """Weigh this rank's batches against those of the whole step."""
     ranks = engine.ranks
     items, inverse_totals = [], []
@@ -93,7 +102,7 @@ def plan_step(engine: Engine, counting: Counting, weighed: WeighedBatches) -> St
     leader = 0
     if ranks.size > 1:
         leader = next((rank for rank, count in enumerate(weighed.batches_by_rank) if count), 0)
-    return StepPlan(passes, items, leader)
+    return StepPlan(passes, items, leader, keeps_outputs)
 
 
 def inverse(weight: Weight) -> Weight:

@@ -1,9 +1,11 @@
 """What a step reports."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from truestep._support.floats import to_fp32
 from truestep.devices import Transfer
 from truestep.model.memory_format import in_usual_format
 from truestep.step.totals import TermNames
@@ -71,8 +73,17 @@ class StepResult:
 
     @property
     def outputs(self) -> Any:
-        """What the network returned for the last batch, detached; with `loss=None`, the rest."""
-        return in_usual_format(self._outputs)
+        """What the network returned for the last batch, detached and in fp32, less its own loss."""
+        self._outputs = in_usual_format(to_fp32(self._outputs))
+        return self._outputs
+
+    def _without_outputs(self) -> "StepResult":
+        """For keeping until the values have arrived. It gets the figures that callbacks add."""
+        if self._outputs is None:
+            return self
+        other = copy.copy(self)
+        other._outputs = None
+        return other
 
     @property
     def ready(self) -> bool:

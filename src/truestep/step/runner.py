@@ -19,6 +19,7 @@ from truestep.options import Options
 from truestep.parallel.ranks import RankStatus
 from truestep.step.counters import StepCounters
 from truestep.step.failures import give_up_if_stuck, warn_if_all_skipped
+from truestep.step.kernel_search import KernelSearch
 from truestep.step.plan import plan_step
 from truestep.step.result import PhaseLayout, StepResult
 from truestep.step.sink import with_sink
@@ -43,6 +44,7 @@ class RunnablePhase:
 class WeighedStep(NamedTuple):
     """A step that the ranks have agreed on: their statuses, and each phase's weighed batches."""
 
+    batches: list[Any]
     statuses: list[RankStatus]
     by_phase: list[WeighedBatches]
 
@@ -68,12 +70,15 @@ class StepRunner:
         self.steps = [phase.step for phase in phases]
         first = self.steps[0]
         self.engine, self.model, self.average = first.engine, first.model, first.average
-        self._ranks = self.engine.ranks
+        self._ranks, self._precision = self.engine.ranks, first.passes.precision
         self._runs = with_sink(self.steps) if options.sink else self.steps
         self._seeds = [
             Seeds(options.seed, "step", self._ranks.rank, *([place] if place else []))
             for place in range(len(phases))
         ]
+        self._kernel_search = KernelSearch(
+            self.model, self._ranks.device, deterministic=options.deterministic
+        )
         self._first = True
 
     def weigh(self, data: StepBatches, stop: bool = False, exit_code: int = 0) -> WeighedStep:
@@ -84,12 +89,19 @@ class StepRunner:
             exit_code=exit_code,
             clock=time.monotonic(),
             tuned_format=self.model.memory_format.tuned,
+            casts_natively=self._precision.is_native,
             has_names=any(step.names.is_needed for step in self.steps),
         )
-        return WeighedStep(*self._weigher(data, status))
+        return WeighedStep(data.batches, *self._weigher(data, status))
 
     def __call__(
-        self, weighed: WeighedStep, epoch: int, data_seconds: float = 0.0, *, in_loop: bool = False
+        self,
+        weighed: WeighedStep,
+        epoch: int,
+        data_seconds: float = 0.0,
+        *,
+        in_loop: bool = False,
+        keeps_outputs: bool = True,
     ) -> StepResult:
         counters, number = self.counters, self.counters.steps + 1
         self._prepare(weighed.statuses, in_loop)
@@ -97,7 +109,10 @@ class StepRunner:
         for place, (phase, batches) in enumerate(zip(self.phases, weighed.by_phase, strict=True)):
             is_due = number % phase.every == 0
             if is_due:
-                outputs.append(self._run_phase(place, batches, epoch))
+                with self._kernel_search.during(weighed.batches):
+                    outputs.append(
+                        self._run_phase(place, batches, epoch, keeps_outputs and not place)
+                    )
             elif place == 0:
                 outputs.append(phase.step.idle_output(counters.of_phase[phase.name].updates, epoch))
             else:
@@ -119,7 +134,7 @@ class StepRunner:
             counters.settle()  # No later step may run after one that was not finite.
         if self._first and weighed.by_phase[0].own:
             self._first = False
-            self.steps[0].passes.precision.report_unused()
+            self._precision.report_unused()
         for phase, batches in zip(self.phases, weighed.by_phase, strict=True):
             if counters.of_phase[phase.name].stuck:
                 own = [batch for batch, _, _ in batches.own]
@@ -134,6 +149,7 @@ class StepRunner:
             for step in self.steps:
                 step.names.turn_on()
         self.optimizer_modes.train()
+        self._precision.is_native = all(status.casts_natively for status in statuses)
         memory_format = self.model.memory_format
         memory_format.agree(status.tuned_format for status in statuses)
         # The first step shows whether the network works in the tuned memory format at all. An
@@ -151,10 +167,12 @@ class StepRunner:
         average = self.average
         yield from (t for name, t in average.tensors.items() if average.live(name) is weight)
 
-    def _run_phase(self, place: int, batches: WeighedBatches, epoch: int) -> StepOutput:
+    def _run_phase(
+        self, place: int, batches: WeighedBatches, epoch: int, keeps_outputs: bool
+    ) -> StepOutput:
         phase, counters = self.phases[place], self.counters
         reseed = functools.partial(self._seeds[place].apply, counters.steps, self._ranks.device)
-        plan = plan_step(phase.step.engine, phase.step.passes.counting, batches)
+        plan = plan_step(phase.step.engine, phase.step.passes.counting, batches, keeps_outputs)
         with _frozen(phase.others) if phase.others else contextlib.nullcontext():
             phase.step.prepare(counters.of_phase[phase.name].updates, epoch)
             reseed()

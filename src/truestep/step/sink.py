@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep._support import private
-from truestep._support.tree import leaves_in, map_leaves, map_tensors, tensors_in
+from truestep._support.tree import leaves_in, map_held_tensors, map_leaves, map_tensors, tensors_in
 from truestep.devices.base import Graph
 from truestep.devices.randomness import GeneratorStates
 from truestep.step.plan import StepItems, StepPlan
@@ -89,7 +89,7 @@ class Sink:
             self._captures[shape] = capture
         private.foreach_copy_(capture.inputs, tensors_in(leaves))
         # The next replay overwrites the graph's own results.
-        return map_tensors(Tensor.clone, capture.graph.replay())
+        return map_held_tensors(Tensor.clone, capture.graph.replay())
 
     def _count(self, shape: Any) -> int:
         if len(self._eager_runs) > 1000:
@@ -112,7 +112,7 @@ class Sink:
         ]
         # The other fields are read only by optimizers that decide on the host.
         items = [StepItems(tensor(each.total), 1.0, 1.0, 1.0) for each in plan.items]
-        return StepPlan(passes, items, plan.leader)
+        return dataclasses.replace(plan, passes=passes, items=items)
 
     def _read_constants(self) -> Any:
         step = self._step
@@ -129,7 +129,9 @@ class Sink:
         """An eager step, which shows whether a replay would leave out something that matters."""
         device = self._step.engine.ranks.device
         before = GeneratorStates(device).on_host(torch_too=not device.is_host)
-        result = self._step(plan, reseed)
+        # On copies, as the capture will be: the compiler must meet nothing new inside that.
+        passes = map_tensors(Tensor.clone, plan.passes)
+        result = self._step(dataclasses.replace(plan, passes=passes), reseed)
         if self._step.needs_host:
             self._give_up("the optimizer or the scheduler decides on the host")
         elif len(plan.passes) > 1 and isinstance(self._step.passes, WholeStepPasses):

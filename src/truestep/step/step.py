@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from truestep._support.stateful import SavedState, Stateful
 from truestep.model.buffers import Buffers
 from truestep.model.network import NetworkWithLoss
+from truestep.model.recurrent import layer_by_layer
 from truestep.optim.clipping import Clip
 from truestep.optim.ema import MovingAverage
 from truestep.optim.gradients import Gradients
@@ -60,6 +61,8 @@ class Step(Stateful):
 
     def __post_init__(self) -> None:
         self._parameters = list(self.model.parameters())
+        has_state = self.engine.ranks.device.has_rnn_dropout_state
+        self._rnn_layers = layer_by_layer(self.model if has_state else nn.Module())
         self._signature: list[Any] | None = None
         self.version = 0
         """Counts the changes to which tensors the step works on."""
@@ -116,16 +119,18 @@ class Step(Stateful):
         def attempt() -> Totals:
             for parameter in self._parameters:
                 parameter.grad = None
-            return self.passes(plan)
+            with self._rnn_layers.applied():
+                return self.passes(plan)
 
         def undo() -> None:
+            self.engine.abandon_pass()
             self.buffers.restore()
             for observer in self.update.observers:
                 observer.zero_grad()
             reseed()
 
         try:
-            totals = self.model.memory_format.with_fallback(attempt, undo)
+            totals = self.model.with_fallbacks(attempt, undo)
             return totals, self.names.agreed(totals.names)
         except BaseException:
             undo()

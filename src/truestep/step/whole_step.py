@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep._support.samples import count_samples
-from truestep._support.tree import map_tensors
+from truestep._support.tensors import detached
 from truestep.devices.randomness import GeneratorStates
 from truestep.errors import InputError
 from truestep.model.objectives.base import Weight
@@ -53,9 +53,8 @@ class WholeStepPasses(Passes):
         def whole_loss() -> tuple[Tensor, Weight]:
             own = [*rows, self._encode(last, totals)]
             real = [r for r, each in zip(own, plan.passes, strict=True) if not each.is_filler]
-            totals.outputs = (
-                map_tensors(Tensor.detach, self.objective.prediction(real[-1])) if real else None
-            )
+            if real and plan.keeps_outputs:
+                totals.outputs = detached(self.objective.prediction(real[-1]))
             scaled = [tuple(_with_gradient_times(ranks, t) for t in each) for each in own]
             with LoggedFigures() as logged:
                 result = self.objective.score(self.model, rows_of_step(engine.ranks, scaled), None)

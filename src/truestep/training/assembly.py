@@ -70,6 +70,7 @@ def assemble(
         black_list=options.amp_black_list,
         cast_list=options.amp_cast_list,
         keep_batchnorm_fp32=options.keep_batchnorm_fp32,
+        casting=options.amp_casting,
     )
     scaling = resolve_loss_scale(
         options.loss_scale_type, options.loss_scale, options.drop_overflow_update, precision.dtype
@@ -112,6 +113,9 @@ def assemble(
     )
     masters = Masters(optimizers, model)
     engine = build_engine(strategy, ranks, model, masters)
+    scores = Scores(scored, phases[0].objective, network, ranks)
+    for phase in phases:
+        phase.objective.prepare(model, scores_outputs=scores.needs_outputs)
     owned = [{p for each in phase.optimizers for p in held_parameters(each)} for phase in phases]
     average = MovingAverage(averaging, network, masters.of, device, owned)
     shared = _SharedParts(
@@ -138,11 +142,11 @@ def assemble(
         EvaluationWeights(runner),
         Weigher(eval_countings, Trials(engine, precision.dtype, needs_loss=False), ranks),
         [phase.name for phase in phases],
-        Scores(scored, phases[0].objective, network, ranks),
+        scores,
         options.eval_step,
     )
     # In the order in which they are restored.
-    stateful_parts = [counters, memory_format, SavedWeights(model), masters]
+    stateful_parts = [counters, precision, memory_format, SavedWeights(model), masters]
     stateful_parts += [part for phase in runnable for part in _stateful_parts(phase, counters)]
     stateful_parts += [average, optimizer_modes]
     return Trainer(runner, evaluator, phases, stateful_parts, options, settings)

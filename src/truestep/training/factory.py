@@ -29,6 +29,7 @@ def create_trainer(
     *,
     amp_level: str = Options.amp_level,
     amp_dtype: str | torch.dtype = Options.amp_dtype,
+    amp_casting: str = Options.amp_casting,
     amp_white_list: Entries = Options.amp_white_list,
     amp_black_list: Entries = Options.amp_black_list,
     amp_cast_list: Entries = Options.amp_cast_list,
@@ -71,6 +72,8 @@ def create_trainer(
         amp_level: "O0" is fp32. "O1" chooses by operation, as autocast does. "O2" is half but for
             norms and the loss, "O3" half but for the loss. "auto" is the fastest safe choice.
         amp_dtype: "float16", "bfloat16", or "auto": bfloat16 where the device has it.
+        amp_casting: "native" is autocast, with casts at modules' edges. "rules" casts each
+            operation in Python, alike on every device. "auto" is native on CUDA.
         amp_white_list, amp_black_list: Module classes, paths, globs and operation names that are
             forced to half, or to fp32.
         amp_cast_list, keep_batchnorm_fp32: As in MindCV and MindSpore.
@@ -97,7 +100,7 @@ def create_trainer(
             accelerator that PyTorch reports is accepted by name.
         seed: Fixes the order of samples, and all randomness during training.
         deterministic: Use only deterministic kernels, which exact resume needs on a GPU.
-        compile: Run the network through `torch.compile`.
+        compile: Run the network and the loss through `torch.compile`.
         channels_last: Whether images go in channels-last. "auto" does so where it pays.
         sink: On a GPU, capture the step as a CUDA graph and replay it.
         timeout_seconds: How long a rank waits for the others before the job ends.
@@ -111,6 +114,7 @@ def create_trainer(
     options = Options(
         amp_level=amp_level,
         amp_dtype=amp_dtype,
+        amp_casting=amp_casting,
         amp_white_list=amp_white_list,
         amp_black_list=amp_black_list,
         amp_cast_list=amp_cast_list,

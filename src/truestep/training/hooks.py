@@ -70,7 +70,14 @@ class CallbackList(Stateful, Generic[T]):
 
     def may_add_scores(self) -> bool:
         """Whether a callback of the user's own gets the scores of an evaluation."""
-        hooks = (getattr(callback.on_eval_end, "__module__", "") for callback in self.callbacks)
+        return self._has_users("on_eval_end")
+
+    def may_read_outputs(self) -> bool:
+        """Whether a callback of the user's own gets the result of a step."""
+        return self._has_users("on_step_end")
+
+    def _has_users(self, hook: str) -> bool:
+        hooks = (getattr(getattr(callback, hook), "__module__", "") for callback in self.callbacks)
         ours = ("truestep.training.", "truestep.callbacks.")
         return not all((module or "").startswith(ours) for module in hooks)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from truestep._support.checks import check_count
 from truestep.data.delivery import deliver
-from truestep.data.source import BatchSource, Cursor
+from truestep.data.source import BatchSource, Cursor, StepBatches
 from truestep.devices.randomness import Seeds
 from truestep.errors import InputError
 from truestep.parallel.agreement import require_same_data, require_same_first_step
@@ -18,7 +18,7 @@ from truestep.training.evaluation.evaluator import Evaluator
 from truestep.training.evaluation.scores import plain_score
 from truestep.training.hooks import CallbackList
 from truestep.training.progress import Progress
-from truestep.training.signals import Interrupted, Signals
+from truestep.training.signals import Interrupted, Signals, ending
 from truestep.training.sources import EvalSources
 
 logger = logging.getLogger("truestep")
@@ -83,7 +83,7 @@ class Loop:
             except Interrupted:
                 codes = ranks.gather(self.signals.exit_code)
                 fire("on_interrupt")
-                raise SystemExit(max(codes)) from None
+                raise ending(max(codes)) from None
 
     def _finished(self) -> bool:
         epochs, max_steps = self.limits.epochs, self.limits.max_steps
@@ -111,6 +111,7 @@ class Loop:
         """Take steps until the epoch ends, or training does. False if it was stopped."""
         progress, runner, signals = self.progress, self.runner, self.signals
         epoch, alone = progress.epoch, self._ranks.size == 1
+        has_reader = self.callbacks.may_read_outputs()
         runner.modes.enter_training(again=True)
         steps = deliver(self.source, epoch, progress.cursor)
         with contextlib.closing(steps), contextlib.ExitStack() as exits:
@@ -122,19 +123,20 @@ class Loop:
                 if alone and not self._goes_on([own]):
                     return False
                 asked = time.perf_counter()
-                data = next(steps)
+                data = signals.wait_for(steps, StepBatches([], progress.cursor, last=True))
                 waited = time.perf_counter() - asked
-                if first:
-                    require_same_first_step(self._ranks, self.source, data)
                 weighed = runner.weigh(data, self.stop, signals.exit_code)
                 if not self._goes_on(statuses := weighed.statuses):
                     return False
+                if first:
+                    require_same_first_step(self._ranks, self.source, data)
                 first, self.clock = False, statuses[0].clock
 
                 if any(status.samples for status in statuses):
-                    result = runner(weighed, epoch, waited, in_loop=True)
+                    result = runner(weighed, epoch, waited, in_loop=True, keeps_outputs=has_reader)
                     self._note_step(data.cursor, all(status.last for status in statuses))
                     self._fire_with("on_step_end", result)
+                    del result  # With it go the network's outputs.
                 else:
                     self._note_no_step()
                 self._follow_step()

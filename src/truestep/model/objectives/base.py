@@ -54,7 +54,7 @@ class Runner(Protocol):
     """Runs the user's code for an objective, at the right precision and under the strategy."""
 
     def call_network(self, args: Any, kwargs: Any, target: Any = None) -> Any:
-        """The network's output, in fp32. Tensors in `target` are not cast to half."""
+        """The network's output, which may be half. Tensors in `target` are not cast to half."""
 
     def call(self, function: Callable[..., Any], batch: Any) -> tuple[Any, list[Any]]:
         """`function(network, batch)` in fp32, and what each call of the network in it returned."""
@@ -63,8 +63,21 @@ class Runner(Protocol):
         """`function(network, *args)`, with nothing in it cast to half."""
 
 
+class TrainingRunner(Runner, Protocol):
+    """A runner that can keep from the compiler, and from memory, what nobody will read."""
+
+    def call_and_score(
+        self, args: Any, kwargs: Any, target: Any, score: Callable[[Any], PassResult]
+    ) -> PassResult:
+        """`score(call_network(...))`, which the compiler gets as one function."""
+
+    def call(
+        self, function: Callable[..., Any], batch: Any, *, keep_outputs: bool = True
+    ) -> tuple[Any, list[Any]]: ...
+
+
 class BaseObjective:
-    """One way to turn a batch into a loss. It holds no state, so trainers may share one.
+    """One way to turn a batch into a loss. Each trainer has a copy of its own.
 
     A pass is `forward`, which runs the network at its precision, and then `score`.
     """
@@ -78,6 +91,13 @@ class BaseObjective:
     functions: tuple[Any, ...] = ()
     """The user's callables. Those that are modules have parameters and buffers to look after."""
 
+    def prepare(self, runner: Runner, *, scores_outputs: bool) -> None:
+        """Called once the network is on its device. `scores_outputs`: metrics will read them."""
+
+    def training_pass(self, runner: TrainingRunner, batch: Any, keep_outputs: bool) -> PassResult:
+        """`forward` and `score`. Without `keep_outputs`, the result need have none."""
+        return self.score(runner, self.forward(runner, batch), batch)
+
     def forward(self, runner: Runner, batch: Any) -> Any:
         raise NotImplementedError
 
@@ -86,7 +106,7 @@ class BaseObjective:
         raise NotImplementedError
 
     def prediction(self, output: Any) -> Any:
-        """What metrics get, of what `forward` returned."""
+        """What metrics get, in fp32, of what `forward` returned."""
         return output
 
     def inputs_of(self, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:

@@ -1,5 +1,6 @@
 """From the `loss` of `create_trainer` to an objective."""
 
+import copy
 from typing import Any
 
 from truestep.model.objectives.base import BaseObjective
@@ -8,7 +9,7 @@ from truestep.model.objectives.plain import LossFunction, NetworkLoss
 
 def as_objective(loss: Any, option: str = "loss") -> BaseObjective:
     if isinstance(loss, BaseObjective):
-        return loss
+        return copy.copy(loss)
     if loss is None:
         return NetworkLoss()
     if isinstance(loss, type) or not callable(loss):

@@ -13,6 +13,7 @@ from truestep.model.objectives.base import (
     Count,
     PassResult,
     Runner,
+    TrainingRunner,
     describe,
     read_loss,
 )
@@ -43,6 +44,11 @@ class Objective(BaseObjective):
             self.count = {name: _checked(f"count[{name!r}]", own) for name, own in count.items()}
         else:
             self.count = _checked("count", count)
+
+    def training_pass(self, runner: TrainingRunner, batch: Any, keep_outputs: bool) -> PassResult:
+        return self.score(
+            runner, runner.call(self.compute, batch, keep_outputs=keep_outputs), batch
+        )
 
     def forward(self, runner: Runner, batch: Any) -> Any:
         return runner.call(self.compute, batch)

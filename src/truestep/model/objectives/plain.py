@@ -1,9 +1,11 @@
 """The objectives that need no class of the user's: a loss function, or none at all."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from truestep._support import private
+from truestep._support.floats import to_fp32
 from truestep.errors import InputError
 from truestep.losses import CrossEntropy
 from truestep.model.objectives.base import (
@@ -12,13 +14,33 @@ from truestep.model.objectives.base import (
     NoLoss,
     PassResult,
     Runner,
+    TrainingRunner,
     is_sequence,
     read_loss,
     target_of,
 )
 
 
-class LossFunction(BaseObjective):
+class _OneCall(BaseObjective):
+    """An objective that calls the network once, and whose `score` needs no runner."""
+
+    def _call_of(self, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any], Any]:
+        """The network's arguments, and those among them that must not be cast."""
+        raise NotImplementedError
+
+    def forward(self, runner: Runner, batch: Any) -> Any:
+        return runner.call_network(*self._call_of(batch))
+
+    def training_pass(self, runner: TrainingRunner, batch: Any, keep_outputs: bool) -> PassResult:
+        score = functools.partial(self._score_in_training, batch, keep_outputs)
+        return runner.call_and_score(*self._call_of(batch), score)
+
+    def _score_in_training(self, batch: Any, keep_outputs: bool, output: Any) -> PassResult:
+        result = self.score(None, output, batch)  # type: ignore[arg-type]
+        return result if keep_outputs else PassResult(result.terms, None, result.late_count)
+
+
+class LossFunction(_OneCall):
     """`loss(network(*inputs), target)`."""
 
     def __init__(self, loss: Callable[..., Any]) -> None:
@@ -45,20 +67,20 @@ class LossFunction(BaseObjective):
             "pass a truestep.Objective."
         )
 
-    def forward(self, runner: Runner, batch: Any) -> Any:
+    def _call_of(self, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any], Any]:
         self.target_of(batch)
-        return runner.call_network(*self.inputs_of(batch))
+        return *self.inputs_of(batch), None
 
     def score(self, runner: Runner, output: Any, batch: Any) -> PassResult:
         logits = getattr(output, "logits", None) if self._wants_logits else None
         scored = output if logits is None or isinstance(output, tuple) else logits
-        return read_loss(self.loss(scored, target_of(batch)), "loss", output)
+        return read_loss(self.loss(to_fp32(scored), target_of(batch)), "loss", output)
 
     def prediction(self, output: Any) -> Any:
         return logits_of(output)
 
 
-class NetworkLoss(BaseObjective):
+class NetworkLoss(_OneCall):
     """`loss=None`: the network gets the whole batch, and returns its own loss."""
 
     def inputs_of(self, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
@@ -66,8 +88,8 @@ class NetworkLoss(BaseObjective):
             return (), batch
         return (batch if is_sequence(batch) else (batch,)), {}
 
-    def forward(self, runner: Runner, batch: Any) -> Any:
-        return runner.call_network(*self.inputs_of(batch), target_of(batch))
+    def _call_of(self, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any], Any]:
+        return *self.inputs_of(batch), target_of(batch)
 
     def score(self, runner: Runner, output: Any, batch: Any) -> PassResult:
         loss, rest = output, None
@@ -79,7 +101,7 @@ class NetworkLoss(BaseObjective):
             loss, rest = output[0], tuple(output[1:])
             if isinstance(output, list) and isinstance(loss, Mapping):
                 loss = output  # A detector's list, with a dict of findings for each picture.
-        return read_loss(loss, "With loss=None the network", rest)
+        return read_loss(to_fp32(loss), "With loss=None the network", rest)
 
     def prediction(self, output: Any) -> Any:
         try:
@@ -88,10 +110,10 @@ class NetworkLoss(BaseObjective):
             rest = output
         else:
             if isinstance(rest, tuple) and len(rest) == 1:
-                return rest[0]
+                return to_fp32(rest[0])
         return logits_of(rest)
 
 
 def logits_of(output: Any) -> Any:
     logits = getattr(output, "logits", None)
-    return output if logits is None else logits
+    return to_fp32(output if logits is None else logits)

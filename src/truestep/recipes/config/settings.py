@@ -159,6 +159,8 @@ class TrainerSettings(Section):
     """O0 is fp32, O1 casts by operation, O2 all but norms, O3 all. auto is the fastest safe one."""
     amp_dtype: Literal["auto", "float16", "bfloat16"] = _TRAINER["amp_dtype"]
     """The half type. auto is bfloat16 where the device has it."""
+    amp_casting: Literal["auto", "native", "rules"] = _TRAINER["amp_casting"]
+    """native is autocast, and rules cast each operation in Python. auto is native on CUDA."""
     amp_white_list: list[str] | None = _TRAINER["amp_white_list"]
     """Modules and operations that are forced to half."""
     amp_black_list: list[str] | None = _TRAINER["amp_black_list"]
@@ -206,7 +208,7 @@ class TrainerSettings(Section):
     deterministic: bool = _TRAINER["deterministic"]
     """Use only deterministic kernels, which exact resume needs on a GPU."""
     compile: bool = _TRAINER["compile"]
-    """Run the network through `torch.compile`."""
+    """Run the network and the loss through `torch.compile`."""
     channels_last: bool | Literal["auto"] = _TRAINER["channels_last"]
     """Lay images out channels-last. auto does so where it pays."""
     sink: bool = _TRAINER["sink"]

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
+from truestep._support.floats import to_fp32
 from truestep._support.tensors import to_device
 from truestep.data.delivery import deliver
 from truestep.data.source import BatchSource, StepBatches
@@ -185,10 +186,8 @@ class Evaluator:
             return self._output_of(args, kwargs)
 
     def _output_of(self, args: Any, kwargs: Any) -> Any:
-        memory_format = self._model.memory_format
-        return in_usual_format(
-            memory_format.with_fallback(lambda: self._model.call_network(args, kwargs))
-        )
+        output = self._model.with_fallbacks(lambda: self._model.call_network(args, kwargs))
+        return in_usual_format(to_fp32(output))
 
     def predict_all(
         self, source: BatchSource, function: UsersFunction | None, ema: bool | None, seeds: Seeds

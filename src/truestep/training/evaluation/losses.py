@@ -64,7 +64,7 @@ class LossTally:
             self._add_logged(logged, samples)
             return output
 
-        return self._model.memory_format.with_fallback(attempt)
+        return self._model.with_fallbacks(attempt)
 
     def _score(self, output: Any, batch: Any, samples: int, counts: Counts) -> list[Tensor]:
         try:

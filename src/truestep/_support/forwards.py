@@ -1,0 +1,49 @@
+"""Standing in for modules' `forward` during a pass."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+Wrapper = Callable[..., Any]
+"""Called as `wrapper(forward, *args, **kwargs)`, in place of a module's `forward`."""
+
+
+class WrappedForwards:
+    """Puts wrappers around modules' `forward`, the first outermost, and leaves nothing behind.
+
+    Hooks would miss a direct call of `forward`, and can't hold a `with` block open.
+    """
+
+    def __init__(self, wrappers: Mapping[nn.Module, Sequence[Wrapper]]) -> None:
+        self._wrappers = wrappers
+        # The same objects in every pass, since the compiler would compile anew for others.
+        self._forwards: dict[nn.Module, Any] = {}
+
+    def applied(self) -> contextlib.AbstractContextManager[Any]:
+        return self._applied() if self._wrappers else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _applied(self) -> Iterator[None]:
+        shadowed = [(vars(module), vars(module).get("forward")) for module in self._wrappers]
+        for module in self._wrappers:
+            vars(module)["forward"] = self._forward_of(module)
+        try:
+            yield
+        finally:
+            for attributes, earlier in shadowed:
+                if earlier is None:
+                    del attributes["forward"]
+                else:
+                    attributes["forward"] = earlier
+
+    def _forward_of(self, module: nn.Module) -> Any:
+        own, forward = module.forward, self._forwards.get(module)
+        if forward is None or forward.__wrapped__ != own:
+            forward = own
+            for wrapper in reversed(self._wrappers[module]):
+                forward = functools.partial(wrapper, forward)
+            self._forwards[module] = functools.update_wrapper(forward, own, (), ())
+        return forward
