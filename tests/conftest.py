@@ -11,6 +11,16 @@ SHARED = Path(__file__).parents[2] / "shared"
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
+# Trackers send nothing, and a suite that runs inside a SLURM job neither joins nor requeues it.
+os.environ.update(
+    DO_NOT_TRACK="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
+for name in [name for name in os.environ if name.startswith("SLURM_")]:
+    del os.environ[name]
+
 
 def pytest_configure(config):
     """Only `pytest -m cuda` sees a GPU. Other tests expect a CPU from `device="auto"`, and fork.

@@ -14,7 +14,10 @@ from PIL import Image  # noqa: E402
 
 
 def pixels(path, steps):
-    picture = Image.open(path).convert(steps["colour"])
+    picture = Image.open(path)
+    if "draft" in steps:
+        picture.draft(None, (steps["draft"], steps["draft"]))
+    picture = picture.convert(steps["colour"])
     if "resize" in steps:
         size = [side * steps["resize"] // min(picture.size) for side in picture.size]
         picture = picture.resize(size, Image.Resampling[steps["interpolation"].upper()])

@@ -15,9 +15,14 @@ from truestep.errors import InputError
 
 
 class Draws:
-    """Random numbers for a batch. A sample's row is the same whichever batch it falls in."""
+    """Random numbers for a batch. A sample's row is the same whichever batch it falls in.
+
+    Attributes:
+        seed: For what is drawn once for the whole batch, as mixup's share is.
+    """
 
     def __init__(self, first_seed: int, samples: int, device: torch.device) -> None:
+        self.seed = first_seed
         seeds = (np.arange(samples, dtype=np.uint64) + np.uint64(first_seed)) << np.uint64(32)
         self._seeds, self._device, self._drawn = seeds[:, None], device, 0
 
@@ -51,7 +56,9 @@ class Transformed(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         draws = Draws(int(torch.randint(2**32, ())), 1, torch.device("cpu"))
-        batch = self.transform(default_collate([self.dataset[index]]), draws)
+        if (sample := self.dataset[index]) is None:  # for a collate function that leaves it out
+            return None
+        batch = self.transform(default_collate([sample]), draws)
         return map_tensors(lambda tensor: tensor[0], batch)
 
 

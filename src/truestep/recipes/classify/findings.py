@@ -1,23 +1,19 @@
 """What the report shows of a classifier's mistakes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import Compose
 
 import truestep as ts
 from truestep.recipes.classify import transforms
 from truestep.recipes.classify.multi_label import average_precision
-from truestep.recipes.classify.pictures import (
-    PictureArray,
-    PictureFiles,
-    Pictures,
-    TransformedPictures,
-)
+from truestep.recipes.classify.pictures import PictureArray, PictureFiles, Pictures
+from truestep.recipes.classify.pipelines import TransformedPictures
 from truestep.recipes.classify.settings import ClassifySettings
 from truestep.recipes.common.deployment import logits_of
 from truestep.recipes.common.findings import Finding, Gallery, Table, Thumbnail
@@ -48,7 +44,7 @@ def classify_all(
     share = -(-len(dataset) // trainer.world_size)
     places = torch.arange(trainer.rank * share, (trainer.rank + 1) * share)
     rows = []
-    for index, images, truth in _batches(dataset, places, settings):
+    for index, images, truth in _batches(dataset, places, settings, trainer.device):
         logits = logits_of(trainer.predict(images))[:, :classes].float().cpu()
         if truth.ndim == 1:
             confidence, answer = logits.softmax(1).max(1)
@@ -64,7 +60,7 @@ def classify_all(
 
 
 def _batches(
-    dataset: TransformedPictures, places: Tensor, settings: ClassifySettings
+    dataset: TransformedPictures, places: Tensor, settings: ClassifySettings, device: torch.device
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """The readable pictures' places, pixels and labels. Places past the end start over."""
     pictures, chunks = dataset.pictures, places.split(settings.batch_size)
@@ -79,16 +75,25 @@ def _batches(
         dataset, batch_sampler=indices, num_workers=settings.workers, collate_fn=list
     )
     for chunk, samples in zip(chunks, loader, strict=True):
-        images, labels = dataset.collate(samples)
+        pixels, labels = dataset.collate(samples)
+        (images,) = dataset.pipeline.finish([pixels], device)
         yield chunk[[sample is not None for sample in samples]], images, labels
 
 
 def augmented_batch(
-    batch: Sequence[Tensor], classes: Sequence[str], settings: ClassifySettings
+    dataset: Dataset[Any],
+    collate: Callable[[Any], Any] | None,
+    classes: Sequence[str],
+    settings: ClassifySettings,
 ) -> Gallery:
-    assert settings.mean is not None and settings.std is not None
+    """All of a small training set, as one batch."""
+    on_host = dataset.dataset if isinstance(dataset, ts.data.Transformed) else dataset
+    batch = next(iter(DataLoader(on_host, MOST_PICTURES, collate_fn=collate)))
+    if isinstance(dataset, ts.data.Transformed):
+        batch = dataset.transform(batch, ts.data.Draws(0, len(batch[0]), batch[0].device))
+    mean, std = transforms.statistics(settings)
     shown = [
-        Thumbnail.of(as_picture(image, settings.mean, settings.std), label_text(label, classes))
+        Thumbnail.of(as_picture(image, mean, std), label_text(label, classes))
         for image, label in zip(*batch, strict=False)  # AugMix has several views for each label
     ]
     return Gallery(title="An augmented batch", note="as the network sees it", pictures=shown)

@@ -13,15 +13,16 @@ from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from truestep.errors import InputError
+from truestep.recipes.classify.pictures import Pictures
 from truestep.recipes.common.folders import is_printable
-from truestep.recipes.common.images import BadPicture
+from truestep.recipes.common.images import BadPicture, Choice, part_of
 from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import MAX_NAMES, tidy
 from truestep.recipes.config.code import describe_failure, load_code
 
 
 @dataclass
-class OwnPictures:
+class OwnPictures(Pictures):
     """The items `rows` of a user's data set of (picture, class number)."""
 
     name: str
@@ -33,15 +34,15 @@ class OwnPictures:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+    def item(self, index: int, choose: Choice | None) -> tuple[Image.Image, int]:
         name = f"item {self.rows[index]} of {self.name}"
         try:
             picture = self.dataset[self.rows[index]][0]
         except OSError as error:
             raise BadPicture(f"{name} can't be read ({error}).", name) from None
         if isinstance(picture, str | Path):
-            return self.reader.open(Path(picture)), self.labels[index]
-        return self.reader.as_rgb(_as_picture(picture, name)), self.labels[index]
+            return self.reader.open(Path(picture), choose=choose), self.labels[index]
+        return self.reader.as_rgb(part_of(_as_picture(picture, name), choose)), self.labels[index]
 
     def label(self, index: int) -> int:
         return self.labels[index]

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset, default_collate
 
 from truestep.errors import InputError
-from truestep.recipes.common.images import BadPicture, open_image
+from truestep.recipes.common.images import Choice, open_image, part_of
 from truestep.recipes.common.reader import PictureReader
 
 Label = int | Tensor
@@ -24,7 +23,11 @@ class Pictures(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, Label]: ...
+    def __getitem__(self, index: int) -> tuple[Image.Image, Label]:
+        return self.item(index, None)
+
+    def item(self, index: int, choose: Choice | None) -> tuple[Image.Image, Label]:
+        """With only the chosen part of the picture."""
 
     def label(self, index: int) -> Label: ...
 
@@ -43,7 +46,7 @@ class Splits:
 
 
 @dataclass
-class PictureFiles:
+class PictureFiles(Pictures):
     """Pictures that each have a file of their own."""
 
     paths: list[str]
@@ -53,8 +56,8 @@ class PictureFiles:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, Label]:
-        return self.reader.open(Path(self.paths[index])), self.labels[index]
+    def item(self, index: int, choose: Choice | None) -> tuple[Image.Image, Label]:
+        return self.reader.open(Path(self.paths[index]), choose=choose), self.labels[index]
 
     def label(self, index: int) -> Label:
         return self.labels[index]
@@ -71,7 +74,7 @@ class PictureFiles:
 
 
 @dataclass
-class PictureArray:
+class PictureArray(Pictures):
     """Decoded pictures of one size, held in memory."""
 
     pixels: Tensor
@@ -81,9 +84,9 @@ class PictureArray:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+    def item(self, index: int, choose: Choice | None) -> tuple[Image.Image, int]:
         array = self.pixels[index].permute(1, 2, 0).squeeze(2).numpy()
-        return Image.fromarray(array).convert("RGB"), int(self.labels[index])
+        return part_of(Image.fromarray(array), choose).convert("RGB"), int(self.labels[index])
 
     def label(self, index: int) -> int:
         return int(self.labels[index])
@@ -94,7 +97,7 @@ class PictureArray:
 
 
 @dataclass
-class PictureRecords:
+class PictureRecords(Pictures):
     """MindRecord rows with an encoded picture and a `label`."""
 
     path: Path
@@ -105,9 +108,10 @@ class PictureRecords:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+    def item(self, index: int, choose: Choice | None) -> tuple[Image.Image, int]:
         data, label = self.read(index)
-        return open_image(data, name=f"row {self.rows[index]} of {self.path}"), label
+        name = f"row {self.rows[index]} of {self.path}"
+        return open_image(data, name=name, choose=choose), label
 
     def label(self, index: int) -> int:
         return self.read(index)[1]
@@ -142,52 +146,3 @@ def count_classes(pictures: Pictures, classes: int) -> list[int]:
         label = pictures.label(index)
         counts[label if isinstance(label, int) else label.numpy() > 0] += 1
     return counts.tolist()
-
-
-class TransformedPictures(Dataset[Any]):
-    """A data set of (tensor, label), for a loader.
-
-    In training, the next readable picture takes a bad one's turn. Otherwise its item is None.
-    """
-
-    def __init__(
-        self,
-        pictures: Pictures,
-        transform: Callable[[Image.Image], Tensor],
-        reader: PictureReader,
-        *,
-        training: bool,
-    ) -> None:
-        self.pictures, self.transform, self.reader = pictures, transform, reader
-        self.training = training
-
-    def __len__(self) -> int:
-        return len(self.pictures)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Label] | None:
-        for offset in range(len(self) if self.training else 1):
-            try:
-                picture, label = self.pictures[(index + offset) % len(self)]
-            except BadPicture as error:
-                self.reader.note(error)
-            else:
-                return self.transform(picture), label
-        if self.training:
-            raise InputError("none of the training pictures can be read.")
-        return None
-
-    def collate(self, samples: Sequence[tuple[Tensor, Label] | None]) -> list[Tensor]:
-        """A batch of the readable pictures, which may be none."""
-        if readable := [sample for sample in samples if sample is not None]:
-            return default_collate(readable)
-        blank = self.transform(Image.new("RGB", (8, 8))), self.pictures.label(0)
-        return [part[:0] for part in default_collate([blank])]
-
-    def in_memory(self) -> PictureArray:
-        """All items, for a transform that gives uint8 pixels."""
-        pixels, labels = (part.new_empty(len(self), *part.shape[1:]) for part in self.collate([]))
-        count = 0
-        for sample in filter(None, map(self.__getitem__, range(len(self)))):
-            pixels[count], labels[count] = sample
-            count += 1
-        return PictureArray(pixels[:count], labels[:count])

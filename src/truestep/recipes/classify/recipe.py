@@ -9,24 +9,18 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
-from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset, Sampler, TensorDataset
-from torchvision.transforms import Compose
+from torch.utils.data import DataLoader, Dataset, Sampler
+from torchvision.transforms import Compose, RandomErasing
 
 import truestep as ts
 from truestep.errors import InputError
-from truestep.recipes.classify import models, optimization, transforms
+from truestep.recipes.classify import models, optimization, pipelines, transforms
 from truestep.recipes.classify.findings import augmented_batch, classify_all, describe
 from truestep.recipes.classify.multi_label import SCORES, MultiLabelLoss, MultiLabelScores
-from truestep.recipes.classify.pictures import (
-    PictureArray,
-    Pictures,
-    Splits,
-    TransformedPictures,
-    count_classes,
-)
+from truestep.recipes.classify.pictures import Pictures, Splits, count_classes
+from truestep.recipes.classify.pipelines import Pipeline, Transform, TransformedPictures
 from truestep.recipes.classify.settings import (
     PRESETS,
     ClassifySettings,
@@ -51,7 +45,6 @@ from truestep.recipes.config.settings import Settings
 logger = logging.getLogger("truestep")
 
 S = TypeVar("S", bound=ClassifySettings)
-Transform = Callable[[Image.Image], Tensor]
 
 CLASSES, CLASS_COUNTS, MULTI_LABEL = "classes.txt", "class_counts.json", "multi_label.json"
 
@@ -243,11 +236,19 @@ class Classify(Recipe[S], Generic[S]):
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         return optimization.build_schedule(self.settings, steps_per_epoch, total_steps)
 
+    def colouring(self) -> list[transforms.Step]:
+        """The steps after a training picture is cropped and mirrored."""
+        return transforms.colouring(self.settings)
+
+    def erasing(self) -> list[RandomErasing]:
+        return transforms.erasing(self.settings)
+
     def train_transform(self) -> Transform:
-        parts = transforms.augmentation, transforms.to_pixels, transforms.normalisation
-        return Compose(
-            [step for part in (*parts, transforms.erasing) for step in part(self.settings)]
-        )
+        """All steps on the host, from the whole picture. So is `eval_transform`."""
+        settings = self.settings
+        shaping = [*transforms.cropping(settings), *transforms.flipping(settings)]
+        to_floats = [*transforms.to_pixels(settings), *transforms.normalisation(settings)]
+        return Compose([*shaping, *self.colouring(), *to_floats, *self.erasing()])
 
     def eval_transform(self) -> Transform:
         parts = transforms.framing, transforms.to_pixels, transforms.normalisation
@@ -258,18 +259,38 @@ class Classify(Recipe[S], Generic[S]):
         return None
 
     def train_collate(self) -> Callable[[Any], Any] | None:
+        return self._mixing()
+
+    def _mixing(self) -> transforms.Mixing | None:
         mixes = self.settings.mixup or self.settings.cutmix
         return transforms.Mixing(self.settings, self.num_classes) if mixes else None
 
+    def train_pipeline(self) -> Pipeline:
+        if self._stays_on_host("train_transform", "train_collate"):
+            return Pipeline(self.train_transform(), collate=self.train_collate())
+        return pipelines.for_training(
+            self.settings, self.colouring(), self.erasing(), self._mixing()
+        )
+
+    def eval_pipeline(self) -> Pipeline:
+        if self._stays_on_host("eval_transform"):
+            return Pipeline(self.eval_transform())
+        return pipelines.for_evaluation(self.settings)
+
+    def _stays_on_host(self, *methods: str) -> bool:
+        """An earlier run keeps its pixels, and a subclass its own `methods`."""
+        own = (getattr(type(self), name) is not getattr(Classify, name) for name in methods)
+        return self.settings.edition < 3 or any(own)
+
     def train_data(self) -> DataLoader[Any]:
-        dataset = self._dataset(self.splits.train, training=True)
+        dataset, collate = self._dataset(self.splits.train, training=True)
         sampler = self.train_sampler(dataset)
         return DataLoader(
             dataset,
             self.settings.batch_size,
             shuffle=sampler is None,
             sampler=sampler,
-            collate_fn=self.train_collate(),
+            collate_fn=collate,
             drop_last=self.settings.drop_last,
             num_workers=self.settings.workers,
         )
@@ -289,63 +310,62 @@ class Classify(Recipe[S], Generic[S]):
         return "validation", self.splits.val
 
     def _whole_split(self, pictures: Pictures) -> DataLoader[Any]:
-        dataset, settings = self._dataset(pictures, training=False), self.settings
-        collate = dataset.collate if isinstance(dataset, TransformedPictures) else None
+        (dataset, collate), settings = self._dataset(pictures, training=False), self.settings
         return DataLoader(
             dataset, settings.batch_size, num_workers=settings.workers, collate_fn=collate
         )
 
-    def _dataset(self, pictures: Pictures, *, training: bool) -> Dataset[Any]:
-        settings = self.settings
-        count = len(self.splits.train) + len(self.splits.val)
-        if not transforms.work_on_whole_batches(settings, count):
-            transform = self.train_transform() if training else self.eval_transform()
-            return TransformedPictures(pictures, transform, self.reader, training=training)
-        if not (isinstance(pictures, PictureArray) and pictures.pixels.shape[1:] == self.shape):
-            decode = Compose([*transforms.framing(settings), *transforms.to_pixels(settings)])
-            decoded = TransformedPictures(pictures, decode, self.reader, training=training)
-            pictures = decoded.in_memory()
-        pad, flip = (settings.pad, bool(settings.hflip)) if training else (0, False)
-        return ts.data.Transformed(
-            TensorDataset(pictures.pixels, pictures.labels),
-            ts.data.ImageTransform(*self._statistics(), pad, flip),
-        )
-
-    def _statistics(self) -> tuple[list[float], list[float]]:
-        assert self.settings.mean is not None and self.settings.std is not None
-        return self.settings.mean, self.settings.std
+    def _dataset(
+        self, pictures: Pictures, *, training: bool
+    ) -> tuple[Dataset[Any], Callable[[Any], Any] | None]:
+        """And its collate function."""
+        settings, reader = self.settings, self.reader
+        if transforms.work_on_whole_batches(
+            settings, len(self.splits.train) + len(self.splits.val)
+        ):
+            choose = self.eval_pipeline().choose
+            held = pipelines.in_memory(pictures, settings, choose, reader, training=training)
+            return held, self.train_collate() if training else None
+        pipeline = self.train_pipeline() if training else self.eval_pipeline()
+        dataset = TransformedPictures(pictures, pipeline, reader, training=training)
+        return dataset.for_trainer(), dataset.collate
 
     def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
         split, pictures = self._scored()
-        dataset = TransformedPictures(pictures, self.eval_transform(), self.reader, training=False)
+        dataset = TransformedPictures(pictures, self.eval_pipeline(), self.reader, training=False)
         found = classify_all(trainer, dataset, len(self.classes), self.settings)
         yield from describe(found, pictures, self.classes, split)
         few = self.splits.train.take(spread_over(len(self.splits.train), 12))
-        data = DataLoader(self._dataset(few, training=True), 12, collate_fn=self.train_collate())
-        yield augmented_batch(next(iter(data)), self.classes, self.settings)
+        yield augmented_batch(*self._dataset(few, training=True), self.classes, self.settings)
         yield from self.reader.findings()
 
     def predict(
         self, trainer: ts.Trainer, inputs: Sequence[str], out: Path
     ) -> Iterator[Prediction]:
         """For each picture, or each in a folder: its path, its class and the probability."""
-        transform = self.eval_transform()
-        images = ((path, transform(picture)) for path, picture in self.reader.each_input(inputs))
-        while batch := list(islice(images, self.settings.batch_size)):
-            output = trainer.predict(torch.stack([image for _, image in batch]))
+        pipeline = self.eval_pipeline()
+        pictures = self.reader.each_input(inputs, pipeline.choose)
+        pixels = ((path, pipeline.on_host(picture)) for path, picture in pictures)
+        while batch := list(islice(pixels, self.settings.batch_size)):
+            (images,) = pipeline.finish([torch.stack([own for _, own in batch])], trainer.device)
+            output = trainer.predict(images)
             logits = logits_of(output)[:, : len(self.classes)].float().cpu()
             chances = logits.sigmoid() if self.multi_label else logits.softmax(1)
             for (path, _), own in zip(batch, chances, strict=True):
                 yield ranked(str(path), own, self.classes, self.top_k, multi_label=self.multi_label)
 
     def metadata(self) -> dict[str, Any]:
+        drafts = self.eval_pipeline().choose is not None
         return {
             "classes": self.classes,
             "activation": "sigmoid" if self.multi_label else "softmax",
-            "preprocessing": transforms.describe(self.settings, self.reader.pixel_range),
+            "preprocessing": transforms.describe(
+                self.settings, self.reader.pixel_range, drafts=drafts
+            ),
         }
 
     def deploy(self, network: nn.Module, size: tuple[int, int] | None) -> Deployed:
         if size not in (None, self.shape[1:]):
             raise InputError(f"this run takes image_size={self.image_size}. Leave --size out.")
-        return Deployed(network, self.shape, *self._statistics(), classes=len(self.classes))
+        mean, std = transforms.statistics(self.settings)
+        return Deployed(network, self.shape, mean, std, classes=len(self.classes))

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from timm.data import auto_augment_transform, rand_augment_transform
 from timm.data.transforms import str_to_interp_mode, str_to_pil_interp
 from torch import Tensor
@@ -43,16 +45,24 @@ def _crop_pct(settings: ClassifySettings) -> float:
     return settings.crop_pct or (0.875 if settings.crop == "resized" else 1)
 
 
-def _resized_side(settings: ClassifySettings) -> int:
+def resized_side(settings: ClassifySettings) -> int:
     assert settings.image_size is not None
     return int(settings.image_size / _crop_pct(settings))
 
 
-def describe(settings: ClassifySettings, pixel_range: Sequence[float] | None) -> dict[str, Any]:
+def statistics(settings: ClassifySettings) -> tuple[list[float], list[float]]:
+    assert settings.mean is not None and settings.std is not None
+    return settings.mean, settings.std
+
+
+def describe(
+    settings: ClassifySettings, pixel_range: Sequence[float] | None, *, drafts: bool
+) -> dict[str, Any]:
     """What `framing`, `to_pixels` and `normalisation` do, for a program without truestep."""
     return {
         "colour": "RGB" if settings.channels == 3 else "L",
-        "resize": _resized_side(settings),
+        **({"draft": resized_side(settings)} if drafts else {}),
+        "resize": resized_side(settings),
         "resize_sides": "both" if settings.squash else "shorter",
         "center_crop": settings.image_size,
         "crop_pct": _crop_pct(settings),
@@ -63,7 +73,7 @@ def describe(settings: ClassifySettings, pixel_range: Sequence[float] | None) ->
 
 def framing(settings: ClassifySettings) -> list[Step]:
     """From any picture to one of `image_size`, the same way each time."""
-    side = _resized_side(settings)
+    side = resized_side(settings)
     return [
         transforms.Resize(
             (side, side) if settings.squash else side, str_to_interp_mode(settings.interpolation)
@@ -72,26 +82,30 @@ def framing(settings: ClassifySettings) -> list[Step]:
     ]
 
 
-def augmentation(settings: ClassifySettings) -> list[Step]:
+def cropping(settings: ClassifySettings) -> list[Step]:
     """From any picture to a random one of `image_size`."""
     size, mode = settings.image_size, str_to_interp_mode(settings.interpolation)
-    steps: list[Step]
     if settings.crop == "resized":
-        steps = [transforms.RandomResizedCrop(size, settings.scale, settings.ratio, mode)]
-    else:
-        side = settings.crop_size or size
-        steps = [
-            transforms.Resize((side, side) if settings.squash else side, mode),
-            transforms.CenterCrop(side),
-            transforms.RandomCrop(side, settings.pad),
-            transforms.Resize(size, mode),
-        ]
-    if settings.hflip:
-        steps.append(transforms.RandomHorizontalFlip(settings.hflip))
-    if settings.vflip:
-        steps.append(transforms.RandomVerticalFlip(settings.vflip))
-    if settings.auto_augment:
-        steps.append(_policy(settings.auto_augment, settings))
+        return [transforms.RandomResizedCrop(size, settings.scale, settings.ratio, mode)]
+    side = settings.crop_size or size
+    return [
+        transforms.Resize((side, side) if settings.squash else side, mode),
+        transforms.CenterCrop(side),
+        transforms.RandomCrop(side, settings.pad),
+        transforms.Resize(size, mode),
+    ]
+
+
+def flipping(settings: ClassifySettings) -> list[Step]:
+    chances = {
+        transforms.RandomHorizontalFlip: settings.hflip,
+        transforms.RandomVerticalFlip: settings.vflip,
+    }
+    return [flip(chance) for flip, chance in chances.items() if chance]
+
+
+def colouring(settings: ClassifySettings) -> list[Step]:
+    steps = [_policy(settings.auto_augment, settings)] if settings.auto_augment else []
     if settings.color_jitter:
         steps.append(transforms.ColorJitter(*[settings.color_jitter] * 3))
     return steps
@@ -99,8 +113,20 @@ def augmentation(settings: ClassifySettings) -> list[Step]:
 
 def to_pixels(settings: ClassifySettings) -> list[Step]:
     """From an RGB picture to uint8 (channels, H, W)."""
-    grey = [transforms.Grayscale()] if settings.channels == 1 else []
-    return [*grey, transforms.PILToTensor()]
+    return [*_greying(settings), transforms.PILToTensor()]
+
+
+def to_rows(settings: ClassifySettings) -> list[Step]:
+    """From an RGB picture to uint8 (H, W, channels), which spares the host a reordering."""
+    return [*_greying(settings), _as_rows]
+
+
+def _greying(settings: ClassifySettings) -> list[Step]:
+    return [transforms.Grayscale()] if settings.channels == 1 else []
+
+
+def _as_rows(picture: Image.Image) -> Tensor:
+    return torch.from_numpy(np.array(picture)).view(picture.height, picture.width, -1)
 
 
 def normalisation(settings: ClassifySettings) -> list[Step]:
@@ -110,7 +136,7 @@ def normalisation(settings: ClassifySettings) -> list[Step]:
     ]
 
 
-def erasing(settings: ClassifySettings) -> list[Step]:
+def erasing(settings: ClassifySettings) -> list[transforms.RandomErasing]:
     return [transforms.RandomErasing(settings.erase, value="random")] if settings.erase else []
 
 
@@ -148,7 +174,16 @@ class Mixing:
         self.num_classes = num_classes
 
     def __call__(self, samples: Sequence[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
-        images, labels = default_collate(list(samples))
+        return self.apply(
+            *default_collate([(image, self.soften(label)) for image, label in samples])
+        )
+
+    def soften(self, label: int | Tensor) -> Tensor:
+        """A share for each class, which several labels a picture already are."""
+        label = torch.as_tensor(label)
+        return label if label.ndim else F.one_hot(label, self.num_classes).float()
+
+    def apply(self, images: Tensor, soft_labels: Tensor) -> tuple[Tensor, Tensor]:
         if torch.rand(()) < self.probability:
-            return self.mix(images, labels)
-        return images, labels if labels.ndim == 2 else F.one_hot(labels, self.num_classes).float()
+            return self.mix(images, soft_labels)
+        return images, soft_labels

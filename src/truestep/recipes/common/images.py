@@ -1,15 +1,18 @@
 """Pictures, as cameras, scanners and microscopes store them."""
 
 import io
+import math
 import os
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
+from PIL.JpegImagePlugin import JpegImageFile
 
 from truestep.errors import InputError
 
@@ -22,6 +25,28 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _LAST_BYTES = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 PixelRange = tuple[float, float]
+Size = tuple[int, int]
+"""(width, height)"""
+
+
+class Part(NamedTuple):
+    """A box in an upright picture, and how many pixels each of its sides must keep."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+    least_side: int
+
+    def box(self, reduction: int = 1) -> tuple[int, int, int, int]:
+        """In the picture at 1 / `reduction` of its size, with every pixel that it touches."""
+        right, bottom = self.left + self.width, self.top + self.height
+        start = self.left // reduction, self.top // reduction
+        return *start, math.ceil(right / reduction), math.ceil(bottom / reduction)
+
+
+Choice = Callable[[Size], Part]
+"""Picks the part that is needed of a picture of this size."""
 
 
 class BadPicture(InputError):
@@ -63,12 +88,16 @@ def _opened(source: Path | bytes, name: str | None) -> Iterator[ImageFile.ImageF
         raise bad(f"can't be read ({error}).") from None
 
 
-def image_size(source: Path | bytes, *, name: str | None = None) -> tuple[int, int]:
-    """The upright (width, height), from the header alone."""
+def image_size(source: Path | bytes, *, name: str | None = None) -> Size:
+    """The upright size, from the header alone."""
     with _opened(source, name) as image:
-        # The base method reads the header only. PNG's own method would decode the pixels.
-        turned = Image.Image.getexif(image).get(0x0112) in (5, 6, 7, 8) and image.format != "TIFF"
-        return (image.height, image.width) if turned else image.size
+        return _upright_size(image)
+
+
+def _upright_size(image: Image.Image) -> Size:
+    # The base method reads the header only. PNG's own method would decode the pixels.
+    turned = Image.Image.getexif(image).get(0x0112) in (5, 6, 7, 8) and image.format != "TIFF"
+    return (image.height, image.width) if turned else image.size
 
 
 def is_picture(path: Path) -> bool:
@@ -112,10 +141,27 @@ def _ends_in(path: Path, ending: bytes | None) -> bool:
         return file.read() == ending
 
 
-def open_stored(source: Path | bytes, *, name: str | None = None) -> Image.Image:
-    """A picture upright, with the values that it stores, as label masks need."""
+def open_stored(
+    source: Path | bytes, *, name: str | None = None, choose: Choice | None = None
+) -> Image.Image:
+    """A picture upright, with the values that it stores, as label masks need.
+
+    With `choose`, only that part. A JPEG is then decoded at a half, a quarter or an eighth of its
+    size, where that leaves the part enough pixels.
+    """
     with _opened(source, name) as stored:
-        return ImageOps.exif_transpose(stored)
+        if choose is None or not isinstance(stored, JpegImageFile):
+            return part_of(ImageOps.exif_transpose(stored), choose)
+        part = choose(_upright_size(stored))
+        spare = min(part.width, part.height) // part.least_side
+        reduction = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
+        stored.draft(None, (stored.width // reduction, stored.height // reduction))
+        ImageOps.exif_transpose(stored, in_place=True)
+        return stored.crop(part.box(reduction))
+
+
+def part_of(picture: Image.Image, choose: Choice | None) -> Image.Image:
+    return picture.crop(choose(picture.size).box()) if choose else picture
 
 
 def as_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Image.Image:
@@ -136,6 +182,8 @@ def as_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Image.I
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def open_image(source: Path | bytes, *, name: str | None = None) -> Image.Image:
+def open_image(
+    source: Path | bytes, *, name: str | None = None, choose: Choice | None = None
+) -> Image.Image:
     """A picture upright and in RGB. Errors name the file, or a record's `name`."""
-    return as_rgb(open_stored(source, name=name))
+    return as_rgb(open_stored(source, name=name, choose=choose))

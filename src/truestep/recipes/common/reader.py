@@ -18,6 +18,7 @@ from truestep.recipes.common.findings import Table
 from truestep.recipes.common.folders import find_pictures
 from truestep.recipes.common.images import (
     BadPicture,
+    Choice,
     PixelRange,
     as_rgb,
     examine,
@@ -154,8 +155,10 @@ class PictureReader:
             self._files.folder.mkdir(parents=True, exist_ok=True)
             write_whole(self._list, lambda path: path.write_text(text))
 
-    def open(self, source: Path | bytes, name: str | None = None) -> Image.Image:
-        return self.as_rgb(open_stored(source, name=name))
+    def open(
+        self, source: Path | bytes, name: str | None = None, choose: Choice | None = None
+    ) -> Image.Image:
+        return self.as_rgb(open_stored(source, name=name, choose=choose))
 
     def as_rgb(self, stored: Image.Image) -> Image.Image:
         if is_deep(stored) and not self._range:
@@ -179,12 +182,14 @@ class PictureReader:
         self._stop_past_limit()
         logger.warning("%s It is left out.", error)
 
-    def each_input(self, inputs: Sequence[str]) -> Iterator[tuple[Path, Image.Image]]:
+    def each_input(
+        self, inputs: Sequence[str], choose: Choice | None = None
+    ) -> Iterator[tuple[Path, Image.Image]]:
         """The readable pictures among the files and folders that `predict` was given."""
         paths, errors = find_pictures(inputs), []
         for path in paths:
             try:
-                yield path, self.open(path)
+                yield path, self.open(path, choose=choose)
             except BadPicture as error:
                 errors.append(error)
                 if len(errors) == len(paths):

@@ -28,19 +28,30 @@ _POLICIES = {
 }
 
 
-def train_transform(settings: MindCVSettings) -> Callable[[Image.Image], Tensor]:
-    geometry = settings.model_copy(update={"auto_augment": None, "color_jitter": None})
-    first = transforms.augmentation(geometry)
-    middle = [policy(settings)] if settings.auto_augment else []
+def colouring(settings: MindCVSettings) -> list[transforms.Step]:
+    steps = [policy(settings)] if settings.auto_augment else []
     if settings.color_jitter:
-        middle.append(ColorJitter(*settings.color_jitter))
-    last = [*transforms.to_pixels(settings), *transforms.normalisation(settings)]
-    if settings.erase:
-        area, aspect = settings.erase_scale, settings.erase_ratio
-        last.append(RandomErasing(settings.erase, area, aspect, settings.erase_value))
-    if settings.aug_splits:
-        return _ThreeViews(Compose(first), Compose(middle), Compose(last))
-    return Compose([*first, *middle, *last])
+        steps.append(ColorJitter(*settings.color_jitter))
+    return steps
+
+
+def erasing(settings: MindCVSettings) -> list[RandomErasing]:
+    area, aspect = settings.erase_scale, settings.erase_ratio
+    return (
+        [RandomErasing(settings.erase, area, aspect, settings.erase_value)]
+        if settings.erase
+        else []
+    )
+
+
+def three_views(settings: MindCVSettings) -> Callable[[Image.Image], Tensor]:
+    first = [*transforms.cropping(settings), *transforms.flipping(settings)]
+    last = [
+        *transforms.to_pixels(settings),
+        *transforms.normalisation(settings),
+        *erasing(settings),
+    ]
+    return _ThreeViews(Compose(first), Compose(colouring(settings)), Compose(last))
 
 
 def policy(settings: MindCVSettings) -> transforms.Step:

@@ -2,16 +2,19 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler, default_collate
+from torchvision.transforms import RandomErasing
 
 import truestep as ts
 from truestep.errors import InputError, did_you_mean
-from truestep.recipes.classify.recipe import Classify, Transform
+from truestep.recipes.classify.pipelines import Pipeline
+from truestep.recipes.classify.recipe import Classify
+from truestep.recipes.classify.transforms import Step
 from truestep.recipes.config.given import Given, Key
 from truestep.recipes.config.yaml_file import COMMAND_LINE
 from truestep.recipes.mindcv import augmentation, models, optimization
@@ -136,8 +139,11 @@ class MindCV(Classify[MindCVSettings]):
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         return optimization.build_schedule(self.settings, steps_per_epoch)
 
-    def train_transform(self) -> Transform:
-        return augmentation.train_transform(self.settings)
+    def colouring(self) -> list[Step]:
+        return augmentation.colouring(self.settings)
+
+    def erasing(self) -> list[RandomErasing]:
+        return augmentation.erasing(self.settings)
 
     def train_sampler(self, dataset: Dataset[Any]) -> Sampler[int] | None:
         settings, size = self.settings, len(self.splits.train)
@@ -146,11 +152,14 @@ class MindCV(Classify[MindCVSettings]):
             return None
         return augmentation.EpochSampler(size, length, repeats=repeats, shuffle=settings.shuffle)
 
-    def train_collate(self) -> Callable[[Any], Any] | None:
-        collate = super().train_collate()
-        if not self.settings.aug_splits:
-            return collate
-        return augmentation.SplitCollate(collate or default_collate, self.settings.loss == "jsd")
+    def train_pipeline(self) -> Pipeline:
+        settings = self.settings
+        if not settings.aug_splits:
+            return super().train_pipeline()
+        collate = augmentation.SplitCollate(
+            self.train_collate() or default_collate, settings.loss == "jsd"
+        )
+        return Pipeline(augmentation.three_views(settings), collate=collate)
 
     def validation_data(self) -> DataLoader[Any] | None:  # type: ignore[override]
         return super().validation_data() if self.settings.eval_every_epochs else None
