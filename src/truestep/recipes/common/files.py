@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.common.text import read_lines
 
 
 def is_main_process() -> bool:
     """Whether this is rank 0, or the only process. Known before the process group exists."""
-    return os.environ.get("RANK", "0") == "0"
+    return ts.placement().rank == 0
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:

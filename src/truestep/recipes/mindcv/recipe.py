@@ -1,7 +1,6 @@
 """The recipe behind `truestep train MINDCV.yaml`."""
 
 import logging
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -173,7 +172,7 @@ class MindCV(Classify[MindCVSettings]):
 
 
 def _ranks() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
+    return ts.placement().world_size
 
 
 def _assumption(keys: MindCVKeys, given: Given) -> str:
