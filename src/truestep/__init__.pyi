@@ -14,6 +14,8 @@ from truestep.callbacks.logs import TensorBoardLog as TensorBoardLog
 from truestep.callbacks.monitors import LossMonitor as LossMonitor
 from truestep.callbacks.monitors import TimeMonitor as TimeMonitor
 from truestep.callbacks.progress import ProgressBar as ProgressBar
+from truestep.callbacks.trackers.logs import MLflowLog as MLflowLog
+from truestep.callbacks.trackers.logs import WandbLog as WandbLog
 from truestep.errors import CheckpointError as CheckpointError
 from truestep.errors import InputError as InputError
 from truestep.errors import NonFiniteError as NonFiniteError

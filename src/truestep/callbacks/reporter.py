@@ -1,11 +1,14 @@
 """What the callbacks that show or log steps share: reading results without waiting for them."""
 
+import io
 import math
 import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from truestep.callbacks.base import Callback
 from truestep.callbacks.row_file import Row, RowFile
@@ -46,7 +49,8 @@ class Reporter(Callback):
 
     def on_step_end(self, trainer: Trainer, result: StepResult) -> None:
         if self.reporting:
-            self._queue.append((result, time.perf_counter() - self._step_began, time.time()))
+            seconds = time.perf_counter() - self._step_began
+            self._queue.append((result._without_outputs(), seconds, time.time()))
 
     def on_step_settled(self, trainer: Trainer) -> None:
         self.catch_up(wait=False)  # Only now has every callback added its figures to the result.
@@ -119,6 +123,16 @@ class FileReporter(Reporter):
             self._file = None
 
 
+def step_numbers(row: Row) -> dict[str, float]:
+    """A step's values, under the names that they have in TensorBoard and the trackers."""
+    names = ("loss", "lr", "loss_scale", "grad_norm", "skipped")
+    numbers = {f"train/{name}": row[name] for name in names}
+    numbers |= {f"terms/{name}": value for name, value in row.get("terms", {}).items()}
+    numbers["speed/samples_per_second"] = row["samples"] / max(row["seconds"], 1e-9)
+    numbers["speed/data_seconds"] = row["data_seconds"]
+    return numbers
+
+
 def numbers_in(scores: Mapping[str, Any], longest_list: int) -> dict[str, float]:
     """The scores as named numbers. Those of a short list are `name/0` and so on."""
     numbers: dict[str, float] = {}
@@ -128,6 +142,14 @@ def numbers_in(scores: Mapping[str, Any], longest_list: int) -> dict[str, float]
         elif isinstance(score, float):
             numbers[name] = score
     return numbers
+
+
+def as_png(pixels: np.ndarray) -> bytes:
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
+    return file.getvalue()
 
 
 def printable(text: str) -> str:

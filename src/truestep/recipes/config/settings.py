@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -55,6 +56,7 @@ _LOCAL_SGD = defaults_of(ts.LocalSGD)
 _SHARDED = defaults_of(ts.Sharded)
 _CHECKPOINT = defaults_of(ts.Checkpoint)
 _EARLY_STOPPING = defaults_of(ts.EarlyStopping)
+_TRACKER = defaults_of(ts.MLflowLog)
 
 
 class Section(BaseModel):
@@ -150,6 +152,37 @@ class EarlyStoppingSettings(Section):
     patience: PositiveInt = _EARLY_STOPPING["patience"]
     mode: Literal["auto", "min", "max"] = _EARLY_STOPPING["mode"]
     min_delta: Annotated[float, Field(ge=0)] = _EARLY_STOPPING["min_delta"]
+
+
+class TrackerSettings(Section):
+    """The arguments that `ts.MLflowLog` and `ts.WandbLog` share."""
+
+    name: str | None = None
+    """Unset: that of the run folder."""
+    every_steps: PositiveInt = _TRACKER["every_steps"]
+
+
+class MLflowSettings(TrackerSettings):
+    """The arguments of `ts.MLflowLog`."""
+
+    experiment: str
+    tracking_uri: str | None = None
+
+    @field_validator("tracking_uri")
+    @classmethod
+    def _holds_no_password(cls, uri: str | None) -> str | None:
+        if uri and re.search(r"://[^/]*:.*@", uri):
+            raise ValueError(
+                "its password would be written to config.yaml. Put the address in the environment "
+                "variable MLFLOW_TRACKING_URI instead."
+            )
+        return uri
+
+
+class WandbSettings(TrackerSettings):
+    """The arguments of `ts.WandbLog`."""
+
+    project: str
 
 
 class TrainerSettings(Section):
@@ -265,6 +298,10 @@ class Settings(TrainerSettings):
     """The arguments of `ts.EarlyStopping`. Setting any turns it on."""
     tensorboard: bool = False
     """Also log to RUN/tensorboard."""
+    mlflow: MLflowSettings | None = None
+    """The arguments of `ts.MLflowLog`. mlflow.experiment=NAME turns it on."""
+    wandb: WandbSettings | None = None
+    """The arguments of `ts.WandbLog`. wandb.project=NAME turns it on."""
     edition: Literal[1, 2, 3] = 3
     """Which rules read and split the data. A run keeps those that it began with."""
 

@@ -62,6 +62,16 @@ def build_checkpoint(settings: Settings, folder: Path | str) -> ts.Checkpoint:
     return ts.Checkpoint(folder, **settings.checkpoint.model_dump(exclude={"use_best"}))
 
 
+def build_trackers(settings: Settings, run_name: str) -> list[ts.Callback]:
+    kinds = {"mlflow": ts.MLflowLog, "wandb": ts.WandbLog}
+    logged = settings.model_dump(mode="json", exclude=set(kinds), exclude_none=True)
+    return [
+        kind(**dict(section) | {"name": section.name or run_name}, settings=logged)
+        for key, kind in kinds.items()
+        if (section := getattr(settings, key))
+    ]
+
+
 def check_followed_scores(recipe: Recipe[Any]) -> None:
     """Refuse to rank checkpoints, or to stop, by a score that no validation will have."""
     settings, names = recipe.settings, recipe.score_names()

@@ -27,6 +27,7 @@ def dry_run(plan: Plan, folder: RunFolder) -> str:
         recipe = plan.recipe_class(plan.settings, RunFiles(Path(scratch)), max_steps=1)
         notes = list(recipe.dry_run())
         assembly.build_checkpoint(plan.settings, Path(scratch))
+        assembly.build_trackers(plan.settings, folder.path.name)
         notes.append(_build_all(recipe))
     notes += [f"This would change the run's {change}." for change in changes.values()]
     notes.append(f"The run would be in {folder.path}")

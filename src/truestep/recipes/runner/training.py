@@ -17,6 +17,7 @@ from truestep.recipes.config.settings import TrainerSettings
 from truestep.recipes.runner.assembly import (
     assemble,
     build_checkpoint,
+    build_trackers,
     check_followed_scores,
     seed_generators,
     seeded_network,
@@ -120,6 +121,7 @@ def _callbacks(recipe: Recipe[Any], folder: RunFolder) -> list[ts.Callback]:
     callbacks = [*recipe.callbacks(), ts.JsonLinesLog(folder.metrics), ts.ProgressBar()]
     if settings.tensorboard:
         callbacks.append(ts.TensorBoardLog(folder.tensorboard))
+    callbacks += build_trackers(settings, folder.path.name)
     if settings.early_stopping:
         callbacks.append(ts.EarlyStopping(**dict(settings.early_stopping)))
     return callbacks

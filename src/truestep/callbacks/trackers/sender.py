@@ -1,0 +1,120 @@
+"""The process that calls a tracker's client. It answers each line of JSON with one of its own.
+
+In the training process, a client would draw from the seeded generators (MLflow's does, between
+retries), replace standard output, and hold up the exit while its server is down.
+
+The first request names a `TrackedRun` and its arguments. Then come entries, and an ending.
+"""
+
+import contextlib
+import json
+import os
+import pkgutil
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, Protocol, TypedDict
+
+ORPHAN_SECONDS = 30
+
+
+class Entry(TypedDict):
+    """All that was logged at one step. `time` is Unix seconds, and an image is a PNG in base64."""
+
+    step: int
+    time: float
+    values: dict[str, float]
+    images: dict[str, str]
+
+
+class TrackedRun(Protocol):
+    """A run in a tracker. Making one finds the run by its `key`, or creates it.
+
+    Attributes:
+        place: Where a person can find it.
+        last_step: The last step that it held when it was found, or -1.
+    """
+
+    place: str
+    last_step: int
+
+    def add(self, entries: list[Entry]) -> str | None:
+        """Returns why images were refused, if they were."""
+
+    def end(self, ending: str) -> None:
+        """Mark it "finished", "killed" or "failed"."""
+
+
+class _Session:
+    """Opens the run when the tracker first allows it, and gives it each step once."""
+
+    def __init__(self, kind: str, **arguments: Any) -> None:
+        self._kind, self._arguments = pkgutil.resolve_name(kind), arguments
+        self._run: TrackedRun | None = None
+        self._is_announced = self._has_refused = False
+
+    def add(self, entries: list[Entry]) -> dict[str, Any]:
+        run = self._run = self._run or self._kind(**self._arguments)
+        new = [entry for entry in entries if entry["step"] > run.last_step]
+        answer: dict[str, Any] = {}
+        if new and (refusal := run.add(new)) and not self._has_refused:
+            answer["refusal"], self._has_refused = refusal, True
+        if not self._is_announced:
+            answer |= {"place": run.place, "last_step": run.last_step}
+            self._is_announced = True
+        return answer
+
+    def end(self, ending: str) -> None:
+        if self._run is not None:
+            self._run.end(ending)
+
+
+def _requests() -> Iterator[dict[str, Any]]:
+    """Those of the training process, and a last one if that is killed."""
+    waiting: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+
+    def read() -> None:
+        with contextlib.suppress(ValueError):  # A kill may cut the last line short.
+            for line in sys.stdin:
+                waiting.put(json.loads(line))
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:  # The pipe stays open while a loader's worker lives.
+            time.sleep(0.2)
+        signal.alarm(ORPHAN_SECONDS)
+        waiting.put({"ending": "killed"})
+
+    threading.Thread(target=read, daemon=True).start()
+    threading.Thread(target=watch, args=(int(sys.argv[1]),), daemon=True).start()
+    while True:
+        yield waiting.get()
+
+
+def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # A scheduler signals all of a job's processes.
+        signal.signal(number, signal.SIG_IGN)
+    answers = os.dup(1)
+    os.dup2(2, 1)
+    session = None
+    for request in _requests():
+        answer: dict[str, Any] = {}
+        try:
+            if "kind" in request:
+                session = _Session(**request)
+            elif session and "entries" in request:
+                answer = session.add(request["entries"])
+            elif session:
+                session.end(request["ending"])
+        except Exception as error:
+            answer = {"error": f"{type(error).__name__}: {error}"}
+        with contextlib.suppress(BrokenPipeError):
+            os.write(answers, f"{json.dumps(answer)}\n".encode())
+        if "ending" in request:
+            os._exit(0)  # Nothing is left to do, whatever threads the client has running.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,258 @@
+"""MLflow's and W&B's own clients, with their stores in folders."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import truestep as ts
+from support import trackers
+from support.command import refusal, truestep
+from support.logged_runs import Crash, CrashAt, Results, loader, make_trainer
+from support.picture_folders import TINY, write_splits
+from support.tiny import Calls, assert_identical
+from truestep.callbacks.trackers import backlog, courier, mlflow_run
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def _settings(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("MLFLOW_", "WANDB_"))]:
+        monkeypatch.delenv(name)
+    variables = {
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_DIR": str(tmp_path / "tracker"),
+    } | {f"WANDB_{kind}_DIR": str(tmp_path / kind) for kind in ("CACHE", "CONFIG", "DATA")}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("subprocess.Popen", trackers.ForkedPopen)
+    monkeypatch.setattr(courier, "SEND_SECONDS", 0.02)
+
+
+@pytest.fixture(params=[trackers.MLflow, trackers.Wandb])
+def tracker(request, tmp_path):
+    return request.param(tmp_path / "tracker")
+
+
+@pytest.fixture
+def mlflow(tmp_path):
+    return trackers.MLflow(tmp_path / "tracker")
+
+
+class Figures(ts.Callback):
+    def on_step_end(self, trainer, result):
+        trainer.log("twice", 2 * result.step)
+
+    def on_epoch_end(self, trainer, summary):
+        trainer.log("epochs", trainer.epoch)
+        trainer.log_image("grey", np.full((2, 3, 3), trainer.global_step, np.uint8))
+
+
+def train(*callbacks, folder=None, epochs=3, **options):
+    """18 steps, of which 3, 9 and 15 are skipped."""
+    saves = [ts.Checkpoint(folder / "saved", every_steps=4, background=False)] if folder else []
+    trainer = make_trainer(**options)
+    trainer.train(
+        epochs, loader(bad=True), eval_data=loader(), callbacks=[*saves, Figures(), *callbacks]
+    )
+    return trainer
+
+
+def assert_holds_each_step_once(tracker):
+    (run,) = tracker.runs()
+    train(said := Results())
+    for name in ("loss", "lr", "grad_norm", "skipped"):
+        expected = [(result.step, float(getattr(result, name))) for result in said.steps]
+        np.testing.assert_array_equal(run.values[f"train/{name}"], expected)
+    assert run.values["terms/twice"] == [(step, 2 * step) for step in range(1, 19)]
+    assert run.values["terms/epochs"] == [(6, 1), (12, 2), (18, 3)]
+    assert run.values["eval/acc"] == [(6 * n, s["acc"]) for n, s in enumerate(said.scores, 1)]
+    shown = [(step, pixels.shape, pixels.mean()) for step, pixels in run.images["grey"]]
+    assert shown == [(step, (2, 3, 3), step) for step in (6, 12, 18)]
+    assert run.finished
+    return run
+
+
+def warnings_in(caplog):
+    warnings = [text for _, level, text in caplog.record_tuples if level >= logging.WARNING]
+    return [text for text in warnings if "was skipped" not in text]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def at_step(step, action):
+    return Calls("on_step_end", lambda trainer, result: result.step == step and action())
+
+
+def test_a_run_has_the_settings_of_the_trainer_the_optimizer_and_the_user(tracker, caplog):
+    train(tracker.log(name="first", settings={"width": 3}), clip_grad=True)
+    (run,) = tracker.runs()
+    assert (run.name, str(run.settings["width"]), run.settings["amp_level"]) == ("first", "3", "O0")
+    assert "ClipNorm" in str(run.settings["clip_grad"])
+    assert "SGD" in str(run.settings.get("optimizer.class") or run.settings["optimizer"])
+    assert not warnings_in(caplog)
+
+
+@pytest.mark.parametrize("killed", ["the trainer", "every process"])
+def test_a_killed_run_goes_on_without_a_gap_or_a_repeat(tracker, killed, tmp_path):
+    """Step 8 is the last that was saved. The tracker is past it, or has lost what it buffered."""
+    log, (hear, tell) = tracker.log(), multiprocessing.Pipe()
+
+    def kill():
+        wait_until(lambda: not log._backlog)
+        others = psutil.Process().children(recursive=True)
+        tell.send([other.pid for other in others])
+        for other in others if killed == "every process" else ():
+            other.kill()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    first = multiprocessing.get_context("fork").Process(
+        target=lambda: train(log, at_step(11, kill), folder=tmp_path)
+    )
+    first.start()
+    first.join()
+    assert first.exitcode == -signal.SIGKILL
+    others = hear.recv()
+    wait_until(lambda: not any(map(is_running, others)))
+    train(tracker.log(), folder=tmp_path)
+    assert_holds_each_step_once(tracker)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_client_that_dies_is_started_again_even_at_the_end(tracker):
+    log, before = tracker.log(), set(psutil.Process().children())
+
+    def kill():
+        wait_until(lambda: not log._backlog)
+        (sender,) = set(psutil.Process().children()) - before
+        for process in sender.children() or [sender]:  # W&B's client has a service of its own.
+            process.kill()
+            wait_until(lambda: not is_running(process.pid))  # noqa: B023
+
+    train(log, at_step(18, kill))
+    assert_holds_each_step_once(tracker)
+
+
+def test_steps_that_a_tracker_missed_reach_it_after_a_resume(mlflow, tmp_path, caplog):
+    mlflow.folder.touch()  # A file where its store belongs.
+    with pytest.raises(Crash):
+        train(mlflow.log(), CrashAt(14), folder=tmp_path)
+    assert "MLflow has not received 13 steps." in warnings_in(caplog)
+    mlflow.folder.unlink()
+    train(mlflow.log(), folder=tmp_path)
+    assert_holds_each_step_once(mlflow)
+
+
+def test_a_tracker_that_comes_back_gets_all_steps_and_costs_one_warning(mlflow, caplog):
+    def come_back():
+        wait_until(lambda: warnings_in(caplog))
+        time.sleep(0.1)  # for several tries
+        mlflow.folder.unlink()
+
+    mlflow.folder.touch()
+    train(mlflow.log(), at_step(8, come_back))
+    (warning,) = warnings_in(caplog)
+    assert warning.startswith("Logging to MLflow has failed, and training goes on")
+    assert_holds_each_step_once(mlflow)
+
+
+@pytest.mark.parametrize("server", ["refuses", "is silent"])
+def test_a_server_that_is_down_changes_no_weight_and_its_password_is_not_shown(
+    server, monkeypatch, caplog
+):
+    monkeypatch.setattr(courier, "ANSWER_SECONDS", 0.5)
+    caplog.set_level(logging.INFO)
+    threads, children = threading.active_count(), psutil.Process().children()
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        if server == "is silent":
+            listener.listen()
+        uri = f"http://me:hunter2@127.0.0.1:{listener.getsockname()[1]}"
+        trainer = train(ts.MLflowLog("tests", uri))
+    assert_identical(trainer.network.state_dict(), train().network.state_dict())
+    assert "has not received 18 steps" in warnings_in(caplog)[-1]
+    assert "hunter2" not in caplog.text
+    assert psutil.Process().children() == children
+    wait_until(lambda: threading.active_count() <= threads)
+
+
+def test_a_long_outage_drops_the_oldest_steps_and_says_so(mlflow, monkeypatch, caplog):
+    monkeypatch.setattr(backlog, "MOST_BYTES", 3000)
+    mlflow.folder.touch()
+    train(mlflow.log(), at_step(18, mlflow.folder.unlink))
+    steps = [step for step, _ in mlflow.runs()[0].values["train/loss"]]
+    assert steps[0] > 1 and steps == list(range(steps[0], 19))
+    assert "MLflow is too far behind, and will lack some steps." in warnings_in(caplog)
+
+
+def test_train_again_carries_on_and_a_new_trainer_starts_a_run(mlflow):
+    log = mlflow.log(every_steps=4)
+    trainer = train(log, epochs=1)
+    trainer.train(2, loader(bad=True), callbacks=[log])
+    train(log, epochs=1)
+    steps = sorted([step for step, _ in run.values["train/loss"]] for run in mlflow.runs())
+    assert steps == [[3, 4], [3, 4, 8, 9, 12]]
+
+
+def test_names_and_values_that_mlflow_refuses_cost_no_step(mlflow, monkeypatch, caplog):
+    monkeypatch.setattr(mlflow_run, "METRICS_IN_A_REQUEST", 5)
+
+    def log(trainer, result):
+        for number in range(3 if result.step == 2 else 0):
+            trainer.log(f"n{number}", number)
+        trainer.log("../IoU@0.5 (größe)", torch.inf)
+
+    train(mlflow.log(settings={"a=b": "x" * 9000}), Calls("on_step_end", log), epochs=1)
+    (run,) = mlflow.runs()
+    assert run.values["terms/n2"] == [(2, 2)]
+    assert [step for step, _ in run.values["terms/_/IoU_0.5 _größe_"]] == [1, 2, 3, 4, 5, 6]
+    assert not warnings_in(caplog)
+
+
+def test_a_recipe_logs_to_both_and_a_changed_setting_is_shown(mlflow, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow.uri)
+    command = ["train", "classify", *TINY, "--data", write_splits(tmp_path / "data")]
+    command += ["mlflow.experiment=tests", "wandb.project=tests", "--out", tmp_path / "mine"]
+    assert "password" in refusal(*command, "mlflow.tracking_uri=http://me:hunter2@127.0.0.1:1")
+    truestep(*command, "epochs=1")
+    output = truestep(*command, "epochs=2").text
+    assert "MLflow run: mine" in output and "W&B run: " in output
+    (in_mlflow,), (in_wandb,) = mlflow.runs(), trackers.Wandb(mlflow.folder).runs()
+    steps = [step for step, _ in in_mlflow.values["train/loss"]]
+    assert steps == list(range(1, len(steps) + 1)) and in_mlflow.values["train/epoch"][-1][1] == 2
+    assert in_wandb.values["train/loss"] == in_mlflow.values["train/loss"]
+    assert (in_mlflow.settings["epochs"], in_mlflow.settings["changed.epochs"]) == ("1", "2")
+    assert (in_wandb.name, in_wandb.settings["epochs"]) == ("mine", 2)
+
+
+def test_mistakes_are_refused_before_training(tracker, monkeypatch):
+    kind = type(tracker.log())
+    with pytest.raises(ts.InputError, match="must be a name"):
+        kind(" ")
+    monkeypatch.setitem(sys.modules, kind.package, None)
+    with pytest.raises(ts.InputError, match=rf"truestep\[{kind.package}\]"):
+        kind("tests")
