@@ -16,6 +16,8 @@ from support import jobs, ranks, tiny
 from support.jobs import Job
 from support.tiny import assert_identical, batches, mlp, snapshot, trainer_for
 from truestep.checkpoint import read_weights
+from truestep.checkpoint.storage.disk import Disk
+from truestep.checkpoint.store import Store
 
 
 def run(folder, steps, callbacks=(), network=None, **options):
@@ -85,14 +87,12 @@ class Killed(BaseException):
 
 def test_a_kill_between_any_two_file_operations_leaves_a_checkpoint(tmp_path, monkeypatch):
     """The save replaces step 4, which a signal had saved before its evaluation."""
-    from truestep.checkpoint.store import Store
-
     run(tmp_path / "start", 4, keep=2)
     expected = read_weights(tmp_path / "start")
     for survivors in itertools.count():
         folder = shutil.copytree(tmp_path / "start", tmp_path / str(survivors))
-        store, left = Store(folder), itertools.count(survivors, -1)
-        shutil.copytree(store.path(4), store.begin(4), dirs_exist_ok=True)
+        store, left = Store(Disk(folder)), itertools.count(survivors, -1)
+        shutil.copytree(folder / "step-00000004", folder / store.begin(4), dirs_exist_ok=True)
 
         def mortal(function, left=left):
             def call(*args, **kwargs):

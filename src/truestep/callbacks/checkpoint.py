@@ -4,16 +4,25 @@ import contextlib
 import logging
 import math
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from truestep._support.checks import check_choice, check_count, check_flag, check_number
+from truestep._support.checks import (
+    check_choice,
+    check_count,
+    check_flag,
+    check_function,
+    check_number,
+)
 from truestep._support.version import __version__
 from truestep.callbacks.base import Callback
 from truestep.callbacks.scores import FollowedScore
 from truestep.checkpoint.format import Reader, rank_part
 from truestep.checkpoint.frozen import FrozenWeights
-from truestep.checkpoint.resume import newest_common, on_every_rank, open_store
+from truestep.checkpoint.lineage import require_same_run
+from truestep.checkpoint.resume import held_steps, newest_common, on_every_rank, opened, reading
+from truestep.checkpoint.storage.opening import open_storage
 from truestep.checkpoint.store import Store
 from truestep.checkpoint.tree import Encoder
 from truestep.checkpoint.writer import Writer
@@ -30,6 +39,7 @@ class Checkpoint(Callback):
     process exits with 128 plus the signal's number.
 
     Args:
+        directory: A path, or an fsspec URL such as `s3://bucket/run`.
         every_steps, every_epochs, every_minutes: When to save. None turns one off.
         keep: How many of the latest to keep. None keeps all.
         best: An evaluation score, or "set/score", by which `keep_best` more are saved and kept.
@@ -38,7 +48,10 @@ class Checkpoint(Callback):
         trainable_only: Leave frozen weights out, and check on resume that they are the same.
         save_on: "main" for a folder that all ranks share. With "rank", each keeps its own copy
             in `directory/rank-<number>/`, and resume takes the newest step that all hold.
-        background: False has training wait until each checkpoint is on the disk.
+        background: False has training wait until each checkpoint is stored.
+        storage_options: For the URL's file system: its endpoint, or credentials.
+        before_commit: Called on rank 0's writing thread before each checkpoint appears: the place
+            to store files, such as a log, that a checkpoint must not get ahead of.
     """
 
     def __init__(
@@ -56,8 +69,11 @@ class Checkpoint(Callback):
         trainable_only: bool = False,
         save_on: str = "main",
         background: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+        before_commit: Callable[[], object] | None = None,
     ) -> None:
-        self.directory = Path(directory)
+        self._storage = open_storage(directory, storage_options)
+        self.directory = self._storage.location
         counts = {"every_steps": every_steps, "every_epochs": every_epochs, "keep": keep}
         for option, value in counts.items():
             if value is not None:
@@ -72,8 +88,11 @@ class Checkpoint(Callback):
         self._trainable_only = check_flag("trainable_only", trainable_only)
         self._separate = check_choice("save_on", save_on, ("main", "rank")) == "rank"
         self._background = check_flag("background", background)
+        if before_commit is not None:
+            check_function("before_commit", before_commit, "()")
+        self._before_commit = before_commit
 
-        self._store = Store(self.directory / rank_part(0) if self._separate else self.directory)
+        self._store = self._store_of(0, self._separate)
         self._writer: Writer | None = None
         self._opened = contextlib.ExitStack()
         self._ranking: list[dict[str, Any]] = []
@@ -81,14 +100,18 @@ class Checkpoint(Callback):
         self._due = self._unsaved = False
 
     @property
-    def latest_path(self) -> Path | None:
-        """The newest checkpoint on the disk."""
-        return next(map(self._store.path, self._store.steps()), None)
+    def latest_path(self) -> Path | str | None:
+        """The newest checkpoint that is stored: its path, or its URL."""
+        with reading(self.directory):
+            return next((self._store.folder(step).location for step in self._store.steps()), None)
 
     @property
-    def best_path(self) -> Path | None:
+    def best_path(self) -> Path | str | None:
         """The checkpoint with the best score so far."""
-        return self._store.path(self._ranking[0]["step"]) if self._ranking else None
+        return self._store.folder(self._ranking[0]["step"]).location if self._ranking else None
+
+    def _store_of(self, rank: int, separate: bool) -> Store:
+        return Store(self._storage / rank_part(rank) if separate else self._storage)
 
     def on_train_setup(self, trainer: Trainer) -> None:
         if self._best:
@@ -97,66 +120,88 @@ class Checkpoint(Callback):
         if folders.count(self.directory) > 1:
             raise InputError(f"Two Checkpoint callbacks share {self.directory}. Give each its own.")
         trainer.catch_signals()
-        self._store = Store(
-            self.directory / rank_part(trainer.rank) if self._separate else self.directory
-        )
-        self._opened.callback(self._store.close)
-        open_store(self._store, trainer, self._separate)
+        self._store = store = self._store_of(trainer.rank, self._separate)
+        self._opened.enter_context(opened(store, trainer, self._separate))
         gather = self._opened.enter_context(trainer.background_gather())
-        self._writer = Writer(self._store, trainer.rank, gather, self._separate, self._keep)
-        self._opened.callback(self._writer.wait)
-        self._frozen = FrozenWeights(trainer.network)
-        self._due = self._unsaved = False
-        self._clock = trainer.clock
-        if any(trainer.gather(bool(self._store.steps()))):
-            self._resume_from_newest(trainer)
-        elif self._holds_other_layout():
-            other = "main" if self._separate else "rank"
-            raise CheckpointError(
-                f"{self.directory} was written with save_on={other!r}. Keep that."
-            )
-
-    def _holds_other_layout(self) -> bool:
-        return bool(
-            Store(self.directory if self._separate else self.directory / rank_part(0)).steps()
+        self._writer = Writer(
+            store, trainer.rank, gather, self._separate, self._keep, self._before_commit
         )
+        self._opened.callback(self._finish_writing, self._writer)
+        self._frozen = FrozenWeights(trainer.network)
+        self._clock = trainer.clock
 
-    def _resume_from_newest(self, trainer: Trainer) -> None:
+        # A save that the last `train` owed is made now, if the trainer still has that state.
+        self._due &= self._saved_by is trainer
+        owed = [e for e in self._ranking if self._due and e["step"] == trainer.global_step]
+        self._ranking, self._unsaved = [], self._due or trainer.global_step > 0
+        if any(held := held_steps(store, trainer, self._separate)):
+            self._go_on_from_newest(trainer, held)
+        else:
+            on_every_rank(trainer, self._refuse_other_layout)
+        for entry in owed if self._due else ():
+            self._rank(entry)
+
+    def _refuse_other_layout(self) -> None:
+        with reading(self.directory):
+            if self._store_of(0, not self._separate).steps():
+                other = "main" if self._separate else "rank"
+                raise CheckpointError(
+                    f"{self.directory} was written with save_on={other!r}. Keep that."
+                )
+
+    def _go_on_from_newest(self, trainer: Trainer, held: list[list[int]]) -> None:
         if not self._resume and self._saved_by is not trainer:
             raise CheckpointError(
                 f"{self.directory} already holds checkpoints, and resume=False. Choose an empty "
                 "folder, or pass resume=True."
             )
-        step, manifest = newest_common(self._store, trainer, self._separate)
-        best = manifest["best"]
+        reader = newest_common(self._store, held, trainer, self._separate)
+        step, best = reader.manifest["step"], reader.manifest["best"]
         followed = (
             self._best
             and best
             and (best["score"], best["mode"]) == (self._best.name, self._best.mode)
         )
         self._ranking = best["ranking"] if followed else []
-        if trainer.global_step < max(step, 1):
-            on_every_rank(trainer, lambda: self._load(trainer, step))
-            if trainer.rank == 0:
-                logger.info("Resuming from %s.", self._store.path(step))
+        on_every_rank(trainer, lambda: self._take_on(trainer, reader))
         assert self._writer is not None
-        for later in self._store.steps() if self._writer.keeps_store else ():
-            if later > step:
-                self._store.set_aside(later, "unused" if self._separate else "damaged")
+        own = held[trainer.rank if self._separate else 0] if self._writer.keeps_store else []
+        on_every_rank(trainer, lambda: self._set_aside([later for later in own if later > step]))
 
-    def _load(self, trainer: Trainer, step: int) -> None:
+    def _take_on(self, trainer: Trainer, reader: Reader) -> None:
+        """Load the checkpoint, unless the trainer has already come that far."""
+        step = reader.manifest["step"]
         try:
-            state = Reader(self._store.path(step)).read(trainer.rank)
-            self._frozen.put_back(state)
-            trainer.load_state_dict(state)
+            with reading(reader.folder):
+                state = reader.read(trainer.rank)
+                if trainer.global_step >= max(step, 1):
+                    if self._saved_by is not trainer:
+                        require_same_run(state, trainer.network, trainer.history)
+                    saved_at = step, state["progress"]["epoch"]
+                    self._unsaved = self._due or (trainer.global_step, trainer.epoch) > saved_at
+                    return
+                self._frozen.put_back(state)
+                trainer.load_state_dict(state)
         except CheckpointError as error:
-            raise CheckpointError(f"{self._store.path(step)}: {error}") from None
+            raise CheckpointError(f"{reader.folder}: {error}") from None
+        self._due = self._unsaved = False
+        if trainer.rank == 0:
+            logger.info("Resuming from %s.", reader.folder)
+
+    def _set_aside(self, steps: list[int]) -> None:
+        try:
+            for step in steps:
+                self._store.set_aside(step, "unused" if self._separate else "damaged")
+        except OSError as error:
+            raise self._store.unwritable(error) from None
 
     def on_train_begin(self, trainer: Trainer) -> None:
         # State that can't be saved is better found now than after an epoch.
         for optimizer in trainer.optimizers:
             Encoder().encode([g | {"params": None} for g in optimizer.param_groups], "optimizer")
         self._frozen.note_trainable()
+        if self._due:
+            self._save(trainer, wait=True)
 
     def on_step_end(self, trainer: Trainer, result: Any) -> None:
         self._unsaved = True
@@ -167,10 +212,16 @@ class Checkpoint(Callback):
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
         self._unsaved, best = True, self._best
         if best and math.isfinite(value := best.read(scores)):
-            entry = {"step": trainer.global_step, "value": value}
-            ranking = sorted([*self._ranking, entry], key=lambda e: best.badness(e["value"]))
-            self._ranking = ranking[: self._keep_best]
-            self._due |= entry in self._ranking
+            self._due |= self._rank({"step": trainer.global_step, "value": value})
+
+    def _rank(self, entry: dict[str, Any]) -> bool:
+        """Enter a step's score. Returns whether it is among the best."""
+        best = self._best
+        assert best is not None
+        others = [other for other in self._ranking if other != entry]
+        ranking = sorted([*others, entry], key=lambda e: best.badness(e["value"]))
+        self._ranking = ranking[: self._keep_best]
+        return entry in self._ranking
 
     def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
         self._unsaved = True
@@ -194,6 +245,12 @@ class Checkpoint(Callback):
     def on_train_exit(self, trainer: Trainer) -> None:
         self._writer = None
         self._opened.close()
+
+    def _finish_writing(self, writer: Writer) -> None:
+        try:
+            writer.wait()
+        finally:
+            self._due |= writer.has_failed
 
     def _save(self, trainer: Trainer, wait: bool) -> None:
         assert self._writer is not None

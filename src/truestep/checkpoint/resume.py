@@ -1,17 +1,23 @@
 """Opening a store on every rank, and agreeing on the checkpoint to go on from."""
 
+import contextlib
+import logging
 import secrets
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, Protocol
 
-from truestep.checkpoint.format import Damaged, verify
+from truestep.checkpoint.format import Damaged, Reader, rank_part
+from truestep.checkpoint.storage.base import cause
 from truestep.checkpoint.store import Store
 from truestep.errors import CheckpointError
 
-SHARING_SECONDS = 5
-"""How long a network file system may take to show one rank's file to another."""
+logger = logging.getLogger("truestep")
+
+SHARING_SECONDS = 65.0
+"""How long one rank's folder may take to show to another. NFS caches for up to a minute."""
 
 
 class Peers(Protocol):
@@ -21,6 +27,15 @@ class Peers(Protocol):
     world_size: int
 
     def gather(self, value: Any) -> list[Any]: ...
+
+
+class Alone:
+    """The `Peers` of a process that reads by itself."""
+
+    rank, world_size = 0, 1
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
 
 
 def on_every_rank(ranks: Peers, work: Callable[[], Any]) -> list[Any]:
@@ -38,48 +53,117 @@ def on_every_rank(ranks: Peers, work: Callable[[], Any]) -> list[Any]:
     return outcomes
 
 
-def open_store(store: Store, ranks: Peers, separate: bool) -> None:
-    on_every_rank(ranks, lambda: store.open() if separate or ranks.rank == 0 else None)
-    if separate or ranks.world_size == 1:
-        return
-    token = store.directory / f".writing-step-{ranks.gather(secrets.token_hex(8))[0]}"
-    on_every_rank(ranks, lambda: token.mkdir() if ranks.rank == 0 else None)
-    deadline = time.monotonic() + SHARING_SECONDS
-    while not token.exists() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    seen = ranks.gather(token.exists())
-    if ranks.rank == 0:
-        token.rmdir()
-    if not all(seen):
-        raise CheckpointError(
-            f"The ranks don't share the checkpoint folder {store.directory}: rank "
-            f"{seen.index(False)} can't see what rank 0 writes there. Use a folder on a shared "
-            "disk, or Checkpoint(save_on='rank')."
-        )
+@contextlib.contextmanager
+def reading(place: object) -> Iterator[None]:
+    """A store that fails is an error, and no reason to think that a checkpoint is damaged."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"Can't read {place}: {cause(error)}. Nothing was lost.") from None
 
 
-def newest_common(store: Store, ranks: Peers, separate: bool) -> tuple[int, dict[str, Any]]:
-    """The newest checkpoint that is whole for every rank, and its manifest."""
-    if not separate or ranks.world_size == 1:
-        return on_every_rank(ranks, lambda: ranks.rank or store.newest_good(store.steps()))[0]
+@contextlib.contextmanager
+def opened(store: Store, ranks: Peers, separate: bool) -> Iterator[None]:
+    """Hold the store, having tried that it can be written, and that all ranks see it."""
+    keeps = separate or ranks.rank == 0
+    probe = f"step-{ranks.gather(secrets.token_hex(8))[0]}"
 
-    def look(step: int) -> dict[str, Any] | str:
+    def attempt(work: Callable[[], Any], wanted: bool) -> Any:
         try:
-            return verify(store.path(step))
+            return work() if wanted else True
+        except OSError as error:
+            raise store.unwritable(error) from None
+
+    with contextlib.ExitStack() as stack:
+        on_every_rank(ranks, partial(attempt, lambda: stack.enter_context(store.held()), keeps))
+        on_every_rank(ranks, partial(attempt, lambda: store.storage.begin(probe), keeps))
+        seen = on_every_rank(ranks, partial(attempt, lambda: _shows(store, probe), not keeps))
+        on_every_rank(ranks, partial(attempt, store.clear_unfinished, keeps))
+        if not all(seen):
+            raise CheckpointError(
+                f"The ranks don't share the checkpoint folder {store.storage}: rank "
+                f"{seen.index(False)} can't see what rank 0 writes there. Use a folder on a shared "
+                "disk or in an object store, or Checkpoint(save_on='rank')."
+            )
+        yield
+
+
+def _shows(store: Store, probe: str) -> bool:
+    began, told = time.monotonic(), False
+    while not any(name.endswith(probe) for name in store.storage.names()):
+        waited = time.monotonic() - began
+        if waited > SHARING_SECONDS:
+            return False
+        if waited > SHARING_SECONDS / 10 and not told:
+            logger.warning("Waiting for %s to show what rank 0 has written.", store.storage)
+            told = True
+        time.sleep(0.1)
+    return True
+
+
+def held_steps(store: Store, ranks: Peers, separate: bool) -> list[list[int]]:
+    """The steps in each rank's store, or in the one that they share."""
+    steps = reading(store.storage)(store.steps)
+    held = on_every_rank(ranks, lambda: steps() if separate or ranks.rank == 0 else None)
+    return held if separate else held[:1]
+
+
+def newest_common(store: Store, held: list[list[int]], ranks: Peers, separate: bool) -> Reader:
+    """The newest checkpoint that is whole for every rank."""
+    steps = sorted(set(held[0]).intersection(*held), reverse=True)
+    if len(held) == 1:
+        return first_whole(store, steps, ranks)
+    reader, faults = _search(store, steps, ranks, separate)
+    if reader is None:
+        holdings = [f"rank {rank} holds steps {steps}" for rank, steps in enumerate(held)]
+        raise CheckpointError(
+            f"No checkpoint is whole on every rank: {'; '.join([*holdings, *faults])}. Nothing was "
+            "deleted. Copy one to the ranks that lack it, or start a new run in another folder."
+        )
+    return reader
+
+
+def first_whole(store: Store, steps: Iterable[int], ranks: Peers) -> Reader:
+    """The first of these that is whole, in a store that the ranks share."""
+    reader, faults = _search(store, steps, ranks, separate=False)
+    if reader is None:
+        raise CheckpointError(
+            f"No checkpoint in {store.storage} is whole: {'; '.join(faults)}. Nothing was "
+            "deleted. Restore one from a copy, or start a new run in another folder."
+        )
+    return reader
+
+
+def _search(
+    store: Store, steps: Iterable[int], ranks: Peers, separate: bool
+) -> tuple[Reader | None, list[str]]:
+    """The first whole one, and what is wrong with those before it, which it warns of."""
+    readers: list[Reader] = []
+    faults: list[str] = []
+
+    def find_fault(step: int) -> str | None:
+        try:
+            with reading(store.folder(step)):
+                readers[:] = [reader := Reader(store.folder(step))]
+                reader.verify(None if separate else _share(reader, ranks))
         except Damaged as fault:
             return str(fault)
+        return None
 
-    held = ranks.gather(store.steps())
-    faults: list[str] = []
-    for step in sorted(set(held[0]).intersection(*held), reverse=True):
-        found = on_every_rank(ranks, lambda: look(step))  # noqa: B023
-        if not any(isinstance(outcome, str) for outcome in found):
+    for step in steps:
+        found = on_every_rank(ranks, partial(find_fault, step))
+        if not any(found):
             for fault in faults if ranks.rank == 0 else ():
-                warnings.warn(f"A checkpoint is damaged: {fault}. Using step {step}.", stacklevel=2)
-            return step, found[0]
-        faults += [outcome for outcome in found if isinstance(outcome, str)]
-    holdings = "; ".join(f"rank {rank} holds steps {steps}" for rank, steps in enumerate(held))
-    raise CheckpointError(
-        f"No checkpoint is whole on every rank: {'; '.join([holdings, *faults])}. Nothing was "
-        "deleted. Copy one to the ranks that lack it, or start a new run in another folder."
-    )
+                warnings.warn(
+                    f"A checkpoint is damaged: {fault}. Using step-{step:08d}.", stacklevel=2
+                )
+            return readers[0], faults
+        faults += dict.fromkeys(filter(None, found))
+    return None, faults
+
+
+def _share(reader: Reader, ranks: Peers) -> list[str]:
+    """The files that this rank checks: its own shards, and in turn those of ranks that are gone."""
+    checkers = {rank_part(rank): rank % ranks.world_size for rank in range(reader.ranks)}
+    names = reader.manifest["files"]
+    return [name for name in names if checkers.get(name.partition(".")[0], 0) == ranks.rank]

@@ -1,125 +1,121 @@
 """A folder of checkpoints, in which each is whole or absent at every moment."""
 
-import fcntl
+import contextlib
 import itertools
 import re
-import shutil
-import warnings
-from collections.abc import Collection, Iterable
-from pathlib import Path
-from typing import IO, Any
+from collections.abc import Collection, Iterator
 
-from truestep.checkpoint.format import MANIFEST, Damaged, read_manifest, sync, verify
+from truestep.checkpoint.format import MANIFEST, read_manifest
+from truestep.checkpoint.storage.base import Storage, cause
 from truestep.errors import CheckpointError
 
 _STEP = re.compile(r"step-(\d{8,})")
+_SPARE = ".replaced-"
+"""Before a step's name: its second copy, while one takes the place of the other."""
+_OURS = re.compile(rf"({re.escape(_SPARE)})?step-.*")
+
+
+def _name(step: int) -> str:
+    return f"step-{step:08d}"
 
 
 class Store:
-    """The folder of a run's checkpoints, which one process at a time writes to."""
+    """The checkpoints of a run, which one process at a time writes."""
 
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
-        self._lock: IO[bytes] | None = None
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self._not_finite: dict[int, int | None] = {}
+        self._replacing = False
 
-    def path(self, step: int, prefix: str = "") -> Path:
-        return self.directory / f"{prefix}step-{step:08d}"
+    def folder(self, step: int) -> Storage:
+        return self.storage / _name(step)
 
     def steps(self) -> list[int]:
         """Of the checkpoints here, good or not, newest first."""
-        names = [path.name for path in self.directory.glob("step-*") if path.is_dir()]
-        return sorted((int(m[1]) for m in map(_STEP.fullmatch, names) if m), reverse=True)
+        matches = map(_STEP.fullmatch, self.storage.folders())
+        return sorted((int(match[1]) for match in matches if match), reverse=True)
 
-    def open(self) -> None:
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
         """Take the folder for this process, and clear up after one that was killed."""
-        try:
-            self.directory.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.directory / ".lock").open("ab")
-            # Unlike flock's, this lock is not inherited by loader workers, which outlive a kill.
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._recover()
-            self.begin(0).rmdir()
-        except BlockingIOError:
-            raise CheckpointError(
-                f"{self.directory} is in use by another process. Wait for it, or choose another "
-                "folder."
-            ) from None
-        except OSError as error:
-            raise CheckpointError(
-                f"Can't write checkpoints to {self.directory}: {error.strerror}. Choose another "
-                "folder."
-            ) from error
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(self.storage.held())
+                self._recover()
+            except OSError as error:
+                raise self.unwritable(error) from None
+            yield
 
-    def close(self) -> None:
-        if self._lock is not None:
-            self._lock.close()
-            self._lock = None
+    def unwritable(self, error: OSError) -> CheckpointError:
+        return CheckpointError(
+            f"Can't write checkpoints to {self.storage}: {cause(error)}. Mend that, or choose "
+            "another folder."
+        )
 
     def _recover(self) -> None:
-        for old in self.directory.glob(".replaced-step-*"):
-            target = old.with_name(old.name.removeprefix(".replaced-"))
-            if not target.exists():
-                old.rename(target)
-        for prefix in (".replaced-", ".writing-", ".removing-"):
-            for leftover in self.directory.glob(f"{prefix}step-*"):
-                shutil.rmtree(leftover)
+        self.clear_unfinished()
+        folders = self.storage.folders()
+        for spare in folders:
+            if spare.startswith(_SPARE) and _OURS.fullmatch(spare):
+                if (name := spare.removeprefix(_SPARE)) in folders:
+                    self.storage.remove(spare)
+                else:
+                    self.storage.rename(spare, name)
 
-    def begin(self, step: int) -> Path:
-        """The folder to write in, which `commit` gives its real name."""
-        folder = self.path(step, ".writing-")
-        folder.mkdir(exist_ok=True)
-        return folder
+    def clear_unfinished(self) -> None:
+        self.storage.clear_unfinished(_OURS)
+
+    def begin(self, step: int) -> str:
+        """The name of the folder to write in. A checkpoint of that step stays until `commit`."""
+        self._replacing = _name(step) in self.storage.names()
+        return self.storage.begin(_SPARE * self._replacing + _name(step))
 
     def commit(self, step: int) -> None:
-        folder, target, old = (self.path(step, p) for p in (".writing-", "", ".replaced-"))
-        sync(folder)
-        if target.exists() and _is_only_ours(target):
-            target.rename(old)
-        elif target.exists():
-            self.set_aside(step, "old")
-        folder.rename(target)
-        sync(self.directory)
-        shutil.rmtree(old, ignore_errors=True)
+        name = _name(step)
+        self.storage.commit(_SPARE * self._replacing + name)
+        self._not_finite.pop(step, None)
+        if self._replacing:
+            self.storage.remove(name) if self._is_only_ours(step) else self.set_aside(step, "old")
+            self.storage.rename(_SPARE + name, name)
 
-    def abandon(self, step: int) -> None:
-        shutil.rmtree(self.path(step, ".writing-"), ignore_errors=True)
+    def prune(self, newest: int, keep: int, spared: Collection[int]) -> list[int]:
+        """Remove each checkpoint that `keep` later ones, up to `newest`, can stand in for.
 
-    def prune(self, newest: int, keep: int | None, spared: Collection[int]) -> None:
-        """Remove all but the last `keep` up to `newest`. One with a user's file in it stays."""
-        older = [step for step in self.steps() if step <= newest]
-        for step in older[keep:] if keep is not None else ():
-            if step not in spared and _is_only_ours(self.path(step)):
-                shutil.rmtree(self.path(step).rename(self.path(step, ".removing-")))
+        One with more tensors that are not finite stands in for none. Returns the steps that stay
+        for that reason. A link stays too, and a checkpoint with a user's file in it.
+        """
+        steps, held_back = [step for step in self.steps() if step <= newest], []
+        for index in range(keep, len(steps)):
+            step, own = steps[index], self.count_not_finite(steps[index])
+            if step in spared or own is None:
+                continue
+            counts = map(self.count_not_finite, steps[:index])
+            as_good = (count for count in counts if count is not None and count <= own)
+            if len(list(itertools.islice(as_good, keep))) < keep:
+                held_back.append(step)
+            elif self._is_only_ours(step):
+                self.storage.remove(_name(step))
+                self._not_finite[step] = None
+        return held_back
+
+    def count_not_finite(self, step: int) -> int | None:
+        """How many of its tensors hold a NaN or an infinity. None, if its manifest is damaged."""
+        if step not in self._not_finite:
+            try:
+                self._not_finite[step] = read_manifest(self.folder(step)).get("not_finite", 0)
+            except CheckpointError:
+                self._not_finite[step] = None
+        return self._not_finite[step]
 
     def set_aside(self, step: int, why: str) -> None:
         """Keep a checkpoint under a name that is never resumed from, counted or pruned."""
-        suffixes = (f".{why}" + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
-        paths = (self.path(step).with_suffix(suffix) for suffix in suffixes)
-        self.path(step).rename(next(path for path in paths if not path.exists()))
+        taken = self.storage.names()
+        names = (f"{_name(step)}.{why}" + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
+        self.storage.rename(_name(step), next(name for name in names if name not in taken))
 
-    def newest_good(self, steps: Iterable[int]) -> tuple[int, dict[str, Any]]:
-        """The first of these that is whole, with its manifest. Warns of each one before it."""
-        faults = []
-        for step in steps:
-            try:
-                manifest = verify(self.path(step))
-            except Damaged as fault:
-                faults.append(str(fault))
-                continue
-            for text in faults:
-                warnings.warn(
-                    f"A checkpoint is damaged: {text}. Using {self.path(step).name}.", stacklevel=2
-                )
-            return step, manifest
-        raise CheckpointError(
-            f"No checkpoint in {self.directory} is whole: {'; '.join(faults)}. Nothing was "
-            "deleted. Restore one from a copy, or start a new run in another folder."
-        )
-
-
-def _is_only_ours(folder: Path) -> bool:
-    try:
-        ours = {MANIFEST, *read_manifest(folder)["files"]}
-    except CheckpointError:
-        return False
-    return all(path.name in ours for path in folder.iterdir())
+    def _is_only_ours(self, step: int) -> bool:
+        try:
+            ours = {MANIFEST, *read_manifest(self.folder(step))["files"]}
+        except CheckpointError:
+            return False
+        return not self.storage.is_link(_name(step)) and ours.issuperset(self.folder(step).names())

@@ -1,63 +1,86 @@
 """A network's weights from a checkpoint, without a trainer."""
 
-import os
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from truestep.checkpoint.format import MANIFEST, Reader, SavedShards, read_manifest, verify
+from truestep.checkpoint.format import MANIFEST, Reader, SavedShards, read_manifest
+from truestep.checkpoint.resume import Alone, first_whole, reading
+from truestep.checkpoint.storage.base import Storage
+from truestep.checkpoint.storage.opening import Location, open_storage
 from truestep.checkpoint.store import Store
 from truestep.errors import CheckpointError
 
+Options = Mapping[str, Any] | None
 
-def _find_store(path: Path) -> Store | None:
-    places = (path, path / "checkpoints")
-    stores = (Store(folder) for place in places for folder in (place, place / "rank-00000"))
+
+def _find_store(folder: Storage) -> Store | None:
+    places = (folder, folder / "checkpoints")
+    stores = (Store(each) for place in places for each in (place, place / "rank-00000"))
     return next((store for store in stores if store.steps()), None)
 
 
-def is_checkpoint(path: str | os.PathLike[str]) -> bool:
+def holds_checkpoint(folder: Storage) -> bool:
+    with reading(folder):
+        return MANIFEST in folder.names() or _find_store(folder) is not None
+
+
+def read_state(folder: Storage, best: bool = False) -> dict[str, Any]:
+    """The state in a checkpoint, or in the newest or best good one of a folder."""
+    with reading(folder):
+        store = _find_store(folder)
+        if store is None:
+            if MANIFEST not in folder.names():
+                raise CheckpointError(f"{folder} is not a checkpoint, and holds none.")
+            reader = Reader(folder)
+            reader.verify()
+            return reader.read()
+        reader = first_whole(store, store.steps(), Alone())
+        if best:
+            if not reader.manifest["best"]:
+                raise CheckpointError(
+                    f"{folder} has no best checkpoint: none was ranked by a score."
+                )
+            steps = [entry["step"] for entry in reader.manifest["best"]["ranking"]]
+            if steps[0] != reader.manifest["step"]:
+                reader = first_whole(store, steps, Alone())
+        return reader.read()
+
+
+def weights_in(state: Mapping[str, Any], folder: Storage, ema: bool) -> dict[str, Tensor]:
+    if ema and state["ema"] is None:
+        raise CheckpointError(f"{folder} holds no EMA: the run had ema=False.")
+    weights = state["network"] | state.get("evaluation_weights", {})
+    weights |= state["ema"] if ema else {}
+    return {k: v.full_tensor() if isinstance(v, SavedShards) else v for k, v in weights.items()}
+
+
+def is_checkpoint(path: Location, *, storage_options: Options = None) -> bool:
     """Whether this is a checkpoint, a folder of them, or a run folder that has one."""
-    return (Path(path) / MANIFEST).is_file() or _find_store(Path(path)) is not None
+    return holds_checkpoint(open_storage(path, storage_options))
 
 
-def _read(path: Path, best: bool) -> dict[str, Any]:
-    store = _find_store(path)
-    if store is None:
-        if not (path / MANIFEST).is_file():
-            raise CheckpointError(f"{path} is not a checkpoint, and holds none.")
-        verify(path)
-        return Reader(path).read()
-    step, manifest = store.newest_good(store.steps())
-    if best:
-        if not manifest["best"]:
-            raise CheckpointError(f"{path} has no best checkpoint: none was ranked by a score.")
-        step, _ = store.newest_good(entry["step"] for entry in manifest["best"]["ranking"])
-    return Reader(store.path(step)).read()
+def has_ema(path: Location, *, storage_options: Options = None) -> bool:
+    folder = open_storage(path, storage_options)
+    with reading(folder):
+        store = _find_store(folder)
+        if store is None:
+            return bool(read_manifest(folder)["ema"])
+        return bool(first_whole(store, store.steps(), Alone()).manifest["ema"])
 
 
-def has_ema(path: str | os.PathLike[str]) -> bool:
-    store = _find_store(Path(path))
-    manifest = store.newest_good(store.steps())[1] if store else read_manifest(Path(path))
-    return bool(manifest["ema"])
-
-
-def frozen_names(path: str | os.PathLike[str]) -> list[str]:
+def frozen_names(path: Location, *, storage_options: Options = None) -> list[str]:
     """The keys that a checkpoint saved with `trainable_only=True` has left out."""
-    return list(_read(Path(path), best=False).get("frozen", ()))
+    return list(read_state(open_storage(path, storage_options)).get("frozen", ()))
 
 
 def read_weights(
-    path: str | os.PathLike[str], *, ema: bool = False, best: bool = False
+    path: Location, *, ema: bool = False, best: bool = False, storage_options: Options = None
 ) -> dict[str, Tensor]:
     """The network's `state_dict` in a checkpoint, or in the newest or best good one of a folder.
 
     A checkpoint saved with `trainable_only=True` lacks the frozen weights.
     """
-    state = _read(Path(path), best)
-    if ema and state["ema"] is None:
-        raise CheckpointError(f"{path} holds no EMA: the run had ema=False.")
-    weights = state["network"] | state.get("evaluation_weights", {})
-    weights |= state["ema"] if ema else {}
-    return {k: v.full_tensor() if isinstance(v, SavedShards) else v for k, v in weights.items()}
+    folder = open_storage(path, storage_options)
+    return weights_in(read_state(folder, best), folder, ema)

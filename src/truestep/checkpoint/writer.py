@@ -1,14 +1,20 @@
 """Writing a snapshot to the store, while training goes on."""
 
+import contextlib
+import logging
 import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from safetensors import SafetensorError
 
-from truestep.checkpoint.format import Snapshot, write_manifest
+from truestep.checkpoint.format import write_manifest
+from truestep.checkpoint.snapshot import Snapshot
+from truestep.checkpoint.storage.base import cause
 from truestep.checkpoint.store import Store
 from truestep.errors import CheckpointError
+
+logger = logging.getLogger("truestep")
 
 
 class Writer:
@@ -17,6 +23,10 @@ class Writer:
     Args:
         gather: Gives each rank's value, and may be called from that thread.
         separate: Whether each rank has a store of its own. Otherwise rank 0 keeps the one.
+        before_commit: Called on that thread of rank 0, when all but the manifest is stored.
+
+    Attributes:
+        has_failed: Whether the latest write has.
     """
 
     def __init__(
@@ -26,10 +36,12 @@ class Writer:
         gather: Callable[[Any], list[Any]],
         separate: bool,
         keep: int | None,
+        before_commit: Callable[[], object] | None = None,
     ) -> None:
         self._store, self._rank, self._gather = store, rank, gather
-        self._separate, self._keep = separate, keep
+        self._separate, self._keep, self._before_commit = separate, keep, before_commit
         self.keeps_store = separate or rank == 0
+        self.has_failed = self._has_held_back = False
         self._snapshot = Snapshot()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -55,35 +67,64 @@ class Writer:
             raise error
 
     def _run(self, facts: Mapping[str, Any], spared: Collection[int]) -> None:
-        step = facts["step"]
         try:
-            files = self._attempt(step, lambda: self._snapshot.write(self._store.begin(step)))
-            self._attempt(step, lambda: self._commit(facts, files))
-            if self.keeps_store:  # Only now that every rank's new checkpoint is safe.
-                self._store.prune(step, self._keep, spared)
+            self._write(facts["step"], facts)
+            self.has_failed = False
+            if self.keeps_store and self._keep:  # Only now that every rank's new one is safe.
+                self._prune(facts["step"], self._keep, spared)
         except BaseException as error:
+            with contextlib.suppress(OSError, CheckpointError):  # The next start does it too.
+                self._store.clear_unfinished() if self.keeps_store else None
+            self.has_failed, self._error = True, error
+
+    def _write(self, step: int, facts: Mapping[str, Any]) -> None:
+        store, snapshot = self._store, self._snapshot
+        names = self._on_every_rank(step, lambda: self.keeps_store and store.begin(step))
+        folder = store.storage / names[self._rank if self._separate else 0]
+        parts = self._on_every_rank(
+            step, lambda: (snapshot.write(folder), snapshot.count_not_finite())
+        )
+        ours = [parts[self._rank]] if self._separate else parts
+        files = {name: entry for entries, _ in ours for name, entry in entries.items()}
+        not_finite = sum(count for _, count in parts)
+
+        def commit() -> None:
+            if self._before_commit and self._rank == 0:
+                self._before_commit()
             if self.keeps_store:
-                self._store.abandon(step)
-            self._error = error
+                write_manifest(folder, {**facts, "not_finite": not_finite}, files)
+                store.commit(step)
 
-    def _commit(self, facts: Mapping[str, Any], files: Mapping[str, Any]) -> dict[str, Any]:
-        if self.keeps_store:
-            write_manifest(self._store.begin(facts["step"]), facts, files)
-            self._store.commit(facts["step"])
-        return {}
+        self._on_every_rank(step, commit)
 
-    def _attempt(self, step: int, work: Any) -> dict[str, Any]:
-        """Do `work` on every rank. Returns the files that it wrote to this rank's store."""
+    def _on_every_rank(self, step: int, work: Callable[[], Any]) -> list[Any]:
+        """Each rank's result of `work`. One rank's failure to write is raised on all."""
         try:
             outcome = work()
+        except CheckpointError as error:
+            outcome = error
         except (OSError, SafetensorError) as error:
-            cause = getattr(error, "strerror", None) or error
-            outcome = (
-                f"Can't write {self._store.path(step)}: {cause}. The checkpoints before it are "
-                "intact. Make room or mend the folder, and run again."
+            repair = "Make room or mend the folder" if self._store.storage.is_local else "Mend that"
+            outcome = CheckpointError(
+                f"Can't write {self._store.folder(step)}: {cause(error)}. The checkpoints before "
+                f"it are intact. {repair}, and run again."
             )
         outcomes = self._gather(outcome)
-        for failure in outcomes:
-            if isinstance(failure, str):
-                raise CheckpointError(failure)
-        return outcome if self._separate else {k: v for files in outcomes for k, v in files.items()}
+        for outcome in outcomes:
+            if isinstance(outcome, CheckpointError):
+                raise outcome
+        return outcomes
+
+    def _prune(self, step: int, keep: int, spared: Collection[int]) -> None:
+        try:
+            held_back = self._store.prune(step, keep, spared)
+        except (OSError, CheckpointError) as error:  # The new one is safe, so training goes on.
+            logger.warning("Can't remove an old checkpoint: %s.", cause(error))
+            return
+        if held_back and self._store.count_not_finite(step) and not self._has_held_back:
+            self._has_held_back = True
+            logger.warning(
+                "%s holds values that are not finite, so %s is kept.",
+                self._store.folder(step),
+                self._store.folder(held_back[0]),
+            )

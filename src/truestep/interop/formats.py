@@ -29,6 +29,8 @@ class WeightFile:
     format: Literal["truestep", "safetensors", "PyTorch", "MindSpore", "Paddle"]
     entries: Mapping[str, Any]
     metadata: dict[str, str] = field(default_factory=dict)
+    frozen: list[str] = field(default_factory=list)
+    """The weights that a `trainable_only` checkpoint has left out."""
 
 
 def read_weight_file(path: Path) -> WeightFile:

@@ -17,7 +17,7 @@ class WeightReport:
     `str(report)` gives a summary with a few names of each kind; the fields have them all.
     """
 
-    path: Path
+    path: Path | str
     format: str
     matched: list[str] = field(default_factory=list)
     """The network's tensors that were loaded."""

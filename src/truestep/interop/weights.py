@@ -1,13 +1,18 @@
 """`load_weights`: any supported weight file into a network, with a report."""
 
+import contextlib
 import logging
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
-from truestep.checkpoint import frozen_names, is_checkpoint, read_weights
+from truestep.checkpoint.resume import reading
+from truestep.checkpoint.storage.opening import Location, open_storage
+from truestep.checkpoint.weights import holds_checkpoint, read_state, weights_in
 from truestep.errors import InputError
 from truestep.interop.formats import WeightFile, read_weight_file
 from truestep.interop.matching import WeightMatching
@@ -29,6 +34,7 @@ def load_weights(
     ema: bool = False,
     strict: bool = True,
     new_head: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> WeightReport:
     """Load weights into `network`, and report what was matched, renamed, reshaped and left out.
 
@@ -38,18 +44,18 @@ def load_weights(
 
     Args:
         path: a truestep run, checkpoints or step folder; a safetensors or PyTorch file; a MindSpore
-            `.ckpt`; or a Paddle `.pdparams`.
+            `.ckpt`; or a Paddle `.pdparams`. It may be an fsspec URL.
         ema: load the average of the weights, which the file must then hold.
         strict: refuse a file with missing, extra or differently shaped weights. If False, load
             what fits and warn of the rest.
         new_head: accept output layers of another size, which keep their present weights.
+        storage_options: for the URL's file system: its endpoint, or credentials.
     """
-    path = Path(path)
     if any(parameter.is_meta for parameter in network.parameters()):
         raise InputError("The network is on the meta device: call its to_empty() before loading.")
-    file, matching, report = _match(network, path, ema)
-    if file.format == "truestep" and report.missing:
-        frozen = {matching.find(name) for name in frozen_names(path)}
+    file, matching, report = _match(network, path, ema, storage_options)
+    if file.frozen and report.missing:
+        frozen = {matching.find(name) for name in file.frozen}
         report.frozen = [name for name in report.missing if name in frozen]
         report.missing = [name for name in report.missing if name not in frozen]
 
@@ -65,7 +71,9 @@ def load_weights(
 
     logger.info("%s", report)
     if report.problems() and not only_head:
-        warnings.warn("\n".join([f"{path} fits only in part:", *report.problems()]), stacklevel=2)
+        warnings.warn(
+            "\n".join([f"{report.path} fits only in part:", *report.problems()]), stacklevel=2
+        )
     return report
 
 
@@ -77,18 +85,41 @@ def other_head_width(network: nn.Module, path: Path) -> int | None:
 
 
 def _match(
-    network: nn.Module, path: Path, ema: bool
+    network: nn.Module, path: Location, ema: bool, options: Mapping[str, Any] | None = None
 ) -> tuple[WeightFile, WeightMatching, WeightReport]:
-    if not path.exists():
-        raise InputError(f"{path}: no such file or folder.")
-    if path.is_dir():
-        if not is_checkpoint(path):
-            raise InputError(f"{path} holds no truestep checkpoint. Give a run, or a weight file.")
-        file, ema = WeightFile("truestep", read_weights(path, ema=ema)), False
+    folder = open_storage(path, options)
+    place = folder.location
+    if isinstance(place, str):
+        file = _download(place, options)
+    elif not place.exists():
+        raise InputError(f"{place}: no such file or folder.")
     else:
-        file = read_weight_file(path)
-    report = WeightReport(path, file.format)
+        file = None if place.is_dir() else read_weight_file(place)
+    if file is None:
+        if not holds_checkpoint(folder):
+            raise InputError(f"{place} holds no truestep checkpoint. Give a run, or a weight file.")
+        state = read_state(folder)
+        weights, frozen = weights_in(state, folder, ema), list(state.get("frozen", ()))
+        file, ema = WeightFile("truestep", weights, frozen=frozen), False
+    report = WeightReport(place, file.format)
     return file, WeightMatching(network, file, report, ema), report
+
+
+def _download(url: str, options: Mapping[str, Any] | None) -> WeightFile | None:
+    """None, if there is no file at that URL."""
+    parent, _, name = url.rpartition("/")
+    if parent.endswith("/"):  # A bucket.
+        return None
+    with (
+        reading(url),
+        contextlib.suppress(FileNotFoundError),
+        open_storage(parent, options).reading(name) as copy,
+    ):
+        try:
+            return read_weight_file(copy)
+        except InputError as error:
+            raise InputError(str(error).replace(str(copy), url)) from None
+    return None
 
 
 def _differs_only_in_head(matching: WeightMatching, report: WeightReport) -> bool:

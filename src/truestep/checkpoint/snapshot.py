@@ -1,0 +1,117 @@
+"""A copy of the trainer's state on the host, and the writing of it as a checkpoint's files."""
+
+import json
+import operator
+import secrets
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from truestep.checkpoint.format import COMMON, describe_file, rank_part
+from truestep.checkpoint.storage.base import Storage
+from truestep.checkpoint.tree import Encoder
+
+
+class _Part(NamedTuple):
+    tree: Any
+    tensors: dict[str, Tensor]
+
+
+class Snapshot:
+    """A copy of the state on the host, in the parts that this rank writes.
+
+    Its memory is used again by the next `take`, which then waits for a copy and nothing else.
+    """
+
+    def __init__(self) -> None:
+        self._parts: dict[str, _Part] = {}
+        self._history = _EncodedHistory()
+
+    def take(self, state: Mapping[str, Any], rank: int, with_common: bool) -> None:
+        common, own = Encoder(), Encoder()
+        progress = state["progress"] | {"history": self._history.placeholder}
+        common_tree = common.encode({**state, "progress": progress, "own": None}, "")
+        self._history.update(state["progress"]["history"], common)
+        own_tree = own.encode(state["own"], "own")
+        parts = {COMMON: (common_tree, common.tensors)} if with_common else {}
+        if common.shards or own_tree is not None:
+            parts[rank_part(rank)] = own_tree, common.shards | own.tensors
+        spare = {name: part.tensors for name, part in self._parts.items()}
+        self._parts = {
+            name: _Part(tree, _copied(tensors, spare.get(name, {})))
+            for name, (tree, tensors) in parts.items()
+        }
+
+    def write(self, folder: Storage) -> dict[str, Any]:
+        """Store the parts. Returns their entries for the manifest."""
+        entries = {}
+        for name, (tree, tensors) in self._parts.items():
+            with folder.writing(f"{name}.json") as path:
+                with path.open("wb") as file:
+                    file.writelines(self._history.put_into(json.dumps(tree, allow_nan=False)))
+                entries[path.name], mode = describe_file(path), path.stat().st_mode
+            with folder.writing(f"{name}.safetensors") as path:
+                save_file(tensors, path)
+                path.chmod(mode)  # safetensors lets only the owner read.
+                entries[path.name] = describe_file(path)
+        return entries
+
+    def count_not_finite(self) -> int:
+        """How many of the tensors hold a NaN or an infinity."""
+        tensors = (tensor for part in self._parts.values() for tensor in part.tensors.values())
+        return sum(not _is_finite(tensor) for tensor in tensors)
+
+
+def _copied(tensors: dict[str, Tensor], spare: dict[str, Tensor]) -> dict[str, Tensor]:
+    copies = {}
+    for key, tensor in tensors.items():
+        copy = spare.pop(key, None)
+        if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        copies[key] = copy.copy_(tensor)
+    return copies
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    # Floats of 8 bits have no reductions. `isfinite` would make a tensor as long as this one.
+    if not tensor.is_floating_point() or not tensor.numel() or tensor.element_size() == 1:
+        return True
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+class _EncodedHistory:
+    """The epochs' summaries as JSON. A save encodes only the latest, however long the run."""
+
+    def __init__(self) -> None:
+        self.placeholder = secrets.token_hex(16)
+        self._settled: list[Any] = []
+        self._text, self._settled_bytes = bytearray(), 0
+
+    def update(self, history: list[Any], encoder: Encoder) -> None:
+        if len(history) < len(self._settled) or not all(map(operator.is_, history, self._settled)):
+            self._settled, self._settled_bytes = [], 0
+        del self._text[self._settled_bytes :]
+        for index in range(len(self._settled), len(history)):
+            text = _plain_json(history[index])
+            # The last one stays open to a callback. One with a tensor is never settled.
+            settles = text is not None and index == len(self._settled) < len(history) - 1
+            text = text or json.dumps(encoder.encode(history[index], f"progress/history/{index}"))
+            self._text += f"{', ' if index else ''}{text}".encode()
+            if settles:
+                self._settled.append(history[index])
+                self._settled_bytes = len(self._text)
+
+    def put_into(self, text: str) -> list[Any]:
+        """The pieces of `text`, with the history in place of the placeholder."""
+        before, found, after = text.encode().partition(f'"{self.placeholder}"'.encode())
+        return [before, b"[", self._text, b"]", after] if found else [before]
+
+
+def _plain_json(summary: Any) -> str | None:
+    """None, if it holds tensors."""
+    encoder = Encoder()
+    tree = encoder.encode(summary, "progress/history")
+    return None if encoder.tensors or encoder.shards else json.dumps(tree, allow_nan=False)

@@ -1,0 +1,101 @@
+"""Calls to an fsspec file system: repeated while the store is down, and without secrets."""
+
+import errno
+import logging
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import fsspec
+
+from truestep.errors import InputError
+
+logger = logging.getLogger("truestep")
+
+RETRY_SECONDS = 60.0
+"""How long a call is repeated for."""
+FIRST_RETRY_SECONDS = 10.0
+"""The same until the store has answered once, since its address may simply be wrong."""
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 8.0
+
+_SECRET_NAME = re.compile("key|secret|token|password|credential|connection_string", re.IGNORECASE)
+_SIGNED_URL = re.compile(r"(?<=://)[^/\s@]*:[^/\s@]*(?=@)|(?<=\?)\S*=[^\s'\"]*")
+_MISTAKES = (ValueError, TypeError, NotImplementedError, ImportError)
+
+
+class StoreIsDown(OSError):
+    """The store has failed for as long as a call is repeated."""
+
+
+class Client:
+    """The file system of a URL.
+
+    Attributes:
+        root: The URL as the file system spells it.
+        is_down: Whether the last call was given up. Clearing up after it would only wait as long.
+    """
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._url, self._secrets = url, [*_secrets_in(options), *_secrets_in(os.environ)]
+        self._patience = FIRST_RETRY_SECONDS
+        self.is_down = False
+        try:
+            # An instance of our own: a shared one would keep the credentials of its first use.
+            self.fs, root = fsspec.url_to_fs(url, **{"skip_instance_cache": True, **options})
+        except ImportError as error:
+            repair = "pip install 'truestep[s3]'" if url.startswith("s3") else str(error)
+            raise InputError(f"{url} needs a package that is not installed: {repair}") from None
+        except Exception as error:
+            raise InputError(f"Can't open {url}: {self._text(error)}.") from None
+        self.root: str = root.rstrip("/")
+
+    def __call__(self, method: str, *args: Any, **options: Any) -> Any:
+        """The result of that method of the file system. What it raises becomes an `OSError`."""
+        began, pause = time.monotonic(), FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                self.fs.invalidate_cache()  # Other processes write there too.
+                result = getattr(self.fs, method)(*args, **options)
+            except Exception as error:
+                final, text = self._final_form(error), self._text(error)
+            else:
+                self._patience, self.is_down = RETRY_SECONDS, False
+                return result
+            # Raised out here, so that no traceback shows the library's own error.
+            if final is not None:
+                raise final
+            if (waited := time.monotonic() - began) >= self._patience:
+                self.is_down = True
+                raise StoreIsDown(f"the store has failed for {waited:.0f} s, last with {text}")
+            if pause == FIRST_PAUSE_SECONDS:
+                logger.warning("%s has failed with %s. Trying again.", self._url, text)
+            time.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+    def _final_form(self, error: Exception) -> OSError | None:
+        """What to raise for an error that another try would meet again."""
+        if isinstance(error, FileNotFoundError):
+            return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+        if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
+            return PermissionError(
+                f"the credentials are missing, wrong or lack a permission ({self._text(error)})"
+            )
+        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return OSError(self._text(error)) if is_full or isinstance(error, _MISTAKES) else None
+
+    def _text(self, error: Exception) -> str:
+        text = f"{type(error).__name__}: {error}"
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return _SIGNED_URL.sub("***", text).rstrip(".")
+
+
+def _secrets_in(options: Mapping[str, Any], inside_one: bool = False) -> Iterator[str]:
+    for name, value in options.items():
+        is_secret = inside_one or bool(_SECRET_NAME.search(str(name)))
+        if isinstance(value, Mapping):
+            yield from _secrets_in(value, is_secret)
+        elif is_secret and isinstance(value, str) and len(value) >= 4:
+            yield value

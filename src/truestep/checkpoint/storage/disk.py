@@ -1,0 +1,132 @@
+"""A folder on a disk, local or shared. A subfolder appears by being renamed."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Self
+
+from truestep.checkpoint.storage.base import WRITING, InUse, Storage
+
+_REMOVING = ".removing-"
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP)
+
+_locks: set[IO[bytes]] = set()
+
+
+def _close_inherited_locks() -> None:
+    """A loader's worker outlives a kill, and must not keep the folder from the next start."""
+    while _locks:
+        _locks.pop().close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_locks)
+
+
+class Disk(Storage):
+    location: Path
+
+    def __init__(self, path: Path) -> None:
+        self.location = path
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(self.location / name)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        self.location.mkdir(parents=True, exist_ok=True)
+        with (self.location / ".lock").open("ab", buffering=0) as lock:
+            try:
+                # Unlike lockf's, this lock survives when the process opens the file again.
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InUse(
+                    f"{self} is in use by another process. Wait for it, or choose another folder."
+                ) from None
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                warnings.warn(
+                    f"The file system of {self} has no locks, so nothing keeps a second run out "
+                    "of that folder. Start only one.",
+                    stacklevel=1,
+                )
+            _locks.add(lock)
+            try:
+                yield
+            finally:
+                _locks.discard(lock)
+                with contextlib.suppress(OSError, ValueError):  # A new fork may still have it open.
+                    fcntl.flock(lock, fcntl.LOCK_UN)
+
+    def names(self) -> list[str]:
+        return [entry.name for entry in self._entries()]
+
+    def folders(self) -> list[str]:
+        found = (entry.name for entry in self._entries() if entry.is_symlink() or entry.is_dir())
+        return [name for name in found if not name.startswith((WRITING, _REMOVING))]
+
+    def _entries(self) -> list[os.DirEntry[str]]:
+        try:
+            return list(os.scandir(_looked_up(self.location)))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def is_link(self, name: str) -> bool:
+        return (self.location / name).is_symlink()
+
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[Path]:
+        path = _looked_up(self.location / name)
+        if not path.is_file():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+        yield path
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        path = _looked_up(self.location) / name
+        yield path
+        _sync(path)
+
+    def begin(self, name: str) -> str:
+        (self.location / (WRITING + name)).mkdir(exist_ok=True)
+        return WRITING + name
+
+    def commit(self, name: str) -> None:
+        _sync(self.location / (WRITING + name))
+        self.rename(WRITING + name, name)
+
+    def rename(self, name: str, new_name: str) -> None:
+        (self.location / name).rename(self.location / new_name)
+        _sync(self.location)
+
+    def remove(self, name: str) -> None:
+        shutil.rmtree((self.location / name).rename(self.location / (_REMOVING + name)))
+
+    def clear_unfinished(self, names: re.Pattern[str]) -> None:
+        for entry in self._entries():
+            name = entry.name.removeprefix(WRITING).removeprefix(_REMOVING)
+            if name != entry.name and names.fullmatch(name):
+                (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+
+
+def _looked_up(path: Path) -> Path:
+    """NFS remembers that a name was absent, until the folder that holds it is opened again."""
+    for parent in () if path.exists() else reversed(path.parents):
+        with contextlib.suppress(OSError):
+            os.scandir(parent).close()
+    return path
+
+
+def _sync(path: Path) -> None:
+    """Have a file's contents, or a folder's list of names, reach the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

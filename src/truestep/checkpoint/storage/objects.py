@@ -1,0 +1,180 @@
+"""A folder in an object store, or in any other fsspec file system.
+
+Such a store can't rename. So a subfolder is written in its place, and counts as absent for as
+long as the empty object `.writing-NAME` lies beside it.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from truestep.checkpoint.storage.base import WRITING, Storage
+from truestep.checkpoint.storage.client import Client
+from truestep.checkpoint.storage.lease import Lease
+from truestep.checkpoint.storage.machine import Scratch
+
+PART_BYTES = 16 * 2**20
+"""Of an upload to S3. s3fs holds ten parts in memory at a time."""
+_LEASE = ".lock"
+
+
+class ObjectStore(Storage):
+    location: str
+
+    def __init__(self, url: str, client: Client, root: str) -> None:
+        self.location, self._call, self._root = url, client, root
+        self._is_s3 = "s3" in client.fs.protocol
+        self._lease: Lease | None = None
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(f"{self.location}/{name}", self._call, self._path(name))
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        lease = Lease(
+            self.location,
+            read=self._read_lease,
+            write=lambda text: self._put("pipe_file", self._path(_LEASE), text, name=_LEASE),
+            delete=lambda: self._delete(_LEASE),
+        )
+        self.names()  # Unlike a read's, a listing's error says what is wrong with the credentials.
+        with lease.held(may_release=lambda: not self._call.is_down):
+            self._lease = lease
+            try:
+                yield
+            finally:
+                self._lease = None
+
+    def _read_lease(self) -> bytes | None:
+        try:
+            return self._call("cat_file", self._path(_LEASE))
+        except FileNotFoundError:
+            return None
+
+    def _check_lease(self) -> None:
+        if self._lease is not None:
+            self._lease.check()
+
+    def names(self) -> list[str]:
+        return list(self._entries())
+
+    def folders(self) -> list[str]:
+        entries = self._entries()
+        return [n for n, is_folder in entries.items() if is_folder and WRITING + n not in entries]
+
+    def files(self) -> list[str]:
+        """The names of all the files in this folder and in its subfolders."""
+        return [
+            path
+            for name, is_folder in self._entries().items()
+            for path in ([f"{name}/{n}" for n in (self / name).files()] if is_folder else [name])
+        ]
+
+    def _entries(self) -> dict[str, bool]:
+        """Whether each is a folder. fsspec's `find` and `exists` would take a failure for a no."""
+        try:
+            listing = self._call("ls", self._root, detail=True)
+        except FileNotFoundError:
+            return {}
+        found = {entry["name"].rstrip("/"): entry["type"] == "directory" for entry in listing}
+        found.pop(self._root, None)
+        entries = {path.rpartition("/")[2]: is_folder for path, is_folder in found.items()}
+        return {name: kind for name, kind in entries.items() if name not in ("", ".", "..")}
+
+    def is_link(self, name: str) -> bool:
+        return False
+
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[Path]:
+        with contextlib.closing(Scratch()) as scratch:
+            path = scratch.path / Path(name).name
+            self._call("get_file", self._path(name), str(path))
+            if not path.is_file():  # Some file systems make a folder for a folder.
+                raise FileNotFoundError(name)
+            yield path
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        with contextlib.closing(Scratch()) as scratch:
+            yield (path := scratch.path / Path(name).name)
+            self._check_lease()
+            # S3 takes at most 10,000 parts.
+            size = max(PART_BYTES, path.stat().st_size // 9999)
+            parts = {"chunksize": size} if self._is_s3 else {}
+            self._put("put_file", str(path), self._path(name), name=name, **parts)
+
+    def delete(self, name: str) -> None:
+        """Delete a file, if it is there."""
+        self._check_lease()
+        self._delete(name)
+
+    def begin(self, name: str) -> str:
+        self._check_lease()
+        self._put("pipe_file", self._path(WRITING + name), b"", name=WRITING + name)
+        return name
+
+    def commit(self, name: str) -> None:
+        self.delete(WRITING + name)
+
+    def rename(self, name: str, new_name: str) -> None:
+        self.begin(new_name)
+        for file in (self / name).files():
+            target = f"{new_name}/{file}"
+            self._put("cp_file", self._path(f"{name}/{file}"), self._path(target), name=target)
+        self.commit(new_name)
+        self.remove(name)
+
+    def remove(self, name: str) -> None:
+        self._clear(self.begin(name))
+
+    def clear_unfinished(self, names: re.Pattern[str]) -> None:
+        if self._call.is_down:
+            return
+        for entry in self.names():
+            if entry.startswith(WRITING) and names.fullmatch(name := entry.removeprefix(WRITING)):
+                self._check_lease()
+                self._abort_uploads(name)
+                self._clear(name)
+
+    def _clear(self, name: str) -> None:
+        for file in (self / name).files():
+            self._delete(f"{name}/{file}")
+        if not self._is_s3:  # SFTP and the like have folders that outlast their files.
+            with contextlib.suppress(Exception):
+                self._call.fs.rm(self._path(name), recursive=True)
+        self._delete(WRITING + name)
+
+    def _abort_uploads(self, name: str) -> None:
+        """S3 keeps the parts of an upload that was cut short, unseen, and charges for them."""
+        if not self._is_s3:
+            return
+        bucket, _, key = self._path(name).partition("/")
+        with contextlib.suppress(Exception):  # It takes two permissions that nothing else needs.
+            call = self._call.fs.call_s3
+            found = call("list_multipart_uploads", Bucket=bucket, Prefix=f"{key}/")
+            for upload in found.get("Uploads", ()):
+                which = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
+                call("abort_multipart_upload", Bucket=bucket, **which)
+
+    def _delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._call("rm_file", self._path(name))
+
+    def _put(self, method: str, *args: Any, name: str, **options: Any) -> None:
+        """Make the file `name` by that method, and its folder where the store has such things."""
+        try:
+            self._call(method, *args, **options)
+        except FileNotFoundError:
+            # `makedirs` would create a misspelt bucket.
+            top = re.sub("(?<=[^/])/.*", "", self._root)
+            try:
+                self._call("ls", top)
+            except FileNotFoundError:
+                raise FileNotFoundError(f"the bucket {top!r} does not exist") from None
+            self._call("makedirs", self._path(name).rpartition("/")[0], exist_ok=True)
+            self._call(method, *args, **options)

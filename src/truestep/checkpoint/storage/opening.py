@@ -1,0 +1,56 @@
+"""From what a user writes, a path or a URL, to its storage."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+from truestep.checkpoint.storage.base import Storage
+from truestep.checkpoint.storage.disk import Disk
+from truestep.errors import InputError
+
+Location = str | os.PathLike[str]
+
+_URL = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]+://.*", re.DOTALL)
+_PASSWORD_OR_QUERY = re.compile(r"://[^/@]*:[^@]*@|\?")
+
+
+def resolve(location: Location) -> Path | str:
+    """The URL as text, if it is one. Otherwise the path."""
+    text = os.fspath(location) if not _URL.fullmatch(str(location)) else str(location)
+    if isinstance(location, PurePath) and (match := re.match(r"(\w\w+):/(?!/)", text)):
+        from fsspec import available_protocols
+
+        # `Path("s3://bucket")` has lost a slash.
+        if match[1] in available_protocols():
+            text = text.replace(":/", ":///" if match[1] in ("file", "local") else "://", 1)
+    if not _URL.fullmatch(text):
+        return Path(text)
+    scheme, _, rest = text.partition("://")
+    if scheme in ("file", "local"):
+        return Path(rest)
+    if _PASSWORD_OR_QUERY.search(text):
+        raise InputError(
+            f"The {scheme}:// URL holds a password or a query, which would reach logs. Give "
+            "credentials in storage_options, or where the store's library looks for them."
+        )
+    if not rest.strip("/"):
+        raise InputError(f"{text} names no bucket or folder. Write it as {scheme}://bucket/run.")
+    return text.rstrip("/")
+
+
+def open_storage(location: Location, storage_options: Mapping[str, Any] | None = None) -> Storage:
+    """The folder at a path or an fsspec URL. `storage_options` go to the URL's file system."""
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        kind = type(storage_options).__name__
+        raise InputError(f"storage_options must be a dict, got a {kind}.")
+    where = resolve(location)
+    if isinstance(where, Path):
+        return Disk(where)
+
+    from truestep.checkpoint.storage.client import Client
+    from truestep.checkpoint.storage.objects import ObjectStore
+
+    client = Client(where, storage_options or {})
+    return ObjectStore(where, client, client.root)
