@@ -22,6 +22,7 @@ from truestep.errors import NonFiniteError as NonFiniteError
 from truestep.interop.weights import load_weights as load_weights
 from truestep.losses import CrossEntropy as CrossEntropy
 from truestep.model.objectives.base import Loss as Loss
+from truestep.model.objectives.causal_lm import CausalLM as CausalLM
 from truestep.model.objectives.custom import Objective as Objective
 from truestep.model.objectives.custom import WholeStep as WholeStep
 from truestep.model.objectives.figures import log as log

@@ -21,6 +21,7 @@ def network():
         {"level": "O1"},
         {"level": "O2", "black_list": ["5", "gelu"], "white_list": ["4"]},
         {"level": "O3"},
+        {"level": "O2", "black_list": ["5"], "casting": "native"},
     ],
 )
 def test_compiled_network_has_the_eager_gradients(options):

@@ -42,6 +42,7 @@ class Kernels(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.parametrize("casting", ["rules", "native"])
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("setting", "options"),
@@ -53,8 +54,9 @@ class Kernels(TorchDispatchMode):
         ("mindspore O3 keep_batchnorm_fp32=True", {"level": "O3", "keep_batchnorm_fp32": True}),
     ],
 )
-def test_layers_have_mindspores_dtypes(setting, options, device):
-    seen = output_dtypes(every_kind_of_layer().to(device), images(device), **options)
+def test_layers_have_mindspores_dtypes(setting, options, device, casting):
+    network = every_kind_of_layer().to(device)
+    seen = output_dtypes(network, images(device), casting=casting, **options)
     names = {
         layer: str(seen[path]).removeprefix("torch.").title() for layer, path in LAYERS.items()
     }

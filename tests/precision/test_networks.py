@@ -119,6 +119,21 @@ def test_gradients_differ_from_fp32_by_rounding(name, dtype, device, level):
     assert eps / 100 < error < 4 * eps
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_so_they_do_when_cast_natively(name, dtype, device, level, caplog):
+    torch.manual_seed(0)
+    network, x = NETWORKS[name]().to(device), sequences(device)
+    expected = gradient(copy.deepcopy(network), x, level="O0")
+    actual = gradient(network, x, level=level, dtype=dtype, casting="native")
+    eps = torch.finfo(dtype).eps
+    assert eps / 100 < relative_error(actual, expected) < 4 * eps
+    if device == "cpu":
+        raises = name in ("in_place", "mixed_operands") or (name, dtype) == ("masked", torch.float16)
+        assert ("Casting by rules" in caplog.text) == raises
+
+
 @pytest.mark.parametrize("name", NETWORKS)
 def test_native_half_kernels_on_a_cpu(monkeypatch, name, level):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_fp16": True})
@@ -144,6 +159,9 @@ def test_transformer_in_evaluation_takes_no_fp32_shortcut(level):
         {"black_list": ["block"]},
         {"white_list": ["block"]},
         {"black_list": ["block.inner", "gelu"]},
+        {"casting": "native"},
+        {"casting": "native", "black_list": ["block.inner"]},
+        {"casting": "native", "white_list": ["block"]},
     ],
 )
 def test_checkpointing_recomputes_the_same_bits(lists, reentrant, device, level):
@@ -193,10 +211,12 @@ class SquaredLoss(nn.Module):
 
 
 @pytest.mark.parametrize("loss", [F.mse_loss, nn.MSELoss(), SquaredLoss()])
-def test_loss_inside_the_network_is_fp32(loss, level):
+@pytest.mark.parametrize("casting", ["rules", "native"])
+def test_loss_inside_the_network_is_fp32(casting, loss, level):
     network = Function(lambda m, x, y: (m.loss(m.fc(x), y), m.fc(x)), fc=nn.Linear(8, 8), loss=loss)
     target = sequences() + 1000.1
-    value, output = Precision(network, "cpu", level=level).forward(network, sequences(), target)
+    precision = Precision(network, "cpu", level=level, casting=casting)
+    value, output = precision.forward(network, sequences(), target)
     torch.testing.assert_close(value, F.mse_loss(output, target), rtol=1e-6, atol=0)
 
 
@@ -221,18 +241,20 @@ def test_outputs_keep_their_structure(level):
 
 @pytest.mark.parametrize("own", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("black_list", [[], ["2"]])
-def test_parameters_that_are_already_half(own, black_list, level):
+@pytest.mark.parametrize("casting", ["rules", "native"])
+def test_parameters_that_are_already_half(casting, own, black_list, level):
     torch.manual_seed(0)
     network = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8)).to(own)
     expected = gradient(copy.deepcopy(network).float(), sequences(), level="O0")
-    actual = gradient(network, sequences(), level=level, black_list=black_list)
+    actual = gradient(network, sequences(), level=level, black_list=black_list, casting=casting)
     assert actual.dtype == own
     assert relative_error(actual, expected) < 4 * torch.finfo(own).eps
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
-def test_gpt2(checkpointing, level):
+@pytest.mark.parametrize("casting", ["rules", "native"])
+def test_gpt2(casting, checkpointing, level, caplog):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2, use_cache=False)
@@ -245,6 +267,8 @@ def test_gpt2(checkpointing, level):
         return network(ids, attention_mask=mask, labels=ids).loss
 
     expected = gradient(network, ids, level="O0", fn=loss)
-    assert 1e-5 < relative_error(gradient(network, ids, level=level, fn=loss), expected) < 4e-3
+    actual = gradient(network, ids, level=level, fn=loss, casting=casting)
+    assert 1e-5 < relative_error(actual, expected) < 4e-3
+    assert "Casting by rules" not in caplog.text
     output = Precision(network, "cpu", level=level).forward(network, input_ids=ids)
     assert output.logits.dtype == output["logits"].dtype == torch.float32

@@ -1,5 +1,7 @@
 """Small networks and probes for the tests of mixed precision."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -54,7 +56,8 @@ def output_dtypes(network, *inputs, dtype="float16", **options):
 def gradient(network, *inputs, level, dtype="float16", fn=None, **options):
     """All parameters' gradients of a fixed random projection of the output, as one vector."""
     precision = Precision(network, inputs[0].device, level=level, dtype=dtype, **options)
-    return gradient_under(precision, network, *inputs, fn=fn)
+    run = functools.partial(gradient_under, precision, network, *inputs, fn=fn)
+    return precision.with_fallback(run, undo=lambda: None)
 
 
 def gradient_under(precision, network, *inputs, fn=None):

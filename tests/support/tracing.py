@@ -32,6 +32,10 @@ class TracedGraph:
 
     def __init__(self, run):
         class Undoable(Trace):
+            @classmethod
+            def ignore_compile_internals(cls):
+                return True  # Or compiled code would run eagerly in here.
+
             def __torch_dispatch__(self, func, types, args=(), kwargs=None):
                 if func.overloadpacket in HOST_READS:
                     raise RuntimeError("operation not permitted when stream is capturing")

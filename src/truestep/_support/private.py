@@ -63,6 +63,11 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook of its own sees what the module returns, or the gradient of that."""
+    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     """The dict in which a module keeps its own parameters."""
     return module._parameters

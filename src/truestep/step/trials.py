@@ -20,8 +20,10 @@ from truestep.errors import InputError
 from truestep.model.counting.counting import Counting
 from truestep.model.counting.measurement import RunTrial, Trial, TrialResult
 from truestep.model.counting.rules import Rule, checked_count
+from truestep.model.network import NetworkWithLoss
 from truestep.model.objectives.alignment import aligned, shifts_that_give
 from truestep.model.objectives.base import UNNAMED, BaseObjective, NoLoss, PassResult
+from truestep.model.objectives.causal_lm import CausalLM
 from truestep.model.objectives.plain import NetworkLoss
 from truestep.model.snapshot import left_unchanged
 from truestep.parallel.engine import Engine
@@ -68,6 +70,22 @@ class Trials:
             raise outcome
         return outcome
 
+    @contextlib.contextmanager
+    def on_every_rank(self) -> Iterator[tuple[NetworkWithLoss, float]]:
+        """For passes that all ranks run alike. Gives the model, and the size of a rounding."""
+        device = self._ranks.device
+        try:
+            with (
+                preserved(device),
+                device.full_fp32(),
+                self._without_trace(Trial(None)) as rounding,
+                warnings.catch_warnings(action="ignore"),
+            ):
+                yield self._model, rounding
+        except Exception:
+            self._engine.abandon_pass()
+            raise
+
     def _lead(self, counting: Counting, trial: Trial) -> TrialResult | None:
         if self._ranks.size > 1:
             try:
@@ -90,9 +108,7 @@ class Trials:
                 Seeds("trial").apply(trial.seed, device)
                 before = GeneratorStates(device)
                 with watch if self._ranks.size > 1 else contextlib.nullcontext():
-                    result = objective.score(
-                        self._model, objective.forward(self._model, batch), batch
-                    )
+                    result = objective.training_pass(self._model, batch, keep_outputs=True)
                 drew = GeneratorStates(device) != before
         except Exception as error:
             self._engine.abandon_pass()
@@ -158,6 +174,8 @@ def _in_fp32(tensors: list[Tensor]) -> Iterator[None]:
 
 def _proven_rule(objective: BaseObjective, result: PassResult, batch: Any) -> Rule | None:
     """A Hugging Face loss that equals a cross-entropy of the logits needs no further trial."""
+    if isinstance(objective, CausalLM) and (first := objective.first_counted_label(batch)) is not None:
+        return Rule("later labels" if first else "labels", ("labels",))
     output = result.outputs
     is_theirs = type(output).__module__.startswith("transformers.")
     if not (isinstance(objective, NetworkLoss) and is_theirs and "labels" in batch):

@@ -114,8 +114,10 @@ def assemble(
     masters = Masters(optimizers, model)
     engine = build_engine(strategy, ranks, model, masters)
     scores = Scores(scored, phases[0].objective, network, ranks)
+    trials = Trials(engine, precision.dtype, needs_loss=True)
+    scores_outputs = scores.needs_outputs and options.eval_step is None
     for phase in phases:
-        phase.objective.prepare(model, scores_outputs=scores.needs_outputs)
+        phase.objective.prepare(network, trials.on_every_rank, scores_outputs=scores_outputs)
     owned = [{p for each in phase.optimizers for p in held_parameters(each)} for phase in phases]
     average = MovingAverage(averaging, network, masters.of, device, owned)
     shared = _SharedParts(
@@ -136,7 +138,7 @@ def assemble(
         logs=ranks.rank == 0,
     )
     optimizer_modes = OptimizerModes(optimizers, masters, network)
-    weigher = Weigher(countings, Trials(engine, precision.dtype, needs_loss=True), ranks)
+    weigher = Weigher(countings, trials, ranks)
     runner = StepRunner(runnable, weigher, counters, modes, optimizer_modes, options)
     evaluator = Evaluator(
         EvaluationWeights(runner),

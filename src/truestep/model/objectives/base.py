@@ -1,5 +1,6 @@
 """What every objective offers the step, and what it may return."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -76,6 +77,10 @@ class TrainingRunner(Runner, Protocol):
     ) -> tuple[Any, list[Any]]: ...
 
 
+TrialPasses = Callable[[], contextlib.AbstractContextManager[tuple[Runner, float]]]
+"""Gives a runner whose passes leave no trace, and the relative size of a rounding in them."""
+
+
 class BaseObjective:
     """One way to turn a batch into a loss. Each trainer has a copy of its own.
 
@@ -91,7 +96,7 @@ class BaseObjective:
     functions: tuple[Any, ...] = ()
     """The user's callables. Those that are modules have parameters and buffers to look after."""
 
-    def prepare(self, runner: Runner, *, scores_outputs: bool) -> None:
+    def prepare(self, network: nn.Module, trial: TrialPasses, *, scores_outputs: bool) -> None:
         """Called once the network is on its device. `scores_outputs`: metrics will read them."""
 
     def training_pass(self, runner: TrainingRunner, batch: Any, keep_outputs: bool) -> PassResult:

@@ -1,0 +1,80 @@
+"""The objective of a causal language model, which never holds all the logits."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from truestep.model.objectives.base import PassResult, Runner, TrainingRunner, TrialPasses
+from truestep.model.objectives.causal_head import ChunkedHead, Unsuited
+from truestep.model.objectives.plain import NetworkLoss
+
+_CHANGE_THE_COUNT = {"shift_labels", "num_items_in_batch", "ignore_index", "output_router_logits"}
+
+
+class CausalLM(NetworkLoss):
+    """The loss of a Hugging Face causal language model, in far less memory. Pass it as `loss`.
+
+    It equals `loss=None`, but makes the logits of a few positions at a time, so `result.outputs`
+    has none. For a model where that would not give its own loss, it says why and uses that.
+    """
+
+    _head: ChunkedHead | None = None
+
+    def prepare(self, network: nn.Module, trial: TrialPasses, *, scores_outputs: bool) -> None:
+        self._scores_outputs = scores_outputs
+        try:
+            self._head = ChunkedHead(network)
+            with trial() as (runner, rounding):
+                for module in network.modules():
+                    module.training = True  # Some losses have a part that only training adds.
+                self._head.measure(lambda **batch: runner.call_network((), batch), rounding)
+        except Unsuited as reason:
+            self._fall_back(str(reason))
+        except Exception as error:
+            self._fall_back(f"a trial on six tokens raised {error!r}")
+
+    def _fall_back(self, reason: str) -> None:
+        self._head = None
+        warnings.warn(
+            f"truestep.CausalLM uses the model's own loss, which holds all the logits, because "
+            f"{reason}. loss=None does the same without this warning.",
+            stacklevel=5,
+        )
+
+    def _head_for(self, batch: Any) -> ChunkedHead | None:
+        if self._head is None or not isinstance(batch, Mapping) or batch.get("labels") is None:
+            return None
+        try:
+            self._head.check_unwatched()
+        except Unsuited as reason:
+            self._fall_back(str(reason))
+        return self._head
+
+    def training_pass(self, runner: TrainingRunner, batch: Any, keep_outputs: bool) -> PassResult:
+        if (head := self._head_for(batch)) is None:
+            return super().training_pass(runner, batch, keep_outputs)
+        with head.applied():
+            result = super().training_pass(runner, batch, keep_outputs)
+        return result._replace(outputs=_without_logits(result.outputs))
+
+    def forward(self, runner: Runner, batch: Any) -> Any:
+        head = None if self._scores_outputs else self._head_for(batch)
+        with head.applied() if head else contextlib.nullcontext():
+            return super().forward(runner, batch)
+
+    def first_counted_label(self, batch: Any) -> int | None:
+        """Where the loss is known to be a mean over the labels: the position of the first."""
+        head = self._head_for(batch)
+        if head is None or not head.is_whole_loss or _CHANGE_THE_COUNT & batch.keys():
+            return None
+        return 0 if head.has_prefix else 1
+
+
+def _without_logits(outputs: Any) -> Any:
+    if dataclasses.is_dataclass(outputs) and hasattr(outputs, "logits"):
+        return dataclasses.replace(outputs, logits=None)  # type: ignore[type-var]
+    return None

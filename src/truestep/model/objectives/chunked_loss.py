@@ -1,0 +1,143 @@
+"""The cross-entropy of a linear layer's scores, computed for a few rows at a time."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_LEAST_SCORES = 2**22
+"""A chunk has about as many scores as the weight has values, but at least this many."""
+
+
+class Squash(NamedTuple):
+    """What is done to a score `s`: `s * scale`, and with a cap `cap * tanh(s * scale / cap)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        scaled = scores * self.scale
+        return scaled if self.cap is None else (scaled / self.cap).tanh() * self.cap
+
+
+def summed_cross_entropy(
+    rows: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    counted: Tensor,
+    squash: Squash,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The sum, over the `counted` rows, of `cross_entropy(squash(linear(row)), label)`.
+
+    The products run in `dtype`, and all else in at least fp32.
+    """
+    operands = (rows, weight, bias)
+    wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in operands]
+    return _SummedCrossEntropy.apply(*operands, labels, counted, *squash, dtype, wanted)
+
+
+class _SummedCrossEntropy(torch.autograd.Function):
+    """Takes the gradients while it has each chunk's scores, so that no product is made twice.
+
+    In fp16 they would underflow without the loss scale, which only the backward pass knows. So
+    there it computes the scores again.
+    """
+
+    @staticmethod
+    def forward(  # type: ignore[override]
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        counted: Tensor,
+        scale: float,
+        cap: float | None,
+        dtype: torch.dtype,
+        wanted: list[bool],
+    ) -> Tensor:
+        tensors, is_late = (rows, weight, bias, labels, counted), dtype == torch.float16
+        now = [False] * 3 if is_late else wanted
+        loss, *gradients = _in_chunks(*tensors, None, scale, cap, dtype, now)
+        ctx.save_for_backward(*(tensors if is_late else gradients))
+        ctx.is_late, ctx.settings = is_late, (scale, cap, dtype, wanted)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        if ctx.is_late:
+            _, *gradients = _in_chunks(*ctx.saved_tensors, factor, *ctx.settings)
+        elif torch.compiler.is_compiling():
+            gradients = [gradient * factor for gradient in ctx.saved_tensors]
+        else:
+            gradients = [gradient.mul_(factor) for gradient in ctx.saved_tensors]
+        pairs = zip(gradients, ctx.settings[-1], strict=True)
+        return *(gradient if wanted else None for gradient, wanted in pairs), *[None] * 6
+
+
+# An operator, so that the compiler neither unrolls the loop nor keeps its chunks.
+@torch.library.custom_op("truestep::chunked_cross_entropy", mutates_args=())
+def _in_chunks(
+    rows: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    counted: Tensor,
+    factor: Tensor | None,
+    scale: float,
+    cap: float | None,
+    dtype: torch.dtype,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The sum, and `factor` times its `wanted` gradients in the rows, the weight and the bias."""
+    loss, by_rows, by_weight, by_bias = _zeros(rows, weight, wanted)
+    size = max(weight.shape[1], _LEAST_SCORES // len(weight))
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    for start in range(0, len(rows), size):
+        part = slice(start, start + size)
+        inputs, counts = rows[part].to(dtype), counted[part, None]
+        targets = labels[part, None].where(counts, 0)
+        with torch.autocast(rows.device.type, enabled=False):
+            scores = F.linear(inputs, weight, bias).to(loss.dtype)
+        if cap is not None:
+            scores.mul_(scale / cap).tanh_().mul_(cap)
+        elif scale != 1:
+            scores.mul_(scale)
+        logs = scores.log_softmax(1)
+        loss -= logs.gather(1, targets).where(counts, 0).sum()
+        if not any(wanted):
+            continue
+
+        slopes = logs.exp_().scatter_(1, targets, -1.0, reduce="add")
+        if cap is not None:
+            slopes.mul_(scores.div_(cap).square_().neg_().add_(1))
+        del scores, logs
+        slopes.mul_(counts.to(loss.dtype) * (scale if factor is None else scale * factor))
+        if wanted[2]:
+            by_bias += slopes.sum(0)
+        slopes = slopes.to(dtype)
+        with torch.autocast(rows.device.type, enabled=False):
+            if wanted[0]:
+                by_rows[part] = slopes @ weight
+            if wanted[1] and dtype == by_weight.dtype:
+                by_weight.addmm_(slopes.T, inputs)
+            elif wanted[1]:
+                by_weight += slopes.T @ inputs
+        del slopes
+    return loss, by_rows, by_weight, by_bias
+
+
+@_in_chunks.register_fake
+def _shapes(rows: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return _zeros(rows, weight, wanted=others[-1])
+
+
+def _zeros(rows: Tensor, weight: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
+    """For the sum and each gradient. One that is not wanted is empty."""
+    shapes = (rows.shape, weight.shape, weight.shape[:1])
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    sizes = [(), *(shape if each else (0,) for shape, each in zip(shapes, wanted, strict=True))]
+    return tuple(rows.new_zeros(size, dtype=dtype) for size in sizes)
