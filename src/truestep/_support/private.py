@@ -43,6 +43,19 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def mark_copy_on_write(tensor: Tensor) -> bool:
+    """Mark its memory, if that can be. The lazy copy is dropped, so a write will move nothing."""
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_copy_on_write(tensor: Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
 def viewed(tensor: Tensor) -> Tensor:
     """The tensor of which this one is a view, or else itself."""
     return tensor if tensor._base is None else tensor._base
@@ -76,6 +89,11 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     """The dict in which a module keeps its own buffers."""
     return module._buffers
+
+
+def is_saved_buffer(module: nn.Module, name: str) -> bool:
+    """Whether `state_dict` has the module's buffer of that name, once it is set."""
+    return name not in module._non_persistent_buffers_set
 
 
 def spectral_norm_vectors(module: nn.Module) -> list[Tensor]:

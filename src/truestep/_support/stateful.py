@@ -4,6 +4,12 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+Write = Callable[[], Any]
+"""One of the changes that a step makes, for which all memory has been allocated.
+
+It is either a single call into PyTorch, or has the same effect when it is called again.
+"""
+
 
 class Change(NamedTuple):
     """Something that the user has changed since a state was saved."""

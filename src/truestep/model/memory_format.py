@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep._support import private
+from truestep._support.interrupts import DelayedInterrupt
 from truestep._support.stateful import SavedState, Stateful
 from truestep._support.tensors import laid_out_like
 from truestep._support.tree import map_tensors
@@ -83,8 +84,10 @@ class MemoryFormat(Stateful):
             self._rearrange(torch.channels_last)
 
     def restore_weights(self) -> None:
-        self._rearrange(torch.contiguous_format)
-        self._converted = None
+        if self._converted is not None:
+            with DelayedInterrupt():
+                self._rearrange(torch.contiguous_format)
+                self._converted = None
 
     def _rearrange(self, memory_format: torch.memory_format) -> None:
         """In the same memory, so that aliases of the weights and captured graphs stay valid."""

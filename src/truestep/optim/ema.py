@@ -1,6 +1,7 @@
 """The exponential moving average of a network's weights."""
 
 import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -12,12 +13,11 @@ from torch import Tensor, nn
 from truestep._support import private
 from truestep._support.checks import check_count, check_number
 from truestep._support.private import local
-from truestep._support.stateful import SavedState, Stateful
+from truestep._support.stateful import SavedState, Stateful, Write
 from truestep._support.tensors import (
     all_dense_fp32,
     all_local,
     is_finite,
-    laid_out_like,
     strides_of,
 )
 from truestep.devices import Device
@@ -106,50 +106,69 @@ class MovingAverage(Stateful):
             module = self._network.get_submodule(path)
             buffers = private.buffer_table(module)
             self._slots[name] = buffers if key in buffers else private.parameter_table(module), key
-            self._names_by_phase[self._phase_of.get(name, 0)].append(name)
             value = self.live(name)
             value = self._masters.get(value, value).detach()
             self.tensors[name] = value.to(
                 torch.promote_types(value.dtype, torch.float32), copy=True
             )
+            self._names_by_phase[self._phase_of.get(name, 0)].append(name)
 
     def live(self, name: str) -> Tensor:
         """The network's own tensor of that name."""
         holder, key = self._slots[name]
         return holder[key]
 
-    def update(self, applied: Tensor, skip: Tensor, phase: int) -> None:
+    def writes(self, applied: Tensor, skip: Tensor, phase: int) -> list[Write]:
+        """The move of that phase's averages, to be made once the weights have been updated."""
         if not self.is_on:
-            return
-        updates = self._updates[phase].add_(applied)
+            return []
+        writes: list[Write] = [functools.partial(self._updates[phase].add_, applied)]
         if self._settings.ramp_updates:
             minus_ramp, most, least = self._constants
-            weight = (updates / minus_ramp).exp_().mul_(most).add_(least).float()
+            updates = self._updates[phase] + applied
+            weight = updates.div_(minus_ramp).exp_().mul_(most).add_(least).float()
         else:
             weight = self._weight_without_ramp
 
-        for averages, values in self._operands(self._names_by_phase[phase]):
+        names = self._names_by_phase[phase]
+        if reshaped := [name for name in self._buffer_names if self._is_reshaped(name)]:
+            names = [name for name in names if name not in reshaped]
+            writes.append(functools.partial(self._start_afresh, reshaped))
+        for averages, values in self._operands(names, writes):
             if self._device.has_fused_kernels:
-                fused_lerp(averages, values, weight, skip)
+                writes.append(fused_lerp(averages, values, weight, skip))
             else:
-                for average, value in zip(averages, values, strict=True):
-                    torch.where(applied, average + weight * (value - average), average, out=average)
+                share = weight * applied
+                pairs = zip(averages, values, strict=True)
+                writes += [functools.partial(a.lerp_, value, share) for a, value in pairs]
+        return writes
 
-    def _operands(self, names: list[str]) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
-        """Lists of averages and of the values that they follow, each pair in one dtype."""
+    def _is_reshaped(self, name: str) -> bool:
+        return self.tensors[name].shape != self.live(name).shape
+
+    def _start_afresh(self, names: list[str]) -> None:
+        for name in filter(self._is_reshaped, names):
+            self.tensors[name] = self.live(name).to(self.tensors[name].dtype, copy=True)
+
+    def _operands(
+        self, names: list[str], writes: list[Write]
+    ) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
+        """Lists of averages and of the values that they follow, each pair in one dtype.
+
+        A value of another dtype or layout gets a stand-in, and `writes` the copy that fills it.
+        """
         values = [holder[key] for holder, key in map(self._slots.__getitem__, names)]
-        # A buffer that has changed its shape starts its average afresh.
-        for name in self._buffer_names:
-            if self.tensors[name].shape != self.live(name).shape:
-                self.tensors[name] = self.live(name).to(self.tensors[name].dtype, copy=True)
         averages = list(map(self.tensors.__getitem__, names))
         if all_dense_fp32(values) and strides_of(values) == strides_of(averages):
             return [(all_local(averages), all_local(values))] if values else []
         by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
         for average, value in zip(averages, values, strict=True):
-            value = laid_out_like(self._masters.get(value, value).to(average.dtype), average)
+            average, value = local(average), local(self._masters.get(value, value))
+            if (value.dtype, value.stride()) != (average.dtype, average.stride()):
+                value, source = torch.empty_like(average), value
+                writes.append(functools.partial(value.copy_, source))
             pair = by_dtype.setdefault(average.dtype.to_real(), ([], []))
-            for side, tensor in zip(pair, (local(average), local(value)), strict=True):
+            for side, tensor in zip(pair, (average, value), strict=True):
                 side.append(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
         return by_dtype.values()
 
@@ -196,7 +215,8 @@ def _averaged_buffers(network: nn.Module) -> list[str]:
     return [
         name
         for name, buffer in network.named_buffers()
-        if id(buffer) in saved and buffer.is_floating_point() and is_finite(buffer)
+        if id(buffer) in saved and buffer.is_floating_point() and buffer.layout == torch.strided
+        if is_finite(buffer)
     ]
 
 

@@ -6,6 +6,7 @@ late, and miscompute in silence on state whose strides differ from the parameter
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Muon, Optimizer
 
 from truestep._support import private
+from truestep._support.stateful import Write
 from truestep._support.tensors import all_local, laid_out_like, strides_of
 from truestep.optim.muon import muon_step
 
@@ -40,17 +42,19 @@ def _group_is_fusable(group: dict[str, Any]) -> bool:
     )
 
 
-def fused_step(
+def fused_writes(
     optimizer: Optimizer, rates: Sequence[Tensor], divisor: Tensor | None, skip: Tensor
-) -> None:
-    """Update with `.grad / divisor` at one rate for each group, unless `skip` is 1."""
+) -> list[Write]:
+    """The update with `.grad / divisor` at one rate for each group, unless `skip` is 1."""
+    writes = []
     update = {SGD: _sgd, Muon: _muon}.get(type(optimizer), _adam)
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
         if parameters := [p for p in group["params"] if p.grad is not None]:
             common = {"lr": rate, "grad_scale": divisor, "found_inf": skip}
             common |= {"weight_decay": group["weight_decay"], "maximize": group.get("maximize")}
-            update(group, _Operands(optimizer, parameters), common)
+            writes += update(group, _Operands(optimizer, parameters), common)
     private.mark_stepped(optimizer)
+    return writes
 
 
 class _Operands:
@@ -84,8 +88,9 @@ class _Operands:
         return [state["step"] for state in self._states]
 
 
-def _sgd(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> None:
-    private.fused_sgd_(
+def _sgd(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> list[Write]:
+    update = partial(
+        private.fused_sgd_,
         operands.weights,
         operands.gradients,
         operands.moments("momentum_buffer") if group["momentum"] else [],
@@ -95,13 +100,14 @@ def _sgd(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> 
         is_first_step=False,
         **common,
     )
+    return [update]
 
 
-def _adam(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> None:
+def _adam(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> list[Write]:
     steps = operands.steps(like=common["found_inf"])
-    private.foreach_add_(steps, [torch.rsub(common["found_inf"], 1)] * len(steps))
-    kernel = private.fused_adamw_ if group["decoupled_weight_decay"] else private.fused_adam_
-    kernel(
+    count = partial(private.foreach_add_, steps, [torch.rsub(common["found_inf"], 1)] * len(steps))
+    update = partial(
+        private.fused_adamw_ if group["decoupled_weight_decay"] else private.fused_adam_,
         operands.weights,
         operands.gradients,
         operands.moments("exp_avg"),
@@ -114,24 +120,24 @@ def _adam(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) ->
         amsgrad=group["amsgrad"],
         **common,
     )
+    return [count, update]
 
 
-def _muon(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> None:
+def _muon(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) -> list[Write]:
     if common["grad_scale"] is not None:
         private.foreach_div_(operands.gradients, common["grad_scale"])
-    momenta = operands.moments("momentum_buffer")
-    muon_step(
-        group, operands.weights, operands.gradients, momenta, common["lr"], common["found_inf"]
-    )
+    tensors = operands.weights, operands.gradients, operands.moments("momentum_buffer")
+    return [partial(muon_step, group, *tensors, common["lr"], common["found_inf"])]
 
 
-def fused_lerp(averages: list[Tensor], values: list[Tensor], weight: Tensor, skip: Tensor) -> None:
+def fused_lerp(averages: list[Tensor], values: list[Tensor], weight: Tensor, skip: Tensor) -> Write:
     """`average += weight * (value - average)`, unless `skip` is 1.
 
     `_foreach_lerp_` takes neither a flag nor a weight that lives on the device. SGD does, and
     ascending along `value` with a weight decay of 1 is the same sum.
     """
-    private.fused_sgd_(
+    return partial(
+        private.fused_sgd_,
         averages,
         values,
         [],

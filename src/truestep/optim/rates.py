@@ -1,5 +1,6 @@
 """Each parameter group's learning rate, at each update."""
 
+import functools
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from truestep._support.checks import check_choice, check_number
-from truestep._support.stateful import Change, SavedState, Stateful
+from truestep._support.stateful import Change, SavedState, Stateful, Write
 from truestep.errors import CheckpointError, InputError
 from truestep.optim.saved import configuration
 from truestep.optim.schedulers import drive, is_scheduler
@@ -100,6 +101,7 @@ class LearningRates(Stateful):
 
     def prepare(self, updates: int, epoch: int) -> None:
         """Before a step. `updates` may count as updates some steps that turn out skipped."""
+        self.catch_up()
         groups = self._groups()
         if self._function:
             rate = self._at(epoch if self._per_epoch else updates)
@@ -137,23 +139,32 @@ class LearningRates(Stateful):
             return self._device_factors
         return self._ring.take(self._updates % RING) * self._device_factors
 
-    def advance(self, applied: Tensor, updates: int) -> None:
-        """After a step, before which that many updates were made."""
+    def writes(self, applied: Tensor, updates: int) -> list[Write]:
+        """Counting this step, before which that many updates were made. Then call `catch_up`."""
         if self._function:
-            self._updates.add_(applied)
-        elif self.needs_host and applied:
-            for scheduler in self._schedulers:
-                if scheduler.moves_each_update:
-                    scheduler.end_update(updates + 1)
+            return [functools.partial(self._updates.add_, applied)]
+        if self.needs_host and applied:
+            return [functools.partial(self._owe, "end_update", updates + 1)]
+        return []
 
     def end_epoch(self) -> None:
         self._epochs += 1
-        for scheduler in self._schedulers:
-            scheduler.end_epoch(self._epochs)
+        self._owe("end_epoch", self._epochs)
+        self.catch_up()
 
     def end_evaluation(self, scores: Mapping[str, Any]) -> None:
         for scheduler in self._schedulers:
             scheduler.end_evaluation(scores, self._epochs)
+
+    def _owe(self, move: str, count: int) -> None:
+        for scheduler in self._schedulers:
+            if (move, count) not in scheduler.owed:
+                scheduler.owed.append((move, count))
+
+    def catch_up(self) -> None:
+        """Move the schedulers. They run the user's code, so a move that raises stays owed."""
+        for scheduler in self._schedulers:
+            scheduler.catch_up()
 
     def _move_to(self, updates: int) -> None:
         self._updates.fill_(updates)
@@ -166,8 +177,9 @@ class LearningRates(Stateful):
 
     def shared_state(self) -> dict[str, Any]:
         states = [scheduler.state_dict() for scheduler in self._schedulers]
-        last_rate = self._last_rate(int(self._updates), self._epochs)
-        more = {"other_schedulers": states[1:]} if states[1:] else {}
+        last_rate = self._last_rate(updates := int(self._updates), self._epochs)
+        more: dict[str, Any] = {"other_schedulers": states[1:]} if states[1:] else {}
+        more |= {"rate_updates": updates} if self._function else {}
         return {"scheduler": next(iter(states), None), "last_rate": last_rate} | more
 
     def changes(self, saved: SavedState) -> Iterator[Change]:
@@ -181,7 +193,7 @@ class LearningRates(Stateful):
             for scheduler, state in zip(self._schedulers, states, strict=False):
                 for key, then, now in scheduler.changes(state):
                     yield Change(f"lr_schedule's {key}", then, now)
-        then, now = saved.entries["last_rate"], self._last_rate(saved.updates, saved.epochs)
+        then, now = saved.entries["last_rate"], self._last_rate(_updates(saved), saved.epochs)
         if None not in (then, now) and then != now:
             yield Change("the lr that lr_schedule gives here", then, now)
 
@@ -198,7 +210,12 @@ class LearningRates(Stateful):
         for scheduler, state in zip(self._schedulers, _scheduler_states(saved), strict=False):
             scheduler.load_state_dict(state)
         self._epochs = saved.epochs
-        self._move_to(saved.updates)
+        self._move_to(_updates(saved))
+
+
+def _updates(saved: SavedState) -> int:
+    """One more than the count, for a phase that was done when a later one of its step raised."""
+    return saved.entries.get("rate_updates", saved.updates)
 
 
 def _scheduler_states(saved: SavedState) -> list[dict[str, Any]]:

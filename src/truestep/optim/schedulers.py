@@ -29,6 +29,7 @@ class Scheduler:
     Attributes:
         follows_scores: Whether evaluations move it.
         moves_each_update: If so, the host must know of each skip at once.
+        owed: The moves that it has yet to make, each as a method's name and its argument.
     """
 
     def __init__(self, scheduler: Any, per_epoch: bool) -> None:
@@ -40,10 +41,26 @@ class Scheduler:
         self.follows_scores = self._plateau is not None
         self.moves_each_update = not (per_epoch or self.follows_scores)
         self._configuration = copy.deepcopy(self._state())
+        self.owed: list[tuple[str, int]] = []
+
+    def catch_up(self) -> None:
+        """Make the moves that are owed. One that raises is taken back, and stays owed."""
+        while self.owed:
+            (move, count), groups = self.owed[0], self.optimizer.param_groups
+            state, options = self._state(), list(map(dict.copy, groups))
+            try:
+                (self.end_epoch if move == "end_epoch" else self.end_update)(count)
+            except BaseException:
+                self._load(state)
+                for group, before in zip(groups, options, strict=False):
+                    group.update(before)
+                raise
+            del self.owed[0]
 
     def end_update(self, updates: int) -> None:
         """`updates` have been made, this one included."""
-        self._scheduler.step()
+        if self.moves_each_update:
+            self._scheduler.step()
 
     def end_epoch(self, epochs: int) -> None:
         if not (self.moves_each_update or self.follows_scores):
@@ -76,7 +93,7 @@ class Scheduler:
             "class": self.name,
             "configuration": self._configuration,
             "state_dict": self._state(),
-        }
+        } | ({"owed": list(self.owed)} if self.owed else {})
 
     def changes(self, saved: dict[str, Any]) -> list[tuple[str, Any, Any]]:
         """(option, then, now) for each change. Raises if the state can't be used."""
@@ -99,6 +116,7 @@ class Scheduler:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         changed = {key: value for key, _, value in self.changes(saved)}
         self._load(copy.deepcopy(saved["state_dict"] | changed))
+        self.owed = list(saved.get("owed", ()))
 
 
 class TimmScheduler(Scheduler):
@@ -108,7 +126,8 @@ class TimmScheduler(Scheduler):
         super().__init__(scheduler, per_epoch=getattr(scheduler, "t_in_epochs", True))
 
     def end_update(self, updates: int) -> None:
-        self._scheduler.step_update(updates)
+        if self.moves_each_update:
+            self._scheduler.step_update(updates)
 
     def end_epoch(self, epochs: int) -> None:
         if not self.follows_scores:

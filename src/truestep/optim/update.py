@@ -1,18 +1,21 @@
 """The optimizers' part of a step."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Muon, Optimizer
 
-from truestep._support.stateful import Change, SavedState, Stateful
+from truestep._support.stateful import Change, SavedState, Stateful, Write
 from truestep.devices import Device
 from truestep.errors import CheckpointError, InputError
-from truestep.optim.fused import fused_step, is_fusable
+from truestep.optim.backup import Backup
+from truestep.optim.fused import fused_writes, is_fusable
 from truestep.optim.gradients import Gradients
 from truestep.optim.saved import SavedOptimizer
 
@@ -67,6 +70,7 @@ class Update(Stateful):
         self.optimizers, self._sum_over_ranks = optimizers, sum_over_ranks
         self._device, self._saved = device, list(map(SavedOptimizer, optimizers))
         self.observers: list[Any] = [o for o in optimizers if hasattr(o, "observe_batch")]
+        self._backup: Backup | None = None
         self.is_fused = self.is_fusable()
         """Whether the last step was, or the first is likely to be, decided on the device."""
 
@@ -84,18 +88,29 @@ class Update(Stateful):
             stack.enter_context(observer.observe_batch(gradient_scale))
         return stack
 
-    def __call__(
+    def writes(
         self, gradients: Gradients, rates: Tensor, skip: Tensor, items: Tensor | float
-    ) -> None:
+    ) -> list[Write]:
+        """All that may fail half-way is in the first of them, which `undo` can take back."""
         self.is_fused = gradients.dense_fp32 and self.is_fusable()
-        if self.is_fused:
-            divisor = None if gradients.divisor is None else gradients.divisor.float()
-            each = iter((rates if rates.is_cpu else rates.float()).unbind())
-            for optimizer in self.optimizers:
-                fused_step(optimizer, [next(each) for _ in optimizer.param_groups], divisor, skip)
-            return
+        if not self.is_fused:
+            applied = not skip
+            steps = [functools.partial(self._step_on_host, applied, gradients, items)]
+            return self._with_backup(self.optimizers if applied else [], steps)
 
-        applied = not skip
+        divisor = None if gradients.divisor is None else gradients.divisor.float()
+        each = iter((rates if rates.is_cpu else rates.float()).unbind())
+        kernels: list[Write] = []
+        muons: dict[Optimizer, list[Write]] = {}
+        for optimizer in self.optimizers:
+            own_rates = [next(each) for _ in optimizer.param_groups]
+            into = muons.setdefault(optimizer, []) if isinstance(optimizer, Muon) else kernels
+            into += fused_writes(optimizer, own_rates, divisor, skip)
+        if muons:
+            return self._with_backup(list(muons), itertools.chain(*muons.values())) + kernels
+        return kernels
+
+    def _step_on_host(self, applied: bool, gradients: Gradients, items: Tensor | float) -> None:
         for observer in self.observers:
             observer.end_step(applied, self._sum_over_ranks, items)
         if applied:
@@ -103,6 +118,23 @@ class Update(Stateful):
             with torch.enable_grad():
                 for optimizer in self.optimizers:
                     optimizer.step()
+
+    def _with_backup(self, optimizers: list[Optimizer], steps: Iterable[Write]) -> list[Write]:
+        def run() -> None:
+            self._backup = Backup(optimizers)
+            for step in steps:
+                step()
+
+        return [run, functools.partial(setattr, self, "_backup", None)]
+
+    @torch.no_grad()
+    def undo(self) -> bool:
+        """Forget the passes, and take back a first write. False if that can't be done."""
+        backup, self._backup = self._backup, None
+        is_undone = backup is None or backup.restore()
+        for observer in self.observers:
+            observer.zero_grad()
+        return is_undone
 
     def replica_state(self) -> dict[str, Any]:
         return {"optimizers": [optimizer.state_dict() for optimizer in self._saved]}

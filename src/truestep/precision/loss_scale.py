@@ -1,13 +1,15 @@
 """The loss scale, which keeps small fp16 gradients from rounding to zero."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from truestep._support import private
 from truestep._support.checks import check_choice, check_count, check_flag, check_number
-from truestep._support.stateful import SavedState, Stateful
+from truestep._support.stateful import SavedState, Stateful, Write
 from truestep.errors import InputError
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -80,22 +82,24 @@ class LossScale(Stateful):
         self._clean = torch.zeros((), dtype=torch.int64, device=device)
         self._overflows = torch.zeros_like(self._clean)
 
-    def update(self, finite: Tensor, has_targets: Tensor | bool) -> None:
-        """Move on by one step. One without targets is no overflow, and changes nothing."""
+    def writes(self, finite: Tensor, has_targets: Tensor | bool) -> list[Write]:
+        """Moving on by one step. One without targets is no overflow, and changes nothing."""
         policy = self.policy
         if policy is None:
-            return
+            return []
         overflowed = ~finite & has_targets
-        self._clean.add_(finite).masked_fill_(overflowed, 0)
-        self._overflows.add_(overflowed).masked_fill_(finite, 0)
-        grow = self._clean >= policy.growth_interval
-        shrink = self._overflows >= policy.backoff_after
+        clean = (self._clean + finite).masked_fill_(overflowed, 0)
+        overflows = (self._overflows + overflowed).masked_fill_(finite, 0)
+        grow = clean >= policy.growth_interval
+        shrink = overflows >= policy.backoff_after
         grown = self.value * policy.growth_factor
         shrunk = (self.value * policy.backoff_factor).clamp_(min=1)
         kept = torch.where(grow & (grown <= FLOAT32_MAX), grown, self.value)
-        torch.where(shrink, shrunk, kept, out=self.value)
-        self._clean.masked_fill_(grow, 0)
-        self._overflows.masked_fill_(shrink, 0)
+        counts = [clean.masked_fill_(grow, 0), overflows.masked_fill_(shrink, 0)]
+        return [
+            functools.partial(torch.where, shrink, shrunk, kept, out=self.value),
+            functools.partial(private.foreach_copy_, [self._clean, self._overflows], counts),
+        ]
 
     def shared_state(self) -> dict[str, Any]:
         counts = {"clean": int(self._clean), "overflows": int(self._overflows)}

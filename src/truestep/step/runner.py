@@ -19,11 +19,12 @@ from truestep.options import Options
 from truestep.parallel.ranks import RankStatus
 from truestep.step.counters import StepCounters
 from truestep.step.failures import give_up_if_stuck, warn_if_all_skipped
+from truestep.step.guard import StepOutput
 from truestep.step.kernel_search import KernelSearch
 from truestep.step.plan import plan_step
 from truestep.step.result import PhaseLayout, StepResult
 from truestep.step.sink import with_sink
-from truestep.step.step import Step, StepOutput
+from truestep.step.step import Step
 from truestep.step.weighing import WeighedBatches, Weigher
 
 
@@ -53,7 +54,7 @@ class StepRunner:
     """Takes a step's batches through each phase's step, or through the sink that replays it.
 
     Attributes:
-        engine, model, average: Those that the phases share.
+        engine, model, average, guard: Those that the phases share.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class StepRunner:
         self.steps = [phase.step for phase in phases]
         first = self.steps[0]
         self.engine, self.model, self.average = first.engine, first.model, first.average
+        self.guard = first.guard
         self._ranks, self._precision = self.engine.ranks, first.passes.precision
         self._runs = with_sink(self.steps) if options.sink else self.steps
         self._seeds = [
@@ -103,16 +105,18 @@ class StepRunner:
         in_loop: bool = False,
         keeps_outputs: bool = True,
     ) -> StepResult:
-        counters, number = self.counters, self.counters.steps + 1
+        """One step. Call it inside `guard`, with all that must be done once the step is."""
+        counters, number, guard = self.counters, self.counters.steps + 1, self.guard
         self._prepare(weighed.statuses, in_loop)
         layouts, outputs = [], []
         for place, (phase, batches) in enumerate(zip(self.phases, weighed.by_phase, strict=True)):
             is_due = number % phase.every == 0
             if is_due:
-                with self._kernel_search.during(weighed.batches):
-                    outputs.append(
-                        self._run_phase(place, batches, epoch, keeps_outputs and not place)
-                    )
+                if place not in guard.finished:
+                    with self._kernel_search.during(weighed.batches):
+                        output = self._run_phase(place, batches, epoch, keeps_outputs and not place)
+                        guard.end_phase(place, output)
+                outputs.append(guard.finished[place])
             elif place == 0:
                 outputs.append(phase.step.idle_output(counters.of_phase[phase.name].updates, epoch))
             else:
@@ -129,12 +133,14 @@ class StepRunner:
             samples=int(sum(status.samples for status in weighed.statuses)),
             data_seconds=data_seconds,
         )
-        counters.record(result, [layout.name for layout in layouts if layout.ran])
-        if not self._options.drop_overflow_update:
-            counters.settle()  # No later step may run after one that was not finite.
-        if self._first and weighed.by_phase[0].own:
-            self._first = False
-            self._precision.report_unused()
+        with guard.holding_errors():
+            guard.finished = {}
+            counters.record(result, [layout.name for layout in layouts if layout.ran])
+            if not self._options.drop_overflow_update:
+                counters.settle()  # No later step may run after one that was not finite.
+            if self._first and weighed.by_phase[0].own:
+                self._first = False
+                self._precision.report_unused()
         for phase, batches in zip(self.phases, weighed.by_phase, strict=True):
             if counters.of_phase[phase.name].stuck:
                 own = [batch for batch, _, _ in batches.own]

@@ -12,8 +12,9 @@ from truestep._support import private
 from truestep._support.tree import leaves_in, map_held_tensors, map_leaves, map_tensors, tensors_in
 from truestep.devices.base import Graph
 from truestep.devices.randomness import GeneratorStates
+from truestep.step.guard import StepOutput
 from truestep.step.plan import StepItems, StepPlan
-from truestep.step.step import Step, StepOutput
+from truestep.step.step import Step
 from truestep.step.whole_step import WholeStepPasses
 
 logger = logging.getLogger("truestep")

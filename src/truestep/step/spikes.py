@@ -1,11 +1,12 @@
 """`skip_spikes`: telling a gradient that is far larger than usual, without reading it."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from truestep._support.stateful import SavedState, Stateful
+from truestep._support.stateful import SavedState, Stateful, Write
 from truestep.parallel.engine import Engine
 
 WARM_UP = 5
@@ -30,10 +31,13 @@ class SpikeFilter(Stateful):
         self._state = torch.zeros(3, dtype=torch.float64, device=engine.ranks.device.location)
         self._never = self._state.new_zeros(())
 
-    def judge(self, norm: Tensor, usable: Tensor) -> tuple[Tensor, Tensor]:
-        """Whether the step is applied, and whether it is a spike. `usable`: it is finite."""
+    def judge(self, norm: Tensor, usable: Tensor) -> tuple[Tensor, Tensor, list[Write]]:
+        """Whether the step is applied, whether it is a spike, and the move of the typical norm.
+
+        `usable` says that the step is finite.
+        """
         if self._factor is None:
-            return usable, self._never
+            return usable, self._never, []
         norm = self._engine.agreed({"norm": norm})["norm"]
         typical, seen, in_a_row = self._state.unbind()
         is_high = (norm > typical * self._factor) & (seen >= WARM_UP)
@@ -43,8 +47,8 @@ class SpikeFilter(Stateful):
         counted = torch.where(seen > 0, norm.minimum(typical * MOST_RISE), norm)
         moved = typical.lerp(counted, 1 / (seen + 1).clamp(max=MEMORY))
         new = [torch.where(is_lasting, norm, moved), seen + 1, (in_a_row + 1) * spike]
-        torch.where(usable & (norm > 0), torch.stack(new), self._state, out=self._state)
-        return usable & ~spike, spike
+        state = torch.where(usable & (norm > 0), torch.stack(new), self._state)
+        return usable & ~spike, spike, [functools.partial(self._state.copy_, state)]
 
     def shared_state(self) -> dict[str, Any]:
         return {} if self._factor is None else {"spikes": self._state.tolist()}

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from truestep._support.stateful import SavedState, Stateful
+from truestep._support.stateful import SavedState, Stateful, Write
 from truestep.model.buffers import Buffers
 from truestep.model.network import NetworkWithLoss
 from truestep.model.recurrent import layer_by_layer
@@ -19,6 +20,7 @@ from truestep.optim.rates import LearningRates
 from truestep.optim.update import Update
 from truestep.parallel.engine import Engine
 from truestep.precision.loss_scale import LossScale
+from truestep.step.guard import StepGuard, StepOutput
 from truestep.step.names import NameAgreement
 from truestep.step.passes import Passes
 from truestep.step.plan import StepPlan
@@ -27,20 +29,14 @@ from truestep.step.spikes import SpikeFilter
 from truestep.step.totals import TermNames, Totals
 
 
-class StepOutput(NamedTuple):
-    """What a step leaves: its `Figures` and then its terms in one tensor, and the last outputs."""
-
-    figures: Tensor
-    names: TermNames
-    outputs: Any
-
-
 @dataclasses.dataclass(eq=False)
 class Step(Stateful):
     """Forward and backward for each batch, then the update: all of it or none.
 
     Whether to skip is a tensor that each part is handed. Nothing here branches on a value that
     the device computed, so the host never waits, and the step can be captured as a CUDA graph.
+
+    The update is worked out as a list of writes, of which none is made before all are ready.
 
     With phases there is one of these for each, and `phase` is its place among them.
     """
@@ -57,6 +53,7 @@ class Step(Stateful):
     update: Update
     rates: LearningRates
     average: MovingAverage
+    guard: StepGuard
     phase: int
 
     def __post_init__(self) -> None:
@@ -68,73 +65,91 @@ class Step(Stateful):
         """Counts the changes to which tensors the step works on."""
 
     def __call__(self, plan: StepPlan, reseed: Callable[[], None]) -> StepOutput:
+        """If this raises, it has been undone, and may be called again."""
         self.buffers.remember()
-        totals, names = self._accumulate_gradients(plan, reseed)
-        with torch.no_grad():
-            self.masters.take_gradients()
-            divisor = None if self.scale.is_one else self.scale.value
-            gradients = Gradients(self.update.parameters(), divisor, totals.loss.device)
-            sums, finite_checks = self.engine.reduce(
-                totals.packed(names), self.buffers, gradients, plan.leader
-            )
-            outcome = self.passes.conclude(plan, totals, names, sums, gradients)
-            norm = gradients.norm()
-            zero = self.passes.zero
-            finite = sum(finite_checks, outcome.loss + norm).mul_(zero) == zero
-            has_targets = outcome.has_targets
-            usable = finite if has_targets is True else finite & has_targets
-            applied, spike = self.spikes.judge(norm, usable)
-            skip = (~applied).float()
-
-            rates = self.rates.current()
-            figures = Figures(
-                loss=outcome.loss,
-                local_loss=outcome.local_loss,
-                weight=zero + outcome.weight,
-                applied=applied,
-                spike=spike,
-                loss_scale=self.scale.value,
-                grad_norm=norm,
-                lr=rates[0],
-            )
-            stacked = torch.stack([*figures, *outcome.terms])
-
-            for clip in self.clips:
-                clip._apply(gradients)
-            self.update(gradients, rates, skip, outcome.items)
-            self.buffers.keep_if(applied)
-            self.engine.after_update(applied, self._updates, gradients.candidates)
-            self.masters.write_network()
-            self.average.update(applied, skip, self.phase)
-            self.rates.advance(applied, self._updates)
-            self.scale.update(usable, has_targets)
-        return StepOutput(stacked, names, totals.outputs)
+        try:
+            with self.guard.interruptible():
+                totals, names = self._accumulate_gradients(plan, reseed)
+            with torch.no_grad():
+                figures, writes = self._work_out_update(plan, totals, names)
+                self.guard.write(writes)
+        except BaseException:
+            if not self.guard.is_partial:
+                self.undo(reseed)
+            raise
+        if self.rates.needs_host:
+            with self.guard.holding_errors():
+                self.rates.catch_up()
+        return StepOutput(figures, names, totals.outputs)
 
     @torch.enable_grad()
     def _accumulate_gradients(
         self, plan: StepPlan, reseed: Callable[[], None]
     ) -> tuple[Totals, TermNames]:
-        """Run the passes. If they raise, the buffers are put back."""
-
         def attempt() -> Totals:
-            for parameter in self._parameters:
-                parameter.grad = None
             with self._rnn_layers.applied():
                 return self.passes(plan)
 
-        def undo() -> None:
-            self.engine.abandon_pass()
-            self.buffers.restore()
-            for observer in self.update.observers:
-                observer.zero_grad()
-            reseed()
+        self._drop_gradients()
+        totals = self.model.with_fallbacks(attempt, partial(self.undo, reseed))
+        return totals, self.names.agreed(totals.names)
 
-        try:
-            totals = self.model.with_fallbacks(attempt, undo)
-            return totals, self.names.agreed(totals.names)
-        except BaseException:
-            undo()
-            raise
+    def _work_out_update(
+        self, plan: StepPlan, totals: Totals, names: TermNames
+    ) -> tuple[Tensor, list[Write]]:
+        self.masters.take_gradients()
+        divisor = None if self.scale.is_one else self.scale.value
+        gradients = Gradients(self.update.parameters(), divisor, totals.loss.device)
+        sums, finite_checks = self.engine.reduce(
+            totals.packed(names), self.buffers, gradients, plan.leader
+        )
+        outcome = self.passes.conclude(plan, totals, names, sums, gradients)
+        norm = gradients.norm()
+        zero = self.passes.zero
+        finite = sum(finite_checks, outcome.loss + norm).mul_(zero) == zero
+        has_targets = outcome.has_targets
+        usable = finite if has_targets is True else finite & has_targets
+        applied, spike, spike_writes = self.spikes.judge(norm, usable)
+        skip = (~applied).float()
+
+        rates = self.rates.current()
+        figures = Figures(
+            loss=outcome.loss,
+            local_loss=outcome.local_loss,
+            weight=zero + outcome.weight,
+            applied=applied,
+            spike=spike,
+            loss_scale=self.scale.value,
+            grad_norm=norm,
+            lr=rates[0],
+        )
+        stacked = torch.stack([*figures, *outcome.terms])
+
+        for clip in self.clips:
+            clip._apply(gradients)
+        return stacked, [
+            *self.update.writes(gradients, rates, skip, outcome.items),
+            partial(self.buffers.keep_if, applied),
+            partial(self.engine.after_update, applied, self._updates, gradients.candidates),
+            self.masters.write_network,
+            *self.average.writes(applied, skip, self.phase),
+            *self.rates.writes(applied, self._updates),
+            *self.scale.writes(usable, has_targets),
+            *spike_writes,
+        ]
+
+    def undo(self, reseed: Callable[[], None]) -> None:
+        """Put back all that the passes have changed, so that they can be run again."""
+        self.engine.abandon_pass()
+        self._drop_gradients()
+        self.buffers.undo()
+        if not self.update.undo():
+            self.guard.is_partial = True
+        reseed()
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
 
     def idle_output(self, updates: int, epoch: int) -> StepOutput:
         """The figures of a step in which this phase is not due."""
@@ -149,12 +164,12 @@ class Step(Stateful):
         trainable = (p.requires_grad for p in self._parameters)
         signature = [self.model.memory_format.signature, self.passes.counting.version, *trainable]
         if signature != self._signature:
-            self._signature = signature
             self.version += 1
             self.engine.watch_trainable()
             self.masters.adopt()
             self.masters.follow_network()
             self.average.start()
+            self._signature = signature
         elif self.masters.of:
             self.masters.follow_network()
         self.rates.prepare(updates, epoch)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from truestep._support import private
 from truestep._support.floats import HALVES, to_fp32
+from truestep._support.interrupts import switched_whole
 from truestep._support.tensors import to_device
 from truestep._support.tree import map_tensors
 from truestep.devices.randomness import GeneratorStates, Seeds, preserved
@@ -102,7 +103,7 @@ class Trials:
         batch = map_tensors(Tensor.clone, to_device(trial.batch, device.location))
         watch = CollectiveWatch(self._engine.gathers_in_forward)
         try:
-            with self._without_trace(trial) as rounding, warnings.catch_warnings():
+            with switched_whole(self._without_trace(trial)) as rounding, warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # The real passes give those that matter.
                 batch = batch if rounding else to_fp32(batch)
                 Seeds("trial").apply(trial.seed, device)

@@ -31,6 +31,7 @@ from truestep.parallel.sharded import Sharded
 from truestep.precision.levels import Precision
 from truestep.precision.loss_scale import DynamicLossScale, LossScale, resolve_loss_scale
 from truestep.step.counters import StepCounters
+from truestep.step.guard import StepGuard
 from truestep.step.names import NameAgreement
 from truestep.step.passes import BatchPasses
 from truestep.step.runner import RunnablePhase, StepRunner
@@ -120,8 +121,17 @@ def assemble(
         phase.objective.prepare(network, trials.on_every_rank, scores_outputs=scores_outputs)
     owned = [{p for each in phase.optimizers for p in held_parameters(each)} for phase in phases]
     average = MovingAverage(averaging, network, masters.of, device, owned)
+    guard = StepGuard(ranks)
     shared = _SharedParts(
-        engine, precision, Buffers(model), masters, average, scaling, clips, options.skip_spikes
+        engine,
+        precision,
+        guard,
+        Buffers(model),
+        masters,
+        average,
+        scaling,
+        clips,
+        options.skip_spikes,
     )
     runnable = [
         RunnablePhase(
@@ -148,7 +158,7 @@ def assemble(
         options.eval_step,
     )
     # In the order in which they are restored.
-    stateful_parts = [counters, precision, memory_format, SavedWeights(model), masters]
+    stateful_parts = [guard, counters, precision, memory_format, SavedWeights(model), masters]
     stateful_parts += [part for phase in runnable for part in _stateful_parts(phase, counters)]
     stateful_parts += [average, optimizer_modes]
     return Trainer(runner, evaluator, phases, stateful_parts, options, settings)
@@ -160,6 +170,7 @@ class _SharedParts:
 
     engine: Engine
     precision: Precision
+    guard: StepGuard
     buffers: Buffers
     masters: Masters
     average: MovingAverage
@@ -189,6 +200,7 @@ def _build_step(
         update=update,
         rates=rates,
         average=shared.average,
+        guard=shared.guard,
         phase=place,
     )
 

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from truestep._support.checks import check_count
+from truestep._support.interrupts import DelayedInterrupt
 from truestep.data.delivery import deliver
 from truestep.data.source import BatchSource, Cursor, StepBatches
 from truestep.devices.randomness import Seeds
@@ -133,9 +134,12 @@ class Loop:
                 first, self.clock = False, statuses[0].clock
 
                 if any(status.samples for status in statuses):
-                    result = runner(weighed, epoch, waited, in_loop=True, keeps_outputs=has_reader)
-                    self._note_step(data.cursor, all(status.last for status in statuses))
-                    self._fire_with("on_step_end", result)
+                    with runner.guard:
+                        result = runner(
+                            weighed, epoch, waited, in_loop=True, keeps_outputs=has_reader
+                        )
+                        self._note_step(data.cursor, all(status.last for status in statuses))
+                        self._fire_with("on_step_end", result)
                     del result  # With it go the network's outputs.
                 else:
                     self._note_no_step()
@@ -171,17 +175,22 @@ class Loop:
             self._memory_format.restore_weights()
         if progress.eval_due and sources is not None:
             scores = self.evaluator.score_all(sources, None, self.signals)
-            progress.scores, progress.eval_due = scores, False
-            first_set = next(iter(scores.values())) if isinstance(sources, dict) else scores
-            for step in self.runner.steps:
-                step.rates.end_evaluation(first_set)
-            self._seed_hooks("eval")
-            self._fire_with("on_eval_end", scores)
+            with DelayedInterrupt():
+                self._end_evaluation(scores)
         progress.eval_due = False
         if progress.exhausted:
-            self._end_epoch()
+            with DelayedInterrupt():
+                self._end_epoch()
         self.callbacks.fire("on_step_settled")
         self._step_began = time.perf_counter()
+
+    def _end_evaluation(self, scores: dict[str, Any]) -> None:
+        self.progress.scores, self.progress.eval_due = scores, False
+        first_set = next(iter(scores.values())) if isinstance(self.eval_sources, dict) else scores
+        for step in self.runner.steps:
+            step.rates.end_evaluation(first_set)
+        self._seed_hooks("eval")
+        self._fire_with("on_eval_end", scores)
 
     def _end_epoch(self) -> None:
         progress = self.progress

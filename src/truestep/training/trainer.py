@@ -152,7 +152,9 @@ class Trainer:
             data = StepBatches(list(batches), {}, last=False)
             if not self._ranks.device.is_host:
                 data.batches = to_device(data.batches, self.device)
-            return self._runner(self._runner.weigh(data), self.epoch)
+            weighed = self._runner.weigh(data)
+            with self._runner.guard:
+                return self._runner(weighed, self.epoch)
 
     def eval(
         self, data: Iterable[Any] | Mapping[str, Iterable[Any]], *, ema: bool | None = None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truestep._support.interrupts import switched_whole
 from truestep._support.private import is_sharded, local
 from truestep.errors import InputError
 from truestep.step.runner import StepRunner
@@ -32,7 +33,11 @@ class EvaluationWeights:
     def lent(self, ema: bool | None) -> Iterator[None]:
         """The network in eval mode and without gradients, with the weights to evaluate."""
         self.model.memory_format.restore_weights()
-        with torch.no_grad(), self._holding(ema), self._modes.evaluating():
+        with (
+            torch.no_grad(),
+            switched_whole(self._holding(ema)),
+            switched_whole(self._modes.evaluating()),
+        ):
             yield
 
     @contextlib.contextmanager

@@ -1,0 +1,79 @@
+"""Keeping Ctrl-C out of the moments at which state is half changed."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it at ten times the cost.
+import contextlib
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 1.0
+"""Once a Ctrl-C has waited this long, another one is raised at once."""
+
+_SIGINT = int(signal.SIGINT)
+
+
+class DelayedInterrupt:
+    """A block in which what the handler of Ctrl-C raises waits, to be raised at the block's end.
+
+    The handler itself is called at once, whoever installed it.
+
+    Attributes:
+        is_delaying: If not, Ctrl-C waits only while some context manager is entered or left.
+    """
+
+    def __init__(self) -> None:
+        self.is_delaying, self._is_inside = True, False
+        self._handler: Any = None
+        self._waiting: BaseException | None = None
+        self._since = 0.0
+
+    def __enter__(self) -> "DelayedInterrupt":
+        # Python runs handlers only on the main thread.
+        if threading.current_thread() is threading.main_thread():
+            self._handler = _signal.getsignal(_SIGINT)
+            if callable(self._handler):
+                self._is_inside = True
+                _signal.signal(_SIGINT, self)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if self._is_inside and _signal.getsignal(_SIGINT) is self:
+            _signal.signal(_SIGINT, self._handler)
+        self._is_inside = False
+        if self._waiting is not None:
+            raise self._waiting
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self._handler(number, frame)
+        except BaseException as interrupt:
+            if self._waiting is None:
+                self._since = time.monotonic()
+            may_wait = self._is_inside and time.monotonic() - self._since < PATIENCE_SECONDS
+            if not (may_wait and (self.is_delaying or _is_switching(frame))):
+                self._waiting = None
+                raise
+            self._waiting = interrupt
+
+
+def _is_switching(frame: FrameType | None) -> bool:
+    names = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
+    return not names.isdisjoint(("__enter__", "__exit__", "enter_context"))
+
+
+@contextlib.contextmanager
+def switched_whole(manager: contextlib.AbstractContextManager[T]) -> Iterator[T]:
+    """`manager`, which Ctrl-C interrupts neither as it is entered nor as it is left."""
+    with contextlib.ExitStack() as leaving, contextlib.ExitStack() as inner:
+        with DelayedInterrupt():
+            value = inner.enter_context(manager)
+        try:
+            yield value
+        finally:
+            leaving.enter_context(DelayedInterrupt())

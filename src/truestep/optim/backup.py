@@ -1,0 +1,67 @@
+"""A copy of what an optimizer's own `step` may change, in case that raises half-way."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from truestep._support import private
+from truestep._support.private import local
+
+MOST_BYTES = 2**27
+"""Weights and state larger than this are not copied."""
+
+_PLAIN = frozenset((bool, int, float, str, type(None)))
+
+
+class Backup:
+    """The optimizers' weights, and the tensors and containers among their attributes.
+
+    It is made after the backward pass, in the memory that the activations have left.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers, self._seen = optimizers, set[int]()
+        self._contents: list[tuple[Any, Any]] = []
+        self._tensors: list[Tensor] = []
+        self._note(optimizers)
+        is_small = sum(t.numel() * t.element_size() for t in self._tensors) <= MOST_BYTES
+        self._copies = list(map(Tensor.clone, self._tensors)) if is_small else None
+        self._versions = [] if is_small else list(map(private.version, self._tensors))
+
+    def _note(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if type(value) in _PLAIN or id(value) in self._seen:
+                continue
+            self._seen.add(id(value))
+            if isinstance(value, Tensor):
+                if not isinstance(value, nn.Parameter) or value.grad is not None:
+                    self._tensors.append(local(value))
+            elif isinstance(value, dict):
+                self._contents.append((value, dict(value)))
+                self._note(value.values())
+            elif isinstance(value, list | deque):
+                self._contents.append((value, list(value)))
+                self._note(value)
+            elif isinstance(value, tuple):
+                self._note(value)
+            elif isinstance(value, Optimizer) or dataclasses.is_dataclass(value):
+                self._note([getattr(value, "__dict__", None)])
+
+    def restore(self) -> bool:
+        """Put all back. False if it was too large to copy, and may have been written to."""
+        if self._copies is None:
+            # Others may write through `.data`, which leaves a tensor's version as it is.
+            ours = ("torch.optim.", "truestep.")
+            is_known = all(type(each).__module__.startswith(ours) for each in self._optimizers)
+            if not is_known or list(map(private.version, self._tensors)) != self._versions:
+                return False
+        for tensor, copy in zip(self._tensors, self._copies or (), strict=False):
+            tensor.detach().copy_(copy)
+        for container, before in self._contents:
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(before)
+        return True
