@@ -94,6 +94,7 @@ def test_any_operation_of_a_step_may_fail(build):
     trainer, steps_done = build(), set()
     trainer.train(1, DATA, max_steps=1)
     start = copy.deepcopy(trainer.state_dict())
+    trainer.load_state_dict(start)
     with OutOfMemory(-1) as counted:
         trainer.train(1, DATA, max_steps=2)
     last = -1 - counted.left
