@@ -10,12 +10,16 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from truestep._support.samples import count_samples
 from truestep.data.indexed import IndexedSource
+from truestep.data.memory import DataMemory
+from truestep.data.ready import ReadyBatchesSource
 from truestep.data.source import BatchSource, Cursor, ShardSpec, StepBatches
-from truestep.data.streams import IterableSource, ReadyBatchesSource
+from truestep.data.streams import IterableSource
 from truestep.data.transforms import Draws
 
 
-def open_source(option: str, data: Any, spec: ShardSpec, is_sharded: bool) -> BatchSource:
+def open_source(
+    option: str, data: Any, spec: ShardSpec, memory: DataMemory, is_sharded: bool
+) -> BatchSource:
     if isinstance(data, torch.utils.data.Dataset) and not isinstance(data, IterableDataset):
         raise TypeError(
             f"{option} must be a DataLoader or an iterable of batches, got the dataset "
@@ -38,10 +42,10 @@ def open_source(option: str, data: Any, spec: ShardSpec, is_sharded: bool) -> Ba
     if is_sharded and spec.ranks > 1:
         spec = dataclasses.replace(spec, rank=0, ranks=1, own_share_of=spec.rank)
     if not plain_loader:
-        return ReadyBatchesSource(data, spec)
+        return ReadyBatchesSource(data, spec, memory)
     assert isinstance(data, DataLoader)
     kind = IterableSource if isinstance(data.dataset, IterableDataset) else IndexedSource
-    return kind(data, spec)
+    return kind(data, spec, memory)
 
 
 def deliver(source: BatchSource, epoch: int, cursor: Cursor) -> Generator[StepBatches, None, None]:

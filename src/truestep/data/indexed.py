@@ -1,24 +1,30 @@
 """Batches from a `DataLoader` over a dataset that is indexed."""
 
+import collections
+import contextlib
 import functools
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from truestep._support.samples import SamplePool
 from truestep.data import workers
+from truestep.data.epochs import Epochs
+from truestep.data.fetching import BatchRequest, Fetcher, PendingRequests
+from truestep.data.fingerprints import SAMPLED, fingerprint, quick_fingerprint
+from truestep.data.memory import DataMemory
 from truestep.data.order import EpochOrder, SampleOrder
+from truestep.data.parts import epoch_takers
 from truestep.data.source import (
     BatchSource,
     Cursor,
     ShardSpec,
     StepBatches,
-    fingerprint,
     sample_pool,
     set_epoch_of,
     with_last,
@@ -31,22 +37,15 @@ RESIDENT_SHARE = 0.05
 """Tensors that take no more than this share of a GPU's memory are kept on it."""
 
 
-class BatchRequest(NamedTuple):
-    """The keys of one batch, with the place in the epoch from which their seeds follow."""
-
-    epoch: int
-    first_place: int
-    keys: list[Any]
-
-
 class IndexedSource(BatchSource):
     """A loader's dataset, collate function and workers, read in an order that we draw."""
 
-    def __init__(self, loader: DataLoader[Any], spec: ShardSpec) -> None:
-        super().__init__(spec)
+    def __init__(self, loader: DataLoader[Any], spec: ShardSpec, memory: DataMemory) -> None:
         self._loader, self._order = loader, SampleOrder(loader, spec)
-        self.shuffles = self._order.is_random
-        self.steady = self._order.batch_size is not None
+        super().__init__(self._order.sampler, spec, memory)
+        self.shuffles, self.division = self._order.is_random, self._order.division
+        self.steady = self.division.batch_size is not None or not self._samplers_that_take_epochs()
+        self._drawn: tuple[int, EpochOrder] | None = None
         self._subsets: list[Subset[Any]] = []
         dataset: Any = loader.dataset
         batched = loader.batch_sampler is not None
@@ -58,34 +57,107 @@ class IndexedSource(BatchSource):
             else:
                 self.transform = dataset.transform
             dataset = dataset.dataset
-        self._fetcher = _Fetcher(loader, dataset, spec)
+        self._fetcher = Fetcher(loader, dataset, spec)
         self._tensors: list[Tensor] | None = None
         if batched and _is_plain_tensors(dataset) and loader.collate_fn is default_collate:
             self._tensors = _resident(list(dataset.tensors), spec)
-        self._requests = _PendingRequests()
+        self.may_be_read_ahead = loader.num_workers > 0 or self._tensors is not None
+        self._requests = PendingRequests()
         self._workers: DataLoader[Any] | None = None
 
     def count_steps(self, epoch: int) -> int | None:
-        return self._order.count_steps(epoch)
+        takers = self._samplers_that_take_epochs()
+        if not takers:
+            return self._order.count_steps()
+        before = self._orders().snapshot()  # Counting must leave no trace in the order.
+        try:
+            set_epoch_of(takers, epoch, self.spec.seed)
+            return self._order.count_steps()
+        finally:
+            before.restore()
+
+    def _samplers_that_take_epochs(self) -> list[Any]:
+        return epoch_takers(self._order.samplers, behind_wrappers=False)
+
+    def _outer_parts(self) -> list[Any]:
+        return [self._loader.dataset, *self._order.samplers]
+
+    def _orders(self) -> Epochs:
+        return self._epochs(
+            self._order.chunks,
+            loads_samples=False,
+            fingerprinted=self._some_rows,
+            ignored=self._loader.dataset,
+        )
+
+    def _some_rows(self, chunk: Any) -> list[Any]:
+        """Behind any subsets, so that a split without a seed changes the fingerprint."""
+        some = chunk[:: len(chunk) // SAMPLED + 1]
+        some = some.tolist() if isinstance(some, Tensor) else some
+        if self.division.batch_size is None:
+            some = [key for batch in some for key in list(batch)[:1]]
+        return [len(chunk), *self._rows_of(some)]
+
+    def _rows_of(self, keys: list[Any]) -> list[Any]:
+        for subset in self._subsets:
+            keys = [subset.indices[key] for key in keys]
+        return keys
+
+    def _draw(self, epoch: int, cursor: Cursor) -> EpochOrder:
+        """An epoch is drawn once, since a sampler may give another order when asked again."""
+        if self._drawn is not None and self._drawn[0] == epoch and self.spec.training:
+            return self._drawn[1]
+        order = self._memory.opened(self.ordered_by, epoch) if self.spec.training else None
+        if order is None:
+            self._drawn = None
+            order = EpochOrder(self._order, self._read(self._orders(), epoch, cursor))
+        if self.spec.training:
+            self._memory.keep_open(self.ordered_by, epoch, order)
+            self._drawn = epoch, order
+        self._fetcher.begin(epoch, self._memory.is_shallow)
+        return order
+
+    @contextlib.contextmanager
+    def orders_aside(self) -> Iterator[Callable[[int], EpochOrder]]:
+        """Gives a function that draws the orders of rising epochs, and disturbs no training."""
+        orders = self._orders()
+        with contextlib.ExitStack() as exits:
+            coming: int | None = None
+
+            def draw(epoch: int) -> EpochOrder:
+                nonlocal coming
+                if self._drawn is not None and self._drawn[0] == epoch:
+                    return self._drawn[1]
+                if coming is None:
+                    coming = exits.enter_context(self._memory.rewound(orders))
+                    exits.callback(self._set_trainings_epoch)
+                for earlier in () if self._order.is_pytorchs else range(coming, epoch):
+                    collections.deque(orders.read(earlier), maxlen=0)
+                coming = epoch + 1
+                return EpochOrder(self._order, orders.read(epoch))
+
+            yield draw
 
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
-        order, start = self._order.draw(epoch), cursor.get("samples", 0)
-        facts = {"the number of samples": order.length, "batch_size": self._order.batch_size}
-        first = [batch for step in itertools.islice(order.steps(start), 1) for batch in step[:1]]
+        order, start = self._draw(epoch, cursor), cursor.get("samples", 0)
+        facts = {"the number of samples": order.length, "batch_size": self.division.batch_size}
+        steps = itertools.islice(order.steps(start, self.division), 1)
+        first = [batch for step in steps for batch in step[:1]]
         with preserved():
             batches = list(map(self._fetcher.__getitem__, self._requests_for(epoch, order, first)))
         return facts | {"the hash of the first batch": fingerprint(batches)}
 
-    def steps(self, epoch: int, cursor: Cursor) -> Generator[StepBatches, None, None]:
-        set_epoch_of([self._loader.dataset], epoch)
-        order, start = self._order.draw(epoch), cursor.get("samples", 0)
-        length = order.length
+    def _steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
+        order, start = self._draw(epoch, cursor), cursor.get("samples", 0)
+        length, mark = order.length, quick_fingerprint(self._some_rows(order.first_chunk))
         if cursor and cursor.get("length") != length:
             raise CheckpointError(
                 f"The run stopped inside an epoch of {cursor.get('length', 'streamed')} samples, "
                 f"and the data now has {length}. Finish that epoch on the same data."
             )
-        steps, steps_to_load = itertools.tee(order.steps(start))
+        if cursor.get("order", mark) != mark:
+            self._memory.warn_of_other_order(epoch)
+        steps, steps_to_load = itertools.tee(order.steps(start, self.division))
         places = (batch for step in steps_to_load for batch in self.spec.own(step))
         batches = self._load(epoch, order, places)
         seeds, batched = self.spec.seeds("draws", epoch), self._loader.batch_sampler is not None
@@ -94,7 +166,7 @@ class IndexedSource(BatchSource):
                 own = self.spec.own(step)
                 yield StepBatches(
                     [next(batches) for _ in own],
-                    {"samples": step[-1].stop, "length": length},
+                    {"samples": step[-1].stop, "length": length, "order": mark},
                     last=last,
                     seeds=[seeds[batch.start] for batch in own],
                     sizes=list(map(len, own)) if batched else (),
@@ -102,7 +174,7 @@ class IndexedSource(BatchSource):
                 )
         finally:
             if not self._loader.persistent_workers:
-                self.close()
+                self._workers = None
 
     def _pool(self, epoch: int, order: EpochOrder, step: Sequence[range]) -> SamplePool:
         def load(number: int) -> Any:
@@ -115,6 +187,7 @@ class IndexedSource(BatchSource):
         return sample_pool(count, max(map(len, step)), load, self._loader.collate_fn)
 
     def close(self) -> None:
+        super().close()
         self._workers = None
 
     def _load(self, epoch: int, order: EpochOrder, places: Iterable[range]) -> Iterator[Any]:
@@ -138,58 +211,23 @@ class IndexedSource(BatchSource):
         self, epoch: int, order: EpochOrder, places: Iterable[range]
     ) -> Iterator[BatchRequest]:
         for batch in places:
-            keys = order.keys[batch.start : batch.stop]
-            keys = keys.tolist() if isinstance(keys, Tensor) else keys
-            for subset in self._subsets:
-                keys = [subset.indices[key] for key in keys]
-            yield BatchRequest(epoch, batch.start, keys)
+            yield BatchRequest(epoch, batch.start, self._rows_of(order.keys_at(batch)))
 
     def _index(
         self, tensors: list[Tensor], order: EpochOrder, places: Iterable[range]
     ) -> Iterator[Any]:
         """One `index_select` a batch, in place of a lookup for each sample and a stack."""
-        rows = np.asarray(order.keys, dtype=np.int64)
+        keys = order.keys
+        rows = keys.numpy() if isinstance(keys, Tensor) else np.asarray(keys, dtype=np.int64)
         for subset in self._subsets:
             rows = np.asarray(subset.indices, dtype=np.int64)[rows]
-        rows = np.where(rows < 0, rows + len(tensors[0]), rows)
+        if rows.min(initial=0) < 0:
+            rows = np.where(rows < 0, rows + len(tensors[0]), rows)
         on_device = {t.device: torch.from_numpy(rows).to(t.device) for t in tensors}
         columns = [(t, t.device) for t in tensors]
         for batch in places:
             own = {device: rows[batch.start : batch.stop] for device, rows in on_device.items()}
             yield [t.index_select(0, own[device]) for t, device in columns]
-
-
-class _Fetcher(Dataset[Any]):
-    """Makes a batch, in a worker or here, with the random numbers that belong to its places."""
-
-    def __init__(self, loader: DataLoader[Any], dataset: Any, spec: ShardSpec) -> None:
-        self.users_dataset, self._dataset, self._spec = loader.dataset, dataset, spec
-        self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
-
-    def __getitem__(self, request: BatchRequest) -> Any:
-        samples = self.samples_of(request)
-        self._spec.seeds("collate", request.epoch).apply(request.first_place)
-        return self._collate(samples if self._batched else samples[0])
-
-    def samples_of(self, request: BatchRequest) -> Any:
-        seeds = self._spec.seeds("sample", request.epoch)
-        if self._batched and getattr(self._dataset, "__getitems__", None):
-            seeds.apply(request.first_place)
-            return self._dataset.__getitems__(request.keys)
-        samples = []
-        for place, key in enumerate(request.keys, request.first_place):
-            seeds.apply(place)
-            samples.append(self._dataset[key])
-        return samples
-
-
-class _PendingRequests:
-    """The sampler of the workers' loader, which may outlive an epoch."""
-
-    pending: Iterator[BatchRequest]
-
-    def __iter__(self) -> Iterator[BatchRequest]:
-        return self.pending
 
 
 def _is_plain_tensors(dataset: Any) -> bool:

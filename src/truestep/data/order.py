@@ -3,9 +3,10 @@
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -16,69 +17,86 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from truestep.data.source import ShardSpec, set_epoch_of, spread, steps_in
-from truestep.devices.randomness import preserved
+from truestep.data.source import ShardSpec, spread, steps_in
+from truestep.devices.randomness import Seeds, preserved
 
 CHUNK = 1024
 """How many items are asked at a time of a sampler without a length, which may be endless."""
 
 
-class SampleOrder:
-    """Draws each epoch's order from a loader's sampler.
+class Division(NamedTuple):
+    """How an epoch's order is cut into steps.
 
     Attributes:
         batch_size: None for a batch sampler of the user's, which makes batches of any size.
+        batches: How many a full step has, over all ranks.
     """
+
+    batch_size: int | None
+    batches: int
+    drop_last: bool
+
+
+class SampleOrder:
+    """Draws each epoch's order from a loader's sampler."""
 
     def __init__(self, loader: DataLoader[Any], spec: ShardSpec) -> None:
         self.spec, self._dataset = spec, loader.dataset
         batches = loader.batch_sampler
-        self._sampler: Any = loader.sampler if batches is None else batches
-        self.batch_size: int | None = 1 if batches is None else None
-        self.drop_last = spec.training and bool(getattr(batches, "drop_last", False))
+        self.sampler: Any = loader.sampler if batches is None else batches
+        batch_size = 1 if batches is None else None
         if type(batches) is BatchSampler:
-            self._sampler, self.batch_size = batches.sampler, batches.batch_size
-        self._samplers = [self._sampler, getattr(self._sampler, "sampler", None)]
-        self._shuffles = _shuffles(self._sampler, spec.ranks)
-        self.is_sized = isinstance(self._sampler, Sized)
+            self.sampler, batch_size = batches.sampler, batches.batch_size
+        drop_last = spec.training and bool(getattr(batches, "drop_last", False))
+        self.division = Division(batch_size, spec.batches, drop_last)
+        self.samplers = [self.sampler, getattr(self.sampler, "sampler", None)]
+        self._shuffles = _shuffles(self.sampler, spec.ranks)
+        self.is_sized = isinstance(self.sampler, Sized)
 
     @property
     def is_random(self) -> bool:
         return self._shuffles is True or isinstance(
-            self._sampler, RandomSampler | WeightedRandomSampler | SubsetRandomSampler
+            self.sampler, RandomSampler | WeightedRandomSampler | SubsetRandomSampler
         )
+
+    @property
+    def is_pytorchs(self) -> bool:
+        """Whether the sampler is known to remember nothing from one epoch to the next."""
+        return type(self.sampler).__module__.startswith("torch.")
 
     def _length(self) -> int:
         """Of the sampler: in samples, or for a batch sampler in batches."""
         if self._shuffles is not None:
-            return len(getattr(self._sampler, "data_source", self._dataset))  # type: ignore[arg-type]
-        return len(self._sampler)
+            return len(getattr(self.sampler, "data_source", self._dataset))  # type: ignore[arg-type]
+        return len(self.sampler)
 
-    def count_steps(self, epoch: int) -> int | None:
-        set_epoch_of(self._samplers, epoch)
-        per_step = (self.batch_size or 1) * self.spec.batches
-        return steps_in(self._length(), per_step, self.drop_last) if self.is_sized else None
+    def count_steps(self) -> int | None:
+        batch_size, batches, drop_last = self.division
+        if not self.is_sized:
+            return None
+        return steps_in(self._length(), (batch_size or 1) * batches, drop_last)
 
-    def draw(self, epoch: int) -> "EpochOrder":
+    def chunks(self, epoch: int) -> Iterator[Any]:
+        """What the sampler gives: all at once, or if it has no length, a part at a time."""
+        seeds = self.spec.seeds("order", epoch)
         if self._shuffles is None:
-            return EpochOrder(self, [], self._ask_sampler(epoch, None if self.is_sized else CHUNK))
-        length = self._length()
+            return self._ask_sampler(seeds, None if self.is_sized else CHUNK)
         if not (self._shuffles and self.spec.training):
-            return EpochOrder(self, torch.arange(length))
-        generator = torch.Generator().manual_seed(self.spec.seeds("order", epoch)[0])
-        return EpochOrder(self, torch.randperm(length, generator=generator))
+            return iter([torch.arange(self._length())])
+        generator = torch.Generator().manual_seed(seeds[0])
+        return iter([torch.randperm(self._length(), generator=generator)])
 
-    def _ask_sampler(self, epoch: int, chunk: int | None) -> Iterator[list[Any]]:
-        seeds, items = self.spec.seeds("order", epoch), None
-        set_epoch_of(self._samplers, epoch)
-        for sampler in self._samplers:
+    def _ask_sampler(self, seeds: Seeds, chunk: int | None) -> Iterator[Any]:
+        items = None
+        for sampler in self.samplers:
             if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
                 generator.manual_seed(seeds[-1])
         for number in itertools.count():
             with preserved():
                 seeds.apply(number)
-                items = iter(self._sampler) if items is None else items
-                drawn = list(itertools.islice(items, chunk))
+                if (drawn := _drawn_as_tensor(self.sampler)) is None:
+                    items = iter(self.sampler) if items is None else items
+                    drawn = list(itertools.islice(items, chunk))
             yield drawn
             if chunk is None or len(drawn) < chunk:
                 return
@@ -89,39 +107,52 @@ class EpochOrder:
 
     Attributes:
         length: How many there are, or None for a sampler without a length.
+        first_chunk: What the sampler gave first.
     """
 
-    def __init__(
-        self, order: SampleOrder, keys: Any, chunks: Iterator[list[Any]] | None = None
-    ) -> None:
-        self.keys, self._order, self._chunks = keys, order, chunks or iter(())
+    def __init__(self, order: SampleOrder, chunks: Iterator[Any]) -> None:
+        self._chunks, self._is_batched = chunks, order.division.batch_size is None
         self._ends: list[int] = []
-        self._read_more()
+        self.keys: Any = []
+        self.first_chunk = next(chunks)
+        self._add(self.first_chunk)
+        while order.is_sized and self._read_more():
+            pass
         self.length = len(self.keys) if order.is_sized else None
 
+    def _add(self, chunk: Any) -> None:
+        if not self._is_batched:
+            if isinstance(chunk, Tensor):
+                self.keys = chunk
+            else:
+                self.keys.extend(chunk)
+            return
+        for batch in filter(len, chunk):
+            self.keys.extend(batch)
+            self._ends.append(len(self.keys))
+
     def _read_more(self) -> bool:
-        chunk = next(self._chunks, None)
-        for item in chunk or ():
-            if self._order.batch_size is not None:
-                self.keys.append(item)
-            elif len(item):
-                self.keys.extend(item)
-                self._ends.append(len(self.keys))
+        if (chunk := next(self._chunks, None)) is not None:
+            self._add(chunk)
         return chunk is not None
 
-    def steps(self, start: int) -> Iterator[Sequence[range]]:
+    def keys_at(self, places: range) -> list[Any]:
+        keys = self.keys[places.start : places.stop]
+        return keys.tolist() if isinstance(keys, Tensor) else keys
+
+    def steps(self, start: int, division: Division) -> Iterator[Sequence[range]]:
         """For each step from that place on, the places of all its batches."""
         while True:
-            batches, full = self._step(start)
+            batches, full = self._step(start, division)
             if not full and self._read_more():
                 continue
-            if not batches or (self._order.drop_last and not full):
+            if not batches or (division.drop_last and not full):
                 return
             yield batches
             start = batches[-1].stop
 
-    def _step(self, start: int) -> tuple[list[range], bool]:
-        per_step, size = self._order.spec.batches, self._order.batch_size
+    def _step(self, start: int, division: Division) -> tuple[list[range], bool]:
+        size, per_step, _ = division
         if size is not None:
             end, known = start + size * per_step, self.length or len(self.keys)
             if end <= known:
@@ -130,6 +161,21 @@ class EpochOrder:
         first = bisect.bisect(self._ends, start)
         ends = self._ends[first : first + per_step]
         return [range(a, b) for a, b in itertools.pairwise([start, *ends])], len(ends) == per_step
+
+
+def _drawn_as_tensor(sampler: Any) -> Any:
+    """What PyTorch's samplers with replacement give, without a Python object for each index."""
+    if type(sampler) is WeightedRandomSampler:
+        return torch.multinomial(
+            sampler.weights, sampler.num_samples, sampler.replacement, generator=sampler.generator
+        )
+    if type(sampler) is not RandomSampler or not sampler.replacement:
+        return None
+    generator, size = sampler.generator, len(sampler.data_source)
+    if generator is None:
+        generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+    dtype = torch.int32 if size < 2**31 else torch.int64
+    return torch.randint(size, (len(sampler),), generator=generator, dtype=dtype)
 
 
 def _shuffles(sampler: Any, ranks: int) -> bool | None:

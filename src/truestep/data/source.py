@@ -3,18 +3,17 @@
 import copy
 import dataclasses
 import functools
-import hashlib
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-import torch
-
 from truestep._support.samples import CannotSplit, SamplePool, count_samples
-from truestep._support.tree import tensors_in
+from truestep.data.epochs import Epochs
+from truestep.data.memory import DataMemory
+from truestep.data.parts import epoch_takers
 from truestep.data.transforms import Transform
 from truestep.devices import Device
-from truestep.devices.randomness import Seeds
+from truestep.devices.randomness import Seeds, preserved
 
 Cursor = dict[str, Any]
 """A place in an epoch, in plain values. Empty at its start."""
@@ -102,31 +101,23 @@ def steps_in(units: int, per_step: int, drop_last: bool) -> int:
     return units // per_step if drop_last else -(-units // per_step)
 
 
-def fingerprint(value: Any) -> str:
-    digest = hashlib.blake2b(digest_size=6)
-    for tensor in tensors_in(value):
-        values = tensor.detach().to_dense().cpu().contiguous().view(-1)
-        digest.update(values.view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def set_epoch_of(sources: Iterable[Any], epoch: int) -> None:
-    for source in sources:
-        if callable(getattr(source, "set_epoch", None)):
-            source.set_epoch(epoch)
-
-
 class BatchSource:
-    """The user's data, as a sequence of steps that can be entered at any cursor."""
+    """The user's data, as a sequence of steps that can be entered at any cursor.
+
+    Attributes:
+        ordered_by: The object of the user's that decides the order: a sampler, or a stream.
+    """
 
     transform: Transform | None = None
     shuffles = False
     """Whether its order is random, and so follows from the trainer's seed."""
     steady = True
     """Whether every epoch has the same number of steps."""
+    may_be_read_ahead = False
+    """Whether loading a step early runs no code of the user's in this process."""
 
-    def __init__(self, spec: ShardSpec) -> None:
-        self.spec = spec
+    def __init__(self, ordered_by: Any, spec: ShardSpec, memory: DataMemory) -> None:
+        self.ordered_by, self.spec, self._memory = ordered_by, spec, memory
 
     def count_steps(self, epoch: int) -> int | None:
         """How many steps an epoch has, if that can be known without reading it."""
@@ -134,7 +125,13 @@ class BatchSource:
 
     def steps(self, epoch: int, cursor: Cursor) -> Generator[StepBatches, None, None]:
         """The rest of an epoch, from the cursor on."""
-        raise NotImplementedError
+        if self.spec.training:
+            self._memory.told = self._epoch_takers(), epoch
+        try:
+            yield from self._steps(epoch, cursor)
+        finally:
+            if not self.spec.training:
+                self._set_trainings_epoch()
 
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
         """Facts in which ranks that hold the same data agree."""
@@ -142,6 +139,51 @@ class BatchSource:
 
     def close(self) -> None:
         """Stop any workers that outlive an epoch."""
+        if self.spec.training:
+            self._memory.pause()
+
+    def _steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
+        raise NotImplementedError
+
+    def _outer_parts(self) -> list[Any]:
+        """Where to start looking for a `set_epoch`."""
+        return [self.ordered_by]
+
+    def _epoch_takers(self) -> list[Any]:
+        return epoch_takers(self._outer_parts(), behind_wrappers=not self._memory.is_shallow)
+
+    def _set_epoch(self, epoch: int) -> None:
+        set_epoch_of(self._epoch_takers(), epoch, self.spec.seed)
+
+    def _set_trainings_epoch(self) -> None:
+        """A dataset may be shared with training, as the two subsets of one split are."""
+        told, epoch = self._memory.told
+        shared = set(map(id, told))
+        set_epoch_of([p for p in self._epoch_takers() if id(p) in shared], epoch, self.spec.seed)
+
+    def _epochs(self, read: Callable[[int], Iterator[Any]], **more: Any) -> Epochs:
+        """`read(epoch)` gives a pass of `ordered_by`."""
+
+        def told_and_read(epoch: int) -> Iterator[Any]:
+            self._set_epoch(epoch)
+            return read(epoch)
+
+        is_own_share = self.spec.own_share_of is not None
+        return Epochs(self.ordered_by, told_and_read, is_own_share=is_own_share, **more)
+
+    def _read(self, epochs: Epochs, epoch: int, cursor: Cursor) -> Iterator[Any]:
+        if not self.spec.training:
+            return epochs.read(epoch)
+        return self._memory.read(epochs, epoch, is_resumed=bool(cursor))
+
+
+def set_epoch_of(takers: Sequence[Any], epoch: int, seed: int) -> None:
+    """A `set_epoch` may draw, and then draws the same on every rank and in every worker."""
+    if takers:
+        with preserved():
+            Seeds(seed, "set_epoch", epoch).apply(0)
+            for taker in takers:
+                taker.set_epoch(epoch)
 
 
 def with_last(items: Iterator[Any]) -> Iterator[tuple[Any, bool]]:

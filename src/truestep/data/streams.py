@@ -1,104 +1,39 @@
-"""Batches from sources that can only be read in order: iterable datasets, lists and the like.
+"""Batches from a `DataLoader` over an `IterableDataset`."""
 
-Every rank reads the whole stream and keeps its share. Resuming reads up to the cursor again,
-unless the dataset has a `state_dict`.
-"""
-
-import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
+import logging
+from collections.abc import Iterator, Sized
 from typing import Any
 
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from truestep._support.samples import CannotSplit, count_samples, take_samples
-from truestep._support.tree import leaves_in
 from truestep.data import workers
-from truestep.data.source import (
-    BatchSource,
-    Cursor,
-    ShardSpec,
-    StepBatches,
-    fingerprint,
-    sample_pool,
-    set_epoch_of,
-    spread,
-    steps_in,
-    with_last,
-)
-from truestep.devices.randomness import Seeds
+from truestep.data.lanes import Lane, Read
+from truestep.data.memory import DataMemory
+from truestep.data.reading import Reading, StreamSource
+from truestep.data.snapshot import Snapshot
+from truestep.data.source import Cursor, ShardSpec, StepBatches, sample_pool, spread, steps_in
+from truestep.data.states import States, keeps_own_place, pass_from, states_of, unsavable_in
 from truestep.errors import CheckpointError
 
-
-class _StreamSource(BatchSource):
-    """A source of which each rank reads every step whole, and keeps its own batches."""
-
-    def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
-        """Each step with the batches of all ranks."""
-        raise NotImplementedError
-
-    def steps(self, epoch: int, cursor: Cursor) -> Generator[StepBatches, None, None]:
-        compare = self.spec.ranks > 1
-        for whole, last in with_last(self._whole_steps(epoch, cursor)):
-            yield StepBatches(
-                self.spec.own(whole.batches),
-                whole.cursor,
-                last,
-                fingerprint=fingerprint(whole.batches) if compare else None,
-                sizes=self.spec.own(whole.sizes) if whole.sizes_are_known else (),
-                pool=whole.pool,
-            )
-            compare = False
+logger = logging.getLogger("truestep")
 
 
-class ReadyBatchesSource(_StreamSource):
-    """Any re-iterable of ready batches."""
+class IterableSource(StreamSource):
+    """A loader over an iterable dataset. Each worker reads a stream of its own.
 
-    def __init__(self, batches: Iterable[Any], spec: ShardSpec) -> None:
-        super().__init__(spec)
-        self._batches = batches
-        self._drop_last = spec.training and getattr(batches, "drop_last", False) is True
-
-    def count_steps(self, epoch: int) -> int | None:
-        try:
-            length = len(self._batches)  # type: ignore[arg-type]
-        except TypeError:
-            return None
-        return steps_in(length, self.spec.batches, self._drop_last)
-
-    def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
-        return {"the number of steps": self.count_steps(epoch)}
-
-    def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
-        set_epoch_of([self._batches], epoch)
-        source = self._batches
-        batches = (
-            iter(source)
-            if isinstance(source, Sequence)
-            else _seeded(source, self.spec.seeds("batch", epoch))
-        )
-        samples, batches = _after(cursor, batches)
-        while step := list(itertools.islice(batches, self.spec.batches)):
-            if self._drop_last and len(step) < self.spec.batches:
-                return
-            samples += sum(map(count_samples, step))
-            yield StepBatches(step, {"samples": samples, "of_all_parts": True}, last=False)
-
-
-class IterableSource(_StreamSource):
-    """A `DataLoader` over an `IterableDataset`. Each worker reads a stream of its own.
-
-    The cursor has the place in each worker's stream under "lanes", and the worker whose batch
-    comes next under "next_lane".
+    The cursor has that of each worker's `Lane` under "lanes", and the worker whose batch comes
+    next under "next_lane".
     """
 
-    def __init__(self, loader: DataLoader[Any], spec: ShardSpec) -> None:
-        super().__init__(spec)
+    def __init__(self, loader: DataLoader[Any], spec: ShardSpec, memory: DataMemory) -> None:
+        super().__init__(loader.dataset, spec, memory)
         self._loader, self._workers = loader, max(loader.num_workers, 1)
         self._drop_last = spec.training and loader.drop_last
+        self.may_be_read_ahead = loader.num_workers > 0
+        self._has_warned = False
 
     def count_steps(self, epoch: int) -> int | None:
         if not isinstance(self._loader.dataset, Sized):
@@ -110,22 +45,33 @@ class IterableSource(_StreamSource):
         return {"batch_size": self._loader.batch_size, "the number of workers": self._workers}
 
     def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
-        set_epoch_of([self._loader.dataset], epoch)
-        cursor = cursor or {"lanes": [{"samples": 0}] * self._workers, "next_lane": 0}
-        if len(cursor.get("lanes", ())) != self._workers:
+        start = cursor or {"lanes": [{"samples": 0}] * self._workers, "next_lane": 0}
+        if len(start.get("lanes", ())) != self._workers:
             raise CheckpointError(
                 "The run stopped inside an epoch that was read from an iterable dataset with "
-                f"num_workers={len(cursor.get('lanes', ()))}, and it is now "
+                f"num_workers={len(start.get('lanes', ()))}, and it is now "
                 f"{self._loader.num_workers}. Finish that epoch with the same workers."
             )
-        streams = _WorkerStreams(self._loader, self.spec, epoch, cursor)
-        return (
-            self._from_workers(streams, cursor) if self._loader.num_workers else self._here(streams)
-        )
+        streams = _WorkerStreams(self._loader, self.spec, epoch, start)
+        read = self._from_workers if self._loader.num_workers else self._here
+        return read(streams, cursor)
 
-    def _here(self, streams: "_WorkerStreams") -> Iterator[StepBatches]:
-        size = self._loader.batch_size or 1
-        for samples, place, after in streams.read(0, size * self.spec.batches, self._drop_last):
+    def _here(self, streams: "_WorkerStreams", cursor: Cursor) -> Iterator[StepBatches]:
+        size, epoch = self._loader.batch_size or 1, streams.epoch
+        count, start = size * self.spec.batches, streams.start["lanes"][0]["samples"]
+
+        def enter(read: Read) -> Iterator[Any]:
+            return self._read(self._epochs(read, loads_samples=True), epoch, cursor)
+
+        def begin() -> Reading:
+            chunks = lane.chunks(count, self._drop_last, enter)
+            return Reading(chunks, lambda chunk: len(chunk.samples), start, per_step=1)
+
+        lane = streams.lane(0)
+        reading = self._reading(epoch, start, count, begin)
+        while taken := reading.take():
+            self._check_order(lane.has_other_order, epoch)
+            samples, place, after = taken[0].item
             parts = spread(0, len(samples), size)
             batches = [
                 streams.collate(0, samples[p.start : p.stop], place + p.start) for p in parts
@@ -138,11 +84,14 @@ class IterableSource(_StreamSource):
                 )
                 step = dataclasses.replace(step, sizes=list(map(len, parts)), pool=pool)
             yield step
+        self._check_order(lane.has_other_order, epoch)
 
     def _from_workers(self, streams: "_WorkerStreams", cursor: Cursor) -> Iterator[StepBatches]:
-        loader = workers.worker_loader(self._loader, streams, not self.spec.device.is_host)
-        items = (item for item in workers.start(loader) if item is not None)
-        places = list(cursor["lanes"])
+        # The dataset in this process is only told the epoch. The workers read copies of it.
+        list(
+            self._read(self._epochs(lambda _: iter(()), loads_samples=False), streams.epoch, cursor)
+        )
+        items, places = self._batches_of_workers(streams), list(streams.start["lanes"])
         while step := list(itertools.islice(items, self.spec.batches)):
             if self._drop_last and len(step) < self.spec.batches:
                 return
@@ -157,84 +106,91 @@ class IterableSource(_StreamSource):
                 sizes=sizes if self._loader.batch_size else (),
             )
 
+    def _batches_of_workers(self, streams: "_WorkerStreams") -> Iterator[tuple[Any, int, Cursor]]:
+        """New workers read each epoch. In place of persistent ones, they pass their states on."""
+        epoch, record = streams.epoch, self._memory.record
+        goes_on = (
+            self.spec.training and self._loader.persistent_workers and not self._memory.is_shallow
+        )
+        if record and goes_on:
+            states = record.worker_states.get(epoch, [])
+            streams.states = states if len(states) == self._workers else [{}] * self._workers
+        ends: list[States] = [{}] * self._workers
+        loader = workers.worker_loader(self._loader, streams, not self.spec.device.is_host)
+        for item in workers.start(loader):
+            if isinstance(item, _End):
+                ends[item.worker] = item.states
+                self._check_order(item.has_other_order, epoch)
+                self._check_nothing_is_lost(item.changing)
+            elif item is not None:
+                self._check_order(item[3], epoch)
+                yield item[0], item[1], item[2]
+        if record and goes_on:
+            record.worker_states[epoch + 1] = ends
+
+    def _check_order(self, has_other_order: bool, epoch: int) -> None:
+        if has_other_order:
+            self._memory.warn_of_other_order(epoch)
+
+    def _check_nothing_is_lost(self, changing: str | None) -> None:
+        if changing and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "A pass changes %s%s, but each epoch's workers get a new copy of the dataset, "
+                "even with persistent_workers. If it is to go on from epoch to epoch, give it "
+                "state_dict and load_state_dict.",
+                type(self.ordered_by).__name__,
+                changing,
+            )
+
+
+@dataclasses.dataclass
+class _End:
+    """The last thing that a worker sends: how its pass has left its copy of the dataset."""
+
+    worker: int
+    has_other_order: bool
+    states: States = dataclasses.field(default_factory=dict)
+    changing: str | None = None
+
 
 class _WorkerStreams(IterableDataset[Any]):
-    """Reads a worker's stream from the cursor on, with the random numbers of each place."""
+    """The batches of each worker's lane.
 
-    def __init__(
-        self, loader: DataLoader[Any], spec: ShardSpec, epoch: int, cursor: Cursor
-    ) -> None:
+    Attributes:
+        states: Those from which the workers start, if they are to pass theirs on.
+    """
+
+    def __init__(self, loader: DataLoader[Any], spec: ShardSpec, epoch: int, start: Cursor) -> None:
         self.users_dataset: Any = loader.dataset
+        self.epoch, self.start, self._spec = epoch, start, spec
+        self.states: list[States] | None = None
         self._collate, self._batch_size = loader.collate_fn, loader.batch_size
         self._drop_last = spec.training and loader.drop_last
-        self._spec, self._epoch, self._cursor = spec, epoch, cursor
 
     def __iter__(self) -> Iterator[Any]:
         info = get_worker_info()
         assert info is not None
-        if info.id < self._cursor["next_lane"]:
+        worker, dataset, lane = info.id, self.users_dataset, self.lane(info.id)
+        if worker < self.start["next_lane"]:
             yield None  # A loader starts with worker 0, whose turn in this round has passed.
-        for samples, place, after in self.read(info.id, self._batch_size or 1, self._drop_last):
-            yield self.collate(info.id, samples, place), info.id, after
+        states = self.states[worker] if self.states else {}
+        unsaved = Snapshot(dataset, keeps_own_place) if self.states else None
 
-    def read(
-        self, worker: int, count: int, drop_last: bool
-    ) -> Iterator[tuple[list[Any], int, Cursor]]:
-        """`count` samples at a time, with the first one's place and the stream's state after."""
-        dataset, start = self.users_dataset, self._cursor["lanes"][worker]
-        seeds, place = self._spec.seeds("sample", self._epoch, worker), start["samples"]
-        if "state" in start:
-            dataset.load_state_dict(copy.deepcopy(start["state"]))
-            samples = _seeded(dataset, seeds, place)
-        else:
-            samples = itertools.islice(_seeded(dataset, seeds), place, None)
-        stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
-        while chunk := list(itertools.islice(samples, count)):
-            if drop_last and len(chunk) < count:
-                return
-            after = {"samples": place + len(chunk)}
-            # A dataset that has run out may have started over, so its state is then left out.
-            if stateful and len(chunk) == count:
-                after["state"] = copy.deepcopy(dataset.state_dict())
-            yield chunk, place, after
-            place += len(chunk)
+        def enter(read: Read) -> Iterator[Any]:
+            return pass_from(dataset, states, functools.partial(read, self.epoch))
+
+        for samples, place, after in lane.chunks(self._batch_size or 1, self._drop_last, enter):
+            yield self.collate(worker, samples, place), worker, after, lane.has_other_order
+        end = _End(worker, lane.has_other_order)
+        if unsaved:
+            end.states = states_of(dataset, streams=True)
+            end.changing = unsaved.change() or unsaved.iterator or unsavable_in(dataset)
+        yield end
+
+    def lane(self, worker: int) -> Lane:
+        return Lane(self.users_dataset, self._spec, self.epoch, worker, self.start["lanes"][worker])
 
     def collate(self, worker: int, samples: list[Any], place: int) -> Any:
-        self._spec.seeds("collate", self._epoch, worker).apply(place)
+        self._spec.seeds("collate", self.epoch, worker).apply(place)
         return self._collate(samples if self._batch_size else samples[0])
-
-
-def _seeded(source: Iterable[Any], seeds: Seeds, start: int = 0) -> Iterator[Any]:
-    """The items of `source`, each made with the random numbers of its place."""
-    seeds.apply(-1)
-    items, end = workers.start(source) if isinstance(source, DataLoader) else iter(source), object()
-    for place in itertools.count(start):
-        seeds.apply(place)
-        if (item := next(items, end)) is end:
-            return
-        yield item
-
-
-def _after(cursor: Cursor, batches: Iterator[Any]) -> tuple[int, Iterator[Any]]:
-    """How many samples lie before the cursor, and the batches after it."""
-    length_of = count_samples if cursor.get("of_all_parts") else _length_of_first_tensor
-    left, passed = cursor.get("samples", 0), 0
-    while left and (batch := next(batches, None)) is not None:
-        size = length_of(batch)
-        if left < size:  # The batch size has changed.
-            try:
-                rest = take_samples(batch, size, range(left, size))
-            except CannotSplit:
-                raise CheckpointError(
-                    "The run stopped inside what is now one batch, and that can't be split into "
-                    "its samples. Finish that epoch with the same batches."
-                ) from None
-            return passed + left, itertools.chain([rest], batches)
-        left, passed = left - size, passed + count_samples(batch)
-    return passed, batches
-
-
-def _length_of_first_tensor(batch: Any) -> int:
-    """How a cursor without "of_all_parts" has counted a batch's samples."""
-    leaves = leaves_in(batch, lambda value: not isinstance(value, list | tuple | Mapping))
-    return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)

@@ -9,7 +9,6 @@ import os
 import signal
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing import forkserver, resource_tracker, util
 from multiprocessing.connection import Connection
@@ -18,11 +17,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from truestep._support.loaders import lasting_iterator
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 SHUTDOWN_SECONDS = 5
 """How long a worker that is no longer needed has to end by itself."""
-
-_with_lasting_workers: "weakref.WeakSet[DataLoader[Any]]" = weakref.WeakSet()
 
 
 def worker_loader(
@@ -50,7 +49,7 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
     Schedulers and Ctrl-C signal the whole process group. Workers that died of it would make the
     training process raise before it had saved.
     """
-    if not loader.num_workers or loader in _with_lasting_workers:
+    if not loader.num_workers or lasting_iterator(loader) is not None:
         return iter(loader)
     released, release = multiprocessing.Pipe(duplex=False)
     users_start = loader.worker_init_fn
@@ -62,10 +61,8 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
             items = _chained(list(itertools.islice(items, 1)), items)
     finally:
         loader.worker_init_fn = users_start
-    if loader.persistent_workers:
-        _with_lasting_workers.add(loader)
     # At exit this runs before `multiprocessing` sends the workers SIGTERM and waits for them.
-    owner = loader if loader.persistent_workers else items
+    owner = items if (lasting := lasting_iterator(loader)) is None else lasting
     util.Finalize(owner, _release, (released, release), exitpriority=0)
     return items
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from truestep.data.delivery import open_source
+from truestep.data.memory import DataMemory
 from truestep.data.source import BatchSource, ShardSpec
 from truestep.options import Options
 from truestep.parallel.ranks import Ranks
@@ -16,12 +17,20 @@ logger = logging.getLogger("truestep")
 
 EvalSources = BatchSource | dict[str, BatchSource]
 
+MOST_EPOCHS_COUNTED = 1000
+"""Where each epoch has to be counted on its own, `train` counts no more than this many."""
+
 
 class Sources:
-    """Makes a `BatchSource` of what the user passes as data. `option` names it in errors."""
+    """Makes a `BatchSource` of what the user passes as data. `option` names it in errors.
+
+    Attributes:
+        memory: What the training data remembers, over all calls of `train`.
+    """
 
     def __init__(self, options: Options, ranks: Ranks) -> None:
         self._options, self._ranks = options, ranks
+        self.memory = DataMemory()
         self._seed_mentioned = ranks.rank != 0
         self._spec = ShardSpec(options.seed, ranks.device, ranks.rank, ranks.size)
 
@@ -47,7 +56,7 @@ class Sources:
     def _open(self, option: str, data: Any, *, whole_steps: bool, training: bool) -> BatchSource:
         accumulation = self._options.gradient_accumulation_steps if whole_steps else 1
         spec = dataclasses.replace(self._spec, accumulation=accumulation, training=training)
-        return open_source(option, data, spec, self._options.data_is_sharded)
+        return open_source(option, data, spec, self.memory, self._options.data_is_sharded)
 
     def _mention_other_seeds(self, loader: Any) -> None:
         """Runs that differ only in a seed which decides nothing would be the same run."""
@@ -70,12 +79,19 @@ class Sources:
 
 def count_steps(source: BatchSource, epochs: int, ranks: Ranks) -> int | None:
     """How many steps that many epochs have, or None for data without a length."""
-    counts = (
-        [source.count_steps(0)] * epochs
-        if source.steady
-        else list(map(source.count_steps, range(epochs)))
-    )
+    counted = min(epochs, 1) if source.steady else epochs
+    counts = list(map(source.count_steps, range(counted)))
     shares = ranks.gather(counts) if source.spec.own_share_of is not None else [counts]
     if any(None in share for share in shares):
         return None
-    return sum(max(epoch) for epoch in zip(*shares, strict=True))
+    steps = sum(max(epoch) for epoch in zip(*shares, strict=True))
+    return steps * epochs if source.steady else steps
+
+
+def total_steps(
+    source: BatchSource, epochs: int | None, max_steps: int | None, ranks: Ranks
+) -> int | None:
+    """The step at which training will end, if that can be told at little cost."""
+    is_countable = epochs is not None and (source.steady or epochs <= MOST_EPOCHS_COUNTED)
+    total = count_steps(source, epochs or 0, ranks) if is_countable else None
+    return min((steps for steps in (total, max_steps) if steps is not None), default=None)

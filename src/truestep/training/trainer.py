@@ -28,7 +28,7 @@ from truestep.training.loop import Limits, Loop
 from truestep.training.phases import CheckedPhase, set_schedules
 from truestep.training.progress import Progress
 from truestep.training.settings import Settings
-from truestep.training.sources import EvalSources, Sources, count_steps
+from truestep.training.sources import EvalSources, Sources, count_steps, total_steps
 from truestep.training.state import TrainerState
 
 
@@ -57,7 +57,7 @@ class Trainer:
         self._options, self._settings, self._ranks = options, settings, runner.engine.ranks
         self._sources = Sources(options, self._ranks)
         self._progress, self._callbacks = Progress(), CallbackList(self)
-        parts = [*stateful_parts, self._progress, self._callbacks]
+        parts = [*stateful_parts, self._progress, self._sources.memory, self._callbacks]
         self._state = TrainerState(parts, settings, runner.engine)
         self._loop: Loop | None = None
 
@@ -136,9 +136,9 @@ class Trainer:
                     "call to train", vars(limits), "Give them the same limits."
                 )
                 self.steps_per_epoch = count_steps(source, 1, self._ranks)
-                total = None if epochs is None else count_steps(source, epochs, self._ranks)
-                self.total_steps = min({total, max_steps} - {None}, default=None)  # type: ignore[type-var]
+                self.total_steps = total_steps(source, epochs, max_steps, self._ranks)
                 self._loop.run()
+                self._sources.memory.finish_with(source.ordered_by)
         finally:
             self._loop = None
         return self.history

@@ -1,0 +1,77 @@
+"""Making the batches of an indexed dataset, in a worker or in this process."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from truestep.data.parts import epoch_takers, generators_in, seed_generator
+from truestep.data.source import ShardSpec, set_epoch_of
+
+
+class BatchRequest(NamedTuple):
+    """The keys of one batch, with the place in the epoch from which their seeds follow."""
+
+    epoch: int
+    first_place: int
+    keys: list[Any]
+
+
+class Fetcher(Dataset[Any]):
+    """Makes a batch with the random numbers that belong to its places.
+
+    Attributes:
+        epoch: The one that the dataset was last told of. Persistent workers must do that anew.
+        is_shallow: Whether to leave alone what the dataset holds: see `DataMemory`.
+    """
+
+    def __init__(self, loader: DataLoader[Any], dataset: Any, spec: ShardSpec) -> None:
+        self.users_dataset, self._dataset, self._spec = loader.dataset, dataset, spec
+        self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
+        self.epoch, self.is_shallow = 0, False
+        self._generators: list[Any] | None = None
+
+    def begin(self, epoch: int, is_shallow: bool) -> None:
+        self.epoch, self.is_shallow, self._generators = epoch, is_shallow, None
+
+    def __getitem__(self, request: BatchRequest) -> Any:
+        if request.epoch != self.epoch and get_worker_info() is not None:
+            takers = epoch_takers([self.users_dataset], behind_wrappers=not self.is_shallow)
+            set_epoch_of(takers, request.epoch, self._spec.seed)
+            self.begin(request.epoch, self.is_shallow)
+        samples = self.samples_of(request)
+        self._spec.seeds("collate", request.epoch).apply(request.first_place)
+        return self._collate(samples if self._batched else samples[0])
+
+    def samples_of(self, request: BatchRequest) -> Any:
+        if self._generators is None:
+            found = {} if self.is_shallow else generators_in(self._dataset)
+            self._generators = list(found.values())
+        seeds = self._spec.seeds("sample", request.epoch)
+        own = [
+            (generator, self._spec.seeds("generator", request.epoch, number))
+            for number, generator in enumerate(self._generators)
+        ]
+
+        def seed(place: int) -> None:
+            seeds.apply(place)
+            for generator, its_seeds in own:
+                seed_generator(generator, its_seeds[place])
+
+        if self._batched and getattr(self._dataset, "__getitems__", None):
+            seed(request.first_place)
+            return self._dataset.__getitems__(request.keys)
+        samples = []
+        for place, key in enumerate(request.keys, request.first_place):
+            seed(place)
+            samples.append(self._dataset[key])
+        return samples
+
+
+class PendingRequests:
+    """The sampler of the workers' loader, which may outlive an epoch."""
+
+    pending: Iterator[BatchRequest]
+
+    def __iter__(self) -> Iterator[BatchRequest]:
+        return self.pending

@@ -1,0 +1,113 @@
+"""One reader's pass over an iterable dataset. The reader is a worker, or this process."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from truestep.data.fingerprints import is_milestone, quick_fingerprint
+from truestep.data.parts import is_plain
+from truestep.data.reading import Seeded
+from truestep.data.snapshot import Snapshot
+from truestep.data.source import Cursor, ShardSpec
+from truestep.data.states import keeps_own_place
+
+COMPARED = 4
+"""How many samples must follow a loaded state as they did at first, for it to be trusted."""
+
+Read = Callable[[int], Iterator[Any]]
+
+
+class Chunk(NamedTuple):
+    """Consecutive samples, with the first one's place and the lane's cursor after the last."""
+
+    samples: list[Any]
+    place: int
+    after: Cursor
+
+
+class Lane:
+    """Reads from a cursor on, with the random numbers of each place.
+
+    A cursor has "samples", how many were read, and "order", the place and fingerprint of one of
+    them. For a dataset with a `state_dict` it has that as "state", and as "next" the number and
+    fingerprint of the samples that came next.
+
+    Attributes:
+        has_other_order: Whether the samples before the cursor were not those of the first time.
+    """
+
+    def __init__(
+        self, dataset: Any, spec: ShardSpec, epoch: int, worker: int, start: Cursor
+    ) -> None:
+        self._dataset, self._spec, self._start = dataset, spec, start
+        self._epoch, self._worker = epoch, worker
+        self._has_state = spec.training and keeps_own_place(dataset)
+        self.has_other_order = False
+
+    def chunks(
+        self, count: int, drop_last: bool, enter: Callable[[Read], Iterator[Any]]
+    ) -> Iterator[Chunk]:
+        """`count` samples at a time. `enter(read)` readies the dataset, and gives `read(epoch)`."""
+        if not self._has_state:
+            return self._cut(self._skip(enter(self._whole)), count, drop_last)
+        samples = enter(lambda epoch: self._rest() if epoch == self._epoch else self._whole(epoch))
+        return _with_next(self._cut(samples, count, drop_last=False), count if drop_last else 0)
+
+    def _whole(self, epoch: int, start: int = 0) -> Iterator[Any]:
+        return Seeded(self._dataset, self._spec.seeds("sample", epoch, self._worker), start)
+
+    def _rest(self) -> Iterator[Any]:
+        """Through the state if that is whole. It isn't where it leaves out a shuffle's buffer."""
+        start = self._start
+        if "state" in start:
+            before = Snapshot(self._dataset)
+            self._dataset.load_state_dict(copy.deepcopy(start["state"]))
+            samples = self._whole(self._epoch, start["samples"])
+            if "next" not in start:
+                return samples
+            first = list(itertools.islice(samples, max(start["next"][0], 1)))
+            if _described(first) == start["next"]:
+                return itertools.chain(first, samples)
+            before.restore()
+        return self._skip(self._whole(self._epoch))
+
+    def _skip(self, samples: Iterator[Any]) -> Iterator[Any]:
+        known, fingerprint = self._start.get("order") or (None, None)
+        passed = 0
+        for sample in itertools.islice(samples, self._start["samples"]):
+            self.has_other_order |= passed == known and quick_fingerprint(sample) != fingerprint
+            passed += 1
+        self.has_other_order |= passed < self._start["samples"]
+        return samples
+
+    def _cut(self, samples: Iterator[Any], count: int, drop_last: bool) -> Iterator[Chunk]:
+        place, order = self._start["samples"], self._start.get("order")
+        saves_state: bool | None = None
+        while chunk := list(itertools.islice(samples, count)):
+            if drop_last and len(chunk) < count:
+                return
+            if self._spec.training and is_milestone(place, place + len(chunk)):
+                order = [place, quick_fingerprint(chunk[0])]
+            after = {"samples": place + len(chunk), "order": order}
+            # A dataset that has run out may have started over, so its state is then left out.
+            if self._has_state and len(chunk) == count and saves_state is not False:
+                state = self._dataset.state_dict()
+                if saves_state := saves_state or is_plain(state):
+                    after["state"] = copy.deepcopy(state)
+            yield Chunk(chunk, place, after)
+            place += len(chunk)
+
+
+def _with_next(chunks: Iterator[Chunk], least: int) -> Iterator[Chunk]:
+    """Those of at least that size, each with what follows it noted in its cursor."""
+    chunk = next(chunks, None)
+    while chunk is not None and len(chunk.samples) >= least:
+        following = next(chunks, None)
+        chunk.after["next"] = _described(following.samples if following else [])
+        yield chunk
+        chunk = following
+
+
+def _described(samples: list[Any]) -> list[int]:
+    return [len(samples[:COMPARED]), quick_fingerprint(samples[:COMPARED])]

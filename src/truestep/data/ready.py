@@ -1,0 +1,111 @@
+"""Batches that come ready made: from a list, an iterator, or a loader of the user's own kind."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from truestep._support.loaders import renew_workers
+from truestep._support.samples import CannotSplit, count_samples, take_samples
+from truestep._support.tree import leaves_in
+from truestep.data.fingerprints import is_milestone, quick_fingerprint
+from truestep.data.memory import DataMemory
+from truestep.data.parts import parts_of
+from truestep.data.reading import Reading, Seeded, StreamSource
+from truestep.data.source import Cursor, ShardSpec, StepBatches, steps_in
+from truestep.errors import CheckpointError
+
+
+class ReadyBatchesSource(StreamSource):
+    """Any iterable of batches. Resuming reads up to the cursor again.
+
+    The cursor's "order" has the start, size and fingerprint of a batch that lies before it.
+    """
+
+    def __init__(self, batches: Iterable[Any], spec: ShardSpec, memory: DataMemory) -> None:
+        super().__init__(batches, spec, memory)
+        self._batches, self.may_be_read_ahead = batches, type(batches) in (list, tuple)
+        self._drop_last = spec.training and getattr(batches, "drop_last", False) is True
+
+    def count_steps(self, epoch: int) -> int | None:
+        try:
+            length = len(self._batches)  # type: ignore[arg-type]
+        except TypeError:
+            return None
+        return steps_in(length, self.spec.batches, self._drop_last)
+
+    def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
+        return {"the number of steps": self.count_steps(epoch)}
+
+    def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
+        def begin() -> Reading:
+            start, batches = self._after(epoch, cursor)
+            return Reading(batches, count_samples, start, self.spec.batches)
+
+        reading = self._reading(epoch, cursor.get("samples", 0), self.spec.batches, begin)
+        order = cursor.get("order")
+        while step := reading.take():
+            if self._drop_last and len(step) < self.spec.batches:
+                return
+            start, size, _ = step[0]
+            if self.spec.training and is_milestone(start, reading.place):
+                order = [start, size, quick_fingerprint(step[0].item)]
+            after = {"samples": reading.place, "of_all_parts": True, "order": order}
+            yield StepBatches([each.item for each in step], after, last=False)
+
+    def _whole_pass(self, epoch: int, cursor: Cursor) -> Iterator[Any]:
+        epochs = self._epochs(self._begin_pass, loads_samples=True)
+        if isinstance(self._batches, Sequence | Iterator):  # It has no memory, or no second pass.
+            return epochs.read(epoch)
+        return self._read(epochs, epoch, cursor)
+
+    def _begin_pass(self, epoch: int) -> Iterator[Any]:
+        if isinstance(self._batches, Sequence):
+            return iter(self._batches)
+        self._end_workers()
+        return Seeded(self._batches, self.spec.seeds("batch", epoch))
+
+    def _end_workers(self) -> None:
+        """Workers that stayed would miss `set_epoch`, and carry their generators into an epoch."""
+        if self.spec.training and not isinstance(self._batches, Sequence):
+            for _, part in parts_of(self._batches):
+                if isinstance(part, DataLoader):
+                    renew_workers(part)
+
+    def close(self) -> None:
+        super().close()
+        self._end_workers()
+
+    def _after(self, epoch: int, cursor: Cursor) -> tuple[int, Iterator[Any]]:
+        """How many samples lie before the cursor, and the batches after it."""
+        batches, order = self._whole_pass(epoch, cursor), cursor.get("order")
+        length_of = count_samples if cursor.get("of_all_parts") else _length_of_first_tensor
+        left, passed = cursor.get("samples", 0), 0
+        while left and (batch := next(batches, None)) is not None:
+            size = length_of(batch)
+            if order and order[:2] == [passed, size] and order[2] != quick_fingerprint(batch):
+                self._memory.warn_of_other_order(epoch)
+            if left < size:  # The batch size has changed.
+                return passed + left, itertools.chain([_rest_of(batch, size, left)], batches)
+            left, passed = left - size, passed + count_samples(batch)
+        if left:
+            self._memory.warn_of_other_order(epoch)
+        return passed, batches
+
+
+def _rest_of(batch: Any, size: int, start: int) -> Any:
+    try:
+        return take_samples(batch, size, range(start, size))
+    except CannotSplit:
+        raise CheckpointError(
+            "The run stopped inside what is now one batch, and that can't be split into "
+            "its samples. Finish that epoch with the same batches."
+        ) from None
+
+
+def _length_of_first_tensor(batch: Any) -> int:
+    """How a cursor without "of_all_parts" has counted a batch's samples."""
+    leaves = leaves_in(batch, lambda value: not isinstance(value, list | tuple | Mapping))
+    return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)

@@ -1,0 +1,128 @@
+"""A shallow copy of the user's data, which shows what a pass has changed and can undo it."""
+
+import operator
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+
+from truestep._support.loaders import lasting_attributes
+from truestep.data.parts import (
+    SCALARS,
+    generator_state,
+    generators_in,
+    parts_of,
+    set_generator_state,
+)
+
+MOST_ARRAY_BYTES = 2**26
+MOST_LIST_ITEMS = 2**25
+
+
+class Snapshot:
+    """The attributes, containers, small arrays and generators of `data`, at one moment.
+
+    An indexed dataset is left out, since it has no say in the order. So are the parts that
+    `leave_out` picks.
+
+    Attributes:
+        iterator: The path of an iterator that the data holds, if any. Nothing can tell whether
+            that has moved, or move it back.
+    """
+
+    def __init__(self, data: Any, leave_out: Callable[[Any], bool] = lambda part: False) -> None:
+        self.iterator: str | None = None
+        self._copies: list[tuple[str, Any, Any]] = []
+        self._generators = [(each, generator_state(each)) for each in generators_in(data).values()]
+
+        def is_copied(part: Any) -> bool:
+            is_indexed = isinstance(part, Dataset) and not isinstance(part, IterableDataset)
+            return not (is_indexed or leave_out(part))
+
+        array_bytes, items = MOST_ARRAY_BYTES, MOST_LIST_ITEMS
+        for path, part in parts_of(data, is_copied, buckets=True):
+            if not is_copied(part):
+                continue
+            if (array := _as_array(part)) is not None:
+                if array.nbytes <= array_bytes:
+                    array_bytes -= array.nbytes
+                    self._copies.append((path, array, array.copy()))
+            elif isinstance(part, list | deque | set | dict):
+                if len(part) <= items:
+                    items -= len(part)
+                    self._copies.append((path, part, _contents(part)))
+            elif isinstance(part, Iterator) and not _is_plain_object(part):
+                self.iterator = self.iterator or path
+            elif _is_plain_object(part):
+                self._copies.append((path, part, _contents(part)))
+
+    def change(self, epoch: int | None = None) -> str | None:
+        """The path of something that has changed, other than a generator or a note of `epoch`."""
+        for path, part, then in self._copies:
+            if isinstance(then, dict):
+                now = _contents(part)
+                for key in now | then:
+                    value = now.get(key, _ABSENT)
+                    is_epoch = type(value) is int and value == epoch and "epoch" in str(key)
+                    if not is_epoch and not _is_same(value, then.get(key, _ABSENT)):
+                        return f"{path}.{key}"
+            elif _differs(part, then):
+                return path
+        return None
+
+    def restore(self) -> None:
+        for generator, state in self._generators:
+            set_generator_state(generator, state)
+        for _, part, then in self._copies:
+            if isinstance(then, dict):
+                target = part if isinstance(part, dict) else vars(part)
+                for key in _contents(part).keys() - then.keys():
+                    del target[key]
+                target.update(then)
+            elif not _differs(part, then):
+                continue
+            elif isinstance(part, np.ndarray):
+                part[...] = then
+            else:
+                part.clear()
+                (part.update if isinstance(part, set) else part.extend)(then)
+
+
+_ABSENT = object()
+
+
+def _is_plain_object(part: Any) -> bool:
+    """Whether all that it knows is in its attributes, unlike a file or a loader's iterator."""
+    package = type(part).__module__.partition(".")[0]
+    if isinstance(part, Iterator) and package in ("torch", "torchdata", "_io", "gzip"):
+        return False
+    return hasattr(part, "__dict__") and not isinstance(part, Tensor | np.ndarray)
+
+
+def _as_array(part: Any) -> np.ndarray | None:
+    """An array that shares the memory of one which may hold an order or a position."""
+    if type(part) is Tensor and part.is_cpu and part.layout == torch.strided:
+        return part.numpy() if part.dtype in (torch.int32, torch.int64, torch.bool) else None
+    return part if type(part) is np.ndarray and part.flags.writeable else None
+
+
+def _contents(part: Any) -> Any:
+    if isinstance(part, dict):
+        return dict(part)
+    return list(part) if isinstance(part, list | deque | set) else lasting_attributes(part)
+
+
+def _differs(part: Any, then: Any) -> bool:
+    if isinstance(part, np.ndarray):
+        return part.tobytes() != then.tobytes()
+    if len(part) != len(then):
+        return True
+    return not (all(map(operator.is_, part, then)) or all(map(_is_same, part, then)))
+
+
+def _is_same(now: Any, then: Any) -> bool:
+    return now is then or (type(now) is type(then) and isinstance(now, SCALARS) and now == then)
