@@ -80,8 +80,7 @@ def namespaces():
             ip(f"-n {name} address add 10.77.0.{node}/24 dev link0")
             ip(f"-n {name} link set link0 up")
             ip(f"-n {name} link set lo up")
-        prefix = "ip netns exec {} env GLOO_SOCKET_IFNAME=link0"
-        yield [prefix.format(name).split() for name in names], "10.77.0.1"
+        yield [["ip", "netns", "exec", name] for name in names], "10.77.0.1"
 
 
 def job(folder, prefixes, address, lose):

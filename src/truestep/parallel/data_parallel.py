@@ -25,6 +25,7 @@ from truestep.optim.gradients import Gradients
 from truestep.optim.masters import Masters
 from truestep.parallel.batchnorm import SynchronisedBatchNorm
 from truestep.parallel.engine import Engine, sum_with_buffers
+from truestep.parallel.joining import shared_group
 from truestep.parallel.ranks import Ranks
 from truestep.parallel.unused import ParameterUsage, reached_from, with_zero_gradients
 
@@ -93,7 +94,7 @@ class DataParallelEngine(Engine):
                 f"got {settings.split_indices!r}."
             )
         self._groups = [None] + [
-            dist.new_group(timeout=ranks.timeout) for _ in range(settings.communicators - 1)
+            shared_group(f"gradients {n}", ranks.timeout) for n in range(1, settings.communicators)
         ]
 
     def for_another_phase(self) -> Engine:

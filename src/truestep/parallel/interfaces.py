@@ -19,7 +19,7 @@ def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
     Every rank must call it. The master's name may be loopback on its own machine too, so the
     ranks there ask the others at which address they found it.
     """
-    master = _remote_address(os.environ.get("MASTER_ADDR", "localhost"))
+    master = _remote_address(_master_of(store))
     store.set(f"master-address/{rank}", master)
     if _VARIABLE in os.environ or _remote_address(socket.gethostname()):
         return
@@ -27,6 +27,15 @@ def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
     master = master or next(filter(None, found), "")
     if master and (interface := _interface_towards(master)):
         os.environ[_VARIABLE] = interface
+
+
+def _master_of(store: dist.Store) -> str:
+    """A script that makes its group from a `tcp://` address needs no MASTER_ADDR."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        return store.host
+    return os.environ.get("MASTER_ADDR", "localhost")
 
 
 def _remote_address(host: str) -> str:

@@ -4,6 +4,7 @@ import atexit
 import datetime
 import secrets
 import time
+import weakref
 from typing import Any
 
 import torch.distributed as dist
@@ -15,6 +16,10 @@ from truestep.parallel.interfaces import choose_gloo_interface
 
 TIMEOUT_SECONDS = 600
 
+# Both are by default group, which a script may destroy and make again.
+_made_here: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_shared_groups: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+
 
 def join(device: Device, timeout: datetime.timedelta) -> None:
     """Make the default group, unless there is one, or this process is the only one.
@@ -23,7 +28,7 @@ def join(device: Device, timeout: datetime.timedelta) -> None:
     """
     launcher.end_with_launcher()
     if dist.is_initialized():
-        if timeout.total_seconds() != TIMEOUT_SECONDS:
+        if dist.group.WORLD in _made_here or timeout.total_seconds() != TIMEOUT_SECONDS:
             set_default_group_timeout(timeout)
     elif launcher.placement().world_size > 1:
         _make_default_group(device, timeout)
@@ -38,6 +43,14 @@ def new_host_group(timeout: datetime.timedelta) -> Any:
     return dist.new_group(backend="gloo", timeout=timeout)
 
 
+def shared_group(purpose: str, timeout: datetime.timedelta, *, on_host: bool = False) -> Any:
+    """A group of all ranks, which later trainers get too: each group holds sockets and threads."""
+    groups = _shared_groups.setdefault(dist.group.WORLD, {})
+    if (key := (purpose, timeout, on_host)) not in groups:
+        groups[key] = new_host_group(timeout) if on_host else dist.new_group(timeout=timeout)
+    return groups[key]
+
+
 def _make_default_group(device: Device, timeout: datetime.timedelta) -> None:
     launcher.prepare_meeting()
     place = launcher.placement()
@@ -50,6 +63,7 @@ def _make_default_group(device: Device, timeout: datetime.timedelta) -> None:
     dist.init_process_group(
         device.backend, store=store, rank=rank, world_size=size, timeout=timeout
     )
+    _made_here.add(dist.group.WORLD)
     atexit.register(_leave)
 
 

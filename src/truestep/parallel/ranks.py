@@ -15,7 +15,7 @@ from truestep._support import launcher, private
 from truestep._support.tensors import to_device
 from truestep.devices import Device
 from truestep.errors import InputError
-from truestep.parallel.joining import join, new_host_group
+from truestep.parallel.joining import join, new_host_group, shared_group
 
 
 @dataclasses.dataclass(slots=True)
@@ -58,7 +58,7 @@ class Ranks:
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._host: Any = None
         if self.size > 1 and "gloo" not in dist.get_backend():
-            self._host = new_host_group(self.timeout)
+            self._host = shared_group("status", self.timeout, on_host=True)
 
     def exchange_status(self, status: RankStatus) -> list[RankStatus]:
         """Every rank's status, in one small collective."""
@@ -145,6 +145,10 @@ class Ranks:
             return
         try:
             yield
+        except SystemExit as ending:
+            if not (isinstance(ending.code, int) and ending.code > 128):  # All leave on a signal.
+                launcher.note_failure()
+            raise
         except Exception as error:
             launcher.note_failure()
             mine = f"Rank {self.rank} failed with {type(error).__name__}: {error}"

@@ -1,0 +1,69 @@
+"""Making, sharing and ending process groups."""
+
+import contextlib
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from benchmarks import two_nodes
+from support import launched, ranks
+from truestep.parallel.ranks import Ranks
+
+
+def test_further_trainers_hold_no_more_handles_or_threads(tmp_path):
+    for first, *later in ranks.run(2, launched.handles_and_threads, tmp_path):
+        assert later == [first, first]
+
+
+def test_timeout_seconds_ends_a_wait_in_a_group_that_the_script_made():
+    waiting, _ = ranks.outcomes(2, launched.wait_for_a_silent_rank)
+    assert "Timed out waiting 2000ms" in str(waiting)
+
+
+def test_only_the_scripts_own_timeout_outlasts_the_default():
+    asked = {}, {"timeout_seconds": 90}
+    assert ranks.run(2, launched.timeouts, 7200, *asked)[0] == [7200, 90]
+    assert ranks.run(2, launched.timeouts, None, *asked[::-1])[0] == [90, 600]
+
+
+@pytest.mark.parametrize("failure", ["error", "sys.exit"])
+def test_the_group_is_destroyed_only_after_a_clean_end(failure, tmp_path):
+    for destroyed in ranks.run(
+        2, launched.destroys_at_exit, tmp_path, ["finish", "signal", failure]
+    ):
+        assert destroyed == {"finish": True, "signal": True, failure: False}
+
+
+@pytest.mark.parametrize(("last_line", "has_failed"), [("pass", "False"), ("1 / 0", "True")])
+def test_an_exception_outside_train_is_a_failure_too(last_line, has_failed):
+    program = "import atexit; from truestep._support.launcher import has_failed\n"
+    program += f"atexit.register(lambda: print(has_failed())); {last_line}"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.strip() == has_failed
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+def test_weights_that_are_on_gpu_0_are_broadcast_from_the_ranks_own(monkeypatch):
+    """NCCL refuses two ranks on one GPU, which is where `network.cuda()` leaves them."""
+    second = object.__new__(Ranks)
+    second.size, second.device = 2, types.SimpleNamespace(location=torch.device("cuda:1"))
+    sent = []
+    monkeypatch.setattr("torch.distributed.broadcast", lambda t, *_, **__: sent.append(t.device))
+    with FakeTensorMode():
+        second.broadcast_([torch.empty(2, 3, device="cuda:0")])
+    assert sent == [torch.device("cuda:1")]
+
+
+def test_machines_whose_names_are_loopback_find_each_other(tmp_path):
+    with contextlib.ExitStack() as made:
+        try:
+            prefixes, address = made.enter_context(two_nodes.namespaces())
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("needs root and iproute2, to make two network namespaces")
+        names = [prefix[-1] for prefix in prefixes]
+        found = ranks.run(2, launched.train_in_namespace, names, address, tmp_path)
+    assert found == [("link0", launched.STEPS)] * 2
