@@ -37,14 +37,22 @@ NATIVE = {"amp_level": "O2", "amp_dtype": "bfloat16", "amp_casting": "native"}
 
 
 def run(loss, **options):
-    trainer, steps = tiny.trainer_for(mlp(batchnorm=True), loss=LOSSES[loss], **options), tiny.Steps()
+    trainer, steps = (
+        tiny.trainer_for(mlp(batchnorm=True), loss=LOSSES[loss], **options),
+        tiny.Steps(),
+    )
     trainer.train(1, batches(6), callbacks=[steps])
     return snapshot(trainer), steps.rows
 
 
 @pytest.mark.parametrize(
     ("loss", "options"),
-    [("module", {}), ("module", NATIVE), ("module", NATIVE | {"amp_casting": "rules"}), ("terms", NATIVE)],
+    [
+        ("module", {}),
+        ("module", NATIVE),
+        ("module", NATIVE | {"amp_casting": "rules"}),
+        ("terms", NATIVE),
+    ],
 )
 def test_one_graph_holds_the_network_and_the_loss(loss, options, backend):
     assert_near(run(loss, compile=True, **options), run(loss, **options))

@@ -17,7 +17,9 @@ from truestep._support.tree import tensors_in
 def watched(network):
     """A weak reference to the memory of each output."""
     seen = []
-    network.register_forward_hook(lambda m, args, out: seen.append(weakref.ref(out.untyped_storage())))
+    network.register_forward_hook(
+        lambda m, args, out: seen.append(weakref.ref(out.untyped_storage()))
+    )
     return seen
 
 
@@ -38,7 +40,9 @@ def test_results_that_have_not_arrived_hold_no_outputs(tmp_path):
     assert counts == [1, 0] * 4
 
 
-@pytest.mark.parametrize("loss", [None, ts.Objective(lambda n, b: n(b[0]).log_softmax(1).mean(), count="samples")])
+@pytest.mark.parametrize(
+    "loss", [None, ts.Objective(lambda n, b: n(b[0]).log_softmax(1).mean(), count="samples")]
+)
 def test_without_a_reader_they_are_gone_before_the_backward_pass(loss):
     network, counts = mlp(), []
     outputs = watched(network)
@@ -50,7 +54,9 @@ def test_without_a_reader_they_are_gone_before_the_backward_pass(loss):
 def test_a_result_that_the_user_keeps_has_them():
     network, kept, data = mlp(), [], batches(3)
     keep = tiny.Calls("on_step_end", lambda trainer, result: kept.append(result))
-    tiny.trainer_for(network, torch.optim.SGD(network.parameters(), 0)).train(1, data, callbacks=[keep])
+    tiny.trainer_for(network, torch.optim.SGD(network.parameters(), 0)).train(
+        1, data, callbacks=[keep]
+    )
     tiny.assert_identical([r.outputs for r in kept], [network(x).detach() for x, _ in data])
 
 

@@ -63,7 +63,9 @@ def test_shifted_labels_and_a_routers_loss_are_the_models_own():
     batch = tokens()
     batch["shift_labels"] = batch["labels"].flip(1)
     assert_same_step(by_trainer(model(), parts(batch)), by_hand(model(), batch))
-    routed = model("mixtral", num_local_experts=3, output_router_logits=True, router_aux_loss_coef=1.0)
+    routed = model(
+        "mixtral", num_local_experts=3, output_router_logits=True, router_aux_loss_coef=1.0
+    )
     assert_same_step(by_trainer(routed, [tokens()]), by_hand(routed, tokens()))
 
 

@@ -130,7 +130,10 @@ def test_so_they_do_when_cast_natively(name, dtype, device, level, caplog):
     eps = torch.finfo(dtype).eps
     assert eps / 100 < relative_error(actual, expected) < 4 * eps
     if device == "cpu":
-        raises = name in ("in_place", "mixed_operands") or (name, dtype) == ("masked", torch.float16)
+        raises = name in ("in_place", "mixed_operands") or (name, dtype) == (
+            "masked",
+            torch.float16,
+        )
         assert ("Casting by rules" in caplog.text) == raises
 
 

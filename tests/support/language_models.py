@@ -36,13 +36,18 @@ def adapted(kind, **settings):
 
 
 def tokens(lengths=(2, 3, 9, 9, 5, 8), length=9):
-    ids = torch.randint(1, WORDS, (len(lengths), length), generator=torch.Generator().manual_seed(1))
+    ids = torch.randint(
+        1, WORDS, (len(lengths), length), generator=torch.Generator().manual_seed(1)
+    )
     is_real = torch.arange(length) < torch.tensor(lengths)[:, None]
     return {"input_ids": ids, "attention_mask": is_real.long(), "labels": ids.where(is_real, -100)}
 
 
 def parts(batch, sizes=(3, 2, 1)):
-    return [dict(zip(batch, rows, strict=True)) for rows in zip(*(t.split(sizes) for t in batch.values()), strict=True)]
+    return [
+        dict(zip(batch, rows, strict=True))
+        for rows in zip(*(t.split(sizes) for t in batch.values()), strict=True)
+    ]
 
 
 def sgd(network):

@@ -17,6 +17,7 @@ from truestep._support.checks import (
 )
 from truestep._support.version import __version__
 from truestep.callbacks.base import Callback
+from truestep.callbacks.requeue import check_requeue, note_progress, requeue_if_warned
 from truestep.callbacks.scores import FollowedScore
 from truestep.checkpoint.format import Reader, rank_part
 from truestep.checkpoint.frozen import FrozenWeights
@@ -49,6 +50,7 @@ class Checkpoint(Callback):
         save_on: "main" for a folder that all ranks share. With "rank", each keeps its own copy
             in `directory/rank-<number>/`, and resume takes the newest step that all hold.
         background: False has training wait until each checkpoint is stored.
+        requeue: In a SLURM batch job, SIGUSR1 also puts the job back in the queue, after the save.
         storage_options: For the URL's file system: its endpoint, or credentials.
         before_commit: Called on rank 0's writing thread before each checkpoint appears: the place
             to store files, such as a log, that a checkpoint must not get ahead of.
@@ -69,6 +71,7 @@ class Checkpoint(Callback):
         trainable_only: bool = False,
         save_on: str = "main",
         background: bool = True,
+        requeue: bool = False,
         storage_options: Mapping[str, Any] | None = None,
         before_commit: Callable[[], object] | None = None,
     ) -> None:
@@ -88,6 +91,7 @@ class Checkpoint(Callback):
         self._trainable_only = check_flag("trainable_only", trainable_only)
         self._separate = check_choice("save_on", save_on, ("main", "rank")) == "rank"
         self._background = check_flag("background", background)
+        self._requeue = check_flag("requeue", requeue)
         if before_commit is not None:
             check_function("before_commit", before_commit, "()")
         self._before_commit = before_commit
@@ -119,6 +123,8 @@ class Checkpoint(Callback):
         folders = [c.directory for c in trainer.callbacks if isinstance(c, Checkpoint)]
         if folders.count(self.directory) > 1:
             raise InputError(f"Two Checkpoint callbacks share {self.directory}. Give each its own.")
+        if self._requeue:
+            check_requeue(trainer)
         trainer.catch_signals()
         self._store = store = self._store_of(trainer.rank, self._separate)
         self._opened.enter_context(opened(store, trainer, self._separate))
@@ -204,6 +210,7 @@ class Checkpoint(Callback):
             self._save(trainer, wait=True)
 
     def on_step_end(self, trainer: Trainer, result: Any) -> None:
+        note_progress()
         self._unsaved = True
         self._due |= _is_multiple(trainer.global_step, self._every_steps)
         if self._trainable_only:
@@ -241,6 +248,8 @@ class Checkpoint(Callback):
         self._save(trainer, wait=True)
         if trainer.rank == 0:
             logger.warning("Stopped and saved at step %d. Run again to go on.", trainer.global_step)
+        if self._requeue:
+            requeue_if_warned(trainer)
 
     def on_train_exit(self, trainer: Trainer) -> None:
         self._writer = None

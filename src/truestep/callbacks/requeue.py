@@ -1,10 +1,13 @@
 """Putting a SLURM job back in the queue when its time is nearly up."""
 
+import functools
 import logging
 import os
 import shutil
 import signal
 import subprocess
+import threading
+from typing import Any
 
 from truestep._support import launcher
 from truestep.checkpoint.resume import on_every_rank
@@ -13,13 +16,32 @@ from truestep.training.trainer import Trainer
 
 logger = logging.getLogger("truestep")
 
+_has_trained = False
+"""Of the whole process, since a script may call `train` several times."""
+
 
 def check_requeue(trainer: Trainer) -> None:
-    """Refuse, before training, a job that the warning would not requeue."""
-    if job := _job():
-        on_every_rank(trainer, lambda: _check(job) if trainer.rank == 0 else None)
-    elif trainer.rank == 0:
-        logger.info("requeue=True has no effect outside a SLURM job.")
+    """Refuse a job that the warning would not requeue. Call it before `catch_signals`.
+
+    From here on the warning also requeues outside `train`, where it would otherwise kill a job
+    that is scoring its result.
+    """
+    job = _job()
+    if job is None:
+        if trainer.rank == 0:
+            logger.info("requeue=True has no effect outside a SLURM job.")
+        return
+    on_every_rank(trainer, lambda: _check(job) if trainer.rank == 0 else None)
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if is_main_thread and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
+        requeuer = os.getpid() if trainer.rank == 0 else None
+        signal.signal(signal.SIGUSR1, functools.partial(_handle_outside_train, job, requeuer))
+
+
+def note_progress() -> None:
+    """This start of the job has taken a step."""
+    global _has_trained
+    _has_trained = True
 
 
 def requeue_if_warned(trainer: Trainer) -> None:
@@ -29,19 +51,37 @@ def requeue_if_warned(trainer: Trainer) -> None:
         return
     warned = any(trainer.gather(trainer.caught_signal == signal.SIGUSR1))
     if trainer.rank == 0 and warned:
-        try:
-            _scontrol("requeue", job)
-            logger.warning("Job %s is back in the queue.", job)
-        except CheckpointError as error:
-            logger.warning("%s Submit the job again to go on.", error)
+        _requeue(job)
     elif trainer.rank == 0:
         logger.warning(
-            "Job %s is not requeued: only SIGUSR1 does that, since scancel must be able to end "
-            "it. For a warning of the time limit, use #SBATCH --signal=USR1@120.",
+            "Not requeuing job %s: only SIGUSR1 asks for that, so that scancel can end a job. "
+            "For a warning of the time limit, use #SBATCH --signal=USR1@120.",
             job,
         )
     # Under --kill-on-bad-exit, a rank that left now would have rank 0 killed too soon.
     trainer.gather(None)
+
+
+def _handle_outside_train(job: str, requeuer: int | None, *_: Any) -> None:
+    """The other ranks, and forks of this one, go on until SLURM ends the job."""
+    if os.getpid() == requeuer:
+        _requeue(job)
+
+
+def _requeue(job: str) -> None:
+    if not _has_trained:
+        logger.warning(
+            "Not requeuing job %s: its time ran out before it took a step, and would again. "
+            "Raise --time.",
+            job,
+        )
+        return
+    # Said first, because the SIGTERM that follows a requeue may end this process.
+    logger.warning("Putting job %s back in the queue.", job)
+    try:
+        _scontrol("requeue", job)
+    except CheckpointError as error:
+        logger.warning("%s Submit the job again to go on.", error)
 
 
 def _job() -> str | None:

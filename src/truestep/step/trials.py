@@ -175,7 +175,10 @@ def _in_fp32(tensors: list[Tensor]) -> Iterator[None]:
 
 def _proven_rule(objective: BaseObjective, result: PassResult, batch: Any) -> Rule | None:
     """A Hugging Face loss that equals a cross-entropy of the logits needs no further trial."""
-    if isinstance(objective, CausalLM) and (first := objective.first_counted_label(batch)) is not None:
+    if (
+        isinstance(objective, CausalLM)
+        and (first := objective.first_counted_label(batch)) is not None
+    ):
         return Rule("later labels" if first else "labels", ("labels",))
     output = result.outputs
     is_theirs = type(output).__module__.startswith("transformers.")

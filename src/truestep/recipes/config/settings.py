@@ -135,6 +135,8 @@ class CheckpointSettings(Section):
     trainable_only: bool = _CHECKPOINT["trainable_only"]
     save_on: Literal["main", "rank"] = _CHECKPOINT["save_on"]
     background: bool = _CHECKPOINT["background"]
+    requeue: bool = _CHECKPOINT["requeue"]
+    """Under SLURM: save and requeue the job when SIGUSR1 warns of its time limit."""
     use_best: bool = False
     """Score, predict and export with the best checkpoint instead of the last."""
 
