@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, Dataset
 from truestep._support.loaders import lasting_attributes
 from truestep._support.tree import leaves_in
 
-GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 CONTAINERS = (list, tuple, deque, dict, set)
 SCALARS = (bool, int, float, str, bytes, type(None), np.generic)
 
@@ -51,7 +50,9 @@ def parts_of(
 
 def has_attributes(value: Any, holder: Any) -> bool:
     """Whether `value` is an object whose attributes are looked into."""
-    if not hasattr(value, "__dict__") or isinstance(value, (*GENERATORS, Tensor, np.ndarray, type)):
+    if not hasattr(value, "__dict__") or isinstance(value, Tensor | np.ndarray | type):
+        return False
+    if _is_generator(value):
         return False
     if isinstance(value, Dataset | SimpleNamespace) or value is holder:
         return True
@@ -65,9 +66,14 @@ def has_attributes(value: Any, holder: Any) -> bool:
     )
 
 
+def _is_generator(value: Any) -> bool:
+    kinds = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+    return isinstance(value, kinds)
+
+
 def _is_part(value: Any, holder: Any) -> bool:
-    kinds = (*CONTAINERS, *GENERATORS, Tensor, np.ndarray, Iterator)
-    return isinstance(value, kinds) or has_attributes(value, holder)
+    kinds = (*CONTAINERS, Tensor, np.ndarray, Iterator)
+    return isinstance(value, kinds) or _is_generator(value) or has_attributes(value, holder)
 
 
 def _items(part: Any, holder: Any, buckets: bool) -> Iterable[tuple[Any, Any]]:
@@ -100,7 +106,7 @@ def generators_in(data: Any) -> dict[str, Any]:
     return {
         path: part
         for path, part in parts_of(data)
-        if isinstance(part, GENERATORS) and not isinstance(part, random.SystemRandom)
+        if _is_generator(part) and not isinstance(part, random.SystemRandom)
     }
 
 
