@@ -196,6 +196,8 @@ def test_a_server_that_is_down_changes_no_weight_and_its_password_is_not_shown(
     assert_identical(trainer.network.state_dict(), train().network.state_dict())
     assert "has not received 18 steps" in warnings_in(caplog)[-1]
     assert "hunter2" not in caplog.text
+    if server == "refuses":
+        assert warnings_in(caplog)[0].endswith(f"{uri.partition('@')[2]}: Connection refused.")
     assert psutil.Process().children() == children
     wait_until(lambda: threading.active_count() <= threads)
 

@@ -10,7 +10,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from PIL import Image
 
-from truestep.callbacks.trackers.sender import Entry
+from truestep.callbacks.trackers.sender import Entry, describe
 
 KEY_TAG, STEP_TAG = "truestep.run", "truestep.last_step"
 METRICS_IN_A_REQUEST = 999
@@ -66,7 +66,7 @@ class MLflowRun:
             self._log_images(entries)
         except Exception as error:
             # If the metrics get through, only the store of artifacts is at fault.
-            refusal = f"{type(error).__name__}: {error}"
+            refusal = describe(error)
         # The server ignores a value that it has with the same step and time, as after a retry.
         metrics: list[Metric] = []
         for entry in entries:

@@ -11,6 +11,7 @@ import json
 import os
 import pkgutil
 import queue
+import re
 import signal
 import sys
 import threading
@@ -72,6 +73,17 @@ class _Session:
             self._run.end(ending)
 
 
+def describe(error: BaseException) -> str:
+    """A client wraps a network's error in several of its own. Only the address is kept of those."""
+    cause = error
+    while deeper := cause.__cause__ or cause.__context__:
+        cause = deeper
+    address = re.search(r"https?://[^/\s]+", str(error))
+    if address and isinstance(cause, OSError) and cause.strerror:
+        return f"{address[0]}: {cause.strerror}."
+    return f"{type(error).__name__}: {error}"
+
+
 def _requests() -> Iterator[dict[str, Any]]:
     """Those of the training process, and a last one if that is killed."""
     waiting: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
@@ -109,7 +121,7 @@ def main() -> None:
             elif session:
                 session.end(request["ending"])
         except Exception as error:
-            answer = {"error": f"{type(error).__name__}: {error}"}
+            answer = {"error": describe(error)}
         with contextlib.suppress(BrokenPipeError):
             os.write(answers, f"{json.dumps(answer)}\n".encode())
         if "ending" in request:

@@ -167,7 +167,7 @@ class TrackerSettings(Section):
 class MLflowSettings(TrackerSettings):
     """The arguments of `ts.MLflowLog`."""
 
-    experiment: str
+    experiment: str = "truestep"
     tracking_uri: str | None = None
 
     @field_validator("tracking_uri")
@@ -184,7 +184,7 @@ class MLflowSettings(TrackerSettings):
 class WandbSettings(TrackerSettings):
     """The arguments of `ts.WandbLog`."""
 
-    project: str
+    project: str = "truestep"
 
 
 class TrainerSettings(Section):
@@ -301,9 +301,9 @@ class Settings(TrainerSettings):
     tensorboard: bool = False
     """Also log to RUN/tensorboard."""
     mlflow: MLflowSettings | None = None
-    """The arguments of `ts.MLflowLog`. mlflow.experiment=NAME turns it on."""
+    """The arguments of `ts.MLflowLog`. Setting any turns it on."""
     wandb: WandbSettings | None = None
-    """The arguments of `ts.WandbLog`. wandb.project=NAME turns it on."""
+    """The arguments of `ts.WandbLog`. Setting any turns it on."""
     edition: Literal[1, 2, 3] = 3
     """Which rules read and split the data. A run keeps those that it began with."""
 
