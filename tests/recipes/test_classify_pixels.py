@@ -1,9 +1,12 @@
 """The pixels that `classify` trains on, beside those of torchvision's plain transforms."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageFilter, ImageOps
+from timm.data.transforms import RandomResizedCropAndInterpolation
 from torchvision import transforms as T
 
 import truestep as ts
@@ -12,7 +15,7 @@ from support.picture_folders import TINY, write_splits
 from support.readers import opened, unread
 from truestep.checkpoint import read_weights
 from truestep.recipes.classify import Classify
-from truestep.recipes.classify.crops import ToSquare, Whole
+from truestep.recipes.classify.crops import RandomPart, ToSquare, Whole, as_picture
 from truestep.recipes.classify.on_device import Erasing
 from truestep.recipes.common.images import Part, open_image
 
@@ -30,17 +33,22 @@ def photo(size, seed=0):
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
     root = tmp_path_factory.mktemp("photos")
-    for seed, name in enumerate(["train/a/0", "train/a/1", "train/b/0", "val/a/0", "val/b/0"]):
+    for number, name in enumerate(["train/a/0", "train/a/1", "train/b/0", "val/a/0", "val/b/0"]):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        photo((403, 301), seed).save(root / f"{name}.jpg", quality=95)
+        photo((403, 301), number).save(root / f"{name}.jpg", quality=95)
     return root
 
 
+def seed():
+    torch.manual_seed(0)
+    random.seed(0)
+
+
 def first_batch(loader):
-    """What the trainer would give the network, after `torch.manual_seed(0)`."""
+    """What the trainer would give the network, with the generators seeded."""
     dataset = loader.dataset
     on_host = getattr(dataset, "dataset", dataset)
-    torch.manual_seed(0)
+    seed()
     batch = loader.collate_fn([on_host[index] for index in range(len(dataset))])
     if dataset is on_host:
         return batch
@@ -50,7 +58,7 @@ def first_batch(loader):
 
 def by_torchvision(folder, *steps, last=()):
     transform = T.Compose([*steps, T.ToTensor(), T.Normalize(MEAN, STD), *last])
-    torch.manual_seed(0)
+    seed()
     return torch.stack([transform(Image.open(path)) for path in sorted(folder.rglob("*.jpg"))])
 
 
@@ -68,9 +76,15 @@ def test_earlier_editions_keep_their_pixels(photos):
     assert "draft" not in recipe.metadata()["preprocessing"]
 
 
-def test_reduced_decoding_shows_the_same_parts(photos):
-    recipe = opened("classify", photos, *PLAIN)
-    steps = T.RandomResizedCrop(32, (0.5, 1)), T.RandomHorizontalFlip()
+@pytest.mark.parametrize("jitter", [0, 0.4])
+def test_reduced_decoding_shows_the_same_parts(photos, jitter):
+    recipe = opened("classify", photos, *PLAIN, "vflip=1", f"color_jitter={jitter}")
+    steps = [
+        RandomResizedCropAndInterpolation(32, (0.5, 1)),
+        T.RandomHorizontalFlip(),
+        T.RandomVerticalFlip(1),
+        *([T.ColorJitter(jitter, jitter, jitter)] if jitter else []),
+    ]
     for loader, expected in (
         (recipe.train_data(), by_torchvision(photos / "train", *steps)),
         (recipe.validation_data(), by_torchvision(photos / "val", T.Resize(36), T.CenterCrop(32))),
@@ -116,12 +130,18 @@ def test_decoding_never_leaves_too_few_pixels(photos, side, size):
     assert open_image(photos / "val/a/0.jpg", choose=Whole(side)).size == size
 
 
+def test_a_random_part_of_a_few_pixels_is_never_empty():
+    seed()
+    parts = [RandomPart(8, (0.01, 0.3), (0.75, 1.33))((2, 3)) for _ in range(30)]
+    assert min(part.width * part.height for part in parts) == 1
+
+
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "nearest", "lanczos"])
 @pytest.mark.parametrize("size", [(75, 41), (9, 7), (32, 32)])
 def test_the_quick_resize_is_pillows_but_for_rounding(size, interpolation):
     picture = photo(size).filter(ImageFilter.SHARPEN)
     expected = picture.resize((32, 32), Image.Resampling[interpolation.upper()])
-    resized = ToSquare(32, interpolation)(picture)
+    resized = as_picture(ToSquare(32, interpolation)(picture))
     assert np.abs(np.asarray(resized, int) - np.asarray(expected)).max() <= 2
 
 
@@ -162,8 +182,8 @@ def test_labels_say_how_the_device_mixed_the_pictures():
         torch.get_rng_state(),
     )
     shares = []
-    for seed in [*range(12), 0]:
-        images, soft = finish(batch, ts.data.Draws(seed, 3, CPU))
+    for first in [*range(12), 0]:
+        images, soft = finish(batch, ts.data.Draws(first, 3, CPU))
         torch.testing.assert_close(images.mean((1, 2, 3)), soft @ (levels / 255))
         shares.append(soft[0, 0].item())
     assert 1 in shares and len(set(shares)) > 5 and shares[0] == shares[-1]
@@ -174,8 +194,8 @@ def test_the_devices_share_reads_nothing_on_the_host():
     keys = ("erase=0.5", "mixup=1", "cutmix=1", "num_classes=3")
     finish, meta = unread("classify", *TINY, *keys).train_pipeline().on_device, torch.device("meta")
     batch = [torch.zeros(4, 8, 8, 3, dtype=torch.uint8).to(meta), torch.zeros(4, 3).to(meta)]
-    for seed in range(6):
-        images, soft = finish(batch, ts.data.Draws(seed, 4, meta))
+    for first in range(6):
+        images, soft = finish(batch, ts.data.Draws(first, 4, meta))
         assert (images.shape, images.device, soft.device) == ((4, 3, 8, 8), meta, meta)
 
 

@@ -67,7 +67,10 @@ def _span(length: Tensor, side: int, place: Tensor) -> Tensor:
 
 
 class Finishing:
-    """Normalises, erases and mixes. A batch starts with uint8 pictures, (N, H, W, channels)."""
+    """Normalises, erases and mixes.
+
+    A batch starts with uint8 pictures, (N, H, W, channels). A fourth channel is left out.
+    """
 
     def __init__(
         self,
@@ -81,7 +84,7 @@ class Finishing:
 
     def __call__(self, batch: Sequence[Tensor], draws: ts.data.Draws) -> list[Tensor]:
         pixels, *labels = batch
-        (images,) = self._normalise([pixels.permute(0, 3, 1, 2).contiguous()], draws)
+        (images,) = self._normalise([pixels[..., :3].permute(0, 3, 1, 2).contiguous()], draws)
         for erase in self._erasing:
             images = erase(images, draws)
         if self._mixing is None:

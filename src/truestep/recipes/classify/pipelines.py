@@ -1,5 +1,6 @@
 """From stored pictures to batches: what is decoded, and where each step is done."""
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,7 @@ from torchvision.transforms import Compose, RandomErasing
 
 import truestep as ts
 from truestep.errors import InputError
-from truestep.recipes.classify import transforms
-from truestep.recipes.classify.crops import RandomPart, ToSquare, Whole
+from truestep.recipes.classify import crops, transforms
 from truestep.recipes.classify.on_device import Finishing
 from truestep.recipes.classify.pictures import Label, PictureArray, Pictures
 from truestep.recipes.classify.settings import ClassifySettings
@@ -57,14 +57,14 @@ def for_training(
 ) -> Pipeline:
     assert settings.image_size is not None
     choose: Choice
-    cropping: list[transforms.Step]
+    flipping, last = transforms.flipping(settings), [*colouring, *transforms.to_rows(settings)]
     if settings.crop == "resized":
-        choose = RandomPart(settings.image_size, settings.scale, settings.ratio)
-        cropping = [ToSquare(settings.image_size, settings.interpolation)]
+        choose = crops.RandomPart(settings.image_size, settings.scale, settings.ratio)
+        last = [crops.as_picture, *last] if colouring or settings.channels == 1 else [crops.as_rows]
+        steps = [crops.ToSquare(settings.image_size, settings.interpolation), *flipping, *last]
     else:
-        choose = Whole(settings.crop_size or settings.image_size)
-        cropping = transforms.cropping(settings)
-    steps = [*cropping, *transforms.flipping(settings), *colouring, *transforms.to_rows(settings)]
+        choose = crops.Whole(settings.crop_size or settings.image_size)
+        steps = [*transforms.cropping(settings), *flipping, *last]
     return Pipeline(
         Compose(steps),
         choose,
@@ -78,7 +78,7 @@ def for_evaluation(settings: ClassifySettings) -> Pipeline:
     """Pillow resizes here, so that a program without PyTorch can make the very same pixels."""
     return Pipeline(
         Compose([*transforms.framing(settings), *transforms.to_rows(settings)]),
-        Whole(transforms.resized_side(settings)),
+        crops.Whole(transforms.resized_side(settings)),
         on_device=Finishing(*transforms.statistics(settings)),
     )
 
@@ -99,14 +99,14 @@ class TransformedPictures(Dataset[Any]):
         return len(self.pictures)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Label] | None:
-        pipeline, generator = self.pipeline, torch.get_rng_state()
+        pipeline, generator = self.pipeline, random.getstate()
         for offset in range(len(self) if self.training else 1):
             try:
                 picture, label = self.pictures.item((index + offset) % len(self), pipeline.choose)
             except BadPicture as error:
                 self.reader.note(error)
                 if pipeline.choose:  # It has drawn for a damaged file, but not for a removed one.
-                    torch.set_rng_state(generator)
+                    random.setstate(generator)
             else:
                 label = pipeline.relabel(label) if pipeline.relabel else label
                 return pipeline.on_host(picture), label

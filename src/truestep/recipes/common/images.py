@@ -66,7 +66,7 @@ def _opened(source: Path | bytes, name: str | None) -> Iterator[ImageFile.ImageF
 
     too_large = f"has more than the limit of {MAX_PIXELS:,} pixels. Scale it down."
     try:
-        if isinstance(source, Path) and source.exists() and not source.is_file():
+        if isinstance(source, Path) and not source.is_file() and source.exists():
             raise bad("is not a regular file.")  # Opening a FIFO would wait for a writer.
         file = io.BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=_FORMATS) as image:
