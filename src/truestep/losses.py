@@ -102,11 +102,14 @@ class CrossEntropy(nn.Module):
         # A sum over a batch of pixels overflows fp16.
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         soft = target.is_floating_point()
-        return F.cross_entropy(
+        # CUDA's kernel for pixels adds them up in any order, and so refuses to be deterministic.
+        adds_apart = logits.ndim > 2 and torch.are_deterministic_algorithms_enabled()
+        losses = F.cross_entropy(
             logits,
             target.to(logits.dtype) if soft else target.long(),
             weight=None if self.weight is None else self.weight.to(logits),
             ignore_index=-100 if soft else self.ignore_index,
-            reduction="sum",
+            reduction="none" if adds_apart else "sum",
             label_smoothing=smoothing,
         )
+        return losses.sum() if adds_apart else losses

@@ -1,5 +1,6 @@
 """The pyramid scene parsing network (Zhao et al., CVPR 2017), on a timm feature extractor."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,14 +26,33 @@ def _head(inputs: int, width: int, classes: int, dropout: float) -> nn.Sequentia
     )
 
 
+class GridPooling(nn.AdaptiveAvgPool2d):
+    """Average pooling to a square grid, also where only deterministic kernels are allowed.
+
+    CUDA's backward kernel is not one, since neighbouring bins can share pixels.
+    """
+
+    output_size: int
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.are_deterministic_algorithms_enabled():
+            return super().forward(input)
+        return self._pool_along(self._pool_along(input, -2), -1)
+
+    def _pool_along(self, maps: Tensor, dim: int) -> Tensor:
+        side, bins = maps.shape[dim], self.output_size
+        spans = [(n * side // bins, math.ceil((n + 1) * side / bins)) for n in range(bins)]
+        means = [maps.narrow(dim, start, end - start).mean(dim) for start, end in spans]
+        return torch.stack(means, dim)
+
+
 class PyramidPooling(nn.Module):
     """Appends to a feature map its context, averaged over grids of 1, 2, 3 and 6 bins a side."""
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.levels = nn.ModuleList(
-            nn.Sequential(nn.AdaptiveAvgPool2d(bins), _conv_block(inputs, width, 1))
-            for bins in BINS
+            nn.Sequential(GridPooling(bins), _conv_block(inputs, width, 1)) for bins in BINS
         )
 
     def forward(self, maps: Tensor) -> Tensor:
