@@ -199,6 +199,12 @@ def test_the_devices_share_reads_nothing_on_the_host():
         assert (images.shape, images.device, soft.device) == ((4, 3, 8, 8), meta, meta)
 
 
+@pytest.mark.parametrize("crop", ["resized", "pad"])
+def test_a_sample_is_named_by_its_file(photos, crop):
+    dataset = opened("classify", photos, *PLAIN, f"crop={crop}").train_data().dataset.dataset
+    assert [dataset.sample_name(index) for index in (1, 2)] == ["train/a/1.jpg", "train/b/0.jpg"]
+
+
 def test_a_subclass_keeps_its_own_transform(photos):
     class Own(Classify):
         def train_transform(self):

@@ -12,7 +12,7 @@ from torchvision.transforms import Compose
 import truestep as ts
 from truestep.recipes.classify import transforms
 from truestep.recipes.classify.multi_label import average_precision
-from truestep.recipes.classify.pictures import PictureArray, PictureFiles, Pictures
+from truestep.recipes.classify.pictures import PictureArray, Pictures
 from truestep.recipes.classify.pipelines import TransformedPictures
 from truestep.recipes.classify.settings import ClassifySettings
 from truestep.recipes.common.deployment import logits_of
@@ -151,8 +151,8 @@ def _mistake(found: Outcomes, row: int, pictures: Pictures, classes: Sequence[st
     else:
         taken = label_text((answer > 0).float(), classes)
     caption = f"{label_text(truth, classes)}\n→ {taken}"
-    if isinstance(pictures, PictureFiles):
-        caption += f"\n{pictures.name(index)}"
+    if name := pictures.sample_name(index):
+        caption += f"\n{name}"
     return Thumbnail.of(pictures[index][0], caption)
 
 

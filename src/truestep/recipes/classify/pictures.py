@@ -31,6 +31,10 @@ class Pictures(Protocol):
 
     def label(self, index: int) -> Label: ...
 
+    def sample_name(self, index: int) -> str | None:
+        """Its file's name within the data, if it has a file of its own."""
+        return None
+
     def take(self, indices: Sequence[int]) -> "Pictures": ...
 
 
@@ -62,7 +66,7 @@ class PictureFiles(Pictures):
     def label(self, index: int) -> Label:
         return self.labels[index]
 
-    def name(self, index: int) -> str:
+    def sample_name(self, index: int) -> str:
         return self.reader.name_of(Path(self.paths[index]))
 
     def take(self, indices: Sequence[int]) -> "PictureFiles":

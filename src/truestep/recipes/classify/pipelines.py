@@ -114,6 +114,9 @@ class TransformedPictures(Dataset[Any]):
             raise InputError("none of the training pictures can be read.")
         return None
 
+    def sample_name(self, index: int) -> str | None:
+        return self.pictures.sample_name(index)
+
     def collate(self, samples: Sequence[tuple[Tensor, Label] | None]) -> list[Tensor]:
         """A batch of the readable pictures, which may be none."""
         if readable := [sample for sample in samples if sample is not None]:
@@ -127,6 +130,17 @@ class TransformedPictures(Dataset[Any]):
         return ts.data.Transformed(self, on_device) if on_device else self
 
 
+class DecodedPictures(TensorDataset):
+    """Pixels and labels, each row with the name of the picture that it came from."""
+
+    def __init__(self, pixels: Tensor, labels: Tensor, names: Sequence[str | None] = ()) -> None:
+        super().__init__(pixels, labels)
+        self._names = names
+
+    def sample_name(self, index: int) -> str | None:
+        return self._names[index] if self._names else None
+
+
 def in_memory(
     pictures: Pictures,
     settings: ClassifySettings,
@@ -138,20 +152,21 @@ def in_memory(
     """The pictures decoded once, to be shifted and mirrored on the device."""
     shape = settings.channels, settings.image_size, settings.image_size
     if isinstance(pictures, PictureArray) and pictures.pixels.shape[1:] == shape:
-        pixels, labels = pictures.pixels, pictures.labels
+        held = DecodedPictures(pictures.pixels, pictures.labels)
     else:
         decode = Compose([*transforms.framing(settings), *transforms.to_pixels(settings)])
         decoded = TransformedPictures(pictures, Pipeline(decode, choose), reader, training=training)
-        pixels, labels = _stacked(decoded)
+        held = _stacked(decoded)
     pad, flip = (settings.pad, bool(settings.hflip)) if training else (0, False)
     transform = ts.data.ImageTransform(*transforms.statistics(settings), pad, flip)
-    return ts.data.Transformed(TensorDataset(pixels, labels), transform)
+    return ts.data.Transformed(held, transform)
 
 
-def _stacked(dataset: TransformedPictures) -> tuple[Tensor, Tensor]:
+def _stacked(dataset: TransformedPictures) -> DecodedPictures:
     pixels, labels = (part.new_empty(len(dataset), *part.shape[1:]) for part in dataset.collate([]))
-    count = 0
-    for sample in filter(None, map(dataset.__getitem__, range(len(dataset)))):
-        pixels[count], labels[count] = sample
-        count += 1
-    return pixels[:count], labels[:count]
+    names: list[str | None] = []
+    for index in range(len(dataset)):
+        if sample := dataset[index]:
+            pixels[len(names)], labels[len(names)] = sample
+            names.append(dataset.sample_name(index))
+    return DecodedPictures(pixels[: len(names)], labels[: len(names)], names)

@@ -172,7 +172,7 @@ class SplitReader:
             return zlib.crc32(b"%d" % index)
 
         if isinstance(pictures, PictureFiles):
-            names = [tidy(pictures.name(index)) for index in range(len(pictures))]
+            names = [tidy(pictures.sample_name(index)) for index in range(len(pictures))]
             rank = by_place if self.settings.edition == 1 else lambda index: digest(names[index])
             held = self.holdout.choose(names, lambda: self._first_of_each(pictures, rank))
         else:

@@ -59,6 +59,9 @@ class LabelledPictures(Dataset[tuple[Tensor, Tensor]]):
         self.normalise = normalise
         self.augment = augment
 
+    def sample_name(self, index: int) -> str:
+        return self.reader.name_of(self.pairs[index].image)
+
     def __len__(self) -> int:
         return len(self.pairs)
 
