@@ -70,6 +70,27 @@ def rewrite_steps(run, change, more_rows=()):
     (run / "metrics.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in [*rows, *more_rows]))
 
 
+def test_spikes_are_marked_and_bad_steps_listed_with_their_samples(run):
+    names = [MARKUP, *"bcdef"]
+    changes = {
+        8: {"grad_norm": 500.0, "skipped": True, "spike": True},
+        11: {"grad_norm": 300.0},
+    }
+    changes[8] |= {"sample_indices": list(range(6)), "sample_names": names}
+    rewrite_steps(run, lambda row: changes.get(row["step"], {}))
+    page = write_report([run])
+
+    norm = charts(page)["Gradient norm"]
+    for outcome, expected in {"skipped": [[8], [500]], "applied": [[11], [300]]}.items():
+        assert [numbers(norm[f"first spikes, {outcome}"][axis]) for axis in "xy"] == expected
+    listed = section(page, "bad-steps-0")
+    assert f"{BAD_STEP} skipped, as it was not finite" in listed
+    assert re.search(
+        rf"8 skipped as a spike \S+ 500 \S+ {re.escape(MARKUP)}, b, c, d and 2 more", listed
+    )
+    assert "11 applied, though a spike" in listed
+
+
 def test_terms_and_values_get_charts_and_lists_are_left_out(run):
     scores = {"box": 0.25, "confusion": [[1, 2], [3, 4]], "curve": [0.5, None]}
     rows = [{"event": "value", "step": step, "name": "fid", "value": 9 / step} for step in (3, 9)]

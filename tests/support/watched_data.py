@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import truestep as ts
 
@@ -83,3 +83,10 @@ def stopped_and_resumed(before, after, at, epochs=2):
     second.load_state_dict(first.state_dict())
     second.train(epochs, after)
     return first.network.batches + second.network.batches
+
+
+def samples_on_ranks():
+    """This rank's batches in six steps, and what `samples_of` says of those steps."""
+    trainer, data = watching(loss_weight=len), DataLoader(Numbered(12), 2, shuffle=True)
+    trainer.train(2, data)
+    return trainer.network.batches, [trainer.samples_of(step, data) for step in range(1, 7)]

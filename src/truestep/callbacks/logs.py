@@ -32,6 +32,7 @@ class JsonLinesLog(FileReporter):
     """Write one line of strict JSON for each start, resume, step, evaluation and epoch.
 
     A value or an image that a callback logs gets a line too. Images go into `images/` beside it.
+    A skipped step's line names its samples.
 
     A resumed run goes on from its checkpoint's step, so that no step is repeated or missing. A run
     that starts from step 0 replaces the log.
@@ -44,11 +45,17 @@ class JsonLinesLog(FileReporter):
 
     def on_train_begin(self, trainer: Trainer) -> None:
         super().on_train_begin(trainer)
+        self._named_samples = trainer.named_samples
         if self.reporting:
             self._file = RowFile(self.path, trainer.global_step)
             self._opening = _describe(trainer)
 
     def report_step(self, row: Row, result: StepResult) -> None:
+        if row["skipped"] and (named := self._named_samples(row["step"])):
+            indices, names = zip(*named, strict=True)
+            row = (
+                row | {"sample_indices": indices} | ({"sample_names": names} if any(names) else {})
+            )
         self._write("step", row)
 
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:

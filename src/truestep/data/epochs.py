@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from truestep.data.fingerprints import is_milestone, quick_fingerprint
@@ -61,6 +61,7 @@ class Record:
         states: As each epoch began. Only the first and the latest are kept.
         fingerprints: Of the latest whole passes.
         worker_states: As the latest epochs began, those of each persistent worker's stream.
+        divisions: Each epoch and place from which steps had another size, and that `Division`.
     """
 
     first: int
@@ -68,6 +69,12 @@ class Record:
     states: dict[int, States] = dataclasses.field(default_factory=dict)
     fingerprints: dict[int, int] = dataclasses.field(default_factory=dict)
     worker_states: dict[int, list[States]] = dataclasses.field(default_factory=dict)
+    divisions: list[list[Any]] = dataclasses.field(default_factory=list)
+
+    def note_division(self, epoch: int, place: int, division: Sequence[Any]) -> None:
+        self.divisions = [each for each in self.divisions if each[:2] < [epoch, place]]
+        if not self.divisions or self.divisions[-1][2:] != list(division):
+            self.divisions.append([epoch, place, *division])
 
     def copy(self) -> "Record":
         return Record(**{name: copy.copy(value) for name, value in vars(self).items()})

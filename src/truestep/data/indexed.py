@@ -18,7 +18,7 @@ from truestep.data.epochs import Epochs
 from truestep.data.fetching import BatchRequest, Fetcher, PendingRequests
 from truestep.data.fingerprints import SAMPLED, fingerprint, quick_fingerprint
 from truestep.data.memory import DataMemory
-from truestep.data.order import EpochOrder, SampleOrder
+from truestep.data.order import Division, EpochOrder, SampleOrder
 from truestep.data.parts import epoch_takers
 from truestep.data.source import (
     BatchSource,
@@ -45,6 +45,7 @@ class IndexedSource(BatchSource):
         super().__init__(self._order.sampler, spec, memory)
         self.shuffles, self.division = self._order.is_random, self._order.division
         self.steady = self.division.batch_size is not None or not self._samplers_that_take_epochs()
+        self.dataset = loader.dataset
         self._drawn: tuple[int, EpochOrder] | None = None
         self._subsets: list[Subset[Any]] = []
         dataset: Any = loader.dataset
@@ -138,6 +139,15 @@ class IndexedSource(BatchSource):
 
             yield draw
 
+    def divisions_in(self, epoch: int) -> list[tuple[int, Division]]:
+        """Each place in an epoch from which training gave its steps another size."""
+        record = self._memory.record
+        changes = {0: self.division}
+        for then, place, *division in record.divisions if record else ():
+            if then <= epoch:
+                changes[place if then == epoch else 0] = Division(*division)
+        return list(changes.items())
+
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
         order, start = self._draw(epoch, cursor), cursor.get("samples", 0)
         facts = {"the number of samples": order.length, "batch_size": self.division.batch_size}
@@ -157,6 +167,8 @@ class IndexedSource(BatchSource):
             )
         if cursor.get("order", mark) != mark:
             self._memory.warn_of_other_order(epoch)
+        if self.spec.training and self._memory.record:
+            self._memory.record.note_division(epoch, start, self.division)
         steps, steps_to_load = itertools.tee(order.steps(start, self.division))
         places = (batch for step in steps_to_load for batch in self.spec.own(step))
         batches = self._load(epoch, order, places)

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -150,6 +151,34 @@ class EpochOrder:
                 return
             yield batches
             start = batches[-1].stop
+
+    def places_of_step(self, number: int, start: int, division: Division) -> range:
+        """Those of the step after `number` others from that place. Empty after the last."""
+        size, per_step, _ = division
+        if size is not None:
+            start += number * size * per_step
+        elif number:
+            self._read_until(start)
+            last = bisect.bisect(self._ends, start) + number * per_step - 1
+            while last >= len(self._ends) and self._read_more():
+                pass
+            start = self._ends[last] if last < len(self._ends) else len(self.keys)
+        batches = next(self.steps(start, division), None)
+        return range(start, batches[-1].stop if batches else start)
+
+    def count_steps(self, start: int, end: int | None, division: Division) -> int:
+        """Between those places, or from the first to the epoch's end."""
+        self._read_until(math.inf if end is None else end)
+        end = len(self.keys) if end is None else end
+        size, per_step, drop_last = division
+        if size is not None:
+            return steps_in(end - start, size * per_step, drop_last)
+        batches = bisect.bisect(self._ends, end) - bisect.bisect(self._ends, start)
+        return steps_in(batches, per_step, drop_last)
+
+    def _read_until(self, place: float) -> None:
+        while len(self.keys) < place and self._read_more():
+            pass
 
     def _step(self, start: int, division: Division) -> tuple[list[range], bool]:
         size, per_step, _ = division

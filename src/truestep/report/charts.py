@@ -10,6 +10,7 @@ import plotly.graph_objects as go
 
 from truestep.report.curves import Stretches
 from truestep.report.runs import Run
+from truestep.report.spikes import StandingOut
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#0891b2", "#a16207", "#db2777", "#64748b")
 MAX_SCORE_CHARTS = 9
@@ -140,6 +141,7 @@ def draw_charts(runs: dict[str, Run]) -> list[Chart]:
         one.add(scale, *stretches.outline("loss_scale"), line={"shape": "hv"})
         _mark_skips(one, scale)
         one.add_spread(norm, one.run.steps["grad_norm"])
+        _mark_spikes(one, norm)
         one.add(speed, stretches.step, stretches.ratio("samples", "seconds"))
         one.add(waiting, stretches.step, stretches.ratio("data_seconds", "seconds").clip(max=1))
 
@@ -182,6 +184,28 @@ def _mark_skips(one: _Drawn, chart: Chart) -> None:
             marker={"symbol": "x-thin", "size": 8, "line": {"color": "#dc2626", "width": 2}},
             customdata=counts,
             hovertemplate="%{customdata} from step %{x:,}",
+        )
+
+
+def _mark_spikes(one: _Drawn, chart: Chart) -> None:
+    is_spike, skipped = StandingOut(one.run).is_spike, one.run.steps["skipped"] > 0
+    kinds = {"skipped": (skipped, "x-thin", "✕"), "applied": (~skipped, "triangle-up-open", "△")}
+    for outcome, (chosen, symbol, glyph) in kinds.items():
+        steps, norms, counts = one.stretches.marks(is_spike & chosen, "grad_norm")
+        if not len(steps):
+            continue
+        if glyph not in chart.note:
+            chart.note += f"  {glyph} spike, {outcome}"
+        red = {"color": "#dc2626", "line": {"color": "#dc2626", "width": 2}}
+        one.add(
+            chart,
+            steps,
+            norms,
+            f"spikes, {outcome}",
+            mode="markers",
+            marker={"symbol": symbol, "size": 8, **red},
+            customdata=counts,
+            hovertemplate="%{customdata} from step %{x:,}, at %{y:.3g}",
         )
 
 

@@ -51,10 +51,14 @@ class Stretches:
 
     def skips(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each stretch with skips: the first such step, its loss scale, and their number."""
-        places = np.flatnonzero(self._steps["skipped"] > 0)
+        return self.marks(self._steps["skipped"] > 0, "loss_scale")
+
+    def marks(self, chosen: np.ndarray, column: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each stretch with chosen steps: the first of them, its value, and their number."""
+        places = np.flatnonzero(chosen)
         _, firsts, counts = np.unique(places // self.width, return_index=True, return_counts=True)
         places = places[firsts]
-        return self._steps["step"][places], self._steps["loss_scale"][places], counts
+        return self._steps["step"][places], self._steps[column][places], counts
 
 
 def _divide(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:

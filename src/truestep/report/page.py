@@ -56,6 +56,7 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
         differences=tables.differences(read),
         charts=draw_charts(named),
         resumes=[(index, row) for index, run in enumerate(read) for row in tables.resumes(run)],
+        bad_steps=list(map(tables.bad_steps, read)),
         details=tables.details(read),
         plotly_js=get_plotlyjs(),
         version=truestep.__version__,

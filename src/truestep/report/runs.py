@@ -20,6 +20,7 @@ from truestep.recipes.config.yaml_file import read_yaml
 from truestep.report.images import galleries
 
 LOG_NAME = "metrics.jsonl"
+MOST_SAMPLES = 4
 COLUMNS = (
     "step",
     "loss",
@@ -60,6 +61,10 @@ class Run:
     values: dict[str, dict[int, float]]
     """What callbacks have logged, by name and step."""
     images: list[Gallery]
+    skipped_spikes: list[int]
+    """The steps that `skip_spikes` has skipped."""
+    skipped_samples: dict[int, tuple[int, list[str]]]
+    """For a skipped step, how many samples the log names, and the first few."""
     findings: list[Finding] = field(default_factory=list)
     config: dict[str, str] = field(default_factory=dict)
     final_scores: Scores | None = None
@@ -120,7 +125,8 @@ def read_run(path: Path) -> Run:
 def _read_log(path: Path) -> Run:
     pick = itemgetter(*COLUMNS)
     figures = array("d")
-    evaluations, starts = [], []
+    evaluations, starts, spikes = [], [], []
+    samples: dict[int, tuple[int, list[str]]] = {}
     terms: dict[str, array[float]] = defaultdict(lambda: array("d"))  # pairs of row and value
     values: dict[str, dict[int, float]] = defaultdict(dict)
     images: dict[str, dict[int, str]] = defaultdict(dict)
@@ -132,6 +138,9 @@ def _read_log(path: Path) -> Run:
                 event = row["event"]
                 if event == "step":
                     figures.fromlist([math.nan if x is None else x for x in pick(row)])
+                    if row["skipped"]:
+                        spikes += [int(row["step"])] if row.get("spike") else []
+                        samples[int(row["step"])] = _samples(row)
                     for name, value in (row.get("terms") or {}).items():
                         terms[name].fromlist([len(figures) // len(COLUMNS) - 1, _number(value)])
                 elif event == "value":
@@ -157,7 +166,15 @@ def _read_log(path: Path) -> Run:
         terms={name: _by_row(pairs, columns.shape[1]) for name, pairs in terms.items()},
         values=dict(values),
         images=list(galleries(path.parent, images)),
+        skipped_spikes=spikes,
+        skipped_samples=samples,
     )
+
+
+def _samples(row: dict[str, Any]) -> tuple[int, list[str]]:
+    indices = row.get("sample_indices") or []
+    pairs = zip(indices[:MOST_SAMPLES], row.get("sample_names") or indices, strict=False)
+    return len(indices), [str(index if name is None else name) for index, name in pairs]
 
 
 def _number(value: float | None) -> float:

@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from truestep.report.runs import Run, Start
+from truestep.report.spikes import StandingOut
 
 ABSENT = "·"
 _HEADLINE_SCORES = 4
 _MOST_IN_A_NAME = 3
+_MOST_BAD_STEPS = 10
 _LEADING_KEYS = ("recipe", "model")
 _PATH_KEYS = ("recipe", "model", "data", "dataset", "pretrained")
 
@@ -100,6 +102,20 @@ def resumes(run: Run) -> list[tuple[str, str, str]]:
             when = datetime.fromtimestamp(start.time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
             rows.append((f"{start.step:,}", when, "; ".join(changes) or "nothing"))
     return rows
+
+
+def bad_steps(run: Run) -> tuple[int, list[list[str]]]:
+    """How many steps were spikes or not finite, and a row for each of the worst."""
+    if not run.last_step:
+        return 0, []
+    standing_out, rows = StandingOut(run), []
+    is_bad, order = standing_out.is_spike | standing_out.is_broken, standing_out.worst_first()
+    for logged in map(standing_out.at, sorted(order[is_bad[order]][:_MOST_BAD_STEPS])):
+        count, first = run.skipped_samples.get(logged.step, (0, []))
+        more = f" and {count - len(first):,} more" if count > len(first) else ""
+        figures = map(_number, (logged.loss, logged.grad_norm, logged.typical_grad_norm))
+        rows.append([str(logged.step), logged.outcome, *figures, ", ".join(first) + more or ABSENT])
+    return int(is_bad.sum()), rows
 
 
 def _describe(start: Start) -> dict[str, str]:

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from truestep._support.checks import check_count, check_function
 from truestep._support.stateful import Stateful
 from truestep._support.tensors import to_device
-from truestep.data.source import StepBatches
+from truestep.data.delivery import deliver
+from truestep.data.source import BatchSource, StepBatches
 from truestep.devices.randomness import Seeds, preserved
 from truestep.errors import InputError
 from truestep.model.objectives.base import describe
@@ -22,6 +23,8 @@ from truestep.options import Options
 from truestep.step.result import StepResult
 from truestep.step.runner import StepRunner
 from truestep.training.evaluation.evaluator import Evaluator
+from truestep.training.explanation.examiner import Examiner
+from truestep.training.explanation.findings import Explanation
 from truestep.training.hooks import CallbackList, Hooks
 from truestep.training.images import as_pixels
 from truestep.training.loop import Limits, Loop
@@ -30,6 +33,7 @@ from truestep.training.progress import Progress
 from truestep.training.settings import Settings
 from truestep.training.sources import EvalSources, Sources, count_steps, total_steps
 from truestep.training.state import TrainerState
+from truestep.training.step_samples import StepSamples
 
 
 class Trainer:
@@ -247,6 +251,45 @@ class Trainer:
             )
         return steps
 
+    def samples_of(self, step: int, data: Iterable[Any]) -> list[Any]:
+        """The indices in `data.dataset` that a step had or will have, over all ranks.
+
+        Steps count from 1, and no sample is loaded. Where each rank has data of its own, every
+        rank must call it.
+        """
+        source = self._sources.for_training("data", data)
+        keys = self._step_samples(source).keys(check_count("step", step))
+        if source.spec.own_share_of is None:
+            return keys
+        return [key for own in self._ranks.gather(keys) for key in own]
+
+    def named_samples(self, step: int) -> list[tuple[Any, str | None]]:
+        """For a callback: the index and the name of each sample of a step of this `train`.
+
+        It is empty for data without indices, and where each rank has data of its own.
+        """
+        return self._named_samples(self._active_loop("named_samples").source, step)
+
+    def explain_next_step(self, data: Iterable[Any]) -> Explanation:
+        """Which samples and layers are behind the step that `train` would take next on `data`.
+
+        It runs that step's passes and then each sample alone, and changes nothing.
+        """
+        self._require_own_weights("explain_next_step")
+        if self._loop is not None or self.world_size > 1:
+            raise InputError("explain_next_step works in one process, and outside train.")
+        source, progress = self._sources.for_training("data", data), self._progress
+        epoch, cursor = (
+            (self.epoch + 1, {}) if progress.exhausted else (self.epoch, progress.cursor)
+        )
+        with self._running(), contextlib.closing(source):
+            with contextlib.closing(deliver(source, epoch, cursor)) as steps:
+                step = next(steps)
+            if not step.batches:
+                raise InputError(f"data gives no further step in epoch {epoch + 1}.")
+            named = self._named_samples(source, self.global_step + 1)
+            return Examiner(self._runner, source, step).explain(epoch, named)
+
     def set_lr_schedule(self, schedule: RateSource | None) -> None:
         """Replace `lr_schedule`, say with one that was built from `count_steps`."""
         steps, counters = self._runner.steps, self._runner.counters
@@ -330,6 +373,16 @@ class Trainer:
         if self._loop is None:
             raise InputError(f"trainer.{name} is for callbacks, and works only inside train.")
         return self._loop
+
+    def _step_samples(self, source: BatchSource) -> StepSamples:
+        return StepSamples(source, self._progress, self.global_step)
+
+    def _named_samples(self, source: BatchSource, step: int) -> list[tuple[Any, str | None]]:
+        check_count("step", step)
+        with contextlib.suppress(InputError):
+            if source.spec.own_share_of is None:
+                return self._step_samples(source).named(step)
+        return []
 
     def _require_own_weights(self, name: str) -> None:
         if self._evaluator.weights.are_lent:

@@ -1,0 +1,80 @@
+"""The steps of a run that stand out: those that were not finite, and spikes."""
+
+import dataclasses
+import math
+import warnings
+
+import numpy as np
+
+from truestep.report.runs import Run
+
+SPIKE = 10
+"""An applied step is a spike from this many times the typical gradient norm."""
+
+_BLOCK = 16
+
+
+@dataclasses.dataclass
+class LoggedStep:
+    """A step's figures in the log, and those that were typical just before it."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    typical_loss: float
+    typical_grad_norm: float
+    outcome: str
+
+
+class StandingOut:
+    """Sets each step of a run against the median of the steps before it.
+
+    Attributes:
+        is_spike, is_broken: For each row of the log. A loss scale's overflow is neither.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._steps = steps = run.steps
+        skipped = steps["skipped"] > 0
+        loss, norm = steps["loss"], steps["grad_norm"]
+        self._typical_loss = _typical(np.where(skipped, np.nan, loss))
+        self._typical_norm = _typical(np.where(skipped, np.nan, norm))
+        self._rise = _ratio(norm, self._typical_norm)
+        self._was_spike = np.isin(steps["step"], run.skipped_spikes)
+        self._overflowed = skipped & np.isfinite(loss) & np.isnan(norm) & (steps["loss_scale"] > 1)
+        self.is_spike = self._was_spike | (~skipped & (self._rise >= SPIKE))
+        self.is_broken = skipped & ~self._was_spike & ~self._overflowed
+
+    def worst_first(self) -> np.ndarray:
+        """The rows: those that were not finite in their order, and then by how far they rose."""
+        rise = np.fmax(self._rise, _ratio(self._steps["loss"], self._typical_loss))
+        rise = np.where(self.is_broken, np.inf, np.where(np.isfinite(rise), rise, 0))
+        return np.argsort(-rise, kind="stable")
+
+    def at(self, row: int) -> LoggedStep:
+        steps = self._steps
+        if self._was_spike[row]:
+            outcome = "skipped as a spike"
+        elif self._overflowed[row]:
+            outcome = "skipped, for an overflow at its loss scale"
+        elif self.is_broken[row]:
+            is_finite = math.isfinite(steps["loss"][row] + steps["grad_norm"][row])
+            outcome = "skipped" if is_finite else "skipped, as it was not finite"
+        else:
+            outcome = "applied, though a spike" if self.is_spike[row] else "applied"
+        figures = steps["loss"], steps["grad_norm"], self._typical_loss, self._typical_norm
+        loss, norm, typical_loss, typical_norm = (float(column[row]) for column in figures)
+        return LoggedStep(int(steps["step"][row]), loss, norm, typical_loss, typical_norm, outcome)
+
+
+def _typical(values: np.ndarray) -> np.ndarray:
+    """For each value, the median of the block before its own. The first block has its own."""
+    padded = np.pad(values, (0, -len(values) % _BLOCK), constant_values=np.nan)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # A block may have no applied step.
+        medians = np.nanmedian(padded.reshape(-1, _BLOCK), axis=1)
+    return np.concatenate([medians[:1], medians[:-1]]).repeat(_BLOCK)[: len(values)]
+
+
+def _ratio(values: np.ndarray, typical: np.ndarray) -> np.ndarray:
+    return np.divide(values, typical, out=np.full(len(values), np.nan), where=typical > 0)

@@ -1,0 +1,1 @@
+"""Which samples and which layer are behind a step's loss and gradient."""

@@ -1,0 +1,182 @@
+"""Runs a step's passes, and then each of its samples alone, without leaving a trace."""
+
+import contextlib
+import logging
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep._support import private
+from truestep._support.floats import floats_in
+from truestep._support.samples import CannotSplit
+from truestep._support.tree import map_tensors
+from truestep.data.source import BatchSource, StepBatches
+from truestep.devices.randomness import Seeds
+from truestep.model.objectives.custom import WholeStep
+from truestep.model.snapshot import left_unchanged
+from truestep.step.passes import Passes
+from truestep.step.runner import StepRunner
+from truestep.training.explanation.findings import HUGE, Explanation, SampleFinding, ranked
+from truestep.training.explanation.layers import LayerWatch, is_finite, largest_value, squared_norm
+from truestep.training.explanation.singles import Rebatcher
+
+logger = logging.getLogger("truestep")
+
+
+class Examiner:
+    """Explains the runner's next step, which has these batches. Phases' losses are added up."""
+
+    def __init__(self, runner: StepRunner, source: BatchSource, step: StepBatches) -> None:
+        self._runner, self._model, self._step = runner, runner.model, step
+        self._number, self._spec = runner.counters.steps + 1, source.spec
+        self._rebatcher = Rebatcher(source, step)
+        due = [phase for phase in runner.phases if self._number % phase.every == 0]
+        self._passes = [phase.step.passes for phase in due]
+        self._parameters = [p for p in self._model.parameters() if p.requires_grad]
+
+    def explain(self, epoch: int, named: Sequence[tuple[Any, str | None]]) -> Explanation:
+        """`named` has each sample's index and name, or is empty."""
+        samples = [SampleFinding(position) for position in range(self._rebatcher.count)]
+        for sample, (index, name) in zip(samples, named, strict=False):
+            sample.index, sample.name = index, name
+        with self._without_trace():
+            layers, not_finite = self._follow_layers()
+        with self._without_trace():
+            singles = dict(self._singles(samples))
+            _compare_values(samples, singles)
+            self._still_the_network([s for s in samples if s.position in singles])
+            for passes in self._passes:
+                is_whole = isinstance(passes.objective, WholeStep)
+                measure = self._leave_each_out if is_whole else self._run_each_alone
+                measure(passes, [(samples[position], batch) for position, batch in singles.items()])
+        return Explanation(self._number, epoch + 1, ranked(samples), layers, not_finite)
+
+    @contextlib.contextmanager
+    def _without_trace(self) -> Iterator[None]:
+        gradients = [parameter.grad for parameter in self._parameters]
+        try:
+            with left_unchanged(self._model.modules()), self._model.untuned(), torch.enable_grad():
+                self._runner.modes.enter_training()
+                self._clear_gradients()
+                Seeds(self._spec.seed, "step", 0).apply(self._number - 1, self._spec.device)
+                yield
+        finally:
+            for parameter, gradient in zip(self._parameters, gradients, strict=True):
+                parameter.grad = gradient
+
+    def _clear_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def _loss(self, passes: Passes, batch: Any) -> Tensor:
+        batch = map_tensors(Tensor.clone, batch)  # The network may write into its input.
+        terms = passes.objective.training_pass(self._model, batch, False).terms
+        return torch.stack([term.float() for term in terms.values()]).sum()
+
+    def _backward(self, passes: Passes, loss: Tensor) -> float:
+        if loss.requires_grad:
+            passes.precision.backward(loss)
+        return float(loss.detach())
+
+    def _follow_layers(self) -> tuple[dict[str, float], str | None]:
+        watch, total = LayerWatch(self._model.network), 0.0
+        with watch.watching():
+            for passes in self._passes:
+                for batch, size in zip(self._step.batches, self._step.sizes, strict=True):
+                    if items := _items(passes, batch, size):
+                        total += self._backward(passes, self._loss(passes, batch) * items[0])
+        return watch.conclude(total)
+
+    def _singles(self, samples: Sequence[SampleFinding]) -> Iterator[tuple[int, Any]]:
+        for sample in samples:
+            with contextlib.suppress(CannotSplit):
+                yield sample.position, self._rebatcher.batch_of([sample.position])
+
+    def _still_the_network(self, samples: Sequence[SampleFinding]) -> None:
+        """No dropout, and BatchNorm with the statistics of the step's ordinary samples.
+
+        With those of a batch, one bad sample would spoil all. The running ones may have been
+        spoilt by an earlier step.
+        """
+        modules = list(self._model.modules())
+        for module in modules:
+            module.training &= not isinstance(module, private.DropoutLayer)
+        norms = [m for m in modules if isinstance(m, private.BatchNorm) and m.training]
+        ordinary = [s.position for s in samples if s.has_finite_values and s.size < HUGE]
+        if norms and len(ordinary) > 1:
+            running = [(t, t.clone()) for norm in norms for t in norm.buffers(False)]
+            for norm in norms:
+                norm.momentum = 1.0
+            with torch.no_grad():
+                batch = self._rebatcher.batch_of(ordinary[: self._rebatcher.batch_size])
+                for passes in self._passes:
+                    self._loss(passes, batch)
+                for tensor, before in running:
+                    tensor.copy_(tensor.where(tensor.isfinite(), before))
+        for norm in norms:
+            norm.training = False
+
+    def _run_each_alone(self, passes: Passes, singles: list[tuple[SampleFinding, Any]]) -> None:
+        refusal = None
+        for sample, batch in singles:
+            self._clear_gradients()
+            try:
+                loss = self._backward(passes, self._loss(passes, batch))
+            except Exception as error:  # The user's code was never meant for a batch of one.
+                refusal = error
+                continue
+            sample.weight = sum(_items(passes, batch, 1))
+            _add(sample, loss, squared_norm(self._parameters))
+        if refusal is not None:
+            logger.warning("Not every sample can be run on its own: %r", refusal)
+
+    def _leave_each_out(self, passes: Passes, singles: list[tuple[SampleFinding, Any]]) -> None:
+        """For a loss that couples samples: what each adds to it, and its gradient in their rows."""
+        objective, model, kept, encoded = passes.objective, self._model, [], []
+        with torch.no_grad():
+            for sample, batch in singles:
+                if is_finite(rows := objective.forward(model, batch)):
+                    kept.append(sample)
+                    encoded.append(rows)
+                else:
+                    _add(sample, torch.nan, torch.nan)
+        if len(kept) < 3:
+            return
+
+        def loss_of(columns: Sequence[Tensor]) -> Tensor:
+            return torch.stack([*objective.score(model, columns, None).terms.values()]).sum()
+
+        columns = [torch.cat(column) for column in zip(*encoded, strict=True)]
+        floats = [column.requires_grad_() for column in columns if column.is_floating_point()]
+        whole, count = self._backward(passes, loss_of(columns)), len(kept)
+        gradients = [column.grad for column in floats if column.grad is not None]
+        with torch.no_grad():
+            for row, sample in enumerate(kept):
+                rest = float(loss_of([torch.cat([c[:row], c[row + 1 :]]) for c in columns]))
+                square = sum(float(gradient[row].square().sum()) for gradient in gradients)
+                _add(sample, count * whole - (count - 1) * rest, count**2 * square)
+
+
+def _items(passes: Passes, batch: Any, samples: int) -> list[float]:
+    """What the batch's loss is multiplied by to give a sum. Empty if it has nothing to count."""
+    rule = passes.counting.rules[0]
+    items = float(passes.counting.count(batch, samples)[rule])
+    return [1.0 if rule.summed else items] if items else []
+
+
+def _add(sample: SampleFinding, loss: float, square: float) -> None:
+    sample.loss = (sample.loss or 0.0) + loss
+    sample.grad_norm = ((sample.grad_norm or 0.0) ** 2 + square) ** 0.5
+
+
+def _compare_values(samples: Sequence[SampleFinding], singles: dict[int, Any]) -> None:
+    """Set each sample's largest value, in each of its tensors, against the median sample's."""
+    largest = {place: list(map(largest_value, floats_in(b))) for place, b in singles.items()}
+    usual = [statistics.median_low(column) for column in zip(*largest.values(), strict=False)]
+    for position, own in largest.items():
+        ratios = (value / median for value, median in zip(own, usual, strict=False) if median)
+        samples[position].size = max(ratios, default=1.0)
+        samples[position].has_finite_values = is_finite(singles[position])

@@ -1,0 +1,37 @@
+"""Making batches of a step's samples anew, so that each can be tried on its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from truestep._support.samples import CannotSplit, count_samples, take_samples
+from truestep._support.tensors import to_device
+from truestep.data.source import BatchSource, StepBatches
+from truestep.data.transforms import Draws
+
+
+class Rebatcher:
+    """Uses the loader where it can, since a collate function may reorder or mix a batch's rows.
+
+    Attributes:
+        count: How many samples the step has.
+    """
+
+    def __init__(self, source: BatchSource, step: StepBatches) -> None:
+        self._source, self._step, self.count = source, step, sum(step.sizes)
+        self.batch_size = max(step.sizes)
+        self._pool = step.pool() if step.pool else None
+        self._rows = [(n, row) for n, size in enumerate(step.sizes) for row in range(size)]
+
+    def batch_of(self, positions: Sequence[int]) -> Any:
+        """Raises `CannotSplit`. Of ready batches, it takes only from the first one it meets."""
+        if self._pool is None:
+            number = self._rows[positions[0]][0]
+            rows = [row for n, row in map(self._rows.__getitem__, positions) if n == number]
+            return take_samples(self._step.batches[number], self._step.sizes[number], rows)
+        device, transform = self._source.spec.device.location, self._source.transform
+        batch = to_device(self._pool.batch_of(positions), device)
+        if not (samples := count_samples(batch)):  # The collate function has left them out.
+            raise CannotSplit
+        if transform is None:
+            return batch
+        return transform(batch, Draws(self._step.seeds[0] + positions[0], samples, device))
