@@ -85,13 +85,17 @@ def test_token_accuracy_lines_up_labels_as_the_loss_does(name, recwarn):
     right = (output.logits.argmax(2) == gradient.argmin(2))[scored]
     assert trainer.eval([batch])["acc"] == pytest.approx(right.double().mean().item())
 
-    def perfect(module, args, logits):
-        return logits - 1e4 * gradient
+    def accuracy_if_right_at(places):
+        push = 1e4 * torch.where(places[..., None], -gradient, gradient)
+        head = network.get_output_embeddings()
+        with head.register_forward_hook(lambda module, args, logits: logits + push):
+            return trainer.eval([batch])["acc"]
 
-    head = network.get_output_embeddings()
-    with head.register_forward_hook(perfect):
-        assert trainer.eval([batch])["acc"] == 1
-    assert not [warning for warning in recwarn if "truestep" in warning.filename]
+    # A new network is hardly ever right. Only a share between 0 and 1 shows a label left out.
+    some = scored & (scored.flatten().cumsum(0).view_as(scored) % 3 > 0)
+    assert accuracy_if_right_at(some) == pytest.approx((some.sum() / scored.sum()).item())
+    assert accuracy_if_right_at(scored) == 1
+    assert not [warning for warning in recwarn if issubclass(warning.category, UserWarning)]
 
 
 class Detections:
