@@ -224,12 +224,12 @@ def test_collectives_in_a_step():
         "local": ts.LocalSGD(5),
     }
     counts = ranks.run(2, jobs.all_reduces, strategies)[0]
-    status, verdict = 22, 6
-    assert counts["fused"] == sorted([114, status, verdict])
-    assert counts["apart"] == sorted([60, 10, 40, 4, status, verdict])
-    assert counts["small"] == sorted([54, 60, status, verdict])
-    assert counts["split"] == sorted([60, 50, 4, status, verdict])
-    assert counts["local"] == [2, status]
+    sums = 2 * 2 * 8 + 4  # Each rank's two figures as bytes, and a flag for each parameter
+    assert counts["fused"] == [114 + sums]
+    assert counts["apart"] == sorted([60 + sums, 10, 40, 4])
+    assert counts["small"] == [54, 60 + sums]
+    assert counts["split"] == sorted([60, 50, 4, sums])
+    assert counts["local"] == [2]
 
 
 def test_all_reduces_take_turns_on_the_communicators():

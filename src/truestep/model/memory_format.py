@@ -59,7 +59,7 @@ class MemoryFormat(Stateful):
 
     def agree(self, tuned_on_each_rank: Iterable[Any]) -> None:
         """What one rank had to give up, all do."""
-        self.tuned = all(tuned_on_each_rank)
+        self.tuned = self.tuned and all(tuned_on_each_rank)
 
     def of_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if not self.tuned:

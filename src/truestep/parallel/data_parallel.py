@@ -1,19 +1,14 @@
 """Data parallelism: every rank holds the whole network, and DDP reduces the gradients."""
 
-import bisect
 import contextlib
 import copy
 import dataclasses
 import inspect
-import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from truestep._support.checks import check_choice, check_count, check_flag, check_number
@@ -24,7 +19,9 @@ from truestep.model.objectives.base import Weight
 from truestep.optim.gradients import Gradients
 from truestep.optim.masters import Masters
 from truestep.parallel.batchnorm import SynchronisedBatchNorm
-from truestep.parallel.engine import Engine, sum_with_buffers
+from truestep.parallel.engine import Engine
+from truestep.parallel.buckets import BucketReducer
+from truestep.parallel.small_sums import sum_through_fp32
 from truestep.parallel.joining import shared_group
 from truestep.parallel.ranks import Ranks
 from truestep.parallel.unused import ParameterUsage, reached_from, with_zero_gradients
@@ -116,12 +113,27 @@ class DataParallelEngine(Engine):
             **no_buffers,
         )
         self._trainable = [p for p in self.model.parameters() if p.requires_grad]
-        # DDP forms its buckets from the order of gradients in its first backward pass. Were that
-        # the first step's, the first step after a resume would add in another order.
-        self._reduce_without_a_batch()
-        if settings.wire_dtype or settings.split_indices is not None or len(self._groups) > 1:
-            reducer = _BucketReducer(self.ranks, settings, self._groups, self._trainable)
-            self._ddp.register_comm_hook(reducer, _BucketReducer.reduce)
+        self._buckets = BucketReducer(
+            self.ranks,
+            self._groups,
+            self._trainable,
+            cuts=settings.split_indices,
+            dtype=_WIRE_DTYPES.get((settings.wire_dtype or "").lower()),
+            in_views=settings.gradient_as_bucket_view,
+            waits_at_once=self.needs_equal_passes,
+        )
+        self._ddp.register_comm_hook(self._buckets, BucketReducer.reduce)
+        # DDP forms its buckets from the order of gradients in its first backward pass, and uses
+        # them from the second on. Were that the first step's, the first step after a resume would
+        # add in another order.
+        for _ in range(2):
+            self._reduce_without_a_batch()
+        self._buckets.is_on = True
+        self._views = {
+            p: p.grad
+            for p in self._trainable
+            if settings.gradient_as_bucket_view and p.grad is not None and not p.grad.is_sparse
+        }
 
     @torch.enable_grad()
     def _reduce_without_a_batch(self) -> None:
@@ -137,10 +149,13 @@ class DataParallelEngine(Engine):
     @contextlib.contextmanager
     def one_pass(self, *, last: bool, weightless: bool = False) -> Iterator[None]:
         self._last, self._is_deferred = last, False
+        self._buckets.forget()  # An earlier pass may have raised.
         with contextlib.ExitStack() as stack:
             self._pass = stack
             if not last:
                 stack.enter_context(self._ddp.no_sync())
+                for parameter in (p for p in self._views if p.grad is None and p.requires_grad):
+                    stack.enter_context(parameter.register_post_accumulate_grad_hook(self._to_view))
             if self._settings.sync_batchnorm:
                 stack.enter_context(SynchronisedBatchNorm(weightless))
             stack.enter_context(self.model.memory_format.matching_gradient_strides(self._trainable))
@@ -148,6 +163,12 @@ class DataParallelEngine(Engine):
         if self._is_deferred:
             self._usage.note(p for p in self._trainable if p.grad is not None)
             self._reduce_without_a_batch()
+
+    @torch.no_grad()
+    def _to_view(self, parameter: Any) -> None:
+        """DDP itself moves gradients into its buckets only in the pass that reduces them."""
+        if parameter.grad is not (view := self._views[parameter]):
+            parameter.grad = view.copy_(parameter.grad)
 
     def forward(self, run: Callable[[], Tensor]) -> Tensor:
         return self._ddp(lambda: self._ready_to_reduce(run()) if self._last else run())
@@ -178,10 +199,16 @@ class DataParallelEngine(Engine):
     ) -> tuple[Tensor, list[Tensor]]:
         finite_check = sum(buffers.collect(), sums.new_zeros(()))
         parameters = [p for p in gradients.candidates if p.requires_grad]
-        values = [sums, finite_check, self._usage.flags(parameters, sums.device)]
-        sums, finite_check, users = sum_with_buffers(self.ranks, values, buffers, leader)
+        values, users = sum_through_fp32(
+            self.ranks,
+            self._buckets.finish,
+            torch.cat([sums.reshape(-1), finite_check.reshape(1)]),
+            self._usage.flags(parameters, sums.device),
+            buffers,
+            leader,
+        )
         gradients.drop(self._usage.unused(parameters, users))
-        return sums, [finite_check]
+        return values[:-1].view(sums.shape), [values[-1]]
 
 
 class _Caller(nn.Module):
@@ -193,47 +220,3 @@ class _Caller(nn.Module):
 
     def forward(self, run: Callable[[], Tensor]) -> Tensor:
         return run()
-
-
-class _BucketReducer:
-    """Averages DDP's buckets: in the pieces, the dtype and the groups that were asked for."""
-
-    def __init__(
-        self, ranks: Ranks, settings: DataParallel, groups: list[Any], trainable: list[nn.Parameter]
-    ) -> None:
-        self._ranks, self._groups = ranks, itertools.cycle(groups)
-        self._dtype = _WIRE_DTYPES.get((settings.wire_dtype or "").lower())
-        self._piece_of: dict[Tensor, int] = {}
-        if settings.split_indices is not None:
-            cuts = settings.split_indices
-            self._piece_of = {p: bisect.bisect(cuts, i) for i, p in enumerate(trainable)}
-        self._piece_sizes = Counter(self._piece_of.values())
-        self._waiting: dict[int, list[tuple[Tensor, Future[Tensor]]]] = {}
-
-    def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
-        device = self._ranks.device
-        reduced: Future[Tensor] = Future(devices=None if device.is_host else [device.location])
-        piece = self._piece_of.get(bucket.parameters()[0], -1)
-        waiting = self._waiting.setdefault(piece, [])
-        waiting.append((bucket.buffer(), reduced))
-        if len(waiting) >= self._piece_sizes[piece]:
-            self._send(self._waiting.pop(piece))
-        return reduced
-
-    def _send(self, buckets: list[tuple[Tensor, Future[Tensor]]]) -> None:
-        flat = torch.cat([b.to_dense().reshape(-1) for b, _ in buckets]).div_(self._ranks.size)
-        flat = flat.to(self._dtype or flat.dtype)
-
-        def deliver(arrival: Future[Any]) -> None:
-            try:
-                parts = arrival.value()[0].split([buffer.numel() for buffer, _ in buckets])
-            except RuntimeError as error:
-                for _, reduced in buckets:
-                    reduced.set_exception(error)  # type: ignore[arg-type]
-                return
-            for (buffer, reduced), part in zip(buckets, parts, strict=True):
-                part = part.view(buffer.shape)
-                reduced.set_result(buffer.copy_(part.to_sparse(1) if buffer.is_sparse else part))
-
-        work = dist.all_reduce(flat, group=next(self._groups), async_op=True)
-        work.get_future().add_done_callback(deliver)

@@ -99,20 +99,3 @@ class Engine:
         """A saved tensor, whole or in shards, in the form in which this strategy holds `like`."""
         whole = getattr(value, "full_tensor", None)
         return whole() if whole else value
-
-
-def sum_with_buffers(
-    ranks: Ranks, values: list[Tensor], buffers: Buffers, leader: int
-) -> list[Tensor]:
-    """Sum `values` over the ranks. The same collective hands everyone the leader's buffers."""
-    groups = [group for group in buffers.groups if not group.large and not group.after.is_complex()]
-    mine = torch.cat([value.double().reshape(-1) for value in values])
-    sent = torch.cat([mine, *(group.after for group in groups)]) if groups else mine
-    if ranks.rank != leader:
-        sent[len(mine) :] = 0
-    ranks.sum_(sent)
-    summed, *parts = sent.split([len(mine), *(len(group.after) for group in groups)])
-    for group, part in zip(groups, parts, strict=True):
-        group.after.copy_(part)
-    sums = summed.split([value.numel() for value in values])
-    return [total.view(value.shape) for total, value in zip(sums, values, strict=True)]

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -38,12 +39,24 @@ class RankStatus:
     last: float = True
     stop: float = False
     exit_code: float = 0
-    clock: float = 0.0
+    clock: float = dataclasses.field(default=0.0, compare=False)
     tuned_format: float = True
     casts_natively: float = True
     in_doubt: float = False
     has_names: float = False
     numbers: Sequence[Any] = ()
+
+    def as_numbers(self) -> list[float]:
+        return [*_fixed_fields(self), *self.numbers]
+
+    @classmethod
+    def of(cls, row: list[float]) -> "RankStatus":
+        end = len(_FIXED_FIELDS)
+        return cls(*row[:end], numbers=row[end:])  # type: ignore[arg-type,misc]
+
+
+_FIXED_FIELDS = [field.name for field in dataclasses.fields(RankStatus)][:-1]
+_fixed_fields = operator.attrgetter(*_FIXED_FIELDS)
 
 
 class Ranks:
@@ -64,13 +77,19 @@ class Ranks:
         """Every rank's status, in one small collective."""
         if self.size == 1:
             return [status]
-        *fixed, numbers = (getattr(status, field.name) for field in dataclasses.fields(status))
-        own = [float(value) for value in (*fixed, *numbers)]
-        rows = [own if rank == self.rank else [0.0] * len(own) for rank in range(self.size)]
-        table = torch.tensor(rows, dtype=torch.float64)
-        dist.all_reduce(table, group=self._host)
-        end = len(fixed)
-        return [RankStatus(*row[:end], numbers=row[end:]) for row in table.tolist()]  # type: ignore[misc]
+        return list(map(RankStatus.of, self.start_gather(status.as_numbers())()))
+
+    def start_gather(self, numbers: Sequence[float]) -> Callable[[], list[list[float]]]:
+        """Send as many numbers as every other rank. The result waits for them all, by rank."""
+        own = torch.tensor(numbers, dtype=torch.float64)
+        table = own.new_empty(self.size, len(own))
+        work = dist.all_gather(list(table.unbind()), own, group=self._host, async_op=True)
+
+        def arrival() -> list[list[float]]:
+            work.wait()
+            return table.tolist()
+
+        return arrival
 
     def share(self, value: Any, source: int) -> Any:
         """The value that rank `source` gives."""

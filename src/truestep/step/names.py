@@ -1,17 +1,16 @@
 """Agreeing over the ranks on which terms a step has, since a pass may log what it likes."""
 
 import zlib
-
-import torch
+from collections.abc import Callable
 
 from truestep.parallel.ranks import Ranks
 from truestep.step.totals import TermNames
 
 
 class NameAgreement:
-    """Gives all ranks the same names in the same order, at the price of a small collective.
+    """Gives all ranks the same names in the same order, with a small collective beside backward.
 
-    A plain loss that brings no name in its first step is spared that price. If it logs a figure
+    A plain loss that brings no name in its first step is spared that. If it logs a figure
     later after all, the rank says so with its next status, and the figure counts from then on.
 
     Attributes:
@@ -21,6 +20,15 @@ class NameAgreement:
     def __init__(self, ranks: Ranks, expected: bool) -> None:
         self._ranks, self.is_needed = ranks, expected
         self._is_on = True
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        self._checksums: Callable[[], list[list[float]]] | None = None
+
+    def announce(self, own: TermNames) -> None:
+        """Called after the last forward pass, so that the answer is there when `agreed` asks."""
+        if self._is_on and self._checksums is None and self._ranks.size > 1:
+            self._checksums = self._ranks.start_gather([zlib.crc32(repr(own).encode())])
 
     def turn_on(self) -> None:
         self._is_on = self.is_needed = True
@@ -36,10 +44,10 @@ class NameAgreement:
         return names
 
     def _same_everywhere(self, own: TermNames) -> bool:
-        checksums = torch.zeros(self._ranks.size, dtype=torch.int64)
-        checksums[self._ranks.rank] = zlib.crc32(repr(own).encode())
-        self._ranks.sum_(checksums)
-        return len(set(checksums.tolist())) == 1
+        self.announce(own)
+        assert self._checksums is not None
+        first, *others = self._checksums()
+        return all(checksum == first for checksum in others)
 
     def _union(self, own: TermNames) -> TermNames:
         kinds = zip(*self._ranks.gather(own), strict=True)

@@ -22,6 +22,7 @@ from truestep.optim.update import Update
 from truestep.parallel.engine import Engine
 from truestep.precision.levels import Precision
 from truestep.precision.loss_scale import LossScale
+from truestep.step.names import NameAgreement
 from truestep.step.plan import Pass, StepPlan, inverse
 from truestep.step.totals import Outcome, TermNames, Totals, times
 
@@ -36,6 +37,7 @@ class Passes(Stateful):
     buffers: Buffers
     scale: LossScale
     update: Update
+    names: NameAgreement
 
     def __post_init__(self) -> None:
         self.objective, self.model = self.counting.objective, self.engine.model
@@ -139,6 +141,8 @@ class BatchPasses(Passes):
             totals.add_logged(logged, each.samples)
         if keeps_outputs:
             totals.outputs = detached(result.outputs)
+        if each is plan.passes[-1]:
+            self.names.announce(totals.names)
 
         parts = [
             (loss, shares[place] * self.engine.gradient_factor(over_own[place]))  # type: ignore[operator]

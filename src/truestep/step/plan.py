@@ -1,7 +1,7 @@
 """What each of a rank's batches counts for in a step."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -55,12 +55,18 @@ class StepPlan:
         leader: The first rank that has a batch.
         keeps_outputs: Whether anyone can read the network's outputs. If not, they are let go of
             before the backward pass, as in a loop that holds only the loss.
+        check: Where the other ranks' counts are only forecasts, it raises if they were wrong.
     """
 
     passes: Sequence[Pass]
     items: Sequence[StepItems]
     leader: int
     keeps_outputs: bool
+    check: Callable[[], None] | None = None
+
+    def confirm(self) -> None:
+        if self.check is not None:
+            self.check()
 
     @property
     def last_with_samples(self) -> Pass | None:
@@ -68,7 +74,7 @@ class StepPlan:
 
 
 def plan_step(
-    engine: Engine, counting: Counting, weighed: WeighedBatches, keeps_outputs: bool
+    engine: Engine, counting: Counting, weighed: WeighedBatches, keeps_outputs: bool, check: Callable[[], None] | None
 ) -> StepPlan:
     """Weigh this rank's batches against those of the whole step."""
     ranks = engine.ranks
@@ -102,7 +108,7 @@ def plan_step(
     leader = 0
     if ranks.size > 1:
         leader = next((rank for rank, count in enumerate(weighed.batches_by_rank) if count), 0)
-    return StepPlan(passes, items, leader, keeps_outputs)
+    return StepPlan(passes, items, leader, keeps_outputs, check)
 
 
 def inverse(weight: Weight) -> Weight:

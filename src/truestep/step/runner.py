@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ from truestep.step.plan import plan_step
 from truestep.step.result import PhaseLayout, StepResult
 from truestep.step.sink import with_sink
 from truestep.step.step import Step
-from truestep.step.weighing import WeighedBatches, Weigher
+from truestep.step.weighing import OwnCounts, WeighedBatches, Weigher
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +43,16 @@ class RunnablePhase:
 
 
 class WeighedStep(NamedTuple):
-    """A step that the ranks have agreed on: their statuses, and each phase's weighed batches."""
+    """A step that the ranks have agreed on: their statuses, and each phase's weighed batches.
+
+    Attributes:
+        confirm: Where the statuses are only forecasts, it raises if they turn out to be wrong.
+    """
 
     batches: list[Any]
     statuses: list[RankStatus]
     by_phase: list[WeighedBatches]
+    confirm: Callable[[], None] | None = None
 
 
 class StepRunner:
@@ -85,16 +90,24 @@ class StepRunner:
 
     def weigh(self, data: StepBatches, stop: bool = False, exit_code: int = 0) -> WeighedStep:
         """Count this rank's batches, and learn what every other rank has."""
+        return WeighedStep(data.batches, *self._weigher(data, self._status(stop, exit_code)))
+
+    def count(
+        self, data: StepBatches, stop: bool = False, exit_code: int = 0, *, is_early: bool = False
+    ) -> OwnCounts:
+        """The first half of `weigh`, which needs no other rank."""
+        return self._weigher.count(data, self._status(stop, exit_code), is_early=is_early)
+
+    def _status(self, stop: bool, exit_code: int) -> RankStatus:
         self.modes.enter_training()
-        status = RankStatus(
+        return RankStatus(
             stop=stop,
             exit_code=exit_code,
             clock=time.monotonic(),
             tuned_format=self.model.memory_format.tuned,
             casts_natively=self._precision.is_native,
-            has_names=any(step.names.is_needed for step in self.steps),
+            has_names=any(step.passes.names.is_needed for step in self.steps),
         )
-        return WeighedStep(data.batches, *self._weigher(data, status))
 
     def __call__(
         self,
@@ -109,12 +122,12 @@ class StepRunner:
         counters, number, guard = self.counters, self.counters.steps + 1, self.guard
         self._prepare(weighed.statuses, in_loop)
         layouts, outputs = [], []
-        for place, (phase, batches) in enumerate(zip(self.phases, weighed.by_phase, strict=True)):
+        for place, phase in enumerate(self.phases):
             is_due = number % phase.every == 0
             if is_due:
                 if place not in guard.finished:
                     with self._kernel_search.during(weighed.batches):
-                        output = self._run_phase(place, batches, epoch, keeps_outputs and not place)
+                        output = self._run_phase(place, weighed, epoch, keeps_outputs and not place)
                         guard.end_phase(place, output)
                 outputs.append(guard.finished[place])
             elif place == 0:
@@ -122,6 +135,8 @@ class StepRunner:
             else:
                 continue
             layouts.append(PhaseLayout(phase.name, is_due, outputs[-1].names))
+        if weighed.confirm is not None:  # No phase may have been due.
+            weighed.confirm()
 
         values = torch.cat([o.figures for o in outputs]) if outputs[1:] else outputs[0].figures
         result = StepResult(
@@ -153,9 +168,9 @@ class StepRunner:
             self.counters.settle()
         if any(status.has_names for status in statuses):
             for step in self.steps:
-                step.names.turn_on()
+                step.passes.names.turn_on()
         self.optimizer_modes.train()
-        self._precision.is_native = all(status.casts_natively for status in statuses)
+        self._precision.is_native &= all(status.casts_natively for status in statuses)
         memory_format = self.model.memory_format
         memory_format.agree(status.tuned_format for status in statuses)
         # The first step shows whether the network works in the tuned memory format at all. An
@@ -174,11 +189,12 @@ class StepRunner:
         yield from (t for name, t in average.tensors.items() if average.live(name) is weight)
 
     def _run_phase(
-        self, place: int, batches: WeighedBatches, epoch: int, keeps_outputs: bool
+        self, place: int, weighed: WeighedStep, epoch: int, keeps_outputs: bool
     ) -> StepOutput:
         phase, counters = self.phases[place], self.counters
         reseed = functools.partial(self._seeds[place].apply, counters.steps, self._ranks.device)
-        plan = plan_step(phase.step.engine, phase.step.passes.counting, batches, keeps_outputs)
+        counting, batches = phase.step.passes.counting, weighed.by_phase[place]
+        plan = plan_step(phase.step.engine, counting, batches, keeps_outputs, weighed.confirm)
         with _frozen(phase.others) if phase.others else contextlib.nullcontext():
             phase.step.prepare(counters.of_phase[phase.name].updates, epoch)
             reseed()

@@ -21,7 +21,6 @@ from truestep.optim.update import Update
 from truestep.parallel.engine import Engine
 from truestep.precision.loss_scale import LossScale
 from truestep.step.guard import StepGuard, StepOutput
-from truestep.step.names import NameAgreement
 from truestep.step.passes import Passes
 from truestep.step.plan import StepPlan
 from truestep.step.result import Figures
@@ -45,7 +44,6 @@ class Step(Stateful):
     engine: Engine
     buffers: Buffers
     passes: Passes
-    names: NameAgreement
     scale: LossScale
     spikes: SpikeFilter
     clips: list[Clip]
@@ -91,8 +89,9 @@ class Step(Stateful):
                 return self.passes(plan)
 
         self._drop_gradients()
+        self.passes.names.begin_step()
         totals = self.model.with_fallbacks(attempt, partial(self.undo, reseed))
-        return totals, self.names.agreed(totals.names)
+        return totals, self.passes.names.agreed(totals.names)
 
     def _work_out_update(
         self, plan: StepPlan, totals: Totals, names: TermNames
@@ -103,6 +102,7 @@ class Step(Stateful):
         sums, finite_checks = self.engine.reduce(
             totals.packed(names), self.buffers, gradients, plan.leader
         )
+        plan.confirm()
         outcome = self.passes.conclude(plan, totals, names, sums, gradients)
         norm = gradients.norm()
         zero = self.passes.zero

@@ -37,6 +37,16 @@ class WeighedBatches(NamedTuple):
         return [status.numbers[self.start + 1 + rule] for status in self.statuses]
 
 
+class OwnCounts(NamedTuple):
+    """This rank's status, and for each objective the rest of its `WeighedBatches`."""
+
+    status: RankStatus
+    parts: list[tuple[list[tuple[Any, list[Weight], int]], list[Counts], int]]
+
+    def weighed(self, statuses: list[RankStatus]) -> list[WeighedBatches]:
+        return [WeighedBatches(own, counts, statuses, start) for own, counts, start in self.parts]
+
+
 class Weigher:
     """Weighs batches for each of a step's objectives, measuring a loss first where it must."""
 
@@ -57,38 +67,50 @@ class Weigher:
             alone: False for a step whose weights are also set against those of other steps.
             without: The places of objectives that will not be run.
         """
-        combined = not alone or self._ranks.size > 1 or len(data.batches) > 1
-        least = Doubt.IF_COMBINED if combined else Doubt.ALWAYS
+        least = self._least_doubt(data, alone)
         countings = [c for place, c in enumerate(self.countings) if place not in without]
-        statuses, weighed = self._exchange(countings, data, status, least)
+        own = self._count(countings, data, status, least)
+        statuses = self._ranks.exchange_status(status)
         if any(s.in_doubt for s in statuses) and not any(s.stop or s.exit_code for s in statuses):
             for counting in countings:
                 self._measure(counting, data, least)
-            statuses, weighed = self._exchange(countings, data, status, least)
-        if combined and data.batches and not data.sizes_are_known:
-            for counting in countings:
-                counting.check_length(data.batches[0])
-        return statuses, weighed
+            own = self._count(countings, data, status, least)
+            statuses = self._ranks.exchange_status(status)
+        return statuses, own.weighed(statuses)
 
-    def _exchange(
-        self, countings: list[Counting], data: StepBatches, status: RankStatus, least: Doubt
-    ) -> tuple[list[RankStatus], list[WeighedBatches]]:
+    def count(self, data: StepBatches, status: RankStatus, *, is_early: bool) -> OwnCounts:
+        """Fill in `status`, without a collective. Counting early leaves no trace."""
+        return self._count(self.countings, data, status, self._least_doubt(data, True), is_early)
+
+    def _least_doubt(self, data: StepBatches, alone: bool) -> Doubt:
+        combined = not alone or self._ranks.size > 1 or len(data.batches) > 1
+        return Doubt.IF_COMBINED if combined else Doubt.ALWAYS
+
+    def _count(
+        self,
+        countings: Sequence[Counting],
+        data: StepBatches,
+        status: RankStatus,
+        least: Doubt,
+        is_early: bool = False,
+    ) -> OwnCounts:
         numbers: list[Weight] = []
-        weighed, in_doubt = [], False
+        parts, in_doubt = [], False
         for counting in countings:
             counts = list(map(counting.count, _countable(counting, data), data.sizes))
             if not counting.is_declared:
-                in_doubt |= _any_doubt(counting, data, counts, least)
+                in_doubt |= _any_doubt(counting, data, counts, least, keeps_rows=not is_early)
             if self._ranks.size > 1:
                 counts = [{rule: float(count) for rule, count in each.items()} for each in counts]
             own, totals = _with_items(counting, data, counts)
-            weighed.append((own, counts, len(numbers)))
+            parts.append((own, counts, len(numbers)))
             numbers += [len(own), *totals]
+            if least is Doubt.IF_COMBINED and data.batches and not data.sizes_are_known:
+                counting.check_length(data.batches[0])
         status.batches, status.last = len(data.batches), data.last
         status.samples = max(sum(data.sizes), bool(data.batches))
         status.in_doubt, status.numbers = in_doubt, numbers
-        statuses = self._ranks.exchange_status(status)
-        return statuses, [WeighedBatches(own, counts, statuses, at) for own, counts, at in weighed]
+        return OwnCounts(status, parts)
 
     def _measure(self, counting: Counting, data: StepBatches, least: Doubt) -> None:
         """Each rank in turn measures those of its batches that are in doubt."""
@@ -114,12 +136,14 @@ class Weigher:
         counting.announce(logs=self._ranks.rank == 0)
 
 
-def _any_doubt(counting: Counting, data: StepBatches, counts: list[Counts], least: Doubt) -> bool:
+def _any_doubt(
+    counting: Counting, data: StepBatches, counts: list[Counts], least: Doubt, *, keeps_rows: bool
+) -> bool:
     """Whether a batch must be measured. Until then, a tensor that it lacks counts as empty."""
     doubts = [counting.doubt(each) >= least for each in counts]
     for batch, each, is_in_doubt in zip(_countable(counting, data), counts, doubts, strict=True):
         each.update({rule: 0.0 for rule, count in each.items() if count is MISSING})
-        if not is_in_doubt:
+        if keeps_rows and not is_in_doubt:
             counting.keep_rows_of(batch)
     return any(doubts)
 

@@ -61,6 +61,7 @@ class WholeStepPasses(Passes):
             for name, term in result.terms.items():
                 totals.add_term(name, term, 1 / ranks)
             totals.add_logged(logged, 1)
+            self.names.announce(totals.names)
             loss = functools.reduce(torch.add, result.terms.values())
             return loss, engine.gradient_factor(ranks) / ranks
 

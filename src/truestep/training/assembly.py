@@ -186,13 +186,13 @@ def _build_step(
     device = engine.ranks.device
     scale = LossScale(shared.scaling, device.location)
     update = Update(phase.optimizers, device, engine.sum_observations)
+    names = NameAgreement(engine.ranks, expected=phase.objective.has_own_terms)
     passes = WholeStepPasses if isinstance(phase.objective, WholeStep) else BatchPasses
     return Step(
         model=engine.model,
         engine=engine,
         buffers=shared.buffers,
-        passes=passes(counting, shared.precision, engine, shared.buffers, scale, update),
-        names=NameAgreement(engine.ranks, expected=phase.objective.has_own_terms),
+        passes=passes(counting, shared.precision, engine, shared.buffers, scale, update, names),
         scale=scale,
         spikes=SpikeFilter(shared.spike_factor, engine),
         clips=shared.clips,

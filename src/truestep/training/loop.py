@@ -14,7 +14,9 @@ from truestep.devices.randomness import Seeds
 from truestep.errors import InputError
 from truestep.parallel.agreement import require_same_data, require_same_first_step
 from truestep.parallel.ranks import RankStatus
-from truestep.step.runner import StepRunner
+from truestep.step.runner import StepRunner, WeighedStep
+from truestep.step.forecasts import Forecasts, WrongForecast
+from truestep.training.lookahead import Lookahead
 from truestep.training.evaluation.evaluator import Evaluator
 from truestep.training.evaluation.scores import plain_score
 from truestep.training.hooks import CallbackList
@@ -114,7 +116,8 @@ class Loop:
         epoch, alone = progress.epoch, self._ranks.size == 1
         has_reader = self.callbacks.may_read_outputs()
         runner.modes.enter_training(again=True)
-        steps = deliver(self.source, epoch, progress.cursor)
+        steps, forecasts = deliver(self.source, epoch, progress.cursor), Forecasts(runner)
+        ahead = Lookahead(lambda: signals.wait_for(steps, StepBatches([], progress.cursor, True)))
         with contextlib.closing(steps), contextlib.ExitStack() as exits:
             exits.callback(self._memory_format.restore_weights)
             first = True
@@ -124,27 +127,40 @@ class Loop:
                 if alone and not self._goes_on([own]):
                     return False
                 asked = time.perf_counter()
-                data = signals.wait_for(steps, StepBatches([], progress.cursor, last=True))
+                data = ahead.take()
+                following = ahead.peek() if not alone and self._may_read_past(data) else None
                 waited = time.perf_counter() - asked
-                weighed = runner.weigh(data, self.stop, signals.exit_code)
-                if not self._goes_on(statuses := weighed.statuses):
-                    return False
-                if first:
-                    require_same_first_step(self._ranks, self.source, data)
-                first, self.clock = False, statuses[0].clock
-
-                if any(status.samples for status in statuses):
-                    with runner.guard:
-                        result = runner(
-                            weighed, epoch, waited, in_loop=True, keeps_outputs=has_reader
-                        )
-                        self._note_step(data.cursor, all(status.last for status in statuses))
-                        self._fire_with("on_step_end", result)
-                    del result  # With it go the network's outputs.
-                else:
-                    self._note_no_step()
+                while True:
+                    weighed = forecasts.weigh(data, following, self.stop, signals.exit_code)
+                    if not self._goes_on(weighed.statuses):
+                        return False
+                    if first:
+                        require_same_first_step(self._ranks, self.source, data)
+                    first = False
+                    with contextlib.suppress(WrongForecast):
+                        self._take_step(data, weighed, waited, has_reader)
+                        break
                 self._follow_step()
         return True
+
+    def _may_read_past(self, data: StepBatches) -> bool:
+        """Whether another step is to follow this one at once, on data that no hook can change."""
+        number, every = self._counters.steps + 1, self.limits.eval_every_steps
+        pauses = data.last or number == self.limits.max_steps or (every and number % every == 0)
+        return self.source.may_be_read_ahead and not (pauses or self.stop or self.signals.exit_code)
+
+    def _take_step(
+        self, data: StepBatches, weighed: WeighedStep, waited: float, has_reader: bool
+    ) -> None:
+        runner, epoch, statuses = self.runner, self.progress.epoch, weighed.statuses
+        if not any(status.samples for status in statuses):
+            self._note_no_step()
+            return
+        with runner.guard:
+            result = runner(weighed, epoch, waited, in_loop=True, keeps_outputs=has_reader)
+            self.clock = statuses[0].clock
+            self._note_step(data.cursor, all(status.last for status in statuses))
+            self._fire_with("on_step_end", result)
 
     def _goes_on(self, statuses: list[RankStatus]) -> bool:
         if any(status.exit_code for status in statuses):

@@ -1,0 +1,136 @@
+"""Averaging DDP's buckets over the ranks."""
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.futures import Future
+
+from truestep._support.tensors import strides_of
+from truestep.parallel.ranks import Ranks
+
+_MOST_JOINED = 2**20
+"""Copying a bucket of more values than this costs more than a collective beside it."""
+
+
+class BucketReducer:
+    """Averages the buckets in the pieces, the dtype and the groups that were asked for.
+
+    The last bucket is complete only when the backward pass is, so nothing is lost by keeping it
+    for `finish`, which sends the step's other sums with it.
+
+    Args:
+        cuts: Where to cut `trainable` into pieces, each of which is sent at once.
+        in_views: Whether the gradients are views of the buckets.
+        waits_at_once: Whether the backward pass holds collectives of its own.
+
+    Attributes:
+        is_on: If not, each bucket is left as it is.
+    """
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        groups: list[Any],
+        trainable: list[nn.Parameter],
+        *,
+        cuts: Sequence[int] | None,
+        dtype: torch.dtype | None,
+        in_views: bool,
+        waits_at_once: bool,
+    ) -> None:
+        self._ranks, self._groups, self._dtype = ranks, itertools.cycle(groups), dtype
+        self._piece_of: dict[Tensor, int] = {}
+        if cuts is not None:
+            self._piece_of = {p: bisect.bisect(cuts, i) for i, p in enumerate(trainable)}
+        self._piece_sizes = Counter(self._piece_of.values())
+        self._sends_in_place = cuts is None and dtype is None
+        self._may_keep = self._sends_in_place and in_views
+        # NCCL can deadlock if collectives of two groups run at the same time.
+        self._in_turn = len(groups) > 1 and not ranks.device.is_host
+        self._waits_at_once = self._in_turn and waits_at_once
+        self.is_on = False
+        self.forget()
+
+    def forget(self) -> None:
+        self._waiting: dict[int, list[tuple[Tensor, Future[Tensor]]]] = {}
+        self._kept: Tensor | None = None
+        self._latest: Any = None
+
+    def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        buffer, reduced = bucket.buffer(), self._future()
+        if not self.is_on or self._can_keep(bucket):
+            self._kept = buffer if self.is_on else None
+            reduced.set_result(buffer)
+            return reduced
+        if self._sends_in_place and (self._ranks.device.is_host or not buffer.is_sparse):
+            arrival = self._start(buffer.div_(self._ranks.size)).get_future()
+            return arrival.then(lambda done: done.value()[0])
+        piece = self._piece_of.get(bucket.parameters()[0], -1)
+        waiting = self._waiting.setdefault(piece, [])
+        waiting.append((buffer, reduced))
+        if len(waiting) >= self._piece_sizes[piece]:
+            self._send_dense_copy(self._waiting.pop(piece))
+        return reduced
+
+    def finish(self, addends: Tensor) -> Tensor:
+        """Average the bucket that was kept. Returns the sum of the ranks' fp32 `addends`."""
+        kept, size = self._kept, self._ranks.size
+        self._kept = None
+        if kept is None or len(kept) > _MOST_JOINED:
+            started = [] if kept is None else [self._start(kept.div_(size))]
+            for work in [*started, self._start(addends)]:
+                work.wait()
+            return addends
+        joined = kept.new_empty(len(kept) + len(addends))
+        gradients, sums = joined.split([len(kept), len(addends)])
+        torch.div(kept, size, out=gradients)
+        sums.copy_(addends)
+        self._start(joined).wait()
+        kept.copy_(gradients)
+        return sums
+
+    def _can_keep(self, bucket: dist.GradBucket) -> bool:
+        """Not if its gradients are copied before `finish`, to fp32 or to their weights' layout."""
+        if not (self._may_keep and bucket.is_last()):
+            return False
+        buffer, parameters = bucket.buffer(), bucket.parameters()
+        if buffer.dtype != torch.float32 or buffer.is_sparse:
+            return False
+        gradients: list[Any] = [parameter.grad for parameter in parameters]
+        return strides_of(gradients) == strides_of(parameters)
+
+    def _future(self) -> Future[Tensor]:
+        device = self._ranks.device
+        return Future(devices=None if device.is_host else [device.location])
+
+    def _start(self, tensor: Tensor) -> Any:
+        if self._in_turn and self._latest is not None:
+            self._latest.wait()
+        work = dist.all_reduce(tensor, group=next(self._groups), async_op=True)
+        if self._waits_at_once:
+            work.wait()
+        self._latest = work if self._in_turn else None
+        return work
+
+    def _send_dense_copy(self, buckets: list[tuple[Tensor, Future[Tensor]]]) -> None:
+        """Of the backends, only gloo can add up sparse tensors."""
+        flat = torch.cat([b.to_dense().reshape(-1) for b, _ in buckets]).div_(self._ranks.size)
+
+        def deliver(arrival: Future[Any]) -> None:
+            try:
+                parts = arrival.value()[0].split([buffer.numel() for buffer, _ in buckets])
+            except RuntimeError as error:
+                for _, reduced in buckets:
+                    reduced.set_exception(error)  # type: ignore[arg-type]
+                return
+            for (buffer, reduced), part in zip(buckets, parts, strict=True):
+                part = part.view(buffer.shape)
+                reduced.set_result(buffer.copy_(part.to_sparse(1) if buffer.is_sparse else part))
+
+        self._start(flat.to(self._dtype or flat.dtype)).get_future().add_done_callback(deliver)
