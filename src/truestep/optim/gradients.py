@@ -10,6 +10,8 @@ from truestep._support import private
 from truestep._support.private import is_sharded, local
 from truestep._support.tensors import all_dense_fp32, all_local, laid_out_like, strides_of
 
+_LARGE = 2**18
+
 
 class Gradients:
     """The gradients of a step. The true ones are `tensors` over `divisor`.
@@ -56,7 +58,7 @@ class Gradients:
         # Squares of finite float32 values overflow from 2e19 on. float64 costs a GPU nothing
         # here. It costs a CPU five times the time, but there the result is free to look at.
         if self._device.type == "cpu":
-            norms = torch.stack(private.foreach_norm(self.tensors)).double()
+            norms = torch.stack(_norms_on_host(self.tensors)).double()
             if norms.sum().tolist() != torch.inf:
                 return norms
         return torch.stack(private.foreach_norm(self.tensors, 2, dtype=torch.float64))
@@ -119,6 +121,21 @@ class Gradients:
             private.foreach_div_(self.tensors, self.divisor)
             self._norms = None if self._norms is None else self._norms / self.divisor
         self.divisor = None
+
+
+def _norms_on_host(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """PyTorch takes a norm on one thread, and a dot product on all."""
+    if max(map(Tensor.numel, tensors)) < _LARGE:
+        return private.foreach_norm(tensors)
+    return list(map(_norm_on_host, tensors))
+
+
+def _norm_on_host(tensor: Tensor) -> Tensor:
+    if tensor.numel() < _LARGE or tensor.dtype != torch.float32:
+        return torch.linalg.vector_norm(tensor)
+    is_channels_last = tensor.ndim == 4 and not tensor.is_contiguous()
+    flat = (tensor.permute(0, 2, 3, 1) if is_channels_last else tensor).reshape(-1)
+    return flat.dot(flat).sqrt()
 
 
 def _values(parameter: Tensor) -> Tensor:

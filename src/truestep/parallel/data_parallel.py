@@ -19,11 +19,11 @@ from truestep.model.objectives.base import Weight
 from truestep.optim.gradients import Gradients
 from truestep.optim.masters import Masters
 from truestep.parallel.batchnorm import SynchronisedBatchNorm
-from truestep.parallel.engine import Engine
 from truestep.parallel.buckets import BucketReducer
-from truestep.parallel.small_sums import sum_through_fp32
+from truestep.parallel.engine import Engine
 from truestep.parallel.joining import shared_group
 from truestep.parallel.ranks import Ranks
+from truestep.parallel.small_sums import sum_through_fp32
 from truestep.parallel.unused import ParameterUsage, reached_from, with_zero_gradients
 
 _WIRE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}

@@ -81,9 +81,10 @@ class Ranks:
 
     def start_gather(self, numbers: Sequence[float]) -> Callable[[], list[list[float]]]:
         """Send as many numbers as every other rank. The result waits for them all, by rank."""
-        own = torch.tensor(numbers, dtype=torch.float64)
-        table = own.new_empty(self.size, len(own))
-        work = dist.all_gather(list(table.unbind()), own, group=self._host, async_op=True)
+        copies = torch.tensor(numbers, dtype=torch.float64).repeat(self.size, 1)
+        table = torch.empty_like(copies)
+        # One round of messages. gloo's `all_gather` takes a round for each rank.
+        work = dist.all_to_all_single(table, copies, group=self._host, async_op=True)
 
         def arrival() -> list[list[float]]:
             work.wait()

@@ -20,8 +20,8 @@ from truestep.model.objectives.base import Weight
 from truestep.optim.gradients import Gradients
 from truestep.optim.masters import Masters, rebind
 from truestep.parallel.engine import Engine
-from truestep.parallel.small_sums import sum_with_buffers
 from truestep.parallel.ranks import Ranks
+from truestep.parallel.small_sums import sum_with_buffers
 from truestep.parallel.unused import ParameterUsage, reached_from
 
 

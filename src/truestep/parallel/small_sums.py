@@ -41,7 +41,9 @@ def sum_through_fp32(
     places where every other rank puts zeros.
     """
     groups = _small_groups(buffers)
-    held = [g.after if g.after.dtype == torch.float32 else g.after.view(torch.uint8) for g in groups]
+    held = [
+        g.after if g.after.dtype == torch.float32 else g.after.view(torch.uint8) for g in groups
+    ]
     sizes = [ranks.size * values.nbytes, len(flags), *map(len, held)]
     sent = values.new_zeros(sum(sizes), dtype=torch.float32)
     table, own_flags, *places = sent.split(sizes)

@@ -39,7 +39,7 @@ class Forecasts:
             return self._runner.weigh(data, stop, exit_code)
         forecast, self._next = self._next, None
         own = self._runner.count(data, stop, exit_code)
-        receive = self._send(own, following and self._count_ahead(following))
+        receive = self._send(own, self._count_ahead(following) if following else None)
         if forecast is not None:
             confirm = functools.partial(self._confirm, forecast.statuses, receive)
             if own.status == forecast.statuses[self._ranks.rank]:

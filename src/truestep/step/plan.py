@@ -74,7 +74,11 @@ class StepPlan:
 
 
 def plan_step(
-    engine: Engine, counting: Counting, weighed: WeighedBatches, keeps_outputs: bool, check: Callable[[], None] | None
+    engine: Engine,
+    counting: Counting,
+    weighed: WeighedBatches,
+    keeps_outputs: bool,
+    check: Callable[[], None] | None,
 ) -> StepPlan:
     """Weigh this rank's batches against those of the whole step."""
     ranks = engine.ranks

@@ -14,12 +14,12 @@ from truestep.devices.randomness import Seeds
 from truestep.errors import InputError
 from truestep.parallel.agreement import require_same_data, require_same_first_step
 from truestep.parallel.ranks import RankStatus
-from truestep.step.runner import StepRunner, WeighedStep
 from truestep.step.forecasts import Forecasts, WrongForecast
-from truestep.training.lookahead import Lookahead
+from truestep.step.runner import StepRunner, WeighedStep
 from truestep.training.evaluation.evaluator import Evaluator
 from truestep.training.evaluation.scores import plain_score
 from truestep.training.hooks import CallbackList
+from truestep.training.lookahead import Lookahead
 from truestep.training.progress import Progress
 from truestep.training.signals import Interrupted, Signals, ending
 from truestep.training.sources import EvalSources
