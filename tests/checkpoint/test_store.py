@@ -1,98 +1,128 @@
-"""Damage, full disks, other processes and other people's files."""
+"""What holds on a disk and in an object store alike: damage, pruning and other people's files."""
 
+import dataclasses
 import itertools
 import json
 import os
-import shutil
+import signal
 from collections import Counter, deque
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 
 import truestep as ts
 from support import jobs, ranks, tiny
 from support.jobs import Job
-from support.tiny import assert_identical, batches, mlp, snapshot, trainer_for
-from truestep.checkpoint import read_weights
-from truestep.checkpoint.storage.disk import Disk
+from support.saving_runs import (
+    assert_resumes,
+    change,
+    cut,
+    lose,
+    run,
+    trainer,
+    unbroken,
+    with_a_changed_shard,
+    with_variables,
+)
+from support.stores import Place
+from support.tiny import assert_identical, assert_near, batches, mlp, snapshot
+from truestep.checkpoint import open_storage
+from truestep.checkpoint.storage import lease
 from truestep.checkpoint.store import Store
+from truestep.checkpoint.tree import Encoder
 
 
-def run(folder, steps, callbacks=(), network=None, **options):
-    trainer = trainer_for(network or mlp(batchnorm=True), metrics={"acc"}, ema=True)
-    checkpoint = ts.Checkpoint(folder, **{"every_steps": 2} | options)
-    trainer.train(None, batches(20), max_steps=steps, callbacks=[*callbacks, checkpoint])
-    return trainer
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """The files of steps 2 and 4, as a disk got them."""
+    folder = Place(tmp_path_factory.mktemp("saved"))
+    run(folder, 4)
+    return folder.contents()
 
 
-def listing(folder):
-    return sorted(path.name for path in folder.iterdir() if path.name != ".lock")
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def cut(path):
-    path.write_bytes(path.read_bytes()[:-20])
-
-
-def change(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
-
-
-def test_the_latest_are_kept_and_sort_last_after_a_resume(tmp_path):
-    run(tmp_path, 7)
-    assert listing(tmp_path) == ["step-00000004", "step-00000006", "step-00000007"]
-    run(tmp_path, 10, keep=2)
-    assert listing(tmp_path) == ["step-00000008", "step-00000010"]
+def test_the_latest_are_kept_and_sort_last_after_a_resume(folder):
+    run(folder, 7)
+    assert folder.listing() == ["step-00000004", "step-00000006", "step-00000007"]
+    assert_identical(snapshot(run(folder, 10, keep=2)), unbroken(10))
+    assert folder.listing() == ["step-00000008", "step-00000010"]
+    assert folder.checkpoint().latest_path == (folder / "step-00000010").location
 
 
 def test_saving_by_minutes(tmp_path):
-    run(tmp_path / "often", 3, every_steps=None, every_minutes=1e-9)
-    run(tmp_path / "seldom", 3, every_steps=None, every_minutes=60)
-    assert [len(listing(tmp_path / name)) for name in ("often", "seldom")] == [3, 1]
+    often, seldom = Place(tmp_path / "often"), Place(tmp_path / "seldom")
+    run(often, 3, every_steps=None, every_minutes=1e-9)
+    run(seldom, 3, every_steps=None, every_minutes=60)
+    assert (often.steps(), seldom.steps()) == ([1, 2, 3], [3])
 
 
-@pytest.mark.parametrize("damage", [cut, change, Path.unlink])
+@pytest.mark.parametrize("damage", [cut, change, lose])
 @pytest.mark.parametrize("name", ["manifest.json", "state.json", "state.safetensors"])
-def test_damage_is_named_and_the_checkpoint_before_is_used(name, damage, tmp_path):
-    run(tmp_path / "hit", 6)
-    damage(tmp_path / "hit" / "step-00000006" / name)
-    steps = tiny.Steps()
-    with pytest.warns(UserWarning, match=f"step-00000006/{name}.*Using step-00000004"):
-        resumed = run(tmp_path / "hit", 8, [steps])
-    assert steps.column("step") == [5, 6, 7, 8]
-    assert_identical(snapshot(resumed), snapshot(run(tmp_path / "clean", 8)))
-    assert "step-00000006.damaged" in listing(tmp_path / "hit")
+def test_damage_is_named_and_the_checkpoint_before_is_used(name, damage, folder, saved):
+    damage(folder.fill(saved) / "step-00000004" / name)
+    with pytest.warns(UserWarning, match=f"step-00000004/{name}.*Using step-00000002"):
+        assert_resumes(folder, after=2, until=4)
+    assert folder.listing() == ["step-00000002", "step-00000004", "step-00000004.damaged"]
 
 
-def test_without_a_good_checkpoint_nothing_starts_and_nothing_is_deleted(tmp_path):
-    run(tmp_path, 4)
-    for path in tmp_path.glob("*/state.safetensors"):
-        change(path)
-    before = contents(tmp_path)
+def test_without_a_good_checkpoint_nothing_starts_and_nothing_is_deleted(folder, saved):
+    change(folder.fill(saved) / "step-00000002/state.safetensors")
+    lose(folder / "step-00000004/manifest.json")
+    before = folder.contents()
     with pytest.raises(ts.CheckpointError, match=r"No checkpoint.*is whole"):
-        run(tmp_path, 8)
-    assert contents(tmp_path) == before
+        run(folder, 8)
+    assert folder.contents() == before
+
+
+def test_the_best_is_kept_and_can_be_loaded(folder):
+    def score(trainer, scores):
+        scores["score"] = [0, 1, 9, 2, 3][trainer.epoch + 1]
+
+    for epochs in (3, 4):
+        checkpoint, used = folder.checkpoint(keep=1, best="score"), trainer()
+        callbacks = [tiny.Calls("on_eval_end", score), checkpoint]
+        used.train(epochs, batches(1), eval_data=batches(1), callbacks=callbacks)
+    assert (folder.steps(), checkpoint.best_path) == ([2, 4], (folder / "step-00000002").location)
+    second, loaded = trainer(), mlp(batchnorm=True, seed=1)
+    second.train(2, batches(1))
+    ts.load_weights(loaded, checkpoint.best_path, storage_options=folder.options)
+    assert_identical(loaded.state_dict(), second.network.state_dict())
+    assert_identical(folder.weights(best=True, ema=True), second.ema_state_dict())
+
+
+def test_shards_of_two_ranks_are_checked_and_resume_on_one(folder):
+    """Only rank 1 checks its own shard, and rank 0 must hear of the damage."""
+    saving = {"directory": folder.location, "storage_options": folder.options, "every_steps": 2}
+    job = Job(ts.Sharded(block_parameters=60), optimizer="AdamW", epochs=1, max_steps=4)
+    job = dataclasses.replace(job, checkpoint=saving)
+    again = ranks.run(2, with_a_changed_shard, job, folder, dict(os.environ))
+    assert [result["steps"][0]["step"] for result in again] == [3, 3]
+    assert [result["checked"] for result in again] == [
+        {"state.json", "state.safetensors", "rank-00000.json", "rank-00000.safetensors"},
+        {"rank-00001.json", "rank-00001.safetensors"},
+    ]
+    alone = dataclasses.replace(job, strategy="auto", max_steps=6)
+    resumed = jobs.train_one(alone)
+    assert resumed["steps"][0]["step"] == 5
+    expected = jobs.train_one(dataclasses.replace(alone, checkpoint=None))
+    assert_near(resumed["weights"], expected["weights"])
 
 
 class Killed(BaseException):
     pass
 
 
-def test_a_kill_between_any_two_file_operations_leaves_a_checkpoint(tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["disk", "memory"])
+def test_a_kill_between_any_two_changes_leaves_a_checkpoint(kind, saved, tmp_path, monkeypatch):
     """The save replaces step 4, which a signal had saved before its evaluation."""
-    run(tmp_path / "start", 4, keep=2)
-    expected = read_weights(tmp_path / "start")
+    owner, changes = os, ("rename", "unlink", "rmdir")
+    if kind == "memory":
+        owner, changes = MemoryFileSystem, ("pipe_file", "put_file", "cp_file", "rm_file")
     for survivors in itertools.count():
-        folder = shutil.copytree(tmp_path / "start", tmp_path / str(survivors))
-        store, left = Store(Disk(folder)), itertools.count(survivors, -1)
-        shutil.copytree(folder / "step-00000004", folder / store.begin(4), dirs_exist_ok=True)
+        place = tmp_path / str(survivors)
+        folder = Place(place if kind == "disk" else f"memory://{place}").fill(saved)
+        store, left = Store(open_storage(folder.location)), itertools.count(survivors, -1)
 
         def mortal(function, left=left):
             def call(*args, **kwargs):
@@ -103,70 +133,125 @@ def test_a_kill_between_any_two_file_operations_leaves_a_checkpoint(tmp_path, mo
             return call
 
         with monkeypatch.context() as patch:
-            for name in ("rename", "unlink", "rmdir"):
-                patch.setattr(os, name, mortal(getattr(os, name)))
+            for name in changes:
+                patch.setattr(owner, name, mortal(getattr(owner, name)))
             try:
+                new = store.storage / store.begin(4)
+                for name in ("state.json", "state.safetensors", "manifest.json"):
+                    with new.writing(name) as path:
+                        path.write_bytes(saved[f"step-00000004/{name}"])
                 store.commit(4)
                 store.prune(4, keep=1, spared=())
                 break
             except Killed:
                 pass
-        assert_identical(dict(run(folder, 4).network.state_dict()), expected)
-        assert set(listing(folder)) <= {"step-00000002", "step-00000004"}
+        assert_resumes(folder, after=4, until=4)
+        assert folder.contents() in (saved, {k: v for k, v in saved.items() if "04/" in k})
     assert survivors > 10
+    assert folder.steps() == [4]
 
 
-def test_a_full_disk_is_a_clear_error_and_the_older_checkpoint_is_intact(tmp_path):
-    jobs.train_one(Job(checkpoint={"directory": tmp_path}, max_steps=2))
-    before = contents(tmp_path)
-    (error,) = ranks.run(1, jobs.on_a_full_disk, tmp_path)
-    assert "step-00000003" in error and "intact" in error
-    assert contents(tmp_path) == before
+def test_a_step_that_a_signal_saved_is_saved_again_after_its_evaluation(folder):
+    def train(*callbacks):
+        every = [*callbacks, folder.checkpoint(keep=1)]
+        return trainer().train(1, batches(2), eval_data=batches(2), callbacks=every)
+
+    with pytest.raises(SystemExit):
+        train(tiny.Steps(2, lambda _: signal.raise_signal(signal.SIGTERM)))
+    epochs = [json.loads((folder / "step-00000002/state.json").read_bytes())["progress"]["epoch"]]
+    train()
+    epochs += [json.loads((folder / "step-00000002/state.json").read_bytes())["progress"]["epoch"]]
+    assert (epochs, folder.steps()) == ([0, 1], [2])
 
 
-def test_an_unwritable_folder_is_reported_before_the_first_step(tmp_path):
-    (tmp_path / "file").touch()
-    steps = tiny.Steps()
-    with pytest.raises(ts.CheckpointError, match="Can't write checkpoints to"):
-        run(tmp_path / "file" / "run", 2, [steps])
-    assert not steps.rows
-
-
-def test_a_second_process_is_refused(tmp_path):
+def test_a_second_process_is_refused_even_after_a_backup_of_the_folder(folder, monkeypatch):
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 1.5)
     refusals = []
 
     def intrude(trainer):
-        refusals.extend(ranks.outcomes(1, jobs.train_one, Job(checkpoint={"directory": tmp_path})))
+        (folder / ".lock").read_bytes()
+        job = Job(checkpoint={"directory": folder.location, "storage_options": folder.options})
+        refusals.extend(ranks.outcomes(1, with_variables, dict(os.environ), jobs.train_one, job))
 
-    run(tmp_path, 2, [tiny.Steps(1, intrude)])
+    run(folder, 2, [tiny.Steps(1, intrude)])
     assert "in use by another process" in str(refusals[0])
+    assert folder.steps() == [2]
 
 
-def test_the_users_files_are_never_removed(tmp_path):
-    run(tmp_path, 2, keep=1)
-    mine = [tmp_path / name / "notes.txt" for name in (".", "step-00000002", "step-00000001-copy")]
-    for path in mine:
-        path.parent.mkdir(exist_ok=True)
-        path.write_text("mine")
-    run(tmp_path, 8, keep=1)
-    assert [path.read_text() for path in mine] == ["mine"] * 3
-    assert "step-00000006" not in listing(tmp_path)
+def test_the_users_files_are_never_removed(folder, saved):
+    names = ["notes.txt", ".writing-notes", "step-00000002/notes.txt", "step-00000001-copy/a.txt"]
+    folder.fill(saved | dict.fromkeys(names, b"mine"))
+    run(folder, 6, keep=1)
+    assert [(folder / name).read_bytes() for name in names] == [b"mine"] * 4
+    assert "step-00000004" not in folder.listing()
+    assert (folder / "step-00000002").weights()
 
 
-def test_refusals_by_name(tmp_path):
-    run(tmp_path, 2)
+def test_a_finite_checkpoint_is_not_pruned_for_one_that_is_not(folder, caplog):
+    """The mask is infinite by design, and is no reason to keep every checkpoint."""
+    network = mlp()
+    network.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    network.register_buffer("statistic", torch.zeros(3, dtype=torch.bfloat16))
+    poison = tiny.Steps(4, lambda _: network.statistic[1:2].fill_(torch.nan))
+    used = run(folder, 6, [poison], network, every_steps=1, keep=2)
+    assert folder.steps() == [2, 3, 5, 6]
+    assert caplog.text.count("holds values that are not finite") == 1
+    network.statistic.zero_()
+    run(folder, 7, going_on=used, every_steps=1, keep=2)
+    assert folder.steps() == [3, 6, 7]
+
+
+def test_a_trainer_that_is_ahead_prunes_only_its_own_checkpoints(folder):
+    def ahead(network):
+        used = trainer(network)
+        used.train(3, batches(2))
+        return used
+
+    trainer(mlp()).train(1, batches(2), callbacks=[folder.checkpoint()])
+    before = folder.contents()
+    for kind, network in (("network", mlp(batchnorm=True)), ("run", mlp(seed=1))):
+        with pytest.raises(ts.CheckpointError, match=f"another {kind}.*would prune"):
+            ahead(network).train(4, batches(2), callbacks=[folder.checkpoint(keep=1)])
+    assert folder.contents() == before
+    ahead(mlp()).train(4, batches(2), callbacks=[folder.checkpoint(keep=1)])
+    assert folder.steps() == [8]
+
+
+def test_refusals_by_name(folder, saved):
+    folder.fill(saved)
     with pytest.raises(ts.CheckpointError, match=r"another network.*'0\.bias'"):
-        run(tmp_path, 4, network=mlp())
+        run(folder, 6, network=mlp())
     with pytest.raises(ts.CheckpointError, match="resume=False"):
-        run(tmp_path, 4, resume=False)
+        run(folder, 6, resume=False)
     with pytest.raises(ts.CheckpointError, match="save_on='main'"):
-        run(tmp_path, 4, save_on="rank")
+        run(folder, 6, save_on="rank")
     with pytest.raises(ValueError, match="best='acc' needs eval_data"):
-        run(tmp_path, 4, best="acc")
-    manifest = tmp_path / "step-00000002" / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+        run(folder, 6, best="acc")
+    manifest = folder / "step-00000004/manifest.json"
+    manifest.write_bytes(json.dumps(json.loads(manifest.read_bytes()) | {"format": 99}).encode())
     with pytest.raises(ts.CheckpointError, match="format 99, which is newer"):
-        run(tmp_path, 4)
+        run(folder, 6)
+
+
+def test_a_save_encodes_only_the_latest_epochs_and_stores_all(tmp_path, monkeypatch):
+    def annotate(trainer, summary):
+        if summary["epoch"] > 1:
+            trainer.history[-2]["next_loss"] = summary["loss"]
+        if summary["epoch"] == 29:
+            summary["weights"] = torch.arange(3.0)
+
+    encoded, encode = Counter(), Encoder.encode
+
+    def counting(self, value, path):
+        if isinstance(value, dict) and path.startswith("progress/history") and "epoch" in value:
+            encoded[value["epoch"]] += 1
+        return encode(self, value, path)
+
+    monkeypatch.setattr(Encoder, "encode", counting)
+    callbacks = [tiny.Calls("on_epoch_end", annotate), ts.Checkpoint(tmp_path)]
+    history = trainer().train(32, batches(1), callbacks=callbacks)
+    assert {encoded[epoch] for epoch in range(1, 29)} == {2}
+    assert repr(trainer().train(32, batches(1), callbacks=callbacks[1:])) == repr(history)
 
 
 class Keeps(ts.Callback):
@@ -194,29 +279,13 @@ def test_a_callbacks_state_comes_back_as_it_was(tmp_path):
         torch.eye(2).to_sparse(),
         np.arange(3),
     ]
-    run(tmp_path, 2, [Keeps([plain, tensors])])
+    run(Place(tmp_path), 2, [Keeps([plain, tensors])])
     restored = Keeps()
-    run(tmp_path, 2, [restored])
+    run(Place(tmp_path), 2, [restored])
     assert repr(restored.state[0]) == repr(plain)
     assert_identical(restored.state[1], tensors)
 
 
 def test_state_that_would_need_pickle_is_named(tmp_path):
     with pytest.raises(ts.CheckpointError, match="Keeps 1/hook, which is a builtin_function"):
-        run(tmp_path, 2, [Keeps({"hook": print})])
-
-
-def test_all_of_a_checkpoint_is_on_the_disk_before_it_gets_its_name(tmp_path, monkeypatch):
-    """A power cut can't be made here, so this follows the calls that guard against one."""
-    synced, fsync, target = [], os.fsync, tmp_path / "c" / "step-00000001"
-
-    def noting(descriptor):
-        synced.append((os.fstat(descriptor).st_ino, target.exists()))
-        fsync(descriptor)
-
-    monkeypatch.setattr(os, "fsync", noting)
-    callbacks = [ts.JsonLinesLog(tmp_path / "log"), ts.Checkpoint(target.parent)]
-    trainer_for(mlp()).train(1, batches(1), callbacks=callbacks)
-    before = {(path.stat().st_ino, False) for path in (tmp_path / "log", target, *target.iterdir())}
-    assert set(synced) >= before
-    assert synced[-1] == (target.parent.stat().st_ino, True)
+        run(Place(tmp_path), 2, [Keeps({"hook": print})])

@@ -67,7 +67,7 @@ class Store:
 
     def begin(self, step: int) -> str:
         """The name of the folder to write in. A checkpoint of that step stays until `commit`."""
-        self._replacing = _name(step) in self.storage.names()
+        self._replacing = bool(self.folder(step).names()) or self.storage.is_link(_name(step))
         return self.storage.begin(_SPARE * self._replacing + _name(step))
 
     def commit(self, step: int) -> None:

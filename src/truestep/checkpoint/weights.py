@@ -1,11 +1,12 @@
 """A network's weights from a checkpoint, without a trainer."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from truestep.checkpoint.format import MANIFEST, Reader, SavedShards, read_manifest
+from truestep.checkpoint.format import MANIFEST, Damaged, Reader, SavedShards, read_manifest
 from truestep.checkpoint.resume import Alone, first_whole, reading
 from truestep.checkpoint.storage.base import Storage
 from truestep.checkpoint.storage.opening import Location, open_storage
@@ -59,6 +60,18 @@ def weights_in(state: Mapping[str, Any], folder: Storage, ema: bool) -> dict[str
 def is_checkpoint(path: Location, *, storage_options: Options = None) -> bool:
     """Whether this is a checkpoint, a folder of them, or a run folder that has one."""
     return holds_checkpoint(open_storage(path, storage_options))
+
+
+def newest_step(path: Location, *, storage_options: Options = None) -> int | None:
+    """The step of the newest whole checkpoint in a folder of them, or in a run folder."""
+    folder = open_storage(path, storage_options)
+    with reading(folder):
+        if store := _find_store(folder):
+            for step in store.steps():
+                with contextlib.suppress(Damaged):
+                    Reader(store.folder(step)).verify()
+                    return step
+    return None
 
 
 def has_ema(path: Location, *, storage_options: Options = None) -> bool:

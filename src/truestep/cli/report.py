@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from truestep.cli.terminal import say
+from truestep.errors import InputError
 from truestep.recipes.config.paths import expand
 
 
@@ -20,6 +21,15 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page of charts and settings, with several runs overlaid."""
+    from truestep.recipes.runner.mirrored import open_run
     from truestep.report import write_report
 
-    say(str(write_report([expand(run) for run in runs], out and expand(out))))
+    folders = [open_run(run) for run in runs]
+    for folder in folders:
+        folder.fetch()
+        if folder.location != folder.path and not folder.metrics.exists():
+            raise InputError(f"{folder.location} has no log. Give a run that has begun to train.")
+    written = write_report([folder.path for folder in folders], out and expand(out))
+    if written == folders[0].report:
+        folders[0].store()
+    say(str(folders[0].location_of(written) if written == folders[0].report else written))

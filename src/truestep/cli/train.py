@@ -2,10 +2,8 @@
 
 import contextlib
 import gc
-import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,8 +12,6 @@ from typer import Option
 from truestep.cli.arguments import Data, Overrides, RecipeName
 from truestep.cli.launch import run_ranks
 from truestep.cli.terminal import say, say_scores
-from truestep.errors import InputError
-from truestep.recipes.config.paths import expand
 
 
 def train(
@@ -23,7 +19,11 @@ def train(
     overrides: Overrides = None,
     data: Data = None,
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="The run folder. Default: runs/RECIPE-HASH.")
+        str | None,
+        Option(
+            metavar="DIR",
+            help="The run folder, or a URL such as s3://bucket/run. Default: runs/RECIPE-HASH.",
+        ),
     ] = None,
     nproc: Annotated[
         int, Option(min=1, max=1024, metavar="N", help="Ranks on this machine. Default: 1.")
@@ -39,8 +39,6 @@ def train(
     """Train a recipe. The same command again resumes it."""
     overrides = overrides or []
     if nproc > 1 and not dry_run:
-        if "RANK" in os.environ:
-            raise InputError("torchrun has already started the ranks. Leave --nproc out.")
         options = {"--out": out, "--data": data, "--max-steps": max_steps}
         flags = [f"{flag}={value}" for flag, value in options.items() if value is not None]
         raise typer.Exit(run_ranks(["train", recipe, *overrides, *flags], nproc))
@@ -49,24 +47,28 @@ def train(
         from truestep.recipes.common.files import is_main_process
         from truestep.recipes.runner import dry_run as dry_runs
         from truestep.recipes.runner import training
+        from truestep.recipes.runner.mirrored import open_run
         from truestep.recipes.runner.plan import default_folder, make_plan
-        from truestep.recipes.runner.run_folder import RunFolder
         from truestep.report import write_report
 
-        folder = RunFolder(expand(out) if out else default_folder(recipe, overrides, data))
+        folder = open_run(out or default_folder(recipe, overrides, data))
         plan = make_plan(recipe, overrides, data, edition=folder.edition())
     if dry_run:
         say(dry_runs.dry_run(plan, folder))
         return
 
-    say(f"Run folder: {folder.path}")
+    say(f"Run folder: {folder.location}")
     finished = training.finished_summary(plan, folder, max_steps)
     summary = finished or training.train(plan, folder, max_steps)
     say(f"Scores at step {summary['step']}:")
     say_scores(summary["eval"])
     if is_main_process():
-        stale = not (finished and folder.report.exists())
-        say(f"Report: {write_report([folder.path], folder.report) if stale else folder.report}")
+        if finished:
+            folder.fetch()
+        if not (finished and folder.report.exists()):
+            write_report([folder.path], folder.report)
+            folder.store()
+        say(f"Report: {folder.location_of(folder.report)}")
 
 
 @contextlib.contextmanager

@@ -8,8 +8,6 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import fsspec
-
 from truestep.errors import InputError
 
 logger = logging.getLogger("truestep")
@@ -41,9 +39,11 @@ class Client:
         self._url, self._secrets = url, [*_secrets_in(options), *_secrets_in(os.environ)]
         self._patience = FIRST_RETRY_SECONDS
         self.is_down = False
+        from fsspec import url_to_fs
+
         try:
             # An instance of our own: a shared one would keep the credentials of its first use.
-            self.fs, root = fsspec.url_to_fs(url, **{"skip_instance_cache": True, **options})
+            self.fs, root = url_to_fs(url, **{"skip_instance_cache": True, **options})
         except ImportError as error:
             repair = "pip install 'truestep[s3]'" if url.startswith("s3") else str(error)
             raise InputError(f"{url} needs a package that is not installed: {repair}") from None

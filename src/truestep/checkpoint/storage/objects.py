@@ -26,6 +26,7 @@ class ObjectStore(Storage):
     def __init__(self, url: str, client: Client, root: str) -> None:
         self.location, self._call, self._root = url, client, root
         self._is_s3 = "s3" in client.fs.protocol
+        self._top = re.sub("(?<=[^/])/.*", "", root)
         self._lease: Lease | None = None
 
     def __truediv__(self, name: str) -> Self:
@@ -42,13 +43,27 @@ class ObjectStore(Storage):
             write=lambda text: self._put("pipe_file", self._path(_LEASE), text, name=_LEASE),
             delete=lambda: self._delete(_LEASE),
         )
-        self.names()  # Unlike a read's, a listing's error says what is wrong with the credentials.
+        # Unlike a read's, a listing's error says what is wrong with the credentials.
+        if not self.names() and self._is_s3:
+            self._require_bucket()
         with lease.held(may_release=lambda: not self._call.is_down):
             self._lease = lease
             try:
                 yield
             finally:
                 self._lease = None
+
+    def _require_bucket(self) -> None:
+        """Some stores would create a misspelt one."""
+        try:
+            self._call("call_s3", "head_bucket", Bucket=self._top)
+        except FileNotFoundError:
+            raise self._no_bucket() from None
+        except PermissionError:  # The credentials may be for one folder only.
+            pass
+
+    def _no_bucket(self) -> OSError:
+        return FileNotFoundError(f"the bucket {self._top!r} does not exist")
 
     def _read_lease(self) -> bytes | None:
         try:
@@ -69,22 +84,34 @@ class ObjectStore(Storage):
 
     def files(self) -> list[str]:
         """The names of all the files in this folder and in its subfolders."""
+        if self._is_s3:
+            return [name for name, kind in self._listing("find").items() if kind == "file"]
         return [
-            path
+            file
             for name, is_folder in self._entries().items()
-            for path in ([f"{name}/{n}" for n in (self / name).files()] if is_folder else [name])
+            for file in ([f"{name}/{n}" for n in (self / name).files()] if is_folder else [name])
         ]
 
     def _entries(self) -> dict[str, bool]:
-        """Whether each is a folder. fsspec's `find` and `exists` would take a failure for a no."""
+        """Whether each is a folder. SeaweedFS goes on listing an emptied one, but not its files."""
+        if self._is_s3:
+            return {file.partition("/")[0]: "/" in file for file in self.files()}
+        return {name: kind == "directory" for name, kind in self._listing("ls").items()}
+
+    def _listing(self, method: str) -> dict[str, str]:
+        """The type of each entry. Only s3fs's `find` will do: fsspec's own hides failures."""
         try:
-            listing = self._call("ls", self._root, detail=True)
+            found = self._call(method, self._root, detail=True)
         except FileNotFoundError:
             return {}
-        found = {entry["name"].rstrip("/"): entry["type"] == "directory" for entry in listing}
-        found.pop(self._root, None)
-        entries = {path.rpartition("/")[2]: is_folder for path, is_folder in found.items()}
-        return {name: kind for name, kind in entries.items() if name not in ("", ".", "..")}
+        prefix = f"{self._root}/".lstrip("/")
+        entries = found.values() if isinstance(found, dict) else found
+        # A console makes a folder as an empty object whose name ends in a slash.
+        kinds = {
+            e["name"].strip("/"): "directory" if e["name"][-1] == "/" else e["type"]
+            for e in entries
+        }
+        return {n.removeprefix(prefix): kind for n, kind in kinds.items() if n.startswith(prefix)}
 
     def is_link(self, name: str) -> bool:
         return False
@@ -171,10 +198,9 @@ class ObjectStore(Storage):
             self._call(method, *args, **options)
         except FileNotFoundError:
             # `makedirs` would create a misspelt bucket.
-            top = re.sub("(?<=[^/])/.*", "", self._root)
             try:
-                self._call("ls", top)
+                self._call("ls", self._top)
             except FileNotFoundError:
-                raise FileNotFoundError(f"the bucket {top!r} does not exist") from None
+                raise self._no_bucket() from None
             self._call("makedirs", self._path(name).rpartition("/")[0], exist_ok=True)
             self._call(method, *args, **options)

@@ -7,7 +7,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from truestep.checkpoint.storage.base import Storage
+from truestep.checkpoint.storage.client import Client
 from truestep.checkpoint.storage.disk import Disk
+from truestep.checkpoint.storage.objects import ObjectStore
 from truestep.errors import InputError
 
 Location = str | os.PathLike[str]
@@ -48,9 +50,5 @@ def open_storage(location: Location, storage_options: Mapping[str, Any] | None =
     where = resolve(location)
     if isinstance(where, Path):
         return Disk(where)
-
-    from truestep.checkpoint.storage.client import Client
-    from truestep.checkpoint.storage.objects import ObjectStore
-
     client = Client(where, storage_options or {})
     return ObjectStore(where, client, client.root)

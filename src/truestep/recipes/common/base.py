@@ -99,7 +99,7 @@ class Recipe(ABC, Generic[S]):
         """Make what the run keeps in `self.files`: class names, a vocabulary, an embedder.
 
         It is called at every start, and `files.keep` skips what exists. It may train a network
-        of its own, with checkpoints under `files.folder`.
+        of its own, with checkpoints in `files.checkpoints(name)`.
         """
 
     def restore(self) -> None:

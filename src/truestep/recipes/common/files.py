@@ -1,5 +1,6 @@
 """Files that are whole or absent, and those that a recipe keeps with its run."""
 
+import contextlib
 import json
 import os
 import time
@@ -48,6 +49,10 @@ class RunFiles:
             raise InputError(f"{self.folder / name} is missing. Copy run folders whole.")
         return self.folder / name
 
+    def checkpoints(self, name: str) -> Path | str:
+        """A folder for `ts.Checkpoint`, for a network that is trained before the run's own."""
+        return self.folder / name
+
     def keep(self, name: str, write: Callable[[Path], object]) -> Path:
         """The place of the file `name`, which `write(path)` makes unless the run has it.
 
@@ -65,7 +70,14 @@ class RunFiles:
                     "where all machines see it, or raise timeout_seconds."
                 )
             time.sleep(0.1)
+            self._look_for(name)
         return path
+
+    def _look_for(self, name: str) -> None:
+        """NFS remembers that a file was absent, until its folder is opened again."""
+        for folder in reversed((self.folder / name).parents):
+            with contextlib.suppress(OSError):
+                os.scandir(folder).close()
 
     def keep_lines(self, name: str, lines: Iterable[str]) -> list[str]:
         """Keep `lines` as a text file unless the run has it, and return the run's lines."""

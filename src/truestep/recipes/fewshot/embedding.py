@@ -42,7 +42,7 @@ def keep_embedder(
     if isinstance(source, Path):
         apply_pretrained(embedder.network, embedder_file(source), files, load=True)
     elif not source:
-        trainer = _train(embedder, train, settings, files.folder / "embedder", max_steps)
+        trainer = _train(embedder, train, settings, files.checkpoints("embedder"), max_steps)
         if trainer.epoch < settings.embedder.epochs:
             name = _UNFINISHED.format(f"{trainer.global_step:09}")
     state = embedder.network.state_dict()
@@ -64,7 +64,11 @@ def embedder_file(source: Path) -> Path:
 
 
 def _train(
-    embedder: Embedder, train: Split, settings: FewShotSettings, folder: Path, max_steps: int | None
+    embedder: Embedder,
+    train: Split,
+    settings: FewShotSettings,
+    folder: Path | str,
+    max_steps: int | None,
 ) -> ts.Trainer:
     own, turns = settings.embedder, 4 if settings.rotations else 1
     counts = torch.tensor([len(images) for images in train.classes.values()])

@@ -58,8 +58,8 @@ def set_schedule(recipe: Recipe[Any], trainer: ts.Trainer, total_steps: int) -> 
     return steps_per_epoch
 
 
-def build_checkpoint(settings: Settings, folder: Path | str) -> ts.Checkpoint:
-    return ts.Checkpoint(folder, **settings.checkpoint.model_dump(exclude={"use_best"}))
+def build_checkpoint(settings: Settings, folder: Path | str, **options: Any) -> ts.Checkpoint:
+    return ts.Checkpoint(folder, **settings.checkpoint.model_dump(exclude={"use_best"}), **options)
 
 
 def build_trackers(settings: Settings, run_name: str) -> list[ts.Callback]:

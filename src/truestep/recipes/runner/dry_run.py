@@ -30,7 +30,7 @@ def dry_run(plan: Plan, folder: RunFolder) -> str:
         assembly.build_trackers(plan.settings, folder.path.name)
         notes.append(_build_all(recipe))
     notes += [f"This would change the run's {change}." for change in changes.values()]
-    notes.append(f"The run would be in {folder.path}")
+    notes.append(f"The run would be in {folder.location}")
 
     values = plan.settings.model_dump(mode="json")
     own = {key: values.pop(key) for key in plan.given_keys if key in values}

@@ -1,16 +1,16 @@
 """The folder that holds a run."""
 
-import fcntl
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from truestep.checkpoint import InUse, Storage, is_checkpoint, open_storage
 from truestep.errors import InputError
 from truestep.recipes.common import findings
-from truestep.recipes.common.files import write_whole
+from truestep.recipes.common.files import RunFiles, write_whole
 from truestep.recipes.config.code import is_code
 from truestep.recipes.config.given import flatten
 from truestep.recipes.config.settings import CODE_KEYS, Settings
@@ -21,19 +21,37 @@ _SUMMARY_KEYS = {"epoch", "step", "stopped", "weights", "eval"}
 
 
 class RunFolder:
-    """The paths of a run's entries, and access to its config and summary."""
+    """The paths of a run's entries, and access to its config and summary.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    Attributes:
+        path: The folder on this machine.
+        location: Where the run is kept: that path, or the URL of `storage`.
+    """
+
+    def __init__(self, path: Path, storage: Storage | None = None) -> None:
+        self._storage = storage or open_storage(path)
+        self.path, self.location = path, self._storage.location
         self.config = path / "config.yaml"
         self.summary = path / "summary.json"
         self.findings = path / findings.FILE_NAME
         self.metrics = path / "metrics.jsonl"
         self.report = path / "report.html"
-        self.checkpoints = path / "checkpoints"
+        self.checkpoints = self.location_of(path / "checkpoints")
         self.files = path / "files"
         self.tensorboard = path / "tensorboard"
-        self._lock = path / ".lock"
+
+    def location_of(self, path: Path) -> Path | str:
+        """Where an entry of `path` is kept."""
+        return (self._storage / path.relative_to(self.path).as_posix()).location
+
+    def fetch(self, *paths: Path) -> None:
+        """Bring these entries, or all, to this machine. Those on a disk are there already."""
+
+    def store(self) -> None:
+        """Bring what has changed on this machine to where the run is kept."""
+
+    def run_files(self, timeout_seconds: float = 600) -> RunFiles:
+        return RunFiles(self.files, timeout_seconds)
 
     def has_started(self) -> bool:
         """Whether the config here is a run's, and no file of the user's with the same name."""
@@ -51,7 +69,7 @@ class RunFolder:
         # The names come first: a recipe that only the folder names must not be imported.
         if (name := recipe_name(read_yaml(self.config))) != plan.name:
             raise InputError(
-                f"{self.path} is a run of {name}, not of {plan.name}. Use another --out."
+                f"{self.location} is a run of {name}, not of {plan.name}. Use another --out."
             )
         stored = make_plan(str(self.config))
         before, after = (flatten(p.settings.model_dump(mode="json")) for p in (stored, plan))
@@ -64,7 +82,7 @@ class RunFolder:
         free |= {key for key in CODE_KEYS if _has_moved(before.get(key), after.get(key))}
         if fixed := [text for key, text in changes.items() if not {key, key.split(".")[0]} & free]:
             raise InputError(
-                f"the run in {self.path} can't change {', or '.join(fixed)}. "
+                f"the run in {self.location} can't change {', or '.join(fixed)}. "
                 "Keep the run's value, or train a new run in another folder."
             )
         return changes
@@ -95,44 +113,48 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give --out a folder.")
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self._lock.open("ab") as lock:
+        with ExitStack() as stack:
             try:
-                # Loader workers outlive a kill, and would inherit a lock made with flock.
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+                stack.enter_context(self._storage.held())
+            except InUse:
                 raise InputError(
-                    f"another process is training in {self.path}. Wait, or use another --out."
+                    f"another process is training in {self.location}. Wait, or use another --out."
                 ) from None
-            fresh = False
+            except OSError as error:
+                raise InputError(
+                    f"can't write to {self.location}: {error.strerror or error}. Mend that, or "
+                    "use another --out."
+                ) from None
+            stack.callback(self._remove_unless_started, made)
+            self.fetch()
+            fresh = not self.has_started()
+            if fresh:
+                self._check_free()
             try:
-                if not self.has_started():
-                    self._check_free()
-                    fresh = True
                 yield
             except (InputError, OSError):
-                if (
-                    fresh
-                    and not self.metrics.exists()
-                    and not any(self.checkpoints.rglob("step-*"))
-                ):
+                if fresh and not self.metrics.exists() and not is_checkpoint(self.checkpoints):
                     self.config.unlink(missing_ok=True)
                     shutil.rmtree(self.files, ignore_errors=True)
-                    shutil.rmtree(self.checkpoints, ignore_errors=True)
+                    shutil.rmtree(self.path / "checkpoints", ignore_errors=True)
+                    self.store()
                 raise
-            finally:
-                if not self.has_started():
-                    with suppress(OSError):
-                        self._lock.unlink()
-                        for folder in made:
-                            folder.rmdir()
+            self.store()
+
+    def _remove_unless_started(self, made: list[Path]) -> None:
+        if not self.has_started():
+            with suppress(OSError):
+                (self.path / ".lock").unlink()
+                for folder in made:
+                    folder.rmdir()
 
     def _check_free(self) -> None:
-        ours = (self.config, self.summary, self.metrics, self.report, self.checkpoints, self.files)
-        if taken := [path.name for path in (*ours, self.findings) if path.exists()]:
+        ours = (self.config, self.summary, self.metrics, self.report, self.files, self.findings)
+        present = self._storage.names()
+        if taken := [n for n in (*(path.name for path in ours), "checkpoints") if n in present]:
             raise InputError(
-                f"{self.path} is no run of truestep's, but holds {', '.join(taken)}, which a run "
-                "would write. Use another --out."
+                f"{self.location} is no run of truestep's, but holds {', '.join(taken)}, which a "
+                "run would write. Use another --out."
             )
 
 

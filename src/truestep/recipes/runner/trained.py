@@ -13,13 +13,12 @@ import truestep as ts
 from truestep.checkpoint import has_ema, read_weights
 from truestep.errors import CheckpointError, InputError
 from truestep.recipes.common.base import Recipe
-from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.predictions import Prediction
 from truestep.recipes.config.code import is_code
-from truestep.recipes.config.paths import expand
 from truestep.recipes.config.yaml_file import read_yaml
 from truestep.recipes.runner.assembly import assemble, seeded_network
-from truestep.recipes.runner.plan import make_plan, recipe_name
+from truestep.recipes.runner.mirrored import open_run
+from truestep.recipes.runner.plan import Plan, make_plan, recipe_name
 from truestep.recipes.runner.run_folder import RunFolder
 
 logger = logging.getLogger("truestep")
@@ -42,18 +41,9 @@ class TrainedRun:
         best: bool | None = None,
         trust_code: bool = False,
     ) -> None:
-        self.folder = RunFolder(expand(path))
-        if not self.folder.has_started():
-            raise InputError(
-                f"{path} is not a run folder: it has no config.yaml of truestep's. "
-                "Give the folder that `truestep train` printed."
-            )
-        name = recipe_name(read_yaml(self.folder.config))
-        _allow([name] if is_code(name) else [], path, trust_code)
-        plan = make_plan(str(self.folder.config), overrides, data)
-        _allow(plan.settings.named_code(), path, trust_code)
+        self.folder, plan = open_with_plan(path, overrides, data, trust_code)
         changes = self.folder.changes_in(plan)
-        self.recipe = plan.recipe_class(plan.settings, RunFiles(self.folder.files))
+        self.recipe = plan.recipe_class(plan.settings, self.folder.run_files())
         self.recipe.scores_other_data = "data" in changes
         self.recipe.restore()
         if best is None:
@@ -72,11 +62,29 @@ class TrainedRun:
             raise InputError("--top-k is for recipes that name a class for each input.")
         self.recipe.top_k = top_k
         trainer = scoring_trainer(self.recipe, self.network)
-        for found in self.recipe.predict(trainer, inputs, out or self.folder.path / "predictions"):
+        beside = self.folder.path if self.folder.path == self.folder.location else Path()
+        for found in self.recipe.predict(trainer, inputs, out or beside / "predictions"):
             yield Prediction(found, {"output": found}) if isinstance(found, str) else found
 
 
-def _allow(references: list[str], run: Path, trusted: bool) -> None:
+def open_with_plan(
+    path: Path, overrides: Sequence[str], data: Path | None, trust_code: bool
+) -> tuple[RunFolder, Plan]:
+    """The folder of a run that has started, at a path or a URL, and its settings."""
+    folder = open_run(path)
+    if not folder.has_started():
+        raise InputError(
+            f"{folder.location} is not a run folder: it has no config.yaml of truestep's. "
+            "Give the folder that `truestep train` printed."
+        )
+    name = recipe_name(read_yaml(folder.config))
+    _allow([name] if is_code(name) else [], folder.location, trust_code)
+    plan = make_plan(str(folder.config), overrides, data)
+    _allow(plan.settings.named_code(), folder.location, trust_code)
+    return folder, plan
+
+
+def _allow(references: list[str], run: Path | str, trusted: bool) -> None:
     if references and not trusted:
         raise InputError(
             f"{run} names Python code, which would be run: {', '.join(references)}. "
@@ -100,7 +108,7 @@ def load_network(
         )
     except RuntimeError as error:
         raise CheckpointError(
-            f"the checkpoints in {folder.path} don't fit the network of its config.yaml. "
+            f"the checkpoints in {folder.location} don't fit the network of its config.yaml. "
             f"Was that file edited? {str(error)[:400]}"
         ) from error
     return network

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 import truestep as ts
+from truestep.checkpoint import newest_step
 from truestep.recipes.common.base import Recipe
-from truestep.recipes.common.files import RunFiles, is_main_process
+from truestep.recipes.common.files import is_main_process
 from truestep.recipes.common.findings import Findings
 from truestep.recipes.config.settings import TrainerSettings
 from truestep.recipes.runner.assembly import (
@@ -38,15 +39,23 @@ def finished_summary(plan: Plan, folder: RunFolder, max_steps: int | None) -> di
     changes = folder.changes_in(plan)
     stays_stopped = summary["stopped"] and not any(k.startswith("early_stopping") for k in changes)
     if stays_stopped:
-        logger.info("This run has already finished: it stopped early, at step %d.", summary["step"])
+        notice = f"This run has already finished: it stopped early, at step {summary['step']}."
     elif summary["epoch"] >= plan.settings.epochs:
-        logger.info(
-            "This run has already finished, at epoch %d. Raise epochs to go on.", summary["epoch"]
+        notice = (
+            f"This run has already finished, at epoch {summary['epoch']}. Raise epochs to go on."
         )
     elif max_steps is not None and summary["step"] >= max_steps:
-        logger.info("This run has already done %d steps. Raise --max-steps.", summary["step"])
+        notice = f"This run has already done {summary['step']} steps. Raise --max-steps."
     else:
         return None
+    if (saved := newest_step(folder.checkpoints) or 0) < summary["step"]:
+        logger.warning(
+            "The checkpoint of step %d is lost or damaged, so the steps after %d are done again.",
+            summary["step"],
+            saved,
+        )
+        return None
+    logger.info("%s", notice)
     if changes:
         logger.warning("Nothing is left to train, so not changed: %s.", ", ".join(changes.values()))
     return summary
@@ -58,17 +67,18 @@ def train(plan: Plan, folder: RunFolder, max_steps: int | None = None) -> dict[s
     with folder.claimed() if main else nullcontext():
         started = main and folder.has_started()
         changes = folder.changes_in(plan) if started else {}
-        files = RunFiles(folder.files, settings.timeout_seconds)
+        files = folder.run_files(settings.timeout_seconds)
         recipe = plan.recipe_class(settings, files, max_steps)
         recipe.read_data()
         if main and not started:
             folder.write_config(plan)
+            folder.store()
         seed_generators(settings.seed)
         recipe.prepare()
         recipe.restore()
         check_followed_scores(recipe)
 
-        checkpoint = build_checkpoint(settings, folder.checkpoints)
+        checkpoint = build_checkpoint(settings, folder.checkpoints, before_commit=folder.store)
         pretrained = checkpoint.latest_path is None or settings.checkpoint.trainable_only
         trainer = assemble(recipe, seeded_network(recipe, pretrained=pretrained))
         data = recipe.train_data()
@@ -114,6 +124,8 @@ class _RecordChanges(ts.Callback):
             self._folder.summary.unlink(missing_ok=True)  # It would say that the run has ended.
         if self._changes:
             self._folder.write_config(self._plan)
+        if is_main_process():
+            self._folder.store()
 
 
 def _callbacks(recipe: Recipe[Any], folder: RunFolder) -> list[ts.Callback]:

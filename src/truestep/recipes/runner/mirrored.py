@@ -1,0 +1,56 @@
+"""A run folder in an object store, which each process works on through a copy of its own."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from truestep.checkpoint import Mirror, Storage, open_storage
+from truestep.recipes.common.files import RunFiles, is_main_process
+from truestep.recipes.config.paths import expand
+from truestep.recipes.runner.run_folder import RunFolder
+
+
+def open_run(location: str | Path) -> RunFolder:
+    """The run folder at a path or a URL. It need not exist."""
+    storage = open_storage(location)
+    return RunFolder(expand(storage.location)) if storage.is_local else MirroredRunFolder(storage)
+
+
+class MirroredRunFolder(RunFolder):
+    """`path` is the working copy. Checkpoints go straight to the store."""
+
+    def __init__(self, storage: Storage) -> None:
+        # The config marks a folder as a run's, and the summary says that it has ended.
+        names = ["config.yaml", "files", "images", "tensorboard", "metrics.jsonl"]
+        self._mirror = Mirror(storage, [*names, "findings.json", "summary.json", "report.html"])
+        super().__init__(self._mirror.path, storage)
+        self.fetch(self.config, self.summary)
+
+    def fetch(self, *paths: Path) -> None:
+        self._mirror.fetch(*(path.relative_to(self.path).as_posix() for path in paths))
+
+    def store(self) -> None:
+        self._mirror.store()
+
+    def run_files(self, timeout_seconds: float = 600) -> RunFiles:
+        self.fetch(self.files)
+        return _MirroredFiles(self, timeout_seconds)
+
+
+class _MirroredFiles(RunFiles):
+    """Rank 0's files reach the other ranks through the store."""
+
+    def __init__(self, run: MirroredRunFolder, timeout_seconds: float) -> None:
+        super().__init__(run.files, timeout_seconds)
+        self._run = run
+
+    def checkpoints(self, name: str) -> Path | str:
+        return self._run.location_of(self.folder / name)
+
+    def keep(self, name: str, write: Callable[[Path], object]) -> Path:
+        path = super().keep(name, write)
+        if is_main_process():
+            self._run.store()
+        return path
+
+    def _look_for(self, name: str) -> None:
+        self._run.fetch(self.folder / name)

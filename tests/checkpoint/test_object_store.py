@@ -1,0 +1,265 @@
+"""What only an object store does: it fails now and then, wants credentials, and has no locks."""
+
+import collections
+import json
+import logging
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import fsspec
+import pytest
+import torch
+from botocore.exceptions import NoCredentialsError
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+from safetensors.torch import save
+
+import truestep as ts
+from benchmarks import stores
+from support import tiny
+from support.saving_runs import assert_resumes, run, trainer
+from support.stores import Place
+from support.tiny import assert_identical, batches, mlp
+from truestep.checkpoint.storage import client, lease, machine, objects
+
+
+@pytest.fixture
+def folder(bucket):
+    return bucket / "run"
+
+
+@pytest.fixture
+def in_memory(tmp_path):
+    return Place(f"memory://{tmp_path}/run")
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+
+
+def refusal(folder, kind=ts.CheckpointError):
+    """All that Python prints of the error with which a run ends before its first step."""
+    steps = tiny.Steps()
+    with pytest.raises(kind) as caught:
+        run(folder, 2, [steps])
+    assert not steps.rows
+    return "".join(traceback.format_exception(caught.value))
+
+
+def test_a_url_is_never_taken_for_a_local_folder(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    checkpoint = ts.Checkpoint(Path(folder.location))  # Its endpoint and keys are in variables.
+    trainer().train(1, batches(2), callbacks=[checkpoint])
+    assert (folder.steps(), list(tmp_path.iterdir())) == ([2], [])
+    assert ts.Checkpoint(f"file://{tmp_path}/a").directory == tmp_path / "a"
+
+
+def test_every_request_may_fail_once(s3, folder, caplog):
+    seen, faults = collections.Counter(), ["500 Internal Error", "drop", "503 Slow Down"]
+
+    def fail_the_first(method, path):
+        seen[method, path] += 1
+        return faults[len(seen) % 3] if seen[method, path] == 1 else None
+
+    for after, until in ((0, 2), (2, 8)):
+        s3.fault = fail_the_first
+        assert_resumes(folder, after, until)
+        seen.clear()
+    s3.fault = None
+    assert folder.steps() == [4, 6, 8]
+    assert "Trying again" in caplog.text
+    assert stores.SECRET not in caplog.text and stores.KEY not in caplog.text
+
+
+def test_the_pauses_between_tries_grow(in_memory, monkeypatch):
+    pauses, failures, ls = [], iter(range(8)), MemoryFileSystem.ls
+
+    def failing(*args, **options):
+        if next(failures, None) is not None:
+            raise TimeoutError
+        return ls(*args, **options)
+
+    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.25)
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    monkeypatch.setattr(MemoryFileSystem, "ls", failing)
+    assert in_memory.checkpoint().latest_path is None
+    assert pauses == [0.25, 0.5, 1, 2, 4, 8, 8, 8]
+
+
+@pytest.mark.parametrize("last_request", ["state.safetensors", "manifest.json"])
+def test_a_store_that_stays_down_leaves_the_older_checkpoint(last_request, s3, folder, monkeypatch):
+    monkeypatch.setattr(client, "RETRY_SECONDS", 0.05)
+    used, down = run(folder, 2, keep=1), threading.Event()
+
+    def go_down(method, path):
+        if (method, path.rpartition("/")[2]) == ("PUT", last_request):
+            down.set()
+        return "503 Service Unavailable" if down.is_set() else None
+
+    s3.fault = go_down
+    with pytest.raises(ts.CheckpointError, match=r"step-00000004: the store has failed.*intact"):
+        run(folder, 4, going_on=used, keep=1)
+    s3.fault = None
+    assert folder.checkpoint().latest_path.endswith("step-00000002")
+    assert_resumes(folder, after=2, until=3)
+    assert folder.steps() == [2, 3]
+
+
+@pytest.mark.parametrize("failing", ["list-type", "manifest.json", "state.safetensors"])
+def test_a_failed_read_is_taken_for_neither_damage_nor_absence(failing, s3, folder, monkeypatch):
+    run(folder, 2)
+    before = folder.contents()
+    for name in ("RETRY_SECONDS", "FIRST_RETRY_SECONDS"):
+        monkeypatch.setattr(client, name, 0.05)
+    s3.fault = lambda method, path: "500 Internal Error" if failing in path else None
+    assert "the store has failed" in refusal(folder)
+    s3.fault = None
+    assert folder.contents() == before
+
+
+def test_training_goes_on_during_an_upload_in_parts(s3, folder, monkeypatch):
+    monkeypatch.setattr(objects, "PART_BYTES", 5 * 2**20)
+    network, parts, trained_on = mlp(), [], threading.Event()
+    network.register_buffer("table", torch.randn(11 * 2**18))
+
+    def hold_parts(method, path):
+        if "partNumber" in path:
+            parts.append(trained_on.wait(60))
+
+    s3.fault = hold_parts
+    stop = tiny.Calls("on_train_end", lambda _: sys.exit(trained_on.set()))
+    with pytest.raises(SystemExit):
+        tiny.trainer_for(network).train(
+            1,
+            batches(3),
+            max_steps=3,
+            callbacks=[stop, folder.checkpoint(every_steps=2, every_epochs=None)],
+        )
+    assert parts == [True] * 3
+    assert folder.weights()["table"].equal(network.table)
+
+
+def test_what_a_killed_upload_left_is_cleared(folder):
+    run(folder, 2)
+    folder.fill({".writing-step-00000004": b"", "step-00000004/state.json": b"{}"})
+    name, _, key = folder.path.partition("/")
+    folder.fs.call_s3("create_multipart_upload", Bucket=name, Key=f"{key}/step-00000004/state")
+    assert_resumes(folder, after=2, until=3)
+    assert (folder.steps(), folder.fs.list_multipart_uploads(name)) == ([2, 3], [])
+
+
+def test_the_temporary_files_of_a_killed_process_are_cleared(in_memory, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    machine._clear_after_the_killed.cache_clear()
+    mine, no_pid = machine.machine_id(), 2**22 + 1
+    kept = [f"truestep-{mine}-1-a", f"truestep-another-{no_pid}-a"]
+    for name in (*kept, f"truestep-{mine}-{no_pid}-a"):
+        (tmp_path / name).mkdir()
+    run(in_memory, 2)
+    assert {path.name for path in tmp_path.glob("truestep-*")} == set(kept)
+
+
+def test_wrong_credentials_are_reported_without_being_shown(s3, folder, caplog):
+    caplog.set_level(logging.DEBUG, "truestep")
+    for denied in ({"GET", "HEAD", "PUT"}, {"PUT"}, {"DELETE"}):
+        s3.fault = lambda method, path: "403 Access Denied" if method in denied else None  # noqa: B023
+        shown = refusal(folder) + caplog.text
+        assert "credentials are missing, wrong or lack a permission" in shown
+        assert stores.SECRET not in shown and stores.KEY not in shown
+
+
+def test_missing_credentials_are_reported_at_once(in_memory, monkeypatch, caplog):
+    def without_credentials(*args, **options):
+        raise NoCredentialsError
+
+    monkeypatch.setattr(MemoryFileSystem, "ls", without_credentials)
+    assert "Unable to locate credentials" in refusal(in_memory)
+    assert "Trying again" not in caplog.text
+
+
+def test_a_missing_bucket_is_reported_and_not_made(s3):
+    folder = Place("s3://misspelt/run", s3.options())
+    assert "the bucket 'misspelt' does not exist" in refusal(folder)
+    assert not folder.fs.exists("misspelt")
+
+
+def test_urls_that_cannot_work_are_refused(s3, monkeypatch):
+    for url, message in {
+        "s3://me:hidden@bucket/run": "holds a password",
+        "s3://bucket/run?signature=hidden": "or a query",
+        "s3://": "names no bucket",
+        "s4://bucket/run": "Protocol not known",
+    }.items():
+        with pytest.raises(ts.InputError, match=message) as caught:
+            ts.Checkpoint(url)
+        assert "hidden" not in str(caught.value)
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3", raising=False)
+    with pytest.raises(ts.InputError, match=r"pip install 'truestep\[s3\]'"):
+        ts.Checkpoint("s3://bucket/run")
+
+
+def lease_of(expires_in, **facts):
+    holder = {"token": "theirs", "host": "node-7", "machine": "another", "pid": 1}
+    return json.dumps(holder | {"expires": time.time() + expires_in} | facts).encode()
+
+
+def test_the_lease_of_a_lost_machine_is_waited_out(in_memory, monkeypatch, caplog):
+    """Its clock was far ahead, which must not make the wait any longer."""
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.2)
+    (in_memory / ".lock").write_bytes(lease_of(expires_in=10**6))
+    assert_resumes(in_memory, after=0, until=2)
+    assert "was in use a moment ago" in caplog.text
+    assert not in_memory.fs.exists(f"{in_memory.path}/.lock")
+
+
+def test_a_lease_that_is_known_to_be_over_is_taken_at_once(in_memory, caplog):
+    killed_here = lease_of(30, machine=machine.machine_id(), pid=2**22 + 1)
+    for step, text in enumerate([killed_here, lease_of(-1), b"", b"[]"]):
+        (in_memory / ".lock").write_bytes(text)
+        assert_resumes(in_memory, after=step, until=step + 1)
+    assert "was in use" not in caplog.text
+
+
+def test_a_writer_that_has_lost_its_lease_changes_nothing(folder):
+    run(folder, 2)
+    before, theirs = folder.contents(), lease_of(30)
+    take_over = tiny.Steps(3, lambda _: (folder / ".lock").write_bytes(theirs))
+    with pytest.raises(ts.CheckpointError, match=r"in use by another process \(1 on 'node-7'\)"):
+        run(folder, 8, [take_over], keep=1)
+    assert (folder.contents(), (folder / ".lock").read_bytes()) == (before, theirs)
+
+
+def test_a_store_with_real_folders(tmp_path):
+    """As SFTP has: they must be made before a file, and outlast the last one."""
+
+    class Folders(LocalFileSystem):
+        protocol = "folders"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(str(path).removeprefix("folders://"))
+
+    fsspec.register_implementation("folders", Folders, clobber=True)
+    folder = Place(f"folders://{tmp_path}/a/run")
+    run(folder, 4)
+    assert_resumes(folder, after=4, until=10)
+    assert Place(tmp_path / "a/run").steps() == [6, 8, 10]
+
+
+def test_a_weight_file_at_a_url(bucket):
+    file, network = bucket / "weights.safetensors", mlp(seed=1)
+    file.write_bytes(save(mlp().state_dict()))
+    report = ts.load_weights(network, file.location, storage_options=file.options)
+    assert report.path == file.location
+    assert_identical(network.state_dict(), mlp().state_dict())
+    file.write_bytes(b"cut")
+    for place, message in ((file, "safetensors"), (bucket / "none", "holds no truestep")):
+        with pytest.raises(ts.InputError, match=f"{place.location}.*{message}"):
+            ts.load_weights(network, place.location, storage_options=place.options)
