@@ -62,15 +62,17 @@ class MeanIoU(Counted):
         scores, target = _by_class(output, target, classes_last=False)
         classes = scores.shape[1]
         counted = (target != self.ignore_index) & (target >= 0) & (target < classes)
-        cells = (target * classes + scores.argmax(1)) * counted
-        confusion = target.new_zeros(classes * classes).scatter_add_(0, cells, counted.long())
-        return confusion.view(classes, classes)
+        guess, target = scores.argmax(1), target * counted
+        # Three rows: for each class its targets, its predictions, and the items that are both.
+        weights = torch.stack([counted, counted, counted & (guess == target)]).long()
+        places = torch.stack([target, guess, target])
+        return weights.new_zeros(3, classes).scatter_add_(1, places, weights)
 
     def compute(self) -> float | dict[str, float]:
         if self.counts is None:
             return math.nan
-        both = self.counts.diagonal().double()
-        iou = both / (self.counts.sum(0) + self.counts.sum(1) - both)
+        targets, predictions, both = self.counts.double()
+        iou = both / (targets + predictions - both)
         if self.class_names is None:
             return float(iou.nanmean())
         each = zip(self.class_names, iou.tolist(), strict=True)

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import truestep as ts
-from tests.support.tiny import (
+from support.tiny import (
     FEATURES,
     Calls,
     Steps,
@@ -165,13 +165,12 @@ def test_ctrl_c_is_raised_at_once_in_a_pass_and_after_the_step_in_its_update():
     assert_identical(snapshot(trainer), snapshot(reference))
 
 
-def test_another_ctrl_c_ends_a_hook_that_hangs(monkeypatch):
+def test_another_ctrl_c_ends_a_hook_that_hangs():
     reached = []
 
     def hook(*_):
         signal.raise_signal(signal.SIGINT)
         reached.append(1)
-        monkeypatch.setattr("truestep._support.interrupts.PATIENCE_SECONDS", 0)
         signal.raise_signal(signal.SIGINT)
         reached.append(2)
 

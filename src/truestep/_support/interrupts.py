@@ -4,7 +4,6 @@ import _signal  # type: ignore[import-not-found]  # `signal` wraps it at ten tim
 import contextlib
 import signal
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -12,16 +11,13 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 1.0
-"""Once a Ctrl-C has waited this long, another one is raised at once."""
-
 _SIGINT = int(signal.SIGINT)
 
 
 class DelayedInterrupt:
     """A block in which what the handler of Ctrl-C raises waits, to be raised at the block's end.
 
-    The handler itself is called at once, whoever installed it.
+    The handler itself is called at once, whoever installed it. A second Ctrl-C does not wait.
 
     Attributes:
         is_delaying: If not, Ctrl-C waits only while some context manager is entered or left.
@@ -31,7 +27,7 @@ class DelayedInterrupt:
         self.is_delaying, self._is_inside = True, False
         self._handler: Any = None
         self._waiting: BaseException | None = None
-        self._since = 0.0
+        self._presses = 0
 
     def __enter__(self) -> "DelayedInterrupt":
         # Python runs handlers only on the main thread.
@@ -50,12 +46,11 @@ class DelayedInterrupt:
             raise self._waiting
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        self._presses += 1
         try:
             self._handler(number, frame)
         except BaseException as interrupt:
-            if self._waiting is None:
-                self._since = time.monotonic()
-            may_wait = self._is_inside and time.monotonic() - self._since < PATIENCE_SECONDS
+            may_wait = self._is_inside and self._presses == 1
             if not (may_wait and (self.is_delaying or _is_switching(frame))):
                 self._waiting = None
                 raise

@@ -71,6 +71,11 @@ def local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def sparse_indices(tensor: Tensor) -> Tensor:
+    """The indices of a sparse tensor, which need not be coalesced."""
+    return tensor._indices()
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """The values of a sparse tensor, sharing its memory."""
     return tensor._values()

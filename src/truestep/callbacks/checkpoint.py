@@ -133,7 +133,7 @@ class Checkpoint(Callback):
             store, trainer.rank, gather, self._separate, self._keep, self._before_commit
         )
         self._opened.callback(self._finish_writing, self._writer)
-        self._frozen = FrozenWeights(trainer.network)
+        self._frozen = FrozenWeights(trainer.network, trainer.gather)
         self._clock = trainer.clock
 
         # A save that the last `train` owed is made now, if the trainer still has that state.
@@ -180,6 +180,7 @@ class Checkpoint(Callback):
         try:
             with reading(reader.folder):
                 state = reader.read(trainer.rank)
+                self._frozen.note_saved(state)
                 if trainer.global_step >= max(step, 1):
                     if self._saved_by is not trainer:
                         require_same_run(state, trainer.network, trainer.history)
@@ -201,11 +202,12 @@ class Checkpoint(Callback):
         except OSError as error:
             raise self._store.unwritable(error) from None
 
-    def on_train_begin(self, trainer: Trainer) -> None:
+    def _before_first_step(self, trainer: Trainer) -> None:
         # State that can't be saved is better found now than after an epoch.
-        for optimizer in trainer.optimizers:
-            Encoder().encode([g | {"params": None} for g in optimizer.param_groups], "optimizer")
-        self._frozen.note_trainable()
+        state = trainer.state_dict()
+        Encoder().encode(state | {"progress": None}, "")
+        if self._trainable_only:
+            self._frozen.start()
         if self._due:
             self._save(trainer, wait=True)
 
@@ -213,8 +215,6 @@ class Checkpoint(Callback):
         note_progress()
         self._unsaved = True
         self._due |= _is_multiple(trainer.global_step, self._every_steps)
-        if self._trainable_only:
-            self._frozen.note_trainable()
 
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
         self._unsaved, best = True, self._best

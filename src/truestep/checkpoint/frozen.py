@@ -1,43 +1,59 @@
 """Leaving frozen weights out of a checkpoint, with a checksum in their place."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from truestep._support import private
-from truestep._support.private import is_sharded
+from truestep._support.private import is_sharded, local
 from truestep.errors import CheckpointError
 
 
 class FrozenWeights:
-    """Takes weights that were never trained out of a state, and puts them back on resume."""
+    """Takes weights that have never changed out of a state, and puts them back on resume.
 
-    def __init__(self, network: nn.Module) -> None:
-        self._network = network
-        self._digests: dict[Tensor, tuple[int, str]] = {}
-        self._ever_trained: set[Tensor] = set()
+    A weight may change without a gradient, as a teacher's that follows its student does.
+
+    Args:
+        gather: Gives each rank's value.
+    """
+
+    def __init__(self, network: nn.Module, gather: Callable[[Any], list[Any]]) -> None:
+        self._network, self._gather = network, gather
+        self._digests: dict[Tensor, str] = {}
+        self._unchanged: dict[Tensor, int] = {}
+        self._saved: set[Tensor] = set()
+
+    def start(self) -> None:
+        """From now on, watch the weights that are frozen now."""
+        frozen = (p for p in self._network.parameters() if not p.requires_grad)
+        self._unchanged = {p: _sum(p) for p in frozen if p not in self._saved}
 
     def _digest(self, parameter: Any) -> str:
-        version, digest = self._digests.get(parameter, (-1, ""))
-        if version != private.version(parameter):
+        if parameter not in self._digests:
             whole = parameter.full_tensor() if is_sharded(parameter) else parameter
-            values = whole.detach().cpu().contiguous().view(-1).view(torch.uint8)
-            digest = hashlib.sha256(values.numpy().data).hexdigest()
-            self._digests[parameter] = private.version(parameter), digest
-        return digest
+            self._digests[parameter] = hashlib.sha256(_bytes(whole).cpu().numpy().data).hexdigest()
+        return self._digests[parameter]
 
-    def note_trainable(self) -> None:
-        """A weight that was trained and then frozen is no longer what the user can load."""
-        self._ever_trained.update(p for p in self._network.parameters() if p.requires_grad)
+    def note_saved(self, state: dict[str, Any]) -> None:
+        """What an earlier checkpoint of this run holds is no longer what the user can load."""
+        live = self._network.state_dict(keep_vars=True)
+        saved = (live.get(key) for key in state["network"])
+        self._saved.update(value for value in saved if isinstance(value, nn.Parameter))
 
     def leave_out(self, state: dict[str, Any]) -> dict[str, Any]:
-        self.note_trainable()
+        """Every rank must call it."""
+        watched = list(self._unchanged)
+        moved = [p.requires_grad or _sum(p) != first for p, first in self._unchanged.items()]
+        for parameter, *on_each_rank in zip(watched, *self._gather(moved), strict=True):
+            if any(on_each_rank):
+                del self._unchanged[parameter]
         frozen = {
             key: self._digest(value)
             for key, value in self._network.state_dict(keep_vars=True).items()
-            if isinstance(value, nn.Parameter) and value not in self._ever_trained
+            if isinstance(value, nn.Parameter) and value in self._unchanged
         }
         for tree in (state, state["own"] or {}):
             if "network" in tree:
@@ -52,8 +68,18 @@ class FrozenWeights:
                     f"The checkpoint was saved with trainable_only=True, and the frozen weight "
                     f"{key!r} is not the one it was trained with. Load the same base weights first."
                 )
-        saved = (live.get(key) for key in state["network"])
-        self._ever_trained.update(value for value in saved if isinstance(value, nn.Parameter))
         for tree in (state, state["own"] or {}):
             if "network" in tree:
                 tree["network"] |= {key: live[key].detach() for key in frozen}
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+
+
+def _sum(parameter: Tensor) -> int:
+    """A checksum of this rank's part, on the device and at the speed of reading it."""
+    values = _bytes(local(parameter))
+    if len(values) % 8 or values.storage_offset() % 8:
+        values = torch.cat([values, values.new_zeros(-len(values) % 8)])
+    return int(values.view(torch.int64).sum())

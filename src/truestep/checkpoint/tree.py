@@ -1,21 +1,42 @@
 """A tree of state as JSON and named tensors, and back. Nothing in it can name code to run."""
 
 import base64
+import functools
+import io
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import save
 from torch import Tensor
 
-from truestep._support.private import is_sharded
+from truestep._support.private import is_sharded, sparse_indices, sparse_values
 from truestep.errors import CheckpointError
 
 TAG = "$"
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+_FROM_PARTS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "complex number": (complex, lambda v: [v.real, v.imag], lambda parts: complex(*parts)),
+    "range": (range, lambda v: [v.start, v.stop, v.step], lambda parts: range(*parts)),
+    "bytearray": (bytearray, bytes, bytearray),
+    "BytesIO": (io.BytesIO, io.BytesIO.getvalue, io.BytesIO),
+    "device": (torch.device, str, torch.device),
+    "namespace": (SimpleNamespace, vars, lambda parts: SimpleNamespace(**parts)),
+}
+"""By kind: a type, how a value of it is taken apart, and how it is made again."""
+
+_COMPRESSED = {
+    "csr": (torch.sparse_csr, Tensor.crow_indices, Tensor.col_indices),
+    "bsr": (torch.sparse_bsr, Tensor.crow_indices, Tensor.col_indices),
+    "csc": (torch.sparse_csc, Tensor.ccol_indices, Tensor.row_indices),
+    "bsc": (torch.sparse_bsc, Tensor.ccol_indices, Tensor.row_indices),
+}
 
 
 class Encoder:
@@ -56,10 +77,10 @@ class Encoder:
             return {TAG: "dtype", "value": str(value).removeprefix("torch.")}
         if isinstance(value, PurePath):
             return str(value)
-        raise CheckpointError(
-            f"Can't save {path}, which is a {type(value).__name__}. Checkpoints hold tensors, "
-            "arrays, numbers, text and containers of them, and never pickle."
-        )
+        for name, (own_type, take_apart, _) in _FROM_PARTS.items():
+            if type(value) is own_type:
+                return {TAG: name, "of": self.encode(take_apart(value), path)}
+        raise _refusal(path, f"a {type(value).__name__}")
 
     def _encode_mapping(self, value: Mapping[Any, Any], path: str) -> Any:
         items = {key: self.encode(item, f"{path}/{key}".lstrip("/")) for key, item in value.items()}
@@ -79,13 +100,26 @@ class Encoder:
             rows = tensor.redistribute(placements=[Shard(0)]).to_local()
             key = self._collect(self.shards, rows, path, identity=None)
             return {TAG: "shards", "key": key, "shape": list(tensor.shape)}
-        if tensor.is_sparse:
-            dense = self._encode_tensor(tensor.to_dense(), path)
-            return {TAG: "sparse", "of": dense, "dims": tensor.sparse_dim()}
+        if tensor.is_nested or tensor.is_mkldnn or tensor.is_quantized:
+            raise _refusal(path, "a nested, MKL-DNN or quantised tensor")
+        if tensor.layout != torch.strided:
+            return self._encode_sparse(tensor, path)
         if tensor.is_complex():
             return {TAG: "complex", "of": self._encode_tensor(torch.view_as_real(tensor), path)}
+        if not _is_storable(tensor.dtype):
+            raise _refusal(path, f"a tensor of {tensor.dtype}")
         identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         return {TAG: "tensor", "key": self._collect(self.tensors, tensor, path, identity)}
+
+    def _encode_sparse(self, tensor: Tensor, path: str) -> Any:
+        if tensor.is_sparse:
+            layout, parts = "coo", [sparse_indices(tensor), sparse_values(tensor)]
+        else:
+            layout = str(tensor.layout).removeprefix("torch.sparse_")
+            parts = [*(get(tensor) for get in _COMPRESSED[layout][1:]), tensor.values()]
+        coalesced = tensor.is_sparse and tensor.is_coalesced()
+        facts = {"layout": layout, "shape": list(tensor.shape), "coalesced": coalesced}
+        return {TAG: "sparse parts", "of": self.encode(parts, path)} | facts
 
     def _collect(self, into: dict[str, Tensor], tensor: Tensor, key: str, identity: Any) -> str:
         if identity in self._keys:
@@ -96,6 +130,33 @@ class Encoder:
         if identity is not None:
             self._keys[identity] = key
         return key
+
+
+@functools.cache
+def _is_storable(dtype: torch.dtype) -> bool:
+    try:
+        save({"tensor": torch.empty(1, dtype=dtype, device="cpu")})
+    except Exception:
+        return False
+    return True
+
+
+def _refusal(path: str, what: str) -> CheckpointError:
+    return CheckpointError(
+        f"Can't save {path}, which is {what}. Checkpoints hold tensors, arrays, numbers, text and "
+        "containers of them, and never pickle. Have its owner's state_dict or get_extra_state "
+        "return those."
+    )
+
+
+def _sparse(node: dict[str, Any], parts: list[Tensor]) -> Tensor:
+    """The indices are checked, since kernels trust them."""
+    *indices, values = (part.clone() for part in parts)
+    common = {"size": node["shape"], "check_invariants": True}
+    if node["layout"] == "coo":
+        return torch.sparse_coo_tensor(indices[0], values, is_coalesced=node["coalesced"], **common)
+    layout = _COMPRESSED[node["layout"]][0]
+    return torch.sparse_compressed_tensor(indices[0], indices[1], values, layout=layout, **common)
 
 
 def decode(node: Any, tensor: Callable[[str], Tensor], shards: Callable[[str, Any], Any]) -> Any:
@@ -125,6 +186,10 @@ def decode(node: Any, tensor: Callable[[str], Tensor], shards: Callable[[str, An
                 return walk(node["of"]).numpy().copy()
             case "sparse":
                 return walk(node["of"]).to_sparse(node["dims"])
+            case "sparse parts":
+                return _sparse(node, walk(node["of"]))
+            case kind if kind in _FROM_PARTS:
+                return _FROM_PARTS[kind][2](walk(node["of"]))
             case "complex":
                 return torch.view_as_complex(walk(node["of"]).clone())
             case "bytes":

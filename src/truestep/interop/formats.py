@@ -31,6 +31,8 @@ class WeightFile:
     metadata: dict[str, str] = field(default_factory=dict)
     frozen: list[str] = field(default_factory=list)
     """The weights that a `trainable_only` checkpoint has left out."""
+    reshaped: list[str] = field(default_factory=list)
+    """The buffers that a checkpoint's run gave another shape, or set for the first time."""
 
 
 def read_weight_file(path: Path) -> WeightFile:

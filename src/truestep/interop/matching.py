@@ -3,14 +3,17 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from truestep._support import private
 from truestep.errors import InputError
 from truestep.interop import mindcv_layouts
 from truestep.interop.formats import EMA_PREFIX, WeightFile
 from truestep.interop.report import WeightReport
+from truestep.model.loading import is_extra_state, is_placeholder, may_be_buffer
 
 _WRAPPERS = re.compile(r"^(?:(?:module|_orig_mod|network|model|_backbone)\.)+|(?<=\.)_orig_mod\.")
 _TRAINING_STATE = re.compile(
@@ -44,7 +47,20 @@ class WeightMatching:
     def __init__(self, network: nn.Module, file: WeightFile, report: WeightReport, ema: bool):
         self._network, self._file, self._report = network, file, report
         state = network.state_dict(keep_vars=True)
-        self._targets = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+        self._targets: dict[str, Any] = {
+            name: value
+            for name, value in state.items()
+            if isinstance(value, Tensor) or is_extra_state(name)
+        }
+        # A buffer that is not set yet has no key.
+        self._unset = {
+            f"{path}.{name}".removeprefix(".")
+            for path, module in network.named_modules(remove_duplicate=False)
+            for name, buffer in private.buffer_table(module).items()
+            if buffer is None and private.is_saved_buffer(module, name)
+        }
+        self._unset |= {n for n in file.reshaped if n not in state and may_be_buffer(network, n)}
+        self._targets |= dict.fromkeys(self._unset)
         self._unwrapped = defaultdict(list)
         for name in self._targets:
             self._unwrapped[_unwrap(name)].append(name)
@@ -55,7 +71,7 @@ class WeightMatching:
         self._is_foreign = from_mindspore or file.format == "Paddle"
         self.family = mindcv_layouts.recognise_family(names if from_mindspore else ())
 
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Any] = {}
         for target, sources in self._pair(weights).items():
             self._convert(target, {source: file.entries[source] for source in sources})
         self._handle_unmatched_targets()
@@ -65,7 +81,7 @@ class WeightMatching:
         """The weights among the file's entries: the name to look for, to the name in the file."""
         raw, average, left_out = {}, {}, self._report.left_out
         for name, value in self._file.entries.items():
-            if not isinstance(value, Tensor):
+            if not (isinstance(value, Tensor) or (is_extra_state(name) and self.find(name))):
                 left_out[name] = "not a weight"
             elif self.find(name):
                 raw[name] = name
@@ -116,6 +132,9 @@ class WeightMatching:
         """Join, transpose or reshape `sources` for `target`, or report that they don't fit."""
         ours, changes = self._targets[target], []
         tensor = next(iter(sources.values()))
+        if len(sources) == 1 and self._takes_any_shape(target, *sources):
+            self._accept(target, tensor, sources)
+            return
         if len(sources) > 1:
             tensor = self._join(target, sources)
             changes.append("two halves joined")
@@ -135,10 +154,19 @@ class WeightMatching:
                 f"{self._report.path}: {target} is {_kind(tensor)} in the file ({tensor.dtype}) "
                 f"and {_kind(ours)} in the network ({ours.dtype})."
             )
-        self.tensors[target] = tensor
-        self._report.renamed |= {source: target for source in sources if source != target}
+        self._accept(target, tensor, sources)
         if changes:
             self._report.reshaped[target] = ", ".join(changes)
+
+    def _takes_any_shape(self, target: str, source: str) -> bool:
+        if is_extra_state(target) or target in self._unset:
+            return True
+        is_listed = source in self._file.reshaped and may_be_buffer(self._network, target)
+        return is_listed or is_placeholder(self._network, target)
+
+    def _accept(self, target: str, value: Any, sources: dict[str, Tensor]) -> None:
+        self.tensors[target] = value
+        self._report.renamed |= {source: target for source in sources if source != target}
 
     def _join(self, target: str, sources: dict[str, Tensor]) -> Tensor:
         """MindCV's DPN has two convolutions, residual (`_r`) and dense (`_d`), for timm's one."""
@@ -154,7 +182,10 @@ class WeightMatching:
     def _handle_unmatched_targets(self) -> None:
         loaded = {id(self._targets[name]) for name in self.tensors}  # covers tied weights
         for name, ours in self._targets.items():
-            if id(ours) in loaded or name in self._report.mismatched:
+            if name in self.tensors or name in self._unset or name in self._report.mismatched:
+                continue
+            # Files of earlier releases, and safetensors, hold no extra state that is no tensor.
+            if id(ours) in loaded or not isinstance(ours, Tensor):
                 continue
             if self.family.absent_biases and re.fullmatch(self.family.absent_biases, _unwrap(name)):
                 self.tensors[name] = torch.zeros_like(ours)

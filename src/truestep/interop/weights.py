@@ -18,6 +18,7 @@ from truestep.interop.formats import WeightFile, read_weight_file
 from truestep.interop.matching import WeightMatching
 from truestep.interop.mindcv_layouts import use_same_stem_pool
 from truestep.interop.report import WeightReport
+from truestep.model.loading import load_values
 
 logger = logging.getLogger("truestep")
 
@@ -63,9 +64,7 @@ def load_weights(
     if not report.matched or (report.problems() and strict and not (new_head and only_head)):
         raise InputError(_refusal(report, only_head))
 
-    state = network.state_dict()  # carries the modules' versions, which loading asks for
-    state.update(matching.tensors)
-    network.load_state_dict(state)
+    load_values(network, matching.tensors)
     if matching.family.same_stem_pool or SAME_STEM_POOL.items() <= file.metadata.items():
         report.stem_pool = use_same_stem_pool(network)
 
@@ -100,7 +99,8 @@ def _match(
             raise InputError(f"{place} holds no truestep checkpoint. Give a run, or a weight file.")
         state = read_state(folder)
         weights, frozen = weights_in(state, folder, ema), list(state.get("frozen", ()))
-        file, ema = WeightFile("truestep", weights, frozen=frozen), False
+        reshaped = state.get("reshaped_buffers", [])
+        file, ema = WeightFile("truestep", weights, frozen=frozen, reshaped=reshaped), False
     report = WeightReport(place, file.format)
     return file, WeightMatching(network, file, report, ema), report
 

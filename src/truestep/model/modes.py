@@ -64,11 +64,24 @@ class Modes:
             logger.info("These stay in eval mode: %s. keep_eval= sets that.", self._outermost())
 
     def _note_held(self) -> None:
+        self._held = self.held()
+
+    def held(self) -> set[nn.Module]:
+        """The modules that the next step would leave in eval mode."""
+        held = set(self._held)
         for root in self._roots if not self._is_explicit else ():
             if root.training:
                 modules = set(root.modules())
-                self._held -= modules
-                self._held |= {m for m in modules - self._left_by_loading if not m.training}
+                held -= modules
+                held |= {m for m in modules - self._left_by_loading if not m.training}
+        return held
+
+    def set_held(self, module: nn.Module, is_held: bool) -> None:
+        """As the user's own `eval()` or `train()` on that one module would."""
+        if not self._is_explicit:
+            (self._held.add if is_held else self._held.discard)(module)
+            self._left_by_loading.discard(module)
+            module.training = not is_held
 
     def _outermost(self) -> str:
         inner = {child for module in self._held for child in module.children()}

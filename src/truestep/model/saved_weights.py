@@ -7,39 +7,60 @@ from torch import Tensor, nn
 
 from truestep._support.stateful import Change, SavedState, Stateful
 from truestep.errors import CheckpointError
+from truestep.model.loading import is_extra_state, is_placeholder, load_values, may_be_buffer
 from truestep.model.network import NetworkWithLoss
 
 
 class SavedWeights(Stateful):
-    """The parameters and buffers of the network and of its loss, as part of the state."""
+    """The parameters, buffers and extra state of the network and of its loss.
+
+    A buffer of another shape is refused, unless it is training that changes its shape.
+    """
 
     def __init__(self, model: NetworkWithLoss) -> None:
         self._network = model.network
         self._loss = nn.Module() if model.loss is None else model.loss
+        self._first_shapes = self._buffer_shapes()
+        self._reshaped: set[str] = set()
+
+    def _buffer_shapes(self) -> dict[str, Any]:
+        buffers = self._network.named_buffers(remove_duplicate=False)
+        return {key: buffer.shape for key, buffer in buffers}
+
+    def _reshaped_buffers(self) -> set[str]:
+        self._reshaped |= {k for k, _ in self._first_shapes.items() ^ self._buffer_shapes().items()}
+        return self._reshaped
 
     def replica_state(self) -> dict[str, Any]:
         return {"network": self._network.state_dict(), "loss": self._loss.state_dict()}
 
+    def shared_state(self) -> dict[str, Any]:
+        return {"reshaped_buffers": sorted(self._reshaped_buffers())}
+
     def changes(self, saved: SavedState) -> Iterable[Change]:
-        _require_same_tensors(self._network.state_dict(), saved.entries["network"])
+        network, then, now = self._network, saved.entries["network"], self._network.state_dict()
+        # Earlier releases did not list them.
+        reshaped = {*saved.entries.get("reshaped_buffers", then), *self._reshaped_buffers()}
+        for key in dict.fromkeys([*now, *then]):
+            if (difference := _difference(key, then, now)) is None:
+                continue
+            is_listed = key in reshaped and may_be_buffer(network, key)
+            if not (is_listed or (key in then and is_placeholder(network, key))):
+                raise CheckpointError(f"it is of another network ({difference})")
         return ()
 
     def restore(self, saved: SavedState) -> None:
-        weights = self._network.state_dict()  # It has the layers' versions, which loading consults.
-        weights.update(saved.placed("network", like=weights))
-        self._network.load_state_dict(weights)
-        self._loss.load_state_dict(saved.placed("loss", like={}), strict=False)
+        self._reshaped |= set(saved.entries.get("reshaped_buffers", ()))
+        live = self._network.state_dict()
+        load_values(self._network, dict.fromkeys(live) | saved.placed("network", like=live))
+        load_values(self._loss, saved.placed("loss", like={}), strict=False)
 
 
-def _require_same_tensors(live: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-    for key in (*live, *saved):
-        if key not in saved or key not in live:
-            has, lacks = ("this run's", "it") if key in live else ("it", "this run's")
-            raise CheckpointError(
-                f"it is of another network ({has} has {key!r}, which {lacks} lacks)"
-            )
-        if isinstance(live[key], Tensor) and tuple(saved[key].shape) != live[key].shape:
-            raise CheckpointError(
-                f"it is of another network ({key!r} has shape {tuple(saved[key].shape)} there, and "
-                f"{tuple(live[key].shape)} here)"
-            )
+def _difference(key: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    if key not in then or key not in now:
+        has, lacks = ("this run's", "it") if key in now else ("it", "this run's")
+        return f"{has} has {key!r}, which {lacks} lacks"
+    if is_extra_state(key) or not isinstance(now[key], Tensor):
+        return None
+    there, here = tuple(then[key].shape), tuple(now[key].shape)
+    return None if there == here else f"{key!r} has shape {there} there, and {here} here"

@@ -144,11 +144,17 @@ class MovingAverage(Stateful):
         return writes
 
     def _is_reshaped(self, name: str) -> bool:
-        return self.tensors[name].shape != self.live(name).shape
+        return self.tensors[name].shape != getattr(self.live(name), "shape", None)
 
     def _start_afresh(self, names: list[str]) -> None:
-        for name in filter(self._is_reshaped, names):
-            self.tensors[name] = self.live(name).to(self.tensors[name].dtype, copy=True)
+        """A buffer that has changed its shape is averaged anew. One set to None no longer is."""
+        for name in [name for name in names if name in self.tensors and self._is_reshaped(name)]:
+            if self.live(name) is None:
+                self._names_by_phase[self._phase_of.get(name, 0)].remove(name)
+                self._buffer_names.remove(name)
+                del self.tensors[name]
+            else:
+                self.tensors[name] = self.live(name).to(self.tensors[name].dtype, copy=True)
 
     def _operands(
         self, names: list[str], writes: list[Write]
@@ -200,7 +206,8 @@ class MovingAverage(Stateful):
         self._slots.clear()
         live = self._network.state_dict(keep_vars=True)
         by_tensor = {id(live[key]): value for key, value in saved.placed("ema", live).items()}
-        buffers = [(name, self._network.get_buffer(name)) for name in self._buffer_names]
+        self._buffer_names = [name for name in self._buffer_names if name in live]
+        buffers = [(name, live[name]) for name in self._buffer_names]
         for name, tensor in (*self._network.named_parameters(), *buffers):
             if id(tensor) in by_tensor:
                 self._track(name)

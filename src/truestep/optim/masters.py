@@ -1,6 +1,6 @@
 """fp32 master copies, for a network whose own parameters are in half precision."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,14 +32,15 @@ class Masters(Stateful):
             # An optimizer that has served another trainer holds its masters already.
             self.of |= vars(optimizer).setdefault("_truestep_masters", {})
 
-    def adopt(self) -> None:
+    def adopt(self, frozen_too: Collection[Tensor] = ()) -> None:
         """Give each trainable half parameter of the optimizers a master."""
         for optimizer in self.optimizers:
             fresh: dict[Tensor, Tensor] = {
                 p: nn.Parameter(p.detach().float())
                 for group in optimizer.param_groups
                 for p in group["params"]
-                if p.requires_grad and p.dtype in (torch.float16, torch.bfloat16)
+                if p.dtype in (torch.float16, torch.bfloat16)
+                and (p.requires_grad or p in frozen_too)
             }
             rebind([optimizer], fresh)
             vars(optimizer)["_truestep_masters"] |= fresh
@@ -69,8 +70,8 @@ class Masters(Stateful):
         return {"masters": {name: self.of[p].detach() for name, p in parameters if p in self.of}}
 
     def restore(self, saved: SavedState) -> None:
-        self.adopt()
         parameters = dict(self._model.named_parameters())
+        self.adopt({parameters[name] for name in saved.entries["masters"] or ()})
         for name, value in saved.placed("masters", parameters).items():
             if parameters[name] in self.of:
                 self.of[parameters[name]].copy_(value)

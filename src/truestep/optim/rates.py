@@ -67,6 +67,7 @@ class LearningRates(Stateful):
         self._first_group = first_group
         self.kind = ", ".join(s.name for s in self._schedulers) or (self._function and "function")
         self.follows_scores = any(s.follows_scores for s in self._schedulers)
+        self.follows_metric = any(s.follows_metric for s in self._schedulers)
         self.needs_host = any(s.moves_each_update for s in self._schedulers)
 
         self._factors: list[float] = []
@@ -155,6 +156,12 @@ class LearningRates(Stateful):
     def end_evaluation(self, scores: Mapping[str, Any]) -> None:
         for scheduler in self._schedulers:
             scheduler.end_evaluation(scores, self._epochs)
+
+    def require_score(self, scores: Mapping[str, Any]) -> None:
+        """Refuse an evaluation that lacks what a plateau schedule follows."""
+        for scheduler in self._schedulers:
+            if scheduler.follows_scores:
+                scheduler.followed(scores)
 
     def _owe(self, move: str, count: int) -> None:
         for scheduler in self._schedulers:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -27,6 +28,11 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, Tensor) else value
 
 
+def comparable(value: Any) -> Any:
+    """`value` with lists for its tensors and arrays, so that `==` gives one answer."""
+    return map_leaves(lambda v: v.tolist() if isinstance(v, Tensor | np.ndarray) else v, value)
+
+
 class SavedOptimizer:
     """An optimizer's saved form. An option that the user has changed since wins over it."""
 
@@ -45,19 +51,13 @@ class SavedOptimizer:
         name = type(self._optimizer).__name__
         if saved["class"] != name:
             raise CheckpointError(f"its optimizer is {saved['class']}, and this run's is {name}")
-        then = [len(group["params"]) for group in saved["state_dict"]["param_groups"]]
-        now = [len(group["params"]) for group in self._optimizer.param_groups]
-        if then != now:
-            raise CheckpointError(
-                f"its optimizer has parameter groups of {then} tensors, and this run's of {now}"
-            )
         return [
             (number, key, old[key], value)
             for number, (old, new) in enumerate(
                 zip(saved["configuration"], self._configuration, strict=False)
             )
             for key, value in new.items()
-            if key in old and old[key] != value
+            if key in old and comparable(old[key]) != comparable(value)
         ]
 
     def load_state_dict(self, saved: dict[str, Any], place: Callable[[Any, Any], Any]) -> None:

@@ -1,12 +1,20 @@
 """Scheduler objects, PyTorch's and timm's, which write their rates into an optimizer."""
 
 import copy
+import functools
+import inspect
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from truestep._support.tree import leaves_in
 from truestep.errors import CheckpointError, InputError
+from truestep.optim.saved import comparable
+
+_HELD = "held object"
 
 
 def is_scheduler(value: Any) -> bool:
@@ -39,6 +47,7 @@ class Scheduler:
         inner = getattr(scheduler, "lr_scheduler", scheduler)
         self._plateau = inner if isinstance(inner, ReduceLROnPlateau) else None
         self.follows_scores = self._plateau is not None
+        self.follows_metric = self._plateau is not None and self._plateau.mode == "max"
         self.moves_each_update = not (per_epoch or self.follows_scores)
         self._configuration = copy.deepcopy(self._state())
         self.owed: list[tuple[str, int]] = []
@@ -68,9 +77,9 @@ class Scheduler:
 
     def end_evaluation(self, scores: Mapping[str, Any], epochs: int) -> None:
         if self.follows_scores:
-            self._scheduler.step(self._followed(scores))
+            self._scheduler.step(self.followed(scores))
 
-    def _followed(self, scores: Mapping[str, Any]) -> float:
+    def followed(self, scores: Mapping[str, Any]) -> float:
         """The loss, or with `mode="max"` the first metric."""
         assert self._plateau is not None
         mode = self._plateau.mode
@@ -79,14 +88,20 @@ class Scheduler:
                 return value
         raise InputError(
             f"lr_schedule is a {self.name} with mode={mode!r}, which follows "
-            f"{'the loss' if mode == 'min' else 'the first metric'}, and the evaluation has none."
+            f"{'the loss' if mode == 'min' else 'the first metric'}, and the evaluation has none. "
+            "Pass metrics to create_trainer, or choose the other mode."
         )
 
+    @property
+    def _stateful(self) -> Any:
+        # The state of timm's plateau schedule leaves out how long it has been waiting.
+        return self._plateau or self._scheduler
+
     def _state(self) -> dict[str, Any]:
-        return self._scheduler.state_dict()
+        return _as_values(self._stateful.state_dict(), (self._stateful,))
 
     def _load(self, state: dict[str, Any]) -> None:
-        self._scheduler.load_state_dict(state)
+        self._stateful.load_state_dict(_with_objects(state, self._stateful.state_dict()))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -105,9 +120,9 @@ class Scheduler:
         changes = [
             (key, old[key], value)
             for key, value in self._configuration.items()
-            if key in old and key not in moving and old[key] != value
+            if key in old and key not in moving and comparable(old[key]) != comparable(value)
         ]
-        if any(key == "_schedulers" for key, _, _ in changes):
+        if any(key == "_schedulers" or _holds_scheduler(value) for key, _, value in changes):
             raise CheckpointError(
                 f"the schedulers inside its lr_schedule, {self.name}, had other options"
             )
@@ -135,11 +150,43 @@ class TimmScheduler(Scheduler):
 
     def end_evaluation(self, scores: Mapping[str, Any], epochs: int) -> None:
         if self.follows_scores:
-            self._scheduler.step(epochs + 1, self._followed(scores))
+            self._scheduler.step(epochs + 1, self.followed(scores))
 
-    def _state(self) -> dict[str, Any]:
-        # The state of its plateau schedule leaves out how long it has been waiting.
-        return self._plateau.state_dict() if self._plateau else super()._state()
 
-    def _load(self, state: dict[str, Any]) -> None:
-        (self._plateau or self._scheduler).load_state_dict(state)
+def _as_values(value: Any, holders: tuple[Any, ...]) -> Any:
+    """A scheduler's state, with the state of each scheduler that it holds in that one's place.
+
+    Functions, the optimizer and the holders get a mere mark. The script builds those again.
+    """
+    if type(value) in (int, float, bool, str, type(None)):
+        return value
+    if isinstance(value, dict) and type(value) is not Counter:
+        return {key: _as_values(item, holders) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_as_values(item, holders) for item in value)
+    is_code = inspect.isroutine(value) or isinstance(value, type | functools.partial)
+    if is_code or isinstance(value, Optimizer) or any(value is each for each in holders):
+        return {_HELD: None}
+    if all(hasattr(value, name) for name in ("optimizer", "state_dict", "load_state_dict")):
+        return {_HELD: _as_values(value.state_dict(), (*holders, value))}
+    return value
+
+
+def _with_objects(saved: Any, live: Any) -> Any:
+    """The reverse. Each held scheduler is the live one, which is given its state here."""
+    if isinstance(saved, dict) and _HELD in saved:
+        if saved[_HELD] is not None:
+            live.load_state_dict(_with_objects(saved[_HELD], live.state_dict()))
+        return live
+    if type(saved) is dict and isinstance(live, dict):
+        return {key: _with_objects(item, live.get(key)) for key, item in saved.items()}
+    if type(saved) in (list, tuple) and type(live) is type(saved) and len(saved) == len(live):
+        return type(saved)(map(_with_objects, saved, live))
+    return saved
+
+
+def _holds_scheduler(value: Any) -> bool:
+    def is_held(node: Any) -> bool:
+        return isinstance(node, dict) and _HELD in node
+
+    return any(map(is_held, leaves_in(value, is_held)))

@@ -51,10 +51,14 @@ def resolve_optimizers(optimizer: Any, owners: Sequence[nn.Module]) -> list[Opti
     return optimizers
 
 
-def held_parameters(optimizer: Optimizer) -> list[Tensor]:
-    """The parameters that an optimizer trains, though it may hold their masters."""
+def held_groups(optimizer: Optimizer) -> list[list[Tensor]]:
+    """By group, the parameters that an optimizer trains, though it may hold their masters."""
     originals = {master: p for p, master in vars(optimizer).get("_truestep_masters", {}).items()}
-    return [originals.get(p, p) for group in optimizer.param_groups for p in group["params"]]
+    return [[originals.get(p, p) for p in group["params"]] for group in optimizer.param_groups]
+
+
+def held_parameters(optimizer: Optimizer) -> list[Tensor]:
+    return list(itertools.chain.from_iterable(held_groups(optimizer)))
 
 
 class Update(Stateful):
@@ -80,6 +84,9 @@ class Update(Stateful):
 
     def parameters(self) -> list[Tensor]:
         return [p for o in self.optimizers for group in o.param_groups for p in group["params"]]
+
+    def group_sizes(self) -> list[int]:
+        return [len(group["params"]) for o in self.optimizers for group in o.param_groups]
 
     def observing(self, gradient_scale: Tensor) -> contextlib.ExitStack:
         """Let optimizers that learn from the passes themselves, such as THOR, watch one."""

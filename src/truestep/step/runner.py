@@ -13,6 +13,7 @@ from torch import Tensor
 
 from truestep.data.source import StepBatches
 from truestep.devices.randomness import Seeds
+from truestep.model.freezing import Freezing
 from truestep.model.modes import Modes
 from truestep.optim.modes import OptimizerModes
 from truestep.options import Options
@@ -30,16 +31,11 @@ from truestep.step.weighing import OwnCounts, WeighedBatches, Weigher
 
 @dataclasses.dataclass(frozen=True)
 class RunnablePhase:
-    """A step and when it is due. A trainer without phases has one, whose `name` is None.
-
-    Attributes:
-        others: The parameters that it must not compute gradients for.
-    """
+    """A step and when it is due. A trainer without phases has one, whose `name` is None."""
 
     name: str | None
     step: Step
     every: int
-    others: Sequence[Tensor]
 
 
 class WeighedStep(NamedTuple):
@@ -76,7 +72,7 @@ class StepRunner:
         self.steps = [phase.step for phase in phases]
         first = self.steps[0]
         self.engine, self.model, self.average = first.engine, first.model, first.average
-        self.guard = first.guard
+        self.guard, self.freezing = first.guard, Freezing(self.model, modes)
         self._ranks, self._precision = self.engine.ranks, first.passes.precision
         self._runs = with_sink(self.steps) if options.sink else self.steps
         self._seeds = [
@@ -169,6 +165,7 @@ class StepRunner:
         if any(status.has_names for status in statuses):
             for step in self.steps:
                 step.passes.names.turn_on()
+        self.freezing.before_step()
         self.optimizer_modes.train()
         self._precision.is_native &= all(status.casts_natively for status in statuses)
         memory_format = self.model.memory_format
@@ -195,7 +192,7 @@ class StepRunner:
         reseed = functools.partial(self._seeds[place].apply, counters.steps, self._ranks.device)
         counting, batches = phase.step.passes.counting, weighed.by_phase[place]
         plan = plan_step(phase.step.engine, counting, batches, keeps_outputs, weighed.confirm)
-        with _frozen(phase.others) if phase.others else contextlib.nullcontext():
+        with _frozen(phase.step.others()) if phase.name else contextlib.nullcontext():
             phase.step.prepare(counters.of_phase[phase.name].updates, epoch)
             reseed()
             return self._runs[place](plan, reseed)

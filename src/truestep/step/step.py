@@ -17,7 +17,7 @@ from truestep.optim.ema import MovingAverage
 from truestep.optim.gradients import Gradients
 from truestep.optim.masters import Masters
 from truestep.optim.rates import LearningRates
-from truestep.optim.update import Update
+from truestep.optim.update import Update, held_parameters
 from truestep.parallel.engine import Engine
 from truestep.precision.loss_scale import LossScale
 from truestep.step.guard import StepGuard, StepOutput
@@ -59,6 +59,7 @@ class Step(Stateful):
         has_state = self.engine.ranks.device.has_rnn_dropout_state
         self._rnn_layers = layer_by_layer(self.model if has_state else nn.Module())
         self._signature: list[Any] | None = None
+        self._others: tuple[list[int], list[nn.Parameter]] = [], []
         self.version = 0
         """Counts the changes to which tensors the step works on."""
 
@@ -151,6 +152,13 @@ class Step(Stateful):
         for parameter in self._parameters:
             parameter.grad = None
 
+    def others(self) -> list[nn.Parameter]:
+        """The parameters that its optimizers don't hold, for which a phase needs no gradients."""
+        if (sizes := self.update.group_sizes()) != self._others[0]:
+            own = {p for each in self.update.optimizers for p in held_parameters(each)}
+            self._others = sizes, [p for p in self._parameters if p not in own]
+        return self._others[1]
+
     def idle_output(self, updates: int, epoch: int) -> StepOutput:
         """The figures of a step in which this phase is not due."""
         self.rates.prepare(updates, epoch)
@@ -163,6 +171,7 @@ class Step(Stateful):
         """The host's share: take in whatever the user has changed since the last step."""
         trainable = (p.requires_grad for p in self._parameters)
         signature = [self.model.memory_format.signature, self.passes.counting.version, *trainable]
+        signature += self.update.group_sizes()
         if signature != self._signature:
             self.version += 1
             self.engine.watch_trainable()

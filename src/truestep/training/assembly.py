@@ -16,6 +16,7 @@ from truestep.model.modes import Modes
 from truestep.model.network import NetworkWithLoss
 from truestep.model.objectives.custom import WholeStep
 from truestep.model.saved_weights import SavedWeights
+from truestep.optim.added import ParameterGroups
 from truestep.optim.clipping import Clip, resolve_clips
 from truestep.optim.ema import MovingAverage, resolve_ema
 from truestep.optim.masters import Masters
@@ -138,7 +139,6 @@ def assemble(
             phase.name,
             _build_step(shared, place, phase, countings[place], rates[place]),
             phase.every,
-            [p for p in model.parameters() if p not in owned[place]] if phase.name else [],
         )
         for place, phase in enumerate(phases)
     ]
@@ -158,7 +158,11 @@ def assemble(
         options.eval_step,
     )
     # In the order in which they are restored.
-    stateful_parts = [guard, counters, precision, memory_format, SavedWeights(model), masters]
+    stateful_parts = [guard, counters, precision, memory_format, SavedWeights(model)]
+    stateful_parts += [runner.freezing]
+    for each in runnable:
+        stateful_parts += _in_phase(each, [ParameterGroups(each.step.update.optimizers, model)])
+    stateful_parts += [masters]
     stateful_parts += [part for phase in runnable for part in _stateful_parts(phase, counters)]
     stateful_parts += [average, optimizer_modes]
     return Trainer(runner, evaluator, phases, stateful_parts, options, settings)
@@ -209,11 +213,11 @@ def _stateful_parts(phase: RunnablePhase, counters: StepCounters) -> list[Statef
     step = phase.step
     parts = [step.update, step.rates, step.scale, step.spikes]
     parts += [step.passes.counting, step.passes, step]
-    if phase.name is None:
-        return parts
-    return [
-        Nested(f"phases/{phase.name}", part) for part in (counters.of_phase[phase.name], *parts)
-    ]
+    return _in_phase(phase, [counters.of_phase[phase.name], *parts] if phase.name else parts)
+
+
+def _in_phase(phase: RunnablePhase, parts: list[Stateful]) -> list[Stateful]:
+    return [Nested(f"phases/{phase.name}", part) for part in parts] if phase.name else parts
 
 
 def _countings(

@@ -21,6 +21,9 @@ class Hooks(Generic[T]):
     def on_train_begin(self, trainer: T) -> None:
         """Before the first step. `trainer.global_step` is above 0 in a resumed run."""
 
+    def _before_first_step(self, trainer: T) -> None:
+        """After every `on_train_begin`, when each callback has its state."""
+
     def on_step_end(self, trainer: T, result: StepResult) -> None:
         """After each step, skipped or not."""
 

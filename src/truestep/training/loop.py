@@ -76,7 +76,10 @@ class Loop:
                 exits.callback(callback.on_train_exit, self.callbacks.trainer)
             self.clock = ranks.gather(time.monotonic())[0]
             fire("on_train_setup")
-            fire("on_train_begin")
+            with self.runner.freezing.kept_as_restored():
+                fire("on_train_begin")
+            self._require_followed_score()
+            fire("_before_first_step")
             try:
                 self._train()
                 self.runner.conclude()
@@ -87,6 +90,16 @@ class Loop:
                 codes = ranks.gather(self.signals.exit_code)
                 fire("on_interrupt")
                 raise ending(max(codes)) from None
+
+    def _require_followed_score(self) -> None:
+        """A plateau schedule that follows a metric must not learn of its absence an epoch late."""
+        for rates in (step.rates for step in self.runner.steps if step.rates.follows_metric):
+            if self.eval_sources is not None and not self.evaluator.has_metrics:
+                scores = self.evaluator.score_all(self.eval_sources, None, first_step_only=True)
+                rates.require_score(self._first_set(scores))
+
+    def _first_set(self, scores: dict[str, Any]) -> dict[str, Any]:
+        return next(iter(scores.values())) if isinstance(self.eval_sources, dict) else scores
 
     def _finished(self) -> bool:
         epochs, max_steps = self.limits.epochs, self.limits.max_steps
@@ -202,9 +215,8 @@ class Loop:
 
     def _end_evaluation(self, scores: dict[str, Any]) -> None:
         self.progress.scores, self.progress.eval_due = scores, False
-        first_set = next(iter(scores.values())) if isinstance(self.eval_sources, dict) else scores
         for step in self.runner.steps:
-            step.rates.end_evaluation(first_set)
+            step.rates.end_evaluation(self._first_set(scores))
         self._seed_hooks("eval")
         self._fire_with("on_eval_end", scores)
 

@@ -65,6 +65,11 @@ class Evaluator:
                 return {name: score(source) for name, source in sources.items()}
             return score(sources)
 
+    @property
+    def has_metrics(self) -> bool:
+        names = self._scores.names()
+        return names is None or bool(names)
+
     def require_score(self, name: str, option: str, sources: EvalSources) -> None:
         names = self._scores.names()
         if names is None or self._phases[0] or any(o.has_own_terms for o in self._objectives):

@@ -1,0 +1,65 @@
+"""What has been frozen or unfrozen since a run began, as part of its state."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from truestep._support.stateful import SavedState, Stateful
+from truestep.model.modes import Modes
+
+_Flags = dict[str, bool]
+
+
+class Freezing(Stateful):
+    """Each parameter's `requires_grad`, and whether each module trains or is held in eval mode.
+
+    Only flags that differ from those of the run's first step are saved. The others are the
+    script's to set, and to set differently when it is run again.
+    """
+
+    def __init__(self, model: nn.Module, modes: Modes) -> None:
+        self._model, self._modes = model, modes
+        self._first: _Flags | None = None
+        self._restored: _Flags = {}
+
+    def _parts(self) -> dict[str, nn.Parameter | nn.Module]:
+        return {**dict(self._model.named_modules()), **dict(self._model.named_parameters())}
+
+    def _flags(self) -> _Flags:
+        held = self._modes.held()
+        return {
+            name: part not in held if isinstance(part, nn.Module) else part.requires_grad
+            for name, part in self._parts().items()
+        }
+
+    def _set(self, flags: _Flags) -> None:
+        for name, part in self._parts().items() if flags else ():
+            if name in flags and isinstance(part, nn.Module):
+                self._modes.set_held(part, not flags[name])
+            elif name in flags:
+                part.requires_grad_(flags[name])
+
+    def before_step(self) -> None:
+        if self._first is None:
+            self._first = self._flags() | {name: not flag for name, flag in self._restored.items()}
+            self._restored = {}
+
+    @contextlib.contextmanager
+    def kept_as_restored(self) -> Iterator[None]:
+        """Surrounds hooks that set a run up as it began, though it has been resumed since."""
+        flags = self._flags() if self._restored else {}
+        yield
+        self._set({name: flags[name] for name in flags.keys() & self._restored.keys()})
+
+    def shared_state(self) -> dict[str, Any]:
+        first = self._first or {name: not flag for name, flag in self._restored.items()}
+        changed = {name: f for name, f in self._flags().items() if f != first.get(name, f)}
+        return {"training_flags": changed} if changed else {}
+
+    def restore(self, saved: SavedState) -> None:
+        self._restored = dict(saved.entries.get("training_flags", {}))
+        if self._first is not None:
+            self._first |= {name: not flag for name, flag in self._restored.items()}
+        self._set(self._restored)
