@@ -14,6 +14,7 @@ from truestep.errors import InputError
 __all__ = ["MeanIoU"]
 
 _TOP_K = {"acc": 1, "accuracy": 1, "top_1_accuracy": 1, "top_5_accuracy": 5}
+_MOST_IN_MATRIX = 1024
 
 
 class Counted:
@@ -53,6 +54,9 @@ class MeanIoU(Counted):
     """Intersection over union, averaged over the classes that occur or are predicted.
 
     With `class_names` the result is a dict: "miou", and "iou/<name>" for each class.
+
+    `counts` is the confusion matrix. With over 1,024 classes it has three rows instead: each
+    class's targets, its predictions, and the items that are both.
     """
 
     def __init__(self, ignore_index: int = 255, class_names: Sequence[str] | None = None) -> None:
@@ -63,7 +67,10 @@ class MeanIoU(Counted):
         classes = scores.shape[1]
         counted = (target != self.ignore_index) & (target >= 0) & (target < classes)
         guess, target = scores.argmax(1), target * counted
-        # Three rows: for each class its targets, its predictions, and the items that are both.
+        if classes <= _MOST_IN_MATRIX:
+            cells = target * classes + guess
+            confusion = target.new_zeros(classes * classes).scatter_add_(0, cells, counted.long())
+            return confusion.view(classes, classes)
         weights = torch.stack([counted, counted, counted & (guess == target)]).long()
         places = torch.stack([target, guess, target])
         return weights.new_zeros(3, classes).scatter_add_(1, places, weights)
@@ -71,7 +78,10 @@ class MeanIoU(Counted):
     def compute(self) -> float | dict[str, float]:
         if self.counts is None:
             return math.nan
-        targets, predictions, both = self.counts.double()
+        counts = self.counts.double()
+        is_matrix = counts.shape[1] <= _MOST_IN_MATRIX
+        sums = (counts.sum(1), counts.sum(0), counts.diagonal()) if is_matrix else counts.unbind()
+        targets, predictions, both = sums
         iou = both / (targets + predictions - both)
         if self.class_names is None:
             return float(iou.nanmean())

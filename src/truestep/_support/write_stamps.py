@@ -14,6 +14,9 @@ from torch import Tensor
 
 from truestep._support import private
 
+LARGE = 65_536
+"""Buffers with more elements than this are too large to copy or send between ranks for nothing."""
+
 _NUMBERS = itertools.count(1)
 _MARKS: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 

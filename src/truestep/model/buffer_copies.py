@@ -8,9 +8,6 @@ from torch import Tensor
 from truestep._support import private
 from truestep._support.write_stamps import Stamp, write_stamp
 
-LARGE = 65_536
-"""Buffers with more elements than this are too large to copy or send between ranks for nothing."""
-
 
 class BufferGroup:
     """Small buffers of one kind, with flat copies, so that one operation serves them all.

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from truestep._support import private
-from truestep.model.buffer_copies import LARGE, BufferGroup, LargeBuffer
+from truestep._support.write_stamps import LARGE
+from truestep.model.buffer_copies import BufferGroup, LargeBuffer
 
 
 class Buffers:

@@ -20,6 +20,7 @@ from truestep._support.tensors import (
     is_finite,
     strides_of,
 )
+from truestep._support.write_stamps import LARGE, Stamp, write_stamp
 from truestep.devices import Device
 from truestep.optim.fused import fused_lerp
 
@@ -90,6 +91,7 @@ class MovingAverage(Stateful):
         self._constants = self._updates[0].new_tensor(constants).unbind()
         self.tensors: dict[str, Tensor] = {}
         self._slots: dict[str, tuple[dict[str, Any], str]] = {}
+        self._constant: dict[str, Stamp | None] = {}
         self._phase_of = _phases_by_name(network, owned)
         self._names_by_phase: list[list[str]] = [[] for _ in owned]
         self._buffer_names = _averaged_buffers(network) if self.is_on else []
@@ -112,6 +114,8 @@ class MovingAverage(Stateful):
                 torch.promote_types(value.dtype, torch.float32), copy=True
             )
             self._names_by_phase[self._phase_of.get(name, 0)].append(name)
+            if key in buffers and value.numel() > LARGE and not value.is_meta:
+                self._constant[name] = None
 
     def live(self, name: str) -> Tensor:
         """The network's own tensor of that name."""
@@ -131,6 +135,8 @@ class MovingAverage(Stateful):
             weight = self._weight_without_ramp
 
         names = self._names_by_phase[phase]
+        if self._constant:
+            names = [name for name in names if not self._is_constant(name)]
         if reshaped := [name for name in self._buffer_names if self._is_reshaped(name)]:
             names = [name for name in names if name not in reshaped]
             writes.append(functools.partial(self._start_afresh, reshaped))
@@ -142,6 +148,19 @@ class MovingAverage(Stateful):
                 pairs = zip(averages, values, strict=True)
                 writes += [functools.partial(a.lerp_, value, share) for a, value in pairs]
         return writes
+
+    def _is_constant(self, name: str) -> bool:
+        """A large buffer needs no averaging for as long as it has always equalled its average."""
+        if name not in self._constant:
+            return False
+        live, average = self.live(name), self.tensors[name]
+        if self._is_reshaped(name) or (
+            write_stamp(live) != self._constant[name] and not average.equal(live.to(average.dtype))
+        ):
+            del self._constant[name]
+            return False
+        self._constant[name] = write_stamp(live)
+        return True
 
     def _is_reshaped(self, name: str) -> bool:
         return self.tensors[name].shape != getattr(self.live(name), "shape", None)

@@ -1,0 +1,61 @@
+"""Work that must not grow with a size. `benchmarks/growth.py` has the times."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from support.tiny import assert_identical, batches, mlp, trainer_for
+from truestep._support.loading import load_state_dict
+from truestep._support.tree import tensors_in
+from truestep.metrics import MeanIoU
+
+
+class Largest(TorchDispatchMode):
+    """Notes the most elements that any operation has taken or given."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.elements = max([self.elements, *(t.numel() for t in tensors_in((args, result)))])
+        return result
+
+
+@pytest.mark.parametrize("ema", [False, True])
+@pytest.mark.parametrize("table", [torch.ones, lambda size: torch.from_numpy(np.ones(size))])
+def test_a_step_does_not_touch_a_large_constant_buffer(table, ema):
+    network, data = mlp(batchnorm=True), batches(2)
+    network.register_buffer("table", table(100_000))
+    trainer = trainer_for(network, ema=ema)
+    trainer.step(data[0])
+    with Largest() as largest:
+        trainer.step(data[1])
+    assert 0 < largest.elements < 1000
+
+
+@pytest.mark.parametrize("classes", [5, 20_000])
+def test_miou_over_many_classes_holds_no_matrix_of_them(classes):
+    last, metric = classes - 1, MeanIoU()
+    guesses, targets = torch.tensor([0, 0, last, 2, 3]), torch.tensor([0, last, last, 255, 0])
+    with Largest() as largest:
+        for _ in range(2):
+            metric.update(nn.functional.one_hot(guesses, classes).float(), targets)
+    assert metric.compute() == pytest.approx((1 / 3 + 0 + 1 / 2) / 3)  # Classes 0, 3 and the last.
+    assert largest.elements <= 5 * classes
+
+
+def test_loading_hands_each_layer_only_its_own_keys_and_runs_its_hooks():
+    def layers(seed):
+        return nn.Sequential(*(mlp(batchnorm=True, seed=seed + place) for place in range(11)))
+
+    network, saved, seen = layers(0), layers(20).state_dict(), []
+    network[1].register_load_state_dict_pre_hook(lambda _, state, *rest: seen.append(set(state)))
+    network[1].register_load_state_dict_post_hook(lambda module, keys: seen.append(keys))
+    network.load_state_dict(network.state_dict())
+    load_state_dict(network, saved)
+    assert_identical(network.state_dict(), saved)
+    assert seen[2:] == seen[:2]
+    with pytest.raises(RuntimeError, match="stranger"):
+        load_state_dict(network, saved | {"1.stranger": torch.ones(1)})
