@@ -12,6 +12,7 @@ from truestep.cli import launch
 from truestep.cli.command import Command
 from truestep.cli.convert import convert
 from truestep.cli.doctor import doctor
+from truestep.cli.explain import explain
 from truestep.cli.predict import predict
 from truestep.cli.recipes import recipes
 from truestep.cli.report import report
@@ -37,6 +38,8 @@ truestep export runs/mine weights.safetensors --no-ema""",
     "convert": "truestep convert resnet50.ckpt resnet50.safetensors --model resnet50",
     "report": """truestep report runs/mine
 truestep report runs                    # compares all runs in the folder""",
+    "explain": """truestep explain runs/mine               # its worst step
+truestep explain runs/mine --step 412 --json""",
     "doctor": "truestep doctor classify --data pictures amp_level=O2",
 }
 
@@ -54,6 +57,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "export": export,
     "convert": convert,
     "report": report,
+    "explain": explain,
     "doctor": doctor,
     "recipes": recipes,
 }

@@ -6,9 +6,26 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from torch.utils.data import (
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
 from truestep.data.fingerprints import is_milestone, quick_fingerprint
 from truestep.data.snapshot import Snapshot
 from truestep.data.states import States, keeps_own_place, pass_from, states_of
+
+PYTORCHS_SAMPLERS = (
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+"""A pass changes nothing in these but a generator."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +53,14 @@ class Epochs:
         return states_of(self.data, streams=self.loads_samples)
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.data, lambda part: part is self.ignored)
+        return Snapshot(self.data, self._is_constant)
 
     def snapshot_of_the_unsaved(self) -> Snapshot:
         """Of what no `state_dict` answers for."""
-        return Snapshot(
-            self.data,
-            lambda part: part is self.ignored or (self.loads_samples and keeps_own_place(part)),
-        )
+        return Snapshot(self.data, lambda part: self._is_constant(part) or keeps_own_place(part))
+
+    def _is_constant(self, part: Any) -> bool:
+        return part is self.ignored or type(part) in PYTORCHS_SAMPLERS
 
     def folded(self, fingerprint: int, place: int, item: Any) -> int:
         if not is_milestone(place, place + 1):

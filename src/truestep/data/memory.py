@@ -50,7 +50,8 @@ class DataMemory(Stateful):
             states = record.states.get(epoch) or states_of(epochs.data, streams=False)
         record.states[epoch] = states
         record.forget_before(epoch - 1)
-        self._as_pass_began, unsaved = (epochs.snapshot(), epoch), epochs.snapshot_of_the_unsaved()
+        self._as_pass_began = (began := epochs.snapshot()), epoch
+        unsaved = epochs.snapshot_of_the_unsaved() if epochs.loads_samples else began
 
         fingerprint = 0
         for place, item in enumerate(epochs.read_from({} if is_in_step else states, epoch)):

@@ -18,6 +18,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from truestep.data.epochs import PYTORCHS_SAMPLERS
 from truestep.data.source import ShardSpec, spread, steps_in
 from truestep.devices.randomness import Seeds, preserved
 
@@ -63,7 +64,7 @@ class SampleOrder:
     @property
     def is_pytorchs(self) -> bool:
         """Whether the sampler is known to remember nothing from one epoch to the next."""
-        return type(self.sampler).__module__.startswith("torch.")
+        return type(self.sampler) in PYTORCHS_SAMPLERS
 
     def _length(self) -> int:
         """Of the sampler: in samples, or for a batch sampler in batches."""

@@ -45,7 +45,7 @@ class SampleFinding:
         if not (self.is_finite or self.has_finite_values):
             return "it holds NaN or infinity"
         if self.size >= HUGE:
-            return f"its values are {self.size:.3g} times the usual"
+            return f"its values are {float(f'{self.size:.2g}'):,g} times the usual"
         if not self.is_finite:
             return f"its {'gradient' if math.isfinite(self.loss or 0) else 'loss'} is not finite"
         return None

@@ -1,0 +1,34 @@
+"""`truestep explain`."""
+
+import json
+from typing import Annotated
+
+from typer import Option
+
+from truestep.cli.arguments import Data, Run, Set, TrustCode
+from truestep.cli.terminal import say
+
+
+def explain(
+    run: Run,
+    step: Annotated[
+        int | None, Option(metavar="N", min=1, help="The step to explain. Default: the worst.")
+    ] = None,
+    top: Annotated[int, Option(metavar="N", min=1, help="How many samples to list.")] = 5,
+    data: Data = None,
+    overrides: Set = None,
+    as_json: Annotated[bool, Option("--json", help="Print all findings as JSON.")] = False,
+    trust_code: TrustCode = False,
+) -> None:
+    """Run a step again, and name the samples and the layer behind its loss, norm or NaN."""
+    from truestep.explain.replay import explain_run
+    from truestep.explain.text import as_lines, as_values
+    from truestep.recipes.runner.trained import open_with_plan
+
+    folder, plan = open_with_plan(run, overrides or [], data, trust_code)
+    replayed = explain_run(plan, folder, step)
+    if as_json:
+        loose = json.dumps(as_values(replayed), default=str)
+        say(json.dumps(json.loads(loose, parse_constant=lambda _: None)))
+    else:
+        say("\n".join(as_lines(replayed, top)).rstrip())
