@@ -39,10 +39,11 @@ class _Classifier(lightning.LightningModule):
         self.make_optimizer = lambda: job.optimizer(self.network, tuned)
         self.lay_out = lambda images: images.to(memory_format=job.layout(tuned))
         self.tick = lambda: job.tick()
+        self.loss = job.workload.loss
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         images, labels = batch
-        return nn.functional.cross_entropy(self.network(self.lay_out(images)), labels)
+        return self.loss(self.network(self.lay_out(images)), labels)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.make_optimizer()
@@ -111,7 +112,7 @@ def with_accelerate(job: Job, tuned: bool = False) -> Weights:
         network, job.optimizer(network, tuned), job.loader()
     )
     for images, labels in loader:
-        loss = nn.functional.cross_entropy(model(images.to(memory_format=layout)), labels)
+        loss = job.workload.loss(model(images.to(memory_format=layout)), labels)
         accelerator.backward(loss)
         if tuned:
             nn.utils.clip_grad_norm_(parameters, CLIP_NORM, foreach=True)
@@ -125,13 +126,13 @@ def with_accelerate(job: Job, tuned: bool = False) -> Weights:
 
 
 class _WithLoss(nn.Module):
-    def __init__(self, network: nn.Module, layout: torch.memory_format) -> None:
+    def __init__(self, network: nn.Module, job: Job, tuned: bool) -> None:
         super().__init__()
-        self.network, self.layout = network, layout
+        self.network, self.layout, self.loss = network, job.layout(tuned), job.workload.loss
 
     def forward(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         logits = self.network(images.to(memory_format=self.layout))
-        return {"loss": nn.functional.cross_entropy(logits, labels)}
+        return {"loss": self.loss(logits, labels)}
 
 
 class _DecayEverything(transformers.Trainer):
@@ -167,8 +168,7 @@ def with_hf_trainer(job: Job, tuned: bool = False) -> Weights:
             max_grad_norm=CLIP_NORM,
             bf16=job.workload.mixed_precision,
             use_cpu=job.device.type == "cpu",
-            dataloader_num_workers=job.workload.workers,
-            dataloader_pin_memory=job.device.type == "cuda",
+            dataloader_pin_memory=job.pins_memory,
             remove_unused_columns=False,
             logging_strategy="no",
             logging_nan_inf_filter=False,
@@ -177,7 +177,7 @@ def with_hf_trainer(job: Job, tuned: bool = False) -> Weights:
             disable_tqdm=True,
         )
         trainer = _DecayEverything(
-            _WithLoss(network, job.layout(tuned)),
+            _WithLoss(network, job, tuned),
             arguments,
             data_collator=_collate_by_name,
             train_dataset=job.dataset,

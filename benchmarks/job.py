@@ -52,9 +52,12 @@ class Job:
             self.workload.batch_size,
             shuffle=self.shuffle and sampler is None,
             sampler=sampler,
-            num_workers=self.workload.workers,
-            pin_memory=self.device.type == "cuda",
+            pin_memory=self.pins_memory,
         )
+
+    @property
+    def pins_memory(self) -> bool:
+        return self.device.type == "cuda" and not self.workload.data_on_device
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.workload.mixed_precision)
@@ -80,4 +83,4 @@ class Job:
         network = self.network()
         network.load_state_dict(weights)
         images, labels = (part.to(self.device) for part in self.dataset[: self.workload.batch_size])
-        return nn.functional.cross_entropy(network(images), labels).item()
+        return self.workload.loss(network(images), labels).item()

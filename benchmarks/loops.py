@@ -22,11 +22,13 @@ class Tick(ts.Callback):
         self.job.tick()
 
 
-def truestep_trainer(network: nn.Module, optimizer: Any, **options: Any) -> ts.Trainer:
+def truestep_trainer(
+    network: nn.Module, optimizer: Any, loss: Any = None, **options: Any
+) -> ts.Trainer:
     """A trainer with the clipping and the average that every contender has."""
     return ts.create_trainer(
         network,
-        nn.CrossEntropyLoss(),
+        loss or nn.CrossEntropyLoss(),
         optimizer,
         clip_grad=True,
         clip_value=CLIP_NORM,
@@ -38,6 +40,8 @@ def truestep_trainer(network: nn.Module, optimizer: Any, **options: Any) -> ts.T
 def truestep(job: Job, **options: Any) -> Weights:
     if job.workload.mixed_precision:
         options = {"amp_level": "O1", "amp_dtype": "bfloat16"} | options
+    if job.workload.context:
+        options["loss"] = job.workload.loss
     network = job.network()
     trainer = truestep_trainer(network, job.optimizer(network), device=job.device, **options)
     trainer.train(1, job.loader(), callbacks=[Tick(job)])
@@ -71,7 +75,7 @@ def make_average(network: nn.Module, tuned: bool) -> AveragedModel | TunedAverag
     return average
 
 
-def by_hand(job: Job, tuned: bool = False) -> Weights:
+def by_hand(job: Job, tuned: bool = False, compiled: bool = False) -> Weights:
     network = model = job.network(tuned)
     optimizer = job.optimizer(network, tuned)
     average = make_average(network, tuned)
@@ -80,11 +84,16 @@ def by_hand(job: Job, tuned: bool = False) -> Weights:
     if dist.is_initialized():
         model = DistributedDataParallel(network, gradient_as_bucket_view=tuned)
         sampler = DistributedSampler(job.dataset, shuffle=job.shuffle)
+
+    def loss_of(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return criterion(model(images), labels)
+
+    criterion, forward = job.workload.loss, torch.compile(loss_of) if compiled else loss_of
     for images, labels in job.loader(sampler):
         images = images.to(job.device, non_blocking=True, memory_format=layout)
         labels = labels.to(job.device, non_blocking=True)
         with job.autocast():
-            loss = nn.functional.cross_entropy(model(images), labels)
+            loss = forward(images, labels)
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, CLIP_NORM, foreach=tuned or None)
         optimizer.step()
@@ -92,6 +101,15 @@ def by_hand(job: Job, tuned: bool = False) -> Weights:
         average.update_parameters(network)
         job.tick()
     return average.module.state_dict()
+
+
+def compiled_by_hand(job: Job) -> Weights:
+    """The hand-tuned loop, with the network and its loss compiled, and cuDNN's timed choice."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        return by_hand(job, tuned=True, compiled=True)
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 def forward_and_backward(job: Job) -> None:
@@ -104,7 +122,7 @@ def forward_and_backward(job: Job) -> None:
     ]
     for images, labels in batches:
         with job.autocast():
-            loss = nn.functional.cross_entropy(network(images), labels)
+            loss = job.workload.loss(network(images), labels)
         loss.backward()
         for parameter in parameters:
             parameter.grad = None

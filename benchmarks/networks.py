@@ -45,12 +45,49 @@ class Transformer(nn.Module):
         return self.head(self.encoder(tokens).mean(1))
 
 
+class GPT2(nn.Module):
+    """GPT-2 124M without dropout, its vocabulary padded to a multiple of 64."""
+
+    WORDS = 50_304
+
+    def __init__(self, layers: int = 12, width: int = 768, context: int = 1024) -> None:
+        super().__init__()
+        self.words, self.places = nn.Embedding(self.WORDS, width), nn.Embedding(context, width)
+        self.blocks = nn.Sequential(*(_CausalBlock(width) for _ in range(layers)))
+        self.norm = nn.LayerNorm(width)
+        for parameter in self.parameters():
+            if parameter.ndim == 2:
+                nn.init.normal_(parameter, std=0.02)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        hidden = self.blocks(self.words(tokens) + self.places.weight)
+        return nn.functional.linear(self.norm(hidden), self.words.weight)
+
+
+class _CausalBlock(nn.Module):
+    HEAD_WIDTH = 64
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.merge = nn.Linear(width, width)
+        wide = nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width)
+        self.feed_forward = nn.Sequential(nn.LayerNorm(width), *wide)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        parts = self.project(hidden).unflatten(2, (3, -1, self.HEAD_WIDTH)).unbind(2)
+        heads = [part.transpose(1, 2) for part in parts]
+        attended = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        hidden = hidden + self.merge(attended.transpose(1, 2).flatten(2))
+        return hidden + self.feed_forward(hidden)
+
+
 def resnet18() -> nn.Module:
-    return _resnet((2, 2, 2, 2), bottleneck=False, classes=10)
+    return resnet((2, 2, 2, 2), bottleneck=False, classes=10)
 
 
 def resnet50() -> nn.Module:
-    return _resnet((3, 4, 6, 3), bottleneck=True, classes=1000)
+    return resnet((3, 4, 6, 3), bottleneck=True, classes=1000)
 
 
 class _Residual(nn.Module):
@@ -69,7 +106,7 @@ class _Residual(nn.Module):
         return (self.branch(features) + self.shortcut(features)).relu_()
 
 
-def _resnet(depths: tuple[int, ...], *, bottleneck: bool, classes: int) -> nn.Module:
+def resnet(depths: tuple[int, ...], *, bottleneck: bool, classes: int) -> nn.Module:
     layers = [*_convolution(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
     channels = 64
     for stage, depth in enumerate(depths):

@@ -14,7 +14,8 @@ from benchmarks.workloads import WORKLOADS, Images
 
 Times = Mapping[str, Mapping[str, Measured]]
 
-GPU_ONLY = ("resnet50", "sink")
+GPU_ONLY = ("resnet50", "gpt2", "sink")
+ON_REQUEST = ("compiled", "hand-compiled")
 GPU_STEP_FACTOR = 10
 RIVALS = {
     "the faster of Lightning and Accelerate": ("lightning", "accelerate"),
@@ -36,7 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
 
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    left_out = GPU_ONLY if device == "cpu" else ()
+    left_out = ON_REQUEST + (GPU_ONLY if device == "cpu" else ())
     workloads = options.workloads or [name for name in WORKLOADS if name not in left_out]
     names = options.contenders or [name for name in CONTENDERS if name not in left_out]
     contenders = {name: CONTENDERS[name] for name in names}

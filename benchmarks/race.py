@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch.utils.data import TensorDataset
 
 from benchmarks import loops
 from benchmarks.job import Job, Weights
 from benchmarks.measuring import Measured, interleave, scaled
-from benchmarks.workloads import WORKLOADS, Images, Workload
+from benchmarks.workloads import WORKLOADS, Images, Workload, random_text
 
 CHECK_STEPS = 3
 # cuDNN's convolutions round to TF32, and differently in each layout.
@@ -31,6 +32,7 @@ def _framework(function: str, tuned: bool, job: Job) -> Weights:
 CONTENDERS = {
     "truestep": Contender("truestep", loops.truestep),
     "sink": Contender("truestep, sink", partial(loops.truestep, sink=True)),
+    "compiled": Contender("truestep, compiled", partial(loops.truestep, compile=True)),
     "lightning": Contender("Lightning", partial(_framework, "with_lightning", False)),
     "accelerate": Contender("Accelerate", partial(_framework, "with_accelerate", False)),
     "hf": Contender("HF Trainer", partial(_framework, "with_hf_trainer", False)),
@@ -41,6 +43,7 @@ CONTENDERS = {
     ),
     "hf-tuned": Contender("HF Trainer, tuned", partial(_framework, "with_hf_trainer", True)),
     "tuned": Contender("Hand-tuned loop", partial(loops.by_hand, tuned=True)),
+    "hand-compiled": Contender("Hand-compiled loop", loops.compiled_by_hand),
     "floor": Contender("Forward and backward alone", loops.forward_and_backward),
 }
 
@@ -54,7 +57,12 @@ class Race:
 
     def jobs(self, warmup_steps: int, steps: int, shuffle: bool = True) -> Callable[[], Job]:
         samples = (warmup_steps + steps) * self.workload.batch_size * self.ranks
-        dataset = self.images.dataset(samples, self.workload.image_size)
+        if self.workload.context:
+            dataset = random_text(samples, self.workload.context)
+        else:
+            dataset = self.images.dataset(samples, self.workload.image_size)
+        if self.workload.data_on_device:
+            dataset = TensorDataset(*(part.to(self.device) for part in dataset.tensors))
         return partial(Job, self.workload, dataset, self.device, warmup_steps, steps, shuffle)
 
     def losses(self, contenders: Mapping[str, Contender]) -> dict[str, float]:

@@ -26,9 +26,27 @@ class Workload:
     image_size: int = 28
     """Other sizes than 28 are enlarged from it, and have three channels."""
     mixed_precision: bool = False
-    workers: int = 0
+    context: int = 0
+    """The tokens in a sample of a language model, which gets text instead of images."""
+    data_on_device: bool = False
+    """For every contender. On a fast GPU, a loader of large images would set the pace."""
     loss_tolerance: float = 1e-4
     """How far apart equal work may leave the loss. Deep networks and Adam magnify rounding."""
+
+    @property
+    def loss(self) -> Callable[[Tensor, Tensor], Tensor]:
+        return token_loss if self.context else nn.functional.cross_entropy
+
+
+def token_loss(logits: Tensor, tokens: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+
+
+def random_text(samples: int, context: int) -> TensorDataset:
+    """Tokens, and those that follow them. A few are common, so that there is something to learn."""
+    shares = torch.rand(samples, context + 1, generator=torch.Generator().manual_seed(0))
+    tokens = (networks.GPT2.WORDS**shares).long() - 1
+    return TensorDataset(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
 
 
 WORKLOADS = {
@@ -51,14 +69,25 @@ WORKLOADS = {
     "resnet50": Workload(
         "ResNet-50 at 224, bf16",
         networks.resnet50,
-        batch_size=64,
+        batch_size=128,
         warmup_steps=1,
-        steps=4,
+        steps=3,
         convolutional=True,
         image_size=224,
         mixed_precision=True,
-        workers=8,
+        data_on_device=True,
         loss_tolerance=5e-2,
+    ),
+    "gpt2": Workload(
+        "GPT-2 124M, bf16",
+        networks.GPT2,
+        batch_size=8,
+        warmup_steps=1,
+        steps=3,
+        mixed_precision=True,
+        context=1024,
+        data_on_device=True,
+        loss_tolerance=2e-2,
     ),
 }
 
