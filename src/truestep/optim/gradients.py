@@ -10,7 +10,7 @@ from truestep._support import private
 from truestep._support.private import is_sharded, local
 from truestep._support.tensors import all_dense_fp32, all_local, laid_out_like, strides_of
 
-_LARGE = 2**18
+_LARGE = 2**15
 
 
 class Gradients:
@@ -59,7 +59,7 @@ class Gradients:
         # here. It costs a CPU five times the time, but there the result is free to look at.
         if self._device.type == "cpu":
             norms = torch.stack(_norms_on_host(self.tensors)).double()
-            if norms.sum().tolist() != torch.inf:
+            if torch.inf not in norms.tolist():
                 return norms
         return torch.stack(private.foreach_norm(self.tensors, 2, dtype=torch.float64))
 
@@ -124,7 +124,7 @@ class Gradients:
 
 
 def _norms_on_host(tensors: list[Tensor]) -> Sequence[Tensor]:
-    """PyTorch takes a norm on one thread, and a dot product on all."""
+    """A large tensor's dot product with itself takes half the time of its norm."""
     if max(map(Tensor.numel, tensors)) < _LARGE:
         return private.foreach_norm(tensors)
     return list(map(_norm_on_host, tensors))

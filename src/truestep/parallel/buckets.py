@@ -55,6 +55,7 @@ class BucketReducer:
         self._in_turn = len(groups) > 1 and not ranks.device.is_host
         self._waits_at_once = self._in_turn and waits_at_once
         self.is_on = False
+        self._sizes: list[int] = []
         self.forget()
 
     def forget(self) -> None:
@@ -78,22 +79,27 @@ class BucketReducer:
             self._send_dense_copy(self._waiting.pop(piece))
         return reduced
 
-    def finish(self, addends: Tensor) -> Tensor:
-        """Average the bucket that was kept. Returns the sum of the ranks' fp32 `addends`."""
-        kept, size = self._kept, self._ranks.size
-        self._kept = None
-        if kept is None or len(kept) > _MOST_JOINED:
-            started = [] if kept is None else [self._start(kept.div_(size))]
-            for work in [*started, self._start(addends)]:
-                work.wait()
-            return addends
-        joined = kept.new_empty(len(kept) + len(addends))
-        gradients, sums = joined.split([len(kept), len(addends)])
-        torch.div(kept, size, out=gradients)
-        sums.copy_(addends)
-        self._start(joined).wait()
-        kept.copy_(gradients)
-        return sums
+    def room(self, length: int) -> Tensor:
+        """Where to put the fp32 values that `finish` is to sum. It is the same from step to step."""
+        kept = 0 if self._kept is None else self._kept.numel()
+        sizes = [kept if kept <= _MOST_JOINED else 0, length]
+        if sizes != self._sizes:
+            self._sizes, location = sizes, self._ranks.device.location
+            self._message = torch.empty(sum(sizes), dtype=torch.float32, device=location)
+            self._gradients, self._room = self._message.split(sizes)
+        return self._room
+
+    def finish(self) -> None:
+        """Average the bucket that was kept, and sum what is in the `room`."""
+        kept, self._kept = self._kept, None
+        if kept is not None and self._sizes[0]:
+            torch.div(kept, self._ranks.size, out=self._gradients)
+            self._start(self._message).wait()
+            kept.copy_(self._gradients)
+            return
+        started = [] if kept is None else [self._start(kept.div_(self._ranks.size))]
+        for work in [*started, self._start(self._message)]:
+            work.wait()
 
     def _can_keep(self, bucket: dist.GradBucket) -> bool:
         """Not if its gradients are copied before `finish`, to fp32 or to their weights' layout."""

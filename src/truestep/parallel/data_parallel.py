@@ -23,8 +23,8 @@ from truestep.parallel.buckets import BucketReducer
 from truestep.parallel.engine import Engine
 from truestep.parallel.joining import shared_group
 from truestep.parallel.ranks import Ranks
-from truestep.parallel.small_sums import sum_through_fp32
-from truestep.parallel.unused import ParameterUsage, reached_from, with_zero_gradients
+from truestep.parallel.small_sums import SumsAmongGradients
+from truestep.parallel.unused import ParameterUsage, idle_everywhere, reached_from, with_zero_gradients
 
 _WIRE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -81,6 +81,7 @@ class DataParallelEngine(Engine):
     ) -> None:
         super().__init__(ranks, model)
         self._settings, self._usage = settings, ParameterUsage(masters.of)
+        self._zero = torch.zeros(1, dtype=torch.float64, device=ranks.device.location)
         self.needs_equal_passes = settings.sync_batchnorm or any(
             isinstance(module, nn.SyncBatchNorm) for module in model.modules()
         )
@@ -122,6 +123,7 @@ class DataParallelEngine(Engine):
             in_views=settings.gradient_as_bucket_view,
             waits_at_once=self.needs_equal_passes,
         )
+        self._sum = SumsAmongGradients(self.ranks, self._buckets)
         self._ddp.register_comm_hook(self._buckets, BucketReducer.reduce)
         # DDP forms its buckets from the order of gradients in its first backward pass, and uses
         # them from the second on. Were that the first step's, the first step after a resume would
@@ -197,18 +199,12 @@ class DataParallelEngine(Engine):
     def reduce(
         self, sums: Tensor, buffers: Buffers, gradients: Gradients, leader: int
     ) -> tuple[Tensor, list[Tensor]]:
-        finite_check = sum(buffers.collect(), sums.new_zeros(()))
+        values = torch.cat([sums.view(-1), sum(buffers.collect(), self._zero)])
         parameters = [p for p in gradients.candidates if p.requires_grad]
-        values, users = sum_through_fp32(
-            self.ranks,
-            self._buckets.finish,
-            torch.cat([sums.reshape(-1), finite_check.reshape(1)]),
-            self._usage.flags(parameters, sums.device),
-            buffers,
-            leader,
-        )
-        gradients.drop(self._usage.unused(parameters, users))
-        return values[:-1].view(sums.shape), [values[-1]]
+        idle = self._usage.idle(parameters)
+        values, idle_ranks = self._sum(values, idle, buffers, leader)
+        gradients.drop(idle_everywhere(parameters, idle, idle_ranks, self.ranks.size))
+        return values[:-1] if sums.ndim else values[0], [values[-1]]
 
 
 class _Caller(nn.Module):

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -81,7 +82,7 @@ class Ranks:
 
     def start_gather(self, numbers: Sequence[float]) -> Callable[[], list[list[float]]]:
         """Send as many numbers as every other rank. The result waits for them all, by rank."""
-        copies = torch.tensor(numbers, dtype=torch.float64).repeat(self.size, 1)
+        copies = torch.from_numpy(np.array([list(map(float, numbers))] * self.size))
         table = torch.empty_like(copies)
         # One round of messages. gloo's `all_gather` takes a round for each rank.
         work = dist.all_to_all_single(table, copies, group=self._host, async_op=True)

@@ -22,7 +22,7 @@ from truestep.optim.masters import Masters, rebind
 from truestep.parallel.engine import Engine
 from truestep.parallel.ranks import Ranks
 from truestep.parallel.small_sums import sum_with_buffers
-from truestep.parallel.unused import ParameterUsage, reached_from
+from truestep.parallel.unused import ParameterUsage, idle_everywhere, reached_from
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -180,22 +180,24 @@ class ShardedEngine(Engine):
         # Scalars and the loss's own parameters stay whole, and their gradients travel here.
         whole = [p for p in parameters if not is_sharded(p)]
         shards = Gradients([p for p in parameters if is_sharded(p)], None, sums.device)
+        idle = self._usage.idle(parameters)
         values = [
             sums,
             sum(buffers.collect(), sums.new_zeros(())),
-            self._usage.flags(parameters, sums.device),
+            torch.tensor(idle).to(sums.device, non_blocking=True),
             shards.local_norms().square(),
             *(torch.zeros_like(p) if p.grad is None else p.grad / self.ranks.size for p in whole),
         ]
         summed = sum_with_buffers(self.ranks, values, buffers, leader)
-        sums, finite_check, users, squares, *whole_sums = summed
+        sums, finite_check, idle_ranks, squares, *whole_sums = summed
 
         norms = dict(zip(shards.parameters, squares.sqrt().unbind(), strict=True))
         for parameter, total in zip(whole, whole_sums, strict=True):
             parameter.grad = total.to(parameter.dtype)
             norms[parameter] = torch.linalg.vector_norm(total)
         # Reentrant checkpointing hides a parameter's use, but not its gradient.
-        gradients.drop([p for p in self._usage.unused(parameters, users) if not norms.get(p, 0)])
+        unused = idle_everywhere(parameters, idle, idle_ranks, self.ranks.size)
+        gradients.drop([p for p in unused if not norms.get(p, 0)])
         gradients.assume_shards(norms, self.ranks.sum_)
         return sums, [finite_check]
 

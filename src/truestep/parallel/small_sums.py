@@ -1,12 +1,11 @@
 """Summing a step's few figures over the ranks, and handing out one rank's buffers with them."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from truestep.model.buffer_copies import BufferGroup
 from truestep.model.buffers import Buffers
+from truestep.parallel.buckets import BucketReducer
 from truestep.parallel.ranks import Ranks
 
 
@@ -27,35 +26,42 @@ def sum_with_buffers(
     return [total.view(value.shape) for total, value in zip(sums, values, strict=True)]
 
 
-def sum_through_fp32(
-    ranks: Ranks,
-    add_up: Callable[[Tensor], Tensor],
-    values: Tensor,
-    flags: Tensor,
-    buffers: Buffers,
-    leader: int,
-) -> tuple[Tensor, Tensor]:
-    """The same for fp64 `values` and for `flags` of 0 or 1, where `add_up` can sum only fp32.
+class SumsAmongGradients:
+    """Does the same in the last bucket of gradients, which can only be summed in fp32.
 
-    So they can travel among gradients. Nothing is rounded: what is not fp32 goes as its bytes, in
-    places where every other rank puts zeros.
+    Nothing is rounded: what is not fp32 goes as its bytes, in places where other ranks put zeros.
     """
-    groups = _small_groups(buffers)
-    held = [
-        g.after if g.after.dtype == torch.float32 else g.after.view(torch.uint8) for g in groups
-    ]
-    sizes = [ranks.size * values.nbytes, len(flags), *map(len, held)]
-    sent = values.new_zeros(sum(sizes), dtype=torch.float32)
-    table, own_flags, *places = sent.split(sizes)
-    table.view(ranks.size, -1)[ranks.rank] = values.view(torch.uint8)
-    own_flags.copy_(flags)
-    for place, buffer in zip(places, held, strict=True) if ranks.rank == leader else ():
-        place.copy_(buffer)
 
-    table, summed_flags, *places = add_up(sent).split(sizes)
-    for place, buffer in zip(places, held, strict=True):
-        buffer.copy_(place)
-    return table.to(torch.uint8).view(torch.float64).view(ranks.size, -1).sum(0), summed_flags
+    def __init__(self, ranks: Ranks, buckets: BucketReducer) -> None:
+        self._ranks, self._buckets = ranks, buckets
+        self._sizes: list[int] = []
+        self._room: Tensor | None = None
+
+    def __call__(
+        self, values: Tensor, flags: list[bool], buffers: Buffers, leader: int
+    ) -> tuple[Tensor, Tensor]:
+        """The sum of the ranks' fp64 `values`, and for each flag how many ranks have set it."""
+        ranks, groups = self._ranks, _small_groups(buffers)
+        held = [g.after.view(torch.uint8) if g.after.dtype != torch.float32 else g.after for g in groups]
+        self._clear([ranks.size * values.nbytes, len(flags), *map(len, held)])
+        self._own_row.copy_(values.view(torch.uint8))
+        if any(flags):
+            self._flags.copy_(torch.tensor(flags), non_blocking=True)
+        for place, buffer in zip(self._places, held, strict=True) if ranks.rank == leader else ():
+            place.copy_(buffer)
+
+        self._buckets.finish()
+        for place, buffer in zip(self._places, held, strict=True):
+            buffer.copy_(place)
+        return self._table.to(torch.uint8).view(torch.float64).sum(0), self._flags
+
+    def _clear(self, sizes: list[int]) -> None:
+        room = self._buckets.room(sum(sizes)).zero_()
+        if room is not self._room or sizes != self._sizes:
+            self._room, self._sizes = room, sizes
+            table, self._flags, *self._places = room.split(sizes)
+            self._table = table.view(self._ranks.size, -1)
+            self._own_row = self._table[self._ranks.rank]
 
 
 def _small_groups(buffers: Buffers) -> list[BufferGroup]:

@@ -61,19 +61,21 @@ class ParameterUsage:
     def __init__(self, masters: Mapping[Tensor, Tensor]) -> None:
         self._masters = masters
         self._used: set[Tensor] = set()
-        self._flags: list[bool] = []
 
     def note(self, parameters: Iterable[Tensor]) -> None:
         self._used.update(parameters)
 
-    def flags(self, parameters: Sequence[Tensor], device: torch.device) -> Tensor:
-        """One for each parameter, to be summed over the ranks. Starts the next step afresh."""
+    def idle(self, parameters: Sequence[Tensor]) -> list[bool]:
+        """For each parameter, whether this rank left it out. Starts the next step afresh."""
         used = {self._masters.get(p, p) for p in self._used} if self._masters else self._used
-        self._flags, self._used = [p in used for p in parameters], set()
-        return torch.tensor(self._flags, dtype=torch.float64).to(device, non_blocking=True)
+        self._used = set()
+        return [p not in used for p in parameters]
 
-    def unused(self, parameters: Sequence[Tensor], summed_flags: Tensor) -> list[Tensor]:
-        """Those that no rank used. The host looks only if this rank left some out."""
-        if all(self._flags):
-            return []
-        return [p for p, users in zip(parameters, summed_flags.tolist(), strict=True) if not users]
+
+def idle_everywhere(
+    parameters: Sequence[Tensor], idle: list[bool], idle_ranks: Tensor, ranks: int
+) -> list[Tensor]:
+    """Those that no rank used. The host looks only if this rank left some out."""
+    if not any(idle):
+        return []
+    return [p for p, count in zip(parameters, idle_ranks.tolist(), strict=True) if count == ranks]

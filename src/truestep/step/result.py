@@ -1,6 +1,5 @@
 """What a step reports."""
 
-import copy
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -81,8 +80,8 @@ class StepResult:
         """For keeping until the values have arrived. It gets the figures that callbacks add."""
         if self._outputs is None:
             return self
-        other = copy.copy(self)
-        other._outputs = None
+        other = object.__new__(StepResult)  # `copy.copy` would show in a small network's step.
+        vars(other).update(vars(self), _outputs=None)
         return other
 
     @property
