@@ -44,7 +44,7 @@ def main(arguments=None):
 
     trainer = ts.create_trainer(
         model,
-        None,  # The model returns its own loss.
+        ts.CausalLM(),  # The model's own loss, without holding all its logits
         torch.optim.AdamW(model.parameters(), lr=options.lr),
         {"perplexity"},
         amp_level="auto",
