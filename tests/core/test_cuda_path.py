@@ -142,3 +142,49 @@ def test_cudnn_times_its_kernels_while_shapes_are_steady_and_no_bits_are_promise
     tiny.trainer_for(network, device=device, deterministic=deterministic).train(1, data)
     assert seen == [not deterministic] * (2 + MOST_SHAPES) + [False, False]
     assert not torch.backends.cudnn.benchmark
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_training_goes_on_after_a_failed_capture(caplog):
+    def run(sink):
+        network = Function(lambda m, x: m.net(x if x.sum() > 0 else -x), net=tiny.mlp(dropout=0.2))
+        tiny.trainer_for(network, device="cuda", sink=sink).train(1, batches(8))
+        return network.state_dict()
+
+    stream = torch.cuda.current_stream()
+    assert_identical(run(sink=True), run(sink=False))
+    assert torch.cuda.current_stream() == stream and "can't be captured" in caplog.text
+
+
+@pytest.mark.cuda
+def test_on_a_slow_gpu_no_batch_object_is_overwritten_by_a_later_one():
+    class Holder:
+        def __init__(self, values):
+            self.values = values
+
+        def to(self, device, **options):
+            return Holder(self.values.to(device, non_blocking=True))
+
+    def slow(m, holder):
+        torch.cuda._sleep(2**25)
+        seen.append(holder.values.mean())
+        return m.net(holder.values)
+
+    seen, (_, labels) = [], tiny.samples(2)
+    inputs = [torch.full((2, tiny.FEATURES), float(n)).pin_memory() for n in range(20)]
+    trainer = tiny.trainer_for(Function(slow, net=tiny.mlp()), device="cuda")
+    trainer.train(1, [(Holder(x), labels) for x in inputs])
+    assert torch.stack(seen).tolist() == list(range(20))
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_the_host_does_not_wait_for_an_rnns_dropout():
+    network = Function(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(tiny.FEATURES, 4, 2, dropout=0.5))
+    trainer, batch = tiny.trainer_for(network, device="cuda"), [t.cuda() for t in tiny.samples(8)]
+    trainer.step(batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = trainer.step(batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not result.skipped

@@ -10,7 +10,7 @@ from torch import nn
 
 import truestep as ts
 from support import language_models, ranks
-from support.amp import relative_error
+from support.amp import DEVICES, relative_error
 from support.language_models import WORDS, adapted, by_hand, by_trainer, model, parts, sgd, tokens
 from support.tiny import assert_identical, assert_near
 from support.tracing import HOST_READS, Trace
@@ -41,7 +41,7 @@ def assert_same_step(actual, expected):
 
 
 def change(weights, network):
-    return torch.cat([(weights[k] - v).flatten() for k, v in network.state_dict().items()])
+    return torch.cat([(weights[k].cpu() - v).flatten() for k, v in network.state_dict().items()])
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -69,13 +69,15 @@ def test_shifted_labels_and_a_routers_loss_are_the_models_own():
     assert_same_step(by_trainer(routed, [tokens()]), by_hand(routed, tokens()))
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("casting", ["rules", "native"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_in_half_precision_it_is_as_close_as_the_own_loss(dtype, casting):
+def test_in_half_precision_it_is_as_close_as_the_own_loss(dtype, casting, device):
     network = MODELS["capped"]()
     options = {"amp_level": "O1", "amp_dtype": dtype, "amp_casting": casting, "loss_scale": 1024}
     exact = change(by_hand(network, tokens())[0], network)
-    error = relative_error(change(by_trainer(network, [tokens()], **options)[0], network), exact)
+    weights, _ = by_trainer(network, [tokens()], device=device, **options)
+    error = relative_error(change(weights, network), exact)
     assert torch.finfo(dtype).eps / 10 < error < 8 * torch.finfo(dtype).eps
 
 

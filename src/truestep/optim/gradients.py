@@ -123,10 +123,10 @@ class Gradients:
         self.divisor = None
 
 
-def _norms_on_host(tensors: list[Tensor]) -> Sequence[Tensor]:
+def _norms_on_host(tensors: list[Tensor]) -> list[Tensor]:
     """A large tensor's dot product with itself takes half the time of its norm."""
     if max(map(Tensor.numel, tensors)) < _LARGE:
-        return private.foreach_norm(tensors)
+        return list(private.foreach_norm(tensors))
     return list(map(_norm_on_host, tensors))
 
 

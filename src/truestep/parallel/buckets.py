@@ -80,7 +80,7 @@ class BucketReducer:
         return reduced
 
     def room(self, length: int) -> Tensor:
-        """Where to put the fp32 values that `finish` is to sum. It is the same from step to step."""
+        """Where to put the fp32 values that `finish` is to sum. Later steps get the same tensor."""
         kept = 0 if self._kept is None else self._kept.numel()
         sizes = [kept if kept <= _MOST_JOINED else 0, length]
         if sizes != self._sizes:

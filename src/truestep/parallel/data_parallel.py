@@ -24,7 +24,12 @@ from truestep.parallel.engine import Engine
 from truestep.parallel.joining import shared_group
 from truestep.parallel.ranks import Ranks
 from truestep.parallel.small_sums import SumsAmongGradients
-from truestep.parallel.unused import ParameterUsage, idle_everywhere, reached_from, with_zero_gradients
+from truestep.parallel.unused import (
+    ParameterUsage,
+    idle_everywhere,
+    reached_from,
+    with_zero_gradients,
+)
 
 _WIRE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 

@@ -85,7 +85,7 @@ class Ranks:
         copies = torch.from_numpy(np.array([list(map(float, numbers))] * self.size))
         table = torch.empty_like(copies)
         # One round of messages. gloo's `all_gather` takes a round for each rank.
-        work = dist.all_to_all_single(table, copies, group=self._host, async_op=True)
+        work: Any = dist.all_to_all_single(table, copies, group=self._host, async_op=True)
 
         def arrival() -> list[list[float]]:
             work.wait()

@@ -42,7 +42,9 @@ class SumsAmongGradients:
     ) -> tuple[Tensor, Tensor]:
         """The sum of the ranks' fp64 `values`, and for each flag how many ranks have set it."""
         ranks, groups = self._ranks, _small_groups(buffers)
-        held = [g.after.view(torch.uint8) if g.after.dtype != torch.float32 else g.after for g in groups]
+        held = [
+            g.after.view(torch.uint8) if g.after.dtype != torch.float32 else g.after for g in groups
+        ]
         self._clear([ranks.size * values.nbytes, len(flags), *map(len, held)])
         self._own_row.copy_(values.view(torch.uint8))
         if any(flags):
