@@ -81,6 +81,13 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
+def written_by(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that one of PyTorch's operators writes to."""
+    parameters = operation._schema.arguments
+    given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+    return [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether a hook of its own sees what the module returns, or the gradient of that."""
     return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)

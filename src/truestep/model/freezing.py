@@ -1,10 +1,10 @@
 """What has been frozen or unfrozen since a run began, as part of its state."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from truestep._support.stateful import SavedState, Stateful
 from truestep.model.modes import Modes
@@ -63,3 +63,15 @@ class Freezing(Stateful):
         if self._first is not None:
             self._first |= {name: not flag for name, flag in self._restored.items()}
         self._set(self._restored)
+
+
+@contextlib.contextmanager
+def frozen(parameters: Iterable[Tensor]) -> Iterator[None]:
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)

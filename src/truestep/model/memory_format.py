@@ -1,4 +1,4 @@
-"""Channels-last: when it is used, on what, and how it is given up. No other module decides."""
+"""Channels-last: when it is used, on what, and how it is given up."""
 
 import contextlib
 import functools
@@ -34,6 +34,7 @@ class MemoryFormat(Stateful):
 
     Attributes:
         tuned: Whether channels-last is in use. Once given up, it stays so.
+        is_guess: Whether the rule chose it. It is then used only once it `is_checked`.
     """
 
     def __init__(
@@ -46,11 +47,31 @@ class MemoryFormat(Stateful):
         can_retry: bool,
     ) -> None:
         self._layers = [m for m in network.modules() if isinstance(m, nn.Conv2d)]
-        if option == "auto":
+        self.is_guess, self.is_checked = option == "auto", False
+        if self.is_guess:
             option = can_retry and bool(self._layers) and device.prefers_channels_last(dtype)
         self.tuned = bool(option)
+        self._converts: bool | None = None
         self._converted: list[Tensor] | None = None
         self._companions: Companions = lambda weight: ()
+
+    @property
+    def needs_check(self) -> bool:
+        return self.tuned and self.is_guess and not self.is_checked
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a pass that begins now is in channels-last."""
+        return self.tuned and (not self.needs_check if self._converts is None else self._converts)
+
+    @contextlib.contextmanager
+    def converting(self, converts: bool) -> Iterator[None]:
+        """Inside, passes are in the usual format, or in the tuned one whether checked or not."""
+        before, self._converts = self._converts, converts
+        try:
+            yield
+        finally:
+            self._converts = before
 
     @property
     def signature(self) -> tuple[bool, bool]:
@@ -62,7 +83,7 @@ class MemoryFormat(Stateful):
         self.tuned = self.tuned and all(tuned_on_each_rank)
 
     def of_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        if not self.tuned:
+        if not self.is_in_use:
             return args, kwargs
         return tuple(map(_as_channels_last, args)), {
             name: _as_channels_last(value) for name, value in kwargs.items()
@@ -111,16 +132,21 @@ class MemoryFormat(Stateful):
                     hooks.enter_context(parameter.register_hook(relabel))
             yield
 
+    def explains(self, error: Exception) -> bool:
+        """Whether this is how a network fails that relies on the usual format."""
+        names_strides = any(word in str(error) for word in ("stride", "contiguous"))
+        return isinstance(error, AssertionError) or (
+            isinstance(error, RuntimeError) and names_strides
+        )
+
     def with_fallback(self, attempt: Callable[[], T], undo: Callable[[], Any] = lambda: None) -> T:
         """`attempt()`. If it fails in channels-last, as a `.view` does, give that up and retry."""
         if not self.tuned:
             return attempt()
         try:
             return attempt()
-        except AssertionError:
-            pass
-        except RuntimeError as error:
-            if not any(word in str(error) for word in ("stride", "contiguous")):
+        except Exception as error:
+            if not self.explains(error):
                 raise
         self.tuned = False
         self.restore_weights()
@@ -128,12 +154,13 @@ class MemoryFormat(Stateful):
         return attempt()
 
     def shared_state(self) -> dict[str, Any]:
-        return {"channels_last": self.tuned}
+        return {"channels_last": self.tuned, "channels_last_is_checked": self.is_checked}
 
     def restore(self, saved: SavedState) -> None:
         self.restore_weights()
         if not {"channels_last", "amp_level"} & saved.changed_options.keys():
             self.tuned &= saved.entries["channels_last"]
+            self.is_checked = saved.entries.get("channels_last_is_checked", False)
 
 
 def in_usual_format(outputs: Any) -> Any:

@@ -82,19 +82,17 @@ class NetworkWithLoss(nn.Module):
     def _prepared(self, args: Any, kwargs: Any, target: Any) -> tuple[Any, Any, Any]:
         """The arguments in their memory format, and the context in which to call the network."""
         targets = _apart_from_inputs(target, (args, kwargs))
-        if self._tuned:
-            args, kwargs = self.memory_format.of_inputs(args, kwargs)
+        args, kwargs = self.memory_format.of_inputs(args, kwargs)
         return args, kwargs, self._at_precision(targets)
 
     def call(
         self, function: Callable[..., Any], batch: Any, *, keep_outputs: bool = True
     ) -> tuple[Any, list[Any]]:
         def run() -> Any:
-            convert = self.memory_format.of_inputs if self._tuned else None
             targets = _apart_from_inputs(target_of(batch), batch)
             with (
                 self._at_precision(targets),
-                self._edge.applied(convert, outputs if keep_outputs else None),
+                self._edge.applied(self.memory_format.of_inputs, outputs if keep_outputs else None),
             ):
                 return to_fp32(self._runnable(function)(self.network, batch))
 
@@ -124,7 +122,8 @@ class NetworkWithLoss(nn.Module):
         """Inside, nothing is compiled, cast natively or converted to another memory format."""
         before, (self._tuned, self._cast) = (self._tuned, self._cast), (False, cast)
         try:
-            yield
+            with self.memory_format.converting(False):
+                yield
         finally:
             self._tuned, self._cast = before
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from truestep.data.source import StepBatches
 from truestep.devices.randomness import Seeds
-from truestep.model.freezing import Freezing
+from truestep.model.freezing import Freezing, frozen
 from truestep.model.modes import Modes
 from truestep.optim.modes import OptimizerModes
 from truestep.options import Options
@@ -22,6 +22,7 @@ from truestep.step.counters import StepCounters
 from truestep.step.failures import give_up_if_stuck, warn_if_all_skipped
 from truestep.step.guard import StepOutput
 from truestep.step.kernel_search import KernelSearch
+from truestep.step.layout_check import LayoutCheck
 from truestep.step.plan import plan_step
 from truestep.step.result import PhaseLayout, StepResult
 from truestep.step.sink import with_sink
@@ -62,6 +63,7 @@ class StepRunner:
         self,
         phases: Sequence[RunnablePhase],
         weigher: Weigher,
+        layout_check: LayoutCheck,
         counters: StepCounters,
         modes: Modes,
         optimizer_modes: OptimizerModes,
@@ -69,6 +71,7 @@ class StepRunner:
     ) -> None:
         self.phases, self.counters, self.modes = phases, counters, modes
         self.optimizer_modes, self._weigher, self._options = optimizer_modes, weigher, options
+        self._layout_check = layout_check
         self.steps = [phase.step for phase in phases]
         first = self.steps[0]
         self.engine, self.model, self.average = first.engine, first.model, first.average
@@ -116,7 +119,7 @@ class StepRunner:
     ) -> StepResult:
         """One step. Call it inside `guard`, with all that must be done once the step is."""
         counters, number, guard = self.counters, self.counters.steps + 1, self.guard
-        self._prepare(weighed.statuses, in_loop)
+        self._prepare(weighed, in_loop)
         layouts, outputs = [], []
         for place, phase in enumerate(self.phases):
             is_due = number % phase.every == 0
@@ -146,6 +149,7 @@ class StepRunner:
         )
         with guard.holding_errors():
             guard.finished = {}
+            self._layout_check.after_step()
             counters.record(result, [layout.name for layout in layouts if layout.ran])
             if not self._options.drop_overflow_update:
                 counters.settle()  # No later step may run after one that was not finite.
@@ -158,8 +162,9 @@ class StepRunner:
                 give_up_if_stuck(phase.name, phase.step, counters, own, self._options)
         return result
 
-    def _prepare(self, statuses: Sequence[RankStatus], in_loop: bool) -> None:
+    def _prepare(self, weighed: WeighedStep, in_loop: bool) -> None:
         """What is done once for all phases."""
+        statuses = weighed.statuses
         if any(step.needs_host for step in self.steps):
             self.counters.settle()
         if any(status.has_names for status in statuses):
@@ -170,9 +175,13 @@ class StepRunner:
         self._precision.is_native &= all(status.casts_natively for status in statuses)
         memory_format = self.model.memory_format
         memory_format.agree(status.tuned_format for status in statuses)
+        if memory_format.needs_check:
+            objectives = [step.passes.objective for step in self.steps]
+            with self.guard.interruptible():
+                self._layout_check.before_step(objectives, weighed.batches, statuses)
         # The first step shows whether the network works in the tuned memory format at all. An
         # optimizer without a fused kernel may call `.view` on the weights.
-        in_loop = in_loop and memory_format.tuned and self.counters.steps > 0
+        in_loop = in_loop and memory_format.is_in_use and self.counters.steps > 0
         if in_loop and all(s.update.is_fusable() for s in self.steps):
             memory_format.convert_weights(self._tensors_beside)
         else:
@@ -192,7 +201,7 @@ class StepRunner:
         reseed = functools.partial(self._seeds[place].apply, counters.steps, self._ranks.device)
         counting, batches = phase.step.passes.counting, weighed.by_phase[place]
         plan = plan_step(phase.step.engine, counting, batches, keeps_outputs, weighed.confirm)
-        with _frozen(phase.step.others()) if phase.name else contextlib.nullcontext():
+        with frozen(phase.step.others()) if phase.name else contextlib.nullcontext():
             phase.step.prepare(counters.of_phase[phase.name].updates, epoch)
             reseed()
             return self._runs[place](plan, reseed)
@@ -204,15 +213,3 @@ class StepRunner:
             give_up_if_stuck(phase.name, phase.step, self.counters, [], self._options)
             warn_if_all_skipped(phase.name, self.counters)
         self.optimizer_modes.eval()
-
-
-@contextlib.contextmanager
-def _frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
-    trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in trainable:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)

@@ -1,4 +1,4 @@
-"""Forward passes that leave no trace, by which a loss's count is measured."""
+"""Forward passes that leave no trace, by which a loss's count and the memory format are tried."""
 
 import contextlib
 import functools
@@ -32,7 +32,7 @@ from truestep.parallel.watch import CollectiveWatch
 
 T = TypeVar("T")
 
-_MOST_COPIED_BYTES = 2**31
+MOST_COPIED_BYTES = 2**31
 """How much of the network a trial copies, to put it back or to run it in fp32."""
 
 _SHAKE = 0.1
@@ -72,14 +72,19 @@ class Trials:
         return outcome
 
     @contextlib.contextmanager
-    def on_every_rank(self) -> Iterator[tuple[NetworkWithLoss, float]]:
-        """For passes that all ranks run alike. Gives the model, and the size of a rounding."""
+    def on_every_rank(self, *, shaken: bool = False) -> Iterator[tuple[NetworkWithLoss, float]]:
+        """For passes that all ranks run alike. Gives the model, and the size of a rounding.
+
+        Args:
+            shaken: With noise on the weights, if they are few enough to be put back.
+        """
+        trial = Trial(None, shaken=shaken and _is_small(self._tensors()))
         device = self._ranks.device
         try:
             with (
                 preserved(device),
                 device.full_fp32(),
-                self._without_trace(Trial(None)) as rounding,
+                switched_whole(self._without_trace(trial)) as rounding,
                 warnings.catch_warnings(action="ignore"),
             ):
                 yield self._model, rounding
@@ -130,23 +135,22 @@ class Trials:
         )
         return TrialResult(terms, late, drew, rounding, proven, watch.saw_any)
 
+    def _tensors(self) -> list[Tensor]:
+        tensors = dict.fromkeys([*self._model.parameters(), *self._model.buffers()])
+        return [tensor for tensor in tensors if tensor.layout == torch.strided]
+
     @contextlib.contextmanager
     def _without_trace(self, trial: Trial) -> Iterator[float]:
         """Gives the relative size of a rounding, if the pass must run in half precision."""
-        model = self._model
-        tensors = list(dict.fromkeys([*model.parameters(), *model.buffers()]))
+        model, tensors = self._model, self._tensors()
         halves = [tensor for tensor in tensors if tensor.dtype in HALVES]
-        is_small = sum(private.local(tensor).nbytes for tensor in tensors) <= _MOST_COPIED_BYTES
-        widened = (
-            halves
-            if is_small and not (trial.as_in_training or any(map(private.is_sharded, halves)))
-            else []
-        )
+        keeps_halves = trial.as_in_training or any(map(private.is_sharded, halves))
+        widened = halves if _is_small(tensors) and not keeps_halves else []
         dtypes = {tensor.dtype for tensor in halves if not widened}
         dtypes |= {self._dtype} & set(HALVES) if trial.as_in_training else set()
         shaken = [p for p in model.parameters() if p.requires_grad and trial.shaken]
         with (
-            left_unchanged(model.modules(), math.inf if shaken else _MOST_COPIED_BYTES),
+            left_unchanged(model.modules(), math.inf if shaken else MOST_COPIED_BYTES),
             _in_fp32(widened),
             model.untuned(cast=trial.as_in_training),
             torch.set_grad_enabled(trial.as_in_training),
@@ -159,6 +163,10 @@ class Trials:
                 size = values.abs().mean().nan_to_num().clamp(min=0.1)
                 values += torch.randn_like(values) * (_SHAKE * size)
             yield max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+
+
+def _is_small(tensors: list[Tensor]) -> bool:
+    return sum(private.local(tensor).nbytes for tensor in tensors) <= MOST_COPIED_BYTES
 
 
 @contextlib.contextmanager

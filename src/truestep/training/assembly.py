@@ -33,6 +33,7 @@ from truestep.precision.levels import Precision
 from truestep.precision.loss_scale import DynamicLossScale, LossScale, resolve_loss_scale
 from truestep.step.counters import StepCounters
 from truestep.step.guard import StepGuard
+from truestep.step.layout_check import LayoutCheck
 from truestep.step.names import NameAgreement
 from truestep.step.passes import BatchPasses
 from truestep.step.runner import RunnablePhase, StepRunner
@@ -149,10 +150,12 @@ def assemble(
     )
     optimizer_modes = OptimizerModes(optimizers, masters, network)
     weigher = Weigher(countings, trials, ranks)
-    runner = StepRunner(runnable, weigher, counters, modes, optimizer_modes, options)
+    layout_check = LayoutCheck(engine, trials)
+    runner = StepRunner(runnable, weigher, layout_check, counters, modes, optimizer_modes, options)
     evaluator = Evaluator(
         EvaluationWeights(runner),
         Weigher(eval_countings, Trials(engine, precision.dtype, needs_loss=False), ranks),
+        layout_check,
         [phase.name for phase in phases],
         scores,
         options.eval_step,

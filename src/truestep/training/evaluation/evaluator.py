@@ -18,6 +18,7 @@ from truestep.model.objectives.base import UNNAMED, describe
 from truestep.model.objectives.custom import WholeStep
 from truestep.parallel.agreement import require_same_data, require_same_first_step
 from truestep.parallel.ranks import RankStatus
+from truestep.step.layout_check import LayoutCheck
 from truestep.step.result import named_in_phase
 from truestep.step.weighing import Weigher
 from truestep.training.evaluation.losses import LossTally
@@ -38,12 +39,13 @@ class Evaluator:
         self,
         weights: EvaluationWeights,
         weigher: Weigher,
+        layout_check: LayoutCheck,
         phases: Sequence[str | None],
         scores: Scores,
         eval_step: UsersFunction | None,
     ) -> None:
         self.weights, self._weigher, self._phases = weights, weigher, phases
-        self._scores, self._eval_step = scores, eval_step
+        self._scores, self._eval_step, self._layout_check = scores, eval_step, layout_check
         self._engine, self._model, self._ranks = weights.engine, weights.model, weights.engine.ranks
         self._objectives = [counting.objective for counting in weigher.countings]
         self.couples_samples = any(isinstance(o, WholeStep) for o in self._objectives)
@@ -92,7 +94,9 @@ class Evaluator:
         """Loss and metrics over the whole of `source`, the same on every rank."""
         ranks, batches, lossless = self._ranks, 0, set[int]()
         self._scores.reset()
-        tallies = [LossTally(c, self._model, ranks) for c in self._weigher.countings]
+        tallies = [
+            LossTally(c, self._model, ranks, self._layout_check) for c in self._weigher.countings
+        ]
         seeds = source.spec.seeds("network", 0, ranks.rank)
         with contextlib.closing(self._steps(source)) as steps:
             for number, data in enumerate(steps):
@@ -191,7 +195,10 @@ class Evaluator:
             return self._output_of(args, kwargs)
 
     def _output_of(self, args: Any, kwargs: Any) -> Any:
-        output = self._model.with_fallbacks(lambda: self._model.call_network(args, kwargs))
+        def run(inputs: Any) -> Any:
+            return self._model.call_network(*inputs)
+
+        output = self._layout_check.evaluate("predict", run, (args, kwargs))
         return in_usual_format(to_fp32(output))
 
     def predict_all(

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from truestep.model.counting.counting import Counting, Counts
 from truestep.model.counting.rules import checked_count
+from truestep.model.memory_format import in_usual_format
 from truestep.model.network import NetworkWithLoss
 from truestep.model.objectives.base import NoLoss, PassResult
 from truestep.model.objectives.custom import WholeStep
 from truestep.model.objectives.figures import LoggedFigures
 from truestep.parallel.ranks import Ranks
+from truestep.step.layout_check import LayoutCheck
 from truestep.step.whole_step import require_a_row_for_each_sample, rows_of_step
 
 _LATE = "late"
@@ -27,9 +29,11 @@ class LossTally:
         missing: Why some batch gave no loss. The scores then have none.
     """
 
-    def __init__(self, counting: Counting, model: NetworkWithLoss, ranks: Ranks) -> None:
+    def __init__(
+        self, counting: Counting, model: NetworkWithLoss, ranks: Ranks, layout_check: LayoutCheck
+    ) -> None:
         self._counting, self._objective = counting, counting.objective
-        self._model, self._ranks = model, ranks
+        self._model, self._ranks, self._layout_check = model, ranks, layout_check
         self._zero = torch.zeros((), dtype=torch.float64, device=ranks.device.location)
         self._sums: dict[tuple[str, Any], Tensor] = defaultdict(lambda: self._zero.new_zeros(2))
         self.missing: Exception | None = None
@@ -58,13 +62,13 @@ class LossTally:
         return list(zip(outputs, losses, strict=True))
 
     def _forward(self, batch: Any, samples: int) -> Any:
-        def attempt() -> Any:
+        def run(batch: Any) -> tuple[Any, LoggedFigures]:
             with LoggedFigures() as logged:
-                output = self._objective.forward(self._model, batch)
-            self._add_logged(logged, samples)
-            return output
+                return self._objective.forward(self._model, batch), logged
 
-        return self._model.with_fallbacks(attempt)
+        output, logged = self._layout_check.evaluate(self._counting, run, batch)
+        self._add_logged(logged, samples)
+        return in_usual_format(output)
 
     def _score(self, output: Any, batch: Any, samples: int, counts: Counts) -> list[Tensor]:
         try:
