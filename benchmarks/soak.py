@@ -1,17 +1,31 @@
-"""Kill a run with SIGKILL at random moments, and compare how it ends with an unbroken run.
+"""Break a run at random moments, and compare how it ends with an unbroken run.
 
-    python -m benchmarks.soak [--kills 200] [--seed 0]
+    python -m benchmarks.soak [--kills 100] [--faults 1000] [--seed 0]
+    python -m benchmarks.soak --store seaweedfs --kills 100 --faults 0
 
 The run shuffles, drops out, augments with torch, NumPy and `random`, mixes batches, accumulates,
-overflows in fp16, and saves every third step. Each restart has another number of workers.
+overflows in fp16, and saves every third step. After a SIGKILL it starts again with another number
+of workers. After one of the other faults, which are exceptions, signals and write errors, it goes
+on with the same trainer or with a new one.
+
+With `--store` the checkpoints and the log go to an S3 server on loopback, in parts. Each start is
+then that of a new machine: its disk is empty, and it waits for the last one's lease to expire.
 """
 
 import argparse
+import contextlib
+import dataclasses
+import faulthandler
 import json
+import logging
 import multiprocessing
+import os
 import random
+import re
+import signal
 import tempfile
 import time
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -21,8 +35,15 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 import truestep as ts
-from truestep.checkpoint import read_weights
+from benchmarks import stores
+from benchmarks.soak_faults import FAULTS
+from truestep.checkpoint import Mirror, open_storage, read_weights
+from truestep.checkpoint.storage import lease, machine, objects
 
+STEPS, LOG = 52, "metrics.jsonl"
+UNFINISHED = 3
+"""The exit code of a process that has had its faults."""
+HANG_SECONDS = 120
 CLASSES = 5
 
 
@@ -44,9 +65,7 @@ def mixup(samples):
     return images.lerp(images.flip(0), share), labels.lerp(labels.flip(0), share)
 
 
-def train(folder, workers):
-    multiprocessing.set_start_method("fork", force=True)
-    torch.set_num_threads(1)
+def new_trainer(ballast):
     torch.manual_seed(0)
     network = nn.Sequential(
         nn.Conv2d(3, 8, 3),
@@ -56,7 +75,9 @@ def train(folder, workers):
         nn.Dropout(0.2),
         nn.Linear(288, CLASSES),
     )
-    trainer = ts.create_trainer(
+    if ballast:  # 11 MiB, which are uploaded in three parts.
+        network.register_buffer("ballast", torch.randint(256, (11 * 2**20,), dtype=torch.uint8))
+    return ts.create_trainer(
         network,
         nn.CrossEntropyLoss(),
         torch.optim.AdamW(network.parameters()),
@@ -69,73 +90,154 @@ def train(folder, workers):
         lr_schedule=lambda update: 0.01 / (1 + update / 20),
         device="cpu",
     )
-    trainer.train(
-        4,
-        DataLoader(Noisy(), 6, shuffle=True, num_workers=workers, collate_fn=mixup),
-        eval_data=DataLoader(Noisy(), 75),
-        callbacks=[
-            ts.JsonLinesLog(folder / "metrics.jsonl"),
-            ts.Checkpoint(folder / "checkpoints", every_steps=3, keep=1),
-        ],
-    )
 
 
-def attempt(folder, workers, seconds=None):
-    """Start the run, and kill it after that long. Returns whether it finished first."""
-    processes = multiprocessing.get_context("forkserver")
-    process = processes.Process(target=train, args=(folder, workers))
-    process.start()
-    process.join(seconds)
-    process.kill()
-    process.join()
-    if process.exitcode not in (0, -9):
-        raise RuntimeError(f"A restart in {folder} failed with exit code {process.exitcode}.")
-    return process.exitcode == 0
+@dataclasses.dataclass
+class Life:
+    """One process of a run.
+
+    Attributes:
+        run: The run's folder or URL.
+        notes: The file that gets a line for each fault that has struck.
+    """
+
+    run: Path | str
+    notes: Path
+    workers: int = 0
+    faults: int = 0
+    seed: float = 0
+    step_seconds: float = 0
+
+    def __call__(self, disk):
+        multiprocessing.set_start_method("fork", force=True)
+        torch.set_num_threads(1)
+        faulthandler.enable()
+        logging.disable(logging.WARNING)
+        warnings.filterwarnings("error", "A checkpoint is damaged")
+        os.chdir(disk)
+        tempfile.tempdir = disk
+        if remote := isinstance(self.run, str):
+            machine.machine_id = lambda: Path(disk).name
+            lease.LEASE_SECONDS, objects.PART_BYTES = 1.0, 5 * 2**20
+        draw, trainer = random.Random(self.seed), new_trainer(remote)
+        for _ in range(self.faults):
+            kind = draw.choice(list(FAULTS))
+            fault = FAULTS[kind](draw, self.step_seconds)
+            try:
+                return self._train(trainer, [fault])
+            except fault.ends_in:
+                if not fault.has_struck:
+                    raise
+            finally:
+                fault.undo.close()
+                with self.notes.open("a") as notes:
+                    notes.write(f"{kind}\n" * fault.has_struck)
+            trainer = new_trainer(remote) if draw.random() < 0.5 else trainer
+        if self.faults:
+            raise SystemExit(UNFINISHED)
+        self._train(trainer, [])
+
+    def _train(self, trainer, faults):
+        folder, store = self.run, None
+        if isinstance(self.run, str):
+            mirror = Mirror(open_storage(self.run), [LOG])
+            mirror.fetch()
+            folder, store = mirror.path, mirror.store
+        saving = ts.Checkpoint(
+            f"{self.run}/checkpoints", every_steps=3, keep=1, before_commit=store
+        )
+        trainer.train(
+            4,
+            DataLoader(Noisy(), 6, shuffle=True, num_workers=self.workers, collate_fn=mixup),
+            eval_data=DataLoader(Noisy(), 75),
+            callbacks=[ts.JsonLinesLog(folder / LOG), saving, *faults],
+        )
+
+    def attempt(self, seconds=None):
+        """Start the process on an empty disk, and kill it after that long. Gives its exit code."""
+        with tempfile.TemporaryDirectory(dir=self.notes.parent, ignore_cleanup_errors=True) as disk:
+            process = multiprocessing.get_context("forkserver").Process(target=self, args=[disk])
+            process.start()
+            process.join(seconds or HANG_SECONDS)
+            if seconds is None and process.is_alive():
+                os.kill(process.pid, signal.SIGABRT)  # It prints where each of its threads is.
+                process.join()
+            process.kill()
+            process.join()
+        if process.exitcode not in (0, UNFINISHED, -9):
+            raise RuntimeError(f"{self} failed with exit code {process.exitcode}.")
+        return process.exitcode
 
 
-def outcome(folder):
-    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+def outcome(run):
+    with open_storage(run).reading(LOG) as path:
+        rows = [json.loads(line) for line in path.read_text().splitlines()]
     logged = ("event", "step", "loss", "skipped", "loss_scale", "lr", "grad_norm", "eval")
     return {
         "log": [[row.get(key) for key in logged] for row in rows if row["event"] != "resume"],
-        "weights": {k: v.numpy().tobytes() for k, v in read_weights(folder).items()},
-        "EMA": {k: v.numpy().tobytes() for k, v in read_weights(folder, ema=True).items()},
+        "weights": {k: v.numpy().tobytes() for k, v in read_weights(run).items()},
+        "EMA": {k: v.numpy().tobytes() for k, v in read_weights(run, ema=True).items()},
     }
 
 
-def soak(folder, kills, seed):
-    """Break runs, one after another, until that many kills are spent. Raises if one differs."""
-    attempt(folder / "warm-up", 0)
+def soak(folder, kills, seed, faults=0, s3=None):
+    """Break runs, one after another, until the kills and faults are spent. Raises if one differs.
+
+    With `s3`, a client of the server, the runs are in its bucket.
+    """
+    notes = folder / "faults"
+    notes.touch()
+    place = (lambda name: f"s3://runs/{name}") if s3 else folder.joinpath
+    Life(folder / "warm-up", notes).attempt()
     started = time.monotonic()
-    attempt(folder / "unbroken", 1)
-    duration, expected = time.monotonic() - started, outcome(folder / "unbroken")
+    Life(place("unbroken"), notes, workers=1).attempt()
+    duration, expected = time.monotonic() - started, outcome(place("unbroken"))
     counts = Counter({"overflows in a run": sum(row[3] is True for row in expected["log"])})
-    draw = random.Random(seed)
-    while counts["kills"] < kills:
+    draw, struck = random.Random(seed), []
+    while counts["kills"] < kills or len(struck) < faults:
         counts["runs"] += 1
-        run, started = folder / f"run-{counts['runs']}", time.monotonic()
-        while not attempt(
-            run,
-            workers=draw.randint(0, 2),
-            seconds=draw.uniform(0, duration / 2) if counts["kills"] < kills else None,
-        ):
-            counts["kills"] += 1
-            counts["kills during a save"] += any(run.glob("checkpoints/.*-step-*"))
+        run, code, started = place(f"run-{counts['runs']}"), None, time.monotonic()
+        while code != 0:
+            left = min(max(faults - len(struck), 0), 10)
+            # Kills keep pace with the other faults.
+            kill = counts["kills"] < kills * (len(struck) + 1) / (faults + 1)
+            life = Life(run, notes, draw.randint(0, 2), left, draw.random(), duration / STEPS)
+            code = life.attempt(draw.uniform(0, duration / 2) if kill else None)
+            struck = notes.read_text().splitlines()
+            if code == -9:
+                counts.update(["kills", *_interrupted(run, s3)])
         duration = min(duration, time.monotonic() - started)  # The machine may have got quieter.
         for part, values in outcome(run).items():
             if values != expected[part]:
                 raise AssertionError(f"The {part} of {run} and of the unbroken run differ.")
-    return counts
+    return counts + Counter({"other faults": len(struck)}) + Counter(sorted(struck))
+
+
+def _interrupted(run, s3):
+    names = open_storage(f"{run}/checkpoints").names() if s3 is None else _names(run, s3)
+    if any(re.fullmatch(r"\..*-step-\d{8}", name) for name in names):
+        yield "kills during a save"
+    if s3 and s3.list_multipart_uploads("runs"):
+        yield "kills inside an upload in parts"
+
+
+def _names(run, s3):
+    return [Path(name).name for name in s3.find(f"{run}/checkpoints")]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--faults", type=int, default=1000, help="beside the kills")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--store", choices=stores.SERVERS, help="an S3 server, in place of a disk")
     options = parser.parse_args()
-    multiprocessing.set_forkserver_preload(["truestep.training.factory", "torch._dynamo"])
-    with tempfile.TemporaryDirectory() as folder:
-        counts = soak(Path(folder), options.kills, options.seed)
+    warm = ["truestep.training.factory", "torch._dynamo", "benchmarks.soak_faults"]
+    warm += ["truestep.callbacks.checkpoint", "truestep.callbacks.logs"]
+    multiprocessing.set_forkserver_preload([*warm, "s3fs"] if options.store else warm)
+    server = stores.s3_server(options.store) if options.store else contextlib.nullcontext()
+    with tempfile.TemporaryDirectory() as folder, server as s3:
+        counts = soak(Path(folder), options.kills, options.seed, options.faults, s3)
     print(", ".join(f"{count} {name}" for name, count in counts.items()))
     print("Every restart worked. Weights, EMA and logs equal the unbroken run's, bit for bit.")
 

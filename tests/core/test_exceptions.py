@@ -165,6 +165,19 @@ def test_ctrl_c_is_raised_at_once_in_a_pass_and_after_the_step_in_its_update():
     assert_identical(snapshot(trainer), snapshot(reference))
 
 
+def test_two_ctrl_cs_in_an_update_wait_for_it():
+    def interrupt_twice(*_):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    trainer, reference = on_the_host(), on_the_host()
+    hook = trainer.optimizers[0].register_step_post_hook(interrupt_twice)
+    with hook, pytest.raises(KeyboardInterrupt):
+        trainer.train(1, DATA)
+    reference.train(1, DATA, max_steps=1)
+    assert_identical(snapshot(trainer), snapshot(reference))
+
+
 def test_another_ctrl_c_ends_a_hook_that_hangs():
     reached = []
 

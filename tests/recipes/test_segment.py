@@ -16,6 +16,7 @@ from truestep.recipes.runner.assembly import assemble
 from truestep.recipes.runner.plan import make_plan
 from truestep.recipes.segment import Segment
 from truestep.recipes.segment.data import Augmentation
+from truestep.recipes.segment.pspnet import GridPooling
 from truestep.recipes.segment.settings import SegmentSettings
 
 NETWORK = ["model=test_resnet", "head_width=8", "shorter_side=48", "image_size=48"]
@@ -130,7 +131,7 @@ def test_an_earlier_run_starts_one_with_more_classes(run, tmp_path):
 @pytest.mark.parametrize("level", ["O1", "O2", "O3"])
 def test_pooling_runs_in_fp32_under_fp16(data, tmp_path, level):
     keys = (f"amp_level={level}", "amp_dtype=float16", "loss_scale=128")
-    recipe = prepared(data, tmp_path, *TINY, *keys)
+    recipe = prepared(data, tmp_path, *TINY, *keys, "channels_last=true")  # No trial in fp32.
     network, dtypes = recipe.build_network(pretrained=False), {}
     for module in network.modules():
         if isinstance(module, nn.Conv2d | nn.AdaptiveAvgPool2d):
@@ -140,7 +141,7 @@ def test_pooling_runs_in_fp32_under_fp16(data, tmp_path, level):
     trainer = assemble(recipe, network)
     assert not trainer.step(next(iter(recipe.train_data()))).skipped
     assert np.isfinite(trainer.eval(recipe.validation_data())["loss"])
-    assert dtypes == {nn.Conv2d: {torch.float16}, nn.AdaptiveAvgPool2d: {torch.float32}}
+    assert dtypes == {nn.Conv2d: {torch.float16}, GridPooling: {torch.float32}}
 
 
 def test_the_preset_is_the_published_network_loss_and_schedule(data, tmp_path):

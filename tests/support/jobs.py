@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 import truestep as ts
 from support import tiny
+from truestep.checkpoint import resume
 
 VOCABULARY, LENGTH = 7, 5
 
@@ -213,7 +214,7 @@ def train_one(job):
 
 def refusals(folder):
     """What the ranks say of each way in which they can differ."""
-    rank = int(os.environ["RANK"])
+    rank, resume.SHARING_SECONDS = int(os.environ["RANK"]), 0.5
     return train_each(
         {
             "settings": Job(options={"clip_value": 1.0 + rank}),

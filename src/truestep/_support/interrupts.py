@@ -17,17 +17,18 @@ _SIGINT = int(signal.SIGINT)
 class DelayedInterrupt:
     """A block in which what the handler of Ctrl-C raises waits, to be raised at the block's end.
 
-    The handler itself is called at once, whoever installed it. A second Ctrl-C does not wait.
+    The handler itself is called at once, whoever installed it.
 
     Attributes:
         is_delaying: If not, Ctrl-C waits only while some context manager is entered or left.
+        presses_that_wait: One more does not, so that a block which hangs can be ended.
     """
 
     def __init__(self) -> None:
         self.is_delaying, self._is_inside = True, False
         self._handler: Any = None
         self._waiting: BaseException | None = None
-        self._presses = 0
+        self._presses, self.presses_that_wait = 0, 1
 
     def __enter__(self) -> "DelayedInterrupt":
         # Python runs handlers only on the main thread.
@@ -50,7 +51,7 @@ class DelayedInterrupt:
         try:
             self._handler(number, frame)
         except BaseException as interrupt:
-            may_wait = self._is_inside and self._presses == 1
+            may_wait = self._is_inside and self._presses <= self.presses_that_wait
             if not (may_wait and (self.is_delaying or _is_switching(frame))):
                 self._waiting = None
                 raise

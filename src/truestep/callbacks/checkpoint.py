@@ -257,7 +257,7 @@ class Checkpoint(Callback):
 
     def _finish_writing(self, writer: Writer) -> None:
         try:
-            writer.wait()
+            writer.close()
         finally:
             self._due |= writer.has_failed
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
-import threading
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from safetensors import SafetensorError
@@ -43,7 +43,8 @@ class Writer:
         self.keeps_store = separate or rank == 0
         self.has_failed = self._has_held_back = False
         self._snapshot = Snapshot()
-        self._thread: threading.Thread | None = None
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
         self._error: BaseException | None = None
 
     def start(
@@ -52,13 +53,21 @@ class Writer:
         """Copy the state, and begin writing it as the checkpoint of `facts["step"]`."""
         self.wait()
         self._snapshot.take(state, self._rank, with_common=self.keeps_store)
-        self._thread = threading.Thread(target=self._run, args=(facts, spared), name="checkpoint")
-        self._thread.start()
+        self._writing = self._thread.submit(self._run, facts, spared)
+
+    @property
+    def is_writing(self) -> bool:
+        return self._writing is not None and not self._writing.done()
 
     def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
+        if self._writing is not None:
+            self._writing.result()
         self.check()
+
+    def close(self) -> None:
+        """Wait for the last write, and end the thread."""
+        self._thread.shutdown()
+        self.wait()
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""

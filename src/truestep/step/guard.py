@@ -84,6 +84,10 @@ class StepGuard(Stateful):
     def end_phase(self, place: int, output: StepOutput) -> None:
         self.finished[place], self.is_partial = output, False
 
+    def begin_hooks(self) -> None:
+        """The step is complete and counted, so a second Ctrl-C need no longer wait."""
+        self._interrupt.presses_that_wait = 1
+
     @contextlib.contextmanager
     def holding_errors(self) -> Iterator[None]:
         """An exception ends this block, but is raised only once the step is complete."""
@@ -120,7 +124,7 @@ class _Interruptible(NamedTuple):
     interrupt: DelayedInterrupt
 
     def __enter__(self) -> None:
-        self.interrupt.is_delaying = False
+        self.interrupt.is_delaying, self.interrupt.presses_that_wait = False, 1
 
     def __exit__(self, *error: Any) -> None:
-        self.interrupt.is_delaying = True
+        self.interrupt.is_delaying, self.interrupt.presses_that_wait = True, 2

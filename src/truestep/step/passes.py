@@ -122,9 +122,8 @@ class BatchPasses(Passes):
 
     def _forward(self, each: Pass, plan: StepPlan, totals: Totals) -> tuple[Tensor, Weight]:
         counting, objective = self.counting, self.objective
-        keeps_outputs = plan.keeps_outputs and each is plan.last_with_samples
         with LoggedFigures() as logged:
-            result = objective.training_pass(self.model, each.batch, keeps_outputs)
+            result = objective.training_pass(self.model, each.batch, plan.keeps_outputs)
         counting.check_terms(result.terms)
         shares, over_own = each.shares, [items.total_over_own for items in plan.items]
         if result.late_count is not None or counting.is_late:
@@ -139,7 +138,7 @@ class BatchPasses(Passes):
                     totals.add_term(name, term, share)
         if not each.is_filler:
             totals.add_logged(logged, each.samples)
-        if keeps_outputs:
+        if plan.keeps_outputs and each is plan.last_with_samples:
             totals.outputs = detached(result.outputs)
         if each is plan.passes[-1]:
             self.names.announce(totals.names)

@@ -173,6 +173,7 @@ class Loop:
             result = runner(weighed, epoch, waited, in_loop=True, keeps_outputs=has_reader)
             self.clock = statuses[0].clock
             self._note_step(data.cursor, all(status.last for status in statuses))
+            runner.guard.begin_hooks()
             self._fire_with("on_step_end", result)
 
     def _goes_on(self, statuses: list[RankStatus]) -> bool:

@@ -50,6 +50,7 @@ class Signals:
         for number in STOP_SIGNALS:
             former = signal.signal(number, self._handle) or signal.SIG_DFL
             undo.callback(signal.signal, number, former)
+        self._watch_loader(undo)
         for name in ("stdout", "stderr"):
             if _is_pipe(stream := getattr(sys, name)):
                 setattr(sys, name, output := _PipedOutput(stream, self))
@@ -84,28 +85,28 @@ class Signals:
             raise KeyboardInterrupt
         if not self.exit_code:
             self.exit_code = 128 + number
-            self._watch_loader()
         elif self._loader_is_silent():
             raise _LoaderIsSilent(f"the loader has given nothing for {LOADER_SECONDS:g} s.")
 
     def _loader_is_silent(self) -> bool:
         return time.monotonic() - self._waiting_since > LOADER_SECONDS
 
-    def _watch_loader(self) -> None:
-        """Only a further signal can break the main thread out of a wait, so a thread sends one."""
-        if self._installed is None:
-            return
+    def _watch_loader(self, undo: contextlib.ExitStack) -> None:
+        """Only a further signal can break the main thread out of a wait, so a thread sends one.
+
+        A handler can't start it, since the next signal might raise in the middle of that.
+        """
         ended, main = threading.Event(), threading.get_ident()
 
         def watch() -> None:
             while not ended.wait(LOADER_SECONDS / 10):
-                if self._loader_is_silent():
+                if self.exit_code and self._loader_is_silent():
                     signal.pthread_kill(main, signal.SIGTERM)
 
         watcher = threading.Thread(target=watch, name="loader watch", daemon=True)
         watcher.start()
-        self._installed.callback(watcher.join)
-        self._installed.callback(ended.set)
+        undo.callback(watcher.join)
+        undo.callback(ended.set)
 
 
 def ending(exit_code: int) -> BaseException:

@@ -64,6 +64,7 @@ class RealJob:
         loader = DataLoader(self.samples, batch_sampler=split, collate_fn=self.collate)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
             (summary,) = trainer.train(1, self.batches(split) if ready else loader)
         said = [str(w.message) for w in caught if issubclass(w.category, UserWarning)]
         return whole(network.state_dict()), summary["loss"], said
