@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import multiprocessing
+import re
 import sys
 from pathlib import Path
 
@@ -56,7 +57,7 @@ class MLflow:
         }
         images = {}
         for file in (self.folder / run.info.experiment_id / run.info.run_id).rglob("*.png"):
-            name, _, step, *_ = file.name.split("+")
+            name, _, step, *_ = re.split("[+%]", file.name)
             images.setdefault(name, []).append((int(step), np.array(Image.open(file))))
         images = {name: sorted(shown, key=lambda pair: pair[0]) for name, shown in images.items()}
         finished = run.info.status == "FINISHED"

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing import forkserver, resource_tracker, util
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
@@ -106,7 +106,9 @@ def _ignore_signals(
             os._exit(0)
 
     def end_if_stuck() -> None:
-        released.poll(None)
+        # PyTorch's own watch misses a parent that was killed before the worker had begun.
+        parent: Any = multiprocessing.parent_process()
+        wait([released, parent.sentinel])
         time.sleep(SHUTDOWN_SECONDS)
         os._exit(0)
 

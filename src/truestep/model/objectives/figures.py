@@ -12,7 +12,9 @@ from truestep.errors import InputError
 class _Current(threading.local):
     """The figures of the pass that this thread is running, or None outside one."""
 
-    figures: list[tuple[str, Any]] | None = None
+    def __init__(self) -> None:
+        # Not on the class, whose value the compiler of torch 2.11 would read in its place.
+        self.figures: list[tuple[str, Any]] | None = None
 
 
 _current = _Current()
