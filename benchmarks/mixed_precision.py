@@ -1,5 +1,6 @@
 """The host's time in a mixed-precision step, and the memory of a language model's step."""
 
+import itertools
 import os
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import transformers
 
 import truestep as ts
 from benchmarks.measuring import (
+    Measured,
     argument_parser,
     in_new_process,
     interleave,
@@ -69,20 +71,33 @@ def milliseconds(steps: Steps, count: int) -> float:
     return 1000 * (time.perf_counter() - began) / count
 
 
-def host_time(repeats: int, scale: float) -> dict[str, Any]:
+class _InTurns(ts.Callback):
+    """Runs a step of the loop after each of the trainer's, so that drift falls on both alike."""
+
+    def __init__(self, loop: Steps) -> None:
+        self._loop, self._began = loop, time.perf_counter()
+        self.ms: dict[str, list[float]] = {"truestep": [], "loop": []}
+
+    def on_step_settled(self, trainer: ts.Trainer) -> None:
+        self.ms["truestep"].append(1000 * (time.perf_counter() - self._began))
+        self.ms["loop"].append(milliseconds(self._loop, 1))
+        self._began = time.perf_counter()
+
+
+def host_time(steps: int) -> dict[str, dict[str, Measured]]:
     torch.set_num_threads(1)
     # So that the rules, like autocast, run PyTorch's own half products on any processor.
     capabilities = {**torch.cpu.get_capabilities(), "amx_bf16": True}
     torch.cpu.get_capabilities = lambda: capabilities
-    runs = {"Autocast loop": by_hand(*llama(HOST_BOUND, (1, 4)), autocast=True)}
-    for casting in ("native", "rules"):
-        for level in ("O1", "O2"):
-            options = {"amp_level": level, "amp_dtype": "bfloat16", "amp_casting": casting}
-            runs[f"{level}, {casting}"] = by_truestep(*llama(HOST_BOUND, (1, 4)), **options)
-    for steps in runs.values():
-        steps(3)
-    count = scaled(20, scale)
-    return interleave({name: partial(milliseconds, s, count) for name, s in runs.items()}, repeats)
+    loop, times, warm_up = by_hand(*llama(HOST_BOUND, (1, 4)), autocast=True), {}, 3
+    for casting, level in itertools.product(("native", "rules"), ("O1", "O2")):
+        network, batch = llama(HOST_BOUND, (1, 4))
+        options = {"amp_level": level, "amp_dtype": "bfloat16", "amp_casting": casting}
+        optimizer = torch.optim.AdamW(network.parameters())
+        trainer = ts.create_trainer(network, None, optimizer, device="cpu", **options)
+        trainer.train(1, [batch] * (warm_up + steps), callbacks=[turns := _InTurns(loop)])
+        times[f"{level}, {casting}"] = {k: Measured(v[warm_up:]) for k, v in turns.ms.items()}
+    return times
 
 
 LANGUAGE_RUNS = {
@@ -123,10 +138,14 @@ def main(arguments: list[str] | None = None) -> None:
     options, results = parser.parse_args(arguments), {}
     if "host" in options.parts:
         say("The host's time")
-        times = results["host_ms"] = in_new_process(host_time, 3 * options.repeats, options.scale)
-        loop = times["Autocast loop"].median
-        rows = [(name, ms, f"{ms.median / loop:.2f}") for name, ms in times.items()]
-        print_table(["A 12-layer Llama of width 8, in bf16", "ms a step", "Ratio"], rows)
+        steps = scaled(30 * options.repeats, options.scale)
+        times = results["host_ms"] = in_new_process(host_time, steps)
+        rows = [
+            (name, ms["truestep"], ms["loop"], f"{ms['truestep'].median / ms['loop'].median:.2f}")
+            for name, ms in times.items()
+        ]
+        heading = "A 12-layer Llama of width 8 in bf16, ms a step"
+        print_table([heading, "truestep", "Autocast loop", "Ratio"], rows)
     if "language" in options.parts:
         say("A language model")
         runs = results["language_model"] = language_model(options.repeats, options.scale)

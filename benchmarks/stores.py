@@ -86,7 +86,8 @@ def s3_server(kind: str, bucket: str = "runs") -> Iterator[Any]:
     (port,) = _free_ports(1)
     os.environ.update(environment(endpoint := f"http://127.0.0.1:{port}"))
     with tempfile.TemporaryDirectory() as name, Path(name, "log").open("w+") as log:
-        command = SERVERS[kind](port, Path(name))
+        # A real one has cores of its own, so this one gives way to training.
+        command = ["nice", "-n", "19", *SERVERS[kind](port, Path(name))]
         server = subprocess.Popen(command, stdout=log, stderr=log, cwd=name)
         try:
             client = s3fs.S3FileSystem(**storage_options(endpoint), use_listings_cache=False)

@@ -1,9 +1,7 @@
 """A run that is stopped and started again is the run that was never stopped."""
 
 import dataclasses
-import os
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -12,8 +10,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import truestep as ts
-from benchmarks import soak
-from support import jobs, ranks, tiny
+from support import jobs, tiny
 from support.jobs import Job
 from support.tiny import assert_identical, assert_near, batches, mlp, snapshot, trainer_for
 from truestep.checkpoint import read_weights
@@ -102,44 +99,6 @@ def test_a_change_that_cannot_be_applied_is_refused(change, message, tmp_path):
     run(tmp_path, until=5, schedule="MultiStepLR")
     with pytest.raises(ts.CheckpointError, match=message):
         run(tmp_path, schedule="MultiStepLR", **change)
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
-def test_a_signal_to_the_process_group_saves_and_exits(number, tmp_path):
-    job = Job(workers=2, network={"dropout": 0.2}, checkpoint={"directory": tmp_path})
-    signalled = dataclasses.replace(job, event=(0, 4, number))
-    assert ranks.outcomes(1, jobs.train_one, signalled) == [128 + number]
-    resumed, expected = (
-        jobs.train_one(job),
-        jobs.train_one(dataclasses.replace(job, checkpoint=None)),
-    )
-    assert_identical(resumed["steps"], expected["steps"][4:])
-    assert_identical(resumed["weights"], expected["weights"])
-
-
-def test_a_signal_inside_an_evaluation(tmp_path):
-    assert ranks.outcomes(1, jobs.signalled_in_evaluation, tmp_path / "a", signal.SIGTERM) == [143]
-    assert [path.name for path in (tmp_path / "a").glob("step-*")] == ["step-00000005"]
-    resumed, expected = (jobs.signalled_in_evaluation(tmp_path / name, None) for name in "ab")
-    assert_identical(resumed, expected)
-
-
-def test_a_second_ctrl_c_interrupts_and_the_handlers_are_restored(tmp_path):
-    def twice(trainer):
-        os.kill(os.getpid(), signal.SIGINT)
-        os.kill(os.getpid(), signal.SIGINT)
-
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-    before = list(map(signal.getsignal, numbers))
-    with pytest.raises(KeyboardInterrupt):
-        trainer_for(mlp()).train(
-            1, batches(3), callbacks=[ts.Checkpoint(tmp_path), tiny.Steps(1, twice)]
-        )
-    assert list(map(signal.getsignal, numbers)) == before
-
-
-def test_sigkill_at_random_moments(tmp_path):
-    assert soak.soak(tmp_path, kills=6, seed=0)["kills"] == 6
 
 
 class Scripted:

@@ -19,6 +19,7 @@ foreach_copy_, foreach_div_ = torch._foreach_copy_, torch._foreach_div_
 foreach_lerp_, foreach_maximum_ = torch._foreach_lerp_, torch._foreach_maximum_
 foreach_mul_, foreach_neg = torch._foreach_mul_, torch._foreach_neg
 foreach_norm, foreach_sqrt = torch._foreach_norm, torch._foreach_sqrt
+flattened = torch._C._nn.flatten_dense_tensors
 fused_adam_, fused_adamw_, fused_sgd_ = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
 orthogonalised, muon_rate = _muon._zeropower_via_newtonschulz, _muon._adjust_lr
 

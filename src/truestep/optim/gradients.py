@@ -31,11 +31,11 @@ class Gradients:
     ) -> None:
         self.candidates, self.divisor, self._device = candidates, divisor, device
         self._norms: Tensor | None = None
-        self._norm: tuple[Tensor | None, Tensor | None, Tensor] | None = None
         self._sum_over_shards: Callable[[Tensor], Any] | None = None
         self._collect()
 
     def _collect(self) -> None:
+        self._norm: Tensor | None = None
         self.parameters = [p for p in self.candidates if p.grad is not None]
         gradients: list[Any] = [p.grad for p in self.parameters]
         self.dense_fp32 = all_dense_fp32(gradients)
@@ -58,7 +58,7 @@ class Gradients:
         # Squares of finite float32 values overflow from 2e19 on. float64 costs a GPU nothing
         # here. It costs a CPU five times the time, but there the result is free to look at.
         if self._device.type == "cpu":
-            norms = torch.stack(_norms_on_host(self.tensors)).double()
+            norms = torch.stack(private.foreach_norm(self.tensors)).double()
             if torch.inf not in norms.tolist():
                 return norms
         return torch.stack(private.foreach_norm(self.tensors, 2, dtype=torch.float64))
@@ -91,29 +91,41 @@ class Gradients:
 
     def norm(self) -> Tensor:
         """The norm over all true gradients. The step and a clip both ask, so it is kept."""
-        if (
-            self._norm is None
-            or self._norm[0] is not self._norms
-            or self._norm[1] is not self.divisor
-        ):
-            norm = torch.linalg.vector_norm(self.norms())
-            self._norm = self._norms, self.divisor, norm
-        return self._norm[2]
+        if self._norm is None:
+            self._norm = self._quick_norm()
+        if self._norm is None:
+            self._norm = torch.linalg.vector_norm(self.norms())
+        return self._norm
+
+    def _quick_norm(self) -> Tensor | None:
+        """On a CPU: a dot product for each large gradient, and one for all the small ones."""
+        is_whole = self.dense_fp32 and self._sum_over_shards is None
+        if not (is_whole and self.tensors and self._device.type == "cpu"):
+            return None
+        small = [tensor for tensor in self.tensors if tensor.numel() < _LARGE]
+        rows = [_flat(tensor) for tensor in self.tensors if tensor.numel() >= _LARGE]
+        rows += [private.flattened(small)] if small else []
+        norm = torch.stack([row.dot(row) for row in rows]).sum(dtype=torch.float64).sqrt_()
+        if norm.tolist() == torch.inf:
+            return None
+        return norm if self.divisor is None else norm / self.divisor
 
     def divide(self, divisor: Tensor) -> None:
         self.divisor = divisor if self.divisor is None else self.divisor * divisor
+        self._norm = None
 
     def divide_each(self, divisors: Tensor) -> None:
         if self.tensors:
             private.foreach_div_(self.tensors, divisors.unbind())
         self._norms = None if self._norms is None else self._norms / divisors
+        self._norm = None
 
     def clamp(self, limit: float) -> None:
         self.apply_divisor()
         if self.tensors:
             private.foreach_clamp_min_(self.tensors, -limit)
             private.foreach_clamp_max_(self.tensors, limit)
-        self._norms = None
+        self._norms = self._norm = None
 
     def apply_divisor(self) -> None:
         """Make `tensors`, and so each parameter's `.grad`, the true gradients."""
@@ -123,19 +135,9 @@ class Gradients:
         self.divisor = None
 
 
-def _norms_on_host(tensors: list[Tensor]) -> list[Tensor]:
-    """A large tensor's dot product with itself takes half the time of its norm."""
-    if max(map(Tensor.numel, tensors)) < _LARGE:
-        return list(private.foreach_norm(tensors))
-    return list(map(_norm_on_host, tensors))
-
-
-def _norm_on_host(tensor: Tensor) -> Tensor:
-    if tensor.numel() < _LARGE or tensor.dtype != torch.float32:
-        return torch.linalg.vector_norm(tensor)
+def _flat(tensor: Tensor) -> Tensor:
     is_channels_last = tensor.ndim == 4 and not tensor.is_contiguous()
-    flat = (tensor.permute(0, 2, 3, 1) if is_channels_last else tensor).reshape(-1)
-    return flat.dot(flat).sqrt()
+    return (tensor.permute(0, 2, 3, 1) if is_channels_last else tensor).reshape(-1)
 
 
 def _values(parameter: Tensor) -> Tensor:

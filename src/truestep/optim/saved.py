@@ -1,5 +1,6 @@
 """Saving and restoring optimizers and schedulers, when their options may have changed since."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -62,7 +63,7 @@ class SavedOptimizer:
 
     def load_state_dict(self, saved: dict[str, Any], place: Callable[[Any, Any], Any]) -> None:
         optimizer, state_dict = self._optimizer, dict(saved["state_dict"])
-        groups = [dict(group) for group in state_dict["param_groups"]]
+        groups = [{**g, "params": _Indices(g["params"])} for g in state_dict["param_groups"]]
         for number, key, _, value in self.changes(saved):
             groups[number][key] = value
             if key == "lr" and "initial_lr" in groups[number]:
@@ -90,6 +91,17 @@ class SavedOptimizer:
                     optimizer.state[parameter][key] = (
                         laid_out_like(value, parameter) if same_shape else value
                     )
+
+
+class _Indices(list[int]):
+    """PyTorch asks whether each tensor is in this list, which would take quadratic time."""
+
+    @functools.cached_property
+    def _members(self) -> frozenset[int]:
+        return frozenset(self)
+
+    def __contains__(self, index: object) -> bool:
+        return index in self._members
 
 
 def _placed(value: Any, parameter: Tensor | None, place: Callable[[Any, Any], Any]) -> Any:
