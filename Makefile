@@ -7,7 +7,7 @@ demo: .venv/.has-base
 	$(BIN)/truestep train demo
 
 test: .venv/.has-dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pytest -m cuda; fi
 
 test-cuda: .venv/.has-dev
