@@ -2,6 +2,7 @@
 
 import logging
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -108,13 +109,14 @@ def epoch_with_its_save(epochs: int, folder: Path) -> Trial:
 
 
 def resume(tensors: int, folder: Path) -> Trial:
-    def trial() -> float:
+    def once() -> float:
         layers = (nn.Linear(8, 8) for _ in range(tensors // 2))
         trainer, saving = trainer_for(nn.Sequential(*layers)), ts.Checkpoint(folder)
         return milliseconds(lambda: trainer.train(1, [SAMPLES[:8]], callbacks=[saving]))
 
-    trial()
-    return trial
+    once()
+    # Trials of equal length, so that a machine's short bursts of speed favour neither size.
+    return lambda: statistics.mean(once() for _ in range(max(5000 // max(tensors, 500), 1)))
 
 
 def two_steps_of(epochs: int) -> None:

@@ -1,11 +1,23 @@
 """Loading a `state_dict` in a time that grows with its size, not with the square of it."""
 
+import contextlib
+import gc
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
+
+
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Making many objects at once sets off repeated searches of all that the process holds."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
 
 
 def load_state_dict(network: nn.Module, state: Mapping[str, Any], *, strict: bool = True) -> None:

@@ -15,6 +15,7 @@ from truestep._support.checks import (
     check_function,
     check_number,
 )
+from truestep._support.loading import without_garbage_collection
 from truestep._support.version import __version__
 from truestep.callbacks.base import Callback
 from truestep.callbacks.requeue import check_requeue, note_progress, requeue_if_warned
@@ -178,7 +179,7 @@ class Checkpoint(Callback):
         """Load the checkpoint, unless the trainer has already come that far."""
         step = reader.manifest["step"]
         try:
-            with reading(reader.folder):
+            with reading(reader.folder), without_garbage_collection():
                 state = reader.read(trainer.rank)
                 self._frozen.note_saved(state)
                 if trainer.global_step >= max(step, 1):
@@ -204,8 +205,8 @@ class Checkpoint(Callback):
 
     def _before_first_step(self, trainer: Trainer) -> None:
         # State that can't be saved is better found now than after an epoch.
-        state = trainer.state_dict()
-        Encoder().encode(state | {"progress": None}, "")
+        with without_garbage_collection():
+            Encoder().encode(trainer.state_dict() | {"progress": None}, "")
         if self._trainable_only:
             self._frozen.start()
         if self._due:
