@@ -15,6 +15,7 @@ from benchmarks import soak
 from support import jobs, ranks, signalled_runs, tiny
 from support.jobs import Job
 from support.tiny import assert_identical, batches, mlp, trainer_for
+from truestep.checkpoint.writer import Writer
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
@@ -94,3 +95,16 @@ def test_in_a_notebook_ctrl_c_saves_and_is_a_keyboard_interrupt(tmp_path, monkey
     with pytest.raises(KeyboardInterrupt):
         signalled_runs.train(tmp_path, tiny.Steps(2, lambda _: signal.raise_signal(signal.SIGINT)))
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-00000002"]
+
+
+def test_a_write_that_ctrl_c_has_left_running_ends_before_the_next_train(tmp_path, monkeypatch):
+    def interrupted(writer):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Writer, "close", interrupted)
+        slow = ts.Checkpoint(tmp_path, every_steps=1, before_commit=lambda: time.sleep(0.5))
+        trainer_for(mlp()).train(1, batches(3), callbacks=[slow, tiny.Steps(2, interrupted)])
+    steps = tiny.Steps()
+    trainer_for(mlp()).train(1, batches(3), callbacks=[steps, ts.Checkpoint(tmp_path)])
+    assert steps.column("step") == [2, 3]

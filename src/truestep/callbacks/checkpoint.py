@@ -27,7 +27,7 @@ from truestep.checkpoint.resume import held_steps, newest_common, on_every_rank,
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.checkpoint.store import Store
 from truestep.checkpoint.tree import Encoder
-from truestep.checkpoint.writer import Writer
+from truestep.checkpoint.writer import Writer, wait_for_earlier_write
 from truestep.errors import CheckpointError, InputError
 from truestep.training.trainer import Trainer
 
@@ -128,6 +128,7 @@ class Checkpoint(Callback):
             check_requeue(trainer)
         trainer.catch_signals()
         self._store = store = self._store_of(trainer.rank, self._separate)
+        wait_for_earlier_write(store)
         self._opened.enter_context(opened(store, trainer, self._separate))
         gather = self._opened.enter_context(trainer.background_gather())
         self._writer = Writer(

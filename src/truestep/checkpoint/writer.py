@@ -2,12 +2,14 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from safetensors import SafetensorError
 
+from truestep._support.interrupts import DelayedInterrupt
 from truestep.checkpoint.format import write_manifest
 from truestep.checkpoint.snapshot import Snapshot
 from truestep.checkpoint.storage.base import cause
@@ -15,6 +17,15 @@ from truestep.checkpoint.store import Store
 from truestep.errors import CheckpointError
 
 logger = logging.getLogger("truestep")
+
+_latest_writes: dict[str, Future[None]] = {}
+os.register_at_fork(after_in_child=_latest_writes.clear)
+
+
+def wait_for_earlier_write(store: Store) -> None:
+    """Ctrl-C can end a call of `train` while its last write goes on in the background."""
+    if earlier := _latest_writes.get(str(store.storage)):
+        wait([earlier])
 
 
 class Writer:
@@ -53,7 +64,9 @@ class Writer:
         """Copy the state, and begin writing it as the checkpoint of `facts["step"]`."""
         self.wait()
         self._snapshot.take(state, self._rank, with_common=self.keeps_store)
-        self._writing = self._thread.submit(self._run, facts, spared)
+        with DelayedInterrupt():
+            self._writing = self._thread.submit(self._run, facts, spared)
+            _latest_writes[str(self._store.storage)] = self._writing
 
     @property
     def is_writing(self) -> bool:
