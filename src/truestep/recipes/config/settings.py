@@ -38,6 +38,7 @@ ScoreOn = Annotated[
     Literal["test", "val", "valid", "validation"],
     AfterValidator(lambda split: "test" if split == "test" else "val"),
 ]
+StrategyName = Literal["auto", "data_parallel", "local_sgd", "sharded", "tensor_parallel"]
 Clip = Annotated[
     dict[Literal["value", "norm", "tensor_norm"], PositiveFloat], Field(min_length=1, max_length=1)
 ]
@@ -48,6 +49,7 @@ def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
     return {name: p.default for name, p in inspect.signature(function).parameters.items()}
 
 
+_STRATEGY_SECTIONS = {"data_parallel", "local_sgd", "sharded", "tensor_parallel"}
 _TRAINER = defaults_of(ts.create_trainer)
 _LOSS_SCALE = defaults_of(ts.DynamicLossScale)
 _EMA = defaults_of(ts.EMA)
@@ -120,6 +122,15 @@ class ShardedSettings(Section):
     """The arguments of `ts.Sharded`."""
 
     block_parameters: PositiveInt = _SHARDED["block_parameters"]
+    replicas: PositiveInt = 1
+
+
+class TensorParallelSettings(Section):
+    """The arguments of `ts.TensorParallel`."""
+
+    size: PositiveInt = 2
+    sharded: bool = False
+    """Shard the state over the other ranks, as the section `sharded` says."""
 
 
 class CheckpointSettings(Section):
@@ -224,18 +235,26 @@ class TrainerSettings(Section):
     """Where that ramp starts."""
     gradient_accumulation_steps: Size = _TRAINER["gradient_accumulation_steps"]
     """Batches in a step, on each rank."""
+    samples_per_step: Size | None = None
+    """A step's samples over all ranks. It holds when the ranks or batch_size change."""
+    split_on_oom: bool | None = None
+    """In one process, run a step that is out of memory again in smaller batches."""
+    activation_checkpointing: bool | list[str] | None = None
+    """Recompute activations in the backward pass: true for the repeated blocks, or paths."""
     max_consecutive_skips: PositiveInt = _TRAINER["max_consecutive_skips"]
     """The run stops after so many skipped steps in a row."""
     skip_spikes: Annotated[float, Field(gt=1)] | None = _TRAINER["skip_spikes"]
     """Skip a step whose gradient norm is over this many times the recent typical one."""
-    strategy: Literal["auto", "data_parallel", "local_sgd", "sharded"] = _TRAINER["strategy"]
-    """How ranks share the work: auto, data_parallel, local_sgd or sharded."""
+    strategy: StrategyName = _TRAINER["strategy"]
+    """How ranks share the work: auto, data_parallel, local_sgd, sharded or tensor_parallel."""
     data_parallel: DataParallelSettings = DataParallelSettings()
     """The arguments of `ts.DataParallel`."""
     local_sgd: LocalSGDSettings = LocalSGDSettings()
     """The arguments of `ts.LocalSGD`."""
     sharded: ShardedSettings = ShardedSettings()
     """The arguments of `ts.Sharded`."""
+    tensor_parallel: TensorParallelSettings = TensorParallelSettings()
+    """Over how many ranks `ts.TensorParallel` splits layers, and whether the rest shard."""
     device: str = _TRAINER["device"]
     """auto, cpu, cuda or cuda:N."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = _TRAINER["seed"]
@@ -255,7 +274,8 @@ class TrainerSettings(Section):
 
     def trainer_options(self) -> dict[str, Any]:
         """Keyword arguments for `ts.create_trainer`."""
-        options = {name: getattr(self, name) for name in TrainerSettings.model_fields}
+        names = TrainerSettings.model_fields.keys() - _STRATEGY_SECTIONS
+        options = {name: getattr(self, name) for name in sorted(names)}
         average = [options.pop(f"ema_{key}") for key in ("decay", "ramp_updates", "start_updates")]
         if self.ema:
             options["ema"] = ts.EMA(*average)
@@ -265,15 +285,21 @@ class TrainerSettings(Section):
             kinds = {"value": ts.ClipValue, "norm": ts.ClipNorm, "tensor_norm": ts.ClipTensorNorm}
             clips = [kinds[kind](limit) for clip in self.clip_grad for kind, limit in clip.items()]
             options["clip_grad"] = clips or False
-        data_parallel, local_sgd = options.pop("data_parallel"), options.pop("local_sgd")
-        sharded = options.pop("sharded")
-        if self.strategy == "local_sgd":
-            options["strategy"] = ts.LocalSGD(**dict(local_sgd))
-        elif self.strategy == "sharded":
-            options["strategy"] = ts.Sharded(**dict(sharded))
-        elif data_parallel != DataParallelSettings():
-            options["strategy"] = ts.DataParallel(**dict(data_parallel))
+        options["strategy"] = self._strategy()
         return {name: value for name, value in options.items() if value is not None}
+
+    def _strategy(self) -> Any:
+        sharded = ts.Sharded(**self.sharded.model_dump(exclude_defaults=True))
+        if self.strategy == "local_sgd":
+            return ts.LocalSGD(**dict(self.local_sgd))
+        if self.strategy == "sharded":
+            return sharded
+        if self.strategy == "tensor_parallel":
+            split = self.tensor_parallel
+            return ts.TensorParallel(split.size, data=sharded if split.sharded else None)
+        if self.data_parallel != DataParallelSettings():
+            return ts.DataParallel(**dict(self.data_parallel))
+        return self.strategy
 
 
 class Settings(TrainerSettings):
@@ -322,8 +348,11 @@ class Settings(TrainerSettings):
             idle |= dict.fromkeys(averaging, "ema=true")
         if self.strategy != "local_sgd":
             idle["local_sgd"] = "strategy=local_sgd"
-        if self.strategy != "sharded":
-            idle["sharded"] = "strategy=sharded"
-        if self.strategy in ("local_sgd", "sharded"):
+        is_split = self.strategy == "tensor_parallel"
+        if self.strategy != "sharded" and not (is_split and self.tensor_parallel.sharded):
+            idle["sharded"] = "tensor_parallel.sharded=true" if is_split else "strategy=sharded"
+        if not is_split:
+            idle["tensor_parallel"] = "strategy=tensor_parallel"
+        if self.strategy not in ("auto", "data_parallel"):
             idle["data_parallel"] = "strategy=data_parallel"
         return idle
