@@ -1,6 +1,7 @@
 """The options of `create_trainer`, each with its type and its one default."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from truestep._support.checks import check_count, check_flag, check_function, check_number
 from truestep.errors import InputError
 from truestep.model.modes import KeepEval
+from truestep.model.recomputation import Recomputed
 from truestep.optim.clipping import DEFAULT_CLIP_VALUE, Clip
 from truestep.optim.ema import EMA
 from truestep.optim.rates import RateSource
@@ -57,14 +59,25 @@ class Options:
     timeout_seconds: float = TIMEOUT_SECONDS
     keep_eval: KeepEval = None
     eval_step: Callable[[Any, Any], tuple[Any, Any]] | None = None
+    samples_per_step: int | None = None
+    split_on_oom: bool = True
+    activation_checkpointing: Recomputed = False
+    init_weights: str | os.PathLike[str] | Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("drop_overflow_update", "data_is_sharded", "deterministic", "compile", "sink"):
+        flags = ("drop_overflow_update", "data_is_sharded", "deterministic", "compile", "sink")
+        for name in (*flags, "split_on_oom"):
             check_flag(name, getattr(self, name))
         counts = {"gradient_accumulation_steps": 1, "max_consecutive_skips": 1, "seed": 0}
+        counts |= {} if self.samples_per_step is None else {"samples_per_step": 1}
         for name, least in counts.items():
             # As a Python int: a NumPy one would hash to other seeds.
             object.__setattr__(self, name, check_count(name, getattr(self, name), least))
+        if self.samples_per_step and self.gradient_accumulation_steps > 1:
+            raise InputError(
+                "samples_per_step contradicts gradient_accumulation_steps, which follows from it. "
+                "Leave one of them out."
+            )
         check_number("timeout_seconds", self.timeout_seconds, above=0)
         if self.skip_spikes is not None:
             check_number("skip_spikes", self.skip_spikes, above=1)

@@ -150,25 +150,34 @@ def mark_stepped(optimizer: Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
-@contextlib.contextmanager
-def without_sharding_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Let modules under `fully_shard` be called without gathering or freeing their parameters."""
-    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+def forward_hooks(modules: Iterable[nn.Module]) -> list[tuple[dict[int, Any], int]]:
+    """Each hook before or after their `forward`, as a dict and a key that no other hook has."""
+    tables = (table for m in modules for table in (m._forward_pre_hooks, m._forward_hooks))
+    return [(table, key) for table in tables for key in table]
 
-    hooks = [
-        (table, key, hook)
-        for module in modules
-        for table in (module._forward_pre_hooks, module._forward_hooks)
-        for key, hook in table.items()
-        if isinstance(getattr(hook, "__self__", None), FSDPState)
-    ]
-    for table, key, _ in hooks:
+
+@contextlib.contextmanager
+def without_hooks(hooks: Iterable[tuple[dict[int, Any], int]]) -> Iterator[None]:
+    """Inside, these of `forward_hooks` do nothing. They keep their places in the order."""
+    functions = [(table, key, table[key]) for table, key in hooks]
+    for table, key, _ in functions:
         table[key] = lambda *_: None
     try:
         yield
     finally:
-        for table, key, hook in hooks:
-            table[key] = hook
+        for table, key, function in functions:
+            table[key] = function
+
+
+def without_sharding_hooks(modules: Iterable[nn.Module]) -> contextlib.AbstractContextManager[None]:
+    """Let modules under `fully_shard` be called without gathering or freeing their parameters."""
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    return without_hooks(
+        (table, key)
+        for table, key in forward_hooks(modules)
+        if isinstance(getattr(table[key], "__self__", None), FSDPState)
+    )
 
 
 def default_store() -> Any:

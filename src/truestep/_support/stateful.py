@@ -45,6 +45,11 @@ class SavedState:
     def epochs(self) -> int:
         return self.entries["progress"]["epoch"]
 
+    @property
+    def ranks_changed(self) -> bool:
+        """Whether the data is now divided among other ranks."""
+        return not self.changed_options.keys().isdisjoint({"world_size", "tensor_parallel_size"})
+
     def placed(self, key: str, like: Mapping[str, Any]) -> dict[str, Any]:
         """The tensors under `key`, each sharded as its namesake in `like` is."""
         tensors = self.entries[key] or {}

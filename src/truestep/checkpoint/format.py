@@ -1,5 +1,6 @@
 """The files of one checkpoint. docs/checkpoints.md describes them."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
@@ -10,6 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from truestep._support.shards import Box, Cut, box_of, first_holder, first_holders
 from truestep.checkpoint.storage.base import Storage
 from truestep.checkpoint.tree import decode
 from truestep.errors import CheckpointError
@@ -92,9 +94,13 @@ class Reader:
 
     def _decode(self, part: str) -> Any:
         tree = json.loads(self._file(f"{part}.json"))
-        return decode(
-            tree, self.tensors(part).get_tensor, lambda key, shape: SavedShards(self, key, shape)
-        )
+        return decode(tree, self.tensors(part).get_tensor, functools.partial(SavedShards, self))
+
+    @functools.cached_property
+    def only_rank(self) -> int | None:
+        """The rank whose own copy of the checkpoint this is, if it has no other's file."""
+        held = [r for r in range(self.ranks) if f"{rank_part(r)}.json" in self.manifest["files"]]
+        return held[0] if len(held) == 1 else None
 
     def tensors(self, part: str) -> Any:
         return self._file(f"{part}.safetensors")
@@ -124,25 +130,48 @@ class Reader:
 
 
 class SavedShards:
-    """A tensor whose rows are spread over the ranks' files, as `torch.chunk` would split it."""
+    """A tensor whose parts are in the ranks' files. Indexing reads only those that it needs.
 
-    def __init__(self, reader: Reader, key: str, shape: list[int]) -> None:
+    Args:
+        cuts: None for one by rows over all ranks.
+    """
+
+    def __init__(self, reader: Reader, key: str, shape: list[int], cuts: Any) -> None:
         self._reader, self._key, self.shape = reader, key, torch.Size(shape)
+        self._cuts = [Cut(0, reader.ranks, 1)] if cuts is None else [Cut(*cut) for cut in cuts]
 
-    def rows(self, start: int, end: int) -> Tensor:
-        """Those rows, read from only the files that hold them."""
-        length = max(-(-self.shape[0] // self._reader.ranks), 1)
-        first = min(start // length, self._reader.ranks - 1)
-        holders = range(first, max(-(-min(end, self.shape[0]) // length), first + 1))
-        return torch.cat(
-            [
-                self._piece(rank)[max(start - rank * length, 0) : max(end - rank * length, 0)]
-                for rank in holders
+    @functools.cached_property
+    def dtype(self) -> torch.dtype:
+        return self._part(first_holder(self._reader.only_rank or 0, self._cuts)).dtype
+
+    def __getitem__(self, box: Box) -> Tensor:
+        result = None
+        for rank in first_holders(self._cuts):
+            held = box_of(rank, self.shape, self._cuts)
+            both = [
+                slice(max(a.start, b.start), min(a.stop, b.stop))
+                for a, b in zip(box, held, strict=True)
             ]
-        )
+            if all(side.start < side.stop for side in both):
+                part = self._part(rank)[_inside(both, held)]
+                result = part.new_empty(_lengths(box)) if result is None else result
+                result[_inside(both, box)] = part
+        return torch.empty(_lengths(box), dtype=self.dtype) if result is None else result
 
     def full_tensor(self) -> Tensor:
-        return self.rows(0, self.shape[0])
+        return self[box_of(0, self.shape, [])]
 
-    def _piece(self, rank: int) -> Tensor:
+    def _part(self, rank: int) -> Tensor:
+        only = self._reader.only_rank
+        if only is not None and first_holder(only, self._cuts) == rank:
+            rank = only
         return self._reader.tensors(rank_part(rank)).get_tensor(self._key)
+
+
+def _inside(part: Iterable[slice], outer: Box) -> Box:
+    pairs = zip(part, outer, strict=True)
+    return tuple(slice(own.start - side.start, own.stop - side.start) for own, side in pairs)
+
+
+def _lengths(box: Box) -> list[int]:
+    return [side.stop - side.start for side in box]

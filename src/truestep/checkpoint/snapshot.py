@@ -38,7 +38,9 @@ class Snapshot:
         own_tree = own.encode(state["own"], "own")
         parts = {COMMON: (common_tree, common.tensors)} if with_common else {}
         if common.shards or own_tree is not None:
-            parts[rank_part(rank)] = own_tree, common.shards | own.tensors
+            left_out = () if with_common else common.repeated
+            shards = {key: part for key, part in common.shards.items() if key not in left_out}
+            parts[rank_part(rank)] = own_tree, shards | own.tensors
         spare = {name: part.tensors for name, part in self._parts.items()}
         self._parts = {
             name: _Part(tree, _copied(tensors, spare.get(name, {})))

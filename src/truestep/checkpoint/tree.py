@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from safetensors.torch import save
 from torch import Tensor
 
-from truestep._support.private import is_sharded, sparse_indices, sparse_values
+from truestep._support.private import is_sharded, local, sparse_indices, sparse_values
+from truestep._support.shards import Cut, cuts_of, first_holder
 from truestep.errors import CheckpointError
 
 TAG = "$"
@@ -44,12 +46,14 @@ class Encoder:
 
     Attributes:
         tensors: Whole tensors, by their path in the tree.
-        shards: This rank's rows of each DTensor.
+        shards: This rank's part of each DTensor.
+        repeated: The keys of those parts that a lower rank holds too.
     """
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.shards: dict[str, Tensor] = {}
+        self.repeated: set[str] = set()
         self._keys: dict[Any, str] = {}
 
     def encode(self, value: Any, path: str) -> Any:
@@ -93,13 +97,7 @@ class Encoder:
 
     def _encode_tensor(self, tensor: Any, path: str) -> Any:
         if is_sharded(tensor):
-            from torch.distributed.tensor import Shard
-
-            if not tensor.ndim:
-                return self._encode_tensor(tensor.full_tensor(), path)
-            rows = tensor.redistribute(placements=[Shard(0)]).to_local()
-            key = self._collect(self.shards, rows, path, identity=None)
-            return {TAG: "shards", "key": key, "shape": list(tensor.shape)}
+            return self._encode_shards(tensor, path)
         if tensor.is_nested or tensor.is_mkldnn or tensor.is_quantized:
             raise _refusal(path, "a nested, MKL-DNN or quantised tensor")
         if tensor.layout != torch.strided:
@@ -110,6 +108,21 @@ class Encoder:
             raise _refusal(path, f"a tensor of {tensor.dtype}")
         identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         return {TAG: "tensor", "key": self._collect(self.tensors, tensor, path, identity)}
+
+    def _encode_shards(self, tensor: Any, path: str) -> Any:
+        if not tensor.ndim or any(placement.is_partial() for placement in tensor.placements):
+            tensor, cuts = tensor.full_tensor(), []
+            if not tensor.ndim:
+                return self._encode_tensor(tensor, path)
+        else:
+            cuts = cuts_of(tensor)
+        rank, shape = dist.get_rank(), list(tensor.shape)
+        key = self._collect(self.shards, local(tensor), path, identity=None)
+        if first_holder(rank, cuts) != rank:
+            self.repeated.add(key)
+        if cuts == [Cut(0, dist.get_world_size(), 1)]:
+            return {TAG: "shards", "key": key, "shape": shape}
+        return {TAG: "parts", "key": key, "shape": shape, "cuts": list(map(list, cuts))}
 
     def _encode_sparse(self, tensor: Tensor, path: str) -> Any:
         if tensor.is_sparse:
@@ -159,8 +172,8 @@ def _sparse(node: dict[str, Any], parts: list[Tensor]) -> Tensor:
     return torch.sparse_compressed_tensor(indices[0], indices[1], values, layout=layout, **common)
 
 
-def decode(node: Any, tensor: Callable[[str], Tensor], shards: Callable[[str, Any], Any]) -> Any:
-    """The tree, with `tensor(key)` and `shards(key, shape)` in the places of its tensors."""
+def decode(node: Any, tensor: Callable[[str], Tensor], shards: Callable[..., Any]) -> Any:
+    """The tree, with `tensor(key)` and `shards(key, shape, cuts)` in the places of its tensors."""
 
     def walk(node: Any) -> Any:
         if isinstance(node, list):
@@ -172,8 +185,8 @@ def decode(node: Any, tensor: Callable[[str], Tensor], shards: Callable[[str, An
                 return {key: walk(item) for key, item in node.items()}
             case "tensor":
                 return tensor(node["key"])
-            case "shards":
-                return shards(node["key"], node["shape"])
+            case "shards" | "parts":
+                return shards(node["key"], node["shape"], node.get("cuts"))
             case "dict":
                 return dict(walk(node["items"]))
             case "counter":

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from truestep.checkpoint.format import MANIFEST, Damaged, Reader, SavedShards, read_manifest
+from truestep._support import shards
+from truestep.checkpoint.format import MANIFEST, Damaged, Reader, read_manifest
 from truestep.checkpoint.resume import Alone, first_whole, reading
 from truestep.checkpoint.storage.base import Storage
 from truestep.checkpoint.storage.opening import Location, open_storage
@@ -49,12 +50,12 @@ def read_state(folder: Storage, best: bool = False) -> dict[str, Any]:
         return reader.read()
 
 
-def weights_in(state: Mapping[str, Any], folder: Storage, ema: bool) -> dict[str, Tensor]:
+def weights_in(state: Mapping[str, Any], folder: Storage, ema: bool) -> dict[str, Any]:
+    """Those that were saved in shards are `SavedShards`, which have read nothing yet."""
     if ema and state["ema"] is None:
         raise CheckpointError(f"{folder} holds no EMA: the run had ema=False.")
     weights = state["network"] | state.get("evaluation_weights", {})
-    weights |= state["ema"] if ema else {}
-    return {k: v.full_tensor() if isinstance(v, SavedShards) else v for k, v in weights.items()}
+    return weights | (state["ema"] if ema else {})
 
 
 def is_checkpoint(path: Location, *, storage_options: Options = None) -> bool:
@@ -96,4 +97,5 @@ def read_weights(
     A checkpoint saved with `trainable_only=True` lacks the frozen weights.
     """
     folder = open_storage(path, storage_options)
-    return weights_in(read_state(folder, best), folder, ema)
+    weights = weights_in(read_state(folder, best), folder, ema)
+    return {key: shards.whole(value) for key, value in weights.items()}

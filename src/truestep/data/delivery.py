@@ -15,6 +15,7 @@ from truestep.data.ready import ReadyBatchesSource
 from truestep.data.source import BatchSource, Cursor, ShardSpec, StepBatches
 from truestep.data.streams import IterableSource
 from truestep.data.transforms import Draws
+from truestep.errors import InputError
 
 
 def open_source(
@@ -40,12 +41,24 @@ def open_source(
             and (batch_sampler is None or type(batch_sampler) is torch.utils.data.BatchSampler)
         )
     if is_sharded and spec.ranks > 1:
-        spec = dataclasses.replace(spec, rank=0, ranks=1, own_share_of=spec.rank)
+        spec = dataclasses.replace(
+            spec, rank=0, ranks=1, own_share_of=spec.rank, samples=_share(spec)
+        )
     if not plain_loader:
         return ReadyBatchesSource(data, spec, memory)
     assert isinstance(data, DataLoader)
     kind = IterableSource if isinstance(data.dataset, IterableDataset) else IndexedSource
     return kind(data, spec, memory)
+
+
+def _share(spec: ShardSpec) -> int | None:
+    """This rank's part of a step's samples."""
+    if spec.samples is not None and spec.samples < spec.ranks:
+        raise InputError(
+            f"samples_per_step={spec.samples} is too few for {spec.ranks} ranks that each have "
+            "data of their own."
+        )
+    return spec.samples and len(range(spec.rank, spec.samples, spec.ranks))
 
 
 def deliver(source: BatchSource, epoch: int, cursor: Cursor) -> Generator[StepBatches, None, None]:

@@ -45,7 +45,7 @@ class IndexedSource(BatchSource):
         super().__init__(self._order.sampler, spec, memory)
         self.shuffles, self.division = self._order.is_random, self._order.division
         self.steady = self.division.batch_size is not None or not self._samplers_that_take_epochs()
-        self.dataset = loader.dataset
+        self.dataset, self.batch_size = loader.dataset, self.division.batch_size
         self._drawn: tuple[int, EpochOrder] | None = None
         self._subsets: list[Subset[Any]] = []
         dataset: Any = loader.dataset
@@ -68,7 +68,7 @@ class IndexedSource(BatchSource):
 
     def count_steps(self, epoch: int) -> int | None:
         takers = self._samplers_that_take_epochs()
-        if not takers:
+        if not takers and not (self.spec.samples and self.batch_size is None):
             return self._order.count_steps()
         before = self._orders().snapshot()  # Counting must leave no trace in the order.
         try:

@@ -31,12 +31,19 @@ class Division(NamedTuple):
 
     Attributes:
         batch_size: None for a batch sampler of the user's, which makes batches of any size.
-        batches: How many a full step has, over all ranks.
+        batches: How many a full step has, over all ranks. With `samples`, a multiple of this.
+        samples: How many a full step has, if the user has said so.
     """
 
     batch_size: int | None
     batches: int
     drop_last: bool
+    samples: int | None = None
+
+    @property
+    def step_size(self) -> int | None:
+        """The samples of a full step, unless a batch sampler decides that."""
+        return self.samples or (self.batch_size and self.batch_size * self.batches)
 
 
 class SampleOrder:
@@ -50,7 +57,7 @@ class SampleOrder:
         if type(batches) is BatchSampler:
             self.sampler, batch_size = batches.sampler, batches.batch_size
         drop_last = spec.training and bool(getattr(batches, "drop_last", False))
-        self.division = Division(batch_size, spec.batches, drop_last)
+        self.division = Division(batch_size, spec.batches, drop_last, spec.samples)
         self.samplers = [self.sampler, getattr(self.sampler, "sampler", None)]
         self._shuffles = _shuffles(self.sampler, spec.ranks)
         self.is_sized = isinstance(self.sampler, Sized)
@@ -73,10 +80,13 @@ class SampleOrder:
         return len(self.sampler)
 
     def count_steps(self) -> int | None:
-        batch_size, batches, drop_last = self.division
+        batch_size, batches, drop_last, samples = self.division
         if not self.is_sized:
             return None
-        return steps_in(self._length(), (batch_size or 1) * batches, drop_last)
+        if samples and batch_size is None:
+            with preserved():
+                return steps_in(sum(map(len, next(self.chunks(0)))), samples, drop_last)
+        return steps_in(self._length(), self.division.step_size or batches, drop_last)
 
     def chunks(self, epoch: int) -> Iterator[Any]:
         """What the sampler gives: all at once, or if it has no length, a part at a time."""
@@ -155,9 +165,9 @@ class EpochOrder:
 
     def places_of_step(self, number: int, start: int, division: Division) -> range:
         """Those of the step after `number` others from that place. Empty after the last."""
-        size, per_step, _ = division
+        size, per_step = division.step_size, division.batches
         if size is not None:
-            start += number * size * per_step
+            start += number * size
         elif number:
             self._read_until(start)
             last = bisect.bisect(self._ends, start) + number * per_step - 1
@@ -171,24 +181,29 @@ class EpochOrder:
         """Between those places, or from the first to the epoch's end."""
         self._read_until(math.inf if end is None else end)
         end = len(self.keys) if end is None else end
-        size, per_step, drop_last = division
-        if size is not None:
-            return steps_in(end - start, size * per_step, drop_last)
+        if division.step_size is not None:
+            return steps_in(end - start, division.step_size, division.drop_last)
         batches = bisect.bisect(self._ends, end) - bisect.bisect(self._ends, start)
-        return steps_in(batches, per_step, drop_last)
+        return steps_in(batches, division.batches, division.drop_last)
 
     def _read_until(self, place: float) -> None:
         while len(self.keys) < place and self._read_more():
             pass
 
     def _step(self, start: int, division: Division) -> tuple[list[range], bool]:
-        size, per_step, _ = division
+        size, per_step, _, samples = division
+        end, known = start + (division.step_size or 0), self.length or len(self.keys)
         if size is not None:
-            end, known = start + size * per_step, self.length or len(self.keys)
-            if end <= known:
-                return [range(first, first + size) for first in range(start, end, size)], True
-            return spread(start, max(known, start), size), False
+            if end > known:
+                return spread(start, max(known, start), size), False
+            if samples:
+                return spread(start, end, size, per_step), True
+            return [range(first, first + size) for first in range(start, end, size)], True
         first = bisect.bisect(self._ends, start)
+        if samples:  # The step's last batch may be the first part of one of the sampler's.
+            last = bisect.bisect_left(self._ends, end)
+            ends = self._ends[first:last] + [end] * (end <= known)
+            return [range(a, b) for a, b in itertools.pairwise([start, *ends])], end <= known
         ends = self._ends[first : first + per_step]
         return [range(a, b) for a, b in itertools.pairwise([start, *ends])], len(ends) == per_step
 

@@ -4,15 +4,17 @@ Every rank reads the whole stream, and keeps its share.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
+from truestep._support.samples import CannotSplit, take_samples
 from truestep.data import workers
 from truestep.data.fingerprints import fingerprint
 from truestep.data.source import BatchSource, Cursor, StepBatches, with_last
 from truestep.devices.randomness import Seeds
+from truestep.errors import InputError
 
 KEPT_STEPS = 3
 """The step that is running, one that the loop has read ahead, and one to see if that is last."""
@@ -47,38 +49,75 @@ class Placed(NamedTuple):
 class Reading:
     """Takes a stream a step at a time, and can go back over the steps that were read ahead.
 
+    Args:
+        per_step: How many items a step has, or with `by_samples` how many samples.
+
     Attributes:
         place: How many samples lie before the next step.
         has_failed: Whether the stream has raised.
     """
 
     def __init__(
-        self, items: Iterator[Any], size_of: Callable[[Any], int], start: int, per_step: int
+        self,
+        items: Iterator[Any],
+        size_of: Callable[[Any], int],
+        start: int,
+        per_step: int,
+        *,
+        by_samples: bool = False,
     ) -> None:
         self.place, self.has_failed = start, False
         self._items, self._size_of, self._per_step = items, size_of, per_step
-        self._taken: deque[Placed] = deque(maxlen=KEPT_STEPS * per_step)
+        self._by_samples = by_samples
+        self._taken: deque[list[Placed]] = deque(maxlen=KEPT_STEPS)
         self._waiting: deque[Placed] = deque()
+
+    def is_full(self, step: Sequence[Placed]) -> bool:
+        if self._by_samples:
+            return bool(step) and step[-1].start + step[-1].size - step[0].start >= self._per_step
+        return len(step) >= self._per_step
 
     def take(self) -> list[Placed]:
         """The next step's items: fewer at the end, and then none."""
         waiting, end = self._waiting, object()
         had_failed, self.has_failed = self.has_failed, True
-        while len(waiting) < self._per_step and (item := next(self._items, end)) is not end:
+        while not self.is_full(waiting) and (item := next(self._items, end)) is not end:
             start = waiting[-1].start + waiting[-1].size if waiting else self.place
             waiting.append(Placed(start, self._size_of(item), item))
         self.has_failed = had_failed
-        step = [waiting.popleft() for _ in range(min(self._per_step, len(waiting)))]
-        self._taken.extend(step)
+        step: list[Placed] = []
+        while waiting and not self.is_full(step):
+            if (
+                self._by_samples
+                and waiting[0].start + waiting[0].size > self.place + self._per_step
+            ):
+                self._cut_first(self.place + self._per_step)
+            step.append(waiting.popleft())
+        self._taken.extend([step] if step else [])
         self.place += sum(each.size for each in step)
         return step
 
+    def _cut_first(self, place: int) -> None:
+        start, size, batch = self._waiting[0]
+        try:
+            parts = [
+                Placed(start + rows.start, len(rows), take_samples(batch, size, rows))
+                for rows in (range(place - start, size), range(place - start))
+            ]
+        except CannotSplit:
+            raise InputError(
+                f"samples_per_step ends a step inside a batch of {size}, which can't be split into "
+                "its samples. Make the batches' size divide it."
+            ) from None
+        self._waiting.popleft()
+        self._waiting.extendleft(parts)
+
     def go_back_to(self, place: int) -> bool:
         """Whether that was possible."""
-        if place != self.place and all(each.start != place for each in self._taken):
+        if place != self.place and all(step[0].start != place for step in self._taken):
             return False
         while self.place != place:
-            self._waiting.appendleft(self._taken.pop())
+            self._waiting.extendleft(reversed(self._taken.pop()))
             self.place = self._waiting[0].start
         return True
 

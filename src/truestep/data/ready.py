@@ -30,24 +30,34 @@ class ReadyBatchesSource(StreamSource):
         self._drop_last = spec.training and getattr(batches, "drop_last", False) is True
 
     def count_steps(self, epoch: int) -> int | None:
+        if self.spec.samples:
+            samples = self._count_samples()
+            return samples and steps_in(samples, self.spec.samples, self._drop_last)
         try:
             length = len(self._batches)  # type: ignore[arg-type]
         except TypeError:
             return None
         return steps_in(length, self.spec.batches, self._drop_last)
 
+    def _count_samples(self) -> int | None:
+        """Only a list can be asked without being read."""
+        is_list = type(self._batches) in (list, tuple)
+        return sum(map(count_samples, self._batches)) if is_list else None
+
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
         return {"the number of steps": self.count_steps(epoch)}
 
     def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
+        size_of_step, by_samples = self.spec.samples_in_step(1), bool(self.spec.samples)
+
         def begin() -> Reading:
             start, batches = self._after(epoch, cursor)
-            return Reading(batches, count_samples, start, self.spec.batches)
+            return Reading(batches, count_samples, start, size_of_step, by_samples=by_samples)
 
-        reading = self._reading(epoch, cursor.get("samples", 0), self.spec.batches, begin)
+        reading = self._reading(epoch, cursor.get("samples", 0), size_of_step, begin)
         order = cursor.get("order")
         while step := reading.take():
-            if self._drop_last and len(step) < self.spec.batches:
+            if self._drop_last and not reading.is_full(step):
                 return
             start, size, _ = step[0]
             if self.spec.training and is_milestone(start, reading.place):

@@ -61,11 +61,16 @@ class ShardSpec:
     training: bool = True
     own_share_of: int | None = None
     """The rank whose own share the data is, if it is one."""
+    samples: int | None = None
+    """How many a full step has. `accumulation` then plays no part."""
 
     @property
     def batches(self) -> int:
         """How many batches a full step has."""
         return self.ranks * self.accumulation
+
+    def samples_in_step(self, batch_size: int) -> int:
+        return self.samples or batch_size * self.batches
 
     def own(self, batches: Sequence[Any]) -> list[Any]:
         return list(batches[self.rank :: self.ranks])
@@ -90,9 +95,12 @@ def sample_pool(
     return SamplePool(min(count, max(2 * batch_size, 16)), batch_size, batch_of)
 
 
-def spread(start: int, end: int, batch_size: int) -> list[range]:
-    """The places from `start` to `end`, evenly over the fewest batches that hold them."""
-    count = -(-(end - start) // batch_size)
+def spread(start: int, end: int, batch_size: int, ranks: int = 1) -> list[range]:
+    """The places from `start` to `end`, evenly over the fewest batches that hold them.
+
+    As far as there are places, each of `ranks` gets the same number of batches.
+    """
+    count = min(-(-(end - start) // (batch_size * ranks)) * ranks, end - start)
     cuts = [start + -(-(end - start) * i // count) for i in range(count + 1)] if count else []
     return [range(a, b) for a, b in itertools.pairwise(cuts)]
 
@@ -109,6 +117,8 @@ class BatchSource:
     """
 
     transform: Transform | None = None
+    batch_size: int | None = None
+    """That of a loader from whose samples the steps are made."""
     shuffles = False
     """Whether its order is random, and so follows from the trainer's seed."""
     steady = True

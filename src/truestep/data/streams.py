@@ -16,7 +16,7 @@ from truestep.data.reading import Reading, StreamSource
 from truestep.data.snapshot import Snapshot
 from truestep.data.source import Cursor, ShardSpec, StepBatches, sample_pool, spread, steps_in
 from truestep.data.states import States, keeps_own_place, pass_from, states_of, unsavable_in
-from truestep.errors import CheckpointError
+from truestep.errors import CheckpointError, InputError
 
 logger = logging.getLogger("truestep")
 
@@ -34,12 +34,18 @@ class IterableSource(StreamSource):
         self._drop_last = spec.training and loader.drop_last
         self.may_be_read_ahead = loader.num_workers > 0
         self._has_warned = False
+        self.batch_size, size = loader.batch_size, loader.batch_size or 1
+        self._samples = spec.samples_in_step(size)
+        if loader.num_workers and self._samples % size:
+            raise InputError(
+                f"A stream's workers make whole batches of {size}, of which no number gives the "
+                f"{self._samples} samples that samples_per_step asks for. Change batch_size."
+            )
 
     def count_steps(self, epoch: int) -> int | None:
         if not isinstance(self._loader.dataset, Sized):
             return None
-        per_step = (self._loader.batch_size or 1) * self.spec.batches
-        return steps_in(len(self._loader.dataset), per_step, self._drop_last)
+        return steps_in(len(self._loader.dataset), self._samples, self._drop_last)
 
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
         return {"batch_size": self._loader.batch_size, "the number of workers": self._workers}
@@ -58,7 +64,7 @@ class IterableSource(StreamSource):
 
     def _here(self, streams: "_WorkerStreams", cursor: Cursor) -> Iterator[StepBatches]:
         size, epoch = self._loader.batch_size or 1, streams.epoch
-        count, start = size * self.spec.batches, streams.start["lanes"][0]["samples"]
+        count, start = self._samples, streams.start["lanes"][0]["samples"]
 
         def enter(read: Read) -> Iterator[Any]:
             return self._read(self._epochs(read, loads_samples=True), epoch, cursor)
@@ -72,7 +78,7 @@ class IterableSource(StreamSource):
         while taken := reading.take():
             self._check_order(lane.has_other_order, epoch)
             samples, place, after = taken[0].item
-            parts = spread(0, len(samples), size)
+            parts = spread(0, len(samples), size, self.spec.ranks if len(samples) == count else 1)
             batches = [
                 streams.collate(0, samples[p.start : p.stop], place + p.start) for p in parts
             ]
@@ -92,8 +98,9 @@ class IterableSource(StreamSource):
             self._read(self._epochs(lambda _: iter(()), loads_samples=False), streams.epoch, cursor)
         )
         items, places = self._batches_of_workers(streams), list(streams.start["lanes"])
-        while step := list(itertools.islice(items, self.spec.batches)):
-            if self._drop_last and len(step) < self.spec.batches:
+        per_step = self._samples // (self.batch_size or 1)
+        while step := list(itertools.islice(items, per_step)):
+            if self._drop_last and len(step) < per_step:
                 return
             sizes = []
             for _, worker, after in step:

@@ -1,7 +1,9 @@
 """From a path to named tensors, for each kind of weight file."""
 
+import json
 import pickle
 import re
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,6 +40,8 @@ class WeightFile:
 def read_weight_file(path: Path) -> WeightFile:
     if path.suffix == ".safetensors":
         return _read_safetensors(path)
+    if path.name.endswith(".safetensors.index.json"):
+        return _read_index(path)
     if path.suffix == ".pdparams":
         return _read_pdparams(path)
     with reading(path, "weights"), path.open("rb") as file:
@@ -50,6 +54,24 @@ def read_weight_file(path: Path) -> WeightFile:
         f"{path}: not a weight file. Give a truestep run or checkpoint folder, a file from "
         "torch.save, or one that ends in .safetensors, .ckpt (MindSpore) or .pdparams (Paddle)."
     )
+
+
+def read_pretrained_folder(folder: Path) -> WeightFile | None:
+    """What Hugging Face's `save_pretrained` writes. None for any other folder."""
+    paths = (folder / name for name in ("model.safetensors", "model.safetensors.index.json"))
+    return next((read_weight_file(path) for path in paths if path.is_file()), None)
+
+
+def _read_index(path: Path) -> WeightFile:
+    faults = ValueError, KeyError, TypeError, AttributeError, RecursionError
+    with reading(path, "an index of safetensors", *faults):
+        places = json.loads(path.read_bytes())["weight_map"]
+        paths = {name: path.with_name(name) for name in places.values()}
+    files = {name: _read_safetensors(own).entries for name, own in paths.items()}
+    for key, name in places.items():
+        if key not in files[name]:
+            raise InputError(f"{path} puts {key!r} in {name}, which lacks it.")
+    return WeightFile("safetensors", {key: files[name][key] for key, name in places.items()})
 
 
 def _read_safetensors(path: Path) -> WeightFile:
@@ -65,7 +87,7 @@ def _read_pytorch(path: Path) -> WeightFile:
     # Unpickling damaged bytes can raise any kind of exception.
     with reading(path, "a PyTorch file", Exception):
         try:
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except pickle.UnpicklingError as error:
             named = re.search(r"GLOBAL (\S+)", str(error))
             raise Damaged(

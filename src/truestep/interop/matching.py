@@ -9,13 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from truestep._support import private
+from truestep.checkpoint.format import SavedShards
 from truestep.errors import InputError
 from truestep.interop import mindcv_layouts
 from truestep.interop.formats import EMA_PREFIX, WeightFile
 from truestep.interop.report import WeightReport
 from truestep.model.loading import is_extra_state, is_placeholder, may_be_buffer
 
-_WRAPPERS = re.compile(r"^(?:(?:module|_orig_mod|network|model|_backbone)\.)+|(?<=\.)_orig_mod\.")
+_WRAPPERS = re.compile(
+    r"^(?:(?:module|_orig_mod|network|model|_backbone|base_model\.model)\.)+"
+    r"|(?<=\.)(?:_orig_mod|base_layer)\."
+)
 _TRAINING_STATE = re.compile(
     r"(moments?\d?|accum|stat|adam_[mv]|lamb_[mv]|mean_square|mean_grad|vhat|exp_avg\w*|prev_grad"
     r"|accumulated_grad|zeros|swap|optimizer)\..+"
@@ -81,7 +85,10 @@ class WeightMatching:
         """The weights among the file's entries: the name to look for, to the name in the file."""
         raw, average, left_out = {}, {}, self._report.left_out
         for name, value in self._file.entries.items():
-            if not (isinstance(value, Tensor) or (is_extra_state(name) and self.find(name))):
+            if not (
+                isinstance(value, Tensor | SavedShards)
+                or (is_extra_state(name) and self.find(name))
+            ):
                 left_out[name] = "not a weight"
             elif self.find(name):
                 raw[name] = name
@@ -138,7 +145,12 @@ class WeightMatching:
         if len(sources) > 1:
             tensor = self._join(target, sources)
             changes.append("two halves joined")
-        if self._is_foreign and tensor.ndim == 2 and target.rpartition(".")[2] == "weight":
+        if (
+            self._is_foreign
+            and isinstance(tensor, Tensor)
+            and tensor.ndim == 2
+            and target.rpartition(".")[2] == "weight"
+        ):
             layer = self.layer_of(target)
             if self._file.format == "Paddle" and isinstance(layer, nn.Linear | nn.Conv2d):
                 tensor = tensor.T
@@ -149,9 +161,10 @@ class WeightMatching:
         if not nn.parameter.is_lazy(ours) and tensor.shape != ours.shape:
             self._report.mismatched[target] = (tuple(tensor.shape), tuple(ours.shape))
             return
-        if _kind(tensor) != _kind(ours):
+        kind = "not a dense tensor" if getattr(tensor, "is_meta", False) else _kind(tensor)
+        if kind != _kind(ours):
             raise InputError(
-                f"{self._report.path}: {target} is {_kind(tensor)} in the file ({tensor.dtype}) "
+                f"{self._report.path}: {target} is {kind} in the file ({tensor.dtype}) "
                 f"and {_kind(ours)} in the network ({ours.dtype})."
             )
         self._accept(target, tensor, sources)
@@ -188,7 +201,7 @@ class WeightMatching:
             if id(ours) in loaded or not isinstance(ours, Tensor):
                 continue
             if self.family.absent_biases and re.fullmatch(self.family.absent_biases, _unwrap(name)):
-                self.tensors[name] = torch.zeros_like(ours)
+                self.tensors[name] = torch.zeros(ours.shape, dtype=ours.dtype, device="cpu")
                 self._report.reshaped[name] = "set to zero: MindCV's layer has no bias"
             elif not name.endswith("num_batches_tracked"):  # which only PyTorch keeps
                 self._report.missing.append(name)
@@ -204,9 +217,9 @@ def _unwrap(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def _kind(tensor: Tensor) -> str:
-    if tensor.layout != torch.strided or tensor.is_meta:
+def _kind(tensor: Tensor | SavedShards) -> str:
+    if getattr(tensor, "layout", torch.strided) != torch.strided:
         return "not a dense tensor"
-    if tensor.is_complex():
+    if tensor.dtype.is_complex:
         return "complex"
-    return "floating-point" if tensor.is_floating_point() else "integer"
+    return "floating-point" if tensor.dtype.is_floating_point else "integer"

@@ -10,11 +10,12 @@ from typing import Any
 
 from torch import nn
 
+from truestep._support import shards
 from truestep.checkpoint.resume import reading
 from truestep.checkpoint.storage.opening import Location, open_storage
 from truestep.checkpoint.weights import holds_checkpoint, read_state, weights_in
 from truestep.errors import InputError
-from truestep.interop.formats import WeightFile, read_weight_file
+from truestep.interop.formats import WeightFile, read_pretrained_folder, read_weight_file
 from truestep.interop.matching import WeightMatching
 from truestep.interop.mindcv_layouts import use_same_stem_pool
 from truestep.interop.report import WeightReport
@@ -44,8 +45,9 @@ def load_weights(
     MindCV's ResNet and DPN weights also set the padding of the stem's max-pool to MindSpore's.
 
     Args:
-        path: a truestep run, checkpoints or step folder; a safetensors or PyTorch file; a MindSpore
-            `.ckpt`; or a Paddle `.pdparams`. It may be an fsspec URL.
+        path: a truestep run, checkpoints or step folder; a safetensors or PyTorch file; a local
+            folder of Hugging Face's safetensors; a MindSpore `.ckpt`; or a Paddle `.pdparams`. It
+            may be an fsspec URL.
         ema: load the average of the weights, which the file must then hold.
         strict: refuse a file with missing, extra or differently shaped weights. If False, load
             what fits and warn of the rest.
@@ -53,10 +55,14 @@ def load_weights(
         storage_options: for the URL's file system: its endpoint, or credentials.
     """
     if any(parameter.is_meta for parameter in network.parameters()):
-        raise InputError("The network is on the meta device: call its to_empty() before loading.")
-    file, matching, report = _match(network, path, ema, storage_options)
-    if file.frozen and report.missing:
-        frozen = {matching.find(name) for name in file.frozen}
+        raise InputError(
+            "The network is on the meta device: call its to_empty() before loading, or give "
+            "create_trainer the path as init_weights."
+        )
+    weights = MatchedWeights(network, path, ema, storage_options)
+    matching, report = weights.matching, weights.report
+    if weights.file.frozen and report.missing:
+        frozen = {matching.find(name) for name in weights.file.frozen}
         report.frozen = [name for name in report.missing if name in frozen]
         report.missing = [name for name in report.missing if name not in frozen]
 
@@ -64,9 +70,8 @@ def load_weights(
     if not report.matched or (report.problems() and strict and not (new_head and only_head)):
         raise InputError(_refusal(report, only_head))
 
-    load_values(network, matching.tensors)
-    if matching.family.same_stem_pool or SAME_STEM_POOL.items() <= file.metadata.items():
-        report.stem_pool = use_same_stem_pool(network)
+    load_values(network, {key: shards.whole(value) for key, value in weights.values.items()})
+    weights.adapt_network()
 
     logger.info("%s", report)
     if report.problems() and not only_head:
@@ -78,31 +83,52 @@ def load_weights(
 
 def other_head_width(network: nn.Module, path: Path) -> int | None:
     """How many outputs the file's head has, if that is all in which it differs from `network`."""
-    _, matching, report = _match(network, path, ema=False)
+    weights = MatchedWeights(network, path, ema=False)
+    matching, report = weights.matching, weights.report
     widths = [theirs[0] for theirs, _ in report.mismatched.values() if theirs]
     return widths[-1] if widths and _differs_only_in_head(matching, report) else None
 
 
-def _match(
-    network: nn.Module, path: Location, ema: bool, options: Mapping[str, Any] | None = None
-) -> tuple[WeightFile, WeightMatching, WeightReport]:
-    folder = open_storage(path, options)
-    place = folder.location
-    if isinstance(place, str):
-        file = _download(place, options)
-    elif not place.exists():
-        raise InputError(f"{place}: no such file or folder.")
-    else:
-        file = None if place.is_dir() else read_weight_file(place)
-    if file is None:
-        if not holds_checkpoint(folder):
-            raise InputError(f"{place} holds no truestep checkpoint. Give a run, or a weight file.")
-        state = read_state(folder)
-        weights, frozen = weights_in(state, folder, ema), list(state.get("frozen", ()))
-        reshaped = state.get("reshaped_buffers", [])
-        file, ema = WeightFile("truestep", weights, frozen=frozen, reshaped=reshaped), False
-    report = WeightReport(place, file.format)
-    return file, WeightMatching(network, file, report, ema), report
+class MatchedWeights:
+    """A file's weights, paired with a network's. Making one leaves the network as it is.
+
+    Attributes:
+        values: Under the network's keys. A large one is read only as far as it is indexed.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        path: Location,
+        ema: bool,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        folder = open_storage(path, options)
+        place = folder.location
+        if isinstance(place, str):
+            file = _download(place, options)
+        elif not place.exists():
+            raise InputError(f"{place}: no such file or folder.")
+        else:
+            file = read_pretrained_folder(place) if place.is_dir() else read_weight_file(place)
+        if file is None:
+            if not holds_checkpoint(folder):
+                raise InputError(
+                    f"{place} holds no truestep checkpoint. Give a run, or a weight file."
+                )
+            state = read_state(folder)
+            weights, frozen = weights_in(state, folder, ema), list(state.get("frozen", ()))
+            reshaped = state.get("reshaped_buffers", [])
+            file, ema = WeightFile("truestep", weights, frozen=frozen, reshaped=reshaped), False
+        self._network, self.file, self.report = network, file, WeightReport(place, file.format)
+        self.matching = WeightMatching(network, file, self.report, ema)
+        self.values = self.matching.tensors
+
+    def adapt_network(self) -> None:
+        """Make the changes, other than to its tensors, that these weights need."""
+        is_marked = SAME_STEM_POOL.items() <= self.file.metadata.items()
+        if self.matching.family.same_stem_pool or is_marked:
+            self.report.stem_pool = use_same_stem_pool(self._network)
 
 
 def _download(url: str, options: Mapping[str, Any] | None) -> WeightFile | None:

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from truestep._support.floats import HALVES, floats_in, to_fp32
+from truestep.devices.base import HOST, Device
 from truestep.model.memory_format import MemoryFormat
 from truestep.model.objectives.base import PassResult, target_of
+from truestep.model.recomputation import Recomputation
 
 T = TypeVar("T")
 
@@ -33,12 +35,16 @@ class PassPrecision(Protocol):
     def with_fallback(self, attempt: Callable[[], T], undo: Callable[[], Any]) -> T:
         """`attempt()`, and after `undo()` once more if it fails only when cast natively."""
 
+    def take_copies(self, wanted: Callable[[Any], bool]) -> list[tuple[Tensor, Tensor]]:
+        """Forget the wanted parameters that this pass has cast. Returns each with its copy."""
+
 
 class NetworkWithLoss(nn.Module):
     """The network and its loss as one module, and the `Runner` of every objective.
 
     Args:
         loss: The loss's modules, whose parameters and buffers are the step's too.
+        recomputed: The modules whose activations are not kept for the backward pass.
 
     Attributes:
         enclose: Calls a function that may use any part of the network. A strategy that must
@@ -53,16 +59,20 @@ class NetworkWithLoss(nn.Module):
         memory_format: MemoryFormat,
         *,
         compiled: bool,
+        recomputed: Sequence[nn.Module] = (),
+        device: Device = HOST,
     ) -> None:
         super().__init__()
         self.network, self.loss = network, loss
-        self.memory_format, self._precision = memory_format, precision
+        self.memory_format, self.precision = memory_format, precision
         self.enclose: Callable[[Callable[[], Any]], Any] = lambda function: function()
         self._compile = functools.cache(torch.compile) if compiled else None
         # The compiler allows a function's code only a few versions, so each trainer has its own.
         self._network_and_loss = types.FunctionType(_network_and_loss.__code__.replace(), globals())
         self._edge = _Edge(network)
         self._tuned = self._cast = True
+        self._compiles = compiled
+        self._recomputation = Recomputation(recomputed, device, self._runnable)
 
     def call_network(self, args: Any, kwargs: Any, target: Any = None) -> Any:
         args, kwargs, at_precision = self._prepared(args, kwargs, target)
@@ -77,7 +87,7 @@ class NetworkWithLoss(nn.Module):
         args, kwargs, at_precision = self._prepared(args, kwargs, target)
         with at_precision:
             run = self._runnable(self._network_and_loss)
-            return run(self.network, args, kwargs, self._precision.uncast, score)
+            return run(self.network, args, kwargs, self.precision.uncast, score)
 
     def _prepared(self, args: Any, kwargs: Any, target: Any) -> tuple[Any, Any, Any]:
         """The arguments in their memory format, and the context in which to call the network."""
@@ -104,17 +114,17 @@ class NetworkWithLoss(nn.Module):
 
     def with_fallbacks(self, attempt: Callable[[], T], undo: Callable[[], Any] = lambda: None) -> T:
         """`attempt()`. If channels-last or native casting makes it fail, that is given up."""
-        cast = functools.partial(self._precision.with_fallback, attempt, undo)
+        cast = functools.partial(self.precision.with_fallback, attempt, undo)
         return self.memory_format.with_fallback(cast, undo)
 
     @contextlib.contextmanager
     def called_by_user(self) -> Iterator[None]:
         """Inside, the user's own calls run at the level, and the network returns fp32."""
-        returns_half = self._precision.dtype in HALVES or any(
+        returns_half = self.precision.dtype in HALVES or any(
             p.dtype in HALVES for p in self.parameters()
         )
         widened = self._edge.applied(None, None) if returns_half else contextlib.nullcontext()
-        with self._precision.applied(), widened:
+        with self.precision.applied(), widened:
             yield
 
     @contextlib.contextmanager
@@ -122,18 +132,30 @@ class NetworkWithLoss(nn.Module):
         """Inside, nothing is compiled, cast natively or converted to another memory format."""
         before, (self._tuned, self._cast) = (self._tuned, self._cast), (False, cast)
         try:
-            with self.memory_format.converting(False):
+            with self.memory_format.converting(False), self.uncompiled():
                 yield
         finally:
             self._tuned, self._cast = before
 
+    @contextlib.contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        before, self._compiles = self._compiles, False
+        try:
+            yield
+        finally:
+            self._compiles = before
+
+    def recomputing(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds the passes of a step."""
+        return self._recomputation.applied()
+
     def _runnable(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return self._compile(function) if self._compile and self._tuned else function
+        return self._compile(function) if self._compile and self._compiles else function
 
     def _at_precision(self, targets: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
         if not self._cast:
             return contextlib.nullcontext()
-        return self._precision.applied(targets, by_rules=not self._tuned)
+        return self.precision.applied(targets, by_rules=not self._tuned)
 
 
 def _network_and_loss(network: nn.Module, args: Any, kwargs: Any, uncast: Any, score: Any) -> Any:

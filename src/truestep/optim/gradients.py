@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from truestep._support import private
-from truestep._support.private import is_sharded, local
+from truestep._support.private import local
 from truestep._support.tensors import all_dense_fp32, all_local, laid_out_like, strides_of
 
 _LARGE = 2**15
+
+SumOverParts = Callable[[Tensor, list[Tensor]], Tensor]
+"""From this rank's squared norm of each parameter's gradient, those of the whole gradients."""
 
 
 class Gradients:
@@ -31,7 +34,7 @@ class Gradients:
     ) -> None:
         self.candidates, self.divisor, self._device = candidates, divisor, device
         self._norms: Tensor | None = None
-        self._sum_over_shards: Callable[[Tensor], Any] | None = None
+        self._sum_over_shards: SumOverParts | None = None
         self._collect()
 
     def _collect(self) -> None:
@@ -63,9 +66,7 @@ class Gradients:
                 return norms
         return torch.stack(private.foreach_norm(self.tensors, 2, dtype=torch.float64))
 
-    def assume_shards(
-        self, norms: Mapping[Tensor, Tensor], sum_over_shards: Callable[[Tensor], Any]
-    ) -> None:
+    def assume_shards(self, norms: Mapping[Tensor, Tensor], sum_over_shards: SumOverParts) -> None:
         """Take each parameter's whole norm from a collective that carried it along."""
         self._collect()
         self._sum_over_shards = sum_over_shards
@@ -77,16 +78,7 @@ class Gradients:
         if self._norms is None:
             self._norms = self.local_norms()
             if self._sum_over_shards is not None and self.parameters:
-                squares = self._norms.square()
-                self._sum_over_shards(squares)
-                self._norms = torch.stack(
-                    [
-                        total if is_sharded(p) else own
-                        for p, total, own in zip(
-                            self.parameters, squares.sqrt(), self._norms, strict=True
-                        )
-                    ]
-                )
+                self._norms = self._sum_over_shards(self._norms.square(), self.parameters).sqrt()
         return self._norms if self.divisor is None else self._norms / self.divisor
 
     def norm(self) -> Tensor:

@@ -6,7 +6,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from truestep.data.fingerprints import fingerprint
 from truestep.data.source import BatchSource, Cursor, StepBatches
+from truestep.errors import InputError
 from truestep.optim.saved import configuration
 from truestep.parallel.ranks import Ranks
 
@@ -45,3 +47,16 @@ def require_same_first_step(ranks: Ranks, source: BatchSource, data: StepBatches
     """A stream can be compared only as it is read."""
     if source.spec.ranks > 1:
         ranks.require_same("data", {"the hash of the first step": data.fingerprint}, _SHARE_IT)
+    require_same_among_peers(ranks, data)
+
+
+def require_same_among_peers(ranks: Ranks, data: StepBatches) -> None:
+    if ranks.peers.size > 1:
+        hashes = ranks.gather(fingerprint(data.loaded))
+        for rank, own in enumerate(hashes):
+            if own != hashes[first := rank - rank % ranks.peers.size]:
+                raise InputError(
+                    f"Ranks {first} and {rank} share their layers under TensorParallel, but were "
+                    "given different batches. Give every rank the whole data, or divide it by "
+                    "trainer.data_rank and trainer.data_ranks."
+                )

@@ -8,17 +8,15 @@ from torch.optim import SGD, Optimizer
 
 from truestep._support.checks import check_choice
 from truestep._support.private import is_sharded
-from truestep.model.network import NetworkWithLoss
-from truestep.optim.masters import Masters
-from truestep.parallel.data_parallel import DataParallel, DataParallelEngine
-from truestep.parallel.engine import Engine
-from truestep.parallel.local_sgd import LocalSGD, LocalSGDEngine
+from truestep.parallel.data_parallel import DataParallel
+from truestep.parallel.local_sgd import LocalSGD
 from truestep.parallel.ranks import Ranks
-from truestep.parallel.sharded import Sharded, ShardedEngine
+from truestep.parallel.sharded import Sharded
+from truestep.parallel.tensor_parallel import TensorParallel
 
 logger = logging.getLogger("truestep")
 
-Strategy = DataParallel | LocalSGD | Sharded
+Strategy = DataParallel | LocalSGD | Sharded | TensorParallel
 
 STATE_SHARE = 0.6
 """How much of a device's memory the state may take. Activations need the rest."""
@@ -31,7 +29,8 @@ def check_strategy(strategy: Any) -> Strategy | None:
     named = {"auto": None, "data_parallel": DataParallel(), "sharded": Sharded()}
     if not isinstance(strategy, str):
         raise TypeError(
-            f"strategy must be 'auto', a DataParallel, a LocalSGD or a Sharded, got {strategy!r}."
+            "strategy must be 'auto', a DataParallel, a LocalSGD, a Sharded or a TensorParallel, "
+            f"got {strategy!r}."
         )
     return named[check_choice("strategy", strategy, named)]
 
@@ -58,21 +57,3 @@ def choose_strategy(
             room / 2**30,
         )
     return DataParallel() if fits else Sharded()
-
-
-def build_engine(
-    strategy: Strategy | None, ranks: Ranks, model: NetworkWithLoss, masters: Masters
-) -> Engine:
-    """Move the network to its device, with the values of rank 0, under the strategy."""
-    ranks.broadcast_([t for t in (*model.parameters(), *model.buffers()) if not is_sharded(t)])
-    if ranks.size > 1 and isinstance(strategy, Sharded):
-        engine = ShardedEngine(ranks, model, strategy, masters)
-        if model.loss is not None:
-            model.loss.to(ranks.device.location)
-        return engine
-    model.to(ranks.device.location)
-    if ranks.size > 1 and isinstance(strategy, DataParallel):
-        return DataParallelEngine(ranks, model, strategy, masters)
-    if ranks.size > 1 and isinstance(strategy, LocalSGD):
-        return LocalSGDEngine(ranks, model, strategy)
-    return Engine(ranks, model)

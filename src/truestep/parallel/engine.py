@@ -1,17 +1,20 @@
 """What a strategy adds to the step. The base class is one process, which adds nothing."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from truestep._support import shards
 from truestep.model.buffers import Buffers
 from truestep.model.network import NetworkWithLoss
 from truestep.model.objectives.base import Weight
 from truestep.optim.gradients import Gradients
+from truestep.parallel.half_gathering import HalfGathering
 from truestep.parallel.ranks import Ranks
+from truestep.parallel.split_layers import SplitLayers
 
 
 class Engine:
@@ -31,6 +34,12 @@ class Engine:
 
     needs_host = False
     """Whether it decides on the host, and so must know of every skip at once."""
+
+    split_layers: SplitLayers | None = None
+    """The layers of which each rank computes only a part, if there are any."""
+
+    half_gathering: HalfGathering | None = None
+    """What can gather weights in half precision, if the engine gathers them under AMP."""
 
     def __init__(self, ranks: Ranks, model: NetworkWithLoss) -> None:
         self.ranks, self.model = ranks, model
@@ -60,12 +69,20 @@ class Engine:
         """Called after a forward pass has raised."""
 
     def gathered(self) -> contextlib.AbstractContextManager[Any]:
-        """Inside, the network is whole on each rank, so that ranks may run it as they like."""
+        """Inside, each group of peers may run the network as often as it likes."""
         return contextlib.nullcontext()
 
-    def regathering(self) -> contextlib.AbstractContextManager[Any]:
-        """Surrounds a change of the weights, which may fall inside `gathered`."""
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[None]:
+        """Inside, the network is whole on each rank, so that ranks may run it as they like."""
+        split = self.split_layers
+        with self.gathered(), split.whole() if split else contextlib.nullcontext():
+            yield
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether the network now has gathered copies in the places of its weights."""
+        return self.split_layers is not None and self.split_layers.are_whole
 
     def gradient_factor(self, total_over_own: Weight) -> Weight:
         """What the gradients are multiplied by, to undo an average over ranks."""
@@ -76,7 +93,7 @@ class Engine:
     ) -> tuple[Tensor, list[Tensor]]:
         """`sums` over all ranks, and scalars that are finite only if every rank's buffers are.
 
-        `leader` is the rank whose buffers all take on.
+        `leader` is the data rank whose buffers all take on.
         """
         return sums, buffers.collect()
 
@@ -89,7 +106,7 @@ class Engine:
 
     def sum_observations(self, tensor: Tensor) -> None:
         """Sum, over the ranks that share an update, what an optimizer saw in their passes."""
-        self.ranks.sum_(tensor)
+        self.ranks.data.sum_(tensor)
 
     def agreed(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
         """The value that stands for all ranks, of tensors that they may hold differently."""
@@ -97,5 +114,4 @@ class Engine:
 
     def place(self, value: Any, like: Tensor | None) -> Any:
         """A saved tensor, whole or in shards, in the form in which this strategy holds `like`."""
-        whole = getattr(value, "full_tensor", None)
-        return whole() if whole else value
+        return shards.whole(value)

@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from truestep._support import launcher, private
-from truestep._support.process_groups import set_default_group_timeout
+from truestep._support.process_groups import set_group_timeout
 from truestep.devices import Device
 from truestep.parallel.interfaces import choose_gloo_interface
 
@@ -29,7 +29,7 @@ def join(device: Device, timeout: datetime.timedelta) -> None:
     launcher.end_with_launcher()
     if dist.is_initialized():
         if dist.group.WORLD in _made_here or timeout.total_seconds() != TIMEOUT_SECONDS:
-            set_default_group_timeout(timeout)
+            set_group_timeout(timeout)
     elif launcher.placement().world_size > 1:
         _make_default_group(device, timeout)
     else:
@@ -48,6 +48,14 @@ def shared_group(purpose: str, timeout: datetime.timedelta, *, on_host: bool = F
     groups = _shared_groups.setdefault(dist.group.WORLD, {})
     if (key := (purpose, timeout, on_host)) not in groups:
         groups[key] = new_host_group(timeout) if on_host else dist.new_group(timeout=timeout)
+    return groups[key]
+
+
+def shared_subgroup(members: list[list[int]], timeout: datetime.timedelta, backend: Any) -> Any:
+    """This rank's group among those, which later trainers get too. None is the default backend."""
+    groups = _shared_groups.setdefault(dist.group.WORLD, {})
+    if (key := (repr(members), timeout, backend)) not in groups:
+        groups[key], _ = dist.new_subgroups_by_enumeration(members, timeout, backend)
     return groups[key]
 
 

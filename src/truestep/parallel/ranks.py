@@ -1,12 +1,13 @@
 """The processes of a run, and what they tell each other outside the backward pass."""
 
 import contextlib
+import copy
 import dataclasses
 import datetime
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,7 +18,9 @@ from truestep._support import launcher, private
 from truestep._support.tensors import to_device
 from truestep.devices import Device
 from truestep.errors import InputError
-from truestep.parallel.joining import join, new_host_group, shared_group
+from truestep.parallel.joining import join, new_host_group, shared_group, shared_subgroup
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(slots=True)
@@ -61,7 +64,13 @@ _fixed_fields = operator.attrgetter(*_FIXED_FIELDS)
 
 
 class Ranks:
-    """One process, or all those that `torchrun` or `srun` started."""
+    """One process, or all those that `torchrun` or `srun` started.
+
+    Attributes:
+        peers: The ranks that work on the same batches as this one, each with a part of the split
+            layers. Where none are split, this rank alone.
+        data: The ranks that have other batches: one of each group of peers.
+    """
 
     def __init__(self, device: Device, timeout_seconds: float) -> None:
         self.device = device
@@ -73,6 +82,27 @@ class Ranks:
         self._host: Any = None
         if self.size > 1 and "gloo" not in dist.get_backend():
             self._host = shared_group("status", self.timeout, on_host=True)
+        self._group: Any = None
+        self.data, self.peers = self, copy.copy(self)
+        self.peers.rank, self.peers.size = 0, 1
+
+    def form_peers(self, size: int) -> None:
+        """Have that many neighbouring ranks work on the same batches."""
+        grid = np.arange(self.size).reshape(-1, size)
+        self.data, self.peers = self._among(grid.T.tolist()), self._among(grid.tolist())
+
+    def _among(self, members: list[list[int]]) -> "Ranks":
+        some = copy.copy(self)
+        (own,) = (each for each in members if self.rank in each)
+        some.rank, some.size = own.index(self.rank), len(own)
+        if 1 < some.size < self.size:
+            some._group = shared_subgroup(members, self.timeout, None)
+            some._host = shared_subgroup(members, self.timeout, self._host and "gloo")
+        return some
+
+    def by_data_rank(self, by_rank: list[T]) -> list[T]:
+        """Of a value from every rank, one for each group of peers."""
+        return by_rank[:: self.peers.size] if self.peers.size > 1 else by_rank
 
     def exchange_status(self, status: RankStatus) -> list[RankStatus]:
         """Every rank's status, in one small collective."""
@@ -97,7 +127,7 @@ class Ranks:
         """The value that rank `source` gives."""
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, source, group=self._host)
+            dist.broadcast_object_list(box, group=self._host, group_src=source)
         return box[0]
 
     def gather(self, value: Any, group: Any = None) -> list[Any]:
@@ -119,11 +149,11 @@ class Ranks:
 
     def sum_(self, tensor: Tensor) -> None:
         if self.size > 1:
-            dist.all_reduce(tensor, group=self._host if tensor.is_cpu else None)
+            dist.all_reduce(tensor, group=self._host if tensor.is_cpu else self._group)
 
     def broadcast_(self, tensors: Sequence[Tensor]) -> None:
         """Give every rank the values of rank 0."""
-        for tensor in tensors if self.size > 1 else ():
+        for tensor in (t for t in tensors if self.size > 1 and not t.is_meta):
             dense = tensor.detach().contiguous()
             if not dense.is_cpu:  # After `network.cuda()`, every rank's weights are on GPU 0.
                 dense = dense.to(self.device.location)

@@ -132,6 +132,11 @@ class Precision(Stateful):
         with self._latest.backward():
             torch.autograd.backward(loss, gradient)
 
+    def take_copies(self, wanted: Callable[[Any], bool]) -> list[tuple[Tensor, Tensor]]:
+        """Forget the wanted parameters that this pass has cast. Returns each with its copy."""
+        copies = self._casting.copies or {} if self._casting else {}
+        return [copies.pop(key) for key, (weight, _) in list(copies.items()) if wanted(weight)]
+
     def report_unused(self) -> None:
         """Warn of listed operations that have not run. Other entries were checked at the start."""
         if self._casting is None:

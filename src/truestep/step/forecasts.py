@@ -43,14 +43,14 @@ class Forecasts:
         if forecast is not None:
             confirm = functools.partial(self._confirm, forecast.statuses, receive)
             if own.status == forecast.statuses[self._ranks.rank]:
-                return _weighed(data, own, forecast.statuses, confirm)
+                return self._weighed(data, own, forecast.statuses, confirm)
             if any(map(RankStatus.__eq__, receive(), forecast.statuses)):
                 # Those ranks have begun their passes, in whose collectives this one is needed.
-                return _weighed(data, forecast.own, forecast.statuses, confirm)
+                return self._weighed(data, forecast.own, forecast.statuses, confirm)
         if any(status.in_doubt for status in receive()):
             self._next = None  # What is measured now may change how batches are counted.
             return self._runner.weigh(data, stop, exit_code)
-        return _weighed(data, own, receive(), None)
+        return self._weighed(data, own, receive(), None)
 
     def _count_ahead(self, data: StepBatches) -> OwnCounts | None:
         try:
@@ -80,11 +80,12 @@ class Forecasts:
             raise WrongForecast
         assumed[:] = receive()  # For their clocks.
 
-
-def _weighed(
-    data: StepBatches,
-    own: OwnCounts,
-    statuses: list[RankStatus],
-    confirm: Callable[[], None] | None,
-) -> WeighedStep:
-    return WeighedStep(data.batches, statuses, own.weighed(statuses), confirm)
+    def _weighed(
+        self,
+        data: StepBatches,
+        own: OwnCounts,
+        statuses: list[RankStatus],
+        confirm: Callable[[], None] | None,
+    ) -> WeighedStep:
+        by_phase = own.weighed(self._ranks.by_data_rank(statuses))
+        return WeighedStep(data.batches, statuses, by_phase, confirm)

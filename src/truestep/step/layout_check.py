@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
@@ -12,10 +12,8 @@ from truestep._support.tree import map_tensors, tensors_in
 from truestep.devices.randomness import Seeds
 from truestep.model.freezing import frozen
 from truestep.model.layout_watch import LayoutWatch
-from truestep.model.objectives.base import BaseObjective
 from truestep.model.snapshot import left_unchanged
 from truestep.parallel.engine import Engine
-from truestep.parallel.ranks import RankStatus
 from truestep.step.trials import MOST_COPIED_BYTES, Trials
 
 logger = logging.getLogger("truestep")
@@ -42,18 +40,8 @@ class LayoutCheck:
         self._format = engine.model.memory_format
         self._fits: dict[Hashable, bool] = {}
 
-    def before_step(
-        self, objectives: Sequence[BaseObjective], batches: list[Any], statuses: list[RankStatus]
-    ) -> None:
+    def before_step(self, run: Callable[[Any], Any], batch: Any) -> None:
         """Settle a format that `needs_check`. Every rank must call this."""
-        counts = [int(status.batches) for status in statuses]
-        if not any(counts):
-            return
-        (batch,) = batches[:1] + self._ranks.fillers(batches, counts, equal=False)
-
-        def run(batch: Any) -> Any:
-            return [objective.training_pass(self._model, batch, True) for objective in objectives]
-
         objections = self._ranks.gather(self._objection(run, batch))
         self._format.is_checked = not any(objections)
         if known := {_CHANGES, _FAILS}.intersection(objections):

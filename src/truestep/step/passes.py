@@ -155,7 +155,7 @@ class BatchPasses(Passes):
 
     def _late_share(self, count: Any, each: Pass, plan: StepPlan, totals: Totals) -> Weight | None:
         """A count over the provisional total. The step's divisor corrects that afterwards."""
-        is_only_pass = len(plan.passes) == self.engine.ranks.size == 1
+        is_only_pass = len(plan.passes) == self.engine.ranks.data.size == 1
         if self.objective.count != "auto" or self.counting.is_declared:
             raise InputError(
                 "A truestep.Loss has its own count, which contradicts the count, loss_weight or "

@@ -52,7 +52,7 @@ class StepPlan:
 
     Attributes:
         items: One for each rule of counting.
-        leader: The first rank that has a batch.
+        leader: The first data rank that has a batch.
         keeps_outputs: Whether anyone can read the network's outputs. If not, they are let go of
             before the backward pass, as in a loop that holds only the loss.
         check: Where the other ranks' counts are only forecasts, it raises if they were wrong.
@@ -81,7 +81,7 @@ def plan_step(
     check: Callable[[], None] | None,
 ) -> StepPlan:
     """Weigh this rank's batches against those of the whole step."""
-    ranks = engine.ranks
+    ranks = engine.ranks.data
     items, inverse_totals = [], []
     for place, rule in enumerate(counting.rules):
         each_rank = weighed.items_by_rank(place)

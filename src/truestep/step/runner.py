@@ -6,7 +6,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,19 +15,24 @@ from truestep.data.source import StepBatches
 from truestep.devices.randomness import Seeds
 from truestep.model.freezing import Freezing, frozen
 from truestep.model.modes import Modes
+from truestep.model.objectives.base import PassResult
 from truestep.optim.modes import OptimizerModes
 from truestep.options import Options
 from truestep.parallel.ranks import RankStatus
 from truestep.step.counters import StepCounters
 from truestep.step.failures import give_up_if_stuck, warn_if_all_skipped
 from truestep.step.guard import StepOutput
+from truestep.step.half_check import HalfCheck
 from truestep.step.kernel_search import KernelSearch
 from truestep.step.layout_check import LayoutCheck
 from truestep.step.plan import plan_step
 from truestep.step.result import PhaseLayout, StepResult
 from truestep.step.sink import with_sink
+from truestep.step.splitting import BatchSplit
 from truestep.step.step import Step
 from truestep.step.weighing import OwnCounts, WeighedBatches, Weigher
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +69,7 @@ class StepRunner:
         phases: Sequence[RunnablePhase],
         weigher: Weigher,
         layout_check: LayoutCheck,
+        half_check: HalfCheck,
         counters: StepCounters,
         modes: Modes,
         optimizer_modes: OptimizerModes,
@@ -71,7 +77,7 @@ class StepRunner:
     ) -> None:
         self.phases, self.counters, self.modes = phases, counters, modes
         self.optimizer_modes, self._weigher, self._options = optimizer_modes, weigher, options
-        self._layout_check = layout_check
+        self._layout_check, self._half_check = layout_check, half_check
         self.steps = [phase.step for phase in phases]
         first = self.steps[0]
         self.engine, self.model, self.average = first.engine, first.model, first.average
@@ -79,13 +85,22 @@ class StepRunner:
         self._ranks, self._precision = self.engine.ranks, first.passes.precision
         self._runs = with_sink(self.steps) if options.sink else self.steps
         self._seeds = [
-            Seeds(options.seed, "step", self._ranks.rank, *([place] if place else []))
+            Seeds(options.seed, "step", self._ranks.data.rank, *([place] if place else []))
             for place in range(len(phases))
         ]
         self._kernel_search = KernelSearch(
             self.model, self._ranks.device, deterministic=options.deterministic
         )
+        self.split = BatchSplit("training", self.model.network, self._ranks, options)
         self._first = True
+
+    def within_memory(self, data: StepBatches, take: Callable[[StepBatches], T]) -> T:
+        """`take(data)`, which weighs and runs a step, with batches that are small enough."""
+        counters, steps = self.counters, self.counters.steps
+        return self.split.retrying(
+            lambda: take(self.split.cut(data, steps)),
+            lambda: counters.steps == steps and not self.guard.is_partial,
+        )
 
     def weigh(self, data: StepBatches, stop: bool = False, exit_code: int = 0) -> WeighedStep:
         """Count this rank's batches, and learn what every other rank has."""
@@ -144,7 +159,9 @@ class StepRunner:
             outputs[0].outputs,
             step=number,
             epoch=epoch + 1,
-            samples=int(sum(status.samples for status in weighed.statuses)),
+            samples=int(
+                sum(status.samples for status in self._ranks.by_data_rank(weighed.statuses))
+            ),
             data_seconds=data_seconds,
         )
         with guard.holding_errors():
@@ -176,9 +193,9 @@ class StepRunner:
         memory_format = self.model.memory_format
         memory_format.agree(status.tuned_format for status in statuses)
         if memory_format.needs_check:
-            objectives = [step.passes.objective for step in self.steps]
-            with self.guard.interruptible():
-                self._layout_check.before_step(objectives, weighed.batches, statuses)
+            self._check_first_batch(self._layout_check, weighed)
+        if self._half_check.needs_check:
+            self._check_first_batch(self._half_check, weighed)
         # The first step shows whether the network works in the tuned memory format at all. An
         # optimizer without a fused kernel may call `.view` on the weights.
         in_loop = in_loop and memory_format.is_in_use and self.counters.steps > 0
@@ -186,6 +203,19 @@ class StepRunner:
             memory_format.convert_weights(self._tensors_beside)
         else:
             memory_format.restore_weights()
+
+    def _check_first_batch(self, check: LayoutCheck | HalfCheck, weighed: WeighedStep) -> None:
+        """A rank without a batch is sent another's."""
+        counts = [int(status.batches) for status in self._ranks.by_data_rank(weighed.statuses)]
+        objectives = [step.passes.objective for step in self.steps]
+
+        def run(batch: Any) -> list[PassResult]:
+            return [objective.training_pass(self.model, batch, True) for objective in objectives]
+
+        with self.guard.interruptible():
+            fillers = self._ranks.data.fillers(weighed.batches, counts, equal=False)
+            for batch in weighed.batches[:1] + fillers:
+                check.before_step(run, batch)
 
     def _tensors_beside(self, weight: Tensor) -> Iterator[Any]:
         """A weight's optimizer state, and its average."""

@@ -86,7 +86,7 @@ class Step(Stateful):
         self, plan: StepPlan, reseed: Callable[[], None]
     ) -> tuple[Totals, TermNames]:
         def attempt() -> Totals:
-            with self._rnn_layers.applied():
+            with self._rnn_layers.applied(), self.model.recomputing():
                 return self.passes(plan)
 
         self._drop_gradients()

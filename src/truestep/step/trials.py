@@ -16,6 +16,7 @@ from truestep._support.floats import HALVES, to_fp32
 from truestep._support.interrupts import switched_whole
 from truestep._support.tensors import to_device
 from truestep._support.tree import map_tensors
+from truestep.devices.memory import is_out_of_memory
 from truestep.devices.randomness import GeneratorStates, Seeds, preserved
 from truestep.errors import InputError
 from truestep.model.counting.counting import Counting
@@ -45,11 +46,14 @@ class Trials:
     Args:
         dtype: That of the AMP level.
         needs_loss: Whether a pass that gives no loss is the user's mistake, as it is in training.
+        may_split: Whether running out of memory is to be raised, so that batches get smaller.
     """
 
-    def __init__(self, engine: Engine, dtype: torch.dtype, *, needs_loss: bool) -> None:
+    def __init__(
+        self, engine: Engine, dtype: torch.dtype, *, needs_loss: bool, may_split: bool = False
+    ) -> None:
         self._engine, self._model, self._ranks = engine, engine.model, engine.ranks
-        self._dtype, self._needs_loss = dtype, needs_loss
+        self._dtype, self._needs_loss, self._may_split = dtype, needs_loss, may_split
 
     def led_by(self, leader: int, counting: Counting, inquire: Callable[[RunTrial], T]) -> T:
         """What `inquire(run)` returns on the leader. Every rank must call this."""
@@ -106,7 +110,7 @@ class Trials:
         is_first, self._is_first = self._is_first, False
         device, objective = self._ranks.device, counting.objective
         batch = map_tensors(Tensor.clone, to_device(trial.batch, device.location))
-        watch = CollectiveWatch(self._engine.gathers_in_forward)
+        watch = CollectiveWatch(self._engine.gathers_in_forward, self._ranks.peers.size > 1)
         try:
             with switched_whole(self._without_trace(trial)) as rounding, warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # The real passes give those that matter.
@@ -118,6 +122,8 @@ class Trials:
                 drew = GeneratorStates(device) != before
         except Exception as error:
             self._engine.abandon_pass()
+            if self._may_split and is_out_of_memory(error):
+                raise
             if isinstance(error, NoLoss) and not self._needs_loss:
                 return TrialResult({})
             if isinstance(error, InputError) and is_first and self._needs_loss:

@@ -21,6 +21,7 @@ class WeighedBatches(NamedTuple):
         own: Each batch of this rank that has any items: itself, its items by each rule in use,
             and its samples.
         counts: For every batch of this rank, its items by each rule that is in play.
+        statuses: By data rank.
         start: Where in each rank's `numbers` this objective's batches and items are.
     """
 
@@ -76,14 +77,14 @@ class Weigher:
                 self._measure(counting, data, least)
             own = self._count(countings, data, status, least)
             statuses = self._ranks.exchange_status(status)
-        return statuses, own.weighed(statuses)
+        return statuses, own.weighed(self._ranks.by_data_rank(statuses))
 
     def count(self, data: StepBatches, status: RankStatus, *, is_early: bool) -> OwnCounts:
         """Fill in `status`, without a collective. Counting early leaves no trace."""
         return self._count(self.countings, data, status, self._least_doubt(data, True), is_early)
 
     def _least_doubt(self, data: StepBatches, alone: bool) -> Doubt:
-        combined = not alone or self._ranks.size > 1 or len(data.batches) > 1
+        combined = not alone or self._ranks.data.size > 1 or len(data.batches) > 1
         return Doubt.IF_COMBINED if combined else Doubt.ALWAYS
 
     def _count(

@@ -40,7 +40,7 @@ class WholeStepPasses(Passes):
         *earlier, last = plan.passes
         # Each rank takes the whole loss, so the parameters that it uses get their gradient from
         # all of them. Rows get theirs from one, and must make up for the ranks' average.
-        ranks = float(engine.ranks.size)
+        ranks = float(engine.ranks.data.size)
         per_item = plan.items[0].share_of_item * engine.gradient_factor(ranks)
 
         states, rows = [], []
@@ -57,7 +57,8 @@ class WholeStepPasses(Passes):
                 totals.outputs = detached(self.objective.prediction(real[-1]))
             scaled = [tuple(_with_gradient_times(ranks, t) for t in each) for each in own]
             with LoggedFigures() as logged:
-                result = self.objective.score(self.model, rows_of_step(engine.ranks, scaled), None)
+                every = rows_of_step(engine.ranks.data, scaled)
+                result = self.objective.score(self.model, every, None)
             for name, term in result.terms.items():
                 totals.add_term(name, term, 1 / ranks)
             totals.add_logged(logged, 1)
@@ -75,7 +76,7 @@ class WholeStepPasses(Passes):
         return totals
 
     def _total_over_own(self, plan: StepPlan) -> Weight:
-        return float(self.engine.ranks.size)
+        return float(self.engine.ranks.data.size)
 
     def _encode(self, each: Pass, totals: Totals | None) -> Rows:
         """A filler has no rows, but its graph stays attached to them."""

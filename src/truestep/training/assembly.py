@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from truestep._support.stateful import Nested, Stateful
 from truestep.devices import resolve_device
@@ -15,6 +16,7 @@ from truestep.model.memory_format import MemoryFormat
 from truestep.model.modes import Modes
 from truestep.model.network import NetworkWithLoss
 from truestep.model.objectives.custom import WholeStep
+from truestep.model.recomputation import recomputed_modules
 from truestep.model.saved_weights import SavedWeights
 from truestep.optim.added import ParameterGroups
 from truestep.optim.clipping import Clip, resolve_clips
@@ -22,22 +24,25 @@ from truestep.optim.ema import MovingAverage, resolve_ema
 from truestep.optim.masters import Masters
 from truestep.optim.modes import OptimizerModes
 from truestep.optim.rates import LearningRates
+from truestep.optim.unset_state import require_known_start
 from truestep.optim.update import Update, held_parameters
 from truestep.options import Options
 from truestep.parallel.agreement import require_same_setup
-from truestep.parallel.choice import build_engine, check_strategy, choose_strategy
+from truestep.parallel.choice import check_strategy, choose_strategy
 from truestep.parallel.engine import Engine
+from truestep.parallel.layout import Layout
 from truestep.parallel.ranks import Ranks
-from truestep.parallel.sharded import Sharded
 from truestep.precision.levels import Precision
 from truestep.precision.loss_scale import DynamicLossScale, LossScale, resolve_loss_scale
 from truestep.step.counters import StepCounters
 from truestep.step.guard import StepGuard
+from truestep.step.half_check import HalfCheck
 from truestep.step.layout_check import LayoutCheck
 from truestep.step.names import NameAgreement
 from truestep.step.passes import BatchPasses
 from truestep.step.runner import RunnablePhase, StepRunner
 from truestep.step.spikes import SpikeFilter
+from truestep.step.splitting import BatchSplit
 from truestep.step.step import Step
 from truestep.step.trials import Trials
 from truestep.step.weighing import Weigher
@@ -45,6 +50,7 @@ from truestep.step.whole_step import WholeStepPasses
 from truestep.training.evaluation.evaluator import Evaluator
 from truestep.training.evaluation.scores import Scores
 from truestep.training.evaluation.weights import EvaluationWeights
+from truestep.training.initial_weights import InitialWeights
 from truestep.training.phases import CheckedPhase, resolve_phases, set_schedules
 from truestep.training.settings import Settings
 from truestep.training.trainer import Trainer
@@ -52,7 +58,7 @@ from truestep.training.trainer import Trainer
 _SETTINGS_AS_GIVEN = (
     *("drop_overflow_update", "gradient_accumulation_steps", "max_consecutive_skips"),
     *("data_is_sharded", "seed", "deterministic", "compile", "channels_last", "sink"),
-    "skip_spikes",
+    *("skip_spikes", "samples_per_step", "split_on_oom"),
 )
 
 
@@ -84,16 +90,19 @@ def assemble(
     rates = [LearningRates(phase.optimizers, interval, device.location) for phase in phases]
     schedule_kind = set_schedules(phases, rates, options.lr_schedule, [0] * len(phases))
     countings, eval_countings = _countings(phases, network, options)
-    trained = {parameter for each in optimizers for parameter in held_parameters(each)}
     roots = [network] if loss_module is None else [network, loss_module]
-    modes = Modes(roots, options.keep_eval, trained)
+    modes = Modes(roots, options.keep_eval, _parameters_of(optimizers))
+    recomputed = recomputed_modules(network, options.activation_checkpointing)
+    initial_weights = InitialWeights(options.init_weights, network, device, options.seed)
+    for each_optimizer in optimizers if device.type != "meta" else ():
+        require_known_start(each_optimizer)
     strategy = check_strategy(options.strategy)
     settings = Settings(
         precision.settings()
         | {name: getattr(options, name) for name in _SETTINGS_AS_GIVEN}
         | {"loss_scale": scaling, "clip_grad": clips, "ema": averaging, "device": device.type}
         | {"lr_schedule": schedule_kind, "lr_schedule_interval": interval.lower()}
-        | {"strategy": strategy or "auto"}
+        | {"strategy": strategy or "auto", "activation_checkpointing": len(recomputed)}
         | ({"phases": {p.name: p.every for p in phases}} if phases[0].name else {})
     )
 
@@ -104,24 +113,33 @@ def assemble(
         strategy = None
     elif strategy is None:
         strategy = choose_strategy(ranks, network, optimizers, averaging is not None)
+    layout = Layout(strategy, ranks, network)
     settings.values |= {"strategy": strategy or "one process", "world_size": ranks.size}
+    settings.values["tensor_parallel_size"] = layout.split_size
     modes.logs = ranks.rank == 0
 
-    can_retry = not isinstance(strategy, Sharded)
     memory_format = MemoryFormat(
-        network, options.channels_last, device, precision.dtype, can_retry=can_retry
+        network, options.channels_last, device, precision.dtype, can_retry=not layout.is_partitioned
     )
     model = NetworkWithLoss(
-        network, loss_module, precision, memory_format, compiled=options.compile
+        network,
+        loss_module,
+        precision,
+        memory_format,
+        compiled=options.compile,
+        recomputed=recomputed,
+        device=device,
     )
     masters = Masters(optimizers, model)
-    engine = build_engine(strategy, ranks, model, masters)
+    engine = layout.build_engine(model, masters)
+    initial_weights.write()
     scores = Scores(scored, phases[0].objective, network, ranks)
-    trials = Trials(engine, precision.dtype, needs_loss=True)
+    may_split = options.split_on_oom and ranks.size == 1
+    trials = Trials(engine, precision.dtype, needs_loss=True, may_split=may_split)
     scores_outputs = scores.needs_outputs and options.eval_step is None
     for phase in phases:
         phase.objective.prepare(network, trials.on_every_rank, scores_outputs=scores_outputs)
-    owned = [{p for each in phase.optimizers for p in held_parameters(each)} for phase in phases]
+    owned = [_parameters_of(phase.optimizers) for phase in phases]
     average = MovingAverage(averaging, network, masters.of, device, owned)
     guard = StepGuard(ranks)
     shared = _SharedParts(
@@ -151,14 +169,19 @@ def assemble(
     optimizer_modes = OptimizerModes(optimizers, masters, network)
     weigher = Weigher(countings, trials, ranks)
     layout_check = LayoutCheck(engine, trials)
-    runner = StepRunner(runnable, weigher, layout_check, counters, modes, optimizer_modes, options)
+    half_check = HalfCheck(engine)
+    runner = StepRunner(
+        runnable, weigher, layout_check, half_check, counters, modes, optimizer_modes, options
+    )
+    eval_trials = Trials(engine, precision.dtype, needs_loss=False, may_split=may_split)
     evaluator = Evaluator(
         EvaluationWeights(runner),
-        Weigher(eval_countings, Trials(engine, precision.dtype, needs_loss=False), ranks),
+        Weigher(eval_countings, eval_trials, ranks),
         layout_check,
         [phase.name for phase in phases],
         scores,
         options.eval_step,
+        BatchSplit("evaluation", network, ranks, options),
     )
     # In the order in which they are restored.
     stateful_parts = [guard, counters, precision, memory_format, SavedWeights(model)]
@@ -167,7 +190,7 @@ def assemble(
         stateful_parts += _in_phase(each, [ParameterGroups(each.step.update.optimizers, model)])
     stateful_parts += [masters]
     stateful_parts += [part for phase in runnable for part in _stateful_parts(phase, counters)]
-    stateful_parts += [average, optimizer_modes]
+    stateful_parts += [average, optimizer_modes, half_check, runner.split, evaluator.split]
     return Trainer(runner, evaluator, phases, stateful_parts, options, settings)
 
 
@@ -234,6 +257,10 @@ def _countings(
         training.append(Counting(phase.objective, network, loss_weight, said, training=True))
         evaluation.append(Counting(phase.objective, network, loss_weight, said, training=False))
     return training, evaluation
+
+
+def _parameters_of(optimizers: list[Optimizer]) -> set[Tensor]:
+    return {parameter for each in optimizers for parameter in held_parameters(each)}
 
 
 def _check_network(network: Any) -> None:

@@ -1,5 +1,6 @@
 """`create_trainer`, the one call that makes a trainer."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 from truestep.model.modes import KeepEval
 from truestep.model.objectives.custom import Objective, WholeStep
+from truestep.model.recomputation import Recomputed
 from truestep.optim.clipping import Clip
 from truestep.optim.ema import EMA
 from truestep.optim.rates import RateSource
@@ -58,6 +60,10 @@ def create_trainer(
     timeout_seconds: float = Options.timeout_seconds,
     keep_eval: KeepEval = Options.keep_eval,
     eval_step: Callable[[Any, Any], tuple[Any, Any]] | None = Options.eval_step,
+    samples_per_step: int | None = Options.samples_per_step,
+    split_on_oom: bool = Options.split_on_oom,
+    activation_checkpointing: Recomputed = Options.activation_checkpointing,
+    init_weights: str | os.PathLike[str] | Callable[[Any], Any] | None = Options.init_weights,
 ) -> Trainer:
     """A trainer whose one step does all that the options ask for, in any combination.
 
@@ -95,7 +101,8 @@ def create_trainer(
         skip_spikes: Skip a step whose gradient norm is over this many times the recent typical
             one. A lasting rise is accepted after three skips.
         data_is_sharded: Whether each rank's data is already its own share.
-        strategy: "auto", `DataParallel(...)`, `LocalSGD(period)` or `Sharded()`.
+        strategy: "auto", `DataParallel(...)`, `LocalSGD(period)`, `Sharded()` or
+            `TensorParallel(size)`.
         device: "auto" is this rank's CUDA GPU if there is one, and otherwise the CPU. Any other
             accelerator that PyTorch reports is accepted by name.
         seed: Fixes the order of samples, and all randomness during training.
@@ -107,6 +114,13 @@ def create_trainer(
         keep_eval: The modules, or their paths, that stay in eval mode while the rest trains.
             Unset, those that are in eval mode inside a training network.
         eval_step: `f(network, batch)`: the `(output, target)` that the metrics get.
+        samples_per_step: The samples of a step over all ranks, whatever their number and the
+            loader's batch size. Accumulation follows from it.
+        split_on_oom: In one process, run a step that runs out of memory again in smaller batches.
+        activation_checkpointing: The modules to run again in the backward pass, in place of keeping
+            their activations: True for the network's repeated blocks, or classes and paths.
+        init_weights: For a network on the `meta` device: a path that `load_weights` reads, or a
+            function that initialises a module. No rank then holds the whole network.
 
     Raises:
         ValueError, TypeError: For a bad option, or two that contradict each other.
@@ -143,5 +157,9 @@ def create_trainer(
         timeout_seconds=timeout_seconds,
         keep_eval=keep_eval,
         eval_step=eval_step,
+        samples_per_step=samples_per_step,
+        split_on_oom=split_on_oom,
+        activation_checkpointing=activation_checkpointing,
+        init_weights=init_weights,
     )
     return assemble(network, loss, optimizer, metrics, options)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from typing import Any
@@ -143,18 +144,35 @@ class Loop:
                 data = ahead.take()
                 following = ahead.peek() if not alone and self._may_read_past(data) else None
                 waited = time.perf_counter() - asked
-                while True:
-                    weighed = forecasts.weigh(data, following, self.stop, signals.exit_code)
-                    if not self._goes_on(weighed.statuses):
-                        return False
-                    if first:
-                        require_same_first_step(self._ranks, self.source, data)
-                    first = False
-                    with contextlib.suppress(WrongForecast):
-                        self._take_step(data, weighed, waited, has_reader)
-                        break
+                take = functools.partial(
+                    self._agree_and_step, forecasts, following, first, waited, has_reader
+                )
+                if not runner.within_memory(data, take):
+                    return False
+                first = False
                 self._follow_step()
         return True
+
+    def _agree_and_step(
+        self,
+        forecasts: Forecasts,
+        following: StepBatches | None,
+        is_first: bool,
+        waited: float,
+        has_reader: bool,
+        data: StepBatches,
+    ) -> bool:
+        """False if a rank has asked to stop instead."""
+        while True:
+            weighed = forecasts.weigh(data, following, self.stop, self.signals.exit_code)
+            if not self._goes_on(weighed.statuses):
+                return False
+            if is_first:
+                require_same_first_step(self._ranks, self.source, data)
+            is_first = False
+            with contextlib.suppress(WrongForecast):
+                self._take_step(data, weighed, waited, has_reader)
+                return True
 
     def _may_read_past(self, data: StepBatches) -> bool:
         """Whether another step is to follow this one at once, on data that no hook can change."""
@@ -193,7 +211,7 @@ class Loop:
             raise InputError(
                 f"data gives no step in epoch {progress.epoch + 1}: it is empty, can be read only "
                 "once, or has drop_last=True and fewer samples than one step takes (batch size x "
-                "gradient_accumulation_steps x ranks)."
+                "gradient_accumulation_steps x ranks, or samples_per_step)."
             )
         # A larger step than the checkpoint's, with drop_last, has left nothing of this epoch.
         progress.exhausted, progress.eval_due = True, not self.limits.eval_every_steps
@@ -258,5 +276,5 @@ class Loop:
 
     def _seed_hooks(self, use: str) -> None:
         """These hooks may be the first to run after a resume, with no step to have seeded them."""
-        seeds = Seeds(self.source.spec.seed, use, self._ranks.rank)
+        seeds = Seeds(self.source.spec.seed, use, self._ranks.data.rank)
         seeds.apply(self._counters.steps, self._ranks.device)

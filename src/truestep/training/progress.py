@@ -52,7 +52,7 @@ class Progress(Stateful):
                     f"it is inside an epoch whose order follows from seed={changed['seed'].then}, "
                     f"and this run has seed={changed['seed'].now}"
                 )
-            if "data_is_sharded" in changed or (then.cursor_is_own and "world_size" in changed):
+            if "data_is_sharded" in changed or (then.cursor_is_own and saved.ranks_changed):
                 raise CheckpointError(
                     f"it is inside an epoch with data_is_sharded={then.cursor_is_own} on "
                     f"{settings['world_size']} ranks, whose shares can't be divided anew"

@@ -9,6 +9,8 @@ import numpy as np
 
 from truestep._support.stateful import Change, SavedState, Stateful
 
+_BEFORE_THEY_WERE_SAVED = {"tensor_parallel_size": 1, "samples_per_step": None}
+
 
 class Settings(Stateful):
     """What the options came to, once "auto" was decided.
@@ -26,6 +28,7 @@ class Settings(Stateful):
 
     def changed_since(self, saved: Mapping[str, Any]) -> dict[str, Change]:
         """By name, the values that differ from those in an earlier `plain()`."""
+        saved = {**_BEFORE_THEY_WERE_SAVED, **saved}
         return {
             name: Change(name, saved[name], _written(value))
             for name, value in self.values.items()
@@ -55,6 +58,10 @@ def _builtin(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Sequence) and not isinstance(value, str):
         return list(map(_builtin, value))
+    if isinstance(value, Mapping):  # A plan of split layers.
+        return {path: type(style).__name__ for path, style in value.items()}
+    if dataclasses.is_dataclass(value):
+        return _written(value)
     return value
 
 

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
+from truestep._support import private
 from truestep.data.delivery import open_source
 from truestep.data.memory import DataMemory
-from truestep.data.source import BatchSource, ShardSpec
+from truestep.data.source import BatchSource, ShardSpec, spread
 from truestep.options import Options
 from truestep.parallel.ranks import Ranks
 
@@ -28,17 +30,22 @@ class Sources:
         memory: What the training data remembers, over all calls of `train`.
     """
 
-    def __init__(self, options: Options, ranks: Ranks) -> None:
+    def __init__(self, options: Options, ranks: Ranks, network: nn.Module) -> None:
+        self._has_batchnorm = ranks.rank == 0 and any(
+            isinstance(module, private.BatchNorm) for module in network.modules()
+        )
         self._options, self._ranks = options, ranks
         self.memory = DataMemory()
         self._seed_mentioned = ranks.rank != 0
-        self._spec = ShardSpec(options.seed, ranks.device, ranks.rank, ranks.size)
+        self._spec = ShardSpec(options.seed, ranks.device, ranks.data.rank, ranks.data.size)
 
     def for_training(self, option: str, data: Any) -> BatchSource:
         source = self._open(option, data, whole_steps=True, training=True)
         if source.shuffles and not self._seed_mentioned:
             self._seed_mentioned = True
             self._mention_other_seeds(data)
+        if self._has_batchnorm and source.spec.samples and source.batch_size:
+            self._mention_smaller_batches(source.spec, source.batch_size)
         return source
 
     def for_evaluation(self, option: str, data: Any, *, whole_steps: bool) -> EvalSources:
@@ -55,8 +62,23 @@ class Sources:
 
     def _open(self, option: str, data: Any, *, whole_steps: bool, training: bool) -> BatchSource:
         accumulation = self._options.gradient_accumulation_steps if whole_steps else 1
-        spec = dataclasses.replace(self._spec, accumulation=accumulation, training=training)
+        samples = self._options.samples_per_step if whole_steps else None
+        spec = dataclasses.replace(
+            self._spec, accumulation=accumulation, samples=samples, training=training
+        )
         return open_source(option, data, spec, self.memory, self._options.data_is_sharded)
+
+    def _mention_smaller_batches(self, spec: ShardSpec, batch_size: int) -> None:
+        smallest = min(map(len, spread(0, spec.samples or 0, batch_size, spec.ranks)))
+        if smallest < batch_size:
+            self._has_batchnorm = False
+            logger.warning(
+                "samples_per_step=%d is no multiple of batch_size=%d on each rank, so BatchNorm "
+                "will see batches of as few as %d.",
+                self._options.samples_per_step,
+                batch_size,
+                smallest,
+            )
 
     def _mention_other_seeds(self, loader: Any) -> None:
         """Runs that differ only in a seed which decides nothing would be the same run."""

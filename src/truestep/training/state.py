@@ -1,5 +1,6 @@
 """All that affects a later step, gathered from the parts as a tree of tensors and plain values."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -38,9 +39,10 @@ class TrainerState:
     def restore(self, state: Mapping[str, Any]) -> None:
         """Take on a state. If it must be refused, nothing has been changed."""
         changed = self._settings.changed_since(state["settings"])
-        own = {} if "world_size" in changed else state["own"] or {}
+        saved = SavedState(state, changed, self._engine.place)
+        own = {} if saved.ranks_changed else state["own"] or {}
         entries = {**state, **own} if self._engine.ranks_differ else {**own, **state}
-        saved = SavedState(entries, changed, self._engine.place)
+        saved = dataclasses.replace(saved, entries=entries)
         try:
             changes = [change for part in self._parts for change in part.changes(saved)]
         except CheckpointError as error:

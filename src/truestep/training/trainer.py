@@ -20,6 +20,7 @@ from truestep.model.objectives.base import describe
 from truestep.model.objectives.figures import check_name
 from truestep.optim.rates import RateSource
 from truestep.options import Options
+from truestep.parallel.agreement import require_same_among_peers
 from truestep.step.result import StepResult
 from truestep.step.runner import StepRunner
 from truestep.training.evaluation.evaluator import Evaluator
@@ -44,6 +45,8 @@ class Trainer:
         optimizers: The user's own optimizers, as a list.
         device: Where this rank computes.
         rank, world_size: This process's number, and how many there are.
+        data_rank, data_ranks: The same of the shares of the data, where ranks that split layers
+            between them count as one.
         settings: The resolved options, as plain values. Changing them has no effect.
         steps_per_epoch, total_steps: Of the current or last `train`, or None where unknown.
     """
@@ -59,16 +62,18 @@ class Trainer:
     ) -> None:
         self._runner, self._evaluator, self._phases = runner, evaluator, phases
         self._options, self._settings, self._ranks = options, settings, runner.engine.ranks
-        self._sources = Sources(options, self._ranks)
+        self._sources = Sources(options, self._ranks, runner.model.network)
         self._progress, self._callbacks = Progress(), CallbackList(self)
         parts = [*stateful_parts, self._progress, self._sources.memory, self._callbacks]
         self._state = TrainerState(parts, settings, runner.engine)
         self._loop: Loop | None = None
+        self._has_own_steps = False
 
         self.network: nn.Module = runner.model.network
         self.optimizers: list[Optimizer] = [each for phase in phases for each in phase.optimizers]
         self.device: torch.device = self._ranks.device.location
         self.rank, self.world_size = self._ranks.rank, self._ranks.size
+        self.data_rank, self.data_ranks = self._ranks.data.rank, self._ranks.data.size
         self.settings = settings.plain()
         self.steps_per_epoch: int | None = None
         self.total_steps: int | None = None
@@ -152,13 +157,20 @@ class Trainer:
         if not batches and self.world_size == 1:
             raise InputError("step needs at least one batch.")
         self._require_own_weights("step")
-        with self._running():
-            data = StepBatches(list(batches), {}, last=False)
-            if not self._ranks.device.is_host:
-                data.batches = to_device(data.batches, self.device)
+
+        def take(data: StepBatches) -> StepResult:
             weighed = self._runner.weigh(data)
             with self._runner.guard:
                 return self._runner(weighed, self.epoch)
+
+        with self._running():
+            data = StepBatches(list(batches), {}, last=False)
+            if not self._has_own_steps:
+                require_same_among_peers(self._ranks, data)
+                self._has_own_steps = True
+            if not self._ranks.device.is_host:
+                data.batches = to_device(data.batches, self.device)
+            return self._runner.within_memory(data, take)
 
     def eval(
         self, data: Iterable[Any] | Mapping[str, Iterable[Any]], *, ema: bool | None = None
@@ -195,7 +207,8 @@ class Trainer:
         source = self._sources.for_prediction(data)
         drawn = self._options.seed if self._loop else int(torch.randint(2**62, ()))
         with self._running():
-            return self._evaluator.predict_all(source, fn, ema, Seeds(drawn, "predict", self.rank))
+            seeds = Seeds(self._ranks.peers.share(drawn, 0), "predict", self.data_rank)
+            return self._evaluator.predict_all(source, fn, ema, seeds)
 
     @contextlib.contextmanager
     def evaluating(self, ema: bool | None = None) -> Iterator[nn.Module]:
@@ -207,7 +220,7 @@ class Trainer:
         with (
             self._flags(),
             self._evaluator.weights.lent(ema),
-            runner.engine.gathered(),
+            runner.engine.whole(),
             runner.model.called_by_user(),
         ):
             yield self.network
@@ -261,7 +274,7 @@ class Trainer:
         keys = self._step_samples(source).keys(check_count("step", step))
         if source.spec.own_share_of is None:
             return keys
-        return [key for own in self._ranks.gather(keys) for key in own]
+        return [key for own in self._ranks.data.gather(keys) for key in own]
 
     def named_samples(self, step: int) -> list[tuple[Any, str | None]]:
         """For a callback: the index and the name of each sample of a step of this `train`.

@@ -34,6 +34,9 @@ def summed_cross_entropy(
 
     The products run in `dtype`, and all else in at least fp32.
     """
+    if rows.device.type == "cpu" and not torch.compiler.is_compiling():
+        # On a GPU the host would have to wait to learn how many rows there are.
+        rows, labels, counted = rows[counted], labels[counted], counted[counted]
     operands = (rows, weight, bias)
     wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in operands]
     return _SummedCrossEntropy.apply(*operands, labels, counted, *squash, dtype, wanted)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from truestep._support import private
+from truestep._support import private, shards
 from truestep._support.checks import check_count, check_number
 from truestep._support.private import is_sharded
 from truestep.errors import InputError
@@ -274,9 +274,6 @@ def _as_full_tensor(gradient: Any) -> Tensor:
 
 def _shard_like(weight: Any, whole: Tensor) -> Tensor:
     """This rank's part of `whole`, in the weight's dtype and memory format."""
-    if not is_sharded(weight):
-        return torch.empty_like(weight).copy_(whole)
-    from torch.distributed.tensor import distribute_tensor
-
-    whole = whole.to(weight.dtype).contiguous()
-    return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
+    if is_sharded(weight):
+        return shards.distributed_like(whole.to(weight.dtype), weight)
+    return torch.empty_like(weight).copy_(whole)

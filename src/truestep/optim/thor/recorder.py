@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from truestep._support import private
+from truestep._support import private, shards
 from truestep.optim.thor.factors import FactorSums
 from truestep.optim.thor.layers import Layer
 
@@ -75,6 +75,7 @@ class FactorRecorder:
             )
 
     def _add(self, name: str, module: nn.Module, x: Tensor, gradient: Tensor) -> None:
+        x, gradient = shards.whole(x), shards.whole(gradient)  # The layer may be split.
         examples = len(gradient) if gradient.ndim > 1 else 1
         scale = 1 / examples if self.gradient_scale is None else self.gradient_scale
         with full_precision(gradient.device):

@@ -4,12 +4,16 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
 
 from truestep._support.floats import to_fp32
 from truestep._support.tensors import to_device
+from truestep.data.cutting import one_by_one
 from truestep.data.delivery import deliver
+from truestep.data.fingerprints import fingerprint
 from truestep.data.source import BatchSource, StepBatches
 from truestep.devices.randomness import Seeds, preserved
 from truestep.errors import InputError
@@ -20,6 +24,7 @@ from truestep.parallel.agreement import require_same_data, require_same_first_st
 from truestep.parallel.ranks import RankStatus
 from truestep.step.layout_check import LayoutCheck
 from truestep.step.result import named_in_phase
+from truestep.step.splitting import BatchSplit
 from truestep.step.weighing import Weigher
 from truestep.training.evaluation.losses import LossTally
 from truestep.training.evaluation.predictions import joined, per_sample
@@ -27,6 +32,8 @@ from truestep.training.evaluation.scores import Pair, Scores, read_score
 from truestep.training.evaluation.weights import EvaluationWeights
 from truestep.training.signals import Interrupted, Signals
 from truestep.training.sources import EvalSources
+
+T = TypeVar("T")
 
 UsersFunction = Callable[[Any, Any], Any]
 """`f(network, batch)`"""
@@ -43,7 +50,9 @@ class Evaluator:
         phases: Sequence[str | None],
         scores: Scores,
         eval_step: UsersFunction | None,
+        split: BatchSplit,
     ) -> None:
+        self.split = split
         self.weights, self._weigher, self._phases = weights, weigher, phases
         self._scores, self._eval_step, self._layout_check = scores, eval_step, layout_check
         self._engine, self._model, self._ranks = weights.engine, weights.model, weights.engine.ranks
@@ -62,7 +71,10 @@ class Evaluator:
         # A function of the user's may run the network more often on one rank than on another.
         gathered = self._engine.gathered() if self._eval_step else contextlib.nullcontext()
         with preserved(self._ranks.device), self.weights.lent(ema), gathered:
-            score = functools.partial(self._score, signals=signals, first_step_only=first_step_only)
+
+            def score(source: BatchSource) -> dict[str, Any]:
+                return self._within_memory(source, self._score, signals, first_step_only)
+
             if isinstance(sources, dict):
                 return {name: score(source) for name, source in sources.items()}
             return score(sources)
@@ -81,12 +93,20 @@ class Evaluator:
             # It may still be a term, or a figure that the network logs.
             read_score(self.score_all(sources, None, first_step_only=True), name, option)
 
+    def _within_memory(self, source: BatchSource, run: Callable[..., T], *args: Any) -> T:
+        """`run(source, *args)`, which starts again with smaller batches if the data can."""
+        can_restart = not isinstance(source.ordered_by, Iterator)
+        return self.split.retrying(functools.partial(run, source, *args), lambda: can_restart)
+
     def _steps(self, source: BatchSource) -> Generator[StepBatches, None, None]:
         require_same_data(self._ranks, source, 0, {})
         with contextlib.closing(deliver(source, 0, {})) as steps:
             first = next(steps)
             require_same_first_step(self._ranks, source, first)
-            yield from itertools.chain([first], steps)
+            for number, data in enumerate(itertools.chain([first], steps)):
+                cut = self.split.cut(data, number)
+                # A step's outputs are all held at once, so each piece is a step of its own.
+                yield from [cut] if cut is data or self.couples_samples else one_by_one(cut)
 
     def _score(
         self, source: BatchSource, signals: Signals | None, first_step_only: bool
@@ -95,9 +115,10 @@ class Evaluator:
         ranks, batches, lossless = self._ranks, 0, set[int]()
         self._scores.reset()
         tallies = [
-            LossTally(c, self._model, ranks, self._layout_check) for c in self._weigher.countings
+            LossTally(c, self._model, ranks.data, self._layout_check)
+            for c in self._weigher.countings
         ]
-        seeds = source.spec.seeds("network", 0, ranks.rank)
+        seeds = source.spec.seeds("network", 0, ranks.data.rank)
         with contextlib.closing(self._steps(source)) as steps:
             for number, data in enumerate(steps):
                 if number == 0 and self._eval_step:
@@ -128,7 +149,8 @@ class Evaluator:
         equal = self._engine.gathers_in_forward
         if not (equal or self.couples_samples):
             return []
-        return self._ranks.fillers(data.batches, [int(s.batches) for s in statuses], equal)
+        counts = [int(status.batches) for status in self._ranks.by_data_rank(statuses)]
+        return self._ranks.data.fillers(data.batches, counts, equal)
 
     def _phases_without_loss(self, data: StepBatches) -> set[int]:
         """With `eval_step`, metrics don't need the loss, which may work only in training mode."""
@@ -190,9 +212,13 @@ class Evaluator:
         return scores
 
     def predict(self, args: Any, kwargs: Any, ema: bool | None) -> Any:
-        args, kwargs = to_device((args, kwargs), self._ranks.device.location)
+        """Peers run the network together. So if their inputs differ, they take turns."""
+        peers, device, inputs = self._ranks.peers, self._ranks.device.location, [(args, kwargs)]
         with self.weights.lent(ema):
-            return self._output_of(args, kwargs)
+            if peers.size > 1 and len(set(peers.gather(fingerprint(inputs)))) > 1:
+                inputs = peers.gather(to_device(inputs[0], torch.device("cpu")))
+            outputs = [self._output_of(*to_device(each, device)) for each in inputs]
+        return outputs[peers.rank % len(outputs)]
 
     def _output_of(self, args: Any, kwargs: Any) -> Any:
         def run(inputs: Any) -> Any:
@@ -202,6 +228,11 @@ class Evaluator:
         return in_usual_format(to_fp32(output))
 
     def predict_all(
+        self, source: BatchSource, function: UsersFunction | None, ema: bool | None, seeds: Seeds
+    ) -> Any:
+        return self._within_memory(source, self._predict_all, function, ema, seeds)
+
+    def _predict_all(
         self, source: BatchSource, function: UsersFunction | None, ema: bool | None, seeds: Seeds
     ) -> Any:
         ranks, outputs = self._ranks, []
@@ -222,7 +253,7 @@ class Evaluator:
                 outputs += [per_sample(run(batch)) for batch in data.batches]
                 if all(status.last for status in statuses):
                     break
-        by_rank = ranks.gather(outputs)
+        by_rank = ranks.data.gather(outputs)
         if source.spec.own_share_of is None:  # The ranks took the batches in turns.
             outputs = [o[i] for i in range(len(by_rank[0])) for o in by_rank if i < len(o)]
         else:

@@ -101,8 +101,10 @@ class Scores:
         for metric in self._updated:
             # A metric that can't add up over ranks by itself is shown every rank's batches.
             adds_up = isinstance(metric, Counted) or getattr(metric, "sync_on_compute", False)
-            if not adds_up and ranks.size > 1 and everyones is None:
-                shares = ranks.gather(to_device(pairs, torch.device("cpu")))
+            if adds_up and ranks.peers.rank:  # The first of its peers counts these batches.
+                continue
+            if not adds_up and ranks.data.size > 1 and everyones is None:
+                shares = ranks.data.gather(to_device(pairs, torch.device("cpu")))
                 everyones = to_device([p for share in shares for p in share], ranks.device.location)
             for output, target in pairs if adds_up or everyones is None else everyones:
                 metric.update(output, target)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truestep._support import shards
 from truestep._support.interrupts import switched_whole
-from truestep._support.private import is_sharded, local
+from truestep._support.private import local
 from truestep.errors import InputError
 from truestep.step.runner import StepRunner
 
@@ -44,8 +45,14 @@ class EvaluationWeights:
     def _holding(self, ema: bool | None) -> Iterator[None]:
         if ema and not self._average.is_on:
             raise InputError("ema=True asks for the average, but the trainer was made without one.")
+        if self.engine.has_copies:
+            raise InputError(
+                "Under Sharded and TensorParallel the weights can't change inside "
+                "trainer.evaluating(). Call the network itself there, or call this outside the "
+                "block."
+            )
         outer = self._own
-        with self._optimizer_modes.evaluating(), self.engine.regathering():
+        with self._optimizer_modes.evaluating():
             # Inside another such block, the network's own weights are those that it put aside.
             weights = outer if outer and ema is False else self._to_evaluate(ema)
             originals = {tensor: local(tensor).clone() for tensor in weights}
@@ -85,7 +92,7 @@ class EvaluationWeights:
         copies: dict[int, Tensor] = {}
         with self._holding(ema):
             for key, value in self.model.network.state_dict(keep_vars=True).items():
-                whole = value.full_tensor() if is_sharded(value) else value
+                whole = shards.whole(value)
                 if self.engine.ranks.rank != 0:
                     continue
                 if isinstance(whole, Tensor) and id(value) not in copies:
