@@ -54,7 +54,7 @@ def train(
         folder = open_run(out or default_folder(recipe, overrides, data))
         plan = make_plan(recipe, overrides, data, edition=folder.edition())
     if dry_run:
-        say(dry_runs.dry_run(plan, folder))
+        say(dry_runs.dry_run(plan, folder, nproc))
         return
 
     say(f"Run folder: {folder.location}")

@@ -9,6 +9,7 @@ import inspect
 import operator
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from torch import fx, nn
 from truestep._support.stand_ins import is_plain, stand_ins
 from truestep._support.tree import leaves_in
 
+_MOST_CONDITIONS = 4
 _ELEMENTWISE_LAYERS = (
     *(nn.Identity, nn.Dropout, nn.AlphaDropout, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.CELU),
     *(nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh, nn.Sigmoid, nn.LogSigmoid, nn.Softplus),
@@ -67,14 +69,17 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 def trace(module: nn.Module) -> list[Traced] | None:
     """In training and evaluation, with its optional arguments and without. None if that fails."""
+    if "forward" in vars(module):  # The tracer would follow the class's.
+        return None
     try:
         parameters = inspect.signature(module.forward).parameters.values()
         absent = {each.name: None for each in parameters if each.default is None}
         return [
-            _groups_in(_graph_of(module, training, left_out), module)
+            _groups_in(graph, module)
             for training in (True, False)
             for left_out in ([{}, absent] if absent else [{}])
-        ]
+            for graph in _graphs_of(module, training, left_out)
+        ] or None
     except Exception:  # User code fails in any way on the tracer's symbols.
         return None
 
@@ -83,25 +88,49 @@ class _Tracer(fx.Tracer):
     """Enters only the modules without parameters, such as handwritten activations.
 
     So no slice leaves a module that has parameters, which a user's code might call on its own.
+
+    Attributes:
+        answers: To the conditions that were met so far: first those `given`, and then True.
     """
 
-    trace_asserts = True
+    def __init__(self, given: list[bool]) -> None:
+        super().__init__()
+        self._given, self.answers = iter(given), list[bool]()
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         has_parameters = next(m.parameters(), None) is not None
         return has_parameters or not is_plain(m) or super().is_leaf_module(m, module_qualified_name)
 
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        if len(self.answers) == _MOST_CONDITIONS:
+            return super().to_bool(obj)  # Raises.
+        self.answers.append(next(self._given, True))
+        return self.answers[-1]
 
-def _graph_of(module: nn.Module, training: bool, left_out: dict[str, Any]) -> fx.Graph:
-    if "forward" in vars(module):
-        raise TypeError("The tracer would follow the class's forward, which is not the one in use.")
+
+def _graphs_of(module: nn.Module, training: bool, left_out: dict[str, Any]) -> Iterator[fx.Graph]:
+    """One for each way through the conditions on its arguments, unless that ends in a refusal."""
+    pending: list[list[bool]] = [[]]
+    while pending:
+        tracer = _Tracer(given := pending.pop())
+        try:
+            yield _graph_of(module, tracer, training, left_out)
+        except (AssertionError, ValueError) as error:
+            if not tracer.answers or type(error) not in (AssertionError, ValueError):
+                raise
+        pending += [[*tracer.answers[:n], False] for n in range(len(given), len(tracer.answers))]
+
+
+def _graph_of(
+    module: nn.Module, tracer: fx.Tracer, training: bool, left_out: dict[str, Any]
+) -> fx.Graph:
     with (
         stand_ins(module.modules(), lambda tensor: torch.empty_like(tensor, device="meta")),
         warnings.catch_warnings(action="ignore"),
     ):
         for each in module.modules():
             each.training = training
-        graph = _Tracer().trace(module, left_out)
+        graph = tracer.trace(module, left_out)
         # A value that is kept in an attribute has left the module, as one that is returned has.
         held = leaves_in([vars(each) for each in module.modules()])
         graph.output([value.node for value in held if isinstance(value, fx.Proxy)])

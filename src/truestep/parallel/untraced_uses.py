@@ -17,7 +17,8 @@ def may_reach(module: nn.Module, path: str, *, forward_is_traced: bool) -> bool:
     than to call it.
     """
     names = [part for part in path.split(".") if not part.isdigit()]
-    methods = _methods(type(module), forward_is_traced)
+    kind: type = type(module)
+    methods = _methods(kind, forward_is_traced)
     if not names:
         return bool(methods)
     is_numbered = not path.endswith(names[-1])

@@ -38,7 +38,7 @@ ScoreOn = Annotated[
     Literal["test", "val", "valid", "validation"],
     AfterValidator(lambda split: "test" if split == "test" else "val"),
 ]
-StrategyName = Literal["auto", "data_parallel", "local_sgd", "sharded", "tensor_parallel"]
+StrategyName = Literal["auto", "plan", "data_parallel", "local_sgd", "sharded", "tensor_parallel"]
 Clip = Annotated[
     dict[Literal["value", "norm", "tensor_norm"], PositiveFloat], Field(min_length=1, max_length=1)
 ]
@@ -49,7 +49,7 @@ def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
     return {name: p.default for name, p in inspect.signature(function).parameters.items()}
 
 
-_STRATEGY_SECTIONS = {"data_parallel", "local_sgd", "sharded", "tensor_parallel"}
+_STRATEGY_SECTIONS = {"data_parallel", "local_sgd", "sharded", "tensor_parallel", "plan"}
 _TRAINER = defaults_of(ts.create_trainer)
 _LOSS_SCALE = defaults_of(ts.DynamicLossScale)
 _EMA = defaults_of(ts.EMA)
@@ -122,7 +122,7 @@ class ShardedSettings(Section):
     """The arguments of `ts.Sharded`."""
 
     block_parameters: PositiveInt = _SHARDED["block_parameters"]
-    replicas: PositiveInt = 1
+    replicas: PositiveInt = _SHARDED["replicas"]
 
 
 class TensorParallelSettings(Section):
@@ -131,6 +131,17 @@ class TensorParallelSettings(Section):
     size: PositiveInt = 2
     sharded: bool = False
     """Shard the state over the other ranks, as the section `sharded` says."""
+
+
+class PlanSettings(Section):
+    """What `ts.plan_parallelism` is told of the ranks."""
+
+    memory_gb: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """Each rank's memory. Unset: that of this machine's devices."""
+    ranks_per_machine: PositiveInt | None = None
+    """Unset: as the launcher says."""
+    headroom: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of memory that a plan leaves free."""
 
 
 class CheckpointSettings(Section):
@@ -235,18 +246,18 @@ class TrainerSettings(Section):
     """Where that ramp starts."""
     gradient_accumulation_steps: Size = _TRAINER["gradient_accumulation_steps"]
     """Batches in a step, on each rank."""
-    samples_per_step: Size | None = None
+    samples_per_step: Size | None = _TRAINER["samples_per_step"]
     """A step's samples over all ranks. It holds when the ranks or batch_size change."""
-    split_on_oom: bool | None = None
+    split_on_oom: bool = _TRAINER["split_on_oom"]
     """In one process, run a step that is out of memory again in smaller batches."""
-    activation_checkpointing: bool | list[str] | None = None
+    activation_checkpointing: bool | list[str] = _TRAINER["activation_checkpointing"]
     """Recompute activations in the backward pass: true for the repeated blocks, or paths."""
     max_consecutive_skips: PositiveInt = _TRAINER["max_consecutive_skips"]
     """The run stops after so many skipped steps in a row."""
     skip_spikes: Annotated[float, Field(gt=1)] | None = _TRAINER["skip_spikes"]
     """Skip a step whose gradient norm is over this many times the recent typical one."""
     strategy: StrategyName = _TRAINER["strategy"]
-    """How ranks share the work: auto, data_parallel, local_sgd, sharded or tensor_parallel."""
+    """How ranks share the work: auto, plan, data_parallel, local_sgd, sharded, tensor_parallel."""
     data_parallel: DataParallelSettings = DataParallelSettings()
     """The arguments of `ts.DataParallel`."""
     local_sgd: LocalSGDSettings = LocalSGDSettings()
@@ -255,6 +266,8 @@ class TrainerSettings(Section):
     """The arguments of `ts.Sharded`."""
     tensor_parallel: TensorParallelSettings = TensorParallelSettings()
     """Over how many ranks `ts.TensorParallel` splits layers, and whether the rest shard."""
+    plan: PlanSettings = PlanSettings()
+    """For strategy=plan: each rank's memory_gb, ranks_per_machine and the headroom."""
     device: str = _TRAINER["device"]
     """auto, cpu, cuda or cuda:N."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = _TRAINER["seed"]
@@ -289,7 +302,7 @@ class TrainerSettings(Section):
         return {name: value for name, value in options.items() if value is not None}
 
     def _strategy(self) -> Any:
-        sharded = ts.Sharded(**self.sharded.model_dump(exclude_defaults=True))
+        sharded = ts.Sharded(**dict(self.sharded))
         if self.strategy == "local_sgd":
             return ts.LocalSGD(**dict(self.local_sgd))
         if self.strategy == "sharded":
@@ -297,6 +310,8 @@ class TrainerSettings(Section):
         if self.strategy == "tensor_parallel":
             split = self.tensor_parallel
             return ts.TensorParallel(split.size, data=sharded if split.sharded else None)
+        if self.strategy == "plan":  # The runner replaces it, where it trains.
+            return "auto"
         if self.data_parallel != DataParallelSettings():
             return ts.DataParallel(**dict(self.data_parallel))
         return self.strategy
@@ -351,6 +366,8 @@ class Settings(TrainerSettings):
         is_split = self.strategy == "tensor_parallel"
         if self.strategy != "sharded" and not (is_split and self.tensor_parallel.sharded):
             idle["sharded"] = "tensor_parallel.sharded=true" if is_split else "strategy=sharded"
+        if self.strategy != "plan":
+            idle["plan"] = "strategy=plan"
         if not is_split:
             idle["tensor_parallel"] = "strategy=tensor_parallel"
         if self.strategy not in ("auto", "data_parallel"):

@@ -13,6 +13,7 @@ from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.config.yaml_file import to_yaml
 from truestep.recipes.runner import assembly
+from truestep.recipes.runner.parallelism import describe_plan
 from truestep.recipes.runner.plan import Plan
 from truestep.recipes.runner.run_folder import RunFolder
 
@@ -21,14 +22,14 @@ _STEPS_WITHOUT_DATA = 100
 _COMMENT_COLUMN = 34
 
 
-def dry_run(plan: Plan, folder: RunFolder) -> str:
+def dry_run(plan: Plan, folder: RunFolder, ranks: int = 1) -> str:
     changes = folder.changes_in(plan) if folder.has_started() else {}
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         recipe = plan.recipe_class(plan.settings, RunFiles(Path(scratch)), max_steps=1)
         notes = list(recipe.dry_run())
         assembly.build_checkpoint(plan.settings, Path(scratch))
         assembly.build_trackers(plan.settings, folder.path.name)
-        notes.append(_build_all(recipe))
+        notes += _build_all(recipe, ranks, folder.run_files())
     notes += [f"This would change the run's {change}." for change in changes.values()]
     notes.append(f"The run would be in {folder.location}")
 
@@ -42,23 +43,27 @@ def dry_run(plan: Plan, folder: RunFolder) -> str:
     return "\n".join([*lines, *(f"# {line}".rstrip() for line in "\n".join(notes).splitlines())])
 
 
-def _build_all(recipe: Recipe[Any]) -> str:
+def _build_all(recipe: Recipe[Any], ranks: int, kept: RunFiles) -> Iterator[str]:
     """Build what the real run would, and say how far that went."""
     settings = recipe.settings
     if not recipe.stand_in():
         recipe.trainer_options()
-        return "Without data, the network and the trainer's options were not tried."
+        yield "Without data, the network and the trainer's options were not tried."
+        return
     assembly.check_followed_scores(recipe)
     from_file = isinstance(getattr(settings, "pretrained", None), Path)  # nothing is downloaded
     network = assembly.seeded_network(recipe, pretrained=from_file)
     size = sum(parameter.numel() for parameter in network.parameters())
+    if settings.strategy == "plan":
+        yield describe_plan(recipe, network, ranks, kept)
     trainer = assembly.assemble(recipe, network)
     if not recipe.has_data:
         assembly.set_schedule(recipe, trainer, _STEPS_WITHOUT_DATA * settings.epochs)
-        return f"The network has {size:,} parameters, for made-up data."
+        yield f"The network has {size:,} parameters, for made-up data."
+        return
     steps = trainer.count_steps(settings.epochs, recipe.train_data())
     assembly.set_schedule(recipe, trainer, steps)
-    return f"The network has {size:,} parameters. On one rank the run has {steps:,} steps."
+    yield f"The network has {size:,} parameters. On one rank the run has {steps:,} steps."
 
 
 def _described(values: dict[str, Any], model: type[BaseModel]) -> Iterator[str]:

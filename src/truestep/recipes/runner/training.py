@@ -24,6 +24,7 @@ from truestep.recipes.runner.assembly import (
     seeded_network,
     set_schedule,
 )
+from truestep.recipes.runner.parallelism import follow_plan
 from truestep.recipes.runner.plan import FORMAT_VERSION, Plan
 from truestep.recipes.runner.run_folder import RunFolder
 from truestep.recipes.runner.trained import load_network, scoring_trainer
@@ -80,7 +81,8 @@ def train(plan: Plan, folder: RunFolder, max_steps: int | None = None) -> dict[s
 
         checkpoint = build_checkpoint(settings, folder.checkpoints, before_commit=folder.store)
         pretrained = checkpoint.latest_path is None or settings.checkpoint.trainable_only
-        trainer = assemble(recipe, seeded_network(recipe, pretrained=pretrained))
+        network = seeded_network(recipe, pretrained=pretrained)
+        trainer = assemble(recipe, network, **follow_plan(recipe, network))
         data = recipe.train_data()
         steps_per_epoch = set_schedule(recipe, trainer, trainer.count_steps(settings.epochs, data))
         history = trainer.train(

@@ -1,0 +1,98 @@
+"""Running operators on PyTorch's fake tensors, which have a shape and a device but no memory."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch._library.custom_ops import OPDEFS
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+
+from truestep._support.tree import map_tensors, tensors_in
+
+_MOST_REAL_FLOATS, _MOST_REAL_INTEGERS = 2**12, 2**22
+_MOST_GUESSES = 100_000
+
+
+class FakeTensors:
+    """Fake CPU tensors for all that is large or comes from a parameter, and real ones for the rest.
+
+    So labels, masks and lengths keep their values, and code that branches on them goes its way.
+
+    Args:
+        guess: What a fake tensor is taken to be filled with, where its values are read.
+
+    Attributes:
+        guesses: How often that was.
+    """
+
+    def __init__(self, guess: int) -> None:
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._guess, self.guesses = guess, 0
+        self._gradients: dict[Tensor, Tensor | None] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Put back the gradients of real tensors that the code has used, such as a teacher's."""
+        for tensor, gradient in self._gradients.items():
+            tensor.grad = gradient
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter) or tensor.is_meta or not _is_small(tensor):
+            with self._mode:
+                return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return tensor.detach().to("cpu", copy=True)
+
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        """For a dispatch mode. `inputs` are the tensors among the arguments."""
+        for tensor in inputs:
+            is_real_leaf = not isinstance(tensor, FakeTensor) and tensor.is_leaf
+            if is_real_leaf and tensor.requires_grad and tensor not in self._gradients:
+                self._gradients[tensor], tensor.grad = tensor.grad, None
+        are_known = not any(isinstance(tensor, FakeTensor | nn.Parameter) for tensor in inputs)
+        if are_known and inputs and (operator.is_view or operator._schema.is_mutable):
+            return operator(*args, **kwargs)
+        if operator is torch.ops.aten.index.Tensor:
+            args = args[0], [each for index in args[1] for each in self._as_positions(index)]
+        try:
+            with self._mode:
+                result = operator(*args, **kwargs)
+        except (DataDependentOutputException, DynamicOutputShapeException):
+            args, kwargs = map_tensors(self._with_values, (args, kwargs))
+            return operator(*args, **kwargs)
+        if are_known and all(map(_is_small, tensors_in(result))):
+            return operator(*args, **kwargs)
+        return result
+
+    def _as_positions(self, index: Tensor | None) -> tuple[Tensor | None, ...]:
+        """A mask as indices, so that the tensor from which it picks needs no values."""
+        if index is None or index.dtype != torch.bool:
+            return (index,)
+        return self._with_values(index).nonzero(as_tuple=True)
+
+    def _with_values(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, FakeTensor):
+            return tensor
+        self.guesses += 1
+        if self.guesses > _MOST_GUESSES:
+            raise RuntimeError("a loop goes on until a tensor has some value")
+        return torch.full((), self._guess, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+
+def _is_small(tensor: Tensor) -> bool:
+    most = _MOST_REAL_FLOATS if tensor.is_floating_point() else _MOST_REAL_INTEGERS
+    return tensor.numel() <= most
+
+
+@functools.cache
+def python_body(operator: Any) -> Callable[..., Any] | None:
+    """The function behind one of truestep's own operators, which on fake tensors is not run."""
+    return OPDEFS[operator.name()]._init_fn if operator.namespace == "truestep" else None

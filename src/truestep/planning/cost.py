@@ -1,0 +1,67 @@
+"""What a step costs one rank, counted in floating-point operations. Nothing here is timed.
+
+The rates are round figures for a recent GPU that sustains 400 TFLOP/s. A layout's rank among the
+others depends only on their ratios.
+"""
+
+from typing import NamedTuple
+
+from truestep.planning.layouts import Layout
+from truestep.planning.sizes import Sizes
+from truestep.planning.splitting import SplitPass
+from truestep.planning.tracing import Trace
+
+PER_LAUNCH = 4e9
+"""A kernel or a collective takes 10 microseconds to start."""
+PER_BYTE = 1_000
+"""400 GB/s between the devices of a machine."""
+PER_BYTE_BETWEEN_MACHINES = 8_000
+"""50 GB/s for each device."""
+
+
+class Collective(NamedTuple):
+    """Data that goes round a ring of `ranks`, which are `stride` apart in the order of all ranks.
+
+    An all-gather or a reduce-scatter goes round once, and an all-reduce twice.
+    """
+
+    nbytes: float
+    ranks: int
+    stride: int
+    launches: int
+
+    @property
+    def sent(self) -> float:
+        return self.nbytes * (self.ranks - 1) / self.ranks
+
+    def cost(self, ranks_per_machine: int) -> float:
+        """Of a ring's members on one machine only one sends to the next machine."""
+        if self.ranks == 1:
+            return 0.0
+        together = max(ranks_per_machine // self.stride, 1)
+        far = PER_BYTE_BETWEEN_MACHINES / together if together < self.ranks else 0
+        return self.sent * (PER_BYTE + far) + self.launches * PER_LAUNCH
+
+
+def computing_cost(trace: Trace, split: SplitPass, sizes: Sizes, layout: Layout) -> float:
+    flops = split.whole_flops + split.split_flops / sizes.split
+    one_pass = flops * layout.batch_size / sizes.job.batch_size + len(trace.operations) * PER_LAUNCH
+    return layout.passes * one_pass
+
+
+def collectives(trace: Trace, split: SplitPass, sizes: Sizes, layout: Layout) -> list[Collective]:
+    """Those of one step."""
+    division, passes = layout.division, layout.passes
+    shards, replicas, trained = division.shards, division.replicas, trace.gradient_times
+    sums = sum(each.nbytes for each in split.summed) * layout.batch_size / sizes.job.batch_size
+    found = [Collective(passes * 2 * sums, division.split, 1, passes * len(split.summed))]
+    if shards == 1:
+        return [*found, Collective(2 * sizes.own(trained), replicas, division.split, 1)]
+    # Every pass gathers each block twice, scatters its gradients, and sums those over the replicas.
+    gathered, reduced = sizes.gathered(sizes.job.parameters), sizes.reduced(trained)
+    blocks = passes * (len(sizes.job.blocks) + 1)
+    return [
+        *found,
+        Collective(passes * (2 * gathered + reduced), shards, division.split, 3 * blocks),
+        Collective(passes * 2 * reduced / shards, replicas, division.split * shards, blocks),
+    ]

@@ -1,0 +1,72 @@
+"""The planner's result, and how it prints."""
+
+import dataclasses
+import textwrap
+from collections.abc import Sequence
+
+from truestep.planning.estimates import Estimate
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class ParallelPlan(Estimate):
+    """The chosen layout. It prints as a table of those that were weighed, and the reasons.
+
+    Attributes:
+        samples: Those of a step, over all ranks.
+        weighed: Every layout, the chosen one among them.
+        room: The bytes that a layout may take.
+    """
+
+    samples: int
+    weighed: list[Estimate]
+    room: int
+    reasons: list[str]
+
+    def __repr__(self) -> str:
+        return report(self.weighed, self.room, self, self.reasons)
+
+
+def report(
+    weighed: Sequence[Estimate], room: int, chosen: Estimate | None, reasons: Sequence[str]
+) -> str:
+    """A row for each division of the ranks: its cheapest layout that fits, or else its smallest."""
+
+    def preference(each: Estimate) -> tuple[bool, int, float]:
+        is_chosen = chosen is not None and each.layout == chosen.layout
+        return not is_chosen, max(each.bytes_per_rank, room), each.cost
+
+    ranked = sorted(weighed, key=preference)
+    shown = {each.layout.division: each for each in reversed(ranked)}.values()
+    rows: list[tuple[str, ...]] = [
+        ("Strategy", "Recompute", "Batches", "State", "Peak", "Sent", "Cost", "")
+    ]
+    for each in sorted(shown, key=preference):
+        layout = each.layout
+        verdict = "fits" if each.bytes_per_rank <= room else "too large"
+        rows.append(
+            (
+                str(layout.division),
+                "yes" if layout.recomputes else "no",
+                f"{layout.passes} x {layout.batch_size}",
+                *map(in_units, (each.state_bytes, each.bytes_per_rank, each.traffic_bytes)),
+                f"{each.cost / ranked[0].cost:.2f}",
+                "chosen" if chosen is not None and each is ranked[0] else verdict,
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(
+            f"{cell:{side}{width}}"
+            for cell, side, width in zip(row, "<<>>>>><", widths, strict=True)
+        ).rstrip()
+        for row in rows
+    ]
+    sentences = (textwrap.fill(f"- {reason}", 96, subsequent_indent="  ") for reason in reasons)
+    return "\n".join([*lines, "", *sentences])
+
+
+def in_units(nbytes: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= 0.9995 * size:
+            return f"{nbytes / size:.3g} {unit}"
+    return f"{nbytes:.0f} B"

@@ -1,0 +1,79 @@
+"""The device that a plan is for. It need not be there: every trace is of fake CPU tensors."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from truestep.devices import Device
+from truestep.errors import InputError
+
+
+class Target(Device):
+    """A CPU like this machine's."""
+
+    copies_in_collectives = True
+    """Whether gathering and scattering take a second buffer, as gloo's do."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"))
+
+    @contextlib.contextmanager
+    def kernels(self) -> Iterator[None]:
+        """Inside, operators keep for the backward pass what the target's would."""
+        # What oneDNN's LSTM keeps has no size on fake tensors. That of the plain one has.
+        mkldnn: Any = torch.backends.mkldnn
+        before, mkldnn.enabled = mkldnn.enabled, False
+        try:
+            yield
+        finally:
+            mkldnn.enabled = before
+
+
+class AcceleratorTarget(Target):
+    """A recent GPU. Its autocast has the lists of our rules, by which the trace casts."""
+
+    is_host = copies_in_collectives = False
+
+    def has_half_units(self, dtype: torch.dtype) -> bool:
+        return True
+
+    @contextlib.contextmanager
+    def kernels(self) -> Iterator[None]:
+        attention, dropout = F.scaled_dot_product_attention, F.dropout
+
+        def fused_attention(*args: Any, **named: Any) -> Tensor:
+            """With dropout the CPU's keeps all the scores, and a GPU's none."""
+            given: dict[str, Any] = dict(
+                zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False)
+            )
+            given.update(named, dropout_p=0.0)
+            return attention(*args[:3], **given)
+
+        def fused_dropout(
+            input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+        ) -> Tensor:
+            """The CPU's keeps a float for each value, and a GPU's a byte."""
+            if training and 0 < p < 1 and not inplace:
+                return torch.native_dropout(input, p, True)[0]
+            return dropout(input, p, training, inplace)
+
+        # Not a function mode, which recomputation in the backward pass would run without.
+        fused = {"scaled_dot_product_attention": fused_attention, "dropout": fused_dropout}
+        with super().kernels(), mock.patch.multiple(F, **fused):  # type: ignore[call-overload]
+            yield
+
+
+def target_device(option: Any) -> Target:
+    """For the `device` of `create_trainer`."""
+    if option == "auto":
+        option = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        kind = torch.device(option).type
+    except (RuntimeError, TypeError):
+        raise InputError(f"device must be 'auto', 'cpu' or 'cuda', got {option!r}.") from None
+    return Target() if kind == "cpu" else AcceleratorTarget()

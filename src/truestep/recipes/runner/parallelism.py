@@ -1,0 +1,153 @@
+"""`strategy=plan`: the planner's choice as settings, which a run makes once and then keeps."""
+
+import hashlib
+import itertools
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+import truestep as ts
+from truestep.recipes.common.base import Recipe
+from truestep.recipes.common.files import RunFiles
+from truestep.recipes.config.settings import Settings
+
+logger = logging.getLogger("truestep")
+
+_BATCHES_SEEN = 50
+"""The plan is for the largest of so many."""
+_KEYS_OF_A_PLAN = {
+    *("batch_size", "gradient_accumulation_steps", "samples_per_step", "activation_checkpointing"),
+    *("amp_level", "amp_dtype", "ema", "device", "plan"),
+}
+"""A change to one of these, or to the number of ranks, calls for a new plan."""
+
+
+def follow_plan(recipe: Recipe[Any], network: nn.Module) -> dict[str, Any]:
+    """Give the recipe the settings of the run's plan. Returns options that win over its own.
+
+    Call it on every rank. Rank 0 plans, unless the run has a plan for these ranks and settings.
+    """
+    if recipe.settings.strategy != "plan":
+        return {}
+    where = ts.placement()
+
+    def write(path: Path) -> None:
+        chosen = _choose(recipe, network, where.world_size, where.local_world_size)
+        path.write_text(json.dumps(chosen, indent=1) + "\n", encoding="utf-8")
+
+    name = _file_name(recipe.settings, where.world_size)
+    recipe.files.keep(name, write)
+    kept = recipe.files.read_json(name)
+    if where.rank == 0:
+        logger.info("strategy=plan, as kept in %s:\n%s", name, "\n".join(kept["report"]))
+    recipe.settings = _with(recipe.settings, kept["settings"])
+    return {"gradient_accumulation_steps": recipe.settings.gradient_accumulation_steps}
+
+
+def describe_plan(recipe: Recipe[Any], network: nn.Module, ranks: int, kept: RunFiles) -> str:
+    """The table and the reasons, for a run on so many ranks that has the files `kept`."""
+    if not recipe.has_data:
+        return "strategy=plan needs a batch to trace. Add --data to see the plan."
+    local_ranks = recipe.settings.plan.ranks_per_machine or ranks
+    chosen = kept.read_json(_file_name(recipe.settings, ranks))
+    report = (chosen or _choose(recipe, network, ranks, local_ranks))["report"]
+    return "\n".join([f"The plan for --nproc {ranks}:", *report])
+
+
+def _file_name(settings: Settings, ranks: int) -> str:
+    values = json.dumps(settings.model_dump(mode="json", include=_KEYS_OF_A_PLAN), sort_keys=True)
+    return f"plan-{ranks}-{hashlib.sha256(values.encode()).hexdigest()[:8]}.json"
+
+
+def _choose(recipe: Recipe[Any], network: nn.Module, ranks: int, local: int) -> dict[str, Any]:
+    given = recipe.settings
+    arguments = {key: value for key, value in recipe.trainer_options().items() if key != "strategy"}
+    arguments |= {
+        "optimizer": recipe.build_optimizer(network),
+        "ranks": ranks,
+        "ranks_per_machine": given.plan.ranks_per_machine or local,
+        "memory_bytes": _memory_bytes(given, local),
+        **given.plan.model_dump(include={"headroom"}, exclude_none=True),
+    }
+    if not given.activation_checkpointing:  # Its default is no wish to do without.
+        arguments.pop("activation_checkpointing", None)
+    try:
+        while True:
+            size, (batch, is_uniform, follows_size) = recipe.settings.batch_size, _largest(recipe)
+            sizing: Any = {"batch_size": size} if follows_size else {"smaller_batches": False}
+            plan = ts.plan_parallelism(network, recipe.build_loss(), batch, **arguments, **sizing)
+            if is_uniform or not follows_size or plan.batch_size == size:
+                break
+            # The largest of smaller batches has more than its share, so those are traced too.
+            recipe.settings = _with(given, {"batch_size": plan.batch_size})
+            arguments |= {"samples_per_step": plan.samples, "gradient_accumulation_steps": 1}
+    finally:
+        recipe.settings = given
+
+    chosen = {
+        "batch_size": plan.batch_size if follows_size else given.batch_size,
+        "samples_per_step": plan.options.get("samples_per_step"),
+        "gradient_accumulation_steps": plan.options.get("gradient_accumulation_steps", 1),
+        "activation_checkpointing": plan.options.get("activation_checkpointing", False),
+        **_strategy_keys(plan.strategy),
+    }
+    report = str(plan).splitlines()
+    if chosen["batch_size"] != given.batch_size:
+        report.append(
+            f"- The run does so: batch_size is {plan.batch_size}, not {given.batch_size}."
+        )
+    return {"settings": chosen, "report": report}
+
+
+def _largest(recipe: Recipe[Any]) -> tuple[Any, bool, bool]:
+    """A batch, whether the others were as large, and whether `batch_size` counts its samples."""
+    with torch.random.fork_rng(devices=[]):
+        data, largest, sizes = recipe.train_data(), None, list[int]()
+        for batch in itertools.islice(data, _BATCHES_SEEN):
+            sizes.append(_elements(batch))
+            largest = batch if sizes[-1] == max(sizes) else largest
+    if not sizes:
+        raise ts.InputError("the data doesn't fill one batch. Lower batch_size, or add data.")
+    follows_size = getattr(data, "batch_size", None) == recipe.settings.batch_size
+    return largest, len(set(sizes[:-1])) <= 1, follows_size  # An epoch's last may be short.
+
+
+def _elements(value: Any) -> int:
+    if isinstance(value, Mapping | list | tuple):
+        return sum(map(_elements, value.values() if isinstance(value, Mapping) else value))
+    return value.numel() if isinstance(value, Tensor) else 0
+
+
+def _memory_bytes(settings: Settings, local_ranks: int) -> float:
+    if settings.plan.memory_gb:
+        return settings.plan.memory_gb * 1e9
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return psutil.virtual_memory().total / local_ranks
+    if not torch.cuda.is_available():
+        raise ts.InputError(f"strategy=plan needs plan.memory_gb for device={settings.device}.")
+    devices = range(torch.cuda.device_count())
+    return min(torch.cuda.get_device_properties(index).total_memory for index in devices)
+
+
+def _strategy_keys(strategy: Any) -> dict[str, Any]:
+    if isinstance(strategy, ts.TensorParallel):
+        split = {"size": strategy.size, "sharded": strategy.data is not None}
+        sharding = _strategy_keys(strategy.data) if strategy.data else {}
+        return sharding | {"strategy": "tensor_parallel", "tensor_parallel": split}
+    if isinstance(strategy, ts.Sharded):
+        return {"strategy": "sharded", "sharded": {"replicas": strategy.replicas}}
+    return {"strategy": "data_parallel", "data_parallel": {}}
+
+
+def _with(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    """A dict among the values stands for a whole section."""
+    sections = {
+        k: type(getattr(settings, k))(**v) for k, v in values.items() if isinstance(v, dict)
+    }
+    return settings.model_copy(update={**values, **sections})

@@ -1,0 +1,69 @@
+"""Small jobs for the planner, and the memory that PyTorch allocates when they really train."""
+
+import gc
+import itertools
+
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+import truestep as ts
+from support import language_models
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.up = nn.LayerNorm(width), nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+
+
+def mlp(samples=512, width=64, depth=4):
+    network = nn.Sequential(*(Block(width) for _ in range(depth)))
+    return network, nn.MSELoss(), (torch.ones(samples, width), torch.ones(samples, width))
+
+
+def wide_mlp(samples=64):
+    """Its blocks are large enough for `Sharded` to gather one at a time."""
+    return mlp(samples, width=360, depth=3)
+
+
+def pictures(samples=32):
+    blocks = (
+        nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.GELU()) for _ in range(6)
+    )
+    network = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 10))
+    batch = torch.ones(samples, 4, 16, 16), torch.zeros(samples, dtype=torch.long)
+    return network, nn.CrossEntropyLoss(), batch
+
+
+def tokens(samples=4):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    network = language_models.model(vocab_size=500, tie_word_embeddings=True, **sizes)
+    return network, ts.CausalLM(), language_models.tokens([64] * samples, 64)
+
+
+def allocated_peak(job, estimate):
+    """The most bytes of tensors at any time, from the network's building through two steps."""
+    layout = estimate.layout
+    gc.collect()  # Or an earlier trainer might be freed during the count.
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        network, loss, batch = job(estimate.batch_size)
+        optimizer = torch.optim.AdamW(network.parameters())
+        trainer = ts.create_trainer(
+            network, loss, optimizer, strategy=estimate.strategy, **estimate.options
+        )
+        trainer.train(1, [batch] * (2 * layout.passes * layout.division.data_ranks))
+    events = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def under_each_strategy():
+    plan = ts.plan_parallelism(*wide_mlp(), ranks=2, memory_bytes=1e12)
+    simplest = {e.layout.division: e for e in sorted(plan.weighed, key=lambda e: e.layout)[::-1]}
+    assert len(simplest) == 3
+    return [(each.bytes_per_rank, allocated_peak(wide_mlp, each)) for each in simplest.values()]
