@@ -36,14 +36,20 @@ class GatheredParameter:
                 state._unsharded_param = whole
 
 
-def gathered_parameters(block: Any) -> list[GatheredParameter]:
+def gathered_parameters(block: nn.Module) -> list[GatheredParameter]:
     """Those that the block gathers itself. None, if it has a policy for their dtype."""
+    groups = (group for group in _groups(block) if group.mp_policy.param_dtype is None)
+    return [GatheredParameter(parameter) for group in groups for parameter in group.fsdp_params]
+
+
+def gather(block: nn.Module) -> None:
+    """`block.unshard()`, which would first set each parameter's dtype back."""
+    for group in _groups(block):
+        group.unshard()
+        group.wait_for_unshard()
+
+
+def _groups(block: Any) -> list[Any]:
     state = block._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None)
-    groups = [state._fsdp_param_group] if groups is None else groups
-    return [
-        GatheredParameter(parameter)
-        for group in groups
-        if group is not None and group.mp_policy.param_dtype is None
-        for parameter in group.fsdp_params
-    ]
+    groups = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one at most.
+    return list(filter(None, [state._fsdp_param_group])) if groups is None else groups

@@ -73,6 +73,11 @@ def first_holders(cuts: Sequence[Cut]) -> Iterator[int]:
 
 def whole(value: Any) -> Any:
     """All of a tensor that is in parts, live or saved. For a DTensor, every rank must call it."""
+    if len(cuts_of(value)) > 1:  # In two steps, since PyTorch logs a warning if it must take two.
+        from torch.distributed.tensor import Replicate
+
+        *over_groups, last = value.placements
+        value = value.redistribute(placements=[*(Replicate() for _ in over_groups), last])
     return value.full_tensor() if hasattr(value, "full_tensor") else value
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truestep._support.private import is_sharded, local
+from truestep._support import shards
+from truestep._support.private import local
 from truestep.errors import CheckpointError
 
 
@@ -33,7 +34,7 @@ class FrozenWeights:
 
     def _digest(self, parameter: Any) -> str:
         if parameter not in self._digests:
-            whole = parameter.full_tensor() if is_sharded(parameter) else parameter
+            whole = shards.whole(parameter)
             self._digests[parameter] = hashlib.sha256(_bytes(whole).cpu().numpy().data).hexdigest()
         return self._digests[parameter]
 

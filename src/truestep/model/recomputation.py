@@ -44,8 +44,9 @@ def recomputed_modules(network: nn.Module, option: Recomputed) -> list[nn.Module
         found = [module for path, module in network.named_modules() if _names(entry, path, module)]
         if not found:
             raise InputError(f"{entry!r} in activation_checkpointing matches no module.")
-        chosen += [module for module in found if type(module).forward is not nn.Module.forward]
-        if not chosen:
+        called = [module for module in found if type(module).forward is not nn.Module.forward]
+        chosen += called
+        if not called:
             raise InputError(
                 f"{entry!r} in activation_checkpointing is never called. For its members, write "
                 f"'{entry}.*'."

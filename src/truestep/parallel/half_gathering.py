@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep._support import private
-from truestep._support.gathering import gathered_parameters
+from truestep._support.gathering import gather, gathered_parameters
 from truestep._support.tree import tensors_in
 from truestep.model.network import NetworkWithLoss
 
@@ -42,7 +42,7 @@ class HalfGathering:
         """By name, the tensors that passes get in fp32. Every rank must call it."""
         self._set_up()
         for block in self._blocks:
-            block.unshard()
+            gather(block)
             block.reshard()
         return {name: each.whole for name, each in self._parameters.items()}
 
@@ -78,7 +78,7 @@ class HalfGathering:
 
     def _cast_again(self, block: Any, copies: list[tuple[Tensor, Tensor]], _: Tensor) -> None:
         if copies:
-            block.unshard()
+            gather(block)
         with private.without_function_modes():
             while copies:
                 weight, copy = (private.local(tensor).data for tensor in copies.pop())

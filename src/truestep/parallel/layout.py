@@ -61,9 +61,10 @@ class Layout:
         ranks.broadcast_([t for t in (*model.parameters(), *model.buffers()) if not is_sharded(t)])
         before = dict(network.named_parameters())
         split = self._partition()
+        was_on_meta = any(parameter.is_meta for parameter in before.values())
         allocate(network, device)
-        if not isinstance(self._over_groups, Sharded):
-            network.to(device)
+        if was_on_meta or not isinstance(self._over_groups, Sharded):
+            network.to(device)  # This also has `fully_shard` take up the allocated parameters.
         if model.loss is not None:
             model.loss.to(device)
         after = {p: network.get_parameter(name) for name, p in before.items()}

@@ -107,7 +107,7 @@ class PartitionedEngine(Engine):
                 value.shape != like.shape or value.placements == like.placements  # type: ignore[attr-defined]
             ):
                 return value
-            return shards.distributed_like(value.full_tensor(), like)
+            return shards.distributed_like(shards.whole(value), like)
         if hasattr(value, "full_tensor") or getattr(value, "shape", None) == like.shape:
             return shards.distributed_like(value, like)
         return value

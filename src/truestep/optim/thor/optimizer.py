@@ -269,7 +269,7 @@ class THOR(Optimizer):
 
 def _as_full_tensor(gradient: Any) -> Tensor:
     """A sharded or sparse gradient as an ordinary tensor."""
-    return gradient.full_tensor() if is_sharded(gradient) else gradient.to_dense()
+    return shards.whole(gradient) if is_sharded(gradient) else gradient.to_dense()
 
 
 def _shard_like(weight: Any, whole: Tensor) -> Tensor:
