@@ -1,5 +1,6 @@
 """The code of docs/data.md turns each data set, as published, into what its recipe reads."""
 
+import gzip
 import itertools
 import re
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 
 from truestep.cli import main
+from truestep.recipes.language_model.documents import read_documents
 
 PAGE = Path(__file__).parents[1] / "docs" / "data.md"
 
@@ -54,6 +56,18 @@ def test_multi30k():
     subprocess.run(["sh", "-ec", commands], check=True)
 
     assert main(["train", "translate-gru", "--data=multi30k", "--dry-run"]) == 0
+
+
+def test_multi30k_as_prompts():
+    for split, (language, text) in itertools.product(
+        ("train", "val"), {"de": "ä", "en": "a"}.items()
+    ):
+        name = f"multi30k-source/data/task1/raw/{split}.{language}.gz"
+        new_file(name).write_bytes(gzip.compress(f"{text}\n{text}\n".encode()))
+    exec(code_under("Multi30k", "python"), {})
+
+    documents = read_documents(Path("multi30k-prompts/val.jsonl"), as_chat=False)
+    assert [document[1:] for document in documents] == [("German: ä\nEnglish:", " a")] * 2
 
 
 def test_camvid():

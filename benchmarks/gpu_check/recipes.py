@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.gpu_check.parts import report
+from support.chat_model import write_model, write_pairs
 from support.command import summary, truestep
 from support.picture_folders import write_splits
 from support.shapes import glyphs, write_scenes
@@ -31,8 +32,13 @@ def write_colours(folder: Path) -> Path:
     return write_splits(folder, train=24)
 
 
+def write_model_and_pairs(folder: Path) -> Path:
+    write_model(folder / "model")
+    return write_pairs(folder / "pairs")
+
+
 class Trial(NamedTuple):
-    """A recipe with its keys, its data, and an input for `predict`, in which {} is the data."""
+    """A recipe with its keys, its data, and an input for `predict`. {} is the data's folder."""
 
     words: str
     write_data: Callable[[Path], Path] | None = None
@@ -42,6 +48,7 @@ class Trial(NamedTuple):
 _PICTURES = "image_size=32 batch_size=8"
 _SCENES = "model=test_resnet pretrained=false head_width=8 shorter_side=48 image_size=48"
 _TASKS = "ways=3 queries=3 latents=16 batch_size=6 val_tasks=6 test_tasks=12 tasks_per_epoch=60"
+_WORDS = "model={}/model epochs=3 max_new_tokens=8 amp_level=auto"
 _RED, _SCENE, _GERMAN = "{}/val/red/0.png", "{}/val/images/scene 0.png", "ein hund brot sieht ."
 
 TRIALS = {
@@ -68,6 +75,10 @@ TRIALS = {
     ),
     "segment": Trial(f"segment {_SCENES} amp_level=auto", write_scenes, _SCENE),
     "segment, deterministic": Trial(f"segment {_SCENES} deterministic=true", write_scenes),
+    "language-model": Trial(f"language-model {_WORDS}", write_model_and_pairs, "Hund ="),
+    "language-model, LoRA": Trial(
+        f"language-model {_WORDS} lora=true dtype=bfloat16", write_model_and_pairs
+    ),
 }
 
 
@@ -77,7 +88,8 @@ def run(name: str, device: str) -> None:
         data, out = Path(folder, "data"), Path(folder, "run")
         data.mkdir()
         source = ["--data", trial.write_data(data)] if trial.write_data else []
-        command = "train", *trial.words.split(), f"device={device}", *source, "--out", out
+        words = [word.format(data) for word in trial.words.split()]
+        command = "train", *words, f"device={device}", *source, "--out", out
         said = "".join(truestep(*command, "--max-steps", n).text for n in (2, STEPS))
         ended = summary(out)
         assert ended["step"] == STEPS, said

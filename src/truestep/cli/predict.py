@@ -22,7 +22,8 @@ def predict(
         list[str] | None,
         Argument(
             metavar="[INPUT]...",
-            help="Pictures, folders or sentences. With none, or -, each line of standard input.",
+            help="Pictures, folders, sentences or prompts. With none, or -, each line of standard "
+            "input.",
         ),
     ] = None,
     overrides: Set = None,

@@ -41,7 +41,8 @@ def export(
         Path,
         Argument(
             metavar="FILE",
-            help="A model that runs by itself (.onnx, .pt2), or weights (.safetensors, .pt, .pth).",
+            help="A model that runs by itself (.onnx, .pt2), or weights (.safetensors, .pt, .pth). "
+            "For a language model, a new folder that from_pretrained loads.",
         ),
     ],
     size: Annotated[
@@ -53,7 +54,7 @@ def export(
     best: Best = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Write a run's network to one file, with its class names and preprocessing."""
+    """Write a run's network to a file or folder, with what it needs to be used."""
     from truestep.recipes.runner import export as exporting
     from truestep.recipes.runner.trained import TrainedRun
 

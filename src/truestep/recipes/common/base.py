@@ -51,6 +51,9 @@ class Recipe(ABC, Generic[S]):
     scores_other_data = False
     """Set for `truestep eval RUN --data OTHER`. Nothing trained on it, so hold none of it out."""
 
+    is_for_saved_weights = False
+    """Set where the runner fills the next network itself, which so can't be built on `meta`."""
+
     ranks_classes: ClassVar[bool] = False
     """Whether `predict` follows `top_k`, which holds the command's `--top-k`."""
     top_k: int | None = None

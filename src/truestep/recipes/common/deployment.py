@@ -1,6 +1,8 @@
-"""A network of pictures as it is exported."""
+"""Networks as they are exported: one of pictures as a program, and others as a folder."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,6 +34,14 @@ class Deployed(nn.Module):
     def metadata(self) -> dict[str, Any]:
         layout = {"shape": ["batch", *self.shape], "dtype": "float32", "range": [0, 1]}
         return {"input": layout | {"normalisation": "inside the model"}}
+
+
+class SavesFolder(ABC):
+    """A recipe whose network `truestep export` can write as a folder."""
+
+    @abstractmethod
+    def save_folder(self, network: nn.Module, folder: Path) -> None:
+        """Fill the empty `folder`."""
 
 
 def logits_of(output: Tensor | Sequence[Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
 """Lines of text and lists of names, as editors save them."""
 
 import gzip
+import re
 import unicodedata
 import zlib
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from truestep.errors import InputError
 
 MAX_LINE_CHARACTERS = 1_000_000
 MAX_NAMES = 100_000
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+"""A byte that did not decode, or a NUL: UTF-16 without a byte-order mark decodes, as nonsense."""
 
 
 def tidy(text: str) -> str:
@@ -43,7 +46,7 @@ def read_raw_lines(path: Path, *, most: int | None = None) -> list[str]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     lines: list[str] = []
     try:
-        with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
             while line := file.readline(MAX_LINE_CHARACTERS + 1):
                 if len(line) > MAX_LINE_CHARACTERS:
                     raise InputError(
@@ -52,11 +55,11 @@ def read_raw_lines(path: Path, *, most: int | None = None) -> list[str]:
                     )
                 if len(lines) == most:
                     raise InputError(f"{path} has more than the limit of {most:,} lines.")
-                if "\0" in line:  # UTF-16 without a byte-order mark decodes, as nonsense
-                    raise UnicodeError
+                if _NOT_TEXT.search(line):
+                    raise InputError(
+                        f"{path} is not UTF-8 text, from line {len(lines) + 1}. Save it as UTF-8."
+                    )
                 lines.append(line)
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
     return lines

@@ -1,4 +1,4 @@
-"""Writing a trained network to a file: its weights, an ONNX model or a PyTorch program."""
+"""Writing a trained network out: its weights, an ONNX model, a PyTorch program or a folder."""
 
 import contextlib
 import json
@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from truestep.errors import InputError
 from truestep.interop import SAME_STEM_POOL
 from truestep.recipes.common.base import Recipe
-from truestep.recipes.common.deployment import Deployed
-from truestep.recipes.common.files import write_whole
+from truestep.recipes.common.deployment import Deployed, SavesFolder
+from truestep.recipes.common.files import write_whole, write_whole_folder
 from truestep.recipes.common.pretrained import STEM_POOL
 from truestep.recipes.common.text import read_lines
 
@@ -31,10 +31,10 @@ Runnable = Callable[[Tensor], Tensor]
 
 
 def check_target(path: Path) -> None:
-    suffix = path.suffix.lower()
-    if suffix not in (*PROGRAMS, *WEIGHTS):
-        raise InputError(f"{path}: the name must end in .onnx, .pt2, .safetensors, .pt or .pth.")
-    if suffix == ".onnx" and not (find_spec("onnxscript") and find_spec("onnxruntime")):
+    """Refuse what can be refused before the run is loaded."""
+    if path.suffix.lower() == ".onnx" and not (
+        find_spec("onnxscript") and find_spec("onnxruntime")
+    ):
         raise InputError(
             'ONNX needs onnxscript and onnxruntime: pip install "path/to/truestep[onnx]"'
         )
@@ -46,8 +46,11 @@ def export(
     """The file's format follows its name. `size` is a program's input (height, width)."""
     check_target(path)
     suffix = path.suffix.lower()
-    if suffix in WEIGHTS and size:
+    if suffix not in PROGRAMS and size:
         raise InputError(f"--size is for .onnx and .pt2. {path.name} holds only weights.")
+    if suffix not in (*PROGRAMS, *WEIGHTS):
+        _export_folder(recipe, network, path)
+        return
     deployed = recipe.deploy(network.eval(), size) if suffix in PROGRAMS else None
     path.parent.mkdir(parents=True, exist_ok=True)
 
@@ -59,6 +62,16 @@ def export(
             _write_program(deployed.eval(), recipe.metadata() | deployed.metadata(), partial)
 
     write_whole(path, write)
+
+
+def _export_folder(recipe: Recipe[Any], network: nn.Module, path: Path) -> None:
+    if not isinstance(recipe, SavesFolder):
+        raise InputError(f"{path}: the name must end in .onnx, .pt2, .safetensors, .pt or .pth.")
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} exists, and is no empty folder. Remove it, or give another name.")
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole_folder(path, lambda partial: recipe.save_folder(network.eval(), partial))
 
 
 def _as_texts(metadata: dict[str, Any]) -> dict[str, str]:

@@ -21,6 +21,7 @@ BUILT_IN = {
     "translate-gru": "truestep.recipes.translate:TranslateGRU",
     "translate-transformer": "truestep.recipes.translate:TranslateTransformer",
     "segment": "truestep.recipes.segment:Segment",
+    "language-model": "truestep.recipes.language_model:LanguageModel",
 }
 
 

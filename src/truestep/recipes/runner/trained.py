@@ -101,6 +101,7 @@ def load_network(
     if ema is None:
         ema = has_ema(folder.checkpoints)
     weights = read_weights(folder.checkpoints, ema=ema, best=best)
+    recipe.is_for_saved_weights = True
     network = seeded_network(recipe, pretrained=saving.trainable_only)
     try:
         network.load_state_dict(

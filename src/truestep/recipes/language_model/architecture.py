@@ -1,0 +1,87 @@
+"""A trial of what the recipe relies on in an architecture, which needs none of its weights."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from truestep.errors import InputError
+from truestep.recipes.language_model import models
+from truestep.recipes.language_model.encoding import Example
+from truestep.recipes.language_model.packing import packed_in, padded
+
+TOLERANCE = 1e-3
+"""How far equal logits may lie apart, as a share of the largest."""
+
+
+def obstacle_to_packing(config: Any) -> str | None:
+    """Why packing would change this architecture's loss, if it would.
+
+    Raises an `InputError` for one that can't be trained to predict the next token at all.
+    """
+    network, text = _with_random_weights(config), config.get_text_config(decoder=True)
+    # From the middle of the vocabulary, which holds no token with a meaning of its own.
+    tokens = (text.vocab_size // 2 + np.arange(7, dtype=np.int32)) % text.vocab_size
+    first, second, other = (_example(t) for t in (tokens[:3], tokens[3:], tokens[[3, 4, 0, 1]]))
+    with torch.no_grad():
+        batch = padded([second, other], pad=0)
+        alone = network(**batch)
+        if not are_equal(alone.logits[0, :2], alone.logits[1, :2]):
+            raise InputError(
+                f"{config.model_type} is no causal language model: what it predicts at a token "
+                "depends on later tokens. Choose another model."
+            )
+        if not _predicts_next_token(alone, batch["labels"]):
+            raise InputError(
+                f"the loss of {config.model_type} is not that of predicting each next token. "
+                "Choose another model."
+            )
+        try:
+            together = network(**packed_in([[first, second], [other]], pad=0)).logits
+        except (TypeError, ValueError, RuntimeError) as error:
+            return f"a packed batch raises {error!r}"
+    if not are_equal(torch.stack([together[0, 3:], together[1, :4]]), alone.logits):
+        return "a document's outputs depend on what stands before it in its row"
+    if getattr(text, "attention_chunk_size", None):
+        return "it attends within chunks that are counted from the start of the row"
+    return None
+
+
+def _with_random_weights(config: Any) -> nn.Module:
+    """Parameters of one shape share their values, so any model takes about one block's memory."""
+    generator = torch.Generator().manual_seed(0)
+
+    @functools.cache
+    def values(shape: torch.Size) -> nn.Parameter:
+        if len(shape) < 2:
+            return nn.Parameter(torch.rand(shape, generator=generator).add_(0.5))
+        return nn.Parameter(torch.randn(shape, generator=generator).div_(shape[-1] ** 0.5))
+
+    network = models.build_on_meta(config, "float32")
+    for module in network.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, values(parameter.shape))
+    return network.eval()
+
+
+def _example(tokens: np.ndarray) -> Example:
+    return Example(tokens, np.arange(len(tokens)) > 0, origin="", name="")
+
+
+def are_equal(logits: Tensor, expected: Tensor) -> bool:
+    return bool((logits - expected).abs().max() <= TOLERANCE * expected.abs().max())
+
+
+def _predicts_next_token(output: Any, labels: Tensor) -> bool:
+    """Whether the loss is nearer to that than to the loss of repeating each token.
+
+    It need not be equal, since a router's loss may be added.
+    """
+    logits = output.logits.float().transpose(1, 2)
+    of_next = F.cross_entropy(logits[..., :-1], labels[:, 1:])
+    return bool(
+        (output.loss - of_next).abs() < (output.loss - F.cross_entropy(logits, labels)).abs()
+    )

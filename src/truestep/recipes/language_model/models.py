@@ -1,0 +1,214 @@
+"""Loading and building Hugging Face models. Code that a model's files name is never run."""
+
+import contextlib
+import copy
+import warnings
+import zlib
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import nn
+
+from truestep.errors import InputError, did_you_mean
+from truestep.recipes.common.text import some
+from truestep.recipes.language_model.settings import LoRASettings
+
+CONFIG = "config.json"
+
+
+class Description(NamedTuple):
+    """All of a model but its weights: transformers' objects for it."""
+
+    config: Any
+    generation: Any
+    tokenizer: Any
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config(decoder=True)
+
+    @property
+    def most_positions(self) -> int | None:
+        most = getattr(self.text_config, "max_position_embeddings", None)
+        return most if most and most > 0 else None
+
+    def save(self, folder: Path) -> None:
+        """As files that lie directly in `folder`."""
+        self.tokenizer.save_pretrained(folder, save_jinja_files=False)
+        # Not `save_pretrained`, which refuses settings that published models have.
+        self.generation.to_json_file(folder / "generation_config.json")
+        self.config.save_pretrained(folder)
+
+
+def require_packages() -> None:
+    if not all(map(find_spec, ("transformers", "peft", "accelerate"))):
+        raise InputError(
+            "this recipe needs transformers and peft: "
+            'pip install "path/to/truestep[language-model]"'
+        )
+
+
+def describe(source: str, revision: str | None = None) -> Description:
+    """`source` is a folder, or a name on the Hub."""
+    require_packages()
+    import transformers
+
+    if Path(source).is_absolute() and not Path(source, CONFIG).is_file():
+        raise InputError(f"{source} has no {CONFIG}. Give a folder that `save_pretrained` wrote.")
+    where: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+    with _loading(source):
+        # A config can name kernels, which would be fetched and run.
+        own_kernels = {"attn_implementation": None, "experts_implementation": None}
+        config = transformers.AutoConfig.from_pretrained(source, **where, **own_kernels)
+        _check_trainable(source, config)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, **where)
+        try:
+            generation = transformers.GenerationConfig.from_pretrained(source, **where)
+        except OSError:
+            generation = transformers.GenerationConfig.from_model_config(config)
+    # Without its files, transformers makes a tokenizer that has only special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{source} has no tokenizer. Save it there too, with `save_pretrained`.")
+    ends = generation.eos_token_id
+    ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
+    generation.eos_token_id = [end for end in dict.fromkeys(ends) if end is not None] or None
+    return Description(config, generation, tokenizer)
+
+
+def load(source: str, revision: str | None, config: Any, dtype: str) -> Any:
+    import transformers
+
+    with _loading(source):
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            source,
+            revision=revision,
+            config=copy.deepcopy(config),
+            dtype=getattr(torch, dtype),
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    network, found = loaded
+    if missing := sorted(found["missing_keys"]):
+        raise InputError(
+            f"{source} has no weights for {some(missing, most=3)}, which would start at random. "
+            "Is it a whole causal language model?"
+        )
+    return network
+
+
+def build(config: Any, dtype: str) -> Any:
+    """With random weights."""
+    import transformers
+
+    with quietly():
+        return transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=getattr(torch, dtype), trust_remote_code=False
+        )
+
+
+def build_on_meta(config: Any, dtype: str) -> Any:
+    """Without weights. Buffers are real, since no file holds some of them."""
+    from accelerate import init_empty_weights
+
+    with init_empty_weights(include_buffers=False):
+        network = build(config, dtype)
+    network.tie_weights()
+    return network
+
+
+def folder_that_fills(network: nn.Module, source: str, revision: str | None) -> Path | None:
+    """The model's folder, if its safetensors hold every weight under the network's own name."""
+    from huggingface_hub import snapshot_download
+
+    folder, shapes = Path(source), dict[str, list[int]]()
+    with _loading(source):
+        if not folder.is_absolute():
+            patterns = ["model*.safetensors", "model.safetensors.index.json"]
+            folder = Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
+        for path in folder.glob("model*.safetensors"):
+            with safe_open(path, "pt") as file:
+                shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    fits = all(shapes.get(name) == list(p.shape) for name, p in network.named_parameters())
+    return folder if fits else None
+
+
+def with_lora(network: nn.Module, lora: LoRASettings) -> Any:
+    import peft
+
+    names = [name for name, _ in network.named_modules()]
+    for target in lora.targets or ():
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            ends = {name.rpartition(".")[2] for name in names}
+            raise InputError(
+                f"lora.targets has {target!r}, which is no layer of this model."
+                f"{did_you_mean(target, ends)}"
+            )
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
+        target_modules=lora.targets or "all-linear",
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets that itself.
+        try:
+            return peft.get_peft_model(network, config)  # type: ignore[arg-type]
+        except ValueError as error:
+            cause = " ".join(str(error).split())[:300]
+            raise InputError(f"LoRA can't adapt this model: {cause} Set lora.targets.") from None
+
+
+def checksum(network: nn.Module) -> int:
+    total = 0
+    for _, parameter in sorted(network.named_parameters()):
+        total = zlib.crc32(parameter.detach().flatten().view(torch.uint8).numpy().data, total)
+    return total
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' advice to programmers and its progress bars."""
+    from transformers import logging
+
+    verbosity, earlier = logging.get_verbosity(), logging.set_tqdm_hook(_hidden_bar)
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(earlier)
+
+
+def _hidden_bar(bar: Any, args: Any, options: dict[str, Any]) -> Any:
+    return bar(*args, **options | {"disable": True})
+
+
+def _check_trainable(source: str, config: Any) -> None:
+    import transformers
+
+    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"{source} is a {config.model_type}, which is no causal language model.")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{source} is quantized. Choose the model that it was made from.")
+
+
+@contextlib.contextmanager
+def _loading(source: str) -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    except InputError:
+        raise
+    except Exception as error:  # The Hub's client and each reader have classes of their own.
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{source} comes with Python code of its own, which truestep never runs. Choose a "
+                "model whose architecture transformers has."
+            ) from None
+        cause = str(error).strip().partition("\n")[0][:400]
+        raise InputError(f"the model {source} can't be loaded: {cause}") from error

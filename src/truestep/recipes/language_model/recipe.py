@@ -1,0 +1,346 @@
+"""The language-model recipe."""
+
+from __future__ import annotations
+
+import json
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import truestep as ts
+from truestep.errors import InputError
+from truestep.recipes.common.base import Recipe
+from truestep.recipes.common.deployment import SavesFolder
+from truestep.recipes.common.findings import Finding, Table
+from truestep.recipes.common.holdout import Holdout, digest
+from truestep.recipes.common.mistakes import spread_over
+from truestep.recipes.common.predictions import Prediction
+from truestep.recipes.common.text import read_lines
+from truestep.recipes.common.warmup import warmed_up
+from truestep.recipes.config.given import Given
+from truestep.recipes.config.paths import expand
+from truestep.recipes.config.settings import Settings
+from truestep.recipes.language_model import generation, models, packing, saving, splits
+from truestep.recipes.language_model.architecture import obstacle_to_packing
+from truestep.recipes.language_model.documents import Chat, read_documents
+from truestep.recipes.language_model.encoding import Encoder, Example
+from truestep.recipes.language_model.settings import WITH_LORA, LanguageModelSettings
+
+logger = logging.getLogger("truestep")
+
+USUAL_MAX_LENGTH = 2048
+FIRST_START, BASE_WEIGHTS, SCORES_BEFORE = "first_start.json", "base.json", "scores_before.json"
+_CHARACTERS_SHOWN = 1000
+
+
+class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
+    """A Hugging Face causal language model, whole or with LoRA, on text, completions or chats."""
+
+    settings_class = LanguageModelSettings
+    changeable = frozenset(
+        {"val_data", "score_on", "score_before", "max_length", "packing", "warmup_steps"}
+        | {"samples", "max_new_tokens", "temperature", "revision", "lora.merge"}
+    )
+
+    examples: dict[str, list[Example]]
+    """By split: "train", "val" and perhaps "test"."""
+    _model: models.Description | None = None
+    _init_weights: Path | None = None
+
+    @classmethod
+    def resolve(cls, given: Given) -> Settings:
+        """Paths become absolute, so that they hold in any current folder."""
+        if given.values.get("lora", False) is not False:
+            given = Given(WITH_LORA) | given
+        settings = super().resolve(given)
+        assert isinstance(settings, LanguageModelSettings)
+        named = {"val_data": settings.val_data, "chat_template": settings.chat_template}
+        paths: dict[str, Any] = {key: expand(path).resolve() for key, path in named.items() if path}
+        model = settings.model
+        if model and (model.startswith((".", "~")) or expand(model).exists()):
+            paths["model"] = str(expand(model).resolve())
+        return settings.model_copy(update=paths)
+
+    @property
+    def source(self) -> str:
+        if self.settings.model is None:
+            raise InputError(
+                "this recipe needs a model. Add a folder or a name on the Hugging Face Hub, as in "
+                "model=HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
+        return self.settings.model
+
+    @property
+    def model(self) -> models.Description:
+        """The run's own copy, once it has one."""
+        if self._model is None and self.files.has(FIRST_START):
+            self._model = models.describe(str(self.files.folder.resolve()))
+        elif self._model is None:
+            self._model = models.describe(self.source, self.settings.revision)
+            if template := self.settings.chat_template:
+                self._model.tokenizer.chat_template = "\n".join(read_lines(template, tidied=False))
+        return self._model
+
+    @property
+    def max_length(self) -> int:
+        asked, most = self.settings.max_length, self.model.most_positions
+        if asked and most and asked > most:
+            raise InputError(f"max_length={asked}, but the model takes at most {most} tokens.")
+        return asked or min(most or USUAL_MAX_LENGTH, USUAL_MAX_LENGTH)
+
+    def read_data(self) -> None:
+        files, settings = splits.files_by_split(self.data_path()), self.settings
+        if self.scores_other_data:  # Nothing trained on it, so any split serves.
+            files["val"] = files.get("val") or files.get("train") or files["test"]
+            files.pop("train", None)
+        elif "train" not in files:
+            raise InputError(f"{self.data_path()} has no file to train on. Add train.jsonl.")
+        elif settings.val_data:
+            files["val"] = splits.find_files(settings.val_data)
+            files["train"] = [path for path in files["train"] if path not in files["val"]]
+        documents = {
+            split: [d for path in paths for d in read_documents(path, as_chat=settings.as_chat)]
+            for split, paths in files.items()
+        }
+        training = documents.get("train", [])
+        self._is_mostly_chats = 2 * sum(isinstance(d, Chat) for d in training) > len(training)
+        encoder = self._encoder()
+        self.examples = {split: encoder.encode(own, split) for split, own in documents.items()}
+        self._holdout = Holdout(self.files)
+        if "val" not in self.examples:
+            parts = splits.hold_out(self.examples["train"], self._holdout)
+            self.examples["train"], self.examples["val"] = parts
+
+    def dry_run(self) -> Iterable[str]:
+        if self.has_data:
+            self.read_data()
+            for split, examples in self.examples.items():
+                tokens = sum(len(example.tokens) for example in examples)
+                learnt = sum(int(example.is_learnt.sum()) for example in examples)
+                yield (
+                    f"The {split} split has {len(examples):,} examples and {tokens:,} tokens, of "
+                    f"which the loss covers {learnt:,}."
+                )
+
+    def prepare(self) -> None:
+        self._holdout.keep()
+        if not self.files.has(FIRST_START):
+            with tempfile.TemporaryDirectory() as folder, models.quietly():
+                self.model.save(Path(folder))
+                for path in sorted(Path(folder).iterdir()):
+                    self.files.keep(path.name, partial(shutil.copyfile, path))
+            self.files.keep(FIRST_START, self._write_facts)  # Last: it vouches for the others.
+        self.restore()
+        if self.settings.packing and self._obstacle:
+            logger.warning(
+                "Batches are padded, not packed, because in %s %s. packing=false does the same "
+                "without this warning.",
+                *(self.model.config.model_type, self._obstacle),
+            )
+
+    def restore(self) -> None:
+        self.files.path(FIRST_START)
+        facts = self.files.read_json(FIRST_START)
+        self._answers_chats, self._obstacle = facts["chats"], facts["unpacked"]
+
+    def build_network(self, *, pretrained: bool) -> nn.Module:
+        settings, config = self.settings, self.model.config
+        self._init_weights = None
+        if ts.placement().world_size > 1 and not (settings.adapter or self.is_for_saved_weights):
+            network = models.build_on_meta(config, settings.dtype)
+            self._init_weights = models.folder_that_fills(network, self.source, settings.revision)
+            if self._init_weights:
+                return network
+            logger.info("Each rank loads the whole model, since transformers must convert it.")
+        if pretrained:
+            network = models.load(self.source, settings.revision, config, settings.dtype)
+        else:
+            network = models.build(config, settings.dtype)
+        if not settings.adapter:
+            return network
+        if pretrained and settings.checkpoint.trainable_only:
+            self._check_same_base(network)
+        return models.with_lora(network, settings.adapter)
+
+    def build_loss(self) -> Any:
+        return ts.CausalLM()
+
+    def build_metrics(self) -> set[str]:
+        return {"perplexity"}
+
+    def score_names(self) -> list[str]:
+        return ["loss", "perplexity"]
+
+    def build_optimizer(self, network: nn.Module) -> torch.optim.Optimizer:
+        settings = self.settings
+        trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in trained if p.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        return torch.optim.AdamW([g for g in groups if g["params"]], settings.lr, settings.betas)
+
+    def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
+        warmup = self.settings.warmup_steps
+        steps = total_steps * 3 // 100 if warmup is None else warmup
+        falling = partial(ts.schedules.polynomial, self.settings.lr)
+        return warmed_up(falling, total_steps, steps, overlap=False)
+
+    def trainer_options(self) -> dict[str, Any]:
+        options = super().trainer_options() | {"loss_weight": packing.learnt_tokens}
+        return options | ({"init_weights": self._init_weights} if self._init_weights else {})
+
+    def train_data(self) -> DataLoader[Any]:
+        return self._loader("train")
+
+    def validation_data(self) -> DataLoader[Any]:
+        return self._loader("val")
+
+    def callbacks(self) -> list[ts.Callback]:
+        return [_AtTheStart(self._score_before)] if self.settings.score_before else []
+
+    def score(self, trainer: ts.Trainer) -> dict[str, Any]:
+        logger.info("Scoring the %s split.", self._scored_split)
+        self._scores = trainer.eval(self._loader(self._scored_split))
+        return self._scores
+
+    def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
+        before = self.files.read_json(SCORES_BEFORE)
+        if before and before["of"] == self._scored_tokens():
+            scores = {"before training": before, "after": self._scores}
+            yield Table(
+                title="Before and after",
+                note=f"on the {self._scored_split} split",
+                headings=["", "loss", "perplexity"],
+                rows=[[when, own["loss"], own["perplexity"]] for when, own in scores.items()],
+            )
+        if self.settings.samples:
+            yield self._samples(trainer)
+
+    def predict(
+        self, trainer: ts.Trainer, inputs: Sequence[str], out: Path
+    ) -> Iterator[Prediction]:
+        """What follows each prompt. After training on chats, a prompt is a user's message."""
+        asked = [each for word in inputs for each in generation.prompts_in(word)]
+        encoder, prompts, settings = self._encoder(), [], self.settings
+        for origin, prompt in asked:
+            if self._answers_chats and prompt and isinstance(prompt, str):
+                prompt = Chat(origin, [{"role": "user", "content": prompt}], answers=[])
+            prompts.append(encoder.encode_prompt(origin, prompt) if prompt else [])
+        answers = generation.generate(
+            trainer, self.model, prompts, settings.max_new_tokens, settings.temperature
+        )
+        for (_, prompt), answer in zip(asked, answers, strict=True):
+            given = prompt.messages if isinstance(prompt, Chat) else prompt
+            yield Prediction(answer, {"input": given, "output": answer})
+
+    def save_folder(self, network: nn.Module, folder: Path) -> None:
+        lora = self.settings.adapter
+        saving.save_model(
+            saving.merged(network) if lora and lora.merge else network, self.model, folder
+        )
+
+    def _write_facts(self, path: Path) -> None:
+        facts = {"chats": self._is_mostly_chats, "unpacked": obstacle_to_packing(self.model.config)}
+        path.write_text(json.dumps(facts) + "\n", encoding="utf-8")
+
+    @property
+    def _scored_split(self) -> str:
+        return "test" if self.settings.score_on == "test" and "test" in self.examples else "val"
+
+    def _scored_tokens(self) -> str:
+        """A hash by which to tell that two scores are of the same data."""
+        examples = self.examples[self._scored_split]
+        return digest(" ".join(f"{each.name}:{len(each.tokens)}" for each in examples))
+
+    def _score_before(self, trainer: ts.Trainer) -> None:
+        if trainer.gather(self.files.has(SCORES_BEFORE))[0]:
+            return
+        split = self._scored_split
+        scores = trainer.eval(self._loader(split))
+        logger.info(
+            "Before training, the %s split has perplexity %.4f.", split, scores["perplexity"]
+        )
+        self.files.keep_json(SCORES_BEFORE, scores | {"of": self._scored_tokens()})
+
+    def _samples(self, trainer: ts.Trainer) -> Table:
+        examples, most = self.examples[self._scored_split], self.settings.max_new_tokens
+        chosen = [examples[place] for place in spread_over(len(examples), self.settings.samples)]
+        pairs = [generation.prompt_and_answer(example) for example in chosen]
+        answers = generation.generate(trainer, self.model, [prompt for prompt, _ in pairs], most)
+        rows = [
+            [
+                self.model.tokenizer.decode(prompt)[-_CHARACTERS_SHOWN:],
+                answer,
+                generation.text_after(self.model, prompt, reference[:most]),
+            ]
+            for (prompt, reference), answer in zip(pairs, answers, strict=True)
+        ]
+        return Table(
+            title="Sample generations",
+            note=f"{len(rows)} of the {self._scored_split} split, greedy",
+            headings=["prompt", "generated", "reference"],
+            rows=rows,
+        )
+
+    def _check_same_base(self, network: nn.Module) -> None:
+        """The checkpoints hold the adapter alone, which is right only for these weights."""
+        checksum = models.checksum(network)
+        self.files.keep_json(BASE_WEIGHTS, {"crc32": checksum})
+        if self.files.read_json(BASE_WEIGHTS)["crc32"] != checksum:
+            raise InputError(
+                f"the weights of {self.source} are not those that this run's LoRA was trained on. "
+                "Put those back or, for a model on the Hub, set revision to their commit."
+            )
+
+    def _encoder(self) -> Encoder:
+        return Encoder(self.model.tokenizer, self.max_length, self.model.text_config.vocab_size)
+
+    def _loader(self, split: str) -> DataLoader[Any]:
+        settings, pad = self.settings, self.model.tokenizer.eos_token_id or 0
+        collate = partial(packing.padded, pad=pad)
+        if settings.packing and not self._obstacle:
+            width = self.model.text_config.hidden_size
+            collate = partial(packing.packed, pad=pad, max_length=self.max_length, width=width)
+        return DataLoader(
+            _Examples(self.examples[split]),
+            settings.batch_size,
+            shuffle=split == "train",
+            collate_fn=collate,
+            num_workers=settings.workers,
+        )
+
+
+class _Examples(Dataset[Example]):
+    """Examples, which `truestep explain` and the report name by their file and line."""
+
+    def __init__(self, examples: list[Example]) -> None:
+        self._examples = examples
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, index: int) -> Example:
+        return self._examples[index]
+
+    def sample_name(self, index: int) -> str:
+        return self._examples[index].origin
+
+
+class _AtTheStart(ts.Callback):
+    """Calls a function before a run's first step."""
+
+    def __init__(self, function: Callable[[ts.Trainer], None]) -> None:
+        self._function = function
+
+    def on_train_begin(self, trainer: ts.Trainer) -> None:
+        if trainer.global_step == 0:
+            self._function(trainer)
