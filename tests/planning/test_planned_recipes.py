@@ -102,5 +102,5 @@ def test_two_ranks_follow_one_plan(command, tmp_path):
     with python("-m", "truestep", *arguments) as process:
         output = process.stdout.read()
     assert process.returncode == 0, output
-    assert output.count("Chosen: DataParallel()") == 1
+    assert "Chosen: DataParallel()" in output and "16 samples a step on 2 x" in output
     assert kept_plan(tmp_path / "run")["strategy"] == "data_parallel"

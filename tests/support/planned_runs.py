@@ -1,13 +1,17 @@
 """Small jobs for the planner, and the memory that PyTorch allocates when they really train."""
 
+import ctypes
+import functools
 import gc
 import itertools
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import truestep as ts
+from benchmarks.measuring import memory_mb
 from support import language_models
 
 
@@ -26,11 +30,6 @@ def mlp(samples=512, width=64, depth=4):
     return network, nn.MSELoss(), (torch.ones(samples, width), torch.ones(samples, width))
 
 
-def wide_mlp(samples=64):
-    """Its blocks are large enough for `Sharded` to gather one at a time."""
-    return mlp(samples, width=360, depth=3)
-
-
 def pictures(samples=32):
     blocks = (
         nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.GELU()) for _ in range(6)
@@ -46,24 +45,41 @@ def tokens(samples=4):
     return network, ts.CausalLM(), language_models.tokens([64] * samples, 64)
 
 
+def train(job, estimate):
+    layout, (network, loss, batch) = estimate.layout, job(estimate.batch_size)
+    optimizer = torch.optim.AdamW(network.parameters())
+    trainer = ts.create_trainer(
+        network, loss, optimizer, strategy=estimate.strategy, **estimate.options
+    )
+    trainer.train(1, [batch] * (2 * layout.passes * layout.division.data_ranks))
+
+
 def allocated_peak(job, estimate):
     """The most bytes of tensors at any time, from the network's building through two steps."""
-    layout = estimate.layout
     gc.collect()  # Or an earlier trainer might be freed during the count.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        network, loss, batch = job(estimate.batch_size)
-        optimizer = torch.optim.AdamW(network.parameters())
-        trainer = ts.create_trainer(
-            network, loss, optimizer, strategy=estimate.strategy, **estimate.options
-        )
-        trainer.train(1, [batch] * (2 * layout.passes * layout.division.data_ranks))
+        train(job, estimate)
     events = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
+def resident_peak(job, estimate):
+    """The same by the process's memory, since the profiler misses what gloo's threads free."""
+    train(functools.partial(job, width=8), estimate)  # A first use loads code.
+    gc.collect()
+    libc, mmap_threshold = ctypes.CDLL("libc.so.6"), -3
+    libc.mallopt(mmap_threshold, 2**16)
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = memory_mb(peak=False)
+    train(job, estimate)
+    return (memory_mb() - before) * 1e6
+
+
 def under_each_strategy():
-    plan = ts.plan_parallelism(*wide_mlp(), ranks=2, memory_bytes=1e12)
-    simplest = {e.layout.division: e for e in sorted(plan.weighed, key=lambda e: e.layout)[::-1]}
+    job = functools.partial(mlp, width=400, depth=3)  # `Sharded` gathers these block by block.
+    plan = ts.plan_parallelism(*job(128), ranks=2, memory_bytes=1e12)
+    simplest = [e for e in plan.weighed if e.batch_size == 128 and not e.layout.recomputes]
     assert len(simplest) == 3
-    return [(each.bytes_per_rank, allocated_peak(wide_mlp, each)) for each in simplest.values()]
+    return [(each.bytes_per_rank, resident_peak(job, each)) for each in simplest]

@@ -1,6 +1,7 @@
 """Running operators on PyTorch's fake tensors, which have a shape and a device but no memory."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -15,6 +16,8 @@ from torch._subclasses.fake_tensor import (
 )
 
 from truestep._support.tree import map_tensors, tensors_in
+
+_logger = logging.getLogger(FakeTensor.__module__)
 
 _MOST_REAL_FLOATS, _MOST_REAL_INTEGERS = 2**12, 2**22
 _MOST_GUESSES = 100_000
@@ -38,10 +41,12 @@ class FakeTensors:
         self._gradients: dict[Tensor, Tensor | None] = {}
 
     def __enter__(self) -> Self:
+        _logger.addFilter(_drop)  # It logs each error with a traceback, before raising it.
         return self
 
     def __exit__(self, *error: object) -> None:
         """Put back the gradients of real tensors that the code has used, such as a teacher's."""
+        _logger.removeFilter(_drop)
         for tensor, gradient in self._gradients.items():
             tensor.grad = gradient
 
@@ -64,7 +69,8 @@ class FakeTensors:
             args = args[0], [each for index in args[1] for each in self._as_positions(index)]
         try:
             with self._mode:
-                result = operator(*args, **kwargs)
+                is_grouped = operator.name() == "aten::_grouped_mm"
+                result = (_grouped_mm if is_grouped else operator)(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
             args, kwargs = map_tensors(self._with_values, (args, kwargs))
             return operator(*args, **kwargs)
@@ -85,6 +91,15 @@ class FakeTensors:
         if self.guesses > _MOST_GUESSES:
             raise RuntimeError("a loop goes on until a tensor has some value")
         return torch.full((), self._guess, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+
+def _drop(record: logging.LogRecord) -> bool:
+    return False
+
+
+def _grouped_mm(left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The product of a mixture of experts, which on fake tensors refuses fp32."""
+    return torch._grouped_mm(left.bfloat16(), right.bfloat16(), *args, **kwargs).to(left.dtype)
 
 
 def _is_small(tensor: Tensor) -> bool:

@@ -91,6 +91,8 @@ class Job:
         self._held_in_eval = modes.held()
 
         self.batch_size, self.can_shrink_batch = batch_size or count_samples(batch), smaller_batches
+        if not self.batch_size:
+            raise InputError("batch has no samples. Pass one of the loader's batches.")
         if smaller_batches and batch_size is None and not has_clear_length(batch):
             self.can_shrink_batch = False
             self.notes.append(

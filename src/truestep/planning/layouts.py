@@ -9,7 +9,7 @@ from truestep.parallel.sharded import Sharded
 from truestep.parallel.tensor_parallel import TensorParallel
 
 
-@dataclasses.dataclass(frozen=True, order=True)
+@dataclasses.dataclass(frozen=True)
 class Division:
     """How the ranks are grouped. The product of the fields is their number.
 
@@ -44,9 +44,9 @@ class Division:
         return sharded if self.shards > 1 else "DataParallel()"
 
 
-@dataclasses.dataclass(frozen=True, order=True)
+@dataclasses.dataclass(frozen=True)
 class Layout:
-    """All that a plan decides. Of two layouts, the simpler one sorts first.
+    """All that a plan decides.
 
     Attributes:
         recomputes: Whether activations are checkpointed.
@@ -57,6 +57,12 @@ class Layout:
     recomputes: bool
     passes: int
     batch_size: int
+
+    @property
+    def complexity(self) -> tuple[int, ...]:
+        """A key by which the simplest sorts first. Above all, that is the user's own batch."""
+        split, shards, replicas = dataclasses.astuple(self.division)
+        return -self.batch_size, split, shards > 1, self.recomputes, replicas
 
 
 def divisions(ranks: int, splits: list[int]) -> Iterator[Division]:

@@ -104,7 +104,9 @@ def _choose(job: Job, fitting: list[Estimate]) -> Estimate | None:
         largest = max(each.batch_size for each in fitting)
         fitting = [each for each in fitting if each.batch_size == largest]
     most = SAME_COST * min(each.cost for each in fitting)
-    return min((each for each in fitting if each.cost <= most), key=lambda each: each.layout)
+    return min(
+        (each for each in fitting if each.cost <= most), key=lambda each: each.layout.complexity
+    )
 
 
 def _checked(options: dict[str, Any]) -> Options:

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from torch import nn
+
+from truestep.model.blocks import repeated_blocks
 from truestep.planning.estimates import Estimate, Estimator
 from truestep.planning.job import Job
 from truestep.planning.layouts import Layout
@@ -22,7 +25,7 @@ def for_choice(job: Job, chosen: Estimate, weighed: Sequence[Estimate], room: in
         f"Chosen: {described(layout)}. It needs about {in_units(chosen.bytes_per_rank)} on each "
         "rank. No layout that fits is much cheaper, and none of about its cost is simpler."
     )
-    simplest = min(weighed, key=lambda each: each.layout)
+    simplest = min(weighed, key=lambda each: each.layout.complexity)
     if simplest.bytes_per_rank > room:
         yield f"{described(simplest.layout)} would need {in_units(simplest.bytes_per_rank)}."
     elif simplest.layout != layout:
@@ -41,12 +44,16 @@ def for_choice(job: Job, chosen: Estimate, weighed: Sequence[Estimate], room: in
 
 def for_assumptions(job: Job, estimator: Estimator, ranks: int) -> Iterator[str]:
     if ranks > 1 and all(division.split == 1 for division in estimator.divisions(ranks)):
-        yield "No layers were found that can be split evenly over some of these ranks."
+        yield "No layers were found that a machine's ranks can split evenly."
+    if not repeated_blocks(job.network) and True not in estimator.traces:
+        yield "No repeated blocks were found to recompute. activation_checkpointing= names some."
     if any(trace.guesses for traces in estimator.traces.values() for trace in traces):
         yield (
             "The pass reads values that it has computed, which a trace lacks. Constants stood in "
             "for them, so a real pass may go another way and need more."
         )
+    if any(isinstance(module, nn.RNNBase) for module in job.network.modules()):
+        yield "Recurrent layers' kernels may keep a workspace that a trace can't see."
     yield from job.notes
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,9 @@ from truestep._support.tree import tensors_in
 
 aten = torch.ops.aten
 _COPIES = (aten._to_copy, aten.clone)
+_CONVOLUTIONS = {aten.convolution: (1, 1), aten.convolution_backward: (2, 2)}
+"""The weight's place among the arguments, and the copies that the kernel makes in its own layout:
+of the weight, and backward of its gradient too."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,7 +64,8 @@ class Recorder(private.TorchDispatchMode):
         self.allocations: list[Allocation] = []
         self.operations: list[Operation] = []
         self.gradient_times: dict[Tensor, int] = {}
-        self._fakes, self._is_fixed = fakes, False
+        self._fakes = fakes
+        self._may_grow: Callable[[Tensor], bool] = lambda tensor: True
         self._live: dict[int, tuple[Allocation, Any]] = {}
 
     def allocation_of(self, tensor: Tensor) -> Allocation:
@@ -90,38 +94,45 @@ class Recorder(private.TorchDispatchMode):
         self.gradient_times[parameter], parameter.grad = len(self.operations), None
 
     @contextlib.contextmanager
-    def of_fixed_size(self) -> Iterator[None]:
-        """What is allocated inside would be as large for a smaller batch."""
-        before, self._is_fixed = self._is_fixed, True
+    def growing_only(self, rows: int | None) -> Iterator[None]:
+        """Inside, only a tensor of so many rows would be smaller for a smaller batch."""
+        before, self._may_grow = self._may_grow, lambda tensor: tensor.shape[:1] == (rows,)
         try:
             yield
         finally:
-            self._is_fixed = before
+            self._may_grow = before
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace == "prim":  # Such as asking a fake tensor for its device.
             return func(*args, **kwargs)
         if body := python_body(func):
-            with self, self.of_fixed_size():  # The chunked loss, whose chunks have one size.
+            with self, self.growing_only(len(args[0])):  # The loss, in chunks of a fixed size.
                 return body(*args, **kwargs)
 
         tensors = tensors_in((args, kwargs))
         inputs = list(map(self.allocation_of, _dense_parts(tensors)))
         result = self._fakes.run(func, args, kwargs, tensors)
-        known = len(self.allocations)
-        outputs = list(map(self.allocation_of, _dense_parts(tensors_in(result))))
-        for made in self.allocations[known:]:
-            self._describe(made, func.overloadpacket, inputs)
+        outputs = []
+        for tensor in _dense_parts(tensors_in(result)):
+            known = len(self.allocations)
+            outputs.append(self.allocation_of(tensor))
+            if len(self.allocations) > known:
+                self._describe(tensor, func.overloadpacket, inputs)
+        if func.overloadpacket in _CONVOLUTIONS:
+            place, copies = _CONVOLUTIONS[func.overloadpacket]
+            now, weight = len(self.operations), args[place]
+            self.allocations.append(Allocation(copies * weight.nbytes, weight.dtype, now, now + 1))
         if not func.is_view and func.overloadpacket is not aten._unsafe_view:
             count = flop_registry.get(func.overloadpacket)
             flops = count(*args, **kwargs, out_val=result) if count else 0
             self.operations.append(Operation(inputs, outputs, flops))
         return result
 
-    def _describe(self, made: Allocation, operator: Any, inputs: list[Allocation]) -> None:
+    def _describe(self, tensor: Tensor, operator: Any, inputs: list[Allocation]) -> None:
+        made = self.allocation_of(tensor)
         made.born = len(self.operations)
-        made.grows_with_batch = not self._is_fixed and any(i.grows_with_batch for i in inputs)
+        made.grows_with_batch = self._may_grow(tensor) and any(i.grows_with_batch for i in inputs)
         if operator in _COPIES and _elements(made) == _elements(inputs[0]):
             made.weight, made.parts = inputs[0].weight, (inputs[0],)
         elif operator is aten.add and {each.nbytes for each in inputs} == {made.nbytes}:

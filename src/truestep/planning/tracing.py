@@ -135,7 +135,7 @@ def _forward(
     objective = phase.objective
     if isinstance(objective, WholeStep):
         rows, batches = objective.forward(runner, batch), -(-job.samples // job.batch_size)
-        with recorder.of_fixed_size():  # Its loss sees the rows of the whole step.
+        with recorder.growing_only(None):  # Its loss sees the rows of the whole step.
             result = objective.score(runner, [torch.cat([t] * batches) for t in rows], None)
     else:
         result = objective.training_pass(runner, batch, keep_outputs=True)

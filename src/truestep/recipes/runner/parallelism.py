@@ -56,8 +56,14 @@ def describe_plan(recipe: Recipe[Any], network: nn.Module, ranks: int, kept: Run
         return "strategy=plan needs a batch to trace. Add --data to see the plan."
     local_ranks = recipe.settings.plan.ranks_per_machine or ranks
     chosen = kept.read_json(_file_name(recipe.settings, ranks))
-    report = (chosen or _choose(recipe, network, ranks, local_ranks))["report"]
-    return "\n".join([f"The plan for --nproc {ranks}:", *report])
+    try:
+        chosen = chosen or _choose(recipe, network, ranks, local_ranks)
+    except ts.InputError as error:
+        if error.__cause__ is None:
+            raise
+        # A recipe's stand-ins, such as an embedder that is not yet trained, may give no real batch.
+        return f"A dry run can't show this plan, since its pass raised {error.__cause__!r}."
+    return "\n".join([f"The plan for --nproc {ranks}:", *chosen["report"]])
 
 
 def _file_name(settings: Settings, ranks: int) -> str:
