@@ -11,9 +11,16 @@ import torch
 import torch.nn.functional as F
 
 from support import ranks
-from support.chat_model import PAIRS, TEMPLATE, chat, write_lines, write_model, write_pairs
+from support.chat_model import (
+    PAIRS,
+    TEMPLATE,
+    chat,
+    run_without_loading,
+    write_lines,
+    write_model,
+    write_pairs,
+)
 from support.command import findings, refusal, summary, truestep
-from support.commands_in_turn import run_all
 from truestep.checkpoint import read_weights
 
 transformers = pytest.importorskip("transformers")
@@ -195,15 +202,24 @@ def test_after_chats_a_prompt_is_a_users_message_and_text_stays_text(model, tmp_
     assert "<td>&lt;b&gt;[red]" in page and "<b>[red]" not in page
 
 
-def test_two_ranks_train_as_one_does(model, pairs, tmp_path):
-    keys = "lr=0.01", "epochs=2", "samples=2", "max_new_tokens=3"
-    train(model, pairs, tmp_path / "one", *keys, "batch_size=8")
-    two = command(model, pairs, tmp_path / "two", *keys, "batch_size=4", "strategy=sharded")
-    ranks.run(2, run_all, [*two, "--max-steps", 2], two, ["eval", tmp_path / "two"])
-    one, two = tmp_path / "one", tmp_path / "two"
-    torch.testing.assert_close(weights(two), weights(one), atol=1e-4, rtol=0)
-    assert summary(two)["eval"] == pytest.approx(summary(one)["eval"], rel=1e-4)
-    assert findings(two)["Sample generations"] == findings(one)["Sample generations"]
+def test_two_ranks_start_from_meta_and_train_as_one_does(model, pairs, tmp_path):
+    keys = "lr=0.01", "epochs=2", "samples=3", "max_new_tokens=3", "samples_per_step=8"
+    layouts = {
+        "sharded": ["strategy=sharded"],
+        "split": ["strategy=tensor_parallel", "tensor_parallel.size=2"],
+        "lora": ["strategy=sharded", "lora=true"],
+    }
+    commands = [command(model, pairs, tmp_path / n, *keys, *own) for n, own in layouts.items()]
+    ranks.run(2, run_without_loading, [*commands[0], "--max-steps", 2], *commands)
+    for lora in ("false", "true"):
+        train(model, pairs, tmp_path / lora, *keys, f"lora={lora}")
+
+    for name in layouts:
+        one, two = tmp_path / ("true" if name == "lora" else "false"), tmp_path / name
+        torch.testing.assert_close(weights(two), weights(one), atol=1e-4, rtol=0)
+        assert findings(two)["Sample generations"] == findings(one)["Sample generations"]
+    scores = json.loads(truestep("eval", tmp_path / "lora", "--json").out)
+    assert scores == pytest.approx(summary(tmp_path / "lora")["eval"], rel=1e-5)
 
 
 def edit_config(folder, **changes):

@@ -3,8 +3,10 @@
 import functools
 import itertools
 import json
+from unittest import mock
 
 from support import language_models
+from support.commands_in_turn import run_all
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}\n"
@@ -70,3 +72,9 @@ def write_pairs(folder):
 def chat(*contents):
     roles = itertools.cycle(["user", "assistant"])
     return {"messages": [{"role": r, "content": c} for c, r in zip(contents, roles, strict=False)]}
+
+
+def run_without_loading(*commands):
+    """Fails if a command has transformers load a whole model."""
+    with mock.patch("transformers.PreTrainedModel.from_pretrained", side_effect=AssertionError):
+        run_all(*commands)

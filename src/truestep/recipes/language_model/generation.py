@@ -4,8 +4,10 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import truestep as ts
 from truestep.errors import InputError
@@ -27,23 +29,28 @@ def generate(
     temperature: float = 0.0,
 ) -> Iterator[str]:
     """The text that follows each prompt. One at a time, so that none depends on the others."""
-    options = {"do_sample": True, "temperature": temperature} if temperature else {}
-    for prompt in prompts:
-        if not prompt:
-            yield ""
-            continue
-        kept, room = _within(model.most_positions, prompt, max_new_tokens)
-        tokens = torch.tensor([kept], device=trainer.device)
-        with trainer.evaluating() as network, quietly():
-            output = network.generate(  # type: ignore[operator]
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {}
+
+    def answer(network: Any, batch: Tensor) -> list[str]:
+        if not batch.numel():
+            return [""]
+        prompt, room = _within(model.most_positions, batch[0].tolist(), max_new_tokens)
+        tokens = batch[:, -len(prompt) :]
+        with quietly():
+            output = network.generate(
                 input_ids=tokens,
                 attention_mask=torch.ones_like(tokens),
                 generation_config=model.generation,
                 max_new_tokens=room,
                 use_cache=True,
-                **{"do_sample": False, "num_beams": 1} | options,
+                synced_gpus=False,  # The trainer lets ranks stop at different lengths.
+                **{"do_sample": False, "num_beams": 1} | sampling,
             )
-        yield text_after(model, kept, output[0, len(kept) :].tolist())
+        return [text_after(model, prompt, output[0, len(prompt) :].tolist())]
+
+    for first in range(0, len(prompts), trainer.world_size):
+        batches = [torch.tensor([prompt]) for prompt in prompts[first : first + trainer.world_size]]
+        yield from trainer.predict_all(batches, answer)
 
 
 def text_after(model: Description, prompt: list[int], answer: list[int]) -> str:

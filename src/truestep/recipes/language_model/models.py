@@ -3,14 +3,12 @@
 import contextlib
 import copy
 import warnings
-import zlib
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import nn
 
 from truestep.errors import InputError, did_you_mean
@@ -60,7 +58,7 @@ def describe(source: str, revision: str | None = None) -> Description:
     if Path(source).is_absolute() and not Path(source, CONFIG).is_file():
         raise InputError(f"{source} has no {CONFIG}. Give a folder that `save_pretrained` wrote.")
     where: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
-    with _loading(source):
+    with loading(source):
         # A config can name kernels, which would be fetched and run.
         own_kernels = {"attn_implementation": None, "experts_implementation": None}
         config = transformers.AutoConfig.from_pretrained(source, **where, **own_kernels)
@@ -82,7 +80,7 @@ def describe(source: str, revision: str | None = None) -> Description:
 def load(source: str, revision: str | None, config: Any, dtype: str) -> Any:
     import transformers
 
-    with _loading(source):
+    with loading(source):
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             source,
             revision=revision,
@@ -120,23 +118,8 @@ def build_on_meta(config: Any, dtype: str) -> Any:
     return network
 
 
-def folder_that_fills(network: nn.Module, source: str, revision: str | None) -> Path | None:
-    """The model's folder, if its safetensors hold every weight under the network's own name."""
-    from huggingface_hub import snapshot_download
-
-    folder, shapes = Path(source), dict[str, list[int]]()
-    with _loading(source):
-        if not folder.is_absolute():
-            patterns = ["model*.safetensors", "model.safetensors.index.json"]
-            folder = Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
-        for path in folder.glob("model*.safetensors"):
-            with safe_open(path, "pt") as file:
-                shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-    fits = all(shapes.get(name) == list(p.shape) for name, p in network.named_parameters())
-    return folder if fits else None
-
-
-def with_lora(network: nn.Module, lora: LoRASettings) -> Any:
+def with_lora(network: nn.Module, lora: LoRASettings, seed: int) -> Any:
+    """The adapter has values, and the same ones, even if the network is on `meta`."""
     import peft
 
     names = [name for name, _ in network.named_modules()]
@@ -157,17 +140,17 @@ def with_lora(network: nn.Module, lora: LoRASettings) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets that itself.
         try:
-            return peft.get_peft_model(network, config)  # type: ignore[arg-type]
+            adapted = peft.get_peft_model(network, config)  # type: ignore[arg-type]
         except ValueError as error:
             cause = " ".join(str(error).split())[:300]
             raise InputError(f"LoRA can't adapt this model: {cause} Set lora.targets.") from None
-
-
-def checksum(network: nn.Module) -> int:
-    total = 0
-    for _, parameter in sorted(network.named_parameters()):
-        total = zlib.crc32(parameter.detach().flatten().view(torch.uint8).numpy().data, total)
-    return total
+    torch.manual_seed(seed)
+    for layer in adapted.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            for name in layer.adapter_layer_names:
+                getattr(layer, name).to_empty(device="cpu")
+            layer.reset_lora_parameters("default", init_lora_weights=True)
+    return adapted
 
 
 @contextlib.contextmanager
@@ -198,7 +181,7 @@ def _check_trainable(source: str, config: Any) -> None:
 
 
 @contextlib.contextmanager
-def _loading(source: str) -> Iterator[None]:
+def loading(source: str) -> Iterator[None]:
     try:
         with quietly():
             yield

@@ -19,6 +19,7 @@ import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.deployment import SavesFolder
+from truestep.recipes.common.files import is_main_process
 from truestep.recipes.common.findings import Finding, Table
 from truestep.recipes.common.holdout import Holdout, digest
 from truestep.recipes.common.mistakes import spread_over
@@ -33,6 +34,7 @@ from truestep.recipes.language_model.architecture import obstacle_to_packing
 from truestep.recipes.language_model.documents import Chat, read_documents
 from truestep.recipes.language_model.encoding import Encoder, Example
 from truestep.recipes.language_model.settings import WITH_LORA, LanguageModelSettings
+from truestep.recipes.language_model.weight_files import WeightFiles, checksum
 
 logger = logging.getLogger("truestep")
 
@@ -53,7 +55,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
     examples: dict[str, list[Example]]
     """By split: "train", "val" and perhaps "test"."""
     _model: models.Description | None = None
-    _init_weights: Path | None = None
+    _weight_files: WeightFiles | None = None
 
     @classmethod
     def resolve(cls, given: Given) -> Settings:
@@ -152,23 +154,13 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         self._answers_chats, self._obstacle = facts["chats"], facts["unpacked"]
 
     def build_network(self, *, pretrained: bool) -> nn.Module:
-        settings, config = self.settings, self.model.config
-        self._init_weights = None
-        if ts.placement().world_size > 1 and not (settings.adapter or self.is_for_saved_weights):
-            network = models.build_on_meta(config, settings.dtype)
-            self._init_weights = models.folder_that_fills(network, self.source, settings.revision)
-            if self._init_weights:
-                return network
-            logger.info("Each rank loads the whole model, since transformers must convert it.")
-        if pretrained:
-            network = models.load(self.source, settings.revision, config, settings.dtype)
-        else:
-            network = models.build(config, settings.dtype)
+        settings = self.settings
+        network, self._weight_files = self._base_network(pretrained)
         if not settings.adapter:
             return network
-        if pretrained and settings.checkpoint.trainable_only:
+        if pretrained and settings.checkpoint.trainable_only and is_main_process():
             self._check_same_base(network)
-        return models.with_lora(network, settings.adapter)
+        return models.with_lora(network, settings.adapter, settings.seed)
 
     def build_loss(self) -> Any:
         return ts.CausalLM()
@@ -196,7 +188,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
 
     def trainer_options(self) -> dict[str, Any]:
         options = super().trainer_options() | {"loss_weight": packing.learnt_tokens}
-        return options | ({"init_weights": self._init_weights} if self._init_weights else {})
+        return options | ({"init_weights": self._weight_files.folder} if self._weight_files else {})
 
     def train_data(self) -> DataLoader[Any]:
         return self._loader("train")
@@ -291,11 +283,25 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
             rows=rows,
         )
 
+    def _base_network(self, pretrained: bool) -> tuple[nn.Module, WeightFiles | None]:
+        """On several ranks it is on `meta`, with the files from which each reads its part."""
+        settings, config = self.settings, self.model.config
+        if ts.placement().world_size > 1 and not self.is_for_saved_weights:
+            network = models.build_on_meta(config, settings.dtype)
+            if (files := WeightFiles(self.source, settings.revision)).fit(network):
+                return network, files
+            logger.info(
+                "Each rank loads the whole model, since transformers must convert its files."
+            )
+        if pretrained:
+            return models.load(self.source, settings.revision, config, settings.dtype), None
+        return models.build(config, settings.dtype), None
+
     def _check_same_base(self, network: nn.Module) -> None:
         """The checkpoints hold the adapter alone, which is right only for these weights."""
-        checksum = models.checksum(network)
-        self.files.keep_json(BASE_WEIGHTS, {"crc32": checksum})
-        if self.files.read_json(BASE_WEIGHTS)["crc32"] != checksum:
+        found = {"crc32": checksum(network, self._weight_files)}
+        self.files.keep_json(BASE_WEIGHTS, found)
+        if self.files.read_json(BASE_WEIGHTS) != found:
             raise InputError(
                 f"the weights of {self.source} are not those that this run's LoRA was trained on. "
                 "Put those back or, for a model on the Hub, set revision to their commit."
