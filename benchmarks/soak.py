@@ -87,6 +87,7 @@ def new_trainer(ballast):
         gradient_accumulation_steps=2,
         clip_grad=True,
         ema=ts.EMA(0.9, ramp_updates=10),
+        split_on_oom=False,  # Smaller batches would give other bits than the unbroken run's.
         lr_schedule=lambda update: 0.01 / (1 + update / 20),
         device="cpu",
     )

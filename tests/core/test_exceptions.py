@@ -73,8 +73,8 @@ def outcome(trainer):
     return copy.deepcopy([history, optimizers, rates, more])
 
 
-class OutOfMemory(TorchDispatchMode):
-    """Raises in place of the operation of that number."""
+class Failing(TorchDispatchMode):
+    """Has the operation with that number raise."""
 
     def __init__(self, number):
         super().__init__()
@@ -83,7 +83,7 @@ class OutOfMemory(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.left -= 1
         if self.left == 0:
-            raise torch.OutOfMemoryError("injected")
+            raise RuntimeError("injected")
         return func(*args, **(kwargs or {}))
 
 
@@ -95,12 +95,12 @@ def test_any_operation_of_a_step_may_fail(build):
     trainer.train(1, DATA, max_steps=1)
     start = copy.deepcopy(trainer.state_dict())
     trainer.load_state_dict(start)
-    with OutOfMemory(-1) as counted:
+    with Failing(-1) as counted:
         trainer.train(1, DATA, max_steps=2)
     last = -1 - counted.left
     for number in (*range(1, last - 20, 11), *range(last - 20, last + 1)):  # The writes come last.
         trainer.load_state_dict(start)
-        with pytest.raises(torch.OutOfMemoryError), OutOfMemory(number):
+        with pytest.raises(RuntimeError, match="injected"), Failing(number):
             trainer.train(1, DATA, max_steps=2)
         steps_done.add(trainer.global_step)
         if number % 2:

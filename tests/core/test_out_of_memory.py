@@ -1,10 +1,12 @@
 """A step that runs out of memory is run again in smaller batches."""
 
+import contextlib
 import sys
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, default_collate
 
 import truestep as ts
@@ -50,6 +52,33 @@ def test_the_step_stays_the_same(kind, caplog):
     assert max(sizes) == 3
     assert caplog.text.count("a batch of 11 now runs in pieces of 3") == 1
     assert "BatchNorm" not in caplog.text
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.Adagrad])
+def test_memory_may_run_out_at_any_operation(optimizer):
+    class RunningOut(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.left -= 1
+            if self.left == 0:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return func(*args, **(kwargs or {}))
+
+    def run(mode):
+        network = tiny.mlp()
+        trainer = tiny.trainer_for(network, optimizer(network.parameters(), eps=1e-3), ema=True)
+        first, second = tiny.batches(2)
+        trainer.step(first)
+        # After the first write, the step is completed, and then the error is raised.
+        with contextlib.suppress(torch.OutOfMemoryError), mode:
+            trainer.step(second)
+        assert trainer.global_step == 2
+        return tiny.snapshot(trainer)
+
+    counter, mode = RunningOut(), RunningOut()
+    counter.left = 0
+    expected = run(counter)
+    for mode.left in range(1, -counter.left, 2):
+        assert_near(run(mode), expected)
 
 
 def test_a_time_major_batch_is_collated_anew():

@@ -31,6 +31,7 @@ def results(tmp_path_factory):
         for name, options in AMP.items()
     }
     todo |= {("dtypes", k): (jobs.mixed_dtypes, SHARDED, k) for k in ("small", "frozen", "large")}
+    todo |= {("generated", room): (jobs.generated, SHARDED, room) for room in (1000, 2**40)}
     todo["originals"] = jobs.keeps_originals, SHARDED
     for name, strategy in LAYOUTS.items():
         todo["function", name] = jobs.from_a_function, strategy
@@ -61,6 +62,12 @@ def check_dtypes(results):
     )
 
 
+def check_generation(results):
+    alone, _ = jobs.generated("auto")
+    for room, at_once in ((1000, 1), (2**40, jobs.BLOCKS)):
+        assert_near(results["generated", room], (alone, at_once))
+
+
 def check_functions(results):
     assert results["originals"] is False
     alone = jobs.from_a_function("auto")
@@ -88,7 +95,7 @@ def check_paths(results):
 
 def test_two_ranks(results, subtests):
     """One test, so that one worker starts the processes."""
-    for check in (check_amp, check_dtypes, check_functions, check_paths):
+    for check in (check_amp, check_dtypes, check_generation, check_functions, check_paths):
         with subtests.test(check.__name__):
             check(results)
 

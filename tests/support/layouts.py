@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+from unittest import mock
 
 import torch
 from torch import nn
@@ -125,7 +126,11 @@ def train(job):
         trainer.gather(None)
         where = {} if job.save_on == "shared" else {"save_on": job.save_on}
         callbacks.append(ts.Checkpoint(job.folder, every_steps=SAVED_AT, **where))
-    trainer.train(1, DataLoader(sentences(poisoned=8), 2), callbacks=callbacks)
+    # As on a GPU, an optimizer's default is then to update all its tensors in one call.
+    with mock.patch(
+        "torch.optim.optimizer._get_foreach_kernels_supported_devices", lambda: ["cpu"]
+    ):
+        trainer.train(1, DataLoader(sentences(poisoned=8), 2), callbacks=callbacks)
     result = {
         "weights": whole(trainer.network.state_dict()),
         "ema": whole(trainer.ema_state_dict()),
@@ -187,6 +192,9 @@ def with_plan(plan, norm_between=False):
     strategy = ts.TensorParallel(2, styles)
     trainer = ts.create_trainer(network, None, optimizer, strategy=strategy, device="cpu")
     trainer.step(language_models.tokens())
+    with mock.patch("truestep.training.state.logger") as logger:
+        trainer.load_state_dict(trainer.state_dict())
+    logger.warning.assert_not_called()
     return whole(network.state_dict())
 
 

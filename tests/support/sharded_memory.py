@@ -3,6 +3,7 @@
 import gc
 import os
 import weakref
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -85,6 +86,43 @@ def mixed_dtypes(strategy, kind):
     trainer = tiny.trainer_for(network, strategy=strategy, amp_level="O1", amp_dtype="bfloat16")
     trainer.step(*tiny.batches(2)[trainer.rank :: trainer.world_size])
     return whole(network.state_dict())
+
+
+class Generating(nn.Module):
+    """In eval mode it runs its blocks, and a part of one, as often as its input says."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = stack()
+
+    def forward(self, x):
+        hidden = self.layers[0](x)
+        for turn in range(BLOCKS if self.training else int(x.argmax()) % 7):
+            hidden = self.layers[1 + turn % BLOCKS](hidden)
+            hidden = hidden if self.training else self.layers[1].dense(hidden)
+        return self.layers[-1](hidden)
+
+
+def generated(strategy, memory=2**40):
+    """What each way to evaluate gives, and the most blocks that were gathered at once."""
+    network, data, gathered = Generating(), tiny.batches(5, size=2), [0]
+    network.layers[1].dense.register_forward_hook(
+        lambda *_: gathered.append(sum(type(b.bare) is nn.Parameter for b in network.layers[1:-1]))
+    )
+
+    def eval_step(network, batch):
+        return network(batch[0]), batch[1]
+
+    with mock.patch("truestep.devices.Device.memory_bytes", return_value=memory):
+        plain = tiny.trainer_for(Generating(), metrics=["acc"], strategy=strategy)
+        own = tiny.trainer_for(network, metrics=["acc"], strategy=strategy, eval_step=eval_step)
+    results = [plain.eval(data), plain.predict_all(data), own.eval(data)]
+    results.append(own.predict_all(data, lambda network, batch: network(batch[0])))
+    is_last = plain.rank == plain.world_size - 1
+    results.append(plain.predict(data[is_last][0]))
+    with own.evaluating():
+        results += [network(x) for x, _ in data if is_last]
+    return results, max(gathered)
 
 
 def keeps_originals(strategy):

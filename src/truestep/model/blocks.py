@@ -28,13 +28,17 @@ def repeated_blocks(network: nn.Module) -> list[nn.Module]:
 
 
 def large_blocks(network: nn.Module, least: int) -> list[nn.Module]:
-    """The outermost members of a list with at least that many parameters, none tied outside."""
+    """The outermost members of a list with at least that many parameters, none tied outside.
+
+    None is inside a module whose class is in the network's `_no_split_modules`, as Hugging Face's
+    models list them.
+    """
 
     def uses(module: nn.Module) -> Counter[Tensor]:
         return Counter(p for _, p in module.named_parameters(remove_duplicate=False))
 
     def search(module: nn.Module) -> Iterator[nn.Module]:
-        for child in module.children():
+        for child in module.children() if type(module).__name__ not in unsplit else ():
             own = uses(child)
             if (
                 isinstance(module, nn.Sequential | nn.ModuleList)
@@ -46,7 +50,7 @@ def large_blocks(network: nn.Module, least: int) -> list[nn.Module]:
             else:
                 yield from search(child)
 
-    everywhere = uses(network)
+    everywhere, unsplit = uses(network), getattr(network, "_no_split_modules", None) or ()
     return list(dict.fromkeys(search(network)))
 
 

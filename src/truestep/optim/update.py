@@ -61,6 +61,24 @@ def held_parameters(optimizer: Optimizer) -> list[Tensor]:
     return list(itertools.chain.from_iterable(held_groups(optimizer)))
 
 
+@contextlib.contextmanager
+def _without_mixed_lists(optimizer: Optimizer) -> Iterator[None]:
+    """A GPU's default is one call for a whole group, which needs DTensors on one mesh or none."""
+    mixed = [
+        group
+        for group in optimizer.param_groups
+        if group.get("foreach", False) is None
+        and len({getattr(p, "device_mesh", None) for p in group["params"]}) > 1
+    ]
+    for group in mixed:
+        group["foreach"] = False
+    try:
+        yield
+    finally:
+        for group in mixed:
+            group["foreach"] = None
+
+
 class Update(Stateful):
     """The optimizers' update, which is applied unless the step is skipped.
 
@@ -124,7 +142,8 @@ class Update(Stateful):
             gradients.apply_divisor()
             with torch.enable_grad():
                 for optimizer in self.optimizers:
-                    optimizer.step()
+                    with _without_mixed_lists(optimizer):
+                        optimizer.step()
 
     def _with_backup(self, optimizers: list[Optimizer], steps: Iterable[Write]) -> list[Write]:
         def run() -> None:

@@ -69,14 +69,21 @@ class Engine:
         """Called after a forward pass has raised."""
 
     def gathered(self) -> contextlib.AbstractContextManager[Any]:
-        """Inside, each group of peers may run the network as often as it likes."""
+        """Inside, no weight is sharded, if there is room for that."""
+        return contextlib.nullcontext()
+
+    def apart(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside, each group of peers may run the network as often as it likes, without gradients.
+
+        Every rank must enter it, and the trainer must exchange nothing in it.
+        """
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[None]:
-        """Inside, the network is whole on each rank, so that ranks may run it as they like."""
+        """Inside, each rank may run the network as it likes, without gradients."""
         split = self.split_layers
-        with self.gathered(), split.whole() if split else contextlib.nullcontext():
+        with self.gathered(), self.apart(), split.whole() if split else contextlib.nullcontext():
             yield
 
     @property

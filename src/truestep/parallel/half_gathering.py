@@ -68,7 +68,7 @@ class HalfGathering:
     @private.never_compiled
     def _free_copies(self, block: Any, args: Any, output: Any) -> None:
         """The graph holds the copies, so their memory is taken away until backward needs it."""
-        copies = self._model.precision.take_copies(_is_freed)
+        copies = self._model.precision.take_copies(is_freed)
         outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
         if copies and outputs:
             for _, copy in copies:
@@ -86,5 +86,5 @@ class HalfGathering:
                 copy.copy_(weight.to(self._model.precision.dtype))
 
 
-def _is_freed(weight: nn.Parameter) -> bool:
+def is_freed(weight: nn.Parameter) -> bool:
     return not private.local(weight).untyped_storage().nbytes()

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from truestep._support.private import is_sharded
 from truestep.errors import InputError

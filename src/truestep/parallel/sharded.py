@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,12 +17,16 @@ from truestep._support.tree import map_tensors, tensors_in
 from truestep.model.network import NetworkWithLoss
 from truestep.model.objectives.base import Weight
 from truestep.optim.masters import Masters
-from truestep.parallel.half_gathering import HalfGathering
+from truestep.parallel.half_gathering import HalfGathering, is_freed
+from truestep.parallel.on_demand import OnDemand
 from truestep.parallel.partitioned import PartitionedEngine
 from truestep.parallel.ranks import Ranks
 from truestep.parallel.sharding import require_one_dtype
 from truestep.parallel.split_layers import SplitLayers
 from truestep.parallel.unused import ParameterUsage, reached_from
+
+WHOLE_SHARE = 0.3
+"""A network that takes no more of a device's memory is gathered whole for the user's own code."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,13 +77,26 @@ class ShardedEngine(PartitionedEngine):
         register_fsdp_forward_method(network, "_truestep_call")
         self._as_root, model.enclose = vars(network).pop("_truestep_call"), self._enclose
         self._is_gathered, self._pass_hooks = False, contextlib.ExitStack()
+        self._is_set_up = False
+        self._inner_blocks = [
+            block
+            for block in self._blocks
+            if block is not network and sum(m in self._blocks for m in block.modules()) == 1
+        ]
+        forget_copies = functools.partial(model.precision.take_copies, is_freed)
+        self._on_demand = OnDemand(ranks.data, self._inner_blocks, forget_copies)
+        room = min(ranks.gather(ranks.device.memory_bytes()))
+        whole_bytes = sum(p.numel() * p.element_size() for p in self._names)
+        self._fits_whole = whole_bytes <= WHOLE_SHARE * room
         if model.precision.dtype in HALVES:
             self.half_gathering = HalfGathering(model, self._blocks, self._set_up)
 
     def _set_up(self) -> None:
         """The first pass of `fully_shard` sets it up, and must be the root's."""
-        with torch.no_grad():
-            self._as_root(list)
+        if not self._is_set_up:
+            with torch.no_grad():
+                self._as_root(list)
+        self._is_set_up = True
 
     def watch_trainable(self) -> None:
         for block in self._blocks:
@@ -128,23 +146,35 @@ class ShardedEngine(PartitionedEngine):
             for block in self._blocks:
                 block.reshard()
 
+    def gathered(self) -> contextlib.AbstractContextManager[Any]:
+        return self._holding(self._blocks) if self._fits_whole else contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def gathered(self) -> Iterator[None]:
+    def apart(self) -> Iterator[None]:
+        if self._is_gathered:
+            yield
+            return
+        outer = [block for block in self._blocks if block not in self._inner_blocks]
+        with self._holding(outer), self._on_demand.applied():
+            yield
+
+    @contextlib.contextmanager
+    def _holding(self, blocks: Iterable[Any]) -> Iterator[None]:
+        """Inside, those blocks are gathered, and `fully_shard` gathers and frees nothing."""
         if self._is_gathered:
             yield
             return
         self._set_up()
-        self._gather(True)
+        for block in blocks:
+            block.unshard()
+        self._is_gathered, self.gathers_in_forward = True, False
         try:
             with private.without_sharding_hooks(self._blocks):
                 yield
         finally:
-            self._gather(False)
-
-    def _gather(self, gathered: bool) -> None:
-        for block in self._blocks:
-            block.unshard() if gathered else block.reshard()
-        self._is_gathered, self.gathers_in_forward = gathered, not gathered
+            self._is_gathered, self.gathers_in_forward = False, True
+            for block in self._blocks:
+                block.reshard()
 
     @property
     def has_copies(self) -> bool:

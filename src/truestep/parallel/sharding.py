@@ -23,7 +23,9 @@ def plan_shards(network: nn.Module, block_parameters: int) -> tuple[list[nn.Modu
     whole = {name for p, name in names.items() if p.ndim == 0}
     for block in blocks:
         own = {p: names.pop(p) for p in block.parameters() if p in names}
-        trained = {p: name for p, name in own.items() if p.requires_grad and p.ndim}
+        trained: dict[Tensor, str] = {
+            p: name for p, name in own.items() if p.requires_grad and p.ndim
+        }
         odd = _of_other_dtypes(trained)
         whole |= {trained.pop(p) for p in odd if p.numel() <= LARGE}
         require_one_dtype(trained)

@@ -31,7 +31,8 @@ def resolve_plan(network: nn.Module, plan: str | Mapping[str, Any], size: int) -
             f"TensorParallel({size}) found no layers to split: no pair of nn.Linear whose widths "
             f"and heads divide by {size}. Pass a plan, or use Sharded()."
         )
-    styles, modules = {}, dict(network.named_modules())
+    modules = dict(network.named_modules())
+    styles: Styles = {}
     for pattern, style in plan.items():
         if not (paths := [path for path in modules if _matches(path, pattern)]):
             raise InputError(f"{pattern!r} in the plan of TensorParallel matches no module.")

@@ -94,7 +94,7 @@ def assemble(
     modes = Modes(roots, options.keep_eval, _parameters_of(optimizers))
     recomputed = recomputed_modules(network, options.activation_checkpointing)
     initial_weights = InitialWeights(options.init_weights, network, device, options.seed)
-    for each_optimizer in optimizers if device.type != "meta" else ():
+    for each_optimizer in optimizers if device.location.type != "meta" else ():
         require_known_start(each_optimizer)
     strategy = check_strategy(options.strategy)
     settings = Settings(

@@ -36,7 +36,7 @@ class InitialWeights:
         self._file: MatchedWeights | None = None
         tensors = _named_tensors(network)
         self._unset = {name for name, tensor in tensors.items() if tensor.is_meta}
-        if device.type == "meta":
+        if device.location.type == "meta":
             self._unset.clear()
         if isinstance(option, str | os.PathLike):
             self._read(option)

@@ -59,7 +59,7 @@ def _builtin(value: Any) -> Any:
     if isinstance(value, Sequence) and not isinstance(value, str):
         return list(map(_builtin, value))
     if isinstance(value, Mapping):  # A plan of split layers.
-        return {path: type(style).__name__ for path, style in value.items()}
+        return {k: v if isinstance(v, str) else type(v).__name__ for k, v in value.items()}
     if dataclasses.is_dataclass(value):
         return _written(value)
     return value

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import re
-import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -170,13 +169,6 @@ class Translate(Recipe[S]):
             case "linear":
                 decay = ts.schedules.polynomial(lr, max(total_steps - warmup, 1))
                 return ts.schedules.warmup(decay, warmup, start_factor=1 / (warmup + 1))
-
-    def trainer_options(self) -> dict[str, Any]:
-        options = super().trainer_options()
-        if self.settings.strategy == "sharded":
-            # Ranks search for different numbers of steps, so they can't gather layer by layer.
-            options["strategy"] = ts.Sharded(block_parameters=sys.maxsize)
-        return options
 
     def train_data(self) -> DataLoader[Any]:
         return self._loader(self.corpus.train)

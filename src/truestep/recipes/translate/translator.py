@@ -24,6 +24,9 @@ class Translator(nn.Module):
     The search runs inside `forward`, where the trainer's precision, EMA and sharding apply.
     """
 
+    # The decoder runs once for each token, and so more often on some ranks than on others.
+    _no_split_modules = ("Translator",)
+
     def __init__(self, model: AttentionGRU | Transformer, length_penalty: float) -> None:
         super().__init__()
         self.model = model

@@ -15,10 +15,11 @@ from truestep.data.cutting import one_by_one
 from truestep.data.delivery import deliver
 from truestep.data.fingerprints import fingerprint
 from truestep.data.source import BatchSource, StepBatches
+from truestep.devices.memory import is_out_of_memory
 from truestep.devices.randomness import Seeds, preserved
 from truestep.errors import InputError
 from truestep.model.memory_format import in_usual_format
-from truestep.model.objectives.base import UNNAMED, describe
+from truestep.model.objectives.base import UNNAMED, BaseObjective, describe
 from truestep.model.objectives.custom import WholeStep
 from truestep.parallel.agreement import require_same_data, require_same_first_step
 from truestep.parallel.ranks import RankStatus
@@ -68,7 +69,7 @@ class Evaluator:
         *,
         first_step_only: bool = False,
     ) -> dict[str, Any]:
-        # A function of the user's may run the network more often on one rank than on another.
+        # A function of the user's may read any weight, and is faster without gathering.
         gathered = self._engine.gathered() if self._eval_step else contextlib.nullcontext()
         with preserved(self._ranks.device), self.weights.lent(ema), gathered:
 
@@ -114,10 +115,7 @@ class Evaluator:
         """Loss and metrics over the whole of `source`, the same on every rank."""
         ranks, batches, lossless = self._ranks, 0, set[int]()
         self._scores.reset()
-        tallies = [
-            LossTally(c, self._model, ranks.data, self._layout_check)
-            for c in self._weigher.countings
-        ]
+        tallies = [LossTally(c, self._engine, self._layout_check) for c in self._weigher.countings]
         seeds = source.spec.seeds("network", 0, ranks.data.rank)
         with contextlib.closing(self._steps(source)) as steps:
             for number, data in enumerate(steps):
@@ -154,16 +152,13 @@ class Evaluator:
 
     def _phases_without_loss(self, data: StepBatches) -> set[int]:
         """With `eval_step`, metrics don't need the loss, which may work only in training mode."""
-        failures = {}
-        for place, objective in enumerate(self._objectives):
-            for batch in data.batches[:1]:
-                try:
-                    with self._model.untuned():
-                        objective.score(self._model, objective.forward(self._model, batch), batch)
-                except InputError:
-                    failures[place] = ""
-                except Exception as error:
-                    failures[place] = repr(error)
+        with self._engine.apart():
+            failures = {
+                place: cause
+                for place, objective in enumerate(self._objectives)
+                for batch in data.batches[:1]
+                if (cause := self._why_no_loss(objective, batch)) is not None
+            }
         causes = {
             place: cause for own in self._ranks.gather(failures) for place, cause in own.items()
         }
@@ -175,11 +170,25 @@ class Evaluator:
             warnings.warn(message, stacklevel=2)
         return set(causes)
 
+    def _why_no_loss(self, objective: BaseObjective, batch: Any) -> str | None:
+        """None if it gives one, and "" if it says that it has none."""
+        try:
+            with self._model.untuned():
+                objective.score(self._model, objective.forward(self._model, batch), batch)
+        except InputError:
+            return ""
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return repr(error)
+        return None
+
     def _pairs(self, batches: list[Any], passes: list[list[tuple[Any, Any]]]) -> list[Pair]:
         if self._eval_step is None:
             each = zip(passes[0], batches, strict=True)
             return [self._scores.pair_of(output, terms, batch) for (output, terms), batch in each]
-        pairs = [self._call(self._eval_step, batch) for batch in batches]
+        with self._engine.apart():
+            pairs = [self._call(self._eval_step, batch) for batch in batches]
         for pair in pairs:
             if not isinstance(pair, tuple) or len(pair) != 2:
                 raise InputError(f"eval_step must return (output, target), got {describe(pair)}.")
@@ -217,7 +226,8 @@ class Evaluator:
         with self.weights.lent(ema):
             if peers.size > 1 and len(set(peers.gather(fingerprint(inputs)))) > 1:
                 inputs = peers.gather(to_device(inputs[0], torch.device("cpu")))
-            outputs = [self._output_of(*to_device(each, device)) for each in inputs]
+            with self._engine.apart():
+                outputs = [self._output_of(*to_device(each, device)) for each in inputs]
         return outputs[peers.rank % len(outputs)]
 
     def _output_of(self, args: Any, kwargs: Any) -> Any:
@@ -248,9 +258,11 @@ class Evaluator:
                 own = RankStatus(batches=len(data.batches), last=data.last)
                 statuses = ranks.exchange_status(own)
                 seeds.apply(number, ranks.device)
-                for filler in self._fillers(data, statuses):
-                    run(filler)
-                outputs += [per_sample(run(batch)) for batch in data.batches]
+                fillers = self._fillers(data, statuses)
+                with self._engine.apart():
+                    for filler in fillers:
+                        run(filler)
+                    outputs += [per_sample(run(batch)) for batch in data.batches]
                 if all(status.last for status in statuses):
                     break
         by_rank = ranks.data.gather(outputs)

@@ -11,11 +11,10 @@ from torch import Tensor
 from truestep.model.counting.counting import Counting, Counts
 from truestep.model.counting.rules import checked_count
 from truestep.model.memory_format import in_usual_format
-from truestep.model.network import NetworkWithLoss
 from truestep.model.objectives.base import NoLoss, PassResult
 from truestep.model.objectives.custom import WholeStep
 from truestep.model.objectives.figures import LoggedFigures
-from truestep.parallel.ranks import Ranks
+from truestep.parallel.engine import Engine
 from truestep.step.layout_check import LayoutCheck
 from truestep.step.whole_step import require_a_row_for_each_sample, rows_of_step
 
@@ -29,12 +28,10 @@ class LossTally:
         missing: Why some batch gave no loss. The scores then have none.
     """
 
-    def __init__(
-        self, counting: Counting, model: NetworkWithLoss, ranks: Ranks, layout_check: LayoutCheck
-    ) -> None:
-        self._counting, self._objective = counting, counting.objective
-        self._model, self._ranks, self._layout_check = model, ranks, layout_check
-        self._zero = torch.zeros((), dtype=torch.float64, device=ranks.device.location)
+    def __init__(self, counting: Counting, engine: Engine, layout_check: LayoutCheck) -> None:
+        self._counting, self._objective, self._engine = counting, counting.objective, engine
+        self._model, self._ranks, self._layout_check = engine.model, engine.ranks.data, layout_check
+        self._zero = torch.zeros((), dtype=torch.float64, device=self._ranks.device.location)
         self._sums: dict[tuple[str, Any], Tensor] = defaultdict(lambda: self._zero.new_zeros(2))
         self.missing: Exception | None = None
 
@@ -46,10 +43,9 @@ class LossTally:
         fillers: list[Any],
     ) -> list[tuple[Any, list[Tensor]]]:
         """Run this rank's batches. Returns each one's output, and any terms that it has."""
-        outputs = [
-            self._forward(batch, samples) for batch, samples in zip(batches, sizes, strict=True)
-        ]
-        unweighted = [self._forward(filler, 0) for filler in fillers]
+        with self._engine.apart():
+            outputs = list(map(self._forward, batches, sizes))
+            unweighted = [self._forward(filler, 0) for filler in fillers]
         if isinstance(self._objective, WholeStep):
             for rows, batch, samples in zip(outputs, batches, sizes, strict=True):
                 require_a_row_for_each_sample(rows, batch, samples)
