@@ -66,7 +66,7 @@ NETWORKS: dict[str, tuple[Callable[..., Job], dict[str, Any]]] = {
     "Llama": (llama, {}),
     "ViT": (vit, {}),
     "ConvNeXt": (convnext, {}),
-    "Llama at O1": (llama, {"amp_level": "O1", "amp_dtype": "bfloat16"}),
+    "ViT at O1": (vit, {"amp_level": "O1", "amp_dtype": "bfloat16"}),
 }
 LAYOUTS = {
     "replicated": (ts.DataParallel(), False, 1),
