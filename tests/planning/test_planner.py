@@ -3,6 +3,7 @@
 import copy
 import platform
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,10 +58,16 @@ def test_so_it_is_for_half_a_batch_of_tokens():
     assert half.bytes_per_rank == pytest.approx(allocated_peak(tokens, half), rel=0.05)
 
 
+def test_a_rank_of_split_layers_needs_what_a_network_of_its_slices_does():
+    split = find(plan_for(mlp(), ranks=4), ts.TensorParallel(4), passes=4)
+    narrow = plan_for(mlp(growth=1), gradient_accumulation_steps=4)
+    assert split.bytes_per_rank == pytest.approx(narrow.bytes_per_rank, rel=0.01)
+
+
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads and tunes glibc's memory")
 def test_so_it_is_on_two_ranks_under_each_strategy():
     for estimated, measured in ranks.run(2, planned_runs.under_each_strategy)[0]:
-        assert estimated == pytest.approx(measured, rel=0.15)
+        assert estimated == pytest.approx(measured, rel=0.08)
 
 
 def test_state_and_traffic_are_those_of_a_sum_by_hand():
@@ -76,6 +83,10 @@ def test_state_and_traffic_are_those_of_a_sum_by_hand():
     assert [e.traffic_bytes / weights for e in (replicated, sharded, both)] == [1.5, 2.25, 2]
     assert split.traffic_bytes == 4 * (6 * 500 * 4) * 1.5
 
+    # As it is scattered, a gradient is there whole, in a buffer and as a shard.
+    on_gpus = find(plan_for(job, ranks=4, ema=True, device="cuda"), ts.Sharded())
+    assert on_gpus.bytes_per_rank / weights == pytest.approx(1 + 2.25, rel=0.01)
+
     network[0].requires_grad_(False)
     sgd = torch.optim.SGD(network.parameters(), momentum=0.9)
     assert plan_for(job, optimizer=sgd).state_bytes == weights + 4e6
@@ -84,7 +95,7 @@ def test_state_and_traffic_are_those_of_a_sum_by_hand():
 
 def test_the_plan_is_the_cheapest_that_fits_and_with_room_the_simplest():
     with torch.device("meta"):
-        job = mlp(width=1024, depth=2, samples=4096)
+        job = mlp(width=1024, depth=4, samples=2**16)
     plans = [plan_for(job, ranks=4)]
     assert (plans[0].strategy, plans[0].options) == (ts.DataParallel(), {})
     least = min(each.bytes_per_rank for each in plans[0].weighed)
@@ -110,11 +121,14 @@ def test_where_nothing_fits_what_it_says_would_does():
 
 
 def test_batchnorm_keeps_its_batch_while_recomputing_is_enough():
-    first = plan_for(pictures())
-    recomputed = find(first, ts.DataParallel(), recomputes=True).bytes_per_rank
-    plan = plan_for(pictures(), recomputed)
-    assert (plan.batch_size, plan.options) == (32, {"activation_checkpointing": True})
-    assert "BatchNorm will see" in str(plan_for(pictures(), recomputed - 1))
+    with torch.device("meta"):
+        job = pictures(2**22)
+    first = plan_for(job)
+    recomputed, halved = (find(first, ts.DataParallel(), *how) for how in ((True, 1), (False, 2)))
+    assert halved.cost < recomputed.cost / 1.1
+    plan = plan_for(job, max(recomputed.bytes_per_rank, halved.bytes_per_rank))
+    assert (plan.batch_size, plan.options) == (2**22, {"activation_checkpointing": True})
+    assert "BatchNorm will see" in str(plan_for(job, recomputed.bytes_per_rank - 1))
 
 
 def test_a_batch_that_may_not_shrink_is_accumulated_for_split_layers():
@@ -203,3 +217,9 @@ def test_a_pass_that_reads_its_values_is_planned_with_a_warning():
 def test_a_mistake_is_named(options, message):
     with pytest.raises((ts.InputError, TypeError), match=message):
         plan_for((nn.Linear(4, 4), F.mse_loss, (torch.ones(2, 5), torch.ones(2, 4))), **options)
+
+
+def test_the_manuals_example_runs():
+    page = (Path(__file__).parents[2] / "docs" / "planner.md").read_text(encoding="utf-8")
+    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], names := {})
+    assert names["plan"].strategy != ts.DataParallel()

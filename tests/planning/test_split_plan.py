@@ -154,7 +154,8 @@ def test_attention_is_split_by_the_models_own_plan_into_whole_heads():
     with torch.device("meta"):
         wrapped = nn.ModuleDict({"inner": language_models.model()})
         shared_heads = language_models.model(num_key_value_heads=1)
-        with_query_norm = language_models.model("qwen3")
+        with_query_norm = language_models.model()
+        with_query_norm.model.layers[0].self_attn.q_norm = nn.RMSNorm(4)
     assert split_names(wrapped, 2) == MLP | ATTENTION
     assert split_names(wrapped, 4) == split_names(shared_heads, 2) == MLP
     assert split_names(with_query_norm, 2) == MLP

@@ -16,17 +16,17 @@ from support import language_models
 
 
 class Block(nn.Module):
-    def __init__(self, width):
+    def __init__(self, width, growth):
         super().__init__()
-        self.norm, self.up = nn.LayerNorm(width), nn.Linear(width, 4 * width)
-        self.down = nn.Linear(4 * width, width)
+        self.norm, self.up = nn.LayerNorm(width), nn.Linear(width, growth * width)
+        self.down = nn.Linear(growth * width, width)
 
     def forward(self, x):
         return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
 
 
-def mlp(samples=512, width=64, depth=4):
-    network = nn.Sequential(*(Block(width) for _ in range(depth)))
+def mlp(samples=512, width=64, depth=4, growth=4):
+    network = nn.Sequential(*(Block(width, growth) for _ in range(depth)))
     return network, nn.MSELoss(), (torch.ones(samples, width), torch.ones(samples, width))
 
 
@@ -78,7 +78,7 @@ def resident_peak(job, estimate):
 
 
 def under_each_strategy():
-    job = functools.partial(mlp, width=400, depth=3)  # `Sharded` gathers these block by block.
+    job = functools.partial(mlp, width=500, depth=2)  # `Sharded` gathers these block by block.
     plan = ts.plan_parallelism(*job(128), ranks=2, memory_bytes=1e12)
     simplest = [e for e in plan.weighed if e.batch_size == 128 and not e.layout.recomputes]
     assert len(simplest) == 3
