@@ -84,8 +84,9 @@ def test_state_and_traffic_are_those_of_a_sum_by_hand():
     assert split.traffic_bytes == 4 * (6 * 500 * 4) * 1.5
 
     # As it is scattered, a gradient is there whole, in a buffer and as a shard.
-    on_gpus = find(plan_for(job, ranks=4, ema=True, device="cuda"), ts.Sharded())
-    assert on_gpus.bytes_per_rank / weights == pytest.approx(1 + 2.25, rel=0.01)
+    alone = network[0], F.mse_loss, (torch.ones(6, 1000), torch.ones(6, 2000))
+    on_gpus = find(plan_for(alone, ranks=4, device="cuda"), ts.Sharded())
+    assert on_gpus.bytes_per_rank / 8e6 == pytest.approx(3 / 4 + 2.25, rel=0.01)
 
     network[0].requires_grad_(False)
     sgd = torch.optim.SGD(network.parameters(), momentum=0.9)
