@@ -268,6 +268,13 @@ def test_the_missing_extra_is_named(model, pairs, tmp_path, monkeypatch):
     assert "truestep[language-model]" in refusal(*command(model, pairs, tmp_path))
 
 
+def test_doctor_and_explain_work_on_it(model, pairs, tmp_path):
+    said = truestep("doctor", "language-model", f"model={model}", "--data", pairs).out
+    assert "amp_level=O2" in said
+    train(model, pairs, tmp_path, *BRIEF, "--max-steps", 1)
+    assert "train.jsonl:" in truestep("explain", tmp_path).out
+
+
 def test_a_dry_run_counts_the_tokens(model, pairs, tmp_path):
     said = train(model, pairs, tmp_path / "run", "lora=true", "--dry-run").out
     assert "The val split has 5 examples and 33 tokens, of which the loss covers 10." in said

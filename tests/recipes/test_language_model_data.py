@@ -163,6 +163,12 @@ def test_a_bad_line_is_named_before_the_model_is_looked_for(tmp_path, line, mess
     assert not run.exists()
 
 
+def test_a_json_array_is_told_from_json_lines(tmp_path):
+    (tmp_path / "data.json").write_text(json.dumps(PAIRS, indent=2))
+    with pytest.raises(InputError, match=r"data\.json:1: this is a JSON array"):
+        encoded(tmp_path / "data.json")
+
+
 @pytest.mark.parametrize(
     "layout",
     [
@@ -226,6 +232,18 @@ def test_a_model_is_packed_just_where_that_keeps_its_loss_and_gradients(kind, mo
     assert (obstacle_to_packing(network.config) is None) == packs
 
 
-def test_a_model_that_sees_later_tokens_is_refused():
-    with pytest.raises(InputError, match="bert is no causal language model"):
-        obstacle_to_packing(language_models.model("bert").config)
+def test_a_model_with_a_routers_loss_is_not_packed():
+    config = language_models.model("mixtral", output_router_logits=True).config
+    assert "router" in obstacle_to_packing(config)
+
+
+@pytest.mark.parametrize(
+    ("kind", "more", "message"),
+    [
+        ("bert", {}, "depends on later tokens"),
+        ("trocr", {"decoder_ffn_dim": 8}, "not that of predicting each next token"),
+    ],
+)
+def test_a_model_that_does_not_predict_the_next_token_is_refused(kind, more, message):
+    with pytest.raises(InputError, match=message):
+        obstacle_to_packing(language_models.model(kind, **more).config)

@@ -23,6 +23,7 @@ class CausalLM(NetworkLoss):
     """
 
     _head: ChunkedHead | None = None
+    _scores_outputs = False
 
     def prepare(self, network: nn.Module, trial: TrialPasses, *, scores_outputs: bool) -> None:
         self._scores_outputs = scores_outputs

@@ -15,6 +15,8 @@ from truestep.recipes.language_model.packing import packed_in, padded
 
 TOLERANCE = 1e-3
 """How far equal logits may lie apart, as a share of the largest."""
+_ROUNDING = 1e-5
+"""How far equal losses may."""
 
 
 def obstacle_to_packing(config: Any) -> str | None:
@@ -34,7 +36,8 @@ def obstacle_to_packing(config: Any) -> str | None:
                 f"{config.model_type} is no causal language model: what it predicts at a token "
                 "depends on later tokens. Choose another model."
             )
-        if not _predicts_next_token(alone, batch["labels"]):
+        of_next, of_same = (_distance_of_loss(alone, batch["labels"], shift) for shift in (1, 0))
+        if of_same <= _ROUNDING:
             raise InputError(
                 f"the loss of {config.model_type} is not that of predicting each next token. "
                 "Choose another model."
@@ -45,6 +48,8 @@ def obstacle_to_packing(config: Any) -> str | None:
             return f"a packed batch raises {error!r}"
     if not are_equal(torch.stack([together[0, 3:], together[1, :4]]), alone.logits):
         return "a document's outputs depend on what stands before it in its row"
+    if of_next > _ROUNDING:
+        return "the loss has a further term, such as a router's, which would count the padding"
     if getattr(text, "attention_chunk_size", None):
         return "it attends within chunks that are counted from the start of the row"
     return None
@@ -75,13 +80,7 @@ def are_equal(logits: Tensor, expected: Tensor) -> bool:
     return bool((logits - expected).abs().max() <= TOLERANCE * expected.abs().max())
 
 
-def _predicts_next_token(output: Any, labels: Tensor) -> bool:
-    """Whether the loss is nearer to that than to the loss of repeating each token.
-
-    It need not be equal, since a router's loss may be added.
-    """
-    logits = output.logits.float().transpose(1, 2)
-    of_next = F.cross_entropy(logits[..., :-1], labels[:, 1:])
-    return bool(
-        (output.loss - of_next).abs() < (output.loss - F.cross_entropy(logits, labels)).abs()
-    )
+def _distance_of_loss(output: Any, labels: Tensor, shift: int) -> float:
+    """How far the model's loss is from that of predicting the token `shift` places ahead."""
+    logits = output.logits.float()[:, : labels.shape[1] - shift].transpose(1, 2)
+    return float((output.loss / F.cross_entropy(logits, labels[:, shift:]) - 1).abs())

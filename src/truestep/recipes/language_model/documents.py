@@ -56,7 +56,8 @@ def read_documents(path: Path, *, as_chat: bool) -> list[Document]:
     if suffix_of(path) in JSON_SUFFIXES:
         documents = [_document(origin, row) for origin, row in _json_lines(path)]
     else:
-        documents = [Text(str(path), "\n".join(read_lines(path, tidied=False)).strip("\n"))]
+        text = "\n".join(read_lines(path, tidied=False))
+        documents = [Text(str(path), text.lstrip("\n").rstrip())]
     if empty := [document for document in documents if _is_empty(document)]:
         message = "Left out %d of %d documents that have no text to learn. The first is %s."
         logger.warning(message, len(empty), len(documents), empty[0].origin)
@@ -79,6 +80,8 @@ def _json_lines(path: Path) -> list[tuple[str, dict[str, Any]]]:
         origin, line = f"{path}:{number}", line.removeprefix("\ufeff")
         if not line.strip():
             continue
+        if not rows and line.lstrip().startswith("["):
+            raise InputError(f"{origin}: this is a JSON array. Write one object on each line.")
         try:
             row = json.loads(line)
             json.dumps(row, ensure_ascii=False).encode()

@@ -194,4 +194,5 @@ def loading(source: str) -> Iterator[None]:
                 "model whose architecture transformers has."
             ) from None
         cause = str(error).strip().partition("\n")[0][:400]
-        raise InputError(f"the model {source} can't be loaded: {cause}") from error
+        where = "" if Path(source).is_absolute() else " from the Hub, and is no folder"
+        raise InputError(f"the model {source} can't be loaded{where}: {cause}") from error

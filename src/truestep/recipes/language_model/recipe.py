@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.common.base import Recipe
-from truestep.recipes.common.deployment import SavesFolder
+from truestep.recipes.common.deployment import Deployed, SavesFolder
 from truestep.recipes.common.files import is_main_process
 from truestep.recipes.common.findings import Finding, Table
 from truestep.recipes.common.holdout import Holdout, digest
@@ -233,6 +233,11 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         for (_, prompt), answer in zip(asked, answers, strict=True):
             given = prompt.messages if isinstance(prompt, Chat) else prompt
             yield Prediction(answer, {"input": given, "output": answer})
+
+    def deploy(self, network: nn.Module, size: tuple[int, int] | None) -> Deployed:
+        raise InputError(
+            "a language model is exported as a folder. Give a name without that ending."
+        )
 
     def save_folder(self, network: nn.Module, folder: Path) -> None:
         lora = self.settings.adapter
