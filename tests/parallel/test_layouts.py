@@ -13,7 +13,7 @@ from support.tiny import assert_identical, assert_near
 KINDS = ("plain", "llama")
 OTHERS = [name for name in LAYOUTS if name != "one process"]
 MIXED = ("split and sharded", "split and replicated")
-OPTIMIZERS = ("Adagrad", "THOR")
+OPTIMIZERS = ("Adagrad", "AdamWeightDecay", "THOR")
 PAIRS = {"blocks.*.mlp.0": "ColwiseParallel", "blocks.*.mlp.3": "RowwiseParallel"}
 REFUSED = {
     "blocks.0.mpl": ({"blocks.0.mpl": "ColwiseParallel"}, False, "matches no module"),

@@ -100,8 +100,9 @@ def trainer_for(job):
     if job.optimizer == "THOR":
         optimizer = ts.THOR(network, 0.05, damping=1.0, refresh_steps=2)
     else:
-        extra = {"eps": 1e-3} if job.optimizer in ("AdamW", "Adagrad") else {}
-        optimizer = getattr(torch.optim, job.optimizer)(network.parameters(), 0.02, **extra)
+        extra = {"eps": 1e-3} if job.optimizer.startswith("Ada") else {}
+        family = ts.optim if job.optimizer in ts.optim.__all__ else torch.optim
+        optimizer = getattr(family, job.optimizer)(network.parameters(), 0.02, **extra)
     options = {
         "samples_per_step": 6,
         "clip_grad": [ts.ClipValue(0.05), ts.ClipNorm(0.1)],

@@ -94,6 +94,13 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
 
 
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Its own hooks, before and after each pass."""
+    forward = module._forward_pre_hooks, module._forward_hooks
+    backward = module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in (*forward, *backward) for hook in table.values()]
+
+
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     """The dict in which a module keeps its own parameters."""
     return module._parameters

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -44,6 +44,14 @@ def cuts_of(tensor: Any) -> list[Cut]:
             is_later = hasattr(placement, "split_factor")
             cuts.append((is_later, Cut(placement.dim, ranks.shape[axis], step)))
     return [cut for _, cut in sorted(cuts, key=lambda each: each[0])]
+
+
+def by_mesh(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """The lists that one multi-tensor call can take: DTensors on one mesh, or no DTensors."""
+    lists: dict[Any, list[Tensor]] = {}
+    for tensor in tensors:
+        lists.setdefault(getattr(tensor, "device_mesh", None), []).append(tensor)
+    return list(lists.values())
 
 
 def count_parts(tensor: Tensor) -> int:

@@ -49,6 +49,11 @@ def stand_ins(modules: Iterable[nn.Module], make: Callable[[Tensor], Tensor]) ->
             vars(module).update(attributes)
 
 
+class Observer:
+    """A hook of ours that changes no value, and that works on a split layer too."""
+
+
 def is_plain(module: nn.Module) -> bool:
-    """Whether calling it runs its class's `forward`, with no hook before or after."""
-    return not (private.has_hooks(module) or module._forward_pre_hooks or "forward" in vars(module))
+    """Whether calling it runs its class's `forward`, with no hook but an `Observer`."""
+    hooks = private.hooks_of(module)
+    return "forward" not in vars(module) and all(isinstance(hook, Observer) for hook in hooks)

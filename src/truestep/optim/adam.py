@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from truestep._support import private
+from truestep._support import private, shards
 from truestep._support.checks import check_number
 from truestep.errors import InputError
 
@@ -45,7 +45,7 @@ class _RawMomentAdam(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
-            if params := [p for p in group["params"] if p.grad is not None]:
+            for params in shards.by_mesh(p for p in group["params"] if p.grad is not None):
                 self._update(params, group)
         return loss
 

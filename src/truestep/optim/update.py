@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Muon, Optimizer
 
+from truestep._support import shards
 from truestep._support.stateful import Change, SavedState, Stateful, Write
 from truestep.devices import Device
 from truestep.errors import CheckpointError, InputError
@@ -67,8 +68,7 @@ def _without_mixed_lists(optimizer: Optimizer) -> Iterator[None]:
     mixed = [
         group
         for group in optimizer.param_groups
-        if group.get("foreach", False) is None
-        and len({getattr(p, "device_mesh", None) for p in group["params"]}) > 1
+        if group.get("foreach", False) is None and len(shards.by_mesh(group["params"])) > 1
     ]
     for group in mixed:
         group["foreach"] = False

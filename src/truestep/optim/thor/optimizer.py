@@ -160,8 +160,9 @@ class THOR(Optimizer):
         self._refresh()
         directions = self._precondition()
         for group in self.param_groups:
-            if params := [p for p in group["params"] if p.grad is not None]:
-                self._apply_momentum(params, [directions.get(p, p.grad) for p in params], group)
+            for params in shards.by_mesh(p for p in group["params"] if p.grad is not None):
+                own: list[Any] = [directions.get(p, p.grad) for p in params]
+                self._apply_momentum(params, own, group)
         self._updates += 1
         self._choose_watched_layers()
         return loss

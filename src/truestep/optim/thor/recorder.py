@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from truestep._support import private, shards
+from truestep._support.stand_ins import Observer
 from truestep.optim.thor.factors import FactorSums
 from truestep.optim.thor.layers import Layer
 
@@ -84,7 +85,7 @@ class FactorRecorder:
             self.layers[name].add(sums, module, x, gradient.float() / scale)
 
 
-class _ForwardHook:
+class _ForwardHook(Observer):
     """A forward hook that doesn't keep its recorder alive, and does nothing in a network's copy."""
 
     def __init__(self, recorder: FactorRecorder | None = None, name: str = "") -> None:
