@@ -14,6 +14,7 @@ from support.amp import DEVICES, relative_error
 from support.language_models import WORDS, adapted, by_hand, by_trainer, model, parts, sgd, tokens
 from support.tiny import assert_identical, assert_near
 from support.tracing import HOST_READS, Trace
+from truestep.devices.base import Device
 from truestep.model.objectives import chunked_loss
 from truestep.model.objectives.causal_head import ChunkedHead
 
@@ -79,6 +80,27 @@ def test_in_half_precision_it_is_as_close_as_the_own_loss(dtype, casting, device
     weights, _ = by_trainer(network, [tokens()], device=device, **options)
     error = relative_error(change(weights, network), exact)
     assert torch.finfo(dtype).eps / 10 < error < 8 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_cpu_without_half_units_multiplies_in_fp32_and_rounds_alike(dtype, monkeypatch):
+    def recorded_linear(x, *others):
+        multiplied.append(x.dtype)
+        return linear(x, *others)
+
+    multiplied, results, linear = [], [], F.linear
+    monkeypatch.setattr(F, "linear", recorded_linear)
+    rows, weight = (torch.randn(size, 8, requires_grad=True) for size in (5, 7))
+    labels = torch.arange(5)
+    for has_units in (True, False):
+        monkeypatch.setattr(Device, "has_half_units", lambda *_, answer=has_units: answer)
+        loss = chunked_loss.summed_cross_entropy(
+            rows, weight, None, labels, labels >= 0, chunked_loss.Squash(), dtype
+        )
+        results.append([loss, *torch.autograd.grad(loss, (rows, weight))])
+        assert multiplied[-1] == (dtype if has_units else torch.float32)
+    assert_near(*results, 8 * torch.finfo(dtype).eps)
+    assert all(torch.equal(each, each.to(dtype).float()) for each in results[1][1:])
 
 
 def test_in_fp16_the_loss_scale_saves_tiny_gradients():

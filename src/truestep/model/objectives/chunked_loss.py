@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from truestep.devices.base import Device
+
 _LEAST_SCORES = 2**22
 """A chunk has about as many scores as the weight has values, but at least this many."""
 
@@ -98,13 +100,18 @@ def _in_chunks(
     """The sum, and `factor` times its `wanted` gradients in the rows, the weight and the bias."""
     loss, by_rows, by_weight, by_bias = _zeros(rows, weight, wanted)
     size = max(weight.shape[1], _LEAST_SCORES // len(weight))
-    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    computed = _product_dtype(rows.device, dtype)
+
+    def operand(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype).to(computed)
+
+    weight, bias = operand(weight), None if bias is None else operand(bias)
     for start in range(0, len(rows), size):
         part = slice(start, start + size)
-        inputs, counts = rows[part].to(dtype), counted[part, None]
+        inputs, counts = operand(rows[part]), counted[part, None]
         targets = labels[part, None].where(counts, 0)
         with torch.autocast(rows.device.type, enabled=False):
-            scores = F.linear(inputs, weight, bias).to(loss.dtype)
+            scores = F.linear(inputs, weight, bias).to(dtype).to(loss.dtype)
         if cap is not None:
             scores.mul_(scale / cap).tanh_().mul_(cap)
         elif scale != 1:
@@ -121,14 +128,14 @@ def _in_chunks(
         slopes.mul_(counts.to(loss.dtype) * (scale if factor is None else scale * factor))
         if wanted[2]:
             by_bias += slopes.sum(0)
-        slopes = slopes.to(dtype)
+        slopes = operand(slopes)
         with torch.autocast(rows.device.type, enabled=False):
             if wanted[0]:
-                by_rows[part] = slopes @ weight
+                by_rows[part] = (slopes @ weight).to(dtype)
             if wanted[1] and dtype == by_weight.dtype:
                 by_weight.addmm_(slopes.T, inputs)
             elif wanted[1]:
-                by_weight += slopes.T @ inputs
+                by_weight += (slopes.T @ inputs).to(dtype)
         del slopes
     return loss, by_rows, by_weight, by_bias
 
@@ -136,6 +143,12 @@ def _in_chunks(
 @_in_chunks.register_fake
 def _shapes(rows: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
     return _zeros(rows, weight, wanted=others[-1])
+
+
+def _product_dtype(location: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """A CPU without units for a half type multiplies its values many times faster in fp32."""
+    is_emulated = location.type == "cpu" and dtype.itemsize == 2
+    return torch.float32 if is_emulated and not Device(location).has_half_units(dtype) else dtype
 
 
 def _zeros(rows: Tensor, weight: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
