@@ -8,8 +8,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import truestep as ts
-from support import planted
+from support import planted, ranks
 from support.command import refusal, truestep
+from support.commands_in_turn import run_all
 from support.planted import HUGE, MISLABELLED, NOT_A_NUMBER
 
 STEPS_PER_EPOCH = 50
@@ -88,6 +89,21 @@ class TestOneRun:
         assert "--trust-code" in refusal("explain", run)
         assert "has steps 1 to 100" in refusal("explain", run, "--trust-code", "--step=101")
         assert "not a run folder" in refusal("explain", tmp_path)
+
+
+def test_the_steps_of_two_ranks_are_found_again_in_any_layout(tmp_path):
+    layouts = {
+        "replicated": ["strategy=data_parallel"],
+        "split": ["strategy=tensor_parallel"],
+        "planned": ["strategy=plan", "plan.memory_gb=0.0001", "plan.headroom=0"],
+    }
+    start = ["train", f"{planted.__file__}:Planted", "dropout=0", "batch_size=500", "--max-steps=3"]
+    ranks.run(2, run_all, *([*start, *own, "--out", tmp_path / n] for n, own in layouts.items()))
+    [plan] = (tmp_path / "planned" / "files").glob("plan-2-*.json")
+    assert json.loads(plan.read_text())["settings"]["batch_size"] < 500
+    for name, samples in zip(layouts, (1000, 500, 1000), strict=True):
+        found = explained(tmp_path / name, "--step", 3)
+        assert (len(found["samples"]), found["matches_log"]) == (samples, True), name
 
 
 def test_the_step_that_ended_a_run_is_explained(tmp_path):

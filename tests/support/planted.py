@@ -26,6 +26,8 @@ class Points(TensorDataset):
 class PlantedSettings(ts.Settings):
     batchnorm: bool = False
     "Whether the samples of a batch affect each other."
+    dropout: float = 0.1
+    "Several ranks draw other masks than one."
 
 
 class Planted(ts.Recipe):
@@ -35,7 +37,8 @@ class Planted(ts.Recipe):
 
     def build_network(self, *, pretrained):
         norm = nn.BatchNorm1d(16) if self.settings.batchnorm else nn.Identity()
-        return nn.Sequential(nn.Linear(8, 16), norm, nn.ReLU(), nn.Dropout(0.1), nn.Linear(16, 4))
+        dropout = nn.Dropout(self.settings.dropout)
+        return nn.Sequential(nn.Linear(8, 16), norm, nn.ReLU(), dropout, nn.Linear(16, 4))
 
     def build_loss(self):
         return nn.CrossEntropyLoss()

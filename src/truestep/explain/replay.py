@@ -15,9 +15,11 @@ from truestep.checkpoint.resume import Alone, first_whole
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.checkpoint.store import Store
 from truestep.errors import CheckpointError, InputError, NonFiniteError
+from truestep.parallel.tensor_parallel import TensorParallel
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.runner.assembly import assemble, seed_generators, seeded_network, set_schedule
+from truestep.recipes.runner.parallelism import follow_kept_plan
 from truestep.recipes.runner.plan import Plan
 from truestep.recipes.runner.run_folder import RunFolder
 from truestep.report.runs import Run, read_run
@@ -129,6 +131,18 @@ def _without_notices() -> Iterator[None]:
         logger.removeFilter(is_new)
 
 
+def _options_in_one_process(recipe: Recipe[Any], ranks: int) -> dict[str, Any]:
+    """Those with which one process takes the steps that so many ranks took."""
+    planned = follow_kept_plan(recipe, ranks)
+    given = recipe.trainer_options() | planned
+    if isinstance(strategy := given.get("strategy"), TensorParallel):
+        ranks = max(1, ranks // strategy.size)  # Those of a group have the same batches.
+    accumulation = given.get("gradient_accumulation_steps", 1)
+    if not given.get("samples_per_step"):
+        accumulation *= ranks
+    return {"strategy": "auto", "sink": False, "gradient_accumulation_steps": accumulation}
+
+
 class _Training(Callback):
     """The recipe's training in one process, without logs or checkpoints.
 
@@ -144,10 +158,7 @@ class _Training(Callback):
         recipe.restore()
         pretrained = state is None or settings.checkpoint.trainable_only
         network = seeded_network(recipe, pretrained=pretrained)
-        given, options = recipe.trainer_options(), dict[str, Any](strategy="auto", sink=False)
-        if ranks > 1 and not given.get("samples_per_step"):
-            accumulation = given.get("gradient_accumulation_steps", 1)
-            options["gradient_accumulation_steps"] = ranks * accumulation
+        options = _options_in_one_process(recipe, ranks)
         self.trainer, self.data = assemble(recipe, network, **options), recipe.train_data()
         total_steps = self.trainer.count_steps(settings.epochs, self.data)
         self._steps_per_epoch = set_schedule(recipe, self.trainer, total_steps)

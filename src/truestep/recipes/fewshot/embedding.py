@@ -84,7 +84,7 @@ def _train(
     network = CosineClassifier(embedder, turns * len(counts))
     optimizer = torch.optim.AdamW(ts.optim.parameter_groups(network, own.weight_decay), own.lr)
     options = {k: v for k, v in settings.trainer_options().items() if k in _SHARED_OPTIONS}
-    if options["strategy"] == "auto" or settings.strategy == "sharded":
+    if options["strategy"] == "auto" or settings.strategy in ("sharded", "tensor_parallel"):
         options["strategy"] = "data_parallel"  # every rank needs the whole embedder afterwards
     trainer = ts.create_trainer(network, ts.CrossEntropy(), optimizer, **options)
     steps = trainer.count_steps(own.epochs, data)

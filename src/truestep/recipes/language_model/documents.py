@@ -74,7 +74,7 @@ def read_prompts(path: Path) -> list[tuple[str, str | Chat]]:
 
 def _json_lines(path: Path) -> list[tuple[str, dict[str, Any]]]:
     """Each line's origin and object. A key whose value is null counts as absent."""
-    rows = []
+    rows: list[tuple[str, dict[str, Any]]] = []
     for number, line in enumerate(read_lines(path, tidied=False), 1):
         # Files that were joined keep their byte-order marks.
         origin, line = f"{path}:{number}", line.removeprefix("\ufeff")

@@ -43,9 +43,17 @@ def follow_plan(recipe: Recipe[Any], network: nn.Module) -> dict[str, Any]:
 
     name = _file_name(recipe.settings, where.world_size)
     recipe.files.keep(name, write)
-    kept = recipe.files.read_json(name)
     if where.rank == 0:
-        logger.info("strategy=plan, as kept in %s:\n%s", name, "\n".join(kept["report"]))
+        report = recipe.files.read_json(name)["report"]
+        logger.info("strategy=plan, as kept in %s:\n%s", name, "\n".join(report))
+    return follow_kept_plan(recipe, where.world_size)
+
+
+def follow_kept_plan(recipe: Recipe[Any], ranks: int) -> dict[str, Any]:
+    """As `follow_plan`, for the plan that the run has for so many ranks, if it has one."""
+    kept = recipe.files.read_json(_file_name(recipe.settings, ranks))
+    if recipe.settings.strategy != "plan" or kept is None:
+        return {}
     recipe.settings = _with(recipe.settings, kept["settings"])
     return {"gradient_accumulation_steps": recipe.settings.gradient_accumulation_steps}
 
