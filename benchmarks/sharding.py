@@ -17,7 +17,6 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import truestep as ts
-from truestep import Checkpoint, create_trainer
 from benchmarks.measuring import (
     ONE_THREAD_ON_LOOPBACK,
     Measured,
@@ -29,6 +28,7 @@ from benchmarks.measuring import (
     say,
     scaled,
 )
+from truestep import Checkpoint, create_trainer
 
 RANKS, WORDS, TOKENS = 4, 32_000, 128
 # Memory that is freed goes back to the system, so that a peak is that of the tensors.

@@ -34,8 +34,8 @@ from truestep.optim.thor import THOR as THOR
 from truestep.parallel.data_parallel import DataParallel as DataParallel
 from truestep.parallel.local_sgd import LocalSGD as LocalSGD
 from truestep.parallel.sharded import Sharded as Sharded
-from truestep.planning.planner import plan_parallelism as plan_parallelism
 from truestep.parallel.tensor_parallel import TensorParallel as TensorParallel
+from truestep.planning.planner import plan_parallelism as plan_parallelism
 from truestep.precision.doctor.diagnosis import diagnose as diagnose
 from truestep.precision.loss_scale import DynamicLossScale as DynamicLossScale
 from truestep.recipes.common.base import Recipe as Recipe

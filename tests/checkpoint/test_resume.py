@@ -39,6 +39,7 @@ def run(
     optimizer = getattr(torch.optim, kind)(network.parameters(), lr=lr)
     defaults = {
         "amp_level": "O2",
+        "amp_dtype": "float16",
         "loss_scale": ts.DynamicLossScale(2**19, growth_interval=4),
         "ema": True,
         "gradient_accumulation_steps": 2,

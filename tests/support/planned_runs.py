@@ -30,12 +30,14 @@ def mlp(samples=512, width=64, depth=4, growth=4):
     return network, nn.MSELoss(), (torch.ones(samples, width), torch.ones(samples, width))
 
 
-def pictures(samples=32):
+def pictures(samples=32, width=16):
+    """A CPU's convolutions pad their copies of the operands to as many as 16 channels."""
     blocks = (
-        nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.GELU()) for _ in range(6)
+        nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width), nn.GELU())
+        for _ in range(6)
     )
-    network = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 10))
-    batch = torch.ones(samples, 4, 16, 16), torch.zeros(samples, dtype=torch.long)
+    network = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10))
+    batch = torch.ones(samples, width, 16, 16), torch.zeros(samples, dtype=torch.long)
     return network, nn.CrossEntropyLoss(), batch
 
 
