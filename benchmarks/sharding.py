@@ -7,13 +7,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import truestep as ts
@@ -29,8 +30,10 @@ from benchmarks.measuring import (
     scaled,
 )
 from truestep import Checkpoint, create_trainer
+from truestep.devices.base import Device
 
 RANKS, WORDS, TOKENS = 4, 32_000, 128
+O1 = {"amp_level": "O1", "amp_dtype": "bfloat16"}
 # Memory that is freed goes back to the system, so that a peak is that of the tensors.
 _RETURNS_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
@@ -63,7 +66,7 @@ def memory(folder: Path, scale: float, steps: int) -> dict[str, Any]:
     """Train until that step and save, after resuming from what the folder holds."""
     network = llama(scale)
     before, data = memory_mb(peak=False), batches(3 * RANKS, network.config.vocab_size)
-    trainer = trainer_for(network, amp_level="O1", amp_dtype="bfloat16", samples_per_step=RANKS)
+    trainer = trainer_for(network, **O1, samples_per_step=RANKS)
     trainer.train(1, data, max_steps=steps, callbacks=[Checkpoint(folder / "run", keep=1)])
     return {
         "rise": trainer.gather(memory_mb() - before),
@@ -72,14 +75,16 @@ def memory(folder: Path, scale: float, steps: int) -> dict[str, Any]:
     }
 
 
-def times(folder: Path, scale: float, repeats: int) -> dict[str, Any]:
-    """In fp32, which a CPU without half-precision units multiplies at full speed on both sides."""
+def times(folder: Path, scale: float, repeats: int, half: bool = False) -> dict[str, Any]:
+    """With `half`, ours is at O1, and the loop has all weights gathered and used in bf16."""
     ours, theirs = llama(scale), llama(scale)
-    trainer = trainer_for(ours)
+    trainer = trainer_for(ours, **O1 if half else {})
+    policy = MixedPrecisionPolicy(torch.bfloat16 if half else None, reduce_dtype=torch.float32)
     for block in (*theirs.model.layers, theirs):
-        fully_shard(block)
+        fully_shard(block, mp_policy=policy)
     theirs.to_empty(device="cpu")
-    theirs.load_state_dict(ours.state_dict())
+    for name, weight in theirs.state_dict().items():
+        weight.to_local().copy_(ours.get_parameter(name).detach().to_local())
     for own, other in zip(theirs.buffers(), ours.buffers(), strict=True):
         own.copy_(other)
     optimizer = torch.optim.AdamW(theirs.parameters(), lr=1e-4, fused=True)
@@ -108,11 +113,11 @@ def times(folder: Path, scale: float, repeats: int) -> dict[str, Any]:
     trials = {name: timed(name, step) for name, step in steps.items()}
     interleave(trials, 1)
     seconds = interleave(trials, repeats)
-    torch.testing.assert_close(losses["truestep"], losses["by hand"], rtol=2e-3, atol=0)
+    torch.testing.assert_close(*losses.values(), rtol=5e-2 if half else 2e-3, atol=0)
     return {name: each.values for name, each in seconds.items()}
 
 
-PARTS = {"memory": memory, "times": times}
+PARTS = {"memory": memory, "fp32": times, "bf16": partial(times, half=True)}
 
 
 def launched(ranks: int, part: str, folder: Path, scale: float, number: int) -> Any:
@@ -126,18 +131,11 @@ def launched(ranks: int, part: str, folder: Path, scale: float, number: int) -> 
     return json.loads((folder / "result.json").read_text())
 
 
-def main() -> None:
-    if sys.argv[1:2] == ["--worker"]:
-        part, path, scale, number = sys.argv[2:]
-        result = PARTS[part](Path(path), float(scale), int(number))
-        if ts.placement().rank == 0:
-            (Path(path) / "result.json").write_text(json.dumps(result))
-        return
-    options = argument_parser(__doc__, repeats=5).parse_args()
+def compare_memory(scale: float) -> dict[int, Any]:
     runs = {}
     for ranks in (1, RANKS):
         with tempfile.TemporaryDirectory() as name:
-            runs[ranks] = [launched(ranks, "memory", Path(name), options.scale, n) for n in (2, 3)]
+            runs[ranks] = [launched(ranks, "memory", Path(name), scale, n) for n in (2, 3)]
     torch.testing.assert_close(runs[RANKS][1]["loss"], runs[1][1]["loss"], rtol=1e-3, atol=0)
     rows = []
     for title, alone, sharded in zip(
@@ -147,13 +145,38 @@ def main() -> None:
         rows.append([title, f"{most:,.0f}", f"{one:,.0f}", f"{most / one:.2f}"])
     millions = runs[1][0]["parameters"] / 1e6
     print_table([f"Peak rise for {millions:.0f}M at O1, MB", "A rank of 4", "Alone", "Ratio"], rows)
+    return runs
 
+
+def compare_times(part: str, scale: float, repeats: int) -> dict[str, list[float]]:
     with tempfile.TemporaryDirectory() as name:
-        seconds = launched(RANKS, "times", Path(name), options.scale, options.repeats)
+        seconds = launched(RANKS, part, Path(name), scale, repeats)
     ours, theirs = (Measured(values) for values in seconds.values())
-    row = ["Seconds a step", ours, theirs, f"{ours.median / theirs.median:.2f}"]
-    print_table(["On 4 ranks, in fp32", "truestep", "fully_shard by hand", "Ratio"], [row])
-    save(options.out, "sharding", {"memory": runs, "seconds": seconds}, whole=options.scale == 1)
+    row = [part, ours, theirs, f"{ours.median / theirs.median:.2f}"]
+    print_table(["Seconds a step on 4 ranks", "truestep", "fully_shard by hand", "Ratio"], [row])
+    return seconds
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["--worker"]:
+        part, path, scale, number = sys.argv[2:]
+        result = PARTS[part](Path(path), float(scale), int(number))
+        if ts.placement().rank == 0:
+            (Path(path) / "result.json").write_text(json.dumps(result))
+        return
+    # Without bf16 units the loop's products would be many times slower than ours.
+    has_units = Device(torch.device("cpu")).has_half_units(torch.bfloat16)
+    usual = [part for part in PARTS if has_units or part != "bf16"]
+    parser = argument_parser(__doc__, repeats=5)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=usual)
+    options = parser.parse_args()
+    results = {
+        part: compare_memory(options.scale)
+        if part == "memory"
+        else compare_times(part, options.scale, options.repeats)
+        for part in options.parts
+    }
+    save(options.out, "sharding", results, whole=options.scale == 1 and options.parts == usual)
 
 
 if __name__ == "__main__":
