@@ -32,6 +32,7 @@ def results(tmp_path_factory):
     }
     todo |= {("dtypes", k): (jobs.mixed_dtypes, SHARDED, k) for k in ("small", "frozen", "large")}
     todo |= {("generated", room): (jobs.generated, SHARDED, room) for room in (1000, 2**40)}
+    todo["gathers"] = (jobs.gathers_in_a_step,)
     todo["originals"] = jobs.keeps_originals, SHARDED
     for name, strategy in LAYOUTS.items():
         todo["function", name] = jobs.from_a_function, strategy
@@ -52,6 +53,10 @@ def check_amp(results):
         assert in_half == {"dense.weight", "dense.bias", "bare"}
         assert set(result["alive"]) == {0}
         assert name == "recomputed" or max(alone["alive"]) >= 2 * jobs.BLOCKS
+
+
+def check_gathers(results):
+    assert results["gathers"] == 1 + 2 * 3  # The root once, and three blocks in each direction.
 
 
 def check_dtypes(results):
@@ -95,7 +100,14 @@ def check_paths(results):
 
 def test_two_ranks(results, subtests):
     """One test, so that one worker starts the processes."""
-    for check in (check_amp, check_dtypes, check_generation, check_functions, check_paths):
+    for check in (
+        check_amp,
+        check_gathers,
+        check_dtypes,
+        check_generation,
+        check_functions,
+        check_paths,
+    ):
         with subtests.test(check.__name__):
             check(results)
 

@@ -205,3 +205,14 @@ def out_of_memory_on_rank_1(folder, batch_size, **options):
     if dist.is_initialized():
         dist.barrier()
     return network.state_dict()
+
+
+def gathers_in_a_step():
+    network = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)), nn.LayerNorm(8))
+    optimizer, batch = torch.optim.SGD(network.parameters()), (torch.ones(2, 8), torch.ones(2, 8))
+    strategy = ts.Sharded(block_parameters=50)
+    trainer = ts.create_trainer(network, nn.MSELoss(), optimizer, strategy=strategy, device="cpu")
+    trainer.step(batch)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as recorded:
+        trainer.step(batch)
+    return sum(event.name == "gloo:all_gather" for event in recorded.events())

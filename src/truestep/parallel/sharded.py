@@ -133,11 +133,24 @@ class ShardedEngine(PartitionedEngine):
         with self._pass_hooks as hooks:
             if self.half_gathering is not None:
                 hooks.enter_context(self.half_gathering.applied())
+            hooks.enter_context(self._root_kept())
             try:
                 yield
             except BaseException:
                 self.abandon_pass()  # While the blocks still know what they have gathered.
                 raise
+
+    @contextlib.contextmanager
+    def _root_kept(self) -> Iterator[None]:
+        """The backward pass begins with the root's parameters, so they stay gathered for it."""
+        root: Any = self.model.network
+        root.set_reshard_after_forward(False, recurse=False)
+        try:
+            yield
+        finally:
+            root.set_reshard_after_forward(True, recurse=False)
+            if not self._is_gathered:
+                root.reshard()
 
     def abandon_pass(self) -> None:
         if not self._is_gathered:

@@ -57,11 +57,12 @@ def collectives(trace: Trace, split: SplitPass, sizes: Sizes, layout: Layout) ->
     found = [Collective(passes * 2 * sums, division.split, 1, passes * len(split.summed))]
     if shards == 1:
         return [*found, Collective(2 * sizes.own(trained), replicas, division.split, 1)]
-    # Every pass gathers each block twice, scatters its gradients, and sums those over the replicas.
-    gathered, reduced = sizes.gathered(sizes.job.parameters), sizes.reduced(trained)
-    blocks = passes * (len(sizes.job.blocks) + 1)
+    # Every pass gathers the root once and each block twice, scatters the gradients, and sums those
+    # over the replicas.
+    gathered = 2 * sizes.gathered(sizes.job.parameters) - sizes.gathered(sizes.job.root)
+    reduced, blocks = sizes.reduced(trained), passes * (len(sizes.job.blocks) + 1)
     return [
         *found,
-        Collective(passes * (2 * gathered + reduced), shards, division.split, 3 * blocks),
+        Collective(passes * (gathered + reduced), shards, division.split, 3 * blocks - passes),
         Collective(passes * 2 * reduced / shards, replicas, division.split * shards, blocks),
     ]

@@ -44,10 +44,8 @@ class ShardedMemory:
 
     def hold_weights(self, timeline: Timeline) -> None:
         """They are gathered into one buffer, and copied from there into the parameters."""
-        root, backward_start = self._sizes.gathered(self._job.root), self._trace.backward_start
-        timeline.hold(root, 0, timeline.reduction)
-        timeline.hold_once(root, backward_start)  # It is gathered anew, beside all activations.
-        copies, next_start = self._job.device.copies_in_collectives, backward_start
+        timeline.hold(self._sizes.gathered(self._job.root), 0, timeline.reduction)
+        copies, next_start = self._job.device.copies_in_collectives, self._trace.backward_start
         for parameters, forward, backward in reversed(self._blocks):
             nbytes = self._sizes.gathered(parameters)
             timeline.hold(2 * nbytes, forward.start, forward.stop)
