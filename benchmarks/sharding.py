@@ -75,11 +75,11 @@ def memory(folder: Path, scale: float, steps: int) -> dict[str, Any]:
     }
 
 
-def times(folder: Path, scale: float, repeats: int, half: bool = False) -> dict[str, Any]:
-    """With `half`, ours is at O1, and the loop has all weights gathered and used in bf16."""
+def times(kind: str, folder: Path, scale: float, repeats: int) -> dict[str, Any]:
+    """Ours is at O1 beside a loop under "autocast", and beside one with all weights in "bf16"."""
     ours, theirs = llama(scale), llama(scale)
-    trainer = trainer_for(ours, **O1 if half else {})
-    policy = MixedPrecisionPolicy(torch.bfloat16 if half else None, reduce_dtype=torch.float32)
+    trainer = trainer_for(ours, **{} if kind == "fp32" else O1)
+    policy = MixedPrecisionPolicy(torch.bfloat16 if kind == "bf16" else None, torch.float32)
     for block in (*theirs.model.layers, theirs):
         fully_shard(block, mp_policy=policy)
     theirs.to_empty(device="cpu")
@@ -92,7 +92,8 @@ def times(folder: Path, scale: float, repeats: int, half: bool = False) -> dict[
     losses: dict[str, list[float]] = {"truestep": [], "by hand": []}
 
     def by_hand() -> float:
-        loss = theirs(**batch).loss
+        with torch.autocast("cpu", torch.bfloat16, enabled=kind == "autocast"):
+            loss = theirs(**batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         optimizer.step()
@@ -113,11 +114,12 @@ def times(folder: Path, scale: float, repeats: int, half: bool = False) -> dict[
     trials = {name: timed(name, step) for name, step in steps.items()}
     interleave(trials, 1)
     seconds = interleave(trials, repeats)
-    torch.testing.assert_close(*losses.values(), rtol=5e-2 if half else 2e-3, atol=0)
+    torch.testing.assert_close(*losses.values(), rtol=2e-3 if kind == "fp32" else 5e-2, atol=0)
     return {name: each.values for name, each in seconds.items()}
 
 
-PARTS = {"memory": memory, "fp32": times, "bf16": partial(times, half=True)}
+PARTS: dict[str, Any] = {"memory": memory}
+PARTS |= {kind: partial(times, kind) for kind in ("fp32", "autocast", "bf16")}
 
 
 def launched(ranks: int, part: str, folder: Path, scale: float, number: int) -> Any:
@@ -166,8 +168,8 @@ def main() -> None:
         return
     # Without bf16 units the loop's products would be many times slower than ours.
     has_units = Device(torch.device("cpu")).has_half_units(torch.bfloat16)
-    usual = [part for part in PARTS if has_units or part != "bf16"]
-    parser = argument_parser(__doc__, repeats=5)
+    usual = list(PARTS) if has_units else ["memory", "fp32"]
+    parser = argument_parser(__doc__, repeats=3)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=usual)
     options = parser.parse_args()
     results = {
