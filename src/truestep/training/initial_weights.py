@@ -63,7 +63,8 @@ class InitialWeights:
             )
         self._unset -= {n for n, t in _named_tensors(self._network).items() if id(t) in loaded}
         if kept:
-            logger.info("%d tensors that %s lacks keep their values.", len(kept), report.path)
+            message = "%d tensors that %s lacks keep their values. The first is %s."
+            logger.info(message, len(kept), report.path, kept[0])
 
     @torch.no_grad()
     def write(self) -> None:
