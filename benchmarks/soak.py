@@ -15,6 +15,7 @@ then that of a new machine: its disk is empty, and it waits for the last one's l
 import argparse
 import contextlib
 import dataclasses
+import difflib
 import faulthandler
 import json
 import logging
@@ -208,10 +209,16 @@ def soak(folder, kills, seed, faults=0, s3=None):
             if code == -9:
                 counts.update(["kills", *_interrupted(run, s3)])
         duration = min(duration, time.monotonic() - started)  # The machine may have got quieter.
-        for part, values in outcome(run).items():
-            if values != expected[part]:
-                raise AssertionError(f"The {part} of {run} and of the unbroken run differ.")
+        _compare(outcome(run), expected, run)
     return counts + Counter({"other faults": len(struck)}) + Counter(sorted(struck))
+
+
+def _compare(found, expected, run):
+    if parts := [part for part in expected if found[part] != expected[part]]:
+        logs = (map(str, each["log"]) for each in (expected, found))
+        rows = difflib.unified_diff(*map(list, logs), "unbroken", str(run), lineterm="")
+        title = f"{run} and the unbroken run differ in: {', '.join(parts)}."
+        raise AssertionError("\n".join([title, *rows]))
 
 
 def _interrupted(run, s3):

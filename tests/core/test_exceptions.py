@@ -1,7 +1,9 @@
 """A step that raises, wherever it does, is undone or completed whole."""
 
+import contextlib
 import copy
 import itertools
+import json
 import signal
 import sys
 
@@ -14,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import truestep as ts
 from support.tiny import (
+    CLASSES,
     FEATURES,
     Calls,
     Steps,
@@ -110,12 +113,32 @@ def test_any_operation_of_a_step_may_fail(build):
     assert steps_done == {1, 2}
 
 
-def interrupting_at(number):
-    """A trace function that sends this process Ctrl-C at that line of truestep's code."""
+def with_trial_passes():
+    """Before its first step, it tries channels-last with widened and shaken weights."""
+    torch.manual_seed(0)
+    layers = nn.Unflatten(1, (1, 2, -1)), nn.Conv2d(1, 16, 1), nn.BatchNorm2d(16), nn.Flatten()
+    network = nn.Sequential(*layers, nn.Linear(16 * FEATURES, CLASSES))
+    return trainer_for(network, amp_level="O2", amp_dtype="float16", loss_scale=8)
+
+
+def test_any_operation_before_the_first_update_may_fail():
+    unbroken = with_trial_passes()
+    with Failing(-1) as counted:
+        unbroken.train(1, DATA[:1])
+    for number in range(1, -counted.left):
+        trainer = with_trial_passes()
+        with contextlib.suppress(RuntimeError), Failing(number):
+            trainer.train(1, DATA[:1])
+        trainer.train(1, DATA[:1])
+        assert_identical(outcome(trainer), outcome(unbroken))
+
+
+def interrupting_at(number, package="truestep"):
+    """A trace function that sends this process Ctrl-C at that line of the package's code."""
     lines = itertools.count(1)
 
     def trace(frame, event, argument):
-        if "truestep" not in frame.f_globals.get("__name__", ""):
+        if package not in frame.f_globals.get("__name__", ""):
             return None
         if event == "line" and next(lines) == number:
             signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
@@ -147,6 +170,31 @@ def test_ctrl_c_at_any_line_leaves_a_run_that_goes_on_the_same(build):
         assert_identical(outcome(trainer), outcome(unbroken))
         assert steps.rows == expected.rows[1:]
     assert steps_done == {1, 2}
+
+
+def test_a_second_ctrl_c_in_a_callback_leaves_a_whole_log_and_a_free_folder(tmp_path):
+    def train(trainer, folder, *more):
+        log, saving = ts.JsonLinesLog(folder / "log"), ts.Checkpoint(folder, background=False)
+        trainer.train(1, DATA[:2], callbacks=[log, saving, *more])
+
+    def press_twice(number):
+        def press(*_):
+            signal.raise_signal(signal.SIGINT)
+            sys.settrace(interrupting_at(number, "truestep.callbacks"))
+
+        return Calls("on_step_end", press)
+
+    for number in itertools.count(1, 2):
+        trainer, folder = trainer_for(mlp()), tmp_path / str(number)
+        with pytest.raises((KeyboardInterrupt, SystemExit)) as ended:
+            train(trainer, folder, press_twice(number))
+        sys.settrace(None)
+        train(trainer, folder)
+        rows = map(json.loads, (folder / "log").read_text().splitlines())
+        assert [row["step"] for row in rows if row["event"] == "step"] == [1, 2]
+        if ended.type is SystemExit:
+            break
+    assert number > 50
 
 
 def test_ctrl_c_is_raised_at_once_in_a_pass_and_after_the_step_in_its_update():

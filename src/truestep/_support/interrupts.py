@@ -24,11 +24,11 @@ class DelayedInterrupt:
         presses_that_wait: One more does not, so that a block which hangs can be ended.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, presses_that_wait: int = 1) -> None:
         self.is_delaying, self._is_inside = True, False
         self._handler: Any = None
         self._waiting: BaseException | None = None
-        self._presses, self.presses_that_wait = 0, 1
+        self._presses, self.presses_that_wait = 0, presses_that_wait
 
     def __enter__(self) -> "DelayedInterrupt":
         # Python runs handlers only on the main thread.

@@ -15,6 +15,7 @@ from truestep._support.checks import (
     check_function,
     check_number,
 )
+from truestep._support.interrupts import DelayedInterrupt
 from truestep._support.loading import without_garbage_collection
 from truestep._support.version import __version__
 from truestep.callbacks.base import Callback
@@ -129,7 +130,8 @@ class Checkpoint(Callback):
         trainer.catch_signals()
         self._store = store = self._store_of(trainer.rank, self._separate)
         wait_for_earlier_write(store)
-        self._opened.enter_context(opened(store, trainer, self._separate))
+        with DelayedInterrupt(presses_that_wait=2):  # A lock that is taken must be let go.
+            self._opened.enter_context(opened(store, trainer, self._separate))
         gather = self._opened.enter_context(trainer.background_gather())
         self._writer = Writer(
             store, trainer.rank, gather, self._separate, self._keep, self._before_commit

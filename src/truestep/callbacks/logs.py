@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import io
 import os
 import platform
 import re
@@ -17,7 +16,7 @@ import torch
 
 from truestep._support.checks import check_count
 from truestep._support.version import __version__
-from truestep.callbacks.reporter import FileReporter, Reporter, numbers_in
+from truestep.callbacks.reporter import FileReporter, Reporter, as_png, numbers_in, step_numbers
 from truestep.callbacks.row_file import Row, RowFile
 from truestep.devices import device_for
 from truestep.errors import InputError
@@ -82,7 +81,7 @@ class JsonLinesLog(FileReporter):
         stem += f"-{zlib.crc32(name.encode()):x}" if len(name) > 40 else ""
         path = f"images/{stem}-{trainer.global_step:08d}.png"
         (self.path.parent / "images").mkdir(exist_ok=True)
-        (self.path.parent / path).write_bytes(_as_png(pixels))
+        (self.path.parent / path).write_bytes(as_png(pixels))
         row = {"step": trainer.global_step, "name": name, "path": path, "time": time.time()}
         self._write("image", row)
 
@@ -94,14 +93,6 @@ class JsonLinesLog(FileReporter):
             self._file.write("resume" if self._opening["step"] else "start", self._opening)
             self._opening = None
         self._file.write(event, row)
-
-
-def _as_png(pixels: np.ndarray) -> bytes:
-    from PIL import Image
-
-    file = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
-    return file.getvalue()
 
 
 def _describe(trainer: Trainer) -> Row:
@@ -154,12 +145,7 @@ class TensorBoardLog(Reporter):
 
     def report_step(self, row: Row, result: StepResult) -> None:
         if row["skipped"] or row["step"] % self.every_steps == 0:
-            names = ("loss", "lr", "loss_scale", "grad_norm", "skipped")
-            values = {f"train/{name}": row[name] for name in names}
-            values |= {f"terms/{name}": value for name, value in row.get("terms", {}).items()}
-            values["speed/samples_per_second"] = row["samples"] / max(row["seconds"], 1e-9)
-            values["speed/data_seconds"] = row["data_seconds"]
-            self._write(values, row["step"], row["time"])
+            self._write(step_numbers(row), row["step"], row["time"])
 
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
         if self.reporting:
@@ -178,7 +164,7 @@ class TensorBoardLog(Reporter):
             self.catch_up(before=trainer.global_step)
             height, width, channels = pixels.shape
             image = {"height": height, "width": width, "colorspace": channels}
-            value = {"tag": name, "image": image | {"encoded_image_string": _as_png(pixels)}}
+            value = {"tag": name, "image": image | {"encoded_image_string": as_png(pixels)}}
             self._write_event([value], trainer.global_step, time.time())
 
     def _write(self, values: dict[str, float], step: int, walltime: float) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from truestep._support.interrupts import DelayedInterrupt
 from truestep.callbacks.base import Callback
 from truestep.callbacks.row_file import Row, RowFile
 from truestep.step.result import StepResult
@@ -40,8 +41,11 @@ class Reporter(Callback):
     def catch_up(self, wait: bool = True, *, before: float = math.inf) -> None:
         """Report the queued steps, or those of them before that step."""
         while self._queue and self._queue[0][0].step < before and (wait or self._queue[0][0].ready):
-            result, seconds, ended = self._queue.popleft()
-            self.report_step({**result.as_dict(), "seconds": seconds, "time": ended}, result)
+            result, seconds, ended = self._queue[0]
+            row = {**result.as_dict(), "seconds": seconds, "time": ended}
+            with DelayedInterrupt(presses_that_wait=2):
+                self._queue.popleft()
+                self.report_step(row, result)
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self.reporting = trainer.rank == 0

@@ -5,12 +5,13 @@ import copy
 import math
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from truestep._support.interrupts import DelayedInterrupt
 from truestep._support.private import local
 
 
@@ -40,9 +41,8 @@ def left_unchanged(modules: Iterable[nn.Module], most_bytes: float = math.inf) -
             copies[tensor] = local(tensor).detach().to("cpu", copy=True)
         else:
             norms[tensor] = _norm(tensor)
-    try:
-        yield
-    finally:
+
+    def put_back() -> None:
         for container, before in contents:
             _refill(container, before)
         for generator, state in generators:
@@ -53,12 +53,27 @@ def left_unchanged(modules: Iterable[nn.Module], most_bytes: float = math.inf) -
                 tensor.data = value.to(data.device)
             elif not torch.equal(data.cpu(), value) and 0 not in data.stride():
                 data.copy_(value)
+
+    try:
+        yield
+    finally:
+        _run_to_its_end(put_back)
         if any(_norm(tensor) != norm for tensor, norm in norms.items()):
             warnings.warn(
                 "The forward pass changes weights that are too large to put back after a trial "
                 "pass. Pass loss_weight, or the count of a truestep.Objective, to have no trials.",
                 stacklevel=2,
             )
+
+
+def _run_to_its_end(work: Callable[[], None]) -> None:
+    """If it fails, as for lack of memory, it gets a second try before the error is raised."""
+    with DelayedInterrupt():
+        try:
+            work()
+        except Exception:
+            work()
+            raise
 
 
 def _norm(tensor: Tensor) -> float:

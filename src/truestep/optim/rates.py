@@ -119,12 +119,12 @@ class LearningRates(Stateful):
                 self._follow_first_scheduler()
             factors = [float(group["lr"]) for group in groups]
         if factors != self._factors:
-            if len(factors) != len(self._factors):
+            if len(factors) != len(self._device_factors):
                 self._device_factors = self._ring.new_empty(len(factors))
-            self._factors = factors
             self._device_factors.copy_(
                 torch.tensor(factors, dtype=torch.float64), non_blocking=True
             )
+            self._factors = factors  # Last, so that a copy which fails is made again.
 
     def _follow_first_scheduler(self) -> None:
         """An optimizer without a scheduler of its own keeps its ratio to the first that has one."""

@@ -178,9 +178,9 @@ def _is_small(tensors: list[Tensor]) -> bool:
 @contextlib.contextmanager
 def _in_fp32(tensors: list[Tensor]) -> Iterator[None]:
     originals = [tensor.data for tensor in tensors]
-    for tensor in tensors:
-        tensor.data = tensor.data.float()
     try:
+        for tensor in tensors:
+            tensor.data = tensor.data.float()
         yield
     finally:
         for tensor, original in zip(tensors, originals, strict=True):

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from truestep._support.checks import check_count
-from truestep._support.interrupts import DelayedInterrupt
+from truestep._support.interrupts import DelayedInterrupt, switched_whole
 from truestep.data.delivery import deliver
 from truestep.data.source import BatchSource, Cursor, StepBatches
 from truestep.devices.randomness import Seeds
@@ -70,7 +70,8 @@ class Loop:
 
     def run(self) -> None:
         ranks, fire = self._ranks, self.callbacks.fire
-        with contextlib.ExitStack() as exits:
+        # The outer block closes whatever a Ctrl-C at the very end of the inner one has left open.
+        with contextlib.ExitStack() as exits, switched_whole(exits):
             exits.callback(self.signals.uninstall)
             exits.callback(self.source.close)
             for callback in reversed(self.callbacks.callbacks):
