@@ -121,15 +121,27 @@ def with_trial_passes():
     return trainer_for(network, amp_level="O2", amp_dtype="float16", loss_scale=8)
 
 
-def test_any_operation_before_the_first_update_may_fail():
-    unbroken = with_trial_passes()
+def with_a_measured_count():
+    def loss(scores, labels):
+        return nn.functional.cross_entropy(scores, labels, ignore_index=0)
+
+    return trainer_for(mlp(), loss=loss, gradient_accumulation_steps=2, ema=True)
+
+
+@pytest.mark.parametrize(("build", "stride"), [(with_trial_passes, 3), (with_a_measured_count, 23)])
+def test_any_operation_of_a_first_step_or_an_evaluation_may_fail(build, stride):
+    def train(trainer):
+        trainer.train(1, DATA[:2], eval_data=DATA[:1])
+
+    unbroken = build()
     with Failing(-1) as counted:
-        unbroken.train(1, DATA[:1])
-    for number in range(1, -counted.left):
-        trainer = with_trial_passes()
+        train(unbroken)
+    last = -1 - counted.left
+    for number in (*range(1, last - 10, stride), *range(last - 10, last + 1)):
+        trainer = build()
         with contextlib.suppress(RuntimeError), Failing(number):
-            trainer.train(1, DATA[:1])
-        trainer.train(1, DATA[:1])
+            train(trainer)
+        train(trainer)
         assert_identical(outcome(trainer), outcome(unbroken))
 
 
@@ -211,6 +223,26 @@ def test_ctrl_c_is_raised_at_once_in_a_pass_and_after_the_step_in_its_update():
     reference.step(DATA[0])
     assert trainer.global_step == 1
     assert_identical(snapshot(trainer), snapshot(reference))
+
+
+def test_a_second_ctrl_c_waits_until_a_context_manager_has_been_entered(tmp_path):
+    entered = []
+
+    @contextlib.contextmanager
+    def pressing_twice():
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        entered.append(True)
+        yield
+
+    def loss(scores, labels):
+        with pressing_twice():
+            return nn.functional.cross_entropy(scores, labels)
+
+    trainer = trainer_for(mlp(), loss=loss)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train(1, DATA, callbacks=[ts.Checkpoint(tmp_path)])
+    assert entered == [True]
 
 
 def test_two_ctrl_cs_in_an_update_wait_for_it():

@@ -5,7 +5,7 @@ import contextlib
 import signal
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -51,8 +51,9 @@ class DelayedInterrupt:
         try:
             self._handler(number, frame)
         except BaseException as interrupt:
-            may_wait = self._is_inside and self._presses <= self.presses_that_wait
-            if not (may_wait and (self.is_delaying or _is_switching(frame))):
+            is_delayed = self.is_delaying and self._presses <= self.presses_that_wait
+            is_first = self._waiting is None
+            if not (self._is_inside and (is_delayed or (is_first and _is_switching(frame)))):
                 self._waiting = None
                 raise
             self._waiting = interrupt
@@ -61,6 +62,16 @@ class DelayedInterrupt:
 def _is_switching(frame: FrameType | None) -> bool:
     names = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
     return not names.isdisjoint(("__enter__", "__exit__", "enter_context"))
+
+
+def run_to_its_end(work: Callable[[], None]) -> None:
+    """For putting state back. If that fails, as for lack of memory, it gets a second try."""
+    with DelayedInterrupt():
+        try:
+            work()
+        except Exception:
+            work()
+            raise
 
 
 @contextlib.contextmanager

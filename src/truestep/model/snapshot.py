@@ -5,13 +5,13 @@ import copy
 import math
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from truestep._support.interrupts import DelayedInterrupt
+from truestep._support.interrupts import run_to_its_end
 from truestep._support.private import local
 
 
@@ -57,23 +57,13 @@ def left_unchanged(modules: Iterable[nn.Module], most_bytes: float = math.inf) -
     try:
         yield
     finally:
-        _run_to_its_end(put_back)
+        run_to_its_end(put_back)
         if any(_norm(tensor) != norm for tensor, norm in norms.items()):
             warnings.warn(
                 "The forward pass changes weights that are too large to put back after a trial "
                 "pass. Pass loss_weight, or the count of a truestep.Objective, to have no trials.",
                 stacklevel=2,
             )
-
-
-def _run_to_its_end(work: Callable[[], None]) -> None:
-    """If it fails, as for lack of memory, it gets a second try before the error is raised."""
-    with DelayedInterrupt():
-        try:
-            work()
-        except Exception:
-            work()
-            raise
 
 
 def _norm(tensor: Tensor) -> float:

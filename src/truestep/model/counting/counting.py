@@ -1,6 +1,7 @@
 """The rules by which one objective's batches are weighed: declared, measured or guessed."""
 
 import contextlib
+import copy
 import enum
 import hashlib
 import inspect
@@ -157,7 +158,7 @@ class Counting(Stateful):
     def measure(
         self, run: RunTrial, batch: Any, samples: int, pool: SamplePool | None, *, combined: bool
     ) -> None:
-        finding, joined = self.finding, None
+        finding, joined = copy.deepcopy(self.finding), None  # An error must leave no half of one.
         if self._training and combined and finding.has_other_size(self.count(batch, samples)):
             finding.give_up(
                 "The batches differ in size, and the loss draws random numbers or is rounded to "

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truestep._support import shards
-from truestep._support.interrupts import switched_whole
+from truestep._support.interrupts import run_to_its_end, switched_whole
 from truestep._support.private import local
 from truestep.errors import InputError
 from truestep.step.runner import StepRunner
@@ -56,13 +56,17 @@ class EvaluationWeights:
             # Inside another such block, the network's own weights are those that it put aside.
             weights = outer if outer and ema is False else self._to_evaluate(ema)
             originals = {tensor: local(tensor).clone() for tensor in weights}
+
+            def put_back() -> None:
+                _write(originals)
+                self._own = outer
+
             self._own = outer or originals
             try:
                 _write(weights)
                 yield
             finally:
-                _write(originals)
-                self._own = outer
+                run_to_its_end(put_back)
 
     def _to_evaluate(self, ema: bool | None) -> dict[Tensor, Tensor]:
         """Tensors of the network, each with the value that it has in evaluation."""
