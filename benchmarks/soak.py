@@ -215,8 +215,8 @@ def soak(folder, kills, seed, faults=0, s3=None):
 
 def _compare(found, expected, run):
     if parts := [part for part in expected if found[part] != expected[part]]:
-        logs = (map(str, each["log"]) for each in (expected, found))
-        rows = difflib.unified_diff(*map(list, logs), "unbroken", str(run), lineterm="")
+        logs = ([str(row) for row in each["log"]] for each in (expected, found))
+        rows = difflib.unified_diff(*logs, "unbroken", str(run), lineterm="")
         title = f"{run} and the unbroken run differ in: {', '.join(parts)}."
         raise AssertionError("\n".join([title, *rows]))
 

@@ -113,12 +113,16 @@ def test_any_operation_of_a_step_may_fail(build):
     assert steps_done == {1, 2}
 
 
-def with_trial_passes():
-    """Before its first step, it tries channels-last with widened and shaken weights."""
+def with_trial_passes(dtype=torch.float32):
+    """Before its first step, it tries channels-last with noise on the weights."""
     torch.manual_seed(0)
     layers = nn.Unflatten(1, (1, 2, -1)), nn.Conv2d(1, 16, 1), nn.BatchNorm2d(16), nn.Flatten()
-    network = nn.Sequential(*layers, nn.Linear(16 * FEATURES, CLASSES))
+    network = nn.Sequential(*layers, nn.Linear(16 * FEATURES, CLASSES)).to(dtype)
     return trainer_for(network, amp_level="O2", amp_dtype="float16", loss_scale=8)
+
+
+def with_weights_widened_for_a_trial():
+    return with_trial_passes(torch.float16)
 
 
 def with_a_measured_count():
@@ -128,7 +132,10 @@ def with_a_measured_count():
     return trainer_for(mlp(), loss=loss, gradient_accumulation_steps=2, ema=True)
 
 
-@pytest.mark.parametrize(("build", "stride"), [(with_trial_passes, 3), (with_a_measured_count, 23)])
+@pytest.mark.parametrize(
+    ("build", "stride"),
+    [(with_trial_passes, 2), (with_weights_widened_for_a_trial, 7), (with_a_measured_count, 23)],
+)
 def test_any_operation_of_a_first_step_or_an_evaluation_may_fail(build, stride):
     def train(trainer):
         trainer.train(1, DATA[:2], eval_data=DATA[:1])
