@@ -1,5 +1,6 @@
 """A task on each trainer, with every built-in option that helps and no repair written by hand."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -28,7 +29,9 @@ from benchmarks.guarantees.task import EMA_DECAY, GROWTH_INTERVAL, Recorder, Tas
 def saved(folder: Path) -> list[Path]:
     """Any of the trainers' checkpoints, by the number in their names."""
     numbered = re.compile(r"(?:step[-=]|checkpoint_)(\d+)(?:\.ckpt)?")
-    found = {path: numbered.fullmatch(path.name) for path in folder.rglob("*")}
+    # Unlike rglob, os.walk passes over a folder that a running save renames.
+    paths = [Path(at, name) for at, folders, files in os.walk(folder) for name in folders + files]
+    found = {path: numbered.fullmatch(path.name) for path in paths}
     numbers = {path: int(match[1]) for path, match in found.items() if match}
     return sorted(numbers, key=numbers.__getitem__)
 
