@@ -2,7 +2,7 @@
 
 `released_interface.txt` lists what that release offered. Additions pass: new names, new keys, and
 new arguments that have a default and don't displace a positional one. A removal, a renaming,
-another order or another default fails.
+another order or another default fails, but for `NEW_DEFAULTS`.
 """
 
 import ast
@@ -30,6 +30,21 @@ TESTS = Path(__file__).parent
 REQUIRED = "required"
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+# Runs that began with the old values keep them: see optimization/test_thor_defaults.py.
+NEW_DEFAULTS = {
+    "truestep": {
+        "THOR: the default of damping was 0.003, and is 'auto'",
+        "THOR: the default of factor_decay was 0.9, and is 'auto'",
+        "THOR: the default of kl_clip was 0.001, and is 'auto'",
+    },
+    "thor": {
+        "the default of lr was 0.003, and is 0.01",
+        'the default of thor.damping was 0.003, and is "auto"',
+        'the default of thor.factor_decay was 0.9, and is "auto"',
+        'the default of thor.kl_clip was 0.001, and is "auto"',
+    },
+}
 
 
 def released(kind):
@@ -151,7 +166,7 @@ def test_names_and_arguments(subject, lines):
     faults = [
         f"{line.partition('(')[0]}: {why}" for line in lines for why in broken_uses(module, line)
     ]
-    assert not faults, "\n".join(faults)
+    assert set(faults) == NEW_DEFAULTS.get(subject, set())
 
 
 @each("result")
@@ -275,7 +290,7 @@ def keys_of(section, defaults=None):
 def test_keys_and_defaults(subject, lines):
     section = MindCVKeys if subject == "mindcv-file" else find_recipe(subject).settings_class
     faults = list(changed_defaults(lines, keys_of(section)))
-    assert not faults, "\n".join(faults)
+    assert set(faults) == NEW_DEFAULTS.get(subject, set())
 
 
 @each("presets")

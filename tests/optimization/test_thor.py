@@ -100,9 +100,12 @@ class PadsInForward(nn.Conv2d):
         (lambda: nn.Conv3d(4, 2, 2, padding=1), (2, 3, 2)),
     ],
 )
-def test_convolution(build, size, monkeypatch):
-    monkeypatch.setattr("truestep.optim.thor.layers._PATCH_ELEMENTS", 2500)
-    layer, x = build(), torch.randn(3, 4, *size)
+@pytest.mark.parametrize(
+    ("batch", "elements"), [(3, 2500), (7, 10**6)], ids=["pieces", "batch last"]
+)
+def test_convolution(build, size, batch, elements, monkeypatch):
+    monkeypatch.setattr("truestep.optim.thor.layers._PATCH_ELEMENTS", elements)
+    layer, x = build(), torch.randn(batch, 4, *size)
     if len(size) == 2:
         x = x.contiguous(memory_format=torch.channels_last)
     delta = torch.randn(layer(x).shape)
@@ -114,12 +117,12 @@ def test_convolution(build, size, monkeypatch):
     )
     expected = []
     for first in range(0, layer.out_channels, outputs):
-        patches = jacobian[:, first].reshape(3 * positions, layer.out_channels, -1)[:, first]
+        patches = jacobian[:, first].reshape(batch * positions, layer.out_channels, -1)[:, first]
         rows = delta[:, first : first + outputs].movedim(1, -1).reshape(-1, outputs).double()
-        gradient = rows.T @ patches.detach().double() / 3
+        gradient = rows.T @ patches.detach().double() / batch
         expected.append(solve(second_moment(rows), gradient, second_moment(patches), positions))
 
-    move = first_move(layer, lambda: (layer(x) * delta).sum() / 3)
+    move = first_move(layer, lambda: (layer(x) * delta).sum() / batch)
     assert_close(move["weight"].flatten(1), torch.cat(expected))
 
 
@@ -292,6 +295,7 @@ def test_copies_of_the_network_are_not_watched_and_hooks_go_with_the_optimizer()
         ({"lr": -1}, "lr .* -1"),
         ({"damping": 0}, "damping .* above 0"),
         ({"damping": lambda update: math.nan}, "damping .* nan"),
+        ({"factor_decay": 1}, "factor_decay .* below 1"),
         ({"refresh_steps": 0}, "refresh_steps .* got 0"),
         ({"momentum": 1}, "momentum .* below 1"),
         ({"freeze_below": 0.5}, "must not exceed"),

@@ -65,6 +65,12 @@ def test_the_outer_loop_learns(vectors, vector_run, tmp_path):
     assert (weights["latent_lr"] != 1).all() and (weights["finetune_lr"] != 0.001).all()
 
 
+def test_the_inner_steps_classify_before_the_outer_loop_has_learned(vectors, tmp_path):
+    train(vectors, tmp_path, *VECTORS, "--max-steps", 1)
+    scores = summary(tmp_path)["eval"]
+    assert scores["accuracy"] > scores["unadapted_accuracy"] + 0.3
+
+
 def test_eval_repeats_the_score_and_can_change_the_task(vector_run):
     scores = summary(vector_run)["eval"]
     assert f"{scores['accuracy']:.4f}" in truestep("eval", vector_run).out

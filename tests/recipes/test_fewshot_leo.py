@@ -137,6 +137,17 @@ def test_evaluation_adapts_with_means_and_without_autograd():
     torch.testing.assert_close(output.unadapted_logits[1], unadapted)
 
 
+@pytest.mark.parametrize("loop", ["latent_steps", "finetune_steps"])
+def test_each_inner_step_lowers_the_loss_on_the_support_set(loop):
+    leo, support, _, _ = make(3, latent_steps=0, finetune_steps=0)
+    labels, losses = torch.arange(4).repeat_interleave(3).expand(3, -1), []
+    for steps in range(6):
+        setattr(leo.eval(), loop, steps)
+        logits = leo(support, support.flatten(1, 2)).adapted_logits
+        losses.append(F.cross_entropy(logits.mT, labels, reduction="none").mean(1))
+    assert (torch.stack(losses).diff(dim=0) < -1e-3).all()
+
+
 def test_the_baseline_picks_the_nearest_centroid():
     leo, support, query, _ = make(3)
     distances = torch.cdist(F.normalize(query, dim=-1), F.normalize(support, dim=-1).mean(2))

@@ -12,6 +12,7 @@ from torch.optim import Optimizer, _muon
 from torch.optim import optimizer as optimizer_module
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+foreach_abs, foreach_div = torch._foreach_abs, torch._foreach_div
 foreach_add, foreach_add_ = torch._foreach_add, torch._foreach_add_
 foreach_addcdiv_, foreach_addcmul_ = torch._foreach_addcdiv_, torch._foreach_addcmul_
 foreach_clamp_max_, foreach_clamp_min_ = torch._foreach_clamp_max_, torch._foreach_clamp_min_

@@ -17,6 +17,10 @@ MOST_BYTES = 2**27
 _PLAIN = frozenset((bool, int, float, str, type(None)))
 
 
+class NeverWritten:
+    """Marks a dataclass whose tensors an optimizer only replaces, so that they need no copy."""
+
+
 class Backup:
     """The optimizers' weights, and the tensors and containers among their attributes.
 
@@ -34,7 +38,7 @@ class Backup:
 
     def _note(self, values: Iterable[Any]) -> None:
         for value in values:
-            if type(value) in _PLAIN or id(value) in self._seen:
+            if type(value) in _PLAIN or id(value) in self._seen or isinstance(value, NeverWritten):
                 continue
             self._seen.add(id(value))
             if isinstance(value, Tensor):

@@ -13,6 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from truestep.optim.backup import NeverWritten
+
+RELATIVE_DAMPING = 1.0, 0.15
+"""Of the left and the right factor, as `relative_inverses` measures them."""
+
 
 def factor_shape(groups: int, width: int, block_size: int) -> tuple[int, int, int, int]:
     """The fewest equal blocks, of at most `block_size`, that cover `width`."""
@@ -40,6 +45,20 @@ def invert(factor: Tensor, damping: float) -> Tensor:
             # product's rounding depends on strides, so exact resume needs it contiguous here.
             return (torch.cholesky_inverse(root) / unit).contiguous()
         shift = torch.where(failed[..., None, None] != 0, (10 * shift).clamp_min(1e-6), shift)
+
+
+def relative_inverses(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """The inverses, up to a scale, with a damping in proportion to each mean eigenvalue.
+
+    Inputs with a mean, or with much in common, put most of the right factor's trace into one
+    eigenvalue of each block. That one is left out of the mean, so that the damping doesn't hide the
+    others. A block's Frobenius norm stands in for it.
+    """
+    tiny = torch.finfo(left.dtype).tiny
+    left, right = (f / f.diagonal(0, -2, -1).double().mean().clamp_min(tiny) for f in (left, right))
+    largest = float(torch.linalg.matrix_norm(right).mean()) / right.shape[-1]
+    of_left, of_right = RELATIVE_DAMPING
+    return invert(left, of_left), invert(right, of_right * max(1 - largest, 0.02))
 
 
 class FactorSums(NamedTuple):
@@ -77,8 +96,8 @@ class FactorSums(NamedTuple):
         return self.left / divisor, self.right / divisor
 
 
-@dataclass
-class Curvature:
+@dataclass(frozen=True)
+class Curvature(NeverWritten):
     """One weight's running factors, and the inverses that were last made from them.
 
     Checkpoints store these fields by name.
@@ -96,17 +115,22 @@ class Curvature:
     frozen: bool = False
 
     @classmethod
-    def of(cls, left: Tensor, right: Tensor, damping: float, size: int) -> "Curvature":
-        """These factors with fresh inverses. `size` is the number of elements in the weight."""
-        root = math.sqrt(damping)
-        trace = damped_trace(left, right, damping, size)
-        return cls(left, right, invert(left, root), invert(right, root), trace)
+    def of(cls, left: Tensor, right: Tensor, damping: float | None, size: int) -> "Curvature":
+        """These factors with fresh inverses. `size` is the number of elements in the weight.
+
+        Without a `damping`, they are `relative_inverses`.
+        """
+        if damping is None:
+            inverses = relative_inverses(left, right)
+        else:
+            inverses = invert(left, math.sqrt(damping)), invert(right, math.sqrt(damping))
+        return cls(left, right, *inverses, damped_trace(left, right, damping, size))
 
     def precondition(self, gradient: Tensor) -> Tensor:
         """left⁻¹ @ gradient @ right⁻¹, in fp32 and in the gradient's shape."""
         groups = len(self.left)
         matrix = gradient.float().reshape(groups, len(gradient) // groups, -1)
-        matrix = _multiply(self.right_inverse, _multiply(self.left_inverse, matrix).mT).mT
+        matrix = _multiply_rows(_multiply(self.left_inverse, matrix), self.right_inverse)
         return matrix.reshape(gradient.shape)
 
     def to(self, device: torch.device) -> "Curvature":
@@ -116,10 +140,10 @@ class Curvature:
         return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
 
 
-def damped_trace(left: Tensor, right: Tensor, damping: float, size: int) -> float:
+def damped_trace(left: Tensor, right: Tensor, damping: float | None, size: int) -> float:
     """tr(left ⊗ right + damping * I), over all groups."""
     of_left, of_right = (f.diagonal(0, -2, -1).sum((1, 2)).tolist() for f in (left, right))
-    return sum(a * b for a, b in zip(of_left, of_right, strict=True)) + damping * size
+    return sum(a * b for a, b in zip(of_left, of_right, strict=True)) + (damping or 0) * size
 
 
 def _in_blocks(matrix: Tensor, factor: Tensor) -> Tensor:
@@ -131,4 +155,17 @@ def _in_blocks(matrix: Tensor, factor: Tensor) -> Tensor:
 
 
 def _multiply(factor: Tensor, matrix: Tensor) -> Tensor:
+    """factor @ matrix."""
+    if factor.shape[-1] == 1:
+        return factor.flatten(2) * matrix
     return (factor @ _in_blocks(matrix, factor)).flatten(1, 2)[:, : matrix.shape[1]]
+
+
+def _multiply_rows(matrix: Tensor, factor: Tensor) -> Tensor:
+    """matrix @ factor. Each block reads a strided view, so the matrix is never transposed."""
+    _, blocks, size, _ = factor.shape
+    width = matrix.shape[2]
+    if missing := blocks * size - width:
+        matrix = F.pad(matrix, (0, missing))
+    product = matrix.unflatten(2, (blocks, size)).transpose(1, 2) @ factor
+    return product.transpose(1, 2).flatten(2)[..., :width]

@@ -96,12 +96,14 @@ class ConvolutionLayer(Layer):
         per_sample = x.shape[1] * math.prod(module.kernel_size) * math.prod(gradient.shape[2:])
         samples = max(_PATCH_ELEMENTS // per_sample, 1)
         for piece, its_gradient in zip(x.split(samples), gradient.split(samples), strict=True):
-            columns = its_gradient.transpose(0, 1).flatten(1)
-            has_gradient = _count_positions(sums, columns)
-            add_outer_products(sums.left, columns)
-            patches = _patches(module, piece.float(), gradient.shape[2:])
+            # Copies are fast along a long last dimension, which for small pictures is the batch.
+            place = -1 if len(piece) > gradient.shape[-1] else 1
+            columns = its_gradient.movedim(0, place)
+            has_gradient = _count_positions(sums, flat := columns.flatten(1))
+            add_outer_products(sums.left, flat)
+            patches = _patches(module, piece.float(), gradient.shape[2:], place)
             masked = patches.new_empty(patches.shape)
-            torch.mul(patches, has_gradient.view(len(piece), *gradient.shape[2:]), out=masked)
+            torch.mul(patches, has_gradient.view(columns.shape[1:]), out=masked)
             add_outer_products(sums.right, masked.view(-1, len(has_gradient)))
 
 
@@ -130,13 +132,16 @@ def find_layers(
 
 def _count_positions(sums: FactorSums, columns: Tensor) -> Tensor:
     """Count the columns that are not all zero, and return 1 for each of them and 0 for others."""
-    has_gradient = (columns.abs().amax(0) != 0).float()
+    has_gradient = ((columns.amax(0) != 0) | (columns.amin(0) != 0)).float()
     sums.positions.add_(has_gradient.sum())
     return has_gradient
 
 
-def _patches(module: Convolution, x: Tensor, output_size: torch.Size) -> Tensor:
-    """A view (channels, *kernel, batch, *output_size) of what each output position was made of."""
+def _patches(module: Convolution, x: Tensor, output_size: torch.Size, place: int) -> Tensor:
+    """A view (channels, *kernel, batch, *output_size) of what each output position was made of.
+
+    With a `place` of -1 instead of 1, the batch comes last.
+    """
     dims = range(len(output_size))
     spans = [module.dilation[d] * (module.kernel_size[d] - 1) + 1 for d in dims]
     padding: list[int] = []
@@ -148,8 +153,9 @@ def _patches(module: Convolution, x: Tensor, output_size: torch.Size) -> Tensor:
         before = max(given, needed // 2)
         padding += [before, max(needed - before, 0)]
     mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
-    x = F.pad(x, padding, mode).contiguous()
+    x = F.pad(x, padding, mode).movedim(0, place).contiguous().movedim(place, 0)
     for d in dims:
         x = x.unfold(2 + d, spans[d], module.stride[d]).narrow(2 + d, 0, output_size[d])
         x = x[..., :: module.dilation[d]]
-    return x.permute(1, *(2 + len(dims) + d for d in dims), 0, *(2 + d for d in dims))
+    x = x.permute(1, *(2 + len(dims) + d for d in dims), 0, *(2 + d for d in dims))
+    return x.movedim(1 + len(dims), -1) if place == -1 else x

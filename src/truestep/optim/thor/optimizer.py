@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,10 @@ from truestep.errors import InputError
 from truestep.optim.thor.factors import Curvature, damped_trace
 from truestep.optim.thor.layers import find_layers
 from truestep.optim.thor.recorder import FactorRecorder, full_precision
+from truestep.optim.thor.rules import PublishedRule, RelativeRule
+
+_UNSAVED_KL_CLIP = 0.001
+"""The default of the releases whose states don't hold their `kl_clip`."""
 
 
 class THOR(Optimizer):
@@ -27,8 +32,10 @@ class THOR(Optimizer):
         (G + √(λ/P) I)⁻¹ ∇ (A + √(λ/P) I)⁻¹ / P
 
     where A is the mean of a aᵀ over the layer's inputs, G that of δ δᵀ over the per-item gradients
-    at its output, λ the damping, and P how often the weight is applied per item of the loss. Other
-    parameters move along their gradient. Weight decay is added next, and then momentum applies.
+    at its output, λ the damping, and P how often the weight is applied per item of the loss. By
+    default that direction is made as long as the weight, so that `lr` is the fraction by which a
+    step changes it, and other parameters follow RMSprop. Weight decay is added next, and then
+    Nesterov's momentum applies.
 
     A trainer calls `observe_batch` and `end_step`. A plain loop need not, as long as it goes
     backward from the unscaled mean over one batch for each `step()`.
@@ -38,11 +45,15 @@ class THOR(Optimizer):
         params: Parameters or groups of them, if not all the network's. A group may have its own
             `lr`, `momentum` and `weight_decay`.
         damping: λ, or a function from the update number to it. It is read at each refresh.
+            "auto" damps each factor in proportion to its mean eigenvalue, or is 0.003 if `kl_clip`
+            is given.
         refresh_steps: Factors are measured at the first update, and then at this interval.
         block_size: Only diagonal blocks of at most this size are kept of each factor.
-        factor_decay: The share of a running factor that a refresh keeps.
-        kl_clip: Preconditioned directions V are shortened until lr² Σ⟨V, ∇⟩ is at most this.
-            `None` leaves them alone.
+        factor_decay: The share of a running factor that a refresh keeps. "auto" rises to 0.9,
+            or is 0.9 throughout if `kl_clip` is given.
+        kl_clip: Anything but "auto" selects the published update, with plain momentum. Directions
+            V are then only shortened, until lr² Σ⟨V, ∇⟩ is at most this, or with `None` left
+            alone. Other parameters move along their gradient.
         invert_above: The trace rule. At a refresh, a layer keeps its inverses unless
             tr(P A⊗G + λI) has changed by at least this fraction since they were made.
         freeze_below: After a change below this fraction, the layer is never measured again.
@@ -56,11 +67,11 @@ class THOR(Optimizer):
         *,
         weight_decay: float = 0.0,
         params: ParamsT | None = None,
-        damping: float | Callable[[int], float] = 0.003,
+        damping: float | Callable[[int], float] | Literal["auto"] = "auto",
         refresh_steps: int = 10,
         block_size: int = 128,
-        factor_decay: float = 0.9,
-        kl_clip: float | None = 0.001,
+        factor_decay: float | Literal["auto"] = "auto",
+        kl_clip: float | Literal["auto"] | None = "auto",
         invert_above: float = 0.01,
         freeze_below: float = 0.0,
     ) -> None:
@@ -74,10 +85,11 @@ class THOR(Optimizer):
         check_number("invert_above", invert_above, least=0)
         check_number("freeze_below", freeze_below, least=0)
         check_number("momentum", momentum, least=0, below=1)
-        check_number("factor_decay", factor_decay, least=0, below=1)
+        if factor_decay != "auto":
+            check_number("factor_decay", factor_decay, least=0, below=1)
         check_count("refresh_steps", refresh_steps)
         check_count("block_size", block_size)
-        if kl_clip is not None:
+        if kl_clip not in (None, "auto"):
             check_number("kl_clip", kl_clip, above=0)
         if freeze_below > invert_above:
             raise InputError(
@@ -161,8 +173,8 @@ class THOR(Optimizer):
         directions = self._precondition()
         for group in self.param_groups:
             for params in shards.by_mesh(p for p in group["params"] if p.grad is not None):
-                own: list[Any] = [directions.get(p, p.grad) for p in params]
-                self._apply_momentum(params, own, group)
+                directions |= self._without_factors([p for p in params if p not in directions])
+                self._apply_momentum(params, [directions.pop(p) for p in params], group)
         self._updates += 1
         self._choose_watched_layers()
         return loss
@@ -174,9 +186,11 @@ class THOR(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         curvatures = {name: dict(vars(each)) for name, each in self._curvatures.items()}
-        return super().state_dict() | {"updates": self._updates, "curvatures": curvatures}
+        own = {"updates": self._updates, "curvatures": curvatures, "kl_clip": self.kl_clip}
+        return super().state_dict() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A `kl_clip` of "auto" gives way to the saved one, for which the rate was chosen."""
         if "curvatures" not in state_dict:
             raise InputError("This optimizer state has no factors, so THOR didn't save it.")
         saved = state_dict["curvatures"]
@@ -189,9 +203,23 @@ class THOR(Optimizer):
                     "block_size that they were saved with."
                 )
         super().load_state_dict(state_dict)
+        self._restore_mean_squares(state_dict)
+        if self.kl_clip == "auto":
+            self.kl_clip = state_dict.get("kl_clip", _UNSAVED_KL_CLIP)
         self._updates, self._curvatures = state_dict["updates"], curvatures
         self._recorder.sums.clear()
         self._choose_watched_layers()
+
+    @property
+    def _rule(self) -> RelativeRule | PublishedRule:
+        return RelativeRule() if self.kl_clip == "auto" else PublishedRule(self.kl_clip)
+
+    def _restore_mean_squares(self, state_dict: dict[str, Any]) -> None:
+        """PyTorch has cast them to the parameters' dtype, but half precision can't hold them."""
+        for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
+            for index, p in zip(saved["params"], group["params"], strict=True):
+                if (mean := state_dict["state"].get(index, {}).get("mean_square")) is not None:
+                    self.state[p]["mean_square"] = mean.to(p.device, copy=True)
 
     def _leave_plain_loop(self) -> None:
         """Remove the permanent hooks, which only a loop without `observe_batch` needs."""
@@ -206,7 +234,10 @@ class THOR(Optimizer):
         frozen = {name for name, each in self._curvatures.items() if each.frozen}
         self._recorder.watched = self._layers.keys() - frozen if due else set()
 
-    def _current_damping(self) -> float:
+    def _current_damping(self) -> float | None:
+        """None for a damping in proportion to each factor."""
+        if self.damping == "auto":
+            return self._rule.damping
         damping = self.damping(self._updates) if callable(self.damping) else self.damping
         return check_number("damping", damping, above=0)
 
@@ -227,16 +258,19 @@ class THOR(Optimizer):
         if name not in self._curvatures:
             return Curvature.of(left, right, damping, size)
         old = self._curvatures[name].to(left.device)
-        left.lerp_(old.left, self.factor_decay)
-        right.lerp_(old.right, self.factor_decay)
-        change = abs(damped_trace(left, right, damping, size) / old.inverted_trace - 1)
+        if (decay := self.factor_decay) == "auto":
+            decay = self._rule.factor_decay(self._updates // self.refresh_steps)
+        left.lerp_(old.left, decay)
+        right.lerp_(old.right, decay)
+        trace = damped_trace(left, right, damping, size)
+        change = abs(trace / old.inverted_trace - 1) if old.inverted_trace else math.inf
         if change >= self.invert_above:
             return Curvature.of(left, right, damping, size)
         return dataclasses.replace(old, left=left, right=right, frozen=change < self.freeze_below)
 
     def _precondition(self) -> dict[Tensor, Tensor]:
         """The direction of each weight that has both factors and a gradient."""
-        directions, divergences = {}, []
+        rule, directions, measures = self._rule, {}, []
         for name, (number, index) in self._group_and_index.items():
             weight, lr = self.param_groups[number]["params"][index], self.param_groups[number]["lr"]
             if weight.grad is None or name not in self._curvatures:
@@ -245,14 +279,16 @@ class THOR(Optimizer):
             curvature = self._curvatures[name] = self._curvatures[name].to(gradient.device)
             with full_precision(gradient.device):
                 direction = curvature.precondition(gradient)
-                divergences.append((direction * gradient).sum() * lr**2)
+                measures.append(rule.measure(direction, gradient, weight, lr))
             directions[weight] = _shard_like(weight, direction)
-        if self.kl_clip is not None and directions:
-            total = torch.stack([each.to(divergences[0].device) for each in divergences]).sum()
-            factor = (self.kl_clip / total.abs()).sqrt().clamp_max(1)
-            for direction in directions.values():
-                direction.mul_(factor.to(direction.device))
+        rule.set_lengths(list(directions.values()), measures)
         return directions
+
+    def _without_factors(self, params: list[Any]) -> dict[Tensor, Tensor]:
+        """The directions of parameters on one mesh that nothing preconditions."""
+        gradients, states = [p.grad for p in params], [self.state[p] for p in params]
+        directions = self._rule.without_factors(gradients, states) if params else []
+        return dict(zip(params, directions, strict=True))
 
     def _apply_momentum(
         self, params: list[Tensor], directions: list[Tensor], group: dict[str, Any]
@@ -261,11 +297,17 @@ class THOR(Optimizer):
             if "momentum_buffer" not in self.state[p]:
                 self.state[p]["momentum_buffer"] = torch.zeros_like(p)
         velocities = [self.state[p]["momentum_buffer"] for p in params]
-        private.foreach_mul_(velocities, group["momentum"])
+        lr, momentum, decay = float(group["lr"]), group["momentum"], group["weight_decay"]
+        private.foreach_mul_(velocities, momentum)
         private.foreach_add_(velocities, directions)
-        if group["weight_decay"]:
-            private.foreach_add_(velocities, params, alpha=group["weight_decay"])
-        private.foreach_add_(params, velocities, alpha=-float(group["lr"]))
+        if decay:
+            private.foreach_add_(velocities, params, alpha=decay)
+        if self._rule.nesterov:
+            if decay:
+                private.foreach_mul_(params, 1 - lr * decay)
+            private.foreach_add_(params, directions, alpha=-lr)
+            lr *= momentum
+        private.foreach_add_(params, velocities, alpha=-lr)
 
 
 def _as_full_tensor(gradient: Any) -> Tensor:
@@ -277,4 +319,6 @@ def _shard_like(weight: Any, whole: Tensor) -> Tensor:
     """This rank's part of `whole`, in the weight's dtype and memory format."""
     if is_sharded(weight):
         return shards.distributed_like(whole.to(weight.dtype), weight)
+    if (whole.dtype, whole.stride()) == (weight.dtype, weight.stride()):
+        return whole
     return torch.empty_like(weight).copy_(whole)

@@ -47,7 +47,7 @@ def _default_workers() -> int:
 class ClassifySettings(PictureSettings):
     """The keys of `classify`: the model, the data, augmentation, the loss and the optimizer."""
 
-    first_edition: ClassVar[dict[str, Any]] = {"warmup_overlaps": True}
+    former_defaults: ClassVar[dict[int, dict[str, Any]]] = {1: {"warmup_overlaps": True}}
 
     workers: Workers = Field(default_factory=_default_workers)
 

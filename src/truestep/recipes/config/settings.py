@@ -320,8 +320,8 @@ class TrainerSettings(Section):
 class Settings(TrainerSettings):
     """The keys of every recipe. A subclass adds its own, each with a docstring below it."""
 
-    first_edition: ClassVar[dict[str, Any]] = {}
-    """The defaults that differ under `edition=1`."""
+    former_defaults: ClassVar[dict[int, dict[str, Any]]] = {}
+    """The defaults that have changed, under the last edition that had them."""
 
     data: Path | None = None
     """The same as --data."""
@@ -345,8 +345,8 @@ class Settings(TrainerSettings):
     """The arguments of `ts.MLflowLog`. Setting any turns it on."""
     wandb: WandbSettings | None = None
     """The arguments of `ts.WandbLog`. Setting any turns it on."""
-    edition: Literal[1, 2, 3] = 3
-    """Which rules read and split the data. A run keeps those that it began with."""
+    edition: Literal[1, 2, 3, 4] = 4
+    """Which rules and defaults apply. A run keeps those that it began with."""
 
     def named_code(self) -> list[str]:
         """The values that name Python code, which using these settings would import."""

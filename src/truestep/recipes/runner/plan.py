@@ -80,8 +80,10 @@ def make_plan(
 
     keys = tuple(given.values)
     if edition := given.values.get("edition", 1 if version else edition):
-        defaults = recipe.settings_class.first_edition if edition == 1 else {}
-        given = Given({"edition": edition, **defaults}) | given
+        given = Given({"edition": edition}) | given
+        for last, defaults in sorted(recipe.settings_class.former_defaults.items()):
+            if edition in range(last + 1):
+                given = Given(defaults) | given
     try:
         settings = given.validate(recipe.settings_class) if version else recipe.resolve(given)
     except InputError as error:

@@ -30,7 +30,7 @@ Side = Annotated[int, Field(gt=0, le=8192)]
 class SegmentSettings(PictureSettings):
     """The keys of `segment`: the network, the crops and the optimizer."""
 
-    first_edition: ClassVar[dict[str, Any]] = {"warmup_overlaps": True}
+    former_defaults: ClassVar[dict[int, dict[str, Any]]] = {1: {"warmup_overlaps": True}}
 
     model: str = "resnet18.a1_in1k"
     """A timm network that can be dilated, or `file.py:Class` for a whole network of your own."""

@@ -5,7 +5,7 @@ from torch.optim import Optimizer
 
 import truestep as ts
 from truestep.recipes.classify import Classify
-from truestep.recipes.thor.settings import PRESETS, ThorSettings
+from truestep.recipes.thor.settings import FIXED_DAMPING, PRESETS, ThorSettings
 
 
 class Thor(Classify[ThorSettings]):
@@ -33,9 +33,10 @@ class Thor(Classify[ThorSettings]):
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         """Also gives THOR its damping schedule, which needs the length of an epoch too."""
         settings = self.settings
-        if self.optimizer is not None:
+        damping, decay = settings.thor.damping, settings.thor.damping_decay
+        if self.optimizer is not None and decay < 1:
             self.optimizer.damping = ts.schedules.thor_damping(
-                settings.thor.damping, steps_per_epoch, decay_rate=settings.thor.damping_decay
+                FIXED_DAMPING if damping == "auto" else damping, steps_per_epoch, decay_rate=decay
             )
         if settings.schedule != "thor":
             return super().build_schedule(steps_per_epoch, total_steps)

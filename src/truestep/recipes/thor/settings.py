@@ -1,6 +1,6 @@
 """The keys that `thor` adds to those of `classify`, and the published ResNet-50 setting."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -10,18 +10,19 @@ from truestep.recipes.classify.settings import OptimizerName
 from truestep.recipes.config.settings import Section, Size, defaults_of
 
 _THOR = defaults_of(ts.THOR)
+FIXED_DAMPING = 0.003
 
 
 class CurvatureSettings(Section):
     """The arguments of `ts.THOR`, and the decay of its damping."""
 
-    damping: PositiveFloat = _THOR["damping"]
+    damping: PositiveFloat | Literal["auto"] = _THOR["damping"]
     damping_decay: Annotated[float, Field(gt=0, le=1)] = 1
-    """The factor by which the damping falls in ten epochs."""
+    """The factor by which the damping falls in ten epochs. "auto" then starts at 0.003."""
     refresh_steps: PositiveInt = _THOR["refresh_steps"]
     block_size: Annotated[int, Field(ge=1, le=8192)] = _THOR["block_size"]
-    factor_decay: Annotated[float, Field(ge=0, lt=1)] = _THOR["factor_decay"]
-    kl_clip: PositiveFloat | None = _THOR["kl_clip"]
+    factor_decay: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = _THOR["factor_decay"]
+    kl_clip: PositiveFloat | Literal["auto"] | None = _THOR["kl_clip"]
     invert_above: NonNegativeFloat = _THOR["invert_above"]
     freeze_below: NonNegativeFloat = _THOR["freeze_below"]
 
@@ -38,10 +39,14 @@ class CurvatureSettings(Section):
 class ThorSettings(ClassifySettings):
     """The keys of `classify`, with THOR as a further optimizer and schedule."""
 
+    former_defaults: ClassVar[dict[int, dict[str, Any]]] = ClassifySettings.former_defaults | {
+        3: {"lr": 0.003, "thor": {"damping": FIXED_DAMPING, "factor_decay": 0.9, "kl_clip": 0.001}}
+    }
+
     model: str = "cnn"
     crop: Literal["resized", "pad"] = "pad"
     batch_size: Size = 128
-    lr: PositiveFloat = 0.003
+    lr: PositiveFloat = 0.01
 
     optimizer: Literal["thor", OptimizerName] = "thor"  # type: ignore[assignment]
     """thor, or one of the optimizers of `classify`."""

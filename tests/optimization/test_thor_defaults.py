@@ -1,0 +1,127 @@
+"""THOR's default update, and runs that began under the defaults of release 0.1.0."""
+
+import copy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn import functional as F
+
+import truestep as ts
+from support import released_thor
+from support.command import truestep
+from support.picture_folders import write_splits
+from truestep.recipes.config.yaml_file import read_yaml
+
+RELEASED = Path(__file__).parent / "thor_v1"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def step(layer, optimizer, x, scale=1.0):
+    optimizer.zero_grad()
+    (scale * F.cross_entropy(layer(x), x[:, :3].argmax(1))).backward()
+    optimizer.step()
+
+
+def test_four_steps_equal_the_documented_update():
+    layer, lr, momentum, decay = nn.Linear(5, 3), 0.05, 0.8, 0.1
+    values = [p.detach().double() for p in layer.parameters()]
+    optimizer = ts.THOR(layer, lr, momentum, weight_decay=decay, refresh_steps=1, invert_above=0)
+    left, right, squares, velocities = 0, 0, [], [0, 0]
+    for n in range(4):
+        x = torch.randn(16, 5) + 1
+        step(layer, optimizer, x)
+
+        x = x.double()
+        delta = F.linear(x, *values).softmax(1) - F.one_hot(x[:, :3].argmax(1), 3)
+        kept = n / (n + 8)
+        left = kept * left + (1 - kept) * delta.T @ delta / 16
+        right = kept * right + (1 - kept) * x.T @ x / 16
+        direction = (left + left.trace() / 3 * torch.eye(3)).inverse() @ delta.T @ x
+        direction @= (right + 0.15 * (right.trace() - right.norm()) / 5 * torch.eye(5)).inverse()
+        squares.append(delta.mean(0) ** 2)
+        directions = (
+            direction * values[0].norm() / direction.norm(),
+            0.05 * delta.mean(0) / torch.stack(squares).mean(0).sqrt(),
+        )
+        for i, own in enumerate(directions):
+            own += decay * values[i]
+            velocities[i] = momentum * velocities[i] + own
+            values[i] = values[i] - lr * (own + momentum * velocities[i])
+    actual = [p.detach().double() for p in layer.parameters()]
+    torch.testing.assert_close(actual, values, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1, 1e4])
+@pytest.mark.parametrize(("row", "counted"), [(0, 0.01), (0.5, 0.5), (30, 2)])
+def test_the_rate_is_the_share_by_which_a_weight_moves_at_any_scale_of_the_loss(
+    scale, row, counted
+):
+    layer = nn.Linear(5, 3)
+    before = layer.weight.detach().copy_(row * F.normalize(torch.randn(3, 5))).clone()
+    step(layer, ts.THOR(layer, 0.1, 0), torch.randn(16, 5), scale)
+    assert (layer.weight - before).norm().item() == pytest.approx(0.1 * counted * 3**0.5, rel=1e-2)
+
+
+def test_a_layer_whose_inputs_are_zero_stays_and_learns_once_they_are_not():
+    layer = nn.Linear(5, 3, bias=False)
+    before, optimizer = layer.weight.clone(), ts.THOR(layer, 0.1, refresh_steps=1)
+    for _ in range(2):
+        step(layer, optimizer, torch.zeros(4, 5))
+    assert torch.equal(layer.weight, before)
+    step(layer, optimizer, torch.randn(4, 5))
+    assert (layer.weight - before).norm().item() == pytest.approx(0.19 * before.norm().item())
+
+
+def test_half_precision_weights_resume_to_the_bit():
+    whole, batches = nn.Linear(5, 3).half(), torch.randn(4, 16, 5).half()
+    optimizer = ts.THOR(whole, 0.1)
+    for x in batches[:2]:
+        step(whole, optimizer, x, 1e-3)  # The squares of these gradients are zero in fp16.
+    resumed = copy.deepcopy(whole)
+    other = ts.THOR(resumed, 0.1)
+    other.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    for x in batches[2:]:
+        step(whole, optimizer, x, 1e-3)
+        step(resumed, other, x, 1e-3)
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_a_step_that_raises_after_a_refresh_leaves_the_old_factors(monkeypatch):
+    layer, x = nn.Linear(5, 3), torch.randn(16, 5)
+    optimizer = ts.THOR(layer, 0.1, refresh_steps=1)
+    trainer = ts.create_trainer(layer, nn.CrossEntropyLoss(), optimizer, device="cpu")
+    trainer.step((x, x[:, :3].argmax(1)))
+
+    def state():
+        return layer.state_dict(), *map(optimizer.state_dict().get, ("state", "curvatures"))
+
+    before = copy.deepcopy(state())
+    monkeypatch.setattr(ts.THOR, "_apply_momentum", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        trainer.step((3 * x, x[:, :3].argmin(1)))
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+
+
+def test_a_released_checkpoint_goes_on_as_the_release_did_through_two_resumes(tmp_path):
+    folder = shutil.copytree(RELEASED / "checkpoints", tmp_path / "checkpoints")
+    released_thor.train(folder, 15)
+    expected = load_file(RELEASED / "weights-25.safetensors")
+    # Products round differently on another processor, and inversion magnifies that.
+    torch.testing.assert_close(released_thor.train(folder, 25), expected, rtol=1e-3, atol=1e-5)
+
+
+def test_its_first_command_leaves_a_released_run_its_values(tmp_path):
+    (run := tmp_path / "run").mkdir()
+    shutil.copy(RELEASED / "config.yaml", run)
+    keys = ["image_size=8", "batch_size=8", "pad=1", "epochs=8", "--max-steps", "1"]
+    truestep("train", "thor", *keys, "--data", write_splits(tmp_path / "pictures"), "--out", run)
+    then, now = (read_yaml(folder / "config.yaml").values for folder in (RELEASED, run))
+    assert (now["lr"], now["thor"]) == (then["lr"], then["thor"])
