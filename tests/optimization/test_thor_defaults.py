@@ -70,6 +70,14 @@ def test_the_rate_is_the_share_by_which_a_weight_moves_at_any_scale_of_the_loss(
     assert (layer.weight - before).norm().item() == pytest.approx(0.1 * counted * 3**0.5, rel=1e-2)
 
 
+def test_the_few_rows_that_a_batch_uses_of_a_large_table_move_a_bounded_way():
+    table = nn.Embedding.from_pretrained(F.normalize(torch.randn(50_000, 4)), False, sparse=True)
+    before, optimizer = table.weight.detach().clone(), ts.THOR(table, 0.01, 0)
+    table(torch.arange(5)).square().mean().backward()
+    optimizer.step()
+    assert (table.weight - before).norm(dim=1).max().item() == pytest.approx(0.08, rel=1e-3)
+
+
 def test_a_layer_whose_inputs_are_zero_stays_and_learns_once_they_are_not():
     layer = nn.Linear(5, 3, bias=False)
     before, optimizer = layer.weight.clone(), ts.THOR(layer, 0.1, refresh_steps=1)

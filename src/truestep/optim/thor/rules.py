@@ -28,6 +28,10 @@ class RelativeRule:
     """The bounds on a weight's RMS row length, as far as it sets a step's length. The lower lets a
     weight of zeros start. Without the upper, a weight before a norm layer grows exponentially."""
 
+    LONGEST_ROW = 8.0
+    """Of a direction, in the weight's RMS rows. Else the few rows of a large embedding that a batch
+    uses would take the whole length."""
+
     OTHERS_SIZE, OTHERS_DECAY = 0.05, 0.99
     """The RMS of an element's direction where there are no factors, and the decay of its mean."""
 
@@ -37,9 +41,11 @@ class RelativeRule:
 
     def measure(self, direction: Tensor, gradient: Tensor, weight: Tensor, lr: float) -> Tensor:
         """The weight's length over the direction's. Only `weight` may be sharded."""
-        least, most = (length * math.sqrt(len(weight)) for length in self.ROW_LENGTHS)
         length = shards.whole(torch.linalg.vector_norm(weight, dtype=_at_least_fp32(weight)))
-        return length.clamp(least, most) / (torch.linalg.vector_norm(direction) + _EPSILON)
+        row = (length / math.sqrt(len(weight))).clamp(*self.ROW_LENGTHS)
+        rows = torch.linalg.vector_norm(direction.flatten(1), dim=1)
+        own_row = torch.maximum(rows.square().mean().sqrt(), rows.max() / self.LONGEST_ROW)
+        return row / (own_row + _EPSILON)
 
     def set_lengths(self, directions: Sequence[Tensor], measures: Sequence[Tensor]) -> None:
         for direction, ratio in zip(directions, measures, strict=True):
