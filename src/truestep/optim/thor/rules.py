@@ -11,6 +11,8 @@ from torch import Tensor
 from truestep._support import private, shards
 
 _EPSILON = 1e-8
+_SHORTEST_ROW = 1e-16
+"""Well above the length whose square is zero in fp32."""
 
 
 class RelativeRule:
@@ -45,7 +47,7 @@ class RelativeRule:
         row = (length / math.sqrt(len(weight))).clamp(*self.ROW_LENGTHS)
         rows = torch.linalg.vector_norm(direction.flatten(1), dim=1)
         own_row = torch.maximum(rows.square().mean().sqrt(), rows.max() / self.LONGEST_ROW)
-        return row / (own_row + _EPSILON)
+        return row / own_row.clamp_min(_SHORTEST_ROW)
 
     def set_lengths(self, directions: Sequence[Tensor], measures: Sequence[Tensor]) -> None:
         for direction, ratio in zip(directions, measures, strict=True):
