@@ -17,6 +17,13 @@ def cnn() -> nn.Module:
     )
 
 
+def strided_cnn() -> nn.Module:
+    """Four convolutions, for 28 x 28 images."""
+    shapes = (1, 16, 3, 2), (16, 32, 3, 2), (32, 32, 3, 1), (32, 64, 3, 2)
+    layers = [layer for shape in shapes for layer in (*_convolution(*shape), nn.ReLU(True))]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, 10))
+
+
 def deep(blocks: int = 30, width: int = 64) -> nn.Module:
     """Many small tensors, which is where work done for each tensor shows."""
     layers: list[nn.Module] = [nn.Flatten()]
@@ -62,6 +69,21 @@ class GPT2(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         hidden = self.blocks(self.words(tokens) + self.places.weight)
         return nn.functional.linear(self.norm(hidden), self.words.weight)
+
+
+class SmallLanguageModel(nn.Module):
+    """Two of GPT-2's blocks and a head of its own."""
+
+    def __init__(self, words: int, context: int, width: int = 128) -> None:
+        super().__init__()
+        self.words, self.places = nn.Embedding(words, width), nn.Embedding(context, width)
+        self.blocks = nn.Sequential(_CausalBlock(width), _CausalBlock(width), nn.LayerNorm(width))
+        self.head = nn.Linear(width, words)
+        for table in (self.words, self.places):
+            nn.init.normal_(table.weight, std=0.1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.blocks(self.words(tokens) + self.places.weight))
 
 
 class _CausalBlock(nn.Module):

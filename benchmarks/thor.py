@@ -1,175 +1,197 @@
-"""How soon THOR and Adam reach the best training loss that momentum reaches in ten epochs.
+"""How soon THOR, AdamW and Muon reach the best validation score of tuned momentum.
 
-The training loss is the mean over the last epoch's worth of steps. Each optimizer's rate is the
-best of five on seed 0, and is then used for all seeds. Time is the process's CPU time on one
-thread, which other work on the machine disturbs least.
+Every run warms up for a twentieth of its steps, and follows a cosine to zero at its last. Each
+optimizer runs at the job's full length and at half of it. At each length its rate is the best of
+four on seed 0, which the other seeds then use. A seed's target is the best score of momentum's
+full run on that seed. Times leave out the validations.
 """
 
+import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import Any, NamedTuple
+from unittest import mock
 
+import timm.optim
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, TensorDataset
-from torchvision.datasets import ImageFolder
-from torchvision.transforms import ToTensor
 
 import truestep as ts
+from benchmarks import thor_jobs
 from benchmarks.measuring import argument_parser, print_table, save, say
-from truestep.recipes.classify.models import build_model
+from benchmarks.thor_jobs import Job
 
-BATCH_SIZE = 128
-EPOCHS = 10
-SEEDS = 3
-MODELS = ("cnn", "cnn_nobn")
+SEEDS, VALIDATIONS = 3, 20
+"""The latter in a run of the full length."""
+
+LENGTHS = 1.0, 0.5
+
+
+def _muon(network: nn.Module, lr: float) -> Optimizer:
+    """timm's, which takes convolutions too. As usual, AdamW has the embeddings and the head."""
+    *hidden, _ = (m.weight for m in network.modules() if isinstance(m, nn.Linear | nn.Conv2d))
+    others = [p for p in network.parameters() if not any(p is weight for weight in hidden)]
+    return timm.optim.Muon([{"params": hidden}, {"params": others, "use_fallback": True}], lr)
+
+
 OPTIMIZERS: dict[str, Callable[[nn.Module, float], Optimizer]] = {
-    "momentum": lambda network, lr: torch.optim.SGD(network.parameters(), lr, momentum=0.9),
+    "momentum": lambda net, lr: torch.optim.SGD(ts.optim.parameter_groups(net, 5e-4), lr, 0.9),
     "THOR": ts.THOR,
-    "Adam": lambda network, lr: torch.optim.Adam(network.parameters(), lr),
+    "AdamW": lambda net, lr: torch.optim.AdamW(ts.optim.parameter_groups(net, 0.01), lr),
+    "Muon": _muon,
 }
-# The likeliest come first, because a rate's trial ends once it can no longer win.
-RATES = {
-    "momentum": (0.01, 0.03, 0.003, 0.1, 0.001),
-    "THOR": (0.01, 0.03, 0.003, 0.1, 0.001),
-    "Adam": (0.003, 0.001, 0.01, 0.0003, 0.03),
+
+
+class Entry(NamedTuple):
+    """A job, with the option that names its data. The other rates are 2, 4 and 8 times these."""
+
+    data: str
+    read: Callable[[Path], Job]
+    lowest_rates: dict[str, float]
+
+
+JOBS = {
+    "multi30k": Entry(
+        "multi30k",
+        thor_jobs.multi30k,
+        {"momentum": 0.075, "THOR": 0.005, "AdamW": 0.002, "Muon": 0.005},
+    ),
+    "fashion-1024": Entry(
+        "fashion_mnist",
+        functools.partial(thor_jobs.fashion_mnist, batch_size=1024),
+        {"momentum": 0.05, "THOR": 0.006, "AdamW": 0.003, "Muon": 0.005},
+    ),
+    "fashion-256": Entry(
+        "fashion_mnist",
+        functools.partial(thor_jobs.fashion_mnist, batch_size=256),
+        {"momentum": 0.05, "THOR": 0.004, "AdamW": 0.002, "Muon": 0.0025},
+    ),
 }
+
+
+class Point(NamedTuple):
+    step: int
+    seconds: float
+    score: float
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run up to its lowest training loss. One that had a target stopped on reaching it."""
-
     lr: float
-    loss: float
-    steps: int
-    seconds: float
-    reached: bool
-    accuracy: float
+    seed: int
+    points: list[Point]
 
-    def rank(self) -> tuple[float, float]:
-        return self.steps if self.reached else math.inf, self.loss
+    def best(self, job: Job) -> Point:
+        return max(self.points, key=lambda point: job.merit(point.score))
+
+    def first_to_reach(self, job: Job, target: float) -> Point | None:
+        return next((p for p in self.points if job.merit(p.score) >= job.merit(target)), None)
 
 
-class _Stopwatch(ts.Callback):
-    """Keeps the time and the weights of the lowest loss so far, and stops at the target."""
+class _Curve(ts.Callback):
+    """Validates at the given steps, with its clock stopped."""
 
-    def __init__(self, window: int, target: float) -> None:
-        self.window, self.target = window, target
-        self.losses: list[float] = []
-        self.loss, self.steps, self.seconds = math.inf, 0, 0.0
-        self.weights: dict[str, torch.Tensor] = {}
+    def __init__(self, job: Job, steps: set[int]) -> None:
+        self.job, self.steps = job, steps
+        self.points: list[Point] = []
 
     def on_train_begin(self, trainer: ts.Trainer) -> None:
-        self.start = time.process_time()
+        self.seconds, self.start = 0.0, time.perf_counter()
 
     def on_step_end(self, trainer: ts.Trainer, result: ts.StepResult) -> None:
-        self.losses.append(float(result.loss))
-        loss = fmean(self.losses[-self.window :])
-        if len(self.losses) >= self.window and loss < self.loss:
-            self.loss, self.steps = loss, len(self.losses)
-            self.seconds = time.process_time() - self.start
-            self.weights = {k: v.clone() for k, v in trainer.network.state_dict().items()}
-        if self.loss <= self.target or not math.isfinite(loss):
-            trainer.stop()
+        if trainer.global_step in self.steps:
+            self.seconds += time.perf_counter() - self.start
+            score = trainer.eval(self.job.val)[self.job.score]
+            score = math.inf if math.isnan(score) else score  # Only a loss can be NaN.
+            self.points.append(Point(trainer.global_step, round(self.seconds, 2), round(score, 4)))
+            self.start = time.perf_counter()
 
 
-@dataclass(frozen=True)
-class Contest:
-    model: str
-    train: TensorDataset
-    val: TensorDataset
-    epochs: int
-
-    def run(
-        self, name: str, lr: float, seed: int, target: float, max_steps: int | None = None
-    ) -> Run:
-        images, labels = self.train.tensors
-        torch.manual_seed(seed)
-        network = build_model(
-            self.model,
-            int(labels.max()) + 1,
-            channels=3,
-            image_size=images.shape[-1],
-            pretrained=False,
-            arguments={},
-        )
-        optimizer = OPTIMIZERS[name](network, lr)
-        trainer = ts.create_trainer(
-            network, nn.CrossEntropyLoss(), optimizer, {"top_1_accuracy"}, device="cpu", seed=seed
-        )
-        data = DataLoader(self.train, BATCH_SIZE, shuffle=True, drop_last=True)
-        watch = _Stopwatch(len(data), target)
-        trainer.train(self.epochs, data, callbacks=[watch], max_steps=max_steps)
-        network.load_state_dict(watch.weights or network.state_dict())
-        accuracy = trainer.eval(DataLoader(self.val, BATCH_SIZE))["top_1_accuracy"]
-        run = Run(lr, watch.loss, watch.steps, watch.seconds, watch.loss <= target, accuracy)
-        say(f"{self.model}, {name}, seed {seed}: {run}")
-        return run
-
-    def tuned(self, name: str, targets: list[float]) -> dict[str, list[Run]]:
-        """A trial of each rate on seed 0, and the best rate's run on each seed."""
-        trials: list[Run] = []
-        for lr in RATES[name]:
-            to_beat = min((trial.steps for trial in trials if trial.reached), default=None)
-            trials.append(self.run(name, lr, 0, targets[0], to_beat))
-        best = min(trials, key=Run.rank)
-        others = [self.run(name, best.lr, seed, targets[seed]) for seed in range(1, len(targets))]
-        return {"trials": trials, "seeds": [best, *others]}
-
-
-def read(data: Path) -> tuple[TensorDataset, TensorDataset]:
-    """Both splits in memory, standardised by the training images."""
-    splits = [ImageFolder(data / split, ToTensor()) for split in ("train", "val")]
-    images = [torch.stack([image for image, _ in split]) for split in splits]
-    std, mean = torch.std_mean(images[0], (0, 2, 3), keepdim=True)
-    train, val = (
-        TensorDataset((x - mean) / std, torch.tensor(split.targets))
-        for x, split in zip(images, splits, strict=True)
+def train(job: Job, name: str, full: int, length: float, lr: float, seed: int) -> Run:
+    torch.manual_seed(seed)
+    network, steps = job.network(), round(full * length)
+    trainer = ts.create_trainer(
+        network,
+        job.loss,
+        OPTIMIZERS[name](network, lr),
+        lr_schedule=ts.schedules.ramp(ts.schedules.cosine(lr, steps), steps // 20),
+        device="cpu",
+        seed=seed,
+        **job.options,
     )
-    return train, val
+    curve = _Curve(job, {round(full * (i + 1) / VALIDATIONS) for i in range(VALIDATIONS)})
+    trainer.train(None, job.train, callbacks=[curve], max_steps=steps)
+    run = Run(lr, seed, curve.points)
+    say(f"{name}, {steps} steps, rate {lr:g}, seed {seed}: {run.best(job)}")
+    return run
 
 
-def describe(runs: list[Run], baseline: list[Run]) -> list[str]:
-    """A cell for each figure, which lists the seeds."""
-    cells = []
-    for run, base in zip(runs, baseline, strict=True):
-        if run.reached or run is base:
-            steps = f"{run.steps} ({run.steps / base.steps:.2f}x)"
-            seconds = f"{run.seconds:.1f} ({run.seconds / base.seconds:.2f}x)"
-        else:
-            steps = seconds = "not reached"
-        cells.append((f"{run.loss:.3f}", steps, seconds, f"{run.accuracy:.1%}"))
-    return [", ".join(column) for column in zip(*cells, strict=True)]
+def contest(
+    job: Job, lowest_rates: dict[str, float], full: int, seeds: int
+) -> dict[Any, list[Run]]:
+    """By optimizer and length: the rates that lost, and then the best rate's run on each seed."""
+    runs = {}
+    for length in LENGTHS:
+        for name, lowest in lowest_rates.items():
+            trials = [train(job, name, full, length, lowest * 2**i, 0) for i in range(4)]
+            runs[name, length] = sorted(trials, key=lambda run: job.merit(run.best(job).score))
+    for seed in range(1, seeds):  # Seed by seed, so that the machine's drift falls on all alike.
+        for (name, length), own in runs.items():
+            own.append(train(job, name, full, length, own[-1].lr, seed))
+    return runs
+
+
+def rows(job: Job, runs: dict[Any, list[Run]], seeds: int) -> Iterator[list[object]]:
+    targets = [run.best(job) for run in runs["momentum", 1.0][-seeds:]]
+    for (name, length), own in runs.items():
+        chosen, rates = own[-seeds:], sorted(run.lr for run in own)
+        pairs = [(r.first_to_reach(job, t.score), t) for r, t in zip(chosen, targets, strict=True)]
+        ratios = [
+            ", ".join(
+                f"{ours[field] / base[field]:.2f}" if ours else "never" for ours, base in pairs
+            )
+            for field in (0, 1)
+        ]
+        yield [
+            name,
+            round(length * runs["momentum", 1.0][-1].points[-1].step),
+            f"{chosen[0].lr:g}" + "*" * (chosen[0].lr in (rates[0], rates[-1])),
+            ", ".join(f"{run.best(job).score:.4f}" for run in chosen),
+            *ratios,
+            f"{fmean(1e3 * run.points[-1].seconds / run.points[-1].step for run in chosen):.1f}",
+        ]
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("data", type=Path, help="CIFAR-10 as class folders in train/ and val/")
-    parser.add_argument("--epochs", type=int, default=EPOCHS)
+    parser.add_argument("--fashion-mnist", type=Path, help="the folder of its four IDX files")
+    parser.add_argument("--multi30k", type=Path, help="the folder of train.tok.en and val.tok.en")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--seeds", type=int, default=SEEDS)
+    parser.add_argument("--scale", type=float, default=1.0, help="times the steps")
     options = parser.parse_args(arguments)
-    torch.set_num_threads(1)
-    train, val = read(options.data)
+    folders = {name: vars(options)[JOBS[name].data] for name in options.jobs}
+    jobs = {name: JOBS[name].read(folder) for name, folder in folders.items() if folder}
+    if not jobs:
+        parser.error("give the data of a job: --fashion-mnist or --multi30k")
 
-    rows, results = [], {}
-    for model in MODELS:
-        contest = Contest(model, train, val, options.epochs)
-        runs = {"momentum": contest.tuned("momentum", [0.0] * options.seeds)}
-        baseline = runs["momentum"]["seeds"]
-        for name in ("THOR", "Adam"):
-            runs[name] = contest.tuned(name, [run.loss for run in baseline])
-        for name, found in runs.items():
-            rows.append((model, name, found["seeds"][0].lr, *describe(found["seeds"], baseline)))
-            results[f"{model} {name}"] = {key: list(map(asdict, found[key])) for key in found}
-    headings = ["Network", "Optimizer", "Rate", "Loss", "Steps", "CPU seconds", "Validation top-1"]
-    print_table(headings, rows)
-    whole = (options.epochs, options.seeds) == (EPOCHS, SEEDS)
-    save(options.out, "thor", {"training_images": len(train), **results}, whole=whole)
+    # Muon orthogonalises in bf16, which a CPU without such units takes many times as long for.
+    in_fp32 = functools.partial(timm.optim.muon.zeropower_via_newtonschulz, dtype=torch.float32)
+    for name, job in jobs.items():
+        full = max(round(job.epochs * len(job.train) * options.scale), VALIDATIONS)
+        with mock.patch("timm.optim.muon.zeropower_via_newtonschulz", in_fp32):
+            runs = contest(job, JOBS[name].lowest_rates, full, options.seeds)
+        headings = [name, "Steps", "Rate", f"Best {job.score}", "Steps, x", "Time, x", "ms a step"]
+        print_table(headings, rows(job, runs, options.seeds))
+        print("* is the lowest or the highest rate that was tried.")
+        results = {f"{n} {length}": list(map(asdict, own)) for (n, length), own in runs.items()}
+        whole = (options.scale, options.seeds) == (1, SEEDS)
+        save(options.out, f"thor-{name}", results, whole=whole)
 
 
 if __name__ == "__main__":
