@@ -69,7 +69,7 @@ JOBS = {
     "fashion-256": Entry(
         "fashion_mnist",
         functools.partial(thor_jobs.fashion_mnist, batch_size=256),
-        {"momentum": 0.05, "THOR": 0.004, "AdamW": 0.002, "Muon": 0.0025},
+        {"momentum": 0.05, "THOR": 0.004},
     ),
 }
 
