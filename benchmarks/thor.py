@@ -1,7 +1,7 @@
 """How soon THOR, AdamW and Muon reach the best validation score of tuned momentum.
 
-Every run warms up for a twentieth of its steps, and follows a cosine to zero at its last. Each
-optimizer runs at the job's full length and at half of it. At each length its rate is the best of
+Every run warms up for a twentieth of its steps, and follows a cosine to zero at its last. Each of
+a job's optimizers runs at its full length and at half of it. At each, its rate is the best of
 four on seed 0, which the other seeds then use. A seed's target is the best score of momentum's
 full run on that seed. Times leave out the validations.
 """
