@@ -87,6 +87,7 @@ def load(source: str, revision: str | None, config: Any, dtype: str) -> Any:
             config=copy.deepcopy(config),
             dtype=getattr(torch, dtype),
             trust_remote_code=False,
+            use_kernels=False,  # On a GPU they would be fetched from the Hub and run.
             output_loading_info=True,
         )
     network, found = loaded
