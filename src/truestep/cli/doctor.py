@@ -24,6 +24,7 @@ def doctor(recipe: RecipeName, overrides: Overrides = None, data: Data = None) -
         first.batch,
         level,
         settings.amp_dtype,
+        amp_casting=settings.amp_casting,
         loss_scale=options.get("loss_scale", 1) if fixed else None,
         **{option: options.get(option) for option in _LISTS},
     )

@@ -30,6 +30,7 @@ def diagnose(
     amp_level: str = "O2",
     amp_dtype: str | torch.dtype = "auto",
     *,
+    amp_casting: str = "auto",
     amp_white_list: Entries = None,
     amp_black_list: Entries = None,
     amp_cast_list: Entries = None,
@@ -39,7 +40,8 @@ def diagnose(
     """Run a batch in fp32 and at an AMP level, and find where the two begin to differ.
 
     The arguments are those of `create_trainer`. A number as `loss_scale` is checked as a fixed
-    scale. The network, its gradients and the random generators are left as they were.
+    scale. The batch runs on the network's device, and is cast as training would cast it there. The
+    network, its gradients and the random generators are left as they were.
     """
     if isinstance(loss_scale, DynamicLossScale):
         loss_scale = None
@@ -56,19 +58,30 @@ def diagnose(
     )
     white = lists.match_list("amp_white_list", amp_white_list, network)
     black = [match.entry for match in lists.match_list("amp_black_list", amp_black_list, network)]
-    given = at_level(level=amp_level, white_list=[m.entry for m in white], black_list=black)
+    given = at_level(
+        level=amp_level, white_list=[m.entry for m in white], black_list=black, casting=amp_casting
+    )
     base = Diagnosis(given.level, given.settings()["amp_dtype"], "", black_list=black)
 
     reference = probe.run(_fp32(network, probe.device))
     if not reference.finite:
         return _explain_fp32(base, probe, reference)
 
+    if given.is_native:  # Training turns to the rules if the network fails under autocast.
+        given.with_fallback(lambda: probe.run(given), undo=lambda: None)
+
     @functools.cache
     def trial(*added: str, dtype: str | torch.dtype = amp_dtype) -> PrecisionTrial:
         matches = lists.match_list("amp_black_list", added, network)
         kept = [match.entry for match in white if not any(map(match.overlaps, matches))]
+        # As in training, a listed operation means casting by rules.
+        is_native = given.is_native and not any(match.operations for match in matches)
         precision = at_level(
-            level=given.level, dtype=dtype, white_list=kept, black_list=[*black, *added]
+            level=given.level,
+            dtype=dtype,
+            white_list=kept,
+            black_list=[*black, *added],
+            casting="native" if is_native else "rules",
         )
         return PrecisionTrial(probe, reference, precision)
 
@@ -82,6 +95,8 @@ def diagnose(
     if scales:
         texts = [entry if isinstance(entry, str) else entry.__name__ for entry in (*black, *added)]
         repair = f"With amp_black_list={texts}"
+        if amp_casting.lower() == "native" and not trial(*added).precision.is_native:
+            repair += " and amp_casting='rules'"
         if not scales[0] <= _scale_in_use(loss_scale, given.dtype, scales) <= scales[1]:
             repair += f" and loss_scale={scale_text(_middle_scale(scales))}"
         repair += " this batch runs well"
