@@ -64,6 +64,7 @@ def _advice(step: Step, batches: list[Any], options: Options) -> str:
                 batch,
                 step.passes.precision.level,
                 options.amp_dtype,
+                amp_casting="native" if step.passes.precision.is_native else "rules",
                 amp_white_list=options.amp_white_list,
                 amp_black_list=options.amp_black_list,
                 amp_cast_list=options.amp_cast_list,
