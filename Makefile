@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cuda gpu-check lint bench
+.PHONY: demo test test-simulated test-cuda gpu-check lint bench
 
 demo: .venv/.has-base
 	$(BIN)/truestep train demo
 
 test: .venv/.has-dev
 	$(BIN)/pytest -n 3 --dist worksteal
+	$(MAKE) test-simulated
 	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pytest -m cuda; fi
+
+test-simulated: .venv/.has-dev
+	$(BIN)/pytest --simulated -n 2 --dist worksteal
 
 test-cuda: .venv/.has-dev
 	$(BIN)/pytest -m cuda

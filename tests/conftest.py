@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from support import simulated
+from truestep.devices.cuda import CudaGraph
+
 SHARED = Path(__file__).parents[2] / "shared"
 
 # Tests run two at a time, and bitwise comparisons need one thread count in every process.
@@ -22,13 +25,25 @@ for name in [name for name in os.environ if name.startswith("SLURM_")]:
     del os.environ[name]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated",
+        action="store_true",
+        help="run only the tests marked cuda or simulated, on the simulated device",
+    )
+
+
 def pytest_configure(config):
     """Only `pytest -m cuda` sees a GPU. Other tests expect a CPU from `device="auto"`, and fork.
 
     A process can't change what it sees once CUDA has started, so the two kinds never share one.
     """
-    if not config.option.markexpr.startswith("cuda"):
+    if config.option.simulated or not config.option.markexpr.startswith("cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if config.option.simulated:
+        config.option.markexpr = config.option.markexpr or "cuda or simulated"
+        if not simulated.reason_to_skip():
+            simulated.install("cuda")
 
 
 def pytest_collection_finish():
@@ -36,8 +51,24 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device, and `pytest -m cuda`")
+    cuda = item.get_closest_marker("cuda")
+    if item.config.option.simulated:
+        if reason := simulated.reason_to_skip():
+            pytest.skip(reason)
+        if cuda and "needs" in cuda.kwargs:
+            pytest.skip(f"the simulated device lacks {cuda.kwargs['needs']}")
+    elif item.get_closest_marker("simulated"):
+        pytest.skip("runs in `make test-simulated`")
+    elif cuda and not torch.cuda.is_available():
+        pytest.skip("runs in `make test-simulated`, and on a GPU in `make test-cuda`")
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """A list that grows by one with each replay of a CUDA graph."""
+    graphs, replay = [], CudaGraph.replay
+    monkeypatch.setattr(CudaGraph, "replay", lambda graph: graphs.append(None) or replay(graph))
+    return graphs
 
 
 @pytest.fixture(scope="session")

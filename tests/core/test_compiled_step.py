@@ -11,7 +11,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import truestep as ts
 from support import tiny
 from support.tiny import assert_identical, assert_near, batches, mlp, snapshot
-from support.tracing import TracedGraph
 
 
 @pytest.fixture
@@ -61,16 +60,16 @@ def test_one_graph_holds_the_network_and_the_loss(loss, options, backend):
     assert {"linear", "cross_entropy"} <= operations
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-def test_the_sink_replays_a_compiled_step(loss, backend, monkeypatch):
-    monkeypatch.setattr("truestep.devices.Device.record_graph", TracedGraph)
-    monkeypatch.setattr(TracedGraph, "replays", 0)
-    assert_identical(run(loss, compile=True, sink=True), run(loss, compile=True))
-    assert (TracedGraph.replays, backend.frame_count) == (3, 2)
-
-
 @pytest.mark.cuda
-def test_so_does_a_cuda_graph(caplog):
+@pytest.mark.parametrize("loss", LOSSES)
+def test_the_sink_replays_a_compiled_step(loss, backend, replays):
+    options = {"device": "cuda", "compile": True, "deterministic": True}
+    assert_identical(run(loss, sink=True, **options), run(loss, **options))
+    assert (len(replays), backend.frame_count) == (3, 2)
+
+
+@pytest.mark.cuda(needs="Inductor")
+def test_the_sink_replays_inductors_kernels(caplog):
     options = NATIVE | {"device": "cuda", "compile": True, "deterministic": True}
     assert_identical(run("terms", sink=True, **options), run("terms", **options))
     assert "eagerly" not in caplog.text

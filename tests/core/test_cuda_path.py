@@ -1,7 +1,4 @@
-"""What the trainer asks of CUDA, against stand-ins that behave as PyTorch's source does."""
-
-import contextlib
-import types
+"""What the trainer does for CUDA's streams, graphs and cuDNN."""
 
 import pytest
 import torch
@@ -11,82 +8,28 @@ from torch.nn.utils.rnn import pack_sequence
 from support import tiny
 from support.amp import Function
 from support.tiny import assert_identical, assert_near, batches
-from truestep.devices import Device
-from truestep.devices.accelerator import Accelerator
-from truestep.devices.cuda import CudaGraph, _cudnn_benchmark
+from truestep.devices import resolve_device
 from truestep.model.recurrent import layer_by_layer
 from truestep.step.kernel_search import MOST_SHAPES
 
 
-class Streams:
-    """Which stream is current."""
-
-    def __init__(self):
-        self.current = self.main = Stream(self)
-
-
-class Stream:
-    def __init__(self, streams):
-        self._streams, self.waited_for = streams, []
-
-    def __enter__(self):
-        self._before, self._streams.current = self._streams.current, self
-
-    def __exit__(self, *error):
-        self._streams.current = self._before
-
-    def wait_stream(self, other):
-        self.waited_for.append(other)
-
-
+@pytest.mark.simulated
 def test_all_that_a_batch_allocates_is_known_to_the_steps_stream(monkeypatch):
-    streams, recorded = Streams(), []
-    monkeypatch.setattr(torch, "Stream", lambda location: Stream(streams))
-    monkeypatch.setattr(torch, "get_device_module", lambda location: None)
-    monkeypatch.setattr(torch.accelerator, "current_stream", lambda location: streams.current)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    monkeypatch.setattr(
-        torch.Tensor, "record_stream", lambda t, by: recorded.append((t, by, streams.current))
-    )
+    current, recorded, waits = torch.accelerator.current_stream, [], []
 
     class MovesItself:
         def to(self, *args, **kwargs):
-            self.allocated_on = streams.current
+            self.allocated_on = current()
             return self
 
-    ((tensor, other),) = Accelerator(torch.device("meta")).receive([(torch.ones(2), MovesItself())])
+    monkeypatch.setattr(torch.Stream, "wait_stream", lambda *streams: waits.append(streams))
+    monkeypatch.setattr(
+        torch.Tensor, "record_stream", lambda t, by: recorded.append((t, by, current()))
+    )
+    ((tensor, other),) = resolve_device("cuda").receive([(torch.ones(2), MovesItself())])
     ((copy, used_by, copied_on),) = recorded
-    assert copy is tensor and tensor.is_meta and used_by is streams.main
-    assert streams.main.waited_for == [copied_on] != [streams.main]
-    assert other.allocated_on is streams.main
-
-
-def test_after_a_failed_capture_the_stream_and_the_generator_are_as_before(monkeypatch):
-    streams, generator = Streams(), types.SimpleNamespace(state="usual")
-    generator.clone_state = lambda: generator.state
-    generator.graphsafe_set_state = lambda state: setattr(generator, "state", state)
-
-    @contextlib.contextmanager
-    def graph(*args, **kwargs):
-        """Its `capture_end` raises before it leaves its stream, or unmarks the generator."""
-        Stream(streams).__enter__()
-        generator.state = "capturing"
-        yield
-        raise RuntimeError("operation failed due to a previous error during capture")
-
-    stand_ins = {
-        "CUDAGraph": object,
-        "graph": graph,
-        "stream": lambda stream: stream,
-        "current_stream": lambda: streams.current,
-        "current_device": lambda: 0,
-        "default_generators": [generator],
-    }
-    for name, stand_in in stand_ins.items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
-    with pytest.raises(RuntimeError, match="during capture"):
-        CudaGraph(lambda: None)
-    assert streams.current is streams.main and generator.state == "usual"
+    assert copy is tensor and tensor.is_cuda and used_by == current() == other.allocated_on
+    assert waits == [(current(), copied_on)] and copied_on != current()
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -107,6 +50,7 @@ def test_an_rnn_run_layer_by_layer_computes_the_same(kind, packed):
     assert_near(split, results())
 
 
+@pytest.mark.cuda
 def test_a_step_asks_cudnn_for_no_dropout_and_resumes_exactly():
     class Asked(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -117,9 +61,7 @@ def test_a_step_asks_cudnn_for_no_dropout_and_resumes_exactly():
     def trainer():
         torch.manual_seed(0)
         network = Function(lambda m, x: m.rnn(x)[0], rnn=nn.GRU(tiny.FEATURES, 4, 2, dropout=0.5))
-        device = Device(torch.device("cpu"))
-        device.has_rnn_dropout_state = True
-        return tiny.trainer_for(network, device=device)
+        return tiny.trainer_for(network, device="cuda", deterministic=True)
 
     layers_and_dropout, whole, first, resumed = set(), trainer(), trainer(), trainer()
     with Asked():
@@ -131,15 +73,15 @@ def test_a_step_asks_cudnn_for_no_dropout_and_resumes_exactly():
     assert_identical(resumed.network.state_dict(), whole.network.state_dict())
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_cudnn_times_its_kernels_while_shapes_are_steady_and_no_bits_are_promised(deterministic):
-    device, seen = Device(torch.device("cpu")), []
-    device.kernel_search = lambda: _cudnn_benchmark(True)
+    seen = []
     network = nn.Sequential(nn.Conv1d(1, 4, 1), nn.AdaptiveAvgPool1d(1), nn.Flatten())
     network.register_forward_hook(lambda *_: seen.append(torch.backends.cudnn.benchmark))
     lengths = [1, 1, *range(1, MOST_SHAPES + 2), 1]
     data = [(torch.ones(2, 1, length), torch.tensor([0, 1])) for length in lengths]
-    tiny.trainer_for(network, device=device, deterministic=deterministic).train(1, data)
+    tiny.trainer_for(network, device="cuda", deterministic=deterministic).train(1, data)
     assert seen == [not deterministic] * (2 + MOST_SHAPES) + [False, False]
     assert not torch.backends.cudnn.benchmark
 

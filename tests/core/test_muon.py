@@ -6,7 +6,7 @@ from torch import nn
 
 from support import tiny
 from support.tiny import assert_identical, assert_near, batches, mlp, poisoned, snapshot
-from support.tracing import HOST_READS, Trace, TracedGraph
+from support.tracing import HOST_READS, Trace
 
 
 def optimizers_of(network, beside_adamw=True, **settings):
@@ -40,18 +40,15 @@ def test_it_makes_pytorchs_updates_and_reads_nothing(settings, beside_adamw):
     assert_near(trainer.optimizers[0].state_dict()["state"], optimizers[0].state_dict()["state"])
 
 
-def test_replays_give_the_eager_run(monkeypatch):
-    monkeypatch.setattr("truestep.devices.Device.record_graph", TracedGraph)
-    monkeypatch.setattr(TracedGraph, "replays", 0)
-
+@pytest.mark.cuda
+def test_replays_give_the_eager_run(replays):
     def run(sink):
         network, data = mlp(), batches(8)
         data[5] = poisoned(data[5])
-        trainer = tiny.trainer_for(
-            network, optimizers_of(network), sink=sink, lr_schedule=lambda n: 0.05 / (1 + n)
-        )
+        options = {"device": "cuda", "sink": sink, "lr_schedule": lambda n: 0.05 / (1 + n)}
+        trainer = tiny.trainer_for(network, optimizers_of(network), **options)
         trainer.train(1, data)
         return snapshot(trainer)
 
     assert_identical(run(sink=True), run(sink=False))
-    assert TracedGraph.replays == 5
+    assert len(replays) == 5

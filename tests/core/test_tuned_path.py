@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import truestep as ts
 from support import tiny
 from support.tiny import assert_identical, assert_near, batches, mlp, poisoned, snapshot
-from support.tracing import HOST_READS, Trace, TracedGraph, aten
+from support.tracing import HOST_READS, Trace, aten
 from truestep.step import sink
 
 EVERYTHING = {
@@ -55,10 +55,8 @@ def test_tensors_are_indexed_a_batch_at_a_time():
     assert [func.overloadpacket for func, *_ in trace.calls].count(aten.index_select) == 4
 
 
-@pytest.fixture
-def traced_sink(monkeypatch):
-    monkeypatch.setattr("truestep.devices.Device.record_graph", TracedGraph)
-    monkeypatch.setattr(TracedGraph, "replays", 0)
+def on_cuda(**options):
+    return build(device="cuda", deterministic=True, **options)
 
 
 def varied_run(trainer):
@@ -72,12 +70,13 @@ def varied_run(trainer):
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, snapshot(trainer)), steps.rows
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("level", ["O0", "O2"])
-def test_replays_give_the_eager_run(level, traced_sink):
+def test_replays_give_the_eager_run(level, replays):
     options = {"amp_level": level, "gradient_accumulation_steps": 2, "dropout": 0.2}
-    replayed = varied_run(build(sink=True, **options))
-    assert TracedGraph.replays == 2 * (12 - sink.WARM_UP - 1)
-    assert_identical(replayed, varied_run(build(**options)))
+    replayed = varied_run(on_cuda(sink=True, **options))
+    assert len(replays) == 2 * (12 - sink.WARM_UP - 1)
+    assert_identical(replayed, varied_run(on_cuda(**options)))
 
 
 def reload_optimizer(trainer):
@@ -85,6 +84,7 @@ def reload_optimizer(trainer):
     optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     "change",
     [
@@ -94,24 +94,25 @@ def reload_optimizer(trainer):
     ],
     ids=["mode", "frozen layer", "optimizer's state"],
 )
-def test_a_change_is_captured_anew(change, traced_sink):
+def test_a_change_is_captured_anew(change, replays):
     def run(**options):
-        trainer = build(dropout=0.2, **options)
+        trainer = on_cuda(dropout=0.2, **options)
         trainer.train(1, batches(12), callbacks=[tiny.Steps(6, change)])
         return snapshot(trainer)
 
     assert_identical(run(sink=True), run())
-    assert TracedGraph.replays == 2 * (6 - sink.WARM_UP)
+    assert len(replays) == 2 * (6 - sink.WARM_UP)
 
 
-def test_a_replay_leaves_earlier_results_alone(traced_sink):
+@pytest.mark.cuda
+def test_a_replay_leaves_earlier_results_alone(replays):
     def results_of(**options):
-        trainer = build(**options)
+        trainer = on_cuda(**options)
         results = [trainer.step(batch) for batch in batches(8)]
         return [(result.loss, result.outputs) for result in results]
 
     assert_identical(results_of(sink=True), results_of())
-    assert TracedGraph.replays
+    assert replays
 
 
 class Branching(nn.Linear):
@@ -124,6 +125,7 @@ class HostRandom(nn.Linear):
         return super().forward(x * random.random())
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("kind", "optimizer", "reason"),
     [
@@ -132,18 +134,17 @@ class HostRandom(nn.Linear):
         (nn.Linear, "RMSprop", "decides on the host"),
     ],
 )
-def test_what_cannot_be_replayed_runs_eagerly(kind, optimizer, reason, traced_sink, caplog):
+def test_what_cannot_be_replayed_runs_eagerly(kind, optimizer, reason, replays, caplog):
     def run(**options):
         torch.manual_seed(0)
         network = kind(tiny.FEATURES, tiny.CLASSES)
-        tiny.trainer_for(
-            network, getattr(torch.optim, optimizer)(network.parameters()), **options
-        ).train(1, batches(8))
+        own = getattr(torch.optim, optimizer)(network.parameters())
+        tiny.trainer_for(network, own, device="cuda", **options).train(1, batches(8))
         return network.state_dict()
 
     assert_identical(run(sink=True), run())
     assert [reason in message for message in caplog.messages] == [True]
-    assert TracedGraph.replays == 0
+    assert not replays
 
 
 def test_the_sink_says_that_it_needs_a_gpu(caplog):
@@ -154,7 +155,12 @@ def test_the_sink_says_that_it_needs_a_gpu(caplog):
 @pytest.mark.cuda
 @pytest.mark.parametrize("optimizer", ["SGD", "AdamW", "RMSprop"])
 def test_a_gpu_gives_the_run_of_a_cpu(optimizer):
-    assert_near(varied_run(build(optimizer, "cuda")), varied_run(build(optimizer)), 1e-3)
+    state, rows = varied_run(build(optimizer, "cuda"))
+    expected_state, expected_rows = varied_run(build(optimizer))
+    assert_near(state, expected_state, 1e-3)
+    assert sum(row["skipped"] for row in expected_rows) == 2
+    for row, expected in zip(rows, expected_rows, strict=True):
+        assert row == pytest.approx(expected, abs=1e-3, nan_ok=row["skipped"])
 
 
 @pytest.mark.cuda
@@ -172,21 +178,13 @@ def test_the_host_does_not_wait_for_a_gpu(level):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("level", ["O0", "O2"])
-def test_cuda_graphs_give_the_eager_run(level, caplog):
-    options = {"device": "cuda", "amp_level": level, "dropout": 0.2, "deterministic": True}
-    assert_identical(varied_run(build(sink=True, **options)), varied_run(build(**options)))
-    assert "eagerly" not in caplog.text
-
-
-@pytest.mark.cuda
 @pytest.mark.parametrize("sunk", [False, True])
 @pytest.mark.parametrize(
     "data", [tiny.Augmented(100), tiny.dataset(100)], ids=["copied", "resident"]
 )
 def test_resume_is_exact_on_a_gpu(data, sunk, tmp_path):
     def run(folder, until=None):
-        trainer = build(device="cuda", amp_level="O2", dropout=0.2, deterministic=True, sink=sunk)
+        trainer = on_cuda(amp_level="O2", dropout=0.2, sink=sunk)
         loader = DataLoader(data, 8, shuffle=True, num_workers=2)
         trainer.train(2, loader, max_steps=until, callbacks=[ts.Checkpoint(tmp_path / folder)])
         return snapshot(trainer)

@@ -80,8 +80,6 @@ def applied_steps(network, level="O2", **options):
     [
         (Product(), "O1", "matmul"),
         (Product(), "O2", "matmul"),
-        (Exponential(), "O2", "exp"),
-        (Exponential(), "O3", "exp"),
         (HandwrittenNorm(), "O1", "mul"),
         (HandwrittenNorm(), "O2", "mul"),
     ],
@@ -97,6 +95,49 @@ def test_planted_overflow(planted, level, operation, device):
     assert applied_steps(network, level) == (3 if isinstance(planted, HandwrittenNorm) else 0)
     assert applied_steps(network, level, amp_black_list=report.black_list) == 3
     assert diagnose(network, level=level, amp_black_list=report.black_list).cause is None
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("casting", ["auto", "native", "rules"])
+@pytest.mark.parametrize("level", ["O2", "O3"])
+def test_the_doctor_casts_as_training_does(level, casting, device):
+    """CUDA's autocast computes `exp` in fp32. The CPU's autocast and the rules do not."""
+    network = around(Exponential()).to(device)
+    overflows = device == "cpu" or casting == "rules"
+    assert applied_steps(network, level, amp_casting=casting) == (0 if overflows else 3)
+    report = diagnose(network, level=level, amp_casting=casting)
+    assert report.black_list == ["planted"] * overflows
+    assert report.operation == ("exp" if overflows else None)
+    assert applied_steps(network, level, amp_casting=casting, amp_black_list=report.black_list) == 3
+
+
+def test_advice_to_list_an_operation_gives_up_native_casting():
+    torch.manual_seed(0)
+    network = Function(lambda m, x: (20 * m.fc(x)).exp().add(1).log(), fc=nn.Linear(16, 4))
+    advice = diagnose(network, amp_casting="native").advice
+    assert "amp_black_list=['exp'] and amp_casting='rules'" in advice
+    assert applied_steps(network, amp_black_list=["exp"], amp_casting="rules") == 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_network_that_fails_under_autocast_is_cast_by_rules(device):
+    def mixed(m, x):
+        return torch.zeros(8, 16, device=x.device).index_add(0, m.rows, m.fc(x))
+
+    network = around(Function(mixed, fc=nn.Linear(16, 16), rows=nn.Buffer(torch.arange(8))))
+    assert diagnose(network.to(device), amp_casting="native").healthy
+
+
+@pytest.mark.cuda
+def test_a_stuck_run_is_diagnosed_as_it_was_cast():
+    network = around(Exponential())
+    options = {"amp_level": "O2", "amp_dtype": "float16", "drop_overflow_update": False}
+    optimizer = torch.optim.SGD(network.parameters())
+    trainer = ts.create_trainer(
+        network, LOSS, optimizer, amp_casting="rules", loss_scale_type="fixed", **options
+    )
+    with pytest.raises(ts.NonFiniteError, match="`exp` in 'planted'"):
+        trainer.train(1, [make_batch()])
 
 
 def test_overflow_that_ends_finite_but_wrong():

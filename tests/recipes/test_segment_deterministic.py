@@ -1,57 +1,38 @@
 """`segment` under `deterministic=True`, where CUDA refuses some of PyTorch's usual kernels."""
 
-import contextlib
-
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import truestep as ts
-from support.devices import MetaDevice
 from support.readers import started
 from support.shapes import write_scenes
 from truestep.devices import HOST
 from truestep.recipes.segment.pspnet import BINS, GridPooling
 
-aten = torch.ops.aten
 KEYS = ("model=test_resnet", "head_width=8", "image_size=48", "pretrained=false", "batch_size=2")
-
-
-class CudasRefusals(TorchDispatchMode):
-    """Raises where the CUDA kernels of these operations call `alertNotDeterministic`."""
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        kind = operation.overloadpacket
-        backward = aten._adaptive_avg_pool2d_backward, aten.upsample_bilinear2d_backward
-        if kind in backward or (kind is aten.nll_loss2d_forward and args[3] != 0):  # 0 is "none"
-            raise RuntimeError(f"{kind} does not have a deterministic implementation")
-        return operation(*args, **kwargs or {})
 
 
 @pytest.fixture(scope="module")
 def recipe(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
     data = write_scenes(folder / "data")
-    # Class weights are copied to the host once, which `meta` can't do.
-    return started("segment", data, folder / "files", *KEYS, "class_weights=equal")
+    return started("segment", data, folder / "files", *KEYS)
 
 
 def trainer_of(recipe, device, **options):
     torch.manual_seed(0)
     network = recipe.build_network(pretrained=False)
-    network.to(getattr(device, "location", device))
     optimizer = recipe.build_optimizer(network)
     return ts.create_trainer(network, recipe.build_loss(), optimizer, device=device, **options)
 
 
-@pytest.mark.parametrize("deterministic", [True, False])
-def test_a_step_uses_no_kernel_that_cuda_would_refuse(recipe, deterministic):
-    trainer = trainer_of(recipe, MetaDevice(), deterministic=deterministic)
-    refusal = pytest.raises(RuntimeError, match="does not have a deterministic")
-    with CudasRefusals(), contextlib.nullcontext() if deterministic else refusal:
-        assert trainer.step(next(iter(recipe.train_data()))).samples == 2
+@pytest.mark.cuda
+def test_cuda_would_refuse_the_usual_kernels():
+    maps = torch.ones(1, 1, 4, 4, device="cuda", requires_grad=True)
+    with HOST.deterministic(), pytest.raises(RuntimeError, match="does not have a deterministic"):
+        nn.AdaptiveAvgPool2d(3)(maps).sum().backward()
 
 
 @pytest.mark.cuda

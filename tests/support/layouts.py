@@ -140,7 +140,7 @@ def train(job):
     if job.start:
         return result
     validation = DataLoader(sentences(7), 3)
-    own_input = sentences()[trainer.rank]["input_ids"][None]
+    own_input = sentences()[trainer.rank]["input_ids"][None].to(trainer.device)
     with trainer.evaluating() as network:  # Ranks run it unequally often, as generation does.
         alone = [network(input_ids=own_input)["logits"] for _ in range(1 + trainer.rank)][-1]
     return result | {
