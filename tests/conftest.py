@@ -1,11 +1,12 @@
 import gc
+import multiprocessing
 import os
 from pathlib import Path
 
 import pytest
 import torch
 
-from support import simulated
+from support import processes, simulated
 from truestep.devices.cuda import CudaGraph
 
 SHARED = Path(__file__).parents[2] / "shared"
@@ -31,6 +32,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="run only the tests marked cuda or simulated, on the simulated device",
     )
+    parser.addoption(
+        "--start-method",
+        choices=multiprocessing.get_all_start_methods(),
+        help="how the loaders of a test's own process start their workers",
+    )
 
 
 def pytest_configure(config):
@@ -40,6 +46,9 @@ def pytest_configure(config):
     """
     if config.option.simulated or not config.option.markexpr.startswith("cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if config.option.start_method:
+        multiprocessing.set_start_method(config.option.start_method)
+        processes.server()  # With the imports done, a fork server's workers start at once.
     if config.option.simulated:
         config.option.markexpr = config.option.markexpr or "cuda or simulated"
         if not simulated.reason_to_skip():

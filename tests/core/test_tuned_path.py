@@ -180,7 +180,7 @@ def test_the_host_does_not_wait_for_a_gpu(level):
 @pytest.mark.cuda
 @pytest.mark.parametrize("sunk", [False, True])
 @pytest.mark.parametrize(
-    "data", [tiny.Augmented(100), tiny.dataset(100)], ids=["copied", "resident"]
+    "data", [tiny.Augmented(100), tiny.dataset(100)], ids=["from workers", "tensors"]
 )
 def test_resume_is_exact_on_a_gpu(data, sunk, tmp_path):
     def run(folder, until=None):

@@ -34,6 +34,11 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return map_leaves(move, batch, moves_itself)
 
 
+def pinnable(tensor: Tensor) -> Tensor:
+    """Pinning copies a tensor with its strides, which fails for an expanded one."""
+    return tensor.clone() if tensor.layout == torch.strided and 0 in tensor.stride() else tensor
+
+
 def moves_itself(value: Any) -> bool:
     # The `to` of a `BatchEncoding` works in place, which would move the user's own data.
     return callable(getattr(value, "to", None)) and not isinstance(value, Mapping)

@@ -1,5 +1,6 @@
 """Making the batches of an indexed dataset, in a worker or in this process."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from truestep.data.parts import epoch_takers, generators_in, seed_generator
 from truestep.data.source import ShardSpec, set_epoch_of
+from truestep.data.transforms import Draws, Transformed
 
 
 class BatchRequest(NamedTuple):
@@ -20,13 +22,16 @@ class BatchRequest(NamedTuple):
 class Fetcher(Dataset[Any]):
     """Makes a batch with the random numbers that belong to its places.
 
+    Workers get a copy of it. `dataset` is the loader's, or one behind its subsets and transform.
+
     Attributes:
         epoch: The one that the dataset was last told of. Persistent workers must do that anew.
         is_shallow: Whether to leave alone what the dataset holds: see `DataMemory`.
     """
 
     def __init__(self, loader: DataLoader[Any], dataset: Any, spec: ShardSpec) -> None:
-        self.users_dataset, self._dataset, self._spec = loader.dataset, dataset, spec
+        self.users_dataset = _without_transform(loader.dataset, dataset)
+        self._dataset, self._spec = dataset, spec.for_workers()
         self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
         self.epoch, self.is_shallow = 0, False
         self._generators: list[Any] | None = None
@@ -66,6 +71,21 @@ class Fetcher(Dataset[Any]):
             seed(place)
             samples.append(self._dataset[key])
         return samples
+
+
+def _without_transform(outer: Any, inner: Any) -> Any:
+    """The wrappers around `inner`. Their transform runs on the device, and may hold its tensors."""
+    if outer is inner:
+        return inner
+    wrapper = copy.copy(outer)
+    wrapper.dataset = _without_transform(outer.dataset, inner)
+    if isinstance(wrapper, Transformed):
+        wrapper.transform = _untransformed
+    return wrapper
+
+
+def _untransformed(batch: Any, draws: Draws) -> Any:
+    return batch
 
 
 class PendingRequests:

@@ -33,9 +33,6 @@ from truestep.data.transforms import Transformed
 from truestep.devices.randomness import preserved
 from truestep.errors import CheckpointError
 
-RESIDENT_SHARE = 0.05
-"""Tensors that take no more than this share of a GPU's memory are kept on it."""
-
 
 class IndexedSource(BatchSource):
     """A loader's dataset, collate function and workers, read in an order that we draw."""
@@ -59,10 +56,10 @@ class IndexedSource(BatchSource):
                 self.transform = dataset.transform
             dataset = dataset.dataset
         self._fetcher = Fetcher(loader, dataset, spec)
-        self._tensors: list[Tensor] | None = None
+        self._table: TensorDataset | None = None
         if batched and _is_plain_tensors(dataset) and loader.collate_fn is default_collate:
-            self._tensors = _resident(list(dataset.tensors), spec)
-        self.may_be_read_ahead = loader.num_workers > 0 or self._tensors is not None
+            self._table = dataset
+        self.may_be_read_ahead = loader.num_workers > 0 or self._table is not None
         self._requests = PendingRequests()
         self._workers: DataLoader[Any] | None = None
 
@@ -203,8 +200,8 @@ class IndexedSource(BatchSource):
         self._workers = None
 
     def _load(self, epoch: int, order: EpochOrder, places: Iterable[range]) -> Iterator[Any]:
-        if self._tensors is not None and order.length is not None:
-            return self._index(self._tensors, order, places)
+        if self._table is not None and order.length is not None:
+            return self._index(self._table, order, places)
         requests = self._requests_for(epoch, order, places)
         if not self._loader.num_workers:
             return map(self._fetcher.__getitem__, requests)
@@ -226,7 +223,7 @@ class IndexedSource(BatchSource):
             yield BatchRequest(epoch, batch.start, self._rows_of(order.keys_at(batch)))
 
     def _index(
-        self, tensors: list[Tensor], order: EpochOrder, places: Iterable[range]
+        self, table: TensorDataset, order: EpochOrder, places: Iterable[range]
     ) -> Iterator[Any]:
         """One `index_select` a batch, in place of a lookup for each sample and a stack."""
         keys = order.keys
@@ -234,12 +231,11 @@ class IndexedSource(BatchSource):
         for subset in self._subsets:
             rows = np.asarray(subset.indices, dtype=np.int64)[rows]
         if rows.min(initial=0) < 0:
-            rows = np.where(rows < 0, rows + len(tensors[0]), rows)
-        on_device = {t.device: torch.from_numpy(rows).to(t.device) for t in tensors}
-        columns = [(t, t.device) for t in tensors]
+            rows = np.where(rows < 0, rows + len(table), rows)
+        rows_on = functools.cache(torch.from_numpy(rows).to)
         for batch in places:
-            own = {device: rows[batch.start : batch.stop] for device, rows in on_device.items()}
-            yield [t.index_select(0, own[device]) for t, device in columns]
+            own = slice(batch.start, batch.stop)
+            yield [t.index_select(0, rows_on(t.device)[own]) for t in table.tensors]
 
 
 def _is_plain_tensors(dataset: Any) -> bool:
@@ -248,16 +244,4 @@ def _is_plain_tensors(dataset: Any) -> bool:
         and type(dataset).__getitem__ is TensorDataset.__getitem__
         and not hasattr(dataset, "__getitems__")
         and all(isinstance(t, Tensor) and t.layout == torch.strided for t in dataset.tensors)
-    )
-
-
-def _resident(tensors: list[Tensor], spec: ShardSpec) -> list[Tensor]:
-    # Ranks must count their targets on the host, to tell each other without waiting for a GPU.
-    if spec.device.is_host or spec.ranks > 1 or spec.own_share_of is not None:
-        return tensors
-    room = RESIDENT_SHARE * spec.device.memory_bytes()
-    return (
-        [t.to(spec.device.location) for t in tensors]
-        if sum(t.nbytes for t in tensors) <= room
-        else tensors
     )

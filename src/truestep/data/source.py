@@ -12,7 +12,7 @@ from truestep.data.epochs import Epochs
 from truestep.data.memory import DataMemory
 from truestep.data.parts import epoch_takers
 from truestep.data.transforms import Transform
-from truestep.devices import Device
+from truestep.devices import HOST, Device
 from truestep.devices.randomness import Seeds, preserved
 
 Cursor = dict[str, Any]
@@ -71,6 +71,10 @@ class ShardSpec:
 
     def samples_in_step(self, batch_size: int) -> int:
         return self.samples or batch_size * self.batches
+
+    def for_workers(self) -> "ShardSpec":
+        """Without the device, whose streams can't be pickled for a worker that is not forked."""
+        return dataclasses.replace(self, device=HOST)
 
     def own(self, batches: Sequence[Any]) -> list[Any]:
         return list(batches[self.rank :: self.ranks])

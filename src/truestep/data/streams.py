@@ -170,7 +170,7 @@ class _WorkerStreams(IterableDataset[Any]):
 
     def __init__(self, loader: DataLoader[Any], spec: ShardSpec, epoch: int, start: Cursor) -> None:
         self.users_dataset: Any = loader.dataset
-        self.epoch, self.start, self._spec = epoch, start, spec
+        self.epoch, self.start, self._spec = epoch, start, spec.for_workers()
         self.states: list[States] | None = None
         self._collate, self._batch_size = loader.collate_fn, loader.batch_size
         self._drop_last = spec.training and loader.drop_last

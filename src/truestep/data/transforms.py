@@ -1,5 +1,6 @@
 """Augmentation of whole batches on the device, with draws that belong to each sample."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -79,10 +80,11 @@ class ImageTransform:
         flip: bool = False,
     ) -> None:
         self.pad, self.flip = check_count("pad", pad, least=0), check_flag("flip", flip)
-        means, stds = (torch.tensor(v, dtype=torch.float32).view(-1, 1, 1) for v in (mean, std))
-        if not (stds > 0).all():
+        self._means, self._stds = (
+            tuple(torch.tensor(v, dtype=torch.float32).view(-1).tolist()) for v in (mean, std)
+        )
+        if not all(each > 0 for each in self._stds):
             raise InputError(f"std must be above 0, got {std!r}.")
-        self._gain, self._offset = 1 / (255 * stds), -means / stds
 
     def __call__(self, batch: Sequence[Any], draws: Draws) -> list[Any]:
         images, *rest = batch
@@ -93,8 +95,8 @@ class ImageTransform:
             )
         if self.pad or self.flip:
             images = self._shift_and_mirror(images, draws.uniform(3))
-        self._gain, self._offset = self._gain.to(images.device), self._offset.to(images.device)
-        return [images.float().mul_(self._gain).add_(self._offset), *rest]
+        gain, offset = _gain_and_offset(self._means, self._stds, images.device)
+        return [images.float().mul_(gain).add_(offset), *rest]
 
     def _shift_and_mirror(self, images: Tensor, draws: Tensor) -> Tensor:
         _, channels, height, width = images.shape
@@ -106,3 +108,12 @@ class ImageTransform:
         pixels = (rows[:, :, None] * (width + 2 * self.pad) + columns[:, None, :]).flatten(1)
         padded = F.pad(images, (self.pad,) * 4).flatten(2)
         return padded.gather(2, pixels[:, None].expand(-1, channels, -1)).view(images.shape)
+
+
+@functools.lru_cache
+def _gain_and_offset(
+    mean: tuple[float, ...], std: tuple[float, ...], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """They are kept outside the transform, which a loader may hand to workers without a device."""
+    means, stds = (torch.tensor(v, dtype=torch.float32).view(-1, 1, 1) for v in (mean, std))
+    return (1 / (255 * stds)).to(device), (-means / stds).to(device)

@@ -18,6 +18,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from truestep._support.loaders import lasting_iterator
+from truestep._support.tensors import pinnable
+from truestep._support.tree import map_tensors
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 SHUTDOWN_SECONDS = 5
@@ -31,7 +33,7 @@ def worker_loader(
     return DataLoader(
         source,
         batch_size=None,
-        collate_fn=_unchanged,
+        collate_fn=functools.partial(map_tensors, pinnable) if pin_memory else _unchanged,
         num_workers=loader.num_workers,
         prefetch_factor=loader.prefetch_factor,
         timeout=loader.timeout,

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from truestep._support.tensors import moves_itself, to_device
+from truestep._support.tensors import moves_itself, pinnable, to_device
 from truestep._support.tree import map_leaves
 from truestep.devices.base import Device, Transfer
 
@@ -61,7 +61,7 @@ class Accelerator(Device):
         def send(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor) or not leaf.is_cpu or leaf.layout != torch.strided:
                 return leaf
-            copy = leaf.pin_memory().to(self.location, non_blocking=True)
+            copy = pinnable(leaf).pin_memory().to(self.location, non_blocking=True)
             copy.record_stream(main)  # Or its memory could be reused while a step reads it.
             return copy
 
