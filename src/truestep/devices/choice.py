@@ -8,12 +8,10 @@ import torch
 from truestep._support import launcher
 from truestep.devices.accelerator import Accelerator
 from truestep.devices.base import HOST, Device
-from truestep.devices.cuda import Cuda
+from truestep.devices.cuda import Cuda, Rocm
 from truestep.errors import InputError
 
 logger = logging.getLogger("truestep")
-
-_KNOWN_ACCELERATORS: dict[str, type[Accelerator]] = {"cuda": Cuda}
 
 
 def device_for(location: Device | torch.device | str) -> Device:
@@ -23,7 +21,9 @@ def device_for(location: Device | torch.device | str) -> Device:
     location = torch.device(location)
     if location.type == "cpu":
         return HOST
-    return _KNOWN_ACCELERATORS.get(location.type, Accelerator)(location)
+    if location.type == "cuda":
+        return Rocm(location) if torch.version.hip else Cuda(location)
+    return Accelerator(location)
 
 
 def resolve_device(option: Any) -> Device:
@@ -44,7 +44,7 @@ def resolve_device(option: Any) -> Device:
     if location.type == "cpu":
         return HOST
     is_present = present is not None and present.type == location.type
-    if not is_present and location.type not in _KNOWN_ACCELERATORS:
+    if not is_present and location.type != "cuda":
         raise InputError(problem)
     count = torch.accelerator.device_count() if is_present else 0
     index = launcher.device_index(count) if location.index is None else location.index
@@ -53,7 +53,7 @@ def resolve_device(option: Any) -> Device:
             f"device={option!r} needs GPU number {index}, and PyTorch finds {count}. Start fewer "
             "ranks, or pass device='cpu'."
         )
-    if location.type not in _KNOWN_ACCELERATORS:
+    if location.type != "cuda":
         logger.warning(
             "device=%r is untested: truestep drives it through torch.accelerator, as it does any "
             "accelerator.",

@@ -9,6 +9,9 @@ import torch
 
 from truestep.devices.accelerator import Accelerator
 
+_AMD_WITH_MATRIX_CORES = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+"""CDNA, and RDNA from its third generation on. Each has them for float16 and for bfloat16."""
+
 
 class CudaGraph:
     """A recording of the kernels that `run` launches. Making it runs none of them."""
@@ -62,30 +65,66 @@ class Cuda(Accelerator):
 
     @contextlib.contextmanager
     def full_fp32(self) -> Iterator[None]:
+        """cuDNN is switched off inside, if it would use TF32.
+
+        Its precision can't be changed for a while: the newer setting makes `cudnn.flags` raise,
+        and after either setting, convolutions never follow `torch.backends.fp32_precision` again.
+        """
         cudnn: Any = torch.backends.cudnn
-        kinds = (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)
-        before = [kind.fp32_precision for kind in kinds]
-        for kind in kinds:
-            kind.fp32_precision = "ieee"
-        try:
+        uses_tf32 = "tf32" in (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
+        with _cudnn_flag("enabled", cudnn.enabled and not uses_tf32), _products_in_fp32():
             yield
-        finally:
-            for kind, precision in zip(kinds, before, strict=True):
-                kind.fp32_precision = precision
 
     def kernel_search(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
-        return _cudnn_benchmark(True)
+        return _cudnn_flag("benchmark", True)
 
     @contextlib.contextmanager
     def deterministic(self) -> Iterator[None]:
-        with _cudnn_benchmark(False), super().deterministic():
+        with _cudnn_flag("benchmark", False), super().deterministic():
             yield
 
 
+class Rocm(Cuda):
+    """An AMD GPU. PyTorch calls it "cuda", and gives its own version as the CUDA capability."""
+
+    def has_half_units(self, dtype: torch.dtype) -> bool:
+        architecture = torch.cuda.get_device_properties(self.location).gcnArchName
+        return architecture.startswith(_AMD_WITH_MATRIX_CORES)
+
+    def prefers_channels_last(self, dtype: torch.dtype) -> bool:
+        return False
+
+
 @contextlib.contextmanager
-def _cudnn_benchmark(on: bool) -> Iterator[None]:
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, on
+def _cudnn_flag(name: str, value: bool) -> Iterator[None]:
+    before = getattr(torch.backends.cudnn, name)
+    setattr(torch.backends.cudnn, name, value)
     try:
         yield
     finally:
-        torch.backends.cudnn.benchmark = before
+        setattr(torch.backends.cudnn, name, before)
+
+
+@contextlib.contextmanager
+def _products_in_fp32() -> Iterator[None]:
+    """PyTorch has an older and a newer setting for this, and raises where they disagree."""
+    backends: Any = torch.backends
+    try:
+        older = torch.get_float32_matmul_precision()
+    except RuntimeError:  # The user has chosen with the newer one.
+        older = "highest"
+    # A value that equals its parent's is taken to be inherited, which "none" stands for.
+    newer = [
+        (kind, "none" if kind.fp32_precision == parent.fp32_precision else kind.fp32_precision)
+        for kind, parent in (
+            (backends.cuda.matmul, backends.cudnn),
+            (backends.mkldnn.matmul, backends.mkldnn),
+        )
+    ]
+    torch.set_float32_matmul_precision("highest")  # It writes both settings.
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older)
+        for kind, precision in newer:
+            kind.fp32_precision = precision
