@@ -10,12 +10,14 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 
 import truestep as ts
 from support import launched, ranks, tiny
 from support.command import refusal
 from support.processes import python
 from truestep.checkpoint import read_weights
+from truestep.devices import resolve_device
 
 ROOT = Path(__file__).parents[2]
 JOB = f"{launched.__file__}:Job"
@@ -77,6 +79,26 @@ def test_placement(variables, place, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert dataclasses.astuple(ts.placement()) == place
+
+
+@pytest.mark.parametrize(
+    ("variables", "visible", "index"),
+    [
+        (task_variables(1), 4, 1),
+        (task_variables(1), 1, 0),
+        (task_variables(1, joined=False), 4, 1),
+        (task_variables(1, joined=False), 1, 0),
+        (task_variables(1, joined=False) | {"SLURM_LOCALID": "5"}, 2, 1),
+        (task_variables(1, joined=False) | {"RANK": "2", "LOCAL_RANK": "2"}, 4, 2),
+    ],
+    ids=["srun", "its own GPU", "sweep", "sweep, its own GPU", "sweep, shared GPUs", "torchrun"],
+)
+def test_each_task_takes_another_of_the_gpus_that_it_sees(variables, visible, index, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: visible)
+    assert resolve_device("cuda").location == torch.device("cuda", index)
 
 
 def test_a_warned_job_saves_requeues_once_and_ends_as_an_unbroken_one(calls, tmp_path):

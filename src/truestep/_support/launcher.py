@@ -49,6 +49,8 @@ def placement() -> Placement:
 
 def device_index(visible: int) -> int:
     """Which of the visible devices is this rank's. srun may show each task only its own."""
+    if _is_separate_task() and "LOCAL_RANK" not in os.environ:
+        return _number("SLURM_LOCALID", 0) % max(visible, 1)  # Separate runs may share a GPU.
     return 0 if visible == 1 and _joined_by_srun() else placement().local_rank
 
 
@@ -78,6 +80,11 @@ def _joined_by_srun() -> bool:
     return srun_tasks() > 1 and bool(os.environ.get("MASTER_ADDR")) and "RANK" not in os.environ
 
 
+def _is_separate_task() -> bool:
+    """Whether this is one of several tasks of srun that each train on their own."""
+    return srun_tasks() > 1 and not os.environ.get("MASTER_ADDR") and "RANK" not in os.environ
+
+
 def _number(name: str, default: int) -> int:
     text = os.environ.get(name, str(default))
     if not text.isdecimal():
@@ -88,8 +95,7 @@ def _number(name: str, default: int) -> int:
 @functools.cache
 def tell_separate_tasks_how_to_join() -> None:
     """Say it once, on the first task."""
-    apart = srun_tasks() > 1 and not _joined_by_srun() and "RANK" not in os.environ
-    if apart and _number("SLURM_PROCID", 0) == 0:
+    if _is_separate_task() and _number("SLURM_PROCID", 0) == 0:
         logger.warning(
             "srun has started %d tasks, and each trains on its own. To make them one run, put "
             'this before srun: export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" '
