@@ -30,6 +30,8 @@ def first_runs(size, folder):
             continue
         for kind in KINDS:
             jobs[name, kind] = train, Job(kind, strategy, folder / f"{name} {kind}")
+        if name in (*MIXED, "split"):
+            jobs[name, "rounding"] = layouts.with_uneven_rounding, strategy
         if name in (*MIXED, "one process"):
             jobs[name, "whole step"] = layouts.whole_step, strategy
             jobs[name, "counted"] = layouts.counted_samples, strategy
@@ -153,6 +155,12 @@ def check_dropout(results):
     assert_identical(weights, weights[:1] * 8)
 
 
+def check_peers_do_not_drift_apart(results):
+    for name in (*MIXED, "split"):
+        by_rank = results[name, "rounding"]
+        assert_identical(by_rank[::2], by_rank[1::2])
+
+
 def check_plans(results):
     network = layouts.network_of("plain")
     expected, _ = language_models.by_hand(_WithLoss(network), language_models.tokens())
@@ -182,6 +190,7 @@ def test_every_layout(results, subtests):
         check_checkpoints,
         check_replicas_are_saved_once,
         check_dropout,
+        check_peers_do_not_drift_apart,
         check_plans,
     ):
         with subtests.test(check.__name__):

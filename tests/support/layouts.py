@@ -177,6 +177,20 @@ def dropout_masks(strategy, recomputed=False):
     return masks, whole(trainer.network.state_dict())
 
 
+def with_uneven_rounding(strategy):
+    """This rank's parts of the weights, after steps in which each rank has rounded differently."""
+    trainer = trainer_for(Job("plain", strategy))
+
+    def round_off(module, args, output):
+        output.register_hook(lambda gradient: gradient * (1 + 1e-5 * trainer.rank))
+
+    trainer.network.table.register_forward_hook(round_off)
+    trainer.network.blocks[0].norm.register_forward_hook(round_off)
+    trainer.train(1, DataLoader(sentences(12), 2))
+    weights = trainer.network.state_dict().items()
+    return {k: getattr(v, "_local_tensor", v) for k, v in weights if ".mlp." not in k}
+
+
 def own_batches(strategy):
     trainer = trainer_for(Job("plain", strategy))
     trainer.step(language_models.tokens([3 + trainer.rank]))

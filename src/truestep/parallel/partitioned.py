@@ -1,6 +1,6 @@
 """What the strategies share whose ranks each hold a part of the parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from truestep.parallel.ranks import Ranks
 from truestep.parallel.small_sums import sum_with_buffers
 from truestep.parallel.split_layers import SplitLayers
 from truestep.parallel.unused import idle_everywhere
+
+_BUCKET_BYTES = 2**25
 
 
 class PartitionedEngine(Engine):
@@ -40,8 +42,10 @@ class PartitionedEngine(Engine):
         travelling = set(whole)
         reduced = Gradients([p for p in parameters if p not in travelling], None, sums.device)
         own_squares = reduced.local_norms().square()
-        if self.split_layers is not None and self.split_layers.needs_check:
-            self._require_agreeing_peers(reduced.parameters, own_squares)
+        if self.split_layers is not None:
+            if self.split_layers.needs_check:
+                self._require_agreeing_peers(reduced.parameters, own_squares)
+            self._follow_first_peer(reduced)
         values = [
             sums if ranks.peers.rank == 0 else torch.zeros_like(sums),
             sum(buffers.collect(), sums.new_zeros(())),
@@ -75,6 +79,19 @@ class PartitionedEngine(Engine):
         self.ranks.sum_(total)
         return total
 
+    def _follow_first_peer(self, gradients: Gradients) -> None:
+        """Each peer computes the gradient of what is not split, and all take the first one's.
+
+        Kernels that are not deterministic round differently, so the weights would drift apart.
+        """
+
+        def broadcast(flat: Tensor) -> Tensor:
+            self.ranks.peers.broadcast_([flat])
+            return flat
+
+        pairs = zip(gradients.parameters, gradients.tensors, strict=True)
+        in_buckets(broadcast, [tensor for p, tensor in pairs if _is_shared_by_peers(p)])
+
     def _require_agreeing_peers(self, parameters: Sequence[Tensor], squares: Tensor) -> None:
         """What is not split must get the same gradient on the ranks that share a batch."""
         assert self.split_layers is not None
@@ -85,7 +102,7 @@ class PartitionedEngine(Engine):
         suspects = [
             names.get(p, "a parameter")
             for p, is_different in zip(parameters, differs.tolist(), strict=True)
-            if is_different and all(cut.rank_step > 1 for cut in shards.cuts_of(p))
+            if is_different and _is_shared_by_peers(p)
         ]
         findings = self.ranks.gather(
             (suspects[:1], bool(table.sum() > 0 and table.isfinite().all()))
@@ -111,3 +128,24 @@ class PartitionedEngine(Engine):
         if hasattr(value, "full_tensor") or getattr(value, "shape", None) == like.shape:
             return shards.distributed_like(value, like)
         return value
+
+
+def _is_shared_by_peers(parameter: Tensor) -> bool:
+    """Whether the ranks that share a batch, which are neighbours, hold the same part of it."""
+    return all(cut.rank_step > 1 for cut in shards.cuts_of(parameter))
+
+
+def in_buckets(collective: Callable[[Tensor], Tensor], tensors: list[Tensor]) -> None:
+    """Overwrite the tensors with what a collective makes of them, many in one flat call."""
+    buckets: list[list[Tensor]] = []
+    room = 0
+    for tensor in tensors:
+        if tensor.nbytes >= room or tensor.dtype != buckets[-1][0].dtype:
+            buckets.append([])
+            room = _BUCKET_BYTES
+        buckets[-1].append(tensor)
+        room -= tensor.nbytes
+    for bucket in buckets:
+        flat = collective(torch.cat([tensor.reshape(-1) for tensor in bucket]))
+        for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+            tensor.copy_(part.view(tensor.shape))

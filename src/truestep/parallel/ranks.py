@@ -157,8 +157,8 @@ class Ranks:
             dense = tensor.detach().contiguous()
             if not dense.is_cpu:  # After `network.cuda()`, every rank's weights are on GPU 0.
                 dense = dense.to(self.device.location)
-            group = self._host if dense.is_cpu else None
-            dist.broadcast(dense.view(-1).view(torch.uint8), 0, group=group)
+            group = self._host if dense.is_cpu else self._group
+            dist.broadcast(dense.view(-1).view(torch.uint8), group=group, group_src=0)
             if dense.data_ptr() != tensor.data_ptr() and 0 not in tensor.stride():
                 tensor.detach().copy_(dense)
 

@@ -10,10 +10,8 @@ from torch import Tensor
 from truestep._support import private
 from truestep._support.checks import check_choice, check_count
 from truestep.errors import InputError
-from truestep.parallel.partitioned import PartitionedEngine
+from truestep.parallel.partitioned import PartitionedEngine, in_buckets
 from truestep.parallel.sharded import Sharded
-
-_BUCKET_BYTES = 2**25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,23 +65,10 @@ class SplitEngine(PartitionedEngine):
             elif gradient.is_sparse and self.ranks.data.size > 1:
                 parameter.grad = gradient.to_dense()
         if self.ranks.data.size > 1:
-            self._add_up([private.local(p.grad) for p in parameters])  # type: ignore[arg-type]
+            in_buckets(self._add_up, [private.local(p.grad) for p in parameters])  # type: ignore[arg-type]
         return idle, []
 
-    def _add_up(self, gradients: list[Tensor]) -> None:
-        buckets: list[list[Tensor]] = []
-        room = 0
-        for gradient in gradients:
-            if gradient.nbytes >= room or gradient.dtype != buckets[-1][0].dtype:
-                buckets.append([])
-                room = _BUCKET_BYTES
-            buckets[-1].append(gradient)
-            room -= gradient.nbytes
-        for bucket in buckets:
-            flat = torch.cat([gradient.reshape(-1) for gradient in bucket])
-            flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-            self.ranks.data.sum_(flat)
-            for gradient, total in zip(
-                bucket, flat.split([g.numel() for g in bucket]), strict=True
-            ):
-                gradient.copy_(total.view(gradient.shape))
+    def _add_up(self, flat: Tensor) -> Tensor:
+        flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+        self.ranks.data.sum_(flat)
+        return flat
