@@ -22,6 +22,7 @@ from support.chat_model import (
 )
 from support.command import findings, refusal, summary, truestep
 from truestep.checkpoint import read_weights
+from truestep.recipes.language_model import models
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -99,6 +100,11 @@ def test_training_equals_a_handwritten_loop(model, pairs, tmp_path, packing):
     # Adam magnifies the rounding of a gradient that is nearly zero. Each step moves by up to 0.01.
     torch.testing.assert_close(weights(tmp_path), network.state_dict(), atol=1e-4, rtol=0)
     assert summary(tmp_path)["eval"]["perplexity"] == perplexity_by_hand(network, tokenizer)
+
+
+def test_a_loaded_model_fetches_no_kernels_from_the_hub(model):
+    config = models.describe(str(model)).config
+    assert not models.load(str(model), None, config, "float32").use_kernels
 
 
 def test_batches_are_packed_unless_the_model_cannot_keep_documents_apart(
