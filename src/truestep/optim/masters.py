@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truestep._support import private
+from truestep._support.floats import to_fp32
 from truestep._support.private import local
 from truestep._support.stateful import SavedState, Stateful
 
@@ -32,6 +33,12 @@ class Masters(Stateful):
             # An optimizer that has served another trainer holds its masters already.
             self.of |= vars(optimizer).setdefault("_truestep_masters", {})
 
+    def follow_device(self) -> None:
+        """Move the masters that an earlier trainer has made to where their parameters now are."""
+        for parameter, master in self.of.items():
+            if master.device != parameter.device:
+                master.data = master.data.to(parameter.device)
+
     def adopt(self, frozen_too: Collection[Tensor] = ()) -> None:
         """Give each trainable half parameter of the optimizers a master."""
         for optimizer in self.optimizers:
@@ -42,6 +49,8 @@ class Masters(Stateful):
                 if p.dtype in (torch.float16, torch.bfloat16)
                 and (p.requires_grad or p in frozen_too)
             }
+            for parameter in (p for p in fresh if p in optimizer.state):
+                optimizer.state[parameter] = to_fp32(optimizer.state[parameter])
             rebind([optimizer], fresh)
             vars(optimizer)["_truestep_masters"] |= fresh
             self.of |= fresh
@@ -59,6 +68,9 @@ class Masters(Stateful):
             master.grad = None if parameter.grad is None else parameter.grad.float()
 
     def write_network(self) -> None:
+        """End an update. The fp32 gradients go, or they would live through the next passes."""
+        for master in self.of.values():
+            master.grad = None
         if self.of:
             with torch.no_grad():
                 private.foreach_copy_(list(map(local, self.of)), list(map(local, self.of.values())))

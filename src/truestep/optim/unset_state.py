@@ -1,9 +1,13 @@
-"""The state that an optimizer made when it was built, for parameters on the `meta` device."""
+"""The state that an optimizer has made before its parameters got their memory on the device."""
+
+from collections.abc import Container
+from operator import methodcaller
 
 import torch
 from torch import Tensor
 from torch.optim import Adagrad, Optimizer
 
+from truestep._support.tree import map_tensors
 from truestep.errors import InputError
 
 
@@ -27,6 +31,19 @@ def start_unset_state(optimizer: Optimizer) -> None:
                 state["sum"] = torch.full_like(parameter.detach(), start)
             if _is_unset(state.get("step")):
                 state["step"] = torch.zeros((), device="cpu")
+
+
+def move_state(optimizer: Optimizer, moved: Container[Tensor]) -> None:
+    """Have the state of the moved parameters follow them.
+
+    As in PyTorch's `load_state_dict`, a count of steps goes only where the optimizer needs it to.
+    """
+    for group in optimizer.param_groups:
+        counts_on_device = group.get("capturable") or group.get("fused")
+        for parameter in (p for p in group["params"] if p in moved and p in optimizer.state):
+            state, move = optimizer.state[parameter], methodcaller("to", parameter.device)
+            for key in (key for key in state if key != "step" or counts_on_device):
+                state[key] = map_tensors(move, state[key])
 
 
 def _is_unset(value: object) -> bool:

@@ -160,6 +160,8 @@ class Update(Stateful):
         is_undone = backup is None or backup.restore()
         for observer in self.observers:
             observer.zero_grad()
+        for parameter in self.parameters():  # These may be masters, which the network lacks.
+            parameter.grad = None
         return is_undone
 
     def replica_state(self) -> dict[str, Any]:

@@ -3,11 +3,13 @@
 import logging
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 from truestep._support.checks import check_choice
+from truestep._support.floats import HALVES
 from truestep._support.private import is_sharded
+from truestep.optim.update import held_groups
 from truestep.parallel.data_parallel import DataParallel
 from truestep.parallel.local_sgd import LocalSGD
 from truestep.parallel.ranks import Ranks
@@ -39,12 +41,11 @@ def choose_strategy(
     ranks: Ranks, network: nn.Module, optimizers: list[Optimizer], ema: bool
 ) -> Strategy:
     """Data parallel if each rank has room for the whole state, and sharded otherwise."""
-    needed = 4 * sum(p.numel() for p in network.parameters())
+    needed = sum(p.numel() * p.element_size() for p in network.parameters())
     for optimizer in optimizers:
-        for group in optimizer.param_groups:
+        for group, parameters in zip(optimizer.param_groups, held_groups(optimizer), strict=True):
             moments = bool(group["momentum"]) if isinstance(optimizer, SGD) else 2
-            trainable = sum(p.numel() for p in group["params"] if p.requires_grad)
-            needed += 4 * trainable * (1 + moments + ema)
+            needed += sum(_training_bytes(p, moments + ema) for p in parameters if p.requires_grad)
     room = min(ranks.gather(ranks.device.memory_bytes()))
     fits = needed <= STATE_SHARE * room and not any(map(is_sharded, network.parameters()))
     if ranks.rank == 0:
@@ -57,3 +58,11 @@ def choose_strategy(
             room / 2**30,
         )
     return DataParallel() if fits else Sharded()
+
+
+def _training_bytes(parameter: Tensor, copies: int) -> int:
+    """Its gradient, and that many moments and averages, which have at least fp32's size."""
+    size = parameter.element_size()
+    if parameter.dtype in HALVES:
+        copies += 2  # The master weight and its gradient.
+    return parameter.numel() * (size + copies * max(size, 4))

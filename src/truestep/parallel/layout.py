@@ -10,7 +10,7 @@ from truestep.errors import InputError
 from truestep.model.allocation import allocate
 from truestep.model.network import NetworkWithLoss
 from truestep.optim.masters import Masters, rebind
-from truestep.optim.unset_state import start_unset_state
+from truestep.optim.unset_state import move_state, start_unset_state
 from truestep.parallel.choice import Strategy
 from truestep.parallel.data_parallel import DataParallel, DataParallelEngine
 from truestep.parallel.engine import Engine
@@ -60,6 +60,8 @@ class Layout:
         ranks, network, device = self._ranks, self._network, self._ranks.device.location
         ranks.broadcast_([t for t in (*model.parameters(), *model.buffers()) if not is_sharded(t)])
         before = dict(network.named_parameters())
+        held = (p for each in masters.optimizers for g in each.param_groups for p in g["params"])
+        elsewhere = [p for p in held if p.device != device]
         split = self._partition()
         was_on_meta = any(parameter.is_meta for parameter in before.values())
         allocate(network, device)
@@ -70,12 +72,15 @@ class Layout:
         after = {p: network.get_parameter(name) for name, p in before.items()}
         replaced: dict[Tensor, Tensor] = {old: new for old, new in after.items() if new is not old}
         rebind(masters.optimizers, replaced)
+        masters.follow_device()
 
         engine = self._engine(model, masters, split)
         for optimizer in masters.optimizers if replaced else ():
             start_unset_state(optimizer)
             for parameter, state in optimizer.state.items():
                 state.update({k: engine.place(v, parameter) for k, v in state.items()})
+        for optimizer in masters.optimizers:
+            move_state(optimizer, {replaced.get(p, p) for p in elsewhere})
         return engine
 
     def _partition(self) -> SplitLayers | None:

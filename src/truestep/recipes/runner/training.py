@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import platform
 from contextlib import nullcontext
@@ -79,28 +80,11 @@ def train(plan: Plan, folder: RunFolder, max_steps: int | None = None) -> dict[s
         recipe.restore()
         check_followed_scores(recipe)
 
-        checkpoint = build_checkpoint(settings, folder.checkpoints, before_commit=folder.store)
-        pretrained = checkpoint.latest_path is None or settings.checkpoint.trainable_only
-        network = seeded_network(recipe, pretrained=pretrained)
-        trainer = assemble(recipe, network, **follow_plan(recipe, network))
-        data = recipe.train_data()
-        steps_per_epoch = set_schedule(recipe, trainer, trainer.count_steps(settings.epochs, data))
-        history = trainer.train(
-            settings.epochs,
-            data,
-            eval_data=recipe.validation_data(),
-            eval_every_steps=recipe.eval_every_steps(steps_per_epoch),
-            callbacks=[
-                _RecordChanges(plan, folder, changes),
-                *_callbacks(recipe, folder),
-                checkpoint,
-            ],
-            max_steps=max_steps,
-        )
-
-        summary = _summary(plan, trainer, history, max_steps)
-        # Rank 0 decides for all: only it is sure to have seen its last write.
-        if settings.checkpoint.use_best and trainer.gather(checkpoint.best_path is not None)[0]:
+        trainer, scores_best = _fit(recipe, plan, folder, changes, max_steps)
+        summary = _summary(plan, trainer, max_steps)
+        if scores_best:
+            del trainer
+            gc.collect()  # The device may have no room for a second network beside the first.
             trainer = scoring_trainer(recipe, load_network(recipe, folder, best=True))
             summary["weights"] = "best"
         summary["eval"] = recipe.score(trainer)
@@ -110,6 +94,34 @@ def train(plan: Plan, folder: RunFolder, max_steps: int | None = None) -> dict[s
                 folder.write_findings(found)
             folder.write_summary(summary)
     return summary
+
+
+def _fit(
+    recipe: Recipe[Any],
+    plan: Plan,
+    folder: RunFolder,
+    changes: dict[str, str],
+    max_steps: int | None,
+) -> tuple[ts.Trainer, bool]:
+    """The trainer once it has trained, and whether to score a best checkpoint instead."""
+    settings = plan.settings
+    checkpoint = build_checkpoint(settings, folder.checkpoints, before_commit=folder.store)
+    pretrained = checkpoint.latest_path is None or settings.checkpoint.trainable_only
+    network = seeded_network(recipe, pretrained=pretrained)
+    trainer = assemble(recipe, network, **follow_plan(recipe, network))
+    data = recipe.train_data()
+    steps_per_epoch = set_schedule(recipe, trainer, trainer.count_steps(settings.epochs, data))
+    trainer.train(
+        settings.epochs,
+        data,
+        eval_data=recipe.validation_data(),
+        eval_every_steps=recipe.eval_every_steps(steps_per_epoch),
+        callbacks=[_RecordChanges(plan, folder, changes), *_callbacks(recipe, folder), checkpoint],
+        max_steps=max_steps,
+    )
+    # Rank 0 decides for all: only it is sure to have seen its last write.
+    use_best = settings.checkpoint.use_best
+    return trainer, use_best and trainer.gather(checkpoint.best_path is not None)[0]
 
 
 class _RecordChanges(ts.Callback):
@@ -141,9 +153,7 @@ def _callbacks(recipe: Recipe[Any], folder: RunFolder) -> list[ts.Callback]:
     return callbacks
 
 
-def _summary(
-    plan: Plan, trainer: ts.Trainer, history: list[dict[str, Any]], max_steps: int | None
-) -> dict[str, Any]:
+def _summary(plan: Plan, trainer: ts.Trainer, max_steps: int | None) -> dict[str, Any]:
     cut_short = max_steps is not None and trainer.global_step >= max_steps
     return {
         "format_version": FORMAT_VERSION,
@@ -153,7 +163,7 @@ def _summary(
         "stopped": trainer.epoch < plan.settings.epochs and not cut_short,
         "weights": "last",
         "eval": {},
-        "history": history,
+        "history": trainer.history,
         "device": str(trainer.device),
         "world_size": trainer.world_size,
         "versions": {
