@@ -1,13 +1,17 @@
 """Loading a `state_dict` in a time that grows with its size, not with the square of it."""
 
 import contextlib
+import copy
 import gc
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
+
+from truestep._support.quantised import load_quantised
 
 
 @contextlib.contextmanager
@@ -20,8 +24,12 @@ def without_garbage_collection() -> Iterator[None]:
         yield
 
 
-def load_state_dict(network: nn.Module, state: Mapping[str, Any], *, strict: bool = True) -> None:
-    """`network.load_state_dict(state)`, where each child would search all keys of its parent."""
+def load_state_dict(network: nn.Module, state: dict[str, Any], *, strict: bool = True) -> None:
+    """`network.load_state_dict(state)`, where each child would search all keys of its parent.
+
+    It also takes the entries that a module saves and doesn't load, as quantised layers do.
+    """
+    load_quantised(network, state := copy.copy(state))
     if getattr(network.load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
         network.load_state_dict(state, **({} if strict else {"strict": False}))
         return
@@ -43,5 +51,13 @@ def load_state_dict(network: nn.Module, state: Mapping[str, Any], *, strict: boo
             hook(module, unmatched)
 
     load(network, dict(state), "")
+    if unexpected := unmatched.unexpected_keys:
+        live = network.state_dict()
+        unexpected[:] = [key for key in unexpected if not _is_same(live.get(key), state.get(key))]
     if errors or (strict and any(unmatched)):
         raise RuntimeError(f"Can't load the {type(network).__name__}: {errors or unmatched}")
+
+
+def _is_same(live: Any, saved: Any) -> bool:
+    are_tensors = isinstance(live, Tensor) and isinstance(saved, Tensor)
+    return are_tensors and torch.equal(live.cpu(), saved.cpu())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep._support import shards
-from truestep._support.private import local
+from truestep._support.quantised import plain_parts
 from truestep.errors import CheckpointError
 
 
@@ -75,12 +75,14 @@ class FrozenWeights:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+    parts = plain_parts(tensor).values()
+    rows = [part.detach().contiguous().view(-1).view(torch.uint8) for part in parts]
+    return rows[0] if len(rows) == 1 else torch.cat(rows)
 
 
 def _sum(parameter: Tensor) -> int:
     """A checksum of this rank's part, on the device and at the speed of reading it."""
-    values = _bytes(local(parameter))
+    values = _bytes(parameter)
     if len(values) % 8 or values.storage_offset() % 8:
         values = torch.cat([values, values.new_zeros(-len(values) % 8)])
     return int(values.view(torch.int64).sum())

@@ -17,6 +17,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from truestep._support.private import is_sharded, local, sparse_indices, sparse_values
+from truestep._support.quantised import SavedParts, is_quantised, plain_parts
 from truestep._support.shards import Cut, cuts_of, first_holder
 from truestep.errors import CheckpointError
 
@@ -98,6 +99,9 @@ class Encoder:
     def _encode_tensor(self, tensor: Any, path: str) -> Any:
         if is_sharded(tensor):
             return self._encode_shards(tensor, path)
+        if is_quantised(tensor):
+            facts = {"shape": list(tensor.shape), "dtype": self.encode(tensor.dtype, path)}
+            return {TAG: "quantised", "of": self.encode(plain_parts(tensor), path)} | facts
         if tensor.is_nested or tensor.is_mkldnn or tensor.is_quantized:
             raise _refusal(path, "a nested, MKL-DNN or quantised tensor")
         if tensor.layout != torch.strided:
@@ -197,6 +201,8 @@ def decode(node: Any, tensor: Callable[[str], Tensor], shards: Callable[..., Any
                 return float(node["value"])
             case "array":
                 return walk(node["of"]).numpy().copy()
+            case "quantised":
+                return SavedParts(node["shape"], walk(node["dtype"]), walk(node["of"]))
             case "sparse":
                 return walk(node["of"]).to_sparse(node["dims"])
             case "sparse parts":

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep._support import private
+from truestep._support.quantised import SavedParts, is_four_bit_record
 from truestep.checkpoint.format import SavedShards
 from truestep.errors import InputError
 from truestep.interop import mindcv_layouts
@@ -86,7 +87,7 @@ class WeightMatching:
         raw, average, left_out = {}, {}, self._report.left_out
         for name, value in self._file.entries.items():
             if not (
-                isinstance(value, Tensor | SavedShards)
+                isinstance(value, Tensor | SavedShards | SavedParts)
                 or (is_extra_state(name) and self.find(name))
             ):
                 left_out[name] = "not a weight"
@@ -172,7 +173,7 @@ class WeightMatching:
             self._report.reshaped[target] = ", ".join(changes)
 
     def _takes_any_shape(self, target: str, source: str) -> bool:
-        if is_extra_state(target) or target in self._unset:
+        if is_extra_state(target) or is_four_bit_record(target) or target in self._unset:
             return True
         is_listed = source in self._file.reshaped and may_be_buffer(self._network, target)
         return is_listed or is_placeholder(self._network, target)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truestep._support import private
-from truestep._support.private import local
+from truestep._support.quantised import plain_parts
 
 MOST_BYTES = 2**27
 """Weights and state larger than this are not copied."""
@@ -43,7 +43,7 @@ class Backup:
             self._seen.add(id(value))
             if isinstance(value, Tensor):
                 if not isinstance(value, nn.Parameter) or value.grad is not None:
-                    self._tensors.append(local(value))
+                    self._tensors += plain_parts(value).values()
             elif isinstance(value, dict):
                 self._contents.append((value, dict(value)))
                 self._note(value.values())

@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep._support.private import is_sharded
+from truestep._support.quantised import is_quantised
 from truestep._support.tensors import laid_out_like
 from truestep._support.tree import map_leaves
 from truestep.errors import CheckpointError
+from truestep.optim.low_bit import is_low_bit, restored_moment
 
 _NOT_OPTIONS = ("params", "param_names", "initial_lr")
 
@@ -74,7 +76,7 @@ class SavedOptimizer:
             for index, parameter in zip(group["params"], own["params"], strict=True)
         }
         states = {
-            index: _placed(state, parameters.get(index), place)
+            index: self._copy_of(state, parameters.get(index), place)
             for index, state in state_dict.pop("state").items()
         }
         rest = _placed(state_dict, None, place)
@@ -85,12 +87,24 @@ class SavedOptimizer:
             if (parameter := parameters.get(index)) is None:
                 continue
             for key, value in state.items():
-                if isinstance(value, Tensor) and not is_sharded(value):
+                if isinstance(value, Tensor) and not (is_sharded(value) or is_quantised(value)):
                     value = value.to(optimizer.state[parameter][key].device)
                     same_shape = value.shape == parameter.shape and not value.is_sparse
                     optimizer.state[parameter][key] = (
                         laid_out_like(value, parameter) if same_shape else value
                     )
+
+    def _copy_of(
+        self, state: Any, parameter: Tensor | None, place: Callable[[Any, Any], Any]
+    ) -> Any:
+        if parameter is None or not is_low_bit(self._optimizer):
+            return _placed(state, parameter, place)
+        return {
+            key: _placed(value, None, place)
+            if key == "step"
+            else restored_moment(self._optimizer, parameter, key, value, place)
+            for key, value in state.items()
+        }
 
 
 class _Indices(list[int]):

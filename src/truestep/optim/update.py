@@ -18,6 +18,7 @@ from truestep.errors import CheckpointError, InputError
 from truestep.optim.backup import Backup
 from truestep.optim.fused import fused_writes, is_fusable
 from truestep.optim.gradients import Gradients
+from truestep.optim.low_bit import is_low_bit, make_rates_tensors
 from truestep.optim.saved import SavedOptimizer
 
 
@@ -142,6 +143,8 @@ class Update(Stateful):
             gradients.apply_divisor()
             with torch.enable_grad():
                 for optimizer in self.optimizers:
+                    if is_low_bit(optimizer):
+                        make_rates_tensors(optimizer)
                     with _without_mixed_lists(optimizer):
                         optimizer.step()
 
