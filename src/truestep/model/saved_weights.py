@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from truestep._support.quantised import is_four_bit_record
 from truestep._support.stateful import Change, SavedState, Stateful
 from truestep.errors import CheckpointError
 from truestep.model.loading import is_extra_state, is_placeholder, load_values, may_be_buffer
@@ -60,7 +61,7 @@ def _difference(key: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> st
     if key not in then or key not in now:
         has, lacks = ("this run's", "it") if key in now else ("it", "this run's")
         return f"{has} has {key!r}, which {lacks} lacks"
-    if is_extra_state(key) or not isinstance(now[key], Tensor):
+    if is_extra_state(key) or is_four_bit_record(key) or not isinstance(now[key], Tensor):
         return None
     there, here = tuple(then[key].shape), tuple(now[key].shape)
     return None if there == here else f"{key!r} has shape {there} there, and {here} here"
