@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep._support import private, shards
+from truestep._support.tensors import all_local
 
 _EPSILON = 1e-8
 _SHORTEST_ROW = 1e-16
@@ -65,7 +66,7 @@ class RelativeRule:
             state["squares"] += 1
         means = [state["mean_square"] for state in states]
         shares = [max(1 - self.OTHERS_DECAY, 1 / state["squares"]) for state in states]
-        private.foreach_lerp_(means, squares, shares)
+        private.foreach_lerp_(all_local(means), all_local(squares), shares)
         divisors = private.foreach_sqrt(means)
         private.foreach_add_(divisors, _EPSILON)
         private.foreach_div_(divisors, self.OTHERS_SIZE)
