@@ -67,20 +67,18 @@ def test_tensors_give_the_batches_of_any_other_dataset():
     )
 
 
+def set_count(worker):
+    get_worker_info().dataset.count = 7 + worker
+
+
+class Counting(Numbered):
+    def __getitem__(self, index):
+        return torch.tensor([float(self.count)])
+
+
 def test_workers_see_the_users_dataset():
-    def start(worker):
-        get_worker_info().dataset.count = 7 + worker
-
-    class Counting(Numbered):
-        def __getitem__(self, index):
-            return torch.tensor([float(self.count)])
-
-    assert numbers(seen(DataLoader(Counting(4), 1, num_workers=2, worker_init_fn=start))) == [
-        7,
-        8,
-        7,
-        8,
-    ]
+    loader = DataLoader(Counting(4), 1, num_workers=2, worker_init_fn=set_count)
+    assert numbers(seen(loader)) == [7, 8, 7, 8]
 
 
 class ByLength:
@@ -192,13 +190,14 @@ def test_batch_augmentation_belongs_to_the_sample():
     assert data[0][0].shape == (2, 4, 5)
 
 
+def process_ids(items):
+    return torch.full((len(items), 1), float(os.getpid()))
+
+
 @pytest.mark.parametrize(("persistent", "processes"), [(True, 1), (False, 3)])
 def test_persistent_workers_serve_every_epoch(persistent, processes):
-    def collate(items):
-        return torch.full((len(items), 1), float(os.getpid()))
-
     loader = DataLoader(
-        Numbered(4), 2, num_workers=1, collate_fn=collate, persistent_workers=persistent
+        Numbered(4), 2, num_workers=1, collate_fn=process_ids, persistent_workers=persistent
     )
     assert len(set(numbers(seen(loader, epochs=3)))) == processes
 

@@ -51,7 +51,7 @@ def test_weights_that_are_on_gpu_0_are_broadcast_from_the_ranks_own(monkeypatch)
     """NCCL refuses two ranks on one GPU, which is where `network.cuda()` leaves them."""
     second = object.__new__(Ranks)
     second.size, second.device = 2, types.SimpleNamespace(location=torch.device("cuda:1"))
-    sent = []
+    second._group, sent = None, []
     monkeypatch.setattr("torch.distributed.broadcast", lambda t, *_, **__: sent.append(t.device))
     with FakeTensorMode():
         second.broadcast_([torch.empty(2, 3, device="cuda:0")])

@@ -89,6 +89,15 @@ def _own_group(kind):
         dist.get_backend = lambda group=None: "nccl"
 
 
+def _lasting_threads():
+    """The system still counts a thread for a moment after it has been joined."""
+    counts = []
+    for _ in range(20):
+        time.sleep(0.01)
+        counts.append(psutil.Process().num_threads())
+    return min(counts)
+
+
 def handles_and_threads(folder):
     """After each of three trainers."""
     _own_group("no gloo")
@@ -99,7 +108,7 @@ def handles_and_threads(folder):
             1, loader(), callbacks=callbacks, max_steps=1
         )
         gc.collect()
-        counts.append((psutil.Process().num_fds(), psutil.Process().num_threads()))
+        counts.append((psutil.Process().num_fds(), _lasting_threads()))
     return counts
 
 
