@@ -131,6 +131,19 @@ def epoch_beside_a_sparse_buffer(entries: int) -> None:
         trainer_for(network).train(1, LOADER, callbacks=[ts.Checkpoint(folder)])
 
 
+def first_step_of_a_loss(terms: int) -> None:
+    """None of the terms declares its count, and the step has two batches."""
+
+    def compute(network: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
+        scores = network(batch[0])
+        return {f"term {n}": (scores - n).square().mean() for n in range(terms)}
+
+    network = mlp()
+    optimizer = torch.optim.AdamW(network.parameters())
+    trainer = ts.create_trainer(network, ts.Objective(compute), optimizer, device="cpu")
+    trainer.step(SAMPLES[:8], SAMPLES[8:12])
+
+
 TIMES: dict[str, tuple[Callable[[int, Path], Trial], int]] = {
     "A step beside a constant buffer of N MB, ms": (step_beside_a_buffer, 20),
     "The first step of N samples with replacement, ms": (
@@ -139,6 +152,7 @@ TIMES: dict[str, tuple[Callable[[int, Path], Trial], int]] = {
     ),
     "An epoch with its save, after N epochs, ms": (epoch_with_its_save, 1_000),
     "Resuming N parameter tensors, ms": (resume, 500),
+    "The first step of a loss of N terms, ms": (partial(time_of, first_step_of_a_loss), 100),
     "Two steps of `epochs=N`, ms": (partial(time_of, two_steps_of), 10**8),
     "`miou` over N classes, ms": (partial(time_of, _score_miou), 2_000),
     "An epoch and a save beside a sparse buffer of N entries, ms": (

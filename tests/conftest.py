@@ -73,6 +73,12 @@ def pytest_runtest_setup(item):
         pytest.skip("runs in `make test-simulated`, and on a GPU in `make test-cuda`")
 
 
+@pytest.fixture(autouse=True)
+def script_seed():
+    """A trainer takes its seed from `torch.manual_seed`, which an earlier test may have called."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def replays(monkeypatch):
     """A list that grows by one with each replay of a CUDA graph."""

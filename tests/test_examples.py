@@ -1,6 +1,7 @@
 """The examples and the README's code, run as they are."""
 
 import base64
+import collections
 import html
 import io
 import re
@@ -141,7 +142,18 @@ def test_the_page_on_objectives():
     assert "confidence" in terms[0] and {"body", "head/classes"} <= terms[2]
 
 
+def test_the_page_on_state(caplog):
+    network = tiny.mlp()
+    names = {"ts": ts, "collections": collections, "F": torch.nn.functional, "network": network}
+    names["optimizer"] = torch.optim.SGD(network.parameters(), 0.1)
+    page = (ROOT / "docs/state.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names)
+    with caplog.at_level("INFO", "truestep"):
+        names["trainer"].train(1, tiny.batches(12))
+    assert len(caplog.messages) == 1 and caplog.messages[0] in page
+
+
 def test_links_between_pages_lead_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")):
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page} links to {target}"

@@ -31,9 +31,11 @@ REQUIRED = "required"
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
-# Runs that began with the old values keep them: see optimization/test_thor_defaults.py.
+# Runs that began with the old values keep them: see optimization/test_thor_defaults.py, and
+# checkpoint/test_resume.py for the seed.
 NEW_DEFAULTS = {
     "truestep": {
+        "create_trainer: the default of seed was 0, and is None",
         "THOR: the default of damping was 0.003, and is 'auto'",
         "THOR: the default of factor_decay was 0.9, and is 'auto'",
         "THOR: the default of kl_clip was 0.001, and is 'auto'",

@@ -30,6 +30,7 @@ class CrossEntropy(nn.Module):
     """
 
     weight: Tensor | None
+    _may_be_empty = True  # A batch without targets has a gradient of zero, and not of NaN.
 
     def __init__(
         self,

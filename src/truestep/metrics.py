@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from truestep._support.checks import check_choice
+from truestep._support.floats import widened
 from truestep._support.samples import count_samples
 from truestep.errors import InputError
 
@@ -30,7 +31,7 @@ class Counted:
         self.counts = counts if self.counts is None else self.counts + counts
 
     def compute(self) -> float | dict[str, float]:
-        return math.nan if self.counts is None else float(self.counts[0] / self.counts[1])
+        return math.nan if self.counts is None else float(torch.div(*self.counts.cpu().double()))
 
     def _count(self, output: Any, target: Any) -> Tensor:
         raise NotImplementedError
@@ -47,7 +48,7 @@ class TopK(Counted):
         best = scores.topk(min(self._k, scores.shape[1]), dim=1).indices
         counted = target != self._ignore_index
         hits = (best == target[:, None]).any(1) & counted & ~scores.isnan().any(1)
-        return torch.stack([hits.sum(), counted.sum()]).double()
+        return torch.stack([hits.sum(), counted.sum()])
 
 
 class MeanIoU(Counted):
@@ -78,7 +79,7 @@ class MeanIoU(Counted):
     def compute(self) -> float | dict[str, float]:
         if self.counts is None:
             return math.nan
-        counts = self.counts.double()
+        counts = self.counts.cpu().double()
         is_matrix = counts.shape[1] <= _MOST_IN_MATRIX
         sums = (counts.sum(1), counts.sum(0), counts.diagonal()) if is_matrix else counts.unbind()
         targets, predictions, both = sums
@@ -96,7 +97,7 @@ class SampleMean(Counted):
         self._name, self._function = name, function
 
     def _count(self, output: Any, target: Any) -> Tensor:
-        values = torch.as_tensor(self._function(output, target)).double()
+        values = widened(torch.as_tensor(self._function(output, target)))
         if values.ndim == 0 and count_samples(target) != 1:
             raise InputError(
                 f"The metric {self._name!r} must return one value for each sample, got a single "

@@ -2,22 +2,21 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from truestep._support.checks import check_count, check_flag, check_function, check_number
+from truestep._support.selection import Entries
 from truestep.errors import InputError
-from truestep.model.modes import KeepEval
 from truestep.model.recomputation import Recomputed
 from truestep.optim.clipping import DEFAULT_CLIP_VALUE, Clip
 from truestep.optim.ema import EMA
 from truestep.optim.rates import RateSource
 from truestep.parallel.choice import Strategy
 from truestep.parallel.joining import TIMEOUT_SECONDS
-from truestep.precision.lists import Entries
 from truestep.precision.loss_scale import DynamicLossScale
 
 
@@ -51,24 +50,27 @@ class Options:
     data_is_sharded: bool = False
     strategy: str | Strategy = "auto"
     device: str | torch.device = "auto"
-    seed: int = 0
+    seed: int | None = None
     deterministic: bool = False
     compile: bool = False
     channels_last: bool | str = "auto"
     sink: bool = False
     timeout_seconds: float = TIMEOUT_SECONDS
-    keep_eval: KeepEval = None
+    keep_eval: Entries = None
     eval_step: Callable[[Any, Any], tuple[Any, Any]] | None = None
     samples_per_step: int | None = None
-    split_on_oom: bool = True
+    split_on_oom: bool | str = "auto"
     activation_checkpointing: Recomputed = False
     init_weights: str | os.PathLike[str] | Callable[[Any], Any] | None = None
+    state: Mapping[str, Any] | None = None
+    local_buffers: str | Iterable[str] | None = None
 
     def __post_init__(self) -> None:
         flags = ("drop_overflow_update", "data_is_sharded", "deterministic", "compile", "sink")
-        for name in (*flags, "split_on_oom"):
+        for name in flags:
             check_flag(name, getattr(self, name))
-        counts = {"gradient_accumulation_steps": 1, "max_consecutive_skips": 1, "seed": 0}
+        counts = {"gradient_accumulation_steps": 1, "max_consecutive_skips": 1}
+        counts |= {} if self.seed is None else {"seed": 0}
         counts |= {} if self.samples_per_step is None else {"samples_per_step": 1}
         for name, least in counts.items():
             # As a Python int: a NumPy one would hash to other seeds.
@@ -81,10 +83,9 @@ class Options:
         check_number("timeout_seconds", self.timeout_seconds, above=0)
         if self.skip_spikes is not None:
             check_number("skip_spikes", self.skip_spikes, above=1)
-        if self.channels_last != "auto" and not isinstance(self.channels_last, bool):
-            raise InputError(
-                f"channels_last must be True, False or 'auto', got {self.channels_last!r}."
-            )
+        for name in ("channels_last", "split_on_oom"):
+            if (value := getattr(self, name)) != "auto" and not isinstance(value, bool):
+                raise InputError(f"{name} must be True, False or 'auto', got {value!r}.")
         if self.loss_weight is not None:
             check_function("loss_weight", self.loss_weight, "the batch")
         if self.eval_step is not None:

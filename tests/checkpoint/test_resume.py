@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import truestep as ts
-from support import jobs, tiny
+from support import jobs, stateful_jobs, tiny
 from support.jobs import Job
 from support.tiny import assert_identical, assert_near, batches, mlp, snapshot, trainer_for
 from truestep.checkpoint import read_weights
@@ -172,6 +172,14 @@ def test_trainable_only_leaves_frozen_weights_out_and_checks_them(tmp_path):
     with pytest.raises(ts.CheckpointError, match=r"frozen weight '0\.weight'"):
         tune("broken", 2, seed=1)
     assert_identical(tune("broken", 2), tune("whole", 2))
+
+
+def test_a_checkpoint_with_a_measured_count_resumes_with_its_own_seed(tmp_path):
+    """It was saved after step 3, by a release whose seed was 0 whatever the script had set."""
+    saved = Path(__file__).parent / "format-1/measured-count"
+    resumed = stateful_jobs.with_a_measured_count(shutil.copytree(saved, tmp_path / "run"))
+    assert_near(resumed, stateful_jobs.with_a_measured_count(seed=0))
+    assert not torch.allclose(resumed["4.bias"], stateful_jobs.with_a_measured_count()["4.bias"])
 
 
 @pytest.mark.parametrize("name", ["one-process", "sharded", "local-sgd"])

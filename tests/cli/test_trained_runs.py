@@ -186,6 +186,15 @@ def test_a_run_folder_of_version_1_opens_and_goes_on(data, tmp_path):
     assert "Confusion matrix" in (run / "report.html").read_text()
 
 
+def test_a_later_one_that_was_stopped_inside_an_epoch_ends_as_an_unbroken_run(data, tmp_path):
+    run = shutil.copytree(Path(__file__).parent / "run_v1_more_keys", tmp_path / "run")
+    assert scores(run, "--data", data) == pytest.approx(summary(run)["eval"], rel=1e-4)
+    keys = "model=cnn image_size=4 batch_size=8 lr=0.05 optimizer=sgd momentum=0 epochs=4"
+    for out in (run, tmp_path / "unbroken"):
+        truestep("train", "classify", *keys.split(), "--data", data, "--out", out)
+    assert summary(run)["eval"] == pytest.approx(summary(tmp_path / "unbroken")["eval"], rel=1e-3)
+
+
 def test_its_first_command_goes_on_with_a_version_1_run_on_its_own_curve(data, tmp_path):
     run = shutil.copytree(Path(__file__).parent / "run_v1", tmp_path / "run")
     assert "<td>finished</td>" in Path(truestep("report", run).out.strip()).read_text()

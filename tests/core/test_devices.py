@@ -1,6 +1,8 @@
 """A device whose results arrive late, and accelerators that truestep has no code for."""
 
+import json
 import math
+import time
 import types
 
 import pytest
@@ -128,3 +130,16 @@ def test_auto_picks_no_other_accelerator_and_absent_ones_are_refused(an_xpu):
         resolve_device("xpu:2")
     with pytest.raises(ts.InputError, match=r"here xpu.*'mps'"):
         resolve_device("mps")
+
+
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_times_include_the_steps_that_were_still_queued(evaluates, tmp_path, monkeypatch):
+    """The clock moves only while the host waits for the device, by a second for each step."""
+    device, log = LateDevice(lag=1000), tmp_path / "log"
+    monkeypatch.setattr(time, "perf_counter", lambda: float(device.waits))
+    evaluation = {"eval_data": batches(1), "eval_every_steps": 4} if evaluates else {}
+    trainer = tiny.trainer_for(mlp(), device=device)
+    history = trainer.train(2, batches(6), callbacks=[ts.JsonLinesLog(log)], **evaluation)
+    assert [summary["seconds"] for summary in history] == [6, 6]
+    rows = map(json.loads, log.read_text().splitlines())
+    assert sum(row["seconds"] for row in rows if row["event"] == "step") == 12

@@ -110,22 +110,23 @@ def test_any_operation_of_a_step_may_fail(build):
             trainer.load_state_dict(copy.deepcopy(trainer.state_dict()))
         trainer.train(1, DATA)
         assert_identical(outcome(trainer), outcome(unbroken))
-    assert steps_done == {1, 2}
+    # On a CPU no kernel follows an optimizer that decides on the host.
+    assert steps_done == ({1} if build is on_the_host else {1, 2})
 
 
-def with_trial_passes(dtype=torch.float32):
-    """Before its first step, it tries channels-last with noise on the weights."""
+def with_a_watched_layout(dtype=torch.float32):
+    """Its first step shows whether channels-last is harmless."""
     torch.manual_seed(0)
     layers = nn.Unflatten(1, (1, 2, -1)), nn.Conv2d(1, 16, 1), nn.BatchNorm2d(16), nn.Flatten()
     network = nn.Sequential(*layers, nn.Linear(16 * FEATURES, CLASSES)).to(dtype)
     return trainer_for(network, amp_level="O2", amp_dtype="float16", loss_scale=8)
 
 
-def with_weights_widened_for_a_trial():
-    return with_trial_passes(torch.float16)
+def with_half_weights():
+    return with_a_watched_layout(torch.float16)
 
 
-def with_a_measured_count():
+def with_a_trial():
     def loss(scores, labels):
         return nn.functional.cross_entropy(scores, labels, ignore_index=0)
 
@@ -134,7 +135,7 @@ def with_a_measured_count():
 
 @pytest.mark.parametrize(
     ("build", "stride"),
-    [(with_trial_passes, 2), (with_weights_widened_for_a_trial, 7), (with_a_measured_count, 23)],
+    [(with_a_watched_layout, 2), (with_half_weights, 7), (with_a_trial, 23)],
 )
 def test_any_operation_of_a_first_step_or_an_evaluation_may_fail(build, stride):
     def train(trainer):

@@ -78,10 +78,25 @@ def noisy(network, h):
     return F.dropout(h + torch.randn_like(h), 0.5, network.training)
 
 
-def refuses_the_trial(network, h):
-    if not network.norm.training:
-        raise NotImplementedError
-    return write_through_flatten(network, h)
+def view(network, h):
+    return h.view(len(h), -1)
+
+
+def view_of_a_copy(network, h):
+    return h.contiguous().view(len(h), -1)
+
+
+def view_after_pooling(network, h):
+    return h * h.mean((2, 3), keepdim=True).view(len(h), -1)[..., None, None]
+
+
+def write_after_contiguous(network, h):
+    h.contiguous().mul_(2)
+    return h
+
+
+def draw_from_own_generator(network, h):
+    return h * torch.empty_like(h).uniform_(generator=torch.Generator().manual_seed(0))
 
 
 CHANGED = [
@@ -92,11 +107,15 @@ CHANGED = [
     write_to_a_weight,
     read_by_strides,
     write_in_training,
-    refuses_the_trial,
+    view,
+    write_after_contiguous,
+    draw_from_own_generator,
 ]
 
 
-@pytest.mark.parametrize("change", [*CHANGED, write_in_evaluation, harmless])
+@pytest.mark.parametrize(
+    "change", [*CHANGED, write_in_evaluation, harmless, view_of_a_copy, view_after_pooling]
+)
 def test_training_equals_a_plain_loop(change, caplog):
     network, expected = Network(change), Network(change)
     for each in (network, expected):
@@ -106,10 +125,13 @@ def test_training_equals_a_plain_loop(change, caplog):
         optimizer.zero_grad()
         F.cross_entropy(expected(x), y).backward()
         optimizer.step()
+    passes = []
+    network.register_forward_pre_hook(lambda *_: passes.append(None))
     with caplog.at_level(logging.INFO, "truestep"):
         trainer_for(network).train(1, images())
     assert_near(network.state_dict(), expected.state_dict())
-    assert network.layouts == ["usual" if change in CHANGED else "channels-last"] * 4
+    assert network.layouts == ["usual"] + ["usual" if change in CHANGED else "channels-last"] * 3
+    assert len(passes) == 4
     assert caplog.text.count("Channels-last is off") == (change in CHANGED)
 
 
@@ -122,8 +144,12 @@ def test_evaluation_and_predictions_equal_plain_calls(change, trained):
     expected = copy.deepcopy(trainer.network).eval()(x).detach()
     trainer.network.layouts.clear()
     torch.testing.assert_close(trainer.predict(x), expected)
-    assert trainer.eval([(x, y)])["loss"] == pytest.approx(F.cross_entropy(expected, y).item())
-    assert trainer.network.layouts == ["channels-last" if change is harmless else "usual"] * 2
+    assert trainer.eval([(x, y)] * 2)["loss"] == pytest.approx(F.cross_entropy(expected, y).item())
+    assert trainer.network.layouts == [
+        "usual",
+        "usual",
+        "channels-last" if change is harmless else "usual",
+    ]
 
 
 @pytest.mark.parametrize("options", [{}, {"amp_level": "O2", "amp_dtype": "bfloat16"}])
@@ -131,16 +157,16 @@ def test_random_numbers_and_a_nan_batch_are_no_objection(options):
     network, data = Network(noisy), images()
     data[0][0][0, 0] = torch.nan
     trainer_for(network, **options).train(1, data)
-    assert network.layouts == ["channels-last"] * 4
+    assert network.layouts == ["usual"] * 2 + ["channels-last"] * 2  # The first step is skipped.
 
 
-def test_the_check_leaves_no_trace():
+def test_the_watched_step_has_the_bits_of_one_in_the_usual_format():
     def run(channels_last):
         trainer = trainer_for(Network(noisy), channels_last=channels_last, ema=True)
-        trainer.train(2, images(), eval_data=images(1))
+        trainer.train(1, images(1))
         return snapshot(trainer)
 
-    assert_identical(run("auto"), run(True))
+    assert_identical(run("auto"), run(False))
 
 
 @pytest.mark.parametrize("change", [write_through_flatten, harmless])
@@ -150,20 +176,39 @@ def test_a_resumed_run_keeps_the_decision_and_is_not_checked_again(change):
     second.load_state_dict(first.state_dict())
     second.network.register_forward_hook(lambda *_: calls.append(1))
     second.step(images()[1])
-    assert (second.network.layouts, calls) == (first.network.layouts, [1])
+    assert (second.network.layouts, calls) == (
+        ["channels-last" if change is harmless else "usual"],
+        [1],
+    )
 
 
-@pytest.mark.parametrize("is_passing", [False, True])
-def test_an_error_in_the_first_step_does_not_decide(is_passing):
-    trainer, errors = trainer_for(Network(harmless)), [OSError()] * (1 if is_passing else 9)
+@pytest.mark.parametrize("place", [0, 2])
+def test_an_error_that_is_not_about_the_format_decides_nothing(place, caplog):
+    def checked(network, h):
+        assert h.isfinite().all(), "bad pixels"
+        return h
 
-    def fail(*_):
-        if errors:
-            raise errors.pop()
+    def run(with_bad_batch):
+        trainer = trainer_for(Network(checked))
+        for number, (x, y) in enumerate(images()):
+            if with_bad_batch and number == place:
+                with pytest.raises(AssertionError, match="bad pixels"):
+                    trainer.step((x / 0, y))
+            trainer.step((x, y))
+        assert trainer.network.layouts[-1] == "channels-last"
+        return snapshot(trainer)
 
-    trainer.network.register_forward_pre_hook(fail)
-    with pytest.raises(OSError):
-        trainer.step(images()[0])
-    errors.clear()
-    trainer.step(images()[0])
-    assert trainer.network.layouts == ["channels-last"]
+    caplog.set_level("INFO", "truestep")
+    assert_identical(run(True), run(False))
+    assert "Channels-last" not in caplog.text
+
+
+def test_an_assertion_about_the_format_turns_it_off_and_says_so(caplog):
+    def checked(network, h):
+        assert h.is_contiguous()
+        return h
+
+    caplog.set_level("INFO", "truestep")
+    trainer_for(network := Network(checked)).train(1, images())
+    assert network.layouts == ["usual"] * 4
+    assert caplog.text.count("raised AssertionError") == 1

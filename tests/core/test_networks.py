@@ -72,7 +72,10 @@ def test_channels_last_is_used_until_it_would_break_the_network(views_from):
     plain_loop(expected, [sgd(expected)], images(4))
     trainer_for(network).train(1, images(4))
     assert_near(network.state_dict(), expected.state_dict())
-    assert network.layouts[0] == "channels-last"
+    assert network.layouts[:2] == [
+        "contiguous",
+        "contiguous" if views_from == 0 else "channels-last",
+    ]
     assert network.layouts[-1] == ("channels-last" if views_from is None else "contiguous")
     assert all(tensor.is_contiguous() for tensor in network.state_dict().values())
 

@@ -57,10 +57,15 @@ def test_the_run_is_the_same(option, calls, more):
     more = more | {"gradient_accumulation_steps": 2, "ema": True}
     plain = tiny.trainer_for(usual, **more)
     trainer = tiny.trainer_for(network, activation_checkpointing=option, **more)
+    runs = [0, 0, 0]
+    for number, block in enumerate(network.blocks):
+        block.layers.register_forward_pre_hook(
+            lambda *_, n=number: runs.__setitem__(n, runs[n] + 1)
+        )
     plain.train(1, tiny.batches(4))
     trainer.train(1, tiny.batches(4))
     assert_identical(tiny.snapshot(trainer), tiny.snapshot(plain))
-    assert [block.calls for block in network.blocks] == calls
+    assert (runs, [block.calls for block in network.blocks]) == (calls, [4, 4, 4])
     assert all("forward" not in vars(block) for block in network.blocks)
 
 
@@ -91,7 +96,7 @@ def test_the_repeated_blocks_are_those_inside_the_stages():
         (tiny.mlp, True, ts.InputError, "no repeated blocks"),
         (Dense, ["blocks.0", "block"], ts.InputError, "'block' in .* matches no module"),
         (Dense, ["first", "blocks"], ts.InputError, r"write 'blocks\.\*'"),
-        (Dense, 1.5, TypeError, "classes and paths"),
+        (Dense, 1.5, TypeError, "takes modules, module classes"),
     ],
 )
 def test_refusals(network, option, error, message):
@@ -99,11 +104,11 @@ def test_refusals(network, option, error, message):
         tiny.trainer_for(network(), activation_checkpointing=option)
 
 
-def test_a_large_buffer_that_would_be_written_twice_is_refused():
+def test_a_large_buffer_is_written_once():
     network = Dense()
     network.blocks[0].register_buffer("bank", torch.zeros(2**17))
     network.blocks[0].layers.register_forward_hook(
-        lambda *_: network.blocks[0].bank.add_(1).new_zeros(1, 8)
+        lambda *_: network.blocks[0].bank.add_(1).new_zeros(1, 8) + _[2]
     )
-    with pytest.raises(ts.InputError, match="large buffer 'bank'"):
-        tiny.trainer_for(network, activation_checkpointing=True).step(*tiny.batches(1))
+    tiny.trainer_for(network, activation_checkpointing=True).train(1, tiny.batches(3))
+    assert network.blocks[0].bank.eq(3).all()

@@ -22,7 +22,6 @@ from support import remembering_data as kinds
 from support.remembering_data import COUNT
 from support.tiny import Calls, assert_identical
 from support.watched_data import Numbered, numbers, seen, stopped_and_resumed, watching
-from truestep.data.source import BatchSource, with_last
 from truestep.devices.randomness import Seeds
 
 EPOCHS = 3
@@ -96,19 +95,9 @@ def stop_after(step, how, trainer, data, callbacks):
             trainer.train(EPOCHS, data, callbacks=[*callbacks, Calls("on_step_settled", end)])
 
 
-def read_one_step_ahead(monkeypatch):
-    """As the loop does on several ranks."""
-    steps = BatchSource.steps
-
-    def ahead(self, epoch, cursor):
-        yield from (step for step, _ in with_last(steps(self, epoch, cursor)))
-
-    monkeypatch.setattr(BatchSource, "steps", ahead)
-
-
 @pytest.mark.filterwarnings("ignore:.*set_vital")
 @pytest.mark.parametrize("seed", range(CASES))
-def test_any_data_stopped_at_any_steps_gives_the_unbroken_run(seed, tmp_path, monkeypatch, caplog):
+def test_any_data_stopped_at_any_steps_gives_the_unbroken_run(seed, tmp_path, caplog):
     draw = random.Random(seed)
     case = Case.drawn(draw)
     if case.loader == "StatefulDataLoader":
@@ -116,8 +105,6 @@ def test_any_data_stopped_at_any_steps_gives_the_unbroken_run(seed, tmp_path, mo
     whole = case.trainer()
     torch.manual_seed(0)  # torchdata's sampler takes its seed as it is made.
     whole.train(EPOCHS, case.data())
-    if draw.random() < 0.3:
-        read_one_step_ahead(monkeypatch)
 
     torch.manual_seed(0)
     trainer, data, batches, story = case.trainer(), case.data(), [], [case]
@@ -189,10 +176,7 @@ def test_a_shuffled_hugging_face_stream_keeps_the_samples_in_its_buffer(at):
     assert resumed[:60] != resumed[60:]
 
 
-@pytest.mark.parametrize("is_read_ahead", [False, True])
-def test_calls_on_one_iterator_lose_no_batch(is_read_ahead, monkeypatch):
-    if is_read_ahead:
-        read_one_step_ahead(monkeypatch)
+def test_calls_on_one_iterator_lose_no_batch():
     batches = (torch.full((1, 1), float(number)) for number in itertools.count())
     trainer = watching(gradient_accumulation_steps=2, loss_weight=len)
     trainer.train(None, batches, max_steps=2)
@@ -253,6 +237,7 @@ def test_sampling_with_replacement_gives_the_samplers_own_order(kind, has_genera
     if has_generator:
         plain.generator.manual_seed(seeds[-1])
     expected = list(plain)
+    torch.manual_seed(0)
     assert numbers(seen(DataLoader(Numbered(50), 8, sampler=sampler()))) == expected
     rows = TensorDataset(torch.arange(50.0)[:, None])
     assert numbers(seen(DataLoader(rows, 8, sampler=sampler()))) == expected

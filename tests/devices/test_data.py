@@ -91,18 +91,29 @@ def test_a_change_to_a_tensor_dataset_is_seen_by_the_next_step(change, device):
     )
 
 
+def masked_error(network, batch):
+    x, mask = batch
+    errors = nn.functional.mse_loss(network(x), x[:, : tiny.CLASSES], reduction="none")
+    return (errors * mask).sum() / mask.sum()
+
+
+MASKED_LOSSES = {
+    "declared": ts.Objective(masked_error, count=lambda batch: batch[1].sum()),
+    "returned": ts.Objective(lambda n, batch: ts.Loss(masked_error(n, batch), batch[1].sum())),
+    "read": ts.Objective(masked_error),
+}
+
+
 @pytest.mark.cuda
-def test_a_batch_without_targets_leaves_the_rest_of_its_step_alone():
-    def masked_error(network, batch):
-        x, mask = batch
-        errors = nn.functional.mse_loss(network(x), x[:, : tiny.CLASSES], reduction="none")
-        return (errors * mask).sum() / mask.sum()
+@pytest.mark.parametrize("count", MASKED_LOSSES)
+@pytest.mark.parametrize("held_on", ["cpu", "cuda"])
+def test_a_batch_without_targets_leaves_the_rest_of_its_step_alone(count, held_on):
+    def data(device):
+        return DataLoader(TensorDataset(tiny.samples(32)[0].to(device), mask.to(device)), 8)
 
     mask = torch.ones(32, tiny.CLASSES)
     mask[:8] = 0
-    data = DataLoader(TensorDataset(tiny.samples(32)[0], mask), 8)
-    loss = ts.Objective(masked_error, count=lambda batch: batch[1].sum())
-    options = {"loss": loss, "gradient_accumulation_steps": 2}
-    weights, skipped = trained("cuda", data, **options)
+    options = {"loss": MASKED_LOSSES[count], "gradient_accumulation_steps": 2}
+    weights, skipped = trained("cuda", data(held_on), **options)
     assert skipped == [0, 0]
-    assert_near(weights, trained("cpu", data, **options)[0])
+    assert_near(weights, trained("cpu", data("cpu"), **options)[0])

@@ -118,7 +118,7 @@ def test_a_batch_without_targets_adds_nothing_even_if_the_host_does_not_know_its
     with head.applied():
         loss = network(**batch | {"labels": torch.full_like(batch["labels"], -100)}).loss
     loss.backward(torch.zeros(()))
-    assert loss.isnan() and not any(p.grad.any() for p in network.parameters())
+    assert loss == 0 and not any(p.grad.any() for p in network.parameters())
 
 
 def test_no_pass_makes_all_the_logits_unless_a_metric_needs_them(monkeypatch):

@@ -1,4 +1,4 @@
-"""What a batch's mean covers: declared, measured, or said to be a guess."""
+"""What a batch's mean covers: declared, or read from the loss."""
 
 import copy
 import dataclasses
@@ -50,8 +50,8 @@ def assert_steps_as_by_hand(loss, steps, by_hand=None):
     assert_near(network.state_dict(), expected.state_dict())
 
 
-@pytest.mark.parametrize("pad", [-100, 0, 1, -1, 255])
-def test_padding_that_first_appears_in_a_later_step_is_measured_then(pad):
+@pytest.mark.parametrize("pad", [-100, 0, 1, -1, 255, 77])
+def test_padding_that_first_appears_in_a_later_step_is_not_counted(pad):
     full, padded = [tags(6, 6), tags(6, 6, 6)], [tags(6, 1, 3, pad=pad), tags(2, 2, pad=pad)]
     assert_steps_as_by_hand(tag_loss(pad), [full, padded, full, padded])
 
@@ -72,7 +72,7 @@ def test_padding_that_first_appears_in_a_later_step_is_measured_then(pad):
     [[(6, 2, 3), (5, 2)], [(2, 2), (6, 6)], [(2,), (6,), (3,)]],
     ids=["unequal rows", "equal rows in each batch", "single rows"],
 )
-def test_each_rule_is_found(loss, step):
+def test_each_kind_of_count_is_read(loss, step):
     assert_steps_as_by_hand(loss, [[tags(*lengths) for lengths in step]])
 
 
@@ -96,7 +96,7 @@ def test_a_stock_elementwise_loss_counts_elements():
     assert_near(network.state_dict(), expected.state_dict())
 
 
-def test_a_subclass_of_a_stock_loss_is_measured():
+def test_a_subclass_of_a_stock_loss_is_read():
     class PerSentence(nn.CrossEntropyLoss):
         def forward(self, output, y):
             return tag_loss(reduction="sum")(output, y) / len(y)
@@ -104,38 +104,7 @@ def test_a_subclass_of_a_stock_loss_is_measured():
     assert_steps_as_by_hand(PerSentence(), [[tags(6, 2, 3), tags(1, 2)]])
 
 
-class Counted:
-    def __init__(self, loss):
-        self.loss, self.calls = loss, 0
-
-    def __call__(self, output, y):
-        self.calls += 1
-        return self.loss(output, y)
-
-
-def test_it_measures_once_where_batches_are_combined_and_says_so(caplog):
-    caplog.set_level("INFO", "truestep")
-    loss, step = Counted(tag_loss()), [tags(6, 2, 3), tags(5, 2)]
-    trainer = trainer_for(tagger(), loss=loss)
-    trainer.step(step[0])
-    assert (loss.calls, caplog.messages) == (1, [])
-    trainer.step(*step)
-    assert 3 < loss.calls < 15
-    (line,) = caplog.messages
-    assert "entries of batch[1] other than -100" in line and "hooks" in line
-
-    resumed, loss.calls = trainer_for(tagger(), loss=loss), 0
-    resumed.load_state_dict(trainer.state_dict())
-    for each in (trainer, resumed):
-        each.step(*step)
-    assert loss.calls == 4
-
-    loss.calls = 0
-    trainer_for(tagger(), loss=loss, loss_weight=lambda batch: len(batch[0])).step(*step)
-    assert loss.calls == 2
-
-
-def test_an_edited_loss_is_measured_afresh(tmp_path):
+def test_an_edited_loss_is_read_afresh(tmp_path):
     step = [tags(6, 2, 3), tags(5, 2)]
     options = {"gradient_accumulation_steps": 2, "lr_schedule": [0.0]}
     trainer_for(tagger(), loss=tag_loss(), **options).train(
@@ -164,7 +133,7 @@ class Restless(nn.Module):
         return self.body(x.mul_(2))
 
 
-def test_measuring_leaves_no_trace():
+def test_a_trial_leaves_no_trace():
     def run(**options):
         trainer = trainer_for(
             Restless(), loss=F.cross_entropy, gradient_accumulation_steps=2, **options
@@ -175,17 +144,15 @@ def test_measuring_leaves_no_trace():
     assert_identical(run(), run(loss_weight=lambda batch: 8))
 
 
-def test_a_random_loss_is_a_guess_that_is_mentioned_only_once_it_matters(recwarn):
+def test_a_random_loss_is_a_mean_over_its_targets():
     def noisy(output, y):
-        return F.cross_entropy(output + 0.1 * torch.randn_like(output), y)
+        return F.cross_entropy(output + 1e-7 * torch.randn_like(output), y)
 
-    trainer = trainer_for(mlp(), loss=noisy)
-    trainer.step(*batches(2))
-    assert not recwarn.list
-    for _ in range(2):
-        trainer.step(tiny.samples(8), tiny.samples(3))
-    (warning,) = recwarn
-    assert "draws random numbers" in str(warning.message) and "loss_weight" in str(warning.message)
+    whole, split = (trainer_for(mlp(), loss=noisy) for _ in range(2))
+    x, y = tiny.samples(11)
+    whole.step((x, y))
+    split.step((x[:8], y[:8]), (x[8:], y[8:]))
+    assert_near(snapshot(split), snapshot(whole))
 
 
 def test_a_random_loss_that_is_a_sum_is_still_added_up():
@@ -199,15 +166,7 @@ def test_a_random_loss_that_is_a_sum_is_still_added_up():
     )
 
 
-def test_rules_that_cannot_be_told_apart_are_warned_of_when_they_disagree(recwarn):
-    trainer = trainer_for(tagger(), loss=tag_loss())
-    trainer.step(tags(6, 6), tags(6, 6))
-    assert not recwarn.list
-    trainer.step(tags(6, 6), tags(2, 2, width=2))
-    assert ["now disagree" in str(warning.message) for warning in recwarn] == [True]
-
-
-def test_the_loader_can_tell_them_apart_by_padding_samples_together():
+def test_batches_that_need_no_padding_count_their_targets():
     def pad(samples):
         x, y = zip(*samples, strict=True)
         return nn.utils.rnn.pad_sequence(x, True), nn.utils.rnn.pad_sequence(y, True, -100)
@@ -231,7 +190,7 @@ def test_a_batch_is_dropped_only_if_it_is_seen_to_have_no_loss():
     assert_steps_as_by_hand(ignores_labels, [[(x, y)], [(x, y), tags(3, 1, 2)]])
 
 
-def test_a_gradient_penalty_can_be_measured():
+def test_a_gradient_penalty_is_read():
     def penalty(network, batch):
         x = batch[0].requires_grad_()
         (gradient,) = torch.autograd.grad(network(x).square().sum(), x, create_graph=True)
@@ -295,20 +254,17 @@ def test_a_stream_resumes_from_a_cursor_that_counted_the_first_tensor():
 
 
 def test_a_late_count_needs_no_second_pass_and_keeps_the_usable_scale():
-    def counted(network, x):
-        calls.append(len(x))
-        return masked(network, x)
-
     def skips(objective, *steps):
         torch.manual_seed(0)
         options = {"amp_level": "O2", "amp_dtype": "float16", "loss_scale_type": "fixed"}
         network = nn.Linear(3, 3)
+        network.register_forward_hook(lambda _, args, output: calls.append(len(output)))
         trainer = trainer_for(network, loss=objective, loss_scale=2**13, **options)
         return [trainer.step(*step).skipped for step in steps], network.state_dict()
 
     torch.manual_seed(0)
     calls, x = [], torch.randn(8, 2000, 3)
-    late = skips(ts.Objective(counted), x.split(2), x.split(3))
+    late = skips(ts.Objective(masked), x.split(2), x.split(3))
     assert calls == [2, 2, 2, 2, 2, 3, 3, 2]
     assert late[0] == [False, False]
     assert_near(late[1], skips(ts.Objective(masked), [x], [x])[1], 1e-3)
@@ -366,7 +322,6 @@ def test_a_bad_objective_is_named_with_the_weights_untouched(compute, count, mes
 
 def test_terms_whose_counts_are_declared_cost_no_extra_pass_and_one_left_out_is_named():
     def compute(network, batch):
-        passes.append(len(batch[0]))
         output = network(batch[0])
         return {"tags": tag_loss()(output, batch[1]), "size": output.square().mean()}
 
@@ -378,6 +333,7 @@ def test_terms_whose_counts_are_declared_cost_no_extra_pass_and_one_left_out_is_
         trainer_for(tagger(), loss=ts.Objective(compute, count={"tags": valid} | more))
         for more in ({"size": "samples"}, {})
     )
+    both.network.register_forward_hook(lambda _, args, output: passes.append(len(output)))
     both.step(step[0])
     both.step(*step)
     assert passes == [3, 3, 2]

@@ -174,18 +174,22 @@ def test_the_split_update_is_that_of_one_batch(name, split):
 
 
 @pytest.mark.parametrize("name", COUPLED)
-def test_a_loss_that_no_split_can_give_is_warned_of(name):
-    error, (warning,) = outcome(COUPLED[name], SPLITS["unequal batches"])
-    assert error > 1e-4 and "guess" in warning
+def test_a_loss_that_no_split_can_give_is_said_to_be_weighed_as_in_a_plain_loop(name, caplog):
+    caplog.set_level("INFO", "truestep")
+    error, warned = outcome(COUPLED[name], SPLITS["unequal batches"])
+    assert error > 1e-4
+    assert "as in a plain loop" in "".join(warned) or "weighed by samples" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["T5", "DistilBERT, regression", "Bart"])
-def test_dropout_does_not_disturb_the_measuring(name, caplog):
+def test_dropout_does_not_disturb_the_reading(name, caplog):
     caplog.set_level("INFO", "truestep")
     network, samples = EXACT[name]()
     assert RealJob(network, samples, own_loss).trained(SPLITS["unequal batches"])[2] == []
-    (line,) = caplog.messages
-    assert ("over samples" if "regression" in name else "other than -100: measured") in line
+    assert (
+        f"loss is a mean ({'mse_loss' if 'regression' in name else 'cross_entropy'})."
+        in caplog.text
+    )
 
 
 def test_an_objective_has_its_labels_lined_up_as_its_loss_does():

@@ -65,10 +65,10 @@ def test_keep_eval_takes_modules_and_the_start_says_what_is_held(caplog):
     assert network[1].num_batches_tracked == 0
     assert caplog.messages == ["These stay in eval mode: 1. keep_eval= sets that."]
     with pytest.raises(
-        ts.InputError, match=r"'techer', which is no module.*Did you mean 'teacher'"
+        ts.InputError, match=r"'techer' in keep_eval matches no module.*Did you mean 'teacher'"
     ):
         trainer_for(Distilled(), keep_eval="techer")
-    with pytest.raises(ts.InputError, match="a Linear, which is no module"):
+    with pytest.raises(ts.InputError, match="A Linear in keep_eval matches no module"):
         trainer_for(network, keep_eval=[nn.Linear(1, 1)])
 
 
@@ -189,11 +189,9 @@ def test_a_seed_that_decides_nothing_is_mentioned_once(caplog):
             trainer.train(epochs, DataLoader(tiny.dataset(8), 4, **loader_options))
         return caplog.messages
 
-    (line,) = messages(42, {"shuffle": True})
-    assert "seed=0 of create_trainer decides" in line and "torch.manual_seed(42)" in line
     (line,) = messages(0, {"shuffle": True, "generator": torch.Generator().manual_seed(3)})
     assert "loader's generator" in line
-    assert messages(42, {"shuffle": True}, seed=42) == messages(0, {"shuffle": True}) == []
+    assert messages(42, {"shuffle": True}) == messages(0, {"shuffle": True}, seed=42) == []
 
 
 def test_a_loss_that_is_wholly_in_eval_mode_keeps_its_teacher_so():

@@ -31,15 +31,14 @@ def test_a_step_is_that_of_a_handwritten_loop(name, split):
     assert_right(name, SPLITS[split], job(name).trained(SPLITS[split]))
 
 
-@pytest.mark.parametrize("name", [name for name in JOBS if name not in ("DPO", "graphs")])
+@pytest.mark.parametrize("name", [name for name in JOBS if name != "graphs"])
 def test_so_it_is_with_batches_that_come_ready_made(name):
     assert_right(name, UNEQUAL, job(name).trained(UNEQUAL, ready=True))
 
 
-@pytest.mark.parametrize("name", ["DPO", "graphs"])
-def test_ready_batches_that_are_not_laid_out_in_rows_get_a_warning(name):
-    (warning,) = job(name).trained(UNEQUAL, ready=True)[2]
-    assert "guess" in warning and "loss_weight" in warning
+def test_ready_batches_that_are_not_laid_out_in_rows_get_a_warning():
+    (warning,) = job("graphs").trained(UNEQUAL, ready=True)[2]
+    assert "loss_weight" in warning
 
 
 def test_so_it_is_on_two_ranks():
@@ -125,12 +124,16 @@ def test_a_detector_trains_and_is_scored_as_it_is(level):
     assert trainer.eval(batches) == {"images": 8}
 
 
-def test_a_detector_says_once_that_its_weights_are_a_guess():
+def test_a_detectors_four_counts_are_read():
+    """Its samplers take every anchor and proposal here, so the whole batch has one right update."""
     task = copy.copy(job("Faster R-CNN"))
-    task.options = {}
-    weights, loss, (warning,) = task.trained(UNEQUAL)
-    assert "mean over samples" in warning
-    assert_right("Faster R-CNN", UNEQUAL, (weights, loss, []))
+    task.options, task.by_sample = {}, False
+    (weights, loss, warned), (expected, expected_loss) = (
+        task.trained(UNEQUAL),
+        task.expected(UNEQUAL),
+    )
+    assert_near(weights, expected, 1e-6)
+    assert (loss, warned) == (pytest.approx(expected_loss, rel=1e-5), [])
 
 
 def test_a_coupled_loss_is_pointed_to_whole_step():

@@ -1,6 +1,7 @@
 """A loss over all the samples of a step."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -47,7 +48,6 @@ def test_dropout_and_buffers_are_those_of_one_pass_for_each_batch():
 )
 def test_only_the_earlier_batches_are_encoded_twice(batches, with_graph):
     def encode(network, batch):
-        passes.append(torch.is_grad_enabled())
         ts.log("rows", len(batch[0]))
         return encode_pair(network, batch)
 
@@ -56,7 +56,9 @@ def test_only_the_earlier_batches_are_encoded_twice(batches, with_graph):
         return {"there": info_nce(network, left, right), "back": info_nce(network, right, left)}
 
     passes, sizes = [], range(2, 2 + batches)
-    result = tiny.trainer_for(TwoTowers(), loss=ts.WholeStep(encode, loss)).step(*pairs(*sizes))
+    network = TwoTowers()
+    network.left.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+    result = tiny.trainer_for(network, loss=ts.WholeStep(encode, loss)).step(*pairs(*sizes))
     terms = result.terms
     assert passes == with_graph
     assert terms["there"] + terms["back"] == pytest.approx(result.loss)
@@ -93,10 +95,10 @@ def test_rows_that_are_not_one_a_sample_are_refused(encode, message):
 
 
 def test_an_encoding_that_cannot_be_repeated_is_warned_of():
-    own = torch.Generator().manual_seed(0)
+    calls = itertools.count()
 
     def encode(network, batch):
-        return encode_pair(network, [x + torch.randn(x.shape, generator=own) for x in batch])
+        return encode_pair(network, [x + next(calls) for x in batch])
 
     with pytest.warns(UserWarning, match="gave other rows when a batch was run again"):
         tiny.trainer_for(TwoTowers(), loss=ts.WholeStep(encode, info_nce)).step(*pairs(4, 3))

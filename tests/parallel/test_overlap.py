@@ -1,4 +1,4 @@
-"""A step's small messages travel ahead of it, beside it or among its gradients."""
+"""A step's small messages travel beside it or among its gradients."""
 
 import pytest
 import torch
@@ -12,10 +12,6 @@ def outcomes():
     return ranks.run(2, overlapped_runs.everything)
 
 
-def test_a_rank_begins_a_step_without_waiting_for_the_others(outcomes):
-    assert [own["begins"] for own in outcomes] == [6, 6]
-
-
 def test_a_stop_on_one_rank_ends_training_after_that_step_and_loses_nothing(outcomes):
     for own in outcomes:
         for _, then, at_the_end in own["one stops"]:
@@ -24,13 +20,13 @@ def test_a_stop_on_one_rank_ends_training_after_that_step_and_loses_nothing(outc
             assert_identical(*at_the_end)
 
 
-def test_a_stop_on_all_ranks_costs_no_pass(outcomes):
+def test_a_stop_costs_no_pass(outcomes):
     for own in outcomes:
-        passes, then, _ = own["all stop"]
-        assert passes == then[0][0] == 3
+        for passes, then, _ in (own["all stop"], *own["one stops"]):
+            assert passes == then[0][0] == 3
 
 
-def test_a_count_that_has_changed_since_its_forecast_is_the_one_used(outcomes):
+def test_a_count_that_a_hook_has_changed_is_the_one_used(outcomes):
     for own in outcomes:
         (state, rows), (expected_state, expected_rows) = own["changed"]
         assert_identical(state, expected_state)

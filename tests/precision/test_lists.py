@@ -141,7 +141,7 @@ def test_entry_in_both_lists(white, black):
 
 @pytest.mark.parametrize(
     ("entry", "message"),
-    [(3, "but got 3"), (nn.ReLU(), "but got a ReLU object"), ("exp_", "works in place")],
+    [(3, "but got 3"), (nn.ReLU(), "A ReLU in .* matches no module"), ("exp_", "works in place")],
 )
 def test_bad_entries(entry, message):
     with pytest.raises(InputError, match=message):

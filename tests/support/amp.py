@@ -1,11 +1,10 @@
 """Small networks and probes for the tests of mixed precision."""
 
-import functools
-
 import pytest
 import torch
 from torch import nn
 
+from truestep._support.attempts import Attempts
 from truestep.precision.levels import Precision
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -56,8 +55,9 @@ def output_dtypes(network, *inputs, dtype="float16", **options):
 def gradient(network, *inputs, level, dtype="float16", fn=None, **options):
     """All parameters' gradients of a fixed random projection of the output, as one vector."""
     precision = Precision(network, inputs[0].device, level=level, dtype=dtype, **options)
-    run = functools.partial(gradient_under, precision, network, *inputs, fn=fn)
-    return precision.with_fallback(run, undo=lambda: None)
+    for attempt in Attempts([precision.remedy], undo=lambda: None):
+        with attempt:
+            return gradient_under(precision, network, *inputs, fn=fn)
 
 
 def gradient_under(precision, network, *inputs, fn=None):

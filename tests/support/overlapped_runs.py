@@ -1,6 +1,5 @@
 """Runs on several ranks that show what a step sends, and what it waits for."""
 
-import datetime
 from unittest import mock
 
 import torch
@@ -10,7 +9,6 @@ from torch import nn
 import truestep as ts
 from support import tiny
 from support.amp import Function
-from truestep._support import private
 from truestep.devices import Device
 from truestep.parallel.buckets import BucketReducer
 
@@ -34,21 +32,6 @@ def counted(**options):
 
 def state_of(trainer):
     return trainer.global_step, trainer.full_state_dict()
-
-
-def next_step_begins_while_a_rank_is_in_its_hook():
-    """Rank 1 stays in its hook until rank 0 is in the next forward pass, or raises."""
-    (trainer, passes), store = counted(), private.default_store()
-
-    def hold(trainer):
-        if trainer.rank == 1:
-            store.wait(["rank 0, pass 3"], datetime.timedelta(seconds=20))
-
-    trainer.network.register_forward_hook(
-        lambda *_: store.set(f"rank {trainer.rank}, pass {len(passes)}", "")
-    )
-    trainer.train(1, uneven_batches(), callbacks=[tiny.Steps(2, hold)])
-    return trainer.global_step
 
 
 def stopped_by(stoppers, strategy):
@@ -162,7 +145,6 @@ def as_on_nccl(strategy):
 
 def everything():
     return {
-        "begins": next_step_begins_while_a_rank_is_in_its_hook(),
         "one stops": [stopped_by([1], strategy) for strategy in STRATEGIES],
         "all stop": stopped_by([0, 1], "data_parallel"),
         "changed": [with_a_count_that_a_hook_changes(wrap) for wrap in (list, iter)],

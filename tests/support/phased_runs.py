@@ -3,7 +3,6 @@
 import copy
 import os
 import signal
-import warnings
 
 import torch
 import torch.nn.functional as F
@@ -182,12 +181,14 @@ def contrastive_steps(strategies):
 
 
 def with_own_all_reduce():
-    """The warnings of a step whose loss is divided by all ranks' targets, as DETR's is."""
+    """A step whose loss is divided by the ranks' mean count, as DETR's is, and the right loss."""
 
     def loss(output, y):
         torch.distributed.all_reduce(targets := (y > 0).sum())
-        return nn.functional.cross_entropy(output, y, ignore_index=0, reduction="sum") / targets
+        total = nn.functional.cross_entropy(output, y, ignore_index=0, reduction="sum")
+        return total / (targets / 2)
 
-    with warnings.catch_warnings(record=True) as caught:
-        tiny.trainer_for(tiny.mlp(), loss=loss).step(*tiny.batches(1))
-    return [str(each.message) for each in caught]
+    x, y = tiny.samples(16)
+    expected = nn.functional.cross_entropy(tiny.mlp()(x), y, ignore_index=0).item()
+    trainer = tiny.trainer_for(tiny.mlp(), loss=loss)
+    return trainer.step(tiny.batches(2)[trainer.rank]).loss, expected

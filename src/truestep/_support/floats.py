@@ -1,5 +1,6 @@
 """The half and fp32 tensors inside a network's arguments and results."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,21 @@ from truestep._support.tree import map_leaves, tensors_in
 
 HALVES = (torch.float16, torch.bfloat16)
 CASTABLE = (*HALVES, torch.float32)
+
+
+@functools.cache
+def widest_on(device: torch.device) -> torch.dtype:
+    """float64, for sums and rates, or float32 on a device that lacks it, as Apple's MPS does."""
+    if device.type not in ("cpu", "cuda"):
+        try:
+            torch.zeros((), dtype=torch.float64, device=device).add_(1)
+        except (TypeError, RuntimeError):
+            return torch.float32
+    return torch.float64
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(widest_on(tensor.device))
 
 
 def map_floats(change: Callable[[Tensor], Tensor], value: Any) -> Any:

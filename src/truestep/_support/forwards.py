@@ -21,18 +21,22 @@ class WrappedForwards:
         self._wrappers = wrappers
         # The same objects in every pass, since the compiler would compile anew for others.
         self._forwards: dict[nn.Module, Any] = {}
+        self._is_applied = False
 
     def applied(self) -> contextlib.AbstractContextManager[Any]:
-        return self._applied() if self._wrappers else contextlib.nullcontext()
+        is_needed = self._wrappers and not self._is_applied
+        return self._applied() if is_needed else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _applied(self) -> Iterator[None]:
         shadowed = [(vars(module), vars(module).get("forward")) for module in self._wrappers]
         for module in self._wrappers:
             vars(module)["forward"] = self._forward_of(module)
+        self._is_applied = True
         try:
             yield
         finally:
+            self._is_applied = False
             for attributes, earlier in shadowed:
                 if earlier is None:
                     del attributes["forward"]

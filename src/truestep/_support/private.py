@@ -1,6 +1,7 @@
 """Every use of a name that PyTorch keeps private, so that an upgrade has one file to check."""
 
 import contextlib
+import operator
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,6 +22,7 @@ foreach_lerp_, foreach_maximum_ = torch._foreach_lerp_, torch._foreach_maximum_
 foreach_mul_, foreach_neg = torch._foreach_mul_, torch._foreach_neg
 foreach_norm, foreach_sqrt = torch._foreach_norm, torch._foreach_sqrt
 flattened = torch._C._nn.flatten_dense_tensors
+unflattened = torch._C._nn.unflatten_dense_tensors
 fused_adam_, fused_adamw_, fused_sgd_ = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
 orthogonalised, muon_rate = _muon._zeropower_via_newtonschulz, _muon._adjust_lr
 
@@ -54,8 +56,11 @@ def mark_copy_on_write(tensor: Tensor) -> bool:
     return True
 
 
-def is_copy_on_write(tensor: Tensor) -> bool:
-    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(operator.attrgetter("_version"), tensors))
 
 
 def viewed(tensor: Tensor) -> Tensor:
@@ -83,11 +88,10 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
-def written_by(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that one of PyTorch's operators writes to."""
-    parameters = operation._schema.arguments
-    given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
-    return [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call to one of PyTorch's operators, by name."""
+    names = (each.name for each in operation._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -1,14 +1,13 @@
 """The samples inside a ready batch: how many there are, and a batch of some of them."""
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
-from truestep._support.tree import items_of, map_leaves, rebuilt_with
+from truestep._support.tree import items_of, map_leaves
 
 _TARGET_NAMES = ("labels", "label", "y", "target", "targets")
 
@@ -66,20 +65,6 @@ def _possible_lengths(value: Any) -> list[int]:
     return [len(value), length] if are_pictures else [length, len(value)]
 
 
-class SamplePool(NamedTuple):
-    """Samples that can be made into batches anew.
-
-    Attributes:
-        size: How many there are.
-        batch_size: How many of them a batch is known to have room for.
-        batch_of: Makes the batch of the samples at those places.
-    """
-
-    size: int
-    batch_size: int
-    batch_of: Callable[[Sequence[int]], Any]
-
-
 class CannotSplit(Exception):
     """A batch has a part that is not laid out a sample to a row."""
 
@@ -106,34 +91,3 @@ def take_samples(batch: Any, samples: int, rows: Sequence[int]) -> Any:
         raise CannotSplit
 
     return map_leaves(take, batch, lambda v: isinstance(v, PackedSequence) or is_sample_list(v))
-
-
-def pool_of_rows(batches: Sequence[Any]) -> SamplePool:
-    """The rows of these batches. Those of several can be joined only if their shapes agree."""
-    sizes = list(map(count_samples, batches))
-    places = [(number, row) for number, size in enumerate(sizes) for row in range(size)]
-
-    def batch_of(taken: Sequence[int]) -> Any:
-        if len(batches) == 1:
-            return take_samples(batches[0], sizes[0], taken)
-        rows = (places[place] for place in taken)
-        return _joined([take_samples(batches[n], sizes[n], [row]) for n, row in rows], top=True)
-
-    return SamplePool(len(places), max(sizes), batch_of)
-
-
-def _joined(values: list[Any], *, top: bool = False) -> Any:
-    first = values[0]
-    if any(type(value) is not type(first) for value in values) or isinstance(first, PackedSequence):
-        raise CannotSplit
-    if isinstance(first, Tensor) and first.ndim:
-        if len({(value.shape[1:], value.dtype, value.device) for value in values}) > 1:
-            raise CannotSplit
-        return torch.cat(values)
-    if type(first) in (list, tuple) and len(first) == 1 and not top:
-        return type(first)(item for value in values for item in value)
-    each = [dict(items_of(value) or ()) for value in values]
-    if any(items.keys() != each[0].keys() for items in each):
-        raise CannotSplit
-    joined = [_joined([items[key] for items in each]) for key in each[0]]
-    return rebuilt_with(first, joined) if joined else first

@@ -50,6 +50,12 @@ class SavedState:
         """Whether the data is now divided among other ranks."""
         return not self.changed_options.keys().isdisjoint({"world_size", "tensor_parallel_size"})
 
+    def own_table(self, key: str) -> dict[str, Any]:
+        """This rank's "own_<key>", in which None stands for the value that rank 0 has in `key`."""
+        common = self.entries.get(key, {})
+        own = self.entries.get(f"own_{key}", common)
+        return {name: common[name] if value is None else value for name, value in own.items()}
+
     def placed(self, key: str, like: Mapping[str, Any]) -> dict[str, Any]:
         """The tensors under `key`, each sharded as its namesake in `like` is."""
         tensors = self.entries[key] or {}

@@ -17,6 +17,22 @@ def is_finite(tensor: Tensor) -> bool:
     return tensor.is_meta or bool(tensor.isfinite().all())
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    """Its values as one row of bytes, on its device."""
+    row = tensor.detach().resolve_conj().reshape(-1)
+    if row.stride() != (1,):
+        row = row.new_empty(row.shape).copy_(row)
+    return row.view(torch.uint8)
+
+
+def checksum(tensor: Tensor) -> int:
+    """Of a tensor's bytes, on its device and at the speed of reading them."""
+    values = bytes_of(tensor)
+    if len(values) % 8 or values.storage_offset() % 8:
+        values = torch.cat([values, values.new_zeros(-len(values) % 8)])
+    return int(values.view(torch.int64).sum())
+
+
 def detached(value: Any) -> Any:
     """`value` with no tensor in it that holds on to a graph."""
     return map_held_tensors(lambda t: t.detach() if t.requires_grad else t, value)

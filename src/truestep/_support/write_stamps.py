@@ -5,7 +5,6 @@ PyTorch's copy-on-write mark is on the memory itself, and goes as soon as any co
 pointer to write through.
 """
 
-import itertools
 import weakref
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from truestep._support import private
 LARGE = 65_536
 """Buffers with more elements than this are too large to copy or send between ranks for nothing."""
 
-_NUMBERS = itertools.count(1)
+_latest_mark = 0
 _MARKS: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 
@@ -30,8 +29,15 @@ class Stamp(NamedTuple):
 
 def write_stamp(tensor: Tensor) -> Stamp:
     """What stays the same only while a dense tensor is not written to."""
+    global _latest_mark
     storage = tensor.untyped_storage()
     mark = _MARKS.get(storage)
     if mark is None or (mark and not private.is_copy_on_write(tensor)):
-        mark = _MARKS[storage] = next(_NUMBERS) if private.mark_copy_on_write(tensor) else 0
+        _latest_mark += 1
+        mark = _MARKS[storage] = _latest_mark if private.mark_copy_on_write(tensor) else 0
     return Stamp(mark, private.version(tensor))
+
+
+def latest_mark() -> int:
+    """While this stays the same, memory that has a mark has not been written to since it got it."""
+    return _latest_mark

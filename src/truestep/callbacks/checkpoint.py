@@ -24,6 +24,7 @@ from truestep.callbacks.scores import FollowedScore
 from truestep.checkpoint.format import Reader, rank_part
 from truestep.checkpoint.frozen import FrozenWeights
 from truestep.checkpoint.lineage import require_same_run
+from truestep.checkpoint.own import without_repeats
 from truestep.checkpoint.resume import held_steps, newest_common, on_every_rank, opened, reading
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.checkpoint.store import Store
@@ -279,6 +280,7 @@ class Checkpoint(Callback):
                 "best": best | {"ranking": self._ranking} if best and self._ranking else None,
             }
             state = self._frozen.leave_out(state) if self._trainable_only else state
+            state = without_repeats(state, trainer.gather) if trainer.world_size > 1 else state
             self._writer.start(state, facts, spared=[entry["step"] for entry in self._ranking])
             self._due, self._unsaved, self._saved_by = False, False, trainer
         if wait:

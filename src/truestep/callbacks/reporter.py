@@ -42,7 +42,8 @@ class Reporter(Callback):
         """Report the queued steps, or those of them before that step."""
         while self._queue and self._queue[0][0].step < before and (wait or self._queue[0][0].ready):
             result, seconds, ended = self._queue[0]
-            row = {**result.as_dict(), "seconds": seconds, "time": ended}
+            queued = sum(result._queued_seconds)
+            row = {**result.as_dict(), "seconds": seconds + queued, "time": ended + queued}
             with DelayedInterrupt(presses_that_wait=2):
                 self._queue.popleft()
                 self.report_step(row, result)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from truestep._support import shards
 from truestep._support.quantised import plain_parts
+from truestep._support.tensors import bytes_of, checksum
 from truestep.errors import CheckpointError
 
 
@@ -30,7 +31,7 @@ class FrozenWeights:
     def start(self) -> None:
         """From now on, watch the weights that are frozen now."""
         frozen = (p for p in self._network.parameters() if not p.requires_grad)
-        self._unchanged = {p: _sum(p) for p in frozen if p not in self._saved}
+        self._unchanged = {p: checksum(_bytes(p)) for p in frozen if p not in self._saved}
 
     def _digest(self, parameter: Any) -> str:
         if parameter not in self._digests:
@@ -47,7 +48,7 @@ class FrozenWeights:
     def leave_out(self, state: dict[str, Any]) -> dict[str, Any]:
         """Every rank must call it."""
         watched = list(self._unchanged)
-        moved = [p.requires_grad or _sum(p) != first for p, first in self._unchanged.items()]
+        moved = [p.requires_grad or checksum(_bytes(p)) != self._unchanged[p] for p in watched]
         for parameter, *on_each_rank in zip(watched, *self._gather(moved), strict=True):
             if any(on_each_rank):
                 del self._unchanged[parameter]
@@ -75,14 +76,6 @@ class FrozenWeights:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    parts = plain_parts(tensor).values()
-    rows = [part.detach().contiguous().view(-1).view(torch.uint8) for part in parts]
+    """Those of this rank's part."""
+    rows = list(map(bytes_of, plain_parts(tensor).values()))
     return rows[0] if len(rows) == 1 else torch.cat(rows)
-
-
-def _sum(parameter: Tensor) -> int:
-    """A checksum of this rank's part, on the device and at the speed of reading it."""
-    values = _bytes(parameter)
-    if len(values) % 8 or values.storage_offset() % 8:
-        values = torch.cat([values, values.new_zeros(-len(values) % 8)])
-    return int(values.view(torch.int64).sum())

@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from truestep._support.samples import CannotSplit, SamplePool, take_samples
+from truestep._support.samples import CannotSplit, take_samples
 from truestep._support.tensors import to_device
 from truestep._support.tree import map_held_tensors, tensors_in
-from truestep.data.source import StepBatches, spread
-from truestep.devices.randomness import Seeds
+from truestep.data.source import SamplePool, StepBatches, spread
+from truestep.devices.randomness import GeneratorStates, Seeds, preserved
 
 
 def size_of(batch: Any, samples: int) -> int:
@@ -33,7 +33,7 @@ def cut_step(step: StepBatches, most_bytes: float, device: torch.device, seed: i
     Rows are taken where that is right, which keeps a batch's padding and mixing. Otherwise the
     loader's collate function makes the pieces.
     """
-    pool = step.pool and functools.cache(step.pool)
+    pool = step.pool
     Seeds("cut").apply(seed)
     batches, loaded, sizes = [], [], []
     starts = itertools.accumulate(step.sizes, initial=0)
@@ -43,40 +43,86 @@ def cut_step(step: StepBatches, most_bytes: float, device: torch.device, seed: i
         pieces = spread(0, count, max(int(count * most_bytes / size_of(batch, count) + 1e-6), 1))
         if len(pieces) <= 1:
             own, on_device = [source], [batch]
-        elif pool is None or step.is_transformed or _has_a_row_each(source, count, pool(), start):
+        elif _is_taken_by_rows(step, source, count, pool, start):
             on_device = [take_samples(batch, count, rows) for rows in pieces]
             own = on_device if source is batch else [take_samples(source, count, r) for r in pieces]
         else:
-            own = [pool().batch_of([start + row for row in rows]) for rows in pieces]
+            assert pool is not None
+            own = [pool([start + row for row in rows]) for rows in pieces]
             on_device = to_device(own, device)
         batches += on_device
         loaded += own
         sizes += list(map(len, pieces)) or [count]
-    smaller = pool and functools.partial(_with_batch_size, pool, max(sizes, default=1))
-    cut = dataclasses.replace(step, batches=batches, sizes=sizes, pool=smaller)
+    if len(batches) == len(step.batches):
+        return step
+    cut = dataclasses.replace(step, batches=batches, sizes=sizes, is_cut=True)
     cut.loaded, cut.sizes_are_known = loaded, step.sizes_are_known
     return cut
 
 
 def one_by_one(step: StepBatches) -> list[StepBatches]:
     """A step for each of its batches."""
-    steps = []
+    steps: list[StepBatches] = []
     for batch, loaded, size in zip(step.batches, step.loaded, step.sizes, strict=True):
-        steps.append(dataclasses.replace(step, batches=[batch], sizes=[size], last=False))
+        own = step.pool and functools.partial(_from_place, step.pool, sum(step.sizes[: len(steps)]))
+        steps.append(dataclasses.replace(step, batches=[batch], sizes=[size], last=False, pool=own))
         steps[-1].loaded, steps[-1].sizes_are_known = [loaded], step.sizes_are_known
     for final in steps[-1:]:
         final.last = step.last
     return steps or [step]
 
 
+class TrialBatches(NamedTuple):
+    """Some samples as a batch, and a batch with each of them twice. None if that can't be made.
+
+    Attributes:
+        drew: Whether a collate function drew random numbers for them.
+    """
+
+    single: Any
+    doubled: Any
+    samples: int
+    drew: bool = False
+
+
+def trial_batches(step: StepBatches, *, halved: bool) -> TrialBatches:
+    """Of the step's largest batch, or of half of it, whose double takes no more memory than it.
+
+    The second copy starts a sample later. So rows that the loss pairs up get other partners.
+    """
+    count = max(step.sizes)
+    place = list(step.sizes).index(count)
+    batch, start = step.batches[place], sum(step.sizes[:place])
+    rows = list(range(max(count // 2, 1) if halved else count))
+    twice, pool = rows + rows[1:] + rows[:1], step.pool
+    try:
+        with preserved():
+            if _is_taken_by_rows(step, step.loaded[place], count, pool, start):
+                single, doubled = (take_samples(batch, count, each) for each in (rows, twice))
+                return TrialBatches(single, doubled, len(rows))
+            assert pool is not None
+            pool([start + row for row in rows])  # Loading the samples may draw too.
+            before = GeneratorStates()
+            single, doubled = (pool([start + r for r in each]) for each in (rows, twice))
+            return TrialBatches(single, doubled, len(rows), GeneratorStates() != before)
+    except CannotSplit:
+        return TrialBatches(batch, None, count)
+
+
+def _is_taken_by_rows(step: StepBatches, batch: Any, count: int, pool: Any, start: int) -> bool:
+    if pool is None or step.is_transformed or step.is_stacked:
+        return True
+    return _has_a_row_each(batch, count, pool, start)
+
+
+def _from_place(pool: SamplePool, start: int, places: Sequence[int]) -> Any:
+    return pool([start + place for place in places])
+
+
 def _has_a_row_each(batch: Any, count: int, pool: SamplePool, start: int) -> bool:
     """Whether its first row looks like a batch of that sample. A time-major batch's doesn't."""
     try:
-        taken, made = take_samples(batch, count, [0]), pool.batch_of([start])
+        taken, made = take_samples(batch, count, [0]), pool([start])
     except CannotSplit:
         return False
     return [t.shape[:1] for t in tensors_in(taken)] == [t.shape[:1] for t in tensors_in(made)]
-
-
-def _with_batch_size(pool: Callable[[], SamplePool], batch_size: int) -> SamplePool:
-    return pool()._replace(batch_size=batch_size)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from truestep.data.parts import epoch_takers, generators_in, seed_generator
+from truestep._support.generators import seed_generator
+from truestep.data.parts import epoch_takers, generators_in
 from truestep.data.source import ShardSpec, set_epoch_of
 from truestep.data.transforms import Draws, Transformed
 

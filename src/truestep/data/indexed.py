@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from truestep._support.samples import SamplePool
 from truestep.data import workers
 from truestep.data.epochs import Epochs
 from truestep.data.fetching import BatchRequest, Fetcher, PendingRequests
@@ -23,6 +22,7 @@ from truestep.data.parts import epoch_takers
 from truestep.data.source import (
     BatchSource,
     Cursor,
+    SamplePool,
     ShardSpec,
     StepBatches,
     sample_pool,
@@ -59,7 +59,6 @@ class IndexedSource(BatchSource):
         self._table: TensorDataset | None = None
         if batched and _is_plain_tensors(dataset) and loader.collate_fn is default_collate:
             self._table = dataset
-        self.may_be_read_ahead = loader.num_workers > 0 or self._table is not None
         self._requests = PendingRequests()
         self._workers: DataLoader[Any] | None = None
 
@@ -179,21 +178,22 @@ class IndexedSource(BatchSource):
                     last=last,
                     seeds=[seeds[batch.start] for batch in own],
                     sizes=list(map(len, own)) if batched else (),
-                    pool=functools.partial(self._pool, epoch, order, step) if batched else None,
+                    pool=self._pool(epoch, order, own) if batched else None,
+                    is_stacked=self._loader.collate_fn is default_collate,
+                    is_cut=order.cuts_batches(step, self.division),
                 )
         finally:
             if not self._loader.persistent_workers:
                 self._workers = None
 
-    def _pool(self, epoch: int, order: EpochOrder, step: Sequence[range]) -> SamplePool:
+    def _pool(self, epoch: int, order: EpochOrder, own: Sequence[range]) -> SamplePool:
         def load(number: int) -> Any:
-            place = step[0].start + number
+            place = list(itertools.chain(*own))[number]
             (request,) = self._requests_for(epoch, order, [range(place, place + 1)])
             (sample,) = self._fetcher.samples_of(request)
             return sample
 
-        count = step[-1].stop - step[0].start
-        return sample_pool(count, max(map(len, step)), load, self._loader.collate_fn)
+        return sample_pool(load, self._loader.collate_fn)
 
     def close(self) -> None:
         super().close()

@@ -1,6 +1,7 @@
 """One reader's pass over an iterable dataset. The reader is a worker, or this process."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -19,11 +20,17 @@ Read = Callable[[int], Iterator[Any]]
 
 
 class Chunk(NamedTuple):
-    """Consecutive samples, with the first one's place and the lane's cursor after the last."""
+    """Consecutive samples, with the first one's place and the lane's cursor after the last.
+
+    Attributes:
+        note_next: Reads on, if need be, to put into `after` the samples that come next.
+            Returns whether none does.
+    """
 
     samples: list[Any]
     place: int
     after: Cursor
+    note_next: Callable[[], bool] = lambda: False
 
 
 class Lane:
@@ -100,12 +107,25 @@ class Lane:
 
 
 def _with_next(chunks: Iterator[Chunk], least: int) -> Iterator[Chunk]:
-    """Those of at least that size, each with what follows it noted in its cursor."""
+    """Those of at least that size. What follows each is read early only if it is asked for."""
+    ahead: list[Chunk | Exception | None] = []
+
+    def note_next(after: Cursor) -> bool:
+        if "next" not in after and not ahead:
+            try:
+                ahead.append(following := next(chunks, None))
+                after["next"] = _described(following.samples if following else [])
+            except Exception as error:  # It is raised when that chunk is due.
+                ahead.append(error)
+        return after.get("next", [1])[0] == 0
+
     chunk = next(chunks, None)
     while chunk is not None and len(chunk.samples) >= least:
-        following = next(chunks, None)
+        yield chunk._replace(note_next=functools.partial(note_next, chunk.after))
+        following = ahead.pop() if ahead else next(chunks, None)
+        if isinstance(following, Exception):
+            raise following
         chunk.after["next"] = _described(following.samples if following else [])
-        yield chunk
         chunk = following
 
 

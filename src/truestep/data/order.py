@@ -163,6 +163,16 @@ class EpochOrder:
             yield batches
             start = batches[-1].stop
 
+    def cuts_batches(self, step: Sequence[range], division: Division) -> bool:
+        """Whether `samples_per_step` has made some batch of a step smaller than the loader's."""
+        if not division.samples:
+            return False
+        if division.batch_size is None:
+            end = bisect.bisect_left(self._ends, step[-1].stop)
+            return self._ends[end] != step[-1].stop
+        is_full = step[-1].stop - step[0].start == division.samples
+        return is_full and len(step[-1]) < division.batch_size
+
     def places_of_step(self, number: int, start: int, division: Division) -> range:
         """Those of the step after `number` others from that place. Empty after the last."""
         size, per_step = division.step_size, division.batches

@@ -1,16 +1,15 @@
 """What the user's data is made of: wrapped loaders, datasets, samplers and their generators."""
 
-import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from truestep._support.generators import has_state, is_generator
 from truestep._support.loaders import lasting_attributes
 from truestep._support.tree import leaves_in
 
@@ -52,7 +51,7 @@ def has_attributes(value: Any, holder: Any) -> bool:
     """Whether `value` is an object whose attributes are looked into."""
     if not hasattr(value, "__dict__") or isinstance(value, Tensor | np.ndarray | type):
         return False
-    if _is_generator(value):
+    if is_generator(value):
         return False
     if isinstance(value, Dataset | SimpleNamespace) or value is holder:
         return True
@@ -66,14 +65,9 @@ def has_attributes(value: Any, holder: Any) -> bool:
     )
 
 
-def _is_generator(value: Any) -> bool:
-    kinds = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-    return isinstance(value, kinds)
-
-
 def _is_part(value: Any, holder: Any) -> bool:
     kinds = (*CONTAINERS, Tensor, np.ndarray, Iterator)
-    return isinstance(value, kinds) or _is_generator(value) or has_attributes(value, holder)
+    return isinstance(value, kinds) or is_generator(value) or has_attributes(value, holder)
 
 
 def _items(part: Any, holder: Any, buckets: bool) -> Iterable[tuple[Any, Any]]:
@@ -103,39 +97,7 @@ def epoch_takers(outer: Iterable[Any], *, behind_wrappers: bool = True) -> list[
 
 
 def generators_in(data: Any) -> dict[str, Any]:
-    return {
-        path: part
-        for path, part in parts_of(data)
-        if _is_generator(part) and not isinstance(part, random.SystemRandom)
-    }
-
-
-def generator_state(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.bit_generator.state
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)
-
-
-def seed_generator(generator: Any, seed: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    else:
-        generator.seed(seed)
+    return {path: part for path, part in parts_of(data) if has_state(part)}
 
 
 def has_state_dict(part: Any) -> bool:

@@ -3,6 +3,7 @@
 Every rank reads the whole stream, and keeps its share.
 """
 
+import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,12 +13,12 @@ from torch.utils.data import DataLoader
 from truestep._support.samples import CannotSplit, take_samples
 from truestep.data import workers
 from truestep.data.fingerprints import fingerprint
-from truestep.data.source import BatchSource, Cursor, StepBatches, with_last
+from truestep.data.source import BatchSource, Cursor, StepBatches
 from truestep.devices.randomness import Seeds
 from truestep.errors import InputError
 
-KEPT_STEPS = 3
-"""The step that is running, one that the loop has read ahead, and one to see if that is last."""
+KEPT_STEPS = 2
+"""The step that is running, and one that was read to see if that is the last."""
 
 
 class Seeded(Iterator[Any]):
@@ -54,7 +55,9 @@ class Reading:
 
     Attributes:
         place: How many samples lie before the next step.
+        taken: How many whole items do.
         has_failed: Whether the stream has raised.
+        has_cut: Whether the latest step ends inside an item.
     """
 
     def __init__(
@@ -65,12 +68,17 @@ class Reading:
         per_step: int,
         *,
         by_samples: bool = False,
+        passed: int = 0,
     ) -> None:
-        self.place, self.has_failed = start, False
+        self.place, self._read, self.has_failed, self.has_cut = start, passed, False, False
         self._items, self._size_of, self._per_step = items, size_of, per_step
         self._by_samples = by_samples
         self._taken: deque[list[Placed]] = deque(maxlen=KEPT_STEPS)
         self._waiting: deque[Placed] = deque()
+
+    @property
+    def taken(self) -> int:
+        return self._read - len(self._waiting)
 
     def is_full(self, step: Sequence[Placed]) -> bool:
         if self._by_samples:
@@ -84,7 +92,8 @@ class Reading:
         while not self.is_full(waiting) and (item := next(self._items, end)) is not end:
             start = waiting[-1].start + waiting[-1].size if waiting else self.place
             waiting.append(Placed(start, self._size_of(item), item))
-        self.has_failed = had_failed
+            self._read += 1
+        self.has_failed, self.has_cut = had_failed, False
         step: list[Placed] = []
         while waiting and not self.is_full(step):
             if (
@@ -111,6 +120,7 @@ class Reading:
             ) from None
         self._waiting.popleft()
         self._waiting.extendleft(parts)
+        self.has_cut = True
 
     def go_back_to(self, place: int) -> bool:
         """Whether that was possible."""
@@ -126,21 +136,37 @@ class StreamSource(BatchSource):
     """A source of which each rank reads every step whole, and keeps its own batches."""
 
     def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
-        """Each step with the batches of all ranks."""
+        """Each step with the batches of all ranks. `last` says that no other is expected."""
         raise NotImplementedError
 
     def _steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
         compare = self.spec.ranks > 1
-        for whole, last in with_last(self._whole_steps(epoch, cursor)):
-            yield StepBatches(
-                self.spec.own(whole.batches),
-                whole.cursor,
-                last,
+        for whole, last in self._with_last(self._whole_steps(epoch, cursor)):
+            yield dataclasses.replace(
+                whole,
+                batches=self.spec.own(whole.batches),
+                last=last,
                 fingerprint=fingerprint(whole.batches) if compare else None,
                 sizes=self.spec.own(whole.sizes) if whole.sizes_are_known else (),
-                pool=whole.pool,
             )
             compare = False
+
+    def _with_last(self, steps: Iterator[StepBatches]) -> Iterator[tuple[StepBatches, bool]]:
+        """A stream in this process may depend on the network, as episodes of its policy do.
+
+        So training reads past a step only where no other is expected. A stream without a length
+        is found to have ended when its next step is due.
+        """
+        always = self.may_be_read_ahead or not self.spec.training
+        step = next(steps, None)
+        while step is not None:
+            if always or step.last:
+                following = next(steps, None)
+                yield step, following is None
+            else:
+                yield step, False
+                following = next(steps, None)
+            step = following
 
     def _reading(self, epoch: int, place: int, step: int, begin: Callable[[], Reading]) -> Reading:
         """The one that an earlier `train` has left near `place`, or else `begin()`.

@@ -26,18 +26,21 @@ class ReadyBatchesSource(StreamSource):
 
     def __init__(self, batches: Iterable[Any], spec: ShardSpec, memory: DataMemory) -> None:
         super().__init__(batches, spec, memory)
-        self._batches, self.may_be_read_ahead = batches, type(batches) in (list, tuple)
+        self._batches = batches
         self._drop_last = spec.training and getattr(batches, "drop_last", False) is True
 
     def count_steps(self, epoch: int) -> int | None:
         if self.spec.samples:
             samples = self._count_samples()
             return samples and steps_in(samples, self.spec.samples, self._drop_last)
+        length = self._length()
+        return length and steps_in(length, self.spec.batches, self._drop_last)
+
+    def _length(self) -> int | None:
         try:
-            length = len(self._batches)  # type: ignore[arg-type]
+            return len(self._batches)  # type: ignore[arg-type]
         except TypeError:
             return None
-        return steps_in(length, self.spec.batches, self._drop_last)
 
     def _count_samples(self) -> int | None:
         """Only a list can be asked without being read."""
@@ -51,8 +54,10 @@ class ReadyBatchesSource(StreamSource):
         size_of_step, by_samples = self.spec.samples_in_step(1), bool(self.spec.samples)
 
         def begin() -> Reading:
-            start, batches = self._after(epoch, cursor)
-            return Reading(batches, count_samples, start, size_of_step, by_samples=by_samples)
+            start, passed, batches = self._after(epoch, cursor)
+            return Reading(
+                batches, count_samples, start, size_of_step, by_samples=by_samples, passed=passed
+            )
 
         reading = self._reading(epoch, cursor.get("samples", 0), size_of_step, begin)
         order = cursor.get("order")
@@ -63,7 +68,14 @@ class ReadyBatchesSource(StreamSource):
             if self.spec.training and is_milestone(start, reading.place):
                 order = [start, size, quick_fingerprint(step[0].item)]
             after = {"samples": reading.place, "of_all_parts": True, "order": order}
-            yield StepBatches([each.item for each in step], after, last=False)
+            length, least = (
+                self._length(),
+                size_of_step if self._drop_last and not by_samples else 1,
+            )
+            is_last = not reading.is_full(step) or (
+                length is not None and 0 <= length - reading.taken < least
+            )
+            yield StepBatches([each.item for each in step], after, is_last, is_cut=reading.has_cut)
 
     def _whole_pass(self, epoch: int, cursor: Cursor) -> Iterator[Any]:
         epochs = self._epochs(self._begin_pass, loads_samples=True)
@@ -88,21 +100,21 @@ class ReadyBatchesSource(StreamSource):
         super().close()
         self._end_workers()
 
-    def _after(self, epoch: int, cursor: Cursor) -> tuple[int, Iterator[Any]]:
-        """How many samples lie before the cursor, and the batches after it."""
+    def _after(self, epoch: int, cursor: Cursor) -> tuple[int, int, Iterator[Any]]:
+        """How many samples and whole batches lie before the cursor, and the batches after it."""
         batches, order = self._whole_pass(epoch, cursor), cursor.get("order")
         length_of = count_samples if cursor.get("of_all_parts") else _length_of_first_tensor
-        left, passed = cursor.get("samples", 0), 0
+        left, passed, count = cursor.get("samples", 0), 0, 0
         while left and (batch := next(batches, None)) is not None:
             size = length_of(batch)
             if order and order[:2] == [passed, size] and order[2] != quick_fingerprint(batch):
                 self._memory.warn_of_other_order(epoch)
             if left < size:  # The batch size has changed.
-                return passed + left, itertools.chain([_rest_of(batch, size, left)], batches)
-            left, passed = left - size, passed + count_samples(batch)
+                return passed + left, count, itertools.chain([_rest_of(batch, size, left)], batches)
+            left, passed, count = left - size, passed + count_samples(batch), count + 1
         if left:
             self._memory.warn_of_other_order(epoch)
-        return passed, batches
+        return passed, count, batches
 
 
 def _rest_of(batch: Any, size: int, start: int) -> Any:

@@ -10,14 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
+from truestep._support.generators import generator_state, set_generator_state
 from truestep._support.loaders import lasting_attributes
-from truestep.data.parts import (
-    SCALARS,
-    generator_state,
-    generators_in,
-    parts_of,
-    set_generator_state,
-)
+from truestep.data.parts import SCALARS, generators_in, parts_of
 
 MOST_ARRAY_BYTES = 2**26
 MOST_LIST_ITEMS = 2**25

@@ -2,21 +2,24 @@
 
 import copy
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-from truestep._support.samples import CannotSplit, SamplePool, count_samples
+from truestep._support.samples import CannotSplit, count_samples
 from truestep.data.epochs import Epochs
 from truestep.data.memory import DataMemory
 from truestep.data.parts import epoch_takers
 from truestep.data.transforms import Transform
 from truestep.devices import HOST, Device
-from truestep.devices.randomness import Seeds, preserved
+from truestep.devices.randomness import RunSeed, Seeds, preserved
 
 Cursor = dict[str, Any]
 """A place in an epoch, in plain values. Empty at its start."""
+
+
+SamplePool = Callable[[Sequence[int]], Any]
+"""Makes a batch of the samples at those places among a rank's own in a step."""
 
 
 @dataclasses.dataclass
@@ -25,12 +28,16 @@ class StepBatches:
 
     Attributes:
         cursor: Where the epoch stands after this step.
-        last: Whether this rank's epoch ends with it.
+        last: Whether this rank's epoch is known to end with it.
         seeds: For a `Transformed` dataset, the seed of each batch's first sample.
         fingerprint: Of the whole step's data, where every rank reads all of it.
         sizes: How many samples each batch has. The loader knows that where it drew them, and
             otherwise they are counted in the batches.
-        pool: Gives the step's samples, where the loader can make other batches of them.
+        pool: Where the loader can make other batches of the step's samples.
+        is_stacked: Whether the default collate function made them, with a row for each sample.
+        is_cut: Whether some batch is smaller than the user made it, or asked for.
+        complete_cursor: Adds to `cursor` what a resume needs and only reading on can show.
+            Returns whether the data has turned out to end with this step.
         loaded: The batches as the loader made them, before they went to the device.
     """
 
@@ -40,8 +47,11 @@ class StepBatches:
     seeds: Sequence[int] = ()
     fingerprint: str | None = None
     sizes: Sequence[int] = ()
-    pool: Callable[[], SamplePool] | None = None
+    pool: SamplePool | None = None
     is_transformed: bool = False
+    is_stacked: bool = False
+    is_cut: bool = False
+    complete_cursor: Callable[[], bool] | None = None
 
     def __post_init__(self) -> None:
         self.sizes_are_known = bool(self.sizes)
@@ -53,7 +63,7 @@ class StepBatches:
 class ShardSpec:
     """Which of a step's batches this rank gets. Data that is its own share has one rank."""
 
-    seed: int
+    run_seed: RunSeed
     device: Device
     rank: int = 0
     ranks: int = 1
@@ -63,6 +73,10 @@ class ShardSpec:
     """The rank whose own share the data is, if it is one."""
     samples: int | None = None
     """How many a full step has. `accumulation` then plays no part."""
+
+    @property
+    def seed(self) -> int:
+        return self.run_seed.value
 
     @property
     def batches(self) -> int:
@@ -84,10 +98,8 @@ class ShardSpec:
         return Seeds(self.seed, use, epoch if self.training else "eval", *share, *more)
 
 
-def sample_pool(
-    count: int, batch_size: int, load: Callable[[int], Any], collate: Callable[[list[Any]], Any]
-) -> SamplePool:
-    """The first samples of a step. Each is loaded once, when a batch first needs it."""
+def sample_pool(load: Callable[[int], Any], collate: Callable[[list[Any]], Any]) -> SamplePool:
+    """Each sample is loaded once, when a batch first needs it."""
 
     def batch_of(places: Sequence[int]) -> Any:
         try:
@@ -95,8 +107,13 @@ def sample_pool(
         except Exception as error:  # The loader was never meant to put these samples together.
             raise CannotSplit from error
 
-    loaded = functools.cache(load)
-    return SamplePool(min(count, max(2 * batch_size, 16)), batch_size, batch_of)
+    def loaded(place: int) -> Any:
+        if place not in samples:
+            samples[place] = load(place)
+        return samples[place]
+
+    samples: dict[int, Any] = {}
+    return batch_of
 
 
 def spread(start: int, end: int, batch_size: int, ranks: int = 1) -> list[range]:
@@ -128,7 +145,7 @@ class BatchSource:
     steady = True
     """Whether every epoch has the same number of steps."""
     may_be_read_ahead = False
-    """Whether loading a step early runs no code of the user's in this process."""
+    """Whether workers read it, where neither the network nor a hook can change what it gives."""
 
     def __init__(self, ordered_by: Any, spec: ShardSpec, memory: DataMemory) -> None:
         self.ordered_by, self.spec, self._memory = ordered_by, spec, memory

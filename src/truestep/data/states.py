@@ -6,13 +6,12 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
+from truestep._support.generators import generator_state, set_generator_state
 from truestep.data.parts import (
-    generator_state,
     generators_in,
     has_state_dict,
     is_plain,
     parts_of,
-    set_generator_state,
 )
 from truestep.data.snapshot import Snapshot
 

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator, Sized
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from truestep.data import workers
 from truestep.data.lanes import Lane, Read
@@ -77,20 +77,38 @@ class IterableSource(StreamSource):
         reading = self._reading(epoch, start, count, begin)
         while taken := reading.take():
             self._check_order(lane.has_other_order, epoch)
-            samples, place, after = taken[0].item
+            samples, place, after, note_next = taken[0].item
             parts = spread(0, len(samples), size, self.spec.ranks if len(samples) == count else 1)
             batches = [
                 streams.collate(0, samples[p.start : p.stop], place + p.start) for p in parts
             ]
-            step = StepBatches(batches, {"lanes": [after], "next_lane": 0}, last=False)
+            step = StepBatches(
+                batches,
+                {"lanes": [after], "next_lane": 0},
+                self._is_end(place + len(samples), len(samples)),
+            )
+            step.complete_cursor = note_next
             if self._loader.batch_size:
-                collate = self._loader.collate_fn
-                pool = functools.partial(
-                    sample_pool, len(samples), size, samples.__getitem__, collate
+                own = [
+                    sample
+                    for part in self.spec.own(parts)
+                    for sample in samples[part.start : part.stop]
+                ]
+                step = dataclasses.replace(
+                    step,
+                    sizes=list(map(len, parts)),
+                    pool=sample_pool(own.__getitem__, self._loader.collate_fn),
+                    is_stacked=self._loader.collate_fn is default_collate,
+                    is_cut=len(samples) == count and len(parts[-1]) < size,
                 )
-                step = dataclasses.replace(step, sizes=list(map(len, parts)), pool=pool)
             yield step
         self._check_order(lane.has_other_order, epoch)
+
+    def _is_end(self, place: int, in_step: int) -> bool:
+        """Whether no step is expected after one of that many samples that ends there."""
+        dataset, least = self._loader.dataset, self._samples if self._drop_last else 1
+        is_at_length = isinstance(dataset, Sized) and 0 <= len(dataset) - place < least
+        return is_at_length or in_step < self._samples
 
     def _from_workers(self, streams: "_WorkerStreams", cursor: Cursor) -> Iterator[StepBatches]:
         # The dataset in this process is only told the epoch. The workers read copies of it.
@@ -187,7 +205,9 @@ class _WorkerStreams(IterableDataset[Any]):
         def enter(read: Read) -> Iterator[Any]:
             return pass_from(dataset, states, functools.partial(read, self.epoch))
 
-        for samples, place, after in lane.chunks(self._batch_size or 1, self._drop_last, enter):
+        chunks = lane.chunks(self._batch_size or 1, self._drop_last, enter)
+        for samples, place, after, note_next in chunks:
+            note_next()
             yield self.collate(worker, samples, place), worker, after, lane.has_other_order
         end = _End(worker, lane.has_other_order)
         if unsaved:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from truestep._support import launcher, private
+from truestep._support.floats import widest_on
 
 _CPU_HALF_UNITS = {
     torch.float16: ("amx_fp16", "avx512_fp16"),
@@ -93,6 +94,10 @@ class Device:
     def has_fused_kernels(self) -> bool:
         """Whether PyTorch has its fused SGD and Adam kernels for this device."""
         return self.is_host or private.has_fused_kernels(self.location)
+
+    @property
+    def widest(self) -> torch.dtype:
+        return widest_on(self.location)
 
     def seed(self, seed: int) -> None:
         """Seed the device's own generator, if it has one beside the host's."""

@@ -5,6 +5,7 @@ generators of torch, NumPy and `random` are seeded from its coordinates.
 """
 
 import contextlib
+import functools
 import hashlib
 import random
 from collections.abc import Iterator
@@ -40,6 +41,25 @@ class Seeds:
         np.random.seed((self._numpy + place) % 2**32)
         random.seed(self._python + place)
         device.seed(self[place])
+
+
+class RunSeed:
+    """The seed from which all of a run's seeds follow. A resume may put the checkpoint's in."""
+
+    def __init__(self, value: int) -> None:
+        self.value = value
+
+    def seeds(self, *coordinates: int | str) -> Seeds:
+        return _seeds(self.value, *coordinates)
+
+
+_seeds = functools.lru_cache(64)(Seeds)
+
+
+def seed_of_script() -> int:
+    """What the script has given to `torch.manual_seed`, or else 0."""
+    seed = torch.initial_seed()
+    return seed if seed < 2**48 else 0  # Until it is set, it is 64 random bits.
 
 
 class GeneratorStates:

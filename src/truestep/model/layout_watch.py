@@ -1,60 +1,156 @@
-"""Following a pass's operations, so that it can be compared between two memory formats."""
+"""Telling from a pass in the usual memory format whether channels-last would change its result."""
 
-import weakref
-from typing import Any
+import itertools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from truestep._support import private
-from truestep._support.tree import tensors_in
+from truestep._support.tree import map_tensors, tensors_in
+from truestep.state.walker import is_plain_tensor
+
+_CONVOLUTIONS = ("conv2d", "conv_transpose2d")
+_VIEW_OR_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
+_READ_MEMORY = ("stride", "as_strided", "as_strided_", "data_ptr", "untyped_storage", "resize_")
+_GIVE_USUAL_FORMAT = (
+    *("linear", "matmul", "__matmul__", "bmm", "baddbmm", "einsum", "layer_norm", "softmax"),
+    *("log_softmax", "scaled_dot_product_attention", "multi_head_attention_forward"),
+)
 
 
-class LayoutWatch(private.TorchDispatchMode):
-    """Counts lost writes, and makes random numbers independent of a tensor's strides.
+class _Shadow(NamedTuple):
+    """What a tensor would be in channels-last.
 
-    `flatten`, `reshape` and `contiguous` give a view in one memory format and a copy in another. A
-    write is lost if one of the tensor and its copy is written to, and the other is read afterwards.
-    That shows even where the write, such as a clamp, changes no value of this batch.
+    Attributes:
+        meta: A tensor without values that has its strides there.
+        memory: Numbers for its memory now, and for its memory there. Views share them.
     """
 
-    def __init__(self) -> None:
+    meta: Tensor
+    memory: tuple[int, int]
+
+
+class LayoutWatch(TorchFunctionMode):
+    """Follows the strides that each activation would have, and changes nothing.
+
+    `flatten`, `reshape` and `contiguous` give a view in one format and a copy in the other. A write
+    through the result is lost if the other of the two is read afterwards.
+
+    Attributes:
+        objection: Why channels-last can't be used, if the pass has shown a reason.
+    """
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
         super().__init__()
-        self.lost_writes = 0
-        self._twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._outdated: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.objection: str | None = None
+        self._shadows: Any = WeakTensorKeyDictionary()
+        self._numbers = itertools.count()
+        self._memories: set[tuple[int, int]] = set()
+        self._outdated: set[tuple[int, int]] = set()
+        self._weights = {self._follow(weight) for weight in weights}
+        self._inputs: set[tuple[int, int] | None] = set()
 
-    def note_read(self, value: Any) -> None:
-        for storage in _storages(value):
-            self.lost_writes += storage in self._outdated
-            self._outdated.discard(storage)
+    def follow_input(self, images: Tensor) -> None:
+        """The network would get a copy of these, so a write to them would not reach the batch."""
+        if images not in self._shadows:
+            with private.without_function_modes():
+                self._inputs.add(self._follow(images))
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        self.note_read((args, kwargs))
-        written = private.written_by(func, args, kwargs)
-        for storage in _storages(written):
-            self._outdated.update(self._twins.get(storage, ()))
-        if torch.Tag.nondeterministic_seeded in func.tags and args and _is_plain(args[0]):
-            # Kernels hand out their numbers in the order of the memory.
-            result = func(args[0].contiguous(), *args[1:], **kwargs)
-            return args[0].copy_(result) if written and written[0] is args[0] else result
+    def _follow(
+        self, tensor: Tensor, order: Iterable[int] = (0, 2, 3, 1)
+    ) -> tuple[int, int] | None:
+        if not is_plain_tensor(tensor) or tensor.is_inference():
+            return None
+        meta = torch.empty_permuted(tensor.shape, tuple(order), device="meta")
+        steps = zip(tensor.shape, tensor.stride(), meta.stride(), strict=True)
+        if all(size == 1 or now == then for size, now, then in steps):
+            return None
+        return self._note(tensor, meta, (next(self._numbers), next(self._numbers)))
+
+    def _note(self, tensor: Tensor, meta: Tensor, memory: tuple[int, int]) -> tuple[int, int]:
+        self._shadows[tensor] = _Shadow(meta, memory)
+        self._memories.add(memory)
+        return memory
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if self.objection is not None:
+            return func(*args, **kwargs)
+        followed = [t for t in tensors_in((args, kwargs)) if t in self._shadows]
+        with private.without_function_modes():
+            versions = private.versions(followed)
         result = func(*args, **kwargs)
-        if func is torch.ops.aten.clone.default and kwargs.get("memory_format") in _FORMATS:
-            for source, copy in zip(_storages(args), _storages(result), strict=False):
-                self._twins[copy] = weakref.WeakSet([source, *self._twins.get(source, ())])
-                for twin in self._twins[copy]:
-                    self._twins.setdefault(twin, weakref.WeakSet()).add(copy)
+        with private.without_function_modes():
+            if name in _VIEW_OR_COPY and followed and result is followed[0]:
+                result = result.view_as(result)  # In channels-last it might be another tensor.
+            if name in _CONVOLUTIONS and result.ndim == 4:
+                self._follow(result)
+            if followed:
+                self._check(func, name, followed, versions, kwargs, result)
+            if followed and name not in _CONVOLUTIONS:
+                self._follow_result(func, name, followed, args, kwargs, result)
         return result
 
+    def _check(
+        self,
+        func: Any,
+        name: str,
+        followed: list[Tensor],
+        versions: list[int],
+        kwargs: Any,
+        result: Any,
+    ) -> None:
+        memories = [self._shadows[tensor].memory for tensor in followed]
+        is_foreign = getattr(func, "_qualified_op_name", "aten").partition("::")[0]
+        if name in _READ_MEMORY or is_foreign not in ("aten", "torchvision"):
+            self.objection = f"the network calls {name}, which depends on the order in memory"
+        elif kwargs.get("generator") is not None:
+            self.objection = "a generator of the network's would fill a tensor in another order"
+        elif tensors_in(result) and not self._outdated.isdisjoint(memories):
+            self.objection = _WRITE_IS_LOST
+        for memory, now, then in zip(memories, private.versions(followed), versions, strict=True):
+            if now != then:
+                twins = (m for m in self._memories if (m[0] == memory[0]) != (m[1] == memory[1]))
+                self._outdated.update(twins)
+                if memory in self._inputs or not self._outdated.isdisjoint(self._weights):
+                    self.objection = _WRITE_IS_LOST
+                break
 
-_FORMATS = (torch.contiguous_format, torch.channels_last)
+    def _follow_result(
+        self, func: Any, name: str, followed: list[Tensor], args: Any, kwargs: Any, result: Any
+    ) -> None:
+        first, results = followed[0], list(filter(is_plain_tensor, tensors_in(result)))
+        shadow = self._shadows[first]
+        are_views = [_is_view(each, first) and each is not first for each in results]
+        if args and first is args[0] and (name in _VIEW_OR_COPY or any(are_views)):
+            on_meta = map_tensors(
+                lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta") if t.ndim else t,
+                args[1:],
+            )
+            try:
+                metas = tensors_in(func(shadow.meta, *on_meta, **kwargs))
+            except RuntimeError:
+                self.objection = f"the network calls {name} on what would have other strides"
+                return
+            for each, meta in zip(results, metas, strict=False):
+                shared = _is_view(each, first), _is_view(meta, shadow.meta)
+                now, then = (
+                    n if s else next(self._numbers)
+                    for n, s in zip(shadow.memory, shared, strict=True)
+                )
+                self._note(each, meta, (now, then))
+        elif name not in _GIVE_USUAL_FORMAT:
+            for each in (each for each in results if each not in self._shadows):
+                if like := next((self._shadows[t] for t in followed if t.ndim == each.ndim), None):
+                    self._follow(each, sorted(range(each.ndim), key=lambda d: -like.meta.stride(d)))
 
 
-def _is_plain(value: Any) -> bool:
-    is_dense = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
-    return is_dense and not value.is_nested
+_WRITE_IS_LOST = "the network writes through a reshaped tensor, which would then be a copy"
 
 
-def _storages(value: Any) -> list[Any]:
-    return [tensor.untyped_storage() for tensor in tensors_in(value) if _is_plain(tensor)]
+def _is_view(tensor: Tensor, of: Tensor) -> bool:
+    return tensor.untyped_storage() is of.untyped_storage()

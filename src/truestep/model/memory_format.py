@@ -1,21 +1,27 @@
 """Channels-last: when it is used, on what, and how it is given up."""
 
 import contextlib
+import copy
 import functools
+import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from truestep._support import private
+from truestep._support.attempts import Applied
 from truestep._support.interrupts import DelayedInterrupt
 from truestep._support.stateful import SavedState, Stateful
 from truestep._support.tensors import laid_out_like
 from truestep._support.tree import map_tensors
 from truestep.devices import Device
+from truestep.model.layout_watch import LayoutWatch
 
-T = TypeVar("T")
+logger = logging.getLogger("truestep")
+
 Companions = Callable[[Tensor], Iterable[Any]]
 """Gives the tensors that must have a weight's strides: its optimizer state and its average."""
 
@@ -35,6 +41,7 @@ class MemoryFormat(Stateful):
     Attributes:
         tuned: Whether channels-last is in use. Once given up, it stays so.
         is_guess: Whether the rule chose it. It is then used only once it `is_checked`.
+        logs: Whether to say why it is given up.
     """
 
     def __init__(
@@ -51,7 +58,8 @@ class MemoryFormat(Stateful):
         if self.is_guess:
             option = can_retry and bool(self._layers) and device.prefers_channels_last(dtype)
         self.tuned = bool(option)
-        self._converts: bool | None = None
+        self.logs, self._may_convert = True, True
+        self._watch: LayoutWatch | None = None
         self._converted: list[Tensor] | None = None
         self._companions: Companions = lambda weight: ()
 
@@ -62,16 +70,53 @@ class MemoryFormat(Stateful):
     @property
     def is_in_use(self) -> bool:
         """Whether a pass that begins now is in channels-last."""
-        return self.tuned and (not self.needs_check if self._converts is None else self._converts)
+        return self.tuned and self._may_convert and not self.needs_check
 
     @contextlib.contextmanager
-    def converting(self, converts: bool) -> Iterator[None]:
-        """Inside, passes are in the usual format, or in the tuned one whether checked or not."""
-        before, self._converts = self._converts, converts
+    def usual(self) -> Iterator[None]:
+        """Inside, passes are in the usual format."""
+        before, self._may_convert = self._may_convert, False
         try:
             yield
         finally:
-            self._converts = before
+            self._may_convert = before
+
+    def watched(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds passes. While it `needs_check`, they show whether it must be given up."""
+        return self._watched() if self.needs_check else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        watch = self._watch = LayoutWatch(self._weights())
+        # The compiler would trace the watch too. Asking for its stance would import it.
+        may_compile = "torch._dynamo" in sys.modules
+        try:
+            with (
+                torch.compiler.set_stance("force_eager")
+                if may_compile
+                else contextlib.nullcontext(),
+                watch,
+            ):
+                yield
+        finally:
+            self._watch = None
+        if watch.objection is not None:
+            self.tuned = False
+            self._announce(watch.objection)
+
+    def for_evaluation(self) -> "MemoryFormat":
+        """A copy that checks anew, since eval mode may take another path through the network."""
+        other = copy.copy(self)
+        other.is_checked = other.logs = False
+        return other
+
+    def _announce(self, reason: str) -> None:
+        if self.logs:
+            logger.info("Channels-last is off, since %s. channels_last=False says so.", reason)
+
+    def _weights(self) -> list[Tensor]:
+        weights = (private.parameter_table(layer).get("weight") for layer in self._layers)
+        return [weight for weight in dict.fromkeys(weights) if type(weight) is nn.Parameter]
 
     @property
     def signature(self) -> tuple[bool, bool]:
@@ -79,10 +124,13 @@ class MemoryFormat(Stateful):
         return self.tuned, self._converted is not None
 
     def agree(self, tuned_on_each_rank: Iterable[Any]) -> None:
-        """What one rank had to give up, all do."""
+        """If any rank has turned channels-last off, turn it off on this one too."""
         self.tuned = self.tuned and all(tuned_on_each_rank)
 
     def of_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if self._watch is not None:
+            for images in filter(_is_images, (*args, *kwargs.values())):
+                self._watch.follow_input(images)
         if not self.is_in_use:
             return args, kwargs
         return tuple(map(_as_channels_last, args)), {
@@ -93,13 +141,11 @@ class MemoryFormat(Stateful):
         if not self.tuned:
             self.restore_weights()
         elif self._converted is None:
-            tables = map(private.parameter_table, self._layers)
             self._companions = companions
             self._converted = [
                 weight
-                for weight in dict.fromkeys(table.get("weight") for table in tables)
-                if type(weight) is nn.Parameter
-                and weight.is_contiguous()
+                for weight in self._weights()
+                if weight.is_contiguous()
                 and not weight.is_contiguous(memory_format=torch.channels_last)
             ]
             self._rearrange(torch.channels_last)
@@ -132,26 +178,18 @@ class MemoryFormat(Stateful):
                     hooks.enter_context(parameter.register_hook(relabel))
             yield
 
-    def explains(self, error: Exception) -> bool:
-        """Whether this is how a network fails that relies on the usual format."""
+    def remedy(self, error: Exception) -> Applied | None:
+        """Go back to the usual format, after an error of the kind that a `.view` raises."""
         names_strides = any(word in str(error) for word in ("stride", "contiguous"))
-        return isinstance(error, AssertionError) or (
-            isinstance(error, RuntimeError) and names_strides
-        )
-
-    def with_fallback(self, attempt: Callable[[], T], undo: Callable[[], Any] = lambda: None) -> T:
-        """`attempt()`. If it fails in channels-last, as a `.view` does, give that up and retry."""
-        if not self.tuned:
-            return attempt()
-        try:
-            return attempt()
-        except Exception as error:
-            if not self.explains(error):
-                raise
+        is_candidate = isinstance(error, RuntimeError) and names_strides
+        if not (self.is_in_use and (is_candidate or isinstance(error, AssertionError))):
+            return None
         self.tuned = False
         self.restore_weights()
-        undo()
-        return attempt()
+        return Applied(
+            functools.partial(self._announce, f"the network raised {type(error).__name__} in it"),
+            functools.partial(setattr, self, "tuned", True),
+        )
 
     def shared_state(self) -> dict[str, Any]:
         return {"channels_last": self.tuned, "channels_last_is_checked": self.is_checked}
@@ -168,8 +206,10 @@ def in_usual_format(outputs: Any) -> Any:
     return map_tensors(lambda t: t.contiguous() if t.ndim == 4 else t, outputs)
 
 
+def _is_images(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 4 and value.is_floating_point()
+
+
 def _as_channels_last(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.ndim == 4 and value.is_floating_point():
-        # Not `.contiguous(...)`, which leaves an image of one channel as it is.
-        return value.to(memory_format=torch.channels_last)
-    return value
+    # Not `.contiguous(...)`, which leaves an image of one channel as it is.
+    return value.to(memory_format=torch.channels_last) if _is_images(value) else value

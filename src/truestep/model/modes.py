@@ -1,19 +1,18 @@
 """Which layers are in training mode, and which in eval mode."""
 
 import contextlib
-import fnmatch
+import functools
+import inspect
 import logging
 from collections.abc import Collection, Iterable, Iterator
 from operator import attrgetter
-from typing import Any
 
 from torch import Tensor, nn
 
-from truestep.errors import InputError, did_you_mean
+from truestep._support import selection
+from truestep._support.selection import Entries
 
 logger = logging.getLogger("truestep")
-
-KeepEval = str | nn.Module | Iterable[str | nn.Module] | None
 
 
 class Modes:
@@ -31,7 +30,7 @@ class Modes:
     """
 
     def __init__(
-        self, roots: list[nn.Module], keep_eval: KeepEval, trained: Collection[Tensor]
+        self, roots: list[nn.Module], keep_eval: Entries, trained: Collection[Tensor]
     ) -> None:
         self._roots, self.logs = roots, True
         self._names: dict[nn.Module, str] = {}
@@ -55,7 +54,7 @@ class Modes:
         is_first = self._flags is None
         if again or is_first or self._is_explicit or not all(r.training for r in self._roots):
             for root in self._roots:
-                root.train()
+                set_mode(root, True)
             for module in self._held:
                 module.training = False
         self._flags = list(map(attrgetter("training"), self._names))
@@ -89,38 +88,54 @@ class Modes:
         more = f" and {len(names) - 8} more" if len(names) > 8 else ""
         return ", ".join(name or "the whole network" for name in names[:8]) + more
 
-    def _named_by(self, keep_eval: Any) -> set[nn.Module]:
-        one = isinstance(keep_eval, str | nn.Module) or not isinstance(keep_eval, Iterable)
-        held: set[nn.Module] = set()
-        for entry in [keep_eval] if one else keep_eval:
-            if not isinstance(entry, str | nn.Module):
-                raise TypeError(f"keep_eval takes modules and their paths, got {entry!r}.")
-            matches = [
-                module
-                for module, name in self._names.items()
-                if module is entry or (isinstance(entry, str) and fnmatch.fnmatchcase(name, entry))
-            ]
-            if not matches:
-                shown = repr(entry) if isinstance(entry, str) else f"a {type(entry).__name__}"
-                hint = did_you_mean(entry, self._names.values()) if isinstance(entry, str) else ""
-                raise InputError(
-                    f"keep_eval has {shown}, which is no module of the network or the loss.{hint}"
-                )
-            held.update(inner for module in matches for inner in module.modules())
-        return held
+    def _named_by(self, keep_eval: Entries) -> set[nn.Module]:
+        paths = selection.paths_in(*self._roots)
+        return {
+            inner
+            for entry in selection.entries_of("keep_eval", keep_eval)
+            for module in selection.required("keep_eval", entry, paths)
+            for inner in module.modules()
+        }
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         modes = {module: module.training for root in self._roots for module in root.modules()}
         for root in self._roots:
-            root.eval()
+            set_mode(root, False)
         try:
             yield
         finally:
             for root in self._roots:
-                root.train(modes[root])  # The user may have overridden that method.
+                set_mode(root, modes[root])  # The user may have overridden that method.
             for module, training in modes.items():
                 module.training = training
+
+
+def set_mode(module: nn.Module, training: bool) -> None:
+    """`module.train(training)`, but past any method that has taken that name for another job."""
+    if all(map(_has_mode_methods, set(map(type, module.modules())))):
+        module.train(True) if training else module.eval()
+        return
+    module.training = training
+    for child in module.children():
+        set_mode(child, training)
+
+
+@functools.lru_cache(1024)
+def _has_mode_methods(kind: type[nn.Module]) -> bool:
+    """Whether its `train` takes a flag and its `eval` nothing, unlike `train(self, x, y)`."""
+    of_train, of_eval = (
+        list(inspect.signature(m).parameters.values()) for m in (kind.train, kind.eval)
+    )
+    if any(each.kind is each.VAR_POSITIONAL for each in of_train[:2]):
+        return True
+    takes_flag = len(of_train) > 1 and (
+        of_train[1].name == "mode" or type(of_train[1].default) is bool
+    )
+    others = (
+        each for each in of_train[2:] + of_eval[1:] if each.kind is each.POSITIONAL_OR_KEYWORD
+    )
+    return takes_flag and all(each.default is not each.empty for each in others)
 
 
 def _teachers_in(loss: nn.Module, trained: Collection[Tensor]) -> Iterator[nn.Module]:

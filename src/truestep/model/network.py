@@ -5,18 +5,17 @@ import functools
 import types
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from truestep._support.attempts import Applied
 from truestep._support.floats import HALVES, floats_in, to_fp32
-from truestep.devices.base import HOST, Device
+from truestep._support.forwards import WrappedForwards
+from truestep.counting.watch import LossWatch
 from truestep.model.memory_format import MemoryFormat
-from truestep.model.objectives.base import PassResult, target_of
-from truestep.model.recomputation import Recomputation
-
-T = TypeVar("T")
+from truestep.model.objectives.base import PassResult, Watched, read_loss, target_of
 
 
 class PassPrecision(Protocol):
@@ -24,16 +23,14 @@ class PassPrecision(Protocol):
 
     dtype: torch.dtype
 
-    def applied(
-        self, targets: Sequence[Tensor] = (), *, by_rules: bool = False
-    ) -> contextlib.AbstractContextManager[Any]:
+    def applied(self, targets: Sequence[Tensor] = ()) -> contextlib.AbstractContextManager[Any]:
         """Inside, operations run at the level. No layer casts `targets` to half."""
 
     def uncast(self) -> contextlib.AbstractContextManager[Any]:
         """For use inside `applied`: nothing in here is cast to half."""
 
-    def with_fallback(self, attempt: Callable[[], T], undo: Callable[[], Any]) -> T:
-        """`attempt()`, and after `undo()` once more if it fails only when cast natively."""
+    def remedy(self, error: Exception) -> Applied | None:
+        """Cast by rules, after an error about dtypes under autocast."""
 
     def take_copies(self, wanted: Callable[[Any], bool]) -> list[tuple[Tensor, Tensor]]:
         """Forget the wanted parameters that this pass has cast. Returns each with its copy."""
@@ -44,11 +41,10 @@ class NetworkWithLoss(nn.Module):
 
     Args:
         loss: The loss's modules, whose parameters and buffers are the step's too.
-        recomputed: The modules whose activations are not kept for the backward pass.
 
     Attributes:
-        enclose: Calls a function that may use any part of the network. A strategy that must
-            gather parameters for that replaces it.
+        enclose: Calls a function that may use any part of the network. A strategy sets it if it
+            must gather parameters for that.
     """
 
     def __init__(
@@ -59,35 +55,36 @@ class NetworkWithLoss(nn.Module):
         memory_format: MemoryFormat,
         *,
         compiled: bool,
-        recomputed: Sequence[nn.Module] = (),
-        device: Device = HOST,
     ) -> None:
         super().__init__()
         self.network, self.loss = network, loss
         self.memory_format, self.precision = memory_format, precision
-        self.enclose: Callable[[Callable[[], Any]], Any] = lambda function: function()
+        self.enclose: Callable[[Callable[[], Any]], Any] | None = None
         self._compile = functools.cache(torch.compile) if compiled else None
         # The compiler allows a function's code only a few versions, so each trainer has its own.
-        self._network_and_loss = types.FunctionType(_network_and_loss.__code__.replace(), globals())
+        self._network_and_loss, self._compute_and_read = (
+            types.FunctionType(function.__code__.replace(), globals())
+            for function in (_network_and_loss, _compute_and_read)
+        )
         self._edge = _Edge(network)
-        self._tuned = self._cast = True
-        self._compiles = compiled
-        self._recomputation = Recomputation(recomputed, device, self._runnable)
+        self._compiles, self._casts = compiled, True
 
     def call_network(self, args: Any, kwargs: Any, target: Any = None) -> Any:
         args, kwargs, at_precision = self._prepared(args, kwargs, target)
         with at_precision:
-            return self._runnable(self.network)(*args, **kwargs)
+            return self.runnable(self.network)(*args, **kwargs)
 
     def call_and_score(
-        self, args: Any, kwargs: Any, target: Any, score: Callable[[Any], PassResult]
+        self, call: tuple[Any, Any, Any], score: Callable[[Any], PassResult], watched: Watched
     ) -> PassResult:
-        if self._compile is None:
-            return score(self.call_network(args, kwargs, target))
-        args, kwargs, at_precision = self._prepared(args, kwargs, target)
+        args, kwargs, at_precision = self._prepared(*call)
+        if not self._compiles:
+            return _network_and_loss(
+                self.network, args, kwargs, at_precision, _nothing, score, watched
+            )
         with at_precision:
-            run = self._runnable(self._network_and_loss)
-            return run(self.network, args, kwargs, self.precision.uncast, score)
+            run = self.runnable(self._network_and_loss)
+            return run(self.network, args, kwargs, None, self.precision.uncast, score, watched)
 
     def _prepared(self, args: Any, kwargs: Any, target: Any) -> tuple[Any, Any, Any]:
         """The arguments in their memory format, and the context in which to call the network."""
@@ -96,26 +93,32 @@ class NetworkWithLoss(nn.Module):
         return args, kwargs, self._at_precision(targets)
 
     def call(
-        self, function: Callable[..., Any], batch: Any, *, keep_outputs: bool = True
+        self,
+        function: Callable[..., Any],
+        batch: Any,
+        *,
+        keep_outputs: bool = True,
+        reads: bool = False,
+        is_enclosed: bool = False,
     ) -> tuple[Any, list[Any]]:
-        def run() -> Any:
-            targets = _apart_from_inputs(target_of(batch), batch)
-            with (
-                self._at_precision(targets),
-                self._edge.applied(self.memory_format.of_inputs, outputs if keep_outputs else None),
-            ):
-                return to_fp32(self._runnable(function)(self.network, batch))
-
+        if self.enclose is not None and not is_enclosed:
+            options = {"keep_outputs": keep_outputs, "reads": reads, "is_enclosed": True}
+            return self.enclose(functools.partial(self.call, function, batch, **options))
         outputs: list[Any] = []
-        return self.enclose(run), outputs
+        with (
+            self._at_precision(_apart_from_inputs(target_of(batch), batch)),
+            self._edge.applied(self.memory_format.of_inputs, outputs if keep_outputs else None),
+        ):
+            if reads:
+                returned, parts = self.runnable(self._compute_and_read)(
+                    function, self.network, batch
+                )
+                return (to_fp32(returned), parts), outputs
+            return to_fp32(self.runnable(function)(self.network, batch)), outputs
 
     def call_uncast(self, function: Callable[..., Any], *args: Any) -> Any:
-        return self.enclose(lambda: self._runnable(function)(self.network, *args))
-
-    def with_fallbacks(self, attempt: Callable[[], T], undo: Callable[[], Any] = lambda: None) -> T:
-        """`attempt()`. If channels-last or native casting makes it fail, that is given up."""
-        cast = functools.partial(self.precision.with_fallback, attempt, undo)
-        return self.memory_format.with_fallback(cast, undo)
+        run = functools.partial(self.runnable(function), self.network, *args)
+        return run() if self.enclose is None else self.enclose(run)
 
     @contextlib.contextmanager
     def called_by_user(self) -> Iterator[None]:
@@ -129,39 +132,54 @@ class NetworkWithLoss(nn.Module):
 
     @contextlib.contextmanager
     def untuned(self, *, cast: bool = True) -> Iterator[None]:
-        """Inside, nothing is compiled, cast natively or converted to another memory format."""
-        before, (self._tuned, self._cast) = (self._tuned, self._cast), (False, cast)
+        """Inside, nothing is compiled or converted to another memory format."""
+        before, (self._compiles, self._casts) = (self._compiles, self._casts), (False, cast)
         try:
-            with self.memory_format.converting(False), self.uncompiled():
+            with self.memory_format.usual():
                 yield
         finally:
-            self._tuned, self._cast = before
+            self._compiles, self._casts = before
 
     @contextlib.contextmanager
-    def uncompiled(self) -> Iterator[None]:
-        before, self._compiles = self._compiles, False
+    def with_own_format(self) -> Iterator[None]:
+        """Surrounds an evaluation, whose choice of memory format is not that of training."""
+        of_training, self.memory_format = self.memory_format, self.memory_format.for_evaluation()
         try:
             yield
         finally:
-            self._compiles = before
+            self.memory_format = of_training
 
-    def recomputing(self) -> contextlib.AbstractContextManager[Any]:
-        """Surrounds the passes of a step."""
-        return self._recomputation.applied()
-
-    def _runnable(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def runnable(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function itself, or its compiled form."""
         return self._compile(function) if self._compile and self._compiles else function
 
     def _at_precision(self, targets: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
-        if not self._cast:
-            return contextlib.nullcontext()
-        return self.precision.applied(targets, by_rules=not self._tuned)
+        return self.precision.applied(targets) if self._casts else _nothing()
 
 
-def _network_and_loss(network: nn.Module, args: Any, kwargs: Any, uncast: Any, score: Any) -> Any:
-    output = network(*args, **kwargs)
-    with uncast():
-        return score(output)
+_nothing = contextlib.nullcontext
+
+
+def _network_and_loss(
+    network: nn.Module, args: Any, kwargs: Any, cast: Any, uncast: Any, score: Any, watched: Watched
+) -> PassResult:
+    """Compiled code can't enter `cast`. It is run inside that, and leaves it through `uncast`."""
+    watch: Any = LossWatch() if watched.loss else _nothing()
+    with cast or _nothing(), watch if watched.network else _nothing():
+        output = network(*args, **kwargs)
+    with uncast(), watch:
+        result = score(output)
+    if not watched.loss:
+        return result
+    return PassResult(result.terms, result.outputs, result.late_count, watch.parts_of(result.terms))
+
+
+def _compute_and_read(compute: Any, network: nn.Module, batch: Any) -> tuple[Any, Any]:
+    watch = LossWatch()
+    with watch:
+        returned = compute(network, batch)
+        terms = read_loss(returned, "compute").terms
+    return returned, watch.parts_of(terms)
 
 
 def _apart_from_inputs(target: Any, everything: Any) -> list[Tensor]:
@@ -174,39 +192,27 @@ def _apart_from_inputs(target: Any, everything: Any) -> list[Tensor]:
 
 
 class _Edge:
-    """Stands in for the network's `forward` while the user's own code calls it."""
+    """Stands around the network's `forward` while the user's own code calls it."""
 
     def __init__(self, network: nn.Module) -> None:
-        self._network = network
-        self._inner: Any = None
+        self._forwards = WrappedForwards({network: [self._call]})
         self._convert: Any = None
         self._outputs: list[Any] | None = None
-        # The same object in every pass, since the compiler would compile anew for another.
-        self._forward = functools.partial(_Edge._call, self)
 
     @contextlib.contextmanager
     def applied(self, convert: Any, outputs: list[Any] | None) -> Iterator[None]:
         """`convert` changes each call's arguments, and `outputs` gets each call's result."""
-        attributes = vars(self._network)
-        shadowed, before = attributes.get("forward"), (self._inner, self._convert, self._outputs)
-        if shadowed is not self._forward:
-            self._inner = self._network.forward
-            # Hugging Face's `generate` reads the signature.
-            functools.update_wrapper(self._forward, self._inner, (), ())
-        self._convert, self._outputs, attributes["forward"] = convert, outputs, self._forward
+        before, (self._convert, self._outputs) = (self._convert, self._outputs), (convert, outputs)
         try:
-            yield
+            with self._forwards.applied():
+                yield
         finally:
-            self._inner, self._convert, self._outputs = before
-            if shadowed is None:
-                del attributes["forward"]
-            else:
-                attributes["forward"] = shadowed
+            self._convert, self._outputs = before
 
-    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._convert is not None:
             args, kwargs = self._convert(args, kwargs)
-        output = self._inner(*args, **kwargs)
+        output = forward(*args, **kwargs)
         if self._outputs is not None:
             self._outputs.append(output)
         return to_fp32(output)

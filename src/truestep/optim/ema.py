@@ -66,6 +66,7 @@ class MovingAverage(Stateful):
     Args:
         owned: For each phase, the parameters that it updates. A tensor's average moves with the
             updates of its phase, and a buffer belongs to that of the nearest parameters.
+        left_out: Buffers that get no average.
     """
 
     def __init__(
@@ -75,12 +76,13 @@ class MovingAverage(Stateful):
         masters: Mapping[Tensor, Tensor],
         device: Device,
         owned: Sequence[Collection[Tensor]],
+        left_out: Collection[Tensor] = (),
     ) -> None:
         self.is_on, self._settings = settings is not None, settings or EMA()
         self._network, self._masters, self._device = network, masters, device
         first = self._settings.start_updates
         self._updates = [
-            torch.tensor(first, dtype=torch.float64, device=device.location) for _ in owned
+            torch.tensor(first, dtype=device.widest, device=device.location) for _ in owned
         ]
         self._weight_without_ramp = torch.tensor(
             1 - self._settings.decay, dtype=torch.float32, device=device.location
@@ -94,7 +96,7 @@ class MovingAverage(Stateful):
         self._constant: dict[str, Stamp | None] = {}
         self._phase_of = _phases_by_name(network, owned)
         self._names_by_phase: list[list[str]] = [[] for _ in owned]
-        self._buffer_names = _averaged_buffers(network) if self.is_on else []
+        self._buffer_names = _averaged_buffers(network, left_out) if self.is_on else []
 
     def start(self) -> None:
         """Begin averaging, from its present value, each tensor that has no average yet."""
@@ -233,11 +235,11 @@ class MovingAverage(Stateful):
                 self.tensors[name].copy_(by_tensor[id(tensor)])
 
 
-def _averaged_buffers(network: nn.Module) -> list[str]:
+def _averaged_buffers(network: nn.Module, left_out: Collection[Tensor]) -> list[str]:
     """The saved float buffers, but for masks and those whose average would not be valid."""
     saved = set(map(id, network.state_dict(keep_vars=True).values()))
     apart = {id(buffer) for module in network.modules() for buffer in _not_averaged(module)}
-    saved -= apart
+    saved -= apart | set(map(id, left_out))
     return [
         name
         for name, buffer in network.named_buffers()

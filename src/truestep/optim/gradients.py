@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from truestep._support import private
+from truestep._support.floats import widest_on
 from truestep._support.private import local
 from truestep._support.tensors import all_dense_fp32, all_local, laid_out_like, strides_of
 
@@ -55,16 +56,17 @@ class Gradients:
             self._collect()
 
     def local_norms(self) -> Tensor:
-        """The norm of each of `tensors`, in float64."""
+        """The norm of each of `tensors`, in float64 where the device has that."""
+        widest = widest_on(self._device)
         if not self.tensors:
-            return torch.zeros(0, dtype=torch.float64, device=self._device)
+            return torch.zeros(0, dtype=widest, device=self._device)
         # Squares of finite float32 values overflow from 2e19 on. float64 costs a GPU nothing
         # here. It costs a CPU five times the time, but there the result is free to look at.
         if self._device.type == "cpu":
             norms = torch.stack(private.foreach_norm(self.tensors)).double()
             if torch.inf not in norms.tolist():
                 return norms
-        return torch.stack(private.foreach_norm(self.tensors, 2, dtype=torch.float64))
+        return torch.stack(private.foreach_norm(self.tensors, 2, dtype=widest))
 
     def assume_shards(self, norms: Mapping[Tensor, Tensor], sum_over_shards: SumOverParts) -> None:
         """Take each parameter's whole norm from a collective that carried it along."""

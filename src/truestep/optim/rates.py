@@ -1,5 +1,6 @@
 """Each parameter group's learning rate, at each update."""
 
+import contextlib
 import functools
 import math
 import numbers
@@ -13,10 +14,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from truestep._support.checks import check_choice, check_number
+from truestep._support.floats import widest_on
 from truestep._support.stateful import Change, SavedState, Stateful, Write
 from truestep.errors import CheckpointError, InputError
 from truestep.optim.saved import configuration
-from truestep.optim.schedulers import drive, is_scheduler
+from truestep.optim.schedulers import TimmScheduler, drive, is_scheduler
 from truestep.schedules import Schedule
 
 RateSource = Sequence[float] | Schedule | LRScheduler | Sequence[LRScheduler] | Any
@@ -47,7 +49,7 @@ class LearningRates(Stateful):
             check_choice("lr_schedule_interval", interval, ("update", "epoch")) == "epoch"
         )
         self._updates = torch.zeros((), dtype=torch.int64, device=device)
-        self._ring = torch.ones(RING, dtype=torch.float64, device=device)
+        self._ring = torch.ones(RING, dtype=widest_on(device), device=device)
         self._epochs, self._written = 0, -1
         self._configurations = list(map(configuration, optimizers))
         self.follow(None, updates=0)
@@ -106,7 +108,9 @@ class LearningRates(Stateful):
         groups = self._groups()
         if self._function:
             rate = self._at(epoch if self._per_epoch else updates)
-            factors = self._ratios()
+            factors = [
+                ratio * _scale_of(g) for ratio, g in zip(self._ratios(), groups, strict=True)
+            ]
             for group, ratio in zip(groups, factors, strict=True):
                 group["lr"] = rate * ratio
             if self._per_epoch:
@@ -117,14 +121,24 @@ class LearningRates(Stateful):
         else:
             if self._schedulers and len(self._optimizers) > 1:
                 self._follow_first_scheduler()
-            factors = [float(group["lr"]) for group in groups]
+            for group in groups if not self._schedulers else ():
+                if "lr_scale" in group and "initial_lr" not in group:  # Once, and as timm does.
+                    group["initial_lr"], group["lr"] = group["lr"], group["lr"] * group["lr_scale"]
+            with self.scaled_in_groups():
+                factors = [float(group["lr"]) for group in groups]
         if factors != self._factors:
             if len(factors) != len(self._device_factors):
                 self._device_factors = self._ring.new_empty(len(factors))
             self._device_factors.copy_(
-                torch.tensor(factors, dtype=torch.float64), non_blocking=True
+                torch.tensor(factors, dtype=self._ring.dtype), non_blocking=True
             )
             self._factors = factors  # Last, so that a copy which fails is made again.
+
+    def scaled_in_groups(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, rates that a PyTorch scheduler has set have their groups' `lr_scale` applied."""
+        unscaled = (s.optimizer for s in self._schedulers if not isinstance(s, TimmScheduler))
+        groups = [g for optimizer in unscaled for g in optimizer.param_groups if "lr_scale" in g]
+        return _scaled(groups) if groups else contextlib.nullcontext()
 
     def _follow_first_scheduler(self) -> None:
         """An optimizer without a scheduler of its own keeps its ratio to the first that has one."""
@@ -218,6 +232,23 @@ class LearningRates(Stateful):
             scheduler.load_state_dict(state)
         self._epochs = saved.epochs
         self._move_to(_updates(saved))
+
+
+def _scale_of(group: dict[str, Any]) -> float:
+    """timm's layer decay puts this factor in each group, and leaves it to the schedule."""
+    return float(group.get("lr_scale", 1.0))
+
+
+@contextlib.contextmanager
+def _scaled(groups: list[dict[str, Any]]) -> Iterator[None]:
+    rates = [group["lr"] for group in groups]
+    try:
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate * _scale_of(group)
+        yield
+    finally:
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
 
 
 def _updates(saved: SavedState) -> int:

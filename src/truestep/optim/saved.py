@@ -70,6 +70,7 @@ class SavedOptimizer:
             groups[number][key] = value
             if key == "lr" and "initial_lr" in groups[number]:
                 groups[number]["initial_lr"] = value
+                groups[number]["lr"] = value * groups[number].get("lr_scale", 1)
         parameters = {
             index: parameter
             for group, own in zip(groups, optimizer.param_groups, strict=True)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from truestep._support.floats import widened
 from truestep._support.function_modes import BACKWARD, without_dispatch
 
 
@@ -50,12 +51,7 @@ class SynchronisedBatchNorm(TorchFunctionMode):
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         var, mean = torch.var_mean(values, [0, *range(2, input.ndim)], correction=0)
         own_count = 0 if self._weightless else input.numel() // input.shape[1]
-        # In float64, where the mean of squares less the square of the mean keeps its digits.
-        moments = torch.stack([torch.ones_like(mean), mean, var]).double()
-        moments = torch.stack([moments[0], moments[1], moments[2] + moments[1].square()])
-        count, total, squares = _Sum.apply(moments * own_count)
-        mean = total / count
-        var = (squares / count - mean.square()).clamp(min=0)
+        count, mean, var = _over_ranks(own_count, widened(mean), widened(var))
 
         if running_mean is not None and running_var is not None:
             with torch.no_grad():
@@ -65,6 +61,20 @@ class SynchronisedBatchNorm(TorchFunctionMode):
         gain = (var + eps).rsqrt() if weight is None else (var + eps).rsqrt() * weight
         output = (values - mean.to(values.dtype).view(shape)) * gain.to(values.dtype).view(shape)
         return (output if bias is None else output + bias.view(shape)).to(input.dtype)
+
+
+def _over_ranks(own_count: int, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, mean and variance of all ranks' values, from each rank's own."""
+    ones = torch.ones_like(mean)
+    if mean.dtype == torch.float64:  # Only then does the difference below keep its digits.
+        count, total, squares = _Sum.apply(
+            torch.stack([ones, mean, var + mean.square()]) * own_count
+        )
+        whole = total / count
+        return count, whole, (squares / count - whole.square()).clamp(min=0)
+    count, total = _Sum.apply(torch.stack([ones, mean]) * own_count)
+    whole = total / count
+    return count, whole, _Sum.apply((var + (mean - whole).square()) * own_count) / count
 
 
 class _Sum(torch.autograd.Function):

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from truestep._support.checks import check_choice, check_count, check_flag, check_number
+from truestep.counting.parts import Weight
 from truestep.errors import InputError
-from truestep.model.buffers import Buffers
 from truestep.model.network import NetworkWithLoss
-from truestep.model.objectives.base import Weight
 from truestep.optim.gradients import Gradients
 from truestep.optim.masters import Masters
 from truestep.parallel.batchnorm import SynchronisedBatchNorm
@@ -30,6 +29,7 @@ from truestep.parallel.unused import (
     reached_from,
     with_zero_gradients,
 )
+from truestep.state.buffers import Buffers
 
 _WIRE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -86,7 +86,7 @@ class DataParallelEngine(Engine):
     ) -> None:
         super().__init__(ranks, model)
         self._settings, self._usage = settings, ParameterUsage(masters.of)
-        self._zero = torch.zeros(1, dtype=torch.float64, device=ranks.device.location)
+        self._zero = torch.zeros(1, dtype=ranks.device.widest, device=ranks.device.location)
         self.needs_equal_passes = settings.sync_batchnorm or any(
             isinstance(module, nn.SyncBatchNorm) for module in model.modules()
         )
@@ -178,7 +178,7 @@ class DataParallelEngine(Engine):
             parameter.grad = view.copy_(parameter.grad)
 
     def forward(self, run: Callable[[], Tensor]) -> Tensor:
-        return self._ddp(lambda: self._ready_to_reduce(run()) if self._last else run())
+        return self._ddp(run, self._ready_to_reduce if self._last else None)
 
     def _ready_to_reduce(self, loss: Tensor) -> Tensor:
         """DDP needs each parameter's gradient exactly once in the last backward pass."""
@@ -204,7 +204,7 @@ class DataParallelEngine(Engine):
     def reduce(
         self, sums: Tensor, buffers: Buffers, gradients: Gradients, leader: int
     ) -> tuple[Tensor, list[Tensor]]:
-        values = torch.cat([sums.view(-1), sum(buffers.collect(), self._zero)])
+        values = torch.cat([sums.view(-1), sum(buffers.finite_checks(), self._zero)])
         parameters = [p for p in gradients.candidates if p.requires_grad]
         idle = self._usage.idle(parameters)
         values, idle_ranks = self._sum(values, idle, buffers, leader)
@@ -219,5 +219,5 @@ class _Caller(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, run: Callable[[], Tensor]) -> Tensor:
-        return run()
+    def forward(self, run: Callable[[], Tensor], then: Any = None) -> Tensor:
+        return run() if then is None else then(run())

@@ -1,20 +1,20 @@
 """What a strategy adds to the step. The base class is one process, which adds nothing."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from truestep._support import shards
-from truestep.model.buffers import Buffers
+from truestep.counting.parts import Weight
 from truestep.model.network import NetworkWithLoss
-from truestep.model.objectives.base import Weight
 from truestep.optim.gradients import Gradients
 from truestep.parallel.half_gathering import HalfGathering
 from truestep.parallel.ranks import Ranks
 from truestep.parallel.split_layers import SplitLayers
+from truestep.state.buffers import Buffers
 
 
 class Engine:
@@ -65,6 +65,10 @@ class Engine:
         """What to go backward from, in place of a loss that counts for nothing and may be NaN."""
         return torch.zeros_like(loss, requires_grad=True)
 
+    def in_place_of(self, terms: list[Tensor], loss: Tensor) -> Tensor:
+        """What to go backward from, for a loss that was made of what lies behind a pass's terms."""
+        return loss
+
     def abandon_pass(self) -> None:
         """Called after a forward pass has raised."""
 
@@ -102,7 +106,12 @@ class Engine:
 
         `leader` is the data rank whose buffers all take on.
         """
-        return sums, buffers.collect()
+        return sums, buffers.finite_checks()
+
+    def share_large_buffers(self, buffers: Buffers, changed: Sequence[int], leader: int) -> None:
+        """Give every rank the leader's values of those that some rank's passes have changed."""
+        if changed and not self.ranks_differ:
+            self.ranks.broadcast_(buffers.large_to_share(changed), leader * self.ranks.peers.size)
 
     def items_in_update(self, total: Weight, own: Weight) -> Weight:
         """How many items the gradient that this rank applies is the mean of."""

@@ -21,6 +21,7 @@ from truestep.parallel.sharded import Sharded, ShardedEngine
 from truestep.parallel.sharding import plan_shards, shard
 from truestep.parallel.split_layers import SplitLayers, Styles, resolve_plan
 from truestep.parallel.tensor_parallel import SplitEngine, TensorParallel
+from truestep.state.buffers import BufferPlaces
 
 logger = logging.getLogger("truestep")
 
@@ -55,10 +56,14 @@ class Layout:
                 self._blocks, self._whole = plan_shards(network, self._over_groups.block_parameters)
         self.is_partitioned = bool(self._styles) or isinstance(self._over_groups, Sharded)
 
-    def build_engine(self, model: NetworkWithLoss, masters: Masters) -> Engine:
+    def build_engine(
+        self, model: NetworkWithLoss, masters: Masters, local_buffers: BufferPlaces
+    ) -> Engine:
         """Move the network to its device, with the values of rank 0. `meta` tensors get memory."""
         ranks, network, device = self._ranks, self._network, self._ranks.device.location
-        ranks.broadcast_([t for t in (*model.parameters(), *model.buffers()) if not is_sharded(t)])
+        own = {getattr(module, key) for module, key in local_buffers.values()}
+        tensors = (*model.parameters(), *model.buffers())
+        ranks.broadcast_([t for t in tensors if not is_sharded(t) and t not in own])
         before = dict(network.named_parameters())
         held = (p for each in masters.optimizers for g in each.param_groups for p in g["params"])
         elsewhere = [p for p in held if p.device != device]
@@ -74,7 +79,7 @@ class Layout:
         rebind(masters.optimizers, replaced)
         masters.follow_device()
 
-        engine = self._engine(model, masters, split)
+        engine = self._engine(model, masters, split, local_buffers)
         for optimizer in masters.optimizers if replaced else ():
             start_unset_state(optimizer)
             for parameter, state in optimizer.state.items():
@@ -103,7 +108,9 @@ class Layout:
             shard(network, self._blocks, self._whole, mesh[over_groups], ranks.device.location)
         return split
 
-    def _engine(self, model: NetworkWithLoss, masters: Masters, split: Any) -> Engine:
+    def _engine(
+        self, model: NetworkWithLoss, masters: Masters, split: Any, local_buffers: BufferPlaces
+    ) -> Engine:
         ranks, strategy = self._ranks, self._over_groups
         if isinstance(strategy, Sharded):
             return ShardedEngine(ranks, model, split, masters)
@@ -112,7 +119,7 @@ class Layout:
         if isinstance(strategy, DataParallel):
             return DataParallelEngine(ranks, model, strategy, masters)
         if isinstance(strategy, LocalSGD):
-            return LocalSGDEngine(ranks, model, strategy)
+            return LocalSGDEngine(ranks, model, strategy, local_buffers)
         return Engine(ranks, model)
 
 

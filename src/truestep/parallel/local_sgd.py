@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from truestep._support.checks import check_count
-from truestep.model.buffers import Buffers
+from truestep.counting.parts import Weight
 from truestep.model.network import NetworkWithLoss
-from truestep.model.objectives.base import Weight
 from truestep.optim.gradients import Gradients
 from truestep.parallel.engine import Engine
 from truestep.parallel.ranks import Ranks
+from truestep.state.buffers import BufferPlaces, Buffers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +40,11 @@ class LocalSGDEngine(Engine):
     ranks_differ = True
     needs_host = True
 
-    def __init__(self, ranks: Ranks, model: NetworkWithLoss, settings: LocalSGD) -> None:
+    def __init__(
+        self, ranks: Ranks, model: NetworkWithLoss, settings: LocalSGD, local_buffers: BufferPlaces
+    ) -> None:
         super().__init__(ranks, model)
-        self._settings = settings
+        self._settings, self._local_buffers = settings, local_buffers
 
     def gradient_factor(self, total_over_own: Weight) -> Weight:
         return total_over_own
@@ -50,7 +52,7 @@ class LocalSGDEngine(Engine):
     def reduce(
         self, sums: Tensor, buffers: Buffers, gradients: Gradients, leader: int
     ) -> tuple[Tensor, list[Tensor]]:
-        finite_check = sum(buffers.collect(), gradients.norm() * 0)
+        finite_check = sum(buffers.finite_checks(), gradients.norm() * 0)
         both = torch.cat([sums.reshape(-1), finite_check.reshape(1)])
         self.ranks.sum_(both)
         return both[:-1].view(sums.shape), [both[-1]]
@@ -63,7 +65,9 @@ class LocalSGDEngine(Engine):
         if applied and (since_start <= 0 or since_start % self._settings.period == 0):
             self._average([p for p in parameters if p.requires_grad])
             # In float64 the average of equal values is that value, so constants stay constant.
-            self._average([b for b in self.model.buffers() if b.is_floating_point()], torch.float64)
+            own = {getattr(module, key) for module, key in self._local_buffers.values()}
+            shared = [b for b in self.model.buffers() if b.is_floating_point() and b not in own]
+            self._average(shared, self.ranks.device.widest)
 
     def _average(self, tensors: list[Tensor], dtype: torch.dtype | None = None) -> None:
         if tensors:
@@ -80,7 +84,7 @@ class LocalSGDEngine(Engine):
         copies = {k: v.detach().clone() for k, v in tensors.items() if isinstance(v, Tensor)}
         for copy in copies.values():
             if copy.is_floating_point():
-                self._average([copy], torch.float64)
+                self._average([copy], self.ranks.device.widest)
             else:
                 self.ranks.broadcast_([copy])
         return {**tensors, **copies}

@@ -9,7 +9,6 @@ from torch import Tensor
 from truestep._support import shards
 from truestep._support.private import is_sharded
 from truestep.errors import InputError
-from truestep.model.buffers import Buffers
 from truestep.model.network import NetworkWithLoss
 from truestep.optim.gradients import Gradients
 from truestep.parallel.engine import Engine
@@ -17,6 +16,7 @@ from truestep.parallel.ranks import Ranks
 from truestep.parallel.small_sums import sum_with_buffers
 from truestep.parallel.split_layers import SplitLayers
 from truestep.parallel.unused import idle_everywhere
+from truestep.state.buffers import Buffers
 
 _BUCKET_BYTES = 2**25
 
@@ -48,7 +48,7 @@ class PartitionedEngine(Engine):
             self._follow_first_peer(reduced)
         values = [
             sums if ranks.peers.rank == 0 else torch.zeros_like(sums),
-            sum(buffers.collect(), sums.new_zeros(())),
+            sum(buffers.finite_checks(), sums.new_zeros(())),
             torch.tensor(idle).to(sums.device, non_blocking=True),
             self._share_of(own_squares, reduced.parameters),
             *(torch.zeros_like(p) if p.grad is None else p.grad / ranks.size for p in whole),

@@ -33,7 +33,7 @@ class RankStatus:
         stop, exit_code: Whether a callback has asked it to stop, or a signal to exit.
         tuned_format, casts_natively: Whether its network still works in the tuned memory format,
             and under native casting.
-        in_doubt: Whether it has a batch on which the loss must be measured first.
+        is_cut: Whether a batch of its data has been cut into smaller ones.
         has_names: Whether its passes bring named terms or figures.
         numbers: Its counts of batches and items, as many on every rank.
     """
@@ -46,7 +46,7 @@ class RankStatus:
     clock: float = dataclasses.field(default=0.0, compare=False)
     tuned_format: float = True
     casts_natively: float = True
-    in_doubt: float = False
+    is_cut: float = False
     has_names: float = False
     numbers: Sequence[Any] = ()
 
@@ -151,14 +151,14 @@ class Ranks:
         if self.size > 1:
             dist.all_reduce(tensor, group=self._host if tensor.is_cpu else self._group)
 
-    def broadcast_(self, tensors: Sequence[Tensor]) -> None:
-        """Give every rank the values of rank 0."""
+    def broadcast_(self, tensors: Sequence[Tensor], source: int = 0) -> None:
+        """Give every rank the values of that one."""
         for tensor in (t for t in tensors if self.size > 1 and not t.is_meta):
             dense = tensor.detach().contiguous()
             if not dense.is_cpu:  # After `network.cuda()`, every rank's weights are on GPU 0.
                 dense = dense.to(self.device.location)
             group = self._host if dense.is_cpu else self._group
-            dist.broadcast(dense.view(-1).view(torch.uint8), group=group, group_src=0)
+            dist.broadcast(dense.view(-1).view(torch.uint8), group=group, group_src=source)
             if dense.data_ptr() != tensor.data_ptr() and 0 not in tensor.stride():
                 tensor.detach().copy_(dense)
 

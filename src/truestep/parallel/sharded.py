@@ -14,8 +14,8 @@ from truestep._support.checks import check_count
 from truestep._support.floats import HALVES
 from truestep._support.gathering import gathered_parameters
 from truestep._support.tree import map_tensors, tensors_in
+from truestep.counting.parts import Weight
 from truestep.model.network import NetworkWithLoss
-from truestep.model.objectives.base import Weight
 from truestep.optim.masters import Masters
 from truestep.parallel.half_gathering import HalfGathering, is_freed
 from truestep.parallel.on_demand import OnDemand
@@ -23,7 +23,7 @@ from truestep.parallel.partitioned import PartitionedEngine
 from truestep.parallel.ranks import Ranks
 from truestep.parallel.sharding import require_one_dtype
 from truestep.parallel.split_layers import SplitLayers
-from truestep.parallel.unused import ParameterUsage, reached_from
+from truestep.parallel.unused import ParameterUsage, Visiting, reached_from
 
 WHOLE_SHARE = 0.3
 """A network that takes no more of a device's memory is gathered whole for the user's own code."""
@@ -127,6 +127,10 @@ class ShardedEngine(PartitionedEngine):
             if (whole := self._whole.get(name, parameter)).requires_grad:
                 self._pass_hooks.enter_context(whole.register_hook(torch.zeros_like))
         return loss
+
+    def in_place_of(self, terms: list[Tensor], loss: Tensor) -> Tensor:
+        """`fully_shard` begins its backward pass in a hook on what the network has returned."""
+        return Visiting.apply(loss, *terms)
 
     @contextlib.contextmanager
     def one_pass(self, *, last: bool, weightless: bool = False) -> Iterator[None]:

@@ -3,25 +3,27 @@
 import torch
 from torch import Tensor
 
-from truestep.model.buffer_copies import BufferGroup
-from truestep.model.buffers import Buffers
+from truestep._support.floats import widened
 from truestep.parallel.buckets import BucketReducer
 from truestep.parallel.ranks import Ranks
+from truestep.state.buffers import Buffers
 
 
 def sum_with_buffers(
     ranks: Ranks, values: list[Tensor], buffers: Buffers, leader: int
 ) -> list[Tensor]:
     """Sum `values` over the ranks. The same collective hands everyone the leader's buffers."""
-    groups = _small_groups(buffers)
-    mine = torch.cat([value.double().reshape(-1) for value in values])
-    sent = torch.cat([mine, *(group.after for group in groups)]) if groups else mine
+    flats = buffers.small_to_share()
+    held = list(map(_exact_in_fp32, flats))
+    mine = torch.cat([widened(value).reshape(-1) for value in values])
+    sent = torch.cat([mine, *held]) if held else mine
     if ranks.rank != leader:
         sent[len(mine) :] = 0
     ranks.sum_(sent)
-    summed, *parts = sent.split([len(mine), *(len(group.after) for group in groups)])
-    for group, part in zip(groups, parts, strict=True):
-        group.after.copy_(part)
+    summed, *parts = sent.split([len(mine), *map(len, held)])
+    for buffer, part in zip(held, parts, strict=True):
+        buffer.copy_(part)
+    buffers.take_shared(flats)
     sums = summed.split([value.numel() for value in values])
     return [total.view(value.shape) for total, value in zip(sums, values, strict=True)]
 
@@ -40,11 +42,9 @@ class SumsAmongGradients:
     def __call__(
         self, values: Tensor, flags: list[bool], buffers: Buffers, leader: int
     ) -> tuple[Tensor, Tensor]:
-        """The sum of the ranks' fp64 `values`, and for each flag how many ranks have set it."""
-        ranks, groups = self._ranks, _small_groups(buffers)
-        held = [
-            g.after.view(torch.uint8) if g.after.dtype != torch.float32 else g.after for g in groups
-        ]
+        """The sum of the ranks' `values`, and for each flag how many ranks have set it."""
+        ranks, flats = self._ranks, buffers.small_to_share()
+        held = list(map(_exact_in_fp32, flats))
         self._clear([ranks.size * values.nbytes, len(flags), *map(len, held)])
         self._own_row.copy_(values.view(torch.uint8))
         if any(flags):
@@ -55,7 +55,8 @@ class SumsAmongGradients:
         self._buckets.finish()
         for place, buffer in zip(self._places, held, strict=True):
             buffer.copy_(place)
-        return self._table.to(torch.uint8).view(torch.float64).sum(0), self._flags
+        buffers.take_shared(flats)
+        return self._table.to(torch.uint8).view(values.dtype).sum(0), self._flags
 
     def _clear(self, sizes: list[int]) -> None:
         room = self._buckets.room(sum(sizes)).zero_()
@@ -66,5 +67,6 @@ class SumsAmongGradients:
             self._own_row = self._table[self._ranks.rank]
 
 
-def _small_groups(buffers: Buffers) -> list[BufferGroup]:
-    return [group for group in buffers.groups if not group.large and not group.after.is_complex()]
+def _exact_in_fp32(flat: Tensor) -> Tensor:
+    """The tensor itself, or else a view of its bytes."""
+    return flat if flat.dtype == torch.float32 else flat.view(torch.uint8)

@@ -24,7 +24,9 @@ def reached_from(loss: Tensor) -> tuple[set[Tensor], bool]:
         if node in seen:
             continue
         seen.add(node)
-        if parents := node.next_functions:
+        if type(node).__name__ == "VisitingBackward":
+            pending.append(node.next_functions[0][0])
+        elif parents := node.next_functions:
             pending += [parent for parent, _ in parents]
             complete &= type(node).__name__ != "CheckpointFunctionBackward"
         elif hasattr(node, "variable"):
@@ -53,6 +55,19 @@ class _ZeroGradient(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
         zeros = torch.zeros_like(ctx.parameter)
         return gradients[0], zeros.to_sparse(1) if ctx.sparse else zeros, None
+
+
+class Visiting(torch.autograd.Function):
+    """Passes a loss through. Its backward pass reaches the other tensors, without a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *others: Tensor) -> Tensor:
+        ctx.others = len(others)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients[0], *[None] * ctx.others
 
 
 class ParameterUsage:

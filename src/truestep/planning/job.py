@@ -11,12 +11,12 @@ from truestep._support import private
 from truestep._support.samples import count_samples, has_clear_length
 from truestep.errors import InputError
 from truestep.model.memory_format import MemoryFormat
-from truestep.model.modes import Modes
+from truestep.model.modes import Modes, set_mode
 from truestep.model.network import NetworkWithLoss
 from truestep.model.objectives.causal_head import ChunkedHead, Unsuited
 from truestep.model.objectives.causal_lm import CausalLM
 from truestep.model.objectives.choice import as_objective
-from truestep.model.recomputation import Recomputed, recomputed_modules
+from truestep.model.recomputation import Recomputation, Recomputed, recomputed_modules
 from truestep.optim.ema import resolve_ema
 from truestep.optim.fused import is_fusable
 from truestep.optim.update import held_groups, held_parameters
@@ -25,6 +25,7 @@ from truestep.parallel.sharded import Sharded
 from truestep.parallel.sharding import plan_shards
 from truestep.planning.target import target_device
 from truestep.precision.levels import Precision
+from truestep.state.user_state import UserState
 from truestep.training.phases import resolve_phases
 
 
@@ -141,22 +142,21 @@ class Job:
         ]
         self.root = list(left.difference(*self.blocks))
 
-    def runner(self, recompute: Recomputed) -> NetworkWithLoss:
+    def runner(self) -> NetworkWithLoss:
         usual = MemoryFormat(
             self.network, False, self.device, self.precision.dtype, can_retry=False
         )
         return NetworkWithLoss(
-            self.network,
-            self._loss_module,
-            self.precision,
-            usual,
-            compiled=False,
-            recomputed=recomputed_modules(self.network, recompute),
-            device=self.device,
+            self.network, self._loss_module, self.precision, usual, compiled=False
         )
 
+    def recomputation(self, option: Recomputed) -> Recomputation:
+        """Tensors without values have no state to put back."""
+        blocks = recomputed_modules(self.network, option)
+        return Recomputation(blocks, UserState([]), self.device, lambda forward: forward)
+
     def enter_training(self) -> None:
-        self.modules.train()
+        set_mode(self.modules, True)
         for module in self._held_in_eval:
             module.training = False
 

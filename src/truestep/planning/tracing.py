@@ -56,12 +56,13 @@ class Trace:
 
 def trace_pass(job: Job, phase: CheckedPhase, recompute: Recomputed) -> Trace:
     """`recompute` is an `activation_checkpointing`. The network is left as it was."""
-    runner, errors = job.runner(recompute), []
+    runner, errors = job.runner(), []
+    recomputation = job.recomputation(recompute)
     # Ones make a mask pick all, which takes the most memory. Zeros pass a check for NaN.
     for guess in (1, 0):
         fakes = FakeTensors(guess)
         try:
-            with _isolated(job, fakes), job.device.kernels(), runner.recomputing():
+            with _isolated(job, fakes), job.device.kernels(), recomputation.applied():
                 return _record(job, runner, phase, fakes)
         except InputError:
             raise

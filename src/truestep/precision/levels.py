@@ -1,23 +1,26 @@
 """The levels O0 to O3: which options mean what, and the passes that run under them."""
 
 import contextlib
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from truestep._support.attempts import Applied
 from truestep._support.checks import check_choice, check_flag
 from truestep._support.floats import HALVES, to_fp32
+from truestep._support.selection import Entries
 from truestep._support.stateful import SavedState, Stateful
 from truestep.devices import Device, device_for
 from truestep.errors import InputError
 from truestep.precision import lists, native, operations, scopes
 from truestep.precision.casters import Caster, NativeCaster, RulesCaster
 from truestep.precision.casting import UNCAST_RULES, Casting, Rule, level_rules
-from truestep.precision.lists import Entries, Match
+from truestep.precision.lists import Match
 
 logger = logging.getLogger("truestep")
 
@@ -28,9 +31,6 @@ _DTYPES = {
     "bfloat16": torch.bfloat16,
     "bf16": torch.bfloat16,
 }
-
-
-T = TypeVar("T")
 
 
 class Precision(Stateful):
@@ -79,13 +79,11 @@ class Precision(Stateful):
         if self.level != "O0":
             self._plan(white, black)
 
-    def applied(
-        self, targets: Sequence[Tensor] = (), *, by_rules: bool = False
-    ) -> contextlib.AbstractContextManager[Any]:
+    def applied(self, targets: Sequence[Tensor] = ()) -> contextlib.AbstractContextManager[Any]:
         """Inside, operations run at the level. No layer casts `targets` to half."""
         if self._casting is None or self._casting.copies is not None:
             return contextlib.nullcontext()
-        self._latest = self._native if self.is_native and not by_rules else self._rules
+        self._latest = self._native if self.is_native else self._rules
         return self._latest.forward(targets)
 
     def uncast(self) -> contextlib.AbstractContextManager[Any]:
@@ -94,29 +92,21 @@ class Precision(Stateful):
             return contextlib.nullcontext()
         return torch.autocast(self._device.type, self.dtype, enabled=False)
 
-    def with_fallback(self, attempt: Callable[[], T], undo: Callable[[], Any]) -> T:
-        """`attempt()`. If it fails natively and works by rules, those are used from then on."""
-        if not self.is_native:
-            return attempt()
-        try:
-            return attempt()
-        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-            if isinstance(error, InputError) or not native.is_about_dtypes(error):
-                raise
-            cause = str(error).strip().splitlines()[0]
-        undo()
+    def remedy(self, error: Exception) -> Applied | None:
+        """Cast by rules from here on, after an error about dtypes under autocast."""
+        kinds = RuntimeError | TypeError | ValueError | AssertionError
+        is_candidate = isinstance(error, kinds) and not isinstance(error, InputError)
+        if not (self.is_native and is_candidate and native.is_about_dtypes(error)):
+            return None
         self.is_native = False
-        try:
-            result = attempt()
-        except BaseException:
-            self.is_native = True
-            raise
-        logger.warning(
+        message = (
             "Casting by rules from here on, which costs Python for each operation: under autocast "
-            "the network raised %r. amp_casting='rules' says so from the start.",
-            cause,
+            "the network raised %r. amp_casting='rules' says so from the start."
         )
-        return result
+        return Applied(
+            functools.partial(logger.warning, message, str(error).strip().splitlines()[0]),
+            functools.partial(setattr, self, "is_native", True),
+        )
 
     def forward(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn`, which is or calls the network. Its half outputs come back in fp32."""

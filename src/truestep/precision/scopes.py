@@ -1,5 +1,7 @@
 """Modules that run in a precision of their own, for as long as a pass lasts."""
 
+import inspect
+import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -33,6 +35,7 @@ _ALSO_IN_LOSSES = {
     nn.Sigmoid: "sigmoid",
     nn.Softplus: "softplus",
 }
+_TARGET_ARGUMENT = re.compile(r"target|label|true|truth|^(y|gt)(_|$)", re.I)
 _STOCK_BATCH_NORM = nn.BatchNorm2d.forward
 
 
@@ -85,9 +88,14 @@ def level_scopes(
 
 
 def _is_loss(module: nn.Module) -> bool:
+    """One of PyTorch's, or a module whose `forward` takes a target after its first argument."""
+    if isinstance(module, private.LossModule):
+        return True
     # A wrapper such as `NetWithLoss` holds the whole network, and is no loss function.
-    named_so = type(module).__name__.endswith(("Loss", "Criterion", "CrossEntropy"))
-    return isinstance(module, private.LossModule) or (named_so and not list(module.parameters()))
+    if next(module.parameters(), None) is not None:
+        return False
+    arguments = list(inspect.signature(type(module).forward).parameters)[2:]
+    return any(map(_TARGET_ARGUMENT.search, arguments))
 
 
 def is_own_layer(module: nn.Module) -> bool:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import logging
 import math
+import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -81,6 +82,16 @@ class StepCounters(SkipCounts):
         self._dynamic_scale, self._logs = dynamic_scale, logs
         self._pending: deque[StepResult] = deque()
         self.epoch = EpochTotals()
+        self._timed_since: float | None = None
+
+    def start_clock(self) -> None:
+        """From here on, time counts as the epoch's."""
+        self._timed_since = time.perf_counter()
+
+    def stop_clock(self) -> None:
+        if self._timed_since is not None:
+            self.epoch.seconds += time.perf_counter() - self._timed_since
+        self._timed_since = None
 
     def record(self, result: StepResult, phases_run: Iterable[str | None]) -> None:
         self.steps += 1
@@ -92,9 +103,15 @@ class StepCounters(SkipCounts):
             self._count(self._pending.popleft())
 
     def settle(self) -> None:
-        """Wait for the device, and count every step's outcome."""
+        """Wait for the device, and count every step's outcome. The wait is time in steps."""
+        if not self._pending:
+            return
+        began, last = time.perf_counter(), self._pending[-1]
         while self._pending:
             self._count(self._pending.popleft())
+        if self._timed_since is None:
+            last._queued_seconds.append(waited := time.perf_counter() - began)
+            self.epoch.seconds += waited
 
     def _count(self, result: StepResult) -> None:
         first, *_ = phases = result._phases()

@@ -109,10 +109,10 @@ class StepGuard(Stateful):
         return {"finished_phases": phases} if phases else {}
 
     def restore(self, saved: SavedState) -> None:
-        self.is_partial, self._cause = False, ""
+        self.is_partial, self._cause, device = False, "", self._ranks.device
         self.finished = {
             place: StepOutput(
-                torch.tensor(figures, dtype=torch.float64, device=self._ranks.device.location),
+                torch.tensor(figures, dtype=device.widest, device=device.location),
                 TermNames(*names),
                 None,
             )

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,11 +11,9 @@ from torch import Tensor
 from truestep._support import private
 from truestep._support.stateful import SavedState, Stateful
 from truestep._support.tree import map_tensors, tensors_in
-from truestep.devices.randomness import Seeds, preserved
 from truestep.model.objectives.base import PassResult
-from truestep.model.snapshot import left_unchanged
 from truestep.parallel.engine import Engine
-from truestep.step.trials import MOST_COPIED_BYTES
+from truestep.step.trials import Trials
 
 logger = logging.getLogger("truestep")
 
@@ -29,7 +26,8 @@ class HalfCheck(Stateful):
     A norm's weight, a table of embeddings or a layer that the user runs in fp32 is not among them.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, trials: Trials) -> None:
+        self._trials = trials
         self._engine, self._model, self._ranks = engine, engine.model, engine.ranks
         self.needs_check = engine.half_gathering is not None
 
@@ -57,26 +55,12 @@ class HalfCheck(Stateful):
         self, run: Run, batch: Any, context: contextlib.AbstractContextManager[Any]
     ) -> Tensor | None:
         """None if the pass raises."""
-        model, device = self._model, self._ranks.device
-
-        def attempt() -> list[PassResult]:
-            Seeds("trial").apply(0, device)
-            return run(map_tensors(Tensor.clone, batch))
-
-        with (
-            preserved(device),
-            left_unchanged(model.modules(), MOST_COPIED_BYTES),
-            model.uncompiled(),
-            torch.no_grad(),
-            warnings.catch_warnings(action="ignore"),
-            context,
-        ):
+        with self._trials.without_trace(), torch.no_grad(), context:
             try:
-                results = model.with_fallbacks(attempt, self._engine.abandon_pass)
+                results = run(map_tensors(Tensor.clone, batch))
             except Exception:
-                self._engine.abandon_pass()
                 return None
-        return torch.stack([term.double() for result in results for term in result.terms.values()])
+        return torch.stack([term.float() for result in results for term in result.terms.values()])
 
     def shared_state(self) -> dict[str, Any]:
         gathering = self._engine.half_gathering

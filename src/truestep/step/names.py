@@ -1,10 +1,10 @@
-"""Agreeing over the ranks on which terms a step has, since a pass may log what it likes."""
+"""Agreeing over the ranks on what a step has to sum, since each pass may bring its own names."""
 
 import zlib
 from collections.abc import Callable
 
 from truestep.parallel.ranks import Ranks
-from truestep.step.totals import TermNames
+from truestep.step.totals import StepNames
 
 
 class NameAgreement:
@@ -23,32 +23,29 @@ class NameAgreement:
         self.begin_step()
 
     def begin_step(self) -> None:
-        self._checksums: Callable[[], list[list[float]]] | None = None
+        self._sent: tuple[StepNames, Callable[[], list[list[float]]]] | None = None
 
-    def announce(self, own: TermNames) -> None:
+    def announce(self, own: Callable[[], StepNames]) -> None:
         """Called after the last forward pass, so that the answer is there when `agreed` asks."""
-        if self._is_on and self._checksums is None and self._ranks.size > 1:
-            self._checksums = self._ranks.start_gather([zlib.crc32(repr(own).encode())])
+        if self._is_on and self._sent is None and self._ranks.size > 1:
+            names = own()
+            self._sent = names, self._ranks.start_gather([zlib.crc32(repr(names).encode())])
 
     def turn_on(self) -> None:
         self._is_on = self.is_needed = True
 
-    def agreed(self, own: TermNames) -> TermNames:
+    def agreed(self, own: Callable[[], StepNames]) -> StepNames:
         if self._ranks.size == 1:
-            return own
+            return own()
         if not self._is_on:
-            self.is_needed |= any(own)
-            return TermNames()
-        names = own if self._same_everywhere(own) else self._union(own)
+            self.is_needed |= any(own())
+            return StepNames()
+        self.announce(own)
+        assert self._sent is not None
+        (names, checksums), self._sent = self._sent, None
+        first, *others = checksums()
+        if any(checksum != first for checksum in others):
+            kinds = zip(*self._ranks.gather(own()), strict=True)
+            names = StepNames(*(tuple(dict.fromkeys(sum(kind, ()))) for kind in kinds))
         self._is_on = self.is_needed = self.is_needed or any(names)
         return names
-
-    def _same_everywhere(self, own: TermNames) -> bool:
-        self.announce(own)
-        assert self._checksums is not None
-        first, *others = self._checksums()
-        return all(checksum == first for checksum in others)
-
-    def _union(self, own: TermNames) -> TermNames:
-        kinds = zip(*self._ranks.gather(own), strict=True)
-        return TermNames(*(tuple(dict.fromkeys(sum(kind, ()))) for kind in kinds))

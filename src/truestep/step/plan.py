@@ -1,14 +1,14 @@
 """What each of a rank's batches counts for in a step."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from truestep.model.counting.counting import Counting
-from truestep.model.objectives.base import Weight
-from truestep.model.objectives.custom import WholeStep
+from truestep._support.floats import widened
+from truestep.counting.counting import Counting
+from truestep.counting.parts import Weight
 from truestep.parallel.engine import Engine
 from truestep.step.weighing import WeighedBatches, is_zero
 
@@ -19,11 +19,13 @@ class Pass(NamedTuple):
     Attributes:
         shares: For each rule of counting, what a term is multiplied by to give its part of the
             step's loss. None where the batch has nothing that the rule counts.
+        counts: The batch's items by each rule.
         samples: 0 for a filler: a pass without weight, run only because other ranks have more.
     """
 
     batch: Any
     shares: Sequence[Weight | None]
+    counts: Sequence[Weight]
     samples: int
 
     @property
@@ -55,18 +57,16 @@ class StepPlan:
         leader: The first data rank that has a batch.
         keeps_outputs: Whether anyone can read the network's outputs. If not, they are let go of
             before the backward pass, as in a loop that holds only the loss.
-        check: Where the other ranks' counts are only forecasts, it raises if they were wrong.
+        most_passes: How many batches the rank with the most has.
+        is_one_batch: Whether the whole step, over all ranks, is one batch in one pass.
     """
 
     passes: Sequence[Pass]
     items: Sequence[StepItems]
     leader: int
     keeps_outputs: bool
-    check: Callable[[], None] | None = None
-
-    def confirm(self) -> None:
-        if self.check is not None:
-            self.check()
+    most_passes: int
+    is_one_batch: bool
 
     @property
     def last_with_samples(self) -> Pass | None:
@@ -78,7 +78,8 @@ def plan_step(
     counting: Counting,
     weighed: WeighedBatches,
     keeps_outputs: bool,
-    check: Callable[[], None] | None,
+    *,
+    needs_a_pass: bool,
 ) -> StepPlan:
     """Weigh this rank's batches against those of the whole step."""
     ranks = engine.ranks.data
@@ -103,20 +104,27 @@ def plan_step(
         return 1.0 if counting.rules[place].summed else weight * inverse_totals[place]
 
     passes = [
-        Pass(batch, [share(weight, place) for place, weight in enumerate(weights)], max(samples, 1))
+        Pass(
+            batch,
+            [share(weight, place) for place, weight in enumerate(weights)],
+            weights,
+            max(samples, 1),
+        )
         for batch, weights, samples in weighed.own
     ]
-    if engine.needs_a_pass or isinstance(counting.objective, WholeStep):
+    if engine.needs_a_pass or needs_a_pass:
         for filler in ranks.fillers(passes, weighed.batches_by_rank, engine.needs_equal_passes):
-            passes.append(Pass(filler.batch, [s if s is None else 0.0 for s in filler.shares], 0))
+            shares = [share if share is None else 0.0 for share in filler.shares]
+            passes.append(Pass(filler.batch, shares, filler.counts, 0))
     leader = 0
     if ranks.size > 1:
         leader = next((rank for rank, count in enumerate(weighed.batches_by_rank) if count), 0)
-    return StepPlan(passes, items, leader, keeps_outputs, check)
+    most = max(weighed.batches_by_rank)
+    return StepPlan(passes, items, leader, keeps_outputs, most, most == ranks.size == 1)
 
 
 def inverse(weight: Weight) -> Weight:
     """`1 / weight`, or 0 for no weight."""
     if isinstance(weight, Tensor):
-        return weight.double().reciprocal().where(weight > 0, 0)
+        return widened(weight).reciprocal().where(weight != 0, 0)
     return 1 / weight if weight else 0.0

@@ -69,6 +69,8 @@ class StepResult:
         self._values, self._layouts = values, layouts
         self._outcomes: list[PhaseOutcome] | None = None
         self._from_callbacks: dict[str, float] = {}
+        self._queued_seconds: list[float] = []
+        """How long the host has waited, outside any step, for the device to get this far."""
 
     @property
     def outputs(self) -> Any:

@@ -5,14 +5,17 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from truestep._support import private
+from truestep._support.attempts import Attempts, Remedy
+from truestep._support.tree import tensors_in
 from truestep.data.source import StepBatches
-from truestep.devices.randomness import Seeds
+from truestep.devices.randomness import RunSeed
 from truestep.model.freezing import Freezing, frozen
 from truestep.model.modes import Modes
 from truestep.model.objectives.base import PassResult
@@ -24,15 +27,14 @@ from truestep.step.failures import give_up_if_stuck, warn_if_all_skipped
 from truestep.step.guard import StepOutput
 from truestep.step.half_check import HalfCheck
 from truestep.step.kernel_search import KernelSearch
-from truestep.step.layout_check import LayoutCheck
 from truestep.step.plan import plan_step
 from truestep.step.result import PhaseLayout, StepResult
 from truestep.step.sink import with_sink
-from truestep.step.splitting import BatchSplit
+from truestep.step.splitting import BatchSplit, require_independent_rows
 from truestep.step.step import Step
-from truestep.step.weighing import OwnCounts, WeighedBatches, Weigher
-
-T = TypeVar("T")
+from truestep.step.trials import Trials
+from truestep.step.weighing import WeighedStep, weigh
+from truestep.step.whole_step import WholeStepPasses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,77 +46,44 @@ class RunnablePhase:
     every: int
 
 
-class WeighedStep(NamedTuple):
-    """A step that the ranks have agreed on: their statuses, and each phase's weighed batches.
-
-    Attributes:
-        confirm: Where the statuses are only forecasts, it raises if they turn out to be wrong.
-    """
-
-    batches: list[Any]
-    statuses: list[RankStatus]
-    by_phase: list[WeighedBatches]
-    confirm: Callable[[], None] | None = None
-
-
 class StepRunner:
     """Takes a step's batches through each phase's step, or through the sink that replays it.
 
     Attributes:
-        engine, model, average, guard: Those that the phases share.
+        engine, model, state, average, guard: Those that the phases share.
     """
 
     def __init__(
         self,
         phases: Sequence[RunnablePhase],
-        weigher: Weigher,
-        layout_check: LayoutCheck,
+        trials: Trials,
         half_check: HalfCheck,
         counters: StepCounters,
         modes: Modes,
         optimizer_modes: OptimizerModes,
+        seed: RunSeed,
         options: Options,
     ) -> None:
         self.phases, self.counters, self.modes = phases, counters, modes
-        self.optimizer_modes, self._weigher, self._options = optimizer_modes, weigher, options
-        self._layout_check, self._half_check = layout_check, half_check
+        self.optimizer_modes, self.seed, self._options = optimizer_modes, seed, options
+        self.trials, self._half_check = trials, half_check
         self.steps = [phase.step for phase in phases]
         first = self.steps[0]
         self.engine, self.model, self.average = first.engine, first.model, first.average
         self.guard, self.freezing = first.guard, Freezing(self.model, modes)
         self._ranks, self._precision = self.engine.ranks, first.passes.precision
         self._runs = with_sink(self.steps) if options.sink else self.steps
-        self._seeds = [
-            Seeds(options.seed, "step", self._ranks.data.rank, *([place] if place else []))
-            for place in range(len(phases))
-        ]
+        self.state, self._countings = first.state, [step.passes.counting for step in self.steps]
         self._kernel_search = KernelSearch(
             self.model, self._ranks.device, deterministic=options.deterministic
         )
         self.split = BatchSplit("training", self.model.network, self._ranks, options)
         self._first = True
 
-    def within_memory(self, data: StepBatches, take: Callable[[StepBatches], T]) -> T:
-        """`take(data)`, which weighs and runs a step, with batches that are small enough."""
-        counters, steps = self.counters, self.counters.steps
-        return self.split.retrying(
-            lambda: take(self.split.cut(data, steps)),
-            lambda: counters.steps == steps and not self.guard.is_partial,
-        )
-
     def weigh(self, data: StepBatches, stop: bool = False, exit_code: int = 0) -> WeighedStep:
         """Count this rank's batches, and learn what every other rank has."""
-        return WeighedStep(data.batches, *self._weigher(data, self._status(stop, exit_code)))
-
-    def count(
-        self, data: StepBatches, stop: bool = False, exit_code: int = 0, *, is_early: bool = False
-    ) -> OwnCounts:
-        """The first half of `weigh`, which needs no other rank."""
-        return self._weigher.count(data, self._status(stop, exit_code), is_early=is_early)
-
-    def _status(self, stop: bool, exit_code: int) -> RankStatus:
         self.modes.enter_training()
-        return RankStatus(
+        status = RankStatus(
             stop=stop,
             exit_code=exit_code,
             clock=time.monotonic(),
@@ -122,6 +91,7 @@ class StepRunner:
             casts_natively=self._precision.is_native,
             has_names=any(step.passes.names.is_needed for step in self.steps),
         )
+        return weigh(self._countings, self._ranks, data, status)
 
     def __call__(
         self,
@@ -133,69 +103,127 @@ class StepRunner:
         keeps_outputs: bool = True,
     ) -> StepResult:
         """One step. Call it inside `guard`, with all that must be done once the step is."""
-        counters, number, guard = self.counters, self.counters.steps + 1, self.guard
-        self._prepare(weighed, in_loop)
-        layouts, outputs = [], []
-        for place, phase in enumerate(self.phases):
-            is_due = number % phase.every == 0
-            if is_due:
-                if place not in guard.finished:
-                    with self._kernel_search.during(weighed.batches):
-                        output = self._run_phase(place, weighed, epoch, keeps_outputs and not place)
-                        guard.end_phase(place, output)
-                outputs.append(guard.finished[place])
-            elif place == 0:
-                outputs.append(phase.step.idle_output(counters.of_phase[phase.name].updates, epoch))
-            else:
-                continue
-            layouts.append(PhaseLayout(phase.name, is_due, outputs[-1].names))
-        if weighed.confirm is not None:  # No phase may have been due.
-            weighed.confirm()
-
-        values = torch.cat([o.figures for o in outputs]) if outputs[1:] else outputs[0].figures
-        result = StepResult(
-            self._ranks.device.fetch(values),
-            layouts,
-            outputs[0].outputs,
-            step=number,
-            epoch=epoch + 1,
-            samples=int(
-                sum(status.samples for status in self._ranks.by_data_rank(weighed.statuses))
-            ),
-            data_seconds=data_seconds,
-        )
+        number, guard = self.counters.steps + 1, self.guard
+        due = [place for place, phase in enumerate(self.phases) if number % phase.every == 0]
+        self._prepared: set[int | None] = set()
+        for attempt in self._attempts(weighed.data):
+            with attempt:
+                ready = self._ready(weighed, due, in_loop)
+                for place in (place for place in due if place not in guard.finished):
+                    output = self._run_phase(place, ready, epoch, keeps_outputs and not place)
+                    guard.end_phase(place, output)
+                result = self._result(weighed, due, epoch, data_seconds)
         with guard.holding_errors():
             guard.finished = {}
-            self._layout_check.after_step()
-            counters.record(result, [layout.name for layout in layouts if layout.ran])
-            if not self._options.drop_overflow_update:
-                counters.settle()  # No later step may run after one that was not finite.
-            if self._first and weighed.by_phase[0].own:
-                self._first = False
-                self._precision.report_unused()
-        for phase, batches in zip(self.phases, weighed.by_phase, strict=True):
-            if counters.of_phase[phase.name].stuck:
+            self._count(result, due, weighed)
+        for phase, batches in zip(self.phases, ready.by_phase, strict=True):
+            if self.counters.of_phase[phase.name].stuck:
                 own = [batch for batch, _, _ in batches.own]
-                give_up_if_stuck(phase.name, phase.step, counters, own, self._options)
+                give_up_if_stuck(phase.name, phase.step, self.counters, own, self._options)
         return result
+
+    def _attempts(self, data: StepBatches) -> Attempts:
+        remedies: list[Remedy] = [
+            functools.partial(self.split.remedy, data, self._countings),
+            self.model.memory_format.remedy,
+            self._precision.remedy,
+            *(step.passes.remedy for step in self.steps),
+        ]
+        given = [tensor for tensor in tensors_in(data.batches) if not tensor.is_inference()]
+        versions = private.versions(given)
+
+        def may_retry() -> bool:
+            """Not if the network has written to its batches."""
+            return not self.guard.is_partial and private.versions(given) == versions
+
+        def undo() -> None:
+            for step in self.steps:
+                if step.before is not None:
+                    step.before.put_back()
+                step.before = None
+
+        for step in self.steps:
+            step.before = None
+        return Attempts(remedies, undo, may_retry)
+
+    def _ready(self, weighed: WeighedStep, due: list[int], in_loop: bool) -> WeighedStep:
+        """The step in batches that fit in memory, once any trial that it needs has been run."""
+        if None not in self._prepared:
+            self._prepare(weighed, in_loop)
+            self._prepared.add(None)
+        whole, steps = weighed.data, self.counters.steps
+        pieces = self.split.cut(whole, self._countings, steps)
+        ready = weighed if pieces is whole else self.weigh(pieces)
+        self._run_trials(ready, due)
+        if pieces is not whole and self.split.is_refused(whole, self._countings):
+            ready = weighed
+            self._run_trials(ready, due)
+        if any(status.is_cut for status in weighed.statuses):
+            require_independent_rows(self._countings, self._options.samples_per_step)
+        if self._half_check.needs_check:
+            self._check_half_gathering(ready)
+        return ready
+
+    def _run_trials(self, weighed: WeighedStep, due: list[int]) -> None:
+        statuses = weighed.statuses
+        is_combined = self._ranks.data.size > 1 or len(weighed.data.batches) > 1
+        is_cut = any(status.is_cut for status in statuses)
+        if not (is_combined or is_cut) or not any(status.batches for status in statuses):
+            return
+        leader = next(rank for rank, status in enumerate(statuses) if status.batches)
+        for passes in (self.steps[place].passes for place in due):
+            if self.trials.is_needed(passes.objective, passes.counting, is_cut=is_cut):
+                with self.guard.interruptible():
+                    self.trials.run(
+                        passes.objective, passes.counting, weighed.data, leader, is_cut=is_cut
+                    )
+
+    def _result(
+        self, weighed: WeighedStep, due: list[int], epoch: int, data_seconds: float
+    ) -> StepResult:
+        """The first phase gives the step's figures, even where it is not due."""
+        outputs, first = dict(self.guard.finished), self.phases[0]
+        if 0 not in due:
+            outputs[0] = first.step.idle_output(self.counters.of_phase[first.name].updates, epoch)
+        places = sorted(outputs)
+        figures = [outputs[place].figures for place in places]
+        statuses = self._ranks.by_data_rank(weighed.statuses)
+        return StepResult(
+            self._ranks.device.fetch(torch.cat(figures) if figures[1:] else figures[0]),
+            [PhaseLayout(self.phases[p].name, p in due, outputs[p].names) for p in places],
+            outputs[0].outputs,
+            step=self.counters.steps + 1,
+            epoch=epoch + 1,
+            samples=int(sum(status.samples for status in statuses)),
+            data_seconds=data_seconds,
+        )
+
+    def _count(self, result: StepResult, due: list[int], weighed: WeighedStep) -> None:
+        counters, memory_format = self.counters, self.model.memory_format
+        counters.record(result, [self.phases[place].name for place in due])
+        if not self._options.drop_overflow_update:
+            counters.settle()  # No later step may run after one that was not finite.
+        self.state.end_step()
+        if memory_format.needs_check:  # Until an update, so that a skipped step changes no bit.
+            counters.settle()
+            memory_format.is_checked = all(counts.updates for counts in counters.of_phase.values())
+        if self._first and weighed.by_phase[0].own:
+            self._first = False
+            self._precision.report_unused()
 
     def _prepare(self, weighed: WeighedStep, in_loop: bool) -> None:
         """What is done once for all phases."""
-        statuses = weighed.statuses
+        statuses, memory_format = weighed.statuses, self.model.memory_format
         if any(step.needs_host for step in self.steps):
             self.counters.settle()
-        if any(status.has_names for status in statuses):
-            for step in self.steps:
+        for step in self.steps:
+            step.passes.names.begin_step()
+            if any(status.has_names for status in statuses):
                 step.passes.names.turn_on()
         self.freezing.before_step()
         self.optimizer_modes.train()
         self._precision.is_native &= all(status.casts_natively for status in statuses)
-        memory_format = self.model.memory_format
         memory_format.agree(status.tuned_format for status in statuses)
-        if memory_format.needs_check:
-            self._check_first_batch(self._layout_check, weighed)
-        if self._half_check.needs_check:
-            self._check_first_batch(self._half_check, weighed)
         # The first step shows whether the network works in the tuned memory format at all. An
         # optimizer without a fused kernel may call `.view` on the weights.
         in_loop = in_loop and memory_format.is_in_use and self.counters.steps > 0
@@ -203,19 +231,19 @@ class StepRunner:
             memory_format.convert_weights(self._tensors_beside)
         else:
             memory_format.restore_weights()
+        self.state.begin_step()
 
-    def _check_first_batch(self, check: LayoutCheck | HalfCheck, weighed: WeighedStep) -> None:
+    def _check_half_gathering(self, weighed: WeighedStep) -> None:
         """A rank without a batch is sent another's."""
         counts = [int(status.batches) for status in self._ranks.by_data_rank(weighed.statuses)]
-        objectives = [step.passes.objective for step in self.steps]
+        objectives, batches = [step.passes.objective for step in self.steps], weighed.data.batches
 
         def run(batch: Any) -> list[PassResult]:
             return [objective.training_pass(self.model, batch, True) for objective in objectives]
 
         with self.guard.interruptible():
-            fillers = self._ranks.data.fillers(weighed.batches, counts, equal=False)
-            for batch in weighed.batches[:1] + fillers:
-                check.before_step(run, batch)
+            for batch in batches[:1] + self._ranks.data.fillers(batches, counts, equal=False):
+                self._half_check.before_step(run, batch)
 
     def _tensors_beside(self, weight: Tensor) -> Iterator[Any]:
         """A weight's optimizer state, and its average."""
@@ -227,14 +255,22 @@ class StepRunner:
     def _run_phase(
         self, place: int, weighed: WeighedStep, epoch: int, keeps_outputs: bool
     ) -> StepOutput:
-        phase, counters = self.phases[place], self.counters
-        reseed = functools.partial(self._seeds[place].apply, counters.steps, self._ranks.device)
-        counting, batches = phase.step.passes.counting, weighed.by_phase[place]
-        plan = plan_step(phase.step.engine, counting, batches, keeps_outputs, weighed.confirm)
-        with frozen(phase.step.others()) if phase.name else contextlib.nullcontext():
-            phase.step.prepare(counters.of_phase[phase.name].updates, epoch)
-            reseed()
-            return self._runs[place](plan, reseed)
+        phase, ranks = self.phases[place], self._ranks
+        step, batches = phase.step, weighed.by_phase[place]
+        is_whole = isinstance(step.passes, WholeStepPasses)
+        plan = plan_step(
+            step.engine, step.passes.counting, batches, keeps_outputs, needs_a_pass=is_whole
+        )
+        with (
+            frozen(step.others()) if phase.name else contextlib.nullcontext(),
+            self._kernel_search.during(weighed.data.batches),
+        ):
+            if place not in self._prepared:  # It may hold a collective, which a retry must not.
+                step.prepare(self.counters.of_phase[phase.name].updates, epoch)
+                self._prepared.add(place)
+            seeds = self.seed.seeds("step", ranks.data.rank, *([place] if place else []))
+            seeds.apply(self.counters.steps, ranks.device)
+            return self._runs[place](plan)
 
     def conclude(self) -> None:
         """As training ends, catch up with the last steps."""

@@ -5,21 +5,21 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from truestep._support import private
 from truestep._support.tree import leaves_in, map_held_tensors, map_leaves, map_tensors, tensors_in
 from truestep.devices.base import Graph
-from truestep.devices.randomness import GeneratorStates
+from truestep.devices.randomness import GeneratorStates, preserved
 from truestep.step.guard import StepOutput
 from truestep.step.plan import StepItems, StepPlan
+from truestep.step.read_passes import ReadPasses
 from truestep.step.step import Step
 from truestep.step.whole_step import WholeStepPasses
 
 logger = logging.getLogger("truestep")
 
-Run = Callable[[StepPlan, Callable[[], None]], StepOutput]
+Run = Callable[[StepPlan], StepOutput]
 
 WARM_UP = 3
 """Eager steps on a shape before it is captured. They create the optimizers' state."""
@@ -66,9 +66,9 @@ class Sink:
         self._captures: dict[Any, _Capture] = {}
         self._given_up = False
 
-    def __call__(self, plan: StepPlan, reseed: Callable[[], None]) -> StepOutput:
+    def __call__(self, plan: StepPlan) -> StepOutput:
         if self._given_up or not plan.passes:
-            return self._step(plan, reseed)
+            return self._step(plan)
         if (constants := self._read_constants()) != self._constants:
             self._constants = constants
             self._eager_runs.clear()
@@ -78,15 +78,15 @@ class Sink:
         leaves = leaves_in(inputs)
         if not all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves):
             self._give_up("a batch holds an object other than tensors, numbers and text")
-            return self._step(plan, reseed)
+            return self._step(plan)
         shape = repr(map_leaves(_signature, inputs))
         capture = self._captures.get(shape)
         if capture is None:
             if len(self._captures) == MOST_GRAPHS or self._count(shape) <= WARM_UP:
-                return self._watched(plan, reseed)
-            capture = self._capture(inputs, reseed)
+                return self._watched(plan)
+            capture = self._capture(inputs)
             if capture is None:
-                return self._step(plan, reseed)
+                return self._step(plan)
             self._captures[shape] = capture
         private.foreach_copy_(capture.inputs, tensors_in(leaves))
         # The next replay overwrites the graph's own results.
@@ -100,15 +100,18 @@ class Sink:
 
     def _with_tensor_counts(self, plan: StepPlan) -> StepPlan:
         """The plan, with the counts that change from step to step as tensors."""
-        device = self._step.engine.ranks.device.location
+        zero = self._step.passes.zero
 
         def tensor(count: Tensor | float) -> Tensor:
             if isinstance(count, Tensor):
-                return count.double()
-            return torch.full((), count, dtype=torch.float64, device=device)
+                return count.to(zero.dtype)
+            return zero.new_full((), count)
 
         passes = [
-            each._replace(shares=[s if s is None else tensor(s) for s in each.shares])
+            each._replace(
+                shares=[share if share is None else tensor(share) for share in each.shares],
+                counts=list(map(tensor, each.counts)),
+            )
             for each in plan.passes
         ]
         # The other fields are read only by optimizers that decide on the host.
@@ -126,30 +129,33 @@ class Sink:
             [{k: v for k, v in group.items() if k not in ("params", "lr")} for group in groups],
         )
 
-    def _watched(self, plan: StepPlan, reseed: Callable[[], None]) -> StepOutput:
+    def _watched(self, plan: StepPlan) -> StepOutput:
         """An eager step, which shows whether a replay would leave out something that matters."""
         device = self._step.engine.ranks.device
         before = GeneratorStates(device).on_host(torch_too=not device.is_host)
         # On copies, as the capture will be: the compiler must meet nothing new inside that.
         passes = map_tensors(Tensor.clone, plan.passes)
-        result = self._step(dataclasses.replace(plan, passes=passes), reseed)
+        result = self._step(dataclasses.replace(plan, passes=passes))
+        if isinstance(reader := self._step.passes, ReadPasses) and reader.has_compared:
+            reader.counts_first = True  # A graph can't wait for the host to compare counts.
         if self._step.needs_host:
             self._give_up("the optimizer or the scheduler decides on the host")
         elif len(plan.passes) > 1 and isinstance(self._step.passes, WholeStepPasses):
             self._give_up("WholeStep sets the generators back between its passes")
         elif GeneratorStates(device).on_host(torch_too=not device.is_host) != before:
             self._give_up("the network draws random numbers on the host")
+        elif names := self._step.state.changes.made_by_python():
+            self._give_up(f"{names[0]} is changed by Python code, which a replay does not run")
         return result
 
-    def _capture(self, inputs: StepPlan, reseed: Callable[[], None]) -> _Capture | None:
+    def _capture(self, inputs: StepPlan) -> _Capture | None:
         plan = map_tensors(Tensor.clone, inputs)
         try:
-            graph = self._record(lambda: self._step(plan, lambda: None))
+            with preserved(self._step.engine.ranks.device):
+                graph = self._record(lambda: self._step(plan))
         except RuntimeError as error:
             self._give_up(f"it can't be captured ({str(error).strip().splitlines()[0]})")
             return None
-        finally:
-            reseed()
         return _Capture(graph, tensors_in(plan))
 
     def _give_up(self, reason: str) -> None:

@@ -28,7 +28,8 @@ class SpikeFilter(Stateful):
 
     def __init__(self, factor: float | None, engine: Engine) -> None:
         self._factor, self._engine = factor, engine
-        self._state = torch.zeros(3, dtype=torch.float64, device=engine.ranks.device.location)
+        device = engine.ranks.device
+        self._state = torch.zeros(3, dtype=device.widest, device=device.location)
         self._never = self._state.new_zeros(())
 
     def judge(self, norm: Tensor, usable: Tensor) -> tuple[Tensor, Tensor, list[Write]]:
@@ -54,4 +55,6 @@ class SpikeFilter(Stateful):
         return {} if self._factor is None else {"spikes": self._state.tolist()}
 
     def restore(self, saved: SavedState) -> None:
-        self._state.copy_(torch.tensor(saved.entries.get("spikes", [0.0] * 3), dtype=torch.float64))
+        self._state.copy_(
+            torch.tensor(saved.entries.get("spikes", [0.0] * 3), dtype=self._state.dtype)
+        )

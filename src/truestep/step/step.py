@@ -1,7 +1,6 @@
 """The one training step."""
 
 import dataclasses
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from truestep._support.stateful import SavedState, Stateful, Write
-from truestep.model.buffers import Buffers
 from truestep.model.network import NetworkWithLoss
+from truestep.model.recomputation import Recomputation
 from truestep.model.recurrent import layer_by_layer
 from truestep.optim.clipping import Clip
 from truestep.optim.ema import MovingAverage
@@ -20,12 +19,15 @@ from truestep.optim.rates import LearningRates
 from truestep.optim.update import Update, held_parameters
 from truestep.parallel.engine import Engine
 from truestep.precision.loss_scale import LossScale
+from truestep.state.buffers import Buffers
+from truestep.state.snapshot import Snapshot
+from truestep.state.user_state import UserState
 from truestep.step.guard import StepGuard, StepOutput
 from truestep.step.passes import Passes
 from truestep.step.plan import StepPlan
 from truestep.step.result import Figures
 from truestep.step.spikes import SpikeFilter
-from truestep.step.totals import TermNames, Totals
+from truestep.step.totals import StepNames, TermNames, Totals
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,7 +44,9 @@ class Step(Stateful):
 
     model: NetworkWithLoss
     engine: Engine
+    state: UserState
     buffers: Buffers
+    recomputation: Recomputation
     passes: Passes
     scale: LossScale
     spikes: SpikeFilter
@@ -60,50 +64,51 @@ class Step(Stateful):
         self._rnn_layers = layer_by_layer(self.model if has_state else nn.Module())
         self._signature: list[Any] | None = None
         self._others: tuple[list[int], list[nn.Parameter]] = [], []
+        self.before: Snapshot | None = None
+        """The user's state from before a call that has raised, for a retry to put back."""
         self.version = 0
         """Counts the changes to which tensors the step works on."""
 
-    def __call__(self, plan: StepPlan, reseed: Callable[[], None]) -> StepOutput:
-        """If this raises, it has been undone, and may be called again."""
-        self.buffers.remember()
+    def __call__(self, plan: StepPlan) -> StepOutput:
+        """If this raises, the tensors are as they were, and it may be called again."""
+        self.buffers.follow_modules()
+        before = self.before = self.state.before_passes()
         try:
-            with self.guard.interruptible():
-                totals, names = self._accumulate_gradients(plan, reseed)
+            with (
+                self.guard.interruptible(),
+                torch.enable_grad(),
+                self._rnn_layers.applied(),
+                self.recomputation.applied(),
+                self.model.memory_format.watched(),
+            ):
+                self._drop_gradients()
+                totals = self.passes(plan, before)
             with torch.no_grad():
-                figures, writes = self._work_out_update(plan, totals, names)
-                self.guard.write(writes)
+                names = self.passes.names.agreed(self.passes.own_names(totals))
+                figures, writes = self._work_out_update(plan, totals, names, before)
+                with self.rates.scaled_in_groups():
+                    self.guard.write(writes)
         except BaseException:
             if not self.guard.is_partial:
-                self.undo(reseed)
+                self._undo(before)
             raise
+        self.before = None
         if self.rates.needs_host:
             with self.guard.holding_errors():
                 self.rates.catch_up()
-        return StepOutput(figures, names, totals.outputs)
-
-    @torch.enable_grad()
-    def _accumulate_gradients(
-        self, plan: StepPlan, reseed: Callable[[], None]
-    ) -> tuple[Totals, TermNames]:
-        def attempt() -> Totals:
-            with self._rnn_layers.applied(), self.model.recomputing():
-                return self.passes(plan)
-
-        self._drop_gradients()
-        self.passes.names.begin_step()
-        totals = self.model.with_fallbacks(attempt, partial(self.undo, reseed))
-        return totals, self.passes.names.agreed(totals.names)
+        return StepOutput(figures, TermNames(names.losses, names.logged), totals.outputs)
 
     def _work_out_update(
-        self, plan: StepPlan, totals: Totals, names: TermNames
+        self, plan: StepPlan, totals: Totals, names: StepNames, before: Snapshot
     ) -> tuple[Tensor, list[Write]]:
+        before.keep_buffers_in_place()
+        self.engine.share_large_buffers(self.buffers, names.buffers, plan.leader)
         self.masters.take_gradients()
         divisor = None if self.scale.is_one else self.scale.value
         gradients = Gradients(self.update.parameters(), divisor, totals.loss.device)
         sums, finite_checks = self.engine.reduce(
             totals.packed(names), self.buffers, gradients, plan.leader
         )
-        plan.confirm()
         outcome = self.passes.conclude(plan, totals, names, sums, gradients)
         norm = gradients.norm()
         zero = self.passes.zero
@@ -130,7 +135,7 @@ class Step(Stateful):
             clip._apply(gradients)
         return stacked, [
             *self.update.writes(gradients, rates, skip, outcome.items),
-            partial(self.buffers.keep_if, applied),
+            *before.undo_unless(applied),
             partial(self.engine.after_update, applied, self._updates, gradients.candidates),
             self.masters.write_network,
             *self.average.writes(applied, skip, self.phase),
@@ -139,14 +144,12 @@ class Step(Stateful):
             *spike_writes,
         ]
 
-    def undo(self, reseed: Callable[[], None]) -> None:
-        """Put back all that the passes have changed, so that they can be run again."""
+    def _undo(self, before: Snapshot) -> None:
         self.engine.abandon_pass()
         self._drop_gradients()
-        self.buffers.undo()
+        before.put_back_tensors()
         if not self.update.undo():
             self.guard.is_partial = True
-        reseed()
 
     def _drop_gradients(self) -> None:
         for parameter in self._parameters:
@@ -170,10 +173,12 @@ class Step(Stateful):
     def prepare(self, updates: int, epoch: int) -> None:
         """The host's share: take in whatever the user has changed since the last step."""
         trainable = (p.requires_grad for p in self._parameters)
-        signature = [self.model.memory_format.signature, self.passes.counting.version, *trainable]
+        signature = [self.model.memory_format.signature, *trainable]
         signature += self.update.group_sizes()
         if signature != self._signature:
             self.version += 1
+            held = (p for each in self.update.optimizers for p in held_parameters(each))
+            self.state.leave_to_optimizers(p for p in held if p.requires_grad)
             self.engine.watch_trainable()
             self.masters.adopt()
             self.masters.follow_network()

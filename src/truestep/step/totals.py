@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from truestep.counting.parts import Weight
 from truestep.errors import InputError
-from truestep.model.objectives.base import UNNAMED, Weight
+from truestep.model.objectives.base import UNNAMED
 from truestep.model.objectives.figures import LoggedFigures
 
 
@@ -15,6 +16,15 @@ class TermNames(NamedTuple):
 
     losses: tuple[str, ...] = ()
     logged: tuple[str, ...] = ()
+
+
+class StepNames(NamedTuple):
+    """`TermNames`, the keys of the parts that were read, and the large buffers that changed."""
+
+    losses: tuple[str, ...] = ()
+    logged: tuple[str, ...] = ()
+    parts: tuple[tuple[str, str, int, str], ...] = ()
+    buffers: tuple[int, ...] = ()
 
 
 class Outcome(NamedTuple):
@@ -37,63 +47,53 @@ class Totals:
     """This rank's part of the step's loss, of each named term and of each logged figure.
 
     Attributes:
-        late_items: For a loss that returns its own count, the sum of those counts.
-        provisional: What stood in for the step's total of them, when backward needed it.
         outputs: Those of the last batch.
     """
 
     def __init__(self, zero: Tensor) -> None:
-        self.loss = self._zero = zero
-        self.late_items: Tensor | None = None
-        self.provisional: Tensor | None = None
+        self.loss = self.zero = zero
         self.outputs: Any = None
         self._losses: dict[str, Tensor] = {}
         self._logged: dict[str, tuple[Tensor, int]] = {}
 
     def add_term(self, name: str, value: Tensor, share: Weight) -> None:
-        part = times(value.detach().double(), share)
+        part = times(value.detach().to(self.zero.dtype), share)
         if isinstance(share, Tensor):
             part = part.where(share > 0, 0)  # The mean over no targets is NaN.
-        self.loss = part if self.loss is self._zero else self.loss + part
+        self.loss = part if self.loss is self.zero else self.loss + part
         if name != UNNAMED:
             self._losses[name] = self._losses[name] + part if name in self._losses else part
 
     def add_logged(self, logged: LoggedFigures, samples: int) -> None:
-        for name, mean in logged.means(self._zero).items():
-            total, count = self._logged.get(name, (self._zero, 0))
+        for name, mean in logged.means(self.zero).items():
+            total, count = self._logged.get(name, (self.zero, 0))
             self._logged[name] = total + mean * samples, count + samples
 
-    @property
-    def names(self) -> TermNames:
-        if both := self._losses.keys() & self._logged.keys():
+    def names(self) -> StepNames:
+        return self._names(tuple(self._losses))
+
+    def _names(self, losses: tuple[str, ...], parts: tuple[Any, ...] = ()) -> StepNames:
+        if both := self._logged.keys() & losses:
             raise InputError(f"log({min(both)!r}, ...) has the name of a term of the loss.")
-        return TermNames(tuple(self._losses), tuple(self._logged))
+        return StepNames(losses, tuple(self._logged), parts)
 
-    def packed(self, names: TermNames) -> Tensor:
+    def packed(self, names: StepNames) -> Tensor:
         """All that is to be summed over the ranks. Most often that is the loss alone."""
-        zero = self._zero
-        values = [self.loss, *(self._losses.get(name, zero) for name in names.losses)]
+        values = self._packed_losses(names)
         for name in names.logged:
-            total, count = self._logged.get(name, (zero, 0))
-            values += [total, zero + count]
-        if self.late_items is not None:
-            values.append(self.late_items)
-        return torch.stack(values) if len(values) > 1 else self.loss
+            total, count = self._logged.get(name, (self.zero, 0))
+            values += [total, self.zero + count]
+        return torch.stack(values) if len(values) > 1 else values[0]
 
-    def unpacked(self, names: TermNames, sums: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """From the sum of every rank's `packed`: the loss, and each term."""
+    def _packed_losses(self, names: StepNames) -> list[Tensor]:
+        return [self.loss, *(self._losses.get(name, self.zero) for name in names.losses)]
+
+    def unpacked(self, names: StepNames, sums: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """From the sum of every rank's `packed`: what it has of the losses, and each figure."""
         if not sums.ndim:
-            return sums, []
-        end = 1 + len(names.losses)
-        losses, logged = sums[:end], sums[end : end + 2 * len(names.logged)]
-        if self.provisional is not None:
-            losses = losses * self.correction(sums[-1])
-        return losses[0], [*losses[1:], *(logged[::2] / logged[1::2])]
-
-    def correction(self, items: Weight) -> Tensor:
-        """What turns a sum over the provisional total into a mean over `items`."""
-        assert self.provisional is not None
-        return torch.where(self._zero + items > 0, self.provisional / items, 1)
+            return [sums], []
+        end = len(sums) - 2 * len(names.logged)
+        return list(sums[:end]), list(sums[end::2] / sums[end + 1 :: 2]) if names.logged else []
 
 
 def times(tensor: Tensor, factor: Weight) -> Tensor:

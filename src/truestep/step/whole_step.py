@@ -10,11 +10,12 @@ from torch import Tensor
 
 from truestep._support.samples import count_samples
 from truestep._support.tensors import detached
-from truestep.devices.randomness import GeneratorStates
+from truestep.counting.parts import Weight
+from truestep.devices.randomness import GeneratorStates, preserved
 from truestep.errors import InputError
-from truestep.model.objectives.base import Weight
 from truestep.model.objectives.figures import LoggedFigures
 from truestep.parallel.ranks import Ranks
+from truestep.state.snapshot import Snapshot
 from truestep.step.passes import Passes
 from truestep.step.plan import Pass, StepPlan
 from truestep.step.totals import Totals
@@ -33,7 +34,7 @@ class WholeStepPasses(Passes):
 
     _replay_checked = False
 
-    def __call__(self, plan: StepPlan) -> Totals:
+    def __call__(self, plan: StepPlan, before: Snapshot) -> Totals:
         totals, engine, device = Totals(self.zero), self.engine, self.engine.ranks.device
         if not plan.passes:
             return totals
@@ -50,7 +51,7 @@ class WholeStepPasses(Passes):
                 encoded = self._encode(each, totals)
             rows.append(tuple(t.detach().requires_grad_(t.is_floating_point()) for t in encoded))
 
-        def whole_loss() -> tuple[Tensor, Weight]:
+        def whole_loss() -> Tensor:
             own = [*rows, self._encode(last, totals)]
             real = [r for r, each in zip(own, plan.passes, strict=True) if not each.is_filler]
             if real and plan.keeps_outputs:
@@ -62,17 +63,18 @@ class WholeStepPasses(Passes):
             for name, term in result.terms.items():
                 totals.add_term(name, term, 1 / ranks)
             totals.add_logged(logged, 1)
-            self.names.announce(totals.names)
-            loss = functools.reduce(torch.add, result.terms.values())
-            return loss, engine.gradient_factor(ranks) / ranks
+            self.names.announce(self.own_names(totals))
+            self._factor = engine.gradient_factor(ranks) / ranks
+            return functools.reduce(torch.add, result.terms.values())
 
         with (
             engine.one_pass(last=not earlier, weightless=last.is_filler),
             self._observed(last, per_item),
         ):
-            self._backward(whole_loss)
+            self._backward(engine.forward(whole_loss))
         if earlier:
-            self._replay(earlier, states, rows, per_item)
+            with self.state.as_it_was(before), preserved(device):
+                self._replay(earlier, states, rows, per_item)
         return totals
 
     def _total_over_own(self, plan: StepPlan) -> Weight:
@@ -80,9 +82,11 @@ class WholeStepPasses(Passes):
 
     def _encode(self, each: Pass, totals: Totals | None) -> Rows:
         """A filler has no rows, but its graph stays attached to them."""
+        kept = self.state.snapshot() if each.is_filler else None
         with LoggedFigures() as logged:
             rows = self.objective.forward(self.model, each.batch)
-        if each.is_filler:
+        if kept is not None:
+            kept.put_back()
             return tuple(tensor[:0] for tensor in rows)
         require_a_row_for_each_sample(rows, each.batch, each.samples)
         if totals is not None:
@@ -92,10 +96,8 @@ class WholeStepPasses(Passes):
     def _replay(
         self, passes: list[Pass], states: list[GeneratorStates], rows: list[Rows], per_item: Weight
     ) -> None:
-        """Buffers and generators go through the same values again, and end where they are now."""
-        engine, final_state = self.engine, GeneratorStates(self.engine.ranks.device)
-        self.buffers.collect()
-        self.buffers.restore()
+        """The user's state and the generators go through the same values again."""
+        engine = self.engine
         for number, (each, state, first) in enumerate(zip(passes, states, rows, strict=True), 1):
             state.restore()
             with (
@@ -103,8 +105,6 @@ class WholeStepPasses(Passes):
                 self._observed(each, per_item),
             ):
                 self.precision.backward(engine.forward(functools.partial(self._again, each, first)))
-        self.buffers.restore(collected=True)
-        final_state.restore()
 
     def _again(self, each: Pass, first: Rows) -> Tensor:
         """A scalar whose gradient in the batch's rows is that of the loss."""
@@ -176,8 +176,8 @@ def _warn_if_different(pairs: list[tuple[Tensor, Tensor]]) -> None:
         if not new.is_meta and (new.float() - old.float()).norm() > 0.02 * old.float().norm():
             warnings.warn(
                 "WholeStep's encode gave other rows when a batch was run again, so the gradient is "
-                "not that of the loss. Draw random numbers from the global generators, and keep "
-                "what changes from pass to pass in buffers.",
+                "not that of the loss. If it keeps state that the trainer has not found, name that "
+                "in state=.",
                 stacklevel=2,
             )
             return

@@ -6,17 +6,19 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from truestep._support.selection import paths_in
 from truestep._support.stateful import Nested, Stateful
+from truestep.counting.counting import Counting
 from truestep.devices import resolve_device
+from truestep.devices.randomness import RunSeed, seed_of_script
 from truestep.errors import InputError
 from truestep.metrics import resolve_metrics
-from truestep.model.buffers import Buffers
-from truestep.model.counting.counting import Counting
 from truestep.model.memory_format import MemoryFormat
 from truestep.model.modes import Modes
 from truestep.model.network import NetworkWithLoss
+from truestep.model.objectives.choice import counting_of
 from truestep.model.objectives.custom import WholeStep
-from truestep.model.recomputation import recomputed_modules
+from truestep.model.recomputation import Recomputation, recomputed_modules
 from truestep.model.saved_weights import SavedWeights
 from truestep.optim.added import ParameterGroups
 from truestep.optim.clipping import Clip, resolve_clips
@@ -34,20 +36,23 @@ from truestep.parallel.layout import Layout
 from truestep.parallel.ranks import Ranks
 from truestep.precision.levels import Precision
 from truestep.precision.loss_scale import DynamicLossScale, LossScale, resolve_loss_scale
+from truestep.state.buffers import Buffers, select_buffers
+from truestep.state.saved import SavedUserState, check_declared
+from truestep.state.user_state import UserState
 from truestep.step.counters import StepCounters
 from truestep.step.guard import StepGuard
 from truestep.step.half_check import HalfCheck
-from truestep.step.layout_check import LayoutCheck
 from truestep.step.names import NameAgreement
 from truestep.step.passes import BatchPasses
+from truestep.step.read_passes import ReadPasses
 from truestep.step.runner import RunnablePhase, StepRunner
 from truestep.step.spikes import SpikeFilter
 from truestep.step.splitting import BatchSplit
 from truestep.step.step import Step
 from truestep.step.trials import Trials
-from truestep.step.weighing import Weigher
 from truestep.step.whole_step import WholeStepPasses
 from truestep.training.evaluation.evaluator import Evaluator
+from truestep.training.evaluation.passes import EvaluationPasses
 from truestep.training.evaluation.scores import Scores
 from truestep.training.evaluation.weights import EvaluationWeights
 from truestep.training.initial_weights import InitialWeights
@@ -57,7 +62,7 @@ from truestep.training.trainer import Trainer
 
 _SETTINGS_AS_GIVEN = (
     *("drop_overflow_update", "gradient_accumulation_steps", "max_consecutive_skips"),
-    *("data_is_sharded", "seed", "deterministic", "compile", "channels_last", "sink"),
+    *("data_is_sharded", "deterministic", "compile", "channels_last", "sink"),
     *("skip_spikes", "samples_per_step", "split_on_oom"),
 )
 
@@ -89,11 +94,14 @@ def assemble(
     interval = options.lr_schedule_interval
     rates = [LearningRates(phase.optimizers, interval, device.location) for phase in phases]
     schedule_kind = set_schedules(phases, rates, options.lr_schedule, [0] * len(phases))
-    countings, eval_countings = _countings(phases, network, options)
+    countings, eval_countings = _countings(phases, options)
     roots = [network] if loss_module is None else [network, loss_module]
     modes = Modes(roots, options.keep_eval, _parameters_of(optimizers))
     recomputed = recomputed_modules(network, options.activation_checkpointing)
-    initial_weights = InitialWeights(options.init_weights, network, device, options.seed)
+    declared = check_declared(options.state)
+    local_buffers = select_buffers(options.local_buffers, paths_in(*roots))
+    seed = RunSeed(seed_of_script() if options.seed is None else options.seed)
+    initial_weights = InitialWeights(options.init_weights, network, device, seed)
     for each_optimizer in optimizers if device.location.type != "meta" else ():
         require_known_start(each_optimizer)
     strategy = check_strategy(options.strategy)
@@ -108,6 +116,9 @@ def assemble(
 
     device.activate(deterministic=options.deterministic)
     ranks = Ranks(device, options.timeout_seconds)
+    if options.seed is None:  # A script may seed each rank differently.
+        seed.value = ranks.share(seed.value, 0)
+    settings.values["seed"] = seed.value
     require_same_setup(ranks, settings.plain(), network, optimizers)
     if ranks.size == 1:
         strategy = None
@@ -116,37 +127,35 @@ def assemble(
     layout = Layout(strategy, ranks, network)
     settings.values |= {"strategy": strategy or "one process", "world_size": ranks.size}
     settings.values["tensor_parallel_size"] = layout.split_size
-    modes.logs = ranks.rank == 0
 
     memory_format = MemoryFormat(
         network, options.channels_last, device, precision.dtype, can_retry=not layout.is_partitioned
     )
+    modes.logs = memory_format.logs = ranks.rank == 0
     model = NetworkWithLoss(
-        network,
-        loss_module,
-        precision,
-        memory_format,
-        compiled=options.compile,
-        recomputed=recomputed,
-        device=device,
+        network, loss_module, precision, memory_format, compiled=options.compile
     )
     masters = Masters(optimizers, model)
-    engine = layout.build_engine(model, masters)
+    engine = layout.build_engine(model, masters, local_buffers)
     initial_weights.write()
     scores = Scores(scored, phases[0].objective, network, ranks)
-    may_split = options.split_on_oom and ranks.size == 1
-    trials = Trials(engine, precision.dtype, needs_loss=True, may_split=may_split)
+    owned = [_parameters_of(phase.optimizers) for phase in phases]
+    state = UserState(_roots_of_state(model, phases), declared, optimizers, logs=ranks.rank == 0)
+    state.leave_to_optimizers(p for own in owned for p in own if p.requires_grad)
+    trials = Trials(engine, state, is_training=True)
     scores_outputs = scores.needs_outputs and options.eval_step is None
     for phase in phases:
-        phase.objective.prepare(network, trials.on_every_rank, scores_outputs=scores_outputs)
-    owned = [_parameters_of(phase.optimizers) for phase in phases]
-    average = MovingAverage(averaging, network, masters.of, device, owned)
+        phase.objective.prepare(network, trials.uncast, scores_outputs=scores_outputs)
+    own_buffers = [getattr(module, key) for module, key in local_buffers.values()]
+    average = MovingAverage(averaging, network, masters.of, device, owned, own_buffers)
     guard = StepGuard(ranks)
     shared = _SharedParts(
         engine,
         precision,
         guard,
-        Buffers(model),
+        state,
+        Buffers(model, state, local_buffers),
+        Recomputation(recomputed, state, device, model.runnable),
         masters,
         average,
         scaling,
@@ -167,22 +176,20 @@ def assemble(
         logs=ranks.rank == 0,
     )
     optimizer_modes = OptimizerModes(optimizers, masters, network)
-    weigher = Weigher(countings, trials, ranks)
-    layout_check = LayoutCheck(engine, trials)
-    half_check = HalfCheck(engine)
+    half_check = HalfCheck(engine, trials)
     runner = StepRunner(
-        runnable, weigher, layout_check, half_check, counters, modes, optimizer_modes, options
+        runnable, trials, half_check, counters, modes, optimizer_modes, seed, options
     )
-    eval_trials = Trials(engine, precision.dtype, needs_loss=False, may_split=may_split)
+    eval_split = BatchSplit("evaluation", network, ranks, options)
     evaluator = Evaluator(
         EvaluationWeights(runner),
-        Weigher(eval_countings, eval_trials, ranks),
-        layout_check,
-        [phase.name for phase in phases],
+        EvaluationPasses(engine, state, eval_split),
+        Trials(engine, state, is_training=False),
+        [(p.name, p.objective, own) for p, own in zip(phases, eval_countings, strict=True)],
         scores,
         options.eval_step,
-        BatchSplit("evaluation", network, ranks, options),
     )
+
     # In the order in which they are restored.
     stateful_parts = [guard, counters, precision, memory_format, SavedWeights(model)]
     stateful_parts += [runner.freezing]
@@ -190,7 +197,9 @@ def assemble(
         stateful_parts += _in_phase(each, [ParameterGroups(each.step.update.optimizers, model)])
     stateful_parts += [masters]
     stateful_parts += [part for phase in runnable for part in _stateful_parts(phase, counters)]
-    stateful_parts += [average, optimizer_modes, half_check, runner.split, evaluator.split]
+    stateful_parts += [average, optimizer_modes, half_check, runner.split, eval_split]
+    elsewhere = [*model.modules(), *model.parameters(), *optimizers]
+    stateful_parts += [SavedUserState(state, local_buffers, elsewhere, device.location, ranks.size)]
     return Trainer(runner, evaluator, phases, stateful_parts, options, settings)
 
 
@@ -201,7 +210,9 @@ class _SharedParts:
     engine: Engine
     precision: Precision
     guard: StepGuard
+    state: UserState
     buffers: Buffers
+    recomputation: Recomputation
     masters: Masters
     average: MovingAverage
     scaling: float | DynamicLossScale
@@ -216,13 +227,26 @@ def _build_step(
     device = engine.ranks.device
     scale = LossScale(shared.scaling, device.location)
     update = Update(phase.optimizers, device, engine.sum_observations)
-    names = NameAgreement(engine.ranks, expected=phase.objective.has_own_terms)
-    passes = WholeStepPasses if isinstance(phase.objective, WholeStep) else BatchPasses
+    has_names = phase.objective.has_own_terms or counting.reads or shared.buffers.has_large
+    is_whole = isinstance(phase.objective, WholeStep)
+    passes = (WholeStepPasses if is_whole else ReadPasses if counting.reads else BatchPasses)(
+        objective=phase.objective,
+        counting=counting,
+        precision=shared.precision,
+        engine=engine,
+        state=shared.state,
+        buffers=shared.buffers,
+        scale=scale,
+        update=update,
+        names=NameAgreement(engine.ranks, expected=has_names),
+    )
     return Step(
         model=engine.model,
         engine=engine,
+        state=shared.state,
         buffers=shared.buffers,
-        passes=passes(counting, shared.precision, engine, shared.buffers, scale, update, names),
+        recomputation=shared.recomputation,
+        passes=passes,
         scale=scale,
         spikes=SpikeFilter(shared.spike_factor, engine),
         clips=shared.clips,
@@ -238,7 +262,7 @@ def _build_step(
 def _stateful_parts(phase: RunnablePhase, counters: StepCounters) -> list[Stateful]:
     step = phase.step
     parts = [step.update, step.rates, step.scale, step.spikes]
-    parts += [step.passes.counting, step.passes, step]
+    parts += [step.passes, step]
     return _in_phase(phase, [counters.of_phase[phase.name], *parts] if phase.name else parts)
 
 
@@ -247,16 +271,25 @@ def _in_phase(phase: RunnablePhase, parts: list[Stateful]) -> list[Stateful]:
 
 
 def _countings(
-    phases: list[CheckedPhase], network: nn.Module, options: Options
+    phases: list[CheckedPhase], options: Options
 ) -> tuple[list[Counting], list[Counting]]:
     """Those of training and those of evaluation, whose batches may be of another kind."""
     takers = [phase for phase in phases if phase.objective.count == "auto"] or phases
     training, evaluation = [], []
     for phase in phases:
         loss_weight, said = options.loss_weight if phase in takers else None, set[str]()
-        training.append(Counting(phase.objective, network, loss_weight, said, training=True))
-        evaluation.append(Counting(phase.objective, network, loss_weight, said, training=False))
+        training.append(counting_of(phase.objective, loss_weight, said))
+        evaluation.append(counting_of(phase.objective, loss_weight, said))
     return training, evaluation
+
+
+def _roots_of_state(model: NetworkWithLoss, phases: list[CheckedPhase]) -> list[tuple[str, Any]]:
+    functions = [function for phase in phases for function in phase.objective.functions]
+    return [
+        ("network", model.network),
+        ("loss", model.loss),
+        *(("objective", f) for f in functions),
+    ]
 
 
 def _parameters_of(optimizers: list[Optimizer]) -> set[Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truestep.model.modes import KeepEval
+from truestep._support.selection import Entries
 from truestep.model.objectives.custom import Objective, WholeStep
 from truestep.model.recomputation import Recomputed
 from truestep.optim.clipping import Clip
@@ -16,7 +16,6 @@ from truestep.optim.ema import EMA
 from truestep.optim.rates import RateSource
 from truestep.options import Options
 from truestep.parallel.choice import Strategy
-from truestep.precision.lists import Entries
 from truestep.precision.loss_scale import DynamicLossScale
 from truestep.training.assembly import assemble
 from truestep.training.phases import Phase
@@ -52,18 +51,20 @@ def create_trainer(
     data_is_sharded: bool = Options.data_is_sharded,
     strategy: str | Strategy = Options.strategy,
     device: str | torch.device = Options.device,
-    seed: int = Options.seed,
+    seed: int | None = Options.seed,
     deterministic: bool = Options.deterministic,
     compile: bool = Options.compile,
     channels_last: bool | str = Options.channels_last,
     sink: bool = Options.sink,
     timeout_seconds: float = Options.timeout_seconds,
-    keep_eval: KeepEval = Options.keep_eval,
+    keep_eval: Entries = Options.keep_eval,
     eval_step: Callable[[Any, Any], tuple[Any, Any]] | None = Options.eval_step,
     samples_per_step: int | None = Options.samples_per_step,
-    split_on_oom: bool = Options.split_on_oom,
+    split_on_oom: bool | str = Options.split_on_oom,
     activation_checkpointing: Recomputed = Options.activation_checkpointing,
     init_weights: str | os.PathLike[str] | Callable[[Any], Any] | None = Options.init_weights,
+    state: Mapping[str, Any] | None = Options.state,
+    local_buffers: str | Iterable[str] | None = Options.local_buffers,
 ) -> Trainer:
     """A trainer whose one step does all that the options ask for, in any combination.
 
@@ -95,7 +96,7 @@ def create_trainer(
             schedulers, one for each optimizer.
         lr_schedule_interval: "update", or "epoch" for a schedule that counts epochs.
         loss_weight: `f(batch)`: how many items the batch's mean loss covers. Unset, that is
-            measured where it matters.
+            read from the loss.
         max_consecutive_skips: After this many skips in a row that could not lower the scale,
             training ends with a `NonFiniteError`.
         skip_spikes: Skip a step whose gradient norm is over this many times the recent typical
@@ -105,22 +106,27 @@ def create_trainer(
             `TensorParallel(size)`.
         device: "auto" is this rank's CUDA GPU if there is one, and otherwise the CPU. Any other
             accelerator that PyTorch reports is accepted by name.
-        seed: Fixes the order of samples, and all randomness during training.
+        seed: Fixes the order of samples, and all randomness during training. Unset, it is the
+            checkpoint's, or else the number that was given to `torch.manual_seed`, or else 0.
         deterministic: Use only deterministic kernels, which exact resume needs on a GPU.
         compile: Run the network and the loss through `torch.compile`.
         channels_last: Whether images go in channels-last. "auto" does so where it pays.
         sink: On a GPU, capture the step as a CUDA graph and replay it.
         timeout_seconds: How long a rank waits for the others before the job ends.
-        keep_eval: The modules, or their paths, that stay in eval mode while the rest trains.
+        keep_eval: The modules, or their classes or paths, that stay in eval mode in training.
             Unset, those that are in eval mode inside a training network.
         eval_step: `f(network, batch)`: the `(output, target)` that the metrics get.
         samples_per_step: The samples of a step over all ranks, whatever their number and the
             loader's batch size. Accumulation follows from it.
         split_on_oom: In one process, run a step that runs out of memory again in smaller batches.
+            "auto" does so only where the step stays the same, and True also under BatchNorm.
         activation_checkpointing: The modules to run again in the backward pass, in place of keeping
             their activations: True for the network's repeated blocks, or classes and paths.
         init_weights: For a network on the `meta` device: a path that `load_weights` reads, or a
             function that initialises a module. No rank then holds the whole network.
+        state: By name, what training changes beside that which is found in the network and the
+            loss. It is saved, resumed and undone with the step. None leaves a found name out.
+        local_buffers: The buffers, by path or glob, that each rank keeps for itself.
 
     Raises:
         ValueError, TypeError: For a bad option, or two that contradict each other.
@@ -161,5 +167,7 @@ def create_trainer(
         split_on_oom=split_on_oom,
         activation_checkpointing=activation_checkpointing,
         init_weights=init_weights,
+        state=state,
+        local_buffers=local_buffers,
     )
     return assemble(network, loss, optimizer, metrics, options)

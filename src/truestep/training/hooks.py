@@ -55,8 +55,8 @@ class Hooks(Generic[T]):
 class CallbackList(Stateful, Generic[T]):
     """The callbacks of a call to `train`, and the saved states of those yet to be given."""
 
-    def __init__(self, trainer: T) -> None:
-        self.trainer = trainer
+    def __init__(self, trainer: T, ranks: int) -> None:
+        self.trainer, self._ranks = trainer, ranks
         self.callbacks: list[Hooks[T]] = []
         self._unclaimed: dict[str, Any] = {}
 
@@ -101,7 +101,12 @@ class CallbackList(Stateful, Generic[T]):
 
     def shared_state(self) -> dict[str, Any]:
         states = {name: callback.state_dict() for name, callback in self._stateful()}
-        return {"callbacks": self._unclaimed | states}
+        self._latest = self._unclaimed | states
+        return {"callbacks": self._latest}
+
+    def rank_state(self) -> dict[str, Any]:
+        """It follows `shared_state`, so that each callback is asked only once."""
+        return {"own_callbacks": self._latest} if self._ranks > 1 else {}
 
     def restore(self, saved: SavedState) -> None:
-        self._unclaimed = dict(saved.entries["callbacks"])
+        self._unclaimed = saved.own_table("callbacks")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from truestep._support import private, shards
 from truestep.devices import Device
-from truestep.devices.randomness import Seeds, preserved
+from truestep.devices.randomness import RunSeed, preserved
 from truestep.errors import InputError
 from truestep.interop.weights import MatchedWeights
 from truestep.model.allocation import put_in, slots_by_tensor
@@ -30,7 +30,7 @@ _BLOCK_PARAMETERS = 1_000_000
 class InitialWeights:
     """Making one checks the option against the network. `write` follows once it has memory."""
 
-    def __init__(self, option: Any, network: nn.Module, device: Device, seed: int) -> None:
+    def __init__(self, option: Any, network: nn.Module, device: Device, seed: RunSeed) -> None:
         self._network, self._device, self._seed = network, device, seed
         self._function: Initialiser | None = option if callable(option) else None
         self._file: MatchedWeights | None = None
@@ -104,7 +104,7 @@ class InitialWeights:
                 own = [t for t in left if slots[t][0][0] in modules]
                 for tensor in own:
                     put_in(slots[tensor], self._start_of(tensor, names[tensor]), tensor)
-                Seeds(self._seed, "init_weights").apply(number, self._device)
+                self._seed.seeds("init_weights").apply(number, self._device)
                 if own and self._function is not None:
                     _apply_around(network, modules, self._function)
                 for tensor in own:

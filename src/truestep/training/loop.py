@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import time
 from typing import Any
@@ -10,17 +9,14 @@ from typing import Any
 from truestep._support.checks import check_count
 from truestep._support.interrupts import DelayedInterrupt, switched_whole
 from truestep.data.delivery import deliver
-from truestep.data.source import BatchSource, Cursor, StepBatches
-from truestep.devices.randomness import Seeds
+from truestep.data.source import BatchSource, StepBatches
 from truestep.errors import InputError
 from truestep.parallel.agreement import require_same_data, require_same_first_step
 from truestep.parallel.ranks import RankStatus
-from truestep.step.forecasts import Forecasts, WrongForecast
-from truestep.step.runner import StepRunner, WeighedStep
+from truestep.step.runner import StepRunner
 from truestep.training.evaluation.evaluator import Evaluator
 from truestep.training.evaluation.scores import plain_score
 from truestep.training.hooks import CallbackList
-from truestep.training.lookahead import Lookahead
 from truestep.training.progress import Progress
 from truestep.training.signals import Interrupted, Signals, ending
 from truestep.training.sources import EvalSources
@@ -74,6 +70,7 @@ class Loop:
         with contextlib.ExitStack() as exits, switched_whole(exits):
             exits.callback(self.signals.uninstall)
             exits.callback(self.source.close)
+            exits.callback(self._counters.stop_clock)
             for callback in reversed(self.callbacks.callbacks):
                 exits.callback(callback.on_train_exit, self.callbacks.trainer)
             self.clock = ranks.gather(time.monotonic())[0]
@@ -83,7 +80,10 @@ class Loop:
             self._require_followed_score()
             fire("_before_first_step")
             try:
-                self._train()
+                self._begin()
+                while not self._finished() and self._run_epoch():
+                    pass
+                self._counters.stop_clock()
                 self.runner.conclude()
                 fire("on_train_end")
                 self.evaluator.weights.leave_final()
@@ -109,9 +109,9 @@ class Loop:
             max_steps is not None and self._counters.steps >= max_steps
         )
 
-    def _train(self) -> None:
+    def _begin(self) -> None:
         progress = self.progress
-        self._step_began = time.perf_counter()
+        self._counters.start_clock()
         if progress.eval_due or progress.exhausted:
             self._follow_step()
         elif self._finished() and self._ranks.rank == 0:
@@ -122,8 +122,6 @@ class Loop:
             )
         if not self._finished():
             require_same_data(self._ranks, self.source, progress.epoch, progress.cursor)
-        while not self._finished() and self._run_epoch():
-            pass
 
     def _run_epoch(self) -> bool:
         """Take steps until the epoch ends, or training does. False if it was stopped."""
@@ -131,78 +129,47 @@ class Loop:
         epoch, alone = progress.epoch, self._ranks.size == 1
         has_reader = self.callbacks.may_read_outputs()
         runner.modes.enter_training(again=True)
-        steps, forecasts = deliver(self.source, epoch, progress.cursor), Forecasts(runner)
-        ahead = Lookahead(lambda: signals.wait_for(steps, StepBatches([], progress.cursor, True)))
+        steps, is_first = deliver(self.source, epoch, progress.cursor), True
         with contextlib.closing(steps), contextlib.ExitStack() as exits:
             exits.callback(self._memory_format.restore_weights)
-            first = True
             while progress.epoch == epoch and not self._finished():
                 # One process can stop without loading the next batches first.
                 own = RankStatus(stop=self.stop, exit_code=signals.exit_code)
                 if alone and not self._goes_on([own]):
                     return False
                 asked = time.perf_counter()
-                data = ahead.take()
-                following = ahead.peek() if not alone and self._may_read_past(data) else None
+                data = signals.wait_for(steps, StepBatches([], progress.cursor, True))
                 waited = time.perf_counter() - asked
-                take = functools.partial(
-                    self._agree_and_step, forecasts, following, first, waited, has_reader
-                )
-                if not runner.within_memory(data, take):
+                weighed = runner.weigh(data, self.stop, signals.exit_code)
+                if not self._goes_on(statuses := weighed.statuses):
                     return False
-                first = False
+                if is_first:
+                    require_same_first_step(self._ranks, self.source, data)
+                    is_first = False
+                if any(status.samples for status in statuses):
+                    with runner.guard:
+                        result = runner(
+                            weighed, epoch, waited, in_loop=True, keeps_outputs=has_reader
+                        )
+                        self._note_step(data, statuses)
+                        runner.guard.begin_hooks()
+                        self._fire_with("on_step_end", result)
+                    del result  # Its outputs would otherwise live through the next step.
+                else:
+                    self._note_no_step()
                 self._follow_step()
         return True
-
-    def _agree_and_step(
-        self,
-        forecasts: Forecasts,
-        following: StepBatches | None,
-        is_first: bool,
-        waited: float,
-        has_reader: bool,
-        data: StepBatches,
-    ) -> bool:
-        """False if a rank has asked to stop instead."""
-        while True:
-            weighed = forecasts.weigh(data, following, self.stop, self.signals.exit_code)
-            if not self._goes_on(weighed.statuses):
-                return False
-            if is_first:
-                require_same_first_step(self._ranks, self.source, data)
-            is_first = False
-            with contextlib.suppress(WrongForecast):
-                self._take_step(data, weighed, waited, has_reader)
-                return True
-
-    def _may_read_past(self, data: StepBatches) -> bool:
-        """Whether another step is to follow this one at once, on data that no hook can change."""
-        number, every = self._counters.steps + 1, self.limits.eval_every_steps
-        pauses = data.last or number == self.limits.max_steps or (every and number % every == 0)
-        return self.source.may_be_read_ahead and not (pauses or self.stop or self.signals.exit_code)
-
-    def _take_step(
-        self, data: StepBatches, weighed: WeighedStep, waited: float, has_reader: bool
-    ) -> None:
-        runner, epoch, statuses = self.runner, self.progress.epoch, weighed.statuses
-        if not any(status.samples for status in statuses):
-            self._note_no_step()
-            return
-        with runner.guard:
-            result = runner(weighed, epoch, waited, in_loop=True, keeps_outputs=has_reader)
-            self.clock = statuses[0].clock
-            self._note_step(data.cursor, all(status.last for status in statuses))
-            runner.guard.begin_hooks()
-            self._fire_with("on_step_end", result)
 
     def _goes_on(self, statuses: list[RankStatus]) -> bool:
         if any(status.exit_code for status in statuses):
             raise Interrupted
         return not any(status.stop for status in statuses)
 
-    def _note_step(self, cursor: Cursor, exhausted: bool) -> None:
+    def _note_step(self, data: StepBatches, statuses: list[RankStatus]) -> None:
         progress, every = self.progress, self.limits.eval_every_steps
-        progress.cursor, progress.exhausted = cursor, exhausted
+        self.clock, exhausted = statuses[0].clock, all(status.last for status in statuses)
+        progress.cursor, progress.exhausted = data.cursor, exhausted
+        progress.complete_cursor, progress.evaluates_epochs = data.complete_cursor, not every
         progress.cursor_is_own = self.source.spec.own_share_of is not None
         progress.eval_due = self._counters.steps % every == 0 if every else exhausted
 
@@ -214,13 +181,14 @@ class Loop:
                 "once, or has drop_last=True and fewer samples than one step takes (batch size x "
                 "gradient_accumulation_steps x ranks, or samples_per_step)."
             )
-        # A larger step than the checkpoint's, with drop_last, has left nothing of this epoch.
+        # A stream without a length has ended, or a larger step has left nothing of this epoch.
         progress.exhausted, progress.eval_due = True, not self.limits.eval_every_steps
 
     def _follow_step(self) -> None:
         progress, sources = self.progress, self.eval_sources
-        self._counters.epoch.seconds += time.perf_counter() - self._step_began
+        self._counters.stop_clock()
         if progress.eval_due or progress.exhausted:
+            self._counters.settle()
             self._memory_format.restore_weights()
         if progress.eval_due and sources is not None:
             scores = self.evaluator.score_all(sources, None, self.signals)
@@ -231,7 +199,7 @@ class Loop:
             with DelayedInterrupt():
                 self._end_epoch()
         self.callbacks.fire("on_step_settled")
-        self._step_began = time.perf_counter()
+        self._counters.start_clock()
 
     def _end_evaluation(self, scores: dict[str, Any]) -> None:
         self.progress.scores, self.progress.eval_due = scores, False
@@ -277,5 +245,5 @@ class Loop:
 
     def _seed_hooks(self, use: str) -> None:
         """These hooks may be the first to run after a resume, with no step to have seeded them."""
-        seeds = Seeds(self.source.spec.seed, use, self._ranks.data.rank)
+        seeds = self.runner.seed.seeds(use, self._ranks.data.rank)
         seeds.apply(self._counters.steps, self._ranks.device)

@@ -2,11 +2,12 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from truestep._support.stateful import Change, SavedState, Stateful
 from truestep.data.source import Cursor
+from truestep.devices.randomness import preserved
 from truestep.errors import CheckpointError
 
 
@@ -30,14 +31,24 @@ class Progress(Stateful):
     scores: dict[str, Any] | None = None
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.complete_cursor: Callable[[], bool] | None = None
+        self.evaluates_epochs = True
+
     def end_epoch(self, summary: dict[str, Any]) -> None:
         self.history.append(summary)
-        self.epoch += 1
+        self.epoch, self.complete_cursor = self.epoch + 1, None
         self.cursor, self.cursor_is_own, self.exhausted, self.scores = {}, False, False, None
 
     def shared_state(self) -> dict[str, Any]:
+        has_ended = False
+        if self.complete_cursor is not None and not self.exhausted:
+            with preserved():
+                has_ended = self.complete_cursor() and not self.cursor_is_own
         # A finished epoch's summary does not change, so the history, which grows, is not copied.
         rest = dataclasses.asdict(dataclasses.replace(self, history=[]))
+        if has_ended:
+            rest |= {"exhausted": True, "eval_due": self.eval_due or self.evaluates_epochs}
         return {"progress": rest | {"history": list(self.history)}}
 
     def rank_state(self) -> dict[str, Any]:
@@ -60,5 +71,5 @@ class Progress(Stateful):
         return ()
 
     def restore(self, saved: SavedState) -> None:
-        vars(self).update(copy.deepcopy(saved.entries["progress"]))
+        vars(self).update(copy.deepcopy(saved.entries["progress"]), complete_cursor=None)
         self.cursor = copy.deepcopy(saved.entries.get("cursor", self.cursor))

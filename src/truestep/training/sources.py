@@ -12,6 +12,7 @@ from truestep._support import private
 from truestep.data.delivery import open_source
 from truestep.data.memory import DataMemory
 from truestep.data.source import BatchSource, ShardSpec, spread
+from truestep.devices.randomness import RunSeed
 from truestep.options import Options
 from truestep.parallel.ranks import Ranks
 
@@ -30,14 +31,14 @@ class Sources:
         memory: What the training data remembers, over all calls of `train`.
     """
 
-    def __init__(self, options: Options, ranks: Ranks, network: nn.Module) -> None:
+    def __init__(self, options: Options, seed: RunSeed, ranks: Ranks, network: nn.Module) -> None:
         self._has_batchnorm = ranks.rank == 0 and any(
             isinstance(module, private.BatchNorm) for module in network.modules()
         )
         self._options, self._ranks = options, ranks
         self.memory = DataMemory()
         self._seed_mentioned = ranks.rank != 0
-        self._spec = ShardSpec(options.seed, ranks.device, ranks.data.rank, ranks.data.size)
+        self._spec = ShardSpec(seed, ranks.device, ranks.data.rank, ranks.data.size)
 
     def for_training(self, option: str, data: Any) -> BatchSource:
         source = self._open(option, data, whole_steps=True, training=True)
@@ -82,20 +83,14 @@ class Sources:
 
     def _mention_other_seeds(self, loader: Any) -> None:
         """Runs that differ only in a seed which decides nothing would be the same run."""
-        seed, theirs = self._options.seed, torch.initial_seed()
+        seed = self._spec.seed
         generator = loader.generator or getattr(loader.sampler, "generator", None)
-        if isinstance(generator, torch.Generator) and generator.initial_seed() != seed:
-            other = "the loader's generator"
-        elif theirs != seed and theirs < 2**32:  # Unless it was set, it is 64 random bits.
-            other = f"torch.manual_seed({theirs})"
-        else:
-            return
-        if seed == Options.seed:
+        is_other = isinstance(generator, torch.Generator) and generator.initial_seed() != seed
+        if is_other and self._options.seed is None:
             logger.warning(
-                "seed=%d of create_trainer decides the order of samples and all randomness in "
-                "training, not %s. Pass seed= to vary them.",
+                "The seed %d decides the order of samples and all randomness in training, not the "
+                "loader's generator. Call torch.manual_seed, or pass seed=, to vary them.",
                 seed,
-                other,
             )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from truestep._support.stateful import SavedState, Stateful
+from truestep.devices.randomness import RunSeed
 from truestep.errors import CheckpointError
 from truestep.parallel.engine import Engine
 from truestep.training.settings import Settings
@@ -19,9 +20,19 @@ class TrainerState:
     """Saves and restores the parts in order, knowing nothing of what they hold.
 
     The tree's "own" entry has what differs from rank to rank, and is None if nothing does.
+
+    Args:
+        open_seed: The run's seed, if the user gave none. It then becomes the state's.
     """
 
-    def __init__(self, parts: Sequence[Stateful], settings: Settings, engine: Engine) -> None:
+    def __init__(
+        self,
+        parts: Sequence[Stateful],
+        settings: Settings,
+        engine: Engine,
+        open_seed: RunSeed | None,
+    ) -> None:
+        self._open_seed = open_seed
         self._parts, self._settings, self._engine = [*parts, settings], settings, engine
 
     def capture(self) -> dict[str, Any]:
@@ -39,6 +50,8 @@ class TrainerState:
     def restore(self, state: Mapping[str, Any]) -> None:
         """Take on a state. If it must be refused, nothing has been changed."""
         changed = self._settings.changed_since(state["settings"])
+        if self._open_seed is not None:
+            changed.pop("seed", None)
         saved = SavedState(state, changed, self._engine.place)
         own = {} if saved.ranks_changed else state["own"] or {}
         entries = {**state, **own} if self._engine.ranks_differ else {**own, **state}
@@ -54,5 +67,7 @@ class TrainerState:
             logger.warning(
                 "Changed since the checkpoint, and applied: %s was %r and is now %r.", *change
             )
+        if self._open_seed is not None:
+            self._open_seed.value = self._settings.values["seed"] = state["settings"]["seed"]
         for part in self._parts:
             part.restore(saved)

@@ -62,10 +62,11 @@ class Trainer:
     ) -> None:
         self._runner, self._evaluator, self._phases = runner, evaluator, phases
         self._options, self._settings, self._ranks = options, settings, runner.engine.ranks
-        self._sources = Sources(options, self._ranks, runner.model.network)
-        self._progress, self._callbacks = Progress(), CallbackList(self)
+        self._sources = Sources(options, runner.seed, self._ranks, runner.model.network)
+        self._progress, self._callbacks = Progress(), CallbackList(self, self._ranks.size)
         parts = [*stateful_parts, self._progress, self._sources.memory, self._callbacks]
-        self._state = TrainerState(parts, settings, runner.engine)
+        open_seed = runner.seed if options.seed is None else None
+        self._state = TrainerState(parts, settings, runner.engine, open_seed)
         self._loop: Loop | None = None
         self._has_own_steps = False
 
@@ -157,12 +158,6 @@ class Trainer:
         if not batches and self.world_size == 1:
             raise InputError("step needs at least one batch.")
         self._require_own_weights("step")
-
-        def take(data: StepBatches) -> StepResult:
-            weighed = self._runner.weigh(data)
-            with self._runner.guard:
-                return self._runner(weighed, self.epoch)
-
         with self._running():
             data = StepBatches(list(batches), {}, last=False)
             if not self._has_own_steps:
@@ -170,7 +165,9 @@ class Trainer:
                 self._has_own_steps = True
             if not self._ranks.device.is_host:
                 data.batches = to_device(data.batches, self.device)
-            return self._runner.within_memory(data, take)
+            weighed = self._runner.weigh(data)
+            with self._runner.guard:
+                return self._runner(weighed, self.epoch)
 
     def eval(
         self, data: Iterable[Any] | Mapping[str, Iterable[Any]], *, ema: bool | None = None
@@ -187,7 +184,7 @@ class Trainer:
         """
         with self._running() if self._loop else self._flags():
             if self._loop:
-                Seeds(self._options.seed, "predict").apply(0, self._ranks.device)
+                self._runner.seed.seeds("predict").apply(0, self._ranks.device)
             return self._evaluator.predict(inputs, named_inputs, ema)
 
     def predict_all(
@@ -205,7 +202,7 @@ class Trainer:
         if fn is not None:
             check_function("fn", fn, "(network, batch)")
         source = self._sources.for_prediction(data)
-        drawn = self._options.seed if self._loop else int(torch.randint(2**62, ()))
+        drawn = self._runner.seed.value if self._loop else int(torch.randint(2**62, ()))
         with self._running():
             seeds = Seeds(self._ranks.peers.share(drawn, 0), "predict", self.data_rank)
             return self._evaluator.predict_all(source, fn, ema, seeds)
@@ -379,6 +376,7 @@ class Trainer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state. A setting that has changed is applied and logged, or refused."""
         self._state.restore(state)
+        self.settings["seed"] = self._runner.seed.value
         if self._loop is not None:
             self._callbacks.hand_out_states()
 

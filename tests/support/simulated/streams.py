@@ -58,7 +58,7 @@ class Graph:
         self._calls.append((compute, results))
 
     def before_writing(self, tensors):
-        self._overwritten += [(tensor, tensor.clone()) for tensor in tensors]
+        self._overwritten += [(tensor, tensor.clone()) for tensor in tensors if tensor.numel()]
 
     @contextlib.contextmanager
     def capturing(self, **options):

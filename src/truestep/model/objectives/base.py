@@ -9,13 +9,11 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from truestep.counting.parts import Part, Weight
 from truestep.errors import InputError
 
 UNNAMED = "loss"
 """The name of the one term of a loss that has no named terms."""
-
-Weight = float | Tensor
-"""A float, unless it was counted on a GPU, where reading it would make the host wait."""
 
 Count = str | Callable[[Any], Weight]
 
@@ -44,11 +42,20 @@ class PassResult(NamedTuple):
         terms: The scalars whose sum is the loss, by name.
         outputs: What else the network returned.
         late_count: The count of a `Loss`.
+        parts: Those of each term, where the pass was asked to read them.
     """
 
     terms: dict[str, Tensor]
     outputs: Any = None
     late_count: Any = None
+    parts: dict[str, list[Part]] | None = None
+
+
+class Watched(NamedTuple):
+    """In which of a pass's two stages the parts of the loss are read."""
+
+    network: bool
+    loss: bool
 
 
 class Runner(Protocol):
@@ -68,13 +75,19 @@ class TrainingRunner(Runner, Protocol):
     """A runner that can keep from the compiler, and from memory, what nobody will read."""
 
     def call_and_score(
-        self, args: Any, kwargs: Any, target: Any, score: Callable[[Any], PassResult]
+        self, call: tuple[Any, Any, Any], score: Callable[[Any], PassResult], watched: Watched
     ) -> PassResult:
-        """`score(call_network(...))`, which the compiler gets as one function."""
+        """`score(call_network(*call))`, which the compiler gets as one function."""
 
     def call(
-        self, function: Callable[..., Any], batch: Any, *, keep_outputs: bool = True
-    ) -> tuple[Any, list[Any]]: ...
+        self,
+        function: Callable[..., Any],
+        batch: Any,
+        *,
+        keep_outputs: bool = True,
+        reads: bool = False,
+    ) -> tuple[Any, list[Any]]:
+        """With `reads`, the function's result comes in a pair with the parts of its terms."""
 
 
 TrialPasses = Callable[[], contextlib.AbstractContextManager[tuple[Runner, float]]]
@@ -96,11 +109,16 @@ class BaseObjective:
     functions: tuple[Any, ...] = ()
     """The user's callables. Those that are modules have parameters and buffers to look after."""
 
+    loss_is_in_network = True
+    """Whether `forward` computes the loss, and `score` only picks it out."""
+
     def prepare(self, network: nn.Module, trial: TrialPasses, *, scores_outputs: bool) -> None:
         """Called once the network is on its device. `scores_outputs`: metrics will read them."""
 
-    def training_pass(self, runner: TrainingRunner, batch: Any, keep_outputs: bool) -> PassResult:
-        """`forward` and `score`. Without `keep_outputs`, the result need have none."""
+    def training_pass(
+        self, runner: TrainingRunner, batch: Any, keep_outputs: bool, reads: bool = False
+    ) -> PassResult:
+        """`forward` and `score`. The result may lack the outputs and parts not asked for."""
         return self.score(runner, self.forward(runner, batch), batch)
 
     def forward(self, runner: Runner, batch: Any) -> Any:

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truestep._support import private
+from truestep._support.floats import widened
+from truestep._support.forwards import WrappedForwards
 from truestep.model.objectives.alignment import IGNORED_LABEL
 from truestep.model.objectives.chunked_loss import Squash, summed_cross_entropy
 
@@ -25,19 +27,14 @@ class ChunkedHead:
     """Has the model's head keep its input, from which the loss function then makes the logits.
 
     The rest of the model's `forward` is its own, so adapters, prompts and added losses work.
-
-    Attributes:
-        has_prefix: Whether the network puts positions before those of the batch.
-        is_whole_loss: Whether the model added nothing to the cross-entropy, when it was measured.
     """
 
     def __init__(self, network: nn.Module) -> None:
         self._model, self._head = _model_and_head(network)
         self._squash = Squash()
         self._kept: list[Any] = []
-        self.has_prefix = self.is_whole_loss = False
         # The same objects in every pass, since the compiler would compile anew for others.
-        self._stand_ins = self._keep_input, self._cross_entropy
+        self._stand_ins = self._in_place_of_head(self._keep_input), self._cross_entropy
 
     def check_unwatched(self) -> None:
         if private.has_hooks(self._head) or "forward" in vars(self._head):
@@ -46,16 +43,19 @@ class ChunkedHead:
     def applied(self) -> contextlib.AbstractContextManager[None]:
         return self._replaced(*self._stand_ins)
 
+    def _in_place_of_head(self, function: Callable[[Tensor], Tensor]) -> WrappedForwards:
+        return WrappedForwards({self._head: [lambda forward, hidden: function(hidden)]})
+
     @contextlib.contextmanager
-    def _replaced(self, forward: Any, loss_function: Any) -> Iterator[None]:
-        model, head = vars(self._model), vars(self._head)
-        earlier = model.get("_loss_function")
-        head["forward"], model["_loss_function"] = forward, loss_function
+    def _replaced(self, head: WrappedForwards, loss_function: Any) -> Iterator[None]:
+        model = vars(self._model)
+        earlier, model["_loss_function"] = model.get("_loss_function"), loss_function
         try:
-            yield
+            with head.applied():
+                yield
         finally:
             self._kept.clear()
-            del head["forward"], model["_loss_function"]
+            del model["_loss_function"]
             if earlier is not None:
                 model["_loss_function"] = earlier
 
@@ -86,8 +86,7 @@ class ChunkedHead:
         )
         if num_items_in_batch is not None:
             return total / num_items_in_batch
-        count = counted.sum()
-        return (total / count.clamp(min=1)).where(count > 0, math.nan)
+        return total / counted.sum().clamp(min=1)
 
     def measure(self, run: Run, rounding: float) -> None:
         """Learn from three tiny passes what the model does with its logits, or raise `Unsuited`."""
@@ -96,12 +95,12 @@ class ChunkedHead:
         tokens %= self._head.out_features
 
         def loss_with(forward: Any, loss_function: Any) -> Any:
-            with self._replaced(forward, loss_function):
+            with self._replaced(self._in_place_of_head(forward), loss_function):
                 output = run(input_ids=tokens, attention_mask=tokens * 0 + 1, labels=tokens)
             return output["loss"] if isinstance(output, dict) else output[0]
 
         self._squash = self._measure_squash(loss_with, tokens)
-        if not loss_with(*self._stand_ins).isfinite():
+        if not loss_with(self._keep_input, self._cross_entropy).isfinite():
             raise Unsuited("its loss uses the logits for more than their cross-entropy")
         own_function, pairs = self._model.loss_function, []
 
@@ -113,15 +112,14 @@ class ChunkedHead:
             pairs.append((own_function(*args, **named), self._cross_entropy(*args, **named)))
             return pairs[0][0].clone()
 
-        whole = loss_with(both_heads, both_losses)
+        loss_with(both_heads, both_losses)
         [(own, chunked)] = pairs
         if not math.isclose(own, chunked, rel_tol=1e-5 + 4 * rounding, abs_tol=1e-6):
             raise Unsuited(f"in a trial its loss was {own:.6g}, and {chunked:.6g} in chunks")
-        self.is_whole_loss = bool(whole == own)
 
     def _measure_squash(self, loss_with: Callable[[Any, Any], Any], tokens: Tensor) -> Squash:
         """Give the model known logits, from tiny to huge, and see what reaches its loss."""
-        powers = torch.arange(-24, 25, 4, device=tokens.device).double().exp2()
+        powers = widened(torch.arange(-24, 25, 4, device=tokens.device)).exp2()
         known, words = torch.cat([powers, -powers]), self._head.out_features
         given = known.view(1, -1, 1).expand(len(tokens), -1, words)
         calls, seen = [], []
@@ -131,14 +129,13 @@ class ChunkedHead:
             return given.clone()
 
         def loss_function(logits: Tensor, labels: Tensor, *args: Any, **named: Any) -> Tensor:
-            seen.append((logits.double(), labels))
+            seen.append(logits.to(known))
             return logits.new_zeros(())
 
         loss_with(head, loss_function)
         if not len(calls) == len(seen) == 1:
             raise Unsuited("it does not call its output layer and its loss_function once each")
-        [(logits, labels)] = seen
-        self.has_prefix = labels.shape != tokens.shape
+        [logits] = seen
         if logits.shape == given.shape:
             scale, top = float(logits[0, 0, 0] / powers[0]), float(logits[0, len(powers) - 1, 0])
             for squash in (Squash(scale), Squash(scale, top)):

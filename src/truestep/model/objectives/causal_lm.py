@@ -12,8 +12,6 @@ from truestep.model.objectives.base import PassResult, Runner, TrainingRunner, T
 from truestep.model.objectives.causal_head import ChunkedHead, Unsuited
 from truestep.model.objectives.plain import NetworkLoss
 
-_CHANGE_THE_COUNT = {"shift_labels", "num_items_in_batch", "ignore_index", "output_router_logits"}
-
 
 class CausalLM(NetworkLoss):
     """The loss of a Hugging Face causal language model, in far less memory. Pass it as `loss`.
@@ -55,24 +53,19 @@ class CausalLM(NetworkLoss):
             self._fall_back(str(reason))
         return self._head
 
-    def training_pass(self, runner: TrainingRunner, batch: Any, keep_outputs: bool) -> PassResult:
+    def training_pass(
+        self, runner: TrainingRunner, batch: Any, keep_outputs: bool, reads: bool = False
+    ) -> PassResult:
         if (head := self._head_for(batch)) is None:
-            return super().training_pass(runner, batch, keep_outputs)
+            return super().training_pass(runner, batch, keep_outputs, reads)
         with head.applied():
-            result = super().training_pass(runner, batch, keep_outputs)
+            result = super().training_pass(runner, batch, keep_outputs, reads)
         return result._replace(outputs=_without_logits(result.outputs))
 
     def forward(self, runner: Runner, batch: Any) -> Any:
         head = None if self._scores_outputs else self._head_for(batch)
         with head.applied() if head else contextlib.nullcontext():
             return super().forward(runner, batch)
-
-    def first_counted_label(self, batch: Any) -> int | None:
-        """Where the loss is known to be a mean over the labels: the position of the first."""
-        head = self._head_for(batch)
-        if head is None or not head.is_whole_loss or _CHANGE_THE_COUNT & batch.keys():
-            return None
-        return 0 if head.has_prefix else 1
 
 
 def _without_logits(outputs: Any) -> Any:

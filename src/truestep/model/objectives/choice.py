@@ -1,8 +1,13 @@
 """From the `loss` of `create_trainer` to an objective."""
 
 import copy
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from truestep.counting.counting import Counting
+from truestep.counting.parts import Weight
+from truestep.counting.rules import Rule, declared_rule, known_rule
+from truestep.errors import InputError
 from truestep.model.objectives.base import BaseObjective
 from truestep.model.objectives.plain import LossFunction, NetworkLoss
 
@@ -18,3 +23,29 @@ def as_objective(loss: Any, option: str = "loss") -> BaseObjective:
             f"truestep.WholeStep, a truestep.CausalLM or None, got {loss!r}."
         )
     return LossFunction(loss)
+
+
+def counting_of(
+    objective: BaseObjective, loss_weight: Callable[[Any], Weight] | None, said: set[str]
+) -> Counting:
+    """What counts the objective's batches, with all that is declared or known of it."""
+    count, is_function = objective.count, isinstance(objective, LossFunction)
+    summed = is_function and objective.reduction == "sum"  # type: ignore[attr-defined]
+    rules: dict[str | None, Rule] = {}
+    if loss_weight is not None:
+        if count != "auto":
+            raise InputError(
+                f"loss_weight contradicts {type(objective).__name__}, which has its own count. "
+                "Leave one of them out."
+            )
+        rules[None] = Rule("loss_weight", loss_weight, summed)
+    elif isinstance(objective, LossFunction):
+        if known := known_rule(objective.loss, summed, objective.target_of):
+            rules[None] = known
+    elif isinstance(count, Mapping):
+        named = {name: own for name, own in count.items() if own != "auto"}
+        rules = {name: declared_rule(f"count[{name!r}]", own) for name, own in named.items()}
+    elif count != "auto":
+        rules[None] = declared_rule("count", count)
+    reads = not rules or (isinstance(count, Mapping) and "auto" in count.values())
+    return Counting(rules, reads=reads, said=said)

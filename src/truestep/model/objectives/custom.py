@@ -30,7 +30,7 @@ class Objective(BaseObjective):
             with the key "loss" has that alone as its loss, and the others are logged.
         count: What a batch's mean covers, which decides its share of a step: "samples", "sum" for
             a loss that is no mean, a function of the batch, or a dict of one of these for each
-            named term. "auto" measures it.
+            named term. "auto" reads it from the loss.
     """
 
     has_own_terms = True
@@ -45,10 +45,12 @@ class Objective(BaseObjective):
         else:
             self.count = _checked("count", count)
 
-    def training_pass(self, runner: TrainingRunner, batch: Any, keep_outputs: bool) -> PassResult:
-        return self.score(
-            runner, runner.call(self.compute, batch, keep_outputs=keep_outputs), batch
-        )
+    def training_pass(
+        self, runner: TrainingRunner, batch: Any, keep_outputs: bool, reads: bool = False
+    ) -> PassResult:
+        returned, outputs = runner.call(self.compute, batch, keep_outputs=keep_outputs, reads=reads)
+        returned, parts = returned if reads else (returned, None)
+        return self.score(runner, (returned, outputs), batch)._replace(parts=parts)
 
     def forward(self, runner: Runner, batch: Any) -> Any:
         return runner.call(self.compute, batch)

@@ -15,6 +15,7 @@ from truestep.model.objectives.base import (
     PassResult,
     Runner,
     TrainingRunner,
+    Watched,
     is_sequence,
     read_loss,
     target_of,
@@ -31,9 +32,12 @@ class _OneCall(BaseObjective):
     def forward(self, runner: Runner, batch: Any) -> Any:
         return runner.call_network(*self._call_of(batch))
 
-    def training_pass(self, runner: TrainingRunner, batch: Any, keep_outputs: bool) -> PassResult:
+    def training_pass(
+        self, runner: TrainingRunner, batch: Any, keep_outputs: bool, reads: bool = False
+    ) -> PassResult:
         score = functools.partial(self._score_in_training, batch, keep_outputs)
-        return runner.call_and_score(*self._call_of(batch), score)
+        watched = Watched(network=reads and self.loss_is_in_network, loss=reads)
+        return runner.call_and_score(self._call_of(batch), score, watched)
 
     def _score_in_training(self, batch: Any, keep_outputs: bool, output: Any) -> PassResult:
         result = self.score(None, output, batch)  # type: ignore[arg-type]
@@ -42,6 +46,8 @@ class _OneCall(BaseObjective):
 
 class LossFunction(_OneCall):
     """`loss(network(*inputs), target)`."""
+
+    loss_is_in_network = False
 
     def __init__(self, loss: Callable[..., Any]) -> None:
         self.loss, self.functions = loss, (loss,)

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from truestep._support.attempts import Attempts
 from truestep._support.checks import check_number
 from truestep._support.floats import HALVES
+from truestep._support.selection import Entries
 from truestep.model.objectives.base import BaseObjective
 from truestep.precision import lists
 from truestep.precision.doctor.faults import Fault, module_reports
@@ -19,7 +21,6 @@ from truestep.precision.doctor.probe import Probe
 from truestep.precision.doctor.search import PrecisionTrial, find_black_list
 from truestep.precision.doctor.trace import Event, Trace
 from truestep.precision.levels import Precision
-from truestep.precision.lists import Entries
 from truestep.precision.loss_scale import DynamicLossScale
 
 
@@ -68,7 +69,9 @@ def diagnose(
         return _explain_fp32(base, probe, reference)
 
     if given.is_native:  # Training turns to the rules if the network fails under autocast.
-        given.with_fallback(lambda: probe.run(given), undo=lambda: None)
+        for attempt in Attempts([given.remedy], undo=lambda: None):
+            with attempt:
+                probe.run(given)
 
     @functools.cache
     def trial(*added: str, dtype: str | torch.dtype = amp_dtype) -> PrecisionTrial:

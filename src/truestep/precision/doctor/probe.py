@@ -17,9 +17,9 @@ from truestep.devices import device_for
 from truestep.devices.randomness import preserved
 from truestep.model.objectives.base import target_of
 from truestep.model.objectives.choice import as_objective
-from truestep.model.snapshot import left_unchanged
 from truestep.precision.doctor.trace import Recorder, Trace, Values
 from truestep.precision.levels import Precision
+from truestep.state.user_state import UserState
 
 _DRAWS = (
     *("native_dropout", "bernoulli", "bernoulli_", "normal_", "uniform_", "exponential_"),
@@ -36,6 +36,9 @@ class Probe:
         self.batch = to_device(batch, self.device)
         self._objective = as_objective(loss)
         self._owners = [network, *self._objective.modules()]
+        roots = [("network", network), *(("loss", each) for each in self._objective.functions)]
+        self._state = UserState(roots, logs=False)
+        self._state.leave_to_optimizers(p for p in network.parameters() if p.requires_grad)
 
     def run(self, precision: Precision, scale: float = 1) -> Trace:
         trace = Trace(scale)
@@ -87,7 +90,7 @@ class Probe:
         for tensor in tensors:
             tensor.grad = None
         try:
-            with preserved(device_for(self.device)), left_unchanged(modules):
+            with preserved(device_for(self.device)), self._state.undone():
                 yield
         finally:
             for tensor, gradient in gradients.items():

@@ -248,7 +248,7 @@ class TrainerSettings(Section):
     """Batches in a step, on each rank."""
     samples_per_step: Size | None = _TRAINER["samples_per_step"]
     """A step's samples over all ranks. It holds when the ranks or batch_size change."""
-    split_on_oom: bool = _TRAINER["split_on_oom"]
+    split_on_oom: bool | Literal["auto"] = _TRAINER["split_on_oom"]
     """In one process, run a step that is out of memory again in smaller batches."""
     activation_checkpointing: bool | list[str] = _TRAINER["activation_checkpointing"]
     """Recompute activations in the backward pass: true for the repeated blocks, or paths."""
@@ -270,7 +270,7 @@ class TrainerSettings(Section):
     """For strategy=plan: each rank's memory_gb, ranks_per_machine and the headroom."""
     device: str = _TRAINER["device"]
     """auto, cpu, cuda or cuda:N."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = _TRAINER["seed"]
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Fixes the first weights, the order of the samples and all other randomness."""
     deterministic: bool = _TRAINER["deterministic"]
     """Use only deterministic kernels, which exact resume needs on a GPU."""
@@ -282,6 +282,8 @@ class TrainerSettings(Section):
     """On a GPU, replay the step as a CUDA graph."""
     timeout_seconds: Annotated[float, Field(gt=0, le=1e9)] = _TRAINER["timeout_seconds"]
     """How long a rank waits for the others."""
+    local_buffers: list[str] | None = _TRAINER["local_buffers"]
+    """The buffers, by path or glob, that each rank keeps for itself."""
     keep_eval: list[str] | None = _TRAINER["keep_eval"]
     """The paths of the modules that stay in eval mode while the rest trains."""
 

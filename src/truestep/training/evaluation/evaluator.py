@@ -4,14 +4,15 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
 
 import torch
 
+from truestep._support.attempts import Applied
 from truestep._support.floats import to_fp32
 from truestep._support.tensors import to_device
-from truestep.data.cutting import one_by_one
+from truestep.counting.counting import Counting
 from truestep.data.delivery import deliver
 from truestep.data.fingerprints import fingerprint
 from truestep.data.source import BatchSource, StepBatches
@@ -23,18 +24,16 @@ from truestep.model.objectives.base import UNNAMED, BaseObjective, describe
 from truestep.model.objectives.custom import WholeStep
 from truestep.parallel.agreement import require_same_data, require_same_first_step
 from truestep.parallel.ranks import RankStatus
-from truestep.step.layout_check import LayoutCheck
 from truestep.step.result import named_in_phase
-from truestep.step.splitting import BatchSplit
-from truestep.step.weighing import Weigher
-from truestep.training.evaluation.losses import LossTally
+from truestep.step.trials import Trials
+from truestep.step.weighing import described
+from truestep.training.evaluation.losses import LossTally, Passed
+from truestep.training.evaluation.passes import EvaluationPasses
 from truestep.training.evaluation.predictions import joined, per_sample
 from truestep.training.evaluation.scores import Pair, Scores, read_score
 from truestep.training.evaluation.weights import EvaluationWeights
 from truestep.training.signals import Interrupted, Signals
 from truestep.training.sources import EvalSources
-
-T = TypeVar("T")
 
 UsersFunction = Callable[[Any, Any], Any]
 """`f(network, batch)`"""
@@ -46,18 +45,16 @@ class Evaluator:
     def __init__(
         self,
         weights: EvaluationWeights,
-        weigher: Weigher,
-        layout_check: LayoutCheck,
-        phases: Sequence[str | None],
+        passes: EvaluationPasses,
+        trials: Trials,
+        phases: Sequence[tuple[str | None, BaseObjective, Counting]],
         scores: Scores,
         eval_step: UsersFunction | None,
-        split: BatchSplit,
     ) -> None:
-        self.split = split
-        self.weights, self._weigher, self._phases = weights, weigher, phases
-        self._scores, self._eval_step, self._layout_check = scores, eval_step, layout_check
+        self.weights, self._passes, self._trials = weights, passes, trials
+        self._phases, self._objectives, self._countings = zip(*phases, strict=True)
+        self._scores, self._eval_step = scores, eval_step
         self._engine, self._model, self._ranks = weights.engine, weights.model, weights.engine.ranks
-        self._objectives = [counting.objective for counting in weigher.countings]
         self.couples_samples = any(isinstance(o, WholeStep) for o in self._objectives)
         self._warned = False
 
@@ -74,7 +71,8 @@ class Evaluator:
         with preserved(self._ranks.device), self.weights.lent(ema), gathered:
 
             def score(source: BatchSource) -> dict[str, Any]:
-                return self._within_memory(source, self._score, signals, first_step_only)
+                with self._model.with_own_format():
+                    return self._score(source, signals, first_step_only)
 
             if isinstance(sources, dict):
                 return {name: score(source) for name, source in sources.items()}
@@ -94,54 +92,92 @@ class Evaluator:
             # It may still be a term, or a figure that the network logs.
             read_score(self.score_all(sources, None, first_step_only=True), name, option)
 
-    def _within_memory(self, source: BatchSource, run: Callable[..., T], *args: Any) -> T:
-        """`run(source, *args)`, which starts again with smaller batches if the data can."""
-        can_restart = not isinstance(source.ordered_by, Iterator)
-        return self.split.retrying(functools.partial(run, source, *args), lambda: can_restart)
-
     def _steps(self, source: BatchSource) -> Generator[StepBatches, None, None]:
         require_same_data(self._ranks, source, 0, {})
         with contextlib.closing(deliver(source, 0, {})) as steps:
             first = next(steps)
             require_same_first_step(self._ranks, source, first)
-            for number, data in enumerate(itertools.chain([first], steps)):
-                cut = self.split.cut(data, number)
-                # A step's outputs are all held at once, so each piece is a step of its own.
-                yield from [cut] if cut is data or self.couples_samples else one_by_one(cut)
+            yield from itertools.chain([first], steps)
 
     def _score(
         self, source: BatchSource, signals: Signals | None, first_step_only: bool
     ) -> dict[str, Any]:
         """Loss and metrics over the whole of `source`, the same on every rank."""
-        ranks, batches, lossless = self._ranks, 0, set[int]()
+        ranks, batches = self._ranks, 0
         self._scores.reset()
-        tallies = [LossTally(c, self._engine, self._layout_check) for c in self._weigher.countings]
+        pairs = zip(self._objectives, self._countings, strict=True)
+        tallies = [LossTally(objective, counting, self._engine) for objective, counting in pairs]
         seeds = source.spec.seeds("network", 0, ranks.data.rank)
         with contextlib.closing(self._steps(source)) as steps:
             for number, data in enumerate(steps):
-                if number == 0 and self._eval_step:
-                    lossless = self._phases_without_loss(data)
-                status = RankStatus(exit_code=signals.exit_code if signals else 0)
-                statuses, weighed = self._weigher(
-                    data, status, alone=data.last and number == 0, without=lossless
-                )
+                own = RankStatus(exit_code=signals.exit_code if signals else 0)
+                statuses = ranks.exchange_status(described(data, own))
                 if any(status.exit_code for status in statuses):
                     raise Interrupted
+                is_last = first_step_only or all(status.last for status in statuses)
+                batches += sum(int(status.batches) for status in ranks.by_data_rank(statuses))
+                if number == 0 and not first_step_only and batches > is_last:
+                    leader = next(rank for rank, status in enumerate(statuses) if status.batches)
+                    self._run_trials(data, leader)
                 seeds.apply(number, ranks.device)
-                fillers = self._fillers(data, statuses)
-                running = (t for place, t in enumerate(tallies) if place not in lossless)
-                passes = [
-                    tally.add_step(data.batches, data.sizes, own.counts, fillers)
-                    for tally, own in zip(running, weighed, strict=True)
-                ]
-                if self._scores.needs_outputs:
-                    self._scores.update(self._pairs(data.batches, passes))
-                batches += sum(int(status.batches) for status in statuses)
-                if first_step_only or all(status.last for status in statuses):
+                self._add_step(data, self._fillers(data, statuses), tallies, number)
+                if is_last:
                     break
         if not batches:
             raise InputError("The evaluation data has no batches.")
         return self._conclude(tallies)
+
+    def _run_trials(self, data: StepBatches, leader: int = 0, *, is_cut: bool = False) -> None:
+        for objective, counting in zip(self._objectives, self._countings, strict=True):
+            if self._trials.is_needed(objective, counting, is_cut=is_cut):
+                self._trials.run(objective, counting, data, leader, is_cut=is_cut)
+
+    def _add_step(
+        self, data: StepBatches, fillers: list[Any], tallies: list[LossTally], number: int
+    ) -> None:
+        running: list[LossTally] = []
+
+        def work(step: StepBatches) -> tuple[dict[LossTally, list[Passed]], list[Pair]]:
+            passes = {}
+            for tally in (t for t in tallies if not (self._eval_step and t.missing)):
+                running[:] = [tally]
+                passes[tally] = list(map(tally.run, step.batches, step.loaded, step.sizes))
+                passes[tally] += [tally.run(filler, filler, 0) for filler in fillers]
+            running.clear()
+            return passes, self._stepped(step.batches) if self._scores.needs_outputs else []
+
+        for step, (passes, pairs) in self._passes.run(
+            data,
+            work,
+            number=number,
+            countings=self._countings,
+            try_pieces=functools.partial(self._run_trials, is_cut=True),
+            keeps_together=self.couples_samples,
+            last_remedy=lambda error: self._leave_out_loss(running, error),
+        ):
+            for tally, own in passes.items():
+                tally.add(own, step.batches, step.sizes)
+            if self._scores.needs_outputs:
+                if self._eval_step is None:
+                    each = zip(passes[tallies[0]], step.batches, strict=False)
+                    pairs = [self._scores.pair_of(p.output, p.terms, batch) for p, batch in each]
+                self._scores.update(pairs)
+
+    def _leave_out_loss(self, running: list[LossTally], error: Exception) -> Applied | None:
+        """With `eval_step`, metrics don't need the loss, which may work only in training mode."""
+        if not (self._eval_step and running) or is_out_of_memory(error):
+            return None
+        (tally,), cause = running, repr(error)
+        tally.missing = InputError(f"It raised {cause}.")
+        is_said = self._warned or isinstance(error, InputError)
+
+        def announce() -> None:
+            if not is_said:
+                self._warned = True
+                message = f"The scores leave out a loss, since in eval mode it raised {cause}."
+                warnings.warn(message, stacklevel=2)
+
+        return Applied(announce, lambda: None)
 
     def _fillers(self, data: StepBatches, statuses: list[RankStatus]) -> list[Any]:
         equal = self._engine.gathers_in_forward
@@ -150,45 +186,9 @@ class Evaluator:
         counts = [int(status.batches) for status in self._ranks.by_data_rank(statuses)]
         return self._ranks.data.fillers(data.batches, counts, equal)
 
-    def _phases_without_loss(self, data: StepBatches) -> set[int]:
-        """With `eval_step`, metrics don't need the loss, which may work only in training mode."""
-        with self._engine.apart():
-            failures = {
-                place: cause
-                for place, objective in enumerate(self._objectives)
-                for batch in data.batches[:1]
-                if (cause := self._why_no_loss(objective, batch)) is not None
-            }
-        causes = {
-            place: cause for own in self._ranks.gather(failures) for place, cause in own.items()
-        }
-        if any(causes.values()) and not self._warned:
-            self._warned = True
-            message = (
-                f"The scores leave out a loss, since in eval mode it raised {max(causes.values())}."
-            )
-            warnings.warn(message, stacklevel=2)
-        return set(causes)
-
-    def _why_no_loss(self, objective: BaseObjective, batch: Any) -> str | None:
-        """None if it gives one, and "" if it says that it has none."""
-        try:
-            with self._model.untuned():
-                objective.score(self._model, objective.forward(self._model, batch), batch)
-        except InputError:
-            return ""
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            return repr(error)
-        return None
-
-    def _pairs(self, batches: list[Any], passes: list[list[tuple[Any, Any]]]) -> list[Pair]:
-        if self._eval_step is None:
-            each = zip(passes[0], batches, strict=True)
-            return [self._scores.pair_of(output, terms, batch) for (output, terms), batch in each]
-        with self._engine.apart():
-            pairs = [self._call(self._eval_step, batch) for batch in batches]
+    def _stepped(self, batches: list[Any]) -> list[Pair]:
+        """What `eval_step` makes of the batches, if there is one."""
+        pairs = [self._call(self._eval_step, batch) for batch in batches] if self._eval_step else []
         for pair in pairs:
             if not isinstance(pair, tuple) or len(pair) != 2:
                 raise InputError(f"eval_step must return (output, target), got {describe(pair)}.")
@@ -227,25 +227,19 @@ class Evaluator:
             if peers.size > 1 and len(set(peers.gather(fingerprint(inputs)))) > 1:
                 inputs = peers.gather(to_device(inputs[0], torch.device("cpu")))
             with self._engine.apart():
-                outputs = [self._output_of(*to_device(each, device)) for each in inputs]
+                for attempt in self._passes.attempts([]):
+                    with attempt:
+                        outputs = [self._output_of(*to_device(each, device)) for each in inputs]
         return outputs[peers.rank % len(outputs)]
 
     def _output_of(self, args: Any, kwargs: Any) -> Any:
-        def run(inputs: Any) -> Any:
-            return self._model.call_network(*inputs)
-
-        output = self._layout_check.evaluate("predict", run, (args, kwargs))
-        return in_usual_format(to_fp32(output))
+        return in_usual_format(to_fp32(self._model.call_network(args, kwargs)))
 
     def predict_all(
         self, source: BatchSource, function: UsersFunction | None, ema: bool | None, seeds: Seeds
     ) -> Any:
-        return self._within_memory(source, self._predict_all, function, ema, seeds)
-
-    def _predict_all(
-        self, source: BatchSource, function: UsersFunction | None, ema: bool | None, seeds: Seeds
-    ) -> Any:
         ranks, outputs = self._ranks, []
+        fillers: list[Any] = []
         gathered = self._engine.gathered() if function else contextlib.nullcontext()
 
         def run(batch: Any) -> Any:
@@ -253,16 +247,18 @@ class Evaluator:
                 return self._output_of(*self._objectives[0].inputs_of(batch))
             return self._call(function, batch)
 
+        def work(step: StepBatches) -> list[Any]:
+            for filler in fillers:
+                run(filler)
+            return [per_sample(run(batch)) for batch in step.batches]
+
         with self.weights.lent(ema), gathered, contextlib.closing(self._steps(source)) as steps:
             for number, data in enumerate(steps):
-                own = RankStatus(batches=len(data.batches), last=data.last)
-                statuses = ranks.exchange_status(own)
+                statuses = ranks.exchange_status(described(data, RankStatus()))
                 seeds.apply(number, ranks.device)
-                fillers = self._fillers(data, statuses)
-                with self._engine.apart():
-                    for filler in fillers:
-                        run(filler)
-                    outputs += [per_sample(run(batch)) for batch in data.batches]
+                fillers[:] = self._fillers(data, statuses)
+                for _, own in self._passes.run(data, work, number=number):
+                    outputs += own
                 if all(status.last for status in statuses):
                     break
         by_rank = ranks.data.gather(outputs)

@@ -16,7 +16,6 @@ from truestep._support.floats import HALVES
 from truestep._support.tensors import to_device
 from truestep.errors import InputError, did_you_mean
 from truestep.metrics import Counted, Perplexity, SampleMean, TopK
-from truestep.model.counting.measurement import is_loss
 from truestep.model.memory_format import in_usual_format
 from truestep.model.objectives.alignment import (
     aligned,
@@ -74,7 +73,9 @@ class Scores:
             return prediction, target
         if isinstance(batch, Mapping) and isinstance(batch.get("shift_labels"), Tensor):
             return prediction, batch["shift_labels"]
-        if self._shift is None and (values := list(filter(is_loss, map(float, terms)))):
+        if self._shift is None and (
+            values := [v for v in map(float, terms) if math.isfinite(v) and v]
+        ):
             self._measure_shift(values, prediction, target)
         shift = self._guessed_shift if self._shift is None else self._shift
         return aligned(prediction, target, shift) if shift else (prediction, target)

@@ -24,6 +24,7 @@ class EvaluationWeights:
     def __init__(self, runner: StepRunner) -> None:
         self.engine, self.model, self._average = runner.engine, runner.model, runner.average
         self._modes, self._optimizer_modes = runner.modes, runner.optimizer_modes
+        self._state, self._local_buffers = runner.state, runner.steps[0].buffers.local
         self._own: dict[Tensor, Tensor] | None = None
 
     @property
@@ -36,6 +37,8 @@ class EvaluationWeights:
         self.model.memory_format.restore_weights()
         with (
             torch.no_grad(),
+            switched_whole(self._state.evaluating()),
+            self.model.with_own_format(),
             switched_whole(self._holding(ema)),
             switched_whole(self._modes.evaluating()),
         ):
@@ -74,7 +77,8 @@ class EvaluationWeights:
         live: dict[str, Tensor] = {}
         if engine.ranks_differ:
             live |= {name: p for name, p in network.named_parameters() if p.requires_grad}
-            live |= dict(network.named_buffers())
+            own = {getattr(module, key) for module, key in self._local_buffers.values()}
+            live |= {name: b for name, b in network.named_buffers() if b not in own}
         values = dict(live)
         if ema is not False:
             live |= {name: average.live(name) for name in average.tensors}

@@ -13,10 +13,10 @@ from truestep._support import private
 from truestep._support.floats import floats_in
 from truestep._support.samples import CannotSplit
 from truestep._support.tree import map_tensors
+from truestep.counting.counting import first_part
 from truestep.data.source import BatchSource, StepBatches
 from truestep.devices.randomness import Seeds
 from truestep.model.objectives.custom import WholeStep
-from truestep.model.snapshot import left_unchanged
 from truestep.step.passes import Passes
 from truestep.step.runner import StepRunner
 from truestep.training.explanation.findings import HUGE, Explanation, SampleFinding, ranked
@@ -34,6 +34,7 @@ class Examiner:
         self._number, self._spec = runner.counters.steps + 1, source.spec
         self._rebatcher = Rebatcher(source, step)
         due = [phase for phase in runner.phases if self._number % phase.every == 0]
+        self._exits = contextlib.ExitStack()
         self._passes = [phase.step.passes for phase in due]
         self._parameters = [p for p in self._model.parameters() if p.requires_grad]
 
@@ -58,7 +59,7 @@ class Examiner:
     def _without_trace(self) -> Iterator[None]:
         gradients = [parameter.grad for parameter in self._parameters]
         try:
-            with left_unchanged(self._model.modules()), self._model.untuned(), torch.enable_grad():
+            with self._runner.trials.without_trace(), torch.enable_grad(), self._exits:
                 self._runner.modes.enter_training()
                 self._clear_gradients()
                 Seeds(self._spec.seed, "step", 0).apply(self._number - 1, self._spec.device)
@@ -71,10 +72,14 @@ class Examiner:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def _loss(self, passes: Passes, batch: Any) -> Tensor:
-        batch = map_tensors(Tensor.clone, batch)  # The network may write into its input.
-        terms = passes.objective.training_pass(self._model, batch, False).terms
-        return torch.stack([term.float() for term in terms.values()]).sum()
+    def _loss(self, passes: Passes, batch: Any, samples: int) -> tuple[Tensor, float]:
+        """The batch's loss, and what that is multiplied by to give a sum: 0 for no items."""
+        counting, objective = passes.counting, passes.objective
+        own = map_tensors(Tensor.clone, batch)  # The network may write into its input.
+        result = objective.training_pass(self._model, own, False, counting.reads)
+        first = first_part(counting.counted(result, counting.count(batch, samples), samples))
+        loss = torch.stack([term.float() for term in result.terms.values()]).sum()
+        return loss, float(bool(first.count)) if first.is_sum else float(first.count)
 
     def _backward(self, passes: Passes, loss: Tensor) -> float:
         if loss.requires_grad:
@@ -86,8 +91,9 @@ class Examiner:
         with watch.watching():
             for passes in self._passes:
                 for batch, size in zip(self._step.batches, self._step.sizes, strict=True):
-                    if items := _items(passes, batch, size):
-                        total += self._backward(passes, self._loss(passes, batch) * items[0])
+                    loss, items = self._loss(passes, batch, size)
+                    if items:
+                        total += self._backward(passes, loss * items)
         return watch.conclude(total)
 
     def _singles(self, samples: Sequence[SampleFinding]) -> Iterator[tuple[int, Any]]:
@@ -109,11 +115,12 @@ class Examiner:
         if norms and len(ordinary) > 1:
             running = [(t, t.clone()) for norm in norms for t in norm.buffers(False)]
             for norm in norms:
+                self._exits.callback(setattr, norm, "momentum", norm.momentum)
                 norm.momentum = 1.0
             with torch.no_grad():
-                batch = self._rebatcher.batch_of(ordinary[: self._rebatcher.batch_size])
+                rows = ordinary[: self._rebatcher.batch_size]
                 for passes in self._passes:
-                    self._loss(passes, batch)
+                    self._loss(passes, self._rebatcher.batch_of(rows), len(rows))
                 for tensor, before in running:
                     tensor.copy_(tensor.where(tensor.isfinite(), before))
         for norm in norms:
@@ -124,12 +131,13 @@ class Examiner:
         for sample, batch in singles:
             self._clear_gradients()
             try:
-                loss = self._backward(passes, self._loss(passes, batch))
+                loss, items = self._loss(passes, batch, 1)
+                value = self._backward(passes, loss)
             except Exception as error:  # The user's code was never meant for a batch of one.
                 refusal = error
                 continue
-            sample.weight = sum(_items(passes, batch, 1))
-            _add(sample, loss, squared_norm(self._parameters))
+            sample.weight = items
+            _add(sample, value, squared_norm(self._parameters))
         if refusal is not None:
             logger.warning("Not every sample can be run on its own: %r", refusal)
 
@@ -158,13 +166,6 @@ class Examiner:
                 rest = float(loss_of([torch.cat([c[:row], c[row + 1 :]]) for c in columns]))
                 square = sum(float(gradient[row].square().sum()) for gradient in gradients)
                 _add(sample, count * whole - (count - 1) * rest, count**2 * square)
-
-
-def _items(passes: Passes, batch: Any, samples: int) -> list[float]:
-    """What the batch's loss is multiplied by to give a sum. Empty if it has nothing to count."""
-    rule = passes.counting.rules[0]
-    items = float(passes.counting.count(batch, samples)[rule])
-    return [1.0 if rule.summed else items] if items else []
 
 
 def _add(sample: SampleFinding, loss: float, square: float) -> None:

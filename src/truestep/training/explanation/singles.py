@@ -19,7 +19,7 @@ class Rebatcher:
     def __init__(self, source: BatchSource, step: StepBatches) -> None:
         self._source, self._step, self.count = source, step, sum(step.sizes)
         self.batch_size = max(step.sizes)
-        self._pool = step.pool() if step.pool else None
+        self._pool = step.pool
         self._rows = [(n, row) for n, size in enumerate(step.sizes) for row in range(size)]
 
     def batch_of(self, positions: Sequence[int]) -> Any:
@@ -29,7 +29,7 @@ class Rebatcher:
             rows = [row for n, row in map(self._rows.__getitem__, positions) if n == number]
             return take_samples(self._step.batches[number], self._step.sizes[number], rows)
         device, transform = self._source.spec.device.location, self._source.transform
-        batch = to_device(self._pool.batch_of(positions), device)
+        batch = to_device(self._pool(positions), device)
         if not (samples := count_samples(batch)):  # The collate function has left them out.
             raise CannotSplit
         if transform is None:

@@ -1,4 +1,4 @@
-"""Measured counts of losses whose batches, weights or terms make that hard."""
+"""Read counts of losses whose batches, weights or terms make that hard."""
 
 import copy
 
@@ -67,7 +67,7 @@ def test_missing_labels_that_first_appear_in_a_later_batch():
     assert_split_steps_as_whole(compute, [[full, full], [full, sparse]])
 
 
-def test_half_weights_are_measured_in_fp32():
+def test_half_weights_are_read_too():
     def compute(network, batch):
         return F.cross_entropy(network(batch[0]).float().mT, batch[1], ignore_index=0)
 
@@ -79,7 +79,7 @@ def test_half_weights_are_measured_in_fp32():
     assert_split_steps_as_whole(compute, [[samples[:4], samples[4:]]], network, tolerance=1e-3)
 
 
-def test_a_term_that_is_zero_at_first_is_measured_once_it_has_a_value():
+def test_a_term_that_is_zero_at_first_is_weighed_rightly_once_it_has_a_value():
     def compute(network, batch):
         output = network(batch["x"])
         late = (batch["share"] * output.square().sum(1)).sum()
@@ -93,16 +93,14 @@ def test_a_term_that_is_zero_at_first_is_measured_once_it_has_a_value():
     assert_split_steps_as_whole(compute, [step(0.0), step(0.1)])
 
 
-def test_a_term_that_appears_later_is_said_to_be_a_guess():
+def test_a_term_that_appears_later_has_its_count_read():
     def compute(network, batch):
-        output = network(batch[0])
-        late = {"late": output.square().mean()} if trainer.global_step else {}
-        return {"mean": F.cross_entropy(output, batch[1])} | late
+        output, (first, second) = network(batch[0]), batch[1]
+        late = {"second": F.cross_entropy(output, second)} if (second >= 0).any() else {}
+        return {"first": F.cross_entropy(output, first)} | late
 
-    trainer = trainer_for(mlp(), loss=ts.Objective(compute))
-    trainer.step(*batches(2))
-    with pytest.warns(UserWarning, match="'late' was not there"):
-        trainer.step(*batches(2))
+    without, step = ([two_tasks(n, seed) for seed, n in enumerate(own)] for own in ((0, 0), (1, 5)))
+    assert_split_steps_as_whole(compute, [without, step, step])
 
 
 class Momentum(nn.Module):
@@ -128,9 +126,9 @@ def test_parameters_that_a_pass_moves_are_put_back():
     assert_identical(weights("auto"), weights("samples"))
 
 
-def test_a_loss_that_communicates_is_not_measured_in_silence():
-    (warning,) = ranks.run(2, phased_runs.with_own_all_reduce)[0]
-    assert "exchanges tensors with other ranks" in warning
+def test_a_loss_that_sums_its_count_over_the_ranks_gives_the_whole_steps_mean():
+    for loss, expected in ranks.run(2, phased_runs.with_own_all_reduce):
+        assert loss == pytest.approx(expected)
 
 
 def test_thor_makes_the_same_update_from_a_count_that_the_loss_returns():

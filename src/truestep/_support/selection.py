@@ -1,0 +1,97 @@
+"""The one way in which an option names modules: by object, class, class name, path or glob."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from truestep.errors import InputError, did_you_mean
+
+Entry = str | type[nn.Module] | nn.Module
+Entries = Entry | Iterable[Entry] | None
+Paths = Mapping[str, nn.Module]
+
+MINDSPORE_CLASSES = {
+    "Dense": "Linear",
+    "BiDense": "Bilinear",
+    "Cell": "Module",
+    "SequentialCell": "Sequential",
+    "HSwish": "Hardswish",
+    "HSigmoid": "Hardsigmoid",
+    **{f"Conv{n}dTranspose": f"ConvTranspose{n}d" for n in "123"},
+}
+_CLASS_NAME = re.compile(r"(?:(?:mindspore|ms|torch)\.)?(?:nn\.)?([A-Za-z_]\w*)")
+
+
+def paths_in(network: nn.Module, loss: nn.Module | None = None) -> dict[str, nn.Module]:
+    """Each module under each of its paths. Those of the loss start with "loss"."""
+    of_loss = {} if loss is None else dict(loss.named_modules(None, "loss", False))
+    own = dict(network.named_modules(remove_duplicate=False))
+    return own | {path: module for path, module in of_loss.items() if path not in own}
+
+
+def entries_of(option: str, entries: Any) -> list[Entry]:
+    if entries is None:
+        return []
+    is_one = isinstance(entries, str | type | nn.Module) or not isinstance(entries, Iterable)
+    entries = [entries] if is_one else list(entries)
+    for entry in entries:
+        is_class = isinstance(entry, type) and issubclass(entry, nn.Module)
+        if not (is_class or isinstance(entry, str | nn.Module)):
+            raise EntryError(
+                f"{option} takes modules, module classes or their names ('nn.Linear'), and paths "
+                f"or globs ('head.*'), but got {entry!r}."
+            )
+    return entries
+
+
+class EntryError(InputError, TypeError):
+    """An entry is of a kind that names no module."""
+
+
+def matching(entry: Entry, paths: Paths) -> list[nn.Module]:
+    """The modules that one entry names. A whole path names that module alone."""
+    if isinstance(entry, nn.Module):
+        return [entry] if any(module is entry for module in paths.values()) else []
+    if isinstance(entry, str) and entry in paths:
+        return [paths[entry]]
+    globbed = [
+        m
+        for path, m in paths.items()
+        if isinstance(entry, str) and fnmatch.fnmatchcase(path, entry)
+    ]
+    return list(dict.fromkeys([*globbed, *instances(entry, paths.values())]))
+
+
+def required(option: str, entry: Entry, paths: Paths) -> list[nn.Module]:
+    """`matching`, where an entry that names nothing is a mistake."""
+    if modules := matching(entry, paths):
+        return modules
+    shown = f"A {type(entry).__name__}" if isinstance(entry, nn.Module) else repr(entry)
+    hint = did_you_mean(entry, names_in(paths), most=1) if isinstance(entry, str) else ""
+    raise InputError(f"{shown} in {option} matches no module.{hint}")
+
+
+def names_in(paths: Paths) -> set[str]:
+    return {*paths, *(type(module).__name__ for module in paths.values())}
+
+
+def instances(entry: str | type, modules: Iterable[nn.Module]) -> list[nn.Module]:
+    if not isinstance(entry, str):
+        return [module for module in modules if isinstance(module, entry)]
+    wanted = {_class_name(entry), getattr(torch_class(entry), "__name__", None)}
+    return [m for m in modules if any(kind.__name__ in wanted for kind in type(m).__mro__)]
+
+
+def torch_class(text: str) -> type[nn.Module] | None:
+    """The class of `torch.nn` that goes by this name there or in MindSpore."""
+    name = _class_name(text)
+    found = getattr(nn, MINDSPORE_CLASSES.get(name, name), None)
+    return found if isinstance(found, type) and issubclass(found, nn.Module) else None
+
+
+def _class_name(text: str) -> str:
+    found = _CLASS_NAME.fullmatch(text)
+    return found[1] if found else text

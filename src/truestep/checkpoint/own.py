@@ -1,0 +1,33 @@
+"""Leaving out of a rank's own state what the common state has already."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+from truestep._support.tensors import bytes_of
+from truestep.checkpoint.tree import Encoder
+
+_MAY_BE_COMMON = ("own_user_state", "own_callbacks")
+
+
+def without_repeats(state: dict[str, Any], gather: Callable[[Any], list[Any]]) -> dict[str, Any]:
+    """Put None for each value that is on this rank as it is on rank 0. Every rank must call it."""
+    own = dict(state["own"] or {})
+    tables = {key: own.pop(key, {}) for key in _MAY_BE_COMMON}
+    digests = {key: {name: _digest(v) for name, v in tables[key].items()} for key in tables}
+    for key, of_rank_0 in gather(digests)[0].items():
+        if digests[key] != of_rank_0:
+            own[key] = {
+                name: None if digests[key][name] == of_rank_0.get(name) else value
+                for name, value in tables[key].items()
+            }
+    return state | {"own": own or None}
+
+
+def _digest(value: Any) -> str:
+    encoder = Encoder()
+    digest = hashlib.blake2b(json.dumps(encoder.encode(value, "")).encode())
+    for tensor in encoder.tensors.values():
+        digest.update(bytes_of(tensor).cpu().numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,101 @@
+"""The counts that are known before a pass: declared by the user, or documented for a loss."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truestep._support.tensors import HostCopy
+from truestep.counting.parts import Weight
+from truestep.errors import InputError
+
+CLASS_LOSSES = ("cross_entropy", "nll_loss")
+_ELEMENTWISE_LOSSES = (
+    *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
+    *(nn.BCELoss, nn.BCEWithLogitsLoss),
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """A way to count a batch's items. `option` names it in errors.
+
+    Attributes:
+        function: Of the batch. None counts its samples.
+        summed: Whether the loss is no mean, so that the batches' losses are added.
+        counts_elements: Whether an optimizer that needs items is given the samples instead.
+        may_be_empty: Whether the loss of no items is known to have a gradient of zero.
+    """
+
+    option: str
+    function: Callable[[Any], Weight] | None = None
+    summed: bool = False
+    counts_elements: bool = False
+    may_be_empty: bool = False
+
+    def count(self, batch: Any, samples: int) -> Weight:
+        if self.function is None:
+            return float(samples)
+        return checked_count(self.option, self.function(batch))
+
+
+SAMPLES, SUM = Rule("count"), Rule("count", summed=True)
+
+
+def checked_count(option: str, count: Any) -> Weight:
+    """`count` as a float, or as a scalar tensor if reading it would make the host wait."""
+    if type(count) is int and count >= 0:
+        return float(count)
+    if isinstance(count, Tensor) and count.numel() == 1:
+        if not count.is_cpu:
+            return count.detach().reshape(())
+        count = count.reshape(()).tolist()
+    if isinstance(count, Tensor) or not hasattr(count, "__float__") or not 0 <= count < np.inf:
+        raise InputError(f"{option} must give one count of at least 0, got {count!r}.")
+    return float(count)
+
+
+def declared_rule(option: str, count: Any) -> Rule:
+    """`count` is "samples", "sum" or a function of the batch."""
+    return Rule(option, count) if callable(count) else SUM if count == "sum" else SAMPLES
+
+
+def known_rule(loss: Any, summed: bool, target_of: Callable[[Any], Any]) -> Rule | None:
+    """What a loss function says that it counts, or what PyTorch documents for it."""
+    forward = getattr(type(loss), "forward", None)
+    of_target = getattr(loss, "loss_weight", None)
+    may_be_empty = getattr(loss, "_may_be_empty", False)
+    if callable(of_target):
+        pass
+    elif forward in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward):
+        class_weights, may_be_empty = HostCopy(), loss.weight is None
+
+        def of_target(target: Tensor) -> Any:
+            weight = None if loss.weight is None else class_weights.beside(loss.weight, target)
+            return count_class_targets(target, weight, loss.ignore_index)
+    elif any(forward is kind.forward for kind in _ELEMENTWISE_LOSSES):
+        of_target = Tensor.numel
+    else:
+        return SUM if summed else None
+    return Rule(
+        "The loss's loss_weight",
+        lambda batch: of_target(target_of(batch)),
+        summed,
+        counts_elements=of_target is Tensor.numel,
+        may_be_empty=may_be_empty,
+    )
+
+
+def count_class_targets(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor | int:
+    """What a cross-entropy or an NLL loss divides by."""
+    if target.is_floating_point():
+        return target.numel() // max(target.shape[min(1, target.ndim - 1)], 1)
+    is_on_host = type(target) is Tensor and target.is_cpu and not torch.compiler.is_compiling()
+    if weight is None and is_on_host:
+        # NumPy takes a tenth of the time, which shows in a small network's step.
+        return int(np.count_nonzero(target.long().numpy() != ignored))
+    counted = target.long() != ignored
+    return counted.sum() if weight is None else (weight[target.long() * counted] * counted).sum()

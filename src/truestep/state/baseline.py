@@ -1,0 +1,195 @@
+"""Watching all that has not changed so far, at next to no cost for a step."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+
+from torch import Tensor, nn
+
+from truestep._support import private
+from truestep._support.write_stamps import LARGE, latest_mark, write_stamp
+from truestep.state.copies import BindingCopy, Copy, KeysCopy, TensorCopy, copy_of
+from truestep.state.places import ABSENT
+from truestep.state.walker import LONG, Found, Kind
+
+MOST_COPIED_BYTES = 2**28
+"""How much of the tensors and arrays that have never changed is copied, the smallest first."""
+
+MOST_QUICK_ITEMS = 2000
+"""How many items of containers each quick look compares. It sees only the lengths of others."""
+
+MOST_QUICK_BYTES = 2**16
+"""How many bytes of arrays, and of tensors whose writes leave no sign, it compares."""
+
+MOST_FALSE_SIGNS = 3
+"""Some kernels clear a tensor's mark by reading it. After so many steps of that it is ignored."""
+
+
+class WatchedTensor(TensorCopy):
+    """A copy that is compared only when the tensor shows a sign of a write.
+
+    Attributes:
+        is_marked: Whether every write shows. If not, one through `.data` doesn't.
+        is_users: Whether the user writes to it between all steps, so that it is not compared then.
+    """
+
+    def __init__(self, found: Found, *, is_whole: bool) -> None:
+        super().__init__(found, is_whole=is_whole)
+        self._false_signs: set[int] = set()
+        # PyTorch fails on `resize_` of marked memory, so only weights and large buffers get a mark.
+        may_mark = isinstance(self.value, nn.Parameter) or (
+            found.place.is_buffer and self.value.numel() > LARGE
+        )
+        self.is_marked, self.is_users = may_mark and bool(write_stamp(self.value).mark), False
+        self._sign = self._read_sign()
+
+    def _read_sign(self) -> tuple[int, int]:
+        if self.is_marked:
+            return write_stamp(self.value)
+        return 0 if self.value.is_meta else self.value.data_ptr(), private.version(self.value)
+
+    def was_written(self, step: int | None) -> bool:
+        """`step` is the one whose passes have run since the last look, if any have."""
+        before, self._sign = self._sign, self._read_sign()
+        if self._sign == before or (self.is_users and step is None):
+            return False
+        if self.is_users or self.differs():
+            return True
+        if step is not None:
+            self._false_signs.add(step)
+        if len(self._false_signs) >= MOST_FALSE_SIGNS:
+            if self._sign[1] != before[1]:  # The passes do write to it, if only the same values.
+                return True
+            self.is_marked = False
+        self._sign = self._read_sign()
+        return False
+
+
+class Baseline:
+    """Copies of what was found, and a quick look at whether any of it has changed.
+
+    Args:
+        earlier: By id, the copies of tensors that are known to be unchanged.
+
+    Attributes:
+        small_buffers: Those that every step copies, and that a quick look therefore leaves out.
+        limits: Why each of these names is not wholly covered.
+    """
+
+    def __init__(self, found: Iterable[Found], earlier: Mapping[int, WatchedTensor]) -> None:
+        self.small_buffers: list[Tensor] = []
+        self.limits: dict[str, str] = {}
+        self.tensors: dict[int, WatchedTensor] = {}
+        self._bindings: list[Copy] = []
+        self._sized: list[Copy] = []
+        self._compared: list[Copy] = []
+        self._slow: list[Copy] = []
+        self._signed: list[WatchedTensor] = []
+        self._short: list[Copy] = []
+        bulky, items = [], 0
+        for each in found:
+            if each.kind in (Kind.TENSOR, Kind.ARRAY):
+                bulky.append(each)
+                continue
+            copy = copy_of(each)
+            if each.kind is Kind.BINDING:
+                items += each.place.module is None
+                is_quick = each.place.module is not None or items <= MOST_QUICK_ITEMS
+                (self._bindings if is_quick else self._slow).append(copy)
+            elif each.kind is Kind.KEYS:
+                self._sized.append(copy)
+            elif each.kind is Kind.CONTENTS:
+                self._sized.append(copy)
+                is_quick = len(each.value) <= LONG and items + len(each.value) <= MOST_QUICK_ITEMS
+                items += len(each.value) * is_quick
+                (self._short if is_quick else self._slow).append(copy)
+            else:
+                self._compared.append(copy)
+        self._add_bulky(bulky, earlier)
+        self._getters = [
+            functools.partial(copy.place.holder.get, copy.place.key, ABSENT)
+            for copy in self._bindings
+        ]
+        self._containers = [copy.value for copy in self._short]
+        self._holders = [copy.value for copy in self._sized]
+        self._values, self._lengths = self._read_values(), list(map(len, self._holders))
+        self._note_signs()
+
+    def _add_bulky(self, found: list[Found], earlier: Mapping[int, WatchedTensor]) -> None:
+        copied = quick = 0
+        for each in sorted(found, key=lambda each: each.value.nbytes):
+            copied += (size := each.value.nbytes)
+            if each.kind is Kind.ARRAY:
+                if copied > MOST_COPIED_BYTES:
+                    self.limits[each.place.name] = "is an array that is too large to be watched"
+                    continue
+                copy, is_quick = copy_of(each), True
+            else:
+                is_buffer = each.place.is_buffer and each.value.numel() <= LARGE
+                copy = self.tensors[id(each.value)] = earlier.get(id(each.value)) or WatchedTensor(
+                    each, is_whole=is_buffer or copied <= MOST_COPIED_BYTES
+                )
+                copy.place = each.place
+                if is_buffer:
+                    self.small_buffers.append(each.value)
+                    continue
+                self._signed.append(copy)
+                is_quick = each.value.is_cpu and not copy.is_marked
+            quick += size * is_quick
+            if is_quick and quick <= MOST_QUICK_BYTES:
+                self._compared.append(copy)
+            elif each.kind is Kind.ARRAY:
+                self._slow.append(copy)
+
+    def _read_values(self) -> list[object]:
+        return list(itertools.chain(map(operator.call, self._getters), *self._containers))
+
+    def _note_signs(self) -> None:
+        self._marked = [copy.value for copy in self._signed if copy.is_marked]
+        self._unmarked = [c.value for c in self._signed if not (c.is_marked or c.value.is_meta)]
+        self._signs = self._read_signs()
+
+    def _read_signs(self) -> tuple[object, ...]:
+        unmarked = self._unmarked
+        addresses = list(map(Tensor.data_ptr, unmarked))
+        return latest_mark(), private.versions(self._marked + unmarked), addresses
+
+    def changes(self, step: int | None) -> list[Copy]:
+        """The quick look, which makes the host wait only where a tensor shows a sign of a write."""
+        changed: list[Copy] = [copy for copy in self._compared if copy.differs()]
+        values, lengths = self._read_values(), list(map(len, self._holders))
+        if lengths != self._lengths:
+            sizes = zip(self._sized, lengths, self._lengths, strict=True)
+            changed += [copy for copy, now, then in sizes if now != then and copy.differs()]
+        if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
+            changed += [copy for copy in self._bindings + self._short if copy.differs()]
+        self._values, self._lengths = values, lengths
+        if self._signed and not (
+            self._read_signs() == self._signs and all(map(private.is_copy_on_write, self._marked))
+        ):
+            changed += [copy for copy in self._signed if copy.was_written(step)]
+            self._note_signs()
+        return list(_by_place(dict.fromkeys(changed)))
+
+    def has_gained_parts(self, module: nn.Module) -> bool:
+        """Whether that module, or one inside it, has been given hooks or layers."""
+        inside = set(module.modules())
+        keys = (c for c in self._sized if isinstance(c, KeysCopy) and c.place.module in inside)
+        return any(copy.has_gained_parts() for copy in keys)
+
+    def hidden_changes(self, known: Iterable[str]) -> list[Copy]:
+        """What a quick look can't see, but for the `known` names. It reads many values."""
+        known = set(known)
+        tensors = (c for c in self.tensors.values() if not c.is_marked or c.value.numel() <= LARGE)
+        copies = [*self._slow, *tensors]
+        return [copy for copy in copies if copy.place.name not in known and copy.differs()]
+
+
+def _by_place(copies: Iterable[Copy]) -> Iterator[Copy]:
+    """An object that has gained attributes is reported as each of those places."""
+    for copy in copies:
+        if isinstance(copy, KeysCopy):
+            yield from (BindingCopy(Found(Kind.BINDING, place, ABSENT)) for place in copy.added())
+        else:
+            yield copy

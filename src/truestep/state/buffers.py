@@ -1,0 +1,121 @@
+"""The buffers after a step's passes: whether they are finite, and what the ranks share of them."""
+
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep._support import private
+from truestep._support.write_stamps import LARGE
+from truestep.errors import InputError, did_you_mean
+from truestep.state.copies import flat_copy
+from truestep.state.user_state import UserState
+from truestep.state.walker import is_writable
+
+BufferPlaces = dict[tuple[int, str], tuple[nn.Module, str]]
+"""Modules and the names of their buffers, by the `identity` of each such `Place`."""
+
+
+def select_buffers(patterns: Any, modules: Mapping[str, nn.Module]) -> BufferPlaces:
+    """Those that `local_buffers` names, among the buffers of these modules by path."""
+    patterns = [] if patterns is None else [patterns] if isinstance(patterns, str) else patterns
+    if not isinstance(patterns, Iterable) or not all(isinstance(p, str) for p in patterns):
+        raise TypeError(f"local_buffers must be paths or globs of buffers, got {patterns!r}.")
+    buffers = {
+        f"{path}.{key}".lstrip("."): (module, key)
+        for path, module in modules.items()
+        for key in private.buffer_table(module)
+    }
+    chosen = []
+    for pattern in patterns:
+        if not (matches := [each for path, each in buffers.items() if fnmatchcase(path, pattern)]):
+            raise InputError(
+                f"{pattern!r} in local_buffers matches no buffer.{did_you_mean(pattern, buffers)}"
+            )
+        chosen += matches
+    return {(id(private.buffer_table(module)), key): (module, key) for module, key in chosen}
+
+
+class Buffers:
+    """A step is skipped if its passes leave a buffer that is not finite, and that is no mask.
+
+    Attributes:
+        local: Those that each rank keeps for itself. All others follow the leading rank.
+    """
+
+    def __init__(self, model: nn.Module, state: UserState, local: BufferPlaces) -> None:
+        self._modules, self._state, self.local = list(model.modules()), state, local
+        self._tables = list(map(private.buffer_table, self._modules))
+        self._is_mask: dict[tuple[int, str], bool] = {}
+        self._present: list[Tensor | None] = []
+        self._sizes: list[int] | None = None
+        self._small: dict[tuple[torch.dtype, bool, bool], list[Tensor]] = {}
+        self._large: list[tuple[Tensor, bool, bool]] = []
+        self.follow_modules()
+
+    def follow_modules(self) -> None:
+        """Sort the buffers anew if some were added, replaced or resized."""
+        present = list(itertools.chain.from_iterable(map(dict.values, filter(None, self._tables))))
+        sizes = list(map(Tensor.numel, filter(Tensor.__instancecheck__, present)))
+        if sizes == self._sizes and all(map(operator.is_, present, self._present)):
+            return
+        is_given, small, self._large = self._sizes is None, defaultdict(list), []
+        for table in self._tables:
+            for key, buffer in table.items():
+                if buffer is None or not is_writable(buffer.detach()):
+                    continue
+                if (place := (id(table), key)) not in self._is_mask:
+                    self._is_mask[place] = _is_mask(buffer, is_given=is_given)
+                watched = buffer.is_floating_point() and not self._is_mask[place]
+                if buffer.numel() > LARGE:
+                    self._large.append((buffer, watched, place not in self.local))
+                else:
+                    small[buffer.dtype, watched, place not in self.local].append(buffer)
+        self._small, self._present, self._sizes = small, present, sizes
+
+    @property
+    def has_large(self) -> bool:
+        return bool(self._large)
+
+    def changing_large(self) -> tuple[int, ...]:
+        """The numbers of the large buffers that this rank's passes have been seen to change."""
+        self.follow_modules()
+        if not self._large:
+            return ()
+        changing = set(map(id, self._state.tensors_in_change()))
+        return tuple(n for n, (buffer, *_) in enumerate(self._large) if id(buffer) in changing)
+
+    @torch.no_grad()
+    def finite_checks(self) -> list[Tensor]:
+        """Scalars that are finite only if the buffers are."""
+        changing = self.changing_large()
+        watched = [flat_copy(group) for (_, watched, _), group in self._small.items() if watched]
+        watched += [self._large[n][0] for n in changing if self._large[n][1]]
+        return [(values * 0).sum() for values in watched]
+
+    def small_to_share(self) -> list[Tensor]:
+        """Flat copies, which `take_shared` writes back once they hold the leader's values."""
+        return list(map(flat_copy, self._shared_groups()))
+
+    def _shared_groups(self) -> list[list[Tensor]]:
+        groups = self._small.items()
+        return [group for (dtype, _, shared), group in groups if shared and not dtype.is_complex]
+
+    def take_shared(self, flats: Sequence[Tensor]) -> None:
+        for group, flat in zip(self._shared_groups(), flats, strict=True):
+            private.foreach_copy_(group, private.unflattened(flat, group))
+
+    def large_to_share(self, numbers: Iterable[int]) -> list[Tensor]:
+        return [self._large[n][0] for n in sorted(numbers) if self._large[n][2]]
+
+
+def _is_mask(buffer: Tensor, *, is_given: bool) -> bool:
+    """Whether it starts out not finite on purpose. From a pass, only -inf is taken to be that."""
+    if buffer.is_meta or not buffer.is_floating_point():
+        return False
+    return bool((~buffer.isfinite() if is_given else buffer.isneginf()).any())

@@ -1,0 +1,277 @@
+"""The one way to copy what the walker has found, to compare it, and to put it back."""
+
+import copy
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep._support import private
+from truestep._support.generators import generator_state, set_generator_state
+from truestep._support.tensors import bytes_of, checksum
+from truestep._support.tree import leaves_in
+from truestep.state.places import Place
+from truestep.state.walker import LONG, SCALARS, Found, Kind, is_state
+
+
+class Copy:
+    """One found thing as it was at some moment. Making the object takes the copy.
+
+    Attributes:
+        is_whole: Whether `put_back` can do its job. A copy of something too large only compares.
+    """
+
+    is_whole = True
+    then: Any
+
+    def __init__(self, found: Found) -> None:
+        self.place, self.value = found.place, found.value
+
+    def differs(self) -> bool:
+        raise NotImplementedError
+
+    def put_back(self) -> None:
+        raise NotImplementedError
+
+
+class BindingCopy(Copy):
+    """Which value a place had."""
+
+    def __init__(self, found: Found) -> None:
+        super().__init__(found)
+        self.then = found.value
+
+    def differs(self) -> bool:
+        return not is_same(self.place.get(), self.then)
+
+    def put_back(self) -> None:
+        self.place.set(self.then)
+
+
+class KeysCopy(Copy):
+    """Which attributes an object had."""
+
+    def __init__(self, found: Found) -> None:
+        super().__init__(found)
+        self.then = set(found.value)
+        self._parts = _count_parts(self.place.module)
+
+    def added(self) -> list[Place]:
+        keys = sorted(self.value.keys() - self.then, key=str)
+        places = (self.place._replace(name=f"{self.place.name}.{key}", key=key) for key in keys)
+        return list(filter(is_state, places))
+
+    def has_gained_parts(self) -> bool:
+        """Whether a module has been given hooks or layers, which no copy can take away."""
+        return _count_parts(self.place.module) > self._parts
+
+    def differs(self) -> bool:
+        return bool(self.added())
+
+    def put_back(self) -> None:
+        for place in self.added():
+            del self.value[place.key]
+
+
+class ContentsCopy(Copy):
+    """The items of a list, a deque, a set or a dict, which are not copied themselves."""
+
+    def __init__(self, found: Found) -> None:
+        super().__init__(found)
+        self.then = dict(found.value) if isinstance(found.value, dict) else list(found.value)
+
+    def differs(self) -> bool:
+        """The values of a short dict are left out here, since each is a place."""
+        now, then = self.value, self.then
+        if not are_same(now, then):
+            return True
+        return (
+            isinstance(now, dict) and len(now) > LONG and not are_same(now.values(), then.values())
+        )
+
+    def has_only_grown(self) -> bool:
+        now, then = self.value, self.then
+        return isinstance(now, list) and len(now) > len(then) and are_same(now[: len(then)], then)
+
+    def put_back(self) -> None:
+        if self.differs():
+            refill(self.value, self.then)
+
+
+class GrowingList(ContentsCopy):
+    """A copy that follows a list's growth, at the cost of the new items alone."""
+
+    def has_lost_items(self, *, thorough: bool) -> bool:
+        """Whether the list has done anything but grow. A quick look compares only two items."""
+        now, then = self.value, self.then
+        ends = [0, len(then) - 1] if then else []
+        if len(now) < len(then) or any(now[index] is not then[index] for index in ends):
+            return True
+        if thorough and not are_same(now[: len(then)], then):
+            return True
+        then += now[len(then) :]
+        return False
+
+
+class LengthCopy(Copy):
+    """How long a list was that only grows."""
+
+    def __init__(self, growing: GrowingList) -> None:
+        super().__init__(Found(Kind.CONTENTS, growing.place, growing.value))
+        self._growing, self.then = growing, len(growing.then)
+
+    def put_back(self, tail: Sequence[Any] = ()) -> None:
+        self.value[self.then :] = tail
+        del self._growing.then[self.then :]
+
+
+class ArrayCopy(Copy):
+    def __init__(self, found: Found) -> None:
+        super().__init__(found)
+        self.then = np.array(found.value)
+
+    def differs(self) -> bool:
+        return self.value.tobytes() != self.then.tobytes()
+
+    def put_back(self) -> None:
+        if self.value.flags.writeable:
+            self.value[...] = self.then
+
+
+class GeneratorCopy(Copy):
+    def __init__(self, found: Found) -> None:
+        super().__init__(found)
+        self.then = generator_state(found.value)
+
+    def differs(self) -> bool:
+        return _comparable(generator_state(self.value)) != _comparable(self.then)
+
+    def put_back(self) -> None:
+        set_generator_state(self.value, self.then)
+
+
+class StateDictCopy(Copy):
+    """Nothing shows cheaply whether such an object has changed, so it counts as changed."""
+
+    def __init__(self, found: Found) -> None:
+        super().__init__(found)
+        self.then = copy.deepcopy(found.value.state_dict())
+
+    def differs(self) -> bool:
+        return True
+
+    def put_back(self) -> None:
+        self.value.load_state_dict(copy.deepcopy(self.then))
+
+
+class TensorCopy(Copy):
+    """A tensor's values on the host, or without `is_whole` only their checksum."""
+
+    def __init__(self, found: Found, *, is_whole: bool = True) -> None:
+        super().__init__(found)
+        self.is_whole, values = is_whole, found.value.detach()
+        if values.is_meta:
+            self.then = values
+        else:
+            self.then = values.to("cpu", copy=True) if is_whole else checksum(values)
+
+    def differs(self) -> bool:
+        """On an accelerator the host waits for the answer."""
+        values = self.value.detach()
+        if values.is_meta:
+            return False
+        if not self.is_whole:
+            return checksum(values) != self.then
+        if (values.shape, values.dtype) != (self.then.shape, self.then.dtype):
+            return True
+        return not np.array_equal(bytes_of(values).cpu().numpy(), bytes_of(self.then).numpy())
+
+    def put_back(self) -> None:
+        if self.is_whole and not self.value.is_meta:
+            write(self.value, self.then)
+
+
+class FlatCopy:
+    """Tensors of one dtype and device in one flat copy, so that one operation serves them all."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors, self._shapes = tensors, list(map(Tensor.size, tensors))
+        self.then = flat_copy(tensors)
+
+    @property
+    def is_reshaped(self) -> bool:
+        return list(map(Tensor.size, self.tensors)) != self._shapes
+
+    def put_back(self) -> None:
+        parts = self.then.split([shape.numel() for shape in self._shapes])
+        for tensor, part, shape in zip(self.tensors, parts, self._shapes, strict=True):
+            write(tensor, part.view(shape))
+
+
+_COPIES: dict[Kind, type[Copy]] = {
+    Kind.BINDING: BindingCopy,
+    Kind.KEYS: KeysCopy,
+    Kind.CONTENTS: ContentsCopy,
+    Kind.TENSOR: TensorCopy,
+    Kind.ARRAY: ArrayCopy,
+    Kind.GENERATOR: GeneratorCopy,
+    Kind.STATE_DICT: StateDictCopy,
+}
+
+
+def copy_of(found: Found) -> Copy:
+    return _COPIES[found.kind](found)
+
+
+def by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """In groups that each have one dtype and device."""
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.dtype, tensor.device].append(tensor)
+    return list(groups.values())
+
+
+def flat_copy(tensors: list[Tensor]) -> Tensor:
+    with torch.no_grad():
+        return private.flattened(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
+
+
+def write(tensor: Tensor, values: Tensor) -> None:
+    """Give a tensor these values, in their shape.
+
+    The write goes past the tensor's version, since a pending backward pass may have saved it.
+    """
+    if tensor.shape == values.shape:
+        tensor.data.copy_(values)
+    else:
+        tensor.data = values.to(tensor.device, copy=True)
+
+
+def refill(container: Any, items: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(items)
+
+
+def is_same(now: Any, then: Any) -> bool:
+    return now is then or (type(now) is type(then) and isinstance(now, SCALARS) and now == then)
+
+
+def are_same(now: Any, then: Any) -> bool:
+    is_as_long = len(now) == len(then)
+    return is_as_long and (all(map(operator.is_, now, then)) or all(map(is_same, now, then)))
+
+
+def _count_parts(module: Any) -> int:
+    return 0 if module is None else len(private.hooks_of(module)) + len(list(module.children()))
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, Tensor):
+        return state.numpy().tobytes()
+    if isinstance(state, dict):
+        return [v.tobytes() if isinstance(v, np.ndarray) else v for v in leaves_in(state)]
+    return state

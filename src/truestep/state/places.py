@@ -1,0 +1,116 @@
+"""The places in which Python code keeps a value: attributes, entries, closure cells and globals."""
+
+from collections.abc import Mapping
+from types import CellType
+from typing import Any, NamedTuple
+
+from truestep._support import private
+
+ABSENT: Any = object()
+"""The value of a place that is not set."""
+
+
+class Place(NamedTuple):
+    """One key of a dict, or of something that is read and written like one.
+
+    Attributes:
+        name: Its path, such as "network.bank.rows". Logs and checkpoints use it.
+        module: The module whose attribute, buffer or parameter it is, if any.
+    """
+
+    name: str
+    holder: Any
+    key: Any
+    module: Any = None
+
+    def get(self) -> Any:
+        return self.holder.get(self.key, ABSENT)
+
+    def set(self, value: Any) -> None:
+        if value is self.get():
+            return
+        if value is ABSENT:
+            del self.holder[self.key]
+        else:
+            self.holder[self.key] = value
+
+    @property
+    def identity(self) -> tuple[int, Any]:
+        """The same for two places that are one, whatever their names."""
+        is_dict = isinstance(self.holder, dict)
+        return id(self.holder if is_dict else self.holder.source(self.key)), self.key
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.module is not None and self.holder is private.buffer_table(self.module)
+
+    @property
+    def is_in_state_dict(self) -> bool:
+        """Whether the network or the loss saves it."""
+        if self.module is None or self.name.partition(".")[0] not in ("network", "loss"):
+            return False
+        is_attribute = self.holder is vars(self.module)
+        return not is_attribute and private.is_saved_buffer(self.module, self.key)
+
+    @property
+    def owner(self) -> Any:
+        """The object that this place is one attribute of."""
+        return self.holder if self.module is None else self.module
+
+
+class Cells:
+    """The variables that a function has closed over, as the holder of their places."""
+
+    def __init__(self, cells: Mapping[str, CellType]) -> None:
+        self._cells = cells
+
+    def source(self, key: str) -> Any:
+        """The object that really holds the value, and that other holders may share."""
+        return self._cells[key]
+
+    def get(self, key: str, default: Any) -> Any:
+        try:
+            return self._cells[key].cell_contents
+        except ValueError:
+            return default
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._cells[key].cell_contents = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._cells[key].cell_contents
+
+
+class Attributes:
+    """The attributes of a class, or of an object with `__slots__`, as a holder of places."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def source(self, key: str) -> Any:
+        return self._owner
+
+    def get(self, key: str, default: Any) -> Any:
+        return getattr(self._owner, key, default)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        setattr(self._owner, key, value)
+
+    def __delitem__(self, key: str) -> None:
+        delattr(self._owner, key)
+
+
+class Constant(NamedTuple):
+    """The holder of a value that nothing can replace, such as a default argument."""
+
+    value: Any
+
+    def source(self, key: Any) -> Any:
+        return self.value
+
+    def get(self, key: Any, default: Any) -> Any:
+        return self.value
+
+
+def fixed_place(name: str, value: Any) -> Place:
+    return Place(name, Constant(value), None)

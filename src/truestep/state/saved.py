@@ -1,0 +1,123 @@
+"""The user's state, as a part of a checkpoint."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep._support.stateful import SavedState, Stateful
+from truestep._support.tree import map_tensors
+from truestep.errors import InputError
+from truestep.state.places import Place
+from truestep.state.storing import Storing, Unfit
+from truestep.state.user_state import UserState
+from truestep.state.walker import CODE, SCALARS, Kind, holder_of_attributes
+
+
+def check_declared(declared: Any) -> dict[str, Any]:
+    """The option `state`, of which each entry must be one that can be saved and written back."""
+    if declared is None:
+        return {}
+    if not isinstance(declared, Mapping) or not all(isinstance(name, str) for name in declared):
+        raise TypeError(f"state must be a dict of name to what is to be kept, got {declared!r}.")
+    for name, value in declared.items():
+        if value is None:
+            continue
+        if isinstance(value, (*SCALARS, *CODE)):
+            raise InputError(
+                f"state[{name!r}] is the {type(value).__name__} {value!r}, which a resume can't "
+                "write to. Put it in a list or a dict, and name that."
+            )
+        try:
+            Storing(torch.device("cpu"), ()).stored(value)
+        except Unfit as problem:
+            raise InputError(
+                f"state[{name!r}] {problem}. Checkpoints hold tensors, arrays, generators, "
+                "numbers, text and containers of them. Give it a state_dict and a load_state_dict."
+            ) from None
+    return dict(declared)
+
+
+class SavedUserState(Stateful):
+    """Saves what training has changed, by name. What is lost gets a warning, and never stops a run.
+
+    Args:
+        local_buffers: The places of the buffers that each rank keeps for itself.
+        elsewhere: The objects that other parts of the trainer save.
+    """
+
+    def __init__(
+        self,
+        state: UserState,
+        local_buffers: Collection[tuple[int, Any]],
+        elsewhere: Iterable[Any],
+        device: torch.device,
+        ranks: int,
+    ) -> None:
+        self._state, self._local_buffers, self._ranks = state, local_buffers, ranks
+        self._storing = Storing(device, set(map(id, elsewhere)))
+
+    def _entries(self, *, own: bool) -> dict[str, Any]:
+        """The weights have their own part, so they are here only where a rank's may differ."""
+        self._state.verify()
+        changes, warn, entries = self._state.changes, self._state.notices.warn, {}
+        for name, place in changes.places.items():
+            entry = {"rebound": name in changes.rebound, "copied": name in changes.copied}
+            try:
+                if not place.is_in_state_dict:
+                    entry["value"] = self._storing.stored(place.get())
+                elif own and self._is_own(place):
+                    entry["value"] = self._storing.stored(map_tensors(Tensor.detach, place.get()))
+            except Unfit as problem:
+                warn(name, f"changes in training, but {problem}. A resume will lack it")
+            else:
+                entries[name] = entry
+        return entries
+
+    def _is_own(self, place: Place) -> bool:
+        return place.identity in self._local_buffers or not place.is_buffer
+
+    def shared_state(self) -> dict[str, Any]:
+        return {"user_state": self._entries(own=False)}
+
+    def rank_state(self) -> dict[str, Any]:
+        return {"own_user_state": self._entries(own=True)} if self._ranks > 1 else {}
+
+    def restore(self, saved: SavedState) -> None:
+        state = self._state
+        entries = saved.own_table("user_state")
+        state.take_on(entries.keys())
+        if not entries:
+            return
+        walk = state.walk()
+        places = {each.place.name: each.place for each in walk.found if each.kind is Kind.BINDING}
+        for name, entry in entries.items():
+            if state.excludes(name):
+                continue
+            place = places.get(name) or _new_attribute(name, walk.objects)
+            try:
+                if place is None:
+                    raise Unfit("is gone from this run's code")
+                if "value" in entry:
+                    self._write(place, entry)
+            except (Unfit, RuntimeError, TypeError, ValueError, KeyError) as problem:
+                cause = problem if isinstance(problem, Unfit) else f"loading it raised {problem!r}"
+                state.notices.warn(name, f"is in the checkpoint, but {cause}. It starts afresh")
+                continue
+            state.note_restored(place, is_rebound=entry["rebound"], is_copied=entry["copied"])
+
+    def _write(self, place: Place, entry: dict[str, Any]) -> None:
+        live = place.get()
+        is_buffer = isinstance(live, Tensor) and place.is_in_state_dict
+        in_place = is_buffer or not entry["rebound"]
+        place.set(self._storing.restored(entry["value"], live, in_place=in_place))
+
+
+def _new_attribute(name: str, objects: Mapping[str, Any]) -> Place | None:
+    """The place of an attribute that only a pass sets."""
+    path, _, key = name.rpartition(".")
+    if (owner := objects.get(path)) is None or isinstance(owner, dict):
+        return None
+    module = owner if isinstance(owner, torch.nn.Module) else None
+    return Place(name, holder_of_attributes(owner)[0], key, module)

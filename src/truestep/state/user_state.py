@@ -1,0 +1,323 @@
+"""The state of the user's code: what it holds, and what of that training changes."""
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from truestep._support import private
+from truestep._support.interrupts import DelayedInterrupt
+from truestep._support.write_stamps import LARGE
+from truestep.state import scope
+from truestep.state.baseline import Baseline, WatchedTensor
+from truestep.state.changes import Changes
+from truestep.state.copies import (
+    ContentsCopy,
+    Copy,
+    GrowingList,
+    LengthCopy,
+    TensorCopy,
+    by_kind,
+)
+from truestep.state.notices import Notices
+from truestep.state.places import Place, fixed_place
+from truestep.state.snapshot import Snapshot
+from truestep.state.walker import Found, Kind, Search, Walk
+
+MOST_TRIAL_BYTES = 2**31
+"""How much of the weights a trial pass copies, the smallest first."""
+
+_FRAMEWORKS = {"torch", "truestep", "builtins", "functools"}
+
+
+class UserState:
+    """Follows what the network, the loss and the objective hold.
+
+    All of it starts in a `Baseline`, which is only looked at. What a pass is seen to change leaves
+    the baseline, and is copied by each `snapshot` from then on. A snapshot that was taken earlier
+    gets the baseline's copy, which was still true at that time.
+
+    Args:
+        roots: By name, the network and the loss's modules and functions.
+        declared: The option `state`.
+        skipped: The optimizers, and whatever else the trainer looks after itself.
+    """
+
+    def __init__(
+        self,
+        roots: Sequence[tuple[str, Any]],
+        declared: Mapping[str, Any] | None = None,
+        skipped: Iterable[Any] = (),
+        *,
+        logs: bool = True,
+    ) -> None:
+        declared = declared or {}
+        self._declared = [
+            fixed_place(k, value) for k, value in declared.items() if value is not None
+        ]
+        self._roots = [*self._declared, *(fixed_place(*root) for root in roots)]
+        values = [root.get() for root in self._roots]
+        self._entered = set(map(id, values))
+        self._skipped = {id(each): each for each in skipped}
+        packages = {scope.package_of(type(value)) for value in values} - _FRAMEWORKS
+        self._excluded = [name for name, value in declared.items() if value is None]
+        self._search = Search(self._skipped, self._excluded, packages)
+        self.notices = Notices(logs=logs)
+        self._trained: dict[int, Tensor] = {}
+        self._snapshots: weakref.WeakKeyDictionary[Snapshot, set[Any] | None] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._step = 0
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._baseline: Baseline | None = None
+        self._tensor_copies: dict[int, WatchedTensor] = {}
+        self._growing: dict[int, GrowingList] = {}
+        self.changes = Changes.of_declared(self._declared)
+        self._is_new, self._verified_at = True, self._step
+
+    def leave_to_optimizers(self, parameters: Iterable[Tensor]) -> None:
+        """These are trained, so a change to them is no news."""
+        if new := {id(p): p for p in parameters if id(p) not in self._trained}:
+            self._trained |= new
+            self._skipped |= new
+            self._baseline = None
+
+    def excludes(self, name: str) -> bool:
+        return self._search.excludes(name)
+
+    def walk(self) -> Walk:
+        """Of everything, as it is now."""
+        return Walk(self._roots, self._search, self._entered)
+
+    def _watched(self) -> Baseline:
+        if self._baseline is None:
+            self._skipped |= {key: copy.value for key, copy in self._growing.items()}
+            walk = Walk(self._roots, self._search, self._entered, self.changes.copied.values())
+            baseline = Baseline(walk.found, self._tensor_copies)
+            self._tensor_copies = dict(baseline.tensors)
+            self._groups = by_kind(baseline.small_buffers)
+            elsewhere = {*self._skipped, *map(id, walk.objects.values()), *baseline.tensors}
+            self._rest = dataclasses.replace(self._search, skipped=elsewhere)
+            self._search.limits |= baseline.limits
+            self._reach: dict[nn.Module, set[Any]] = {}
+            self._baseline = baseline
+        return self._baseline
+
+    def begin_step(self) -> None:
+        """Take note of what hooks, or the user's own loop, have changed since the last step."""
+        self._look(in_pass=False, thorough=False)
+        self._step += 1
+
+    def before_passes(self) -> Snapshot:
+        """The snapshot that a step is undone to. No code of the user's has run since a look."""
+        return self._snapshot()
+
+    def end_step(self) -> None:
+        """Say what has been found since the last step."""
+        self._is_new = False
+        self.notices.report(self.changes.places, self._search.limits)
+
+    def snapshot(self, within: nn.Module | None = None) -> Snapshot:
+        """One from the middle of a step, of everything or of what one module can reach."""
+        self._look(in_pass=True, thorough=False)
+        return self._snapshot(within, is_thorough=False)
+
+    def _snapshot(
+        self, within: nn.Module | None = None, is_thorough: bool | None = None
+    ) -> Snapshot:
+        self._watched()
+        reach, groups = None if within is None else self._reach_of(within), self._groups
+        places = [place for place in self.changes.copied.values() if _is_within(place, reach)]
+        found = Walk(places, self._rest, self._entered).found if places else []
+        if reach is not None:
+            groups = [own for group in groups if (own := [t for t in group if id(t) in reach])]
+        # Writes that leave no sign are looked for only where the values were known to be fresh.
+        thorough = self._is_new if is_thorough is None else is_thorough
+        look = functools.partial(self._look, in_pass=True, thorough=thorough)
+        snapshot = Snapshot(found, groups, look, self._lose)
+        for copy in self._growing.values():
+            snapshot.add(LengthCopy(copy))
+        self._snapshots[snapshot] = reach
+        return snapshot
+
+    def _reach_of(self, module: nn.Module) -> set[Any]:
+        if module not in self._reach:
+            found = Walk([fixed_place("", module)], self._search).found
+            self._reach[module] = {each.place.identity for each in found}
+            self._reach[module] |= {
+                id(each.value) for each in found if each.kind is not Kind.BINDING
+            }
+        return self._reach[module]
+
+    def _lose(self, copy: Copy) -> None:
+        problem = "was too large to be copied before a pass that had to be undone"
+        self.notices.warn(copy.place.name, problem)
+
+    def verify(self) -> None:
+        """Between steps: take note of every change, even of those that leave no sign."""
+        if self._baseline is not None or not self._is_new:
+            self._look(in_pass=False, thorough=self._verified_at != self._step)
+            self._verified_at = self._step
+
+    def _look(self, *, in_pass: bool, thorough: bool) -> None:
+        """`in_pass` says whether passes, and not only hooks, may have run since the last look."""
+        baseline = self._watched()
+        with private.without_function_modes():
+            seen = baseline.changes(self._step if in_pass else None)
+            seen += [c for c in self._growing.values() if c.has_lost_items(thorough=thorough)]
+            hidden = baseline.hidden_changes(self.changes.places) if thorough else []
+        if not (seen or hidden):
+            return
+        with DelayedInterrupt():
+            for copy in dict.fromkeys(seen + hidden):
+                if _is_note_of_setup(copy, baseline):
+                    self._excluded.append(copy.place.name)
+                    self._baseline = None
+                else:
+                    self._take_note(copy, in_pass, was_hidden=copy not in seen)
+
+    def _take_note(self, copy: Copy, in_pass: bool, *, was_hidden: bool) -> None:
+        """`copy` is the baseline's, of something that has changed since."""
+        has_begun = in_pass or self._step > 0  # Until then the script is setting things up.
+        if has_begun and _is_small_buffer(copy):  # Every snapshot copies it anyway.
+            self.changes.add(copy, self._step)
+            return
+        if isinstance(copy, GrowingList) and not in_pass:  # A hook has emptied or trimmed it.
+            copy.then = list(copy.value)
+            self.changes.places |= {copy.place.name: copy.place} if copy.value else {}
+            return
+        self._baseline = None
+        self._tensor_copies.pop(id(copy.value), None)
+        if type(copy) is ContentsCopy and copy.has_only_grown():
+            self._follow_growth(copy, in_pass)
+        elif has_begun or isinstance(copy, ContentsCopy):
+            self._follow_change(copy, in_pass, was_hidden)
+
+    def _follow_growth(self, copy: ContentsCopy, in_pass: bool) -> None:
+        growing = GrowingList(Found(Kind.CONTENTS, copy.place, copy.value))
+        growing.then, self._growing[id(copy.value)] = copy.then, growing
+        self._hand_out(LengthCopy(growing), in_pass)
+        growing.has_lost_items(thorough=False)
+
+    def _follow_change(self, copy: Copy, in_pass: bool, was_hidden: bool) -> None:
+        """What only hooks change stays in the baseline, unless looking would cost more."""
+        if self._growing.pop(id(copy.value), None):
+            self._skipped.pop(id(copy.value), None)
+        self._hand_out(copy, in_pass)
+        if self.changes.is_inside_a_copied(copy.place):
+            return
+        is_frequent = self.changes.add(copy, self._step)
+        is_large = isinstance(copy, WatchedTensor) and copy.value.numel() > LARGE
+        if in_pass or was_hidden or (is_frequent and not is_large):
+            self.changes.copy_from_now_on(copy.place)
+        elif is_frequent and isinstance(copy, WatchedTensor):  # As a teacher that a hook moves is.
+            copy.is_users, copy.is_whole, copy.then = True, False, None
+            self._tensor_copies[id(copy.value)] = copy
+
+    def _hand_out(self, copy: Copy, in_pass: bool) -> None:
+        """To the snapshots that were taken before a pass first changed it."""
+        for snapshot, reach in self._snapshots.items() if in_pass else ():
+            if _is_within(copy.place, reach):
+                snapshot.add(copy)
+
+    def take_on(self, names: Collection[str]) -> None:
+        """Before a saved state is written to its places: put back all that has changed since."""
+        self.changes.put_back_originals(but=names)
+        originals = self.changes.originals
+        for key in self._growing:
+            self._skipped.pop(key, None)
+        self._start_afresh()
+        self.changes.originals = originals
+
+    def note_restored(self, place: Place, *, is_rebound: bool, is_copied: bool) -> None:
+        """Go on from what the run that saved this place had found of it."""
+        self.changes.places[place.name] = place
+        self.changes.rebound |= {place.name} if is_rebound else set()
+        if is_copied:
+            self.changes.copy_from_now_on(place)
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """Surrounds passes that are to leave no trace, not even in the weights that are trained."""
+        self.verify()
+        snapshot, room = self._snapshot(is_thorough=True), MOST_TRIAL_BYTES
+        uncopied = [c.value for c in self._tensor_copies.values() if not (c.is_whole or c.is_users)]
+        weights = map(private.local, (*self._trained.values(), *uncopied))
+        copies = []
+        for weight in sorted(weights, key=lambda weight: weight.nbytes):
+            room -= weight.nbytes
+            if type(weight) in (Tensor, nn.Parameter):
+                found = Found(Kind.TENSOR, fixed_place("A weight", weight), weight)
+                copies.append(TensorCopy(found, is_whole=room >= 0))
+        try:
+            yield
+        finally:
+            whole = {id(copy.value) for copy in copies if copy.is_whole}
+            with DelayedInterrupt():
+                snapshot.put_back(lambda copy: copy.is_whole or id(copy.value) not in whole)
+                for copy in (copy for copy in copies if copy.differs()):
+                    copy.put_back() if copy.is_whole else self._lose(copy)
+
+    @contextlib.contextmanager
+    def as_it_was(self, earlier: Snapshot, within: nn.Module | None = None) -> Iterator[None]:
+        """Surrounds passes that are run again: they start from `earlier`, and leave no trace."""
+        now = self.snapshot(within)
+        lengths = (copy for copy in earlier.copies if isinstance(copy, LengthCopy))
+        tails = [(copy, copy.value[copy.then :]) for copy in lengths]
+        try:
+            earlier.put_back()
+            yield
+        finally:
+            for copy, tail in tails:
+                copy.put_back(tail)
+            now.put_back()
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Afterwards, all that training changes is as it was. Other changes stay."""
+        self.verify()
+        self._watched()
+        before, is_new = self.changes.copy(), self._is_new
+        found = Walk(before.places.values(), self._search, self._entered).found
+        # A large tensor that no pass has changed would cost an evaluation its memory for nothing.
+        unused = {key for key, copy in self._tensor_copies.items() if copy.value.numel() > LARGE}
+        snapshot, self._is_new = Snapshot(f for f in found if id(f.value) not in unused), False
+        try:
+            yield
+        finally:
+            with DelayedInterrupt():
+                snapshot.put_back()
+                self._look(in_pass=False, thorough=False)
+                if self.changes.names() != before.names():
+                    self._baseline = None
+                self.changes, self._is_new = before, is_new
+
+    def tensors_in_change(self) -> list[Any]:
+        """The values of the places that this rank's passes have been seen to change."""
+        self._look(in_pass=True, thorough=self._is_new)
+        return [place.get() for place in self.changes.copied.values()]
+
+
+def _is_small_buffer(copy: Copy) -> bool:
+    return isinstance(copy, TensorCopy) and copy.place.is_buffer and copy.value.numel() <= LARGE
+
+
+def _is_note_of_setup(copy: Copy, baseline: Baseline) -> bool:
+    """Whether it is a flag by which a module notes that it has added its hooks or layers.
+
+    Those are neither undone nor saved, so the flag must not be either.
+    """
+    module = copy.place.module
+    return module is not None and copy.place.get() is True and baseline.has_gained_parts(module)
+
+
+def _is_within(place: Place, reach: set[Any] | None) -> bool:
+    if reach is None:
+        return True
+    return not reach.isdisjoint([place.identity, (id(place.holder), None), id(place.get())])

@@ -1,0 +1,237 @@
+"""The passes of a loss whose counts are read from it.
+
+A batch's share of a mean is its count over the step's, which is known only after the last batch.
+
+- A step of one batch needs no shares.
+- Otherwise each batch is weighed by its first part's count over a provisional total, and the
+  step's divisor corrects that. A sum could not be corrected so. If the loss has one, each batch is
+  weighed by its samples, whose total is known.
+- That is exact if all parts' counts are in proportion to those weights. If they turn out not to be,
+  the step is run again, and from then on each step counts its batches before any backward pass.
+"""
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep._support.attempts import Applied
+from truestep._support.stateful import SavedState
+from truestep._support.tree import map_tensors
+from truestep.counting.counting import RETURNED, Counted, first_part
+from truestep.counting.parts import CONSTANT, Weight
+from truestep.counting.verdicts import SUM
+from truestep.devices.randomness import preserved
+from truestep.model.objectives.base import PassResult
+from truestep.optim.gradients import Gradients
+from truestep.state.snapshot import Snapshot
+from truestep.step.passes import BatchPasses
+from truestep.step.plan import Pass, StepPlan, inverse
+from truestep.step.read_totals import Key, ReadTotals, Sums, in_doubt, is_in_proportion
+from truestep.step.totals import Outcome, StepNames, Totals, times
+from truestep.step.weighing import is_zero
+
+logger = logging.getLogger("truestep")
+
+
+class OutOfProportion(RuntimeError):
+    """A step's batches were weighed alike for parts of the loss whose counts differ."""
+
+
+class ReadPasses(BatchPasses):
+    """Weighs each part of each batch's loss by the count that was read for it.
+
+    Attributes:
+        counts_first: Whether a step's counts are taken before its first backward pass.
+        has_compared: Whether the host has had to read counts from the device, to compare them.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.counts_first = self.has_compared = False
+        self._items_per_sample = self.zero.clone()
+        """Of the latest steps. 0 before the first."""
+
+    def __call__(self, plan: StepPlan, before: Snapshot) -> Totals:
+        self._counts: dict[Key, tuple[Weight, Weight]] | None = None
+        """Of each part in this step: on all ranks, and on this one."""
+        self._provisional: Tensor | None = None
+        if self.counts_first and (plan.most_passes > 1 or not plan.passes):
+            self._counts = self._summed(self._count_all(plan))
+        elif not (self.counts_first or plan.is_one_batch or self.counting.items_per_sample is None):
+            self._provisional = self._provisional_total(plan.items[0].total)
+        return super().__call__(plan, before)
+
+    def _begin(self, plan: StepPlan) -> Totals:
+        self._number = 0
+        return ReadTotals(self.zero)
+
+    def _given(self, each: Pass) -> Any:
+        """A step may be run twice, and must then find its batches as they were."""
+        is_written = self.counting.writes_to_batch
+        return map_tensors(Tensor.clone, each.batch) if is_written else each.batch
+
+    def _count_all(self, plan: StepPlan) -> list[tuple[Key, Weight]]:
+        """Run every batch's forward pass, without a trace."""
+        before, counts = self.state.snapshot(), []
+        try:
+            with preserved(self.engine.ranks.device):
+                for each in plan.passes:
+                    counts += self._count(each)
+                    self.engine.abandon_pass()
+        finally:
+            before.put_back()
+        return counts
+
+    def _count(self, each: Pass) -> list[tuple[Key, Weight]]:
+        result = self.objective.training_pass(self.model, self._given(each), False, True)
+        counted = self.counting.counted(result, each.counts, each.samples)
+        return [] if each.is_filler else [(part.key, part.count) for part in counted]
+
+    def _summed(self, counts: Sequence[tuple[Key, Weight]]) -> dict[Key, tuple[Weight, Weight]]:
+        own, ranks = _sum_by_key(counts), self.engine.ranks.data
+        if ranks.size == 1:
+            return {key: (count, count) for key, count in own.items()}
+        every = ranks.gather([(key, float(count)) for key, count in own.items()])
+        totals = _sum_by_key([pair for pairs in every for pair in pairs])
+        return {key: (total, own.get(key, 0.0)) for key, total in totals.items()}
+
+    def _provisional_total(self, samples: Weight) -> Tensor:
+        """At least what the latest steps suggest, so that fp16 gets its usual scale or less.
+
+        It is a power of two, by which multiplying is exact: its choice changes no bit.
+        """
+        known = self._items_per_sample
+        per_sample = torch.where(known > 0, known, self.counting.items_per_sample or 1.0)
+        return (per_sample * samples).clamp(min=2.0**-60).log2().ceil().exp2()
+
+    def _weighed(
+        self, result: PassResult, each: Pass, plan: StepPlan, totals: ReadTotals
+    ) -> tuple[Tensor, Weight]:
+        counted = self.counting.counted(result, each.counts, each.samples)
+        if self._counts is None and (self.counts_first or plan.is_one_batch):
+            own = [] if each.is_filler else [(part.key, part.count) for part in counted]
+            self._counts = self._summed(own)
+        first, values = first_part(counted), [part.total() for part in counted]
+        if not each.is_filler:
+            weight = float(each.samples) if self._provisional is None else first.count
+            ranks, self._number = self.engine.ranks.data, self._number + 1
+            totals.add_batch(
+                counted, values, weight, first.items, self._number * ranks.size + ranks.rank
+            )
+        share = self._share(first, first, each, plan)
+        if self._observed_scale is not None:  # It was given out before the count was known.
+            per_item = self.zero + (share if first.is_sum else share * inverse(first.items))
+            self._observed_scale.copy_(self.scale.value * per_item.where(per_item > 0, 1))
+
+        kept = [pair for pair in zip(counted, values, strict=True) if not is_zero(pair[0].count)]
+        has_gradient = any(getattr(value, "requires_grad", False) for _, value in kept)
+        if len(kept) < len(counted) and not has_gradient:
+            return self._without_gradient(result)
+        if _is_as_given(counted, plan):
+            return functools.reduce(torch.add, result.terms.values()), share
+        loss = self.zero
+        for part, value in kept:
+            own_share = share if part is first else self._share(part, first, each, plan)
+            loss = loss + value * (own_share if part.is_sum else own_share * inverse(part.count))
+        return self.engine.in_place_of(list(result.terms.values()), loss), 1.0
+
+    def _share(self, part: Counted, first: Counted, each: Pass, plan: StepPlan) -> Weight:
+        """The factor on the gradient of the part's mean, or of its sum."""
+        factor_of = self.engine.gradient_factor
+        if each.is_filler:
+            return 0.0
+        if part.is_sum or plan.is_one_batch:
+            return factor_of(1.0)
+        if self._counts is not None:
+            total, own = self._counts.get(part.key, (part.count, part.count))
+            return part.count * inverse(total) * factor_of(total * inverse(own))
+        if self._provisional is not None:
+            return times(first.count / self._provisional, float(factor_of(1.0)))
+        return each.shares[0] * factor_of(plan.items[0].total_over_own)  # type: ignore[operator]
+
+    def conclude(
+        self, plan: StepPlan, totals: Any, names: StepNames, sums: Tensor, gradients: Gradients
+    ) -> Outcome:
+        own_weights, *own = totals.own(names)
+        values, logged = totals.unpacked(names, sums)
+        weights, *parts = (Sums(*values[i : i + 3]) for i in range(0, len(values), 3))
+        if self.engine.ranks.size == 1:  # The counts that the host has are then all of them.
+            weights, parts = own_weights, own
+        if self._counts is None:
+            self._require_proportion(names, weights, parts)
+        if (provisional := self._provisional) is not None:
+            count = self.zero + self.engine.items_in_update(weights.count, own_weights.count)
+            gradients.divide(torch.where(count > 0, count / provisional, 1))
+            latest = (self.zero + weights.count * inverse(plan.items[0].total)).nan_to_num(0, 0)
+            torch.maximum(latest, self._items_per_sample * 0.9, out=self._items_per_sample)
+        loss, terms = totals.terms_of(names, parts)
+        counts = (p.count for key, p in zip(names.parts, parts, strict=True) if key[1] != CONSTANT)
+        return Outcome(
+            loss=loss,
+            local_loss=loss if parts is own else totals.terms_of(names, own)[0],
+            terms=terms + logged,
+            weight=weights.total,
+            items=self.engine.items_in_update(weights.total, own_weights.total),
+            has_targets=sum(counts, 0.0) > 0,
+        )
+
+    def _require_proportion(self, names: StepNames, weights: Sums, parts: Sequence[Sums]) -> None:
+        is_late = self._provisional is not None
+        for place in in_doubt(names, by_samples=not is_late):
+            counts = parts[place].count, weights.count
+            self.has_compared |= any(isinstance(n, Tensor) and not n.is_cpu for n in counts)
+            is_late_sum = is_late and names.parts[place][3] == SUM
+            if is_late_sum or not is_in_proportion(parts[place], weights):
+                raise OutOfProportion(
+                    "The counts of the loss's terms are out of proportion, and the step can't be "
+                    "run again. Give each term its count in a truestep.Objective."
+                )
+
+    def remedy(self, error: Exception) -> Applied | None:
+        if self.counts_first or not isinstance(error, OutOfProportion):
+            return None
+        self.counts_first = True
+        return Applied(self._announce, functools.partial(setattr, self, "counts_first", False))
+
+    def _announce(self) -> None:
+        if self.engine.ranks.rank == 0:
+            logger.warning(
+                "The counts of the loss's terms are out of proportion, so the step was run again. "
+                "From here on the batches are counted before the first backward pass, which under "
+                "accumulation takes a forward pass more. Returning the terms in a dict, with "
+                "count= for each, saves that work."
+            )
+
+    def shared_state(self) -> dict[str, Any]:
+        return {
+            "items_per_sample": float(self._items_per_sample),
+            "counts_first": self.counts_first,
+        }
+
+    def restore(self, saved: SavedState) -> None:
+        self._items_per_sample.fill_(saved.entries.get("items_per_sample", 0.0))
+        self.counts_first = saved.entries.get("counts_first", False)
+
+
+def _sum_by_key(counts: Sequence[tuple[Key, Weight]]) -> dict[Key, Weight]:
+    sums: dict[Key, Weight] = {}
+    for key, count in counts:
+        sums[key] = sums[key] + count if key in sums else count
+    return sums
+
+
+def _is_as_given(counted: Sequence[Counted], plan: StepPlan) -> bool:
+    """Whether backward can start from the user's own terms, with one factor for them all.
+
+    A sum over a count of 0 has a gradient of NaN, so that needs the host to know the count.
+    """
+    if all(part.key[1] == RETURNED for part in counted):
+        return plan.is_one_batch or isinstance(counted[0].count, float)
+    if len(counted) == 1 and (plan.is_one_batch or not counted[0].way.factors):
+        return True
+    are_known = all(isinstance(part.count, float) and part.count for part in counted)
+    return are_known and (plan.is_one_batch or len(counted) == 1)

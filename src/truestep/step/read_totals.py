@@ -1,0 +1,107 @@
+"""The sums of a step whose counts are read from the loss, and so known only after each pass."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from truestep.counting.counting import RETURNED, Counted
+from truestep.counting.parts import CONSTANT, Weight
+from truestep.counting.verdicts import MEAN, SUM
+from truestep.model.objectives.base import UNNAMED
+from truestep.step.totals import StepNames, Totals
+
+Key = tuple[str, str, int, str]
+
+_TOLERANCE = 1e-6
+
+
+class Sums(NamedTuple):
+    """Over the batches, of one part of the loss.
+
+    Attributes:
+        probe: Of each count times a number that belongs to its batch. Two parts' probes are in the
+            proportion of their counts only if every batch's counts are.
+    """
+
+    total: Any = 0.0
+    count: Any = 0.0
+    probe: Any = 0.0
+
+
+class ReadTotals(Totals):
+    """Each part's sums, from which its mean over the step follows however it was weighed.
+
+    Attributes:
+        weights: Of the number by which each batch's gradient was weighed. Its `total` is the items.
+    """
+
+    def __init__(self, zero: Tensor) -> None:
+        super().__init__(zero)
+        self.weights = Sums()
+        self.parts: dict[Key, Sums] = {}
+
+    def add_batch(
+        self,
+        counted: Sequence[Counted],
+        values: Sequence[Any],
+        weight: Weight,
+        items: Weight,
+        place: int,
+    ) -> None:
+        """`values` has each part's `total()`. `place` is another for each batch of the step."""
+        mark = math.sin((place + 1) ** 2)
+        self.weights = self._plus(self.weights, items, weight, mark)
+        for part, value in zip(counted, values, strict=True):
+            value = value.detach() if isinstance(value, Tensor) else value
+            self.parts[part.key] = self._plus(
+                self.parts.get(part.key, Sums()), value, part.count, mark
+            )
+
+    def _plus(self, sums: Sums, total: Any, count: Weight, mark: float) -> Sums:
+        total, count = (
+            v.to(self.zero.dtype) if isinstance(v, Tensor) else v for v in (total, count)
+        )
+        return Sums(sums.total + total, sums.count + count, sums.probe + count * mark)
+
+    def names(self) -> StepNames:
+        losses = dict.fromkeys(key[0] for key in self.parts if key[0] != UNNAMED)
+        return self._names(tuple(losses), tuple(self.parts))
+
+    def own(self, names: StepNames) -> list[Sums]:
+        """`weights`, and then each part's sums."""
+        return [self.weights, *(self.parts.get(key, Sums()) for key in names.parts)]
+
+    def _packed_losses(self, names: StepNames) -> list[Tensor]:
+        values = (value for sums in self.own(names) for value in sums)
+        return [v if isinstance(v, Tensor) else self.zero + v for v in values]
+
+    def terms_of(self, names: StepNames, parts: Sequence[Sums]) -> tuple[Tensor, list[Tensor]]:
+        """The loss, and each named term."""
+        terms = dict.fromkeys(names.losses, self.zero)
+        for (name, _, _, kind), (total, count, _) in zip(names.parts, parts, strict=True):
+            if kind != SUM:
+                total = total / (
+                    count.where(count != 0, 1) if isinstance(count, Tensor) else count or 1
+                )
+            terms[name] = terms.get(name, self.zero) + total
+        return sum(terms.values(), self.zero), [terms[name] for name in names.losses]
+
+
+def in_doubt(names: StepNames, *, by_samples: bool) -> list[int]:
+    """The places of the parts that the batches' weights may not have suited."""
+    places = [place for place, key in enumerate(names.parts) if key[1] != CONSTANT]
+    keys = [names.parts[place] for place in places]
+    if by_samples:
+        return [place for place, key in zip(places, keys, strict=True) if key[3] == MEAN]
+    has_one_count = len(keys) == 1 or all(key[1] == RETURNED for key in keys)
+    return [] if has_one_count and all(key[3] != SUM for key in keys) else places
+
+
+def is_in_proportion(part: Sums, weights: Sums) -> bool:
+    """Whether each batch had the same share of this part's count as of the weights."""
+    count, probe, of_weights, probe_of_weights = map(float, (*part[1:], *weights[1:]))
+    if not (count and of_weights):
+        return not count
+    return not abs(probe / count - probe_of_weights / of_weights) > _TOLERANCE

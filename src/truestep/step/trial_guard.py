@@ -1,0 +1,103 @@
+"""What keeps a trial pass harmless and repeatable, whatever batch it is given."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep._support import private
+from truestep.state.walker import is_plain_tensor
+
+MOST_SAVED_BYTES = 2**28
+"""How much a trial keeps for a backward pass, which only a loss like a gradient penalty runs."""
+
+_INDICES = (torch.int32, torch.int64)
+_ALONG_A_DIMENSION = (
+    *("index_select", "gather", "scatter", "scatter_add", "scatter_reduce"),
+    *("index_add", "index_copy", "index_fill", "index_reduce"),
+)
+
+
+class NotKept(RuntimeError):
+    """A trial's backward pass needs a tensor for which there was no room."""
+
+
+class TrialGuard(private.TorchDispatchMode):
+    """Raises on an index that is out of range, which CUDA would not survive, and skips dropout.
+
+    Attributes:
+        drew: Whether the pass has drawn other random numbers from PyTorch.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.drew = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not hasattr(func, "overloadpacket"):
+            return func(*args, **kwargs)
+        name, named = (
+            func.overloadpacket.__name__.strip("_"),
+            private.named_arguments(func, args, kwargs),
+        )
+        for index, size, least in _indices(name, named):
+            is_checked = is_plain_tensor(index) and index.dtype in _INDICES and not index.is_meta
+            if is_checked and ((index < least) | (index >= size)).any():
+                raise IndexError(f"An index of {name} is out of range for a size of {size}.")
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        if func is torch.ops.aten.bernoulli_.float and args[0].is_floating_point():
+            return args[0].fill_(named.get("p", 0.5))  # Dropout then divides by just that.
+        if name == "native_dropout":
+            return func(args[0], 0.0, True)
+        if "scaled_dot_product" in name:
+            return func(**named | {"dropout_p": 0.0})
+        self.drew = True
+        return func(*args, **kwargs)
+
+
+def _indices(name: str, named: dict[str, Any]) -> Iterator[tuple[Any, int, int]]:
+    """Each tensor of indices, with the size that it must stay below and its least value."""
+    if name.startswith("embedding") and "weight" in named and "indices" in named:
+        yield named["indices"], len(named["weight"]), 0
+    elif name in _ALONG_A_DIMENSION and named["self"].ndim:
+        yield named["index"], named["self"].shape[named["dim"]], 0
+    elif name in ("index", "index_put", "index_put_impl"):
+        dimension = 0
+        for index in named["indices"]:
+            if index is not None and index.dtype in (torch.bool, torch.uint8):
+                dimension += index.ndim
+                continue
+            yield index, named["self"].shape[dimension], -named["self"].shape[dimension]
+            dimension += 1
+    elif name in ("nll_loss_forward", "nll_loss2d_forward") and is_plain_tensor(named["target"]):
+        target, scores = named["target"], named["self"]
+        yield (
+            target.where(target != named["ignore_index"], 0),
+            scores.shape[min(1, scores.ndim - 1)],
+            0,
+        )
+
+
+@contextlib.contextmanager
+def keeping_little() -> Iterator[None]:
+    """Inside, a pass with gradients takes hardly more memory than one without."""
+    room = MOST_SAVED_BYTES
+
+    def pack(tensor: Tensor) -> Tensor | None:
+        nonlocal room
+        room -= tensor.numel() * tensor.element_size()
+        return tensor.detach() if room >= 0 else None
+
+    def unpack(tensor: Tensor | None) -> Tensor:
+        if tensor is None:
+            raise NotKept
+        return tensor
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        yield
