@@ -234,3 +234,39 @@ def test_a_loss_that_differentiates_its_network_is_evaluated(caplog):
     assert scores["loss"] == pytest.approx(penalty(tiny.mlp(), tiny.samples(24)).item())
     assert caplog.text.count("with gradients on") == 1
     assert all(parameter.grad is None for parameter in trainer.network.parameters())
+
+
+class Balanced(nn.Module):
+    """Its inner layer computes a part of the loss, but only for batches that ask for it."""
+
+    class Inner(nn.Linear):
+        def forward(self, batch):
+            self.modes.append(torch.overrides.has_torch_function([batch["x"]]))
+            output = super().forward(batch["x"])
+            return output, output[batch["valid"]].square().mean() if batch["asks"].all() else 0
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.inner = self.Inner(3, 5)
+        self.inner.modes = []
+
+    def forward(self, **batch):
+        output, extra = self.inner(batch)
+        return read_losses.tags(output, batch) + extra
+
+
+def test_the_watch_pauses_where_no_scalar_is_made_until_one_is():
+    steps = [batch(seed) | {"asks": torch.full((11,), seed >= 2)} for seed in range(4)]
+    network, expected = Balanced(), Balanced()
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (network, expected)]
+    trainer = ts.create_trainer(network, None, optimizers[0], device="cpu")
+    is_watched = []
+    for whole in steps:
+        trainer.step(*pieces(whole, [3, 3, 5]))
+        is_watched.append(network.inner.modes[-1])
+        optimizers[1].zero_grad()
+        expected(**whole).backward()
+        optimizers[1].step()
+    assert_near(network.state_dict(), expected.state_dict())
+    assert is_watched == [True, False, True, True]

@@ -38,6 +38,20 @@ TORCH_FUNCTIONS = torch._C._VariableFunctions
 
 without_function_modes = torch._C.DisableTorchFunction
 
+
+def without_innermost_mode(kind: type) -> contextlib.AbstractContextManager[Any]:
+    """Inside, the innermost function mode is off, if it is of that class."""
+    is_on = not torch.compiler.is_compiling() and isinstance(
+        torch.overrides._get_current_function_mode(), kind
+    )
+    return torch.overrides._pop_mode_temporarily() if is_on else contextlib.nullcontext()
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it came from `torch.compile`, or its own `compile` was called."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
 never_compiled = torch._disable_dynamo
 """`torch.compiler.disable`, without importing the compiler."""
 

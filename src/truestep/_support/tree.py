@@ -65,6 +65,9 @@ def leaves_in(value: Any, is_leaf: IsLeaf = None) -> list[Any]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    if type(value) in (list, tuple):  # Most batches are such, and each step asks for theirs.
+        nested = ([item] if isinstance(item, Tensor) else tensors_in(item) for item in value)
+        return [tensor for own in nested for tensor in own]
     return [leaf for leaf in leaves_in(value) if isinstance(leaf, Tensor)]
 
 

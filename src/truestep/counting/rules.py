@@ -1,11 +1,13 @@
 """The counts that are known before a pass: declared by the user, or documented for a loss."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truestep._support.tensors import HostCopy
@@ -17,6 +19,13 @@ _ELEMENTWISE_LOSSES = (
     *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
     *(nn.BCELoss, nn.BCEWithLogitsLoss),
 )
+_MODULES_OF_FUNCTIONS: dict[Any, type[nn.Module]] = {
+    F.cross_entropy: nn.CrossEntropyLoss,
+    F.nll_loss: nn.NLLLoss,
+    F.mse_loss: nn.MSELoss,
+    F.l1_loss: nn.L1Loss,
+    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +74,8 @@ def declared_rule(option: str, count: Any) -> Rule:
 
 def known_rule(loss: Any, summed: bool, target_of: Callable[[Any], Any]) -> Rule | None:
     """What a loss function says that it counts, or what PyTorch documents for it."""
+    if inspect.isfunction(loss) and loss in _MODULES_OF_FUNCTIONS:
+        loss = _MODULES_OF_FUNCTIONS[loss]()
     forward = getattr(type(loss), "forward", None)
     of_target = getattr(loss, "loss_weight", None)
     may_be_empty = getattr(loss, "_may_be_empty", False)
@@ -95,7 +106,9 @@ def count_class_targets(target: Tensor, weight: Tensor | None, ignored: int) -> 
         return target.numel() // max(target.shape[min(1, target.ndim - 1)], 1)
     is_on_host = type(target) is Tensor and target.is_cpu and not torch.compiler.is_compiling()
     if weight is None and is_on_host:
-        # NumPy takes a tenth of the time, which shows in a small network's step.
+        # Both take a fraction of PyTorch's time, which shows in a small network's step.
+        if target.ndim == 1 and len(target) <= 512:
+            return len(target) - target.tolist().count(ignored)
         return int(np.count_nonzero(target.long().numpy() != ignored))
     counted = target.long() != ignored
     return counted.sum() if weight is None else (weight[target.long() * counted] * counted).sum()

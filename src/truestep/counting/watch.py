@@ -4,7 +4,8 @@ The watch follows scalars alone: the reductions that make them, and the sums, pr
 that combine them. It changes no result, and works without gradients and under `torch.compile`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -45,6 +46,9 @@ _IN_PLACE -= {"requires_grad_"}
 _NEGATION = Factor(-1, False, -1)
 _CLAMPED = "clamped"
 
+on_scalar: ContextVar[Callable[[], None]] = ContextVar("on_scalar", default=lambda: None)
+"""Called whenever a watch, in code that is not compiled, notes a scalar of floating point."""
+
 
 class LossWatch(TorchFunctionMode):
     """Notes the parts of each scalar that is computed inside it."""
@@ -67,8 +71,13 @@ class LossWatch(TorchFunctionMode):
         result = func(*args, **kwargs)
         is_followed = operation and args and self._is_followed(operation, result, args[0])
         if is_followed and (parts := self._read(operation, name, result, args, kwargs)):
-            self._notes.append((result, parts))
+            self._note(result, parts)
         return result
+
+    def _note(self, scalar: Tensor, parts: list[Part] | None) -> None:
+        self._notes.append((scalar, parts))
+        if not torch.compiler.is_compiling() and scalar.is_floating_point():
+            on_scalar.get()()
 
     def _is_followed(self, operation: str, result: Any, first: Any) -> bool:
         if not isinstance(result, Tensor) or (result is first and operation == "copy"):
@@ -80,10 +89,11 @@ class LossWatch(TorchFunctionMode):
     def _in_place(self, operation: str | None, func: Any, args: Any, kwargs: Any) -> Any:
         """The parts are read first, while the operand still has its old value."""
         if args and isinstance(args[0], Tensor) and _is_scalar(args[0]):
-            is_followed = operation is not None and self._is_followed("", args[0], None)
+            matters = operation == "clamp" or (operation and args[0].is_floating_point())
+            is_followed = matters and self._is_followed("", args[0], None)
             parts = self._read(operation, "", None, args, kwargs) if is_followed else None
             if parts or self._noted(args[0]):
-                self._notes.append((args[0], parts))
+                self._note(args[0], parts)
         return func(*args, **kwargs)
 
     def _noted(self, value: Any) -> list[Part] | None:

@@ -70,11 +70,23 @@ class GeneratorStates:
         self._torch, self._own = torch.get_rng_state(), device.generator_state()
         self._device = device
 
-    def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+    def restore(self, *, only_torch: bool = False) -> None:
+        if not only_torch:
+            random.setstate(self._python)
+            np.random.set_state(self._numpy)
         torch.set_rng_state(self._torch)
         self._device.set_generator_state(self._own)
+
+    @contextlib.contextmanager
+    def drawn_again(self) -> Iterator[None]:
+        """Surrounds code that has run once from these states. Afterwards they are as before."""
+        now = GeneratorStates(self._device)
+        only_torch = now.on_host(torch_too=False) == self.on_host(torch_too=False)
+        try:
+            self.restore(only_torch=only_torch)
+            yield
+        finally:
+            now.restore(only_torch=only_torch)
 
     def on_host(self, *, torch_too: bool = True) -> Any:
         """A value that changes when one of the host's generators is drawn from."""

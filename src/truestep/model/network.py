@@ -149,6 +149,10 @@ class NetworkWithLoss(nn.Module):
         finally:
             self.memory_format = of_training
 
+    @property
+    def compiles(self) -> bool:
+        return self._compiles
+
     def runnable(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function itself, or its compiled form."""
         return self._compile(function) if self._compile and self._compiles else function

@@ -15,13 +15,13 @@ from truestep._support.forwards import WrappedForwards
 from truestep._support.selection import Entries
 from truestep._support.tree import tensors_in
 from truestep.devices import Device
-from truestep.devices.randomness import GeneratorStates, preserved
+from truestep.devices.randomness import GeneratorStates
 from truestep.errors import InputError
 from truestep.model.blocks import repeated_blocks
 from truestep.state.places import fixed_place
 from truestep.state.snapshot import Snapshot
 from truestep.state.user_state import UserState
-from truestep.state.walker import Kind, Search, Walk
+from truestep.state.walker import SCALARS, Kind, Search, Walk
 
 Recomputed = bool | Entries
 
@@ -98,15 +98,16 @@ class Recomputation:
         """The second run starts as the first did, and what it changes is dropped."""
         now = _containers_in(given)
         try:
-            with preserved(self._device), self._state.as_it_was(state, block):
+            with generators.drawn_again(), self._state.as_it_was(state, block):
                 arguments.put_back()
-                generators.restore()
                 yield
         finally:
             now.put_back()
 
 
-def _containers_in(arguments: Any) -> Snapshot:
+def _containers_in(given: tuple[Sequence[Any], dict[str, Any]]) -> Snapshot:
     """Of the lists, dicts and objects among a block's arguments, such as a cache of keys."""
-    found = Walk([fixed_place("", arguments)], Search(packages=None)).found
+    values = (*given[0], *given[1].values())
+    others = tuple(value for value in values if not isinstance(value, (Tensor, *SCALARS)))
+    found = Walk([fixed_place("", others)], Search(packages=None)).found if others else []
     return Snapshot(each for each in found if each.kind is not Kind.TENSOR)

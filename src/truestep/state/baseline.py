@@ -1,16 +1,16 @@
 """Watching all that has not changed so far, at next to no cost for a step."""
 
-import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
 from truestep._support import private
 from truestep._support.write_stamps import LARGE, latest_mark, write_stamp
 from truestep.state.copies import BindingCopy, Copy, KeysCopy, TensorCopy, copy_of
-from truestep.state.places import ABSENT
+from truestep.state.places import ABSENT, Place
 from truestep.state.walker import LONG, Found, Kind
 
 MOST_COPIED_BYTES = 2**28
@@ -66,8 +66,64 @@ class WatchedTensor(TensorCopy):
         return False
 
 
+class QuickLook:
+    """Compares identities, lengths and signs of writes, and the values of a few small things.
+
+    Attributes:
+        bindings: Compared by the identity of each place's value.
+        sized, short: Containers that are compared by their length, and also by their items.
+        compared: Small arrays and tensors, and generators, whose values are compared.
+        signed: Tensors that are compared only after a sign of a write.
+    """
+
+    def __init__(self, *lists: list[Any]) -> None:
+        self.lists = lists
+        self.bindings, self.sized, self.short, self.compared, self.signed = lists
+        places = [copy.place for copy in self.bindings]
+        in_dicts = [place for place in places if type(place.holder) is dict]
+        self._dicts, self._keys = [p.holder for p in in_dicts], [p.key for p in in_dicts]
+        self._other_places = [place for place in places if type(place.holder) is not dict]
+        self._containers = [copy.value for copy in self.short]
+        self._holders = [copy.value for copy in self.sized]
+        self._values, self._lengths = self._read_values(), list(map(len, self._holders))
+        self._note_signs()
+
+    def _read_values(self) -> list[object]:
+        values = list(map(dict.get, self._dicts, self._keys, itertools.repeat(ABSENT)))
+        values += map(Place.get, self._other_places)
+        values += itertools.chain(*self._containers)
+        return values
+
+    def _note_signs(self) -> None:
+        self._marked = [copy.value for copy in self.signed if copy.is_marked]
+        self._unmarked = [c.value for c in self.signed if not (c.is_marked or c.value.is_meta)]
+        self._signs = self._read_signs()
+
+    def _read_signs(self) -> tuple[object, ...]:
+        addresses = list(map(Tensor.data_ptr, self._unmarked))
+        return latest_mark(), private.versions(self._marked + self._unmarked), addresses
+
+    def changes(self, step: int | None) -> list[Copy]:
+        """It makes the host wait only where a tensor shows a sign of a write."""
+        changed: list[Copy] = [copy for copy in self.compared if copy.differs()]
+        values, lengths = self._read_values(), list(map(len, self._holders))
+        if lengths != self._lengths:
+            sizes = zip(self.sized, lengths, self._lengths, strict=True)
+            changed += [copy for copy, now, then in sizes if now != then and copy.differs()]
+            self._lengths = lengths
+        if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
+            changed += [copy for copy in self.bindings + self.short if copy.differs()]
+            self._values = values
+        if self.signed and not (
+            self._read_signs() == self._signs and all(map(private.is_copy_on_write, self._marked))
+        ):
+            changed += [copy for copy in self.signed if copy.was_written(step)]
+            self._note_signs()
+        return changed and list(_by_place(dict.fromkeys(changed)))
+
+
 class Baseline:
-    """Copies of what was found, and a quick look at whether any of it has changed.
+    """Copies of what was found, with which to tell whether any of it has changed.
 
     Args:
         earlier: By id, the copies of tensors that are known to be unchanged.
@@ -83,10 +139,10 @@ class Baseline:
         self.tensors: dict[int, WatchedTensor] = {}
         self._bindings: list[Copy] = []
         self._sized: list[Copy] = []
-        self._compared: list[Copy] = []
-        self._slow: list[Copy] = []
-        self._signed: list[WatchedTensor] = []
         self._short: list[Copy] = []
+        self._compared: list[Copy] = []
+        self._signed: list[WatchedTensor] = []
+        self._slow: list[Copy] = []
         bulky, items = [], 0
         for each in found:
             if each.kind in (Kind.TENSOR, Kind.ARRAY):
@@ -107,14 +163,13 @@ class Baseline:
             else:
                 self._compared.append(copy)
         self._add_bulky(bulky, earlier)
-        self._getters = [
-            functools.partial(copy.place.holder.get, copy.place.key, ABSENT)
-            for copy in self._bindings
-        ]
-        self._containers = [copy.value for copy in self._short]
-        self._holders = [copy.value for copy in self._sized]
-        self._values, self._lengths = self._read_values(), list(map(len, self._holders))
-        self._note_signs()
+        self.quick = QuickLook(
+            self._bindings, self._sized, self._short, self._compared, self._signed
+        )
+
+    def quick_among(self, is_wanted: Callable[[Copy], bool]) -> QuickLook:
+        """A look at a part. Nothing may have changed since the last look at the whole."""
+        return QuickLook(*(list(filter(is_wanted, copies)) for copies in self.quick.lists))
 
     def _add_bulky(self, found: list[Found], earlier: Mapping[int, WatchedTensor]) -> None:
         copied = quick = 0
@@ -141,36 +196,6 @@ class Baseline:
                 self._compared.append(copy)
             elif each.kind is Kind.ARRAY:
                 self._slow.append(copy)
-
-    def _read_values(self) -> list[object]:
-        return list(itertools.chain(map(operator.call, self._getters), *self._containers))
-
-    def _note_signs(self) -> None:
-        self._marked = [copy.value for copy in self._signed if copy.is_marked]
-        self._unmarked = [c.value for c in self._signed if not (c.is_marked or c.value.is_meta)]
-        self._signs = self._read_signs()
-
-    def _read_signs(self) -> tuple[object, ...]:
-        unmarked = self._unmarked
-        addresses = list(map(Tensor.data_ptr, unmarked))
-        return latest_mark(), private.versions(self._marked + unmarked), addresses
-
-    def changes(self, step: int | None) -> list[Copy]:
-        """The quick look, which makes the host wait only where a tensor shows a sign of a write."""
-        changed: list[Copy] = [copy for copy in self._compared if copy.differs()]
-        values, lengths = self._read_values(), list(map(len, self._holders))
-        if lengths != self._lengths:
-            sizes = zip(self._sized, lengths, self._lengths, strict=True)
-            changed += [copy for copy, now, then in sizes if now != then and copy.differs()]
-        if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
-            changed += [copy for copy in self._bindings + self._short if copy.differs()]
-        self._values, self._lengths = values, lengths
-        if self._signed and not (
-            self._read_signs() == self._signs and all(map(private.is_copy_on_write, self._marked))
-        ):
-            changed += [copy for copy in self._signed if copy.was_written(step)]
-            self._note_signs()
-        return list(_by_place(dict.fromkeys(changed)))
 
     def has_gained_parts(self, module: nn.Module) -> bool:
         """Whether that module, or one inside it, has been given hooks or layers."""

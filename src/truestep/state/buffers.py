@@ -90,12 +90,11 @@ class Buffers:
         changing = set(map(id, self._state.tensors_in_change()))
         return tuple(n for n, (buffer, *_) in enumerate(self._large) if id(buffer) in changing)
 
-    @torch.no_grad()
     def finite_checks(self) -> list[Tensor]:
         """Scalars that are finite only if the buffers are."""
         changing = self.changing_large()
         watched = [flat_copy(group) for (_, watched, _), group in self._small.items() if watched]
-        watched += [self._large[n][0] for n in changing if self._large[n][1]]
+        watched += [self._large[n][0].detach() for n in changing if self._large[n][1]]
         return [(values * 0).sum() for values in watched]
 
     def small_to_share(self) -> list[Tensor]:

@@ -50,7 +50,7 @@ class Snapshot:
                 tensors.append(each.value)
             else:
                 self.copies.append(copy_of(each))
-        self._flat = list(map(FlatCopy, (*groups, *by_kind(tensors))))
+        self._flat = list(map(FlatCopy, (*groups, *by_kind(tensors)) if tensors else groups))
 
     def add(self, copy: Copy) -> None:
         self.copies.append(copy)
@@ -86,7 +86,6 @@ class Snapshot:
             if id(copy.place.owner) in reshaped or (copy.then is False and copy.place.get() is True)
         ]
 
-    @torch.no_grad()
     def keep_buffers_in_place(self) -> None:
         """After `self.mean = 0.9 * self.mean + x`, give the new values to the buffer of before.
 
@@ -103,10 +102,11 @@ class Snapshot:
             and is_writable(copy.then)
             and not any(copy.then is other for other in copy.place.holder.values())
         ]
-        for copy, values in [(copy, copy.place.get().clone()) for copy in moved]:
+        for copy, values in [(copy, copy.place.get().detach().clone()) for copy in moved]:
             if not any(copy.then is tensor for flat in self._flat for tensor in flat.tensors):
                 self._flat.append(FlatCopy([copy.then]))
-            copy.place.set(copy.then.copy_(values))
+            copy.then.detach().copy_(values)
+            copy.place.set(copy.then)
 
     def undo_unless(self, applied: Tensor) -> list[Write]:
         """The writes that put the tensors back if `applied` is false.

@@ -13,7 +13,7 @@ from truestep._support import private
 from truestep._support.interrupts import DelayedInterrupt
 from truestep._support.write_stamps import LARGE
 from truestep.state import scope
-from truestep.state.baseline import Baseline, WatchedTensor
+from truestep.state.baseline import Baseline, QuickLook, WatchedTensor
 from truestep.state.changes import Changes
 from truestep.state.copies import (
     ContentsCopy,
@@ -106,6 +106,7 @@ class UserState:
             self._rest = dataclasses.replace(self._search, skipped=elsewhere)
             self._search.limits |= baseline.limits
             self._reach: dict[nn.Module, set[Any]] = {}
+            self._quick_looks: dict[nn.Module | None, QuickLook] = {None: baseline.quick}
             self._baseline = baseline
         return self._baseline
 
@@ -125,7 +126,7 @@ class UserState:
 
     def snapshot(self, within: nn.Module | None = None) -> Snapshot:
         """One from the middle of a step, of everything or of what one module can reach."""
-        self._look(in_pass=True, thorough=False)
+        self._look(in_pass=True, thorough=False, within=within)
         return self._snapshot(within, is_thorough=False)
 
     def _snapshot(
@@ -139,7 +140,7 @@ class UserState:
             groups = [own for group in groups if (own := [t for t in group if id(t) in reach])]
         # Writes that leave no sign are looked for only where the values were known to be fresh.
         thorough = self._is_new if is_thorough is None else is_thorough
-        look = functools.partial(self._look, in_pass=True, thorough=thorough)
+        look = functools.partial(self._look, in_pass=True, thorough=thorough, within=within)
         snapshot = Snapshot(found, groups, look, self._lose)
         for copy in self._growing.values():
             snapshot.add(LengthCopy(copy))
@@ -155,6 +156,15 @@ class UserState:
             }
         return self._reach[module]
 
+    def _quick_look_at(self, module: nn.Module | None, in_pass: bool) -> QuickLook:
+        """Each recomputed block has its own, or a step would cost the square of their number."""
+        self._watched()
+        if module is not None and module not in self._quick_looks:
+            self._look(in_pass=in_pass, thorough=False)
+            baseline, reach = self._watched(), self._reach_of(module)
+            self._quick_looks[module] = baseline.quick_among(lambda copy: _reaches(reach, copy))
+        return self._quick_looks[module]
+
     def _lose(self, copy: Copy) -> None:
         problem = "was too large to be copied before a pass that had to be undone"
         self.notices.warn(copy.place.name, problem)
@@ -165,11 +175,11 @@ class UserState:
             self._look(in_pass=False, thorough=self._verified_at != self._step)
             self._verified_at = self._step
 
-    def _look(self, *, in_pass: bool, thorough: bool) -> None:
+    def _look(self, *, in_pass: bool, thorough: bool, within: nn.Module | None = None) -> None:
         """`in_pass` says whether passes, and not only hooks, may have run since the last look."""
-        baseline = self._watched()
+        quick, baseline = self._quick_look_at(within, in_pass), self._watched()
         with private.without_function_modes():
-            seen = baseline.changes(self._step if in_pass else None)
+            seen = quick.changes(self._step if in_pass else None)
             seen += [c for c in self._growing.values() if c.has_lost_items(thorough=thorough)]
             hidden = baseline.hidden_changes(self.changes.places) if thorough else []
         if not (seen or hidden):
@@ -223,7 +233,7 @@ class UserState:
     def _hand_out(self, copy: Copy, in_pass: bool) -> None:
         """To the snapshots that were taken before a pass first changed it."""
         for snapshot, reach in self._snapshots.items() if in_pass else ():
-            if _is_within(copy.place, reach):
+            if _reaches(reach, copy):
                 snapshot.add(copy)
 
     def take_on(self, names: Collection[str]) -> None:
@@ -315,6 +325,10 @@ def _is_note_of_setup(copy: Copy, baseline: Baseline) -> bool:
     """
     module = copy.place.module
     return module is not None and copy.place.get() is True and baseline.has_gained_parts(module)
+
+
+def _reaches(reach: set[Any] | None, copy: Copy) -> bool:
+    return reach is None or id(copy.value) in reach or _is_within(copy.place, reach)
 
 
 def _is_within(place: Place, reach: set[Any] | None) -> bool:

@@ -101,21 +101,24 @@ class BatchPasses(Passes):
     """
 
     def __call__(self, plan: StepPlan, before: Snapshot) -> Totals:
-        totals, items, engine = self._begin(plan), plan.items[0], self.engine
+        items, engine = plan.items[0], self.engine
         per_item = items.share_of_item * engine.gradient_factor(items.total_over_own)
-        for each in plan.passes:
-            kept = self.state.snapshot() if each.is_filler else None
-            with (
-                engine.one_pass(last=each is plan.passes[-1], weightless=each.is_filler),
-                self._observed(each, per_item),
-            ):
-                self._backward(engine.forward(functools.partial(self._forward, each, plan, totals)))
-            if kept is not None:
-                kept.put_back()
+        with self._begun(plan) as totals:
+            for each in plan.passes:
+                kept = self.state.snapshot() if each.is_filler else None
+                forward = functools.partial(self._forward, each, plan, totals)
+                with (
+                    engine.one_pass(last=each is plan.passes[-1], weightless=each.is_filler),
+                    self._observed(each, per_item),
+                ):
+                    self._backward(engine.forward(forward))
+                if kept is not None:
+                    kept.put_back()
         return totals
 
-    def _begin(self, plan: StepPlan) -> Totals:
-        return Totals(self.zero)
+    def _begun(self, plan: StepPlan) -> contextlib.AbstractContextManager[Totals]:
+        """Surrounds the step's passes."""
+        return contextlib.nullcontext(Totals(self.zero))
 
     def _forward(self, each: Pass, plan: StepPlan, totals: Totals) -> Tensor:
         with LoggedFigures() as logged:

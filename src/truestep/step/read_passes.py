@@ -10,9 +10,10 @@ A batch's share of a mean is its count over the step's, which is known only afte
   the step is run again, and from then on each step counts its batches before any backward pass.
 """
 
+import contextlib
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,11 +24,11 @@ from truestep._support.stateful import SavedState
 from truestep._support.tree import map_tensors
 from truestep.counting.counting import RETURNED, Counted, first_part
 from truestep.counting.parts import CONSTANT, Weight
+from truestep.counting.quiet import QuietModules
 from truestep.counting.verdicts import SUM
 from truestep.devices.randomness import preserved
 from truestep.model.objectives.base import PassResult
 from truestep.optim.gradients import Gradients
-from truestep.state.snapshot import Snapshot
 from truestep.step.passes import BatchPasses
 from truestep.step.plan import Pass, StepPlan, inverse
 from truestep.step.read_totals import Key, ReadTotals, Sums, in_doubt, is_in_proportion
@@ -54,20 +55,26 @@ class ReadPasses(BatchPasses):
         self.counts_first = self.has_compared = False
         self._items_per_sample = self.zero.clone()
         """Of the latest steps. 0 before the first."""
+        # A rank can't run a step again by itself if the forward passes hold collectives.
+        may_pause = not (self.model.compiles or self.engine.needs_equal_passes)
+        self._quiet = QuietModules(self.model.network, is_on=may_pause)
 
-    def __call__(self, plan: StepPlan, before: Snapshot) -> Totals:
+    @contextlib.contextmanager
+    def _begun(self, plan: StepPlan) -> Iterator[Totals]:
         self._counts: dict[Key, tuple[Weight, Weight]] | None = None
         """Of each part in this step: on all ranks, and on this one."""
         self._provisional: Tensor | None = None
-        if self.counts_first and (plan.most_passes > 1 or not plan.passes):
-            self._counts = self._summed(self._count_all(plan))
-        elif not (self.counts_first or plan.is_one_batch or self.counting.items_per_sample is None):
-            self._provisional = self._provisional_total(plan.items[0].total)
-        return super().__call__(plan, before)
+        self._number, is_late = 0, self.counting.items_per_sample is not None
+        with self._quiet.applied():
+            if self.counts_first and (plan.most_passes > 1 or not plan.passes):
+                self._counts = self._summed(self._count_all(plan))
+            elif is_late and not (self.counts_first or plan.is_one_batch):
+                self._provisional = self._provisional_total(plan.items[0].total)
+            yield ReadTotals(self.zero, is_shared=self.engine.ranks.size > 1)
 
-    def _begin(self, plan: StepPlan) -> Totals:
-        self._number = 0
-        return ReadTotals(self.zero)
+    def _counted(self, result: PassResult, each: Pass, plan: StepPlan) -> list[Counted]:
+        self._quiet.check(result.parts or {}, matters=not plan.is_one_batch)
+        return self.counting.counted(result, each.counts, each.samples)
 
     def _given(self, each: Pass) -> Any:
         """A step may be run twice, and must then find its batches as they were."""
@@ -80,15 +87,15 @@ class ReadPasses(BatchPasses):
         try:
             with preserved(self.engine.ranks.device):
                 for each in plan.passes:
-                    counts += self._count(each)
+                    counts += self._count(each, plan)
                     self.engine.abandon_pass()
         finally:
             before.put_back()
         return counts
 
-    def _count(self, each: Pass) -> list[tuple[Key, Weight]]:
+    def _count(self, each: Pass, plan: StepPlan) -> list[tuple[Key, Weight]]:
         result = self.objective.training_pass(self.model, self._given(each), False, True)
-        counted = self.counting.counted(result, each.counts, each.samples)
+        counted = self._counted(result, each, plan)
         return [] if each.is_filler else [(part.key, part.count) for part in counted]
 
     def _summed(self, counts: Sequence[tuple[Key, Weight]]) -> dict[Key, tuple[Weight, Weight]]:
@@ -111,7 +118,7 @@ class ReadPasses(BatchPasses):
     def _weighed(
         self, result: PassResult, each: Pass, plan: StepPlan, totals: ReadTotals
     ) -> tuple[Tensor, Weight]:
-        counted = self.counting.counted(result, each.counts, each.samples)
+        counted = self._counted(result, each, plan)
         if self._counts is None and (self.counts_first or plan.is_one_batch):
             own = [] if each.is_filler else [(part.key, part.count) for part in counted]
             self._counts = self._summed(own)
@@ -158,9 +165,9 @@ class ReadPasses(BatchPasses):
     ) -> Outcome:
         own_weights, *own = totals.own(names)
         values, logged = totals.unpacked(names, sums)
-        weights, *parts = (Sums(*values[i : i + 3]) for i in range(0, len(values), 3))
-        if self.engine.ranks.size == 1:  # The counts that the host has are then all of them.
-            weights, parts = own_weights, own
+        weights, parts = own_weights, own
+        if totals.is_shared:
+            weights, *parts = (Sums(*values[i : i + 3]) for i in range(0, len(values), 3))
         if self._counts is None:
             self._require_proportion(names, weights, parts)
         if (provisional := self._provisional) is not None:
@@ -193,7 +200,7 @@ class ReadPasses(BatchPasses):
 
     def remedy(self, error: Exception) -> Applied | None:
         if self.counts_first or not isinstance(error, OutOfProportion):
-            return None
+            return self._quiet.remedy(error)
         self.counts_first = True
         return Applied(self._announce, functools.partial(setattr, self, "counts_first", False))
 

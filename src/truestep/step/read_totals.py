@@ -35,10 +35,12 @@ class ReadTotals(Totals):
 
     Attributes:
         weights: Of the number by which each batch's gradient was weighed. Its `total` is the items.
+        is_shared: Whether they are summed over ranks. If not, the host's counts stay on the host.
     """
 
-    def __init__(self, zero: Tensor) -> None:
+    def __init__(self, zero: Tensor, *, is_shared: bool) -> None:
         super().__init__(zero)
+        self.is_shared = is_shared
         self.weights = Sums()
         self.parts: dict[Key, Sums] = {}
 
@@ -74,6 +76,8 @@ class ReadTotals(Totals):
         return [self.weights, *(self.parts.get(key, Sums()) for key in names.parts)]
 
     def _packed_losses(self, names: StepNames) -> list[Tensor]:
+        if not self.is_shared:
+            return [self.zero]
         values = (value for sums in self.own(names) for value in sums)
         return [v if isinstance(v, Tensor) else self.zero + v for v in values]
 

@@ -78,6 +78,8 @@ class StepRunner:
             self.model, self._ranks.device, deterministic=options.deterministic
         )
         self.split = BatchSplit("training", self.model.network, self._ranks, options)
+        self._remedies: list[Remedy] = [self.model.memory_format.remedy, self._precision.remedy]
+        self._remedies += [step.passes.remedy for step in self.steps]
         self._first = True
 
     def weigh(self, data: StepBatches, stop: bool = False, exit_code: int = 0) -> WeighedStep:
@@ -123,12 +125,8 @@ class StepRunner:
         return result
 
     def _attempts(self, data: StepBatches) -> Attempts:
-        remedies: list[Remedy] = [
-            functools.partial(self.split.remedy, data, self._countings),
-            self.model.memory_format.remedy,
-            self._precision.remedy,
-            *(step.passes.remedy for step in self.steps),
-        ]
+        """The remedies are asked in this order: memory, layout, casting and counts."""
+        remedies = [functools.partial(self.split.remedy, data, self._countings), *self._remedies]
         given = [tensor for tensor in tensors_in(data.batches) if not tensor.is_inference()]
         versions = private.versions(given)
 

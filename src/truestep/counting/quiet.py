@@ -1,0 +1,99 @@
+"""Pausing the loss's watch inside the modules that compute no scalar, where it only costs time."""
+
+import contextlib
+import functools
+import inspect
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from truestep._support import private
+from truestep._support.attempts import Applied
+from truestep._support.forwards import WrappedForwards
+from truestep.counting.parts import OPAQUE, Part
+from truestep.counting.watch import LossWatch, on_scalar
+
+logger = logging.getLogger("truestep")
+
+
+class MissedScalar(RuntimeError):
+    """The loss has a new part that the watch has not seen being made."""
+
+
+class QuietModules:
+    """Notes in a first step which modules compute scalars, and pauses the watch in the others.
+
+    If one of those does compute a part of the loss later, the step is run again and the watch is
+    never paused again. So the first step decides only how fast the later ones are.
+    """
+
+    def __init__(self, network: nn.Module, *, is_on: bool) -> None:
+        # Compiled code has no cost from the watch, and would be compiled anew without it.
+        self._is_on = is_on and not any(map(private.is_compiled, network.modules()))
+        self._network, self._opaque_parts = network, 0
+        self._paused: WrappedForwards | None = None
+
+    def applied(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds a step's passes."""
+        if not self._is_on:
+            return contextlib.nullcontext()
+        return self._learning() if self._paused is None else self._paused.applied()
+
+    @contextlib.contextmanager
+    def _learning(self) -> Iterator[None]:
+        callers: list[set[nn.Module]] = []
+        token = on_scalar.set(lambda: callers.append(_running_modules()))
+        try:
+            yield
+        finally:
+            on_scalar.reset(token)
+        if callers:
+            quiet = _quiet_in(self._network, set().union(*callers))
+            self._paused = WrappedForwards({module: [_unwatched] for module in quiet})
+
+    def check(self, parts: Mapping[str, Sequence[Part]], *, matters: bool) -> None:
+        """`matters` is whether the update depends on this pass's counts."""
+        opaque = sum(part.source == OPAQUE for own in parts.values() for part in own)
+        if self._paused is None:
+            self._opaque_parts = max(self._opaque_parts, opaque)
+        elif self._is_on and opaque > self._opaque_parts:
+            if matters:
+                raise MissedScalar(
+                    "The loss has a new part, whose count was not read, and the step can't be run "
+                    "again. Give the count with loss_weight, or in a truestep.Objective."
+                )
+            self._is_on = False
+
+    def remedy(self, error: Exception) -> Applied | None:
+        if not isinstance(error, MissedScalar):
+            return None
+        self._is_on = False
+        text = "The loss has gained a part, so the step was run again to read its count."
+        return Applied(functools.partial(logger.info, text), lambda: None)
+
+
+def _running_modules() -> set[nn.Module]:
+    """Those that have a method on the call stack."""
+    modules, frame = set(), inspect.currentframe()
+    while frame is not None:
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        if is_method and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+            modules.add(owner)
+        frame = frame.f_back
+    return modules
+
+
+def _quiet_in(module: nn.Module, loud: set[nn.Module]) -> Iterator[nn.Module]:
+    """The outermost modules that can be called, and that hold none of the `loud` ones."""
+    if type(module).forward is not nn.Module.forward and loud.isdisjoint(module.modules()):
+        yield module
+    else:
+        for child in module.children():
+            yield from _quiet_in(child, loud)
+
+
+def _unwatched(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with private.without_innermost_mode(LossWatch):
+        return forward(*args, **kwargs)
