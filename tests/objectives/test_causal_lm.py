@@ -53,6 +53,12 @@ def test_a_step_in_unequal_batches_is_that_of_the_models_own_loss(name):
     assert_same_step(by_trainer(network, parts(tokens())), expected)
 
 
+def test_the_trainers_own_wrappers_keep_the_chunks_in_later_steps():
+    network = model()
+    trainer = ts.create_trainer(network, ts.CausalLM(), sgd(network), device="cpu")
+    assert all(trainer.step(*parts(tokens())).outputs.get("logits") is None for _ in range(3))
+
+
 def test_so_it_is_on_two_ranks():
     expected = by_hand(MODELS["tied"](), tokens())
     for outcomes in ranks.run(2, language_models.under_each_strategy):

@@ -98,7 +98,14 @@ def test_with_one_batch_a_step_there_is_no_hidden_pass_and_no_other_bit(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["pad id 2", "plain divisor", "mean plus sum", "two heads in proportion"]
+    "name",
+    [
+        "pad id 2",
+        "plain divisor",
+        "mean plus sum",
+        "two heads in proportion",
+        "tokens plus a penalty on weights",
+    ],
 )
 def test_combined_batches_cost_two_hidden_passes_at_most_and_evaluations_two(name):
     trainer, passes = counted_passes(name)
@@ -119,7 +126,7 @@ def test_counts_out_of_proportion_are_said_once_and_resume_exactly(caplog):
     for trainer in (whole, resumed):
         trainer.step(*pieces(batch(1)))
     assert len(passes) == 8
-    assert caplog.text.count("out of proportion") == caplog.text.count("count= ") == 1
+    assert caplog.text.count("out of proportion") == caplog.text.count("loss_weight") == 1
     assert_identical(tiny.snapshot(resumed), tiny.snapshot(whole))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import nn
 
 import truestep as ts
@@ -320,3 +321,21 @@ def test_state_that_keeps_its_shape_makes_the_host_wait_for_nothing():
     trainer.step(bad)
     assert simulated.STATE.waits == waits
     assert_identical((network.centre, network.carried), expected)
+
+
+def test_a_librarys_module_sets_its_helpers_up_again_after_a_resume(caplog):
+    def trainer():
+        def compute(network, x):
+            boxes = [torch.tensor([[0.0, 0, 4, 4]])]
+            return network["pool"]({"0": network["conv"](x)}, boxes, [(8, 8)]).square().mean()
+
+        torch.manual_seed(0)
+        pool = torchvision.ops.MultiScaleRoIAlign(["0"], 2, 1)
+        network = nn.ModuleDict({"conv": nn.Conv2d(1, 2, 1), "pool": pool})
+        return trainer_for(network, loss=ts.Objective(compute), channels_last=False)
+
+    first, resumed, images = trainer(), trainer(), torch.ones(1, 1, 8, 8)
+    first.step(images)
+    resumed.load_state_dict(first.state_dict())
+    assert first.step(images).loss == resumed.step(images).loss
+    assert "afresh" not in caplog.text

@@ -48,6 +48,18 @@ class WrappedForwards:
         if forward is None or forward.__wrapped__ != own:
             forward = own
             for wrapper in reversed(self._wrappers[module]):
-                forward = functools.partial(wrapper, forward)
+                forward = _Wrapped(wrapper, forward)
             self._forwards[module] = functools.update_wrapper(forward, own, (), ())
         return forward
+
+
+class _Wrapped(functools.partial):  # type: ignore[type-arg]
+    """A `forward` inside one of the trainer's wrappers."""
+
+
+def has_patched_forward(module: nn.Module) -> bool:
+    """Whether other code than the trainer's has given this one module another `forward`."""
+    forward = module.forward
+    while isinstance(forward, _Wrapped):
+        forward = forward.args[0]
+    return getattr(forward, "__func__", None) is not type(module).forward

@@ -214,12 +214,13 @@ class Counting:
         for name, source, _, kind in (each.key for each in self._first):
             if source not in (RETURNED, DECLARED, CONSTANT):
                 called = "" if source in (OPAQUE, "mean", "sum") else f" ({source})"
+                kind = f"a part that is {kind}" if kind == verdicts.SAMPLES else kind
                 kinds.setdefault(name, {})[kind + called] = None
         self._first = []
         text = "; ".join(f"{name} is {' plus '.join(own)}" for name, own in list(kinds.items())[:8])
         if text and text not in self._said:
             self._said.add(text)
-            logger.info("Counts are read from the loss: %s. A trial pass or two showed that.", text)
+            logger.info("Counts are read from the loss: %s. That took a trial pass or two.", text)
 
     def check_length(self, batch: Any) -> None:
         """Warn if the weight of a batch that came ready-made rests on a guess at its samples."""

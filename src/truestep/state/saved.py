@@ -9,6 +9,7 @@ from torch import Tensor
 from truestep._support.stateful import SavedState, Stateful
 from truestep._support.tree import map_tensors
 from truestep.errors import InputError
+from truestep.state import scope
 from truestep.state.places import Place
 from truestep.state.storing import Storing, Unfit
 from truestep.state.user_state import UserState
@@ -62,7 +63,10 @@ class SavedUserState(Stateful):
         """The weights have their own part, so they are here only where a rank's may differ."""
         self._state.verify()
         changes, warn, entries = self._state.changes, self._state.notices.warn, {}
+        set_up = {place.module for place in changes.places.values() if _is_set_up_lazily(place)}
         for name, place in changes.places.items():
+            if place.module in set_up and not place.is_in_state_dict:
+                continue
             entry = {"rebound": name in changes.rebound, "copied": name in changes.copied}
             try:
                 if not place.is_in_state_dict:
@@ -112,6 +116,18 @@ class SavedUserState(Stateful):
         is_buffer = isinstance(live, Tensor) and place.is_in_state_dict
         in_place = is_buffer or not entry["rebound"]
         place.set(self._storing.restored(entry["value"], live, in_place=in_place))
+
+
+def _is_set_up_lazily(place: Place) -> bool:
+    """Whether a library's module has built a helper object there, as torchvision's detectors do.
+
+    No checkpoint can bring that back. Without any of its attributes, the module sets up again.
+    """
+    if place.module is None or scope.is_users_class(type(place.module)):
+        return False
+    kind = type(value := place.get())
+    is_helper = scope.package_of(kind) == scope.package_of(type(place.module)) != "torch"
+    return is_helper and not isinstance(value, torch.nn.Module)
 
 
 def _new_attribute(name: str, objects: Mapping[str, Any]) -> Place | None:

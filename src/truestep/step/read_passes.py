@@ -25,13 +25,20 @@ from truestep._support.tree import map_tensors
 from truestep.counting.counting import RETURNED, Counted, first_part
 from truestep.counting.parts import CONSTANT, Weight
 from truestep.counting.quiet import QuietModules
-from truestep.counting.verdicts import SUM
+from truestep.counting.verdicts import SAMPLES, SUM
 from truestep.devices.randomness import preserved
 from truestep.model.objectives.base import PassResult
 from truestep.optim.gradients import Gradients
 from truestep.step.passes import BatchPasses
 from truestep.step.plan import Pass, StepPlan, inverse
-from truestep.step.read_totals import Key, ReadTotals, Sums, in_doubt, is_in_proportion
+from truestep.step.read_totals import (
+    Key,
+    ReadTotals,
+    Sums,
+    in_doubt,
+    is_in_proportion,
+    is_same_in_each_batch,
+)
 from truestep.step.totals import Outcome, StepNames, Totals, times
 from truestep.step.weighing import is_zero
 
@@ -167,7 +174,7 @@ class ReadPasses(BatchPasses):
         values, logged = totals.unpacked(names, sums)
         weights, parts = own_weights, own
         if totals.is_shared:
-            weights, *parts = (Sums(*values[i : i + 3]) for i in range(0, len(values), 3))
+            weights, *parts = (Sums(*values[i : i + 4]) for i in range(0, len(values), 4))
         if self._counts is None:
             self._require_proportion(names, weights, parts)
         if (provisional := self._provisional) is not None:
@@ -191,8 +198,10 @@ class ReadPasses(BatchPasses):
         for place in in_doubt(names, by_samples=not is_late):
             counts = parts[place].count, weights.count
             self.has_compared |= any(isinstance(n, Tensor) and not n.is_cpu for n in counts)
-            is_late_sum = is_late and names.parts[place][3] == SUM
-            if is_late_sum or not is_in_proportion(parts[place], weights):
+            kind = names.parts[place][3]
+            if kind == SAMPLES and is_same_in_each_batch(parts[place]):
+                continue
+            if (is_late and kind == SUM) or not is_in_proportion(parts[place], weights):
                 raise OutOfProportion(
                     "The counts of the loss's terms are out of proportion, and the step can't be "
                     "run again. Give each term its count in a truestep.Objective."
@@ -209,8 +218,8 @@ class ReadPasses(BatchPasses):
             logger.warning(
                 "The counts of the loss's terms are out of proportion, so the step was run again. "
                 "From here on the batches are counted before the first backward pass, which under "
-                "accumulation takes a forward pass more. Returning the terms in a dict, with "
-                "count= for each, saves that work."
+                "accumulation takes a forward pass more. Declaring the counts, with loss_weight or "
+                "the count of a truestep.Objective, saves that work."
             )
 
     def shared_state(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from truestep.counting.counting import RETURNED, Counted
 from truestep.counting.parts import CONSTANT, Weight
-from truestep.counting.verdicts import MEAN, SUM
+from truestep.counting.verdicts import MEAN, SAMPLES, SUM
 from truestep.model.objectives.base import UNNAMED
 from truestep.step.totals import StepNames, Totals
 
@@ -23,11 +23,13 @@ class Sums(NamedTuple):
     Attributes:
         probe: Of each count times a number that belongs to its batch. Two parts' probes are in the
             proportion of their counts only if every batch's counts are.
+        probe_of_total: The same of each total, for a part that is weighed by samples.
     """
 
     total: Any = 0.0
     count: Any = 0.0
     probe: Any = 0.0
+    probe_of_total: Any = 0.0
 
 
 class ReadTotals(Totals):
@@ -57,15 +59,17 @@ class ReadTotals(Totals):
         self.weights = self._plus(self.weights, items, weight, mark)
         for part, value in zip(counted, values, strict=True):
             value = value.detach() if isinstance(value, Tensor) else value
-            self.parts[part.key] = self._plus(
-                self.parts.get(part.key, Sums()), value, part.count, mark
-            )
+            sums = self._plus(self.parts.get(part.key, Sums()), value, part.count, mark)
+            if part.way.kind == SAMPLES:
+                sums = sums._replace(probe_of_total=sums.probe_of_total + self._wide(value) * mark)
+            self.parts[part.key] = sums
 
     def _plus(self, sums: Sums, total: Any, count: Weight, mark: float) -> Sums:
-        total, count = (
-            v.to(self.zero.dtype) if isinstance(v, Tensor) else v for v in (total, count)
-        )
-        return Sums(sums.total + total, sums.count + count, sums.probe + count * mark)
+        total, count, rest = self._wide(total), self._wide(count), sums.probe_of_total
+        return Sums(sums.total + total, sums.count + count, sums.probe + count * mark, rest)
+
+    def _wide(self, value: Any) -> Any:
+        return value.to(self.zero.dtype) if isinstance(value, Tensor) else value
 
     def names(self) -> StepNames:
         losses = dict.fromkeys(key[0] for key in self.parts if key[0] != UNNAMED)
@@ -84,7 +88,7 @@ class ReadTotals(Totals):
     def terms_of(self, names: StepNames, parts: Sequence[Sums]) -> tuple[Tensor, list[Tensor]]:
         """The loss, and each named term."""
         terms = dict.fromkeys(names.losses, self.zero)
-        for (name, _, _, kind), (total, count, _) in zip(names.parts, parts, strict=True):
+        for (name, _, _, kind), (total, count, *_) in zip(names.parts, parts, strict=True):
             if kind != SUM:
                 total = total / (
                     count.where(count != 0, 1) if isinstance(count, Tensor) else count or 1
@@ -103,9 +107,15 @@ def in_doubt(names: StepNames, *, by_samples: bool) -> list[int]:
     return [] if has_one_count and all(key[3] != SUM for key in keys) else places
 
 
+def is_same_in_each_batch(part: Sums) -> bool:
+    """Whether it had one value, as a penalty on the weights has. Any shares then suit it."""
+    total, count, probe, probe_of_total = map(float, part)
+    return bool(count) and abs(probe_of_total - probe * total / count) < _TOLERANCE * abs(total)
+
+
 def is_in_proportion(part: Sums, weights: Sums) -> bool:
     """Whether each batch had the same share of this part's count as of the weights."""
-    count, probe, of_weights, probe_of_weights = map(float, (*part[1:], *weights[1:]))
+    count, probe, of_weights, probe_of_weights = map(float, (*part[1:3], *weights[1:3]))
     if not (count and of_weights):
         return not count
     return not abs(probe / count - probe_of_weights / of_weights) > _TOLERANCE

@@ -126,7 +126,7 @@ class StepRunner:
 
     def _attempts(self, data: StepBatches) -> Attempts:
         """The remedies are asked in this order: memory, layout, casting and counts."""
-        remedies = [functools.partial(self.split.remedy, data, self._countings), *self._remedies]
+        memory: Remedy = functools.partial(self.split.remedy, data, self._countings)
         given = [tensor for tensor in tensors_in(data.batches) if not tensor.is_inference()]
         versions = private.versions(given)
 
@@ -142,7 +142,7 @@ class StepRunner:
 
         for step in self.steps:
             step.before = None
-        return Attempts(remedies, undo, may_retry)
+        return Attempts([memory, *self._remedies], undo, may_retry)
 
     def _ready(self, weighed: WeighedStep, due: list[int], in_loop: bool) -> WeighedStep:
         """The step in batches that fit in memory, once any trial that it needs has been run."""

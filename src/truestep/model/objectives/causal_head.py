@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from truestep._support import private
 from truestep._support.floats import widened
-from truestep._support.forwards import WrappedForwards
+from truestep._support.forwards import WrappedForwards, has_patched_forward
 from truestep.model.objectives.alignment import IGNORED_LABEL
 from truestep.model.objectives.chunked_loss import Squash, summed_cross_entropy
 
@@ -37,7 +37,7 @@ class ChunkedHead:
         self._stand_ins = self._in_place_of_head(self._keep_input), self._cross_entropy
 
     def check_unwatched(self) -> None:
-        if private.has_hooks(self._head) or "forward" in vars(self._head):
+        if private.has_hooks(self._head) or has_patched_forward(self._head):
             raise Unsuited("a hook on its output layer expects all the logits")
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
