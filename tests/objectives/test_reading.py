@@ -260,7 +260,7 @@ class Balanced(nn.Module):
 
     def forward(self, **batch):
         output, extra = self.inner(batch)
-        return read_losses.tags(output, batch) + extra
+        return output.square().mean() + extra
 
 
 def test_the_watch_pauses_where_no_scalar_is_made_until_one_is():

@@ -83,6 +83,7 @@ LOSSES = {
     "mean plus sum": lambda n, o, b: o.abs().mean() + 0.01 * o.square().sum(),
     "tokens plus sum": lambda n, o, b: tags(o, b) - 0.01 * o.square().sum(),
     "tokens plus a penalty on weights": lambda n, o, b: tags(o, b) + 0.1 * n.weight.square().sum(),
+    "tokens plus a sum that was divided": lambda n, o, b: tags(o, b) + (o.square() / len(o)).sum(),
     "two heads in proportion": lambda n, o, b: tags(o, b) + 0.4 * tags(o.flip(2), b),
     "two heads out of proportion": lambda n, o, b: (
         tags(o, b) + F.cross_entropy(o[:, 0], b["y"][:, 0])

@@ -103,19 +103,17 @@ class LossTally:
         """Over all ranks: each term, each logged figure, and the loss of one item."""
         own = {key: sums.tolist() for key, sums in self._sums.items()}
         every = self._ranks.gather((own, self.missing is not None))
-        parts: dict[str, list[tuple[float, float]]] = {}
-        logged = {}
+        terms: dict[str, list[float]] = {}
+        logged, per_item, has_loss = {}, 0.0, not any(missing for _, missing in every)
         for key in dict.fromkeys(key for sums, _ in every for key in sums):
-            total, count = map(
-                sum, zip(*(sums[key] for sums, _ in every if key in sums), strict=True)
-            )
+            of_ranks = [sums[key] for sums, _ in every if key in sums]
+            total, count = map(sum, zip(*of_ranks, strict=True))
             if len(key) == 1:
                 logged[key[0]] = total / count
-            elif not any(missing for _, missing in every):
-                own_parts = parts.setdefault(key[0], [])
-                own_parts += (
-                    [(total if key[3] == SUM else total / count, total / count)] if count else []
-                )
-        terms = {name: sum(v for v, _ in own) if own else math.nan for name, own in parts.items()}
-        per_item = sum(mean for own in parts.values() for _, mean in own)
-        return terms, logged, per_item if parts and all(parts.values()) else math.nan
+            elif has_loss:
+                parts = terms.setdefault(key[0], [])
+                if count:
+                    parts.append(total if key[3] == SUM else total / count)
+                    per_item += total / count
+        values = {name: sum(parts) if parts else math.nan for name, parts in terms.items()}
+        return values, logged, per_item if terms and all(terms.values()) else math.nan
