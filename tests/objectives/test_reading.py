@@ -243,6 +243,53 @@ def test_a_loss_that_differentiates_its_network_is_evaluated(caplog):
     assert all(parameter.grad is None for parameter in trainer.network.parameters())
 
 
+@pytest.mark.parametrize("name", read_losses.COUNTS_THAT_MAY_BE_ZERO)
+@pytest.mark.parametrize("order", [[6, 7, 0, 1, 2, 3, 4], [0, 1, 6, 7, 2, 3, 4]])
+def test_an_empty_mask_counts_for_nothing_in_the_trial_and_later(name, order):
+    def loss(n, o, b):
+        count = read_losses.COUNTS_THAT_MAY_BE_ZERO[name](b["valid"].sum())
+        return (o.square() * b["depth"]).sum() / count
+
+    whole = {key: value[order] for key, value in batch().items()}
+    assert_near(stepped(loss, pieces(whole, [2, 2, 2, 1])), stepped(loss, [whole]))
+
+
+def stepped(loss, batches):
+    trainer = trainer_for(read_losses.network(), loss=ts.Objective(computing(loss)))
+    loss_of_step = trainer.step(*batches).loss
+    return trainer.network.state_dict(), loss_of_step, trainer.eval(batches)["loss"]
+
+
+def first_token(o, b):
+    return F.cross_entropy(o[:, 0], b["y"][:, 0])
+
+
+AS_IN_A_PLAIN_LOOP = {
+    "another loss": lambda n, o, b: first_token(o, b) if b["valid"].all() else o.square().mean(),
+    "a penalty now and then": lambda n, o, b: (
+        first_token(o, b) + (o.square().mean() if b["valid"].all() else 0)
+    ),
+    "after a check for NaN": lambda n, o, b: (
+        o.abs().mean() if not o.isnan().any() and b["valid"].all() else o.square().mean()
+    ),
+    "over its own value": lambda n, o, b: (r := o.square().mean()) / r.detach(),
+}
+
+
+@pytest.mark.parametrize("name", AS_IN_A_PLAIN_LOOP)
+def test_batches_that_take_other_branches_are_weighed_as_in_a_plain_loop(name, caplog):
+    def plain():
+        losses = (computing(loss)(network, own) * len(own["x"]) / 8 for own in batches)
+        return sum(losses)
+
+    loss, network = AS_IN_A_PLAIN_LOOP[name], read_losses.network()
+    batches = pieces(batch(), [3, 2, 3, 3])[:3]
+    (before := plain()).backward()
+    torch.optim.SGD(network.parameters(), 0.1).step()
+    assert_near(stepped(loss, batches), (network.state_dict(), before.item(), plain().item()))
+    assert name != "a penalty now and then" or "out of proportion" not in caplog.text
+
+
 class Balanced(nn.Module):
     """Its inner layer computes a part of the loss, but only for batches that ask for it."""
 

@@ -323,6 +323,42 @@ def test_state_that_keeps_its_shape_makes_the_host_wait_for_nothing():
     assert_identical((network.centre, network.carried), expected)
 
 
+def test_a_trial_leaves_no_trace_in_a_trained_parameter_that_a_pass_replaces():
+    class Moved(nn.Linear):
+        def forward(self, x):
+            output = super().forward(x)
+            self.bias = nn.Parameter(self.bias + 1)
+            return output
+
+    network = Moved(tiny.FEATURES, tiny.CLASSES)
+    expected = network.bias.detach() + 2
+    trainer_for(network, loss=lambda output, y: output.mean()).step(*batches(2))
+    torch.testing.assert_close(network.bias.detach(), expected)
+
+
+def test_a_network_may_hold_a_module_whose_hash_follows_its_state():
+    """Those of torchmetrics are such."""
+
+    class Seen(nn.Module):
+        total = 0
+
+        def __hash__(self):
+            return hash(self.total)
+
+        def forward(self, x):
+            self.total += len(x)
+            return x
+
+    class Scored(nn.Sequential):
+        def forward(self, x, y):
+            return super().forward(x).mean()
+
+    network = Scored(mlp(), Seen())
+    optimizer = torch.optim.SGD(network.parameters(), 0.1)
+    ts.create_trainer(network, None, optimizer, device="cpu").train(1, batches(3))
+    assert network[1].total == 24
+
+
 def test_a_librarys_module_sets_its_helpers_up_again_after_a_resume(caplog):
     def trainer():
         def compute(network, x):

@@ -60,7 +60,44 @@ def sample_by_sample(n, o, b):
     return sum(sums) / b["valid"].sum()
 
 
+def if_any(n, o, b):
+    """The optional part comes first, and is of the same kind as the other."""
+    optional = o[b["valid"]].square().mean() if b["valid"].any() else 0
+    return 0.1 * optional + o.abs().mean()
+
+
+def accumulated(n, o, b):
+    loss = o.new_zeros(1)
+    loss += tags(o, b)
+    loss += o.square().mean()
+    return loss.squeeze()
+
+
+def weighed_mask(n, o, b):
+    mask = b["valid"].float()
+    mask /= mask.mean()
+    return (o.square().sum(2) * mask).mean()
+
+
+def written_through_a_view(n, o, b):
+    both = torch.stack([o.square().mean(), o.abs().mean()])
+    both[0].mul_(3)
+    return both.sum()
+
+
+COUNTS_THAT_MAY_BE_ZERO = {
+    "plus epsilon": lambda count: count + 1e-6,
+    "Python's max": lambda count: max(count, 1),
+    "max of an item": lambda count: max(count.item(), 1),
+    "torch.max": lambda count: torch.max(count, count.new_ones(())),
+}
+
 LOSSES = {
+    "if any": if_any,
+    "an accumulator of shape (1,)": accumulated,
+    "a mask over its mean": weighed_mask,
+    "written through a view": written_through_a_view,
+    "keywords": lambda n, o, b: torch.add(tags(o, b), torch.mean(input=o.square()), alpha=0.5),
     "pad id 2": lambda n, o, b: tags(o, b),
     "class weights": lambda n, o, b: tags(o, b, weight=torch.arange(5, device=o.device) % 3 + 0.5),
     "label smoothing": lambda n, o, b: tags(o, b, label_smoothing=0.2),

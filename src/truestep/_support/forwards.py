@@ -18,9 +18,10 @@ class WrappedForwards:
     """
 
     def __init__(self, wrappers: Mapping[nn.Module, Sequence[Wrapper]]) -> None:
-        self._wrappers = wrappers
+        # Not by module, since the hash of one of torchmetrics' changes with its state.
+        self._wrappers = list(wrappers.items())
         # The same objects in every pass, since the compiler would compile anew for others.
-        self._forwards: dict[nn.Module, Any] = {}
+        self._forwards: dict[int, Any] = {}
         self._is_applied = False
 
     def applied(self) -> contextlib.AbstractContextManager[Any]:
@@ -29,9 +30,9 @@ class WrappedForwards:
 
     @contextlib.contextmanager
     def _applied(self) -> Iterator[None]:
-        shadowed = [(vars(module), vars(module).get("forward")) for module in self._wrappers]
-        for module in self._wrappers:
-            vars(module)["forward"] = self._forward_of(module)
+        shadowed = [(vars(module), vars(module).get("forward")) for module, _ in self._wrappers]
+        for module, wrappers in self._wrappers:
+            vars(module)["forward"] = self._forward_of(module, wrappers)
         self._is_applied = True
         try:
             yield
@@ -43,13 +44,13 @@ class WrappedForwards:
                 else:
                     attributes["forward"] = earlier
 
-    def _forward_of(self, module: nn.Module) -> Any:
-        own, forward = module.forward, self._forwards.get(module)
+    def _forward_of(self, module: nn.Module, wrappers: Sequence[Wrapper]) -> Any:
+        own, forward = module.forward, self._forwards.get(id(module))
         if forward is None or forward.__wrapped__ != own:
             forward = own
-            for wrapper in reversed(self._wrappers[module]):
+            for wrapper in reversed(wrappers):
                 forward = _Wrapped(wrapper, forward)
-            self._forwards[module] = functools.update_wrapper(forward, own, (), ())
+            self._forwards[id(module)] = functools.update_wrapper(forward, own, (), ())
         return forward
 
 

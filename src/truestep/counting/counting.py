@@ -152,7 +152,7 @@ class Counting:
         def is_plain(parts: Sequence[Part]) -> bool:
             part, *others = parts
             if part.source == OPAQUE and len(part.factors) == 1:
-                size, divides, _ = part.factors[0]
+                size, divides, *_ = part.factors[0]
                 is_mean = divides and isinstance(size, Tensor) and not size.is_floating_point()
             else:
                 size, is_mean = part.size, part.source in CLASS_LOSSES and not part.factors
@@ -197,10 +197,10 @@ class Counting:
 
     def warn_of_coupling(self) -> None:
         self.warn(
-            "The loss of a batch changes when its samples are repeated, so it is no mean or sum "
-            "over them, and batches are weighted as in a plain loop. If it compares samples with "
-            "each other, a truestep.WholeStep gives the whole step's loss. loss_weight, or the "
-            "count of a truestep.Objective, says that it is meant so."
+            "The loss of a batch changes when its samples are repeated, so a part of it is no mean "
+            "or sum over them. That part is taken for each batch alone, as in a plain loop. If it "
+            "compares samples with each other, a truestep.WholeStep gives the whole step's loss. "
+            "loss_weight, or the count of a truestep.Objective, says that it is meant so."
         )
 
     def share_findings(self, share: Callable[[Any], Any]) -> None:

@@ -17,11 +17,13 @@ class Factor(NamedTuple):
 
     Attributes:
         count: What it says as a count. That is its value, or 0 where it was clamped up from 0.
+        is_reduced: Whether it is a sum or a mean that has no gradient, such as that of a mask.
     """
 
     value: Any
     divides: bool
     count: Any
+    is_reduced: bool = False
 
 
 class Part(NamedTuple):
@@ -31,6 +33,9 @@ class Part(NamedTuple):
         source: The name of the function that reduced the batch to `base`.
         size: What that function divided by. None for one that only adds up.
         shape: That of the tensor which it reduced, where `size` is its number of elements.
+        site: Where the user's code called that function.
+        guard: The site of the last check, such as `if mask.any():`, that found items before that.
+        empty_checks: The sites of all the pass's checks that found none.
     """
 
     source: str
@@ -38,9 +43,12 @@ class Part(NamedTuple):
     size: Any = None
     shape: tuple[int, ...] = ()
     factors: tuple[Factor, ...] = ()
+    site: int = 0
+    guard: int = 0
+    empty_checks: tuple[int, ...] = ()
 
     def times(self, factor: Factor) -> "Part":
-        return Part(self.source, self.base, self.size, self.shape, (*self.factors, factor))
+        return Part(*self[:4], (*self.factors, factor), *self[5:])
 
     def value(self, without: Sequence[int] = (), base: Any = None) -> Any:
         """`without` has the places of factors that are left out."""

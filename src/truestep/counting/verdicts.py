@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from truestep.counting.parts import CONSTANT, OPAQUE, Part, as_one_part
+from truestep.counting.parts import CONSTANT, OPAQUE, Factor, Part, as_one_part
 
 MEAN, SUM, SAMPLES = "a mean", "a sum", "weighed by samples"
 
 Key = tuple[str, int]
-"""A part's source, and its number among the term's parts of that source."""
+"""A part's source, and its site plus its number among the term's parts of that source and site."""
 
 Reading = Mapping[str, tuple[Tensor, Sequence[Part]]]
 """By name, each term of a pass with its parts."""
@@ -43,18 +43,17 @@ class Verdict(NamedTuple):
 
 
 def keyed(parts: Sequence[Part]) -> dict[Key, Part]:
-    numbers: Counter[str] = Counter()
+    numbers: Counter[Key] = Counter()
     table = {}
     for part in parts:
-        table[part.source, numbers[part.source]] = part
-        numbers[part.source] += 1
+        table[part.source, part.site + numbers[part.source, part.site]] = part
+        numbers[part.source, part.site] += 1
     return table
 
 
 def likeliest_way(part: Part, parts: Sequence[Part]) -> Way:
     """For a part that no doubled batch has shown. `parts` are those of its term."""
-    divisors = tuple(i for i, f in enumerate(part.factors) if _is_counted_divisor(f))
-    length = len(part.factors)
+    divisors, length = _divisors(part, only_reduced=part.size is not None), len(part.factors)
     if part.source != CONSTANT and (part.size is not None or divisors):
         return Way(MEAN, part.size is not None, divisors, length)
     are_sums = all(p.size is None and not any(f.divides for f in p.factors) for p in parts)
@@ -63,8 +62,15 @@ def likeliest_way(part: Part, parts: Sequence[Part]) -> Way:
     )
 
 
-def _is_counted_divisor(factor: Any) -> bool:
-    return factor.divides and isinstance(factor.value, Tensor) and not factor.value.requires_grad
+def _divisors(part: Part, *, only_reduced: bool) -> tuple[int, ...]:
+    """The places of the factors that may be counts."""
+
+    def is_count(factor: Factor) -> bool:
+        if not isinstance(factor.value, Tensor):
+            return factor.count == 0
+        return factor.is_reduced if only_reduced else not factor.value.requires_grad
+
+    return tuple(i for i, factor in enumerate(part.factors) if factor.divides and is_count(factor))
 
 
 def judge(
@@ -87,7 +93,9 @@ def judge(
             if part.source != CONSTANT:
                 expected = _number(part.value()) * (2 if way.kind == SUM else 1)
                 ratios.append((way.kind, expected, _number(twice.value())))
-        verdicts[name] = Verdict(ways, is_whole)
+        # Compiled code has no sites, so there the parts go by their order.
+        in_order = keyed([part._replace(site=0) for part in first.values()])
+        verdicts[name] = Verdict(dict(zip(in_order, ways.values(), strict=True)) | ways, is_whole)
     known = [(kind, a, b) for kind, a, b in ratios if math.isfinite(a) or math.isfinite(b)]
     if not all(math.isclose(a, b, rel_tol=tolerance, abs_tol=1e-9) for _, a, b in known):
         return verdicts, False
@@ -103,7 +111,8 @@ def _way_of(part: Part, twice: Part, parts: Sequence[Part]) -> Way:
     if len(twice.factors) != length or (part.size is None) != (twice.size is None):
         return Way(SAMPLES, length=length)
     counts = [part.size, *(part.factors[i].count for i in likeliest.factors)]
-    if part.source == CONSTANT or any(n is not None and _number(n) == 0 for n in counts):
+    is_empty = any(n is not None and _number(n) == 0 for n in counts)
+    if part.source == CONSTANT or is_empty or (likeliest.factors and _number(part.base) == 0):
         return likeliest
 
     of_size = 1.0 if part.size is None else _ratio(part.size, twice.size)
@@ -117,7 +126,8 @@ def _way_of(part: Part, twice: Part, parts: Sequence[Part]) -> Way:
     growth = math.prod(of_factors.values())
     # The bounds are wide, since a mask that is drawn at random does not double exactly.
     if 1.05 < of_size * growth < 3.5:
-        return Way(MEAN, of_size != 1, tuple(sorted({*of_factors, *likeliest.factors})), length)
+        factors = {*of_factors, *_divisors(part, only_reduced=True)}
+        return Way(MEAN, of_size != 1, tuple(sorted(factors)), length)
 
     if _number(part.base) and math.isfinite(_number(part.base)):
         ratio = _ratio(part.base, twice.base) * _ratio(growth, 1)

@@ -28,7 +28,8 @@ class Notices:
             return
         self._reported = len(changed) + len(limits)
         for name, reason in limits.items():
-            self.warn(name, f"{reason}. If training changes it, name it in state=")
+            advice = "If training changes it, name it in state=, in a form that can be stored"
+            self.warn(name, f"{reason}. {advice}")
         names = [n for n, p in changed.items() if n not in self._said and not p.is_in_state_dict]
         self._said.update(names)
         if names and self._logs:

@@ -225,7 +225,7 @@ class Walk:
                     self._add(own)
         parameters = private.parameter_table(module)
         for key, parameter in parameters.items():
-            if is_plain_tensor(parameter) and id(parameter) not in self._search.skipped:
+            if is_plain_tensor(parameter):
                 self._add(Place(f"{name}.{key}", parameters, key, module))
         self._hold(name, place, type(module))
 

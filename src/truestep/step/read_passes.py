@@ -24,10 +24,11 @@ from truestep._support.stateful import SavedState
 from truestep._support.tree import map_tensors
 from truestep.counting.counting import RETURNED, Counted, first_part
 from truestep.counting.parts import CONSTANT, Weight
-from truestep.counting.quiet import QuietModules
+from truestep.counting.presence import Presence
 from truestep.counting.verdicts import SAMPLES, SUM
 from truestep.devices.randomness import preserved
 from truestep.model.objectives.base import PassResult
+from truestep.model.quiet import QuietModules
 from truestep.optim.gradients import Gradients
 from truestep.step.passes import BatchPasses
 from truestep.step.plan import Pass, StepPlan, inverse
@@ -74,7 +75,7 @@ class ReadPasses(BatchPasses):
         self._number, is_late = 0, self.counting.items_per_sample is not None
         with self._quiet.applied():
             if self.counts_first and (plan.most_passes > 1 or not plan.passes):
-                self._counts = self._summed(self._count_all(plan))
+                self._take_counts(self._count_all(plan))
             elif is_late and not (self.counts_first or plan.is_one_batch):
                 self._provisional = self._provisional_total(plan.items[0].total)
             yield ReadTotals(self.zero, is_shared=self.engine.ranks.size > 1)
@@ -88,30 +89,35 @@ class ReadPasses(BatchPasses):
         is_written = self.counting.writes_to_batch
         return map_tensors(Tensor.clone, each.batch) if is_written else each.batch
 
-    def _count_all(self, plan: StepPlan) -> list[tuple[Key, Weight]]:
+    def _count_all(self, plan: StepPlan) -> list[tuple[Pass, list[Counted]]]:
         """Run every batch's forward pass, without a trace."""
         before, counts = self.state.snapshot(), []
         try:
             with preserved(self.engine.ranks.device):
                 for each in plan.passes:
-                    counts += self._count(each, plan)
+                    counts.append((each, self._count(each, plan)))
                     self.engine.abandon_pass()
         finally:
             before.put_back()
         return counts
 
-    def _count(self, each: Pass, plan: StepPlan) -> list[tuple[Key, Weight]]:
+    def _count(self, each: Pass, plan: StepPlan) -> list[Counted]:
+        """Without the parts' values, which hold on to the pass's graph."""
         result = self.objective.training_pass(self.model, self._given(each), False, True)
         counted = self._counted(result, each, plan)
-        return [] if each.is_filler else [(part.key, part.count) for part in counted]
+        return [c._replace(part=c.part._replace(base=None, factors=())) for c in counted]
 
-    def _summed(self, counts: Sequence[tuple[Key, Weight]]) -> dict[Key, tuple[Weight, Weight]]:
-        own, ranks = _sum_by_key(counts), self.engine.ranks.data
-        if ranks.size == 1:
-            return {key: (count, count) for key, count in own.items()}
-        every = ranks.gather([(key, float(count)) for key, count in own.items()])
-        totals = _sum_by_key([pair for pairs in every for pair in pairs])
-        return {key: (total, own.get(key, 0.0)) for key, total in totals.items()}
+    def _take_counts(self, batches: Sequence[tuple[Pass, Sequence[Counted]]]) -> None:
+        batches = [(each, counted) for each, counted in batches if not each.is_filler]
+        own = _sum_by_key([(part.key, part.count) for _, counted in batches for part in counted])
+        totals, self._presence, ranks = own, Presence(), self.engine.ranks.data
+        for each, counted in batches:
+            self._presence.add(counted, each.samples)
+        if ranks.size > 1:
+            every = ranks.gather(([(key, float(n)) for key, n in own.items()], self._presence))
+            totals = _sum_by_key([pair for pairs, _ in every for pair in pairs])
+            self._presence = Presence.of_all(presence for _, presence in every)
+        self._counts = {key: (total, own.get(key, 0.0)) for key, total in totals.items()}
 
     def _provisional_total(self, samples: Weight) -> Tensor:
         """At least what the latest steps suggest, so that fp16 gets its usual scale or less.
@@ -126,16 +132,14 @@ class ReadPasses(BatchPasses):
         self, result: PassResult, each: Pass, plan: StepPlan, totals: ReadTotals
     ) -> tuple[Tensor, Weight]:
         counted = self._counted(result, each, plan)
-        if self._counts is None and (self.counts_first or plan.is_one_batch):
-            own = [] if each.is_filler else [(part.key, part.count) for part in counted]
-            self._counts = self._summed(own)
+        if self._counts is None and self.counts_first:
+            self._take_counts([(each, counted)])
         first, values = first_part(counted), [part.total() for part in counted]
         if not each.is_filler:
             weight = float(each.samples) if self._provisional is None else first.count
             ranks, self._number = self.engine.ranks.data, self._number + 1
-            totals.add_batch(
-                counted, values, weight, first.items, self._number * ranks.size + ranks.rank
-            )
+            place = self._number * ranks.size + ranks.rank
+            totals.add_batch(counted, values, weight, first.items, each.samples, place)
         share = self._share(first, first, each, plan)
         if self._observed_scale is not None:  # It was given out before the count was known.
             per_item = self.zero + (share if first.is_sum else share * inverse(first.items))
@@ -162,7 +166,8 @@ class ReadPasses(BatchPasses):
             return factor_of(1.0)
         if self._counts is not None:
             total, own = self._counts.get(part.key, (part.count, part.count))
-            return part.count * inverse(total) * factor_of(total * inverse(own))
+            share = part.count * inverse(total) * self._presence.share(part.key)
+            return share * factor_of(total * inverse(own))
         if self._provisional is not None:
             return times(first.count / self._provisional, float(factor_of(1.0)))
         return each.shares[0] * factor_of(plan.items[0].total_over_own)  # type: ignore[operator]
@@ -174,24 +179,34 @@ class ReadPasses(BatchPasses):
         values, logged = totals.unpacked(names, sums)
         weights, parts = own_weights, own
         if totals.is_shared:
-            weights, *parts = (Sums(*values[i : i + 4]) for i in range(0, len(values), 4))
-        if self._counts is None:
+            size = len(Sums._fields)
+            weights, *parts = (Sums(*values[i : i + size]) for i in range(0, len(values), size))
+        if self._counts is None and not plan.is_one_batch:
             self._require_proportion(names, weights, parts)
         if (provisional := self._provisional) is not None:
             count = self.zero + self.engine.items_in_update(weights.count, own_weights.count)
             gradients.divide(torch.where(count > 0, count / provisional, 1))
             latest = (self.zero + weights.count * inverse(plan.items[0].total)).nan_to_num(0, 0)
             torch.maximum(latest, self._items_per_sample * 0.9, out=self._items_per_sample)
-        loss, terms = totals.terms_of(names, parts)
+        loss, terms = totals.terms_of(names, parts, self._shares(names, weights, parts))
+        local_loss = loss
+        if totals.is_shared:
+            local_loss, _ = totals.terms_of(names, own, self._shares(names, own_weights, own))
         counts = (p.count for key, p in zip(names.parts, parts, strict=True) if key[1] != CONSTANT)
         return Outcome(
             loss=loss,
-            local_loss=loss if parts is own else totals.terms_of(names, own)[0],
+            local_loss=local_loss,
             terms=terms + logged,
             weight=weights.total,
             items=self.engine.items_in_update(weights.total, own_weights.total),
             has_targets=sum(counts, 0.0) > 0,
         )
+
+    def _shares(self, names: StepNames, weights: Sums, parts: Sequence[Sums]) -> list[Weight]:
+        """How much of the step each part covers."""
+        if self._counts is not None:
+            return list(map(self._presence.share, names.parts))
+        return [part.samples * inverse(weights.samples) for part in parts]
 
     def _require_proportion(self, names: StepNames, weights: Sums, parts: Sequence[Sums]) -> None:
         is_late = self._provisional is not None

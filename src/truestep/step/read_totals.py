@@ -1,6 +1,7 @@
 """The sums of a step whose counts are read from the loss, and so known only after each pass."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from truestep.counting.counting import RETURNED, Counted
 from truestep.counting.parts import CONSTANT, Weight
 from truestep.counting.verdicts import MEAN, SAMPLES, SUM
 from truestep.model.objectives.base import UNNAMED
+from truestep.step.plan import inverse
 from truestep.step.totals import StepNames, Totals
 
 Key = tuple[str, str, int, str]
@@ -24,12 +26,21 @@ class Sums(NamedTuple):
         probe: Of each count times a number that belongs to its batch. Two parts' probes are in the
             proportion of their counts only if every batch's counts are.
         probe_of_total: The same of each total, for a part that is weighed by samples.
+        probe_of_weights: The same of the weight that each of its batches was given.
+        samples: Those of the batches that have it.
+        empty: How many of those batches failed a check such as `if mask.any():`.
     """
 
     total: Any = 0.0
     count: Any = 0.0
     probe: Any = 0.0
     probe_of_total: Any = 0.0
+    probe_of_weights: Any = 0.0
+    samples: Any = 0.0
+    empty: Any = 0.0
+
+    def plus(self, *values: Any) -> "Sums":
+        return Sums(*map(operator.add, self, values))
 
 
 class ReadTotals(Totals):
@@ -52,21 +63,19 @@ class ReadTotals(Totals):
         values: Sequence[Any],
         weight: Weight,
         items: Weight,
+        samples: int,
         place: int,
     ) -> None:
         """`values` has each part's `total()`. `place` is another for each batch of the step."""
         mark = math.sin((place + 1) ** 2)
-        self.weights = self._plus(self.weights, items, weight, mark)
+        weight, is_empty = self._wide(weight), any(each.part.empty_checks for each in counted)
+        given = weight * mark
+        self.weights = self.weights.plus(self._wide(items), weight, given, 0, 0, samples, is_empty)
         for part, value in zip(counted, values, strict=True):
-            value = value.detach() if isinstance(value, Tensor) else value
-            sums = self._plus(self.parts.get(part.key, Sums()), value, part.count, mark)
-            if part.way.kind == SAMPLES:
-                sums = sums._replace(probe_of_total=sums.probe_of_total + self._wide(value) * mark)
-            self.parts[part.key] = sums
-
-    def _plus(self, sums: Sums, total: Any, count: Weight, mark: float) -> Sums:
-        total, count, rest = self._wide(total), self._wide(count), sums.probe_of_total
-        return Sums(sums.total + total, sums.count + count, sums.probe + count * mark, rest)
+            total = self._wide(value.detach() if isinstance(value, Tensor) else value)
+            count, marked = self._wide(part.count), total * mark if part.way.kind == SAMPLES else 0
+            sums = self.parts.get(part.key, Sums())
+            self.parts[part.key] = sums.plus(total, count, count * mark, marked, given, samples, 0)
 
     def _wide(self, value: Any) -> Any:
         return value.to(self.zero.dtype) if isinstance(value, Tensor) else value
@@ -83,17 +92,16 @@ class ReadTotals(Totals):
         if not self.is_shared:
             return [self.zero]
         values = (value for sums in self.own(names) for value in sums)
-        return [v if isinstance(v, Tensor) else self.zero + v for v in values]
+        return [v if isinstance(v, Tensor) else self.zero + v if v else self.zero for v in values]
 
-    def terms_of(self, names: StepNames, parts: Sequence[Sums]) -> tuple[Tensor, list[Tensor]]:
-        """The loss, and each named term."""
+    def terms_of(
+        self, names: StepNames, parts: Sequence[Sums], shares: Sequence[Weight]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The loss, and each named term. `shares` are those of the step that the parts cover."""
         terms = dict.fromkeys(names.losses, self.zero)
-        for (name, _, _, kind), (total, count, *_) in zip(names.parts, parts, strict=True):
-            if kind != SUM:
-                total = total / (
-                    count.where(count != 0, 1) if isinstance(count, Tensor) else count or 1
-                )
-            terms[name] = terms.get(name, self.zero) + total
+        for (name, *_, kind), sums, share in zip(names.parts, parts, shares, strict=True):
+            value = sums.total if kind == SUM else sums.total * (share * inverse(sums.count))
+            terms[name] = terms.get(name, self.zero) + value
         return sum(terms.values(), self.zero), [terms[name] for name in names.losses]
 
 
@@ -109,13 +117,16 @@ def in_doubt(names: StepNames, *, by_samples: bool) -> list[int]:
 
 def is_same_in_each_batch(part: Sums) -> bool:
     """Whether it had one value, as a penalty on the weights has. Any shares then suit it."""
-    total, count, probe, probe_of_total = map(float, part)
+    total, count, probe, probe_of_total = map(float, part[:4])
     return bool(count) and abs(probe_of_total - probe * total / count) < _TOLERANCE * abs(total)
 
 
 def is_in_proportion(part: Sums, weights: Sums) -> bool:
-    """Whether each batch had the same share of this part's count as of the weights."""
-    count, probe, of_weights, probe_of_weights = map(float, (*part[1:3], *weights[1:3]))
+    """Whether each batch that has this part was given the share that the part's count asks for."""
+    count, of_weights, present = float(part.count), float(weights.count), float(part.samples)
     if not (count and of_weights):
         return not count
-    return not abs(probe / count - probe_of_weights / of_weights) > _TOLERANCE
+    if (share := present / float(weights.samples)) < 1 and float(weights.empty):
+        return False
+    given = float(part.probe_of_weights) / of_weights
+    return not abs(share * float(part.probe) / count - given) > _TOLERANCE

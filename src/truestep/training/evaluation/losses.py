@@ -10,6 +10,7 @@ from torch import Tensor
 
 from truestep._support.tensors import detached
 from truestep.counting.counting import Counting
+from truestep.counting.presence import Presence
 from truestep.counting.verdicts import SUM
 from truestep.counting.watch import LossWatch
 from truestep.model.memory_format import in_usual_format
@@ -43,6 +44,7 @@ class LossTally:
         self._model, self._ranks, device = engine.model, engine.ranks.data, engine.ranks.device
         self._zero = torch.zeros((), dtype=device.widest, device=device.location)
         self._sums: dict[tuple[Any, ...], Tensor] = {}
+        self._presence = Presence()
         self.missing: Exception | None = None
 
     def run(self, batch: Any, loaded: Any, samples: int) -> Passed:
@@ -72,6 +74,7 @@ class LossTally:
             return [], []
         result = result._replace(parts=watch.parts_of(result.terms))
         counted = self.counting.counted(result, self.counting.count(loaded, samples), samples)
+        self._presence.add(counted, samples)
         amounts = [(part.key, part.total(), part.count) for part in counted]
         return detached(list(result.terms.values())), detached(amounts)
 
@@ -103,6 +106,7 @@ class LossTally:
         """Over all ranks: each term, each logged figure, and the loss of one item."""
         own = {key: sums.tolist() for key, sums in self._sums.items()}
         every = self._ranks.gather((own, self.missing is not None))
+        presence = Presence.of_all(self._ranks.gather(self._presence))
         terms: dict[str, list[float]] = {}
         logged, per_item, has_loss = {}, 0.0, not any(missing for _, missing in every)
         for key in dict.fromkeys(key for sums, _ in every for key in sums):
@@ -113,7 +117,8 @@ class LossTally:
             elif has_loss:
                 parts = terms.setdefault(key[0], [])
                 if count:
-                    parts.append(total if key[3] == SUM else total / count)
-                    per_item += total / count
+                    mean = total / count * presence.share(key)
+                    parts.append(total if key[3] == SUM else mean)
+                    per_item += mean
         values = {name: sum(parts) if parts else math.nan for name, parts in terms.items()}
         return values, logged, per_item if terms and all(terms.values()) else math.nan

@@ -43,7 +43,7 @@ class QuietModules:
 
     @contextlib.contextmanager
     def _learning(self) -> Iterator[None]:
-        callers: list[set[nn.Module]] = []
+        callers: list[set[int]] = []
         token = on_scalar.set(lambda: callers.append(_running_modules()))
         try:
             yield
@@ -74,20 +74,21 @@ class QuietModules:
         return Applied(functools.partial(logger.info, text), lambda: None)
 
 
-def _running_modules() -> set[nn.Module]:
-    """Those that have a method on the call stack."""
+def _running_modules() -> set[int]:
+    """The ids of those that have a method on the call stack."""
     modules, frame = set(), inspect.currentframe()
     while frame is not None:
         is_method = frame.f_code.co_varnames[:1] == ("self",)
         if is_method and isinstance(owner := frame.f_locals.get("self"), nn.Module):
-            modules.add(owner)
+            modules.add(id(owner))
         frame = frame.f_back
     return modules
 
 
-def _quiet_in(module: nn.Module, loud: set[nn.Module]) -> Iterator[nn.Module]:
+def _quiet_in(module: nn.Module, loud: set[int]) -> Iterator[nn.Module]:
     """The outermost modules that can be called, and that hold none of the `loud` ones."""
-    if type(module).forward is not nn.Module.forward and loud.isdisjoint(module.modules()):
+    is_called = type(module).forward is not nn.Module.forward
+    if is_called and loud.isdisjoint(map(id, module.modules())):
         yield module
     else:
         for child in module.children():
