@@ -14,6 +14,10 @@ _TARGET_NAMES = ("labels", "label", "y", "target", "targets")
 
 def count_samples(batch: Any) -> int:
     """The length that the batch's parts agree on. Failing that, its target's, or else 1."""
+    if type(batch) in (list, tuple):  # The usual batch, which each step counts.
+        rows = {len(part) if type(part) is Tensor and part.ndim else None for part in batch}
+        if len(rows) == 1 and (length := rows.pop()):
+            return length
     lengths = _lengths(batch)
     if agreed := _agreed(lengths):
         return agreed[0]

@@ -85,14 +85,20 @@ class Buffers:
     def changing_large(self) -> tuple[int, ...]:
         """The numbers of the large buffers that this rank's passes have been seen to change."""
         self.follow_modules()
-        if not self._large:
+        if self._large:
+            self._state.look_after_passes()
+        return self._known_to_change()
+
+    def _known_to_change(self) -> tuple[int, ...]:
+        if not (self._large and (places := self._state.changes.copied.values())):
             return ()
-        changing = set(map(id, self._state.tensors_in_change()))
+        changing = {id(place.get()) for place in places}
         return tuple(n for n, (buffer, *_) in enumerate(self._large) if id(buffer) in changing)
 
     def finite_checks(self) -> list[Tensor]:
-        """Scalars that are finite only if the buffers are."""
-        changing = self.changing_large()
+        """Scalars that are finite only if the buffers are, as of the state's latest look."""
+        self.follow_modules()
+        changing = self._known_to_change()
         watched = [flat_copy(group) for (_, watched, _), group in self._small.items() if watched]
         watched += [self._large[n][0].detach() for n in changing if self._large[n][1]]
         return [(values * 0).sum() for values in watched]

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from truestep._support import private
@@ -236,8 +235,8 @@ def by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 def flat_copy(tensors: list[Tensor]) -> Tensor:
-    with torch.no_grad():
-        return private.flattened(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
+    flat = private.flattened(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
+    return flat.detach() if flat.requires_grad else flat
 
 
 def write(tensor: Tensor, values: Tensor) -> None:

@@ -180,7 +180,8 @@ class UserState:
         quick, baseline = self._quick_look_at(within, in_pass), self._watched()
         with private.without_function_modes():
             seen = quick.changes(self._step if in_pass else None)
-            seen += [c for c in self._growing.values() if c.has_lost_items(thorough=thorough)]
+            for growing in self._growing.values():
+                seen += [growing] if growing.has_lost_items(thorough=thorough) else []
             hidden = baseline.hidden_changes(self.changes.places) if thorough else []
         if not (seen or hidden):
             return
@@ -308,10 +309,9 @@ class UserState:
                     self._baseline = None
                 self.changes, self._is_new = before, is_new
 
-    def tensors_in_change(self) -> list[Any]:
-        """The values of the places that this rank's passes have been seen to change."""
+    def look_after_passes(self) -> None:
+        """Bring `changes` up to date with what this step's passes have done so far."""
         self._look(in_pass=True, thorough=self._is_new)
-        return [place.get() for place in self.changes.copied.values()]
 
 
 def _is_small_buffer(copy: Copy) -> bool:
