@@ -31,7 +31,7 @@ REQUIRED = "required"
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
-# Runs that began with the old values keep them: see optimization/test_thor_defaults.py, and
+# Runs that began with the old values keep them: see optim/test_thor_defaults.py, and
 # checkpoint/test_resume.py for the seed.
 NEW_DEFAULTS = {
     "truestep": {

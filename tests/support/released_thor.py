@@ -1,4 +1,4 @@
-"""A program that uses THOR's defaults. Release 0.1.0 ran it to make `optimization/thor_v1`."""
+"""A program that uses THOR's defaults. Release 0.1.0 ran it to make `optim/thor_v1`."""
 
 import torch
 from torch import nn

@@ -8,7 +8,7 @@ from torch import nn
 from truestep.errors import InputError
 from truestep.losses import CrossEntropy
 
-REFERENCE = json.loads((Path(__file__).parents[1] / "reference" / "losses.json").read_text())
+REFERENCE = json.loads((Path(__file__).parent / "reference" / "losses.json").read_text())
 
 
 @pytest.mark.parametrize("case", REFERENCE["cases"])

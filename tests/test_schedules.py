@@ -7,7 +7,7 @@ import pytest
 from truestep import schedules as s
 from truestep.errors import InputError
 
-REFERENCE = Path(__file__).parents[1] / "reference"
+REFERENCE = Path(__file__).parent / "reference"
 CASES = [
     case
     for name in ("schedules_mindspore.json", "schedules_paddle.json")

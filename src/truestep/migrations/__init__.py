@@ -1,0 +1,1 @@
+"""The only code that knows how checkpoints and run folders of older releases differ."""
