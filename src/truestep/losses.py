@@ -78,7 +78,7 @@ class CrossEntropy(nn.Module):
         counted = target != self.ignore_index
         if self.weight is None:
             return counted.sum()
-        weight = self._host_weight.beside(self.weight, target)
+        weight = self._host_weight.on_device_of(self.weight, target)
         return (weight[(target * counted).long()] * counted).sum()
 
     def extra_repr(self) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truestep._support.checks import check_choice
-from truestep._support.floats import widened
+from truestep._support.floats import to_widest_float
 from truestep._support.samples import count_samples
 from truestep.errors import InputError
 
@@ -97,7 +97,7 @@ class SampleMean(Counted):
         self._name, self._function = name, function
 
     def _count(self, output: Any, target: Any) -> Tensor:
-        values = widened(torch.as_tensor(self._function(output, target)))
+        values = to_widest_float(torch.as_tensor(self._function(output, target)))
         if values.ndim == 0 and count_samples(target) != 1:
             raise InputError(
                 f"The metric {self._name!r} must return one value for each sample, got a single "

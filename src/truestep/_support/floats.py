@@ -14,7 +14,7 @@ CASTABLE = (*HALVES, torch.float32)
 
 
 @functools.cache
-def widest_on(device: torch.device) -> torch.dtype:
+def widest_float_dtype(device: torch.device) -> torch.dtype:
     """float64, for sums and rates, or float32 on a device that lacks it, as Apple's MPS does."""
     if device.type not in ("cpu", "cuda"):
         try:
@@ -24,8 +24,8 @@ def widest_on(device: torch.device) -> torch.dtype:
     return torch.float64
 
 
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(widest_on(tensor.device))
+def to_widest_float(tensor: Tensor) -> Tensor:
+    return tensor.to(widest_float_dtype(tensor.device))
 
 
 def map_floats(change: Callable[[Tensor], Tensor], value: Any) -> Any:

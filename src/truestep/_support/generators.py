@@ -12,7 +12,7 @@ def is_generator(value: Any) -> bool:
     return isinstance(value, kinds)
 
 
-def has_state(value: Any) -> bool:
+def is_restorable_generator(value: Any) -> bool:
     """Whether `value` is a generator that can be set back, which the system's own is not."""
     return is_generator(value) and not isinstance(value, random.SystemRandom)
 

@@ -21,14 +21,14 @@ class DelayedInterrupt:
 
     Attributes:
         is_delaying: If not, Ctrl-C waits only while some context manager is entered or left.
-        presses_that_wait: One more does not, so that a block which hangs can be ended.
+        max_delayed_presses: One more does not, so that a block which hangs can be ended.
     """
 
-    def __init__(self, presses_that_wait: int = 1) -> None:
+    def __init__(self, max_delayed_presses: int = 1) -> None:
         self.is_delaying, self._is_inside = True, False
         self._handler: Any = None
         self._waiting: BaseException | None = None
-        self._presses, self.presses_that_wait = 0, presses_that_wait
+        self._presses, self.max_delayed_presses = 0, max_delayed_presses
 
     def __enter__(self) -> "DelayedInterrupt":
         # Python runs handlers only on the main thread.
@@ -51,7 +51,7 @@ class DelayedInterrupt:
         try:
             self._handler(number, frame)
         except BaseException as interrupt:
-            is_delayed = self.is_delaying and self._presses <= self.presses_that_wait
+            is_delayed = self.is_delaying and self._presses <= self.max_delayed_presses
             is_first = self._waiting is None
             if not (self._is_inside and (is_delayed or (is_first and _is_switching(frame)))):
                 self._waiting = None
@@ -64,7 +64,7 @@ def _is_switching(frame: FrameType | None) -> bool:
     return not names.isdisjoint(("__enter__", "__exit__", "enter_context"))
 
 
-def run_to_its_end(work: Callable[[], None]) -> None:
+def restore_uninterrupted(work: Callable[[], None]) -> None:
     """For putting state back. If that fails, as for lack of memory, it gets a second try."""
     with DelayedInterrupt():
         try:
@@ -75,7 +75,7 @@ def run_to_its_end(work: Callable[[], None]) -> None:
 
 
 @contextlib.contextmanager
-def switched_whole(manager: contextlib.AbstractContextManager[T]) -> Iterator[T]:
+def uninterrupted_enter_exit(manager: contextlib.AbstractContextManager[T]) -> Iterator[T]:
     """`manager`, which Ctrl-C interrupts neither as it is entered nor as it is left."""
     with contextlib.ExitStack() as leaving, contextlib.ExitStack() as inner:
         with DelayedInterrupt():

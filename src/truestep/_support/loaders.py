@@ -9,14 +9,14 @@ def _workers_hold_a_stream(loader: DataLoader[Any]) -> bool:
     return loader.persistent_workers and isinstance(loader.dataset, IterableDataset)
 
 
-def lasting_attributes(value: Any) -> dict[str, Any]:
+def attributes_without_iterator(value: Any) -> dict[str, Any]:
     """`vars(value)`, without the iterator that a loader keeps of a pass that is over."""
     if isinstance(value, DataLoader) and not _workers_hold_a_stream(value):
         return {name: item for name, item in vars(value).items() if name != "_iterator"}
     return dict(vars(value))
 
 
-def lasting_iterator(loader: DataLoader[Any]) -> Any:
+def persistent_iterator(loader: DataLoader[Any]) -> Any:
     """What holds the loader's persistent workers, or None if none is running."""
     return loader._iterator if loader.persistent_workers else None
 

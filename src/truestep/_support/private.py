@@ -21,10 +21,10 @@ foreach_copy_, foreach_div_ = torch._foreach_copy_, torch._foreach_div_
 foreach_lerp_, foreach_maximum_ = torch._foreach_lerp_, torch._foreach_maximum_
 foreach_mul_, foreach_neg = torch._foreach_mul_, torch._foreach_neg
 foreach_norm, foreach_sqrt = torch._foreach_norm, torch._foreach_sqrt
-flattened = torch._C._nn.flatten_dense_tensors
-unflattened = torch._C._nn.unflatten_dense_tensors
+flatten_dense_tensors = torch._C._nn.flatten_dense_tensors
+unflatten_dense_tensors = torch._C._nn.unflatten_dense_tensors
 fused_adam_, fused_adamw_, fused_sgd_ = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
-orthogonalised, muon_rate = _muon._zeropower_via_newtonschulz, _muon._adjust_lr
+newton_schulz, muon_rate = _muon._zeropower_via_newtonschulz, _muon._adjust_lr
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 NormBase = nn.modules.batchnorm._NormBase
@@ -77,7 +77,7 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(operator.attrgetter("_version"), tensors))
 
 
-def viewed(tensor: Tensor) -> Tensor:
+def view_base(tensor: Tensor) -> Tensor:
     """The tensor of which this one is a view, or else itself."""
     return tensor if tensor._base is None else tensor._base
 

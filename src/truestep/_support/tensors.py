@@ -45,9 +45,9 @@ def to_device(batch: Any, device: torch.device) -> Any:
         if isinstance(leaf, Tensor):
             # A copy to the host that didn't block could be read before it has arrived.
             return leaf.to(device, non_blocking=device.type != "cpu")
-        return leaf.to(device) if moves_itself(leaf) else leaf
+        return leaf.to(device) if has_to_method(leaf) else leaf
 
-    return map_leaves(move, batch, moves_itself)
+    return map_leaves(move, batch, has_to_method)
 
 
 def pinnable(tensor: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def pinnable(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.layout == torch.strided and 0 in tensor.stride() else tensor
 
 
-def moves_itself(value: Any) -> bool:
+def has_to_method(value: Any) -> bool:
     # The `to` of a `BatchEncoding` works in place, which would move the user's own data.
     return callable(getattr(value, "to", None)) and not isinstance(value, Mapping)
 
@@ -66,7 +66,7 @@ class HostCopy:
     def __init__(self) -> None:
         self._source: tuple[int, int] | None = None
 
-    def beside(self, tensor: Tensor, other: Tensor) -> Tensor:
+    def on_device_of(self, tensor: Tensor, other: Tensor) -> Tensor:
         """`tensor` on the device of `other`."""
         if tensor.device == other.device:
             return tensor
@@ -92,7 +92,7 @@ def all_dense_fp32(tensors: Iterable[Tensor]) -> bool:
     return {(torch.strided, torch.float32)}.issuperset(map(attrgetter("layout", "dtype"), tensors))
 
 
-def laid_out_like(tensor: Tensor, model: Tensor) -> Tensor:
+def with_strides_of(tensor: Tensor, model: Tensor) -> Tensor:
     """`tensor` with the strides of `model`. Fused kernels assume them, and don't check."""
     if tensor.stride() == model.stride():
         return tensor

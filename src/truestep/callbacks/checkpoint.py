@@ -131,7 +131,7 @@ class Checkpoint(Callback):
         trainer.catch_signals()
         self._store = store = self._store_of(trainer.rank, self._separate)
         wait_for_earlier_write(store)
-        with DelayedInterrupt(presses_that_wait=2):  # A lock that is taken must be let go.
+        with DelayedInterrupt(max_delayed_presses=2):  # A lock that is taken must be let go.
             self._opened.enter_context(opened(store, trainer, self._separate))
         gather = self._opened.enter_context(trainer.background_gather())
         self._writer = Writer(

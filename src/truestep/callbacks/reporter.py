@@ -44,7 +44,7 @@ class Reporter(Callback):
             result, seconds, ended = self._queue[0]
             queued = sum(result._queued_seconds)
             row = {**result.as_dict(), "seconds": seconds + queued, "time": ended + queued}
-            with DelayedInterrupt(presses_that_wait=2):
+            with DelayedInterrupt(max_delayed_presses=2):
                 self._queue.popleft()
                 self.report_step(row, result)
 

@@ -85,7 +85,9 @@ def known_rule(loss: Any, summed: bool, target_of: Callable[[Any], Any]) -> Rule
         class_weights, may_be_empty = HostCopy(), loss.weight is None
 
         def of_target(target: Tensor) -> Any:
-            weight = None if loss.weight is None else class_weights.beside(loss.weight, target)
+            weight = (
+                None if loss.weight is None else class_weights.on_device_of(loss.weight, target)
+            )
             return count_class_targets(target, weight, loss.ignore_index)
     elif any(forward is kind.forward for kind in _ELEMENTWISE_LOSSES):
         of_target = Tensor.numel

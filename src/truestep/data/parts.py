@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from truestep._support.generators import has_state, is_generator
-from truestep._support.loaders import lasting_attributes
+from truestep._support.generators import is_generator, is_restorable_generator
+from truestep._support.loaders import attributes_without_iterator
 from truestep._support.tree import leaves_in
 
 CONTAINERS = (list, tuple, deque, dict, set)
@@ -72,7 +72,7 @@ def _is_part(value: Any, holder: Any) -> bool:
 
 def _items(part: Any, holder: Any, buckets: bool) -> Iterable[tuple[Any, Any]]:
     if part is holder and hasattr(part, "__dict__"):
-        return lasting_attributes(part).items()
+        return attributes_without_iterator(part).items()
     if not isinstance(part, list | tuple | deque | dict):
         return ()
     first = next(iter(part.values() if isinstance(part, dict) else part), None)
@@ -97,7 +97,7 @@ def epoch_takers(outer: Iterable[Any], *, behind_wrappers: bool = True) -> list[
 
 
 def generators_in(data: Any) -> dict[str, Any]:
-    return {path: part for path, part in parts_of(data) if has_state(part)}
+    return {path: part for path, part in parts_of(data) if is_restorable_generator(part)}
 
 
 def has_state_dict(part: Any) -> bool:

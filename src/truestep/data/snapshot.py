@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from truestep._support.generators import generator_state, set_generator_state
-from truestep._support.loaders import lasting_attributes
+from truestep._support.loaders import attributes_without_iterator
 from truestep.data.parts import SCALARS, generators_in, parts_of
 
 MOST_ARRAY_BYTES = 2**26
@@ -108,7 +108,7 @@ def _as_array(part: Any) -> np.ndarray | None:
 def _contents(part: Any) -> Any:
     if isinstance(part, dict):
         return dict(part)
-    return list(part) if isinstance(part, list | deque | set) else lasting_attributes(part)
+    return list(part) if isinstance(part, list | deque | set) else attributes_without_iterator(part)
 
 
 def _differs(part: Any, then: Any) -> bool:

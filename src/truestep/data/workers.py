@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from truestep._support.loaders import lasting_iterator
+from truestep._support.loaders import persistent_iterator
 from truestep._support.tensors import pinnable
 from truestep._support.tree import map_tensors
 
@@ -51,7 +51,7 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
     Schedulers and Ctrl-C signal the whole process group. Workers that died of it would make the
     training process raise before it had saved.
     """
-    if not loader.num_workers or lasting_iterator(loader) is not None:
+    if not loader.num_workers or persistent_iterator(loader) is not None:
         return iter(loader)
     released, release = multiprocessing.Pipe(duplex=False)
     users_start = loader.worker_init_fn
@@ -64,7 +64,7 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
     finally:
         loader.worker_init_fn = users_start
     # At exit this runs before `multiprocessing` sends the workers SIGTERM and waits for them.
-    owner = items if (lasting := lasting_iterator(loader)) is None else lasting
+    owner = items if (lasting := persistent_iterator(loader)) is None else lasting
     util.Finalize(owner, _release, (released, release), exitpriority=0)
     return items
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from truestep._support.tensors import moves_itself, pinnable, to_device
+from truestep._support.tensors import has_to_method, pinnable, to_device
 from truestep._support.tree import map_leaves
 from truestep.devices.base import Device, Transfer
 
@@ -66,7 +66,7 @@ class Accelerator(Device):
             return copy
 
         with self._copy_stream:
-            batches = map_leaves(send, batches, moves_itself)
+            batches = map_leaves(send, batches, has_to_method)
         main.wait_stream(self._copy_stream)
         # What an object's own `to` allocates can't be recorded, so that runs on the step's stream.
         return to_device(batches, self.location)

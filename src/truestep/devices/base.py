@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from truestep._support import launcher, private
-from truestep._support.floats import widest_on
+from truestep._support.floats import widest_float_dtype
 
 _CPU_HALF_UNITS = {
     torch.float16: ("amx_fp16", "avx512_fp16"),
@@ -97,7 +97,7 @@ class Device:
 
     @property
     def widest(self) -> torch.dtype:
-        return widest_on(self.location)
+        return widest_float_dtype(self.location)
 
     def seed(self, seed: int) -> None:
         """Seed the device's own generator, if it has one beside the host's."""

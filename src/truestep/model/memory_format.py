@@ -15,7 +15,7 @@ from truestep._support import private
 from truestep._support.attempts import Applied
 from truestep._support.interrupts import DelayedInterrupt
 from truestep._support.stateful import SavedState, Stateful
-from truestep._support.tensors import laid_out_like
+from truestep._support.tensors import with_strides_of
 from truestep._support.tree import map_tensors
 from truestep.devices import Device
 from truestep.model.layout_watch import LayoutWatch
@@ -174,7 +174,7 @@ class MemoryFormat(Stateful):
         with contextlib.ExitStack() as hooks:
             for parameter in parameters if self.tuned else ():
                 if parameter.ndim == 4 and 1 in parameter.shape:
-                    relabel = functools.partial(laid_out_like, model=parameter)
+                    relabel = functools.partial(with_strides_of, model=parameter)
                     hooks.enter_context(parameter.register_hook(relabel))
             yield
 

@@ -15,7 +15,7 @@ from torch.optim import SGD, Adam, AdamW, Muon, Optimizer
 
 from truestep._support import private
 from truestep._support.stateful import Write
-from truestep._support.tensors import all_local, laid_out_like, strides_of
+from truestep._support.tensors import all_local, strides_of, with_strides_of
 from truestep.optim.muon import muon_step
 
 
@@ -73,7 +73,7 @@ class _Operands:
                 self._parameters, self._states, moments, strict=True
             ):
                 moment = torch.zeros_like(parameter) if moment is None else moment
-                state[name] = laid_out_like(moment, parameter)
+                state[name] = with_strides_of(moment, parameter)
             moments = [state[name] for state in self._states]
         return all_local(moments)
 

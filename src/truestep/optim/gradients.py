@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from truestep._support import private
-from truestep._support.floats import widest_on
+from truestep._support.floats import widest_float_dtype
 from truestep._support.private import local
-from truestep._support.tensors import all_dense_fp32, all_local, laid_out_like, strides_of
+from truestep._support.tensors import all_dense_fp32, all_local, strides_of, with_strides_of
 
 _LARGE = 2**15
 
@@ -57,7 +57,7 @@ class Gradients:
 
     def local_norms(self) -> Tensor:
         """The norm of each of `tensors`, in float64 where the device has that."""
-        widest = widest_on(self._device)
+        widest = widest_float_dtype(self._device)
         if not self.tensors:
             return torch.zeros(0, dtype=widest, device=self._device)
         # Squares of finite float32 values overflow from 2e19 on. float64 costs a GPU nothing
@@ -98,7 +98,7 @@ class Gradients:
             return None
         small = [tensor for tensor in self.tensors if tensor.numel() < _LARGE]
         rows = [_flat(tensor) for tensor in self.tensors if tensor.numel() >= _LARGE]
-        rows += [private.flattened(small)] if small else []
+        rows += [private.flatten_dense_tensors(small)] if small else []
         norm = torch.stack([row.dot(row) for row in rows]).sum(dtype=torch.float64).sqrt_()
         if norm.tolist() == torch.inf:
             return None
@@ -141,5 +141,5 @@ def _values(parameter: Tensor) -> Tensor:
         parameter.grad = gradient.coalesce()
         return private.sparse_values(parameter.grad)
     if gradient.stride() != parameter.stride():
-        parameter.grad = gradient = laid_out_like(gradient, parameter)
+        parameter.grad = gradient = with_strides_of(gradient, parameter)
     return torch.view_as_real(gradient) if gradient.is_complex() else local(gradient)

@@ -33,7 +33,7 @@ def muon_step(
 
     by_factor: dict[float, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for weight, scratch, momentum in zip(weights, gradients, momenta, strict=True):
-        direction = private.orthogonalised(
+        direction = private.newton_schulz(
             scratch if group["nesterov"] else momentum,
             *(group[key] for key in ("ns_coefficients", "ns_steps", "eps")),
         )

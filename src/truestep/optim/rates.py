@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from truestep._support.checks import check_choice, check_number
-from truestep._support.floats import widest_on
+from truestep._support.floats import widest_float_dtype
 from truestep._support.stateful import Change, SavedState, Stateful, Write
 from truestep.errors import CheckpointError, InputError
 from truestep.optim.saved import configuration
@@ -49,7 +49,7 @@ class LearningRates(Stateful):
             check_choice("lr_schedule_interval", interval, ("update", "epoch")) == "epoch"
         )
         self._updates = torch.zeros((), dtype=torch.int64, device=device)
-        self._ring = torch.ones(RING, dtype=widest_on(device), device=device)
+        self._ring = torch.ones(RING, dtype=widest_float_dtype(device), device=device)
         self._epochs, self._written = 0, -1
         self._configurations = list(map(configuration, optimizers))
         self.follow(None, updates=0)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from truestep._support.private import is_sharded
 from truestep._support.quantised import is_quantised
-from truestep._support.tensors import laid_out_like
+from truestep._support.tensors import with_strides_of
 from truestep._support.tree import map_leaves
 from truestep.errors import CheckpointError
 from truestep.optim.low_bit import is_low_bit, restored_moment
@@ -92,7 +92,7 @@ class SavedOptimizer:
                     value = value.to(optimizer.state[parameter][key].device)
                     same_shape = value.shape == parameter.shape and not value.is_sparse
                     optimizer.state[parameter][key] = (
-                        laid_out_like(value, parameter) if same_shape else value
+                        with_strides_of(value, parameter) if same_shape else value
                     )
 
     def _copy_of(

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from truestep._support.floats import widened
+from truestep._support.floats import to_widest_float
 from truestep._support.function_modes import BACKWARD, without_dispatch
 
 
@@ -51,7 +51,7 @@ class SynchronisedBatchNorm(TorchFunctionMode):
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         var, mean = torch.var_mean(values, [0, *range(2, input.ndim)], correction=0)
         own_count = 0 if self._weightless else input.numel() // input.shape[1]
-        count, mean, var = _over_ranks(own_count, widened(mean), widened(var))
+        count, mean, var = _over_ranks(own_count, to_widest_float(mean), to_widest_float(var))
 
         if running_mean is not None and running_var is not None:
             with torch.no_grad():

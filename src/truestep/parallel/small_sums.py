@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from truestep._support.floats import widened
+from truestep._support.floats import to_widest_float
 from truestep.parallel.buckets import BucketReducer
 from truestep.parallel.ranks import Ranks
 from truestep.state.buffers import Buffers
@@ -15,7 +15,7 @@ def sum_with_buffers(
     """Sum `values` over the ranks. The same collective hands everyone the leader's buffers."""
     flats = buffers.small_to_share()
     held = list(map(_exact_in_fp32, flats))
-    mine = torch.cat([widened(value).reshape(-1) for value in values])
+    mine = torch.cat([to_widest_float(value).reshape(-1) for value in values])
     sent = torch.cat([mine, *held]) if held else mine
     if ranks.rank != leader:
         sent[len(mine) :] = 0

@@ -113,7 +113,7 @@ class Buffers:
 
     def take_shared(self, flats: Sequence[Tensor]) -> None:
         for group, flat in zip(self._shared_groups(), flats, strict=True):
-            private.foreach_copy_(group, private.unflattened(flat, group))
+            private.foreach_copy_(group, private.unflatten_dense_tensors(flat, group))
 
     def large_to_share(self, numbers: Iterable[int]) -> list[Tensor]:
         return [self._large[n][0] for n in sorted(numbers) if self._large[n][2]]

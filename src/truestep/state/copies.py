@@ -235,7 +235,9 @@ def by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 def flat_copy(tensors: list[Tensor]) -> Tensor:
-    flat = private.flattened(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
+    flat = (
+        private.flatten_dense_tensors(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
+    )
     return flat.detach() if flat.requires_grad else flat
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep._support import private
-from truestep._support.interrupts import run_to_its_end
+from truestep._support.interrupts import restore_uninterrupted
 from truestep._support.stateful import Write
 from truestep._support.tree import map_held_tensors, map_tensors, tensors_in
 from truestep.state.copies import (
@@ -65,7 +65,7 @@ class Snapshot:
             for flat in self._flat:
                 flat.put_back()
 
-        run_to_its_end(work)
+        restore_uninterrupted(work)
 
     def put_back_tensors(self) -> None:
         """The values of tensors, and which tensors each place and container holds."""
@@ -124,7 +124,9 @@ class Snapshot:
 
         writes: list[Write] = []
         for flat in self._flat:
-            values = private.unflattened(chosen(flat_copy(flat.tensors), flat.then), flat.tensors)
+            values = private.unflatten_dense_tensors(
+                chosen(flat_copy(flat.tensors), flat.then), flat.tensors
+            )
             writes.append(functools.partial(private.foreach_copy_, flat.tensors, values))
         for copy in changes:
             before = iter(tensors_in(copy.then))

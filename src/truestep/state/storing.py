@@ -12,7 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from truestep._support.generators import generator_state, has_state, set_generator_state
+from truestep._support.generators import (
+    generator_state,
+    is_restorable_generator,
+    set_generator_state,
+)
 from truestep._support.tree import map_tensors
 from truestep.state import scope
 from truestep.state.copies import refill, write
@@ -68,7 +72,7 @@ class Storing:
             return _tagged("on the host", value.detach()) if is_apart else value.detach()
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             return np.asarray(value)
-        if has_state(value):
+        if is_restorable_generator(value):
             return _tagged("generator", generator_state(value))
         if isinstance(value, nn.Module | Optimizer | LRScheduler) or has_state_dict(value):
             return _tagged("state_dict", self._checked(value.state_dict()))
@@ -157,7 +161,7 @@ class Storing:
             return self._restored_items(stored, live, in_place)
         if kind == "named tuple" and hasattr(live, "_fields"):
             return type(live)(*self._restored_items(tuple(stored), live, in_place))
-        if kind == "generator" and has_state(live):
+        if kind == "generator" and is_restorable_generator(live):
             set_generator_state(live, stored)
         elif kind == "state_dict" and has_state_dict(live):
             live.load_state_dict(map_tensors(Tensor.clone, stored))

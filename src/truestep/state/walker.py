@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from truestep._support import private
-from truestep._support.generators import has_state
+from truestep._support.generators import is_restorable_generator
 from truestep.state import scope
 from truestep.state.places import ABSENT, Attributes, Cells, Place, fixed_place
 
@@ -195,7 +195,7 @@ class Walk:
             return Kind.TENSOR if is_writable(value) else None
         if isinstance(value, np.ndarray):
             return Kind.ARRAY
-        if has_state(value):
+        if is_restorable_generator(value):
             return Kind.GENERATOR
         is_declared = id(value) in self._declared and not isinstance(value, nn.Module)
         if isinstance(value, Optimizer | LRScheduler) or (is_declared and has_state_dict(value)):

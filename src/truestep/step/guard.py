@@ -86,7 +86,7 @@ class StepGuard(Stateful):
 
     def begin_hooks(self) -> None:
         """The step is complete and counted, so a second Ctrl-C need no longer wait."""
-        self._interrupt.presses_that_wait = 1
+        self._interrupt.max_delayed_presses = 1
 
     @contextlib.contextmanager
     def holding_errors(self) -> Iterator[None]:
@@ -124,7 +124,7 @@ class _Interruptible(NamedTuple):
     interrupt: DelayedInterrupt
 
     def __enter__(self) -> None:
-        self.interrupt.is_delaying, self.interrupt.presses_that_wait = False, 1
+        self.interrupt.is_delaying, self.interrupt.max_delayed_presses = False, 1
 
     def __exit__(self, *error: Any) -> None:
-        self.interrupt.is_delaying, self.interrupt.presses_that_wait = True, 2
+        self.interrupt.is_delaying, self.interrupt.max_delayed_presses = True, 2

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from truestep._support.floats import widened
+from truestep._support.floats import to_widest_float
 from truestep.counting.counting import Counting
 from truestep.counting.parts import Weight
 from truestep.parallel.engine import Engine
@@ -126,5 +126,5 @@ def plan_step(
 def inverse(weight: Weight) -> Weight:
     """`1 / weight`, or 0 for no weight."""
     if isinstance(weight, Tensor):
-        return widened(weight).reciprocal().where(weight != 0, 0)
+        return to_widest_float(weight).reciprocal().where(weight != 0, 0)
     return 1 / weight if weight else 0.0

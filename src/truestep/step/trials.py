@@ -11,7 +11,7 @@ from torch import Tensor
 
 from truestep._support import private
 from truestep._support.floats import HALVES
-from truestep._support.interrupts import switched_whole
+from truestep._support.interrupts import uninterrupted_enter_exit
 from truestep._support.tensors import to_device
 from truestep._support.tree import map_tensors, tensors_in
 from truestep.counting.counting import Counting
@@ -63,7 +63,7 @@ class Trials:
             with (
                 preserved(device),
                 device.full_fp32(),
-                switched_whole(self._state.undone()),
+                uninterrupted_enter_exit(self._state.undone()),
                 self._model.untuned(cast=cast),
                 warnings.catch_warnings(action="ignore"),  # The real passes give those that matter.
             ):

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from truestep._support.checks import check_count
-from truestep._support.interrupts import DelayedInterrupt, switched_whole
+from truestep._support.interrupts import DelayedInterrupt, uninterrupted_enter_exit
 from truestep.data.delivery import deliver
 from truestep.data.source import BatchSource, StepBatches
 from truestep.errors import InputError
@@ -67,7 +67,7 @@ class Loop:
     def run(self) -> None:
         ranks, fire = self._ranks, self.callbacks.fire
         # The outer block closes whatever a Ctrl-C at the very end of the inner one has left open.
-        with contextlib.ExitStack() as exits, switched_whole(exits):
+        with contextlib.ExitStack() as exits, uninterrupted_enter_exit(exits):
             exits.callback(self.signals.uninstall)
             exits.callback(self.source.close)
             exits.callback(self._counters.stop_clock)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truestep._support import private
-from truestep._support.floats import widened
+from truestep._support.floats import to_widest_float
 from truestep._support.forwards import WrappedForwards, has_patched_forward
 from truestep.model.objectives.alignment import IGNORED_LABEL
 from truestep.model.objectives.chunked_loss import Squash, summed_cross_entropy
@@ -119,7 +119,7 @@ class ChunkedHead:
 
     def _measure_squash(self, loss_with: Callable[[Any, Any], Any], tokens: Tensor) -> Squash:
         """Give the model known logits, from tiny to huge, and see what reaches its loss."""
-        powers = widened(torch.arange(-24, 25, 4, device=tokens.device)).exp2()
+        powers = to_widest_float(torch.arange(-24, 25, 4, device=tokens.device)).exp2()
         known, words = torch.cat([powers, -powers]), self._head.out_features
         given = known.view(1, -1, 1).expand(len(tokens), -1, words)
         calls, seen = [], []

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from truestep._support.floats import widened
+from truestep._support.floats import to_widest_float
 from truestep.optim.backup import NeverWritten
 
 RELATIVE_DAMPING = 1.0, 0.15
@@ -56,7 +56,9 @@ def relative_inverses(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     others. A block's Frobenius norm stands in for it.
     """
     tiny = torch.finfo(left.dtype).tiny
-    left, right = (f / widened(f.diagonal(0, -2, -1)).mean().clamp_min(tiny) for f in (left, right))
+    left, right = (
+        f / to_widest_float(f.diagonal(0, -2, -1)).mean().clamp_min(tiny) for f in (left, right)
+    )
     largest = float(torch.linalg.matrix_norm(right).mean()) / right.shape[-1]
     of_left, of_right = RELATIVE_DAMPING
     return invert(left, of_left), invert(right, of_right * max(1 - largest, 0.02))

@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 from truestep._support.floats import floats_in
-from truestep._support.private import viewed
+from truestep._support.private import view_base
 from truestep.precision.operations import usual_name
 
 _SAMPLE_SIZE = 4096
@@ -178,19 +178,19 @@ class Recorder(TorchFunctionMode):
         self._watch(results, place)
         for index, tensor in enumerate(results):
             # A view of an operand has no values of its own to record.
-            if viewed(tensor) is not tensor and any(
-                viewed(tensor) is viewed(t) for t in operands if t is not tensor
+            if view_base(tensor) is not tensor and any(
+                view_base(tensor) is view_base(t) for t in operands if t is not tensor
             ):
                 continue
             event = Event(place, index, Values.of(tensor))
             self._trace.events.append(event)
             if not event.values.finite:
-                self._non_finite[id(viewed(tensor))] = (viewed(tensor), source or event)
+                self._non_finite[id(view_base(tensor))] = (view_base(tensor), source or event)
         return result
 
     def source_of(self, tensors: list[Tensor]) -> Event | None:
         """Where these tensors' NaN or inf began. -inf comes last, as masks hold it on purpose."""
-        bases = [id(viewed(tensor)) for tensor in tensors]
+        bases = [id(view_base(tensor)) for tensor in tensors]
         sources = [self._non_finite[base][1] for base in bases if base in self._non_finite]
         return min(sources, key=lambda event: event.values.kind == "-inf", default=None)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truestep._support import shards
-from truestep._support.interrupts import run_to_its_end, switched_whole
+from truestep._support.interrupts import restore_uninterrupted, uninterrupted_enter_exit
 from truestep._support.private import local
 from truestep.errors import InputError
 from truestep.step.runner import StepRunner
@@ -37,10 +37,10 @@ class EvaluationWeights:
         self.model.memory_format.restore_weights()
         with (
             torch.no_grad(),
-            switched_whole(self._state.evaluating()),
+            uninterrupted_enter_exit(self._state.evaluating()),
             self.model.with_own_format(),
-            switched_whole(self._holding(ema)),
-            switched_whole(self._modes.evaluating()),
+            uninterrupted_enter_exit(self._holding(ema)),
+            uninterrupted_enter_exit(self._modes.evaluating()),
         ):
             yield
 
@@ -69,7 +69,7 @@ class EvaluationWeights:
                 _write(weights)
                 yield
             finally:
-                run_to_its_end(put_back)
+                restore_uninterrupted(put_back)
 
     def _to_evaluate(self, ema: bool | None) -> dict[Tensor, Tensor]:
         """Tensors of the network, each with the value that it has in evaluation."""
