@@ -236,6 +236,24 @@ def test_all_reduces_take_turns_on_the_communicators():
     assert ranks.run(2, jobs.groups_used, 3) == [3, 3]
 
 
+def test_local_sgd_sends_its_average_as_asked_with_the_same_result():
+    strategies = {
+        "fused": ts.LocalSGD(1),
+        "apart": ts.LocalSGD(1, fuse=False),
+        "small": ts.LocalSGD(1, bucket_mb=200 / 2**20),
+        "in turn": ts.LocalSGD(1, fuse=False, communicators=3),
+    }
+    first, second = ranks.run(2, jobs.averaging_traffic, strategies)
+    assert {name: (sizes, groups) for name, (sizes, groups, _) in first.items()} == {
+        "fused": ([114], 1),
+        "apart": ([60, 10, 40, 4], 1),
+        "small": ([50, 50, 14], 1),
+        "in turn": ([60, 10, 40, 4], 3),
+    }
+    for *_, weights in (*first.values(), *second.values()):
+        assert_identical(weights, first["fused"][2])  # A sum of two values has only one order.
+
+
 def test_each_rank_draws_its_own_dropout():
     first, second = ranks.run(2, jobs.dropout_mask)
     assert first == jobs.dropout_mask() != second

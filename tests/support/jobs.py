@@ -266,6 +266,20 @@ def groups_used(communicators):
     return len({call.kwargs["group"] for call in spy.mock_calls if call.kwargs.get("async_op")})
 
 
+def averaging_traffic(strategies):
+    """By strategy: the sizes of an average's all-reduces, how many groups they use, the weights."""
+    results = {}
+    for name, strategy in strategies.items():
+        network = tiny.mlp()
+        trainer = tiny.trainer_for(network, strategy=strategy)
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+            trainer.step(tiny.batches(2)[dist.get_rank()])
+        calls = [call for call in spy.mock_calls if call.kwargs.get("async_op")]
+        groups = {call.kwargs["group"] for call in calls}
+        results[name] = [call.args[0].numel() for call in calls], len(groups), network.state_dict()
+    return results
+
+
 def gradient_buffers(as_view):
     """How many separate buffers hold the gradients when the optimizer gets them."""
     network, buffers = tiny.mlp(), set()

@@ -1,7 +1,6 @@
 """Averaging DDP's buckets over the ranks."""
 
 import bisect
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.futures import Future
 
 from truestep._support.tensors import strides_of
+from truestep.parallel.communicators import Communicators
 from truestep.parallel.ranks import Ranks
 
 _MOST_JOINED = 2**20
@@ -27,7 +27,6 @@ class BucketReducer:
     Args:
         cuts: Where to cut `trainable` into pieces, each of which is sent at once.
         in_views: Whether the gradients are views of the buckets.
-        waits_at_once: Whether the backward pass holds collectives of its own.
 
     Attributes:
         is_on: If not, each bucket is left as it is.
@@ -36,24 +35,20 @@ class BucketReducer:
     def __init__(
         self,
         ranks: Ranks,
-        groups: list[Any],
+        communicators: Communicators,
         trainable: list[nn.Parameter],
         *,
         cuts: Sequence[int] | None,
         dtype: torch.dtype | None,
         in_views: bool,
-        waits_at_once: bool,
     ) -> None:
-        self._ranks, self._groups, self._dtype = ranks, itertools.cycle(groups), dtype
+        self._ranks, self._communicators, self._dtype = ranks, communicators, dtype
         self._piece_of: dict[Tensor, int] = {}
         if cuts is not None:
             self._piece_of = {p: bisect.bisect(cuts, i) for i, p in enumerate(trainable)}
         self._piece_sizes = Counter(self._piece_of.values())
         self._sends_in_place = cuts is None and dtype is None
         self._may_keep = self._sends_in_place and in_views
-        # NCCL can deadlock if collectives of two groups run at the same time.
-        self._in_turn = len(groups) > 1 and not ranks.device.is_host
-        self._waits_at_once = self._in_turn and waits_at_once
         self.is_on = False
         self._sizes: list[int] = []
         self.forget()
@@ -61,7 +56,7 @@ class BucketReducer:
     def forget(self) -> None:
         self._waiting: dict[int, list[tuple[Tensor, Future[Tensor]]]] = {}
         self._kept: Tensor | None = None
-        self._latest: Any = None
+        self._communicators.forget_unfinished()
 
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
         buffer, reduced = bucket.buffer(), self._future()
@@ -70,7 +65,7 @@ class BucketReducer:
             reduced.set_result(buffer)
             return reduced
         if self._sends_in_place and (self._ranks.device.is_host or not buffer.is_sparse):
-            arrival = self._start(buffer.div_(self._ranks.size)).get_future()
+            arrival = self._communicators.start_sum(buffer.div_(self._ranks.size)).get_future()
             return arrival.then(lambda done: done.value()[0])
         piece = self._piece_of.get(bucket.parameters()[0], -1)
         waiting = self._waiting.setdefault(piece, [])
@@ -94,11 +89,13 @@ class BucketReducer:
         kept, self._kept = self._kept, None
         if kept is not None and self._sizes[0]:
             torch.div(kept, self._ranks.size, out=self._gradients)
-            self._start(self._message).wait()
+            self._communicators.start_sum(self._message).wait()
             kept.copy_(self._gradients)
             return
-        started = [] if kept is None else [self._start(kept.div_(self._ranks.size))]
-        for work in [*started, self._start(self._message)]:
+        started = (
+            [] if kept is None else [self._communicators.start_sum(kept.div_(self._ranks.size))]
+        )
+        for work in [*started, self._communicators.start_sum(self._message)]:
             work.wait()
 
     def _can_keep(self, bucket: dist.GradBucket) -> bool:
@@ -115,15 +112,6 @@ class BucketReducer:
         device = self._ranks.device
         return Future(devices=None if device.is_host else [device.location])
 
-    def _start(self, tensor: Tensor) -> Any:
-        if self._in_turn and self._latest is not None:
-            self._latest.wait()
-        work = dist.all_reduce(tensor, group=next(self._groups), async_op=True)
-        if self._waits_at_once:
-            work.wait()
-        self._latest = work if self._in_turn else None
-        return work
-
     def _send_dense_copy(self, buckets: list[tuple[Tensor, Future[Tensor]]]) -> None:
         """Of the backends, only gloo can add up sparse tensors."""
         flat = torch.cat([b.to_dense().reshape(-1) for b, _ in buckets]).div_(self._ranks.size)
@@ -139,4 +127,6 @@ class BucketReducer:
                 part = part.view(buffer.shape)
                 reduced.set_result(buffer.copy_(part.to_sparse(1) if buffer.is_sparse else part))
 
-        self._start(flat.to(self._dtype or flat.dtype)).get_future().add_done_callback(deliver)
+        self._communicators.start_sum(
+            flat.to(self._dtype or flat.dtype)
+        ).get_future().add_done_callback(deliver)

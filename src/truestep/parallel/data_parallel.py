@@ -19,8 +19,8 @@ from truestep.optim.gradients import Gradients
 from truestep.optim.masters import Masters
 from truestep.parallel.batchnorm import SynchronisedBatchNorm
 from truestep.parallel.buckets import BucketReducer
+from truestep.parallel.communicators import Communicators
 from truestep.parallel.engine import Engine
-from truestep.parallel.joining import shared_group
 from truestep.parallel.ranks import Ranks
 from truestep.parallel.small_sums import SumsAmongGradients
 from truestep.parallel.unused import (
@@ -96,9 +96,9 @@ class DataParallelEngine(Engine):
                 f"split_indices must be below {trainable}, the number of trainable parameters, "
                 f"got {settings.split_indices!r}."
             )
-        self._groups = [None] + [
-            shared_group(f"gradients {n}", ranks.timeout) for n in range(1, settings.communicators)
-        ]
+        self._communicators = Communicators(
+            ranks, settings.communicators, amid_other_collectives=self.needs_equal_passes
+        )
 
     def for_another_phase(self) -> Engine:
         return copy.copy(self)  # It gets a DDP of its own, over that phase's parameters.
@@ -121,12 +121,11 @@ class DataParallelEngine(Engine):
         self._trainable = [p for p in self.model.parameters() if p.requires_grad]
         self._buckets = BucketReducer(
             self.ranks,
-            self._groups,
+            self._communicators,
             self._trainable,
             cuts=settings.split_indices,
             dtype=_WIRE_DTYPES.get((settings.wire_dtype or "").lower()),
             in_views=settings.gradient_as_bucket_view,
-            waits_at_once=self.needs_equal_passes,
         )
         self._sum = SumsAmongGradients(self.ranks, self._buckets)
         self._ddp.register_comm_hook(self._buckets, BucketReducer.reduce)

@@ -21,7 +21,7 @@ from truestep.parallel.sharded import Sharded, ShardedEngine
 from truestep.parallel.sharding import plan_shards, shard
 from truestep.parallel.split_layers import SplitLayers, Styles, resolve_plan
 from truestep.parallel.tensor_parallel import SplitEngine, TensorParallel
-from truestep.state.buffers import BufferPlaces
+from truestep.state.buffers import BufferPlaces, buffers_at
 
 logger = logging.getLogger("truestep")
 
@@ -61,9 +61,9 @@ class Layout:
     ) -> Engine:
         """Move the network to its device, with the values of rank 0. `meta` tensors get memory."""
         ranks, network, device = self._ranks, self._network, self._ranks.device.location
-        own = {getattr(module, key) for module, key in local_buffers.values()}
+        local = set(buffers_at(local_buffers))
         tensors = (*model.parameters(), *model.buffers())
-        ranks.broadcast_([t for t in tensors if not is_sharded(t) and t not in own])
+        ranks.broadcast_([t for t in tensors if not is_sharded(t) and t not in local])
         before = dict(network.named_parameters())
         held = (p for each in masters.optimizers for g in each.param_groups for p in g["params"])
         elsewhere = [p for p in held if p.device != device]

@@ -41,6 +41,11 @@ def select_buffers(patterns: Any, modules: Mapping[str, nn.Module]) -> BufferPla
     return {(id(private.buffer_table(module)), key): (module, key) for module, key in chosen}
 
 
+def buffers_at(places: BufferPlaces) -> list[Tensor]:
+    """Return the tensors that are in these places at present. A pass may replace a buffer."""
+    return [getattr(module, key) for module, key in places.values()]
+
+
 class Buffers:
     """A step is skipped if its passes leave a buffer that is not finite, and that is no mask.
 

@@ -36,7 +36,7 @@ from truestep.parallel.layout import Layout
 from truestep.parallel.ranks import Ranks
 from truestep.precision.levels import Precision
 from truestep.precision.loss_scale import DynamicLossScale, LossScale, resolve_loss_scale
-from truestep.state.buffers import Buffers, select_buffers
+from truestep.state.buffers import Buffers, buffers_at, select_buffers
 from truestep.state.saved import SavedUserState, check_declared
 from truestep.state.user_state import UserState
 from truestep.step.counters import StepCounters
@@ -146,8 +146,9 @@ def assemble(
     scores_outputs = scores.needs_outputs and options.eval_step is None
     for phase in phases:
         phase.objective.prepare(network, trials.uncast, scores_outputs=scores_outputs)
-    own_buffers = [getattr(module, key) for module, key in local_buffers.values()]
-    average = MovingAverage(averaging, network, masters.of, device, owned, own_buffers)
+    average = MovingAverage(
+        averaging, network, masters.of, device, owned, buffers_at(local_buffers)
+    )
     guard = StepGuard(ranks)
     shared = _SharedParts(
         engine,

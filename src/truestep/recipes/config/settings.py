@@ -116,6 +116,9 @@ class LocalSGDSettings(Section):
 
     period: PositiveInt = 4
     start_step: NonNegativeInt = _LOCAL_SGD["start_step"]
+    bucket_mb: Annotated[float, Field(gt=0, le=1e9)] | None = _LOCAL_SGD["bucket_mb"]
+    fuse: bool = _LOCAL_SGD["fuse"]
+    communicators: Annotated[int, Field(gt=0, le=64)] = _LOCAL_SGD["communicators"]
 
 
 class ShardedSettings(Section):
