@@ -148,7 +148,7 @@ class Checkpoint(Callback):
         if any(held := held_steps(store, trainer, self._separate)):
             self._go_on_from_newest(trainer, held)
         else:
-            on_every_rank(trainer, self._refuse_other_layout)
+            on_every_rank(trainer.gather, self._refuse_other_layout)
         for entry in owed if self._due else ():
             self._rank(entry)
 
@@ -174,10 +174,12 @@ class Checkpoint(Callback):
             and (best["score"], best["mode"]) == (self._best.name, self._best.mode)
         )
         self._ranking = best["ranking"] if followed else []
-        on_every_rank(trainer, lambda: self._take_on(trainer, reader))
+        on_every_rank(trainer.gather, lambda: self._take_on(trainer, reader))
         assert self._writer is not None
         own = held[trainer.rank if self._separate else 0] if self._writer.keeps_store else []
-        on_every_rank(trainer, lambda: self._set_aside([later for later in own if later > step]))
+        on_every_rank(
+            trainer.gather, lambda: self._set_aside([later for later in own if later > step])
+        )
 
     def _take_on(self, trainer: Trainer, reader: Reader) -> None:
         """Load the checkpoint, unless the trainer has already come that far."""

@@ -31,7 +31,7 @@ def check_requeue(trainer: Trainer) -> None:
         if trainer.rank == 0:
             logger.info("requeue=True has no effect outside a SLURM job.")
         return
-    on_every_rank(trainer, lambda: _check(job) if trainer.rank == 0 else None)
+    on_every_rank(trainer.gather, lambda: _check(job) if trainer.rank == 0 else None)
     is_main_thread = threading.current_thread() is threading.main_thread()
     if is_main_thread and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
         requeuer = os.getpid() if trainer.rank == 0 else None

@@ -38,15 +38,20 @@ class Alone:
         return [value]
 
 
-def on_every_rank(ranks: Peers, work: Callable[[], Any]) -> list[Any]:
-    """Each rank's result of `work`. One rank's `CheckpointError` is raised on all."""
+def on_every_rank(gather: Callable[[Any], list[Any]], work: Callable[[], Any]) -> list[Any]:
+    """Call `work` on every rank, and return all the results by rank.
+
+    If `work` raises a `CheckpointError` on any rank, every rank raises that error (the lowest
+    rank's, if there are several), so that no rank is left waiting in the next collective.
+
+    Args:
+        gather: Takes this rank's value and returns every rank's, as `Trainer.gather` does.
+    """
     try:
         outcome = work()
     except CheckpointError as error:
-        if ranks.world_size == 1:
-            raise
         outcome = error
-    outcomes = ranks.gather(outcome)
+    outcomes = gather(outcome)
     for outcome in outcomes:
         if isinstance(outcome, CheckpointError):
             raise outcome
@@ -75,10 +80,14 @@ def opened(store: Store, ranks: Peers, separate: bool) -> Iterator[None]:
             raise store.unwritable(error) from None
 
     with contextlib.ExitStack() as stack:
-        on_every_rank(ranks, partial(attempt, lambda: stack.enter_context(store.held()), keeps))
-        on_every_rank(ranks, partial(attempt, lambda: store.storage.begin(probe), keeps))
-        seen = on_every_rank(ranks, partial(attempt, lambda: _shows(store, probe), not keeps))
-        on_every_rank(ranks, partial(attempt, store.clear_unfinished, keeps))
+        on_every_rank(
+            ranks.gather, partial(attempt, lambda: stack.enter_context(store.held()), keeps)
+        )
+        on_every_rank(ranks.gather, partial(attempt, lambda: store.storage.begin(probe), keeps))
+        seen = on_every_rank(
+            ranks.gather, partial(attempt, lambda: _shows(store, probe), not keeps)
+        )
+        on_every_rank(ranks.gather, partial(attempt, store.clear_unfinished, keeps))
         if not all(seen):
             raise CheckpointError(
                 f"The ranks don't share the checkpoint folder {store.storage}: rank "
@@ -104,7 +113,7 @@ def _shows(store: Store, probe: str) -> bool:
 def held_steps(store: Store, ranks: Peers, separate: bool) -> list[list[int]]:
     """The steps in each rank's store, or in the one that they share."""
     steps = reading(store.storage)(store.steps)
-    held = on_every_rank(ranks, lambda: steps() if separate or ranks.rank == 0 else None)
+    held = on_every_rank(ranks.gather, lambda: steps() if separate or ranks.rank == 0 else None)
     return held if separate else held[:1]
 
 
@@ -151,7 +160,7 @@ def _search(
         return None
 
     for step in steps:
-        found = on_every_rank(ranks, partial(find_fault, step))
+        found = on_every_rank(ranks.gather, partial(find_fault, step))
         if not any(found):
             for fault in faults if ranks.rank == 0 else ():
                 warnings.warn(

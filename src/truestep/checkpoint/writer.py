@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 
 from truestep._support.interrupts import DelayedInterrupt
 from truestep.checkpoint.format import write_manifest
+from truestep.checkpoint.resume import on_every_rank
 from truestep.checkpoint.snapshot import Snapshot
 from truestep.checkpoint.storage.base import cause
 from truestep.checkpoint.store import Store
@@ -101,9 +102,9 @@ class Writer:
 
     def _write(self, step: int, facts: Mapping[str, Any]) -> None:
         store, snapshot = self._store, self._snapshot
-        names = self._on_every_rank(step, lambda: self.keeps_store and store.begin(step))
+        names = self._write_on_every_rank(step, lambda: self.keeps_store and store.begin(step))
         folder = store.storage / names[self._rank if self._separate else 0]
-        parts = self._on_every_rank(
+        parts = self._write_on_every_rank(
             step, lambda: (snapshot.write(folder), snapshot.count_not_finite())
         )
         ours = [parts[self._rank]] if self._separate else parts
@@ -117,25 +118,23 @@ class Writer:
                 write_manifest(folder, {**facts, "not_finite": not_finite}, files)
                 store.commit(step)
 
-        self._on_every_rank(step, commit)
+        self._write_on_every_rank(step, commit)
 
-    def _on_every_rank(self, step: int, work: Callable[[], Any]) -> list[Any]:
-        """Each rank's result of `work`. One rank's failure to write is raised on all."""
-        try:
-            outcome = work()
-        except CheckpointError as error:
-            outcome = error
-        except (OSError, SafetensorError) as error:
-            repair = "Make room or mend the folder" if self._store.storage.is_local else "Mend that"
-            outcome = CheckpointError(
-                f"Can't write {self._store.folder(step)}: {cause(error)}. The checkpoints before "
-                f"it are intact. {repair}, and run again."
-            )
-        outcomes = self._gather(outcome)
-        for outcome in outcomes:
-            if isinstance(outcome, CheckpointError):
-                raise outcome
-        return outcomes
+    def _write_on_every_rank(self, step: int, work: Callable[[], Any]) -> list[Any]:
+        """Run `work` through `on_every_rank`, with a failure to write as a `CheckpointError`."""
+
+        def explained() -> Any:
+            try:
+                return work()
+            except (OSError, SafetensorError) as error:
+                is_local = self._store.storage.is_local
+                repair = "Make room or mend the folder" if is_local else "Mend that"
+                raise CheckpointError(
+                    f"Can't write {self._store.folder(step)}: {cause(error)}. The checkpoints "
+                    f"before it are intact. {repair}, and run again."
+                ) from None
+
+        return on_every_rank(self._gather, explained)
 
     def _prune(self, step: int, keep: int, spared: Collection[int]) -> None:
         try:
