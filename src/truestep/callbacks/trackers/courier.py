@@ -5,13 +5,13 @@ import json
 import logging
 import math
 import os
-import re
 import subprocess
 import sys
 import threading
 import time
 from typing import Any
 
+from truestep._support.credentials import without_secrets
 from truestep.callbacks.reporter import printable
 from truestep.callbacks.trackers.backlog import Backlog
 
@@ -24,8 +24,6 @@ ANSWER_SECONDS = 20.0
 SLOW_ANSWER_SECONDS = 60.0
 """The same for importing the client, and for closing the run, which uploads what it buffered."""
 ENTRIES_AT_ONCE = 200
-
-_SECRET_VARIABLE = re.compile("PASSWORD|TOKEN|SECRET|API_KEY")
 
 
 class _Failure(Exception):
@@ -115,7 +113,7 @@ class Courier:
         answer = self._ask(f'{{"entries": [{",".join(lines)}]}}', ANSWER_SECONDS)
         self._backlog.mark_sent(lines)
         if "place" in answer:
-            logger.info("%s run: %s", self._title, _without_secrets(answer["place"]))
+            logger.info("%s run: %s", self._title, _for_the_log(answer["place"]))
             if answer["last_step"] > self._first_step:
                 logger.info("It keeps the steps that it has, up to %d.", answer["last_step"])
         elif self._is_failing:
@@ -159,11 +157,8 @@ class Courier:
             pass
 
     def _warn(self, what: str, cause: object) -> None:
-        logger.warning("%s: %s", what, _without_secrets(str(cause))[:400])
+        logger.warning("%s: %s", what, _for_the_log(str(cause))[:400])
 
 
-def _without_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if _SECRET_VARIABLE.search(name) and len(value) >= 6:
-            text = text.replace(value, "***")
-    return printable(" ".join(re.sub(r"://\S*@", "://***@", text).split()))
+def _for_the_log(text: str) -> str:
+    return printable(" ".join(without_secrets(text).split()))

@@ -3,11 +3,11 @@
 import errno
 import logging
 import os
-import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from truestep._support.credentials import without_secrets
 from truestep.errors import InputError
 
 logger = logging.getLogger("truestep")
@@ -18,8 +18,6 @@ FIRST_RETRY_SECONDS = 10.0
 """The same until the store has answered once, since its address may simply be wrong."""
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 8.0
 
-_SECRET_NAME = re.compile("key|secret|token|password|credential|connection_string", re.IGNORECASE)
-_SIGNED_URL = re.compile(r"(?<=://)[^/\s@]*:[^/\s@]*(?=@)|(?<=\?)\S*=[^\s'\"]*")
 _MISTAKES = (ValueError, TypeError, NotImplementedError, ImportError)
 
 
@@ -36,7 +34,7 @@ class Client:
     """
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self._url, self._secrets = url, [*_secrets_in(options), *_secrets_in(os.environ)]
+        self._url, self._options = url, options
         self._patience = FIRST_RETRY_SECONDS
         self.is_down = False
         from fsspec import url_to_fs
@@ -86,16 +84,4 @@ class Client:
         return OSError(self._text(error)) if is_full or isinstance(error, _MISTAKES) else None
 
     def _text(self, error: Exception) -> str:
-        text = f"{type(error).__name__}: {error}"
-        for secret in sorted(self._secrets, key=len, reverse=True):
-            text = text.replace(secret, "***")
-        return _SIGNED_URL.sub("***", text).rstrip(".")
-
-
-def _secrets_in(options: Mapping[str, Any], inside_one: bool = False) -> Iterator[str]:
-    for name, value in options.items():
-        is_secret = inside_one or bool(_SECRET_NAME.search(str(name)))
-        if isinstance(value, Mapping):
-            yield from _secrets_in(value, is_secret)
-        elif is_secret and isinstance(value, str) and len(value) >= 4:
-            yield value
+        return without_secrets(f"{type(error).__name__}: {error}", self._options).rstrip(".")

@@ -1,6 +1,5 @@
 """Files that are whole or absent, and those that a recipe keeps with its run."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import truestep as ts
+from truestep.checkpoint import open_storage
 from truestep.errors import InputError
 from truestep.recipes.common.text import read_lines
 
@@ -89,14 +89,8 @@ class RunFiles:
                     "where all machines see it, or raise timeout_seconds."
                 )
             time.sleep(0.1)
-            self._look_for(name)
+            open_storage(path.parent).names()  # Listing makes NFS forget that it was absent.
         return path
-
-    def _look_for(self, name: str) -> None:
-        """NFS remembers that a file was absent, until its folder is opened again."""
-        for folder in reversed((self.folder / name).parents):
-            with contextlib.suppress(OSError):
-                os.scandir(folder).close()
 
     def keep_lines(self, name: str, lines: Iterable[str]) -> list[str]:
         """Keep `lines` as a text file unless the run has it, and return the run's lines."""
