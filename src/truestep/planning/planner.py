@@ -1,6 +1,5 @@
 """`plan_parallelism`: the cheapest layout that fits."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from truestep.planning import reasons
 from truestep.planning.estimates import Estimate, Estimator
 from truestep.planning.job import Job
 from truestep.planning.plan import ParallelPlan, in_units, report
+from truestep.training.factory import DEFAULT_OPTIONS
 
 SAME_COST = 1.1
 """Costs are rough, so of the layouts within this factor of the cheapest, the simplest is taken."""
@@ -110,9 +110,9 @@ def _choose(job: Job, fitting: list[Estimate]) -> Estimate | None:
 
 
 def _checked(options: dict[str, Any]) -> Options:
-    known = [field.name for field in dataclasses.fields(Options)]
+    known = list(DEFAULT_OPTIONS)
     if "strategy" in options:
         raise InputError("The planner chooses the strategy. Leave strategy out.")
     for name in sorted(options.keys() - known):
         raise TypeError(f"plan_parallelism has no option {name!r}.{did_you_mean(name, known)}")
-    return Options(**options)
+    return Options(**{**DEFAULT_OPTIONS, **options})

@@ -60,11 +60,12 @@ from truestep.training.phases import CheckedPhase, resolve_phases, set_schedules
 from truestep.training.settings import Settings
 from truestep.training.trainer import Trainer
 
-_SETTINGS_AS_GIVEN = (
-    *("drop_overflow_update", "gradient_accumulation_steps", "max_consecutive_skips"),
-    *("data_is_sharded", "deterministic", "compile", "channels_last", "sink"),
-    *("skip_spikes", "samples_per_step", "split_on_oom"),
-)
+# Every other option is recorded in `trainer.settings`, and compared between ranks and on resume.
+_NOT_IN_SETTINGS = {
+    *("loss_scale_type", "clip_value", "ema_decay"),  # Part of the resolved scale, clips and EMA.
+    *("loss_weight", "eval_step", "keep_eval", "init_weights", "state", "local_buffers"),
+    "timeout_seconds",
+}
 
 
 def assemble(
@@ -106,8 +107,8 @@ def assemble(
         require_known_start(each_optimizer)
     strategy = check_strategy(options.strategy)
     settings = Settings(
-        precision.settings()
-        | {name: getattr(options, name) for name in _SETTINGS_AS_GIVEN}
+        {name: value for name, value in vars(options).items() if name not in _NOT_IN_SETTINGS}
+        | precision.settings()
         | {"loss_scale": scaling, "clip_grad": clips, "ema": averaging, "device": device.type}
         | {"lr_schedule": schedule_kind, "lr_schedule_interval": interval.lower()}
         | {"strategy": strategy or "auto", "activation_checkpointing": len(recomputed)}

@@ -1,4 +1,4 @@
-"""`create_trainer`, the one call that makes a trainer."""
+"""`create_trainer`, whose signature and docstring are the one list of the trainer's options."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 from truestep._support.selection import Entries
 from truestep.model.objectives.custom import Objective, WholeStep
 from truestep.model.recomputation import Recomputed
-from truestep.optim.clipping import Clip
+from truestep.optim.clipping import DEFAULT_CLIP_VALUE, Clip
 from truestep.optim.ema import EMA
 from truestep.optim.rates import RateSource
 from truestep.options import Options
 from truestep.parallel.choice import Strategy
+from truestep.parallel.joining import TIMEOUT_SECONDS
 from truestep.precision.loss_scale import DynamicLossScale
 from truestep.training.assembly import assemble
 from truestep.training.phases import Phase
@@ -28,146 +29,174 @@ def create_trainer(
     optimizer: Optimizer | Sequence[Optimizer] | None,
     metrics: Iterable[str] | Mapping[str, Any] | None = None,
     *,
-    amp_level: str = Options.amp_level,
-    amp_dtype: str | torch.dtype = Options.amp_dtype,
-    amp_casting: str = Options.amp_casting,
-    amp_white_list: Entries = Options.amp_white_list,
-    amp_black_list: Entries = Options.amp_black_list,
-    amp_cast_list: Entries = Options.amp_cast_list,
-    keep_batchnorm_fp32: bool | None = Options.keep_batchnorm_fp32,
-    loss_scale_type: str = Options.loss_scale_type,
-    loss_scale: float | DynamicLossScale | None = Options.loss_scale,
-    drop_overflow_update: bool = Options.drop_overflow_update,
-    clip_grad: bool | Sequence[Clip] = Options.clip_grad,
-    clip_value: float = Options.clip_value,
-    ema: bool | EMA = Options.ema,
-    ema_decay: float = Options.ema_decay,
-    gradient_accumulation_steps: int = Options.gradient_accumulation_steps,
-    lr_schedule: RateSource | None = Options.lr_schedule,
-    lr_schedule_interval: str = Options.lr_schedule_interval,
-    loss_weight: Callable[[Any], Tensor | float] | None = Options.loss_weight,
-    max_consecutive_skips: int = Options.max_consecutive_skips,
-    skip_spikes: float | None = Options.skip_spikes,
-    data_is_sharded: bool = Options.data_is_sharded,
-    strategy: str | Strategy = Options.strategy,
-    device: str | torch.device = Options.device,
-    seed: int | None = Options.seed,
-    deterministic: bool = Options.deterministic,
-    compile: bool = Options.compile,
-    channels_last: bool | str = Options.channels_last,
-    sink: bool = Options.sink,
-    timeout_seconds: float = Options.timeout_seconds,
-    keep_eval: Entries = Options.keep_eval,
-    eval_step: Callable[[Any, Any], tuple[Any, Any]] | None = Options.eval_step,
-    samples_per_step: int | None = Options.samples_per_step,
-    split_on_oom: bool | str = Options.split_on_oom,
-    activation_checkpointing: Recomputed = Options.activation_checkpointing,
-    init_weights: str | os.PathLike[str] | Callable[[Any], Any] | None = Options.init_weights,
-    state: Mapping[str, Any] | None = Options.state,
-    local_buffers: str | Iterable[str] | None = Options.local_buffers,
+    amp_level: str = "O0",
+    amp_dtype: str | torch.dtype = "auto",
+    amp_casting: str = "auto",
+    amp_white_list: Entries = None,
+    amp_black_list: Entries = None,
+    amp_cast_list: Entries = None,
+    keep_batchnorm_fp32: bool | None = None,
+    loss_scale_type: str = "auto",
+    loss_scale: float | DynamicLossScale | None = None,
+    drop_overflow_update: bool = True,
+    clip_grad: bool | Sequence[Clip] = False,
+    clip_value: float = DEFAULT_CLIP_VALUE,
+    ema: bool | EMA = False,
+    ema_decay: float = EMA.decay,
+    gradient_accumulation_steps: int = 1,
+    lr_schedule: RateSource | None = None,
+    lr_schedule_interval: str = "update",
+    loss_weight: Callable[[Any], Tensor | float] | None = None,
+    max_consecutive_skips: int = 25,
+    skip_spikes: float | None = None,
+    data_is_sharded: bool = False,
+    strategy: str | Strategy = "auto",
+    device: str | torch.device = "auto",
+    seed: int | None = None,
+    deterministic: bool = False,
+    compile: bool = False,
+    channels_last: bool | str = "auto",
+    sink: bool = False,
+    timeout_seconds: float = TIMEOUT_SECONDS,
+    keep_eval: Entries = None,
+    eval_step: Callable[[Any, Any], tuple[Any, Any]] | None = None,
+    samples_per_step: int | None = None,
+    split_on_oom: bool | str = "auto",
+    activation_checkpointing: Recomputed = False,
+    init_weights: str | os.PathLike[str] | Callable[[Any], Any] | None = None,
+    state: Mapping[str, Any] | None = None,
+    local_buffers: str | Iterable[str] | None = None,
 ) -> Trainer:
-    """A trainer whose one step does all that the options ask for, in any combination.
+    """Build a `Trainer` for a network, a loss and an optimizer. The options combine freely.
+
+    A *batch* is one forward and backward pass on one rank. A *step* is the batches of all ranks
+    whose gradients are added up. An *update* is a step that was applied; the others are *skipped*.
+
+    `keep_eval`, `activation_checkpointing` and the AMP lists select modules in the same way, by
+    one entry or a list: a module, a class, a class's name (`"LayerNorm"`, `"nn.Linear"`), a path
+    (`"head"`) or a glob (`"blocks.*.attn"`).
+
+    Notices go to the `truestep` logger, and likely mistakes to `warnings`.
 
     Args:
-        network: Any module. It stays yours, and is moved to the device.
-        loss: `loss(output, target)`, or None for a network that returns its own loss. For any
-            other job an `Objective`, a `WholeStep`, or a dict of name to `Phase`.
-        optimizer: Any optimizer over the network's parameters, or several over disjoint ones.
-            None with phases, which have their own.
-        metrics: Names, or a dict of name to a function of (output, target) that gives one value
-            for each sample, or to an object with `update`, `compute` and `reset`.
-        amp_level: "O0" is fp32. "O1" chooses by operation, as autocast does. "O2" is half but for
-            norms and the loss, "O3" half but for the loss. "auto" is the fastest safe choice.
-        amp_dtype: "float16", "bfloat16", or "auto": bfloat16 where the device has it.
-        amp_casting: "native" is autocast, with casts at modules' edges. "rules" casts each
-            operation in Python, alike on every device. "auto" is native on CUDA.
-        amp_white_list, amp_black_list: Module classes, paths, globs and operation names that are
-            forced to half, or to fp32.
-        amp_cast_list, keep_batchnorm_fp32: As in MindCV and MindSpore.
-        loss_scale_type: "fixed", "dynamic", or "auto": dynamic under float16.
-        loss_scale: The fixed or first scale, or a `DynamicLossScale`.
-        drop_overflow_update: False makes a step that is not finite an error, not a skip.
-        clip_grad, clip_value: True clips the global norm to `clip_value`. Or a sequence of
-            `ClipValue`, `ClipNorm` and `ClipTensorNorm`, applied in order.
-        ema, ema_decay: Whether to keep an average of the weights, or an `EMA`.
-        gradient_accumulation_steps: Batches in a step, on each rank.
-        lr_schedule: The first group's rate: a sequence, a function of the update number, or a
-            scheduler of PyTorch's or timm's. Other groups keep their ratios to it. Or a list of
-            schedulers, one for each optimizer.
-        lr_schedule_interval: "update", or "epoch" for a schedule that counts epochs.
-        loss_weight: `f(batch)`: how many items the batch's mean loss covers. Unset, that is
-            read from the loss.
-        max_consecutive_skips: After this many skips in a row that could not lower the scale,
-            training ends with a `NonFiniteError`.
-        skip_spikes: Skip a step whose gradient norm is over this many times the recent typical
-            one. A lasting rise is accepted after three skips.
-        data_is_sharded: Whether each rank's data is already its own share.
-        strategy: "auto", `DataParallel(...)`, `LocalSGD(period)`, `Sharded()` or
-            `TensorParallel(size)`.
-        device: "auto" is this rank's CUDA GPU if there is one, and otherwise the CPU. Any other
-            accelerator that PyTorch reports is accepted by name.
-        seed: Fixes the order of samples, and all randomness during training. Unset, it is the
-            checkpoint's, or else the number that was given to `torch.manual_seed`, or else 0.
-        deterministic: Use only deterministic kernels, which exact resume needs on a GPU.
-        compile: Run the network and the loss through `torch.compile`.
-        channels_last: Whether images go in channels-last. "auto" does so where it pays.
-        sink: On a GPU, capture the step as a CUDA graph and replay it.
-        timeout_seconds: How long a rank waits for the others before the job ends.
-        keep_eval: The modules, or their classes or paths, that stay in eval mode in training.
-            Unset, those that are in eval mode inside a training network.
-        eval_step: `f(network, batch)`: the `(output, target)` that the metrics get.
-        samples_per_step: The samples of a step over all ranks, whatever their number and the
-            loader's batch size. Accumulation follows from it.
-        split_on_oom: In one process, run a step that runs out of memory again in smaller batches.
-            "auto" does so only where the step stays the same, and True also under BatchNorm.
-        activation_checkpointing: The modules to run again in the backward pass, in place of keeping
-            their activations: True for the network's repeated blocks, or classes and paths.
-        init_weights: For a network on the `meta` device: a path that `load_weights` reads, or a
-            function that initialises a module. No rank then holds the whole network.
-        state: By name, what training changes beside that which is found in the network and the
-            loss. It is saved, resumed and undone with the step. None leaves a found name out.
-        local_buffers: The buffers, by path or glob, that each rank keeps for itself.
+        network: Any module, not wrapped in `DistributedDataParallel`. It is moved to the device
+            and trained in place. If its parameters are in half precision, the optimizer is
+            pointed at fp32 master copies.
+        loss: How a batch becomes a loss. A function or module is called as
+            `loss(output, target)`. The target is the last item of a tuple or list, or the
+            `"labels"` of a mapping, and the rest of the batch is the network's input. With `None`
+            the network gets the whole batch and returns the loss, a tuple that starts with the
+            loss, an object with `.loss`, or a dict of losses. For other jobs pass a `CausalLM`,
+            an `Objective`, a `WholeStep`, or a dict of name to `Phase`.
+        optimizer: Any `torch.optim` optimizer that needs no closure, or a list of optimizers
+            over disjoint parameters. The trainer calls the `train()` and `eval()` of an
+            optimizer that has them, as the schedule-free optimizers do. Pass `None` with phases,
+            since each phase has an optimizer.
+        metrics: What an evaluation scores beside the loss. Either a list of the names `"acc"`,
+            `"top_1_accuracy"`, `"top_5_accuracy"`, `"miou"` and `"perplexity"`, or a dict of name
+            to metric. A metric is a function of `(output, target)` that returns one value for
+            each sample, or an object with `update`, `compute` and `reset`, as in torchmetrics.
+        amp_level: How much runs in half precision. `"O0"`: nothing. `"O1"`: chosen for each
+            operation, as autocast does. `"O2"`: all but the normalisation layers and the loss.
+            `"O3"`: all but the loss. `"auto"` is `"O1"` on a device with half-precision
+            hardware, and `"O0"` on any other.
+        amp_dtype: The half type: `"float16"`, `"bfloat16"`, or `"auto"`, which is bfloat16 where
+            the device supports it natively.
+        amp_casting: How the casts are made. `"native"` uses autocast, and casts the inputs and
+            outputs of modules. `"rules"` casts each operation in Python, in the same way on every
+            device. `"auto"` is native on CUDA.
+        amp_white_list: The modules, and the names of operations (`"softmax"`), that are forced
+            to half precision.
+        amp_black_list: The modules, and the names of operations, that are forced to fp32.
+        amp_cast_list: MindCV's option: a list of classes, or text such as
+            `"[nn.Conv2d, nn.Dense]"`. At O1 only these modules run in half precision. At O2 they
+            run in fp32, in place of the normalisation layers.
+        keep_batchnorm_fp32: `True` runs all normalisation layers in fp32 at any level, and
+            `False` treats them like other layers. `None` leaves the choice to `amp_level`.
+        loss_scale_type: `"fixed"`, `"dynamic"`, or `"auto"`, which is dynamic under float16 and
+            otherwise fixed. A loss scale also works at O0.
+        loss_scale: The fixed scale or the initial dynamic scale, at least 1, or a
+            `DynamicLossScale`. `None` means 1 when fixed, and 65536 when dynamic.
+        drop_overflow_update: Whether a step with a NaN or infinite gradient is skipped. `False`,
+            which needs a fixed scale, raises `NonFiniteError` instead, and makes the host wait
+            for the device in every step.
+        clip_grad: `True` clips the global gradient norm to `clip_value`. A sequence of
+            `ClipValue`, `ClipNorm` and `ClipTensorNorm` applies those clips in order.
+        clip_value: The largest global *norm* under `clip_grad=True`. The default is MindCV's 15.
+        ema: `True` keeps an exponential moving average, in fp32, of the parameters and the
+            floating-point buffers (not those of spectral norm or of a quantiser). Evaluation then
+            uses the average. Pass an `EMA` to change how the decay ramps up.
+        ema_decay: The decay under `ema=True`, by default that of `EMA`. Update `t` uses
+            `ema_decay * (1 - exp(-t / 2000))`.
+        gradient_accumulation_steps: The number of batches in a step, on each rank.
+        lr_schedule: The learning rate of the first parameter group: a sequence, whose last rate
+            holds from then on, a function of the update number (from 0), or a scheduler of
+            PyTorch or timm. Under a sequence or a function, the other groups keep their ratios
+            to the first. For several optimizers it may be a list with a scheduler for each.
+        lr_schedule_interval: `"update"` advances the schedule at each update, and `"epoch"` at
+            the end of each epoch. A timm scheduler knows its interval. `ReduceLROnPlateau`
+            advances after each evaluation, on the loss or, with `mode="max"`, on the first metric.
+        loss_weight: A function `f(batch)` that returns how many items, such as tokens, the
+            batch's loss is the mean of. That count is the batch's weight in its step. With `None`
+            the count is known for the common losses, and is read from any other loss as it runs.
+        max_consecutive_skips: Training ends with `NonFiniteError` after this many skipped steps
+            in a row. A skip that lowers the dynamic loss scale doesn't count.
+        skip_spikes: Skip a step whose gradient norm is more than this many times the typical
+            norm of recent steps. A lasting rise is accepted after three skips.
+        data_is_sharded: `True` says that each rank is given only its share of the data, so the
+            trainer must not divide the data among the ranks.
+        strategy: How the ranks share the work: `"auto"`, `DataParallel(...)`, `LocalSGD(period)`,
+            `Sharded(...)` or `TensorParallel(size)`. In one process it has no effect.
+        device: `"cpu"`, `"cuda"`, `"cuda:N"`, or `"auto"`, which is this rank's CUDA GPU if there
+            is one and otherwise the CPU. Any other accelerator that PyTorch reports, such as
+            `"npu"`, is accepted by name, with a notice that it is untested.
+        seed: Fixes the order of samples and all randomness in training. `None` takes the seed
+            of the checkpoint that is resumed, or else the number that rank 0 gave to
+            `torch.manual_seed`, or else 0.
+        deterministic: Use only deterministic kernels. A bit-exact resume on a GPU needs this.
+        compile: Run the network and the loss through `torch.compile`, as one function.
+        channels_last: Whether images and convolution weights use the channels-last memory
+            format. `"auto"` uses it for a network with a `Conv2d`, except in fp32 on CUDA and
+            under `Sharded` and `TensorParallel`, once the first steps have shown that the network
+            doesn't depend on the usual strides. `True` and `False` skip that check.
+        sink: On a GPU, capture the whole step as a CUDA graph and replay it. A replay doesn't run
+            your Python code, so hooks and prints don't happen.
+        timeout_seconds: How long a rank waits for the other ranks before the job ends. The
+            default is ten minutes.
+        keep_eval: The modules that stay in eval mode during training; `()` selects none. The path
+            of a module of the loss starts with `loss.`. With `None`, the modules that are in eval
+            mode inside a network in train mode stay in eval mode.
+        eval_step: A function `f(network, batch)` that returns the `(output, target)` to give to
+            the metrics, such as generated text. With `None` the metrics get the network's output
+            and the batch's target.
+        samples_per_step: The number of samples in a step over all ranks, whatever the number of
+            ranks and the loader's batch size. It replaces `gradient_accumulation_steps`.
+        split_on_oom: Whether a step that runs out of memory is run again in smaller batches, in
+            one process only. `"auto"` does so only where the result changes by no more than
+            rounding and dropout masks. `True` does so even if BatchNorm is in train mode.
+        activation_checkpointing: The modules to run again in the backward pass, instead of
+            keeping their activations. `True` selects the network's repeated blocks.
+        init_weights: The initial weights of a network that was built on the `meta` device: a
+            path that `load_weights` can read, or a function that initialises one module, as for
+            `network.apply`. Each rank then allocates only its part of the network.
+        state: Further objects that training changes, by name, beside those that the trainer finds
+            in the network and the loss. They are saved in checkpoints, and restored when a step
+            is undone. The value `None` excludes a name, or a glob of names, that was found.
+        local_buffers: The buffers, by path or glob, that may differ between ranks. All other
+            buffers follow rank 0.
+
+    Returns:
+        The trainer. Under `torchrun`, every rank must make this call.
 
     Raises:
-        ValueError, TypeError: For a bad option, or two that contradict each other.
+        InputError: If an option has a bad value, or two options contradict each other. This is a
+            `ValueError`, and its message names the option.
+        TypeError: If an option has the wrong type.
     """
-    options = Options(
-        amp_level=amp_level,
-        amp_dtype=amp_dtype,
-        amp_casting=amp_casting,
-        amp_white_list=amp_white_list,
-        amp_black_list=amp_black_list,
-        amp_cast_list=amp_cast_list,
-        keep_batchnorm_fp32=keep_batchnorm_fp32,
-        loss_scale_type=loss_scale_type,
-        loss_scale=loss_scale,
-        drop_overflow_update=drop_overflow_update,
-        clip_grad=clip_grad,
-        clip_value=clip_value,
-        ema=ema,
-        ema_decay=ema_decay,
-        gradient_accumulation_steps=gradient_accumulation_steps,
-        lr_schedule=lr_schedule,
-        lr_schedule_interval=lr_schedule_interval,
-        loss_weight=loss_weight,
-        max_consecutive_skips=max_consecutive_skips,
-        skip_spikes=skip_spikes,
-        data_is_sharded=data_is_sharded,
-        strategy=strategy,
-        device=device,
-        seed=seed,
-        deterministic=deterministic,
-        compile=compile,
-        channels_last=channels_last,
-        sink=sink,
-        timeout_seconds=timeout_seconds,
-        keep_eval=keep_eval,
-        eval_step=eval_step,
-        samples_per_step=samples_per_step,
-        split_on_oom=split_on_oom,
-        activation_checkpointing=activation_checkpointing,
-        init_weights=init_weights,
-        state=state,
-        local_buffers=local_buffers,
-    )
+    arguments = locals()
+    options = Options(**{name: arguments[name] for name in DEFAULT_OPTIONS})
     return assemble(network, loss, optimizer, metrics, options)
+
+
+DEFAULT_OPTIONS: Mapping[str, Any] = create_trainer.__kwdefaults__ or {}
+"""The default of each option of `create_trainer`, by name."""
