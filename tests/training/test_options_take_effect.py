@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import inspect
 import random
+import re
 import signal
 import time
 from collections import OrderedDict, namedtuple
@@ -240,3 +242,9 @@ def test_the_walker_keeps_each_container_as_it_is():
     assert list(map(type, mapped.rest)) == [BatchEncoding, OrderedDict, list]
     assert mapped.rest[2] is untouched
     assert (tensors_in(mapped), tensors_in(value)) == ([2, 2, 2], [1, 1, 1])
+
+
+def test_the_docstring_of_create_trainer_describes_each_argument():
+    arguments = inspect.getdoc(ts.create_trainer).split("Args:")[1].split("Returns:")[0]
+    described = re.findall(r"^    (\w+):", arguments, re.MULTILINE)
+    assert described == list(inspect.signature(ts.create_trainer).parameters)

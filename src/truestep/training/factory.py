@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truestep._support.selection import Entries
+from truestep.model.objectives.causal_lm import CausalLM
 from truestep.model.objectives.custom import Objective, WholeStep
 from truestep.model.recomputation import Recomputed
 from truestep.optim.clipping import DEFAULT_CLIP_VALUE, Clip
@@ -25,7 +26,7 @@ from truestep.training.trainer import Trainer
 
 def create_trainer(
     network: nn.Module,
-    loss: Callable[..., Any] | Objective | WholeStep | Mapping[str, Phase] | None,
+    loss: Callable[..., Any] | CausalLM | Objective | WholeStep | Mapping[str, Phase] | None,
     optimizer: Optimizer | Sequence[Optimizer] | None,
     metrics: Iterable[str] | Mapping[str, Any] | None = None,
     *,
@@ -140,7 +141,7 @@ def create_trainer(
             batch's loss is the mean of. That count is the batch's weight in its step. With `None`
             the count is known for the common losses, and is read from any other loss as it runs.
         max_consecutive_skips: Training ends with `NonFiniteError` after this many skipped steps
-            in a row. A skip that lowers the dynamic loss scale doesn't count.
+            in a row. Spikes, and skips that lower the dynamic loss scale, don't count.
         skip_spikes: Skip a step whose gradient norm is more than this many times the typical
             norm of recent steps. A lasting rise is accepted after three skips.
         data_is_sharded: `True` says that each rank is given only its share of the data, so the

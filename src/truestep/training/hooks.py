@@ -1,4 +1,4 @@
-"""The points at which a trainer calls user code, and the list of callbacks that it calls."""
+"""The hooks through which a trainer calls callbacks, and the list of callbacks that it calls."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,85 +13,153 @@ T = TypeVar("T")
 
 
 class Hooks(Generic[T]):
-    """The methods of `truestep.Callback`. `T` is the trainer, whose module imports this one."""
+    """The base class of `truestep.Callback`, with its hooks.
+
+    `T` stands for `Trainer`, which can't be named here because its module imports this module.
+    """
 
     def on_train_setup(self, trainer: T) -> None:
-        """Before any `on_train_begin`: the place to restore the trainer's state."""
+        """Called first, before any callback's `on_train_begin`. Restore the trainer's state here.
+
+        Args:
+            trainer: The trainer that is running.
+        """
 
     def on_train_begin(self, trainer: T) -> None:
-        """Before the first step. `trainer.global_step` is above 0 in a resumed run."""
+        """Called once before the first step, after any saved state has been restored.
+
+        Args:
+            trainer: The trainer that is running. Its `global_step` is above 0 in a resumed run.
+        """
 
     def _before_first_step(self, trainer: T) -> None:
-        """After every `on_train_begin`, when each callback has its state."""
+        """Called after every callback's `on_train_begin`. Only truestep's callbacks override it."""
 
     def on_step_end(self, trainer: T, result: StepResult) -> None:
-        """After each step, skipped or not."""
+        """Called after each step, whether the step was applied or skipped.
+
+        Args:
+            trainer: The trainer that is running.
+            result: The step's figures. Reading a value waits for the device unless `result.ready`.
+        """
 
     def on_eval_end(self, trainer: T, scores: dict[str, Any]) -> None:
-        """After each evaluation that `train` runs. Later callbacks see a score that it adds."""
+        """Called after each evaluation that `train` runs.
+
+        Args:
+            trainer: The trainer that is running.
+            scores: What `trainer.eval` would return. A score that you add is seen by later
+                callbacks, such as `Checkpoint` and `EarlyStopping`, and must be the same on every
+                rank.
+        """
 
     def on_epoch_end(self, trainer: T, summary: dict[str, Any]) -> None:
-        """After an epoch's last step and its evaluation."""
+        """Called after an epoch's last step, and after the evaluation that follows that step.
+
+        Args:
+            trainer: The trainer that is running.
+            summary: The epoch's entry in `trainer.history`.
+        """
 
     def on_step_settled(self, trainer: T) -> None:
-        """After all the hooks and evaluation that follow a step: the place to save state."""
+        """Called after a step and after all the hooks and evaluation that follow it.
+
+        Save the trainer's state here, since no work of the step is left to do.
+
+        Args:
+            trainer: The trainer that is running.
+        """
 
     def on_log(self, trainer: T, name: str, value: float) -> None:
-        """When a callback calls `trainer.log`, but for `on_step_end`, where the result gets it."""
+        """Called when a callback calls `trainer.log` from any hook other than `on_step_end`.
+
+        A number that is logged from `on_step_end` goes into the result's `terms` instead.
+
+        Args:
+            trainer: The trainer that is running.
+            name: The name that was logged.
+            value: The number that was logged.
+        """
 
     def on_image(self, trainer: T, name: str, pixels: np.ndarray) -> None:
-        """When a callback calls `trainer.log_image`. `pixels` is uint8, (H, W, C)."""
+        """Called when a callback calls `trainer.log_image`.
+
+        Args:
+            trainer: The trainer that is running.
+            name: The name that was logged.
+            pixels: The image, as a uint8 array of shape (H, W, C).
+        """
 
     def on_train_end(self, trainer: T) -> None:
-        """When training has finished, or `trainer.stop()` has ended it."""
+        """Called when training has reached its limit, or `trainer.stop()` has ended it.
+
+        Args:
+            trainer: The trainer that is running.
+        """
 
     def on_interrupt(self, trainer: T) -> None:
-        """In place of `on_train_end`, when a signal ends the process: see `catch_signals`."""
+        """Called in place of `on_train_end` when a signal ends the run.
+
+        The state can be saved here. Signals are caught only after `trainer.catch_signals()`.
+
+        Args:
+            trainer: The trainer that is running.
+        """
 
     def on_train_exit(self, trainer: T) -> None:
-        """Last of all, after an error or a signal too: the place to close files."""
+        """Called last, even after an exception or a signal. Close files here.
+
+        Args:
+            trainer: The trainer that is running.
+        """
 
 
 class CallbackList(Stateful, Generic[T]):
-    """The callbacks of a call to `train`, and the saved states of those yet to be given."""
+    """The callbacks of a call to `train`, with their part of the trainer's saved state.
 
-    def __init__(self, trainer: T, ranks: int) -> None:
-        self.trainer, self._ranks = trainer, ranks
+    A state can be restored before `train` is given the callbacks, so each callback's state is kept
+    pending until that callback arrives.
+    """
+
+    def __init__(self, trainer: T, world_size: int) -> None:
+        self.trainer, self._world_size = trainer, world_size
         self.callbacks: list[Hooks[T]] = []
-        self._unclaimed: dict[str, Any] = {}
+        self._pending_states: dict[str, Any] = {}
 
     def replace(self, callbacks: Any) -> None:
+        """Set the list of callbacks, and load any pending state into them."""
         given: list[Any] = list(callbacks) if isinstance(callbacks, Iterable) else [None]
         if not all(isinstance(callback, Hooks) for callback in given):
             raise TypeError(f"callbacks must be a list of truestep.Callback, got {callbacks!r}.")
         self.callbacks = given
-        self.hand_out_states()
+        self.load_pending_states()
 
     def fire(self, hook: str, *args: Any) -> None:
+        """Call the method named `hook` on each callback, with the trainer and `args`."""
         for callback in self.callbacks:
             getattr(callback, hook)(self.trainer, *args)
 
     def may_add_scores(self) -> bool:
-        """Whether a callback of the user's own gets the scores of an evaluation."""
-        return self._has_users("on_eval_end")
+        """Return whether a user's callback overrides `on_eval_end`, where it could add a score."""
+        return self._is_overridden_by_user("on_eval_end")
 
     def may_read_outputs(self) -> bool:
-        """Whether a callback of the user's own gets the result of a step."""
-        return self._has_users("on_step_end")
+        """Return whether a user's callback overrides `on_step_end`, where it could read outputs."""
+        return self._is_overridden_by_user("on_step_end")
 
-    def _has_users(self, hook: str) -> bool:
+    def _is_overridden_by_user(self, hook: str) -> bool:
         hooks = (getattr(getattr(callback, hook), "__module__", "") for callback in self.callbacks)
         ours = ("truestep.training.", "truestep.callbacks.")
         return not all((module or "").startswith(ours) for module in hooks)
 
-    def hand_out_states(self) -> None:
-        """Give each callback the state that was restored for it."""
+    def load_pending_states(self) -> None:
+        """Load into each callback the restored state that is pending for it, if there is any."""
         for name, callback in self._stateful():
-            if name in self._unclaimed:
-                callback.load_state_dict(self._unclaimed.pop(name))
+            if name in self._pending_states:
+                callback.load_state_dict(self._pending_states.pop(name))
 
     def _stateful(self) -> Iterator[tuple[str, Any]]:
-        """Each by its class and its number among those of that class."""
+        """Yield each callback that has a `state_dict`, with a key such as "EarlyStopping 1"."""
         seen: Counter[str] = Counter()
         for callback in self.callbacks:
             if hasattr(callback, "state_dict"):
@@ -101,12 +169,12 @@ class CallbackList(Stateful, Generic[T]):
 
     def shared_state(self) -> dict[str, Any]:
         states = {name: callback.state_dict() for name, callback in self._stateful()}
-        self._latest = self._unclaimed | states
+        self._latest = self._pending_states | states
         return {"callbacks": self._latest}
 
     def rank_state(self) -> dict[str, Any]:
-        """It follows `shared_state`, so that each callback is asked only once."""
-        return {"own_callbacks": self._latest} if self._ranks > 1 else {}
+        """Return this rank's callback states, as the preceding `shared_state` collected them."""
+        return {"own_callbacks": self._latest} if self._world_size > 1 else {}
 
     def restore(self, saved: SavedState) -> None:
-        self._unclaimed = saved.own_table("callbacks")
+        self._pending_states = saved.own_table("callbacks")

@@ -1,4 +1,4 @@
-"""Several objectives in one step, each with its own optimizer."""
+"""Phases: several objectives in one step, each with a separate optimizer."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -18,16 +18,23 @@ from truestep.optim.update import held_parameters, resolve_optimizers
 
 @dataclasses.dataclass(frozen=True)
 class Phase:
-    """One of several updates in each step, such as a GAN's discriminator's.
+    """One of several optimizer updates within each step, such as that of a GAN's discriminator.
 
-    `create_trainer(network, {"d": Phase(...), "g": Phase(...)}, None)` runs them in that order on
-    each step's batches. Each is clipped, scaled and skipped on its own.
+    `create_trainer(network, {"d": Phase(...), "g": Phase(...)}, None)` runs the phases in that
+    order on each step's batches. Each phase is clipped, scaled and skipped separately, and its
+    schedule and EMA count only its updates.
+
+    A step's `loss`, `lr` and `grad_norm` are those of the first phase; the loss and the norm are
+    NaN in a step in which that phase is not due. `skipped` says whether any phase was skipped.
+    `terms` has each phase's loss under the phase's name, and its terms as `"phase/term"`.
 
     Args:
-        objective: Anything that `loss` may be, most often an `Objective`.
-        optimizer: One or several. The phase changes only their parameters.
-        every: With k, the phase runs in steps k, 2k and so on.
-        lr_schedule: In this phase's own updates. Unset, the trainer's applies.
+        objective: Anything that `loss` may be other than phases, most often an `Objective`.
+        optimizer: One optimizer or a list. The phase changes only their parameters, and computes no
+            gradient for the other phases' parameters.
+        every: With `k`, the phase runs only in steps `k`, `2k` and so on.
+        lr_schedule: This phase's schedule, in any form that `create_trainer` accepts. With `None`
+            the trainer's `lr_schedule` applies.
     """
 
     objective: Any
@@ -43,7 +50,10 @@ class Phase:
 
 @dataclasses.dataclass(frozen=True)
 class CheckedPhase:
-    """A phase whose parts fit the network. A trainer without phases has one, named None."""
+    """A `Phase` whose objective and optimizers have been checked against the network.
+
+    A trainer without phases has a single `CheckedPhase`, whose name is None.
+    """
 
     name: str | None
     objective: BaseObjective
@@ -55,7 +65,11 @@ class CheckedPhase:
 def resolve_phases(
     network: nn.Module, loss: Any, optimizer: Any
 ) -> tuple[list[CheckedPhase], nn.Module | None]:
-    """The phases that `loss` and `optimizer` ask for, and the modules of their losses as one."""
+    """Turn the `loss` and `optimizer` arguments of `create_trainer` into checked phases.
+
+    Also returns the modules of the losses that are not part of the network, as one module, or None
+    if there are none.
+    """
     given = _named_phases(loss, optimizer)
     objectives = {name: as_objective(phase.objective) for name, phase in given.items()}
     inside = set(network.modules())
@@ -105,10 +119,12 @@ def set_schedules(
     schedule: RateSource | None,
     updates: Sequence[int],
 ) -> str | None:
-    """Give the trainer's `schedule` to the phases that have none. Returns the kinds in use.
+    """Give each phase its schedule, and return the names of the kinds of schedule in use.
 
-    A scheduler goes to the phase whose optimizer it was built on. Any other schedule gives the
-    rate of the first such phase's first group, and the other groups keep their ratios to it.
+    The trainer's `schedule` applies to the phases that have none. A scheduler goes to the phase
+    whose optimizer it was built on. Any other schedule gives the rate of the first group of the
+    first such phase, and the other groups keep their ratios to that group. `updates` is the number
+    of updates that each phase has made so far.
     """
     followers = [phase for phase in phases if phase.lr_schedule is None]
     if schedule is not None and not followers:
@@ -117,15 +133,15 @@ def set_schedules(
     optimizers = [optimizer for phase in followers for optimizer in phase.optimizers]
     if not all(scheduler.optimizer in optimizers for scheduler in schedulers):
         raise InputError("lr_schedule was built on another optimizer than the one given.")
-    for phase, own_rates, done in zip(phases, rates, updates, strict=True):
+    for phase, phase_rates, done in zip(phases, rates, updates, strict=True):
         if phase.lr_schedule is not None:
-            if own_rates.kind is None:
-                own_rates.follow(phase.lr_schedule, done)
+            if phase_rates.kind is None:
+                phase_rates.follow(phase.lr_schedule, done)
         elif schedulers:
-            own_rates.follow(
+            phase_rates.follow(
                 [s for s in schedulers if s.optimizer in phase.optimizers] or None, done
             )
         else:
             first_group = None if phase is followers[0] else optimizers[0].param_groups[0]
-            own_rates.follow(schedule, done, first_group)
-    return ", ".join(dict.fromkeys(filter(None, (own.kind for own in rates)))) or None
+            phase_rates.follow(schedule, done, first_group)
+    return ", ".join(dict.fromkeys(filter(None, (each.kind for each in rates)))) or None

@@ -1,4 +1,4 @@
-"""The trainer: what users call."""
+"""`Trainer`, the object through which users train, evaluate and save a network."""
 
 import contextlib
 import math
@@ -38,17 +38,23 @@ from truestep.training.step_samples import StepSamples
 
 
 class Trainer:
-    """Trains and evaluates a network. `create_trainer` makes one.
+    """Trains and evaluates a network. Make one with `create_trainer`.
 
     Attributes:
-        network: The user's own network.
-        optimizers: The user's own optimizers, as a list.
-        device: Where this rank computes.
-        rank, world_size: This process's number, and how many there are.
-        data_rank, data_ranks: The same of the shares of the data, where ranks that split layers
-            between them count as one.
-        settings: The resolved options, as plain values. Changing them has no effect.
-        steps_per_epoch, total_steps: Of the current or last `train`, or None where unknown.
+        network: The network that was passed to `create_trainer`, not a copy or a wrapper.
+        optimizers: The optimizers that were passed, as a list. With phases, in the phases' order.
+        device: The device on which this rank computes.
+        rank: The index of this process among all ranks, from 0.
+        world_size: The number of ranks.
+        data_rank: The index of this rank's share of the data. It equals `rank`, except under
+            `TensorParallel`, where the ranks that split the same layers get the same share.
+        data_ranks: The number of shares into which the data is divided.
+        settings: A dict of the options as plain values, with each `"auto"` resolved that can be.
+            Changing it has no effect.
+        steps_per_epoch: The number of steps in an epoch of the current or last `train`, or `None`
+            if that is unknown.
+        total_steps: The step at which the current or last `train` ends, or `None` if that is
+            unknown.
     """
 
     def __init__(
@@ -65,10 +71,10 @@ class Trainer:
         self._sources = Sources(options, runner.seed, self._ranks, runner.model.network)
         self._progress, self._callbacks = Progress(), CallbackList(self, self._ranks.size)
         parts = [*stateful_parts, self._progress, self._sources.memory, self._callbacks]
-        open_seed = runner.seed if options.seed is None else None
-        self._state = TrainerState(parts, settings, runner.engine, open_seed)
+        resumable_seed = runner.seed if options.seed is None else None
+        self._state = TrainerState(parts, settings, runner.engine, resumable_seed)
         self._loop: Loop | None = None
-        self._has_own_steps = False
+        self._step_was_called = False
 
         self.network: nn.Module = runner.model.network
         self.optimizers: list[Optimizer] = [each for phase in phases for each in phase.optimizers]
@@ -81,22 +87,28 @@ class Trainer:
 
     @property
     def global_step(self) -> int:
-        """How many steps are done, skipped ones and those before a resume included."""
+        """The number of steps done, including skipped steps and those before a resume."""
         return self._runner.counters.steps
 
     @property
     def epoch(self) -> int:
-        """How many epochs are finished."""
+        """The number of finished epochs, including those before a resume."""
         return self._progress.epoch
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """A summary of each finished epoch."""
+        """A list with a summary of each finished epoch.
+
+        A summary is a dict of `epoch` (from 1), `step` (the epoch's last), the mean `loss`, the
+        number of `skipped` steps, `seconds`, and `data_seconds` (the time spent waiting for data).
+        It also has `terms` if there are named losses or logged figures, and `eval` if there was an
+        evaluation.
+        """
         return list(self._progress.history)
 
     @property
     def callbacks(self) -> list[Any]:
-        """Those of the current or last `train`."""
+        """The list of callbacks of the current or last `train`. It can be assigned."""
         return self._callbacks.callbacks
 
     @callbacks.setter
@@ -113,13 +125,27 @@ class Trainer:
         callbacks: Sequence[Hooks["Trainer"]] = (),
         max_steps: int | None = None,
     ) -> list[dict[str, Any]]:
-        """Train until `epochs` or `max_steps` in all are done, and return `history`.
+        """Train until `epochs` epochs or `max_steps` steps are done, whichever comes first.
 
-        `eval_data` is evaluated after each epoch, or else every `eval_every_steps` steps. For a
-        dict of named sets, the scores are a dict with the same names.
+        Both limits count from the start of the run, so a resumed run is given the same values.
+
+        Args:
+            epochs: The total number of epochs, or `None` to stop only at `max_steps`.
+            data: A `DataLoader`, or any iterable of batches. An iterator serves for one epoch only.
+            eval_data: Data to evaluate on after each epoch, or a dict of named sets. For a dict,
+                the scores are a dict with the same names.
+            eval_every_steps: Evaluate after every so many steps, instead of after each epoch.
+            callbacks: The `Callback` objects to call, in order.
+            max_steps: The total number of steps, skipped steps included.
+
+        Returns:
+            `history`, the summary of each finished epoch.
+
+        Raises:
+            NonFiniteError: If too many steps in a row are skipped: see `max_consecutive_skips`.
         """
         limits = Limits(epochs, max_steps, eval_every_steps)
-        self._require_own_weights("train")
+        self._refuse_inside_evaluating("train")
         follows_scores = any(step.rates.follows_scores for step in self._runner.steps)
         if eval_data is None and (eval_every_steps or follows_scores):
             needs = "eval_every_steps" if eval_every_steps else "A ReduceLROnPlateau schedule"
@@ -154,15 +180,23 @@ class Trainer:
         return self.history
 
     def step(self, *batches: Any) -> StepResult:
-        """One step on this rank's batches, for a loop of your own. Every rank must call it."""
+        """Run one training step, for a loop that you write yourself. Every rank must call it.
+
+        Args:
+            *batches: This rank's batches for the step. Their gradients are accumulated, and they
+                are moved to the device for you. On several ranks, a rank may pass none.
+
+        Returns:
+            The step's loss, gradient norm and other figures.
+        """
         if not batches and self.world_size == 1:
             raise InputError("step needs at least one batch.")
-        self._require_own_weights("step")
+        self._refuse_inside_evaluating("step")
         with self._running():
             data = StepBatches(list(batches), {}, last=False)
-            if not self._has_own_steps:
+            if not self._step_was_called:
                 require_same_among_peers(self._ranks, data)
-                self._has_own_steps = True
+                self._step_was_called = True
             if not self._ranks.device.is_host:
                 data.batches = to_device(data.batches, self.device)
             weighed = self._runner.weigh(data)
@@ -172,17 +206,33 @@ class Trainer:
     def eval(
         self, data: Iterable[Any] | Mapping[str, Iterable[Any]], *, ema: bool | None = None
     ) -> dict[str, Any]:
-        """Loss and metrics. With EMA on, of the average unless `ema=False`."""
+        """Compute the loss and the metrics over `data`, in eval mode. Every rank must call it.
+
+        Args:
+            data: A `DataLoader` or any iterable of batches, or a dict of named sets.
+            ema: Whether to evaluate the moving average of the weights. `None` does so if the
+                trainer keeps one.
+
+        Returns:
+            A dict of scores over all ranks: `loss` (if the objective gives one in eval mode), each
+            metric, and any named losses and logged figures. For named sets, a dict of such dicts.
+        """
         with self._running():
             return self._evaluator.score_all(self._eval_sources("data", data), ema)
 
     def predict(self, *inputs: Any, ema: bool | None = None, **named_inputs: Any) -> Any:
-        """The network's output in eval mode, with the same weights as `eval`.
+        """Return the network's output for one batch of inputs, in eval mode and without gradients.
 
-        It draws from your generators, as a plain call would. Inside `train` it draws the same
-        numbers each time, so that samples from different epochs can be compared.
+        The call draws from the global random generators, as a plain call of the network would.
+        Inside `train` it draws the same numbers each time, so that generated samples from different
+        epochs can be compared.
+
+        Args:
+            *inputs: The network's positional arguments. They are moved to the device for you.
+            ema: Whether to use the moving average of the weights, as in `eval`.
+            **named_inputs: The network's keyword arguments.
         """
-        with self._running() if self._loop else self._flags():
+        with self._running() if self._loop else self._determinism():
             if self._loop:
                 self._runner.seed.seeds("predict").apply(0, self._ranks.device)
             return self._evaluator.predict(inputs, named_inputs, ema)
@@ -194,10 +244,18 @@ class Trainer:
         *,
         ema: bool | None = None,
     ) -> Any:
-        """The outputs of the network, or of `fn(network, batch)`, for all samples of `data`.
+        """Return the outputs for all samples of `data`. Every rank must call it.
 
-        They come in the data's order, unshuffled, on the CPU of every rank. Tensors are
-        concatenated and lists chained. Anything else, such as a batch's loss, becomes None.
+        Args:
+            data: A `DataLoader`, or any iterable of batches.
+            fn: A function `fn(network, batch)` whose results are collected, in place of the
+                network's outputs.
+            ema: Whether to use the moving average of the weights, as in `eval`.
+
+        Returns:
+            The outputs in the dataset's order, unshuffled, on the CPU of every rank. Tensors are
+            concatenated and lists are chained. Anything else, such as a batch's loss, becomes
+            `None`.
         """
         if fn is not None:
             check_function("fn", fn, "(network, batch)")
@@ -209,13 +267,18 @@ class Trainer:
 
     @contextlib.contextmanager
     def evaluating(self, ema: bool | None = None) -> Iterator[nn.Module]:
-        """Inside, the network is as `eval` sees it: its mode, its weights and its precision.
+        """Return a context manager that yields the network as `eval` would run it.
 
-        Gradients are off, and all is put back afterwards. Every rank must enter it.
+        Inside the block the network is in eval mode, has the weights for evaluation, runs at the
+        AMP level and computes no gradients. All of that is undone on exit, so use `full_state_dict`
+        to keep the weights. Every rank must enter the block.
+
+        Args:
+            ema: Whether to use the moving average of the weights, as in `eval`.
         """
         runner = self._runner
         with (
-            self._flags(),
+            self._determinism(),
             self._evaluator.weights.lent(ema),
             runner.engine.whole(),
             runner.model.called_by_user(),
@@ -223,16 +286,25 @@ class Trainer:
             yield self.network
 
     def full_state_dict(self, *, ema: bool = False) -> dict[str, Any]:
-        """A copy of the network's weights, or of their average, as ordinary CPU tensors.
+        """Return a copy of the network's `state_dict` as ordinary CPU tensors, under any strategy.
 
-        Every rank must call it. Rank 0 gets the weights, and the others an empty dict.
+        Every rank must call it. Rank 0 gets the weights, and the other ranks get an empty dict.
+
+        Args:
+            ema: Whether to return the moving average of the weights instead.
         """
         return self._evaluator.weights.whole_on_rank_0(ema=ema)
 
     def log(self, name: str, value: Tensor | float) -> None:
-        """From a callback: report a figure to the logs, the epoch's summary and the report.
+        """Send a number from a callback to the logs, the epoch's summary and the report.
 
-        In `on_step_end` it joins the result's terms, and in `on_eval_end` the scores.
+        In `on_step_end` the number is added to the result's `terms`. In any other hook it is passed
+        to each callback's `on_log`, and in `on_eval_end` it is also added to the scores. To log
+        from the network or the loss, use `truestep.log`.
+
+        Args:
+            name: Any text other than `"loss"`.
+            value: A number, or a tensor with one element.
         """
         check_name(name)
         if not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
@@ -242,16 +314,24 @@ class Trainer:
         )
 
     def log_image(self, name: str, image: Any) -> None:
-        """From a callback: send a picture to the logs and the report.
+        """Send an image from a callback to the logs and the report, through `on_image`.
 
-        It is a tensor or an array, (H, W), (C, H, W) or (H, W, C), a batch of them for a grid, or
-        a Pillow image. Floats are on a scale of 0 to 1, or else stretched to fit it.
+        Args:
+            name: Any text other than `"loss"`.
+            image: A Pillow image, or a tensor or array of shape (H, W), (C, H, W) or (H, W, C) with
+                1, 3 or 4 channels. A batch of such tensors becomes a grid. Values other than uint8
+                are taken to run from 0 to 1, and a wider range is rescaled to fit.
         """
-        check_name(name, "A picture's")
+        check_name(name, "An image's")
         self._active_loop("log_image").callbacks.fire("on_image", name, as_pixels(image))
 
     def count_steps(self, epochs: int, data: Iterable[Any]) -> int:
-        """How many steps that many epochs have, for building a schedule."""
+        """Return how many steps `epochs` epochs of `data` take, as a schedule needs to know.
+
+        Args:
+            epochs: The number of epochs.
+            data: The training data. It must have a length.
+        """
         source = self._sources.for_training("data", data)
         steps = count_steps(source, check_count("epochs", epochs, least=0), self._ranks)
         if steps is None:
@@ -262,30 +342,46 @@ class Trainer:
         return steps
 
     def samples_of(self, step: int, data: Iterable[Any]) -> list[Any]:
-        """The indices in `data.dataset` that a step had or will have, over all ranks.
+        """Return the dataset indices of the samples that a step had or will have, over all ranks.
 
-        Steps count from 1, and no sample is loaded. Where each rank has data of its own, every
-        rank must call it.
+        No sample is loaded. If each rank has separate data, every rank must call it.
+
+        Args:
+            step: The step's number, from 1.
+            data: The training data: a `DataLoader` over a map-style dataset.
         """
         source = self._sources.for_training("data", data)
         keys = self._step_samples(source).keys(check_count("step", step))
         if source.spec.own_share_of is None:
             return keys
-        return [key for own in self._ranks.data.gather(keys) for key in own]
+        return [key for rank_keys in self._ranks.data.gather(keys) for key in rank_keys]
 
     def named_samples(self, step: int) -> list[tuple[Any, str | None]]:
-        """For a callback: the index and the name of each sample of a step of this `train`.
+        """Return the dataset index and the name (or `None`) of each sample of a step.
 
-        It is empty for data without indices, and where each rank has data of its own.
+        This is for callbacks, and works only inside `train`. The list is empty for data without
+        indices, and if each rank has separate data.
+
+        Args:
+            step: The step's number, from 1.
         """
         return self._named_samples(self._active_loop("named_samples").source, step)
 
     def explain_next_step(self, data: Iterable[Any]) -> Explanation:
-        """Which samples and layers are behind the step that `train` would take next on `data`.
+        """Find which samples and layers contribute most to the step that `train` would take next.
 
-        It runs that step's passes and then each sample alone, and changes nothing.
+        This runs the step's forward and backward passes, then each sample alone, and changes no
+        state. It works only in one process, and outside `train`.
+
+        Args:
+            data: The training data.
+
+        Returns:
+            An object with `samples` (each sample's `index`, `name`, `loss` and `grad_norm`, the
+            likeliest cause first), `layers` (each layer's share of the squared gradient norm) and
+            `not_finite` (where NaN or infinity first appears, or `None`).
         """
-        self._require_own_weights("explain_next_step")
+        self._refuse_inside_evaluating("explain_next_step")
         if self._loop is not None or self.world_size > 1:
             raise InputError("explain_next_step works in one process, and outside train.")
         source, progress = self._sources.for_training("data", data), self._progress
@@ -301,7 +397,11 @@ class Trainer:
             return Examiner(self._runner, source, step).explain(epoch, named)
 
     def set_lr_schedule(self, schedule: RateSource | None) -> None:
-        """Replace `lr_schedule`, say with one that was built from `count_steps`."""
+        """Replace the `lr_schedule` option, for example by a schedule built from `count_steps`.
+
+        Args:
+            schedule: Anything that `lr_schedule` accepts.
+        """
         steps, counters = self._runner.steps, self._runner.counters
         counters.settle()
         updates = [counts.updates for counts in counters.of_phase.values()]
@@ -311,34 +411,46 @@ class Trainer:
         self.settings["lr_schedule"] = self._settings.values["lr_schedule"] = kind
 
     def stop(self) -> None:
-        """End training after this step, on all ranks."""
+        """End `train` after the current step, on all ranks. Any one rank may call it."""
         if self._loop is not None:
             self._loop.stop = True
 
     def catch_signals(self) -> None:
-        """For a callback: have SIGTERM, SIGUSR1 and a first Ctrl-C end this `train` in order.
+        """Make SIGTERM, SIGUSR1 and a first Ctrl-C end the current `train` cleanly.
 
-        All ranks then stop at the next point at which the state can be saved, call
-        `on_interrupt`, and exit with 128 plus the signal's number.
+        After such a signal, all ranks stop at the next point at which the state can be saved, call
+        `on_interrupt`, and exit with code 128 plus the signal's number. This is for callbacks, and
+        works only inside `train`. `Checkpoint` calls it for you.
         """
         self._active_loop("catch_signals").signals.install()
 
     @property
     def clock(self) -> float:
-        """Inside `train`: monotonic seconds as the last step began, the same on every rank."""
+        """Rank 0's `time.monotonic()` at the start of the last step, in seconds.
+
+        It is the same on every rank, so callbacks can base a common decision on it. It is available
+        only inside `train`.
+        """
         return self._active_loop("clock").clock
 
     @property
     def caught_signal(self) -> int | None:
-        """Inside `train`: the number of the first signal that this rank has caught, if any."""
+        """The number of the first signal that this rank has caught, or `None`.
+
+        See `catch_signals`. It is available only inside `train`.
+        """
         code = self._active_loop("caught_signal").signals.exit_code
         return code - 128 if code else None
 
     def require_score(self, name: str, option: str = "score") -> None:
-        """For a callback: refuse a score, "name" or "set/name", that no evaluation will have.
+        """Raise `InputError` if no evaluation of the current `train` will have a score `name`.
 
-        It raises nothing where an objective, a metric or a callback may bring names of its own.
-        The error calls the name `option`.
+        A callback calls this to report a misspelt name before training starts. Nothing is raised if
+        an objective, a metric or a callback may add names that aren't known yet.
+
+        Args:
+            name: The score, as `"name"`, or `"set/name"` if there are named sets.
+            option: What the error message calls the argument that the name came from.
         """
         sources = self._active_loop("require_score").eval_sources
         if sources is None:
@@ -347,18 +459,23 @@ class Trainer:
             self._evaluator.require_score(name, option, sources)
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's `value`, in order. Every rank must call it."""
+        """Return a list of each rank's `value`, in rank order. Every rank must call it.
+
+        Args:
+            value: Any object that can be pickled.
+        """
         return self._ranks.gather(value)
 
     def background_gather(self) -> contextlib.AbstractContextManager[Callable[[Any], list[Any]]]:
-        """Gives a function like `gather` that one other thread may call while training goes on.
+        """Return a context manager that yields a `gather` function for one background thread.
 
-        Every rank must enter and leave it, on the training thread.
+        That thread may call the function while training goes on. Every rank must enter and leave
+        the block, on the training thread.
         """
         return self._ranks.separate_gather()
 
     def ema_state_dict(self) -> dict[str, Tensor]:
-        """A copy of the average, under the network's own keys."""
+        """Return a copy of the network's `state_dict`, with the moving average as its values."""
         runner = self._runner
         if not runner.average.is_on:
             raise InputError("There is no average: the trainer was made with ema=False.")
@@ -369,16 +486,28 @@ class Trainer:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """All that affects a later step. As in PyTorch, its tensors are the live ones."""
-        self._require_own_weights("state_dict")
+        """Return all the state that affects a later step, from which a run can be resumed exactly.
+
+        That includes the weights, the optimizers, the moving average, the loss scale, the schedule,
+        the position in the data and the callbacks' states. As in PyTorch, the tensors are not
+        copies.
+        """
+        self._refuse_inside_evaluating("state_dict")
         return self._state.capture()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state. A setting that has changed is applied and logged, or refused."""
+        """Restore a saved state, so that training continues from it.
+
+        An option that differs from the saved run's takes effect and is logged, or raises
+        `CheckpointError` if the run can't continue with it.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._state.restore(state)
         self.settings["seed"] = self._runner.seed.value
         if self._loop is not None:
-            self._callbacks.hand_out_states()
+            self._callbacks.load_pending_states()
 
     def _active_loop(self, name: str) -> Loop:
         if self._loop is None:
@@ -395,7 +524,7 @@ class Trainer:
                 return self._step_samples(source).named(step)
         return []
 
-    def _require_own_weights(self, name: str) -> None:
+    def _refuse_inside_evaluating(self, name: str) -> None:
         if self._evaluator.weights.are_lent:
             raise InputError(f"trainer.{name} can't be called inside trainer.evaluating().")
 
@@ -403,12 +532,13 @@ class Trainer:
         whole_steps = self._evaluator.couples_samples
         return self._sources.for_evaluation(option, data, whole_steps=whole_steps)
 
-    def _flags(self) -> contextlib.AbstractContextManager[Any]:
+    def _determinism(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context that allows only deterministic kernels, if the option asks for that."""
         device = self._ranks.device
         return device.deterministic() if self._options.deterministic else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        """Leave the caller's generators and flags as they were."""
-        with preserved(self._ranks.device), self._flags():
+        """Apply `deterministic`, and restore the caller's random generators on exit."""
+        with preserved(self._ranks.device), self._determinism():
             yield

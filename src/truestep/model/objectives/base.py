@@ -1,4 +1,4 @@
-"""What every objective offers the step, and what it may return."""
+"""The interface between the training step and an objective, and the parsing of a returned loss."""
 
 import contextlib
 import dataclasses
@@ -20,11 +20,14 @@ Count = str | Callable[[Any], Weight]
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """A batch's whole loss, with a count that is known only after the pass.
+    """A batch's loss together with its count, for a count that is known only after the pass.
+
+    Return it from a loss or from an `Objective`, for example when the pass itself draws a random
+    mask. The count is the batch's weight in its step, and a batch with a count of 0 is left out.
 
     Args:
-        value: The mean, as a scalar, or a dict of named means that are added up.
-        count: How many items it is the mean of: a number, or a tensor that holds one.
+        value: The batch's mean loss as a scalar tensor, or a dict of named means that are added up.
+        count: The number of items that `value` is the mean of, as a number or a one-element tensor.
     """
 
     value: Tensor | Mapping[str, Tensor]

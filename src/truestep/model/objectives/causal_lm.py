@@ -1,4 +1,4 @@
-"""The objective of a causal language model, which never holds all the logits."""
+"""`CausalLM`, the objective of a causal language model that never holds all the logits."""
 
 import contextlib
 import dataclasses
@@ -16,8 +16,15 @@ from truestep.model.objectives.plain import NetworkLoss
 class CausalLM(NetworkLoss):
     """The loss of a Hugging Face causal language model, in far less memory. Pass it as `loss`.
 
-    It equals `loss=None`, but makes the logits of a few positions at a time, so `result.outputs`
-    has none. For a model where that would not give its own loss, it says why and uses that.
+    It gives the same loss and gradients as `loss=None`, but computes the logits for a few positions
+    at a time, so `result.outputs` has no `logits`. An evaluation computes all the logits only if a
+    metric other than `perplexity` needs them. The rest of the model's `forward` runs unchanged, so
+    LoRA, tuned prompts, `shift_labels` and a router's added loss work.
+
+    `create_trainer` runs three passes on six tokens, which hooks see, to measure any scale or cap
+    on the logits and to compare the result with the model's built-in loss. It warns and uses the
+    built-in loss if the output layer is not a plain `nn.Linear` or has hooks, if the model has
+    another `loss_function`, or if the model uses the logits for anything else.
     """
 
     _head: ChunkedHead | None = None

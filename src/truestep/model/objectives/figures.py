@@ -1,4 +1,4 @@
-"""`truestep.log`: figures that a pass reports beside its loss."""
+"""`truestep.log`, which reports figures from inside a forward pass."""
 
 import threading
 from typing import Any
@@ -10,10 +10,10 @@ from truestep.errors import InputError
 
 
 class _Current(threading.local):
-    """The figures of the pass that this thread is running, or None outside one."""
+    """Holds the figures of the pass that this thread is running, or None outside a pass."""
 
     def __init__(self) -> None:
-        # Not on the class, whose value the compiler of torch 2.11 would read in its place.
+        # No default on the class: torch 2.11's compiler would read it instead of this attribute.
         self.figures: list[tuple[str, Any]] | None = None
 
 
@@ -21,10 +21,16 @@ _current = _Current()
 
 
 def log(name: str, value: Tensor | float) -> None:
-    """Inside a pass: report a figure, which `result.terms` gives as its mean over the step.
+    """Report a figure, such as an accuracy, from inside the network, the loss or an objective.
 
-    `value` is the batch's mean, or a tensor to take the mean of. The host waits for nothing.
-    Outside a trainer's pass this does nothing, so the network still runs on its own.
+    The figure's mean over the step's samples appears in `result.terms`, the logs and the epoch's
+    summary. In an evaluation it appears among the scores. The call never makes the host wait for
+    the device. Outside a trainer it does nothing, so the network still runs without one. From a
+    callback, use `Trainer.log` instead.
+
+    Args:
+        name: Any text other than `"loss"`.
+        value: The batch's mean, or a tensor whose mean is taken.
     """
     check_name(name)
     if not isinstance(value, (Tensor, int, float)):
@@ -37,12 +43,16 @@ def log(name: str, value: Tensor | float) -> None:
 
 
 def check_name(name: Any, whose: str = "A figure's") -> None:
+    """Raise `InputError` unless `name` is a non-empty string other than "loss".
+
+    `whose` starts the message, as in "A phase's".
+    """
     if not isinstance(name, str) or name in ("", "loss"):
         raise InputError(f"{whose} name must be text other than 'loss', got {name!r}.")
 
 
 class LoggedFigures:
-    """Collects what is logged inside a `with` block."""
+    """A context manager that collects the figures which `log` is given inside its block."""
 
     def __enter__(self) -> "LoggedFigures":
         self._figures: list[tuple[str, Any]] = []
@@ -53,7 +63,10 @@ class LoggedFigures:
         _current.figures = self._outer
 
     def means(self, zero: Tensor) -> dict[str, Tensor]:
-        """By name, in the dtype and on the device of `zero`. A name logged twice has the mean."""
+        """Return each name's mean over its calls of `log`, on the device of the scalar `zero`.
+
+        Adding `zero` also turns Python numbers into tensors of its dtype.
+        """
         if not self._figures:
             return {}
         by_name: dict[str, list[Tensor]] = {}
