@@ -97,11 +97,12 @@ def test_predict_ranks_classes_goes_past_a_bad_picture_and_writes_out(run, data,
 
 
 def test_predict_reads_names_from_standard_input(run, data, monkeypatch):
-    monkeypatch.setattr(
-        "sys.stdin", io.StringIO(f"{data}/val/red/0.png\r\n\n{data}/val/blue/0.png")
-    )
+    piped = f"{data}/val/red/0.png\r\n\n{data}/val/blue/0.png".encode("utf-8-sig")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
     assert [found["label"] for found in predictions(run)] == ["red", "blue"]
     assert "nothing to predict" in refusal("predict", run, "-")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("é.png".encode("cp1252"))))
+    assert "not UTF-8" in refusal("predict", run, "-")
 
 
 def test_onnxruntime_alone_gives_the_runs_predictions(run, data, tmp_path):

@@ -144,7 +144,7 @@ def test_eval_repeats_the_scores_and_takes_all_of_other_data(trained, tmp_path):
 def test_predict_takes_prompts_files_and_standard_input(trained, tmp_path, monkeypatch):
     (tmp_path / "prompts.txt").write_bytes("Bär =\r\n\r\nMaus =\r\n".encode("utf-8-sig"))
     lines = write_lines(tmp_path / "prompts.jsonl", PAIRS[1:2])
-    monkeypatch.setattr(sys, "stdin", io.StringIO("bitte Hund =\n"))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"bitte Hund =\n")))
     found = truestep("predict", trained, "Hund =", tmp_path / "prompts.txt", lines, "-").out
     assert found.splitlines() == [" dog", " bear", "", " mouse", " cat", " dog"]
     found = truestep("predict", trained, "Bär =", "--json").out

@@ -14,7 +14,7 @@ from truestep.recipes.common.text import read_lines, read_names
 
 
 def test_a_class_list_from_any_editor_equals_a_clean_one(tmp_path):
-    text = unicodedata.normalize("NFD", "café \r\n\r\n\tankle boot\r\nÉclair\r\n\r\n")
+    text = unicodedata.normalize("NFD", "café \r\n\r\n\tankle boot\rÉclair\r\n\r\n")
     (tmp_path / "classes.txt").write_bytes(text.encode("utf-8-sig"))
     assert read_names(tmp_path / "classes.txt") == ["café", "ankle boot", "Éclair"]
 

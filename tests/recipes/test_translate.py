@@ -83,7 +83,8 @@ def test_predict_translates_typed_sentences_and_files_line_for_line(trained, tmp
 
 def test_predict_takes_sentences_from_standard_input(trained, monkeypatch):
     german, english = toy_splits()["train"][0]
-    monkeypatch.setattr("sys.stdin", io.StringIO(f"{german}\n\nnotes.txt\n"))
+    piped = f"{german}\r\n\r\nnotes.txt\r\n".encode("utf-8-sig")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
     found = [json.loads(line) for line in truestep("predict", trained, "--json").out.splitlines()]
     assert found[0] == {"input": german, "translation": english}
     assert [one["input"] for one in found[1:]] == ["", "notes.txt"]

@@ -70,15 +70,25 @@ def test_explicit_paths(tmp_path, monkeypatch):
     assert opened("translate-gru", None, *keys).settings.val_files[0] == tmp_path / "xval"
 
 
-def test_a_lone_cr_ends_a_line_only_in_a_file_without_lf(tmp_path):
+def test_a_stray_cr_does_not_shift_the_pairs(tmp_path):
     (tmp_path / "train.de").write_bytes(b"eins\rzwei\ndrei\nvier\n")
     (tmp_path / "train.en").write_bytes(b"one two\r\nthree\r\nfour\rfive\r\n")
-    (tmp_path / "val.de").write_bytes(b"ja\rnein\r")
+    (tmp_path / "val.de").write_bytes(b"ja\r\r\nnein\r")
     (tmp_path / "val.en").write_bytes(b"yes\nno\n")
     assert read(tmp_path) == {
         "train": [("eins zwei", "one two"), ("drei", "three"), ("vier", "four five")],
         "val": [("ja", "yes"), ("nein", "no")],
     }
+    (tmp_path / "pairs.tsv").write_bytes(b"eins\rzwei\tone two\ndrei\tthree\n")
+    assert read(tmp_path, "val_files=pairs.tsv")["val"] == read(tmp_path)["train"][:2]
+
+
+def test_sentences_that_end_in_cr_alone_are_refused(tmp_path):
+    write_sides(tmp_path, ("{}.de", "{}.en"))
+    (tmp_path / "val.de").write_bytes(b"ja\rnein\r")
+    (tmp_path / "val.en").write_bytes(b"yes\rno\r")
+    with pytest.raises(InputError, match=r"val\.de is a single line, since CR alone"):
+        read(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,6 @@ def toy(tmp_path):
 SAVED_AS = {
     "byte-order mark": lambda name, text: (name, text.encode("utf-8-sig")),
     "CRLF": lambda name, text: (name, text.replace("\n", "\r\n").encode()),
-    "CR": lambda name, text: (name, text.replace("\n", "\r").encode()),
     "no last newline": lambda name, text: (name, text.rstrip().encode()),
     "empty lines at the end": lambda name, text: (name, f"{text}\n \n".encode()),
     "stray spaces": lambda name, text: (name, text.replace("\n", " \t\n ").encode()),

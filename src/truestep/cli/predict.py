@@ -1,6 +1,7 @@
-"""`truestep predict`."""
+"""The command `truestep predict`, which applies a trained run to new inputs."""
 
 import csv
+import io
 import json
 import sys
 from pathlib import Path
@@ -31,13 +32,13 @@ def predict(
         Path | None,
         Option(
             metavar="PATH",
-            help="Write the results too: into this folder, or this .txt, .tsv, .csv, .json or "
+            help="Also write the results into this folder, or this .txt, .tsv, .csv, .json or "
             ".jsonl file. Without it, masks go to RUN/predictions.",
         ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object for each input.")] = False,
     top_k: Annotated[
-        int | None, Option("--top-k", min=1, metavar="K", help="The K likeliest classes.")
+        int | None, Option("--top-k", min=1, metavar="K", help="Show the K likeliest classes.")
     ] = None,
     ema: Ema = None,
     best: Best = None,
@@ -48,7 +49,7 @@ def predict(
     from truestep.recipes.runner.trained import TrainedRun
 
     file = _results_file(expand(out), as_json) if out else None
-    names = [name for word in inputs or ["-"] for name in (_piped() if word == "-" else [word])]
+    names = [name for arg in inputs or ["-"] for name in (_piped_lines() if arg == "-" else [arg])]
     if file and file.exists() and str(file.resolve()) in {str(Path.cwd() / n) for n in names}:
         raise InputError(f"{file} is an input too. Give --out another name.")
     trained = TrainedRun(run, overrides or [], ema=ema, best=best, trust_code=trust_code)
@@ -78,6 +79,7 @@ def predict(
 
 
 def _results_file(out: Path, as_json: bool) -> Path:
+    """Return the file to write for `--out`, which names either that file or its folder."""
     if out.suffix.lower() in _FILE_SUFFIXES and not out.is_dir():
         return out
     if out.is_file():
@@ -85,17 +87,17 @@ def _results_file(out: Path, as_json: bool) -> Path:
     return out / ("predictions.jsonl" if as_json else "predictions.txt")
 
 
-def _piped() -> list[str]:
+def _piped_lines() -> list[str]:
+    """Return the lines of standard input. LF or CRLF ends a line, as for `wc -l`."""
     from truestep.recipes.common.predictions import LiteralInput
 
+    piped = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()
     try:
-        text = "" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.read()
-        text.encode()  # Python passes bytes that are not UTF-8 on as surrogates.
+        text = piped.decode("utf-8-sig")
     except UnicodeError:
         raise InputError(
             "standard input is not UTF-8 text. Send a file's name or a sentence on each line."
         ) from None
     if not text.strip():
         raise InputError("there is nothing to predict. Give INPUTs, or pipe them in, one a line.")
-    lines = text.removeprefix("\ufeff").removesuffix("\n").split("\n")
-    return [LiteralInput(line.removesuffix("\r")) for line in lines]
+    return [LiteralInput(line.rstrip("\r\n")) for line in io.StringIO(text)]

@@ -1,4 +1,4 @@
-"""CSV and TSV files, as spreadsheets save them."""
+"""Parsing the rows of CSV and TSV files."""
 
 import csv
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ MAX_ROWS = 20_000_000
 
 
 class Row(NamedTuple):
-    """The tidied cells of a row, and the number of the line on which it ends."""
+    """A table's row: the number (from 1) of the line on which it ends, and its stripped cells."""
 
     line: int
     cells: list[str]
@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 
 def parse_rows(path: Path, lines: Sequence[str], delimiter: str) -> list[Row]:
-    """The rows that hold anything. `lines` are those of `read_raw_lines(path)`."""
+    """Parse `lines` as CSV and return the rows that are not blank. `path` is only for messages."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [Row(reader.line_num, [tidy(cell) for cell in cells]) for cells in reader]

@@ -1,4 +1,4 @@
-"""Lines of text and lists of names, as editors save them."""
+"""Reading lines and lists of names from UTF-8 text files."""
 
 import gzip
 import re
@@ -12,41 +12,54 @@ from truestep.errors import InputError
 MAX_LINE_CHARACTERS = 1_000_000
 MAX_NAMES = 100_000
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-"""A byte that did not decode, or a NUL: UTF-16 without a byte-order mark decodes, as nonsense."""
+"""Matches a byte that is not UTF-8, or a NUL, which is how UTF-16 looks when read as UTF-8."""
 
 
 def tidy(text: str) -> str:
-    """Without surrounding space, and with accents composed (macOS stores them apart)."""
+    """Strip `text` and compose its accents (NFC), which macOS stores as separate characters."""
     return unicodedata.normalize("NFC", text).strip()
 
 
 def read_lines(path: Path, *, most: int | None = None, tidied: bool = True) -> list[str]:
-    """The tidied lines of a UTF-8 file, gzipped if it is named so. Empty lines keep their place.
+    """Return a text file's lines, empty ones included. LF, CRLF and CR each end a line.
 
-    LF and CRLF end a line. CR does so only in a file without them, and is otherwise a space. So
-    neither it, nor a form feed or U+2028, can shift parallel text.
+    Each line goes through `tidy`, or with `tidied=False` loses only its line ending. A file of
+    more than `most` lines is refused.
     """
-    pieces = read_raw_lines(path, most=most)
-    cr_ends_lines = not any(piece.endswith("\n") for piece in pieces)
-    lines, start = [], ""
-    for piece in pieces:
-        if piece.endswith("\r") and not cr_ends_lines:
-            start += f"{piece[:-1]} "
-        else:
-            lines.append(start + piece)
-            start = ""
-    lines += [start] if start else []
+    lines = read_raw_lines(path, most=most)
     return [tidy(line) if tidied else line.rstrip("\r\n") for line in lines]
 
 
-def read_raw_lines(path: Path, *, most: int | None = None) -> list[str]:
-    """A file's text, cut after each LF, CRLF and CR, and checked against the limits."""
+def read_aligned_lines(path: Path) -> list[str]:
+    """Return the untidied lines of a file of sentences, counted as `wc -l` counts them.
+
+    Only LF or CRLF ends a line, and any other CR becomes a space. Crawled corpora have stray CRs
+    inside sentences, and a break there would pair every later line with the wrong translation.
+    """
+    lines = [line.rstrip("\r\n") for line in read_raw_lines(path, newline="\n")]
+    if len(lines) == 1 and "\r" in lines[0]:
+        raise InputError(
+            f"{path} is a single line, since CR alone does not end a sentence. Save the file with "
+            "LF or CRLF line endings."
+        )
+    return [line.replace("\r", " ") for line in lines]
+
+
+def read_raw_lines(path: Path, *, most: int | None = None, newline: str = "") -> list[str]:
+    """Return a UTF-8 file's lines with their endings, as `csv.reader` needs them.
+
+    A file named `.gz` is decompressed, and a byte-order mark is dropped. `newline` is passed to
+    `open`. Text that is not UTF-8, an over-long line, or more than `most` lines raise `InputError`.
+    """
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file.")
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     lines: list[str] = []
     try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        # Strict decoding fails on a whole buffer, so the message could not name the line.
+        with opener(
+            path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline=newline
+        ) as file:
             while line := file.readline(MAX_LINE_CHARACTERS + 1):
                 if len(line) > MAX_LINE_CHARACTERS:
                     raise InputError(
@@ -66,13 +79,13 @@ def read_raw_lines(path: Path, *, most: int | None = None) -> list[str]:
 
 
 def some(names: Sequence[str], most: int = 8) -> str:
-    """The first few names, for a message."""
+    """Quote the first `most` names for a message, and say how many more there are."""
     more = f" and {len(names) - most:,} more" if names[most:] else ""
     return ", ".join(map(repr, names[:most])) + more
 
 
 def read_names(path: Path) -> list[str]:
-    """A list of classes, one a line. Empty lines don't count, and no name may come twice."""
+    """Read a file with one class name on each line. Skip empty lines, and refuse a repeat."""
     names: dict[str, int] = {}
     for number, name in enumerate(read_lines(path, most=MAX_NAMES), 1):
         if name in names:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from truestep.errors import InputError
 from truestep.recipes.common.tables import Row, parse_rows
-from truestep.recipes.common.text import read_lines, read_raw_lines, some, tidy
+from truestep.recipes.common.text import read_aligned_lines, read_lines, read_raw_lines, some, tidy
 
 logger = logging.getLogger("truestep")
 
@@ -92,18 +92,14 @@ def _csv_rows(path: Path) -> list[Row]:
 
 def _tsv_rows(path: Path) -> list[Row]:
     """A quote is a character like any other, unless a spreadsheet has quoted the cells."""
-    lines = enumerate(read_lines(path, tidied=False), 1)
-    rows = [Row(number, [tidy(cell) for cell in line.split("\t")]) for number, line in lines]
+    lines = read_aligned_lines(path)
+    rows = [Row(n, [tidy(cell) for cell in line.split("\t")]) for n, line in enumerate(lines, 1)]
     rows = [row for row in rows if any(row.cells)]
     with_quotes = [cell for row in rows for cell in row.cells if '"' in cell]
     every_cell = len(with_quotes) == sum(bool(cell) for row in rows for cell in row.cells)
     is_doubled = any('""' in cell for cell in with_quotes)
-    if not ((every_cell or is_doubled) and all(map(_QUOTED.fullmatch, with_quotes))):
-        return rows
-    return [
-        Row(row.line, [c[1:-1].replace('""', '"') if '"' in c else c for c in row.cells])
-        for row in rows
-    ]
+    is_quoted = (every_cell or is_doubled) and all(map(_QUOTED.fullmatch, with_quotes))
+    return parse_rows(path, lines, "\t") if is_quoted else rows
 
 
 def _read_json_lines(path: Path, languages: tuple[str, str]) -> Sides:

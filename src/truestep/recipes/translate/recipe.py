@@ -23,7 +23,7 @@ from truestep.recipes.common.findings import Finding, Table
 from truestep.recipes.common.holdout import Holdout
 from truestep.recipes.common.mistakes import spread_over
 from truestep.recipes.common.predictions import LiteralInput, Prediction
-from truestep.recipes.common.text import read_lines, tidy
+from truestep.recipes.common.text import read_aligned_lines, tidy
 from truestep.recipes.config.given import Given
 from truestep.recipes.config.settings import Settings
 from truestep.recipes.translate.batches import LengthBatches, collate, encode, pad
@@ -257,13 +257,13 @@ class Translate(Recipe[S]):
 
 def _input_lines(text: str) -> list[str]:
     if isinstance(text, LiteralInput):
-        return [tidy(text.replace("\r", " "))]
+        return [tidy(text)]
     try:
         is_file = Path(text).is_file()
     except OSError:  # A sentence can be too long for a file's name.
         is_file = False
     if is_file:
-        return read_lines(Path(text))
+        return [tidy(line) for line in read_aligned_lines(Path(text))]
     if re.fullmatch(r"\S*/\S*\.\w+|\S+\.(txt|gz)", text):
         raise InputError(f"{text} looks like a file, but there is none. Check the path.")
     return [tidy(text)]

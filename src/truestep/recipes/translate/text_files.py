@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.sax.saxutils import unescape
 
 from truestep.errors import InputError, did_you_mean
-from truestep.recipes.common.text import read_lines
+from truestep.recipes.common.text import read_aligned_lines, read_lines, tidy
 from truestep.recipes.translate.corpus import VALIDATION_NAMES, Files, Split, make_split
 from truestep.recipes.translate.pair_files import FORMATS, SIDE_NAMES, read_pair_file
 
@@ -29,7 +29,7 @@ def read_split(
 
 
 def _read_parallel(paths: Sequence[Path]) -> list[list[str]]:
-    sides = [read_lines(path) for path in paths]
+    sides = [[tidy(line) for line in read_aligned_lines(path)] for path in paths]
     shorter = min(map(len, sides))
     if any(line for side in sides for line in side[shorter:]):
         sizes = (
