@@ -241,6 +241,36 @@ def test_a_backbone_that_is_unfrozen_after_an_epoch(by, adds_group, half, tmp_pa
     assert not network[0].weight.float().allclose(mlp(batchnorm=True)[0].weight, atol=0.005)
 
 
+def unfreezing_in_stages(folder, steps, by="script"):
+    """Trains the head, and gives the optimizer one more layer after steps 1 and 3."""
+    network = mlp(batchnorm=True)
+    optimizer = torch.optim.Adam(network[4].parameters(), 0.05)
+    trainer, callbacks = trainer_for(network, optimizer), [ts.Checkpoint(folder)]
+    trainer.train(None, DATA, max_steps=1, callbacks=callbacks)
+    for layer, until in ((1, 3), (0, steps)):
+        group = {"params": list(network[layer].parameters())[: 1 if by == "part" else None]}
+        add = Calls("on_train_begin", lambda _, group=group: optimizer.add_param_group(group))
+        saved_groups = trainer.state_dict()["optimizers"][0]["state_dict"]["param_groups"]
+        assert len(saved_groups) == 1 + (trainer.global_step > 1) + (trainer.global_step > 3)
+        if by != "hook":
+            add.on_train_begin(trainer)
+        trainer.train(None, DATA, max_steps=until, callbacks=callbacks + [add] * (by == "hook"))
+        assert any(each is group for each in optimizer.param_groups)
+    assert "add_param_group" not in vars(optimizer)
+    return trainer
+
+
+@pytest.mark.parametrize("by", ["script", "hook"])
+def test_groups_that_the_script_adds_again_get_their_saved_state(by, tmp_path):
+    assert_resumes(lambda folder, steps: unfreezing_in_stages(folder, steps + 2, by), tmp_path)
+
+
+def test_a_group_that_is_added_again_with_other_parameters_is_refused(tmp_path):
+    unfreezing_in_stages(tmp_path, 4)
+    with pytest.raises(ts.InputError, match="overlaps the checkpoint's parameter group 1"):
+        unfreezing_in_stages(tmp_path, 5, by="part")
+
+
 def test_a_layer_that_the_script_no_longer_freezes_trains(tmp_path):
     frozen = mlp()
     frozen[0].requires_grad_(False)
@@ -257,9 +287,11 @@ def test_a_group_that_is_added_to_a_phase_is_trained_and_resumed(tmp_path):
         phases = {"only": ts.Phase(nn.CrossEntropyLoss(), optimizer)}
         trainer = ts.create_trainer(network, phases, None, device="cpu")
         trainer.train(epochs, DATA, callbacks=[add, ts.Checkpoint(folder)])
+        assert len(optimizer.param_groups) == 2
         return network[0].weight
 
     run(tmp_path / "broken", 2)
+    run(tmp_path / "broken", 2)  # A finished run keeps the group too.
     assert_identical(resumed := run(tmp_path / "broken", 3), run(tmp_path / "whole", 3))
     assert not resumed.equal(mlp()[0].weight)
 

@@ -1,21 +1,115 @@
-"""Parameters that were added to the optimizers, or taken from them, as training went on."""
+"""Resuming a run whose optimizers gained or lost parameters during training."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truestep._support.stateful import Change, SavedState, Stateful
-from truestep.errors import CheckpointError
+from truestep.errors import CheckpointError, InputError
 from truestep.optim.update import held_groups
 
 
-class ParameterGroups(Stateful):
-    """Gives each optimizer the groups that it had when it was saved, as by `add_param_group`."""
+@dataclasses.dataclass(eq=False)
+class _RestoredGroup:
+    """A parameter group that a checkpoint added to `optimizer.param_groups`, at `index`.
 
-    def __init__(self, optimizers: Sequence[Optimizer], model: nn.Module) -> None:
-        self._optimizers, self._model = optimizers, model
+    While the group is withheld, `group` has its dict and `state` its parameters' optimizer state.
+    """
+
+    optimizer: Optimizer
+    index: int
+    parameters: set[Tensor]
+    group: dict[str, Any] | None = None
+    state: dict[Tensor, Any] = dataclasses.field(default_factory=dict)
+
+
+class RestoredGroups:
+    """The parameter groups that a checkpoint has added, and that the script may add again.
+
+    A resumed script runs its set-up again: `add_param_group` in `on_train_begin`, or after a call
+    of `train` that the checkpoint is already past. PyTorch refuses a parameter that the optimizer
+    already holds, so the restored groups are taken out of the optimizer while that code runs. A
+    group that the script adds in the meantime then gets the saved options and state.
+    """
+
+    def __init__(self) -> None:
+        self._groups: list[_RestoredGroup] = []
+
+    def record(self, optimizer: Optimizer, added: Mapping[int, list[Tensor]]) -> None:
+        """Note the groups, by index, that loading a state has just added to `optimizer`."""
+        self._groups += [_RestoredGroup(optimizer, i, set(group)) for i, group in added.items()]
+
+    def withhold(self) -> None:
+        """Take the restored groups, with their state, out of their optimizers."""
+        for each in reversed(self._groups):
+            if each.group is None:
+                each.group = each.optimizer.param_groups.pop(each.index)
+                state = each.optimizer.state
+                each.state = {p: state.pop(p) for p in each.group["params"] if p in state}
+
+    def put_back(self) -> None:
+        """Return each withheld group to its index, merged with the script's copy if it has one."""
+        for each in list(self._groups):
+            if each.group is None:
+                continue
+            groups, group = each.optimizer.param_groups, each.group
+            for index, held in enumerate(map(set, held_groups(each.optimizer))):
+                if held == each.parameters:
+                    group = groups.pop(index)  # The script may still refer to this dict.
+                    group.update(each.group)
+                    self._groups.remove(each)
+                    break
+                if held & each.parameters:
+                    raise InputError(
+                        f"The optimizer was given a group of {len(held)} tensors that overlaps "
+                        f"the checkpoint's parameter group {each.index}, which has "
+                        f"{len(each.parameters)}. Pass add_param_group the same parameters as "
+                        "before, or start a new run in another folder."
+                    )
+            groups.insert(each.index, group)
+            each.optimizer.state.update(each.state)
+            each.group, each.state = None, {}
+
+    def keep(self) -> None:
+        """Put the groups back for good, because training goes on with them."""
+        self.put_back()
+        self._groups = []
+
+    @contextlib.contextmanager
+    def withheld(self) -> Iterator[None]:
+        """Withhold the restored groups inside the block."""
+        self.withhold()
+        try:
+            yield
+        finally:
+            self.put_back()
+
+    @contextlib.contextmanager
+    def present(self) -> Iterator[None]:
+        """Put any withheld groups back for the length of the block."""
+        were_withheld = any(each.group is not None for each in self._groups)
+        self.put_back()
+        try:
+            yield
+        finally:
+            if were_withheld:
+                self.withhold()
+
+
+class ParameterGroups(Stateful):
+    """Saves which parameters each group holds, if that has changed since the trainer was made.
+
+    On resume it rebuilds those groups, so that the optimizer's saved state can be loaded.
+    """
+
+    def __init__(
+        self, optimizers: Sequence[Optimizer], model: nn.Module, restored: RestoredGroups
+    ) -> None:
+        self._optimizers, self._model, self._restored = optimizers, model, restored
         self._first_sizes = [_sizes(optimizer.param_groups) for optimizer in optimizers]
 
     def shared_state(self) -> dict[str, Any]:
@@ -26,14 +120,18 @@ class ParameterGroups(Stateful):
         return {"parameter_groups": {"first_sizes": self._first_sizes, "names": groups}}
 
     def _to_regroup(self, saved: SavedState) -> Iterable[tuple[Optimizer, list[list[Tensor]]]]:
+        """Yield each optimizer whose group sizes differ from the saved ones, with its saved groups.
+
+        Raises `CheckpointError` unless the difference comes from changes made during that run.
+        """
         parameters = dict(self._model.named_parameters())
         states, entry = saved.entries["optimizers"], saved.entries.get("parameter_groups")
-        for place, (optimizer, state) in enumerate(zip(self._optimizers, states, strict=False)):
+        for index, (optimizer, state) in enumerate(zip(self._optimizers, states, strict=False)):
             then, now = _sizes(state["state_dict"]["param_groups"]), _sizes(optimizer.param_groups)
             if then == now:
                 continue
-            began_alike = entry and entry["first_sizes"][place] == self._first_sizes[place]
-            names = entry["names"][place] if entry and began_alike else []
+            began_alike = entry and entry["first_sizes"][index] == self._first_sizes[index]
+            names = entry["names"][index] if entry and began_alike else []
             if len(names) < len(now) or any(n not in parameters for each in names for n in each):
                 raise CheckpointError(
                     f"its optimizer has parameter groups of {then} tensors, and this run's of {now}"
@@ -48,28 +146,11 @@ class ParameterGroups(Stateful):
         for optimizer, groups in self._to_regroup(saved):
             masters = vars(optimizer).get("_truestep_masters", {})
             present = len(optimizer.param_groups)
-            for group, parameters in zip(optimizer.param_groups, groups, strict=False):
+            # The new groups get their options when the optimizer's state is loaded.
+            optimizer.param_groups += [{"params": []} for _ in groups[present:]]
+            for group, parameters in zip(optimizer.param_groups, groups, strict=True):
                 group["params"][:] = [masters.get(p, p) for p in parameters]
-            # Their options come with the optimizer's state.
-            optimizer.param_groups += [{"params": list(each)} for each in groups[present:]]
-            if groups[present:]:
-                vars(optimizer)["add_param_group"] = _UnlessRestored(optimizer, groups[present:])
-
-
-class _UnlessRestored:
-    """`add_param_group`, for a script that is run again, and adds a group that is back already."""
-
-    def __init__(self, optimizer: Optimizer, groups: list[list[Tensor]]) -> None:
-        self._add, self._restored = optimizer.add_param_group, [set(group) for group in groups]
-
-    def __call__(self, group: dict[str, Any]) -> None:
-        given = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
-        parameters = {each[1] if isinstance(each, tuple) else each for each in given}
-        if parameters in self._restored:
-            self._restored.remove(parameters)
-        else:
-            group["params"] = given
-            self._add(group)
+            self._restored.record(optimizer, dict(enumerate(groups[present:], present)))
 
 
 def _sizes(groups: list[dict[str, Any]]) -> list[int]:

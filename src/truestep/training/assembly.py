@@ -20,7 +20,7 @@ from truestep.model.objectives.choice import counting_of
 from truestep.model.objectives.custom import WholeStep
 from truestep.model.recomputation import Recomputation, recomputed_modules
 from truestep.model.saved_weights import SavedWeights
-from truestep.optim.added import ParameterGroups
+from truestep.optim.added import ParameterGroups, RestoredGroups
 from truestep.optim.clipping import Clip, resolve_clips
 from truestep.optim.ema import MovingAverage, resolve_ema
 from truestep.optim.masters import Masters
@@ -195,14 +195,16 @@ def assemble(
     # In the order in which they are restored.
     stateful_parts = [guard, counters, precision, memory_format, SavedWeights(model)]
     stateful_parts += [runner.freezing]
+    restored_groups = RestoredGroups()
     for each in runnable:
-        stateful_parts += _in_phase(each, [ParameterGroups(each.step.update.optimizers, model)])
+        groups = ParameterGroups(each.step.update.optimizers, model, restored_groups)
+        stateful_parts += _in_phase(each, [groups])
     stateful_parts += [masters]
     stateful_parts += [part for phase in runnable for part in _stateful_parts(phase, counters)]
     stateful_parts += [average, optimizer_modes, half_check, runner.split, eval_split]
     elsewhere = [*model.modules(), *model.parameters(), *optimizers]
     stateful_parts += [SavedUserState(state, local_buffers, elsewhere, device.location, ranks.size)]
-    return Trainer(runner, evaluator, phases, stateful_parts, options, settings)
+    return Trainer(runner, evaluator, phases, stateful_parts, restored_groups, options, settings)
 
 
 @dataclasses.dataclass

@@ -11,6 +11,7 @@ from truestep._support.interrupts import DelayedInterrupt, uninterrupted_enter_e
 from truestep.data.delivery import deliver
 from truestep.data.source import BatchSource, StepBatches
 from truestep.errors import InputError
+from truestep.optim.added import RestoredGroups
 from truestep.parallel.agreement import require_same_data, require_same_first_step
 from truestep.parallel.ranks import RankStatus
 from truestep.step.runner import StepRunner
@@ -57,6 +58,7 @@ class Loop:
     source: BatchSource
     eval_sources: EvalSources | None
     limits: Limits
+    restored_groups: RestoredGroups
 
     def __post_init__(self) -> None:
         self._counters, self._ranks = self.runner.counters, self.runner.engine.ranks
@@ -75,8 +77,12 @@ class Loop:
                 exits.callback(callback.on_train_exit, self.callbacks.trainer)
             self.clock = ranks.gather(time.monotonic())[0]
             fire("on_train_setup")
-            with self.runner.freezing.kept_as_restored():
+            with self.runner.freezing.kept_as_restored(), self.restored_groups.withheld():
                 fire("on_train_begin")
+            if self._is_past_limits():  # The script has yet to add the groups of its later calls.
+                exits.callback(self.restored_groups.withhold)
+            else:
+                self.restored_groups.keep()
             self._require_followed_score()
             fire("_before_first_step")
             try:
@@ -107,6 +113,14 @@ class Loop:
         epochs, max_steps = self.limits.epochs, self.limits.max_steps
         return (epochs is not None and self.progress.epoch >= epochs) or (
             max_steps is not None and self._counters.steps >= max_steps
+        )
+
+    def _is_past_limits(self) -> bool:
+        """Return whether more steps are done already than this call of `train` asks for."""
+        epochs, max_steps, steps = self.limits.epochs, self.limits.max_steps, self._counters.steps
+        epoch_ends = [0, *(summary["step"] for summary in self.progress.history)]
+        return (max_steps is not None and steps > max_steps) or (
+            epochs is not None and epochs < len(epoch_ends) and steps > epoch_ends[epochs]
         )
 
     def _begin(self) -> None:

@@ -18,6 +18,7 @@ from truestep.devices.randomness import Seeds, preserved
 from truestep.errors import InputError
 from truestep.model.objectives.base import describe
 from truestep.model.objectives.figures import check_name
+from truestep.optim.added import RestoredGroups
 from truestep.optim.rates import RateSource
 from truestep.options import Options
 from truestep.parallel.agreement import require_same_among_peers
@@ -63,6 +64,7 @@ class Trainer:
         evaluator: Evaluator,
         phases: Sequence[CheckedPhase],
         stateful_parts: Sequence[Stateful],
+        restored_groups: RestoredGroups,
         options: Options,
         settings: Settings,
     ) -> None:
@@ -73,6 +75,7 @@ class Trainer:
         parts = [*stateful_parts, self._progress, self._sources.memory, self._callbacks]
         resumable_seed = runner.seed if options.seed is None else None
         self._state = TrainerState(parts, settings, runner.engine, resumable_seed)
+        self._restored_groups = restored_groups
         self._loop: Loop | None = None
         self._step_was_called = False
 
@@ -165,6 +168,7 @@ class Trainer:
             source=source,
             eval_sources=None if eval_data is None else self._eval_sources("eval_data", eval_data),
             limits=limits,
+            restored_groups=self._restored_groups,
         )
         try:
             with self._running(), self._ranks.sharing_failures():
@@ -192,6 +196,7 @@ class Trainer:
         if not batches and self.world_size == 1:
             raise InputError("step needs at least one batch.")
         self._refuse_inside_evaluating("step")
+        self._restored_groups.keep()
         with self._running():
             data = StepBatches(list(batches), {}, last=False)
             if not self._step_was_called:
@@ -388,7 +393,7 @@ class Trainer:
         epoch, cursor = (
             (self.epoch + 1, {}) if progress.exhausted else (self.epoch, progress.cursor)
         )
-        with self._running(), contextlib.closing(source):
+        with self._running(), self._restored_groups.present(), contextlib.closing(source):
             with contextlib.closing(deliver(source, epoch, cursor)) as steps:
                 step = next(steps)
             if not step.batches:
@@ -493,7 +498,8 @@ class Trainer:
         copies.
         """
         self._refuse_inside_evaluating("state_dict")
-        return self._state.capture()
+        with self._restored_groups.present():
+            return self._state.capture()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore a saved state, so that training continues from it.
@@ -504,7 +510,8 @@ class Trainer:
         Args:
             state: What `state_dict` returned.
         """
-        self._state.restore(state)
+        with self._restored_groups.present():
+            self._state.restore(state)
         self.settings["seed"] = self._runner.seed.value
         if self._loop is not None:
             self._callbacks.load_pending_states()
