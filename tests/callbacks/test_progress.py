@@ -1,21 +1,43 @@
-import io
+import contextlib
 import multiprocessing
 import os
+import pty
 import re
 import socket
 import sys
+import termios
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import truestep as ts
 from support.logged_runs import Crash, CrashAt, Results, loader, make_trainer, read_rows
+from support.tiny import Calls
 from truestep.callbacks import progress
 
 
-class Terminal(io.StringIO):
-    def isatty(self):
-        return True
+def shown_in_a_terminal(action, monkeypatch, rows=24):
+    """Run `action` with both standard streams on a pseudo-terminal, and return what it got."""
+    reader, writer = pty.openpty()
+    termios.tcsetwinsize(writer, (rows, 100))
+
+    def read_all():
+        chunks = []
+        with contextlib.suppress(OSError):  # Linux's way to say that the writer has closed.
+            while chunk := os.read(reader, 4096):
+                chunks.append(chunk)
+        os.close(reader)
+        return b"".join(chunks).decode().replace("\r\n", "\n")
+
+    with ThreadPoolExecutor(1) as pool:
+        shown = pool.submit(read_all)
+        with os.fdopen(writer, "w", encoding="utf-8") as terminal, monkeypatch.context() as patch:
+            patch.setenv("TERM", "xterm")
+            patch.setattr(sys, "stdout", terminal)
+            patch.setattr(sys, "stderr", terminal)
+            action(terminal)
+        return shown.result()
 
 
 @pytest.fixture
@@ -66,17 +88,33 @@ def test_data_of_unknown_length_has_no_time_left(capsys, every_step):
     assert "left" not in shown
 
 
-def test_a_terminal_gets_a_bar_and_is_restored_after_an_error(monkeypatch, every_step):
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(sys, "stdout", terminal := Terminal())
-    with pytest.raises(Crash):
-        make_trainer().train(2, loader(), callbacks=[ts.ProgressBar(), CrashAt(8)])
-    shown = terminal.getvalue()
-    assert "━" in shown
-    assert "step 8/12" in shown
-    assert sys.stdout is terminal
-    hide_cursor, show_cursor = "\x1b[?25l", "\x1b[?25h"
-    assert shown.rindex(show_cursor) > shown.rindex(hide_cursor)
+def test_a_bar_stays_below_the_users_output_and_is_removed_after_an_error(monkeypatch, every_step):
+    def train(terminal):
+        def speak(trainer, result):
+            assert sys.stdout is sys.stderr is terminal
+            print(f"[{result.step}]", end="", flush=True)
+
+        callbacks = [ts.ProgressBar(), Calls("on_step_end", speak), CrashAt(4)]
+        with pytest.raises(Crash):
+            make_trainer().train(2, loader(), callbacks=callbacks)
+
+    shown = shown_in_a_terminal(train, monkeypatch)
+    # Between saving and restoring the cursor: only rows 1 to 22 scroll, and the bar is below them.
+    bar = r"\x1b7\x1b\[1;22r\x1b\[23;1H.*?━.*?step (\d+)/12.*?\x1b\[24;1Hloss .*?\x1b8"
+    assert re.findall(bar, shown) == ["1", "2", "3", "4"]
+    removal = "\x1b7\x1b[r\x1b8\x1bD\x1b[2K\x1b[J\x1b[A"
+    assert shown.endswith(removal)
+    rest = re.sub(bar, "", shown).replace(removal, "").replace("\x1bD\x1bD\x1b[A\x1b[A", "")
+    assert rest == "[1][2][3][4]"
+
+
+def test_a_terminal_without_room_for_the_bar_gets_plain_lines(monkeypatch, every_step):
+    def train(terminal):
+        make_trainer().train(1, loader(), callbacks=[ts.ProgressBar()])
+
+    shown = shown_in_a_terminal(train, monkeypatch, rows=3)
+    assert "epoch 1/1  step 6/6  loss" in shown
+    assert "\x1b" not in shown
 
 
 def test_the_loss_monitor_prints_every_nth_step_and_the_skips(capsys):

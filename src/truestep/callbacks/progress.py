@@ -1,16 +1,16 @@
 """Progress for people: a live bar on a terminal, and plain lines anywhere else."""
 
 import math
-import sys
 import time
 from typing import Any
 
 from rich import progress_bar
-from rich.console import Console, Group
-from rich.live import Live
+from rich.console import Group
+from rich.constrain import Constrain
 from rich.table import Table
 from rich.text import Text
 
+from truestep.callbacks.footer import Footer
 from truestep.callbacks.reporter import Reporter, Tally, printable
 from truestep.callbacks.row_file import Row
 from truestep.step.result import StepResult
@@ -31,7 +31,7 @@ class ProgressBar(Reporter):
     def __init__(self) -> None:
         super().__init__()
         self._skipped = 0
-        self._live: Live | None = None
+        self._footer = Footer()
         self._unshown_scores: dict[str, Any] | None = None
 
     def on_train_begin(self, trainer: Trainer) -> None:
@@ -39,7 +39,6 @@ class ProgressBar(Reporter):
         if trainer.global_step == 0:
             self._skipped = 0
         self._trainer = trainer
-        self._console = Console()
         self._recent = Tally()
         self._first: Row | None = None
         self._next_draw = 0.0
@@ -51,7 +50,8 @@ class ProgressBar(Reporter):
         if time.monotonic() >= self._next_draw:
             self._draw(row)
             self._recent = Tally()
-            self._next_draw = time.monotonic() + (BAR_SECONDS if self._live else LINE_SECONDS)
+            pause = BAR_SECONDS if self._footer.is_shown else LINE_SECONDS
+            self._next_draw = time.monotonic() + pause
 
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
         # An epoch's evaluation comes before its summary, and reads better after it.
@@ -66,7 +66,7 @@ class ProgressBar(Reporter):
                 f"{self._epoch(summary['epoch'])}  step {summary['step']}  "
                 f"loss {_number(summary['loss'])}  skipped {summary['skipped']}  "
                 f"{summary['seconds']:.1f} s{_named(summary.get('terms', {}))}",
-                style="bold",
+                bold=True,
             )
             self._print_scores()
 
@@ -82,10 +82,8 @@ class ProgressBar(Reporter):
         self._skipped = state["skipped"]
 
     def close(self) -> None:
+        self._footer.remove()
         self._print_scores()
-        if self._live is not None:
-            self._live.stop()
-            self._live = None
 
     def _draw(self, row: Row) -> None:
         total = self._trainer.total_steps
@@ -96,25 +94,13 @@ class ProgressBar(Reporter):
             f"loss {_number(self._recent.loss)}  lr {row['lr']:.3g}  "
             f"scale {row['loss_scale']:.10g}  skipped {self._skipped}  {self._recent.speed()}"
         )
-        if not (sys.stdout.isatty() and self._console.is_interactive):
-            self._print(f"{epoch}  {step}  {figures}  {left}".rstrip())
-            return
         bar = progress_bar.ProgressBar(total, row["step"], complete_style="cyan")
         heading = Table.grid(padding=(0, 2), expand=True)
         for ratio in (None, 1, None, None):
             heading.add_column(ratio=ratio, no_wrap=True)
-        heading.width = min(self._console.width, 80)
         heading.add_row(Text(epoch, "bold"), bar, Text(step), Text(left, "cyan"))
-        if self._live is None:
-            # No thread redraws it, which would take the interpreter from the step.
-            self._live = Live(
-                console=self._console,
-                auto_refresh=False,
-                transient=True,
-                redirect_stderr=sys.stderr.isatty(),
-            )
-            self._live.start()
-        self._live.update(Group(heading, Text(figures)), refresh=True)
+        if not self._footer.show(Group(Constrain(heading, 80), Text(figures))):
+            self._print(f"{epoch}  {step}  {figures}  {left}".rstrip())
 
     def _epoch(self, epoch: int) -> str:
         total, per_epoch = self._trainer.total_steps, self._trainer.steps_per_epoch
@@ -137,12 +123,9 @@ class ProgressBar(Reporter):
         if scores is not None:
             self._print(f"  eval at step {self._trainer.global_step}{_named(flat_scores(scores))}")
 
-    def _print(self, line: str, style: str = "") -> None:
+    def _print(self, line: str, bold: bool = False) -> None:
         line = printable(line)
-        if self._live is None:
-            print(line, flush=True)
-        else:
-            self._console.print(Text(line, style))
+        print(f"\x1b[1m{line}\x1b[0m" if bold and self._footer.is_shown else line, flush=True)
 
 
 def _named(values: dict[str, Any]) -> str:
