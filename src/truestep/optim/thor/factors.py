@@ -35,7 +35,7 @@ def add_outer_products(factor: Tensor, columns: Tensor) -> None:
 
 def invert(factor: Tensor, damping: float) -> Tensor:
     """(factor + damping * I)⁻¹, with more damping for a block that rounding left indefinite."""
-    identity = torch.eye(factor.shape[-1], device=factor.device)
+    identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
     # Blocks are scaled to entries of at most 1. The loop then ends before `shift` can overflow.
     unit = factor.abs().amax((-2, -1), keepdim=True) + damping
     factor, shift = factor / unit, damping / unit
