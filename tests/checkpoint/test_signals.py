@@ -72,6 +72,12 @@ def test_sigterm_saves_at_an_awkward_moment(run, arguments, tmp_path):
     assert_identical(signalled_runs.train(tmp_path), signalled_runs.train(tmp_path / "unbroken"))
 
 
+def test_piped_output_arrives_after_a_signal_through_the_users_stream(tmp_path):
+    run = signalled_runs.with_a_reader_that_survives
+    assert ranks.outcomes(1, run, tmp_path, seconds=120) == [143]
+    assert (tmp_path / "log").read_text() == "same stream: True\nafter train\n"
+
+
 def test_a_program_that_a_worker_starts_can_be_terminated(tmp_path):
     trained = signalled_runs.train(
         tmp_path / "a", happen=signalled_runs.end_a_program, num_workers=1

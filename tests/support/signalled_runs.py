@@ -48,7 +48,24 @@ def with_output_piped(folder):
     reader = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
     sys.stdout = reader.stdin
     signalling = tiny.Steps(2, lambda _: (signal_the_group(), reader.wait()))
-    train(folder, signalling, ts.LossMonitor())
+    printing = tiny.Steps(2, lambda _: print("the user's line", flush=True))
+    train(folder, signalling, printing, ts.LossMonitor())
+
+
+def with_a_reader_that_survives(folder):
+    """As under `| tee -i log`."""
+    with (folder / "log").open("w") as log:
+        reader = subprocess.Popen(
+            ["cat"], stdin=subprocess.PIPE, stdout=log, text=True, start_new_session=True
+        )
+    sys.stdout = reader.stdin
+    printing = tiny.Steps(2, lambda _: print("same stream:", sys.stdout is reader.stdin))
+    try:
+        train(folder, tiny.Steps(2, signal_the_group), printing)
+    finally:
+        print("after train", flush=True)
+        sys.stdout = sys.__stdout__
+        reader.communicate()
 
 
 def with_a_stuck_loader(folder, num_workers):

@@ -19,7 +19,7 @@ from truestep.training.evaluation.evaluator import Evaluator
 from truestep.training.evaluation.scores import plain_score
 from truestep.training.hooks import CallbackList
 from truestep.training.progress import Progress
-from truestep.training.signals import Interrupted, Signals, ending
+from truestep.training.signals import Interrupted, Signals, exit_exception
 from truestep.training.sources import EvalSources
 
 logger = logging.getLogger("truestep")
@@ -97,7 +97,7 @@ class Loop:
             except Interrupted:
                 codes = ranks.gather(self.signals.exit_code)
                 fire("on_interrupt")
-                raise ending(max(codes)) from None
+                raise exit_exception(max(codes)) from None
 
     def _require_followed_score(self) -> None:
         """A plateau schedule that follows a metric must not learn of its absence an epoch late."""

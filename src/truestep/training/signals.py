@@ -1,4 +1,4 @@
-"""Turning a signal into a request to stop at the next safe point."""
+"""Turns a signal into a request to stop at the next point at which the state can be saved."""
 
 import contextlib
 import logging
@@ -18,15 +18,18 @@ logger = logging.getLogger("truestep")
 T = TypeVar("T")
 
 LOADER_SECONDS = 5.0
-"""After a signal, a loader that has been silent this long is no longer waited for."""
+"""After a signal, the trainer waits at most this long for the data loader's next batch."""
 
 
 class Interrupted(Exception):
-    """Some rank was signalled, and all have reached a point at which the state can be saved."""
+    """Raised on all ranks, at a point where the state can be saved, after any rank got a signal."""
 
 
 class _LoaderIsSilent(BaseException):
-    """Raised inside the loader. A dataset's own `except Exception` must not catch it."""
+    """Raised by the signal handler to break out of a data loader that gives no batch.
+
+    It is a `BaseException`, so that an `except Exception` in a dataset doesn't catch it.
+    """
 
 
 class Signals:
@@ -41,21 +44,26 @@ class Signals:
         self._installed: contextlib.ExitStack | None = None
         self._waiting_since = math.inf
         self._loader_error: BaseException | None = None
+        self._relays: list[_PipeRelay] = []
 
     def install(self) -> None:
-        """Python allows handlers only on the main thread, so on any other this does nothing."""
+        """Install the handlers. This does nothing off the main thread, where Python forbids it."""
         if self._installed or threading.current_thread() is not threading.main_thread():
             return
         self._installed = undo = contextlib.ExitStack()
         for number in STOP_SIGNALS:
             former = signal.signal(number, self._handle) or signal.SIG_DFL
             undo.callback(signal.signal, number, former)
-        self._watch_loader(undo)
-        for name in ("stdout", "stderr"):
-            if _is_pipe(stream := getattr(sys, name)):
-                setattr(sys, name, output := _PipedOutput(stream, self))
-                undo.callback(setattr, sys, name, stream)
-                undo.callback(output.flush)
+        piped = {stream.fileno(): stream for stream in (sys.stdout, sys.stderr) if _is_pipe(stream)}
+        self._relays = [undo.enter_context(_PipeRelay(stream)) for stream in piped.values()]
+        self._start_watcher(undo)
+        undo.callback(self._flush_relays)
+
+    def _flush_relays(self) -> None:
+        """Flush the diverted streams while the watcher still drains them, and divert no others."""
+        relays, self._relays = self._relays, []
+        for relay in relays:
+            relay.flush()
 
     def uninstall(self) -> None:
         installed, self._installed = self._installed, None
@@ -64,7 +72,7 @@ class Signals:
         self._loader_error = None
 
     def wait_for(self, steps: Iterator[T], otherwise: T) -> T:
-        """The next of `steps`, or `otherwise` if the loader fails or is stuck after a signal."""
+        """Return `next(steps)`, or `otherwise` if the loader fails or hangs after a signal."""
         try:
             self._waiting_since = time.monotonic()
             step = next(steps)
@@ -74,7 +82,7 @@ class Signals:
             if not self.exit_code:
                 raise
             logger.warning("Stopping without the next batch: %s", error)
-            # Its traceback keeps the loader alive, whose shutdown is slow, until after the save.
+            # The traceback keeps the loader alive, so its slow shutdown comes after the save.
             self._loader_error = error
             return otherwise
         finally:
@@ -85,23 +93,29 @@ class Signals:
             raise KeyboardInterrupt
         if not self.exit_code:
             self.exit_code = 128 + number
+            for relay in self._relays:
+                relay.divert()
         elif self._loader_is_silent():
             raise _LoaderIsSilent(f"the loader has given nothing for {LOADER_SECONDS:g} s.")
 
     def _loader_is_silent(self) -> bool:
         return time.monotonic() - self._waiting_since > LOADER_SECONDS
 
-    def _watch_loader(self, undo: contextlib.ExitStack) -> None:
-        """Only a further signal can break the main thread out of a wait, so a thread sends one.
+    def _start_watcher(self, undo: contextlib.ExitStack) -> None:
+        """Start the thread that, after a signal, interrupts a hanging loader and forwards output.
 
-        A handler can't start it, since the next signal might raise in the middle of that.
+        Only another signal can break the main thread out of a wait, so the thread sends one. The
+        handler can't start the thread, since the next signal might raise in the middle of that.
         """
         ended, main = threading.Event(), threading.get_ident()
+        relays = self._relays
 
         def watch() -> None:
             while not ended.wait(LOADER_SECONDS / 10):
                 if self.exit_code and self._loader_is_silent():
                     signal.pthread_kill(main, signal.SIGTERM)
+                for relay in relays:
+                    relay.forward()
 
         watcher = threading.Thread(target=watch, name="loader watch", daemon=True)
         watcher.start()
@@ -109,8 +123,11 @@ class Signals:
         undo.callback(ended.set)
 
 
-def ending(exit_code: int) -> BaseException:
-    """What `train` raises after a signal. Ctrl-C must not end a notebook or a prompt."""
+def exit_exception(exit_code: int) -> BaseException:
+    """Return the exception that `train` raises after a signal.
+
+    That is `SystemExit`, except for Ctrl-C in a notebook or at a prompt, which must stay alive.
+    """
     interactive = hasattr(sys, "ps1") or sys.flags.interactive or "ipykernel" in sys.modules
     if interactive and exit_code == 128 + signal.SIGINT:
         return KeyboardInterrupt()
@@ -125,35 +142,47 @@ def _is_pipe(stream: Any) -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
 
 
-class _PipedOutput:
-    """A stream whose reader, such as `tee`, may die of the signal that asks this process to save.
+class _PipeRelay:
+    """Keeps `print` from raising when a signal has also killed the pipe's reader, such as `tee`.
 
-    What is printed after that is dropped. Without a signal, a broken pipe raises as ever.
+    A `BrokenPipeError` would end the run before it has saved. So after a signal, `divert` points
+    the stream's file descriptor at a second pipe, and `forward` copies from there to the reader
+    for as long as the reader lives. Before a signal, the stream is left alone.
     """
 
-    def __init__(self, stream: TextIO, signals: Signals) -> None:
-        self._stream, self._signals = stream, signals
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._descriptor, self._is_diverted = stream, stream.fileno(), False
+        self._target = os.dup(self._descriptor)
+        self._read_end, self._write_end = os.pipe()
+        os.set_blocking(self._read_end, False)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+    def __enter__(self) -> "_PipeRelay":
+        return self
 
-    def write(self, text: str) -> int:
-        with self._reader_may_be_gone():
-            self._stream.write(text)
-        return len(text)
+    def __exit__(self, *error: object) -> None:
+        if self._is_diverted:
+            self.forward()
+            os.dup2(self._target, self._descriptor)
+        for descriptor in (self._target, self._read_end, self._write_end):
+            os.close(descriptor)
+
+    def divert(self) -> None:
+        os.dup2(self._write_end, self._descriptor)
+        self._is_diverted = True
 
     def flush(self) -> None:
-        with self._reader_may_be_gone():
+        if self._is_diverted:
             self._stream.flush()
 
-    @contextlib.contextmanager
-    def _reader_may_be_gone(self) -> Iterator[None]:
-        try:
-            yield
-        except ConnectionError:
-            if not self._signals.exit_code:
-                raise
-            # The descriptor itself is redirected, or Python's last flush would fail too.
-            nowhere = os.open(os.devnull, os.O_WRONLY)
-            os.dup2(nowhere, self._stream.fileno())
-            os.close(nowhere)
+    def forward(self) -> None:
+        """Copy to the reader what has been written since the last call."""
+        with contextlib.suppress(BlockingIOError):
+            while data := os.read(self._read_end, 65_536):
+                try:
+                    while data:
+                        data = data[os.write(self._target, data) :]
+                except ConnectionError:
+                    # Later output is discarded too, or Python's flush at exit would fail.
+                    nowhere = os.open(os.devnull, os.O_WRONLY)
+                    os.dup2(nowhere, self._target)
+                    os.close(nowhere)
