@@ -1,1 +1,1 @@
-"""`truestep explain`: going back to a step of a run, to name what was behind it."""
+"""The command `truestep explain`: replay a run up to a step, and see what went wrong in it."""

@@ -1,4 +1,4 @@
-"""Running a run's steps again, up to the one that is to be explained."""
+"""Replaying a run from a checkpoint up to the step that is to be explained."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ from truestep.recipes.runner.parallelism import follow_kept_plan
 from truestep.recipes.runner.plan import Plan
 from truestep.recipes.runner.run_folder import RunFolder
 from truestep.report.runs import Run, read_run
-from truestep.report.spikes import LoggedStep, StandingOut
+from truestep.report.spikes import LoggedStep, StepOutliers
 from truestep.step.result import StepResult
 from truestep.training.explanation.findings import Explanation
 from truestep.training.trainer import Trainer
@@ -33,13 +33,16 @@ logger = logging.getLogger("truestep")
 
 @dataclasses.dataclass
 class Replayed:
-    """A step's explanation, with what shows whether it is of the step that the run took.
+    """A replayed step's explanation, with the values that show whether it matches the log.
 
     Attributes:
-        logged: None for the step after the log's last, in which the run may have failed.
-        loss, grad_norm: As the step gave them when it was run again.
-        start: The step of the checkpoint from which that began, or 0.
-        ranks: How many the run had at that step.
+        explanation: What the trainer found about the step's samples and layers.
+        logged: The step as the log has it. It is None for the step after the log's last, in which
+            the run may have failed.
+        loss: The step's loss in the replay.
+        grad_norm: The step's gradient norm in the replay.
+        start: The step of the checkpoint from which the replay began, or 0 without a checkpoint.
+        ranks: The number of ranks that the original run had at this step.
     """
 
     explanation: Explanation
@@ -51,8 +54,11 @@ class Replayed:
 
 
 def explain_run(plan: Plan, folder: RunFolder, step: int | None) -> Replayed:
-    """Explain that step, or else the worst. Nothing in the folder is changed."""
-    folder.changes_in(plan)  # It refuses settings that would make this another run.
+    """Replay a run up to `step` and explain that step, or the run's worst if `step` is None.
+
+    The replay runs in this process, and changes nothing in the run folder.
+    """
+    folder.changes_in(plan)  # Raises if a setting was changed that a run must keep.
     folder.fetch(folder.metrics, folder.files)
     if not folder.metrics.is_file():
         raise InputError(f"{folder.location} has no {folder.metrics.name}, so no step to explain.")
@@ -75,20 +81,24 @@ def explain_run(plan: Plan, folder: RunFolder, step: int | None) -> Replayed:
 
 
 def _logged(run: Run, step: int | None) -> LoggedStep | None:
+    """Return the log's record of `step`, or of the worst step if `step` is None.
+
+    Return None for the step after the log's last, unless the run has finished.
+    """
     steps = run.steps["step"]
     if step == run.last_step + 1 and (run.total_steps or step) >= step:
         return None
     if not len(steps):
         raise InputError("this run has logged no step yet. Give --step 1 for its first.")
-    standing_out = StandingOut(run)
+    outliers = StepOutliers(run)
     if step is None:
-        return standing_out.at(standing_out.worst_first()[0])
+        return outliers.at(outliers.worst_first()[0])
     (rows,) = (steps == step).nonzero()
     if not len(rows):
         raise InputError(
             f"--step is {step}, and the run has steps {steps[0]:.0f} to {run.last_step}."
         )
-    return standing_out.at(rows[0])
+    return outliers.at(rows[0])
 
 
 def _steps_text(first: int, last: int) -> str:
@@ -96,7 +106,7 @@ def _steps_text(first: int, last: int) -> str:
 
 
 def _state_before(folder: RunFolder, step: int) -> dict[str, Any] | None:
-    """That of the latest whole checkpoint before the step. Without one, the run starts afresh."""
+    """Return the state in the latest readable checkpoint before `step`, or None without one."""
     checkpoints = open_storage(folder.checkpoints)
     for store in map(Store, (checkpoints, checkpoints / "rank-00000")):
         if earlier := [saved for saved in store.steps() if saved < step]:
@@ -109,7 +119,10 @@ def _state_before(folder: RunFolder, step: int) -> dict[str, Any] | None:
 
 @contextlib.contextmanager
 def _copy_of_files(folder: RunFolder) -> Iterator[RunFiles]:
-    """A recipe may write to its files, as when it notes a picture that it can't read."""
+    """Yield a temporary copy of the run's `files/` folder.
+
+    A recipe may write there, as when it records an unreadable image, and the run must not change.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch, "files")
         if folder.files.is_dir():
@@ -119,7 +132,7 @@ def _copy_of_files(folder: RunFolder) -> Iterator[RunFiles]:
 
 @contextlib.contextmanager
 def _without_notices() -> Iterator[None]:
-    """The run has given them once. Those of the explanation are new."""
+    """Hide the log messages that the original run has shown, but not the explanation's."""
 
     def is_new(record: logging.LogRecord) -> bool:
         return "explanation" in Path(record.pathname).parts
@@ -132,11 +145,14 @@ def _without_notices() -> Iterator[None]:
 
 
 def _options_in_one_process(recipe: Recipe[Any], ranks: int) -> dict[str, Any]:
-    """Those with which one process takes the steps that so many ranks took."""
+    """Return trainer options with which one process takes the steps that `ranks` ranks took.
+
+    Gradient accumulation takes the place of the data-parallel ranks.
+    """
     planned = follow_kept_plan(recipe, ranks)
     given = recipe.trainer_options() | planned
     if isinstance(strategy := given.get("strategy"), TensorParallel):
-        ranks = max(1, ranks // strategy.size)  # Those of a group have the same batches.
+        ranks = max(1, ranks // strategy.size)  # A tensor-parallel group shares its batches.
     accumulation = given.get("gradient_accumulation_steps", 1)
     if not given.get("samples_per_step"):
         accumulation *= ranks
@@ -144,10 +160,10 @@ def _options_in_one_process(recipe: Recipe[Any], ranks: int) -> dict[str, Any]:
 
 
 class _Training(Callback):
-    """The recipe's training in one process, without logs or checkpoints.
+    """A recipe's training, rebuilt in one process without logs or checkpoints.
 
     Attributes:
-        figures: The loss and gradient norm of the step that `run_until` ended with.
+        figures: Maps the last step of the latest `run_until` to its loss and gradient norm.
     """
 
     def __init__(self, recipe: Recipe[Any], state: dict[str, Any] | None, ranks: int) -> None:

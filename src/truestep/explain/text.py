@@ -1,4 +1,4 @@
-"""An explanation as lines to read, and as plain values."""
+"""Formatting a step's explanation, as lines for the terminal or as values for JSON."""
 
 import dataclasses
 import math
@@ -10,13 +10,14 @@ from truestep.training.explanation.findings import SampleFinding
 
 MOST_LAYERS = 3
 TOLERANCE = 0.01
-"""How far a figure may be from the log's: another number of threads already changes roundings."""
+"""The relative difference allowed between replay and log. Thread counts change the rounding."""
 
 STANDS_OUT = 1.5
-"""A sample is called the cause if its share is this many times the next one's."""
+"""The top sample is named as the cause if its share exceeds this many times the second's."""
 
 
 def matches_log(replayed: Replayed) -> bool | None:
+    """Return whether the replay gave the logged loss and gradient norm, or None if not logged."""
     if (logged := replayed.logged) is None:
         return None
     pairs = (replayed.loss, logged.loss), (replayed.grad_norm, logged.grad_norm)
@@ -28,6 +29,7 @@ def matches_log(replayed: Replayed) -> bool | None:
 
 
 def as_values(replayed: Replayed) -> dict[str, Any]:
+    """Return the explanation as plain values, for `--json`."""
     found = replayed.explanation
     return {
         "step": found.step,
@@ -44,6 +46,7 @@ def as_values(replayed: Replayed) -> dict[str, Any]:
 
 
 def as_lines(replayed: Replayed, top: int) -> Iterator[str]:
+    """Yield the explanation as lines of text, with a table of the `top` most suspect samples."""
     found, logged = replayed.explanation, replayed.logged
     outcome = f"was {logged.outcome}" if logged else "is the one after the log's last"
     yield f"Step {found.step}, in epoch {found.epoch}, {outcome}."
@@ -66,6 +69,7 @@ def as_lines(replayed: Replayed, top: int) -> Iterator[str]:
 
 
 def _comparison(replayed: Replayed) -> str:
+    """Return a sentence on whether the replay matches the log, and if not, the likely reason."""
     origin = f"the checkpoint of step {replayed.start}" if replayed.start else "the start"
     if matches_log(replayed):
         return f"Run again from {origin}, it gives the same figures."
@@ -84,6 +88,7 @@ def _comparison(replayed: Replayed) -> str:
 
 
 def _verdict(samples: Sequence[SampleFinding]) -> str:
+    """Return the sentence that names the likeliest cause. `samples` has the most suspect first."""
     first, count = samples[0], len(samples)
     broken = sum(not sample.is_finite for sample in samples)
     if broken > max(count / 2, 1):
@@ -98,6 +103,7 @@ def _verdict(samples: Sequence[SampleFinding]) -> str:
 
 
 def _called(sample: SampleFinding) -> str:
+    """Return how to refer to a sample: by its name, its index, or its position in the step."""
     if sample.index is None:
         return f"number {sample.position + 1} of the step"
     return _one_line(sample.name) if sample.name else f"index {sample.index}"

@@ -1,4 +1,4 @@
-"""One self-contained HTML page about one or more runs."""
+"""The HTML report: one self-contained page about one or more runs."""
 
 from truestep.report.page import write_report
 

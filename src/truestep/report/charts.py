@@ -1,4 +1,4 @@
-"""The report's charts, with the runs overlaid in each."""
+"""The report's Plotly charts. Each chart overlays all the runs."""
 
 import html
 import math
@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from truestep.report.curves import Stretches
+from truestep.report.curves import StepBins
 from truestep.report.runs import Run
-from truestep.report.spikes import StandingOut
+from truestep.report.spikes import StepOutliers
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#0891b2", "#a16207", "#db2777", "#64748b")
 MAX_SCORE_CHARTS = 9
 MAX_LOGGED_CHARTS = 24
 NOTABLE_WAIT = 0.05
-"""The share of a run's time spent waiting for data, from which that gets a chart."""
+"""The data-wait chart is shown if any run spent at least this fraction of its time waiting."""
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "star")
 _GLYPHS = "●■◆▲★"
 _LOG_AXIS_SPAN = 100
@@ -32,26 +32,27 @@ class Chart:
 
 
 @dataclass
-class _Drawn:
-    """A run as the charts draw it."""
+class _RunPlotter:
+    """A helper that adds one run's traces to charts, in the run's colour and under its name."""
 
     index: int
     name: str
     run: Run
-    stretches: Stretches
+    bins: StepBins
 
     def add(self, chart: Chart, x: Any, y: Any, label: str = "", /, **style: Any) -> None:
         style.setdefault("mode", "lines")
         style["line"] = {"color": colour(self.index), "width": 1.6} | style.get("line", {})
-        # Plotly reads tags in a name, and decodes entities.
+        # Plotly interprets HTML tags and entities in a trace's name.
         name = html.escape(f"{self.name} {label}".strip(), quote=False)
         chart.figure.add_scatter(x=x, y=y, name=name, meta=self.index, **style)
 
     def add_spread(self, chart: Chart, values: np.ndarray) -> None:
-        lowest, mean, highest = self.stretches.spread(values)
+        """Plot each bin's mean of per-step `values`, in a band from its minimum to its maximum."""
+        lowest, mean, highest = self.bins.spread(values)
         known = np.isfinite(mean)
-        step = self.stretches.step[known]
-        if self.stretches.width > 1:
+        step = self.bins.step[known]
+        if self.bins.width > 1:
             band = np.append(step, step[::-1]), np.append(lowest[known], highest[known][::-1])
             fill: dict[str, Any] = {
                 "fill": "toself",
@@ -67,12 +68,13 @@ class _Drawn:
         self.add(chart, np.array(steps), np.array([points[step] for step in steps]), mode=mode)
 
     def add_score(self, chart: Chart, score: str, eval_sets: list[str], dash: str) -> None:
+        """Plot the history of the evaluation score `score`, with one trace per evaluation set."""
         history = dict(self.run.evaluations)
-        # The summary adds scores that are computed once, such as BLEU. It may be of the best
-        # checkpoint, so it doesn't replace those of the last step.
+        # The summary adds scores that are computed only once. It may describe the best checkpoint,
+        # so it must not replace the scores that were logged at the last step.
         last = self.run.last_step
         history[last] = (self.run.final_scores or {}) | history.get(last, {})
-        for place, eval_set in enumerate(eval_sets):
+        for position, eval_set in enumerate(eval_sets):
             key = eval_set, score
             points = {step: scores[key] for step, scores in history.items() if key in scores}
             if points:
@@ -84,7 +86,7 @@ class _Drawn:
                     mode="lines+markers" if len(points) <= 60 else "lines",
                     line={"dash": dash},
                     marker={
-                        "symbol": _SYMBOLS[place % len(_SYMBOLS)],
+                        "symbol": _SYMBOLS[position % len(_SYMBOLS)],
                         "size": 8,
                         "line": {"color": "white", "width": 1},
                     },
@@ -96,66 +98,67 @@ def colour(index: int) -> str:
 
 
 def draw_charts(runs: dict[str, Run]) -> list[Chart]:
-    drawn = [
-        _Drawn(index, name, run, Stretches(run))
+    """Return the report's charts for the named runs, without charts that would show nothing."""
+    plotters = [
+        _RunPlotter(index, name, run, StepBins(run))
         for index, (name, run) in enumerate(runs.items())
         if run.last_step
     ]
-    if not drawn:
+    if not plotters:
         return []
-    keys = [key for one in drawn for key in one.run.scores]
+    keys = [key for plotter in plotters for key in plotter.run.scores]
     eval_sets = list(dict.fromkeys(eval_set for eval_set, _ in keys))
     key_to_sets = "  ".join(
-        f"{_GLYPHS[place % len(_GLYPHS)]} {eval_set or 'evaluation'}"
-        for place, eval_set in enumerate(eval_sets)
+        f"{_GLYPHS[position % len(_GLYPHS)]} {eval_set or 'evaluation'}"
+        for position, eval_set in enumerate(eval_sets)
     )
     # Scores for each class, such as `iou/road`, are too many for a chart each.
     names = dict.fromkeys(name for _, name in keys if name != "loss" and "/" not in name)
-    term_names = dict.fromkeys(name for one in drawn for name in one.run.terms)
-    value_names = dict.fromkeys(name for one in drawn for name in one.run.values)
+    term_names = dict.fromkeys(name for plotter in plotters for name in plotter.run.terms)
+    value_names = dict.fromkeys(name for plotter in plotters for name in plotter.run.values)
     alone = [name for name in names if name not in term_names and not name.endswith("_ci95")]
     scores = [Chart(name, key_to_sets) for name in alone[:MAX_SCORE_CHARTS]]
     loss = Chart("Loss", f"━ training  {key_to_sets}")
     terms = [Chart(name, loss.note if name in names else "training") for name in term_names]
     values = [Chart(name, "logged") for name in value_names]
     rate, norm = Chart("Learning rate"), Chart("Gradient norm", "before clipping")
-    skips = sum(int(one.run.steps["skipped"].sum()) for one in drawn)
+    skips = sum(int(plotter.run.steps["skipped"].sum()) for plotter in plotters)
     scale = Chart("Loss scale", f"✕ skipped steps ({skips:,})" if skips else "no step was skipped")
     speed = Chart("Throughput", "samples a second")
     waiting = Chart("Waiting for data", "share of the step's time")
 
-    for one in drawn:
-        stretches = one.stretches
-        one.add_spread(loss, one.run.steps["loss"])
-        one.add_score(loss, "loss", eval_sets, dash="dot")
+    for plotter in plotters:
+        bins = plotter.bins
+        plotter.add_spread(loss, plotter.run.steps["loss"])
+        plotter.add_score(loss, "loss", eval_sets, dash="dot")
         for chart in scores:
-            one.add_score(chart, chart.title, eval_sets, dash="solid")
+            plotter.add_score(chart, chart.title, eval_sets, dash="solid")
         for chart in terms:
-            if chart.title in one.run.terms:
-                one.add_spread(chart, one.run.terms[chart.title])
-            one.add_score(chart, chart.title, eval_sets, dash="dot")
+            if chart.title in plotter.run.terms:
+                plotter.add_spread(chart, plotter.run.terms[chart.title])
+            plotter.add_score(chart, chart.title, eval_sets, dash="dot")
         for chart in values:
-            if chart.title in one.run.values:
-                one.add_values(chart, one.run.values[chart.title])
-        one.add(rate, *stretches.outline("lr"))
-        one.add(scale, *stretches.outline("loss_scale"), line={"shape": "hv"})
-        _mark_skips(one, scale)
-        one.add_spread(norm, one.run.steps["grad_norm"])
-        _mark_spikes(one, norm)
-        one.add(speed, stretches.step, stretches.ratio("samples", "seconds"))
-        one.add(waiting, stretches.step, stretches.ratio("data_seconds", "seconds").clip(max=1))
+            if chart.title in plotter.run.values:
+                plotter.add_values(chart, plotter.run.values[chart.title])
+        plotter.add(rate, *bins.outline("lr"))
+        plotter.add(scale, *bins.outline("loss_scale"), line={"shape": "hv"})
+        _mark_skips(plotter, scale)
+        plotter.add_spread(norm, plotter.run.steps["grad_norm"])
+        _mark_spikes(plotter, norm)
+        plotter.add(speed, bins.step, bins.ratio("samples", "seconds"))
+        plotter.add(waiting, bins.step, bins.ratio("data_seconds", "seconds").clip(max=1))
 
-    says_something = [
+    conditional = [
         (rate, _varies(rate)),
         (scale, skips or _varies(scale)),
         (norm, _varies(norm)),
         (speed, True),
-        (waiting, any(one.run.data_wait >= NOTABLE_WAIT for one in drawn)),
+        (waiting, any(plotter.run.data_wait >= NOTABLE_WAIT for plotter in plotters)),
     ]
     charts = [loss, *scores, *[*terms, *values][:MAX_LOGGED_CHARTS]]
-    charts += [chart for chart, shown in says_something if shown]
+    charts += [chart for chart, shown in conditional if shown]
     for chart in charts:
-        _lay_out(chart.figure, drawn)
+        _lay_out(chart.figure, plotters)
     for chart in (loss, norm):
         lowest, highest = _extremes(chart.figure)
         if lowest > 0 and highest > _LOG_AXIS_SPAN * lowest:
@@ -172,10 +175,10 @@ def _varies(chart: Chart) -> bool:
     return lowest < highest
 
 
-def _mark_skips(one: _Drawn, chart: Chart) -> None:
-    steps, scales, counts = one.stretches.skips()
+def _mark_skips(plotter: _RunPlotter, chart: Chart) -> None:
+    steps, scales, counts = plotter.bins.skips()
     if len(steps):
-        one.add(
+        plotter.add(
             chart,
             steps,
             scales,
@@ -187,17 +190,17 @@ def _mark_skips(one: _Drawn, chart: Chart) -> None:
         )
 
 
-def _mark_spikes(one: _Drawn, chart: Chart) -> None:
-    is_spike, skipped = StandingOut(one.run).is_spike, one.run.steps["skipped"] > 0
+def _mark_spikes(plotter: _RunPlotter, chart: Chart) -> None:
+    is_spike, skipped = StepOutliers(plotter.run).is_spike, plotter.run.steps["skipped"] > 0
     kinds = {"skipped": (skipped, "x-thin", "✕"), "applied": (~skipped, "triangle-up-open", "△")}
     for outcome, (chosen, symbol, glyph) in kinds.items():
-        steps, norms, counts = one.stretches.marks(is_spike & chosen, "grad_norm")
+        steps, norms, counts = plotter.bins.marks(is_spike & chosen, "grad_norm")
         if not len(steps):
             continue
         if glyph not in chart.note:
             chart.note += f"  {glyph} spike, {outcome}"
         red = {"color": "#dc2626", "line": {"color": "#dc2626", "width": 2}}
-        one.add(
+        plotter.add(
             chart,
             steps,
             norms,
@@ -209,23 +212,24 @@ def _mark_spikes(one: _Drawn, chart: Chart) -> None:
         )
 
 
-def _lay_out(figure: go.Figure, drawn: list[_Drawn]) -> None:
-    last = max(one.run.last_step for one in drawn)
+def _lay_out(figure: go.Figure, plotters: list[_RunPlotter]) -> None:
+    """Apply the common style to `figure`, and draw a dashed vertical line at each resume."""
+    last = max(plotter.run.last_step for plotter in plotters)
     grid = {"gridcolor": "#eef1f5", "zeroline": False, "ticklabelstandoff": 4}
     resumes = [
         {
             "type": "line",
-            "name": str(one.index),
+            "name": str(plotter.index),
             "yref": "paper",
             "x0": step,
             "x1": step,
             "y0": 0,
             "y1": 1,
-            "line": {"color": colour(one.index), "width": 1, "dash": "dash"},
+            "line": {"color": colour(plotter.index), "width": 1, "dash": "dash"},
             "opacity": 0.5,
         }
-        for one in drawn
-        for step in sorted({start.step for start in one.run.starts} - {0})
+        for plotter in plotters
+        for step in sorted({start.step for start in plotter.run.starts} - {0})
     ]
     figure.update_layout(
         template="none",
@@ -241,13 +245,14 @@ def _lay_out(figure: go.Figure, drawn: list[_Drawn]) -> None:
 
 
 def _extremes(figure: go.Figure) -> tuple[float, float]:
+    """Return the lowest and highest finite y value in `figure`, or (1, 1) if there is none."""
     values = np.concatenate([trace.y for trace in figure.data])
     values = values[np.isfinite(values)]
     return (values.min(), values.max()) if len(values) else (1.0, 1.0)
 
 
 def _decades(lowest: float, highest: float) -> int:
-    """How many powers of ten to leave between ticks."""
+    """Return how many powers of ten to leave between the ticks of a logarithmic axis."""
     return math.ceil(math.log10(highest / lowest) / 6)
 
 

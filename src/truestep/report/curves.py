@@ -1,4 +1,4 @@
-"""A run's steps, reduced to as many points as a chart can show."""
+"""Downsampling a run's per-step values to as many points as a chart can show."""
 
 import math
 
@@ -9,10 +9,14 @@ from truestep.report.runs import Run
 MAX_POINTS = 250
 
 
-class Stretches:
-    """Consecutive steps in stretches of `width`, each of which becomes one point.
+class StepBins:
+    """A run's steps, grouped into at most `MAX_POINTS` bins that each become a chart's point.
 
-    Means come with the lowest and highest value, so that a spike of one step in a million shows.
+    A bin's mean comes with its minimum and maximum, so that a spike of a single step stays visible.
+
+    Attributes:
+        width: The number of consecutive steps in a bin.
+        step: The last step of each bin, which is its x coordinate.
     """
 
     def __init__(self, run: Run) -> None:
@@ -29,7 +33,7 @@ class Stretches:
         return np.fmax.reduceat(self._steps[column], self._firsts)
 
     def spread(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The lowest, mean and highest value among the steps that were applied."""
+        """Return each bin's minimum, mean and maximum of `values` over its applied steps."""
         values = np.where(self._steps["skipped"] > 0, np.nan, values)
         sums = np.add.reduceat(np.nan_to_num(values), self._firsts)
         counts = np.add.reduceat(np.isfinite(values), self._firsts)
@@ -37,28 +41,34 @@ class Stretches:
         return lowest, _divide(sums, counts), np.fmax.reduceat(values, self._firsts)
 
     def ratio(self, column: str, by: str) -> np.ndarray:
+        """Return each bin's sum of `column` divided by its sum of `by`, or NaN where that is 0."""
         return _divide(self.total(column), self.total(by))
 
     def outline(self, column: str) -> tuple[np.ndarray, np.ndarray]:
-        """Steps and values that trace a curve: its ends, and each stretch's extremes."""
+        """Return (steps, values) that trace a column: its two ends and each bin's extremes."""
         values = self._steps[column]
         kept = {0, len(values) - 1}
         for first in self._firsts:
-            stretch = values[first : first + self.width]
-            kept |= {int(first + stretch.argmin()), int(first + stretch.argmax())}
-        places = sorted(kept)
-        return self._steps["step"][places], values[places]
+            in_bin = values[first : first + self.width]
+            kept |= {int(first + in_bin.argmin()), int(first + in_bin.argmax())}
+        rows = sorted(kept)
+        return self._steps["step"][rows], values[rows]
 
     def skips(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each stretch with skips: the first such step, its loss scale, and their number."""
+        """For each bin with skipped steps, return the first skip, its loss scale and the count."""
         return self.marks(self._steps["skipped"] > 0, "loss_scale")
 
     def marks(self, chosen: np.ndarray, column: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each stretch with chosen steps: the first of them, its value, and their number."""
-        places = np.flatnonzero(chosen)
-        _, firsts, counts = np.unique(places // self.width, return_index=True, return_counts=True)
-        places = places[firsts]
-        return self._steps["step"][places], self._steps[column][places], counts
+        """Summarise the steps in the boolean mask `chosen` as one marker per bin that has any.
+
+        Returns:
+            Three arrays: the bin's first chosen step, the value of `column` at that step, and the
+            number of chosen steps in the bin.
+        """
+        rows = np.flatnonzero(chosen)
+        _, firsts, counts = np.unique(rows // self.width, return_index=True, return_counts=True)
+        rows = rows[firsts]
+        return self._steps["step"][rows], self._steps[column][rows], counts
 
 
 def _divide(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Putting the charts and tables on one page."""
+"""Rendering the report's charts and tables as one HTML page."""
 
 import os
 from collections.abc import Sequence
@@ -15,10 +15,13 @@ from truestep.report.runs import find_runs, read_run
 
 
 def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
-    """Write one HTML page that needs no other file and no network, and return its path.
+    """Write an HTML report that needs no other file and no network, and return its path.
 
-    Each of `runs` is a run folder, a folder of them, or a file that `JsonLinesLog` wrote, finished
-    or not. `out` defaults to `report.html` in the first one's folder.
+    Args:
+        runs: Run folders, folders that hold run folders, or files that `JsonLinesLog` wrote. The
+            runs need not have finished.
+        out: The `.html` file to write. The default is `report.html` in the folder of the first of
+            `runs`.
     """
     if isinstance(runs, str | os.PathLike) or not runs:
         raise InputError(f"runs={runs!r}: give a list of one or more run folders.")
@@ -72,9 +75,9 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
 
 
 def _short_names(paths: list[Path]) -> list[str]:
-    """The fewest last parts of the paths that tell them all apart."""
+    """Name each path by its last components, using the fewest that make all names unique."""
     parts = [path.resolve().parts for path in paths]
     depth = 1
-    while len({own[-depth:] for own in parts}) < len(parts):
+    while len({components[-depth:] for components in parts}) < len(parts):
         depth += 1
-    return [Path(*own[-depth:]).as_posix() for own in parts]
+    return [Path(*components[-depth:]).as_posix() for components in parts]

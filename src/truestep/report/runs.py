@@ -1,4 +1,4 @@
-"""Reading what a run has written so far."""
+"""Reading a run's log, settings, summary and findings, even while the run is in progress."""
 
 import json
 import math
@@ -34,12 +34,12 @@ COLUMNS = (
 )
 
 Scores = dict[tuple[str, str], float]
-"""By evaluation set, which is "" where there is only one, and by name."""
+"""Scores keyed by (evaluation set, score name). The set is "" if the run has only one."""
 
 
 @dataclass
 class Start:
-    """A start or a resume of training."""
+    """One start or resume of training: its step, Unix time, trainer options and platform."""
 
     step: int
     total_steps: int | None
@@ -50,27 +50,27 @@ class Start:
 
 @dataclass
 class Run:
-    """All that the report shows of one run."""
+    """Everything that the report shows about one run, as read from the run's files."""
 
     steps: dict[str, np.ndarray]
-    """An array for each of `COLUMNS`, with NaN where the log has null."""
+    """For each name in `COLUMNS`, an array with one value per step. A logged null is NaN."""
     evaluations: list[tuple[int, Scores]]
     starts: list[Start]
     terms: dict[str, np.ndarray]
-    """Named losses and figures, as long as the arrays of `steps`, with NaN where one is absent."""
+    """Each named loss term's value per step, aligned with `steps`. A missing value is NaN."""
     values: dict[str, dict[int, float]]
-    """What callbacks have logged, by name and step."""
+    """The numbers that callbacks have logged, by name and then by step."""
     images: list[Gallery]
     skipped_spikes: list[int]
     """The steps that `skip_spikes` has skipped."""
     skipped_samples: dict[int, tuple[int, list[str]]]
-    """For a skipped step, how many samples the log names, and the first few."""
+    """For each skipped step, the number of its samples in the log, and the first few names."""
     findings: list[Finding] = field(default_factory=list)
     config: dict[str, str] = field(default_factory=dict)
     final_scores: Scores | None = None
     stopped_early: bool = False
     cut_short: bool = False
-    """Whether `--max-steps` ended it before its last epoch was done."""
+    """Whether `--max-steps` ended the run before its last epoch was done."""
 
     @property
     def last_step(self) -> int:
@@ -82,19 +82,19 @@ class Run:
 
     @property
     def data_wait(self) -> float:
-        """The share of the steps' time that went into waiting for data."""
+        """The fraction of the total step time that was spent waiting for data."""
         seconds = np.nansum(self.steps["seconds"])
         return min(np.nansum(self.steps["data_seconds"]) / seconds, 1) if seconds > 0 else 0
 
     @property
     def scores(self) -> Scores:
-        """The last evaluation's scores, overridden by the summary's."""
+        """The last evaluation's scores, updated with the final scores in the summary."""
         latest = self.evaluations[-1][1] if self.evaluations else {}
         return latest | (self.final_scores or {})
 
 
 def find_runs(folder: Path) -> list[Path]:
-    """The runs that lie in a folder that is no run itself, or one level further down."""
+    """Return the run folders one or two levels below `folder`, or [] if it is itself a run."""
     if not folder.is_dir() or (folder / LOG_NAME).exists():
         return []
     logs = [*folder.glob(f"*/{LOG_NAME}"), *folder.glob(f"*/*/{LOG_NAME}")]
@@ -102,7 +102,7 @@ def find_runs(folder: Path) -> list[Path]:
 
 
 def read_run(path: Path) -> Run:
-    """Read a run folder, or a log on its own. The run may still be in progress."""
+    """Read a run folder, or a lone log file. The run may still be in progress."""
     log = path / LOG_NAME if path.is_dir() else path
     if not log.is_file():
         found = f"has no {LOG_NAME}" if path.is_dir() else "does not exist"
@@ -127,13 +127,13 @@ def _read_log(path: Path) -> Run:
     figures = array("d")
     evaluations, starts, spikes = [], [], []
     samples: dict[int, tuple[int, list[str]]] = {}
-    terms: dict[str, array[float]] = defaultdict(lambda: array("d"))  # pairs of row and value
+    terms: dict[str, array[float]] = defaultdict(lambda: array("d"))  # row, value, row, ...
     values: dict[str, dict[int, float]] = defaultdict(dict)
     images: dict[str, dict[int, str]] = defaultdict(dict)
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             try:
-                # Several times as fast as the standard library's parser.
+                # pydantic's JSON parser is several times as fast as the standard library's.
                 row = from_json(line)
                 event = row["event"]
                 if event == "step":
@@ -152,7 +152,7 @@ def _read_log(path: Path) -> Run:
                 elif event in ("start", "resume"):
                     starts.append(_start(row))
             except (ValueError, KeyError, TypeError, AttributeError) as error:
-                # A line without its end is being written now, or was when the run was killed.
+                # A line with no newline is still being written, or the run was killed during it.
                 if line.strip() and line.endswith("\n"):
                     raise InputError(
                         f"{path}:{number}: not a row of a truestep log ({error!r}). "
@@ -172,6 +172,7 @@ def _read_log(path: Path) -> Run:
 
 
 def _samples(row: dict[str, Any]) -> tuple[int, list[str]]:
+    """Return how many samples a step's log row lists, and the names of the first few."""
     indices = row.get("sample_indices") or []
     pairs = zip(indices[:MOST_SAMPLES], row.get("sample_names") or indices, strict=False)
     return len(indices), [str(index if name is None else name) for index, name in pairs]
@@ -182,9 +183,10 @@ def _number(value: float | None) -> float:
 
 
 def _by_row(pairs: "array[float]", rows: int) -> np.ndarray:
-    places, values = np.frombuffer(pairs).reshape(-1, 2).T
+    """Turn flattened (row, value) pairs into an array of length `rows`, with NaN elsewhere."""
+    indices, values = np.frombuffer(pairs).reshape(-1, 2).T
     column = np.full(rows, np.nan)
-    column[places.astype(int)] = values
+    column[indices.astype(int)] = values
     return column
 
 
@@ -200,7 +202,7 @@ def _start(row: dict[str, Any]) -> Start:
 
 
 def _scores(scores: Mapping[str, Any], eval_set: str = "") -> Scores:
-    """The scores that are single numbers. Lists, such as a curve, are left out."""
+    """Flatten nested evaluation results to their scalar scores. Lists are left out."""
     found: Scores = {}
     for name, value in scores.items():
         if isinstance(value, Mapping):
@@ -213,7 +215,7 @@ def _scores(scores: Mapping[str, Any], eval_set: str = "") -> Scores:
 def _add_summary(run: Run, path: Path) -> None:
     try:
         summary = from_json(path.read_text(encoding="utf-8-sig"))
-        # A summary is stale once a finished run has been taken further.
+        # The summary is stale if the run was resumed and trained past the summary's step.
         if summary.get("step", run.last_step) >= run.last_step:
             run.final_scores = _scores(summary.get("eval") or {})
             run.stopped_early = bool(summary.get("stopped"))
@@ -233,7 +235,7 @@ def _add_findings(run: Run, path: Path) -> None:
 
 
 def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Nested settings under dotted names, as they would be typed."""
+    """Flatten nested settings to dotted keys, with each value written as a user would type it."""
     return {
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for name, value in flatten(settings).items()

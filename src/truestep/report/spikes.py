@@ -1,4 +1,4 @@
-"""The steps of a run that stand out: those that were not finite, and spikes."""
+"""Finding a run's abnormal steps: gradient spikes, and steps that were not finite."""
 
 import dataclasses
 import math
@@ -9,14 +9,14 @@ import numpy as np
 from truestep.report.runs import Run
 
 SPIKE = 10
-"""An applied step is a spike from this many times the typical gradient norm."""
+"""An applied step is a spike if its gradient norm is at least this many times the typical norm."""
 
 _BLOCK = 16
 
 
 @dataclasses.dataclass
 class LoggedStep:
-    """A step's figures in the log, and those that were typical just before it."""
+    """A logged step's loss, gradient norm and outcome, with the medians of preceding steps."""
 
     step: int
     loss: float
@@ -26,11 +26,14 @@ class LoggedStep:
     outcome: str
 
 
-class StandingOut:
-    """Sets each step of a run against the median of the steps before it.
+class StepOutliers:
+    """A comparison of each step of a run with the median of the steps shortly before it.
+
+    A step that was skipped for an overflow of the loss scale is normal, and is in neither mask.
 
     Attributes:
-        is_spike, is_broken: For each row of the log. A loss scale's overflow is neither.
+        is_spike: For each row of the log, whether the step was a spike, applied or skipped.
+        is_broken: For each row, whether the step was skipped for another reason, such as a NaN.
     """
 
     def __init__(self, run: Run) -> None:
@@ -46,12 +49,17 @@ class StandingOut:
         self.is_broken = skipped & ~self._was_spike & ~self._overflowed
 
     def worst_first(self) -> np.ndarray:
-        """The rows: those that were not finite in their order, and then by how far they rose."""
+        """Return the indices of all the log's rows, from the most abnormal step to the least.
+
+        Broken steps come first, in order. The rest are sorted by the ratio of their loss or
+        gradient norm, whichever ratio is larger, to its typical value.
+        """
         rise = np.fmax(self._rise, _ratio(self._steps["loss"], self._typical_loss))
         rise = np.where(self.is_broken, np.inf, np.where(np.isfinite(rise), rise, 0))
         return np.argsort(-rise, kind="stable")
 
     def at(self, row: int) -> LoggedStep:
+        """Describe the step in row `row` of the log, with its outcome in words."""
         steps = self._steps
         if self._was_spike[row]:
             outcome = "skipped as a spike"
@@ -68,7 +76,10 @@ class StandingOut:
 
 
 def _typical(values: np.ndarray) -> np.ndarray:
-    """For each value, the median of the block before its own. The first block has its own."""
+    """Return, for each value, the median of the preceding block of `_BLOCK` values.
+
+    Values in the first block get that block's median. NaNs are ignored.
+    """
     padded = np.pad(values, (0, -len(values) % _BLOCK), constant_values=np.nan)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # A block may have no applied step.

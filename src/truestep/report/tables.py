@@ -1,4 +1,4 @@
-"""The report's tables, as text."""
+"""The contents of the report's tables, formatted as strings."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from truestep.report.runs import Run, Start
-from truestep.report.spikes import StandingOut
+from truestep.report.spikes import StepOutliers
 
 ABSENT = "·"
 _HEADLINE_SCORES = 4
@@ -22,14 +22,14 @@ _PATH_KEYS = ("recipe", "model", "data", "dataset", "pretrained")
 
 @dataclass
 class Comparison:
-    """Named values, with a column for each run."""
+    """A titled table that has a row for each name and a column for each run."""
 
     title: str
     rows: dict[str, list[str]]
 
 
 def overview(runs: Sequence[Run]) -> dict[str, list[str]]:
-    """A few figures for each run, by heading."""
+    """Return the overview table as {heading: one cell per run}: totals, then the main scores."""
     scores = _side_by_side([_scores(run) for run in runs])
     general = sorted(scores, key=lambda name: (name.count("/"), name.endswith("loss")))
     by_class = {name for run in runs for _, name in run.scores if "/" in name}
@@ -41,17 +41,18 @@ def overview(runs: Sequence[Run]) -> dict[str, list[str]]:
 
 
 def differences(runs: Sequence[Run]) -> Comparison:
-    """The settings, versions and devices in which the runs are not all alike."""
+    """Return a table of the settings, versions and devices that differ between the runs."""
     described = [_describe(run.starts[-1]) if run.starts else {} for run in runs]
-    rows = _side_by_side([run.config | own for own, run in zip(described, runs, strict=True)])
+    rows = _side_by_side([run.config | start for start, run in zip(described, runs, strict=True)])
     differing = {name: values for name, values in rows.items() if len(set(values)) > 1}
     return Comparison("Settings that differ", differing)
 
 
 def names_by_difference(runs: Sequence[Run], folders: Sequence[str]) -> list[str]:
-    """For each run, the settings that differ: all of a few, or enough of many to tell it apart.
+    """Return a name for each run, such as "lr=0.1 model=cnn", from the settings that differ.
 
-    Where they don't, its folder is added.
+    If only a few settings differ, the names show them all. Otherwise they show only the settings
+    that help to tell the runs apart. A name that is empty or not unique gets the run's folder.
     """
     rows = _side_by_side([run.config for run in runs])
     rows = {key: values for key, values in rows.items() if len(set(values)) > 1}
@@ -59,11 +60,11 @@ def names_by_difference(runs: Sequence[Run], folders: Sequence[str]) -> list[str
     chosen: list[list[str]] = [[] for _ in runs]
     for key, values in rows.items():
         texts = [Path(value).name if key in _PATH_KEYS else value for value in values]
-        longer = [[*own, f"{key}={text[:40]}"] for own, text in zip(chosen, texts, strict=True)]
+        longer = [[*parts, f"{key}={text[:40]}"] for parts, text in zip(chosen, texts, strict=True)]
         tells_more_apart = len(set(map(tuple, longer))) > len(set(map(tuple, chosen)))
         if tells_more_apart or len(rows) <= _MOST_IN_A_NAME:
             chosen = longer
-    names = [" ".join(p for p in own if not p.endswith(f"={ABSENT}")) for own in chosen]
+    names = [" ".join(p for p in parts if not p.endswith(f"={ABSENT}")) for parts in chosen]
     return [
         name if name and names.count(name) == 1 else f"{name} ({folder})" if name else folder
         for name, folder in zip(names, folders, strict=True)
@@ -71,13 +72,14 @@ def names_by_difference(runs: Sequence[Run], folders: Sequence[str]) -> list[str
 
 
 def cell(value: str | float | None) -> str:
-    """A value of a recipe's table as text."""
+    """Format one value of a table in a recipe's findings."""
     if isinstance(value, float):
         return f"{value:.3f}"
     return ABSENT if value is None else value if isinstance(value, str) else f"{value:,}"
 
 
 def details(runs: Sequence[Run]) -> list[Comparison]:
+    """Return the full tables of settings, trainer options, platform and scores, unless empty."""
     latest = [run.starts[-1] if run.starts else None for run in runs]
     sections = {
         "Recipe settings": [run.config for run in runs],
@@ -93,7 +95,7 @@ def details(runs: Sequence[Run]) -> list[Comparison]:
 
 
 def resumes(run: Run) -> list[tuple[str, str, str]]:
-    """The step, the time and what had changed, for each resume."""
+    """Return a row for each resume of the run: the step, the time, and the changed settings."""
     rows = []
     for earlier, start in pairwise([None, *run.starts]):
         if start is not None and start.step:
@@ -105,12 +107,12 @@ def resumes(run: Run) -> list[tuple[str, str, str]]:
 
 
 def bad_steps(run: Run) -> tuple[int, list[list[str]]]:
-    """How many steps were spikes or not finite, and a row for each of the worst."""
+    """Return the number of spikes and broken steps, and a table row for each of the worst ten."""
     if not run.last_step:
         return 0, []
-    standing_out, rows = StandingOut(run), []
-    is_bad, order = standing_out.is_spike | standing_out.is_broken, standing_out.worst_first()
-    for logged in map(standing_out.at, sorted(order[is_bad[order]][:_MOST_BAD_STEPS])):
+    outliers, rows = StepOutliers(run), []
+    is_bad, order = outliers.is_spike | outliers.is_broken, outliers.worst_first()
+    for logged in map(outliers.at, sorted(order[is_bad[order]][:_MOST_BAD_STEPS])):
         count, first = run.skipped_samples.get(logged.step, (0, []))
         more = f" and {count - len(first):,} more" if count > len(first) else ""
         figures = map(_number, (logged.loss, logged.grad_norm, logged.typical_grad_norm))
@@ -123,6 +125,7 @@ def _describe(start: Start) -> dict[str, str]:
 
 
 def _side_by_side(columns: Sequence[dict[str, str]]) -> dict[str, list[str]]:
+    """Merge one dict per run into {name: one value per run}, with `ABSENT` for missing names."""
     names = dict.fromkeys(name for column in columns for name in column)
     return {name: [column.get(name, ABSENT) for column in columns] for name in names}
 
