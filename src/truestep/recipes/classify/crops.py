@@ -1,4 +1,4 @@
-"""Choosing the part of a picture before it is decoded, and resizing that part quickly."""
+"""Choosing an image's crop before the image is decoded, and resizing that crop quickly."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from truestep.recipes.common.images import Part, Size
 
 @dataclass(frozen=True)
 class Whole:
-    """All of a picture, which will be resized to no more than `side` along its shorter side."""
+    """A crop chooser that takes the whole image, whose shorter side is needed at `side` pixels."""
 
     side: int
 
@@ -23,7 +23,10 @@ class Whole:
 
 @dataclass(frozen=True)
 class RandomPart:
-    """The part that a random resized crop takes. timm draws it far faster than torchvision does."""
+    """A crop chooser that draws the box of a random resized crop, given only the image's size.
+
+    It uses timm's sampling of the box, which is far faster than torchvision's.
+    """
 
     side: int
     scale: tuple[float, float]
@@ -32,17 +35,18 @@ class RandomPart:
     def __call__(self, size: Size) -> Part:
         draw, shape_only = RandomResizedCropAndInterpolation.get_params, torch.empty(0, *size[::-1])
         top, left, height, width = draw(shape_only, self.scale, self.ratio)
-        if not (height and width):  # A small share of a few pixels rounds to none.
+        if not (height and width):  # In a tiny image, a side of the box can round to zero.
             return Part(0, 0, *size, self.side)
         return Part(left, top, width, height, self.side)
 
 
 @dataclass(frozen=True)
 class ToSquare:
-    """Resizes an RGB picture to int32 (side, side), with a pixel's four bytes in each number.
+    """A transform that resizes an RGB image to an int32 tensor (side, side) of packed pixels.
 
-    PyTorch's kernel for uint8 has Pillow's filters and other rounding, and is three times as fast.
-    Both keep a pixel as R, G, B and a spare byte, which costs less to carry along than to remove.
+    Each int32 holds a pixel's R, G and B and a spare byte. Pillow and PyTorch's uint8 resize kernel
+    both use that layout, and the spare byte costs less to keep than to remove. PyTorch's kernel has
+    Pillow's filters with different rounding, and is three times as fast.
     """
 
     side: int
@@ -51,23 +55,23 @@ class ToSquare:
     def __call__(self, picture: Image.Image) -> Tensor:
         size, mode = (self.side, self.side), self.interpolation
         if mode not in ("bilinear", "bicubic"):
-            return _words(picture.resize(size, Image.Resampling[mode.upper()]))
-        planes = as_rows(_words(picture))[None].permute(0, 3, 1, 2)
+            return _pack_pixels(picture.resize(size, Image.Resampling[mode.upper()]))
+        planes = as_rows(_pack_pixels(picture))[None].permute(0, 3, 1, 2)
         resized = F.interpolate(planes, size, mode=mode, antialias=True)
         return resized.permute(0, 2, 3, 1).contiguous().view(torch.int32).view(size)
 
 
-def _words(picture: Image.Image) -> Tensor:
+def _pack_pixels(picture: Image.Image) -> Tensor:
     data = bytearray(picture.tobytes("raw", "RGBX"))
     return torch.frombuffer(data, dtype=torch.int32).view(picture.height, picture.width)
 
 
-def as_rows(words: Tensor) -> Tensor:
-    """What `ToSquare` gives, as uint8 (H, W, 4)."""
-    return words[..., None].view(torch.uint8)
+def as_rows(packed: Tensor) -> Tensor:
+    """View the packed int32 (H, W) pixels from `ToSquare` as uint8 (H, W, 4)."""
+    return packed[..., None].view(torch.uint8)
 
 
-def as_picture(words: Tensor) -> Image.Image:
-    """What `ToSquare` gives, in RGB."""
-    height, width = words.shape
-    return Image.frombytes("RGB", (width, height), as_rows(words).numpy().data, "raw", "RGBX")
+def as_picture(packed: Tensor) -> Image.Image:
+    """Convert the packed int32 (H, W) pixels from `ToSquare` to an RGB image."""
+    height, width = packed.shape
+    return Image.frombytes("RGB", (width, height), as_rows(packed).numpy().data, "raw", "RGBX")

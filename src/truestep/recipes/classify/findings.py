@@ -1,4 +1,4 @@
-"""What the report shows of a classifier's mistakes."""
+"""The report's tables and galleries about a classifier's mistakes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,13 +24,13 @@ MOST_ROWS = 1000
 
 
 class Outcomes(NamedTuple):
-    """A row for each readable picture.
+    """A classifier's results, as tensors with one row per readable image.
 
-    With one label a picture, `truth` and `answer` are class numbers. With several, they are each
-    class's 0 or 1 and its logit.
+    For single-label data, `truth` and `answer` are class indices. For multi-label data, `truth` has
+    a 0 or 1 for each class, and `answer` has each class's logit.
     """
 
-    place: Tensor
+    sample_index: Tensor
     truth: Tensor
     answer: Tensor
     loss: Tensor
@@ -40,11 +40,14 @@ class Outcomes(NamedTuple):
 def classify_all(
     trainer: ts.Trainer, dataset: TransformedPictures, classes: int, settings: ClassifySettings
 ) -> Outcomes:
-    """Each rank takes a share. All make as many passes, which a sharded network needs."""
-    share = -(-len(dataset) // trainer.world_size)
-    places = torch.arange(trainer.rank * share, (trainer.rank + 1) * share)
+    """Classify every image in `dataset`, split over the ranks, and gather all the results.
+
+    Every rank runs the same number of forward passes, as a sharded network requires.
+    """
+    per_rank = -(-len(dataset) // trainer.world_size)
+    positions = torch.arange(trainer.rank * per_rank, (trainer.rank + 1) * per_rank)
     rows = []
-    for index, images, truth in _batches(dataset, places, settings, trainer.device):
+    for index, images, truth in _batches(dataset, positions, settings, trainer.device):
         logits = logits_of(trainer.predict(images))[:, :classes].float().cpu()
         if truth.ndim == 1:
             confidence, answer = logits.softmax(1).max(1)
@@ -55,15 +58,21 @@ def classify_all(
         rows.append(
             [part[index < len(dataset)] for part in (index, truth, answer, loss, confidence)]
         )
-    everyones = [row for own in trainer.gather(rows) for row in own]
-    return Outcomes(*(torch.cat(parts) for parts in zip(*everyones, strict=True)))
+    gathered = [row for rank_rows in trainer.gather(rows) for row in rank_rows]
+    return Outcomes(*(torch.cat(parts) for parts in zip(*gathered, strict=True)))
 
 
 def _batches(
-    dataset: TransformedPictures, places: Tensor, settings: ClassifySettings, device: torch.device
+    dataset: TransformedPictures,
+    positions: Tensor,
+    settings: ClassifySettings,
+    device: torch.device,
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """The readable pictures' places, pixels and labels. Places past the end start over."""
-    pictures, chunks = dataset.pictures, places.split(settings.batch_size)
+    """Yield (positions, images, labels) in batches, for the readable images at `positions`.
+
+    Positions past the end of the dataset wrap around to its start.
+    """
+    pictures, chunks = dataset.pictures, positions.split(settings.batch_size)
     if isinstance(pictures, PictureArray) and transforms.need_no_framing(settings, pictures.pixels):
         normalise = Compose(transforms.normalisation(settings))
         for chunk in chunks:
@@ -86,7 +95,7 @@ def augmented_batch(
     classes: Sequence[str],
     settings: ClassifySettings,
 ) -> Gallery:
-    """All of a small training set, as one batch."""
+    """Return a gallery of the first batch of `dataset`, augmented as it is in training."""
     on_host = dataset.dataset if isinstance(dataset, ts.data.Transformed) else dataset
     batch = next(iter(DataLoader(on_host, MOST_PICTURES, collate_fn=collate)))
     if isinstance(dataset, ts.data.Transformed):
@@ -102,7 +111,8 @@ def augmented_batch(
 def describe(
     found: Outcomes, pictures: Pictures, classes: Sequence[str], split: str
 ) -> Iterator[Finding]:
-    note = f"{len(found.place):,} {split} pictures"
+    """Yield the confusion matrix (if single-label), the scores by class and the worst mistakes."""
+    note = f"{len(found.sample_index):,} {split} pictures"
     if found.truth.ndim == 1:
         pairs, counts = torch.stack([found.truth, found.answer], 1).unique(
             dim=0, return_counts=True
@@ -113,9 +123,9 @@ def describe(
         totals = [part.bincount(minlength=len(classes)) for part in labels]
         more = {}
     else:
-        truth, named = found.truth > 0.5, found.answer > 0
-        is_right = (truth == named).all(1)
-        totals = [part.sum(0) for part in (truth, named, truth & named)]
+        truth, predicted = found.truth > 0.5, found.answer > 0
+        is_right = (truth == predicted).all(1)
+        totals = [part.sum(0) for part in (truth, predicted, truth & predicted)]
         precisions = average_precision(found.answer, truth).tolist()
         more = {
             "average precision": [
@@ -134,9 +144,22 @@ def describe(
 def _by_class(
     classes: Sequence[str], totals: list[list[int]], more: dict[str, list[Any]], note: str
 ) -> Table:
+    """Return the table of scores by class, with the extra columns `more`.
+
+    `totals` holds three lists with a count for each class: actual, predicted and correct images.
+    """
     rows = [
-        [name, own, ratio(hits, named), ratio(hits, own), ratio(2 * hits, own + named), *rest]
-        for name, own, named, hits, *rest in zip(classes, *totals, *more.values(), strict=True)
+        [
+            name,
+            actual,
+            ratio(hits, predicted),
+            ratio(hits, actual),
+            ratio(2 * hits, actual + predicted),
+            *rest,
+        ]
+        for name, actual, predicted, hits, *rest in zip(
+            classes, *totals, *more.values(), strict=True
+        )
     ]
     rows.sort(key=lambda row: (row[4] is None, row[4]))
     headings = ["class", "pictures", "precision", "recall", "F1", *more]
@@ -145,7 +168,7 @@ def _by_class(
 
 
 def _mistake(found: Outcomes, row: int, pictures: Pictures, classes: Sequence[str]) -> Thumbnail:
-    index, truth, answer = int(found.place[row]), found.truth[row], found.answer[row]
+    index, truth, answer = int(found.sample_index[row]), found.truth[row], found.answer[row]
     if truth.ndim == 0:
         taken = f"{classes[int(answer)]} ({found.confidence[row]:.0%})"
     else:
@@ -157,7 +180,7 @@ def _mistake(found: Outcomes, row: int, pictures: Pictures, classes: Sequence[st
 
 
 def label_text(label: Tensor, classes: Sequence[str]) -> str:
-    """A class's name, or the names of several labels, each with its share if they were mixed."""
+    """Return a label's class names as text, with their percentages if the label was mixed."""
     if label.ndim == 0:
         return classes[int(label)]
     shares = [(name, share) for name, share in zip(classes, label.tolist(), strict=False) if share]

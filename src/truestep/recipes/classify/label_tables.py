@@ -1,4 +1,4 @@
-"""Tables that give each picture's labels."""
+"""Reading images' labels from CSV and TSV tables."""
 
 import logging
 import operator
@@ -18,7 +18,7 @@ from truestep.recipes.common.text import read_raw_lines, some, tidy
 logger = logging.getLogger("truestep")
 
 Labelled = dict[Path, tuple[str, ...]]
-"""Each picture's class names."""
+"""The class names of each image file."""
 
 _PLURAL_HEADINGS = ("labels", "tags", "classes", "categories", "targets", "genres")
 _LABEL_HEADINGS = (
@@ -34,7 +34,7 @@ _SAMPLED_LINES = 300
 
 
 class PictureIndex:
-    """Finds a picture by the end of its path, in any case, with or without its extension."""
+    """A look-up of image files by the end of their path, in any case, with or without suffix."""
 
     def __init__(self, root: Path, pictures: Iterable[Path]) -> None:
         self.root = root
@@ -43,22 +43,26 @@ class PictureIndex:
             self._by_stem[_parts(path.name)[-1]].append(path)
 
     def find(self, cell: str, split: str | None = None) -> list[Path]:
-        """The best matches: one, unless the cell is ambiguous."""
-        parts = _parts(_whole(cell))
+        """Return the files that best match a table's `cell`: several only if it is ambiguous.
+
+        Among otherwise equal matches, a file in the folder of `split` is preferred.
+        """
+        parts = _parts(_without_zero_decimals(cell))
         name = cell.replace("\\", "/").rpartition("/")[2]
         fits = {}
         for path in self._by_stem.get(parts[-1], ()):
-            own = _parts(os.path.relpath(path, self.root))
-            shared = sum(takewhile(bool, map(operator.eq, reversed(own), reversed(parts))))
-            # One of the two paths must end in the other, or both have the same last folder.
-            if shared >= min(len(own), len(parts), 2):
-                in_split = split in map(split_in, own[:-1])
+            path_parts = _parts(os.path.relpath(path, self.root))
+            shared = sum(takewhile(bool, map(operator.eq, reversed(path_parts), reversed(parts))))
+            # One path must be a suffix of the other, or both must have the same parent folder.
+            if shared >= min(len(path_parts), len(parts), 2):
+                in_split = split in map(split_in, path_parts[:-1])
                 spelt = tidy(path.name) == name, path.name.casefold() == name.casefold()
-                fits[path] = (shared, own == parts, in_split, *spelt)
+                fits[path] = (shared, path_parts == parts, in_split, *spelt)
         return [path for path, fit in fits.items() if fit == max(fits.values())]
 
 
 def _parts(path: str) -> list[str]:
+    """Split `path` into lower-case components, without the last component's image suffix."""
     parts = re.split(r"[\\/]+", tidy(path).casefold().removeprefix("./"))
     return [*parts[:-1], parts[-1].rpartition(".")[0] if _has_suffix(path) else parts[-1]]
 
@@ -72,12 +76,12 @@ def _plain(heading: str) -> str:
 
 
 class LabelTable:
-    """A CSV or TSV file, with its column of pictures found by what the cells name."""
+    """A CSV or TSV file of labels. Its column of images is the one whose cells name files."""
 
     def __init__(self, path: Path, index: PictureIndex, delimiters: str = DELIMITERS) -> None:
         self.path, self._index = path, index
         lines = read_raw_lines(path, most=MAX_ROWS)
-        # A table may be sorted, with pictures that are not here first: look all over it.
+        # Sample the whole table, since its first rows may all name images that are missing.
         sample = lines[:_SAMPLED_LINES] + lines[_SAMPLED_LINES :: len(lines) // _SAMPLED_LINES + 1]
         fits = {
             (delimiter, column): fit
@@ -98,7 +102,7 @@ class LabelTable:
         ]
 
     def _fits(self, rows: list[Row]) -> Iterable[tuple[int, tuple[int, ...]]]:
-        """How well each column that names any picture does so."""
+        """Yield (column, score) for each column that names an image. The best score wins."""
         width = max((len(row.cells) for row in rows), default=0)
         for column in range(width):
             cells = {row.cell(column) for row in rows}
@@ -111,19 +115,20 @@ class LabelTable:
         return bool(self._index.find(cell)) or (_has_suffix(cell) and sum(map(bool, row.cells)) > 1)
 
     def _is_entry(self, row: Row) -> bool:
-        """Whether it is more than a note below the table."""
+        """Return whether `row` is data, and not a note or a total below the table."""
         name = row.cell(self.file_column).casefold()
         is_filled = name not in ("", "total", "sum") and sum(map(bool, row.cells)) > 1
         return is_filled or self._names_picture(row)
 
     def _fit_as_header(self, row: Row) -> tuple[bool, int, bool]:
+        """Return a sort key that is highest for the row that looks most like the header."""
         names = [_plain(cell) for cell in row.cells]
         filled = sum(map(bool, row.cells))
         labelled = filled > 1 and any(name in _LABEL_HEADINGS for name in names)
         return labelled, filled, bool(_FILE_HEADING.search(_plain(row.cell(self.file_column))))
 
     def picture(self, row: Row, split: str | None = None) -> Path:
-        """The row's file. It need not exist, and is then counted as a bad picture."""
+        """Return the image file that `row` names. A missing file later counts as a bad image."""
         cell = row.cell(self.file_column)
         found = self._index.find(cell, split)
         if len(found) > 1:
@@ -134,11 +139,12 @@ class LabelTable:
         return found[0] if found else self._index.root / cell.replace("\\", "/")
 
     def other_columns(self) -> list[int]:
-        """Those that hold anything, but for the pictures' and the split's."""
+        """Return the indices of the non-empty columns other than the image and split columns."""
         used = {column for row in self.rows for column, cell in enumerate(row.cells) if cell}
         return sorted(used - {self.file_column, self._split_column()})
 
     def _column(self, *names: str) -> int | None:
+        """Return the index of the column with the first of the headings `names` that exists."""
         headings = [_plain(heading) for heading in self.headings]
         columns = (headings.index(name) for name in names if name in headings)
         return next((column for column in columns if column != self.file_column), None)
@@ -156,31 +162,41 @@ class LabelTable:
     def read(
         self, split: str, settings: ClassifySettings
     ) -> dict[str, list[tuple[Row, Path, list[str]]]]:
-        """By split, each row with its picture and labels. Rows are of `split` unless they say."""
+        """Return (row, image file, labels) for every row, grouped by split.
+
+        A row belongs to `split` unless the table has a column that gives its split.
+        """
         labels, split_column = self._labels(settings), self._split_column()
         entries = defaultdict(list)
-        for row, own in zip(self.rows, labels, strict=True):
+        for row, row_labels in zip(self.rows, labels, strict=True):
             where = split if split_column is None else self._split_in(row.cell(split_column))
-            if where is None or not all(map(is_printable, own)):
+            if where is None or not all(map(is_printable, row_labels)):
                 fault = (
                     "a label has a line break, a tab or another control character"
                     if where
                     else "its split is not train, val or test"
                 )
                 raise InputError(f"{self.path}:{row.line}: {fault}. Correct the row.")
-            entries[where].append((row, self.picture(row, where), own))
+            entries[where].append((row, self.picture(row, where), row_labels))
         return entries
 
     def _labels(self, settings: ClassifySettings) -> list[list[str]]:
         columns = self._label_columns(settings.label_column)
         if len(columns) > 1:
             for row in self.rows:
-                if any(_whole(row.cell(column)).casefold() not in _FLAGS for column in columns):
+                if any(
+                    _without_zero_decimals(row.cell(column)).casefold() not in _FLAGS
+                    for column in columns
+                ):
                     raise InputError(
                         f"{self.path}:{row.line}: the columns of several labels must hold 0 or 1."
                     )
             return [
-                [self.headings[c] for c in columns if _FLAGS[_whole(row.cell(c)).casefold()]]
+                [
+                    self.headings[c]
+                    for c in columns
+                    if _FLAGS[_without_zero_decimals(row.cell(c)).casefold()]
+                ]
                 for row in self.rows
             ]
         (column,) = columns
@@ -193,7 +209,10 @@ class LabelTable:
         cells = [_NO_VALUE.sub("", row.cell(column)) for row in self.rows]
         separator = self._separator(set(cells), column, settings)
         parts = (cell.split(separator) if separator else [cell] for cell in cells)
-        return [[_whole(part.strip()) for part in own if part.strip()] for own in parts]
+        return [
+            [_without_zero_decimals(part.strip()) for part in names if part.strip()]
+            for names in parts
+        ]
 
     def _label_columns(self, chosen: str | list[str] | None) -> list[int]:
         if chosen:
@@ -213,7 +232,9 @@ class LabelTable:
         flags = [
             column
             for column in named
-            if all(_whole(row.cell(column)).casefold() in _FLAGS for row in self.rows)
+            if all(
+                _without_zero_decimals(row.cell(column)).casefold() in _FLAGS for row in self.rows
+            )
         ]
         if len(named or others) == 1 or (flags and flags == named):
             return named or others
@@ -224,7 +245,7 @@ class LabelTable:
         )
 
     def _separator(self, cells: set[str], column: int, settings: ClassifySettings) -> str | None:
-        """What stands between the labels in one cell, if any has several."""
+        """Return the separator between labels in a cell, or None if no cell has several."""
         if settings.multi_label is False or settings.label_separator:
             return settings.label_separator
         is_plural = column == self._column(*_PLURAL_HEADINGS)
@@ -232,8 +253,10 @@ class LabelTable:
         for separator in "|;, ":
             parts = [{part.strip() for part in c.split(separator)} for c in cells if separator in c]
             # "tench, Tinca tinca" and "ankle boot" are one label each: their parts never recur.
-            recurring = [own for own in parts if own <= cells]
-            shared = any(n > 1 for n in Counter(part for own in parts for part in own).values())
+            recurring = [pieces for pieces in parts if pieces <= cells]
+            shared = any(
+                n > 1 for n in Counter(part for pieces in parts for part in pieces).values()
+            )
             is_headed_so = is_plural if separator == "," else is_tags
             if parts and (separator in "|;" or recurring or (shared and is_headed_so)):
                 return separator
@@ -242,20 +265,23 @@ class LabelTable:
         return None
 
 
-def _whole(cell: str) -> str:
-    """ "3" for "3.0", which a column of numbers becomes in some programs."""
+def _without_zero_decimals(cell: str) -> str:
+    """Turn "3.0" into "3", since some programs save a column of integers as floats."""
     return re.sub(r"^(\d+)[.,]0+$", r"\1", cell)
 
 
 def read_tables(
     tables: Sequence[tuple[LabelTable, str]], settings: ClassifySettings
 ) -> tuple[dict[str, Labelled], bool]:
-    """Each split's labelled pictures, and whether a picture can have several labels."""
+    """Return each split's labelled images, and whether the data is multi-label.
+
+    Each table comes with the split to which its rows belong by default.
+    """
     entries = [
         (table.path, split, *entry)
-        for table, own_split in tables
-        for split, own in table.read(own_split, settings).items()
-        for entry in own
+        for table, default_split in tables
+        for split, rows in table.read(default_split, settings).items()
+        for entry in rows
     ]
     spellings = Counter(label for *_, labels in entries for label in labels)
     usual = {label.casefold(): label for label, _ in reversed(spellings.most_common())}
@@ -272,7 +298,9 @@ def read_tables(
         if known and both != known:
             repeats.append(f"{table}:{row.line}: {picture.name} already has the label {known[0]!r}")
         splits[split][picture] = both
-    several = [own for labelled in splits.values() for own in labelled.values() if len(own) > 1]
+    several = [
+        names for labelled in splits.values() for names in labelled.values() if len(names) > 1
+    ]
     if settings.multi_label is False and several:
         raise InputError(f"multi_label is false, but a picture has the labels {some(several[0])}.")
     if settings.multi_label is None and 0 < len(repeats) < max(0.1 * len(entries), 2):
@@ -296,10 +324,10 @@ def read_tables(
 def labels_of_flat_folder(
     pictures: Sequence[Path], candidates: Iterable[Path], classes: Sequence[str], root: Path
 ) -> Labelled:
-    """Labels for pictures without class folders, from the first file that has them.
+    """Label images that have no class folders, from the first of `candidates` that can.
 
-    It reads ImageNet's `LOC_val_solution.csv`, Caffe's `val.txt`, Tiny ImageNet's
-    `val_annotations.txt`, and a list with one class a line in the order of the pictures.
+    This reads ImageNet's `LOC_val_solution.csv`, Caffe's `val.txt`, Tiny ImageNet's
+    `val_annotations.txt`, and a list with one class per line in the order of the images.
     """
     index, known = PictureIndex(root, pictures), {name.casefold(): name for name in classes}
     for path in candidates:

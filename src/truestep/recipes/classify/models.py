@@ -1,4 +1,4 @@
-"""Networks by name: our small CNN, timm's, torchvision's, or the user's own."""
+"""Building networks by name: truestep's small CNN, timm's, torchvision's, or the user's."""
 
 import dataclasses
 import functools
@@ -22,19 +22,19 @@ _TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
 
 
 class ModelInput(NamedTuple):
-    """The pictures that a model was designed for."""
+    """The input that a model was designed for: its image size and normalisation statistics."""
 
     size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
     framing: Mapping[str, Any] = {}
-    """The values of `crop_pct`, `interpolation` and `squash` that its weights were scored with."""
+    """The `crop_pct`, `interpolation` and `squash` used to score the model's published weights."""
 
 
 def small_cnn(
     num_classes: int, channels: int = 3, image_size: int = 32, *, batchnorm: bool = True
 ) -> nn.Sequential:
-    """Two blocks of 3x3 convolution, BatchNorm, ReLU and 2x2 max-pooling, then one Linear layer."""
+    """Build a CNN of two blocks (3x3 conv, BatchNorm, 2x2 max-pool, ReLU) and a linear head."""
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     for block, (before, after) in enumerate([(channels, 32), (32, 64)], 1):
         layers[f"conv{block}"] = nn.Conv2d(before, after, 3, padding=1, bias=not batchnorm)
@@ -49,24 +49,24 @@ def small_cnn(
 
 
 def is_published(name: str) -> bool:
-    """Whether the name is that of a repository or folder of timm's, with weights in it."""
+    """Return whether `name` is a timm model with weights on the Hub or in a local folder."""
     return name.startswith(_TIMM_SOURCES)
 
 
 def library_of(name: str) -> str:
-    """Who builds this model: "truestep", "timm", "torchvision" or "user"."""
+    """Return the source of the model `name`: "truestep", "timm", "torchvision" or "user"."""
     if is_published(name):
         return "timm"
     if is_code(name):
         return "user"
-    theirs = torchvision.models.list_models(torchvision.models)
+    torchvision_names = torchvision.models.list_models(torchvision.models)
     if name in _SMALL:
         return "truestep"
-    if name.removeprefix(_TORCHVISION) in theirs and not timm.is_model(name):
+    if name.removeprefix(_TORCHVISION) in torchvision_names and not timm.is_model(name):
         return "torchvision"
     if timm.is_model(name):
         return "timm"
-    nearest = did_you_mean(name.lower(), {*timm.list_models(), *theirs, *_SMALL})
+    nearest = did_you_mean(name.lower(), {*timm.list_models(), *torchvision_names, *_SMALL})
     raise InputError(
         f"unknown model {name!r}.{nearest} "
         "Any name of timm.list_models() or torchvision.models.list_models() will do, "
@@ -75,6 +75,7 @@ def library_of(name: str) -> str:
 
 
 def model_input(name: str) -> ModelInput:
+    """Return the input that the model `name` expects, or ImageNet's defaults if it is unknown."""
     library = library_of(name)
     if library == "timm" and (config := _timm_config(name)):
         framing = {
@@ -85,14 +86,14 @@ def model_input(name: str) -> ModelInput:
         return ModelInput(config.input_size[-1], tuple(config.mean), tuple(config.std), framing)
     if library == "torchvision":
         name = name.removeprefix(_TORCHVISION)
-        own = torchvision.models.get_model_weights(name).DEFAULT.transforms()
+        preset = torchvision.models.get_model_weights(name).DEFAULT.transforms()
         framing = {
-            "crop_pct": round(own.crop_size[0] / own.resize_size[0], 4),
-            "interpolation": own.interpolation.value,
+            "crop_pct": round(preset.crop_size[0] / preset.resize_size[0], 4),
+            "interpolation": preset.interpolation.value,
         }
-        if name in ("googlenet", "inception_v3"):  # in place of their `transform_input`
-            return ModelInput(own.crop_size[0], (0.5,) * 3, (0.5,) * 3, framing)
-        return ModelInput(own.crop_size[0], tuple(own.mean), tuple(own.std), framing)
+        if name in ("googlenet", "inception_v3"):  # These statistics replace `transform_input`.
+            return ModelInput(preset.crop_size[0], (0.5,) * 3, (0.5,) * 3, framing)
+        return ModelInput(preset.crop_size[0], tuple(preset.mean), tuple(preset.std), framing)
     size = 32 if library == "truestep" else 224
     return ModelInput(size, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
 
@@ -107,7 +108,7 @@ def _published_config(name: str) -> timm.models.PretrainedCfg:
     )
     try:
         config = load(place)[0]
-    except Exception as error:  # The hub's client has many classes of its own.
+    except Exception as error:  # The Hub's client raises many types of exception.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
             f"{name} has no config of timm's that can be read ({type(error).__name__}: {cause}). "
@@ -138,7 +139,7 @@ def build_model(
     pretrained: bool = False,
     arguments: Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    """A model with a head for `num_classes`. `pretrained` downloads its library's weights."""
+    """Build the model `name` with `num_classes` outputs. `pretrained` downloads its weights."""
     library, arguments = library_of(name), dict(arguments or {})
     if pretrained:
         check_has_weights(name)
@@ -193,9 +194,9 @@ def _torchvision_model(
     network = torchvision.models.get_model(name, num_classes=num_classes, **arguments)
     if pretrained:
         # torchvision ties its weights to 1,000 classes, so all but the heads are copied over.
-        own = network.state_dict()
+        state = network.state_dict()
         published = torchvision.models.get_model(name, weights="DEFAULT").state_dict()
-        fitting = {k: v for k, v in published.items() if k in own and v.shape == own[k].shape}
+        fitting = {k: v for k, v in published.items() if k in state and v.shape == state[k].shape}
         network.load_state_dict(fitting, strict=False)
     return network
 
@@ -203,7 +204,7 @@ def _torchvision_model(
 def check_fits(
     network: nn.Module, name: str, shape: Sequence[int], output_shape: Sequence[int]
 ) -> None:
-    """Run one blank picture through the network, so that a wrong size fails before training."""
+    """Run one blank image through the network, so that a wrong size fails before training."""
     modes = {module: module.training for module in network.modules()}
     network.eval()
     try:
@@ -226,15 +227,15 @@ def check_fits(
 
 
 def freeze_backbone(network: nn.Module, name: str, num_classes: int) -> list[str]:
-    """Leave only the last layer to train. Returns the paths of the norms that were frozen."""
+    """Freeze all but the classifier head. Return the names of frozen norms with running stats."""
     heads = [
         module
         for module in network.modules()
         if isinstance(module, nn.Linear | nn.Conv2d) and len(module.weight) == num_classes
     ][-1:]
     if callable(get_classifier := getattr(network, "get_classifier", None)):
-        own = get_classifier()
-        heads = list(own) if isinstance(own, tuple) else [own]
+        classifier = get_classifier()
+        heads = list(classifier) if isinstance(classifier, tuple) else [classifier]
     if not heads:
         raise InputError(f"freeze_backbone: {name} has no layer with {num_classes} outputs.")
     network.requires_grad_(False)

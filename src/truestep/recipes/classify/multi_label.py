@@ -1,4 +1,4 @@
-"""The loss and the scores for pictures that have several labels."""
+"""The loss and the metrics for multi-label classification."""
 
 from collections.abc import Sequence
 
@@ -12,10 +12,10 @@ SCORES = ("mean_average_precision", "f1", "exact_match")
 
 
 class MultiLabelLoss(nn.Module):
-    """Binary cross-entropy, as a mean over pictures and classes.
+    """Binary cross-entropy, averaged over images and classes.
 
-    Smoothing s moves each target by s / 2 towards the other. `weight` multiplies each class's
-    positive examples.
+    Label smoothing s moves the targets to s / 2 and 1 - s / 2. `weight` multiplies the loss of each
+    class's positive examples.
     """
 
     weight: Tensor | None
@@ -36,18 +36,23 @@ class MultiLabelLoss(nn.Module):
 
 
 def average_precision(logits: Tensor, truth: Tensor) -> Tensor:
-    """For each class, the mean precision at its positive pictures. NaN where it has none."""
+    """Return each class's average precision, from (N, classes) `logits` and 0/1 `truth`.
+
+    A class with no positive example gets NaN.
+    """
     scores, order = logits.T.contiguous().sort(descending=True)
     hits = truth.T.gather(1, order).double()
-    # Pictures with equal scores are all accepted together, so that their order can't matter.
+    # Images with equal scores are all accepted together, so that their order can't matter.
     accepted = torch.searchsorted(-scores, -scores, right=True)
     precision = hits.cumsum(1).gather(1, accepted - 1) / accepted
     return (precision * hits).sum(1) / hits.sum(1)
 
 
 class MultiLabelScores:
-    """Mean average precision; and with a class named from a probability of 0.5, F1 over all
-    decisions and the share of pictures that are wholly right."""
+    """A metric of mean average precision, micro-averaged F1 and exact-match accuracy.
+
+    For F1 and exact match, a class is predicted if its probability is above 0.5.
+    """
 
     def __init__(self) -> None:
         self.reset()
@@ -60,10 +65,10 @@ class MultiLabelScores:
 
     def compute(self) -> dict[str, float]:
         logits, truth = (torch.cat(parts) for parts in zip(*self._batches, strict=True))
-        named = logits > 0
+        predicted = logits > 0
         values = (
             average_precision(logits, truth).nanmean(),
-            2 * (named & truth).sum() / (named.sum() + truth.sum()),
-            (named == truth).all(1).double().mean(),
+            2 * (predicted & truth).sum() / (predicted.sum() + truth.sum()),
+            (predicted == truth).all(1).double().mean(),
         )
         return {name: float(value) for name, value in zip(SCORES, values, strict=True)}

@@ -1,4 +1,4 @@
-"""What is done to a batch of uint8 pictures once it is on the device."""
+"""The transforms that run on a batch of uint8 images once it is on the device."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _NOISE_STARTS = 1 << 20
 
 
 class Erasing:
-    """`RandomErasing` for a whole batch. A picture's box and noise come from its own draws."""
+    """`RandomErasing` for a whole batch. Each image's box and noise come from its row of draws."""
 
     def __init__(self, rule: RandomErasing) -> None:
         self._rule = rule
@@ -31,7 +31,10 @@ class Erasing:
         return torch.where(inside, self._filling(images, start[:, 0]), images)
 
     def _draw_sides(self, height: int, width: int, draws: ts.data.Draws) -> tuple[Tensor, Tensor]:
-        """The first of each picture's attempts that fits, if any does. Both are (N, 1)."""
+        """Draw each image's box height and width, both (N, 1), from the first attempt that fits.
+
+        If no attempt fits, the box is too large, and the caller leaves that image unerased.
+        """
         area = height * width * _between(self._rule.scale, draws.uniform(_ATTEMPTS))
         aspect = _between(
             [math.log(end) for end in self._rule.ratio], draws.uniform(_ATTEMPTS)
@@ -41,7 +44,10 @@ class Erasing:
         return heights.gather(1, first), widths.gather(1, first)
 
     def _filling(self, images: Tensor, start: Tensor) -> Tensor:
-        """A colour, or for each picture a stretch of one fixed sequence of normal noise."""
+        """Return the values that fill the boxes: a constant colour, or Gaussian noise.
+
+        Each image's noise is a slice of one fixed sequence, at the offset `start` from 0 to 1.
+        """
         size, is_noise = images[0].numel(), self._rule.value == "random"
         if self._values is None and is_noise:
             seeded = torch.Generator().manual_seed(0)
@@ -59,17 +65,18 @@ def _between(ends: Sequence[float], share: Tensor) -> Tensor:
     return low + (high - low) * share
 
 
-def _span(length: Tensor, side: int, place: Tensor) -> Tensor:
-    """(N, side), with `length` trues in a row. `place` is from 0 to 1."""
-    first = (place * (side - length + 1)).floor()
+def _span(length: Tensor, side: int, offset: Tensor) -> Tensor:
+    """Return an (N, side) mask with `length` consecutive trues, placed by `offset` in [0, 1)."""
+    first = (offset * (side - length + 1)).floor()
     positions = torch.arange(side, device=length.device)
     return (positions >= first) & (positions < first + length)
 
 
 class Finishing:
-    """Normalises, erases and mixes.
+    """The last transform of a batch, on the device: normalise, erase, then mixup or cutmix.
 
-    A batch starts with uint8 pictures, (N, H, W, channels). A fourth channel is left out.
+    The batch's first element is uint8 images (N, H, W, channels), and any fourth channel is
+    dropped. The result's first element is float images (N, channels, H, W).
     """
 
     def __init__(
@@ -89,6 +96,6 @@ class Finishing:
             images = erase(images, draws)
         if self._mixing is None:
             return [images, *labels]
-        with torch.random.fork_rng(devices=[]):  # torchvision draws the shares on the host
+        with torch.random.fork_rng(devices=[]):  # torchvision draws from the CPU generator
             torch.default_generator.manual_seed(draws.seed)
             return list(self._mixing.apply(images, *labels))

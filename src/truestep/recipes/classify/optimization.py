@@ -16,7 +16,10 @@ from truestep.recipes.common.warmup import warmed_up
 def build_optimizer(
     groups: list[dict[str, Any]], s: ClassifySettings, eps: float = 1e-10
 ) -> Optimizer:
-    """Betas and epsilons are those that MindCV's files train with. `eps` is RMSProp's."""
+    """Build the optimizer that `s.optimizer` names, with MindCV's betas and epsilons.
+
+    `eps` applies only to RMSProp.
+    """
     sgd = partial(torch.optim.SGD, momentum=s.momentum, nesterov=s.nesterov)
     kinds: dict[str, Callable[..., Optimizer]] = {
         "sgd": sgd,
@@ -26,7 +29,7 @@ def build_optimizer(
         "adamw": torch.optim.AdamW,
         "lion": partial(timm.optim.Lion, betas=(0.9, 0.99)),
         "rmsprop": partial(timm.optim.RMSpropTF, alpha=0.9, eps=eps, momentum=s.momentum),
-        # The sums never fall below their start, so they need no epsilon.
+        # The accumulators never fall below their initial 0.1, so no epsilon is needed.
         "adagrad": partial(torch.optim.Adagrad, initial_accumulator_value=0.1, eps=0),
         "lamb": partial(timm.optim.Lamb, eps=1e-6, max_grad_norm=None),
         "nadam": torch.optim.NAdam,

@@ -1,4 +1,4 @@
-"""`dataset=file.py:Name`: pictures from a data set that the user's code builds."""
+"""The setting `dataset=file.py:Name`: images from a data set that the user's code builds."""
 
 import operator
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from truestep.recipes.config.code import describe_failure, load_code
 
 @dataclass
 class OwnPictures(Pictures):
-    """The items `rows` of a user's data set of (picture, class number)."""
+    """The items at the indices `rows` of a user's data set of (image, class index)."""
 
     name: str
     dataset: Any
@@ -68,7 +68,10 @@ def _as_picture(value: Any, name: str) -> Image.Image:
 def read_own(
     reference: str, root: Path | None, split: str, reader: PictureReader
 ) -> tuple[OwnPictures | None, list[str] | None]:
-    """The pictures of `reference(root, split)`, and their `classes` if they have them."""
+    """Call the user's `reference(root, split)`, and return its images and its class names.
+
+    The names are None if the data set has no `classes`. Both are None if the call returns None.
+    """
     build, name = load_code(reference), f"{reference.rpartition(':')[2]}({split!r})"
     try:
         dataset = build(root, split)

@@ -23,7 +23,7 @@ _HELD = re.compile(r"(?<![a-z])(t10k|test|val|valid|validation)(?![a-z])", re.IG
 
 
 def packed_files(folder: Path) -> list[Path]:
-    """The files in `folder` that hold pictures, if it is a packed data set."""
+    """Return the IDX, CIFAR-10 or MindRecord image files in `folder`, or [] if it has none."""
     files = [Path(entry) for entry in visible_entries(folder) if entry.is_file()]
     return (
         [p for p in files if re.search(r"images[-.]idx3-ubyte(\.gz)?$", p.name)]
@@ -33,7 +33,7 @@ def packed_files(folder: Path) -> list[Path]:
 
 
 def by_split(files: list[Path]) -> tuple[list[Path], list[Path]]:
-    """Training files and validation files, by their names. Without the latter, test files."""
+    """Split `files` by name into (training, validation). Test files validate if no others do."""
     held = [path for path in files if _HELD.search(path.name)]
     named_val = [path for path in held if "val" in path.name.lower()]
     return [path for path in files if path not in held], named_val or held
@@ -41,10 +41,10 @@ def by_split(files: list[Path]) -> tuple[list[Path], list[Path]]:
 
 def read_packed(files: list[Path], num_classes: int | None) -> Pictures:
     if "idx3" in files[0].name:
-        return _read_idx_pair(files[0])  # a second one is the same file, gzipped
+        return _read_idx_pair(files[0])  # a second file would be a gzipped copy
     if files[0].suffix == ".bin":
         return _read_cifar(files)
-    records = ts.interop.MindRecordDataset(files[0])  # which finds the other shards
+    records = ts.interop.MindRecordDataset(files[0])  # it finds the other shards itself
     return PictureRecords(files[0], records, range(len(records)), num_classes)
 
 
@@ -54,6 +54,7 @@ def _is_record(path: Path) -> bool:
 
 
 def read_idx(path: Path, dimensions: int) -> Tensor:
+    """Read an IDX file of bytes, perhaps gzipped, as a uint8 tensor with `dimensions` axes."""
     opener = gzip.open if path.suffix == ".gz" else open
     try:
         with opener(path, "rb") as file:
@@ -106,6 +107,7 @@ def _read_cifar(files: list[Path]) -> PictureArray:
 def read_packed_splits(
     root: Path, train_files: list[Path], val_files: list[Path], num_classes: int | None
 ) -> tuple[list[str], Pictures, Pictures | None]:
+    """Return the class names, the training images, and the validation images if there are any."""
     lists = [root / name for name in ("classes.txt", "batches.meta.txt") if (root / name).exists()]
     names = read_names(lists[0]) if lists else None
     count = len(names) if names else num_classes

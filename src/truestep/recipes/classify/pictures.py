@@ -1,4 +1,4 @@
-"""Labelled pictures, wherever they are stored."""
+"""Collections of labelled images, stored as files, as an array in memory, or as records."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ from truestep.recipes.common.images import Choice, open_image, part_of
 from truestep.recipes.common.reader import PictureReader
 
 Label = int | Tensor
-"""A class's number or, with several labels a picture, a float 0 or 1 for each class."""
+"""A class index or, in multi-label data, a float tensor with a 0 or 1 for each class."""
 
 
 class Pictures(Protocol):
-    """Items are (picture, label). `take` gives the same kind, with only some of the items."""
+    """The protocol for a sequence of (PIL image, label), however the images are stored."""
 
     def __len__(self) -> int: ...
 
@@ -27,20 +27,21 @@ class Pictures(Protocol):
         return self.item(index, None)
 
     def item(self, index: int, choose: Choice | None) -> tuple[Image.Image, Label]:
-        """With only the chosen part of the picture."""
+        """Return (image, label), cropped to the region that `choose` picks, if it is given."""
 
     def label(self, index: int) -> Label: ...
 
     def sample_name(self, index: int) -> str | None:
-        """Its file's name within the data, if it has a file of its own."""
+        """Return the image's file name within the data, or None if it is not a separate file."""
         return None
 
-    def take(self, indices: Sequence[int]) -> "Pictures": ...
+    def take(self, indices: Sequence[int]) -> "Pictures":
+        """Return a collection of the same kind with only the items at `indices`."""
 
 
 @dataclass
 class Splits:
-    """The names of a data set's classes, and its pictures. `test` is read only to be scored."""
+    """A data set's class names and splits. `test` is loaded only if it will be scored."""
 
     classes: list[str]
     train: Pictures
@@ -51,7 +52,7 @@ class Splits:
 
 @dataclass
 class PictureFiles(Pictures):
-    """Pictures that each have a file of their own."""
+    """Labelled images that are stored one per file and decoded on access."""
 
     paths: list[str]
     labels: list[Label]
@@ -79,10 +80,10 @@ class PictureFiles(Pictures):
 
 @dataclass
 class PictureArray(Pictures):
-    """Decoded pictures of one size, held in memory."""
+    """Labelled images of one size, decoded and held in memory."""
 
     pixels: Tensor
-    """uint8, (N, 1 or 3, H, W)."""
+    """The images as uint8, with shape (N, 1 or 3, H, W)."""
     labels: Tensor
 
     def __len__(self) -> int:
@@ -102,7 +103,7 @@ class PictureArray(Pictures):
 
 @dataclass
 class PictureRecords(Pictures):
-    """MindRecord rows with an encoded picture and a `label`."""
+    """Labelled images in MindRecord rows, each with an encoded image and an integer `label`."""
 
     path: Path
     records: Any
@@ -142,7 +143,7 @@ class PictureRecords(Pictures):
 
 
 def count_classes(pictures: Pictures, classes: int) -> list[int]:
-    """How many pictures each class has."""
+    """Return the number of images in each class."""
     if isinstance(pictures, PictureArray):
         return pictures.labels.bincount(minlength=classes).tolist()
     counts = np.zeros(classes, dtype=np.int64)

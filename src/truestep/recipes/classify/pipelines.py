@@ -1,4 +1,4 @@
-"""From stored pictures to batches: what is decoded, and where each step is done."""
+"""The pipelines from stored images to batches, split between the host and the device."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -25,14 +25,15 @@ Transform = Callable[[Image.Image], Tensor]
 
 @dataclass(frozen=True)
 class Pipeline:
-    """The steps from a stored picture to the network's input.
+    """The transforms from a stored image to the network's input.
 
     Attributes:
-        on_host: Runs on each picture, in a loader's process.
-        choose: Picks the part that is decoded. None is all of it, at full size.
-        relabel: Runs on each label.
-        collate: Makes a training batch, if not `default_collate`.
-        on_device: Runs on each batch.
+        on_host: The transform of each image, which runs in a dataloader worker.
+        choose: A function that picks the region to decode. None decodes the whole image at full
+            size.
+        relabel: The transform of each label.
+        collate: The collate function for training batches. None means `default_collate`.
+        on_device: The transform of each batch, once the batch is on the device.
     """
 
     on_host: Transform
@@ -42,7 +43,7 @@ class Pipeline:
     on_device: Finishing | None = None
 
     def finish(self, batch: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
-        """`on_device`, for a batch that no trainer delivers."""
+        """Move a batch to `device` and apply `on_device`, if set, as the trainer would."""
         if self.on_device is None:
             return batch
         draws = ts.data.Draws(0, len(batch[0]), device)
@@ -55,6 +56,7 @@ def for_training(
     erasing: Sequence[RandomErasing],
     mixing: transforms.Mixing | None,
 ) -> Pipeline:
+    """Return the pipeline that crops and colours on the host, and does the rest on the device."""
     assert settings.image_size is not None
     choose: Choice
     flipping, last = transforms.flipping(settings), [*colouring, *transforms.to_rows(settings)]
@@ -68,14 +70,18 @@ def for_training(
     return Pipeline(
         Compose(steps),
         choose,
-        # The trainer counts a batch's items on the host, so labels are soft before they are mixed.
+        # The trainer counts a batch's items on the host, so the labels must already be soft there,
+        # although they are mixed later on the device.
         relabel=mixing.soften if mixing else None,
         on_device=Finishing(*transforms.statistics(settings), erasing, mixing),
     )
 
 
 def for_evaluation(settings: ClassifySettings) -> Pipeline:
-    """Pillow resizes here, so that a program without PyTorch can make the very same pixels."""
+    """Return the pipeline that resizes, centre-crops and normalises, without augmentation.
+
+    Pillow does the resizing, so that a program without PyTorch can reproduce the exact pixels.
+    """
     return Pipeline(
         Compose([*transforms.framing(settings), *transforms.to_rows(settings)]),
         crops.Whole(transforms.resized_side(settings)),
@@ -84,9 +90,10 @@ def for_evaluation(settings: ClassifySettings) -> Pipeline:
 
 
 class TransformedPictures(Dataset[Any]):
-    """A data set of (tensor, label), for a loader: the host's share of a pipeline.
+    """A dataset of (tensor, label) that applies the host's part of a pipeline to `pictures`.
 
-    In training, the next readable picture takes a bad one's turn. Otherwise its item is None.
+    In training, an unreadable image is replaced by the next readable image. Otherwise its item is
+    None, which `collate` drops.
     """
 
     def __init__(
@@ -105,7 +112,9 @@ class TransformedPictures(Dataset[Any]):
                 picture, label = self.pictures.item((index + offset) % len(self), pipeline.choose)
             except BadPicture as error:
                 self.reader.note(error)
-                if pipeline.choose:  # It has drawn for a damaged file, but not for a removed one.
+                # `choose` draws random numbers for a damaged file but not for a missing file.
+                # Rewind, so that the replacement gets the same crop in both cases.
+                if pipeline.choose:
                     random.setstate(generator)
             else:
                 label = pipeline.relabel(label) if pipeline.relabel else label
@@ -118,20 +127,20 @@ class TransformedPictures(Dataset[Any]):
         return self.pictures.sample_name(index)
 
     def collate(self, samples: Sequence[tuple[Tensor, Label] | None]) -> list[Tensor]:
-        """A batch of the readable pictures, which may be none."""
+        """Collate the readable samples into a batch, which is empty if none is readable."""
         if readable := [sample for sample in samples if sample is not None]:
             return (self.pipeline.collate or default_collate)(readable)
         blank = self.pipeline.on_host(Image.new("RGB", (8, 8))), self.pictures.label(0)
         return [part[:0] for part in default_collate([blank])]
 
     def for_trainer(self) -> Dataset[Any]:
-        """With the device's share, which the trainer runs."""
+        """Return this dataset with the pipeline's `on_device` attached, for the trainer to run."""
         on_device = self.pipeline.on_device
         return ts.data.Transformed(self, on_device) if on_device else self
 
 
 class DecodedPictures(TensorDataset):
-    """Pixels and labels, each row with the name of the picture that it came from."""
+    """A dataset of decoded pixels and labels that also knows each image's file name."""
 
     def __init__(self, pixels: Tensor, labels: Tensor, names: Sequence[str | None] = ()) -> None:
         super().__init__(pixels, labels)
@@ -149,20 +158,24 @@ def in_memory(
     *,
     training: bool,
 ) -> ts.data.Transformed:
-    """The pictures decoded once, to be shifted and mirrored on the device."""
+    """Decode all `pictures` once, and return a dataset that is transformed on the device.
+
+    The device normalises each batch and, in training, also shifts and flips its images at random.
+    """
     shape = settings.channels, settings.image_size, settings.image_size
     if isinstance(pictures, PictureArray) and pictures.pixels.shape[1:] == shape:
-        held = DecodedPictures(pictures.pixels, pictures.labels)
+        dataset = DecodedPictures(pictures.pixels, pictures.labels)
     else:
         decode = Compose([*transforms.framing(settings), *transforms.to_pixels(settings)])
         decoded = TransformedPictures(pictures, Pipeline(decode, choose), reader, training=training)
-        held = _stacked(decoded)
+        dataset = _stacked(decoded)
     pad, flip = (settings.pad, bool(settings.hflip)) if training else (0, False)
     transform = ts.data.ImageTransform(*transforms.statistics(settings), pad, flip)
-    return ts.data.Transformed(held, transform)
+    return ts.data.Transformed(dataset, transform)
 
 
 def _stacked(dataset: TransformedPictures) -> DecodedPictures:
+    """Decode every readable image of `dataset` into one preallocated tensor."""
     pixels, labels = (part.new_empty(len(dataset), *part.shape[1:]) for part in dataset.collate([]))
     names: list[str | None] = []
     for index in range(len(dataset)):

@@ -1,4 +1,4 @@
-"""Augmentation, put together from torchvision's and timm's parts."""
+"""Image transforms and augmentation, built from torchvision's and timm's parts."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ MAX_BYTES_IN_MEMORY = 1 << 30
 
 
 def work_on_whole_batches(s: ClassifySettings, pictures: int) -> bool:
-    """Whether the pictures fit in memory, and the device can augment them a batch at a time."""
+    """Return whether `pictures` images fit in memory and can be augmented wholly on the device."""
     assert s.image_size is not None
     return (
         pictures * s.channels * s.image_size**2 <= MAX_BYTES_IN_MEMORY
@@ -36,7 +36,7 @@ def work_on_whole_batches(s: ClassifySettings, pictures: int) -> bool:
 
 
 def need_no_framing(settings: ClassifySettings, pixels: Tensor) -> bool:
-    """Whether `framing` and `to_pixels` would leave these pictures as they are."""
+    """Return whether `framing` and `to_pixels` would leave the (N, C, H, W) `pixels` unchanged."""
     side = settings.image_size
     return pixels.shape[1:] == (settings.channels, side, side) and _crop_pct(settings) == 1
 
@@ -46,6 +46,7 @@ def _crop_pct(settings: ClassifySettings) -> float:
 
 
 def resized_side(settings: ClassifySettings) -> int:
+    """Return the size in pixels to which evaluation resizes an image before the centre crop."""
     assert settings.image_size is not None
     return int(settings.image_size / _crop_pct(settings))
 
@@ -58,7 +59,10 @@ def statistics(settings: ClassifySettings) -> tuple[list[float], list[float]]:
 def describe(
     settings: ClassifySettings, pixel_range: Sequence[float] | None, *, drafts: bool
 ) -> dict[str, Any]:
-    """What `framing`, `to_pixels` and `normalisation` do, for a program without truestep."""
+    """Describe the evaluation preprocessing as plain values, for a program without truestep.
+
+    `drafts` says whether JPEGs are decoded at reduced size, with Pillow's `draft`.
+    """
     return {
         "colour": "RGB" if settings.channels == 3 else "L",
         **({"draft": resized_side(settings)} if drafts else {}),
@@ -72,7 +76,7 @@ def describe(
 
 
 def framing(settings: ClassifySettings) -> list[Step]:
-    """From any picture to one of `image_size`, the same way each time."""
+    """Return the evaluation transforms: a resize, then a centre crop to `image_size`."""
     side = resized_side(settings)
     return [
         transforms.Resize(
@@ -83,7 +87,7 @@ def framing(settings: ClassifySettings) -> list[Step]:
 
 
 def cropping(settings: ClassifySettings) -> list[Step]:
-    """From any picture to a random one of `image_size`."""
+    """Return the training transforms that take a random crop of `image_size` from an image."""
     size, mode = settings.image_size, str_to_interp_mode(settings.interpolation)
     if settings.crop == "resized":
         return [transforms.RandomResizedCrop(size, settings.scale, settings.ratio, mode)]
@@ -105,6 +109,7 @@ def flipping(settings: ClassifySettings) -> list[Step]:
 
 
 def colouring(settings: ClassifySettings) -> list[Step]:
+    """Return the transforms for the `auto_augment` policy and colour jitter, where set."""
     steps = [_policy(settings.auto_augment, settings)] if settings.auto_augment else []
     if settings.color_jitter:
         steps.append(transforms.ColorJitter(*[settings.color_jitter] * 3))
@@ -112,12 +117,15 @@ def colouring(settings: ClassifySettings) -> list[Step]:
 
 
 def to_pixels(settings: ClassifySettings) -> list[Step]:
-    """From an RGB picture to uint8 (channels, H, W)."""
+    """Return the transforms from an RGB image to a uint8 tensor (channels, H, W)."""
     return [*_greying(settings), transforms.PILToTensor()]
 
 
 def to_rows(settings: ClassifySettings) -> list[Step]:
-    """From an RGB picture to uint8 (H, W, channels), which spares the host a reordering."""
+    """Return the transforms from an RGB image to a uint8 tensor (H, W, channels).
+
+    This is Pillow's layout, so the host need not transpose the pixels.
+    """
     return [*_greying(settings), _as_rows]
 
 
@@ -141,7 +149,7 @@ def erasing(settings: ClassifySettings) -> list[transforms.RandomErasing]:
 
 
 def policy_options(settings: ClassifySettings) -> dict[str, Any]:
-    """The `hparams` of timm's augmentation policies."""
+    """Return the `hparams` argument for timm's augmentation policies."""
     assert settings.image_size is not None and settings.mean is not None
     fill = [min(max(round(255 * value), 0), 255) for value in settings.mean]
     return {
@@ -179,7 +187,7 @@ class Mixing:
         )
 
     def soften(self, label: int | Tensor) -> Tensor:
-        """A share for each class, which several labels a picture already are."""
+        """Return `label` as a one-hot float vector. A multi-label vector is returned unchanged."""
         label = torch.as_tensor(label)
         return label if label.ndim else F.one_hot(label, self.num_classes).float()
 

@@ -1,4 +1,4 @@
-"""A first run that needs no download."""
+"""The `demo` recipe, a first run that needs no download."""
 
 from truestep.recipes.demo.recipe import Demo
 

@@ -1,4 +1,4 @@
-"""The `demo` recipe: `classify`, with a small CNN and data of its own."""
+"""The `demo` recipe: `classify`, with a small CNN and data that ships with the package."""
 
 from pathlib import Path
 from typing import Literal
@@ -17,7 +17,7 @@ SHIPPED = Path(__file__).parent / "fashion_mnist"
 
 
 class DemoSettings(ClassifySettings):
-    """The keys of `classify`, with defaults for small grey pictures on a CPU."""
+    """The settings of `classify`, with defaults for small greyscale images on a CPU."""
 
     epochs: Epochs = 8
     lr: PositiveFloat = 3e-3
@@ -43,7 +43,10 @@ class Demo(Classify[DemoSettings]):
 
     @classmethod
     def resolve(cls, given: Given) -> Settings:
-        """As a preset does, the demo's own schedule keeps its published curve."""
+        """Resolve the settings, with `warmup_overlaps` on unless the user changed the schedule.
+
+        The demo's documented results use that schedule, which `epochs` or `warmup_epochs` changes.
+        """
         if not given.values.keys() & {"epochs", "warmup_epochs"}:
             given = Given({"warmup_overlaps": True}) | given
         return super().resolve(given)
@@ -57,8 +60,11 @@ class Demo(Classify[DemoSettings]):
 
     def read_splits(self) -> Splits:
         splits = super().read_splits()
-        # The full set has no class names. It starts with our pictures, unlike MNIST's digits.
-        ours = read_idx(SHIPPED / "train-labels-idx1-ubyte.gz", 1).long()
-        if isinstance(splits.train, PictureArray) and splits.train.labels[: len(ours)].equal(ours):
+        # The full Fashion-MNIST files have no class names, and are named like MNIST's. Recognise
+        # them by their first labels, which are the labels of the shipped subset.
+        shipped = read_idx(SHIPPED / "train-labels-idx1-ubyte.gz", 1).long()
+        if isinstance(splits.train, PictureArray) and splits.train.labels[: len(shipped)].equal(
+            shipped
+        ):
             splits.classes = read_names(SHIPPED / "classes.txt")
         return splits

@@ -1,4 +1,4 @@
-"""The network that turns images into the vectors that LEO works on, and its training task."""
+"""The network that embeds images as vectors for LEO, and the task on which it is trained."""
 
 import math
 from collections.abc import Sequence
@@ -35,9 +35,9 @@ class Conv4(nn.Sequential):
 
 
 class Embedder(nn.Module):
-    """Images (B, 3, H, W) in 0..1 -> vectors (B, features): Conv-4's, or a timm model's.
+    """Conv-4 or a timm model, which maps (B, 3, H, W) images in [0, 1] to (B, features) vectors.
 
-    A timm model keeps its unused head, so that `network` takes the weights of any classifier.
+    A timm model keeps its unused head, so that `network` can load the weights of any classifier.
     """
 
     def __init__(self, model: str, image_size: int, *, download: bool = False) -> None:
@@ -61,7 +61,7 @@ class Embedder(nn.Module):
 
 
 class CosineClassifier(nn.Module):
-    """Trains an embedder to tell all the training classes apart by the direction of its output."""
+    """An embedder with a cosine-similarity head over all training classes, for training it."""
 
     def __init__(self, embedder: Embedder, classes: int) -> None:
         super().__init__()
@@ -75,9 +75,10 @@ class CosineClassifier(nn.Module):
 
 @dataclass(frozen=True)
 class Distortion:
-    """A transform for `ts.data.Transformed`: a small random affine map of each uint8 image.
+    """A transform for `ts.data.Transformed` that gives each uint8 image a random affine warp.
 
-    With 4 `turns`, an image is also given some quarter turns, and each turn is a class of its own.
+    With `turns=4`, an image is also rotated by a random multiple of 90 degrees, and each rotation
+    gets a separate label. The output images are floats in [0, 1].
     """
 
     turns: int

@@ -1,4 +1,4 @@
-"""The stage before LEO, for data that are images: train or load an embedder, and apply it."""
+"""The stage before LEO when the data is images: train or load an embedder, and apply it."""
 
 import logging
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ logger = logging.getLogger("truestep")
 WEIGHTS = "embedder.safetensors"
 _UNFINISHED = "embedder-step-{}.safetensors"
 
-# The other options name LEO's layers or suit its gradients, so the embedder doesn't get them.
+# The embedder's trainer gets only these options. The rest name LEO's layers or are tuned for LEO.
 _SHARED_OPTIONS = {"amp_level", "amp_dtype", "strategy", "device", "seed", "deterministic"}
 _SHARED_OPTIONS |= {"channels_last", "timeout_seconds"}
 
@@ -31,9 +31,10 @@ _SHARED_OPTIONS |= {"channels_last", "timeout_seconds"}
 def keep_embedder(
     train: Split, settings: FewShotSettings, files: RunFiles, max_steps: int | None
 ) -> None:
-    """Put the embedder's weights among the run's files, unless they are there.
+    """Train or load the embedder and save its weights in the run's files, unless they exist.
 
-    One that `max_steps` cut short is kept under another name, so that the next start finishes it.
+    If `max_steps` cuts the training short, the weights are saved under another name, so that the
+    next start finishes the training.
     """
     if files.has(WEIGHTS):
         return
@@ -51,7 +52,7 @@ def keep_embedder(
 
 
 def embedder_file(source: Path) -> Path:
-    """What `pretrained` names, or the embedder in it if it is a run of this recipe."""
+    """Return the embedder's weights in `source` if that is a `fewshot` run, or else `source`."""
     kept = source.expanduser() / "files"
     if (kept / WEIGHTS).exists():
         return kept / WEIGHTS
@@ -70,33 +71,36 @@ def _train(
     folder: Path | str,
     max_steps: int | None,
 ) -> ts.Trainer:
-    own, turns = settings.embedder, 4 if settings.rotations else 1
+    """Train `embedder` as a classifier of the training classes, with checkpoints in `folder`."""
+    config, turns = settings.embedder, 4 if settings.rotations else 1
     counts = torch.tensor([len(images) for images in train.classes.values()])
     labelled = TensorDataset(
         torch.cat(list(train.classes.values())), torch.repeat_interleave(counts)
     )
     data = DataLoader(
-        ts.data.Transformed(labelled, Distortion(turns, own.distortion)),
-        min(own.batch_size, len(labelled)),
+        ts.data.Transformed(labelled, Distortion(turns, config.distortion)),
+        min(config.batch_size, len(labelled)),
         shuffle=True,
         drop_last=True,  # a last batch of one would break BatchNorm
     )
     network = CosineClassifier(embedder, turns * len(counts))
-    optimizer = torch.optim.AdamW(ts.optim.parameter_groups(network, own.weight_decay), own.lr)
+    optimizer = torch.optim.AdamW(
+        ts.optim.parameter_groups(network, config.weight_decay), config.lr
+    )
     options = {k: v for k, v in settings.trainer_options().items() if k in _SHARED_OPTIONS}
     if options["strategy"] == "auto" or settings.strategy in ("sharded", "tensor_parallel"):
         options["strategy"] = "data_parallel"  # every rank needs the whole embedder afterwards
     trainer = ts.create_trainer(network, ts.CrossEntropy(), optimizer, **options)
-    steps = trainer.count_steps(own.epochs, data)
-    trainer.set_lr_schedule(ts.schedules.ramp(ts.schedules.cosine(own.lr, steps), steps // 20))
+    steps = trainer.count_steps(config.epochs, data)
+    trainer.set_lr_schedule(ts.schedules.ramp(ts.schedules.cosine(config.lr, steps), steps // 20))
     logger.info("Training the embedder on %d classes, for %d steps.", turns * len(counts), steps)
     callbacks = [ts.ProgressBar(), ts.Checkpoint(folder, keep=1)]
-    trainer.train(own.epochs, data, callbacks=callbacks, max_steps=max_steps)
+    trainer.train(config.epochs, data, callbacks=callbacks, max_steps=max_steps)
     return trainer
 
 
 class Embedding:
-    """Applies the embedder that a run keeps, in fp32."""
+    """A callable that embeds images in fp32 with the embedder that is saved in a run's files."""
 
     def __init__(self, settings: FewShotSettings, files: RunFiles) -> None:
         self._settings = settings
@@ -106,7 +110,10 @@ class Embedding:
         apply_pretrained(self.embedder.network, path, files, load=True)
 
     def __call__(self, classes: Sequence[Tensor], turns: int = 1) -> list[Tensor]:
-        """Each class's vectors (n, D), and then those of its further quarter turns."""
+        """Embed each class's uint8 images, and return a list of (n, D) vectors, one per class.
+
+        With `turns` above 1, the list goes on with all the classes again for each quarter turn.
+        """
         batches = torch.cat(list(classes)).split(self._settings.embedder.batch_size)
         vectors = [
             self._trainer.predict(batch.rot90(turn, (2, 3)) / 255).cpu()
@@ -117,7 +124,7 @@ class Embedding:
 
     @cached_property
     def _trainer(self) -> ts.Trainer:
-        """A trainer for `predict` alone, which chooses this rank's device and memory format."""
+        """A trainer that is used only for `predict`, to choose the device and memory format."""
         optimizer = torch.optim.SGD(ts.optim.parameter_groups(self.embedder, 0))
         options = self._settings.model_dump(include={"device", "deterministic", "timeout_seconds"})
         return ts.create_trainer(self.embedder, None, optimizer, **options)

@@ -1,9 +1,9 @@
 """Latent embedding optimisation (Rusu et al., ICLR 2019), for a batch of tasks at once.
 
-Shapes name T tasks, N classes a task, K support and Q query vectors a class, and D features.
+In shapes, T counts the tasks, N a task's classes, K a class's support vectors and D the features.
 
 The inner loops' gradients are written in closed form. One ordinary backward pass through them
-then gives the exact second-order outer gradient, and `forward` needs no autograd of its own, so
+then gives the exact second-order outer gradient, and `forward` never calls autograd itself, so
 it runs under `no_grad`, `torch.compile` and sharding as any other network does.
 """
 
@@ -30,7 +30,7 @@ class Penalties:
 
 
 class Adapted(NamedTuple):
-    """Each logits tensor is (T, queries, N)."""
+    """LEO's output: three sets of (T, queries, N) logits, and the scalar regularisation penalty."""
 
     adapted_logits: Tensor
     unadapted_logits: Tensor  # from the first decoding, before any inner step
@@ -45,7 +45,10 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 class RelationNet(nn.Module):
-    """Three layers on every ordered pair of codes, averaged over partners and within a class."""
+    """LEO's relation network: a three-layer MLP on every ordered pair of support codes.
+
+    Its output is averaged over the second code of the pair, and then within each class.
+    """
 
     def __init__(self, latents: int) -> None:
         super().__init__()
@@ -54,24 +57,28 @@ class RelationNet(nn.Module):
         self.third = _linear(2 * latents, 2 * latents)
 
     def forward(self, codes: Tensor) -> Tensor:
-        """(T, N, K, latents) -> (T, N, 1, 2 latents)."""
+        """Map (T, N, K, latents) codes to each class's Gaussian parameters (T, N, 1, 2 latents)."""
         # W[a; b] = W[a; 0] + W[0; b], and the last layer commutes with the mean, so only the
         # second layer has to see all (NK)^2 pairs.
-        own = self.first(F.pad(codes, (0, codes.shape[-1])))
+        anchors = self.first(F.pad(codes, (0, codes.shape[-1])))
         partners = self.first(F.pad(codes, (codes.shape[-1], 0))).flatten(1, 2)
-        pairs = F.relu(own[:, :, :, None] + partners[:, None, None])
+        pairs = F.relu(anchors[:, :, :, None] + partners[:, None, None])
         return self.third(F.relu(self.second(pairs)).mean((2, 3)))[:, :, None]
 
 
 class Gaussian(nn.Module):
-    """Splits its input into (m, u) and gives m + noise * max(exp(u) - 1 + offset, 1e-10).
+    """A sampler that splits its input into (m, u) and draws from a Gaussian with the mean m.
 
-    Unlike the original, it caps u. A latent step grows with exp(u), so a large u feeds itself until
-    it overflows, and a step that is skipped for that would never shrink the weights that caused it.
+    The standard deviation is max(exp(u) - 1 + offset, 1e-10). Unlike the original, u is capped. A
+    latent step grows with exp(u), so a large u keeps growing until it overflows. The trainer would
+    then skip the update, and the weights that caused the overflow would never shrink.
     """
 
     def forward(self, moments: Tensor, offset: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
-        """The draw (in eval mode, the mean), its derivative by u, and its log density + const."""
+        """Return a sample, its derivative with respect to u, and its log density up to a constant.
+
+        In eval mode the sample is the mean.
+        """
         # In fp16 the floor would be zero, and its logarithm infinite.
         mean, raw = moments.to(torch.promote_types(moments.dtype, torch.float32)).chunk(2, dim=-1)
         noise = torch.randn_like(mean) if self.training else torch.zeros_like(mean)
@@ -82,7 +89,7 @@ class Gaussian(nn.Module):
 
 
 class LEO(nn.Module):
-    """Decodes a classifier for each task from a latent code, which it first adapts to the task."""
+    """The LEO network, which adapts a latent code to each task and decodes it to a classifier."""
 
     def __init__(
         self,
@@ -134,22 +141,25 @@ class LEO(nn.Module):
         return Adapted(logits, unadapted_logits, _centroid_logits(support, query), penalty)
 
     def _decode(self, code: Tensor) -> tuple[Tensor, Tensor]:
-        """Classifier weights (T, N, K, D), and their derivative by the decoder's u."""
+        """Return classifier weights (T, N, K, D), and their derivative by the Gaussian's u."""
         glorot_deviation = math.sqrt(2 / (self.encoder.in_features + code.shape[1]))
         weights, slope, _ = self.gaussian(self.decoder(code), glorot_deviation)
         return weights, slope
 
     def _support_gradient(self, support: Tensor, weights: Tensor) -> Tensor:
-        """The summed cross-entropy's gradient by any one of a class's K weights: (T, N, 1, D)."""
+        """Return the gradient of the summed support cross-entropy by the classifier weights.
+
+        The shape is (T, N, 1, D), since a class's K weight vectors all have the same gradient.
+        """
         _, ways, shots, _ = support.shape
         inputs = self.dropout(support).flatten(1, 2)
-        chances = _logits(inputs, weights).softmax(dim=-1)
-        truth = torch.eye(ways, dtype=chances.dtype, device=chances.device)
-        errors = chances - truth.repeat_interleave(shots, dim=0)
+        probabilities = _logits(inputs, weights).softmax(dim=-1)
+        truth = torch.eye(ways, dtype=probabilities.dtype, device=probabilities.device)
+        errors = probabilities - truth.repeat_interleave(shots, dim=0)
         return (errors.mT @ inputs)[:, :, None] / shots
 
     def _weight_penalty(self) -> Tensor:
-        """L2 on the layers, which leaves out the inner rates, and the decoder's orthogonality."""
+        """Return the weighted L2 penalty on the linear layers plus the orthogonality penalty."""
         layers = [module for module in self.modules() if isinstance(module, nn.Linear)]
         l2 = torch.stack([layer.weight.square().sum() for layer in layers]).sum() / 2
         directions = F.normalize(self.decoder.weight, dim=0)
@@ -164,10 +174,13 @@ def _logits(inputs: Tensor, weights: Tensor) -> Tensor:
 
 
 def _centroid_logits(support: Tensor, query: Tensor) -> Tensor:
-    """Minus half the squared distance to each class's mean, up to a constant for each query."""
+    """Return nearest-centroid logits: minus half the squared distance to each class's mean.
+
+    A term that is constant for each query is left out.
+    """
     return _logits(query, support) - support.mean(dim=2).square().sum(dim=-1)[:, None] / 2
 
 
 def outer_loss(output: Adapted, target: Tensor) -> Tensor:
-    """The mean query cross-entropy, plus the penalties. `target` is (T, queries)."""
+    """Return the mean query cross-entropy plus the penalties. `target` is (T, queries)."""
     return F.cross_entropy(output.adapted_logits.flatten(0, 1), target.flatten()) + output.penalty

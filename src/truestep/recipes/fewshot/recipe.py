@@ -31,7 +31,7 @@ from truestep.recipes.fewshot.tasks import TaskAccuracy, Tasks, check_enough
 logger = logging.getLogger("truestep")
 
 INPUTS = "inputs.txt"
-"""What the run was trained on: "images", or "vectors of 640"."""
+"""The run's file that records its kind of input: "images", or for example "vectors of 640"."""
 
 
 class FewShot(Recipe[FewShotSettings]):
@@ -100,7 +100,7 @@ class FewShot(Recipe[FewShotSettings]):
             yield f"Classes: {', '.join(sizes)}."
 
     def stand_in(self) -> bool:
-        """Without training an embedder."""
+        """Prepare a dry run by finding only the embedding size, without training an embedder."""
         features = self.splits["train"].features if self.has_data else None
         self.embed = None
         self.features = features or Embedder(self.settings.model, self.settings.image_size).features
@@ -123,7 +123,7 @@ class FewShot(Recipe[FewShotSettings]):
         return outer_loss
 
     def build_optimizer(self, network: nn.Module) -> Optimizer:
-        """Without weight decay: the loss has the L2 penalty, which leaves out the inner rates."""
+        """Return Adam without weight decay, since the loss already has an L2 penalty."""
         return torch.optim.Adam(network.parameters(), self.settings.lr)
 
     def build_metrics(self) -> Any:
@@ -161,7 +161,7 @@ class FewShot(Recipe[FewShotSettings]):
     def predict(
         self, trainer: ts.Trainer, inputs: Sequence[str], out: Path
     ) -> Iterator[Prediction]:
-        """The first input holds examples of the new classes, and the others what to classify."""
+        """Classify `inputs[1:]` into new classes, from the examples in the folder `inputs[0]`."""
         if len(inputs) < 2 or not Path(inputs[0]).is_dir():
             raise InputError(
                 "give a folder with examples of each new class first, then what to classify: "
@@ -185,6 +185,10 @@ class FewShot(Recipe[FewShotSettings]):
             yield ranked(name, chances, list(examples), self.top_k)
 
     def _tasks(self, split: str, count: int, turns: int = 1) -> DataLoader[Any]:
+        """Return a loader of `count` tasks from `split`.
+
+        With `turns=4`, rotations are classes too.
+        """
         s, classes = self.settings, list(self.splits[split].classes.values())
         if self.embed is not None:
             classes = self.embed(classes, turns)
@@ -192,7 +196,7 @@ class FewShot(Recipe[FewShotSettings]):
         return DataLoader(tasks, s.batch_size, num_workers=s.workers)
 
     def _examples(self, folder: Path) -> dict[str, Tensor]:
-        """Each class's vectors, from a folder of pictures, or from a .npy file of its name."""
+        """Return each class's (n, D) vectors, from its subfolder of images or its .npy file."""
         if self.embed is None:
             files = [Path(entry) for entry in visible_entries(folder)]
             return {tidy(path.stem): read_vectors(path, self.features) for path in files}
@@ -204,11 +208,14 @@ class FewShot(Recipe[FewShotSettings]):
         return dict(zip(classes, self.embed(pixels), strict=True))
 
     def _queries(self, inputs: Sequence[str]) -> tuple[list[str], Tensor]:
+        """Return a name for each query in `inputs`, and all the queries' (n, D) vectors."""
         if self.embed is None:
             files = {path: read_vectors(Path(path), self.features) for path in inputs}
             names = [f"{path}:{row}" for path in files for row in range(len(files[path]))]
             return names, torch.cat(list(files.values()))
         size = self.settings.image_size
-        read = [(str(path), as_pixels([one], size)) for path, one in self.reader.each_input(inputs)]
+        read = [
+            (str(path), as_pixels([image], size)) for path, image in self.reader.each_input(inputs)
+        ]
         (vectors,) = self.embed([torch.cat([pixels for _, pixels in read])])
         return [name for name, _ in read], vectors

@@ -1,4 +1,4 @@
-"""The settings of the `fewshot` recipe, and the published ones."""
+"""The settings of the `fewshot` recipe, and the presets with their published values."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -22,71 +22,72 @@ _CLIPS: list[Clip] = [{"value": 0.1}, {"norm": 0.1}]
 
 
 class EmbedderSettings(Section):
-    """How the embedder is trained, when the data are images and `pretrained` is false."""
+    """The settings for training the embedder, used for images when `pretrained` is false."""
 
     epochs: Epochs = 16
     batch_size: Annotated[int, Field(ge=4)] = 64
     lr: PositiveFloat = 4e-3
     weight_decay: NonNegativeFloat = 0.05
     distortion: Annotated[float, Field(ge=0, le=0.5)] = 0.15
+    """The strength of the random affine augmentation: the most that a matrix entry changes."""
 
 
 class FewShotSettings(PictureSettings):
-    """The keys of `fewshot`: the tasks, the embedder and LEO."""
+    """The settings of the recipe `fewshot`, for its tasks, its embedder and LEO."""
 
     ways: AtLeastTwo = 5
-    """Classes in a task."""
+    """The number of classes in a task."""
     shots: PositiveInt = 1
-    """Examples to learn from, for each class of a task."""
+    """The number of labelled (support) examples of each class in a task."""
     queries: PositiveInt = 15
-    """Examples to classify, for each class of a task."""
+    """The number of examples to classify for each class in a task."""
     tasks_per_epoch: Size = 6000
-    """Training tasks that are drawn in an epoch."""
+    """The number of training tasks drawn in an epoch."""
     val_tasks: AtLeastTwo = 600
-    """Tasks in a validation."""
+    """The number of tasks in each validation."""
     test_tasks: AtLeastTwo = 2000
-    """Tasks behind the final scores."""
+    """The number of tasks for the final scores."""
     score_on: ScoreOn = "test"
-    """The split of the final scores: test or val."""
+    """The split for the final scores: test or val."""
 
     model: str = CONV4
     """The embedder: "conv4" or a timm model."""
     pretrained: bool | Path = False
     """Load the embedder instead of training it: timm's weights, an earlier run or a file."""
     image_size: Annotated[int, Field(ge=4, le=1024)] = 28
-    """The side that pictures are scaled to."""
+    """The height and width, in pixels, to which images are scaled."""
     rotations: bool = True
-    """Each quarter turn of a training class of images is another class."""
+    """Rotate each training class by 90, 180 and 270 degrees to make three more classes."""
     embedder: EmbedderSettings = EmbedderSettings()
-    """How the embedder is trained."""
+    """The embedder's training: epochs, batch_size, lr, weight_decay and distortion."""
 
     latents: Width = 64
-    """The size of a class's code."""
+    """The size of each class's latent code."""
     latent_steps: InnerSteps = 5
-    """Inner steps on the codes."""
+    """The number of inner-loop steps on the latent codes."""
     finetune_steps: InnerSteps = 5
-    """Inner steps on the decoded weights."""
+    """The number of inner-loop steps on the decoded classifier weights."""
     latent_lr: PositiveFloat = 1.0
-    """The first value of the codes' learned inner rate."""
+    """The initial value of the learned inner-loop rate for the latent codes."""
     finetune_lr: PositiveFloat = 0.001
-    """The first value of the weights' learned inner rate."""
+    """The initial value of the learned inner-loop rate for the classifier weights."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """On the embeddings."""
+    """The dropout rate on the embeddings."""
     kl_weight: NonNegativeFloat = 1e-3
-    """Of the codes' distance from a unit Gaussian."""
+    """The loss weight of the latent codes' KL divergence from a unit Gaussian."""
     encoder_weight: NonNegativeFloat = 1.0
-    """Of the distance between the encoder's code and the adapted one."""
+    """The loss weight of the squared distance between the initial and the adapted code."""
     l2_weight: NonNegativeFloat = 1e-8
-    """Of the layers' squared weights."""
+    """The loss weight of the L2 penalty on LEO's linear layers."""
     orthogonality_weight: NonNegativeFloat = 1.0
-    """Of the overlap between the decoder's directions."""
+    """The loss weight of the penalty on correlated columns of the decoder's weight."""
 
     epochs: Epochs = 5
     batch_size: Size = 12
-    """Tasks, on each rank."""
+    """The number of tasks in a batch, on each rank."""
     lr: PositiveFloat = 3e-3
     schedule: Literal["cosine", "constant"] = "cosine"
-    """cosine or constant."""
+    """The learning-rate schedule: cosine or constant."""
     clip_grad: bool | list[Clip] = Field(default=_CLIPS)
 
     @model_validator(mode="after")
@@ -101,7 +102,7 @@ class FewShotSettings(PictureSettings):
         return super().idle_keys() | ({"embedder": "pretrained=false"} if self.pretrained else {})
 
 
-# 100,000 steps of 12 tasks, and the checkpoint that validates best.
+# The paper trains for 100,000 steps of 12 tasks, and scores the checkpoint that validates best.
 _PUBLISHED: dict[str, Any] = {
     "epochs": 100,
     "tasks_per_epoch": 12_000,

@@ -13,12 +13,13 @@ from truestep.recipes.fewshot.sources import Split
 
 
 def check_enough(split: Split, ways: int, shots: int, queries: int) -> None:
+    """Raise `InputError` unless `split` has enough classes, and examples of each, for a task."""
     if len(split.classes) < ways:
         raise InputError(
             f"{split.origin} has {len(split.classes)} classes, but a task needs ways={ways}. "
             "Add classes, or lower ways."
         )
-    if small := [name for name, own in split.classes.items() if len(own) < shots + queries]:
+    if small := [name for name, rows in split.classes.items() if len(rows) < shots + queries]:
         more = f" {len(small) - 1} more classes have too few." if len(small) > 1 else ""
         raise InputError(
             f"{split.origin}: the class {small[0]!r} has {len(split.classes[small[0]])} examples, "
@@ -28,10 +29,12 @@ def check_enough(split: Split, ways: int, shots: int, queries: int) -> None:
 
 
 class Tasks(Dataset[tuple[Tensor, Tensor, Tensor]]):
-    """Items are support (ways, shots, D), queries (ways x queries, D) and the queries' labels.
+    """A dataset of `count` random few-shot tasks, drawn from each class's (n, D) vectors.
 
-    A task is drawn when it is asked for. The trainer seeds each draw by its place, and in training
-    by the epoch too, so every evaluation sees the same tasks and every epoch new ones.
+    An item is the support set (ways, shots, D), the queries (ways x queries, D) and the queries'
+    labels. A task is drawn when it is indexed. The trainer seeds each draw by the sample's
+    position, and in training also by the epoch, so every evaluation sees the same tasks and every
+    epoch sees new tasks.
     """
 
     def __init__(
@@ -47,13 +50,18 @@ class Tasks(Dataset[tuple[Tensor, Tensor, Tensor]]):
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
         chosen = [self.classes[i] for i in torch.randperm(len(self.classes))[: self.ways].tolist()]
         needed = self.shots + self.queries
-        vectors = torch.stack([own[torch.randperm(len(own))[:needed]] for own in chosen])
+        vectors = torch.stack(
+            [examples[torch.randperm(len(examples))[:needed]] for examples in chosen]
+        )
         labels = torch.arange(self.ways).repeat_interleave(self.queries)
         return vectors[:, : self.shots], vectors[:, self.shots :].flatten(0, 1), labels
 
 
 class TaskAccuracy:
-    """Mean accuracies over tasks, each with the half-width of its 95% interval."""
+    """A metric of mean accuracy per task, with the half-width of its 95% confidence interval.
+
+    It scores LEO after adaptation, LEO before adaptation, and the nearest-centroid baseline.
+    """
 
     NAMES = ("accuracy", "unadapted_accuracy", "centroid_accuracy")
 

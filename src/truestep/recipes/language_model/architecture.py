@@ -1,4 +1,4 @@
-"""A trial of what the recipe relies on in an architecture, which needs none of its weights."""
+"""Checking on random weights that an architecture is causal and can take packed batches."""
 
 import functools
 from typing import Any
@@ -14,18 +14,18 @@ from truestep.recipes.language_model.encoding import Example
 from truestep.recipes.language_model.packing import packed_in, padded
 
 TOLERANCE = 1e-3
-"""How far equal logits may lie apart, as a share of the largest."""
+"""The largest difference between logits that count as equal, relative to the largest logit."""
 _ROUNDING = 1e-5
-"""How far equal losses may."""
+"""The largest relative difference between losses that count as equal."""
 
 
 def obstacle_to_packing(config: Any) -> str | None:
-    """Why packing would change this architecture's loss, if it would.
+    """Return why packing would change the loss of the model in `config`, or None if it won't.
 
-    Raises an `InputError` for one that can't be trained to predict the next token at all.
+    Raises `InputError` if the model can't be trained to predict the next token at all.
     """
     network, text = _with_random_weights(config), config.get_text_config(decoder=True)
-    # From the middle of the vocabulary, which holds no token with a meaning of its own.
+    # Take ids from the middle of the vocabulary, where there are no special tokens.
     tokens = (text.vocab_size // 2 + np.arange(7, dtype=np.int32)) % text.vocab_size
     first, second, other = (_example(t) for t in (tokens[:3], tokens[3:], tokens[[3, 4, 0, 1]]))
     with torch.no_grad():
@@ -56,7 +56,10 @@ def obstacle_to_packing(config: Any) -> str | None:
 
 
 def _with_random_weights(config: Any) -> nn.Module:
-    """Parameters of one shape share their values, so any model takes about one block's memory."""
+    """Build the model in eval mode with random weights, in about the memory of one block.
+
+    All parameters of the same shape share one tensor.
+    """
     generator = torch.Generator().manual_seed(0)
 
     @functools.cache
@@ -77,10 +80,14 @@ def _example(tokens: np.ndarray) -> Example:
 
 
 def are_equal(logits: Tensor, expected: Tensor) -> bool:
+    """Return whether two tensors of logits agree to within `TOLERANCE`."""
     return bool((logits - expected).abs().max() <= TOLERANCE * expected.abs().max())
 
 
 def _distance_of_loss(output: Any, labels: Tensor, shift: int) -> float:
-    """How far the model's loss is from that of predicting the token `shift` places ahead."""
+    """Compare the model's loss with the cross-entropy of the token `shift` positions ahead.
+
+    Return their relative difference.
+    """
     logits = output.logits.float()[:, : labels.shape[1] - shift].transpose(1, 2)
     return float((output.loss / F.cross_entropy(logits, labels[:, shift:]) - 1).abs())

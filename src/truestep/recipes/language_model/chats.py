@@ -1,4 +1,4 @@
-"""A chat as the model's template writes it, cut where the assistant's answers begin and end."""
+"""Rendering a chat with the model's template, and finding the assistant's answers in the text."""
 
 from os.path import commonprefix
 from typing import Any
@@ -7,27 +7,28 @@ from truestep.errors import InputError
 from truestep.recipes.language_model.documents import Chat
 
 Parts = list[str]
-"""A text in pieces, which are given and learnt in turn. The first is given."""
+"""A text cut into pieces that alternate between prompt and answer, starting with a prompt."""
 
 
 def chat_parts(tokenizer: Any, chat: Chat) -> list[Parts]:
-    """One text, unless the template rewrites an answer once a later message follows it.
+    """Render `chat` as texts to train on, each cut into alternating prompts and answers.
 
-    Some drop the reasoning of earlier answers. A new text starts there, so that each answer is
-    learnt after just what the model would be shown.
+    There is usually one text. Some templates rewrite an answer once a later message follows it, for
+    example to drop its reasoning. A new text then starts, so that each answer is trained on exactly
+    the context that the model would see when generating it.
     """
     texts: list[Parts] = []
-    for place in chat.answers:
-        whole = _render(tokenizer, chat, place + 1, add_generation_prompt=False)
-        asked = _render(tokenizer, chat, place, add_generation_prompt=True)
+    for index in chat.answers:
+        whole = _render(tokenizer, chat, index + 1, add_generation_prompt=False)
+        asked = _render(tokenizer, chat, index, add_generation_prompt=True)
         prompt = commonprefix([asked, whole])  # noqa: RUF071
         answer = whole[len(prompt) :]
         if answer.rstrip().endswith(tuple(tokenizer.all_special_tokens)):
             answer = answer.rstrip()  # Generation stops at that token.
-        last_line = chat.messages[place]["content"].strip().rpartition("\n")[2].strip()
+        last_line = chat.messages[index]["content"].strip().rpartition("\n")[2].strip()
         if not answer or last_line.rpartition("</think>")[2].strip() not in answer:
             raise InputError(
-                f"{chat.origin}: the chat template does not write message {place + 1} after those "
+                f"{chat.origin}: the chat template does not write message {index + 1} after those "
                 "before it, so the answer can't be told from the prompt. Set chat_template=FILE."
             )
         earlier = "".join(texts[-1]) if texts else None
@@ -39,11 +40,12 @@ def chat_parts(tokenizer: Any, chat: Chat) -> list[Parts]:
 
 
 def chat_prompt(tokenizer: Any, chat: Chat) -> str:
-    """The text after which the assistant's next answer is to be generated."""
+    """Render `chat` as the prompt from which the assistant's next answer is generated."""
     return _render(tokenizer, chat, len(chat.messages), add_generation_prompt=True)
 
 
 def _render(tokenizer: Any, chat: Chat, count: int, *, add_generation_prompt: bool) -> str:
+    """Apply the tokenizer's chat template to the first `count` messages of `chat`."""
     if not tokenizer.chat_template:
         raise InputError(
             f"{chat.origin}: this is a chat, but the model has no chat template. Choose a model "

@@ -1,4 +1,4 @@
-"""Reading a file of text, or of JSON lines with texts, completions or chats."""
+"""Reading documents from text files, and from JSON Lines of texts, completions or chats."""
 
 import json
 import logging
@@ -18,14 +18,14 @@ Message = dict[str, Any]
 
 
 class Text(NamedTuple):
-    """A document that is learnt whole. `origin` is its file and line, for messages."""
+    """A document in which the loss covers every token. `origin` is its file and line."""
 
     origin: str
     text: str
 
 
 class Completion(NamedTuple):
-    """A prompt, and the text that is learnt as following it."""
+    """A prompt and its continuation. The loss covers only the continuation."""
 
     origin: str
     prompt: str
@@ -33,7 +33,7 @@ class Completion(NamedTuple):
 
 
 class Chat(NamedTuple):
-    """A conversation, of which the messages at the places `answers` are learnt."""
+    """A conversation. The loss covers only the messages whose indices are in `answers`."""
 
     origin: str
     messages: list[Message]
@@ -45,11 +45,15 @@ Document = Text | Completion | Chat
 
 
 def suffix_of(path: Path) -> str:
+    """Return a file's suffix in lower case, with the dot and ignoring a final `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_documents(path: Path, *, as_chat: bool) -> list[Document]:
-    """A text file is one document, and a JSON line is one. Empty ones are left out."""
+    """Return a file's non-empty documents: one for a text file, or one per JSON line.
+
+    With `as_chat`, each prompt and completion becomes a user's and an assistant's message.
+    """
     if suffix_of(path) not in SUFFIXES:
         raise InputError(f"{path}: the name must end in {', '.join(SUFFIXES)}, or that and .gz.")
     documents: list[Document]
@@ -65,7 +69,7 @@ def read_documents(path: Path, *, as_chat: bool) -> list[Document]:
 
 
 def read_prompts(path: Path) -> list[tuple[str, str | Chat]]:
-    """The origin and the prompt of each line. A JSON line may hold its answer too."""
+    """Return ("file:line", prompt) for each line. An answer in a JSON line is dropped."""
     if suffix_of(path) not in JSON_SUFFIXES:
         lines = enumerate(read_lines(path, tidied=False), 1)
         return [(f"{path}:{number}", line) for number, line in lines]
@@ -73,10 +77,10 @@ def read_prompts(path: Path) -> list[tuple[str, str | Chat]]:
 
 
 def _json_lines(path: Path) -> list[tuple[str, dict[str, Any]]]:
-    """Each line's origin and object. A key whose value is null counts as absent."""
+    """Return ("file:line", object) for each non-blank line, without the keys that are null."""
     rows: list[tuple[str, dict[str, Any]]] = []
     for number, line in enumerate(read_lines(path, tidied=False), 1):
-        # Files that were joined keep their byte-order marks.
+        # Concatenated files have a byte-order mark wherever one of them began.
         origin, line = f"{path}:{number}", line.removeprefix("\ufeff")
         if not line.strip():
             continue
@@ -124,16 +128,20 @@ def _prompt(origin: str, row: dict[str, Any]) -> str | Chat:
 
 
 def _chat(origin: str, given: list[Message], learnt: list[Message], row: dict[str, Any]) -> Chat:
+    """Join `given` and `learnt` into a chat that trains on the assistant's messages in `learnt`.
+
+    A message with `"weight": 0` is not trained on.
+    """
     answers = [
-        place
-        for place, message in enumerate(learnt, len(given))
+        index
+        for index, message in enumerate(learnt, len(given))
         if message["role"] == "assistant" and message.get("weight") != 0
     ]
     if not answers:
         raise InputError(f"{origin}: the chat has no message of the assistant's to learn.")
     if answers == [0]:
         raise InputError(f"{origin}: the assistant's only message answers nothing. Add a user's.")
-    return Chat(origin, given + learnt, [place for place in answers if place], _tools(origin, row))
+    return Chat(origin, given + learnt, [index for index in answers if index], _tools(origin, row))
 
 
 def _messages(origin: str, row: dict[str, Any], key: str) -> list[Message]:
@@ -144,6 +152,7 @@ def _messages(origin: str, row: dict[str, Any], key: str) -> list[Message]:
 
 
 def _message(origin: str, message: Any) -> Message:
+    """Validate one chat message, and return it with its content as a single string."""
     if not isinstance(message, dict):
         raise InputError(f"{origin}: it must be an object, not {_shown(message)}.")
     message = _without_nulls(message)
@@ -177,7 +186,7 @@ def _text(origin: str, row: dict[str, Any], key: str) -> str:
 
 def _is_empty(document: Document) -> bool:
     if isinstance(document, Chat):
-        answers = [document.messages[place] for place in document.answers]
+        answers = [document.messages[index] for index in document.answers]
         return not any(each["content"].strip() or each.get("tool_calls") for each in answers)
     return not (document.text if isinstance(document, Text) else document.completion).strip()
 
@@ -194,6 +203,7 @@ def _without_nulls(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _lacks(origin: str, row: dict[str, Any], wanted: str) -> InputError:
+    """Return the error for a JSON object that does not have the `wanted` keys."""
     found = some([key[:40] for key in row]) or "no value"
     return InputError(f"{origin}: it needs {wanted}, but has {found}.")
 

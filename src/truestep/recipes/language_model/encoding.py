@@ -1,4 +1,4 @@
-"""From documents to tokens, each marked as given or learnt."""
+"""Tokenising documents, and marking the tokens that the loss covers."""
 
 import itertools
 import logging
@@ -18,11 +18,13 @@ _DOCUMENTS_AT_ONCE = 256
 
 
 class Example(NamedTuple):
-    """At most `max_length` tokens, which attend only to each other.
+    """One training sequence of at most `max_length` tokens, which attend only to each other.
 
     Attributes:
-        is_learnt: For each token, whether the loss covers it. It never covers the first.
-        name: A hash, by which it is held out. The examples of one chat share it.
+        tokens: The token ids, as int32.
+        is_learnt: For each token, whether the loss covers it. The first token is never covered.
+        origin: The document's file and line, for messages.
+        name: A hash that decides whether the example is held out. A chat's examples share it.
     """
 
     tokens: np.ndarray
@@ -32,10 +34,12 @@ class Example(NamedTuple):
 
 
 class Encoder:
-    """Encodes documents for training, and prompts in the same way.
+    """A converter of documents to training examples, which tokenises prompts in the same way.
 
     Args:
-        vocabulary: How many tokens the model has.
+        tokenizer: The model's Hugging Face tokenizer.
+        max_length: The most tokens in an example.
+        vocabulary: The number of tokens that the model has embeddings for.
     """
 
     def __init__(self, tokenizer: Any, max_length: int, vocabulary: int) -> None:
@@ -45,11 +49,16 @@ class Encoder:
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def encode(self, documents: Sequence[Document], split: str) -> list[Example]:
-        """A long text becomes several examples. Any other long document loses its end."""
+        """Return the examples for `documents`. `split` is the split's name, for messages.
+
+        A text longer than `max_length` becomes several examples. A completion or chat is truncated.
+        """
         examples: list[Example] = []
         too_long = []
         for first in range(0, len(documents), _DOCUMENTS_AT_ONCE):
-            for document, whole in self._whole(documents[first : first + _DOCUMENTS_AT_ONCE]):
+            for document, whole in self._encode_uncut(
+                documents[first : first + _DOCUMENTS_AT_ONCE]
+            ):
                 if isinstance(document, Text):
                     examples += self._windows(whole)
                     continue
@@ -73,17 +82,18 @@ class Encoder:
         if isinstance(prompt, Chat):
             [tokens] = self._tokenize([chat_prompt(self.tokenizer, prompt)])
         else:
-            tokens = self._started(self._tokenize([prompt])[0])
+            tokens = self._with_start_tokens(self._tokenize([prompt])[0])
         self._check_known(origin, tokens)
         return tokens
 
-    def _whole(self, documents: Sequence[Document]) -> Iterator[tuple[Document, Example]]:
+    def _encode_uncut(self, documents: Sequence[Document]) -> Iterator[tuple[Document, Example]]:
+        """Yield each document with its example, which may still be longer than `max_length`."""
         texts = [(document, parts) for document in documents for parts in self._parts(document)]
         encoded = self._tokenize_parts([parts for _, parts in texts])
         for (document, _), parts in zip(texts, encoded, strict=True):
-            if not isinstance(document, Chat):  # A template writes its own marks.
+            if not isinstance(document, Chat):  # A chat template adds the special tokens itself.
                 given, learnt = parts
-                start = self._started(given + learnt)[: -len(given + learnt) or None]
+                start = self._with_start_tokens(given + learnt)[: -len(given + learnt) or None]
                 parts = [start + given, learnt + (self._end if learnt[-1:] != self._end else [])]
             tokens = list(itertools.chain.from_iterable(parts))
             self._check_known(document.origin, tokens)
@@ -99,10 +109,11 @@ class Encoder:
         return chat_parts(self.tokenizer, document)
 
     def _tokenize_parts(self, texts: list[Parts]) -> Iterator[list[list[int]]]:
-        """A part gets the tokens that it has after the part before it, if that keeps its own.
+        """Yield, for each text, the token ids of each of its parts.
 
-        Otherwise a token would span the two, and the part is encoded alone. Either way a prompt
-        has the tokens in training that it has when it is given by itself.
+        A part is tokenised together with the preceding part, if that leaves the preceding part's
+        tokens unchanged. Otherwise a token would span the boundary, and the part is tokenised
+        alone. Either way, a prompt has the same tokens in training as in generation.
         """
         pairs = [one + two for parts in texts for one, two in itertools.pairwise(parts) if one]
         each_pair = iter(self._tokenize(pairs))
@@ -110,9 +121,11 @@ class Encoder:
         for parts in texts:
             alone = list(itertools.islice(each_part, len(parts)))
             encoded = alone[:1]
-            for text, before, own in zip(parts, alone, alone[1:], strict=False):
-                joined = next(each_pair) if text else own
-                encoded.append(joined[len(before) :] if joined[: len(before)] == before else own)
+            for text, before, current in zip(parts, alone, alone[1:], strict=False):
+                joined = next(each_pair) if text else current
+                encoded.append(
+                    joined[len(before) :] if joined[: len(before)] == before else current
+                )
             yield encoded
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
@@ -120,7 +133,8 @@ class Encoder:
             return []
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _started(self, tokens: list[int]) -> list[int]:
+    def _with_start_tokens(self, tokens: list[int]) -> list[int]:
+        """Prepend the tokenizer's start tokens, such as BOS, unless `tokens` begins with them."""
         return tokens if tokens[: len(self._start)] == self._start else self._start + tokens
 
     def _check_known(self, origin: str, tokens: list[int]) -> None:
@@ -132,13 +146,17 @@ class Encoder:
             )
 
     def _window(self, whole: Example, first: int) -> Example:
+        """Return the slice of `whole` that has up to `max_length` tokens from the index `first`."""
         part = slice(first, first + self._max_length)
         is_learnt = whole.is_learnt[part].copy()
         is_learnt[:1] = False
         return whole._replace(tokens=whole.tokens[part], is_learnt=is_learnt)
 
     def _windows(self, whole: Example) -> Iterator[Example]:
-        """Each starts with the last token of the one before, so that every token is learnt once."""
+        """Cut a long text into examples of up to `max_length` tokens.
+
+        Consecutive examples overlap by one token, so that the loss covers each token exactly once.
+        """
         for first in range(0, len(whole.tokens) - 1, self._max_length - 1):
             window = self._window(whole, first)
             yield window._replace(name=digest(window.tokens.tobytes().hex()))

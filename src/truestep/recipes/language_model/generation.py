@@ -1,4 +1,4 @@
-"""Generating text: for `predict`, and as samples for the report."""
+"""Generating text, for `predict` and for the report's samples."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ from truestep.recipes.language_model.models import Description, quietly
 
 logger = logging.getLogger("truestep")
 
-_TOKENS_OF_A_TEXTS_PROMPT = 32
+_TEXT_PROMPT_TOKENS = 32
 
 
 def generate(
@@ -28,13 +28,16 @@ def generate(
     max_new_tokens: int,
     temperature: float = 0.0,
 ) -> Iterator[str]:
-    """The text that follows each prompt. One at a time, so that none depends on the others."""
+    """Yield the generated text for each prompt of token ids. `temperature=0` is greedy.
+
+    Each rank generates one prompt at a time, so that no result depends on the other prompts.
+    """
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {}
 
     def answer(network: Any, batch: Tensor) -> list[str]:
         if not batch.numel():
             return [""]
-        prompt, room = _within(model.most_positions, batch[0].tolist(), max_new_tokens)
+        prompt, room = _fit_to_context(model.most_positions, batch[0].tolist(), max_new_tokens)
         tokens = batch[:, -len(prompt) :]
         with quietly():
             output = network.generate(
@@ -54,7 +57,10 @@ def generate(
 
 
 def text_after(model: Description, prompt: list[int], answer: list[int]) -> str:
-    """Decoded after its prompt, since some tokenizers drop the space that a text starts with."""
+    """Return the text that the tokens `answer` add to the tokens `prompt`.
+
+    The two are decoded together, since some tokenizers drop the space at the start of a text.
+    """
     before, whole, alone = (
         model.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         for tokens in (prompt, prompt + answer, answer)
@@ -63,32 +69,38 @@ def text_after(model: Description, prompt: list[int], answer: list[int]) -> str:
 
 
 def prompt_and_answer(example: Example) -> tuple[list[int], list[int]]:
-    """The last answer and all before it. Of a text, its start and the rest."""
+    """Split an example's tokens into a prompt and a reference answer, for a sample generation.
+
+    The split is at the start of the last answer. A plain text is split after its first few tokens.
+    """
     tokens, is_learnt = example.tokens.tolist(), example.is_learnt
     starts = (is_learnt[1:] & ~is_learnt[:-1]).nonzero()[0] + 1
-    start = starts[-1] if starts[-1] > 1 else min(len(tokens) // 2, _TOKENS_OF_A_TEXTS_PROMPT)
+    start = starts[-1] if starts[-1] > 1 else min(len(tokens) // 2, _TEXT_PROMPT_TOKENS)
     return tokens[:start], tokens[start:]
 
 
-def prompts_in(word: str) -> list[tuple[str, str | Chat]]:
-    """The origin and the prompt of an INPUT, or of each line of the file that it names."""
-    if not isinstance(word, LiteralInput):
+def prompts_in(argument: str) -> list[tuple[str, str | Chat]]:
+    """Return (origin, prompt) for an argument of `predict`, or for each line if it names a file."""
+    if not isinstance(argument, LiteralInput):
         try:
-            if Path(word).is_file():
-                return read_prompts(Path(word))
+            if Path(argument).is_file():
+                return read_prompts(Path(argument))
         except OSError:  # A prompt can be too long for a file's name.
             pass
-        if re.fullmatch(r"\S+\.(txt|jsonl?|gz)", word):
-            raise InputError(f"{word} looks like a file, but there is none. Check the path.")
+        if re.fullmatch(r"\S+\.(txt|jsonl?|gz)", argument):
+            raise InputError(f"{argument} looks like a file, but there is none. Check the path.")
     try:
-        word.encode()
+        argument.encode()
     except UnicodeError:
-        raise InputError(f"the prompt {word[:30]!a} is not UTF-8 text.") from None
-    return [(f"the prompt {word[:30]!r}", word)]
+        raise InputError(f"the prompt {argument[:30]!a} is not UTF-8 text.") from None
+    return [(f"the prompt {argument[:30]!r}", argument)]
 
 
-def _within(positions: int | None, prompt: list[int], wanted: int) -> tuple[list[int], int]:
-    """The end of the prompt, and how many new tokens fit after it."""
+def _fit_to_context(positions: int | None, prompt: list[int], wanted: int) -> tuple[list[int], int]:
+    """Fit a prompt and `wanted` new tokens into a model's limit of `positions` tokens.
+
+    Return the prompt, without its start if it is too long, and the number of tokens to generate.
+    """
     if positions is None:
         return prompt, wanted
     if len(prompt) >= positions:

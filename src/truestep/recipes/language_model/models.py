@@ -1,4 +1,4 @@
-"""Loading and building Hugging Face models. Code that a model's files name is never run."""
+"""Loading and building Hugging Face models, without ever running code that comes with them."""
 
 import contextlib
 import copy
@@ -19,7 +19,7 @@ CONFIG = "config.json"
 
 
 class Description(NamedTuple):
-    """All of a model but its weights: transformers' objects for it."""
+    """A model without its weights: its transformers config, generation config and tokenizer."""
 
     config: Any
     generation: Any
@@ -31,13 +31,14 @@ class Description(NamedTuple):
 
     @property
     def most_positions(self) -> int | None:
+        """The longest sequence that the model takes, in tokens, or None if it states no limit."""
         most = getattr(self.text_config, "max_position_embeddings", None)
         return most if most and most > 0 else None
 
     def save(self, folder: Path) -> None:
-        """As files that lie directly in `folder`."""
+        """Write the configs and the tokenizer as files directly in `folder`, with no subfolders."""
         self.tokenizer.save_pretrained(folder, save_jinja_files=False)
-        # Not `save_pretrained`, which refuses settings that published models have.
+        # `save_pretrained` would refuse some generation settings that published models have.
         self.generation.to_json_file(folder / "generation_config.json")
         self.config.save_pretrained(folder)
 
@@ -51,7 +52,7 @@ def require_packages() -> None:
 
 
 def describe(source: str, revision: str | None = None) -> Description:
-    """`source` is a folder, or a name on the Hub."""
+    """Load the configs and tokenizer of `source`, which is a folder or a name on the Hub."""
     require_packages()
     import transformers
 
@@ -60,8 +61,8 @@ def describe(source: str, revision: str | None = None) -> Description:
     where: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     with loading(source):
         # A config can name kernels, which would be fetched and run.
-        own_kernels = {"attn_implementation": None, "experts_implementation": None}
-        config = transformers.AutoConfig.from_pretrained(source, **where, **own_kernels)
+        default_kernels = {"attn_implementation": None, "experts_implementation": None}
+        config = transformers.AutoConfig.from_pretrained(source, **where, **default_kernels)
         _check_trainable(source, config)
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, **where)
         try:
@@ -78,6 +79,7 @@ def describe(source: str, revision: str | None = None) -> Description:
 
 
 def load(source: str, revision: str | None, config: Any, dtype: str) -> Any:
+    """Load the pretrained model from `source`, and refuse it if any weight is missing."""
     import transformers
 
     with loading(source):
@@ -100,7 +102,7 @@ def load(source: str, revision: str | None, config: Any, dtype: str) -> Any:
 
 
 def build(config: Any, dtype: str) -> Any:
-    """With random weights."""
+    """Build the model that `config` describes, with random weights."""
     import transformers
 
     with quietly():
@@ -110,7 +112,10 @@ def build(config: Any, dtype: str) -> Any:
 
 
 def build_on_meta(config: Any, dtype: str) -> Any:
-    """Without weights. Buffers are real, since no file holds some of them."""
+    """Build the model with its parameters on `meta`.
+
+    Buffers get real values, since the weight files do not hold all of them.
+    """
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
@@ -120,7 +125,10 @@ def build_on_meta(config: Any, dtype: str) -> Any:
 
 
 def with_lora(network: nn.Module, lora: LoRASettings, seed: int) -> Any:
-    """The adapter has values, and the same ones, even if the network is on `meta`."""
+    """Freeze `network` and wrap it with LoRA adapters that are initialised from `seed`.
+
+    The adapters get the same real values on the CPU whether or not the network is on `meta`.
+    """
     import peft
 
     names = [name for name, _ in network.named_modules()]
@@ -156,7 +164,7 @@ def with_lora(network: nn.Module, lora: LoRASettings, seed: int) -> Any:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' advice to programmers and its progress bars."""
+    """Silence transformers' warnings and progress bars inside the block."""
     from transformers import logging
 
     verbosity, earlier = logging.get_verbosity(), logging.set_tqdm_hook(_hidden_bar)
@@ -183,12 +191,13 @@ def _check_trainable(source: str, config: Any) -> None:
 
 @contextlib.contextmanager
 def loading(source: str) -> Iterator[None]:
+    """Silence transformers, and turn any failure to load `source` into an `InputError`."""
     try:
         with quietly():
             yield
     except InputError:
         raise
-    except Exception as error:  # The Hub's client and each reader have classes of their own.
+    except Exception as error:  # The Hub's client and the file readers raise many types.
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"{source} comes with Python code of its own, which truestep never runs. Choose a "

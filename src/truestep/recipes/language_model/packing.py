@@ -1,6 +1,6 @@
-"""A batch of examples as rows of tokens.
+"""Collating examples into rows of tokens, either padded or packed.
 
-A batch holds the same examples whether it is packed or not, so packing changes no step.
+A batch holds the same examples either way, so packing does not change any update.
 """
 
 import heapq
@@ -15,13 +15,13 @@ from truestep.recipes.language_model.encoding import Example
 
 IGNORED = -100
 _LENGTHS_PER_WIDTH = 4
-"""Attention costs about as much as the rest of a layer in a row of this many times its width."""
+"""At a row length of this many hidden sizes, attention costs as much as the rest of a layer."""
 
 Batch = dict[str, Any]
 
 
 def padded(examples: Sequence[Example], pad: int) -> Batch:
-    """A row for each example."""
+    """Return a batch with one row per example, padded on the right with the token `pad`."""
     batch = _tokens_and_labels([[example] for example in examples], pad)
     lengths = torch.tensor([len(example.tokens) for example in examples])
     places = torch.arange(batch["input_ids"].shape[1])
@@ -29,17 +29,18 @@ def padded(examples: Sequence[Example], pad: int) -> Batch:
 
 
 def packed(examples: Sequence[Example], pad: int, max_length: int, width: int) -> Batch:
-    """Several examples in a row, for a model whose layers are `width` wide."""
+    """Return a batch with several examples per row, for a model whose hidden size is `width`."""
     lengths = [len(example.tokens) for example in examples]
     rows = cheapest_rows(lengths, max_length, width)
-    return packed_in([[examples[place] for place in row] for row in rows], pad)
+    return packed_in([[examples[index] for index in row] for row in rows], pad)
 
 
 def packed_in(rows: Sequence[Sequence[Example]], pad: int) -> Batch:
-    """Positions start again with each example, and with a row's padding.
+    """Return a batch in which each row is the concatenation of the examples in one of `rows`.
 
-    From that a Hugging Face model makes a mask that keeps them apart, but only if it is given no
-    `attention_mask` and uses no cache.
+    The position ids restart at each example and at the row's padding. From these a Hugging Face
+    model builds a mask that keeps the examples apart, but only if it is given no `attention_mask`
+    and uses no cache.
     """
     batch = _tokens_and_labels(rows, pad)
     positions = []
@@ -51,12 +52,12 @@ def packed_in(rows: Sequence[Sequence[Example]], pad: int) -> Batch:
 
 
 def cheapest_rows(lengths: Sequence[int], max_length: int, width: int) -> list[list[int]]:
-    """The places in `lengths` that each row holds.
+    """Group the indices of `lengths` into the rows that cost a model the least computation.
 
-    Few rows leave little padding, but attention's work grows with the square of a row's length.
-    One row for each example is among the choices, so packing never adds work.
+    Fewer rows leave less padding, but attention's work grows with the square of a row's length. One
+    row per example is among the candidates, so packing never adds work.
     """
-    best, least = [[place] for place in range(len(lengths))], math.inf
+    best, least = [[index] for index in range(len(lengths))], math.inf
     for count in range(math.ceil(sum(lengths) / max_length), len(lengths) + 1):
         rows, longest = _even_rows(lengths, count)
         work = count * longest * (_LENGTHS_PER_WIDTH * width + longest)
@@ -68,16 +69,20 @@ def cheapest_rows(lengths: Sequence[int], max_length: int, width: int) -> list[l
 
 
 def learnt_tokens(batch: Batch) -> Tensor:
-    """How many tokens the batch's loss is the mean of."""
+    """Return the number of tokens over which the batch's loss is averaged."""
     return (batch["labels"] != IGNORED).sum()
 
 
 def _even_rows(lengths: Sequence[int], count: int) -> tuple[list[list[int]], int]:
-    """Longest first, each into the row that is shortest so far. Also the longest row's length."""
+    """Distribute the indices of `lengths` over `count` rows of about equal total length.
+
+    Each example, longest first, goes into the row that is shortest so far. Return the rows and the
+    length of the longest.
+    """
     rows: list[tuple[int, list[int]]] = [(0, []) for _ in range(count)]
-    for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         length, row = rows[0]
-        heapq.heapreplace(rows, (length + lengths[place], [*row, place]))
+        heapq.heapreplace(rows, (length + lengths[index], [*row, index]))
     return [row for _, row in rows], max(rows)[0]
 
 

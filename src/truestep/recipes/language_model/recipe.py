@@ -53,13 +53,13 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
     )
 
     examples: dict[str, list[Example]]
-    """By split: "train", "val" and perhaps "test"."""
+    """The encoded examples of each split: "train", "val" and, if the data has it, "test"."""
     _model: models.Description | None = None
     _weight_files: WeightFiles | None = None
 
     @classmethod
     def resolve(cls, given: Given) -> Settings:
-        """Paths become absolute, so that they hold in any current folder."""
+        """Resolve the settings, with LoRA's defaults if it is on, and make their paths absolute."""
         if given.values.get("lora", False) is not False:
             given = Given(WITH_LORA) | given
         settings = super().resolve(given)
@@ -73,6 +73,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
 
     @property
     def source(self) -> str:
+        """The `model` setting, which is required: a folder, or a name on the Hub."""
         if self.settings.model is None:
             raise InputError(
                 "this recipe needs a model. Add a folder or a name on the Hugging Face Hub, as in "
@@ -82,7 +83,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
 
     @property
     def model(self) -> models.Description:
-        """The run's own copy, once it has one."""
+        """The model's config and tokenizer, from the run's saved copy once that exists."""
         if self._model is None and self.files.has(FIRST_START):
             self._model = models.describe(str(self.files.folder.resolve()))
         elif self._model is None:
@@ -100,7 +101,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
 
     def read_data(self) -> None:
         files, settings = splits.files_by_split(self.data_path()), self.settings
-        if self.scores_other_data:  # Nothing trained on it, so any split serves.
+        if self.scores_other_data:  # The run never trained on this data, so any split will do.
             files["val"] = files.get("val") or files.get("train") or files["test"]
             files.pop("train", None)
         elif "train" not in files:
@@ -115,7 +116,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         training = documents.get("train", [])
         self._is_mostly_chats = 2 * sum(isinstance(d, Chat) for d in training) > len(training)
         encoder = self._encoder()
-        self.examples = {split: encoder.encode(own, split) for split, own in documents.items()}
+        self.examples = {split: encoder.encode(docs, split) for split, docs in documents.items()}
         self._holdout = Holdout(self.files)
         if "val" not in self.examples:
             parts = splits.hold_out(self.examples["train"], self._holdout)
@@ -139,7 +140,8 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
                 self.model.save(Path(folder))
                 for path in sorted(Path(folder).iterdir()):
                     self.files.keep(path.name, partial(shutil.copyfile, path))
-            self.files.keep(FIRST_START, self._write_facts)  # Last: it vouches for the others.
+            # This file is written last, since its presence means that the copy is complete.
+            self.files.keep(FIRST_START, self._write_facts)
         self.restore()
         if self.settings.packing and self._obstacle:
             logger.warning(
@@ -206,13 +208,13 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
 
     def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
         before = self.files.read_json(SCORES_BEFORE)
-        if before and before["of"] == self._scored_tokens():
+        if before and before["of"] == self._scored_data_hash():
             scores = {"before training": before, "after": self._scores}
             yield Table(
                 title="Before and after",
                 note=f"on the {self._scored_split} split",
                 headings=["", "loss", "perplexity"],
-                rows=[[when, own["loss"], own["perplexity"]] for when, own in scores.items()],
+                rows=[[when, score["loss"], score["perplexity"]] for when, score in scores.items()],
             )
         if self.settings.samples:
             yield self._samples(trainer)
@@ -220,8 +222,8 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
     def predict(
         self, trainer: ts.Trainer, inputs: Sequence[str], out: Path
     ) -> Iterator[Prediction]:
-        """What follows each prompt. After training on chats, a prompt is a user's message."""
-        asked = [each for word in inputs for each in generation.prompts_in(word)]
+        """Generate text for each prompt. A run trained on chats takes it as a user's message."""
+        asked = [each for argument in inputs for each in generation.prompts_in(argument)]
         encoder, prompts, settings = self._encoder(), [], self.settings
         for origin, prompt in asked:
             if self._answers_chats and prompt and isinstance(prompt, str):
@@ -246,6 +248,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         )
 
     def _write_facts(self, path: Path) -> None:
+        """Write to `path` whether the data is mostly chats, and any reason not to pack batches."""
         facts = {"chats": self._is_mostly_chats, "unpacked": obstacle_to_packing(self.model.config)}
         path.write_text(json.dumps(facts) + "\n", encoding="utf-8")
 
@@ -253,12 +256,13 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
     def _scored_split(self) -> str:
         return "test" if self.settings.score_on == "test" and "test" in self.examples else "val"
 
-    def _scored_tokens(self) -> str:
-        """A hash by which to tell that two scores are of the same data."""
+    def _scored_data_hash(self) -> str:
+        """Return a hash of the scored split, to check that two scores come from the same data."""
         examples = self.examples[self._scored_split]
         return digest(" ".join(f"{each.name}:{len(each.tokens)}" for each in examples))
 
     def _score_before(self, trainer: ts.Trainer) -> None:
+        """Score the model before training and save the result, unless the run already has it."""
         if trainer.gather(self.files.has(SCORES_BEFORE))[0]:
             return
         split = self._scored_split
@@ -266,11 +270,11 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         logger.info(
             "Before training, the %s split has perplexity %.4f.", split, scores["perplexity"]
         )
-        self.files.keep_json(SCORES_BEFORE, scores | {"of": self._scored_tokens()})
+        self.files.keep_json(SCORES_BEFORE, scores | {"of": self._scored_data_hash()})
 
     def _samples(self, trainer: ts.Trainer) -> Table:
         examples, most = self.examples[self._scored_split], self.settings.max_new_tokens
-        chosen = [examples[place] for place in spread_over(len(examples), self.settings.samples)]
+        chosen = [examples[index] for index in spread_over(len(examples), self.settings.samples)]
         pairs = [generation.prompt_and_answer(example) for example in chosen]
         answers = generation.generate(trainer, self.model, [prompt for prompt, _ in pairs], most)
         rows = [
@@ -289,7 +293,11 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         )
 
     def _base_network(self, pretrained: bool) -> tuple[nn.Module, WeightFiles | None]:
-        """On several ranks it is on `meta`, with the files from which each reads its part."""
+        """Return the model without LoRA, and the weight files that must still be loaded, if any.
+
+        On several ranks the model is built on `meta` if the files' names allow it, so that each
+        rank reads only its shard. Otherwise the model is complete and no files are returned.
+        """
         settings, config = self.settings, self.model.config
         if ts.placement().world_size > 1 and not self.is_for_saved_weights:
             network = models.build_on_meta(config, settings.dtype)
@@ -303,7 +311,10 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         return models.build(config, settings.dtype), None
 
     def _check_same_base(self, network: nn.Module) -> None:
-        """The checkpoints hold the adapter alone, which is right only for these weights."""
+        """Record the base weights' checksum at the first start, and raise if it later differs.
+
+        The checkpoints hold only the adapter, which is valid only with the same base weights.
+        """
         found = {"crc32": checksum(network, self._weight_files)}
         self.files.keep_json(BASE_WEIGHTS, found)
         if self.files.read_json(BASE_WEIGHTS) != found:
@@ -331,7 +342,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
 
 
 class _Examples(Dataset[Example]):
-    """Examples, which `truestep explain` and the report name by their file and line."""
+    """A dataset of examples, which `truestep explain` and the report name by file and line."""
 
     def __init__(self, examples: list[Example]) -> None:
         self._examples = examples
@@ -347,7 +358,7 @@ class _Examples(Dataset[Example]):
 
 
 class _AtTheStart(ts.Callback):
-    """Calls a function before a run's first step."""
+    """A callback that calls `function(trainer)` before a run's first step."""
 
     def __init__(self, function: Callable[[ts.Trainer], None]) -> None:
         self._function = function

@@ -12,17 +12,20 @@ from truestep.recipes.language_model.models import Description, quietly
 
 
 def save_model(network: Any, model: Description, folder: Path) -> None:
-    """The weights, with the tokenizer and the settings for generation."""
+    """Write the weights, the tokenizer and the generation config into `folder`."""
     with quietly():
         network.save_pretrained(folder)
         model.generation.to_json_file(folder / "generation_config.json")
         model.tokenizer.save_pretrained(folder)
-    for path in folder.glob("*.safetensors"):  # safetensors lets only their owner read them.
+    for path in folder.glob("*.safetensors"):  # safetensors makes its files owner-only.
         shutil.copymode(folder / "generation_config.json", path)
 
 
 def merged(network: Any) -> Any:
-    """The base model with LoRA's update added, in fp32: a half type would round much of it away."""
+    """Return the base model with LoRA's update added to its weights. `network` is consumed.
+
+    The result is in fp32, since half precision would round much of the update away.
+    """
     network = network.float().eval()
     tokens = torch.arange(6)[None]
     with torch.no_grad():

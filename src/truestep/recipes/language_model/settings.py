@@ -1,4 +1,4 @@
-"""The keys of the language-model recipe."""
+"""The settings of the language-model recipe."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,61 +17,64 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 
 WITH_LORA: dict[str, Any] = {"lr": 2e-4, "checkpoint": {"trainable_only": True}}
-"""The defaults that differ with LoRA."""
+"""The defaults that replace the usual defaults when LoRA is on."""
 
 
 class LoRASettings(Section):
-    """A low-rank update of frozen weights: W + alpha / rank * B A (Hu et al., 2021)."""
+    """The settings of LoRA, which trains W + alpha / rank * B A with W frozen (Hu et al., 2021)."""
 
     rank: Width = 16
+    """The rank of the update B A."""
     alpha: PositiveFloat = 32.0
+    """The update is scaled by alpha / rank."""
     dropout: Fraction = 0.0
+    """The dropout rate on the adapter's input."""
     targets: Annotated[list[Name], Field(min_length=1)] | None = None
-    """The ends of the adapted layers' names. Unset: every linear layer but the output."""
+    """The layers to adapt, by the ends of their names. Unset: all linear layers but the output."""
     merge: bool = True
-    """`export` adds the update to the weights. false writes the adapter alone."""
+    """Whether `export` adds the update to the weights. false writes only the adapter."""
 
 
 class LanguageModelSettings(Settings):
-    """The keys of `language-model`."""
+    """The settings of the recipe `language-model`."""
 
     model: Name | None = None
-    """A name on the Hugging Face Hub, or a folder that `save_pretrained` wrote."""
+    """The model: a name on the Hugging Face Hub, or a folder that `save_pretrained` wrote."""
     revision: Name | None = None
-    """A branch, tag or commit on the Hub."""
+    """The model's branch, tag or commit on the Hub."""
     dtype: Literal["float32", "bfloat16"] = "float32"
-    """Of the loaded weights. LoRA's own are always float32."""
+    """The dtype in which the model is loaded. LoRA's weights are always float32."""
     lora: bool | LoRASettings = False
-    """true, or any of rank, alpha, dropout, targets and merge. false trains the whole model."""
+    """Train with LoRA: true, or any of rank, alpha, dropout, targets and merge."""
     val_data: Path | None = None
-    """A file or folder to validate on, in place of any in --data."""
+    """A file or folder to validate on, in place of a validation split in --data."""
     score_on: ScoreOn = "test"
-    """The split of the final scores: test if the data has one, or val."""
+    """The split for the final scores: test (val if the data has no test split), or val."""
     score_before: bool = True
     """Also score the model before its first step."""
     as_chat: bool = False
     """Read each prompt and completion as a user's and an assistant's message."""
     chat_template: Path | None = None
-    """A Jinja file, in place of the model's own template."""
+    """A Jinja file that replaces the model's chat template."""
     max_length: Annotated[int, Field(ge=2, le=1 << 24)] | None = None
-    """In tokens. Unset: 2048, or the model's limit if that is less."""
+    """The most tokens in a sequence. Unset: 2048, or the model's limit if that is less."""
     packing: bool = True
-    """Put several documents in a row, where the model keeps them apart. The loss is the same."""
+    """Pack several documents into one sequence if the model supports it. The loss is the same."""
     samples: Annotated[int, Field(ge=0, le=1000)] = 4
-    """Generations to show in the report."""
+    """The number of sample generations in the report."""
     max_new_tokens: Size = 128
-    """The longest generation."""
+    """The most tokens to generate for a prompt."""
     temperature: NonNegativeFloat = 0.0
-    """For `predict`. 0 takes the likeliest token."""
+    """The sampling temperature of `predict`. 0 takes the likeliest token."""
     warmup_steps: NonNegativeInt | None = None
-    """Unset: 3% of the run."""
+    """The number of warm-up steps. Unset: 3% of the run."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    """AdamW's."""
+    """AdamW's decay rates for the first and second moments."""
     weight_decay: NonNegativeFloat = 0.0
-    """AdamW's, on matrices only."""
+    """AdamW's decoupled weight decay. Biases and norms are not decayed."""
     epochs: Epochs = 1
     batch_size: Size = 8
-    """Documents in a batch, on each rank."""
+    """The number of examples in a batch, on each rank."""
     lr: PositiveFloat = 2e-5
     """The peak learning rate. With LoRA the default is 2e-4."""
     clip_grad: bool | list[Clip] = [{"norm": 1.0}]  # noqa: RUF012
@@ -83,6 +86,7 @@ class LanguageModelSettings(Settings):
 
     @property
     def adapter(self) -> LoRASettings | None:
+        """The LoRA settings, or None if the whole model is trained."""
         return self.lora if isinstance(self.lora, LoRASettings) else None
 
     def named_code(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which files, and which examples, are for training, validation and the test."""
+"""Assigning files and examples to the training, validation and test splits."""
 
 import heapq
 import logging
@@ -23,7 +23,7 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\b", re.IGNORECASE)
 
 
 def find_files(path: Path) -> list[Path]:
-    """The file itself, or the data files in a folder and below it."""
+    """Return `[path]` for a file, or all the data files in a folder and its subfolders."""
     if not path.is_dir():
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
@@ -41,9 +41,10 @@ def find_files(path: Path) -> list[Path]:
 
 
 def files_by_split(path: Path) -> dict[str, list[Path]]:
-    """A word in a file's name, or in its subfolder's, says its split.
+    """Group the data files under `path` by split, using words such as "val" in their paths.
 
-    Files without such a word are for training, unless others are named so.
+    Files without such a word are for training. If any file is named for training, they are left out
+    with a warning instead.
     """
     if not path.is_dir():
         return {"train": find_files(path)}
@@ -67,7 +68,10 @@ def files_by_split(path: Path) -> dict[str, list[Path]]:
 
 
 def hold_out(examples: list[Example], holdout: Holdout) -> tuple[list[Example], list[Example]]:
-    """Those to train on, and a twentieth to validate on. Equal examples stay on one side."""
+    """Return (training, validation) examples, holding out a twentieth, up to `MOST_HELD_OUT`.
+
+    Duplicate examples stay in the same split.
+    """
     names = [example.name for example in examples]
     count = min(max(len(names) // 20, 1), MOST_HELD_OUT)
     held = holdout.choose(
@@ -78,5 +82,5 @@ def hold_out(examples: list[Example], holdout: Holdout) -> tuple[list[Example], 
             "the data is too little to hold some out for validation. Add more, or set val_data."
         )
     logger.info("No validation split: %d of %d examples are held out.", len(held), len(examples))
-    kept = [example for place, example in enumerate(examples) if place not in held]
-    return kept, [examples[place] for place in sorted(held)]
+    kept = [example for index, example in enumerate(examples) if index not in held]
+    return kept, [examples[index] for index in sorted(held)]

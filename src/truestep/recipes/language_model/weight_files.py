@@ -1,4 +1,4 @@
-"""A model's safetensors, for a network on `meta` that is filled from them a shard at a time."""
+"""A model's safetensors files, from which a network on `meta` is loaded shard by shard."""
 
 import zlib
 from pathlib import Path
@@ -11,7 +11,7 @@ from truestep.recipes.language_model.models import loading
 
 
 class WeightFiles:
-    """The files of a folder, or of a model on the Hub, which are fetched."""
+    """The safetensors files of a local model, or of a Hub model, which are then downloaded."""
 
     def __init__(self, source: str, revision: str | None) -> None:
         from huggingface_hub import snapshot_download
@@ -29,7 +29,7 @@ class WeightFiles:
             }
 
     def fit(self, network: nn.Module) -> bool:
-        """Whether they have the network's own names. Others need transformers to convert them."""
+        """Return whether the files' tensor names match `network`'s without any conversion."""
         needed = dict(network.named_parameters()).keys()
         return needed <= self._paths.keys() <= network.state_dict().keys()
 
@@ -39,7 +39,10 @@ class WeightFiles:
 
 
 def checksum(network: nn.Module, files: WeightFiles | None) -> int:
-    """Of the network's weights, or of those that `files` will give it, in whichever type."""
+    """Return a CRC-32 of the network's parameters, read from `files` if those are given.
+
+    Values are cast to bfloat16 first, so the result is the same for either `dtype` setting.
+    """
     total = 0
     for name, parameter in sorted(network.named_parameters()):
         values = (files.read(name) if files else parameter.detach()).to(torch.bfloat16)

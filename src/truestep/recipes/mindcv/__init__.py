@@ -1,4 +1,4 @@
-"""MindCV's YAML files, run as they are."""
+"""Running MindCV's YAML files unchanged."""
 
 from truestep.recipes.mindcv.keys import MindCVKeys
 from truestep.recipes.mindcv.recipe import MindCV

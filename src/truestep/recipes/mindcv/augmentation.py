@@ -29,6 +29,7 @@ _POLICIES = {
 
 
 def colouring(settings: MindCVSettings) -> list[transforms.Step]:
+    """Return the transforms that follow cropping and flipping: the policy, then colour jitter."""
     steps = [policy(settings)] if settings.auto_augment else []
     if settings.color_jitter:
         steps.append(ColorJitter(*settings.color_jitter))
@@ -45,6 +46,7 @@ def erasing(settings: MindCVSettings) -> list[RandomErasing]:
 
 
 def three_views(settings: MindCVSettings) -> Callable[[Image.Image], Tensor]:
+    """Return the training transform for `aug_splits=3`, which makes three views of an image."""
     first = [*transforms.cropping(settings), *transforms.flipping(settings)]
     last = [
         *transforms.to_pixels(settings),
@@ -55,7 +57,7 @@ def three_views(settings: MindCVSettings) -> Callable[[Image.Image], Tensor]:
 
 
 def policy(settings: MindCVSettings) -> transforms.Step:
-    """`auto_augment`, in MindCV's spelling."""
+    """Build the augmentation policy that `auto_augment` names in MindCV's syntax."""
     name, *parts = str(settings.auto_augment).split("-")
     if name not in _POLICIES or not all(re.fullmatch(_POLICIES[name], part) for part in parts):
         raise InputError(
@@ -74,14 +76,14 @@ def policy(settings: MindCVSettings) -> transforms.Step:
         name = name.replace("autoaug", "original")
         return auto_augment.auto_augment_transform("-".join([name, *parts]), options)
     rand = auto_augment.rand_augment_transform("-".join(["rand", *parts]), options)
-    if rand.choice_weights is None:  # MindCV's table is timm's without this one
+    if rand.choice_weights is None:  # MindCV uses timm's operations except SolarizeAdd
         rand.ops = [operation for operation in rand.ops if operation.name != "SolarizeAdd"]
     return rand
 
 
 @dataclass
 class _ThreeViews:
-    """One crop as (3, channels, H, W): clean, then twice augmented."""
+    """A transform to (3, channels, H, W): one clean crop, then two augmented copies of it."""
 
     crop: transforms.Step
     augment: transforms.Step
@@ -95,20 +97,26 @@ class _ThreeViews:
 
 @dataclass
 class SplitCollate:
-    """A batch three times as long, with all the clean views first."""
+    """A collate function that turns B samples of three views into 3 B images, clean views first.
+
+    With `one_label_per_image` the batch has B labels, as the JSD loss expects, instead of 3 B.
+    """
 
     collate: Callable[[Any], Any]
-    one_label_a_picture: bool
+    one_label_per_image: bool
 
     def __call__(self, samples: Sequence[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
         flat = [(views[split], label) for split in range(3) for views, label in samples]
         images, labels = self.collate(flat)
-        return images, labels[: len(samples)] if self.one_label_a_picture else labels
+        return images, labels[: len(samples)] if self.one_label_per_image else labels
 
 
 class EpochSampler(Sampler[int]):
-    """`length` of `size` indices. With `repeats`, each comes so many times in a row, and an epoch
-    sees that many times fewer pictures (Hoffer et al., "Augment your batch")."""
+    """A sampler of `length` indices out of `size`, with repeated augmentation.
+
+    Each index comes `repeats` times in a row, so an epoch sees that many times fewer distinct
+    images (Hoffer et al., "Augment your batch").
+    """
 
     def __init__(self, size: int, length: int, *, repeats: int, shuffle: bool) -> None:
         self.size, self.length, self.repeats, self.shuffle = size, length, repeats, shuffle

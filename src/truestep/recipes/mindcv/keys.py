@@ -34,7 +34,7 @@ Scheduler = Literal[
 
 
 class MindCVKeys(Section):
-    """The contents of one of MindCV's YAML files, under its own names."""
+    """The contents of a MindCV YAML file, with MindCV's key names and defaults."""
 
     mode: Literal[0, 1] = 0
     distribute: bool = False

@@ -11,7 +11,7 @@ from torch import nn
 from truestep.errors import InputError
 from truestep.recipes.classify import models
 
-# A pattern for MindCV's names, the counterpart's name and its arguments. The first match counts.
+# Rows are (regex for MindCV's name, counterpart's name, its arguments). The first match is used.
 _RENAMES: tuple[tuple[str, str, dict[str, Any]], ...] = (
     (r"timm/([\w.]+)", r"\1", {}),
     (r"mobilenet_v1_025", "mobilenetv1_100", {"channel_multiplier": 0.25}),
@@ -44,7 +44,8 @@ _RENAMES: tuple[tuple[str, str, dict[str, Any]], ...] = (
     (r"resnext152_64x4d", "resnext101_64x4d", {"layers": (3, 8, 36, 3)}),
 )
 
-# No library has these. The last two names exist there, but for networks of another size.
+# MindCV's models that neither timm nor torchvision has, with the nearest alternatives. The last two
+# names do exist in those libraries, but for networks of another size.
 _NEAREST = {
     "cmt_small": ("coat_lite_small", "pvt_v2_b2"),
     "nasnet_a_4x1056": ("mnasnet_140", "nasnetalarge"),
@@ -62,7 +63,7 @@ _NEAREST = {
     "skresnext50_32x4d": ("timm/skresnext50_32x4d", "skresnet34"),
 }
 
-# MindCV's models regularise by default where timm's do not.
+# These MindCV models have dropout or drop path by default, while timm's counterparts do not.
 _DEFAULT_RATES: tuple[tuple[str, dict[str, float]], ...] = (
     (r"vgg\d+|xception|squeezenet1_\d", {"drop_rate": 0.5}),
     (r"efficientnet_b[01]", {"drop_rate": 0.2, "drop_path_rate": 0.2}),
@@ -87,7 +88,10 @@ class Counterpart:
 
 
 def find_counterpart(model: str) -> Counterpart:
-    """A name that is not MindCV's is taken as `classify` takes it, and so is `timm/NAME`."""
+    """Return the timm or torchvision model that corresponds to the MindCV name `model`.
+
+    A name that MindCV lacks is looked up as in `classify`, and `timm/NAME` selects timm's NAME.
+    """
     if model in _NEAREST:
         raise InputError(
             f"MindCV's model {model!r} has no counterpart in timm or torchvision. "
@@ -103,11 +107,16 @@ def find_counterpart(model: str) -> Counterpart:
 
 
 def drop_arguments(model: str, rates: Mapping[str, float | None]) -> dict[str, float]:
-    """The counterpart's arguments for MindCV's `drop_rate` and `drop_path_rate`, set or not."""
-    own = next((own for pattern, own in _DEFAULT_RATES if re.fullmatch(pattern, model)), {})
+    """Return the counterpart's keyword arguments for `drop_rate` and `drop_path_rate`.
+
+    A rate that is None in `rates` gets MindCV's default for `model`.
+    """
+    defaults = next(
+        (defaults for pattern, defaults in _DEFAULT_RATES if re.fullmatch(pattern, model)), {}
+    )
     # Many models have no argument for a rate that is always 0 in them.
-    given = {key: rate for key, rate in rates.items() if rate or (rate == 0 and key in own)}
-    arguments = own | given
+    given = {key: rate for key, rate in rates.items() if rate or (rate == 0 and key in defaults)}
+    arguments = defaults | given
     if find_counterpart(model).library == "torchvision" and "drop_rate" in arguments:
         arguments["dropout"] = arguments.pop("drop_rate")
     return arguments
@@ -122,7 +131,7 @@ def build_model(
     pretrained: bool = False,
     arguments: Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    """The counterpart of one of MindCV's models."""
+    """Build the timm or torchvision counterpart of the MindCV model named `model`."""
     found = find_counterpart(model)
     arguments = {**found.arguments, **(arguments or {})}
     if pretrained and found.arguments.keys() - {"img_size", "aux_logits"}:

@@ -15,7 +15,7 @@ from truestep.recipes.mindcv.settings import MindCVSettings
 
 
 def build_optimizer(groups: list[dict[str, Any]], s: MindCVSettings) -> Optimizer:
-    """MindCV leaves betas and, but for RMSProp's, epsilons at MindSpore's defaults."""
+    """Build the optimizer as MindCV does: with default betas, and `eps` only for RMSProp."""
     if s.optimizer == "adam":
         return ts.optim.MindSporeAdam(groups, lr=s.lr)
     return classify_optimization.build_optimizer(groups, s, s.eps)
@@ -45,7 +45,11 @@ def build_schedule(s: MindCVSettings, steps_per_epoch: int) -> ts.schedules.Sche
 
 
 def _one_cycle(lr: float, min_lr: float, steps: int, update: int) -> float:
-    """Half a cosine up from lr / 25 over 30% of the steps, and half a cosine down to `min_lr`."""
+    """Return the one-cycle learning rate at `update`.
+
+    The rate rises along half a cosine from lr / 25 to `lr` over 30% of `steps`, and then falls
+    along half a cosine to `min_lr`.
+    """
     peak = 0.3 * steps - 1
     if update < peak:
         low, distance = lr / 25, 1 - update / peak
@@ -55,6 +59,7 @@ def _one_cycle(lr: float, min_lr: float, steps: int, update: int) -> float:
 
 
 def _triangles(lr: float, min_lr: float, rising_steps: int, update: int) -> float:
+    """Return the cyclic learning rate at `update`: a triangle wave from `min_lr` up to `lr`."""
     return lr - (lr - min_lr) * abs(update / rising_steps % 2 - 1)
 
 
@@ -67,7 +72,7 @@ def build_loss(s: MindCVSettings) -> nn.Module:
 
 
 class _OtherLoss(nn.Module):
-    """Summed cross-entropy, binary cross-entropy, or AugMix's Jensen-Shannon loss."""
+    """MindCV's other losses: summed cross-entropy, binary cross-entropy and Jensen-Shannon."""
 
     def __init__(self, s: MindCVSettings) -> None:
         super().__init__()

@@ -23,11 +23,11 @@ from truestep.recipes.mindcv.translation import PUBLISHED_DEVICES, RENAMED, Tran
 
 logger = logging.getLogger("truestep")
 
-_OURS_FOR = RENAMED | {"data_dir": "data", "num_parallel_workers": "workers"}
+_TRUESTEP_KEYS = RENAMED | {"data_dir": "data", "num_parallel_workers": "workers"}
 
 
 class MindCV(Classify[MindCVSettings]):
-    """One of MindCV's classification recipes."""
+    """Image classification from one of MindCV's YAML files."""
 
     settings_class = MindCVSettings
     presets = {}  # noqa: RUF012
@@ -38,30 +38,35 @@ class MindCV(Classify[MindCVSettings]):
 
     @classmethod
     def resolve(cls, given: Given) -> MindCVSettings:
-        """A key of MindCV's has MindCV's meaning. Any other is ours, and wins."""
-        theirs, ours = MindCVKeys.model_fields, MindCVSettings.model_fields
+        """Translate MindCV's keys to truestep's settings.
+
+        A key that MindCV has keeps MindCV's meaning. Any other key is a truestep setting, and
+        overrides the translated value.
+        """
+        mindcv_fields, truestep_fields = MindCVKeys.model_fields, MindCVSettings.model_fields
         for key in given.values:
-            if key not in theirs and key not in ours:
-                hint = did_you_mean(key.lower(), [*theirs, *ours], most=1)
+            if key not in mindcv_fields and key not in truestep_fields:
+                hint = did_you_mean(key.lower(), [*mindcv_fields, *truestep_fields], most=1)
                 raise given.error(key, f"unknown key {key!r}.{hint}")
-        own = given.without(*theirs)
-        keys = given.without(*own.values).validate(MindCVKeys)
+        overrides = given.without(*mindcv_fields)
+        keys = given.without(*overrides.values).validate(MindCVKeys)
         try:
             translation = Translation(keys)
         except InputError as error:
             raise given.error("model", str(error)) from None
-        if given.origins.get(("data_dir",)) == COMMAND_LINE:  # no placeholder, so it must exist
+        # A file's data_dir is often a placeholder, but a path on the command line must exist.
+        if given.origins.get(("data_dir",)) == COMMAND_LINE:
             translation.values["data"] = keys.data_dir
         origins: dict[Key, str] = {}
-        for key, name in _OURS_FOR.items():
-            if name in own.values:
+        for key, name in _TRUESTEP_KEYS.items():
+            if name in overrides.values:
                 translation.replace(key, name)
             elif (key,) in given.origins:
                 origins[(name,)] = given.origins[(key,)]
-        if own.values.get("global_batch_size"):
+        if overrides.values.get("global_batch_size"):
             translation.replace("gradient_accumulation_steps", "global_batch_size")
 
-        settings = (Given(translation.values, origins) | own).validate(MindCVSettings)
+        settings = (Given(translation.values, origins) | overrides).validate(MindCVSettings)
         if settings.auto_augment:
             try:
                 augmentation.policy(settings)
@@ -83,7 +88,7 @@ class MindCV(Classify[MindCVSettings]):
         super().prepare()
 
     def _describe_batch(self) -> str:
-        settings, batches = self.settings, self._batches_a_step()
+        settings, batches = self.settings, self._accumulation_steps()
         size = _ranks() * settings.batch_size * batches
         text = (
             f"A step has {size} samples (ranks x batch_size x batches: "
@@ -93,7 +98,8 @@ class MindCV(Classify[MindCVSettings]):
             text += " BatchNorm sees one batch at a time."
         return f"{text} {settings._assumption}" if settings._assumption else text
 
-    def _batches_a_step(self) -> int:
+    def _accumulation_steps(self) -> int:
+        """Return the batches per step on each rank, derived from `global_batch_size` if set."""
         wanted, size = self.settings.global_batch_size, self.settings.batch_size
         if wanted is None:
             return self.settings.gradient_accumulation_steps
@@ -105,7 +111,9 @@ class MindCV(Classify[MindCVSettings]):
         return wanted // (size * _ranks())
 
     def trainer_options(self) -> dict[str, Any]:
-        return super().trainer_options() | {"gradient_accumulation_steps": self._batches_a_step()}
+        return super().trainer_options() | {
+            "gradient_accumulation_steps": self._accumulation_steps()
+        }
 
     def build_model(self, *, download: bool) -> nn.Module:
         return models.build_model(
@@ -176,6 +184,7 @@ def _ranks() -> int:
 
 
 def _assumption(keys: MindCVKeys, given: Given) -> str:
+    """Return a notice of the global batch size that the file's `lr` is assumed to be tuned for."""
     if given.origins.get(("batch_size",)) == COMMAND_LINE:
         published = f"{PUBLISHED_DEVICES} times the file's batch_size"
     else:

@@ -1,4 +1,4 @@
-"""From MindCV's keys to ours, with a verdict on each."""
+"""Translating MindCV's keys to truestep's settings, with a verdict on what became of each key."""
 
 import json
 import os
@@ -83,18 +83,24 @@ _OPTIMIZERS = {
 
 
 class Translation:
-    """`values` are plain values for `MindCVSettings`."""
+    """The translation of one MindCV configuration to truestep's settings.
+
+    It also records a verdict on each MindCV key: honoured, translated or without effect.
+
+    Attributes:
+        values: The translated settings, as plain values for `MindCVSettings`.
+    """
 
     def __init__(self, keys: MindCVKeys) -> None:
         self._keys, self._plain = keys, keys.model_dump(mode="json")
         self.values: dict[str, Any] = {key: self._plain[key] for key in _SAME}
         self._verdicts = dict.fromkeys(self._plain, (HONOURED, ""))
-        self._unasked: list[str] = []
-        for key, ours in RENAMED.items():
-            self.values[ours] = self._plain[key]
-            self._verdicts[key] = (HONOURED, f"as {ours}")
+        self._notable_defaults: list[str] = []
+        for key, setting in RENAMED.items():
+            self.values[setting] = self._plain[key]
+            self._verdicts[key] = (HONOURED, f"as {setting}")
         for key, why in _NEVER_USED.items():
-            self._idle([key], why)
+            self._no_effect([key], why)
         self._data()
         self._augmentation()
         self._model()
@@ -103,24 +109,25 @@ class Translation:
         self._precision()
         self._checkpoints()
 
-    def replace(self, key: str, ours: str) -> None:
-        """Note that the user has set our own key `ours`, which wins over MindCV's `key`."""
-        self._idle([key], f"{ours} is set")
+    def replace(self, key: str, setting: str) -> None:
+        """Record that MindCV's `key` has no effect, because the user set truestep's `setting`."""
+        self._no_effect([key], f"{setting} is set")
 
     def verdicts(self) -> Iterator[str]:
-        """A line for each key that was given, and for defaults that may surprise."""
+        """Yield a line with the verdict on each given key and each surprising default."""
         given = self._keys.model_fields_set
         for key, (verdict, note) in self._verdicts.items():
-            if key in given or key in self._unasked:
+            if key in given or key in self._notable_defaults:
                 value = json.dumps(self._plain[key], ensure_ascii=False)
                 setting = f"{key}: {value}{'' if key in given else ' (default)'}"
                 yield f"  {setting:44} {verdict}{': ' if note else ''}{note}"
 
     def _translated(self, key: str, note: str, **values: Any) -> None:
+        """Mark `key` as translated, with `note` for the user, and add the settings `values`."""
         self._verdicts[key] = (TRANSLATED, note)
         self.values |= values
 
-    def _idle(self, keys: Iterable[str], why: str) -> None:
+    def _no_effect(self, keys: Iterable[str], why: str) -> None:
         self._verdicts |= dict.fromkeys(keys, (NO_EFFECT, why))
 
     def _data(self) -> None:
@@ -128,7 +135,7 @@ class Translation:
         if "data_dir" in keys.model_fields_set and expand(keys.data_dir).exists():
             self._translated("data_dir", "as --data", data=keys.data_dir)
         else:
-            self._idle(["data_dir"], "it does not exist; give --data")
+            self._no_effect(["data_dir"], "it does not exist; give --data")
         for key, usual in {"train_split": "train", "val_split": "val"}.items():
             self.values[key] = None if self._plain[key] == usual else self._plain[key]
         workers = min(keys.num_parallel_workers, os.cpu_count() or 1)
@@ -138,7 +145,7 @@ class Translation:
         self.values["eval_every_epochs"] = keys.val_interval if keys.val_while_train else None
         if not keys.val_while_train:
             self._verdicts["val_while_train"] = (HONOURED, "only the finished run is scored")
-            self._idle(["val_interval"], "val_while_train is false")
+            self._no_effect(["val_interval"], "val_while_train is false")
 
     def _augmentation(self) -> None:
         keys = self._keys
@@ -146,20 +153,20 @@ class Translation:
             self._translated(key, "divided by 255", **{key: [x / 255 for x in self._plain[key]]})
         if keys.auto_augment:
             self._translated("auto_augment", "the same policy, with timm's operations")
-            self._idle(["color_jitter"], "auto_augment replaces it")
+            self._no_effect(["color_jitter"], "auto_augment replaces it")
         elif jitter := keys.color_jitter:
             self.values["color_jitter"] = jitter if isinstance(jitter, list) else [jitter] * 3
-            self._unasked.append("color_jitter")
+            self._notable_defaults.append("color_jitter")
         if not keys.re_prob:
-            self._idle(_ERASING, "re_prob is 0")
+            self._no_effect(_ERASING, "re_prob is 0")
         if not keys.cutmix_prob:
-            self._idle(["mixup", "cutmix"], "cutmix_prob is 0, which turns off both")
+            self._no_effect(["mixup", "cutmix"], "cutmix_prob is 0, which turns off both")
             self.values |= {"mixup": 0, "cutmix": 0}
         elif not (keys.mixup or keys.cutmix):
-            self._idle(["cutmix_prob"], "mixup and cutmix are 0")
+            self._no_effect(["cutmix_prob"], "mixup and cutmix are 0")
         if fixed := {"cifar10": _CIFAR, "cifar100": _CIFAR, "mnist": _MNIST}.get(keys.dataset):
             self._translated("dataset", "MindCV's fixed augmentation for it", crop="pad")
-            self._idle(_IMAGENET_ONLY, f"dataset is {keys.dataset}")
+            self._no_effect(_IMAGENET_ONLY, f"dataset is {keys.dataset}")
             off = ("crop_pct", "color_jitter", "auto_augment", "train_split", "val_split")
             self.values |= dict.fromkeys(off) | {"vflip": 0, "erase": 0, "aug_splits": 0}
             self.values |= {"interpolation": "bilinear", **fixed}
@@ -176,7 +183,7 @@ class Translation:
         if keys.ckpt_path:
             note = "as pretrained=PATH: weights only, and the schedule starts anew"
             self._translated("ckpt_path", note, pretrained=keys.ckpt_path)
-            self._idle(["pretrained"], "ckpt_path is set")
+            self._no_effect(["pretrained"], "ckpt_path is set")
         elif keys.pretrained is True:
             self._translated("pretrained", f"{found.library}'s published weights, not MindCV's")
 
@@ -186,7 +193,7 @@ class Translation:
         self._translated("opt", _OPTIMIZERS[name], optimizer=name)
         users = {"eps": ("rmsprop",), "momentum": ("sgd", "rmsprop"), "use_nesterov": ("sgd",)}
         unused = [key for key, names in users.items() if name not in names]
-        self._idle(unused, f"MindCV does not pass it to {keys.opt}")
+        self._no_effect(unused, f"MindCV does not pass it to {keys.opt}")
 
         exempt = {
             "disable": [],
@@ -195,35 +202,35 @@ class Translation:
         }
         no_decay = exempt[keys.weight_decay_filter]
         if keys.weight_decay_filter == "auto":
-            self._idle(["layer_decay"], "MindCV ignores it under weight_decay_filter=auto")
+            self._no_effect(["layer_decay"], "MindCV ignores it under weight_decay_filter=auto")
             self.values["layer_decay"] = None
         elif keys.layer_decay:
             no_decay = exempt["norm_and_bias"]
         note = f"no_decay={no_decay}" if no_decay else "biases and norms are decayed too"
         self._translated("weight_decay_filter", note, no_decay=no_decay)
-        self._unasked.append("weight_decay_filter")
+        self._notable_defaults.append("weight_decay_filter")
 
         if keys.clip_grad:
             self.values["clip_value"] = keys.clip_value
         else:
-            self._idle(["clip_value"], "clip_grad is false")
+            self._no_effect(["clip_value"], "clip_grad is false")
         if not keys.ema:
-            self._idle(["ema_decay"], "ema is false")
+            self._no_effect(["ema_decay"], "ema is false")
         if keys.gradient_accumulation_steps > 1:
             note = "clipping, the EMA and the schedule act once a step, not once a batch"
             self._translated("gradient_accumulation_steps", note)
         if keys.loss != "ce":
-            self._idle(["aux_factor"], f"MindCV's {keys.loss} scores only the main head")
+            self._no_effect(["aux_factor"], f"MindCV's {keys.loss} scores only the main head")
 
     def _schedule(self) -> None:
         keys = self._keys
         scheduler = keys.scheduler.removeprefix("warmup_")
         unused = [key for key, users in _SCHEDULE_KEYS.items() if scheduler not in users]
-        self._idle(unused, f"{scheduler} does not use it")
+        self._no_effect(unused, f"{scheduler} does not use it")
         if not keys.warmup_epochs:
-            self._idle(["warmup_factor"], "warmup_epochs is 0")
+            self._no_effect(["warmup_factor"], "warmup_epochs is 0")
             return
-        self._unasked.append("warmup_epochs")
+        self._notable_defaults.append("warmup_epochs")
         if keys.lr_epoch_stair and not keys.warmup_factor:
             note = "with warmup_factor 0, the whole first epoch has the rate 0"
             self._verdicts["lr_epoch_stair"] = (HONOURED, note)
@@ -234,16 +241,16 @@ class Translation:
             self._verdicts["amp_level"] = (HONOURED, "in float16, unless amp_dtype is set")
             self.values["amp_dtype"] = "float16"
         if keys.amp_level in ("O0", "O3"):
-            self._idle(["amp_cast_list"], f"amp_level is {keys.amp_level}")
+            self._no_effect(["amp_cast_list"], f"amp_level is {keys.amp_level}")
             self.values["amp_cast_list"] = None
         if keys.loss_scale_type == "auto" and "loss_scale" not in keys.model_fields_set:
             note = "dynamic from 65536 under float16, and otherwise no scale"
             self._translated("loss_scale_type", note, loss_scale=None)
         elif keys.amp_level != "O0" or keys.loss_scale_type == "dynamic":
-            self._unasked.append("loss_scale")
+            self._notable_defaults.append("loss_scale")
         if not keys.drop_overflow_update:
             self._translated("drop_overflow_update", "overflowed updates are skipped, not applied")
-            self._unasked.append("drop_overflow_update")
+            self._notable_defaults.append("drop_overflow_update")
 
     def _checkpoints(self) -> None:
         keys = self._keys
@@ -258,4 +265,4 @@ class Translation:
         if keys.ckpt_save_policy == "top_k":
             self._translated("ckpt_save_policy", "the best by top-1, and the newest to resume from")
         elif keys.ckpt_save_policy is None:
-            self._idle(["keep_checkpoint_max"], "without a policy all checkpoints are kept")
+            self._no_effect(["keep_checkpoint_max"], "without a policy all checkpoints are kept")

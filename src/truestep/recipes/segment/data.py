@@ -1,4 +1,4 @@
-"""Pictures with their masks, as the network and the loss take them."""
+"""The dataset of images and masks, and their joint augmentation."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ from truestep.recipes.segment.splits import Pair
 
 
 class Augmentation:
-    """Rescales, crops and mirrors a picture and its mask together, then jitters the colours."""
+    """A transform that rescales, crops and flips an image and its mask, then jitters colours."""
 
     def __init__(self, settings: SegmentSettings) -> None:
         self.shorter_side = settings.shorter_side
@@ -34,17 +34,17 @@ class Augmentation:
             scale *= self.shorter_side / min(image.size)
         size = [max(round(side * scale), 1) for side in labels.shape]
         image = v2.functional.resize(image, size)
-        # Plain NEAREST would shift the mask against the picture by up to half a pixel.
+        # Plain NEAREST would shift the mask against the image by up to half a pixel.
         labels = v2.functional.resize(labels[None], size, InterpolationMode.NEAREST_EXACT)[0]
         image, mask = self.flip(*self.crop(image, tv_tensors.Mask(labels)))
         return self.jitter(image), mask.as_subclass(Tensor)
 
 
 class LabelledPictures(Dataset[tuple[Tensor, Tensor]]):
-    """Items are a normalised picture (3, H, W) and its labels (H, W).
+    """A dataset of normalised images (3, H, W) with their class indices (H, W).
 
-    In training, the next readable pair takes a bad one's turn. Otherwise its item is a blank
-    picture, all of whose pixels are ignored.
+    In training, an unreadable pair is replaced by the next readable pair. Otherwise it is replaced
+    by a blank image in which every pixel is ignored.
     """
 
     def __init__(

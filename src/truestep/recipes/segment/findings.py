@@ -1,4 +1,4 @@
-"""What the report shows of a segmenter's mistakes."""
+"""The report's tables and galleries about a segmentation network's mistakes."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -20,6 +20,7 @@ AsPicture = Callable[[Tensor], Image.Image]
 
 
 def label_pixels(trainer: ts.Trainer, image: Tensor) -> Tensor:
+    """Return the predicted (H, W) class indices for one normalised (3, H, W) image."""
     return logits_of(trainer.predict(image[None]))[0].argmax(dim=0).cpu()
 
 
@@ -30,14 +31,21 @@ def describe(
     split: str,
     as_picture: AsPicture,
 ) -> Iterator[Finding]:
+    """Yield the confusion matrix, the scores by class, sample overlays and a colour key."""
     confusion, accuracy = _count(trainer, pictures, len(classes))
     note = f"pixels of {len(accuracy):,} {split} pictures"
     yield confusion_matrix(confusion.nonzero(), confusion[confusion > 0], classes, note)
 
     totals = confusion.sum(1).tolist(), confusion.sum(0).tolist(), confusion.diagonal().tolist()
     rows = [
-        [name, own, ratio(hits, own + named - hits), ratio(hits, named), ratio(hits, own)]
-        for name, own, named, hits in zip(classes, *totals, strict=True)
+        [
+            name,
+            actual,
+            ratio(hits, actual + predicted - hits),
+            ratio(hits, predicted),
+            ratio(hits, actual),
+        ]
+        for name, actual, predicted, hits in zip(classes, *totals, strict=True)
     ]
     rows.sort(key=lambda row: (row[2] is None, row[2]))
     headings = ["class", "pixels", "IoU", "precision", "recall"]
@@ -49,8 +57,8 @@ def describe(
     for index in [*worst, *(others[i] for i in spread_over(len(others), MOST_PICTURES // 2)[::-1])]:
         image, truth = pictures[index]
         both = [
-            painted(as_picture(image), own, classes)
-            for own in (truth, label_pixels(trainer, image))
+            painted(as_picture(image), labels, classes)
+            for labels in (truth, label_pixels(trainer, image))
         ]
         caption = (
             f"{pictures.pairs[index].image.name}: {accuracy[index]:.0%} of the pixels are right"
@@ -67,31 +75,35 @@ def describe(
 def _count(
     trainer: ts.Trainer, pictures: LabelledPictures, classes: int
 ) -> tuple[Tensor, dict[int, float]]:
-    """The confusion of all pixels, and each picture's share of right ones.
+    """Return the pixel confusion matrix (truth x prediction), and each image's pixel accuracy.
 
-    Each rank takes a share. All make as many passes, which a sharded network needs.
+    The images are split over the ranks. Every rank runs the same number of forward passes, as a
+    sharded network requires.
     """
     confusion, accuracy = torch.zeros(classes * classes, dtype=torch.int64), {}
     for first in range(0, len(pictures), trainer.world_size):
         index = first + trainer.rank
         image, truth = pictures[index % len(pictures)]
         counted = truth != IGNORED
-        truth, named = truth[counted], label_pixels(trainer, image)[counted]
+        truth, predicted = truth[counted], label_pixels(trainer, image)[counted]
         if index < len(pictures) and len(truth):
-            confusion += (truth * classes + named).bincount(minlength=len(confusion))
-            accuracy[index] = float((truth == named).float().mean())
+            confusion += (truth * classes + predicted).bincount(minlength=len(confusion))
+            accuracy[index] = float((truth == predicted).float().mean())
     confusions, accuracies = zip(*trainer.gather((confusion, accuracy)), strict=True)
-    everyones = {index: value for own in accuracies for index, value in own.items()}
-    return torch.stack(confusions).sum(0).view(classes, classes), everyones
+    gathered = {
+        index: value for rank_accuracy in accuracies for index, value in rank_accuracy.items()
+    }
+    return torch.stack(confusions).sum(0).view(classes, classes), gathered
 
 
 def painted(picture: Image.Image, labels: Tensor, classes: Sequence[str]) -> Image.Image:
+    """Return `picture` blended with the class colours of its (H, W) `labels`."""
     return overlay(picture, palette_mask(labels.numpy(), class_colours(classes)))
 
 
 def _side_by_side(pictures: Sequence[Image.Image]) -> Image.Image:
     width, height = pictures[0].size
     strip = Image.new("RGB", (width * len(pictures), height))
-    for place, picture in enumerate(pictures):
-        strip.paste(picture, (place * width, 0))
+    for index, picture in enumerate(pictures):
+        strip.paste(picture, (index * width, 0))
     return strip

@@ -1,7 +1,7 @@
-"""The values that mask files store, and their translation into class numbers.
+"""The pixel values that mask files store, and their translation to class indices.
 
-A stored value is one integer: a grey level or a palette's index as it is, and a colour as
-`COLOUR` plus its 24 bits. A colour whose three channels are equal is that grey level.
+A stored value is one integer. A grey level or a palette index is used as it is, and a colour is
+`COLOUR` plus its 24 bits. A colour whose three channels are equal counts as that grey level.
 """
 
 from collections import Counter
@@ -20,7 +20,7 @@ COLOUR = 1 << 24
 
 
 def stored_value(value: int | str | Sequence[int]) -> int:
-    """From a number, "#rrggbb" or (r, g, b)."""
+    """Convert a number, "#rrggbb" or (r, g, b) to the integer that represents it in a mask."""
     if isinstance(value, int):
         return value
     red, green, blue = bytes.fromhex(value[1:]) if isinstance(value, str) else value
@@ -28,6 +28,7 @@ def stored_value(value: int | str | Sequence[int]) -> int:
 
 
 def spelt(value: int) -> str:
+    """Format a stored value for a message: "#rrggbb" for a colour, and otherwise the number."""
     return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
 
 
@@ -44,7 +45,7 @@ def _values(mask: Image.Image, by_colour: bool) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Survey:
-    """A mask's mode and size, and how many pixels have each stored value."""
+    """A summary of one mask file: its PIL mode, size, palette, and pixel count per stored value."""
 
     mode: str
     size: tuple[int, int]
@@ -52,7 +53,7 @@ class Survey:
     palette: bytes
 
     def pixels(self, by_colour: bool) -> Mapping[int, int]:
-        """`by_colour` takes a palette's colours for the values, and not its indices."""
+        """Return the pixel count per value. `by_colour` keys it by palette colour, not index."""
         if not (by_colour and self.palette):
             return self.counts
         colours: Counter[int] = Counter()
@@ -62,6 +63,7 @@ class Survey:
 
 
 def survey(path: Path) -> Survey:
+    """Read the mask at `path`, check that it can hold labels, and count its pixel values."""
     if path.suffix.lower() in (".jpg", ".jpeg", ".jfif"):
         raise InputError(f"{path} is a JPEG, which blurs labels. Save masks as PNG.")
     mask = open_stored(path)
@@ -82,10 +84,10 @@ def survey(path: Path) -> Survey:
 
 
 def read_labels(path: Path, table: Mapping[int, int]) -> np.ndarray:
-    """The mask as (H, W) uint8 class numbers. `table` gives the number of each stored value."""
+    """Read a mask as (H, W) uint8 class indices. `table` maps stored values to indices."""
     values = _values(open_stored(path), has_colours(table))
     known = np.array(sorted(table))
-    places = np.searchsorted(known, values).clip(max=len(known) - 1)
-    if (known[places] != values).any():
+    indices = np.searchsorted(known, values).clip(max=len(known) - 1)
+    if (known[indices] != values).any():
         raise InputError(f"{path} has changed since it was checked. Start the command again.")
-    return np.array([table[value] for value in known.tolist()], dtype=np.uint8)[places]
+    return np.array([table[value] for value in known.tolist()], dtype=np.uint8)[indices]

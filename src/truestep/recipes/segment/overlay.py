@@ -1,4 +1,4 @@
-"""Predicted labels as pictures."""
+"""Drawing predicted labels as coloured masks and overlays."""
 
 import colorsys
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _GOLDEN_RATIO = 0.618034
 
 
 def class_colours(classes: Sequence[str]) -> np.ndarray:
-    """(classes, 3) uint8: Cityscapes' own colours for its classes, else hues that lie far apart."""
+    """Return (classes, 3) uint8 colours: the standard ones for Cityscapes, else distinct hues."""
     if list(classes) == [label.name for label in CITYSCAPES_CLASSES]:
         return np.array([label.color for label in CITYSCAPES_CLASSES], dtype=np.uint8)
     colours = [
@@ -23,7 +23,7 @@ def class_colours(classes: Sequence[str]) -> np.ndarray:
 
 
 def palette_mask(labels: np.ndarray, colours: np.ndarray) -> Image.Image:
-    """A mask that shows in colour, and whose stored values are the class numbers."""
+    """Return a palette image whose pixel values are `labels` and which displays in `colours`."""
     mask = Image.fromarray(labels.astype(np.uint8))
     mask.putpalette(colours.tobytes())
     return mask
@@ -34,7 +34,7 @@ def overlay(picture: Image.Image, mask: Image.Image) -> Image.Image:
 
 
 def legend(labels: np.ndarray, classes: Sequence[str], colours: np.ndarray) -> str:
-    """The classes that were found, largest first, each with its colour and share of the pixels."""
+    """Return a line that lists the classes in `labels`, largest first, with colour and share."""
     shares = np.bincount(labels.ravel()) / labels.size
     return ", ".join(
         f"{classes[i]} (#{colours[i].tobytes().hex()}) {shares[i]:.1%}"

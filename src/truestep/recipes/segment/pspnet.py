@@ -27,9 +27,10 @@ def _head(inputs: int, width: int, classes: int, dropout: float) -> nn.Sequentia
 
 
 class GridPooling(nn.AdaptiveAvgPool2d):
-    """Average pooling to a square grid, also where only deterministic kernels are allowed.
+    """Adaptive average pooling to a square grid, which also works in deterministic mode.
 
-    CUDA's backward kernel is not one, since neighbouring bins can share pixels.
+    CUDA's backward kernel is not deterministic, since neighbouring bins can share pixels. In
+    deterministic mode the bins are therefore averaged slice by slice.
     """
 
     output_size: int
@@ -47,7 +48,7 @@ class GridPooling(nn.AdaptiveAvgPool2d):
 
 
 class PyramidPooling(nn.Module):
-    """Appends to a feature map its context, averaged over grids of 1, 2, 3 and 6 bins a side."""
+    """A module that concatenates a feature map with its averages over 1, 2, 3 and 6 bins a side."""
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
@@ -61,10 +62,10 @@ class PyramidPooling(nn.Module):
 
 
 class PSPNet(nn.Module):
-    """`backbone` returns two feature maps: one for the auxiliary head, then one for the main head.
+    """PSPNet, on a `backbone` that returns feature maps for the auxiliary and the main head.
 
-    Training crops are cut from pictures already scaled to `shorter_side`. In eval mode the network
-    does that scaling itself, so it takes a picture of any size and labels each of its pixels.
+    Training crops come from images that are already scaled to `shorter_side`. In eval mode the
+    network does that scaling itself, so it takes an image of any size and labels every pixel.
     """
 
     def __init__(
@@ -86,7 +87,7 @@ class PSPNet(nn.Module):
         self.auxiliary_head = _head(earlier, width // 2, classes, dropout) if auxiliary else None
 
     def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        """Logits (B, classes, H, W). In training, the auxiliary head's logits follow them."""
+        """Return (B, classes, H, W) logits, paired in training with any auxiliary head's logits."""
         size = images.shape[-2:]
         if self.shorter_side is not None and not self.training:
             scaled = [round(side * self.shorter_side / min(size)) for side in size]

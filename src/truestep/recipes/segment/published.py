@@ -1,4 +1,4 @@
-"""The classes of published data sets, which come without a list of them."""
+"""The classes of Cityscapes, VOC and CamVid, whose downloads include no class list."""
 
 from collections.abc import Collection
 
@@ -21,7 +21,11 @@ _CAMVID = """
 def published_classes(
     found: Found, stored: Collection[int], listed: ClassList | None
 ) -> Classes | None:
-    """None for data that only borrows the layout."""
+    """Return the classes of the published data set that `found` is, or None if it is not one.
+
+    Data may only borrow a published folder layout, so the mask values `stored` and the user's class
+    list `listed` are also checked for VOC and CamVid.
+    """
     largest = max(set(stored) - {IGNORED}, default=0)
     match found.published_as:
         case "Cityscapes":
@@ -29,10 +33,10 @@ def published_classes(
             others = [label.id for label in Cityscapes.classes if label.ignore_in_eval]
             return Classes.of(names, ids, "Cityscapes").ignoring(others)
         case "VOC" if not listed and largest < len(_VOC):
-            is_theirs = found.root.name.upper().startswith("VOC20") or largest == len(_VOC) - 1
-            return Classes.of(_VOC, None, "VOC") if is_theirs else None
+            is_voc = found.root.name.upper().startswith("VOC20") or largest == len(_VOC) - 1
+            return Classes.of(_VOC, None, "VOC") if is_voc else None
         case "SegNet" if largest == len(_CAMVID):
             if not listed or (len(listed.names) == len(_CAMVID) and not listed.values):
-                own = listed.names if listed else _CAMVID
-                return Classes.of(own, None, "SegNet's CamVid").ignoring([len(_CAMVID)])
+                class_names = listed.names if listed else _CAMVID
+                return Classes.of(class_names, None, "SegNet's CamVid").ignoring([len(_CAMVID)])
     return None

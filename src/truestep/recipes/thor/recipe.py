@@ -1,4 +1,4 @@
-"""The `thor` recipe: `classify` with another optimizer and its two schedules."""
+"""The `thor` recipe: `classify` with the THOR optimizer and its rate and damping schedules."""
 
 from torch import nn
 from torch.optim import Optimizer
@@ -31,7 +31,10 @@ class Thor(Classify[ThorSettings]):
         return self.optimizer
 
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
-        """Also gives THOR its damping schedule, which needs the length of an epoch too."""
+        """Return the learning-rate schedule, and set THOR's damping schedule.
+
+        The damping is set here because it also depends on `steps_per_epoch`.
+        """
         settings = self.settings
         damping, decay = settings.thor.damping, settings.thor.damping_decay
         if self.optimizer is not None and decay < 1:

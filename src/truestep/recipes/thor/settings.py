@@ -1,4 +1,4 @@
-"""The keys that `thor` adds to those of `classify`, and the published ResNet-50 setting."""
+"""The settings that `thor` adds to `classify`, and the published ResNet-50 preset."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -17,14 +17,21 @@ class CurvatureSettings(Section):
     """The arguments of `ts.THOR`, and the decay of its damping."""
 
     damping: PositiveFloat | Literal["auto"] = _THOR["damping"]
+    """The damping added to the curvature. auto scales it with each factor's mean eigenvalue."""
     damping_decay: Annotated[float, Field(gt=0, le=1)] = 1
-    """The factor by which the damping falls in ten epochs. "auto" then starts at 0.003."""
+    """The damping is multiplied by this every ten epochs. Below 1, damping=auto starts at 0.003."""
     refresh_steps: PositiveInt = _THOR["refresh_steps"]
+    """The number of updates between measurements of the Kronecker factors."""
     block_size: Annotated[int, Field(ge=1, le=8192)] = _THOR["block_size"]
+    """The largest diagonal block that is kept of each factor."""
     factor_decay: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = _THOR["factor_decay"]
+    """The share of a running factor that a refresh keeps. auto rises to 0.9."""
     kl_clip: PositiveFloat | Literal["auto"] | None = _THOR["kl_clip"]
+    """The KL limit on an update. A number, or null for no limit, selects the published update."""
     invert_above: NonNegativeFloat = _THOR["invert_above"]
+    """A layer's factors are inverted again once their trace has changed by this fraction."""
     freeze_below: NonNegativeFloat = _THOR["freeze_below"]
+    """A layer is never measured again after its trace changes by less than this fraction."""
 
     @model_validator(mode="after")
     def _thresholds_are_in_order(self) -> Self:
@@ -49,14 +56,14 @@ class ThorSettings(ClassifySettings):
     lr: PositiveFloat = 0.01
 
     optimizer: Literal["thor", OptimizerName] = "thor"  # type: ignore[assignment]
-    """thor, or one of the optimizers of `classify`."""
+    """The optimizer: thor, or any optimizer of `classify`."""
     thor: CurvatureSettings = CurvatureSettings()
     """The arguments of `ts.THOR`, and damping_decay."""
 
     schedule: Literal["thor", "cosine", "step", "poly", "constant"] = "cosine"  # type: ignore[assignment]
-    """thor, cosine, step, poly or constant."""
+    """The learning-rate schedule: thor, cosine, step, poly or constant."""
     decay_epochs: PositiveInt = 70
-    """`schedule=thor` falls with `power` to reach 0 at this epoch, and halves at `milestones`."""
+    """The epoch at which schedule=thor reaches 0. It decays by `power`, halving at `milestones`."""
 
     def idle_keys(self) -> dict[str, str]:
         idle = super().idle_keys()
@@ -73,7 +80,7 @@ class ThorSettings(ClassifySettings):
 _MOMENTUM_RESNET50 = Classify.presets["resnet50"]
 
 PRESETS: dict[str, dict[str, Any]] = {
-    # For eight ranks. The original has no running factors, KL clip or trace rule.
+    # These values are for eight ranks. The original has no running factors, KL clip or trace rule.
     "resnet50": {key: value for key, value in _MOMENTUM_RESNET50.items() if key != "warmup_epochs"}
     | {
         "crop": "resized",

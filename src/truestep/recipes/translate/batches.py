@@ -1,4 +1,4 @@
-"""Encoded sentence pairs, in batches of about one length."""
+"""Encoding sentence pairs, and grouping them into batches of similar length."""
 
 import itertools
 import logging
@@ -28,7 +28,11 @@ class Example(NamedTuple):
 def encode(
     split: Split, vocabularies: Sequence[Vocabulary], max_length: int, *, training: bool
 ) -> list[Example]:
-    """Over-long pairs are left out of training. Elsewhere they are cut, but not their reference."""
+    """Convert a split's pairs to token ids.
+
+    A pair longer than `max_length` is dropped if `training`. Otherwise its ids are truncated, and
+    its reference text for BLEU stays whole.
+    """
     source_vocabulary, target_vocabulary = vocabularies
     examples, too_long = [], 0
     for sentence, reference in split.pairs:
@@ -50,10 +54,12 @@ def encode(
 
 
 class LengthBatches(Sampler[list[int]]):
-    """Sorts by length and cuts batches, so that next to no work goes into padding.
+    """A batch sampler that groups examples of similar length, to minimise padding.
 
-    With `shuffle`, ties and the order of the batches are drawn from the global generator, which
-    the trainer seeds for each epoch. The cuts depend on the lengths alone, so their number stays.
+    A batch has at most `sentences` examples and, padding included, at most `tokens` tokens. With
+    `shuffle`, the order of equally long examples and of the batches comes from the global
+    generator, which the trainer seeds for each epoch. The batch boundaries depend only on the
+    lengths, so every epoch has the same number of batches.
     """
 
     def __init__(
@@ -62,10 +68,10 @@ class LengthBatches(Sampler[list[int]]):
         self.lengths = [(len(each.target) + 1, len(each.source) + 1) for each in examples]
         self.shuffle = shuffle
         cuts, longest = [0], 0
-        for place, lengths in enumerate(sorted(self.lengths)):
-            size, longest = place - cuts[-1] + 1, max(longest, *lengths)
+        for index, lengths in enumerate(sorted(self.lengths)):
+            size, longest = index - cuts[-1] + 1, max(longest, *lengths)
             if size > sentences or (size > 1 and tokens is not None and size * longest > tokens):
-                cuts.append(place)
+                cuts.append(index)
                 longest = max(lengths)
         self.spans = list(itertools.pairwise([*cuts, len(examples)]))
 
@@ -84,7 +90,10 @@ def pad(sentences: Sequence[list[int]]) -> Tensor:
 
 
 def collate(examples: Sequence[Example], beam_size: int | None = None) -> tuple[Any, ...]:
-    """The arguments of `Translator.forward`, then the target of the loss and the scores."""
+    """Return a padded batch: the arguments of `Translator.forward`, followed by the target.
+
+    The target is a dict of "ids" for the loss and, with a `beam_size`, reference "text" for BLEU.
+    """
     source = pad([[*each.source, END] for each in examples])
     previous = pad([[START, *each.target] for each in examples])
     target: dict[str, Any] = {"ids": pad([[*each.target, END] for each in examples])}

@@ -5,10 +5,10 @@ from torch import Tensor, nn
 
 
 class Dropout(nn.Dropout):
-    """`nn.Dropout`, with `p` rounded to a multiple of 2**-16 on a CPU.
+    """A faster `nn.Dropout` for the CPU, where it rounds `p` to a multiple of 2**-16.
 
-    PyTorch's CPU kernel makes one serial draw for each element, which can cost more than the
-    layer it follows. Here a 64-bit draw decides four elements.
+    PyTorch's CPU kernel draws one random number per element, serially, which can cost more than the
+    preceding layer. Here each 64-bit random number decides four elements.
     """
 
     def forward(self, input: Tensor) -> Tensor:

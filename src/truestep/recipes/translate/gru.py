@@ -9,10 +9,10 @@ from truestep.recipes.translate.tokens import PAD
 
 
 class Encoder(nn.Module):
-    """A bidirectional GRU that padding doesn't reach.
+    """A bidirectional GRU whose outputs do not depend on the padding.
 
-    Packed sequences would need the lengths on the host. Instead the second GRU reads each
-    sentence reversed in place, so that the padding comes last for both.
+    Packed sequences would need the lengths on the host. Instead, the backward GRU reads each
+    sentence with only its real tokens reversed, so that the padding comes last in both directions.
     """
 
     def __init__(self, input_width: int, width: int) -> None:
@@ -21,17 +21,17 @@ class Encoder(nn.Module):
         self.leftward = nn.GRU(input_width, width, batch_first=True)
 
     def forward(self, words: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """The (B, S, 2W) outputs and the (B, 2W) final states."""
+        """Encode (B, S, E) embeddings to (B, S, 2 width) outputs and (B, 2 width) final states."""
         rows = torch.arange(len(words), device=words.device)
-        places = torch.arange(words.size(1), device=words.device)
-        mirror = rows[:, None], (lengths[:, None] - 1 - places) % words.size(1)
+        positions = torch.arange(words.size(1), device=words.device)
+        mirror = rows[:, None], (lengths[:, None] - 1 - positions) % words.size(1)
         rightward, leftward = self.rightward(words)[0], self.leftward(words[mirror])[0][mirror]
         final = torch.cat([rightward[rows, lengths - 1], leftward[:, 0]], dim=-1)
         return torch.cat([rightward, leftward], dim=-1), final
 
 
 class Attention(nn.Module):
-    """The mean of the outputs h, weighted by softmax(v . tanh(U [query; h] + b))."""
+    """Additive attention: encoder outputs h, weighted by softmax(v . tanh(U [query; h] + b))."""
 
     def __init__(self, query_width: int, output_width: int, width: int) -> None:
         super().__init__()
@@ -40,19 +40,23 @@ class Attention(nn.Module):
         self.score = nn.Linear(width, 1, bias=False)
 
     def forward(self, query: Tensor, keys: Tensor, outputs: Tensor, padding: Tensor) -> Tensor:
-        """`keys` is `self.key(outputs)`, which is the same at every step of a sentence."""
+        """Return the (B, output_width) weighted mean of `outputs`, ignoring the `padding` mask.
+
+        `keys` is `self.key(outputs)`, which the caller computes once for all decoding steps.
+        """
         scores = self.score(torch.tanh(self.query(query)[:, None] + keys)).squeeze(-1)
         weights = scores.masked_fill(padding, -torch.inf).softmax(-1)
         return (weights[:, None] @ outputs).squeeze(1)
 
 
 class AttentionGRU(nn.Module):
-    """Maps padded (B, S) source ids and the (B, T) previous target ids to (B, T, V) logits.
+    """A GRU model from padded (B, S) source and (B, T) previous target ids to (B, T, V) logits.
 
-    In training, each sentence reads its true previous tokens with probability `teacher_forcing`,
-    and otherwise its own guesses. With `tie_output` the features are projected to the embedding's
-    width and normalised, and the target embedding is the output layer. (A tanh in place of that
-    norm keeps the first logits so small that learning starts far more slowly.)
+    In training, the decoder reads a sentence's true previous tokens with probability
+    `teacher_forcing`, and otherwise its predicted tokens. With `tie_output`, the features are
+    projected to the embedding's width and layer-normalised, and the output layer shares the target
+    embedding's weight. A tanh in place of the layer norm would keep the first logits so small that
+    learning starts far more slowly.
     """
 
     def __init__(
@@ -99,26 +103,31 @@ class AttentionGRU(nn.Module):
                 guess = logits.argmax(-1)
                 steps.append(logits)
             return torch.stack(steps, dim=1)
-        # No step needs the logits of the one before, so one large product makes them all.
+        # With true tokens no step needs the previous logits, so one matmul computes all logits.
         for word in self._embed(self.target_embedding, previous).unbind(1):
-            features, state = self._read(word, state)
+            features, state = self._decoder_step(word, state)
             steps.append(features)
         return self._logits(torch.stack(steps, dim=1))
 
     def start(self, source: Tensor) -> State:
+        """Encode `source`, and return (decoder state, attention keys, encoder outputs, padding)."""
         padding = source == PAD
         words = self._embed(self.source_embedding, source)
         outputs, final = self.encoder(words, (~padding).sum(1))
         return torch.tanh(self.bridge(final)), self.attention.key(outputs), outputs, padding
 
     def advance(self, previous: Tensor, state: State) -> tuple[Tensor, State]:
-        features, state = self._read(self._embed(self.target_embedding, previous), state)
+        features, state = self._decoder_step(self._embed(self.target_embedding, previous), state)
         return self._logits(features), state
 
     def _embed(self, embedding: nn.Embedding, tokens: Tensor) -> Tensor:
         return self.dropout(embedding(tokens) * self.embedding_scale)
 
-    def _read(self, word: Tensor, state: State) -> tuple[Tensor, State]:
+    def _decoder_step(self, word: Tensor, state: State) -> tuple[Tensor, State]:
+        """Decode one embedded token.
+
+        Return the features for the output layer, and the new state.
+        """
         hidden, *memory = state
         context = self.attention(torch.cat([word, hidden], dim=-1), *memory)
         hidden = self.decoder(torch.cat([word, context], dim=-1), hidden)

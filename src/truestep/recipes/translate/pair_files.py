@@ -1,4 +1,4 @@
-"""Files that hold both sides of each sentence pair: TSV, CSV and JSON Lines."""
+"""Reading files that hold both sides of each sentence pair: TSV, CSV and JSON Lines."""
 
 import json
 import logging
@@ -21,11 +21,15 @@ Sides = tuple[list[str], list[str]]
 
 
 def format_of(path: Path) -> str:
+    """Return a file's extension in lower case, without the dot and ignoring a final `.gz`."""
     return path.name.lower().removesuffix(".gz").rpartition(".")[2]
 
 
 def read_pair_file(path: Path, languages: tuple[str, str]) -> Sides:
-    """A file with another name than `FORMATS` is taken for TSV."""
+    """Return the source and target sentences in a TSV, CSV or JSON Lines file.
+
+    A file with an unknown extension is read as TSV.
+    """
     if format_of(path) in ("jsonl", "json"):
         return _read_json_lines(path, languages)
     rows = _csv_rows(path) if format_of(path) == "csv" else _tsv_rows(path)
@@ -52,7 +56,7 @@ def _one_line(text: str) -> str:
 
 
 def _side_names(names: Iterable[str], languages: tuple[str, str]) -> list[str] | None:
-    """The two of `names` that stand for the source and the target."""
+    """Return the two column names or keys that mean source and target, or None if absent."""
     spelling = {name.casefold(): name for name in names}
     for sides in ([language.casefold() for language in languages], *SIDE_NAMES):
         if spelling.keys() >= set(sides):
@@ -63,7 +67,7 @@ def _side_names(names: Iterable[str], languages: tuple[str, str]) -> list[str] |
 def _sentence_columns(
     path: Path, rows: list[Row], width: int, languages: tuple[str, str]
 ) -> list[int]:
-    """Without a header, the first two columns that hold more than numbers."""
+    """Choose source and target in a table with no header: the first two non-numeric columns."""
     columns = [
         c for c in range(width) if not all(row.cell(c).isdecimal() for row in rows[1:] or rows)
     ]
@@ -81,6 +85,7 @@ def _sentence_columns(
 
 
 def _csv_rows(path: Path) -> list[Row]:
+    """Parse a CSV file with the delimiter that gives the most rows of equal width."""
     lines = read_raw_lines(path)
 
     def regularity(delimiter: str) -> int:
@@ -91,7 +96,7 @@ def _csv_rows(path: Path) -> list[Row]:
 
 
 def _tsv_rows(path: Path) -> list[Row]:
-    """A quote is a character like any other, unless a spreadsheet has quoted the cells."""
+    """Parse a TSV file. Quotes are ordinary text, unless a spreadsheet has quoted the cells."""
     lines = read_aligned_lines(path)
     rows = [Row(n, [tidy(cell) for cell in line.split("\t")]) for n, line in enumerate(lines, 1)]
     rows = [row for row in rows if any(row.cells)]

@@ -1,4 +1,4 @@
-"""Sentence pairs from the MindRecord files that MindSpore's GRU script writes."""
+"""Reading sentence pairs from the MindRecord files that MindSpore's GRU script writes."""
 
 import logging
 from pathlib import Path
@@ -23,7 +23,10 @@ FIELDS = ("source_ids", "source_mask", "target_ids", "target_mask")
 
 
 def find_records(path: Path) -> Path | None:
-    """The training records: `path` itself, or a file in that folder with an index beside it."""
+    """Return the MindRecord file to train on, or None if `path` has no such file.
+
+    `path` is either that file, or a folder in which the file has a `.db` index beside it.
+    """
     if path.is_file():
         return path if _has_index(path) or "mindrecord" in path.name.lower() else None
     files = [file for file in sorted(path.iterdir()) if _has_index(file)]
@@ -31,9 +34,10 @@ def find_records(path: Path) -> Path | None:
 
 
 def read_records(train: Path, languages: tuple[str, str], test_split: str | None) -> Files:
-    """Ids become the words of `vocab.<language>`, or without that file stay numbers.
+    """Read the records in `train` as text, with the validation and test records beside them.
 
-    The other splits are named like `train`, with their own name in place of "train".
+    Token ids become the words in `vocab.<language>`, or stay numbers if that file is missing. The
+    other splits' files are named like `train`, with the split's name in place of "train".
     """
     vocabularies = [train.with_name(f"vocab.{language}") for language in languages]
     logger.info("Reading the records in %s.", train)
@@ -78,6 +82,7 @@ def _read_split(name: str, path: Path, vocabularies: list[Path]) -> Split:
 
 
 def _sentences(path: Path, rows: list[dict[str, Any]], side: str, vocabulary: Path) -> list[str]:
+    """Decode the "source" or "target" `side` of each row to text, without padding or markers."""
     words = read_lines(vocabulary) if vocabulary.exists() else None
     sentences = []
     for number, row in enumerate(rows):

@@ -11,19 +11,19 @@ State = tuple[Tensor, ...]
 
 
 class Decoder(Protocol):
-    """A model that writes one token at a time. Each tensor of its state has a row a sentence."""
+    """A model that generates one token at a time. Each state tensor has one row per sentence."""
 
     def start(self, source: Tensor) -> State:
-        """The state before the first token, for padded (B, S) source ids."""
+        """Return the state before the first token, for padded (B, S) source ids."""
 
     def advance(self, previous: Tensor, state: State) -> tuple[Tensor, State]:
-        """The (B, V) logits of the token that follows the (B,) `previous`, and the new state."""
+        """Return the (B, V) logits of the tokens after the (B,) `previous`, and the new state."""
 
 
 def greedy_search(model: Decoder, source: Tensor, limits: Tensor) -> Tensor:
-    """The likeliest token at each step, as padded (B, T) ids that end with `END`.
+    """Translate `source` by taking the likeliest token at each step, and return (B, T) ids.
 
-    Row i has at most `limits[i]` tokens before its `END`.
+    Row i has at most `limits[i]` tokens, then `END`, then padding.
     """
     output = source.new_full((len(source), int(limits.max()) + 1), PAD)
     rows = torch.arange(len(source), device=source.device)
@@ -32,22 +32,23 @@ def greedy_search(model: Decoder, source: Tensor, limits: Tensor) -> Tensor:
         logits, state = model.advance(tokens, state)
         tokens = _allowed(logits, position >= limits[rows]).argmax(-1)
         output[rows, position] = tokens
-        going = (tokens != END).nonzero().squeeze(1)
-        if not len(going):
+        unfinished = (tokens != END).nonzero().squeeze(1)
+        if not len(unfinished):
             break
-        if len(going) < len(rows):
-            rows, tokens, state = rows[going], tokens[going], _select(state, going)
+        if len(unfinished) < len(rows):
+            rows, tokens, state = rows[unfinished], tokens[unfinished], _select(state, unfinished)
     return output
 
 
 def beam_search(
     model: Decoder, source: Tensor, limits: Tensor, beam_size: int, length_penalty: float
 ) -> Tensor:
-    """As `greedy_search`, for the highest log-probability / length ** `length_penalty`.
+    """Translate `source` by beam search, and return (B, T) ids as `greedy_search` does.
 
-    The length counts `END`. At each step the candidates among the best `beam_size` that end are
-    set aside, and the best `beam_size` that don't go on. A sentence is done when none of those,
-    scored at its present length, is ahead of the best that has ended.
+    A translation's score is log-probability / length ** `length_penalty`, where the length includes
+    `END`. At each step, any of the best `beam_size` candidates that ends is finished, and the best
+    `beam_size` unfinished candidates continue. A sentence is done when no unfinished candidate,
+    scored at its present length, beats the best finished translation.
     """
     count, device = len(source), source.device
     output = source.new_full((count, int(limits.max()) + 1), PAD)
@@ -62,9 +63,9 @@ def beam_search(
         log_probs = _allowed(logits.float().log_softmax(-1), must_end)
         candidates = (scores.view(-1, 1) + log_probs).view(len(rows), -1)
         # At most one candidate of each beam is END, so `beam_size` of these are unfinished.
-        scores, places = candidates.topk(min(beam_size + width, candidates.size(1)))
+        scores, indices = candidates.topk(min(beam_size + width, candidates.size(1)))
         first_beams = width * torch.arange(len(rows), device=device)[:, None]
-        parents, tokens = first_beams + places // vocabulary_size, places % vocabulary_size
+        parents, tokens = first_beams + indices // vocabulary_size, indices % vocabulary_size
         penalty = (position + 1) ** length_penalty
 
         ended, which = scores.masked_fill(tokens != END, -torch.inf)[:, :beam_size].max(1)
@@ -76,18 +77,21 @@ def beam_search(
 
         scores = scores.masked_fill(tokens == END, -torch.inf)
         scores, kept = scores.topk(min(beam_size, scores.size(1)))
-        going = scores[:, 0] / penalty > best
-        if not going.any():
+        unfinished = scores[:, 0] / penalty > best
+        if not unfinished.any():
             break
-        parents, tokens = (each.gather(1, kept)[going].flatten() for each in (parents, tokens))
-        rows, best, scores = rows[going], best[going], scores[going]
+        parents, tokens = (each.gather(1, kept)[unfinished].flatten() for each in (parents, tokens))
+        rows, best, scores = rows[unfinished], best[unfinished], scores[unfinished]
         prefixes = torch.cat([prefixes[parents], tokens[:, None]], dim=1)
         state = _select(state, parents)
     return output
 
 
 def _allowed(scores: Tensor, must_end: Tensor) -> Tensor:
-    """Rules out, in place, `PAD` and `START`, and all but `END` in the rows that must end."""
+    """Set the (B, V) `scores` of forbidden tokens to -inf, in place, and return `scores`.
+
+    `PAD` and `START` are always forbidden. In the rows that `must_end`, only `END` is allowed.
+    """
     ending = scores[:, END].clone()
     scores[must_end] = -torch.inf
     scores[:, [PAD, START]] = -torch.inf

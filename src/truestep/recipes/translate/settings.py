@@ -1,4 +1,4 @@
-"""The keys of the two translation recipes, and their published values."""
+"""The settings of the two translation recipes, and the presets with their published values."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -28,50 +28,50 @@ SplitFiles = Path | tuple[Path, Path]
 
 
 class TranslateSettings(Settings):
-    """The keys that both translators have."""
+    """The settings that `translate-gru` and `translate-transformer` share."""
 
     source_language: str = "de"
-    """The ending of the source's files, or the name of its column."""
+    """The source language: the ending of its files' names, or the name of its column."""
     target_language: str = "en"
-    """The same for the target."""
+    """The target language: the ending of its files' names, or the name of its column."""
     train_files: SplitFiles | None = None
-    """[SOURCE, TARGET], or one TSV, CSV or JSONL file. Within --data, if that is given."""
+    """The training files: [SOURCE, TARGET], or one TSV, CSV or JSONL file. Relative to --data."""
     val_files: SplitFiles | None = None
-    """The same for validation."""
+    """The validation files, in the same form as train_files."""
     test_files: SplitFiles | None = None
-    """The same for the test."""
+    """The test files, in the same form as train_files."""
     test_split: str | None = None
-    """Unset: the one split whose name starts with "test"."""
+    """The name of the test split. Unset: the only split whose name starts with "test"."""
     score_on: ScoreOn = "test"
-    """The split of the final scores: test if the data has one, or val."""
+    """The split for the final scores: test (val if the data has no test split), or val."""
     tokenizer: Literal["auto", "words", "sentencepiece"] = "auto"
-    """`auto`: words where the training text has `.tok` files."""
+    """The kind of vocabulary. auto uses words if there are `.tok` files, else sentencepiece."""
     min_count: PositiveInt = 3
-    """A word that the training text holds less often is unknown."""
+    """Words that occur less often than this in the training text become `<unk>`."""
     pieces: Annotated[int, Field(ge=8, le=1_000_000)] = 4000
-    """The most entries of a sentencepiece vocabulary."""
+    """The maximum size of a sentencepiece vocabulary."""
     max_length: PositiveInt = 100
-    """In tokens, without the start and end marks."""
+    """The most tokens in a sentence. Longer pairs are dropped in training and cut in scoring."""
     batch_tokens: PositiveInt | None = None
-    """Also limits a batch's sentences times its longest sentence."""
+    """The most tokens in a batch, padding included. batch_size also applies."""
     beam_size: Annotated[int, Field(ge=1, le=256)] = 4
-    """For the final scores and `predict`. 1 is greedy, as validation during training always is."""
+    """The beam width for final scores and `predict`. 1 is greedy, as validation always is."""
     length_penalty: Annotated[float, Field(ge=0, le=10)] = 1.0
-    """How much beam search favours longer sentences."""
+    """Beam search divides log-probability by length to this power, which favours long output."""
     label_smoothing: Fraction = 0.1
-    """The share of each target that is spread over the vocabulary."""
+    """The share of each target's probability that is spread over the vocabulary."""
     schedule: Literal["linear", "noam", "dynamic_lr"] = "linear"
-    """linear, noam or dynamic_lr."""
+    """The learning-rate schedule: linear, noam, or MindSpore's dynamic_lr. All warm up."""
     warmup_steps: NonNegativeInt | None = None
-    """Unset: a tenth of the run."""
+    """The number of warm-up steps. Unset: a tenth of the run."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
-    """AdamW's."""
+    """AdamW's decay rates for the first and second moments."""
     eps: PositiveFloat = 1e-8
-    """AdamW's."""
+    """The epsilon in AdamW's denominator."""
     weight_decay: NonNegativeFloat = 0.0
-    """AdamW's."""
+    """AdamW's decoupled weight decay, applied to all parameters."""
     width: Width
-    """Of the model's layers."""
+    """The hidden size of the model's layers."""
     lr: PositiveFloat = 3e-3
 
     @model_validator(mode="after")
@@ -84,7 +84,7 @@ class TranslateSettings(Settings):
         return self
 
     def split_files(self) -> dict[str, list[Path]]:
-        """The files that the keys name, by key."""
+        """Return the paths in `train_files`, `val_files` and `test_files`, for each that is set."""
         named = {key: getattr(self, key) for key in ("train_files", "val_files", "test_files")}
         return {
             key: [
@@ -108,47 +108,47 @@ class TranslateSettings(Settings):
 
 
 class GRUSettings(TranslateSettings):
-    """The keys of `translate-gru`."""
+    """The settings of the recipe `translate-gru`."""
 
     embedding_width: Width = 256
-    """Of the word embeddings."""
+    """The size of the word embeddings."""
     encoder_width: Width = 128
-    """Of each direction."""
+    """The hidden size of each direction of the encoder."""
     width: Width = 256
-    """Of the decoder and the attention."""
+    """The hidden size of the decoder and of the attention."""
     dropout: Fraction = 0.2
     """The share of activations that are dropped in training."""
     teacher_forcing: Probability = 1.0
-    """The chance that the decoder is fed the true word in training."""
+    """The probability that a training sentence is decoded from its true previous tokens."""
     tie_output: bool = True
-    """The output layer shares the target's embedding."""
+    """Whether the output layer shares its weight with the target embedding."""
     epochs: Epochs = 5
     clip_grad: bool | list[Clip] = [{"tensor_norm": 1.0}]  # noqa: RUF012
     loss_scale: float | LossScalePolicy | None = LossScalePolicy(initial=1024)
 
 
 class TransformerSettings(TranslateSettings):
-    """The keys of `translate-transformer`."""
+    """The settings of the recipe `translate-transformer`."""
 
     layers: Annotated[int, Field(gt=0, le=1000)] = 3
-    """In the encoder, and in the decoder."""
+    """The number of layers in the encoder, and also in the decoder."""
     width: Annotated[int, Field(gt=0, le=65_536, multiple_of=2)] = 128
     heads: PositiveInt = 4
-    """Of each attention layer."""
+    """The number of heads in each attention layer."""
     feed_forward_width: Width = 256
-    """Of the hidden layer in each block."""
+    """The hidden size of each layer's feed-forward network."""
     preprocess: str = ""
-    """Before each sublayer: n is layer norm, d dropout."""
+    """The operations before each sublayer, in order: n is layer norm, d is dropout."""
     postprocess: str = "dan"
-    """After each sublayer: the same, and a adds the residual."""
+    """The operations after each sublayer: n is layer norm, d dropout, a adds the residual."""
     dropout: Fraction = 0.1
-    """Where preprocess or postprocess has a d."""
+    """The dropout rate on the embeddings, and for each d in preprocess or postprocess."""
     attention_dropout: Fraction = 0.0
-    """On the attention weights."""
+    """The dropout rate on the attention weights."""
     relu_dropout: Fraction = 0.0
-    """Inside the feed-forward network."""
+    """The dropout rate after the ReLU of the feed-forward network."""
     weight_sharing: Literal["none", "output", "all"] = "output"
-    """none, output (with the target's embedding) or all."""
+    """What is tied to the target embedding: none, output, or all (output and source embedding)."""
     epochs: Epochs = 8
     clip_grad: bool | list[Clip] = [{"norm": 1.0}]  # noqa: RUF012
 

@@ -1,4 +1,4 @@
-"""Finding a corpus's text files by their names, and reading parallel ones."""
+"""Finding a corpus's text files by their names, and reading parallel text."""
 
 import re
 from collections.abc import Sequence
@@ -19,7 +19,10 @@ _MOSES_ESCAPES = {"&apos;": "'", "&quot;": '"', "&#124;": "|", "&#91;": "[", "&#
 def read_split(
     name: str, paths: Sequence[Path], languages: tuple[str, str], *, tok: bool = False
 ) -> Split:
-    """From one file with both sides, or from a file for each. `tok` undoes Moses's escapes."""
+    """Read a split from one file with both sides, or from a source file and a target file.
+
+    With `tok`, the escapes that the Moses tokenizer writes, such as `&apos;`, are undone.
+    """
     sides = read_pair_file(paths[0], languages) if len(paths) == 1 else _read_parallel(paths)
     sources, targets = (
         [unescape(line, _MOSES_ESCAPES) if tok else line for line in side] for side in sides
@@ -29,6 +32,7 @@ def read_split(
 
 
 def _read_parallel(paths: Sequence[Path]) -> list[list[str]]:
+    """Return each file's lines. The counts must agree, apart from blank lines at the end."""
     sides = [[tidy(line) for line in read_aligned_lines(path)] for path in paths]
     shorter = min(map(len, sides))
     if any(line for side in sides for line in side[shorter:]):
@@ -43,7 +47,7 @@ def _read_parallel(paths: Sequence[Path]) -> list[list[str]]:
 
 
 class TextFolder:
-    """Files named `<split>[.tok].<ending>[.txt][.gz]`, in any letter case.
+    """A corpus folder of files named `<split>[.tok].<ending>[.txt][.gz]`, in any letter case.
 
     The endings are the two languages, `src` and `tgt`, or the format of a file with both sides.
     fairseq's `train.de-en.de` and OpenNMT's `src-train.txt` are read too.
@@ -57,14 +61,19 @@ class TextFolder:
             if match := _OPENNMT_NAME.fullmatch(name) or _FILE_NAME.fullmatch(name):
                 key = _FAIRSEQ_PAIR.sub("", match["split"]), bool(match["tok"]), match["language"]
                 self.files.setdefault(key, []).append(path)
-        self._of_train = sorted({ending for split, _, ending in self.files if split == "train"})
-        own = [language.lower() for language in languages]
-        choices = (own, *SIDE_NAMES, *([kind] for kind in FORMATS))
-        self.endings = next((c for c in choices if set(c) <= set(self._of_train)), own)
+        self._train_endings = sorted(
+            {ending for split, _, ending in self.files if split == "train"}
+        )
+        language_endings = [language.lower() for language in languages]
+        choices = (language_endings, *SIDE_NAMES, *([kind] for kind in FORMATS))
+        self.endings = next(
+            (c for c in choices if set(c) <= set(self._train_endings)), language_endings
+        )
         self.splits = sorted({split for split, _, ending in self.files if ending in self.endings})
 
     def read(self, tokenizer: str, test_split: str | None) -> Files:
-        if not self._of_train and len(lone := self._pair_files()) == 1:
+        """Read the splits, preferring `.tok` files unless `tokenizer` is "sentencepiece"."""
+        if not self._train_endings and len(lone := self._pair_files()) == 1:
             return Files(
                 read_split("train", lone, self.languages), None, None, tokenizer == "words"
             )
@@ -85,7 +94,7 @@ class TextFolder:
         return [path for key, paths in self.files.items() if key[2] in FORMATS for path in paths]
 
     def _check_languages(self) -> None:
-        found = self._of_train
+        found = self._train_endings
         if not set(self.endings) <= set(found):
             source, target = self.endings
             repair = (
@@ -97,6 +106,7 @@ class TextFolder:
             raise InputError(f"{self.folder} needs train.{source} and train.{target}. {repair}")
 
     def _test_name(self, chosen: str | None) -> str | None:
+        """Return the test split's name: `chosen`, or the only name that starts with "test"."""
         if chosen is not None:
             if chosen.lower() not in self.splits:
                 raise InputError(

@@ -1,4 +1,4 @@
-"""The ids that every vocabulary reserves. They are those of MindSpore's GRU script."""
+"""The token ids that every vocabulary reserves, which match MindSpore's GRU script."""
 
 UNKNOWN, PAD, START, END = range(4)
 MARKS = ("<unk>", "<pad>", "<sos>", "<eos>")

@@ -12,7 +12,10 @@ from truestep.recipes.translate.tokens import PAD, START
 
 
 class Commands(nn.Module):
-    """Runs letters from left to right: `n` layer norm, `d` dropout, `a` add the residual."""
+    """Paddle's pre- or post-processing of a sublayer, given as letters that run left to right.
+
+    `n` is layer norm, `d` is dropout, and `a` adds the residual.
+    """
 
     def __init__(self, letters: str, width: int, dropout: float) -> None:
         super().__init__()
@@ -32,7 +35,7 @@ class Commands(nn.Module):
 
 
 class Attention(nn.Module):
-    """Multi-head attention, whose keys and values the caller projects, so that it can keep them."""
+    """Multi-head attention. The caller projects the keys and values, so that it can cache them."""
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -42,7 +45,7 @@ class Attention(nn.Module):
         )
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys and values of (B, S, W) inputs, each (B, heads, S, W / heads)."""
+        """Return the keys and values of (B, S, W) inputs, each (B, heads, S, W / heads)."""
         return self._split(self.key(x)), self._split(self.value(x))
 
     def forward(self, x: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
@@ -56,9 +59,9 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    """Self-attention, attention to the source in a decoder, then a feed-forward network.
+    """A Transformer layer: self-attention, source attention (in a decoder), then feed-forward.
 
-    Each of these sub-layers f computes post(f(pre(x)), residual=x).
+    Each of these sublayers f computes post(f(pre(x)), residual=x).
     """
 
     def __init__(
@@ -90,25 +93,26 @@ class Layer(nn.Module):
     def forward(
         self, x: Tensor, visible: Tensor, source: State = (), past: State = ()
     ) -> tuple[Tensor, State]:
-        """The output, and the keys and values of all positions so far.
+        """Return the layer's output, and the self-attention keys and values of all positions.
 
-        `source` is the encoder's keys, values and mask; `past` what the last call returned.
+        `visible` is the self-attention mask, and `source` holds the encoder's keys, values and
+        mask. `past` is the keys and values that the previous call returned.
         """
         inputs = self.pre[0](x)
-        own = self.self_attention.project(inputs)
+        cache = self.self_attention.project(inputs)
         if past:
-            own = torch.cat([past[0], own[0]], dim=2), torch.cat([past[1], own[1]], dim=2)
-        x = self.post[0](self.self_attention(inputs, *own, visible), x)
+            cache = torch.cat([past[0], cache[0]], dim=2), torch.cat([past[1], cache[1]], dim=2)
+        x = self.post[0](self.self_attention(inputs, *cache, visible), x)
         if source:
             x = self.post[1](self.source_attention(self.pre[1](x), *source), x)
-        return self.post[-1](self.feed_forward(self.pre[-1](x)), x), own
+        return self.post[-1](self.feed_forward(self.pre[-1](x)), x), cache
 
 
 class Transformer(nn.Module):
-    """Maps padded (B, S) source ids and the (B, T) previous target ids to (B, T, V) logits.
+    """A model from padded (B, S) source and (B, T) previous target ids to (B, T, V) logits.
 
-    `weight_sharing="output"` makes the target embedding the output layer, and `"all"` the source
-    embedding too, which needs one vocabulary for both languages.
+    `weight_sharing="output"` ties the output layer to the target embedding. `"all"` also ties the
+    source embedding, which needs one vocabulary for both languages.
     """
 
     def __init__(
@@ -154,7 +158,7 @@ class Transformer(nn.Module):
         return self._decode(previous, self.start(source))[0]
 
     def start(self, source: Tensor) -> State:
-        """The source's mask, then each decoder layer's keys and values for the source."""
+        """Encode `source`. Return its mask, then its keys and values for each decoder layer."""
         visible = (source != PAD)[:, None, None]
         x = self._embed(self.source_embedding, source, first=0)
         for layer in self.encoder:
@@ -168,7 +172,10 @@ class Transformer(nn.Module):
         return logits[:, 0], state
 
     def _decode(self, previous: Tensor, state: State) -> tuple[Tensor, State]:
-        """After `start`'s items, the state holds each layer's keys and values for the target."""
+        """Decode the (B, T) new tokens `previous`, and return (B, T, V) logits and the new state.
+
+        The state is what `start` returned, followed by each layer's cached target keys and values.
+        """
         fixed = 1 + 2 * len(self.decoder)
         source_visible, source, past = state[0], state[1:fixed], state[fixed:]
         done, new = past[0].size(2) if past else 0, previous.size(1)
@@ -177,18 +184,21 @@ class Transformer(nn.Module):
         state = state[:fixed]
         for index, layer in enumerate(self.decoder):
             pair = slice(2 * index, 2 * index + 2)
-            x, own = layer(x, visible, (*source[pair], source_visible), past[pair])
-            state += own
+            x, cache = layer(x, visible, (*source[pair], source_visible), past[pair])
+            state += cache
         return self.output(self.after_decoder(x)), state
 
     def _embed(self, embedding: nn.Embedding, tokens: Tensor, first: int) -> Tensor:
         words = embedding(tokens) * self.width**0.5 * (tokens != START)[..., None]
-        places = torch.arange(first, first + tokens.size(1), device=tokens.device)
-        return self.dropout(words + position_codes(places, self.width).to(words.dtype))
+        positions = torch.arange(first, first + tokens.size(1), device=tokens.device)
+        return self.dropout(words + position_codes(positions, self.width).to(words.dtype))
 
 
-def position_codes(places: Tensor, width: int) -> Tensor:
-    """Sines, then cosines, of the places at wavelengths from 2 pi to 10,000 x 2 pi: (T, width)."""
-    rates = torch.logspace(0, -4, width // 2, device=places.device)
-    angles = places[:, None] * rates
+def position_codes(positions: Tensor, width: int) -> Tensor:
+    """Return (T, width) sinusoidal encodings of the (T,) `positions`: sines, then cosines.
+
+    The wavelengths run from 2 pi to 10,000 x 2 pi.
+    """
+    rates = torch.logspace(0, -4, width // 2, device=positions.device)
+    angles = positions[:, None] * rates
     return torch.cat([angles.sin(), angles.cos()], dim=-1)

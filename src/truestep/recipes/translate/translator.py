@@ -1,4 +1,4 @@
-"""What the trainer sees of either model: the network, its loss and its scores."""
+"""The network wrapper, loss and metric with which the trainer runs either translation model."""
 
 import math
 import statistics
@@ -19,12 +19,15 @@ from truestep.recipes.translate.vocabulary import Vocabulary
 
 
 class Translator(nn.Module):
-    """Gives "logits" for the `previous` target ids, and with a `beam_size` its own "ids".
+    """A wrapper that gives a translation model one `forward` for both training and search.
 
-    The search runs inside `forward`, where the trainer's precision, EMA and sharding apply.
+    The output dict has "logits" if the `previous` target ids are given, and the searched
+    translation's "ids" if `beam_size` is given. The search runs inside `forward` so that the
+    trainer's precision, EMA and sharding apply to it.
     """
 
-    # The decoder runs once for each token, and so more often on some ranks than on others.
+    # Shard as one unit: ranks call the decoder different numbers of times, so all-gathers inside
+    # the decoder would not match up.
     _no_split_modules = ("Translator",)
 
     def __init__(self, model: AttentionGRU | Transformer, length_penalty: float) -> None:
@@ -51,7 +54,7 @@ class Translator(nn.Module):
 
 
 class TokenLoss(nn.Module):
-    """Smoothed cross-entropy, as a mean over the target's tokens."""
+    """Label-smoothed cross-entropy, averaged over the target tokens that are not padding."""
 
     def __init__(self, label_smoothing: float) -> None:
         super().__init__()
@@ -65,13 +68,13 @@ class TokenLoss(nn.Module):
 
 
 def loss_normalizer(smoothing: float, vocabulary_size: int) -> float:
-    """The entropy of a smoothed target as Paddle computes it: about the lowest possible loss."""
+    """Return Paddle's entropy of a smoothed target, which is about the lowest possible loss."""
     rest = smoothing / (vocabulary_size - 1) + 1e-20
     return -((1 - smoothing) * math.log(1 - smoothing) + smoothing * math.log(rest))
 
 
 class _Scored(NamedTuple):
-    """One batch's translations and references, and its mean loss over `tokens`."""
+    """One batch's translations, references, mean loss per token, and number of tokens."""
 
     translations: list[str]
     references: list[str]
@@ -80,10 +83,10 @@ class _Scored(NamedTuple):
 
 
 class TranslationScores:
-    """Corpus BLEU from 0 to 100, and Paddle's two readings of the loss."""
+    """A metric that reports corpus BLEU (0 to 100), perplexity and Paddle's normalized loss."""
 
     sync_on_compute = True
-    """Ranks exchange sentences at the end. Otherwise the trainer would send all their logits."""
+    """`compute` gathers the ranks' sentences, so the trainer need not gather their logits."""
 
     def __init__(self, vocabulary: Vocabulary, label_smoothing: float) -> None:
         self.vocabulary = vocabulary
@@ -96,17 +99,17 @@ class TranslationScores:
 
     def update(self, output: dict[str, Tensor], target: dict[str, Any]) -> None:
         translations = [self.vocabulary.decode(ids) for ids in output["ids"].tolist()]
-        # A reference from records can hold "<unk>", which must not match a predicted one.
+        # A reference from records can hold "<unk>", which must not match a predicted "<unk>".
         references = [text.replace(MARKS[UNKNOWN], "<rare>") for text in target["text"]]
         loss, tokens = float(self.loss(output, target)), int(self.loss.loss_weight(target))
         self.batches.append(_Scored(translations, references, loss, tokens))
 
     def compute(self) -> dict[str, float]:
-        shares = [self.batches]
+        per_rank = [self.batches]
         if dist.is_available() and dist.is_initialized():
-            shares *= dist.get_world_size()
-            dist.all_gather_object(shares, self.batches)
-        translations, references, losses, tokens = zip(*chain(*shares), strict=True)
+            per_rank *= dist.get_world_size()
+            dist.all_gather_object(per_rank, self.batches)
+        translations, references, losses, tokens = zip(*chain(*per_rank), strict=True)
         bleu = BLEU(tokenize=self.vocabulary.bleu_tokenizer, force=True)
         loss = statistics.fmean(losses, tokens)
         return {

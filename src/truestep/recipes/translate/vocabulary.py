@@ -1,4 +1,4 @@
-"""Text to ids and back: whole words for tokenised text, and sentencepiece for the rest."""
+"""Converting text to token ids and back: by words if it is tokenised, or by sentencepiece."""
 
 import re
 from collections import Counter
@@ -15,7 +15,7 @@ _TYPED_TOKEN = re.compile(r"\w+(?:(?:-|(?<=\d)[.,:](?=\d))\w+)*|(?<=\w)'\w+|\S")
 
 
 class Words:
-    """One id for each word of text that has spaces between its tokens."""
+    """A vocabulary with one id per word, for text that has spaces between all its tokens."""
 
     suffix = ".words"
     bleu_tokenizer = "none"
@@ -29,6 +29,7 @@ class Words:
 
     @staticmethod
     def learn(sentences: Iterable[str], path: Path, min_count: int) -> None:
+        """Write to `path` the words that occur at least `min_count` times, most frequent first."""
         counts = Counter(word for sentence in sentences for word in sentence.split())
         words = [word for word, n in counts.most_common() if n >= min_count and word not in MARKS]
         if not words:
@@ -45,7 +46,10 @@ class Words:
         return [self.ids.get(word, UNKNOWN) for word in sentence.split()]
 
     def encode_typed(self, sentence: str) -> list[int]:
-        """For text as people type it, with capitals and with punctuation on its words."""
+        """Encode untokenised text, such as a sentence that a user typed for `predict`.
+
+        Punctuation is split from unknown words, and the text is lower-cased if the vocabulary is.
+        """
         tokens: list[str] = []
         for word in (sentence.lower() if self.lower_case else sentence).split():
             tokens += [word] if word in self.ids or word in MARKS else _TYPED_TOKEN.findall(word)
@@ -56,7 +60,7 @@ class Words:
 
 
 class Pieces:
-    """A byte-pair encoding, which splits and joins raw text itself."""
+    """A sentencepiece vocabulary (byte-pair encoding), for text that is not tokenised."""
 
     suffix = ".model"
     bleu_tokenizer = "13a"
@@ -70,6 +74,7 @@ class Pieces:
 
     @staticmethod
     def learn(sentences: Iterable[str], path: Path, most: int) -> None:
+        """Train a sentencepiece model of at most `most` pieces, and write it to `path`."""
         try:
             with path.open("wb") as file:
                 sentencepiece.SentencePieceTrainer.train(
