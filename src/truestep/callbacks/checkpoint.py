@@ -209,7 +209,7 @@ class Checkpoint(Callback):
         except OSError as error:
             raise self._store.unwritable(error) from None
 
-    def _before_first_step(self, trainer: Trainer) -> None:
+    def on_train_ready(self, trainer: Trainer) -> None:
         # State that can't be saved is better found now than after an epoch.
         with without_garbage_collection():
             Encoder().encode(trainer.state_dict() | {"progress": None}, "")

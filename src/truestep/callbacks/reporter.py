@@ -42,7 +42,7 @@ class Reporter(Callback):
         """Report the queued steps, or those of them before that step."""
         while self._queue and self._queue[0][0].step < before and (wait or self._queue[0][0].ready):
             result, seconds, ended = self._queue[0]
-            queued = sum(result._queued_seconds)
+            queued = result.queued_seconds
             row = {**result.as_dict(), "seconds": seconds + queued, "time": ended + queued}
             with DelayedInterrupt(max_delayed_presses=2):
                 self._queue.popleft()
@@ -55,7 +55,7 @@ class Reporter(Callback):
     def on_step_end(self, trainer: Trainer, result: StepResult) -> None:
         if self.reporting:
             seconds = time.perf_counter() - self._step_began
-            self._queue.append((result._without_outputs(), seconds, time.time()))
+            self._queue.append((result.without_outputs(), seconds, time.time()))
 
     def on_step_settled(self, trainer: Trainer) -> None:
         self.catch_up(wait=False)  # Only now has every callback added its figures to the result.

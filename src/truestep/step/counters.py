@@ -98,7 +98,7 @@ class StepCounters(SkipCounts):
         for name in filter(None, phases_run):
             self.of_phase[name].steps += 1
         self.epoch.data_seconds += result.data_seconds
-        self._pending.append(result._without_outputs())
+        self._pending.append(result.without_outputs())
         while self._pending and (self._pending[0].ready or len(self._pending) > MOST_PENDING):
             self._count(self._pending.popleft())
 

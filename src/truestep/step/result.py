@@ -78,13 +78,21 @@ class StepResult:
         self._outputs = in_usual_format(to_fp32(self._outputs))
         return self._outputs
 
-    def _without_outputs(self) -> "StepResult":
-        """For keeping until the values have arrived. It gets the figures that callbacks add."""
+    def without_outputs(self) -> "StepResult":
+        """Return this result without its `outputs`, to keep it without holding their memory.
+
+        The returned result still gets the figures that later callbacks log.
+        """
         if self._outputs is None:
             return self
         other = object.__new__(StepResult)  # `copy.copy` would show in a small network's step.
         vars(other).update(vars(self), _outputs=None)
         return other
+
+    @property
+    def queued_seconds(self) -> float:
+        """The seconds that the host waited, between steps, for the device to finish this step."""
+        return sum(self._queued_seconds)
 
     @property
     def ready(self) -> bool:

@@ -32,8 +32,12 @@ class Hooks(Generic[T]):
             trainer: The trainer that is running. Its `global_step` is above 0 in a resumed run.
         """
 
-    def _before_first_step(self, trainer: T) -> None:
-        """Called after every callback's `on_train_begin`. Only truestep's callbacks override it."""
+    def on_train_ready(self, trainer: T) -> None:
+        """Called after every callback's `on_train_begin`, when `trainer.state_dict()` is complete.
+
+        Args:
+            trainer: The trainer that is running.
+        """
 
     def on_step_end(self, trainer: T, result: StepResult) -> None:
         """Called after each step, whether the step was applied or skipped.

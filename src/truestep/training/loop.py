@@ -84,7 +84,7 @@ class Loop:
             else:
                 self.restored_groups.keep()
             self._require_followed_score()
-            fire("_before_first_step")
+            fire("on_train_ready")
             try:
                 self._begin()
                 while not self._finished() and self._run_epoch():
