@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -55,12 +56,19 @@ class WrappedForwards:
 
 
 class _Wrapped(functools.partial):  # type: ignore[type-arg]
-    """A `forward` inside one of the trainer's wrappers."""
+    """A `forward` inside one of the trainer's wrappers.
+
+    The inner `forward` is the last of `args`. A wrapper that is a `partial` adds others before it.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copy and pickle as the inner `forward`, so that a copied module has no wrapper."""
+        return operator.getitem, (self.args, -1)
 
 
 def has_patched_forward(module: nn.Module) -> bool:
     """Whether other code than the trainer's has given this one module another `forward`."""
     forward = module.forward
     while isinstance(forward, _Wrapped):
-        forward = forward.args[0]
+        forward = forward.args[-1]
     return getattr(forward, "__func__", None) is not type(module).forward
