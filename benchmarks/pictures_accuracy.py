@@ -1,8 +1,8 @@
-"""Whether `classify`'s quicker pixels (edition 3) cost accuracy, beside whole decoding (edition 2).
+"""Whether `classify`'s reduced decoding costs accuracy, beside whole decoding on the host.
 
-With --data, both editions train from several seeds on class folders of JPEGs. With --photos, a
-pretrained ResNet-18 names parts of unlabelled photographs, and each way to make its pixels is
-compared with edition 2's. Storing a picture once more as a JPEG shows what a harmless change does.
+With --data, both train from several seeds on class folders of JPEGs. With --photos, a pretrained
+ResNet-18 names parts of unlabelled photographs, and each way to make its pixels is compared with
+whole decoding. Storing a picture once more as a JPEG shows what a harmless change does.
 """
 
 import json
@@ -26,6 +26,19 @@ PARTS = 120
 TRAINING = ("model=cnn", "image_size=24", "epochs=2", "batch_size=32", "erase=0.25", "mixup=0.2")
 
 
+class WholeDecoding(Classify):
+    """`classify` with torchvision's transforms on whole pictures, which an override selects."""
+
+    def train_transform(self):
+        return super().train_transform()
+
+    def eval_transform(self):
+        return super().eval_transform()
+
+
+RECIPES = {"whole": "benchmarks.pictures_accuracy:WholeDecoding", "reduced": "classify"}
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argument_parser(__doc__, repeats=3)
     source = parser.add_mutually_exclusive_group(required=True)
@@ -42,15 +55,14 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def trained(data: Path, folder: Path, seeds: int) -> dict[str, list[float]]:
-    def top_1(edition: int, seed: int) -> float:
-        run, keys = folder / f"{edition}-{seed}", [f"edition={edition}", f"seed={seed}"]
-        if truestep(
-            ["train", "classify", *TRAINING, *keys, "--data", str(data), "--out", str(run)]
-        ):
+    def top_1(name: str, seed: int) -> float:
+        run = folder / f"{name}-{seed}"
+        places = ["--data", str(data), "--out", str(run)]
+        if truestep(["train", RECIPES[name], *TRAINING, f"seed={seed}", *places]):
             raise SystemExit(1)
         return json.loads((run / "summary.json").read_text())["eval"]["top_1_accuracy"]
 
-    scores = {f"edition {n}": [top_1(n, seed) for seed in range(seeds)] for n in (2, 3)}
+    scores = {name: [top_1(name, seed) for seed in range(seeds)] for name in RECIPES}
     rows = [
         [name, f"{statistics.mean(own):.1%}", ", ".join(f"{score:.1%}" for score in own)]
         for name, own in scores.items()
@@ -64,19 +76,19 @@ def pretrained(photos: list[Path], folder: Path, count: int) -> dict[str, dict[s
     network = timm.create_model(MODEL, pretrained=True).eval()
     files = write_pictures(folder, (2000, 1500), count, photos)
 
-    def chances(edition: int) -> torch.Tensor:
-        keys = [f"model={MODEL}", "pretrained=true", f"edition={edition}"]
-        recipe = Classify(make_plan("classify", keys, folder).settings, RunFiles(folder))
+    def chances(name: str) -> torch.Tensor:
+        plan = make_plan(RECIPES[name], [f"model={MODEL}", "pretrained=true"], folder)
+        recipe = plan.recipe_class(plan.settings, RunFiles(folder))
         pipeline, rows = recipe.eval_pipeline(), []
         for file in files:
             pixels = pipeline.on_host(recipe.reader.open(file, choose=pipeline.choose))
             rows.append(network(*pipeline.finish([pixels[None]], torch.device("cpu"))))
         return torch.cat(rows).softmax(1)
 
-    whole, others = chances(2), {"edition 3": chances(3)}
+    whole, others = chances("whole"), {"reduced": chances("reduced")}
     for file in files:
         Image.open(file).save(file, quality=75)
-    others["edition 2, stored again at quality 75"] = chances(2)
+    others["whole, stored again at quality 75"] = chances("whole")
     results = {
         name: {
             "same top-1": (own.argmax(1) == whole.argmax(1)).double().mean().item(),
@@ -85,7 +97,7 @@ def pretrained(photos: list[Path], folder: Path, count: int) -> dict[str, dict[s
         for name, own in others.items()
     }
     rows = [[name, *(f"{value:.3f}" for value in own.values())] for name, own in results.items()]
-    print_table([f"{count} pictures, beside edition 2", *results["edition 3"]], rows)
+    print_table([f"{count} pictures, beside whole decoding", *results["reduced"]], rows)
     return results
 
 

@@ -52,7 +52,7 @@ def test_recipes_lists_every_recipe_and_preset():
 def test_a_run_fills_its_folder_and_then_stays_as_it_is(command, run):
     assert f"Report: {run / 'report.html'}" in truestep(*command).out
     facts = summary(run)
-    assert (facts["format_version"], facts["epoch"], facts["step"]) == (1, 2, 6)
+    assert (facts["format_version"], facts["epoch"], facts["step"]) == (2, 2, 6)
     assert facts["versions"]["truestep"] == ts.__version__
     assert make_plan(str(run / "config.yaml")).settings.model == "cnn"
     before = contents(run)

@@ -2,11 +2,9 @@ import base64
 import io
 import itertools
 import json
-import math
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -176,31 +174,3 @@ def test_what_is_not_a_whole_run_is_refused(run, tmp_path):
     assert "is not a run folder" in refusal("eval", tmp_path)
     copy = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("step-*"))
     assert "checkpoint" in refusal("eval", copy)
-
-
-def test_a_run_folder_of_version_1_opens_and_goes_on(data, tmp_path):
-    run = shutil.copytree(Path(__file__).parent / "run_v1", tmp_path / "run")
-    assert scores(run, "--data", data) == pytest.approx(summary(run)["eval"], rel=1e-4)
-    assert truestep("predict", run, data / "val/green/0.png").out.split("\t")[1] == "green"
-    truestep("train", run / "config.yaml", "epochs=5", "--data", data, "--out", run)
-    assert [epoch["epoch"] for epoch in summary(run)["history"]] == [1, 2, 3, 4, 5]
-    assert "Confusion matrix" in (run / "report.html").read_text()
-
-
-def test_a_later_one_that_was_stopped_inside_an_epoch_ends_as_an_unbroken_run(data, tmp_path):
-    run = shutil.copytree(Path(__file__).parent / "run_v1_more_keys", tmp_path / "run")
-    assert scores(run, "--data", data) == pytest.approx(summary(run)["eval"], rel=1e-4)
-    keys = "model=cnn image_size=4 batch_size=8 lr=0.05 optimizer=sgd momentum=0 epochs=4"
-    for out in (run, tmp_path / "unbroken"):
-        truestep("train", "classify", *keys.split(), "--data", data, "--out", out)
-    assert summary(run)["eval"] == pytest.approx(summary(tmp_path / "unbroken")["eval"], rel=1e-3)
-
-
-def test_its_first_command_goes_on_with_a_version_1_run_on_its_own_curve(data, tmp_path):
-    run = shutil.copytree(Path(__file__).parent / "run_v1", tmp_path / "run")
-    assert "<td>finished</td>" in Path(truestep("report", run).out.strip()).read_text()
-    keys = "model=cnn image_size=4 batch_size=8 lr=0.05 optimizer=sgd momentum=0 epochs=5"
-    truestep("train", "classify", *keys.split(), "--data", data, "--out", run)
-    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    rates = [row["lr"] for row in rows if row["event"] == "step"][12:]
-    assert rates == pytest.approx([0.025 * (1 + math.cos(math.pi * t / 15)) for t in (12, 13, 14)])

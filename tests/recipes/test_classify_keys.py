@@ -31,8 +31,8 @@ def test_the_rate_is_continuous_after_the_warm_up(name, key):
     assert curve[500] == 1 and curve[-1] < 0.01
 
 
-@pytest.mark.parametrize("key", ["edition=1", "preset=resnet50"])
-def test_presets_and_earlier_runs_keep_their_curve(key):
+@pytest.mark.parametrize("key", ["warmup_overlaps=true", "preset=resnet50"])
+def test_presets_start_the_cosine_under_the_warm_up(key):
     with pytest.warns(UserWarning, match="drops by 50%"):
         curve = rates("classify", key, "lr=1", "epochs=10", "warmup_epochs=5")
     assert curve[499:] == pytest.approx(
@@ -50,7 +50,6 @@ def test_presets_and_earlier_runs_keep_their_curve(key):
             (pytest.approx(224 / 232, 1e-4), "bilinear"),
         ),
         ("model=resnet18.a1_in1k", (None, "bilinear")),
-        ("model=resnet18.a1_in1k pretrained=true edition=1", (None, "bilinear")),
     ],
 )
 def test_a_pretrained_model_brings_its_crop_and_interpolation(keys, framing):

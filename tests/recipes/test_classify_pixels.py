@@ -66,16 +66,6 @@ def levels_apart(ours, theirs):
     return ((ours - theirs) * STD * 255).abs().mean().item()
 
 
-def test_earlier_editions_keep_their_pixels(photos):
-    recipe = opened("classify", photos, *PLAIN, "erase=1", "edition=2")
-    steps = T.RandomResizedCrop(32, (0.5, 1)), T.RandomHorizontalFlip()
-    expected = by_torchvision(photos / "train", *steps, last=[T.RandomErasing(1, value="random")])
-    assert first_batch(recipe.train_data())[0].equal(expected)
-    expected = by_torchvision(photos / "val", T.Resize(36), T.CenterCrop(32))
-    assert first_batch(recipe.validation_data())[0].equal(expected)
-    assert "draft" not in recipe.metadata()["preprocessing"]
-
-
 @pytest.mark.parametrize("jitter", [0, 0.4])
 def test_reduced_decoding_shows_the_same_parts(photos, jitter):
     recipe = opened("classify", photos, *PLAIN, "vflip=1", f"color_jitter={jitter}")

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -109,13 +108,8 @@ def test_deep_pictures_share_one_range(tmp_path, dtype, unit):
     assert np.array_equal(levels(chosen)[0], ramp)
 
 
-@pytest.mark.filterwarnings("ignore:.*(more than 8 bits|without an extension)")
-def test_the_first_edition_keeps_its_split_and_pixels(tmp_path):
+def test_val_split_false_holds_out_pictures_beside_a_validation_folder(tmp_path):
     write_classes(tmp_path / "train", 10)
-    write_classes(tmp_path / "dev", 1)
-    Image.new("I;16", (4, 4), 4000).save(tmp_path / "train/blue/0.png")
-    Image.new("RGB", (4, 4)).save(tmp_path / "train/blue/photo", "JPEG")
-    splits = opened("classify", tmp_path, "edition=1").splits
-    places = [min(range(n, n + 10), key=lambda i: zlib.crc32(b"%d" % i)) for n in (0, 10, 20)]
-    assert [Path(path).stem for path in splits.val.paths] == [str(place % 10) for place in places]
-    assert (len(splits.train), splits.train[0][0].getpixel((0, 0))) == (27, (4000 >> 8,) * 3)
+    write_classes(tmp_path / "val", 2)
+    splits = opened("classify", tmp_path, "val_split=false").splits
+    assert [Path(path).parents[1].name for path in splits.val.paths] == ["train"] * 3

@@ -43,7 +43,7 @@ def test_a_rate_in_exponent_form_is_a_float(from_yaml):
         ("mean: [0.5]", "one value for each of channels=3"),
         ("checkpoint:\n\tkeep: 1", "Indent with spaces"),
         ("lr: !!python/object/apply:os.getcwd []", ":2: the tag 'python/object/apply"),
-        ("format_version: 2", "this run has format 2"),
+        ("format_version: 3", "this run has format 3"),
         ("recipe: demo".encode("utf-16"), "is not UTF-8"),
         (b"", "holds nothing"),
         (b"lr: 0.1", "names no recipe"),

@@ -23,7 +23,7 @@ LANGUAGES = "de", "en"
 
 
 def read(folder, tokenizer="auto", test_split=None):
-    return TextFolder(folder, LANGUAGES).read(tokenizer, test_split).as_corpus(Holdout(), 2)
+    return TextFolder(folder, LANGUAGES).read(tokenizer, test_split).as_corpus(Holdout())
 
 
 def words(tmp_path, *sentences, min_count=1):
@@ -204,7 +204,7 @@ def test_records_give_the_masked_ids_as_words(records):
         ids = row[f"{side}_ids"][: sum(row[f"{side}_mask"])]
         return " ".join(f"{prefix}{i}" for i in ids if i >= len(MARKS))
 
-    corpus = read_records(find_records(records.parent), LANGUAGES, None).as_corpus(Holdout(), 2)
+    corpus = read_records(find_records(records.parent), LANGUAGES, None).as_corpus(Holdout())
     expected = [(sentence(row, "source", ""), sentence(row, "target", "w")) for row in rows]
     assert sorted(corpus.train.pairs + corpus.validation.pairs) == sorted(expected)
 

@@ -52,7 +52,8 @@ def train(
         from truestep.report import write_report
 
         folder = open_run(out or default_folder(recipe, overrides, data))
-        plan = make_plan(recipe, overrides, data, edition=folder.edition())
+        run_config = folder.config if folder.has_started() else None
+        plan = make_plan(recipe, overrides, data, run_config=run_config)
     if dry_run:
         say(dry_runs.dry_run(plan, folder, nproc))
         return

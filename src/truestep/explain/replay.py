@@ -71,7 +71,7 @@ def explain_run(plan: Plan, folder: RunFolder, step: int | None) -> Replayed:
     start = state["ledger"]["steps"] if state else 0
     logger.info("Running %s again.", _steps_text(start + 1, step))
     with _copy_of_files(folder) as files, _without_notices():
-        training = _Training(plan.recipe_class(plan.settings, files), state, ranks)
+        training = _Training(folder.create_recipe(plan, files=files), state, ranks)
         training.run_until(step - 1)
         explanation = training.trainer.explain_next_step(training.data)
         with contextlib.suppress(NonFiniteError):

@@ -14,6 +14,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from truestep.errors import InputError
+from truestep.migrations.run_folders import migrate_config
 from truestep.recipes.common.findings import FILE_NAME, Finding, Findings, Gallery
 from truestep.recipes.config.given import flatten
 from truestep.recipes.config.yaml_file import read_yaml
@@ -114,7 +115,7 @@ def read_run(path: Path) -> Run:
     if path.is_dir():
         config, summary = path / "config.yaml", path / "summary.json"
         if config.is_file():
-            run.config = _as_text(read_yaml(config).values)
+            run.config = _as_text(migrate_config(read_yaml(config).values))
         if summary.is_file():
             _add_summary(run, summary)
         if (path / FILE_NAME).is_file():

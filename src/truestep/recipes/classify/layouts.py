@@ -59,19 +59,19 @@ def split_folders(root: Path, settings: ClassifySettings, *, training: bool) -> 
     names = [folder.name for folder in subfolders(root)]
     chosen = {"train": settings.train_split, "val": settings.val_split}
     for split, name in chosen.items():
-        if name is not None and not (root / name).is_dir():
+        if isinstance(name, str) and not (root / name).is_dir():
             hint = did_you_mean(name, names)
             raise InputError(f"{split}_split={name}: {root} has no such folder.{hint}")
     usual = find_splits(root, loosely=False)
-    found = dict(usual)
-    if settings.edition > 1:
-        # "bullet train" or "test tube" is a class, unless it holds classes or stands beside splits.
-        loose = find_splits(root, loosely=True)
-        is_split = "train" in loose and not _is_flat(loose["train"])
-        found = loose if is_split and (len(loose) > 1 or "train" in usual) else found
+    # "bullet train" or "test tube" is a class, unless it holds classes or stands beside splits.
+    loose = find_splits(root, loosely=True)
+    is_split = "train" in loose and not _is_flat(loose["train"])
+    found = loose if is_split and (len(loose) > 1 or "train" in usual) else dict(usual)
     if not settings.train_split and len(usual) == 1 < len(names) and _is_flat(*usual.values()):
         found = {}  # "train" or "test" is the name of a class here
-    found |= {split: root / name for split, name in chosen.items() if name is not None}
+    found |= {split: root / name for split, name in chosen.items() if isinstance(name, str)}
+    if settings.val_split is False and training and "train" in found:
+        found = {"train": found["train"]}
 
     if found and "train" not in found:
         held = found.get("val") or found["test"]
@@ -81,7 +81,7 @@ def split_folders(root: Path, settings: ClassifySettings, *, training: bool) -> 
             f"{root} has a folder {held.name!r} but none called 'train'. Rename the folder of "
             "training pictures, or name it with train_split=NAME."
         )
-    if not found and settings.edition > 1:
+    if not found:
         _refuse_splits_as_classes(root)
     if found.get("train") == root:
         return {"train": root}
@@ -116,8 +116,7 @@ def read_folders(
     root: Path, folders: dict[str, Path], settings: ClassifySettings, removed: Sequence[Path]
 ) -> Listing:
     """One folder a class. `folders` has the splits, of which only those needed are read."""
-    by_content = settings.edition > 1
-    train = class_folders(folders["train"], by_content=by_content, removed=removed)
+    train = class_folders(folders["train"], removed=removed)
     listing = Listing(list(train), {"train": _by_picture(train)})
     for split in ("val", "test"):
         needed = split == "val" or "val" not in listing.splits or settings.score_on == "test"
@@ -128,7 +127,7 @@ def read_folders(
         if len(names) < 2 and not spelling.keys() & names:
             labelled = _read_flat(root, folder, split, listing.classes)
         else:
-            found = class_folders(folder, by_content=by_content, removed=removed)
+            found = class_folders(folder, removed=removed)
             own = {name: spelling.get(name) or spelling.get(name.casefold()) for name in found}
             if extra := [name for name in found if own[name] is None]:
                 raise InputError(
@@ -184,7 +183,7 @@ def find_tables(root: Path, settings: ClassifySettings) -> list[Path]:
             raise InputError(f"labels={settings.labels}: {root} has no such file.")
         return [root / settings.labels]
     tables = _tables_in(root)
-    if not tables or settings.edition == 1 or packed_files(root):
+    if not tables or packed_files(root):
         return []
     train = find_splits(root, loosely=True).get("train")
     folders = subfolders(_without_twin(train) if train else root)

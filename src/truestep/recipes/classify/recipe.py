@@ -278,9 +278,8 @@ class Classify(Recipe[S], Generic[S]):
         return pipelines.for_evaluation(self.settings)
 
     def _stays_on_host(self, *methods: str) -> bool:
-        """An earlier run keeps its pixels, and a subclass its own `methods`."""
-        own = (getattr(type(self), name) is not getattr(Classify, name) for name in methods)
-        return self.settings.edition < 3 or any(own)
+        """Whether a subclass overrides any of `methods`, whose steps must then run on the host."""
+        return any(getattr(type(self), name) is not getattr(Classify, name) for name in methods)
 
     def train_data(self) -> DataLoader[Any]:
         dataset, collate = self._dataset(self.splits.train, training=True)

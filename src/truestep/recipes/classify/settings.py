@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 import torch
 from pydantic import (
@@ -47,8 +47,6 @@ def _default_workers() -> int:
 class ClassifySettings(PictureSettings):
     """The keys of `classify`: the model, the data, augmentation, the loss and the optimizer."""
 
-    former_defaults: ClassVar[dict[int, dict[str, Any]]] = {1: {"warmup_overlaps": True}}
-
     workers: Workers = Field(default_factory=_default_workers)
 
     model: str = "resnet18"
@@ -74,8 +72,8 @@ class ClassifySettings(PictureSettings):
     """What stands between the labels in a cell. Unset: found from the cells."""
     train_split: str | None = None
     """The data's folder of training pictures, where its name doesn't tell."""
-    val_split: str | None = None
-    """The data's folder of validation pictures, where its name doesn't tell."""
+    val_split: str | Literal[False] | None = None
+    """The subfolder of validation pictures. Unset: found by its name. false: hold some out."""
     score_on: ScoreOn = "val"
     """The split of the final scores: val, or test if the data has one with labels."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
@@ -229,9 +227,7 @@ def with_published_framing(settings: S) -> S:
     Weights from a file count as the published ones if the model's name has their tag.
     """
     is_tagged = "." in settings.model or is_published(settings.model)
-    if settings.edition == 1 or not (
-        settings.pretrained is True or (settings.pretrained and is_tagged)
-    ):
+    if not (settings.pretrained is True or (settings.pretrained and is_tagged)):
         return settings
     wanted = {"interpolation", *(["crop_pct", "squash"] if settings.crop == "resized" else [])}
     own = model_input(settings.model).framing

@@ -173,8 +173,9 @@ class SplitReader:
 
         if isinstance(pictures, PictureFiles):
             names = [tidy(pictures.sample_name(index)) for index in range(len(pictures))]
-            rank = by_place if self.settings.edition == 1 else lambda index: digest(names[index])
-            held = self.holdout.choose(names, lambda: self._first_of_each(pictures, rank))
+            held = self.holdout.choose(
+                names, lambda: self._first_of_each(pictures, lambda index: digest(names[index]))
+            )
         else:
             held = set(self._first_of_each(pictures, by_place))
         if not held:

@@ -11,6 +11,7 @@ from typing import Any
 import truestep as ts
 from truestep.checkpoint import open_storage
 from truestep.errors import InputError
+from truestep.migrations.run_folders import HoldoutRule
 from truestep.recipes.common.text import read_lines
 
 
@@ -58,6 +59,10 @@ class RunFiles:
     def __init__(self, folder: Path, timeout_seconds: float = 600) -> None:
         self.folder = folder
         self._timeout_seconds = timeout_seconds
+        # A migration fills these two: values that `read_json` returns for files that are absent,
+        # and the choice of validation items for a run without a list of them.
+        self.unsaved: dict[str, Any] = {}
+        self.holdout_rule: HoldoutRule | None = None
 
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -103,7 +108,9 @@ class RunFiles:
 
     def read_json(self, name: str) -> Any:
         """What `keep_json` kept, or None."""
+        if not self.has(name):
+            return self.unsaved.get(name)
         try:
-            return json.loads(self.path(name).read_bytes()) if self.has(name) else None
+            return json.loads(self.path(name).read_bytes())
         except (ValueError, RecursionError):
             raise InputError(f"{self.folder / name} is damaged. Copy the run again.") from None

@@ -51,32 +51,25 @@ def child(folder: Path, *names: str) -> Path | None:
     return next((entries[name] for name in names if name in entries), None)
 
 
-def list_images(
-    folder: Path, *, by_content: bool = True, removed: Iterable[Path] = ()
-) -> list[Path]:
-    """The pictures in a folder and in those below it, in a fixed order.
+def list_images(folder: Path, *, removed: Iterable[Path] = ()) -> list[Path]:
+    """Return the pictures in and below `folder`, in an order that is the same on every system.
 
-    Args:
-        by_content: Also take pictures whose name has no extension.
-        removed: Files to list in their place although they are gone, if they were in `folder`.
+    A file without an extension counts if its header is a picture's. The paths in `removed` that lie
+    below `folder` are listed in their sorted position, although their files are gone.
     """
     found = []
     for entry in visible_entries(folder):
         path = Path(entry)
         if entry.is_dir():
             if not (entry.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
-                found += list_images(path, by_content=by_content)
+                found += list_images(path)
         elif path.suffix.lower() in SUFFIXES:
             found.append(path)
         elif path.suffix.lower() in _UNREAD:
             message = f"{path.suffix} pictures are left out. Convert them to JPEG or PNG."
             warnings.warn(message, stacklevel=1)
         elif not _ANY_SUFFIX.fullmatch(path.suffix) and is_picture(path):
-            if by_content:
-                found.append(path)
-            else:
-                message = "Pictures without an extension are left out, as when the run began."
-                warnings.warn(message, stacklevel=1)
+            found.append(path)
     if gone := {path for path in removed if path.is_relative_to(folder)}:
         return sorted(gone.union(found), key=lambda path: [tidy(part) for part in path.parts])
     return found
@@ -95,15 +88,13 @@ def find_pictures(inputs: Sequence[str]) -> list[Path]:
     return paths
 
 
-def class_folders(
-    root: Path, *, by_content: bool = True, removed: Sequence[Path] = ()
-) -> dict[str, list[Path]]:
+def class_folders(root: Path, *, removed: Sequence[Path] = ()) -> dict[str, list[Path]]:
     """The pictures of each class, for a folder with one subfolder a class. Sorted by name."""
     classes: dict[str, list[Path]] = {}
     for folder in subfolders(root):
         name, images = (
             tidy(folder.name),
-            list_images(folder, by_content=by_content, removed=removed),
+            list_images(folder, removed=removed),
         )
         if not images:
             raise InputError(

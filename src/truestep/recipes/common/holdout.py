@@ -36,7 +36,8 @@ class Holdout:
                 "The data has none of the items that this run held out, so others are chosen. "
                 "If the run has trained on them, its scores are too good."
             )
-        self._names = sorted({names[place] for place in first_choice()})
+        rule = self._files and self._files.holdout_rule
+        self._names = sorted({names[place] for place in (rule(names) if rule else first_choice())})
         chosen = set(self._names)
         return {place for place, name in enumerate(names) if name in chosen}
 

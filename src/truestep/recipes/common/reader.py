@@ -78,10 +78,6 @@ class PictureReader:
     def pixel_range(self) -> PixelRange | None:
         return self._range
 
-    @property
-    def is_first_edition(self) -> bool:
-        return self._settings.edition == 1
-
     def begin(self, root: Path, *, own_data: bool) -> list[Path]:
         """Start on the data in `root`. Returns the removed pictures that still have a place."""
         self._root, self._faults = root, self._listed() if own_data else {}
@@ -126,7 +122,7 @@ class PictureReader:
         if self._faults:
             reasons = [fault.reason for fault in self._faults.values()][:_MOST_NAMED]
             logger.warning("%s and left out:\n  %s", self._count(), "\n  ".join(reasons))
-        if ranges and not self.is_first_edition:
+        if ranges:
             self._settle_range(ranges)
 
     def _settle_range(self, ranges: list[PixelRange]) -> None:

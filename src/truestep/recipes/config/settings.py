@@ -6,7 +6,7 @@ import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -325,9 +325,6 @@ class TrainerSettings(Section):
 class Settings(TrainerSettings):
     """The keys of every recipe. A subclass adds its own, each with a docstring below it."""
 
-    former_defaults: ClassVar[dict[int, dict[str, Any]]] = {}
-    """The defaults that have changed, under the last edition that had them."""
-
     data: Path | None = None
     """The same as --data."""
     epochs: Epochs = 10
@@ -350,8 +347,6 @@ class Settings(TrainerSettings):
     """The arguments of `ts.MLflowLog`. Setting any turns it on."""
     wandb: WandbSettings | None = None
     """The arguments of `ts.WandbLog`. Setting any turns it on."""
-    edition: Literal[1, 2, 3, 4] = 4
-    """Which rules and defaults apply. A run keeps those that it began with."""
 
     def named_code(self) -> list[str]:
         """The values that name Python code, which using these settings would import."""

@@ -174,12 +174,11 @@ def _read_archive(path: Path, image_size: int) -> dict[str, Split]:
 
 
 def _read_folders(root: Path, image_size: int, reader: PictureReader) -> dict[str, Split]:
-    is_new = not reader.is_first_edition
-    folders = find_splits(root, loosely=is_new)
+    folders = find_splits(root, loosely=True)
     # A class may be called "bullet train", but it then has no other split beside it.
     if not (find_split(root, "train") or ("train" in folders and len(folders) > 1)):
         folders = {"train": root}
-    found = {split: class_folders(path, by_content=is_new) for split, path in folders.items()}
+    found = {split: class_folders(path) for split, path in folders.items()}
     paths = [path for classes in found.values() for own in classes.values() for path in own]
     reader.begin(root, own_data=False)
     reader.check(paths, total=len(paths), started=False, examine=_decode)

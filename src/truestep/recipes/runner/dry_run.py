@@ -24,6 +24,7 @@ _COMMENT_COLUMN = 34
 
 def dry_run(plan: Plan, folder: RunFolder, ranks: int = 1) -> str:
     changes = folder.changes_in(plan) if folder.has_started() else {}
+    folder.show_notices(plan)
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         recipe = plan.recipe_class(plan.settings, RunFiles(Path(scratch)), max_steps=1)
         notes = list(recipe.dry_run())

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.errors import InputError
+from truestep.migrations.run_folders import FORMAT_VERSION, migrate_config, migrate_user_settings
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.config.code import is_code, load_code, pin
 from truestep.recipes.config.given import Given
@@ -17,9 +18,10 @@ from truestep.recipes.config.settings import CODE_KEYS, Settings
 from truestep.recipes.config.yaml_file import COMMAND_LINE, read_overrides, read_yaml, to_yaml
 from truestep.recipes.runner.registry import BUILT_IN, MINDCV, find_recipe, named_recipes
 
-FORMAT_VERSION = 1
-"""Of the run folder."""
+RUN_DEFAULTS = "run_defaults"
+"""The entry of a run's `config.yaml` whose values replace the recipe's defaults in that run."""
 
+_HEADING_KEYS = ("recipe", "format_version", RUN_DEFAULTS)
 _EPOCH_KEYS = ("epochs", "epoch_size")
 
 
@@ -40,8 +42,10 @@ class Plan:
     def heading(self) -> dict[str, Any]:
         return {"recipe": self.name, "format_version": FORMAT_VERSION}
 
-    def to_yaml(self) -> str:
-        return to_yaml(self.heading | self.settings.model_dump(mode="json"))
+    def to_yaml(self, run_defaults: dict[str, Any] | None = None) -> str:
+        """Return the text of a run's `config.yaml`."""
+        values = self.heading | self.settings.model_dump(mode="json")
+        return to_yaml(values | ({RUN_DEFAULTS: run_defaults} if run_defaults else {}))
 
 
 def make_plan(
@@ -49,41 +53,44 @@ def make_plan(
     overrides: Sequence[str] = (),
     data: Path | None = None,
     *,
-    edition: int | None = None,
+    run_config: Path | None = None,
 ) -> Plan:
-    """`source` is a recipe's name or class, or a YAML file: ours, MindCV's or a run's own.
+    """Read and check the settings that a command asks for.
 
-    `edition` is that of the run which the command goes on with. A recipe that is named by its
-    class is imported.
+    Args:
+        source: A recipe's name, `file.py:Class` (which is imported), or a YAML file. The file may
+            be a user's, MindCV's or a run's `config.yaml`.
+        overrides: The command's `key=value` arguments.
+        data: The command's `--data`.
+        run_config: The `config.yaml` of the run that the command resumes, for its `run_defaults`.
     """
-    written = _read_source(source)
-    given = written | _read_command(overrides, data)
+    written, command = _read_source(source), _read_command(overrides, data)
+    named_data = (written | command).values.get("data")
+    data = expand(named_data).resolve() if isinstance(named_data, str) else None
+    written = Given(migrate_config(written.values, data), written.origins)
+    given = written | command
+    given.values = migrate_user_settings(given.values, given.origins)
     for key in ("recipe", *CODE_KEYS):
         if is_code(given.values.get(key)):
             given.values[key] = pin(given.values[key], Path(source).parent)
     name = recipe_name(given)
     version = given.values.get("format_version")
-    if version not in (None, FORMAT_VERSION):
-        raise given.error(
-            "format_version",
-            f"this run has format {version!r}, and truestep reads {FORMAT_VERSION}. Upgrade it.",
-        )
+    _check_format(given)
     try:
         recipe = find_recipe(name)
     except InputError as error:
         raise given.error("recipe", str(error)) from None
     if "recipe" not in written.values:
         _check_it_is_mindcvs(source, written)
-    given = given.without("recipe", "format_version")
+    given = given.without(*_HEADING_KEYS)
     if version and "preset" in given.values:
         raise given.error("preset", "a preset can't be applied to the settings of a started run.")
 
     keys = tuple(given.values)
-    if edition := given.values.get("edition", 1 if version else edition):
-        given = Given({"edition": edition}) | given
-        for last, defaults in sorted(recipe.settings_class.former_defaults.items()):
-            if edition in range(last + 1):
-                given = Given(defaults) | given
+    if run_config and not version:
+        stored = migrate_config(read_yaml(run_config).values, data)
+        if recipe_name(Given(stored)) == name:
+            given = Given(stored.get(RUN_DEFAULTS, {})) | given
     try:
         settings = given.validate(recipe.settings_class) if version else recipe.resolve(given)
     except InputError as error:
@@ -91,11 +98,32 @@ def make_plan(
             raise
         note = f"{source} was read as a file of MindCV's, because it has no `recipe:` line."
         raise InputError(f"{error}\n{note}") from None
-    if settings.data is not None:
-        settings = settings.model_copy(update={"data": expand(settings.data).resolve()})
+    settings = _with_absolute_data(settings)
     if not version:
         _warn_of_idle_keys(given, keys, settings)
     return Plan(name, settings, keys)
+
+
+def stored_settings(config: Path, plan: Plan) -> Settings:
+    """Return the settings in a run's `config.yaml`. `plan` says where moved data is."""
+    stored = read_yaml(config)
+    stored.values = migrate_config(stored.values, plan.settings.data)
+    _check_format(stored)
+    return _with_absolute_data(stored.without(*_HEADING_KEYS).validate(type(plan.settings)))
+
+
+def _check_format(given: Given) -> None:
+    if (version := given.values.get("format_version")) not in (None, FORMAT_VERSION):
+        raise given.error(
+            "format_version",
+            f"this run has format {version!r}, and truestep reads {FORMAT_VERSION}. Upgrade it.",
+        )
+
+
+def _with_absolute_data(settings: Settings) -> Settings:
+    if settings.data is None:
+        return settings
+    return settings.model_copy(update={"data": expand(settings.data).resolve()})
 
 
 def recipe_name(given: Given) -> str:
@@ -155,7 +183,7 @@ def _check_it_is_mindcvs(source: str, written: Given) -> None:
 
 def _read_command(overrides: Sequence[str], data: Path | None) -> Given:
     given = read_overrides(overrides)
-    if reserved := given.values.keys() & {"recipe", "format_version"}:
+    if reserved := given.values.keys() & set(_HEADING_KEYS):
         raise InputError(f"{COMMAND_LINE}: {min(reserved)!r} can't be overridden.")
     return given | Given({"data": str(data)}, {("data",): COMMAND_LINE}) if data else given
 

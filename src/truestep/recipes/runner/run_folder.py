@@ -1,6 +1,7 @@
 """The folder that holds a run."""
 
 import json
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,13 +10,17 @@ from typing import Any
 
 from truestep.checkpoint import InUse, Storage, is_checkpoint, open_storage
 from truestep.errors import InputError
+from truestep.migrations.run_folders import FORMAT_VERSION, Migration, migrate_run
 from truestep.recipes.common import findings
+from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import RunFiles, write_whole
 from truestep.recipes.config.code import is_code
 from truestep.recipes.config.given import flatten
 from truestep.recipes.config.settings import CODE_KEYS, Settings
 from truestep.recipes.config.yaml_file import read_yaml
-from truestep.recipes.runner.plan import Plan, make_plan, recipe_name
+from truestep.recipes.runner.plan import RUN_DEFAULTS, Plan, recipe_name, stored_settings
+
+logger = logging.getLogger("truestep")
 
 _SUMMARY_KEYS = {"epoch", "step", "stopped", "weights", "eval"}
 
@@ -60,9 +65,28 @@ class RunFolder:
         with self.config.open("rb") as file:
             return b"\nformat_version: " in file.read(4096)
 
-    def edition(self) -> int | None:
-        """That of the run's settings, or None if there is no run here."""
-        return read_yaml(self.config).values.get("edition", 1) if self.has_started() else None
+    def migration(self, plan: Plan) -> Migration:
+        """Return the run's migration to the current format. It is empty if no run has started."""
+        config = read_yaml(self.config).values if self.has_started() else {}
+        return migrate_run(config, self.path, plan.settings.data)
+
+    def has_current_format(self) -> bool:
+        return read_yaml(self.config).values.get("format_version") == FORMAT_VERSION
+
+    def create_recipe(
+        self, plan: Plan, max_steps: int | None = None, files: RunFiles | None = None
+    ) -> Recipe[Any]:
+        """Create the plan's recipe on the run's files, or on `files`, a copy of them."""
+        files = files or self.run_files(plan.settings.timeout_seconds)
+        migration = self.migration(plan)
+        files.unsaved, files.holdout_rule = migration.missing_files, migration.holdout_rule
+        return plan.recipe_class(plan.settings, files, max_steps)
+
+    def show_notices(self, plan: Plan) -> None:
+        """Warn of the rules that differ from those with which the run was trained."""
+        if notices := self.migration(plan).notices:
+            heading = "These rules have changed since this run began:"
+            logger.warning("%s", "\n  ".join([heading, *notices]))
 
     def changes_in(self, plan: Plan) -> dict[str, str]:
         """What differs from the run's own settings, by key. Refuses what can't be applied."""
@@ -71,14 +95,14 @@ class RunFolder:
             raise InputError(
                 f"{self.location} is a run of {name}, not of {plan.name}. Use another --out."
             )
-        stored = make_plan(str(self.config))
-        before, after = (flatten(p.settings.model_dump(mode="json")) for p in (stored, plan))
+        stored = stored_settings(self.config, plan)
+        before, after = (flatten(s.model_dump(mode="json")) for s in (stored, plan.settings))
         changes = {
             key: f"{key} from {json.dumps(before.get(key))} to {json.dumps(after.get(key))}"
             for key in before | after
             if before.get(key) != after.get(key)
         }
-        free = plan.recipe_class.changeable | Settings.model_fields.keys() - {"edition"}
+        free = plan.recipe_class.changeable | Settings.model_fields.keys()
         free |= {key for key in CODE_KEYS if _has_moved(before.get(key), after.get(key))}
         if fixed := [text for key, text in changes.items() if not {key, key.split(".")[0]} & free]:
             raise InputError(
@@ -96,7 +120,9 @@ class RunFolder:
         return None
 
     def write_config(self, plan: Plan) -> None:
-        write_whole(self.config, lambda path: path.write_text(plan.to_yaml(), encoding="utf-8"))
+        """Write the plan's settings in the current format, and keep the run's `run_defaults`."""
+        text = plan.to_yaml(self.migration(plan).config.get(RUN_DEFAULTS))
+        write_whole(self.config, lambda path: path.write_text(text, encoding="utf-8"))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         finite = json.loads(json.dumps(summary), parse_constant=lambda _: None)

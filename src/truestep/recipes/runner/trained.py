@@ -43,7 +43,7 @@ class TrainedRun:
     ) -> None:
         self.folder, plan = open_with_plan(path, overrides, data, trust_code)
         changes = self.folder.changes_in(plan)
-        self.recipe = plan.recipe_class(plan.settings, self.folder.run_files())
+        self.recipe = self.folder.create_recipe(plan)
         self.recipe.scores_other_data = "data" in changes
         self.recipe.restore()
         if best is None:
@@ -81,6 +81,7 @@ def open_with_plan(
     _allow([name] if is_code(name) else [], folder.location, trust_code)
     plan = make_plan(str(folder.config), overrides, data)
     _allow(plan.settings.named_code(), folder.location, trust_code)
+    folder.show_notices(plan)
     return folder, plan
 
 

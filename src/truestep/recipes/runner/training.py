@@ -12,6 +12,7 @@ import torch
 
 import truestep as ts
 from truestep.checkpoint import newest_step
+from truestep.migrations.run_folders import FORMAT_VERSION
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import is_main_process
 from truestep.recipes.common.findings import Findings
@@ -26,7 +27,7 @@ from truestep.recipes.runner.assembly import (
     set_schedule,
 )
 from truestep.recipes.runner.parallelism import follow_plan
-from truestep.recipes.runner.plan import FORMAT_VERSION, Plan
+from truestep.recipes.runner.plan import Plan
 from truestep.recipes.runner.run_folder import RunFolder
 from truestep.recipes.runner.trained import load_network, scoring_trainer
 
@@ -69,8 +70,9 @@ def train(plan: Plan, folder: RunFolder, max_steps: int | None = None) -> dict[s
     with folder.claimed() if main else nullcontext():
         started = main and folder.has_started()
         changes = folder.changes_in(plan) if started else {}
-        files = folder.run_files(settings.timeout_seconds)
-        recipe = plan.recipe_class(settings, files, max_steps)
+        recipe = folder.create_recipe(plan, max_steps)
+        if started:
+            folder.show_notices(plan)
         recipe.read_data()
         if main and not started:
             folder.write_config(plan)
@@ -136,9 +138,8 @@ class _RecordChanges(ts.Callback):
                 logger.info("Changed %s.", change)
         if is_main_process():
             self._folder.summary.unlink(missing_ok=True)  # It would say that the run has ended.
-        if self._changes:
-            self._folder.write_config(self._plan)
-        if is_main_process():
+            if self._changes or not self._folder.has_current_format():
+                self._folder.write_config(self._plan)
             self._folder.store()
 
 

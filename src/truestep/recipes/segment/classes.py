@@ -64,29 +64,30 @@ class ClassList:
     source: str
     names: list[str]
     values: list[int] | None = None
+    lines: Sequence[str] = ()
+    """The file's lines, where they were split into names and values."""
 
     @property
     def by_colour(self) -> bool:
         return any(value >= COLOUR for value in self.values or ())
 
 
-def read_class_list(folders: Sequence[Path], edition: int) -> ClassList | None:
-    names = _LISTS if edition > 1 else _LISTS[:1]
-    path = next(filter(None, (child(folder, *names) for folder in folders)), None)
+def read_class_list(folders: Sequence[Path]) -> ClassList | None:
+    path = next(filter(None, (child(folder, *_LISTS) for folder in folders)), None)
     if path is None:
         return None
     if path.suffix.lower() == ".csv":
         return _read_colour_table(path)
     lines = read_names(path)
     entries = [line.replace('"', "") for line in lines if not line.startswith("# ")]
-    for pattern in _LINES if edition > 1 else ():
+    for pattern in _LINES:
         matches = [re.fullmatch(pattern, line) for line in entries]
         has_heading = len(entries) > 2 and re.search(r"(?i)\b(name|class|label|id)", entries[0])
         first = 1 if has_heading and not matches[0] else 0
         found = [match for match in matches if match]
         if found and len(found) == len(entries) - first:
             own = [match["name"].strip() for match in found]
-            return ClassList(str(path), own, [_parsed(match["value"]) for match in found])
+            return ClassList(str(path), own, [_parsed(match["value"]) for match in found], lines)
         if len(found) > max(len(entries) / 2, 1):
             odd = entries[matches.index(None, first)]
             raise InputError(f"most lines of {path} give a value and a name, but {odd!r} does not.")
@@ -138,7 +139,7 @@ def settle_classes(
         entries = [entry for entry in entries if entry[1] not in ignored]
         entries.sort(key=lambda entry: 0 if listed.by_colour else entry[1])
         classes = Classes.of([name for name, _ in entries], [v for _, v in entries], source)
-    elif settings.edition > 1 and (guessed := _from_values(found, names, source, root)):
+    elif guessed := _from_values(found, names, source, root):
         classes = guessed
     elif names is None:
         largest = max((value for value in found if value < IGNORED), default=0)

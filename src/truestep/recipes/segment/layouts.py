@@ -35,7 +35,6 @@ class Found:
 class Finder:
     """Tries the known layouts in turn. `removed` pictures are listed although they are gone."""
 
-    edition: int
     removed: Sequence[Path] = field(default_factory=list)
 
     def find(self, root: Path) -> Found:
@@ -47,9 +46,6 @@ class Finder:
                 break
             folder = inner[0]
         raise _no_such_folder(root)
-
-    def _splits(self, root: Path) -> dict[str, Path]:
-        return find_splits(root, loosely=self.edition > 1)
 
     def _published(self, root: Path) -> Found | None:
         images, masks = child(root, "leftimg8bit"), child(root, "gtfine")
@@ -98,10 +94,10 @@ class Finder:
         return splits
 
     def _plain(self, root: Path) -> Found | None:
-        folders = self._splits(root)
+        folders = _splits(root)
         images, masks = child(root, *_IMAGES), child(root, *_MASKS)
         if "train" not in folders:
-            if images and masks and "train" in self._splits(images):
+            if images and masks and "train" in _splits(images):
                 return Found(root, self._inside(images, masks, SPLITS))
             pairs = self._in_folder(root)
             return Found(root, {"train": pairs}) if pairs else None
@@ -120,7 +116,7 @@ class Finder:
         images, masks = child(folder, *_IMAGES), child(folder, *_MASKS)
         if images and masks:
             return self._pair(images, masks)
-        if any(self._splits(inner) or child(inner, *_MASKS) for inner in subfolders(folder)):
+        if any(_splits(inner) or child(inner, *_MASKS) for inner in subfolders(folder)):
             return None
         files = self._by_name(folder)
         labels = {name: path for name, path in files.items() if _MASK_ENDING.search(name)}
@@ -133,7 +129,7 @@ class Finder:
         """For a layout whose splits lie inside the folders of pictures and of masks."""
         pairs = {}
         for split in splits:
-            own_images, own_masks = self._splits(images).get(split), self._splits(masks).get(split)
+            own_images, own_masks = _splits(images).get(split), _splits(masks).get(split)
             if own_images and own_masks:
                 pairs[split] = self._pair(own_images, own_masks, *endings)
             elif split == "train" or (own_images and split == "val"):
@@ -147,7 +143,7 @@ class Finder:
     def _by_name(self, folder: Path, ending: str = "") -> dict[str, Path]:
         """The files whose stem has this ending, by the rest of their path, in any case."""
         found: dict[str, Path] = {}
-        for path in list_images(folder, by_content=self.edition > 1, removed=self.removed):
+        for path in list_images(folder, removed=self.removed):
             name = tidy(path.relative_to(folder).with_suffix("").as_posix()).casefold()
             if name.endswith(ending):
                 first = found.setdefault(name.removesuffix(ending), path)
@@ -193,6 +189,10 @@ class Finder:
                 stacklevel=2,
             )
         return pairs
+
+
+def _splits(root: Path) -> dict[str, Path]:
+    return find_splits(root, loosely=True)
 
 
 def _no_such_folder(folder: Path) -> InputError:

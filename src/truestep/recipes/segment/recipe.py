@@ -109,7 +109,7 @@ class Segment(Recipe[SegmentSettings]):
         if not self.files.has(CLASSES):
             return None
         names, table = read_lines(self.files.path(CLASSES)), self.files.read_json(MASK_VALUES)
-        return Classes(names, {int(value): n for value, n in (table or {}).items()}, "the run")
+        return Classes(names, {int(value): n for value, n in table.items()}, "the run")
 
     def prepare(self) -> None:
         self.reader.keep()
@@ -261,9 +261,6 @@ class Segment(Recipe[SegmentSettings]):
     def deploy(self, network: nn.Module, size: tuple[int, int] | None) -> Deployed:
         if size is None and (usual := self.files.read_json(USUAL_SIZE)):
             size = usual[::-1]
-        elif size is None and self.settings.data and self.settings.data.exists():
-            self.read_data()
-            size = self.layout.usual_size[::-1]
         if size is None:
             raise InputError("this run has not kept its pictures' size. Add --size, as in 640x480.")
         height, width = size

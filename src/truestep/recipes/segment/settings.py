@@ -1,7 +1,7 @@
 """The settings of the `segment` recipe, and the published ones."""
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -29,8 +29,6 @@ Side = Annotated[int, Field(gt=0, le=8192)]
 
 class SegmentSettings(PictureSettings):
     """The keys of `segment`: the network, the crops and the optimizer."""
-
-    former_defaults: ClassVar[dict[int, dict[str, Any]]] = {1: {"warmup_overlaps": True}}
 
     model: str = "resnet18.a1_in1k"
     """A timm network that can be dilated, or `file.py:Class` for a whole network of your own."""

@@ -1,6 +1,7 @@
 """From a data folder to checked pairs of pictures and masks, by split."""
 
 import logging
+import math
 import warnings
 from collections import Counter
 from collections.abc import Mapping
@@ -71,7 +72,7 @@ def read_layout(
         known: The classes of the run, once it has started.
         training: False for other data than the run's. If that has no splits, all is "val".
     """
-    found = Finder(settings.edition, reader.begin(root, own_data=training)).find(root)
+    found = Finder(reader.begin(root, own_data=training)).find(root)
     pairs = {image: mask for own in found.splits.values() for image, mask in own.items()}
     surveys = _survey_all(pairs, reader, started=training and known is not None)
     classes = _classes([found.root, root], found, surveys, settings, known)
@@ -126,7 +127,9 @@ def _classes(
     settings: SegmentSettings,
     known: Classes | None,
 ) -> Classes:
-    listed = read_class_list(folders, settings.edition)
+    listed = read_class_list(folders)
+    if known and listed and known.names == listed.lines:
+        listed = None  # It is the run's own list, in which "0 sky" is a name and not a value.
     chosen = [stored_value(value) for value in settings.mask_values or ()]
     given = chosen or (listed and listed.values) or ()
     by_colour = max(given, default=0) >= COLOUR or any(
@@ -187,9 +190,8 @@ def _with_validation(
     names = [tidy(reader.name_of(image)) for image, _ in pairs]
 
     def a_tenth() -> list[int]:
-        tenths = list(range(0, len(pairs), 10))
         shuffled = sorted(range(len(pairs)), key=lambda place: digest(names[place]))
-        return tenths if reader.is_first_edition else shuffled[: len(tenths)]
+        return shuffled[: math.ceil(len(pairs) / 10)]
 
     held = holdout.choose(names, a_tenth)
     logger.info(

@@ -1,6 +1,6 @@
 """The settings that `thor` adds to `classify`, and the published ResNet-50 preset."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -45,10 +45,6 @@ class CurvatureSettings(Section):
 
 class ThorSettings(ClassifySettings):
     """The keys of `classify`, with THOR as a further optimizer and schedule."""
-
-    former_defaults: ClassVar[dict[int, dict[str, Any]]] = ClassifySettings.former_defaults | {
-        3: {"lr": 0.003, "thor": {"damping": FIXED_DAMPING, "factor_decay": 0.9, "kl_clip": 0.001}}
-    }
 
     model: str = "cnn"
     crop: Literal["resized", "pad"] = "pad"

@@ -2,7 +2,6 @@
 
 import heapq
 import logging
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,11 +42,11 @@ class Files:
     test: Split | None
     tokenised: bool
 
-    def as_corpus(self, holdout: Holdout, edition: int) -> Corpus:
+    def as_corpus(self, holdout: Holdout) -> Corpus:
         """Holds out some of the training pairs where there are none for validation."""
         train, validation = self.train, self.validation
         if validation is None:
-            held = _held_out(train.pairs, holdout, edition)
+            held = _held_out(train.pairs, holdout)
             total = len(train.pairs)
             if len(held) == total:
                 raise InputError(f"{train.name} has one pair, too few to hold some out. Add more.")
@@ -59,10 +58,10 @@ class Files:
         return Corpus(train, validation, self.test, self.tokenised)
 
 
-def _held_out(pairs: list[Pair], holdout: Holdout, edition: int) -> set[int]:
+def _held_out(pairs: list[Pair], holdout: Holdout) -> set[int]:
     count = min(max(len(pairs) // 10, 1), MOST_HELD_OUT)
-    if edition == 1 or len(set(pairs)) == 1:
-        return set(random.Random(0).sample(range(len(pairs)), count))
+    if len(set(pairs)) == 1:
+        return set(range(count))
     names = [digest("\t".join(pair)) for pair in pairs]
     return holdout.choose(
         names, lambda: heapq.nsmallest(count, range(len(names)), names.__getitem__)

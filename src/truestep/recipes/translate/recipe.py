@@ -108,12 +108,12 @@ class Translate(Recipe[S]):
                 "folder that holds both languages, or name the files with train_files."
             )
         validation = named.get("val_files", files.validation)
-        if validation is None and self.scores_other_data and settings.edition > 1:
+        if validation is None and self.scores_other_data:
             logger.info("The other data has no validation split, so its training split is that.")
             validation = files.train
         files = replace(files, validation=validation, test=named.get("test_files", files.test))
         self.holdout = Holdout(self.files)
-        self.corpus = files.as_corpus(self.holdout, settings.edition)
+        self.corpus = files.as_corpus(self.holdout)
 
     def stand_in(self) -> bool:
         if not super().stand_in():

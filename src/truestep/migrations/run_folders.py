@@ -1,0 +1,269 @@
+"""Bring a run folder of format 1 up to the current format, in memory.
+
+A `config.yaml` of format 1 names the rules that its run began with by an `edition` from 1 to 4. A
+file without that key has edition 1. Nothing here writes a file: training writes the results.
+"""
+
+import functools
+import os
+import random
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from truestep.errors import InputError
+
+FORMAT_VERSION = 2
+"""The format of the run folders that truestep writes."""
+
+HoldoutRule = Callable[[Sequence[str]], list[int]]
+"""Takes the names of the training items in listing order, and returns the indices to hold out."""
+
+_LAST_EDITION = 4
+# Keys that only one family of recipes has. They also identify a user's subclass of a recipe.
+_CLASSIFY, _THOR, _SEGMENT, _FEWSHOT = "check_images", "thor", "output_stride", "ways"
+_TRANSLATE = "source_language"
+
+_SUFFIXES_WITH_DEPTH = (".png", ".tif", ".tiff", ".ppm", ".pgm")
+_SUFFIXES = (*_SUFFIXES_WITH_DEPTH, ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp")
+_TRAIN, _VAL, _TEST = {"train", "training"}, {"val", "valid", "validation"}, {"test", "testing"}
+
+# Scaling these ranges to 0-255 and rounding gives the levels of edition 1, which kept the upper
+# byte of a 16-bit integer and the whole part of a float. The keys are the starts of Pillow's modes.
+_PIXEL_RANGES = {"I": [127.5, 65407.5], "F": [0.4999, 255.4999]}
+
+
+@dataclass
+class Migration:
+    """What an older run folder needs in order to be used as a current one.
+
+    Attributes:
+        config: The contents of `config.yaml` in the current format.
+        missing_files: The values of JSON files that the run's `files/` lacks, by file name.
+        holdout_rule: How the run chose its validation items, if it kept no list of them.
+        notices: A sentence for each rule that has changed and that no key brings back.
+    """
+
+    config: dict[str, Any]
+    missing_files: dict[str, Any] = field(default_factory=dict)
+    holdout_rule: HoldoutRule | None = None
+    notices: list[str] = field(default_factory=list)
+
+
+def migrate_run(config: Mapping[str, Any], folder: Path, data: Path | None = None) -> Migration:
+    """Return the migration of the run in `folder`. A current run's migration changes nothing.
+
+    Args:
+        config: The contents of the run's `config.yaml`.
+        folder: The run folder, in which `files/classes.txt` is read.
+        data: Where to look at the run's data if it has moved from the path in `config`.
+    """
+    migration = Migration(migrate_config(config, data))
+    edition = _edition(config)
+    if edition < 3 and _CLASSIFY in config:
+        migration.notices.append(
+            "Large JPEGs are decoded at a reduced size, so scores on them can differ slightly. "
+            "Augmentation draws other random numbers."
+        )
+    if edition > 1:
+        return migration
+
+    root = _data_folder(config, data)
+    if config.keys() & {_CLASSIFY, _SEGMENT, _FEWSHOT}:
+        migration.notices.append(
+            "Pictures without an extension are read, and a folder with a name such as dev or "
+            "seg_test can count as a split."
+        )
+        if len(_deep_modes(root)) > 1 and not migration.config.get("pixel_range"):
+            migration.notices.append(
+                "16-bit and float pictures are scaled by one common range (see pixel_range)."
+            )
+    if _CLASSIFY in config:
+        share = config.get("holdout", 0.1)
+        migration.holdout_rule = functools.partial(_share_of_each_class, share=share)
+    elif _SEGMENT in config:
+        migration.holdout_rule = _every_tenth_picture
+        migration.missing_files = _segment_files(folder, root)
+        migration.notices.append("Data without a classes.txt is named by a list like labelmap.txt.")
+    elif _TRANSLATE in config:
+        migration.holdout_rule = _random_tenth
+        migration.notices.append(
+            "Every copy of a held-out sentence pair is held out too. `eval --data` scores all of "
+            "other data that has no validation split."
+        )
+    return migration
+
+
+def migrate_config(config: Mapping[str, Any], data: Path | None = None) -> dict[str, Any]:
+    """Return the contents of a settings file of any format in the current format.
+
+    For a run of format 1, each key whose default has changed gets the value that the run
+    used. `run_defaults` lists these values, so that the run's first command keeps its meaning.
+    `data` is where to look at the run's data if it has moved.
+    """
+    if config.get("format_version") != 1:
+        return dict(config)
+    edition, defaults = _edition(config), _picked(config, "split_on_oom")
+    if edition < 4 and _THOR in config:
+        curvature = _picked(config["thor"], "damping", "factor_decay", "kl_clip")
+        defaults |= _picked(config, "lr") | {"thor": curvature}
+    if edition == 1:
+        defaults |= _first_edition_values(config, _data_folder(config, data))
+    heading = {"format_version": FORMAT_VERSION} | ({"run_defaults": defaults} if defaults else {})
+    stored = {key: value for key, value in config.items() if key != "edition"}
+    return stored | {key: value for key, value in defaults.items() if key != "thor"} | heading
+
+
+def migrate_user_settings(
+    settings: Mapping[str, Any], origins: Mapping[Any, str]
+) -> dict[str, Any]:
+    """Return a user's settings without `edition: 4`, and refuse any other edition.
+
+    `origins` says where each key was written, for the message.
+    """
+    edition = settings.get("edition", _LAST_EDITION)
+    if edition != _LAST_EDITION:
+        raise InputError(
+            f"{origins['edition',]}: edition={edition} is not supported. Remove the key. A run "
+            "that has started keeps its settings and validation items if --out names its folder. "
+            "For a new run, the earlier defaults were warmup_overlaps=true in edition 1, and "
+            "lr=0.003 thor.damping=0.003 thor.factor_decay=0.9 thor.kl_clip=0.001 for the recipe "
+            "thor in editions 1 to 3."
+        )
+    return {key: value for key, value in settings.items() if key != "edition"}
+
+
+def _edition(config: Mapping[str, Any]) -> int:
+    """Return the edition of a stored config. The current format has the last edition's rules."""
+    if config.get("format_version") != 1:
+        return _LAST_EDITION
+    edition = config.get("edition", 1)
+    if edition not in range(1, _LAST_EDITION + 1):
+        raise InputError(f"the run's config.yaml has the unknown edition {edition!r}.")
+    return edition
+
+
+def _first_edition_values(config: Mapping[str, Any], root: Path | None) -> dict[str, Any]:
+    """Return the values of ordinary keys that give the results of edition 1."""
+    values: dict[str, Any] = {}
+    if config.get("amp_level", "O0") != "O0":
+        values["amp_casting"] = config.get("amp_casting", "rules")
+    if config.keys() & {_CLASSIFY, _SEGMENT}:
+        values["warmup_overlaps"] = config.get("warmup_overlaps", True)
+    if _CLASSIFY in config and config.get("recipe") != "mindcv":  # MindCV's file decides these.
+        if config.get("pretrained"):
+            values |= _picked(config, "crop_pct", "interpolation", "squash")
+        if root and config.get("val_split") is None:
+            values |= _validation_folder(root)
+    if config.keys() & {_CLASSIFY, _SEGMENT, _FEWSHOT} and not config.get("pixel_range"):
+        modes = _deep_modes(root)
+        values |= {"pixel_range": _PIXEL_RANGES[modes[0]]} if len(modes) == 1 else {}
+    return values
+
+
+def _picked(values: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: values[key] for key in keys if key in values}
+
+
+def _data_folder(config: Mapping[str, Any], moved: Path | None) -> Path | None:
+    paths = (Path(path) for path in (config.get("data"), moved) if isinstance(path, str | Path))
+    return next((path for path in paths if path.is_dir()), None)
+
+
+def _validation_folder(root: Path) -> dict[str, Any]:
+    """Return a `val_split` that keeps a folder such as `dev`, which edition 1 ignored, unused."""
+    folders = _subfolders(root)
+    if len(folders) == 1:  # the folder that unpacking an archive adds
+        folders = _subfolders(*folders.values())
+    if folders.keys() & _VAL or not folders.keys() & _TRAIN or folders.keys() <= _TRAIN | _TEST:
+        return {}
+    if not _subfolders(folders[min(folders.keys() & _TRAIN)]):  # a class of pictures of trains
+        return {}
+    tests = sorted(folders.keys() & _TEST)
+    return {"val_split": folders[tests[0]].name if tests else False}
+
+
+def _subfolders(folder: Path) -> dict[str, Path]:
+    paths = (path for path in folder.iterdir() if path.is_dir() and _is_visible(path.name))
+    return {path.name.lower(): path for path in paths}
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
+
+
+@functools.lru_cache(maxsize=2)  # One command migrates its run's config several times.
+def _headers(root: Path | None) -> Counter[tuple[bool, str, tuple[int, int]]]:
+    """Count the files below `root` that can be masks or deep pictures, by (is mask, mode, size)."""
+    found: Counter[tuple[bool, str, tuple[int, int]]] = Counter()
+    for parent, folders, names in os.walk(root, followlinks=True) if root else ():
+        here = Path(parent).resolve()
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if _is_visible(name) and not here.is_relative_to((here / name).resolve())
+        ]
+        below = Path(os.path.relpath(parent, root)).parts
+        is_mask = any(part.lower() in ("masks", "gtfine") for part in below)
+        for name in names:
+            if name.lower().endswith(_SUFFIXES_WITH_DEPTH) and (here / name).is_file():
+                try:
+                    with Image.open(here / name, formats=("PNG", "TIFF", "PPM")) as image:
+                        found[is_mask, image.mode, image.size] += 1
+                except (OSError, ValueError, Image.DecompressionBombError):
+                    continue  # The recipe reports unreadable pictures.
+    return found
+
+
+def _deep_modes(root: Path | None) -> list[str]:
+    """Return "F" if the data has float pictures, and "I" if it has integers of over 8 bits."""
+    return sorted({mode[0] for is_mask, mode, _ in _headers(root) if not is_mask} & {"I", "F"})
+
+
+def _segment_files(folder: Path, root: Path | None) -> dict[str, Any]:
+    """Return the two files that a `segment` run of edition 1 did not keep."""
+    listing, files = folder / "files/classes.txt", dict[str, Any]()
+    classes = listing.read_bytes().splitlines() if listing.is_file() else []
+    # Masks held class numbers, except those of Cityscapes. With an empty table the recipe works
+    # out the values from the data, as it does for a new run.
+    is_cityscapes = len(classes) == 19 and classes[:2] == [b"road", b"sidewalk"]
+    values = [] if is_cityscapes else [*range(len(classes)), 255]
+    files["mask_values.json"] = {str(value): value for value in values}
+    for (is_mask, _, size), _ in _headers(root).most_common():
+        if is_mask:
+            files.setdefault("usual_size.json", list(size))
+    return files
+
+
+def _listed_pictures(names: Sequence[str]) -> list[int]:
+    """Return the indices of the pictures that edition 1 listed: those with a known extension."""
+    return [index for index, name in enumerate(names) if name.lower().endswith(_SUFFIXES)]
+
+
+def _share_of_each_class(names: Sequence[str], share: float) -> list[int]:
+    """Hold out a share of each class folder, ranked by a checksum of the listing position."""
+    listed = _listed_pictures(names)
+    paths = [names[index].split("/") for index in listed]
+    levels = enumerate(zip(*paths, strict=False))
+    class_depth = next((depth for depth, folders in levels if len(set(folders)) > 1), 0)
+    classes = defaultdict(list)
+    for position, parts in enumerate(paths):
+        classes[parts[class_depth]].append(position)
+    held = []
+    for positions in classes.values():
+        count = min(max(round(share * len(positions)), 1), len(positions) - 1)
+        held += sorted(positions, key=lambda position: zlib.crc32(b"%d" % position))[:count]
+    return [listed[position] for position in held]
+
+
+def _every_tenth_picture(names: Sequence[str]) -> list[int]:
+    return _listed_pictures(names)[::10]
+
+
+def _random_tenth(names: Sequence[str]) -> list[int]:
+    return random.Random(0).sample(range(len(names)), min(max(len(names) // 10, 1), 1000))

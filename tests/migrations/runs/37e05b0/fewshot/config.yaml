@@ -1,0 +1,88 @@
+recipe: fewshot
+format_version: 1
+amp_level: O0
+amp_dtype: auto
+amp_white_list: null
+amp_black_list: null
+amp_cast_list: null
+keep_batchnorm_fp32: null
+loss_scale_type: auto
+loss_scale: null
+drop_overflow_update: true
+clip_grad:
+- value: 0.1
+- norm: 0.1
+clip_value: null
+ema: false
+ema_decay: 0.9999
+ema_ramp_updates: 2000
+ema_start_updates: 0
+gradient_accumulation_steps: 1
+max_consecutive_skips: 25
+strategy: auto
+data_parallel:
+  reduction: mean
+  bucket_mb: 25.0
+  fuse: true
+  split_indices: null
+  communicators: 1
+  gradient_as_bucket_view: true
+  wire_dtype: null
+  sync_batchnorm: false
+local_sgd:
+  period: 4
+  start_step: 0
+device: auto
+seed: 0
+deterministic: false
+compile: false
+channels_last: auto
+sink: false
+timeout_seconds: 600.0
+data: DATA
+epochs: 1
+batch_size: 2
+lr: 0.003
+workers: 0
+eval_every_steps: null
+checkpoint:
+  every_steps: null
+  every_epochs: 1
+  every_minutes: null
+  keep: 3
+  best: null
+  best_mode: auto
+  keep_best: 1
+  trainable_only: false
+  background: true
+  use_best: false
+early_stopping: null
+tensorboard: false
+ways: 2
+shots: 1
+queries: 2
+tasks_per_epoch: 16
+val_tasks: 2
+test_tasks: 2
+score_on: test
+model: conv4
+pretrained: false
+image_size: 28
+rotations: true
+embedder:
+  epochs: 16
+  batch_size: 64
+  lr: 0.004
+  weight_decay: 0.05
+  distortion: 0.15
+latents: 2
+latent_steps: 1
+finetune_steps: 1
+latent_lr: 1.0
+finetune_lr: 0.001
+dropout: 0.1
+kl_weight: 0.001
+encoder_weight: 1.0
+l2_weight: 1e-08
+orthogonality_weight: 1.0
+schedule: cosine

@@ -1,0 +1,128 @@
+recipe: thor
+format_version: 1
+amp_level: auto
+amp_dtype: auto
+amp_white_list: null
+amp_black_list: null
+amp_cast_list: null
+keep_batchnorm_fp32: null
+loss_scale_type: fixed
+loss_scale: 128.0
+drop_overflow_update: true
+clip_grad: false
+clip_value: null
+ema: false
+ema_decay: 0.9999
+ema_ramp_updates: 2000
+ema_start_updates: 0
+gradient_accumulation_steps: 1
+max_consecutive_skips: 25
+strategy: auto
+data_parallel:
+  reduction: mean
+  bucket_mb: 25.0
+  fuse: true
+  split_indices: null
+  communicators: 1
+  gradient_as_bucket_view: true
+  wire_dtype: null
+  sync_batchnorm: false
+local_sgd:
+  period: 4
+  start_step: 0
+device: auto
+seed: 0
+deterministic: false
+compile: false
+channels_last: auto
+sink: false
+timeout_seconds: 600.0
+data: null
+epochs: 50
+batch_size: 32
+lr: 0.045
+workers: 0
+eval_every_steps: null
+checkpoint:
+  every_steps: null
+  every_epochs: 1
+  every_minutes: null
+  keep: 3
+  best: null
+  best_mode: auto
+  keep_best: 1
+  trainable_only: false
+  background: true
+  use_best: false
+early_stopping: null
+tensorboard: false
+model: resnet50
+model_args: {}
+pretrained: false
+num_classes: null
+train_split: null
+val_split: null
+holdout: 0.1
+check_images: true
+drop_last: false
+image_size: 224
+mean:
+- 0.485
+- 0.456
+- 0.406
+std:
+- 0.229
+- 0.224
+- 0.225
+channels: 3
+interpolation: bilinear
+crop_pct: null
+squash: false
+crop: resized
+scale:
+- 0.08
+- 1.0
+ratio:
+- 0.75
+- 1.3333333333333333
+pad: 4
+crop_size: null
+hflip: 0.5
+vflip: 0.0
+color_jitter: 0.0
+auto_augment: null
+erase: 0.0
+mixup: 0.0
+cutmix: 0.0
+mix_prob: 1.0
+label_smoothing: 0.1
+smooth_over: others
+aux_factor: 0.0
+optimizer: thor
+momentum: 0.9
+nesterov: false
+weight_decay: 0.0005
+no_decay:
+- biases
+- norms
+layer_decay: null
+schedule: thor
+warmup_epochs: 0.5
+min_lr: 0.0
+lr_epoch_stair: false
+milestones:
+- 39
+- 40
+decay_rate: 0.1
+power: 6.0
+warmup_start_lr: 0.0
+thor:
+  damping: 0.03
+  damping_decay: 0.87
+  refresh_steps: 834
+  block_size: 128
+  factor_decay: 0.0
+  kl_clip: null
+  invert_above: 0.0
+  freeze_below: 0.0
+decay_epochs: 70

@@ -1,0 +1,82 @@
+recipe: segment
+format_version: 1
+amp_level: O0
+amp_dtype: auto
+amp_white_list: null
+amp_black_list: null
+amp_cast_list: null
+keep_batchnorm_fp32: null
+loss_scale_type: auto
+loss_scale: null
+drop_overflow_update: true
+clip_grad: false
+clip_value: null
+ema: false
+ema_decay: 0.9999
+ema_ramp_updates: 2000
+ema_start_updates: 0
+gradient_accumulation_steps: 1
+max_consecutive_skips: 25
+strategy: auto
+data_parallel:
+  reduction: mean
+  bucket_mb: 25.0
+  fuse: true
+  split_indices: null
+  communicators: 1
+  gradient_as_bucket_view: true
+  wire_dtype: null
+  sync_batchnorm: false
+local_sgd:
+  period: 4
+  start_step: 0
+device: auto
+seed: 0
+deterministic: false
+compile: false
+channels_last: auto
+sink: false
+timeout_seconds: 600.0
+data: DATA
+epochs: 1
+batch_size: 2
+lr: 0.002
+workers: 0
+eval_every_steps: 500
+checkpoint:
+  every_steps: null
+  every_epochs: 1
+  every_minutes: null
+  keep: 3
+  best: null
+  best_mode: auto
+  keep_best: 1
+  trainable_only: false
+  background: true
+  use_best: false
+early_stopping: null
+tensorboard: false
+model: test_resnet
+pretrained: false
+stages: 2
+output_stride: 8
+head_width: 2
+dropout: 0.1
+aux_factor: 0.4
+num_classes: null
+class_weights: inverse_log
+shorter_side: 16
+image_size: 16
+scales:
+- 0.875
+- 1.0
+- 1.125
+- 1.25
+flip: true
+color_jitter: 0.4
+optimizer: sgd
+momentum: 0.0
+weight_decay: 0.05
+poly_power: 0.9
+warmup_steps: 1
+score_on: test

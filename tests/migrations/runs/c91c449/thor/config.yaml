@@ -1,0 +1,163 @@
+recipe: thor
+format_version: 1
+amp_level: O0
+amp_dtype: auto
+amp_casting: auto
+amp_white_list: null
+amp_black_list: null
+amp_cast_list: null
+keep_batchnorm_fp32: null
+loss_scale_type: auto
+loss_scale: null
+drop_overflow_update: true
+clip_grad: false
+clip_value: null
+ema: false
+ema_decay: 0.9999
+ema_ramp_updates: 2000
+ema_start_updates: 0
+gradient_accumulation_steps: 1
+samples_per_step: null
+split_on_oom: true
+activation_checkpointing: false
+max_consecutive_skips: 25
+skip_spikes: null
+strategy: auto
+data_parallel:
+  reduction: mean
+  bucket_mb: 25.0
+  fuse: true
+  split_indices: null
+  communicators: 1
+  gradient_as_bucket_view: true
+  wire_dtype: null
+  sync_batchnorm: false
+local_sgd:
+  period: 4
+  start_step: 0
+sharded:
+  block_parameters: 1000000
+  replicas: 1
+tensor_parallel:
+  size: 2
+  sharded: false
+plan:
+  memory_gb: null
+  ranks_per_machine: null
+  headroom: null
+device: auto
+seed: 0
+deterministic: false
+compile: false
+channels_last: auto
+sink: false
+timeout_seconds: 600.0
+keep_eval: null
+data: DATA
+epochs: 2
+batch_size: 4
+lr: 0.003
+workers: 0
+eval_every_steps: null
+checkpoint:
+  every_steps: null
+  every_epochs: 1
+  every_minutes: null
+  keep: 3
+  best: null
+  best_mode: auto
+  keep_best: 1
+  trainable_only: false
+  save_on: main
+  background: true
+  requeue: false
+  use_best: false
+early_stopping: null
+tensorboard: false
+mlflow: null
+wandb: null
+edition: 3
+max_bad_pictures: 0.05
+pixel_range: null
+model: cnn
+model_args: {}
+pretrained: false
+freeze_backbone: false
+num_classes: null
+dataset: null
+labels: null
+label_column: null
+multi_label: null
+label_separator: null
+train_split: null
+val_split: null
+score_on: val
+holdout: 0.1
+check_images: true
+drop_last: false
+image_size: 4
+mean:
+- 0.485
+- 0.456
+- 0.406
+std:
+- 0.229
+- 0.224
+- 0.225
+channels: 3
+interpolation: bilinear
+crop_pct: null
+squash: false
+crop: pad
+scale:
+- 0.5
+- 1.0
+ratio:
+- 0.75
+- 1.3333333333333333
+pad: 1
+crop_size: null
+hflip: 0.5
+vflip: 0.0
+color_jitter: 0.0
+auto_augment: null
+erase: 0.0
+mixup: 0.0
+cutmix: 0.0
+mix_prob: 1.0
+label_smoothing: 0.1
+smooth_over: all
+aux_factor: 0.0
+class_weights: equal
+optimizer: thor
+momentum: 0.0
+nesterov: false
+weight_decay: 0.0001
+no_decay:
+- biases
+- norms
+- declared
+layer_decay: null
+schedule: cosine
+warmup_epochs: 0.5
+warmup_overlaps: false
+min_lr: 0.0
+lr_epoch_stair: false
+milestones:
+- 30
+- 60
+- 90
+- 120
+decay_rate: 0.1
+power: 2.0
+warmup_start_lr: 0.0
+thor:
+  damping: 0.003
+  damping_decay: 1.0
+  refresh_steps: 10
+  block_size: 2
+  factor_decay: 0.9
+  kl_clip: 0.001
+  invert_above: 0.01
+  freeze_below: 0.0
+decay_epochs: 70
