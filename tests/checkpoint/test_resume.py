@@ -1,18 +1,13 @@
 """A run that is stopped and started again is the run that was never stopped."""
 
-import dataclasses
-import shutil
-from pathlib import Path
-
 import pytest
 import torch
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import truestep as ts
-from support import jobs, stateful_jobs, tiny
-from support.jobs import Job
-from support.tiny import assert_identical, assert_near, batches, mlp, snapshot, trainer_for
+from support import tiny
+from support.tiny import assert_identical, batches, mlp, snapshot, trainer_for
 from truestep.checkpoint import read_weights
 
 SCHEDULES = {
@@ -172,28 +167,3 @@ def test_trainable_only_leaves_frozen_weights_out_and_checks_them(tmp_path):
     with pytest.raises(ts.CheckpointError, match=r"frozen weight '0\.weight'"):
         tune("broken", 2, seed=1)
     assert_identical(tune("broken", 2), tune("whole", 2))
-
-
-def test_a_checkpoint_with_a_measured_count_resumes_with_its_own_seed(tmp_path):
-    """It was saved after step 3, by a release whose seed was 0 whatever the script had set."""
-    saved = Path(__file__).parent / "format-1/measured-count"
-    resumed = stateful_jobs.with_a_measured_count(shutil.copytree(saved, tmp_path / "run"))
-    assert_near(resumed, stateful_jobs.with_a_measured_count(seed=0))
-    assert not torch.allclose(resumed["4.bias"], stateful_jobs.with_a_measured_count()["4.bias"])
-
-
-@pytest.mark.parametrize("name", ["one-process", "sharded", "local-sgd"])
-def test_checkpoints_of_format_1_resume(name, tmp_path):
-    """Each was saved after step 4 of this job, the last two on two ranks."""
-    folder = shutil.copytree(Path(__file__).parent / "format-1" / name, tmp_path / name)
-    job = Job(optimizer="AdamW", epochs=1)
-    resumed = jobs.train_one(dataclasses.replace(job, checkpoint={"directory": folder}))
-    expected = jobs.train_one(job)
-    assert resumed["seen"] == expected["seen"][8:]
-    if name == "local-sgd":
-        assert resumed["scores"][0]["loss"] == pytest.approx(
-            expected["scores"][0]["loss"], abs=0.02
-        )
-    else:
-        assert_near(resumed["weights"], expected["weights"])
-        assert_near(resumed["ema"], expected["ema"])

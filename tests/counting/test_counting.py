@@ -233,26 +233,6 @@ def test_a_declared_count_of_samples_that_rests_on_a_guess_is_warned_of():
         trainer_for(tagger(), loss=objective).step(batch, batch)
 
 
-def test_a_stream_resumes_from_a_cursor_that_counted_the_first_tensor():
-    """Format 1 has such cursors: to them, a dataclass was one sample."""
-
-    def build():
-        objective = ts.Objective(lambda n, b: F.cross_entropy(n(b.nodes), b.y))
-        return trainer_for(mlp(), loss=objective)
-
-    data = [Graph(x, x, y) for x, y in batches(5)]
-    whole, first, second, third = build(), build(), build(), build()
-    whole.train(1, data)
-    first.train(1, data, max_steps=2)
-    state = copy.deepcopy(first.state_dict())
-    state["progress"]["cursor"] = {"samples": 2}
-    second.load_state_dict(state)
-    second.train(1, data, max_steps=3)
-    third.load_state_dict(second.state_dict())
-    third.train(1, data)
-    assert_identical(snapshot(third), snapshot(whole))
-
-
 def test_a_late_count_needs_no_second_pass_and_keeps_the_usable_scale():
     def skips(objective, *steps):
         torch.manual_seed(0)

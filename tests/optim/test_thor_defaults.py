@@ -6,17 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
 
 import truestep as ts
-from support import released_thor
 from support.command import truestep
 from support.picture_folders import write_splits
 from truestep.recipes.config.yaml_file import read_yaml
 
-RELEASED = Path(__file__).parent / "thor_v1"
+RELEASED = Path(__file__).parents[1] / "migrations/checkpoints/37e05b0/thor"
 
 
 @pytest.fixture(autouse=True)
@@ -116,14 +114,6 @@ def test_a_step_that_raises_after_a_refresh_leaves_the_old_factors(monkeypatch):
     with pytest.raises(ZeroDivisionError):
         trainer.step((3 * x, x[:, :3].argmin(1)))
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
-
-
-def test_a_released_checkpoint_goes_on_as_the_release_did_through_two_resumes(tmp_path):
-    folder = shutil.copytree(RELEASED / "checkpoints", tmp_path / "checkpoints")
-    released_thor.train(folder, 15)
-    expected = load_file(RELEASED / "weights-25.safetensors")
-    # Products round differently on another processor, and inversion magnifies that.
-    torch.testing.assert_close(released_thor.train(folder, 25), expected, rtol=1e-3, atol=1e-5)
 
 
 def test_its_first_command_leaves_a_released_run_its_values(tmp_path):

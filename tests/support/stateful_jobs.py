@@ -327,7 +327,7 @@ def with_buffers(folder):
 
 
 def with_a_measured_count(folder=None, until=None, **options):
-    """The job of `checkpoint/format-1/measured-count`, whose script seeds PyTorch with 3."""
+    """The job of the fixture `c91c449/measured-count`, whose script seeds PyTorch with 3."""
     torch.manual_seed(3)
     images = [nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, 3, (1, 2)), nn.Flatten()]
     network = nn.Sequential(*images, nn.Dropout(0.2), nn.Linear(12, tiny.CLASSES))

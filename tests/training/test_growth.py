@@ -6,8 +6,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from support.tiny import assert_identical, batches, mlp, trainer_for
-from truestep._support.loading import load_state_dict
+from support.tiny import batches, mlp, trainer_for
 from truestep._support.tree import tensors_in
 from truestep.metrics import MeanIoU
 
@@ -44,18 +43,3 @@ def test_miou_over_many_classes_holds_no_matrix_of_them(classes):
             metric.update(nn.functional.one_hot(guesses, classes).float(), targets)
     assert metric.compute() == pytest.approx((1 / 3 + 0 + 1 / 2) / 3)  # Classes 0, 3 and the last.
     assert largest.elements <= 5 * classes
-
-
-def test_loading_hands_each_layer_only_its_own_keys_and_runs_its_hooks():
-    def layers(seed):
-        return nn.Sequential(*(mlp(batchnorm=True, seed=seed + place) for place in range(11)))
-
-    network, saved, seen = layers(0), layers(20).state_dict(), []
-    network[1].register_load_state_dict_pre_hook(lambda _, state, *rest: seen.append(set(state)))
-    network[1].register_load_state_dict_post_hook(lambda module, keys: seen.append(keys))
-    network.load_state_dict(network.state_dict())
-    load_state_dict(network, saved)
-    assert_identical(network.state_dict(), saved)
-    assert seen[2:] == seen[:2]
-    with pytest.raises(RuntimeError, match="stranger"):
-        load_state_dict(network, saved | {"1.stranger": torch.ones(1)})

@@ -122,16 +122,7 @@ def test_changing_the_settings_changes_nothing():
     assert edited.state_dict()["settings"] == plain.settings
 
 
-@pytest.mark.parametrize(
-    "written",
-    [
-        "DynamicLossScale(initial=8, growth_factor=2, growth_interval=2, backoff_factor=0.5, "
-        "backoff_after=1)",
-        "DynamicLossScale(initial=np.float64(8.0), growth_interval=2)",
-    ],
-    ids=["whole numbers", "a NumPy number, and arguments left at their defaults"],
-)
-def test_resume_compares_the_values_of_options(written, caplog):
+def test_resume_compares_the_values_of_options(caplog):
     def build(initial=8.0):
         scale = ts.DynamicLossScale(initial, growth_interval=2)
         return trainer_for(mlp(), loss_scale=scale, clip_grad=[ts.ClipNorm(np.float32(1))])
@@ -139,7 +130,8 @@ def test_resume_compares_the_values_of_options(written, caplog):
     first, same, other = build(), build(), build(4.0)
     first.train(1, batches(4))
     state = copy.deepcopy(first.state_dict())
-    state["settings"] |= {"loss_scale": written, "clip_grad": ["ClipNorm(limit=1)"]}
+    assert state["settings"]["clip_grad"] == [{"class": "ClipNorm", "arguments": {"limit": 1}}]
+    state["settings"]["loss_scale"]["arguments"] = {"initial": 8, "growth_interval": 2}
     same.load_state_dict(state)
     assert not caplog.text
     assert same.step(*batches(1)).loss_scale == 32

@@ -52,7 +52,7 @@ class SavedState:
 
     def own_table(self, key: str) -> dict[str, Any]:
         """This rank's "own_<key>", in which None stands for the value that rank 0 has in `key`."""
-        common = self.entries.get(key, {})
+        common = self.entries[key]
         own = self.entries.get(f"own_{key}", common)
         return {name: common[name] if value is None else value for name, value in own.items()}
 
@@ -65,8 +65,8 @@ class SavedState:
 class Stateful:
     """A part with state that affects a later step. It overrides the methods that it needs.
 
-    The keys that it saves under are its own, and belong to the checkpoint format. A key that an
-    earlier release did not write must be read with a default.
+    The keys that it saves under belong to the checkpoint format. A new key that is always written
+    needs a new format version, with a migration in `truestep.migrations`.
     """
 
     def shared_state(self) -> dict[str, Any]:

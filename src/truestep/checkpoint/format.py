@@ -15,8 +15,13 @@ from truestep._support.shards import Box, Cut, box_of, first_holder, first_holde
 from truestep.checkpoint.storage.base import Storage
 from truestep.checkpoint.tree import decode
 from truestep.errors import CheckpointError
+from truestep.migrations.checkpoints import (
+    FORMAT,
+    migrate_manifest,
+    migrate_state,
+    require_known_format,
+)
 
-FORMAT = 1
 MANIFEST = "manifest.json"
 MOST_MANIFEST_BYTES = 2**24
 COMMON = "state"
@@ -59,14 +64,11 @@ def read_manifest(folder: Storage) -> dict[str, Any]:
     except (ValueError, RecursionError):
         raise Damaged(f"{path} is cut or changed: it is not JSON") from None
     version = manifest.get("format") if isinstance(manifest, dict) else None
-    if isinstance(version, int) and version > FORMAT:
-        raise CheckpointError(
-            f"{folder} has checkpoint format {version}, which is newer than this truestep reads "
-            f"(format {FORMAT}). Upgrade truestep."
-        )
-    if version != FORMAT or manifest.get("sha256") != _hash_manifest(manifest):
+    if isinstance(version, int):
+        require_known_format(version, folder)
+    if not isinstance(version, int) or manifest.get("sha256") != _hash_manifest(manifest):
         raise Damaged(f"{path} has changed: its checksum is wrong")
-    return manifest
+    return migrate_manifest(manifest)
 
 
 class Reader:
@@ -90,7 +92,7 @@ class Reader:
         state = self._decode(COMMON)
         if f"{rank_part(rank)}.json" in self.manifest["files"]:
             state["own"] = self._decode(rank_part(rank))
-        return state
+        return migrate_state(state)
 
     def _decode(self, part: str) -> Any:
         tree = json.loads(self._file(f"{part}.json"))

@@ -102,7 +102,7 @@ class Store:
         """How many of its tensors hold a NaN or an infinity. None, if its manifest is damaged."""
         if step not in self._not_finite:
             try:
-                self._not_finite[step] = read_manifest(self.folder(step)).get("not_finite", 0)
+                self._not_finite[step] = read_manifest(self.folder(step))["not_finite"]
             except CheckpointError:
                 self._not_finite[step] = None
         return self._not_finite[step]

@@ -20,6 +20,7 @@ from truestep._support.private import is_sharded, local, sparse_indices, sparse_
 from truestep._support.quantised import SavedParts, is_quantised, plain_parts
 from truestep._support.shards import Cut, cuts_of, first_holder
 from truestep.errors import CheckpointError
+from truestep.migrations.checkpoints import RETIRED_KINDS
 
 TAG = "$"
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -203,8 +204,6 @@ def decode(node: Any, tensor: Callable[[str], Tensor], shards: Callable[..., Any
                 return walk(node["of"]).numpy().copy()
             case "quantised":
                 return SavedParts(node["shape"], walk(node["dtype"]), walk(node["of"]))
-            case "sparse":
-                return walk(node["of"]).to_sparse(node["dims"])
             case "sparse parts":
                 return _sparse(node, walk(node["of"]))
             case kind if kind in _FROM_PARTS:
@@ -217,6 +216,8 @@ def decode(node: Any, tensor: Callable[[str], Tensor], shards: Callable[..., Any
                 return dtype
             case kind if kind in _COLLECTIONS:
                 return _COLLECTIONS[kind](walk(node["items"]))
+            case kind if kind in RETIRED_KINDS:
+                return RETIRED_KINDS[kind](node, walk(node["of"]))
         raise CheckpointError(f"The checkpoint holds a value of the unknown kind {node[TAG]!r}.")
 
     return walk(node)

@@ -27,32 +27,29 @@ class Fetcher(Dataset[Any]):
 
     Attributes:
         epoch: The one that the dataset was last told of. Persistent workers must do that anew.
-        is_shallow: Whether to leave alone what the dataset holds: see `DataMemory`.
     """
 
     def __init__(self, loader: DataLoader[Any], dataset: Any, spec: ShardSpec) -> None:
         self.users_dataset = _without_transform(loader.dataset, dataset)
         self._dataset, self._spec = dataset, spec.for_workers()
         self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
-        self.epoch, self.is_shallow = 0, False
+        self.epoch = 0
         self._generators: list[Any] | None = None
 
-    def begin(self, epoch: int, is_shallow: bool) -> None:
-        self.epoch, self.is_shallow, self._generators = epoch, is_shallow, None
+    def begin(self, epoch: int) -> None:
+        self.epoch, self._generators = epoch, None
 
     def __getitem__(self, request: BatchRequest) -> Any:
         if request.epoch != self.epoch and get_worker_info() is not None:
-            takers = epoch_takers([self.users_dataset], behind_wrappers=not self.is_shallow)
-            set_epoch_of(takers, request.epoch, self._spec.seed)
-            self.begin(request.epoch, self.is_shallow)
+            set_epoch_of(epoch_takers([self.users_dataset]), request.epoch, self._spec.seed)
+            self.begin(request.epoch)
         samples = self.samples_of(request)
         self._spec.seeds("collate", request.epoch).apply(request.first_place)
         return self._collate(samples if self._batched else samples[0])
 
     def samples_of(self, request: BatchRequest) -> Any:
         if self._generators is None:
-            found = {} if self.is_shallow else generators_in(self._dataset)
-            self._generators = list(found.values())
+            self._generators = list(generators_in(self._dataset).values())
         seeds = self._spec.seeds("sample", request.epoch)
         own = [
             (generator, self._spec.seeds("generator", request.epoch, number))

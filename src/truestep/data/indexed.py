@@ -111,7 +111,7 @@ class IndexedSource(BatchSource):
         if self.spec.training:
             self._memory.keep_open(self.ordered_by, epoch, order)
             self._drawn = epoch, order
-        self._fetcher.begin(epoch, self._memory.is_shallow)
+        self._fetcher.begin(epoch)
         return order
 
     @contextlib.contextmanager

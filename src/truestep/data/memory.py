@@ -22,13 +22,11 @@ class DataMemory(Stateful):
     """Follows the training data through its passes, over all calls of `train`.
 
     Attributes:
-        is_shallow: For a run that release 0.1 began, which didn't reach into the data.
         told: The parts whose `set_epoch` training has called, and its latest epoch.
     """
 
     def __init__(self) -> None:
         self.record: Record | None = None
-        self.is_shallow = False
         self.told: tuple[list[Any], int] = [], 0
         self._epochs: Epochs | None = None
         self._as_given: Snapshot | None = None
@@ -166,16 +164,15 @@ class DataMemory(Stateful):
 
     def shared_state(self) -> dict[str, Any]:
         record = {} if self._is_own else self._saved()
-        return {"data": {"is_shallow": self.is_shallow, "record": record}}
+        return {"data": {"record": record}}
 
     def rank_state(self) -> dict[str, Any]:
         return {"own_data": self._saved()} if self._is_own else {}
 
     def restore(self, saved: SavedState) -> None:
-        shared = saved.entries.get("data", {"is_shallow": True, "record": {}})
-        fields = saved.entries.get("own_data", shared["record"])
+        fields = saved.entries.get("own_data", saved.entries["data"]["record"])
         self.record = Record(**fields).copy() if fields else None
-        self.is_shallow, self._is_own = shared["is_shallow"], "own_data" in saved.entries
+        self._is_own = "own_data" in saved.entries
         if self.record and "seed" in saved.changed_options:
             self.record.fingerprints.clear()
         self._finished_with, self._has_warned = None, False

@@ -1,15 +1,13 @@
 """Batches that come ready made: from a list, an iterator, or a loader of the user's own kind."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from truestep._support.loaders import renew_workers
 from truestep._support.samples import CannotSplit, count_samples, take_samples
-from truestep._support.tree import leaves_in
 from truestep.data.fingerprints import is_milestone, quick_fingerprint
 from truestep.data.memory import DataMemory
 from truestep.data.parts import parts_of
@@ -67,7 +65,7 @@ class ReadyBatchesSource(StreamSource):
             start, size, _ = step[0]
             if self.spec.training and is_milestone(start, reading.place):
                 order = [start, size, quick_fingerprint(step[0].item)]
-            after = {"samples": reading.place, "of_all_parts": True, "order": order}
+            after = {"samples": reading.place, "order": order}
             length, least = (
                 self._length(),
                 size_of_step if self._drop_last and not by_samples else 1,
@@ -103,15 +101,14 @@ class ReadyBatchesSource(StreamSource):
     def _after(self, epoch: int, cursor: Cursor) -> tuple[int, int, Iterator[Any]]:
         """How many samples and whole batches lie before the cursor, and the batches after it."""
         batches, order = self._whole_pass(epoch, cursor), cursor.get("order")
-        length_of = count_samples if cursor.get("of_all_parts") else _length_of_first_tensor
         left, passed, count = cursor.get("samples", 0), 0, 0
         while left and (batch := next(batches, None)) is not None:
-            size = length_of(batch)
+            size = count_samples(batch)
             if order and order[:2] == [passed, size] and order[2] != quick_fingerprint(batch):
                 self._memory.warn_of_other_order(epoch)
             if left < size:  # The batch size has changed.
                 return passed + left, count, itertools.chain([_rest_of(batch, size, left)], batches)
-            left, passed, count = left - size, passed + count_samples(batch), count + 1
+            left, passed, count = left - size, passed + size, count + 1
         if left:
             self._memory.warn_of_other_order(epoch)
         return passed, count, batches
@@ -125,9 +122,3 @@ def _rest_of(batch: Any, size: int, start: int) -> Any:
             "The run stopped inside what is now one batch, and that can't be split into "
             "its samples. Finish that epoch with the same batches."
         ) from None
-
-
-def _length_of_first_tensor(batch: Any) -> int:
-    """How a cursor without "of_all_parts" has counted a batch's samples."""
-    leaves = leaves_in(batch, lambda value: not isinstance(value, list | tuple | Mapping))
-    return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)

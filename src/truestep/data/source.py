@@ -181,7 +181,7 @@ class BatchSource:
         return [self.ordered_by]
 
     def _epoch_takers(self) -> list[Any]:
-        return epoch_takers(self._outer_parts(), behind_wrappers=not self._memory.is_shallow)
+        return epoch_takers(self._outer_parts())
 
     def _set_epoch(self, epoch: int) -> None:
         set_epoch_of(self._epoch_takers(), epoch, self.spec.seed)

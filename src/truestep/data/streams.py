@@ -134,9 +134,7 @@ class IterableSource(StreamSource):
     def _batches_of_workers(self, streams: "_WorkerStreams") -> Iterator[tuple[Any, int, Cursor]]:
         """New workers read each epoch. In place of persistent ones, they pass their states on."""
         epoch, record = streams.epoch, self._memory.record
-        goes_on = (
-            self.spec.training and self._loader.persistent_workers and not self._memory.is_shallow
-        )
+        goes_on = self.spec.training and self._loader.persistent_workers
         if record and goes_on:
             states = record.worker_states.get(epoch, [])
             streams.states = states if len(states) == self._workers else [{}] * self._workers

@@ -198,7 +198,7 @@ class WeightMatching:
         for name, ours in self._targets.items():
             if name in self.tensors or name in self._unset or name in self._report.mismatched:
                 continue
-            # Files of earlier releases, and safetensors, hold no extra state that is no tensor.
+            # Extra state that is not a tensor is optional, since safetensors can't hold it.
             if id(ours) in loaded or not isinstance(ours, Tensor):
                 continue
             if self.family.absent_biases and re.fullmatch(self.family.absent_biases, _unwrap(name)):

@@ -118,7 +118,7 @@ class MatchedWeights:
                 )
             state = read_state(folder)
             weights, frozen = weights_in(state, folder, ema), list(state.get("frozen", ()))
-            reshaped = state.get("reshaped_buffers", [])
+            reshaped = state["reshaped_buffers"] or []
             file, ema = WeightFile("truestep", weights, frozen=frozen, reshaped=reshaped), False
         self._network, self.file, self.report = network, file, WeightReport(place, file.format)
         self.matching = WeightMatching(network, file, self.report, ema)

@@ -198,7 +198,7 @@ class MemoryFormat(Stateful):
         self.restore_weights()
         if not {"channels_last", "amp_level"} & saved.changed_options.keys():
             self.tuned &= saved.entries["channels_last"]
-            self.is_checked = saved.entries.get("channels_last_is_checked", False)
+            self.is_checked = saved.entries["channels_last_is_checked"]
 
 
 def in_usual_format(outputs: Any) -> Any:

@@ -40,8 +40,8 @@ class SavedWeights(Stateful):
 
     def changes(self, saved: SavedState) -> Iterable[Change]:
         network, then, now = self._network, saved.entries["network"], self._network.state_dict()
-        # Earlier releases did not list them.
-        reshaped = {*saved.entries.get("reshaped_buffers", then), *self._reshaped_buffers()}
+        listed = saved.entries["reshaped_buffers"]  # None allows any buffer another shape.
+        reshaped = {*(then if listed is None else listed), *self._reshaped_buffers()}
         for key in dict.fromkeys([*now, *then]):
             if (difference := _difference(key, then, now)) is None:
                 continue
@@ -51,7 +51,7 @@ class SavedWeights(Stateful):
         return ()
 
     def restore(self, saved: SavedState) -> None:
-        self._reshaped |= set(saved.entries.get("reshaped_buffers", ()))
+        self._reshaped |= set(saved.entries["reshaped_buffers"] or ())
         live = self._network.state_dict()
         load_values(self._network, dict.fromkeys(live) | saved.placed("network", like=live))
         load_values(self._loss, saved.placed("loss", like={}), strict=False)

@@ -83,7 +83,7 @@ class Masters(Stateful):
 
     def restore(self, saved: SavedState) -> None:
         parameters = dict(self._model.named_parameters())
-        self.adopt({parameters[name] for name in saved.entries["masters"] or ()})
+        self.adopt({parameters[name] for name in saved.entries["masters"]})
         for name, value in saved.placed("masters", parameters).items():
             if parameters[name] in self.of:
                 self.of[parameters[name]].copy_(value)

@@ -153,9 +153,7 @@ class Precision(Stateful):
 
     def restore(self, saved: SavedState) -> None:
         if not {"amp_casting", "amp_level", "amp_dtype"} & saved.changed_options.keys():
-            # A state without the entry was made by rules, which only "native" overrides.
-            was_native = saved.entries.get("native_casting", self._asked == "native")
-            self.is_native = self._starts_native and was_native
+            self.is_native = self._starts_native and saved.entries["native_casting"]
 
     def _choose_native(self, listed: list[Match]) -> bool:
         wanted = self._device.casts_natively if self._asked == "auto" else self._asked == "native"

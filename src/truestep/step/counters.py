@@ -66,7 +66,7 @@ class SkipCounts(Stateful):
 
     def restore(self, saved: SavedState) -> None:
         for field in dataclasses.fields(self):
-            setattr(self, field.name, saved.entries["ledger"].get(field.name, field.default))
+            setattr(self, field.name, saved.entries["ledger"][field.name])
 
 
 class StepCounters(SkipCounts):
@@ -173,7 +173,7 @@ class StepCounters(SkipCounts):
         return {"ledger": super().shared_state()["ledger"] | more}
 
     def changes(self, saved: SavedState) -> Iterable[Change]:
-        then, now = saved.entries["ledger"].get("phases", []), list(filter(None, self.of_phase))
+        then, now = saved.entries["ledger"]["phases"], list(filter(None, self.of_phase))
         if sorted(then) != sorted(now):
             raise CheckpointError(
                 f"its phases are {then or 'none'}, and this run's {now or 'none'}"

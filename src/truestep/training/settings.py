@@ -1,7 +1,7 @@
-"""The resolved options: as plain values for people and files, and compared on resume."""
+"""The trainer's resolved options: shown as text, stored as plain values, compared on resume."""
 
-import ast
 import dataclasses
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,88 +9,74 @@ import numpy as np
 
 from truestep._support.stateful import Change, SavedState, Stateful
 
-_BEFORE_THEY_WERE_SAVED = {"tensor_parallel_size": 1, "samples_per_step": None}
-
 
 class Settings(Stateful):
-    """What the options came to, once "auto" was decided.
+    """The options of `create_trainer`, after each "auto" that can be decided has been.
+
+    A checkpoint stores an option object, such as `EMA(decay=0.9)`, as
+    `{"class": "EMA", "arguments": {"decay": 0.9, ...}}`.
 
     Attributes:
-        values: By name. An option object, such as `EMA(...)`, is the object itself.
+        values: The options by name. An option object is held as the object itself.
     """
 
     def __init__(self, values: dict[str, Any]) -> None:
         self.values = values
 
     def plain(self) -> dict[str, Any]:
-        """The values, with each option object written as the call that makes it."""
-        return {name: _written(value) for name, value in self.values.items()}
+        """Return the values for people to read, with each option object as the text of a call."""
+        return {name: _shown(_stored(value)) for name, value in self.values.items()}
 
     def changed_since(self, saved: Mapping[str, Any]) -> dict[str, Change]:
-        """By name, the values that differ from those in an earlier `plain()`."""
-        saved = {**_BEFORE_THEY_WERE_SAVED, **saved}
+        """Return, by name, the options whose values differ from a checkpoint's "settings"."""
         return {
-            name: Change(name, saved[name], _written(value))
+            name: Change(name, _shown(saved[name]), _shown(_stored(value)))
             for name, value in self.values.items()
-            if name in saved and not _same(saved[name], value)
+            if name in saved and not _is_same(saved[name], value)
         }
 
     def shared_state(self) -> dict[str, Any]:
-        return {"settings": self.plain()}
+        return {"settings": {name: _stored(value) for name, value in self.values.items()}}
 
     def changes(self, saved: SavedState) -> Iterable[Change]:
         return saved.changed_options.values()
 
 
-def _written(value: Any) -> Any:
+def _stored(value: Any) -> Any:
+    """Return an option's value as numbers, text, lists and dicts."""
     if dataclasses.is_dataclass(value):
-        arguments = ", ".join(f"{name}={item!r}" for name, item in _arguments(value).items())
-        return f"{type(value).__name__}({arguments})"
-    return list(map(_written, value)) if isinstance(value, list) else value
-
-
-def _arguments(option: Any) -> dict[str, Any]:
-    return {f.name: _builtin(getattr(option, f.name)) for f in dataclasses.fields(option)}
-
-
-def _builtin(value: Any) -> Any:
+        arguments = {f.name: _stored(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {"class": type(value).__name__, "arguments": arguments}
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if isinstance(value, Sequence) and not isinstance(value, str):
-        return list(map(_builtin, value))
-    if isinstance(value, Mapping):  # A plan of split layers.
-        return {k: v if isinstance(v, str) else type(v).__name__ for k, v in value.items()}
-    if dataclasses.is_dataclass(value):
-        return _written(value)
+        return list(map(_stored, value))
+    if isinstance(value, Mapping):  # A tensor-parallel plan's styles are stored by class name.
+        return {
+            key: _stored(item) if isinstance(item, str | numbers.Number) else type(item).__name__
+            for key, item in value.items()
+        }
     return value
 
 
-def _same(written: Any, value: Any) -> bool:
-    """Compares values, so that 1 equals 1.0, and an argument added since has its default."""
-    if isinstance(value, list) and isinstance(written, list):
-        return len(written) == len(value) and all(map(_same, written, value))
-    if not dataclasses.is_dataclass(value):
-        return written == value
-    if not (isinstance(written, str) and written.startswith(f"{type(value).__name__}(")):
-        return False
-    defaults = {field.name: field.default for field in dataclasses.fields(value)}
-    try:
-        return defaults | _read_arguments(written) == _arguments(value)
-    except (SyntaxError, ValueError):
-        return False
+def _shown(stored: Any) -> Any:
+    match stored:
+        case {"class": name, "arguments": dict(arguments)}:
+            return f"{name}({', '.join(f'{key}={_shown(v)!r}' for key, v in arguments.items())})"
+        case list():
+            return list(map(_shown, stored))
+    return stored
 
 
-def _read_arguments(call: str) -> dict[Any, Any]:
-    """The keyword arguments in the text of a call. It is parsed, and never run."""
-    match ast.parse(call, mode="eval").body:
-        case ast.Call(keywords=keywords):
-            return {keyword.arg: _builtin(_literal(keyword.value)) for keyword in keywords}
-    raise ValueError(call)
-
-
-def _literal(node: ast.expr) -> Any:
-    match node:
-        # Checkpoints may hold a NumPy number as `np.float64(0.9)`.
-        case ast.Call(func=ast.Attribute(value=ast.Name(id="np")), args=[number]):
-            return ast.literal_eval(number)
-    return ast.literal_eval(node)
+def _is_same(stored: Any, value: Any) -> bool:
+    """Return whether `stored` describes `value`. As in a call, an omitted argument is default."""
+    match stored:
+        case {"class": name, "arguments": dict(arguments)} if name == type(value).__name__:
+            given = {f.name: _stored(f.default) for f in dataclasses.fields(value)} | arguments
+            return all(
+                hasattr(value, key) and _is_same(item, getattr(value, key))
+                for key, item in given.items()
+            )
+        case list() if isinstance(value, list):
+            return len(stored) == len(value) and all(map(_is_same, stored, value))
+    return stored == _stored(value)

@@ -10,6 +10,7 @@ import torch
 from truestep._support.stateful import SavedState, Stateful
 from truestep.devices.randomness import RunSeed
 from truestep.errors import CheckpointError
+from truestep.migrations.checkpoints import FORMAT, migrate_state
 from truestep.parallel.engine import Engine
 from truestep.training.settings import Settings
 
@@ -36,7 +37,7 @@ class TrainerState:
         self._parts, self._settings, self._engine = [*parts, settings], settings, engine
 
     def capture(self) -> dict[str, Any]:
-        shared: dict[str, Any] = {}
+        shared: dict[str, Any] = {"format": FORMAT}
         own: dict[str, Any] = {}
         for part in self._parts:
             replica = part.replica_state()
@@ -49,6 +50,7 @@ class TrainerState:
     @torch.no_grad()
     def restore(self, state: Mapping[str, Any]) -> None:
         """Take on a state. If it must be refused, nothing has been changed."""
+        state = migrate_state(state)  # The user may have kept a `state_dict()` with torch.save.
         changed = self._settings.changed_since(state["settings"])
         if self._open_seed is not None:
             changed.pop("seed", None)
@@ -67,6 +69,8 @@ class TrainerState:
             logger.warning(
                 "Changed since the checkpoint, and applied: %s was %r and is now %r.", *change
             )
+        for notice in state.get("notices", ()) if self._engine.ranks.rank == 0 else ():
+            logger.warning("%s", notice)
         if self._open_seed is not None:
             self._open_seed.value = self._settings.values["seed"] = state["settings"]["seed"]
         for part in self._parts:

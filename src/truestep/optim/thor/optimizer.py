@@ -15,13 +15,11 @@ from truestep._support import private, shards
 from truestep._support.checks import check_count, check_number
 from truestep._support.private import is_sharded
 from truestep.errors import InputError
+from truestep.migrations.checkpoints import migrate_thor_state
 from truestep.optim.thor.factors import Curvature, damped_trace
 from truestep.optim.thor.layers import find_layers
 from truestep.optim.thor.recorder import FactorRecorder, full_precision
 from truestep.optim.thor.rules import PublishedRule, RelativeRule
-
-_UNSAVED_KL_CLIP = 0.001
-"""The default of the releases whose states don't hold their `kl_clip`."""
 
 
 class THOR(Optimizer):
@@ -205,7 +203,7 @@ class THOR(Optimizer):
         super().load_state_dict(state_dict)
         self._restore_mean_squares(state_dict)
         if self.kl_clip == "auto":
-            self.kl_clip = state_dict.get("kl_clip", _UNSAVED_KL_CLIP)
+            self.kl_clip = migrate_thor_state(state_dict)["kl_clip"]
         self._updates, self._curvatures = state_dict["updates"], curvatures
         self._recorder.sums.clear()
         self._choose_watched_layers()
