@@ -1,4 +1,4 @@
-"""From a path to named tensors, for each kind of weight file."""
+"""Readers that turn each kind of weight file into a flat mapping of names to tensors."""
 
 import json
 import pickle
@@ -14,7 +14,7 @@ import safetensors
 import torch
 
 from truestep.errors import InputError
-from truestep.interop.faults import Damaged, reading
+from truestep.interop.faults import DamagedFileError, reading
 from truestep.interop.mindspore_ckpt import read_ckpt
 from truestep.interop.numpy_pickle import read_numpy_pickle
 
@@ -26,18 +26,26 @@ EMA_PREFIX = "ema."
 
 @dataclass
 class WeightFile:
-    """The entries of a weight file, by name. Those of an EMA of the weights start with `ema.`."""
+    """The content of a weight file, in a form that is the same for every format.
+
+    Attributes:
+        entries: The file's tensors and other values, by name. The names of an EMA of the weights
+            start with `ema.`.
+        metadata: The text metadata of a safetensors file.
+        frozen: The names of the weights that a `trainable_only` checkpoint has left out.
+        reshaped: The names of the buffers that were resized, or first set, during the run that
+            wrote the checkpoint. They may have any shape.
+    """
 
     format: Literal["truestep", "safetensors", "PyTorch", "MindSpore", "Paddle"]
     entries: Mapping[str, Any]
     metadata: dict[str, str] = field(default_factory=dict)
     frozen: list[str] = field(default_factory=list)
-    """The weights that a `trainable_only` checkpoint has left out."""
     reshaped: list[str] = field(default_factory=list)
-    """The buffers that a checkpoint's run gave another shape, or set for the first time."""
 
 
 def read_weight_file(path: Path) -> WeightFile:
+    """Read a single weight file, whose format is told from its suffix and first bytes."""
     if path.suffix == ".safetensors":
         return _read_safetensors(path)
     if path.name.endswith(".safetensors.index.json"):
@@ -57,17 +65,18 @@ def read_weight_file(path: Path) -> WeightFile:
 
 
 def read_pretrained_folder(folder: Path) -> WeightFile | None:
-    """What Hugging Face's `save_pretrained` writes. None for any other folder."""
+    """Read a folder from Hugging Face's `save_pretrained`. Return None for any other folder."""
     paths = (folder / name for name in ("model.safetensors", "model.safetensors.index.json"))
     return next((read_weight_file(path) for path in paths if path.is_file()), None)
 
 
 def _read_index(path: Path) -> WeightFile:
+    """Read the safetensors files that a `.safetensors.index.json` file lists, as one file."""
     faults = ValueError, KeyError, TypeError, AttributeError, RecursionError
     with reading(path, "an index of safetensors", *faults):
         places = json.loads(path.read_bytes())["weight_map"]
         paths = {name: path.with_name(name) for name in places.values()}
-    files = {name: _read_safetensors(own).entries for name, own in paths.items()}
+    files = {name: _read_safetensors(part).entries for name, part in paths.items()}
     for key, name in places.items():
         if key not in files[name]:
             raise InputError(f"{path} puts {key!r} in {name}, which lacks it.")
@@ -90,7 +99,7 @@ def _read_pytorch(path: Path) -> WeightFile:
             content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except pickle.UnpicklingError as error:
             named = re.search(r"GLOBAL (\S+)", str(error))
-            raise Damaged(
+            raise DamagedFileError(
                 f"it refers to {named[1]}, and loading that could run code. Save the network's "
                 "state_dict() alone"
                 if named
@@ -107,6 +116,7 @@ def _read_pdparams(path: Path) -> WeightFile:
 
 
 def _from_paddle(value: Any) -> Any:
+    """Convert a Paddle array to a tensor. Paddle stores bfloat16 as uint16."""
     if isinstance(value, tuple) and len(value) == 2:  # (internal name, array), in a nested dict
         value = value[1]
     if not isinstance(value, np.ndarray):
@@ -116,16 +126,20 @@ def _from_paddle(value: Any) -> Any:
 
 
 def _unnest(content: Any) -> dict[str, Any]:
-    """One flat mapping, from bare weights or from a checkpoint that has them under a key."""
+    """Return a flat mapping of names to values, from a `state_dict` or a larger checkpoint.
+
+    A checkpoint's weights are found under a key such as "state_dict" or "model". The names of its
+    EMA weights get the prefix `ema.`.
+    """
     if not isinstance(content, Mapping):
-        raise Damaged(f"it holds a {type(content).__name__}, not a dict of named weights")
+        raise DamagedFileError(f"it holds a {type(content).__name__}, not a dict of named weights")
     entries = {name: value for name, value in content.items() if isinstance(name, str)}
     for keys, prefix in ((_WEIGHT_KEYS, ""), (_EMA_KEYS, EMA_PREFIX)):
         if key := next((key for key in keys if isinstance(entries.get(key), Mapping)), None):
             inner = entries.pop(key)
             if not prefix:
-                # The other top-level entries are no weights, even if they are tensors. Their names
-                # are kept, for the report.
+                # The other top-level entries are not weights, even if they are tensors. Only their
+                # names are kept, for the report.
                 entries = {k: v if k in _EMA_KEYS else None for k, v in entries.items()}
             entries |= {prefix + k: v for k, v in inner.items() if isinstance(k, str)}
     return entries

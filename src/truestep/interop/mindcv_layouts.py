@@ -12,11 +12,13 @@ class ModelFamily:
     """A family of MindCV's models, and how its weights map to timm's and torchvision's.
 
     Attributes:
-        identifying_names: Names of weights that, together, only this family's files have.
-        renames: Pairs of a pattern for MindCV's layer name, and PyTorch's name. A layer's halves
-            `_r` and `_d` map to one layer, and are joined in that order.
+        identifying_names: Weight names that occur together only in this family's files.
+        renames: Pairs of a regular expression for a layer's name in MindCV, and its name in
+            PyTorch. MindCV's DPN splits some convolutions into halves named `_r` and `_d`. Both map
+            to one layer, and are concatenated in that order.
         same_stem_pool: Whether the first max-pool needs MindSpore's padding.
-        absent_biases: A pattern for the biases that PyTorch's layers have and MindCV's lack.
+        absent_biases: A regular expression for the biases that PyTorch's layers have and MindCV's
+            lack. They are loaded as zeros.
     """
 
     identifying_names: tuple[str, ...]
@@ -25,7 +27,7 @@ class ModelFamily:
     absent_biases: str | None = None
 
     def layer_names(self, layer: str) -> Iterator[str]:
-        """The names that MindCV's `layer` may have in PyTorch."""
+        """Yield each name that the layer which MindCV calls `layer` may have in PyTorch."""
         for pattern, replacement in self.renames:
             if match := re.fullmatch(pattern, layer):
                 yield match.expand(replacement)
@@ -68,7 +70,7 @@ _UNKNOWN_FAMILY = ModelFamily(identifying_names=(), renames=())
 
 
 def recognise_family(names: Container[str]) -> ModelFamily:
-    """The family whose weights have these names."""
+    """Return the MindCV family that a file's weight names identify, or a family without rules."""
     fits = (
         family for family in _FAMILIES if all(name in names for name in family.identifying_names)
     )
@@ -76,8 +78,20 @@ def recognise_family(names: Container[str]) -> ModelFamily:
 
 
 def use_same_stem_pool(network: nn.Module) -> str | None:
-    """Pad the first max-pool on the right and bottom only, as MindSpore's "same" does for an even
-    input. Returns the layer's name, or None if it is not PyTorch's usual 3x3 pool of stride 2."""
+    """Make the first max-pool pad only on the right and at the bottom, as MindSpore's does.
+
+    That equals MindSpore's `pad_mode="same"` for inputs of even height and width. MindCV's ResNet,
+    ResNeXt and DPN weights need it, and `load_weights` calls this function for them. No
+    `state_dict` holds the change, so call it wherever such weights are loaded by other means.
+
+    Args:
+        network: The module whose first `nn.MaxPool2d` is changed in place, to `padding=0` and
+            `ceil_mode=True`.
+
+    Returns:
+        The layer's path. None, with nothing changed, if there is no max-pool, or if the first is
+        not a 3x3 pool of stride 2.
+    """
     pools = ((name, m) for name, m in network.named_modules() if isinstance(m, nn.MaxPool2d))
     name, pool = next(pools, (None, None))
     if pool is None or (pool.kernel_size, pool.stride) != (3, 2):

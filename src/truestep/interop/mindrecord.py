@@ -17,18 +17,24 @@ StrPath = str | os.PathLike[str]
 
 
 class MindRecordDataset(Dataset[dict[str, Any]]):
-    """Random access to the rows of a MindRecord dataset, in the order MindSpore reads them.
+    """A map-style dataset of the rows of MindRecord files, in the order that MindSpore reads them.
 
-    As with MindSpore's `MindDataset`, one path stands for all the shards written with that file,
-    and a list for only those named. Each needs its `.db` index beside it.
+    A row is a dict. Its values are NumPy arrays for fields with a shape, and otherwise `int`,
+    `float`, `str` or `bytes`. Only the rows' positions are kept in memory (32 bytes a row). No file
+    stays open, so the dataset works in dataloader workers under any start method.
 
-    A row is a dict: NumPy arrays for fields with a shape, and otherwise `int`, `float`, `str` or
-    `bytes`. Only the rows' positions are kept in memory (32 bytes a row), and no file stays open,
-    so the dataset works in loader workers however they are started.
+    Args:
+        path: One file, which stands for all the shards that were written with it, or a list of the
+            only shards to read, as in MindSpore's `MindDataset`. Each shard needs its `.db` index
+            beside it.
 
     Attributes:
-        schema: each field's `type`, and `shape` if it is an array.
-        files: the shards, in order.
+        schema: Maps each field's name to a dict with its `type`, and its `shape` if it is an array.
+        files: The paths of the shards, in the order of their rows.
+
+    Raises:
+        InputError: If a shard or an index is missing or damaged, or the `mindspore` extra is not
+            installed.
     """
 
     def __init__(self, path: StrPath | Sequence[StrPath]) -> None:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from truestep.errors import InputError
-from truestep.interop.faults import Damaged, import_extra, printable, reading
+from truestep.interop.faults import DamagedFileError, import_extra, printable, reading
 
 LARGEST_HEADER = 2**27  # MindSpore's own limit
 
@@ -49,7 +49,7 @@ class Shard:
         return len(self._spans)
 
     def with_siblings(self) -> list[Self]:
-        """All the shards that were written with this one."""
+        """Open and return all the shards of this shard's dataset, in order."""
         shards = []
         for number, name in enumerate(self._names):
             path = self.path.parent / name
@@ -65,6 +65,7 @@ class Shard:
         return shards
 
     def read(self, row: int) -> dict[str, Any]:
+        """Read the row at this index of the shard, as a dict of its fields."""
         import msgpack
 
         raw, blob = self._spans[row].tolist()
@@ -80,6 +81,7 @@ class Shard:
             }
 
     def _split(self, blob: bytes) -> dict[str, bytes]:
+        """Split a blob record by field. If it has several fields, each starts with its length."""
         if len(self._blob_fields) == 1:
             return {self._blob_fields[0]: blob}
         parts, end = {}, 0
@@ -88,7 +90,9 @@ class Shard:
             end = start + int.from_bytes(blob[end:start], "big")
             parts[name] = blob[start:end]
         if end != len(blob):
-            raise Damaged(f"its length fields add up to {end:,} bytes, and it has {len(blob):,}")
+            raise DamagedFileError(
+                f"its length fields add up to {end:,} bytes, and it has {len(blob):,}"
+            )
         return parts
 
 
@@ -97,10 +101,12 @@ def _read_header(path: Path) -> dict[str, Any]:
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         size = path.stat().st_size
         if not 0 < length <= min(size - _LENGTH_BYTES, LARGEST_HEADER):
-            raise Damaged(f"its header claims {length:,} bytes, in a file of {size:,}")
+            raise DamagedFileError(f"its header claims {length:,} bytes, in a file of {size:,}")
         header = json.loads(file.read(length))
     if header["version"] != "3.0":
-        raise Damaged(f"it has format version {header['version']!r}, and only '3.0' is known")
+        raise DamagedFileError(
+            f"it has format version {header['version']!r}, and only '3.0' is known"
+        )
     return header
 
 
@@ -109,25 +115,28 @@ def _check_schema(schema: dict[str, dict[str, Any]], blob_fields: list[str]) -> 
         is_blob = "shape" in field or field["type"] == "bytes"
         known = _ARRAYS if "shape" in field else (*_SCALARS, "bytes")
         if field["type"] not in known or is_blob != (name in blob_fields):
-            raise Damaged(f"its field {name!r} is of the unknown kind {field}")
+            raise DamagedFileError(f"its field {name!r} is of the unknown kind {field}")
     if not set(blob_fields) <= schema.keys():
-        raise Damaged(f"its schema lacks some of the fields {blob_fields}")
+        raise DamagedFileError(f"its schema lacks some of the fields {blob_fields}")
 
 
 def _locate_rows(path: Path, header: dict[str, Any], pages: list[dict[str, Any]]) -> np.ndarray:
-    """Where the records start and end in the file, as (rows, raw and blob, start and end)."""
+    """Return the byte offsets of each row's two records, read from the shard's `.db` index.
+
+    The shape is (rows, 2, 2): the raw and the blob record, and the start and the end of each.
+    """
     size = path.stat().st_size
     pages = sorted(pages, key=lambda page: page["page_id"])
     if [page["page_id"] for page in pages] != list(range(len(pages))):
-        raise Damaged("its header does not list every page")
+        raise DamagedFileError("its header does not list every page")
     starts = [header["header_size"] + n * header["page_size"] for n in range(len(pages))]
     used = [page["page_size"] for page in pages]
     needed = max(map(sum, zip(starts, used, strict=True)), default=0)
     if needed > size or min(starts, default=0) < 0:
-        raise Damaged(f"it is cut: its pages end at byte {needed:,}, and it has {size:,}")
+        raise DamagedFileError(f"it is cut: its pages end at byte {needed:,}, and it has {size:,}")
     rows = max((page["end_row_id"] for page in pages), default=0)
     if not 0 <= rows <= size // _LENGTH_BYTES:
-        raise Damaged(f"its header claims {rows:,} rows, in a file of {size:,} bytes")
+        raise DamagedFileError(f"its header claims {rows:,} rows, in a file of {size:,} bytes")
 
     index = path.with_name(path.name + ".db")
     if not index.is_file():
@@ -136,36 +145,44 @@ def _locate_rows(path: Path, header: dict[str, Any], pages: list[dict[str, Any]]
         page, start, end = np.moveaxis(_read_index(index, rows), -1, 0)
         inside = (page >= 0) & (start >= 0) & (start <= end) & (end - start >= _LENGTH_BYTES)
         if not inside.all() or (end > np.array(used, np.int64)[page]).any():
-            raise Damaged(f"it points outside the pages of {path.name}")
+            raise DamagedFileError(f"it points outside the pages of {path.name}")
         return np.array(starts, np.int64)[page][..., None] + np.stack([start, end], axis=-1)
 
 
 def _read_index(index: Path, rows: int) -> np.ndarray:
+    """Return the positions in a `.db` index, which must list exactly `rows` rows.
+
+    The shape is (rows, 2, 3): the raw and the blob record, and for each its page number and its
+    start and end within that page.
+    """
     # "immutable" takes no lock and writes no journal, so read-only and network folders work.
     with closing(sqlite3.connect(f"{index.resolve().as_uri()}?immutable=1", uri=True)) as database:
         kinds = database.execute("SELECT type FROM sqlite_master WHERE name = 'INDEXES'").fetchall()
         if kinds != [("table",)]:  # a query on an SQL view might never end
-            raise Damaged("it has no table INDEXES")
+            raise DamagedFileError("it has no table INDEXES")
         cursor = database.execute(f"{_POSITIONS} LIMIT ?", [rows + 1])
         positions = np.fromiter(cursor, np.dtype((np.int64, 6)))
     if len(positions) != rows:
-        raise Damaged(f"it does not list the {rows:,} rows that the file has")
+        raise DamagedFileError(f"it does not list the {rows:,} rows that the file has")
     return positions.reshape(rows, 2, 3)
 
 
 def _read_record(file: BinaryIO, start: int, end: int) -> bytes:
+    """Return the record between two byte offsets, without the length field that starts it."""
     file.seek(start)
     length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
     payload = file.read(end - start - _LENGTH_BYTES)
     if length != len(payload):
-        raise Damaged(f"a length field says {length:,} bytes, and the record has {len(payload):,}")
+        raise DamagedFileError(
+            f"a length field says {length:,} bytes, and the record has {len(payload):,}"
+        )
     return payload
 
 
 def _checked_scalar(name: str, value: Any, field: dict[str, Any]) -> int | float | str:
     kind = _SCALARS[field["type"]]
     if not isinstance(value, (int, float) if kind is float else kind):
-        raise Damaged(f"{name!r} is a {type(value).__name__} instead of {field['type']}")
+        raise DamagedFileError(f"{name!r} is a {type(value).__name__} instead of {field['type']}")
     return kind(value)
 
 
@@ -178,17 +195,23 @@ def _decode_blob(data: bytes, field: dict[str, Any]) -> bytes | np.ndarray:
 
 
 def _unpack_integers(data: bytes) -> np.ndarray:
-    """A count, then two bits for each value that give its width in bytes, then the values."""
+    """Decode MindRecord's compressed form of an integer array, to a flat int64 array.
+
+    The data has a 4-byte count, then two bits for each value that select its width (1, 2, 4 or 8
+    bytes), and then the little-endian values.
+    """
     count = int.from_bytes(data[:4], "big")
     first = 4 + (count + 3) // 4
     if first + count > len(data):
-        raise Damaged(f"an array claims {count:,} integers in {len(data):,} bytes")
+        raise DamagedFileError(f"an array claims {count:,} integers in {len(data):,} bytes")
     content = np.frombuffer(data + bytes(8), np.uint8)
     codes = content[4:first, None] >> np.array([6, 4, 2, 0]) & 3
     widths = 1 << codes.ravel()[:count]
     if first + widths.sum() != len(data):
-        raise Damaged(f"an array of {count:,} integers does not fill its {len(data):,} bytes")
-    # Read eight bytes at each value, then shift out those of its neighbours, keeping the sign.
+        raise DamagedFileError(
+            f"an array of {count:,} integers does not fill its {len(data):,} bytes"
+        )
+    # Read eight bytes at each value, then shift out the bytes of later values, keeping the sign.
     words = np.ndarray(len(data) + 1, "<i8", content, strides=(1,))[
         first + widths.cumsum() - widths
     ]

@@ -1,4 +1,4 @@
-"""MindSpore's `.ckpt` files: a run of protobuf entries, then perhaps a checksum."""
+"""A reader for MindSpore's `.ckpt` files: protobuf entries, then an optional checksum."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from truestep.interop.faults import Damaged, import_extra, reading
+from truestep.interop.faults import DamagedFileError, import_extra, reading
 
 MOST_ENTRIES = 1_000_000
 
@@ -44,7 +44,7 @@ message_type {
 
 @dataclass
 class _Value:
-    """A tensor or a string, gathered from one slice or several."""
+    """The raw bytes of one tensor or string, which a file may split over several entries."""
 
     type: str
     dims: list[int]
@@ -54,12 +54,12 @@ class _Value:
         if self.type == "str":
             return self.content.decode("utf-32-le").rstrip("\0")
         if (dtype := _DTYPES.get(self.type)) is None:
-            raise Damaged(f"{name!r} has the unknown element type {self.type[:40]!r}")
+            raise DamagedFileError(f"{name!r} has the unknown element type {self.type[:40]!r}")
         # MindSpore 1 gave a scalar the dimensions [0].
         dims = [] if self.dims == [0] and self.content else self.dims
         needed = math.prod(dims) * dtype.itemsize
         if min(dims, default=0) < 0 or len(self.content) != needed:
-            raise Damaged(
+            raise DamagedFileError(
                 f"{name!r} has {len(self.content):,} bytes, but {self.type} {dims} takes {needed:,}"
             )
         if not needed:
@@ -69,7 +69,7 @@ class _Value:
 
 
 def read_ckpt(path: Path) -> dict[str, Tensor | str]:
-    """Every tensor and string in the file, under MindSpore's names."""
+    """Return every tensor and string in a MindSpore `.ckpt` file, under MindSpore's names."""
     decode_error = import_extra("google.protobuf.message", path).DecodeError
     errors = (decode_error, UnicodeError, RuntimeError)
     with reading(path, "a MindSpore checkpoint", *errors), path.open("rb") as file:
@@ -79,16 +79,16 @@ def read_ckpt(path: Path) -> dict[str, Tensor | str]:
             # One entry at a time, as protobuf copies what it parses and refuses over 2 GiB.
             name, kind, dims, content = _parse(file, length)
             if name in values and (name != next(reversed(values)) or values[name].dims != dims):
-                raise Damaged(f"it holds {name!r} twice")
+                raise DamagedFileError(f"it holds {name!r} twice")
             values.setdefault(name, _Value(kind, dims)).content += content
             del content
         if not values:
-            raise Damaged("it is empty")
+            raise DamagedFileError("it is empty")
         return {name: value.decode(name) for name, value in values.items()}
 
 
 def _verified_end(file: BinaryIO, size: int) -> int:
-    """Where the entries end. If a checksum follows them, it must be right."""
+    """Return the byte offset at which the entries end, after verifying any checksum."""
     end = size - len(_CHECKSUM_MARK) - _CHECKSUM_BYTES
     file.seek(max(end, 0))
     trailer = file.read()
@@ -99,19 +99,24 @@ def _verified_end(file: BinaryIO, size: int) -> int:
     while block := file.read(min(2**20, end - file.tell())):
         checksum = zlib.crc32(block, checksum)
     if checksum != int.from_bytes(trailer[-_CHECKSUM_BYTES:], "big"):
-        raise Damaged("its checksum is wrong, so it has changed since it was written")
+        raise DamagedFileError("its checksum is wrong, so it has changed since it was written")
     file.seek(0)
     return end
 
 
 def _entry_lengths(file: BinaryIO, end: int) -> Iterator[int]:
-    """The length of each entry, with the file at its first byte."""
+    """Yield the length in bytes of each entry, with `file` positioned at the entry's first byte.
+
+    The caller must read the entry before asking for the next length.
+    """
     for _ in range(MOST_ENTRIES):
         start = file.tell()
         if start == end:
             return
         if file.read(1) != _ENTRY_TAG:
-            raise Damaged(f"no entry starts at byte {start:,}; it is damaged, encrypted or not one")
+            raise DamagedFileError(
+                f"no entry starts at byte {start:,}; it is damaged, encrypted or not one"
+            )
         length = 0
         for shift in range(0, 70, 7):
             byte = int.from_bytes(file.read(1))
@@ -119,26 +124,28 @@ def _entry_lengths(file: BinaryIO, end: int) -> Iterator[int]:
             if byte < 0x80:
                 break
         if not 0 < length <= end - file.tell():
-            raise Damaged(
+            raise DamagedFileError(
                 f"it is cut or damaged: the entry at byte {start:,} claims {length:,} bytes, "
                 f"and {max(end - file.tell(), 0):,} are left"
             )
         yield length
-    raise Damaged(f"it has {MOST_ENTRIES:,} entries or more")
+    raise DamagedFileError(f"it has {MOST_ENTRIES:,} entries or more")
 
 
 def _parse(file: BinaryIO, length: int) -> tuple[str, str, list[int], bytes]:
+    """Read one entry of `length` bytes, and return its name, element type, shape and raw data."""
     entry = _entry_class().FromString(file.read(length))
     name, tensor = entry.name.decode(), entry.tensor
     if entry.HasField("map_tensor"):
-        raise Damaged(f"{name!r} is a MapParameter, which has no counterpart in PyTorch")
+        raise DamagedFileError(f"{name!r} is a MapParameter, which has no counterpart in PyTorch")
     if not name or not entry.HasField("tensor") or len(tensor.dims) > 32:
-        raise Damaged(f"the entry that ends at byte {file.tell():,} is not a named tensor")
+        raise DamagedFileError(f"the entry that ends at byte {file.tell():,} is not a named tensor")
     return name, tensor.type.decode(), list(tensor.dims), tensor.content
 
 
 @functools.cache
 def _entry_class() -> Any:
+    """Build the protobuf message class of one entry from `_SCHEMA`."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
     pool = descriptor_pool.DescriptorPool()

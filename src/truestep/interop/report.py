@@ -1,4 +1,4 @@
-"""What `load_weights` did with each tensor."""
+"""The report in which `load_weights` says what it did with each tensor."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,35 +14,44 @@ Shape = tuple[int, ...]
 class WeightReport:
     """What `load_weights` did with each tensor of a file and of the network.
 
-    `str(report)` gives a summary with a few names of each kind; the fields have them all.
+    `str(report)` is a summary with a few names of each kind. The fields have all the names.
+
+    Attributes:
+        path: The file, folder or URL that was read.
+        format: "truestep", "safetensors", "PyTorch", "MindSpore" or "Paddle".
+        matched: The network's `state_dict` keys that were loaded.
+        renamed: Maps a tensor's name in the file to its key in the network, where the two differ.
+        reshaped: Maps a key of the network to what was done to make its tensor fit: it was
+            transposed, joined from two halves, reshaped or set to zero.
+        left_out: Maps each entry of the file that is not a weight to load, such as optimizer state,
+            to the reason.
+        mismatched: Maps a key of the network to `(shape in the file, shape in the network)`, where
+            the shapes differ. These tensors were not loaded.
+        missing: The network's keys that the file lacks.
+        unexpected: The file's weights that the network lacks.
+        frozen: The network's frozen weights that a `trainable_only` checkpoint does not hold. They
+            keep their present values.
+        stem_pool: The path of the max-pool layer that was given MindSpore's padding, or None. The
+            weights score worse without that padding.
     """
 
     path: Path | str
     format: str
     matched: list[str] = field(default_factory=list)
-    """The network's tensors that were loaded."""
     renamed: dict[str, str] = field(default_factory=dict)
-    """The file's name to the network's, where they differ."""
     reshaped: dict[str, str] = field(default_factory=dict)
-    """The network's name to what was done: transposed, joined, reshaped or set to zero."""
     left_out: dict[str, str] = field(default_factory=dict)
-    """The file's entries that are not weights to load, each with the reason."""
     mismatched: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
-    """The network's name to the file's shape and the network's. These were not loaded."""
     missing: list[str] = field(default_factory=list)
-    """The network's tensors that the file lacks."""
     unexpected: list[str] = field(default_factory=list)
-    """The file's weights that the network lacks."""
     frozen: list[str] = field(default_factory=list)
-    """The network's frozen weights, which a `trainable_only` checkpoint does not hold."""
     stem_pool: str | None = None
-    """The max-pool that was given MindSpore's padding, without which the weights score worse."""
 
     def problems(self) -> list[str]:
-        """A line for each way in which the file and the network disagree."""
+        """Return a line of text each for any mismatched, missing and unexpected weights."""
         shapes = [
-            f"{name} is {list(theirs)} in the file and {list(ours)} in the network"
-            for name, (theirs, ours) in self.mismatched.items()
+            f"{name} is {list(in_file)} in the file and {list(in_network)} in the network"
+            for name, (in_file, in_network) in self.mismatched.items()
         ]
         return [
             *_line("of another shape, not loaded", shapes),
@@ -75,6 +84,7 @@ class WeightReport:
 
 
 def _line(title: str, items: Iterable[str], shown: int = 4) -> list[str]:
+    """Return a list of one line with the count and the first `shown` items, or [] without items."""
     names = list(items)
     listed = ", ".join(printable(name[:200]) for name in names[:shown])
     more = f" and {len(names) - shown} more" if len(names) > shown else ""

@@ -1,4 +1,4 @@
-"""`load_weights`: any supported weight file into a network, with a report."""
+"""`load_weights`, which loads any supported weight file into a network and reports on it."""
 
 import contextlib
 import logging
@@ -23,8 +23,11 @@ from truestep.model.loading import load_values
 
 logger = logging.getLogger("truestep")
 
-# Marks a safetensors file whose weights were trained with MindSpore's padding in the stem's pool.
 SAME_STEM_POOL = {"stem_pool": "same"}
+"""The safetensors metadata that marks weights trained with MindSpore's padding in the stem's pool.
+
+`load_weights` calls `use_same_stem_pool` on the network when a file has this metadata.
+"""
 
 _HEAD_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -40,19 +43,34 @@ def load_weights(
 ) -> WeightReport:
     """Load weights into `network`, and report what was matched, renamed, reshaped and left out.
 
-    Tensors are paired by name, without wrapper prefixes such as `module.`. Optimizer entries are
-    left out, and nothing in the file is run. After an `InputError` the network is as it was.
-    MindCV's ResNet and DPN weights also set the padding of the stem's max-pool to MindSpore's.
+    Tensors are paired by name, never by order or shape. These prefixes of wrappers are ignored:
+    `module.`, `_orig_mod.`, `network.`, `model.`, `_backbone.`, and PEFT's `base_model.model.` and
+    `base_layer.`. Optimizer state in the file is left out, and no code in the file is run.
+
+    MindSpore's and Paddle's names, such as `gamma` and `_mean`, become PyTorch's, and Paddle's
+    `Linear` weights are transposed. MindCV's ResNet, ResNeXt, DPN and VGG load into timm's and
+    torchvision's networks. For the first three, the stem's max-pool is also given MindSpore's
+    padding: see `truestep.interop.use_same_stem_pool`.
 
     Args:
-        path: a truestep run, checkpoints or step folder; a safetensors or PyTorch file; a local
-            folder of Hugging Face's safetensors; a MindSpore `.ckpt`; or a Paddle `.pdparams`. It
-            may be an fsspec URL.
-        ema: load the average of the weights, which the file must then hold.
-        strict: refuse a file with missing, extra or differently shaped weights. If False, load
-            what fits and warn of the rest.
-        new_head: accept output layers of another size, which keep their present weights.
-        storage_options: for the URL's file system: its endpoint, or credentials.
+        network: The module to load into. It must not be on the `meta` device.
+        path: A local path or an fsspec URL. It may name a truestep run, its checkpoints folder or
+            one step's folder; a safetensors or PyTorch file; a local folder that Hugging Face's
+            `save_pretrained` wrote; a MindSpore `.ckpt`; or a Paddle `.pdparams`. A
+            `trainable_only` checkpoint leaves the network's frozen weights as they are.
+        ema: Load the exponential moving average of the weights, which the file must then hold.
+        strict: Refuse a file with missing, extra or differently shaped weights. False loads the
+            weights that fit, and warns about the rest.
+        new_head: Accept a file whose output layers have another number of outputs. Those layers
+            keep their present weights.
+        storage_options: Options for the URL's file system, such as its endpoint or credentials.
+
+    Returns:
+        A `WeightReport`, which prints as a summary.
+
+    Raises:
+        InputError: If the file is missing or damaged, or does not fit the network. The network is
+            then unchanged.
     """
     if any(parameter.is_meta for parameter in network.parameters()):
         raise InputError(
@@ -82,18 +100,25 @@ def load_weights(
 
 
 def other_head_width(network: nn.Module, path: Path) -> int | None:
-    """How many outputs the file's head has, if that is all in which it differs from `network`."""
+    """Return the number of outputs of the file's head, if it differs from `network`'s head.
+
+    Returns None if the heads are alike, or if the file and the network differ in anything else.
+    """
     weights = MatchedWeights(network, path, ema=False)
     matching, report = weights.matching, weights.report
-    widths = [theirs[0] for theirs, _ in report.mismatched.values() if theirs]
+    widths = [in_file[0] for in_file, _ in report.mismatched.values() if in_file]
     return widths[-1] if widths and _differs_only_in_head(matching, report) else None
 
 
 class MatchedWeights:
-    """A file's weights, paired with a network's. Making one leaves the network as it is.
+    """A file's weights, read and paired with a network's tensors, but not yet loaded.
 
     Attributes:
-        values: Under the network's keys. A large one is read only as far as it is indexed.
+        file: The file's entries, under the names that they have there.
+        matching: The pairing of those entries with the network's tensors.
+        report: What was matched, and what was not.
+        values: The weights to load, by the network's `state_dict` keys. A large tensor of a
+            truestep checkpoint is read lazily, only as far as it is indexed.
     """
 
     def __init__(
@@ -125,16 +150,16 @@ class MatchedWeights:
         self.values = self.matching.tensors
 
     def adapt_network(self) -> None:
-        """Make the changes, other than to its tensors, that these weights need."""
+        """Give the network's stem MindSpore's max-pool padding, if these weights need it."""
         is_marked = SAME_STEM_POOL.items() <= self.file.metadata.items()
         if self.matching.family.same_stem_pool or is_marked:
             self.report.stem_pool = use_same_stem_pool(self._network)
 
 
 def _download(url: str, options: Mapping[str, Any] | None) -> WeightFile | None:
-    """None, if there is no file at that URL."""
+    """Download and read the weight file at `url`. Return None if no file is there."""
     parent, _, name = url.rpartition("/")
-    if parent.endswith("/"):  # A bucket.
+    if parent.endswith("/"):  # The URL names a whole bucket, as in s3://name.
         return None
     with (
         reading(url),
@@ -149,17 +174,19 @@ def _download(url: str, options: Mapping[str, Any] | None) -> WeightFile | None:
 
 
 def _differs_only_in_head(matching: WeightMatching, report: WeightReport) -> bool:
-    """Whether all that differs is the number of outputs of dense or convolutional layers.
+    """Return whether file and network differ only in the outputs of dense or convolution layers.
 
-    Those are then output layers: if one fed another layer, that one's inputs would differ too.
+    Such layers must be output layers: if one fed another layer, the inputs of that next layer would
+    differ too.
     """
     return not (report.missing or report.unexpected) and all(
-        theirs[1:] == ours[1:] and isinstance(matching.layer_of(name), _HEAD_LAYERS)
-        for name, (theirs, ours) in report.mismatched.items()
+        in_file[1:] == in_network[1:] and isinstance(matching.layer_of(name), _HEAD_LAYERS)
+        for name, (in_file, in_network) in report.mismatched.items()
     )
 
 
 def _refusal(report: WeightReport, only_head: bool) -> str:
+    """Return the error message for a file that does not fit, with the repair to try."""
     if not report.matched:
         repair = "No tensor fits. Is it a file of another network?"
     elif only_head:
