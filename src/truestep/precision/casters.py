@@ -1,4 +1,4 @@
-"""The two ways to run a network at a half level: by our rules, and natively."""
+"""Two ways to run a network at O1 to O3: by truestep's rules, or under PyTorch's autocast."""
 
 import contextlib
 import functools
@@ -11,34 +11,42 @@ from torch import Tensor, nn
 from truestep._support import private
 from truestep._support.forwards import WrappedForwards, Wrapper
 from truestep.precision.native import weight_cache_is_safe
-from truestep.precision.scopes import Scope, Setting
+from truestep.precision.scopes import CastContext, Scope
 
 
 class Caster:
-    """What both ways share: the modules that have a scope. A module's first is its outermost."""
+    """The base class of the two ways to cast. It wraps modules in their scopes during a pass.
 
-    def __init__(self, setting: Setting, scopes: Iterable[tuple[nn.Module, Scope]]) -> None:
+    If a module has several scopes, the first in `scopes` is the outermost.
+    """
+
+    def __init__(self, context: CastContext, scopes: Iterable[tuple[nn.Module, Scope]]) -> None:
         wrappers: dict[nn.Module, list[Wrapper]] = defaultdict(list)
         for module, scope in dict.fromkeys(scopes):
-            wrappers[module].append(functools.partial(scope, setting))
-        self._setting, self._scopes = setting, WrappedForwards(wrappers)
+            wrappers[module].append(functools.partial(scope, context))
+        self._context, self._scopes = context, WrappedForwards(wrappers)
 
     @contextlib.contextmanager
     def forward(self, targets: Sequence[Tensor]) -> Iterator[None]:
-        setting = self._setting
-        setting.rules.copies, setting.targets[:] = {}, targets
+        """Enclose a forward pass in the scopes and the casting. `targets` are not cast."""
+        context = self._context
+        context.mode.copies, context.targets[:] = {}, targets
         try:
             with private.uncast_backward_graphs(), self._scopes.applied(), self._casting():
                 yield
         finally:
-            setting.rules.copies = None
+            context.mode.copies = None
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
-        """Activation checkpointing runs forward code in here, and restores autocast for it."""
+        """Enclose a backward pass, so that recomputed blocks are cast as in the forward pass.
+
+        Activation checkpointing restores autocast's state for them, but not the scopes or the
+        function mode.
+        """
         with self._scopes.applied(), self._recomputing():
             yield
-        self._setting.targets.clear()
+        self._context.targets.clear()
 
     def _casting(self) -> contextlib.AbstractContextManager[None]:
         raise NotImplementedError
@@ -48,33 +56,35 @@ class Caster:
 
 
 class RulesCaster(Caster):
-    """Every operation goes through `Casting`, in Python."""
+    """Casts by rules: every operation goes through `CastingMode`, in Python."""
 
     @contextlib.contextmanager
     def _casting(self) -> Iterator[None]:
-        setting = self._setting
-        with torch.autocast(setting.device_type, setting.dtype, cache_enabled=False), setting.rules:
+        context = self._context
+        with torch.autocast(context.device_type, context.dtype, cache_enabled=False), context.mode:
             yield
 
     def _recomputing(self) -> contextlib.AbstractContextManager[object]:
-        return self._setting.rules
+        return self._context.mode
 
 
 class NativeCaster(Caster):
-    """PyTorch's autocast. With `everywhere=False` it is on only in the listed modules."""
+    """Casts with PyTorch's autocast. With `everywhere=False`, only listed modules turn it on."""
 
     def __init__(
-        self, setting: Setting, scopes: Iterable[tuple[nn.Module, Scope]], *, everywhere: bool
+        self, context: CastContext, scopes: Iterable[tuple[nn.Module, Scope]], *, everywhere: bool
     ) -> None:
-        super().__init__(setting, scopes)
+        super().__init__(context, scopes)
         self._everywhere, self._may_cache = everywhere, weight_cache_is_safe()
 
     @contextlib.contextmanager
     def _casting(self) -> Iterator[None]:
-        # Without gradients, as inside `evaluating`, other weights may be swapped in meanwhile.
-        setting, cached = self._setting, self._may_cache and torch.is_grad_enabled()
+        # Weights' casts are not cached without gradients, as inside `evaluating`, because the EMA's
+        # weights may be swapped in while the cache lives.
+        context, cached = self._context, self._may_cache and torch.is_grad_enabled()
         try:
-            with torch.autocast(setting.device_type, setting.dtype, self._everywhere, cached):
+            with torch.autocast(context.device_type, context.dtype, self._everywhere, cached):
                 yield
         finally:
-            torch.clear_autocast_cache()  # Or it would outlive the update, in a user's autocast.
+            # Inside a user's autocast block, the cached casts would outlive the weights' update.
+            torch.clear_autocast_cache()

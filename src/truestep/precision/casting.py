@@ -1,12 +1,13 @@
 """The torch function mode that casts each operation's operands.
 
-The casts are ours, so that a level means the same on every device. Autocast only says *where*
-they apply: activation checkpointing restores its state for the recomputation, `torch.compile`
-guards on it, and networks switch it off around the parts that need fp32.
+truestep makes the casts itself, so that a level means the same on every device. Autocast's state
+only says which rules apply where. That state is used because activation checkpointing restores it
+for the recomputation, `torch.compile` guards on it, and networks switch autocast off around the
+parts that need fp32.
 
-    autocast off             nothing is lowered: black-listed modules, and the backward pass
+    autocast off             nothing is cast to half: black-listed modules, and the backward pass
     autocast on              the level's rules
-    autocast on, with cache  white-listed modules (its own cache is idle, so the flag is free)
+    autocast on, with cache  white-listed modules (autocast's cache is unused, so its flag is free)
 """
 
 import enum
@@ -40,7 +41,11 @@ class Rule(enum.Enum):
 
 
 def level_rules(level: str, *, fp32_norms: bool | None) -> dict[str, Rule]:
-    """Each operation's rule at a level. `fp32_norms=None` is autocast's choice for each norm."""
+    """Return the casting rule of each operation at an AMP level, by the operation's name.
+
+    `fp32_norms` says whether all norms run in fp32. With None they follow autocast: BatchNorm and
+    InstanceNorm keep their input's dtype, and other norms run in fp32.
+    """
     half = level in ("O2", "O3")
     norms = Rule.FP32 if fp32_norms else Rule.HALF if half else Rule.FIRST
     families = [
@@ -60,7 +65,8 @@ def level_rules(level: str, *, fp32_norms: bool | None) -> dict[str, Rule]:
     return {name: rule for family, rule in families for name in family}
 
 
-# Where nothing is lowered, these rules only mend calls that would raise.
+# The rules where autocast is off. They keep losses in fp32, and give one dtype to the operands of
+# calls that would otherwise raise.
 UNCAST_RULES = {
     **dict.fromkeys(operations.PRODUCTS | operations.NORMS | operations.STRICT, Rule.WIDEST),
     **dict.fromkeys(operations.STRICT_IN_PLACE, Rule.FIRST),
@@ -68,14 +74,21 @@ UNCAST_RULES = {
     "prelu": Rule.WIDEST,
 }
 
-# Python functions that would hide the operations inside them from the mode.
-_OPENED = (*BACKWARD, "multi_head_attention_forward")
+# PyTorch turns a mode off while it handles a call. These Python functions run with the mode on
+# again, so that the operations inside them are cast too.
+_RUN_INSIDE_MODE = (*BACKWARD, "multi_head_attention_forward")
 
 
-class Casting(TorchFunctionMode):
-    """Runs each operation in the dtype that its rule gives.
+class CastingMode(TorchFunctionMode):
+    """A torch function mode that runs each operation in the dtype that its rule gives.
 
-    The `emulated` ones take half in, compute in fp32 and give half out, as tensor cores do.
+    Args:
+        dtype: The half dtype.
+        rules: The level's rule for each operation, by name.
+        white_rules: The rules inside white-listed modules.
+        listed: The rules for operations that the white or black list names. They override both.
+        emulated: The operations that round their operands to half, compute in fp32 and return half,
+            as tensor cores do.
     """
 
     def __init__(
@@ -95,21 +108,26 @@ class Casting(TorchFunctionMode):
         self.emulated = emulated
         self.listed = frozenset(listed)
         self.ran = dict.fromkeys(listed, False)
-        # Half copies of parameters, for one forward pass: a recurrent cell uses its own often.
+        # Caches the half copies of parameters during a forward pass, since a recurrent cell uses
+        # its weights many times. None outside a forward pass.
         self.copies: dict[tuple[int, ...], tuple[Tensor, Tensor]] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if name in _OPENED and name not in self.listed and not torch.compiler.is_compiling():
-            return self._open(name, func, args, kwargs)
+        if (
+            name in _RUN_INSIDE_MODE
+            and name not in self.listed
+            and not torch.compiler.is_compiling()
+        ):
+            return self._run_inside_mode(name, func, args, kwargs)
         if name == "tag_activation_checkpoint":  # how the compiler calls `checkpoint`
-            return func(functools.partial(self._within, args[0]), *args[1:], **kwargs)
+            return func(functools.partial(self._call_inside_mode, args[0]), *args[1:], **kwargs)
         if name in self.listed:
             self.ran[name] = True
 
-        lowering = torch.is_autocast_enabled(self.device_type)
-        if not lowering:
+        casts_to_half = torch.is_autocast_enabled(self.device_type)
+        if not casts_to_half:
             rule = UNCAST_RULES.get(name)
         elif torch.is_autocast_cache_enabled():
             rule = self.white_rules.get(name)
@@ -127,16 +145,17 @@ class Casting(TorchFunctionMode):
         try:
             return self._run(rule, name, func, args, kwargs)
         finally:
-            torch.set_autocast_enabled(self.device_type, lowering)
+            torch.set_autocast_enabled(self.device_type, casts_to_half)
 
-    def _open(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+    def _run_inside_mode(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        """Run the body of a Python function with this mode on, so its operations are cast."""
         if not isinstance(func, types.FunctionType):
             return func(*args, **kwargs)
-        lowering = torch.is_autocast_enabled(self.device_type) and name not in BACKWARD
-        with self, torch.autocast(self.device_type, self.dtype, enabled=lowering):
+        casts_to_half = torch.is_autocast_enabled(self.device_type) and name not in BACKWARD
+        with self, torch.autocast(self.device_type, self.dtype, enabled=casts_to_half):
             return without_dispatch(func)(*args, **kwargs)
 
-    def _within(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_inside_mode(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self:
             return fn(*args, **kwargs)
 
@@ -147,7 +166,7 @@ class Casting(TorchFunctionMode):
             return func(*args, **kwargs).to(self.dtype)
         if rule is Rule.HALF_PARAMETERS:
             if any(tensor.dtype == self.dtype for tensor in floats_in(args)):
-                args = map_floats(self._lower_parameter, args)
+                args = map_floats(self._parameter_to_half, args)
             return func(*args, **kwargs)
 
         dtype = self._dtype_for(rule, args, kwargs)
@@ -169,6 +188,7 @@ class Casting(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _dtype_for(self, rule: Rule, args: Any, kwargs: Any) -> torch.dtype | None:
+        """Return the dtype to which `rule` casts these operands, or None for no cast."""
         if rule is Rule.HALF:
             return self.dtype
         if rule is Rule.FP32:
@@ -182,10 +202,14 @@ class Casting(TorchFunctionMode):
             return None
         return dtypes[0] if all(dtype == dtypes[0] for dtype in dtypes) else torch.float32
 
-    def _lower_parameter(self, tensor: Tensor) -> Tensor:
+    def _parameter_to_half(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.dtype) if isinstance(tensor, nn.Parameter) else tensor
 
     def _cast(self, tensor: Tensor, dtype: torch.dtype, widen: bool) -> Tensor:
+        """Cast one operand to `dtype`, reusing this pass's half copy if it is a parameter.
+
+        With `widen`, the rounded values are returned in fp32, for an emulated operation.
+        """
         if tensor.dtype == dtype and not widen:
             return tensor
         if (
@@ -202,26 +226,30 @@ class Casting(TorchFunctionMode):
             torch.is_grad_enabled() and tensor.requires_grad,
         )
         if key not in self.copies:
-            # The entry holds the parameter, so that no other can take over its id.
+            # The entry holds the parameter, so that Python can't reuse its id.
             self.copies[key] = (tensor, tensor.to(dtype).float() if widen else tensor.to(dtype))
         return self.copies[key][1]
 
 
 def _batch_norm(func: Any, args: Any, kwargs: Any, dtype: torch.dtype) -> Any:
-    """Normalise in `dtype`, with the weights and the running statistics in fp32."""
+    """Call a batch or instance norm with its input in `dtype`, and its other tensors in fp32."""
     if not args or args[0].dtype not in CASTABLE:
         return func(*args, **kwargs)
     given = (args[1:], kwargs)
     others, named = widened = to_fp32(given)
     result = func(args[0].to(dtype), *others, **named)
-    for own, updated in zip(floats_in(given), floats_in(widened), strict=True):
-        if own.dtype in HALVES and not own.requires_grad:  # half buffers: their copies moved
-            own.copy_(updated)
+    # The call has updated the fp32 copies of any half running statistics, so copy them back.
+    for original, updated in zip(floats_in(given), floats_in(widened), strict=True):
+        if original.dtype in HALVES and not original.requires_grad:
+            original.copy_(updated)
     return result
 
 
 def _fill_within_range(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Attention masks are often filled with -1e9, which PyTorch refuses to put in fp16."""
+    """Return the arguments of `masked_fill`, with a finite value clamped to the half range.
+
+    Attention masks are often filled with -1e9, which PyTorch refuses to put in fp16.
+    """
     value = args[-1]
     if isinstance(value, (int, float)) and args[0].dtype in HALVES and not math.isinf(value):
         largest = torch.finfo(args[0].dtype).max

@@ -1,4 +1,4 @@
-"""The levels O0 to O3: which options mean what, and the passes that run under them."""
+"""The AMP levels O0 to O3: resolving their options, and running passes under them."""
 
 import contextlib
 import functools
@@ -19,8 +19,8 @@ from truestep.devices import Device, device_for
 from truestep.errors import InputError
 from truestep.precision import lists, native, operations, scopes
 from truestep.precision.casters import Caster, NativeCaster, RulesCaster
-from truestep.precision.casting import UNCAST_RULES, Casting, Rule, level_rules
-from truestep.precision.lists import Match
+from truestep.precision.casting import UNCAST_RULES, CastingMode, Rule, level_rules
+from truestep.precision.lists import EntryMatch
 
 logger = logging.getLogger("truestep")
 
@@ -34,13 +34,18 @@ _DTYPES = {
 
 
 class Precision(Stateful):
-    """Runs a network's passes at an AMP level.
+    """Runs a network's forward and backward passes at an AMP level.
 
-    The parameters stay the master weights: each operation casts what it uses, and autograd
-    brings the gradient back in the parameter's dtype. Between passes the network is untouched.
+    The parameters stay the master weights: each operation casts what it uses, and autograd returns
+    the gradient in the parameter's dtype. Between passes the network is untouched.
+
+    There are two ways to cast. "By rules", `CastingMode` casts each operation's operands in Python.
+    "Natively", PyTorch's autocast does, helped by casts around some layers.
 
     Attributes:
-        is_native: Whether it casts natively. Once that is given up, it stays so.
+        level: "O0" to "O3", with "auto" resolved.
+        dtype: The half dtype, or float32 at O0.
+        is_native: Whether casting is native. After a fallback to the rules, it stays False.
     """
 
     def __init__(
@@ -72,28 +77,36 @@ class Precision(Stateful):
         black = self._black + (self._cast if self.level == "O2" else [])
         lists.refuse_overlap(white, black)
 
-        self._casting: Casting | None = None
+        self._casting: CastingMode | None = None
         self._asked = check_choice("amp_casting", casting, ("auto", "native", "rules"))
         self.is_native = self._starts_native = self._choose_native(white + black)
         self._check_entries(level_was_chosen=level.lower() != "auto")
         if self.level != "O0":
-            self._plan(white, black)
+            self._build_casters(white, black)
 
     def applied(self, targets: Sequence[Tensor] = ()) -> contextlib.AbstractContextManager[Any]:
-        """Inside, operations run at the level. No layer casts `targets` to half."""
+        """Return a context in which operations run at the AMP level.
+
+        No layer casts the tensors in `targets` to half. Inside another such context, or at O0, the
+        context does nothing.
+        """
         if self._casting is None or self._casting.copies is not None:
             return contextlib.nullcontext()
-        self._latest = self._native if self.is_native else self._rules
-        return self._latest.forward(targets)
+        self._latest_caster = self._native_caster if self.is_native else self._rules_caster
+        return self._latest_caster.forward(targets)
 
     def uncast(self) -> contextlib.AbstractContextManager[Any]:
-        """For use inside `applied`: nothing in here is cast to half."""
+        """Return a context that turns casting to half off, for use inside `applied`."""
         if self._casting is None:
             return contextlib.nullcontext()
         return torch.autocast(self._device.type, self.dtype, enabled=False)
 
     def remedy(self, error: Exception) -> Applied | None:
-        """Cast by rules from here on, after an error about dtypes under autocast."""
+        """Switch to casting by rules if `error` is a dtype error that autocast may have caused.
+
+        Returns the switch, which `Attempts` announces or takes back after its retry, or None if
+        switching can't help.
+        """
         kinds = RuntimeError | TypeError | ValueError | AssertionError
         is_candidate = isinstance(error, kinds) and not isinstance(error, InputError)
         if not (self.is_native and is_candidate and native.is_about_dtypes(error)):
@@ -109,26 +122,36 @@ class Precision(Stateful):
         )
 
     def forward(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call `fn`, which is or calls the network. Its half outputs come back in fp32."""
+        """Call `fn`, which runs the network, at the AMP level. Return its outputs in fp32."""
         with self.applied():
             output = fn(*args, **kwargs)
         return to_fp32(output)
 
     def backward(self, loss: Tensor, gradient: Tensor | None = None) -> None:
-        """`loss.backward(gradient)`, with checkpointed parts recomputed as they first ran."""
+        """Run `loss.backward(gradient)`, with checkpointed blocks cast as in the forward pass."""
         if self._casting is None:
             torch.autograd.backward(loss, gradient)
             return
-        with self._latest.backward():
+        with self._latest_caster.backward():
             torch.autograd.backward(loss, gradient)
 
     def take_copies(self, wanted: Callable[[Any], bool]) -> list[tuple[Tensor, Tensor]]:
-        """Forget the wanted parameters that this pass has cast. Returns each with its copy."""
+        """Remove some half copies of parameters from this forward pass's cache, and return them.
+
+        Args:
+            wanted: Selects the parameters whose copies to remove.
+
+        Returns:
+            Pairs of a parameter and its half copy. Only casting by rules keeps such copies.
+        """
         copies = self._casting.copies or {} if self._casting else {}
         return [copies.pop(key) for key, (weight, _) in list(copies.items()) if wanted(weight)]
 
     def report_unused(self) -> None:
-        """Warn of listed operations that have not run. Other entries were checked at the start."""
+        """Warn about each operation in the white or black list that no pass has called.
+
+        Entries that name modules are checked when this object is made.
+        """
         if self._casting is None:
             return
         for match in self._white + self._black:
@@ -137,7 +160,7 @@ class Precision(Stateful):
                 self._warn_unmatched(match)
 
     def settings(self) -> dict[str, Any]:
-        """The resolved options, as plain values."""
+        """Return the resolved AMP options as plain values, under `create_trainer`'s names."""
         return {
             "amp_level": self.level,
             "amp_dtype": str(self.dtype).removeprefix("torch."),
@@ -155,7 +178,8 @@ class Precision(Stateful):
         if not {"amp_casting", "amp_level", "amp_dtype"} & saved.changed_options.keys():
             self.is_native = self._starts_native and saved.entries["native_casting"]
 
-    def _choose_native(self, listed: list[Match]) -> bool:
+    def _choose_native(self, listed: list[EntryMatch]) -> bool:
+        """Return whether to cast natively, which is impossible if a list names an operation."""
         wanted = self._device.casts_natively if self._asked == "auto" else self._asked == "native"
         if not wanted or self.level == "O0":
             return False
@@ -175,8 +199,9 @@ class Precision(Stateful):
             )
         return match is None
 
-    def _plan(self, white: list[Match], black: list[Match]) -> None:
-        # A cast list replaces the level's own list: the half layers of O1, the fp32 ones of O2.
+    def _build_casters(self, white: list[EntryMatch], black: list[EntryMatch]) -> None:
+        """Work out each operation's rule and each module's scope, and build the casters."""
+        # A cast list replaces the level's default: the half layers at O1, the fp32 layers at O2.
         only_listed = self.level == "O1" and bool(self._cast)
         fp32_norms = self._keep_batchnorm_fp32
         if fp32_norms is None and self.level != "O1":
@@ -194,7 +219,7 @@ class Precision(Stateful):
                     f"{name!r} works in place, so no list can change its precision. Put the "
                     "module that calls it in amp_white_list or amp_black_list instead."
                 )
-        self._casting = Casting(
+        self._casting = CastingMode(
             self._device.type,
             self.dtype,
             rules,
@@ -211,18 +236,18 @@ class Precision(Stateful):
         in_half = scopes.in_half_and_back if only_listed else scopes.in_half
         forced = lists.forced_modules(white, black)
         by_module |= {m: in_half if half else scopes.in_fp32 for m, half in forced.items()}
-        setting = scopes.Setting(self._device.type, self.dtype, self._casting, [])
-        self._rules: Caster = RulesCaster(setting, by_module.items())
-        self._latest = self._rules
+        context = scopes.CastContext(self._device.type, self.dtype, self._casting, [])
+        self._rules_caster: Caster = RulesCaster(context, by_module.items())
+        self._latest_caster = self._rules_caster
         if self.is_native:
-            edges = native.edges(
+            by_layer = native.layer_scopes(
                 self._network, forced, half=self.level != "O1", fp32_norms=fp32_norms
             )
-            self._native: Caster = NativeCaster(
-                setting, [*by_module.items(), *edges], everywhere=not only_listed
+            self._native_caster: Caster = NativeCaster(
+                context, [*by_module.items(), *by_layer], everywhere=not only_listed
             )
 
-    def _warn_unmatched(self, match: Match) -> None:
+    def _warn_unmatched(self, match: EntryMatch) -> None:
         warnings.warn(
             f"{match.text!r} in {match.option} matches no module or operation of the network."
             + lists.nearest_names(match, self._network),
@@ -230,9 +255,12 @@ class Precision(Stateful):
         )
 
     def _check_entries(self, *, level_was_chosen: bool) -> None:
-        idle = {"O0": self._white + self._black + self._cast, "O3": self._cast}.get(self.level, [])
+        """Warn about lists that have no effect at this level, and entries that match nothing."""
+        unused = {"O0": self._white + self._black + self._cast, "O3": self._cast}.get(
+            self.level, []
+        )
         if level_was_chosen:  # "auto" may well use the lists on another device
-            for option in sorted({match.option for match in idle}):
+            for option in sorted({match.option for match in unused}):
                 warnings.warn(f"{option} has no effect at amp_level={self.level!r}.", stacklevel=5)
         for match in self._white + self._black + self._cast:
             if not match.modules and not match.operations:
@@ -240,6 +268,7 @@ class Precision(Stateful):
 
 
 def _emulated(device: Device, dtype: torch.dtype) -> frozenset[str]:
+    """Return the operations that compute in fp32 because the CPU lacks good half kernels."""
     if not device.is_host:
         return frozenset()
     if device.has_half_units(dtype):

@@ -1,4 +1,4 @@
-"""White, black and cast lists: what their entries name in a network."""
+"""Finds the modules and operations that the AMP white, black and cast lists name."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +14,13 @@ Entry = str | type[nn.Module]
 
 
 @dataclass(frozen=True)
-class Match:
-    """What one entry of the list `option` names. `exact` marks a full module path."""
+class EntryMatch:
+    """One entry of an AMP list, with the modules and operations that it names in a network.
+
+    Attributes:
+        option: The name of the list, such as "amp_black_list".
+        exact: Whether the entry is a module's full path, which wins over a class or a glob.
+    """
 
     option: str
     entry: Entry
@@ -27,17 +32,17 @@ class Match:
     def text(self) -> str:
         return self.entry if isinstance(self.entry, str) else self.entry.__name__
 
-    def overlaps(self, other: "Match") -> bool:
-        """Whether the two are one entry, perhaps under two names."""
+    def overlaps(self, other: "EntryMatch") -> bool:
+        """Return whether both entries name the same thing, perhaps under different names."""
         same_operations = bool(self.operations) and self.operations == other.operations
         return same_operations or _identity(self.entry) == _identity(other.entry)
 
 
-def match_list(option: str, entries: Entries, network: nn.Module) -> list[Match]:
-    """Look up each entry as a module class, a path or glob, and an operation."""
+def match_list(option: str, entries: Entries, network: nn.Module) -> list[EntryMatch]:
+    """Look up each entry of an AMP list as a module class, a path or glob, or an operation."""
     paths = selection.paths_in(network)
     return [
-        Match(
+        EntryMatch(
             option,
             entry,
             tuple(selection.matching(entry, paths)),
@@ -48,8 +53,11 @@ def match_list(option: str, entries: Entries, network: nn.Module) -> list[Match]
     ]
 
 
-def match_cast_list(entries: Entries, network: nn.Module) -> list[Match]:
-    """MindCV's list of classes, as in "[nn.Conv2d, nn.Dense]". The text is never evaluated."""
+def match_cast_list(entries: Entries, network: nn.Module) -> list[EntryMatch]:
+    """Find the modules whose classes MindCV's `amp_cast_list` names.
+
+    The list may be text, as in "[nn.Conv2d, nn.Dense]", which is parsed and never evaluated.
+    """
     option = "amp_cast_list"
     if isinstance(entries, str):
         entries = [
@@ -65,11 +73,12 @@ def match_cast_list(entries: Entries, network: nn.Module) -> list[Match]:
                 f'{option} takes module classes, as in "[nn.Conv2d, nn.Dense]", but {entry!r} is '
                 f"not one.{did_you_mean(entry, known)}"
             )
-        matches.append(Match(option, entry, modules))
+        matches.append(EntryMatch(option, entry, modules))
     return matches
 
 
-def refuse_overlap(white: list[Match], black: list[Match]) -> None:
+def refuse_overlap(white: list[EntryMatch], black: list[EntryMatch]) -> None:
+    """Raise `InputError` if an entry is in both the white list and the black list."""
     for first in white:
         for second in black:
             if first.overlaps(second):
@@ -80,20 +89,27 @@ def refuse_overlap(white: list[Match], black: list[Match]) -> None:
                 )
 
 
-def forced_modules(white: list[Match], black: list[Match]) -> dict[nn.Module, bool]:
-    """Each listed module, and whether it is half. A full path wins, and otherwise fp32."""
+def forced_modules(white: list[EntryMatch], black: list[EntryMatch]) -> dict[nn.Module, bool]:
+    """Map each listed module to True if it must run in half, and to False if in fp32.
+
+    If both lists reach a module, an entry with its full path wins, and otherwise the black list.
+    """
     ranked = [(match, True) for match in white] + [(match, False) for match in black]
     ranked.sort(key=lambda pair: pair[0].exact)
     return {module: half for match, half in ranked for module in match.modules}
 
 
-def nearest_names(match: Match, network: nn.Module) -> str:
+def nearest_names(match: EntryMatch, network: nn.Module) -> str:
+    """Return a "Did you mean" hint for an entry that matched nothing, or an empty string."""
     names = selection.names_in(selection.paths_in(network)) | set(operations.COMMON)
     return did_you_mean(match.text, names - {match.text})
 
 
 def _checked(option: str, entries: Any, paths: selection.Paths) -> list[Entry]:
-    """A module is written as its path, since the settings hold the entries as text."""
+    """Validate a list's entries, and return them sorted and without duplicates.
+
+    A module object is replaced by its path, because the saved settings hold entries as text.
+    """
     named: set[Any] = set()
     for entry in selection.entries_of(option, entries):
         if isinstance(entry, nn.Module):
@@ -101,10 +117,11 @@ def _checked(option: str, entries: Any, paths: selection.Paths) -> list[Entry]:
             named.add(next(path for path, each in paths.items() if each is module))
         else:
             named.add(entry)
-    # A set has no order of its own, and the settings must read the same in every process.
+    # A set's order differs between processes, and the settings must be equal on all ranks.
     return sorted(named, key=str)
 
 
 def _identity(entry: Entry) -> str:
+    """Return a name that is the same for all spellings of an entry, as "nn.Dense" and nn.Linear."""
     found = selection.torch_class(entry) if isinstance(entry, str) else entry
     return str(entry) if found is None else found.__name__

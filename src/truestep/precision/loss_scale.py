@@ -17,15 +17,19 @@ FLOAT32_MAX = torch.finfo(torch.float32).max
 
 @dataclasses.dataclass(frozen=True)
 class DynamicLossScale:
-    """A scale that grows while steps are clean and shrinks, never below 1, when they overflow.
+    """A policy for a loss scale that grows after finite steps and shrinks after overflows.
 
-    MindSpore's default is `DynamicLossScale(2**24)`. That of Paddle's `decorate` is
+    Pass it to `create_trainer` as `loss_scale`. The scale never falls below 1.
+
+    MindSpore's default is `DynamicLossScale(2**24)`. The default of Paddle's `decorate` is
     `DynamicLossScale(2**15, growth_interval=1000, backoff_factor=0.8, backoff_after=2)`.
 
     Args:
-        initial: The first scale.
-        growth_factor: What it is multiplied by after `growth_interval` clean steps in a row.
-        backoff_factor: What it is multiplied by after `backoff_after` overflows in a row.
+        initial: The first scale, at least 1.
+        growth_factor: The factor by which the scale grows, at least 1.
+        growth_interval: The number of finite steps in a row after which the scale grows.
+        backoff_factor: The factor by which the scale shrinks, between 0 and 1.
+        backoff_after: The number of overflows in a row after which the scale shrinks.
     """
 
     initial: float = 65536.0
@@ -48,7 +52,7 @@ def resolve_loss_scale(
     drop_overflow_update: bool,
     dtype: torch.dtype,
 ) -> float | DynamicLossScale:
-    """The fixed scale or the policy that these options of `create_trainer` ask for."""
+    """Return the fixed scale or the dynamic policy that `create_trainer`'s options ask for."""
     kind = check_choice("loss_scale_type", loss_scale_type, ("auto", "fixed", "dynamic"))
     if isinstance(loss_scale, DynamicLossScale):
         if kind == "fixed":
@@ -72,7 +76,13 @@ def resolve_loss_scale(
 
 
 class LossScale(Stateful):
-    """The current scale and its counters, all on the device."""
+    """The current loss scale, with the counters that drive a dynamic policy, all on the device.
+
+    Attributes:
+        policy: The dynamic policy, or None for a fixed scale.
+        is_one: Whether the scale is fixed at 1, so that gradients need no unscaling.
+        value: The scale, as a float32 scalar that is updated in place.
+    """
 
     def __init__(self, setting: float | DynamicLossScale, device: torch.device) -> None:
         self.policy = setting if isinstance(setting, DynamicLossScale) else None
@@ -83,7 +93,13 @@ class LossScale(Stateful):
         self._overflows = torch.zeros_like(self._clean)
 
     def writes(self, finite: Tensor, has_targets: Tensor | bool) -> list[Write]:
-        """Moving on by one step. One without targets is no overflow, and changes nothing."""
+        """Return the deferred writes that update the scale and its counters after a step.
+
+        Args:
+            finite: A boolean scalar that says whether the step had items, and was finite.
+            has_targets: Whether the step had any item to learn from. A step without items does not
+                count as an overflow.
+        """
         policy = self.policy
         if policy is None:
             return []

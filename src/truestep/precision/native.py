@@ -1,7 +1,7 @@
-"""Casting without Python for each operation.
+"""Native casting, which costs no Python for each operation.
 
-Autocast casts the weights and operands of products. Whatever else a level asks for is done at the
-edges of the modules that it concerns.
+PyTorch's autocast casts the operands of matrix products and convolutions. Whatever else a level
+asks for is done by scopes, which cast the inputs or results of single layers.
 """
 
 import functools
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from truestep._support import private
 from truestep._support.floats import HALVES, map_floats, to_fp32
-from truestep.precision.scopes import Scope, Setting, half_inputs, is_own_layer
+from truestep.precision.scopes import CastContext, Scope, half_inputs, is_custom_layer
 
 _NORMS = (private.NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.LocalResponseNorm)
 _HALF_LAYERS = tuple(
@@ -24,13 +24,17 @@ _ABOUT_DTYPES = re.compile(r"half|float16|dtype|autocast|(scalar|same|input) typ
 
 
 def is_about_dtypes(error: Exception) -> bool:
-    """Whether an error may be one that casting by rules avoids."""
+    """Return whether an error's message is about dtypes, so that casting by rules may avoid it."""
     return _ABOUT_DTYPES.search(str(error)) is not None
 
 
 @functools.cache
 def weight_cache_is_safe() -> bool:
-    """Whether autocast's copy of a weight has a gradient, if it was first made without them."""
+    """Return whether autocast's cache of half weights is safe to use in this version of PyTorch.
+
+    It is unsafe if a copy that was cached under `no_grad` is reused later with gradients on,
+    because the weight then gets no gradient.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         weight = torch.ones(1, 1, device="cpu", requires_grad=True)
         with torch.autocast("cpu", torch.bfloat16, cache_enabled=True):
@@ -39,26 +43,28 @@ def weight_cache_is_safe() -> bool:
             return (weight @ weight).requires_grad
 
 
-def edges(
+def layer_scopes(
     module: nn.Module, forced: Mapping[nn.Module, bool], *, half: bool, fp32_norms: bool | None
 ) -> Iterator[tuple[nn.Module, Scope]]:
-    """The layers in `module` to which autocast alone would give other dtypes than the level does.
+    """Yield `(layer, scope)` for each layer that autocast alone would run in the wrong dtype.
 
     Args:
-        forced: The listed modules, and whether each is half.
-        half: Whether layers are half, as at O2 and O3.
-        fp32_norms: None leaves them to autocast.
+        module: The module to search, with all its descendants.
+        forced: Maps each module of the white or black list to whether it must run in half.
+        half: Whether the level runs all layers in half, as O2 and O3 do.
+        fp32_norms: Whether norms run in fp32. None leaves them to autocast.
     """
     if forced.get(module):
         half, fp32_norms = True, False
-    if scope := _edge_of(module, half, fp32_norms):
+    if scope := _scope_for(module, half, fp32_norms):
         yield module, scope
     for child in module.children():
-        yield from edges(child, forced, half=half, fp32_norms=fp32_norms)
+        yield from layer_scopes(child, forced, half=half, fp32_norms=fp32_norms)
 
 
-def _edge_of(module: nn.Module, half: bool, fp32_norms: bool | None) -> Scope | None:
-    if isinstance(module, nn.RNNBase):  # Autocast runs cuDNN's in fp16, even for bfloat16.
+def _scope_for(module: nn.Module, half: bool, fp32_norms: bool | None) -> Scope | None:
+    """Return the scope that gives a layer the level's dtype, or None if autocast already does."""
+    if isinstance(module, nn.RNNBase):  # Autocast runs cuDNN's RNNs in fp16, even for bfloat16.
         return _by_rules
     if isinstance(module, _NORMS) and fp32_norms is not None:
         if fp32_norms:
@@ -74,50 +80,53 @@ def _edge_of(module: nn.Module, half: bool, fp32_norms: bool | None) -> Scope | 
         return _half_result
     if type(module).__module__ in _HALF_LAYERS:
         return _half_inputs_and_result
-    if is_own_layer(module) and list(module.parameters()):
+    if is_custom_layer(module) and list(module.parameters()):
         return _result_as_input
     return None
 
 
-def _by_rules(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> Any:
-    """For a layer of one operation, which then costs little."""
-    return _under_rules(setting, False, forward, args, named)
+def _by_rules(context: CastContext, forward: Any, /, *args: Any, **named: Any) -> Any:
+    """Call a layer's `forward` under the level's rules, which is cheap for a single operation."""
+    return _under_rules(context, False, forward, args, named)
 
 
-def _half_by_rules(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> Any:
-    return _under_rules(setting, True, forward, args, named)
+def _half_by_rules(context: CastContext, forward: Any, /, *args: Any, **named: Any) -> Any:
+    """Call a layer's `forward` under the rules of white-listed modules, so that it runs in half."""
+    return _under_rules(context, True, forward, args, named)
 
 
-def _under_rules(setting: Setting, white: bool, forward: Any, args: Any, named: Any) -> Any:
-    lowering = torch.is_autocast_enabled(setting.device_type)
-    with torch.autocast(setting.device_type, setting.dtype, lowering, white), setting.rules:
+def _under_rules(context: CastContext, white: bool, forward: Any, args: Any, named: Any) -> Any:
+    casts_to_half = torch.is_autocast_enabled(context.device_type)
+    with torch.autocast(context.device_type, context.dtype, casts_to_half, white), context.mode:
         return forward(*args, **named)
 
 
-def _fp32_inputs(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> Any:
+def _fp32_inputs(context: CastContext, forward: Any, /, *args: Any, **named: Any) -> Any:
     return forward(*map(to_fp32, args), **named)
 
 
-def _half_result(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> Any:
+def _half_result(context: CastContext, forward: Any, /, *args: Any, **named: Any) -> Any:
+    """Call `forward`, and cast its result to half unless autocast is off."""
     result = forward(*args, **named)
-    if not torch.is_autocast_enabled(setting.device_type):
+    if not torch.is_autocast_enabled(context.device_type):
         return result
-    if isinstance(result, Tensor) and result.dtype == setting.dtype:
+    if isinstance(result, Tensor) and result.dtype == context.dtype:
         return result
-    return map_floats(lambda tensor: tensor.to(setting.dtype), result)
+    return map_floats(lambda tensor: tensor.to(context.dtype), result)
 
 
-def _half_inputs_and_result(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> Any:
-    return _half_result(setting, half_inputs, setting, forward, *args, **named)
+def _half_inputs_and_result(context: CastContext, forward: Any, /, *args: Any, **named: Any) -> Any:
+    return _half_result(context, half_inputs, context, forward, *args, **named)
 
 
-def _result_as_input(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> Any:
-    """A handwritten norm or gain returns fp32 only because its weight is.
+def _result_as_input(context: CastContext, forward: Any, /, *args: Any, **named: Any) -> Any:
+    """Call a custom layer's `forward`, and cast an fp32 result back to its input's half dtype.
 
-    The weight is not swapped for a half copy, since a layer may write to it.
+    A handwritten norm or gain returns fp32 only because its weight is fp32. Only a result of the
+    input's shape is cast. The weight is not swapped for a half copy, since a layer may write to it.
     """
     result, given = forward(*args, **named), args[0] if args else None
     if not (isinstance(result, Tensor) and isinstance(given, Tensor)):
         return result
-    is_widened = given.dtype == setting.dtype and result.dtype == torch.float32
+    is_widened = given.dtype == context.dtype and result.dtype == torch.float32
     return result.to(given.dtype) if is_widened and result.shape == given.shape else result

@@ -1,4 +1,4 @@
-"""PyTorch's operations, by name, in the families that the levels treat alike."""
+"""The names of PyTorch's operations, grouped into the families that AMP levels cast alike."""
 
 import torch
 
@@ -17,16 +17,18 @@ _USUAL_NAME = {alias: name for name, aliases in _OPERATORS.items() for alias in 
 
 
 def names(text: str) -> frozenset[str]:
-    """The operations in `text`, under every name by which PyTorch reports a call to them."""
+    """Return the space-separated operation names in `text`, with aliases such as `__add__`."""
     usual = [usual_name(word) for word in text.split()]
     return frozenset(usual).union(*(_OPERATORS.get(name, "").split() for name in usual))
 
 
 def usual_name(name: str) -> str:
+    """Return the usual name for an alias of an operation: "add" for "__radd__"."""
     return _USUAL_NAME.get(name, name)
 
 
 def _pools(dimensions: str) -> str:
+    """Return the space-separated names of the pooling functions for dimensions such as "123"."""
     kinds = "avg_pool{}d adaptive_avg_pool{}d lp_pool{}d"
     maxima = "max_pool{}d adaptive_max_pool{}d fractional_max_pool{}d"
     kinds = " ".join([kinds, maxima, maxima.replace("{}d", "{}d_with_indices")])
@@ -47,7 +49,7 @@ LOSSES = names(
     margin_ranking_loss multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss
     soft_margin_loss triplet_margin_loss triplet_margin_with_distance_loss"""
 )
-# These update running statistics in place, and take fp32 ones beside a half input.
+# These update running statistics in place, and accept fp32 statistics with a half input.
 BATCH_NORMS = names("batch_norm instance_norm")
 NORMS = BATCH_NORMS | names("layer_norm group_norm rms_norm local_response_norm")
 # Results that outgrow half precision's range or digits. Autocast on CUDA keeps them in fp32.
@@ -57,7 +59,7 @@ SENSITIVE = names(
     linalg_norm linalg_vector_norm linalg_matrix_norm normalize renorm dist pairwise_distance
     cosine_similarity interpolate"""
 )
-# Some device has no half kernel for these, so they run in fp32 on all.
+# Some device has no half kernel for these, so they run in fp32 on all devices.
 FP32_ONLY = (
     names(
         """cdist pdist quantile nanquantile polar stft trace view_as_complex grid_sample
@@ -85,12 +87,13 @@ STRICT_IN_PLACE = names(
     masked_scatter_ lerp_ addmm_ addmv_ addbmm_ baddbmm_"""
 )
 FILLS = names("masked_fill masked_fill_")
-# CPU autocast would raise these to fp32, and CUDA's would not.
+# These are never cast. Autocast would cast them to fp32 on a CPU, but not on CUDA.
 NEUTRAL = names("pad max_unpool2d max_unpool3d")
 
 _MATMUL = "matmul mm bmm mv addmm baddbmm linear"
 _CROSS_ENTROPY = "cross_entropy nll_loss"
 _ATTENTION = "scaled_dot_product_attention"
+# Paddle's operator names, each with its counterparts in PyTorch.
 _PADDLE = {
     "pool2d": _pools("2"),
     "pool3d": _pools("3"),
@@ -128,11 +131,12 @@ _PADDLE = {
         for version in ("", "_v2")
     },
 }
+# The names to suggest for a misspelt entry of a list.
 COMMON = sorted({*PRODUCTS, *NORMS, *SENSITIVE, *LAYERS, *_PADDLE} - set(_USUAL_NAME))
 
 
 def look_up(name: str) -> frozenset[str]:
-    """The operations that PyTorch or Paddle calls `name`. Empty if neither does."""
+    """Return the PyTorch operations that a name of PyTorch's or Paddle's means. It may be none."""
     if name in _PADDLE:
         return names(_PADDLE[name])
     for prefix in ("torch.", "nn.", "functional.", "F.", "Tensor."):

@@ -1,4 +1,7 @@
-"""Modules that run in a precision of their own, for as long as a pass lasts."""
+"""Scopes: wrappers around a module's `forward` that set the precision in which it runs.
+
+They are in place only during a pass.
+"""
 
 import inspect
 import re
@@ -11,24 +14,30 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from truestep._support import private
 from truestep._support.floats import map_floats, to_fp32
-from truestep.precision.casting import Casting
+from truestep.precision.casting import CastingMode
 
 
-class Setting(NamedTuple):
-    """What a scope needs to know of the pass. `targets` are the tensors that it must not cast."""
+class CastContext(NamedTuple):
+    """What a scope needs to know about the current pass.
+
+    Attributes:
+        dtype: The half dtype.
+        mode: The function mode that casts by rules.
+        targets: The batch's target tensors, which must not be cast to half.
+    """
 
     device_type: str
     dtype: torch.dtype
-    rules: Casting
+    mode: CastingMode
     targets: list[Tensor]
 
 
-# Called as scope(setting, forward, *args, **kwargs), in place of a module's forward.
+# Called as scope(context, forward, *args, **kwargs), in place of a module's forward.
 Scope = Callable[..., Any]
 
-# As layers these run in half. As functions they follow their input, because handwritten losses
-# call them on `logits.float()`.
-_ALSO_IN_LOSSES = {
+# At O2 and O3 these layers get half inputs. The matching functions keep their input's dtype,
+# because handwritten losses call them on `logits.float()`.
+_LAYERS_ALSO_IN_LOSSES = {
     nn.Softmax: "softmax",
     nn.Softmax2d: "softmax",
     nn.LogSoftmax: "log_softmax",
@@ -39,66 +48,88 @@ _TARGET_ARGUMENT = re.compile(r"target|label|true|truth|^(y|gt)(_|$)", re.I)
 _STOCK_BATCH_NORM = nn.BatchNorm2d.forward
 
 
-def in_fp32(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> Any:
-    with torch.autocast(setting.device_type, setting.dtype, enabled=False):
+def in_fp32(context: CastContext, forward: Any, /, *args: Any, **named: Any) -> Any:
+    """Call `forward` with its inputs in fp32, and with casting to half turned off."""
+    with torch.autocast(context.device_type, context.dtype, enabled=False):
         return forward(*to_fp32(args), **to_fp32(named))
 
 
-def in_half(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> Any:
-    # The cache flag selects the rules of white-listed modules: see `casting`.
-    with torch.autocast(setting.device_type, setting.dtype, cache_enabled=True):
-        return half_inputs(setting, forward, *args, **named)
+def in_half(context: CastContext, forward: Any, /, *args: Any, **named: Any) -> Any:
+    """Call `forward` with its inputs in half, under the rules of white-listed modules."""
+    # `CastingMode` reads the cache flag as the sign of a white-listed module: see casting.py.
+    with torch.autocast(context.device_type, context.dtype, cache_enabled=True):
+        return half_inputs(context, forward, *args, **named)
 
 
-def in_half_and_back(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> Any:
-    return to_fp32(in_half(setting, forward, *args, **named))
+def in_half_and_back(context: CastContext, forward: Any, /, *args: Any, **named: Any) -> Any:
+    """Call `forward` in half, as `in_half` does, and cast its result back to fp32."""
+    return to_fp32(in_half(context, forward, *args, **named))
 
 
-def half_inputs(setting: Setting, forward: Any, /, *args: Any, **named: Any) -> Any:
-    def lower(tensor: Tensor) -> Tensor:
-        is_target = any(tensor is target for target in setting.targets)
-        return tensor if is_target else tensor.to(setting.dtype)
+def half_inputs(context: CastContext, forward: Any, /, *args: Any, **named: Any) -> Any:
+    """Call `forward` with its float inputs cast to half, except for the batch's targets.
 
-    is_half = len(args) == 1 and not named and getattr(args[0], "dtype", None) == setting.dtype
-    if not is_half and torch.is_autocast_enabled(setting.device_type):
-        args, named = map_floats(lower, (args, named))
+    Nothing is cast where autocast is off, as inside a black-listed module.
+    """
+
+    def to_half(tensor: Tensor) -> Tensor:
+        is_target = any(tensor is target for target in context.targets)
+        return tensor if is_target else tensor.to(context.dtype)
+
+    is_half = len(args) == 1 and not named and getattr(args[0], "dtype", None) == context.dtype
+    if not is_half and torch.is_autocast_enabled(context.device_type):
+        args, named = map_floats(to_half, (args, named))
     return forward(*args, **named)
 
 
 def level_scopes(
     network: nn.Module, *, half_layers: bool, fp32_norms: bool, fp32_operations: Collection[str]
 ) -> dict[nn.Module, Scope]:
-    """The modules that the rules for operations can't serve, since they do their own arithmetic."""
+    """Return a scope for each module whose precision the rules for operations can't set alone.
+
+    Loss modules and weight parametrizations run in fp32.
+
+    Args:
+        half_layers: Whether custom layers, and layers such as `nn.Softmax`, get half inputs, as at
+            O2 and O3.
+        fp32_norms: Whether a BatchNorm with a custom `forward` runs in fp32.
+        fp32_operations: The black-listed operations, whose layers don't get half inputs.
+    """
     scopes: dict[nn.Module, Scope] = {}
     for module in network.modules():
         if module is network:
             continue
-        own_batch_norm = (
+        custom_batch_norm = (
             isinstance(module, private.BatchNorm) and type(module).forward is not _STOCK_BATCH_NORM
         )
         derives_weights = isinstance(module, ParametrizationList)
-        if _is_loss(module) or derives_weights or (own_batch_norm and fp32_norms):
+        if _is_loss(module) or derives_weights or (custom_batch_norm and fp32_norms):
             scopes[module] = in_fp32
-        elif half_layers and type(module) in _ALSO_IN_LOSSES:
-            if _ALSO_IN_LOSSES[type(module)] not in fp32_operations:
+        elif half_layers and type(module) in _LAYERS_ALSO_IN_LOSSES:
+            if _LAYERS_ALSO_IN_LOSSES[type(module)] not in fp32_operations:
                 scopes[module] = half_inputs
-        elif half_layers and is_own_layer(module):
+        elif half_layers and is_custom_layer(module):
             scopes[module] = half_inputs
     return scopes
 
 
 def _is_loss(module: nn.Module) -> bool:
-    """One of PyTorch's, or a module whose `forward` takes a target after its first argument."""
+    """Return whether a module is a loss function.
+
+    That is one of PyTorch's losses, or a module without parameters whose `forward` has a later
+    argument with a name such as `target` or `label`.
+    """
     if isinstance(module, private.LossModule):
         return True
-    # A wrapper such as `NetWithLoss` holds the whole network, and is no loss function.
+    # A wrapper such as `NetWithLoss` holds the whole network, and is not a loss function.
     if next(module.parameters(), None) is not None:
         return False
     arguments = list(inspect.signature(type(module).forward).parameters)[2:]
     return any(map(_TARGET_ARGUMENT.search, arguments))
 
 
-def is_own_layer(module: nn.Module) -> bool:
+def is_custom_layer(module: nn.Module) -> bool:
+    """Return whether a module has no children, is not PyTorch's, and does not work in place."""
     stock = any(
         kind is not nn.Module and kind.__module__.startswith("torch.nn.")
         for kind in type(module).__mro__

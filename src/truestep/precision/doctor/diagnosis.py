@@ -1,4 +1,4 @@
-"""The precision doctor: where a batch stops being finite, and which option mends it."""
+"""`diagnose`, which finds where a batch goes wrong in half precision, and what repairs it."""
 
 import dataclasses
 import functools
@@ -40,9 +40,28 @@ def diagnose(
 ) -> Diagnosis:
     """Run a batch in fp32 and at an AMP level, and find where the two begin to differ.
 
-    The arguments are those of `create_trainer`. A number as `loss_scale` is checked as a fixed
-    scale. The batch runs on the network's device, and is cast as training would cast it there. The
-    network, its gradients and the random generators are left as they were.
+    The passes use the same random numbers, run on the network's device, and are cast as training
+    would cast them there. The network, its gradients and the random generators are left as they
+    were. The result holds only for this batch and these weights.
+
+    Args:
+        network: The module to examine, in the train or eval mode that it is in.
+        loss: The loss or objective, as for `create_trainer`. None if the network returns its loss.
+        batch: One batch, as the loader makes it.
+        amp_level: The level to compare with fp32.
+        amp_dtype: "float16", "bfloat16", or "auto", which is bfloat16 if the device has it.
+        amp_casting: "native", "rules" or "auto", as for `create_trainer`.
+        amp_white_list: The modules and operations that are forced to half.
+        amp_black_list: The modules and operations that are forced to fp32. The result's
+            `black_list` adds to these.
+        amp_cast_list: MindCV's list of module classes, as for `create_trainer`.
+        keep_batchnorm_fp32: Whether norms run in fp32. None leaves that to the level.
+        loss_scale: A number is checked as a fixed scale. Otherwise the batch is checked at the
+            scale that the default settings would reach early in a run.
+
+    Returns:
+        A `Diagnosis`, which prints as advice and a table of the modules. Its `healthy` says whether
+        the batch runs well, and its `advice` names the layer and the option that repairs it.
     """
     if isinstance(loss_scale, DynamicLossScale):
         loss_scale = None
@@ -68,7 +87,7 @@ def diagnose(
     if not reference.finite:
         return _explain_fp32(base, probe, reference)
 
-    if given.is_native:  # Training turns to the rules if the network fails under autocast.
+    if given.is_native:  # As in training, fall back to the rules after a dtype error.
         for attempt in Attempts([given.remedy], undo=lambda: None):
             with attempt:
                 probe.run(given)
@@ -108,7 +127,7 @@ def diagnose(
             if any(map(match.overlaps, matches)):
                 repair += f", once {match.text!r} is out of amp_white_list"
     elif given.level == "O0":
-        repair = "The network's own parameters are half: train `network.float()` instead"
+        repair = "The network's parameters are half: train `network.float()` instead"
     elif given.dtype == torch.float16 and trial(dtype="bfloat16").best().healthy:
         repair = "No short black list mends it, but with amp_dtype='bfloat16' this batch runs well"
     else:
@@ -125,13 +144,14 @@ def diagnose(
 
 
 def _fp32(network: nn.Module, device: torch.device) -> Precision:
+    """Return a `Precision` that computes in fp32, even if the network's parameters are half."""
     if any(parameter.dtype in HALVES for parameter in network.parameters()):
         return Precision(network, device, level="O1", black_list=[nn.Module])
     return Precision(network, device)
 
 
 def _explain_fp32(base: Diagnosis, probe: Probe, trace: Trace) -> Diagnosis:
-    """The batch is not finite in fp32 either, so no option of precision can help."""
+    """Diagnose a batch that is not finite even in fp32, which no AMP option can repair."""
     if where := probe.non_finite_input():
         advice = f"The data is not finite, in fp32 too: {where}. Mend or drop that sample."
         return _with_advice(base, "data", None, advice)
@@ -145,9 +165,9 @@ def _explain_fp32(base: Diagnosis, probe: Probe, trace: Trace) -> Diagnosis:
     event = trace.loss_source or next(events, None)
     if event:
         subject = "the gradient of " if event.backward else ""
-        what = f"{subject}{_place_text(event, probe.network)} gives {event.values.kind}"
-    elif trace.spoiled_buffers:
-        name = trace.spoiled_buffers[0]
+        what = f"{subject}{_site_text(event, probe.network)} gives {event.values.kind}"
+    elif trace.non_finite_buffers:
+        name = trace.non_finite_buffers[0]
         advice = f"The statistic {name!r} overflows, in fp32 too. Look for huge values in the data."
         return _with_advice(base, "data", None, advice, module=name.rpartition(".")[0])
     else:
@@ -157,7 +177,7 @@ def _explain_fp32(base: Diagnosis, probe: Probe, trace: Trace) -> Diagnosis:
 
 
 def _explain_scale(base: Diagnosis, trial: PrecisionTrial, fixed: float | None) -> Diagnosis:
-    """For a batch that runs well at some loss scale: whether it does at the one in use."""
+    """Diagnose a batch that runs well at some loss scale, by checking the scale that is in use."""
     scales = trial.safe_scales()
     assert scales is not None
     (low, high), network = scales, trial.probe.network
@@ -168,8 +188,8 @@ def _explain_scale(base: Diagnosis, trial: PrecisionTrial, fixed: float | None) 
     if outcome.healthy:
         advice = "This batch runs well, and needs no further black list."
         if fault := trial.at(1).fault:
-            place = _place_text(fault.event, network)
-            advice += f" Below loss_scale={scale_text(low)} the gradient of {place} would vanish."
+            site = _site_text(fault.event, network)
+            advice += f" Below loss_scale={scale_text(low)} the gradient of {site} would vanish."
         return _with_advice(base, None, fault.event if fault else None, advice)
 
     repair = f"With loss_scale={scale_text(_middle_scale(scales))} this batch runs well"
@@ -181,31 +201,35 @@ def _explain_scale(base: Diagnosis, trial: PrecisionTrial, fixed: float | None) 
 
 
 def _scale_in_use(fixed: float | None, dtype: torch.dtype, scales: tuple[float, float]) -> float:
-    """The fixed scale, or where a dynamic one stands early in a run.
+    """Return the fixed loss scale, or else the value that a dynamic scale has early in a run.
 
-    A dynamic scale falls to a finite one within a few steps, but takes thousands to grow.
+    `scales` is the safe range. A dynamic scale falls into that range within a few steps, but takes
+    thousands of steps to grow.
     """
     first = DynamicLossScale().initial if dtype == torch.float16 else 1.0
     return fixed or min(first, scales[1])
 
 
 def _middle_scale(scales: tuple[float, float]) -> float:
+    """Return the power of two in the middle of a range of loss scales, on a log scale."""
     return 2.0 ** (math.log2(math.prod(scales)) // 2)
 
 
 def _with_advice(
     base: Diagnosis, cause: Cause | None, event: Event | None, advice: str, **fields: Any
 ) -> Diagnosis:
+    """Return `base` with its cause and advice set, and the module and operation of `event`."""
     if event:
-        fields.update(module=event.place.module, operation=event.place.operation)
+        fields.update(module=event.site.module, operation=event.site.operation)
     return dataclasses.replace(base, cause=cause, advice=advice, **fields)
 
 
 def _describe(fault: Fault | None, network: nn.Module, dtype: str) -> str:
+    """Return a clause that says what went wrong and where, to start the advice with."""
     if fault is None:
         return f"A gradient overflows {dtype}"
     event, exact = fault.event, fault.exact
-    subject = f"The {'gradient' if event.backward else 'result'} of {_place_text(event, network)}"
+    subject = f"The {'gradient' if event.backward else 'result'} of {_site_text(event, network)}"
     if fault.kind == "underflow":
         return f"{subject} underflows to zero in {dtype}"
     if fault.kind == "rounding":
@@ -217,12 +241,12 @@ def _describe(fault: Fault | None, network: nn.Module, dtype: str) -> str:
     return f"{subject} {'is NaN in' if event.values.kind == 'NaN' else 'overflows'} {dtype}"
 
 
-def _place_text(event: Event, network: nn.Module) -> str:
-    return f"`{event.place.operation}` in {_module_text(event, network)}"
+def _site_text(event: Event, network: nn.Module) -> str:
+    return f"`{event.site.operation}` in {_module_text(event, network)}"
 
 
 def _module_text(event: Event, network: nn.Module) -> str:
-    path = event.place.module
+    path = event.site.module
     if path is None:
         return "the loss"
     kind = type(network.get_submodule(path)).__name__

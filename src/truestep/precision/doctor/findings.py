@@ -9,21 +9,30 @@ from truestep.precision.lists import Entry
 
 Cause = Literal["precision", "loss_scale", "data", "network"]
 
-_MOST_ROWS = 30
+_MAX_ROWS = 30
 
 
 @dataclass
 class Diagnosis:
-    """The verdict on one batch at an AMP level. It prints as advice and a table of the modules.
+    """The result of `diagnose` for one batch. It prints as advice and a table of the modules.
 
     Attributes:
-        advice: Where the fault begins and which option mends it, in a sentence or two.
-        cause: None for a healthy batch. "data" and "network" are not finite in fp32 either.
-        module: The path of the module where the fault begins: "" is the network's own `forward`.
-        operation: The operation there.
-        black_list: The `amp_black_list` that was given, and the entries found to mend the batch.
-        loss_scales: The least and the greatest safe scale, with that list.
-        modules: Each module's overflow, underflow and error against fp32, by path.
+        amp_level: The level that was compared with fp32.
+        amp_dtype: The name of the half dtype, or "float32" at O0.
+        advice: Where the fault begins and which option repairs it, in a sentence or two.
+        cause: None for a healthy batch. "precision": a value overflows, underflows or is lost to
+            rounding at every loss scale. "loss_scale": another scale works. "data": the batch holds
+            NaN or inf, or makes a running statistic overflow, in fp32 too. "network": a parameter,
+            an operation, a gradient or the loss is not finite in fp32 either.
+        module: The path of the module in which the fault begins. "" is the `forward` of the network
+            itself, and None is the loss or no place at all.
+        operation: The name of the operation at which the fault begins, or None.
+        black_list: A value for `amp_black_list`: the entries that were given, and those found to
+            repair the batch.
+        loss_scales: The least and the greatest safe power of two as a loss scale, up to 2**32, with
+            that black list. None if no scale is safe.
+        modules: Maps each module's path to a `ModuleReport` of its overflow, underflow and error
+            against fp32.
     """
 
     amp_level: str
@@ -38,6 +47,7 @@ class Diagnosis:
 
     @property
     def healthy(self) -> bool:
+        """Whether the batch runs well with the options that were given."""
         return self.cause is None
 
     def __str__(self) -> str:
@@ -52,12 +62,12 @@ class Diagnosis:
         paths = [path for path in self.modules if path or path == self.module]
         if not paths:
             return []
-        if self.module in paths:  # later modules' large errors come from this one
-            start = max(0, min(paths.index(self.module) - _MOST_ROWS // 2, len(paths) - _MOST_ROWS))
-            shown, which = paths[start : start + _MOST_ROWS], "around the fault"
+        if self.module in paths:  # Later modules' large errors only follow from the fault.
+            start = max(0, min(paths.index(self.module) - _MAX_ROWS // 2, len(paths) - _MAX_ROWS))
+            shown, which = paths[start : start + _MAX_ROWS], "around the fault"
         else:
             worst = sorted(paths, key=lambda path: -(self.modules[path].forward_error or 0))
-            shown, which = [p for p in paths if p in worst[:_MOST_ROWS]], "with the largest errors"
+            shown, which = [p for p in paths if p in worst[:_MAX_ROWS]], "with the largest errors"
 
         rows = [("module", "forward error", "backward error", "underflow", "")]
         for path in shown:
@@ -75,7 +85,7 @@ class Diagnosis:
 
 
 def scale_text(scale: float) -> str:
-    """Text that Python and the command line both read as this number."""
+    """Format a loss scale so that both Python and the command line read it as a number."""
     return f"{scale:.0f}" if scale == int(scale) else f"{scale:g}"
 
 

@@ -1,4 +1,4 @@
-"""Runs one batch again and again, each time from the same state and the same random numbers."""
+"""Runs one batch repeatedly, each time from the same state and with the same random numbers."""
 
 import contextlib
 import functools
@@ -17,18 +17,18 @@ from truestep.devices import device_for
 from truestep.devices.randomness import preserved
 from truestep.model.objectives.base import target_of
 from truestep.model.objectives.choice import as_objective
-from truestep.precision.doctor.trace import Recorder, Trace, Values
+from truestep.precision.doctor.trace import Recorder, TensorSummary, Trace
 from truestep.precision.levels import Precision
 from truestep.state.user_state import UserState
 
-_DRAWS = (
+_RANDOM_OPERATIONS = (
     *("native_dropout", "bernoulli", "bernoulli_", "normal_", "uniform_", "exponential_"),
     *("rand_like", "randn_like"),
 )
 
 
 class Probe:
-    """One batch on a network, to be traced at any precision without changing either."""
+    """Traces one batch through a network at any precision, and changes neither of the two."""
 
     def __init__(self, network: nn.Module, loss: Any, batch: Any) -> None:
         self.network = network
@@ -41,6 +41,7 @@ class Probe:
         self._state.leave_to_optimizers(p for p in network.parameters() if p.requires_grad)
 
     def run(self, precision: Precision, scale: float = 1) -> Trace:
+        """Run the batch forward and backward at a precision and loss scale, and trace it."""
         trace = Trace(scale)
         recorder = Recorder(trace)
         # A network may write to its inputs.
@@ -49,9 +50,16 @@ class Probe:
         )
         finite_before = self._finite_buffers()
         runner = _RecordedRunner(self.network, precision, recorder)
-        with self._restoring(), torch.enable_grad(), _DrawingInFp32(), sdpa_kernel(SDPBackend.MATH):
+        with (
+            self._restoring(),
+            torch.enable_grad(),
+            _RandomNumbersInFp32(),
+            sdpa_kernel(SDPBackend.MATH),
+        ):
             output = self._objective.forward(runner, batch)
-            trace.outputs = [Values.of(tensor) for tensor in floats_in(output) if tensor.numel()]
+            trace.outputs = [
+                TensorSummary.of(tensor) for tensor in floats_in(output) if tensor.numel()
+            ]
             with recorder:
                 terms = self._objective.score(runner, output, batch).terms
                 loss = functools.reduce(torch.add, terms.values())
@@ -61,12 +69,15 @@ class Probe:
             recorder.release()
             for name, parameter in self.network.named_parameters():
                 if parameter.grad is not None and parameter.numel():
-                    trace.gradients[name] = Values.of(parameter.grad, scale)
-            trace.spoiled_buffers = sorted(finite_before - self._finite_buffers())
+                    trace.gradients[name] = TensorSummary.of(parameter.grad, scale)
+            trace.non_finite_buffers = sorted(finite_before - self._finite_buffers())
         return trace
 
     def non_finite_input(self) -> str | None:
-        """Which tensor of the batch holds NaN or +inf. Masks hold -inf on purpose."""
+        """Return text that locates the batch's first NaN or +inf, or None if it has none.
+
+        -inf is allowed, because masks hold it on purpose.
+        """
         for key, item in items_of(self.batch) or [(0, self.batch)]:
             for tensor in tensors_in(item):
                 if tensor.is_floating_point() and (bad := ~(tensor < torch.inf)).any():
@@ -84,6 +95,7 @@ class Probe:
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
+        """Clear the gradients, and afterwards restore them, the generators and the user's state."""
         modules = [module for owner in self._owners for module in owner.modules()]
         tensors = {t for m in modules for t in (*m.parameters(False), *m.buffers(False))}
         gradients = {tensor: tensor.grad for tensor in tensors}
@@ -98,7 +110,7 @@ class Probe:
 
 
 class _RecordedRunner:
-    """Runs an objective's code at a precision, with a recorder following the network."""
+    """The runner through which an objective calls the network, with each operation recorded."""
 
     def __init__(self, network: nn.Module, precision: Precision, recorder: Recorder) -> None:
         self._network, self._precision, self._recorder = network, precision, recorder
@@ -128,12 +140,20 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided
 
 
-class _DrawingInFp32(private.TorchDispatchMode):
-    """One generator state gives other numbers in half than in fp32, so draw them all in fp32."""
+class _RandomNumbersInFp32(private.TorchDispatchMode):
+    """A dispatch mode that draws random numbers in fp32, and casts them for a half tensor.
+
+    The same generator state gives other numbers in half than in fp32, so without this mode the two
+    passes would have different dropout masks.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if name not in _DRAWS or args[0].dtype not in HALVES or kwargs.get("dtype") is not None:
+        if (
+            name not in _RANDOM_OPERATIONS
+            or args[0].dtype not in HALVES
+            or kwargs.get("dtype") is not None
+        ):
             return func(*args, **kwargs)
         drawn = func(*to_fp32(args), **kwargs)
         if name.endswith("_"):

@@ -16,7 +16,7 @@ from truestep.precision.doctor.trace import Event, Trace
 from truestep.precision.levels import Precision
 
 _LARGEST_EXPONENT = 32
-_MOST_ROUNDS = 16
+_MAX_ROUNDS = 16
 
 
 @dataclass
@@ -32,7 +32,7 @@ class PassOutcome:
 
 
 class PrecisionTrial:
-    """Runs of the batch under one precision at various loss scales. Each scale is run once."""
+    """Runs one batch under fixed AMP options at various loss scales, and caches each outcome."""
 
     def __init__(self, probe: Probe, reference: Trace, precision: Precision) -> None:
         self.probe, self.reference, self.precision = probe, reference, precision
@@ -45,14 +45,17 @@ class PrecisionTrial:
         return self._outcomes[scale]
 
     def best(self) -> PassOutcome:
-        """The pass at scale 1 or, if that underflows, at the largest scale that stays finite."""
+        """Return the outcome at scale 1 or, if that underflows, at the largest finite scale."""
         plain = self.at(1)
         if plain.fault and plain.fault.kind == "underflow":
             return self.at(2 ** self._largest_finite_exponent())
         return plain
 
     def safe_scales(self) -> tuple[float, float] | None:
-        """The least scale at which gradients survive, and the greatest at which they are finite."""
+        """Return the range of powers of two that are safe loss scales, or None if none is.
+
+        Below the range gradients underflow, and above it they overflow.
+        """
         if not self.best().healthy:
             return None
         high = self._largest_finite_exponent()
@@ -70,9 +73,10 @@ class PrecisionTrial:
 
 
 def _last_that_holds(holds: Callable[[int], bool], low: int, high: int, guess: int) -> int:
-    """The last number that `holds`, if `low` does and `high` doesn't.
+    """Return the largest integer in `[low, high)` for which `holds` is true, by bisection.
 
-    Each try costs a pass, so `guess` and its neighbours are tried before bisection.
+    `holds` is taken to be true at `low` and false at `high`. Each call costs a pass, so `guess` and
+    its neighbours are tried first.
     """
     tries = [guess, guess + 1, guess - 1]
     while high - low > 1:
@@ -84,10 +88,16 @@ def _last_that_holds(holds: Callable[[int], bool], low: int, high: int, guess: i
 def find_black_list(
     network: nn.Module, with_entries: Callable[[list[str]], PrecisionTrial]
 ) -> tuple[list[str], Fault | None] | None:
-    """Entries with which the batch runs well, and the fault behind the first; or None.
+    """Search for black-list entries with which the batch runs well.
 
-    Each round moves the place of the first fault to fp32. Then each entry is left out in turn,
-    since an overflow can be harmless, as in a mask.
+    Each round adds an entry that moves the first fault to fp32. Then entries that prove unneeded
+    are dropped, since an overflow can be harmless, as in a mask.
+
+    Args:
+        with_entries: Makes a trial of the batch with these entries added to the black list.
+
+    Returns:
+        The entries, and the fault that called for the first of them. None if no list was found.
     """
     faults_by_entry: dict[str, Fault] = {}
 
@@ -95,7 +105,7 @@ def find_black_list(
         return _shortened([name for name in faults_by_entry if name != without], network)
 
     while not (outcome := with_entries(entries()).best()).healthy:
-        if outcome.fault is None or len(faults_by_entry) == _MOST_ROUNDS:
+        if outcome.fault is None or len(faults_by_entry) == _MAX_ROUNDS:
             return None
         entry = _entry_to_add(outcome.fault.event, outcome.trace, entries(), network)
         if entry is None:
@@ -111,15 +121,16 @@ def find_black_list(
 
 
 def _entry_to_add(event: Event, trace: Trace, entries: list[str], network: nn.Module) -> str | None:
-    """The black-list entry that moves this event to fp32.
+    """Return the black-list entry that moves the operation of `event` to fp32.
 
-    If it is listed already or can't be, the entry for the last half result before it.
+    If that operation is already listed, or can't be, return the entry for the latest earlier
+    operation that gave a half result. Return None if there is no such entry.
     """
     listed = _covered_modules(entries, network)
     modules = dict(network.named_modules())
 
     def entry_for(event: Event) -> str | None:
-        path, operation, _ = event.place
+        path, operation, _ = event.site
         if path is None or modules[path] in listed:
             return None
         if path:
@@ -128,13 +139,17 @@ def _entry_to_add(event: Event, trace: Trace, entries: list[str], network: nn.Mo
         return operation if usable and operation not in entries else None
 
     forward = [earlier for earlier in trace.events if not earlier.backward]
-    end = next((n for n, earlier in enumerate(forward) if earlier.place == event.place), None)
+    end = next((n for n, earlier in enumerate(forward) if earlier.site == event.site), None)
     halves = [earlier for earlier in forward[:end] if earlier.values.dtype in HALVES]
     return next(filter(None, map(entry_for, [event, *reversed(halves)])), None)
 
 
 def _shortened(paths: list[str], network: nn.Module) -> list[str]:
-    """Two entries in place of more, if all but the first share a pattern, a class or a parent."""
+    """Shorten a black list of more than two module paths, where that is possible.
+
+    If all paths but the first share a glob, a class or a parent module, one entry replaces them.
+    Otherwise three or more paths are replaced by their parent. The result may cover more modules.
+    """
     modules = dict(network.named_modules())
     if len(paths) <= 2 or not all(path in modules for path in paths):
         return paths
@@ -154,14 +169,15 @@ def _shortened(paths: list[str], network: nn.Module) -> list[str]:
         )
         return _shortened(list(merged), network)
     covers = {entry: _covered_modules([entry], network) for entry in sorted(shared)}
-    # A layer of the user's own that failed three times will fail in its other places too.
-    own_class = type(modules[first]).__name__
-    if own_class in shared and not hasattr(nn, own_class):
-        return [own_class]
+    # A custom layer class that failed three times is likely to fail in its other instances too.
+    first_class = type(modules[first]).__name__
+    if first_class in shared and not hasattr(nn, first_class):
+        return [first_class]
     entry = min(covers, key=lambda text: len(covers[text]))
     return [entry] if modules[first] in covers[entry] else [first, entry]
 
 
 def _covered_modules(entries: list[str], network: nn.Module) -> set[nn.Module]:
+    """Return the modules that these black-list entries put in fp32, with their descendants."""
     matches = lists.match_list("amp_black_list", entries, network)
     return {inner for match in matches for module in match.modules for inner in module.modules()}

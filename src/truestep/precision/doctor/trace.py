@@ -25,8 +25,11 @@ _CASTS = ("to", "float")
 
 
 @dataclass
-class Values:
-    """A summary of a tensor: its extremes, and a sample from the same positions in every pass."""
+class TensorSummary:
+    """A tensor's dtype, shape and extremes, with a sample of up to 4,096 of its elements.
+
+    The sample's positions depend only on the tensor's size, so two passes can be compared.
+    """
 
     dtype: torch.dtype
     shape: torch.Size
@@ -35,14 +38,17 @@ class Values:
     sample: Tensor
 
     @classmethod
-    def of(cls, tensor: Tensor, scale: float = 1) -> "Values":
-        """The sample is divided by the loss `scale`. The extremes are not: they show overflow."""
+    def of(cls, tensor: Tensor, scale: float = 1) -> "TensorSummary":
+        """Summarise a tensor, or a gradient that carries the loss scale `scale`.
+
+        The sample is divided by `scale`. The extremes are not, since they must show overflow.
+        """
         tensor = tensor.detach()
         if tensor.layout != torch.strided:
             tensor = tensor.to_dense()
         count = tensor.numel()
-        places = torch.arange(min(count, _SAMPLE_SIZE), device=tensor.device) * _PRIME % count
-        sample = tensor.take(places).cpu().double() / scale
+        indices = torch.arange(min(count, _SAMPLE_SIZE), device=tensor.device) * _PRIME % count
+        sample = tensor.take(indices).cpu().double() / scale
         return cls(tensor.dtype, tensor.shape, tensor.amin().item(), tensor.amax().item(), sample)
 
     @property
@@ -55,27 +61,28 @@ class Values:
 
     @property
     def kind(self) -> str:
+        """For a tensor that is not finite, what it holds: "NaN", "inf" or "-inf"."""
         return "NaN" if math.isnan(self.high) else "inf" if self.high == math.inf else "-inf"
 
-    def error(self, exact: "Values") -> float:
-        """The norm of the difference over the norm of `exact`, where that is finite."""
+    def error(self, exact: "TensorSummary") -> float:
+        """Return the relative error by norm against `exact`, over its finite elements."""
         usable = exact.sample.isfinite()
         difference = (self.sample - exact.sample)[usable].norm()
         return float(difference / exact.sample[usable].norm().clamp(min=1e-300))
 
-    def vanished_share(self, exact: "Values") -> float:
-        """The share of the elements of `exact`, other than zeros, that are zero here."""
+    def vanished_share(self, exact: "TensorSummary") -> float:
+        """Return the share of the non-zero elements of `exact` that are zero in this tensor."""
         present = exact.sample != 0
         return float((present & (self.sample == 0)).sum() / present.sum().clamp(min=1))
 
-    def vanished_energy(self, exact: "Values") -> float:
-        """The same share by squared size, in which negligible elements count for nothing."""
+    def vanished_energy(self, exact: "TensorSummary") -> float:
+        """Return the share of `exact`'s squared norm that lies where this tensor is zero."""
         energy = exact.sample.nan_to_num(0, 0, 0).square()
         return float(energy[self.sample == 0].sum() / energy.sum().clamp(min=1e-300))
 
 
-class Place(NamedTuple):
-    """Identifies one call of an operation across passes: the n-th of its name in its module."""
+class CallSite(NamedTuple):
+    """Identifies one call of an operation in every pass: the n-th of its name in its module."""
 
     module: str | None  # a path, or None in the loss
     operation: str
@@ -84,22 +91,28 @@ class Place(NamedTuple):
 
 @dataclass(eq=False)
 class Event:
-    """An operation's result, or the gradient that it gave one of its operands.
+    """One tensor that a pass recorded: an operation's result, or the gradient for an operand.
 
-    `index` numbers the results, or the gradients, of the call at `place`.
+    Attributes:
+        index: The tensor's number among the results, or among the gradients, of the call at `site`.
+        backward: Whether the tensor is a gradient.
     """
 
-    place: Place
+    site: CallSite
     index: int
-    values: Values
+    values: TensorSummary
     backward: bool = False
-    # A gradient of a bias or the like. Its true value may be zero, so relative errors mean nothing.
-    of_vector: bool = False
+    # Marks the gradient of a bias or another 1-D parameter. Its true value may be zero, so its
+    # relative error means nothing.
+    is_vector_gradient: bool = False
 
     @property
-    def key(self) -> tuple[Place, int, bool] | None:
-        """Pairs this event with one of another pass. None for a cast, which that pass may lack."""
-        return None if self.place.operation in _CASTS else (self.place, self.index, self.backward)
+    def key(self) -> tuple[CallSite, int, bool] | None:
+        """The key that pairs this event with the same event of another pass.
+
+        It is None for a cast, which the other pass may lack.
+        """
+        return None if self.site.operation in _CASTS else (self.site, self.index, self.backward)
 
 
 @dataclass
@@ -108,22 +121,23 @@ class Trace:
 
     Attributes:
         scale: The loss scale of the backward pass.
-        loss_source: Where the loss's NaN or inf began, if it has one.
-        spoiled_buffers: The buffers that were finite before the pass, and are not after it.
+        loss_source: The event at which the loss's NaN or inf first appeared, if the loss has one.
+        gradients: Each parameter's gradient, by the parameter's name.
+        non_finite_buffers: The buffers that were finite before the pass, and are not after it.
     """
 
     scale: float
     events: list[Event] = field(default_factory=list)
     loss: float = math.nan
     loss_source: Event | None = None
-    outputs: list[Values] = field(default_factory=list)
-    gradients: dict[str, Values] = field(default_factory=dict)
-    spoiled_buffers: list[str] = field(default_factory=list)
+    outputs: list[TensorSummary] = field(default_factory=list)
+    gradients: dict[str, TensorSummary] = field(default_factory=dict)
+    non_finite_buffers: list[str] = field(default_factory=list)
 
     @property
     def finite(self) -> bool:
         gradients = all(values.finite for values in self.gradients.values())
-        return math.isfinite(self.loss) and gradients and not self.spoiled_buffers
+        return math.isfinite(self.loss) and gradients and not self.non_finite_buffers
 
 
 class Recorder(TorchFunctionMode):
@@ -138,13 +152,13 @@ class Recorder(TorchFunctionMode):
         self._modules: list[str] = []
         self._calls: collections.Counter[tuple[str | None, str]] = collections.Counter()
         self._watched: set[Node] = set()
-        # By id, each tensor with NaN or inf and the event where that began. Holding the tensor
-        # keeps Python from reusing its id.
+        # Maps the id of each tensor with NaN or inf to the tensor, and to the event at which that
+        # value first appeared. Holding the tensor keeps Python from reusing its id.
         self._non_finite: dict[int, tuple[Tensor, Event]] = {}
 
     @contextlib.contextmanager
     def following(self, network: nn.Module) -> Iterator[None]:
-        """Keep track of which module is running."""
+        """Hook the network's modules, so that each event is attributed to the running module."""
         paths = {module: path for path, module in network.named_modules()}
 
         def enter(module: nn.Module, args: Any) -> None:
@@ -174,54 +188,57 @@ class Recorder(TorchFunctionMode):
         results = [tensor for tensor in floats_in(result) if tensor.numel()]
         if not results:
             return result
-        place = self._place(name)
-        self._watch(results, place)
+        site = self._next_site(name)
+        self._watch(results, site)
         for index, tensor in enumerate(results):
-            # A view of an operand has no values of its own to record.
+            # A view of an operand has no new values to record.
             if view_base(tensor) is not tensor and any(
                 view_base(tensor) is view_base(t) for t in operands if t is not tensor
             ):
                 continue
-            event = Event(place, index, Values.of(tensor))
+            event = Event(site, index, TensorSummary.of(tensor))
             self._trace.events.append(event)
             if not event.values.finite:
                 self._non_finite[id(view_base(tensor))] = (view_base(tensor), source or event)
         return result
 
     def source_of(self, tensors: list[Tensor]) -> Event | None:
-        """Where these tensors' NaN or inf began. -inf comes last, as masks hold it on purpose."""
+        """Return the event at which a NaN or inf in these tensors first appeared, or None.
+
+        A source of NaN or +inf is preferred to a source of -inf, which masks hold on purpose.
+        """
         bases = [id(view_base(tensor)) for tensor in tensors]
         sources = [self._non_finite[base][1] for base in bases if base in self._non_finite]
         return min(sources, key=lambda event: event.values.kind == "-inf", default=None)
 
     def release(self) -> None:
-        """Let go of the graph, whose hooks refer back to the recorder."""
+        """Drop the references to the autograd graph, whose hooks refer back to this recorder."""
         self._watched.clear()
         self._non_finite.clear()
 
-    def _place(self, operation: str) -> Place:
+    def _next_site(self, operation: str) -> CallSite:
         module = self._modules[-1] if self._modules else None
         self._calls[module, operation] += 1
-        return Place(module, operation, self._calls[module, operation])
+        return CallSite(module, operation, self._calls[module, operation])
 
     def _watch_unseen_nodes(self, value: Any) -> None:
         """Watch graph nodes that bypassed this mode, such as those of an `autograd.Function`."""
         for tensor in floats_in(value):
             node = tensor.grad_fn
             if node is not None and node not in self._watched:
-                self._watch([tensor], self._place(node.name().removesuffix("Backward")))
+                self._watch([tensor], self._next_site(node.name().removesuffix("Backward")))
 
-    def _watch(self, results: list[Tensor], place: Place) -> None:
-        """Record the gradients that leave the graph nodes which this operation added.
+    def _watch(self, results: list[Tensor], site: CallSite) -> None:
+        """Hook the autograd nodes that made `results`, to record the gradients for the operands.
 
-        They are numbered depth first, an order that the casts among those nodes don't change.
+        The gradients are numbered depth first, an order that casts among those nodes don't change.
         """
-        own: set[Node] = set()
+        added: set[Node] = set()
         pending: list[tuple[Node, int]] = []
 
         def visit(node: Node | None) -> None:
             if node is not None and node not in self._watched:
-                own.add(node)
+                added.add(node)
                 self._watched.add(node)
                 pending.extend((node, slot) for slot in reversed(range(len(node.next_functions))))
 
@@ -232,19 +249,21 @@ class Recorder(TorchFunctionMode):
             node, slot = pending.pop()
             target = node.next_functions[slot][0]
             leaf = getattr(target, "variable", None)
-            if leaf is not None or (target in self._watched and target not in own):
-                of_vector = leaf is not None and leaf.ndim < 2
-                node.register_hook(self._hook(place, next(index), slot, of_vector))
+            if leaf is not None or (target in self._watched and target not in added):
+                is_vector_gradient = leaf is not None and leaf.ndim < 2
+                node.register_hook(self._hook(site, next(index), slot, is_vector_gradient))
             else:
                 visit(target)
 
-    def _hook(self, place: Place, index: int, slot: int, of_vector: bool) -> Callable[..., None]:
+    def _hook(
+        self, site: CallSite, index: int, slot: int, is_vector_gradient: bool
+    ) -> Callable[..., None]:
         def record(gradients: tuple[Tensor | None, ...], _: Any) -> None:
             gradient = gradients[slot]
-            inside_forward = bool(self._modules)  # the network takes a gradient of its own
+            inside_forward = bool(self._modules)  # The network's forward calls autograd itself.
             if inside_forward or gradient is None or not gradient.numel() or gradient.is_complex():
                 return
-            values = Values.of(gradient, self._trace.scale)
-            self._trace.events.append(Event(place, index, values, True, of_vector))
+            values = TensorSummary.of(gradient, self._trace.scale)
+            self._trace.events.append(Event(site, index, values, True, is_vector_gradient))
 
         return record
