@@ -84,10 +84,6 @@ def namespaces():
 
 
 def job(folder, prefixes, address, lose):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-
     def start(node):
         disk = folder / f"node-{node}"
         disk.mkdir(parents=True, exist_ok=True)
@@ -104,6 +100,11 @@ def job(folder, prefixes, address, lose):
         return node
 
     with contextlib.ExitStack() as running:
+        # Bound but not listening: node 0 can take this port, and no other program is given it.
+        reserved = running.enter_context(socket.socket())
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
         if lose:
             (folder / "node-1").mkdir(parents=True)
             (folder / "node-1" / "lose-me").touch()

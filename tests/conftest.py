@@ -46,6 +46,10 @@ def pytest_configure(config):
     """
     if config.option.simulated or not config.option.markexpr.startswith("cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if not (config.option.simulated or config.option.markexpr.startswith("cuda")):
+        # The first backward pass starts a thread for each device, a fake tensor's included. With
+        # such a thread, no fork of this process could train, so let it come before any test.
+        torch.ones((), requires_grad=True).backward()
     if config.option.start_method:
         multiprocessing.set_start_method(config.option.start_method)
         processes.server()  # With the imports done, a fork server's workers start at once.

@@ -99,7 +99,7 @@ def test_no_row_is_repeated_or_missing_after_a_kill(tmp_path, unbroken, hook, st
 
 def test_an_evaluation_that_is_run_again_is_logged_once(tmp_path, unbroken):
     def interrupt(output, target):
-        os.kill(os.getpid(), signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
         return output.argmax(1) == target
 
     assert in_child(lambda: train(tmp_path, metrics={"acc": interrupt})) == 143

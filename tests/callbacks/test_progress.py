@@ -3,9 +3,9 @@ import multiprocessing
 import os
 import pty
 import re
-import socket
 import sys
 import termios
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +13,7 @@ import torch
 
 import truestep as ts
 from support.logged_runs import Crash, CrashAt, Results, loader, make_trainer, read_rows
+from support.ranks import reserved_port
 from support.tiny import Calls
 from truestep.callbacks import progress
 
@@ -65,9 +66,12 @@ def test_plain_lines_show_steps_epochs_and_scores(capsys, every_step):
     assert len(lines) == 16
 
 
-def test_plain_lines_are_rare(capsys):
-    make_trainer().train(1, loader(), callbacks=[ts.ProgressBar()])
-    assert len(capsys.readouterr().out.splitlines()) < 4
+def test_plain_lines_come_every_ten_seconds(capsys, monkeypatch):
+    trainer = make_trainer()
+    clock = types.SimpleNamespace(monotonic=lambda: 4.0 * trainer.global_step)
+    monkeypatch.setattr(progress, "time", clock)
+    trainer.train(1, loader(), callbacks=[ts.ProgressBar()])
+    assert re.findall(r"step (\S+)", capsys.readouterr().out) == ["1/6", "4/6", "6"]
 
 
 def test_skips_are_counted_across_a_resume(tmp_path, capsys, every_step):
@@ -140,11 +144,7 @@ def test_the_time_monitor_prints_each_epoch_and_a_last_part(capsys):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_one_rank_reports_and_each_keeps_its_own_losses(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-
-    def run_rank(rank):
+    def run_rank(rank, port):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         sys.stdout = (tmp_path / f"{rank}.out").open("w")
@@ -153,12 +153,13 @@ def test_one_rank_reports_and_each_keeps_its_own_losses(tmp_path):
         make_trainer().train(1, loader(), eval_data=loader(), callbacks=[*reporters, log])
 
     fork = multiprocessing.get_context("fork")
-    processes = [fork.Process(target=run_rank, args=(rank,)) for rank in (0, 1)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join(120)
-        process.kill()
+    with reserved_port() as port:
+        processes = [fork.Process(target=run_rank, args=(rank, port)) for rank in (0, 1)]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(120)
+            process.kill()
     assert [process.exitcode for process in processes] == [0, 0]
 
     def losses(name):

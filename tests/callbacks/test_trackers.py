@@ -1,5 +1,6 @@
 """MLflow's and W&B's own clients, with their stores in folders."""
 
+import contextlib
 import logging
 import multiprocessing
 import os
@@ -7,7 +8,7 @@ import signal
 import socket
 import sys
 import threading
-import time
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -20,6 +21,7 @@ from support.command import refusal, truestep
 from support.logged_runs import Crash, CrashAt, Results, loader, make_trainer
 from support.picture_folders import TINY, write_splits
 from support.tiny import Calls, assert_identical
+from support.waiting import is_running, wait_until
 from truestep.callbacks.trackers import backlog, courier, mlflow_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -40,6 +42,9 @@ def _settings(monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("subprocess.Popen", trackers.ForkedPopen)
     monkeypatch.setattr(courier, "SEND_SECONDS", 0.02)
+    monkeypatch.setattr(courier, "LONGEST_PAUSE_SECONDS", 0.05)
+    for name in ("ANSWER_SECONDS", "SLOW_ANSWER_SECONDS"):
+        monkeypatch.setattr(courier, name, 300)
 
 
 @pytest.fixture(params=[trackers.MLflow, trackers.Wandb])
@@ -91,11 +96,9 @@ def warnings_in(caplog):
     return [text for text in warnings if "was skipped" not in text]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+def wait_for_failed_tries(log, count):
+    with mock.patch.object(log._backlog, "take_back", wraps=log._backlog.take_back) as failure:
+        wait_until(lambda: failure.call_count >= count)
 
 
 def at_step(step, action):
@@ -121,7 +124,8 @@ def test_a_killed_run_goes_on_without_a_gap_or_a_repeat(tracker, killed, tmp_pat
         others = psutil.Process().children(recursive=True)
         tell.send([other.pid for other in others])
         for other in others if killed == "every process" else ():
-            other.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                other.kill()
         os.kill(os.getpid(), signal.SIGKILL)
 
     first = multiprocessing.get_context("fork").Process(
@@ -134,13 +138,6 @@ def test_a_killed_run_goes_on_without_a_gap_or_a_repeat(tracker, killed, tmp_pat
     wait_until(lambda: not any(map(is_running, others)))
     train(tracker.log(), folder=tmp_path)
     assert_holds_each_step_once(tracker)
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_client_that_dies_is_started_again_even_at_the_end(tracker):
@@ -169,12 +166,11 @@ def test_steps_that_a_tracker_missed_reach_it_after_a_resume(mlflow, tmp_path, c
 
 def test_a_tracker_that_comes_back_gets_all_steps_and_costs_one_warning(mlflow, caplog):
     def come_back():
-        wait_until(lambda: warnings_in(caplog))
-        time.sleep(0.1)  # for several tries
+        wait_for_failed_tries(log, 3)
         mlflow.folder.unlink()
 
     mlflow.folder.touch()
-    train(mlflow.log(), at_step(8, come_back))
+    train(log := mlflow.log(), at_step(8, come_back))
     (warning,) = warnings_in(caplog)
     assert warning.startswith("Logging to MLflow has failed, and training goes on")
     assert_holds_each_step_once(mlflow)
@@ -184,13 +180,13 @@ def test_a_tracker_that_comes_back_gets_all_steps_and_costs_one_warning(mlflow, 
 def test_a_server_that_is_down_changes_no_weight_and_its_password_is_not_shown(
     server, monkeypatch, caplog
 ):
-    monkeypatch.setattr(courier, "ANSWER_SECONDS", 0.5)
     caplog.set_level(logging.INFO)
-    threads, children = threading.active_count(), psutil.Process().children()
+    threads, children = set(threading.enumerate()), set(psutil.Process().children())
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         if server == "is silent":
             listener.listen()
+            monkeypatch.setattr(courier, "ANSWER_SECONDS", 0.5)
         uri = f"http://me:hunter2@127.0.0.1:{listener.getsockname()[1]}"
         trainer = train(ts.MLflowLog("tests", uri))
     assert_identical(trainer.network.state_dict(), train().network.state_dict())
@@ -198,14 +194,18 @@ def test_a_server_that_is_down_changes_no_weight_and_its_password_is_not_shown(
     assert "hunter2" not in caplog.text
     if server == "refuses":
         assert warnings_in(caplog)[0].endswith(f"{uri.partition('@')[2]}: Connection refused.")
-    assert psutil.Process().children() == children
-    wait_until(lambda: threading.active_count() <= threads)
+    assert set(psutil.Process().children()) <= children
+    wait_until(lambda: set(threading.enumerate()) <= threads)
 
 
 def test_a_long_outage_drops_the_oldest_steps_and_says_so(mlflow, monkeypatch, caplog):
+    def come_back():
+        wait_for_failed_tries(log, 1)  # A try that began earlier may hold steps dropped since.
+        mlflow.folder.unlink()
+
     monkeypatch.setattr(backlog, "MOST_BYTES", 3000)
     mlflow.folder.touch()
-    train(mlflow.log(), at_step(18, mlflow.folder.unlink))
+    train(log := mlflow.log(), at_step(18, come_back))
     steps = [step for step, _ in mlflow.runs()[0].values["train/loss"]]
     assert steps[0] > 1 and steps == list(range(steps[0], 19))
     assert "MLflow is too far behind, and will lack some steps." in warnings_in(caplog)

@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 import traceback
+import types
 from pathlib import Path
 
 import fsspec
@@ -40,6 +41,7 @@ def in_memory(tmp_path):
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(client, "FIRST_RETRY_SECONDS", client.RETRY_SECONDS)
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
 
 
@@ -86,7 +88,7 @@ def test_the_pauses_between_tries_grow(in_memory, monkeypatch):
         return ls(*args, **options)
 
     monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.25)
-    monkeypatch.setattr(time, "sleep", pauses.append)
+    monkeypatch.setattr(client, "time", types.SimpleNamespace(sleep=pauses.append, monotonic=float))
     monkeypatch.setattr(MemoryFileSystem, "ls", failing)
     assert in_memory.checkpoint().latest_path is None
     assert pauses == [0.25, 0.5, 1, 2, 4, 8, 8, 8]
@@ -227,7 +229,8 @@ def test_a_lease_that_is_known_to_be_over_is_taken_at_once(in_memory, caplog):
     assert "was in use" not in caplog.text
 
 
-def test_a_writer_that_has_lost_its_lease_changes_nothing(folder):
+def test_a_writer_that_has_lost_its_lease_changes_nothing(folder, monkeypatch):
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 3600)  # No renewal races with the takeover.
     run(folder, 2)
     before, theirs = folder.contents(), lease_of(30)
     take_over = tiny.Steps(3, lambda _: (folder / ".lock").write_bytes(theirs))

@@ -1,13 +1,11 @@
 """A signal saves the run, whatever its loader and its output are doing."""
 
-import contextlib
 import dataclasses
 import os
 import signal
 import sys
 import time
 
-import psutil
 import pytest
 
 import truestep as ts
@@ -15,6 +13,7 @@ from benchmarks import soak
 from support import jobs, ranks, signalled_runs, tiny
 from support.jobs import Job
 from support.tiny import assert_identical, batches, mlp, trainer_for
+from support.waiting import eventually, is_running
 from truestep.checkpoint.writer import Writer
 
 
@@ -40,8 +39,8 @@ def test_a_signal_inside_an_evaluation(tmp_path):
 
 def test_a_second_ctrl_c_interrupts_and_the_handlers_are_restored(tmp_path):
     def twice(trainer):
-        os.kill(os.getpid(), signal.SIGINT)
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
 
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
     before = list(map(signal.getsignal, numbers))
@@ -87,13 +86,10 @@ def test_a_program_that_a_worker_starts_can_be_terminated(tmp_path):
 
 def test_a_worker_does_not_outlive_a_killed_run(tmp_path):
     assert ranks.outcomes(1, signalled_runs.killed_as_its_worker_starts, tmp_path) == [-9]
-    with contextlib.suppress(psutil.NoSuchProcess):
-        worker, deadline = psutil.Process(int((tmp_path / "worker").read_text())), time.time() + 20
-        while worker.status() != psutil.STATUS_ZOMBIE:
-            if time.time() > deadline:
-                worker.kill()
-                pytest.fail("The worker is still there.")
-            time.sleep(0.05)
+    worker = int((tmp_path / "worker").read_text())
+    if not eventually(lambda: not is_running(worker)):
+        os.kill(worker, signal.SIGKILL)
+        pytest.fail("The worker is still there.")
 
 
 def test_in_a_notebook_ctrl_c_saves_and_is_a_keyboard_interrupt(tmp_path, monkeypatch):

@@ -165,7 +165,7 @@ def test_a_step_that_a_signal_saved_is_saved_again_after_its_evaluation(folder):
 
 
 def test_a_second_process_is_refused_even_after_a_backup_of_the_folder(folder, monkeypatch):
-    monkeypatch.setattr(lease, "LEASE_SECONDS", 1.5)
+    monkeypatch.setattr(lease, "RENEWALS", 120)  # The intruder waits until it sees one.
     refusals = []
 
     def intrude(trainer):

@@ -10,6 +10,19 @@ from support.command import findings, refusal, summary, truestep
 from support.picture_folders import TINY, write_splits
 from support.processes import python
 
+WAITS_FOR_A_SIGNAL = """
+import sys, truestep, truestep.cli
+from support.waiting import wait_until
+
+def wait(callback, trainer, result):
+    if result.step == 3:
+        print("waiting", flush=True)
+        wait_until(lambda: trainer.caught_signal)
+
+truestep.ProgressBar.on_step_end = wait
+sys.exit(truestep.cli.main(sys.argv[1:]))
+"""
+
 
 def start(*arguments):
     return python("-m", "truestep", *arguments)
@@ -22,14 +35,12 @@ def weights(run, *options):
 
 def test_an_interrupted_demo_admits_no_second_process_and_ends_with_the_same_weights(tmp_path):
     command = ("train", "demo", "epochs=1", "--max-steps", 60, "--out")
-    with start(*command, tmp_path / "broken") as process:
-        next(line for line in process.stdout if line.startswith("epoch 1"))
-        process.send_signal(signal.SIGSTOP)
+    with python("-c", WAITS_FOR_A_SIGNAL, *command, tmp_path / "broken") as process:
+        next(line for line in process.stdout if line == "waiting\n")
         try:
             second = refusal(*command, tmp_path / "broken", "lr=0.5")
         finally:
             process.send_signal(signal.SIGTERM)
-            process.send_signal(signal.SIGCONT)
         output = process.stdout.read()
     assert process.returncode == 143, output
     assert "another process is training" in second

@@ -118,12 +118,6 @@ def test_an_exception_on_one_rank_is_the_cause_on_the_others():
     assert "Rank 1 failed with ZeroDivisionError: a bug in a callback" in str(other)
 
 
-def test_a_silent_rank_ends_the_job_within_the_timeout():
-    job = Job(event=(1, 2, "sleep"), options={"timeout_seconds": 5})
-    waiting, _ = ranks.outcomes(2, jobs.train_one, job)
-    assert "silent for 0:00:05" in " ".join(waiting.__notes__)
-
-
 def test_ranks_that_differ_are_refused_by_name(tmp_path):
     expected = {
         "settings": "settings: clip_grad is ['ClipNorm(limit=1.0)'] on rank 0",

@@ -15,13 +15,14 @@ from truestep.parallel.ranks import Ranks
 
 
 def test_further_trainers_hold_no_more_handles_or_threads(tmp_path):
-    for first, *later in ranks.run(2, launched.handles_and_threads, tmp_path):
-        assert later == [first, first]
+    assert ranks.run(2, launched.left_by_further_trainers, tmp_path) == [set(), set()]
 
 
-def test_timeout_seconds_ends_a_wait_in_a_group_that_the_script_made():
-    waiting, _ = ranks.outcomes(2, launched.wait_for_a_silent_rank)
-    assert "Timed out waiting 2000ms" in str(waiting)
+@pytest.mark.parametrize("group", [None, "gloo"], ids=["the trainer's group", "the script's group"])
+def test_timeout_seconds_ends_the_wait_for_a_silent_rank(group):
+    waiting, _ = ranks.outcomes(2, launched.wait_for_a_silent_rank, group)
+    assert "Timed out waiting 3000ms" in str(waiting)
+    assert "silent for 0:00:03" in " ".join(waiting.__notes__)
 
 
 def test_only_the_scripts_own_timeout_outlasts_the_default():

@@ -55,9 +55,10 @@ def ended(*processes):
 
 
 def srun(folder, *events, **variables):
-    shared = os.environ | {"MASTER_PORT": str(ranks.free_port())} | variables
     command = ("-m", "support.launched", folder, *events)
-    return ended(*(python(*command, env=shared | task_variables(rank)) for rank in range(2)))
+    with ranks.reserved_port() as port:
+        shared = os.environ | {"MASTER_PORT": str(port)} | variables
+        return ended(*(python(*command, env=shared | task_variables(rank)) for rank in range(2)))
 
 
 def saved_steps(folder):
@@ -166,8 +167,9 @@ def test_the_manual_shows_the_batch_file():
 
 def test_ranks_save_and_end_when_sigusr1_kills_torchrun(tmp_path):
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
-    torchrun += (f"--master-port={ranks.free_port()}", "-m", "support.launched")
-    statuses, output = ended(python(*torchrun, tmp_path, "3:0:launcher-SIGUSR1"))
+    with ranks.reserved_port() as port:
+        torchrun += (f"--master-port={port}", "-m", "support.launched")
+        statuses, output = ended(python(*torchrun, tmp_path, "3:0:launcher-SIGUSR1"))
     assert statuses == [-signal.SIGUSR1], output
     assert saved_steps(tmp_path) == [3]
 

@@ -7,7 +7,7 @@ import logging
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from support import chat_model, language_models
@@ -192,7 +192,7 @@ def test_an_example_and_its_copy_are_held_out_together(tmp_path):
     assert len(train) == 18 and validation[0].tokens.tolist() == validation[1].tokens.tolist()
 
 
-@settings(max_examples=50, deadline=None)
+@settings(max_examples=50, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.integers(2, 40), min_size=1, max_size=12), st.integers(1, 64))
 def test_rows_hold_each_example_once_and_no_more_padding(lengths, width):
     rows = packing.cheapest_rows(lengths, 40, width)

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import random
 import signal
-import time
 import warnings
 from unittest import mock
 
@@ -135,8 +134,6 @@ def _happen(what, trainer):
         trainer.stop()
     elif what == "raise":
         raise ZeroDivisionError("a bug in a callback")
-    elif what == "sleep":
-        time.sleep(8)
     else:
         os.killpg(0, what)
 
@@ -314,7 +311,7 @@ def signalled_in_evaluation(folder, number):
         def __iter__(self):
             for place, batch in enumerate(tiny.batches(4)):
                 if number and place == 2:
-                    os.kill(os.getpid(), number)
+                    signal.raise_signal(number)
                 yield batch
 
     data = DataLoader(tiny.Augmented(40), 8, shuffle=True)

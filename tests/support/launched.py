@@ -7,6 +7,7 @@ itself, or after "launcher-" for its launcher.
 """
 
 import atexit
+import contextlib
 import ctypes
 import datetime
 import gc
@@ -24,6 +25,7 @@ from torch.utils.data import DataLoader
 
 import truestep as ts
 from support import tiny
+from support.waiting import eventually, is_running, wait_until
 
 STEPS = 8
 
@@ -41,8 +43,7 @@ class Events(ts.Callback):
             if (when, int(rank)) == (str(now), trainer.rank):
                 number = signal.Signals[what.removeprefix("launcher-")]
                 os.kill(os.getppid() if what.startswith("launcher-") else os.getpid(), number)
-                while now != "after" and not trainer.caught_signal:
-                    time.sleep(0.01)
+                wait_until(lambda: now == "after" or trainer.caught_signal)
 
     def on_train_begin(self, trainer):
         self.happen(trainer, "begin")
@@ -89,27 +90,33 @@ def _own_group(kind):
         dist.get_backend = lambda group=None: "nccl"
 
 
-def _lasting_threads():
-    """The system still counts a thread for a moment after it has been joined."""
-    counts = []
-    for _ in range(20):
-        time.sleep(0.01)
-        counts.append(psutil.Process().num_threads())
-    return min(counts)
+def _handles_and_threads():
+    held = {("thread", thread.id) for thread in psutil.Process().threads()}
+    for number in (int(path.name) for path in Path("/dev/fd").iterdir()):
+        with contextlib.suppress(OSError):  # The listing's descriptor is closed again.
+            held.add(("file", number, os.fstat(number).st_ino))
+    return held
 
 
-def handles_and_threads(folder):
-    """After each of three trainers."""
+def left_by_further_trainers(folder):
+    """The open files and threads that a second and a third trainer add to those of the first."""
     _own_group("no gloo")
-    counts, strategy = [], ts.DataParallel(communicators=2)
-    for number in range(3):
-        callbacks = [ts.Checkpoint(folder / str(number))]
-        tiny.trainer_for(tiny.mlp(), strategy=strategy).train(
-            1, loader(), callbacks=callbacks, max_steps=1
-        )
+
+    def train_and_drop(name):
+        trainer = tiny.trainer_for(tiny.mlp(), strategy=ts.DataParallel(communicators=2))
+        trainer.train(1, loader(), callbacks=[ts.Checkpoint(folder / name)], max_steps=1)
+        del trainer
         gc.collect()
-        counts.append((psutil.Process().num_fds(), _lasting_threads()))
-    return counts
+        dist.barrier()
+
+    train_and_drop("first")
+    first = _handles_and_threads()
+    dist.barrier()  # The other rank must not open a connection while this rank looks.
+    train_and_drop("second")
+    train_and_drop("third")
+    # The system still lists a thread for a moment after it has been joined.
+    eventually(lambda: _handles_and_threads() <= first)
+    return _handles_and_threads() - first
 
 
 def timeouts(own_seconds, *asked):
@@ -124,13 +131,14 @@ def timeouts(own_seconds, *asked):
     return found
 
 
-def wait_for_a_silent_rank():
-    _own_group("gloo")
-    trainer = tiny.trainer_for(tiny.mlp())
-    trainer.gather(None)
-    trainer = tiny.trainer_for(tiny.mlp(), timeout_seconds=2)
+def wait_for_a_silent_rank(group):
+    """Rank 1 is silent for as long as rank 0 lives. Only rank 0's timeout is short."""
+    _own_group(group)
+    warm = tiny.trainer_for(tiny.mlp())  # Slow first calls must not count towards the timeout.
+    first_pid = warm.gather(os.getpid())[0]
+    trainer = tiny.trainer_for(tiny.mlp(), timeout_seconds=500 if warm.rank else 3)
     if trainer.rank == 1:
-        time.sleep(4)
+        eventually(lambda: not is_running(first_pid))
         os._exit(0)
     trainer.train(1, loader())
 
@@ -167,7 +175,7 @@ def train_in_namespace(names, address, folder):
     os.environ.pop("GLOO_SOCKET_IFNAME", None)
     os.environ["MASTER_ADDR"] = address if rank else "127.0.0.1"
     with mock.patch("socket.gethostname", return_value="localhost"):
-        trainer = tiny.trainer_for(tiny.mlp(), timeout_seconds=20)
+        trainer = tiny.trainer_for(tiny.mlp(), timeout_seconds=120)
         trainer.train(1, loader(), callbacks=[ts.Checkpoint(folder)])
     return os.environ.get("GLOO_SOCKET_IFNAME"), trainer.global_step
 

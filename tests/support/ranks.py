@@ -1,5 +1,6 @@
 """Run a function on several ranks, as real processes that talk over loopback."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -14,10 +15,13 @@ import torch
 from support.processes import server
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+@contextlib.contextmanager
+def reserved_port():
+    """A port on loopback that rank 0 can listen on, and that no other program is given."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def _main(rank, size, port, folder, function, args):
@@ -47,8 +51,8 @@ def outcomes(size, function, *args, seconds=600):
 
     `function` must be importable, so it lives in a module of `support`.
     """
-    with tempfile.TemporaryDirectory() as name:
-        folder, port = Path(name), free_port()
+    with tempfile.TemporaryDirectory() as name, reserved_port() as port:
+        folder = Path(name)
         processes = [
             server().Process(target=_main, args=(rank, size, port, folder, function, args))
             for rank in range(size)

@@ -81,7 +81,7 @@ def in_a_folder_of_its_own(parent):
 def killed_after_a_fork(folder):
     def fork_and_die(trainer):
         started = multiprocessing.Event()
-        fork = multiprocessing.Process(target=lambda: (started.set(), time.sleep(60)))
+        fork = multiprocessing.Process(target=lambda: (started.set(), time.sleep(600)))
         fork.start()
         started.wait()
         (folder / "fork").write_bytes(b"%d" % fork.pid)

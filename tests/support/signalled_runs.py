@@ -91,7 +91,7 @@ def with_a_spawned_worker(folder):
 
 
 def end_a_program():
-    with subprocess.Popen(["sleep", "5"]) as program:
+    with subprocess.Popen(["sleep", "120"]) as program:
         program.terminate()
     assert program.returncode == -signal.SIGTERM
 
