@@ -102,17 +102,17 @@ def test_voc(tmp_path):
 
 def test_a_started_run_keeps_its_holdout_and_the_places_of_bad_pairs(tmp_path):
     data = write_scenes(tmp_path / "data", "images", "masks", all=42)
-    first = started("segment", data, tmp_path / "files").layout.splits
+    first = started("segment", data, tmp_path / "files").dataset.splits
     damaged = first["train"][5]
     damaged.mask.write_text("<html>")
     recipe = started("segment", data, tmp_path / "files")
     assert recipe.train_data().dataset[5][1].shape == (144, 144)
     damaged.image.unlink()
     damaged.mask.unlink()
-    assert started("segment", data, tmp_path / "files").layout.splits == first
+    assert started("segment", data, tmp_path / "files").dataset.splits == first
     first["train"][0].image.unlink()
     with pytest.warns(UserWarning, match="has no picture"):
-        assert started("segment", data, tmp_path / "files").layout.splits["val"] == first["val"]
+        assert started("segment", data, tmp_path / "files").dataset.splits["val"] == first["val"]
 
 
 def test_a_table_of_colours_as_a_spreadsheet_saves_it(tmp_path):

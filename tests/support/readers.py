@@ -33,7 +33,7 @@ def started(name, data, folder, *overrides):
 
 
 def read_layout(root, *overrides):
-    return opened("segment", root, "pretrained=false", "batch_size=2", *overrides).layout
+    return opened("segment", root, "pretrained=false", "batch_size=2", *overrides).dataset
 
 
 def read_fewshot(root, image_size):

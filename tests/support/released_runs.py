@@ -75,8 +75,9 @@ def validation_items(recipe, data):
     """Return the names of the items that a recipe, which has read its data, validates on."""
     if hasattr(recipe, "corpus"):
         return [source for source, _ in recipe.corpus.validation.pairs]
-    if hasattr(recipe, "layout"):
-        return [pair.image.name for pair in recipe.layout.splits["val"]]
+    # The releases that write the fixtures call `Segment.dataset` "layout".
+    if segments := getattr(recipe, "dataset", None) or getattr(recipe, "layout", None):
+        return [pair.image.name for pair in segments.splits["val"]]
     if isinstance(recipe.splits, dict):
         return list(recipe.splits["val"].classes)
     return [Path(path).relative_to(data).as_posix() for path in recipe.splits.val.paths]

@@ -36,7 +36,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 
 @dataclass
 class Listing:
-    """Picture files with their labels, by split. Only "train" is sure to be there."""
+    """A data set's classes, and each split's labelled image files. Only "train" always exists."""
 
     classes: list[str]
     splits: dict[str, Labelled]
@@ -44,7 +44,7 @@ class Listing:
 
 
 def unwrapped(root: Path) -> Path:
-    """Step into the lone folder that unpacking an archive tends to add."""
+    """Return the lone wrapper folder in `root` that unpacking an archive adds, or else `root`."""
     folders = subfolders(root)
     is_held = find_splits(root, loosely=False).keys() - {"train"}
     if len(folders) == 1 and not packed_files(root) and not is_held:
@@ -55,7 +55,7 @@ def unwrapped(root: Path) -> Path:
 
 
 def split_folders(root: Path, settings: ClassifySettings, *, training: bool) -> dict[str, Path]:
-    """The folder of each split. Data without splits is all "train"."""
+    """Return the folder of each split. Data without splits is all "train"."""
     names = [folder.name for folder in subfolders(root)]
     chosen = {"train": settings.train_split, "val": settings.val_split}
     for split, name in chosen.items():
@@ -85,18 +85,23 @@ def split_folders(root: Path, settings: ClassifySettings, *, training: bool) -> 
         _refuse_splits_as_classes(root)
     if found.get("train") == root:
         return {"train": root}
-    return {split: _without_twin(folder) for split, folder in found.items()} or {"train": root}
+    return {split: _skip_repeated_name(folder) for split, folder in found.items()} or {
+        "train": root
+    }
 
 
 def _is_flat(folder: Path) -> bool:
-    """Whether it holds plain pictures, and no classes."""
+    """Return whether `folder` has neither subfolders nor packed data files."""
     return not subfolders(folder) and not packed_files(folder)
 
 
-def _without_twin(folder: Path) -> Path:
-    """`seg_train/seg_train` for `seg_train`, as an archive for each split leaves it."""
+def _skip_repeated_name(folder: Path) -> Path:
+    """Return `x/x` if that is the only subfolder of `x`, as an unpacked archive often leaves.
+
+    Otherwise return `folder`.
+    """
     inner = subfolders(folder)
-    return inner[0] if [one.name for one in inner] == [folder.name] else folder
+    return inner[0] if [sub.name for sub in inner] == [folder.name] else folder
 
 
 def _refuse_splits_as_classes(root: Path) -> None:
@@ -115,7 +120,10 @@ def _refuse_splits_as_classes(root: Path) -> None:
 def read_folders(
     root: Path, folders: dict[str, Path], settings: ClassifySettings, removed: Sequence[Path]
 ) -> Listing:
-    """One folder a class. `folders` has the splits, of which only those needed are read."""
+    """List the images in data with one folder per class. `folders` has each split's folder.
+
+    The test split is read only if it will be scored, or must serve for validation.
+    """
     train = class_folders(folders["train"], removed=removed)
     listing = Listing(list(train), {"train": _by_picture(train)})
     for split in ("val", "test"):
@@ -128,13 +136,13 @@ def read_folders(
             labelled = _read_flat(root, folder, split, listing.classes)
         else:
             found = class_folders(folder, removed=removed)
-            own = {name: spelling.get(name) or spelling.get(name.casefold()) for name in found}
-            if extra := [name for name in found if own[name] is None]:
+            class_of = {name: spelling.get(name) or spelling.get(name.casefold()) for name in found}
+            if extra := [name for name in found if class_of[name] is None]:
                 raise InputError(
                     f"some classes have no training pictures. Only in {folder}: {some(extra)}. "
                     f"Give them folders in {folders['train']}, or remove them."
                 )
-            labelled = {path: (str(own[name]),) for name in found for path in found[name]}
+            labelled = {path: (str(class_of[name]),) for name in found for path in found[name]}
         if labelled:
             listing.splits[split] = labelled
     return listing
@@ -145,6 +153,7 @@ def _by_picture(classes: dict[str, list[Path]]) -> Labelled:
 
 
 def _read_flat(root: Path, folder: Path, split: str, classes: list[str]) -> Labelled:
+    """Label the images of a split that has no class folders, from a table in it or in `root`."""
     pictures = list_images(folder)
     suffixes = (*_TABLE_SUFFIXES, ".txt")
     candidates = [
@@ -177,7 +186,7 @@ def _tables_in(folder: Path, suffixes: Sequence[str] = _TABLE_SUFFIXES) -> list[
 
 
 def find_tables(root: Path, settings: ClassifySettings) -> list[Path]:
-    """The tables that give the labels. There are none where folders do."""
+    """Return the table files that give the labels, or [] if folders or packed files give them."""
     if settings.labels is not None:
         if not (root / settings.labels).is_file():
             raise InputError(f"labels={settings.labels}: {root} has no such file.")
@@ -186,7 +195,7 @@ def find_tables(root: Path, settings: ClassifySettings) -> list[Path]:
     if not tables or packed_files(root):
         return []
     train = find_splits(root, loosely=True).get("train")
-    folders = subfolders(_without_twin(train) if train else root)
+    folders = subfolders(_skip_repeated_name(train) if train else root)
     classes = (folder for folder in folders if not split_in(folder.name) and list_images(folder))
     if len(list(islice(classes, 2))) == 2:
         if unused := [table.name for table in tables if split_in(table.stem) in (None, "train")]:
@@ -196,7 +205,10 @@ def find_tables(root: Path, settings: ClassifySettings) -> list[Path]:
 
 
 def read_labelled(root: Path, paths: Sequence[Path], settings: ClassifySettings) -> Listing | None:
-    """What the tables say of the pictures in and below `root`. None if they name none of them."""
+    """List the images under `root` with their labels from the tables `paths`.
+
+    Return None if no table both names images and has labels.
+    """
     pictures = list_images(root)
     index = PictureIndex(root, pictures)
     by_split: dict[str | None, list[LabelTable]] = defaultdict(list)
@@ -227,8 +239,13 @@ def read_labelled(root: Path, paths: Sequence[Path], settings: ClassifySettings)
 
 
 def _with_class_names(root: Path, splits: dict[str, Labelled], multi_label: bool) -> Listing:
-    """Labels that are all numbers are sorted as such, and named by a `classes.txt`."""
-    found = {label for labelled in splits.values() for own in labelled.values() for label in own}
+    """Return the listing of `splits` with its sorted classes.
+
+    If all labels are numbers, they are sorted numerically, or named by a `classes.txt` in `root`.
+    """
+    found = {
+        label for labelled in splits.values() for labels in labelled.values() for label in labels
+    }
     if not all(label.isdecimal() and len(label) < 10 for label in found):
         return Listing(sorted(found), splits, multi_label)
     if (listing := child(root, "classes.txt")) is None:
@@ -240,5 +257,7 @@ def _with_class_names(root: Path, splits: dict[str, Labelled], multi_label: bool
             "which count from 0. Add the missing names."
         )
     for labelled in splits.values():
-        labelled |= {path: tuple(names[int(n)] for n in own) for path, own in labelled.items()}
+        labelled |= {
+            path: tuple(names[int(n)] for n in labels) for path, labels in labelled.items()
+        }
     return Listing(names, splits, multi_label)

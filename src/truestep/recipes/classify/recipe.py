@@ -1,4 +1,4 @@
-"""The `classify` recipe. Each part is one method, for other recipes to override."""
+"""The `classify` recipe. Each of its parts is one method, which other recipes can override."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ CLASSES, CLASS_COUNTS, MULTI_LABEL = "classes.txt", "class_counts.json", "multi_
 
 
 class Classify(Recipe[S], Generic[S]):
-    """A timm, torchvision or own model on class folders, a CSV of labels, or packed files."""
+    """A timm, torchvision or custom model on class folders, a CSV of labels, or packed files."""
 
     settings_class: ClassVar[type[Settings]] = ClassifySettings
     presets = PRESETS
@@ -146,7 +146,7 @@ class Classify(Recipe[S], Generic[S]):
             self.files.keep_json(MULTI_LABEL, True)
         if self.settings.class_weights != "equal":
             self.files.keep_json(CLASS_COUNTS, count_classes(self.splits.train, len(self.classes)))
-        self.files.keep_lines(CLASSES, self.classes)  # last: it marks the run as started
+        self.files.keep_lines(CLASSES, self.classes)  # Last, since it marks the run as started.
 
     def restore(self) -> None:
         self.classes = read_names(self.files.path(CLASSES))
@@ -171,7 +171,7 @@ class Classify(Recipe[S], Generic[S]):
         return True
 
     def build_model(self, *, download: bool) -> nn.Module:
-        """The bare model, with its library's own weights if `download`."""
+        """Build the bare model, with its library's pretrained weights if `download` is set."""
         return models.build_model(
             self.settings.model,
             self.num_classes,
@@ -194,9 +194,9 @@ class Classify(Recipe[S], Generic[S]):
         return network
 
     def trainer_options(self) -> dict[str, Any]:
-        """Frozen norms stay in eval mode, which keeps their running statistics."""
-        held = [*self._frozen_norms, *(self.settings.keep_eval or ())]
-        return super().trainer_options() | ({"keep_eval": held} if held else {})
+        """Return the trainer's options, with frozen norms in eval mode to keep their statistics."""
+        keep_eval = [*self._frozen_norms, *(self.settings.keep_eval or ())]
+        return super().trainer_options() | ({"keep_eval": keep_eval} if keep_eval else {})
 
     def build_loss(self) -> nn.Module:
         settings = self.settings
@@ -237,25 +237,26 @@ class Classify(Recipe[S], Generic[S]):
         return optimization.build_schedule(self.settings, steps_per_epoch, total_steps)
 
     def colouring(self) -> list[transforms.Step]:
-        """The steps after a training picture is cropped and mirrored."""
+        """Return the transforms that follow the cropping and flipping of a training image."""
         return transforms.colouring(self.settings)
 
     def erasing(self) -> list[RandomErasing]:
         return transforms.erasing(self.settings)
 
     def train_transform(self) -> Transform:
-        """All steps on the host, from the whole picture. So is `eval_transform`."""
+        """Return the whole training transform, from a PIL image to a tensor, for the host."""
         settings = self.settings
         shaping = [*transforms.cropping(settings), *transforms.flipping(settings)]
         to_floats = [*transforms.to_pixels(settings), *transforms.normalisation(settings)]
         return Compose([*shaping, *self.colouring(), *to_floats, *self.erasing()])
 
     def eval_transform(self) -> Transform:
+        """Return the whole evaluation transform, from a PIL image to a tensor, for the host."""
         parts = transforms.framing, transforms.to_pixels, transforms.normalisation
         return Compose([step for part in parts for step in part(self.settings)])
 
     def train_sampler(self, dataset: Dataset[Any]) -> Sampler[int] | None:
-        """None shuffles."""
+        """Return the sampler for the training data, or None to shuffle it."""
         return None
 
     def train_collate(self) -> Callable[[Any], Any] | None:
@@ -317,7 +318,7 @@ class Classify(Recipe[S], Generic[S]):
     def _dataset(
         self, pictures: Pictures, *, training: bool
     ) -> tuple[Dataset[Any], Callable[[Any], Any] | None]:
-        """And its collate function."""
+        """Return a dataset of `pictures` and the collate function to load it with."""
         settings, reader = self.settings, self.reader
         if transforms.work_on_whole_batches(
             settings, len(self.splits.train) + len(self.splits.val)
@@ -341,17 +342,19 @@ class Classify(Recipe[S], Generic[S]):
     def predict(
         self, trainer: ts.Trainer, inputs: Sequence[str], out: Path
     ) -> Iterator[Prediction]:
-        """For each picture, or each in a folder: its path, its class and the probability."""
+        """Yield the path, class and probability of each input image, or each image in a folder."""
         pipeline = self.eval_pipeline()
         pictures = self.reader.each_input(inputs, pipeline.choose)
         pixels = ((path, pipeline.on_host(picture)) for path, picture in pictures)
         while batch := list(islice(pixels, self.settings.batch_size)):
-            (images,) = pipeline.finish([torch.stack([own for _, own in batch])], trainer.device)
+            (images,) = pipeline.finish([torch.stack([row for _, row in batch])], trainer.device)
             output = trainer.predict(images)
             logits = logits_of(output)[:, : len(self.classes)].float().cpu()
             chances = logits.sigmoid() if self.multi_label else logits.softmax(1)
-            for (path, _), own in zip(batch, chances, strict=True):
-                yield ranked(str(path), own, self.classes, self.top_k, multi_label=self.multi_label)
+            for (path, _), scores in zip(batch, chances, strict=True):
+                yield ranked(
+                    str(path), scores, self.classes, self.top_k, multi_label=self.multi_label
+                )
 
     def metadata(self) -> dict[str, Any]:
         drafts = self.eval_pipeline().choose is not None

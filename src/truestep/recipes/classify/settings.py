@@ -1,4 +1,4 @@
-"""The keys of `classify`, and the published settings as presets."""
+"""The settings of `classify`, and the presets with published values."""
 
 import os
 from pathlib import Path
@@ -39,132 +39,135 @@ _SGD = ("sgd", "momentum", "nesterov")
 
 
 def _default_workers() -> int:
-    """Loader processes for each accelerator. Without one, they would take the training's cores."""
+    """Return the default number of dataloader workers: up to 8 for each accelerator.
+
+    Without an accelerator it is 0, since workers would take CPU cores from the training.
+    """
     devices = torch.accelerator.device_count()
     return min(8, (os.cpu_count() or 1) // devices) if devices else 0
 
 
 class ClassifySettings(PictureSettings):
-    """The keys of `classify`: the model, the data, augmentation, the loss and the optimizer."""
+    """The settings of `classify`: the model, the data, augmentation, the loss and the optimizer."""
 
     workers: Workers = Field(default_factory=_default_workers)
 
     model: str = "resnet18"
-    """A name of timm's or torchvision's, hf-hub:OWNER/NAME, cnn, or file.py:Class."""
+    """The model: a timm or torchvision name, hf-hub:OWNER/NAME, cnn, or file.py:Class."""
     model_args: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments of the model."""
+    """Extra keyword arguments for the model's constructor."""
     pretrained: bool | Path = False
-    """true for the published weights, or a weight file or a run."""
+    """The initial weights: true for the published weights, or a weight file or run folder."""
     freeze_backbone: bool = False
     """Train only the last layer."""
     num_classes: Annotated[int, Field(ge=2, le=1_000_000)] | None = None
-    """The width of the head, where it exceeds the number of classes in the data."""
+    """The number of the model's outputs, if it should exceed the data's number of classes."""
 
     dataset: str | None = None
-    """`file.py:Name`, called with (data, split) for a data set of (picture, class number)."""
+    """A `file.py:Name` that is called with (data, split) for a dataset of (image, class index)."""
     labels: str | None = None
-    """The CSV or TSV file of labels within the data, where there is a choice."""
+    """The CSV or TSV file of labels inside --data, needed if there are several."""
     label_column: str | list[str] | None = None
-    """Its column of labels, or its columns of 0 and 1. Unset: found by the headings."""
+    """The table's column of labels, or a list of 0/1 columns. Unset: found by the headings."""
     multi_label: bool | None = None
-    """Whether a picture can have several labels. Unset: as in the table."""
+    """Whether an image can have several labels. Unset: decided from the table of labels."""
     label_separator: Annotated[str, Field(min_length=1)] | None = None
-    """What stands between the labels in a cell. Unset: found from the cells."""
+    """The separator between labels in one cell of the table. Unset: found from the cells."""
     train_split: str | None = None
-    """The data's folder of training pictures, where its name doesn't tell."""
+    """The subfolder of training images. Unset: found by its name."""
     val_split: str | Literal[False] | None = None
-    """The subfolder of validation pictures. Unset: found by its name. false: hold some out."""
+    """The subfolder of validation images. Unset: found by its name. false: hold some out."""
     score_on: ScoreOn = "val"
-    """The split of the final scores: val, or test if the data has one with labels."""
+    """The split for the final scores: val, or test if the data has a labelled test split."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    """The share that validates, in data without a validation split."""
+    """The share of the images held out for validation, if the data has no validation split."""
     check_images: bool = True
-    """Check every picture before training."""
+    """Check every image file before training."""
     drop_last: bool = False
     """Leave out an epoch's last batch if it is not full."""
 
     image_size: Side | None = None
-    """The side of the network's input. Unset: the model's own."""
+    """The height and width of the network's input, in pixels. Unset: the model's default."""
     mean: list[float] | None = None
-    """Of each channel, with pixels from 0 to 1. Unset: the model's own."""
+    """Each channel's mean for normalisation, on a scale of 0 to 1. Unset: the model's default."""
     std: list[PositiveFloat] | None = None
-    """Likewise."""
+    """Each channel's standard deviation for normalisation. Unset: the model's default."""
     channels: Literal[1, 3] = 3
-    """3 for colour, 1 for grey."""
+    """The number of input channels: 3 for colour, 1 for greyscale."""
     interpolation: Interpolation = "bilinear"
-    """bilinear, bicubic, nearest or lanczos."""
+    """The filter for resizing images: bilinear, bicubic, nearest or lanczos."""
     crop_pct: Annotated[float, Field(ge=0.1, le=10)] | None = None
     """Validation resizes to image_size / crop_pct. Unset: 0.875 for `crop=resized`, else 1."""
     squash: bool = False
     """Resize both sides for validation, instead of the shorter one."""
 
     crop: Literal["resized", "pad"] = "resized"
-    """resized takes a random part of the picture. pad shifts the whole."""
+    """The training crop: resized is a random resized crop, and pad shifts the whole image."""
     scale: tuple[PositiveFloat, PositiveFloat] = (0.5, 1.0)
-    """The least and greatest share of the area that crop=resized takes."""
+    """The smallest and largest share of an image's area that crop=resized takes."""
     ratio: tuple[PositiveFloat, PositiveFloat] = (3 / 4, 4 / 3)
-    """Its least and greatest aspect ratio."""
+    """The smallest and largest aspect ratio that crop=resized takes."""
     pad: Annotated[int, Field(ge=0, le=1024)] = 4
     """The most pixels that crop=pad shifts by."""
     crop_size: Side | None = None
     """The size at which `crop=pad` works, before it resizes to `image_size`."""
     hflip: Probability = 0.5
-    """The chance of mirroring left and right."""
+    """The probability of flipping a training image horizontally."""
     vflip: Probability = 0
-    """The chance of mirroring top and bottom."""
+    """The probability of flipping a training image vertically."""
     color_jitter: Probability = 0
-    """How far brightness, contrast and saturation vary."""
+    """The largest relative change of brightness, contrast and saturation in training."""
     auto_augment: str | None = None
-    """A policy of timm's, such as rand-m9-mstd0.5."""
+    """A timm augmentation policy, such as rand-m9-mstd0.5."""
     erase: Probability = 0
-    """The chance of random erasing."""
+    """The probability of random erasing for a training image."""
     mixup: NonNegativeFloat = 0
     """Mixup's alpha. 0 is off."""
     cutmix: NonNegativeFloat = 0
     """CutMix's alpha. 0 is off."""
     mix_prob: Probability = 1
-    """The chance that a batch is mixed."""
+    """The probability that mixup or cutmix is applied to a batch."""
 
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """The share of each target that is spread over the classes."""
+    """The share of each target's probability that is spread over the classes."""
     smooth_over: Literal["all", "others"] = "all"
-    """all classes, or only the others, as in MindSpore's model zoo."""
+    """Where label smoothing goes: to all classes, or to the others, as in MindSpore's zoo."""
     aux_factor: NonNegativeFloat = 0
     """The weight of an auxiliary head's loss."""
     class_weights: ClassWeights = "equal"
-    """equal, balanced (inverse to a class's share), inverse_log, or a number for each class."""
+    """Class weights in the loss: equal, balanced (inverse frequency), inverse_log, or a list."""
 
     optimizer: OptimizerName = "adamw"
     """adamw, adam, sgd, momentum, nesterov, lion, rmsprop, adagrad, lamb, nadam or adan."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """Of sgd and rmsprop."""
+    """The momentum of the SGD optimizers, rmsprop and thor."""
     nesterov: bool = False
-    """Nesterov's momentum, for sgd."""
+    """Use Nesterov momentum with sgd."""
     weight_decay: NonNegativeFloat = 1e-4
-    """Of all parameters but those of no_decay."""
+    """The weight decay of all parameters that no_decay does not exempt."""
     no_decay: list[str] = Field(default=["biases", "norms", "declared"])
-    """biases, norms, those that the model declared, or patterns of names."""
+    """What has no weight decay: biases, norms, declared (by the model), or name patterns."""
     layer_decay: Annotated[float, Field(gt=0, le=10)] | None = None
-    """The factor by which the rate falls from each layer to the one before."""
+    """Layer-wise rate decay: each layer's learning rate is this times the next layer's."""
 
     schedule: Literal["cosine", "step", "poly", "constant"] = "cosine"
-    """cosine, step, poly or constant."""
+    """The learning-rate schedule: cosine, step, poly or constant."""
     warmup_epochs: Annotated[float, Field(ge=0, le=1_000_000)] = 0.5
-    """The rate rises in a line for so long."""
+    """The length of the learning rate's linear warm-up, in epochs."""
     warmup_overlaps: bool = False
-    """Start the cosine at step 0, under the warm-up, as the presets do. Otherwise it follows."""
+    """Start the cosine at step 0, as the presets do, instead of after the warm-up."""
     min_lr: NonNegativeFloat = 0
-    """Where the cosine ends."""
+    """The final learning rate of schedule=cosine."""
     lr_epoch_stair: bool = False
-    """Change the rate only once an epoch."""
+    """Lower the learning rate of schedule=cosine only once an epoch."""
     milestones: list[PositiveInt] = Field(default=[30, 60, 90, 120])
-    """The epochs at which schedule=step lowers the rate."""
+    """The epochs at which schedule=step lowers the learning rate."""
     decay_rate: Annotated[float, Field(gt=0, le=1000)] = 0.1
-    """The factor at each milestone."""
+    """The factor by which schedule=step multiplies the learning rate at each milestone."""
     power: PositiveFloat = 2
-    """Of schedule=poly."""
+    """The exponent of schedule=poly."""
     warmup_start_lr: NonNegativeFloat = 0
-    """The first rate of schedule=poly."""
+    """The learning rate at the start of the warm-up of schedule=poly."""
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -210,31 +213,32 @@ S = TypeVar("S", bound=ClassifySettings)
 
 
 def with_model_input(settings: S) -> S:
-    """The settings, with the model's own picture size and statistics where none were given."""
+    """Return `settings` with an unset `image_size`, `mean` or `std` taken from the model."""
     unset = [name for name in ("image_size", "mean", "std") if getattr(settings, name) is None]
     if not unset:
         return settings
     size, mean, std, _ = model_input(settings.model)
     if settings.channels == 1:
         mean, std = (round(fmean(mean), 4),), (round(fmean(std), 4),)
-    own = {"image_size": size, "mean": list(mean), "std": list(std)}
-    return settings.model_copy(update={name: own[name] for name in unset})
+    defaults = {"image_size": size, "mean": list(mean), "std": list(std)}
+    return settings.model_copy(update={name: defaults[name] for name in unset})
 
 
 def with_published_framing(settings: S) -> S:
-    """The settings, with the crop and the interpolation that pretrained weights were scored with.
+    """Return `settings` with the crop and interpolation that the pretrained weights expect.
 
-    Weights from a file count as the published ones if the model's name has their tag.
+    Values that the user set are kept. Weights from a file count as the published weights if the
+    model's name has a pretrained tag, as in `resnet18.a1_in1k`.
     """
     is_tagged = "." in settings.model or is_published(settings.model)
     if not (settings.pretrained is True or (settings.pretrained and is_tagged)):
         return settings
     wanted = {"interpolation", *(["crop_pct", "squash"] if settings.crop == "resized" else [])}
-    own = model_input(settings.model).framing
-    unset = wanted.intersection(own) - settings.model_fields_set
-    if own.get("interpolation") not in get_args(Interpolation):
+    published = model_input(settings.model).framing
+    unset = wanted.intersection(published) - settings.model_fields_set
+    if published.get("interpolation") not in get_args(Interpolation):
         unset.discard("interpolation")
-    return settings.model_copy(update={key: own[key] for key in unset})
+    return settings.model_copy(update={key: published[key] for key in unset})
 
 
 _IMAGENET: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""From the user's data to classes, training pictures and validation pictures."""
+"""Reading the user's classification data as classes and splits of images."""
 
 import logging
 import zlib
@@ -13,7 +13,6 @@ import torch
 from truestep.errors import InputError
 from truestep.recipes.classify import layouts
 from truestep.recipes.classify.label_tables import Labelled
-from truestep.recipes.classify.own_data import OwnPictures, read_own
 from truestep.recipes.classify.packed import by_split, packed_files, read_packed_splits
 from truestep.recipes.classify.pictures import (
     Label,
@@ -24,6 +23,7 @@ from truestep.recipes.classify.pictures import (
     count_classes,
 )
 from truestep.recipes.classify.settings import ClassifySettings
+from truestep.recipes.classify.user_dataset import UserPictures, read_user_dataset
 from truestep.recipes.common.folders import subfolders
 from truestep.recipes.common.holdout import Holdout, digest
 from truestep.recipes.common.reader import PictureReader
@@ -32,17 +32,18 @@ from truestep.recipes.common.text import some, tidy
 logger = logging.getLogger("truestep")
 
 _MOST_RECORDS_COUNTED = 20_000
-"""Counting the labels of MindRecord files reads their pictures too."""
+"""Above this many records, classes are not counted, since that would read every image."""
 
 
 @dataclass
 class SplitReader:
-    """Reads the data of one command.
+    """A reader that finds the classes and splits of classification data, in any known layout.
 
     Attributes:
-        training: False for other data than the run's. If that has one split, all is validation.
-        known: The classes of the run, once it has started.
-        multi_label: Whether that run has several labels a picture.
+        training: False when a run is scored on other data. Data with only one split is then all
+            used for validation.
+        known: The run's classes, if the run has already started.
+        multi_label: Whether the run is multi-label. `read` also sets it from the data.
     """
 
     settings: ClassifySettings
@@ -56,7 +57,7 @@ class SplitReader:
         root = path.parent if path and path.is_file() else path or Path()
         self._removed = self.reader.begin(root, own_data=self.training)
         if self.settings.dataset:
-            classes, parts = self._read_own(self.settings.dataset, path)
+            classes, parts = self._read_user_dataset(self.settings.dataset, path)
         else:
             assert path is not None
             classes, parts = self._read_files(path)
@@ -85,15 +86,17 @@ class SplitReader:
             self.multi_label,
         )
 
-    def _read_own(self, reference: str, root: Path | None) -> tuple[list[str], dict[str, Pictures]]:
+    def _read_user_dataset(
+        self, reference: str, root: Path | None
+    ) -> tuple[list[str], dict[str, Pictures]]:
         wanted = ["train", "val", *(["test"] if self.settings.score_on == "test" else [])]
-        read = {split: read_own(reference, root, split, self.reader) for split in wanted}
+        read = {split: read_user_dataset(reference, root, split, self.reader) for split in wanted}
         parts = {split: pictures for split, (pictures, _) in read.items() if pictures}
         if "train" not in parts:
             raise InputError(f"{reference} gives no data set for the split 'train'.")
         count = 1 + max(max(pictures.labels) for pictures in parts.values())
         classes = read["train"][1] or [str(label) for label in range(count)]
-        if count > len(classes) or any(own not in (None, classes) for _, own in read.values()):
+        if count > len(classes) or any(names not in (None, classes) for _, names in read.values()):
             raise InputError(f"the splits of {reference} have different classes.")
         return classes, dict(parts)
 
@@ -143,7 +146,10 @@ class SplitReader:
         return classes, {"train": train} | ({"val": val} if val else {})
 
     def _numbered(self, listing: layouts.Listing) -> tuple[list[str], dict[str, Pictures]]:
-        """Data that lacks some of the run's classes still gets the run's numbers."""
+        """Return the classes, and each split's image files with their labels as class indices.
+
+        Other data that lacks some of the run's classes still gets the run's indices.
+        """
         fits_run = self.known is not None and set(listing.classes) <= set(self.known)
         classes = self.known if self.known and fits_run and not self.training else listing.classes
         if self.known is not None and listing.multi_label and not self.multi_label:
@@ -166,18 +172,23 @@ class SplitReader:
         return classes, {split: files(labelled) for split, labelled in listing.splits.items()}
 
     def _hold_out(self, pictures: Pictures, root: Path) -> tuple[Pictures, Pictures]:
-        """The same on every machine and seed. Each class keeps at least one picture to train on."""
+        """Split `pictures` into (training, validation), independently of machine and seed.
 
-        def by_place(index: int) -> int:
+        If the images are single-label files or come from a user's dataset, each class is split
+        separately and keeps at least one training image.
+        """
+
+        def hash_of_index(index: int) -> int:
             return zlib.crc32(b"%d" % index)
 
         if isinstance(pictures, PictureFiles):
             names = [tidy(pictures.sample_name(index)) for index in range(len(pictures))]
             held = self.holdout.choose(
-                names, lambda: self._first_of_each(pictures, lambda index: digest(names[index]))
+                names,
+                lambda: self._lowest_of_each_class(pictures, lambda index: digest(names[index])),
             )
         else:
-            held = set(self._first_of_each(pictures, by_place))
+            held = set(self._lowest_of_each_class(pictures, hash_of_index))
         if not held:
             raise InputError(
                 f"{root} has too few pictures to hold some out for validation. "
@@ -188,14 +199,20 @@ class SplitReader:
         kept = [index for index in range(len(pictures)) if index not in held]
         return pictures.take(kept), pictures.take(sorted(held))
 
-    def _first_of_each(self, pictures: Pictures, rank: Callable[[int], Any]) -> Iterator[int]:
-        by_class = isinstance(pictures, PictureFiles | OwnPictures) and not self.multi_label
+    def _lowest_of_each_class(
+        self, pictures: Pictures, sort_key: Callable[[int], Any]
+    ) -> Iterator[int]:
+        """Yield the indices to hold out: in each class, the `holdout` share with the lowest key.
+
+        Packed or multi-label data is treated as one class.
+        """
+        by_class = isinstance(pictures, PictureFiles | UserPictures) and not self.multi_label
         groups: dict[Label, list[int]] = defaultdict(list)
         for index in range(len(pictures)):
             groups[pictures.label(index) if by_class else 0].append(index)
         for group in groups.values():
             count = min(max(round(self.settings.holdout * len(group)), 1), len(group) - 1)
-            yield from sorted(group, key=rank)[:count]
+            yield from sorted(group, key=sort_key)[:count]
 
 
 def _without(pictures: Pictures, is_unwanted: Callable[[Path], bool]) -> Pictures:
@@ -203,7 +220,7 @@ def _without(pictures: Pictures, is_unwanted: Callable[[Path], bool]) -> Picture
 
 
 def show_counts(splits: Splits) -> None:
-    """Log the classes and their numbers of pictures, so that a misread layout shows at once."""
+    """Log each class's number of images, so that a misread layout is noticed at once."""
     classes, sizes = splits.classes, (len(splits.train), len(splits.val))
     logger.info("%d classes, %d training and %d validation pictures.", len(classes), *sizes)
     if splits.multi_label:
@@ -212,7 +229,7 @@ def show_counts(splits: Splits) -> None:
         logger.info("The classes are %s.", some(classes))
         return
     train, val = (count_classes(part, len(classes)) for part in (splits.train, splits.val))
-    rows = [f"{name} {own} + {held}" for name, own, held in zip(classes, train, val, strict=True)]
+    rows = [f"{name} {n} + {held}" for name, n, held in zip(classes, train, val, strict=True)]
     if len(rows) > 24:
         rows = [*rows[:16], f"... ({min(train)} to {max(train)} a class) ...", *rows[-4:]]
     logger.info("By class, training + validation: %s.", ", ".join(rows))

@@ -1,4 +1,4 @@
-"""Reads examples by class: LEO's embedding files, a NumPy archive, or class folders."""
+"""Reading examples by class from LEO's embedding files, a NumPy archive, or class folders."""
 
 import logging
 import warnings
@@ -35,14 +35,14 @@ _DAMAGED = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 @dataclass(frozen=True)
 class Split:
-    """Each class's examples: images (n, 3, S, S) of uint8, or vectors (n, D) of float32."""
+    """One split's examples by class: uint8 images (n, 3, S, S), or float32 vectors (n, D)."""
 
     origin: str
     classes: dict[str, Tensor]
 
     @property
     def features(self) -> int | None:
-        """D, or None for images."""
+        """The length D of the vectors, or None if the split holds images."""
         first = next(iter(self.classes.values()))
         return first.shape[1] if first.ndim == 2 else None
 
@@ -50,7 +50,11 @@ class Split:
 def read_splits(
     root: Path, image_size: int, reader: PictureReader, holdout: Holdout, *, training: bool = True
 ) -> dict[str, Split]:
-    """The "train", "val" and "test" splits. Unless `training`, unsplit data is all three."""
+    """Read the "train", "val" and "test" splits of the data in `root`.
+
+    If the data has no splits, classes are held out for "val" and "test". With `training=False`, as
+    when a run is scored on other data, all three splits are then the whole data instead.
+    """
     entries = [root] if root.is_file() else [Path(entry) for entry in visible_entries(root)]
     archives = [path for path in entries if path.suffix.lower() == ".npz"]
     if len(archives) > 1:
@@ -65,11 +69,11 @@ def read_splits(
     _check_together(splits)
     if len(splits) == 1 and not training:
         return dict.fromkeys(SPLITS, splits["train"])
-    return _completed(splits, holdout)
+    return _with_all_splits(splits, holdout)
 
 
 def as_pixels(pictures: Sequence[Image.Image], image_size: int) -> Tensor:
-    """The central square of each picture, as (n, 3, S, S) uint8."""
+    """Crop each image to its central square and resize it. Return uint8 (n, 3, S, S)."""
     squares = [ImageOps.fit(picture.convert("RGB"), (image_size,) * 2) for picture in pictures]
     return torch.from_numpy(np.stack([np.asarray(square) for square in squares])).permute(
         0, 3, 1, 2
@@ -81,7 +85,7 @@ def read_pictures(paths: Sequence[Path], image_size: int, reader: PictureReader)
 
 
 def read_vectors(path: Path, features: int) -> Tensor:
-    """A .npy file of one vector or of several, as (n, features)."""
+    """Read a .npy file of one or more vectors as a float32 tensor (n, features)."""
     try:
         values = np.lib.format.open_memmap(path, mode="r")
     except _DAMAGED as error:
@@ -109,7 +113,10 @@ def _as_vectors(values: object, origin: str) -> Tensor:
 
 
 def _embeddings_folder(root: Path) -> Path | None:
-    """The published files lie in <data set>/<crop>/. Any level will do, if it leaves no choice."""
+    """Return the only folder with `train_embeddings.pkl`, at most two levels down, or None.
+
+    LEO's published files are in `<data set>/<crop>/`.
+    """
     if root.is_file():
         raise InputError(f"{root} is neither a folder nor a .npz file. Give --data its folder.")
     for depth in range(3):
@@ -168,24 +175,28 @@ def _read_archive(path: Path, image_size: int) -> dict[str, Split]:
         names = [str(name) for name in np.ravel(arrays.get(f"{split}_classes", numbered))]
         if not len(images) == len(names) == len(set(names)):
             raise InputError(f"{path}: {split}_classes must hold {len(images)} different names.")
-        pixels = (as_pixels([Image.fromarray(x) for x in own], image_size) for own in images)
+        pixels = (
+            as_pixels([Image.fromarray(x) for x in examples], image_size) for examples in images
+        )
         splits[split] = Split(origin, dict(zip(names, pixels, strict=True)))
     return splits
 
 
 def _read_folders(root: Path, image_size: int, reader: PictureReader) -> dict[str, Split]:
     folders = find_splits(root, loosely=True)
-    # A class may be called "bullet train", but it then has no other split beside it.
+    # A folder such as "bullet train" is a class, unless another split's folder is beside it.
     if not (find_split(root, "train") or ("train" in folders and len(folders) > 1)):
         folders = {"train": root}
     found = {split: class_folders(path) for split, path in folders.items()}
-    paths = [path for classes in found.values() for own in classes.values() for path in own]
+    paths = [path for classes in found.values() for files in classes.values() for path in files]
     reader.begin(root, own_data=False)
     reader.check(paths, total=len(paths), started=False, examine=_decode)
     splits = {}
     for split, classes in found.items():
-        good = {name: [p for p in own if not reader.is_bad(p)] for name, own in classes.items()}
-        pixels = {name: read_pictures(own, image_size, reader) for name, own in good.items() if own}
+        good = {name: [p for p in files if not reader.is_bad(p)] for name, files in classes.items()}
+        pixels = {
+            name: read_pictures(files, image_size, reader) for name, files in good.items() if files
+        }
         splits[split] = Split(str(folders[split]), pixels)
     return splits
 
@@ -195,6 +206,7 @@ def _decode(path: Path, *, thoroughly: bool) -> PixelRange | None:
 
 
 def _check_together(splits: dict[str, Split]) -> None:
+    """Refuse splits with different vector lengths, and warn of classes shared with training."""
     train = splits["train"]
     for other in (splits[name] for name in SPLITS[1:] if name in splits):
         if other.features != train.features:
@@ -210,7 +222,11 @@ def _check_together(splits: dict[str, Split]) -> None:
             )
 
 
-def _completed(splits: dict[str, Split], holdout: Holdout) -> dict[str, Split]:
+def _with_all_splits(splits: dict[str, Split], holdout: Holdout) -> dict[str, Split]:
+    """Return "train", "val" and "test", filling in the splits that `splits` lacks.
+
+    A single non-training split serves as both. With neither, each gets a fifth of the classes.
+    """
     train = splits["train"]
     if len(splits) == 3:
         return splits
@@ -220,11 +236,13 @@ def _completed(splits: dict[str, Split], holdout: Holdout) -> dict[str, Split]:
         return {"train": train, "val": other, "test": other}
     logger.info("%s is not split, so a fifth of its classes go to val and to test.", train.origin)
     shares: dict[str, dict[str, Tensor]] = {split: {} for split in SPLITS}
-    # Each class is offered to both splits under a name of its own: "val/cat" and "test/cat".
-    offers = [f"{split}/{name}" for name in train.classes for split in SPLITS[1:]]
+    # The holdout is a flat list of names, so each class is a candidate twice: as "val/cat" and as
+    # "test/cat". Of every five classes, the fourth goes to val and the fifth to test.
+    candidates = [f"{split}/{name}" for name in train.classes for split in SPLITS[1:]]
     fifths = [2 * n + n % 5 - 3 for n in range(len(train.classes)) if n % 5 >= 3]
     held = dict(
-        offers[place].split("/", 1)[::-1] for place in holdout.choose(offers, lambda: fifths)
+        candidates[index].split("/", 1)[::-1]
+        for index in holdout.choose(candidates, lambda: fifths)
     )
     for name, examples in train.classes.items():
         shares[held.get(name, "train")][name] = examples

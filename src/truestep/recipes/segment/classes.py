@@ -1,4 +1,4 @@
-"""The classes of a segmentation data set, and the stored value that stands for each."""
+"""The classes of a segmentation data set, and the mask value that stands for each class."""
 
 import logging
 import re
@@ -30,7 +30,7 @@ _LINES = (
 
 @dataclass(frozen=True)
 class Classes:
-    """The classes' names, the class number of each stored value, and where they are from."""
+    """Class names, a `table` from mask values to class indices, and their `source` for messages."""
 
     names: list[str]
     table: dict[int, int]
@@ -38,7 +38,10 @@ class Classes:
 
     @classmethod
     def of(cls, names: Sequence[str], values: Sequence[int] | None, source: str) -> "Classes":
-        """The classes have `values`, or else 0, 1 and so on. 255 is ignored if it is free."""
+        """Return the classes `names`, stored in masks as `values`, or as 0, 1, ... if that is None.
+
+        The mask value 255 means "ignore" unless a class has that value.
+        """
         if len(names) > IGNORED:
             raise InputError(f"{source} names {len(names)} classes. The limit is {IGNORED}.")
         if len(set(names)) < len(names):
@@ -49,6 +52,7 @@ class Classes:
         return cls(list(names), {IGNORED: IGNORED} | numbers, source)
 
     def ignoring(self, values: Collection[int]) -> "Classes":
+        """Return a copy in which pixels with any of the mask `values` are ignored."""
         return Classes(self.names, self.table | dict.fromkeys(values, IGNORED), self.source)
 
     def describe(self) -> str:
@@ -59,13 +63,13 @@ class Classes:
 
 @dataclass(frozen=True)
 class ClassList:
-    """A file of class names. `values` has each name's id or colour, if the lines give them."""
+    """The class names in a file, with each class's mask value if the file gives ids or colours."""
 
     source: str
     names: list[str]
     values: list[int] | None = None
     lines: Sequence[str] = ()
-    """The file's lines, where they were split into names and values."""
+    """The file's whole lines, if they were split into names and values."""
 
     @property
     def by_colour(self) -> bool:
@@ -73,6 +77,7 @@ class ClassList:
 
 
 def read_class_list(folders: Sequence[Path]) -> ClassList | None:
+    """Read the first class list, such as `classes.txt`, in `folders`, or return None."""
     path = next(filter(None, (child(folder, *_LISTS) for folder in folders)), None)
     if path is None:
         return None
@@ -86,8 +91,8 @@ def read_class_list(folders: Sequence[Path]) -> ClassList | None:
         first = 1 if has_heading and not matches[0] else 0
         found = [match for match in matches if match]
         if found and len(found) == len(entries) - first:
-            own = [match["name"].strip() for match in found]
-            return ClassList(str(path), own, [_parsed(match["value"]) for match in found], lines)
+            names = [match["name"].strip() for match in found]
+            return ClassList(str(path), names, [_parsed(match["value"]) for match in found], lines)
         if len(found) > max(len(entries) / 2, 1):
             odd = entries[matches.index(None, first)]
             raise InputError(f"most lines of {path} give a value and a name, but {odd!r} does not.")
@@ -95,14 +100,14 @@ def read_class_list(folders: Sequence[Path]) -> ClassList | None:
 
 
 def _read_colour_table(path: Path) -> ClassList:
-    """A table with the columns name, r, g and b."""
+    """Read a class list from a CSV file with the columns name, r, g and b."""
     lines = read_raw_lines(path, most=MAX_NAMES)
     for rows in (parse_rows(path, lines, delimiter) for delimiter in DELIMITERS):
-        for place, header in enumerate(rows):
+        for index, header in enumerate(rows):
             headings = [cell.casefold() for cell in header.cells]
             if {"name", *"rgb"} <= set(headings):
                 name, *channels = map(headings.index, ("name", *"rgb"))
-                entries = [row for row in rows[place + 1 :] if row.cells != header.cells]
+                entries = [row for row in rows[index + 1 :] if row.cells != header.cells]
                 colours = {row.line: " ".join(map(row.cell, channels)) for row in entries}
                 for row in entries:
                     if not (re.fullmatch(_RGB, colours[row.line]) and is_printable(row.cell(name))):
@@ -122,7 +127,10 @@ def _parsed(text: str) -> int:
 def settle_classes(
     stored: Collection[int], listed: ClassList | None, settings: SegmentSettings, root: Path
 ) -> Classes:
-    """The classes of masks that hold the values `stored`. Refuses to guess where it can't tell."""
+    """Decide the classes of masks that hold the values `stored`, or raise if that is ambiguous.
+
+    The `mask_values` setting comes first, then values in the class list, then the masks' values.
+    """
     ignored = [stored_value(value) for value in settings.ignore_values]
     found = sorted(set(stored) - set(ignored))
     names = listed.names if listed else None
@@ -158,7 +166,10 @@ def settle_classes(
 def _from_values(
     found: list[int], names: list[str] | None, source: str, root: Path
 ) -> Classes | None:
-    """The classes of masks whose values are plainly not 0, 1, 2 and so on."""
+    """Infer the classes if the mask values `found` are clearly not indices, or return None.
+
+    Such values are 0 and 255, colours, or widely spaced grey levels. Raise if they are ambiguous.
+    """
     usual = [value for value in found if value != IGNORED]
     as_key = ",".join(f"'{spelt(v)}'" if v >= COLOUR else str(v) for v in found[:_MOST_UNNAMED])
     if found == [0, IGNORED] and len(names or ()) <= 2:

@@ -1,4 +1,4 @@
-"""Finds a segmentation data set's pictures and masks."""
+"""Finding a segmentation data set's images and masks, in any of the known folder layouts."""
 
 import logging
 import re
@@ -19,12 +19,15 @@ _MASK_ENDING = re.compile(r"[_-](mask|label|labels|seg|gt|l)$")
 _CITYSCAPES_IMAGE, _CITYSCAPES_MASK = "_leftimg8bit", "_gtfine_labelids"
 
 Pairs = dict[Path, Path]
-"""Each picture's mask."""
+"""A map from each image file to its mask file."""
 
 
 @dataclass
-class Found:
-    """The files by split, the folder that holds them, and whose layout it is, if anyone's."""
+class FoundFiles:
+    """The image and mask files of each split, and the folder in which they were found.
+
+    `published_as` is "Cityscapes", "VOC" or "SegNet" if the folders have that data set's layout.
+    """
 
     root: Path
     splits: dict[str, Pairs]
@@ -32,14 +35,17 @@ class Found:
 
 
 @dataclass
-class Finder:
-    """Tries the known layouts in turn. `removed` pictures are listed although they are gone."""
+class PairFinder:
+    """A search for images and their masks that tries each known folder layout in turn.
+
+    The images in `removed` are listed although their files no longer exist.
+    """
 
     removed: Sequence[Path] = field(default_factory=list)
 
-    def find(self, root: Path) -> Found:
+    def find(self, root: Path) -> FoundFiles:
         folder = root
-        for _ in range(3):  # VOCdevkit/VOC2012, and the folder that an archive adds
+        for _ in range(3):  # Descend through lone folders, such as VOCdevkit/VOC2012.
             if found := self._published(folder) or self._plain(folder):
                 return found
             if len(inner := subfolders(folder)) != 1:
@@ -47,15 +53,15 @@ class Finder:
             folder = inner[0]
         raise _no_such_folder(root)
 
-    def _published(self, root: Path) -> Found | None:
+    def _published(self, root: Path) -> FoundFiles | None:
         images, masks = child(root, "leftimg8bit"), child(root, "gtfine")
         if images and masks:
             # Cityscapes publishes no labels for its test split: those masks are placeholders.
             endings = _CITYSCAPES_IMAGE, _CITYSCAPES_MASK
-            return Found(root, self._inside(images, masks, SPLITS[:2], *endings), "Cityscapes")
+            return FoundFiles(root, self._inside(images, masks, SPLITS[:2], *endings), "Cityscapes")
         images, masks = child(root, "jpegimages"), child(root, "segmentationclass")
         if images and masks:
-            return Found(root, self._voc(root, images, masks), "VOC")
+            return FoundFiles(root, self._voc(root, images, masks), "VOC")
         if child(root, "train") and child(root, "trainannot", "train_labels", "train_masks"):
             splits = {}
             for split, images in find_splits(root, loosely=False).items():
@@ -64,11 +70,11 @@ class Finder:
                     splits[split] = self._pair(images, masks)
                 else:
                     logger.info("%s has no masks, so it is left out.", images)
-            return Found(root, splits, "SegNet" if child(root, "trainannot") else None)
+            return FoundFiles(root, splits, "SegNet" if child(root, "trainannot") else None)
         return None
 
     def _voc(self, root: Path, images: Path, masks: Path) -> dict[str, Pairs]:
-        """Most of VOC's pictures have no mask. Lists of names give the splits."""
+        """Return VOC's pairs by split, from its lists of names. Most VOC images have no mask."""
         pictures, labels = self._by_name(images), self._by_name(masks)
         sets = child(root, "imagesets")
         lists = sets and child(sets, "segmentation")
@@ -93,14 +99,14 @@ class Finder:
             splits["train"] = {pictures[name]: labels[name] for name in rest}
         return splits
 
-    def _plain(self, root: Path) -> Found | None:
+    def _plain(self, root: Path) -> FoundFiles | None:
         folders = _splits(root)
         images, masks = child(root, *_IMAGES), child(root, *_MASKS)
         if "train" not in folders:
             if images and masks and "train" in _splits(images):
-                return Found(root, self._inside(images, masks, SPLITS))
+                return FoundFiles(root, self._inside(images, masks, SPLITS))
             pairs = self._in_folder(root)
-            return Found(root, {"train": pairs}) if pairs else None
+            return FoundFiles(root, {"train": pairs}) if pairs else None
         splits = {}
         for split, folder in folders.items():
             if pairs := self._in_folder(folder):
@@ -109,10 +115,13 @@ class Finder:
                 logger.info("%s has no masks, so it is left out.", folder)
             else:
                 raise _no_such_folder(folder)
-        return Found(root, splits)
+        return FoundFiles(root, splits)
 
     def _in_folder(self, folder: Path) -> Pairs | None:
-        """From its folders of images and masks, or from `NAME_mask.png` beside each picture."""
+        """Return the pairs in one split's `folder`, or None if it has no masks.
+
+        The folder has subfolders of images and of masks, or `NAME_mask.png` beside each image.
+        """
         images, masks = child(folder, *_IMAGES), child(folder, *_MASKS)
         if images and masks:
             return self._pair(images, masks)
@@ -126,22 +135,25 @@ class Finder:
     def _inside(
         self, images: Path, masks: Path, splits: Sequence[str], *endings: str
     ) -> dict[str, Pairs]:
-        """For a layout whose splits lie inside the folders of pictures and of masks."""
+        """Return the pairs by split for a layout such as `images/train` and `masks/train`."""
         pairs = {}
         for split in splits:
-            own_images, own_masks = _splits(images).get(split), _splits(masks).get(split)
-            if own_images and own_masks:
-                pairs[split] = self._pair(own_images, own_masks, *endings)
-            elif split == "train" or (own_images and split == "val"):
+            split_images, split_masks = _splits(images).get(split), _splits(masks).get(split)
+            if split_images and split_masks:
+                pairs[split] = self._pair(split_images, split_masks, *endings)
+            elif split == "train" or (split_images and split == "val"):
                 raise InputError(
-                    f"{masks if own_images else images} has no {split} folder. Add it."
+                    f"{masks if split_images else images} has no {split} folder. Add it."
                 )
-            elif own_images:
-                logger.info("%s has no masks, so it is left out.", own_images)
+            elif split_images:
+                logger.info("%s has no masks, so it is left out.", split_images)
         return pairs
 
     def _by_name(self, folder: Path, ending: str = "") -> dict[str, Path]:
-        """The files whose stem has this ending, by the rest of their path, in any case."""
+        """Return the images in `folder` whose stem ends in `ending`, keyed for matching.
+
+        The key is the relative path in lower case, without that ending and the suffix.
+        """
         found: dict[str, Path] = {}
         for path in list_images(folder, removed=self.removed):
             name = tidy(path.relative_to(folder).with_suffix("").as_posix()).casefold()
@@ -165,6 +177,7 @@ class Finder:
         masks: Path,
         ending: str,
     ) -> Pairs:
+        """Pair each image with the mask of the same name, and refuse an image without a mask."""
         if not pictures:
             raise InputError(f"{images} holds no pictures. Add some, or remove the split.")
         shortened = {

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from torchvision.datasets import Cityscapes
 
 from truestep.recipes.segment.classes import Classes, ClassList
-from truestep.recipes.segment.layouts import Found
+from truestep.recipes.segment.layouts import FoundFiles
 from truestep.recipes.segment.masks import IGNORED
 
 CITYSCAPES_CLASSES = [label for label in Cityscapes.classes if not label.ignore_in_eval]
@@ -19,7 +19,7 @@ _CAMVID = """
 
 
 def published_classes(
-    found: Found, stored: Collection[int], listed: ClassList | None
+    found: FoundFiles, stored: Collection[int], listed: ClassList | None
 ) -> Classes | None:
     """Return the classes of the published data set that `found` is, or None if it is not one.
 

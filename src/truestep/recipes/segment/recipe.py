@@ -39,7 +39,7 @@ from truestep.recipes.segment.masks import IGNORED
 from truestep.recipes.segment.overlay import class_colours, legend, overlay, palette_mask
 from truestep.recipes.segment.pspnet import PSPNet
 from truestep.recipes.segment.settings import PRESETS, SegmentSettings
-from truestep.recipes.segment.splits import read_layout
+from truestep.recipes.segment.splits import read_segmentation_data
 
 logger = logging.getLogger("truestep")
 
@@ -85,10 +85,10 @@ class Segment(Recipe[SegmentSettings]):
     def read_data(self) -> None:
         settings, root, known = self.settings, self.data_path(), self._kept_classes()
         training = not self.scores_other_data
-        self.layout = read_layout(
+        self.dataset = read_segmentation_data(
             root, settings, self.reader, self.holdout, known=known, training=training
         )
-        classes, pictures = self.layout.classes, len(self.layout.splits["train"])
+        classes, pictures = self.dataset.classes, len(self.dataset.splits["train"])
         if pictures < settings.batch_size and training:
             raise InputError(
                 f"{root} has {pictures} training pictures, fewer than batch_size="
@@ -100,8 +100,8 @@ class Segment(Recipe[SegmentSettings]):
                 f"{root} has the classes {', '.join(classes)}, but the run has "
                 f"{', '.join(known.names)}. Give the data the run's classes.txt."
             )
-        total = max(sum(self.layout.training_pixels), 1)
-        shares = zip(classes, self.layout.training_pixels, strict=True)
+        total = max(sum(self.dataset.training_pixels), 1)
+        shares = zip(classes, self.dataset.training_pixels, strict=True)
         listing = ", ".join(f"{name} {pixels / total:.1%}" for name, pixels in shares)
         logger.info("The classes' shares of the training pixels: %s.", listing)
 
@@ -114,10 +114,10 @@ class Segment(Recipe[SegmentSettings]):
     def prepare(self) -> None:
         self.reader.keep()
         self.holdout.keep()
-        self.files.keep_json(MASK_VALUES, self.layout.table)
-        self.files.keep_json(USUAL_SIZE, self.layout.usual_size)
-        self.files.keep_lines(CLASS_PIXELS, map(str, self.layout.training_pixels))
-        self.files.keep_lines(CLASSES, self.layout.classes)  # last: it marks the run as started
+        self.files.keep_json(MASK_VALUES, self.dataset.table)
+        self.files.keep_json(USUAL_SIZE, self.dataset.usual_size)
+        self.files.keep_lines(CLASS_PIXELS, map(str, self.dataset.training_pixels))
+        self.files.keep_lines(CLASSES, self.dataset.classes)  # Last, since it marks a started run.
 
     def restore(self) -> None:
         self.classes = read_lines(self.files.path(CLASSES))
@@ -126,8 +126,8 @@ class Segment(Recipe[SegmentSettings]):
     def dry_run(self) -> Iterable[str]:
         if self.has_data:
             self.read_data()
-            sizes = (f"{len(pairs)} {split}" for split, pairs in self.layout.splits.items())
-            yield f"{len(self.layout.classes)} classes. Pictures: {', '.join(sizes)}."
+            sizes = (f"{len(pairs)} {split}" for split, pairs in self.dataset.splits.items())
+            yield f"{len(self.dataset.classes)} classes. Pictures: {', '.join(sizes)}."
 
     def stand_in(self) -> bool:
         if not super().stand_in():
@@ -205,14 +205,14 @@ class Segment(Recipe[SegmentSettings]):
 
     def score(self, trainer: ts.Trainer) -> dict[str, Any]:
         split = self._scored_split()
-        logger.info("Scoring the %d %s pictures.", len(self.layout.splits[split]), split)
+        logger.info("Scoring the %d %s pictures.", len(self.dataset.splits[split]), split)
         return trainer.eval(self._whole_pictures(split))
 
     def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
         split, (mean, std) = self._scored_split(), self.statistics
         shown = partial(as_picture, mean=mean, std=std)
         scored = self._pictures(split)
-        if self.max_steps is not None:  # a trial, which should end quickly
+        if self.max_steps is not None:  # A run cut by --max-steps should end quickly.
             scored.pairs = [scored.pairs[index] for index in spread_over(len(scored), 32)]
         yield from describe(trainer, scored, self.classes, split, shown)
         train = self._pictures("train", Augmentation(self.settings))
@@ -268,11 +268,11 @@ class Segment(Recipe[SegmentSettings]):
         return Deployed(network, (3, height, width), *self.statistics, classes=len(self.classes))
 
     def _scored_split(self) -> str:
-        return self.settings.score_on if self.settings.score_on in self.layout.splits else "val"
+        return self.settings.score_on if self.settings.score_on in self.dataset.splits else "val"
 
     def _pictures(self, split: str, augment: Augmentation | None = None) -> LabelledPictures:
-        return LabelledPictures(self.layout.splits[split], self.reader, self.normalise, augment)
+        return LabelledPictures(self.dataset.splits[split], self.reader, self.normalise, augment)
 
     def _whole_pictures(self, split: str) -> DataLoader[Any]:
-        """One at a time, since their sizes may differ."""
+        """Return a loader of uncropped images, one per batch since their sizes may differ."""
         return DataLoader(self._pictures(split), batch_size=1, num_workers=self.settings.workers)

@@ -1,4 +1,4 @@
-"""The settings of the `segment` recipe, and the published ones."""
+"""The settings of the `segment` recipe, and the preset with published values."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -28,65 +28,65 @@ Side = Annotated[int, Field(gt=0, le=8192)]
 
 
 class SegmentSettings(PictureSettings):
-    """The keys of `segment`: the network, the crops and the optimizer."""
+    """The settings of `segment`: the network, the classes, the crops and the optimizer."""
 
     model: str = "resnet18.a1_in1k"
-    """A timm network that can be dilated, or `file.py:Class` for a whole network of your own."""
+    """PSPNet's backbone, a timm model that can be dilated. `file.py:Class` replaces PSPNet."""
     model_args: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments of the model."""
+    """Extra keyword arguments for the model's constructor."""
     pretrained: bool | Path = True
-    """timm's weights for the backbone, or an earlier run or its export for the whole network."""
+    """true loads timm's weights into the backbone. A run or its export loads the whole network."""
     stages: Literal[2, 3, 4] = 3
     """How many of the backbone's stages are used."""
     output_stride: Literal[8, 16, 32] = 8
-    """Pixels to a cell of the backbone's last feature map."""
+    """The factor by which the backbone's last feature map is smaller than the input."""
     head_width: Annotated[int, Field(ge=2, le=65536)] = 64
-    """Channels of the pyramid and the head."""
+    """The number of channels in each pyramid level and in the head."""
     dropout: Probability = 0.1
-    """Before the last layer."""
+    """The dropout rate before each head's last layer."""
     aux_factor: NonNegativeFloat = 0.4
     """The weight of the auxiliary head's loss. 0 leaves the head out."""
     num_classes: Annotated[int, Field(ge=2, le=IGNORED)] | None = None
-    """For data without a classes.txt. Unset: one more than the largest label."""
+    """The number of classes, for data without classes.txt. Unset: the largest label plus 1."""
     mask_values: list[MaskValue] | None = None
     """Each class's value in the masks, in order: a number, '#rrggbb' or [r, g, b]."""
     ignore_values: list[MaskValue] = Field(default_factory=list)
-    """Values that count for nothing, as 255 does unless it is a class."""
+    """Mask values that the loss and scores ignore, as they do 255 unless it is a class."""
     class_weights: ClassWeights = "inverse_log"
-    """equal, balanced (inverse to a class's share), inverse_log, or a number for each class."""
+    """Class weights in the loss: equal, balanced (inverse frequency), inverse_log, or a list."""
 
     shorter_side: Side | None = 180
-    """The size at which the network sees pictures. Unset: their own."""
+    """Images are scaled so that their shorter side has this many pixels. null: no scaling."""
     image_size: Side | tuple[Side, Side] = 144
-    """The training crop: one side, or (height, width)."""
+    """The size of the training crop in pixels: one side, or (height, width)."""
     scales: list[Annotated[float, Field(gt=0, le=100)]] = Field(
         default=[0.875, 1.0, 1.125, 1.25], min_length=1
     )
-    """One is drawn to rescale each training picture."""
+    """Each training image is rescaled by one of these factors, chosen at random."""
     flip: bool = True
-    """Mirror half of the training pictures."""
+    """Flip half of the training images horizontally."""
     color_jitter: Probability = 0.4
-    """How far brightness, contrast and saturation vary."""
+    """The largest relative change of brightness, contrast and saturation in training."""
 
     epochs: Epochs = 10
     batch_size: Annotated[int, Field(ge=2)] = 4
-    """At least 2, since the pyramid normalises a single value for each picture."""
+    """Images in a batch on each rank. At least 2, for BatchNorm on the pyramid's 1x1 level."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    """adamw or sgd."""
+    """The optimizer: adamw or sgd."""
     lr: PositiveFloat = 2e-3
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """Of sgd, or AdamW's first beta."""
+    """The momentum of sgd, or AdamW's first beta."""
     weight_decay: NonNegativeFloat = 0.05
-    """Of all but biases and norms."""
+    """The weight decay of all parameters except biases and norms."""
     poly_power: PositiveFloat = 0.9
-    """Of the rate's polynomial decay."""
+    """The exponent of the learning rate's polynomial decay."""
     warmup_steps: NonNegativeInt = 0
-    """The rate rises in a line for so long."""
+    """The length of the learning rate's linear warm-up, in steps."""
     warmup_overlaps: bool = False
-    """Start the decay at step 0, under the warm-up. Otherwise it follows."""
+    """Start the decay at step 0, instead of after the warm-up."""
     eval_every_steps: PositiveInt | None = 500
     score_on: ScoreOn = "test"
-    """The split of the final scores: test if the data has one, or val."""
+    """The split for the final scores: test (val if the data has no test split), or val."""
 
     def idle_keys(self) -> dict[str, str]:
         of_pspnet = (
@@ -95,7 +95,7 @@ class SegmentSettings(PictureSettings):
         return super().idle_keys() | dict.fromkeys(of_pspnet, "a timm model")
 
     @model_validator(mode="after")
-    def _own_network_needs_no_scaling(self) -> Self:
+    def _user_network_needs_no_scaling(self) -> Self:
         if is_code(self.model) and self.shorter_side is not None:
             raise ValueError(
                 "a network of your own sees pictures at their size. Leave shorter_side out."
@@ -103,7 +103,7 @@ class SegmentSettings(PictureSettings):
         return self
 
     def trainer_options(self) -> dict[str, Any]:
-        """Adds pooling to the black list, as PaddleSeg does, unless the white list has it."""
+        """Return the trainer's options, with pooling in fp32 (as in PaddleSeg) by default."""
         options = super().trainer_options()
         listed = [*(self.amp_white_list or ()), *(self.amp_black_list or ())]
         if self.amp_level != "O0" and "pool2d" not in listed:

@@ -1,4 +1,4 @@
-"""From a data folder to checked pairs of pictures and masks, by split."""
+"""Reading a segmentation data folder as checked pairs of images and masks, by split."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ from truestep.recipes.common.images import PixelRange, examine, image_size
 from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import tidy
 from truestep.recipes.segment.classes import Classes, read_class_list, settle_classes
-from truestep.recipes.segment.layouts import Finder, Found, Pairs
+from truestep.recipes.segment.layouts import FoundFiles, PairFinder, Pairs
 from truestep.recipes.segment.masks import (
     COLOUR,
     IGNORED,
@@ -35,7 +35,7 @@ logger = logging.getLogger("truestep")
 
 @dataclass(frozen=True)
 class Pair:
-    """The files of a picture and of its mask, and the class number of each stored value."""
+    """An image file and its mask file, with the `table` from mask values to class indices."""
 
     image: Path
     mask: Path
@@ -46,18 +46,25 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A checked data set. `splits` has "train" and "val", and "test" if the data does."""
+class SegmentationData:
+    """A segmentation data set whose images and masks have been checked.
+
+    Attributes:
+        splits: The pairs of "train", "val" and, if the data has it, "test".
+        classes: The class names.
+        table: The class index of each value that the masks store.
+        training_pixels: The number of pixels of each class in the training masks.
+    """
 
     splits: dict[str, list[Pair]]
     classes: list[str]
     table: dict[int, int]
     training_pixels: list[int]
     usual_size: tuple[int, int]
-    """The commonest (width, height)."""
+    """The most common image size, as (width, height)."""
 
 
-def read_layout(
+def read_segmentation_data(
     root: Path,
     settings: SegmentSettings,
     reader: PictureReader,
@@ -65,24 +72,24 @@ def read_layout(
     *,
     known: Classes | None = None,
     training: bool = True,
-) -> Layout:
-    """Reads every mask, and checks every picture.
+) -> SegmentationData:
+    """Find the data set in `root`, read every mask, check every image, and settle the classes.
 
     Args:
-        known: The classes of the run, once it has started.
-        training: False for other data than the run's. If that has no splits, all is "val".
+        known: The run's classes, if the run has already started.
+        training: False when a run is scored on other data. Data without splits is then all "val".
     """
-    found = Finder(reader.begin(root, own_data=training)).find(root)
-    pairs = {image: mask for own in found.splits.values() for image, mask in own.items()}
+    found = PairFinder(reader.begin(root, own_data=training)).find(root)
+    pairs = {image: mask for files in found.splits.values() for image, mask in files.items()}
     surveys = _survey_all(pairs, reader, started=training and known is not None)
     classes = _classes([found.root, root], found, surveys, settings, known)
-    pixels = {mask: _count_pixels(mask, own, classes) for mask, own in surveys.items()}
+    pixels = {mask: _count_pixels(mask, summary, classes) for mask, summary in surveys.items()}
 
     splits = {}
-    for split, own in _with_validation(root, found.splits, reader, holdout, training).items():
+    for split, files in _with_validation(root, found.splits, reader, holdout, training).items():
         is_unwanted = reader.is_left_out if split == "train" else reader.is_bad
         splits[split] = [
-            Pair(*pair, classes.table) for pair in own.items() if not is_unwanted(pair[0])
+            Pair(*pair, classes.table) for pair in files.items() if not is_unwanted(pair[0])
         ]
     counted = [pixels[pair.mask] for pair in splits["train"] if pair.mask in pixels]
     training_pixels = sum(counted, np.zeros(len(classes.names), dtype=np.int64)).tolist()
@@ -95,23 +102,25 @@ def read_layout(
         warnings.warn(
             f"No training mask in {root} holds these classes: {', '.join(unseen)}.", stacklevel=2
         )
-    sizes = Counter(own.size for own in surveys.values())
-    return Layout(splits, classes.names, classes.table, training_pixels, sizes.most_common(1)[0][0])
+    sizes = Counter(summary.size for summary in surveys.values())
+    return SegmentationData(
+        splits, classes.names, classes.table, training_pixels, sizes.most_common(1)[0][0]
+    )
 
 
 def _survey_all(pairs: Pairs, reader: PictureReader, *, started: bool) -> dict[Path, Survey]:
-    """What each mask holds. A pair with a file that can't be read is a bad picture."""
+    """Return a summary of each readable mask. A pair with an unreadable file is recorded as bad."""
     surveys = {}
 
     def examine_pair(image: Path, *, thoroughly: bool) -> PixelRange | None:
         pixel_range, mask = examine(image, thoroughly=thoroughly), pairs[image]
-        own, size = survey(mask), image_size(image)
-        if own.size != size:
+        summary, size = survey(mask), image_size(image)
+        if summary.size != size:
             raise InputError(
                 f"{image} is {size[0]}x{size[1]} pixels, but its mask {mask} is "
-                f"{own.size[0]}x{own.size[1]}. Give them one size."
+                f"{summary.size[0]}x{summary.size[1]}. Give them one size."
             )
-        surveys[mask] = own
+        surveys[mask] = summary
         return pixel_range
 
     reader.check(list(pairs), total=len(pairs), started=started, examine=examine_pair)
@@ -122,21 +131,22 @@ def _survey_all(pairs: Pairs, reader: PictureReader, *, started: bool) -> dict[P
 
 def _classes(
     folders: list[Path],
-    found: Found,
+    found: FoundFiles,
     surveys: dict[Path, Survey],
     settings: SegmentSettings,
     known: Classes | None,
 ) -> Classes:
+    """Decide the classes and their mask values, from the settings, the data and the run."""
     listed = read_class_list(folders)
     if known and listed and known.names == listed.lines:
-        listed = None  # It is the run's own list, in which "0 sky" is a name and not a value.
+        listed = None  # The run took these lines whole, so "0 sky" is a name and has no value.
     chosen = [stored_value(value) for value in settings.mask_values or ()]
     given = chosen or (listed and listed.values) or ()
     by_colour = max(given, default=0) >= COLOUR or any(
         has_colours(s.counts) for s in surveys.values()
     )
-    stored = {value for own in surveys.values() for value in own.pixels(by_colour)}
-    coloured = [mask for mask, own in surveys.items() if own.mode in ("RGB", "RGBA")]
+    stored = {value for summary in surveys.values() for value in summary.pixels(by_colour)}
+    coloured = [mask for mask, summary in surveys.items() if summary.mode in ("RGB", "RGBA")]
     if not given and 0 < len(coloured) < len(surveys) and not stored <= {0, IGNORED}:
         raise InputError(
             f"{coloured[0]} is a picture of mode {surveys[coloured[0]].mode}, but other masks "
@@ -159,9 +169,10 @@ def _classes(
     return classes
 
 
-def _count_pixels(mask: Path, own: Survey, classes: Classes) -> np.ndarray:
+def _count_pixels(mask: Path, summary: Survey, classes: Classes) -> np.ndarray:
+    """Return the number of pixels of each class in one mask. Refuse a value that is unknown."""
     counts = np.zeros(IGNORED + 1, dtype=np.int64)
-    pixels = own.pixels(has_colours(classes.table))
+    pixels = summary.pixels(has_colours(classes.table))
     if unknown := sorted(pixels.keys() - classes.table.keys()):
         held = f"the label {spelt(unknown[-1])}"
         if not 0 <= unknown[-1] <= IGNORED and not has_colours(pixels):
@@ -179,6 +190,7 @@ def _count_pixels(mask: Path, own: Survey, classes: Classes) -> np.ndarray:
 def _with_validation(
     root: Path, splits: dict[str, Pairs], reader: PictureReader, holdout: Holdout, training: bool
 ) -> dict[str, Pairs]:
+    """Return `splits` with a "val" split: the data's, the test split, or a held-out tenth."""
     if "val" in splits:
         return splits
     if "test" in splits:
@@ -190,7 +202,7 @@ def _with_validation(
     names = [tidy(reader.name_of(image)) for image, _ in pairs]
 
     def a_tenth() -> list[int]:
-        shuffled = sorted(range(len(pairs)), key=lambda place: digest(names[place]))
+        shuffled = sorted(range(len(pairs)), key=lambda index: digest(names[index]))
         return shuffled[: math.ceil(len(pairs) / 10)]
 
     held = holdout.choose(names, a_tenth)
@@ -198,6 +210,6 @@ def _with_validation(
         "%s has no val split, so a tenth is held out: %d of %d.", root, len(held), len(pairs)
     )
     return {
-        "train": dict(pair for place, pair in enumerate(pairs) if place not in held),
-        "val": dict(pairs[place] for place in sorted(held)),
+        "train": dict(pair for index, pair in enumerate(pairs) if index not in held),
+        "val": dict(pairs[index] for index in sorted(held)),
     }

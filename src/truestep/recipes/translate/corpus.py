@@ -1,4 +1,4 @@
-"""Sentence pairs, by split."""
+"""A corpus of sentence pairs, its splits, and the holdout of validation pairs."""
 
 import heapq
 import logging
@@ -35,7 +35,7 @@ class Corpus(NamedTuple):
 
 @dataclass(frozen=True)
 class Files:
-    """The splits that a data set's files hold."""
+    """The splits as read from a data set's files, before any validation pairs are held out."""
 
     train: Split
     validation: Split | None
@@ -43,7 +43,7 @@ class Files:
     tokenised: bool
 
     def as_corpus(self, holdout: Holdout) -> Corpus:
-        """Holds out some of the training pairs where there are none for validation."""
+        """Return the corpus, with training pairs held out if there is no validation split."""
         train, validation = self.train, self.validation
         if validation is None:
             held = _held_out(train.pairs, holdout)
@@ -59,6 +59,7 @@ class Files:
 
 
 def _held_out(pairs: list[Pair], holdout: Holdout) -> set[int]:
+    """Return the indices of a tenth of `pairs`, up to `MOST_HELD_OUT`, chosen by their hash."""
     count = min(max(len(pairs) // 10, 1), MOST_HELD_OUT)
     if len(set(pairs)) == 1:
         return set(range(count))
@@ -69,7 +70,10 @@ def _held_out(pairs: list[Pair], holdout: Holdout) -> set[int]:
 
 
 def make_split(name: str, sources: Sequence[str], targets: Sequence[str], origin: str) -> Split:
-    """The pairs that have text on both sides. `origin` names their files in messages."""
+    """Pair up `sources` and `targets` as a split, dropping the pairs that have an empty side.
+
+    `origin` names their files in messages.
+    """
     pairs = list(zip(sources, targets, strict=True))
     empty = [number for number, pair in enumerate(pairs, 1) if not all(pair)]
     if len(empty) == len(pairs):

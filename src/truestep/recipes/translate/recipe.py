@@ -1,4 +1,4 @@
-"""The two translation recipes. They differ in their model alone."""
+"""The two translation recipes, which differ only in their model."""
 
 from __future__ import annotations
 
@@ -50,11 +50,11 @@ S = TypeVar("S", bound=TranslateSettings)
 
 SAMPLES_SHOWN = 16
 MOST_SENTENCES_SEARCHED = 64
-"""At a time. Each takes `beam_size` rows of logits and of the decoder's state."""
+"""The batch size of a search. Each sentence takes `beam_size` rows of logits and of state."""
 
 
 class Translate(Recipe[S]):
-    """All of a translation recipe but its model: the text, the loss, the search and BLEU."""
+    """The base of the translation recipes: text, loss, search and BLEU, but no model."""
 
     changeable = frozenset(
         {"beam_size", "length_penalty", "score_on", "test_split", "batch_tokens", "max_length"}
@@ -69,16 +69,16 @@ class Translate(Recipe[S]):
     def build_model(self, source_size: int, target_size: int) -> AttentionGRU | Transformer: ...
 
     def vocabulary_names(self) -> tuple[str, str]:
-        """The stems of the source's and the target's files. One name twice is a joint one."""
+        """Return the file stems of the source and target vocabularies, equal for a joint one."""
         return "source", "target"
 
     @classmethod
     def resolve(cls, given: Given) -> Settings:
-        """Without `data`, the named files get absolute paths, which hold in any current folder."""
+        """Resolve the settings. Without `data`, make the paths of the split files absolute."""
         settings = super().resolve(given)
         assert isinstance(settings, TranslateSettings)
         named = {} if settings.data else settings.split_files()
-        absolute = {key: tuple(path.resolve() for path in own) for key, own in named.items()}
+        absolute = {key: tuple(map(Path.resolve, paths)) for key, paths in named.items()}
         return settings.model_copy(update={k: v if v[1:] else v[0] for k, v in absolute.items()})
 
     @property
@@ -210,7 +210,7 @@ class Translate(Recipe[S]):
     def predict(
         self, trainer: ts.Trainer, inputs: Sequence[str], out: Path
     ) -> Iterator[Prediction]:
-        """One line for each sentence, and for each line of a file."""
+        """Yield a translation of each input sentence, or of each line if an input is a file."""
         lines = [line for text in inputs for line in _input_lines(text)]
         translations = self._translate(trainer, [self._encode_input(line) for line in lines])
         for line, translation in zip(lines, translations, strict=True):
@@ -235,14 +235,17 @@ class Translate(Recipe[S]):
         return ids[:most]
 
     def _tokenizer(self) -> str:
-        """The run's own, once it has a vocabulary: `auto` must not follow changes to the data."""
+        """Return the kind of the run's saved vocabulary, or the `tokenizer` setting without one.
+
+        A started run must keep its tokenizer even if `auto` would choose another for changed data.
+        """
         name = self.vocabulary_names()[0]
         if self.files.has(name + Words.suffix):
             return "words"
         return "sentencepiece" if self.files.has(name + Pieces.suffix) else self.settings.tokenizer
 
     def _loader(self, split: Split, beam_size: int | None = None) -> DataLoader[Any]:
-        """For training, unless there is a `beam_size` to translate with."""
+        """Return a loader of `split`: for scoring if `beam_size` is given, else for training."""
         settings, training = self.settings, beam_size is None
         vocabularies = self.source_vocabulary, self.target_vocabulary
         examples = encode(split, vocabularies, settings.max_length, training=training)
@@ -256,6 +259,7 @@ class Translate(Recipe[S]):
 
 
 def _input_lines(text: str) -> list[str]:
+    """Return the sentences in an argument of `predict`: a file's lines, or the text itself."""
     if isinstance(text, LiteralInput):
         return [tidy(text)]
     try:

@@ -22,7 +22,7 @@ from truestep.recipes.config.code import describe_failure, load_code
 
 
 @dataclass
-class OwnPictures(Pictures):
+class UserPictures(Pictures):
     """The items at the indices `rows` of a user's data set of (image, class index)."""
 
     name: str
@@ -47,9 +47,9 @@ class OwnPictures(Pictures):
     def label(self, index: int) -> int:
         return self.labels[index]
 
-    def take(self, indices: Sequence[int]) -> "OwnPictures":
+    def take(self, indices: Sequence[int]) -> "UserPictures":
         rows, labels = [self.rows[i] for i in indices], [self.labels[i] for i in indices]
-        return OwnPictures(self.name, self.dataset, rows, labels, self.reader)
+        return UserPictures(self.name, self.dataset, rows, labels, self.reader)
 
 
 def _as_picture(value: Any, name: str) -> Image.Image:
@@ -65,9 +65,9 @@ def _as_picture(value: Any, name: str) -> Image.Image:
     )
 
 
-def read_own(
+def read_user_dataset(
     reference: str, root: Path | None, split: str, reader: PictureReader
-) -> tuple[OwnPictures | None, list[str] | None]:
+) -> tuple[UserPictures | None, list[str] | None]:
     """Call the user's `reference(root, split)`, and return its images and its class names.
 
     The names are None if the data set has no `classes`. Both are None if the call returns None.
@@ -90,4 +90,4 @@ def read_own(
         raise InputError(f"{name} must have items, with labels from 0 to its last class.")
     if len(set(classes)) < len(classes) or not all(map(is_printable, classes)):
         raise InputError(f"the classes of {name} must be different, printable names.")
-    return OwnPictures(name, dataset, rows, labels, reader), classes or None
+    return UserPictures(name, dataset, rows, labels, reader), classes or None
