@@ -5,18 +5,25 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A mistake in an option or a file. The message names the cause and the repair."""
+    """Raised for a mistake in an option, the data or a file.
+
+    The message names the cause and how to repair it.
+    """
 
 
 class CheckpointError(RuntimeError):
-    """A checkpoint can't be written, read or resumed from."""
+    """Raised when a checkpoint can't be written, read or resumed from."""
 
 
 class NonFiniteError(RuntimeError):
-    """Training can't go on, because its steps are not finite."""
+    """Raised when training can't go on, because its steps have NaN or infinite values.
+
+    That happens after `max_consecutive_skips` skipped steps in a row, or at the first such step
+    with `drop_overflow_update=False`.
+    """
 
 
 def did_you_mean(name: str, known: Iterable[str], most: int = 3) -> str:
-    """A sentence, with a leading space, that offers the nearest known names. Empty if none is."""
+    """Return " Did you mean ...?" with the known names nearest to `name`, or "" if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=most)
     return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""The one loop that tries work again after a failure."""
+"""The retry loop that steps and evaluations share."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 
 class Applied(NamedTuple):
-    """A remedy that is being tried.
+    """A remedy that has been applied, and whose retry has not finished yet.
 
     Attributes:
-        announce: Says what was done. It is called once the work has succeeded.
-        take_back: Called if the work fails after all.
+        announce: Tells the user what was changed. It is called once the retry has succeeded.
+        take_back: Reverts the change. It is called if the work fails in the end.
     """
 
     announce: Callable[[], Any]
@@ -18,17 +18,19 @@ class Applied(NamedTuple):
 
 
 Remedy = Callable[[Exception], Applied | None]
-"""Changes something so that the error may not come again, or gives None if it can't help."""
+"""A function that changes something to avoid an error, or returns None if it can't help."""
 
 
 class Attempts:
-    """`for attempt in Attempts(...): with attempt: work()` runs `work` until it succeeds.
+    """A retry loop, used as `for attempt in Attempts(...): with attempt: work()`.
 
-    After a failure the remedies are asked in order. If none helps, the error comes through.
+    After an exception, the first remedy that applies is used and `work` runs again. If none
+    applies, all remedies used so far are taken back and the exception propagates.
 
     Args:
-        undo: Puts back what a failed attempt has changed. It is called only before a retry.
-        may_retry: Whether the failed attempt can still be undone.
+        remedies: The remedies to ask, in order.
+        undo: Restores what a failed attempt has changed. It is called only before a retry.
+        may_retry: Returns whether the failed attempt can still be undone.
     """
 
     def __init__(
@@ -44,7 +46,7 @@ class Attempts:
     def __iter__(self) -> Iterator["Attempts"]:
         yield self
         while not self._has_succeeded:
-            gc.collect()  # Only here has the error let go of the failed pass's tensors.
+            gc.collect()  # Frees the failed pass's tensors, which its traceback held until now.
             yield self
 
     def __enter__(self) -> None:

@@ -1,4 +1,4 @@
-"""Telling apart the places in the user's code from which a function is called."""
+"""Identifies the place in the user's code from which a function is called."""
 
 import functools
 import inspect
@@ -11,9 +11,10 @@ _ENTRIES = ("truestep.step.", "truestep.training.")
 
 
 def call_site() -> int:
-    """A number for the calls that led from the trainer to here. It is 0 in compiled code.
+    """Return a hash of the user's call stack between the trainer and this call.
 
-    It is the same on every rank, and doesn't depend on PyTorch's frames or on the trainer's.
+    Frames of PyTorch and of truestep (other than recipes) are left out. The hash is the same on
+    every rank. It is 0 in compiled code.
     """
     if torch.compiler.is_compiling():
         return 0
@@ -28,6 +29,9 @@ def call_site() -> int:
 
 @functools.lru_cache(4096)
 def _position(code: CodeType, offset: int) -> tuple[int, ...]:
-    """Lines and columns, since the offset of one call changes as Python optimises it."""
+    """Return the source lines and columns of the instruction at a bytecode offset.
+
+    The offset itself can't identify a call, since it changes as Python specialises the code.
+    """
     position = next(itertools.islice(code.co_positions(), offset // 2, None))
     return tuple(number or 0 for number in position)

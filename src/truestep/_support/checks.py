@@ -15,6 +15,7 @@ def check_flag(option: str, value: Any) -> bool:
 
 
 def check_count(option: str, value: Any, least: int = 1) -> int:
+    """Return `value` as an int, or raise unless it is a whole number of at least `least`."""
     problem = f"{option} must be a whole number of at least {least}, got {value!r}."
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(problem)
@@ -31,6 +32,10 @@ def check_number(
     above: float | None = None,
     below: float = math.inf,
 ) -> float:
+    """Return `value` as a float, or raise unless it is a finite number within the bounds.
+
+    The bound `least` is inclusive. `above` and `below` are exclusive.
+    """
     bounds = [f"at least {least:g}"] if least is not None else []
     bounds += [f"above {above:g}"] if above is not None else []
     bounds += [f"below {below:g}"] if below < math.inf else []
@@ -45,7 +50,7 @@ def check_number(
 
 
 def check_choice(option: str, value: Any, choices: Collection[str]) -> str:
-    """The choice that `value` spells, in any letter case."""
+    """Return `value` in lower case, or raise unless that is one of `choices`."""
     problem = f"{option} must be one of {', '.join(map(repr, choices))}, got {value!r}."
     if not isinstance(value, str):
         raise TypeError(problem)
@@ -55,6 +60,10 @@ def check_choice(option: str, value: Any, choices: Collection[str]) -> str:
 
 
 def check_function(option: str, value: Any, arguments: str) -> Any:
+    """Return `value`, or raise unless it is callable and not a class.
+
+    `arguments` describes the function's arguments in the error message.
+    """
     if isinstance(value, type) or not callable(value):
         raise TypeError(f"{option} must be a function of {arguments}, got {value!r}.")
     return value

@@ -1,4 +1,4 @@
-"""Standing in for modules' `forward` during a pass."""
+"""Wraps the `forward` of chosen modules for the duration of a pass."""
 
 import contextlib
 import functools
@@ -9,23 +9,25 @@ from typing import Any
 from torch import nn
 
 Wrapper = Callable[..., Any]
-"""Called as `wrapper(forward, *args, **kwargs)`, in place of a module's `forward`."""
+"""A function that is called as `wrapper(forward, *args, **kwargs)` in place of `forward`."""
 
 
 class WrappedForwards:
-    """Puts wrappers around modules' `forward`, the first outermost, and leaves nothing behind.
+    """Wrappers for some modules' `forward`, which are in place only inside `applied()`.
 
-    Hooks would miss a direct call of `forward`, and can't hold a `with` block open.
+    A module's first wrapper is the outermost. Forward hooks would not do, because they miss a
+    direct call of `forward` and can't hold a `with` block open around the call.
     """
 
     def __init__(self, wrappers: Mapping[nn.Module, Sequence[Wrapper]]) -> None:
-        # Not by module, since the hash of one of torchmetrics' changes with its state.
+        # A list and not a dict, since the hash of a torchmetrics module changes with its state.
         self._wrappers = list(wrappers.items())
-        # The same objects in every pass, since the compiler would compile anew for others.
+        # Cached by the module's id, since new function objects would make the compiler recompile.
         self._forwards: dict[int, Any] = {}
         self._is_applied = False
 
     def applied(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context manager inside which the wrappers are in place. It may be nested."""
         is_needed = self._wrappers and not self._is_applied
         return self._applied() if is_needed else contextlib.nullcontext()
 
@@ -46,12 +48,12 @@ class WrappedForwards:
                     attributes["forward"] = earlier
 
     def _forward_of(self, module: nn.Module, wrappers: Sequence[Wrapper]) -> Any:
-        own, forward = module.forward, self._forwards.get(id(module))
-        if forward is None or forward.__wrapped__ != own:
-            forward = own
+        original, forward = module.forward, self._forwards.get(id(module))
+        if forward is None or forward.__wrapped__ != original:
+            forward = original
             for wrapper in reversed(wrappers):
                 forward = _Wrapped(wrapper, forward)
-            self._forwards[id(module)] = functools.update_wrapper(forward, own, (), ())
+            self._forwards[id(module)] = functools.update_wrapper(forward, original, (), ())
         return forward
 
 
@@ -67,7 +69,7 @@ class _Wrapped(functools.partial):  # type: ignore[type-arg]
 
 
 def has_patched_forward(module: nn.Module) -> bool:
-    """Whether other code than the trainer's has given this one module another `forward`."""
+    """Return whether code other than the trainer has replaced this module instance's `forward`."""
     forward = module.forward
     while isinstance(forward, _Wrapped):
         forward = forward.args[-1]

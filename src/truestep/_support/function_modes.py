@@ -1,4 +1,4 @@
-"""What the torch function modes that act during a pass have in common."""
+"""Helpers for the `TorchFunctionMode`s that are active during a forward or backward pass."""
 
 import functools
 import types
@@ -6,14 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 BACKWARD = ("backward", "grad")
-"""A mode must stay on inside these, because activation checkpointing runs forward code there."""
+"""The functions that run a backward pass.
+
+A mode must stay active inside them, because activation checkpointing runs forward code there.
+"""
 
 
 @functools.cache
 def without_dispatch(func: types.FunctionType) -> Callable[..., Any]:
-    """A copy of a Python function that runs its body instead of calling the mode again.
+    """Return a copy of a PyTorch function that runs its body without calling the active mode.
 
-    `torch.overrides.redispatch_function` does this, but torch 2.11 lacks it.
+    A mode can thus stay active for the calls inside the function, without recursing on the function
+    itself. `torch.overrides.redispatch_function` does the same, but torch 2.11 lacks it.
     """
     never = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
     clone = types.FunctionType(

@@ -13,7 +13,7 @@ def is_generator(value: Any) -> bool:
 
 
 def is_restorable_generator(value: Any) -> bool:
-    """Whether `value` is a generator that can be set back, which the system's own is not."""
+    """Return whether `value` is a random generator with a state, which `SystemRandom` lacks."""
     return is_generator(value) and not isinstance(value, random.SystemRandom)
 
 

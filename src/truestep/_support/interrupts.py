@@ -1,4 +1,4 @@
-"""Keeping Ctrl-C out of the moments at which state is half changed."""
+"""Delays Ctrl-C while state is half changed."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it at ten times the cost.
 import contextlib
@@ -15,13 +15,16 @@ _SIGINT = int(signal.SIGINT)
 
 
 class DelayedInterrupt:
-    """A block in which what the handler of Ctrl-C raises waits, to be raised at the block's end.
+    """A context manager that delays the `KeyboardInterrupt` of a Ctrl-C until its block ends.
 
-    The handler itself is called at once, whoever installed it.
+    The installed SIGINT handler is still called at once. Only the exception that it raises is
+    delayed.
 
     Attributes:
-        is_delaying: If not, Ctrl-C waits only while some context manager is entered or left.
-        max_delayed_presses: One more does not, so that a block which hangs can be ended.
+        is_delaying: If false, Ctrl-C acts at once, unless it arrives while some context manager is
+            being entered or exited.
+        max_delayed_presses: How many presses are delayed. The next press acts at once, so that the
+            user can end a block that hangs.
     """
 
     def __init__(self, max_delayed_presses: int = 1) -> None:
@@ -53,19 +56,26 @@ class DelayedInterrupt:
         except BaseException as interrupt:
             is_delayed = self.is_delaying and self._presses <= self.max_delayed_presses
             is_first = self._waiting is None
-            if not (self._is_inside and (is_delayed or (is_first and _is_switching(frame)))):
+            if not (
+                self._is_inside and (is_delayed or (is_first and _is_entering_or_exiting(frame)))
+            ):
                 self._waiting = None
                 raise
             self._waiting = interrupt
 
 
-def _is_switching(frame: FrameType | None) -> bool:
+def _is_entering_or_exiting(frame: FrameType | None) -> bool:
+    """Return whether the stack at `frame` is inside a context manager's entry or exit."""
     names = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
     return not names.isdisjoint(("__enter__", "__exit__", "enter_context"))
 
 
 def restore_uninterrupted(work: Callable[[], None]) -> None:
-    """For putting state back. If that fails, as for lack of memory, it gets a second try."""
+    """Call `work`, which restores some state, with Ctrl-C delayed until it is done.
+
+    If `work` raises, for example for lack of memory, it is called once more so that the state is
+    still restored, and the error is then raised.
+    """
     with DelayedInterrupt():
         try:
             work()
@@ -76,7 +86,10 @@ def restore_uninterrupted(work: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def uninterrupted_enter_exit(manager: contextlib.AbstractContextManager[T]) -> Iterator[T]:
-    """`manager`, which Ctrl-C interrupts neither as it is entered nor as it is left."""
+    """Wrap a context manager so that Ctrl-C is delayed during its entry and its exit.
+
+    In the body of the block, Ctrl-C acts at once.
+    """
     with contextlib.ExitStack() as leaving, contextlib.ExitStack() as inner:
         with DelayedInterrupt():
             value = inner.enter_context(manager)

@@ -40,7 +40,7 @@ without_function_modes = torch._C.DisableTorchFunction
 
 
 def without_innermost_mode(kind: type) -> contextlib.AbstractContextManager[Any]:
-    """Inside, the innermost function mode is off, if it is of that class."""
+    """Return a context that suspends the innermost torch function mode, if that is a `kind`."""
     is_on = not torch.compiler.is_compiling() and isinstance(
         torch.overrides._get_current_function_mode(), kind
     )
@@ -48,21 +48,24 @@ def without_innermost_mode(kind: type) -> contextlib.AbstractContextManager[Any]
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """Whether it came from `torch.compile`, or its own `compile` was called."""
+    """Return whether a module came from `torch.compile`, or its `compile` method was called."""
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 never_compiled = torch._disable_dynamo
-"""`torch.compiler.disable`, without importing the compiler."""
+"""A decorator like `torch.compiler.disable`, which doesn't import the compiler."""
 
 
 def version(tensor: Tensor) -> int:
-    """A number that rises with each write to the tensor."""
+    """Return the tensor's version counter, which rises with each in-place operation on it."""
     return tensor._version
 
 
 def mark_copy_on_write(tensor: Tensor) -> bool:
-    """Mark its memory, if that can be. The lazy copy is dropped, so a write will move nothing."""
+    """Mark the tensor's storage as copy-on-write, and return whether that was possible.
+
+    The lazy clone that sets the mark is dropped at once, so a later write copies nothing.
+    """
     try:
         torch._lazy_clone(tensor.detach())
     except RuntimeError:
@@ -78,65 +81,65 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
 
 
 def view_base(tensor: Tensor) -> Tensor:
-    """The tensor of which this one is a view, or else itself."""
+    """Return the tensor that `tensor` is a view of, or `tensor` itself if it is not a view."""
     return tensor if tensor._base is None else tensor._base
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    """Whether this is a DTensor, without the half second that importing that class takes."""
+    """Return whether a tensor is a DTensor, without the half second that importing it takes."""
     return hasattr(tensor, "_local_tensor")
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's shard of a DTensor, sharing its memory; any other tensor itself."""
+    """Return this rank's shard of a DTensor, sharing its memory, or any other tensor unchanged."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def sparse_indices(tensor: Tensor) -> Tensor:
-    """The indices of a sparse tensor, which need not be coalesced."""
+    """Return the indices of a sparse tensor, which need not be coalesced."""
     return tensor._indices()
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
-    """The values of a sparse tensor, sharing its memory."""
+    """Return the values of a sparse tensor, sharing its memory. It need not be coalesced."""
     return tensor._values()
 
 
 def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call to one of PyTorch's operators, by name."""
+    """Return the arguments of a call to an ATen operator as a dict, by their schema's names."""
     names = (each.name for each in operation._schema.arguments)
     return dict(zip(names, args, strict=False)) | kwargs
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether a hook of its own sees what the module returns, or the gradient of that."""
+    """Return whether a hook on this module sees the module's output, or that output's gradient."""
     return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
-    """Its own hooks, before and after each pass."""
+    """Return the forward and backward hooks and pre-hooks that are registered on this module."""
     forward = module._forward_pre_hooks, module._forward_hooks
     backward = module._backward_pre_hooks, module._backward_hooks
     return [hook for table in (*forward, *backward) for hook in table.values()]
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
-    """The dict in which a module keeps its own parameters."""
+    """Return the live dict of a module's direct parameters, which includes those set to None."""
     return module._parameters
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
-    """The dict in which a module keeps its own buffers."""
+    """Return the live dict of a module's direct buffers, which includes those set to None."""
     return module._buffers
 
 
 def is_saved_buffer(module: nn.Module, name: str) -> bool:
-    """Whether `state_dict` has the module's buffer of that name, once it is set."""
+    """Return whether a buffer of this name would be in `state_dict`, that is, is persistent."""
     return name not in module._non_persistent_buffers_set
 
 
 def spectral_norm_vectors(module: nn.Module) -> list[Tensor]:
-    """The buffers of the power iteration, under either of PyTorch's two ways to apply that norm."""
+    """Return a module's `u` and `v` buffers of spectral norm, as a hook or a parametrization."""
     hooks = module._forward_pre_hooks.values()
     prefixes = [hook.name for hook in hooks if type(hook).__name__ == "SpectralNorm"]  # type: ignore[attr-defined]
     prefixes += [""] if isinstance(module, nn.utils.parametrizations._SpectralNorm) else []
@@ -145,7 +148,7 @@ def spectral_norm_vectors(module: nn.Module) -> list[Tensor]:
 
 
 def has_fused_kernels(device: torch.device) -> bool:
-    """Whether a backend implements the fused optimizers, which only a call can show."""
+    """Return whether the device has the fused SGD, Adam and AdamW kernels, by calling each."""
     one = torch.ones((), device=device)
     common: dict[str, Any] = {"lr": one, "found_inf": one, "weight_decay": 0.0, "maximize": False}
     sgd: dict[str, Any] = {"momentum": 0.0, "dampening": 0.0, "nesterov": False}
@@ -160,7 +163,7 @@ def has_fused_kernels(device: torch.device) -> bool:
 
 
 def has_plain_step(optimizer: Optimizer) -> bool:
-    """Whether `optimizer.step()` is its class's, with no hook and no wrapper but a scheduler's."""
+    """Return whether `optimizer.step` has no hook, and no wrapper other than a scheduler's."""
     step = vars(optimizer).get("step")
     return (
         (step is None or hasattr(step, "_wrapped_by_lr_sched"))
@@ -177,14 +180,14 @@ def mark_stepped(optimizer: Optimizer) -> None:
 
 
 def forward_hooks(modules: Iterable[nn.Module]) -> list[tuple[dict[int, Any], int]]:
-    """Each hook before or after their `forward`, as a dict and a key that no other hook has."""
+    """Return the modules' forward hooks and pre-hooks, each as its dict and its unique key."""
     tables = (table for m in modules for table in (m._forward_pre_hooks, m._forward_hooks))
     return [(table, key) for table in tables for key in table]
 
 
 @contextlib.contextmanager
 def without_hooks(hooks: Iterable[tuple[dict[int, Any], int]]) -> Iterator[None]:
-    """Inside, these of `forward_hooks` do nothing. They keep their places in the order."""
+    """Disable the given results of `forward_hooks` inside a block, keeping the hooks' order."""
     functions = [(table, key, table[key]) for table, key in hooks]
     for table, key, _ in functions:
         table[key] = lambda *_: None
@@ -207,13 +210,16 @@ def without_sharding_hooks(modules: Iterable[nn.Module]) -> contextlib.AbstractC
 
 
 def default_store() -> Any:
-    """The key-value store of the default process group."""
+    """Return the key-value store of the default process group."""
     return dist.distributed_c10d._get_default_store()
 
 
 @contextlib.contextmanager
 def uncast_backward_graphs() -> Iterator[None]:
-    """The compiler, if it is in use, assumes that the backward pass runs under autocast too."""
+    """Make graphs that are compiled inside the block run their backward pass without autocast.
+
+    By default the compiler assumes that the backward pass runs under the forward pass's autocast.
+    """
     config = sys.modules.get("torch._functorch.config")
     with config.patch(backward_pass_autocast="off") if config else contextlib.nullcontext():
         yield

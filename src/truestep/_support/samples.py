@@ -1,4 +1,4 @@
-"""The samples inside a ready batch: how many there are, and a batch of some of them."""
+"""Counts the samples in a collated batch, and takes some of them out as a smaller batch."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -13,8 +13,12 @@ _TARGET_NAMES = ("labels", "label", "y", "target", "targets")
 
 
 def count_samples(batch: Any) -> int:
-    """The length that the batch's parts agree on. Failing that, its target's, or else 1."""
-    if type(batch) in (list, tuple):  # The usual batch, which each step counts.
+    """Return the number of samples in a batch.
+
+    That is the length on which the batch's parts agree. If they disagree it is the length of the
+    target, or else of the first part. A batch in which nothing has a length counts as 1.
+    """
+    if type(batch) in (list, tuple):  # A fast path, since every step counts its batches.
         rows = {len(part) if type(part) is Tensor and part.ndim else None for part in batch}
         if len(rows) == 1 and (length := rows.pop()):
             return length
@@ -28,58 +32,65 @@ def count_samples(batch: Any) -> int:
 
 
 def has_clear_length(batch: Any) -> bool:
-    """Whether `count_samples` is more than a guess."""
+    """Return whether the batch's parts agree on a length, so that `count_samples` is no guess."""
     return bool(_agreed(_lengths(batch)))
 
 
 def _agreed(lengths: Mapping[Any, list[int]]) -> list[int]:
+    """Return the sample counts that are possible for every part, the likeliest first."""
     # A part of length 1, such as shared position ids, may be meant for all samples.
-    parts = [own for own in lengths.values() if own != [1]] or list(lengths.values())
-    return [n for n in parts[0] if all(n in own for own in parts)] if parts else []
+    parts = [options for options in lengths.values() if options != [1]] or list(lengths.values())
+    return [n for n in parts[0] if all(n in part for part in parts)] if parts else []
 
 
 def _lengths(batch: Any) -> dict[Any, list[int]]:
-    """For each part of the batch, the numbers of samples that it may hold, likeliest first."""
-    items = None if _own_length(batch) is not None else items_of(batch)
-    return {key: own for key, item in items or [(0, batch)] if (own := _possible_lengths(item))}
+    """Return for each part of the batch the sample counts that it may hold, the likeliest first."""
+    items = None if _direct_length(batch) is not None else items_of(batch)
+    lengths = {key: _possible_lengths(item) for key, item in items or [(0, batch)]}
+    return {key: options for key, options in lengths.items() if options}
 
 
-def _own_length(value: Any) -> int | None:
+def _direct_length(value: Any) -> int | None:
+    """Return the sample count of a tensor, packed sequence or graph batch, and otherwise None."""
     if isinstance(value, Tensor):
         return value.shape[0] if value.ndim else None
     if isinstance(value, PackedSequence):
         return int(value.batch_sizes[0])
     if isinstance(value, list | tuple | dict):
         return None
-    # As PyTorch Geometric's and DGL's batches have.
+    # The batches of PyTorch Geometric and DGL have these attributes.
     counts = (getattr(value, name, None) for name in ("num_graphs", "batch_size"))
     return next((count for count in counts if isinstance(count, int)), None)
 
 
 def _possible_lengths(value: Any) -> list[int]:
-    if (length := _own_length(value)) is not None:
+    if (length := _direct_length(value)) is not None:
         return [length]
     if not isinstance(value, list | tuple) or hasattr(value, "_fields"):
         return _agreed(_lengths(value)) if items_of(value) else []
-    leading = {_own_length(item) for item in value}
+    leading = {_direct_length(item) for item in value}
     if len(leading) != 1 or (length := leading.pop()) is None:
         return [len(value)] if value else []
-    # Tensors of one length: a sample each, as pictures are, or several views of all samples.
-    are_pictures = getattr(value[0], "ndim", 0) == 3 and length in (1, 3)
-    return [len(value), length] if are_pictures else [length, len(value)]
+    # A list of equally long tensors has one sample in each (images), or all samples in each.
+    are_images = getattr(value[0], "ndim", 0) == 3 and length in (1, 3)
+    return [len(value), length] if are_images else [length, len(value)]
 
 
 class CannotSplit(Exception):
-    """A batch has a part that is not laid out a sample to a row."""
+    """Raised when samples can't be taken out of a batch, as when a part has no row per sample."""
 
 
 def take_samples(batch: Any, samples: int, rows: Sequence[int]) -> Any:
-    """The batch of those of its `samples` rows. Raises `CannotSplit`."""
+    """Return a batch of only the given `rows` of `batch`, which holds `samples` samples.
+
+    Scalars, strings and tensors of length 1 are shared by all samples, and are kept whole. Raises
+    `CannotSplit` if any other part doesn't have a row for each sample.
+    """
 
     def is_sample_list(value: Any) -> bool:
         if value is batch or type(value) not in (list, tuple) or len(value) != samples:
             return False
-        return not all(_own_length(item) == samples for item in value)
+        return not all(_direct_length(item) == samples for item in value)
 
     def take(leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):

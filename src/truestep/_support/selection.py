@@ -1,4 +1,4 @@
-"""The one way in which an option names modules: by object, class, class name, path or glob."""
+"""Resolves the entries by which options select modules: object, class, class name, path or glob."""
 
 import fnmatch
 import re
@@ -26,13 +26,14 @@ _CLASS_NAME = re.compile(r"(?:(?:mindspore|ms|torch)\.)?(?:nn\.)?([A-Za-z_]\w*)"
 
 
 def paths_in(network: nn.Module, loss: nn.Module | None = None) -> dict[str, nn.Module]:
-    """Each module under each of its paths. Those of the loss start with "loss"."""
+    """Return a dict of every dotted path to its module. The loss's paths start with "loss"."""
     of_loss = {} if loss is None else dict(loss.named_modules(None, "loss", False))
-    own = dict(network.named_modules(remove_duplicate=False))
-    return own | {path: module for path, module in of_loss.items() if path not in own}
+    of_network = dict(network.named_modules(remove_duplicate=False))
+    return of_network | {path: module for path, module in of_loss.items() if path not in of_network}
 
 
 def entries_of(option: str, entries: Any) -> list[Entry]:
+    """Return an option's value as a list of entries, or raise `EntryError` for a wrong type."""
     if entries is None:
         return []
     is_one = isinstance(entries, str | type | nn.Module) or not isinstance(entries, Iterable)
@@ -48,11 +49,11 @@ def entries_of(option: str, entries: Any) -> list[Entry]:
 
 
 class EntryError(InputError, TypeError):
-    """An entry is of a kind that names no module."""
+    """Raised for an entry whose type can't select a module, such as a number."""
 
 
 def matching(entry: Entry, paths: Paths) -> list[nn.Module]:
-    """The modules that one entry names. A whole path names that module alone."""
+    """Return the modules that one entry selects. An exact path selects only that module."""
     if isinstance(entry, nn.Module):
         return [entry] if any(module is entry for module in paths.values()) else []
     if isinstance(entry, str) and entry in paths:
@@ -66,7 +67,7 @@ def matching(entry: Entry, paths: Paths) -> list[nn.Module]:
 
 
 def required(option: str, entry: Entry, paths: Paths) -> list[nn.Module]:
-    """`matching`, where an entry that names nothing is a mistake."""
+    """Return the modules that one entry selects, or raise `InputError` if there are none."""
     if modules := matching(entry, paths):
         return modules
     shown = f"A {type(entry).__name__}" if isinstance(entry, nn.Module) else repr(entry)
@@ -75,10 +76,12 @@ def required(option: str, entry: Entry, paths: Paths) -> list[nn.Module]:
 
 
 def names_in(paths: Paths) -> set[str]:
+    """Return all paths and class names, from which an error suggests the nearest."""
     return {*paths, *(type(module).__name__ for module in paths.values())}
 
 
 def instances(entry: str | type, modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Return the modules that are instances of a class, given as the class or by its name."""
     if not isinstance(entry, str):
         return [module for module in modules if isinstance(module, entry)]
     wanted = {_class_name(entry), getattr(torch_class(entry), "__name__", None)}
@@ -86,7 +89,7 @@ def instances(entry: str | type, modules: Iterable[nn.Module]) -> list[nn.Module
 
 
 def torch_class(text: str) -> type[nn.Module] | None:
-    """The class of `torch.nn` that goes by this name there or in MindSpore."""
+    """Return the `torch.nn` class with this PyTorch or MindSpore name, or None if there is none."""
     name = _class_name(text)
     found = getattr(nn, MINDSPORE_CLASSES.get(name, name), None)
     return found if isinstance(found, type) and issubclass(found, nn.Module) else None

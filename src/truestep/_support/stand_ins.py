@@ -1,4 +1,4 @@
-"""Running a network's code on tensors without values, and leaving the network as it was."""
+"""Runs a network's code on stand-in tensors without values, and then restores the network."""
 
 import contextlib
 import copy
@@ -13,10 +13,11 @@ from truestep._support import private
 
 @contextlib.contextmanager
 def stand_ins(modules: Iterable[nn.Module], make: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Inside, the modules hold `make(tensor)` for each tensor. Tied tensors stay tied.
+    """Replace each tensor of the modules by `make(tensor)` inside a `with` block.
 
-    Whatever is done to the modules' attributes in there is gone afterwards. Unlike a copy of the
-    network, this also serves a function that has closed over one of its modules.
+    Tied tensors stay tied. Any change to the modules' attributes inside the block is undone on
+    exit. Unlike a copy of the network, this also works for a function that has closed over a
+    module.
     """
 
     @functools.cache
@@ -31,12 +32,14 @@ def stand_ins(modules: Iterable[nn.Module], make: Callable[[Tensor], Tensor]) ->
             return stand_in(value)
         if not isinstance(value, list | dict | set):
             return value
-        own: Any = copy.copy(value)
-        if not isinstance(own, set):
-            for key, item in list(own.items() if isinstance(own, dict) else enumerate(own)):
+        container: Any = copy.copy(value)
+        if not isinstance(container, set):
+            for key, item in list(
+                container.items() if isinstance(container, dict) else enumerate(container)
+            ):
                 if isinstance(item, Tensor):
-                    own[key] = stand_in(item)
-        return own
+                    container[key] = stand_in(item)
+        return container
 
     before = {module: dict(vars(module)) for module in modules}
     try:
@@ -50,10 +53,10 @@ def stand_ins(modules: Iterable[nn.Module], make: Callable[[Tensor], Tensor]) ->
 
 
 class Observer:
-    """A hook of ours that changes no value, and that works on a split layer too."""
+    """The base class of truestep's hooks that change no value, and also work on a split layer."""
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Whether calling it runs its class's `forward`, with no hook but an `Observer`."""
+    """Return whether calling a module runs only its class's `forward`, and `Observer` hooks."""
     hooks = private.hooks_of(module)
     return "forward" not in vars(module) and all(isinstance(hook, Observer) for hook in hooks)

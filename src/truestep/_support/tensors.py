@@ -1,4 +1,4 @@
-"""Counting, moving and comparing tensors."""
+"""Small helpers that inspect, move and re-stride tensors."""
 
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
@@ -13,12 +13,12 @@ from truestep._support.tree import map_held_tensors, map_leaves
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """Whether all its values are. A tensor on `meta` has none that isn't."""
+    """Return whether a tensor is free of NaN and infinity. A `meta` tensor counts as finite."""
     return tensor.is_meta or bool(tensor.isfinite().all())
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    """Its values as one row of bytes, on its device."""
+    """Return a tensor's values as a flat uint8 tensor on the same device."""
     row = tensor.detach().resolve_conj().reshape(-1)
     if row.stride() != (1,):
         row = row.new_empty(row.shape).copy_(row)
@@ -26,7 +26,7 @@ def bytes_of(tensor: Tensor) -> Tensor:
 
 
 def checksum(tensor: Tensor) -> int:
-    """Of a tensor's bytes, on its device and at the speed of reading them."""
+    """Return the sum of a tensor's bytes, read as 64-bit integers, computed on its device."""
     values = bytes_of(tensor)
     if len(values) % 8 or values.storage_offset() % 8:
         values = torch.cat([values, values.new_zeros(-len(values) % 8)])
@@ -34,12 +34,12 @@ def checksum(tensor: Tensor) -> int:
 
 
 def detached(value: Any) -> Any:
-    """`value` with no tensor in it that holds on to a graph."""
+    """Return the nested `value` with every tensor in it detached from the autograd graph."""
     return map_held_tensors(lambda t: t.detach() if t.requires_grad else t, value)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """Move a batch. Objects with a `to` of their own, such as packed sequences, use it."""
+    """Return a nested batch on `device`, using the `to` method of any object that has one."""
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -51,23 +51,24 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def pinnable(tensor: Tensor) -> Tensor:
-    """Pinning copies a tensor with its strides, which fails for an expanded one."""
+    """Return the tensor, or a copy if it is expanded, because pinning fails on a stride of 0."""
     return tensor.clone() if tensor.layout == torch.strided and 0 in tensor.stride() else tensor
 
 
 def has_to_method(value: Any) -> bool:
-    # The `to` of a `BatchEncoding` works in place, which would move the user's own data.
+    """Return whether `value` should be moved by its `to` method, as a packed sequence is."""
+    # The `to` of a `BatchEncoding` works in place, which would change the user's data.
     return callable(getattr(value, "to", None)) and not isinstance(value, Mapping)
 
 
 class HostCopy:
-    """A cached copy of a device's tensor, for counting on the host without a wait each time."""
+    """Caches a host copy of a device tensor, so that only the first use waits for the device."""
 
     def __init__(self) -> None:
         self._source: tuple[int, int] | None = None
 
     def on_device_of(self, tensor: Tensor, other: Tensor) -> Tensor:
-        """`tensor` on the device of `other`."""
+        """Return `tensor` on the device of `other`, copying it again only if it has changed."""
         if tensor.device == other.device:
             return tensor
         if self._source != (source := (tensor.data_ptr(), private.version(tensor))):
@@ -80,6 +81,7 @@ class HostCopy:
 
 
 def all_local(tensors: list[Tensor]) -> list[Tensor]:
+    """Return the tensors, with each DTensor replaced by this rank's shard."""
     plain = {Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
     return tensors if plain else list(map(local, tensors))
 
@@ -93,10 +95,13 @@ def all_dense_fp32(tensors: Iterable[Tensor]) -> bool:
 
 
 def with_strides_of(tensor: Tensor, model: Tensor) -> Tensor:
-    """`tensor` with the strides of `model`. Fused kernels assume them, and don't check."""
+    """Return the values of `tensor` with the strides of `model`, copying only if necessary.
+
+    Fused optimizer kernels assume that their operands have equal strides, and don't check.
+    """
     if tensor.stride() == model.stride():
         return tensor
     steps = zip(tensor.shape, tensor.stride(), model.stride(), strict=True)
-    if not is_sharded(tensor) and all(size == 1 or own == theirs for size, own, theirs in steps):
-        return tensor.as_strided(tensor.shape, model.stride())  # As for a 1x1 convolution.
+    if not is_sharded(tensor) and all(size == 1 or has == wanted for size, has, wanted in steps):
+        return tensor.as_strided(tensor.shape, model.stride())  # Only dimensions of size 1 differ.
     return torch.empty_like(model, dtype=tensor.dtype).copy_(tensor)

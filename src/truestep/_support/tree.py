@@ -1,8 +1,9 @@
-"""The one walker over nested batches, arguments and outputs.
+"""Maps over and searches nested batches, arguments and outputs.
 
-It enters tuples, lists, mappings and dataclasses. Each keeps its type, so a named tuple or a
-`BatchEncoding` comes back as one. A container in which nothing changes is returned itself, so
-that a list which a module appends to stays the caller's list.
+The containers are tuples, lists, mappings and dataclasses; anything else is a leaf. A container
+keeps its type, so a named tuple or a `BatchEncoding` comes back as such. A container in which
+nothing changes is returned as the same object, so that a list which a module appends to stays the
+caller's list.
 """
 
 import copy
@@ -20,27 +21,31 @@ _DEEPEST_OBJECT = 4
 
 
 def map_leaves(change: Change, value: Any, is_leaf: IsLeaf = None) -> Any:
-    """`value` with `change` applied to all that is no container, or that `is_leaf` picks."""
+    """Return `value` with `change` applied to each leaf. `is_leaf` marks containers as leaves."""
     return _mapped(change, value, is_leaf)[0]
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """Return the nested `value` with `change` applied to each tensor in it."""
     if isinstance(value, Tensor):
         return change(value)
     return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
 def map_held_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """`map_tensors`, which also enters the attributes of plain objects, such as a cache of keys."""
+    """Apply `change` like `map_tensors`, but also to tensors in the attributes of plain objects.
+
+    An object with a changed tensor, such as a key-value cache, is replaced by a shallow copy.
+    """
 
     def visit(leaf: Any, depth: int) -> Any:
         if isinstance(leaf, Tensor):
             return change(leaf)
-        if not depth or callable(leaf) or not (own := getattr(leaf, "__dict__", None)):
+        if not depth or callable(leaf) or not (attributes := getattr(leaf, "__dict__", None)):
             return leaf
         # An object may rely on the exact classes of its parts, so only built-in ones are rebuilt.
-        new = map_leaves(lambda part: visit(part, depth - 1), own, _is_no_builtin_container)
-        if new is not own:
+        new = map_leaves(lambda part: visit(part, depth - 1), attributes, _is_no_builtin_container)
+        if new is not attributes:
             leaf = copy.copy(leaf)
             vars(leaf).update(new)
         return leaf
@@ -53,7 +58,7 @@ def _is_no_builtin_container(value: Any) -> bool:
 
 
 def leaves_in(value: Any, is_leaf: IsLeaf = None) -> list[Any]:
-    """The leaves, in the order in which `map_leaves` meets them."""
+    """Return the leaves of a nested value, in the order in which `map_leaves` visits them."""
     found: list[Any] = []
 
     def note(leaf: Any) -> Any:
@@ -65,14 +70,14 @@ def leaves_in(value: Any, is_leaf: IsLeaf = None) -> list[Any]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if type(value) in (list, tuple):  # Most batches are such, and each step asks for theirs.
+    if type(value) in (list, tuple):  # A fast path for the usual batch, used in every step.
         nested = ([item] if isinstance(item, Tensor) else tensors_in(item) for item in value)
-        return [tensor for own in nested for tensor in own]
+        return [tensor for tensors in nested for tensor in tensors]
     return [leaf for leaf in leaves_in(value) if isinstance(leaf, Tensor)]
 
 
 def items_of(value: Any) -> list[tuple[Any, Any]] | None:
-    """A container's keys, places or field names, each with its item. None for a leaf."""
+    """Return a container's (key, index or field name, item) pairs, or None for a leaf."""
     if isinstance(value, (tuple, list)):
         return list(enumerate(value))
     if isinstance(value, Mapping):
@@ -103,7 +108,10 @@ def _field_names(instance: Any) -> list[str]:
 
 
 def rebuilt_with(container: Any, items: list[Any]) -> Any:
-    """A container of the same kind and keys, with other items."""
+    """Return a container with the type and keys of `container`, and `items` as its values.
+
+    A mapping that is neither a `dict` nor a `UserDict` becomes a plain dict.
+    """
     if isinstance(container, (tuple, list)):
         return type(container)(*items) if hasattr(container, "_fields") else type(container)(items)
     if type(container) is dict:

@@ -1,8 +1,8 @@
-"""Noticing a write to a tensor without reading its values.
+"""Detects a write to a tensor without reading its values.
 
 A tensor's version counter misses writes through `.data`, and those of kernels such as BatchNorm's.
-PyTorch's copy-on-write mark is on the memory itself, and goes as soon as any code asks for a
-pointer to write through.
+So the tensor's storage is also marked as copy-on-write. PyTorch clears that mark as soon as any
+code asks for a writable pointer to the storage.
 """
 
 import weakref
@@ -14,21 +14,27 @@ from torch import Tensor
 from truestep._support import private
 
 LARGE = 65_536
-"""Buffers with more elements than this are too large to copy or send between ranks for nothing."""
+"""A buffer with more elements than this is copied or sent between ranks only if it has changed."""
 
 _latest_mark = 0
 _MARKS: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 
 class Stamp(NamedTuple):
-    """`mark` is 0 for memory that can't be marked: that of NumPy, a file or another process."""
+    """A value that changes whenever a tensor is written to.
+
+    Attributes:
+        mark: The serial number of the storage's current copy-on-write mark. It is 0 for memory that
+            can't be marked: that of NumPy, a file or another process.
+        version: The tensor's version counter.
+    """
 
     mark: int
     version: int
 
 
 def write_stamp(tensor: Tensor) -> Stamp:
-    """What stays the same only while a dense tensor is not written to."""
+    """Return a dense tensor's `Stamp`, which stays equal only until the tensor is written to."""
     global _latest_mark
     storage = tensor.untyped_storage()
     mark = _MARKS.get(storage)
@@ -39,5 +45,9 @@ def write_stamp(tensor: Tensor) -> Stamp:
 
 
 def latest_mark() -> int:
-    """While this stays the same, memory that has a mark has not been written to since it got it."""
+    """Return the serial number of the newest mark, which rises when `write_stamp` renews a mark.
+
+    A reader that checks a tensor's copy-on-write mark itself needs this to notice that another
+    caller has set the mark again after a write.
+    """
     return _latest_mark

@@ -1,1 +1,1 @@
-"""The user's network and loss, as a pass runs them."""
+"""Runs the user's network and loss for a forward pass."""

@@ -1,4 +1,4 @@
-"""A network's parameters and buffers, and giving memory to those on the `meta` device."""
+"""Replaces a network's parameters and buffers, and allocates those on the `meta` device."""
 
 from collections import defaultdict
 
@@ -12,7 +12,7 @@ Slot = tuple[nn.Module, str]
 
 
 def slots_by_tensor(network: nn.Module) -> dict[Tensor, list[Slot]]:
-    """Each parameter and buffer with all its places, which are several for a tied one."""
+    """Return each parameter and buffer with the slots that hold it. A tied tensor has several."""
     slots = defaultdict(list)
     for module in network.modules():
         for name, tensor in (
@@ -23,8 +23,8 @@ def slots_by_tensor(network: nn.Module) -> dict[Tensor, list[Slot]]:
     return slots
 
 
-def put_in(slots: list[Slot], tensor: Tensor, like: Tensor) -> None:
-    """As a parameter, if `like` is one."""
+def assign_to_slots(slots: list[Slot], tensor: Tensor, like: Tensor) -> None:
+    """Set `tensor` in every slot, as a `Parameter` with the attributes of `like` if that is one."""
     if isinstance(like, nn.Parameter) and tensor is not like:
         tensor = nn.Parameter(tensor, like.requires_grad)
         vars(tensor).update(vars(like))
@@ -33,7 +33,10 @@ def put_in(slots: list[Slot], tensor: Tensor, like: Tensor) -> None:
 
 
 def allocate(network: nn.Module, device: torch.device) -> None:
-    """Unlike `to_empty`, it keeps tied tensors tied, and the values of those that have any."""
+    """Give each `meta` tensor of the network uninitialised memory on `device`.
+
+    Unlike `to_empty`, this keeps tied tensors tied, and keeps the values of the other tensors.
+    """
     for tensor, slots in slots_by_tensor(network).items():
         if tensor.is_meta and device.type != "meta":
-            put_in(slots, torch.empty_like(tensor.detach(), device=device), tensor)
+            assign_to_slots(slots, torch.empty_like(tensor.detach(), device=device), tensor)

@@ -1,4 +1,4 @@
-"""The parts of a network that can be handled one at a time."""
+"""Finds the blocks of a network that can be recomputed, sharded or initialised one at a time."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 
 def repeated_blocks(network: nn.Module) -> list[nn.Module]:
-    """The outermost members of a list of modules that have a sibling of their kind.
+    """Return the network's repeated blocks, such as a transformer's layers or a ResNet's blocks.
 
-    A stage, which only holds such blocks, is not one itself. Nor is a single layer.
+    These are the outermost members of a `Sequential`, `ModuleList` or `ModuleDict` that have a
+    sibling of the same class. A single layer is not a block. Nor is a stage, which is a
+    `Sequential` that holds blocks.
     """
 
     def search(module: nn.Module) -> Iterator[nn.Module]:
@@ -28,10 +30,11 @@ def repeated_blocks(network: nn.Module) -> list[nn.Module]:
 
 
 def large_blocks(network: nn.Module, least: int) -> list[nn.Module]:
-    """The outermost members of a list with at least that many parameters, none tied outside.
+    """Return the blocks of a network that each have at least `least` parameter elements.
 
-    None is inside a module whose class is in the network's `_no_split_modules`, as Hugging Face's
-    models list them.
+    These are the outermost such members of a `Sequential` or `ModuleList`. A member is left out if
+    one of its parameters is tied to a parameter outside it. The search doesn't enter a module whose
+    class is in the network's `_no_split_modules`, which Hugging Face models define.
     """
 
     def uses(module: nn.Module) -> Counter[Tensor]:
@@ -39,12 +42,12 @@ def large_blocks(network: nn.Module, least: int) -> list[nn.Module]:
 
     def search(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children() if type(module).__name__ not in unsplit else ():
-            own = uses(child)
+            inside = uses(child)
             if (
                 isinstance(module, nn.Sequential | nn.ModuleList)
                 and _can_be_called(child)
-                and sum(p.numel() for p in own) >= least
-                and all(count == everywhere[p] for p, count in own.items())
+                and sum(p.numel() for p in inside) >= least
+                and all(count == everywhere[p] for p, count in inside.items())
             ):
                 yield child
             else:

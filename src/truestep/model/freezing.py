@@ -1,4 +1,4 @@
-"""What has been frozen or unfrozen since a run began, as part of its state."""
+"""Saves and restores which parameters and modules were frozen or unfrozen during a run."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -13,10 +13,10 @@ _Flags = dict[str, bool]
 
 
 class Freezing(Stateful):
-    """Each parameter's `requires_grad`, and whether each module trains or is held in eval mode.
+    """The saved state of each parameter's `requires_grad`, and of each module's train or eval mode.
 
-    Only flags that differ from those of the run's first step are saved. The others are the
-    script's to set, and to set differently when it is run again.
+    Only flags that differ from those at the run's first step are saved. The script sets the other
+    flags, and may set them differently when it is run again.
     """
 
     def __init__(self, model: nn.Module, modes: Modes) -> None:
@@ -28,6 +28,7 @@ class Freezing(Stateful):
         return {**dict(self._model.named_modules()), **dict(self._model.named_parameters())}
 
     def _flags(self) -> _Flags:
+        """Return by name whether each parameter requires a gradient, and each module trains."""
         held = self._modes.held()
         return {
             name: part not in held if isinstance(part, nn.Module) else part.requires_grad
@@ -42,13 +43,21 @@ class Freezing(Stateful):
                 part.requires_grad_(flags[name])
 
     def before_step(self) -> None:
+        """Record the flags of the run's first step, against which later flags are compared.
+
+        After a resume, each restored flag is known to have had the opposite value at that step.
+        """
         if self._first is None:
             self._first = self._flags() | {name: not flag for name, flag in self._restored.items()}
             self._restored = {}
 
     @contextlib.contextmanager
     def kept_as_restored(self) -> Iterator[None]:
-        """Surrounds hooks that set a run up as it began, though it has been resumed since."""
+        """Undo any change that the code in this block makes to a flag restored from a checkpoint.
+
+        The block is `on_train_begin`, where a callback may freeze layers as for a new run, although
+        the resumed run had already unfrozen them.
+        """
         flags = self._flags() if self._restored else {}
         yield
         self._set({name: flags[name] for name in flags.keys() & self._restored.keys()})
@@ -67,6 +76,7 @@ class Freezing(Stateful):
 
 @contextlib.contextmanager
 def frozen(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Turn `requires_grad` off for the parameters inside a block, and back on afterwards."""
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     for parameter in trainable:
         parameter.requires_grad_(False)

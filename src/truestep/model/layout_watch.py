@@ -1,4 +1,4 @@
-"""Telling from a pass in the usual memory format whether channels-last would change its result."""
+"""Checks, from a pass in the usual memory format, whether channels-last would change the result."""
 
 import itertools
 from collections.abc import Iterable
@@ -23,11 +23,12 @@ _GIVE_USUAL_FORMAT = (
 
 
 class _Shadow(NamedTuple):
-    """What a tensor would be in channels-last.
+    """The strides and the storage that a tensor would have if the pass ran in channels-last.
 
     Attributes:
-        meta: A tensor without values that has its strides there.
-        memory: Numbers for its memory now, and for its memory there. Views share them.
+        meta: A `meta` tensor with those strides.
+        memory: An id of the tensor's actual storage, and an id of the storage that it would have in
+            channels-last. A view has the id of its base.
     """
 
     meta: Tensor
@@ -35,13 +36,14 @@ class _Shadow(NamedTuple):
 
 
 class LayoutWatch(TorchFunctionMode):
-    """Follows the strides that each activation would have, and changes nothing.
+    """A function mode that tracks the strides that each activation would have in channels-last.
 
-    `flatten`, `reshape` and `contiguous` give a view in one format and a copy in the other. A write
-    through the result is lost if the other of the two is read afterwards.
+    It doesn't change the pass. `flatten`, `reshape` and `contiguous` may return a view in one
+    format and a copy in the other. So if the network writes to the result and then reads the
+    original, or the reverse, the two formats give different values.
 
     Attributes:
-        objection: Why channels-last can't be used, if the pass has shown a reason.
+        objection: Why channels-last can't be used, or None if the pass has shown no reason.
     """
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
@@ -55,7 +57,10 @@ class LayoutWatch(TorchFunctionMode):
         self._inputs: set[tuple[int, int] | None] = set()
 
     def follow_input(self, images: Tensor) -> None:
-        """The network would get a copy of these, so a write to them would not reach the batch."""
+        """Start tracking a batch of images that the network is called with.
+
+        In channels-last the network would get a copy, so a write to it would not reach the batch.
+        """
         if images not in self._shadows:
             with private.without_function_modes():
                 self._inputs.add(self._follow(images))
@@ -63,6 +68,10 @@ class LayoutWatch(TorchFunctionMode):
     def _follow(
         self, tensor: Tensor, order: Iterable[int] = (0, 2, 3, 1)
     ) -> tuple[int, int] | None:
+        """Track a tensor whose dimensions would be stored in `order`, and return its storage ids.
+
+        Returns None, and tracks nothing, if that order would not change the tensor's strides.
+        """
         if not is_plain_tensor(tensor) or tensor.is_inference():
             return None
         meta = torch.empty_permuted(tensor.shape, tuple(order), device="meta")
@@ -104,9 +113,14 @@ class LayoutWatch(TorchFunctionMode):
         kwargs: Any,
         result: Any,
     ) -> None:
+        """Set `objection` if a call on tracked tensors would act differently in channels-last.
+
+        A write makes each tensor outdated that shares the written storage in only one of the two
+        formats. Reading an outdated tensor is an objection.
+        """
         memories = [self._shadows[tensor].memory for tensor in followed]
-        is_foreign = getattr(func, "_qualified_op_name", "aten").partition("::")[0]
-        if name in _READ_MEMORY or is_foreign not in ("aten", "torchvision"):
+        namespace = getattr(func, "_qualified_op_name", "aten").partition("::")[0]
+        if name in _READ_MEMORY or namespace not in ("aten", "torchvision"):
             self.objection = f"the network calls {name}, which depends on the order in memory"
         elif kwargs.get("generator") is not None:
             self.objection = "a generator of the network's would fill a tensor in another order"
@@ -123,6 +137,7 @@ class LayoutWatch(TorchFunctionMode):
     def _follow_result(
         self, func: Any, name: str, followed: list[Tensor], args: Any, kwargs: Any, result: Any
     ) -> None:
+        """Track a call's results: views by repeating the call on `meta`, others like its input."""
         first, results = followed[0], list(filter(is_plain_tensor, tensors_in(result)))
         shadow = self._shadows[first]
         are_views = [_is_view(each, first) and each is not first for each in results]

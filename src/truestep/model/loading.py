@@ -1,4 +1,4 @@
-"""Loading saved values into a network, whose buffers and extra state may have had other shapes."""
+"""Loads saved values into a network, even where its buffers had other shapes when saved."""
 
 import copy
 import enum
@@ -16,7 +16,7 @@ from truestep._support.loading import load_state_dict
 
 
 def is_extra_state(key: str) -> bool:
-    """Whether it is the key of what some module's `get_extra_state` returns."""
+    """Return whether a `state_dict` key holds the result of a module's `get_extra_state`."""
     return key.rpartition(".")[2] == "_extra_state"
 
 
@@ -29,7 +29,7 @@ def _owner(network: nn.Module, key: str) -> tuple[nn.Module | None, str]:
 
 
 def may_be_buffer(network: nn.Module, key: str) -> bool:
-    """Whether the key is that of a saved buffer, or one that a module is free to register."""
+    """Return whether a `state_dict` key names a persistent buffer, or one not yet registered."""
     module, name = _owner(network, key)
     if module is None or is_extra_state(key) or not private.is_saved_buffer(module, name):
         return False
@@ -37,7 +37,10 @@ def may_be_buffer(network: nn.Module, key: str) -> bool:
 
 
 def is_placeholder(network: nn.Module, key: str) -> bool:
-    """Whether it is a buffer that gets its shape in a pass: None, empty, or a quantiser's."""
+    """Return whether a key names a buffer that gets its real shape only in a forward pass.
+
+    Such a buffer is None or empty, or is a quantiser's buffer with at most one element.
+    """
     module, name = _owner(network, key)
     if module is None or not may_be_buffer(network, key):
         return False
@@ -49,7 +52,10 @@ def is_placeholder(network: nn.Module, key: str) -> bool:
 
 @torch.no_grad()
 def load_values(network: nn.Module, values: Mapping[str, Any], *, strict: bool = True) -> None:
-    """Load these entries of a `state_dict`. The others stay, and a buffer given None is unset."""
+    """Load some entries of a `state_dict` into the network, and leave its other values unchanged.
+
+    A buffer is resized or registered to fit its value, and is unset if the value is None.
+    """
     live = network.state_dict()
     misfits = [key for key, value in values.items() if not _fits(value, live.get(key))]
     if buffers := [key for key in misfits if may_be_buffer(network, key)]:
@@ -58,8 +64,8 @@ def load_values(network: nn.Module, values: Mapping[str, Any], *, strict: bool =
         live = network.state_dict()
     # The dict itself is kept, since it has the layers' versions, which loading consults.
     for key in live.keys() & values.keys():
-        own = is_extra_state(key)
-        live[key] = _retyped(copy.deepcopy(values[key]), live[key]) if own else values[key]
+        is_extra = is_extra_state(key)
+        live[key] = _retyped(copy.deepcopy(values[key]), live[key]) if is_extra else values[key]
     load_state_dict(network, live, strict=strict)
 
 
@@ -69,22 +75,26 @@ def _fits(value: Any, live: Any) -> bool:
 
 
 def _make_room(network: nn.Module, key: str, value: Tensor | None) -> None:
+    """Give the buffer at `key` the shape and dtype of `value`, or unset it for None."""
     module, name = _owner(network, key)
     assert module is not None
     table = private.buffer_table(module)
     if value is None:
         table[name] = None
     elif (old := table.get(name)) is None:
-        beside = next(network.parameters(), value)
-        table[name] = value.to(beside.device, copy=True)
+        neighbour = next(network.parameters(), value)
+        table[name] = value.to(neighbour.device, copy=True)
     elif old.layout == value.layout == torch.strided:
-        old.data = old.new_empty(value.shape, dtype=value.dtype)  # Others may hold this tensor.
+        old.data = old.new_empty(value.shape, dtype=value.dtype)  # Keeps references to `old` valid.
     else:
         table[name] = value.to(old.device, copy=True)
 
 
 def _retyped(saved: Any, live: Any) -> Any:
-    """A checkpoint stores a subclass as its base. The module's own value shows which it was."""
+    """Return the saved extra state with the types that the module's current value `live` has.
+
+    A checkpoint stores a named tuple, an enum, a path and the like as the plain type behind it.
+    """
     if type(saved) is dict and isinstance(live, dict):
         items = {key: _retyped(item, live.get(key)) for key, item in saved.items()}
         if isinstance(live, defaultdict):

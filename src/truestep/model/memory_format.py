@@ -1,4 +1,4 @@
-"""Channels-last: when it is used, on what, and how it is given up."""
+"""Decides when images and convolution weights use the channels-last memory format."""
 
 import contextlib
 import copy
@@ -23,15 +23,16 @@ from truestep.model.layout_watch import LayoutWatch
 logger = logging.getLogger("truestep")
 
 Companions = Callable[[Tensor], Iterable[Any]]
-"""Gives the tensors that must have a weight's strides: its optimizer state and its average."""
+"""A function from a weight to the tensors that must share its strides: optimizer state and EMA."""
 
 
 class MemoryFormat(Stateful):
-    """The order in memory of a pass's images, and of the convolutions' weights.
+    """Converts a pass's images and the convolutions' weights to channels-last, where that is on.
 
-    Convolutions follow the format of their input, so converting the images is enough. Converting
-    the weights too saves a tenth of a ResNet's step. That is done only from one step to the next
-    inside `train`: anywhere else they stay fit for `.view` and safetensors.
+    The "usual format" is PyTorch's default, contiguous NCHW. Convolutions follow the format of
+    their input, so converting the images is enough. Converting the weights too saves a tenth of a
+    ResNet's step. The weights stay converted only between the steps of `train`, because elsewhere
+    `.view` and safetensors need them contiguous.
 
     Args:
         option: `channels_last` of `create_trainer`. "auto" follows a rule, since a choice made by
@@ -39,9 +40,10 @@ class MemoryFormat(Stateful):
         can_retry: Whether a pass that failed half-way can be run again in the usual format.
 
     Attributes:
-        tuned: Whether channels-last is in use. Once given up, it stays so.
-        is_guess: Whether the rule chose it. It is then used only once it `is_checked`.
-        logs: Whether to say why it is given up.
+        tuned: Whether channels-last is turned on. Once turned off, it stays off.
+        is_guess: Whether the option is "auto". Channels-last is then used only after the check.
+        is_checked: Whether passes under `watched` have shown that channels-last is safe.
+        logs: Whether this rank logs the reason when channels-last is turned off.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class MemoryFormat(Stateful):
 
     @property
     def needs_check(self) -> bool:
+        """Whether "auto" has chosen channels-last, and no pass has yet shown it to be safe."""
         return self.tuned and self.is_guess and not self.is_checked
 
     @property
@@ -74,7 +77,7 @@ class MemoryFormat(Stateful):
 
     @contextlib.contextmanager
     def usual(self) -> Iterator[None]:
-        """Inside, passes are in the usual format."""
+        """Keep the images of the passes inside this block in the usual format."""
         before, self._may_convert = self._may_convert, False
         try:
             yield
@@ -82,13 +85,16 @@ class MemoryFormat(Stateful):
             self._may_convert = before
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
-        """Surrounds passes. While it `needs_check`, they show whether it must be given up."""
+        """Return a context that checks its passes with a `LayoutWatch`, if `needs_check` is true.
+
+        If the passes would give another result in channels-last, the format is turned off.
+        """
         return self._watched() if self.needs_check else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
         watch = self._watch = LayoutWatch(self._weights())
-        # The compiler would trace the watch too. Asking for its stance would import it.
+        # Run eagerly, or the compiler would trace the watch. `set_stance` imports the compiler.
         may_compile = "torch._dynamo" in sys.modules
         try:
             with (
@@ -105,7 +111,7 @@ class MemoryFormat(Stateful):
             self._announce(watch.objection)
 
     def for_evaluation(self) -> "MemoryFormat":
-        """A copy that checks anew, since eval mode may take another path through the network."""
+        """Return an unchecked copy, since eval mode may take another path through the network."""
         other = copy.copy(self)
         other.is_checked = other.logs = False
         return other
@@ -120,7 +126,7 @@ class MemoryFormat(Stateful):
 
     @property
     def signature(self) -> tuple[bool, bool]:
-        """Changes whenever the strides of a step's tensors do."""
+        """A value that changes whenever the strides of a step's tensors do."""
         return self.tuned, self._converted is not None
 
     def agree(self, tuned_on_each_rank: Iterable[Any]) -> None:
@@ -128,6 +134,7 @@ class MemoryFormat(Stateful):
         self.tuned = self.tuned and all(tuned_on_each_rank)
 
     def of_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Return the network's arguments, with images in channels-last if that format is in use."""
         if self._watch is not None:
             for images in filter(_is_images, (*args, *kwargs.values())):
                 self._watch.follow_input(images)
@@ -138,6 +145,7 @@ class MemoryFormat(Stateful):
         }
 
     def convert_weights(self, companions: Companions) -> None:
+        """Convert the convolutions' weights and their companions to channels-last, if it is on."""
         if not self.tuned:
             self.restore_weights()
         elif self._converted is None:
@@ -151,13 +159,14 @@ class MemoryFormat(Stateful):
             self._rearrange(torch.channels_last)
 
     def restore_weights(self) -> None:
+        """Convert the weights and their companions back to the usual format."""
         if self._converted is not None:
             with DelayedInterrupt():
                 self._rearrange(torch.contiguous_format)
                 self._converted = None
 
     def _rearrange(self, memory_format: torch.memory_format) -> None:
-        """In the same memory, so that aliases of the weights and captured graphs stay valid."""
+        """Reorder the weights within their storage, so that aliases and CUDA graphs stay valid."""
         for weight in self._converted or ():
             for tensor in (weight, *self._companions(weight)):
                 if isinstance(tensor, Tensor) and tensor.shape == weight.shape:
@@ -170,7 +179,10 @@ class MemoryFormat(Stateful):
 
     @contextlib.contextmanager
     def matching_gradient_strides(self, parameters: Iterable[Tensor]) -> Iterator[None]:
-        """Give gradients their weights' strides in dimensions of size 1, about which DDP warns."""
+        """Give gradients the strides of their weights, in backward passes inside this block.
+
+        In channels-last these may differ in a dimension of size 1, about which DDP warns.
+        """
         with contextlib.ExitStack() as hooks:
             for parameter in parameters if self.tuned else ():
                 if parameter.ndim == 4 and 1 in parameter.shape:
@@ -179,7 +191,7 @@ class MemoryFormat(Stateful):
             yield
 
     def remedy(self, error: Exception) -> Applied | None:
-        """Go back to the usual format, after an error of the kind that a `.view` raises."""
+        """Turn channels-last off if `error` may be about strides, as the error of a `.view` is."""
         names_strides = any(word in str(error) for word in ("stride", "contiguous"))
         is_candidate = isinstance(error, RuntimeError) and names_strides
         if not (self.is_in_use and (is_candidate or isinstance(error, AssertionError))):
@@ -202,7 +214,7 @@ class MemoryFormat(Stateful):
 
 
 def in_usual_format(outputs: Any) -> Any:
-    """Channels-last images made contiguous, for users' code that calls `.view` on them."""
+    """Return `outputs` with each 4-D tensor contiguous, so that user code can `.view` it."""
     return map_tensors(lambda t: t.contiguous() if t.ndim == 4 else t, outputs)
 
 

@@ -1,4 +1,4 @@
-"""Which layers are in training mode, and which in eval mode."""
+"""Keeps track of which modules are in train mode, and which are held in eval mode."""
 
 import contextlib
 import functools
@@ -16,17 +16,19 @@ logger = logging.getLogger("truestep")
 
 
 class Modes:
-    """Switches the network and its loss between training and evaluation.
+    """Switches the network and its loss between train mode and eval mode.
 
-    Without `keep_eval`, what is in eval mode inside a training network is held so. The user's own
-    `train()` releases it, and `eval()` on the whole network changes nothing of what is held.
+    A *held* module stays in eval mode while the rest trains. `keep_eval` selects the held modules.
+    Without it, a module is held if it is in eval mode inside a network that is in train mode. The
+    user's call of `train()` on that module then releases it, and `eval()` on the whole network
+    doesn't change which modules are held.
 
     Args:
         roots: The network, and then the modules of the loss.
         trained: The parameters that the optimizers update.
 
     Attributes:
-        logs: Whether this rank says what it holds.
+        logs: Whether this rank logs which modules are held.
     """
 
     def __init__(
@@ -46,7 +48,11 @@ class Modes:
         self._note_held()
 
     def enter_training(self, *, again: bool = False) -> None:
-        """Before a step. Unless `again`, `train()` is called only if a mode needs mending."""
+        """Put every module but the held ones in train mode, before a step.
+
+        To save time, `train()` is called only if a module's mode may be wrong, or if `again` is
+        set.
+        """
         flags = list(map(attrgetter("training"), self._names))
         if flags == self._flags and not again:
             return
@@ -66,7 +72,7 @@ class Modes:
         self._held = self.held()
 
     def held(self) -> set[nn.Module]:
-        """The modules that the next step would leave in eval mode."""
+        """Return the modules that the next step would leave in eval mode."""
         held = set(self._held)
         for root in self._roots if not self._is_explicit else ():
             if root.training:
@@ -76,13 +82,17 @@ class Modes:
         return held
 
     def set_held(self, module: nn.Module, is_held: bool) -> None:
-        """As the user's own `eval()` or `train()` on that one module would."""
+        """Hold or release one module, as a call of its `eval()` or `train()` by the user would.
+
+        This does nothing if `keep_eval` was given.
+        """
         if not self._is_explicit:
             (self._held.add if is_held else self._held.discard)(module)
             self._left_by_loading.discard(module)
             module.training = not is_held
 
     def _outermost(self) -> str:
+        """Return the paths of the outermost held modules, as text for the log."""
         inner = {child for module in self._held for child in module.children()}
         names = [n for m, n in self._names.items() if m in self._held and m not in inner]
         more = f" and {len(names) - 8} more" if len(names) > 8 else ""
@@ -99,6 +109,7 @@ class Modes:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Put all modules in eval mode inside a block, and restore each module's mode on exit."""
         modes = {module: module.training for root in self._roots for module in root.modules()}
         for root in self._roots:
             set_mode(root, False)
@@ -112,7 +123,11 @@ class Modes:
 
 
 def set_mode(module: nn.Module, training: bool) -> None:
-    """`module.train(training)`, but past any method that has taken that name for another job."""
+    """Set train or eval mode like `module.train(training)`, even if `train` means something else.
+
+    If a module's `train` or `eval` has another job, as `train(self, x, y)` does, that method is not
+    called, and the module's flag is set directly.
+    """
     if all(map(_has_mode_methods, set(map(type, module.modules())))):
         module.train(True) if training else module.eval()
         return
@@ -123,7 +138,7 @@ def set_mode(module: nn.Module, training: bool) -> None:
 
 @functools.lru_cache(1024)
 def _has_mode_methods(kind: type[nn.Module]) -> bool:
-    """Whether its `train` takes a flag and its `eval` nothing, unlike `train(self, x, y)`."""
+    """Return whether a class's `train` takes just a flag and its `eval` needs no argument."""
     of_train, of_eval = (
         list(inspect.signature(m).parameters.values()) for m in (kind.train, kind.eval)
     )
@@ -139,7 +154,10 @@ def _has_mode_methods(kind: type[nn.Module]) -> bool:
 
 
 def _teachers_in(loss: nn.Module, trained: Collection[Tensor]) -> Iterator[nn.Module]:
-    """Of a loss that is wholly in eval mode, the modules with parameters that nothing trains."""
+    """Yield the parts of a loss in eval mode that have parameters but are not being trained.
+
+    A distillation loss's teacher is such a part. Nothing is yielded for a loss in train mode.
+    """
     for module in loss.modules() if not loss.training else ():
         parameters = list(module.parameters())
         if module is not loss and parameters and not any(p in trained for p in parameters):
@@ -149,7 +167,10 @@ def _teachers_in(loss: nn.Module, trained: Collection[Tensor]) -> Iterator[nn.Mo
 def _left_by_from_pretrained(
     modules: Iterable[nn.Module], trained: Collection[Tensor]
 ) -> set[nn.Module]:
-    """The modules of each Hugging Face model that is in eval mode though it is to be trained."""
+    """Return the modules of each Hugging Face model that is in eval mode but is to be trained.
+
+    `from_pretrained` returns a model in eval mode, which doesn't mean that the user wants it held.
+    """
     return {
         inner
         for module in modules

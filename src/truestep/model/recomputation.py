@@ -1,4 +1,4 @@
-"""Activation checkpointing: running a block again in the backward pass, to keep less of it."""
+"""Activation checkpointing: runs a block again in the backward pass, to keep fewer activations."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ Recomputed = bool | Entries
 
 
 def recomputed_modules(network: nn.Module, option: Recomputed) -> list[nn.Module]:
-    """Those that `activation_checkpointing` names."""
+    """Return the outermost modules that the `activation_checkpointing` option selects."""
     if option is True:
         if blocks := repeated_blocks(network):
             return blocks
@@ -51,13 +51,14 @@ def recomputed_modules(network: nn.Module, option: Recomputed) -> list[nn.Module
 
 
 class Recomputation:
-    """Has blocks keep only their inputs.
+    """Applies activation checkpointing to blocks, in the passes inside its `applied()` context.
 
-    PyTorch's `checkpoint` alone would let the second run move BatchNorm's statistics again, add to
-    a cache of keys again, and draw other numbers from NumPy and from the block's own generators.
+    PyTorch's `checkpoint` alone would let the second run update BatchNorm's statistics again,
+    append to a key-value cache again, and draw other numbers from NumPy and from generators that
+    the block holds. So that state is set back for the second run.
 
     Args:
-        runnable: Gives the function to call for a block's `forward`, which may be a compiled one.
+        runnable: Returns the function to call for a block's `forward`, which may be compiled.
     """
 
     def __init__(
@@ -81,13 +82,17 @@ class Recomputation:
         start = self._state.snapshot(block), _containers_in(given), GeneratorStates(self._device)
 
         def run(*_: Tensor) -> Any:
-            with self._again(block, given, *start) if next(runs) else contextlib.nullcontext():
+            with (
+                self._as_in_first_run(block, given, *start)
+                if next(runs)
+                else contextlib.nullcontext()
+            ):
                 return forward(*args, **kwargs)
 
         return checkpoint(run, *tensors_in(given), use_reentrant=False, preserve_rng_state=False)
 
     @contextlib.contextmanager
-    def _again(
+    def _as_in_first_run(
         self,
         block: nn.Module,
         given: Any,
@@ -95,7 +100,7 @@ class Recomputation:
         arguments: Snapshot,
         generators: GeneratorStates,
     ) -> Iterator[None]:
-        """The second run starts as the first did, and what it changes is dropped."""
+        """Give a block's second run the state that its first run saw, and discard its changes."""
         now = _containers_in(given)
         try:
             with generators.drawn_again(), self._state.as_it_was(state, block):
@@ -106,7 +111,7 @@ class Recomputation:
 
 
 def _containers_in(given: tuple[Sequence[Any], dict[str, Any]]) -> Snapshot:
-    """Of the lists, dicts and objects among a block's arguments, such as a cache of keys."""
+    """Snapshot the lists, dicts and objects in a block's arguments, such as a key-value cache."""
     values = (*given[0], *given[1].values())
     others = tuple(value for value in values if not isinstance(value, (Tensor, *SCALARS)))
     found = Walk([fixed_place("", others)], Search(packages=None)).found if others else []

@@ -1,7 +1,8 @@
-"""Dropout between an RNN's layers, drawn from the device's generator in place of cuDNN's own.
+"""Draws the dropout between an RNN's layers from the device's generator, instead of cuDNN's.
 
-cuDNN keeps a random state that no checkpoint holds. PyTorch rebuilds it, and makes the host wait,
-whenever the generator was seeded, which is before every step. A single layer needs no such state.
+cuDNN keeps a random state that no checkpoint holds. PyTorch rebuilds that state, and makes the host
+wait, whenever the generator was seeded, which happens before every step. A single layer needs no
+such state, so the RNN is run one layer at a time.
 """
 
 import warnings
@@ -19,7 +20,7 @@ _KERNELS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 def layer_by_layer(model: nn.Module) -> WrappedForwards:
-    """While this is applied, the model's RNNs that have dropout run one layer at a time."""
+    """Return wrappers that make the model's multi-layer RNNs with dropout run a layer at a time."""
     rnns = [m for m in model.modules() if isinstance(m, nn.RNNBase)]
     return WrappedForwards({m: [_forward] for m in rnns if m.dropout and m.num_layers > 1})
 
@@ -27,13 +28,13 @@ def layer_by_layer(model: nn.Module) -> WrappedForwards:
 @private.never_compiled
 def _forward(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _SplitKernel(), warnings.catch_warnings():
-        # cuDNN copies a layer's weights out of the block that holds all layers'.
+        # cuDNN warns as it copies one layer's weights out of the flat buffer of all layers.
         warnings.filterwarnings("ignore", "RNN module weights are not part of single")
         return forward(*args, **kwargs)
 
 
 class _SplitKernel(TorchFunctionMode):
-    """Turns the module's one call of its kernel into a call for each layer."""
+    """A function mode that replaces one call of an RNN kernel by a call for each layer."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _KERNELS or kwargs:

@@ -13,7 +13,7 @@ from truestep.errors import InputError
 from truestep.model.memory_format import MemoryFormat
 from truestep.model.modes import Modes, set_mode
 from truestep.model.network import NetworkWithLoss
-from truestep.model.objectives.causal_head import ChunkedHead, Unsuited
+from truestep.model.objectives.causal_head import CannotChunk, ChunkedHead
 from truestep.model.objectives.causal_lm import CausalLM
 from truestep.model.objectives.choice import as_objective
 from truestep.model.recomputation import Recomputation, Recomputed, recomputed_modules
@@ -112,7 +112,7 @@ class Job:
             return objective
         try:
             return _ChunkedCausalLM(self.network)
-        except Unsuited as reason:
+        except CannotChunk as reason:
             self.notes.append(f"CausalLM will hold all the logits, because {reason}.")
             return as_objective(None)
 

@@ -1,1 +1,1 @@
-"""What users call: the factory, the trainer, and the loop of epochs and evaluations."""
+"""The trainer, its factory, and the loop over epochs and evaluations."""

@@ -1,4 +1,4 @@
-"""From options to the parts of a trainer. Every check comes before the network is touched."""
+"""Builds the parts of a trainer from its options."""
 
 import dataclasses
 from typing import Any
@@ -71,6 +71,7 @@ _NOT_IN_SETTINGS = {
 def assemble(
     network: nn.Module, loss: Any, optimizer: Any, metrics: Any, options: Options
 ) -> Trainer:
+    """Build a `Trainer`. The options are checked before the network is moved or changed."""
     _check_network(network)
     phases, loss_module = resolve_phases(network, loss, optimizer)
     optimizers = [each for phase in phases for each in phase.optimizers]
@@ -140,15 +141,15 @@ def assemble(
     engine = layout.build_engine(model, masters, local_buffers)
     initial_weights.write()
     scores = Scores(scored, phases[0].objective, network, ranks)
-    owned = [_parameters_of(phase.optimizers) for phase in phases]
+    parameters_by_phase = [_parameters_of(phase.optimizers) for phase in phases]
     state = UserState(_roots_of_state(model, phases), declared, optimizers, logs=ranks.rank == 0)
-    state.leave_to_optimizers(p for own in owned for p in own if p.requires_grad)
+    state.leave_to_optimizers(p for group in parameters_by_phase for p in group if p.requires_grad)
     trials = Trials(engine, state, is_training=True)
     scores_outputs = scores.needs_outputs and options.eval_step is None
     for phase in phases:
         phase.objective.prepare(network, trials.uncast, scores_outputs=scores_outputs)
     average = MovingAverage(
-        averaging, network, masters.of, device, owned, buffers_at(local_buffers)
+        averaging, network, masters.of, device, parameters_by_phase, buffers_at(local_buffers)
     )
     guard = StepGuard(ranks)
     shared = _SharedParts(
@@ -167,10 +168,10 @@ def assemble(
     runnable = [
         RunnablePhase(
             phase.name,
-            _build_step(shared, place, phase, countings[place], rates[place]),
+            _build_step(shared, index, phase, countings[index], rates[index]),
             phase.every,
         )
-        for place, phase in enumerate(phases)
+        for index, phase in enumerate(phases)
     ]
     counters = StepCounters(
         [phase.name for phase in phases],
@@ -187,7 +188,7 @@ def assemble(
         EvaluationWeights(runner),
         EvaluationPasses(engine, state, eval_split),
         Trials(engine, state, is_training=False),
-        [(p.name, p.objective, own) for p, own in zip(phases, eval_countings, strict=True)],
+        [(p.name, p.objective, each) for p, each in zip(phases, eval_countings, strict=True)],
         scores,
         options.eval_step,
     )
@@ -209,7 +210,7 @@ def assemble(
 
 @dataclasses.dataclass
 class _SharedParts:
-    """What every phase's step is built from."""
+    """The parts that the steps of all phases share."""
 
     engine: Engine
     precision: Precision
@@ -225,9 +226,10 @@ class _SharedParts:
 
 
 def _build_step(
-    shared: _SharedParts, place: int, phase: CheckedPhase, counting: Counting, rates: LearningRates
+    shared: _SharedParts, index: int, phase: CheckedPhase, counting: Counting, rates: LearningRates
 ) -> Step:
-    engine = shared.engine.for_another_phase() if place else shared.engine
+    """Build the `Step` of one phase. `index` is the phase's position among the phases."""
+    engine = shared.engine.for_another_phase() if index else shared.engine
     device = engine.ranks.device
     scale = LossScale(shared.scaling, device.location)
     update = Update(phase.optimizers, device, engine.sum_observations)
@@ -259,11 +261,12 @@ def _build_step(
         rates=rates,
         average=shared.average,
         guard=shared.guard,
-        phase=place,
+        phase=index,
     )
 
 
 def _stateful_parts(phase: RunnablePhase, counters: StepCounters) -> list[Stateful]:
+    """Return the parts of one phase's step that have state to save."""
     step = phase.step
     parts = [step.update, step.rates, step.scale, step.spikes]
     parts += [step.passes, step]
@@ -271,23 +274,29 @@ def _stateful_parts(phase: RunnablePhase, counters: StepCounters) -> list[Statef
 
 
 def _in_phase(phase: RunnablePhase, parts: list[Stateful]) -> list[Stateful]:
+    """Return the parts with their saved keys nested under the phase's name, if it has one."""
     return [Nested(f"phases/{phase.name}", part) for part in parts] if phase.name else parts
 
 
 def _countings(
     phases: list[CheckedPhase], options: Options
 ) -> tuple[list[Counting], list[Counting]]:
-    """Those of training and those of evaluation, whose batches may be of another kind."""
-    takers = [phase for phase in phases if phase.objective.count == "auto"] or phases
+    """Return each phase's `Counting` for training, and each phase's for evaluation.
+
+    They are separate because evaluation batches may be of another kind. `loss_weight` applies to
+    the phases that declare no count.
+    """
+    weighted_phases = [phase for phase in phases if phase.objective.count == "auto"] or phases
     training, evaluation = [], []
     for phase in phases:
-        loss_weight, said = options.loss_weight if phase in takers else None, set[str]()
+        loss_weight, said = options.loss_weight if phase in weighted_phases else None, set[str]()
         training.append(counting_of(phase.objective, loss_weight, said))
         evaluation.append(counting_of(phase.objective, loss_weight, said))
     return training, evaluation
 
 
 def _roots_of_state(model: NetworkWithLoss, phases: list[CheckedPhase]) -> list[tuple[str, Any]]:
+    """Return the named objects from which the search for the user's state starts."""
     functions = [function for phase in phases for function in phase.objective.functions]
     return [
         ("network", model.network),

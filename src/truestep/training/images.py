@@ -1,4 +1,4 @@
-"""Pictures that a callback logs, brought to one form."""
+"""Converts the images that callbacks log to one format."""
 
 import math
 from typing import Any
@@ -14,8 +14,8 @@ _CHANNELS = (1, 3, 4)
 
 
 def as_pixels(image: Any) -> np.ndarray:
-    """uint8 of shape (height, width, channels). A batch of pictures becomes a grid."""
-    if hasattr(image, "convert"):  # Pillow's, in any mode.
+    """Return an image as a uint8 array of shape (H, W, C). A batch of images becomes a grid."""
+    if hasattr(image, "convert"):  # A Pillow image, in any mode.
         image = np.array(image.convert("RGB"))
     if not isinstance(image, Tensor | np.ndarray):
         raise InputError(f"log_image takes a tensor, an array or a Pillow image, got {image!r}.")
@@ -28,7 +28,7 @@ def as_pixels(image: Any) -> np.ndarray:
         pixels = pixels.permute(0, 3, 1, 2)
     if pixels.ndim != 4 or pixels.shape[1] not in _CHANNELS or not pixels.numel():
         raise InputError(
-            "log_image takes a picture (H, W), (C, H, W) or (H, W, C) with 1, 3 or 4 channels, or "
+            "log_image takes an image (H, W), (C, H, W) or (H, W, C) with 1, 3 or 4 channels, or "
             f"a batch of them, got shape {shape}."
         )
     if pixels.dtype != torch.uint8:
@@ -37,14 +37,14 @@ def as_pixels(image: Any) -> np.ndarray:
 
 
 def _on_a_scale_of_255(values: Tensor) -> Tensor:
-    """Values from 0 to 1 are shown as they are. Any other range is stretched to fit."""
+    """Map the range 0 to 1 onto uint8, first widening that range to include all the values."""
     least, most = min(float(values.min()), 0), max(float(values.max()), 1)
     return ((values - least) / (most - least) * 255).round().to(torch.uint8)
 
 
-def _grid(pictures: Tensor) -> Tensor:
-    if len(pictures) == 1:
-        return pictures[0]
-    columns = math.ceil(math.sqrt(len(pictures)))
-    padded = F.pad(pictures, (1, 1, 1, 1, 0, 0, 0, -len(pictures) % columns))
+def _grid(images: Tensor) -> Tensor:
+    if len(images) == 1:
+        return images[0]
+    columns = math.ceil(math.sqrt(len(images)))
+    padded = F.pad(images, (1, 1, 1, 1, 0, 0, 0, -len(images) % columns))
     return torch.cat([torch.cat(list(row), 2) for row in padded.split(columns)], 1)

@@ -1,4 +1,4 @@
-"""`init_weights`: the first values of a network, of which no rank ever holds the whole."""
+"""The `init_weights` option: fills a network with its first values, a block at a time."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ from truestep.devices import Device
 from truestep.devices.randomness import RunSeed, preserved
 from truestep.errors import InputError
 from truestep.interop.weights import MatchedWeights
-from truestep.model.allocation import put_in, slots_by_tensor
+from truestep.model.allocation import assign_to_slots, slots_by_tensor
 from truestep.model.blocks import large_blocks
 from truestep.model.loading import load_values
 
@@ -24,11 +24,17 @@ logger = logging.getLogger("truestep")
 Initialiser = Callable[[Any], Any]
 
 _BLOCK_PARAMETERS = 1_000_000
-"""A member of a list with this many is made on its own. The values follow from this choice."""
+"""A block with this many parameters is initialised separately.
+
+Each block is seeded separately, so changing this number changes the initial values.
+"""
 
 
 class InitialWeights:
-    """Making one checks the option against the network. `write` follows once it has memory."""
+    """The initial values that `init_weights` asks for, from a file or from a function.
+
+    The constructor checks the option against the network. Call `write` once the network has memory.
+    """
 
     def __init__(self, option: Any, network: nn.Module, device: Device, seed: RunSeed) -> None:
         self._network, self._device, self._seed = network, device, seed
@@ -51,7 +57,11 @@ class InitialWeights:
             )
 
     def _read(self, path: str | os.PathLike[str]) -> None:
-        """The file may lack what has values already, as an adapter or a new head may."""
+        """Open the weights file, and check that it fits the network.
+
+        If part of the network is on `meta`, the file may lack the tensors that already have values,
+        such as an adapter or a new head.
+        """
         file = self._file = MatchedWeights(self._network, path, ema=False)
         live, report = self._network.state_dict(keep_vars=True), file.report
         loaded = {id(live[key]) for key in file.values if key in live}
@@ -68,7 +78,7 @@ class InitialWeights:
 
     @torch.no_grad()
     def write(self) -> None:
-        """Every rank must call it."""
+        """Write the initial values into this rank's part of the network. All ranks call it."""
         if self._file is not None:
             self._copy_from(self._file)
         if self._function is not None or self._unset:
@@ -87,41 +97,45 @@ class InitialWeights:
         file.adapt_network()
 
     def _initialise(self) -> None:
-        """Each block is made whole in its turn, while all else seems to be on `meta`.
+        """Initialise one unsharded block at a time, while `meta` tensors replace all the others.
 
-        So a function that reaches into a module's children writes to each tensor once, and the
-        values are the same under every strategy.
+        So a function that also writes to a module's children changes each tensor in only one turn,
+        and the values are the same under every strategy.
         """
         network = self._network
         slots, names = slots_by_tensor(network), {t: n for n, t in _named_tensors(network).items()}
         blocks = large_blocks(network, _BLOCK_PARAMETERS)
         in_blocks = {module for block in blocks for module in block.modules()}
-        turns = [list(block.modules()) for block in blocks]
-        turns.append([module for module in network.modules() if module not in in_blocks])
-        left = [t for t in slots if self._function is not None or names[t] in self._unset]
+        groups = [list(block.modules()) for block in blocks]
+        groups.append([module for module in network.modules() if module not in in_blocks])
+        to_initialise = [t for t in slots if self._function is not None or names[t] in self._unset]
         with _on_meta(slots):
-            for number, modules in enumerate(map(set, turns)):
-                own = [t for t in left if slots[t][0][0] in modules]
-                for tensor in own:
-                    put_in(slots[tensor], self._start_of(tensor, names[tensor]), tensor)
+            for number, modules in enumerate(map(set, groups)):
+                tensors = [t for t in to_initialise if slots[t][0][0] in modules]
+                for tensor in tensors:
+                    assign_to_slots(
+                        slots[tensor], self._starting_value(tensor, names[tensor]), tensor
+                    )
                 self._seed.seeds("init_weights").apply(number, self._device)
-                if own and self._function is not None:
+                if tensors and self._function is not None:
                     _apply_around(network, modules, self._function)
-                for tensor in own:
-                    value = self._finished(tensor, names[tensor], *slots[tensor][0])
+                for tensor in tensors:
+                    value = self._checked_value(tensor, names[tensor], *slots[tensor][0])
                     private.local(tensor).detach().copy_(shards.own_part(value, tensor))
-                    put_in(slots[tensor], _meta_like(tensor), tensor)
+                    assign_to_slots(slots[tensor], _meta_like(tensor), tensor)
 
-    def _start_of(self, tensor: Tensor, name: str) -> Tensor:
+    def _starting_value(self, tensor: Tensor, name: str) -> Tensor:
+        """Return an unsharded tensor with the current values, or marked as unset if it has none."""
         if name not in self._unset:
             return shards.whole(tensor.detach()).clone()
         mark = _mark_of_unset(tensor.dtype)
         return torch.full(tensor.shape, mark, dtype=tensor.dtype, device=self._device.location)
 
-    def _finished(self, tensor: Tensor, name: str, module: nn.Module, key: str) -> Tensor:
+    def _checked_value(self, tensor: Tensor, name: str, module: nn.Module, key: str) -> Tensor:
+        """Return the initialised tensor at `module.key`, or raise if it is still unset."""
         if name in self._unset and _is_unset(getattr(module, key)):
             if not isinstance(tensor, nn.Parameter):
-                _set_own_buffer(self._network, module, key)
+                _reset_buffer(self._network, module, key)
             if _is_unset(getattr(module, key)):
                 raise InputError(
                     f"init_weights gave no values to {name}, of a {type(module).__name__}. Have "
@@ -140,17 +154,18 @@ def _meta_like(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _on_meta(slots: Mapping[Tensor, Any]) -> Iterator[None]:
+    """Replace each tensor in `slots` by a `meta` tensor inside a block."""
     try:
-        for tensor, own in slots.items():
-            put_in(own, _meta_like(tensor), tensor)
+        for tensor, its_slots in slots.items():
+            assign_to_slots(its_slots, _meta_like(tensor), tensor)
         yield
     finally:
-        for tensor, own in slots.items():
-            put_in(own, tensor, tensor)
+        for tensor, its_slots in slots.items():
+            assign_to_slots(its_slots, tensor, tensor)
 
 
 def _apply_around(network: nn.Module, modules: set[nn.Module], function: Initialiser) -> None:
-    """As `network.apply` would, but only to these modules and those that hold them."""
+    """Call `function` like `network.apply`, but only on `modules` and on their ancestors."""
 
     def visit(module: nn.Module) -> bool:
         holds_one = sum(map(visit, module.children())) > 0
@@ -162,8 +177,11 @@ def _apply_around(network: nn.Module, modules: set[nn.Module], function: Initial
     visit(network)
 
 
-def _set_own_buffer(network: nn.Module, module: nn.Module, key: str) -> None:
-    """Some modules know a buffer's first value: a norm, and any part of a Hugging Face model."""
+def _reset_buffer(network: nn.Module, module: nn.Module, key: str) -> None:
+    """Give one buffer its initial value, if it belongs to a norm or to a Hugging Face model.
+
+    The module's other tensors are hidden meanwhile, so that they keep their values.
+    """
     tables = private.parameter_table(module), private.buffer_table(module)
     others = [(t, name, old) for t in tables for name, old in t.items() if name != key]
     owners = (m for m in network.modules() if hasattr(m, "_init_weights") and module in m.modules())
@@ -180,6 +198,7 @@ def _set_own_buffer(network: nn.Module, module: nn.Module, key: str) -> None:
 
 
 def _mark_of_unset(dtype: torch.dtype) -> float:
+    """Return the fill value that marks a tensor as not initialised: NaN, or the dtype's maximum."""
     if dtype == torch.bool:
         return True
     return math.nan if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype).max

@@ -1,4 +1,4 @@
-"""One call to `Trainer.train`: epochs, evaluations and callbacks around the steps."""
+"""The loop of one call to `Trainer.train`: epochs, evaluations and callbacks around the steps."""
 
 import contextlib
 import dataclasses
@@ -43,12 +43,14 @@ class Limits:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Loop:
-    """Runs from wherever `progress` stands, which may be between any two hooks.
+    """The training loop of one call to `train`.
+
+    It starts wherever `progress` stands, which after a resume may be between any two hooks.
 
     Attributes:
-        stop: Set on any rank, it ends training before the next step.
-        signals: Once they are installed, a signal on any rank ends the process on all.
-        clock: Seconds on the clock of rank 0 as the last step began: the same on every rank.
+        stop: Setting this on any rank ends training before the next step.
+        signals: The signal handlers. Once they are installed, a signal on any rank ends all ranks.
+        clock: Rank 0's `time.monotonic()` at the start of the last step, the same on every rank.
     """
 
     runner: StepRunner
@@ -83,7 +85,7 @@ class Loop:
                 exits.callback(self.restored_groups.withhold)
             else:
                 self.restored_groups.keep()
-            self._require_followed_score()
+            self._require_plateau_score()
             fire("on_train_ready")
             try:
                 self._begin()
@@ -99,14 +101,18 @@ class Loop:
                 fire("on_interrupt")
                 raise exit_exception(max(codes)) from None
 
-    def _require_followed_score(self) -> None:
-        """A plateau schedule that follows a metric must not learn of its absence an epoch late."""
+    def _require_plateau_score(self) -> None:
+        """Check before training that the score which a plateau schedule follows will exist.
+
+        Otherwise the error would come only after the first epoch.
+        """
         for rates in (step.rates for step in self.runner.steps if step.rates.follows_metric):
             if self.eval_sources is not None and not self.evaluator.has_metrics:
                 scores = self.evaluator.score_all(self.eval_sources, None, first_step_only=True)
                 rates.require_score(self._first_set(scores))
 
     def _first_set(self, scores: dict[str, Any]) -> dict[str, Any]:
+        """Return the scores of the first evaluation set, which a plateau schedule follows."""
         return next(iter(scores.values())) if isinstance(self.eval_sources, dict) else scores
 
     def _finished(self) -> bool:
@@ -124,10 +130,11 @@ class Loop:
         )
 
     def _begin(self) -> None:
+        """Finish any evaluation or epoch end that a resumed run still owes, and check the data."""
         progress = self.progress
         self._counters.start_clock()
         if progress.eval_due or progress.exhausted:
-            self._follow_step()
+            self._after_step()
         elif self._finished() and self._ranks.rank == 0:
             logger.warning(
                 "Training is already finished, at step %d after %d epochs. Ask for more to go on.",
@@ -138,18 +145,18 @@ class Loop:
             require_same_data(self._ranks, self.source, progress.epoch, progress.cursor)
 
     def _run_epoch(self) -> bool:
-        """Take steps until the epoch ends, or training does. False if it was stopped."""
+        """Take steps until the epoch ends or a limit is reached. Return False after `stop`."""
         progress, runner, signals = self.progress, self.runner, self.signals
         epoch, alone = progress.epoch, self._ranks.size == 1
-        has_reader = self.callbacks.may_read_outputs()
+        keeps_outputs = self.callbacks.may_read_outputs()
         runner.modes.enter_training(again=True)
         steps, is_first = deliver(self.source, epoch, progress.cursor), True
         with contextlib.closing(steps), contextlib.ExitStack() as exits:
             exits.callback(self._memory_format.restore_weights)
             while progress.epoch == epoch and not self._finished():
                 # One process can stop without loading the next batches first.
-                own = RankStatus(stop=self.stop, exit_code=signals.exit_code)
-                if alone and not self._goes_on([own]):
+                status = RankStatus(stop=self.stop, exit_code=signals.exit_code)
+                if alone and not self._goes_on([status]):
                     return False
                 asked = time.perf_counter()
                 data = signals.wait_for(steps, StepBatches([], progress.cursor, True))
@@ -160,10 +167,10 @@ class Loop:
                 if is_first:
                     require_same_first_step(self._ranks, self.source, data)
                     is_first = False
-                if any(status.samples for status in statuses):
+                if any(each.samples for each in statuses):
                     with runner.guard:
                         result = runner(
-                            weighed, epoch, waited, in_loop=True, keeps_outputs=has_reader
+                            weighed, epoch, waited, in_loop=True, keeps_outputs=keeps_outputs
                         )
                         self._note_step(data, statuses)
                         runner.guard.begin_hooks()
@@ -171,15 +178,17 @@ class Loop:
                     del result  # Its outputs would otherwise live through the next step.
                 else:
                     self._note_no_step()
-                self._follow_step()
+                self._after_step()
         return True
 
     def _goes_on(self, statuses: list[RankStatus]) -> bool:
+        """Return False if any rank asks to stop, and raise `Interrupted` if any got a signal."""
         if any(status.exit_code for status in statuses):
             raise Interrupted
         return not any(status.stop for status in statuses)
 
     def _note_step(self, data: StepBatches, statuses: list[RankStatus]) -> None:
+        """Record in `progress` the position after a step, and whether an evaluation is due."""
         progress, every = self.progress, self.limits.eval_every_steps
         self.clock, exhausted = statuses[0].clock, all(status.last for status in statuses)
         progress.cursor, progress.exhausted = data.cursor, exhausted
@@ -188,6 +197,7 @@ class Loop:
         progress.eval_due = self._counters.steps % every == 0 if every else exhausted
 
     def _note_no_step(self) -> None:
+        """End the epoch because no rank has a batch left, or raise if the epoch had no step."""
         progress = self.progress
         if not any(self._ranks.gather(bool(progress.cursor))):
             raise InputError(
@@ -198,7 +208,8 @@ class Loop:
         # A stream without a length has ended, or a larger step has left nothing of this epoch.
         progress.exhausted, progress.eval_due = True, not self.limits.eval_every_steps
 
-    def _follow_step(self) -> None:
+    def _after_step(self) -> None:
+        """Run the evaluation and the end of the epoch if they are due, then `on_step_settled`."""
         progress, sources = self.progress, self.eval_sources
         self._counters.stop_clock()
         if progress.eval_due or progress.exhausted:
@@ -234,11 +245,12 @@ class Loop:
         self._fire_with("on_epoch_end", summary)
 
     def _fire_with(self, hook: str, subject: Any) -> None:
+        """Call a hook with a result, scores or summary, which `log` may add to meanwhile."""
         self._in_hook = hook, subject
         try:
             for callback in self.callbacks.callbacks:
                 getattr(callback, hook)(self.callbacks.trainer, subject)
-                if hook == "on_eval_end":  # A score that it has added may be a tensor.
+                if hook == "on_eval_end":  # The callback may have added a score that is a tensor.
                     subject.update(plain_score(subject))
         finally:
             self._in_hook = "", None
@@ -258,6 +270,9 @@ class Loop:
             self.callbacks.fire("on_log", name, value)
 
     def _seed_hooks(self, use: str) -> None:
-        """These hooks may be the first to run after a resume, with no step to have seeded them."""
+        """Seed the generators for `on_eval_end` or `on_epoch_end`, from the run's seed and step.
+
+        After a resume these hooks may run before any step has seeded the generators.
+        """
         seeds = self.runner.seed.seeds(use, self._ranks.data.rank)
         seeds.apply(self._counters.steps, self._ranks.device)

@@ -1,4 +1,4 @@
-"""Opening the user's data for this run's ranks, seed and accumulation."""
+"""Opens the user's data as a `BatchSource` for this run's ranks, seed and step size."""
 
 import dataclasses
 import logging
@@ -21,14 +21,16 @@ logger = logging.getLogger("truestep")
 EvalSources = BatchSource | dict[str, BatchSource]
 
 MOST_EPOCHS_COUNTED = 1000
-"""Where each epoch has to be counted on its own, `train` counts no more than this many."""
+"""If epochs may differ in length, `total_steps` counts the steps of at most this many epochs."""
 
 
 class Sources:
-    """Makes a `BatchSource` of what the user passes as data. `option` names it in errors.
+    """Makes a `BatchSource` of the data that the user passes for training or evaluation.
+
+    The methods' `option` is the name of the user's argument, for error messages.
 
     Attributes:
-        memory: What the training data remembers, over all calls of `train`.
+        memory: The state that the training data carries, kept across calls of `train`.
     """
 
     def __init__(self, options: Options, seed: RunSeed, ranks: Ranks, network: nn.Module) -> None:
@@ -50,12 +52,15 @@ class Sources:
         return source
 
     def for_evaluation(self, option: str, data: Any, *, whole_steps: bool) -> EvalSources:
-        """`whole_steps`: with as many batches in a step as training has, in place of one a rank."""
+        """Return a source for `data`, or a dict of sources if `data` is a dict of named sets.
+
+        With `whole_steps`, a step has as many batches as in training. Otherwise it has one a rank.
+        """
         if not isinstance(data, Mapping):
             return self._open(option, data, whole_steps=whole_steps, training=False)
         return {
-            name: self._open(f"{option}[{name!r}]", own, whole_steps=whole_steps, training=False)
-            for name, own in data.items()
+            name: self._open(f"{option}[{name!r}]", each, whole_steps=whole_steps, training=False)
+            for name, each in data.items()
         }
 
     def for_prediction(self, data: Any) -> BatchSource:
@@ -82,7 +87,10 @@ class Sources:
             )
 
     def _mention_other_seeds(self, loader: Any) -> None:
-        """Runs that differ only in a seed which decides nothing would be the same run."""
+        """Warn if the loader's generator has another seed than the run, since it is ignored.
+
+        Two runs that differ only in that generator's seed would be identical.
+        """
         seed = self._spec.seed
         generator = loader.generator or getattr(loader.sampler, "generator", None)
         is_other = isinstance(generator, torch.Generator) and generator.initial_seed() != seed
@@ -95,7 +103,7 @@ class Sources:
 
 
 def count_steps(source: BatchSource, epochs: int, ranks: Ranks) -> int | None:
-    """How many steps that many epochs have, or None for data without a length."""
+    """Return the number of steps in the first `epochs` epochs, or None if that is unknown."""
     counted = min(epochs, 1) if source.steady else epochs
     counts = list(map(source.count_steps, range(counted)))
     shares = ranks.gather(counts) if source.spec.own_share_of is not None else [counts]
@@ -108,7 +116,7 @@ def count_steps(source: BatchSource, epochs: int, ranks: Ranks) -> int | None:
 def total_steps(
     source: BatchSource, epochs: int | None, max_steps: int | None, ranks: Ranks
 ) -> int | None:
-    """The step at which training will end, if that can be told at little cost."""
+    """Return the step at which training will end, or None if that is unknown or costly to count."""
     is_countable = epochs is not None and (source.steady or epochs <= MOST_EPOCHS_COUNTED)
     total = count_steps(source, epochs or 0, ranks) if is_countable else None
     return min((steps for steps in (total, max_steps) if steps is not None), default=None)

@@ -1,4 +1,4 @@
-"""Which samples a step has, worked out from the order without loading any."""
+"""Computes which samples a step has from the order of the data, without loading any."""
 
 import bisect
 import itertools
@@ -14,7 +14,7 @@ from truestep.training.progress import Progress
 
 
 class StepSamples:
-    """Finds the steps of a run, past and coming, in the order of its data.
+    """Finds the dataset indices of any step of a run, past or future.
 
     Args:
         steps_done: The run's `global_step`.
@@ -29,14 +29,17 @@ class StepSamples:
         self._source, self._progress, self._steps_done = source, progress, steps_done
 
     def keys(self, step: int) -> list[Any]:
-        """Those that the sampler gave for that step. For a rank's own share, only this rank's."""
+        """Return the dataset indices that the sampler gives for a step, which counts from 1.
+
+        They are those of all ranks, or only this rank's if each rank has separate data.
+        """
         source, history = self._source, self._progress.history
         epoch = bisect.bisect_left(history, step, key=itemgetter("step"))
         number = step - 1 - self._steps_before(epoch)
         with source.orders_aside() as draw:
             while True:
                 order = draw(epoch)
-                self._require_the_runs_steps(order, epoch)
+                self._require_same_step_count(order, epoch)
                 places, count = self._find(order, epoch, number)
                 if places or source.spec.own_share_of is not None:
                     return plain_keys(order.keys_at(places))
@@ -47,13 +50,17 @@ class StepSamples:
                     epoch, number = epoch + number // count, number % count
 
     def named(self, step: int) -> list[tuple[Any, str | None]]:
+        """Return the dataset index and the name (or None) of each sample of a step."""
         return [(key, name_of(self._source.dataset, key)) for key in self.keys(step)]
 
     def _steps_before(self, epoch: int) -> int:
         return self._progress.history[epoch - 1]["step"] if epoch else 0
 
-    def _stretches(self, epoch: int) -> list[tuple[int, Division]]:
-        """Each place in the epoch from which its steps had, or will have, another size."""
+    def _segments(self, epoch: int) -> list[tuple[int, Division]]:
+        """Return the parts of an epoch with a constant step size, as (first position, division).
+
+        An epoch has several parts if the run was resumed with another step size during it.
+        """
         source, progress = self._source, self._progress
         if epoch > progress.epoch:
             return [(0, source.division)]
@@ -64,30 +71,34 @@ class StepSamples:
         return [*past, (place, source.division)]
 
     def _find(self, order: EpochOrder, epoch: int, number: int) -> tuple[range, int]:
-        """The places of the step after `number` others, or none and the epoch's count of steps."""
-        stretches, passed = self._stretches(epoch), 0
-        for (start, division), (end, _) in itertools.pairwise(stretches):
+        """Return the positions in the epoch's order of its step `number` (from 0), and 0.
+
+        If the epoch has no such step, return an empty range and the epoch's number of steps.
+        """
+        segments, passed = self._segments(epoch), 0
+        for (start, division), (end, _) in itertools.pairwise(segments):
             count = order.count_steps(start, end, division)
             if number < passed + count:
                 break
             passed += count
         else:
-            start, division = stretches[-1]
+            start, division = segments[-1]
         places = order.places_of_step(number - passed, start, division)
         return places, 0 if places else passed + order.count_steps(start, None, division)
 
-    def _require_the_runs_steps(self, order: EpochOrder, epoch: int) -> None:
+    def _require_same_step_count(self, order: EpochOrder, epoch: int) -> None:
+        """Raise unless this data gives as many steps in the epoch as the run really took."""
         progress = self._progress
         if epoch > progress.epoch or self._source.spec.own_share_of is not None:
             return
         is_finished = epoch < progress.epoch
         done = self._steps_before(epoch + 1) if is_finished else self._steps_done
         done -= self._steps_before(epoch)
-        stretches: list[tuple[Any, Any]] = [*self._stretches(epoch)]
-        stretches += [(None, None)] if is_finished else []
+        segments: list[tuple[Any, Any]] = [*self._segments(epoch)]
+        segments += [(None, None)] if is_finished else []
         counted = sum(
             order.count_steps(start, end, division)
-            for (start, division), (end, _) in itertools.pairwise(stretches)
+            for (start, division), (end, _) in itertools.pairwise(segments)
         )
         if counted != done:
             raise InputError(

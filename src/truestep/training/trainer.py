@@ -25,7 +25,7 @@ from truestep.parallel.agreement import require_same_among_peers
 from truestep.step.result import StepResult
 from truestep.step.runner import StepRunner
 from truestep.training.evaluation.evaluator import Evaluator
-from truestep.training.explanation.examiner import Examiner
+from truestep.training.explanation.examiner import StepExaminer
 from truestep.training.explanation.findings import Explanation
 from truestep.training.hooks import CallbackList, Hooks
 from truestep.training.images import as_pixels
@@ -399,7 +399,7 @@ class Trainer:
             if not step.batches:
                 raise InputError(f"data gives no further step in epoch {epoch + 1}.")
             named = self._named_samples(source, self.global_step + 1)
-            return Examiner(self._runner, source, step).explain(epoch, named)
+            return StepExaminer(self._runner, source, step).explain(epoch, named)
 
     def set_lr_schedule(self, schedule: RateSource | None) -> None:
         """Replace the `lr_schedule` option, for example by a schedule built from `count_steps`.

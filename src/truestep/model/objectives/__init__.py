@@ -1,1 +1,1 @@
-"""How a batch becomes a loss. Each form that `loss` may take is one kind of objective."""
+"""Objectives, which turn a batch into a loss. There is one for each form that `loss` may take."""

@@ -1,4 +1,4 @@
-"""Which position's scores a sequence model's loss compares with which label."""
+"""Finds whether a sequence model's loss shifts its labels, so that metrics can do the same."""
 
 from typing import Any
 
@@ -8,11 +8,14 @@ from torch import Tensor, nn
 
 IGNORED_LABEL = -100
 _TOLERANCE = 1e-5
-"""Two fp32 computations of one cross-entropy differ by less than this share of it."""
+"""The relative difference that two fp32 computations of the same cross-entropy stay below."""
 
 
 def are_sequences(scores: Any, labels: Any) -> bool:
-    """Whether these are scores (batch, position, class), for at least the labels' positions."""
+    """Return whether `scores` is (batch, position, class) and `labels` is (batch, position).
+
+    The labels must be integers. The scores may have more positions than the labels, but not fewer.
+    """
     return (
         isinstance(scores, Tensor)
         and is_integer(labels)
@@ -23,18 +26,19 @@ def are_sequences(scores: Any, labels: Any) -> bool:
 
 
 def aligned(scores: Tensor, labels: Tensor, shift: int) -> tuple[Tensor, Tensor]:
-    """Each label with the scores from `shift` positions before it.
+    """Slice scores and labels so that each label meets the scores from `shift` positions earlier.
 
-    Scores beyond the labels' length belong to a prefix, such as a tuned prompt.
+    If the scores are longer than the labels, the extra positions are a prefix, such as a tuned
+    prompt.
     """
     first = scores.shape[1] - labels.shape[1] - shift
     return scores[:, max(first, 0) : scores.shape[1] - shift], labels[:, max(-first, 0) :]
 
 
 def shifts_that_give(loss: float, scores: Any, labels: Any, rounding: float = 0.0) -> list[int]:
-    """Of the shifts 0 and 1, those at which the mean cross-entropy equals `loss`.
+    """Return which of the label shifts 0 and 1 give a mean cross-entropy equal to `loss`.
 
-    `rounding` is the relative size of one, for a loss that was computed in half precision.
+    If the loss was computed in half precision, `rounding` is that dtype's machine epsilon.
     """
     if are_sequences(scores, labels):
         pairs = [aligned(scores, labels, shift) for shift in (0, 1)]
@@ -55,14 +59,19 @@ def shifts_that_give(loss: float, scores: Any, labels: Any, rounding: float = 0.
 def _cross_entropy(scores: Tensor, labels: Tensor) -> float:
     # A sample at a time, since a language model's scores are too large to copy whole.
     sums = [
-        F.cross_entropy(own.reshape(-1, own.shape[-1]).float(), wanted.reshape(-1), reduction="sum")
-        for own, wanted in zip(scores, labels.long(), strict=True)
+        F.cross_entropy(
+            sample.reshape(-1, sample.shape[-1]).float(), wanted.reshape(-1), reduction="sum"
+        )
+        for sample, wanted in zip(scores, labels.long(), strict=True)
     ]
     return float(torch.stack(sums).sum() / (labels != IGNORED_LABEL).sum())
 
 
 def is_named_as_causal(network: nn.Module) -> bool:
-    """The guess that stands in until a pass has shown whether the labels are shifted."""
+    """Return whether a class name in the network suggests a causal language model.
+
+    This guess is used until a pass has shown whether the labels are shifted.
+    """
     names = {kind.__name__ for module in network.modules() for kind in type(module).__mro__}
     return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
 

@@ -35,17 +35,18 @@ class Loss:
 
 
 class NoLoss(InputError):
-    """A pass gave something other than a loss. Evaluation can do without one."""
+    """Raised when a forward pass returns no loss. An evaluation then scores only its metrics."""
 
 
 class PassResult(NamedTuple):
-    """What one batch's forward pass gave.
+    """The result of one batch's forward pass.
 
     Attributes:
         terms: The scalars whose sum is the loss, by name.
-        outputs: What else the network returned.
-        late_count: The count of a `Loss`.
-        parts: Those of each term, where the pass was asked to read them.
+        outputs: What the network returned, apart from the loss.
+        late_count: The count, if the pass returned a `Loss`.
+        parts: By term, the means and sums that make up the term, if the pass was asked to read
+            them.
     """
 
     terms: dict[str, Tensor]
@@ -55,32 +56,35 @@ class PassResult(NamedTuple):
 
 
 class Watched(NamedTuple):
-    """In which of a pass's two stages the parts of the loss are read."""
+    """Whether `LossWatch` is active during the network's call, and during the loss's call."""
 
     network: bool
     loss: bool
 
 
 class Runner(Protocol):
-    """Runs the user's code for an objective, at the right precision and under the strategy."""
+    """Calls the user's code for an objective, at the AMP level and under the strategy."""
 
     def call_network(self, args: Any, kwargs: Any, target: Any = None) -> Any:
-        """The network's output, which may be half. Tensors in `target` are not cast to half."""
+        """Call the network, and return its output, which may be in half precision.
+
+        The tensors of `target` are among the arguments, but are not cast to half.
+        """
 
     def call(self, function: Callable[..., Any], batch: Any) -> tuple[Any, list[Any]]:
-        """`function(network, batch)` in fp32, and what each call of the network in it returned."""
+        """Return `function(network, batch)` in fp32, and the output of each call of the network."""
 
     def call_uncast(self, function: Callable[..., Any], *args: Any) -> Any:
-        """`function(network, *args)`, with nothing in it cast to half."""
+        """Return `function(network, *args)`, with nothing in it cast to half."""
 
 
 class TrainingRunner(Runner, Protocol):
-    """A runner that can keep from the compiler, and from memory, what nobody will read."""
+    """A `Runner` that can also compile the network and loss together, and drop unused outputs."""
 
     def call_and_score(
         self, call: tuple[Any, Any, Any], score: Callable[[Any], PassResult], watched: Watched
     ) -> PassResult:
-        """`score(call_network(*call))`, which the compiler gets as one function."""
+        """Return `score(call_network(*call))`. The compiler gets both calls as one function."""
 
     def call(
         self,
@@ -90,53 +94,67 @@ class TrainingRunner(Runner, Protocol):
         keep_outputs: bool = True,
         reads: bool = False,
     ) -> tuple[Any, list[Any]]:
-        """With `reads`, the function's result comes in a pair with the parts of its terms."""
+        """Call `function` like `Runner.call`, keeping the network's outputs only if asked to.
+
+        With `reads`, the first value returned is a pair of the function's result and the parts of
+        its terms, as `LossWatch` has read them.
+        """
 
 
 TrialPasses = Callable[[], contextlib.AbstractContextManager[tuple[Runner, float]]]
-"""Gives a runner whose passes leave no trace, and the relative size of a rounding in them."""
+"""Opens a block whose passes change no state, and yields a runner and a tolerance.
+
+The tolerance is the machine epsilon of the network's half-precision weights, or 0 without any.
+"""
 
 
 class BaseObjective:
-    """One way to turn a batch into a loss. Each trainer has a copy of its own.
+    """The base class of objectives, which turn a batch into a loss. Each trainer makes a copy.
 
-    A pass is `forward`, which runs the network at its precision, and then `score`.
+    A forward pass is `forward`, which runs the network at the AMP level, and then `score`.
     """
 
     count: Count | Mapping[str, Count] = "auto"
-    """What a batch's mean covers, as the user declared it."""
+    """The items that a batch's loss is the mean of, as the user declared them."""
 
     has_own_terms = False
-    """Whether its passes are likely to bring names: named terms, or figures for `log`."""
+    """Whether a pass is likely to give named losses, or figures from `truestep.log`."""
 
     functions: tuple[Any, ...] = ()
-    """The user's callables. Those that are modules have parameters and buffers to look after."""
+    """The user's callables. Any that is a module has parameters and buffers to train and save."""
 
     loss_is_in_network = True
     """Whether `forward` computes the loss, and `score` only picks it out."""
 
     def prepare(self, network: nn.Module, trial: TrialPasses, *, scores_outputs: bool) -> None:
-        """Called once the network is on its device. `scores_outputs`: metrics will read them."""
+        """Set the objective up, once the network is on its device.
+
+        `scores_outputs` says whether the metrics will read the network's outputs.
+        """
 
     def training_pass(
         self, runner: TrainingRunner, batch: Any, keep_outputs: bool, reads: bool = False
     ) -> PassResult:
-        """`forward` and `score`. The result may lack the outputs and parts not asked for."""
+        """Run `forward` and `score` on one training batch.
+
+        The result needs `outputs` only with `keep_outputs`, and `parts` only with `reads`.
+        """
         return self.score(runner, self.forward(runner, batch), batch)
 
     def forward(self, runner: Runner, batch: Any) -> Any:
+        """Run the network on a batch, and return what `score` and `prediction` need."""
         raise NotImplementedError
 
     def score(self, runner: Runner, output: Any, batch: Any) -> PassResult:
-        """Raises `NoLoss`."""
+        """Return the loss for the `output` of `forward`, or raise `NoLoss` if there is none."""
         raise NotImplementedError
 
     def prediction(self, output: Any) -> Any:
-        """What metrics get, in fp32, of what `forward` returned."""
+        """Return the part of the `output` of `forward` that the metrics get, in fp32."""
         return output
 
     def inputs_of(self, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        """The network's arguments in a batch, which may lack a target."""
+        """Return the network's positional and keyword arguments. The batch may lack a target."""
         if is_sequence(batch):
             return batch[:-1] or batch, {}
         if isinstance(batch, Mapping):
@@ -144,24 +162,29 @@ class BaseObjective:
         return (batch,), {}
 
     def modules(self) -> list[nn.Module]:
+        """Return the modules among `functions`, and those whose methods are among them."""
         owners = (f.__self__ if inspect.ismethod(f) else f for f in self.functions)
         return list(dict.fromkeys(owner for owner in owners if isinstance(owner, nn.Module)))
 
 
 def is_sequence(batch: Any) -> bool:
-    """Whether a batch is a list of arguments. A packed sequence is a tuple, but one argument."""
+    """Return whether a batch is a list or tuple of arguments, which a packed sequence is not."""
     return isinstance(batch, (list, tuple)) and not isinstance(batch, PackedSequence)
 
 
 def target_of(batch: Any) -> Any:
-    """A mapping's "labels", or the last of several items. None if there is no such thing."""
+    """Return a mapping's "labels" or the last of several items, or None if there is neither."""
     if is_sequence(batch):
         return batch[-1] if len(batch) > 1 else None
     return batch.get("labels") if isinstance(batch, Mapping) else None
 
 
 def read_loss(returned: Any, source: str, outputs: Any = None) -> PassResult:
-    """The terms of a scalar, a dict of named scalars or a `Loss`. `source` returned it."""
+    """Turn a returned scalar, dict of named scalars or `Loss` into a `PassResult`.
+
+    Raises `NoLoss` for anything else. `source` names, for that error, the function that returned
+    it.
+    """
     if isinstance(returned, Tensor) and returned.numel() == 1:
         return PassResult({UNNAMED: returned.reshape(()) if returned.ndim else returned}, outputs)
     if isinstance(returned, Loss) and not isinstance(returned.value, Loss):
@@ -186,7 +209,7 @@ def read_loss(returned: Any, source: str, outputs: Any = None) -> PassResult:
 
 
 def describe(value: Any) -> str:
-    """A few words on a value, for an error."""
+    """Return a short description of a value for an error message, such as "shape (2, 3)"."""
     if isinstance(value, Tensor):
         return f"shape {tuple(value.shape)}"
     if value is None or isinstance(value, int | float):

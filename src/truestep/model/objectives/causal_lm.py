@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from truestep.model.objectives.base import PassResult, Runner, TrainingRunner, TrialPasses
-from truestep.model.objectives.causal_head import ChunkedHead, Unsuited
+from truestep.model.objectives.causal_head import CannotChunk, ChunkedHead
 from truestep.model.objectives.plain import NetworkLoss
 
 
@@ -38,7 +38,7 @@ class CausalLM(NetworkLoss):
                 for module in network.modules():
                     module.training = True  # Some losses have a part that only training adds.
                 self._head.measure(lambda **batch: runner.call_network((), batch), rounding)
-        except Unsuited as reason:
+        except CannotChunk as reason:
             self._fall_back(str(reason))
         except Exception as error:
             self._fall_back(f"a trial on six tokens raised {error!r}")
@@ -52,11 +52,12 @@ class CausalLM(NetworkLoss):
         )
 
     def _head_for(self, batch: Any) -> ChunkedHead | None:
+        """Return the chunked head, or None if this batch must use the model's built-in loss."""
         if self._head is None or not isinstance(batch, Mapping) or batch.get("labels") is None:
             return None
         try:
-            self._head.check_unwatched()
-        except Unsuited as reason:
+            self._head.require_no_hooks()
+        except CannotChunk as reason:
             self._fall_back(str(reason))
         return self._head
 

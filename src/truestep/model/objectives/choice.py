@@ -1,4 +1,4 @@
-"""From the `loss` of `create_trainer` to an objective."""
+"""Turns the `loss` argument of `create_trainer` into an objective and its `Counting`."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -28,7 +28,11 @@ def as_objective(loss: Any, option: str = "loss") -> BaseObjective:
 def counting_of(
     objective: BaseObjective, loss_weight: Callable[[Any], Weight] | None, said: set[str]
 ) -> Counting:
-    """What counts the objective's batches, with all that is declared or known of it."""
+    """Return the `Counting` that gives the number of items in each of the objective's batches.
+
+    It uses the count that the user declared or that is known for the loss, and otherwise reads the
+    count from the passes. `said` holds the notices already given, so that none is repeated.
+    """
     count, is_function = objective.count, isinstance(objective, LossFunction)
     summed = is_function and objective.reduction == "sum"  # type: ignore[attr-defined]
     rules: dict[str | None, Rule] = {}
@@ -43,8 +47,8 @@ def counting_of(
         if known := known_rule(objective.loss, summed, objective.target_of):
             rules[None] = known
     elif isinstance(count, Mapping):
-        named = {name: own for name, own in count.items() if own != "auto"}
-        rules = {name: declared_rule(f"count[{name!r}]", own) for name, own in named.items()}
+        named = {name: each for name, each in count.items() if each != "auto"}
+        rules = {name: declared_rule(f"count[{name!r}]", each) for name, each in named.items()}
     elif count != "auto":
         rules[None] = declared_rule("count", count)
     reads = not rules or (isinstance(count, Mapping) and "auto" in count.values())

@@ -9,11 +9,11 @@ from torch import Tensor
 from truestep.devices.base import Device
 
 _LEAST_SCORES = 2**22
-"""A chunk has about as many scores as the weight has values, but at least this many."""
+"""A chunk has about as many scores (logits) as the weight has elements, but at least this many."""
 
 
-class Squash(NamedTuple):
-    """What is done to a score `s`: `s * scale`, and with a cap `cap * tanh(s * scale / cap)`."""
+class ScaleAndCap(NamedTuple):
+    """A transform of a logit `s`: `s * scale`, or with a cap, `cap * tanh(s * scale / cap)`."""
 
     scale: float = 1.0
     cap: float | None = None
@@ -29,26 +29,28 @@ def summed_cross_entropy(
     bias: Tensor | None,
     labels: Tensor,
     counted: Tensor,
-    squash: Squash,
+    transform: ScaleAndCap,
     dtype: torch.dtype,
 ) -> Tensor:
-    """The sum, over the `counted` rows, of `cross_entropy(squash(linear(row)), label)`.
+    """Return the sum of `cross_entropy(transform(linear(row)), label)` over the counted rows.
 
-    The products run in `dtype`, and all else in at least fp32.
+    `rows` is (N, hidden), `weight` is (classes, hidden), and `labels` and the mask `counted` are
+    (N,). The matrix products run in `dtype`, and everything else in at least fp32.
     """
     if rows.device.type == "cpu" and not torch.compiler.is_compiling():
         # On a GPU the host would have to wait to learn how many rows there are.
         rows, labels, counted = rows[counted], labels[counted], counted[counted]
     operands = (rows, weight, bias)
     wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in operands]
-    return _SummedCrossEntropy.apply(*operands, labels, counted, *squash, dtype, wanted)
+    return _SummedCrossEntropy.apply(*operands, labels, counted, *transform, dtype, wanted)
 
 
 class _SummedCrossEntropy(torch.autograd.Function):
-    """Takes the gradients while it has each chunk's scores, so that no product is made twice.
+    """The autograd function of the chunked loss, which computes gradients in its forward pass.
 
-    In fp16 they would underflow without the loss scale, which only the backward pass knows. So
-    there it computes the scores again.
+    It does so while it has each chunk's scores, so that no matrix product runs twice. In fp16 those
+    gradients would underflow without the loss scale, which only the backward pass knows. So in fp16
+    the backward pass computes the scores again.
     """
 
     @staticmethod
@@ -64,16 +66,16 @@ class _SummedCrossEntropy(torch.autograd.Function):
         dtype: torch.dtype,
         wanted: list[bool],
     ) -> Tensor:
-        tensors, is_late = (rows, weight, bias, labels, counted), dtype == torch.float16
-        now = [False] * 3 if is_late else wanted
+        tensors, recomputes = (rows, weight, bias, labels, counted), dtype == torch.float16
+        now = [False] * 3 if recomputes else wanted
         loss, *gradients = _in_chunks(*tensors, None, scale, cap, dtype, now)
-        ctx.save_for_backward(*(tensors if is_late else gradients))
-        ctx.is_late, ctx.settings = is_late, (scale, cap, dtype, wanted)
+        ctx.save_for_backward(*(tensors if recomputes else gradients))
+        ctx.recomputes, ctx.settings = recomputes, (scale, cap, dtype, wanted)
         return loss
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        if ctx.is_late:
+        if ctx.recomputes:
             _, *gradients = _in_chunks(*ctx.saved_tensors, factor, *ctx.settings)
         elif torch.compiler.is_compiling():
             gradients = [gradient * factor for gradient in ctx.saved_tensors]
@@ -83,7 +85,7 @@ class _SummedCrossEntropy(torch.autograd.Function):
         return *(gradient if wanted else None for gradient, wanted in pairs), *[None] * 6
 
 
-# An operator, so that the compiler neither unrolls the loop nor keeps its chunks.
+# This is a custom operator so that the compiler neither unrolls the loop nor keeps its chunks.
 @torch.library.custom_op("truestep::chunked_cross_entropy", mutates_args=())
 def _in_chunks(
     rows: Tensor,
@@ -97,8 +99,11 @@ def _in_chunks(
     dtype: torch.dtype,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The sum, and `factor` times its `wanted` gradients in the rows, the weight and the bias."""
-    loss, by_rows, by_weight, by_bias = _zeros(rows, weight, wanted)
+    """Return the summed loss, and its gradients for the rows, the weight and the bias.
+
+    `wanted` says which of the three gradients to compute. They are multiplied by `factor`.
+    """
+    loss, grad_rows, grad_weight, grad_bias = _zeros(rows, weight, wanted)
     size = max(weight.shape[1], _LEAST_SCORES // len(weight))
     computed = _product_dtype(rows.device, dtype)
 
@@ -116,28 +121,28 @@ def _in_chunks(
             scores.mul_(scale / cap).tanh_().mul_(cap)
         elif scale != 1:
             scores.mul_(scale)
-        logs = scores.log_softmax(1)
-        loss -= logs.gather(1, targets).where(counts, 0).sum()
+        log_probs = scores.log_softmax(1)
+        loss -= log_probs.gather(1, targets).where(counts, 0).sum()
         if not any(wanted):
             continue
 
-        slopes = logs.exp_().scatter_(1, targets, -1.0, reduce="add")
+        grad_scores = log_probs.exp_().scatter_(1, targets, -1.0, reduce="add")
         if cap is not None:
-            slopes.mul_(scores.div_(cap).square_().neg_().add_(1))
-        del scores, logs
-        slopes.mul_(counts.to(loss.dtype) * (scale if factor is None else scale * factor))
+            grad_scores.mul_(scores.div_(cap).square_().neg_().add_(1))
+        del scores, log_probs
+        grad_scores.mul_(counts.to(loss.dtype) * (scale if factor is None else scale * factor))
         if wanted[2]:
-            by_bias += slopes.sum(0)
-        slopes = operand(slopes)
+            grad_bias += grad_scores.sum(0)
+        grad_scores = operand(grad_scores)
         with torch.autocast(rows.device.type, enabled=False):
             if wanted[0]:
-                by_rows[part] = (slopes @ weight).to(dtype)
-            if wanted[1] and dtype == by_weight.dtype:
-                by_weight.addmm_(slopes.T, inputs)
+                grad_rows[part] = (grad_scores @ weight).to(dtype)
+            if wanted[1] and dtype == grad_weight.dtype:
+                grad_weight.addmm_(grad_scores.T, inputs)
             elif wanted[1]:
-                by_weight += (slopes.T @ inputs).to(dtype)
-        del slopes
-    return loss, by_rows, by_weight, by_bias
+                grad_weight += (grad_scores.T @ inputs).to(dtype)
+        del grad_scores
+    return loss, grad_rows, grad_weight, grad_bias
 
 
 @_in_chunks.register_fake
@@ -146,13 +151,16 @@ def _shapes(rows: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
 
 
 def _product_dtype(location: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """A CPU without units for a half type multiplies its values many times faster in fp32."""
+    """Return the dtype in which to multiply `dtype` values: fp32 on a CPU that emulates `dtype`.
+
+    Such a CPU multiplies many times faster in fp32.
+    """
     is_emulated = location.type == "cpu" and dtype.itemsize == 2
     return torch.float32 if is_emulated and not Device(location).has_half_units(dtype) else dtype
 
 
 def _zeros(rows: Tensor, weight: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
-    """For the sum and each gradient. One that is not wanted is empty."""
+    """Return zeros for the loss and the three gradients. An unwanted gradient is empty."""
     shapes = (rows.shape, weight.shape, weight.shape[:1])
     dtype = torch.promote_types(weight.dtype, torch.float32)
     sizes = [(), *(shape if each else (0,) for shape, each in zip(shapes, wanted, strict=True))]

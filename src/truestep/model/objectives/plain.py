@@ -1,4 +1,4 @@
-"""The objectives that need no class of the user's: a loss function, or none at all."""
+"""The objectives for a plain loss function, and for a network that returns its loss."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -23,10 +23,10 @@ from truestep.model.objectives.base import (
 
 
 class _OneCall(BaseObjective):
-    """An objective that calls the network once, and whose `score` needs no runner."""
+    """The base class of objectives that call the network once, and score without a runner."""
 
     def _call_of(self, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any], Any]:
-        """The network's arguments, and those among them that must not be cast."""
+        """Return the network's args and kwargs, and the target among them that must not be cast."""
         raise NotImplementedError
 
     def forward(self, runner: Runner, batch: Any) -> Any:
@@ -45,7 +45,7 @@ class _OneCall(BaseObjective):
 
 
 class LossFunction(_OneCall):
-    """`loss(network(*inputs), target)`."""
+    """The objective that computes `loss(network(*inputs), target)`."""
 
     loss_is_in_network = False
 
@@ -58,7 +58,7 @@ class LossFunction(_OneCall):
         self._wants_logits = isinstance(loss, private.LossModule | CrossEntropy)
 
     def target_of(self, batch: Any) -> Any:
-        """The batch's target, which it must have."""
+        """Return the batch's target, or raise `InputError` if the batch has none."""
         if is_sequence(batch) and len(batch) > 1:
             return batch[-1]
         if isinstance(batch, Mapping):
@@ -87,7 +87,7 @@ class LossFunction(_OneCall):
 
 
 class NetworkLoss(_OneCall):
-    """`loss=None`: the network gets the whole batch, and returns its own loss."""
+    """The objective for `loss=None`: the network gets the whole batch, and returns the loss."""
 
     def inputs_of(self, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
         if isinstance(batch, Mapping):
@@ -106,7 +106,7 @@ class NetworkLoss(_OneCall):
         elif isinstance(output, list | tuple) and output:
             loss, rest = output[0], tuple(output[1:])
             if isinstance(output, list) and isinstance(loss, Mapping):
-                loss = output  # A detector's list, with a dict of findings for each picture.
+                loss = output  # A detector's list, with a dict of detections for each image.
         return read_loss(to_fp32(loss), "With loss=None the network", rest)
 
     def prediction(self, output: Any) -> Any:
@@ -121,5 +121,6 @@ class NetworkLoss(_OneCall):
 
 
 def logits_of(output: Any) -> Any:
+    """Return `output.logits` if there is such an attribute, and otherwise `output`, in fp32."""
     logits = getattr(output, "logits", None)
     return to_fp32(output if logits is None else logits)

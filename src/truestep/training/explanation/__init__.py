@@ -1,1 +1,1 @@
-"""Which samples and which layer are behind a step's loss and gradient."""
+"""Finds the samples and layers that contribute most to a step's loss and gradient."""

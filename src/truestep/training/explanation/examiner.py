@@ -1,4 +1,4 @@
-"""Runs a step's passes, and then each of its samples alone, without leaving a trace."""
+"""Runs a step's passes, and then each of its samples alone, and undoes all their effects."""
 
 import contextlib
 import logging
@@ -26,8 +26,8 @@ from truestep.training.explanation.singles import Rebatcher
 logger = logging.getLogger("truestep")
 
 
-class Examiner:
-    """Explains the runner's next step, which has these batches. Phases' losses are added up."""
+class StepExaminer:
+    """Explains the runner's next step, whose batches are `step`. Phases' losses are added."""
 
     def __init__(self, runner: StepRunner, source: BatchSource, step: StepBatches) -> None:
         self._runner, self._model, self._step = runner, runner.model, step
@@ -39,16 +39,19 @@ class Examiner:
         self._parameters = [p for p in self._model.parameters() if p.requires_grad]
 
     def explain(self, epoch: int, named: Sequence[tuple[Any, str | None]]) -> Explanation:
-        """`named` has each sample's index and name, or is empty."""
+        """Measure the step's layers and samples, and return the findings.
+
+        `epoch` counts from 0. `named` has each sample's dataset index and name, or is empty.
+        """
         samples = [SampleFinding(position) for position in range(self._rebatcher.count)]
         for sample, (index, name) in zip(samples, named, strict=False):
             sample.index, sample.name = index, name
-        with self._without_trace():
+        with self._undone_afterwards():
             layers, not_finite = self._follow_layers()
-        with self._without_trace():
+        with self._undone_afterwards():
             singles = dict(self._singles(samples))
             _compare_values(samples, singles)
-            self._still_the_network([s for s in samples if s.position in singles])
+            self._set_norms_and_dropout_to_eval([s for s in samples if s.position in singles])
             for passes in self._passes:
                 is_whole = isinstance(passes.objective, WholeStep)
                 measure = self._leave_each_out if is_whole else self._run_each_alone
@@ -56,7 +59,8 @@ class Examiner:
         return Explanation(self._number, epoch + 1, ranked(samples), layers, not_finite)
 
     @contextlib.contextmanager
-    def _without_trace(self) -> Iterator[None]:
+    def _undone_afterwards(self) -> Iterator[None]:
+        """Set the modes and seeds of the real step in a block, and restore all state on exit."""
         gradients = [parameter.grad for parameter in self._parameters]
         try:
             with self._runner.trials.without_trace(), torch.enable_grad(), self._exits:
@@ -73,10 +77,10 @@ class Examiner:
             parameter.grad = None
 
     def _loss(self, passes: Passes, batch: Any, samples: int) -> tuple[Tensor, float]:
-        """The batch's loss, and what that is multiplied by to give a sum: 0 for no items."""
+        """Return the batch's loss, and the factor that turns it into a sum (0 without items)."""
         counting, objective = passes.counting, passes.objective
-        own = map_tensors(Tensor.clone, batch)  # The network may write into its input.
-        result = objective.training_pass(self._model, own, False, counting.reads)
+        copied = map_tensors(Tensor.clone, batch)  # The network may write into its input.
+        result = objective.training_pass(self._model, copied, False, counting.reads)
         first = first_part(counting.counted(result, counting.count(batch, samples), samples))
         loss = torch.stack([term.float() for term in result.terms.values()]).sum()
         return loss, float(bool(first.count)) if first.is_sum else float(first.count)
@@ -87,6 +91,7 @@ class Examiner:
         return float(loss.detach())
 
     def _follow_layers(self) -> tuple[dict[str, float], str | None]:
+        """Run the whole step's passes, and return the result of `LayerWatch.conclude`."""
         watch, total = LayerWatch(self._model.network), 0.0
         with watch.watching():
             for passes in self._passes:
@@ -97,15 +102,17 @@ class Examiner:
         return watch.conclude(total)
 
     def _singles(self, samples: Sequence[SampleFinding]) -> Iterator[tuple[int, Any]]:
+        """Yield each sample's position and a batch of that sample alone, where one can be made."""
         for sample in samples:
             with contextlib.suppress(CannotSplit):
                 yield sample.position, self._rebatcher.batch_of([sample.position])
 
-    def _still_the_network(self, samples: Sequence[SampleFinding]) -> None:
-        """No dropout, and BatchNorm with the statistics of the step's ordinary samples.
+    def _set_norms_and_dropout_to_eval(self, samples: Sequence[SampleFinding]) -> None:
+        """Put dropout and BatchNorm in eval mode, with the statistics of the ordinary samples.
 
-        With those of a batch, one bad sample would spoil all. The running ones may have been
-        spoilt by an earlier step.
+        Ordinary samples are those that are finite and not huge. With batch statistics one bad
+        sample would spoil all the others, and an earlier step may have spoilt the running
+        statistics.
         """
         modules = list(self._model.modules())
         for module in modules:
@@ -142,7 +149,11 @@ class Examiner:
             logger.warning("Not every sample can be run on its own: %r", refusal)
 
     def _leave_each_out(self, passes: Passes, singles: list[tuple[SampleFinding, Any]]) -> None:
-        """For a loss that couples samples: what each adds to it, and its gradient in their rows."""
+        """Measure the samples of a `WholeStep` loss, which is not defined for a single sample.
+
+        A sample's loss is how much the summed loss falls without the sample. Its gradient norm is
+        that of the loss with respect to the sample's encoded rows.
+        """
         objective, model, kept, encoded = passes.objective, self._model, [], []
         with torch.no_grad():
             for sample, batch in singles:
@@ -169,15 +180,16 @@ class Examiner:
 
 
 def _add(sample: SampleFinding, loss: float, square: float) -> None:
+    """Add one phase's loss and squared gradient norm to a sample's finding."""
     sample.loss = (sample.loss or 0.0) + loss
     sample.grad_norm = ((sample.grad_norm or 0.0) ** 2 + square) ** 0.5
 
 
 def _compare_values(samples: Sequence[SampleFinding], singles: dict[int, Any]) -> None:
-    """Set each sample's largest value, in each of its tensors, against the median sample's."""
+    """Set each sample's `size` and `has_finite_values` from the sample's float tensors."""
     largest = {place: list(map(largest_value, floats_in(b))) for place, b in singles.items()}
     usual = [statistics.median_low(column) for column in zip(*largest.values(), strict=False)]
-    for position, own in largest.items():
-        ratios = (value / median for value, median in zip(own, usual, strict=False) if median)
+    for position, values in largest.items():
+        ratios = (value / median for value, median in zip(values, usual, strict=False) if median)
         samples[position].size = max(ratios, default=1.0)
         samples[position].has_finite_values = is_finite(singles[position])

@@ -1,4 +1,4 @@
-"""What an explanation holds, and how its samples are ranked."""
+"""The result of `Trainer.explain_next_step`, and the ranking of its samples."""
 
 import dataclasses
 import math
@@ -6,21 +6,23 @@ from collections.abc import Sequence
 from typing import Any
 
 HUGE = 20
-"""A sample's values are huge from this many times those of the step's median sample."""
+"""A sample counts as huge if its largest value is at least this many times the median sample's."""
 
 
 @dataclasses.dataclass
 class SampleFinding:
-    """One sample, taken on its own.
+    """The measurements of one sample of a step, from running that sample alone.
 
     Attributes:
-        position: Its place in the step, from 0.
-        index, name: In the dataset, where that has them.
-        loss, grad_norm: None if the network or the loss refuses a batch of one.
-        weight: How many items its loss covers, such as tokens.
-        size: Its largest value, over that of the step's median sample.
-        has_finite_values: Whether the sample itself is free of NaN and infinity.
-        share: The mean of its shares of the step's loss and of the samples' gradient norms.
+        position: The sample's position in the step, from 0.
+        index: The sample's index in the dataset, or None if the data has no indices.
+        name: The sample's name, or None if the dataset gives no names.
+        loss: The sample's loss, or None if the network or the loss refuses a batch of one.
+        grad_norm: The norm of the sample's gradient, or None in the same case.
+        weight: The number of items, such as tokens, that the sample's loss is the mean of.
+        size: The sample's largest absolute value, divided by that of the step's median sample.
+        has_finite_values: Whether the sample's tensors are free of NaN and infinity.
+        share: The mean of the sample's share of the summed losses and of the summed gradient norms.
     """
 
     position: int
@@ -35,13 +37,14 @@ class SampleFinding:
 
     @property
     def is_finite(self) -> bool:
+        """Whether the sample's loss and gradient are finite, or its values if it was not run."""
         if self.loss is None or self.grad_norm is None:
             return self.has_finite_values
         return not self.weight or math.isfinite(self.loss + self.grad_norm)
 
     @property
     def fault(self) -> str | None:
-        """What is wrong with it, other than that it is hard."""
+        """What is wrong with the sample, in words, or None. A high loss alone is not a fault."""
         if not (self.is_finite or self.has_finite_values):
             return "it holds NaN or infinity"
         if self.size >= HUGE:
@@ -53,13 +56,15 @@ class SampleFinding:
 
 @dataclasses.dataclass
 class Explanation:
-    """What is behind a step.
+    """The samples and layers that contribute most to one step.
 
     Attributes:
-        samples: All of them, the likeliest cause first.
-        layers: Each layer's share of the squared gradient norm, the largest first. Empty if the
-            gradient is not finite.
-        not_finite: Where NaN or infinity first appears in the passes, in words.
+        step: The step's number, from 1.
+        epoch: The number of the step's epoch, from 1.
+        samples: All the step's samples, the likeliest cause of a bad step first.
+        layers: Each layer's share of the squared gradient norm, the largest first. It is empty if
+            the loss or the gradient is not finite.
+        not_finite: Where NaN or infinity first appears in the passes, in words, or None.
     """
 
     step: int
@@ -70,7 +75,10 @@ class Explanation:
 
 
 def ranked(samples: Sequence[SampleFinding]) -> list[SampleFinding]:
-    """Those that are not finite, then the huge ones, then the rest by their shares."""
+    """Set each sample's `share`, and return the samples with the likeliest cause first.
+
+    Samples that are not finite come first, then the huge samples, then the rest by their share.
+    """
     measured = [s for s in samples if s.is_finite and s.weight and s.loss is not None]
     floor = min([0.0, *(s.loss or 0 for s in measured)])  # A density's loss may be negative.
     losses = [s.weight * ((s.loss or 0) - floor) for s in measured]

@@ -1,4 +1,4 @@
-"""The layer in which a step stops being finite, and those that hold its gradient."""
+"""Finds the layer where NaN or infinity first appears, and each layer's share of the gradient."""
 
 import contextlib
 import math
@@ -11,10 +11,10 @@ from truestep._support.floats import floats_in
 
 
 class LayerWatch:
-    """Follows the passes of a network.
+    """Uses forward hooks to record the order in which layers run, and the first non-finite output.
 
     Attributes:
-        fault: Words for the first place that was not finite.
+        fault: The first input or output that was not finite, in words, or None.
     """
 
     def __init__(self, network: nn.Module) -> None:
@@ -46,18 +46,22 @@ class LayerWatch:
             self.fault = f"the {side} of {self._labels[module]}"
 
     def squared_norms(self) -> dict[str, float]:
-        """Of each layer's gradients, in the order of the backward pass."""
+        """Return each layer's squared gradient norm, in the order of the backward pass."""
         seen: set[Tensor] = set()
         squares = {}
         for module in dict.fromkeys([*reversed(self._finished), *self._labels]):
-            own = [p for p in module.parameters(False) if p.grad is not None and p not in seen]
-            if own:
-                seen.update(own)
-                squares[self._labels[module]] = squared_norm(own)
+            new = [p for p in module.parameters(False) if p.grad is not None and p not in seen]
+            if new:
+                seen.update(new)
+                squares[self._labels[module]] = squared_norm(new)
         return squares
 
     def conclude(self, loss: float) -> tuple[dict[str, float], str | None]:
-        """After the backward passes: the layers' shares, and the first place that is not finite."""
+        """Return the layers' shares of the squared gradient norm, and where NaN first appeared.
+
+        Call it after the backward passes. If the loss and the gradients are finite, the second
+        value is None. Otherwise the shares are empty.
+        """
         squares = self.squared_norms()
         total = sum(squares.values())
         if math.isfinite(loss + total):  # Infinities on the way, as in a mask, did no harm.
@@ -74,19 +78,19 @@ def is_finite(value: Any) -> bool:
 
 
 def squared_norm(parameters: list[Tensor] | list[nn.Parameter]) -> float:
-    """Of their gradients."""
+    """Return the sum of the squares of the parameters' gradients."""
     gradients = (_values(p.grad) for p in parameters if p.grad is not None)
     return sum((_norm(gradient) ** 2 for gradient in gradients), 0.0)
 
 
 def largest_value(tensor: Tensor) -> float:
-    """By size, among the finite ones."""
+    """Return the largest absolute value among a tensor's finite elements, or 0 if it has none."""
     values = _values(tensor)
     return float(values.nan_to_num(0, 0, 0).abs().max()) if values.numel() else 0.0
 
 
 def _norm(values: Tensor) -> float:
-    """Scaled first, since the squares of a huge gradient overflow."""
+    """Return the L2 norm. The values are scaled first, so that their squares don't overflow."""
     scale = largest_value(values) or 1.0
     return scale * float((values.abs().float() / scale).norm())
 

@@ -1,4 +1,4 @@
-"""Making batches of a step's samples anew, so that each can be tried on its own."""
+"""Makes new batches from chosen samples of a step, so that each sample can be run alone."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +10,14 @@ from truestep.data.transforms import Draws
 
 
 class Rebatcher:
-    """Uses the loader where it can, since a collate function may reorder or mix a batch's rows.
+    """Makes a batch of chosen samples of a step.
+
+    It collates the samples again where it can, instead of slicing the step's batches, since a
+    collate function may reorder or mix a batch's rows.
 
     Attributes:
-        count: How many samples the step has.
+        count: The number of samples in the step.
+        batch_size: The number of samples in the step's largest batch.
     """
 
     def __init__(self, source: BatchSource, step: StepBatches) -> None:
@@ -23,7 +27,10 @@ class Rebatcher:
         self._rows = [(n, row) for n, size in enumerate(step.sizes) for row in range(size)]
 
     def batch_of(self, positions: Sequence[int]) -> Any:
-        """Raises `CannotSplit`. Of ready batches, it takes only from the first one it meets."""
+        """Return a batch of the samples at these positions in the step, or raise `CannotSplit`.
+
+        If the batches must be sliced, only the samples in the batch of `positions[0]` are taken.
+        """
         if self._pool is None:
             number = self._rows[positions[0]][0]
             rows = [row for n, row in map(self._rows.__getitem__, positions) if n == number]
