@@ -1,4 +1,4 @@
-"""Two encoders trained as CLIP's are, on steps of 128 pairs in the memory of 32.
+"""Train two encoders with CLIP's loss, on steps of 128 pairs with the memory of 32.
 
 python examples/contrastive.py
 torchrun --standalone --nproc-per-node 2 examples/contrastive.py
@@ -27,11 +27,11 @@ def encode(network, batch):
 
 
 def clip_loss(network, first, second):
-    """Gets the rows of the whole step, so each pair has 127 others to be told apart from."""
+    """Return CLIP's loss over the embeddings of a whole step, so each pair has 127 negatives."""
     logits = first @ second.T * network.log_scale.exp()
-    own = torch.arange(len(logits), device=logits.device)
-    ts.log("matched", (logits.argmax(1) == own).float().mean())
-    return (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2
+    matches = torch.arange(len(logits), device=logits.device)
+    ts.log("matched", (logits.argmax(1) == matches).float().mean())
+    return (F.cross_entropy(logits, matches) + F.cross_entropy(logits.T, matches)) / 2
 
 
 def main():

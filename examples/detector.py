@@ -1,4 +1,4 @@
-"""A torchvision detector as it is, on pictures of bright squares, scored by mean average precision.
+"""Train an unmodified torchvision detector on bright squares, and score its average precision.
 
 python examples/detector.py [EPOCHS]
 
@@ -18,8 +18,8 @@ from torchvision.ops import MultiScaleRoIAlign
 import truestep as ts
 
 
-def picture():
-    """A red or a green square on noise. One picture in eight has none."""
+def sample():
+    """Return an image with a red or green square, and its target. One in eight has no square."""
     image = 0.2 * torch.rand(3, 48, 48)
     corners = torch.randint(0, 32, (int(torch.rand(()) > 1 / 8), 2))
     labels = torch.randint(1, 3, (len(corners),))
@@ -29,8 +29,8 @@ def picture():
 
 
 def loader(count):
-    pictures = [picture() for _ in range(count)]
-    return DataLoader(pictures, 8, shuffle=True, collate_fn=lambda s: list(zip(*s, strict=True)))
+    samples = [sample() for _ in range(count)]
+    return DataLoader(samples, 8, shuffle=True, collate_fn=lambda s: list(zip(*s, strict=True)))
 
 
 def small_detector():
@@ -54,7 +54,7 @@ def main(epochs=4):
     network = small_detector()
     trainer = ts.create_trainer(
         network,
-        # In training it returns a dict of losses, which are added up and each logged.
+        # In training the detector returns a dict of losses. The trainer adds and logs them.
         ts.Objective(lambda network, batch: network(*batch), count="samples"),
         torch.optim.AdamW(network.parameters(), 0.005),
         {"map": MeanAveragePrecision()},

@@ -1,4 +1,4 @@
-"""A GAN as two phases of one step, with its samples in the report.
+"""Train a GAN as two phases of one step, and show its samples in the HTML report.
 
 python examples/gan.py [FOLDER] [EPOCHS]
 """
@@ -47,12 +47,12 @@ def generator_loss(gan, batch):
 
 class Samples(ts.Callback):
     def on_epoch_end(self, trainer, summary):
-        pictures = trainer.predict(16)  # With the averaged weights, and the same codes each time.
-        trainer.log_image("samples", F.interpolate(pictures, scale_factor=6))
+        images = trainer.predict(16)  # This uses the EMA's weights, and the same codes each time.
+        trainer.log_image("samples", F.interpolate(images, scale_factor=6))
 
 
 def blobs(count):
-    """Pictures of one soft spot near the middle."""
+    """Return images of shape (1, SIDE, SIDE), each with one blurred spot near the middle."""
     centres = 3.5 + torch.randn(count, 2, 1, 1).clamp(-2, 2)
     grid = torch.stack(torch.meshgrid(*[torch.arange(SIDE)] * 2, indexing="ij"))
     return (-(grid - centres).square().sum(1, keepdim=True) / 3).exp()
@@ -82,7 +82,7 @@ def main(folder="runs/gan", epochs=20):
     )
     error = (trainer.predict(1024).cpu().mean(0) - real.mean(0)).abs().mean()
     if trainer.rank == 0:
-        print(f"error of the mean picture {error:.3f}")
+        print(f"error of the mean image {error:.3f}")
         print(write_report([folder]))
 
 

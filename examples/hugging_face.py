@@ -3,7 +3,7 @@
     python examples/hugging_face.py multi30k/train.en.gz multi30k/val.en.gz
 
 Each file has one sentence a line, plain or gzipped. The four batches of a step have different
-numbers of tokens, and the update is that of one batch with them all.
+numbers of tokens, and the update equals that of one large batch with all their sentences.
 """
 
 import argparse
@@ -44,7 +44,7 @@ def main(arguments=None):
 
     trainer = ts.create_trainer(
         model,
-        ts.CausalLM(),  # The model's own loss, without holding all its logits
+        ts.CausalLM(),  # The model's usual loss, computed without holding all the logits
         torch.optim.AdamW(model.parameters(), lr=options.lr),
         {"perplexity"},
         amp_level="auto",

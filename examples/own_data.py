@@ -1,4 +1,4 @@
-"""Your own model and dataset. Stop it at any moment and run it again: it ends the same.
+"""Train a custom model and dataset. Kill it and run it again: it resumes, with the same result.
 
 python examples/own_data.py [FOLDER]
 torchrun --standalone --nproc-per-node 2 examples/own_data.py [FOLDER]
@@ -26,7 +26,7 @@ class Waves(Dataset):
         return (wave + 0.5 * torch.randn(64))[None], label
 
 
-class Listener(nn.Module):
+class WaveClassifier(nn.Module):
     def __init__(self):
         super().__init__()
         self.filters = nn.Sequential(nn.Conv1d(1, 16, 15), nn.BatchNorm1d(16), nn.ReLU())
@@ -38,7 +38,7 @@ class Listener(nn.Module):
 
 def main(folder="runs/waves"):
     torch.manual_seed(0)
-    network, epochs = Listener(), 4
+    network, epochs = WaveClassifier(), 4
     optimizer = torch.optim.AdamW(ts.optim.parameter_groups(network, 0.05), lr=0.02)
     trainer = ts.create_trainer(network, nn.CrossEntropyLoss(), optimizer, {"acc"}, ema=True)
 

@@ -1,4 +1,4 @@
-"""Keep your own loop, and let `trainer.step` do precision, accumulation, clipping and EMA."""
+"""Keep your own loop, and let `trainer.step` do AMP, accumulation, clipping and EMA."""
 
 import torch
 from torch import nn

@@ -50,7 +50,7 @@ def test_detector(example):
 
 
 def test_gan(example, tmp_path):
-    assert example("gan.py", "run", 8)["error of the mean picture"] < 0.05
+    assert example("gan.py", "run", 8)["error of the mean image"] < 0.05
     last = max((tmp_path / "run" / "images").iterdir())
     page = (tmp_path / "run" / "report.html").read_text()
     shown = [
