@@ -11,10 +11,13 @@ from safetensors.torch import load_file
 
 import truestep as ts
 from support import jobs, released_jobs, stateful_jobs
+from support.command import truestep
 from support.jobs import Job
+from support.picture_folders import write_splits
 from support.tiny import assert_identical, assert_near
 from truestep.checkpoint import read_weights
 from truestep.migrations.checkpoints import FORMAT, migrate_state
+from truestep.recipes.config.yaml_file import read_yaml
 from truestep.training.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validating sparse")
@@ -154,3 +157,13 @@ def test_thor_goes_on_as_the_release_did_through_two_resumes(tmp_path):
     expected = load_file(FIXTURES / "37e05b0/thor/weights-25.safetensors")
     # Products round differently on another processor, and inversion magnifies that.
     torch.testing.assert_close(released_jobs.thor(folder, 25), expected, rtol=1e-3, atol=1e-5)
+
+
+def test_its_first_command_leaves_a_released_thor_run_its_values(tmp_path):
+    released = FIXTURES / "37e05b0/thor"
+    (run := tmp_path / "run").mkdir()
+    shutil.copy(released / "config.yaml", run)
+    keys = ["image_size=8", "batch_size=8", "pad=1", "epochs=8", "--max-steps", "1"]
+    truestep("train", "thor", *keys, "--data", write_splits(tmp_path / "pictures"), "--out", run)
+    then, now = (read_yaml(folder / "config.yaml").values for folder in (released, run))
+    assert (now["lr"], now["thor"]) == (then["lr"], then["thor"])

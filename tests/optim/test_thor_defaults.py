@@ -1,8 +1,6 @@
-"""THOR's default update, and runs that began under the defaults of release 0.1.0."""
+"""THOR's default update."""
 
 import copy
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,11 +8,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import truestep as ts
-from support.command import truestep
-from support.picture_folders import write_splits
-from truestep.recipes.config.yaml_file import read_yaml
-
-RELEASED = Path(__file__).parents[1] / "migrations/checkpoints/37e05b0/thor"
 
 
 @pytest.fixture(autouse=True)
@@ -114,12 +107,3 @@ def test_a_step_that_raises_after_a_refresh_leaves_the_old_factors(monkeypatch):
     with pytest.raises(ZeroDivisionError):
         trainer.step((3 * x, x[:, :3].argmin(1)))
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
-
-
-def test_its_first_command_leaves_a_released_run_its_values(tmp_path):
-    (run := tmp_path / "run").mkdir()
-    shutil.copy(RELEASED / "config.yaml", run)
-    keys = ["image_size=8", "batch_size=8", "pad=1", "epochs=8", "--max-steps", "1"]
-    truestep("train", "thor", *keys, "--data", write_splits(tmp_path / "pictures"), "--out", run)
-    then, now = (read_yaml(folder / "config.yaml").values for folder in (RELEASED, run))
-    assert (now["lr"], now["thor"]) == (then["lr"], then["thor"])

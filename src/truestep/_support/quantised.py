@@ -1,7 +1,7 @@
 """Quantised tensors and layers, which keep their values outside ordinary parameters.
 
 torchao's tensors are subclasses that wrap plain tensors. bitsandbytes' layers save their scales
-under keys of their own. Neither library is imported here.
+under extra `state_dict` keys. Neither library is imported here.
 """
 
 from collections.abc import MutableMapping
@@ -18,21 +18,24 @@ _EIGHT_BIT_SCALES = "SCB"
 
 
 class SavedParts:
-    """The plain tensors inside a quantised tensor. A checkpoint does not name its class."""
+    """The plain tensors of a quantised tensor, as read from a checkpoint, which omits its class."""
 
     def __init__(self, shape: Any, dtype: torch.dtype, parts: dict[str, Tensor]) -> None:
         self.shape, self.dtype, self.parts = torch.Size(shape), dtype, parts
 
 
 def is_quantised(value: Any) -> bool:
-    """Whether it is a tensor whose values are held by other tensors, in another dtype."""
+    """Return whether `value` is a tensor subclass that stores its values in another dtype."""
     if not hasattr(type(value), "__tensor_flatten__") or is_sharded(value) or value.is_nested:
         return False
     return any(getattr(value, name).dtype != value.dtype for name in value.__tensor_flatten__()[0])
 
 
 def plain_parts(tensor: Any) -> dict[str, Tensor]:
-    """The tensors that hold this rank's values, by path. A plain tensor's own path is empty."""
+    """Return the plain tensors that hold this rank's values of `tensor`, by attribute path.
+
+    A tensor that is not quantised is returned under the empty path.
+    """
     if not is_quantised(tensor := local(tensor)):
         return {"": tensor}
     return {
@@ -44,27 +47,27 @@ def plain_parts(tensor: Any) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def copy_parts(target: Tensor, source: Tensor | SavedParts) -> Tensor:
-    """Give a quantised tensor the bits of another of its kind, and return it."""
-    own = plain_parts(target)
+    """Copy the bits of `source` into `target`, which is quantised alike, and return `target`."""
+    live = plain_parts(target)
     given = source.parts if isinstance(source, SavedParts) else plain_parts(source)
-    then, now = ({k: (t.shape, t.dtype) for k, t in parts.items()} for parts in (given, own))
+    then, now = ({k: (t.shape, t.dtype) for k, t in parts.items()} for parts in (given, live))
     if then != now:
         raise CheckpointError(
             f"A tensor of shape {tuple(target.shape)} was saved with another quantisation than it "
             "has now. Quantise it as the earlier run did."
         )
-    for path, part in own.items():
+    for path, part in live.items():
         part.copy_(given[path])
     return target
 
 
 def is_four_bit_record(key: str) -> bool:
-    """Whether it is the key of a 4-bit layer's JSON, whose length depends on the weights."""
+    """Return whether `key` names a bitsandbytes 4-bit layer's metadata, whose length varies."""
     return _FOUR_BIT_RECORD in key
 
 
 def load_quantised(network: nn.Module, state: MutableMapping[str, Any]) -> None:
-    """Load what `load_state_dict` would refuse, and leave in `state` what it takes."""
+    """Load the quantised entries of `state`, and edit it so that `load_state_dict` accepts it."""
     for key, value in list(state.items()):
         path, _, name = key.rpartition(".")
         if isinstance(value, SavedParts):
@@ -83,6 +86,9 @@ def _load_four_bit_scales(network: nn.Module, prefix: str, state: MutableMapping
 
 
 def _ready_eight_bit_scales(layer: Any) -> None:
-    """The layer loads them into its weight, from which its first pass has taken them away."""
+    """Put an 8-bit layer's scales back on its weight, where bitsandbytes loads them.
+
+    The layer's first forward pass moves them from the weight to `layer.state`.
+    """
     if hasattr(getattr(layer, "state", None), "SCB") and layer.weight.SCB is None:
         layer.weight.SCB = layer.state.SCB

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 Write = Callable[[], Any]
-"""One of the changes that a step makes, for which all memory has been allocated.
+"""A function that makes one of a step's changes to the state, with all memory already allocated.
 
 It is either a single call into PyTorch, or has the same effect when it is called again.
 """
 
 
 class Change(NamedTuple):
-    """Something that the user has changed since a state was saved."""
+    """A setting that the user has changed since a state was saved, with both of its values."""
 
     name: str
     then: Any
@@ -25,8 +25,9 @@ class SavedState:
 
     Attributes:
         entries: What the parts saved, by key.
-        changed_options: The values in `trainer.settings` that have changed since, by name.
-        place: `place(value, like)` gives a saved tensor the sharding that `like` has now.
+        changed_options: The values in `trainer.settings` that have changed since the save, by name.
+        place: `place(value, like)` returns a saved tensor with the sharding of the live tensor
+            `like`.
     """
 
     entries: Mapping[str, Any]
@@ -47,53 +48,61 @@ class SavedState:
 
     @property
     def ranks_changed(self) -> bool:
-        """Whether the data is now divided among other ranks."""
+        """Whether the data is divided among the ranks in another way than at the save."""
         return not self.changed_options.keys().isdisjoint({"world_size", "tensor_parallel_size"})
 
-    def own_table(self, key: str) -> dict[str, Any]:
-        """This rank's "own_<key>", in which None stands for the value that rank 0 has in `key`."""
+    def rank_table(self, key: str) -> dict[str, Any]:
+        """Return this rank's version of the dict under `key`.
+
+        That is the entry "own_<key>", in which None stands for rank 0's value. A rank without that
+        entry gets rank 0's dict.
+        """
         common = self.entries[key]
         own = self.entries.get(f"own_{key}", common)
         return {name: common[name] if value is None else value for name, value in own.items()}
 
     def placed(self, key: str, like: Mapping[str, Any]) -> dict[str, Any]:
-        """The tensors under `key`, each sharded as its namesake in `like` is."""
+        """Return the tensors under `key`, each sharded like the tensor of its name in `like`."""
         tensors = self.entries[key] or {}
         return {name: self.place(value, like.get(name)) for name, value in tensors.items()}
 
 
 class Stateful:
-    """A part with state that affects a later step. It overrides the methods that it needs.
+    """The base class of a part of the trainer that has state which affects a later step.
 
-    The keys that it saves under belong to the checkpoint format. A new key that is always written
-    needs a new format version, with a migration in `truestep.migrations`.
+    A subclass overrides the methods that it needs. The keys that it saves under belong to the
+    checkpoint format. A new key that is always written needs a new format version, with a migration
+    in `truestep.migrations`.
     """
 
     def shared_state(self) -> dict[str, Any]:
-        """Entries that are the same on every rank."""
+        """Return the entries to save that are the same on every rank."""
         return {}
 
     def replica_state(self) -> dict[str, Any]:
-        """Entries that differ between ranks when the weights do, as under local SGD."""
+        """Return the entries that differ between ranks when the weights do, as under local SGD."""
         return {}
 
     def rank_state(self) -> dict[str, Any]:
-        """Entries that are this rank's alone. They are restored only on as many ranks."""
+        """Return the entries that are specific to this rank.
+
+        They are restored only if the number of ranks is unchanged.
+        """
         return {}
 
     def changes(self, saved: SavedState) -> Iterable[Change]:
-        """What to tell the user has changed. Raises `CheckpointError` to refuse the state.
+        """Return the changes since `saved` to log, or raise `CheckpointError` to refuse it.
 
-        It is called on every part before any is restored, and must change nothing.
+        It is called on every part before any is restored, and must modify nothing.
         """
         return ()
 
     def restore(self, saved: SavedState) -> None:
-        """Take on the state."""
+        """Load this part's entries from `saved`."""
 
 
 class Nested(Stateful):
-    """A part whose keys are put under a prefix, so that there can be several of its kind."""
+    """A wrapper that puts a part's keys under a prefix, so that each phase can save its copy."""
 
     def __init__(self, prefix: str, part: Stateful) -> None:
         self._prefix, self._part = f"{prefix}/", part
@@ -102,12 +111,13 @@ class Nested(Stateful):
         return {self._prefix + key: value for key, value in entries.items()}
 
     def _seen_from_inside(self, saved: SavedState) -> SavedState:
-        own = {
+        """Return `saved` with the wrapped part's entries under their keys without the prefix."""
+        inner = {
             key.removeprefix(self._prefix): value
             for key, value in saved.entries.items()
             if key.startswith(self._prefix)
         }
-        return dataclasses.replace(saved, entries={**saved.entries, **own})
+        return dataclasses.replace(saved, entries={**saved.entries, **inner})
 
     def shared_state(self) -> dict[str, Any]:
         return self._prefixed(self._part.shared_state())

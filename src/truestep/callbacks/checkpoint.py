@@ -24,7 +24,7 @@ from truestep.callbacks.scores import FollowedScore
 from truestep.checkpoint.format import Reader, rank_part
 from truestep.checkpoint.frozen import FrozenWeights
 from truestep.checkpoint.lineage import require_same_run
-from truestep.checkpoint.own import without_repeats
+from truestep.checkpoint.rank_state import without_repeats
 from truestep.checkpoint.resume import held_steps, newest_common, on_every_rank, opened, reading
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.checkpoint.store import Store

@@ -28,15 +28,16 @@ COMMON = "state"
 
 
 class Damaged(CheckpointError):
-    """A file of a checkpoint is missing, cut or changed."""
+    """The error for a checkpoint with a file that is missing, truncated or changed."""
 
 
 def rank_part(rank: int) -> str:
+    """Return the name of a rank's files in a checkpoint, without their suffix."""
     return f"rank-{rank:05d}"
 
 
 def describe_file(path: Path) -> dict[str, Any]:
-    """Its entry in the manifest."""
+    """Return a file's entry in the manifest: its size in bytes and its SHA-256."""
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     return {"bytes": path.stat().st_size, "sha256": digest}
@@ -48,6 +49,7 @@ def _hash_manifest(manifest: Mapping[str, Any]) -> str:
 
 
 def write_manifest(folder: Storage, facts: Mapping[str, Any], files: Mapping[str, Any]) -> None:
+    """Write the manifest: the format, `facts` such as the step, `files`, and a checksum."""
     manifest = {"format": FORMAT, **facts, "files": dict(files)}
     manifest["sha256"] = _hash_manifest(manifest)
     with folder.writing(MANIFEST) as path:
@@ -55,6 +57,7 @@ def write_manifest(folder: Storage, facts: Mapping[str, Any], files: Mapping[str
 
 
 def read_manifest(folder: Storage) -> dict[str, Any]:
+    """Return a checkpoint's manifest. Raises `Damaged` if it is missing or has changed."""
     path = folder / MANIFEST
     try:
         with folder.reading(MANIFEST) as copy, copy.open("rb") as file:
@@ -72,10 +75,13 @@ def read_manifest(folder: Storage) -> dict[str, Any]:
 
 
 class Reader:
-    """The state in one checkpoint. Tensors are mapped, and read on use.
+    """A reader of the state in one checkpoint. Tensors are memory-mapped, and read on use.
 
-    A file on a disk is compared with the manifest by `verify`, which another rank may have called.
-    A file that is downloaded is always compared, and is downloaded once.
+    The checksum of a file on a disk is checked only by `verify`, so that the ranks can share that
+    work. A file in an object store is downloaded once, and always checked.
+
+    Attributes:
+        ranks: The number of ranks that saved the checkpoint.
     """
 
     def __init__(self, folder: Storage) -> None:
@@ -84,11 +90,12 @@ class Reader:
         self._opened: dict[str, Any] = {}
 
     def verify(self, names: Iterable[str] | None = None) -> None:
-        """Raise `Damaged` unless these files, or all, are as the manifest says."""
+        """Raise `Damaged` unless the named files, or all files, match the manifest."""
         for name in self.manifest["files"] if names is None else names:
             self._open(name, check=True)
 
     def read(self, rank: int = 0) -> dict[str, Any]:
+        """Return the trainer's state in the current format, with `rank`'s entries under "own"."""
         state = self._decode(COMMON)
         if f"{rank_part(rank)}.json" in self.manifest["files"]:
             state["own"] = self._decode(rank_part(rank))
@@ -100,11 +107,12 @@ class Reader:
 
     @functools.cached_property
     def only_rank(self) -> int | None:
-        """The rank whose own copy of the checkpoint this is, if it has no other's file."""
+        """The only rank whose files are here, as with `save_on="rank"`, or else None."""
         held = [r for r in range(self.ranks) if f"{rank_part(r)}.json" in self.manifest["files"]]
         return held[0] if len(held) == 1 else None
 
     def tensors(self, part: str) -> Any:
+        """Return the opened safetensors file of that name, given without its suffix."""
         return self._file(f"{part}.safetensors")
 
     def _file(self, name: str) -> Any:
@@ -132,10 +140,13 @@ class Reader:
 
 
 class SavedShards:
-    """A tensor whose parts are in the ranks' files. Indexing reads only those that it needs.
+    """A saved tensor whose shards are in the ranks' files. Indexing reads only those it needs.
 
     Args:
-        cuts: None for one by rows over all ranks.
+        key: The name of the shards in those files.
+        shape: The shape of the whole tensor.
+        cuts: How the tensor was sharded, as the fields of each `Cut`. None means by rows over all
+            ranks.
     """
 
     def __init__(self, reader: Reader, key: str, shape: list[int], cuts: Any) -> None:
@@ -164,6 +175,7 @@ class SavedShards:
         return self[box_of(0, self.shape, [])]
 
     def _part(self, rank: int) -> Tensor:
+        """Return the shard that `rank` held, from the local replica if this folder has one."""
         only = self._reader.only_rank
         if only is not None and first_holder(only, self._cuts) == rank:
             rank = only
@@ -171,8 +183,9 @@ class SavedShards:
 
 
 def _inside(part: Iterable[slice], outer: Box) -> Box:
+    """Return the slices `part` relative to the start of `outer`."""
     pairs = zip(part, outer, strict=True)
-    return tuple(slice(own.start - side.start, own.stop - side.start) for own, side in pairs)
+    return tuple(slice(cut.start - side.start, cut.stop - side.start) for cut, side in pairs)
 
 
 def _lengths(box: Box) -> list[int]:

@@ -14,12 +14,13 @@ from truestep.errors import CheckpointError
 
 
 class FrozenWeights:
-    """Takes weights that have never changed out of a state, and puts them back on resume.
+    """A filter that leaves unchanged frozen weights out of a state, and puts them back on resume.
 
-    A weight may change without a gradient, as a teacher's that follows its student does.
+    Values are compared, because a weight can change without a gradient, as a teacher's does when it
+    is an average of its student's.
 
     Args:
-        gather: Gives each rank's value.
+        gather: Takes this rank's value and returns every rank's.
     """
 
     def __init__(self, network: nn.Module, gather: Callable[[Any], list[Any]]) -> None:
@@ -29,7 +30,7 @@ class FrozenWeights:
         self._saved: set[Tensor] = set()
 
     def start(self) -> None:
-        """From now on, watch the weights that are frozen now."""
+        """Record a checksum of each weight that is frozen, to notice if it later changes."""
         frozen = (p for p in self._network.parameters() if not p.requires_grad)
         self._unchanged = {p: checksum(_bytes(p)) for p in frozen if p not in self._saved}
 
@@ -40,13 +41,16 @@ class FrozenWeights:
         return self._digests[parameter]
 
     def note_saved(self, state: dict[str, Any]) -> None:
-        """What an earlier checkpoint of this run holds is no longer what the user can load."""
+        """Keep saving the weights that `state`, an earlier checkpoint of this run, holds.
+
+        Training may have changed them, so the user's base weights can't replace them on resume.
+        """
         live = self._network.state_dict(keep_vars=True)
         saved = (live.get(key) for key in state["network"])
         self._saved.update(value for value in saved if isinstance(value, nn.Parameter))
 
     def leave_out(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Every rank must call it."""
+        """Return `state` with digests in place of its unchanged weights. Call it on every rank."""
         watched = list(self._unchanged)
         moved = [p.requires_grad or checksum(_bytes(p)) != self._unchanged[p] for p in watched]
         for parameter, *on_each_rank in zip(watched, *self._gather(moved), strict=True):
@@ -63,6 +67,7 @@ class FrozenWeights:
         return state | {"frozen": frozen}
 
     def put_back(self, state: dict[str, Any]) -> None:
+        """Fill the weights that `state` lacks from the network, after checking their digests."""
         live, frozen = self._network.state_dict(keep_vars=True), state.pop("frozen", {})
         for key, digest in frozen.items():
             if key not in live or self._digest(live[key]) != digest:
@@ -76,6 +81,6 @@ class FrozenWeights:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    """Those of this rank's part."""
+    """Return the bytes of this rank's shard of a tensor, as one flat uint8 tensor."""
     rows = list(map(bytes_of, plain_parts(tensor).values()))
     return rows[0] if len(rows) == 1 else torch.cat(rows)

@@ -1,4 +1,4 @@
-"""Telling whether a checkpoint that is not loaded is an earlier state of this very run."""
+"""Checking that a checkpoint which is not loaded is an earlier state of the current run."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,9 +11,10 @@ from truestep.errors import CheckpointError
 def require_same_run(
     state: Mapping[str, Any], network: nn.Module, history: Sequence[Mapping[str, Any]]
 ) -> None:
-    """Refuse the checkpoint of another run, which this one's saves would go on to prune.
+    """Raise `CheckpointError` if `state` is another run's, since this run's saves would prune it.
 
-    A run is known by the losses of its epochs. Before the first has ended, only by its network.
+    A run is recognised by the losses of its epochs in `history`. Before the first epoch has ended,
+    only the names and shapes of the network's parameters can be compared.
     """
     then = _losses(state["progress"]["history"])
     same_epochs = then == _losses(history[: len(then)])

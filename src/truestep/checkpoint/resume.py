@@ -1,4 +1,4 @@
-"""Opening a store on every rank, and agreeing on the checkpoint to go on from."""
+"""Opening a store on every rank, and agreeing on the checkpoint to resume from."""
 
 import contextlib
 import logging
@@ -17,11 +17,11 @@ from truestep.errors import CheckpointError
 logger = logging.getLogger("truestep")
 
 SHARING_SECONDS = 65.0
-"""How long one rank's folder may take to show to another. NFS caches for up to a minute."""
+"""How long a rank waits to see rank 0's folder. NFS caches an absence for up to a minute."""
 
 
-class Peers(Protocol):
-    """The ranks of a run, as the trainer shows them to any callback."""
+class RankGroup(Protocol):
+    """The members of `Trainer` that checkpoints need in order to coordinate the ranks."""
 
     rank: int
     world_size: int
@@ -29,8 +29,8 @@ class Peers(Protocol):
     def gather(self, value: Any) -> list[Any]: ...
 
 
-class Alone:
-    """The `Peers` of a process that reads by itself."""
+class SingleProcess:
+    """The `RankGroup` of a process that reads a checkpoint without other ranks."""
 
     rank, world_size = 0, 1
 
@@ -60,7 +60,10 @@ def on_every_rank(gather: Callable[[Any], list[Any]], work: Callable[[], Any]) -
 
 @contextlib.contextmanager
 def reading(place: object) -> Iterator[None]:
-    """A store that fails is an error, and no reason to think that a checkpoint is damaged."""
+    """Turn an `OSError` into a `CheckpointError` that names `place`.
+
+    The error is not `Damaged`: a store that fails says nothing about the checkpoint in it.
+    """
     try:
         yield
     except OSError as error:
@@ -68,8 +71,12 @@ def reading(place: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(store: Store, ranks: Peers, separate: bool) -> Iterator[None]:
-    """Hold the store, having tried that it can be written, and that all ranks see it."""
+def opened(store: Store, ranks: RankGroup, separate: bool) -> Iterator[None]:
+    """Lock the store, and check that it is writable and that all ranks see it.
+
+    Args:
+        separate: Whether each rank has a separate store. Otherwise rank 0 locks the shared one.
+    """
     keeps = separate or ranks.rank == 0
     probe = f"step-{ranks.gather(secrets.token_hex(8))[0]}"
 
@@ -98,6 +105,7 @@ def opened(store: Store, ranks: Peers, separate: bool) -> Iterator[None]:
 
 
 def _shows(store: Store, probe: str) -> bool:
+    """Wait until the folder that rank 0 has made is listed. Return False if it never is."""
     began, told = time.monotonic(), False
     while not any(name.endswith(probe) for name in store.storage.names()):
         waited = time.monotonic() - began
@@ -110,15 +118,15 @@ def _shows(store: Store, probe: str) -> bool:
     return True
 
 
-def held_steps(store: Store, ranks: Peers, separate: bool) -> list[list[int]]:
-    """The steps in each rank's store, or in the one that they share."""
+def held_steps(store: Store, ranks: RankGroup, separate: bool) -> list[list[int]]:
+    """Return a list of saved steps for each rank's store, or one list for a shared store."""
     steps = reading(store.storage)(store.steps)
     held = on_every_rank(ranks.gather, lambda: steps() if separate or ranks.rank == 0 else None)
     return held if separate else held[:1]
 
 
-def newest_common(store: Store, held: list[list[int]], ranks: Peers, separate: bool) -> Reader:
-    """The newest checkpoint that is whole for every rank."""
+def newest_common(store: Store, held: list[list[int]], ranks: RankGroup, separate: bool) -> Reader:
+    """Return the newest checkpoint that is intact for every rank, of the steps in `held`."""
     steps = sorted(set(held[0]).intersection(*held), reverse=True)
     if len(held) == 1:
         return first_whole(store, steps, ranks)
@@ -132,8 +140,8 @@ def newest_common(store: Store, held: list[list[int]], ranks: Peers, separate: b
     return reader
 
 
-def first_whole(store: Store, steps: Iterable[int], ranks: Peers) -> Reader:
-    """The first of these that is whole, in a store that the ranks share."""
+def first_whole(store: Store, steps: Iterable[int], ranks: RankGroup) -> Reader:
+    """Return the first intact checkpoint among `steps`, in a store that the ranks share."""
     reader, faults = _search(store, steps, ranks, separate=False)
     if reader is None:
         raise CheckpointError(
@@ -144,9 +152,12 @@ def first_whole(store: Store, steps: Iterable[int], ranks: Peers) -> Reader:
 
 
 def _search(
-    store: Store, steps: Iterable[int], ranks: Peers, separate: bool
+    store: Store, steps: Iterable[int], ranks: RankGroup, separate: bool
 ) -> tuple[Reader | None, list[str]]:
-    """The first whole one, and what is wrong with those before it, which it warns of."""
+    """Return the first intact checkpoint among `steps` or None, and the faults of those before.
+
+    If one is found, rank 0 warns of each fault.
+    """
     readers: list[Reader] = []
     faults: list[str] = []
 
@@ -171,8 +182,11 @@ def _search(
     return None, faults
 
 
-def _share(reader: Reader, ranks: Peers) -> list[str]:
-    """The files that this rank checks: its own shards, and in turn those of ranks that are gone."""
+def _share(reader: Reader, ranks: RankGroup) -> list[str]:
+    """Return the names of the files whose checksums this rank verifies.
+
+    Saved rank r's files go to rank r modulo the world size, and the common files to rank 0.
+    """
     checkers = {rank_part(rank): rank % ranks.world_size for rank in range(reader.ranks)}
     names = reader.manifest["files"]
     return [name for name in names if checkers.get(name.partition(".")[0], 0) == ranks.rank]

@@ -21,9 +21,9 @@ class _Part(NamedTuple):
 
 
 class Snapshot:
-    """A copy of the state on the host, in the parts that this rank writes.
+    """A copy in host memory of the parts of the trainer's state that this rank writes.
 
-    Its memory is used again by the next `take`, which then waits for a copy and nothing else.
+    The next `take` reuses the memory, so that training waits only for the copy itself.
     """
 
     def __init__(self) -> None:
@@ -31,16 +31,17 @@ class Snapshot:
         self._history = _EncodedHistory()
 
     def take(self, state: Mapping[str, Any], rank: int, with_common: bool) -> None:
-        common, own = Encoder(), Encoder()
+        """Copy this rank's entries and shards of `state`. `with_common` adds the shared ones."""
+        common, per_rank = Encoder(), Encoder()
         progress = state["progress"] | {"history": self._history.placeholder}
         common_tree = common.encode({**state, "progress": progress, "own": None}, "")
         self._history.update(state["progress"]["history"], common)
-        own_tree = own.encode(state["own"], "own")
+        rank_tree = per_rank.encode(state["own"], "own")
         parts = {COMMON: (common_tree, common.tensors)} if with_common else {}
-        if common.shards or own_tree is not None:
+        if common.shards or rank_tree is not None:
             left_out = () if with_common else common.repeated
             shards = {key: part for key, part in common.shards.items() if key not in left_out}
-            parts[rank_part(rank)] = own_tree, shards | own.tensors
+            parts[rank_part(rank)] = rank_tree, shards | per_rank.tensors
         spare = {name: part.tensors for name, part in self._parts.items()}
         self._parts = {
             name: _Part(tree, _copied(tensors, spare.get(name, {})))
@@ -48,7 +49,7 @@ class Snapshot:
         }
 
     def write(self, folder: Storage) -> dict[str, Any]:
-        """Store the parts. Returns their entries for the manifest."""
+        """Write the copy as files in `folder`, and return their entries for the manifest."""
         entries = {}
         for name, (tree, tensors) in self._parts.items():
             with folder.writing(f"{name}.json") as path:
@@ -62,12 +63,13 @@ class Snapshot:
         return entries
 
     def count_not_finite(self) -> int:
-        """How many of the tensors hold a NaN or an infinity."""
+        """Return how many of the copied tensors hold a NaN or an infinity."""
         tensors = (tensor for part in self._parts.values() for tensor in part.tensors.values())
         return sum(not _is_finite(tensor) for tensor in tensors)
 
 
 def _copied(tensors: dict[str, Tensor], spare: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return CPU copies of `tensors`, reusing each tensor in `spare` that fits."""
     copies = {}
     for key, tensor in tensors.items():
         copy = spare.pop(key, None)
@@ -78,14 +80,14 @@ def _copied(tensors: dict[str, Tensor], spare: dict[str, Tensor]) -> dict[str, T
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    # Floats of 8 bits have no reductions. `isfinite` would make a tensor as long as this one.
+    # 8-bit floats have no reductions. `aminmax` avoids the full-size mask of `isfinite`.
     if not tensor.is_floating_point() or not tensor.numel() or tensor.element_size() == 1:
         return True
     return bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 class _EncodedHistory:
-    """The epochs' summaries as JSON. A save encodes only the latest, however long the run."""
+    """A cache of the epochs' summaries as JSON, so that a save encodes only the newest ones."""
 
     def __init__(self) -> None:
         self.placeholder = secrets.token_hex(16)
@@ -98,7 +100,7 @@ class _EncodedHistory:
         del self._text[self._settled_bytes :]
         for index in range(len(self._settled), len(history)):
             text = _plain_json(history[index])
-            # The last one stays open to a callback. One with a tensor is never settled.
+            # A callback may still edit the last summary, and tensors must be collected each time.
             settles = text is not None and index == len(self._settled) < len(history) - 1
             text = text or json.dumps(encoder.encode(history[index], f"progress/history/{index}"))
             self._text += f"{', ' if index else ''}{text}".encode()
@@ -107,13 +109,13 @@ class _EncodedHistory:
                 self._settled_bytes = len(self._text)
 
     def put_into(self, text: str) -> list[Any]:
-        """The pieces of `text`, with the history in place of the placeholder."""
+        """Return `text` as pieces of bytes, with the history in place of the placeholder."""
         before, found, after = text.encode().partition(f'"{self.placeholder}"'.encode())
         return [before, b"[", self._text, b"]", after] if found else [before]
 
 
 def _plain_json(summary: Any) -> str | None:
-    """None, if it holds tensors."""
+    """Return an epoch's summary as JSON, or None if it holds tensors."""
     encoder = Encoder()
     tree = encoder.encode(summary, "progress/history")
     return None if encoder.tensors or encoder.shards else json.dumps(tree, allow_nan=False)

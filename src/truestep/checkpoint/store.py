@@ -1,4 +1,4 @@
-"""A folder of checkpoints, in which each is whole or absent at every moment."""
+"""A folder of checkpoints, each of which is either complete or absent at every moment."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ from truestep.errors import CheckpointError
 
 _STEP = re.compile(r"step-(\d{8,})")
 _SPARE = ".replaced-"
-"""Before a step's name: its second copy, while one takes the place of the other."""
+"""The prefix of a new checkpoint's name while it replaces another of the same step."""
 _OURS = re.compile(rf"({re.escape(_SPARE)})?step-.*")
 
 
@@ -31,13 +31,13 @@ class Store:
         return self.storage / _name(step)
 
     def steps(self) -> list[int]:
-        """Of the checkpoints here, good or not, newest first."""
+        """Return the steps of the checkpoints here, intact or not, newest first."""
         matches = map(_STEP.fullmatch, self.storage.folders())
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Take the folder for this process, and clear up after one that was killed."""
+        """Lock the folder for this process, and clean up what a killed process has left."""
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(self.storage.held())
@@ -47,12 +47,14 @@ class Store:
             yield
 
     def unwritable(self, error: OSError) -> CheckpointError:
+        """Return the error to raise when the folder can't be written."""
         return CheckpointError(
             f"Can't write checkpoints to {self.storage}: {cause(error)}. Mend that, or choose "
             "another folder."
         )
 
     def _recover(self) -> None:
+        """Delete unfinished checkpoints, and finish or undo a replacement that was interrupted."""
         self.clear_unfinished()
         folders = self.storage.folders()
         for spare in folders:
@@ -66,11 +68,15 @@ class Store:
         self.storage.clear_unfinished(_OURS)
 
     def begin(self, step: int) -> str:
-        """The name of the folder to write in. A checkpoint of that step stays until `commit`."""
+        """Start a checkpoint, and return the name of the subfolder in which to write its files.
+
+        An existing checkpoint of that step stays until `commit`.
+        """
         self._replacing = bool(self.folder(step).names()) or self.storage.is_link(_name(step))
         return self.storage.begin(_SPARE * self._replacing + _name(step))
 
     def commit(self, step: int) -> None:
+        """Finish the checkpoint that `begin` started, replacing any other of the same step."""
         name = _name(step)
         self.storage.commit(_SPARE * self._replacing + name)
         self._not_finite.pop(step, None)
@@ -79,18 +85,22 @@ class Store:
             self.storage.rename(_SPARE + name, name)
 
     def prune(self, newest: int, keep: int, spared: Collection[int]) -> list[int]:
-        """Remove each checkpoint that `keep` later ones, up to `newest`, can stand in for.
+        """Remove each checkpoint that has at least `keep` later ones, up to the step `newest`.
 
-        One with more tensors that are not finite stands in for none. Returns the steps that stay
-        for that reason. A link stays too, and a checkpoint with a user's file in it.
+        A later checkpoint doesn't count if it has more non-finite tensors. The steps in `spared`
+        always stay, as do symbolic links and checkpoints that hold a user's file.
+
+        Returns:
+            The steps that stay only because later checkpoints have more non-finite tensors, or a
+            damaged manifest.
         """
         steps, held_back = [step for step in self.steps() if step <= newest], []
         for index in range(keep, len(steps)):
-            step, own = steps[index], self.count_not_finite(steps[index])
-            if step in spared or own is None:
+            step, bad = steps[index], self.count_not_finite(steps[index])
+            if step in spared or bad is None:
                 continue
             counts = map(self.count_not_finite, steps[:index])
-            as_good = (count for count in counts if count is not None and count <= own)
+            as_good = (count for count in counts if count is not None and count <= bad)
             if len(list(itertools.islice(as_good, keep))) < keep:
                 held_back.append(step)
             elif self._is_only_ours(step):
@@ -99,7 +109,7 @@ class Store:
         return held_back
 
     def count_not_finite(self, step: int) -> int | None:
-        """How many of its tensors hold a NaN or an infinity. None, if its manifest is damaged."""
+        """Return how many of a checkpoint's tensors are not finite. None if it is unreadable."""
         if step not in self._not_finite:
             try:
                 self._not_finite[step] = read_manifest(self.folder(step))["not_finite"]
@@ -108,12 +118,13 @@ class Store:
         return self._not_finite[step]
 
     def set_aside(self, step: int, why: str) -> None:
-        """Keep a checkpoint under a name that is never resumed from, counted or pruned."""
+        """Rename a checkpoint to `step-N.<why>`, which is never resumed from or pruned."""
         taken = self.storage.names()
         names = (f"{_name(step)}.{why}" + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
         self.storage.rename(_name(step), next(name for name in names if name not in taken))
 
     def _is_only_ours(self, step: int) -> bool:
+        """Return whether a checkpoint is no link, and has only the files in its manifest."""
         try:
             ours = {MANIFEST, *read_manifest(self.folder(step))["files"]}
         except CheckpointError:

@@ -1,4 +1,4 @@
-"""A tree of state as JSON and named tensors, and back. Nothing in it can name code to run."""
+"""Encoding nested state as JSON and named tensors, and decoding it. Decoding runs no saved code."""
 
 import base64
 import functools
@@ -33,7 +33,7 @@ _FROM_PARTS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] 
     "device": (torch.device, str, torch.device),
     "namespace": (SimpleNamespace, vars, lambda parts: SimpleNamespace(**parts)),
 }
-"""By kind: a type, how a value of it is taken apart, and how it is made again."""
+"""For each tag: a type, a function that makes plain values of it, and that function's inverse."""
 
 _COMPRESSED = {
     "csr": (torch.sparse_csr, Tensor.crow_indices, Tensor.col_indices),
@@ -44,12 +44,12 @@ _COMPRESSED = {
 
 
 class Encoder:
-    """Collects the tensors of the trees it encodes. Tied tensors are collected once.
+    """An encoder of nested state as JSON, which collects the tensors. Tied tensors are kept once.
 
     Attributes:
-        tensors: Whole tensors, by their path in the tree.
-        shards: This rank's part of each DTensor.
-        repeated: The keys of those parts that a lower rank holds too.
+        tensors: The unsharded tensors, by their path in the state.
+        shards: This rank's shard of each DTensor, by path.
+        repeated: The keys of the shards that a lower rank holds too.
     """
 
     def __init__(self) -> None:
@@ -59,6 +59,7 @@ class Encoder:
         self._keys: dict[Any, str] = {}
 
     def encode(self, value: Any, path: str) -> Any:
+        """Return `value` in JSON's types. `path` names it in tensors' keys and in errors."""
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, float) and not math.isfinite(value):
@@ -83,8 +84,8 @@ class Encoder:
             return {TAG: "dtype", "value": str(value).removeprefix("torch.")}
         if isinstance(value, PurePath):
             return str(value)
-        for name, (own_type, take_apart, _) in _FROM_PARTS.items():
-            if type(value) is own_type:
+        for name, (exact_type, take_apart, _) in _FROM_PARTS.items():
+            if type(value) is exact_type:
                 return {TAG: name, "of": self.encode(take_apart(value), path)}
         raise _refusal(path, f"a {type(value).__name__}")
 
@@ -140,6 +141,7 @@ class Encoder:
         return {TAG: "sparse parts", "of": self.encode(parts, path)} | facts
 
     def _collect(self, into: dict[str, Tensor], tensor: Tensor, key: str, identity: Any) -> str:
+        """Add a tensor under an unused key, and return the key. An equal `identity` shares one."""
         if identity in self._keys:
             return self._keys[identity]
         while key in self.tensors or key in self.shards:
@@ -168,7 +170,7 @@ def _refusal(path: str, what: str) -> CheckpointError:
 
 
 def _sparse(node: dict[str, Any], parts: list[Tensor]) -> Tensor:
-    """The indices are checked, since kernels trust them."""
+    """Build a sparse tensor from its saved parts. Kernels trust indices, so they are checked."""
     *indices, values = (part.clone() for part in parts)
     common = {"size": node["shape"], "check_invariants": True}
     if node["layout"] == "coo":
@@ -178,7 +180,12 @@ def _sparse(node: dict[str, Any], parts: list[Tensor]) -> Tensor:
 
 
 def decode(node: Any, tensor: Callable[[str], Tensor], shards: Callable[..., Any]) -> Any:
-    """The tree, with `tensor(key)` and `shards(key, shape, cuts)` in the places of its tensors."""
+    """Return the state that `Encoder.encode` turned into `node`.
+
+    Args:
+        tensor: Returns the saved tensor with a given key.
+        shards: Returns a sharded tensor, given its key, shape and cuts.
+    """
 
     def walk(node: Any) -> Any:
         if isinstance(node, list):

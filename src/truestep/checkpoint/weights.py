@@ -1,4 +1,4 @@
-"""A network's weights from a checkpoint, without a trainer."""
+"""Reading a network's weights from a checkpoint, without a trainer."""
 
 import contextlib
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from truestep._support import shards
 from truestep.checkpoint.format import MANIFEST, Damaged, Reader, read_manifest
-from truestep.checkpoint.resume import Alone, first_whole, reading
+from truestep.checkpoint.resume import SingleProcess, first_whole, reading
 from truestep.checkpoint.storage.base import Storage
 from truestep.checkpoint.storage.opening import Location, open_storage
 from truestep.checkpoint.store import Store
@@ -18,6 +18,7 @@ Options = Mapping[str, Any] | None
 
 
 def _find_store(folder: Storage) -> Store | None:
+    """Return the store in `folder`, in its "checkpoints", or in rank 0's subfolder of either."""
     places = (folder, folder / "checkpoints")
     stores = (Store(each) for place in places for each in (place, place / "rank-00000"))
     return next((store for store in stores if store.steps()), None)
@@ -29,7 +30,7 @@ def holds_checkpoint(folder: Storage) -> bool:
 
 
 def read_state(folder: Storage, best: bool = False) -> dict[str, Any]:
-    """The state in a checkpoint, or in the newest or best good one of a folder."""
+    """Return the trainer's state in a checkpoint, or in a folder's newest or best intact one."""
     with reading(folder):
         store = _find_store(folder)
         if store is None:
@@ -38,7 +39,7 @@ def read_state(folder: Storage, best: bool = False) -> dict[str, Any]:
             reader = Reader(folder)
             reader.verify()
             return reader.read()
-        reader = first_whole(store, store.steps(), Alone())
+        reader = first_whole(store, store.steps(), SingleProcess())
         if best:
             if not reader.manifest["best"]:
                 raise CheckpointError(
@@ -46,12 +47,15 @@ def read_state(folder: Storage, best: bool = False) -> dict[str, Any]:
                 )
             steps = [entry["step"] for entry in reader.manifest["best"]["ranking"]]
             if steps[0] != reader.manifest["step"]:
-                reader = first_whole(store, steps, Alone())
+                reader = first_whole(store, steps, SingleProcess())
         return reader.read()
 
 
 def weights_in(state: Mapping[str, Any], folder: Storage, ema: bool) -> dict[str, Any]:
-    """Those that were saved in shards are `SavedShards`, which have read nothing yet."""
+    """Return the weights to evaluate with from a checkpoint's state, or their EMA.
+
+    Tensors that were saved in shards are returned as `SavedShards`, which read only on use.
+    """
     if ema and state["ema"] is None:
         raise CheckpointError(f"{folder} holds no EMA: the run had ema=False.")
     weights = state["network"] | state.get("evaluation_weights", {})
@@ -59,12 +63,22 @@ def weights_in(state: Mapping[str, Any], folder: Storage, ema: bool) -> dict[str
 
 
 def is_checkpoint(path: Location, *, storage_options: Options = None) -> bool:
-    """Whether this is a checkpoint, a folder of them, or a run folder that has one."""
+    """Return whether `path` is a checkpoint, a folder of them, or a run folder that has one.
+
+    Args:
+        path: A path, or an fsspec URL.
+        storage_options: Options for the URL's file system, such as its endpoint or credentials.
+    """
     return holds_checkpoint(open_storage(path, storage_options))
 
 
 def newest_step(path: Location, *, storage_options: Options = None) -> int | None:
-    """The step of the newest whole checkpoint in a folder of them, or in a run folder."""
+    """Return the step of the newest intact checkpoint in a folder, or None if there is none.
+
+    Args:
+        path: The path or fsspec URL of a folder of checkpoints, or of a run folder.
+        storage_options: Options for the URL's file system, such as its endpoint or credentials.
+    """
     folder = open_storage(path, storage_options)
     with reading(folder):
         if store := _find_store(folder):
@@ -76,25 +90,45 @@ def newest_step(path: Location, *, storage_options: Options = None) -> int | Non
 
 
 def has_ema(path: Location, *, storage_options: Options = None) -> bool:
+    """Return whether a checkpoint holds an EMA of the weights.
+
+    Args:
+        path: The path or fsspec URL of a checkpoint, or of a folder whose newest intact one is
+            meant.
+        storage_options: Options for the URL's file system, such as its endpoint or credentials.
+    """
     folder = open_storage(path, storage_options)
     with reading(folder):
         store = _find_store(folder)
         if store is None:
             return bool(read_manifest(folder)["ema"])
-        return bool(first_whole(store, store.steps(), Alone()).manifest["ema"])
+        return bool(first_whole(store, store.steps(), SingleProcess()).manifest["ema"])
 
 
 def frozen_names(path: Location, *, storage_options: Options = None) -> list[str]:
-    """The keys that a checkpoint saved with `trainable_only=True` has left out."""
+    """Return the `state_dict` keys that a checkpoint with `trainable_only=True` has left out.
+
+    Args:
+        path: The path or fsspec URL of a checkpoint, or of a folder whose newest intact one is
+            meant.
+        storage_options: Options for the URL's file system, such as its endpoint or credentials.
+    """
     return list(read_state(open_storage(path, storage_options)).get("frozen", ()))
 
 
 def read_weights(
     path: Location, *, ema: bool = False, best: bool = False, storage_options: Options = None
 ) -> dict[str, Tensor]:
-    """The network's `state_dict` in a checkpoint, or in the newest or best good one of a folder.
+    """Return the network's `state_dict` from a checkpoint, with whole tensors on the CPU.
 
     A checkpoint saved with `trainable_only=True` lacks the frozen weights.
+
+    Args:
+        path: The path or fsspec URL of a checkpoint, of a folder of them, or of a run folder. From
+            a folder, the newest intact checkpoint is read.
+        ema: Return the EMA of the weights.
+        best: Read the folder's checkpoint with the best score, rather than its newest.
+        storage_options: Options for the URL's file system, such as its endpoint or credentials.
     """
     folder = open_storage(path, storage_options)
     weights = weights_in(read_state(folder, best), folder, ema)

@@ -24,21 +24,23 @@ os.register_at_fork(after_in_child=_latest_writes.clear)
 
 
 def wait_for_earlier_write(store: Store) -> None:
-    """Ctrl-C can end a call of `train` while its last write goes on in the background."""
+    """Wait for a background write to this store that outlived its `train` call, after Ctrl-C."""
     if earlier := _latest_writes.get(str(store.storage)):
         wait([earlier])
 
 
 class Writer:
-    """Writes checkpoints on a thread, one at a time, so that there is one copy of the state.
+    """A background thread that writes checkpoints one at a time, from one copy of the state.
 
     Args:
-        gather: Gives each rank's value, and may be called from that thread.
-        separate: Whether each rank has a store of its own. Otherwise rank 0 keeps the one.
-        before_commit: Called on that thread of rank 0, when all but the manifest is stored.
+        gather: Takes this rank's value and returns every rank's. It is called from the thread.
+        separate: Whether each rank has a separate store. Otherwise rank 0 manages the shared one.
+        keep: How many of the latest checkpoints to keep. None keeps all.
+        before_commit: Called on rank 0's thread, when every file but the manifest is stored.
 
     Attributes:
-        has_failed: Whether the latest write has.
+        keeps_store: Whether this rank begins, commits and prunes checkpoints.
+        has_failed: Whether the latest write has failed.
     """
 
     def __init__(
@@ -62,7 +64,12 @@ class Writer:
     def start(
         self, state: Mapping[str, Any], facts: Mapping[str, Any], spared: Collection[int]
     ) -> None:
-        """Copy the state, and begin writing it as the checkpoint of `facts["step"]`."""
+        """Copy `state`, and begin writing it as the checkpoint of `facts["step"]`.
+
+        Args:
+            facts: The entries for the manifest.
+            spared: The steps whose checkpoints must not be pruned afterwards.
+        """
         self.wait()
         self._snapshot.take(state, self._rank, with_common=self.keeps_store)
         with DelayedInterrupt():
@@ -74,6 +81,7 @@ class Writer:
         return self._writing is not None and not self._writing.done()
 
     def wait(self) -> None:
+        """Wait for the write in progress, and raise its error if it fails."""
         if self._writing is not None:
             self._writing.result()
         self.check()
@@ -84,7 +92,7 @@ class Writer:
         self.wait()
 
     def check(self) -> None:
-        """Raise the error of a write that has failed."""
+        """Raise the error of a write that has failed, once, without waiting."""
         error, self._error = self._error, None
         if error is not None:
             raise error
@@ -93,10 +101,10 @@ class Writer:
         try:
             self._write(facts["step"], facts)
             self.has_failed = False
-            if self.keeps_store and self._keep:  # Only now that every rank's new one is safe.
+            if self.keeps_store and self._keep:  # Every rank has committed by this point.
                 self._prune(facts["step"], self._keep, spared)
         except BaseException as error:
-            with contextlib.suppress(OSError, CheckpointError):  # The next start does it too.
+            with contextlib.suppress(OSError, CheckpointError):  # The next start also cleans up.
                 self._store.clear_unfinished() if self.keeps_store else None
             self.has_failed, self._error = True, error
 
@@ -139,7 +147,7 @@ class Writer:
     def _prune(self, step: int, keep: int, spared: Collection[int]) -> None:
         try:
             held_back = self._store.prune(step, keep, spared)
-        except (OSError, CheckpointError) as error:  # The new one is safe, so training goes on.
+        except (OSError, CheckpointError) as error:  # The new checkpoint is safe, so go on.
             logger.warning("Can't remove an old checkpoint: %s.", cause(error))
             return
         if held_back and self._store.count_not_finite(step) and not self._has_held_back:

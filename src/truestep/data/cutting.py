@@ -1,4 +1,4 @@
-"""Cutting a step's batches, once they are loaded, into smaller ones."""
+"""Cutting a step's loaded batches into smaller ones."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ from truestep.devices.randomness import GeneratorStates, Seeds, preserved
 
 
 def size_of(batch: Any, samples: int) -> int:
-    """The bytes of its tensors. A batch without any counts one for each sample."""
+    """Return the bytes of a batch's tensors, but at least one for each of its `samples`."""
     sizes = [0]
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -28,10 +28,11 @@ def size_of(batch: Any, samples: int) -> int:
 
 
 def cut_step(step: StepBatches, most_bytes: float, device: torch.device, seed: int) -> StepBatches:
-    """The same samples, in batches of that size or of one sample. Raises `CannotSplit`.
+    """Return the step with its batches cut to about `most_bytes`, but at least one sample each.
 
-    Rows are taken where that is right, which keeps a batch's padding and mixing. Otherwise the
-    loader's collate function makes the pieces.
+    Where a batch has a row for each sample, its rows are sliced, which keeps its padding and mixup.
+    Otherwise the loader's collate function makes the pieces, seeded with `seed`. Raises
+    `CannotSplit` if neither works.
     """
     pool = step.pool
     Seeds("cut").apply(seed)
@@ -42,16 +43,18 @@ def cut_step(step: StepBatches, most_bytes: float, device: torch.device, seed: i
     ):
         pieces = spread(0, count, max(int(count * most_bytes / size_of(batch, count) + 1e-6), 1))
         if len(pieces) <= 1:
-            own, on_device = [source], [batch]
+            on_host, on_device = [source], [batch]
         elif _is_taken_by_rows(step, source, count, pool, start):
             on_device = [take_samples(batch, count, rows) for rows in pieces]
-            own = on_device if source is batch else [take_samples(source, count, r) for r in pieces]
+            on_host = (
+                on_device if source is batch else [take_samples(source, count, r) for r in pieces]
+            )
         else:
             assert pool is not None
-            own = [pool([start + row for row in rows]) for rows in pieces]
-            on_device = to_device(own, device)
+            on_host = [pool([start + row for row in rows]) for rows in pieces]
+            on_device = to_device(on_host, device)
         batches += on_device
-        loaded += own
+        loaded += on_host
         sizes += list(map(len, pieces)) or [count]
     if len(batches) == len(step.batches):
         return step
@@ -61,11 +64,14 @@ def cut_step(step: StepBatches, most_bytes: float, device: torch.device, seed: i
 
 
 def one_by_one(step: StepBatches) -> list[StepBatches]:
-    """A step for each of its batches."""
+    """Return a separate `StepBatches` for each batch of `step`."""
     steps: list[StepBatches] = []
     for batch, loaded, size in zip(step.batches, step.loaded, step.sizes, strict=True):
-        own = step.pool and functools.partial(_from_place, step.pool, sum(step.sizes[: len(steps)]))
-        steps.append(dataclasses.replace(step, batches=[batch], sizes=[size], last=False, pool=own))
+        start = sum(step.sizes[: len(steps)])
+        pool = step.pool and functools.partial(_from_place, step.pool, start)
+        steps.append(
+            dataclasses.replace(step, batches=[batch], sizes=[size], last=False, pool=pool)
+        )
         steps[-1].loaded, steps[-1].sizes_are_known = [loaded], step.sizes_are_known
     for final in steps[-1:]:
         final.last = step.last
@@ -73,10 +79,13 @@ def one_by_one(step: StepBatches) -> list[StepBatches]:
 
 
 class TrialBatches(NamedTuple):
-    """Some samples as a batch, and a batch with each of them twice. None if that can't be made.
+    """Two batches whose losses are compared, to learn how the loss depends on the batch size.
 
     Attributes:
-        drew: Whether a collate function drew random numbers for them.
+        single: A batch of some samples.
+        doubled: A batch with each of those samples twice, or None if that can't be made.
+        samples: The number of samples in `single`.
+        drew: Whether the collate function drew random numbers for the batches.
     """
 
     single: Any
@@ -86,9 +95,10 @@ class TrialBatches(NamedTuple):
 
 
 def trial_batches(step: StepBatches, *, halved: bool) -> TrialBatches:
-    """Of the step's largest batch, or of half of it, whose double takes no more memory than it.
+    """Return the `TrialBatches` made from the step's largest batch.
 
-    The second copy starts a sample later. So rows that the loss pairs up get other partners.
+    With `halved` they use half of its samples, so that the doubled batch needs no extra memory. The
+    second copy is rotated by one sample, so that a loss over pairs of rows sees new pairs.
     """
     count = max(step.sizes)
     place = list(step.sizes).index(count)
@@ -110,6 +120,7 @@ def trial_batches(step: StepBatches, *, halved: bool) -> TrialBatches:
 
 
 def _is_taken_by_rows(step: StepBatches, batch: Any, count: int, pool: Any, start: int) -> bool:
+    """Return whether to cut `batch` by slicing rows, rather than by collating samples again."""
     if pool is None or step.is_transformed or step.is_stacked:
         return True
     return _has_a_row_each(batch, count, pool, start)
@@ -120,7 +131,10 @@ def _from_place(pool: SamplePool, start: int, places: Sequence[int]) -> Any:
 
 
 def _has_a_row_each(batch: Any, count: int, pool: SamplePool, start: int) -> bool:
-    """Whether its first row looks like a batch of that sample. A time-major batch's doesn't."""
+    """Return whether the batch's first dimension counts samples, unlike a time-major batch's.
+
+    Its first row is compared with a batch that is collated from its first sample alone.
+    """
     try:
         taken, made = take_samples(batch, count, [0]), pool([start])
     except CannotSplit:

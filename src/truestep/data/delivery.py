@@ -1,4 +1,4 @@
-"""From the user's data to batches on the device."""
+"""Choosing the `BatchSource` for the user's data, and delivering its batches on the device."""
 
 import contextlib
 import dataclasses
@@ -21,6 +21,12 @@ from truestep.errors import InputError
 def open_source(
     option: str, data: Any, spec: ShardSpec, memory: DataMemory, is_sharded: bool
 ) -> BatchSource:
+    """Return the `BatchSource` that suits `data`.
+
+    Args:
+        option: The name of the argument that `data` was given as, for error messages.
+        is_sharded: Whether each rank's `data` is already that rank's share.
+    """
     if isinstance(data, torch.utils.data.Dataset) and not isinstance(data, IterableDataset):
         raise TypeError(
             f"{option} must be a DataLoader or an iterable of batches, got the dataset "
@@ -34,7 +40,7 @@ def open_source(
     sampler = getattr(batch_sampler, "sampler", getattr(data, "sampler", None))
     plain_loader = isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__
     if isinstance(sampler, DistributedSampler) and sampler.num_replicas == spec.ranks:
-        # PyTorch's own is replaced by an order without padding. Any other has made the shares.
+        # A plain DistributedSampler is replaced, to avoid its padding. Others do the sharding.
         is_sharded = not (
             plain_loader
             and type(sampler) is DistributedSampler
@@ -42,7 +48,7 @@ def open_source(
         )
     if is_sharded and spec.ranks > 1:
         spec = dataclasses.replace(
-            spec, rank=0, ranks=1, own_share_of=spec.rank, samples=_share(spec)
+            spec, rank=0, ranks=1, presharded_rank=spec.rank, samples=_share(spec)
         )
     if not plain_loader:
         return ReadyBatchesSource(data, spec, memory)
@@ -52,17 +58,20 @@ def open_source(
 
 
 def _share(spec: ShardSpec) -> int | None:
-    """This rank's part of a step's samples."""
+    """Return this rank's part of `samples_per_step`, or None if that option is not set."""
     if spec.samples is not None and spec.samples < spec.ranks:
         raise InputError(
             f"samples_per_step={spec.samples} is too few for {spec.ranks} ranks that each have "
-            "data of their own."
+            "different data."
         )
     return spec.samples and len(range(spec.rank, spec.samples, spec.ranks))
 
 
 def deliver(source: BatchSource, epoch: int, cursor: Cursor) -> Generator[StepBatches, None, None]:
-    """The rest of an epoch. After that, steps without batches, while other ranks finish theirs."""
+    """Yield the steps of an epoch from `cursor` on, with their batches on the device.
+
+    After the last it yields steps without batches for ever, while other ranks finish theirs.
+    """
     device = source.spec.device
     with contextlib.closing(source.steps(epoch, cursor)) as steps:
         for step in steps:

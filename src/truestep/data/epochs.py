@@ -1,4 +1,4 @@
-"""A sampler or a stream as a sequence of passes, and what a checkpoint holds of them."""
+"""Reading a sampler or a stream epoch by epoch, and what a checkpoint records about it."""
 
 import copy
 import dataclasses
@@ -15,70 +15,81 @@ from torch.utils.data import (
 )
 
 from truestep.data.fingerprints import is_milestone, quick_fingerprint
-from truestep.data.snapshot import Snapshot
-from truestep.data.states import States, keeps_own_place, pass_from, states_of
+from truestep.data.snapshot import DataSnapshot
+from truestep.data.states import States, is_stateful_stream, pass_from, states_of
 
-PYTORCHS_SAMPLERS = (
+STATELESS_SAMPLERS = (
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
-"""A pass changes nothing in these but a generator."""
+"""The samplers in which an epoch changes nothing but the state of a random generator."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Epochs:
-    """A sampler or a stream, as a sequence of passes.
+class EpochReader:
+    """A sampler or a stream of the user's, with the function that reads one epoch of it.
 
     Attributes:
-        read: Gives an epoch's items, having told the data which epoch it is.
-        loads_samples: False if a pass costs little, as a sampler's does.
-        fingerprinted: The part of an item that shows the order.
-        ignored: Something that the data holds, but that has no say in the order.
+        data: The sampler or stream.
+        read: Calls `set_epoch` on the data, and returns an iterator over that epoch's items.
+        loads_samples: True for a stream. False if reading is cheap, as a sampler's indices are.
+        is_presharded: Whether each rank has different data.
+        fingerprinted: Returns the part of an item from which the order's fingerprint is made.
+        ignored: An object inside `data` that has no effect on the order, such as a sampler's
+            dataset.
     """
 
     data: Any
     read: Callable[[int], Iterator[Any]]
     loads_samples: bool
-    is_own_share: bool
+    is_presharded: bool
     fingerprinted: Callable[[Any], Any] = lambda item: item
     ignored: Any = None
 
     def read_from(self, states: States, epoch: int) -> Iterator[Any]:
+        """Load `states` into the data, and yield the items of `epoch`."""
         return pass_from(self.data, states, functools.partial(self.read, epoch))
 
     def states(self) -> States:
+        """Return the current states of the data's generators and stateful streams."""
         return states_of(self.data, streams=self.loads_samples)
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.data, self._is_constant)
+    def snapshot(self) -> DataSnapshot:
+        return DataSnapshot(self.data, self._is_constant)
 
-    def snapshot_of_the_unsaved(self) -> Snapshot:
-        """Of what no `state_dict` answers for."""
-        return Snapshot(self.data, lambda part: self._is_constant(part) or keeps_own_place(part))
+    def snapshot_without_streams(self) -> DataSnapshot:
+        """Return a snapshot of the parts of the data that no stream's `state_dict` covers."""
+        return DataSnapshot(
+            self.data, lambda part: self._is_constant(part) or is_stateful_stream(part)
+        )
 
     def _is_constant(self, part: Any) -> bool:
-        return part is self.ignored or type(part) in PYTORCHS_SAMPLERS
+        return part is self.ignored or type(part) in STATELESS_SAMPLERS
 
-    def folded(self, fingerprint: int, place: int, item: Any) -> int:
+    def next_fingerprint(self, fingerprint: int, place: int, item: Any) -> int:
+        """Return the epoch's running fingerprint after the `item` at index `place`."""
         if not is_milestone(place, place + 1):
             return fingerprint
         return quick_fingerprint(self.fingerprinted(item), fingerprint)
 
 
 @dataclasses.dataclass
-class Record:
-    """What a checkpoint holds of the data. It is by epoch, so reading ahead does it no harm.
+class DataRecord:
+    """What a checkpoint holds about the data. It is kept by epoch, so prefetching can't spoil it.
 
     Attributes:
         first: The epoch in which training on this data began.
-        changing: The path of something in the data that a pass has changed, and no state holds.
-        states: As each epoch began. Only the first and the latest are kept.
-        fingerprints: Of the latest whole passes.
-        worker_states: As the latest epochs began, those of each persistent worker's stream.
-        divisions: Each epoch and place from which steps had another size, and that `Division`.
+        changing: The path of an attribute that reading an epoch changes, and that no saved state
+            covers. If there is one, a resume must read the earlier epochs again.
+        states: The data's states at the start of each epoch. Only the first and the latest are
+            kept.
+        fingerprints: The fingerprint of the order of each of the latest complete epochs.
+        worker_states: For the latest epochs, the states with which each persistent worker began.
+        divisions: For each change of the steps' size: the epoch, the sample index, and the fields
+            of the new `Division`.
     """
 
     first: int
@@ -89,26 +100,31 @@ class Record:
     divisions: list[list[Any]] = dataclasses.field(default_factory=list)
 
     def note_division(self, epoch: int, place: int, division: Sequence[Any]) -> None:
+        """Record that steps follow `division` from sample index `place` of `epoch` on."""
         self.divisions = [each for each in self.divisions if each[:2] < [epoch, place]]
         if not self.divisions or self.divisions[-1][2:] != list(division):
             self.divisions.append([epoch, place, *division])
 
-    def copy(self) -> "Record":
-        return Record(**{name: copy.copy(value) for name, value in vars(self).items()})
+    def copy(self) -> "DataRecord":
+        return DataRecord(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def forget_before(self, epoch: int) -> None:
+        """Drop the entries of the epochs before `epoch`, except those of the first."""
         tables: list[dict[int, Any]] = [self.states, self.fingerprints, self.worker_states]
         for table in tables:
             for old in [each for each in table if self.first != each < epoch]:
                 del table[old]
 
 
-def replay(epochs: Epochs, record: Record, numbers: Iterable[int]) -> bool:
-    """Read those epochs for nothing. Whether each was as before, where that is known."""
+def replay(reader: EpochReader, record: DataRecord, numbers: Iterable[int]) -> bool:
+    """Read the epochs `numbers` and discard their items, to advance the data's state.
+
+    Returns whether each epoch had the fingerprint that `record` holds for it, if it holds one.
+    """
     is_same = True
     for epoch in numbers:
         fingerprint = 0
-        for place, item in enumerate(epochs.read_from(record.states.get(epoch, {}), epoch)):
-            fingerprint = epochs.folded(fingerprint, place, item)
+        for place, item in enumerate(reader.read_from(record.states.get(epoch, {}), epoch)):
+            fingerprint = reader.next_fingerprint(fingerprint, place, item)
         is_same &= record.fingerprints.get(epoch, fingerprint) == fingerprint
     return is_same

@@ -1,4 +1,4 @@
-"""Making the batches of an indexed dataset, in a worker or in this process."""
+"""Loading the batches of a map-style dataset, in a dataloader worker or in this process."""
 
 import copy
 from collections.abc import Iterator
@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from truestep._support.generators import seed_generator
-from truestep.data.parts import epoch_takers, generators_in
-from truestep.data.source import ShardSpec, set_epoch_of
+from truestep.data.parts import generators_in, parts_with_set_epoch
+from truestep.data.source import ShardSpec, call_set_epoch
 from truestep.data.transforms import Draws, Transformed
 
 
 class BatchRequest(NamedTuple):
-    """The keys of one batch, with the place in the epoch from which their seeds follow."""
+    """The dataset keys of one batch, with its first sample's index in the epoch, for seeding."""
 
     epoch: int
     first_place: int
@@ -21,12 +21,17 @@ class BatchRequest(NamedTuple):
 
 
 class Fetcher(Dataset[Any]):
-    """Makes a batch with the random numbers that belong to its places.
+    """A dataset of batches: it loads and collates a `BatchRequest`, seeding each sample.
 
-    Workers get a copy of it. `dataset` is the loader's, or one behind its subsets and transform.
+    Each dataloader worker gets a copy of it.
+
+    Args:
+        dataset: The loader's dataset, without any `Subset` and `Transformed` around it.
 
     Attributes:
-        epoch: The one that the dataset was last told of. Persistent workers must do that anew.
+        users_dataset: The loader's dataset, as `get_worker_info()` shows it to the user's code.
+        epoch: The epoch last passed to the dataset's `set_epoch`. A persistent worker calls that
+            again when a request has another epoch.
     """
 
     def __init__(self, loader: DataLoader[Any], dataset: Any, spec: ShardSpec) -> None:
@@ -37,28 +42,32 @@ class Fetcher(Dataset[Any]):
         self._generators: list[Any] | None = None
 
     def begin(self, epoch: int) -> None:
+        """Start an epoch. The dataset's generators are searched for again at the next batch."""
         self.epoch, self._generators = epoch, None
 
     def __getitem__(self, request: BatchRequest) -> Any:
         if request.epoch != self.epoch and get_worker_info() is not None:
-            set_epoch_of(epoch_takers([self.users_dataset]), request.epoch, self._spec.seed)
+            call_set_epoch(
+                parts_with_set_epoch([self.users_dataset]), request.epoch, self._spec.seed
+            )
             self.begin(request.epoch)
         samples = self.samples_of(request)
         self._spec.seeds("collate", request.epoch).apply(request.first_place)
         return self._collate(samples if self._batched else samples[0])
 
     def samples_of(self, request: BatchRequest) -> Any:
+        """Return the request's samples, each loaded with the seeds of its index in the epoch."""
         if self._generators is None:
             self._generators = list(generators_in(self._dataset).values())
         seeds = self._spec.seeds("sample", request.epoch)
-        own = [
+        generators = [
             (generator, self._spec.seeds("generator", request.epoch, number))
             for number, generator in enumerate(self._generators)
         ]
 
         def seed(place: int) -> None:
             seeds.apply(place)
-            for generator, its_seeds in own:
+            for generator, its_seeds in generators:
                 seed_generator(generator, its_seeds[place])
 
         if self._batched and getattr(self._dataset, "__getitems__", None):
@@ -72,7 +81,10 @@ class Fetcher(Dataset[Any]):
 
 
 def _without_transform(outer: Any, inner: Any) -> Any:
-    """The wrappers around `inner`. Their transform runs on the device, and may hold its tensors."""
+    """Return a copy of the wrappers from `outer` down to `inner`, without their transform.
+
+    The transform may hold tensors on the device, which can't be sent to a worker.
+    """
     if outer is inner:
         return inner
     wrapper = copy.copy(outer)
@@ -87,7 +99,7 @@ def _untransformed(batch: Any, draws: Draws) -> Any:
 
 
 class PendingRequests:
-    """The sampler of the workers' loader, which may outlive an epoch."""
+    """The sampler of the workers' loader. Each epoch replaces `pending`, so workers can persist."""
 
     pending: Iterator[BatchRequest]
 

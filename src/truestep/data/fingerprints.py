@@ -1,4 +1,4 @@
-"""Digests by which two readings of the data are compared."""
+"""Hashes that show whether two readings of the data gave the same values."""
 
 import hashlib
 import itertools
@@ -17,7 +17,7 @@ SAMPLED = 32
 
 
 def fingerprint(value: Any) -> str:
-    """Of every byte of every tensor."""
+    """Return a hash of every byte of every tensor in `value`."""
     digest = hashlib.blake2b(digest_size=6)
     for tensor in tensors_in(value):
         digest.update(_bytes_of(tensor.to_dense()))
@@ -25,9 +25,9 @@ def fingerprint(value: Any) -> str:
 
 
 def quick_fingerprint(value: Any, start: int = 0) -> int:
-    """Of a few values from all over `value`, whatever its size. It goes on from `start`.
+    """Return a CRC of a bounded number of values from all over `value`, continuing from `start`.
 
-    Checkpoints hold these, so what it gives must never change.
+    Checkpoints hold these results, so the algorithm must never change.
     """
     for piece in itertools.islice(_pieces(value), SAMPLED**2):
         start = zlib.crc32(piece, start)
@@ -35,7 +35,10 @@ def quick_fingerprint(value: Any, start: int = 0) -> int:
 
 
 def is_milestone(start: int, end: int) -> bool:
-    """Whether to take a fingerprint between these places: at powers of two, and now and then."""
+    """Return whether a fingerprint is due between the indices `start` and `end`.
+
+    One is due at each power of two, and at each multiple of 4,096.
+    """
     return start.bit_length() != end.bit_length() or start >> 12 != end >> 12
 
 

@@ -1,4 +1,4 @@
-"""Batches from a `DataLoader` over a dataset that is indexed."""
+"""Batches from a `DataLoader` over a map-style dataset."""
 
 import collections
 import contextlib
@@ -13,20 +13,20 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from truestep.data import workers
-from truestep.data.epochs import Epochs
+from truestep.data.epochs import EpochReader
 from truestep.data.fetching import BatchRequest, Fetcher, PendingRequests
 from truestep.data.fingerprints import SAMPLED, fingerprint, quick_fingerprint
 from truestep.data.memory import DataMemory
 from truestep.data.order import Division, EpochOrder, SampleOrder
-from truestep.data.parts import epoch_takers
+from truestep.data.parts import parts_with_set_epoch
 from truestep.data.source import (
     BatchSource,
     Cursor,
     SamplePool,
     ShardSpec,
     StepBatches,
+    call_set_epoch,
     sample_pool,
-    set_epoch_of,
     with_last,
 )
 from truestep.data.transforms import Transformed
@@ -35,13 +35,16 @@ from truestep.errors import CheckpointError
 
 
 class IndexedSource(BatchSource):
-    """A loader's dataset, collate function and workers, read in an order that we draw."""
+    """The `BatchSource` for a map-style dataset, whose order follows from the trainer's seed.
+
+    It uses the loader's dataset, collate function and worker settings, but not its iterator.
+    """
 
     def __init__(self, loader: DataLoader[Any], spec: ShardSpec, memory: DataMemory) -> None:
         self._loader, self._order = loader, SampleOrder(loader, spec)
         super().__init__(self._order.sampler, spec, memory)
         self.shuffles, self.division = self._order.is_random, self._order.division
-        self.steady = self.division.batch_size is not None or not self._samplers_that_take_epochs()
+        self.steady = self.division.batch_size is not None or not self._samplers_with_set_epoch()
         self.dataset, self.batch_size = loader.dataset, self.division.batch_size
         self._drawn: tuple[int, EpochOrder] | None = None
         self._subsets: list[Subset[Any]] = []
@@ -63,24 +66,24 @@ class IndexedSource(BatchSource):
         self._workers: DataLoader[Any] | None = None
 
     def count_steps(self, epoch: int) -> int | None:
-        takers = self._samplers_that_take_epochs()
-        if not takers and not (self.spec.samples and self.batch_size is None):
+        parts = self._samplers_with_set_epoch()
+        if not parts and not (self.spec.samples and self.batch_size is None):
             return self._order.count_steps()
         before = self._orders().snapshot()  # Counting must leave no trace in the order.
         try:
-            set_epoch_of(takers, epoch, self.spec.seed)
+            call_set_epoch(parts, epoch, self.spec.seed)
             return self._order.count_steps()
         finally:
             before.restore()
 
-    def _samplers_that_take_epochs(self) -> list[Any]:
-        return epoch_takers(self._order.samplers, behind_wrappers=False)
+    def _samplers_with_set_epoch(self) -> list[Any]:
+        return parts_with_set_epoch(self._order.samplers, behind_wrappers=False)
 
     def _outer_parts(self) -> list[Any]:
         return [self._loader.dataset, *self._order.samplers]
 
-    def _orders(self) -> Epochs:
-        return self._epochs(
+    def _orders(self) -> EpochReader:
+        return self._epoch_reader(
             self._order.chunks,
             loads_samples=False,
             fingerprinted=self._some_rows,
@@ -88,7 +91,10 @@ class IndexedSource(BatchSource):
         )
 
     def _some_rows(self, chunk: Any) -> list[Any]:
-        """Behind any subsets, so that a split without a seed changes the fingerprint."""
+        """Return a chunk's length and some of its keys, as the basis of the order's fingerprint.
+
+        The keys are mapped through any subsets, so that an unseeded split changes the fingerprint.
+        """
         some = chunk[:: len(chunk) // SAMPLED + 1]
         some = some.tolist() if isinstance(some, Tensor) else some
         if self.division.batch_size is None:
@@ -96,12 +102,13 @@ class IndexedSource(BatchSource):
         return [len(chunk), *self._rows_of(some)]
 
     def _rows_of(self, keys: list[Any]) -> list[Any]:
+        """Return the keys in the underlying dataset for these keys of its subsets."""
         for subset in self._subsets:
             keys = [subset.indices[key] for key in keys]
         return keys
 
     def _draw(self, epoch: int, cursor: Cursor) -> EpochOrder:
-        """An epoch is drawn once, since a sampler may give another order when asked again."""
+        """Return an epoch's order. Training caches it, since a sampler may not repeat itself."""
         if self._drawn is not None and self._drawn[0] == epoch and self.spec.training:
             return self._drawn[1]
         order = self._memory.opened(self.ordered_by, epoch) if self.spec.training else None
@@ -116,7 +123,10 @@ class IndexedSource(BatchSource):
 
     @contextlib.contextmanager
     def orders_aside(self) -> Iterator[Callable[[int], EpochOrder]]:
-        """Gives a function that draws the orders of rising epochs, and disturbs no training."""
+        """Yield a function that returns an epoch's order, without disturbing training.
+
+        The function must be called with increasing epochs.
+        """
         orders = self._orders()
         with contextlib.ExitStack() as exits:
             coming: int | None = None
@@ -128,7 +138,7 @@ class IndexedSource(BatchSource):
                 if coming is None:
                     coming = exits.enter_context(self._memory.rewound(orders))
                     exits.callback(self._set_trainings_epoch)
-                for earlier in () if self._order.is_pytorchs else range(coming, epoch):
+                for earlier in () if self._order.is_stateless else range(coming, epoch):
                     collections.deque(orders.read(earlier), maxlen=0)
                 coming = epoch + 1
                 return EpochOrder(self._order, orders.read(epoch))
@@ -136,7 +146,7 @@ class IndexedSource(BatchSource):
             yield draw
 
     def divisions_in(self, epoch: int) -> list[tuple[int, Division]]:
-        """Each place in an epoch from which training gave its steps another size."""
+        """Return each `Division` used in an epoch, with the sample index at which it began."""
         record = self._memory.record
         changes = {0: self.division}
         for then, place, *division in record.divisions if record else ():
@@ -166,19 +176,19 @@ class IndexedSource(BatchSource):
         if self.spec.training and self._memory.record:
             self._memory.record.note_division(epoch, start, self.division)
         steps, steps_to_load = itertools.tee(order.steps(start, self.division))
-        places = (batch for step in steps_to_load for batch in self.spec.own(step))
+        places = (batch for step in steps_to_load for batch in self.spec.for_this_rank(step))
         batches = self._load(epoch, order, places)
         seeds, batched = self.spec.seeds("draws", epoch), self._loader.batch_sampler is not None
         try:
             for step, last in with_last(steps):
-                own = self.spec.own(step)
+                local = self.spec.for_this_rank(step)
                 yield StepBatches(
-                    [next(batches) for _ in own],
+                    [next(batches) for _ in local],
                     {"samples": step[-1].stop, "length": length, "order": mark},
                     last=last,
-                    seeds=[seeds[batch.start] for batch in own],
-                    sizes=list(map(len, own)) if batched else (),
-                    pool=self._pool(epoch, order, own) if batched else None,
+                    seeds=[seeds[batch.start] for batch in local],
+                    sizes=list(map(len, local)) if batched else (),
+                    pool=self._pool(epoch, order, local) if batched else None,
                     is_stacked=self._loader.collate_fn is default_collate,
                     is_cut=order.cuts_batches(step, self.division),
                 )
@@ -186,9 +196,11 @@ class IndexedSource(BatchSource):
             if not self._loader.persistent_workers:
                 self._workers = None
 
-    def _pool(self, epoch: int, order: EpochOrder, own: Sequence[range]) -> SamplePool:
+    def _pool(self, epoch: int, order: EpochOrder, local: Sequence[range]) -> SamplePool:
+        """Return the `SamplePool` of this rank's batches in a step."""
+
         def load(number: int) -> Any:
-            place = list(itertools.chain(*own))[number]
+            place = list(itertools.chain(*local))[number]
             (request,) = self._requests_for(epoch, order, [range(place, place + 1)])
             (sample,) = self._fetcher.samples_of(request)
             return sample
@@ -200,6 +212,7 @@ class IndexedSource(BatchSource):
         self._workers = None
 
     def _load(self, epoch: int, order: EpochOrder, places: Iterable[range]) -> Iterator[Any]:
+        """Return an iterator over the batches with the given ranges of indices in the epoch."""
         if self._table is not None and order.length is not None:
             return self._index(self._table, order, places)
         requests = self._requests_for(epoch, order, places)
@@ -225,7 +238,10 @@ class IndexedSource(BatchSource):
     def _index(
         self, table: TensorDataset, order: EpochOrder, places: Iterable[range]
     ) -> Iterator[Any]:
-        """One `index_select` a batch, in place of a lookup for each sample and a stack."""
+        """Yield a `TensorDataset`'s batches with one `index_select` for each tensor.
+
+        That is much faster than looking up each sample and stacking them.
+        """
         keys = order.keys
         rows = keys.numpy() if isinstance(keys, Tensor) else np.asarray(keys, dtype=np.int64)
         for subset in self._subsets:
@@ -234,8 +250,8 @@ class IndexedSource(BatchSource):
             rows = np.where(rows < 0, rows + len(table), rows)
         rows_on = functools.cache(torch.from_numpy(rows).to)
         for batch in places:
-            own = slice(batch.start, batch.stop)
-            yield [t.index_select(0, rows_on(t.device)[own]) for t in table.tensors]
+            span = slice(batch.start, batch.stop)
+            yield [t.index_select(0, rows_on(t.device)[span]) for t in table.tensors]
 
 
 def _is_plain_tensors(dataset: Any) -> bool:

@@ -1,4 +1,4 @@
-"""One reader's pass over an iterable dataset. The reader is a worker, or this process."""
+"""A lane: the samples that one dataloader worker, or this process, reads from a stream."""
 
 import copy
 import functools
@@ -8,23 +8,25 @@ from typing import Any, NamedTuple
 
 from truestep.data.fingerprints import is_milestone, quick_fingerprint
 from truestep.data.parts import is_plain
-from truestep.data.reading import Seeded
-from truestep.data.snapshot import Snapshot
+from truestep.data.reading import SeededIterator
+from truestep.data.snapshot import DataSnapshot
 from truestep.data.source import Cursor, ShardSpec
-from truestep.data.states import keeps_own_place
+from truestep.data.states import is_stateful_stream
 
 COMPARED = 4
-"""How many samples must follow a loaded state as they did at first, for it to be trusted."""
+"""How many samples after a loaded `state_dict` must match the first run's, for it to be trusted."""
 
 Read = Callable[[int], Iterator[Any]]
 
 
 class Chunk(NamedTuple):
-    """Consecutive samples, with the first one's place and the lane's cursor after the last.
+    """Consecutive samples from a lane.
 
     Attributes:
-        note_next: Reads on, if need be, to put into `after` the samples that come next.
-            Returns whether none does.
+        place: The first sample's index in the lane.
+        after: The lane's cursor after the last sample.
+        note_next: Reads ahead if need be, and adds a fingerprint of the next samples to `after`.
+            Returns whether the lane ends after this chunk.
     """
 
     samples: list[Any]
@@ -34,14 +36,15 @@ class Chunk(NamedTuple):
 
 
 class Lane:
-    """Reads from a cursor on, with the random numbers of each place.
+    """One worker's reader of an iterable dataset, which starts at a cursor and seeds each sample.
 
-    A cursor has "samples", how many were read, and "order", the place and fingerprint of one of
-    them. For a dataset with a `state_dict` it has that as "state", and as "next" the number and
-    fingerprint of the samples that came next.
+    A cursor has "samples", the number read, and "order", the index and fingerprint of one of them.
+    For a dataset with a `state_dict` it also has that as "state", and as "next" the number and
+    fingerprint of the samples that followed.
 
     Attributes:
-        has_other_order: Whether the samples before the cursor were not those of the first time.
+        has_other_order: Whether the samples that were skipped to reach the cursor differed from
+            those read before the resume.
     """
 
     def __init__(
@@ -49,26 +52,36 @@ class Lane:
     ) -> None:
         self._dataset, self._spec, self._start = dataset, spec, start
         self._epoch, self._worker = epoch, worker
-        self._has_state = spec.training and keeps_own_place(dataset)
+        self._has_state = spec.training and is_stateful_stream(dataset)
         self.has_other_order = False
 
     def chunks(
         self, count: int, drop_last: bool, enter: Callable[[Read], Iterator[Any]]
     ) -> Iterator[Chunk]:
-        """`count` samples at a time. `enter(read)` readies the dataset, and gives `read(epoch)`."""
+        """Return an iterator over the lane's samples, in chunks of `count`.
+
+        Args:
+            enter: Called with a function `read(epoch)`. It brings the dataset to the start of this
+                epoch, and returns `read`'s samples for it.
+        """
         if not self._has_state:
             return self._cut(self._skip(enter(self._whole)), count, drop_last)
         samples = enter(lambda epoch: self._rest() if epoch == self._epoch else self._whole(epoch))
         return _with_next(self._cut(samples, count, drop_last=False), count if drop_last else 0)
 
     def _whole(self, epoch: int, start: int = 0) -> Iterator[Any]:
-        return Seeded(self._dataset, self._spec.seeds("sample", epoch, self._worker), start)
+        """Return an iterator over the dataset, whose first sample is seeded as index `start`."""
+        return SeededIterator(self._dataset, self._spec.seeds("sample", epoch, self._worker), start)
 
     def _rest(self) -> Iterator[Any]:
-        """Through the state if that is whole. It isn't where it leaves out a shuffle's buffer."""
+        """Return the samples after the cursor, by loading its `state_dict` if that works.
+
+        If other samples follow than at first, as when the state omits a shuffle buffer, the samples
+        before the cursor are read again and skipped.
+        """
         start = self._start
         if "state" in start:
-            before = Snapshot(self._dataset)
+            before = DataSnapshot(self._dataset)
             self._dataset.load_state_dict(copy.deepcopy(start["state"]))
             samples = self._whole(self._epoch, start["samples"])
             if "next" not in start:
@@ -80,6 +93,7 @@ class Lane:
         return self._skip(self._whole(self._epoch))
 
     def _skip(self, samples: Iterator[Any]) -> Iterator[Any]:
+        """Advance `samples` to the cursor, checking that they are the same as before the resume."""
         known, fingerprint = self._start.get("order") or (None, None)
         passed = 0
         for sample in itertools.islice(samples, self._start["samples"]):
@@ -107,7 +121,10 @@ class Lane:
 
 
 def _with_next(chunks: Iterator[Chunk], least: int) -> Iterator[Chunk]:
-    """Those of at least that size. What follows each is read early only if it is asked for."""
+    """Yield the chunks while they have at least `least` samples, each with its `note_next` set.
+
+    The following chunk is read early only if `note_next` is called.
+    """
     ahead: list[Chunk | Exception | None] = []
 
     def note_next(after: Cursor) -> bool:
@@ -130,4 +147,5 @@ def _with_next(chunks: Iterator[Chunk], least: int) -> Iterator[Chunk]:
 
 
 def _described(samples: list[Any]) -> list[int]:
+    """Return the number and fingerprint of the first few samples, for a cursor's "next"."""
     return [len(samples[:COMPARED]), quick_fingerprint(samples[:COMPARED])]

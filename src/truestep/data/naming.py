@@ -1,4 +1,4 @@
-"""What a dataset calls its samples."""
+"""The keys and names by which samples are shown to the user."""
 
 import os
 from typing import Any
@@ -11,7 +11,7 @@ from truestep.data.transforms import Transformed
 
 
 def plain_keys(keys: list[Any]) -> list[Any]:
-    """A sampler's keys as Python values. A list among them is a whole batch's."""
+    """Return a sampler's keys, or its batches of keys, as a flat list of Python values."""
     plain: list[Any] = []
     for key in keys:
         key = key.tolist() if isinstance(key, Tensor | np.ndarray | np.generic) else key
@@ -20,7 +20,10 @@ def plain_keys(keys: list[Any]) -> list[Any]:
 
 
 def name_of(dataset: Any, key: Any) -> str | None:
-    """What `sample_name(key)` gives, or the path in a folder of torchvision's. Loads no sample."""
+    """Return a sample's name without loading it, or None if the dataset has no names.
+
+    The name is `dataset.sample_name(key)`, or the file's path in a torchvision `DatasetFolder`.
+    """
     if callable(getattr(dataset, "sample_name", None)):
         name = dataset.sample_name(key)
         return None if name is None else str(name)

@@ -18,21 +18,24 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from truestep.data.epochs import PYTORCHS_SAMPLERS
+from truestep.data.epochs import STATELESS_SAMPLERS
 from truestep.data.source import ShardSpec, spread, steps_in
 from truestep.devices.randomness import Seeds, preserved
 
 CHUNK = 1024
-"""How many items are asked at a time of a sampler without a length, which may be endless."""
+"""How many items to take at a time from a sampler without a length, which may be endless."""
 
 
 class Division(NamedTuple):
-    """How an epoch's order is cut into steps.
+    """The rule by which an epoch's samples are divided into steps and batches.
 
     Attributes:
-        batch_size: None for a batch sampler of the user's, which makes batches of any size.
-        batches: How many a full step has, over all ranks. With `samples`, a multiple of this.
-        samples: How many a full step has, if the user has said so.
+        batch_size: The loader's batch size. None for a custom batch sampler, whose batches have any
+            size.
+        batches: How many batches a full step has, over all ranks. With `samples`, it has a multiple
+            of this number.
+        drop_last: Whether to drop a last step that is not full.
+        samples: The option `samples_per_step`, if it is set.
     """
 
     batch_size: int | None
@@ -42,12 +45,12 @@ class Division(NamedTuple):
 
     @property
     def step_size(self) -> int | None:
-        """The samples of a full step, unless a batch sampler decides that."""
+        """The number of samples in a full step, or None if a batch sampler decides that."""
         return self.samples or (self.batch_size and self.batch_size * self.batches)
 
 
 class SampleOrder:
-    """Draws each epoch's order from a loader's sampler."""
+    """A wrapper of a loader's sampler, which draws each epoch's order from the trainer's seed."""
 
     def __init__(self, loader: DataLoader[Any], spec: ShardSpec) -> None:
         self.spec, self._dataset = spec, loader.dataset
@@ -69,12 +72,12 @@ class SampleOrder:
         )
 
     @property
-    def is_pytorchs(self) -> bool:
-        """Whether the sampler is known to remember nothing from one epoch to the next."""
-        return type(self.sampler) in PYTORCHS_SAMPLERS
+    def is_stateless(self) -> bool:
+        """Whether the sampler is known to keep no state from one epoch to the next."""
+        return type(self.sampler) in STATELESS_SAMPLERS
 
     def _length(self) -> int:
-        """Of the sampler: in samples, or for a batch sampler in batches."""
+        """Return the sampler's length: in samples, or for a batch sampler in batches."""
         if self._shuffles is not None:
             return len(getattr(self.sampler, "data_source", self._dataset))  # type: ignore[arg-type]
         return len(self.sampler)
@@ -89,7 +92,7 @@ class SampleOrder:
         return steps_in(self._length(), self.division.step_size or batches, drop_last)
 
     def chunks(self, epoch: int) -> Iterator[Any]:
-        """What the sampler gives: all at once, or if it has no length, a part at a time."""
+        """Return an iterator over chunks of an epoch's keys. A sampler with a length gives one."""
         seeds = self.spec.seeds("order", epoch)
         if self._shuffles is None:
             return self._ask_sampler(seeds, None if self.is_sized else CHUNK)
@@ -115,11 +118,11 @@ class SampleOrder:
 
 
 class EpochOrder:
-    """The keys of an epoch's samples. A sample's place is its position among them.
+    """The dataset keys of an epoch's samples, in order. A sample's "place" is its index here.
 
     Attributes:
-        length: How many there are, or None for a sampler without a length.
-        first_chunk: What the sampler gave first.
+        length: The number of samples, or None for a sampler without a length.
+        first_chunk: The first chunk of keys that the sampler gave.
     """
 
     def __init__(self, order: SampleOrder, chunks: Iterator[Any]) -> None:
@@ -153,7 +156,7 @@ class EpochOrder:
         return keys.tolist() if isinstance(keys, Tensor) else keys
 
     def steps(self, start: int, division: Division) -> Iterator[Sequence[range]]:
-        """For each step from that place on, the places of all its batches."""
+        """Yield each step from sample index `start` on, as a range of indices for each batch."""
         while True:
             batches, full = self._step(start, division)
             if not full and self._read_more():
@@ -164,7 +167,7 @@ class EpochOrder:
             start = batches[-1].stop
 
     def cuts_batches(self, step: Sequence[range], division: Division) -> bool:
-        """Whether `samples_per_step` has made some batch of a step smaller than the loader's."""
+        """Return whether `samples_per_step` made a batch of `step` smaller than the loader's."""
         if not division.samples:
             return False
         if division.batch_size is None:
@@ -174,7 +177,10 @@ class EpochOrder:
         return is_full and len(step[-1]) < division.batch_size
 
     def places_of_step(self, number: int, start: int, division: Division) -> range:
-        """Those of the step after `number` others from that place. Empty after the last."""
+        """Return the sample indices of step `number`, counted from 0 at sample index `start`.
+
+        The range is empty if the epoch ends before that step.
+        """
         size, per_step = division.step_size, division.batches
         if size is not None:
             start += number * size
@@ -188,7 +194,7 @@ class EpochOrder:
         return range(start, batches[-1].stop if batches else start)
 
     def count_steps(self, start: int, end: int | None, division: Division) -> int:
-        """Between those places, or from the first to the epoch's end."""
+        """Return the number of steps from sample index `start` to `end`, or to the epoch's end."""
         self._read_until(math.inf if end is None else end)
         end = len(self.keys) if end is None else end
         if division.step_size is not None:
@@ -201,6 +207,7 @@ class EpochOrder:
             pass
 
     def _step(self, start: int, division: Division) -> tuple[list[range], bool]:
+        """Return the batches of the step at `start`, and whether the keys read so far fill it."""
         size, per_step, _, samples = division
         end, known = start + (division.step_size or 0), self.length or len(self.keys)
         if size is not None:
@@ -219,7 +226,10 @@ class EpochOrder:
 
 
 def _drawn_as_tensor(sampler: Any) -> Any:
-    """What PyTorch's samplers with replacement give, without a Python object for each index."""
+    """Return the indices of a weighted or with-replacement sampler of PyTorch's as one tensor.
+
+    That avoids a Python object for each index. Any other sampler gives None.
+    """
     if type(sampler) is WeightedRandomSampler:
         return torch.multinomial(
             sampler.weights, sampler.num_samples, sampler.replacement, generator=sampler.generator
@@ -234,7 +244,7 @@ def _drawn_as_tensor(sampler: Any) -> Any:
 
 
 def _shuffles(sampler: Any, ranks: int) -> bool | None:
-    """Whether a sampler that gives each sample once shuffles them. None for any other."""
+    """Return whether a sampler shuffles, if it is known to give each sample once, or else None."""
     kind = type(sampler)
     if kind is DistributedSampler and sampler.num_replicas == ranks:
         return sampler.shuffle  # Its shares are padded with duplicates; ours are not.

@@ -1,4 +1,4 @@
-"""What the user's data is made of: wrapped loaders, datasets, samplers and their generators."""
+"""Finding the objects inside the user's data: loaders, datasets, samplers and their generators."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,20 +18,20 @@ SCALARS = (bool, int, float, str, bytes, type(None), np.generic)
 
 MOST_PARTS = 20_000
 SHORT = 64
-"""A longer container is taken to hold records, and is looked into only if it holds datasets."""
+"""A longer container is assumed to hold samples, and is searched only if it holds datasets."""
 
 
 def parts_of(
     data: Any, enter: Callable[[Any], bool] = lambda part: True, *, buckets: bool = False
 ) -> Iterator[tuple[str, Any]]:
-    """`data` and what it holds, outermost first, each with a path such as ".loader.sampler".
+    """Yield `data` and the objects inside it, outermost first, with paths like ".loader.sampler".
 
-    It yields containers, arrays, generators, iterators, and objects that are data or belong to
-    their holder's package. So it doesn't stray into a network or a client of some service.
+    It yields containers, arrays, generators, iterators, and objects that are data or come from the
+    same package as their holder. So it doesn't search a network or a service's client.
 
     Args:
-        enter: Whether to look into a part.
-        buckets: Look into long containers of lists and arrays too.
+        enter: Returns whether to search inside a given part.
+        buckets: Also search long containers of lists and arrays, such as a bucketing sampler's.
     """
     queue, seen = deque([("", data, data)]), {id(data)}
     while queue:
@@ -48,7 +48,7 @@ def parts_of(
 
 
 def has_attributes(value: Any, holder: Any) -> bool:
-    """Whether `value` is an object whose attributes are looked into."""
+    """Return whether `parts_of` searches the attributes of `value`, which `holder` refers to."""
     if not hasattr(value, "__dict__") or isinstance(value, Tensor | np.ndarray | type):
         return False
     if is_generator(value):
@@ -82,33 +82,41 @@ def _items(part: Any, holder: Any, buckets: bool) -> Iterable[tuple[Any, Any]]:
     return part.items() if isinstance(part, dict) else enumerate(part)
 
 
-def takes_epoch(part: Any) -> bool:
+def has_set_epoch(part: Any) -> bool:
     return callable(getattr(part, "set_epoch", None))
 
 
-def epoch_takers(outer: Iterable[Any], *, behind_wrappers: bool = True) -> list[Any]:
-    """The outermost parts with a `set_epoch`. Passing it on to what they hold is their job."""
+def parts_with_set_epoch(outer: Iterable[Any], *, behind_wrappers: bool = True) -> list[Any]:
+    """Return the outermost objects in `outer` that have a `set_epoch` method.
+
+    Each of them must pass the call on to the objects inside it. Without `behind_wrappers`, only the
+    items of `outer` themselves are considered.
+    """
 
     def enter(part: Any) -> bool:
-        return behind_wrappers and not takes_epoch(part)
+        return behind_wrappers and not has_set_epoch(part)
 
     parts = (part for each in outer for _, part in parts_of(each, enter))
-    return list({id(part): part for part in parts if takes_epoch(part)}.values())
+    return list({id(part): part for part in parts if has_set_epoch(part)}.values())
 
 
 def generators_in(data: Any) -> dict[str, Any]:
+    """Return the random generators inside `data` whose state can be saved, by path."""
     return {path: part for path, part in parts_of(data) if is_restorable_generator(part)}
 
 
 def has_state_dict(part: Any) -> bool:
-    """That of torchdata's loader doesn't count: it leaves out its workers' random numbers."""
+    """Return whether `part` has `state_dict` and `load_state_dict`.
+
+    torchdata's `StatefulDataLoader` doesn't count: its state omits the workers' generators.
+    """
     save, load = (getattr(part, name, None) for name in ("state_dict", "load_state_dict"))
     is_torchdatas = str(getattr(save, "__module__", "")).startswith("torchdata.stateful_dataloader")
     return callable(save) and callable(load) and not is_torchdatas
 
 
 def is_plain(state: Any) -> bool:
-    """Whether a checkpoint can hold it."""
+    """Return whether `state` has only tensors, arrays and scalars, which a checkpoint can hold."""
     return all(
         isinstance(leaf, (*SCALARS, Tensor))
         or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc")

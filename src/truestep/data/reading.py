@@ -1,4 +1,4 @@
-"""What the sources that can only be read in order share.
+"""The code shared by the sources that can only be read in order.
 
 Every rank reads the whole stream, and keeps its share.
 """
@@ -18,13 +18,13 @@ from truestep.devices.randomness import Seeds
 from truestep.errors import InputError
 
 KEPT_STEPS = 2
-"""The step that is running, and one that was read to see if that is the last."""
+"""How many steps a `StepReader` can rewind: the running step, and one that was read ahead."""
 
 
-class Seeded(Iterator[Any]):
-    """The items of `source`, each made with the random numbers of its place.
+class SeededIterator(Iterator[Any]):
+    """An iterator over `source` that seeds the global generators from each item's index.
 
-    It is no generator, since an error in `source` would end one for good.
+    It is not a Python generator, because an exception in `source` would end one for good.
     """
 
     def __init__(self, source: Iterable[Any], seeds: Seeds, start: int = 0) -> None:
@@ -39,24 +39,27 @@ class Seeded(Iterator[Any]):
         return item
 
 
-class Placed(NamedTuple):
-    """An item of a stream, with the number of samples before it and in it."""
+class StreamItem(NamedTuple):
+    """An item of a stream, with the number of samples before it (`start`) and in it (`size`)."""
 
     start: int
     size: int
     item: Any
 
 
-class Reading:
-    """Takes a stream a step at a time, and can go back over the steps that were read ahead.
+class StepReader:
+    """A reader that groups a stream's items into steps, and can rewind the steps it read ahead.
 
     Args:
+        size_of: Returns the number of samples in an item.
+        start: How many samples of the epoch lie before `items`.
         per_step: How many items a step has, or with `by_samples` how many samples.
+        passed: How many whole items of the epoch lie before `items`.
 
     Attributes:
         place: How many samples lie before the next step.
-        taken: How many whole items do.
-        has_failed: Whether the stream has raised.
+        taken: How many whole items lie before the next step.
+        has_failed: Whether the stream has raised an exception.
         has_cut: Whether the latest step ends inside an item.
     """
 
@@ -73,28 +76,28 @@ class Reading:
         self.place, self._read, self.has_failed, self.has_cut = start, passed, False, False
         self._items, self._size_of, self._per_step = items, size_of, per_step
         self._by_samples = by_samples
-        self._taken: deque[list[Placed]] = deque(maxlen=KEPT_STEPS)
-        self._waiting: deque[Placed] = deque()
+        self._taken: deque[list[StreamItem]] = deque(maxlen=KEPT_STEPS)
+        self._waiting: deque[StreamItem] = deque()
 
     @property
     def taken(self) -> int:
         return self._read - len(self._waiting)
 
-    def is_full(self, step: Sequence[Placed]) -> bool:
+    def is_full(self, step: Sequence[StreamItem]) -> bool:
         if self._by_samples:
             return bool(step) and step[-1].start + step[-1].size - step[0].start >= self._per_step
         return len(step) >= self._per_step
 
-    def take(self) -> list[Placed]:
-        """The next step's items: fewer at the end, and then none."""
+    def take(self) -> list[StreamItem]:
+        """Return the next step's items. The last step may have fewer, and later calls give none."""
         waiting, end = self._waiting, object()
         had_failed, self.has_failed = self.has_failed, True
         while not self.is_full(waiting) and (item := next(self._items, end)) is not end:
             start = waiting[-1].start + waiting[-1].size if waiting else self.place
-            waiting.append(Placed(start, self._size_of(item), item))
+            waiting.append(StreamItem(start, self._size_of(item), item))
             self._read += 1
         self.has_failed, self.has_cut = had_failed, False
-        step: list[Placed] = []
+        step: list[StreamItem] = []
         while waiting and not self.is_full(step):
             if (
                 self._by_samples
@@ -107,10 +110,11 @@ class Reading:
         return step
 
     def _cut_first(self, place: int) -> None:
+        """Split the first waiting batch in two at the sample index `place`."""
         start, size, batch = self._waiting[0]
         try:
             parts = [
-                Placed(start + rows.start, len(rows), take_samples(batch, size, rows))
+                StreamItem(start + rows.start, len(rows), take_samples(batch, size, rows))
                 for rows in (range(place - start, size), range(place - start))
             ]
         except CannotSplit:
@@ -123,7 +127,7 @@ class Reading:
         self.has_cut = True
 
     def go_back_to(self, place: int) -> bool:
-        """Whether that was possible."""
+        """Rewind to the step that starts at sample index `place`, and return whether it could."""
         if place != self.place and all(step[0].start != place for step in self._taken):
             return False
         while self.place != place:
@@ -133,10 +137,10 @@ class Reading:
 
 
 class StreamSource(BatchSource):
-    """A source of which each rank reads every step whole, and keeps its own batches."""
+    """A `BatchSource` in which each rank reads all batches of a step, and keeps its share."""
 
     def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
-        """Each step with the batches of all ranks. `last` says that no other is expected."""
+        """Yield each step with the batches of all ranks. `last` means that no more are expected."""
         raise NotImplementedError
 
     def _steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
@@ -144,18 +148,19 @@ class StreamSource(BatchSource):
         for whole, last in self._with_last(self._whole_steps(epoch, cursor)):
             yield dataclasses.replace(
                 whole,
-                batches=self.spec.own(whole.batches),
+                batches=self.spec.for_this_rank(whole.batches),
                 last=last,
                 fingerprint=fingerprint(whole.batches) if compare else None,
-                sizes=self.spec.own(whole.sizes) if whole.sizes_are_known else (),
+                sizes=self.spec.for_this_rank(whole.sizes) if whole.sizes_are_known else (),
             )
             compare = False
 
     def _with_last(self, steps: Iterator[StepBatches]) -> Iterator[tuple[StepBatches, bool]]:
-        """A stream in this process may depend on the network, as episodes of its policy do.
+        """Yield each step, and whether it is known to be the last.
 
-        So training reads past a step only where no other is expected. A stream without a length
-        is found to have ended when its next step is due.
+        A stream in this process may depend on the network, as a policy's episodes do. So training
+        reads ahead only where no further step is expected. A stream without a length is found to
+        have ended when its next step is due.
         """
         always = self.may_be_read_ahead or not self.spec.training
         step = next(steps, None)
@@ -168,10 +173,12 @@ class StreamSource(BatchSource):
                 following = next(steps, None)
             step = following
 
-    def _reading(self, epoch: int, place: int, step: int, begin: Callable[[], Reading]) -> Reading:
-        """The one that an earlier `train` has left near `place`, or else `begin()`.
+    def _reading(
+        self, epoch: int, place: int, step: int, begin: Callable[[], StepReader]
+    ) -> StepReader:
+        """Return the reader that an earlier `train` call left near `place`, or else `begin()`.
 
-        `step` is the size of a step, in any unit: a reading serves only steps of the same.
+        `step` is the size of a step, in any unit. A reader is reused only for the same size.
         """
         if not self.spec.training:
             return begin()

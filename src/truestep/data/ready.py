@@ -1,4 +1,4 @@
-"""Batches that come ready made: from a list, an iterator, or a loader of the user's own kind."""
+"""Ready-made batches, from a list, an iterator or a custom loader."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,13 +11,13 @@ from truestep._support.samples import CannotSplit, count_samples, take_samples
 from truestep.data.fingerprints import is_milestone, quick_fingerprint
 from truestep.data.memory import DataMemory
 from truestep.data.parts import parts_of
-from truestep.data.reading import Reading, Seeded, StreamSource
+from truestep.data.reading import SeededIterator, StepReader, StreamSource
 from truestep.data.source import Cursor, ShardSpec, StepBatches, steps_in
 from truestep.errors import CheckpointError
 
 
 class ReadyBatchesSource(StreamSource):
-    """Any iterable of batches. Resuming reads up to the cursor again.
+    """The `BatchSource` for any iterable of batches. A resume reads up to the cursor again.
 
     The cursor's "order" has the start, size and fingerprint of a batch that lies before it.
     """
@@ -41,7 +41,7 @@ class ReadyBatchesSource(StreamSource):
             return None
 
     def _count_samples(self) -> int | None:
-        """Only a list can be asked without being read."""
+        """Return the number of samples in a list or tuple, and None for any other iterable."""
         is_list = type(self._batches) in (list, tuple)
         return sum(map(count_samples, self._batches)) if is_list else None
 
@@ -51,9 +51,9 @@ class ReadyBatchesSource(StreamSource):
     def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
         size_of_step, by_samples = self.spec.samples_in_step(1), bool(self.spec.samples)
 
-        def begin() -> Reading:
+        def begin() -> StepReader:
             start, passed, batches = self._after(epoch, cursor)
-            return Reading(
+            return StepReader(
                 batches, count_samples, start, size_of_step, by_samples=by_samples, passed=passed
             )
 
@@ -76,19 +76,19 @@ class ReadyBatchesSource(StreamSource):
             yield StepBatches([each.item for each in step], after, is_last, is_cut=reading.has_cut)
 
     def _whole_pass(self, epoch: int, cursor: Cursor) -> Iterator[Any]:
-        epochs = self._epochs(self._begin_pass, loads_samples=True)
-        if isinstance(self._batches, Sequence | Iterator):  # It has no memory, or no second pass.
-            return epochs.read(epoch)
-        return self._read(epochs, epoch, cursor)
+        reader = self._epoch_reader(self._begin_pass, loads_samples=True)
+        if isinstance(self._batches, Sequence | Iterator):  # It is stateless, or read only once.
+            return reader.read(epoch)
+        return self._read(reader, epoch, cursor)
 
     def _begin_pass(self, epoch: int) -> Iterator[Any]:
         if isinstance(self._batches, Sequence):
             return iter(self._batches)
         self._end_workers()
-        return Seeded(self._batches, self.spec.seeds("batch", epoch))
+        return SeededIterator(self._batches, self.spec.seeds("batch", epoch))
 
     def _end_workers(self) -> None:
-        """Workers that stayed would miss `set_epoch`, and carry their generators into an epoch."""
+        """Stop any persistent workers, which would miss `set_epoch` and keep their random state."""
         if self.spec.training and not isinstance(self._batches, Sequence):
             for _, part in parts_of(self._batches):
                 if isinstance(part, DataLoader):
@@ -99,7 +99,7 @@ class ReadyBatchesSource(StreamSource):
         self._end_workers()
 
     def _after(self, epoch: int, cursor: Cursor) -> tuple[int, int, Iterator[Any]]:
-        """How many samples and whole batches lie before the cursor, and the batches after it."""
+        """Return the counts of samples and batches before the cursor, and the batches after it."""
         batches, order = self._whole_pass(epoch, cursor), cursor.get("order")
         left, passed, count = cursor.get("samples", 0), 0, 0
         while left and (batch := next(batches, None)) is not None:

@@ -1,4 +1,4 @@
-"""A shallow copy of the user's data, which shows what a pass has changed and can undo it."""
+"""A shallow copy of the user's data, which shows what reading has changed and can undo it."""
 
 import operator
 from collections import deque
@@ -18,15 +18,15 @@ MOST_ARRAY_BYTES = 2**26
 MOST_LIST_ITEMS = 2**25
 
 
-class Snapshot:
-    """The attributes, containers, small arrays and generators of `data`, at one moment.
+class DataSnapshot:
+    """A copy of the attributes, containers, small arrays and generator states inside `data`.
 
-    An indexed dataset is left out, since it has no say in the order. So are the parts that
-    `leave_out` picks.
+    A map-style dataset is left out, since it has no effect on the order. So are the parts for which
+    `leave_out` returns True.
 
     Attributes:
-        iterator: The path of an iterator that the data holds, if any. Nothing can tell whether
-            that has moved, or move it back.
+        iterator: The path of an iterator inside the data, if there is one. Its position can be
+            neither compared nor restored.
     """
 
     def __init__(self, data: Any, leave_out: Callable[[Any], bool] = lambda part: False) -> None:
@@ -56,7 +56,10 @@ class Snapshot:
                 self._copies.append((path, part, _contents(part)))
 
     def change(self, epoch: int | None = None) -> str | None:
-        """The path of something that has changed, other than a generator or a note of `epoch`."""
+        """Return the path of something that has changed since the snapshot, or None.
+
+        Generators don't count, nor does an attribute such as `self.epoch` that was set to `epoch`.
+        """
         for path, part, then in self._copies:
             if isinstance(then, dict):
                 now = _contents(part)
@@ -70,6 +73,7 @@ class Snapshot:
         return None
 
     def restore(self) -> None:
+        """Write the copied values back into the data, in place."""
         for generator, state in self._generators:
             set_generator_state(generator, state)
         for _, part, then in self._copies:
@@ -91,7 +95,7 @@ _ABSENT = object()
 
 
 def _is_plain_object(part: Any) -> bool:
-    """Whether all that it knows is in its attributes, unlike a file or a loader's iterator."""
+    """Return whether all of `part`'s state is in its attributes, unlike a file's or a loader's."""
     package = type(part).__module__.partition(".")[0]
     if isinstance(part, Iterator) and package in ("torch", "torchdata", "_io", "gzip"):
         return False
@@ -99,7 +103,7 @@ def _is_plain_object(part: Any) -> bool:
 
 
 def _as_array(part: Any) -> np.ndarray | None:
-    """An array that shares the memory of one which may hold an order or a position."""
+    """Return a NumPy view of an array or tensor that may hold an order or a position, or None."""
     if type(part) is Tensor and part.is_cpu and part.layout == torch.strided:
         return part.numpy() if part.dtype in (torch.int32, torch.int64, torch.bool) else None
     return part if type(part) is np.ndarray and part.flags.writeable else None

@@ -1,4 +1,4 @@
-"""What every source of batches gives the trainer, and how a step's samples are divided."""
+"""The interface between a source of batches and the trainer, and how a step is divided."""
 
 import copy
 import dataclasses
@@ -7,19 +7,19 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from truestep._support.samples import CannotSplit, count_samples
-from truestep.data.epochs import Epochs
+from truestep.data.epochs import EpochReader
 from truestep.data.memory import DataMemory
-from truestep.data.parts import epoch_takers
+from truestep.data.parts import parts_with_set_epoch
 from truestep.data.transforms import Transform
 from truestep.devices import HOST, Device
 from truestep.devices.randomness import RunSeed, Seeds, preserved
 
 Cursor = dict[str, Any]
-"""A place in an epoch, in plain values. Empty at its start."""
+"""A position in an epoch, as plain values. It is empty at the epoch's start."""
 
 
 SamplePool = Callable[[Sequence[int]], Any]
-"""Makes a batch of the samples at those places among a rank's own in a step."""
+"""A function that collates a new batch, from indices into this rank's samples of one step."""
 
 
 @dataclasses.dataclass
@@ -27,17 +27,20 @@ class StepBatches:
     """This rank's batches for one step.
 
     Attributes:
-        cursor: Where the epoch stands after this step.
-        last: Whether this rank's epoch is known to end with it.
+        cursor: The position in the epoch after this step.
+        last: Whether this rank's epoch is known to end with this step.
         seeds: For a `Transformed` dataset, the seed of each batch's first sample.
-        fingerprint: Of the whole step's data, where every rank reads all of it.
-        sizes: How many samples each batch has. The loader knows that where it drew them, and
-            otherwise they are counted in the batches.
-        pool: Where the loader can make other batches of the step's samples.
-        is_stacked: Whether the default collate function made them, with a row for each sample.
+        fingerprint: A hash of all ranks' batches, if each rank reads them all and they are to be
+            compared.
+        sizes: The number of samples in each batch. If the source doesn't give them, they are
+            counted from the batches, and `sizes_are_known` is False.
+        pool: Makes other batches from the step's samples, if the loader can do that.
+        is_transformed: Whether the transform of a `Transformed` dataset has been applied.
+        is_stacked: Whether the default collate function made the batches, with a row for each
+            sample.
         is_cut: Whether some batch is smaller than the user made it, or asked for.
-        complete_cursor: Adds to `cursor` what a resume needs and only reading on can show.
-            Returns whether the data has turned out to end with this step.
+        complete_cursor: Reads ahead, and adds to `cursor` what a resume needs to check its
+            position. Returns whether the data ends with this step.
         loaded: The batches as the loader made them, before they went to the device.
     """
 
@@ -61,7 +64,10 @@ class StepBatches:
 
 @dataclasses.dataclass(frozen=True)
 class ShardSpec:
-    """Which of a step's batches this rank gets. Data that is its own share has one rank."""
+    """The rule for which of a step's batches this rank gets, and for how they are seeded.
+
+    Data that the user has already sharded is treated as the data of a single rank.
+    """
 
     run_seed: RunSeed
     device: Device
@@ -69,10 +75,10 @@ class ShardSpec:
     ranks: int = 1
     accumulation: int = 1
     training: bool = True
-    own_share_of: int | None = None
-    """The rank whose own share the data is, if it is one."""
+    presharded_rank: int | None = None
+    """This process's real data rank if the user has already sharded the data, or else None."""
     samples: int | None = None
-    """How many a full step has. `accumulation` then plays no part."""
+    """The number of samples in a full step, if it is set. `accumulation` is then ignored."""
 
     @property
     def seed(self) -> int:
@@ -80,26 +86,28 @@ class ShardSpec:
 
     @property
     def batches(self) -> int:
-        """How many batches a full step has."""
+        """The number of batches in a full step, over all ranks."""
         return self.ranks * self.accumulation
 
     def samples_in_step(self, batch_size: int) -> int:
         return self.samples or batch_size * self.batches
 
     def for_workers(self) -> "ShardSpec":
-        """Without the device, whose streams can't be pickled for a worker that is not forked."""
+        """Return a copy without the device, whose streams can't be pickled for a spawned worker."""
         return dataclasses.replace(self, device=HOST)
 
-    def own(self, batches: Sequence[Any]) -> list[Any]:
+    def for_this_rank(self, batches: Sequence[Any]) -> list[Any]:
+        """Return this rank's share of a step's batches, which the ranks take in turns."""
         return list(batches[self.rank :: self.ranks])
 
     def seeds(self, use: str, epoch: int, *more: int) -> Seeds:
-        share = () if self.own_share_of is None else ("share", self.own_share_of)
+        """Return the seeds for one `use` in an epoch. Evaluation gets the same in every epoch."""
+        share = () if self.presharded_rank is None else ("share", self.presharded_rank)
         return Seeds(self.seed, use, epoch if self.training else "eval", *share, *more)
 
 
 def sample_pool(load: Callable[[int], Any], collate: Callable[[list[Any]], Any]) -> SamplePool:
-    """Each sample is loaded once, when a batch first needs it."""
+    """Return a `SamplePool` that loads each sample once, when a batch first needs it."""
 
     def batch_of(places: Sequence[int]) -> Any:
         try:
@@ -117,9 +125,9 @@ def sample_pool(load: Callable[[int], Any], collate: Callable[[list[Any]], Any])
 
 
 def spread(start: int, end: int, batch_size: int, ranks: int = 1) -> list[range]:
-    """The places from `start` to `end`, evenly over the fewest batches that hold them.
+    """Divide the indices from `start` to `end` evenly among the fewest batches that hold them.
 
-    As far as there are places, each of `ranks` gets the same number of batches.
+    If there are enough indices, the number of batches is a multiple of `ranks`.
     """
     count = min(-(-(end - start) // (batch_size * ranks)) * ranks, end - start)
     cuts = [start + -(-(end - start) * i // count) for i in range(count + 1)] if count else []
@@ -131,33 +139,33 @@ def steps_in(units: int, per_step: int, drop_last: bool) -> int:
 
 
 class BatchSource:
-    """The user's data, as a sequence of steps that can be entered at any cursor.
+    """The user's data as a sequence of steps, which can be started at any cursor.
 
     Attributes:
-        ordered_by: The object of the user's that decides the order: a sampler, or a stream.
+        ordered_by: The user's object that decides the order: a sampler, or a stream.
     """
 
     transform: Transform | None = None
     batch_size: int | None = None
-    """That of a loader from whose samples the steps are made."""
+    """The loader's batch size, if steps are made from single samples."""
     shuffles = False
-    """Whether its order is random, and so follows from the trainer's seed."""
+    """Whether the order is random, and so follows from the trainer's seed."""
     steady = True
     """Whether every epoch has the same number of steps."""
     may_be_read_ahead = False
-    """Whether workers read it, where neither the network nor a hook can change what it gives."""
+    """Whether workers read the data, so that neither the network nor a hook can affect it."""
 
     def __init__(self, ordered_by: Any, spec: ShardSpec, memory: DataMemory) -> None:
         self.ordered_by, self.spec, self._memory = ordered_by, spec, memory
 
     def count_steps(self, epoch: int) -> int | None:
-        """How many steps an epoch has, if that can be known without reading it."""
+        """Return the number of steps in an epoch, or None if only reading it would tell."""
         raise NotImplementedError
 
     def steps(self, epoch: int, cursor: Cursor) -> Generator[StepBatches, None, None]:
-        """The rest of an epoch, from the cursor on."""
+        """Yield the steps of an epoch, from `cursor` on."""
         if self.spec.training:
-            self._memory.told = self._epoch_takers(), epoch
+            self._memory.last_set_epoch = self._parts_with_set_epoch(), epoch
         try:
             yield from self._steps(epoch, cursor)
         finally:
@@ -165,7 +173,7 @@ class BatchSource:
                 self._set_trainings_epoch()
 
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
-        """Facts in which ranks that hold the same data agree."""
+        """Return named facts about the data, by which ranks check that they have the same data."""
         return {}
 
     def close(self) -> None:
@@ -177,48 +185,53 @@ class BatchSource:
         raise NotImplementedError
 
     def _outer_parts(self) -> list[Any]:
-        """Where to start looking for a `set_epoch`."""
+        """Return the objects in which to search for a `set_epoch` method."""
         return [self.ordered_by]
 
-    def _epoch_takers(self) -> list[Any]:
-        return epoch_takers(self._outer_parts())
+    def _parts_with_set_epoch(self) -> list[Any]:
+        return parts_with_set_epoch(self._outer_parts())
 
     def _set_epoch(self, epoch: int) -> None:
-        set_epoch_of(self._epoch_takers(), epoch, self.spec.seed)
+        call_set_epoch(self._parts_with_set_epoch(), epoch, self.spec.seed)
 
     def _set_trainings_epoch(self) -> None:
-        """A dataset may be shared with training, as the two subsets of one split are."""
-        told, epoch = self._memory.told
-        shared = set(map(id, told))
-        set_epoch_of([p for p in self._epoch_takers() if id(p) in shared], epoch, self.spec.seed)
+        """Set training's epoch again on the objects that this source shares with training.
 
-    def _epochs(self, read: Callable[[int], Iterator[Any]], **more: Any) -> Epochs:
-        """`read(epoch)` gives a pass of `ordered_by`."""
+        Two subsets of one dataset share that dataset, for example.
+        """
+        in_training, epoch = self._memory.last_set_epoch
+        shared = set(map(id, in_training))
+        call_set_epoch(
+            [p for p in self._parts_with_set_epoch() if id(p) in shared], epoch, self.spec.seed
+        )
 
-        def told_and_read(epoch: int) -> Iterator[Any]:
+    def _epoch_reader(self, read: Callable[[int], Iterator[Any]], **more: Any) -> EpochReader:
+        """Return an `EpochReader` of `ordered_by` that calls `set_epoch` before `read(epoch)`."""
+
+        def set_epoch_and_read(epoch: int) -> Iterator[Any]:
             self._set_epoch(epoch)
             return read(epoch)
 
-        is_own_share = self.spec.own_share_of is not None
-        return Epochs(self.ordered_by, told_and_read, is_own_share=is_own_share, **more)
+        is_presharded = self.spec.presharded_rank is not None
+        return EpochReader(self.ordered_by, set_epoch_and_read, is_presharded=is_presharded, **more)
 
-    def _read(self, epochs: Epochs, epoch: int, cursor: Cursor) -> Iterator[Any]:
+    def _read(self, reader: EpochReader, epoch: int, cursor: Cursor) -> Iterator[Any]:
         if not self.spec.training:
-            return epochs.read(epoch)
-        return self._memory.read(epochs, epoch, is_resumed=bool(cursor))
+            return reader.read(epoch)
+        return self._memory.read(reader, epoch, is_resumed=bool(cursor))
 
 
-def set_epoch_of(takers: Sequence[Any], epoch: int, seed: int) -> None:
-    """A `set_epoch` may draw, and then draws the same on every rank and in every worker."""
-    if takers:
+def call_set_epoch(parts: Sequence[Any], epoch: int, seed: int) -> None:
+    """Call `set_epoch(epoch)` on each object, seeded alike on every rank and in every worker."""
+    if parts:
         with preserved():
             Seeds(seed, "set_epoch", epoch).apply(0)
-            for taker in takers:
-                taker.set_epoch(epoch)
+            for part in parts:
+                part.set_epoch(epoch)
 
 
 def with_last(items: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
-    """Each item, and whether it is the last. Reads one ahead."""
+    """Yield each item, and whether it is the last. This reads one item ahead."""
     end = object()
     item = next(items, end)
     while item is not end:

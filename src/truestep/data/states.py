@@ -1,4 +1,4 @@
-"""The state that the user's data can hand over: its generators, and any `state_dict`."""
+"""Saving and loading the data's explicit state: its random generators, and any `state_dict`."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -13,21 +13,24 @@ from truestep.data.parts import (
     is_plain,
     parts_of,
 )
-from truestep.data.snapshot import Snapshot
+from truestep.data.snapshot import DataSnapshot
 
 States = dict[str, Any]
-"""By the part's path and class, so that other data doesn't take them for its own."""
+"""States by "path:class" of the part, so that different data doesn't load them by mistake."""
 
 
-def keeps_own_place(part: Any) -> bool:
-    """Whether it is a stream with a `state_dict`. A sampler's is no quicker than a replay."""
+def is_stateful_stream(part: Any) -> bool:
+    """Return whether `part` is a stream with a `state_dict`.
+
+    Samplers don't count, because reading their indices again is just as quick.
+    """
     is_indexed = isinstance(part, Dataset) and not isinstance(part, IterableDataset)
     return has_state_dict(part) and not is_indexed and not isinstance(part, Sampler)
 
 
 def _streams_in(data: Any) -> dict[str, Any]:
-    parts = parts_of(data, lambda part: not keeps_own_place(part))
-    return {path: part for path, part in parts if keeps_own_place(part)}
+    parts = parts_of(data, lambda part: not is_stateful_stream(part))
+    return {path: part for path, part in parts if is_stateful_stream(part)}
 
 
 def _named(parts: dict[str, Any]) -> dict[str, Any]:
@@ -35,7 +38,7 @@ def _named(parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def states_of(data: Any, *, streams: bool) -> States:
-    """Those of its generators, and with `streams` each `state_dict` that a checkpoint can hold."""
+    """Return the states of the data's generators, and with `streams` each storable `state_dict`."""
     states = {name: generator_state(each) for name, each in _named(generators_in(data)).items()}
     for name, stream in _named(_streams_in(data)).items() if streams else ():
         if is_plain(state := stream.state_dict()):
@@ -44,7 +47,7 @@ def states_of(data: Any, *, streams: bool) -> States:
 
 
 def unsavable_in(data: Any) -> str | None:
-    """The path of a `state_dict` that no checkpoint can hold, if there is one."""
+    """Return the path of a `state_dict` in `data` that a checkpoint can't hold, or None."""
     streams = _streams_in(data).items()
     return next(
         (f"{path}.state_dict()" for path, s in streams if not is_plain(s.state_dict())), None
@@ -58,15 +61,16 @@ def load_generators(data: Any, states: States) -> None:
 
 
 def pass_from(data: Any, states: States, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    """The pass that `begin` opens, from the states in which the pass before it left the data.
+    """Load `states`, saved at the end of the previous epoch, and yield the items of `begin()`.
 
-    Loading such a state makes some streams go on. Others take it to mean that this pass is over,
-    though left alone they start each pass afresh. So an empty pass is tried again without it.
+    After loading such a state, some streams continue. Others yield nothing, because the state says
+    that the epoch is over, although they would restart by themselves. So if the epoch is empty, it
+    is read again without the streams' states.
     """
     load_generators(data, states)
     streams = {name: each for name, each in _named(_streams_in(data)).items() if name in states}
     if streams:
-        before, is_empty = Snapshot(data), True
+        before, is_empty = DataSnapshot(data), True
         for name, stream in streams.items():
             stream.load_state_dict(copy.deepcopy(states[name]))
         for item in begin():

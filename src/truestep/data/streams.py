@@ -12,20 +12,20 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 from truestep.data import workers
 from truestep.data.lanes import Lane, Read
 from truestep.data.memory import DataMemory
-from truestep.data.reading import Reading, StreamSource
-from truestep.data.snapshot import Snapshot
+from truestep.data.reading import StepReader, StreamSource
+from truestep.data.snapshot import DataSnapshot
 from truestep.data.source import Cursor, ShardSpec, StepBatches, sample_pool, spread, steps_in
-from truestep.data.states import States, keeps_own_place, pass_from, states_of, unsavable_in
+from truestep.data.states import States, is_stateful_stream, pass_from, states_of, unsavable_in
 from truestep.errors import CheckpointError, InputError
 
 logger = logging.getLogger("truestep")
 
 
 class IterableSource(StreamSource):
-    """A loader over an iterable dataset. Each worker reads a stream of its own.
+    """The `BatchSource` for an iterable dataset, of which each worker reads a separate `Lane`.
 
-    The cursor has that of each worker's `Lane` under "lanes", and the worker whose batch comes
-    next under "next_lane".
+    The cursor has each lane's cursor under "lanes", and the worker whose batch comes next under
+    "next_lane".
     """
 
     def __init__(self, loader: DataLoader[Any], spec: ShardSpec, memory: DataMemory) -> None:
@@ -63,15 +63,16 @@ class IterableSource(StreamSource):
         return read(streams, cursor)
 
     def _here(self, streams: "_WorkerStreams", cursor: Cursor) -> Iterator[StepBatches]:
+        """Yield the steps of a loader without workers, by reading the dataset in this process."""
         size, epoch = self._loader.batch_size or 1, streams.epoch
         count, start = self._samples, streams.start["lanes"][0]["samples"]
 
         def enter(read: Read) -> Iterator[Any]:
-            return self._read(self._epochs(read, loads_samples=True), epoch, cursor)
+            return self._read(self._epoch_reader(read, loads_samples=True), epoch, cursor)
 
-        def begin() -> Reading:
+        def begin() -> StepReader:
             chunks = lane.chunks(count, self._drop_last, enter)
-            return Reading(chunks, lambda chunk: len(chunk.samples), start, per_step=1)
+            return StepReader(chunks, lambda chunk: len(chunk.samples), start, per_step=1)
 
         lane = streams.lane(0)
         reading = self._reading(epoch, start, count, begin)
@@ -89,15 +90,15 @@ class IterableSource(StreamSource):
             )
             step.complete_cursor = note_next
             if self._loader.batch_size:
-                own = [
+                local = [
                     sample
-                    for part in self.spec.own(parts)
+                    for part in self.spec.for_this_rank(parts)
                     for sample in samples[part.start : part.stop]
                 ]
                 step = dataclasses.replace(
                     step,
                     sizes=list(map(len, parts)),
-                    pool=sample_pool(own.__getitem__, self._loader.collate_fn),
+                    pool=sample_pool(local.__getitem__, self._loader.collate_fn),
                     is_stacked=self._loader.collate_fn is default_collate,
                     is_cut=len(samples) == count and len(parts[-1]) < size,
                 )
@@ -105,15 +106,17 @@ class IterableSource(StreamSource):
         self._check_order(lane.has_other_order, epoch)
 
     def _is_end(self, place: int, in_step: int) -> bool:
-        """Whether no step is expected after one of that many samples that ends there."""
+        """Return whether a step of `in_step` samples that ends at `place` should be the last."""
         dataset, least = self._loader.dataset, self._samples if self._drop_last else 1
         is_at_length = isinstance(dataset, Sized) and 0 <= len(dataset) - place < least
         return is_at_length or in_step < self._samples
 
     def _from_workers(self, streams: "_WorkerStreams", cursor: Cursor) -> Iterator[StepBatches]:
-        # The dataset in this process is only told the epoch. The workers read copies of it.
+        # The dataset in this process only gets `set_epoch`. The workers read copies of it.
         list(
-            self._read(self._epochs(lambda _: iter(()), loads_samples=False), streams.epoch, cursor)
+            self._read(
+                self._epoch_reader(lambda _: iter(()), loads_samples=False), streams.epoch, cursor
+            )
         )
         items, places = self._batches_of_workers(streams), list(streams.start["lanes"])
         per_step = self._samples // (self.batch_size or 1)
@@ -132,7 +135,11 @@ class IterableSource(StreamSource):
             )
 
     def _batches_of_workers(self, streams: "_WorkerStreams") -> Iterator[tuple[Any, int, Cursor]]:
-        """New workers read each epoch. In place of persistent ones, they pass their states on."""
+        """Yield each batch of an epoch, with its worker's id and that lane's cursor after it.
+
+        Every epoch starts new workers. With `persistent_workers`, each loads the dataset's state
+        that its predecessor ended with.
+        """
         epoch, record = streams.epoch, self._memory.record
         goes_on = self.spec.training and self._loader.persistent_workers
         if record and goes_on:
@@ -156,6 +163,7 @@ class IterableSource(StreamSource):
             self._memory.warn_of_other_order(epoch)
 
     def _check_nothing_is_lost(self, changing: str | None) -> None:
+        """Warn once if an epoch changes state in a worker's dataset that the next epoch lacks."""
         if changing and not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -169,7 +177,7 @@ class IterableSource(StreamSource):
 
 @dataclasses.dataclass
 class _End:
-    """The last thing that a worker sends: how its pass has left its copy of the dataset."""
+    """A worker's last message in an epoch, with the final state of its copy of the dataset."""
 
     worker: int
     has_other_order: bool
@@ -178,10 +186,11 @@ class _End:
 
 
 class _WorkerStreams(IterableDataset[Any]):
-    """The batches of each worker's lane.
+    """An iterable dataset that yields, in each worker, the collated batches of that worker's lane.
 
     Attributes:
-        states: Those from which the workers start, if they are to pass theirs on.
+        states: The dataset's states with which each worker starts. None without
+            `persistent_workers`.
     """
 
     def __init__(self, loader: DataLoader[Any], spec: ShardSpec, epoch: int, start: Cursor) -> None:
@@ -198,7 +207,7 @@ class _WorkerStreams(IterableDataset[Any]):
         if worker < self.start["next_lane"]:
             yield None  # A loader starts with worker 0, whose turn in this round has passed.
         states = self.states[worker] if self.states else {}
-        unsaved = Snapshot(dataset, keeps_own_place) if self.states else None
+        unsaved = DataSnapshot(dataset, is_stateful_stream) if self.states else None
 
         def enter(read: Read) -> Iterator[Any]:
             return pass_from(dataset, states, functools.partial(read, self.epoch))

@@ -1,4 +1,4 @@
-"""Augmentation of whole batches on the device, with draws that belong to each sample."""
+"""Augmentation of whole batches on the device, with random numbers that belong to each sample."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,10 +16,19 @@ from truestep.errors import InputError
 
 
 class Draws:
-    """Random numbers for a batch. A sample's row is the same whichever batch it falls in.
+    """The source of random numbers that the transform of a `Transformed` dataset gets with a batch.
+
+    A sample's numbers follow from the trainer's seed, the epoch and the sample's index in the
+    epoch. So they are the same whichever batch or rank the sample falls in.
+
+    Args:
+        first_seed: The seed of the batch's first sample. Each further sample's is one higher.
+        samples: The number of samples in the batch.
+        device: The device on which `uniform` returns its numbers.
 
     Attributes:
-        seed: For what is drawn once for the whole batch, as mixup's share is.
+        seed: The first sample's seed. Use it for what is drawn once for the whole batch, such as
+            mixup's coefficient.
     """
 
     def __init__(self, first_seed: int, samples: int, device: torch.device) -> None:
@@ -28,7 +37,14 @@ class Draws:
         self._seeds, self._device, self._drawn = seeds[:, None], device, 0
 
     def uniform(self, count: int) -> Tensor:
-        """The next `count` numbers in [0, 1) of each sample, with shape (samples, count)."""
+        """Return the next `count` random numbers of each sample.
+
+        Args:
+            count: How many numbers to draw for each sample.
+
+        Returns:
+            A float32 tensor of shape (samples, count), uniform in [0, 1).
+        """
         x = self._seeds + np.arange(self._drawn, self._drawn + count, dtype=np.uint64)
         self._drawn += count
         # SplitMix64 (Steele, Lea and Flood, 2014), which is made to be run on a counter.
@@ -45,8 +61,14 @@ Transform = Callable[[Any, Draws], Any]
 class Transformed(Dataset[Any]):
     """A dataset whose batches pass through `transform(batch, draws)` once they are on the device.
 
-    Images then travel as uint8, and are augmented a batch at a time. The transform must not
-    change how many items the loss covers. Outside a trainer, each sample is a batch of one.
+    Images can then be loaded and copied as uint8, and be augmented a batch at a time. Indexed
+    outside a trainer, it applies the transform to a batch of one sample, on the CPU.
+
+    Args:
+        dataset: A map-style dataset.
+        transform: A function that takes a collated batch and its `Draws`, and returns the new
+            batch. It must not change how many items the loss covers. `ImageTransform` is an
+            example.
     """
 
     def __init__(self, dataset: Dataset[Any], transform: Transform) -> None:
@@ -64,12 +86,16 @@ class Transformed(Dataset[Any]):
 
 
 class ImageTransform:
-    """Turns a batch's first item, uint8 images (N, C, H, W), into normalised floats.
+    """A transform for `Transformed` that turns uint8 images into normalised float32 images.
+
+    The images are the batch's first item, of shape (N, C, H, W). The other items pass unchanged.
 
     Args:
-        mean, std: Of each channel, or of all, on a scale of 0 to 1.
-        pad: Shift each image by up to this many pixels each way, filling with black.
-        flip: Mirror half of the images.
+        mean: The mean to subtract, on a scale of 0 to 1: one number, or one for each channel.
+        std: The standard deviation to divide by, in the same form.
+        pad: Shift each image at random by up to this many pixels in each direction, filling with
+            black.
+        flip: Mirror each image horizontally, with a probability of 0.5.
     """
 
     def __init__(
@@ -114,6 +140,9 @@ class ImageTransform:
 def _gain_and_offset(
     mean: tuple[float, ...], std: tuple[float, ...], device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """They are kept outside the transform, which a loader may hand to workers without a device."""
+    """Return the (C, 1, 1) tensors that normalise uint8 images as `images * gain + offset`.
+
+    They are cached outside the transform, which may be pickled for workers that have no device.
+    """
     means, stds = (torch.tensor(v, dtype=torch.float32).view(-1, 1, 1) for v in (mean, std))
     return (1 / (255 * stds)).to(device), (-means / stds).to(device)

@@ -1,4 +1,4 @@
-"""Loader workers that leave signals to the training process."""
+"""Dataloader workers that leave stop signals to the training process."""
 
 import contextlib
 import functools
@@ -23,13 +23,13 @@ from truestep._support.tree import map_tensors
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 SHUTDOWN_SECONDS = 5
-"""How long a worker that is no longer needed has to end by itself."""
+"""How long a worker that is not needed any more may take to exit, before it is forced to."""
 
 
 def worker_loader(
     loader: DataLoader[Any], source: Dataset[Any], pin_memory: bool, **options: Any
 ) -> DataLoader[Any]:
-    """A loader with the workers of `loader`, which hands on each item of `source` as it is."""
+    """Return a loader with the worker settings of `loader`, which yields `source`'s items as is."""
     return DataLoader(
         source,
         batch_size=None,
@@ -46,10 +46,10 @@ def worker_loader(
 
 
 def start(loader: DataLoader[Any]) -> Iterator[Any]:
-    """`iter(loader)`, with workers that ignore the stop signals for as long as they are needed.
+    """Return `iter(loader)`, with workers that ignore stop signals for as long as they are needed.
 
-    Schedulers and Ctrl-C signal the whole process group. Workers that died of it would make the
-    training process raise before it had saved.
+    Job schedulers and Ctrl-C signal the whole process group. If the workers died of that, the
+    training process would raise before it had saved.
     """
     if not loader.num_workers or persistent_iterator(loader) is not None:
         return iter(loader)
@@ -75,15 +75,16 @@ def _chained(first: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
 
 
 def _release(released: Connection, release: Connection) -> None:
-    """Tell the workers that they are no longer needed. None reads it, so all see it."""
+    """Tell the workers that they may exit. They only poll the message, so all of them see it."""
     with released, release:
         release.send_bytes(b"")
 
 
 @contextlib.contextmanager
 def _blocked(loader: DataLoader[Any]) -> Iterator[None]:
-    """Workers inherit the blocked signals, and so are safe until they have their own handlers."""
-    # Started inside, the tracker would unblock them, and the server would pass them on for ever.
+    """Block the stop signals while workers start, which protects them until they have handlers."""
+    # Start these first: the resource tracker unblocks the signals as it starts, and a fork server
+    # would keep them blocked in all its later children.
     method = (loader.multiprocessing_context or multiprocessing).get_start_method()
     if method != "fork":
         (forkserver if method == "forkserver" else resource_tracker).ensure_running()
@@ -97,7 +98,11 @@ def _blocked(loader: DataLoader[Any]) -> Iterator[None]:
 def _ignore_signals(
     released: Connection, users_start: Callable[[int], None] | None, worker: int
 ) -> None:
-    """In a worker. A handler, unlike SIG_IGN or a mask, is not passed on to programs it starts."""
+    """Make this worker ignore stop signals until it is released, and call the user's init function.
+
+    It uses a handler because, unlike SIG_IGN or a mask, that is not inherited by programs that the
+    worker starts.
+    """
     pid = os.getpid()
 
     def handle(number: int, frame: Any) -> None:
@@ -108,7 +113,7 @@ def _ignore_signals(
             os._exit(0)
 
     def end_if_stuck() -> None:
-        # PyTorch's own watch misses a parent that was killed before the worker had begun.
+        # PyTorch's watchdog misses a parent that was killed before the worker had begun.
         parent: Any = multiprocessing.parent_process()
         wait([released, parent.sentinel])
         time.sleep(SHUTDOWN_SECONDS)
@@ -123,7 +128,7 @@ def _ignore_signals(
 
 
 def _show_users_dataset(users_start: Callable[[int], None] | None, worker: int) -> None:
-    """Users' code looks for its own dataset in `get_worker_info()`."""
+    """Make `get_worker_info().dataset` the user's dataset, and call the user's init function."""
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.users_dataset)
     if users_start is not None:

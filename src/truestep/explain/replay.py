@@ -11,7 +11,7 @@ from typing import Any
 
 from truestep.callbacks.base import Callback
 from truestep.checkpoint.frozen import FrozenWeights
-from truestep.checkpoint.resume import Alone, first_whole
+from truestep.checkpoint.resume import SingleProcess, first_whole
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.checkpoint.store import Store
 from truestep.errors import CheckpointError, InputError, NonFiniteError
@@ -111,7 +111,7 @@ def _state_before(folder: RunFolder, step: int) -> dict[str, Any] | None:
     for store in map(Store, (checkpoints, checkpoints / "rank-00000")):
         if earlier := [saved for saved in store.steps() if saved < step]:
             try:
-                return first_whole(store, earlier, Alone()).read()
+                return first_whole(store, earlier, SingleProcess()).read()
             except CheckpointError:
                 logger.warning("No checkpoint before step %d can be read.", step)
     return None

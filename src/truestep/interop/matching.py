@@ -1,4 +1,4 @@
-"""Pairs a file's tensors with a network's, by name and never by order or shape."""
+"""Pairing a file's tensors with a network's, by name and never by order or shape."""
 
 import re
 from collections import defaultdict
@@ -45,8 +45,9 @@ class WeightMatching:
     """The pairing of a file's tensors with a network's. It fills in `report`, and loads nothing.
 
     Attributes:
-        tensors: What to load, under the network's names and in its shapes.
-        family: The family of MindCV's models that the file is of, or one without any rules.
+        tensors: The values to load, under the network's keys and in the network's shapes.
+        family: The naming rules of the MindCV model family that the file belongs to. Other files
+            get empty rules.
     """
 
     def __init__(self, network: nn.Module, file: WeightFile, report: WeightReport, ema: bool):
@@ -83,7 +84,7 @@ class WeightMatching:
         report.matched = list(self.tensors)
 
     def _select_weights(self, ema: bool) -> dict[str, str]:
-        """The weights among the file's entries: the name to look for, to the name in the file."""
+        """Return the file's weights, as a dict from the name to match to the name in the file."""
         raw, average, left_out = {}, {}, self._report.left_out
         for name, value in self._file.entries.items():
             if not (
@@ -110,7 +111,10 @@ class WeightMatching:
         return {name: name for name in raw if name not in left_out} | average
 
     def find(self, name: str) -> str | None:
-        """The network's key for `name`: itself, or the only one that equals it less prefixes."""
+        """Return the network's key for `name`, or None if there is none or several.
+
+        Without an exact match, the names are compared without wrappers' prefixes such as "module.".
+        """
         if name in self._targets:
             return name
         found = self._unwrapped.get(_unwrap(name), ())
@@ -125,7 +129,7 @@ class WeightMatching:
             yield f"{renamed}.{leaf}"
 
     def _pair(self, weights: dict[str, str]) -> dict[str, list[str]]:
-        """Each key of the network, to the names of the file's tensors that belong to it."""
+        """Return, for each matched key of the network, the names of the file's tensors for it."""
         pairs = defaultdict(list)
         for name, source in weights.items():
             if target := next(filter(None, map(self.find, self._candidate_names(name))), None):
@@ -173,6 +177,7 @@ class WeightMatching:
             self._report.reshaped[target] = ", ".join(changes)
 
     def _takes_any_shape(self, target: str, source: str) -> bool:
+        """Return whether the network's entry `target` can load a value of any shape."""
         if is_extra_state(target) or is_four_bit_record(target) or target in self._unset:
             return True
         is_listed = source in self._file.reshaped and may_be_buffer(self._network, target)
@@ -183,7 +188,10 @@ class WeightMatching:
         self._report.renamed |= {source: target for source in sources if source != target}
 
     def _join(self, target: str, sources: dict[str, Tensor]) -> Tensor:
-        """MindCV's DPN has two convolutions, residual (`_r`) and dense (`_d`), for timm's one."""
+        """Concatenate the residual (`_r`) and dense (`_d`) convolutions of MindCV's DPN.
+
+        timm has one convolution for both. Any other tensors with the same target are an error.
+        """
         halves = {name.removesuffix(".weight")[-2:]: tensor for name, tensor in sources.items()}
         if len(sources) == 2 and halves.keys() == {"_r", "_d"}:
             residual, dense = halves["_r"], halves["_d"]
@@ -194,6 +202,7 @@ class WeightMatching:
         )
 
     def _handle_unmatched_targets(self) -> None:
+        """Report the network's tensors that the file lacks, and zero biases that MindCV omits."""
         loaded = {id(self._targets[name]) for name in self.tensors}  # covers tied weights
         for name, ours in self._targets.items():
             if name in self.tensors or name in self._unset or name in self._report.mismatched:
@@ -208,6 +217,7 @@ class WeightMatching:
                 self._report.missing.append(name)
 
     def layer_of(self, target: str) -> nn.Module | None:
+        """Return the module that holds the `state_dict` key `target`, or None."""
         try:
             return self._network.get_submodule(target.rpartition(".")[0])
         except AttributeError:  # a state_dict hook added a key that names no module

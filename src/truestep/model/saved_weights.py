@@ -13,9 +13,9 @@ from truestep.model.network import NetworkWithLoss
 
 
 class SavedWeights(Stateful):
-    """The parameters, buffers and extra state of the network and of its loss.
+    """The checkpoint's part for the parameters, buffers and extra state of the network and loss.
 
-    A buffer of another shape is refused, unless it is training that changes its shape.
+    A saved buffer of another shape is refused, unless training is what changes its shape.
     """
 
     def __init__(self, model: NetworkWithLoss) -> None:
@@ -29,6 +29,7 @@ class SavedWeights(Stateful):
         return {key: buffer.shape for key, buffer in buffers}
 
     def _reshaped_buffers(self) -> set[str]:
+        """Return the keys of the buffers that training has added, removed or reshaped so far."""
         self._reshaped |= {k for k, _ in self._first_shapes.items() ^ self._buffer_shapes().items()}
         return self._reshaped
 
@@ -58,6 +59,7 @@ class SavedWeights(Stateful):
 
 
 def _difference(key: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """Describe how `key` differs between a saved and a live `state_dict`, or return None."""
     if key not in then or key not in now:
         has, lacks = ("this run's", "it") if key in now else ("it", "this run's")
         return f"{has} has {key!r}, which {lacks} lacks"

@@ -37,8 +37,8 @@ def require_same_setup(
 
 def require_same_data(ranks: Ranks, source: BatchSource, epoch: int, cursor: Cursor) -> None:
     if ranks.size > 1:
-        facts: dict[str, Any] = {"data_is_sharded": source.spec.own_share_of is not None}
-        if source.spec.own_share_of is None:
+        facts: dict[str, Any] = {"data_is_sharded": source.spec.presharded_rank is not None}
+        if source.spec.presharded_rank is None:
             facts |= {"the kind of data": type(source).__name__} | source.describe(epoch, cursor)
         ranks.require_same("data", facts, _SHARE_IT)
 

@@ -90,7 +90,7 @@ class SavedUserState(Stateful):
 
     def restore(self, saved: SavedState) -> None:
         state = self._state
-        entries = saved.own_table("user_state")
+        entries = saved.rank_table("user_state")
         state.take_on(entries.keys())
         if not entries:
             return

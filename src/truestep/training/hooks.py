@@ -181,4 +181,4 @@ class CallbackList(Stateful, Generic[T]):
         return {"own_callbacks": self._latest} if self._world_size > 1 else {}
 
     def restore(self, saved: SavedState) -> None:
-        self._pending_states = saved.own_table("callbacks")
+        self._pending_states = saved.rank_table("callbacks")

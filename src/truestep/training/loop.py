@@ -193,7 +193,7 @@ class Loop:
         self.clock, exhausted = statuses[0].clock, all(status.last for status in statuses)
         progress.cursor, progress.exhausted = data.cursor, exhausted
         progress.complete_cursor, progress.evaluates_epochs = data.complete_cursor, not every
-        progress.cursor_is_own = self.source.spec.own_share_of is not None
+        progress.cursor_is_own = self.source.spec.presharded_rank is not None
         progress.eval_due = self._counters.steps % every == 0 if every else exhausted
 
     def _note_no_step(self) -> None:

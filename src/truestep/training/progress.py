@@ -1,4 +1,4 @@
-"""Where the loop over epochs stands."""
+"""The position of the loop over epochs, as a part of the checkpoint."""
 
 import copy
 import dataclasses
@@ -13,14 +13,19 @@ from truestep.errors import CheckpointError
 
 @dataclasses.dataclass
 class Progress(Stateful):
-    """The loop's position. A signal can stop it between a step and what follows it.
+    """The training loop's position. A signal can stop the loop between a step and what follows.
 
     Attributes:
         epoch: How many epochs are finished.
-        cursor_is_own: Whether the cursor is in this rank's own share of the data.
+        cursor: The position in the current epoch's data.
+        cursor_is_own: Whether each rank has different data, and so a different cursor.
         exhausted: Whether the epoch's last step is done, though its summary is not.
         eval_due: Whether an evaluation has yet to follow the last step.
-        scores: Those of this epoch's latest evaluation.
+        scores: The scores of this epoch's latest evaluation.
+        history: The summary of each finished epoch.
+        complete_cursor: The last step's `StepBatches.complete_cursor`, which is called before a
+            save.
+        evaluates_epochs: Whether an evaluation follows the end of each epoch.
     """
 
     epoch: int = 0

@@ -106,7 +106,7 @@ def count_steps(source: BatchSource, epochs: int, ranks: Ranks) -> int | None:
     """Return the number of steps in the first `epochs` epochs, or None if that is unknown."""
     counted = min(epochs, 1) if source.steady else epochs
     counts = list(map(source.count_steps, range(counted)))
-    shares = ranks.gather(counts) if source.spec.own_share_of is not None else [counts]
+    shares = ranks.gather(counts) if source.spec.presharded_rank is not None else [counts]
     if any(None in share for share in shares):
         return None
     steps = sum(max(epoch) for epoch in zip(*shares, strict=True))

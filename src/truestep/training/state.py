@@ -1,4 +1,4 @@
-"""All that affects a later step, gathered from the parts as a tree of tensors and plain values."""
+"""The trainer's state: all that affects a later step, as nested tensors and plain values."""
 
 import dataclasses
 import logging
@@ -18,12 +18,13 @@ logger = logging.getLogger("truestep")
 
 
 class TrainerState:
-    """Saves and restores the parts in order, knowing nothing of what they hold.
+    """The collector of the states of the trainer's parts, which also restores them in order.
 
-    The tree's "own" entry has what differs from rank to rank, and is None if nothing does.
+    The state's "own" entry holds what differs from rank to rank, and is None if nothing does.
 
     Args:
-        open_seed: The run's seed, if the user gave none. It then becomes the state's.
+        open_seed: The run's seed if the user gave none, or else None. Restoring a state sets it to
+            the saved seed.
     """
 
     def __init__(
@@ -37,26 +38,27 @@ class TrainerState:
         self._parts, self._settings, self._engine = [*parts, settings], settings, engine
 
     def capture(self) -> dict[str, Any]:
+        """Return the state of all parts. Every rank must call it."""
         shared: dict[str, Any] = {"format": FORMAT}
-        own: dict[str, Any] = {}
+        per_rank: dict[str, Any] = {}
         for part in self._parts:
             replica = part.replica_state()
             for key, value in replica.items():
                 shared[key] = self._engine.agreed(value) if isinstance(value, Mapping) else value
             shared |= part.shared_state()
-            own |= (replica if self._engine.ranks_differ else {}) | part.rank_state()
-        return shared | {"own": own or None}
+            per_rank |= (replica if self._engine.ranks_differ else {}) | part.rank_state()
+        return shared | {"own": per_rank or None}
 
     @torch.no_grad()
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Take on a state. If it must be refused, nothing has been changed."""
+        """Load a state into all parts, or raise `CheckpointError` before changing any."""
         state = migrate_state(state)  # The user may have kept a `state_dict()` with torch.save.
         changed = self._settings.changed_since(state["settings"])
         if self._open_seed is not None:
             changed.pop("seed", None)
         saved = SavedState(state, changed, self._engine.place)
-        own = {} if saved.ranks_changed else state["own"] or {}
-        entries = {**state, **own} if self._engine.ranks_differ else {**own, **state}
+        per_rank = {} if saved.ranks_changed else state["own"] or {}
+        entries = {**state, **per_rank} if self._engine.ranks_differ else {**per_rank, **state}
         saved = dataclasses.replace(saved, entries=entries)
         try:
             changes = [change for part in self._parts for change in part.changes(saved)]

@@ -41,7 +41,7 @@ class StepSamples:
                 order = draw(epoch)
                 self._require_same_step_count(order, epoch)
                 places, count = self._find(order, epoch, number)
-                if places or source.spec.own_share_of is not None:
+                if places or source.spec.presharded_rank is not None:
                     return plain_keys(order.keys_at(places))
                 if not count:
                     raise InputError(f"data gives no step in epoch {epoch + 1}.")
@@ -89,7 +89,7 @@ class StepSamples:
     def _require_same_step_count(self, order: EpochOrder, epoch: int) -> None:
         """Raise unless this data gives as many steps in the epoch as the run really took."""
         progress = self._progress
-        if epoch > progress.epoch or self._source.spec.own_share_of is not None:
+        if epoch > progress.epoch or self._source.spec.presharded_rank is not None:
             return
         is_finished = epoch < progress.epoch
         done = self._steps_before(epoch + 1) if is_finished else self._steps_done

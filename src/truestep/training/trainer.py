@@ -357,7 +357,7 @@ class Trainer:
         """
         source = self._sources.for_training("data", data)
         keys = self._step_samples(source).keys(check_count("step", step))
-        if source.spec.own_share_of is None:
+        if source.spec.presharded_rank is None:
             return keys
         return [key for rank_keys in self._ranks.data.gather(keys) for key in rank_keys]
 
@@ -527,7 +527,7 @@ class Trainer:
     def _named_samples(self, source: BatchSource, step: int) -> list[tuple[Any, str | None]]:
         check_count("step", step)
         with contextlib.suppress(InputError):
-            if source.spec.own_share_of is None:
+            if source.spec.presharded_rank is None:
                 return self._step_samples(source).named(step)
         return []
 

@@ -9,20 +9,20 @@ from typing import Self
 from truestep.errors import CheckpointError
 
 WRITING = ".writing-"
-"""Before a folder's name: the entry that stands for it while it is unfinished."""
+"""The prefix of the entry that marks a subfolder as unfinished."""
 
 
 class InUse(CheckpointError):
-    """Another process holds the folder."""
+    """The error for a folder that another process has locked."""
 
 
 class Storage(abc.ABC):
-    """A folder on a disk or in an object store. Its subfolders appear and go as a whole.
+    """A folder on a disk or in an object store, whose subfolders appear and vanish atomically.
 
-    A failure is an `OSError`, whose text holds no credentials.
+    A failure is raised as an `OSError`, whose text holds no credentials.
 
     Attributes:
-        location: Its path or URL. A `Path` is on a disk.
+        location: The folder's `Path` if it is on a disk, or else its URL.
     """
 
     location: Path | str
@@ -32,39 +32,43 @@ class Storage(abc.ABC):
 
     @property
     def is_local(self) -> bool:
+        """Whether the folder is on a disk, rather than in an object store."""
         return isinstance(self.location, Path)
 
     @abc.abstractmethod
     def __truediv__(self, name: str) -> Self:
-        """A folder inside this one. It need not exist."""
+        """Return the subfolder of that name, which need not exist."""
 
     @abc.abstractmethod
     def held(self) -> AbstractContextManager[None]:
-        """Keep other writers out, or raise `InUse`. A holder that is killed loses its hold."""
+        """Lock the folder against other writers, or raise `InUse`. A killed process's lock ends."""
 
     @abc.abstractmethod
     def names(self) -> list[str]:
-        """Of all that is directly in this folder. None, if it does not exist."""
+        """Return the names of this folder's files and subfolders. A missing folder has none."""
 
     @abc.abstractmethod
     def folders(self) -> list[str]:
-        """The names of the finished subfolders."""
+        """Return the names of the finished subfolders."""
 
     @abc.abstractmethod
     def is_link(self, name: str) -> bool:
-        """Whether this is a symbolic link, which only a user can have made."""
+        """Return whether the entry `name` is a symbolic link, which only a user can have made."""
 
     @abc.abstractmethod
     def reading(self, name: str) -> AbstractContextManager[Path]:
-        """A file on this machine with that file's contents. What is opened inside stays valid."""
+        """Yield a local path with the contents of the file `name`.
+
+        The path may be deleted on exit, but a handle or memory map opened before stays valid.
+        """
 
     @abc.abstractmethod
     def writing(self, name: str) -> AbstractContextManager[Path]:
-        """A path on this machine to write to. On leaving, the file is durably stored."""
+        """Yield a local path to write to. On exit, it is durably stored as the file `name`."""
 
     @abc.abstractmethod
     def begin(self, name: str) -> str:
-        """Start a subfolder that does not exist. Returns the one in which to write its files."""
+        """Start the new subfolder `name`, and return the name under which to write its files."""
 
     @abc.abstractmethod
     def commit(self, name: str) -> None:
@@ -72,17 +76,17 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def rename(self, name: str, new_name: str) -> None:
-        """Move a subfolder to a free name. A kill leaves it whole under one name, or both."""
+        """Move a subfolder to an unused name. A kill leaves it complete under one name or both."""
 
     @abc.abstractmethod
     def remove(self, name: str) -> None:
-        """Delete a subfolder. A kill leaves it whole, or unfinished."""
+        """Delete a subfolder. A kill leaves it either complete or marked as unfinished."""
 
     @abc.abstractmethod
     def clear_unfinished(self, names: re.Pattern[str]) -> None:
-        """Delete what is left of the unfinished subfolders with such names."""
+        """Delete the unfinished subfolders whose names match the pattern `names`."""
 
 
 def cause(error: Exception) -> str:
-    """An error's text, to end a sentence with."""
+    """Return an error's text without its final full stop, for use inside another message."""
     return str(getattr(error, "strerror", None) or error).rstrip(".")

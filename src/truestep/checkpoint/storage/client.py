@@ -1,4 +1,4 @@
-"""Calls to an fsspec file system: repeated while the store is down, and without secrets."""
+"""Calls to an fsspec file system, retried while the store is down. Errors show no secrets."""
 
 import errno
 import logging
@@ -13,34 +13,35 @@ from truestep.errors import InputError
 logger = logging.getLogger("truestep")
 
 RETRY_SECONDS = 60.0
-"""How long a call is repeated for."""
+"""How long a failing call is retried."""
 FIRST_RETRY_SECONDS = 10.0
-"""The same until the store has answered once, since its address may simply be wrong."""
+"""How long a call is retried before the store's first answer, since its address may be wrong."""
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 8.0
 
 _MISTAKES = (ValueError, TypeError, NotImplementedError, ImportError)
 
 
 class StoreIsDown(OSError):
-    """The store has failed for as long as a call is repeated."""
+    """The error for a call to the store that has failed on every retry."""
 
 
 class Client:
-    """The file system of a URL.
+    """A wrapper that calls the fsspec file system of a URL, and retries transient failures.
 
     Attributes:
-        root: The URL as the file system spells it.
-        is_down: Whether the last call was given up. Clearing up after it would only wait as long.
+        root: The URL's path, as the file system spells it.
+        is_down: Whether the last call ran out of retries. Cleanup is then skipped, since it would
+            wait as long again.
     """
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, options
-        self._patience = FIRST_RETRY_SECONDS
+        self._retry_seconds = FIRST_RETRY_SECONDS
         self.is_down = False
         from fsspec import url_to_fs
 
         try:
-            # An instance of our own: a shared one would keep the credentials of its first use.
+            # A cached instance would keep the credentials of its first use.
             self.fs, root = url_to_fs(url, **{"skip_instance_cache": True, **options})
         except ImportError as error:
             repair = "pip install 'truestep[s3]'" if url.startswith("s3") else str(error)
@@ -50,7 +51,7 @@ class Client:
         self.root: str = root.rstrip("/")
 
     def __call__(self, method: str, *args: Any, **options: Any) -> Any:
-        """The result of that method of the file system. What it raises becomes an `OSError`."""
+        """Call the file system's `method` and return its result. Any error becomes an `OSError`."""
         began, pause = time.monotonic(), FIRST_PAUSE_SECONDS
         while True:
             try:
@@ -59,12 +60,12 @@ class Client:
             except Exception as error:
                 final, text = self._final_form(error), self._text(error)
             else:
-                self._patience, self.is_down = RETRY_SECONDS, False
+                self._retry_seconds, self.is_down = RETRY_SECONDS, False
                 return result
-            # Raised out here, so that no traceback shows the library's own error.
+            # Raised outside `except`, so that no traceback shows the original error's secrets.
             if final is not None:
                 raise final
-            if (waited := time.monotonic() - began) >= self._patience:
+            if (waited := time.monotonic() - began) >= self._retry_seconds:
                 self.is_down = True
                 raise StoreIsDown(f"the store has failed for {waited:.0f} s, last with {text}")
             if pause == FIRST_PAUSE_SECONDS:
@@ -73,7 +74,7 @@ class Client:
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
 
     def _final_form(self, error: Exception) -> OSError | None:
-        """What to raise for an error that another try would meet again."""
+        """Return the `OSError` to raise for a permanent error, or None if a retry may succeed."""
         if isinstance(error, FileNotFoundError):
             return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
         if isinstance(error, PermissionError) or "Credential" in type(error).__name__:

@@ -1,4 +1,4 @@
-"""A folder on a disk, local or shared. A subfolder appears by being renamed."""
+"""A folder on a local or shared disk. A subfolder is committed by renaming it."""
 
 import contextlib
 import errno
@@ -20,7 +20,10 @@ _locks: set[IO[bytes]] = set()
 
 
 def _close_inherited_locks() -> None:
-    """A loader's worker outlives a kill, and must not keep the folder from the next start."""
+    """Close the lock files in a forked child.
+
+    A dataloader worker can outlive a killed parent, and must not lock out the next start.
+    """
     while _locks:
         _locks.pop().close()
 
@@ -29,6 +32,8 @@ os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
 class Disk(Storage):
+    """A `Storage` on a POSIX file system, which is locked with `flock`."""
+
     location: Path
 
     def __init__(self, path: Path) -> None:
@@ -116,7 +121,10 @@ class Disk(Storage):
 
 
 def _looked_up(path: Path) -> Path:
-    """NFS remembers that a name was absent, until the folder that holds it is opened again."""
+    """Return `path`, after making NFS look it up again if it seems to be absent.
+
+    NFS caches that a name is absent until the folder that holds the name is opened again.
+    """
     for parent in () if path.exists() else reversed(path.parents):
         with contextlib.suppress(OSError):
             os.scandir(parent).close()
@@ -124,7 +132,7 @@ def _looked_up(path: Path) -> Path:
 
 
 def _sync(path: Path) -> None:
-    """Have a file's contents, or a folder's list of names, reach the disk."""
+    """Flush a file's contents, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""One writer at a time in a store that has no locks."""
+"""A lease that allows one writer at a time in a store that has no locks."""
 
 import contextlib
 import json
@@ -19,12 +19,14 @@ logger = logging.getLogger("truestep")
 LEASE_SECONDS = 30.0
 """A lease that has not been renewed for this long is free."""
 RENEWALS = 6
-"""How often it is renewed in that time."""
+"""How many times a lease is renewed within `LEASE_SECONDS`."""
 
 _tokens_in_use: set[str] = set()
 
 
 class _Holder(NamedTuple):
+    """The contents of a lease file: which process holds it, and until which Unix time."""
+
     token: str
     host: str
     machine: str
@@ -32,7 +34,7 @@ class _Holder(NamedTuple):
     expires: float
 
     def has_ended(self) -> bool:
-        """Known at once only for a process of this machine."""
+        """Return whether the holder is known to be gone. That needs it to be on this machine."""
         if self.machine != machine.machine_id():
             return False
         if self.pid == os.getpid():
@@ -41,13 +43,16 @@ class _Holder(NamedTuple):
 
 
 class Lease:
-    """A file that names the holder of a folder, which writes it again every few seconds.
+    """A lock in the form of a file that names its holder, who rewrites it every few seconds.
 
-    A holder that has been silent for too long, or whose clock is far behind, can be replaced while
-    it lives. So it calls `check` before each change, and stops there.
+    A live holder can lose the lease, if it stalls for too long or its clock is far behind. So it
+    calls `check` before each change to the folder.
 
     Args:
-        read: Gives the file's contents, or None if there is none.
+        folder: The folder's name in messages.
+        read: Returns the file's contents, or None if there is no file.
+        write: Replaces the file's contents.
+        delete: Deletes the file.
     """
 
     def __init__(
@@ -62,11 +67,12 @@ class Lease:
 
     @contextlib.contextmanager
     def held(self, may_release: Callable[[], bool]) -> Iterator[None]:
+        """Take the lease or raise `InUse`. On exit it is deleted, if `may_release()` is true."""
         began = self._wait_until_free()
         released = threading.Event()
         renewer = threading.Thread(target=self._renew, args=[released], name="lease", daemon=True)
         self._sign()
-        # A rival that found the lease free just before that has then signed too, and one has lost.
+        # Wait as long as reading and writing took, so that a rival's write has landed by the check.
         time.sleep(min(time.monotonic() - began, LEASE_SECONDS / RENEWALS))
         self.check()
         _tokens_in_use.add(self._token)
@@ -82,7 +88,7 @@ class Lease:
                     self._delete() if self._is_ours(self._holder()) else None
 
     def check(self) -> None:
-        """Raise if another process has taken the lease."""
+        """Raise `InUse` if this process has lost the lease."""
         holder = self._holder()
         if holder is None:  # Someone has cleared the folder, or a later holder has come and gone.
             raise InUse(
@@ -93,7 +99,10 @@ class Lease:
             raise self._refusal(holder)
 
     def _wait_until_free(self) -> float:
-        """Returns when the look that found it free began."""
+        """Wait until the lease is free, and return the monotonic time of the last read's start.
+
+        Raises `InUse` if the holder renews it meanwhile.
+        """
         looked, first = time.monotonic(), self._holder()
         if first is None or first.has_ended():
             return looked
@@ -122,6 +131,7 @@ class Lease:
                 self._sign()
 
     def _sign(self) -> None:
+        """Write this process into the lease file, with a new expiry time."""
         process = socket.gethostname(), machine.machine_id(), os.getpid()
         holder = _Holder(self._token, *process, expires=time.time() + LEASE_SECONDS)
         self._write(json.dumps(holder._asdict()).encode())
@@ -130,7 +140,7 @@ class Lease:
         try:
             facts = json.loads(self._read() or b"")
             return _Holder(*(kind(facts[name]) for name, kind in _Holder.__annotations__.items()))
-        except (ValueError, TypeError, KeyError):  # A folder copied from a disk has an empty one.
+        except (ValueError, TypeError, KeyError):  # A folder from a disk has an empty .lock.
             return None
 
     def _is_ours(self, holder: _Holder | None) -> bool:

@@ -1,4 +1,4 @@
-"""This machine's processes, and the temporary folders that they leave when they are killed."""
+"""Identifying this machine's processes, and temporary folders that are removed after a kill."""
 
 import contextlib
 import functools
@@ -13,15 +13,16 @@ from pathlib import Path
 
 @functools.cache
 def machine_id() -> str:
-    """The same for all processes that see each other's ids, and for no others."""
+    """Return an id that processes share exactly if they see the same process ids."""
     facts = [socket.gethostname()]
-    with contextlib.suppress(OSError):  # Only Linux has these, and containers.
+    with contextlib.suppress(OSError):  # Linux only. They tell containers apart.
         facts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
         facts.append(str(Path("/proc/self/ns/pid").readlink()))
     return hashlib.sha256(" ".join(facts).encode()).hexdigest()[:12]
 
 
 def has_ended(pid: int) -> bool:
+    """Return whether this machine has no process with that id."""
     try:
         os.kill(pid, 0)
     except (OSError, OverflowError) as error:
@@ -30,7 +31,7 @@ def has_ended(pid: int) -> bool:
 
 
 class Scratch:
-    """A temporary folder that goes with this object. After a kill, the next process removes it."""
+    """A temporary folder that is deleted with this object, or after a kill by the next process."""
 
     def __init__(self) -> None:
         prefix = f"truestep-{machine_id()}-"
@@ -41,6 +42,7 @@ class Scratch:
 
 @functools.cache
 def _clear_after_the_killed(prefix: str, once_for_pid: int) -> None:
+    """Delete the scratch folders of dead processes. The cache makes this run once a process."""
     for folder in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
         pid = folder.name.removeprefix(prefix).partition("-")[0]
         if pid.isdecimal() and has_ended(int(pid)):
@@ -48,5 +50,5 @@ def _clear_after_the_killed(prefix: str, once_for_pid: int) -> None:
 
 
 def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # Not in a loader's worker.
+    if os.getpid() == owner:  # Not in a forked dataloader worker.
         shutil.rmtree(folder, ignore_errors=True)

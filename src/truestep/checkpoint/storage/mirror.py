@@ -13,16 +13,18 @@ from truestep.errors import CheckpointError
 
 
 class Mirror:
-    """A temporary folder whose files are fetched from a store, and stored there again.
+    """A local temporary copy of some files in an object store's folder, synchronised on request.
 
-    The store has the true copy. Hidden files and checkpoints are not mirrored.
+    The store's copy is the authoritative one. Hidden files and checkpoints are not mirrored.
 
     Args:
-        names: The files and subfolders to mirror. They are stored in this order, so one whose
-            presence vouches for the others goes last.
+        storage: The folder in the object store.
+        names: The files and subfolders to mirror. They are uploaded in this order, so a file whose
+            presence means that the others are complete goes last.
 
     Attributes:
-        path: The working copy, which lasts as long as this object. It has the folder's own name.
+        path: The local folder, which lasts as long as this object. It is named like the remote
+            folder.
     """
 
     def __init__(self, storage: Storage, names: Sequence[str]) -> None:
@@ -36,7 +38,7 @@ class Mirror:
         self._lock = threading.Lock()
 
     def fetch(self, *names: str) -> None:
-        """Make these files and subfolders, or all, as they are in the store."""
+        """Make the named local files and subfolders, or all of them, match the store."""
         names = names or tuple(self._names)
         with self._lock, self._failing("read"):
             stored = [file for file in self._storage.files() if _is_mirrored(file, names)]
@@ -49,7 +51,7 @@ class Mirror:
                     self._in_store[file] = _version(copy.replace(self.path / file))
 
     def store(self) -> None:
-        """Delete from the store what was deleted here, and upload what is new or changed."""
+        """Upload the files that are new or changed, and delete those that were deleted locally."""
         with self._lock, self._failing("write"):
             present = {file: _version(self.path / file) for file in self._files()}
             for file in reversed([file for file in self._in_store if file not in present]):

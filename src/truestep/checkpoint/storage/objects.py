@@ -16,11 +16,13 @@ from truestep.checkpoint.storage.lease import Lease
 from truestep.checkpoint.storage.machine import Scratch
 
 PART_BYTES = 16 * 2**20
-"""Of an upload to S3. s3fs holds ten parts in memory at a time."""
+"""The size of each part of an upload to S3. s3fs holds ten parts in memory at a time."""
 _LEASE = ".lock"
 
 
 class ObjectStore(Storage):
+    """A `Storage` on an fsspec file system, which is locked with a `Lease`."""
+
     location: str
 
     def __init__(self, url: str, client: Client, root: str) -> None:
@@ -54,7 +56,7 @@ class ObjectStore(Storage):
                 self._lease = None
 
     def _require_bucket(self) -> None:
-        """Some stores would create a misspelt one."""
+        """Raise if the bucket doesn't exist, because some stores would create a misspelt one."""
         try:
             self._call("call_s3", "head_bucket", Bucket=self._top)
         except FileNotFoundError:
@@ -83,7 +85,7 @@ class ObjectStore(Storage):
         return [n for n, is_folder in entries.items() if is_folder and WRITING + n not in entries]
 
     def files(self) -> list[str]:
-        """The names of all the files in this folder and in its subfolders."""
+        """Return the relative paths of all files in this folder and in its subfolders."""
         if self._is_s3:
             return [name for name, kind in self._listing("find").items() if kind == "file"]
         return [
@@ -93,20 +95,26 @@ class ObjectStore(Storage):
         ]
 
     def _entries(self) -> dict[str, bool]:
-        """Whether each is a folder. SeaweedFS goes on listing an emptied one, but not its files."""
+        """Return, for each name directly in this folder, whether it is a subfolder.
+
+        On S3 this is derived from the files, because SeaweedFS keeps listing an emptied folder.
+        """
         if self._is_s3:
             return {file.partition("/")[0]: "/" in file for file in self.files()}
         return {name: kind == "directory" for name, kind in self._listing("ls").items()}
 
     def _listing(self, method: str) -> dict[str, str]:
-        """The type of each entry. Only s3fs's `find` will do: fsspec's own hides failures."""
+        """Return "file" or "directory" for each path that the file system's `ls` or `find` gives.
+
+        Use `find` only with s3fs: fsspec's generic version hides failures.
+        """
         try:
             found = self._call(method, self._root, detail=True)
         except FileNotFoundError:
             return {}
         prefix = f"{self._root}/".lstrip("/")
         entries = found.values() if isinstance(found, dict) else found
-        # A console makes a folder as an empty object whose name ends in a slash.
+        # A web console makes a folder as an empty object whose name ends in a slash.
         kinds = {
             e["name"].strip("/"): "directory" if e["name"][-1] == "/" else e["type"]
             for e in entries
@@ -121,7 +129,7 @@ class ObjectStore(Storage):
         with contextlib.closing(Scratch()) as scratch:
             path = scratch.path / Path(name).name
             self._call("get_file", self._path(name), str(path))
-            if not path.is_file():  # Some file systems make a folder for a folder.
+            if not path.is_file():  # Getting a remote folder can create a local folder.
                 raise FileNotFoundError(name)
             yield path
 
@@ -169,6 +177,7 @@ class ObjectStore(Storage):
                 self._clear(name)
 
     def _clear(self, name: str) -> None:
+        """Delete an unfinished subfolder's files, and then its marker."""
         for file in (self / name).files():
             self._delete(f"{name}/{file}")
         if not self._is_s3:  # SFTP and the like have folders that outlast their files.
@@ -177,7 +186,7 @@ class ObjectStore(Storage):
         self._delete(WRITING + name)
 
     def _abort_uploads(self, name: str) -> None:
-        """S3 keeps the parts of an upload that was cut short, unseen, and charges for them."""
+        """Abort a subfolder's unfinished uploads, whose parts S3 keeps hidden and charges for."""
         if not self._is_s3:
             return
         bucket, _, key = self._path(name).partition("/")
@@ -193,7 +202,7 @@ class ObjectStore(Storage):
             self._call("rm_file", self._path(name))
 
     def _put(self, method: str, *args: Any, name: str, **options: Any) -> None:
-        """Make the file `name` by that method, and its folder where the store has such things."""
+        """Create the file `name` by calling `method`, and its parent folder if that is needed."""
         try:
             self._call(method, *args, **options)
         except FileNotFoundError:

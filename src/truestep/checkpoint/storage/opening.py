@@ -1,4 +1,4 @@
-"""From what a user writes, a path or a URL, to its storage."""
+"""Opening the `Storage` for a path or a URL."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _PASSWORD_OR_QUERY = re.compile(r"://[^/@]*:[^@]*@|\?")
 
 
 def resolve(location: Location) -> Path | str:
-    """The URL as text, if it is one. Otherwise the path."""
+    """Return a remote URL as text, and a local path or `file://` URL as a `Path`."""
     text = os.fspath(location) if not _URL.fullmatch(str(location)) else str(location)
     if isinstance(location, PurePath) and (match := re.match(r"(\w\w+):/(?!/)", text)):
         from fsspec import available_protocols
@@ -43,7 +43,12 @@ def resolve(location: Location) -> Path | str:
 
 
 def open_storage(location: Location, storage_options: Mapping[str, Any] | None = None) -> Storage:
-    """The folder at a path or an fsspec URL. `storage_options` go to the URL's file system."""
+    """Return the `Storage` for the folder at a path or an fsspec URL.
+
+    Args:
+        location: The folder's path or URL. The folder need not exist.
+        storage_options: Options for the URL's file system, such as its endpoint or credentials.
+    """
     if storage_options is not None and not isinstance(storage_options, Mapping):
         kind = type(storage_options).__name__
         raise InputError(f"storage_options must be a dict, got a {kind}.")

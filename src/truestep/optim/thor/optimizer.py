@@ -23,38 +23,45 @@ from truestep.optim.thor.rules import PublishedRule, RelativeRule
 
 
 class THOR(Optimizer):
-    """Momentum on gradients that Kronecker factors of the empirical Fisher matrix precondition.
+    """A second-order optimizer, which preconditions gradients with Kronecker factors.
 
-    The weight of a dense layer, a convolution or an embedding moves along
+    The factors approximate the empirical Fisher matrix (Chen et al., AAAI 2021). The weight of an
+    `nn.Linear`, a convolution or an `nn.Embedding` moves along
 
         (G + √(λ/P) I)⁻¹ ∇ (A + √(λ/P) I)⁻¹ / P
 
-    where A is the mean of a aᵀ over the layer's inputs, G that of δ δᵀ over the per-item gradients
-    at its output, λ the damping, and P how often the weight is applied per item of the loss. By
-    default that direction is made as long as the weight, so that `lr` is the fraction by which a
-    step changes it, and other parameters follow RMSprop. Weight decay is added next, and then
-    Nesterov's momentum applies.
+    where A is the mean of a aᵀ over the layer's inputs, G the mean of δ δᵀ over the per-item
+    gradients at its output, λ the damping, and P how often the weight is applied per item of the
+    loss. By default that direction is scaled to the weight's norm, so that `lr` is the fraction by
+    which a step changes the weight, and other parameters follow RMSprop. Weight decay is added
+    next, and then Nesterov's momentum applies.
 
-    A trainer calls `observe_batch` and `end_step`. A plain loop need not, as long as it goes
-    backward from the unscaled mean over one batch for each `step()`.
+    A trainer calls `observe_batch` and `end_step`. A plain loop need not, as long as it calls
+    `backward()` on the unscaled mean loss of one batch for each `step()`.
 
     Args:
-        network: The network, which THOR watches through hooks.
-        params: Parameters or groups of them, if not all the network's. A group may have its own
-            `lr`, `momentum` and `weight_decay`.
-        damping: λ, or a function from the update number to it. It is read at each refresh.
-            "auto" damps each factor in proportion to its mean eigenvalue, or is 0.003 if `kl_clip`
-            is given.
-        refresh_steps: Factors are measured at the first update, and then at this interval.
-        block_size: Only diagonal blocks of at most this size are kept of each factor.
-        factor_decay: The share of a running factor that a refresh keeps. "auto" rises to 0.9,
-            or is 0.9 throughout if `kl_clip` is given.
-        kl_clip: Anything but "auto" selects the published update, with plain momentum. Directions
-            V are then only shortened, until lr² Σ⟨V, ∇⟩ is at most this, or with `None` left
-            alone. Other parameters move along their gradient.
-        invert_above: The trace rule. At a refresh, a layer keeps its inverses unless
-            tr(P A⊗G + λI) has changed by at least this fraction since they were made.
-        freeze_below: After a change below this fraction, the layer is never measured again.
+        network: The network, whose layers THOR observes through hooks.
+        lr: The learning rate.
+        momentum: The momentum factor, as in SGD.
+        weight_decay: The weight decay, which is added to the direction as in SGD.
+        params: The parameters or parameter groups to train. None means all of the network's. A
+            group may set `lr`, `momentum` and `weight_decay`.
+        damping: λ, or a function from the update number to λ, such as `ts.schedules.thor_damping`.
+            It is read at each refresh, and a block that can't be inverted gets more. "auto" damps
+            each factor in proportion to its mean eigenvalue, or is 0.003 if `kl_clip` is given.
+        refresh_steps: The factors are measured at the first update, and then at this interval of
+            updates.
+        block_size: Each factor is kept as equal diagonal blocks of at most this size, in fp32.
+        factor_decay: The share of a running factor that a refresh keeps. "auto" is n / (n + 8) at
+            refresh n, up to 0.9, or 0.9 throughout if `kl_clip` is given.
+        kl_clip: Anything but "auto" selects the paper's update, with plain momentum. A number
+            shortens the directions V until lr² Σ⟨V, ∇⟩ is at most that number, and `None` leaves
+            them as they are. Other parameters then move along their gradient.
+        invert_above: The threshold of the paper's trace rule. At a refresh, a layer keeps its
+            inverses unless tr(P A⊗G + λI) has changed by at least this fraction since they were
+            computed. A damping in proportion to the factors counts as λ = 0 here.
+        freeze_below: If that trace has changed by less than this fraction, the layer's factors are
+            never measured again.
     """
 
     def __init__(
@@ -121,12 +128,14 @@ class THOR(Optimizer):
 
     @contextmanager
     def observe_batch(self, gradient_scale: Tensor | float) -> Iterator[None]:
-        """Enclose one batch's forward and backward pass.
+        """Return a context manager to put around one batch's forward and backward pass.
 
-        Once this has been used, THOR sees no other passes and leaves no hooks on the network.
+        After its first use, THOR records no pass outside it, and leaves no hooks on the network.
 
         Args:
-            gradient_scale: The backward pass starts from this times the sum of the items' losses.
+            gradient_scale: The factor by which the tensor that `backward()` is called on exceeds
+                the sum of the items' losses. For a mean over N items it is 1 / N, times any loss
+                scale.
         """
         self._leave_plain_loop()
         if not self._recorder.watched:
@@ -150,10 +159,10 @@ class THOR(Optimizer):
         """Refresh the factors from this step's batches. Call it on every rank, before `step()`.
 
         Args:
-            applied: False for a skipped step, whose batches are forgotten.
-            sum_over_ranks: Sums a tensor in place.
-            items: How many items the step's mean loss covers, on all ranks. By default, the
-                first dimension of each layer's input is counted.
+            applied: False for a skipped step, whose batches are discarded.
+            sum_over_ranks: A function that all-reduces a tensor in place. None for one process.
+            items: How many items the step's mean loss covers, over all ranks. By default, the first
+                dimension of each layer's input is counted.
         """
         self._leave_plain_loop()
         if applied and sum_over_ranks is not None:
@@ -165,6 +174,12 @@ class THOR(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters from their gradients, and return the closure's loss, if any.
+
+        Args:
+            closure: A function that computes the loss and its gradients, as for any PyTorch
+                optimizer.
+        """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._refresh()
@@ -178,17 +193,29 @@ class THOR(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forget the gradients, and what was seen of the passes that made them."""
+        """Clear the gradients, and the activations and output gradients recorded with them.
+
+        Args:
+            set_to_none: Set each gradient to None, rather than filling it with zeros.
+        """
         super().zero_grad(set_to_none)
         self._recorder.sums.clear()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return PyTorch's optimizer state, plus the factors, the update count and `kl_clip`."""
         curvatures = {name: dict(vars(each)) for name, each in self._curvatures.items()}
-        own = {"updates": self._updates, "curvatures": curvatures, "kl_clip": self.kl_clip}
-        return super().state_dict() | own
+        extra = {"updates": self._updates, "curvatures": curvatures, "kl_clip": self.kl_clip}
+        return super().state_dict() | extra
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A `kl_clip` of "auto" gives way to the saved one, for which the rate was chosen."""
+        """Load a state that `state_dict` has returned.
+
+        If this optimizer's `kl_clip` is "auto", the saved value replaces it, because the learning
+        rate was chosen for the saved update rule.
+
+        Args:
+            state_dict: The state, from a THOR with the same network and `block_size`.
+        """
         if "curvatures" not in state_dict:
             raise InputError("This optimizer state has no factors, so THOR didn't save it.")
         saved = state_dict["curvatures"]
@@ -213,7 +240,10 @@ class THOR(Optimizer):
         return RelativeRule() if self.kl_clip == "auto" else PublishedRule(self.kl_clip)
 
     def _restore_mean_squares(self, state_dict: dict[str, Any]) -> None:
-        """PyTorch has cast them to the parameters' dtype, but half precision can't hold them."""
+        """Reload RMSprop's mean squares, which PyTorch casts to the parameters' dtype.
+
+        Half precision can't hold them.
+        """
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
             for index, p in zip(saved["params"], group["params"], strict=True):
                 if (mean := state_dict["state"].get(index, {}).get("mean_square")) is not None:
@@ -227,13 +257,13 @@ class THOR(Optimizer):
             self._recorder.sums.clear()
 
     def _choose_watched_layers(self) -> None:
-        """Set the layers that the next step records: at a refresh all but the frozen, else none."""
+        """Set the layers that the next step records: all unfrozen ones at a refresh, else none."""
         due = self._updates % self.refresh_steps == 0
         frozen = {name for name, each in self._curvatures.items() if each.frozen}
         self._recorder.watched = self._layers.keys() - frozen if due else set()
 
     def _current_damping(self) -> float | None:
-        """None for a damping in proportion to each factor."""
+        """Return λ for this update, or None to damp in proportion to each factor."""
         if self.damping == "auto":
             return self._rule.damping
         damping = self.damping(self._updates) if callable(self.damping) else self.damping
@@ -251,7 +281,7 @@ class THOR(Optimizer):
                 self._curvatures[name] = self._refreshed(name, left, right)
 
     def _refreshed(self, name: str, left: Tensor, right: Tensor) -> Curvature:
-        """The layer's curvature after these new factors, inverted if the trace rule asks."""
+        """Return the layer's curvature with the new factors averaged in, and inverted if due."""
         damping, size = self._current_damping(), self._layers[name].weight.numel()
         if name not in self._curvatures:
             return Curvature.of(left, right, damping, size)
@@ -267,7 +297,7 @@ class THOR(Optimizer):
         return dataclasses.replace(old, left=left, right=right, frozen=change < self.freeze_below)
 
     def _precondition(self) -> dict[Tensor, Tensor]:
-        """The direction of each weight that has both factors and a gradient."""
+        """Return the update direction of each weight that has both factors and a gradient."""
         rule, directions, measures = self._rule, {}, []
         for name, (number, index) in self._group_and_index.items():
             weight, lr = self.param_groups[number]["params"][index], self.param_groups[number]["lr"]
@@ -283,7 +313,7 @@ class THOR(Optimizer):
         return directions
 
     def _without_factors(self, params: list[Any]) -> dict[Tensor, Tensor]:
-        """The directions of parameters on one mesh that nothing preconditions."""
+        """Return the update directions of parameters that have no factors. They share one mesh."""
         gradients, states = [p.grad for p in params], [self.state[p] for p in params]
         directions = self._rule.without_factors(gradients, states) if params else []
         return dict(zip(params, directions, strict=True))
@@ -309,12 +339,12 @@ class THOR(Optimizer):
 
 
 def _as_full_tensor(gradient: Any) -> Tensor:
-    """A sharded or sparse gradient as an ordinary tensor."""
+    """Return a sharded or sparse gradient as an ordinary dense tensor."""
     return shards.whole(gradient) if is_sharded(gradient) else gradient.to_dense()
 
 
 def _shard_like(weight: Any, whole: Tensor) -> Tensor:
-    """This rank's part of `whole`, in the weight's dtype and memory format."""
+    """Return this rank's shard of `whole`, in the weight's dtype and memory format."""
     if is_sharded(weight):
         return shards.distributed_like(whole.to(weight.dtype), weight)
     if (whole.dtype, whole.stride()) == (weight.dtype, weight.stride()):

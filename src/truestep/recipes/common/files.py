@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and those that a recipe keeps with its run."""
+"""Atomic writes, and the files that a recipe keeps in its run folder."""
 
 import json
 import os
@@ -16,12 +16,12 @@ from truestep.recipes.common.text import read_lines
 
 
 def is_main_process() -> bool:
-    """Whether this is rank 0, or the only process. Known before the process group exists."""
+    """Return whether this is rank 0 or the only process. It needs no process group."""
     return ts.placement().rank == 0
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    """Let `write` fill a file beside `path`, then sync it and move it into place."""
+    """Write a file atomically: `write` fills a temporary file, which is renamed to `path`."""
     partial = path.with_name(f".partial-{path.name}")
     try:
         write(partial)
@@ -32,7 +32,7 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
 
 
 def write_whole_folder(path: Path, write: Callable[[Path], object]) -> None:
-    """The same for a folder. `path` must be absent or empty."""
+    """Write a folder atomically: `write` fills a temporary one. `path` must be absent or empty."""
     partial = path.with_name(f".partial-{path.name}")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
@@ -51,9 +51,13 @@ def _sync(path: Path) -> None:
 
 
 class RunFiles:
-    """What a run needs beside its weights: class names, a vocabulary, an embedder.
+    """The files that a run needs beside its weights, such as class names or a vocabulary.
 
-    A file is made once, so that a resumed run sees what the first start saw.
+    Each file is written once, so that a resumed run sees what the first start saw.
+
+    Args:
+        folder: The folder that holds the files.
+        timeout_seconds: How long the other ranks wait for a file that rank 0 writes.
     """
 
     def __init__(self, folder: Path, timeout_seconds: float = 600) -> None:
@@ -65,20 +69,21 @@ class RunFiles:
         self.holdout_rule: HoldoutRule | None = None
 
     def has(self, name: str) -> bool:
+        """Return whether the run has the file `name`."""
         return (self.folder / name).exists()
 
     def path(self, name: str) -> Path:
-        """The place of a file that was kept earlier."""
+        """Return the path of the file `name`. Raises `InputError` if the run lacks it."""
         if not self.has(name):
             raise InputError(f"{self.folder / name} is missing. Copy run folders whole.")
         return self.folder / name
 
     def checkpoints(self, name: str) -> Path | str:
-        """A folder for `ts.Checkpoint`, for a network that is trained before the run's own."""
+        """Return a folder for the checkpoints of a network that is trained before the main one."""
         return self.folder / name
 
     def keep(self, name: str, write: Callable[[Path], object]) -> Path:
-        """The place of the file `name`, which `write(path)` makes unless the run has it.
+        """Return the path of the file `name`, which `write(path)` creates unless it exists.
 
         Call it on every rank. Only rank 0 calls `write`, and the others wait for the file.
         """
@@ -94,20 +99,20 @@ class RunFiles:
                     "where all machines see it, or raise timeout_seconds."
                 )
             time.sleep(0.1)
-            open_storage(path.parent).names()  # Listing makes NFS forget that it was absent.
+            open_storage(path.parent).names()  # Listing clears NFS's cache of absent names.
         return path
 
     def keep_lines(self, name: str, lines: Iterable[str]) -> list[str]:
-        """Keep `lines` as a text file unless the run has it, and return the run's lines."""
+        """Write `lines` as the text file `name` unless it exists, and return the file's lines."""
         text = "".join(f"{line}\n" for line in lines)
         return read_lines(self.keep(name, lambda path: path.write_text(text, encoding="utf-8")))
 
     def keep_json(self, name: str, value: Any) -> None:
-        """Keep `value` as a JSON file, unless the run has it."""
+        """Write `value` as the JSON file `name`, unless that file exists."""
         self.keep(name, lambda path: path.write_text(json.dumps(value, indent=0) + "\n"))
 
     def read_json(self, name: str) -> Any:
-        """What `keep_json` kept, or None."""
+        """Return the value in the JSON file `name`, or None if the run has no such file."""
         if not self.has(name):
             return self.unsaved.get(name)
         try:

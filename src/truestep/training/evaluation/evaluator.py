@@ -262,7 +262,7 @@ class Evaluator:
                 if all(status.last for status in statuses):
                     break
         by_rank = ranks.data.gather(outputs)
-        if source.spec.own_share_of is None:  # The ranks took the batches in turns.
+        if source.spec.presharded_rank is None:  # The ranks took the batches in turns.
             outputs = [o[i] for i in range(len(by_rank[0])) for o in by_rank if i < len(o)]
         else:
             outputs = list(itertools.chain.from_iterable(by_rank))

@@ -1,4 +1,4 @@
-"""Leaving out of a rank's own state what the common state has already."""
+"""Leaving out of a rank's file the entries that the common file already holds."""
 
 import hashlib
 import json
@@ -12,17 +12,21 @@ _MAY_BE_COMMON = ("own_user_state", "own_callbacks")
 
 
 def without_repeats(state: dict[str, Any], gather: Callable[[Any], list[Any]]) -> dict[str, Any]:
-    """Put None for each value that is on this rank as it is on rank 0. Every rank must call it."""
-    own = dict(state["own"] or {})
-    tables = {key: own.pop(key, {}) for key in _MAY_BE_COMMON}
+    """Return `state` with None for each per-rank value that equals rank 0's.
+
+    This applies to the user's state and the callbacks' states. Every rank must call it.
+    `SavedState.rank_table` fills the values in again.
+    """
+    per_rank = dict(state["own"] or {})
+    tables = {key: per_rank.pop(key, {}) for key in _MAY_BE_COMMON}
     digests = {key: {name: _digest(v) for name, v in tables[key].items()} for key in tables}
     for key, of_rank_0 in gather(digests)[0].items():
         if digests[key] != of_rank_0:
-            own[key] = {
+            per_rank[key] = {
                 name: None if digests[key][name] == of_rank_0.get(name) else value
                 for name, value in tables[key].items()
             }
-    return state | {"own": own or None}
+    return state | {"own": per_rank or None}
 
 
 def _digest(value: Any) -> str:
