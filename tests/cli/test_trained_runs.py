@@ -101,6 +101,8 @@ def test_predict_reads_names_from_standard_input(run, data, monkeypatch):
     assert "nothing to predict" in refusal("predict", run, "-")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("é.png".encode("cp1252"))))
     assert "not UTF-8" in refusal("predict", run, "-")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"a.png\rb.png\r")))
+    assert "CR alone" in refusal("predict", run, "-")
 
 
 def test_onnxruntime_alone_gives_the_runs_predictions(run, data, tmp_path):

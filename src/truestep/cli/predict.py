@@ -90,6 +90,7 @@ def _results_file(out: Path, as_json: bool) -> Path:
 def _piped_lines() -> list[str]:
     """Return the lines of standard input. LF or CRLF ends a line, as for `wc -l`."""
     from truestep.recipes.common.predictions import LiteralInput
+    from truestep.recipes.common.text import aligned_lines
 
     piped = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()
     try:
@@ -100,4 +101,4 @@ def _piped_lines() -> list[str]:
         ) from None
     if not text.strip():
         raise InputError("there is nothing to predict. Give INPUTs, or pipe them in, one a line.")
-    return [LiteralInput(line.rstrip("\r\n")) for line in io.StringIO(text)]
+    return [LiteralInput(line) for line in aligned_lines(io.StringIO(text), "standard input")]

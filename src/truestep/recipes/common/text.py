@@ -4,7 +4,7 @@ import gzip
 import re
 import unicodedata
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from truestep.errors import InputError
@@ -31,16 +31,21 @@ def read_lines(path: Path, *, most: int | None = None, tidied: bool = True) -> l
 
 
 def read_aligned_lines(path: Path) -> list[str]:
-    """Return the untidied lines of a file of sentences, counted as `wc -l` counts them.
+    """Return the untidied lines of a file of sentences, as `aligned_lines` splits them."""
+    return aligned_lines(read_raw_lines(path, newline="\n"), str(path))
 
-    Only LF or CRLF ends a line, and any other CR becomes a space. Crawled corpora have stray CRs
-    inside sentences, and a break there would pair every later line with the wrong translation.
+
+def aligned_lines(raw_lines: Iterable[str], origin: str) -> list[str]:
+    """Strip the endings from lines that were split at LF alone, as `wc -l` counts lines.
+
+    A CR inside a line becomes a space. Crawled corpora have stray CRs inside sentences, and a
+    break there would pair every later line with the wrong translation. `origin` is for messages.
     """
-    lines = [line.rstrip("\r\n") for line in read_raw_lines(path, newline="\n")]
+    lines = [line.rstrip("\r\n") for line in raw_lines]
     if len(lines) == 1 and "\r" in lines[0]:
         raise InputError(
-            f"{path} is a single line, since CR alone does not end a sentence. Save the file with "
-            "LF or CRLF line endings."
+            f"{origin} is a single line, since CR alone does not end a line here. Save the text "
+            "with LF or CRLF line endings."
         )
     return [line.replace("\r", " ") for line in lines]
 
