@@ -15,18 +15,21 @@ __all__ = ["CrossEntropy"]
 
 
 class CrossEntropy(nn.Module):
-    """Mean cross-entropy of logits (N, C, ...) against labels (N, ...) or soft labels (N, C, ...).
+    """The mean cross-entropy loss, with label smoothing, class weights and auxiliary heads.
 
-    It equals `nn.CrossEntropyLoss` where that applies, but gives 0 when every target is ignored.
+    It takes logits of shape (N, C, ...), and class indices (N, ...) or soft labels (N, C, ...). It
+    equals `nn.CrossEntropyLoss` where that applies, but gives 0 instead of NaN when every target is
+    ignored. It tells the trainer how many items its mean covers, so gradient accumulation stays
+    exact with class weights and ignored labels.
 
     Args:
-        label_smoothing: The share s of each target that is spread over the classes.
+        label_smoothing: The share s of each target's probability that is spread over the classes.
         smooth_over: `"all"` gives each class s / C, as PyTorch, MindCV and Paddle do. `"others"`
             leaves 1 - s on the label and s / (C - 1) elsewhere, as MindSpore's model zoo does.
-        weight: One weight a class.
-        ignore_index: A label that counts for nothing.
-        aux_factor: With a tuple `(logits, *auxiliary_logits)` as the output, the weight of each
-            auxiliary head's loss.
+        weight: A weight for each class, or None to weigh all classes equally.
+        ignore_index: The label of targets that add nothing to the loss or to its divisor.
+        aux_factor: The weight of each auxiliary head's loss, for a network that returns `(logits,
+            *auxiliary_logits)`.
     """
 
     weight: Tensor | None
@@ -58,6 +61,12 @@ class CrossEntropy(nn.Module):
         self._host_weight = HostCopy()
 
     def forward(self, output: Tensor | Sequence[Tensor | None], target: Tensor) -> Tensor:
+        """Return the mean loss of a batch, as a scalar in at least fp32.
+
+        Args:
+            output: Logits (N, C, ...), or a tuple `(logits, *auxiliary_logits)`.
+            target: Integer class indices (N, ...), or floating-point soft labels (N, C, ...).
+        """
         logits, *auxiliary = [output] if isinstance(output, Tensor) else output
         if not isinstance(logits, Tensor):
             raise InputError(
@@ -72,7 +81,14 @@ class CrossEntropy(nn.Module):
         return total / torch.where(items > 0, items, 1)
 
     def loss_weight(self, target: Tensor) -> Tensor:
-        """What the mean is divided by. The trainer weighs this batch within a step by it."""
+        """Return the divisor of the batch's mean loss, by which the trainer weighs the batch.
+
+        The divisor is the number of targets that are not ignored. With class indices and `weight`,
+        it is the sum of those targets' class weights.
+
+        Args:
+            target: The batch's class indices or soft labels, as in `forward`.
+        """
         if target.is_floating_point():
             return torch.full((), target[:, 0].numel(), device=target.device)
         counted = target != self.ignore_index
@@ -86,6 +102,7 @@ class CrossEntropy(nn.Module):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
     def _sum(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Return one head's loss, summed over all targets."""
         classes = logits.shape[1]
         if self.weight is not None and len(self.weight) != classes:
             raise InputError(
@@ -103,14 +120,14 @@ class CrossEntropy(nn.Module):
         # A sum over a batch of pixels overflows fp16.
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         soft = target.is_floating_point()
-        # CUDA's kernel for pixels adds them up in any order, and so refuses to be deterministic.
-        adds_apart = logits.ndim > 2 and torch.are_deterministic_algorithms_enabled()
+        # CUDA's kernel for per-pixel losses sums in any order, so deterministic mode refuses it.
+        sums_separately = logits.ndim > 2 and torch.are_deterministic_algorithms_enabled()
         losses = F.cross_entropy(
             logits,
             target.to(logits.dtype) if soft else target.long(),
             weight=None if self.weight is None else self.weight.to(logits),
             ignore_index=-100 if soft else self.ignore_index,
-            reduction="none" if adds_apart else "sum",
+            reduction="none" if sums_separately else "sum",
             label_smoothing=smoothing,
         )
-        return losses.sum() if adds_apart else losses
+        return losses.sum() if sums_separately else losses

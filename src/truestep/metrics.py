@@ -1,4 +1,4 @@
-"""Scores of an evaluation, counted so that they don't depend on how the data was split."""
+"""Evaluation metrics whose results don't depend on how the data is split into batches or ranks."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,30 +15,42 @@ from truestep.errors import InputError
 __all__ = ["MeanIoU"]
 
 _TOP_K = {"acc": 1, "accuracy": 1, "top_1_accuracy": 1, "top_5_accuracy": 5}
-_MOST_IN_MATRIX = 1024
+_MAX_CLASSES_IN_MATRIX = 1024
 
 
 class Counted:
-    """A metric whose whole state is `counts`, which add up over batches and over ranks."""
+    """The base of metrics whose whole state is a tensor `counts`, summed over batches and ranks.
+
+    Unless a subclass overrides `compute`, `counts` is a numerator and a denominator.
+    """
 
     counts: Tensor | None = None
 
     def reset(self) -> None:
+        """Forget all batches counted so far."""
         self.counts = None
 
     def update(self, output: Any, target: Any) -> None:
+        """Add one batch to the counts.
+
+        Args:
+            output: The network's output for the batch.
+            target: The batch's targets.
+        """
         counts = self._count(output, target)
         self.counts = counts if self.counts is None else self.counts + counts
 
     def compute(self) -> float | dict[str, float]:
+        """Return the score over all batches since `reset`, or NaN if there were none."""
         return math.nan if self.counts is None else float(torch.div(*self.counts.cpu().double()))
 
     def _count(self, output: Any, target: Any) -> Tensor:
+        """Return one batch's contribution to `counts`."""
         raise NotImplementedError
 
 
 class TopK(Counted):
-    """The share of targets that are among the k highest scores."""
+    """Top-k accuracy: the share of items whose target class is among the k highest scores."""
 
     def __init__(self, k: int, ignore_index: int, classes_last: bool) -> None:
         self._k, self._ignore_index, self._classes_last = k, ignore_index, classes_last
@@ -52,12 +64,19 @@ class TopK(Counted):
 
 
 class MeanIoU(Counted):
-    """Intersection over union, averaged over the classes that occur or are predicted.
+    """Mean intersection over union, over the classes that occur in the targets or predictions.
 
-    With `class_names` the result is a dict: "miou", and "iou/<name>" for each class.
+    It takes scores of shape (N, C, ...) and class indices (N, ...). A target outside the range of
+    the classes is ignored.
 
-    `counts` is the confusion matrix. With over 1,024 classes it has three rows instead: each
-    class's targets, its predictions, and the items that are both.
+    Args:
+        ignore_index: The label of pixels that are left out of the score.
+        class_names: A name for each class. If given, each class's IoU is reported too.
+
+    Attributes:
+        counts: The confusion matrix, with a row for each target class, or None before the first
+            batch. With over 1,024 classes it has three rows instead: for each class, the number of
+            targets, of predictions, and of correct predictions.
     """
 
     def __init__(self, ignore_index: int = 255, class_names: Sequence[str] | None = None) -> None:
@@ -67,20 +86,24 @@ class MeanIoU(Counted):
         scores, target = _by_class(output, target, classes_last=False)
         classes = scores.shape[1]
         counted = (target != self.ignore_index) & (target >= 0) & (target < classes)
-        guess, target = scores.argmax(1), target * counted
-        if classes <= _MOST_IN_MATRIX:
-            cells = target * classes + guess
+        predicted, target = scores.argmax(1), target * counted
+        if classes <= _MAX_CLASSES_IN_MATRIX:
+            cells = target * classes + predicted
             confusion = target.new_zeros(classes * classes).scatter_add_(0, cells, counted.long())
             return confusion.view(classes, classes)
-        weights = torch.stack([counted, counted, counted & (guess == target)]).long()
-        places = torch.stack([target, guess, target])
-        return weights.new_zeros(3, classes).scatter_add_(1, places, weights)
+        weights = torch.stack([counted, counted, counted & (predicted == target)]).long()
+        columns = torch.stack([target, predicted, target])
+        return weights.new_zeros(3, classes).scatter_add_(1, columns, weights)
 
     def compute(self) -> float | dict[str, float]:
+        """Return the mean IoU over all batches since `reset`, or NaN if there were none.
+
+        With `class_names`, the result is a dict with "miou", and "iou/NAME" for each class.
+        """
         if self.counts is None:
             return math.nan
         counts = self.counts.cpu().double()
-        is_matrix = counts.shape[1] <= _MOST_IN_MATRIX
+        is_matrix = counts.shape[1] <= _MAX_CLASSES_IN_MATRIX
         sums = (counts.sum(1), counts.sum(0), counts.diagonal()) if is_matrix else counts.unbind()
         targets, predictions, both = sums
         iou = both / (targets + predictions - both)
@@ -91,7 +114,7 @@ class MeanIoU(Counted):
 
 
 class SampleMean(Counted):
-    """The mean of a function that gives one value for each sample."""
+    """A metric that averages a user's function `(output, target)`, which scores each sample."""
 
     def __init__(self, name: str, function: Callable[[Any, Any], Any]) -> None:
         self._name, self._function = name, function
@@ -107,11 +130,14 @@ class SampleMean(Counted):
 
 
 class Perplexity:
-    """The exponential of the mean loss."""
+    """A marker for the metric "perplexity", which evaluation computes as exp(mean loss)."""
 
 
 def resolve_metrics(metrics: Any, loss: Any) -> dict[str, Any]:
-    """The `metrics` of `create_trainer`, as a metric object for each name."""
+    """Turn the `metrics` option of `create_trainer` into a dict of name to metric object.
+
+    Metrics that are given by name take their `ignore_index` from `loss`.
+    """
     if metrics is None:
         return {}
     if isinstance(metrics, str):
@@ -133,6 +159,7 @@ def resolve_metrics(metrics: Any, loss: Any) -> dict[str, Any]:
 
 
 def _resolve(name: str, metric: Any, loss: Any) -> Any:
+    """Return the metric object for a built-in metric's name, a function or a metric object."""
     if isinstance(metric, str):
         kind = check_choice("Each name in metrics", metric, [*_TOP_K, "miou", "perplexity"])
         ignore_index = getattr(loss, "ignore_index", -100)
@@ -150,7 +177,10 @@ def _resolve(name: str, metric: Any, loss: Any) -> Any:
 
 
 def _by_class(output: Any, target: Any, classes_last: bool) -> tuple[Tensor, Tensor]:
-    """Scores as (items, classes), and the class of each item."""
+    """Flatten a batch to scores of shape (items, classes) and target classes of shape (items,).
+
+    Where the shapes fit either way, the class dimension is the last if `classes_last`, else 1.
+    """
     scores = output[0] if isinstance(output, list | tuple) and output else output
     if not isinstance(scores, Tensor) or not isinstance(target, Tensor):
         raise InputError(
@@ -175,7 +205,7 @@ def _by_class(output: Any, target: Any, classes_last: bool) -> tuple[Tensor, Ten
 
 
 def _single_labels(target: Tensor, dim: int) -> Tensor:
-    """The likeliest class of one-hot or soft labels."""
+    """Convert one-hot or soft labels along `dim` to class indices. Multi-label targets raise."""
     is_binary = ((target == 0) | (target == 1)).all(dim)
     if (is_binary & (target.sum(dim) != 1)).any():
         raise InputError(

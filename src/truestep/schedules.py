@@ -1,10 +1,15 @@
 """Learning-rate schedules: pure functions from the update number, counted from 0, to a rate.
 
-A "step" in an argument's name is an update. Shapes compose with `warmup`, `ramp` and `stair`:
+A "step" in an argument's name is an applied update, so a skipped step doesn't move a schedule. A
+schedule has no state to save. It gives the first parameter group's rate, and the other groups keep
+their ratio to that group. `trainer.count_steps(epochs, data)` gives a run's length.
+
+The basic shapes can be wrapped in `warmup`, `ramp` and `stair`:
 
     warmup(cosine(0.4, decay_steps=total - 500), warmup_steps=500)
 
-The functions at the end assemble the schedules of published recipes from those parts.
+`mindcv`, `warmup_step`, `warmup_cosine`, `warmup_poly`, `drop`, `gru`, `thor_rate` and
+`thor_damping` are the schedules of published recipes.
 """
 
 import bisect
@@ -41,16 +46,30 @@ __all__ = [
 ]
 
 Schedule: TypeAlias = Callable[[int], float]
+"""A function from the update number, counted from 0, to the learning rate."""
 
 
 def constant(lr: float) -> Schedule:
-    """`lr` at every update."""
+    """Return a schedule that gives the same rate at every update.
+
+    Args:
+        lr: The rate.
+    """
     check_number("lr", lr, least=0)
     return lambda step: lr
 
 
 def cosine_annealing(lr: float, decay_steps: int, *, min_lr: float = 0.0) -> Schedule:
-    """A cosine from `lr` to `min_lr` that then rises again, as PyTorch's and Paddle's do."""
+    """Return a cosine that falls from `lr` to `min_lr` and then rises again, without end.
+
+    It matches PyTorch's `CosineAnnealingLR` and Paddle's `CosineAnnealingDecay`. For a rate that
+    stays at `min_lr`, use `cosine`.
+
+    Args:
+        lr: The first and highest rate.
+        decay_steps: The number of updates from `lr` down to `min_lr`.
+        min_lr: The lowest rate.
+    """
     check_number("lr", lr, least=0)
     check_number("min_lr", min_lr, least=0)
     check_count("decay_steps", decay_steps)
@@ -60,9 +79,14 @@ def cosine_annealing(lr: float, decay_steps: int, *, min_lr: float = 0.0) -> Sch
 def cosine(
     lr: float, decay_steps: int, *, min_lr: float = 0.0, cycles: int = 1, cycle_decay: float = 1.0
 ) -> Schedule:
-    """Half a cosine from `lr` to `min_lr`, `cycles` times, and `min_lr` from then on.
+    """Return a schedule that falls along half a cosine from `lr` to `min_lr`, and stays there.
 
-    Each cycle takes `decay_steps`, and starts at `cycle_decay` times the previous peak.
+    Args:
+        lr: The first rate.
+        decay_steps: The number of updates that one fall takes.
+        min_lr: The rate at the end of each fall, and after the last.
+        cycles: How many falls there are. Each further one restarts from a peak.
+        cycle_decay: Each cycle's peak as a multiple of the previous peak.
     """
     check_number("lr", lr, least=0)
     check_number("min_lr", min_lr, least=0)
@@ -71,10 +95,10 @@ def cosine(
     shape = cosine_annealing(1.0, decay_steps)
 
     def schedule(step: int) -> float:
-        cycle, place = divmod(step, decay_steps)
+        cycle, step_in_cycle = divmod(step, decay_steps)
         if cycle >= cycles:
             return min_lr
-        return min_lr + (lr * cycle_decay**cycle - min_lr) * shape(place)
+        return min_lr + (lr * cycle_decay**cycle - min_lr) * shape(step_in_cycle)
 
     return schedule
 
@@ -82,10 +106,15 @@ def cosine(
 def polynomial(
     lr: float, decay_steps: int, *, power: float = 1.0, min_lr: float = 0.0, cycle: bool = False
 ) -> Schedule:
-    """`min_lr + (lr - min_lr) * (1 - step / decay_steps) ** power`, and `min_lr` from then on.
+    """Return the schedule `min_lr + (lr - min_lr) * (1 - step / decay_steps) ** power`.
 
-    Segmentation's "poly" has `power=0.9`. With Paddle's `cycle`, the end moves to the next
-    multiple of `decay_steps` whenever it is passed.
+    Args:
+        lr: The first rate.
+        decay_steps: The number of updates from `lr` down to `min_lr`.
+        power: The exponent. 1 is linear, and segmentation's "poly" schedule has 0.9.
+        min_lr: The rate from `decay_steps` on.
+        cycle: As in Paddle: whenever the end is passed, move it to the next multiple of
+            `decay_steps`, so that the rate jumps up and falls again.
     """
     check_number("lr", lr, least=0)
     check_number("power", power, least=0)
@@ -100,7 +129,13 @@ def polynomial(
 
 
 def exponential(lr: float, decay_steps: int, *, decay_rate: float) -> Schedule:
-    """`lr * decay_rate ** (step / decay_steps)`."""
+    """Return the smooth decay `lr * decay_rate ** (step / decay_steps)`.
+
+    Args:
+        lr: The first rate.
+        decay_steps: The number of updates over which the rate changes by a factor of `decay_rate`.
+        decay_rate: That factor.
+    """
     check_number("lr", lr, least=0)
     check_number("decay_rate", decay_rate, least=0)
     check_count("decay_steps", decay_steps)
@@ -108,12 +143,23 @@ def exponential(lr: float, decay_steps: int, *, decay_rate: float) -> Schedule:
 
 
 def step_decay(lr: float, decay_steps: int, *, decay_rate: float = 0.1) -> Schedule:
-    """`lr`, multiplied by `decay_rate` after every `decay_steps`."""
+    """Return a schedule that multiplies the rate by `decay_rate` after every `decay_steps`.
+
+    Args:
+        lr: The first rate.
+        decay_steps: The number of updates between two drops.
+        decay_rate: The factor of each drop.
+    """
     return stair(exponential(lr, decay_steps, decay_rate=decay_rate), decay_steps)
 
 
 def piecewise(rates: Sequence[float], milestone_steps: Sequence[int]) -> Schedule:
-    """`rates[0]` until the first milestone, `rates[1]` from there to the second, and so on."""
+    """Return a schedule that holds each of `rates` until the next milestone.
+
+    Args:
+        rates: One more rate than there are milestones. The last holds to the end of training.
+        milestone_steps: The update numbers, in rising order, at which the next rate begins.
+    """
     rates, milestones = list(rates), list(milestone_steps)
     for rate in rates:
         check_number("Each rate", rate, least=0)
@@ -130,16 +176,29 @@ def piecewise(rates: Sequence[float], milestone_steps: Sequence[int]) -> Schedul
 
 
 def multi_step(lr: float, milestone_steps: Sequence[int], *, decay_rate: float = 0.1) -> Schedule:
-    """`lr`, multiplied by `decay_rate` at each milestone."""
+    """Return a schedule that multiplies the rate by `decay_rate` at each milestone.
+
+    Args:
+        lr: The first rate.
+        milestone_steps: The update numbers, in rising order, at which the rate drops.
+        decay_rate: The factor of each drop.
+    """
     check_number("lr", lr, least=0)
     check_number("decay_rate", decay_rate, least=0)
     return piecewise([lr * decay_rate**i for i in range(len(milestone_steps) + 1)], milestone_steps)
 
 
 def noam(lr: float, warmup_steps: int, *, width: int, first_step: int = 1) -> Schedule:
-    """`lr / sqrt(width) * min(t ** -0.5, t * warmup_steps ** -1.5)`, t = step + `first_step`.
+    """Return the schedule of "Attention Is All You Need": a linear rise, then a 1 / sqrt decay.
 
-    From "Attention Is All You Need". Paddle's `NoamDecay` counts from `first_step=0`.
+    The rate is `lr / sqrt(width) * min(t ** -0.5, t * warmup_steps ** -1.5)`, where `t = step +
+    first_step`.
+
+    Args:
+        lr: A factor on the whole schedule. The paper has 1.
+        warmup_steps: The value of t at which the rate peaks.
+        width: The model's hidden size, `d_model`.
+        first_step: The value of t at the first update. Paddle's `NoamDecay` has 0.
     """
     check_number("lr", lr, least=0)
     check_count("warmup_steps", warmup_steps)
@@ -154,7 +213,13 @@ def noam(lr: float, warmup_steps: int, *, width: int, first_step: int = 1) -> Sc
 
 
 def warmup(schedule: Schedule, warmup_steps: int, *, start_factor: float = 0.0) -> Schedule:
-    """Rise in a line from `start_factor` times the schedule's first rate, and then start it."""
+    """Return a schedule that rises linearly to `schedule(0)`, and then runs `schedule`.
+
+    Args:
+        schedule: The schedule that follows, delayed by `warmup_steps`.
+        warmup_steps: The number of updates that the rise takes.
+        start_factor: The first rate, as a multiple of `schedule(0)`.
+    """
     _check_schedule(schedule)
     check_count("warmup_steps", warmup_steps, least=0)
     check_number("start_factor", start_factor, least=0)
@@ -168,9 +233,14 @@ def warmup(schedule: Schedule, warmup_steps: int, *, start_factor: float = 0.0) 
 
 
 def ramp(schedule: Schedule, warmup_steps: int) -> Schedule:
-    """Replace the first rates by `schedule(0) * (step + 1) / warmup_steps`.
+    """Return `schedule` with its first rates replaced by a linear rise.
 
-    Unlike `warmup`, this never gives 0 and doesn't delay the schedule.
+    During the rise, the rate is `schedule(0) * (step + 1) / warmup_steps`. Unlike `warmup`, it
+    doesn't start at 0 and doesn't delay the schedule.
+
+    Args:
+        schedule: The schedule to modify.
+        warmup_steps: The number of updates whose rates are replaced.
     """
     _check_schedule(schedule)
     check_count("warmup_steps", warmup_steps, least=0)
@@ -180,7 +250,14 @@ def ramp(schedule: Schedule, warmup_steps: int) -> Schedule:
 
 
 def stair(schedule: Schedule, every_steps: int) -> Schedule:
-    """Change the rate only every `every_steps`: once an epoch, say."""
+    """Return a schedule that samples `schedule` every `every_steps`, and holds the rate between.
+
+    MindSpore's `nn.*_lr` decay and warm-up tables are a basic shape in a `stair` of one epoch.
+
+    Args:
+        schedule: The schedule to sample.
+        every_steps: The number of updates for which each rate is held, such as one epoch's.
+    """
     _check_schedule(schedule)
     check_count("every_steps", every_steps)
     return lambda step: schedule(step - step % every_steps)
@@ -202,10 +279,26 @@ def mindcv(
     cycle_decay: float = 1.0,
     lr_epoch_stair: bool = False,
 ) -> Schedule:
-    """MindCV's `create_scheduler`, under its argument names.
+    """Return the schedule of MindCV's `create_scheduler`, which has the same argument names.
 
-    Decay and `milestones` (in epochs) count from the end of the warm-up. `polynomial_decay`
-    takes its power from `decay_rate`, and only `cosine_decay` has a `min_lr`.
+    A linear warm-up comes first. The decay and the milestones count from the end of the warm-up.
+
+    Args:
+        steps_per_epoch: The number of updates in an epoch.
+        scheduler: `"constant"`, `"cosine_decay"`, `"exponential_decay"`, `"step_decay"`,
+            `"multi_step_decay"` or `"polynomial_decay"`.
+        lr: The rate at the end of the warm-up.
+        num_epochs: The length of the run, at whose end `polynomial_decay` reaches 0.
+        min_lr: The lowest rate of `cosine_decay`. The other schedulers ignore it.
+        warmup_epochs: The length of the warm-up.
+        warmup_factor: The first rate, as a multiple of `lr`.
+        decay_epochs: The length of a cycle of `cosine_decay`, or of a stair of `step_decay`.
+        decay_rate: The factor per epoch of `exponential_decay`, the factor of each drop of
+            `step_decay` and `multi_step_decay`, or the power of `polynomial_decay`.
+        milestones: The epochs at which `multi_step_decay` drops.
+        num_cycles: The number of cycles of `cosine_decay`.
+        cycle_decay: Each cosine cycle's peak as a multiple of the previous peak.
+        lr_epoch_stair: Whether to change the rate only at the start of each epoch.
     """
     check_count("steps_per_epoch", steps_per_epoch)
     check_count("num_epochs", num_epochs)
@@ -250,7 +343,18 @@ def warmup_step(
     warmup_epochs: int = 0,
     decay_rate: float = 0.1,
 ) -> Schedule:
-    """The MindSpore model zoo's `warmup_step_lr`, which its recipes call "exponential"."""
+    """Return the MindSpore model zoo's `warmup_step_lr`: a `ramp`, then drops at given epochs.
+
+    The zoo's recipes call this schedule "exponential".
+
+    Args:
+        lr: The rate at the end of the warm-up.
+        steps_per_epoch: The number of updates in an epoch.
+        milestone_epochs: The epochs, counted from the start of training, after which the rate
+            drops.
+        warmup_epochs: The length of the linear warm-up.
+        decay_rate: The factor of each drop.
+    """
     check_count("steps_per_epoch", steps_per_epoch)
     check_count("warmup_epochs", warmup_epochs, least=0)
     steps = [epoch * steps_per_epoch for epoch in milestone_epochs]
@@ -265,7 +369,18 @@ def warmup_cosine(
     warmup_epochs: int = 0,
     min_lr: float = 0.0,
 ) -> Schedule:
-    """The zoo's `warmup_cosine_annealing_lr`: after the warm-up it changes once an epoch."""
+    """Return the MindSpore model zoo's `warmup_cosine_annealing_lr`: a `ramp`, then a cosine.
+
+    After the warm-up, the rate changes once an epoch.
+
+    Args:
+        lr: The cosine's peak, which the warm-up rises to.
+        steps_per_epoch: The number of updates in an epoch.
+        decay_epochs: The epoch, counted from the start of training, at which the cosine reaches
+            `min_lr`. It then rises again.
+        warmup_epochs: The length of the linear warm-up.
+        min_lr: The lowest rate.
+    """
     check_count("steps_per_epoch", steps_per_epoch)
     check_count("decay_epochs", decay_epochs)
     check_count("warmup_epochs", warmup_epochs, least=0)
@@ -276,7 +391,15 @@ def warmup_cosine(
 def warmup_poly(
     lr: float, total_steps: int, *, warmup_steps: int, start_lr: float = 0.0, power: float = 2.0
 ) -> Schedule:
-    """The zoo's `get_lr_warmup`: a line from `start_lr` to `lr`, then a polynomial to 0."""
+    """Return the MindSpore model zoo's `get_lr_warmup`: a linear rise, then a polynomial to 0.
+
+    Args:
+        lr: The rate at the end of the warm-up.
+        total_steps: The update number at which the rate reaches 0.
+        warmup_steps: The number of updates that the rise takes.
+        start_lr: The first rate.
+        power: The polynomial's exponent.
+    """
     check_number("lr", lr, above=0)
     check_number("start_lr", start_lr, least=0)
     check_count("total_steps", total_steps)
@@ -286,12 +409,26 @@ def warmup_poly(
 
 
 def drop(lr: float, steps_per_epoch: int, *, decay_rate: float = 0.1) -> Schedule:
-    """The zoo's `get_lr_drop`: `lr`, multiplied by `decay_rate` after 5 and after 15 epochs."""
+    """Return the MindSpore model zoo's `get_lr_drop`, which drops after 5 and after 15 epochs.
+
+    Args:
+        lr: The first rate.
+        steps_per_epoch: The number of updates in an epoch.
+        decay_rate: The factor of each drop.
+    """
     return warmup_step(lr, steps_per_epoch, milestone_epochs=(5, 15), decay_rate=decay_rate)
 
 
 def gru(lr: float, total_steps: int, *, warmup_steps: int = 300) -> Schedule:
-    """The zoo GRU's `dynamic_lr`: a line up from `lr / 3`, then a falling line times a cosine."""
+    """Return `dynamic_lr`, the schedule of the GRU translator in the MindSpore model zoo.
+
+    The rate rises linearly from `lr / 3`, and then follows a falling line times a cosine.
+
+    Args:
+        lr: The rate that the warm-up rises to.
+        total_steps: The length of the run, at whose end the rate is `lr * 1e-5`.
+        warmup_steps: The number of updates that the rise takes.
+    """
     check_count("total_steps", total_steps)
     warm = warmup(constant(lr), warmup_steps, start_factor=1 / 3)
     decay_steps = max(total_steps - warmup_steps, 1)
@@ -313,9 +450,16 @@ def thor_rate(
     power: float = 6.0,
     halve_at_epochs: Sequence[int] = (39, 40),
 ) -> Schedule:
-    """THOR's `get_model_lr`: `lr * (1 - e / decay_epochs) ** power`, halved at the given epochs.
+    """Return `get_model_lr`, the learning-rate schedule of the published THOR recipe.
 
-    `e = (step + 1) / steps_per_epoch`.
+    The rate is `lr * (1 - e / decay_epochs) ** power`, where `e = (step + 1) / steps_per_epoch`.
+
+    Args:
+        lr: The rate at e = 0.
+        steps_per_epoch: The number of updates in an epoch.
+        decay_epochs: The value of e at which the rate reaches 0.
+        power: The polynomial's exponent.
+        halve_at_epochs: The values of e from which the rate is halved once more.
     """
     check_count("steps_per_epoch", steps_per_epoch)
     check_count("decay_epochs", decay_epochs)
@@ -327,7 +471,17 @@ def thor_rate(
 def thor_damping(
     damping: float, steps_per_epoch: int, *, decay_rate: float = 0.87, decay_epochs: int = 10
 ) -> Schedule:
-    """THOR's `get_model_damping`: `damping * decay_rate ** (e / decay_epochs)`, e as above."""
+    """Return `get_model_damping` of the published THOR recipe, to pass as `THOR(damping=...)`.
+
+    The damping is `damping * decay_rate ** (e / decay_epochs)`, where `e = (step + 1) /
+    steps_per_epoch`.
+
+    Args:
+        damping: The damping at e = 0.
+        steps_per_epoch: The number of updates in an epoch.
+        decay_rate: The factor by which the damping changes over `decay_epochs`.
+        decay_epochs: The number of epochs over which that factor applies.
+    """
     check_number("damping", damping, above=0)
     check_count("steps_per_epoch", steps_per_epoch)
     check_count("decay_epochs", decay_epochs)

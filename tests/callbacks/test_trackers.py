@@ -22,7 +22,7 @@ from support.logged_runs import Crash, CrashAt, Results, loader, make_trainer
 from support.picture_folders import TINY, write_splits
 from support.tiny import Calls, assert_identical
 from support.waiting import is_running, wait_until
-from truestep.callbacks.trackers import backlog, courier, mlflow_run
+from truestep.callbacks.trackers import entry_queue, mlflow_run, uploader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -41,10 +41,10 @@ def _settings(monkeypatch, tmp_path):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("subprocess.Popen", trackers.ForkedPopen)
-    monkeypatch.setattr(courier, "SEND_SECONDS", 0.02)
-    monkeypatch.setattr(courier, "LONGEST_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr(uploader, "SEND_SECONDS", 0.02)
+    monkeypatch.setattr(uploader, "LONGEST_PAUSE_SECONDS", 0.05)
     for name in ("ANSWER_SECONDS", "SLOW_ANSWER_SECONDS"):
-        monkeypatch.setattr(courier, name, 300)
+        monkeypatch.setattr(uploader, name, 300)
 
 
 @pytest.fixture(params=[trackers.MLflow, trackers.Wandb])
@@ -97,7 +97,9 @@ def warnings_in(caplog):
 
 
 def wait_for_failed_tries(log, count):
-    with mock.patch.object(log._backlog, "take_back", wraps=log._backlog.take_back) as failure:
+    with mock.patch.object(
+        log._entries, "requeue_unconfirmed", wraps=log._entries.requeue_unconfirmed
+    ) as failure:
         wait_until(lambda: failure.call_count >= count)
 
 
@@ -120,7 +122,7 @@ def test_a_killed_run_goes_on_without_a_gap_or_a_repeat(tracker, killed, tmp_pat
     log, (hear, tell) = tracker.log(), multiprocessing.Pipe()
 
     def kill():
-        wait_until(lambda: not log._backlog)
+        wait_until(lambda: not log._entries)
         others = psutil.Process().children(recursive=True)
         tell.send([other.pid for other in others])
         for other in others if killed == "every process" else ():
@@ -144,7 +146,7 @@ def test_a_client_that_dies_is_started_again_even_at_the_end(tracker):
     log, before = tracker.log(), set(psutil.Process().children())
 
     def kill():
-        wait_until(lambda: not log._backlog)
+        wait_until(lambda: not log._entries)
         (sender,) = set(psutil.Process().children()) - before
         for process in sender.children() or [sender]:  # W&B's client has a service of its own.
             process.kill()
@@ -186,7 +188,7 @@ def test_a_server_that_is_down_changes_no_weight_and_its_password_is_not_shown(
         listener.bind(("127.0.0.1", 0))
         if server == "is silent":
             listener.listen()
-            monkeypatch.setattr(courier, "ANSWER_SECONDS", 0.5)
+            monkeypatch.setattr(uploader, "ANSWER_SECONDS", 0.5)
         uri = f"http://me:hunter2@127.0.0.1:{listener.getsockname()[1]}"
         trainer = train(ts.MLflowLog("tests", uri))
     assert_identical(trainer.network.state_dict(), train().network.state_dict())
@@ -203,7 +205,7 @@ def test_a_long_outage_drops_the_oldest_steps_and_says_so(mlflow, monkeypatch, c
         wait_for_failed_tries(log, 1)  # A try that began earlier may hold steps dropped since.
         mlflow.folder.unlink()
 
-    monkeypatch.setattr(backlog, "MOST_BYTES", 3000)
+    monkeypatch.setattr(entry_queue, "MAX_BYTES", 3000)
     mlflow.folder.touch()
     train(log := mlflow.log(), at_step(18, come_back))
     steps = [step for step, _ in mlflow.runs()[0].values["train/loss"]]

@@ -1,4 +1,4 @@
-"""Saving as training goes, and resuming from what was saved."""
+"""The callback that saves checkpoints during training, and resumes from the newest."""
 
 import contextlib
 import logging
@@ -37,26 +37,37 @@ logger = logging.getLogger("truestep")
 
 
 class Checkpoint(Callback):
-    """Save to `directory/step-<number>/`, and resume from the newest good checkpoint there.
+    """A callback that saves the whole training state, and resumes a restarted run from it.
 
-    It also saves when training ends, and on SIGTERM, SIGUSR1 or a first Ctrl-C, after which the
-    process exits with 128 plus the signal's number.
+    Checkpoints go to `directory/step-NUMBER/`. At the start of `train`, the newest undamaged
+    checkpoint there is loaded. The callback also saves when training ends, and on SIGTERM, SIGUSR1
+    or a first Ctrl-C, after which the process exits with 128 plus the signal's number.
 
     Args:
         directory: A path, or an fsspec URL such as `s3://bucket/run`.
-        every_steps, every_epochs, every_minutes: When to save. None turns one off.
-        keep: How many of the latest to keep. None keeps all.
-        best: An evaluation score, or "set/score", by which `keep_best` more are saved and kept.
-        best_mode: "min", "max", or "auto": the least loss, error or perplexity, else the most.
-        resume: False refuses a folder that holds checkpoints.
-        trainable_only: Leave frozen weights out, and check on resume that they are the same.
-        save_on: "main" for a folder that all ranks share. With "rank", each keeps its own copy
-            in `directory/rank-<number>/`, and resume takes the newest step that all hold.
-        background: False has training wait until each checkpoint is stored.
-        requeue: In a SLURM batch job, SIGUSR1 also puts the job back in the queue, after the save.
-        storage_options: For the URL's file system: its endpoint, or credentials.
-        before_commit: Called on rank 0's writing thread before each checkpoint appears: the place
-            to store files, such as a log, that a checkpoint must not get ahead of.
+        every_steps: Save after every this many steps. None turns this off.
+        every_epochs: Save after every this many epochs. None turns this off.
+        every_minutes: Save when this much time has passed since the last save. None turns this off.
+        keep: How many of the latest checkpoints to keep. None keeps all.
+        best: The name of an evaluation score, or "set/score" for a dict of evaluation sets. The
+            checkpoints with the best values of that score are saved and kept too.
+        best_mode: "min" or "max". "auto" minimizes a score that is named like a loss, an error or a
+            perplexity, and maximizes any other.
+        keep_best: How many of the best checkpoints to keep.
+        resume: Whether to resume. If False, a folder that holds checkpoints is refused.
+        trainable_only: Whether to leave frozen weights out. Their checksums are saved instead, and
+            checked on resume.
+        save_on: "main" for a folder that all ranks share. With "rank", each rank keeps a copy in
+            `directory/rank-NUMBER/`, and a resume takes the newest step that all ranks hold.
+        background: Whether to write on a background thread, so that training waits only for a copy
+            of the state in memory. An error in writing is then raised after the next step. `train`
+            never returns with a write in flight.
+        requeue: Whether SIGUSR1, in a SLURM batch job, also puts the job back in the queue after
+            the save.
+        storage_options: Options for the URL's fsspec file system, such as its endpoint.
+        before_commit: A function without arguments, called on rank 0's writing thread just before
+            each checkpoint becomes visible. Use it to store files, such as a log, that must be at
+            least as new as the checkpoint.
     """
 
     def __init__(
@@ -92,33 +103,33 @@ class Checkpoint(Callback):
         self._keep_best = check_count("keep_best", keep_best)
         self._resume = check_flag("resume", resume)
         self._trainable_only = check_flag("trainable_only", trainable_only)
-        self._separate = check_choice("save_on", save_on, ("main", "rank")) == "rank"
+        self._per_rank = check_choice("save_on", save_on, ("main", "rank")) == "rank"
         self._background = check_flag("background", background)
         self._requeue = check_flag("requeue", requeue)
         if before_commit is not None:
             check_function("before_commit", before_commit, "()")
         self._before_commit = before_commit
 
-        self._store = self._store_of(0, self._separate)
+        self._store = self._store_of(0, self._per_rank)
         self._writer: Writer | None = None
-        self._opened = contextlib.ExitStack()
+        self._resources = contextlib.ExitStack()
         self._ranking: list[dict[str, Any]] = []
         self._saved_by: Trainer | None = None
-        self._due = self._unsaved = False
+        self._save_is_due = self._has_unsaved_progress = False
 
     @property
     def latest_path(self) -> Path | str | None:
-        """The newest checkpoint that is stored: its path, or its URL."""
+        """The path or URL of the newest stored checkpoint, or None if there is none."""
         with reading(self.directory):
             return next((self._store.folder(step).location for step in self._store.steps()), None)
 
     @property
     def best_path(self) -> Path | str | None:
-        """The checkpoint with the best score so far."""
+        """The path or URL of the checkpoint with the best `best` score so far, or None."""
         return self._store.folder(self._ranking[0]["step"]).location if self._ranking else None
 
-    def _store_of(self, rank: int, separate: bool) -> Store:
-        return Store(self._storage / rank_part(rank) if separate else self._storage)
+    def _store_of(self, rank: int, per_rank: bool) -> Store:
+        return Store(self._storage / rank_part(rank) if per_rank else self._storage)
 
     def on_train_setup(self, trainer: Trainer) -> None:
         if self._best:
@@ -129,60 +140,67 @@ class Checkpoint(Callback):
         if self._requeue:
             check_requeue(trainer)
         trainer.catch_signals()
-        self._store = store = self._store_of(trainer.rank, self._separate)
+        self._store = store = self._store_of(trainer.rank, self._per_rank)
         wait_for_earlier_write(store)
-        with DelayedInterrupt(max_delayed_presses=2):  # A lock that is taken must be let go.
-            self._opened.enter_context(opened(store, trainer, self._separate))
-        gather = self._opened.enter_context(trainer.background_gather())
+        with DelayedInterrupt(max_delayed_presses=2):  # Ctrl-C must not leave the lock held.
+            self._resources.enter_context(opened(store, trainer, self._per_rank))
+        gather = self._resources.enter_context(trainer.background_gather())
         self._writer = Writer(
-            store, trainer.rank, gather, self._separate, self._keep, self._before_commit
+            store, trainer.rank, gather, self._per_rank, self._keep, self._before_commit
         )
-        self._opened.callback(self._finish_writing, self._writer)
+        self._resources.callback(self._finish_writing, self._writer)
         self._frozen = FrozenWeights(trainer.network, trainer.gather)
-        self._clock = trainer.clock
+        self._last_save_time = trainer.clock
 
-        # A save that the last `train` owed is made now, if the trainer still has that state.
-        self._due &= self._saved_by is trainer
-        owed = [e for e in self._ranking if self._due and e["step"] == trainer.global_step]
-        self._ranking, self._unsaved = [], self._due or trainer.global_step > 0
-        if any(held := held_steps(store, trainer, self._separate)):
-            self._go_on_from_newest(trainer, held)
+        # If the last `train` ended with a save still due, and this is the same trainer, save now.
+        self._save_is_due &= self._saved_by is trainer
+        unsaved_best = [
+            e for e in self._ranking if self._save_is_due and e["step"] == trainer.global_step
+        ]
+        self._ranking, self._has_unsaved_progress = [], self._save_is_due or trainer.global_step > 0
+        if any(held := held_steps(store, trainer, self._per_rank)):
+            self._resume_from_newest(trainer, held)
         else:
-            on_every_rank(trainer.gather, self._refuse_other_layout)
-        for entry in owed if self._due else ():
-            self._rank(entry)
+            on_every_rank(trainer.gather, self._refuse_other_save_on)
+        for entry in unsaved_best if self._save_is_due else ():
+            self._enter_score(entry)
 
-    def _refuse_other_layout(self) -> None:
+    def _refuse_other_save_on(self) -> None:
+        """Raise if the folder holds checkpoints that were written with the other `save_on`."""
         with reading(self.directory):
-            if self._store_of(0, not self._separate).steps():
-                other = "main" if self._separate else "rank"
+            if self._store_of(0, not self._per_rank).steps():
+                other = "main" if self._per_rank else "rank"
                 raise CheckpointError(
                     f"{self.directory} was written with save_on={other!r}. Keep that."
                 )
 
-    def _go_on_from_newest(self, trainer: Trainer, held: list[list[int]]) -> None:
+    def _resume_from_newest(self, trainer: Trainer, held: list[list[int]]) -> None:
+        """Load the newest checkpoint that all ranks can read, and set any later ones aside.
+
+        `held` has the saved step numbers of each rank's store, or of the one shared store.
+        """
         if not self._resume and self._saved_by is not trainer:
             raise CheckpointError(
                 f"{self.directory} already holds checkpoints, and resume=False. Choose an empty "
                 "folder, or pass resume=True."
             )
-        reader = newest_common(self._store, held, trainer, self._separate)
+        reader = newest_common(self._store, held, trainer, self._per_rank)
         step, best = reader.manifest["step"], reader.manifest["best"]
-        followed = (
+        is_same_score = (
             self._best
             and best
             and (best["score"], best["mode"]) == (self._best.name, self._best.mode)
         )
-        self._ranking = best["ranking"] if followed else []
-        on_every_rank(trainer.gather, lambda: self._take_on(trainer, reader))
+        self._ranking = best["ranking"] if is_same_score else []
+        on_every_rank(trainer.gather, lambda: self._load(trainer, reader))
         assert self._writer is not None
-        own = held[trainer.rank if self._separate else 0] if self._writer.keeps_store else []
+        stored = held[trainer.rank if self._per_rank else 0] if self._writer.keeps_store else []
         on_every_rank(
-            trainer.gather, lambda: self._set_aside([later for later in own if later > step])
+            trainer.gather, lambda: self._set_aside([later for later in stored if later > step])
         )
 
-    def _take_on(self, trainer: Trainer, reader: Reader) -> None:
-        """Load the checkpoint, unless the trainer has already come that far."""
+    def _load(self, trainer: Trainer, reader: Reader) -> None:
+        """Load the checkpoint into the trainer, unless the trainer has already reached its step."""
         step = reader.manifest["step"]
         try:
             with reading(reader.folder), without_garbage_collection():
@@ -192,20 +210,23 @@ class Checkpoint(Callback):
                     if self._saved_by is not trainer:
                         require_same_run(state, trainer.network, trainer.history)
                     saved_at = step, state["progress"]["epoch"]
-                    self._unsaved = self._due or (trainer.global_step, trainer.epoch) > saved_at
+                    self._has_unsaved_progress = (
+                        self._save_is_due or (trainer.global_step, trainer.epoch) > saved_at
+                    )
                     return
                 self._frozen.put_back(state)
                 trainer.load_state_dict(state)
         except CheckpointError as error:
             raise CheckpointError(f"{reader.folder}: {error}") from None
-        self._due = self._unsaved = False
+        self._save_is_due = self._has_unsaved_progress = False
         if trainer.rank == 0:
             logger.info("Resuming from %s.", reader.folder)
 
     def _set_aside(self, steps: list[int]) -> None:
+        """Move these steps' checkpoints out of the way, because training will write them again."""
         try:
             for step in steps:
-                self._store.set_aside(step, "unused" if self._separate else "damaged")
+                self._store.set_aside(step, "unused" if self._per_rank else "damaged")
         except OSError as error:
             raise self._store.unwritable(error) from None
 
@@ -215,37 +236,37 @@ class Checkpoint(Callback):
             Encoder().encode(trainer.state_dict() | {"progress": None}, "")
         if self._trainable_only:
             self._frozen.start()
-        if self._due:
+        if self._save_is_due:
             self._save(trainer, wait=True)
 
     def on_step_end(self, trainer: Trainer, result: Any) -> None:
         note_progress()
-        self._unsaved = True
-        self._due |= _is_multiple(trainer.global_step, self._every_steps)
+        self._has_unsaved_progress = True
+        self._save_is_due |= _is_multiple(trainer.global_step, self._every_steps)
 
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
-        self._unsaved, best = True, self._best
+        self._has_unsaved_progress, best = True, self._best
         if best and math.isfinite(value := best.read(scores)):
-            self._due |= self._rank({"step": trainer.global_step, "value": value})
+            self._save_is_due |= self._enter_score({"step": trainer.global_step, "value": value})
 
-    def _rank(self, entry: dict[str, Any]) -> bool:
-        """Enter a step's score. Returns whether it is among the best."""
+    def _enter_score(self, entry: dict[str, Any]) -> bool:
+        """Add `{"step", "value"}` to the ranking, and return whether it is among the best kept."""
         best = self._best
         assert best is not None
         others = [other for other in self._ranking if other != entry]
-        ranking = sorted([*others, entry], key=lambda e: best.badness(e["value"]))
+        ranking = sorted([*others, entry], key=lambda e: best.minimized(e["value"]))
         self._ranking = ranking[: self._keep_best]
         return entry in self._ranking
 
     def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
-        self._unsaved = True
-        self._due |= _is_multiple(trainer.epoch, self._every_epochs)
+        self._has_unsaved_progress = True
+        self._save_is_due |= _is_multiple(trainer.epoch, self._every_epochs)
 
     def on_step_settled(self, trainer: Trainer) -> None:
         assert self._writer is not None
         self._writer.check()
-        if self._due or trainer.clock - self._clock >= self._every_seconds:
-            self._clock = max(self._clock, trainer.clock)
+        if self._save_is_due or trainer.clock - self._last_save_time >= self._every_seconds:
+            self._last_save_time = max(self._last_save_time, trainer.clock)
             self._save(trainer, wait=not self._background)
 
     def on_train_end(self, trainer: Trainer) -> None:
@@ -260,17 +281,18 @@ class Checkpoint(Callback):
 
     def on_train_exit(self, trainer: Trainer) -> None:
         self._writer = None
-        self._opened.close()
+        self._resources.close()
 
     def _finish_writing(self, writer: Writer) -> None:
         try:
             writer.close()
         finally:
-            self._due |= writer.has_failed
+            self._save_is_due |= writer.has_failed
 
     def _save(self, trainer: Trainer, wait: bool) -> None:
+        """Start a save, unless the state is saved already. With `wait`, wait for the write."""
         assert self._writer is not None
-        if self._unsaved:
+        if self._has_unsaved_progress:
             state = trainer.state_dict()
             best = self._best and {"score": self._best.name, "mode": self._best.mode}
             facts = {
@@ -284,7 +306,7 @@ class Checkpoint(Callback):
             state = self._frozen.leave_out(state) if self._trainable_only else state
             state = without_repeats(state, trainer.gather) if trainer.world_size > 1 else state
             self._writer.start(state, facts, spared=[entry["step"] for entry in self._ranking])
-            self._due, self._unsaved, self._saved_by = False, False, trainer
+            self._save_is_due, self._has_unsaved_progress, self._saved_by = False, False, trainer
         if wait:
             self._writer.wait()
 

@@ -13,13 +13,17 @@ logger = logging.getLogger("truestep")
 
 
 class EarlyStopping(Callback):
-    """Stop after `patience` evaluations in a row that don't beat the best by over `min_delta`.
+    """A callback that stops training when an evaluation score has stopped improving.
 
-    A run that has stopped so stays stopped when it is resumed, unless `patience` has grown.
+    Its count of evaluations is kept across a resume. So a run that it has stopped stays stopped,
+    unless `patience` has grown.
 
     Args:
-        score: A score's name, or "set/score" where `eval_data` is a dict of named sets.
-        mode: "min", "max", or "auto": the least loss, error or perplexity, else the most.
+        score: The score's name, or "set/score" where `eval_data` is a dict of named sets.
+        patience: Training stops after this many evaluations in a row without an improvement.
+        mode: "min" or "max". "auto" minimizes a score that is named like a loss, an error or a
+            perplexity, and maximizes any other.
+        min_delta: A score is an improvement only if it beats the best by more than this.
     """
 
     def __init__(
@@ -28,16 +32,16 @@ class EarlyStopping(Callback):
         self._score = FollowedScore("EarlyStopping's score", score, "mode", mode)
         self._patience = check_count("patience", patience)
         self._min_delta = check_number("min_delta", min_delta, least=0)
-        self._least_badness, self._waited = math.inf, 0
+        self._lowest, self._waited = math.inf, 0
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self._score.check(trainer)
         self._stop_if_out_of_patience(trainer)
 
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
-        badness = self._score.badness(self._score.read(scores))
-        if badness < self._least_badness - self._min_delta:
-            self._least_badness, self._waited = badness, 0
+        value = self._score.minimized(self._score.read(scores))
+        if value < self._lowest - self._min_delta:
+            self._lowest, self._waited = value, 0
         else:
             self._waited += 1
         self._stop_if_out_of_patience(trainer)
@@ -49,14 +53,14 @@ class EarlyStopping(Callback):
                 logger.info(
                     "Stopping early: %s has not improved on %.4g in %d evaluations.",
                     self._score.name,
-                    self._score.badness(self._least_badness),
+                    self._score.minimized(self._lowest),
                     self._waited,
                 )
 
     def state_dict(self) -> dict[str, Any]:
         followed = [self._score.name, self._score.mode]
-        return {"followed": followed, "least_badness": self._least_badness, "waited": self._waited}
+        return {"followed": followed, "least_badness": self._lowest, "waited": self._waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["followed"] == [self._score.name, self._score.mode]:
-            self._least_badness, self._waited = state["least_badness"], state["waited"]
+            self._lowest, self._waited = state["least_badness"], state["waited"]

@@ -1,4 +1,4 @@
-"""Logs of every step, for programs to read."""
+"""Callbacks that log every step to files: JSON Lines and TensorBoard."""
 
 from __future__ import annotations
 
@@ -28,26 +28,30 @@ if TYPE_CHECKING:
 
 
 class JsonLinesLog(FileReporter):
-    """Write one line of strict JSON for each start, resume, step, evaluation and epoch.
+    """A callback that writes a line of JSON for each start, resume, step, evaluation and epoch.
 
-    A value or an image that a callback logs gets a line too. Images go into `images/` beside it.
-    A skipped step's line names its samples.
+    `truestep report` reads this log. Rank 0 writes it, and a value that is not finite is `null`. A
+    value or an image that a callback logs gets a line too, and images go into `images/` beside the
+    log. A skipped step's line names its samples.
 
-    A resumed run goes on from its checkpoint's step, so that no step is repeated or missing. A run
-    that starts from step 0 replaces the log.
+    A resumed run continues the log from its checkpoint's step, so that no step is repeated or
+    missing. A run that starts from step 0 replaces the log.
+
+    Args:
+        path: The log file. An existing file that is not such a log is refused.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__()
         self.path = Path(path)
-        self._opening: Row | None = None
+        self._start_row: Row | None = None
 
     def on_train_begin(self, trainer: Trainer) -> None:
         super().on_train_begin(trainer)
         self._named_samples = trainer.named_samples
         if self.reporting:
             self._file = RowFile(self.path, trainer.global_step)
-            self._opening = _describe(trainer)
+            self._start_row = _describe(trainer)
 
     def report_step(self, row: Row, result: StepResult) -> None:
         if row["skipped"] and (named := self._named_samples(row["step"])):
@@ -63,9 +67,9 @@ class JsonLinesLog(FileReporter):
 
     def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
         self.catch_up()
-        place = {"step": summary["step"], "epoch": summary["epoch"]}
-        train = {key: value for key, value in summary.items() if key not in (*place, "eval")}
-        self._write("epoch", {**place, "train": train, "time": time.time()})
+        position = {"step": summary["step"], "epoch": summary["epoch"]}
+        train = {key: value for key, value in summary.items() if key not in (*position, "eval")}
+        self._write("epoch", {**position, "train": train, "time": time.time()})
 
     def on_log(self, trainer: Trainer, name: str, value: float) -> None:
         self.catch_up()
@@ -88,14 +92,15 @@ class JsonLinesLog(FileReporter):
     def _write(self, event: str, row: Row) -> None:
         if self._file is None or self._file.holds(event, row):
             return
-        # Held back until there is news, so that starting a finished run leaves its log unchanged.
-        if self._opening is not None:
-            self._file.write("resume" if self._opening["step"] else "start", self._opening)
-            self._opening = None
+        # The start row waits for another row, so that rerunning a finished run changes nothing.
+        if self._start_row is not None:
+            self._file.write("resume" if self._start_row["step"] else "start", self._start_row)
+            self._start_row = None
         self._file.write(event, row)
 
 
 def _describe(trainer: Trainer) -> Row:
+    """Return the log's "start" or "resume" row: the run's length, device, versions and settings."""
     return {
         "step": trainer.global_step,
         "total_steps": trainer.total_steps,
@@ -114,9 +119,15 @@ def _describe(trainer: Trainer) -> Row:
 
 
 class TensorBoardLog(Reporter):
-    """Write steps, terms, scores and images for TensorBoard. Needs the `tensorboard` extra.
+    """A callback that writes scalars and images for TensorBoard. It needs the `tensorboard` extra.
 
-    `every_steps` thins the steps out. A skipped step is written all the same.
+    Rank 0 writes the scalars `train/*`, `terms/*`, `speed/*` and `eval/*`. A score that is a list
+    of up to 100 numbers becomes as many scalars. After a resume, TensorBoard drops the steps that
+    the killed run had logged beyond the checkpoint.
+
+    Args:
+        directory: The folder for the event files.
+        every_steps: Write every this many steps. A skipped step is always written.
     """
 
     def __init__(self, directory: str | os.PathLike[str], *, every_steps: int = 1) -> None:
@@ -186,7 +197,7 @@ class TensorBoardLog(Reporter):
         self._writer.file_writer.add_summary(Summary(value=values), step, walltime)
 
     def state_dict(self) -> dict[str, Any]:
-        """A checkpoint must not get ahead of the log. The log itself is the only state."""
+        """Flush the log, so that it reaches the checkpoint's step, and return an empty state."""
         self.catch_up()
         if self._writer is not None:
             self._writer.flush()

@@ -1,21 +1,23 @@
-"""Plain lines about loss and time, under the names that MindSpore scripts use."""
+"""Callbacks that print loss and time as plain lines, named as in MindSpore."""
 
 import os
 from pathlib import Path
 from typing import Any
 
 from truestep._support.checks import check_count
-from truestep.callbacks.reporter import FileReporter, Reporter, Tally, printable
+from truestep.callbacks.reporter import FileReporter, Reporter, StepTotals, printable
 from truestep.callbacks.row_file import Row, RowFile
 from truestep.step.result import StepResult
 from truestep.training.trainer import Trainer
 
 
 class LossMonitor(FileReporter):
-    """Print the loss of every `every_steps`-th step, and of every skipped one.
+    """A callback that prints the loss of steps on rank 0, one line for each.
 
-    With `rank_logs`, a folder, each rank also writes the mean loss of its own batches at every
-    step to `rank-<rank>.jsonl` there. That shows which rank's data made a step go wrong.
+    Args:
+        every_steps: Print every this many steps. A skipped step is always printed.
+        rank_logs: A folder in which every rank also writes the mean loss of its batches, at every
+            step, to `rank-NUMBER.jsonl`. That shows which rank's data made a step go wrong.
     """
 
     def __init__(
@@ -36,8 +38,8 @@ class LossMonitor(FileReporter):
     def report_step(self, row: Row, result: StepResult) -> None:
         step, epoch = row["step"], row["epoch"]
         if self._file is not None:
-            own = {"loss": float(result.local_loss), "skipped": row["skipped"]}
-            self._file.write("step", {"step": step, "epoch": epoch, **own})
+            local = {"loss": float(result.local_loss), "skipped": row["skipped"]}
+            self._file.write("step", {"step": step, "epoch": epoch, **local})
         if self._printing and (row["skipped"] or step % self.every_steps == 0):
             note = f"  skipped at scale {row['loss_scale']:.10g}" if row["skipped"] else ""
             terms = "".join(f"  {printable(k)} {v:.6g}" for k, v in row.get("terms", {}).items())
@@ -48,32 +50,33 @@ class LossMonitor(FileReporter):
 
 
 class TimeMonitor(Reporter):
-    """After each epoch, print the time that its steps took, without evaluation.
+    """A callback that prints each epoch's training time, time per step and throughput.
 
-    An epoch that was resumed, or that training ended inside, counts the steps that were run.
+    Evaluation is not counted. For an epoch that was resumed or cut short, the figures cover the
+    steps that this call of `train` ran.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._tally = Tally()
+        self._totals = StepTotals()
         self._epoch = 0
 
     def report_step(self, row: Row, result: StepResult) -> None:
-        self._tally.add(row)
+        self._totals.add(row)
         self._epoch = row["epoch"]
 
     def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
         self.catch_up()
-        self._print_tally()
+        self._print_totals()
 
     def close(self) -> None:
-        self._print_tally()
+        self._print_totals()
 
-    def _print_tally(self) -> None:
-        tally, self._tally = self._tally, Tally()
-        if tally.steps:
+    def _print_totals(self) -> None:
+        totals, self._totals = self._totals, StepTotals()
+        if totals.steps:
             print(
-                f"epoch {self._epoch}  {tally.steps} steps in {tally.seconds:.2f} s  "
-                f"{1000 * tally.seconds / tally.steps:.2f} ms/step  {tally.speed()}",
+                f"epoch {self._epoch}  {totals.steps} steps in {totals.seconds:.2f} s  "
+                f"{1000 * totals.seconds / totals.steps:.2f} ms/step  {totals.speed()}",
                 flush=True,
             )

@@ -1,4 +1,4 @@
-"""Progress for people: a live bar on a terminal, and plain lines anywhere else."""
+"""The progress bar, which falls back to plain lines where there is no terminal."""
 
 import math
 import time
@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from truestep.callbacks.footer import Footer
-from truestep.callbacks.reporter import Reporter, Tally, printable
+from truestep.callbacks.reporter import Reporter, StepTotals, printable
 from truestep.callbacks.row_file import Row
 from truestep.step.result import StepResult
 from truestep.training.evaluation.scores import flat_scores
@@ -22,10 +22,12 @@ LINE_SECONDS = 10.0
 
 
 class ProgressBar(Reporter):
-    """Show the loss, rate, loss scale, skips, speed and time left, and each epoch and evaluation.
+    """A callback that shows training's progress on rank 0, and prints each epoch and evaluation.
 
-    The loss and speed are means since the last redraw. Where standard output is not a terminal,
-    a plain line every ten seconds takes the place of the bar.
+    The bar has the loss, learning rate, loss scale, number of skipped steps, samples a second,
+    share of time spent waiting for data, and time left. The loss and speed are means since the last
+    redraw. It stays on the terminal's last rows, and anything that you print scrolls above it.
+    Where standard output is not a terminal, a plain line every ten seconds replaces the bar.
     """
 
     def __init__(self) -> None:
@@ -39,7 +41,7 @@ class ProgressBar(Reporter):
         if trainer.global_step == 0:
             self._skipped = 0
         self._trainer = trainer
-        self._recent = Tally()
+        self._recent = StepTotals()
         self._first: Row | None = None
         self._next_draw = 0.0
 
@@ -49,7 +51,7 @@ class ProgressBar(Reporter):
         self._recent.add(row)
         if time.monotonic() >= self._next_draw:
             self._draw(row)
-            self._recent = Tally()
+            self._recent = StepTotals()
             pause = BAR_SECONDS if self._footer.is_shown else LINE_SECONDS
             self._next_draw = time.monotonic() + pause
 
@@ -64,8 +66,8 @@ class ProgressBar(Reporter):
             self.catch_up()
             self._print(
                 f"{self._epoch(summary['epoch'])}  step {summary['step']}  "
-                f"loss {_number(summary['loss'])}  skipped {summary['skipped']}  "
-                f"{summary['seconds']:.1f} s{_named(summary.get('terms', {}))}",
+                f"loss {_format_number(summary['loss'])}  skipped {summary['skipped']}  "
+                f"{summary['seconds']:.1f} s{_format_scores(summary.get('terms', {}))}",
                 bold=True,
             )
             self._print_scores()
@@ -91,7 +93,7 @@ class ProgressBar(Reporter):
         step = f"step {row['step']}" + (f"/{total}" if total else "")
         left = self._time_left(row)
         figures = (
-            f"loss {_number(self._recent.loss)}  lr {row['lr']:.3g}  "
+            f"loss {_format_number(self._recent.loss)}  lr {row['lr']:.3g}  "
             f"scale {row['loss_scale']:.10g}  skipped {self._skipped}  {self._recent.speed()}"
         )
         bar = progress_bar.ProgressBar(total, row["step"], complete_style="cyan")
@@ -103,13 +105,18 @@ class ProgressBar(Reporter):
             self._print(f"{epoch}  {step}  {figures}  {left}".rstrip())
 
     def _epoch(self, epoch: int) -> str:
+        """Return "epoch N", or "epoch N/TOTAL" if the run's length is known."""
         total, per_epoch = self._trainer.total_steps, self._trainer.steps_per_epoch
         if total and per_epoch:
             return f"epoch {epoch}/{max(math.ceil(total / per_epoch), epoch)}"
         return f"epoch {epoch}"
 
     def _time_left(self, row: Row) -> str:
-        """At the pace since the first step, which warms up. Evaluations and saves count."""
+        """Return the estimated time left as text, or "" if it is unknown.
+
+        The pace is measured from the end of the first step, which is slow, and includes evaluations
+        and saves.
+        """
         total, first = self._trainer.total_steps, self._first
         if not total or first is None or row is first:
             return ""
@@ -121,27 +128,29 @@ class ProgressBar(Reporter):
     def _print_scores(self) -> None:
         scores, self._unshown_scores = self._unshown_scores, None
         if scores is not None:
-            self._print(f"  eval at step {self._trainer.global_step}{_named(flat_scores(scores))}")
+            self._print(
+                f"  eval at step {self._trainer.global_step}{_format_scores(flat_scores(scores))}"
+            )
 
     def _print(self, line: str, bold: bool = False) -> None:
         line = printable(line)
         print(f"\x1b[1m{line}\x1b[0m" if bold and self._footer.is_shown else line, flush=True)
 
 
-def _named(values: dict[str, Any]) -> str:
-    return "".join(f"  {name} {_shown(value)}" for name, value in values.items())
+def _format_scores(values: dict[str, Any]) -> str:
+    return "".join(f"  {name} {_format_score(value)}" for name, value in values.items())
 
 
-def _shown(value: Any) -> str:
-    """A short list of numbers is shown whole. A matrix or a curve is for the logs."""
+def _format_score(value: Any) -> str:
+    """Format a score for one line. A list other than of up to ten floats becomes "[...]"."""
     if not isinstance(value, list):
-        return _number(value) if isinstance(value, int | float | None) else str(value)[:40]
+        return _format_number(value) if isinstance(value, int | float | None) else str(value)[:40]
     if len(value) <= 10 and all(isinstance(item, float) for item in value):
-        return f"[{', '.join(map(_number, value))}]"
+        return f"[{', '.join(map(_format_number, value))}]"
     return "[...]"
 
 
-def _number(value: float | None) -> str:
+def _format_number(value: float | None) -> str:
     if value is None:
         return "nan"
     return f"{value:.4f}" if 1e-3 <= abs(value) < 1e4 or value == 0 else f"{value:.3e}"

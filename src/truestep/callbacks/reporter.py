@@ -1,4 +1,4 @@
-"""What the callbacks that show or log steps share: reading results without waiting for them."""
+"""The base classes and helpers of the callbacks that print or log steps."""
 
 import io
 import math
@@ -19,11 +19,15 @@ from truestep.training.trainer import Trainer
 
 
 class Reporter(Callback):
-    """Hands each step to `report_step` as plain values, in order, once the device has finished it.
+    """A base for callbacks that print or log each step's result without stalling the device.
 
-    On a GPU the host runs ahead of the device, and reading a result at once would stall it. So
-    results queue until they are ready, or until `catch_up`, which is for the moments at which the
-    host waits anyway: an evaluation, the end of an epoch, a checkpoint.
+    On a GPU the host runs ahead of the device, and reading a result at once would make it wait. So
+    results are queued, and passed in order to `report_step` once the device has finished them.
+    Subclasses call `catch_up` where the host waits anyway: at an evaluation, the end of an
+    epoch, or a checkpoint.
+
+    Attributes:
+        reporting: Whether this rank reports. By default only rank 0 does, inside `train`.
     """
 
     def __init__(self) -> None:
@@ -32,14 +36,20 @@ class Reporter(Callback):
         self._step_began = 0.0
 
     def report_step(self, row: Row, result: StepResult) -> None:
-        """`row` is `result.as_dict()`, the step's `seconds`, and the Unix `time` of its end."""
+        """Print or log one finished step.
+
+        `row` is `result.as_dict()`, plus the step's `seconds` and the Unix `time` of its end.
+        """
         raise NotImplementedError
 
     def close(self) -> None:
-        """Release what was opened for this call of `train`."""
+        """Release what was opened for this call of `train`, such as files."""
 
     def catch_up(self, wait: bool = True, *, before: float = math.inf) -> None:
-        """Report the queued steps, or those of them before that step."""
+        """Pass the queued steps whose number is below `before` to `report_step`.
+
+        Without `wait`, stop at the first step that the device has not finished.
+        """
         while self._queue and self._queue[0][0].step < before and (wait or self._queue[0][0].ready):
             result, seconds, ended = self._queue[0]
             queued = result.queued_seconds
@@ -58,7 +68,7 @@ class Reporter(Callback):
             self._queue.append((result.without_outputs(), seconds, time.time()))
 
     def on_step_settled(self, trainer: Trainer) -> None:
-        self.catch_up(wait=False)  # Only now has every callback added its figures to the result.
+        self.catch_up(wait=False)  # By now every callback has added its values.
         # Restarting the clock here keeps evaluation out of the next step's time.
         self._step_began = time.perf_counter()
 
@@ -72,8 +82,8 @@ class Reporter(Callback):
 
 
 @dataclass
-class Tally:
-    """Totals over a stretch of steps."""
+class StepTotals:
+    """Running totals of loss, samples and time over consecutive steps."""
 
     steps: int = 0
     skipped: int = 0
@@ -96,11 +106,11 @@ class Tally:
 
     @property
     def loss(self) -> float:
-        """The mean over the steps that were applied."""
+        """The mean loss of the steps that were not skipped, or NaN if there are none."""
         return self.loss_sum / self.losses if self.losses else math.nan
 
     def speed(self) -> str:
-        """Samples a second, and the share of the time that went on waiting for data."""
+        """Return as text the samples per second and the share of time spent waiting for data."""
         seconds = max(self.seconds, 1e-9)
         rate = self.samples / seconds
         waiting = min(self.data_seconds / seconds, 1.0)
@@ -108,12 +118,12 @@ class Tally:
 
 
 class FileReporter(Reporter):
-    """A reporter that may keep its rows in a file."""
+    """A `Reporter` that may write to a `RowFile`, which it syncs at each checkpoint and closes."""
 
     _file: RowFile | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        """A checkpoint must not get ahead of the log. The log itself is the only state."""
+        """Sync the log, so that it reaches the checkpoint's step, and return an empty state."""
         self.catch_up()
         if self._file is not None:
             self._file.sync()
@@ -129,7 +139,7 @@ class FileReporter(Reporter):
 
 
 def step_numbers(row: Row) -> dict[str, float]:
-    """A step's values, under the names that they have in TensorBoard and the trackers."""
+    """Return a step's values under their names in TensorBoard and trackers, as "train/loss"."""
     names = ("loss", "lr", "loss_scale", "grad_norm", "skipped")
     numbers = {f"train/{name}": row[name] for name in names}
     numbers |= {f"terms/{name}": value for name, value in row.get("terms", {}).items()}
@@ -139,7 +149,11 @@ def step_numbers(row: Row) -> dict[str, float]:
 
 
 def numbers_in(scores: Mapping[str, Any], longest_list: int) -> dict[str, float]:
-    """The scores as named numbers. Those of a short list are `name/0` and so on."""
+    """Flatten nested scores to a dict of floats.
+
+    A list of at most `longest_list` numbers becomes `name/0`, `name/1` and so on. Other values that
+    are not floats are dropped.
+    """
     numbers: dict[str, float] = {}
     for name, score in flat_scores(scores).items():
         if isinstance(score, list) and len(score) <= longest_list:
@@ -150,6 +164,7 @@ def numbers_in(scores: Mapping[str, Any], longest_list: int) -> dict[str, float]
 
 
 def as_png(pixels: np.ndarray) -> bytes:
+    """Encode an (H, W, C) array of uint8 as PNG."""
     from PIL import Image
 
     file = io.BytesIO()
@@ -158,5 +173,5 @@ def as_png(pixels: np.ndarray) -> bytes:
 
 
 def printable(text: str) -> str:
-    """The names of sets, scores and terms are the user's, and must not steer the terminal."""
+    """Escape control characters, so that a name chosen by the user can't control the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -17,14 +17,14 @@ from truestep.training.trainer import Trainer
 logger = logging.getLogger("truestep")
 
 _has_trained = False
-"""Of the whole process, since a script may call `train` several times."""
+"""Whether this process has taken a step. It is global, since a script may call `train` again."""
 
 
 def check_requeue(trainer: Trainer) -> None:
-    """Refuse a job that the warning would not requeue. Call it before `catch_signals`.
+    """Raise if SIGUSR1, SLURM's warning of the time limit, could not requeue this job.
 
-    From here on the warning also requeues outside `train`, where it would otherwise kill a job
-    that is scoring its result.
+    It also installs a handler that requeues on SIGUSR1 outside `train`, where the signal would kill
+    a job that is still scoring its result. Call it before `trainer.catch_signals`.
     """
     job = _job()
     if job is None:
@@ -39,13 +39,13 @@ def check_requeue(trainer: Trainer) -> None:
 
 
 def note_progress() -> None:
-    """This start of the job has taken a step."""
+    """Record that this process has taken a step. A job that has taken none is not requeued."""
     global _has_trained
     _has_trained = True
 
 
 def requeue_if_warned(trainer: Trainer) -> None:
-    """Call it on every rank, once the checkpoint is saved."""
+    """Requeue the SLURM job if any rank got SIGUSR1. Call it on every rank, after the save."""
     job = _job()
     if job is None:
         return
@@ -63,7 +63,10 @@ def requeue_if_warned(trainer: Trainer) -> None:
 
 
 def _handle_outside_train(job: str, requeuer: int | None, *_: Any) -> None:
-    """The other ranks, and forks of this one, go on until SLURM ends the job."""
+    """Handle SIGUSR1 outside `train`: requeue the job if this process's id is `requeuer`.
+
+    Other ranks and forked processes ignore the signal, and run until SLURM ends the job.
+    """
     if os.getpid() == requeuer:
         _requeue(job)
 
@@ -76,7 +79,7 @@ def _requeue(job: str) -> None:
             job,
         )
         return
-    # Said first, because the SIGTERM that follows a requeue may end this process.
+    # Logged first, because the SIGTERM that follows a requeue may end this process.
     logger.warning("Putting job %s back in the queue.", job)
     try:
         _scontrol("requeue", job)
@@ -85,6 +88,7 @@ def _requeue(job: str) -> None:
 
 
 def _job() -> str | None:
+    """Return the id by which `scontrol` knows this job or array task, or None outside SLURM."""
     # One task of an array has the id of the whole array, and would requeue all the others.
     if "SLURM_ARRAY_JOB_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
@@ -92,10 +96,11 @@ def _job() -> str | None:
 
 
 def _check(job: str) -> None:
+    """Raise if `scontrol` is missing, SIGUSR1 would kill torchrun, or SLURM forbids a requeue."""
     if shutil.which("scontrol") is None:
         raise CheckpointError("requeue=True needs SLURM's scontrol. Put it on the PATH.")
-    handed_on = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "")
-    if launcher.under_torchrun() and "SIGUSR1" not in handed_on:
+    forwarded_signals = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "")
+    if launcher.under_torchrun() and "SIGUSR1" not in forwarded_signals:
         raise CheckpointError(
             "requeue=True needs SIGUSR1, which would kill this torchrun. Give torchrun "
             "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1, or let srun start the ranks."
@@ -116,6 +121,6 @@ def _check(job: str) -> None:
 def _scontrol(*words: str) -> str:
     command = ["scontrol", *words]
     done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode > 0:  # Below 0, the SIGTERM that follows a requeue has reached it.
+    if done.returncode > 0:  # It is negative if the SIGTERM after a requeue killed scontrol.
         raise CheckpointError(f"`{' '.join(command)}` failed: {done.stderr.strip()}.")
     return done.stdout

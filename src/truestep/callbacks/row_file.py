@@ -1,4 +1,4 @@
-"""A JSON Lines file that follows a run through kills and resumes."""
+"""A JSON Lines log that holds each step exactly once, across kills and resumes."""
 
 import json
 import math
@@ -14,15 +14,15 @@ from truestep.errors import InputError
 Row = dict[str, Any]
 
 FLUSH_SECONDS = 1.0
-_OPENING = b'{"event":'
+_ROW_PREFIX = b'{"event":'
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=str).encode
 
 
 class RowFile:
-    """Rows that each begin with an `event` and a `step`, the steps never falling.
+    """A JSON Lines file whose rows each have an `event` and a `step`, in order of steps.
 
     Opening the file at `step` cuts off what a killed run wrote after that step, since the resumed
-    run will write it again. Nothing else is touched until the first `write`.
+    run will write it again. Opening it at step 0 empties it.
     """
 
     def __init__(self, path: Path, step: int) -> None:
@@ -34,13 +34,13 @@ class RowFile:
                 f"Can't write the log {str(path)!r}: {error.strerror}. Choose another path."
             ) from error
         self._file.seek(0)
-        if not _OPENING.startswith(self._file.read(len(_OPENING))):
+        if not _ROW_PREFIX.startswith(self._file.read(len(_ROW_PREFIX))):
             self._file.close()
             raise InputError(
                 f"{str(path)!r} exists and is not a truestep log. Move it, or choose another path."
             )
         self._step = step
-        self._held: set[tuple[str, Any]] = set()
+        self._events_of_step: set[tuple[str, Any]] = set()
         self._flushed_at = time.monotonic()
         size = self._file.seek(0, os.SEEK_END)
         kept = self._find_end_of_step(size) if size and step else 0
@@ -48,7 +48,11 @@ class RowFile:
             self._file.truncate(kept)
 
     def _find_end_of_step(self, size: int) -> int:
-        """Walk back from the end, so that a resume costs nothing for the steps that stay."""
+        """Return the byte offset just after the last whole row at or before the opening step.
+
+        It also records the events that this step already has. The search runs backwards from the
+        end of the file, so its cost doesn't grow with the rows that stay.
+        """
         kept = 0
         with mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ) as text:
             end = text.rfind(b"\n") + 1
@@ -63,18 +67,19 @@ class RowFile:
                     kept = kept or end
                     if step < self._step:
                         break
-                    self._held.add(event)
+                    self._events_of_step.add(event)
                 end = start
         return kept
 
     def holds(self, event: str, row: Row) -> bool:
-        """Whether a run that was killed had already written this row.
+        """Return whether an earlier run has already written this row of the opening step.
 
-        A checkpoint made during an evaluation comes before that step's last rows.
+        That happens when a checkpoint was saved before its step's evaluation and epoch rows.
         """
-        return row["step"] == self._step and (event, row.get("name")) in self._held
+        return row["step"] == self._step and (event, row.get("name")) in self._events_of_step
 
     def write(self, event: str, row: Row) -> None:
+        """Append a row. Step rows are flushed about once a second, and other rows at once."""
         row = {"event": event, **row}
         try:
             line = _encode(row)
@@ -87,7 +92,7 @@ class RowFile:
             self._flushed_at = now
 
     def sync(self) -> None:
-        """Make the rows as durable as the checkpoint that is about to count on them."""
+        """Flush and fsync the file, so that its rows are as durable as the next checkpoint."""
         self._file.flush()
         os.fsync(self._file.fileno())
 
@@ -96,7 +101,7 @@ class RowFile:
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, which become null, and only text for keys."""
+    """Return `value` as strict JSON allows it: None for NaN and infinity, and text for keys."""
     if isinstance(value, Mapping):
         return {str(key): _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

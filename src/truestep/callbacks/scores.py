@@ -14,7 +14,13 @@ _LOWER_IS_BETTER = re.compile(
 
 
 class FollowedScore:
-    """A score by its name, which is "set/score" where `eval_data` is a dict of named sets."""
+    """The evaluation score that a callback monitors, and whether lower or higher is better.
+
+    Args:
+        option, mode_option: The names of the callback's two arguments, for error messages.
+        name: The score's name, which is "set/score" where `eval_data` is a dict of named sets.
+        mode: "min", "max", or "auto" to decide by the name.
+    """
 
     def __init__(self, option: str, name: str, mode_option: str, mode: str) -> None:
         if not isinstance(name, str):
@@ -25,11 +31,13 @@ class FollowedScore:
             self.mode = "min" if _LOWER_IS_BETTER.search(name.rpartition("/")[2]) else "max"
 
     def check(self, trainer: Trainer) -> None:
-        """Before training, refuse a name that no evaluation will have."""
+        """Raise before training if no evaluation will have a score of this name."""
         trainer.require_score(self.name, self._option)
 
     def read(self, scores: Mapping[str, Any]) -> float:
+        """Return this score's value from an evaluation's `scores`."""
         return read_score(scores, self.name, self._option)
 
-    def badness(self, value: float) -> float:
+    def minimized(self, value: float) -> float:
+        """Return `value`, negated if the score is maximized, so that lower is always better."""
         return value if self.mode == "min" else -value

@@ -1,4 +1,4 @@
-"""MindSpore's two Adams, neither of which equals one of PyTorch's."""
+"""MindSpore's `Adam` and `AdamWeightDecay`, whose updates differ from PyTorch's Adam and AdamW."""
 
 import math
 from collections.abc import Callable
@@ -14,9 +14,11 @@ from truestep.errors import InputError
 
 
 class _RawMomentAdam(Optimizer):
-    """`p -= size * m / (sqrt(v) + eps)`, where m and v are not corrected for their bias.
+    """The base of Adam variants that add `eps` before any bias correction.
 
-    It is no subclass of `torch.optim.Adam`, so that nothing takes it for one that can be fused.
+    The update is `p -= lr * correction * m / (sqrt(v) + eps)`, with the uncorrected moments m and
+    v. The class doesn't derive from `torch.optim.Adam`, so that it is never given to a fused
+    kernel.
     """
 
     def __init__(
@@ -42,6 +44,11 @@ class _RawMomentAdam(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and return the closure's loss, if any.
+
+        Args:
+            closure: An optional function that computes the loss and its gradients again.
+        """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
@@ -74,6 +81,7 @@ class _RawMomentAdam(Optimizer):
         private.foreach_addcdiv_(params, means, roots, sizes)
 
     def _moments(self, params: list[Tensor], name: str) -> list[Tensor]:
+        """Return each parameter's state tensor `name`, starting a missing one at zero."""
         for p in params:
             if name not in self.state[p]:
                 self.state[p][name] = torch.zeros_like(p)
@@ -82,18 +90,29 @@ class _RawMomentAdam(Optimizer):
     def _decay(
         self, params: list[Tensor], grads: list[Tensor], group: dict[str, Any]
     ) -> list[Tensor]:
-        """Apply weight decay, and return the gradients to go on with."""
+        """Apply weight decay to the parameters or the gradients, and return the gradients."""
         raise NotImplementedError
 
     def _correction(self, updates: int, beta1: float, beta2: float) -> float:
-        """The factor on the rate at a parameter's update number `updates`, from 1."""
+        """Return the bias correction of the rate at a parameter's update number, counted from 1."""
         raise NotImplementedError
 
 
 class MindSporeAdam(_RawMomentAdam):
-    """`mindspore.nn.Adam`: `p -= lr * sqrt(1 - beta2^t) / (1 - beta1^t) * m / (sqrt(v) + eps)`.
+    """Adam as in `mindspore.nn.Adam`, which adds `eps` before the bias correction.
 
-    PyTorch adds `eps` after it has corrected v. In both, weight decay is added to the gradient.
+    The update is `p -= lr * sqrt(1 - beta2^t) / (1 - beta1^t) * m / (sqrt(v) + eps)`, where m and v
+    are the uncorrected moments and t counts updates from 1. PyTorch's Adam adds `eps` after it has
+    corrected v. There is no `loss_scale` argument, because the trainer unscales the gradients.
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr: The learning rate.
+        betas: The decay rates of m and v.
+        eps: The term that is added to the denominator.
+        weight_decay: The L2 penalty, which is added to the gradient as in PyTorch's Adam.
+        amsgrad: Whether to use the largest v so far.
+        maximize: Whether to maximize the loss instead of minimizing it.
     """
 
     def _decay(
@@ -106,10 +125,19 @@ class MindSporeAdam(_RawMomentAdam):
 
 
 class AdamWeightDecay(_RawMomentAdam):
-    """`mindspore.nn.AdamWeightDecay`: `p -= lr * (m / (sqrt(v) + eps) + weight_decay * p)`.
+    """AdamW without bias correction, as in `mindspore.nn.AdamWeightDecay` and in BERT.
 
-    This is BERT's Adam: AdamW without bias correction. Its defaults are `torch.optim.Adam`'s,
-    so pass `eps=1e-6` for MindSpore's.
+    The update is `p -= lr * (m / (sqrt(v) + eps) + weight_decay * p)`, where m and v are the
+    uncorrected moments. The defaults are those of `torch.optim.Adam`.
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr: The learning rate.
+        betas: The decay rates of m and v.
+        eps: The term that is added to the denominator. Pass 1e-6 for MindSpore's default.
+        weight_decay: The decoupled weight decay.
+        amsgrad: Whether to use the largest v so far.
+        maximize: Whether to maximize the loss instead of minimizing it.
     """
 
     def _decay(

@@ -12,7 +12,11 @@ DEFAULT_CLIP_VALUE = 15.0
 
 @dataclasses.dataclass(frozen=True)
 class Clip:
-    """A limit on the gradient, of a kind that a subclass gives."""
+    """The base class of the ways to clip a step's gradients, given as `clip_grad=[...]`.
+
+    Args:
+        limit: The largest value or norm that is left unchanged. It must be above 0.
+    """
 
     limit: float
 
@@ -24,28 +28,44 @@ class Clip:
 
 
 class ClipValue(Clip):
-    """Clamp every element to `[-limit, limit]`."""
+    """Gradient clipping that clamps every element to `[-limit, limit]`.
+
+    Args:
+        limit: The largest absolute value of an element.
+    """
 
     def _apply(self, gradients: Gradients) -> None:
         gradients.clamp(self.limit)
 
 
 class ClipNorm(Clip):
-    """Multiply all gradients by `limit / max(norm, limit)`, with the norm taken over them all."""
+    """Gradient clipping by the global L2 norm, taken over all gradients together.
+
+    Every gradient is multiplied by `limit / max(norm, limit)`.
+
+    Args:
+        limit: The largest global norm.
+    """
 
     def _apply(self, gradients: Gradients) -> None:
         gradients.divide((gradients.norm() / self.limit).clamp_(min=1))
 
 
 class ClipTensorNorm(Clip):
-    """Multiply each gradient by `limit / max(norm, limit)`, with its own norm."""
+    """Gradient clipping by the L2 norm of each parameter's gradient separately.
+
+    Each gradient is multiplied by `limit / max(norm, limit)`.
+
+    Args:
+        limit: The largest norm of one parameter's gradient.
+    """
 
     def _apply(self, gradients: Gradients) -> None:
         gradients.divide_each((gradients.norms() / self.limit).clamp_(min=1))
 
 
 def resolve_clips(clip_grad: bool | Clip | Sequence[Clip], clip_value: float) -> list[Clip]:
-    """The clips that these options of `create_trainer` ask for, in order."""
+    """Turn `create_trainer`'s `clip_grad` and `clip_value` into the clips to apply, in order."""
     limit = check_number("clip_value", clip_value, above=0)
     if clip_grad is True:
         return [ClipNorm(limit)]

@@ -27,13 +27,18 @@ from truestep.optim.fused import fused_lerp
 
 @dataclasses.dataclass(frozen=True)
 class EMA:
-    """An fp32 average of the parameters and float buffers.
+    """The settings of an exponential moving average of the weights, given as `ema=EMA(...)`.
 
-    At update t its decay is `decay * (1 - exp(-t / ramp_updates))`, as in MindCV.
+    The average is kept in fp32 and covers trainable parameters and floating-point buffers, except
+    the buffers of spectral norm and of quantisers. At update t its decay is
+    `decay * (1 - exp(-t / ramp_updates))`, as in MindCV. A skipped step doesn't move it.
 
     Args:
-        ramp_updates: How slowly the decay rises to `decay`. 0 means no ramp.
-        start_updates: What t counts on from, for a run that continues another's average.
+        decay: The share of the old average that an update keeps, once the ramp is over.
+        ramp_updates: The time constant, in updates, with which the decay rises from 0 to `decay`. 0
+            uses `decay` from the start.
+        start_updates: The value of t before the first update, for a run that continues another
+            run's average.
     """
 
     decay: float = 0.9999
@@ -47,7 +52,7 @@ class EMA:
 
 
 def resolve_ema(ema: bool | EMA, ema_decay: float) -> EMA | None:
-    """The average that these options of `create_trainer` ask for."""
+    """Turn `create_trainer`'s `ema` and `ema_decay` into `EMA` settings, or None for no average."""
     from_decay = EMA(ema_decay)
     if ema is True:
         return from_decay
@@ -59,14 +64,19 @@ def resolve_ema(ema: bool | EMA, ema_decay: float) -> EMA | None:
 
 
 class MovingAverage(Stateful):
-    """The average of whatever can change: frozen parameters and masks get no copy.
+    """The moving average of a network's trainable parameters and floating-point buffers.
 
-    With `settings=None` it is off, and holds nothing.
+    Frozen parameters and attention masks can't change, so they get no copy.
 
     Args:
-        owned: For each phase, the parameters that it updates. A tensor's average moves with the
-            updates of its phase, and a buffer belongs to that of the nearest parameters.
+        settings: None turns the average off, and it then holds nothing.
+        masters: The fp32 master of each half-precision parameter, which is averaged in its place.
+        parameters_by_phase: The parameters that each phase updates. A parameter's average moves at
+            its phase's updates, and a buffer's at those of the nearest parameters.
         left_out: Buffers that get no average.
+
+    Attributes:
+        tensors: The averages, by the name of the parameter or buffer.
     """
 
     def __init__(
@@ -75,36 +85,38 @@ class MovingAverage(Stateful):
         network: nn.Module,
         masters: Mapping[Tensor, Tensor],
         device: Device,
-        owned: Sequence[Collection[Tensor]],
+        parameters_by_phase: Sequence[Collection[Tensor]],
         left_out: Collection[Tensor] = (),
     ) -> None:
         self.is_on, self._settings = settings is not None, settings or EMA()
         self._network, self._masters, self._device = network, masters, device
         first = self._settings.start_updates
         self._updates = [
-            torch.tensor(first, dtype=device.widest, device=device.location) for _ in owned
+            torch.tensor(first, dtype=device.widest, device=device.location)
+            for _ in parameters_by_phase
         ]
         self._weight_without_ramp = torch.tensor(
             1 - self._settings.decay, dtype=torch.float32, device=device.location
         )
-        # As tensors, since wrapping a Python number costs as much as a scalar operation does.
+        # Kept as tensors: converting a Python number costs as much as the operation that uses it.
         decay = self._settings.decay
         constants = [-self._settings.ramp_updates, decay, 1 - decay]
         self._constants = self._updates[0].new_tensor(constants).unbind()
         self.tensors: dict[str, Tensor] = {}
         self._slots: dict[str, tuple[dict[str, Any], str]] = {}
-        self._constant: dict[str, Stamp | None] = {}
-        self._phase_of = _phases_by_name(network, owned)
-        self._names_by_phase: list[list[str]] = [[] for _ in owned]
+        self._unchanged_buffers: dict[str, Stamp | None] = {}
+        self._phase_of = _phases_by_name(network, parameters_by_phase)
+        self._names_by_phase: list[list[str]] = [[] for _ in parameters_by_phase]
         self._buffer_names = _averaged_buffers(network, left_out) if self.is_on else []
 
     def start(self) -> None:
-        """Begin averaging, from its present value, each tensor that has no average yet."""
+        """Start an average, at the present value, for each tensor that needs one and has none."""
         trainable = [name for name, p in self._network.named_parameters() if p.requires_grad]
         for name in (*trainable, *self._buffer_names) if self.is_on else ():
             self._track(name)
 
     def _track(self, name: str) -> None:
+        """Start the average of the parameter or buffer `name`, unless it has one."""
         if name not in self.tensors:
             path, _, key = name.rpartition(".")
             module = self._network.get_submodule(path)
@@ -117,31 +129,34 @@ class MovingAverage(Stateful):
             )
             self._names_by_phase[self._phase_of.get(name, 0)].append(name)
             if key in buffers and value.numel() > LARGE and not value.is_meta:
-                self._constant[name] = None
+                self._unchanged_buffers[name] = None
 
     def live(self, name: str) -> Tensor:
-        """The network's own tensor of that name."""
+        """Return the network's parameter or buffer of that name, as opposed to its average."""
         holder, key = self._slots[name]
         return holder[key]
 
     def writes(self, applied: Tensor, skip: Tensor, phase: int) -> list[Write]:
-        """The move of that phase's averages, to be made once the weights have been updated."""
+        """Return the calls that move one phase's averages, to be made after the weights' update.
+
+        `applied` and `skip` are complementary 0-or-1 tensors. A skipped step changes nothing.
+        """
         if not self.is_on:
             return []
         writes: list[Write] = [functools.partial(self._updates[phase].add_, applied)]
         if self._settings.ramp_updates:
-            minus_ramp, most, least = self._constants
+            minus_ramp, decay, one_minus_decay = self._constants
             updates = self._updates[phase] + applied
-            weight = updates.div_(minus_ramp).exp_().mul_(most).add_(least).float()
+            weight = updates.div_(minus_ramp).exp_().mul_(decay).add_(one_minus_decay).float()
         else:
             weight = self._weight_without_ramp
 
         names = self._names_by_phase[phase]
-        if self._constant:
-            names = [name for name in names if not self._is_constant(name)]
+        if self._unchanged_buffers:
+            names = [name for name in names if not self._is_unchanged(name)]
         if reshaped := [name for name in self._buffer_names if self._is_reshaped(name)]:
             names = [name for name in names if name not in reshaped]
-            writes.append(functools.partial(self._start_afresh, reshaped))
+            writes.append(functools.partial(self._restart_averages, reshaped))
         for averages, values in self._operands(names, writes):
             if self._device.has_fused_kernels:
                 writes.append(fused_lerp(averages, values, weight, skip))
@@ -151,24 +166,29 @@ class MovingAverage(Stateful):
                 writes += [functools.partial(a.lerp_, value, share) for a, value in pairs]
         return writes
 
-    def _is_constant(self, name: str) -> bool:
-        """A large buffer needs no averaging for as long as it has always equalled its average."""
-        if name not in self._constant:
+    def _is_unchanged(self, name: str) -> bool:
+        """Return whether `name` is a large buffer that has always equalled its average.
+
+        Such a buffer, typically a constant table, is left out of the update.
+        """
+        if name not in self._unchanged_buffers:
             return False
         live, average = self.live(name), self.tensors[name]
         if self._is_reshaped(name) or (
-            write_stamp(live) != self._constant[name] and not average.equal(live.to(average.dtype))
+            write_stamp(live) != self._unchanged_buffers[name]
+            and not average.equal(live.to(average.dtype))
         ):
-            del self._constant[name]
+            del self._unchanged_buffers[name]
             return False
-        self._constant[name] = write_stamp(live)
+        self._unchanged_buffers[name] = write_stamp(live)
         return True
 
     def _is_reshaped(self, name: str) -> bool:
+        """Return whether the tensor `name` has been set to None, or changed its shape."""
         return self.tensors[name].shape != getattr(self.live(name), "shape", None)
 
-    def _start_afresh(self, names: list[str]) -> None:
-        """A buffer that has changed its shape is averaged anew. One set to None no longer is."""
+    def _restart_averages(self, names: list[str]) -> None:
+        """Restart the averages of buffers whose shape has changed, and drop those set to None."""
         for name in [name for name in names if name in self.tensors and self._is_reshaped(name)]:
             if self.live(name) is None:
                 self._names_by_phase[self._phase_of.get(name, 0)].remove(name)
@@ -180,9 +200,10 @@ class MovingAverage(Stateful):
     def _operands(
         self, names: list[str], writes: list[Write]
     ) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
-        """Lists of averages and of the values that they follow, each pair in one dtype.
+        """Return, for each dtype, a list of averages and the list of values that they move to.
 
-        A value of another dtype or layout gets a stand-in, and `writes` the copy that fills it.
+        A value whose dtype or strides differ from its average's is replaced by a temporary tensor,
+        and the copy that fills the temporary is appended to `writes`.
         """
         values = [holder[key] for holder, key in map(self._slots.__getitem__, names)]
         averages = list(map(self.tensors.__getitem__, names))
@@ -200,7 +221,7 @@ class MovingAverage(Stateful):
         return by_dtype.values()
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The averages, under each of a tied tensor's keys."""
+        """Return the averages under the network's state-dict keys. A tied tensor has several."""
         averages = {id(self.live(name)): average for name, average in self.tensors.items()}
         live = self._network.state_dict(keep_vars=True)
         return {key: averages[id(value)] for key, value in live.items() if id(value) in averages}
@@ -236,10 +257,14 @@ class MovingAverage(Stateful):
 
 
 def _averaged_buffers(network: nn.Module, left_out: Collection[Tensor]) -> list[str]:
-    """The saved float buffers, but for masks and those whose average would not be valid."""
+    """Return the names of the buffers to average: those that are saved, dense and floating-point.
+
+    Buffers with infinities, such as attention masks, are left out, as are those in `left_out` and
+    those from `_not_averaged`.
+    """
     saved = set(map(id, network.state_dict(keep_vars=True).values()))
-    apart = {id(buffer) for module in network.modules() for buffer in _not_averaged(module)}
-    saved -= apart | set(map(id, left_out))
+    excluded = {id(buffer) for module in network.modules() for buffer in _not_averaged(module)}
+    saved -= excluded | set(map(id, left_out))
     return [
         name
         for name, buffer in network.named_buffers()
@@ -249,15 +274,23 @@ def _averaged_buffers(network: nn.Module, left_out: Collection[Tensor]) -> list[
 
 
 def _not_averaged(module: nn.Module) -> Iterable[Tensor]:
-    """Spectral norm's vectors have length 1, and a quantiser's scale fits its zero point."""
+    """Return the module's buffers whose average would not be a valid value.
+
+    Spectral norm's vectors must have length 1, and a quantiser's scale must fit its zero point.
+    """
     if type(module).__module__.startswith(("torch.ao.quantization", "torchao.")):
         return module.buffers(recurse=False)
     return private.spectral_norm_vectors(module)
 
 
-def _phases_by_name(network: nn.Module, owned: Sequence[Collection[Tensor]]) -> dict[str, int]:
-    """The phase of each parameter and buffer. One that no phase updates is its module's."""
-    phase_of = {parameter: place for place, own in enumerate(owned) for parameter in own}
+def _phases_by_name(
+    network: nn.Module, parameters_by_phase: Sequence[Collection[Tensor]]
+) -> dict[str, int]:
+    """Return the phase index of each parameter and buffer by name, or {} if there is one phase.
+
+    A tensor that no phase updates gets the phase of the nearest module with trained parameters.
+    """
+    phase_of = {p: index for index, group in enumerate(parameters_by_phase) for p in group}
     phases: dict[str, int] = {}
 
     def visit(module: nn.Module, prefix: str, phase: int) -> None:
@@ -267,6 +300,6 @@ def _phases_by_name(network: nn.Module, owned: Sequence[Collection[Tensor]]) -> 
         for name, child in module.named_children():
             visit(child, f"{prefix}{name}.", phase)
 
-    if len(owned) > 1:
+    if len(parameters_by_phase) > 1:
         visit(network, "", 0)
     return phases

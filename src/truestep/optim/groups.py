@@ -21,20 +21,27 @@ def parameter_groups(
     layer_decay: float | None = None,
     lr_factors: Mapping[str, float] | None = None,
 ) -> list[dict[str, Any]]:
-    """The network's trainable parameters, in groups that any `torch.optim` optimizer takes.
+    """Sort the network's trainable parameters into groups by weight decay and learning rate.
 
-    A name is a parameter's, a module's (for all inside it), or a glob such as `"*.gamma"`.
-    The groups at `lr` itself come first, since a trainer's schedule gives the first group's rate.
+    In `no_decay` and `lr_factors`, a name is a parameter's name, a module's name (for all its
+    parameters), or a glob such as `"*.gamma"`. A name that matches nothing is an error.
 
     Args:
+        network: The module whose parameters are grouped. Frozen parameters are left out.
         weight_decay: The decay of every parameter that is not exempt.
-        no_decay: Names, and the kinds `"biases"`, `"norms"` (a normalisation layer's parameters)
-            and `"declared"` (what the network's own `no_weight_decay()` lists).
+        no_decay: What is exempt from weight decay: names, and the kinds `"biases"`, `"norms"` (the
+            parameters of normalisation layers) and `"declared"` (what the network's
+            `no_weight_decay()` method lists). `()` decays everything.
         lr: The base rate, which `layer_decay` and `lr_factors` need.
-        layer_decay: The last layer learns at `lr`, and each other at this times the next's rate.
-            A timm model says what its layers are. In any other network they are its children,
-            with `Sequential` and `ModuleList` opened.
-        lr_factors: Names, each with a factor on the rate of what it matches.
+        layer_decay: The ratio of each layer's rate to the next layer's. The last layer learns at
+            `lr`. A timm model defines its layers. In any other network the layers are its children,
+            with `Sequential` and `ModuleList` replaced by their contents.
+        lr_factors: A dict of name to a factor on the rate of the matching parameters, such as
+            `{"head": 10}`.
+
+    Returns:
+        Groups that any `torch.optim` optimizer takes. The groups at `lr` itself come first, because
+        a trainer's schedule gives the first group's rate.
     """
     check_number("weight_decay", weight_decay, least=0)
     if lr is not None:
@@ -78,6 +85,7 @@ def _matching(network: nn.Module, pattern: str) -> set[nn.Parameter]:
 
 
 def _named(network: nn.Module, pattern: str, option: str) -> set[nn.Parameter]:
+    """Return the parameters that `pattern` matches. If there are none, raise an `InputError`."""
     if found := _matching(network, pattern):
         return found
     known = [*dict(network.named_parameters()), *dict(network.named_modules())]
@@ -89,6 +97,7 @@ def _named(network: nn.Module, pattern: str, option: str) -> set[nn.Parameter]:
 
 
 def _of_kind(network: nn.Module, kind: str) -> set[nn.Parameter]:
+    """Return the parameters of one of `KINDS`: "biases", "norms" or "declared"."""
     if kind == "declared":
         names: Iterable[str] = getattr(network, "no_weight_decay", tuple)()
         return {parameter for name in names for parameter in _matching(network, name)}
@@ -107,13 +116,13 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _depths(network: nn.Module) -> dict[nn.Parameter, int]:
-    """The number of each parameter's layer, from 0 at the input."""
+    """Return the index of each parameter's layer, counted from 0 at the input."""
     if callable(matcher := getattr(network, "group_matcher", None)):
         from timm.models import group_parameters
 
         by_name = group_parameters(network, matcher(coarse=False), reverse=True)
         return {parameter: by_name[name] for name, parameter in network.named_parameters()}
-    # What no layer owns, such as a class token, goes with the first.
+    # A parameter outside all layers, such as a class token, counts as part of the first layer.
     depths = dict.fromkeys(network.parameters(), 0)
     for depth, layer in enumerate(_layers(network)):
         depths |= dict.fromkeys(layer.parameters(), depth)
@@ -121,6 +130,7 @@ def _depths(network: nn.Module) -> dict[nn.Parameter, int]:
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the children that have parameters, descending into `Sequential` and `ModuleList`."""
     for child in module.children():
         if isinstance(child, nn.Sequential | nn.ModuleList):
             yield from _layers(child)

@@ -1,5 +1,5 @@
 """Logging to MLflow and Weights & Biases.
 
-`logs.py` has the callbacks, which put an entry for each step into a `Backlog`. A `Courier` takes
-them from there to `sender.py`, which runs in a process of its own and calls the tracker's client.
+The callbacks in `logs.py` put an entry for each step into an `EntryQueue`. An `Uploader` thread
+passes the entries to `sender.py`, which runs as a separate process and calls the tracker's client.
 """

@@ -1,4 +1,4 @@
-"""The callbacks that log to a tracker."""
+"""The callbacks that log to an experiment tracker: MLflow or Weights & Biases."""
 
 import base64
 import importlib.util
@@ -15,9 +15,9 @@ import numpy as np
 from truestep._support.checks import check_count
 from truestep.callbacks.reporter import Reporter, as_png, numbers_in, step_numbers
 from truestep.callbacks.row_file import Row
-from truestep.callbacks.trackers.backlog import Backlog
-from truestep.callbacks.trackers.courier import Courier
+from truestep.callbacks.trackers.entry_queue import EntryQueue
 from truestep.callbacks.trackers.sender import Entry
+from truestep.callbacks.trackers.uploader import Uploader
 from truestep.errors import InputError
 from truestep.step.result import StepResult
 from truestep.training.trainer import Trainer
@@ -26,15 +26,21 @@ logger = logging.getLogger("truestep")
 
 
 class TrackerLog(Reporter):
-    """Sends an entry for each step, once nothing more can be logged at that step.
+    """The base of callbacks that send each step's values and images to an experiment tracker.
 
-    A checkpoint holds the run's key and the entries that the tracker may lack. So it needn't wait
+    All that is logged at one step forms one entry, which is queued once the step is over. A
+    checkpoint holds the run's key and the entries that the tracker may lack. So saving needn't wait
     for the tracker, and a resume on any machine leaves no gap.
+
+    Attributes:
+        title: The tracker's name in messages.
+        package: The import name of the tracker's client, which is also the name of our extra.
+        run_class: The "module:class" path of the `TrackedRun` that the sender process creates.
+        unconfirmed_bytes: How much of the sent entries to keep, for a client that buffers them.
     """
 
     title: ClassVar[str]
     package: ClassVar[str]
-    """The name of the client, and of our extra."""
     run_class: ClassVar[str]
     unconfirmed_bytes: ClassVar[int] = 0
 
@@ -58,9 +64,9 @@ class TrackerLog(Reporter):
         self._destination = destination | {"name": name if name is None else _text("name", name)}
         self._settings = _plain(dict(settings or {}))
         self._key: str | None = None
-        self._backlog = Backlog(self.unconfirmed_bytes)
+        self._entries = EntryQueue(self.unconfirmed_bytes)
         self._entry: Entry | None = None
-        self._courier: Courier | None = None
+        self._uploader: Uploader | None = None
 
     def on_train_begin(self, trainer: Trainer) -> None:
         super().on_train_begin(trainer)
@@ -70,12 +76,12 @@ class TrackerLog(Reporter):
         if self._key is None or trainer.global_step == 0:
             self.load_state_dict({"key": secrets.token_hex(8), "backlog": "", "entry": "null"})
         settings = _plain(trainer.settings | _describe_optimizers(trainer)) | self._settings
-        opening = {"kind": self.run_class, "key": self._key, "program": sys.argv[0]}
-        opening |= self._destination | {"settings": settings}  # type: ignore[arg-type]
-        self._courier = Courier(self.title, opening, self._backlog, trainer.global_step)
+        open_request = {"kind": self.run_class, "key": self._key, "program": sys.argv[0]}
+        open_request |= self._destination | {"settings": settings}  # type: ignore[arg-type]
+        self._uploader = Uploader(self.title, open_request, self._entries, trainer.global_step)
 
     def report_step(self, row: Row, result: StepResult) -> None:
-        self._seal(before=row["step"])
+        self._queue_entry(before=row["step"])
         if row["skipped"] or row["step"] % self.every_steps == 0:
             numbers = step_numbers(row) | {"train/epoch": row["epoch"]}
             self._entry_at(row["step"], row["time"])["values"] |= {
@@ -105,23 +111,23 @@ class TrackerLog(Reporter):
         self._ending = "killed"
 
     def close(self) -> None:
-        courier, self._courier = self._courier, None
-        if courier is not None:
+        uploader, self._uploader = self._uploader, None
+        if uploader is not None:
             # A step whose evaluation was cut short is sent by the run that completes it.
-            self._seal(before=self._settled_step + 1)
-            courier.close(self._ending)
+            self._queue_entry(before=self._settled_step + 1)
+            uploader.close(self._ending)
 
     def state_dict(self) -> dict[str, Any]:
         self.catch_up()
-        return {"key": self._key, "backlog": self._backlog.text(), "entry": json.dumps(self._entry)}
+        return {"key": self._key, "backlog": self._entries.text(), "entry": json.dumps(self._entry)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._courier is not None:  # A callback has rolled training back. The run stays.
+        if self._uploader is not None:  # A callback loaded an earlier state. Keep the same run.
             return
         self._key, self._entry = state["key"], json.loads(state["entry"])
-        self._backlog = Backlog(self.unconfirmed_bytes)
+        self._entries = EntryQueue(self.unconfirmed_bytes)
         for line in state["backlog"].splitlines():
-            self._backlog.add(line)
+            self._entries.add(line)
 
     def _add_values(self, trainer: Trainer, values: dict[str, float]) -> None:
         if self.reporting:
@@ -129,31 +135,38 @@ class TrackerLog(Reporter):
             self._entry_at(trainer.global_step, time.time())["values"] |= values
 
     def _entry_at(self, step: int, when: float) -> Entry:
+        """Return the open entry of `step`. If another step's is open, queue it and start anew."""
         if self._entry is None or self._entry["step"] != step:
-            self._seal()
+            self._queue_entry()
             self._entry = Entry(step=step, time=when, values={}, images={})
         return self._entry
 
-    def _seal(self, before: int = sys.maxsize) -> None:
+    def _queue_entry(self, before: int = sys.maxsize) -> None:
+        """Queue the open entry for sending, if its step number is below `before`."""
         if self._entry is not None and self._entry["step"] < before:
-            had_dropped = self._backlog.dropped
-            self._backlog.add(json.dumps(self._entry, separators=(",", ":")))
+            had_dropped = self._entries.dropped
+            self._entries.add(json.dumps(self._entry, separators=(",", ":")))
             self._entry = None
-            if self._backlog.dropped and not had_dropped:
+            if self._entries.dropped and not had_dropped:
                 logger.warning("%s is too far behind, and will lack some steps.", self.title)
 
 
 class MLflowLog(TrackerLog):
-    """Log settings, steps, terms, scores and images to MLflow. Needs the `mlflow` extra.
+    """A callback that logs settings, steps, scores and images to MLflow.
 
-    A resume carries on the same run. A server that is down costs a warning.
+    It needs the `mlflow` extra.
+
+    Rank 0 sends from a separate process, about once a second. A resume continues the same MLflow
+    run, with each step once. If the server is down, training goes on with a warning, and up to 64
+    MiB of steps are kept until the server is back.
 
     Args:
-        experiment: Its name. It is created if need be.
-        tracking_uri: Unset, MLflow's own choice, which follows `MLFLOW_TRACKING_URI`.
-        name: The run's name.
-        settings: Your own, to log beside those of the trainer and its optimizers.
-        every_steps: Thins the steps out. A skipped step is sent all the same.
+        experiment: The experiment's name. It is created if it doesn't exist.
+        tracking_uri: The address of the server or store. By default MLflow chooses, following
+            `MLFLOW_TRACKING_URI`.
+        name: The run's name. By default MLflow chooses one.
+        settings: More settings to log, beside those of the trainer and its optimizers.
+        every_steps: Send every this many steps. A skipped step is always sent.
     """
 
     title, package = "MLflow", "mlflow"
@@ -174,9 +187,16 @@ class MLflowLog(TrackerLog):
 
 
 class WandbLog(TrackerLog):
-    """Log the same as `MLflowLog` to a project in Weights & Biases. Needs the `wandb` extra.
+    """A callback that logs settings, steps, scores and images to Weights & Biases.
 
-    The key, entity, mode, group and folder come from `wandb login` and the `WANDB_*` variables.
+    It needs the `wandb` extra, and handles resumes and outages as `MLflowLog` does. The API key,
+    entity, mode, group and folder come from `wandb login` and the `WANDB_*` variables.
+
+    Args:
+        project: The project's name.
+        name: The run's name. By default W&B chooses one.
+        settings: More settings to log, beside those of the trainer and its optimizers.
+        every_steps: Send every this many steps. A skipped step is always sent.
     """
 
     title, package = "W&B", "wandb"
@@ -201,11 +221,12 @@ def _text(option: str, value: Any) -> str:
 
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return `settings` as JSON values, with any other value converted to text."""
     return json.loads(json.dumps(settings, default=str, skipkeys=True))
 
 
 def _describe_optimizers(trainer: Trainer) -> dict[str, Any]:
-    """Each one's class and arguments, which a schedule leaves as they are."""
+    """Return each optimizer's class and constructor defaults, as settings for the tracker."""
     return {
         f"optimizer_{number}" if number else "optimizer": {"class": type(each).__name__}
         | each.defaults

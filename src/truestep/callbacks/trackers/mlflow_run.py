@@ -1,4 +1,4 @@
-"""A run in MLflow. Only the sender's process imports this."""
+"""The calls to MLflow's client. Only the sender process imports this module."""
 
 import base64
 import io
@@ -18,7 +18,7 @@ METRICS_IN_A_REQUEST = 999
 
 
 class MLflowRun:
-    """A `TrackedRun`. The server chooses a run's id, so ours is a tag."""
+    """A `TrackedRun` in MLflow. The server chooses the run's id, so our `key` goes in a tag."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class MLflowRun:
         experiment: str,
         tracking_uri: str | None,
     ) -> None:
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # The courier tries again.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # `Uploader` retries.
         client = self._client = MlflowClient(tracking_uri)
         found = client.get_experiment_by_name(experiment)
         experiment_id = found.experiment_id if found else client.create_experiment(experiment)
@@ -40,20 +40,26 @@ class MLflowRun:
             tags = {KEY_TAG: key, "mlflow.source.name": program}
             run = client.create_run(experiment_id, tags=tags, run_name=name)
         self._id = run.info.run_id
-        self._sent_images: set[tuple[str, int]] = set()  # which a retry must not repeat
+        self._sent_images: set[tuple[str, int]] = set()  # A retry must not repeat these.
         self._log_settings(settings, run.data.params, run.data.tags)
         self.last_step = int(run.data.tags.get(STEP_TAG, -1))
-        self.place = f"{run.info.run_name} in {client.tracking_uri}"
+        self.location = f"{run.info.run_name} in {client.tracking_uri}"
         if client.tracking_uri.startswith("http"):
             page = f"#/experiments/{experiment_id}/runs/{self._id}"
-            self.place = f"{client.tracking_uri.rstrip('/')}/{page}"
+            self.location = f"{client.tracking_uri.rstrip('/')}/{page}"
 
     def _log_settings(
         self, settings: dict[str, Any], params: dict[str, str], tags: dict[str, str]
     ) -> None:
-        """A parameter can't be changed, so a value that a resume has changed goes into a tag."""
+        """Log the settings as MLflow parameters.
+
+        MLflow can't change a parameter, so a value that differs on resume goes into the tag
+        `changed.NAME`.
+        """
         new, changed = [], []
-        for name, value in {_allowed(k): str(v)[:6000] for k, v in _flat(settings).items()}.items():
+        for name, value in {
+            _valid_key(k): str(v)[:6000] for k, v in _flat(settings).items()
+        }.items():
             if name not in params:
                 new.append(Param(name, value))
             elif value != tags.get(f"changed.{name}", params[name]):
@@ -65,7 +71,7 @@ class MLflowRun:
         try:
             self._log_images(entries)
         except Exception as error:
-            # If the metrics get through, only the store of artifacts is at fault.
+            # The artifact store may be down on its own, so the metrics are still sent.
             refusal = describe(error)
         # The server ignores a value that it has with the same step and time, as after a retry.
         metrics: list[Metric] = []
@@ -74,14 +80,17 @@ class MLflowRun:
                 self._log_metrics(metrics, entry["step"] - 1)
                 metrics = []
             metrics += [
-                Metric(_allowed(name), value, round(1000 * entry["time"]), entry["step"])
+                Metric(_valid_key(name), value, round(1000 * entry["time"]), entry["step"])
                 for name, value in entry["values"].items()
             ]
         self._log_metrics(metrics, entries[-1]["step"])
         return refusal
 
     def _log_metrics(self, metrics: list[Metric], last_step: int) -> None:
-        """The tag shares a request with the last of them, so that no kill comes in between."""
+        """Log the metrics, and tag the run with `last_step`.
+
+        The tag is in the same request as the last metrics, so that a kill can't separate them.
+        """
         early, last = metrics[:-METRICS_IN_A_REQUEST], metrics[-METRICS_IN_A_REQUEST:]
         self._client.log_batch(self._id, early, synchronous=True)
         tag = RunTag(STEP_TAG, str(last_step))
@@ -91,7 +100,10 @@ class MLflowRun:
         for entry in entries:
             for name, png in entry["images"].items():
                 if (name, entry["step"]) not in self._sent_images:
-                    image, key = Image.open(io.BytesIO(base64.b64decode(png))), _allowed(name, re.A)
+                    image, key = (
+                        Image.open(io.BytesIO(base64.b64decode(png))),
+                        _valid_key(name, re.A),
+                    )
                     self._client.log_image(
                         self._id, image, key=key, step=entry["step"], synchronous=True
                     )
@@ -102,6 +114,7 @@ class MLflowRun:
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten nested settings into one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         is_section = isinstance(value, dict) and value
@@ -109,7 +122,10 @@ def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _allowed(name: str, flags: int = 0) -> str:
-    """MLflow refuses a whole batch for one name that has other characters, or is no plain path."""
+def _valid_key(name: str, flags: int = 0) -> str:
+    """Return `name` as a valid MLflow key, with underscores for what MLflow refuses.
+
+    One key with a forbidden character or a part such as ".." would fail a whole batch.
+    """
     parts = re.sub(r"[^\w\-./ ]", "_", name[:240], flags=flags).split("/")
     return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)

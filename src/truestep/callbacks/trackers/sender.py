@@ -1,9 +1,11 @@
-"""The process that calls a tracker's client. It answers each line of JSON with one of its own.
+"""The sender process, which calls a tracker's client on behalf of the training process.
 
 In the training process, a client would draw from the seeded generators (MLflow's does, between
-retries), replace standard output, and hold up the exit while its server is down.
+retries), replace standard output, and delay the exit while its server is down.
 
-The first request names a `TrackedRun` and its arguments. Then come entries, and an ending.
+Each request is a line of JSON on standard input, answered by a line on standard output. The first
+request names a `TrackedRun` class and its arguments. Batches of entries follow, and the last
+request ends the run.
 """
 
 import contextlib
@@ -20,10 +22,14 @@ from collections.abc import Iterator
 from typing import Any, Protocol, TypedDict
 
 ORPHAN_SECONDS = 30
+"""How long this process may take to close the run after the training process has died."""
 
 
 class Entry(TypedDict):
-    """All that was logged at one step. `time` is Unix seconds, and an image is a PNG in base64."""
+    """The values and images logged at one step.
+
+    `time` is in Unix seconds, and each image is a PNG file in base64.
+    """
 
     step: int
     time: float
@@ -32,25 +38,25 @@ class Entry(TypedDict):
 
 
 class TrackedRun(Protocol):
-    """A run in a tracker. Making one finds the run by its `key`, or creates it.
+    """The interface to one run in a tracker. Its constructor finds or creates the run by `key`.
 
     Attributes:
-        place: Where a person can find it.
-        last_step: The last step that it held when it was found, or -1.
+        location: The run's URL or folder, to show to the user.
+        last_step: The last step that the run held when it was opened, or -1.
     """
 
-    place: str
+    location: str
     last_step: int
 
     def add(self, entries: list[Entry]) -> str | None:
-        """Returns why images were refused, if they were."""
+        """Log the entries. If the tracker refused their images, return the reason."""
 
     def end(self, ending: str) -> None:
-        """Mark it "finished", "killed" or "failed"."""
+        """Close the run, and mark it as "finished", "killed" or "failed"."""
 
 
 class _Session:
-    """Opens the run when the tracker first allows it, and gives it each step once."""
+    """A wrapper that opens a `TrackedRun` on first use, and skips the steps that it already has."""
 
     def __init__(self, kind: str, **arguments: Any) -> None:
         self._kind, self._arguments = pkgutil.resolve_name(kind), arguments
@@ -64,7 +70,7 @@ class _Session:
         if new and (refusal := run.add(new)) and not self._has_refused:
             answer["refusal"], self._has_refused = refusal, True
         if not self._is_announced:
-            answer |= {"place": run.place, "last_step": run.last_step}
+            answer |= {"location": run.location, "last_step": run.last_step}
             self._is_announced = True
         return answer
 
@@ -74,7 +80,10 @@ class _Session:
 
 
 def describe(error: BaseException) -> str:
-    """A client wraps a network's error in several of its own. Only the address is kept of those."""
+    """Return a short description of a tracker client's error.
+
+    Clients wrap a network error in several layers, which are reduced to the address and the cause.
+    """
     cause = error
     while deeper := cause.__cause__ or cause.__context__:
         cause = deeper
@@ -85,7 +94,7 @@ def describe(error: BaseException) -> str:
 
 
 def _requests() -> Iterator[dict[str, Any]]:
-    """Those of the training process, and a last one if that is killed."""
+    """Yield the training process's requests, and a final "killed" ending if that process dies."""
     waiting: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
 
     def read() -> None:

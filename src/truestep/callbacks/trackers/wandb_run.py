@@ -1,4 +1,4 @@
-"""A run in Weights & Biases. Only the sender's process imports this."""
+"""The calls to the Weights & Biases client. Only the sender process imports this module."""
 
 import base64
 import io
@@ -21,7 +21,7 @@ _WHOLE, _LAST = 1, 4
 
 
 class WandbRun:
-    """A `TrackedRun`, in which W&B's step is the trainer's."""
+    """A `TrackedRun` in Weights & Biases, whose step numbers are the trainer's."""
 
     def __init__(
         self, key: str, name: str | None, program: str, settings: dict[str, Any], project: str
@@ -34,9 +34,9 @@ class WandbRun:
             settings=wandb.Settings(console="off", program=program),
         )
         run.config.update(settings, allow_val_change=True)
-        self.place = str(Path(run.dir).parent) if run.offline else str(run.url)
+        self.location = str(Path(run.dir).parent) if run.offline else str(run.url)
         self.last_step = run.step - 1
-        if run.offline:  # Each start has a file of its own, and knows nothing of the others.
+        if run.offline:  # Each start writes a separate file, and W&B doesn't read earlier ones.
             files = Path(run.dir).parents[1].glob(f"offline-run-*/run-{run.id}.wandb")
             steps = (row.step.num for file in files for row in history_in(file))
             self.last_step = max(steps, default=-1)
@@ -55,11 +55,15 @@ class WandbRun:
 
 
 def history_in(file: Path) -> Iterator[Any]:
+    """Yield the logged rows in an offline run's `.wandb` file."""
     return (record.history for record in records_in(file) if record.HasField("history"))
 
 
 def records_in(file: Path) -> Iterator[Any]:
-    """The whole records in an offline file, which is a log in LevelDB's format after a header."""
+    """Yield the complete records in an offline run's `.wandb` file.
+
+    After a header, the file is in LevelDB's log format. A record cut short by a kill is left out.
+    """
     with file.open("rb") as log:
         start, record = _FILE_HEADER_BYTES, b""
         while block := log.read(_BLOCK_BYTES):

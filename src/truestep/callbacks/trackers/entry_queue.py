@@ -1,17 +1,20 @@
-"""The entries that a tracker may not have yet."""
+"""The queue of log entries that a tracker may not have received yet."""
 
 import itertools
 import threading
 from collections import deque
 
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 
 
-class Backlog:
-    """Lines of JSON, oldest first. One thread adds them, and another sends them.
+class EntryQueue:
+    """A thread-safe queue of log entries, each a line of JSON, that wait to be sent to a tracker.
+
+    Beyond `MAX_BYTES` of unsent lines, the oldest are dropped and counted in `dropped`.
 
     Args:
-        unconfirmed_bytes: How much to keep of what was sent, for a client that only buffers it.
+        unconfirmed_bytes: How much of the sent lines to keep for sending again, for a client that
+            buffers them and may lose them.
     """
 
     def __init__(self, unconfirmed_bytes: int = 0) -> None:
@@ -23,23 +26,24 @@ class Backlog:
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
-        """How many lines are unsent."""
+        """Return the number of unsent lines."""
         return len(self._unsent)
 
     def add(self, line: str) -> None:
         with self._lock:
             self._unsent.append(line)
             self._unsent_bytes += len(line)
-            while self._unsent_bytes > MOST_BYTES and len(self._unsent) > 1:
+            while self._unsent_bytes > MAX_BYTES and len(self._unsent) > 1:
                 self._unsent_bytes -= len(self._unsent.popleft())
                 self.dropped += 1
 
     def oldest(self, count: int) -> list[str]:
+        """Return up to `count` of the oldest unsent lines, without removing them."""
         with self._lock:
             return list(itertools.islice(self._unsent, count))
 
     def mark_sent(self, lines: list[str]) -> None:
-        """`lines` came from `oldest`. Some may have been dropped since."""
+        """Mark `lines`, a result of `oldest`, as sent. Lines dropped since then are ignored."""
         with self._lock:
             for line in lines:
                 if self._unsent and self._unsent[0] is line:
@@ -49,8 +53,8 @@ class Backlog:
             while self._sent and self._sent_bytes - len(self._sent[0]) >= self._unconfirmed_bytes:
                 self._sent_bytes -= len(self._sent.popleft())
 
-    def take_back(self) -> bool:
-        """Count the unconfirmed lines as unsent again, and say whether there were any."""
+    def requeue_unconfirmed(self) -> bool:
+        """Mark the sent lines that are still kept as unsent, and return whether there were any."""
         with self._lock:
             lines, self._sent = self._sent, deque()
             self._unsent.extendleft(reversed(lines))
@@ -59,6 +63,6 @@ class Backlog:
             return bool(lines)
 
     def text(self) -> str:
-        """All that a resumed run must offer the tracker again."""
+        """Return the kept sent lines and the unsent lines, which a resumed run must send again."""
         with self._lock:
             return "\n".join((*self._sent, *self._unsent))

@@ -1,4 +1,4 @@
-"""The thread that takes a backlog to the sender's process, and tries again while that fails."""
+"""The thread that passes queued log entries to the sender process, and retries after failures."""
 
 import contextlib
 import json
@@ -13,85 +13,91 @@ from typing import Any
 
 from truestep._support.credentials import without_secrets
 from truestep.callbacks.reporter import printable
-from truestep.callbacks.trackers.backlog import Backlog
+from truestep.callbacks.trackers.entry_queue import EntryQueue
 
 logger = logging.getLogger("truestep")
 
 SEND_SECONDS = 1.0
 LONGEST_PAUSE_SECONDS = 60.0
 ANSWER_SECONDS = 20.0
-"""How long an answer may take before the end of training stops waiting for it."""
+"""At the end of training, how long to wait for the sender process to answer a request."""
 SLOW_ANSWER_SECONDS = 60.0
-"""The same for importing the client, and for closing the run, which uploads what it buffered."""
+"""That limit for the slow requests: importing the client, and closing the run."""
 ENTRIES_AT_ONCE = 200
 
 
 class _Failure(Exception):
-    """The tracker did not take a request."""
+    """Raised when the tracker or the sender process fails to carry out a request."""
 
 
-class Courier:
-    """Serves one call of `train`. It never raises: a tracker's faults are logged.
+class Uploader:
+    """A background thread that sends queued entries to a tracker during one call of `train`.
+
+    It starts the sender process, and restarts it if it dies. A tracker's failures are logged and
+    retried, never raised.
 
     Args:
         title: The tracker's name in messages.
-        opening: What `sender.py` needs to open the run.
-        first_step: The step that training goes on from.
+        open_request: The first request to the sender process, which says how to open the run.
+        first_step: The number of steps that were done before this call of `train`.
     """
 
     def __init__(
-        self, title: str, opening: dict[str, Any], backlog: Backlog, first_step: int
+        self, title: str, open_request: dict[str, Any], entries: EntryQueue, first_step: int
     ) -> None:
-        self._title, self._opening, self._backlog = title, opening, backlog
+        self._title, self._open_request, self._entries = title, open_request, entries
         self._first_step = first_step
         self._ending: str | None = None
         self._wake = threading.Event()
-        self._answer_due = math.inf
+        self._answer_deadline = math.inf
         self._is_failing = self._is_closed = False
         self._sender_is_ready = self._sender_has_ended = False
-        # Started here, since a loader's workers, forked meanwhile, would hold `Popen` up.
+        # Not started on the thread: a dataloader worker forked during `Popen` would block it.
         self._start_sender()
         self._thread = threading.Thread(target=self._run, name=title, daemon=True)
         self._thread.start()
 
     def close(self, ending: str) -> None:
-        """Send what is left, and mark the run "finished", "killed" or "failed".
+        """Send the remaining entries, and mark the run as "finished", "killed" or "failed".
 
-        A finished run waits for as long as the tracker answers. Any other has a checkpoint to go
-        on from, and may have little time.
+        For a finished run, this waits for as long as the tracker keeps answering. Otherwise it
+        waits at most `ANSWER_SECONDS`: the process may be killed soon, and a resume sends the rest.
         """
         self._ending = ending
         self._wake.set()
         limit = math.inf if ending == "finished" else time.monotonic() + ANSWER_SECONDS
         try:
-            while self._thread.is_alive() and time.monotonic() < min(self._answer_due, limit):
+            while self._thread.is_alive() and time.monotonic() < min(self._answer_deadline, limit):
                 self._thread.join(0.05)
         finally:
             is_silent, self._is_closed = self._thread.is_alive(), True
             self._stop_sender()
-        if missing := len(self._backlog) + self._backlog.dropped:
+        if missing := len(self._entries) + self._entries.dropped:
             cause = "is not answering, and " if is_silent else ""
             logger.warning("%s %shas not received %d steps.", self._title, cause, missing)
         elif is_silent:
             logger.warning("%s is not answering, and may lack the last steps.", self._title)
 
     def _run(self) -> None:
+        """Send batches of entries until the run is closed, with growing pauses after failures."""
         pause, is_open, last_tries = SEND_SECONDS, False, 2
         while not self._is_closed:
-            ending, lines = self._ending, self._backlog.oldest(ENTRIES_AT_ONCE)
+            ending, lines = self._ending, self._entries.oldest(ENTRIES_AT_ONCE)
             try:
                 if lines or not is_open:
                     self._send(lines)
                     is_open = True
-                if ending and not self._backlog:
-                    self._ask(json.dumps({"ending": ending}), SLOW_ANSWER_SECONDS)
+                if ending and not self._entries:
+                    self._request(json.dumps({"ending": ending}), SLOW_ANSWER_SECONDS)
                     return
             except _Failure as failure:
                 if not (self._is_failing or self._is_closed):
                     self._warn(
                         f"Logging to {self._title} has failed, and training goes on", failure
                     )
-                if self._backlog.take_back():  # A client that buffers has lost them, and its run.
+                if (
+                    self._entries.requeue_unconfirmed()
+                ):  # Lines that a client had buffered are lost.
                     self._stop_sender()
                 last_tries -= ending is not None
                 if not last_tries:
@@ -104,16 +110,17 @@ class Courier:
             self._wake.wait(pause)
 
     def _send(self, lines: list[str]) -> None:
+        """Send `lines` to the tracker, first starting the sender and opening the run if need be."""
         if self._sender_has_ended and not self._is_closed:
-            self._answer_due = time.monotonic() + ANSWER_SECONDS
+            self._answer_deadline = time.monotonic() + ANSWER_SECONDS
             self._start_sender()
         if not self._sender_is_ready:
-            self._ask(json.dumps(self._opening), SLOW_ANSWER_SECONDS)
+            self._request(json.dumps(self._open_request), SLOW_ANSWER_SECONDS)
             self._sender_is_ready = True
-        answer = self._ask(f'{{"entries": [{",".join(lines)}]}}', ANSWER_SECONDS)
-        self._backlog.mark_sent(lines)
-        if "place" in answer:
-            logger.info("%s run: %s", self._title, _for_the_log(answer["place"]))
+        answer = self._request(f'{{"entries": [{",".join(lines)}]}}', ANSWER_SECONDS)
+        self._entries.mark_sent(lines)
+        if "location" in answer:
+            logger.info("%s run: %s", self._title, _for_the_log(answer["location"]))
             if answer["last_step"] > self._first_step:
                 logger.info("It keeps the steps that it has, up to %d.", answer["last_step"])
         elif self._is_failing:
@@ -122,9 +129,13 @@ class Courier:
             self._warn(f"{self._title} does not take images", answer["refusal"])
         self._is_failing = False
 
-    def _ask(self, request: str, seconds: float) -> dict[str, Any]:
+    def _request(self, request: str, seconds: float) -> dict[str, Any]:
+        """Send one line of JSON to the sender process, and return its answer or raise `_Failure`.
+
+        `seconds` is how long `close` may wait for this answer. The call itself has no timeout.
+        """
         sender: Any = self._sender
-        self._answer_due = time.monotonic() + seconds
+        self._answer_deadline = time.monotonic() + seconds
         try:
             print(request, file=sender.stdin, flush=True)
             answer = json.loads(sender.stdout.readline())
@@ -133,7 +144,7 @@ class Courier:
             self._stop_sender()
             raise _Failure(f"its client's process has ended with status {status}") from None
         finally:
-            self._answer_due = math.inf
+            self._answer_deadline = math.inf
         if "error" in answer:
             raise _Failure(answer["error"])
         return answer
@@ -153,7 +164,7 @@ class Courier:
     def _stop_sender(self) -> None:
         self._sender_has_ended = True
         self._sender.kill()
-        with contextlib.suppress(OSError), self._sender:  # which closes the pipes, and waits
+        with contextlib.suppress(OSError), self._sender:  # Closes the pipes, and waits.
             pass
 
     def _warn(self, what: str, cause: object) -> None:
@@ -161,4 +172,5 @@ class Courier:
 
 
 def _for_the_log(text: str) -> str:
+    """Return `text` on one line, without secrets or control characters."""
     return printable(" ".join(without_secrets(text).split()))
