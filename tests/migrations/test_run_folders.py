@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from torchvision.datasets import Cityscapes
 
 from support.command import refusal, summary, truestep
 from support.picture_folders import write_splits
@@ -20,6 +21,7 @@ from support.released_runs import (
     COMMANDS,
     CONFIGS_ONLY,
     LAST_STEP,
+    MINDCV_FILE,
     STOP_STEP,
     logged_steps,
     validation_items,
@@ -150,6 +152,34 @@ def test_a_test_folder_still_validates_beside_a_dev_folder(tmp_path):
     assert {name.split("/")[0] for name in validated_on(run, data)} == {"Test"}
 
 
+def test_val_split_is_set_inside_an_archives_folder_but_not_for_a_class_called_train(tmp_path):
+    run, data = unpacked("37e05b0/deep", tmp_path)
+    data.rename(tmp_path / "inner")
+    data.mkdir()
+    (tmp_path / "inner").rename(data / "inner")
+    assert TrainedRun(run).recipe.settings.val_split is False
+    for folder in list((data / "inner/train").iterdir()):
+        shutil.rmtree(folder)
+    assert TrainedRun(run).recipe.settings.val_split is None
+
+
+def test_the_masks_of_cityscapes_are_not_taken_for_class_numbers(tmp_path):
+    run, _ = unpacked("37e05b0/segment", tmp_path)
+    names = [label.name for label in Cityscapes.classes if not label.ignore_in_eval]
+    (run / "files/classes.txt").write_text("".join(f"{name}\n" for name in names))
+    data = tmp_path / "cityscapes"
+    for split in ("train", "val"):
+        for folder, ending in (("leftImg8bit", ""), ("gtFine", "_labelIds")):
+            (data / folder / split).mkdir(parents=True)
+            for stem in "ab":
+                road_and_sidewalk = Image.fromarray(np.array([[7, 8]], dtype=np.uint8))
+                road_and_sidewalk.save(data / folder / split / f"{stem}_{folder}{ending}.png")
+    recipe = RunFolder(run).create_recipe(make_plan(str(run / "config.yaml"), data=data))
+    with pytest.warns(UserWarning, match="No training mask"):
+        recipe.read_data()
+    assert recipe.layout.splits["val"][0].labels().tolist() == [[0, 1]]
+
+
 def test_a_segmenter_is_exported_at_the_size_of_its_data(tmp_path):
     trained = TrainedRun(unpacked("37e05b0/segment", tmp_path)[0])
     assert trained.recipe.deploy(trained.network, None).shape == (3, 16, 20)
@@ -164,11 +194,13 @@ def test_a_recipe_is_told_of_its_rules(name, notice, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("name", CONFIGS_ONLY)
-def test_a_first_command_still_means_the_same_settings(name):
+def test_a_first_command_still_means_the_same_settings(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mindcv.yaml").write_text(MINDCV_FILE)
     folder = RunFolder(RUNS / "37e05b0" / name)
     recipe, *keys = CONFIGS_ONLY[name].split()
-    plan = make_plan(recipe, [*keys, "workers=0"], run_config=folder.config)
-    assert folder.changes_in(plan) == {}
+    plan = make_plan(recipe, keys, run_config=folder.config)
+    assert folder.changes_in(plan).keys() <= {"workers"}  # Its default follows the machine.
     assert plan.settings.amp_casting == ("auto" if plan.settings.amp_level == "O0" else "rules")
 
 

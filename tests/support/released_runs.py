@@ -5,6 +5,7 @@ With a release's source first on the path, this writes that release's folders:
     PYTHONPATH=RELEASE/src:tests python -m support.released_runs tests/migrations/runs/COMMIT
 """
 
+import contextlib
 import json
 import pickle
 import shutil
@@ -34,9 +35,11 @@ COMMANDS = {
     "fewshot": "fewshot ways=2 queries=2 latents=2 tasks_per_epoch=16 val_tasks=2 test_tasks=2 "
     "batch_size=2 epochs=1 latent_steps=1 finetune_steps=1",
 }
+MINDCV_FILE = "model: resnet18\npretrained: true\nepoch_size: 5\ndecay_epochs: 5\n"
 CONFIGS_ONLY = {
     "pretrained": "classify model=resnet18.a1_in1k pretrained=true",
     "preset": "thor preset=resnet50",
+    "mindcv": "mindcv.yaml",
 }
 
 
@@ -122,8 +125,11 @@ def _write_all(out):
         commands = COMMANDS
         for name, command in CONFIGS_ONLY.items():
             recipe, *keys = command.split()
+            with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+                Path("mindcv.yaml").write_text(MINDCV_FILE)
+                text = make_plan(recipe, keys).to_yaml()
             (out / name).mkdir(parents=True)
-            (out / name / "config.yaml").write_text(make_plan(recipe, keys).to_yaml())
+            (out / name / "config.yaml").write_text(text)
     for name, command in commands.items():
         with tempfile.TemporaryDirectory() as scratch:
             _write_run(name, command, out / name, Path(scratch))

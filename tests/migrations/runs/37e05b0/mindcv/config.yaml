@@ -1,0 +1,140 @@
+recipe: mindcv
+format_version: 1
+amp_level: O0
+amp_dtype: auto
+amp_white_list: null
+amp_black_list: null
+amp_cast_list: null
+keep_batchnorm_fp32: null
+loss_scale_type: fixed
+loss_scale: 1.0
+drop_overflow_update: true
+clip_grad: false
+clip_value: null
+ema: false
+ema_decay: 0.9999
+ema_ramp_updates: 2000
+ema_start_updates: 0
+gradient_accumulation_steps: 1
+max_consecutive_skips: 25
+strategy: auto
+data_parallel:
+  reduction: mean
+  bucket_mb: 25.0
+  fuse: true
+  split_indices: null
+  communicators: 1
+  gradient_as_bucket_view: true
+  wire_dtype: null
+  sync_batchnorm: false
+local_sgd:
+  period: 4
+  start_step: 0
+device: auto
+seed: 42
+deterministic: false
+compile: false
+channels_last: auto
+sink: false
+timeout_seconds: 600.0
+data: null
+epochs: 5
+batch_size: 128
+lr: 0.001
+workers: 2
+eval_every_steps: null
+checkpoint:
+  every_steps: null
+  every_epochs: 1
+  every_minutes: null
+  keep: 10
+  best: null
+  best_mode: auto
+  keep_best: 1
+  trainable_only: false
+  background: true
+  use_best: false
+early_stopping: null
+tensorboard: false
+model: resnet18
+model_args: {}
+pretrained: true
+num_classes: null
+train_split: null
+val_split: null
+holdout: 0.1
+check_images: true
+drop_last: true
+image_size: 224
+mean:
+- 0.485
+- 0.456
+- 0.406
+std:
+- 0.229
+- 0.224
+- 0.225
+channels: 3
+interpolation: bilinear
+crop_pct: 0.875
+squash: false
+crop: resized
+scale:
+- 0.08
+- 1.0
+ratio:
+- 0.75
+- 1.333
+pad: 4
+crop_size: null
+hflip: 0.5
+vflip: 0.0
+color_jitter:
+- 0.4
+- 0.4
+- 0.4
+auto_augment: null
+erase: 0.0
+mixup: 0.0
+cutmix: 0.0
+mix_prob: 1.0
+label_smoothing: 0.0
+smooth_over: all
+aux_factor: 0.0
+optimizer: adam
+momentum: 0.9
+nesterov: false
+weight_decay: 1e-06
+no_decay: []
+layer_decay: null
+schedule: cosine_decay
+warmup_epochs: 3
+min_lr: 1e-06
+lr_epoch_stair: false
+milestones:
+- 30
+- 60
+- 90
+decay_rate: 0.9
+power: 2.0
+warmup_start_lr: 0.0
+global_batch_size: null
+eval_every_epochs: null
+shuffle: true
+num_samples: null
+aug_repeats: 0
+aug_splits: 0
+erase_scale:
+- 0.02
+- 0.33
+erase_ratio:
+- 0.3
+- 3.3
+erase_value: 0.0
+loss: ce
+reduction: mean
+eps: 1e-10
+warmup_factor: 0.0
+decay_epochs: 5
+num_cycles: 1
+cycle_decay: 1.0
