@@ -1,9 +1,12 @@
+import dataclasses
 import inspect
 import re
+from typing import get_args
 
 import pytest
 
 import truestep as ts
+from truestep.options import Options
 from truestep.recipes.config import settings as sections
 from truestep.recipes.runner.plan import default_folder, make_plan
 
@@ -140,6 +143,14 @@ def test_sections_mirror_the_python_interface(section, target):
             continue
         # None leaves the option to the function's own default.
         assert section.model_fields[name].default in (parameter.default, None), name
+
+
+def test_the_trainers_keys_are_its_options_and_their_parts():
+    options = {field.name for field in dataclasses.fields(Options)}
+    needs_python = {"lr_schedule", "lr_schedule_interval", "loss_weight", "data_is_sharded"}
+    needs_python |= {"eval_step", "init_weights", "state"}
+    parts = {"ema_ramp_updates", "ema_start_updates", *get_args(sections.StrategyName)} - {"auto"}
+    assert sections.TrainerSettings.model_fields.keys() == options - needs_python | parts
 
 
 def test_plain_values_become_the_trainers_objects():

@@ -1,4 +1,4 @@
-"""The commands together, and how they end."""
+"""The entry point of `truestep`: it registers the commands, and turns errors into exit statuses."""
 
 import re
 import traceback
@@ -90,20 +90,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return ended.code if isinstance(ended.code, int) else int(ended.code is not None)
     except MISTAKES as error:
         message = f"error: {_describe(error)}"
-        if not launch.hand_over(launch.MISTAKE, message):
+        if not launch.pass_error_to_launcher(launch.MISTAKE, message):
             complain(message)
         return 2
     except Exception:
-        if not launch.hand_over(launch.CRASH, traceback.format_exc()):
+        if not launch.pass_error_to_launcher(launch.CRASH, traceback.format_exc()):
             raise
         return 1
     return 0
 
 
 def _describe(error: Exception) -> str:
+    """Return the message to show for a user's mistake, without any traceback."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    # PyTorch raises a loader worker's exception again, with its whole traceback as the message.
+    # PyTorch raises a dataloader worker's exception again, with its whole traceback as the message.
     text = str(error)
     if text.startswith(f"Caught {type(error).__name__} "):
         text = re.split(rf"(?m)^[\w.]*{type(error).__name__}: ", text)[-1].strip()

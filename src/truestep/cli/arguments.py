@@ -21,14 +21,15 @@ Data = Annotated[
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Ema = Annotated[
     bool | None,
-    Option("--ema/--no-ema", help="The averaged or the raw weights. Default: as scored."),
+    Option("--ema/--no-ema", help="Use the averaged or the raw weights. Default: as scored."),
 ]
 Best = Annotated[
     bool | None,
-    Option("--best/--last", help="The best or the last checkpoint. Default: as scored."),
+    Option("--best/--last", help="Use the best or the last checkpoint. Default: as scored."),
 ]
 Set = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting. May be repeated.")
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a setting. May be repeated."),
 ]
 TrustCode = Annotated[
     bool, Option("--trust-code", help="Import the Python code that the run's folder names.")

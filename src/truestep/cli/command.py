@@ -7,7 +7,7 @@ from typer.core import TyperCommand
 
 
 class Command(TyperCommand):
-    """A command that takes `--lr 0.1` for `lr=0.1`, and whose help names no parser's types."""
+    """A Typer command that accepts `--lr 0.1` for `lr=0.1`, and omits types from its help."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         settings = next((p for p in self.params if p.name == "overrides"), None)
@@ -17,7 +17,7 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
     def _takes_value(self, ctx: Any) -> dict[str, bool]:
-        """For each of the command's own flags, whether a value follows it."""
+        """Return, for each flag that the command declares, whether a value follows it."""
         options: list[Any] = [p for p in self.get_params(ctx) if p.param_type_name == "option"]
         return {flag: not p.is_flag for p in options for flag in (*p.opts, *p.secondary_opts)}
 
@@ -45,13 +45,14 @@ def _spelling(param: Any) -> str:
     return flags if param.is_flag else f"{flags} {param.metavar}"
 
 
-def _flags_as_settings(args: list[str], own: dict[str, bool], prefix: str) -> list[str]:
-    """Rewrite `--key VALUE`, `--key=VALUE`, `--key` and `--no-key` for keys of the recipe.
+def _flags_as_settings(args: list[str], declared: dict[str, bool], prefix: str) -> list[str]:
+    """Rewrite `--key VALUE`, `--key=VALUE`, `--key` and `--no-key` as `key=value`, after `prefix`.
 
-    A flag that looks like a slip for one of `own` is left for the parser to correct.
+    The flags in `declared` are left for the parser, and so are near misses, for which it suggests
+    the right spelling. `declared` says whether a value follows each flag.
     """
     result: list[str] = []
-    early: list[str] = []  # settings that stand before the first argument, which must come first
+    early: list[str] = []  # Settings before the first positional argument, moved behind it.
     waiting, has_argument = list(args), False
     while waiting and waiting[0] != "--":
         word = waiting.pop(0)
@@ -60,9 +61,9 @@ def _flags_as_settings(args: list[str], own: dict[str, bool], prefix: str) -> li
         if not word.startswith("--"):
             result += [word, *early]
             early, has_argument = [], True
-        elif flag in own or difflib.get_close_matches(flag, own, cutoff=0.87):
+        elif flag in declared or difflib.get_close_matches(flag, declared, cutoff=0.87):
             result.append(flag + equals + value)
-            if own.get(flag) and not equals and waiting:
+            if declared.get(flag) and not equals and waiting:
                 result.append(waiting.pop(0))
         else:
             key = flag[2:].replace("-", "_")
@@ -75,5 +76,6 @@ def _flags_as_settings(args: list[str], own: dict[str, bool], prefix: str) -> li
 
 
 def _is_value(word: str) -> bool:
+    """Return whether `word` can be a flag's value: it is neither a flag nor `key=value`."""
     key, equals, _ = word.partition("=")
     return not word.startswith("--") and not (equals and key.replace(".", "").isidentifier())

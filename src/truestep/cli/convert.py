@@ -19,11 +19,12 @@ def convert(
         str, Option(metavar="NAME", help="The network, by MindCV's, timm's or torchvision's name.")
     ],
     image_size: Annotated[
-        int | None, Option(min=4, metavar="N", help="For a model whose weights depend on it.")
+        int | None,
+        Option(min=4, metavar="N", help="The input's side, if the weights depend on it."),
     ] = None,
     ema: Annotated[bool, Option("--ema", help="Take the averaged weights.")] = False,
 ) -> None:
-    """Write another framework's weights under a PyTorch model's own names."""
+    """Convert another framework's weights to safetensors, named as in a PyTorch model."""
     source, target = expand(source), expand(target)
     if target.suffix != ".safetensors":
         raise InputError(f"{target}: the name must end in .safetensors.")

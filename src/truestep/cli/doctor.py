@@ -3,11 +3,11 @@
 from truestep.cli.arguments import Data, Overrides, RecipeName
 from truestep.cli.terminal import say
 
-_LISTS = ("amp_white_list", "amp_black_list", "amp_cast_list", "keep_batchnorm_fp32")
+_CASTING_OPTIONS = ("amp_white_list", "amp_black_list", "amp_cast_list", "keep_batchnorm_fp32")
 
 
 def doctor(recipe: RecipeName, overrides: Overrides = None, data: Data = None) -> None:
-    """Run a recipe's first batch in fp32 and in half, and name the layer where they part."""
+    """Run a recipe's first batch in fp32 and in half precision, and name the layer that differs."""
     from truestep import diagnose
     from truestep.recipes.runner.trial import trial
 
@@ -26,6 +26,6 @@ def doctor(recipe: RecipeName, overrides: Overrides = None, data: Data = None) -
         settings.amp_dtype,
         amp_casting=settings.amp_casting,
         loss_scale=options.get("loss_scale", 1) if fixed else None,
-        **{option: options.get(option) for option in _LISTS},
+        **{option: options.get(option) for option in _CASTING_OPTIONS},
     )
     say(str(report))

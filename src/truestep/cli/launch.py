@@ -1,7 +1,8 @@
-"""`--nproc`: the same command on several ranks of this machine.
+"""`--nproc`: starting the same command on several ranks of this machine.
 
 torchrun would kill the ranks 30 s after a signal, which is too soon for a large checkpoint, and
-can be told otherwise only in recent releases. So they are started here, in the same environment.
+only recent versions let that be changed. So the ranks are started here, with the environment
+variables that torchrun sets.
 """
 
 import contextlib
@@ -24,17 +25,18 @@ MISTAKE, CRASH = "mistake", "crash"
 GRACE_SECONDS = 30
 """How long the other ranks may take to end, once one has failed."""
 
-_HANDED_ON = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-_SAVED = {128 + number for number in _HANDED_ON}
+_FORWARDED_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_STATUSES_AFTER_SAVING = {128 + number for number in _FORWARDED_SIGNALS}
 
 _Ranks = list[subprocess.Popen[bytes]]
 
 
-def hand_over(kind: str, message: str) -> bool:
-    """Note that this rank has failed, and leave the error to its launcher, if it has one.
+def pass_error_to_launcher(kind: str, message: str) -> bool:
+    """Record that this rank has failed, and pass its error to the `--nproc` launcher.
 
-    When one rank fails, the others repeat its error or lose their connection to it. The launcher
-    shows only the cause.
+    When one rank fails, the others repeat its error or lose their connection to it, so the launcher
+    shows only the first error. `kind` is `MISTAKE` or `CRASH`. Returns False if there is no such
+    launcher, and the caller must show the error.
     """
     launcher.note_failure()
     inbox = os.environ.get(launcher.NPROC_INBOX)
@@ -56,8 +58,8 @@ def run_ranks(arguments: Sequence[str], nproc: int) -> int:
             failed = _wait_for(ranks)
         for kind, status in ((MISTAKE, 2), (CRASH, 1)):
             if notes := sorted(Path(inbox).glob(f"*.{kind}")):
-                is_effect = kind == CRASH and ranks[failed or 0].returncode < 0
-                if not is_effect:
+                was_caused_by_kill = kind == CRASH and ranks[failed or 0].returncode < 0
+                if not was_caused_by_kill:
                     complain(notes[0].read_text(encoding="utf-8").rstrip())
                     return status
     if failed is None:
@@ -70,7 +72,10 @@ def run_ranks(arguments: Sequence[str], nproc: int) -> int:
 
 @contextlib.contextmanager
 def _started(command: list[str], nproc: int, inbox: str) -> Iterator[_Ranks]:
-    """The ranks, which get each signal that this process gets. None outlives the block."""
+    """Start the ranks, and forward this process's signals to them. Kill any left at the end.
+
+    `inbox` is the folder in which a rank leaves its error.
+    """
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     defaults = {
         "OMP_NUM_THREADS": str(max(cores // nproc, 1)),
@@ -93,14 +98,14 @@ def _started(command: list[str], nproc: int, inbox: str) -> Iterator[_Ranks]:
                 launcher.NPROC_INBOX: inbox,
             }
         )
-        for number in _HANDED_ON:
+        for number in _FORWARDED_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
-                former = signal.signal(number, lambda caught, _: _send(ranks, caught))
-                exits.callback(signal.signal, number, former)
+                previous = signal.signal(number, lambda caught, _: _send(ranks, caught))
+                exits.callback(signal.signal, number, previous)
         for rank in map(str, range(nproc)):
-            own = shared | {"RANK": rank, "LOCAL_RANK": rank}
+            environment = shared | {"RANK": rank, "LOCAL_RANK": rank}
             # In the terminal's session a rank would get each Ctrl-C twice.
-            ranks.append(subprocess.Popen(command, env=own, start_new_session=True))
+            ranks.append(subprocess.Popen(command, env=environment, start_new_session=True))
             exits.callback(ranks[-1].wait)
             exits.callback(ranks[-1].kill)
         yield ranks
@@ -112,12 +117,18 @@ def _send(ranks: _Ranks, number: int) -> None:
 
 
 def _wait_for(ranks: _Ranks) -> int | None:
-    """The first rank that failed, if any did. Ranks that save after a signal may take any time."""
+    """Wait for the ranks to end, and return the first rank that failed, or None.
+
+    After a failure the other ranks get SIGTERM and `GRACE_SECONDS`. Ranks that save a checkpoint
+    after a forwarded signal may take any time.
+    """
     failed, deadline = None, float("inf")
     while time.monotonic() < deadline:
         statuses = [rank.poll() for rank in ranks]
         failures = [
-            (code, rank) for rank, code in enumerate(statuses) if code and code not in _SAVED
+            (code, rank)
+            for rank, code in enumerate(statuses)
+            if code and code not in _STATUSES_AFTER_SAVING
         ]
         if failures and failed is None:
             failed, deadline = min(failures)[1], time.monotonic() + GRACE_SECONDS

@@ -5,7 +5,7 @@ from truestep.errors import InputError
 
 
 def recipes() -> None:
-    """List the recipes, ours and those of installed packages, and their presets."""
+    """List the built-in and installed recipes, and their presets."""
     from truestep.recipes.runner.registry import find_recipe, named_recipes
 
     names = named_recipes()

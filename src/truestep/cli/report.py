@@ -17,7 +17,7 @@ def report(
     ],
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Where to write it. By default, in the first RUN."),
+        typer.Option(metavar="FILE", help="The file to write. Default: in the first RUN."),
     ] = None,
 ) -> None:
     """Write one HTML page of charts and settings, with several runs overlaid."""

@@ -24,7 +24,7 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Score a run, on its own data or on other data."""
+    """Score a run, on the data that it was trained with or on other data."""
     from truestep.recipes.runner.trained import TrainedRun
 
     trained = TrainedRun(run, overrides or [], data, ema=ema, best=best, trust_code=trust_code)
@@ -47,7 +47,7 @@ def export(
     ],
     size: Annotated[
         str | None,
-        Option(metavar="WxH", help="A segmenter's input. Default: the commonest in its data."),
+        Option(metavar="WxH", help="A segmenter's input size. Default: the commonest in its data."),
     ] = None,
     overrides: Set = None,
     ema: Ema = None,

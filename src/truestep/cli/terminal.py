@@ -1,4 +1,4 @@
-"""What the commands print. Users' text stays text: no markup and no control codes."""
+"""Printing results, notices and errors. Control characters in users' text are escaped."""
 
 import logging
 import re
@@ -20,7 +20,7 @@ _KEY_SPELLINGS = {
 }
 
 
-def _speaks() -> bool:
+def _is_rank_zero() -> bool:
     return placement().rank == 0
 
 
@@ -35,16 +35,17 @@ def _write(text: str, stream: TextIO) -> None:
 
 def say(text: str = "") -> None:
     """Print a result. Ranks other than 0 stay silent."""
-    if _speaks():
+    if _is_rank_zero():
         _write(text, sys.stdout)
 
 
 def complain(text: str) -> None:
-    """Print an error, on any rank: it may be the only one that met it."""
-    _write(text if _speaks() else f"rank {placement().rank}: {text}", sys.stderr)
+    """Print an error to standard error, on any rank: it may be the only rank that failed."""
+    _write(text if _is_rank_zero() else f"rank {placement().rank}: {text}", sys.stderr)
 
 
 def say_scores(scores: Mapping[str, Any], indent: str = "  ") -> None:
+    """Print scores as aligned lines, with nested mappings indented."""
     width = max(map(len, scores), default=0)
     for name, value in scores.items():
         if isinstance(value, Mapping):
@@ -67,31 +68,31 @@ def _score_text(value: Any) -> str:
 
 
 def in_keys(message: str) -> str:
-    """A message of the library's, with its Python options spelt as the command line's keys."""
+    """Rewrite the Python options in a library message as the command line's keys and values."""
     for pattern, key in _KEY_SPELLINGS.items():
         message = re.sub(pattern, key, message)
     return message
 
 
 def _warn(message: object, *_: object, **__: object) -> None:
-    if _speaks():
+    if _is_rank_zero():
         _write(f"warning: {in_keys(str(message))}", sys.stderr)
 
 
-class _Notices(logging.Handler):
+class _NoticeHandler(logging.Handler):
     """A log handler that prints each record as a plain line on standard error."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             _warn(record.getMessage())
-        elif _speaks():
+        elif _is_rank_zero():
             _write(record.getMessage(), sys.stderr)
 
 
 @contextmanager
 def showing_notices() -> Iterator[None]:
     """Show the library's notices and warnings as plain lines on standard error."""
-    logger, handler = logging.getLogger("truestep"), _Notices()
+    logger, handler = logging.getLogger("truestep"), _NoticeHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

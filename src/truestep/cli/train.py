@@ -36,7 +36,7 @@ def train(
         bool, Option("--dry-run", help="Check and show the settings, and write nothing.")
     ] = False,
 ) -> None:
-    """Train a recipe. The same command again resumes it."""
+    """Train a recipe. Running the same command again resumes it."""
     overrides = overrides or []
     if nproc > 1 and not dry_run:
         options = {"--out": out, "--data": data, "--max-steps": max_steps}
@@ -74,7 +74,10 @@ def train(
 
 @contextlib.contextmanager
 def _importing_torch() -> Iterator[None]:
-    """Keep the garbage collector from searching torch's many lasting objects, now or later."""
+    """Pause the garbage collector while torch is imported, and then freeze the new objects.
+
+    They live as long as the process, so scanning them would only cost time.
+    """
     if "torch" in sys.modules:
         yield
         return

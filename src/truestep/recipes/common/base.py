@@ -1,4 +1,4 @@
-"""What a recipe provides. The runner calls it and does the rest."""
+"""`Recipe`, the base class of the tasks that `truestep train` runs."""
 
 from __future__ import annotations
 
@@ -23,52 +23,81 @@ S = TypeVar("S", bound=Settings)
 
 
 class Recipe(ABC, Generic[S]):
-    """A task: its settings, data, network and score. `truestep recipes` lists this first line.
+    """A task for the command line: its settings, data, network and scores.
 
-    Every method runs on every rank, in this order:
+    A subclass must define `build_network`, `build_loss`, `build_optimizer` and `train_data`. The
+    runner adds the run folder, checkpoints, logs and the report. `truestep recipes` lists the first
+    line of the subclass's docstring.
+
+    Each command calls the methods on every rank, in this order:
 
         train    read_data, prepare, restore, build_*, (training), score, findings
-        eval     restore, read_data, build_*, score
+        eval     restore, build_network, read_data, the other build_*, score
         predict  restore, build_*, predict
         export   restore, build_network, metadata, deploy
 
-    The global generators are seeded before `prepare` and before `build_network`. A mistake in the
-    user's files is an `InputError`. Notices go to the "truestep" logger, which rank 0 shows.
+    The global random generators are seeded before `prepare` and before `build_network`. Raise
+    `ts.InputError` for a mistake in the user's files, and the command shows it without a traceback.
+    Send notices to the "truestep" logger, which rank 0 prints.
+
+    Attributes:
+        settings: The validated settings, an instance of `settings_class`.
+        files: The run's `files/` folder. `files.keep(name, write)` makes a file once, and
+            `files.path(name)` finds it again.
+        max_steps: The command's `--max-steps`, or None.
     """
 
     settings_class: ClassVar[type[Settings]] = Settings
+    """The subclass of `ts.Settings` that declares this recipe's keys."""
 
     presets: ClassVar[Mapping[str, dict[str, Any]]] = {}
-    """Plain values by name, chosen with `preset=NAME`. What the user sets wins over them."""
+    """Named sets of values, chosen with `preset=NAME`. Keys that the user sets win."""
 
     changeable: ClassVar[frozenset[str]] = frozenset()
-    """The recipe's own keys (or whole sections) that may change after the run has started.
+    """The keys or sections of this recipe that may change after a run has started.
 
-    A change to one of these, or to a key of `Settings`, is applied and logged. Any other is
-    refused by name, in `train`, `eval` and `predict` alike.
+    The keys of `ts.Settings` may always change. A permitted change is applied and logged. Any other
+    is refused by name, in `train`, `eval` and `predict` alike.
     """
 
     scores_other_data = False
-    """Set for `truestep eval RUN --data OTHER`. Nothing trained on it, so hold none of it out."""
+    """True under `truestep eval RUN --data OTHER`.
+
+    The run has not trained on that data, so `read_data` should hold none of it out.
+    """
 
     is_for_saved_weights = False
-    """Set where the runner fills the next network itself, which so can't be built on `meta`."""
+    """True if the runner will load a checkpoint's weights into the network itself.
+
+    `build_network` must then allocate real parameters, and not use the `meta` device.
+    """
 
     ranks_classes: ClassVar[bool] = False
-    """Whether `predict` follows `top_k`, which holds the command's `--top-k`."""
+    """Whether `predict` ranks classes. If not, the command refuses `--top-k`."""
     top_k: int | None = None
+    """The `--top-k` of `truestep predict`, or None."""
 
     def __init__(self, settings: S, files: RunFiles, max_steps: int | None = None) -> None:
-        """Reads nothing. `max_steps` is the command's `--max-steps`, which caps `prepare` too."""
+        """Store the arguments. No data is read yet.
+
+        Args:
+            settings: The validated settings.
+            files: The run's `files/` folder, which may not exist yet.
+            max_steps: The command's `--max-steps`. It should also limit any training in `prepare`.
+        """
         self.settings = settings
         self.files = files
         self.max_steps = max_steps
 
     @classmethod
     def resolve(cls, given: Given) -> Settings:
-        """The settings that a YAML file and overrides ask for.
+        """Apply the chosen preset, and return the validated settings.
 
-        A run's `config.yaml` holds their dump, and is read back without this method.
+        Override it for defaults that depend on other keys. A run's `config.yaml` stores the result,
+        and is read back without this method.
+
+        Args:
+            given: The keys from the user's YAML file and command line, not yet validated.
         """
         preset = given.values.get("preset")
         if preset is not None:
@@ -87,7 +116,7 @@ class Recipe(ABC, Generic[S]):
         return self.settings.data is not None
 
     def data_path(self) -> Path:
-        """`--data`, for a recipe that can't do without it."""
+        """Return the path that `--data` gave, or raise an `InputError` if it is unset or absent."""
         path = self.settings.data
         if path is None:
             raise InputError("this recipe needs data. Add --data PATH.")
@@ -96,28 +125,35 @@ class Recipe(ABC, Generic[S]):
         return path
 
     def read_data(self) -> None:
-        """Find and check the user's data. Writes nothing, and the run's files may not exist."""
+        """Find and check the user's data.
+
+        It must write nothing, and the run's files may not exist yet.
+        """
 
     def prepare(self) -> None:
-        """Make what the run keeps in `self.files`: class names, a vocabulary, an embedder.
+        """Write what the run keeps in `self.files`, such as class names or a vocabulary.
 
-        It is called at every start, and `files.keep` skips what exists. It may train a network
-        of its own, with checkpoints in `files.checkpoints(name)`.
+        It is called at every start of training, and `files.keep` skips a file that exists. It may
+        train a helper network, with checkpoints in `files.checkpoints(name)`.
         """
 
     def restore(self) -> None:
-        """Read back from `self.files` what `build_*` and `predict` need. There may be no data."""
+        """Read from `self.files` what the `build_*` methods and `predict` need.
+
+        The data may be absent, as it is under `predict` and `export`.
+        """
 
     def dry_run(self) -> Iterable[str]:
-        """Check what can be checked without writing or training. Yields lines to show."""
+        """Check what can be checked without writing or training, and yield lines to show."""
         if self.has_data:
             self.read_data()
             yield "The data can be read."
 
     def stand_in(self) -> bool:
-        """After `dry_run`, get ready for `build_*`, and say whether that was possible.
+        """Get ready for the `build_*` methods in a dry run, and return whether that worked.
 
-        `self.files` is a scratch folder. Where there is no data, make up what it would tell.
+        It is called after `dry_run`, and `self.files` is a temporary folder. Override it to use
+        placeholders, such as a number of classes, when no data is given.
         """
         if not self.has_data:
             return False
@@ -127,71 +163,117 @@ class Recipe(ABC, Generic[S]):
 
     @abstractmethod
     def build_network(self, *, pretrained: bool) -> nn.Module:
-        """`pretrained=False`: a checkpoint will fill it, so load no initial weights."""
+        """Return the network.
+
+        Args:
+            pretrained: Whether to load any pretrained weights that the settings name. It is False
+                when a checkpoint is about to replace them.
+        """
 
     @abstractmethod
     def build_loss(self) -> Callable[..., Any] | None:
-        """None for a network that returns its own loss."""
+        """Return the `loss` for `ts.create_trainer`, or None if the network returns its loss."""
 
     @abstractmethod
-    def build_optimizer(self, network: nn.Module) -> Optimizer | list[Optimizer]: ...
+    def build_optimizer(self, network: nn.Module) -> Optimizer | list[Optimizer]:
+        """Return the optimizer, or a list of optimizers.
+
+        Args:
+            network: The network that `build_network` returned.
+        """
 
     def build_metrics(self) -> Any:
-        """The `metrics` of `ts.create_trainer`."""
+        """Return the `metrics` for `ts.create_trainer`. By default there are none."""
         return None
 
     def score_names(self) -> list[str] | None:
-        """What a validation will report, if known. A misspelt name is then refused early."""
+        """Return the names of the validation scores, or None if they are not known in advance.
+
+        With the names, a misspelt `checkpoint.best` or `early_stopping.score` is refused before
+        training.
+        """
         return None
 
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
-        """The first parameter group's rate for each update. `--max-steps` changes neither count."""
+        """Return a function from the update number to the first parameter group's learning rate.
+
+        The default is the constant `settings.lr`.
+
+        Args:
+            steps_per_epoch: The number of steps in an epoch.
+            total_steps: The number of steps in all epochs. `--max-steps` does not lower it.
+        """
         return ts.schedules.constant(self.settings.lr)
 
     def trainer_options(self) -> dict[str, Any]:
-        """Keyword arguments for `ts.create_trainer`. Extend it to add a `loss_weight`, say."""
+        """Return keyword arguments for `ts.create_trainer`. Extend it to add further options."""
         return self.settings.trainer_options()
 
     @abstractmethod
     def train_data(self) -> Iterable[Any]:
-        """The whole training data, usually a `DataLoader`. The trainer shards it."""
+        """Return the whole training data, usually a `DataLoader`. The trainer shards it by rank."""
 
     def validation_data(self) -> Any:
-        """The `eval_data` of `trainer.train`, or None."""
+        """Return the `eval_data` for `trainer.train`, or None to train without validation."""
         return None
 
     def eval_every_steps(self, steps_per_epoch: int) -> int | None:
-        """None evaluates after each epoch."""
+        """Return the number of steps between validations, or None to validate after each epoch.
+
+        Args:
+            steps_per_epoch: The number of steps in an epoch.
+        """
         return self.settings.eval_every_steps
 
     def callbacks(self) -> list[ts.Callback]:
-        """Callbacks to run before the runner's own (log, progress, early stopping, checkpoint)."""
+        """Return callbacks that run before the log, progress bar, early stopping and checkpoint."""
         return []
 
     def score(self, trainer: ts.Trainer) -> dict[str, Any]:
-        """The run's final scores, as plain values: the "eval" of `summary.json`.
+        """Return the run's final scores as plain values, for "eval" in `summary.json`.
 
-        Override it to score a test split, or to decode. With `self.max_steps` set, keep it quick.
+        The default evaluates `validation_data()`. Override it to score a test split, or to decode.
+        If `self.max_steps` is set, the run is a trial, so keep it quick.
+
+        Args:
+            trainer: A trainer that holds the trained network.
         """
         data = self.validation_data()
         return {} if data is None else trainer.eval(data)
 
     def findings(self, trainer: ts.Trainer) -> Iterable[Finding]:
-        """Tables and pictures of the trained network's mistakes, which lead the report."""
+        """Return tables and pictures of the network's mistakes, for the top of the report.
+
+        Args:
+            trainer: A trainer that holds the trained network.
+        """
         return ()
 
     def predict(
         self, trainer: ts.Trainer, inputs: Sequence[str], out: Path
     ) -> Iterator[str | Prediction]:
-        """Lines to print for the command's INPUTs. Files go into `out`, which may not exist yet."""
+        """Yield a result for each input of `truestep predict`, usually a line of text to print.
+
+        Args:
+            trainer: A trainer that holds the trained network.
+            inputs: The command's inputs, or the lines of standard input.
+            out: The folder for any files that are written. It may not exist yet.
+        """
         raise InputError(f"the recipe {type(self).__name__} defines no predict method.")
 
     def metadata(self) -> dict[str, Any]:
-        """Plain values that travel with exported weights: class names, preprocessing."""
+        """Return plain values to store with exported weights, such as the class names."""
         return {}
 
     def deploy(self, network: nn.Module, size: tuple[int, int] | None) -> Deployed:
-        """The network for an .onnx or .pt2 file. `size` is the command's `--size`."""
+        """Return the network with its preprocessing, for export to an .onnx or .pt2 file.
+
+        By default a recipe refuses, and exports only its weights.
+
+        Args:
+            network: The trained network, in eval mode.
+            size: The input's (height, width) from the command's `--size`, or None.
+        """
         raise InputError(
             "this recipe exports only its weights. Give a name that ends in .safetensors or .pt."
         )

@@ -1,4 +1,4 @@
-"""The key `class_weights`."""
+"""The key `class_weights`, which weighs each class in the loss."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,10 @@ def check_class_weights(chosen: ClassWeights, classes: int) -> None:
 
 
 def class_weights(chosen: ClassWeights, counts: Sequence[int]) -> list[float] | None:
-    """A weight for each class, from its number of training items. None where they are equal."""
+    """Return each class's weight in the loss, or None for equal weights.
+
+    `counts` has the number of training items of each class.
+    """
     total = sum(counts)
     if chosen == "inverse_log":  # from ENet (Paszke et al., 2016): between 1.4 and 50
         return [1 / math.log(1.02 + count / total) for count in counts]

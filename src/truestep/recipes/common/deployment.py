@@ -1,4 +1,4 @@
-"""Networks as they are exported: one of pictures as a program, and others as a folder."""
+"""What `truestep export` needs from a recipe: an image network to trace, or a folder writer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,7 +10,11 @@ from torch import Tensor, nn
 
 
 class Deployed(nn.Module):
-    """A network that takes float32 pixels (batch, *shape) from 0 to 1, and normalises them."""
+    """An image network as it is exported, with the normalisation inside.
+
+    It takes float32 pixels of shape (batch, *shape), from 0 to 1, and returns the logits of the
+    first `classes` outputs.
+    """
 
     mean: Tensor
     std: Tensor
@@ -37,13 +41,13 @@ class Deployed(nn.Module):
 
 
 class SavesFolder(ABC):
-    """A recipe whose network `truestep export` can write as a folder."""
+    """A mixin for recipes whose network `truestep export` can write as a folder."""
 
     @abstractmethod
     def save_folder(self, network: nn.Module, folder: Path) -> None:
-        """Fill the empty `folder`."""
+        """Write the network's files into `folder`, which exists and is empty."""
 
 
 def logits_of(output: Tensor | Sequence[Tensor]) -> Tensor:
-    """The main output of a network that may return auxiliary ones after it."""
+    """Return a network's main output, without any auxiliary outputs that follow it."""
     return output if isinstance(output, Tensor) else output[0]

@@ -1,4 +1,4 @@
-"""What a recipe shows of its mistakes, at the top of the run's report."""
+"""The tables and pictures of a network's mistakes that a recipe gives to the run's report."""
 
 import base64
 import io
@@ -13,7 +13,7 @@ THUMBNAIL_SIDE = 192
 
 
 class Table(BaseModel):
-    """Rows of text or numbers under headings: scores by class, sample translations."""
+    """A table in the report, such as the scores by class or sample translations."""
 
     kind: Literal["table"] = "table"
     title: str
@@ -23,7 +23,7 @@ class Table(BaseModel):
 
 
 class Confusion(BaseModel):
-    """`counts[i][j]` items of `classes[i]` were taken for `classes[j]`."""
+    """A confusion matrix: `counts[i][j]` items of `classes[i]` were predicted as `classes[j]`."""
 
     kind: Literal["confusion"] = "confusion"
     title: str = "Confusion matrix"
@@ -46,6 +46,7 @@ class Thumbnail(BaseModel):
 
     @classmethod
     def of(cls, picture: Image.Image, caption: str = "", side: int = THUMBNAIL_SIDE) -> Self:
+        """Return a thumbnail of `picture`, shrunk to at most `side` pixels each way."""
         small, file = picture.copy(), io.BytesIO()
         small.thumbnail((side, side))
         small.save(file, "PNG")
@@ -54,7 +55,7 @@ class Thumbnail(BaseModel):
 
 
 class Gallery(BaseModel):
-    """Pictures side by side, each shown `height` pixels high."""
+    """A row of pictures in the report, each shown `height` pixels high."""
 
     kind: Literal["gallery"] = "gallery"
     title: str
@@ -67,7 +68,7 @@ Finding = Annotated[Table | Confusion | Gallery, Field(discriminator="kind")]
 
 
 class Findings(BaseModel):
-    """The contents of a run's `findings.json`: what was found after `step`."""
+    """The contents of a run's `findings.json`: report sections about the network at `step`."""
 
     step: int
     sections: list[Finding]

@@ -1,4 +1,4 @@
-"""Folders of pictures, as archivers and file managers leave them."""
+"""Listing folders of pictures, and recognising the folders of classes and splits."""
 
 import os
 import re
@@ -32,7 +32,7 @@ _WORDS = {
 
 
 def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, in an order that is the same on every system, without hidden files."""
+    """Return a folder's entries without hidden files, in the same order on every system."""
     if not folder.is_dir():
         fault = "is a file, not a folder" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {fault}. Check the path, and unpack archives first.")
@@ -46,7 +46,10 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def child(folder: Path, *names: str) -> Path | None:
-    """The entry with the first of these lower-case names that the folder has, in any case."""
+    """Return the entry of `folder` that has the first of `names`, or None if it has none of them.
+
+    `names` must be in lower case. The entries' letter case is ignored.
+    """
     entries = {tidy(entry.name).casefold(): Path(entry) for entry in visible_entries(folder)}
     return next((entries[name] for name in names if name in entries), None)
 
@@ -76,7 +79,7 @@ def list_images(folder: Path, *, removed: Iterable[Path] = ()) -> list[Path]:
 
 
 def find_pictures(inputs: Sequence[str]) -> list[Path]:
-    """The pictures that a command names, as files or as folders of them."""
+    """Return the picture files that a command's inputs name, directly or as folders."""
     paths: list[Path] = []
     for path in (expand(name) for name in inputs if name.strip()):
         if not path.exists():
@@ -89,7 +92,10 @@ def find_pictures(inputs: Sequence[str]) -> list[Path]:
 
 
 def class_folders(root: Path, *, removed: Sequence[Path] = ()) -> dict[str, list[Path]]:
-    """The pictures of each class, for a folder with one subfolder a class. Sorted by name."""
+    """Return each class's pictures, sorted by class name, from one subfolder for each class.
+
+    `removed` is as in `list_images`.
+    """
     classes: dict[str, list[Path]] = {}
     for folder in subfolders(root):
         name, images = (
@@ -114,12 +120,15 @@ def class_folders(root: Path, *, removed: Sequence[Path] = ()) -> dict[str, list
 
 
 def is_printable(name: str) -> bool:
-    """Whether a class's name can stand on a line of `classes.txt`."""
+    """Return whether a class name can be written as one line of UTF-8 in `classes.txt`."""
     return bool(name) and all(unicodedata.category(char) not in ("Cc", "Cs") for char in name)
 
 
 def split_in(name: str) -> str | None:
-    """The one split that a name mentions: "train" for `seg_train`, `TrainingSet` or `train2017`."""
+    """Return the split that a name mentions, or None if it mentions none or several.
+
+    `seg_train`, `TrainingSet` and `train2017` all give "train".
+    """
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
     found = [
         split
@@ -130,9 +139,10 @@ def split_in(name: str) -> str | None:
 
 
 def find_split(root: Path, split: str, *, loosely: bool = False) -> Path | None:
-    """The folder of "train", "val" or "test", in any case and usual spelling (`Validation`).
+    """Return the subfolder of `root` for the split "train", "val" or "test", or None.
 
-    `loosely` also takes the one folder whose name mentions the split.
+    Any letter case and usual spelling counts, such as `Validation`. With `loosely`, so does a
+    folder whose name only mentions the split, such as `seg_train`, if there is exactly one.
     """
     folders = {tidy(folder.name).lower(): folder for folder in subfolders(root)}
     usual = next((folders[name] for name in _USUAL_NAMES[split] if name in folders), None)
@@ -143,5 +153,6 @@ def find_split(root: Path, split: str, *, loosely: bool = False) -> Path | None:
 
 
 def find_splits(root: Path, *, loosely: bool) -> dict[str, Path]:
+    """Return the folder of each split that `root` has, as `find_split` finds it."""
     found = {split: find_split(root, split, loosely=loosely) for split in SPLITS}
     return {split: folder for split, folder in found.items() if folder}

@@ -1,4 +1,4 @@
-"""Validation items for data that has no validation split."""
+"""Choosing validation items in data that has no validation split."""
 
 import hashlib
 import logging
@@ -12,14 +12,16 @@ FILE_NAME = "holdout.json"
 
 
 def digest(name: str) -> str:
-    """A short hash, by which names are shuffled the same way on every machine."""
+    """Return a short hash of `name`. Sorting by it shuffles names alike on every machine."""
     return hashlib.blake2b(name.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 class Holdout:
-    """The names that a run holds out, chosen at its first start and kept with it.
+    """The training items that a run uses for validation, chosen at its first start.
 
-    So no training item ever moves into validation, whatever is removed or added later.
+    Their names are kept in the run's `holdout.json`, so no training item moves into validation when
+    files are later added or removed. A name must not depend on where the data is: use a path
+    relative to the data folder, or a hash of the contents.
     """
 
     def __init__(self, files: RunFiles | None = None) -> None:
@@ -27,9 +29,13 @@ class Holdout:
         self._names: list[str] | None = None
 
     def choose(self, names: Sequence[str], first_choice: Callable[[], Iterable[int]]) -> set[int]:
-        """The places in `names` to hold out. `first_choice` gives them for a new run."""
+        """Return the indices in `names` of the items to hold out.
+
+        `first_choice` returns such indices. It is called only if the run has no list yet, or none
+        of the listed items is left. Items with the same name are held out together.
+        """
         kept = set((self._files and self._files.read_json(FILE_NAME)) or ())
-        if held := {place for place, name in enumerate(names) if name in kept}:
+        if held := {index for index, name in enumerate(names) if name in kept}:
             return held
         if kept:
             logger.warning(
@@ -37,10 +43,11 @@ class Holdout:
                 "If the run has trained on them, its scores are too good."
             )
         rule = self._files and self._files.holdout_rule
-        self._names = sorted({names[place] for place in (rule(names) if rule else first_choice())})
+        self._names = sorted({names[index] for index in (rule(names) if rule else first_choice())})
         chosen = set(self._names)
-        return {place for place, name in enumerate(names) if name in chosen}
+        return {index for index, name in enumerate(names) if name in chosen}
 
     def keep(self) -> None:
+        """Write the names that `choose` picked to the run's files, unless the run has a list."""
         if self._files and self._names:
             self._files.keep_json(FILE_NAME, self._names)

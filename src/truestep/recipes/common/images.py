@@ -1,4 +1,4 @@
-"""Pictures, as cameras, scanners and microscopes store them."""
+"""Checking and decoding image files of any depth, orientation and colour mode."""
 
 import io
 import math
@@ -18,19 +18,23 @@ from truestep.errors import InputError
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 1000
-"""Of the longer side to the shorter. Scaling up the shorter side multiplies the pixels by it."""
+"""The limit of the longer side over the shorter. Resizing by the shorter side needs a limit."""
 
-# Pillow knows more, among them EPS, which it would hand to Ghostscript.
+# Pillow reads more formats, among them EPS, which it would hand to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _LAST_BYTES = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 PixelRange = tuple[float, float]
 Size = tuple[int, int]
-"""(width, height)"""
+"""A picture's (width, height) in pixels."""
 
 
 class Part(NamedTuple):
-    """A box in an upright picture, and how many pixels each of its sides must keep."""
+    """A crop box in an upright picture, in pixels.
+
+    `least_side` is the size to which the crop will be resized. A JPEG may be decoded at a reduced
+    size as long as both sides of the crop keep that many pixels.
+    """
 
     left: int
     top: int
@@ -39,18 +43,18 @@ class Part(NamedTuple):
     least_side: int
 
     def box(self, reduction: int = 1) -> tuple[int, int, int, int]:
-        """In the picture at 1 / `reduction` of its size, with every pixel that it touches."""
+        """Return (left, top, right, bottom) divided by `reduction`, and rounded outwards."""
         right, bottom = self.left + self.width, self.top + self.height
         start = self.left // reduction, self.top // reduction
         return *start, math.ceil(right / reduction), math.ceil(bottom / reduction)
 
 
 Choice = Callable[[Size], Part]
-"""Picks the part that is needed of a picture of this size."""
+"""A function that takes a picture's size and returns the part to decode."""
 
 
 class BadPicture(InputError):
-    """A picture that can't be used. `source` is its file, or the name of its record."""
+    """The error for a picture that can't be used. `source` is its file or its record's name."""
 
     def __init__(self, message: str, source: Path | str = "") -> None:
         super().__init__(message)
@@ -59,6 +63,7 @@ class BadPicture(InputError):
 
 @contextmanager
 def _opened(source: Path | bytes, name: str | None) -> Iterator[ImageFile.ImageFile]:
+    """Open a file or encoded bytes without decoding, and turn any failure into `BadPicture`."""
     shown = source if isinstance(source, Path) else name or "an image record"
 
     def bad(fault: str) -> BadPicture:
@@ -89,19 +94,19 @@ def _opened(source: Path | bytes, name: str | None) -> Iterator[ImageFile.ImageF
 
 
 def image_size(source: Path | bytes, *, name: str | None = None) -> Size:
-    """The upright size, from the header alone."""
+    """Return a picture's (width, height) after EXIF rotation. Only the header is read."""
     with _opened(source, name) as image:
         return _upright_size(image)
 
 
 def _upright_size(image: Image.Image) -> Size:
-    # The base method reads the header only. PNG's own method would decode the pixels.
+    # The base method reads the header only. PNG's override would decode the pixels.
     turned = Image.Image.getexif(image).get(0x0112) in (5, 6, 7, 8) and image.format != "TIFF"
     return (image.height, image.width) if turned else image.size
 
 
 def is_picture(path: Path) -> bool:
-    """Whether the file starts as a picture does, whatever its name."""
+    """Return whether the file has the header of a usable picture, whatever its name."""
     try:
         with _opened(path, None):
             return True
@@ -110,14 +115,15 @@ def is_picture(path: Path) -> bool:
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Whether its pixels are integers of more than 8 bits, or floats."""
+    """Return whether the image is "deep": its pixels are floats, or integers of over 8 bits."""
     return image.mode[0] in "IF"
 
 
 def examine(path: Path, *, thoroughly: bool = False) -> PixelRange | None:
-    """Raise `BadPicture`, or return the lowest and highest value if the picture is deep.
+    """Check a picture file, and raise `BadPicture` if it can't be used.
 
-    Unless `thoroughly`, a JPEG or PNG whose header and last bytes are in order is not decoded.
+    Returns the lowest and highest pixel value of a deep picture (see `is_deep`), and None for any
+    other. Unless `thoroughly`, a JPEG or PNG with a valid header and ending is not decoded.
     """
     with _opened(path, None) as image:
         if is_deep(image):
@@ -144,10 +150,10 @@ def _ends_in(path: Path, ending: bytes | None) -> bool:
 def open_stored(
     source: Path | bytes, *, name: str | None = None, choose: Choice | None = None
 ) -> Image.Image:
-    """A picture upright, with the values that it stores, as label masks need.
+    """Decode a picture and apply its EXIF rotation, but keep its stored values, as masks need.
 
-    With `choose`, only that part. A JPEG is then decoded at a half, a quarter or an eighth of its
-    size, where that leaves the part enough pixels.
+    With `choose`, only the chosen part is returned. A JPEG is then decoded at a half, a quarter or
+    an eighth of its size, if that leaves the part enough pixels.
     """
     with _opened(source, name) as stored:
         if choose is None or not isinstance(stored, JpegImageFile):
@@ -161,14 +167,15 @@ def open_stored(
 
 
 def part_of(picture: Image.Image, choose: Choice | None) -> Image.Image:
+    """Return the crop that `choose` picks, or the whole picture if `choose` is None."""
     return picture.crop(choose(picture.size).box()) if choose else picture
 
 
 def as_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Image.Image:
-    """A picture as a viewer shows it: in 8 bits, and white where it is transparent.
+    """Convert an image to 8-bit RGB, with white where it is transparent.
 
-    A deep picture's `pixel_range` becomes 0 to 255. Without one, integers have 16 bits and floats
-    run from 0 to 255.
+    In a deep image (see `is_deep`), `pixel_range` is mapped to 0-255. Without a range, integers are
+    taken to have 16 bits, and floats to run from 0 to 255.
     """
     if is_deep(image) and pixel_range:
         low, high = pixel_range
@@ -185,5 +192,5 @@ def as_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Image.I
 def open_image(
     source: Path | bytes, *, name: str | None = None, choose: Choice | None = None
 ) -> Image.Image:
-    """A picture upright and in RGB. Errors name the file, or a record's `name`."""
+    """Decode a picture to upright 8-bit RGB. Errors name the file, or `name` for bytes."""
     return as_rgb(open_stored(source, name=name, choose=choose))

@@ -7,14 +7,14 @@ from torch import Tensor
 
 
 class Prediction(NamedTuple):
-    """One result: the line that the command prints, and the object for `--json`."""
+    """A result of `truestep predict`: the line that is printed, and the object for `--json`."""
 
     text: str
     fields: dict[str, Any]
 
 
 class LiteralInput(str):
-    """A line that was read from standard input: never the name of a text file."""
+    """A line from standard input. It is used as text, even if a file has that name."""
 
 
 def ranked(
@@ -25,7 +25,11 @@ def ranked(
     *,
     multi_label: bool = False,
 ) -> Prediction:
-    """The likeliest class of the input `name`, or with `multi_label` all from a chance of 0.5."""
+    """Return the prediction for the input `name`, from each class's probability in `chances`.
+
+    It names the likeliest class or, with `multi_label`, every class over 0.5. With `top_k` it also
+    lists that many of the likeliest classes.
+    """
     order = chances.argsort(descending=True, stable=True).tolist()
     chosen = order[: int((chances > 0.5).sum()) if multi_label else 1]
     shown = [(classes[i], float(chances[i])) for i in (order[:top_k] if top_k else chosen)]

@@ -1,4 +1,4 @@
-"""`pretrained=PATH`, and the one thing it can change in a network beside the weights."""
+"""Loading the weights that `pretrained=PATH` names."""
 
 import re
 from pathlib import Path
@@ -10,14 +10,15 @@ from truestep.errors import InputError
 from truestep.recipes.common.files import RunFiles
 
 STEM_POOL = "stem_pool.txt"
-"""Kept by a run whose first weights need MindSpore's padding in the stem's max-pool."""
+"""A run keeps this file if its pretrained weights need MindSpore's padding in the stem's pool."""
 
 
 def apply_pretrained(network: nn.Module, path: Path, files: RunFiles, *, load: bool) -> None:
-    """Fill `network` from a file or a run, but for a head of another size.
+    """Load weights from a file or run folder into `network`, except a head of another size.
 
-    With `load=False`, when a checkpoint will fill it, `path` is not read and need not exist. The
-    network only gets the padding that those weights gave it, which no `state_dict` holds.
+    MindSpore's weights also need other padding in the stem's max-pool, which no `state_dict` holds.
+    `load=False` applies only that padding, for a network that a checkpoint will fill. `path` then
+    need not exist.
     """
     if load:
         path = path.expanduser()
@@ -32,5 +33,8 @@ def apply_pretrained(network: nn.Module, path: Path, files: RunFiles, *, load: b
 
 
 def without_advice_on_strict(error: InputError) -> InputError:
-    """An error of `ts.load_weights` for a command, which has no key for `strict=False`."""
+    """Return an error of `ts.load_weights` without its advice to pass `strict=False`.
+
+    The command line has no key for that argument.
+    """
     return InputError(re.sub(r",? or pass strict=False.*", ".", str(error)))

@@ -1,4 +1,4 @@
-"""How one run reads its pictures: what it does about bad ones, and about deep ones."""
+"""Reading a run's pictures: leaving out unreadable files, and scaling 16-bit and float pixels."""
 
 import json
 import logging
@@ -40,9 +40,9 @@ class PictureSettings(Settings):
     """The keys of every recipe that reads pictures."""
 
     max_bad_pictures: Probability = 0.05
-    """The share of unreadable pictures past which the run stops."""
+    """The largest share of the pictures that may be unreadable before the run stops."""
     pixel_range: tuple[float, float] | None = None
-    """Black and white in 16-bit and float pictures. Unset: the data's lowest and highest value."""
+    """The [black, white] values of 16-bit and float pictures. Unset: the data's extremes."""
 
     @model_validator(mode="after")
     def _range_rises(self) -> Self:
@@ -54,17 +54,20 @@ class PictureSettings(Settings):
 
 
 class Fault(NamedTuple):
-    """A line of the run's list of bad pictures."""
+    """An unreadable picture, as one line of the run's `bad_pictures.jsonl` records it."""
 
     name: str
     reason: str
     keeps_place: bool
-    """Whether it was found after the run's first start. An epoch then keeps its length, which a
-    resume needs, and the next readable picture takes its turn."""
+    """Whether the picture keeps its index, because it failed after the run's first start.
+
+    The next readable picture is loaded for that index. So an epoch keeps its length, which a resume
+    needs.
+    """
 
 
 class PictureReader:
-    """Checks, opens and keeps account of a run's pictures."""
+    """Checks and opens a run's pictures, and keeps the list of those that can't be read."""
 
     def __init__(self, settings: PictureSettings, files: RunFiles) -> None:
         self._settings, self._files = settings, files
@@ -72,20 +75,24 @@ class PictureReader:
         self._root, self._total = Path(), 0
         self._faults: dict[str, Fault] = {}
         self._removed: set[str] = set()
-        self._list: Path | None = None
+        self._list_path: Path | None = None
 
     @property
     def pixel_range(self) -> PixelRange | None:
         return self._range
 
     def begin(self, root: Path, *, own_data: bool) -> list[Path]:
-        """Start on the data in `root`. Returns the removed pictures that still have a place."""
+        """Start reading the data in `root`, and return the deleted pictures that keep an index.
+
+        `own_data` says that this is the run's training data, to which its list of bad pictures
+        applies.
+        """
         self._root, self._faults = root, self._listed() if own_data else {}
         self._removed = {name for name in self._faults if not (root / name).exists()}
         return [root / name for name in self._removed if self._faults[name].keeps_place]
 
     def name_of(self, source: Path | str) -> str:
-        """A name that stays when the data is moved, or copied to another system."""
+        """Return a picture's path relative to the data folder, which survives moving the data."""
         if isinstance(source, Path) and source.is_relative_to(self._root):
             source = source.relative_to(self._root).as_posix()
         return str(source)
@@ -98,7 +105,13 @@ class PictureReader:
         started: bool,
         examine: Callable[..., PixelRange | None] = examine,
     ) -> None:
-        """Find the bad ones among `paths`, of `total` pictures, and the range of the deep ones."""
+        """Find the unreadable pictures among `paths`, and the value range of those over 8 bits.
+
+        Args:
+            total: The number of pictures in the data, against which `max_bad_pictures` is measured.
+            started: Whether the run has started before. Newly bad pictures then keep their index.
+            examine: The function that checks one picture.
+        """
         earlier, self._total = self._faults, total
 
         def look(path: Path) -> PixelRange | BadPicture | None:
@@ -138,18 +151,21 @@ class PictureReader:
         return bool(self._faults) and self.name_of(path) in self._faults
 
     def is_left_out(self, path: Path) -> bool:
-        """Whether a training picture has no place in an epoch."""
+        """Return whether a training picture is unreadable and has no index in the data set."""
         return self.is_bad(path) and not self._faults[self.name_of(path)].keeps_place
 
     def keep(self) -> None:
-        """Write down what `check` found, and from now on what `note` is told."""
+        """Write the pixel range and the bad pictures to the run's files.
+
+        From then on `note` appends to that list.
+        """
         if self._range and not self._settings.pixel_range:
             self._files.keep_json(PIXEL_RANGE, self._range)
-        self._list = self._files.folder / BAD_PICTURES
-        if is_main_process() and (self._faults or self._list.exists()):
+        self._list_path = self._files.folder / BAD_PICTURES
+        if is_main_process() and (self._faults or self._list_path.exists()):
             text = "".join(map(_as_line, self._faults.values()))
             self._files.folder.mkdir(parents=True, exist_ok=True)
-            write_whole(self._list, lambda path: path.write_text(text))
+            write_whole(self._list_path, lambda path: path.write_text(text))
 
     def open(
         self, source: Path | bytes, name: str | None = None, choose: Choice | None = None
@@ -166,14 +182,17 @@ class PictureReader:
         return as_rgb(stored, self._range)
 
     def note(self, error: BadPicture) -> None:
-        """Count a picture that failed as it was loaded, in any rank or loader process."""
-        self._faults |= self._listed() if self._list else {}
+        """Record a picture that failed to load, from any rank or dataloader worker.
+
+        Raises an `InputError` once more pictures are bad than `max_bad_pictures` allows.
+        """
+        self._faults |= self._listed() if self._list_path else {}
         name = self.name_of(error.source)
         if name in self._faults:
             return
         fault = self._faults[name] = Fault(name, str(error), keeps_place=True)
-        if self._list:
-            with self._list.open("a") as file:
+        if self._list_path:
+            with self._list_path.open("a") as file:
                 file.write(_as_line(fault))
         self._stop_past_limit()
         logger.warning("%s It is left out.", error)
@@ -181,7 +200,7 @@ class PictureReader:
     def each_input(
         self, inputs: Sequence[str], choose: Choice | None = None
     ) -> Iterator[tuple[Path, Image.Image]]:
-        """The readable pictures among the files and folders that `predict` was given."""
+        """Yield the path and image of each readable picture among the inputs of `predict`."""
         paths, errors = find_pictures(inputs), []
         for path in paths:
             try:
@@ -195,10 +214,10 @@ class PictureReader:
             logger.warning("%d of %d pictures are bad and left out.", len(errors), len(paths))
 
     def findings(self) -> Iterator[Table]:
-        """The list of bad pictures for the report, if there are any."""
-        self._faults |= self._listed() if self._list else {}
+        """Yield a table of the bad pictures for the report, if there are any."""
+        self._faults |= self._listed() if self._list_path else {}
         if self._faults:
-            logger.warning("%s. %s lists them.", self._count(), self._list)
+            logger.warning("%s. %s lists them.", self._count(), self._list_path)
             rows = [
                 [tidy(f.reason).encode(errors="replace").decode()] for f in self._faults.values()
             ]
@@ -218,6 +237,7 @@ class PictureReader:
             )
 
     def _listed(self) -> dict[str, Fault]:
+        """Read the run's list of bad pictures, by name."""
         faults = {}
         for line in (
             read_lines(self._files.path(BAD_PICTURES)) if self._files.has(BAD_PICTURES) else ()

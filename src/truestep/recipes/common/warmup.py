@@ -1,4 +1,4 @@
-"""The warm-up of the recipes whose rate falls over the whole run."""
+"""A linear warm-up for the recipes whose learning rate decays over the whole run."""
 
 import warnings
 from collections.abc import Callable
@@ -11,10 +11,11 @@ _NOTABLE_DROP = 0.1
 def warmed_up(
     falling: Callable[[int], ts.schedules.Schedule], total_steps: int, steps: int, *, overlap: bool
 ) -> ts.schedules.Schedule:
-    """A line up to the peak over `steps`, and then `falling(length)` over the rest of the run.
+    """Return a schedule that rises linearly for `steps`, and then decays until `total_steps`.
 
-    With `overlap` the fall starts at step 0 and the warm-up replaces its start, as in MindSpore's
-    model zoo. The rate then drops where the warm-up ends.
+    `falling(length)` builds the decay for that many steps. With `overlap` the decay starts at step
+    0 and the warm-up replaces its start, as in MindSpore's model zoo. The rate then drops where the
+    warm-up ends.
     """
     if not overlap:
         fall = falling(max(total_steps - steps, 1))

@@ -1,4 +1,4 @@
-"""Python objects that settings name: `package.module:Name` or `file.py:Name`."""
+"""Importing the Python objects that settings name as `package.module:Name` or `file.py:Name`."""
 
 import hashlib
 import importlib
@@ -17,11 +17,16 @@ _REFERENCE = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d]\w*")
 
 
 def is_code(value: object) -> bool:
+    """Return whether `value` has the form `package.module:Name` or `file.py:Name`."""
     return isinstance(value, str) and _REFERENCE.fullmatch(value) is not None
 
 
-def pin(reference: str, fallback_folder: Path) -> str:
-    """The reference with its file's absolute path, so that it holds in any current folder."""
+def with_absolute_path(reference: str, fallback_folder: Path) -> str:
+    """Return `file.py:Name` with an absolute path, so that it works from any current folder.
+
+    A file that is not in the current folder is looked for in `fallback_folder`. A reference to a
+    module is returned unchanged.
+    """
     place, _, name = reference.rpartition(":")
     if not place.endswith(".py"):
         return reference
@@ -32,7 +37,7 @@ def pin(reference: str, fallback_folder: Path) -> str:
 
 
 def load_code(reference: str) -> Any:
-    """Import the object, which runs its module."""
+    """Import and return the class or function that `reference` names. This runs its module."""
     place, _, name = reference.rpartition(":")
     if place.endswith(".py") and not Path(place).is_file():
         raise InputError(f"{place} does not exist, so {name} can't be imported. Check the path.")
@@ -47,31 +52,35 @@ def load_code(reference: str) -> Any:
 
 
 def describe_failure(error: Exception) -> str:
-    """An exception of the user's code in one line, with the last line of theirs that ran."""
-    ours = (str(Path(__file__).parents[2]), sys.base_prefix + "/lib", "<")
+    """Describe an exception in one line, with the last line of the user's code that ran."""
+    not_users = (str(Path(__file__).parents[2]), sys.base_prefix + "/lib", "<")
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(ours) and "site-packages" not in frame.filename
+        if not frame.filename.startswith(not_users) and "site-packages" not in frame.filename
     ]
     where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{where}"
 
 
-def _search_too(folder: Path) -> None:
+def _add_to_search_path(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()
 
 
 def _import_module(name: str) -> ModuleType:
-    _search_too(Path.cwd())  # as `python -m truestep` does
+    _add_to_search_path(Path.cwd())  # as `python -m truestep` does
     return importlib.import_module(name)
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Under its own name where that finds it, so that loader workers and its neighbours can."""
-    _search_too(path.parent)
+    """Import a Python file, under its usual module name if that name leads to this file.
+
+    Dataloader workers and neighbouring files can then import it too. Otherwise the module gets a
+    name that is derived from the path.
+    """
+    _add_to_search_path(path.parent)
     found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
     if found and found.origin and Path(found.origin).resolve() == path.resolve():
         return importlib.import_module(path.stem)

@@ -17,27 +17,32 @@ Key = tuple[str, ...]
 
 @dataclass
 class Given:
-    """Nested plain `values`, and where each key was written: "recipe.yaml:14", "command line"."""
+    """Settings that are not yet validated, with the place where each key was written.
+
+    Attributes:
+        values: Nested plain values, as YAML gives them.
+        origins: For each key's path, text such as "recipe.yaml:14" or "command line", for errors.
+    """
 
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[Key, str] = field(default_factory=dict)
 
     def __or__(self, later: Given) -> Given:
-        """Both, with `later` winning. Sections are merged key by key."""
+        """Merge two sets of settings, with `later` winning. Sections are merged key by key."""
         return Given(merge(self.values, later.values), self.origins | later.origins)
 
     def without(self, *names: str) -> Given:
         return Given({k: v for k, v in self.values.items() if k not in names}, self.origins)
 
     def error(self, key: str | Key, message: str) -> InputError:
-        """An error to raise, which starts with the origin of `key`."""
+        """Return an `InputError` whose message starts with where `key` was written."""
         key = (key,) if isinstance(key, str) else key
         while key and key not in self.origins:
             key = key[:-1]
         return InputError(f"{self.origins[key]}: {message}" if key else message)
 
     def validate(self, model: type[Model]) -> Model:
-        """These values as a `model`. Raises an `InputError` with a line for each bad key."""
+        """Return these values as a `model`, or raise an `InputError` that lists the bad keys."""
         values = _conform(model, self.values)
         try:
             return model.model_validate_json(json.dumps(values))
@@ -51,24 +56,25 @@ class Given:
         faults: dict[Key, list[Any]] = {}
         for fault in error.errors():
             faults.setdefault(_key_of(fault, values), []).append(fault)
-        for key, own in faults.items():
+        for key, key_faults in faults.items():
             if key and any(other[: len(key)] == key != other for other in faults):
                 continue
-            name, kinds = ".".join(key), {fault["type"] for fault in own}
+            name, kinds = ".".join(key), {fault["type"] for fault in key_faults}
             if "extra_forbidden" in kinds:
                 message = f"unknown key {name!r}.{_nearest_key(model, key)}"
             elif "missing" in kinds:
                 message = f"{name!r} must be set."
             elif kinds == {"value_error"}:
-                message = f"{name + ': ' if name else ''}{own[0]['ctx']['error']}"
+                message = f"{name + ': ' if name else ''}{key_faults[0]['ctx']['error']}"
             else:
-                wanted = dict.fromkeys(_wanted(fault) for fault in own)
-                received = json.dumps(own[0]["input"], ensure_ascii=False)[:80]
+                wanted = dict.fromkeys(_wanted(fault) for fault in key_faults)
+                received = json.dumps(key_faults[0]["input"], ensure_ascii=False)[:80]
                 message = f"bad value {received} for {name!r}: it {' or '.join(wanted)}."
             yield str(self.error(key, message))
 
 
 def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge two nested mappings into a new one. `later` wins where both have a value."""
     merged = dict(earlier)
     for key, value in later.items():
         both = isinstance(value, dict) and isinstance(merged.get(key), dict)
@@ -77,7 +83,7 @@ def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested sections as dotted keys."""
+    """Return nested sections as one mapping with dotted keys, such as "checkpoint.keep"."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict) and value:
@@ -88,7 +94,7 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _members(annotation: Any) -> Iterator[Any]:
-    """The choices (as text) and the sections that an annotation allows, at any depth."""
+    """Yield the string `Literal` choices and the section classes inside a type annotation."""
     if get_origin(annotation) is Literal:
         yield from (choice for choice in get_args(annotation) if isinstance(choice, str))
     elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
@@ -99,7 +105,10 @@ def _members(annotation: Any) -> Iterator[Any]:
 
 
 def _conform(model: type[BaseModel], values: dict[str, Any]) -> dict[str, Any]:
-    """Respell choices given in another case, and fill partial sections from their defaults."""
+    """Return `values` with each choice in its declared letter case, and sections completed.
+
+    A section that is given in part takes its other keys from the field's default.
+    """
     result = dict(values)
     for name in values.keys() & model.model_fields.keys():
         value, spec = values[name], model.model_fields[name]
@@ -115,7 +124,7 @@ def _conform(model: type[BaseModel], values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _key_of(fault: Any, values: Any) -> Key:
-    """A fault's location, without list positions and the names that pydantic gives to unions."""
+    """Return the key of a pydantic error, without list indices and names of union members."""
     key = []
     for part in fault["loc"]:
         if isinstance(values, dict) and part in values:
@@ -125,6 +134,7 @@ def _key_of(fault: Any, values: Any) -> Key:
 
 
 def _wanted(fault: Any) -> str:
+    """Return the "should be ..." part of a pydantic error, in YAML's words."""
     if fault["type"] in ("bool_type", "bool_parsing"):
         return "should be true or false"
     text = fault["msg"].replace("array", "list").replace("an object", "a mapping of keys")
@@ -141,6 +151,7 @@ def _keys(model: type[BaseModel]) -> Iterator[str]:
 
 
 def _nearest_key(model: type[BaseModel], key: Key) -> str:
+    """Return a sentence that suggests a known key in place of `key`, or "" if none is near."""
     known = list(_keys(model))
     elsewhere = [name for name in known if name.rpartition(".")[2] == key[-1].lower()]
     if elsewhere:

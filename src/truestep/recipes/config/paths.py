@@ -6,7 +6,7 @@ from truestep.errors import InputError
 
 
 def expand(path: str | Path) -> Path:
-    """The path with `~` or `~user` replaced by that home folder."""
+    """Return `path` with a leading `~` or `~user` replaced by that home folder."""
     if "\0" in str(path):
         raise InputError(f"the path {str(path)!r} holds a NUL character. Remove it.")
     try:

@@ -1,4 +1,4 @@
-"""The settings that every recipe has. A recipe's own class adds keys and changes defaults."""
+"""The settings that every recipe has. A recipe's subclass adds keys and changes defaults."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ Clip = Annotated[
 
 
 def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
-    """The default of each argument, for the key that stands for that argument."""
+    """Return the default of each parameter of `function`, so that a key can share it."""
     return {name: p.default for name, p in inspect.signature(function).parameters.items()}
 
 
@@ -80,6 +80,7 @@ class Section(BaseModel):
     @field_validator("*")
     @classmethod
     def _is_usable(cls, value: Any) -> Any:
+        """Refuse a path that can't be expanded, and a number too large for an int64."""
         for item in value if isinstance(value, list | tuple) else [value]:
             if isinstance(item, Path):
                 expand(item)
@@ -132,19 +133,20 @@ class TensorParallelSettings(Section):
     """The arguments of `ts.TensorParallel`."""
 
     size: PositiveInt = 2
+    """The number of ranks over which each layer is split."""
     sharded: bool = False
-    """Shard the state over the other ranks, as the section `sharded` says."""
+    """Also shard the state over the data-parallel ranks, with the options of `sharded`."""
 
 
 class PlanSettings(Section):
-    """What `ts.plan_parallelism` is told of the ranks."""
+    """What `ts.plan_parallelism` is told about the machines."""
 
     memory_gb: Annotated[float, Field(gt=0, le=1e6)] | None = None
-    """Each rank's memory. Unset: that of this machine's devices."""
+    """The memory of each rank, in GB. Unset: the memory of this machine's devices."""
     ranks_per_machine: PositiveInt | None = None
-    """Unset: as the launcher says."""
+    """The number of ranks on each machine. Unset: taken from the launcher."""
     headroom: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """The share of memory that a plan leaves free."""
+    """The share of memory that a plan leaves free. Unset: the planner's default."""
 
 
 class CheckpointSettings(Section):
@@ -161,7 +163,7 @@ class CheckpointSettings(Section):
     save_on: Literal["main", "rank"] = _CHECKPOINT["save_on"]
     background: bool = _CHECKPOINT["background"]
     requeue: bool = _CHECKPOINT["requeue"]
-    """Under SLURM: save and requeue the job when SIGUSR1 warns of its time limit."""
+    """Under SLURM, save and requeue the job when SIGUSR1 warns of its time limit."""
     use_best: bool = False
     """Score, predict and export with the best checkpoint instead of the last."""
 
@@ -185,7 +187,7 @@ class TrackerSettings(Section):
     """The arguments that `ts.MLflowLog` and `ts.WandbLog` share."""
 
     name: str | None = None
-    """Unset: that of the run folder."""
+    """The run's name in the tracker. Unset: the name of the run folder."""
     every_steps: PositiveInt = _TRACKER["every_steps"]
 
 
@@ -213,52 +215,55 @@ class WandbSettings(TrackerSettings):
 
 
 class TrainerSettings(Section):
-    """The options of `ts.create_trainer` as plain values. It checks their combinations."""
+    """The options of `ts.create_trainer` as plain values, which YAML can hold.
+
+    The defaults are read from that function, and it checks how the options combine.
+    """
 
     amp_level: Literal["O0", "O1", "O2", "O3", "auto"] = _TRAINER["amp_level"]
-    """O0 is fp32, O1 casts by operation, O2 all but norms, O3 all. auto is the fastest safe one."""
+    """Mixed precision: O0 (fp32), O1 (by operation), O2 (all but norms), O3 (all), or auto."""
     amp_dtype: Literal["auto", "float16", "bfloat16"] = _TRAINER["amp_dtype"]
-    """The half type. auto is bfloat16 where the device has it."""
+    """The half-precision type. auto is bfloat16 if the device supports it, else float16."""
     amp_casting: Literal["auto", "native", "rules"] = _TRAINER["amp_casting"]
-    """native is autocast, and rules cast each operation in Python. auto is native on CUDA."""
+    """How to cast: native (autocast), rules (in Python), or auto (native on CUDA)."""
     amp_white_list: list[str] | None = _TRAINER["amp_white_list"]
-    """Modules and operations that are forced to half."""
+    """Modules and operations that are forced to half precision."""
     amp_black_list: list[str] | None = _TRAINER["amp_black_list"]
     """Modules and operations that are forced to fp32."""
     amp_cast_list: str | list[str] | None = _TRAINER["amp_cast_list"]
-    """MindCV's list of the modules to cast."""
+    """The modules to cast to half precision, as in MindCV's option of this name."""
     keep_batchnorm_fp32: bool | None = _TRAINER["keep_batchnorm_fp32"]
-    """Unset: as the level says."""
+    """Keep BatchNorm in fp32. Unset: amp_level decides."""
     loss_scale_type: Literal["auto", "fixed", "dynamic"] = _TRAINER["loss_scale_type"]
-    """fixed, dynamic, or auto: dynamic under float16."""
+    """The kind of loss scale: fixed, dynamic, or auto (dynamic under float16)."""
     loss_scale: float | LossScalePolicy | None = _TRAINER["loss_scale"]
-    """The fixed or first scale, or the arguments of `ts.DynamicLossScale`."""
+    """The fixed or initial loss scale, or the arguments of `ts.DynamicLossScale`."""
     drop_overflow_update: bool = _TRAINER["drop_overflow_update"]
-    """Skip a step that is not finite. false makes it an error."""
+    """Skip a step whose loss or gradients are not finite. With false, it is an error."""
     clip_grad: bool | list[Clip] = _TRAINER["clip_grad"]
-    """true clips the norm. Or clips in order: `[{value: 0.1}, {norm: 1}, {tensor_norm: 1}]`."""
+    """true clips the gradient norm. Or a list of value, norm and tensor_norm: `[{value: 0.1}]`."""
     clip_value: PositiveFloat | None = None
-    """The norm for clip_grad=true."""
+    """The largest gradient norm, for clip_grad=true. Unset: the trainer's default."""
     ema: bool = _TRAINER["ema"]
-    """Keep an average of the weights, and score with it."""
+    """Keep an exponential moving average (EMA) of the weights, and score with it."""
     ema_decay: Probability = _TRAINER["ema_decay"]
-    """The share of the average that each update keeps."""
+    """The share of the moving average that each update keeps."""
     ema_ramp_updates: NonNegativeInt = _EMA["ramp_updates"]
-    """How slowly the decay rises to ema_decay. 0 is no ramp."""
+    """The time constant, in updates, with which the decay rises to ema_decay. 0 is no ramp."""
     ema_start_updates: NonNegativeInt = _EMA["start_updates"]
-    """Where that ramp starts."""
+    """The count of updates at which the ramp of the decay starts."""
     gradient_accumulation_steps: Size = _TRAINER["gradient_accumulation_steps"]
-    """Batches in a step, on each rank."""
+    """The number of batches in a step, on each rank."""
     samples_per_step: Size | None = _TRAINER["samples_per_step"]
-    """A step's samples over all ranks. It holds when the ranks or batch_size change."""
+    """The samples in a step over all ranks. It holds when the ranks or batch_size change."""
     split_on_oom: bool | Literal["auto"] = _TRAINER["split_on_oom"]
-    """In one process, run a step that is out of memory again in smaller batches."""
+    """Retry a step that runs out of memory in smaller batches. auto: if the result is the same."""
     activation_checkpointing: bool | list[str] = _TRAINER["activation_checkpointing"]
-    """Recompute activations in the backward pass: true for the repeated blocks, or paths."""
+    """Recompute activations in backward: true for the repeated blocks, or module paths."""
     max_consecutive_skips: PositiveInt = _TRAINER["max_consecutive_skips"]
-    """The run stops after so many skipped steps in a row."""
+    """The number of skipped steps in a row that stops the run with an error."""
     skip_spikes: Annotated[float, Field(gt=1)] | None = _TRAINER["skip_spikes"]
-    """Skip a step whose gradient norm is over this many times the recent typical one."""
+    """Skip a step whose gradient norm is over this many times the recent typical norm."""
     strategy: StrategyName = _TRAINER["strategy"]
     """How ranks share the work: auto, plan, data_parallel, local_sgd, sharded, tensor_parallel."""
     data_parallel: DataParallelSettings = DataParallelSettings()
@@ -268,30 +273,33 @@ class TrainerSettings(Section):
     sharded: ShardedSettings = ShardedSettings()
     """The arguments of `ts.Sharded`."""
     tensor_parallel: TensorParallelSettings = TensorParallelSettings()
-    """Over how many ranks `ts.TensorParallel` splits layers, and whether the rest shard."""
+    """The number of ranks that split each layer (size), and whether to shard too (sharded)."""
     plan: PlanSettings = PlanSettings()
-    """For strategy=plan: each rank's memory_gb, ranks_per_machine and the headroom."""
+    """What strategy=plan is told: memory_gb of each rank, ranks_per_machine and headroom."""
     device: str = _TRAINER["device"]
-    """auto, cpu, cuda or cuda:N."""
+    """The device to compute on: auto, cpu, cuda or cuda:N."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Fixes the first weights, the order of the samples and all other randomness."""
+    """The seed of the initial weights, the order of the samples and all other randomness."""
     deterministic: bool = _TRAINER["deterministic"]
     """Use only deterministic kernels, which exact resume needs on a GPU."""
     compile: bool = _TRAINER["compile"]
     """Run the network and the loss through `torch.compile`."""
     channels_last: bool | Literal["auto"] = _TRAINER["channels_last"]
-    """Lay images out channels-last. auto does so where it pays."""
+    """Use the channels-last memory format for images. auto does so where that is faster."""
     sink: bool = _TRAINER["sink"]
     """On a GPU, replay the step as a CUDA graph."""
     timeout_seconds: Annotated[float, Field(gt=0, le=1e9)] = _TRAINER["timeout_seconds"]
-    """How long a rank waits for the others."""
+    """How long a rank waits for the other ranks before it fails."""
     local_buffers: list[str] | None = _TRAINER["local_buffers"]
-    """The buffers, by path or glob, that each rank keeps for itself."""
+    """The buffers, by path or glob, that may differ between ranks and are not synchronised."""
     keep_eval: list[str] | None = _TRAINER["keep_eval"]
     """The paths of the modules that stay in eval mode while the rest trains."""
 
     def trainer_options(self) -> dict[str, Any]:
-        """Keyword arguments for `ts.create_trainer`."""
+        """Return these settings as keyword arguments for `ts.create_trainer`.
+
+        Sections become the trainer's objects, such as `ts.EMA`. Keys that are None are left out.
+        """
         names = TrainerSettings.model_fields.keys() - _STRATEGY_SECTIONS
         options = {name: getattr(self, name) for name in sorted(names)}
         average = [options.pop(f"ema_{key}") for key in ("decay", "ramp_updates", "start_updates")]
@@ -315,7 +323,7 @@ class TrainerSettings(Section):
         if self.strategy == "tensor_parallel":
             split = self.tensor_parallel
             return ts.TensorParallel(split.size, data=sharded if split.sharded else None)
-        if self.strategy == "plan":  # The runner replaces it, where it trains.
+        if self.strategy == "plan":  # The runner substitutes the planned strategy when it trains.
             return "auto"
         if self.data_parallel != DataParallelSettings():
             return ts.DataParallel(**dict(self.data_parallel))
@@ -323,39 +331,45 @@ class TrainerSettings(Section):
 
 
 class Settings(TrainerSettings):
-    """The keys of every recipe. A subclass adds its own, each with a docstring below it."""
+    """The keys that every recipe has, as a frozen pydantic model.
+
+    Subclass it to give a recipe more keys or other defaults, and name the subclass in the recipe's
+    `settings_class`. Put a docstring below each field: `--dry-run` shows it. Besides the fields
+    here, it has a key for each option of `ts.create_trainer` that a plain value can express.
+    """
 
     data: Path | None = None
-    """The same as --data."""
+    """The folder or file that holds the data. `--data` sets this key."""
     epochs: Epochs = 10
-    """Passes over the training data."""
+    """The number of passes over the training data."""
     batch_size: Size = 64
-    """Samples in a batch, on each rank."""
+    """The number of samples in a batch, on each rank."""
     lr: PositiveFloat = 1e-3
     """The peak learning rate."""
     workers: Workers = 0
-    """Loader processes on each rank."""
+    """The number of dataloader workers on each rank."""
     eval_every_steps: PositiveInt | None = None
-    """Validate by steps. Unset: after each epoch."""
+    """The number of steps between validations. Unset: validate after each epoch."""
     checkpoint: CheckpointSettings = CheckpointSettings()
     """When to save and what to keep: the arguments of `ts.Checkpoint`, and use_best."""
     early_stopping: EarlyStoppingSettings | None = None
-    """The arguments of `ts.EarlyStopping`. Setting any turns it on."""
+    """The arguments of `ts.EarlyStopping`. Setting any of them turns early stopping on."""
     tensorboard: bool = False
-    """Also log to RUN/tensorboard."""
+    """Also write a TensorBoard log, to RUN/tensorboard."""
     mlflow: MLflowSettings | None = None
-    """The arguments of `ts.MLflowLog`. Setting any turns it on."""
+    """The arguments of `ts.MLflowLog`. Setting any of them turns the MLflow log on."""
     wandb: WandbSettings | None = None
-    """The arguments of `ts.WandbLog`. Setting any turns it on."""
+    """The arguments of `ts.WandbLog`. Setting any of them turns the Weights & Biases log on."""
 
     def named_code(self) -> list[str]:
-        """The values that name Python code, which using these settings would import."""
+        """Return the values that name Python code, which a recipe with these settings imports."""
         return [value for key, value in self if key in CODE_KEYS and is_code(value)]
 
     def idle_keys(self) -> dict[str, str]:
-        """Keys that have no effect beside the others, each with what it would need.
+        """Return the keys that have no effect, given the other settings.
 
-        The user is warned of those that they set. A recipe adds its own.
+        Each key maps to the setting that it needs, such as "ema=true". A user who sets such a key
+        gets a warning. Extend this method for the keys that a subclass adds.
         """
         idle: dict[str, str] = {}
         if not self.ema:

@@ -1,4 +1,4 @@
-"""Settings from YAML files and from `key=value` arguments, and back to YAML."""
+"""Reading settings from YAML files and `key=value` arguments, and writing them as YAML."""
 
 import copy
 import functools
@@ -16,7 +16,7 @@ from truestep.recipes.config.given import Given, Key, merge
 MAX_BYTES = 100_000
 MAX_DEPTH = 16
 MAX_VALUES = 10_000
-"""Counted with aliases expanded."""
+"""The most values that a file may hold once its aliases are expanded."""
 
 COMMAND_LINE = "command line"
 _TAG = "tag:yaml.org,2002:"
@@ -45,7 +45,10 @@ def _parse(text: str, path: str) -> Given:
 
 
 def read_overrides(arguments: Sequence[str]) -> Given:
-    """Values are YAML: `lr=1e-4`, `ema=true`, `milestones=[30,60]`. A later one wins."""
+    """Parse `key=value` arguments. If a key is repeated, its last value wins.
+
+    Values are YAML, as in `lr=1e-4`, `ema=true` and `milestones=[30,60]`.
+    """
     given = Given()
     for argument in arguments:
         name, equals, text = (part.strip() for part in argument.partition("="))
@@ -82,7 +85,10 @@ def _nested(key: Key, value: Any) -> dict[str, Any]:
 
 
 class _Document:
-    """Plain values from YAML's node tree, which knows the lines. No tag ever builds an object."""
+    """A YAML parser that gives only plain values, and records each key's line in `origins`.
+
+    It walks YAML's node tree itself, so no tag can construct a Python object.
+    """
 
     def __init__(self, name: str, *, numbered: bool = True) -> None:
         self.yaml = YAML(typ="safe", pure=True)
@@ -93,7 +99,8 @@ class _Document:
     def load(self, text: str) -> Any:
         try:
             depth = 0
-            for event in YAML(typ="safe", pure=True).parse(text):  # composing would recurse
+            # Check the depth on the flat events first, since `compose` is recursive.
+            for event in YAML(typ="safe", pure=True).parse(text):
                 depth += isinstance(event, events.CollectionStartEvent)
                 depth -= isinstance(event, events.CollectionEndEvent)
                 self._check_depth(depth, event.start_mark)
@@ -141,7 +148,7 @@ class _Document:
 
     def _mapping(self, node: nodes.MappingNode, key: Key, depth: int) -> dict[str, Any]:
         inherited: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        direct: dict[str, Any] = {}
         first: dict[str, str] = {}
         for name_node, value_node in node.value:
             where = self._where(name_node.start_mark)
@@ -163,10 +170,10 @@ class _Document:
             parts = tuple(name.split("."))
             self._check_depth(depth + len(parts), name_node.start_mark)
             value = self._value(value_node, key + parts, depth + len(parts))
-            own = merge(own, _nested(parts, value))
+            direct = merge(direct, _nested(parts, value))
             self.origins.setdefault(key + parts[:1], where)
             self.origins[key + parts] = where
-        return inherited | own
+        return inherited | direct
 
     def _check_depth(self, depth: int, mark: Any) -> None:
         if depth > MAX_DEPTH:

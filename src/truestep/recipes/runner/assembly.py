@@ -1,4 +1,4 @@
-"""A recipe's parts, put together into a trainer."""
+"""Building a trainer, its schedule and its callbacks from a recipe."""
 
 import math
 import random
@@ -22,6 +22,7 @@ def seed_generators(seed: int) -> None:
 
 
 def seeded_network(recipe: Recipe[Any], *, pretrained: bool) -> nn.Module:
+    """Seed the global generators with the recipe's seed, and build its network."""
     seed_generators(recipe.settings.seed)
     try:
         return recipe.build_network(pretrained=pretrained)
@@ -32,7 +33,7 @@ def seeded_network(recipe: Recipe[Any], *, pretrained: bool) -> nn.Module:
 
 
 def assemble(recipe: Recipe[Any], network: nn.Module, **options: Any) -> ts.Trainer:
-    """`options` of `ts.create_trainer` win over the recipe's."""
+    """Create the recipe's trainer for `network`. `options` override the recipe's options."""
     return ts.create_trainer(
         network,
         recipe.build_loss(),
@@ -43,14 +44,14 @@ def assemble(recipe: Recipe[Any], network: nn.Module, **options: Any) -> ts.Trai
 
 
 def chosen_device(settings: Settings) -> torch.device:
-    """The device that a trainer with these settings computes on."""
+    """Return the device that a trainer with these settings would compute on."""
     network = nn.ParameterList([torch.zeros(1)])
     optimizer = torch.optim.SGD(network.parameters())
     return ts.create_trainer(network, None, optimizer, device=settings.device).device
 
 
 def set_schedule(recipe: Recipe[Any], trainer: ts.Trainer, total_steps: int) -> int:
-    """Give the trainer the recipe's schedule, and return the steps of an epoch."""
+    """Give the trainer the recipe's learning-rate schedule, and return the steps in an epoch."""
     if not total_steps:
         raise InputError("the data doesn't fill one step. Lower batch_size, or add data.")
     steps_per_epoch = math.ceil(total_steps / recipe.settings.epochs)
@@ -73,7 +74,7 @@ def build_trackers(settings: Settings, run_name: str) -> list[ts.Callback]:
 
 
 def check_followed_scores(recipe: Recipe[Any]) -> None:
-    """Refuse to rank checkpoints, or to stop, by a score that no validation will have."""
+    """Raise if `checkpoint.best` or `early_stopping.score` names no score of the recipe."""
     settings, names = recipe.settings, recipe.score_names()
     followed = {
         "checkpoint.best": settings.checkpoint.best,

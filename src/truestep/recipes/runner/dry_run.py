@@ -1,4 +1,4 @@
-"""`--dry-run`: the settings as commented YAML, after all that can be checked without training."""
+"""`--dry-run`: check all that can be checked without training, and show the settings."""
 
 import contextlib
 import sys
@@ -18,13 +18,18 @@ from truestep.recipes.runner.plan import Plan
 from truestep.recipes.runner.run_folder import RunFolder
 
 _STEPS_WITHOUT_DATA = 100
-"""The length of an epoch for which the schedule is built, where no data tells."""
+"""The steps in an epoch that the schedule is built for when no data is given."""
 _COMMENT_COLUMN = 34
 
 
 def dry_run(plan: Plan, folder: RunFolder, ranks: int = 1) -> str:
+    """Build what training would build, and return the settings as YAML with the notes as comments.
+
+    Nothing is written to `folder`. `ranks` is the command's `--nproc`, for `strategy=plan`.
+    """
     changes = folder.changes_in(plan) if folder.has_started() else {}
     folder.show_notices(plan)
+    # Standard output gets only the YAML, so that it can be saved as a settings file.
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         recipe = plan.recipe_class(plan.settings, RunFiles(Path(scratch)), max_steps=1)
         notes = list(recipe.dry_run())
@@ -35,17 +40,20 @@ def dry_run(plan: Plan, folder: RunFolder, ranks: int = 1) -> str:
     notes.append(f"The run would be in {folder.location}")
 
     values = plan.settings.model_dump(mode="json")
-    own = {key: values.pop(key) for key in plan.given_keys if key in values}
+    given = {key: values.pop(key) for key in plan.given_keys if key in values}
     model = type(plan.settings)
     lines = [to_yaml(plan.heading)]
-    if own:
-        lines += ["# What you set", *_described(own, model), ""]
-    lines += ["# The other keys" if own else "# The keys", *_described(values, model), ""]
+    if given:
+        lines += ["# What you set", *_described(given, model), ""]
+    lines += ["# The other keys" if given else "# The keys", *_described(values, model), ""]
     return "\n".join([*lines, *(f"# {line}".rstrip() for line in "\n".join(notes).splitlines())])
 
 
 def _build_all(recipe: Recipe[Any], ranks: int, kept: RunFiles) -> Iterator[str]:
-    """Build what the real run would, and say how far that went."""
+    """Build the network, trainer and schedule, and yield notes on what could be built.
+
+    `kept` has the files of the real run, which may include a plan.
+    """
     settings = recipe.settings
     if not recipe.stand_in():
         recipe.trainer_options()
@@ -68,7 +76,7 @@ def _build_all(recipe: Recipe[Any], ranks: int, kept: RunFiles) -> Iterator[str]
 
 
 def _described(values: dict[str, Any], model: type[BaseModel]) -> Iterator[str]:
-    """YAML, with each key's description beside its first line."""
+    """Yield `values` as lines of YAML, with each key's description as a comment."""
     for key, value in values.items():
         first, *others = to_yaml({key: value}).splitlines()
         description = _description(model, key)
@@ -79,7 +87,7 @@ def _described(values: dict[str, Any], model: type[BaseModel]) -> Iterator[str]:
 
 
 def _description(model: type[BaseModel], key: str) -> str:
-    """The key's docstring, or that of the key which it overrides."""
+    """Return a key's docstring. A field that is redeclared without one takes its base class's."""
     fields = (getattr(base, "model_fields", {}).get(key) for base in model.__mro__)
     text = next((field.description for field in fields if field and field.description), "")
     return " ".join(text.split())

@@ -1,4 +1,4 @@
-"""Writing a trained network out: its weights, an ONNX model, a PyTorch program or a folder."""
+"""Exporting a trained network as weights, an ONNX model, a PyTorch program or a folder."""
 
 import contextlib
 import json
@@ -31,7 +31,7 @@ Runnable = Callable[[Tensor], Tensor]
 
 
 def check_target(path: Path) -> None:
-    """Refuse what can be refused before the run is loaded."""
+    """Raise if the packages for this file's format are missing, before a run is loaded."""
     if path.suffix.lower() == ".onnx" and not (
         find_spec("onnxscript") and find_spec("onnxruntime")
     ):
@@ -43,7 +43,11 @@ def check_target(path: Path) -> None:
 def export(
     recipe: Recipe[Any], network: nn.Module, path: Path, size: tuple[int, int] | None = None
 ) -> None:
-    """The file's format follows its name. `size` is a program's input (height, width)."""
+    """Write `network` to `path`, in the format that the name's suffix selects.
+
+    A name with no known suffix gives a folder. `size` is the input's (height, width), for .onnx and
+    .pt2.
+    """
     check_target(path)
     suffix = path.suffix.lower()
     if suffix not in PROGRAMS and size:
@@ -96,17 +100,17 @@ def _write_weights(recipe: Recipe[Any], network: nn.Module, path: Path) -> None:
 
 
 def _write_program(deployed: Deployed, metadata: dict[str, Any], path: Path) -> None:
-    """Write the file, then run it at batch sizes that the trace has not seen."""
+    """Write an .onnx or .pt2 file, and check its outputs at batch sizes that were not traced."""
     generator = torch.Generator().manual_seed(0)
     example, *checks = (torch.rand(n, *deployed.shape, generator=generator) for n in (2, 1, 3))
     write = _write_onnx if path.suffix.lower() == ".onnx" else _write_pt2
     try:
-        with _without_exporters_notes():
+        with _without_warnings():
             exported = write(deployed, example, metadata, path)
             outputs = [exported(pixels) for pixels in checks]
     except OSError:
         raise
-    except Exception as error:  # The exporters and the runtime have many classes of their own.
+    except Exception as error:  # The exporters and the runtime raise many types of exception.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(
             f"this network can't be exported to {path.suffix}: {cause[:400]}\n"
@@ -169,7 +173,7 @@ def _write_onnx(
 
 
 @contextlib.contextmanager
-def _without_exporters_notes() -> Iterator[None]:
+def _without_warnings() -> Iterator[None]:
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):

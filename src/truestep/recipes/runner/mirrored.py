@@ -1,4 +1,4 @@
-"""A run folder in an object store, which each process works on through a copy of its own."""
+"""A run folder in an object store, on which each process works through a local copy."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,16 +10,19 @@ from truestep.recipes.runner.run_folder import RunFolder
 
 
 def open_run(location: str | Path) -> RunFolder:
-    """The run folder at a path or a URL. It need not exist."""
+    """Return the `RunFolder` for a path or a URL. The folder need not exist."""
     storage = open_storage(location)
     return RunFolder(expand(storage.location)) if storage.is_local else MirroredRunFolder(storage)
 
 
 class MirroredRunFolder(RunFolder):
-    """`path` is the working copy. Checkpoints go straight to the store."""
+    """A run folder in an object store. `path` is a local copy, which `fetch` and `store` sync.
+
+    Checkpoints go straight to the store.
+    """
 
     def __init__(self, storage: Storage) -> None:
-        # The config marks a folder as a run's, and the summary says that it has ended.
+        # In order of upload: the config marks the folder as a run, and the summary as finished.
         names = ["config.yaml", "files", "images", "tensorboard", "metrics.jsonl"]
         self._mirror = Mirror(storage, [*names, "findings.json", "summary.json", "report.html"])
         super().__init__(self._mirror.path, storage)
@@ -37,7 +40,7 @@ class MirroredRunFolder(RunFolder):
 
 
 class _MirroredFiles(RunFiles):
-    """Rank 0's files reach the other ranks through the store."""
+    """The files of a run in an object store. Rank 0 uploads them, and other ranks fetch them."""
 
     def __init__(self, run: MirroredRunFolder, timeout_seconds: float) -> None:
         super().__init__(run.files, timeout_seconds)

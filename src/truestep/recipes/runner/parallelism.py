@@ -1,4 +1,4 @@
-"""`strategy=plan`: the planner's choice as settings, which a run makes once and then keeps."""
+"""`strategy=plan`: run the parallelism planner once, and keep its choice in the run's files."""
 
 import hashlib
 import itertools
@@ -20,25 +20,26 @@ from truestep.recipes.config.settings import Settings
 logger = logging.getLogger("truestep")
 
 _BATCHES_SEEN = 50
-"""The plan is for the largest of so many."""
+"""The planner traces the largest of this many training batches."""
 _KEYS_OF_A_PLAN = {
     *("batch_size", "gradient_accumulation_steps", "samples_per_step", "activation_checkpointing"),
     *("amp_level", "amp_dtype", "ema", "device", "plan"),
 }
-"""A change to one of these, or to the number of ranks, calls for a new plan."""
+"""A change to one of these keys, or to the number of ranks, calls for a new plan."""
 
 
 def follow_plan(recipe: Recipe[Any], network: nn.Module) -> dict[str, Any]:
-    """Give the recipe the settings of the run's plan. Returns options that win over its own.
+    """Apply the parallelism plan to `recipe.settings`, and return overrides of trainer options.
 
-    Call it on every rank. Rank 0 plans, unless the run has a plan for these ranks and settings.
+    Call it on every rank. Rank 0 runs the planner, unless the run has a plan for this number of
+    ranks and these settings. It does nothing unless `strategy=plan`.
     """
     if recipe.settings.strategy != "plan":
         return {}
     where = ts.placement()
 
     def write(path: Path) -> None:
-        chosen = _choose(recipe, network, where.world_size, where.local_world_size)
+        chosen = _run_planner(recipe, network, where.world_size, where.local_world_size)
         path.write_text(json.dumps(chosen, indent=1) + "\n", encoding="utf-8")
 
     name = _file_name(recipe.settings, where.world_size)
@@ -50,26 +51,26 @@ def follow_plan(recipe: Recipe[Any], network: nn.Module) -> dict[str, Any]:
 
 
 def follow_kept_plan(recipe: Recipe[Any], ranks: int) -> dict[str, Any]:
-    """As `follow_plan`, for the plan that the run has for so many ranks, if it has one."""
+    """Apply the run's saved plan for `ranks` ranks, if any, and return what `follow_plan` does."""
     kept = recipe.files.read_json(_file_name(recipe.settings, ranks))
     if recipe.settings.strategy != "plan" or kept is None:
         return {}
-    recipe.settings = _with(recipe.settings, kept["settings"])
+    recipe.settings = _updated(recipe.settings, kept["settings"])
     return {"gradient_accumulation_steps": recipe.settings.gradient_accumulation_steps}
 
 
 def describe_plan(recipe: Recipe[Any], network: nn.Module, ranks: int, kept: RunFiles) -> str:
-    """The table and the reasons, for a run on so many ranks that has the files `kept`."""
+    """Return the planner's report for a dry run on `ranks` ranks, reusing a plan in `kept`."""
     if not recipe.has_data:
         return "strategy=plan needs a batch to trace. Add --data to see the plan."
     local_ranks = recipe.settings.plan.ranks_per_machine or ranks
     chosen = kept.read_json(_file_name(recipe.settings, ranks))
     try:
-        chosen = chosen or _choose(recipe, network, ranks, local_ranks)
+        chosen = chosen or _run_planner(recipe, network, ranks, local_ranks)
     except ts.InputError as error:
         if error.__cause__ is None:
             raise
-        # A recipe's stand-ins, such as an embedder that is not yet trained, may give no real batch.
+        # A dry run's placeholders, such as an untrained embedder, may give no usable batch.
         return f"A dry run can't show this plan, since its pass raised {error.__cause__!r}."
     return "\n".join([f"The plan for --nproc {ranks}:", *chosen["report"]])
 
@@ -79,7 +80,11 @@ def _file_name(settings: Settings, ranks: int) -> str:
     return f"plan-{ranks}-{hashlib.sha256(values.encode()).hexdigest()[:8]}.json"
 
 
-def _choose(recipe: Recipe[Any], network: nn.Module, ranks: int, local: int) -> dict[str, Any]:
+def _run_planner(recipe: Recipe[Any], network: nn.Module, ranks: int, local: int) -> dict[str, Any]:
+    """Run the planner, and return its "settings" and the lines of its "report".
+
+    `ranks` is the world size, and `local` the number of ranks on this machine.
+    """
     given = recipe.settings
     arguments = {key: value for key, value in recipe.trainer_options().items() if key != "strategy"}
     arguments |= {
@@ -89,17 +94,20 @@ def _choose(recipe: Recipe[Any], network: nn.Module, ranks: int, local: int) -> 
         "memory_bytes": _memory_bytes(given, local),
         **given.plan.model_dump(include={"headroom"}, exclude_none=True),
     }
-    if not given.activation_checkpointing:  # Its default is no wish to do without.
+    if not given.activation_checkpointing:  # false is the default, so the planner may choose.
         arguments.pop("activation_checkpointing", None)
     try:
         while True:
-            size, (batch, is_uniform, follows_size) = recipe.settings.batch_size, _largest(recipe)
+            size, (batch, is_uniform, follows_size) = (
+                recipe.settings.batch_size,
+                _largest_batch(recipe),
+            )
             sizing: Any = {"batch_size": size} if follows_size else {"smaller_batches": False}
             plan = ts.plan_parallelism(network, recipe.build_loss(), batch, **arguments, **sizing)
             if is_uniform or not follows_size or plan.batch_size == size:
                 break
-            # The largest of smaller batches has more than its share, so those are traced too.
-            recipe.settings = _with(given, {"batch_size": plan.batch_size})
+            # Batches vary in size, so the largest doesn't shrink in proportion. Trace it again.
+            recipe.settings = _updated(given, {"batch_size": plan.batch_size})
             arguments |= {"samples_per_step": plan.samples, "gradient_accumulation_steps": 1}
     finally:
         recipe.settings = given
@@ -119,8 +127,12 @@ def _choose(recipe: Recipe[Any], network: nn.Module, ranks: int, local: int) -> 
     return {"settings": chosen, "report": report}
 
 
-def _largest(recipe: Recipe[Any]) -> tuple[Any, bool, bool]:
-    """A batch, whether the others were as large, and whether `batch_size` counts its samples."""
+def _largest_batch(recipe: Recipe[Any]) -> tuple[Any, bool, bool]:
+    """Find the largest of the first training batches.
+
+    Returns that batch, whether the batches have equal sizes, and whether the loader's batch size is
+    the key `batch_size`.
+    """
     with torch.random.fork_rng(devices=[]):
         data, largest, sizes = recipe.train_data(), None, list[int]()
         for batch in itertools.islice(data, _BATCHES_SEEN):
@@ -129,7 +141,7 @@ def _largest(recipe: Recipe[Any]) -> tuple[Any, bool, bool]:
     if not sizes:
         raise ts.InputError("the data doesn't fill one batch. Lower batch_size, or add data.")
     follows_size = getattr(data, "batch_size", None) == recipe.settings.batch_size
-    return largest, len(set(sizes[:-1])) <= 1, follows_size  # An epoch's last may be short.
+    return largest, len(set(sizes[:-1])) <= 1, follows_size  # The last batch may be short.
 
 
 def _elements(value: Any) -> int:
@@ -159,8 +171,8 @@ def _strategy_keys(strategy: Any) -> dict[str, Any]:
     return {"strategy": "data_parallel", "data_parallel": {}}
 
 
-def _with(settings: Settings, values: Mapping[str, Any]) -> Settings:
-    """A dict among the values stands for a whole section."""
+def _updated(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    """Return a copy of `settings` with these values. A dict replaces a whole section."""
     sections = {
         k: type(getattr(settings, k))(**v) for k, v in values.items() if isinstance(v, dict)
     }

@@ -1,4 +1,4 @@
-"""From a command's recipe, overrides and data to checked settings."""
+"""Turning a command's recipe, overrides and data into validated settings."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from typing import Any
 from truestep.errors import InputError
 from truestep.migrations.run_folders import FORMAT_VERSION, migrate_config, migrate_user_settings
 from truestep.recipes.common.base import Recipe
-from truestep.recipes.config.code import is_code, load_code, pin
+from truestep.recipes.config.code import is_code, load_code, with_absolute_path
 from truestep.recipes.config.given import Given
 from truestep.recipes.config.paths import expand
 from truestep.recipes.config.settings import CODE_KEYS, Settings
@@ -27,7 +27,7 @@ _EPOCH_KEYS = ("epochs", "epoch_size")
 
 @dataclass(frozen=True)
 class Plan:
-    """What a command asks for: a recipe's name, and its checked settings."""
+    """What a command asks for: a recipe's name, and its validated settings."""
 
     name: str
     settings: Settings
@@ -40,6 +40,7 @@ class Plan:
 
     @property
     def heading(self) -> dict[str, Any]:
+        """The entries of `config.yaml` that precede the settings."""
         return {"recipe": self.name, "format_version": FORMAT_VERSION}
 
     def to_yaml(self, run_defaults: dict[str, Any] | None = None) -> str:
@@ -72,7 +73,7 @@ def make_plan(
     given.values = migrate_user_settings(given.values, given.origins)
     for key in ("recipe", *CODE_KEYS):
         if is_code(given.values.get(key)):
-            given.values[key] = pin(given.values[key], Path(source).parent)
+            given.values[key] = with_absolute_path(given.values[key], Path(source).parent)
     name = recipe_name(given)
     version = given.values.get("format_version")
     _check_format(given)
@@ -81,7 +82,7 @@ def make_plan(
     except InputError as error:
         raise given.error("recipe", str(error)) from None
     if "recipe" not in written.values:
-        _check_it_is_mindcvs(source, written)
+        _check_is_mindcv_file(source, written)
     given = given.without(*_HEADING_KEYS)
     if version and "preset" in given.values:
         raise given.error("preset", "a preset can't be applied to the settings of a started run.")
@@ -127,17 +128,22 @@ def _with_absolute_data(settings: Settings) -> Settings:
 
 
 def recipe_name(given: Given) -> str:
+    """Return the recipe that the settings name. Without a `recipe:` line they are MindCV's."""
     name = str(given.values.get("recipe", MINDCV)).strip()
     return name if is_code(name) else name.lower()
 
 
 def default_folder(source: str, overrides: Sequence[str], data: Path | None) -> Path:
-    """The same for the same command, whatever its number of epochs and the order of its keys."""
+    """Return the run folder for a command without `--out`: `runs/RECIPE-HASH`.
+
+    The hash ignores the number of epochs and the order of the keys, so a command that only raises
+    `epochs` resumes the run.
+    """
     identity = _read_command(overrides, data).without(*_EPOCH_KEYS).values
     if isinstance(identity.get("data"), str):
         identity["data"] = str(expand(identity["data"]).resolve())
     if is_code(source):
-        identity["recipe"] = pin(source, Path())
+        identity["recipe"] = with_absolute_path(source, Path())
     elif source not in named_recipes():
         identity["recipe"] = str(Path(source).resolve())
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
@@ -166,13 +172,17 @@ def _names_no_recipe(source: str) -> InputError:
     )
 
 
-def _check_it_is_mindcvs(source: str, written: Given) -> None:
-    """MindCV's files have no `recipe:` line, but neither has one of ours that forgot it."""
-    theirs = load_code("truestep.recipes.mindcv:MindCVKeys").model_fields.keys()
-    ours = find_recipe("classify").settings_class.model_fields.keys()
-    if written.values.keys() & (theirs - ours):
+def _check_is_mindcv_file(source: str, written: Given) -> None:
+    """Check that a file without a `recipe:` line is MindCV's, and has not just omitted the line.
+
+    A key that only MindCV has settles it. Otherwise a key that MindCV lacks is an error, and a file
+    that could be either gets a warning.
+    """
+    mindcv_keys = load_code("truestep.recipes.mindcv:MindCVKeys").model_fields.keys()
+    classify_keys = find_recipe("classify").settings_class.model_fields.keys()
+    if written.values.keys() & (mindcv_keys - classify_keys):
         return
-    if written.values.keys() - theirs:
+    if written.values.keys() - mindcv_keys:
         raise _names_no_recipe(source)
     warnings.warn(
         f"{source} has no `recipe:` line, so it is read as a file of MindCV's, with MindCV's "
@@ -189,6 +199,7 @@ def _read_command(overrides: Sequence[str], data: Path | None) -> Given:
 
 
 def _warn_of_idle_keys(given: Given, keys: Sequence[str], settings: Settings) -> None:
+    """Warn of each key that the user changed, but that the other settings leave without effect."""
     fields = type(settings).model_fields
     for key, need in settings.idle_keys().items():
         if key not in keys or key not in fields:

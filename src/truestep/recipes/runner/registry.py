@@ -1,4 +1,4 @@
-"""The recipes by name. None is imported before it is asked for."""
+"""Finding a recipe by its name. A recipe's module is imported only when it is asked for."""
 
 from __future__ import annotations
 
@@ -26,24 +26,29 @@ BUILT_IN = {
 
 
 def named_recipes() -> dict[str, str]:
-    """Where each recipe is: ours, then those of the entry point group `truestep.recipes`."""
+    """Return each recipe's `module:Class` by name: the built-in recipes, then installed ones.
+
+    A package installs a recipe through the entry point group `truestep.recipes`.
+    """
     added = {point.name.lower(): point.value for point in entry_points(group="truestep.recipes")}
     return BUILT_IN | {name: added[name] for name in sorted(added) if name not in BUILT_IN}
 
 
 def find_recipe(name: str) -> type[Recipe[Any]]:
-    """`name` may also be `module:Class` or `file.py:Class`."""
-    homes = {**BUILT_IN, MINDCV: "truestep.recipes.mindcv:MindCV"}
-    home = name if is_code(name) else homes.get(name) or named_recipes().get(name)
-    if home is None:
+    """Import and return a recipe's class. `name` may also be `module:Class` or `file.py:Class`."""
+    references = {**BUILT_IN, MINDCV: "truestep.recipes.mindcv:MindCV"}
+    reference = name if is_code(name) else references.get(name) or named_recipes().get(name)
+    if reference is None:
         known = named_recipes()
         raise InputError(
             f"unknown recipe {name!r}.{did_you_mean(name, known)} "
             f"Give a YAML file, file.py:Class, or one of: {', '.join(known)}."
         )
-    recipe = load_code(home)
+    recipe = load_code(reference)
     if not (isinstance(recipe, type) and issubclass(recipe, Recipe)):
-        raise InputError(f"{home} is no subclass of truestep.Recipe.")
+        raise InputError(f"{reference} is no subclass of truestep.Recipe.")
     if inspect.isabstract(recipe):
-        raise InputError(f"{home} must define {', '.join(sorted(recipe.__abstractmethods__))}.")
+        raise InputError(
+            f"{reference} must define {', '.join(sorted(recipe.__abstractmethods__))}."
+        )
     return recipe

@@ -26,11 +26,11 @@ _SUMMARY_KEYS = {"epoch", "step", "stopped", "weights", "eval"}
 
 
 class RunFolder:
-    """The paths of a run's entries, and access to its config and summary.
+    """The folder of a run: the paths of its entries, and access to its config and summary.
 
     Attributes:
         path: The folder on this machine.
-        location: Where the run is kept: that path, or the URL of `storage`.
+        location: Where the run is kept: `path`, or the URL of an object store.
     """
 
     def __init__(self, path: Path, storage: Storage | None = None) -> None:
@@ -46,20 +46,20 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
 
     def location_of(self, path: Path) -> Path | str:
-        """Where an entry of `path` is kept."""
+        """Return where an entry below `self.path` is kept: the same path, or its URL."""
         return (self._storage / path.relative_to(self.path).as_posix()).location
 
     def fetch(self, *paths: Path) -> None:
-        """Bring these entries, or all, to this machine. Those on a disk are there already."""
+        """Download these entries, or all if none is named. A local folder has nothing to do."""
 
     def store(self) -> None:
-        """Bring what has changed on this machine to where the run is kept."""
+        """Upload the entries that have changed. A local folder has nothing to do."""
 
     def run_files(self, timeout_seconds: float = 600) -> RunFiles:
         return RunFiles(self.files, timeout_seconds)
 
     def has_started(self) -> bool:
-        """Whether the config here is a run's, and no file of the user's with the same name."""
+        """Return whether the folder has a `config.yaml` that a run wrote, rather than the user."""
         if not self.config.is_file():
             return False
         with self.config.open("rb") as file:
@@ -89,8 +89,12 @@ class RunFolder:
             logger.warning("%s", "\n  ".join([heading, *notices]))
 
     def changes_in(self, plan: Plan) -> dict[str, str]:
-        """What differs from the run's own settings, by key. Refuses what can't be applied."""
-        # The names come first: a recipe that only the folder names must not be imported.
+        """Compare `plan` with the run's stored settings, and describe each change, by key.
+
+        Raises an `InputError` for another recipe, or a key that can't change once a run has
+        started.
+        """
+        # Compare the names first, so that code which only the folder names is never imported.
         if (name := recipe_name(read_yaml(self.config))) != plan.name:
             raise InputError(
                 f"{self.location} is a run of {name}, not of {plan.name}. Use another --out."
@@ -112,7 +116,10 @@ class RunFolder:
         return changes
 
     def read_summary(self) -> dict[str, Any] | None:
-        """None if there is none, or it is damaged: scoring the run again writes a new one."""
+        """Return the contents of `summary.json`, or None if the file is absent or damaged.
+
+        Scoring the run again writes a new summary.
+        """
         with suppress(FileNotFoundError, ValueError, RecursionError):
             summary = json.loads(self.summary.read_bytes())
             if isinstance(summary, dict) and summary.keys() >= _SUMMARY_KEYS:
@@ -125,6 +132,7 @@ class RunFolder:
         write_whole(self.config, lambda path: path.write_text(text, encoding="utf-8"))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
+        """Write `summary.json`, with null for NaN and infinity, which JSON lacks."""
         finite = json.loads(json.dumps(summary), parse_constant=lambda _: None)
         text = json.dumps(finite, indent=2) + "\n"
         write_whole(self.summary, lambda path: path.write_text(text, encoding="utf-8"))
@@ -135,7 +143,11 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder against other processes. A start that is refused leaves nothing."""
+        """Lock the folder against other processes for the duration of the block.
+
+        If a new run fails on a user's mistake before it has logged or saved anything, its files are
+        removed again.
+        """
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give --out a folder.")
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
@@ -175,9 +187,10 @@ class RunFolder:
                     folder.rmdir()
 
     def _check_free(self) -> None:
-        ours = (self.config, self.summary, self.metrics, self.report, self.files, self.findings)
+        """Raise if a new run would overwrite any of the user's files in the folder."""
+        written = (self.config, self.summary, self.metrics, self.report, self.files, self.findings)
         present = self._storage.names()
-        if taken := [n for n in (*(path.name for path in ours), "checkpoints") if n in present]:
+        if taken := [n for n in (*(path.name for path in written), "checkpoints") if n in present]:
             raise InputError(
                 f"{self.location} is no run of truestep's, but holds {', '.join(taken)}, which a "
                 "run would write. Use another --out."
@@ -185,5 +198,5 @@ class RunFolder:
 
 
 def _has_moved(before: Any, after: Any) -> bool:
-    """Whether two values name code of the same name, in whichever file or module."""
+    """Return whether two references name the same class or function, in any file or module."""
     return is_code(before) and is_code(after) and before.split(":")[-1] == after.split(":")[-1]

@@ -25,10 +25,17 @@ logger = logging.getLogger("truestep")
 
 
 class TrainedRun:
-    """A run folder, opened for reading. It may still be training.
+    """A run's recipe and trained network, loaded to score, predict or export.
 
-    `ema` and `best` choose the weights. Unset, they are those that the run was scored with.
-    Python code that the folder names is imported only with `trust_code`.
+    The run may still be training. Nothing in its folder is changed.
+
+    Args:
+        path: The run folder, as a path or a URL.
+        overrides: `key=value` changes to the run's settings.
+        data: Data to score in place of the run's.
+        ema: Whether to load the averaged weights. None: if the run has them.
+        best: Whether to load the best checkpoint or the last. None: as the run was scored.
+        trust_code: Whether Python code that the run's settings name may be imported.
     """
 
     def __init__(
@@ -70,7 +77,10 @@ class TrainedRun:
 def open_with_plan(
     path: Path, overrides: Sequence[str], data: Path | None, trust_code: bool
 ) -> tuple[RunFolder, Plan]:
-    """The folder of a run that has started, at a path or a URL, and its settings."""
+    """Open a run that has started, and return its folder and its settings with `overrides`.
+
+    Raises an `InputError` if the settings name Python code and `trust_code` is False.
+    """
     folder = open_run(path)
     if not folder.has_started():
         raise InputError(
@@ -78,14 +88,14 @@ def open_with_plan(
             "Give the folder that `truestep train` printed."
         )
     name = recipe_name(read_yaml(folder.config))
-    _allow([name] if is_code(name) else [], folder.location, trust_code)
+    _check_trusted([name] if is_code(name) else [], folder.location, trust_code)
     plan = make_plan(str(folder.config), overrides, data)
-    _allow(plan.settings.named_code(), folder.location, trust_code)
+    _check_trusted(plan.settings.named_code(), folder.location, trust_code)
     folder.show_notices(plan)
     return folder, plan
 
 
-def _allow(references: list[str], run: Path | str, trusted: bool) -> None:
+def _check_trusted(references: list[str], run: Path | str, trusted: bool) -> None:
     if references and not trusted:
         raise InputError(
             f"{run} names Python code, which would be run: {', '.join(references)}. "
@@ -98,15 +108,19 @@ def _allow(references: list[str], run: Path | str, trusted: bool) -> None:
 def load_network(
     recipe: Recipe[Any], folder: RunFolder, *, best: bool, ema: bool | None = None
 ) -> nn.Module:
-    saving = recipe.settings.checkpoint
+    """Build the recipe's network, and load the run's best or last checkpoint into it.
+
+    With `ema=None` the averaged weights are loaded if the run has them.
+    """
+    checkpoint = recipe.settings.checkpoint
     if ema is None:
         ema = has_ema(folder.checkpoints)
     weights = read_weights(folder.checkpoints, ema=ema, best=best)
     recipe.is_for_saved_weights = True
-    network = seeded_network(recipe, pretrained=saving.trainable_only)
+    network = seeded_network(recipe, pretrained=checkpoint.trainable_only)
     try:
         network.load_state_dict(
-            network.state_dict() | weights if saving.trainable_only else weights
+            network.state_dict() | weights if checkpoint.trainable_only else weights
         )
     except RuntimeError as error:
         raise CheckpointError(
@@ -117,5 +131,5 @@ def load_network(
 
 
 def scoring_trainer(recipe: Recipe[Any], network: nn.Module) -> ts.Trainer:
-    """A trainer that evaluates `network` as it is, in the run's precision."""
+    """Return a trainer that evaluates the weights in `network`, in the run's precision."""
     return assemble(recipe, network, ema=False, strategy="auto", sink=False)

@@ -35,7 +35,10 @@ logger = logging.getLogger("truestep")
 
 
 def finished_summary(plan: Plan, folder: RunFolder, max_steps: int | None) -> dict[str, Any] | None:
-    """The run's summary, if this command leaves nothing to do. Writes nothing."""
+    """Return the run's summary if this command leaves nothing to train, and otherwise None.
+
+    It writes nothing.
+    """
     summary = folder.read_summary() if folder.has_started() else None
     if summary is None:
         return None
@@ -65,7 +68,7 @@ def finished_summary(plan: Plan, folder: RunFolder, max_steps: int | None) -> di
 
 
 def train(plan: Plan, folder: RunFolder, max_steps: int | None = None) -> dict[str, Any]:
-    """Train, score, and return the summary. Under torchrun, call it on every rank."""
+    """Train or resume the run, score it, and return its summary. Call it on every rank."""
     settings, main = plan.settings, is_main_process()
     with folder.claimed() if main else nullcontext():
         started = main and folder.has_started()
@@ -105,7 +108,7 @@ def _fit(
     changes: dict[str, str],
     max_steps: int | None,
 ) -> tuple[ts.Trainer, bool]:
-    """The trainer once it has trained, and whether to score a best checkpoint instead."""
+    """Train, and return the trainer and whether to score the best checkpoint in its place."""
     settings = plan.settings
     checkpoint = build_checkpoint(settings, folder.checkpoints, before_commit=folder.store)
     pretrained = checkpoint.latest_path is None or settings.checkpoint.trainable_only
@@ -127,14 +130,17 @@ def _fit(
 
 
 class _RecordChanges(ts.Callback):
-    """Brings the folder up to date with a start, once the checkpoint has accepted its settings."""
+    """A callback that logs changed settings, writes them and removes the stale summary.
+
+    It acts when training begins, so that settings which the checkpoint refuses are not stored.
+    """
 
     def __init__(self, plan: Plan, folder: RunFolder, changes: dict[str, str]) -> None:
         self._plan, self._folder, self._changes = plan, folder, changes
 
     def on_train_begin(self, trainer: ts.Trainer) -> None:
         for key, change in self._changes.items():
-            if key.split(".")[0] not in TrainerSettings.model_fields:  # the checkpoint logs those
+            if key.split(".")[0] not in TrainerSettings.model_fields:  # The checkpoint logs these.
                 logger.info("Changed %s.", change)
         if is_main_process():
             self._folder.summary.unlink(missing_ok=True)  # It would say that the run has ended.

@@ -16,7 +16,7 @@ from truestep.recipes.runner.plan import make_plan
 
 @dataclass
 class Trial:
-    """What `truestep doctor` needs of a recipe to run one batch."""
+    """A recipe's settings, initial network, loss and first batch, for `truestep doctor`."""
 
     settings: Settings
     network: nn.Module
@@ -25,6 +25,7 @@ class Trial:
 
 
 def trial(recipe: str, overrides: Sequence[str] = (), data: Path | None = None) -> Trial:
+    """Build a recipe's network and read its first training batch, in a temporary folder."""
     plan = make_plan(recipe, overrides, data)
     with tempfile.TemporaryDirectory() as folder:
         task = plan.recipe_class(plan.settings, RunFiles(Path(folder)), max_steps=1)
