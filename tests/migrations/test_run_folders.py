@@ -177,7 +177,7 @@ def test_the_masks_of_cityscapes_are_not_taken_for_class_numbers(tmp_path):
     recipe = RunFolder(run).create_recipe(make_plan(str(run / "config.yaml"), data=data))
     with pytest.warns(UserWarning, match="No training mask"):
         recipe.read_data()
-    assert recipe.layout.splits["val"][0].labels().tolist() == [[0, 1]]
+    assert recipe.dataset.splits["val"][0].labels().tolist() == [[0, 1]]
 
 
 def test_a_segmenter_is_exported_at_the_size_of_its_data(tmp_path):
@@ -186,7 +186,7 @@ def test_a_segmenter_is_exported_at_the_size_of_its_data(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "notice"), [("segment", "labelmap.txt"), ("translate", "Every copy of a held-out")]
+    ("name", "notice"), [("segment", "labelmap.txt"), ("translate", "all of other data")]
 )
 def test_a_recipe_is_told_of_its_rules(name, notice, tmp_path, caplog):
     TrainedRun(unpacked(f"37e05b0/{name}", tmp_path)[0])
@@ -199,8 +199,8 @@ def test_a_first_command_still_means_the_same_settings(name, tmp_path, monkeypat
     Path("mindcv.yaml").write_text(MINDCV_FILE)
     folder = RunFolder(RUNS / "37e05b0" / name)
     recipe, *keys = CONFIGS_ONLY[name].split()
-    plan = make_plan(recipe, keys, run_config=folder.config)
-    assert folder.changes_in(plan).keys() <= {"workers"}  # Its default follows the machine.
+    plan = make_plan(recipe, keys, write_data("deep", tmp_path / "data"), run_config=folder.config)
+    assert folder.changes_in(plan).keys() <= {"data", "workers"}  # Workers follow the machine.
     assert plan.settings.amp_casting == ("auto" if plan.settings.amp_level == "O0" else "rules")
 
 

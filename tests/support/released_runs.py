@@ -65,7 +65,7 @@ def write_data(name, root):
             Image.fromarray(mask).save(root / f"masks/{number}.png")
             Image.fromarray(mask * 200).save(root / f"images/{number}.png")
     elif name == "translate":
-        write_toy(root, {"train": toy_splits()["train"][:60]})
+        write_toy(root, {"train": toy_splits()["train"][:30] * 2})
     else:
         keys = [f"x-{label}-{number}" for label in range(10) for number in range(3)]
         vectors = random.normal(size=(len(keys), 4)).astype(np.float32)

@@ -21,8 +21,8 @@ from truestep.errors import InputError
 FORMAT_VERSION = 2
 """The format of the run folders that truestep writes."""
 
-HoldoutRule = Callable[[Sequence[str]], list[int]]
-"""Takes the names of the training items in listing order, and returns the indices to hold out."""
+HoldoutRule = Callable[[Sequence[str]], list[str]]
+"""Takes the names of the training items in listing order, and returns the holdout list."""
 
 _LAST_EDITION = 4
 # Keys that only one family of recipes has. They also identify a user's subclass of a recipe.
@@ -77,7 +77,8 @@ def migrate_run(config: Mapping[str, Any], folder: Path, data: Path | None = Non
     if config.keys() & {_CLASSIFY, _SEGMENT, _FEWSHOT}:
         migration.notices.append(
             "Pictures without an extension are read, and a folder with a name such as dev or "
-            "seg_test can count as a split."
+            "seg_test can count as a split. If that changes the number of training pictures, move "
+            "those files aside until the current epoch is finished."
         )
         if len(_deep_modes(root)) > 1 and not migration.config.get("pixel_range"):
             migration.notices.append(
@@ -92,10 +93,7 @@ def migrate_run(config: Mapping[str, Any], folder: Path, data: Path | None = Non
         migration.notices.append("Data without a classes.txt is named by a list like labelmap.txt.")
     elif _TRANSLATE in config:
         migration.holdout_rule = _random_tenth
-        migration.notices.append(
-            "Every copy of a held-out sentence pair is held out too. `eval --data` scores all of "
-            "other data that has no validation split."
-        )
+        migration.notices.append("`eval --data` scores all of other data that has no splits.")
     return migration
 
 
@@ -240,15 +238,15 @@ def _segment_files(folder: Path, root: Path | None) -> dict[str, Any]:
     return files
 
 
-def _listed_pictures(names: Sequence[str]) -> list[int]:
-    """Return the indices of the pictures that edition 1 listed: those with a known extension."""
-    return [index for index, name in enumerate(names) if name.lower().endswith(_SUFFIXES)]
+def _listed_pictures(names: Sequence[str]) -> list[str]:
+    """Return the pictures that edition 1 listed: those with a known extension."""
+    return [name for name in names if name.lower().endswith(_SUFFIXES)]
 
 
-def _share_of_each_class(names: Sequence[str], share: float) -> list[int]:
+def _share_of_each_class(names: Sequence[str], share: float) -> list[str]:
     """Hold out a share of each class folder, ranked by a checksum of the listing position."""
     listed = _listed_pictures(names)
-    paths = [names[index].split("/") for index in listed]
+    paths = [name.split("/") for name in listed]
     levels = enumerate(zip(*paths, strict=False))
     class_depth = next((depth for depth, folders in levels if len(set(folders)) > 1), 0)
     classes = defaultdict(list)
@@ -261,9 +259,19 @@ def _share_of_each_class(names: Sequence[str], share: float) -> list[int]:
     return [listed[position] for position in held]
 
 
-def _every_tenth_picture(names: Sequence[str]) -> list[int]:
+def _every_tenth_picture(names: Sequence[str]) -> list[str]:
     return _listed_pictures(names)[::10]
 
 
-def _random_tenth(names: Sequence[str]) -> list[int]:
-    return random.Random(0).sample(range(len(names)), min(max(len(names) // 10, 1), 1000))
+def _random_tenth(names: Sequence[str]) -> list[str]:
+    """Hold out sentence pairs by position. Other copies of a pair stay in the training data.
+
+    Holding those out too would shorten the epoch, and a run could not resume inside it.
+    """
+    chosen = set(random.Random(0).sample(range(len(names)), min(max(len(names) // 10, 1), 1000)))
+    held, copies = [], Counter[str]()
+    for position, name in enumerate(names):
+        copies[name] += 1
+        if position in chosen:
+            held.append(f"{name}#{copies[name]}")
+    return held

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from truestep.recipes.common.files import RunFiles
@@ -34,20 +35,30 @@ class Holdout:
         `first_choice` returns such indices. It is called only if the run has no list yet, or none
         of the listed items is left. Items with the same name are held out together.
         """
-        kept = set((self._files and self._files.read_json(FILE_NAME)) or ())
-        if held := {index for index, name in enumerate(names) if name in kept}:
+        kept = self._files and self._files.read_json(FILE_NAME)
+        if not kept and self._files and self._files.holdout_rule:
+            kept = self._names = sorted(self._files.holdout_rule(names))
+        if held := _listed_indices(names, set(kept or ())):
             return held
         if kept:
             logger.warning(
                 "The data has none of the items that this run held out, so others are chosen. "
                 "If the run has trained on them, its scores are too good."
             )
-        rule = self._files and self._files.holdout_rule
-        self._names = sorted({names[index] for index in (rule(names) if rule else first_choice())})
-        chosen = set(self._names)
-        return {index for index, name in enumerate(names) if name in chosen}
+        self._names = sorted({names[index] for index in first_choice()})
+        return _listed_indices(names, set(self._names))
 
     def keep(self) -> None:
         """Write the names that `choose` picked to the run's files, unless the run has a list."""
         if self._files and self._names:
             self._files.keep_json(FILE_NAME, self._names)
+
+
+def _listed_indices(names: Sequence[str], listed: set[str]) -> set[int]:
+    """Return the indices of the listed items. "NAME#2" lists only the second item called NAME."""
+    held, copies = set(), Counter[str]()
+    for index, name in enumerate(names):
+        copies[name] += 1
+        if name in listed or f"{name}#{copies[name]}" in listed:
+            held.add(index)
+    return held
