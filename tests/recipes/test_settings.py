@@ -1,4 +1,3 @@
-import dataclasses
 import inspect
 import re
 from typing import get_args
@@ -6,7 +5,6 @@ from typing import get_args
 import pytest
 
 import truestep as ts
-from truestep.options import Options
 from truestep.recipes.config import settings as sections
 from truestep.recipes.runner.plan import default_folder, make_plan
 
@@ -146,7 +144,8 @@ def test_sections_mirror_the_python_interface(section, target):
 
 
 def test_the_trainers_keys_are_its_options_and_their_parts():
-    options = {field.name for field in dataclasses.fields(Options)}
+    options = set(inspect.signature(ts.create_trainer).parameters)
+    options -= {"network", "loss", "optimizer", "metrics"}
     needs_python = {"lr_schedule", "lr_schedule_interval", "loss_weight", "data_is_sharded"}
     needs_python |= {"eval_step", "init_weights", "state"}
     parts = {"ema_ramp_updates", "ema_start_updates", *get_args(sections.StrategyName)} - {"auto"}
