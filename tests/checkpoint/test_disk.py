@@ -15,6 +15,7 @@ from support.saving_runs import assert_resumes, in_a_folder_of_its_own, killed_a
 from support.stores import Place
 from support.tiny import assert_identical, batches, mlp, trainer_for
 from truestep.checkpoint import snapshot
+from truestep.recipes.common import files
 
 
 @pytest.fixture
@@ -130,3 +131,16 @@ def test_all_of_a_checkpoint_is_on_the_disk_before_it_gets_its_name(tmp_path, mo
     before = {(path.stat().st_ino, False) for path in (tmp_path / "log", target, *target.iterdir())}
     assert set(synced) >= before
     assert synced[-1] == (target.parent.stat().st_ino, True)
+
+
+def test_a_rank_finds_a_run_file_that_nfs_remembers_as_absent(tmp_path, monkeypatch):
+    scandir = os.scandir
+
+    def revalidating(path):
+        if path == tmp_path:
+            (tmp_path / "classes.txt").write_text("cat\n")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", revalidating)
+    monkeypatch.setattr(files, "is_main_process", lambda: False)
+    assert files.RunFiles(tmp_path, timeout_seconds=5).keep_lines("classes.txt", []) == ["cat"]

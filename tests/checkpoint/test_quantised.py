@@ -8,6 +8,7 @@ import truestep as ts
 from support import ranks, tiny
 from support.jobs import whole
 from support.tiny import assert_identical, assert_near
+from truestep._support.loading import load_state_dict
 
 WIDTH = 64
 """Both libraries quantise an optimizer's state only from 4,096 elements on."""
@@ -195,3 +196,17 @@ def test_quantised_moments_go_between_one_process_and_shards(tmp_path):
     assert {kind, *(own for _, own in on_two)} == {"OptimState8bit"}
     # The last three updates move a weight by about 0.01, and a moment is rounded by about 1%.
     assert_near(weights, expected, 5e-4)
+
+
+def test_an_entry_that_a_layer_saves_and_does_not_load_must_be_unchanged():
+    def build(scale):
+        network = nn.Sequential(nn.Linear(2, 2))
+        network.register_state_dict_post_hook(
+            lambda _, state, *rest: state.update({"0.scale": torch.tensor(scale)})
+        )
+        return network
+
+    load_state_dict(same := build(1.0), saved := build(1.0).state_dict())
+    assert same[0].weight.equal(saved["0.weight"])
+    with pytest.raises(RuntimeError, match=r"0\.scale"):
+        load_state_dict(build(2.0), saved)
