@@ -42,7 +42,7 @@ class Footer:
             console.print(content)
         lines = captured.get().splitlines()
         free_rows = rows - len(lines)
-        if free_rows < 2:  # The smallest scrolling region.
+        if free_rows < 2:  # A scrolling region needs two rows.
             self.remove()
             return False
         # Each drawing starts from a plain screen, because the window may have been resized.

@@ -101,9 +101,9 @@ class RestoredGroups:
 
 
 class ParameterGroups(Stateful):
-    """Saves which parameters each group holds, if that has changed since the trainer was made.
+    """The part of the state that records the optimizers' groups, if training has changed them.
 
-    On resume it rebuilds those groups, so that the optimizer's saved state can be loaded.
+    On resume it rebuilds those groups, so that the optimizers' saved state can be loaded.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A copy of what an optimizer's own `step` may change, in case that raises half-way."""
+"""A copy of what `optimizer.step()` may change, for undoing a step that raises half-way."""
 
 import dataclasses
 from collections import deque
@@ -18,25 +18,28 @@ _PLAIN = frozenset((bool, int, float, str, type(None)))
 
 
 class NeverWritten:
-    """Marks a dataclass whose tensors an optimizer only replaces, so that they need no copy."""
+    """A marker base class for state whose tensors are never written in place, so need no backup."""
 
 
 class Backup:
-    """The optimizers' weights, and the tensors and containers among their attributes.
+    """A copy of the optimizers' weights and state, from which a failed `step()` can be undone.
 
-    It is made after the backward pass, in the memory that the activations have left.
+    It covers the parameters that have gradients, and the tensors, dicts and lists among the
+    optimizers' attributes. It is made after the backward pass, when the activations have been
+    freed.
     """
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers, self._seen = optimizers, set[int]()
         self._contents: list[tuple[Any, Any]] = []
         self._tensors: list[Tensor] = []
-        self._note(optimizers)
+        self._collect(optimizers)
         is_small = sum(t.numel() * t.element_size() for t in self._tensors) <= MOST_BYTES
         self._copies = list(map(Tensor.clone, self._tensors)) if is_small else None
         self._versions = [] if is_small else list(map(private.version, self._tensors))
 
-    def _note(self, values: Iterable[Any]) -> None:
+    def _collect(self, values: Iterable[Any]) -> None:
+        """Record the tensors and the contents of the containers in `values`, recursively."""
         for value in values:
             if type(value) in _PLAIN or id(value) in self._seen or isinstance(value, NeverWritten):
                 continue
@@ -46,19 +49,22 @@ class Backup:
                     self._tensors += plain_parts(value).values()
             elif isinstance(value, dict):
                 self._contents.append((value, dict(value)))
-                self._note(value.values())
+                self._collect(value.values())
             elif isinstance(value, list | deque):
                 self._contents.append((value, list(value)))
-                self._note(value)
+                self._collect(value)
             elif isinstance(value, tuple):
-                self._note(value)
+                self._collect(value)
             elif isinstance(value, Optimizer) or dataclasses.is_dataclass(value):
-                self._note([getattr(value, "__dict__", None)])
+                self._collect([getattr(value, "__dict__", None)])
 
     def restore(self) -> bool:
-        """Put all back. False if it was too large to copy, and may have been written to."""
+        """Put the weights and state back as they were, and return whether that was possible.
+
+        It is not if the tensors were too large to copy, and the step may have written to them.
+        """
         if self._copies is None:
-            # Others may write through `.data`, which leaves a tensor's version as it is.
+            # Third-party optimizers may write through `.data`, which no version counter shows.
             ours = ("torch.optim.", "truestep.")
             is_known = all(type(each).__module__.startswith(ours) for each in self._optimizers)
             if not is_known or list(map(private.version, self._tensors)) != self._versions:

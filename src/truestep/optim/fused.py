@@ -1,8 +1,8 @@
 """PyTorch's fused SGD, Adam and AdamW kernels, and Muon, called with the divisor and the skip flag.
 
-The kernels are called directly, on the optimizer's own state. `Optimizer.step` would leave SGD's
+The kernels are called directly, on `optimizer.state`. `Optimizer.step` would leave SGD's
 momentum uninitialised after a skipped first step, fail on a parameter whose first gradient comes
-late, and miscompute in silence on state whose strides differ from the parameter's.
+late, and give wrong results on state whose strides differ from the parameter's.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from truestep.optim.muon import muon_step
 
 
 def is_fusable(optimizer: Optimizer) -> bool:
-    """Whether the kernels do all that `optimizer.step()` would."""
+    """Return whether the fused kernels would do all that `optimizer.step()` does."""
     return (
         (type(optimizer) in (SGD, Adam, AdamW) or _is_whole_muon(optimizer))
         and private.has_plain_step(optimizer)
@@ -29,7 +29,7 @@ def is_fusable(optimizer: Optimizer) -> bool:
 
 
 def _is_whole_muon(optimizer: Optimizer) -> bool:
-    """A shard of a matrix can't be orthogonalised on its own."""
+    """Return whether this is PyTorch's Muon without shards, which it couldn't orthogonalise."""
     parameters = (p for group in optimizer.param_groups for p in group["params"])
     return type(optimizer) is Muon and not any(map(private.is_sharded, parameters))
 
@@ -45,7 +45,10 @@ def _group_is_fusable(group: dict[str, Any]) -> bool:
 def fused_writes(
     optimizer: Optimizer, rates: Sequence[Tensor], divisor: Tensor | None, skip: Tensor
 ) -> list[Write]:
-    """The update with `.grad / divisor` at one rate for each group, unless `skip` is 1."""
+    """Return the kernel calls that make the optimizer's update, without making them yet.
+
+    They use `.grad / divisor` and one of `rates` for each group, and do nothing if `skip` is 1.
+    """
     writes = []
     update = {SGD: _sgd, Muon: _muon}.get(type(optimizer), _adam)
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
@@ -58,7 +61,7 @@ def fused_writes(
 
 
 class _Operands:
-    """The lists of tensors that a kernel takes, with any missing state started at zero."""
+    """The tensor lists that a fused kernel takes for one group: weights, gradients and state."""
 
     def __init__(self, optimizer: Optimizer, parameters: list[Any]) -> None:
         self._parameters, self._strides = parameters, strides_of(parameters)
@@ -67,6 +70,7 @@ class _Operands:
         self.gradients = all_local([p.grad for p in parameters])
 
     def moments(self, name: str) -> list[Tensor]:
+        """Return each parameter's state tensor `name`, laid out like it and starting at zero."""
         moments: list[Any] = [state.get(name) for state in self._states]
         if type(None) in map(type, moments) or strides_of(moments) != self._strides:
             for parameter, state, moment in zip(
@@ -78,6 +82,7 @@ class _Operands:
         return all_local(moments)
 
     def steps(self, like: Tensor) -> list[Tensor]:
+        """Return each parameter's Adam step counter, on the device of `like`, starting at zero."""
         for state in self._states:
             if "step" not in state:
                 state["step"] = torch.zeros_like(like)
@@ -131,10 +136,10 @@ def _muon(group: dict[str, Any], operands: _Operands, common: dict[str, Any]) ->
 
 
 def fused_lerp(averages: list[Tensor], values: list[Tensor], weight: Tensor, skip: Tensor) -> Write:
-    """`average += weight * (value - average)`, unless `skip` is 1.
+    """Return a call that does `average += weight * (value - average)`, unless `skip` is 1.
 
-    `_foreach_lerp_` takes neither a flag nor a weight that lives on the device. SGD does, and
-    ascending along `value` with a weight decay of 1 is the same sum.
+    `_foreach_lerp_` takes neither a skip flag nor a weight on the device. Fused SGD takes both, and
+    with `value` as the gradient, `maximize` and a weight decay of 1 it computes the same.
     """
     return partial(
         private.fused_sgd_,

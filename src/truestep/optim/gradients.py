@@ -14,20 +14,21 @@ from truestep._support.tensors import all_dense_fp32, all_local, strides_of, wit
 _LARGE = 2**15
 
 SumOverParts = Callable[[Tensor, list[Tensor]], Tensor]
-"""From this rank's squared norm of each parameter's gradient, those of the whole gradients."""
+"""A function (squared norms of this rank's shards, parameters) -> squared norms over all shards."""
 
 
 class Gradients:
-    """The gradients of a step. The true ones are `tensors` over `divisor`.
+    """A step's gradients, with a pending division: the true gradients are `tensors / divisor`.
 
-    Unscaling and clipping by norm only change the divisor. A fused optimizer applies it as it
-    reads the gradients, which saves two passes over them.
+    Unscaling and clipping by the global norm only change the divisor. A fused optimizer applies it
+    as it reads the gradients, which saves two passes over them.
 
     Attributes:
-        candidates: The optimizers' parameters.
-        parameters: Those that have a gradient.
-        tensors: This rank's part of each gradient, as real and dense values, in place.
-        divisor: A scalar, or None for 1.
+        candidates: All of the optimizers' parameters.
+        parameters: The candidates that have a gradient.
+        tensors: This rank's shard of each gradient, as a dense real view of `.grad`.
+        divisor: A scalar tensor, or None for 1.
+        dense_fp32: Whether all gradients are dense and in fp32, as the fused kernels need.
     """
 
     def __init__(
@@ -49,19 +50,19 @@ class Gradients:
             self.tensors = [_values(parameter) for parameter in self.parameters]
 
     def drop(self, parameters: Sequence[Tensor]) -> None:
-        """Take these parameters' gradients away."""
+        """Set these parameters' gradients to None, so that the optimizers leave them alone."""
         for parameter in parameters:
             parameter.grad = None
         if parameters:
             self._collect()
 
     def local_norms(self) -> Tensor:
-        """The norm of each of `tensors`, in float64 where the device has that."""
+        """Return the L2 norm of each of `tensors`, undivided, in float64 if the device has it."""
         widest = widest_float_dtype(self._device)
         if not self.tensors:
             return torch.zeros(0, dtype=widest, device=self._device)
-        # Squares of finite float32 values overflow from 2e19 on. float64 costs a GPU nothing
-        # here. It costs a CPU five times the time, but there the result is free to look at.
+        # The square of a float32 overflows from 2e19 on. A GPU sums in float64 at no extra cost.
+        # A CPU takes five times as long, so it tries float32 first and checks for overflow.
         if self._device.type == "cpu":
             norms = torch.stack(private.foreach_norm(self.tensors)).double()
             if torch.inf not in norms.tolist():
@@ -69,14 +70,18 @@ class Gradients:
         return torch.stack(private.foreach_norm(self.tensors, 2, dtype=widest))
 
     def assume_shards(self, norms: Mapping[Tensor, Tensor], sum_over_shards: SumOverParts) -> None:
-        """Take each parameter's whole norm from a collective that carried it along."""
+        """Treat the gradients as shards, whose norms over all ranks are already known.
+
+        `norms` has each parameter's whole, undivided norm. `sum_over_shards` computes the norms
+        again if a clip by value changes them.
+        """
         self._collect()
         self._sum_over_shards = sum_over_shards
         if self.parameters:
             self._norms = torch.stack([norms[parameter] for parameter in self.parameters])
 
     def norms(self) -> Tensor:
-        """The norm of each true gradient, over all shards."""
+        """Return the L2 norm of each true gradient, over all shards."""
         if self._norms is None:
             self._norms = self.local_norms()
             if self._sum_over_shards is not None and self.parameters:
@@ -84,7 +89,7 @@ class Gradients:
         return self._norms if self.divisor is None else self._norms / self.divisor
 
     def norm(self) -> Tensor:
-        """The norm over all true gradients. The step and a clip both ask, so it is kept."""
+        """Return the global L2 norm of the true gradients. It is cached until they change."""
         if self._norm is None:
             self._norm = self._quick_norm()
         if self._norm is None:
@@ -92,7 +97,11 @@ class Gradients:
         return self._norm
 
     def _quick_norm(self) -> Tensor | None:
-        """On a CPU: a dot product for each large gradient, and one for all the small ones."""
+        """Return the global norm from dot products, which is faster on a CPU.
+
+        The result is None on other devices, for gradients that are sharded or not dense fp32, and
+        if the sum overflows.
+        """
         is_whole = self.dense_fp32 and self._sum_over_shards is None
         if not (is_whole and self.tensors and self._device.type == "cpu"):
             return None
@@ -105,16 +114,19 @@ class Gradients:
         return norm if self.divisor is None else norm / self.divisor
 
     def divide(self, divisor: Tensor) -> None:
+        """Divide all true gradients by a scalar, by changing only the pending `divisor`."""
         self.divisor = divisor if self.divisor is None else self.divisor * divisor
         self._norm = None
 
     def divide_each(self, divisors: Tensor) -> None:
+        """Divide each gradient in place by its element of `divisors`."""
         if self.tensors:
             private.foreach_div_(self.tensors, divisors.unbind())
         self._norms = None if self._norms is None else self._norms / divisors
         self._norm = None
 
     def clamp(self, limit: float) -> None:
+        """Clamp each element of the true gradients to `[-limit, limit]`, in place."""
         self.apply_divisor()
         if self.tensors:
             private.foreach_clamp_min_(self.tensors, -limit)
@@ -122,7 +134,7 @@ class Gradients:
         self._norms = self._norm = None
 
     def apply_divisor(self) -> None:
-        """Make `tensors`, and so each parameter's `.grad`, the true gradients."""
+        """Divide `tensors` by the divisor, so that each `.grad` is the true gradient."""
         if self.divisor is not None and self.tensors:
             private.foreach_div_(self.tensors, self.divisor)
             self._norms = None if self._norms is None else self._norms / self.divisor
@@ -130,11 +142,16 @@ class Gradients:
 
 
 def _flat(tensor: Tensor) -> Tensor:
+    """Return the elements as a 1-D tensor in any order, without copying a channels-last tensor."""
     is_channels_last = tensor.ndim == 4 and not tensor.is_contiguous()
     return (tensor.permute(0, 2, 3, 1) if is_channels_last else tensor).reshape(-1)
 
 
 def _values(parameter: Tensor) -> Tensor:
+    """Return a dense, real, local view of the values of a parameter's gradient.
+
+    `.grad` is first coalesced if it is sparse, or given the parameter's strides if it is dense.
+    """
     gradient = parameter.grad
     assert gradient is not None
     if gradient.is_sparse:

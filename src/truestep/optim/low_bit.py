@@ -1,4 +1,4 @@
-"""torchao's Adams, whose moments are quantised tensors."""
+"""Support for torchao's low-bit Adam optimizers, whose moments are quantised tensors."""
 
 from typing import Any
 
@@ -11,20 +11,22 @@ from truestep._support.quantised import SavedParts, copy_parts, is_quantised
 
 
 def is_low_bit(optimizer: Optimizer) -> bool:
+    """Return whether `optimizer` is one of torchao's low-bit Adams."""
     return hasattr(optimizer, "_new_buffer")
 
 
 def make_rates_tensors(optimizer: Optimizer) -> None:
-    """Its compiled step refuses a rate that is a number, as schedules write them."""
+    """Convert each group's `lr` to a tensor: torchao refuses the floats that schedules write."""
     for group in optimizer.param_groups:
         if not isinstance(group["lr"], Tensor):
             group["lr"] = torch.tensor(group["lr"], dtype=torch.float32)
 
 
 def restored_moment(optimizer: Any, parameter: Tensor, key: str, saved: Any, place: Any) -> Tensor:
-    """A saved moment, in the form in which the optimizer would make it for this parameter.
+    """Return a saved Adam moment, quantised and sharded as the optimizer would make it.
 
-    Shards are saved as plain values, which are quantised once more here.
+    `key` is the moment's name, such as "exp_avg". A sharded moment is saved as plain values, and is
+    quantised again here.
     """
     is_signed = key == "exp_avg"
     moment = optimizer._new_buffer(parameter.detach(), is_signed)

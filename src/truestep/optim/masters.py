@@ -1,4 +1,4 @@
-"""fp32 master copies, for a network whose own parameters are in half precision."""
+"""fp32 master weights, for a network whose parameters are in half precision."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from truestep._support.stateful import SavedState, Stateful
 
 
 def rebind(optimizers: Sequence[Optimizer], replacements: Mapping[Tensor, Tensor]) -> None:
-    """Have the optimizers update each replacement in place of its parameter, with its state."""
+    """Swap parameters in the optimizers' groups for their `replacements`, keeping their state."""
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["params"][:] = [replacements.get(p, p) for p in group["params"]]
@@ -23,24 +23,34 @@ def rebind(optimizers: Sequence[Optimizer], replacements: Mapping[Tensor, Tensor
 
 
 class Masters(Stateful):
-    """The fp32 copies that the optimizers update. The network gets them rounded after each step."""
+    """The fp32 copies of half-precision parameters, which the optimizers update in their place.
+
+    After each step, the masters are rounded and copied into the network.
+
+    Attributes:
+        of: The master of each half-precision parameter that has one.
+    """
 
     def __init__(self, optimizers: Sequence[Optimizer], model: nn.Module) -> None:
         self.optimizers, self._model = optimizers, model
         self.of: dict[Tensor, Tensor] = {}
         self._versions: dict[Tensor, int] = {}
         for optimizer in optimizers:
-            # An optimizer that has served another trainer holds its masters already.
+            # An optimizer that an earlier trainer has used holds masters already.
             self.of |= vars(optimizer).setdefault("_truestep_masters", {})
 
     def follow_device(self) -> None:
-        """Move the masters that an earlier trainer has made to where their parameters now are."""
+        """Move masters that an earlier trainer created to their parameters' present device."""
         for parameter, master in self.of.items():
             if master.device != parameter.device:
                 master.data = master.data.to(parameter.device)
 
     def adopt(self, frozen_too: Collection[Tensor] = ()) -> None:
-        """Give each trainable half parameter of the optimizers a master."""
+        """Create a master for each trainable half-precision parameter that an optimizer holds.
+
+        The master replaces the parameter in the optimizer. The frozen parameters in `frozen_too`
+        get masters as well.
+        """
         for optimizer in self.optimizers:
             fresh: dict[Tensor, Tensor] = {
                 p: nn.Parameter(p.detach().float())
@@ -57,18 +67,22 @@ class Masters(Stateful):
 
     @torch.no_grad()
     def follow_network(self) -> None:
-        """Take over any weights that were written to the network since the last step."""
+        """Copy into the masters any weights that the user has changed since the last step.
+
+        An element that still equals its rounded master keeps the master's precision.
+        """
         for parameter, master in self.of.items():
             if self._versions.get(parameter) != private.version(parameter):
                 unchanged = master.to(parameter.dtype) == parameter
                 master.copy_(torch.where(unchanged, master, parameter))
 
     def take_gradients(self) -> None:
+        """Give each master an fp32 copy of its parameter's gradient."""
         for parameter, master in self.of.items():
             master.grad = None if parameter.grad is None else parameter.grad.float()
 
     def write_network(self) -> None:
-        """End an update. The fp32 gradients go, or they would live through the next passes."""
+        """Copy the masters into the network's parameters, and free the masters' gradients."""
         for master in self.of.values():
             master.grad = None
         if self.of:

@@ -1,4 +1,4 @@
-"""Optimizers with a `train()` and an `eval()` of their own, as the schedule-free ones have."""
+"""Support for optimizers with `train()` and `eval()` methods, such as the schedule-free ones."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -14,10 +14,11 @@ from truestep.optim.masters import Masters
 
 
 class OptimizerModes(Stateful):
-    """Switches such optimizers between the weights that they train and those to evaluate.
+    """The switch between the training and evaluation weights of schedule-free optimizers.
 
-    Their way back from `eval()` rounds. So the training weights are copied and put back, or a run
-    would depend on how often it was evaluated.
+    Such an optimizer's `eval()` rewrites the parameters, and its `train()` computes the training
+    weights back, with rounding errors. So the training weights are copied and restored exactly.
+    Otherwise a run's result would depend on how often it was evaluated.
     """
 
     def __init__(
@@ -36,11 +37,15 @@ class OptimizerModes(Stateful):
         return [p for o in self._optimizers for group in o.param_groups for p in group["params"]]
 
     def _is_training(self) -> bool:
-        """The user may have switched, which shows where the optimizer keeps a `train_mode`."""
-        own = self._has_trained and self._training_weights is None
-        return any(g.get("train_mode", own) for o in self._optimizers for g in o.param_groups)
+        """Return whether the parameters hold the training weights.
+
+        An optimizer's `train_mode` flag wins over our record, since the user may have switched.
+        """
+        recorded = self._has_trained and self._training_weights is None
+        return any(g.get("train_mode", recorded) for o in self._optimizers for g in o.param_groups)
 
     def train(self) -> None:
+        """Switch the parameters to the training weights, exactly as they were before `eval`."""
         if not self._optimizers:
             return
         self._masters.follow_network()
@@ -49,12 +54,13 @@ class OptimizerModes(Stateful):
         copies, self._training_weights, self._has_trained = self._training_weights, None, True
         for parameter, copy in zip(self._parameters(), copies, strict=True) if copies else ():
             values, before = local(parameter).data, local(copy)
-            # A larger difference than rounding is the user's: they have loaded other weights.
+            # A difference beyond rounding means that the user has loaded other weights.
             is_rounding = (values - before).norm() <= 1e-5 * before.norm()
             torch.where(is_rounding, before, values, out=values)
         self._masters.write_network()
 
     def eval(self) -> None:
+        """Copy the training weights, and switch the parameters to the evaluation weights."""
         if self._is_training():
             self._masters.follow_network()
             self._training_weights = [p.detach().clone() for p in self._parameters()]
@@ -64,6 +70,7 @@ class OptimizerModes(Stateful):
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Hold the evaluation weights inside the block, and return to the previous mode after."""
         was_training = self._is_training()
         self.eval()
         try:
@@ -73,9 +80,9 @@ class OptimizerModes(Stateful):
                 self.train()
 
     def replica_state(self) -> dict[str, Any]:
-        """Whichever weights the network doesn't hold now."""
+        """Return the set of weights, training or evaluation, that the network doesn't hold now."""
         if not self._is_training():
-            copies = _by_place(self._training_weights or ())
+            copies = _by_index(self._training_weights or ())
             return {"training_weights": copies} if copies else {}
         with self.evaluating():
             weights = self._network.state_dict(keep_vars=True).items()
@@ -85,12 +92,12 @@ class OptimizerModes(Stateful):
     def restore(self, saved: SavedState) -> None:
         self._training_weights, self._has_trained = None, True
         if self._optimizers and "training_weights" in saved.entries:
-            parameters = _by_place(self._parameters())
+            parameters = _by_index(self._parameters())
             copies = saved.placed("training_weights", like=parameters)
             self._training_weights = [
-                copies[place].to(p.device, copy=True) for place, p in parameters.items()
+                copies[index].to(p.device, copy=True) for index, p in parameters.items()
             ]
 
 
-def _by_place(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-    return {str(place): tensor for place, tensor in enumerate(tensors)}
+def _by_index(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {str(index): tensor for index, tensor in enumerate(tensors)}

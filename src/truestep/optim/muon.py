@@ -3,7 +3,7 @@
     momentum += (1 - beta) * (gradient - momentum)
     weight = (1 - rate * decay) * weight - rate * factor(shape) * orthogonalised(momentum)
 
-The orthogonalisation and the factor are PyTorch's own, so the result is that of `Muon.step`.
+The orthogonalisation and the factor come from PyTorch, so the result is that of `Muon.step`.
 """
 
 from collections import defaultdict
@@ -23,8 +23,12 @@ def muon_step(
     rate: Tensor,
     skip: Tensor,
 ) -> None:
+    """Apply Muon's update to one group's weights and momenta in place, unless `skip` is 1.
+
+    `rate` and `skip` are scalars on the device, and the host reads neither.
+    """
     beta, is_skipped = group["momentum"], skip.bool()
-    # A skipped step's gradient may be NaN. In its place, the momentum moves towards itself.
+    # A skipped step's gradient may be NaN. Using the momentum in its place changes nothing.
     gradients = [torch.where(is_skipped, m, g) for m, g in zip(momenta, gradients, strict=True)]
     private.foreach_lerp_(momenta, gradients, 1 - beta)
     if group["nesterov"]:

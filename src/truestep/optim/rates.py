@@ -18,27 +18,36 @@ from truestep._support.floats import widest_float_dtype
 from truestep._support.stateful import Change, SavedState, Stateful, Write
 from truestep.errors import CheckpointError, InputError
 from truestep.optim.saved import configuration
-from truestep.optim.schedulers import TimmScheduler, drive, is_scheduler
+from truestep.optim.schedulers import TimmScheduler, is_scheduler, wrap_scheduler
 from truestep.schedules import Schedule
 
 RateSource = Sequence[float] | Schedule | LRScheduler | Sequence[LRScheduler] | Any
 """What `lr_schedule` accepts. `Any` stands for timm's schedulers."""
 
-RING = 256
-"""Rates kept on the device. More than the steps by which the host can be ahead of it."""
+TABLE_SIZE = 256
+"""The length of the device's table of rates. The host is never this many steps ahead."""
 
 
 def schedulers_in(schedule: RateSource | None) -> list[Any]:
-    """The scheduler objects that `lr_schedule` is, or none for any other kind of schedule."""
+    """Return the PyTorch or timm schedulers in `schedule`, or [] if it is of another kind."""
     each = list(schedule) if isinstance(schedule, list | tuple) else [schedule]
     return each if all(map(is_scheduler, each)) else []
 
 
 class LearningRates(Stateful):
-    """The rates of a schedule, followed without knowing whether the latest steps were skipped.
+    """The learning rate of each parameter group at each update, as `lr_schedule` sets it.
 
-    The host writes the rate of update n to slot `n % RING` as soon as that update may be next,
-    and the device picks the slot by its own count of updates.
+    A skipped step must not advance the schedule, but the host learns of skips only some steps
+    later. So for a function or a list of rates, the host writes the rate of update n to slot
+    `n % TABLE_SIZE` of a table on the device as soon as that update may be next. The device indexes
+    the table by its count of applied updates. Scheduler objects are stepped by the host instead.
+
+    Attributes:
+        kind: The schedulers' class names, "function", or None without a schedule.
+        follows_scores: Whether a plateau scheduler needs the evaluation's scores.
+        follows_metric: Whether that scheduler follows a metric rather than the loss.
+        needs_host: Whether a scheduler steps at each update, so that the host must learn of each
+            skip at once.
     """
 
     def __init__(
@@ -49,7 +58,7 @@ class LearningRates(Stateful):
             check_choice("lr_schedule_interval", interval, ("update", "epoch")) == "epoch"
         )
         self._updates = torch.zeros((), dtype=torch.int64, device=device)
-        self._ring = torch.ones(RING, dtype=widest_float_dtype(device), device=device)
+        self._table = torch.ones(TABLE_SIZE, dtype=widest_float_dtype(device), device=device)
         self._epochs, self._written = 0, -1
         self._configurations = list(map(configuration, optimizers))
         self.follow(None, updates=0)
@@ -57,15 +66,16 @@ class LearningRates(Stateful):
     def follow(
         self, schedule: RateSource | None, updates: int, first_group: dict[str, Any] | None = None
     ) -> None:
-        """Take the rates from this schedule, after that many updates.
+        """Use `schedule` from now on, given that `updates` updates have been applied already.
 
-        It gives the rate of `first_group`, by default our own first. Others keep their ratios.
+        The schedule gives the rate of `first_group`, by default the first optimizer's first group.
+        The other groups keep their ratio to that group.
         """
         schedulers = schedulers_in(schedule)
         if not all(any(s.optimizer is o for o in self._optimizers) for s in schedulers):
             raise InputError("lr_schedule was built on another optimizer than the one given.")
         self._function = None if schedulers or schedule is None else _as_function(schedule)
-        self._schedulers = [drive(scheduler, self._per_epoch) for scheduler in schedulers]
+        self._schedulers = [wrap_scheduler(scheduler, self._per_epoch) for scheduler in schedulers]
         self._first_group = first_group
         self.kind = ", ".join(s.name for s in self._schedulers) or (self._function and "function")
         self.follows_scores = any(s.follows_scores for s in self._schedulers)
@@ -73,7 +83,7 @@ class LearningRates(Stateful):
         self.needs_host = any(s.moves_each_update for s in self._schedulers)
 
         self._factors: list[float] = []
-        self._device_factors = self._ring[:0]
+        self._device_factors = self._table[:0]
         self._move_to(updates)
         if schedule is not None:
             self._ratios()
@@ -84,6 +94,7 @@ class LearningRates(Stateful):
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def _ratios(self) -> list[float]:
+        """Return each group's initial rate divided by the first group's."""
         groups = self._groups()
         first, *rates = (
             float(group.setdefault("initial_lr", group["lr"]))
@@ -97,13 +108,17 @@ class LearningRates(Stateful):
         return [rate / first if first else 1.0 for rate in rates]
 
     def _at(self, position: int) -> float:
+        """Return the schedule function's checked rate at an update number or an epoch number."""
         assert self._function is not None
         rate = self._function(position)
         rate = float(rate) if isinstance(rate, Tensor) else rate
         return check_number(f"The rate that lr_schedule gives at {position}", rate, least=0)
 
     def prepare(self, updates: int, epoch: int) -> None:
-        """Before a step. `updates` may count as updates some steps that turn out skipped."""
+        """Set the groups' `lr` for the coming step, and copy the rates to the device.
+
+        `updates` is the host's count, which may include recent steps that turn out to be skipped.
+        """
         self.catch_up()
         groups = self._groups()
         if self._function:
@@ -116,32 +131,35 @@ class LearningRates(Stateful):
             if self._per_epoch:
                 factors = [group["lr"] for group in groups]
             elif updates > self._written:
-                self._ring[updates % RING].fill_(rate)
+                self._table[updates % TABLE_SIZE].fill_(rate)
                 self._written = updates
         else:
             if self._schedulers and len(self._optimizers) > 1:
                 self._follow_first_scheduler()
             for group in groups if not self._schedulers else ():
-                if "lr_scale" in group and "initial_lr" not in group:  # Once, and as timm does.
+                if "lr_scale" in group and "initial_lr" not in group:  # Applied once, as in timm.
                     group["initial_lr"], group["lr"] = group["lr"], group["lr"] * group["lr_scale"]
             with self.scaled_in_groups():
                 factors = [float(group["lr"]) for group in groups]
         if factors != self._factors:
             if len(factors) != len(self._device_factors):
-                self._device_factors = self._ring.new_empty(len(factors))
+                self._device_factors = self._table.new_empty(len(factors))
             self._device_factors.copy_(
-                torch.tensor(factors, dtype=self._ring.dtype), non_blocking=True
+                torch.tensor(factors, dtype=self._table.dtype), non_blocking=True
             )
             self._factors = factors  # Last, so that a copy which fails is made again.
 
     def scaled_in_groups(self) -> contextlib.AbstractContextManager[None]:
-        """Inside, rates that a PyTorch scheduler has set have their groups' `lr_scale` applied."""
+        """Return a context in which rates from a PyTorch scheduler are multiplied by `lr_scale`.
+
+        Outside it they stay unscaled, because such a scheduler derives each rate from the last.
+        """
         unscaled = (s.optimizer for s in self._schedulers if not isinstance(s, TimmScheduler))
         groups = [g for optimizer in unscaled for g in optimizer.param_groups if "lr_scale" in g]
         return _scaled(groups) if groups else contextlib.nullcontext()
 
     def _follow_first_scheduler(self) -> None:
-        """An optimizer without a scheduler of its own keeps its ratio to the first that has one."""
+        """Scale the rates of optimizers without a scheduler in step with the first scheduler."""
         leader = self._schedulers[0].optimizer.param_groups[0]
         for optimizer in self._optimizers:
             if not any(scheduler.optimizer is optimizer for scheduler in self._schedulers):
@@ -149,50 +167,61 @@ class LearningRates(Stateful):
                     group["lr"] = group["initial_lr"] * leader["lr"] / leader["initial_lr"]
 
     def current(self) -> Tensor:
-        """The rate of each group for this step, on the device."""
+        """Return each parameter group's rate for this step, as a 1-D tensor on the device."""
         if self._function is None or self._per_epoch:
             return self._device_factors
-        return self._ring.take(self._updates % RING) * self._device_factors
+        return self._table.take(self._updates % TABLE_SIZE) * self._device_factors
 
     def writes(self, applied: Tensor, updates: int) -> list[Write]:
-        """Counting this step, before which that many updates were made. Then call `catch_up`."""
+        """Return the calls that advance the schedule by one update if the step was `applied`.
+
+        `updates` is the count before this step. Scheduler objects only get a pending step, which
+        `catch_up` then runs.
+        """
         if self._function:
             return [functools.partial(self._updates.add_, applied)]
         if self.needs_host and applied:
-            return [functools.partial(self._owe, "end_update", updates + 1)]
+            return [functools.partial(self._add_pending, "end_update", updates + 1)]
         return []
 
     def end_epoch(self) -> None:
+        """Count a finished epoch, and step the schedulers that go by epochs."""
         self._epochs += 1
-        self._owe("end_epoch", self._epochs)
+        self._add_pending("end_epoch", self._epochs)
         self.catch_up()
 
     def end_evaluation(self, scores: Mapping[str, Any]) -> None:
+        """Give an evaluation's scores to the plateau schedulers."""
         for scheduler in self._schedulers:
             scheduler.end_evaluation(scores, self._epochs)
 
     def require_score(self, scores: Mapping[str, Any]) -> None:
-        """Refuse an evaluation that lacks what a plateau schedule follows."""
+        """Raise if `scores` lacks the score that a plateau scheduler follows."""
         for scheduler in self._schedulers:
             if scheduler.follows_scores:
                 scheduler.followed(scores)
 
-    def _owe(self, move: str, count: int) -> None:
+    def _add_pending(self, event: str, count: int) -> None:
+        """Add a pending "end_update" or "end_epoch" call to each scheduler, unless it has it."""
         for scheduler in self._schedulers:
-            if (move, count) not in scheduler.owed:
-                scheduler.owed.append((move, count))
+            if (event, count) not in scheduler.pending:
+                scheduler.pending.append((event, count))
 
     def catch_up(self) -> None:
-        """Move the schedulers. They run the user's code, so a move that raises stays owed."""
+        """Run the schedulers' pending steps. They are user code: one that raises stays pending."""
         for scheduler in self._schedulers:
             scheduler.catch_up()
 
     def _move_to(self, updates: int) -> None:
+        """Set the device's count of updates, and mark the table of rates as stale."""
         self._updates.fill_(updates)
         self._written = -1
 
     def _last_rate(self, updates: int, epochs: int) -> float | None:
-        """The rate that was last used, which shows on resume whether the function has changed."""
+        """Return the function's rate at the last update or epoch, or None if there is no function.
+
+        It is saved, so that a resume can tell the user that the function has changed.
+        """
         position = epochs if self._per_epoch else updates
         return self._at(max(position - 1, 0)) if self._function else None
 
@@ -219,6 +248,7 @@ class LearningRates(Stateful):
             yield Change("the lr that lr_schedule gives here", then, now)
 
     def _require_same_first_rates(self, optimizers: list[dict[str, Any]]) -> None:
+        """Raise if `lr` has changed since the save, which a restored scheduler would ignore."""
         for state, groups in zip(optimizers, self._configurations, strict=False):
             for then, now in zip(state["configuration"], groups, strict=False):
                 if then["lr"] != now["lr"]:
@@ -235,12 +265,13 @@ class LearningRates(Stateful):
 
 
 def _scale_of(group: dict[str, Any]) -> float:
-    """timm's layer decay puts this factor in each group, and leaves it to the schedule."""
+    """Return the group's `lr_scale`, a factor on its rate that timm's layer decay sets, or 1."""
     return float(group.get("lr_scale", 1.0))
 
 
 @contextlib.contextmanager
 def _scaled(groups: list[dict[str, Any]]) -> Iterator[None]:
+    """Multiply each group's `lr` by its `lr_scale` inside the block."""
     rates = [group["lr"] for group in groups]
     try:
         for group, rate in zip(groups, rates, strict=True):
@@ -252,7 +283,10 @@ def _scaled(groups: list[dict[str, Any]]) -> Iterator[None]:
 
 
 def _updates(saved: SavedState) -> int:
-    """One more than the count, for a phase that was done when a later one of its step raised."""
+    """Return the saved position of the schedule, in updates.
+
+    It can exceed the run's count by one, if this phase had updated when a later phase raised.
+    """
     return saved.entries.get("rate_updates", saved.updates)
 
 
@@ -262,6 +296,7 @@ def _scheduler_states(saved: SavedState) -> list[dict[str, Any]]:
 
 
 def _as_function(schedule: Any) -> Schedule:
+    """Return a function or a sequence of rates as a function. A sequence's last rate holds on."""
     if callable(schedule):
         return schedule
     rates = schedule.tolist() if isinstance(schedule, Tensor | np.ndarray) else schedule

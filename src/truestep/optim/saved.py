@@ -1,4 +1,4 @@
-"""Saving and restoring optimizers and schedulers, when their options may have changed since."""
+"""Saving and restoring an optimizer whose options the user may have changed in between."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _NOT_OPTIONS = ("params", "param_names", "initial_lr")
 
 
 def configuration(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """The options of each parameter group, with the rate that it was built with."""
+    """Return the options of each parameter group, with `lr` as it was before any schedule."""
     return [
         {key: _plain(value) for key, value in group.items() if key not in _NOT_OPTIONS}
         | {"lr": _plain(group.get("initial_lr", group.get("lr")))}
@@ -32,12 +32,16 @@ def _plain(value: Any) -> Any:
 
 
 def comparable(value: Any) -> Any:
-    """`value` with lists for its tensors and arrays, so that `==` gives one answer."""
+    """Return `value` with its tensors and arrays as lists, so that `==` gives a single bool."""
     return map_leaves(lambda v: v.tolist() if isinstance(v, Tensor | np.ndarray) else v, value)
 
 
 class SavedOptimizer:
-    """An optimizer's saved form. An option that the user has changed since wins over it."""
+    """A wrapper that saves and restores one optimizer's state.
+
+    It also saves the options that the optimizer was built with. An option that the script has
+    changed since the save then overrides the saved value.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._configuration = optimizer, configuration(optimizer)
@@ -50,7 +54,10 @@ class SavedOptimizer:
         }
 
     def changes(self, saved: dict[str, Any]) -> list[tuple[int, str, Any, Any]]:
-        """(group, option, then, now) for each change. Raises if the state can't be used."""
+        """Return (group index, option, saved value, present value) for each changed option.
+
+        Raises `CheckpointError` if the state is that of another optimizer class.
+        """
         name = type(self._optimizer).__name__
         if saved["class"] != name:
             raise CheckpointError(f"its optimizer is {saved['class']}, and this run's is {name}")
@@ -64,6 +71,10 @@ class SavedOptimizer:
         ]
 
     def load_state_dict(self, saved: dict[str, Any], place: Callable[[Any, Any], Any]) -> None:
+        """Load a copy of `saved`, keeping its tensors' dtypes and applying changed options.
+
+        `place(value, parameter)` gives a saved tensor the sharding that the parameter has now.
+        """
         optimizer, state_dict = self._optimizer, dict(saved["state_dict"])
         groups = [{**g, "params": _Indices(g["params"])} for g in state_dict["param_groups"]]
         for number, key, _, value in self.changes(saved):
@@ -73,8 +84,8 @@ class SavedOptimizer:
                 groups[number]["lr"] = value * groups[number].get("lr_scale", 1)
         parameters = {
             index: parameter
-            for group, own in zip(groups, optimizer.param_groups, strict=True)
-            for index, parameter in zip(group["params"], own["params"], strict=True)
+            for group, live in zip(groups, optimizer.param_groups, strict=True)
+            for index, parameter in zip(group["params"], live["params"], strict=True)
         }
         states = {
             index: self._copy_of(state, parameters.get(index), place)
@@ -98,6 +109,7 @@ class SavedOptimizer:
     def _copy_of(
         self, state: Any, parameter: Tensor | None, place: Callable[[Any, Any], Any]
     ) -> Any:
+        """Return a copy of one parameter's saved state, sharded and quantised for this run."""
         if parameter is None or not is_low_bit(self._optimizer):
             return _placed(state, parameter, place)
         return {
@@ -109,7 +121,11 @@ class SavedOptimizer:
 
 
 class _Indices(list[int]):
-    """PyTorch asks whether each tensor is in this list, which would take quadratic time."""
+    """A list of indices with a constant-time `in`.
+
+    `Optimizer.load_state_dict` tests each state tensor against such lists, which with a plain list
+    takes quadratic time.
+    """
 
     @functools.cached_property
     def _members(self) -> frozenset[int]:
@@ -120,7 +136,7 @@ class _Indices(list[int]):
 
 
 def _placed(value: Any, parameter: Tensor | None, place: Callable[[Any, Any], Any]) -> Any:
-    """`value` with a copy of each tensor, sharded as the parameter is."""
+    """Return `value` with each tensor copied, and sharded as `parameter` is."""
 
     def copied(leaf: Any) -> Any:
         placed = place(leaf, parameter)

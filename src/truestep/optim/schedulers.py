@@ -1,4 +1,4 @@
-"""Scheduler objects, PyTorch's and timm's, which write their rates into an optimizer."""
+"""Stepping, saving and restoring the scheduler objects of PyTorch and timm."""
 
 import copy
 import functools
@@ -15,6 +15,7 @@ from truestep.errors import CheckpointError, InputError
 from truestep.optim.saved import comparable
 
 _HELD = "held object"
+"""In a saved state, the key of a placeholder for an object that the script builds again."""
 
 
 def is_scheduler(value: Any) -> bool:
@@ -25,19 +26,20 @@ def _is_timms(value: Any) -> bool:
     return hasattr(value, "step_update") and hasattr(value, "optimizer")
 
 
-def drive(scheduler: Any, per_epoch: bool) -> "Scheduler":
+def wrap_scheduler(scheduler: Any, per_epoch: bool) -> "Scheduler":
     return TimmScheduler(scheduler) if _is_timms(scheduler) else Scheduler(scheduler, per_epoch)
 
 
 class Scheduler:
-    """Moves one of PyTorch's schedulers when it is due, and saves its state.
+    """A wrapper that steps a PyTorch scheduler when it is due, and saves and restores its state.
 
-    On resume, an option that the user has changed since wins over the saved one.
+    On resume, an option that the script has changed since the save overrides the saved value.
 
     Attributes:
-        follows_scores: Whether evaluations move it.
-        moves_each_update: If so, the host must know of each skip at once.
-        owed: The moves that it has yet to make, each as a method's name and its argument.
+        follows_scores: Whether it is a plateau scheduler, which steps after each evaluation.
+        follows_metric: Whether it is a plateau scheduler with `mode="max"`.
+        moves_each_update: Whether it steps after each applied update.
+        pending: The calls yet to be made, each as "end_update" or "end_epoch" with its argument.
     """
 
     def __init__(self, scheduler: Any, per_epoch: bool) -> None:
@@ -50,28 +52,29 @@ class Scheduler:
         self.follows_metric = self._plateau is not None and self._plateau.mode == "max"
         self.moves_each_update = not (per_epoch or self.follows_scores)
         self._configuration = copy.deepcopy(self._state())
-        self.owed: list[tuple[str, int]] = []
+        self.pending: list[tuple[str, int]] = []
 
     def catch_up(self) -> None:
-        """Make the moves that are owed. One that raises is taken back, and stays owed."""
-        while self.owed:
-            (move, count), groups = self.owed[0], self.optimizer.param_groups
+        """Make the pending calls in order. One that raises is undone, and stays pending."""
+        while self.pending:
+            (event, count), groups = self.pending[0], self.optimizer.param_groups
             state, options = self._state(), list(map(dict.copy, groups))
             try:
-                (self.end_epoch if move == "end_epoch" else self.end_update)(count)
+                (self.end_epoch if event == "end_epoch" else self.end_update)(count)
             except BaseException:
                 self._load(state)
                 for group, before in zip(groups, options, strict=False):
                     group.update(before)
                 raise
-            del self.owed[0]
+            del self.pending[0]
 
     def end_update(self, updates: int) -> None:
-        """`updates` have been made, this one included."""
+        """Step the scheduler if it goes by updates. `updates` counts the one just applied."""
         if self.moves_each_update:
             self._scheduler.step()
 
     def end_epoch(self, epochs: int) -> None:
+        """Step the scheduler if it goes by epochs. `epochs` counts the one just finished."""
         if not (self.moves_each_update or self.follows_scores):
             self._scheduler.step()
 
@@ -80,7 +83,7 @@ class Scheduler:
             self._scheduler.step(self.followed(scores))
 
     def followed(self, scores: Mapping[str, Any]) -> float:
-        """The loss, or with `mode="max"` the first metric."""
+        """Return the score for a plateau scheduler: the loss, or the first metric if maximizing."""
         assert self._plateau is not None
         mode = self._plateau.mode
         for name, value in scores.items():
@@ -94,7 +97,8 @@ class Scheduler:
 
     @property
     def _stateful(self) -> Any:
-        # The state of timm's plateau schedule leaves out how long it has been waiting.
+        """The object whose state is saved: the scheduler, or the plateau scheduler inside it."""
+        # The state of timm's plateau scheduler lacks the count of epochs without improvement.
         return self._plateau or self._scheduler
 
     def _state(self) -> dict[str, Any]:
@@ -108,10 +112,13 @@ class Scheduler:
             "class": self.name,
             "configuration": self._configuration,
             "state_dict": self._state(),
-        } | ({"owed": list(self.owed)} if self.owed else {})
+        } | ({"owed": list(self.pending)} if self.pending else {})
 
     def changes(self, saved: dict[str, Any]) -> list[tuple[str, Any, Any]]:
-        """(option, then, now) for each change. Raises if the state can't be used."""
+        """Return (option, saved value, present value) for each changed option.
+
+        Raises `CheckpointError` if the scheduler's class, or a scheduler nested in it, has changed.
+        """
         if saved["class"] != self.name:
             raise CheckpointError(
                 f"its lr_schedule is {saved['class']}, and this run's is {self.name}"
@@ -131,11 +138,11 @@ class Scheduler:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         changed = {key: value for key, _, value in self.changes(saved)}
         self._load(copy.deepcopy(saved["state_dict"] | changed))
-        self.owed = list(saved.get("owed", ()))
+        self.pending = list(saved.get("owed", ()))
 
 
 class TimmScheduler(Scheduler):
-    """Moves one of timm's schedulers, which knows itself whether it counts epochs or updates."""
+    """The wrapper for a timm scheduler, whose `t_in_epochs` says if it counts epochs or updates."""
 
     def __init__(self, scheduler: Any) -> None:
         super().__init__(scheduler, per_epoch=getattr(scheduler, "t_in_epochs", True))
@@ -154,9 +161,10 @@ class TimmScheduler(Scheduler):
 
 
 def _as_values(value: Any, holders: tuple[Any, ...]) -> Any:
-    """A scheduler's state, with the state of each scheduler that it holds in that one's place.
+    """Return a scheduler's state in a form that a checkpoint can store.
 
-    Functions, the optimizer and the holders get a mere mark. The script builds those again.
+    A nested scheduler is replaced by its state. Functions, the optimizer and `holders` (the
+    enclosing schedulers) are replaced by a placeholder, since the script builds them again.
     """
     if type(value) in (int, float, bool, str, type(None)):
         return value
@@ -173,7 +181,10 @@ def _as_values(value: Any, holders: tuple[Any, ...]) -> Any:
 
 
 def _with_objects(saved: Any, live: Any) -> Any:
-    """The reverse. Each held scheduler is the live one, which is given its state here."""
+    """Reverse `_as_values`: replace each placeholder in `saved` by its counterpart in `live`.
+
+    A nested scheduler in `live` is loaded with its saved state on the way.
+    """
     if isinstance(saved, dict) and _HELD in saved:
         if saved[_HELD] is not None:
             live.load_state_dict(_with_objects(saved[_HELD], live.state_dict()))
@@ -186,6 +197,8 @@ def _with_objects(saved: Any, live: Any) -> Any:
 
 
 def _holds_scheduler(value: Any) -> bool:
+    """Return whether a result of `_as_values` has a placeholder, as for a nested scheduler."""
+
     def is_held(node: Any) -> bool:
         return isinstance(node, dict) and _HELD in node
 

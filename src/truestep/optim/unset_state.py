@@ -1,4 +1,4 @@
-"""The state that an optimizer has made before its parameters got their memory on the device."""
+"""Optimizer state that was created before the parameters were moved to their device."""
 
 from collections.abc import Container
 from operator import methodcaller
@@ -12,7 +12,11 @@ from truestep.errors import InputError
 
 
 def require_known_start(optimizer: Optimizer) -> None:
-    """Most optimizers make their state in the first step. Of PyTorch's, only Adagrad doesn't."""
+    """Raise if the optimizer has state on the meta device whose initial values we don't know.
+
+    Most optimizers create their state in the first step. Of PyTorch's, only Adagrad creates it in
+    the constructor, and `start_unset_state` can initialise that.
+    """
     values = (value for state in optimizer.state.values() for value in state.values())
     if not isinstance(optimizer, Adagrad) and any(map(_is_unset, values)):
         raise InputError(
@@ -22,7 +26,7 @@ def require_known_start(optimizer: Optimizer) -> None:
 
 
 def start_unset_state(optimizer: Optimizer) -> None:
-    """Call it once the optimizer has parameters with memory."""
+    """Initialise Adagrad's state that is on the meta device, once its parameters have memory."""
     for group in optimizer.param_groups if isinstance(optimizer, Adagrad) else ():
         for parameter in (p for p in group["params"] if not p.is_meta):
             state = optimizer.state[parameter]
@@ -34,9 +38,9 @@ def start_unset_state(optimizer: Optimizer) -> None:
 
 
 def move_state(optimizer: Optimizer, moved: Container[Tensor]) -> None:
-    """Have the state of the moved parameters follow them.
+    """Move the optimizer's state of the parameters in `moved` to those parameters' devices.
 
-    As in PyTorch's `load_state_dict`, a count of steps goes only where the optimizer needs it to.
+    As in PyTorch's `load_state_dict`, the `step` count moves only for a fused or capturable group.
     """
     for group in optimizer.param_groups:
         counts_on_device = group.get("capturable") or group.get("fused")

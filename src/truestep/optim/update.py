@@ -1,4 +1,4 @@
-"""The optimizers' part of a step."""
+"""Checking the user's optimizers, and running their update within a step."""
 
 import contextlib
 import functools
@@ -23,7 +23,11 @@ from truestep.optim.saved import SavedOptimizer
 
 
 def resolve_optimizers(optimizer: Any, owners: Sequence[nn.Module]) -> list[Optimizer]:
-    """`optimizer` as a list, checked against the modules whose parameters it should hold."""
+    """Return `optimizer`, which is one optimizer or several, as a checked list.
+
+    Raises if an optimizer needs a closure, holds a parameter that no module in `owners` has, or
+    shares a parameter with another optimizer.
+    """
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise TypeError(
@@ -54,18 +58,26 @@ def resolve_optimizers(optimizer: Any, owners: Sequence[nn.Module]) -> list[Opti
 
 
 def held_groups(optimizer: Optimizer) -> list[list[Tensor]]:
-    """By group, the parameters that an optimizer trains, though it may hold their masters."""
+    """Return the parameters in each of an optimizer's groups, as the network has them.
+
+    Where the optimizer holds an fp32 master, the result has the half-precision parameter.
+    """
     originals = {master: p for p, master in vars(optimizer).get("_truestep_masters", {}).items()}
     return [[originals.get(p, p) for p in group["params"]] for group in optimizer.param_groups]
 
 
 def held_parameters(optimizer: Optimizer) -> list[Tensor]:
+    """Return the network's parameters that an optimizer trains, over all of its groups."""
     return list(itertools.chain.from_iterable(held_groups(optimizer)))
 
 
 @contextlib.contextmanager
-def _without_mixed_lists(optimizer: Optimizer) -> Iterator[None]:
-    """A GPU's default is one call for a whole group, which needs DTensors on one mesh or none."""
+def _without_foreach_on_mixed_groups(optimizer: Optimizer) -> Iterator[None]:
+    """Inside the block, turn `foreach` off for groups whose parameters are on several meshes.
+
+    On a GPU, optimizers default to one `foreach` call for a whole group. That call fails on a mix
+    of plain tensors and DTensors, or of DTensors on different meshes.
+    """
     mixed = [
         group
         for group in optimizer.param_groups
@@ -81,10 +93,15 @@ def _without_mixed_lists(optimizer: Optimizer) -> Iterator[None]:
 
 
 class Update(Stateful):
-    """The optimizers' update, which is applied unless the step is skipped.
+    """The part of a step that runs the optimizers, unless the step is skipped.
 
-    SGD, Adam, AdamW and Muon decide on the device. Any other optimizer's `step` is called or not
-    by the host, which reads the flag once a step.
+    Fused SGD, Adam, AdamW and Muon take the skip flag on the device. For any other optimizer, the
+    host reads the flag once a step and calls `step()` or not.
+
+    Attributes:
+        observers: The optimizers that watch the passes through `observe_batch`, such as THOR.
+        is_fused: Whether the last step used the fused kernels. Before the first step, whether it is
+            expected to.
     """
 
     def __init__(
@@ -95,20 +112,20 @@ class Update(Stateful):
         self.observers: list[Any] = [o for o in optimizers if hasattr(o, "observe_batch")]
         self._backup: Backup | None = None
         self.is_fused = self.is_fusable()
-        """Whether the last step was, or the first is likely to be, decided on the device."""
 
     def is_fusable(self) -> bool:
-        """Whether the optimizers are PyTorch's own SGD, Adam, AdamW and Muon, unchanged."""
+        """Return whether fused kernels on this device can stand in for every optimizer's `step`."""
         return self._device.has_fused_kernels and all(map(is_fusable, self.optimizers))
 
     def parameters(self) -> list[Tensor]:
+        """Return the tensors in the optimizers' groups: parameters, or their fp32 masters."""
         return [p for o in self.optimizers for group in o.param_groups for p in group["params"]]
 
     def group_sizes(self) -> list[int]:
         return [len(group["params"]) for o in self.optimizers for group in o.param_groups]
 
     def observing(self, gradient_scale: Tensor) -> contextlib.ExitStack:
-        """Let optimizers that learn from the passes themselves, such as THOR, watch one."""
+        """Return a context for one batch's passes, in which optimizers such as THOR watch them."""
         stack = contextlib.ExitStack()
         for observer in self.observers:
             stack.enter_context(observer.observe_batch(gradient_scale))
@@ -117,7 +134,15 @@ class Update(Stateful):
     def writes(
         self, gradients: Gradients, rates: Tensor, skip: Tensor, items: Tensor | float
     ) -> list[Write]:
-        """All that may fail half-way is in the first of them, which `undo` can take back."""
+        """Return the calls that update the weights, without making them yet.
+
+        Whatever may fail half-way is in the first call, which `undo` can take back.
+
+        Args:
+            rates: The learning rate of each parameter group, over all optimizers.
+            skip: A scalar that is 1 if the step is skipped, and 0 otherwise.
+            items: How many items the step's mean loss covers.
+        """
         self.is_fused = gradients.dense_fp32 and self.is_fusable()
         if not self.is_fused:
             applied = not skip
@@ -125,18 +150,19 @@ class Update(Stateful):
             return self._with_backup(self.optimizers if applied else [], steps)
 
         divisor = None if gradients.divisor is None else gradients.divisor.float()
-        each = iter((rates if rates.is_cpu else rates.float()).unbind())
+        remaining = iter((rates if rates.is_cpu else rates.float()).unbind())
         kernels: list[Write] = []
         muons: dict[Optimizer, list[Write]] = {}
         for optimizer in self.optimizers:
-            own_rates = [next(each) for _ in optimizer.param_groups]
+            group_rates = [next(remaining) for _ in optimizer.param_groups]
             into = muons.setdefault(optimizer, []) if isinstance(optimizer, Muon) else kernels
-            into += fused_writes(optimizer, own_rates, divisor, skip)
+            into += fused_writes(optimizer, group_rates, divisor, skip)
         if muons:
             return self._with_backup(list(muons), itertools.chain(*muons.values())) + kernels
         return kernels
 
     def _step_on_host(self, applied: bool, gradients: Gradients, items: Tensor | float) -> None:
+        """Call the observers' `end_step`, and then each optimizer's `step` if `applied`."""
         for observer in self.observers:
             observer.end_step(applied, self._sum_over_ranks, items)
         if applied:
@@ -145,10 +171,12 @@ class Update(Stateful):
                 for optimizer in self.optimizers:
                     if is_low_bit(optimizer):
                         make_rates_tensors(optimizer)
-                    with _without_mixed_lists(optimizer):
+                    with _without_foreach_on_mixed_groups(optimizer):
                         optimizer.step()
 
     def _with_backup(self, optimizers: list[Optimizer], steps: Iterable[Write]) -> list[Write]:
+        """Return two calls: one backs the optimizers up and runs `steps`, one frees the backup."""
+
         def run() -> None:
             self._backup = Backup(optimizers)
             for step in steps:
@@ -158,7 +186,7 @@ class Update(Stateful):
 
     @torch.no_grad()
     def undo(self) -> bool:
-        """Forget the passes, and take back a first write. False if that can't be done."""
+        """Drop the gradients and revert a partial update. Return False if it can't be reverted."""
         backup, self._backup = self._backup, None
         is_undone = backup is None or backup.restore()
         for observer in self.observers:

@@ -71,7 +71,7 @@ class MLflowRun:
         try:
             self._log_images(entries)
         except Exception as error:
-            # The artifact store may be down on its own, so the metrics are still sent.
+            # Perhaps only the artifact store is down, so the metrics are still sent.
             refusal = describe(error)
         # The server ignores a value that it has with the same step and time, as after a retry.
         metrics: list[Metric] = []

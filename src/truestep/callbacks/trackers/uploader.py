@@ -155,7 +155,7 @@ class Uploader:
             [sys.executable, "-P", "-m", "truestep.callbacks.trackers.sender", str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,  # The clients' own messages may hold credentials.
+            stderr=subprocess.DEVNULL,  # A client's messages may hold credentials.
             text=True,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
             start_new_session=True,

@@ -17,24 +17,27 @@ from truestep._support.floats import to_widest_float
 from truestep.optim.backup import NeverWritten
 
 RELATIVE_DAMPING = 1.0, 0.15
-"""Of the left and the right factor, as `relative_inverses` measures them."""
+"""The damping of the left and the right factor, as multiples of their mean eigenvalues."""
 
 
 def factor_shape(groups: int, width: int, block_size: int) -> tuple[int, int, int, int]:
-    """The fewest equal blocks, of at most `block_size`, that cover `width`."""
+    """Return a factor's shape: the fewest equal blocks, up to `block_size`, that cover `width`."""
     blocks = math.ceil(width / block_size)
     size = math.ceil(width / blocks)
     return groups, blocks, size, size
 
 
 def add_outer_products(factor: Tensor, columns: Tensor) -> None:
-    """Add the diagonal blocks of x xᵀ for each column x of (groups * width, count)."""
+    """Add to `factor`, in place, the diagonal blocks of x xᵀ for each column x of `columns`.
+
+    `columns` has the shape (groups * width, count).
+    """
     columns = _in_blocks(columns.unflatten(0, (len(factor), -1)), factor).flatten(0, 1)
     factor.flatten(0, 1).baddbmm_(columns, columns.mT)
 
 
 def invert(factor: Tensor, damping: float) -> Tensor:
-    """(factor + damping * I)⁻¹, with more damping for a block that rounding left indefinite."""
+    """Return (factor + damping * I)⁻¹. A block that rounding left indefinite is damped more."""
     identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
     # Blocks are scaled to entries of at most 1. The loop then ends before `shift` can overflow.
     unit = factor.abs().amax((-2, -1), keepdim=True) + damping
@@ -49,11 +52,11 @@ def invert(factor: Tensor, damping: float) -> Tensor:
 
 
 def relative_inverses(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverses, up to a scale, with a damping in proportion to each mean eigenvalue.
+    """Return both factors' inverses, up to a scale, each damped relative to its mean eigenvalue.
 
-    Inputs with a mean, or with much in common, put most of the right factor's trace into one
-    eigenvalue of each block. That one is left out of the mean, so that the damping doesn't hide the
-    others. A block's Frobenius norm stands in for it.
+    Inputs with a nonzero mean, or with much in common, put most of the right factor's trace into
+    one eigenvalue of each block. That eigenvalue, estimated by the block's Frobenius norm, is left
+    out of the mean, so that the damping doesn't swamp the smaller ones.
     """
     tiny = torch.finfo(left.dtype).tiny
     left, right = (
@@ -68,7 +71,7 @@ class FactorSums(NamedTuple):
     """The running sums of one step's passes for one weight, from which its factors are made.
 
     Attributes:
-        flat: The storage of all the others, so that one collective sums them over ranks.
+        flat: The storage that the other fields are views of, so that one all-reduce sums them all.
         positions: How many uses of the weight received a gradient.
         examples: The sum of the first dimensions of the layer's outputs.
         left, right: The sums of outer products.
@@ -90,10 +93,11 @@ class FactorSums(NamedTuple):
         return cls(flat, *map(Tensor.view, flat.split(sizes), shapes))
 
     def factors(self, items: float) -> tuple[Tensor, Tensor]:
-        """The two means, each times √P, where P is the positions per item of the loss.
+        """Return the left and right factors: the mean outer products, each multiplied by √P.
 
-        The Fisher matrix is about P * (left ⊗ right). Sharing P evenly between the factors gives
-        THOR's damping of a convolution, √(λ / P), and its division of the direction by P.
+        P is the number of positions per item of the loss, and the Fisher matrix is about P times
+        the Kronecker product of the two means. Sharing P evenly between the factors gives THOR's
+        damping of a convolution, √(λ / P), and its division of the direction by P.
         """
         divisor = math.sqrt(float(self.positions) * items)
         return self.left / divisor, self.right / divisor
@@ -119,9 +123,10 @@ class Curvature(NeverWritten):
 
     @classmethod
     def of(cls, left: Tensor, right: Tensor, damping: float | None, size: int) -> "Curvature":
-        """These factors with fresh inverses. `size` is the number of elements in the weight.
+        """Return a `Curvature` with these factors and newly computed inverses.
 
-        Without a `damping`, they are `relative_inverses`.
+        `size` is the number of elements in the weight. A `damping` of None selects
+        `relative_inverses`.
         """
         if damping is None:
             inverses = relative_inverses(left, right)
@@ -130,7 +135,7 @@ class Curvature(NeverWritten):
         return cls(left, right, *inverses, damped_trace(left, right, damping, size))
 
     def precondition(self, gradient: Tensor) -> Tensor:
-        """left⁻¹ @ gradient @ right⁻¹, in fp32 and in the gradient's shape."""
+        """Return left⁻¹ @ gradient @ right⁻¹, in fp32 and in the gradient's shape."""
         groups = len(self.left)
         matrix = gradient.float().reshape(groups, len(gradient) // groups, -1)
         matrix = _multiply_rows(_multiply(self.left_inverse, matrix), self.right_inverse)
@@ -144,13 +149,13 @@ class Curvature(NeverWritten):
 
 
 def damped_trace(left: Tensor, right: Tensor, damping: float | None, size: int) -> float:
-    """tr(left ⊗ right + damping * I), over all groups."""
+    """Return tr(left ⊗ right + damping * I) over all groups, for a weight of `size` elements."""
     of_left, of_right = (f.diagonal(0, -2, -1).sum((1, 2)).tolist() for f in (left, right))
     return sum(a * b for a, b in zip(of_left, of_right, strict=True)) + (damping or 0) * size
 
 
 def _in_blocks(matrix: Tensor, factor: Tensor) -> Tensor:
-    """(groups, width, n) as (groups, blocks, size, n). Zeros fill the last block."""
+    """Reshape (groups, width, n) to the factor's (groups, blocks, size, n), padding with zeros."""
     _, blocks, size, _ = factor.shape
     if missing := blocks * size - matrix.shape[1]:
         matrix = F.pad(matrix, (0, 0, 0, missing))
@@ -158,14 +163,17 @@ def _in_blocks(matrix: Tensor, factor: Tensor) -> Tensor:
 
 
 def _multiply(factor: Tensor, matrix: Tensor) -> Tensor:
-    """factor @ matrix."""
+    """Return factor @ matrix, for a block-diagonal factor and a matrix (groups, width, n)."""
     if factor.shape[-1] == 1:
         return factor.flatten(2) * matrix
     return (factor @ _in_blocks(matrix, factor)).flatten(1, 2)[:, : matrix.shape[1]]
 
 
 def _multiply_rows(matrix: Tensor, factor: Tensor) -> Tensor:
-    """matrix @ factor. Each block reads a strided view, so the matrix is never transposed."""
+    """Return matrix @ factor, for a matrix (groups, n, width) and a block-diagonal factor.
+
+    Each block reads a strided view, so the matrix is never copied into its transpose.
+    """
     _, blocks, size, _ = factor.shape
     width = matrix.shape[2]
     if missing := blocks * size - width:

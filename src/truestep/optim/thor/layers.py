@@ -1,8 +1,8 @@
-"""What THOR sums up from each kind of layer, given its input and the gradient at its output.
+"""How THOR sums a layer's Kronecker factors from its input and the gradient at its output.
 
-A *position* is one use of the weight: a row of a dense layer's input, a patch of a convolution's,
-a token of an embedding's. Only positions that receive a gradient are counted. Padding and ignored
-targets, whose amount depends on how a step was cut into batches, therefore change nothing.
+A *position* is one use of the weight: a row of a dense layer's input, a patch of a convolution's
+input, or a token of an embedding's. Only positions that receive a gradient are counted. Padding and
+ignored targets, whose amount depends on how a step was cut into batches, therefore change nothing.
 """
 
 import math
@@ -32,10 +32,11 @@ class Layer:
 
     @property
     def weight(self) -> Tensor:
-        """Looked up each time, because sharding replaces a module's parameters."""
+        """The layer's weight, looked up each time because sharding replaces the parameters."""
         return self.modules[0].get_parameter("weight")
 
     def factor_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Return the shapes (groups, blocks, size, size) of the left and the right factor."""
         outputs, *inputs = self.weight.shape
         groups = getattr(self.modules[0], "groups", 1)
         return (
@@ -44,12 +45,15 @@ class Layer:
         )
 
     def has_usual_shapes(self, x: Tensor, output: Tensor) -> bool:
-        """Whether a call's shapes match the weight. A module's subclass may reshape either side."""
+        """Return whether a call's input and output fit the weight. A subclass may reshape them."""
         outputs, inputs = self.weight.shape
         return x.shape[-1:] == (inputs,) and output.shape == (*x.shape[:-1], outputs)
 
     def add(self, sums: FactorSums, module: nn.Module, x: Tensor, gradient: Tensor) -> None:
-        """Add one call. `gradient` is that of the summed loss, in fp32."""
+        """Add one call's outer products to `sums`.
+
+        `x` is the input, and `gradient` is the fp32 gradient of the summed loss at the output.
+        """
         gradient = gradient.reshape(-1, gradient.shape[-1]).T
         has_gradient = _count_positions(sums, gradient)
         add_outer_products(sums.left, gradient)
@@ -57,7 +61,7 @@ class Layer:
 
 
 class EmbeddingLayer(Layer):
-    """The weight of an `nn.Embedding`, whose rows are its inputs.
+    """The `Layer` of an `nn.Embedding`, whose weight has a row for each token.
 
     Inputs are one-hot, so their factor is diagonal and holds the count of each token. It is the
     left factor, in blocks of size 1.
@@ -77,7 +81,7 @@ class EmbeddingLayer(Layer):
 
 
 class ConvolutionLayer(Layer):
-    """A convolution of any dimension, with a pair of factors for each group."""
+    """The `Layer` of a 1-D, 2-D or 3-D convolution, with a pair of factors for each group."""
 
     def has_usual_shapes(self, x: Tensor, output: Tensor) -> bool:
         outputs, inputs, *kernel = self.weight.shape
@@ -96,12 +100,12 @@ class ConvolutionLayer(Layer):
         per_sample = x.shape[1] * math.prod(module.kernel_size) * math.prod(gradient.shape[2:])
         samples = max(_PATCH_ELEMENTS // per_sample, 1)
         for piece, its_gradient in zip(x.split(samples), gradient.split(samples), strict=True):
-            # Copies are fast along a long last dimension, which for small pictures is the batch.
-            place = -1 if len(piece) > gradient.shape[-1] else 1
-            columns = its_gradient.movedim(0, place)
+            # Copies are fast along a long last dimension, which for small images is the batch.
+            batch_dim = -1 if len(piece) > gradient.shape[-1] else 1
+            columns = its_gradient.movedim(0, batch_dim)
             has_gradient = _count_positions(sums, flat := columns.flatten(1))
             add_outer_products(sums.left, flat)
-            patches = _patches(module, piece.float(), gradient.shape[2:], place)
+            patches = _patches(module, piece.float(), gradient.shape[2:], batch_dim)
             masked = patches.new_empty(patches.shape)
             torch.mul(patches, has_gradient.view(columns.shape[1:]), out=masked)
             add_outer_products(sums.right, masked.view(-1, len(has_gradient)))
@@ -110,7 +114,7 @@ class ConvolutionLayer(Layer):
 def find_layers(
     network: nn.Module, parameters: Iterable[Tensor], block_size: int
 ) -> dict[str, Layer]:
-    """The layers whose weight is among `parameters`, by the weight's name.
+    """Return a `Layer`, by its weight's name, for each supported weight among `parameters`.
 
     Modules of one kind that share a weight pool their sums. An embedding that is tied to a dense
     layer is left out, and the weight's factors come from the dense layer.
@@ -131,16 +135,16 @@ def find_layers(
 
 
 def _count_positions(sums: FactorSums, columns: Tensor) -> Tensor:
-    """Count the columns that are not all zero, and return 1 for each of them and 0 for others."""
+    """Add the number of nonzero columns to `sums.positions`, and return their 0-or-1 mask."""
     has_gradient = ((columns.amax(0) != 0) | (columns.amin(0) != 0)).float()
     sums.positions.add_(has_gradient.sum())
     return has_gradient
 
 
-def _patches(module: Convolution, x: Tensor, output_size: torch.Size, place: int) -> Tensor:
-    """A view (channels, *kernel, batch, *output_size) of what each output position was made of.
+def _patches(module: Convolution, x: Tensor, output_size: torch.Size, batch_dim: int) -> Tensor:
+    """Return a convolution's input patches, as a view (channels, *kernel, batch, *output_size).
 
-    With a `place` of -1 instead of 1, the batch comes last.
+    With a `batch_dim` of -1 instead of 1, the batch comes last.
     """
     dims = range(len(output_size))
     spans = [module.dilation[d] * (module.kernel_size[d] - 1) + 1 for d in dims]
@@ -153,9 +157,9 @@ def _patches(module: Convolution, x: Tensor, output_size: torch.Size, place: int
         before = max(given, needed // 2)
         padding += [before, max(needed - before, 0)]
     mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
-    x = F.pad(x, padding, mode).movedim(0, place).contiguous().movedim(place, 0)
+    x = F.pad(x, padding, mode).movedim(0, batch_dim).contiguous().movedim(batch_dim, 0)
     for d in dims:
         x = x.unfold(2 + d, spans[d], module.stride[d]).narrow(2 + d, 0, output_size[d])
         x = x[..., :: module.dilation[d]]
     x = x.permute(1, *(2 + len(dims) + d for d in dims), 0, *(2 + d for d in dims))
-    return x.movedim(1 + len(dims), -1) if place == -1 else x
+    return x.movedim(1 + len(dims), -1) if batch_dim == -1 else x

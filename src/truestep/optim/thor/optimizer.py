@@ -23,45 +23,47 @@ from truestep.optim.thor.rules import PublishedRule, RelativeRule
 
 
 class THOR(Optimizer):
-    """A second-order optimizer, which preconditions gradients with Kronecker factors.
+    """A second-order optimizer: momentum on gradients preconditioned by Kronecker factors.
 
-    The factors approximate the empirical Fisher matrix (Chen et al., AAAI 2021). The weight of an
-    `nn.Linear`, a convolution or an `nn.Embedding` moves along
+    THOR (Chen et al., AAAI 2021) works on an unmodified network. The weight of an `nn.Linear`, a
+    convolution or an `nn.Embedding` moves along
 
         (G + √(λ/P) I)⁻¹ ∇ (A + √(λ/P) I)⁻¹ / P
 
-    where A is the mean of a aᵀ over the layer's inputs, G the mean of δ δᵀ over the per-item
-    gradients at its output, λ the damping, and P how often the weight is applied per item of the
-    loss. By default that direction is scaled to the weight's norm, so that `lr` is the fraction by
-    which a step changes the weight, and other parameters follow RMSprop. Weight decay is added
-    next, and then Nesterov's momentum applies.
+    A and G are the factors of the empirical Fisher matrix. A is the mean of a aᵀ over the layer's
+    inputs, and G is the mean of δ δᵀ over the per-item gradients at its output. λ is the damping,
+    and P is how often the weight is applied per item of the loss.
 
-    A trainer calls `observe_batch` and `end_step`. A plain loop need not, as long as it calls
-    `backward()` on the unscaled mean loss of one batch for each `step()`.
+    By default that direction is scaled to the weight's norm, and other parameters follow RMSprop.
+    Weight decay is added next, and then Nesterov's momentum applies. `kl_clip` selects the
+    published update instead.
+
+    A trainer calls `observe_batch` and `end_step`. A plain loop need not, as long as it goes
+    backward from the unscaled mean over one batch for each `step()`.
 
     Args:
-        network: The network, whose layers THOR observes through hooks.
-        lr: The learning rate.
+        network: The network, whose layers THOR watches through hooks.
+        lr: The learning rate. By default it is the fraction of its norm by which a weight moves in
+            a step, before momentum. Start from 0.01, and let a schedule take it to zero.
         momentum: The momentum factor, as in SGD.
-        weight_decay: The weight decay, which is added to the direction as in SGD.
-        params: The parameters or parameter groups to train. None means all of the network's. A
+        weight_decay: The multiple of each parameter that is added to its direction.
+        params: The parameters or parameter groups to train, by default all of the network's. A
             group may set `lr`, `momentum` and `weight_decay`.
-        damping: λ, or a function from the update number to λ, such as `ts.schedules.thor_damping`.
-            It is read at each refresh, and a block that can't be inverted gets more. "auto" damps
-            each factor in proportion to its mean eigenvalue, or is 0.003 if `kl_clip` is given.
-        refresh_steps: The factors are measured at the first update, and then at this interval of
-            updates.
-        block_size: Each factor is kept as equal diagonal blocks of at most this size, in fp32.
+        damping: λ, or a function from the update number to λ, which is read at each refresh. A
+            block that can't be inverted gets more. "auto" damps each factor in proportion to its
+            mean eigenvalue, or is 0.003 under the published update.
+        refresh_steps: The number of updates between refreshes, at which the factors are measured.
+            The first update is a refresh.
+        block_size: The largest size of the diagonal blocks that are kept of each factor, in fp32.
         factor_decay: The share of a running factor that a refresh keeps. "auto" is n / (n + 8) at
-            refresh n, up to 0.9, or 0.9 throughout if `kl_clip` is given.
-        kl_clip: Anything but "auto" selects the paper's update, with plain momentum. A number
-            shortens the directions V until lr² Σ⟨V, ∇⟩ is at most that number, and `None` leaves
-            them as they are. Other parameters then move along their gradient.
-        invert_above: The threshold of the paper's trace rule. At a refresh, a layer keeps its
-            inverses unless tr(P A⊗G + λI) has changed by at least this fraction since they were
-            computed. A damping in proportion to the factors counts as λ = 0 here.
-        freeze_below: If that trace has changed by less than this fraction, the layer's factors are
-            never measured again.
+            refresh n, up to 0.9, or 0.9 throughout under the published update.
+        kl_clip: Anything but "auto" selects the published update, with plain momentum, and plain
+            gradients for parameters without factors. A number shortens the directions V until lr²
+            Σ⟨V, ∇⟩ is at most that number, and None leaves their length alone.
+        invert_above: At a refresh, a layer keeps its inverses unless tr(P A⊗G + λI) has changed by
+            at least this fraction since they were computed.
+        freeze_below: A layer whose trace has changed by less than this fraction is never measured
+            again. It must not exceed `invert_above`.
     """
 
     def __init__(
@@ -111,15 +113,17 @@ class THOR(Optimizer):
 
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
         super().__init__(network.parameters() if params is None else params, defaults)
-        places = {
+        positions = {
             p: (number, index)
             for number, group in enumerate(self.param_groups)
             for index, p in enumerate(group["params"])
         }
-        self._layers = find_layers(network, places, block_size)
+        self._layers = find_layers(network, positions, block_size)
         # Weights are found again by their position in `param_groups`, because a trainer may
         # replace them there with shards or fp32 master copies.
-        self._group_and_index = {name: places[layer.weight] for name, layer in self._layers.items()}
+        self._group_and_index = {
+            name: positions[layer.weight] for name, layer in self._layers.items()
+        }
         self._curvatures: dict[str, Curvature] = {}
         self._recorder = FactorRecorder(self._layers)
         self._recorder.attach()
@@ -128,14 +132,14 @@ class THOR(Optimizer):
 
     @contextmanager
     def observe_batch(self, gradient_scale: Tensor | float) -> Iterator[None]:
-        """Return a context manager to put around one batch's forward and backward pass.
+        """Record the layers' inputs and gradients in the passes that run inside this context.
 
-        After its first use, THOR records no pass outside it, and leaves no hooks on the network.
+        Put it around one batch's forward and backward pass. Once it has been used, THOR records no
+        other passes and leaves no hooks on the network.
 
         Args:
-            gradient_scale: The factor by which the tensor that `backward()` is called on exceeds
-                the sum of the items' losses. For a mean over N items it is 1 / N, times any loss
-                scale.
+            gradient_scale: The loss that goes backward, divided by the sum of the items' losses.
+                For a mean over n items it is 1 / n, times any loss scale.
         """
         self._leave_plain_loop()
         if not self._recorder.watched:
@@ -159,8 +163,8 @@ class THOR(Optimizer):
         """Refresh the factors from this step's batches. Call it on every rank, before `step()`.
 
         Args:
-            applied: False for a skipped step, whose batches are discarded.
-            sum_over_ranks: A function that all-reduces a tensor in place. None for one process.
+            applied: False for a skipped step, whose recorded batches are discarded.
+            sum_over_ranks: A function that all-reduces a tensor in place, or None in one process.
             items: How many items the step's mean loss covers, over all ranks. By default, the first
                 dimension of each layer's input is counted.
         """
@@ -174,11 +178,10 @@ class THOR(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters from their gradients, and return the closure's loss, if any.
+        """Update every parameter that has a gradient, and return the closure's loss, if any.
 
         Args:
-            closure: A function that computes the loss and its gradients, as for any PyTorch
-                optimizer.
+            closure: An optional function that computes the loss and its gradients again.
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -193,28 +196,27 @@ class THOR(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear the gradients, and the activations and output gradients recorded with them.
+        """Clear the gradients, and the inputs and gradients recorded for the next refresh.
 
         Args:
-            set_to_none: Set each gradient to None, rather than filling it with zeros.
+            set_to_none: Whether to set the gradients to None rather than to zero.
         """
         super().zero_grad(set_to_none)
         self._recorder.sums.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return PyTorch's optimizer state, plus the factors, the update count and `kl_clip`."""
+        """Return PyTorch's optimizer state, with the factors, the update count and `kl_clip`."""
         curvatures = {name: dict(vars(each)) for name, each in self._curvatures.items()}
         extra = {"updates": self._updates, "curvatures": curvatures, "kl_clip": self.kl_clip}
         return super().state_dict() | extra
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a state that `state_dict` has returned.
+        """Restore the optimizer from a saved state.
 
-        If this optimizer's `kl_clip` is "auto", the saved value replaces it, because the learning
-        rate was chosen for the saved update rule.
+        A `kl_clip` of "auto" is replaced by the saved value, for which the rate was chosen.
 
         Args:
-            state_dict: The state, from a THOR with the same network and `block_size`.
+            state_dict: What `state_dict` returned, for the same network and `block_size`.
         """
         if "curvatures" not in state_dict:
             raise InputError("This optimizer state has no factors, so THOR didn't save it.")
@@ -240,9 +242,9 @@ class THOR(Optimizer):
         return RelativeRule() if self.kl_clip == "auto" else PublishedRule(self.kl_clip)
 
     def _restore_mean_squares(self, state_dict: dict[str, Any]) -> None:
-        """Reload RMSprop's mean squares, which PyTorch casts to the parameters' dtype.
+        """Load RMSprop's mean squares again in their saved dtype.
 
-        Half precision can't hold them.
+        PyTorch has cast them to the parameters' dtype, but half precision can't hold them.
         """
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
             for index, p in zip(saved["params"], group["params"], strict=True):
@@ -257,13 +259,16 @@ class THOR(Optimizer):
             self._recorder.sums.clear()
 
     def _choose_watched_layers(self) -> None:
-        """Set the layers that the next step records: all unfrozen ones at a refresh, else none."""
+        """Set the layers that the next step records: none, unless it is a refresh.
+
+        A refresh records every layer that `freeze_below` has not frozen.
+        """
         due = self._updates % self.refresh_steps == 0
         frozen = {name for name, each in self._curvatures.items() if each.frozen}
         self._recorder.watched = self._layers.keys() - frozen if due else set()
 
     def _current_damping(self) -> float | None:
-        """Return λ for this update, or None to damp in proportion to each factor."""
+        """Return λ for this update, or None for a damping in proportion to each factor."""
         if self.damping == "auto":
             return self._rule.damping
         damping = self.damping(self._updates) if callable(self.damping) else self.damping
@@ -281,7 +286,10 @@ class THOR(Optimizer):
                 self._curvatures[name] = self._refreshed(name, left, right)
 
     def _refreshed(self, name: str, left: Tensor, right: Tensor) -> Curvature:
-        """Return the layer's curvature with the new factors averaged in, and inverted if due."""
+        """Return the layer's curvature with newly measured factors averaged in.
+
+        The inverses are computed again only if the trace has changed by at least `invert_above`.
+        """
         damping, size = self._current_damping(), self._layers[name].weight.numel()
         if name not in self._curvatures:
             return Curvature.of(left, right, damping, size)
@@ -297,7 +305,7 @@ class THOR(Optimizer):
         return dataclasses.replace(old, left=left, right=right, frozen=change < self.freeze_below)
 
     def _precondition(self) -> dict[Tensor, Tensor]:
-        """Return the update direction of each weight that has both factors and a gradient."""
+        """Return the step's direction for each weight that has both factors and a gradient."""
         rule, directions, measures = self._rule, {}, []
         for name, (number, index) in self._group_and_index.items():
             weight, lr = self.param_groups[number]["params"][index], self.param_groups[number]["lr"]
@@ -313,7 +321,7 @@ class THOR(Optimizer):
         return directions
 
     def _without_factors(self, params: list[Any]) -> dict[Tensor, Tensor]:
-        """Return the update directions of parameters that have no factors. They share one mesh."""
+        """Return the directions of parameters without factors. They must share one device mesh."""
         gradients, states = [p.grad for p in params], [self.state[p] for p in params]
         directions = self._rule.without_factors(gradients, states) if params else []
         return dict(zip(params, directions, strict=True))
@@ -321,6 +329,7 @@ class THOR(Optimizer):
     def _apply_momentum(
         self, params: list[Tensor], directions: list[Tensor], group: dict[str, Any]
     ) -> None:
+        """Update `params` in place along `directions`, with weight decay and momentum."""
         for p in params:
             if "momentum_buffer" not in self.state[p]:
                 self.state[p]["momentum_buffer"] = torch.zeros_like(p)
@@ -339,7 +348,7 @@ class THOR(Optimizer):
 
 
 def _as_full_tensor(gradient: Any) -> Tensor:
-    """Return a sharded or sparse gradient as an ordinary dense tensor."""
+    """Return a sharded or sparse gradient as a whole, dense tensor."""
     return shards.whole(gradient) if is_sharded(gradient) else gradient.to_dense()
 
 

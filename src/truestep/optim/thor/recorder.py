@@ -1,4 +1,4 @@
-"""The hooks through which THOR sees a layer's input together with the gradient at its output."""
+"""The hooks that record, for THOR, each layer's input and the gradient at its output."""
 
 import functools
 import weakref
@@ -18,19 +18,20 @@ from truestep.optim.thor.layers import Layer
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Step outside autocast and any function mode, which would cast products to half."""
+    """Turn off autocast and torch function modes inside the block, so that products stay fp32."""
     with private.without_function_modes(), torch.autocast(device.type, enabled=False):
         yield
 
 
 class FactorRecorder:
-    """The hooks on a network's layers, and the `FactorSums` that they gather in backward passes.
+    """The owner of THOR's hooks on a network's layers, and of the `FactorSums` that they fill.
 
     Attributes:
-        watched: The names of the layers to record. The hooks of the others do nothing.
-        sums: By layer, what was recorded since the optimizer last cleared it.
-        gradient_scale: The ratio of the backward pass's gradients to those of the summed loss.
-            `None` takes the loss for a plain mean over the first dimension of each layer's input.
+        watched: The names of the layers to record. The other layers' hooks do nothing.
+        sums: By layer name, what was recorded since the optimizer last cleared this dict.
+        gradient_scale: The ratio of the backward pass's gradients to the gradients of the summed
+            loss. None assumes that the loss is a mean over the first dimension of each layer's
+            input.
     """
 
     def __init__(self, layers: dict[str, Layer]) -> None:
@@ -53,6 +54,7 @@ class FactorRecorder:
         _remove_hooks(self._handles)
 
     def sums_of(self, name: str) -> FactorSums:
+        """Return the named layer's running sums, starting them at zero if there are none."""
         if name not in self.sums:
             layer = self.layers[name]
             self.sums[name] = FactorSums.zeros(*layer.factor_shapes(), layer.weight.device)
@@ -60,7 +62,10 @@ class FactorRecorder:
 
     @private.never_compiled
     def record_call(self, name: str, module: nn.Module, x: object, output: object) -> Tensor | None:
-        """A copy of `output` whose backward pass records this call, or None if it is not usable."""
+        """Return a copy of a layer's `output` whose backward pass adds this call to the sums.
+
+        The result is None if the call needs no gradient or its shapes don't match the weight.
+        """
         if not (isinstance(x, Tensor) and isinstance(output, Tensor) and output.numel()):
             return None
         layer = self.layers[name]
@@ -76,6 +81,7 @@ class FactorRecorder:
             )
 
     def _add(self, name: str, module: nn.Module, x: Tensor, gradient: Tensor) -> None:
+        """Add one call's input `x` and output gradient to the named layer's sums."""
         x, gradient = shards.whole(x), shards.whole(gradient)  # The layer may be split.
         examples = len(gradient) if gradient.ndim > 1 else 1
         scale = 1 / examples if self.gradient_scale is None else self.gradient_scale
@@ -86,7 +92,10 @@ class FactorRecorder:
 
 
 class _ForwardHook(Observer):
-    """A forward hook that doesn't keep its recorder alive, and does nothing in a network's copy."""
+    """The forward hook that passes a layer's input and output to the `FactorRecorder`.
+
+    It holds the recorder weakly, and does nothing in a pickled or deep-copied network.
+    """
 
     def __init__(self, recorder: FactorRecorder | None = None, name: str = "") -> None:
         self.recorder = None if recorder is None else weakref.ref(recorder)
@@ -107,10 +116,10 @@ class _ForwardHook(Observer):
 
 
 class _RecordInBackward(torch.autograd.Function):
-    """The identity, whose backward calls `record` with the layer's input and the gradient.
+    """An identity function whose backward calls `record(layer input, output gradient)`.
 
-    A tensor hook would not do. It is lost when an in-place activation changes a view, which is
-    what a dense layer may return, and it would hold on to inputs that checkpointing frees.
+    A tensor hook would not do. It is lost when an in-place activation changes a view, which a dense
+    layer may return, and it would hold on to inputs that activation checkpointing frees.
     """
 
     @staticmethod
