@@ -36,7 +36,11 @@ def test_so_they_do_on_two_ranks():
 
 
 @pytest.mark.parametrize(
-    "name", ["class weights", "clamped count", "tokens plus sum", "in place", "depth > 0"]
+    "name",
+    [
+        *("class weights", "clamped count", "tokens plus sum", "in place", "depth > 0"),
+        *("learnt weights", "written through a view"),
+    ],
 )
 def test_so_they_do_when_compiled(name, monkeypatch):
     warnings.filterwarnings("ignore", "The .grad attribute")  # PyTorch gives it at a graph break.
@@ -118,6 +122,11 @@ def test_combined_batches_cost_two_hidden_passes_at_most_and_evaluations_two(nam
     assert 12 < len(passes) <= 14
 
 
+def test_a_batch_of_one_sample_joins_the_others_in_a_loop_over_samples():
+    loss, whole = LOSSES["sample by sample"], batch()
+    assert_near(stepped(loss, pieces(whole, [4, 1, 6])), stepped(loss, [whole]))
+
+
 def test_counts_out_of_proportion_are_said_once_and_resume_exactly(caplog):
     (whole, passes), (resumed, _) = (counted_passes("tokens plus sum") for _ in range(2))
     whole.step(*pieces(batch(0)))
@@ -159,7 +168,12 @@ def info_nce(network, output, batch):
     return F.cross_entropy(output[:, 0] @ output[:, 1].T, torch.arange(len(output)))
 
 
-@pytest.mark.parametrize("loss", [dice, rmse, info_nce])
+def entropy_of_the_mean(network, output, batch):
+    mean = output.softmax(2).mean(0)
+    return (mean * mean.log()).sum()
+
+
+@pytest.mark.parametrize("loss", [dice, rmse, info_nce, entropy_of_the_mean])
 def test_a_loss_that_is_no_weighted_mean_is_weighed_by_samples(loss):
     expected, data = read_losses.network(), pieces(batch())
     value = sum(computing(loss)(expected, each) * len(each["x"]) / 11 for each in data)

@@ -80,9 +80,43 @@ def weighed_mask(n, o, b):
 
 
 def written_through_a_view(n, o, b):
-    both = torch.stack([o.square().mean(), o.abs().mean()])
+    both = two_terms(o, b)
     both[0].mul_(3)
     return both.sum()
+
+
+def filled_in(n, o, b):
+    """A detector's loss is often put together in this way."""
+    losses = torch.zeros(3, device=o.device)
+    losses[0] += tags(o, b)
+    losses[2] = o[b["valid"]].square().mean()
+    losses[0] *= 0.5
+    return losses.sum()
+
+
+def two_terms(o, b):
+    return torch.stack([tags(o, b), o.square().mean()])
+
+
+def unpacked(n, o, b):
+    first, second = two_terms(o, b) * 2
+    return first + second / 3
+
+
+def task_by_task(n, o, b):
+    """Some batches have no target for some of these tasks."""
+    loss = o.abs().mean()
+    for tag in (0, 1, 3, 4):
+        chosen = b["y"][:, :2] == tag
+        if chosen.any():
+            loss = loss + (o[:, :2][chosen] - tag).square().mean()
+    return loss
+
+
+def where_any(n, o, b):
+    count = b["valid"].sum()
+    mean = (o.square() * b["depth"]).sum() / count.clamp(min=1)
+    return torch.where(count > 0, mean, 0.0) + o.abs().mean()
 
 
 COUNTS_THAT_MAY_BE_ZERO = {
@@ -138,6 +172,18 @@ LOSSES = {
         o.log_softmax(2), b["depth"].softmax(2), reduction="batchmean"
     ),
     "sample by sample": sample_by_sample,
+    "sample by sample, beside tokens": lambda n, o, b: (
+        torch.stack([row.square().mean() for row in o]).mean() + tags(o, b)
+    ),
+    "task by task": task_by_task,
+    "a vector of weights": lambda n, o, b: (o.new_tensor([2.0, 0.5]) * two_terms(o, b)).sum(),
+    "a dot product": lambda n, o, b: two_terms(o, b) @ o.new_tensor([2.0, 0.5]),
+    "learnt weights": lambda n, o, b: (two_terms(o, b) * n.bias[:2].exp() - n.bias[:2]).mean(),
+    "filled in": filled_in,
+    "unpacked": unpacked,
+    "where": where_any,
+    "mean over chosen rows first": lambda n, o, b: o[b["valid"]].square().mean(0).sum(),
+    "divided by a length first": lambda n, o, b: ((e := o[b["valid"]].square()) / len(e)).sum(),
 }
 
 

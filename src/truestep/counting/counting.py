@@ -1,4 +1,7 @@
-"""What each part of a batch's loss counts for: declared, known, or read from the loss."""
+"""Finding how many items each part of a batch's loss is the mean of.
+
+A count is declared by the user, known for the loss function, or read from the loss as it runs.
+"""
 
 import logging
 import warnings
@@ -10,143 +13,144 @@ from torch import Tensor
 
 from truestep._support.samples import has_clear_length
 from truestep.counting import verdicts
-from truestep.counting.parts import (
-    CONSTANT,
-    OPAQUE,
-    Part,
-    Weight,
-    as_one_part,
-    without_zero_divisors,
-)
+from truestep.counting.parts import CONSTANT, OPAQUE, Part, PartKey, Weight, without_zero_divisors
 from truestep.counting.rules import CLASS_LOSSES, SAMPLES, Rule, checked_count
-from truestep.counting.verdicts import MEAN, SUM, Reading, Verdict, Way, keyed, likeliest_way
+from truestep.counting.verdicts import MEAN, SUM, Verdict, Weighting, likeliest_weighting
 from truestep.errors import InputError, did_you_mean
 
 logger = logging.getLogger("truestep")
 
-RETURNED, DECLARED = "returned", "declared"
-"""The source of a term whose count came with it in a `truestep.Loss`, or was known ahead."""
+RETURNED = "returned"
+"""The `source` of a term whose count came with it, in a `truestep.Loss`."""
+
+DECLARED = "declared"
+"""The `source` of a term whose count was known before the pass."""
 
 
-class Counted(NamedTuple):
+class CountedPart(NamedTuple):
     """A part of one batch's loss, with its count.
 
     Attributes:
-        key: The same for the same part in every batch: its term, source, number and kind.
-        count: What it is the mean of. For a sum, the batch's samples.
-        items: The same, but with a row in place of each row's elements.
+        count: The number that the part is a mean over. For any other part, the batch's samples.
+        items: The count for an optimizer such as THOR. A mean over elements counts its rows here.
     """
 
-    key: tuple[str, str, int, str]
+    key: PartKey
     part: Part
-    way: Way
+    weighting: Weighting
     count: Weight  # type: ignore[assignment]
     items: Weight
 
     @property
     def is_sum(self) -> bool:
-        return self.way.kind == SUM
+        return self.key.kind == SUM
 
     def total(self) -> Any:
-        """The sum of its items' losses. It is 0 for no items, where their mean is NaN."""
-        part, way = self.part, self.way
-        if way.kind != MEAN:
+        """Return the sum of the items' losses. It is 0 for no items, where their mean is NaN."""
+        part, weighting = self.part, self.weighting
+        if weighting.kind != MEAN:
             return part.value() if self.is_sum else part.value() * self.count
         if isinstance(self.count, float) and self.count == 0:
             return 0.0
-        if not way.by_size:
-            return part.value(way.factors)
-        size = self.count if not way.factors else _as_weight(part.size)
+        if not weighting.by_size:
+            return part.value(weighting.factors)
+        size = self.count if not weighting.factors else _as_weight(part.size)
         base = part.base.where(size != 0, 0) if isinstance(size, Tensor) else part.base
-        return part.value(way.factors, base * size)
+        return part.value(weighting.factors, base * size)
 
 
 class Counting:
-    """Counts the items of one objective's batches, for each of its terms.
+    """Counts the items of one objective's batches, for each term of its loss.
 
     Args:
-        declared: The rules that are known ahead, by term. The one under None serves every term.
+        declared: The rules that are known ahead, by term. The rule under None serves every term.
         reads: Whether the counts of other terms are read from the loss. If not, they are samples.
-        said: The notices given so far. Training and evaluation share it, to give each once.
+        said: The notices given so far. Training and evaluation share the set, to give each once.
 
     Attributes:
         rules: The distinct rules by which batches are counted before a step.
-        verdicts: By term, what the doubled batch showed. None until that has been tried.
-        are_independent: Whether it showed the loss to be a mean or a sum over separate samples.
-        items_per_sample: Of the loss's first part in that batch, or None if some part is a sum.
+        rules_with_terms: How many of the first `rules` decide whether a batch has any items.
+        verdicts: By term, what the trial with a doubled batch showed. None before the trial.
+        are_independent: Whether a trial showed the loss to be a mean or a sum over separate
+            samples, so that a batch may be cut. None if that is not known.
+        items_per_sample: The count of the loss's first part in the trial, for each sample. None if
+            that part is no mean, or if the loss has a sum.
     """
 
     def __init__(self, declared: Mapping[str | None, Rule], *, reads: bool, said: set[str]) -> None:
         self.reads, self._declared, self._said = reads, declared, said
         self.rules = list(dict.fromkeys([*([SAMPLES] if reads else []), *declared.values()]))
         self.rules_with_terms = len(self.rules)
-        """How many of `rules`, from the first on, decide whether a batch has anything to count."""
         if None not in declared and SAMPLES not in self.rules:
             self.rules.append(SAMPLES)  # For a term that `count` turns out to have left out.
-        self._places = {name: self.rules.index(rule) for name, rule in declared.items()}
+        self._rule_indices = {name: self.rules.index(rule) for name, rule in declared.items()}
         self.verdicts: dict[str, Verdict] | None = None
         self.are_independent: bool | None = None
         self.has_tried_independence = self.writes_to_batch = self._has_checked_terms = False
         self.items_per_sample: float | None = None
+        self._trial_keys: list[PartKey] = []
 
     def count(self, batch: Any, samples: int) -> list[Weight]:
-        """By each of `rules`."""
+        """Count a batch's items by each of `rules`."""
         return [rule.count(batch, samples) for rule in self.rules]
 
-    def place_of(self, term: str) -> int:
-        """The place in `rules` of a declared term's rule."""
-        if (place := self._places.get(term, self._places.get(None))) is not None:
-            return place
+    def rule_index(self, term: str) -> int:
+        """Return the index in `rules` of the rule for a term whose count is not read."""
+        if (index := self._rule_indices.get(term, self._rule_indices.get(None))) is not None:
+            return index
         self.rules_with_terms = len(self.rules)
-        self.warn(
+        self._warn_once(
             f"count has no entry for the term {term!r}, so it is weighted as a mean over "
             "samples. Give it one, or 'auto' to have it read from the loss."
         )
         return self.rules.index(SAMPLES)
 
-    def counted(self, result: Any, counts: Sequence[Weight], samples: int) -> list[Counted]:
-        """The parts of a pass's terms. `counts` are the batch's, by each of `rules`."""
+    def counted(self, result: Any, counts: Sequence[Weight], samples: int) -> list[CountedPart]:
+        """Split a `PassResult` into counted parts. `counts` is what `count` gave for its batch."""
         self.check_terms(result)
         counted = []
         for name, term in result.terms.items():
             if result.late_count is not None:
                 count = checked_count("truestep.Loss", result.late_count)
-                if isinstance(count, Tensor):  # It can't be checked here, so the step is skipped.
+                if isinstance(count, Tensor):  # A negative count on a GPU makes the step a skip.
                     count = torch.where(count >= 0, count, torch.nan)
                     term = without_zero_divisors(result.parts[name]) if result.parts else term
-                counted.append(_given(name, RETURNED, term, MEAN, count))
+                counted.append(_whole_term(name, RETURNED, term, MEAN, count))
             elif self._is_read(name, result):
-                counted += self._read(name, term, result.parts[name], float(samples))
+                counted += self._read(name, result.parts[name], float(samples))
             else:
-                place = self.place_of(name)
-                kind = SUM if self.rules[place].summed else MEAN
-                counted.append(_given(name, DECLARED, term, kind, counts[place]))
+                index = self.rule_index(name)
+                kind = SUM if self.rules[index].summed else MEAN
+                counted.append(_whole_term(name, DECLARED, term, kind, counts[index]))
         return counted
 
-    def _read(
-        self, name: str, term: Tensor, parts: Sequence[Part], samples: float
-    ) -> list[Counted]:
-        ways, is_whole = (self.verdicts or {}).get(name, Verdict({}))
-        parts, counted = [as_one_part(parts, term)] if is_whole else parts, []
-        for key, part in keyed(parts).items():
-            way = ways.get(key)
+    def _is_read(self, name: str, result: Any) -> bool:
+        return self.reads and name not in self._rule_indices and result.late_count is None
+
+    def _read(self, name: str, parts: Sequence[Part], samples: float) -> list[CountedPart]:
+        verdict, counted = (self.verdicts or {}).get(name, _NO_VERDICT), []
+        identified = verdict.identify(parts)
+        for part_id, part in identified.items():
+            weighting = verdict.weightings.get(part_id)
             if (
-                way is None
-                or way.length != len(part.factors)
-                or way.by_size > (part.size is not None)
+                weighting is None
+                or weighting.length != len(part.factors)
+                or (weighting.by_size and part.size is None)
             ):
-                way = likeliest_way(part, parts)
-            count = items = _count_of(part, way) if way.kind == MEAN else samples
-            if way.by_size and len(part.shape) > 1 and part.size:
+                weighting = likeliest_weighting(part, identified.values())
+            count = items = _count_of(part, weighting) if weighting.kind == MEAN else samples
+            if weighting.by_size and len(part.shape) > 1 and part.size:
                 items = count * (part.shape[0] / part.size)
-            counted.append(Counted((name, *key, way.kind), part, way, count, items))
+            key = PartKey(name, *part_id, weighting.kind)
+            counted.append(CountedPart(key, part, weighting, count, items))
         return counted
 
     def needs_doubling(self, single: Any, samples: int) -> bool:
-        """Not for a cross-entropy over tokens or pixels that is a term by itself.
+        """Return whether the trial needs a doubled batch, given the result of the single batch.
 
-        That can only be what it seems, and its scores may be too large to double. One that has a
-        kernel of its own, as `CausalLM`'s does, shows as a scalar over a whole number.
+        It doesn't if each term is just a cross-entropy over tokens or pixels. That can only be a
+        mean, and its logits may be too large to double. A cross-entropy from a custom kernel, such
+        as `CausalLM`'s, is recognised as a scalar that is divided by an integer tensor.
         """
 
         def is_plain(parts: Sequence[Part]) -> bool:
@@ -161,76 +165,75 @@ class Counting:
         read = (parts for name, parts in single.parts.items() if self._is_read(name, single))
         return not all(map(is_plain, read))
 
-    def _is_read(self, name: str, result: Any) -> bool:
-        return self.reads and name not in self._places and result.late_count is None
-
     def judge(self, single: Any, doubled: Any, samples: int, tolerance: float) -> bool | None:
-        """Take on what the passes of a batch and of its double show. Either may be None.
+        """Set `verdicts` from the results of a batch and of its double. Either may be None.
 
-        Returns whether the samples are independent, if that shows.
+        Returns whether the samples are independent, or None if the results don't show that.
         """
-        self.verdicts, are_independent, self._first = {}, None, []
+        self.verdicts, are_independent = {}, None
         if single is not None and doubled is not None:
             self.verdicts, are_independent = verdicts.judge(
-                _reading(single), _reading(doubled), tolerance
+                _parts_by_term(single), _parts_by_term(doubled), tolerance
             )
         elif single is not None and self.needs_doubling(single, samples):
-            self._judge_alone(single)
+            self.verdicts = self._judge_without_double(single)
         if single is not None and self.reads:
-            self._first = self.counted(single, [float(samples)] * len(self.rules), samples)
-            first, has_sum = first_part(self._first), any(part.is_sum for part in self._first)
-            is_late = first.way.kind == MEAN and not has_sum
-            self.items_per_sample = float(first.count) / samples if is_late else None
+            counted = self.counted(single, [float(samples)] * len(self.rules), samples)
+            first, self._trial_keys = first_part(counted), [part.key for part in counted]
+            is_mean = first.key.kind == MEAN and not any(part.is_sum for part in counted)
+            self.items_per_sample = float(first.count) / samples if is_mean else None
         return are_independent
 
-    def _judge_alone(self, single: Any) -> None:
+    def _judge_without_double(self, single: Any) -> dict[str, Verdict]:
+        """Trust a term that is a single mean, and take any other term whole, with a warning."""
+        found = {}
         for name, parts in single.parts.items():
-            kinds = {likeliest_way(part, parts).kind for part in parts}
+            kinds = {likeliest_weighting(part, parts).kind for part in parts}
             if self._is_read(name, single) and (kinds != {MEAN} or len(parts) > 1):
                 if kinds != {SUM}:
-                    self.verdicts[name] = Verdict({}, is_whole=True)  # type: ignore[index]
-                self.warn(
+                    found[name] = Verdict(to_merge={verdicts.WHOLE_TERM: 1})
+                self._warn_once(
                     "The batch can't be doubled to show what the loss is the mean of, so batches "
                     f"are {'added up' if kinds == {SUM} else 'weighted by their samples'}. To say "
                     "it, pass loss_weight=f(batch), or the count of a truestep.Objective."
                 )
+        return found
 
     def warn_of_coupling(self) -> None:
-        self.warn(
+        self._warn_once(
             "The loss of a batch changes when its samples are repeated, so a part of it is no mean "
             "or sum over them. That part is taken for each batch alone, as in a plain loop. If it "
             "compares samples with each other, a truestep.WholeStep gives the whole step's loss. "
             "loss_weight, or the count of a truestep.Objective, says that it is meant so."
         )
 
-    def share_findings(self, share: Callable[[Any], Any]) -> None:
-        """Take on one rank's, since rounding might lead another to a different verdict."""
+    def share_findings(self, broadcast: Callable[[Any], Any]) -> None:
+        """Adopt one rank's findings of the trial, since rounding might lead ranks to differ."""
         findings = self.verdicts, self.are_independent, self.items_per_sample
-        self.verdicts, self.are_independent, self.items_per_sample = share(findings)
+        self.verdicts, self.are_independent, self.items_per_sample = broadcast(findings)
 
     def announce(self) -> None:
-        """Say once what the trial has read."""
+        """Log, once, what kinds of part the trial has found in each term."""
         kinds: dict[str, dict[str, None]] = {}
-        for name, source, _, kind in (each.key for each in self._first):
+        for name, source, _, kind in self._trial_keys:
             if source not in (RETURNED, DECLARED, CONSTANT):
                 called = "" if source in (OPAQUE, "mean", "sum") else f" ({source})"
                 kind = f"a part that is {kind}" if kind == verdicts.SAMPLES else kind
                 kinds.setdefault(name, {})[kind + called] = None
-        self._first = []
-        text = "; ".join(f"{name} is {' plus '.join(own)}" for name, own in list(kinds.items())[:8])
+        text = "; ".join(f"{name} is {' plus '.join(of)}" for name, of in list(kinds.items())[:8])
         if text and text not in self._said:
             self._said.add(text)
             logger.info("Counts are read from the loss: %s. That took a trial pass or two.", text)
 
     def check_length(self, batch: Any) -> None:
-        """Warn if the weight of a batch that came ready-made rests on a guess at its samples."""
+        """Warn if batches are weighed by samples, and this batch doesn't show how many it has."""
         if SAMPLES in self._declared.values() and not has_clear_length(batch):
-            self.warn(
+            self._warn_once(
                 "Batches are weighted by their samples, but their parts differ in length, so that "
                 "number is a guess. Let a DataLoader make the batches, or pass count=f(batch)."
             )
 
-    def warn(self, text: str) -> None:
+    def _warn_once(self, text: str) -> None:
         if "warning" not in self._said:
             self._said.add("warning")
             warnings.warn(text, stacklevel=2)
@@ -243,24 +246,25 @@ class Counting:
                 "reduction that was given. Leave one of them out."
             )
         if not self._has_checked_terms:
-            require_terms(self._declared.keys() - {None}, result.terms)
+            _require_terms(self._declared.keys() - {None}, result.terms)
             self._has_checked_terms = True
 
 
-def first_part(counted: Sequence[Counted]) -> Counted:
-    """The one whose items are the step's."""
+_NO_VERDICT = Verdict()
+
+
+def first_part(counted: Sequence[CountedPart]) -> CountedPart:
+    """Return the first part that is not a constant. A step reports that part's items as its own."""
     return next((each for each in counted if each.part.source != CONSTANT), counted[0])
 
 
-def _reading(result: Any) -> Reading:
+def _parts_by_term(result: Any) -> Mapping[str, Sequence[Part]]:
     if result.late_count is None:
-        return {name: (term, result.parts[name]) for name, term in result.terms.items()}
-    return {
-        k: (term, [Part(RETURNED, term, result.late_count)]) for k, term in result.terms.items()
-    }
+        return result.parts
+    return {name: [Part(RETURNED, term, result.late_count)] for name, term in result.terms.items()}
 
 
-def require_terms(wanted: Collection[Any], names: Collection[str]) -> None:
+def _require_terms(wanted: Collection[Any], names: Collection[str]) -> None:
     for name in sorted(set(wanted) - set(names), key=str):
         terms = ", ".join(repr(term) for term in names if term != "loss") or "none"
         raise InputError(
@@ -269,21 +273,22 @@ def require_terms(wanted: Collection[Any], names: Collection[str]) -> None:
         )
 
 
-def _given(name: str, source: str, term: Tensor, kind: str, count: Weight) -> Counted:
-    way = Way(kind, by_size=kind == MEAN)
-    return Counted((name, source, 0, kind), Part(source, term, count), way, count, count)
+def _whole_term(name: str, source: str, term: Tensor, kind: str, count: Weight) -> CountedPart:
+    """Make the single part of a term whose count is given."""
+    key, weighting = PartKey(name, source, (), kind), Weighting(kind, by_size=kind == MEAN)
+    return CountedPart(key, Part(source, term, count), weighting, count, count)
 
 
-def _count_of(part: Part, way: Way) -> Weight:
-    count = _as_weight(part.size) if way.by_size else 1.0
-    for factor in (part.factors[place] for place in way.factors):
+def _count_of(part: Part, weighting: Weighting) -> Weight:
+    """Return the product of a mean's divisors, over that of any counts that multiply it."""
+    count = _as_weight(part.size) if weighting.by_size else 1.0
+    for factor in (part.factors[index] for index in weighting.factors):
         value = _as_weight(factor.count)
-        count = count * value if factor.divides else count / value if _is_usable(value) else 0.0
+        if factor.divides:
+            count = count * value
+        else:
+            count = count / value if isinstance(value, Tensor) or value != 0 else 0.0
     return count
-
-
-def _is_usable(multiplier: Weight) -> bool:
-    return isinstance(multiplier, Tensor) or multiplier != 0
 
 
 def _as_weight(value: Any) -> Weight:

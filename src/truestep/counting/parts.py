@@ -1,4 +1,8 @@
-"""A loss as a sum of parts, each a reduction of the batch that is multiplied by some factors."""
+"""A loss as a sum of parts. Each part is one reduction of the batch, scaled by some factors.
+
+For example, `0.5 * (error * mask).sum() / mask.sum() + kl.mean()` has two parts: a sum with the
+factors 0.5 and `mask.sum()`, and a mean without factors.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,18 +10,22 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 Weight = float | Tensor
-"""A float, unless it was counted on a GPU, where reading it would make the host wait."""
+"""A count or a share. One that was computed on a GPU stays a tensor, so the host need not wait."""
 
-OPAQUE, CONSTANT = "opaque", "constant"
-"""The `source` of a scalar that no known reduction made, and that of a plain number."""
+OPAQUE = "opaque"
+"""The `source` of a scalar that none of the known reductions made, such as a square root."""
+
+CONSTANT = "constant"
+"""The `source` of a number, or of a scalar without a gradient, that is added to the loss."""
 
 
 class Factor(NamedTuple):
-    """A scalar that a part is multiplied or divided by.
+    """A scalar that a part is multiplied by, or divided by if `divides`.
 
     Attributes:
-        count: What it says as a count. That is its value, or 0 where it was clamped up from 0.
-        is_reduced: Whether it is a sum or a mean that has no gradient, such as that of a mask.
+        count: The number of items that the factor stands for, should it be a count. This is its
+            value, except that a count which was clamped up from 0 stands for 0 items.
+        is_reduced: Whether it is a sum or a mean without a gradient, such as `mask.sum()`.
     """
 
     value: Any
@@ -27,15 +35,16 @@ class Factor(NamedTuple):
 
 
 class Part(NamedTuple):
-    """`base` times or over each of `factors`.
+    """One summand of a loss: the scalar `base`, multiplied or divided by each of `factors`.
 
     Attributes:
         source: The name of the function that reduced the batch to `base`.
-        size: What that function divided by. None for one that only adds up.
-        shape: That of the tensor which it reduced, where `size` is its number of elements.
-        site: Where the user's code called that function.
-        guard: The site of the last check, such as `if mask.any():`, that found items before that.
-        empty_checks: The sites of all the pass's checks that found none.
+        size: The number that the function divided by, or None if it only adds up.
+        shape: The shape of the tensor that it reduced, where each element counts alike.
+        site: A number for the place in the user's code that called the function.
+        guard: A number for the last check before that call, such as `if mask.any():`, provided
+            that the check found items. Successive runs of one check have successive numbers.
+        empty_checks: The numbers of all the checks in the pass that found no items.
     """
 
     source: str
@@ -51,16 +60,31 @@ class Part(NamedTuple):
         return Part(*self[:4], (*self.factors, factor), *self[5:])
 
     def value(self, without: Sequence[int] = (), base: Any = None) -> Any:
-        """`without` has the places of factors that are left out."""
+        """Compute the part, leaving out the factors at the indices `without`."""
         value = self.base if base is None else base
-        for place, factor in enumerate(self.factors):
-            if place not in without:
+        for index, factor in enumerate(self.factors):
+            if index not in without:
                 value = value / factor.value if factor.divides else value * factor.value
         return value
 
 
+class PartKey(NamedTuple):
+    """A name for a part that is the same in every batch and on every rank.
+
+    Attributes:
+        term: The name of the loss term that the part belongs to.
+        position: What tells the part from the term's other parts with that source.
+        kind: Whether the part is a mean, a sum or neither.
+    """
+
+    term: str
+    source: str
+    position: tuple[int, ...]
+    kind: str
+
+
 def without_zero_divisors(parts: Sequence[Part]) -> Any:
-    """The sum of the parts, with 1 for each divisor of 0, so that the gradient is finite."""
+    """Add up the parts with each divisor of 0 replaced by 1, which keeps the gradient finite."""
 
     def safe(factor: Factor) -> Factor:
         if not (factor.divides and isinstance(factor.value, Tensor)):
@@ -70,11 +94,14 @@ def without_zero_divisors(parts: Sequence[Part]) -> Any:
     return sum(part._replace(factors=tuple(map(safe, part.factors))).value() for part in parts)
 
 
-def as_one_part(parts: Sequence[Part], term: Tensor) -> Part:
-    """A term as a whole. If its last operation scaled all its parts, that factor is kept apart."""
-    if len(parts) == 1:
-        return parts[0]
-    last = parts[0].factors[-1:]
-    if not last or any(not p.factors or p.factors[-1].value is not last[0].value for p in parts):
-        return Part(OPAQUE, term)
-    return Part(OPAQUE, sum(p.value([len(p.factors) - 1]) for p in parts), factors=last)
+def merged(parts: Sequence[Part], most_factors: int) -> Part:
+    """Add up the parts into one, which keeps up to `most_factors` of their shared last factors."""
+    first, shared = parts[0], 0
+    while shared < min(most_factors, *(len(part.factors) for part in parts)) and all(
+        part.factors[-1 - shared].value is first.factors[-1 - shared].value for part in parts
+    ):
+        shared += 1
+    base = sum(part.value(range(len(part.factors) - shared, len(part.factors))) for part in parts)
+    source = CONSTANT if all(part.source == CONSTANT for part in parts) else OPAQUE
+    factors = first.factors[len(first.factors) - shared :]
+    return Part(source, base, factors=factors, empty_checks=first.empty_checks)

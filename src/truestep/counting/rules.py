@@ -1,4 +1,4 @@
-"""The counts that are known before a pass: declared by the user, or documented for a loss."""
+"""Counts that are known before a pass, because the user declared them or PyTorch documents them."""
 
 import dataclasses
 import inspect
@@ -30,13 +30,15 @@ _MODULES_OF_FUNCTIONS: dict[Any, type[nn.Module]] = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rule:
-    """A way to count a batch's items. `option` names it in errors.
+    """A way to count the items that a batch's loss is the mean of, without running the network.
 
     Attributes:
-        function: Of the batch. None counts its samples.
-        summed: Whether the loss is no mean, so that the batches' losses are added.
-        counts_elements: Whether an optimizer that needs items is given the samples instead.
-        may_be_empty: Whether the loss of no items is known to have a gradient of zero.
+        option: The option that gave the rule, for error messages.
+        function: Takes a batch and returns its count. With None, the count is the batch's samples.
+        summed: Whether the loss is a sum and not a mean, so that the batches' losses are added.
+        counts_elements: Whether the count is of tensor elements, as for MSE. An optimizer that
+            asks for a step's items, such as THOR, is then told the samples instead.
+        may_be_empty: Whether a batch without items is known to give zero gradients, and not NaN.
     """
 
     option: str
@@ -55,7 +57,7 @@ SAMPLES, SUM = Rule("count"), Rule("count", summed=True)
 
 
 def checked_count(option: str, count: Any) -> Weight:
-    """`count` as a float, or as a scalar tensor if reading it would make the host wait."""
+    """Check a count and return it as a float. One on a GPU stays a tensor, to avoid a wait."""
     if type(count) is int and count >= 0:
         return float(count)
     if isinstance(count, Tensor) and count.numel() == 1:
@@ -68,12 +70,12 @@ def checked_count(option: str, count: Any) -> Weight:
 
 
 def declared_rule(option: str, count: Any) -> Rule:
-    """`count` is "samples", "sum" or a function of the batch."""
+    """Make the rule for a `count` that is "samples", "sum" or a function of the batch."""
     return Rule(option, count) if callable(count) else SUM if count == "sum" else SAMPLES
 
 
 def known_rule(loss: Any, summed: bool, target_of: Callable[[Any], Any]) -> Rule | None:
-    """What a loss function says that it counts, or what PyTorch documents for it."""
+    """Return the rule for one of PyTorch's losses or one with a `loss_weight` method, else None."""
     if inspect.isfunction(loss) and loss in _MODULES_OF_FUNCTIONS:
         loss = _MODULES_OF_FUNCTIONS[loss]()
     forward = getattr(type(loss), "forward", None)
@@ -103,7 +105,7 @@ def known_rule(loss: Any, summed: bool, target_of: Callable[[Any], Any]) -> Rule
 
 
 def count_class_targets(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor | int:
-    """What a cross-entropy or an NLL loss divides by."""
+    """Return the number that a cross-entropy or an NLL loss over these targets divides by."""
     if target.is_floating_point():
         return target.numel() // max(target.shape[min(1, target.ndim - 1)], 1)
     is_on_host = type(target) is Tensor and target.is_cpu and not torch.compiler.is_compiling()

@@ -1,32 +1,36 @@
-"""How each part of a loss is weighed, as a batch and the same batch doubled show it.
+"""Deciding how each part of a loss is weighed, by comparing a batch with the same batch doubled.
 
-A mean stays and its divisor doubles. A sum doubles. Anything else is weighed by samples.
+A mean keeps its value while its divisor doubles. A sum doubles. A part that does neither is
+weighed by the batch's samples, as a plain loop would weigh it.
 """
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from truestep.counting.parts import CONSTANT, OPAQUE, Factor, Part, as_one_part
+from truestep.counting.parts import CONSTANT, OPAQUE, Factor, Part, merged
 
 MEAN, SUM, SAMPLES = "a mean", "a sum", "weighed by samples"
+"""The kinds of part, in the words that the log uses."""
 
-Key = tuple[str, int]
-"""A part's source, and its site plus its number among the term's parts of that source and site."""
+WHOLE_TERM = (OPAQUE, -1)
+"""The key in `Verdict.to_merge` which asks that all parts of the term be added up into one."""
 
-Reading = Mapping[str, tuple[Tensor, Sequence[Part]]]
-"""By name, each term of a pass with its parts."""
+PartId = tuple[str, tuple[int, ...]]
+"""The `source` and the `position` of a `PartKey`, which tell the parts of one term apart."""
 
 
-class Way(NamedTuple):
-    """How one part is weighed.
+class Weighting(NamedTuple):
+    """How one part of the loss is weighed against the same part in other batches.
 
     Attributes:
-        by_size, factors: Whether a mean's count includes the part's `size`, and which factors.
-        length: How many factors the part had when this was found.
+        kind: `MEAN`, `SUM` or `SAMPLES`.
+        by_size: Whether a mean's count includes the part's `size`.
+        factors: The indices of the part's factors that belong to a mean's count.
+        length: How many factors the part had when this was decided.
     """
 
     kind: str
@@ -36,34 +40,51 @@ class Way(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """The ways of a term's parts. With `is_whole`, the term is one part."""
+    """What the doubled batch showed about the parts of one term of the loss.
 
-    ways: Mapping[Key, Way]
-    is_whole: bool = False
+    Attributes:
+        to_merge: The source and site of each loop over samples, whose parts are added up into one.
+            The value is the number of last factors that those parts share.
+        checked_loops: The sites in loops that skip a turn when a check finds no items, as a loop
+            over tasks may. Their parts are told apart by the turn, and not by their order.
+    """
+
+    weightings: Mapping[PartId, Weighting] = {}
+    to_merge: Mapping[tuple[str, int], int] = {}
+    checked_loops: frozenset[int] = frozenset()
+
+    def identify(self, parts: Sequence[Part]) -> dict[PartId, Part]:
+        """Give each of a batch's parts the id that the same part has in any other batch."""
+        groups: dict[PartId, list[Part]] = {}
+        earlier: Counter[tuple[str, int, int]] = Counter()
+        for part in parts:
+            source, site = WHOLE_TERM if WHOLE_TERM in self.to_merge else (part.source, part.site)
+            position: tuple[int, ...] = (site,)
+            if (source, site) not in self.to_merge:
+                turn = part.guard if site in self.checked_loops else 0
+                position = (site, turn, earlier[source, site, turn])
+                earlier[source, site, turn] += 1
+            groups.setdefault((source, position), []).append(part)
+        return {
+            (source, position): group[0]
+            if len(position) > 1
+            else merged(group, self.to_merge[source, position[0]])
+            for (source, position), group in groups.items()
+        }
 
 
-def keyed(parts: Sequence[Part]) -> dict[Key, Part]:
-    numbers: Counter[Key] = Counter()
-    table = {}
-    for part in parts:
-        table[part.source, part.site + numbers[part.source, part.site]] = part
-        numbers[part.source, part.site] += 1
-    return table
-
-
-def likeliest_way(part: Part, parts: Sequence[Part]) -> Way:
-    """For a part that no doubled batch has shown. `parts` are those of its term."""
+def likeliest_weighting(part: Part, parts: Iterable[Part]) -> Weighting:
+    """Choose the weighting of a part that no doubled batch has shown. `parts` are its term's."""
     divisors, length = _divisors(part, only_reduced=part.size is not None), len(part.factors)
     if part.source != CONSTANT and (part.size is not None or divisors):
-        return Way(MEAN, part.size is not None, divisors, length)
+        return Weighting(MEAN, part.size is not None, divisors, length)
     are_sums = all(p.size is None and not any(f.divides for f in p.factors) for p in parts)
-    return Way(
-        SUM if are_sums and part.source not in (OPAQUE, CONSTANT) else SAMPLES, length=length
-    )
+    is_sum = are_sums and part.source not in (OPAQUE, CONSTANT)
+    return Weighting(SUM if is_sum else SAMPLES, length=length)
 
 
 def _divisors(part: Part, *, only_reduced: bool) -> tuple[int, ...]:
-    """The places of the factors that may be counts."""
+    """Return the indices of the part's divisors that look like counts."""
 
     def is_count(factor: Factor) -> bool:
         if not isinstance(factor.value, Tensor):
@@ -74,67 +95,82 @@ def _divisors(part: Part, *, only_reduced: bool) -> tuple[int, ...]:
 
 
 def judge(
-    single: Reading, doubled: Reading, tolerance: float
+    single: Mapping[str, Sequence[Part]], doubled: Mapping[str, Sequence[Part]], tolerance: float
 ) -> tuple[dict[str, Verdict], bool | None]:
-    """Each term's verdict, and whether the samples are independent. None if that does not show.
+    """Compare each term's parts in a batch with its parts in the same batch doubled.
 
-    `tolerance` is the share by which rounding may change a value.
+    Returns each term's verdict, and whether the loss treats the samples independently, which is
+    None if the values don't show it. `tolerance` is the share by which rounding may change a value.
     """
-    verdicts, ratios = {}, []
+    verdicts, values = {}, []
     for name in (name for name in single if name in doubled):
-        first, second = keyed(single[name][1]), keyed(doubled[name][1])
-        if is_whole := _outline(first) != _outline(second):  # As with a loop over the samples.
-            first, second = (
-                keyed([as_one_part(r[name][1], r[name][0])]) for r in (single, doubled)
-            )
-        ways = {}
-        for (key, part), twice in zip(first.items(), second.values(), strict=True):
-            ways[key] = way = _way_of(part, twice, list(first.values()))
+        verdict = _find_loops(single[name], doubled[name])
+        first, second = verdict.identify(single[name]), verdict.identify(doubled[name])
+        weightings, parts = {}, list(first.values())
+        for (part_id, part), twice in zip(first.items(), second.values(), strict=True):
+            weightings[part_id] = weighting = _weighting_of(part, twice, parts)
             if part.source != CONSTANT:
-                expected = _number(part.value()) * (2 if way.kind == SUM else 1)
-                ratios.append((way.kind, expected, _number(twice.value())))
+                expected = _number(part.value()) * (2 if weighting.kind == SUM else 1)
+                values.append((weighting.kind, expected, _number(twice.value())))
         # Compiled code has no sites, so there the parts go by their order.
-        in_order = keyed([part._replace(site=0) for part in first.values()])
-        verdicts[name] = Verdict(dict(zip(in_order, ways.values(), strict=True)) | ways, is_whole)
-    known = [(kind, a, b) for kind, a, b in ratios if math.isfinite(a) or math.isfinite(b)]
+        in_order = verdict.identify([part._replace(site=0) for part in single[name]])
+        if len(in_order) == len(weightings):
+            weightings = dict(zip(in_order, weightings.values(), strict=True)) | weightings
+        verdicts[name] = verdict._replace(weightings=weightings)
+    known = [(kind, a, b) for kind, a, b in values if math.isfinite(a) or math.isfinite(b)]
     if not all(math.isclose(a, b, rel_tol=tolerance, abs_tol=1e-9) for _, a, b in known):
         return verdicts, False
     return verdicts, True if known and all(kind != SAMPLES for kind, _, _ in known) else None
 
 
-def _outline(parts: Mapping[Key, Part]) -> list[Any]:
-    return [(key, [factor.divides for factor in part.factors]) for key, part in parts.items()]
+def _find_loops(single: Sequence[Part], doubled: Sequence[Part]) -> Verdict:
+    """Return a verdict without weightings, under which both batches have the same parts."""
+    once, twice = (Counter((p.source, p.site) for p in parts) for parts in (single, doubled))
+    to_merge = {}
+    for source, site in (origin for origin in twice if twice[origin] != once[origin]):
+        group = [part for part in doubled if (part.source, part.site) == (source, site)]
+        shared = len(merged(group, len(group[0].factors)).factors)
+        to_merge[source, site] = to_merge[source, 0] = shared
+    checks = {part.guard for part in single} | set(single[0].empty_checks)
+    in_loops = frozenset(part.site for part in single if part.guard and part.guard + 1 in checks)
+    verdict = Verdict({}, to_merge, in_loops)
+    first, second = (
+        [(key, [f.divides for f in part.factors]) for key, part in verdict.identify(parts).items()]
+        for parts in (single, doubled)
+    )
+    return verdict if first == second else Verdict({}, {WHOLE_TERM: 1})
 
 
-def _way_of(part: Part, twice: Part, parts: Sequence[Part]) -> Way:
-    likeliest, length = likeliest_way(part, parts), len(part.factors)
+def _weighting_of(part: Part, twice: Part, parts: Sequence[Part]) -> Weighting:
+    """Choose a part's weighting from how it differs from `twice`, its form in the doubled batch."""
+    likeliest, length = likeliest_weighting(part, parts), len(part.factors)
     if len(twice.factors) != length or (part.size is None) != (twice.size is None):
-        return Way(SAMPLES, length=length)
+        return Weighting(SAMPLES, length=length)
     counts = [part.size, *(part.factors[i].count for i in likeliest.factors)]
     is_empty = any(n is not None and _number(n) == 0 for n in counts)
     if part.source == CONSTANT or is_empty or (likeliest.factors and _number(part.base) == 0):
         return likeliest
 
-    of_size = 1.0 if part.size is None else _ratio(part.size, twice.size)
-    of_factors = {}
-    for place, (factor, other) in enumerate(zip(part.factors, twice.factors, strict=True)):
+    size_growth = 1.0 if part.size is None else _ratio(part.size, twice.size)
+    growths = {}
+    for index, (factor, other) in enumerate(zip(part.factors, twice.factors, strict=True)):
         ratio = _ratio(factor.value, other.value)
         if not math.isclose(ratio, 1, rel_tol=1e-2):
-            if getattr(factor.value, "requires_grad", False):  # As the denominator of Dice is.
-                return Way(SAMPLES, length=length)
-            of_factors[place] = ratio if factor.divides else _ratio(ratio, 1)
-    growth = math.prod(of_factors.values())
+            if getattr(factor.value, "requires_grad", False):  # The denominator of Dice does.
+                return Weighting(SAMPLES, length=length)
+            growths[index] = ratio if factor.divides else _ratio(ratio, 1)
+    growth = math.prod(growths.values())
     # The bounds are wide, since a mask that is drawn at random does not double exactly.
-    if 1.05 < of_size * growth < 3.5:
-        factors = {*of_factors, *_divisors(part, only_reduced=True)}
-        return Way(MEAN, of_size != 1, tuple(sorted(factors)), length)
+    if 1.05 < size_growth * growth < 3.5:
+        factors = {*growths, *_divisors(part, only_reduced=True)}
+        return Weighting(MEAN, size_growth != 1, tuple(sorted(factors)), length)
 
     if _number(part.base) and math.isfinite(_number(part.base)):
         ratio = _ratio(part.base, twice.base) * _ratio(growth, 1)
     else:
         ratio = _ratio(math.prod(part.shape), math.prod(twice.shape))
     margin = 1.2 if part.source == OPAQUE else math.sqrt(2)
-    return Way(SUM if 2 / margin < ratio < 2 * margin else SAMPLES, length=length)
+    return Weighting(SUM if 2 / margin < ratio < 2 * margin else SAMPLES, length=length)
 
 
 def _number(value: Any) -> float:
@@ -142,6 +178,6 @@ def _number(value: Any) -> float:
 
 
 def _ratio(first: Any, second: Any) -> float:
-    """`second / first`."""
+    """Return `second / first`, which is 1 if they are equal and infinite if only `first` is 0."""
     first, second = _number(first), _number(second)
     return 1.0 if first == second else second / first if first else math.inf

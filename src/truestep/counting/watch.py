@@ -4,17 +4,15 @@ The watch follows scalars: the reductions that make them, and the sums, products
 combine them. It changes no result, and works without gradients and under `torch.compile`.
 """
 
-import weakref
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from truestep._support import private
 from truestep._support.call_sites import call_site
+from truestep.counting.notes import Note, Notes, copy_of, times
 from truestep.counting.parts import CONSTANT, OPAQUE, Factor, Part
 from truestep.counting.rules import CLASS_LOSSES, count_class_targets
 
@@ -39,250 +37,244 @@ _OPERATIONS = {
     **dict.fromkeys(("neg", "neg_", "negative", "__neg__"), "negate"),
     **dict.fromkeys(("clamp", "clamp_", "clamp_min", "clamp_min_", "clip"), "clamp"),
     **dict.fromkeys(("max", "maximum"), "larger"),
-    **dict.fromkeys(("any", "count_nonzero"), "tally"),
+    **dict.fromkeys(("any", "count_nonzero"), "count"),
     **dict.fromkeys(("__bool__", "__int__", "__float__", "item"), "check"),
     **dict.fromkeys(("sum", "nansum", "mean", "nanmean"), "reduce"),
+    **dict.fromkeys(("dot", "inner", "matmul", "__matmul__"), "dot"),
+    **dict.fromkeys(("stack", "cat"), "stack"),
+    **dict.fromkeys(("zeros", "new_zeros", "zeros_like"), "zeros"),
     **dict.fromkeys(CLASS_LOSSES + _OTHER_LOSSES, "loss"),
     **dict.fromkeys(_COPIES, "copy"),
-    "stack": "stack",
-    "where": "where",
+    **{name: name for name in ("where", "unbind", "__getitem__", "__setitem__")},
 }
+_ELEMENTWISE = ("add", "subtract", "subtract from", "multiply", "divide", "negate", "where")
 _IN_PLACE = {name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")}
 _IN_PLACE |= {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow")}
 _IN_PLACE = (_IN_PLACE | {"__setitem__"}) - {"requires_grad_"}
-_NEGATION = Factor(-1, False, -1)
-_CLAMPED, _DIVIDED = "clamped", "divided"
-"""The sources of a count that was clamped, and of a whole tensor that was divided by a scalar."""
-
-on_scalar: ContextVar[Callable[[], None]] = ContextVar("on_scalar", default=lambda: None)
-"""Called whenever a watch, in code that is not compiled, notes a scalar of floating point."""
 
 
 class LossWatch(TorchFunctionMode):
-    """Notes the parts of each scalar that is computed inside it."""
+    """A function mode that records the parts of each scalar which is computed inside it."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._with_gradients = torch.is_grad_enabled()
-        self._notes: list[tuple[Tensor, list[Part] | None]] = []
-        self._by_id: dict[int, tuple[weakref.ref[Tensor], int, list[Part] | None]] = {}
-        self._guard = 0
-        self._tally: Tensor | None = None
+        self._notes = Notes()
+        self._last_count: Tensor | None = None
+        self._runs_of_checks: dict[int, int] = {}
         self._empty_checks: list[int] = []
-        self._was_empty = self._has_divided = False
+        self._guard = 0
+        self._follows_tensors = False
+        """Whether a tensor that is no scalar has a note. Until then, most calls need no look-up."""
 
     def parts_of(self, terms: Mapping[str, Tensor]) -> dict[str, list[Part]]:
-        parts = {}
+        """Return the parts of each named term that was computed inside the watch."""
+        by_name = {}
         for name, term in terms.items():
-            own = self._parts(term) or []
-            own = [Part(OPAQUE, term)] if all(part.source == CONSTANT for part in own) else own
+            parts = self._notes.of(term).parts or []
+            parts = [Part(OPAQUE, term)] if all(p.source == CONSTANT for p in parts) else parts
             if self._empty_checks:
-                own = [part._replace(empty_checks=tuple(self._empty_checks)) for part in own]
-            parts[name] = own
-        return parts
+                parts = [part._replace(empty_checks=tuple(self._empty_checks)) for part in parts]
+            by_name[name] = parts
+        return by_name
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         operation = _OPERATIONS.get(name)
-        if name in _IN_PLACE:
+        if name in _IN_PLACE and args and isinstance(args[0], Tensor):
             return self._in_place(operation, func, args, kwargs)
         result = func(*args, **kwargs)
         if operation == "check":
             self._check()
+        elif operation == "unbind" and args:
+            for scalar, note in zip(result, self._notes.of(args[0]).elements or (), strict=False):
+                self._notes.set(scalar, note)
         elif operation and isinstance(result, Tensor) and self._is_followed():
             args = args or tuple(kwargs[key] for key in ("input", "target") if key in kwargs)
-            if args and (parts := self._parts_of_call(operation, name, result, args, kwargs)):
-                self._note(result, parts)
+            if args and (note := self._read(operation, name, result, args, kwargs)) is not None:
+                self._set(result, note)
         return result
-
-    def _parts_of_call(
-        self, operation: str, name: str, result: Tensor, args: Any, kwargs: Any
-    ) -> list[Part] | None:
-        is_tally = operation == "tally" or name == "sum"
-        if is_tally and result.ndim == 0 and not result.requires_grad:
-            self._tally = result
-        if result is args[0] and operation == "copy":
-            return None
-        if _is_scalar(args[0][0]) if operation == "stack" else self._is_one_value(result, args):
-            return self._read(operation, name, result, args, kwargs)
-        return self._divided(operation, args)
-
-    def _check(self) -> None:
-        """The user's code has read a value, so reading the latest tally adds no wait."""
-        tally, self._tally = self._tally, None
-        if tally is not None:
-            self._was_empty = not tally
-            self._guard = 0 if self._was_empty else call_site()
-            self._empty_checks += [call_site()] if self._was_empty else []
-
-    def _is_one_value(self, result: Tensor, args: Any) -> bool:
-        """A tensor of shape (1,) may be a batch of one, unless it is made from a known scalar."""
-        if result.ndim == 1 and not torch.compiler.is_compiling() and len(result) == 1:
-            return any(self._is_reduced(value) for value in args[:2])
-        return result.ndim == 0
-
-    def _divided(self, operation: str, args: Any) -> list[Part] | None:
-        """For `error / mask.sum()` and what is proportional to it: the divisor."""
-        if operation == "divide" and _is_scalar(args[-1]):
-            self._has_divided = True
-            return [Part(_DIVIDED, None, factors=(self._factor(args[-1], divides=True),))]
-        if not self._has_divided or operation not in ("multiply", "copy", "negate", "where"):
-            return None
-        noted = [self._noted(value) for value in args]
-        divided = [parts for parts in noted if parts and parts[0].source == _DIVIDED]
-        return divided[0] if len(divided) == 1 else None
-
-    def _note(self, tensor: Tensor, parts: list[Part] | None) -> None:
-        if torch.compiler.is_compiling():  # The compiler knows no ids.
-            self._notes.append((tensor, parts))
-            return
-        self._by_id[id(tensor)] = weakref.ref(tensor), _version(tensor), parts
-        if tensor.is_floating_point() and not tensor.ndim:
-            on_scalar.get()()
 
     def _is_followed(self) -> bool:
         # What is computed without gradients in a pass with them may be inside an autograd Function.
-        return torch.is_grad_enabled() or not self._with_gradients
+        return torch.is_grad_enabled() or not self._notes.with_gradients
+
+    def _set(self, tensor: Tensor, note: Note) -> None:
+        self._follows_tensors = self._follows_tensors or tensor.ndim > 0
+        if note.elements is not None and len(note.elements) == 1:
+            note = Note(note.elements[0].parts, *note[1:])
+        self._notes.set(tensor, note)
 
     def _in_place(self, operation: str | None, func: Any, args: Any, kwargs: Any) -> Any:
-        """The parts are read first, while the operand still has its old value."""
-        if args and isinstance(target := args[0], Tensor):
-            parts, matters = None, operation == "clamp" or target.is_floating_point()
-            if operation and matters and self._is_followed():
-                if self._is_one_value(target, args):
-                    parts = self._read(operation, "", None, args, kwargs)
-                else:
-                    parts = self._divided(operation, args)
-            if parts or self._noted(target):
-                result = func(*args, **kwargs)
-                self._note(target, parts)
-                return result
-        return func(*args, **kwargs)
+        """Run an in-place call. Its note is read first, while the target has its old value."""
+        target, note = args[0], None
+        if operation and (operation == "clamp" or target.is_floating_point()):
+            note = self._read(operation, "", target, args, kwargs) if self._is_followed() else None
+        if note is None and self._notes.find(target) is None:
+            return func(*args, **kwargs)
+        note, element_of = Note() if note is None else note, self._notes.of(target).element_of
+        of_vector = element_of and self._with_element(element_of[0], element_of[1], note)
+        result = func(*args, **kwargs)
+        self._set(target, Note(note.parts, note.elements, element_of, *note[3:]))
+        if element_of is not None:
+            self._set(element_of[0], of_vector or Note())
+        return result
 
-    def _noted(self, value: Any) -> list[Part] | None:
-        if not isinstance(value, Tensor):
-            return None
-        for tensor, parts in reversed(self._notes):
-            if tensor is value:
-                return parts
-        if torch.compiler.is_compiling() or id(value) not in self._by_id:
-            return None
-        reference, version, parts = self._by_id[id(value)]
-        return parts if reference() is value and _version(value) == version else None
+    def _check(self) -> None:
+        """Record whether the latest count was 0. The user has just read a value, so none waits."""
+        count, self._last_count = self._last_count, None
+        if count is not None:
+            site = call_site()
+            check = site + self._runs_of_checks.get(site, 0)
+            self._runs_of_checks[site] = check - site + 1
+            is_empty = self._notes.last_check_was_empty = not count
+            self._guard = 0 if is_empty else check
+            self._empty_checks += [check] if is_empty else []
 
-    def _parts(self, value: Any) -> list[Part] | None:
-        parts = self._noted(value)
-        return None if parts is None or parts[0].source in (_CLAMPED, _DIVIDED) else parts
-
-    def _operand(self, value: Any) -> list[Part]:
-        if not isinstance(value, Tensor):
-            return [Part(CONSTANT, value)] if value != 0 else []
-        if parts := self._parts(value):
-            return parts
-        is_constant = self._with_gradients and not value.requires_grad
-        return [Part(CONSTANT if is_constant else OPAQUE, _kept(value))]
-
-    def _read(self, operation: Any, name: str, result: Any, args: Any, kwargs: Any) -> Any:
-        first = args[0]
-        if operation == "clamp" or (operation == "larger" and len(args) == 2):
-            return [Part(_CLAMPED, first.detach() != 0)]
-        if operation == "loss":
-            return [self._placed(_part_of_loss(name, result, args, kwargs))]
-        if operation == "reduce":
-            return self._reduced(name, result, first)
-        if operation == "stack":
-            return [part for scalar in first for part in self._operand(scalar)]
+    def _read(
+        self, operation: str, name: str, result: Tensor, args: Any, kwargs: Any
+    ) -> Note | None:
+        """Return the note for a call's result, or None if the result can't be followed."""
+        notes, first = self._notes, args[0]
         if operation == "copy":
-            is_float = result.is_floating_point() or self._parts(first) is None
-            return self._noted(first) if is_float else None
-        if operation == "negate":
-            return _times(self._operand(first), _NEGATION)
-        if kwargs.get("alpha", 1) != 1 and operation == "add":
-            scaled = self._factor(kwargs["alpha"], divides=False)
-            return self._operand(first) + _times(self._operand(args[1]), scaled)
-        is_arithmetic = operation not in ("larger", "tally", "where")
-        if (
-            not is_arithmetic
-            or len(args) != 2
-            or any(value is not None for value in kwargs.values())
-        ):
-            return None
-        return self._combined(operation, first, args[1])
+            if result is first or (result.ndim and first.ndim and not self._follows_tensors):
+                return None
+            note = notes.find(first)
+            if note is None or (note.parts and not result.is_floating_point()):
+                return None
+            is_alias = name in ("view", "reshape", "squeeze", "unsqueeze", "flatten")
+            element_of = note.element_of if is_alias else None
+            return Note(note.parts, note.elements and list(note.elements), element_of, *note[3:])
+        if operation == "stack":
+            if result.numel() != len(first) or not all(each.numel() == 1 for each in first):
+                return None
+            are_scalars = not first[0].ndim or any(notes.is_reduced(each) for each in first)
+            return Note(elements=[Note(notes.parts(s)) for s in first]) if are_scalars else None
+        if operation == "zeros":
+            return Note([]) if result.ndim == 1 and result.is_floating_point() else None
+        if operation in ("__getitem__", "__setitem__"):
+            return self._indexed(*args) if self._follows_tensors else None
+        if self._follows_tensors and (operation in _ELEMENTWISE or operation == "dot"):
+            lengths = [len(notes.of(value).elements or ()) for value in args]
+            if any(lengths):
+                return self._of_vector(operation, result, max(lengths), args, kwargs)
+        if result.ndim and not self._holds_one_scalar(result, args):
+            return self._of_tensor(operation, name, result, args, kwargs)
+        return self._of_scalar(operation, name, result, args, kwargs)
 
-    def _placed(self, part: Part) -> Part:
+    def _holds_one_scalar(self, result: Tensor, args: Any) -> bool:
+        """A tensor of shape (1,) may be a batch of one, unless it is made from a known scalar."""
+        if result.ndim != 1 or torch.compiler.is_compiling() or len(result) != 1:
+            return False
+        return any(self._notes.is_reduced(value) for value in args[:2])
+
+    def _of_scalar(
+        self, operation: str, name: str, result: Tensor, args: Any, kwargs: Any
+    ) -> Note | None:
+        if (operation == "count" or name == "sum") and not result.requires_grad:
+            self._last_count = result
+        if operation == "clamp" or (operation == "larger" and len(args) == 2):
+            return Note(was_nonzero=args[0].detach() != 0)
+        if operation == "loss":
+            return Note([self._with_site(_part_of_loss(name, result, args, kwargs))])
+        if operation == "reduce":
+            parts = self._reduced(name, result, args[0])
+        else:
+            parts = self._notes.arithmetic(operation, args, kwargs)
+        return None if parts is None else Note(parts)
+
+    def _with_site(self, part: Part) -> Part:
         return Part(*part[:5], call_site(), self._guard)
 
-    def _reduced(self, name: str, result: Tensor, reduced: Tensor) -> list[Part] | None:
-        if parts := self._parts(reduced):  # Scalars that were stacked.
-            stacked = reduced.numel()
-            return _times(parts, Factor(stacked, True, stacked)) if "mean" in name else parts
+    def _reduced(self, name: str, result: Tensor, tensor: Tensor) -> list[Part] | None:
+        """Return the parts of a sum or a mean over a whole tensor."""
+        notes, size = self._notes, tensor.numel()
+        note = notes.of(tensor)
+        if note.parts or note.elements:
+            parts = [part for scalar in notes.scalars(tensor, size) for part in notes.parts(scalar)]
+            return times(parts, Factor(size, True, size)) if "mean" in name else parts
         if not result.is_floating_point():
             return None
         if name == "nanmean":
-            return [self._placed(Part(name, _kept(result), (~reduced.isnan()).sum()))]
-        size, base = reduced.numel() if name == "mean" else None, _kept(result)
-        factors: tuple[Factor, ...] = ()
-        if (noted := self._noted(reduced)) and noted[0].source == _DIVIDED:
+            return [self._with_site(Part(name, copy_of(result), (~tensor.isnan()).sum()))]
+        base, factors = copy_of(result), []
+        for value, divides, count, is_reduced in note.divisors:
             # A divisor of 0 leaves NaN in the graph, so the host must know to leave the part out.
-            (factor,) = noted[0].factors
-            count = factor.count if factor.count.requires_grad else factor.count.cpu()
-            factors, base = (factor._replace(count=count),), base * factor.value
-        return [self._placed(Part(name, base, size, tuple(reduced.shape), factors))]
+            count = count.cpu() if isinstance(count, Tensor) and not count.requires_grad else count
+            base, factors = base * value, [*factors, Factor(value, divides, count, is_reduced)]
+        divided_by = size if name == "mean" else None
+        return [self._with_site(Part(name, base, divided_by, tuple(tensor.shape), tuple(factors)))]
 
-    def _combined(self, operation: str, first: Any, second: Any) -> list[Part] | None:
-        if operation == "add":
-            return self._operand(first) + self._operand(second)
-        if operation == "subtract":
-            return self._operand(first) + _times(self._operand(second), _NEGATION)
-        if operation == "subtract from":
-            return self._operand(second) + _times(self._operand(first), _NEGATION)
-        if operation == "divide":
-            return _times(self._operand(first), self._factor(second, divides=True))
-        are_reduced = self._is_reduced(first), self._is_reduced(second)
-        if are_reduced[1] or not isinstance(first, Tensor):
-            first, second = second, first
-        if isinstance(second, Tensor) and are_reduced[0] == are_reduced[1]:
+    def _of_tensor(
+        self, operation: str, name: str, result: Tensor, args: Any, kwargs: Any
+    ) -> Note | None:
+        """Follow a division that comes before the sum, as in `(error / count).sum()`.
+
+        A mean along the first dimension is such a division too.
+        """
+        notes, first, last = self._notes, args[0], args[-1]
+        if operation == "divide" and len(args) == 2 and isinstance(first, Tensor):
+            if type(last) is int or (isinstance(last, Tensor) and not last.ndim):
+                return Note(divisors=(*notes.of(first).divisors, notes.factor(last, divides=True)))
+        elif name == "mean" and result.numel() and _reduces_first_dimension(args, kwargs):
+            count = first.numel() // result.numel()
+            return Note(divisors=(*notes.of(first).divisors, Factor(count, True, count)))
+        elif self._follows_tensors and operation in ("multiply", "negate", "where", "reduce"):
+            divided = [notes.of(value).divisors for value in args if notes.of(value).divisors]
+            # In `p * p.log()` of a mean `p`, the other operand depends on the whole batch too.
+            is_alone = sum(isinstance(value, Tensor) and value.ndim > 0 for value in args) == 1
+            if len(divided) == 1 and (is_alone or isinstance(divided[0][-1].value, Tensor)):
+                return Note(divisors=divided[0])
+        return None
+
+    def _of_vector(
+        self, operation: str, result: Tensor, length: int, args: Any, kwargs: Any
+    ) -> Note | None:
+        """Apply an operation to each element of a vector of scalars, as in `weights * losses`."""
+        notes = self._notes
+        if operation == "dot":
+            if result.ndim or not all(value.ndim == 1 for value in args):
+                return None
+            product = args[0] * args[1]
+            notes.set(product, self._of_vector("multiply", product, length, args, {}) or Note())
+            return Note(self._reduced("sum", result, product))
+        if result.numel() != length:
             return None
-        return _times(self._operand(first), self._factor(second, divides=False))
+        operands = zip(*[notes.scalars(value, length) for value in args], strict=True)
+        return Note(elements=[Note(notes.arithmetic(operation, each, kwargs)) for each in operands])
 
-    def _is_reduced(self, value: Any) -> bool:
-        return any(part.source not in (OPAQUE, CONSTANT) for part in self._parts(value) or ())
+    def _indexed(self, vector: Tensor, index: Any, *written: Any) -> Note | None:
+        """Follow `losses[i]`, or `losses[i] = scalar`, for a vector of scalars or of zeros."""
+        note = self._notes.of(vector)
+        if type(index) is not int or vector.ndim != 1 or (note.parts != [] and not note.elements):
+            return None
+        if not written:
+            parts = note.elements[index].parts if note.elements else []
+            return Note(parts, element_of=(vector, index))
+        return self._with_element(vector, index, Note(self._notes.parts(written[0])))
 
-    def _factor(self, value: Any, *, divides: bool) -> Factor:
-        if not isinstance(value, Tensor):
-            is_clamped = divides and value == 1 and self._was_empty  # As by `max(count, 1)`
-            return Factor(value, divides, 0 if is_clamped else value)
-        noted, kept = self._noted(value), _kept(value)
-        is_clamped = noted is not None and noted[0].source == _CLAMPED
-        count = kept * noted[0].base if is_clamped else kept  # type: ignore[index]
-        return Factor(kept, divides, count, self._is_reduced(value) and not value.requires_grad)
-
-
-def _version(tensor: Tensor) -> int:
-    """It shows a write through a view, after which the noted parts are no longer the tensor's."""
-    return 0 if tensor.is_inference() else private.version(tensor)
-
-
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim == 0
-
-
-def _kept(scalar: Tensor) -> Tensor:
-    """A copy, since the user's code may go on to write to the scalar itself."""
-    is_half = scalar.dtype in (torch.float16, torch.bfloat16)
-    kept = scalar.float() if is_half else scalar.clone()
-    return kept.reshape(()) if kept.ndim else kept
+    def _with_element(self, vector: Tensor, index: int, element: Note) -> Note | None:
+        """Return the vector's note as it will be once the element at `index` has been replaced."""
+        note = self._notes.of(vector)
+        if note.elements is None:
+            is_of_loss = any(part.source != CONSTANT for part in element.parts or ())
+            if note.parts != [] or not is_of_loss:
+                return None
+        elements = note.elements or [Note([])] * len(vector)
+        elements[index] = element
+        return Note(elements=elements)
 
 
-def _times(parts: list[Part], factor: Factor) -> list[Part]:
-    return [part.times(factor) for part in parts]
+def _reduces_first_dimension(args: Any, kwargs: Any) -> bool:
+    dims = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+    dims = dims if isinstance(dims, tuple | list) else (dims,)
+    return 0 in dims or -args[0].ndim in dims
 
 
 def _part_of_loss(name: str, result: Tensor, args: Any, kwargs: Any) -> Part:
-    """One of `torch.nn.functional`'s losses, which hand their options on by name."""
+    """Make the part for a loss of `torch.nn.functional`, which passes its options by name."""
     scores, reduction, weight = args[0], kwargs.get("reduction", "mean"), kwargs.get("weight")
     if reduction not in ("mean", "batchmean") or kwargs.get("size_average") is False:
-        return Part(name, _kept(result), None, tuple(scores.shape))
+        return Part(name, copy_of(result), None, tuple(scores.shape))
     if name in CLASS_LOSSES:
         size = count_class_targets(args[1], weight, kwargs.get("ignore_index", -100))
     elif name == "ctc_loss":
@@ -292,5 +284,5 @@ def _part_of_loss(name: str, result: Tensor, args: Any, kwargs: Any) -> Part:
     elif name in ("mse_loss", "l1_loss") and weight is not None:
         size = weight.detach().sum()
     else:
-        return Part(name, _kept(result), scores.numel(), tuple(scores.shape))
-    return Part(name, _kept(result), size)
+        return Part(name, copy_of(result), scores.numel(), tuple(scores.shape))
+    return Part(name, copy_of(result), size)

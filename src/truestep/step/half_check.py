@@ -1,8 +1,7 @@
-"""Which weights of a sharded network can be gathered in half, without a change to the result."""
+"""Finding the sharded weights that can be gathered in half precision with the same result."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,20 +9,20 @@ from torch import Tensor
 
 from truestep._support import private
 from truestep._support.stateful import SavedState, Stateful
-from truestep._support.tree import map_tensors, tensors_in
-from truestep.model.objectives.base import PassResult
+from truestep._support.tree import tensors_in
+from truestep.data.source import StepBatches
+from truestep.model.objectives.base import BaseObjective
 from truestep.parallel.engine import Engine
-from truestep.step.trials import Trials
+from truestep.step.trials import TrialPass, Trials
 
 logger = logging.getLogger("truestep")
 
-Run = Callable[[Any], list[PassResult]]
-
 
 class HalfCheck(Stateful):
-    """Finds in a pass without a trace the weights that are used only as half copies.
+    """Finds, with two trial passes, the weights that the network uses only after a cast to half.
 
     A norm's weight, a table of embeddings or a layer that the user runs in fp32 is not among them.
+    The first pass watches how each weight is used. The second checks that the loss stays the same.
     """
 
     def __init__(self, engine: Engine, trials: Trials) -> None:
@@ -31,36 +30,31 @@ class HalfCheck(Stateful):
         self._engine, self._model, self._ranks = engine, engine.model, engine.ranks
         self.needs_check = engine.half_gathering is not None
 
-    def before_step(self, run: Run, batch: Any) -> None:
-        """Every rank must call this."""
-        gathering = self._engine.half_gathering
+    def run(
+        self, objectives: Sequence[BaseObjective], data: StepBatches, leader: int
+    ) -> list[TrialPass]:
+        """Choose the weights to gather in half. Every rank must call this.
+
+        Returns each objective's first pass, which the trial of its counts can use too.
+        """
+        gathering, trials = self._engine.half_gathering, self._trials
         assert gathering is not None
+        batches = trials.batches(data, leader, halved=False)
+        batch = data.batches[0] if batches is None else batches.single
         watch = _WeightWatch(gathering.whole_parameters(), self._model.precision.dtype)
-        usual = self._terms(run, batch, watch)
+        usual = [trials.run_pass(objective, batch, True, watch) for objective in objectives]
         cast, other = zip(*self._ranks.gather((watch.cast, watch.other)), strict=True)
         gathering.choose(set().union(*cast) - set().union(*other))
-        in_half = self._terms(run, batch, gathering.applied())
-        is_same = usual is not None and in_half is not None and usual.shape == in_half.shape
-        is_same = is_same and torch.allclose(usual, in_half, 1e-4, 0, equal_nan=True)  # type: ignore[arg-type]
-        if not all(self._ranks.gather(is_same)):
+        in_half = [trials.run_pass(each, batch, True, gathering.applied()) for each in objectives]
+        if not all(self._ranks.gather(all(map(_have_same_loss, usual, in_half)))):
             gathering.choose(())
             if self._ranks.rank == 0:
                 logger.warning(
                     "Sharded gathers all weights in fp32, which may take more memory, since a "
-                    "trial pass without gradients did not give the same loss with half ones."
+                    "trial pass did not give the same loss with half ones."
                 )
         self.needs_check = False
-
-    def _terms(
-        self, run: Run, batch: Any, context: contextlib.AbstractContextManager[Any]
-    ) -> Tensor | None:
-        """None if the pass raises."""
-        with self._trials.without_trace(), torch.no_grad(), context:
-            try:
-                results = run(map_tensors(Tensor.clone, batch))
-            except Exception:
-                return None
-        return torch.stack([term.float() for result in results for term in result.terms.values()])
+        return usual
 
     def shared_state(self) -> dict[str, Any]:
         gathering = self._engine.half_gathering
@@ -78,8 +72,18 @@ class HalfCheck(Stateful):
             gathering.choose(() if self.needs_check else set(names))  # type: ignore[arg-type]
 
 
+def _have_same_loss(first: TrialPass, second: TrialPass) -> bool:
+    if first.result is None or second.result is None:
+        return False
+    terms, others = first.result.terms, second.result.terms
+    return terms.keys() == others.keys() and all(
+        torch.allclose(term.float(), others[name].float(), 1e-4, 0, equal_nan=True)
+        for name, term in terms.items()
+    )
+
+
 class _WeightWatch(private.TorchDispatchMode):
-    """A dispatch mode that notes by name which weights are cast to half, and which used as is."""
+    """A dispatch mode that names the weights which are `cast` to half, and those used otherwise."""
 
     supports_higher_order_operators = True
 

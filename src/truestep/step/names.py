@@ -1,4 +1,4 @@
-"""Agreeing over the ranks on what a step has to sum, since each pass may bring its own names."""
+"""Agreeing over the ranks on what a step sums, since batches may have different loss terms."""
 
 import zlib
 from collections.abc import Callable
@@ -8,10 +8,10 @@ from truestep.step.totals import StepNames
 
 
 class NameAgreement:
-    """Gives all ranks the same names in the same order, with a small collective beside backward.
+    """Gives all ranks the same `StepNames`, by comparing a checksum while backward runs.
 
-    A plain loss that brings no name in its first step is spared that. If it logs a figure
-    later after all, the rank says so with its next status, and the figure counts from then on.
+    If the first step has no names at all, later steps leave that collective out. A rank that does
+    get a name later says so in its next status, and the name counts from that step on.
 
     Attributes:
         is_needed: Whether this rank has seen a name, or expects one.
@@ -25,27 +25,28 @@ class NameAgreement:
     def begin_step(self) -> None:
         self._sent: tuple[StepNames, Callable[[], list[list[float]]]] | None = None
 
-    def announce(self, own: Callable[[], StepNames]) -> None:
-        """Called after the last forward pass, so that the answer is there when `agreed` asks."""
+    def announce(self, local: Callable[[], StepNames]) -> None:
+        """Start to exchange checksums. Call it after the last forward pass, to overlap backward."""
         if self._is_on and self._sent is None and self._ranks.size > 1:
-            names = own()
+            names = local()
             self._sent = names, self._ranks.start_gather([zlib.crc32(repr(names).encode())])
 
     def turn_on(self) -> None:
         self._is_on = self.is_needed = True
 
-    def agreed(self, own: Callable[[], StepNames]) -> StepNames:
+    def agreed(self, local: Callable[[], StepNames]) -> StepNames:
+        """Return the union of all ranks' names. `local` gives the names of this rank."""
         if self._ranks.size == 1:
-            return own()
+            return local()
         if not self._is_on:
-            self.is_needed |= any(own())
+            self.is_needed |= any(local())
             return StepNames()
-        self.announce(own)
+        self.announce(local)
         assert self._sent is not None
         (names, checksums), self._sent = self._sent, None
         first, *others = checksums()
         if any(checksum != first for checksum in others):
-            kinds = zip(*self._ranks.gather(own()), strict=True)
+            kinds = zip(*self._ranks.gather(local()), strict=True)
             names = StepNames(*(tuple(dict.fromkeys(sum(kind, ()))) for kind in kinds))
         self._is_on = self.is_needed = self.is_needed or any(names)
         return names

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -29,7 +29,7 @@ from truestep.step.totals import Outcome, StepNames, Totals, times
 
 @dataclasses.dataclass(eq=False)
 class Passes(Stateful):
-    """Accumulates an objective's scaled gradients over this rank's batches."""
+    """The base class of the ways to accumulate an objective's scaled gradients in a step."""
 
     objective: BaseObjective
     counting: Counting
@@ -48,13 +48,14 @@ class Passes(Stateful):
         self._observed_scale: Tensor | None = None
 
     def __call__(self, plan: StepPlan, before: Snapshot) -> Totals:
-        """`before` is the user's state as the step began."""
+        """Run this rank's passes. `before` is the snapshot of the user's state from before them."""
         raise NotImplementedError
 
     def remedy(self, error: Exception) -> Any:
-        """As `Attempts` asks: what these passes can do differently after that error."""
+        """Change how the passes run, if that may avoid `error`. See `Attempts` for the result."""
 
-    def own_names(self, totals: Totals) -> Callable[[], StepNames]:
+    def local_names(self, totals: Totals) -> Callable[[], StepNames]:
+        """Return a function that gives the names of all that this rank has to sum in the step."""
         if self.engine.ranks.size == 1:
             return totals.names
         return lambda: totals.names()._replace(buffers=self.buffers.changing_large())
@@ -62,30 +63,37 @@ class Passes(Stateful):
     def conclude(
         self, plan: StepPlan, totals: Totals, names: StepNames, sums: Tensor, gradients: Gradients
     ) -> Outcome:
-        """`sums` is `totals.packed(names)`, summed over the ranks."""
+        """Compute the step's outcome from `sums`, the sum of all ranks' `totals.packed(names)`."""
         (loss, *terms), logged = totals.unpacked(names, sums)
         first, *others = plan.items[: self.counting.rules_with_terms]
         return Outcome(
             loss=loss,
-            local_loss=times(totals.loss, self._total_over_own(plan)),
+            local_loss=times(totals.loss, self._total_over_local(plan)),
             terms=terms + logged,
             weight=first.total,
-            items=self.engine.items_in_update(first.total, first.own),
+            items=self.engine.items_in_update(first.total, first.local),
             has_targets=sum((items.total for items in others), first.total) > 0,
         )
 
-    def _total_over_own(self, plan: StepPlan) -> Weight:
-        return plan.items[0].total_over_own
+    def _total_over_local(self, plan: StepPlan) -> Weight:
+        return plan.items[0].total_over_local
 
     def _backward(self, loss: Tensor) -> None:
-        """It starts from the scale, times the `_factor` that the forward pass has set."""
+        """Run backward from the loss scale times `_factor`, which the forward pass has set."""
         factor = times(self.scale.value, self._factor)
         self.precision.backward(
             loss, factor if factor.dtype == loss.dtype else factor.to(loss.dtype)
         )
 
+    @contextlib.contextmanager
+    def _undone(self) -> Iterator[None]:
+        """Put the user's state back afterwards. A filler's pass must leave no trace in it."""
+        before = self.state.snapshot()
+        yield
+        before.put_back()
+
     def _observed(self, each: Pass, per_item: Weight) -> contextlib.AbstractContextManager[Any]:
-        """`per_item` is the factor on one item's loss."""
+        """Let optimizers such as THOR watch a pass. `per_item` is the factor on one item's loss."""
         self._observed_scale = None
         if not self.update.observers or each.is_filler:
             return contextlib.nullcontext()
@@ -94,36 +102,34 @@ class Passes(Stateful):
 
 
 class BatchPasses(Passes):
-    """The passes of a loss that each batch has on its own, and whose counts are known ahead.
+    """Passes for a loss that is computed batch by batch, with counts that are known ahead.
 
-    Backward starts from the batch's share of the mean. If it started from the batch's count,
-    thousands of targets would overflow fp16 at a far smaller scale.
+    Backward starts from the batch's share of the step's mean. If it started from the batch's count,
+    thousands of targets would overflow fp16 at a far smaller loss scale.
     """
 
     def __call__(self, plan: StepPlan, before: Snapshot) -> Totals:
         items, engine = plan.items[0], self.engine
-        per_item = items.share_of_item * engine.gradient_factor(items.total_over_own)
+        per_item = items.share_of_item * engine.gradient_factor(items.total_over_local)
         with self._begun(plan) as totals:
             for each in plan.passes:
-                kept = self.state.snapshot() if each.is_filler else None
                 forward = functools.partial(self._forward, each, plan, totals)
                 with (
+                    self._undone() if each.is_filler else contextlib.nullcontext(),
                     engine.one_pass(last=each is plan.passes[-1], weightless=each.is_filler),
                     self._observed(each, per_item),
                 ):
                     self._backward(engine.forward(forward))
-                if kept is not None:
-                    kept.put_back()
         return totals
 
     def _begun(self, plan: StepPlan) -> contextlib.AbstractContextManager[Totals]:
-        """Surrounds the step's passes."""
+        """Return a context that surrounds all passes of a step, and gives its empty totals."""
         return contextlib.nullcontext(Totals(self.zero))
 
     def _forward(self, each: Pass, plan: StepPlan, totals: Totals) -> Tensor:
         with LoggedFigures() as logged:
             result = self.objective.training_pass(
-                self.model, self._given(each), plan.keeps_outputs, self.counting.reads
+                self.model, self._batch_of(each), plan.keeps_outputs, self.counting.reads
             )
         loss, self._factor = self._weighed(result, each, plan, totals)
         if not each.is_filler:
@@ -131,28 +137,28 @@ class BatchPasses(Passes):
         if plan.keeps_outputs and each is plan.last_with_samples:
             totals.outputs = detached(result.outputs)
         if each is plan.passes[-1]:
-            self.names.announce(self.own_names(totals))
+            self.names.announce(self.local_names(totals))
         return loss
 
-    def _given(self, each: Pass) -> Any:
+    def _batch_of(self, each: Pass) -> Any:
         return each.batch
 
     def _weighed(
         self, result: PassResult, each: Pass, plan: StepPlan, totals: Any
     ) -> tuple[Tensor, Weight]:
-        """Add the batch's terms to `totals`. Returns a loss, and the factor on its gradient."""
+        """Add the batch's terms to `totals`. Return a loss, and the factor on its gradient."""
         self.counting.check_terms(result)
         by_rule: dict[int, Tensor] = {}
         for name, term in result.terms.items():
-            place = self.counting.place_of(name)
-            if (share := each.shares[place]) is not None:
-                by_rule[place] = by_rule[place] + term if place in by_rule else term
+            index = self.counting.rule_index(name)
+            if (share := each.shares[index]) is not None:
+                by_rule[index] = by_rule[index] + term if index in by_rule else term
                 if not each.is_filler:
                     totals.add_term(name, term, share)
         factor_of = self.engine.gradient_factor
         parts = [
-            (loss, each.shares[place] * factor_of(plan.items[place].total_over_own))  # type: ignore[operator]
-            for place, loss in by_rule.items()
+            (loss, each.shares[index] * factor_of(plan.items[index].total_over_local))  # type: ignore[operator]
+            for index, loss in by_rule.items()
         ]
         if not parts:
             return self._without_gradient(result)

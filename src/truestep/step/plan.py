@@ -1,4 +1,4 @@
-"""What each of a rank's batches counts for in a step."""
+"""The plan of a step on one rank: which passes it runs, and the share of the loss that each has."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,17 +10,18 @@ from truestep._support.floats import to_widest_float
 from truestep.counting.counting import Counting
 from truestep.counting.parts import Weight
 from truestep.parallel.engine import Engine
-from truestep.step.weighing import WeighedBatches, is_zero
+from truestep.step.weighing import WeighedBatches, first_with_batch, is_zero
 
 
 class Pass(NamedTuple):
     """One batch's forward and backward pass.
 
     Attributes:
-        shares: For each rule of counting, what a term is multiplied by to give its part of the
-            step's loss. None where the batch has nothing that the rule counts.
+        shares: For each counting rule, the factor that turns the batch's term into its part of the
+            step's loss. None where the batch has no items by that rule.
         counts: The batch's items by each rule.
-        samples: 0 for a filler: a pass without weight, run only because other ranks have more.
+        samples: The batch's samples, or 0 for a filler. A filler is a pass without weight, which a
+            rank runs only to join the collectives of ranks that have more batches.
     """
 
     batch: Any
@@ -34,18 +35,20 @@ class Pass(NamedTuple):
 
 
 class StepItems(NamedTuple):
-    """What one rule of counting finds in a step.
+    """The items of a step by one counting rule.
 
     Attributes:
-        total, own: The items on all ranks, and on this one.
-        share_of_item: What one item's loss is multiplied by.
-        total_over_own: What turns this rank's part of the step's loss into its own mean.
+        total: The items on all ranks.
+        local: The items on this rank.
+        share_of_item: The factor on one item's loss in the step's loss.
+        total_over_local: The factor that turns this rank's part of the step's loss into the mean
+            over this rank's items.
     """
 
     total: Weight
-    own: Weight
+    local: Weight
     share_of_item: Weight
-    total_over_own: Weight
+    total_over_local: Weight
 
 
 @dataclasses.dataclass
@@ -53,11 +56,11 @@ class StepPlan:
     """This rank's part of a step.
 
     Attributes:
-        items: One for each rule of counting.
+        items: The step's items by each counting rule.
         leader: The first data rank that has a batch.
-        keeps_outputs: Whether anyone can read the network's outputs. If not, they are let go of
+        keeps_outputs: Whether anyone can read the network's outputs. If not, they are freed
             before the backward pass, as in a loop that holds only the loss.
-        most_passes: How many batches the rank with the most has.
+        most_passes: The largest number of batches on any rank.
         is_one_batch: Whether the whole step, over all ranks, is one batch in one pass.
     """
 
@@ -84,47 +87,45 @@ def plan_step(
     """Weigh this rank's batches against those of the whole step."""
     ranks = engine.ranks.data
     items, inverse_totals = [], []
-    for place, rule in enumerate(counting.rules):
-        each_rank = weighed.items_by_rank(place)
-        total, own = sum(each_rank), each_rank[ranks.rank]
+    for index, rule in enumerate(counting.rules):
+        each_rank = weighed.items_by_rank(index)
+        total, local = sum(each_rank), each_rank[ranks.rank]
         inverse_totals.append(inverse(total))
-        total_over_own = total * inverse(own) if ranks.size > 1 else 1.0
+        total_over_local = total * inverse(local) if ranks.size > 1 else 1.0
         if rule.counts_elements and total:
             # Elements decide a batch's share, but the item that an optimizer sees is the sample.
             samples = [status.samples for status in weighed.statuses]
-            total, own = sum(samples), samples[ranks.rank]
+            total, local = sum(samples), samples[ranks.rank]
         if rule.summed:
-            items.append(StepItems(total, own, 1.0, 1.0))
+            items.append(StepItems(total, local, 1.0, 1.0))
         else:
-            items.append(StepItems(total, own, inverse(total), total_over_own))
+            items.append(StepItems(total, local, inverse(total), total_over_local))
 
-    def share(weight: Weight, place: int) -> Weight | None:
+    def share(weight: Weight, index: int) -> Weight | None:
         if is_zero(weight):
             return None
-        return 1.0 if counting.rules[place].summed else weight * inverse_totals[place]
+        return 1.0 if counting.rules[index].summed else weight * inverse_totals[index]
 
     passes = [
         Pass(
             batch,
-            [share(weight, place) for place, weight in enumerate(weights)],
+            [share(weight, index) for index, weight in enumerate(weights)],
             weights,
             max(samples, 1),
         )
-        for batch, weights, samples in weighed.own
+        for batch, weights, samples in weighed.local
     ]
     if engine.needs_a_pass or needs_a_pass:
         for filler in ranks.fillers(passes, weighed.batches_by_rank, engine.needs_equal_passes):
             shares = [share if share is None else 0.0 for share in filler.shares]
             passes.append(Pass(filler.batch, shares, filler.counts, 0))
-    leader = 0
-    if ranks.size > 1:
-        leader = next((rank for rank, count in enumerate(weighed.batches_by_rank) if count), 0)
+    leader = first_with_batch(weighed.batches_by_rank)
     most = max(weighed.batches_by_rank)
     return StepPlan(passes, items, leader, keeps_outputs, most, most == ranks.size == 1)
 
 
 def inverse(weight: Weight) -> Weight:
-    """`1 / weight`, or 0 for no weight."""
+    """Return `1 / weight`, or 0 where the weight is 0."""
     if isinstance(weight, Tensor):
         return to_widest_float(weight).reciprocal().where(weight != 0, 0)
     return 1 / weight if weight else 0.0

@@ -1,13 +1,14 @@
 """The passes of a loss whose counts are read from it.
 
 A batch's share of a mean is its count over the step's, which is known only after the last batch.
+So the gradients are weighed in one of four ways:
 
 - A step of one batch needs no shares.
-- Otherwise each batch is weighed by its first part's count over a provisional total, and the
-  step's divisor corrects that. A sum could not be corrected so. If the loss has one, each batch is
-  weighed by its samples, whose total is known.
-- That is exact if all parts' counts are in proportion to those weights. If they turn out not to be,
-  the step is run again, and from then on each step counts its batches before any backward pass.
+- If the loss has only means, each batch is weighed by the count of its first part over a
+  provisional total. The divisor of the step's gradient then corrects for the real total.
+- If the loss has a sum, which that divisor would spoil, each batch is weighed by its samples.
+- Those two ways are exact if all parts' counts are in proportion to the weights. If they turn out
+  not to be, the step is run again, and from then on each step counts before any backward pass.
 """
 
 import contextlib
@@ -22,23 +23,23 @@ from torch import Tensor
 from truestep._support.attempts import Applied
 from truestep._support.stateful import SavedState
 from truestep._support.tree import map_tensors
-from truestep.counting.counting import RETURNED, Counted, first_part
-from truestep.counting.parts import CONSTANT, Weight
+from truestep.counting.counting import RETURNED, CountedPart, first_part
+from truestep.counting.parts import CONSTANT, PartKey, Weight
 from truestep.counting.presence import Presence
 from truestep.counting.verdicts import SAMPLES, SUM
 from truestep.devices.randomness import preserved
 from truestep.model.objectives.base import PassResult
-from truestep.model.quiet import QuietModules
+from truestep.model.watch_pauses import WatchPauses
 from truestep.optim.gradients import Gradients
 from truestep.step.passes import BatchPasses
 from truestep.step.plan import Pass, StepPlan, inverse
 from truestep.step.read_totals import (
-    Key,
+    BatchSums,
+    PartSums,
     ReadTotals,
-    Sums,
-    in_doubt,
     is_in_proportion,
     is_same_in_each_batch,
+    parts_to_check,
 )
 from truestep.step.totals import Outcome, StepNames, Totals, times
 from truestep.step.weighing import is_zero
@@ -47,11 +48,11 @@ logger = logging.getLogger("truestep")
 
 
 class OutOfProportion(RuntimeError):
-    """A step's batches were weighed alike for parts of the loss whose counts differ."""
+    """Raised if a step gave each batch one weight, but the parts of its loss needed several."""
 
 
 class ReadPasses(BatchPasses):
-    """Weighs each part of each batch's loss by the count that was read for it.
+    """Passes that weigh each part of a batch's loss by the count which was read for that part.
 
     Attributes:
         counts_first: Whether a step's counts are taken before its first backward pass.
@@ -62,35 +63,35 @@ class ReadPasses(BatchPasses):
         super().__post_init__()
         self.counts_first = self.has_compared = False
         self._items_per_sample = self.zero.clone()
-        """Of the latest steps. 0 before the first."""
+        """A decaying maximum of the steps' items for each sample. It is 0 before the first step."""
         # A rank can't run a step again by itself if the forward passes hold collectives.
         may_pause = not (self.model.compiles or self.engine.needs_equal_passes)
-        self._quiet = QuietModules(self.model.network, is_on=may_pause)
+        self._pauses = WatchPauses(self.model.network, is_on=may_pause)
 
     @contextlib.contextmanager
     def _begun(self, plan: StepPlan) -> Iterator[Totals]:
-        self._counts: dict[Key, tuple[Weight, Weight]] | None = None
-        """Of each part in this step: on all ranks, and on this one."""
+        self._counts: dict[PartKey, tuple[Weight, Weight]] | None = None
+        """For each part, its count in this step on all ranks and on this rank, if counted first."""
         self._provisional: Tensor | None = None
         self._number, is_late = 0, self.counting.items_per_sample is not None
-        with self._quiet.applied():
+        with self._pauses.applied():
             if self.counts_first and (plan.most_passes > 1 or not plan.passes):
                 self._take_counts(self._count_all(plan))
             elif is_late and not (self.counts_first or plan.is_one_batch):
                 self._provisional = self._provisional_total(plan.items[0].total)
             yield ReadTotals(self.zero, is_shared=self.engine.ranks.size > 1)
 
-    def _counted(self, result: PassResult, each: Pass, plan: StepPlan) -> list[Counted]:
-        self._quiet.check(result.parts or {}, matters=not plan.is_one_batch)
+    def _counted(self, result: PassResult, each: Pass, plan: StepPlan) -> list[CountedPart]:
+        self._pauses.check(result.parts or {}, matters=not plan.is_one_batch)
         return self.counting.counted(result, each.counts, each.samples)
 
-    def _given(self, each: Pass) -> Any:
-        """A step may be run twice, and must then find its batches as they were."""
+    def _batch_of(self, each: Pass) -> Any:
+        """Copy a batch that the network writes to, since the step may have to be run again."""
         is_written = self.counting.writes_to_batch
         return map_tensors(Tensor.clone, each.batch) if is_written else each.batch
 
-    def _count_all(self, plan: StepPlan) -> list[tuple[Pass, list[Counted]]]:
-        """Run every batch's forward pass, without a trace."""
+    def _count_all(self, plan: StepPlan) -> list[tuple[Pass, list[CountedPart]]]:
+        """Run each batch's forward pass for its counts, and then restore state and generators."""
         before, counts = self.state.snapshot(), []
         try:
             with preserved(self.engine.ranks.device):
@@ -101,28 +102,29 @@ class ReadPasses(BatchPasses):
             before.put_back()
         return counts
 
-    def _count(self, each: Pass, plan: StepPlan) -> list[Counted]:
-        """Without the parts' values, which hold on to the pass's graph."""
-        result = self.objective.training_pass(self.model, self._given(each), False, True)
+    def _count(self, each: Pass, plan: StepPlan) -> list[CountedPart]:
+        """Return a batch's parts without their values, which would keep the graph in memory."""
+        result = self.objective.training_pass(self.model, self._batch_of(each), False, True)
         counted = self._counted(result, each, plan)
         return [c._replace(part=c.part._replace(base=None, factors=())) for c in counted]
 
-    def _take_counts(self, batches: Sequence[tuple[Pass, Sequence[Counted]]]) -> None:
+    def _take_counts(self, batches: Sequence[tuple[Pass, Sequence[CountedPart]]]) -> None:
+        """Add up each part's counts over these batches and over the ranks."""
         batches = [(each, counted) for each, counted in batches if not each.is_filler]
-        own = _sum_by_key([(part.key, part.count) for _, counted in batches for part in counted])
-        totals, self._presence, ranks = own, Presence(), self.engine.ranks.data
+        local = _sum_by_key([(p.key, p.count) for _, counted in batches for p in counted])
+        totals, self._presence, ranks = local, Presence(), self.engine.ranks.data
         for each, counted in batches:
             self._presence.add(counted, each.samples)
         if ranks.size > 1:
-            every = ranks.gather(([(key, float(n)) for key, n in own.items()], self._presence))
+            every = ranks.gather(([(key, float(n)) for key, n in local.items()], self._presence))
             totals = _sum_by_key([pair for pairs, _ in every for pair in pairs])
             self._presence = Presence.of_all(presence for _, presence in every)
-        self._counts = {key: (total, own.get(key, 0.0)) for key, total in totals.items()}
+        self._counts = {key: (total, local.get(key, 0.0)) for key, total in totals.items()}
 
     def _provisional_total(self, samples: Weight) -> Tensor:
-        """At least what the latest steps suggest, so that fp16 gets its usual scale or less.
+        """Estimate the step's items from above, so that fp16 gets its usual loss scale or less.
 
-        It is a power of two, by which multiplying is exact: its choice changes no bit.
+        The estimate is a power of two. Dividing by one is exact, so the choice changes no bit.
         """
         known = self._items_per_sample
         per_sample = torch.where(known > 0, known, self.counting.items_per_sample or 1.0)
@@ -138,10 +140,17 @@ class ReadPasses(BatchPasses):
         if not each.is_filler:
             weight = float(each.samples) if self._provisional is None else first.count
             ranks, self._number = self.engine.ranks.data, self._number + 1
-            place = self._number * ranks.size + ranks.rank
-            totals.add_batch(counted, values, weight, first.items, each.samples, place)
+            number = self._number * ranks.size + ranks.rank
+            totals.add_batch(
+                counted,
+                values,
+                weight=weight,
+                items=first.items,
+                samples=each.samples,
+                number=number,
+            )
         share = self._share(first, first, each, plan)
-        if self._observed_scale is not None:  # It was given out before the count was known.
+        if self._observed_scale is not None:  # The optimizer got it before the count was known.
             per_item = self.zero + (share if first.is_sum else share * inverse(first.items))
             self._observed_scale.copy_(self.scale.value * per_item.where(per_item > 0, 1))
 
@@ -149,74 +158,76 @@ class ReadPasses(BatchPasses):
         has_gradient = any(getattr(value, "requires_grad", False) for _, value in kept)
         if len(kept) < len(counted) and not has_gradient:
             return self._without_gradient(result)
-        if _is_as_given(counted, plan):
+        if _needs_no_rebuilding(counted, plan):
             return functools.reduce(torch.add, result.terms.values()), share
         loss = self.zero
         for part, value in kept:
-            own_share = share if part is first else self._share(part, first, each, plan)
-            loss = loss + value * (own_share if part.is_sum else own_share * inverse(part.count))
+            factor = share if part is first else self._share(part, first, each, plan)
+            loss = loss + value * (factor if part.is_sum else factor * inverse(part.count))
         return self.engine.in_place_of(list(result.terms.values()), loss), 1.0
 
-    def _share(self, part: Counted, first: Counted, each: Pass, plan: StepPlan) -> Weight:
-        """The factor on the gradient of the part's mean, or of its sum."""
+    def _share(self, part: CountedPart, first: CountedPart, each: Pass, plan: StepPlan) -> Weight:
+        """Return the factor on the gradient of the part's mean, or of its sum, in this batch."""
         factor_of = self.engine.gradient_factor
         if each.is_filler:
             return 0.0
         if part.is_sum or plan.is_one_batch:
             return factor_of(1.0)
         if self._counts is not None:
-            total, own = self._counts.get(part.key, (part.count, part.count))
+            total, local = self._counts.get(part.key, (part.count, part.count))
             share = part.count * inverse(total) * self._presence.share(part.key)
-            return share * factor_of(total * inverse(own))
+            return share * factor_of(total * inverse(local))
         if self._provisional is not None:
             return times(first.count / self._provisional, float(factor_of(1.0)))
-        return each.shares[0] * factor_of(plan.items[0].total_over_own)  # type: ignore[operator]
+        return each.shares[0] * factor_of(plan.items[0].total_over_local)  # type: ignore[operator]
 
     def conclude(
         self, plan: StepPlan, totals: Any, names: StepNames, sums: Tensor, gradients: Gradients
     ) -> Outcome:
-        own_weights, *own = totals.own(names)
         values, logged = totals.unpacked(names, sums)
-        weights, parts = own_weights, own
-        if totals.is_shared:
-            size = len(Sums._fields)
-            weights, *parts = (Sums(*values[i : i + size]) for i in range(0, len(values), size))
+        local, local_parts = totals.local_sums(names)
+        batches, parts = totals.global_sums(names, values)
         if self._counts is None and not plan.is_one_batch:
-            self._require_proportion(names, weights, parts)
+            self._require_proportion(names, batches, parts)
         if (provisional := self._provisional) is not None:
-            count = self.zero + self.engine.items_in_update(weights.count, own_weights.count)
+            count = self.zero + self.engine.items_in_update(batches.weight, local.weight)
             gradients.divide(torch.where(count > 0, count / provisional, 1))
-            latest = (self.zero + weights.count * inverse(plan.items[0].total)).nan_to_num(0, 0)
+            latest = (self.zero + batches.weight * inverse(plan.items[0].total)).nan_to_num(0, 0)
             torch.maximum(latest, self._items_per_sample * 0.9, out=self._items_per_sample)
-        loss, terms = totals.terms_of(names, parts, self._shares(names, weights, parts))
+        loss, terms = totals.terms_of(names, parts, self._shares(names, batches, parts))
         local_loss = loss
         if totals.is_shared:
-            local_loss, _ = totals.terms_of(names, own, self._shares(names, own_weights, own))
-        counts = (p.count for key, p in zip(names.parts, parts, strict=True) if key[1] != CONSTANT)
+            shares = self._shares(names, local, local_parts)
+            local_loss, _ = totals.terms_of(names, local_parts, shares)
+        by_key = zip(names.parts, parts, strict=True)
         return Outcome(
             loss=loss,
             local_loss=local_loss,
             terms=terms + logged,
-            weight=weights.total,
-            items=self.engine.items_in_update(weights.total, own_weights.total),
-            has_targets=sum(counts, 0.0) > 0,
+            weight=batches.items,
+            items=self.engine.items_in_update(batches.items, local.items),
+            has_targets=sum((p.count for key, p in by_key if key.source != CONSTANT), 0.0) > 0,
         )
 
-    def _shares(self, names: StepNames, weights: Sums, parts: Sequence[Sums]) -> list[Weight]:
-        """How much of the step each part covers."""
+    def _shares(
+        self, names: StepNames, batches: BatchSums, parts: Sequence[PartSums]
+    ) -> list[Weight]:
+        """Return, for each part, the share of the step's samples that are in batches with it."""
         if self._counts is not None:
             return list(map(self._presence.share, names.parts))
-        return [part.samples * inverse(weights.samples) for part in parts]
+        return [part.samples * inverse(batches.samples) for part in parts]
 
-    def _require_proportion(self, names: StepNames, weights: Sums, parts: Sequence[Sums]) -> None:
-        is_late = self._provisional is not None
-        for place in in_doubt(names, by_samples=not is_late):
-            counts = parts[place].count, weights.count
+    def _require_proportion(
+        self, names: StepNames, batches: BatchSums, parts: Sequence[PartSums]
+    ) -> None:
+        by_samples = self._provisional is None
+        for index in parts_to_check(names, by_samples=by_samples):
+            part, kind = parts[index], names.parts[index].kind
+            counts = part.count, batches.weight
             self.has_compared |= any(isinstance(n, Tensor) and not n.is_cpu for n in counts)
-            kind = names.parts[place][3]
-            if kind == SAMPLES and is_same_in_each_batch(parts[place]):
+            if kind == SAMPLES and is_same_in_each_batch(part):
                 continue
-            if (is_late and kind == SUM) or not is_in_proportion(parts[place], weights):
+            if (kind == SUM and not by_samples) or not is_in_proportion(part, batches):
                 raise OutOfProportion(
                     "The counts of the loss's terms are out of proportion, and the step can't be "
                     "run again. Give each term its count in a truestep.Objective."
@@ -224,7 +235,7 @@ class ReadPasses(BatchPasses):
 
     def remedy(self, error: Exception) -> Applied | None:
         if self.counts_first or not isinstance(error, OutOfProportion):
-            return self._quiet.remedy(error)
+            return self._pauses.remedy(error)
         self.counts_first = True
         return Applied(self._announce, functools.partial(setattr, self, "counts_first", False))
 
@@ -248,21 +259,22 @@ class ReadPasses(BatchPasses):
         self.counts_first = saved.entries.get("counts_first", False)
 
 
-def _sum_by_key(counts: Sequence[tuple[Key, Weight]]) -> dict[Key, Weight]:
-    sums: dict[Key, Weight] = {}
+def _sum_by_key(counts: Sequence[tuple[PartKey, Weight]]) -> dict[PartKey, Weight]:
+    sums: dict[PartKey, Weight] = {}
     for key, count in counts:
         sums[key] = sums[key] + count if key in sums else count
     return sums
 
 
-def _is_as_given(counted: Sequence[Counted], plan: StepPlan) -> bool:
-    """Whether backward can start from the user's own terms, with one factor for them all.
+def _needs_no_rebuilding(counted: Sequence[CountedPart], plan: StepPlan) -> bool:
+    """Return whether backward can start from the user's terms, with one factor for them all.
 
-    A sum over a count of 0 has a gradient of NaN, so that needs the host to know the count.
+    If not, the loss is built again from its parts. A sum that is divided by a count of 0 has NaN
+    gradients, so the user's terms serve only where the host knows that no such count is 0.
     """
-    if all(part.key[1] == RETURNED for part in counted):
+    if all(part.key.source == RETURNED for part in counted):
         return plan.is_one_batch or isinstance(counted[0].count, float)
-    if len(counted) == 1 and (plan.is_one_batch or not counted[0].way.factors):
+    if len(counted) == 1 and (plan.is_one_batch or not counted[0].weighting.factors):
         return True
     are_known = all(isinstance(part.count, float) and part.count for part in counted)
     return are_known and (plan.is_one_batch or len(counted) == 1)

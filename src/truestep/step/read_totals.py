@@ -1,132 +1,166 @@
-"""The sums of a step whose counts are read from the loss, and so known only after each pass."""
+"""The sums of a step whose counts are read from the loss, and so are known only after each pass.
+
+The ranks add up these sums along with the gradients. To check afterwards that the batches' weights
+suited every part, without sending each batch's counts, each batch gets a pseudo-random mark. A
+"probe" is a sum over the batches of some value times the mark. Two values are in the same
+proportion in every batch if their probes are in that proportion too.
+"""
 
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from truestep.counting.counting import RETURNED, Counted
-from truestep.counting.parts import CONSTANT, Weight
+from truestep.counting.counting import RETURNED, CountedPart
+from truestep.counting.parts import CONSTANT, PartKey, Weight
 from truestep.counting.verdicts import MEAN, SAMPLES, SUM
 from truestep.model.objectives.base import UNNAMED
 from truestep.step.plan import inverse
 from truestep.step.totals import StepNames, Totals
 
-Key = tuple[str, str, int, str]
-
 _TOLERANCE = 1e-6
 
 
-class Sums(NamedTuple):
-    """Over the batches, of one part of the loss.
+class BatchSums(NamedTuple):
+    """Sums over all the batches of a step.
 
     Attributes:
-        probe: Of each count times a number that belongs to its batch. Two parts' probes are in the
-            proportion of their counts only if every batch's counts are.
-        probe_of_total: The same of each total, for a part that is weighed by samples.
-        probe_of_weights: The same of the weight that each of its batches was given.
-        samples: Those of the batches that have it.
-        empty: How many of those batches failed a check such as `if mask.any():`.
+        weight: The sum of the numbers by which the batches' gradients were weighed.
+        empty: How many batches had a check such as `if mask.any():` that found no items.
     """
 
-    total: Any = 0.0
-    count: Any = 0.0
-    probe: Any = 0.0
-    probe_of_total: Any = 0.0
-    probe_of_weights: Any = 0.0
+    items: Any = 0.0
+    weight: Any = 0.0
     samples: Any = 0.0
     empty: Any = 0.0
 
-    def plus(self, *values: Any) -> "Sums":
-        return Sums(*map(operator.add, self, values))
+
+class PartSums(NamedTuple):
+    """Sums for one part of the loss, over the batches that have that part.
+
+    Attributes:
+        total: The sum of the losses of the part's items.
+        total_probe: The probe of the batches' totals. Only a part weighed by samples needs it.
+        weight_probe: The probe of the numbers by which the batches' gradients were weighed.
+    """
+
+    total: Any = 0.0
+    count: Any = 0.0  # type: ignore[assignment]
+    samples: Any = 0.0
+    count_probe: Any = 0.0
+    total_probe: Any = 0.0
+    weight_probe: Any = 0.0
+
+
+Sums = TypeVar("Sums", BatchSums, PartSums)
+
+
+def _added(first: Sums, second: Sums) -> Sums:
+    return type(first)(*map(operator.add, first, second))
 
 
 class ReadTotals(Totals):
-    """Each part's sums, from which its mean over the step follows however it was weighed.
+    """This rank's sums for each part of the loss, from which each part's mean in the step follows.
 
     Attributes:
-        weights: Of the number by which each batch's gradient was weighed. Its `total` is the items.
-        is_shared: Whether they are summed over ranks. If not, the host's counts stay on the host.
+        is_shared: Whether other ranks add to the sums. If not, counts can stay on the host.
     """
 
     def __init__(self, zero: Tensor, *, is_shared: bool) -> None:
         super().__init__(zero)
         self.is_shared = is_shared
-        self.weights = Sums()
-        self.parts: dict[Key, Sums] = {}
+        self._batches = BatchSums()
+        self._parts: dict[PartKey, PartSums] = {}
 
     def add_batch(
         self,
-        counted: Sequence[Counted],
-        values: Sequence[Any],
+        counted: Sequence[CountedPart],
+        totals: Sequence[Any],
+        *,
         weight: Weight,
         items: Weight,
         samples: int,
-        place: int,
+        number: int,
     ) -> None:
-        """`values` has each part's `total()`. `place` is another for each batch of the step."""
-        mark = math.sin((place + 1) ** 2)
-        weight, is_empty = self._wide(weight), any(each.part.empty_checks for each in counted)
-        given = weight * mark
-        self.weights = self.weights.plus(self._wide(items), weight, given, 0, 0, samples, is_empty)
-        for part, value in zip(counted, values, strict=True):
-            total = self._wide(value.detach() if isinstance(value, Tensor) else value)
-            count, marked = self._wide(part.count), total * mark if part.way.kind == SAMPLES else 0
-            sums = self.parts.get(part.key, Sums())
-            self.parts[part.key] = sums.plus(total, count, count * mark, marked, given, samples, 0)
+        """Add one batch. `totals` has each part's `total()`, and `number` is unique in the step."""
+        mark, weight = math.sin((number + 1) ** 2), self._wide(weight)
+        weight_probe, is_empty = weight * mark, any(each.part.empty_checks for each in counted)
+        batch = BatchSums(self._wide(items), weight, samples, is_empty)
+        self._batches = _added(self._batches, batch)
+        for part, total in zip(counted, totals, strict=True):
+            total = self._wide(total.detach() if isinstance(total, Tensor) else total)
+            count = self._wide(part.count)
+            total_probe = total * mark if part.key.kind == SAMPLES else 0.0
+            sums = PartSums(total, count, samples, count * mark, total_probe, weight_probe)
+            earlier = self._parts.get(part.key)
+            self._parts[part.key] = sums if earlier is None else _added(earlier, sums)
 
     def _wide(self, value: Any) -> Any:
         return value.to(self.zero.dtype) if isinstance(value, Tensor) else value
 
     def names(self) -> StepNames:
-        losses = dict.fromkeys(key[0] for key in self.parts if key[0] != UNNAMED)
-        return self._names(tuple(losses), tuple(self.parts))
+        losses = dict.fromkeys(key.term for key in self._parts if key.term != UNNAMED)
+        return self._names(tuple(losses), tuple(self._parts))
 
-    def own(self, names: StepNames) -> list[Sums]:
-        """`weights`, and then each part's sums."""
-        return [self.weights, *(self.parts.get(key, Sums()) for key in names.parts)]
+    def local_sums(self, names: StepNames) -> tuple[BatchSums, list[PartSums]]:
+        """Return this rank's sums, with zeros for the parts that only other ranks had."""
+        return self._batches, [self._parts.get(key, PartSums()) for key in names.parts]
 
     def _packed_losses(self, names: StepNames) -> list[Tensor]:
         if not self.is_shared:
             return [self.zero]
-        values = (value for sums in self.own(names) for value in sums)
+        batches, parts = self.local_sums(names)
+        values = (value for sums in (batches, *parts) for value in sums)
         return [v if isinstance(v, Tensor) else self.zero + v if v else self.zero for v in values]
 
+    def global_sums(
+        self, names: StepNames, values: Sequence[Tensor]
+    ) -> tuple[BatchSums, list[PartSums]]:
+        """Return the sums over all ranks, given the losses that `unpacked` returned."""
+        if not self.is_shared:
+            return self.local_sums(names)
+        start, size = len(BatchSums._fields), len(PartSums._fields)
+        parts = [PartSums(*values[i : i + size]) for i in range(start, len(values), size)]
+        return BatchSums(*values[:start]), parts
+
     def terms_of(
-        self, names: StepNames, parts: Sequence[Sums], shares: Sequence[Weight]
+        self, names: StepNames, parts: Sequence[PartSums], shares: Sequence[Weight]
     ) -> tuple[Tensor, list[Tensor]]:
-        """The loss, and each named term. `shares` are those of the step that the parts cover."""
+        """Return the loss and each named term. `shares` says how much of the step has each part."""
         terms = dict.fromkeys(names.losses, self.zero)
-        for (name, *_, kind), sums, share in zip(names.parts, parts, shares, strict=True):
-            value = sums.total if kind == SUM else sums.total * (share * inverse(sums.count))
-            terms[name] = terms.get(name, self.zero) + value
+        for key, sums, share in zip(names.parts, parts, shares, strict=True):
+            value = sums.total if key.kind == SUM else sums.total * (share * inverse(sums.count))
+            terms[key.term] = terms.get(key.term, self.zero) + value
         return sum(terms.values(), self.zero), [terms[name] for name in names.losses]
 
 
-def in_doubt(names: StepNames, *, by_samples: bool) -> list[int]:
-    """The places of the parts that the batches' weights may not have suited."""
-    places = [place for place, key in enumerate(names.parts) if key[1] != CONSTANT]
-    keys = [names.parts[place] for place in places]
+def parts_to_check(names: StepNames, *, by_samples: bool) -> list[int]:
+    """Return the indices of the parts whose counts may differ from the batches' weights.
+
+    The batches were weighed `by_samples`, or else by the count of their first part.
+    """
+    keys = {index: key for index, key in enumerate(names.parts) if key.source != CONSTANT}
     if by_samples:
-        return [place for place, key in zip(places, keys, strict=True) if key[3] == MEAN]
-    has_one_count = len(keys) == 1 or all(key[1] == RETURNED for key in keys)
-    return [] if has_one_count and all(key[3] != SUM for key in keys) else places
+        return [index for index, key in keys.items() if key.kind == MEAN]
+    has_one_count = len(keys) == 1 or all(key.source == RETURNED for key in keys.values())
+    return [] if has_one_count and all(key.kind != SUM for key in keys.values()) else list(keys)
 
 
-def is_same_in_each_batch(part: Sums) -> bool:
-    """Whether it had one value, as a penalty on the weights has. Any shares then suit it."""
-    total, count, probe, probe_of_total = map(float, part[:4])
-    return bool(count) and abs(probe_of_total - probe * total / count) < _TOLERANCE * abs(total)
+def is_same_in_each_batch(part: PartSums) -> bool:
+    """Return whether a part had one value in all batches, as a penalty on the weights has."""
+    total, count = float(part.total), float(part.count)
+    expected = float(part.count_probe) * total / count if count else math.nan
+    return abs(float(part.total_probe) - expected) < _TOLERANCE * abs(total)
 
 
-def is_in_proportion(part: Sums, weights: Sums) -> bool:
-    """Whether each batch that has this part was given the share that the part's count asks for."""
-    count, of_weights, present = float(part.count), float(weights.count), float(part.samples)
-    if not (count and of_weights):
+def is_in_proportion(part: PartSums, batches: BatchSums) -> bool:
+    """Return whether each batch with this part was weighed as the part's count there asks."""
+    count, weight = float(part.count), float(batches.weight)
+    if not (count and weight):
         return not count
-    if (share := present / float(weights.samples)) < 1 and float(weights.empty):
+    if (share := float(part.samples) / float(batches.samples)) < 1 and float(batches.empty):
         return False
-    given = float(part.probe_of_weights) / of_weights
-    return not abs(share * float(part.probe) / count - given) > _TOLERANCE
+    given = float(part.weight_probe) / weight
+    return not abs(share * float(part.count_probe) / count - given) > _TOLERANCE

@@ -18,7 +18,6 @@ from truestep.data.source import StepBatches
 from truestep.devices.randomness import RunSeed
 from truestep.model.freezing import Freezing, frozen
 from truestep.model.modes import Modes
-from truestep.model.objectives.base import PassResult
 from truestep.optim.modes import OptimizerModes
 from truestep.options import Options
 from truestep.parallel.ranks import RankStatus
@@ -33,13 +32,13 @@ from truestep.step.sink import with_sink
 from truestep.step.splitting import BatchSplit, require_independent_rows
 from truestep.step.step import Step
 from truestep.step.trials import Trials
-from truestep.step.weighing import WeighedStep, weigh
+from truestep.step.weighing import WeighedStep, first_with_batch, weigh
 from truestep.step.whole_step import WholeStepPasses
 
 
 @dataclasses.dataclass(frozen=True)
 class RunnablePhase:
-    """A step and when it is due. A trainer without phases has one, whose `name` is None."""
+    """A `Step` that runs in every `every`-th step. Without phases there is one, named None."""
 
     name: str | None
     step: Step
@@ -47,10 +46,10 @@ class RunnablePhase:
 
 
 class StepRunner:
-    """Takes a step's batches through each phase's step, or through the sink that replays it.
+    """Runs each phase's `Step` on a step's batches, and tries again after errors with a remedy.
 
     Attributes:
-        engine, model, state, average, guard: Those that the phases share.
+        engine, model, state, average, guard: The parts of a `Step` that all phases share.
     """
 
     def __init__(
@@ -83,7 +82,7 @@ class StepRunner:
         self._first = True
 
     def weigh(self, data: StepBatches, stop: bool = False, exit_code: int = 0) -> WeighedStep:
-        """Count this rank's batches, and learn what every other rank has."""
+        """Count the items of this rank's batches, and exchange the counts with the other ranks."""
         self.modes.enter_training()
         status = RankStatus(
             stop=stop,
@@ -104,34 +103,34 @@ class StepRunner:
         in_loop: bool = False,
         keeps_outputs: bool = True,
     ) -> StepResult:
-        """One step. Call it inside `guard`, with all that must be done once the step is."""
+        """Run one step. Call it inside `guard`, together with the hooks that follow the step."""
         number, guard = self.counters.steps + 1, self.guard
-        due = [place for place, phase in enumerate(self.phases) if number % phase.every == 0]
+        due = [index for index, phase in enumerate(self.phases) if number % phase.every == 0]
         self._prepared: set[int | None] = set()
         for attempt in self._attempts(weighed.data):
             with attempt:
                 ready = self._ready(weighed, due, in_loop)
-                for place in (place for place in due if place not in guard.finished):
-                    output = self._run_phase(place, ready, epoch, keeps_outputs and not place)
-                    guard.end_phase(place, output)
+                for index in (index for index in due if index not in guard.finished):
+                    output = self._run_phase(index, ready, epoch, keeps_outputs and not index)
+                    guard.end_phase(index, output)
                 result = self._result(weighed, due, epoch, data_seconds)
         with guard.holding_errors():
             guard.finished = {}
             self._count(result, due, weighed)
         for phase, batches in zip(self.phases, ready.by_phase, strict=True):
             if self.counters.of_phase[phase.name].stuck:
-                own = [batch for batch, _, _ in batches.own]
-                give_up_if_stuck(phase.name, phase.step, self.counters, own, self._options)
+                local = [batch for batch, _, _ in batches.local]
+                give_up_if_stuck(phase.name, phase.step, self.counters, local, self._options)
         return result
 
     def _attempts(self, data: StepBatches) -> Attempts:
-        """The remedies are asked in this order: memory, layout, casting and counts."""
+        """Make the attempt loop, whose remedies are for memory, layout, casting and counts."""
         memory: Remedy = functools.partial(self.split.remedy, data, self._countings)
         given = [tensor for tensor in tensors_in(data.batches) if not tensor.is_inference()]
         versions = private.versions(given)
 
         def may_retry() -> bool:
-            """Not if the network has written to its batches."""
+            """A step can't be run again once it has begun its update, or written to a batch."""
             return not self.guard.is_partial and private.versions(given) == versions
 
         def undo() -> None:
@@ -145,7 +144,7 @@ class StepRunner:
         return Attempts([memory, *self._remedies], undo, may_retry)
 
     def _ready(self, weighed: WeighedStep, due: list[int], in_loop: bool) -> WeighedStep:
-        """The step in batches that fit in memory, once any trial that it needs has been run."""
+        """Cut the batches if memory has run out before, and run any trial that they need."""
         if None not in self._prepared:
             self._prepare(weighed, in_loop)
             self._prepared.add(None)
@@ -158,37 +157,39 @@ class StepRunner:
             self._run_trials(ready, due)
         if any(status.is_cut for status in weighed.statuses):
             require_independent_rows(self._countings, self._options.samples_per_step)
-        if self._half_check.needs_check:
-            self._check_half_gathering(ready)
         return ready
 
     def _run_trials(self, weighed: WeighedStep, due: list[int]) -> None:
-        statuses = weighed.statuses
-        is_combined = self._ranks.data.size > 1 or len(weighed.data.batches) > 1
-        is_cut = any(status.is_cut for status in statuses)
-        if not (is_combined or is_cut) or not any(status.batches for status in statuses):
+        statuses, data = weighed.statuses, weighed.data
+        if not any(status.batches for status in statuses):
             return
-        leader = next(rank for rank, status in enumerate(statuses) if status.batches)
-        for passes in (self.steps[place].passes for place in due):
-            if self.trials.is_needed(passes.objective, passes.counting, is_cut=is_cut):
+        is_cut = any(status.is_cut for status in statuses)
+        is_combined = is_cut or self._ranks.data.size > 1 or len(data.batches) > 1
+        leader, singles = first_with_batch(status.batches for status in statuses), {}
+        if self._half_check.needs_check:
+            objectives = [step.passes.objective for step in self.steps]
+            with self.guard.interruptible():
+                singles = dict(enumerate(self._half_check.run(objectives, data, leader)))
+        for index in due if is_combined else ():
+            objective, counting = self.steps[index].passes.objective, self._countings[index]
+            if self.trials.is_needed(objective, counting, is_cut=is_cut):
+                single = None if is_cut else singles.get(index)
                 with self.guard.interruptible():
-                    self.trials.run(
-                        passes.objective, passes.counting, weighed.data, leader, is_cut=is_cut
-                    )
+                    self.trials.run(objective, counting, data, leader, is_cut=is_cut, single=single)
 
     def _result(
         self, weighed: WeighedStep, due: list[int], epoch: int, data_seconds: float
     ) -> StepResult:
-        """The first phase gives the step's figures, even where it is not due."""
+        """Make the step's result. Its main figures are the first phase's, even if that is idle."""
         outputs, first = dict(self.guard.finished), self.phases[0]
         if 0 not in due:
             outputs[0] = first.step.idle_output(self.counters.of_phase[first.name].updates, epoch)
-        places = sorted(outputs)
-        figures = [outputs[place].figures for place in places]
+        indices = sorted(outputs)
+        figures = [outputs[index].figures for index in indices]
         statuses = self._ranks.by_data_rank(weighed.statuses)
         return StepResult(
             self._ranks.device.fetch(torch.cat(figures) if figures[1:] else figures[0]),
-            [PhaseLayout(self.phases[p].name, p in due, outputs[p].names) for p in places],
+            [PhaseLayout(self.phases[p].name, p in due, outputs[p].names) for p in indices],
             outputs[0].outputs,
             step=self.counters.steps + 1,
             epoch=epoch + 1,
@@ -198,19 +199,19 @@ class StepRunner:
 
     def _count(self, result: StepResult, due: list[int], weighed: WeighedStep) -> None:
         counters, memory_format = self.counters, self.model.memory_format
-        counters.record(result, [self.phases[place].name for place in due])
+        counters.record(result, [self.phases[index].name for index in due])
         if not self._options.drop_overflow_update:
             counters.settle()  # No later step may run after one that was not finite.
         self.state.end_step()
-        if memory_format.needs_check:  # Until an update, so that a skipped step changes no bit.
+        if memory_format.needs_check:  # It lasts until an update, so a skip changes no later bit.
             counters.settle()
             memory_format.is_checked = all(counts.updates for counts in counters.of_phase.values())
-        if self._first and weighed.by_phase[0].own:
+        if self._first and weighed.by_phase[0].local:
             self._first = False
             self._precision.report_unused()
 
     def _prepare(self, weighed: WeighedStep, in_loop: bool) -> None:
-        """What is done once for all phases."""
+        """Do the work on the host that is needed once before a step, whatever its phases."""
         statuses, memory_format = weighed.statuses, self.model.memory_format
         if any(step.needs_host for step in self.steps):
             self.counters.settle()
@@ -231,47 +232,35 @@ class StepRunner:
             memory_format.restore_weights()
         self.state.begin_step()
 
-    def _check_half_gathering(self, weighed: WeighedStep) -> None:
-        """A rank without a batch is sent another's."""
-        counts = [int(status.batches) for status in self._ranks.by_data_rank(weighed.statuses)]
-        objectives, batches = [step.passes.objective for step in self.steps], weighed.data.batches
-
-        def run(batch: Any) -> list[PassResult]:
-            return [objective.training_pass(self.model, batch, True) for objective in objectives]
-
-        with self.guard.interruptible():
-            for batch in batches[:1] + self._ranks.data.fillers(batches, counts, equal=False):
-                self._half_check.before_step(run, batch)
-
     def _tensors_beside(self, weight: Tensor) -> Iterator[Any]:
-        """A weight's optimizer state, and its average."""
+        """Yield a weight's optimizer state and its average, which share its memory format."""
         for optimizer in itertools.chain(*(step.update.optimizers for step in self.steps)):
             yield from optimizer.state.get(weight, {}).values()
         average = self.average
         yield from (t for name, t in average.tensors.items() if average.live(name) is weight)
 
     def _run_phase(
-        self, place: int, weighed: WeighedStep, epoch: int, keeps_outputs: bool
+        self, index: int, weighed: WeighedStep, epoch: int, keeps_outputs: bool
     ) -> StepOutput:
-        phase, ranks = self.phases[place], self._ranks
-        step, batches = phase.step, weighed.by_phase[place]
+        phase, ranks = self.phases[index], self._ranks
+        step, batches = phase.step, weighed.by_phase[index]
         is_whole = isinstance(step.passes, WholeStepPasses)
         plan = plan_step(
             step.engine, step.passes.counting, batches, keeps_outputs, needs_a_pass=is_whole
         )
         with (
-            frozen(step.others()) if phase.name else contextlib.nullcontext(),
+            frozen(step.other_parameters()) if phase.name else contextlib.nullcontext(),
             self._kernel_search.during(weighed.data.batches),
         ):
-            if place not in self._prepared:  # It may hold a collective, which a retry must not.
+            if index not in self._prepared:  # A retry must not repeat any collective in here.
                 step.prepare(self.counters.of_phase[phase.name].updates, epoch)
-                self._prepared.add(place)
-            seeds = self.seed.seeds("step", ranks.data.rank, *([place] if place else []))
+                self._prepared.add(index)
+            seeds = self.seed.seeds("step", ranks.data.rank, *([index] if index else []))
             seeds.apply(self.counters.steps, ranks.device)
-            return self._runs[place](plan)
+            return self._runs[index](plan)
 
     def conclude(self) -> None:
-        """As training ends, catch up with the last steps."""
+        """At the end of training, wait for the last steps, and report if too many were skipped."""
         self.counters.settle()
         for phase in self.phases:
             give_up_if_stuck(phase.name, phase.step, self.counters, [], self._options)

@@ -34,12 +34,12 @@ from truestep.step.totals import StepNames, TermNames, Totals
 class Step(Stateful):
     """Forward and backward for each batch, then the update: all of it or none.
 
-    Whether to skip is a tensor that each part is handed. Nothing here branches on a value that
-    the device computed, so the host never waits, and the step can be captured as a CUDA graph.
+    Whether to skip the update is a tensor that each part is given. Nothing here branches on a value
+    that the device computed, so the host never waits, and the step can be captured as a CUDA graph.
 
-    The update is worked out as a list of writes, of which none is made before all are ready.
+    The update is prepared as a list of writes, and no write is made before all are ready.
 
-    With phases there is one of these for each, and `phase` is its place among them.
+    A trainer with phases has a `Step` for each phase, and `phase` is its index.
     """
 
     model: NetworkWithLoss
@@ -65,12 +65,12 @@ class Step(Stateful):
         self._signature: list[Any] | None = None
         self._others: tuple[list[int], list[nn.Parameter]] = [], []
         self.before: Snapshot | None = None
-        """The user's state from before a call that has raised, for a retry to put back."""
+        """After a call that has raised, the snapshot of the user's state that a retry restores."""
         self.version = 0
-        """Counts the changes to which tensors the step works on."""
+        """A number that rises whenever the step starts to work on other tensors."""
 
     def __call__(self, plan: StepPlan) -> StepOutput:
-        """If this raises, the tensors are as they were, and it may be called again."""
+        """Run the step. If this raises, all tensors are as before, and it may be called again."""
         self.buffers.follow_modules()
         before = self.before = self.state.before_passes()
         try:
@@ -84,7 +84,7 @@ class Step(Stateful):
                 self._drop_gradients()
                 totals = self.passes(plan, before)
             with torch.no_grad():
-                names = self.passes.names.agreed(self.passes.own_names(totals))
+                names = self.passes.names.agreed(self.passes.local_names(totals))
                 figures, writes = self._work_out_update(plan, totals, names, before)
                 with self.rates.scaled_in_groups():
                     self.guard.write(writes)
@@ -155,15 +155,15 @@ class Step(Stateful):
         for parameter in self._parameters:
             parameter.grad = None
 
-    def others(self) -> list[nn.Parameter]:
-        """The parameters that its optimizers don't hold, for which a phase needs no gradients."""
+    def other_parameters(self) -> list[nn.Parameter]:
+        """Return the parameters that this phase's optimizers don't hold. They need no gradients."""
         if (sizes := self.update.group_sizes()) != self._others[0]:
-            own = {p for each in self.update.optimizers for p in held_parameters(each)}
-            self._others = sizes, [p for p in self._parameters if p not in own]
+            held = {p for each in self.update.optimizers for p in held_parameters(each)}
+            self._others = sizes, [p for p in self._parameters if p not in held]
         return self._others[1]
 
     def idle_output(self, updates: int, epoch: int) -> StepOutput:
-        """The figures of a step in which this phase is not due."""
+        """Return the output for a step in which this phase does not run."""
         self.rates.prepare(updates, epoch)
         zero = self.passes.zero
         nan, rate = zero + torch.nan, self.rates.current()[0]
@@ -171,7 +171,7 @@ class Step(Stateful):
         return StepOutput(torch.stack(figures), TermNames(), None)
 
     def prepare(self, updates: int, epoch: int) -> None:
-        """The host's share: take in whatever the user has changed since the last step."""
+        """Adapt to what the user has changed since the last step, such as unfrozen parameters."""
         trainable = (p.requires_grad for p in self._parameters)
         signature = [self.model.memory_format.signature, *trainable]
         signature += self.update.group_sizes()
@@ -195,7 +195,7 @@ class Step(Stateful):
         return not self.update.is_fused or self.rates.needs_host or self.engine.needs_host
 
     def reset(self) -> None:
-        """Have the next `prepare` look at everything afresh."""
+        """Make the next `prepare` set everything up again, as it does before the first step."""
         self._signature = None
 
     def restore(self, saved: SavedState) -> None:

@@ -1,11 +1,11 @@
-"""The sums that a step's passes leave beside the gradients."""
+"""The sums of the loss, of its terms and of logged figures, over the passes of a step."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from truestep.counting.parts import Weight
+from truestep.counting.parts import PartKey, Weight
 from truestep.errors import InputError
 from truestep.model.objectives.base import UNNAMED
 from truestep.model.objectives.figures import LoggedFigures
@@ -19,20 +19,25 @@ class TermNames(NamedTuple):
 
 
 class StepNames(NamedTuple):
-    """`TermNames`, the keys of the parts that were read, and the large buffers that changed."""
+    """The names of all that the ranks sum or share in a step, in an order that they agree on.
+
+    Attributes:
+        parts: The keys of the parts of the loss whose counts were read.
+        buffers: The indices of the large buffers that the passes change.
+    """
 
     losses: tuple[str, ...] = ()
     logged: tuple[str, ...] = ()
-    parts: tuple[tuple[str, str, int, str], ...] = ()
+    parts: tuple[PartKey, ...] = ()
     buffers: tuple[int, ...] = ()
 
 
 class Outcome(NamedTuple):
-    """What a step's passes came to, over all ranks.
+    """The result of a step's passes, over all ranks.
 
     Attributes:
         weight: How many items the loss covers.
-        items: How many the gradient that this rank applies is the mean of.
+        items: How many items this rank's gradient is the mean of. Under `LocalSGD` that is fewer.
     """
 
     loss: Tensor
@@ -47,7 +52,7 @@ class Totals:
     """This rank's part of the step's loss, of each named term and of each logged figure.
 
     Attributes:
-        outputs: Those of the last batch.
+        outputs: The network's outputs for the last batch.
     """
 
     def __init__(self, zero: Tensor) -> None:
@@ -78,7 +83,7 @@ class Totals:
         return StepNames(losses, tuple(self._logged), parts)
 
     def packed(self, names: StepNames) -> Tensor:
-        """All that is to be summed over the ranks. Most often that is the loss alone."""
+        """Stack all values that the ranks must sum. Most often that is the loss alone."""
         values = self._packed_losses(names)
         for name in names.logged:
             total, count = self._logged.get(name, (self.zero, 0))
@@ -89,7 +94,7 @@ class Totals:
         return [self.loss, *(self._losses.get(name, self.zero) for name in names.losses)]
 
     def unpacked(self, names: StepNames, sums: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """From the sum of every rank's `packed`: what it has of the losses, and each figure."""
+        """Split the sum of the ranks' `packed` into the losses, and each logged figure's mean."""
         if not sums.ndim:
             return [sums], []
         end = len(sums) - 2 * len(names.logged)
@@ -97,5 +102,5 @@ class Totals:
 
 
 def times(tensor: Tensor, factor: Weight) -> Tensor:
-    """Most factors here are 1, and even a scalar's product is a kernel launch."""
+    """Multiply, unless the factor is 1: even the product of two scalars launches a kernel."""
     return tensor if isinstance(factor, float) and factor == 1 else tensor * factor

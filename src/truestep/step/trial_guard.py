@@ -1,4 +1,4 @@
-"""What keeps a trial pass harmless and repeatable, whatever batch it is given."""
+"""Contexts that keep a trial pass harmless and repeatable, whatever batch it is given."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from truestep._support import private
 from truestep.state.walker import is_plain_tensor
 
 MOST_SAVED_BYTES = 2**28
-"""How much a trial keeps for a backward pass, which only a loss like a gradient penalty runs."""
+"""The most that a trial saves for backward, which only a loss like a gradient penalty runs."""
 
 _INDICES = (torch.int32, torch.int64)
 _ALONG_A_DIMENSION = (
@@ -20,12 +20,14 @@ _ALONG_A_DIMENSION = (
 )
 
 
-class NotKept(RuntimeError):
-    """A trial's backward pass needs a tensor for which there was no room."""
+class NotSaved(RuntimeError):
+    """Raised if a trial runs backward through a tensor that `saving_little` did not save."""
 
 
 class TrialGuard(private.TorchDispatchMode):
-    """Raises on an index that is out of range, which CUDA would not survive, and skips dropout.
+    """A dispatch mode that turns dropout off, and raises before an index out of range is used.
+
+    On CUDA, such an index would end the process's use of the device.
 
     Attributes:
         drew: Whether the pass has drawn other random numbers from PyTorch.
@@ -62,7 +64,7 @@ class TrialGuard(private.TorchDispatchMode):
 
 
 def _indices(name: str, named: dict[str, Any]) -> Iterator[tuple[Any, int, int]]:
-    """Each tensor of indices, with the size that it must stay below and its least value."""
+    """Yield each tensor of indices in a call, with its exclusive upper bound and lower bound."""
     if name.startswith("embedding") and "weight" in named and "indices" in named:
         yield named["indices"], len(named["weight"]), 0
     elif name in _ALONG_A_DIMENSION and named["self"].ndim:
@@ -85,8 +87,8 @@ def _indices(name: str, named: dict[str, Any]) -> Iterator[tuple[Any, int, int]]
 
 
 @contextlib.contextmanager
-def keeping_little() -> Iterator[None]:
-    """Inside, a pass with gradients takes hardly more memory than one without."""
+def saving_little() -> Iterator[None]:
+    """Turn gradients on, but save at most `MOST_SAVED_BYTES` of tensors for a backward pass."""
     room = MOST_SAVED_BYTES
 
     def pack(tensor: Tensor) -> Tensor | None:
@@ -96,7 +98,7 @@ def keeping_little() -> Iterator[None]:
 
     def unpack(tensor: Tensor | None) -> Tensor:
         if tensor is None:
-            raise NotKept
+            raise NotSaved
         return tensor
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, unpack):

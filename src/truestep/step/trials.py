@@ -1,9 +1,9 @@
-"""The only passes that the user has not asked for: one batch, and the same batch doubled."""
+"""Trial passes, which the user has not asked for: one batch, and the same batch doubled."""
 
 import contextlib
 import pickle
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -24,14 +24,20 @@ from truestep.model.objectives.base import BaseObjective, PassResult
 from truestep.model.objectives.custom import WholeStep
 from truestep.parallel.engine import Engine
 from truestep.state.user_state import UserState
-from truestep.step.trial_guard import NotKept, TrialGuard, keeping_little
+from truestep.step.trial_guard import NotSaved, TrialGuard, saving_little
 
 _FP32_TOLERANCE = 2e-5
 """The share by which the order of a sum in fp32 may change a loss."""
 
 
-class _Tried(NamedTuple):
-    """`result` is None if the pass raised `error`."""
+class TrialPass(NamedTuple):
+    """The outcome of one trial pass.
+
+    Attributes:
+        result: None if the pass raised `error`.
+        drew: Whether the pass drew random numbers, other than for dropout.
+        wrote: Whether the pass wrote to its batch.
+    """
 
     result: PassResult | None
     error: Exception | None = None
@@ -39,16 +45,17 @@ class _Tried(NamedTuple):
     wrote: bool = False
 
 
-_NOT_TRIED = _Tried(None)
+_NOT_TRIED = TrialPass(None)
 
 
 class Trials:
-    """Shows what a loss is the mean of, and whether a batch's samples are independent.
+    """Runs trial passes, to learn what a loss is the mean of and whether batches may be cut.
 
-    Every rank runs a trial on the same batch, since a pass may hold collectives.
+    Every rank runs a trial on the same batch, since a pass may contain collectives.
 
     Args:
-        is_training: If so, what the first pass raises is the user's to hear of.
+        is_training: Whether an error in a trial's first pass is raised. An evaluation drops it,
+            since its real pass has remedies for some errors.
     """
 
     def __init__(self, engine: Engine, state: UserState, *, is_training: bool) -> None:
@@ -57,7 +64,7 @@ class Trials:
 
     @contextlib.contextmanager
     def without_trace(self, *, cast: bool = True) -> Iterator[None]:
-        """Surrounds passes that all ranks run alike."""
+        """Run passes in the same way on all ranks, and then restore state, modes and generators."""
         device, modes = self._ranks.device, {m: m.training for m in self._model.modules()}
         try:
             with (
@@ -65,7 +72,7 @@ class Trials:
                 device.full_fp32(),
                 uninterrupted_enter_exit(self._state.undone()),
                 self._model.untuned(cast=cast),
-                warnings.catch_warnings(action="ignore"),  # The real passes give those that matter.
+                warnings.catch_warnings(action="ignore"),  # The real passes will warn again.
             ):
                 Seeds("trial").apply(0, device)
                 yield
@@ -76,7 +83,7 @@ class Trials:
 
     @contextlib.contextmanager
     def uncast(self) -> Iterator[tuple[NetworkWithLoss, float]]:
-        """Gives the model, and the relative size of a rounding in any half weights of it."""
+        """Yield the model for passes without AMP, and the epsilon of its half weights, or 0."""
         with self.without_trace(cast=False), torch.no_grad():
             yield self._model, self._rounding()
 
@@ -85,7 +92,7 @@ class Trials:
         return max((torch.finfo(dtype).eps for dtype in dtypes if dtype in HALVES), default=0.0)
 
     def is_needed(self, objective: BaseObjective, counting: Counting, *, is_cut: bool) -> bool:
-        """For a step whose batches are combined, or were cut from larger ones."""
+        """Return whether a step whose batches are combined, or were cut, needs a trial first."""
         if isinstance(objective, WholeStep):
             return False
         is_unknown = counting.reads and counting.verdicts is None
@@ -99,14 +106,20 @@ class Trials:
         leader: int,
         *,
         is_cut: bool,
+        single: TrialPass | None = None,
     ) -> None:
-        """Every rank must call this. `leader` is one that has a batch."""
-        batches = self._from_leader(lambda: trial_batches(data, halved=is_cut), leader)
-        # Independence shows only in close values, so that trial is not cast if it need not be.
+        """Run the trial, and store its findings in `counting`. Every rank must call this.
+
+        Args:
+            leader: A rank that has a batch.
+            single: The pass of the single batch, if the caller has run it already.
+        """
+        batches = self.batches(data, leader, halved=is_cut)
+        # Independence shows only in precise values, so a trial for it runs without AMP if it can.
         rounding, dtype = self._rounding(), self._model.precision.dtype
         cast = not is_cut or rounding > 0
         rounding = max(rounding, torch.finfo(dtype).eps if cast and dtype in HALVES else 0)
-        single, doubled = self._try_both(objective, counting, batches, cast, is_cut)
+        single, doubled = self._try_both(objective, counting, batches, cast, is_cut, single)
         errors = [each.error for each in (single, doubled) if each.error is not None]
         if is_cut and self._ranks.size == 1 and max(data.sizes, default=0) > 1:
             for error in filter(is_out_of_memory, errors):
@@ -134,46 +147,55 @@ class Trials:
         batches: TrialBatches | None,
         cast: bool,
         is_cut: bool,
-    ) -> tuple[_Tried, _Tried]:
-        """The doubled batch is left out where the single one has shown enough."""
+        single: TrialPass | None,
+    ) -> tuple[TrialPass, TrialPass]:
+        """Run the single batch, and the doubled batch unless the single one has shown enough."""
         if batches is None:
             return _NOT_TRIED, _NOT_TRIED
-        single = self._try(objective, batches.single, cast)
+        single = single or self.run_pass(objective, batches.single, cast)
         if (error := single.error) is not None:
-            is_our_doing = isinstance(error, NotKept) or (is_cut and _is_users_error(error))
+            is_our_doing = isinstance(error, NotSaved) or (is_cut and _is_users_error(error))
             if self._is_training and not is_our_doing:
                 raise error
             return single, _NOT_TRIED
         is_needed = is_cut or counting.needs_doubling(single.result, batches.samples)
         if not is_needed or batches.doubled is None:
             return single, _NOT_TRIED
-        return single, self._try(objective, batches.doubled, cast)
+        return single, self.run_pass(objective, batches.doubled, cast)
 
-    def _from_leader(self, make: Callable[[], TrialBatches], leader: int) -> TrialBatches | None:
-        """None for batches that can't be sent."""
+    def batches(self, data: StepBatches, leader: int, *, halved: bool) -> TrialBatches | None:
+        """Make the trial's batches on the leader, and send them. None if they can't be pickled."""
         if self._ranks.size == 1:
-            return make()
+            return trial_batches(data, halved=halved)
         message = None
         with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
             if self._ranks.rank == leader:
-                message = pickle.dumps(to_device(make(), torch.device("cpu")))
+                batches = trial_batches(data, halved=halved)
+                message = pickle.dumps(to_device(batches, torch.device("cpu")))
         message = self._ranks.share(message, leader)
         return message and pickle.loads(message)
 
-    def _try(self, objective: BaseObjective, batch: Any, cast: bool) -> _Tried:
+    def run_pass(
+        self,
+        objective: BaseObjective,
+        batch: Any,
+        cast: bool,
+        context: contextlib.AbstractContextManager[Any] | None = None,
+    ) -> TrialPass:
+        """Run one forward pass on a copy of the batch, inside `context`, and with AMP if `cast`."""
         batch = map_tensors(Tensor.clone, to_device(batch, self._ranks.device.location))
         versions = private.versions(tensors_in(batch))
         with self.without_trace(cast=cast):
             before = GeneratorStates().on_host(torch_too=False)
             try:
-                with keeping_little(), TrialGuard() as guard:
+                with context or contextlib.nullcontext(), saving_little(), TrialGuard() as guard:
                     result = objective.training_pass(self._model, batch, False, True)
             except Exception as error:
-                return _Tried(None, error)
+                return TrialPass(None, error)
             drew = guard.drew or GeneratorStates().on_host(torch_too=False) != before
-        return _Tried(result, None, drew, private.versions(tensors_in(batch)) != versions)
+        return TrialPass(result, None, drew, private.versions(tensors_in(batch)) != versions)
 
 
 def _is_users_error(error: Exception) -> bool:
-    """Whether the pass failed for what it was given, and not for lack of room."""
-    return not (is_out_of_memory(error) or isinstance(error, NotKept))
+    """Return whether a pass failed because of its batch, and not for lack of memory."""
+    return not (is_out_of_memory(error) or isinstance(error, NotSaved))

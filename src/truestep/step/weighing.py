@@ -1,7 +1,7 @@
 """Counting a step's batches, and agreeing on the counts with the other ranks."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from truestep.counting.counting import Counting
@@ -14,13 +14,14 @@ class WeighedBatches(NamedTuple):
     """A step's batches, as one objective counts them.
 
     Attributes:
-        own: Each batch of this rank that has any items: itself, its items by each of the
-            counting's rules, and its samples.
-        statuses: By data rank.
-        start: Where in each rank's `numbers` this objective's batches and items are.
+        local: This rank's batches that have any items. Each comes with its items by each counting
+            rule, and with its number of samples.
+        statuses: The status of each data rank.
+        start: The index in each status's `numbers` at which this objective's entries begin. They
+            are the number of batches, and then the items by each rule.
     """
 
-    own: list[tuple[Any, list[Weight], int]]
+    local: list[tuple[Any, list[Weight], int]]
     statuses: list[RankStatus]
     start: int
 
@@ -47,18 +48,19 @@ def weigh(
     numbers: list[Weight] = []
     phases = []
     for counting in countings:
-        own, totals = _with_items(counting, data, is_shared=ranks.size > 1)
-        phases.append((own, len(numbers)))
-        numbers += [len(own), *totals]
+        local, totals = _with_items(counting, data, is_shared=ranks.size > 1)
+        phases.append((local, len(numbers)))
+        numbers += [len(local), *totals]
         if len(data.batches) * ranks.data.size > 1 and not data.sizes_are_known:
             counting.check_length(data.batches[0])
     status.numbers = numbers
     statuses = ranks.exchange_status(described(data, status))
     of_data_ranks = ranks.by_data_rank(statuses)
-    return WeighedStep(data, statuses, [WeighedBatches(own, of_data_ranks, n) for own, n in phases])
+    return WeighedStep(data, statuses, [WeighedBatches(b, of_data_ranks, n) for b, n in phases])
 
 
 def described(data: StepBatches, status: RankStatus) -> RankStatus:
+    """Fill in what `status` says about this rank's batches, and return it."""
     status.batches, status.last, status.is_cut = len(data.batches), data.last, data.is_cut
     status.samples = max(sum(data.sizes), bool(data.batches))
     return status
@@ -67,12 +69,12 @@ def described(data: StepBatches, status: RankStatus) -> RankStatus:
 def _with_items(
     counting: Counting, data: StepBatches, *, is_shared: bool
 ) -> tuple[list[tuple[Any, list[Weight], int]], list[Weight]]:
-    """The batches that have any items, and the sum of their items by each rule.
+    """Return the batches that have any items, and the sum of their items by each rule.
 
     A mean over no items may have a gradient of NaN, which would spoil the other batches'. So
-    unless its rule rules that out, a count that was taken on the device is read.
+    a count on the device is read here, unless the loss is known to be safe without items.
     """
-    own, deciding, is_one_of_several = [], counting.rules_with_terms, len(data.batches) > 1
+    local, deciding, is_one_of_several = [], counting.rules_with_terms, len(data.batches) > 1
     totals: list[Weight] = [0.0] * len(counting.rules)
     # The batches as they were loaded are on the host, and so cost no wait to count.
     for batch, loaded, samples in zip(data.batches, data.loaded, data.sizes, strict=True):
@@ -82,11 +84,16 @@ def _with_items(
             for weight, rule in zip(weights, counting.rules, strict=True)
         ]
         if not all(map(is_zero, weights[:deciding])):
-            own.append((batch, weights, samples))
+            local.append((batch, weights, samples))
             totals = list(map(operator.add, totals, weights))
-    return own, totals
+    return local, totals
+
+
+def first_with_batch(batches_by_rank: Iterable[float]) -> int:
+    """Return the leader of a step: the first rank that has a batch, or 0 if none has."""
+    return next((rank for rank, batches in enumerate(batches_by_rank) if batches), 0)
 
 
 def is_zero(weight: Weight) -> bool:
-    """Whether the host knows it to be. A tensor is not read."""
+    """Return whether a weight is known to be 0. A tensor is not read, and so gives False."""
     return isinstance(weight, float) and weight == 0

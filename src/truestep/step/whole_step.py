@@ -1,5 +1,6 @@
 """The passes of a loss that couples all the samples of a step (Gao et al., 2021, GradCache)."""
 
+import contextlib
 import functools
 import itertools
 import warnings
@@ -21,15 +22,15 @@ from truestep.step.plan import Pass, StepPlan
 from truestep.step.totals import Totals
 
 Rows = tuple[Tensor, ...]
-"""What `encode` returned for one batch."""
+"""The tensors that `encode` returned for one batch, each with a row for each sample."""
 
 
 class WholeStepPasses(Passes):
-    """Takes the loss of the whole step's rows, while holding the graph of one batch at a time.
+    """Passes that compute one loss over a whole step, while holding one batch's graph at a time.
 
     All batches but the last are encoded without gradients. The last is encoded with them, and its
     backward pass starts from the loss, which also gives the gradients of the earlier rows. Each
-    earlier batch is then encoded again, and goes backward from those.
+    earlier batch is then encoded again, and its backward pass starts from those gradients.
     """
 
     _replay_checked = False
@@ -39,8 +40,9 @@ class WholeStepPasses(Passes):
         if not plan.passes:
             return totals
         *earlier, last = plan.passes
-        # Each rank takes the whole loss, so the parameters that it uses get their gradient from
-        # all of them. Rows get theirs from one, and must make up for the ranks' average.
+        # Each rank computes the whole loss, so a parameter that the loss uses directly gets the
+        # full gradient on every rank. A row gets its gradient on one rank only, and so that is
+        # multiplied by the number of ranks, which the all-reduce then divides by.
         ranks = float(engine.ranks.data.size)
         per_item = plan.items[0].share_of_item * engine.gradient_factor(ranks)
 
@@ -52,18 +54,18 @@ class WholeStepPasses(Passes):
             rows.append(tuple(t.detach().requires_grad_(t.is_floating_point()) for t in encoded))
 
         def whole_loss() -> Tensor:
-            own = [*rows, self._encode(last, totals)]
-            real = [r for r, each in zip(own, plan.passes, strict=True) if not each.is_filler]
+            local = [*rows, self._encode(last, totals)]
+            real = [r for r, each in zip(local, plan.passes, strict=True) if not each.is_filler]
             if real and plan.keeps_outputs:
                 totals.outputs = detached(self.objective.prediction(real[-1]))
-            scaled = [tuple(_with_gradient_times(ranks, t) for t in each) for each in own]
+            scaled = [tuple(_with_gradient_times(ranks, t) for t in each) for each in local]
             with LoggedFigures() as logged:
                 every = rows_of_step(engine.ranks.data, scaled)
                 result = self.objective.score(self.model, every, None)
             for name, term in result.terms.items():
                 totals.add_term(name, term, 1 / ranks)
             totals.add_logged(logged, 1)
-            self.names.announce(self.own_names(totals))
+            self.names.announce(self.local_names(totals))
             self._factor = engine.gradient_factor(ranks) / ranks
             return functools.reduce(torch.add, result.terms.values())
 
@@ -77,16 +79,15 @@ class WholeStepPasses(Passes):
                 self._replay(earlier, states, rows, per_item)
         return totals
 
-    def _total_over_own(self, plan: StepPlan) -> Weight:
+    def _total_over_local(self, plan: StepPlan) -> Weight:
         return float(self.engine.ranks.data.size)
 
     def _encode(self, each: Pass, totals: Totals | None) -> Rows:
-        """A filler has no rows, but its graph stays attached to them."""
-        kept = self.state.snapshot() if each.is_filler else None
-        with LoggedFigures() as logged:
+        """Return a batch's rows. A filler gives empty tensors that stay attached to its graph."""
+        undone = self._undone() if each.is_filler else contextlib.nullcontext()
+        with undone, LoggedFigures() as logged:
             rows = self.objective.forward(self.model, each.batch)
-        if kept is not None:
-            kept.put_back()
+        if each.is_filler:
             return tuple(tensor[:0] for tensor in rows)
         require_a_row_for_each_sample(rows, each.batch, each.samples)
         if totals is not None:
@@ -96,7 +97,7 @@ class WholeStepPasses(Passes):
     def _replay(
         self, passes: list[Pass], states: list[GeneratorStates], rows: list[Rows], per_item: Weight
     ) -> None:
-        """The user's state and the generators go through the same values again."""
+        """Encode the batches again with their first random numbers, and run backward for each."""
         engine = self.engine
         for number, (each, state, first) in enumerate(zip(passes, states, rows, strict=True), 1):
             state.restore()
@@ -107,7 +108,7 @@ class WholeStepPasses(Passes):
                 self.precision.backward(engine.forward(functools.partial(self._again, each, first)))
 
     def _again(self, each: Pass, first: Rows) -> Tensor:
-        """A scalar whose gradient in the batch's rows is that of the loss."""
+        """Encode a batch, and return a scalar whose gradient in its rows is that of the loss."""
         pairs = list(zip(self._encode(each, None), first, strict=True))
         if not self._replay_checked and not each.is_filler:
             self._replay_checked = True
@@ -126,9 +127,9 @@ def require_a_row_for_each_sample(rows: Rows, batch: object, samples: int) -> No
             )
 
 
-def rows_of_step(ranks: Ranks, own: Sequence[Rows]) -> Rows:
-    """Every rank's rows in the data's order. This rank's keep their graphs."""
-    shapes = ranks.gather([[(len(t), t.shape[1:]) for t in rows] for rows in own])
+def rows_of_step(ranks: Ranks, local: Sequence[Rows]) -> Rows:
+    """Gather all ranks' rows in the data's order. The rows of this rank keep their graphs."""
+    shapes = ranks.gather([[(len(t), t.shape[1:]) for t in rows] for rows in local])
     kinds = {tuple(shape for _, shape in rows) for batches in shapes for rows in batches}
     if len(kinds) > 1:
         first, second, *_ = sorted([tuple(map(tuple, kind)) for kind in kinds])
@@ -139,10 +140,10 @@ def rows_of_step(ranks: Ranks, own: Sequence[Rows]) -> Rows:
     turns = itertools.product(range(max(map(len, shapes))), range(ranks.size))
     order = [(rank, number) for number, rank in turns if number < len(shapes[rank])]
     columns = []
-    for column, like in enumerate(own[0]):
+    for column, like in enumerate(local[0]):
         lengths = [shapes[rank][number][column][0] for rank, number in order]
         mine = {
-            i: own[number][column] for i, (rank, number) in enumerate(order) if rank == ranks.rank
+            i: local[number][column] for i, (rank, number) in enumerate(order) if rank == ranks.rank
         }
         columns.append(torch.cat(_with_other_ranks(ranks, mine, lengths, like)))
     return tuple(columns)
@@ -151,14 +152,14 @@ def rows_of_step(ranks: Ranks, own: Sequence[Rows]) -> Rows:
 def _with_other_ranks(
     ranks: Ranks, mine: dict[int, Tensor], lengths: list[int], like: Tensor
 ) -> list[Tensor]:
-    """Ranks may have unequal numbers of rows, so each fills its own into zeros, and all add up."""
+    """All-gather pieces of unequal lengths, by summing tables that are zero for others' pieces."""
     if ranks.size == 1:
         return list(mine.values())
     dtype = like.dtype if like.is_floating_point() else torch.int64
     table = like.new_zeros((sum(lengths), *like.shape[1:]), dtype=dtype)
-    for place, piece in enumerate(table.split(lengths)):
-        if place in mine:
-            piece.copy_(mine[place].detach())
+    for index, piece in enumerate(table.split(lengths)):
+        if index in mine:
+            piece.copy_(mine[index].detach())
     ranks.sum_(table)
     return [mine.get(i, piece) for i, piece in enumerate(table.to(like.dtype).split(lengths))]
 

@@ -26,8 +26,8 @@ from truestep.parallel.agreement import require_same_data, require_same_first_st
 from truestep.parallel.ranks import RankStatus
 from truestep.step.result import named_in_phase
 from truestep.step.trials import Trials
-from truestep.step.weighing import described
-from truestep.training.evaluation.losses import LossTally, Passed
+from truestep.step.weighing import described, first_with_batch
+from truestep.training.evaluation.losses import BatchScore, LossTally
 from truestep.training.evaluation.passes import EvaluationPasses
 from truestep.training.evaluation.predictions import joined, per_sample
 from truestep.training.evaluation.scores import Pair, Scores, read_score
@@ -117,7 +117,7 @@ class Evaluator:
                 is_last = first_step_only or all(status.last for status in statuses)
                 batches += sum(int(status.batches) for status in ranks.by_data_rank(statuses))
                 if number == 0 and not first_step_only and batches > is_last:
-                    leader = next(rank for rank, status in enumerate(statuses) if status.batches)
+                    leader = first_with_batch(status.batches for status in statuses)
                     self._run_trials(data, leader)
                 seeds.apply(number, ranks.device)
                 self._add_step(data, self._fillers(data, statuses), tallies, number)
@@ -137,7 +137,7 @@ class Evaluator:
     ) -> None:
         running: list[LossTally] = []
 
-        def work(step: StepBatches) -> tuple[dict[LossTally, list[Passed]], list[Pair]]:
+        def work(step: StepBatches) -> tuple[dict[LossTally, list[BatchScore]], list[Pair]]:
             passes = {}
             for tally in (t for t in tallies if not (self._eval_step and t.missing)):
                 running[:] = [tally]

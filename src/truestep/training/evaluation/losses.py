@@ -1,6 +1,7 @@
 """One objective's loss, terms and logged figures over a whole set of data."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from truestep._support.tensors import detached
 from truestep.counting.counting import Counting
+from truestep.counting.parts import PartKey
 from truestep.counting.presence import Presence
 from truestep.counting.verdicts import SUM
 from truestep.counting.watch import LossWatch
@@ -20,12 +22,12 @@ from truestep.model.objectives.figures import LoggedFigures
 from truestep.parallel.engine import Engine
 from truestep.step.whole_step import require_a_row_for_each_sample, rows_of_step
 
-Amounts = list[tuple[tuple[Any, ...], Any, Any]]
-"""What to add to the tally: a part's key or a figure's name, a total, and its count."""
+Amounts = list[tuple[PartKey | str, Any, Any]]
+"""Entries for a `LossTally`: a part's key or a logged figure's name, a total, and its count."""
 
 
-class Passed(NamedTuple):
-    """What one batch's pass gave. Nothing is tallied before it is sure not to be run again."""
+class BatchScore(NamedTuple):
+    """The result of one batch's pass. It is tallied only once the batch can't be run again."""
 
     output: Any
     terms: list[Tensor]
@@ -36,32 +38,32 @@ class LossTally:
     """Sums each part of the loss with its count, which gives the loss of the whole set.
 
     Attributes:
-        missing: Why some batch gave no loss. The scores then have none.
+        missing: The error with which some batch gave no loss. The scores then leave the loss out.
     """
 
     def __init__(self, objective: BaseObjective, counting: Counting, engine: Engine) -> None:
         self.objective, self.counting = objective, counting
         self._model, self._ranks, device = engine.model, engine.ranks.data, engine.ranks.device
         self._zero = torch.zeros((), dtype=device.widest, device=device.location)
-        self._sums: dict[tuple[Any, ...], Tensor] = {}
+        self._sums: dict[PartKey | str, Tensor] = {}
         self._presence = Presence()
         self.missing: Exception | None = None
 
-    def run(self, batch: Any, loaded: Any, samples: int) -> Passed:
-        """With 0 samples it is a filler, which only joins the other ranks' collectives."""
+    def run(self, batch: Any, loaded: Any, samples: int) -> BatchScore:
+        """Run one batch. One with 0 `samples` is a filler, which only joins the collectives."""
         objective, watch = self.objective, LossWatch()
         reading: Any = watch if self.counting.reads and samples else contextlib.nullcontext()
         with LoggedFigures() as logged:
             with reading if objective.loss_is_in_network else contextlib.nullcontext():
                 output = objective.forward(self._model, batch)
-            output, has_own_loss = in_usual_format(output), not isinstance(objective, WholeStep)
+            output, has_batch_loss = in_usual_format(output), not isinstance(objective, WholeStep)
             terms, amounts = (
                 self._score(output, batch, loaded, samples, watch, reading)
-                if samples and has_own_loss
+                if samples and has_batch_loss
                 else ([], [])
             )
         output = detached(output) if torch.is_grad_enabled() else output
-        return Passed(output, terms, amounts + self._figures(logged, samples))
+        return BatchScore(output, terms, amounts + self._figures(logged, samples))
 
     def _score(
         self, output: Any, batch: Any, loaded: Any, samples: int, watch: LossWatch, reading: Any
@@ -80,10 +82,12 @@ class LossTally:
 
     def _figures(self, logged: LoggedFigures, samples: int) -> Amounts:
         means = logged.means(self._zero) if samples else {}
-        return [((name,), mean * samples, samples) for name, mean in means.items()]
+        return [(name, mean * samples, samples) for name, mean in means.items()]
 
-    def add(self, passes: Sequence[Passed], batches: Sequence[Any], sizes: Sequence[int]) -> None:
-        """The passes of this rank's batches, and then of its fillers. Every rank must call it."""
+    def add(
+        self, passes: Sequence[BatchScore], batches: Sequence[Any], sizes: Sequence[int]
+    ) -> None:
+        """Tally the passes of a step's batches, followed by its fillers. All ranks must call it."""
         amounts = [amount for each in passes for amount in each.amounts]
         if isinstance(self.objective, WholeStep) and passes:
             amounts += self._of_whole_step([each.output for each in passes], batches, sizes)
@@ -94,31 +98,31 @@ class LossTally:
     def _of_whole_step(
         self, rows: list[Any], batches: Sequence[Any], sizes: Sequence[int]
     ) -> Amounts:
-        for own, batch, samples in zip(rows, batches, sizes, strict=False):
-            require_a_row_for_each_sample(own, batch, samples)
-        rows[len(batches) :] = [tuple(t[:0] for t in own) for own in rows[len(batches) :]]
+        for of_batch, batch, samples in zip(rows, batches, sizes, strict=False):
+            require_a_row_for_each_sample(of_batch, batch, samples)
+        rows[len(batches) :] = [tuple(t[:0] for t in filler) for filler in rows[len(batches) :]]
         with LoggedFigures() as logged:
             every, unwatched = rows_of_step(self._ranks, rows), contextlib.nullcontext()
             _, amounts = self._score(every, None, None, sum(sizes), LossWatch(), unwatched)
         return amounts + self._figures(logged, sum(sizes))
 
     def compute(self) -> tuple[dict[str, float], dict[str, float], float]:
-        """Over all ranks: each term, each logged figure, and the loss of one item."""
-        own = {key: sums.tolist() for key, sums in self._sums.items()}
-        every = self._ranks.gather((own, self.missing is not None))
-        presence = Presence.of_all(self._ranks.gather(self._presence))
+        """Return each term, each logged figure and the mean loss of one item, over all ranks."""
+        local = {key: sums.tolist() for key, sums in self._sums.items()}
+        every = self._ranks.gather((local, self.missing is not None, self._presence))
+        by_rank, are_missing, presences = zip(*every, strict=True)
         terms: dict[str, list[float]] = {}
-        logged, per_item, has_loss = {}, 0.0, not any(missing for _, missing in every)
-        for key in dict.fromkeys(key for sums, _ in every for key in sums):
-            of_ranks = [sums[key] for sums, _ in every if key in sums]
+        logged, per_item, presence = {}, 0.0, Presence.of_all(presences)
+        for key in dict.fromkeys(itertools.chain(*by_rank)):
+            of_ranks = [sums[key] for sums in by_rank if key in sums]
             total, count = map(sum, zip(*of_ranks, strict=True))
-            if len(key) == 1:
-                logged[key[0]] = total / count
-            elif has_loss:
-                parts = terms.setdefault(key[0], [])
+            if isinstance(key, str):
+                logged[key] = total / count
+            elif not any(are_missing):
+                parts = terms.setdefault(key.term, [])
                 if count:
                     mean = total / count * presence.share(key)
-                    parts.append(total if key[3] == SUM else mean)
+                    parts.append(total if key.kind == SUM else mean)
                     per_item += mean
         values = {name: sum(parts) if parts else math.nan for name, parts in terms.items()}
         return values, logged, per_item if terms and all(terms.values()) else math.nan

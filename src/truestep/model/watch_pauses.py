@@ -1,4 +1,4 @@
-"""Pausing the loss's watch inside the modules that compute no scalar, where it only costs time."""
+"""Pausing the `LossWatch` inside modules that compute no scalar, where it only costs time."""
 
 import contextlib
 import functools
@@ -12,20 +12,21 @@ from torch import nn
 from truestep._support import private
 from truestep._support.attempts import Applied
 from truestep._support.forwards import WrappedForwards
+from truestep.counting.notes import on_scalar
 from truestep.counting.parts import OPAQUE, Part
-from truestep.counting.watch import LossWatch, on_scalar
+from truestep.counting.watch import LossWatch
 
 logger = logging.getLogger("truestep")
 
 
 class MissedScalar(RuntimeError):
-    """The loss has a new part that the watch has not seen being made."""
+    """Raised if the loss has gained a part that was computed while the watch was paused."""
 
 
-class QuietModules:
+class WatchPauses:
     """Notes in a first step which modules compute scalars, and pauses the watch in the others.
 
-    If one of those does compute a part of the loss later, the step is run again and the watch is
+    If a paused module does compute a part of the loss later, the step is run again and the watch is
     never paused again. So the first step decides only how fast the later ones are.
     """
 
@@ -36,7 +37,7 @@ class QuietModules:
         self._paused: WrappedForwards | None = None
 
     def applied(self) -> contextlib.AbstractContextManager[Any]:
-        """Surrounds a step's passes."""
+        """Return the context in which to run a step's passes."""
         if not self._is_on:
             return contextlib.nullcontext()
         return self._learning() if self._paused is None else self._paused.applied()
@@ -50,12 +51,15 @@ class QuietModules:
         finally:
             on_scalar.reset(token)
         if callers:
-            quiet = _quiet_in(self._network, set().union(*callers))
-            self._paused = WrappedForwards({module: [_unwatched] for module in quiet})
+            modules = _without_scalars(self._network, set().union(*callers))
+            self._paused = WrappedForwards({module: [_unwatched] for module in modules})
 
     def check(self, parts: Mapping[str, Sequence[Part]], *, matters: bool) -> None:
-        """`matters` is whether the update depends on this pass's counts."""
-        opaque = sum(part.source == OPAQUE for own in parts.values() for part in own)
+        """Stop pausing if a pass has a new part of unknown origin, and raise if that `matters`.
+
+        It matters where the update depends on the pass's counts.
+        """
+        opaque = sum(part.source == OPAQUE for term in parts.values() for part in term)
         if self._paused is None:
             self._opaque_parts = max(self._opaque_parts, opaque)
         elif self._is_on and opaque > self._opaque_parts:
@@ -75,7 +79,7 @@ class QuietModules:
 
 
 def _running_modules() -> set[int]:
-    """The ids of those that have a method on the call stack."""
+    """Return the ids of the modules that have a method on the call stack."""
     modules, frame = set(), inspect.currentframe()
     while frame is not None:
         is_method = frame.f_code.co_varnames[:1] == ("self",)
@@ -85,14 +89,14 @@ def _running_modules() -> set[int]:
     return modules
 
 
-def _quiet_in(module: nn.Module, loud: set[int]) -> Iterator[nn.Module]:
-    """The outermost modules that can be called, and that hold none of the `loud` ones."""
+def _without_scalars(module: nn.Module, with_scalars: set[int]) -> Iterator[nn.Module]:
+    """Yield the outermost callable modules that contain no module whose id is in `with_scalars`."""
     is_called = type(module).forward is not nn.Module.forward
-    if is_called and loud.isdisjoint(map(id, module.modules())):
+    if is_called and with_scalars.isdisjoint(map(id, module.modules())):
         yield module
     else:
         for child in module.children():
-            yield from _quiet_in(child, loud)
+            yield from _without_scalars(child, with_scalars)
 
 
 def _unwatched(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
