@@ -39,7 +39,7 @@ def test_so_they_do_on_two_ranks():
     "name",
     [
         *("class weights", "clamped count", "tokens plus sum", "in place", "depth > 0"),
-        *("learnt weights", "written through a view"),
+        "learnt weights",
     ],
 )
 def test_so_they_do_when_compiled(name, monkeypatch):
@@ -49,6 +49,27 @@ def test_so_they_do_when_compiled(name, monkeypatch):
     monkeypatch.setattr(torch, "compile", compiler)
     torch.compiler.reset()
     assert_as_by_hand(name, by_trainer(name, compile=True))
+
+
+def overwritten(network, output, batch):
+    losses = torch.stack([output.abs().mean(), output.square().mean()])
+    losses[0] = 0
+    return losses.sum()
+
+
+def filled_in(network, output, batch):
+    losses = output.new_zeros(2)
+    losses[0] += output.abs().mean()
+    losses[1] = 1e-3 * output.square().mean()
+    return losses.sum()
+
+
+@pytest.mark.parametrize("loss", [overwritten, filled_in])
+def test_compiled_code_loses_no_assignment_to_an_item(loss, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    torch.compiler.reset()
+    data = pieces(batch(), [4, 4, 3])[:2]
+    assert_near(stepped(loss, data, compile=True), stepped(loss, data))
 
 
 @pytest.mark.cuda
@@ -268,8 +289,8 @@ def test_an_empty_mask_counts_for_nothing_in_the_trial_and_later(name, order):
     assert_near(stepped(loss, pieces(whole, [2, 2, 2, 1])), stepped(loss, [whole]))
 
 
-def stepped(loss, batches):
-    trainer = trainer_for(read_losses.network(), loss=ts.Objective(computing(loss)))
+def stepped(loss, batches, **options):
+    trainer = trainer_for(read_losses.network(), loss=ts.Objective(computing(loss)), **options)
     loss_of_step = trainer.step(*batches).loss
     return trainer.network.state_dict(), loss_of_step, trainer.eval(batches)["loss"]
 

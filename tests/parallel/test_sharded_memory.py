@@ -18,6 +18,7 @@ AMP = {
     "frozen": {"frozen": True},
     "recomputed": {"activation_checkpointing": True},
 }
+FIRST_LAYERS = (torch.nn.Linear, jobs.Follower)
 LAYOUTS = {"sharded": ts.Sharded(block_parameters=100), "split": ts.TensorParallel(2)}
 
 
@@ -32,6 +33,7 @@ def results(tmp_path_factory):
     }
     todo |= {("dtypes", k): (jobs.mixed_dtypes, SHARDED, k) for k in ("small", "frozen", "large")}
     todo |= {("generated", room): (jobs.generated, SHARDED, room) for room in (1000, 2**40)}
+    todo |= {("trials", kind): (jobs.trials_under_amp, SHARDED, kind) for kind in FIRST_LAYERS}
     todo["gathers"] = (jobs.gathers_in_a_step,)
     todo["originals"] = jobs.keeps_originals, SHARDED
     for name, strategy in LAYOUTS.items():
@@ -53,6 +55,13 @@ def check_amp(results):
         assert in_half == {"dense.weight", "dense.bias", "bare"}
         assert set(result["alive"]) == {0}
         assert name == "recomputed" or max(alone["alive"]) >= 2 * jobs.BLOCKS
+
+
+def check_trials(results):
+    for kind in FIRST_LAYERS:
+        weights, hidden_passes = results["trials", kind]
+        assert_near(weights, jobs.trials_under_amp("auto", kind)[0], 1e-6)
+        assert hidden_passes == 2
 
 
 def check_gathers(results):
@@ -102,6 +111,7 @@ def test_two_ranks(results, subtests):
     """One test, so that one worker starts the processes."""
     for check in (
         check_amp,
+        check_trials,
         check_gathers,
         check_dtypes,
         check_generation,

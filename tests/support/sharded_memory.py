@@ -76,6 +76,29 @@ def under_amp(strategy, frozen=False, **options):
     return {"weights": whole(network.state_dict()), "dtypes": seen, "alive": alive} | scores
 
 
+class Follower(nn.Linear):
+    """Rounds its input to the dtype of its weight, before an operation that stays in fp32."""
+
+    def forward(self, x):
+        return super().forward((x.to(self.weight.dtype).float() * 100).sin())
+
+
+def trials_under_amp(strategy, layer):
+    """The weights after a step on tokens whose count is read, and the hidden passes before it."""
+    torch.manual_seed(0)
+    network, passes = nn.Sequential(layer(6, WIDTH), nn.Linear(WIDTH, 4)), []
+    network.register_forward_hook(lambda *_: passes.append(None))
+    batches = [(torch.randn(3, 5, 6), torch.randint(4, (3, 5))) for _ in range(2)]
+
+    def loss(output, y):
+        return nn.functional.cross_entropy(output.mT, y)
+
+    options = {"amp_level": "O1", "amp_dtype": "bfloat16", "amp_casting": "native"}
+    trainer = tiny.trainer_for(network, loss=loss, strategy=strategy, **options)
+    trainer.step(*(local := batches[trainer.rank :: trainer.world_size]))
+    return whole(network.state_dict()), len(passes) - len(local)
+
+
 def mixed_dtypes(strategy, kind):
     network = stack().bfloat16()
     if kind == "small":

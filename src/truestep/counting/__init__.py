@@ -1,1 +1,1 @@
-"""What a batch's mean loss is the mean of, which decides the batch's share of a step."""
+"""Counting the items that a batch's loss averages over, which decides its share of a step."""

@@ -4,6 +4,7 @@ A count is declared by the user, known for the loss function, or read from the l
 """
 
 import logging
+import math
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -89,6 +90,7 @@ class Counting:
         self.has_tried_independence = self.writes_to_batch = self._has_checked_terms = False
         self.items_per_sample: float | None = None
         self._trial_keys: list[PartKey] = []
+        self._adds_up: dict[tuple[str, int], bool] = {}
 
     def count(self, batch: Any, samples: int) -> list[Weight]:
         """Count a batch's items by each of `rules`."""
@@ -117,7 +119,8 @@ class Counting:
                     term = without_zero_divisors(result.parts[name]) if result.parts else term
                 counted.append(_whole_term(name, RETURNED, term, MEAN, count))
             elif self._is_read(name, result):
-                counted += self._read(name, result.parts[name], float(samples))
+                parts = self._trusted(name, term, result.parts[name])
+                counted += self._read(name, parts, float(samples))
             else:
                 index = self.rule_index(name)
                 kind = SUM if self.rules[index].summed else MEAN
@@ -126,6 +129,21 @@ class Counting:
 
     def _is_read(self, name: str, result: Any) -> bool:
         return self.reads and name not in self._rule_indices and result.late_count is None
+
+    def _trusted(self, name: str, term: Tensor, parts: Sequence[Part]) -> Sequence[Part]:
+        """Return the parts, or the term as a whole if they were compiled and don't add up to it.
+
+        Compiled code does not show the watch an assignment such as `losses[0] = 0`. The sum is
+        compared once for each number of parts, since that makes the host wait.
+        """
+        if any(part.site for part in parts) or parts[0].base is term:
+            return parts
+        if (outline := (name, len(parts))) not in self._adds_up:
+            values = [verdicts.number(part.value()) for part in parts]
+            if not math.isfinite(difference := sum(values) - verdicts.number(term)):
+                return parts
+            self._adds_up[outline] = abs(difference) <= 0.01 * sum(map(abs, values))
+        return parts if self._adds_up[outline] else [Part(OPAQUE, term)]
 
     def _read(self, name: str, parts: Sequence[Part], samples: float) -> list[CountedPart]:
         verdict, counted = (self.verdicts or {}).get(name, _NO_VERDICT), []
@@ -137,7 +155,7 @@ class Counting:
                 or weighting.length != len(part.factors)
                 or (weighting.by_size and part.size is None)
             ):
-                weighting = likeliest_weighting(part, identified.values())
+                weighting = verdict.guess(part, identified.values())
             count = items = _count_of(part, weighting) if weighting.kind == MEAN else samples
             if weighting.by_size and len(part.shape) > 1 and part.size:
                 items = count * (part.shape[0] / part.size)
@@ -254,7 +272,7 @@ _NO_VERDICT = Verdict()
 
 
 def first_part(counted: Sequence[CountedPart]) -> CountedPart:
-    """Return the first part that is not a constant. A step reports that part's items as its own."""
+    """Return the first part that is not a constant. Its items are reported as the step's."""
     return next((each for each in counted if each.part.source != CONSTANT), counted[0])
 
 

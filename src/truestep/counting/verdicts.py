@@ -72,6 +72,13 @@ class Verdict(NamedTuple):
             for (source, position), group in groups.items()
         }
 
+    def guess(self, part: Part, parts: Iterable[Part]) -> Weighting:
+        """Weigh a part that the trial did not show. It is no sum if the trial's term had none."""
+        likeliest = likeliest_weighting(part, parts)
+        kinds = {weighting.kind for weighting in self.weightings.values()}
+        is_unlike_trial = likeliest.kind == SUM and kinds and SUM not in kinds
+        return likeliest._replace(kind=SAMPLES) if is_unlike_trial else likeliest
+
 
 def likeliest_weighting(part: Part, parts: Iterable[Part]) -> Weighting:
     """Choose the weighting of a part that no doubled batch has shown. `parts` are its term's."""
@@ -110,8 +117,8 @@ def judge(
         for (part_id, part), twice in zip(first.items(), second.values(), strict=True):
             weightings[part_id] = weighting = _weighting_of(part, twice, parts)
             if part.source != CONSTANT:
-                expected = _number(part.value()) * (2 if weighting.kind == SUM else 1)
-                values.append((weighting.kind, expected, _number(twice.value())))
+                expected = number(part.value()) * (2 if weighting.kind == SUM else 1)
+                values.append((weighting.kind, expected, number(twice.value())))
         # Compiled code has no sites, so there the parts go by their order.
         in_order = verdict.identify([part._replace(site=0) for part in single[name]])
         if len(in_order) == len(weightings):
@@ -147,8 +154,8 @@ def _weighting_of(part: Part, twice: Part, parts: Sequence[Part]) -> Weighting:
     if len(twice.factors) != length or (part.size is None) != (twice.size is None):
         return Weighting(SAMPLES, length=length)
     counts = [part.size, *(part.factors[i].count for i in likeliest.factors)]
-    is_empty = any(n is not None and _number(n) == 0 for n in counts)
-    if part.source == CONSTANT or is_empty or (likeliest.factors and _number(part.base) == 0):
+    is_empty = any(n is not None and number(n) == 0 for n in counts)
+    if part.source == CONSTANT or is_empty or (likeliest.factors and number(part.base) == 0):
         return likeliest
 
     size_growth = 1.0 if part.size is None else _ratio(part.size, twice.size)
@@ -165,7 +172,7 @@ def _weighting_of(part: Part, twice: Part, parts: Sequence[Part]) -> Weighting:
         factors = {*growths, *_divisors(part, only_reduced=True)}
         return Weighting(MEAN, size_growth != 1, tuple(sorted(factors)), length)
 
-    if _number(part.base) and math.isfinite(_number(part.base)):
+    if number(part.base) and math.isfinite(number(part.base)):
         ratio = _ratio(part.base, twice.base) * _ratio(growth, 1)
     else:
         ratio = _ratio(math.prod(part.shape), math.prod(twice.shape))
@@ -173,11 +180,11 @@ def _weighting_of(part: Part, twice: Part, parts: Sequence[Part]) -> Weighting:
     return Weighting(SUM if 2 / margin < ratio < 2 * margin else SAMPLES, length=length)
 
 
-def _number(value: Any) -> float:
+def number(value: Any) -> float:
     return float(value.detach() if isinstance(value, Tensor) else value)
 
 
 def _ratio(first: Any, second: Any) -> float:
     """Return `second / first`, which is 1 if they are equal and infinite if only `first` is 0."""
-    first, second = _number(first), _number(second)
+    first, second = number(first), number(second)
     return 1.0 if first == second else second / first if first else math.inf

@@ -86,8 +86,8 @@ class LossWatch(TorchFunctionMode):
         if operation == "check":
             self._check()
         elif operation == "unbind" and args:
-            for scalar, note in zip(result, self._notes.of(args[0]).elements or (), strict=False):
-                self._notes.set(scalar, note)
+            for scalar, each in zip(result, self._notes.of(args[0]).elements or (), strict=False):
+                self._notes.set(scalar, each)
         elif operation and isinstance(result, Tensor) and self._is_followed():
             args = args or tuple(kwargs[key] for key in ("input", "target") if key in kwargs)
             if args and (note := self._read(operation, name, result, args, kwargs)) is not None:
@@ -191,12 +191,13 @@ class LossWatch(TorchFunctionMode):
         note = notes.of(tensor)
         if note.parts or note.elements:
             parts = [part for scalar in notes.scalars(tensor, size) for part in notes.parts(scalar)]
-            return times(parts, Factor(size, True, size)) if "mean" in name else parts
-        if not result.is_floating_point():
-            return None
+            return times(parts, Factor(size, True, size)) if name in ("mean", "nanmean") else parts
+        if not result.is_floating_point() or (note.parts == [] and torch.compiler.is_compiling()):
+            return None  # Compiled code fills in a vector of zeros without showing it to the watch.
         if name == "nanmean":
             return [self._with_site(Part(name, copy_of(result), (~tensor.isnan()).sum()))]
-        base, factors = copy_of(result), []
+        base = copy_of(result)
+        factors: list[Factor] = []
         for value, divides, count, is_reduced in note.divisors:
             # A divisor of 0 leaves NaN in the graph, so the host must know to leave the part out.
             count = count.cpu() if isinstance(count, Tensor) and not count.requires_grad else count
@@ -245,7 +246,8 @@ class LossWatch(TorchFunctionMode):
     def _indexed(self, vector: Tensor, index: Any, *written: Any) -> Note | None:
         """Follow `losses[i]`, or `losses[i] = scalar`, for a vector of scalars or of zeros."""
         note = self._notes.of(vector)
-        if type(index) is not int or vector.ndim != 1 or (note.parts != [] and not note.elements):
+        is_zeros = note.parts == [] and not torch.compiler.is_compiling()
+        if type(index) is not int or vector.ndim != 1 or not (is_zeros or note.elements):
             return None
         if not written:
             parts = note.elements[index].parts if note.elements else []
@@ -255,10 +257,9 @@ class LossWatch(TorchFunctionMode):
     def _with_element(self, vector: Tensor, index: int, element: Note) -> Note | None:
         """Return the vector's note as it will be once the element at `index` has been replaced."""
         note = self._notes.of(vector)
-        if note.elements is None:
-            is_of_loss = any(part.source != CONSTANT for part in element.parts or ())
-            if note.parts != [] or not is_of_loss:
-                return None
+        is_of_loss = any(part.source != CONSTANT for part in element.parts or ())
+        if note.elements is None and not (note.parts == [] and is_of_loss):
+            return None
         elements = note.elements or [Note([])] * len(vector)
         elements[index] = element
         return Note(elements=elements)

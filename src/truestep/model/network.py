@@ -19,7 +19,7 @@ from truestep.model.objectives.base import PassResult, Watched, read_loss, targe
 
 
 class PassPrecision(Protocol):
-    """The AMP level, as far as a forward pass needs it."""
+    """The methods of an AMP level that a forward pass needs."""
 
     dtype: torch.dtype
 
@@ -27,24 +27,26 @@ class PassPrecision(Protocol):
         """Inside, operations run at the level. No layer casts `targets` to half."""
 
     def uncast(self) -> contextlib.AbstractContextManager[Any]:
-        """For use inside `applied`: nothing in here is cast to half."""
+        """Return a context, for use inside `applied`, in which nothing is cast to half."""
 
     def remedy(self, error: Exception) -> Applied | None:
-        """Cast by rules, after an error about dtypes under autocast."""
+        """Switch from autocast to casting by rules, if `error` is about mismatched dtypes."""
 
     def take_copies(self, wanted: Callable[[Any], bool]) -> list[tuple[Tensor, Tensor]]:
-        """Forget the wanted parameters that this pass has cast. Returns each with its copy."""
+        """Take the `wanted` parameters out of this pass's cache of casts, each with its copy."""
 
 
 class NetworkWithLoss(nn.Module):
-    """The network and its loss as one module, and the `Runner` of every objective.
+    """The network and its loss as one module, through which objectives run the user's code.
+
+    It applies the AMP level, the memory format and compilation around each call.
 
     Args:
-        loss: The loss's modules, whose parameters and buffers are the step's too.
+        loss: The modules of the loss, whose parameters and buffers the step handles too.
 
     Attributes:
-        enclose: Calls a function that may use any part of the network. A strategy sets it if it
-            must gather parameters for that.
+        enclose: A function that calls its argument with all the network's parameters gathered. A
+            strategy that shards them sets it, since user code may use any part of the network.
     """
 
     def __init__(
@@ -66,7 +68,7 @@ class NetworkWithLoss(nn.Module):
             types.FunctionType(function.__code__.replace(), globals())
             for function in (_network_and_loss, _compute_and_read)
         )
-        self._edge = _Edge(network)
+        self._calls = _NetworkCalls(network)
         self._compiles, self._casts = compiled, True
 
     def call_network(self, args: Any, kwargs: Any, target: Any = None) -> Any:
@@ -87,7 +89,7 @@ class NetworkWithLoss(nn.Module):
             return run(self.network, args, kwargs, None, self.precision.uncast, score, watched)
 
     def _prepared(self, args: Any, kwargs: Any, target: Any) -> tuple[Any, Any, Any]:
-        """The arguments in their memory format, and the context in which to call the network."""
+        """Return the arguments in their memory format, and the context for calling the network."""
         targets = _apart_from_inputs(target, (args, kwargs))
         args, kwargs = self.memory_format.of_inputs(args, kwargs)
         return args, kwargs, self._at_precision(targets)
@@ -101,13 +103,17 @@ class NetworkWithLoss(nn.Module):
         reads: bool = False,
         is_enclosed: bool = False,
     ) -> tuple[Any, list[Any]]:
+        """Call `function(network, batch)`, and return its result and the network's outputs.
+
+        With `reads`, the result is paired with the parts of the loss that a `LossWatch` read.
+        """
         if self.enclose is not None and not is_enclosed:
             options = {"keep_outputs": keep_outputs, "reads": reads, "is_enclosed": True}
             return self.enclose(functools.partial(self.call, function, batch, **options))
         outputs: list[Any] = []
         with (
             self._at_precision(_apart_from_inputs(target_of(batch), batch)),
-            self._edge.applied(self.memory_format.of_inputs, outputs if keep_outputs else None),
+            self._calls.applied(self.memory_format.of_inputs, outputs if keep_outputs else None),
         ):
             if reads:
                 returned, parts = self.runnable(self._compute_and_read)(
@@ -122,11 +128,11 @@ class NetworkWithLoss(nn.Module):
 
     @contextlib.contextmanager
     def called_by_user(self) -> Iterator[None]:
-        """Inside, the user's own calls run at the level, and the network returns fp32."""
+        """Inside, calls that the user makes run at the AMP level, and the network returns fp32."""
         returns_half = self.precision.dtype in HALVES or any(
             p.dtype in HALVES for p in self.parameters()
         )
-        widened = self._edge.applied(None, None) if returns_half else contextlib.nullcontext()
+        widened = self._calls.applied(None, None) if returns_half else contextlib.nullcontext()
         with self.precision.applied(), widened:
             yield
 
@@ -141,8 +147,8 @@ class NetworkWithLoss(nn.Module):
             self._compiles, self._casts = before
 
     @contextlib.contextmanager
-    def with_own_format(self) -> Iterator[None]:
-        """Surrounds an evaluation, whose choice of memory format is not that of training."""
+    def with_evaluation_format(self) -> Iterator[None]:
+        """Inside, the memory format is the one chosen for evaluations, and not that of training."""
         of_training, self.memory_format = self.memory_format, self.memory_format.for_evaluation()
         try:
             yield
@@ -154,7 +160,7 @@ class NetworkWithLoss(nn.Module):
         return self._compiles
 
     def runnable(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The function itself, or its compiled form."""
+        """Return the function's compiled form under `compile=True`, and otherwise the function."""
         return self._compile(function) if self._compile and self._compiles else function
 
     def _at_precision(self, targets: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
@@ -167,7 +173,10 @@ _nothing = contextlib.nullcontext
 def _network_and_loss(
     network: nn.Module, args: Any, kwargs: Any, cast: Any, uncast: Any, score: Any, watched: Watched
 ) -> PassResult:
-    """Compiled code can't enter `cast`. It is run inside that, and leaves it through `uncast`."""
+    """Run the network inside the context `cast`, and then `score` inside `uncast()`.
+
+    Compiled code can't enter an AMP level, so it is called inside one, and gets None for `cast`.
+    """
     watch: Any = LossWatch() if watched.loss else _nothing()
     with cast or _nothing(), watch if watched.network else _nothing():
         output = network(*args, **kwargs)
@@ -187,16 +196,16 @@ def _compute_and_read(compute: Any, network: nn.Module, batch: Any) -> tuple[Any
 
 
 def _apart_from_inputs(target: Any, everything: Any) -> list[Tensor]:
-    """The target's floats, less those that are inputs too, as an autoencoder's are."""
+    """Return the target's float tensors, except any that are inputs too, as in an autoencoder."""
     if target is None or not (targets := floats_in(target)):
         return []
     uses = Counter(map(id, floats_in(everything)))
-    own = Counter(map(id, targets))
-    return [tensor for tensor in targets if uses[id(tensor)] == own[id(tensor)]]
+    in_target = Counter(map(id, targets))
+    return [tensor for tensor in targets if uses[id(tensor)] == in_target[id(tensor)]]
 
 
-class _Edge:
-    """Stands around the network's `forward` while the user's own code calls it."""
+class _NetworkCalls:
+    """Wraps the network's `forward` while user code calls it, to convert its inputs and outputs."""
 
     def __init__(self, network: nn.Module) -> None:
         self._forwards = WrappedForwards({network: [self._call]})
@@ -205,7 +214,7 @@ class _Edge:
 
     @contextlib.contextmanager
     def applied(self, convert: Any, outputs: list[Any] | None) -> Iterator[None]:
-        """`convert` changes each call's arguments, and `outputs` gets each call's result."""
+        """Inside, `convert` changes each call's arguments, and its result is added to `outputs`."""
         before, (self._convert, self._outputs) = (self._convert, self._outputs), (convert, outputs)
         try:
             with self._forwards.applied():

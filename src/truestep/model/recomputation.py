@@ -103,7 +103,7 @@ class Recomputation:
         """Give a block's second run the state that its first run saw, and discard its changes."""
         now = _containers_in(given)
         try:
-            with generators.drawn_again(), self._state.as_it_was(state, block):
+            with generators.drawn_again(), self._state.rewound_to(state, block):
                 arguments.put_back()
                 yield
         finally:

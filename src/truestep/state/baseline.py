@@ -1,4 +1,4 @@
-"""Watching all that has not changed so far, at next to no cost for a step."""
+"""Detecting changes to the user's state that has not changed so far, at almost no cost."""
 
 import itertools
 import operator
@@ -14,71 +14,79 @@ from truestep.state.places import ABSENT, Place
 from truestep.state.walker import LONG, Found, Kind
 
 MOST_COPIED_BYTES = 2**28
-"""How much of the tensors and arrays that have never changed is copied, the smallest first."""
+"""The most bytes that are copied of tensors and arrays that have never changed, smallest first."""
 
 MOST_QUICK_ITEMS = 2000
-"""How many items of containers each quick look compares. It sees only the lengths of others."""
+"""How many items of containers a `QuickCheck` compares. Of other containers it compares lengths."""
 
 MOST_QUICK_BYTES = 2**16
-"""How many bytes of arrays, and of tensors whose writes leave no sign, it compares."""
+"""How many bytes a `QuickCheck` compares of arrays, and of tensors whose writes leave no stamp."""
 
-MOST_FALSE_SIGNS = 3
-"""Some kernels clear a tensor's mark by reading it. After so many steps of that it is ignored."""
+MOST_FALSE_ALARMS = 3
+"""After this many steps in which kernels cleared a tensor's mark just by reading, it is ignored."""
 
 
 class WatchedTensor(TensorCopy):
-    """A copy that is compared only when the tensor shows a sign of a write.
+    """A copy of a tensor, whose values are compared only once the tensor's write stamp has changed.
 
     Attributes:
-        is_marked: Whether every write shows. If not, one through `.data` doesn't.
-        is_users: Whether the user writes to it between all steps, so that it is not compared then.
+        is_marked: Whether the tensor has a copy-on-write mark, which shows every write. Without
+            one, a write through `.data` leaves the stamp as it is.
+        is_moved_by_hooks: Whether the user writes to the tensor between all steps, as to an EMA
+            teacher. Its values are then neither copied nor compared.
     """
 
     def __init__(self, found: Found, *, is_whole: bool) -> None:
         super().__init__(found, is_whole=is_whole)
-        self._false_signs: set[int] = set()
+        self._false_alarms: set[int] = set()
         # PyTorch fails on `resize_` of marked memory, so only weights and large buffers get a mark.
         may_mark = isinstance(self.value, nn.Parameter) or (
             found.place.is_buffer and self.value.numel() > LARGE
         )
-        self.is_marked, self.is_users = may_mark and bool(write_stamp(self.value).mark), False
-        self._sign = self._read_sign()
+        self.is_marked, self.is_moved_by_hooks = (
+            may_mark and bool(write_stamp(self.value).mark),
+            False,
+        )
+        self._stamp = self._read_stamp()
 
-    def _read_sign(self) -> tuple[int, int]:
+    def _read_stamp(self) -> tuple[int, int]:
         if self.is_marked:
             return write_stamp(self.value)
         return 0 if self.value.is_meta else self.value.data_ptr(), private.version(self.value)
 
     def was_written(self, step: int | None) -> bool:
-        """`step` is the one whose passes have run since the last look, if any have."""
-        before, self._sign = self._sign, self._read_sign()
-        if self._sign == before or (self.is_users and step is None):
+        """Return whether the tensor was written to. `step` is None if no pass has run since."""
+        before, self._stamp = self._stamp, self._read_stamp()
+        if self._stamp == before or (self.is_moved_by_hooks and step is None):
             return False
-        if self.is_users or self.differs():
+        if self.is_moved_by_hooks or self.differs():
             return True
         if step is not None:
-            self._false_signs.add(step)
-        if len(self._false_signs) >= MOST_FALSE_SIGNS:
-            if self._sign[1] != before[1]:  # The passes do write to it, if only the same values.
+            self._false_alarms.add(step)
+        if len(self._false_alarms) >= MOST_FALSE_ALARMS:
+            if self._stamp[1] != before[1]:  # The passes do write to it, if only the same values.
                 return True
             self.is_marked = False
-        self._sign = self._read_sign()
+        self._stamp = self._read_stamp()
         return False
 
 
-class QuickLook:
-    """Compares identities, lengths and signs of writes, and the values of a few small things.
+class QuickCheck:
+    """A check for changes that is cheap enough to run twice in every step.
+
+    It compares identities, lengths and write stamps, and the values of a few small objects.
 
     Attributes:
-        bindings: Compared by the identity of each place's value.
-        sized, short: Containers that are compared by their length, and also by their items.
+        bindings: Places, which are compared by the identity of their values.
+        sized: Containers that are compared by their length.
+        short: Containers that are compared by their items too.
         compared: Small arrays and tensors, and generators, whose values are compared.
-        signed: Tensors that are compared only after a sign of a write.
+        stamped: Tensors that are compared only after their write stamp has changed.
     """
 
     def __init__(self, *lists: list[Any]) -> None:
         self.lists = lists
-        self.bindings, self.sized, self.short, self.compared, self.signed = lists
+        self.bindings, self.sized, self.short, self.compared, self.stamped = lists
         places = [copy.place for copy in self.bindings]
         in_dicts = [place for place in places if type(place.holder) is dict]
         self._dicts, self._keys = [p.holder for p in in_dicts], [p.key for p in in_dicts]
@@ -86,7 +94,7 @@ class QuickLook:
         self._containers = [copy.value for copy in self.short]
         self._holders = [copy.value for copy in self.sized]
         self._values, self._lengths = self._read_values(), list(map(len, self._holders))
-        self._note_signs()
+        self._record_stamps()
 
     def _read_values(self) -> list[object]:
         values = list(map(dict.get, self._dicts, self._keys, itertools.repeat(ABSENT)))
@@ -94,17 +102,17 @@ class QuickLook:
         values += itertools.chain(*self._containers)
         return values
 
-    def _note_signs(self) -> None:
-        self._marked = [copy.value for copy in self.signed if copy.is_marked]
-        self._unmarked = [c.value for c in self.signed if not (c.is_marked or c.value.is_meta)]
-        self._signs = self._read_signs()
+    def _record_stamps(self) -> None:
+        self._marked = [copy.value for copy in self.stamped if copy.is_marked]
+        self._unmarked = [c.value for c in self.stamped if not (c.is_marked or c.value.is_meta)]
+        self._stamps = self._read_stamps()
 
-    def _read_signs(self) -> tuple[object, ...]:
+    def _read_stamps(self) -> tuple[object, ...]:
         addresses = list(map(Tensor.data_ptr, self._unmarked))
         return latest_mark(), private.versions(self._marked + self._unmarked), addresses
 
     def changes(self, step: int | None) -> list[Copy]:
-        """It makes the host wait only where a tensor shows a sign of a write."""
+        """Return the copies of what has changed. The host waits only where a stamp has changed."""
         changed: list[Copy] = [copy for copy in self.compared if copy.differs()]
         values, lengths = self._read_values(), list(map(len, self._holders))
         if lengths != self._lengths:
@@ -114,23 +122,23 @@ class QuickLook:
         if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
             changed += [copy for copy in self.bindings + self.short if copy.differs()]
             self._values = values
-        if self.signed and not (
-            self._read_signs() == self._signs and all(map(private.is_copy_on_write, self._marked))
+        if self.stamped and not (
+            self._read_stamps() == self._stamps and all(map(private.is_copy_on_write, self._marked))
         ):
-            changed += [copy for copy in self.signed if copy.was_written(step)]
-            self._note_signs()
+            changed += [copy for copy in self.stamped if copy.was_written(step)]
+            self._record_stamps()
         return changed and list(_by_place(dict.fromkeys(changed)))
 
 
 class Baseline:
-    """Copies of what was found, with which to tell whether any of it has changed.
+    """Copies of all state that the walker found, with which to tell whether any of it has changed.
 
     Args:
-        earlier: By id, the copies of tensors that are known to be unchanged.
+        earlier: By id, existing copies of tensors that are known to be unchanged, for reuse.
 
     Attributes:
-        small_buffers: Those that every step copies, and that a quick look therefore leaves out.
-        limits: Why each of these names is not wholly covered.
+        small_buffers: The buffers that every step copies, and that `quick` therefore leaves out.
+        limits: For each name that is not fully watched, the reason.
     """
 
     def __init__(self, found: Iterable[Found], earlier: Mapping[int, WatchedTensor]) -> None:
@@ -141,7 +149,7 @@ class Baseline:
         self._sized: list[Copy] = []
         self._short: list[Copy] = []
         self._compared: list[Copy] = []
-        self._signed: list[WatchedTensor] = []
+        self._stamped: list[WatchedTensor] = []
         self._slow: list[Copy] = []
         bulky, items = [], 0
         for each in found:
@@ -163,13 +171,13 @@ class Baseline:
             else:
                 self._compared.append(copy)
         self._add_bulky(bulky, earlier)
-        self.quick = QuickLook(
-            self._bindings, self._sized, self._short, self._compared, self._signed
+        self.quick = QuickCheck(
+            self._bindings, self._sized, self._short, self._compared, self._stamped
         )
 
-    def quick_among(self, is_wanted: Callable[[Copy], bool]) -> QuickLook:
-        """A look at a part. Nothing may have changed since the last look at the whole."""
-        return QuickLook(*(list(filter(is_wanted, copies)) for copies in self.quick.lists))
+    def quick_among(self, is_wanted: Callable[[Copy], bool]) -> QuickCheck:
+        """Return a check of the wanted copies alone. Call it right after a check of them all."""
+        return QuickCheck(*(list(filter(is_wanted, copies)) for copies in self.quick.lists))
 
     def _add_bulky(self, found: list[Found], earlier: Mapping[int, WatchedTensor]) -> None:
         copied = quick = 0
@@ -189,7 +197,7 @@ class Baseline:
                 if is_buffer:
                     self.small_buffers.append(each.value)
                     continue
-                self._signed.append(copy)
+                self._stamped.append(copy)
                 is_quick = each.value.is_cpu and not copy.is_marked
             quick += size * is_quick
             if is_quick and quick <= MOST_QUICK_BYTES:
@@ -198,13 +206,13 @@ class Baseline:
                 self._slow.append(copy)
 
     def has_gained_parts(self, module: nn.Module) -> bool:
-        """Whether that module, or one inside it, has been given hooks or layers."""
+        """Return whether the module, or one inside it, has been given new hooks or layers."""
         inside = set(module.modules())
         keys = (c for c in self._sized if isinstance(c, KeysCopy) and c.place.module in inside)
         return any(copy.has_gained_parts() for copy in keys)
 
     def hidden_changes(self, known: Iterable[str]) -> list[Copy]:
-        """What a quick look can't see, but for the `known` names. It reads many values."""
+        """Return the changes that `quick` can't see, except under `known` names. This is slow."""
         known = set(known)
         tensors = (c for c in self.tensors.values() if not c.is_marked or c.value.numel() <= LARGE)
         copies = [*self._slow, *tensors]
@@ -212,7 +220,7 @@ class Baseline:
 
 
 def _by_place(copies: Iterable[Copy]) -> Iterator[Copy]:
-    """An object that has gained attributes is reported as each of those places."""
+    """Yield the copies, with one for each new attribute in place of an object's `KeysCopy`."""
     for copy in copies:
         if isinstance(copy, KeysCopy):
             yield from (BindingCopy(Found(Kind.BINDING, place, ABSENT)) for place in copy.added())

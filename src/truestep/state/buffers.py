@@ -1,4 +1,4 @@
-"""The buffers after a step's passes: whether they are finite, and what the ranks share of them."""
+"""The network's buffers after a step's passes: checking that they are finite, and sharing them."""
 
 import itertools
 import operator
@@ -18,11 +18,11 @@ from truestep.state.user_state import UserState
 from truestep.state.walker import is_writable
 
 BufferPlaces = dict[tuple[int, str], tuple[nn.Module, str]]
-"""Modules and the names of their buffers, by the `identity` of each such `Place`."""
+"""Buffers, each as its module and its name there, by the `identity` of its `Place`."""
 
 
 def select_buffers(patterns: Any, modules: Mapping[str, nn.Module]) -> BufferPlaces:
-    """Those that `local_buffers` names, among the buffers of these modules by path."""
+    """Return the buffers that the patterns of `local_buffers` match. `modules` is keyed by path."""
     patterns = [] if patterns is None else [patterns] if isinstance(patterns, str) else patterns
     if not isinstance(patterns, Iterable) or not all(isinstance(p, str) for p in patterns):
         raise TypeError(f"local_buffers must be paths or globs of buffers, got {patterns!r}.")
@@ -47,10 +47,12 @@ def buffers_at(places: BufferPlaces) -> list[Tensor]:
 
 
 class Buffers:
-    """A step is skipped if its passes leave a buffer that is not finite, and that is no mask.
+    """The buffers of the network and the loss, grouped so that few operations serve them all.
+
+    A step is skipped if its passes leave a buffer that is not finite, unless that buffer is a mask.
 
     Attributes:
-        local: Those that each rank keeps for itself. All others follow the leading rank.
+        local: The buffers that each rank keeps for itself. All others take the leader's values.
     """
 
     def __init__(self, model: nn.Module, state: UserState, local: BufferPlaces) -> None:
@@ -64,7 +66,7 @@ class Buffers:
         self.follow_modules()
 
     def follow_modules(self) -> None:
-        """Sort the buffers anew if some were added, replaced or resized."""
+        """Group the buffers again if any were added, replaced or resized."""
         present = list(itertools.chain.from_iterable(map(dict.values, filter(None, self._tables))))
         sizes = list(map(Tensor.numel, filter(Tensor.__instancecheck__, present)))
         if sizes == self._sizes and all(map(operator.is_, present, self._present)):
@@ -88,10 +90,10 @@ class Buffers:
         return bool(self._large)
 
     def changing_large(self) -> tuple[int, ...]:
-        """The numbers of the large buffers that this rank's passes have been seen to change."""
+        """Return the indices of the large buffers that this rank's passes are known to change."""
         self.follow_modules()
         if self._large:
-            self._state.look_after_passes()
+            self._state.check_after_passes()
         return self._known_to_change()
 
     def _known_to_change(self) -> tuple[int, ...]:
@@ -101,7 +103,7 @@ class Buffers:
         return tuple(n for n, (buffer, *_) in enumerate(self._large) if id(buffer) in changing)
 
     def finite_checks(self) -> list[Tensor]:
-        """Scalars that are finite only if the buffers are, as of the state's latest look."""
+        """Return scalars that are finite only if all buffers which passes may change are finite."""
         self.follow_modules()
         changing = self._known_to_change()
         watched = [flat_copy(group) for (_, watched, _), group in self._small.items() if watched]
@@ -109,7 +111,7 @@ class Buffers:
         return [(values * 0).sum() for values in watched]
 
     def small_to_share(self) -> list[Tensor]:
-        """Flat copies, which `take_shared` writes back once they hold the leader's values."""
+        """Return flat copies of the small buffers, to broadcast and then give to `take_shared`."""
         return list(map(flat_copy, self._shared_groups()))
 
     def _shared_groups(self) -> list[list[Tensor]]:
@@ -125,7 +127,10 @@ class Buffers:
 
 
 def _is_mask(buffer: Tensor, *, is_given: bool) -> bool:
-    """Whether it starts out not finite on purpose. From a pass, only -inf is taken to be that."""
+    """Return whether a new buffer holds values that are not finite on purpose, as a mask does.
+
+    If a pass made the buffer, and it was not given with the network, only -inf counts as that.
+    """
     if buffer.is_meta or not buffer.is_floating_point():
         return False
     return bool((~buffer.isfinite() if is_given else buffer.isneginf()).any())

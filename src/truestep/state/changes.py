@@ -11,14 +11,14 @@ from truestep.state.places import Place
 
 @dataclasses.dataclass
 class Changes:
-    """Each attribute goes by the places' names.
+    """The places that training has changed. Each attribute is keyed by the places' names.
 
     Attributes:
-        places: All that passes or hooks have changed, and all that the user has declared.
-        copied: Those of them that each snapshot copies.
-        rebound: Those that have been given another value, and not only written to.
-        originals: What each held before its first change.
-        steps: When each was last seen to change.
+        places: Every place that passes or hooks have changed, or that the user has declared.
+        copied: The places among those that every snapshot copies.
+        rebound: The places that were assigned another object, and not only written to in place.
+        originals: A copy of what each place held before its first change.
+        steps: The step in which each place was last seen to change.
     """
 
     places: dict[str, Place]
@@ -29,7 +29,10 @@ class Changes:
 
     @classmethod
     def of_declared(cls, declared: Iterable[Place]) -> "Changes":
-        """A module may be a large teacher, so it is copied only where a pass changes it."""
+        """Start a record with the places of the option `state`.
+
+        A declared module may be a large teacher, so only what a pass changes in it is copied.
+        """
         places = {place.name: place for place in declared}
         return cls(places, {k: p for k, p in places.items() if not isinstance(p.get(), nn.Module)})
 
@@ -40,7 +43,7 @@ class Changes:
         return set(self.places), set(self.copied)
 
     def add(self, original: Copy, step: int) -> bool:
-        """Returns whether the place also changed in the step before."""
+        """Record a change in `step`, and return whether the place also changed the step before."""
         name = original.place.name
         self.places[name] = original.place
         self.originals.setdefault(name, original)
@@ -50,13 +53,13 @@ class Changes:
         return before == step - 1
 
     def copy_from_now_on(self, place: Place) -> None:
-        """It takes the place of all that it holds."""
+        """Have every snapshot copy this place as a whole, and drop the entries of places in it."""
         for table in (self.places, self.copied):
             for name in [name for name in table if name.startswith(f"{place.name}.")]:
                 del table[name]
             table[place.name] = place
 
-    def is_inside_a_copied(self, place: Place) -> bool:
+    def is_inside_a_copied_place(self, place: Place) -> bool:
         return any(place.name.startswith(f"{outer}.") for outer in self.copied)
 
     def put_back_originals(self, but: Collection[str]) -> None:
@@ -65,7 +68,7 @@ class Changes:
                 original.put_back()
 
     def made_by_python(self) -> list[str]:
-        """The names of the copied places that are no tensor which kernels write to."""
+        """Return the names of state that Python code changes, which a CUDA graph can't replay."""
 
         def is_written_by_kernels(name: str, place: Place) -> bool:
             if isinstance(value := place.get(), Tensor) and name in self.rebound:

@@ -18,10 +18,12 @@ from truestep.state.walker import LONG, SCALARS, Found, Kind, is_state
 
 
 class Copy:
-    """One found thing as it was at some moment. Making the object takes the copy.
+    """The base class of copies of one `Found` object. Creating an instance takes the copy.
 
     Attributes:
-        is_whole: Whether `put_back` can do its job. A copy of something too large only compares.
+        value: The live object.
+        then: The object's state when the copy was taken.
+        is_whole: Whether `put_back` works. A copy of a very large tensor can only be compared.
     """
 
     is_whole = True
@@ -38,7 +40,7 @@ class Copy:
 
 
 class BindingCopy(Copy):
-    """Which value a place had."""
+    """A record of which object a place held."""
 
     def __init__(self, found: Found) -> None:
         super().__init__(found)
@@ -52,7 +54,7 @@ class BindingCopy(Copy):
 
 
 class KeysCopy(Copy):
-    """Which attributes an object had."""
+    """A record of which attributes an object had, so that new ones can be removed."""
 
     def __init__(self, found: Found) -> None:
         super().__init__(found)
@@ -65,7 +67,7 @@ class KeysCopy(Copy):
         return list(filter(is_state, places))
 
     def has_gained_parts(self) -> bool:
-        """Whether a module has been given hooks or layers, which no copy can take away."""
+        """Return whether the module has new hooks or layers, which `put_back` can't remove."""
         return _count_parts(self.place.module) > self._parts
 
     def differs(self) -> bool:
@@ -77,14 +79,14 @@ class KeysCopy(Copy):
 
 
 class ContentsCopy(Copy):
-    """The items of a list, a deque, a set or a dict, which are not copied themselves."""
+    """A shallow copy of a list, a deque, a set or a dict."""
 
     def __init__(self, found: Found) -> None:
         super().__init__(found)
         self.then = dict(found.value) if isinstance(found.value, dict) else list(found.value)
 
     def differs(self) -> bool:
-        """The values of a short dict are left out here, since each is a place."""
+        """Compare the items. A short dict's values are left out, since each has a `BindingCopy`."""
         now, then = self.value, self.then
         if not are_same(now, then):
             return True
@@ -102,10 +104,13 @@ class ContentsCopy(Copy):
 
 
 class GrowingList(ContentsCopy):
-    """A copy that follows a list's growth, at the cost of the new items alone."""
+    """A copy of a list that only grows, which is kept up to date at the cost of the new items."""
 
     def has_lost_items(self, *, thorough: bool) -> bool:
-        """Whether the list has done anything but grow. A quick look compares only two items."""
+        """Return whether the list has changed other than by growing. If not, copy its new items.
+
+        Unless `thorough`, only the first and the last of the known items are compared.
+        """
         now, then = self.value, self.then
         ends = [0, len(then) - 1] if then else []
         if len(now) < len(then) or any(now[index] is not then[index] for index in ends):
@@ -117,7 +122,7 @@ class GrowingList(ContentsCopy):
 
 
 class LengthCopy(Copy):
-    """How long a list was that only grows."""
+    """A record of the length of a list that only grows, so that the list can be cut back to it."""
 
     def __init__(self, growing: GrowingList) -> None:
         super().__init__(Found(Kind.CONTENTS, growing.place, growing.value))
@@ -154,7 +159,7 @@ class GeneratorCopy(Copy):
 
 
 class StateDictCopy(Copy):
-    """Nothing shows cheaply whether such an object has changed, so it counts as changed."""
+    """A deep copy of an object's `state_dict`. Comparing it is slow, so it always `differs`."""
 
     def __init__(self, found: Found) -> None:
         super().__init__(found)
@@ -168,7 +173,7 @@ class StateDictCopy(Copy):
 
 
 class TensorCopy(Copy):
-    """A tensor's values on the host, or without `is_whole` only their checksum."""
+    """A copy of a tensor's values on the host, or only their checksum if not `is_whole`."""
 
     def __init__(self, found: Found, *, is_whole: bool = True) -> None:
         super().__init__(found)
@@ -179,7 +184,7 @@ class TensorCopy(Copy):
             self.then = values.to("cpu", copy=True) if is_whole else checksum(values)
 
     def differs(self) -> bool:
-        """On an accelerator the host waits for the answer."""
+        """Compare the tensor's bytes. On an accelerator, this makes the host wait."""
         values = self.value.detach()
         if values.is_meta:
             return False
@@ -195,7 +200,7 @@ class TensorCopy(Copy):
 
 
 class FlatCopy:
-    """Tensors of one dtype and device in one flat copy, so that one operation serves them all."""
+    """One flat copy of several tensors of the same dtype and device, made in a single operation."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors, self._shapes = tensors, list(map(Tensor.size, tensors))
@@ -226,8 +231,8 @@ def copy_of(found: Found) -> Copy:
     return _COPIES[found.kind](found)
 
 
-def by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
-    """In groups that each have one dtype and device."""
+def by_dtype_and_device(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Group the tensors by dtype and device."""
     groups = defaultdict(list)
     for tensor in tensors:
         groups[tensor.dtype, tensor.device].append(tensor)
@@ -242,9 +247,9 @@ def flat_copy(tensors: list[Tensor]) -> Tensor:
 
 
 def write(tensor: Tensor, values: Tensor) -> None:
-    """Give a tensor these values, in their shape.
+    """Give a tensor these values, and their shape.
 
-    The write goes past the tensor's version, since a pending backward pass may have saved it.
+    The tensor's version does not rise, since a pending backward pass may have saved the tensor.
     """
     if tensor.shape == values.shape:
         tensor.data.copy_(values)

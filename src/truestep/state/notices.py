@@ -11,7 +11,7 @@ MOST_NAMES = 12
 
 
 class Notices:
-    """Says each thing once. Warnings come from any rank, and news only from one that `logs`."""
+    """Logs each message about state once. Any rank warns, but only one with `logs` informs."""
 
     def __init__(self, *, logs: bool) -> None:
         self._logs, self._reported = logs, 0
@@ -23,7 +23,7 @@ class Notices:
             logger.warning("%s %s. state={%r: None} leaves it out.", name, problem, name)
 
     def report(self, changed: Mapping[str, Place], limits: Mapping[str, str]) -> None:
-        """Name the state, and the limits, that are new."""
+        """Log the names of newly found state, and warn of each limit that was newly met."""
         if len(changed) + len(limits) == self._reported:
             return
         self._reported = len(changed) + len(limits)

@@ -11,11 +11,11 @@ ABSENT: Any = object()
 
 
 class Place(NamedTuple):
-    """One key of a dict, or of something that is read and written like one.
+    """A location that holds a value: one key of a dict, or of an object that acts like a dict.
 
     Attributes:
-        name: Its path, such as "network.bank.rows". Logs and checkpoints use it.
-        module: The module whose attribute, buffer or parameter it is, if any.
+        name: The path to the place, such as "network.bank.rows". Logs and checkpoints use it.
+        module: The module whose attribute, buffer or parameter the place is, if any.
     """
 
     name: str
@@ -36,7 +36,7 @@ class Place(NamedTuple):
 
     @property
     def identity(self) -> tuple[int, Any]:
-        """The same for two places that are one, whatever their names."""
+        """A key that is equal for two `Place`s of the same location, whatever their names."""
         is_dict = isinstance(self.holder, dict)
         return id(self.holder if is_dict else self.holder.source(self.key)), self.key
 
@@ -46,7 +46,7 @@ class Place(NamedTuple):
 
     @property
     def is_in_state_dict(self) -> bool:
-        """Whether the network or the loss saves it."""
+        """Whether this is a parameter or buffer in the `state_dict` of the network or the loss."""
         if self.module is None or self.name.partition(".")[0] not in ("network", "loss"):
             return False
         is_attribute = self.holder is vars(self.module)
@@ -59,13 +59,13 @@ class Place(NamedTuple):
 
 
 class Cells:
-    """The variables that a function has closed over, as the holder of their places."""
+    """A function's closure variables, with the dict methods that the holder of a `Place` needs."""
 
     def __init__(self, cells: Mapping[str, CellType]) -> None:
         self._cells = cells
 
     def source(self, key: str) -> Any:
-        """The object that really holds the value, and that other holders may share."""
+        """Return the cell that holds the variable. Other functions may share that cell."""
         return self._cells[key]
 
     def get(self, key: str, default: Any) -> Any:
@@ -82,7 +82,7 @@ class Cells:
 
 
 class Attributes:
-    """The attributes of a class, or of an object with `__slots__`, as a holder of places."""
+    """The attributes of a class or of an object with `__slots__`, as the holder of a `Place`."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
@@ -101,7 +101,7 @@ class Attributes:
 
 
 class Constant(NamedTuple):
-    """The holder of a value that nothing can replace, such as a default argument."""
+    """The holder of a `Place` that can't be assigned to, such as a default argument."""
 
     value: Any
 

@@ -1,4 +1,4 @@
-"""The user's state, as a part of a checkpoint."""
+"""Saving the user's state in a checkpoint, and restoring it."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -11,13 +11,13 @@ from truestep._support.tree import map_tensors
 from truestep.errors import InputError
 from truestep.state import scope
 from truestep.state.places import Place
-from truestep.state.storing import Storing, Unfit
+from truestep.state.storing import NotStorable, Serializer
 from truestep.state.user_state import UserState
 from truestep.state.walker import CODE, SCALARS, Kind, holder_of_attributes
 
 
 def check_declared(declared: Any) -> dict[str, Any]:
-    """The option `state`, of which each entry must be one that can be saved and written back."""
+    """Return the option `state` as a dict, or raise if an entry can't be saved and restored."""
     if declared is None:
         return {}
     if not isinstance(declared, Mapping) or not all(isinstance(name, str) for name in declared):
@@ -31,8 +31,8 @@ def check_declared(declared: Any) -> dict[str, Any]:
                 "write to. Put it in a list or a dict, and name that."
             )
         try:
-            Storing(torch.device("cpu"), ()).stored(value)
-        except Unfit as problem:
+            Serializer(torch.device("cpu"), ()).stored(value)
+        except NotStorable as problem:
             raise InputError(
                 f"state[{name!r}] {problem}. Checkpoints hold tensors, arrays, generators, "
                 "numbers, text and containers of them. Give it a state_dict and a load_state_dict."
@@ -41,7 +41,9 @@ def check_declared(declared: Any) -> dict[str, Any]:
 
 
 class SavedUserState(Stateful):
-    """Saves what training has changed, by name. What is lost gets a warning, and never stops a run.
+    """Saves by name the user's state that training has changed, and writes it back on a resume.
+
+    State that can't be saved or restored gets a warning, and never stops the run.
 
     Args:
         local_buffers: The places of the buffers that each rank keeps for itself.
@@ -57,10 +59,14 @@ class SavedUserState(Stateful):
         ranks: int,
     ) -> None:
         self._state, self._local_buffers, self._ranks = state, local_buffers, ranks
-        self._storing = Storing(device, set(map(id, elsewhere)))
+        self._serializer = Serializer(device, set(map(id, elsewhere)))
 
-    def _entries(self, *, own: bool) -> dict[str, Any]:
-        """The weights have their own part, so they are here only where a rank's may differ."""
+    def _entries(self, *, per_rank: bool) -> dict[str, Any]:
+        """Return an entry for each changed place.
+
+        What the network's `state_dict` holds is saved with the weights. Such a place's entry has a
+        value only in a `per_rank` table, and only if the ranks may differ in it.
+        """
         self._state.verify()
         changes, warn, entries = self._state.changes, self._state.notices.warn, {}
         set_up = {place.module for place in changes.places.values() if _is_set_up_lazily(place)}
@@ -70,28 +76,30 @@ class SavedUserState(Stateful):
             entry = {"rebound": name in changes.rebound, "copied": name in changes.copied}
             try:
                 if not place.is_in_state_dict:
-                    entry["value"] = self._storing.stored(place.get())
-                elif own and self._is_own(place):
-                    entry["value"] = self._storing.stored(map_tensors(Tensor.detach, place.get()))
-            except Unfit as problem:
+                    entry["value"] = self._serializer.stored(place.get())
+                elif per_rank and self._may_differ_by_rank(place):
+                    entry["value"] = self._serializer.stored(
+                        map_tensors(Tensor.detach, place.get())
+                    )
+            except NotStorable as problem:
                 warn(name, f"changes in training, but {problem}. A resume will lack it")
             else:
                 entries[name] = entry
         return entries
 
-    def _is_own(self, place: Place) -> bool:
+    def _may_differ_by_rank(self, place: Place) -> bool:
         return place.identity in self._local_buffers or not place.is_buffer
 
     def shared_state(self) -> dict[str, Any]:
-        return {"user_state": self._entries(own=False)}
+        return {"user_state": self._entries(per_rank=False)}
 
     def rank_state(self) -> dict[str, Any]:
-        return {"own_user_state": self._entries(own=True)} if self._ranks > 1 else {}
+        return {"own_user_state": self._entries(per_rank=True)} if self._ranks > 1 else {}
 
     def restore(self, saved: SavedState) -> None:
         state = self._state
         entries = saved.rank_table("user_state")
-        state.take_on(entries.keys())
+        state.reset_for_restore(entries.keys())
         if not entries:
             return
         walk = state.walk()
@@ -102,11 +110,15 @@ class SavedUserState(Stateful):
             place = places.get(name) or _new_attribute(name, walk.objects)
             try:
                 if place is None:
-                    raise Unfit("is gone from this run's code")
+                    raise NotStorable("is gone from this run's code")
                 if "value" in entry:
                     self._write(place, entry)
-            except (Unfit, RuntimeError, TypeError, ValueError, KeyError) as problem:
-                cause = problem if isinstance(problem, Unfit) else f"loading it raised {problem!r}"
+            except (NotStorable, RuntimeError, TypeError, ValueError, KeyError) as problem:
+                cause = (
+                    problem
+                    if isinstance(problem, NotStorable)
+                    else f"loading it raised {problem!r}"
+                )
                 state.notices.warn(name, f"is in the checkpoint, but {cause}. It starts afresh")
                 continue
             state.note_restored(place, is_rebound=entry["rebound"], is_copied=entry["copied"])
@@ -115,13 +127,14 @@ class SavedUserState(Stateful):
         live = place.get()
         is_buffer = isinstance(live, Tensor) and place.is_in_state_dict
         in_place = is_buffer or not entry["rebound"]
-        place.set(self._storing.restored(entry["value"], live, in_place=in_place))
+        place.set(self._serializer.restored(entry["value"], live, in_place=in_place))
 
 
 def _is_set_up_lazily(place: Place) -> bool:
-    """Whether a library's module has built a helper object there, as torchvision's detectors do.
+    """Return whether a library's module has built a helper object in this place, on first use.
 
-    No checkpoint can bring that back. Without any of its attributes, the module sets up again.
+    torchvision's detectors do that. A checkpoint can't build objects, so none of such a module's
+    attributes is saved, and the module sets itself up again after a resume.
     """
     if place.module is None or scope.is_users_class(type(place.module)):
         return False
@@ -131,7 +144,7 @@ def _is_set_up_lazily(place: Place) -> bool:
 
 
 def _new_attribute(name: str, objects: Mapping[str, Any]) -> Place | None:
-    """The place of an attribute that only a pass sets."""
+    """Return the place for a saved attribute that no pass has set yet, if its owner exists."""
     path, _, key = name.rpartition(".")
     if (owner := objects.get(path)) is None or isinstance(owner, dict):
         return None

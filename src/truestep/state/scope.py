@@ -27,7 +27,7 @@ _SERVICES = {
 
 
 def package_of(value: Any) -> str:
-    """The top-level package that defines a class or a function."""
+    """Return the name of the top-level package that defines a class or a function."""
     return str(getattr(value, "__module__", "")).partition(".")[0]
 
 
@@ -36,7 +36,7 @@ def is_users_file(file: str | None) -> bool:
 
 
 def is_users_module(module: Any) -> bool:
-    """Whether it is the user's script, a notebook, or a file that is not installed."""
+    """Return whether a Python module is the user's script, a notebook, or not an installed file."""
     name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None)
     if name.partition(".")[0] in _SERVICES or name in sys.stdlib_module_names:
         return False
@@ -50,7 +50,7 @@ def is_users_class(kind: type) -> bool:
 
 
 def is_service(value: Any) -> bool:
-    """Whether it is a trainer, a callback, a loader, a logger, a progress bar or the like."""
+    """Return whether a value is a trainer, callback, loader, logger, progress bar or the like."""
     if isinstance(value, nn.Module):
         return False
     kinds = type(value).__mro__
@@ -64,7 +64,7 @@ def holds_tensors(value: Any) -> bool:
 
 @functools.lru_cache(4096)
 def names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals, and the attributes, that a function and the functions inside it name."""
+    """Return the names of globals and of attributes that a function, or one inside it, uses."""
     instructions = list(dis.get_instructions(code))
     names = [i.argval for i in instructions if i.opname.endswith("_GLOBAL")]
     attributes = [i.argval for i in instructions if i.opname.endswith(("_ATTR", "_METHOD"))]

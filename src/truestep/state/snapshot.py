@@ -1,4 +1,4 @@
-"""The user's state at one moment, which can be put back in whole or in its tensors."""
+"""A copy of the user's state at one moment, with which to undo a pass or a step."""
 
 import functools
 from collections import deque
@@ -19,7 +19,7 @@ from truestep.state.copies import (
     FlatCopy,
     LengthCopy,
     TensorCopy,
-    by_kind,
+    by_dtype_and_device,
     copy_of,
     flat_copy,
 )
@@ -27,22 +27,23 @@ from truestep.state.walker import Found, Kind, is_writable
 
 
 class Snapshot:
-    """Copies of found things.
+    """Copies of the `found` objects, which can be put back all together or just for the tensors.
 
     Args:
-        groups: More tensors to copy, in groups of one dtype and device.
-        look: Called before anything is put back. It may `add` what has changed for the first time.
-        lose: Called with each copy that was needed, and can't be put back.
+        groups: Further tensors to copy, in groups of one dtype and device.
+        check: Called before anything is put back. It may `add` the baseline's copy of an object
+            that has changed for the first time since this snapshot was taken.
+        on_loss: Called with each copy that should be put back, but holds only a checksum.
     """
 
     def __init__(
         self,
         found: Iterable[Found],
         groups: Iterable[list[Tensor]] = (),
-        look: Callable[[], None] = lambda: None,
-        lose: Callable[[Copy], None] = lambda copy: None,
+        check: Callable[[], None] = lambda: None,
+        on_loss: Callable[[Copy], None] = lambda copy: None,
     ) -> None:
-        self._look, self._lose = look, lose
+        self._check, self._on_loss = check, on_loss
         self.copies: list[Copy] = []
         tensors = []
         for each in found:
@@ -50,32 +51,35 @@ class Snapshot:
                 tensors.append(each.value)
             else:
                 self.copies.append(copy_of(each))
-        self._flat = list(map(FlatCopy, (*groups, *by_kind(tensors)) if tensors else groups))
+        self._flat = list(
+            map(FlatCopy, (*groups, *by_dtype_and_device(tensors)) if tensors else groups)
+        )
 
     def add(self, copy: Copy) -> None:
         self.copies.append(copy)
 
     def put_back(self, wanted: Callable[[Copy], bool] = lambda copy: True) -> None:
-        """Everything, or the tensors and the `wanted` copies."""
+        """Restore all tensors' values, and the other copies that are `wanted`, by default all."""
 
         def work() -> None:
-            self._look()
+            self._check()
             for copy in filter(wanted, reversed(self.copies)):
-                copy.put_back() if copy.is_whole else self._lose(copy)
+                copy.put_back() if copy.is_whole else self._on_loss(copy)
             for flat in self._flat:
                 flat.put_back()
 
         restore_uninterrupted(work)
 
     def put_back_tensors(self) -> None:
-        """The values of tensors, and which tensors each place and container holds."""
-        self._look()
+        """Restore the values of tensors, and which tensors each place and container holds."""
+        self._check()
         self.put_back(set(self._tensor_changes()).__contains__)
 
     def _tensor_changes(self) -> list[Copy]:
-        """With a tensor of a new shape go the attributes beside it, which may describe it.
+        """Return the copies that must be put back along with the tensors of a skipped step.
 
-        So does a flag that the step has set, which may say that some tensor has been initialised.
+        If a tensor has changed its shape, the other attributes of its owner are among them, since
+        they may describe it. So is a flag that became True, which may mark a tensor as initialised.
         """
         changed = [c for c in self.copies if not isinstance(c, LengthCopy) and _holds_tensors(c)]
         bindings = [c for c in self.copies if isinstance(c, BindingCopy) and c.differs()]
@@ -87,11 +91,12 @@ class Snapshot:
         ]
 
     def keep_buffers_in_place(self) -> None:
-        """After `self.mean = 0.9 * self.mean + x`, give the new values to the buffer of before.
+        """Turn an assignment to a buffer, such as `self.mean = 0.9 * self.mean + x`, into a write.
 
-        A CUDA graph needs one address for it, and no buffer stays a view of the batch.
+        The old tensor gets the new values and its place back. A CUDA graph needs the buffer at one
+        address, and a buffer must not remain a view of the batch.
         """
-        self._look()
+        self._check()
         moved = [
             copy
             for copy in self.copies
@@ -109,9 +114,9 @@ class Snapshot:
             copy.place.set(copy.then)
 
     def undo_unless(self, applied: Tensor) -> list[Write]:
-        """The writes that put the tensors back if `applied` is false.
+        """Return the writes that put the tensors back if the flag `applied` is false.
 
-        On an accelerator the host reads that flag only in a step that has changed a shape.
+        On an accelerator, the host reads the flag only in a step that has changed a tensor's shape.
         """
         if applied.is_cpu:
             return [] if applied.tolist() else [self.put_back_tensors]
@@ -140,7 +145,7 @@ def _now(copy: Copy) -> Any:
 
 
 def _holds_tensors(copy: Copy) -> bool:
-    """Whether it differs, and does so in tensors."""
+    """Return whether the copy is of a tensor, or of a changed place or container with tensors."""
     if not isinstance(copy, BindingCopy | ContentsCopy):
         return isinstance(copy, TensorCopy)
     if not copy.differs():
@@ -153,7 +158,7 @@ def _holds_tensors(copy: Copy) -> bool:
 
 
 def _is_alike(copy: Copy) -> bool:
-    """Whether a place has been given tensors of the shapes and dtypes that it had."""
+    """Return whether a place holds tensors of the same shapes and dtypes as when it was copied."""
     if not isinstance(copy, BindingCopy):
         return False
     then, now = (
@@ -164,7 +169,7 @@ def _is_alike(copy: Copy) -> bool:
 
 
 def _is_activation(copy: Copy) -> bool:
-    """Whether a place keeps a result of the latest pass, whose shape follows the batch's."""
+    """Return whether a place keeps an activation of the latest pass, whose shape has changed."""
     tensors = tensors_in(_now(copy))
     is_attached = bool(tensors) and all(tensor.grad_fn is not None for tensor in tensors)
     return is_attached and bool(tensors_in(copy.then)) and not _is_alike(copy)

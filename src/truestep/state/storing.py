@@ -1,4 +1,4 @@
-"""A value of the user's as a tree that a checkpoint can hold, and that tree written back."""
+"""Converting the user's objects to plain values for a checkpoint, and writing those back."""
 
 import copy
 from collections import deque
@@ -35,29 +35,32 @@ _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.
 _DEEPEST = 50
 
 
-class Unfit(Exception):
-    """A value can't be stored, or a stored one has nothing to be written to. It says why."""
+class NotStorable(Exception):
+    """Raised if a value can't be saved or restored. Its text follows the value's name in a log."""
 
 
 def _tagged(kind: str, value: Any = None) -> dict[str, Any]:
     return {_TAG: kind, "value": value}
 
 
-class Storing:
-    """Takes values apart, and writes them back into the objects that a new process has built.
+class Serializer:
+    """Converts objects to plain values, and writes those into the objects of a new process.
 
-    Nothing stored can name code, so an object is never made anew: it must be there already.
+    A checkpoint never names code. So an object is not created on a resume, and must exist already.
 
     Args:
-        device: Where a tensor goes that has none to take the place of.
-        elsewhere: The ids of objects that the trainer saves itself.
+        device: The device for a restored tensor that has no live tensor to follow.
+        elsewhere: The ids of objects that other parts of the trainer save.
     """
 
     def __init__(self, device: torch.device, elsewhere: Collection[int]) -> None:
         self._device, self._elsewhere = device, elsewhere
 
     def stored(self, value: Any, holders: tuple[int, ...] = ()) -> Any:
-        """As in a `state_dict`, the tensors are the live ones. Raises `Unfit`."""
+        """Return `value` as plain values and containers, or raise `NotStorable`.
+
+        As in a `state_dict`, tensors are not copied. `holders` has the enclosing objects' ids.
+        """
         if type(value) in _PLAIN or isinstance(value, np.generic | PurePath):
             return value
         if value is ABSENT:
@@ -65,7 +68,7 @@ class Storing:
         if id(value) in self._elsewhere or id(value) in holders or isinstance(value, CODE):
             return _tagged("as built")
         if len(holders) > _DEEPEST:
-            raise Unfit(f"is nested over {_DEEPEST} deep")
+            raise NotStorable(f"is nested over {_DEEPEST} deep")
         holders += (id(value),)
         if isinstance(value, Tensor) and (is_plain_tensor(value) or value.is_sparse):
             is_apart = value.is_cpu and self._device.type != "cpu"
@@ -85,7 +88,7 @@ class Storing:
             return _tagged("as built")
         holder, keys = holder_of_attributes(value)
         if isinstance(value, Tensor) or not keys or scope.package_of(type(value)) == "torch":
-            raise Unfit(f"holds a {type(value).__name__}, which a checkpoint can't store")
+            raise NotStorable(f"holds a {type(value).__name__}, which a checkpoint can't store")
         attributes = {key: holder.get(key, ABSENT) for key in filter(is_state_attribute, keys)}
         return _tagged("object", self.stored(attributes, holders))
 
@@ -100,20 +103,21 @@ class Storing:
         return items if isinstance(container, list) else tuple(items)
 
     def _checked(self, value: Any) -> Any:
-        """`value` itself, if it is made of plain values and containers alone."""
+        """Return `value`, or raise if it holds anything but plain values, tensors and arrays."""
         if isinstance(value, dict):
             self._checked(list(value.items()))
         elif isinstance(value, list | tuple | deque | set | frozenset):
             for item in value:
                 self._checked(item)
         elif not isinstance(value, (*_PLAIN, Tensor, np.ndarray, np.generic, PurePath)):
-            raise Unfit(f"holds a {type(value).__name__}, which a checkpoint can't store")
+            raise NotStorable(f"holds a {type(value).__name__}, which a checkpoint can't store")
         return value
 
     def restored(self, stored: Any, live: Any, *, in_place: bool) -> Any:
-        """The value for a place that now has `live`, which is written to where it can be.
+        """Return the saved value for a place that holds `live`, written into `live` if possible.
 
-        Without `in_place` a tensor is not, since `live` may be a first value that is used again.
+        Without `in_place`, tensors and containers are replaced, since the code may use `live` again
+        as an initial value.
         """
         if isinstance(stored, dict) and _TAG in stored:
             return self._restored_tagged(stored[_TAG], stored["value"], live, in_place)
@@ -134,17 +138,17 @@ class Storing:
     def _restored_items(self, stored: Any, live: Any, in_place: bool) -> Any:
         is_alike = isinstance(live, type(stored))
         if isinstance(stored, dict):
-            own = live if is_alike else {}
+            current = live if is_alike else {}
             items: Any = {
-                key: self.restored(item, own.get(key, ABSENT), in_place=in_place)
+                key: self.restored(item, current.get(key, ABSENT), in_place=in_place)
                 for key, item in stored.items()
             }
         else:
-            own = list(live) if is_alike and not isinstance(live, set) else []
+            current = list(live) if is_alike and not isinstance(live, set) else []
             # `[torch.zeros(3)] * 2` is one tensor, which can't take the values of two.
-            in_place &= len(set(map(id, own))) == len(own)
-            own += [ABSENT] * (len(stored) - len(own))
-            pairs = zip(stored, own, strict=False)
+            in_place &= len(set(map(id, current))) == len(current)
+            current += [ABSENT] * (len(stored) - len(current))
+            pairs = zip(stored, current, strict=False)
             items = [self.restored(item, each, in_place=in_place) for item, each in pairs]
         if isinstance(stored, tuple):
             return tuple(items)
@@ -172,13 +176,13 @@ class Storing:
                 if value is not ABSENT:
                     holder[key] = value
         elif kind != "as built" or live is ABSENT or live is None:
-            raise Unfit("held an object that this run has not built")
+            raise NotStorable("held an object that this run has not built")
         return live
 
 
 def _restored_tensor(stored: Tensor, live: Any, device: torch.device, in_place: bool) -> Tensor:
-    is_own = isinstance(live, Tensor) and is_writable(live) and live.dtype == stored.dtype
-    if is_own and (in_place or isinstance(live, nn.Parameter)):
+    is_alike = isinstance(live, Tensor) and is_writable(live) and live.dtype == stored.dtype
+    if is_alike and (in_place or isinstance(live, nn.Parameter)):
         write(live, stored)
         return live
     return stored.to(device, copy=True)

@@ -13,7 +13,7 @@ from truestep._support import private
 from truestep._support.interrupts import DelayedInterrupt
 from truestep._support.write_stamps import LARGE
 from truestep.state import scope
-from truestep.state.baseline import Baseline, QuickLook, WatchedTensor
+from truestep.state.baseline import Baseline, QuickCheck, WatchedTensor
 from truestep.state.changes import Changes
 from truestep.state.copies import (
     ContentsCopy,
@@ -21,7 +21,7 @@ from truestep.state.copies import (
     GrowingList,
     LengthCopy,
     TensorCopy,
-    by_kind,
+    by_dtype_and_device,
 )
 from truestep.state.notices import Notices
 from truestep.state.places import Place, fixed_place
@@ -29,22 +29,22 @@ from truestep.state.snapshot import Snapshot
 from truestep.state.walker import Found, Kind, Search, Walk
 
 MOST_TRIAL_BYTES = 2**31
-"""How much of the weights a trial pass copies, the smallest first."""
+"""The most bytes of weights that are copied before a trial pass, smallest first."""
 
 _FRAMEWORKS = {"torch", "truestep", "builtins", "functools"}
 
 
 class UserState:
-    """Follows what the network, the loss and the objective hold.
+    """Tracks the state that the network, the loss and the objective hold, and how it changes.
 
-    All of it starts in a `Baseline`, which is only looked at. What a pass is seen to change leaves
-    the baseline, and is copied by each `snapshot` from then on. A snapshot that was taken earlier
-    gets the baseline's copy, which was still true at that time.
+    All state starts in a `Baseline`, which is checked for changes but not copied again. An object
+    that a pass changes leaves the baseline, and every later `snapshot` copies it. A snapshot from
+    before that first change is given the baseline's copy, which was still valid then.
 
     Args:
-        roots: By name, the network and the loss's modules and functions.
+        roots: The network, and the modules and functions of the loss, each with its name.
         declared: The option `state`.
-        skipped: The optimizers, and whatever else the trainer looks after itself.
+        skipped: The optimizers, and whatever else the trainer saves and restores by itself.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class UserState:
         self._is_new, self._verified_at = True, self._step
 
     def leave_to_optimizers(self, parameters: Iterable[Tensor]) -> None:
-        """These are trained, so a change to them is no news."""
+        """Stop watching these parameters, which an optimizer changes in every step."""
         if new := {id(p): p for p in parameters if id(p) not in self._trained}:
             self._trained |= new
             self._skipped |= new
@@ -92,7 +92,7 @@ class UserState:
         return self._search.excludes(name)
 
     def walk(self) -> Walk:
-        """Of everything, as it is now."""
+        """Find all the state as it is now, whether or not it has changed."""
         return Walk(self._roots, self._search, self._entered)
 
     def _watched(self) -> Baseline:
@@ -101,32 +101,32 @@ class UserState:
             walk = Walk(self._roots, self._search, self._entered, self.changes.copied.values())
             baseline = Baseline(walk.found, self._tensor_copies)
             self._tensor_copies = dict(baseline.tensors)
-            self._groups = by_kind(baseline.small_buffers)
+            self._groups = by_dtype_and_device(baseline.small_buffers)
             elsewhere = {*self._skipped, *map(id, walk.objects.values()), *baseline.tensors}
             self._rest = dataclasses.replace(self._search, skipped=elsewhere)
             self._search.limits |= baseline.limits
             self._reach: dict[nn.Module, set[Any]] = {}
-            self._quick_looks: dict[nn.Module | None, QuickLook] = {None: baseline.quick}
+            self._quick_checks: dict[nn.Module | None, QuickCheck] = {None: baseline.quick}
             self._baseline = baseline
         return self._baseline
 
     def begin_step(self) -> None:
-        """Take note of what hooks, or the user's own loop, have changed since the last step."""
-        self._look(in_pass=False, thorough=False)
+        """Record what hooks, or the user's own loop, have changed since the last step."""
+        self._check(in_pass=False, thorough=False)
         self._step += 1
 
     def before_passes(self) -> Snapshot:
-        """The snapshot that a step is undone to. No code of the user's has run since a look."""
+        """Take the snapshot that undoes a step. No user code may have run since `begin_step`."""
         return self._snapshot()
 
     def end_step(self) -> None:
-        """Say what has been found since the last step."""
+        """Log any state that has been found since the last step."""
         self._is_new = False
         self.notices.report(self.changes.places, self._search.limits)
 
     def snapshot(self, within: nn.Module | None = None) -> Snapshot:
-        """One from the middle of a step, of everything or of what one module can reach."""
-        self._look(in_pass=True, thorough=False, within=within)
+        """Take a snapshot during a step, of all state or of what the module `within` can reach."""
+        self._check(in_pass=True, thorough=False, within=within)
         return self._snapshot(within, is_thorough=False)
 
     def _snapshot(
@@ -137,11 +137,11 @@ class UserState:
         places = [place for place in self.changes.copied.values() if _is_within(place, reach)]
         found = Walk(places, self._rest, self._entered).found if places else []
         if reach is not None:
-            groups = [own for group in groups if (own := [t for t in group if id(t) in reach])]
-        # Writes that leave no sign are looked for only where the values were known to be fresh.
+            groups = [part for group in groups if (part := [t for t in group if id(t) in reach])]
+        # Values are compared in full only if the baseline is known to have been up to date.
         thorough = self._is_new if is_thorough is None else is_thorough
-        look = functools.partial(self._look, in_pass=True, thorough=thorough, within=within)
-        snapshot = Snapshot(found, groups, look, self._lose)
+        check = functools.partial(self._check, in_pass=True, thorough=thorough, within=within)
+        snapshot = Snapshot(found, groups, check, self._warn_of_loss)
         for copy in self._growing.values():
             snapshot.add(LengthCopy(copy))
         self._snapshots[snapshot] = reach
@@ -156,28 +156,35 @@ class UserState:
             }
         return self._reach[module]
 
-    def _quick_look_at(self, module: nn.Module | None, in_pass: bool) -> QuickLook:
-        """Each recomputed block has its own, or a step would cost the square of their number."""
-        self._watched()
-        if module is not None and module not in self._quick_looks:
-            self._look(in_pass=in_pass, thorough=False)
-            baseline, reach = self._watched(), self._reach_of(module)
-            self._quick_looks[module] = baseline.quick_among(lambda copy: _reaches(reach, copy))
-        return self._quick_looks[module]
+    def _quick_check_of(self, module: nn.Module | None, in_pass: bool) -> QuickCheck:
+        """Return the check of what a module can reach, or of all state for None.
 
-    def _lose(self, copy: Copy) -> None:
+        If each recomputed block checked all state, a step's cost would grow with the square of the
+        number of blocks.
+        """
+        self._watched()
+        if module is not None and module not in self._quick_checks:
+            self._check(in_pass=in_pass, thorough=False)
+            baseline, reach = self._watched(), self._reach_of(module)
+            self._quick_checks[module] = baseline.quick_among(lambda copy: _reaches(reach, copy))
+        return self._quick_checks[module]
+
+    def _warn_of_loss(self, copy: Copy) -> None:
         problem = "was too large to be copied before a pass that had to be undone"
         self.notices.warn(copy.place.name, problem)
 
     def verify(self) -> None:
-        """Between steps: take note of every change, even of those that leave no sign."""
+        """Between steps, record every change, including writes that leave no stamp."""
         if self._baseline is not None or not self._is_new:
-            self._look(in_pass=False, thorough=self._verified_at != self._step)
+            self._check(in_pass=False, thorough=self._verified_at != self._step)
             self._verified_at = self._step
 
-    def _look(self, *, in_pass: bool, thorough: bool, within: nn.Module | None = None) -> None:
-        """`in_pass` says whether passes, and not only hooks, may have run since the last look."""
-        quick, baseline = self._quick_look_at(within, in_pass), self._watched()
+    def _check(self, *, in_pass: bool, thorough: bool, within: nn.Module | None = None) -> None:
+        """Record what has changed since the last check. Only a `thorough` one compares all values.
+
+        `in_pass` says whether passes, and not only hooks, may have run since then.
+        """
+        quick, baseline = self._quick_check_of(within, in_pass), self._watched()
         with private.without_function_modes():
             seen = quick.changes(self._step if in_pass else None)
             for growing in self._growing.values():
@@ -187,14 +194,14 @@ class UserState:
             return
         with DelayedInterrupt():
             for copy in dict.fromkeys(seen + hidden):
-                if _is_note_of_setup(copy, baseline):
+                if _is_setup_flag(copy, baseline):
                     self._excluded.append(copy.place.name)
                     self._baseline = None
                 else:
-                    self._take_note(copy, in_pass, was_hidden=copy not in seen)
+                    self._record_change(copy, in_pass, was_hidden=copy not in seen)
 
-    def _take_note(self, copy: Copy, in_pass: bool, *, was_hidden: bool) -> None:
-        """`copy` is the baseline's, of something that has changed since."""
+    def _record_change(self, copy: Copy, in_pass: bool, *, was_hidden: bool) -> None:
+        """Record that the object of which the baseline has this `copy` has changed."""
         has_begun = in_pass or self._step > 0  # Until then the script is setting things up.
         if has_begun and _is_small_buffer(copy):  # Every snapshot copies it anyway.
             self.changes.add(copy, self._step)
@@ -213,32 +220,35 @@ class UserState:
     def _follow_growth(self, copy: ContentsCopy, in_pass: bool) -> None:
         growing = GrowingList(Found(Kind.CONTENTS, copy.place, copy.value))
         growing.then, self._growing[id(copy.value)] = copy.then, growing
-        self._hand_out(LengthCopy(growing), in_pass)
+        self._add_to_snapshots(LengthCopy(growing), in_pass)
         growing.has_lost_items(thorough=False)
 
     def _follow_change(self, copy: Copy, in_pass: bool, was_hidden: bool) -> None:
-        """What only hooks change stays in the baseline, unless looking would cost more."""
+        """Add a changed place to `changes`, and decide whether every snapshot must copy it.
+
+        A place that only hooks change stays in the baseline, unless it changes in every step.
+        """
         if self._growing.pop(id(copy.value), None):
             self._skipped.pop(id(copy.value), None)
-        self._hand_out(copy, in_pass)
-        if self.changes.is_inside_a_copied(copy.place):
+        self._add_to_snapshots(copy, in_pass)
+        if self.changes.is_inside_a_copied_place(copy.place):
             return
         is_frequent = self.changes.add(copy, self._step)
         is_large = isinstance(copy, WatchedTensor) and copy.value.numel() > LARGE
         if in_pass or was_hidden or (is_frequent and not is_large):
             self.changes.copy_from_now_on(copy.place)
-        elif is_frequent and isinstance(copy, WatchedTensor):  # As a teacher that a hook moves is.
-            copy.is_users, copy.is_whole, copy.then = True, False, None
+        elif is_frequent and isinstance(copy, WatchedTensor):  # Such as an EMA teacher.
+            copy.is_moved_by_hooks, copy.is_whole, copy.then = True, False, None
             self._tensor_copies[id(copy.value)] = copy
 
-    def _hand_out(self, copy: Copy, in_pass: bool) -> None:
-        """To the snapshots that were taken before a pass first changed it."""
+    def _add_to_snapshots(self, copy: Copy, in_pass: bool) -> None:
+        """Give the baseline's copy to the snapshots from before a pass first changed the object."""
         for snapshot, reach in self._snapshots.items() if in_pass else ():
             if _reaches(reach, copy):
                 snapshot.add(copy)
 
-    def take_on(self, names: Collection[str]) -> None:
-        """Before a saved state is written to its places: put back all that has changed since."""
+    def reset_for_restore(self, names: Collection[str]) -> None:
+        """Before loading the places with these `names`, give all others their initial values."""
         self.changes.put_back_originals(but=names)
         originals = self.changes.originals
         for key in self._growing:
@@ -247,7 +257,7 @@ class UserState:
         self.changes.originals = originals
 
     def note_restored(self, place: Place, *, is_rebound: bool, is_copied: bool) -> None:
-        """Go on from what the run that saved this place had found of it."""
+        """Record a restored place as changed, in the way that the run which saved it had found."""
         self.changes.places[place.name] = place
         self.changes.rebound |= {place.name} if is_rebound else set()
         if is_copied:
@@ -255,10 +265,12 @@ class UserState:
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
-        """Surrounds passes that are to leave no trace, not even in the weights that are trained."""
+        """Restore all state afterwards, including any trained weights that the passes wrote to."""
         self.verify()
         snapshot, room = self._snapshot(is_thorough=True), MOST_TRIAL_BYTES
-        uncopied = [c.value for c in self._tensor_copies.values() if not (c.is_whole or c.is_users)]
+        uncopied = [
+            c.value for c in self._tensor_copies.values() if not (c.is_whole or c.is_moved_by_hooks)
+        ]
         weights = map(private.local, (*self._trained.values(), *uncopied))
         copies = []
         for weight in sorted(weights, key=lambda weight: weight.nbytes):
@@ -273,11 +285,11 @@ class UserState:
             with DelayedInterrupt():
                 snapshot.put_back(lambda copy: copy.is_whole or id(copy.value) not in whole)
                 for copy in (copy for copy in copies if copy.differs()):
-                    copy.put_back() if copy.is_whole else self._lose(copy)
+                    copy.put_back() if copy.is_whole else self._warn_of_loss(copy)
 
     @contextlib.contextmanager
-    def as_it_was(self, earlier: Snapshot, within: nn.Module | None = None) -> Iterator[None]:
-        """Surrounds passes that are run again: they start from `earlier`, and leave no trace."""
+    def rewound_to(self, earlier: Snapshot, within: nn.Module | None = None) -> Iterator[None]:
+        """Go back to the snapshot `earlier` to repeat passes, and afterwards to the present."""
         now = self.snapshot(within)
         lengths = (copy for copy in earlier.copies if isinstance(copy, LengthCopy))
         tails = [(copy, copy.value[copy.then :]) for copy in lengths]
@@ -291,7 +303,7 @@ class UserState:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Afterwards, all that training changes is as it was. Other changes stay."""
+        """After an evaluation, restore the state that training changes. Other changes stay."""
         self.verify()
         self._watched()
         before, is_new = self.changes.copy(), self._is_new
@@ -304,22 +316,22 @@ class UserState:
         finally:
             with DelayedInterrupt():
                 snapshot.put_back()
-                self._look(in_pass=False, thorough=False)
+                self._check(in_pass=False, thorough=False)
                 if self.changes.names() != before.names():
                     self._baseline = None
                 self.changes, self._is_new = before, is_new
 
-    def look_after_passes(self) -> None:
+    def check_after_passes(self) -> None:
         """Bring `changes` up to date with what this step's passes have done so far."""
-        self._look(in_pass=True, thorough=self._is_new)
+        self._check(in_pass=True, thorough=self._is_new)
 
 
 def _is_small_buffer(copy: Copy) -> bool:
     return isinstance(copy, TensorCopy) and copy.place.is_buffer and copy.value.numel() <= LARGE
 
 
-def _is_note_of_setup(copy: Copy, baseline: Baseline) -> bool:
-    """Whether it is a flag by which a module notes that it has added its hooks or layers.
+def _is_setup_flag(copy: Copy, baseline: Baseline) -> bool:
+    """Return whether a change is to a flag by which a module notes that it added hooks or layers.
 
     Those are neither undone nor saved, so the flag must not be either.
     """

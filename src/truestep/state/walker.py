@@ -1,4 +1,4 @@
-"""The one walker that finds what the user's code holds, and could change."""
+"""Finding the objects that the user's code holds and could change."""
 
 import argparse
 import dataclasses
@@ -24,7 +24,7 @@ from truestep.state import scope
 from truestep.state.places import ABSENT, Attributes, Cells, Place, fixed_place
 
 LONG = 1000
-"""The items of a longer container are not searched. It may well be a data set."""
+"""A container with more items than this is not searched, since it may well be a data set."""
 
 MOST_FOUND = 200_000
 """A search ends after this many places and values."""
@@ -39,6 +39,8 @@ _PLAIN_OBJECTS = (types.SimpleNamespace, argparse.Namespace)
 
 
 class Kind(enum.Enum):
+    """The ways in which something that was found can change."""
+
     BINDING = "which value a place has"
     KEYS = "which attributes an object has"
     CONTENTS = "the items of a list, a deque, a set or a dict"
@@ -49,7 +51,7 @@ class Kind(enum.Enum):
 
 
 class Found(NamedTuple):
-    """Something that can change. `place` is the nearest place through which it is held."""
+    """An object that can change, with the nearest place through which it is held."""
 
     kind: Kind
     place: Place
@@ -58,14 +60,14 @@ class Found(NamedTuple):
 
 @dataclasses.dataclass
 class Search:
-    """What a walk passes over, and what it enters beside the user's own objects.
+    """The settings of a `Walk`: what it leaves out, and what it enters besides the user's objects.
 
     Attributes:
-        skipped: The ids of objects that are looked after elsewhere.
-        excluded: Names, or parts of names, or globs, that are left out with all that they hold.
-        packages: Installed packages whose objects are entered. None enters every object that is
-            not callable, and no code.
-        limits: Gets a sentence for each name at which a limit was met.
+        skipped: The ids of objects that other parts of the trainer save and restore.
+        excluded: Names, parts of names or globs that are left out, with all that they hold.
+        packages: Installed packages whose objects are entered. With None, every object that is
+            not callable is entered, and no code is.
+        limits: The walk adds an explanation here for each name at which it met a limit.
     """
 
     skipped: Collection[int] = ()
@@ -78,13 +80,13 @@ class Search:
 
 
 def is_state_attribute(key: Any) -> bool:
-    """Whether it is not one that PyTorch or the trainer keeps on every module."""
+    """Return False for an attribute name that PyTorch or the trainer puts on every module."""
     is_private = str(key).startswith(("__", "_truestep", "_dynamo"))
     return key not in _MODULE_INTERNALS and not is_private
 
 
 def is_state(place: Place) -> bool:
-    """The private attributes of a library's module are none: they hold caches and set-up flags."""
+    """Return whether a place may hold state. A library module's private attributes are caches."""
     module, is_private = place.module, str(place.key).startswith("_")
     if module is not None and is_private and place.holder is vars(module):
         return is_state_attribute(place.key) and scope.is_users_class(type(module))
@@ -97,13 +99,13 @@ def has_state_dict(value: Any) -> bool:
 
 
 def is_plain_tensor(value: Any) -> bool:
-    """Whether it is dense, whole, and of no subclass that keeps its values in its own way."""
+    """Return whether a value is a dense tensor or parameter, and not an instance of a subclass."""
     is_plain = type(value) in (Tensor, nn.Parameter)
     return is_plain and value.layout == torch.strided and not value.is_nested
 
 
 def is_writable(tensor: Tensor) -> bool:
-    """Whether old values can be written back. An activation and an expanded tensor get none."""
+    """Return whether a tensor can be restored in place. Activations and expanded views can't."""
     if not is_plain_tensor(tensor) or tensor.grad_fn is not None or tensor.is_inference():
         return False
     steps = zip(tensor.stride(), tensor.shape, strict=True)
@@ -111,23 +113,23 @@ def is_writable(tensor: Tensor) -> bool:
 
 
 def holder_of_attributes(value: Any) -> tuple[Any, list[str]]:
-    """The holder of an object's attributes, and their names."""
+    """Return a dict-like holder of an object's attributes, and the attributes' names."""
     if hasattr(value, "__dict__"):
         return vars(value), list(vars(value))
     members = (vars(kind).items() for kind in type(value).__mro__)
-    names = [k for own in members for k, v in own if isinstance(v, types.MemberDescriptorType)]
+    names = [k for items in members for k, v in items if isinstance(v, types.MemberDescriptorType)]
     return Attributes(value), names
 
 
 class Walk:
-    """Goes through what some places hold, nearest first, and meets each object once.
+    """A breadth-first search of all that the `roots` hold, which visits each object once.
 
     Args:
-        declared: The ids of values that the user has named, which are entered whatever they are.
-        known: Places whose names are settled, and whose values another walk goes through.
+        declared: The ids of values that the user has named. They are entered whatever their type.
+        known: Places to leave out, since another walk covers them. Their names stay reserved.
 
     Attributes:
-        found: All that can change.
+        found: Everything that can change.
         objects: By name, each object and dict whose attributes or entries are places.
     """
 
@@ -221,8 +223,8 @@ class Walk:
         for holder in (vars(module), private.buffer_table(module)):
             self.found.append(Found(Kind.KEYS, Place(name, holder, None, module), holder))
             for key in holder.copy():
-                if is_state(own := Place(f"{name}.{key}", holder, key, module)):
-                    self._add(own)
+                if is_state(inner := Place(f"{name}.{key}", holder, key, module)):
+                    self._add(inner)
         parameters = private.parameter_table(module)
         for key, parameter in parameters.items():
             if is_plain_tensor(parameter):
@@ -302,7 +304,7 @@ class Walk:
 
 
 def _is_bound(member: Any) -> bool:
-    """Whether reading it from its class gives something other than the member itself."""
+    """Return whether a class member is a descriptor, such as a property, and so holds no value."""
     return hasattr(type(member), "__get__")
 
 

@@ -1,4 +1,4 @@
-"""The host's counts of steps and skips, which may trail the device by a few of them."""
+"""The host's counts of steps and skips, which may be a few steps behind the device."""
 
 import copy
 import dataclasses
@@ -16,7 +16,7 @@ from truestep.step.result import PhaseOutcome, StepResult
 logger = logging.getLogger("truestep")
 
 MOST_PENDING = 64
-"""How many steps the host may run ahead of what it has read back."""
+"""The most steps that the host runs ahead of the results which it has read from the device."""
 
 
 @dataclasses.dataclass
@@ -32,7 +32,7 @@ class EpochTotals:
 
     @property
     def loss(self) -> float:
-        """The mean over the epoch's updates."""
+        """The mean loss over the items of the epoch's applied steps."""
         return self.weighted_loss / self.weight if self.weight else math.nan
 
     def add_terms(self, terms: Mapping[str, float], weight: float) -> None:
@@ -46,8 +46,9 @@ class SkipCounts(Stateful):
     """How many steps a phase has run in, and how many of them it skipped.
 
     Attributes:
-        stuck: Skips since the last update that could not lower the scale, and were no spikes.
-        no_targets: Whether the last skip was for want of a valid target.
+        stuck: The skips since the last update, other than spikes and overflows that lowered the
+            loss scale. Too many of them end the run.
+        no_targets: Whether the last skipped step had no valid target.
     """
 
     steps: int = 0
@@ -58,7 +59,7 @@ class SkipCounts(Stateful):
 
     @property
     def updates(self) -> int:
-        """Exact on a CPU and after `settle`; otherwise pending steps count as updates."""
+        """The applied steps. Until `settle`, a step whose result is pending counts as applied."""
         return self.steps - self.skips
 
     def shared_state(self) -> dict[str, Any]:
@@ -70,10 +71,10 @@ class SkipCounts(Stateful):
 
 
 class StepCounters(SkipCounts):
-    """Counts each step at once, and its outcome when the device has delivered that.
+    """Counts each step when it is run, and counts it as skipped once the device has said so.
 
     Attributes:
-        of_phase: By name. Without phases, None gives these counts themselves.
+        of_phase: Each phase's counts, by name. Without phases, the key None gives this object.
     """
 
     def __init__(self, phases: Sequence[str | None], *, dynamic_scale: bool, logs: bool) -> None:
@@ -85,7 +86,7 @@ class StepCounters(SkipCounts):
         self._timed_since: float | None = None
 
     def start_clock(self) -> None:
-        """From here on, time counts as the epoch's."""
+        """Start to count the elapsed time towards the epoch's seconds."""
         self._timed_since = time.perf_counter()
 
     def stop_clock(self) -> None:
@@ -103,7 +104,7 @@ class StepCounters(SkipCounts):
             self._count(self._pending.popleft())
 
     def settle(self) -> None:
-        """Wait for the device, and count every step's outcome. The wait is time in steps."""
+        """Wait for the results of all pending steps, and count them. The wait is training time."""
         if not self._pending:
             return
         began, last = time.perf_counter(), self._pending[-1]
@@ -115,7 +116,7 @@ class StepCounters(SkipCounts):
 
     def _count(self, result: StepResult) -> None:
         first, *_ = phases = result._phases()
-        if first.layout.ran and first.figures.applied:
+        if first.fields.ran and first.figures.applied:
             self.epoch.weighted_loss += first.figures.loss * first.figures.weight
             self.epoch.weight += first.figures.weight
         skipped = False
@@ -123,16 +124,16 @@ class StepCounters(SkipCounts):
             if not phase.figures.applied:
                 skipped = True
                 self._count_skip(phase, result.step)
-            elif phase.layout.ran:
-                self.of_phase[phase.layout.name].stuck = 0
+            elif phase.fields.ran:
+                self.of_phase[phase.fields.name].stuck = 0
                 self.epoch.add_terms(phase.losses, phase.figures.weight)
                 self.epoch.add_terms(phase.logged, result.samples)
         if skipped:
-            self.skips += first.layout.name is not None
+            self.skips += first.fields.name is not None
             self.epoch.skipped += 1
 
     def _count_skip(self, phase: PhaseOutcome, step: int) -> None:
-        counts, figures = self.of_phase[phase.layout.name], phase.figures
+        counts, figures = self.of_phase[phase.fields.name], phase.figures
         counts.skips += 1
         if figures.spike:
             level, cause = (
@@ -148,11 +149,11 @@ class StepCounters(SkipCounts):
             cause = "it has no valid target" if counts.no_targets else "it was not finite"
         if self._logs:
             logger.log(
-                level, "Step %d was skipped%s: %s.", step, in_phase(phase.layout.name), cause
+                level, "Step %d was skipped%s: %s.", step, in_phase(phase.fields.name), cause
             )
 
     def end_epoch(self) -> dict[str, Any]:
-        """The figures of the epoch's summary. Starts the next epoch's totals."""
+        """Return the figures for the epoch's summary, and start the next epoch's totals."""
         self.settle()
         totals, self.epoch = self.epoch, EpochTotals()
         terms = {name: total / weight for name, (total, weight) in totals.terms.items() if weight}
@@ -187,5 +188,5 @@ class StepCounters(SkipCounts):
 
 
 def in_phase(name: str | None) -> str:
-    """Words for a message, with a leading space. Empty without phases."""
+    """Return " in phase 'name'" for a message, or an empty string without phases."""
     return "" if name is None else f" in phase {name!r}"

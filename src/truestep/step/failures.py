@@ -1,4 +1,4 @@
-"""Ending a run whose steps are all skipped, with the cause."""
+"""Ending a run that keeps skipping steps, with an error that names the cause."""
 
 import warnings
 from typing import Any
@@ -11,10 +11,10 @@ from truestep.step.counters import StepCounters, in_phase
 from truestep.step.step import Step
 
 
-def give_up_if_stuck(
+def raise_if_stuck(
     phase: str | None, step: Step, counters: StepCounters, batches: list[Any], options: Options
 ) -> None:
-    """Raise if the phase may skip no more. `batches` are those of its latest step."""
+    """Raise if a phase has skipped more steps than allowed. `batches` are its latest step's."""
     counts = counters.of_phase[phase]
     if not options.drop_overflow_update and counts.stuck and not counts.no_targets:
         problem = (
@@ -49,7 +49,7 @@ def warn_if_all_skipped(phase: str | None, counters: StepCounters) -> None:
 
 
 def _advice(step: Step, batches: list[Any], options: Options) -> str:
-    """What the precision doctor makes of the batches that failed."""
+    """Run `diagnose` on the batches of a step that was not finite, and return its advice."""
     from truestep.precision.doctor.diagnosis import diagnose
 
     ranks = step.engine.ranks

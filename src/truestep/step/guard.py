@@ -1,4 +1,4 @@
-"""What becomes of a step that raises or is interrupted."""
+"""Keeping a step all-or-nothing when it raises or is interrupted."""
 
 import contextlib
 import operator
@@ -16,7 +16,7 @@ from truestep.step.totals import TermNames
 
 
 class StepOutput(NamedTuple):
-    """What a step leaves: its `Figures` and then its terms in one tensor, and the last outputs."""
+    """The output of a `Step`. The tensor `figures` has the `Figures`, followed by the terms."""
 
     figures: Tensor
     names: TermNames
@@ -24,16 +24,17 @@ class StepOutput(NamedTuple):
 
 
 class StepGuard(Stateful):
-    """Surrounds each step and its hooks, so that an exception never leaves a part of a step.
+    """A context around each step and its hooks, which keeps an exception from leaving half a step.
 
-    Up to a phase's first write, an exception undoes the phase. From then on the step is completed,
-    and the exception is raised as the guard is left. Ctrl-C waits for that too, but in the passes.
+    An exception before a phase's first write undoes the phase. After that write the step is
+    completed, and the exception is raised when the context is left. Ctrl-C is delayed in the same
+    way, except during forward and backward, where it acts at once.
 
     Attributes:
-        finished: By place, the phases of this step that are done. If a later one raises they
-            stay, and the step goes on after them when it is next asked for.
-        is_partial: Whether a phase has written some of its changes and not all. If an exception
-            leaves it so, the trainer neither steps nor saves until a state is loaded.
+        finished: By index, the outputs of this step's phases that are done. If a later phase
+            raises they are kept, and the next call of the step continues after them.
+        is_partial: Whether a phase has made some of its writes but not all. If an exception leaves
+            it so, the trainer refuses to step or save until a state is loaded.
     """
 
     def __init__(self, ranks: Ranks) -> None:
@@ -61,36 +62,39 @@ class StepGuard(Stateful):
                 raise held
 
     def interruptible(self) -> "_Interruptible":
-        """Surrounds the passes, in which Ctrl-C need not wait."""
-        self.is_partial = False  # A capture of the step makes no write, though it seems to.
+        """Return a context for forward and backward, inside which Ctrl-C acts at once."""
+        self.is_partial = False  # Capturing a CUDA graph sets this without making any write.
         return _Interruptible(self._interrupt)
 
     def write(self, writes: Sequence[Write]) -> None:
-        """Make all these writes, or raise after none. One that fails later gets a second try."""
+        """Make all the writes of an update.
+
+        If the first write raises, nothing has changed. A later write that raises is tried again.
+        """
         made: list[Any] = []
         try:
             self.is_partial = True
-            # All in C, so that no signal's handler can raise between a kernel and the note of it.
+            # All in C, so that no signal's handler can raise between a write and its record.
             made.extend(map(operator.call, writes))
         except BaseException as error:
             if not made:
                 self.is_partial = False
                 raise
-            if self._ranks.size > 1:  # A write may hold a collective, which others have left.
+            if self._ranks.size > 1:  # The other ranks would not repeat a write's collective.
                 raise
             made.extend(map(operator.call, writes[len(made) :]))
             self._held = self._held or error
 
-    def end_phase(self, place: int, output: StepOutput) -> None:
-        self.finished[place], self.is_partial = output, False
+    def end_phase(self, index: int, output: StepOutput) -> None:
+        self.finished[index], self.is_partial = output, False
 
     def begin_hooks(self) -> None:
-        """The step is complete and counted, so a second Ctrl-C need no longer wait."""
+        """Let a second Ctrl-C act at once, since the step is complete and only its hooks remain."""
         self._interrupt.max_delayed_presses = 1
 
     @contextlib.contextmanager
     def holding_errors(self) -> Iterator[None]:
-        """An exception ends this block, but is raised only once the step is complete."""
+        """Catch an exception in the block, and raise it once the step is complete."""
         try:
             yield
         except BaseException as error:
@@ -105,18 +109,18 @@ class StepGuard(Stateful):
     def shared_state(self) -> dict[str, Any]:
         if self._cause:
             raise CheckpointError(f"The trainer's state can't be saved. {self._explanation()}")
-        phases = {place: [out.figures.tolist(), *out.names] for place, out in self.finished.items()}
+        phases = {index: [out.figures.tolist(), *out.names] for index, out in self.finished.items()}
         return {"finished_phases": phases} if phases else {}
 
     def restore(self, saved: SavedState) -> None:
         self.is_partial, self._cause, device = False, "", self._ranks.device
         self.finished = {
-            place: StepOutput(
+            index: StepOutput(
                 torch.tensor(figures, dtype=device.widest, device=device.location),
                 TermNames(*names),
                 None,
             )
-            for place, (figures, *names) in saved.entries.get("finished_phases", {}).items()
+            for index, (figures, *names) in saved.entries.get("finished_phases", {}).items()
         }
 
 

@@ -1,4 +1,4 @@
-"""When the device may time its convolution kernels, and keep the fastest for each shape."""
+"""Deciding when cuDNN may benchmark its convolution kernels to find the fastest for a shape."""
 
 import contextlib
 from collections.abc import Sequence
@@ -11,13 +11,14 @@ from truestep._support.tree import tensors_in
 from truestep.devices import Device
 
 MOST_SHAPES = 4
-"""Each new shape costs a search. Batches of more shapes than this are taken to keep changing."""
+"""With more batch shapes than this, benchmarking stops, since each new shape costs a search."""
 
 
 class KernelSearch:
-    """On from the first step, since cuDNN keeps whichever kernel it first chose for a shape.
+    """Turns cuDNN's benchmarking on for a network with convolutions, while batches have few shapes.
 
-    The winner may differ from run to run, so it is off where bits are promised.
+    It must be on in the first step, since cuDNN keeps the kernel that it first chose for a shape.
+    The fastest kernel may differ from run to run, so it stays off under `deterministic=True`.
     """
 
     def __init__(self, network: nn.Module, device: Device, *, deterministic: bool) -> None:

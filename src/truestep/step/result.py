@@ -23,8 +23,8 @@ class Figures(NamedTuple):
     lr: Any
 
 
-class PhaseLayout(NamedTuple):
-    """Says what one phase's stretch of a step's values holds. Without phases, `name` is None."""
+class PhaseFields(NamedTuple):
+    """Describes one phase's section of a step's values. Without phases, `name` is None."""
 
     name: str | None
     ran: bool
@@ -34,29 +34,31 @@ class PhaseLayout(NamedTuple):
 class PhaseOutcome(NamedTuple):
     """One phase's values on the host, with its terms under their names in `StepResult.terms`."""
 
-    layout: PhaseLayout
+    fields: PhaseFields
     figures: Figures
     losses: dict[str, float]
     logged: dict[str, float]
 
 
 class StepResult:
-    """One step's outcome. Making it never waits for the device; reading a value may.
+    """The outcome of one step, as `Trainer.step` returns it and `on_step_end` receives it.
 
-    With phases, the loss, rate, scale and norm are the first phase's. In a step that it is not
-    due in, its loss and norm are NaN.
+    Creating it never waits for the device. Reading a value waits, unless the result is `ready`.
+
+    With phases, the loss, rate, scale and norm are the first phase's. In a step in which that
+    phase does not run, its loss and norm are NaN.
 
     Attributes:
         step: The step's number, from 1. Skipped steps count.
-        epoch: The epoch that it belongs to, from 1.
-        samples: How many samples it covered, over all ranks.
-        data_seconds: How long this rank waited for its data.
+        epoch: The number of the epoch that the step belongs to, from 1.
+        samples: How many samples the step covered, over all ranks.
+        data_seconds: How long this rank waited for the step's data.
     """
 
     def __init__(
         self,
         values: Transfer,
-        layouts: Sequence[PhaseLayout],
+        fields: Sequence[PhaseFields],
         outputs: Any,
         *,
         step: int,
@@ -66,15 +68,19 @@ class StepResult:
     ) -> None:
         self.step, self.epoch, self.samples = step, epoch, samples
         self.data_seconds, self._outputs = data_seconds, outputs
-        self._values, self._layouts = values, layouts
+        self._values, self._fields_of_phases = values, fields
         self._outcomes: list[PhaseOutcome] | None = None
         self._from_callbacks: dict[str, float] = {}
         self._queued_seconds: list[float] = []
-        """How long the host has waited, outside any step, for the device to get this far."""
+        """The seconds that the host waited between steps for the device to finish this step."""
 
     @property
     def outputs(self) -> Any:
-        """What the network returned for the last batch, detached and in fp32, less its own loss."""
+        """What the network returned for the last batch, detached, in fp32 and without its loss.
+
+        The outputs stay in memory for as long as you keep this result. If none of your callbacks
+        has an `on_step_end`, `train` frees them before the backward pass.
+        """
         self._outputs = in_usual_format(to_fp32(self._outputs))
         return self._outputs
 
@@ -102,15 +108,15 @@ class StepResult:
     def _phases(self) -> list[PhaseOutcome]:
         if self._outcomes is None:
             values, self._outcomes = iter(self._values.values()), []
-            for layout in self._layouts:
+            for fields in self._fields_of_phases:
                 figures = Figures(*itertools.islice(values, len(Figures._fields)))
-                losses, logged = ({name: next(values) for name in kind} for kind in layout.terms)
-                if layout.name is not None and layout.ran:
+                losses, logged = ({name: next(values) for name in kind} for kind in fields.terms)
+                if fields.name is not None and fields.ran:
                     taken = {name for earlier in self._outcomes for name in earlier.logged}
                     losses, logged = named_in_phase(
-                        layout.name, figures.loss, losses, logged, taken
+                        fields.name, figures.loss, losses, logged, taken
                     )
-                self._outcomes.append(PhaseOutcome(layout, figures, losses, logged))
+                self._outcomes.append(PhaseOutcome(fields, figures, losses, logged))
         return self._outcomes
 
     def _read(self) -> Figures:
@@ -118,27 +124,27 @@ class StepResult:
 
     @property
     def loss(self) -> float:
-        """The unscaled mean over the whole step, or the sum for a summed loss."""
+        """The loss of the whole step on all ranks, unscaled: a mean, or a sum for a summed loss."""
         return self._read().loss
 
     @property
     def local_loss(self) -> float:
-        """The same over this rank's batches alone."""
+        """The loss over this rank's batches alone."""
         return self._read().local_loss
 
     @property
     def skipped(self) -> bool:
-        """Whether the step was, or any of its phases."""
+        """Whether the step's update was skipped. With phases, whether any phase's was."""
         return not all(phase.figures.applied for phase in self._phases())
 
     @property
     def spike(self) -> bool:
-        """Whether it was skipped by `skip_spikes`, or any of its phases."""
+        """Whether `skip_spikes` skipped the step's update, or that of any of its phases."""
         return any(phase.figures.spike for phase in self._phases())
 
     @property
     def loss_scale(self) -> float:
-        """The scale that this step used."""
+        """The loss scale that this step used."""
         return self._read().loss_scale
 
     @property
@@ -148,19 +154,19 @@ class StepResult:
 
     @property
     def lr(self) -> float:
-        """The first parameter group's rate in this step."""
+        """The learning rate of the first parameter group in this step."""
         return self._read().lr
 
     @property
     def terms(self) -> dict[str, float]:
-        """The step's named losses, phases and logged figures."""
+        """The step's named loss terms, the loss of each phase, and the figures from `log`."""
         terms: dict[str, float] = {}
         for phase in self._phases():
             terms |= phase.losses | phase.logged
         return terms | self._from_callbacks
 
     def as_dict(self) -> dict[str, Any]:
-        """The values by name. "terms" and "spike" are left out where there is none."""
+        """Return the values by name, without `outputs`. "terms" and "spike" appear only if set."""
         names = ("step", "epoch", "loss", "skipped", "loss_scale", "grad_norm", "lr", "samples")
         values = {name: getattr(self, name) for name in (*names, "data_seconds")}
         values |= {"spike": True} if self.spike else {}
@@ -173,7 +179,10 @@ class StepResult:
 def named_in_phase(
     phase: str, loss: float, losses: dict[str, float], logged: dict[str, float], taken: set[str]
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """A phase's loss has its name, and a term "phase/term". So has a figure whose name is taken."""
+    """Name a phase's loss after the phase, and each of its terms "phase/term".
+
+    A logged figure gets that prefix only if its name is the phase's, or is among those `taken`.
+    """
     return (
         {phase: loss} | {f"{phase}/{name}": value for name, value in losses.items()},
         {f"{phase}/{k}" if k in taken or k == phase else k: v for k, v in logged.items()},

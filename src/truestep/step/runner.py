@@ -22,12 +22,12 @@ from truestep.optim.modes import OptimizerModes
 from truestep.options import Options
 from truestep.parallel.ranks import RankStatus
 from truestep.step.counters import StepCounters
-from truestep.step.failures import give_up_if_stuck, warn_if_all_skipped
+from truestep.step.failures import raise_if_stuck, warn_if_all_skipped
 from truestep.step.guard import StepOutput
 from truestep.step.half_check import HalfCheck
 from truestep.step.kernel_search import KernelSearch
 from truestep.step.plan import plan_step
-from truestep.step.result import PhaseLayout, StepResult
+from truestep.step.result import PhaseFields, StepResult
 from truestep.step.sink import with_sink
 from truestep.step.splitting import BatchSplit, require_independent_rows
 from truestep.step.step import Step
@@ -120,7 +120,7 @@ class StepRunner:
         for phase, batches in zip(self.phases, ready.by_phase, strict=True):
             if self.counters.of_phase[phase.name].stuck:
                 local = [batch for batch, _, _ in batches.local]
-                give_up_if_stuck(phase.name, phase.step, self.counters, local, self._options)
+                raise_if_stuck(phase.name, phase.step, self.counters, local, self._options)
         return result
 
     def _attempts(self, data: StepBatches) -> Attempts:
@@ -189,7 +189,7 @@ class StepRunner:
         statuses = self._ranks.by_data_rank(weighed.statuses)
         return StepResult(
             self._ranks.device.fetch(torch.cat(figures) if figures[1:] else figures[0]),
-            [PhaseLayout(self.phases[p].name, p in due, outputs[p].names) for p in indices],
+            [PhaseFields(self.phases[p].name, p in due, outputs[p].names) for p in indices],
             outputs[0].outputs,
             step=self.counters.steps + 1,
             epoch=epoch + 1,
@@ -263,6 +263,6 @@ class StepRunner:
         """At the end of training, wait for the last steps, and report if too many were skipped."""
         self.counters.settle()
         for phase in self.phases:
-            give_up_if_stuck(phase.name, phase.step, self.counters, [], self._options)
+            raise_if_stuck(phase.name, phase.step, self.counters, [], self._options)
             warn_if_all_skipped(phase.name, self.counters)
         self.optimizer_modes.eval()

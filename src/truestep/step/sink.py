@@ -22,14 +22,14 @@ logger = logging.getLogger("truestep")
 Run = Callable[[StepPlan], StepOutput]
 
 WARM_UP = 3
-"""Eager steps on a shape before it is captured. They create the optimizers' state."""
+"""How many eager steps a batch shape gets before capture. They create the optimizers' state."""
 
 MOST_GRAPHS = 4
-"""Each graph keeps the memory of a whole step. Further shapes run eagerly."""
+"""The most graphs, each of which keeps a whole step's memory. Further shapes run eagerly."""
 
 
 def with_sink(steps: Sequence[Step]) -> Sequence[Run]:
-    """A sink for each phase's step, or the steps themselves where there can be none."""
+    """Return a `Sink` for each step, or else log why there can be none and return the steps."""
     ranks = steps[0].engine.ranks
     if ranks.device.record_graph is None:
         _say_why_not("CUDA graphs need a GPU")
@@ -53,10 +53,10 @@ class _Capture:
 
 
 class Sink:
-    """A step that is replayed as a graph, while all that its capture took as constant stays so.
+    """Replays a `Step` as a CUDA graph, and captures it again if anything fixed in it changes.
 
-    Dropout needs no care: a replay reads the seed of the CUDA generator, which was set for this
-    step as it would be in eager mode. Rates, scale and counters are tensors that it reads.
+    Dropout works as in eager mode, since a replay reads the seed that was set for this step.
+    Rates, the loss scale and counters are tensors, so a replay reads their current values.
     """
 
     def __init__(self, step: Step, record: Callable[[Callable[[], Any]], Graph]) -> None:
@@ -99,7 +99,7 @@ class Sink:
         return self._eager_runs[shape]
 
     def _with_tensor_counts(self, plan: StepPlan) -> StepPlan:
-        """The plan, with the counts that change from step to step as tensors."""
+        """Return the plan with its counts as tensors, so that a replay can be given new ones."""
         zero = self._step.passes.zero
 
         def tensor(count: Tensor | float) -> Tensor:
@@ -130,10 +130,10 @@ class Sink:
         )
 
     def _watched(self, plan: StepPlan) -> StepOutput:
-        """An eager step, which shows whether a replay would leave out something that matters."""
+        """Run the step eagerly, and give up on graphs if it does work that a replay would omit."""
         device = self._step.engine.ranks.device
         before = GeneratorStates(device).on_host(torch_too=not device.is_host)
-        # On copies, as the capture will be: the compiler must meet nothing new inside that.
+        # The capture will run on copies too, and nothing may be compiled anew during it.
         passes = map_tensors(Tensor.clone, plan.passes)
         result = self._step(dataclasses.replace(plan, passes=passes))
         if isinstance(reader := self._step.passes, ReadPasses) and reader.has_compared:

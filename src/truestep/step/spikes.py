@@ -1,4 +1,4 @@
-"""`skip_spikes`: telling a gradient that is far larger than usual, without reading it."""
+"""`skip_spikes`: skipping steps whose gradient norm is far above the usual, without a host wait."""
 
 import functools
 from typing import Any
@@ -10,21 +10,22 @@ from truestep._support.stateful import SavedState, Stateful, Write
 from truestep.parallel.engine import Engine
 
 WARM_UP = 5
-"""How many norms it takes to know what is typical. None of them is a spike."""
+"""The number of first steps that only set the typical norm, and are never taken as spikes."""
 
 MEMORY = 20
-"""About how many of the latest norms the typical one is the mean of."""
+"""The typical norm is a moving average over about this many steps."""
 
 MOST_RISE = 4
-"""A norm counts towards the typical one as at most this many times it. So one spike hides no later
-one, and yet batches that are regularly large are soon taken as normal."""
+"""A norm enters that average as at most this multiple of it. So one spike does not hide the next,
+while norms that are large in every step soon become typical.
+"""
 
 MOST_IN_A_ROW = 3
-"""A norm that is still high after so many skips is taken as the new typical one."""
+"""After this many spikes in a row, a norm that is still high becomes the typical norm."""
 
 
 class SpikeFilter(Stateful):
-    """Follows the typical gradient norm on the device. With `factor=None` it is off."""
+    """Tracks the typical gradient norm on the device, and flags norms above `factor` times that."""
 
     def __init__(self, factor: float | None, engine: Engine) -> None:
         self._factor, self._engine = factor, engine
@@ -33,9 +34,9 @@ class SpikeFilter(Stateful):
         self._never = self._state.new_zeros(())
 
     def judge(self, norm: Tensor, usable: Tensor) -> tuple[Tensor, Tensor, list[Write]]:
-        """Whether the step is applied, whether it is a spike, and the move of the typical norm.
+        """Return the flags "applied" and "spike", and the write that updates the typical norm.
 
-        `usable` says that the step is finite.
+        `usable` says that the step is finite and has targets. With `factor=None`, it alone decides.
         """
         if self._factor is None:
             return usable, self._never, []

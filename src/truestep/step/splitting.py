@@ -24,12 +24,12 @@ logger = logging.getLogger("truestep")
 
 
 class BatchSplit(Stateful):
-    """Cuts batches down to a size that halves whenever memory runs out.
+    """Cuts batches into pieces, whose largest size is halved whenever memory runs out.
 
     The size is in bytes, so that a batch of short sequences keeps more samples than one of long.
 
     Args:
-        use: "training" or "evaluation", each of which has a size of its own.
+        use: "training" or "evaluation". The two have separate limits.
     """
 
     def __init__(self, use: str, network: nn.Module, ranks: Ranks, options: Options) -> None:
@@ -39,17 +39,17 @@ class BatchSplit(Stateful):
         self._most_bytes: float | None = None
 
     def cut(self, data: StepBatches, countings: Sequence[Counting], seed: int) -> StepBatches:
-        """`data` itself, if it need not or must not be cut. `seed` is for the collate function."""
+        """Return `data` in pieces, or itself if it is not to be cut. `seed` is for collating."""
         if self._most_bytes is None or self._obstacle(data, countings):
             return data
         return cut_step(data, self._most_bytes, self._ranks.device.location, seed)
 
     def is_refused(self, data: StepBatches, countings: Sequence[Counting]) -> bool:
-        """Whether a trial on the pieces has shown that the batches must stay whole after all."""
+        """Return whether the batches must stay whole, as a trial on the pieces may show."""
         return self._obstacle(data, countings) is not None
 
     def _obstacle(self, data: StepBatches, countings: Sequence[Counting]) -> str | None:
-        """Why pieces of these batches might not give the step that the whole ones do."""
+        """Return the reason why these batches must not be cut, or None if they may be."""
         if self._option is False:
             return "split_on_oom is False"
         if self._ranks.size > 1:
@@ -70,7 +70,7 @@ class BatchSplit(Stateful):
     def remedy(
         self, data: StepBatches, countings: Sequence[Counting], error: Exception
     ) -> Applied | None:
-        """Halve the size, or else add to the error what the user can do."""
+        """After running out of memory, halve the pieces, or else add advice to `error`."""
         if not is_out_of_memory(error) or not data.batches:
             return None
         if obstacle := self._obstacle(data, countings):
@@ -156,7 +156,7 @@ class BatchSplit(Stateful):
 
 
 def require_independent_rows(countings: Sequence[Counting], samples_per_step: int | None) -> None:
-    """For a step in which `samples_per_step` has cut a batch."""
+    """Raise if `samples_per_step` has cut a batch whose rows the loss does not treat separately."""
     if any(counting.are_independent is False for counting in countings):
         raise InputError(
             f"samples_per_step={samples_per_step} cuts the data's batches, but the loss is no mean "

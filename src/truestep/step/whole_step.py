@@ -75,7 +75,7 @@ class WholeStepPasses(Passes):
         ):
             self._backward(engine.forward(whole_loss))
         if earlier:
-            with self.state.as_it_was(before), preserved(device):
+            with self.state.rewound_to(before), preserved(device):
                 self._replay(earlier, states, rows, per_item)
         return totals
 

@@ -94,7 +94,7 @@ class Loop:
                 self._counters.stop_clock()
                 self.runner.conclude()
                 fire("on_train_end")
-                self.evaluator.weights.leave_final()
+                self.evaluator.weights.average_over_ranks()
                 self._goes_on(ranks.exchange_status(RankStatus(exit_code=self.signals.exit_code)))
             except Interrupted:
                 codes = ranks.gather(self.signals.exit_code)

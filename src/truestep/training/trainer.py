@@ -284,7 +284,7 @@ class Trainer:
         runner = self._runner
         with (
             self._determinism(),
-            self._evaluator.weights.lent(ema),
+            self._evaluator.weights.swapped_in(ema),
             runner.engine.whole(),
             runner.model.called_by_user(),
         ):
@@ -532,7 +532,7 @@ class Trainer:
         return []
 
     def _refuse_inside_evaluating(self, name: str) -> None:
-        if self._evaluator.weights.are_lent:
+        if self._evaluator.weights.are_swapped_in:
             raise InputError(f"trainer.{name} can't be called inside trainer.evaluating().")
 
     def _eval_sources(self, option: str, data: Any) -> EvalSources:

@@ -25,12 +25,12 @@ class Objective(BaseObjective):
     """A loss that a function of yours computes from the network and a batch. Pass it as `loss`.
 
     Args:
-        compute: `compute(network, batch)` returns a scalar, a dict of named scalars that are added
-            up, or a `Loss`. It may call the network, or its parts, as often as it likes. A dict
-            with the key "loss" has that alone as its loss, and the others are logged.
-        count: What a batch's mean covers, which decides its share of a step: "samples", "sum" for
-            a loss that is no mean, a function of the batch, or a dict of one of these for each
-            named term. "auto" reads it from the loss.
+        compute: A function `compute(network, batch)` that may call the network, or its parts, as
+            often as it likes. It returns a scalar, a `Loss`, or a dict of named scalars, which are
+            added up. If the dict has the key "loss", that is the loss and the rest are logged.
+        count: How many items a batch's loss is the mean of, which decides its share of a step.
+            "auto" reads that from the loss. Otherwise give "samples", "sum" for a loss that is no
+            mean, a function of the batch, or a dict with one of these for each named term.
     """
 
     has_own_terms = True
@@ -41,7 +41,7 @@ class Objective(BaseObjective):
         self.compute = check_function("compute", compute, "(network, batch)")
         self.functions = (compute,)
         if isinstance(count, Mapping):
-            self.count = {name: _checked(f"count[{name!r}]", own) for name, own in count.items()}
+            self.count = {name: _checked(f"count[{name!r}]", c) for name, c in count.items()}
         else:
             self.count = _checked("count", count)
 
@@ -71,15 +71,16 @@ class Objective(BaseObjective):
 
 
 class WholeStep(BaseObjective):
-    """A loss that couples samples, as InfoNCE does, taken over the whole step. Pass it as `loss`.
+    """A loss that compares samples, as InfoNCE does, over the whole step. Pass it as `loss`.
 
-    The update is that of one batch with all the step's samples, in the memory of one batch. All
-    batches of a rank but its last are encoded twice, with the same random numbers.
+    The update is that of one batch with all the step's samples, but takes the memory of one batch.
+    For that, each batch of a rank except its last is encoded twice, with the same random numbers.
 
     Args:
-        encode: `encode(network, batch)` returns a tensor or a tuple of them, a row for each sample.
-        loss: `loss(network, *rows)` gets the rows of all batches and ranks, in fp32 and in the
-            data's order. It returns a scalar, or a dict of named scalars that are added up.
+        encode: A function `encode(network, batch)` that returns a tensor, or a tuple of tensors,
+            with a row for each sample.
+        loss: A function `loss(network, *rows)` that gets the rows of all batches and ranks, in
+            fp32 and in the data's order. It returns a scalar, or a dict of scalars to add up.
     """
 
     count = "samples"

@@ -1,4 +1,4 @@
-"""Passes over whole sets of data, in eval mode."""
+"""Scoring and predicting over whole data sets, in eval mode."""
 
 import contextlib
 import functools
@@ -36,11 +36,11 @@ from truestep.training.signals import Interrupted, Signals
 from truestep.training.sources import EvalSources
 
 UsersFunction = Callable[[Any, Any], Any]
-"""`f(network, batch)`"""
+"""A function of the user's that is called as `f(network, batch)`."""
 
 
 class Evaluator:
-    """Scores and predicts. The first phase's objective gives the loss and the metrics' outputs."""
+    """Runs evaluations and predictions. With phases, the first gives the loss and the outputs."""
 
     def __init__(
         self,
@@ -68,10 +68,10 @@ class Evaluator:
     ) -> dict[str, Any]:
         # A function of the user's may read any weight, and is faster without gathering.
         gathered = self._engine.gathered() if self._eval_step else contextlib.nullcontext()
-        with preserved(self._ranks.device), self.weights.lent(ema), gathered:
+        with preserved(self._ranks.device), self.weights.swapped_in(ema), gathered:
 
             def score(source: BatchSource) -> dict[str, Any]:
-                with self._model.with_own_format():
+                with self._model.with_evaluation_format():
                     return self._score(source, signals, first_step_only)
 
             if isinstance(sources, dict):
@@ -84,11 +84,12 @@ class Evaluator:
         return names is None or bool(names)
 
     def require_score(self, name: str, option: str, sources: EvalSources) -> None:
+        """Raise before training if evaluations are known to give no score of this `name`."""
         names = self._scores.names()
         if names is None or self._phases[0] or any(o.has_own_terms for o in self._objectives):
             return
         prefixes = [f"{each}/" for each in sources] if isinstance(sources, dict) else [""]
-        if name not in [prefix + own for prefix in prefixes for own in (UNNAMED, *names)]:
+        if name not in [prefix + each for prefix in prefixes for each in (UNNAMED, *names)]:
             # It may still be a term, or a figure that the network logs.
             read_score(self.score_all(sources, None, first_step_only=True), name, option)
 
@@ -102,7 +103,7 @@ class Evaluator:
     def _score(
         self, source: BatchSource, signals: Signals | None, first_step_only: bool
     ) -> dict[str, Any]:
-        """Loss and metrics over the whole of `source`, the same on every rank."""
+        """Return the loss and the metrics over all of `source`. Every rank gets the same values."""
         ranks, batches = self._ranks, 0
         self._scores.reset()
         pairs = zip(self._objectives, self._countings, strict=True)
@@ -110,8 +111,8 @@ class Evaluator:
         seeds = source.spec.seeds("network", 0, ranks.data.rank)
         with contextlib.closing(self._steps(source)) as steps:
             for number, data in enumerate(steps):
-                own = RankStatus(exit_code=signals.exit_code if signals else 0)
-                statuses = ranks.exchange_status(described(data, own))
+                status = RankStatus(exit_code=signals.exit_code if signals else 0)
+                statuses = ranks.exchange_status(described(data, status))
                 if any(status.exit_code for status in statuses):
                     raise Interrupted
                 is_last = first_step_only or all(status.last for status in statuses)
@@ -155,8 +156,8 @@ class Evaluator:
             keeps_together=self.couples_samples,
             last_remedy=lambda error: self._leave_out_loss(running, error),
         ):
-            for tally, own in passes.items():
-                tally.add(own, step.batches, step.sizes)
+            for tally, scores in passes.items():
+                tally.add(scores, step.batches, step.sizes)
             if self._scores.needs_outputs:
                 if self._eval_step is None:
                     each = zip(passes[tallies[0]], step.batches, strict=False)
@@ -164,7 +165,10 @@ class Evaluator:
                 self._scores.update(pairs)
 
     def _leave_out_loss(self, running: list[LossTally], error: Exception) -> Applied | None:
-        """With `eval_step`, metrics don't need the loss, which may work only in training mode."""
+        """Drop a loss that raised from the scores, if `eval_step` can feed the metrics without it.
+
+        Some losses, such as those of torchvision's detectors, work only in training mode.
+        """
         if not (self._eval_step and running) or is_out_of_memory(error):
             return None
         (tally,), cause = running, repr(error)
@@ -187,7 +191,7 @@ class Evaluator:
         return self._ranks.data.fillers(data.batches, counts, equal)
 
     def _stepped(self, batches: list[Any]) -> list[Pair]:
-        """What `eval_step` makes of the batches, if there is one."""
+        """Return the (output, target) that `eval_step` gives for each batch, if there is one."""
         pairs = [self._call(self._eval_step, batch) for batch in batches] if self._eval_step else []
         for pair in pairs:
             if not isinstance(pair, tuple) or len(pair) != 2:
@@ -202,12 +206,12 @@ class Evaluator:
         loss: dict[str, float] = {}
         others: dict[str, float] = {}
         loss_of_item = float("nan")
-        for place, (phase, tally) in enumerate(zip(self._phases, tallies, strict=True)):
+        for index, (phase, tally) in enumerate(zip(self._phases, tallies, strict=True)):
             terms, logged, per_item = tally.compute()
             if terms:
                 total = sum(terms.values())
                 terms.pop(UNNAMED, None)
-                if place == 0:
+                if index == 0:
                     loss, loss_of_item = {UNNAMED: total}, per_item
                 if phase is not None:
                     terms, logged = named_in_phase(phase, total, terms, logged, set(others))
@@ -221,9 +225,12 @@ class Evaluator:
         return scores
 
     def predict(self, args: Any, kwargs: Any, ema: bool | None) -> Any:
-        """Peers run the network together. So if their inputs differ, they take turns."""
+        """Return the network's output for these arguments.
+
+        Tensor-parallel peers must run the network together, so differing inputs are run in turn.
+        """
         peers, device, inputs = self._ranks.peers, self._ranks.device.location, [(args, kwargs)]
-        with self.weights.lent(ema):
+        with self.weights.swapped_in(ema):
             if peers.size > 1 and len(set(peers.gather(fingerprint(inputs)))) > 1:
                 inputs = peers.gather(to_device(inputs[0], torch.device("cpu")))
             with self._engine.apart():
@@ -252,13 +259,17 @@ class Evaluator:
                 run(filler)
             return [per_sample(run(batch)) for batch in step.batches]
 
-        with self.weights.lent(ema), gathered, contextlib.closing(self._steps(source)) as steps:
+        with (
+            self.weights.swapped_in(ema),
+            gathered,
+            contextlib.closing(self._steps(source)) as steps,
+        ):
             for number, data in enumerate(steps):
                 statuses = ranks.exchange_status(described(data, RankStatus()))
                 seeds.apply(number, ranks.device)
                 fillers[:] = self._fillers(data, statuses)
-                for _, own in self._passes.run(data, work, number=number):
-                    outputs += own
+                for _, of_step in self._passes.run(data, work, number=number):
+                    outputs += of_step
                 if all(status.last for status in statuses):
                     break
         by_rank = ranks.data.gather(outputs)

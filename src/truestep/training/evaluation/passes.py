@@ -1,4 +1,4 @@
-"""Running an evaluation's steps, each in attempts as a training step is."""
+"""Running an evaluation's steps, with the same retries as a training step has."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _NEEDS_GRADIENTS = re.compile("does not require grad|doesn't require grad|not ha
 
 
 class EvaluationPasses:
-    """Cuts an evaluation's batches where memory runs out, and applies the other remedies."""
+    """Runs an evaluation's steps, and tries again after errors such as running out of memory."""
 
     def __init__(self, engine: Engine, state: UserState, split: BatchSplit) -> None:
         self._engine, self._model, self._state, self.split = engine, engine.model, state, split
@@ -42,13 +42,13 @@ class EvaluationPasses:
         keeps_together: bool = False,
         last_remedy: Remedy = lambda error: None,
     ) -> Iterator[tuple[StepBatches, T]]:
-        """`data` with `work(data)`, or the same for each piece that it is cut into.
+        """Yield `data` with `work(data)`, or else each piece that it is cut into with its result.
 
         Args:
-            number: The step's, which seeds a collate function that has to be run again.
-            try_pieces: Runs any trial that must come before pieces are used.
+            number: The step's number, which seeds a collate function that has to be run again.
+            try_pieces: Runs any trial that is needed before pieces may be used.
             keeps_together: Whether `work` gets all pieces at once. If not, only one piece's
-                outputs are held at a time.
+                outputs are in memory at a time.
         """
         pending = deque([data])
         while pending:
@@ -70,7 +70,7 @@ class EvaluationPasses:
             yield first, result
 
     def attempts(self, first: Sequence[Remedy], last: Sequence[Remedy] = ()) -> Attempts:
-        """With the remedies that any pass has, between those given."""
+        """Make an attempt loop with the remedies `first`, the usual ones, and then `last`."""
         common = self._model.memory_format.remedy, self._model.precision.remedy
         return Attempts([*first, *common, *last], self._state.snapshot().put_back)
 
@@ -78,7 +78,7 @@ class EvaluationPasses:
         return torch.enable_grad() if self._with_gradients else contextlib.nullcontext()
 
     def _allow_gradients(self, error: Exception) -> Applied | None:
-        """A loss may differentiate its network, as a gradient penalty does."""
+        """Turn gradients on if the loss failed for lack of them, as a gradient penalty does."""
         if self._with_gradients or not _NEEDS_GRADIENTS.search(str(error)):
             return None
         self._with_gradients = True

@@ -14,7 +14,7 @@ from truestep.errors import InputError
 
 
 def per_sample(output: Any) -> Any:
-    """A batch's output on the CPU, with None in place of what has no entry for each sample."""
+    """Move a batch's output to the CPU, and replace anything without a batch dimension by None."""
     if isinstance(output, Tensor):
         return output.detach().cpu() if output.ndim else None
     if isinstance(output, np.ndarray):
@@ -28,7 +28,7 @@ def per_sample(output: Any) -> Any:
 
 
 def joined(outputs: Sequence[Any]) -> Any:
-    """Tensors are concatenated and lists chained, inside any tuples, mappings and dataclasses."""
+    """Concatenate the batches' tensors and lists, also inside tuples, mappings and dataclasses."""
     first = outputs[0]
     if isinstance(first, list):
         return list(itertools.chain.from_iterable(outputs))

@@ -1,4 +1,4 @@
-"""Showing outputs and targets to the metrics, and reading their results as plain values."""
+"""Feeding outputs and targets to the metrics, and reading their results as plain values."""
 
 import logging
 import math
@@ -34,7 +34,7 @@ Pair = tuple[Any, Any]
 
 
 class Scores:
-    """The user's metrics over one evaluation at a time."""
+    """Updates the user's metrics during an evaluation, and computes them at its end."""
 
     def __init__(
         self, metrics: dict[str, Any], objective: BaseObjective, network: nn.Module, ranks: Ranks
@@ -56,7 +56,7 @@ class Scores:
         return bool(self._updated)
 
     def names(self) -> list[str] | None:
-        """The names of the metrics' scores, unless one may bring names of its own."""
+        """Return the names of the metrics' scores, or None if a metric may return a dict."""
         fixed = all(isinstance(m, TopK | SampleMean | Perplexity) for m in self._metrics.values())
         return list(self._metrics) if fixed else None
 
@@ -67,7 +67,10 @@ class Scores:
                 metric.to(self._ranks.device.location)
 
     def pair_of(self, output: Any, terms: list[Tensor], batch: Any) -> Pair:
-        """What metrics compare, of a pass's output. The loss shows how they line up."""
+        """Return the prediction and the target that metrics compare, for one batch.
+
+        For sequences, the value of the loss shows whether labels are shifted by one position.
+        """
         prediction, target = in_usual_format(self._objective.prediction(output)), target_of(batch)
         if not (self._aligns and are_sequences(prediction, target)):
             return prediction, target
@@ -97,34 +100,39 @@ class Scores:
             logger.info("As the loss does, metrics compare each label with %s.", position)
 
     def update(self, pairs: list[Pair]) -> None:
-        """Every rank must call it, with its own batches of one step."""
-        ranks, everyones = self._ranks, None
+        """Update the metrics with this rank's batches of one step. Every rank must call this."""
+        ranks, of_all_ranks = self._ranks, None
         for metric in self._updated:
             # A metric that can't add up over ranks by itself is shown every rank's batches.
             adds_up = isinstance(metric, Counted) or getattr(metric, "sync_on_compute", False)
-            if adds_up and ranks.peers.rank:  # The first of its peers counts these batches.
+            if adds_up and ranks.peers.rank:  # Peers share batches, so only the first counts them.
                 continue
-            if not adds_up and ranks.data.size > 1 and everyones is None:
+            if not adds_up and ranks.data.size > 1 and of_all_ranks is None:
                 shares = ranks.data.gather(to_device(pairs, torch.device("cpu")))
-                everyones = to_device([p for share in shares for p in share], ranks.device.location)
-            for output, target in pairs if adds_up or everyones is None else everyones:
+                of_all_ranks = to_device(
+                    [p for share in shares for p in share], ranks.device.location
+                )
+            for output, target in pairs if adds_up or of_all_ranks is None else of_all_ranks:
                 metric.update(output, target)
 
     def compute(self, loss_of_item: float, taken: Collection[str]) -> dict[str, Any]:
-        """A metric's dict is merged in. If a key of it is not unique, all get the metric's name."""
+        """Return the metrics' scores by name. The names `taken` belong to terms of the loss.
+
+        A metric's dict is merged in. If any of its keys clashes, each is prefixed with "metric/".
+        """
         values = {name: self._value_of(m, loss_of_item) for name, m in self._metrics.items()}
         named = {k: v if isinstance(v, dict) else {k: v} for k, v in values.items()}
         uses = Counter([*taken, *(key for scores in named.values() for key in scores)])
         scores: dict[str, Any] = {}
-        for name, own in named.items():
-            if all(uses[key] == 1 for key in own):
-                scores |= own
+        for name, of_metric in named.items():
+            if all(uses[key] == 1 for key in of_metric):
+                scores |= of_metric
             elif isinstance(values[name], dict):
-                scores |= {f"{name}/{key}": value for key, value in own.items()}
+                scores |= {f"{name}/{key}": value for key, value in of_metric.items()}
             elif name in taken:
                 raise InputError(f"The metric {name!r} has the name of a term of the loss.")
             else:
-                scores |= own
+                scores |= of_metric
         return scores
 
     def _value_of(self, metric: Any, loss_of_item: float) -> Any:
@@ -137,7 +145,7 @@ class Scores:
 
 
 def plain_score(value: Any) -> Any:
-    """A score as floats, in lists and dicts. Anything else stays as it is."""
+    """Convert the tensors, arrays and numbers in a score to floats and lists of floats."""
     if isinstance(value, Mapping):
         return {str(key): plain_score(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -148,7 +156,7 @@ def plain_score(value: Any) -> Any:
 
 
 def flat_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
-    """The scores of several evaluation sets on one level, named `set/score`."""
+    """Flatten the scores of several evaluation sets into one dict with keys like "set/score"."""
     flat: dict[str, Any] = {}
     for name, value in scores.items():
         if isinstance(value, Mapping):
@@ -159,7 +167,7 @@ def flat_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_score(scores: Mapping[str, Any], name: str, option: str) -> float:
-    """The one number that `name` stands for. Errors call the name `option`."""
+    """Return the score called `name`, which must be one number. Errors mention `option`."""
     flat = flat_scores(scores)
     if name not in flat:
         raise InputError(

@@ -15,30 +15,30 @@ from truestep.step.runner import StepRunner
 
 
 class EvaluationWeights:
-    """Lends the network the average, the ranks' mean or an optimizer's weights for evaluation.
+    """Gives the network, for a time, the weights that are to be evaluated.
 
-    Attributes:
-        are_lent: Whether the network has them now, so that it must not be trained.
+    These may be the EMA, the mean over `LocalSGD`'s ranks, or a schedule-free optimizer's weights.
     """
 
     def __init__(self, runner: StepRunner) -> None:
         self.engine, self.model, self._average = runner.engine, runner.model, runner.average
         self._modes, self._optimizer_modes = runner.modes, runner.optimizer_modes
         self._state, self._local_buffers = runner.state, runner.steps[0].buffers.local
-        self._own: dict[Tensor, Tensor] | None = None
+        self._training_weights: dict[Tensor, Tensor] | None = None
 
     @property
-    def are_lent(self) -> bool:
-        return self._own is not None
+    def are_swapped_in(self) -> bool:
+        """Whether the network has those weights now, so that it must not be trained."""
+        return self._training_weights is not None
 
     @contextlib.contextmanager
-    def lent(self, ema: bool | None) -> Iterator[None]:
-        """The network in eval mode and without gradients, with the weights to evaluate."""
+    def swapped_in(self, ema: bool | None) -> Iterator[None]:
+        """Inside, the network has the weights to evaluate, in eval mode and without gradients."""
         self.model.memory_format.restore_weights()
         with (
             torch.no_grad(),
             uninterrupted_enter_exit(self._state.evaluating()),
-            self.model.with_own_format(),
+            self.model.with_evaluation_format(),
             uninterrupted_enter_exit(self._holding(ema)),
             uninterrupted_enter_exit(self._modes.evaluating()),
         ):
@@ -54,17 +54,17 @@ class EvaluationWeights:
                 "trainer.evaluating(). Call the network itself there, or call this outside the "
                 "block."
             )
-        outer = self._own
+        outer = self._training_weights
         with self._optimizer_modes.evaluating():
-            # Inside another such block, the network's own weights are those that it put aside.
+            # Inside another such block, the training weights are those that it put aside.
             weights = outer if outer and ema is False else self._to_evaluate(ema)
             originals = {tensor: local(tensor).clone() for tensor in weights}
 
             def put_back() -> None:
                 _write(originals)
-                self._own = outer
+                self._training_weights = outer
 
-            self._own = outer or originals
+            self._training_weights = outer or originals
             try:
                 _write(weights)
                 yield
@@ -72,13 +72,13 @@ class EvaluationWeights:
                 restore_uninterrupted(put_back)
 
     def _to_evaluate(self, ema: bool | None) -> dict[Tensor, Tensor]:
-        """Tensors of the network, each with the value that it has in evaluation."""
+        """Map each tensor of the network that evaluation replaces to the value that it gets."""
         engine, average, network = self.engine, self._average, self.model.network
         live: dict[str, Tensor] = {}
         if engine.ranks_differ:
             live |= {name: p for name, p in network.named_parameters() if p.requires_grad}
-            own = {getattr(module, key) for module, key in self._local_buffers.values()}
-            live |= {name: b for name, b in network.named_buffers() if b not in own}
+            per_rank = {getattr(module, key) for module, key in self._local_buffers.values()}
+            live |= {name: b for name, b in network.named_buffers() if b not in per_rank}
         values = dict(live)
         if ema is not False:
             live |= {name: average.live(name) for name in average.tensors}
@@ -86,8 +86,8 @@ class EvaluationWeights:
         return {live[name]: value for name, value in engine.agreed(values).items()}
 
     @torch.no_grad()
-    def leave_final(self) -> None:
-        """Give ranks with weights of their own the average of them all, for good."""
+    def average_over_ranks(self) -> None:
+        """If the ranks' weights differ, as under `LocalSGD`, replace them by their mean."""
         if self.engine.ranks_differ:
             _write(self._to_evaluate(ema=False))
             for name, value in self.engine.agreed(self._average.tensors).items():
@@ -95,7 +95,7 @@ class EvaluationWeights:
 
     @torch.no_grad()
     def whole_on_rank_0(self, *, ema: bool) -> dict[str, Any]:
-        """The network's `state_dict` as ordinary tensors on the CPU. Tied ones stay tied."""
+        """Return the unsharded `state_dict` on rank 0's CPU, and {} elsewhere. Ties are kept."""
         weights: dict[str, Any] = {}
         copies: dict[int, Tensor] = {}
         with self._holding(ema):
