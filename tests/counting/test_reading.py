@@ -39,7 +39,7 @@ def test_so_they_do_on_two_ranks():
     "name",
     [
         *("class weights", "clamped count", "tokens plus sum", "in place", "depth > 0"),
-        "learnt weights",
+        "a vector of weights",
     ],
 )
 def test_so_they_do_when_compiled(name, monkeypatch):
