@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-simulated test-cuda gpu-check lint bench
+.PHONY: demo test test-simulated test-cuda gpu-check lint docs bench
 
 demo: .venv/.has-base
 	$(BIN)/truestep train demo
@@ -25,6 +25,9 @@ lint: .venv/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.has-docs
+	$(BIN)/python scripts/build_docs.py
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks.peers

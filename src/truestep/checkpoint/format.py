@@ -1,4 +1,4 @@
-"""The files of one checkpoint. docs/checkpoints.md describes them."""
+"""The files of one checkpoint. docs/reference/formats.md describes them."""
 
 import functools
 import hashlib
