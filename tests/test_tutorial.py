@@ -65,7 +65,8 @@ def test_two_ranks_and_one_reach_the_weights_of_the_plain_loop():
     run("train.py", "runs/one")
     write_scripts(NOT_RANDOM | {"gradient_accumulation_steps=2": "samples_per_step=64"})
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
-    output = run(*torchrun, f"--master-port={ranks.free_port()}", "train.py", "runs/two")
+    with ranks.reserved_port() as port:
+        output = run(*torchrun, f"--master-port={port}", "train.py", "runs/two")
     assert "strategy='auto' is data parallel on 2 ranks" in output
     for folder in ("runs/one", "runs/two"):
         # Adam divides by the gradient's size, which magnifies rounding. Weights move by about 0.1.
