@@ -1,4 +1,4 @@
-"""Make the reference show a default's value, as in `clip_value=15.0`, not its constant's name."""
+"""Extensions of Griffe, the reader of docstrings, that make the reference's signatures clearer."""
 
 from contextlib import suppress
 from typing import Any
@@ -7,6 +7,8 @@ import griffe
 
 
 class LiteralDefaults(griffe.Extension):
+    """Shows a default's value, as in `clip_value=15.0`, in place of its constant's name."""
+
     def on_function(self, *, func: griffe.Function, **_: Any) -> None:
         for parameter in func.parameters:
             if isinstance(parameter.default, griffe.ExprName | griffe.ExprAttribute):
@@ -15,3 +17,11 @@ class LiteralDefaults(griffe.Extension):
                     constant = func.modules_collection[parameter.default.canonical_path]
                     if constant.is_attribute and isinstance(constant.value, str):
                         parameter.default = constant.value
+
+
+class TrainerInHooks(griffe.Extension):
+    """Shows `Trainer` in place of the type variable that stands for it in a callback's hooks."""
+
+    def on_function(self, *, func: griffe.Function, **_: Any) -> None:
+        if func.name.startswith("on_") and "trainer" in func.parameters:
+            func.parameters["trainer"].annotation = "Trainer"
