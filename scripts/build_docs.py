@@ -5,16 +5,19 @@ are first copied to build/docs with those links redirected, and with the generat
 """
 
 import json
+import logging
 import os
+import queue
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
+from logging.handlers import QueueHandler
 from pathlib import Path
 from types import ModuleType
 from typing import Any, get_args
 
+import zensical
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
@@ -134,11 +137,13 @@ def main() -> None:
         if example.suffix in (".py", ".sbatch"):
             stage_example(example)
 
-    command = [sys.executable, "-m", "zensical", "build", "--clean", "--strict"]
-    built = subprocess.run(command, cwd=ROOT, stderr=subprocess.PIPE, text=True, check=False)
-    # Zensical's strict mode covers links. Warnings about docstrings only reach standard error.
-    if built.returncode or built.stderr.strip():
-        sys.exit(built.stderr or built.returncode)
+    # Zensical's strict mode covers links, but warnings about docstrings are only logged.
+    logged: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    logging.basicConfig(level=logging.WARNING, format="%(message)s")
+    logging.getLogger().addHandler(QueueHandler(logged))
+    zensical.build(str(ROOT / "zensical.toml"), {"clean": True, "strict": True})
+    if not logged.empty():
+        sys.exit("The build has logged the warnings above.")
     if missing := undocumented_names():
         sys.exit(f"No page under docs/reference has these public names: {', '.join(missing)}")
     print(f"To read it: python3 -m http.server --bind 127.0.0.1 --directory {SITE}")
