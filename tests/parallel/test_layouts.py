@@ -32,6 +32,8 @@ def first_runs(size, folder):
             jobs[name, kind] = train, Job(kind, strategy, folder / f"{name} {kind}")
         if name in (*MIXED, "split"):
             jobs[name, "rounding"] = layouts.with_uneven_rounding, strategy
+        if name in ("split", "one process"):
+            jobs[name, "outside"] = layouts.outside_the_trace, strategy
         if name in (*MIXED, "one process"):
             jobs[name, "whole step"] = layouts.whole_step, strategy
             jobs[name, "counted"] = layouts.counted_samples, strategy
@@ -173,6 +175,13 @@ def check_plans(results):
         assert all(message in str(error) for error in results[name]), results[name]
 
 
+def check_layers_act_whole_outside_the_trace(results):
+    ((_, alone),) = results["one process", "outside"]
+    for is_split, weights in results["split", "outside"]:
+        assert is_split
+        assert_near(weights, alone, 1e-5)
+
+
 class _WithLoss(torch.nn.Module):
     def __init__(self, network):
         super().__init__()
@@ -192,6 +201,7 @@ def test_every_layout(results, subtests):
         check_dropout,
         check_peers_do_not_drift_apart,
         check_plans,
+        check_layers_act_whole_outside_the_trace,
     ):
         with subtests.test(check.__name__):
             check(results)

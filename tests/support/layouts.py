@@ -213,6 +213,38 @@ def with_plan(plan, norm_between=False):
     return whole(network.state_dict())
 
 
+class WithFeatures(nn.Module):
+    """A pair of layers that is also used in ways that a trace of `forward` doesn't show."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(4, 8), nn.Linear(8, 4)
+
+    def forward(self, x, **options):
+        hidden = self.up(x.view(len(x), -1)).relu()
+        return self.down(hidden.softmax(-1) if options.get("normalise") else hidden)
+
+    def features(self, x):
+        return self.up(x)
+
+
+def outside_the_trace(strategy):
+    """Whether the layers were split, and the weights after a step that uses them in every way."""
+
+    def loss(network, x):
+        outputs = network(x), network(x, normalise=True), network.down(x.repeat(1, 2))
+        return (sum(outputs).square().sum(1) + network.features(x).logsumexp(1)).mean()
+
+    torch.manual_seed(0)
+    network = WithFeatures()
+    optimizer = torch.optim.SGD(network.parameters(), 0.1)
+    trainer = ts.create_trainer(
+        network, ts.Objective(loss), optimizer, strategy=strategy, device="cpu"
+    )
+    trainer.step(torch.linspace(-1, 1, 12).view(3, 4))
+    return hasattr(network.up.weight, "placements"), whole(network.state_dict())
+
+
 def whole_step(strategy):
     def loss(network, rows):
         return (rows @ rows.T).logsumexp(1).mean()

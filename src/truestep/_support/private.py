@@ -52,6 +52,11 @@ def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
+def replace_call(module: nn.Module, function: Any) -> None:
+    """Make calling the module call `function`, and neither its `forward` nor any hook."""
+    module._compiled_call_impl = function
+
+
 never_compiled = torch._disable_dynamo
 """A decorator like `torch.compiler.disable`, which doesn't import the compiler."""
 

@@ -19,7 +19,7 @@ from truestep.parallel.mesh import device_mesh
 from truestep.parallel.ranks import Ranks
 from truestep.parallel.sharded import Sharded, ShardedEngine
 from truestep.parallel.sharding import plan_shards, shard
-from truestep.parallel.split_layers import SplitLayers, Styles, resolve_plan
+from truestep.parallel.split_layers import SplitLayers, SplitPlan, resolve_plan
 from truestep.parallel.tensor_parallel import SplitEngine, TensorParallel
 from truestep.state.buffers import BufferPlaces, buffers_at
 
@@ -36,14 +36,14 @@ class Layout:
 
     def __init__(self, strategy: Strategy | None, ranks: Ranks, network: nn.Module) -> None:
         self._ranks, self._network, self.split_size = ranks, network, 1
-        self._styles: Styles = {}
+        self._plan: SplitPlan | None = None
         if isinstance(strategy, TensorParallel):
             self.split_size = _dividing(
                 f"TensorParallel({strategy.size})", strategy.size, ranks.size
             )
             if strategy.size > 1:
-                self._styles = resolve_plan(network, strategy.plan, strategy.size)
-            strategy = strategy.data or (None if self._styles else DataParallel())
+                self._plan = resolve_plan(network, strategy.plan, strategy.size)
+            strategy = strategy.data or (None if self._plan else DataParallel())
         self._groups = ranks.size // self.split_size
         self._over_groups = strategy if self._groups > 1 else None
         self._blocks: list[nn.Module] = []
@@ -54,7 +54,7 @@ class Layout:
             _dividing(f"Sharded(replicas={replicas})", replicas, self._groups)
             if not isinstance(network, FSDPModule):
                 self._blocks, self._whole = plan_shards(network, self._over_groups.block_parameters)
-        self.is_partitioned = bool(self._styles) or isinstance(self._over_groups, Sharded)
+        self.is_partitioned = bool(self._plan) or isinstance(self._over_groups, Sharded)
 
     def build_engine(
         self, model: NetworkWithLoss, masters: Masters, local_buffers: BufferPlaces
@@ -89,20 +89,20 @@ class Layout:
         return engine
 
     def _partition(self) -> SplitLayers | None:
-        if not (self._styles or self._blocks):
+        if not (self._plan or self._blocks):
             return None
         ranks, network, split = self._ranks, self._network, None
         replicas = self._over_groups.replicas if self._blocks else self._groups  # type: ignore[union-attr]
         sizes = {"replicas": replicas} if replicas > 1 else {}
         sizes |= {"shards": self._groups // replicas} if self._blocks else {}
         over_groups = tuple(sizes)
-        mesh = device_mesh(ranks, **sizes, **({"split": self.split_size} if self._styles else {}))
-        if self._styles:
+        mesh = device_mesh(ranks, **sizes, **({"split": self.split_size} if self._plan else {}))
+        if self._plan:
             ranks.form_peers(self.split_size)
-            split = SplitLayers(network, self._styles, mesh["split"], ranks)
+            split = SplitLayers(network, self._plan, mesh["split"], ranks)
             if ranks.rank == 0:
                 logger.info(
-                    "%d layers are split over %d ranks.", len(self._styles), self.split_size
+                    "%d layers are split over %d ranks.", len(self._plan.styles), self.split_size
                 )
         if self._blocks:
             shard(network, self._blocks, self._whole, mesh[over_groups], ranks.device.location)

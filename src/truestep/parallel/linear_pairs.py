@@ -1,46 +1,54 @@
-"""The linear layers that a trace of one module shows to be safe to split.
+"""Running one module's `forward` on `meta` tensors, to see which linear layers can be split.
 
-In `down(f(gate(x)) * up(x))`, with `f` elementwise, each feature between the layers depends on one
-output of `gate` and one of `up`. So ranks can divide those features, and add up their results of
-`down` (Shoeybi et al., 2019, Megatron-LM, section 3).
+In `down(f(gate(x)) * up(x))`, with `f` elementwise, each hidden feature depends on one output of
+`gate` and one of `up`. So ranks can divide the hidden features, and add up their results of `down`
+(Shoeybi et al., 2019, Megatron-LM, section 3).
+
+Layers are split before the trainer has seen a batch, so the inputs of the trace are made up. They
+need not fit: only the operations between the layers matter, and any other may fail.
 """
 
+import functools
 import inspect
-import operator
-import warnings
+import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import fx, nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from truestep._support import private
 from truestep._support.stand_ins import is_plain, stand_ins
-from truestep._support.tree import leaves_in
+from truestep._support.tree import map_tensors, tensors_in
 
-_MOST_CONDITIONS = 4
-_ELEMENTWISE_LAYERS = (
-    *(nn.Identity, nn.Dropout, nn.AlphaDropout, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.CELU),
-    *(nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh, nn.Sigmoid, nn.LogSigmoid, nn.Softplus),
-    *(nn.Softsign, nn.Hardtanh, nn.Hardsigmoid, nn.Hardswish, nn.Tanhshrink, nn.Threshold),
-)
-_ELEMENTWISE_NAMES = {
-    *("add", "sub", "mul", "div", "truediv", "neg", "pow", "square", "sqrt", "abs", "exp", "erf"),
-    *("sin", "cos", "clamp", "clip", "float", "contiguous", "dropout", "relu", "relu6", "elu"),
-    *("leaky_relu", "celu", "selu", "gelu", "silu", "mish", "tanh", "sigmoid", "logsigmoid"),
-    *("softplus", "softsign", "hardtanh", "hardsigmoid", "hardswish"),
+_MOST_CONDITIONS, _MOST_OPERATIONS = 4, 2000
+
+# An input's dimensions before the last. The extremes are for code that branches on a size.
+_USUAL_SHAPES = [(size,) * count for count in (2, 1, 3) for size in (2, 3)]
+_EXTREME_SHAPES = [(1, 1), (5000, 2), (2, 5000)]
+
+_ELEMENTWISE = {
+    getattr(home, spelling.format(name))
+    for name in (
+        *("add", "sub", "mul", "div", "truediv", "neg", "pow", "square", "sqrt", "abs", "exp"),
+        *("erf", "sin", "cos", "clamp", "clip", "float", "contiguous", "dropout", "alpha_dropout"),
+        *("relu", "relu6", "leaky_relu", "elu", "celu", "selu", "gelu", "silu", "mish", "tanh"),
+        *("sigmoid", "logsigmoid", "softplus", "softsign", "hardtanh", "hardsigmoid", "hardswish"),
+        *("tanhshrink", "threshold"),
+    )
+    for spelling in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
+    for home in (torch, F, Tensor)
+    if callable(getattr(home, spelling.format(name), None))
 }
-_ELEMENTWISE_FUNCTIONS = {
-    getattr(home, name)
-    for home in (operator, torch, F)
-    for name in _ELEMENTWISE_NAMES
-    if callable(getattr(home, name, None))
-}
+_SAME_FOR_A_SLICE = {"__len__", "dim", "ndim", "dtype", "device"}
 
 
 class Group(NamedTuple):
-    """Layers that are split together: some by their outputs, and those after by their inputs."""
+    """Layers that are split together: `columns` by their outputs, and `rows` by their inputs."""
 
     columns: frozenset[nn.Linear]
     rows: frozenset[nn.Linear]
@@ -50,139 +58,191 @@ class Group(NamedTuple):
         return self.columns | self.rows
 
 
-class Traced(NamedTuple):
-    """One way through a module's `forward`.
-
-    Attributes:
-        groups: The layers in it that can be split.
-        whole: The other modules that it calls, and those whose tensors it reads.
-    """
-
-    groups: list[Group]
-    whole: set[nn.Module]
-
-
 def is_plain_linear(module: nn.Module) -> bool:
-    names = {name for name, _ in module.named_parameters()}
-    return type(module) is nn.Linear and is_plain(module) and names <= {"weight", "bias"}
+    """Return whether the module is exactly an `nn.Linear`, without hooks or further parameters."""
+    is_linear = type(module) is nn.Linear and is_plain(module)
+    return is_linear and dict(module.named_parameters()).keys() <= {"weight", "bias"}
 
 
-def trace(module: nn.Module) -> list[Traced] | None:
-    """In training and evaluation, with its optional arguments and without. None if that fails."""
-    if "forward" in vars(module):  # The tracer would follow the class's.
-        return None
-    try:
-        parameters = inspect.signature(module.forward).parameters.values()
-        absent = {each.name: None for each in parameters if each.default is None}
-        return [
-            _groups_in(graph, module)
-            for training in (True, False)
-            for left_out in ([{}, absent] if absent else [{}])
-            for graph in _graphs_of(module, training, left_out)
-        ] or None
-    except Exception:  # User code fails in any way on the tracer's symbols.
-        return None
+def find_groups(module: nn.Module, whole: dict[nn.Module, str]) -> set[Group]:
+    """Return the groups among the layers that the module's `forward` calls directly.
+
+    `forward` runs in train and in eval mode, with its optional arguments and without, and on
+    inputs of several shapes. A layer that any run shows to be unsafe to split is added to `whole`,
+    with the reason. If no made-up input gets through `forward`, its first error is raised.
+    """
+    parameters = inspect.signature(module.forward).parameters.values()
+    optional = tuple(each.name for each in parameters if each.default is None)
+    linears = (each for each in module.modules() if isinstance(each, nn.Linear))
+    widths = list(dict.fromkeys(each.in_features for each in linears))[:3]
+    groups = set[Group]()
+    for training, absent in itertools.product((True, False), dict.fromkeys([optional, ()])):
+        errors, worked = list[Exception](), list[tuple[int, ...]]()
+        for leading, width in itertools.product(_USUAL_SHAPES + _EXTREME_SHAPES, widths):
+            is_needed = bool(groups) or (not worked and leading in _USUAL_SHAPES)
+            if is_needed and leading not in worked:
+                try:
+                    groups |= _on_each_path(module, whole, training, absent, (*leading, width))
+                    worked.append(leading)
+                except Exception as error:
+                    errors.append(error)
+        if not worked:
+            raise errors[0]
+    return groups
 
 
-class _Tracer(fx.Tracer):
-    """Enters only the modules without parameters, such as handwritten activations.
+def _on_each_path(module: nn.Module, whole: dict[nn.Module, str], *case: Any) -> set[Group]:
+    """Trace both ways at each condition on a tensor. `case` is the arguments of `_Trace.run`."""
+    groups, pending = set[Group](), [list[bool]()]
+    while pending:
+        trace = _Trace(module, given := pending.pop(), whole)
+        try:
+            groups.update(trace.run(*case))
+        except (AssertionError, ValueError) as error:  # After a condition, a refused argument.
+            if not trace.answers or "to unpack" in str(error):
+                raise
+        pending += [[*trace.answers[:n], False] for n in range(len(given), len(trace.answers))]
+    return groups
 
-    So no slice leaves a module that has parameters, which a user's code might call on its own.
+
+class _MadeUp(Tensor):
+    """A `meta` tensor that also passes for any object, such as a cache or a model's output."""
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("_") else self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self
+
+
+def _made_up(shape: Sequence[int]) -> Tensor:
+    return torch.empty(shape, device="meta").as_subclass(_MadeUp)
+
+
+class _Trace(TorchFunctionMode):
+    """One run of a module's `forward`, which follows the outputs of the linear layers.
+
+    A tensor's sources are the layers from whose outputs it was computed elementwise. A submodule
+    with parameters or hooks is not entered: its output is made up.
 
     Attributes:
-        answers: To the conditions that were met so far: first those `given`, and then True.
+        answers: The truth values that tensors were given: first those `given`, and then True.
     """
 
-    def __init__(self, given: list[bool]) -> None:
+    def __init__(self, module: nn.Module, given: list[bool], whole: dict[nn.Module, str]) -> None:
         super().__init__()
-        self._given, self.answers = iter(given), list[bool]()
+        self._module, self._given, self._whole = module, iter(given), whole
+        self.answers: list[bool] = []
+        self._sources: Any = WeakTensorKeyDictionary()
+        self._combined = set[frozenset[nn.Linear]]()
+        self._inputs: dict[nn.Linear, frozenset[nn.Linear]] = {}
+        self._calls, self._operations = Counter[nn.Module](), itertools.count()
+        self._spoilt: dict[nn.Linear, str] = {}
+        self._read = set[nn.Module]()
+        self._handed_on: list[Any] = []
 
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        has_parameters = next(m.parameters(), None) is not None
-        return has_parameters or not is_plain(m) or super().is_leaf_module(m, module_qualified_name)
+    def run(self, training: bool, absent: Sequence[str], shape: Sequence[int]) -> Iterator[Group]:
+        """Yield the groups. The arguments named in `absent` are None, and others have `shape`."""
+        module, self._shape, args, kwargs = self._module, shape, [], {}
+        for name, each in inspect.signature(module.forward).parameters.items():
+            value = None if name in absent else _made_up(shape)
+            if each.kind is each.KEYWORD_ONLY:
+                kwargs[name] = value
+            elif each.kind is not each.VAR_KEYWORD:
+                args.append(value)
+        with stand_ins(module.modules(), on_meta), torch.set_grad_enabled(training):
+            self._holders = {id(p): m for m in module.modules() for p in m.parameters(False)}
+            for child in module.modules():
+                child.training = training
+                if next(child.parameters(), None) is not None or not is_plain(child):
+                    private.replace_call(child, functools.partial(self._call, child))
+            try:
+                with torch.device("meta"), self:
+                    self._handed_on.append(module.forward(*args, **kwargs))
+            finally:  # This much is certain even if the run has not ended.
+                self._whole |= {m: why for m, why in self._spoilt.items() if not self._inputs[m]}
+                self._whole |= dict.fromkeys(self._read, "has a parameter that is read outside it")
+            # What is still alive has been returned, stored, or handed to other code.
+            for sources in list(self._sources.values()):
+                self._spoil(sources, "has an output that is returned or kept")
+        yield from self._groups()
 
-    def to_bool(self, obj: fx.Proxy) -> bool:
-        if len(self.answers) == _MOST_CONDITIONS:
-            return super().to_bool(obj)  # Raises.
-        self.answers.append(next(self._given, True))
-        return self.answers[-1]
+    def _groups(self) -> Iterator[Group]:
+        """Pair the layers in the order of their calls, and note why the others stay whole."""
+        free = {m for m in self._inputs if self._calls[m] == 1 and m not in self._read}
+        for row, columns in self._inputs.items():
+            group = Group(columns, frozenset([row]))
+            readers = [each for each in self._inputs.values() if each & columns]
+            if len(readers) > 1 or any(not c <= columns for c in self._combined if c & columns):
+                self._spoil(columns, "has an output that is used in two places")
+            elif any(column.out_features != row.in_features for column in columns):
+                self._spoil(columns, "has an output that is broadcast")
+            elif columns and group.layers <= free and columns.isdisjoint(self._spoilt):
+                free -= group.layers
+                yield group
+        for layer in self._inputs:
+            if self._calls[layer] > 1:
+                self._whole.setdefault(layer, "is called more than once")
+            elif layer in free:
+                self._whole.setdefault(
+                    layer, self._spoilt.get(layer, "has no partner to split with")
+                )
+
+    def _spoil(self, layers: Iterable[nn.Linear], reason: str) -> None:
+        """Note that these layers can't be split by columns. They may still be split by rows."""
+        self._spoilt = dict.fromkeys(layers, reason) | self._spoilt
+
+    def _sources_of(self, tensors: list[Tensor]) -> frozenset[nn.Linear]:
+        return frozenset().union(*(self._sources.get(tensor, ()) for tensor in tensors))
+
+    def _call(self, child: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        """Stand in for a submodule, with an output of a likely shape."""
+        tensors = tensors_in((args, kwargs))
+        self._calls.update(child.modules())
+        with private.without_function_modes():
+            shape = tensors[0].shape if tensors else self._shape
+            if isinstance(child, nn.Linear) and is_plain_linear(child):
+                self._inputs[child] = self._sources_of(tensors)
+                self._sources[output := _made_up((*shape[:-1], child.out_features))] = {child}
+                return output
+            self._handed_on.append((args, kwargs))
+            reason = f"has an output that goes into {type(child).__name__}"
+            self._spoil(self._sources_of(tensors), reason + ("" if is_plain(child) else "'s hooks"))
+            is_lookup = isinstance(child, nn.Embedding)
+            return _made_up((*shape, child.embedding_dim) if is_lookup else shape)  # type: ignore[arg-type]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        tensors = tensors_in((args, kwargs))
+        if next(self._operations) > _MOST_OPERATIONS or len(self.answers) > _MOST_CONDITIONS:
+            raise RuntimeError("there are too many operations, or conditions on tensors, to follow")
+        result: Any
+        if name == "__bool__":
+            self.answers.append(result := next(self._given, True))
+        else:
+            result = _made_up(()) if name == "is_cuda" else _attempt(func, args, kwargs or {})
+        if name == "__bool__" or tensors_in(result):  # A weight's shape and dtype may be read.
+            self._read.update(self._holders[id(t)] for t in tensors if id(t) in self._holders)
+
+        sources = self._sources_of(tensors)
+        if func not in _ELEMENTWISE and name not in _SAME_FOR_A_SLICE:
+            self._spoil(sources, f"has an output that goes into `{name}`, which is not elementwise")
+        elif not all(tensor in self._sources for tensor in tensors):
+            self._spoil(sources, f"has an output that meets a tensor that is not split in `{name}`")
+        elif sources and isinstance(result, Tensor):
+            self._sources[result] = sources
+            self._combined.add(sources)
+        return result
 
 
-def _graphs_of(module: nn.Module, training: bool, left_out: dict[str, Any]) -> Iterator[fx.Graph]:
-    """One for each way through the conditions on its arguments, unless that ends in a refusal."""
-    pending: list[list[bool]] = [[]]
-    while pending:
-        tracer = _Tracer(given := pending.pop())
-        try:
-            yield _graph_of(module, tracer, training, left_out)
-        except (AssertionError, ValueError) as error:
-            if not tracer.answers or type(error) not in (AssertionError, ValueError):
-                raise
-        pending += [[*tracer.answers[:n], False] for n in range(len(given), len(tracer.answers))]
+def _attempt(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call `func` on new `meta` tensors, so that it changes none. If it fails, make a result up."""
+    args, kwargs = map_tensors(on_meta, (args, kwargs))
+    try:
+        return func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+    except Exception:
+        return _made_up(next((tensor.shape for tensor in tensors_in((args, kwargs))), ()))
 
 
-def _graph_of(
-    module: nn.Module, tracer: fx.Tracer, training: bool, left_out: dict[str, Any]
-) -> fx.Graph:
-    with (
-        stand_ins(module.modules(), lambda tensor: torch.empty_like(tensor, device="meta")),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        for each in module.modules():
-            each.training = training
-        graph = tracer.trace(module, left_out)
-        # A value that is kept in an attribute has left the module, as one that is returned has.
-        held = leaves_in([vars(each) for each in module.modules()])
-        graph.output([value.node for value in held if isinstance(value, fx.Proxy)])
-    return graph
-
-
-def _groups_in(graph: fx.Graph, module: nn.Module) -> Traced:
-    called = {
-        node: module.get_submodule(node.target) for node in graph.nodes if node.op == "call_module"
-    }
-    read = {
-        module.get_submodule(node.target.rpartition(".")[0])
-        for node in graph.nodes
-        if node.op == "get_attr"
-    }
-    calls = Counter(called.values())
-    free: dict[fx.Node, Any] = {
-        node: layer
-        for node, layer in called.items()
-        if is_plain_linear(layer) and calls[layer] == 1 and layer not in read
-    }
-    groups = []
-    for node, row in list(free.items()):
-        sources = _sources_of(node, called, free)
-        if sources and all(free[source].out_features == row.in_features for source in sources):
-            columns = frozenset(map(free.pop, sources))
-            groups.append(Group(columns, frozenset([free.pop(node)])))
-    split = {layer for group in groups for layer in group.layers}
-    return Traced(groups, (read | calls.keys()) - split)
-
-
-def _sources_of(
-    row: fx.Node, called: dict[fx.Node, nn.Module], free: dict[fx.Node, nn.Linear]
-) -> set[fx.Node]:
-    """The `free` layers from which `row` gets its input elementwise, and nothing else gets any."""
-    between, pending = set(), list(row.all_input_nodes)
-    while pending:
-        if (node := pending.pop()) in between:
-            continue
-        between.add(node)
-        if node not in free:
-            if not _is_elementwise(node, called.get(node)):
-                return set()
-            pending += node.all_input_nodes
-    sources = between & free.keys()
-    allowed = (between - sources) | {row}
-    return sources if all(allowed.issuperset(node.users) for node in between) else set()
-
-
-def _is_elementwise(node: fx.Node, layer: nn.Module | None) -> bool:
-    if layer is not None:
-        return type(layer) in _ELEMENTWISE_LAYERS and is_plain(layer)
-    if node.op == "call_method":
-        return node.target in _ELEMENTWISE_NAMES
-    return node.op == "call_function" and node.target in _ELEMENTWISE_FUNCTIONS
+def on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -2,37 +2,54 @@
 
 import contextlib
 import fnmatch
+import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from truestep._support import private
 from truestep.errors import InputError
+from truestep.parallel.linear_pairs import Group
 from truestep.parallel.ranks import Ranks
-from truestep.parallel.split_plan import find_plan
+from truestep.parallel.split_plan import SplitSearch
 from truestep.parallel.split_randomness import SplitRandomness
 
-Styles = dict[str, Any]
-"""The `ParallelStyle` of each module that has one, by its exact path."""
+_MOST_REASONS = 8
 
 
-def resolve_plan(network: nn.Module, plan: str | Mapping[str, Any], size: int) -> Styles:
-    """Checks the plan, and changes nothing."""
+class SplitPlan(NamedTuple):
+    """The layers to split.
+
+    Attributes:
+        styles: The `ParallelStyle` of each module that has one, by its exact path.
+        callers: For each group of layers that a trace has found, the modules that were traced.
+    """
+
+    styles: dict[str, Any]
+    callers: dict[Group, list[nn.Module]]
+
+
+def resolve_plan(network: nn.Module, plan: str | Mapping[str, Any], size: int) -> SplitPlan:
+    """Check the `plan` of `TensorParallel`, or search for one. The network is not changed."""
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
     if isinstance(plan, str):
-        kinds = {"columns": ColwiseParallel, "rows": RowwiseParallel}
-        if found := find_plan(network, size):
-            return {path: kinds[kind]() for path, kind in found.items()}
+        kinds, search = {"columns": ColwiseParallel, "rows": RowwiseParallel}, SplitSearch(network)
+        if found := search.plan(size):
+            return SplitPlan({path: kinds[kind]() for path, kind in found.items()}, search.callers)
+        reasons = search.reasons(size)[:_MOST_REASONS] or ["No forward calls an nn.Linear"]
         raise InputError(
-            f"TensorParallel({size}) found no layers to split: no pair of nn.Linear whose widths "
-            f"and heads divide by {size}. Pass a plan, or use Sharded()."
+            f"TensorParallel({size}) found no layers to split. It looks for two nn.Linear with "
+            "only elementwise operations between them. Pass a plan, or use Sharded()."
+            + "".join(f"\n- {reason}." for reason in reasons)
         )
     modules = dict(network.named_modules())
-    styles: Styles = {}
+    styles: dict[str, Any] = {}
     for pattern, style in plan.items():
         if not (paths := [path for path in modules if _matches(path, pattern)]):
             raise InputError(f"{pattern!r} in the plan of TensorParallel matches no module.")
@@ -42,7 +59,7 @@ def resolve_plan(network: nn.Module, plan: str | Mapping[str, Any], size: int) -
         width = getattr(modules[path], side, size)
         if (_gives_slices(style) or _takes_slices(style)) and width % size:
             raise InputError(f"{path} has {side}={width}, which {size} ranks can't share evenly.")
-    return styles
+    return SplitPlan(styles, {})
 
 
 def _matches(path: str, pattern: str) -> bool:
@@ -63,6 +80,57 @@ def _takes_slices(style: Any) -> bool:
     return isinstance(style, RowwiseParallel) and style.input_layouts[0].is_shard()
 
 
+class _TracedCalls:
+    """Hooks that let a group's layers exchange slices only in the `forward` that was traced.
+
+    Any other code may call a layer too, such as a method that returns features, or a loss. There
+    the layer takes and returns whole tensors. So it does in a call with further `**kwargs`, which
+    may select a path that the trace has not taken.
+    """
+
+    def __init__(self, callers: list[nn.Module], mesh: Any) -> None:
+        self._mesh, self._running, self._has_other_callers = mesh, set[nn.Module](), False
+        self._names = {m: inspect.signature(m.forward).parameters.keys() for m in callers}
+        self._passes = ModuleTracker()
+        for caller in callers:
+            caller.register_forward_pre_hook(self._enter, with_kwargs=True)
+            caller.register_forward_hook(self._leave, always_call=True)
+
+    @private.never_compiled
+    def _enter(self, caller: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if kwargs.keys() <= self._names[caller]:
+            self._running.add(caller)
+
+    @private.never_compiled
+    def _leave(self, caller: nn.Module, *_: Any) -> None:
+        self._running.discard(caller)
+
+    def _is_traced(self) -> bool:
+        """Return whether the layers exchange slices. A recomputation may skip callers' hooks."""
+        self._has_other_callers |= not (self._running or self._passes.is_bw)
+        return bool(self._running) or not self._has_other_callers
+
+    @private.never_compiled
+    def gather(self, randomness: SplitRandomness, layer: Any, args: Any, output: Tensor) -> Tensor:
+        """After a layer that is split by columns, gather its output unless the call was traced."""
+        from torch.distributed.tensor import DTensor, Shard
+
+        if self._is_traced():
+            return output
+        randomness.leave()
+        return DTensor.from_local(output, self._mesh, [Shard(output.ndim - 1)]).full_tensor()
+
+    @private.never_compiled
+    def cut(self, layer: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
+        """Before a layer that is split by rows, slice its input unless the call was traced."""
+        from torch.distributed.tensor import DTensor, Replicate, Shard
+
+        if self._is_traced():
+            return args
+        whole = DTensor.from_local(args[0], self._mesh, [Replicate()])
+        return (whole.redistribute(placements=[Shard(whole.ndim - 1)]).to_local(),)
+
+
 class SplitLayers:
     """Splits the layers for good: their parameters become DTensors on `mesh`.
 
@@ -71,7 +139,7 @@ class SplitLayers:
         are_whole: Whether the layers are put together for now.
     """
 
-    def __init__(self, network: nn.Module, styles: Styles, mesh: Any, ranks: Ranks) -> None:
+    def __init__(self, network: nn.Module, plan: SplitPlan, mesh: Any, ranks: Ranks) -> None:
         from torch.distributed.tensor.parallel import parallelize_module
 
         self._network, self.needs_check, self.are_whole = network, True, False
@@ -80,13 +148,22 @@ class SplitLayers:
             names[parameter].append(name)
         earlier = {key for _, key in private.forward_hooks(network.modules())}
         randomness = SplitRandomness(ranks.device, ranks.peers.rank)
-        for path, style in styles.items():
-            module = network.get_submodule(path)
+        modules = {network.get_submodule(path): style for path, style in plan.styles.items()}
+        traced: dict[nn.Module, _TracedCalls] = {}
+        for group, callers in plan.callers.items():
+            if group.layers <= modules.keys():
+                traced |= dict.fromkeys(group.layers, _TracedCalls(callers, mesh))
+        for module, style in modules.items():
             parallelize_module(module, mesh, style, src_data_rank=None)
             if _gives_slices(style):
                 module.register_forward_hook(randomness.enter)
             elif _takes_slices(style):
                 module.register_forward_pre_hook(randomness.leave)
+            if calls := traced.get(module):
+                if _gives_slices(style):
+                    module.register_forward_hook(functools.partial(calls.gather, randomness))
+                else:
+                    module.register_forward_pre_hook(calls.cut, prepend=True)
         network.register_forward_hook(randomness.leave)
         self._hooks = [h for h in private.forward_hooks(network.modules()) if h[1] not in earlier]
         for tied in names.values():

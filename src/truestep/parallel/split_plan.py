@@ -1,39 +1,117 @@
 """Which linear layers `TensorParallel(plan="auto")` splits. Where in doubt, a layer stays whole."""
 
+import contextlib
 import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
-from truestep.devices.base import HOST
-from truestep.devices.randomness import preserved
-from truestep.parallel.linear_pairs import Group, is_plain_linear, trace
-from truestep.parallel.untraced_uses import may_reach
+from truestep._support.stand_ins import stand_ins, without_collector
+from truestep.devices.randomness import Seeds, preserved
+from truestep.parallel.linear_pairs import Group, find_groups, is_plain_linear, on_meta
+from truestep.state.user_state import UserState
 
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "num_heads")
 _HEAD_WIDTHS = ("head_dim", "head_size")
 
 
-def find_plan(network: nn.Module, size: int) -> dict[str, str]:
-    """For the path of each `nn.Linear` to split over `size` ranks: "columns" or "rows".
+class SplitSearch:
+    """The groups of linear layers in a network that can be split, found by tracing each module.
 
-    A rank holds some outputs of a "columns" layer, and the matching inputs of the "rows" layer
-    after it. Attention is split as the model's own plan says, since a trace can't see that heads
-    are independent. All other pairs are found in a trace, which also checks those that a model
-    declares: some declare a split across which their code takes a mean.
+    Attention is split as the model's own plan says, since a trace can't see that heads are
+    independent. All other groups come from a trace, which also checks those that a model declares:
+    some declare a split across which their code takes a mean.
+
+    Attributes:
+        callers: For each traced group, the modules in whose `forward` it was found.
     """
-    holders = _holders(network)
-    styles: dict[nn.Module, str] = {}
-    for group in (*_declared_attention(network, size), *_traced_groups(network)):
-        widths = [layer.out_features for layer in group.columns]
-        widths += [layer.in_features for layer in group.rows]
-        is_tied = any(holders[p] > 1 for layer in group.layers for p in layer.parameters())
-        is_taken = not group.layers.isdisjoint(styles)
-        if not is_tied and not is_taken and all(width % size == 0 for width in widths):
-            styles |= dict.fromkeys(group.columns, "columns") | dict.fromkeys(group.rows, "rows")
-    return {path: styles[module] for path, module in network.named_modules() if module in styles}
+
+    def __init__(self, network: nn.Module) -> None:
+        self._network, self._holders = network, _holders(network)
+        self._whole: dict[nn.Module, str] = {}
+        self._untraced: dict[nn.Module, str] = {}
+        found: dict[Group, list[nn.Module]] = defaultdict(list)
+        with _isolated(network):
+            for path, module in network.named_modules():
+                for group in self._trace(module, path or "the network"):
+                    found[group].append(module)
+        for layer, count in Counter(layer for group in found for layer in group.layers).items():
+            if count > 1:
+                self._whole[layer] = "is used with other layers on another path"
+        self.callers = {g: each for g, each in found.items() if g.layers.isdisjoint(self._whole)}
+
+    def _trace(self, module: nn.Module, path: str) -> set[Group]:
+        layers = [each for each in module.modules() if each is not module and is_plain_linear(each)]
+        forward = type(module).forward
+        if not layers or forward is nn.Module.forward:
+            return set()
+        if forward.__module__.startswith("torch.") and forward is not nn.Sequential.forward:
+            # Its transformer layers have a fused path that reads weights, and is off in a trace.
+            obstacle = f"is PyTorch's {type(module).__name__}"
+        elif "forward" in vars(module):
+            obstacle = "has had its forward replaced"
+        else:
+            try:
+                return find_groups(module, self._whole)
+            except Exception as error:
+                obstacle = f"raised {error!r} on made-up inputs"
+        self._untraced |= dict.fromkeys(layers, f"was not traced, since {path} {obstacle}")
+        return set()
+
+    def plan(self, size: int) -> dict[str, str]:
+        """Return "columns" or "rows" for the path of each layer to split over `size` ranks.
+
+        A rank holds some outputs of a "columns" layer, and the matching inputs of the "rows" layer
+        that follows it.
+        """
+        styles: dict[nn.Module, str] = {}
+        for group in (*_declared_attention(self._network, size), *self.callers):
+            if not self._obstacles(group, size) and group.layers.isdisjoint(styles):
+                styles |= {m: "rows" if m in group.rows else "columns" for m in group.layers}
+        return {path: styles[m] for path, m in self._network.named_modules() if m in styles}
+
+    def _obstacles(self, group: Group, size: int) -> dict[nn.Module, str]:
+        found: dict[nn.Module, str] = {}
+        for layer in group.layers:
+            width = layer.in_features if layer in group.rows else layer.out_features
+            if any(self._holders[parameter] > 1 for parameter in layer.parameters()):
+                found[layer] = "is tied to another layer"
+            elif width % size:
+                found[layer] = f"has {width} features to split, which {size} doesn't divide"
+        return found
+
+    def reasons(self, size: int) -> list[str]:
+        """Return a sentence for each reason why layers stay whole, about the first such layer."""
+        paths = {m: p for p, m in self._network.named_modules() if isinstance(m, nn.Linear)}
+        reasons: dict[nn.Module, str]
+        reasons = {m: "is a subclass, or has hooks" for m in paths if not is_plain_linear(m)}
+        reasons |= self._untraced | self._whole
+        for group in self.callers:
+            reasons = {m: reason for m, reason in reasons.items() if m not in group.layers}
+            reasons |= self._obstacles(group, size)
+        sentences: dict[str, str] = {}
+        for layer in filter(reasons.__contains__, paths):
+            sentences.setdefault(reasons[layer], f"{paths[layer]} {reasons[layer]}")
+        return list(sentences.values())
+
+
+@contextlib.contextmanager
+def _isolated(network: nn.Module) -> Iterator[None]:
+    """Surround traces, so that they are the same on every rank and leave nothing changed."""
+    with (
+        warnings.catch_warnings(action="ignore"),
+        torch.compiler.set_stance("force_eager"),
+        without_collector(),  # A trace asks which tensors are alive.
+        preserved(),
+        stand_ins(network.modules(), on_meta),
+        UserState([("network", network)], logs=False).undone(),
+    ):
+        Seeds("split").apply(0)
+        yield
 
 
 def _holders(network: nn.Module) -> Counter[nn.Parameter]:
@@ -43,25 +121,6 @@ def _holders(network: nn.Module) -> Counter[nn.Parameter]:
         for path, parameter in network.named_parameters(remove_duplicate=False)
     }
     return Counter(places.values())
-
-
-def _traced_groups(network: nn.Module) -> list[Group]:
-    """The groups that some module's trace shows, and whose layers nothing else uses."""
-    groups: dict[Group, None] = {}
-    whole: set[nn.Module] = set()
-    with preserved(HOST):
-        for module in network.modules():
-            below = {path: m for path, m in module.named_modules() if path and is_plain_linear(m)}
-            traces = trace(module) if below else None
-            for each in traces or ():
-                groups |= dict.fromkeys(each.groups)
-                whole |= each.whole
-            for path, layer in below.items():
-                if may_reach(module, path, forward_is_traced=traces is not None):
-                    whole.add(layer)
-    memberships = Counter(layer for group in groups for layer in group.layers)
-    whole |= {layer for layer, count in memberships.items() if count > 1}
-    return [group for group in groups if group.layers.isdisjoint(whole)]
 
 
 def _declared_attention(network: nn.Module, size: int) -> Iterator[Group]:

@@ -1,6 +1,7 @@
 """What is to be planned for: the arguments of `create_trainer`, checked as that would."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ from truestep.optim.update import held_groups, held_parameters
 from truestep.options import Options
 from truestep.parallel.sharded import Sharded
 from truestep.parallel.sharding import plan_shards
+from truestep.parallel.split_plan import SplitSearch
 from truestep.planning.target import target_device
 from truestep.precision.levels import Precision
 from truestep.state.user_state import UserState
@@ -141,6 +143,10 @@ class Job:
             [p for p in block.parameters() if p in left] for block in modules[:-1]
         ]
         self.root = list(left.difference(*self.blocks))
+
+    @functools.cached_property
+    def split_search(self) -> SplitSearch:
+        return SplitSearch(self.network)
 
     def runner(self) -> NetworkWithLoss:
         usual = MemoryFormat(

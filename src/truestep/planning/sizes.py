@@ -21,7 +21,7 @@ class Sizes:
 
     def __init__(self, job: Job, halved: set[Tensor], split: int) -> None:
         self.job, self.halved, self.split = job, halved, split
-        self.sliced = split_parameters(job.network, split)
+        self.sliced = split_parameters(job, split)
 
     def elements(self, parameter: Tensor, shards: int = 1) -> float:
         parts = self.split if parameter in self.sliced else 1

@@ -2,18 +2,18 @@
 
 import dataclasses
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from truestep.parallel.split_plan import find_plan
+from truestep.planning.job import Job
 from truestep.planning.recording import Allocation
 from truestep.planning.tracing import Trace
 
 
-def split_parameters(network: nn.Module, size: int) -> set[Tensor]:
-    """Those of which each of `size` ranks would hold a slice."""
+def split_parameters(job: Job, size: int) -> set[Tensor]:
+    """Return the parameters of which each of `size` ranks would hold a slice."""
     split = set[Tensor]()
-    for path, style in find_plan(network, size).items() if size > 1 else ():
-        layer = network.get_submodule(path)
+    for path, style in job.split_search.plan(size).items() if size > 1 else ():
+        layer = job.network.get_submodule(path)
         split |= set(layer.parameters()) if style == "columns" else {layer.get_parameter("weight")}
     return split
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from truestep._support.fake_tensors import FakeTensors
 from truestep._support.floats import HALVES
-from truestep._support.stand_ins import stand_ins
+from truestep._support.stand_ins import stand_ins, without_collector
 from truestep._support.tensors import detached
 from truestep._support.tree import map_held_tensors
 from truestep.devices.randomness import Seeds, preserved
@@ -78,23 +77,17 @@ def trace_pass(job: Job, phase: CheckedPhase, recompute: Recomputed) -> Trace:
 
 @contextlib.contextmanager
 def _isolated(job: Job, fakes: FakeTensors) -> Iterator[None]:
-    """The collector is off, since when it frees a tensor would differ from run to run."""
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        with (
-            fakes,
-            stand_ins(job.modules.modules(), fakes.stand_in),
-            preserved(),
-            torch.enable_grad(),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            Seeds("plan").apply(0)
-            job.enter_training()
-            yield
-    finally:
-        if collects:
-            gc.enable()
+    with (
+        without_collector(),
+        fakes,
+        stand_ins(job.modules.modules(), fakes.stand_in),
+        preserved(),
+        torch.enable_grad(),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        Seeds("plan").apply(0)
+        job.enter_training()
+        yield
 
 
 def _record(job: Job, runner: NetworkWithLoss, phase: CheckedPhase, fakes: FakeTensors) -> Trace:

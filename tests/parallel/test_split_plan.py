@@ -1,16 +1,25 @@
 """Which layers `plan="auto"` splits. A plan is checked by adding up the ranks' parts by hand."""
 
 import copy
+import random
+import re
+import types
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+import truestep as ts
 from support import language_models
-from truestep.parallel.split_plan import find_plan
+from truestep.parallel.split_layers import resolve_plan
+from truestep.parallel.split_plan import SplitSearch
 
 PAIR = {"up": "columns", "down": "rows"}
+
+
+def find_plan(network, size):
+    return SplitSearch(network).plan(size)
 
 
 def layers(forward, **extra):
@@ -64,6 +73,11 @@ def with_optional_output(self, x, return_hidden=False):
         (lambda self, x: self.down(0.5 * torch.tanh(self.up(x)) ** 2), PAIR),
         (lambda self, x: self.down(F.silu(self.gate(x)) * self.up(x)), PAIR | {"gate": "columns"}),
         (with_checks, PAIR),
+        (lambda self, x: self.down(self.up(x.view(len(x), -1)).relu()), PAIR),
+        (
+            lambda self, x: self.down(self.up(x).relu().mul_(self.gate(x))),
+            PAIR | {"gate": "columns"},
+        ),
     ],
 )
 def test_the_parts_of_a_pair_add_up_to_the_whole(forward, plan):
@@ -87,7 +101,13 @@ def test_the_parts_of_a_pair_add_up_to_the_whole(forward, plan):
         layers(lambda self, x: self.down(self.up(x)) + self.up(x).sum()),
         layers(lambda self, x: self.down(self.up(x)) / self.up.weight.norm()),
         layers(lambda self, x: self.down(self.up(x) if self.training else self.up(x).softmax(1))),
-        layers(lambda self, x: self.down(self.up(x)), features=lambda self, x: self.up(x)),
+        layers(lambda self, x: self.down(self.up(x)) * sum(p.norm() for p in self.parameters())),
+        layers(lambda self, x: self.down((hidden := self.up(x)) / hidden.shape[-1])),
+        layers(lambda self, x: self.down(self.up(x).softmax(-1) if len(x) > 99 else self.up(x))),
+        layers(lambda self, x: self.down(self.up(x).softmax(-1) if x.is_cuda else self.up(x))),
+        layers(lambda self, x: self.down(self.up(x) if x.sum() > 0 else self.up(x).softmax(-1))),
+        layers(lambda self, x: self.down(h := self.up(x)) + self.o(h), o=nn.Linear(8, 4)),
+        layers(lambda self, x: types.SimpleNamespace(h=(h := self.up(x)), y=self.down(h))),
         layers(with_slice_kept),
         layers(with_optional_mask),
         layers(with_optional_output),
@@ -96,6 +116,48 @@ def test_the_parts_of_a_pair_add_up_to_the_whole(forward, plan):
 )
 def test_layers_stay_whole_where_a_slice_would_show(module):
     assert find_plan(module, 2) == {}
+
+
+def after_convolutions(self, images):
+    _, _, height, width = images.shape
+    rows = F.max_pool2d(self.body(images), 2).view(-1, height * width * 7)
+    return self.down(self.up(rows).relu())
+
+
+def after_recurrence(self, batch):
+    steps, (state, _) = self.body(batch["tokens"])
+    return self.down(self.up(steps[:, -1] + state[0]).tanh())
+
+
+def after_a_backbone(self, ids, mask=None):
+    return self.down(self.up(self.body(ids, attention_mask=mask).last_hidden_state[:, 0]).relu())
+
+
+@pytest.mark.parametrize("forward", [after_convolutions, after_recurrence, after_a_backbone])
+def test_a_pair_is_found_whatever_input_the_code_before_it_needs(forward):
+    assert find_plan(layers(forward, body=nn.LSTM(5, 4)), 2) == PAIR
+
+
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (lambda self, x: self.down(self.up(x)), "up has 8 features to split, which 3 doesn't"),
+        (
+            lambda self, x: self.down(self.up(x).softmax(-1)),
+            "up has an output that goes into `softmax`",
+        ),
+        (
+            lambda self, x: self.down(self.up(x)) / self.up.weight.norm(),
+            "up has a parameter that is read",
+        ),
+        (lambda self, x: self.down(self.up(x) + self.up(x)), "up is called more than once"),
+        (with_slice_kept, "up has an output that is returned or kept"),
+        (lambda self, x: self.down(self.up(x)) * {}["gain"], "the network raised KeyError('gain')"),
+    ],
+)
+def test_the_error_names_why_nothing_is_split(forward, cause):
+    with pytest.raises(ts.InputError, match=re.escape(cause)):
+        resolve_plan(layers(forward), "auto", 3)
 
 
 def test_tied_and_watched_layers_stay_whole():
@@ -112,14 +174,14 @@ def test_tied_and_watched_layers_stay_whole():
 
 
 def calls_the_body(self, x):
-    return torch.stack([self.body(row) for row in x])  # No trace can follow this loop.
+    return torch.stack([self.body(row) for row in x])
 
 
 def goes_through_the_body(self, x):
     return [x := layer(x) for layer in self.body[: len(x)]]
 
 
-def test_an_untraceable_parent_may_call_a_module_but_not_its_layers():
+def test_a_parent_may_call_a_module_but_not_its_layers():
     def body():
         return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 4))
 
@@ -131,13 +193,19 @@ def test_an_untraceable_parent_may_call_a_module_but_not_its_layers():
 def test_the_search_leaves_the_network_and_the_generator_as_they_were():
     def forward(self, x):
         self.calls += 1
-        self.seen.append(torch.rand(1))
+        self.seen.append(torch.rand(1) + random.random())
+        self.meter.total += 1
+        self.meter.count += self.meter.generator.randint(1, 9)
         return self.down(self.up(x))
 
     module = layers(forward).eval()
     module.register_buffer("calls", torch.zeros(()))
     module.seen, weight, state = [], module.up.weight, torch.get_rng_state()
+    module.meter = types.SimpleNamespace(total=torch.zeros(()), count=0, generator=random.Random(1))
+    python_state = random.getstate()
     assert find_plan(module, 2) == PAIR
+    assert (module.meter.total, module.meter.count, random.getstate()) == (0, 0, python_state)
+    assert module.meter.generator.getstate() == random.Random(1).getstate()
     assert (module.calls, module.seen, module.training) == (0, [], False)
     assert module.up.weight is weight and torch.equal(state, torch.get_rng_state())
 
