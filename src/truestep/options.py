@@ -17,7 +17,7 @@ class Options(SimpleNamespace):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         flags = ("drop_overflow_update", "data_is_sharded", "deterministic", "compile", "sink")
-        for name in flags:
+        for name in (*flags, "allow_changed_data"):
             check_flag(name, getattr(self, name))
         counts = {"gradient_accumulation_steps": 1, "max_consecutive_skips": 1}
         counts |= {} if self.seed is None else {"seed": 0}

@@ -14,7 +14,6 @@ from torch.utils.data import (
     Subset,
     TensorDataset,
     WeightedRandomSampler,
-    random_split,
 )
 
 import truestep as ts
@@ -122,6 +121,7 @@ def test_any_data_stopped_at_any_steps_gives_the_unbroken_run(seed, tmp_path, ca
     batches = [batch.tolist() for batch in batches + trainer.network.batches]
     assert batches == [batch.tolist() for batch in whole.network.batches], story
     assert OTHER_ORDER not in caplog.text, story
+    assert "gives other samples" not in caplog.text, story
 
 
 @pytest.mark.parametrize("loader", ["DataLoader", "subclass", "holder"])
@@ -199,8 +199,8 @@ class Unseeded(kinds.Stream):
 
 
 UNREPEATABLE = {
-    "split": lambda: DataLoader(
-        random_split(Numbered(1000), [20, 980], torch.Generator().manual_seed(torch.seed()))[0], 4
+    "sampler": lambda: DataLoader(
+        Numbered(1000), 4, sampler=random.SystemRandom().sample(range(1000), 20)
     ),
     "stream": lambda: DataLoader(Unseeded(20), 4),
     "stream with workers": lambda: DataLoader(Unseeded(20), 4, num_workers=1),
@@ -209,7 +209,7 @@ UNREPEATABLE = {
 
 
 @pytest.mark.parametrize(
-    ("kind", "at"), [*itertools.product(UNREPEATABLE, [2]), ("split", 5), ("split", 7)]
+    ("kind", "at"), [*itertools.product(UNREPEATABLE, [2]), ("sampler", 5), ("sampler", 7)]
 )
 def test_a_resumed_run_says_when_its_order_differs(kind, at, caplog):
     stopped_and_resumed(UNREPEATABLE[kind](), UNREPEATABLE[kind](), at)

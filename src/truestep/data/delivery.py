@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from truestep._support.samples import count_samples
+from truestep.data.identity import DataIdentity
 from truestep.data.indexed import IndexedSource
 from truestep.data.memory import DataMemory
 from truestep.data.ready import ReadyBatchesSource
@@ -50,11 +51,15 @@ def open_source(
         spec = dataclasses.replace(
             spec, rank=0, ranks=1, presharded_rank=spec.rank, samples=_share(spec)
         )
-    if not plain_loader:
-        return ReadyBatchesSource(data, spec, memory)
-    assert isinstance(data, DataLoader)
-    kind = IterableSource if isinstance(data.dataset, IterableDataset) else IndexedSource
-    return kind(data, spec, memory)
+    if plain_loader:
+        assert isinstance(data, DataLoader)
+        kind = IterableSource if isinstance(data.dataset, IterableDataset) else IndexedSource
+        source: BatchSource = kind(data, spec, memory)
+    else:
+        source = ReadyBatchesSource(data, spec, memory)
+    if spec.training:
+        source.identity = DataIdentity(data)
+    return source
 
 
 def _share(spec: ShardSpec) -> int | None:

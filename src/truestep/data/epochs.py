@@ -15,6 +15,7 @@ from torch.utils.data import (
 )
 
 from truestep.data.fingerprints import is_milestone, quick_fingerprint
+from truestep.data.identity import DataIdentity
 from truestep.data.snapshot import DataSnapshot
 from truestep.data.states import States, is_stateful_stream, pass_from, states_of
 
@@ -37,6 +38,7 @@ class EpochReader:
         read: Calls `set_epoch` on the data, and returns an iterator over that epoch's items.
         loads_samples: True for a stream. False if reading is cheap, as a sampler's indices are.
         is_presharded: Whether each rank has different data.
+        identity: The fingerprints of the splits and contents of the loader, as the user gave it.
         fingerprinted: Returns the part of an item from which the order's fingerprint is made.
         ignored: An object inside `data` that has no effect on the order, such as a sampler's
             dataset.
@@ -46,6 +48,7 @@ class EpochReader:
     read: Callable[[int], Iterator[Any]]
     loads_samples: bool
     is_presharded: bool
+    identity: DataIdentity
     fingerprinted: Callable[[Any], Any] = lambda item: item
     ignored: Any = None
 
@@ -90,6 +93,7 @@ class DataRecord:
         worker_states: For the latest epochs, the states with which each persistent worker began.
         divisions: For each change of the steps' size: the epoch, the sample index, and the fields
             of the new `Division`.
+        marks: The `DataIdentity.marks` of the data.
     """
 
     first: int
@@ -98,6 +102,7 @@ class DataRecord:
     fingerprints: dict[int, int] = dataclasses.field(default_factory=dict)
     worker_states: dict[int, list[States]] = dataclasses.field(default_factory=dict)
     divisions: list[list[Any]] = dataclasses.field(default_factory=list)
+    marks: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def note_division(self, epoch: int, place: int, division: Sequence[Any]) -> None:
         """Record that steps follow `division` from sample index `place` of `epoch` on."""

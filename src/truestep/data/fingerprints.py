@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import numbers
+import os
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -34,6 +35,11 @@ def quick_fingerprint(value: Any, start: int = 0) -> int:
     return start
 
 
+def pieces_of(value: Any) -> list[bytes]:
+    """Return a bounded number of values from all over `value` as bytes, file paths included."""
+    return list(itertools.islice(_pieces(value, with_paths=True), SAMPLED**2))
+
+
 def is_milestone(start: int, end: int) -> bool:
     """Return whether a fingerprint is due between the indices `start` and `end`.
 
@@ -42,7 +48,7 @@ def is_milestone(start: int, end: int) -> bool:
     return start.bit_length() != end.bit_length() or start >> 12 != end >> 12
 
 
-def _pieces(value: Any) -> Iterator[bytes]:
+def _pieces(value: Any, with_paths: bool = False) -> Iterator[bytes]:
     if isinstance(value, Tensor):
         if value.layout == torch.strided and not (value.is_nested or value.is_meta):
             yield _bytes_of(_thinned(value.reshape(-1)))
@@ -50,12 +56,14 @@ def _pieces(value: Any) -> Iterator[bytes]:
         yield from _pieces(_thinned(value.reshape(-1)).tolist())
     elif isinstance(value, numbers.Number | str | bytes):
         yield str(_thinned(value) if isinstance(value, bytes) else value).encode(errors="replace")
+    elif with_paths and isinstance(value, os.PathLike):
+        yield os.fsencode(value)
     elif isinstance(value, list | tuple):
         for item in _thinned(value):
-            yield from _pieces(item)
+            yield from _pieces(item, with_paths)
     else:
         for _, item in items_of(value) or ():
-            yield from _pieces(item)
+            yield from _pieces(item, with_paths)
 
 
 def _thinned(values: Any) -> Any:

@@ -1,22 +1,37 @@
 """A lane: the samples that one dataloader worker, or this process, reads from a stream."""
 
 import copy
+import enum
 import functools
 import itertools
+import logging
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+from torch import Tensor
+
 from truestep.data.fingerprints import is_milestone, quick_fingerprint
-from truestep.data.parts import is_plain
+from truestep.data.parts import SHORT, is_plain, parts_of
 from truestep.data.reading import SeededIterator
 from truestep.data.snapshot import DataSnapshot
 from truestep.data.source import Cursor, ShardSpec
 from truestep.data.states import is_stateful_stream
 
+logger = logging.getLogger("truestep")
+
 COMPARED = 4
 """How many samples after a loaded `state_dict` must match the first run's, for it to be trusted."""
 
 Read = Callable[[int], Iterator[Any]]
+
+
+class Mismatch(enum.Enum):
+    """The ways in which a resumed lane can differ from the lane that was saved."""
+
+    OTHER_ORDER = "the samples that were skipped to reach the cursor are not those that were read"
+    CHANGED_STREAM = "the stream was changed, and continues from its `state_dict`"
 
 
 class Chunk(NamedTuple):
@@ -39,12 +54,17 @@ class Lane:
     """One worker's reader of an iterable dataset, which starts at a cursor and seeds each sample.
 
     A cursor has "samples", the number read, and "order", the index and fingerprint of one of them.
-    For a dataset with a `state_dict` it also has that as "state", and as "next" the number and
-    fingerprint of the samples that followed.
+    For a dataset with a `state_dict` it also has:
+
+    - "state": that `state_dict`.
+    - "next": the number and fingerprint of the samples that followed.
+    - "earlier": the "order" at each power of two.
+    - "constants": the stream's short lists of numbers, such as a mixture's weights, that reading
+      has left as they were at the start of the epoch.
+    - "is_changed": whether a resume has changed the stream, so that no replay reaches the cursor.
 
     Attributes:
-        has_other_order: Whether the samples that were skipped to reach the cursor differed from
-            those read before the resume.
+        mismatch: How the lane differs from what it was before the resume, or None.
     """
 
     def __init__(
@@ -53,7 +73,9 @@ class Lane:
         self._dataset, self._spec, self._start = dataset, spec, start
         self._epoch, self._worker = epoch, worker
         self._has_state = spec.training and is_stateful_stream(dataset)
-        self.has_other_order = False
+        self._constants: dict[str, int] = {}
+        self._is_changed = start.get("is_changed", False)
+        self.mismatch: Mismatch | None = None
 
     def chunks(
         self, count: int, drop_last: bool, enter: Callable[[Read], Iterator[Any]]
@@ -74,43 +96,86 @@ class Lane:
         return SeededIterator(self._dataset, self._spec.seeds("sample", epoch, self._worker), start)
 
     def _rest(self) -> Iterator[Any]:
-        """Return the samples after the cursor, by loading its `state_dict` if that works.
+        """Return the samples after the cursor, by loading its `state_dict` if that is right.
 
-        If other samples follow than at first, as when the state omits a shuffle buffer, the samples
-        before the cursor are read again and skipped.
+        If other samples then follow than at first, either the state is incomplete, as when it omits
+        a shuffle buffer, or the user has changed the stream. An unchanged stream is read again up
+        to the cursor. A change shows in the stream's constants, or else in the first samples of
+        that replay, and then the state is all that can give the position.
         """
-        start = self._start
-        if "state" in start:
-            before = DataSnapshot(self._dataset)
-            self._dataset.load_state_dict(copy.deepcopy(start["state"]))
-            samples = self._whole(self._epoch, start["samples"])
-            if "next" not in start:
-                return samples
-            first = list(itertools.islice(samples, max(start["next"][0], 1)))
-            if _described(first) == start["next"]:
-                return itertools.chain(first, samples)
+        start, self._constants = self._start, _lists_of_numbers(self._dataset)
+        if "state" not in start:
+            return self._skip(self._whole(self._epoch))
+        before = DataSnapshot(self._dataset)
+        try:
+            samples, is_same = self._from_state()
+        except Exception as error:  # A shuffled Hugging Face stream can't load a worker's state.
+            if self._is_changed:
+                raise
+            logger.info("Reading the stream again, since its state_dict led to %r.", error)
             before.restore()
-        return self._skip(self._whole(self._epoch))
+            return self._skip(self._whole(self._epoch))
+        if is_same:
+            return samples
+        constants = start.get("constants", {}).items()
+        if not self._is_changed and all(self._constants.get(k, v) == v for k, v in constants):
+            del samples  # An abandoned generator's `finally` must run before the data is restored.
+            before.restore()
+            if (replayed := self._replayed()) is not None:
+                return replayed
+            before.restore()
+            samples, _ = self._from_state()
+        self._is_changed, self.mismatch = True, Mismatch.CHANGED_STREAM
+        return samples
+
+    def _from_state(self) -> tuple[Iterator[Any], bool]:
+        """Load the cursor's state. Return the samples, and whether they begin as they first did."""
+        start = self._start
+        self._dataset.load_state_dict(copy.deepcopy(start["state"]))
+        samples = self._whole(self._epoch, start["samples"])
+        if "next" not in start:
+            return samples, True
+        first = list(itertools.islice(samples, max(start["next"][0], 1)))
+        return itertools.chain(first, samples), _described(first) == start["next"]
+
+    def _replayed(self) -> Iterator[Any] | None:
+        """Read up to the cursor and return the rest, or return None at the first other sample."""
+        samples = self._whole(self._epoch)
+        return samples if all(self._comparisons(samples)) else None
 
     def _skip(self, samples: Iterator[Any]) -> Iterator[Any]:
         """Advance `samples` to the cursor, checking that they are the same as before the resume."""
-        known, fingerprint = self._start.get("order") or (None, None)
-        passed = 0
-        for sample in itertools.islice(samples, self._start["samples"]):
-            self.has_other_order |= passed == known and quick_fingerprint(sample) != fingerprint
-            passed += 1
-        self.has_other_order |= passed < self._start["samples"]
+        if False in list(self._comparisons(samples)):
+            self.mismatch = Mismatch.OTHER_ORDER
         return samples
+
+    def _comparisons(self, samples: Iterator[Any]) -> Iterator[bool]:
+        """Advance `samples` to the cursor, yielding whether each known fingerprint matches."""
+        start, passed = self._start, 0
+        known = dict(filter(None, [*start.get("earlier", ()), start.get("order")]))
+        for sample in itertools.islice(samples, start["samples"]):
+            if passed in known:
+                yield quick_fingerprint(sample) == known[passed]
+            passed += 1
+        yield passed == start["samples"]
 
     def _cut(self, samples: Iterator[Any], count: int, drop_last: bool) -> Iterator[Chunk]:
         place, order = self._start["samples"], self._start.get("order")
+        earlier = self._start.get("earlier", [])
         saves_state: bool | None = None
         while chunk := list(itertools.islice(samples, count)):
             if drop_last and len(chunk) < count:
                 return
-            if self._spec.training and is_milestone(place, place + len(chunk)):
+            end = place + len(chunk)
+            if self._spec.training and is_milestone(place, end):
                 order = [place, quick_fingerprint(chunk[0])]
-            after = {"samples": place + len(chunk), "order": order}
+                if self._has_state and place.bit_length() != end.bit_length():
+                    earlier, now = [*earlier, order], _lists_of_numbers(self._dataset)
+                    self._constants = {k: v for k, v in self._constants.items() if now.get(k) == v}
+            after = {"samples": end, "order": order}
+            if self._has_state:
+                after |= {"earlier": earlier, "constants": self._constants}
+                after["is_changed"] = self._is_changed
             # A dataset that has run out may have started over, so its state is then left out.
             if self._has_state and len(chunk) == count and saves_state is not False:
                 state = self._dataset.state_dict()
@@ -144,6 +209,20 @@ def _with_next(chunks: Iterator[Chunk], least: int) -> Iterator[Chunk]:
             raise following
         chunk.after["next"] = _described(following.samples if following else [])
         chunk = following
+
+
+def _lists_of_numbers(stream: Any) -> dict[str, int]:
+    """Return the fingerprint of each short list, array or dict of numbers in `stream`, by path."""
+    found = {}
+    for path, part in parts_of(stream):
+        is_vector = isinstance(part, Tensor | np.ndarray) and part.ndim == 1
+        if (is_vector or isinstance(part, list | tuple | dict)) and 1 < len(part) <= SHORT:
+            values = part.tolist() if is_vector else part
+            values = list(values.values() if isinstance(values, dict) else values)
+            # A Hugging Face stream keeps its position in an attribute, from the previous epoch.
+            if all(isinstance(v, numbers.Real) for v in values) and "state_dict" not in path:
+                found[path] = quick_fingerprint(values)
+    return found
 
 
 def _described(samples: list[Any]) -> list[int]:

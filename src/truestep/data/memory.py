@@ -13,8 +13,10 @@ from typing import Any
 
 from truestep._support.stateful import SavedState, Stateful
 from truestep.data.epochs import DataRecord, EpochReader, replay
+from truestep.data.identity import DataIdentity, Difference
 from truestep.data.snapshot import DataSnapshot
 from truestep.data.states import is_stateful_stream, load_generators, states_of, unsavable_in
+from truestep.errors import CheckpointError
 
 logger = logging.getLogger("truestep")
 
@@ -22,12 +24,17 @@ logger = logging.getLogger("truestep")
 class DataMemory(Stateful):
     """The tracker of the training data's state, over all epochs and all calls of `train`.
 
+    Args:
+        allows_changes: Whether a resume with another split is only warned of, and not refused.
+
     Attributes:
         record: What a checkpoint holds about the data, or None before the first epoch.
         last_set_epoch: The objects whose `set_epoch` training calls, and the latest epoch.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, allows_changes: bool = False) -> None:
+        self._allows_changes = allows_changes
+        self._unchecked_marks: dict[str, Any] = {}
         self.record: DataRecord | None = None
         self.last_set_epoch: tuple[list[Any], int] = [], 0
         self._reader: EpochReader | None = None
@@ -75,12 +82,29 @@ class DataMemory(Stateful):
         """Start or continue tracking the reader's data, and return its record."""
         finished_with, self._finished_with = self._finished_with, None
         is_other = finished_with is not None and finished_with is not reader.data
+        if not is_other and reader.is_presharded == self._is_presharded:
+            self._check_identity(reader.identity, epoch)
+        self._unchecked_marks = {}
         if self.record is None or self.record.first > epoch or (is_other and not is_resumed):
             self.record = DataRecord(first=epoch)
         if self._reader is None or self._reader.data is not reader.data:
             self._as_given, self._has_moved, self._ready_for = reader.snapshot(), False, None
         self._reader, self._is_presharded = reader, reader.is_presharded
+        self.record.marks = reader.identity.marks
         return self.record
+
+    def _check_identity(self, identity: DataIdentity, epoch: int) -> None:
+        """Refuse another split than a restored state was trained on, and warn of another order."""
+        difference = identity.difference_from(self._unchecked_marks)
+        if difference is Difference.SPLIT and not self._allows_changes:
+            raise CheckpointError(
+                "The training data is another part of its dataset than before training stopped, so "
+                "going on would mix validation samples into training. Split as at the first start: "
+                "give random_split a seeded generator, and sort any list of files. To go on with "
+                "this data, set allow_changed_data=True, an option of create_trainer."
+            )
+        if difference:
+            self.warn_of_other_order(epoch)
 
     def _note_movement(self) -> None:
         """Record whether reading has changed the data from how the user gave it."""
@@ -128,15 +152,25 @@ class DataMemory(Stateful):
 
     def warn_of_other_order(self, epoch: int) -> None:
         """Warn, once, that the data of `epoch` differs from what it was before the resume."""
+        self._warn_once(
+            f"The data of epoch {epoch + 1} is not what it was before training stopped, so this "
+            "run differs from an unbroken one, and may miss or repeat samples. Unless you changed "
+            "the data, look for a shuffle without a seed, a list of files that is not sorted, or a "
+            "position that is kept outside the sampler or stream."
+        )
+
+    def warn_of_changed_stream(self, stream: Any) -> None:
+        """Warn, once, that a stream has changed and continues from its saved `state_dict`."""
+        self._warn_once(
+            f"Changed since the checkpoint, and applied: {type(stream).__name__} gives other "
+            "samples, from its saved state_dict on. Unless you changed the stream, look for a "
+            "shuffle without a seed."
+        )
+
+    def _warn_once(self, message: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            logger.warning(
-                "The data of epoch %d is not what it was before training stopped, so this run "
-                "differs from an unbroken one, and may miss or repeat samples. Unless you changed "
-                "the data, look for a split or a shuffle without a seed, or for a position that "
-                "is kept outside the sampler or stream.",
-                epoch + 1,
-            )
+            logger.warning("%s", message)
 
     @contextlib.contextmanager
     def rewound(self, reader: EpochReader) -> Iterator[int]:
@@ -167,12 +201,15 @@ class DataMemory(Stateful):
         if self._open and not (self._has_moved or isinstance(self._open[0], Iterator)):
             self._open = None
 
-    def finish_with(self, data: Any) -> None:
+    def finish_with(self, data: Any, identity: DataIdentity) -> None:
         """Note that `train` has completed on `data`.
 
         If the next call gets another object, that is new data and not a rebuilt copy to catch up.
+        A restarted script may first repeat earlier calls, which have nothing left to train. The
+        restored record is then of a later call's data, and is kept for that call.
         """
-        self._finished_with = data
+        if not self._unchecked_marks or self._unchecked_marks == identity.marks:
+            self._finished_with = data
 
     def _saved(self) -> dict[str, Any]:
         reader, record = self._reader, self.record
@@ -191,6 +228,7 @@ class DataMemory(Stateful):
         fields = saved.entries.get("own_data", saved.entries["data"]["record"])
         self.record = DataRecord(**fields).copy() if fields else None
         self._is_presharded = "own_data" in saved.entries
+        self._unchecked_marks = self.record.marks if self.record else {}
         if self.record and "seed" in saved.changed_options:
             self.record.fingerprints.clear()
         self._finished_with, self._has_warned = None, False

@@ -8,6 +8,7 @@ from typing import Any
 
 from truestep._support.samples import CannotSplit, count_samples
 from truestep.data.epochs import EpochReader
+from truestep.data.identity import DataIdentity
 from truestep.data.memory import DataMemory
 from truestep.data.parts import parts_with_set_epoch
 from truestep.data.transforms import Transform
@@ -154,6 +155,8 @@ class BatchSource:
     """Whether every epoch has the same number of steps."""
     may_be_read_ahead = False
     """Whether workers read the data, so that neither the network nor a hook can affect it."""
+    identity = DataIdentity(())
+    """For training data, the fingerprints of what it held before any hook ran."""
 
     def __init__(self, ordered_by: Any, spec: ShardSpec, memory: DataMemory) -> None:
         self.ordered_by, self.spec, self._memory = ordered_by, spec, memory
@@ -213,7 +216,8 @@ class BatchSource:
             return read(epoch)
 
         is_presharded = self.spec.presharded_rank is not None
-        return EpochReader(self.ordered_by, set_epoch_and_read, is_presharded=is_presharded, **more)
+        more |= {"is_presharded": is_presharded, "identity": self.identity}
+        return EpochReader(self.ordered_by, set_epoch_and_read, **more)
 
     def _read(self, reader: EpochReader, epoch: int, cursor: Cursor) -> Iterator[Any]:
         if not self.spec.training:

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from truestep.data import workers
-from truestep.data.lanes import Lane, Read
+from truestep.data.lanes import Lane, Mismatch, Read
 from truestep.data.memory import DataMemory
 from truestep.data.reading import StepReader, StreamSource
 from truestep.data.snapshot import DataSnapshot
@@ -77,7 +77,7 @@ class IterableSource(StreamSource):
         lane = streams.lane(0)
         reading = self._reading(epoch, start, count, begin)
         while taken := reading.take():
-            self._check_order(lane.has_other_order, epoch)
+            self._warn_of(lane.mismatch, epoch)
             samples, place, after, note_next = taken[0].item
             parts = spread(0, len(samples), size, self.spec.ranks if len(samples) == count else 1)
             batches = [
@@ -103,7 +103,7 @@ class IterableSource(StreamSource):
                     is_cut=len(samples) == count and len(parts[-1]) < size,
                 )
             yield step
-        self._check_order(lane.has_other_order, epoch)
+        self._warn_of(lane.mismatch, epoch)
 
     def _is_end(self, place: int, in_step: int) -> bool:
         """Return whether a step of `in_step` samples that ends at `place` should be the last."""
@@ -150,17 +150,19 @@ class IterableSource(StreamSource):
         for item in workers.start(loader):
             if isinstance(item, _End):
                 ends[item.worker] = item.states
-                self._check_order(item.has_other_order, epoch)
+                self._warn_of(item.mismatch, epoch)
                 self._check_nothing_is_lost(item.changing)
             elif item is not None:
-                self._check_order(item[3], epoch)
+                self._warn_of(item[3], epoch)
                 yield item[0], item[1], item[2]
         if record and goes_on:
             record.worker_states[epoch + 1] = ends
 
-    def _check_order(self, has_other_order: bool, epoch: int) -> None:
-        if has_other_order:
+    def _warn_of(self, mismatch: Mismatch | None, epoch: int) -> None:
+        if mismatch is Mismatch.OTHER_ORDER:
             self._memory.warn_of_other_order(epoch)
+        elif mismatch is Mismatch.CHANGED_STREAM:
+            self._memory.warn_of_changed_stream(self.ordered_by)
 
     def _check_nothing_is_lost(self, changing: str | None) -> None:
         """Warn once if an epoch changes state in a worker's dataset that the next epoch lacks."""
@@ -180,7 +182,7 @@ class _End:
     """A worker's last message in an epoch, with the final state of its copy of the dataset."""
 
     worker: int
-    has_other_order: bool
+    mismatch: Mismatch | None
     states: States = dataclasses.field(default_factory=dict)
     changing: str | None = None
 
@@ -215,8 +217,8 @@ class _WorkerStreams(IterableDataset[Any]):
         chunks = lane.chunks(self._batch_size or 1, self._drop_last, enter)
         for samples, place, after, note_next in chunks:
             note_next()
-            yield self.collate(worker, samples, place), worker, after, lane.has_other_order
-        end = _End(worker, lane.has_other_order)
+            yield self.collate(worker, samples, place), worker, after, lane.mismatch
+        end = _End(worker, lane.mismatch)
         if unsaved:
             end.states = states_of(dataset, streams=True)
             end.changing = unsaved.change() or unsaved.iterator or unsavable_in(dataset)

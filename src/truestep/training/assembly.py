@@ -64,7 +64,7 @@ from truestep.training.trainer import Trainer
 _NOT_IN_SETTINGS = {
     *("loss_scale_type", "clip_value", "ema_decay"),  # Part of the resolved scale, clips and EMA.
     *("loss_weight", "eval_step", "keep_eval", "init_weights", "state", "local_buffers"),
-    "timeout_seconds",
+    *("timeout_seconds", "allow_changed_data"),
 }
 
 

@@ -67,6 +67,7 @@ def create_trainer(
     init_weights: str | os.PathLike[str] | Callable[[Any], Any] | None = None,
     state: Mapping[str, Any] | None = None,
     local_buffers: str | Iterable[str] | None = None,
+    allow_changed_data: bool = False,
 ) -> Trainer:
     """Build a `Trainer` for a network, a loss and an optimizer. The options combine freely.
 
@@ -185,6 +186,9 @@ def create_trainer(
             is undone. The value `None` excludes a name, or a glob of names, that was found.
         local_buffers: The buffers, by path or glob, that may differ between ranks. All other
             buffers follow rank 0.
+        allow_changed_data: Whether to resume, with a warning, on another split of the dataset than
+            the checkpoint was trained on. By default that raises `CheckpointError`, since it would
+            mix validation samples into training.
 
     Returns:
         The trainer. Under `torchrun`, every rank must make this call.

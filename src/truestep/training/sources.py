@@ -38,7 +38,7 @@ class Sources:
             isinstance(module, private.BatchNorm) for module in network.modules()
         )
         self._options, self._ranks = options, ranks
-        self.memory = DataMemory()
+        self.memory = DataMemory(options.allow_changed_data)
         self._seed_mentioned = ranks.rank != 0
         self._spec = ShardSpec(seed, ranks.device, ranks.data.rank, ranks.data.size)
 

@@ -178,7 +178,7 @@ class Trainer:
                 self.steps_per_epoch = count_steps(source, 1, self._ranks)
                 self.total_steps = total_steps(source, epochs, max_steps, self._ranks)
                 self._loop.run()
-                self._sources.memory.finish_with(source.ordered_by)
+                self._sources.memory.finish_with(source.ordered_by, source.identity)
         finally:
             self._loop = None
         return self.history

@@ -294,6 +294,8 @@ class TrainerSettings(Section):
     """The buffers, by path or glob, that may differ between ranks and are not synchronised."""
     keep_eval: list[str] | None = _TRAINER["keep_eval"]
     """The paths of the modules that stay in eval mode while the rest trains."""
+    allow_changed_data: bool = _TRAINER["allow_changed_data"]
+    """Resume even if the recipe splits its data in another way than before."""
 
     def trainer_options(self) -> dict[str, Any]:
         """Return these settings as keyword arguments for `ts.create_trainer`.
