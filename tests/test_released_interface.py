@@ -35,11 +35,13 @@ VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 # checkpoint/test_resume.py for the seed.
 NEW_DEFAULTS = {
     "truestep": {
+        "Checkpoint: the default of every_minutes was None, and is 10",
         "create_trainer: the default of seed was 0, and is None",
         "THOR: the default of damping was 0.003, and is 'auto'",
         "THOR: the default of factor_decay was 0.9, and is 'auto'",
         "THOR: the default of kl_clip was 0.001, and is 'auto'",
     },
+    "every recipe": {"the default of checkpoint.every_minutes was null, and is 10"},
     "thor": {
         "the default of lr was 0.003, and is 0.01",
         'the default of thor.damping was 0.003, and is "auto"',
@@ -292,7 +294,8 @@ def keys_of(section, defaults=None):
 def test_keys_and_defaults(subject, lines):
     section = MindCVKeys if subject == "mindcv-file" else find_recipe(subject).settings_class
     faults = list(changed_defaults(lines, keys_of(section)))
-    assert set(faults) == NEW_DEFAULTS.get(subject, set())
+    of_every_recipe = set() if subject == "mindcv-file" else NEW_DEFAULTS["every recipe"]
+    assert set(faults) == NEW_DEFAULTS.get(subject, set()) | of_every_recipe
 
 
 @each("presets")

@@ -50,6 +50,48 @@ def test_the_latest_are_kept_and_sort_last_after_a_resume(folder):
     assert folder.checkpoint().latest_path == (folder / "step-00000010").location
 
 
+def test_what_a_start_kept_stays_until_its_argument_is_given(tmp_path):
+    folder = Place(tmp_path)
+    run(folder, 8, keep=None)
+    run(folder, 16, keep_every_steps=5, every_steps=1)
+    assert folder.steps() == [2, 4, 6, 8, 10, 14, 15, 16]
+    run(folder, 20, every_steps=1)
+    assert folder.steps() == [2, 4, 6, 8, 10, 15, 18, 19, 20]
+    run(folder, 24, keep=2)
+    assert folder.steps() == [10, 15, 22, 24]
+    run(folder, 30, every_steps=1)
+    assert folder.steps() == [10, 15, 22, 24, 28, 29, 30]
+
+
+def test_the_best_stay_when_a_start_leaves_best_out_or_follows_another_score(tmp_path):
+    def score(trainer, scores):
+        step = trainer.global_step
+        scores |= {"early": {1: 8, 2: 9, 6: 10}.get(step, 0), "late": float(step)}
+
+    def train(epochs, **options):
+        checkpoint = ts.Checkpoint(tmp_path, keep=1, **options)
+        callbacks = [tiny.Calls("on_eval_end", score), checkpoint]
+        trainer().train(epochs, batches(1), eval_data=batches(1), callbacks=callbacks)
+        return Place(tmp_path).steps(), int(checkpoint.best_path.name[5:])
+
+    assert train(3, best="early", keep_best=2) == ([1, 2, 3], 2)
+    assert train(5) == ([1, 2, 5], 2)
+    assert train(7, best="early") == ([1, 2, 6, 7], 6)
+    assert train(8, best="early", keep_best=1) == ([6, 8], 6)
+    assert train(10, best="late") == ([6, 10], 10)
+
+
+def test_a_default_save_by_the_clock_is_one_slot_outside_keep(tmp_path, monkeypatch):
+    """Each step takes six minutes, and an epoch has seven."""
+    folder, seen = Place(tmp_path), []
+    monkeypatch.setattr(ts.Trainer, "clock", property(lambda used: 360.0 * used.global_step))
+    look = tiny.Calls("on_step_settled", lambda _: seen.append(folder.steps()))
+    saving = ts.Checkpoint(tmp_path, keep=1, background=False)
+    trainer().train(None, batches(7), max_steps=11, callbacks=[saving, look])
+    assert seen == [[], [2], [2], [4], [4], [6], [7], [7], [7, 9], [7, 9], [7, 11]]
+    assert folder.steps() == [11]
+
+
 def test_saving_by_minutes(tmp_path):
     often, seldom = Place(tmp_path / "often"), Place(tmp_path / "seldom")
     run(often, 3, every_steps=None, every_minutes=1e-9)

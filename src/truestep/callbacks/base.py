@@ -14,3 +14,17 @@ class Callback(Hooks[Trainer]):
     `load_state_dict(state)`, and checkpoints then hold that state. It may nest dicts, lists,
     tuples, sets, numbers, text, tensors and NumPy arrays. It is loaded before `on_train_begin`.
     """
+
+
+class OfOneRun(Callback):
+    """A base for callbacks whose state belongs to one trainer, and is reset for the next."""
+
+    _run: object = None
+
+    def _join(self, run: object) -> None:
+        if self._run not in (None, run):
+            self._forget_run()
+        self._run = run
+
+    def _forget_run(self) -> None:
+        """Return to the state of a new callback."""

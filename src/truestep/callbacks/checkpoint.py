@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,22 @@ from truestep._support.interrupts import DelayedInterrupt
 from truestep._support.loading import without_garbage_collection
 from truestep._support.version import __version__
 from truestep.callbacks.base import Callback
+from truestep.callbacks.branching import (
+    announce_branch,
+    drop_tracker_runs,
+    refuse_own_parent,
+    refuse_step_folder,
+)
 from truestep.callbacks.requeue import check_requeue, note_progress, requeue_if_warned
 from truestep.callbacks.scores import FollowedScore
-from truestep.checkpoint.format import Reader, rank_part
+from truestep.checkpoint.finding import find_checkpoint
+from truestep.checkpoint.format import rank_part
 from truestep.checkpoint.frozen import FrozenWeights
 from truestep.checkpoint.lineage import require_same_run
+from truestep.checkpoint.loading import load_on_every_rank
 from truestep.checkpoint.rank_state import without_repeats
 from truestep.checkpoint.resume import held_steps, newest_common, on_every_rank, opened, reading
+from truestep.checkpoint.retention import Default, Retention
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.checkpoint.store import Store
 from truestep.checkpoint.tree import Encoder
@@ -43,12 +53,23 @@ class Checkpoint(Callback):
     checkpoint there is loaded. The callback also saves when training ends, and on SIGTERM, SIGUSR1
     or a first Ctrl-C, after which the process exits with 128 plus the signal's number.
 
+    If a resumed run leaves out `keep`, `keep_every_steps`, `best` or `keep_best`, the checkpoints
+    that an earlier start kept for that argument stay. A `keep` or `keep_best` that is given applies
+    to them too.
+
     Args:
         directory: A path, or an fsspec URL such as `s3://bucket/run`.
+        start_from: A checkpoint of another run, or a folder whose newest checkpoint is meant. While
+            `directory` has no checkpoint, training goes on from there as a branch. The other run is
+            only read, and the branch gets new runs in its trackers.
         every_steps: Save after every this many steps. None turns this off.
         every_epochs: Save after every this many epochs. None turns this off.
         every_minutes: Save when this much time has passed since the last save. None turns this off.
+            If the argument is left out, these saves don't count towards `keep`, and each stays only
+            until the next checkpoint is saved.
         keep: How many of the latest checkpoints to keep. None keeps all.
+        keep_every_steps: Save at every multiple of this many steps, and never remove those
+            checkpoints.
         best: The name of an evaluation score, or "set/score" for a dict of evaluation sets. The
             checkpoints with the best values of that score are saved and kept too.
         best_mode: "min" or "max". "auto" minimizes a score that is named like a loss, an error or a
@@ -74,13 +95,15 @@ class Checkpoint(Callback):
         self,
         directory: str | os.PathLike[str],
         *,
+        start_from: str | os.PathLike[str] | None = None,
         every_steps: int | None = None,
         every_epochs: int | None = 1,
-        every_minutes: float | None = None,
-        keep: int | None = 3,
+        every_minutes: float | None = Default(10),
+        keep: int | None = Default(3),
+        keep_every_steps: int | None = None,
         best: str | None = None,
         best_mode: str = "auto",
-        keep_best: int = 1,
+        keep_best: int = Default(1),
         resume: bool = True,
         trainable_only: bool = False,
         save_on: str = "main",
@@ -91,16 +114,21 @@ class Checkpoint(Callback):
     ) -> None:
         self._storage = open_storage(directory, storage_options)
         self.directory = self._storage.location
-        counts = {"every_steps": every_steps, "every_epochs": every_epochs, "keep": keep}
-        for option, value in counts.items():
+        self._parent = None if start_from is None else open_storage(start_from, storage_options)
+        self._storage_options = storage_options
+        if self._parent is not None:
+            refuse_own_parent(self._storage, self._parent)
+        for option, value in {"every_steps": every_steps, "every_epochs": every_epochs}.items():
             if value is not None:
                 check_count(option, value)
         if every_minutes is not None:
             check_number("every_minutes", every_minutes, above=0)
-        self._every_steps, self._every_epochs, self._keep = every_steps, every_epochs, keep
+        self._every_steps, self._every_epochs = every_steps, every_epochs
         self._every_seconds = math.inf if every_minutes is None else 60 * every_minutes
+        self._timed_saves_roll = isinstance(every_minutes, Default)
         self._best = None if best is None else FollowedScore("best", best, "best_mode", best_mode)
-        self._keep_best = check_count("keep_best", keep_best)
+        score = (self._best.name, self._best.mode) if self._best else None
+        self._retention = Retention(keep, keep_every_steps, keep_best, score)
         self._resume = check_flag("resume", resume)
         self._trainable_only = check_flag("trainable_only", trainable_only)
         self._per_rank = check_choice("save_on", save_on, ("main", "rank")) == "rank"
@@ -113,8 +141,8 @@ class Checkpoint(Callback):
         self._store = self._store_of(0, self._per_rank)
         self._writer: Writer | None = None
         self._resources = contextlib.ExitStack()
-        self._ranking: list[dict[str, Any]] = []
         self._saved_by: Trainer | None = None
+        self._branched: Trainer | None = None
         self._save_is_due = self._has_unsaved_progress = False
 
     @property
@@ -126,7 +154,8 @@ class Checkpoint(Callback):
     @property
     def best_path(self) -> Path | str | None:
         """The path or URL of the checkpoint with the best `best` score so far, or None."""
-        return self._store.folder(self._ranking[0]["step"]).location if self._ranking else None
+        ranking = self._retention.ranking
+        return self._store.folder(ranking[0]["step"]).location if ranking else None
 
     def _store_of(self, rank: int, per_rank: bool) -> Store:
         return Store(self._storage / rank_part(rank) if per_rank else self._storage)
@@ -139,6 +168,8 @@ class Checkpoint(Callback):
             raise InputError(f"Two Checkpoint callbacks share {self.directory}. Give each its own.")
         if self._requeue:
             check_requeue(trainer)
+        is_branch = self._parent is not None
+        on_every_rank(trainer.gather, partial(refuse_step_folder, self._storage, is_branch))
         trainer.catch_signals()
         self._store = store = self._store_of(trainer.rank, self._per_rank)
         wait_for_earlier_write(store)
@@ -146,7 +177,7 @@ class Checkpoint(Callback):
             self._resources.enter_context(opened(store, trainer, self._per_rank))
         gather = self._resources.enter_context(trainer.background_gather())
         self._writer = Writer(
-            store, trainer.rank, gather, self._per_rank, self._keep, self._before_commit
+            store, trainer.rank, gather, self._per_rank, self._retention.keep, self._before_commit
         )
         self._resources.callback(self._finish_writing, self._writer)
         self._frozen = FrozenWeights(trainer.network, trainer.gather)
@@ -154,16 +185,35 @@ class Checkpoint(Callback):
 
         # If the last `train` ended with a save still due, and this is the same trainer, save now.
         self._save_is_due &= self._saved_by is trainer
-        unsaved_best = [
-            e for e in self._ranking if self._save_is_due and e["step"] == trainer.global_step
-        ]
-        self._ranking, self._has_unsaved_progress = [], self._save_is_due or trainer.global_step > 0
+        ranking = self._retention.ranking if self._save_is_due else []
+        unsaved_best = [entry for entry in ranking if entry["step"] == trainer.global_step]
+        self._has_unsaved_progress = self._save_is_due or trainer.global_step > 0
         if any(held := held_steps(store, trainer, self._per_rank)):
+            self._branched = None
             self._resume_from_newest(trainer, held)
         else:
             on_every_rank(trainer.gather, self._refuse_other_save_on)
-        for entry in unsaved_best if self._save_is_due else ():
-            self._enter_score(entry)
+            self._retention.start(None, [])
+            if self._branched is not trainer:
+                self._start_branch(trainer)
+        for entry in unsaved_best if self._save_is_due and self._best else ():
+            self._retention.rank(entry)
+
+    def _start_branch(self, trainer: Trainer) -> None:
+        """Load the checkpoint that `start_from` names, if it was given."""
+        if self._parent is None:
+            return
+
+        def load(state: dict[str, Any]) -> None:
+            drop_tracker_runs(state)
+            self._load(trainer, state)
+
+        reader = find_checkpoint(self._parent, self._storage_options, trainer)
+        load_on_every_rank(reader, trainer, load)
+        self._branched, self._has_unsaved_progress = trainer, True
+        announce_branch(trainer.callbacks)
+        if trainer.rank == 0:
+            logger.info("Starting a branch from %s.", reader.folder)
 
     def _refuse_other_save_on(self) -> None:
         """Raise if the folder holds checkpoints that were written with the other `save_on`."""
@@ -185,42 +235,31 @@ class Checkpoint(Callback):
                 "folder, or pass resume=True."
             )
         reader = newest_common(self._store, held, trainer, self._per_rank)
-        step, best = reader.manifest["step"], reader.manifest["best"]
-        is_same_score = (
-            self._best
-            and best
-            and (best["score"], best["mode"]) == (self._best.name, self._best.mode)
-        )
-        self._ranking = best["ranking"] if is_same_score else []
-        on_every_rank(trainer.gather, lambda: self._load(trainer, reader))
-        assert self._writer is not None
-        stored = held[trainer.rank if self._per_rank else 0] if self._writer.keeps_store else []
-        on_every_rank(
-            trainer.gather, lambda: self._set_aside([later for later in stored if later > step])
-        )
-
-    def _load(self, trainer: Trainer, reader: Reader) -> None:
-        """Load the checkpoint into the trainer, unless the trainer has already reached its step."""
-        step = reader.manifest["step"]
-        try:
-            with reading(reader.folder), without_garbage_collection():
-                state = reader.read(trainer.rank)
-                self._frozen.note_saved(state)
-                if trainer.global_step >= max(step, 1):
-                    if self._saved_by is not trainer:
-                        require_same_run(state, trainer.network, trainer.history)
-                    saved_at = step, state["progress"]["epoch"]
-                    self._has_unsaved_progress = (
-                        self._save_is_due or (trainer.global_step, trainer.epoch) > saved_at
-                    )
-                    return
-                self._frozen.put_back(state)
-                trainer.load_state_dict(state)
-        except CheckpointError as error:
-            raise CheckpointError(f"{reader.folder}: {error}") from None
-        self._save_is_due = self._has_unsaved_progress = False
-        if trainer.rank == 0:
+        step, stored = reader.manifest["step"], held[trainer.rank if self._per_rank else 0]
+        self._retention.start(reader.manifest, [each for each in stored if each <= step])
+        is_behind = trainer.global_step < max(step, 1)
+        load = self._load if is_behind else self._compare
+        load_on_every_rank(reader, trainer, partial(load, trainer))
+        if is_behind and trainer.rank == 0:
             logger.info("Resuming from %s.", reader.folder)
+        assert self._writer is not None
+        later = [each for each in stored if each > step and self._writer.keeps_store]
+        on_every_rank(trainer.gather, lambda: self._set_aside(later))
+
+    def _load(self, trainer: Trainer, state: dict[str, Any]) -> None:
+        self._frozen.note_saved(state)
+        self._frozen.put_back(state)
+        trainer.load_state_dict(state)
+        self._save_is_due = self._has_unsaved_progress = False
+
+    def _compare(self, trainer: Trainer, state: dict[str, Any]) -> None:
+        """Check that `state` is of the trainer's run, which has already reached its step."""
+        self._frozen.note_saved(state)
+        if self._saved_by is not trainer:
+            require_same_run(state, trainer.network, trainer.history)
+        saved_at = state["ledger"]["steps"], state["progress"]["epoch"]
+        is_ahead = (trainer.global_step, trainer.epoch) > saved_at
+        self._has_unsaved_progress = self._save_is_due or is_ahead
 
     def _set_aside(self, steps: list[int]) -> None:
         """Move these steps' checkpoints out of the way, because training will write them again."""
@@ -242,21 +281,13 @@ class Checkpoint(Callback):
     def on_step_end(self, trainer: Trainer, result: Any) -> None:
         note_progress()
         self._has_unsaved_progress = True
-        self._save_is_due |= _is_multiple(trainer.global_step, self._every_steps)
+        step, retention = trainer.global_step, self._retention
+        self._save_is_due |= _is_multiple(step, self._every_steps) or retention.is_milestone(step)
 
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
         self._has_unsaved_progress, best = True, self._best
         if best and math.isfinite(value := best.read(scores)):
-            self._save_is_due |= self._enter_score({"step": trainer.global_step, "value": value})
-
-    def _enter_score(self, entry: dict[str, Any]) -> bool:
-        """Add `{"step", "value"}` to the ranking, and return whether it is among the best kept."""
-        best = self._best
-        assert best is not None
-        others = [other for other in self._ranking if other != entry]
-        ranking = sorted([*others, entry], key=lambda e: best.minimized(e["value"]))
-        self._ranking = ranking[: self._keep_best]
-        return entry in self._ranking
+            self._save_is_due |= self._retention.rank({"step": trainer.global_step, "value": value})
 
     def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
         self._has_unsaved_progress = True
@@ -267,9 +298,12 @@ class Checkpoint(Callback):
         self._writer.check()
         if self._save_is_due or trainer.clock - self._last_save_time >= self._every_seconds:
             self._last_save_time = max(self._last_save_time, trainer.clock)
-            self._save(trainer, wait=not self._background)
+            rolling = self._timed_saves_roll and not self._save_is_due
+            self._save(trainer, wait=not self._background, rolling=rolling)
 
     def on_train_end(self, trainer: Trainer) -> None:
+        # The last checkpoint must outlive the first save of a later start.
+        self._has_unsaved_progress |= self._retention.rolling_step == trainer.global_step
         self._save(trainer, wait=True)
 
     def on_interrupt(self, trainer: Trainer) -> None:
@@ -289,23 +323,22 @@ class Checkpoint(Callback):
         finally:
             self._save_is_due |= writer.has_failed
 
-    def _save(self, trainer: Trainer, wait: bool) -> None:
+    def _save(self, trainer: Trainer, wait: bool, rolling: bool = False) -> None:
         """Start a save, unless the state is saved already. With `wait`, wait for the write."""
         assert self._writer is not None
         if self._has_unsaved_progress:
             state = trainer.state_dict()
-            best = self._best and {"score": self._best.name, "mode": self._best.mode}
             facts = {
                 "truestep": __version__,
                 "step": trainer.global_step,
                 "world_size": trainer.world_size,
                 "trainable_only": self._trainable_only,
                 "ema": state["ema"] is not None,
-                "best": best | {"ranking": self._ranking} if best and self._ranking else None,
+                **self._retention.record(trainer.global_step, rolling),
             }
             state = self._frozen.leave_out(state) if self._trainable_only else state
             state = without_repeats(state, trainer.gather) if trainer.world_size > 1 else state
-            self._writer.start(state, facts, spared=[entry["step"] for entry in self._ranking])
+            self._writer.start(state, facts, self._retention.spared())
             self._save_is_due, self._has_unsaved_progress, self._saved_by = False, False, trainer
         if wait:
             self._writer.wait()

@@ -5,18 +5,18 @@ import math
 from typing import Any
 
 from truestep._support.checks import check_count, check_number
-from truestep.callbacks.base import Callback
+from truestep.callbacks.base import OfOneRun
 from truestep.callbacks.scores import FollowedScore
 from truestep.training.trainer import Trainer
 
 logger = logging.getLogger("truestep")
 
 
-class EarlyStopping(Callback):
+class EarlyStopping(OfOneRun):
     """A callback that stops training when an evaluation score has stopped improving.
 
     Its count of evaluations is kept across a resume. So a run that it has stopped stays stopped,
-    unless `patience` has grown.
+    unless `patience` has grown. With another trainer, the count starts afresh.
 
     Args:
         score: The score's name, or "set/score" where `eval_data` is a dict of named sets.
@@ -32,6 +32,9 @@ class EarlyStopping(Callback):
         self._score = FollowedScore("EarlyStopping's score", score, "mode", mode)
         self._patience = check_count("patience", patience)
         self._min_delta = check_number("min_delta", min_delta, least=0)
+        self._forget_run()
+
+    def _forget_run(self) -> None:
         self._lowest, self._waited = math.inf, 0
 
     def on_train_begin(self, trainer: Trainer) -> None:

@@ -16,6 +16,7 @@ import torch
 
 from truestep._support.checks import check_count
 from truestep._support.version import __version__
+from truestep.callbacks.earlier_logs import event_files, move_events_aside, refuse_parents_log
 from truestep.callbacks.reporter import FileReporter, Reporter, as_png, numbers_in, step_numbers
 from truestep.callbacks.row_file import Row, RowFile
 from truestep.devices import device_for
@@ -35,7 +36,8 @@ class JsonLinesLog(FileReporter):
     log. A skipped step's line names its samples.
 
     A resumed run continues the log from its checkpoint's step, so that no step is repeated or
-    missing. A run that starts from step 0 replaces the log.
+    missing. A new run first moves an earlier run's log aside, as from `metrics.jsonl` to
+    `metrics.1.jsonl`. A branch is refused the path of its parent's log.
 
     Args:
         path: The log file. An existing file that is not such a log is refused.
@@ -50,7 +52,7 @@ class JsonLinesLog(FileReporter):
         super().on_train_begin(trainer)
         self._named_samples = trainer.named_samples
         if self.reporting:
-            self._file = RowFile(self.path, trainer.global_step)
+            self._file = RowFile(self.path, trainer.global_step, self.start)
             self._start_row = _describe(trainer)
 
     def report_step(self, row: Row, result: StepResult) -> None:
@@ -123,7 +125,8 @@ class TensorBoardLog(Reporter):
 
     Rank 0 writes the scalars `train/*`, `terms/*`, `speed/*` and `eval/*`. A score that is a list
     of up to 100 numbers becomes as many scalars. After a resume, TensorBoard drops the steps that
-    the killed run had logged beyond the checkpoint.
+    the killed run had logged beyond the checkpoint. A new run first moves an earlier run's event
+    files to a subfolder, such as `earlier-1`. A branch is refused its parent's folder.
 
     Args:
         directory: The folder for the event files.
@@ -153,6 +156,14 @@ class TensorBoardLog(Reporter):
                     f"Can't make the folder {str(self.directory)!r}: {error.strerror}. "
                     "Choose another path."
                 ) from error
+            if not trainer.global_step or self.start == "branch":
+                self._clear_folder(trainer.global_step)
+
+    def _clear_folder(self, step: int) -> None:
+        """Move an earlier run's events aside, since TensorBoard would hide those after `step`."""
+        if earlier := event_files(self.directory):
+            refuse_parents_log(self.directory, min(earlier.values()), step)
+            move_events_aside(self.directory, list(earlier))
 
     def report_step(self, row: Row, result: StepResult) -> None:
         if row["skipped"] or row["step"] % self.every_steps == 0:

@@ -32,7 +32,8 @@ class LossMonitor(FileReporter):
         super().on_train_begin(trainer)
         self._printing = self.reporting
         if self.rank_logs is not None:
-            self._file = RowFile(self.rank_logs / f"rank-{trainer.rank}.jsonl", trainer.global_step)
+            path = self.rank_logs / f"rank-{trainer.rank}.jsonl"
+            self._file = RowFile(path, trainer.global_step, self.start)
             self.reporting = True
 
     def report_step(self, row: Row, result: StepResult) -> None:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from truestep._support.interrupts import DelayedInterrupt
-from truestep.callbacks.base import Callback
-from truestep.callbacks.row_file import Row, RowFile
+from truestep.callbacks.base import OfOneRun
+from truestep.callbacks.row_file import Row, RowFile, Start
 from truestep.step.result import StepResult
 from truestep.training.evaluation.scores import flat_scores
 from truestep.training.trainer import Trainer
 
 
-class Reporter(Callback):
+class Reporter(OfOneRun):
     """A base for callbacks that print or log each step's result without stalling the device.
 
     On a GPU the host runs ahead of the device, and reading a result at once would make it wait. So
@@ -28,7 +28,11 @@ class Reporter(Callback):
 
     Attributes:
         reporting: Whether this rank reports. By default only rank 0 does, inside `train`.
+        start: How this call of `train` has come to its first step. `Checkpoint` sets "branch", and
+            a log sets "resumed" when its state is loaded.
     """
+
+    start: Start = "new"
 
     def __init__(self) -> None:
         self.reporting = False
@@ -77,7 +81,7 @@ class Reporter(Callback):
             self.catch_up()
         finally:
             self._queue.clear()
-            self.reporting = False
+            self.reporting, self.start = False, "new"
             self.close()
 
 
@@ -130,7 +134,7 @@ class FileReporter(Reporter):
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        self.start = "resumed"
 
     def close(self) -> None:
         if self._file is not None:

@@ -4,14 +4,17 @@ import json
 import math
 import mmap
 import os
+import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
+from truestep.callbacks.earlier_logs import copy_rows_aside, refuse_parents_log
 from truestep.errors import InputError
 
 Row = dict[str, Any]
+Start = Literal["new", "resumed", "branch"]
 
 FLUSH_SECONDS = 1.0
 _ROW_PREFIX = b'{"event":'
@@ -22,10 +25,14 @@ class RowFile:
     """A JSON Lines file whose rows each have an `event` and a `step`, in order of steps.
 
     Opening the file at `step` cuts off what a killed run wrote after that step, since the resumed
-    run will write it again. Opening it at step 0 empties it.
+    run will write it again. Opening it at step 0, or for a branch, empties it.
+
+    Args:
+        start: How the run has come to `step`. Unless it has resumed, the rows that are cut off are
+            another run's, so the file is first copied aside.
     """
 
-    def __init__(self, path: Path, step: int) -> None:
+    def __init__(self, path: Path, step: int, start: Start = "resumed") -> None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file: BinaryIO = path.open("a+b")
@@ -33,18 +40,29 @@ class RowFile:
             raise InputError(
                 f"Can't write the log {str(path)!r}: {error.strerror}. Choose another path."
             ) from error
-        self._file.seek(0)
-        if not _ROW_PREFIX.startswith(self._file.read(len(_ROW_PREFIX))):
-            self._file.close()
-            raise InputError(
-                f"{str(path)!r} exists and is not a truestep log. Move it, or choose another path."
-            )
         self._step = step
         self._events_of_step: set[tuple[str, Any]] = set()
         self._flushed_at = time.monotonic()
+        try:
+            self._cut(path, start)
+        except BaseException:
+            self._file.close()
+            raise
+
+    def _cut(self, path: Path, start: Start) -> None:
+        self._file.seek(0)
+        first_line = self._file.readline(2**20)
+        if not _ROW_PREFIX.startswith(first_line[: len(_ROW_PREFIX)]):
+            raise InputError(
+                f"{str(path)!r} exists and is not a truestep log. Move it, or choose another path."
+            )
+        if start == "branch" and (match := re.search(rb'"step":(\d+)', first_line)):
+            refuse_parents_log(path, int(match[1]), self._step)
         size = self._file.seek(0, os.SEEK_END)
-        kept = self._find_end_of_step(size) if size and step else 0
+        kept = self._find_end_of_step(size) if size and self._step and start != "branch" else 0
         if kept < size:
+            if start != "resumed" or not self._step:
+                copy_rows_aside(path)
             self._file.truncate(kept)
 
     def _find_end_of_step(self, size: int) -> int:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from truestep.checkpoint.format import Damaged, Reader, rank_part
-from truestep.checkpoint.storage.base import cause
+from truestep.checkpoint.storage.base import Storage, cause
 from truestep.checkpoint.store import Store
 from truestep.errors import CheckpointError
 
@@ -163,9 +163,7 @@ def _search(
 
     def find_fault(step: int) -> str | None:
         try:
-            with reading(store.folder(step)):
-                readers[:] = [reader := Reader(store.folder(step))]
-                reader.verify(None if separate else _share(reader, ranks))
+            readers[:] = [verified(store.folder(step), ranks, separate)]
         except Damaged as fault:
             return str(fault)
         return None
@@ -180,6 +178,14 @@ def _search(
             return readers[0], faults
         faults += dict.fromkeys(filter(None, found))
     return None, faults
+
+
+def verified(folder: Storage, ranks: RankGroup, separate: bool) -> Reader:
+    """Return a reader of a checkpoint, or raise `Damaged` if this rank's share of it is damaged."""
+    with reading(folder):
+        reader = Reader(folder)
+        reader.verify(None if separate else _share(reader, ranks))
+    return reader
 
 
 def _share(reader: Reader, ranks: RankGroup) -> list[str]:

@@ -24,7 +24,7 @@ class Store:
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self._not_finite: dict[int, int | None] = {}
+        self._facts: dict[int, tuple[int | None, bool]] = {}
         self._replacing = False
 
     def folder(self, step: int) -> Storage:
@@ -79,15 +79,16 @@ class Store:
         """Finish the checkpoint that `begin` started, replacing any other of the same step."""
         name = _name(step)
         self.storage.commit(_SPARE * self._replacing + name)
-        self._not_finite.pop(step, None)
+        self._facts.pop(step, None)
         if self._replacing:
             self.storage.remove(name) if self._is_only_ours(step) else self.set_aside(step, "old")
             self.storage.rename(_SPARE + name, name)
 
-    def prune(self, newest: int, keep: int, spared: Collection[int]) -> list[int]:
+    def prune(self, newest: int, keep: int | None, spared: Collection[int]) -> list[int]:
         """Remove each checkpoint that has at least `keep` later ones, up to the step `newest`.
 
-        A later checkpoint doesn't count if it has more non-finite tensors. The steps in `spared`
+        A rolling checkpoint doesn't count as a later one, and is itself removed once it has any. A
+        later checkpoint also doesn't count if it has more non-finite tensors. The steps in `spared`
         always stay, as do symbolic links and checkpoints that hold a user's file.
 
         Returns:
@@ -95,27 +96,34 @@ class Store:
             damaged manifest.
         """
         steps, held_back = [step for step in self.steps() if step <= newest], []
-        for index in range(keep, len(steps)):
-            step, bad = steps[index], self.count_not_finite(steps[index])
-            if step in spared or bad is None:
-                continue
-            counts = map(self.count_not_finite, steps[:index])
-            as_good = (count for count in counts if count is not None and count <= bad)
-            if len(list(itertools.islice(as_good, keep))) < keep:
-                held_back.append(step)
-            elif self._is_only_ours(step):
-                self.storage.remove(_name(step))
-                self._not_finite[step] = None
+        counted: list[int] = []
+        for index, step in enumerate(steps):
+            bad, is_rolling = self._facts_of(step)
+            later, needed = (steps[:index], 1) if is_rolling else (counted, keep)
+            if needed and len(later) >= needed and step not in spared and bad is not None:
+                counts = map(self.count_not_finite, later)
+                as_good = (count for count in counts if count is not None and count <= bad)
+                if len(list(itertools.islice(as_good, needed))) < needed:
+                    held_back.append(step)
+                elif self._is_only_ours(step):
+                    self.storage.remove(_name(step))
+                    self._facts[step] = None, False
+            counted += [] if is_rolling else [step]
         return held_back
 
     def count_not_finite(self, step: int) -> int | None:
         """Return how many of a checkpoint's tensors are not finite. None if it is unreadable."""
-        if step not in self._not_finite:
+        return self._facts_of(step)[0]
+
+    def _facts_of(self, step: int) -> tuple[int | None, bool]:
+        """Return a checkpoint's count of non-finite tensors, and whether it is a rolling one."""
+        if step not in self._facts:
             try:
-                self._not_finite[step] = read_manifest(self.folder(step))["not_finite"]
+                manifest = read_manifest(self.folder(step))
+                self._facts[step] = manifest["not_finite"], manifest["rolling"]
             except CheckpointError:
-                self._not_finite[step] = None
-        return self._not_finite[step]
+                self._facts[step] = None, False
+        return self._facts[step]
 
     def set_aside(self, step: int, why: str) -> None:
         """Rename a checkpoint to `step-N.<why>`, which is never resumed from or pruned."""

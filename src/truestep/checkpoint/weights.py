@@ -7,32 +7,25 @@ from typing import Any
 from torch import Tensor
 
 from truestep._support import shards
+from truestep.checkpoint.finding import find_store
 from truestep.checkpoint.format import MANIFEST, Damaged, Reader, read_manifest
 from truestep.checkpoint.resume import SingleProcess, first_whole, reading
 from truestep.checkpoint.storage.base import Storage
 from truestep.checkpoint.storage.opening import Location, open_storage
-from truestep.checkpoint.store import Store
 from truestep.errors import CheckpointError
 
 Options = Mapping[str, Any] | None
 
 
-def _find_store(folder: Storage) -> Store | None:
-    """Return the store in `folder`, in its "checkpoints", or in rank 0's subfolder of either."""
-    places = (folder, folder / "checkpoints")
-    stores = (Store(each) for place in places for each in (place, place / "rank-00000"))
-    return next((store for store in stores if store.steps()), None)
-
-
 def holds_checkpoint(folder: Storage) -> bool:
     with reading(folder):
-        return MANIFEST in folder.names() or _find_store(folder) is not None
+        return MANIFEST in folder.names() or find_store(folder) is not None
 
 
 def read_state(folder: Storage, best: bool = False) -> dict[str, Any]:
     """Return the trainer's state in a checkpoint, or in a folder's newest or best intact one."""
     with reading(folder):
-        store = _find_store(folder)
+        store = find_store(folder)
         if store is None:
             if MANIFEST not in folder.names():
                 raise CheckpointError(f"{folder} is not a checkpoint, and holds none.")
@@ -81,7 +74,7 @@ def newest_step(path: Location, *, storage_options: Options = None) -> int | Non
     """
     folder = open_storage(path, storage_options)
     with reading(folder):
-        if store := _find_store(folder):
+        if store := find_store(folder):
             for step in store.steps():
                 with contextlib.suppress(Damaged):
                     Reader(store.folder(step)).verify()
@@ -99,7 +92,7 @@ def has_ema(path: Location, *, storage_options: Options = None) -> bool:
     """
     folder = open_storage(path, storage_options)
     with reading(folder):
-        store = _find_store(folder)
+        store = find_store(folder)
         if store is None:
             return bool(read_manifest(folder)["ema"])
         return bool(first_whole(store, store.steps(), SingleProcess()).manifest["ema"])

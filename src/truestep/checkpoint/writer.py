@@ -101,8 +101,8 @@ class Writer:
         try:
             self._write(facts["step"], facts)
             self.has_failed = False
-            if self.keeps_store and self._keep:  # Every rank has committed by this point.
-                self._prune(facts["step"], self._keep, spared)
+            if self.keeps_store:  # Every rank has committed by this point.
+                self._prune(facts["step"], spared)
         except BaseException as error:
             with contextlib.suppress(OSError, CheckpointError):  # The next start also cleans up.
                 self._store.clear_unfinished() if self.keeps_store else None
@@ -144,9 +144,9 @@ class Writer:
 
         return on_every_rank(self._gather, explained)
 
-    def _prune(self, step: int, keep: int, spared: Collection[int]) -> None:
+    def _prune(self, step: int, spared: Collection[int]) -> None:
         try:
-            held_back = self._store.prune(step, keep, spared)
+            held_back = self._store.prune(step, self._keep, spared)
         except (OSError, CheckpointError) as error:  # The new checkpoint is safe, so go on.
             logger.warning("Can't remove an old checkpoint: %s.", cause(error))
             return

@@ -29,8 +29,14 @@ def require_known_format(version: int, source: object) -> None:
 
 
 def migrate_manifest(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a manifest with all current keys. 37e05b0 did not count non-finite tensors."""
-    return {"not_finite": 0, **manifest}
+    """Return a manifest with all current keys.
+
+    37e05b0 did not count non-finite tensors. Format 1 doesn't say why a checkpoint was kept, so it
+    is read as if `keep=None` had been given, and `keep_best` too if several steps are ranked.
+    """
+    ranked = len((manifest.get("best") or {}).get("ranking", ()))
+    given = {"keep": None} | ({"keep_best": ranked} if ranked > 1 else {})
+    return {"not_finite": 0, "rolling": False, "kept": {"given": given, "spared": {}}, **manifest}
 
 
 def migrate_thor_state(state: Mapping[str, Any]) -> dict[str, Any]:

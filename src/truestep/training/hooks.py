@@ -117,6 +117,12 @@ class Hooks(Generic[T]):
             trainer: The trainer that is running.
         """
 
+    def _join(self, run: object) -> None:
+        """Called when a trainer is given the callback, before any saved state is loaded into it.
+
+        `run` identifies the trainer. A built-in callback forgets here what it kept of another's.
+        """
+
 
 class CallbackList(Stateful, Generic[T]):
     """The callbacks of a call to `train`, with their part of the trainer's saved state.
@@ -129,6 +135,7 @@ class CallbackList(Stateful, Generic[T]):
         self.trainer, self._world_size = trainer, world_size
         self.callbacks: list[Hooks[T]] = []
         self._pending_states: dict[str, Any] = {}
+        self._identity = object()  # A reference to the trainer would keep its network in memory.
 
     def replace(self, callbacks: Any) -> None:
         """Set the list of callbacks, and load any pending state into them."""
@@ -136,6 +143,8 @@ class CallbackList(Stateful, Generic[T]):
         if not all(isinstance(callback, Hooks) for callback in given):
             raise TypeError(f"callbacks must be a list of truestep.Callback, got {callbacks!r}.")
         self.callbacks = given
+        for callback in given:
+            callback._join(self._identity)
         self.load_pending_states()
 
     def fire(self, hook: str, *args: Any) -> None:
@@ -173,7 +182,7 @@ class CallbackList(Stateful, Generic[T]):
 
     def shared_state(self) -> dict[str, Any]:
         states = {name: callback.state_dict() for name, callback in self._stateful()}
-        self._latest = self._pending_states | states
+        self._latest = states | self._pending_states
         return {"callbacks": self._latest}
 
     def rank_state(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,10 @@ from torch.optim import Optimizer
 from truestep._support.checks import check_count, check_function
 from truestep._support.stateful import Stateful
 from truestep._support.tensors import to_device
+from truestep.checkpoint.finding import find_checkpoint
+from truestep.checkpoint.frozen import FrozenWeights
+from truestep.checkpoint.loading import load_on_every_rank
+from truestep.checkpoint.storage.opening import open_storage
 from truestep.data.delivery import deliver
 from truestep.data.source import BatchSource, StepBatches
 from truestep.devices.randomness import Seeds, preserved
@@ -515,6 +520,28 @@ class Trainer:
         self.settings["seed"] = self._runner.seed.value
         if self._loop is not None:
             self._callbacks.load_pending_states()
+
+    def restore(
+        self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
+        """Load the whole state of a checkpoint, as a resume does. Every rank must call it.
+
+        Nothing at `path` is changed. To train on from an earlier checkpoint and save the result,
+        use `Checkpoint(new_folder, start_from=path)` instead.
+
+        Args:
+            path: The path or fsspec URL of a checkpoint, such as `Checkpoint.best_path`. From a
+                folder of checkpoints or a run folder, the newest intact checkpoint is loaded.
+            storage_options: Options for the URL's file system, such as its endpoint.
+        """
+        self._refuse_inside_evaluating("restore")
+
+        def load(state: dict[str, Any]) -> None:
+            FrozenWeights(self.network, self.gather).put_back(state)
+            self.load_state_dict(state)
+
+        reader = find_checkpoint(open_storage(path, storage_options), storage_options, self)
+        load_on_every_rank(reader, self, load)
 
     def _active_loop(self, name: str) -> Loop:
         if self._loop is None:

@@ -68,12 +68,15 @@ class TrackerLog(Reporter):
         self._entry: Entry | None = None
         self._uploader: Uploader | None = None
 
+    def _forget_run(self) -> None:
+        self._key = None
+
     def on_train_begin(self, trainer: Trainer) -> None:
         super().on_train_begin(trainer)
         self._ending, self._settled_step = "failed", -1
         if not self.reporting:
             return
-        if self._key is None or trainer.global_step == 0:
+        if self._key is None or trainer.global_step == 0 or self.start == "branch":
             self.load_state_dict({"key": secrets.token_hex(8), "backlog": "", "entry": "null"})
         settings = _plain(trainer.settings | _describe_optimizers(trainer)) | self._settings
         open_request = {"kind": self.run_class, "key": self._key, "program": sys.argv[0]}

@@ -154,11 +154,12 @@ class CheckpointSettings(Section):
 
     every_steps: PositiveInt | None = _CHECKPOINT["every_steps"]
     every_epochs: PositiveInt | None = _CHECKPOINT["every_epochs"]
-    every_minutes: PositiveFloat | None = _CHECKPOINT["every_minutes"]
-    keep: PositiveInt | None = _CHECKPOINT["keep"]
+    every_minutes: PositiveFloat | None = int(_CHECKPOINT["every_minutes"])
+    keep: PositiveInt | None = int(_CHECKPOINT["keep"])
+    keep_every_steps: PositiveInt | None = _CHECKPOINT["keep_every_steps"]
     best: str | None = _CHECKPOINT["best"]
     best_mode: Literal["auto", "min", "max"] = _CHECKPOINT["best_mode"]
-    keep_best: PositiveInt = _CHECKPOINT["keep_best"]
+    keep_best: PositiveInt = int(_CHECKPOINT["keep_best"])
     trainable_only: bool = _CHECKPOINT["trainable_only"]
     save_on: Literal["main", "rank"] = _CHECKPOINT["save_on"]
     background: bool = _CHECKPOINT["background"]

@@ -60,7 +60,8 @@ def set_schedule(recipe: Recipe[Any], trainer: ts.Trainer, total_steps: int) -> 
 
 
 def build_checkpoint(settings: Settings, folder: Path | str, **options: Any) -> ts.Checkpoint:
-    return ts.Checkpoint(folder, **settings.checkpoint.model_dump(exclude={"use_best"}), **options)
+    given = settings.checkpoint.model_dump(exclude={"use_best"}, exclude_unset=True)
+    return ts.Checkpoint(folder, **given, **options)
 
 
 def build_trackers(settings: Settings, run_name: str) -> list[ts.Callback]:

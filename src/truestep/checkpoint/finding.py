@@ -1,0 +1,74 @@
+"""Finding the checkpoint that a path names, without changing anything there."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from truestep.checkpoint.format import MANIFEST, Damaged, Reader, rank_part, read_manifest
+from truestep.checkpoint.resume import (
+    RankGroup,
+    held_steps,
+    newest_common,
+    on_every_rank,
+    reading,
+    verified,
+)
+from truestep.checkpoint.storage.base import Storage
+from truestep.checkpoint.storage.opening import open_storage
+from truestep.checkpoint.store import Store
+from truestep.errors import CheckpointError
+
+_IN_RANK_0 = re.compile(rf"(?<=/){rank_part(0)}(?=(/step-\d+)?/?$)")
+
+
+def find_store(folder: Storage, rank: int = 0) -> Store | None:
+    """Return the store in `folder`, in its "checkpoints", or in a rank's subfolder of either.
+
+    That is the subfolder of `rank` if there is one, and otherwise rank 0's.
+    """
+    for place in (folder, folder / "checkpoints"):
+        for each in (place, *(place / rank_part(r) for r in dict.fromkeys((rank, 0)))):
+            if (store := Store(each)).steps():
+                return store
+    return None
+
+
+def is_one_checkpoint(folder: Storage) -> bool:
+    """Return whether `folder` is a step's folder, as opposed to a folder of checkpoints."""
+    try:
+        return MANIFEST in folder.names() and bool(read_manifest(folder))
+    except Damaged:  # A user's file may have the same name.
+        return "state.safetensors" in folder.names()
+
+
+def find_checkpoint(folder: Storage, options: Mapping[str, Any] | None, ranks: RankGroup) -> Reader:
+    """Return a verified reader of the checkpoint `folder`, or of the newest intact one in it.
+
+    Every rank must call it. If the checkpoint was saved with `save_on="rank"`, each rank reads its
+    copy.
+
+    Args:
+        options: The storage options with which `folder` was opened.
+    """
+    found: list[Storage] = []
+    readers: list[Reader] = []
+
+    def locate() -> tuple[str, bool]:
+        with reading(folder):
+            store = None if is_one_checkpoint(folder) else find_store(folder, ranks.rank)
+            place = store.storage if store else folder
+            location = _IN_RANK_0.sub(rank_part(ranks.rank), str(place))
+            own_copy = [] if location == str(place) else [open_storage(location, options)]
+            for copy in (*own_copy, place):
+                if (is_step := is_one_checkpoint(copy)) or Store(copy).steps():
+                    found.append(copy)
+                    return str(copy), is_step
+        raise CheckpointError(f"{folder} is not a checkpoint, and holds none.")
+
+    places = on_every_rank(ranks.gather, locate)
+    separate, is_step = len(set(places)) > 1, places[0][1]
+    if is_step:
+        on_every_rank(ranks.gather, lambda: readers.append(verified(found[0], ranks, separate)))
+        return readers[0]
+    store = Store(found[0])
+    return newest_common(store, held_steps(store, ranks, separate), ranks, separate)

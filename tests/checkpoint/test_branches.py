@@ -1,0 +1,58 @@
+"""Going on from another run's checkpoint, or from an earlier one."""
+
+import json
+
+import pytest
+
+import truestep as ts
+from support import tiny
+from support.saving_runs import change, run, trainer, unbroken
+from support.stores import Place
+from support.tiny import assert_identical, batches, mlp, snapshot
+
+
+@pytest.fixture(scope="module")
+def parent(tmp_path_factory):
+    folder = Place(tmp_path_factory.mktemp("parent"))
+    run(folder, 6, [ts.JsonLinesLog(folder.location / "log.jsonl")])
+    return folder
+
+
+def test_a_branch_ends_on_its_parents_bits_and_leaves_it_untouched(parent, tmp_path):
+    before, branch, log = parent.contents(), Place(tmp_path / "branch"), tmp_path / "log.jsonl"
+    options = {"start_from": parent.location / "step-00000002", "keep": 1}
+    for steps in (3, 6):
+        other_weights = mlp(batchnorm=True, seed=5)
+        used = run(branch, steps, [ts.JsonLinesLog(log)], other_weights, **options)
+    assert_identical(snapshot(used), unbroken(6))
+    assert_identical(branch.weights(), parent.weights())
+    rows = [json.loads(line) for line in log.read_text().splitlines()]
+    assert [row["step"] for row in rows if row["event"] == "step"] == [3, 4, 5, 6]
+    assert (branch.steps(), parent.contents()) == ([6], before)
+
+
+def test_refusals_leave_the_parent_untouched(parent, tmp_path):
+    before, step = parent.contents(), parent.location / "step-00000004"
+    with pytest.raises(ValueError, match="Give the branch's log another path"):
+        run(Place(tmp_path), 6, [ts.JsonLinesLog(parent.location / "log.jsonl")], start_from=step)
+    with pytest.raises(ValueError, match="Give the branch a new folder"):
+        run(parent, 8, start_from=step)
+    with pytest.raises(ts.CheckpointError, match="is not a checkpoint, and holds none"):
+        run(Place(tmp_path), 6, start_from=parent.location / "step-00000003")
+    for name in ("step-00000004", "step-00000003"):
+        with pytest.raises(ts.CheckpointError, match=r"one step's checkpoint.*start_from="):
+            run(parent / name, 6)
+    assert parent.contents() == before
+
+
+def test_restore_loads_a_step_or_the_newest_and_checks_it(parent, tmp_path):
+    used, steps = trainer(), tiny.Steps()
+    used.restore(parent.location)
+    assert_identical(snapshot(used), unbroken(6))
+    used.restore(parent.location / "step-00000002")
+    used.train(None, batches(20), max_steps=4, callbacks=[steps])
+    assert steps.column("step") == [3, 4]
+    assert_identical(snapshot(used), unbroken(4))
+    change(Place(tmp_path).fill(parent.contents()) / "step-00000002/state.safetensors")
+    with pytest.raises(ts.CheckpointError, match="checksum is wrong"):
+        used.restore(tmp_path / "step-00000002")
