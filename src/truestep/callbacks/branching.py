@@ -54,7 +54,7 @@ def announce_branch(callbacks: Iterable[Any]) -> None:
             callback.start = "branch"
 
 
-def _class_names(base: type) -> Iterator[str]:
+def _class_names(base: type[Any]) -> Iterator[str]:
     yield base.__name__
     for subclass in base.__subclasses__():
         yield from _class_names(subclass)
