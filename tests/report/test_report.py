@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,9 +15,11 @@ from PIL import Image
 import truestep as ts
 from support.command import refusal, truestep
 from support.logged_runs import BAD_STEP, Crash, CrashAt, loader, make_trainer, read_rows
+from support.tiny import Calls
 from truestep.cli.terminal import say_scores
 from truestep.recipes.common.findings import Confusion, Findings, Table
-from truestep.report import write_report
+from truestep.report import live, write_report
+from truestep.report.page import is_final
 
 MARKUP = "<b id='injected'>x</b><img src=x onerror='document.title=1'>&amp;"
 
@@ -194,6 +197,66 @@ def test_a_run_in_progress_is_reported_as_far_as_it_has_come(run):
     assert "bleu" not in charts(page), "the summary is of the shorter run"
 
 
+def test_the_report_is_rewritten_in_a_hundredth_of_the_time_and_stops_no_run(
+    tmp_path, monkeypatch, caplog
+):
+    page, clock, written, write_page = tmp_path / "report.html", [0.0], [], live.write_page
+
+    def slow_write(*arguments, **options):
+        clock[0] += 0.35
+        written.append(len(steps))
+        write_page(*arguments, **options)
+        assert not is_final(page)
+        pages.append(section(page, "overview"))
+
+    def take_ten_seconds(trainer):
+        steps.append(trainer.global_step)
+        clock[0] += 10
+        if trainer.global_step == 10:
+            page.unlink()
+            page.mkdir()
+
+    monkeypatch.setattr(live, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(live, "write_page", slow_write)
+    monkeypatch.setattr("truestep.callbacks.row_file.FLUSH_SECONDS", -1)
+    steps, pages = [], []
+    hooks = [Calls("on_step_settled", take_ten_seconds), live.LiveReport(tmp_path, page)]
+    train(tmp_path, epochs=3, extra=hooks)
+    assert (written, len(steps)) == ([1, 3, 7, 11, 15], 18)
+    assert "unfinished 7 of 18" in pages[-1]
+    assert caplog.text.count("without an up-to-date report") == 1
+    assert not list(tmp_path.glob(".partial*"))
+
+
+@pytest.mark.parametrize(("lowest", "axis"), [(0.4, "log"), (0, "log"), (-0.1, None)])
+def test_losses_have_a_log_scale_unless_one_is_negative(run, lowest, axis):
+    losses = {step: lowest if step == 5 else 0.5 + step / 100 for step in range(1, 13)}
+    rewrite_steps(run, lambda row: {"loss": (x := losses[row["step"]]), "terms": {"box": x}})
+    drawn = charts(write_report([run]))
+    assert [drawn[name]["layout"]["yaxis"].get("type") for name in ("Loss", "box")] == [axis] * 2
+
+
+def test_a_branch_is_drawn_from_where_it_left_its_parent(run, tmp_path):
+    rows, branch = read_rows(run / "metrics.jsonl"), tmp_path / "branch"
+    branch.mkdir()
+    resume = next(index for index, row in enumerate(rows) if row["event"] == "resume")
+    (branch / "metrics.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in rows[resume:]))
+    rewrite_steps(branch, lambda _: {"loss": 0.125})
+    record = {"run": "../before-a-move", "step": 6, "log_time": rows[0]["time"]}
+    (branch / "parent.json").write_text(json.dumps(record))
+
+    page = write_report([branch, run])
+    at_fork = next(row["loss"] for row in rows if (row["event"], row["step"]) == ("step", 6))
+    fork = charts(page)["Loss"]["branch fork"]
+    assert [numbers(fork[axis]) for axis in "xy"] == [[6, 7], [at_fork, 0.125]]
+    assert "first, at step 6" in section(page, "overview")
+    assert section(page, "resumes").count("max_consecutive_skips: 25 → 7") == 2
+
+    alone = write_report([branch])
+    assert charts(alone)["Loss"]["layout"]["xaxis"]["range"][0] == 6
+    assert "before-a-move, at step 6" in section(alone, "overview")
+
+
 @pytest.mark.parametrize("lines", [0, 1, 2])
 def test_a_run_that_has_barely_begun_has_a_report(run, lines):
     kept = (run / "metrics.jsonl").read_text().splitlines(keepends=True)[:lines]
@@ -237,9 +300,10 @@ def test_a_long_log_is_reduced_but_keeps_one_steps_spike(run):
         ("metrics.jsonl", "[" * 100_000 + "\n", r"metrics\.jsonl:1: not a row"),
         ("summary.json", "[1]", r"summary\.json is damaged"),
         ("findings.json", "{}", r"findings\.json is damaged"),
+        ("parent.json", "{}", r"parent\.json is damaged"),
         ("config.yaml", "lr: [", r"config\.yaml.*not valid YAML"),
     ],
-    ids=["csv", "few keys", "deep", "summary", "findings", "config"],
+    ids=["csv", "few keys", "deep", "summary", "findings", "parent", "config"],
 )
 def test_a_damaged_file_is_named(run, name, content, message):
     (run / name).write_text(content)

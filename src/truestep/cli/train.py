@@ -49,7 +49,8 @@ def train(
         from truestep.recipes.runner import training
         from truestep.recipes.runner.mirrored import open_run
         from truestep.recipes.runner.plan import default_folder, make_plan
-        from truestep.report import write_report
+        from truestep.report.live import LiveReport
+        from truestep.report.page import is_final, write_report
 
         folder = open_run(out or default_folder(recipe, overrides, data))
         run_config = folder.config if folder.has_started() else None
@@ -60,13 +61,14 @@ def train(
 
     say(f"Run folder: {folder.location}")
     finished = training.finished_summary(plan, folder, max_steps)
-    summary = finished or training.train(plan, folder, max_steps)
+    live_report = LiveReport(folder.path, folder.report)
+    summary = finished or training.train(plan, folder, max_steps, [live_report])
     say(f"Scores at step {summary['step']}:")
     say_scores(summary["eval"])
     if is_main_process():
         if finished:
             folder.fetch()
-        if not (finished and folder.report.exists()):
+        if not (finished and is_final(folder.report)):
             write_report([folder.path], folder.report)
             folder.store()
         say(f"Report: {folder.location_of(folder.report)}")

@@ -39,13 +39,37 @@ class _RunPlotter:
     name: str
     run: Run
     bins: StepBins
+    _curves: dict[int, dict[str, tuple[Any, Any]]] = field(default_factory=dict)
+    """The x and y values of the lines that were added, by the chart's id and then by label."""
 
     def add(self, chart: Chart, x: Any, y: Any, label: str = "", /, **style: Any) -> None:
+        if "fill" not in style and "customdata" not in style:  # Neither a band nor marks.
+            self._curves.setdefault(id(chart), {})[label] = x, y
+        self._add_trace(chart, x, y, label, **style)
+
+    def _add_trace(self, chart: Chart, x: Any, y: Any, label: str, /, **style: Any) -> None:
         style.setdefault("mode", "lines")
         style["line"] = {"color": colour(self.index), "width": 1.6} | style.get("line", {})
         # Plotly interprets HTML tags and entities in a trace's name.
         name = html.escape(f"{self.name} {label}".strip(), quote=False)
         chart.figure.add_scatter(x=x, y=y, name=name, meta=self.index, **style)
+
+    def add_fork(self, chart: Chart, parent: "_RunPlotter") -> None:
+        """Join each of this branch's curves to the parent's, with a ring where the two part."""
+        step = self.run.first_step
+        for label, (x, y) in self._curves.get(id(chart), {}).items():
+            parents_x, parents_y = parent._curves.get(id(chart), {}).get(label, ((), ()))
+            if len(x) and len(parents_x) and parents_x[0] <= step <= parents_x[-1]:
+                self._add_trace(
+                    chart,
+                    np.array([step, x[0]]),
+                    np.array([np.interp(step, parents_x, parents_y), y[0]]),
+                    f"{label} fork".strip(),
+                    mode="lines+markers",
+                    marker={"symbol": "circle-open", "size": [10, 0], "opacity": 1},
+                    line={"dash": "dot" if label else "solid"},
+                    hoverinfo="skip",
+                )
 
     def add_spread(self, chart: Chart, values: np.ndarray) -> None:
         """Plot each bin's mean of per-step `values`, in a band from its minimum to its maximum."""
@@ -148,6 +172,12 @@ def draw_charts(runs: dict[str, Run]) -> list[Chart]:
         plotter.add(speed, bins.step, bins.ratio("samples", "seconds"))
         plotter.add(waiting, bins.step, bins.ratio("data_seconds", "seconds").clip(max=1))
 
+    by_name = {plotter.name: plotter for plotter in plotters}
+    for plotter in plotters:
+        if parent := by_name.get(plotter.run.parent_among(runs) or ""):
+            for chart in (loss, *scores, *terms, *values, rate, norm):
+                plotter.add_fork(chart, parent)
+
     conditional = [
         (rate, _varies(rate)),
         (scale, skips or _varies(scale)),
@@ -159,15 +189,27 @@ def draw_charts(runs: dict[str, Run]) -> list[Chart]:
     charts += [chart for chart, shown in conditional if shown]
     for chart in charts:
         _lay_out(chart.figure, plotters)
-    for chart in (loss, norm):
-        lowest, highest = _extremes(chart.figure)
-        if lowest > 0 and highest > _LOG_AXIS_SPAN * lowest:
-            chart.figure.update_yaxes(type="log", dtick=_decades(lowest, highest), tickformat="~g")
+    for chart in (loss, *terms):
+        _use_log_axis(chart, least_span=1)
+    _use_log_axis(norm, least_span=_LOG_AXIS_SPAN)
     rate.figure.update_yaxes(rangemode="tozero", tickformat=".3~g")
     speed.figure.update_yaxes(rangemode="tozero", tickformat="~s", hoverformat=",.1f")
     waiting.figure.update_yaxes(rangemode="tozero", tickformat=".1~%", hoverformat=".1%")
     _tick_in_powers_of_two(scale.figure)
     return charts
+
+
+def _use_log_axis(chart: Chart, least_span: float) -> None:
+    """Make the y axis logarithmic if the positive values span more than a factor of `least_span`.
+
+    A chart with a negative value stays linear. At a zero, the line drops out of the chart.
+    """
+    lowest, highest = _extremes(chart.figure, only_positive=True)
+    if _extremes(chart.figure)[0] >= 0 and highest > least_span * lowest:
+        decades = math.log10(highest) - math.log10(lowest)
+        ticks = math.ceil(decades / 6) if decades > 2 else "D2" if decades > 1 else None
+        chart.figure.update_yaxes(type="log", dtick=ticks, tickformat="~g")
+        chart.note += "  log scale"
 
 
 def _varies(chart: Chart) -> bool:
@@ -214,7 +256,8 @@ def _mark_spikes(plotter: _RunPlotter, chart: Chart) -> None:
 
 def _lay_out(figure: go.Figure, plotters: list[_RunPlotter]) -> None:
     """Apply the common style to `figure`, and draw a dashed vertical line at each resume."""
-    last = max(plotter.run.last_step for plotter in plotters)
+    first = min(plotter.run.first_step for plotter in plotters)
+    steps = [first, first + 1.02 * (max(plotter.run.last_step for plotter in plotters) - first)]
     grid = {"gridcolor": "#eef1f5", "zeroline": False, "ticklabelstandoff": 4}
     resumes = [
         {
@@ -238,22 +281,17 @@ def _lay_out(figure: go.Figure, plotters: list[_RunPlotter]) -> None:
         hoverlabel={"namelength": 40, "bgcolor": "white"},
         font={"family": "system-ui, sans-serif", "size": 11, "color": "#566173"},
         margin={"l": 52, "r": 12, "t": 8, "b": 26},
-        xaxis={**grid, "range": [0, 1.02 * last], "hoverformat": ",", "tickformat": "~s"},
+        xaxis={**grid, "range": steps, "hoverformat": ",", "tickformat": "~s"},
         yaxis={**grid, "hoverformat": ".5~g", "automargin": True},
         shapes=resumes,
     )
 
 
-def _extremes(figure: go.Figure) -> tuple[float, float]:
+def _extremes(figure: go.Figure, *, only_positive: bool = False) -> tuple[float, float]:
     """Return the lowest and highest finite y value in `figure`, or (1, 1) if there is none."""
     values = np.concatenate([trace.y for trace in figure.data])
-    values = values[np.isfinite(values)]
+    values = values[np.isfinite(values) & ((values > 0) | (not only_positive))]
     return (values.min(), values.max()) if len(values) else (1.0, 1.0)
-
-
-def _decades(lowest: float, highest: float) -> int:
-    """Return how many powers of ten to leave between the ticks of a logarithmic axis."""
-    return math.ceil(math.log10(highest / lowest) / 6)
 
 
 def _tick_in_powers_of_two(figure: go.Figure) -> None:

@@ -9,6 +9,7 @@ from plotly.offline import get_plotlyjs
 
 import truestep
 from truestep.errors import InputError
+from truestep.recipes.common.files import write_whole
 from truestep.report import tables
 from truestep.report.charts import colour, draw_charts
 from truestep.report.runs import find_runs, read_run
@@ -23,6 +24,19 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
         out: The `.html` file to write. The default is `report.html` in the folder of the first of
             `runs`.
     """
+    return write_page(runs, out, is_live=False)
+
+
+def is_final(report: Path) -> bool:
+    """Return whether `report` exists, and was not written in the middle of training."""
+    if not report.is_file():
+        return False
+    with report.open("rb") as file:
+        return b'<html lang="en" data-live>' not in file.read(256)
+
+
+def write_page(runs: Sequence[Path], out: Path | None, *, is_live: bool) -> Path:
+    """Do the work of `write_report`. With `is_live`, the page reloads itself in a browser."""
     if isinstance(runs, str | os.PathLike) or not runs:
         raise InputError(f"runs={runs!r}: give a list of one or more run folders.")
     given = [Path(run) for run in runs]
@@ -43,6 +57,8 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
     if found != given and (names := tables.names_by_difference(read, folders)) != folders:
         overview = {"folder": folders} | overview
     named = dict(zip(names, read, strict=True))
+    if any(run.parent for run in read):
+        overview = {"branch of": [tables.origin(run, named) for run in read]} | overview
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("truestep.report", "."),
         autoescape=True,
@@ -52,13 +68,14 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
     )
     page = templates.get_template("page.html").render(
         names=list(named),
+        is_live=is_live,
         colour=colour,
         cell=tables.cell,
         overview=overview,
         findings=[[*run.findings, *run.images] for run in read],
         differences=tables.differences(read),
         charts=draw_charts(named),
-        resumes=[(index, row) for index, run in enumerate(read) for row in tables.resumes(run)],
+        resumes=[(i, row) for i, run in enumerate(read) for row in tables.resumes(run, named)],
         bad_steps=list(map(tables.bad_steps, read)),
         details=tables.details(read),
         plotly_js=get_plotlyjs(),
@@ -66,7 +83,7 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
     )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(page, encoding="utf-8", errors="replace")
+        write_whole(out, lambda path: path.write_text(page, encoding="utf-8", errors="replace"))
     except OSError as error:
         raise InputError(
             f"Can't write the report to {str(out)!r}: {error.strerror}. Choose another path."

@@ -21,6 +21,7 @@ from truestep.recipes.config.yaml_file import read_yaml
 from truestep.report.images import galleries
 
 LOG_NAME = "metrics.jsonl"
+PARENT_NAME = "parent.json"
 MOST_SAMPLES = 4
 COLUMNS = (
     "step",
@@ -50,6 +51,15 @@ class Start:
 
 
 @dataclass
+class Parent:
+    """The run that a branch left: its folder's name, the step, and the time at which it began."""
+
+    name: str
+    step: int
+    log_time: float | None
+
+
+@dataclass
 class Run:
     """Everything that the report shows about one run, as read from the run's files."""
 
@@ -72,6 +82,19 @@ class Run:
     stopped_early: bool = False
     cut_short: bool = False
     """Whether `--max-steps` ended the run before its last epoch was done."""
+    parent: Parent | None = None
+
+    @property
+    def first_step(self) -> int:
+        """The number of steps that were done before the log begins, as in a branch's parent."""
+        return int(self.steps["step"][0]) - 1 if len(self.steps["step"]) else 0
+
+    def parent_among(self, runs: Mapping[str, "Run"]) -> str | None:
+        """Return the name in `runs` of this run's parent, which is known by its log's contents."""
+        began = self.parent and self.parent.log_time
+        return next(
+            (n for n, run in runs.items() if run.starts and run.starts[0].time == began), None
+        )
 
     @property
     def last_step(self) -> int:
@@ -120,6 +143,8 @@ def read_run(path: Path) -> Run:
             _add_summary(run, summary)
         if (path / FILE_NAME).is_file():
             _add_findings(run, path / FILE_NAME)
+        if (path / PARENT_NAME).is_file():
+            run.parent = _read_parent(path / PARENT_NAME)
     return run
 
 
@@ -233,6 +258,14 @@ def _add_findings(run: Run, path: Path) -> None:
         raise InputError(f"{path} is damaged. Delete it to report without it.") from error
     if findings.step >= run.last_step:
         run.findings = findings.sections
+
+
+def _read_parent(path: Path) -> Parent:
+    try:
+        record = from_json(path.read_text(encoding="utf-8-sig"))
+        return Parent(Path(record["run"]).name, int(record["step"]), record["log_time"])
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path} is damaged. Delete it to report without it.") from error
 
 
 def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:

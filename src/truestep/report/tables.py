@@ -1,7 +1,7 @@
 """The contents of the report's tables, formatted as strings."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
@@ -94,15 +94,27 @@ def details(runs: Sequence[Run]) -> list[Comparison]:
     ]
 
 
-def resumes(run: Run) -> list[tuple[str, str, str]]:
-    """Return a row for each resume of the run: the step, the time, and the changed settings."""
-    rows = []
-    for earlier, start in pairwise([None, *run.starts]):
+def origin(run: Run, runs: Mapping[str, Run]) -> str:
+    """Return the parent that a branch left, by its name in `runs` if it is there, and the step."""
+    if run.parent is None:
+        return ABSENT
+    return f"{run.parent_among(runs) or run.parent.name}, at step {run.parent.step:,}"
+
+
+def resumes(run: Run, runs: Mapping[str, Run]) -> list[tuple[str, str, str]]:
+    """Return a row for each resume of the run: the step, the time, and the changed settings.
+
+    A branch's first start is compared with its parent, if that is among `runs`.
+    """
+    rows, parent = [], run.parent_among(runs)
+    before = [s for s in runs[parent].starts if s.step < run.first_step] if parent else []
+    for earlier, start in pairwise([before[-1] if before else None, *run.starts]):
         if start is not None and start.step:
             both = _side_by_side([_describe(earlier or start), _describe(start)])
             changes = [f"{name}: {old} → {new}" for name, (old, new) in both.items() if old != new]
             when = datetime.fromtimestamp(start.time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
-            rows.append((f"{start.step:,}", when, "; ".join(changes) or "nothing"))
+            unchanged = "nothing" if earlier else ABSENT
+            rows.append((f"{start.step:,}", when, "; ".join(changes) or unchanged))
     return rows
 
 

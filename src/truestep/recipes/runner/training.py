@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import platform
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -67,8 +68,13 @@ def finished_summary(plan: Plan, folder: RunFolder, max_steps: int | None) -> di
     return summary
 
 
-def train(plan: Plan, folder: RunFolder, max_steps: int | None = None) -> dict[str, Any]:
-    """Train or resume the run, score it, and return its summary. Call it on every rank."""
+def train(
+    plan: Plan, folder: RunFolder, max_steps: int | None = None, last: Sequence[ts.Callback] = ()
+) -> dict[str, Any]:
+    """Train or resume the run, score it, and return its summary. Call it on every rank.
+
+    The callbacks in `last` run after the recipe's callbacks, the logs and the checkpoint.
+    """
     settings, main = plan.settings, is_main_process()
     with folder.claimed() if main else nullcontext():
         started = main and folder.has_started()
@@ -85,7 +91,7 @@ def train(plan: Plan, folder: RunFolder, max_steps: int | None = None) -> dict[s
         recipe.restore()
         check_followed_scores(recipe)
 
-        trainer, scores_best = _fit(recipe, plan, folder, changes, max_steps)
+        trainer, scores_best = _fit(recipe, plan, folder, changes, max_steps, last)
         summary = _summary(plan, trainer, max_steps)
         if scores_best:
             del trainer
@@ -107,6 +113,7 @@ def _fit(
     folder: RunFolder,
     changes: dict[str, str],
     max_steps: int | None,
+    last: Sequence[ts.Callback],
 ) -> tuple[ts.Trainer, bool]:
     """Train, and return the trainer and whether to score the best checkpoint in its place."""
     settings = plan.settings
@@ -121,7 +128,12 @@ def _fit(
         data,
         eval_data=recipe.validation_data(),
         eval_every_steps=recipe.eval_every_steps(steps_per_epoch),
-        callbacks=[_RecordChanges(plan, folder, changes), *_callbacks(recipe, folder), checkpoint],
+        callbacks=[
+            _RecordChanges(plan, folder, changes),
+            *_callbacks(recipe, folder),
+            checkpoint,
+            *last,
+        ],
         max_steps=max_steps,
     )
     # Rank 0 decides for all: only it is sure to have seen its last write.
