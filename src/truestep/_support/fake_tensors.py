@@ -24,15 +24,16 @@ _MOST_GUESSES = 100_000
 
 
 class FakeTensors:
-    """Fake CPU tensors for all that is large or comes from a parameter, and real ones for the rest.
+    """Runs operators on fake CPU tensors, except for small results that depend on no weight.
 
-    So labels, masks and lengths keep their values, and code that branches on them goes its way.
+    So labels, masks and lengths keep their values, and code that branches on them takes its real
+    path. What is large or depends on a parameter has no values.
 
     Args:
-        guess: What a fake tensor is taken to be filled with, where its values are read.
+        guess: The value that a fake tensor is taken to be filled with, where its values are read.
 
     Attributes:
-        guesses: How often that was.
+        guesses: How many times a fake tensor's values were read.
     """
 
     def __init__(self, guess: int) -> None:
@@ -41,23 +42,24 @@ class FakeTensors:
         self._gradients: dict[Tensor, Tensor | None] = {}
 
     def __enter__(self) -> Self:
-        _logger.addFilter(_drop)  # It logs each error with a traceback, before raising it.
+        _logger.addFilter(_drop)  # The fake mode logs a traceback for each error that it raises.
         return self
 
     def __exit__(self, *error: object) -> None:
-        """Put back the gradients of real tensors that the code has used, such as a teacher's."""
+        """Restore the gradients of real tensors that the code has used, such as a teacher's."""
         _logger.removeFilter(_drop)
         for tensor, gradient in self._gradients.items():
             tensor.grad = gradient
 
     def stand_in(self, tensor: Tensor) -> Tensor:
+        """Return a fake tensor for a parameter or a large tensor, and a CPU copy of a small one."""
         if isinstance(tensor, nn.Parameter) or tensor.is_meta or not _is_small(tensor):
             with self._mode:
                 return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         return tensor.detach().to("cpu", copy=True)
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
-        """For a dispatch mode. `inputs` are the tensors among the arguments."""
+        """Run an operator for a dispatch mode. `inputs` are the tensors among its arguments."""
         for tensor in inputs:
             is_real_leaf = not isinstance(tensor, FakeTensor) and tensor.is_leaf
             if is_real_leaf and tensor.requires_grad and tensor not in self._gradients:
@@ -79,12 +81,13 @@ class FakeTensors:
         return result
 
     def _as_positions(self, index: Tensor | None) -> tuple[Tensor | None, ...]:
-        """A mask as indices, so that the tensor from which it picks needs no values."""
+        """Turn a boolean mask into integer indices, so that the indexed tensor needs no values."""
         if index is None or index.dtype != torch.bool:
             return (index,)
         return self._with_values(index).nonzero(as_tuple=True)
 
     def _with_values(self, tensor: Tensor) -> Tensor:
+        """Return a real tensor filled with the guess for a fake tensor, and any other as it is."""
         if not isinstance(tensor, FakeTensor):
             return tensor
         self.guesses += 1
@@ -98,7 +101,7 @@ def _drop(record: logging.LogRecord) -> bool:
 
 
 def _grouped_mm(left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The product of a mixture of experts, which on fake tensors refuses fp32."""
+    """Run a mixture of experts' grouped product in bfloat16, since fake tensors refuse fp32."""
     return torch._grouped_mm(left.bfloat16(), right.bfloat16(), *args, **kwargs).to(left.dtype)
 
 
@@ -109,5 +112,8 @@ def _is_small(tensor: Tensor) -> bool:
 
 @functools.cache
 def python_body(operator: Any) -> Callable[..., Any] | None:
-    """The function behind one of truestep's own operators, which on fake tensors is not run."""
+    """Return the Python function behind a custom operator of truestep, or else None.
+
+    On fake tensors the operator itself would compute only the shapes of its results.
+    """
     return OPDEFS[operator.name()]._init_fn if operator.namespace == "truestep" else None

@@ -1,4 +1,4 @@
-"""The private names of `fully_shard`, which can gather a block only in one dtype by itself."""
+"""Access to the private state of `fully_shard`, whose public API gathers a block in one dtype."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ _NOT_YET = object()
 
 
 class GatheredParameter:
-    """One parameter under `fully_shard`, which has a whole copy of it while its block runs."""
+    """A handle on one parameter under `fully_shard`, to set the dtype that it is gathered in."""
 
     def __init__(self, state: Any) -> None:
         self._state = state
@@ -21,11 +21,14 @@ class GatheredParameter:
 
     @property
     def whole(self) -> Tensor:
-        """It exists once the block has been gathered, and has no memory between passes."""
+        """The gathered tensor. It exists after a first gather, without memory between passes."""
         return self._state._unsharded_param
 
     def gather_as(self, dtype: torch.dtype | None) -> None:
-        """None is the parameter's own dtype. Call it only while the block is not gathered."""
+        """Set the dtype of later gathers, or None for the parameter's dtype.
+
+        Call this only while the block is not gathered.
+        """
         state = self._state
         if dtype != state.param_dtype:
             now = state.all_gather_outputs, vars(state).pop("_unsharded_param", _NOT_YET)
@@ -37,19 +40,23 @@ class GatheredParameter:
 
 
 def gathered_parameters(block: nn.Module) -> list[GatheredParameter]:
-    """Those that the block gathers itself. None, if it has a policy for their dtype."""
+    """Return handles on the parameters that the block gathers, without those of inner blocks.
+
+    The list is empty if the block has a mixed-precision policy that sets their dtype.
+    """
     groups = (group for group in _groups(block) if group.mp_policy.param_dtype is None)
     return [GatheredParameter(parameter) for group in groups for parameter in group.fsdp_params]
 
 
 def gather(block: nn.Module) -> None:
-    """`block.unshard()`, which would first set each parameter's dtype back."""
+    """Gather the block's parameters. Unlike `block.unshard()`, this keeps what `gather_as` set."""
     for group in _groups(block):
         group.unshard()
         group.wait_for_unshard()
 
 
 def _groups(block: Any) -> list[Any]:
+    """Return the block's parameter groups in `fully_shard`."""
     state = block._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one at most.
     return list(filter(None, [state._fsdp_param_group])) if groups is None else groups

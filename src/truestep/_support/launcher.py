@@ -1,4 +1,4 @@
-"""What started this process: torchrun, SLURM's srun, `--nproc`, or nothing."""
+"""What the environment says about this process's launcher: torchrun, SLURM's srun or `--nproc`."""
 
 import dataclasses
 import functools
@@ -22,7 +22,14 @@ _failure = threading.Event()
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """A process's number among those of its run, and among those on its machine."""
+    """A process's position among the ranks of its run, and among the ranks on its machine.
+
+    Attributes:
+        rank: The process's index among all ranks, from 0.
+        world_size: The number of ranks in the run.
+        local_rank: The process's index among the ranks on its machine, from 0.
+        local_world_size: The number of ranks on its machine.
+    """
 
     rank: int = 0
     world_size: int = 1
@@ -31,7 +38,11 @@ class Placement:
 
 
 def placement() -> Placement:
-    """Where the launcher has put this process. It is known before any trainer is made."""
+    """Return this process's rank and local rank, as its launcher has set them.
+
+    It reads the environment of `torchrun`, `srun` or `--nproc`, so it works before a trainer or a
+    process group exists. A process without a launcher is rank 0 of 1.
+    """
     if _joined_by_srun():
         return Placement(
             rank=_number("SLURM_PROCID", 0),
@@ -48,14 +59,20 @@ def placement() -> Placement:
 
 
 def device_index(visible: int) -> int:
-    """Which of the visible devices is this rank's. srun may show each task only its own."""
+    """Return the index of this rank's device, among the `visible` devices that the process sees.
+
+    That is the local rank, unless srun shows each task a single device.
+    """
     if _is_separate_task() and "LOCAL_RANK" not in os.environ:
         return _number("SLURM_LOCALID", 0) % max(visible, 1)  # Separate runs may share a GPU.
     return 0 if visible == 1 and _joined_by_srun() else placement().local_rank
 
 
 def prepare_meeting() -> None:
-    """Make sure that MASTER_ADDR and MASTER_PORT say where the ranks of a run meet."""
+    """Make sure that MASTER_ADDR and MASTER_PORT are set, or raise an `InputError`.
+
+    Under srun, a missing port is derived from the job's and the step's ids.
+    """
     if _joined_by_srun():
         # The same for all tasks, and unlike that of another job on the same machine.
         step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
@@ -68,7 +85,10 @@ def prepare_meeting() -> None:
 
 
 def srun_tasks() -> int:
-    """How many tasks srun has started. A batch script has SLURM_NTASKS too, yet is alone."""
+    """Return how many tasks srun has started, or 1 without srun.
+
+    SLURM_NTASKS won't do, since it is also set in a batch script, which is a single process.
+    """
     return _number("SLURM_STEP_NUM_TASKS", 1)
 
 
@@ -77,15 +97,17 @@ def under_torchrun() -> bool:
 
 
 def _joined_by_srun() -> bool:
+    """Return whether this is one of several tasks of srun that form one run."""
     return srun_tasks() > 1 and bool(os.environ.get("MASTER_ADDR")) and "RANK" not in os.environ
 
 
 def _is_separate_task() -> bool:
-    """Whether this is one of several tasks of srun that each train on their own."""
+    """Return whether this is one of several tasks of srun that each train separately."""
     return srun_tasks() > 1 and not os.environ.get("MASTER_ADDR") and "RANK" not in os.environ
 
 
 def _number(name: str, default: int) -> int:
+    """Return the environment variable `name` as an integer, or `default` if it is not set."""
     text = os.environ.get(name, str(default))
     if not text.isdecimal():
         raise InputError(f"The environment variable {name} must be a number, got {text!r}.")
@@ -94,7 +116,7 @@ def _number(name: str, default: int) -> int:
 
 @functools.cache
 def tell_separate_tasks_how_to_join() -> None:
-    """Say it once, on the first task."""
+    """Warn once, on the first task, if srun's tasks train separately for lack of MASTER_ADDR."""
     if _is_separate_task() and _number("SLURM_PROCID", 0) == 0:
         logger.warning(
             "srun has started %d tasks, and each trains on its own. To make them one run, put "
@@ -106,9 +128,10 @@ def tell_separate_tasks_how_to_join() -> None:
 
 @functools.cache
 def end_with_launcher() -> None:
-    """Send this process SIGTERM if its launcher dies, as plain torchrun does of SIGUSR1.
+    """Start a thread that sends this process SIGTERM if torchrun or `--nproc` dies.
 
-    Ranks have sessions of their own, and would otherwise train on where nobody can stop them.
+    Plain torchrun dies of SIGUSR1, for example. Each rank has a separate session, so it would
+    otherwise go on training where no signal to the launcher can stop it.
     """
 
     def watch(launcher: int) -> None:
@@ -121,10 +144,10 @@ def end_with_launcher() -> None:
 
 
 def note_failure() -> None:
-    """This rank has met an error, so the others may be left inside a collective."""
+    """Record that this rank has met an error, which may leave the others inside a collective."""
     _failure.set()
 
 
 def has_failed() -> bool:
-    """Whether a failure was noted, or an exception is ending the program."""
+    """Return whether `note_failure` was called, or an uncaught exception is ending the program."""
     return _failure.is_set() or hasattr(sys, "last_value")

@@ -1,6 +1,7 @@
 """Every use of a name that PyTorch keeps private, so that an upgrade has one file to check."""
 
 import contextlib
+import datetime
 import operator
 import sys
 from collections.abc import Iterable, Iterator
@@ -212,6 +213,11 @@ def without_sharding_hooks(modules: Iterable[nn.Module]) -> contextlib.AbstractC
         for table, key in forward_hooks(modules)
         if isinstance(getattr(table[key], "__self__", None), FSDPState)
     )
+
+
+def set_group_timeout(timeout: datetime.timedelta, group: Any = None) -> None:
+    """Set a process group's timeout. The function is private in the oldest supported release."""
+    (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)
 
 
 def default_store() -> Any:

@@ -1,4 +1,4 @@
-"""Which part of a DTensor each rank holds."""
+"""Working out which part of a DTensor each rank holds."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ Box = tuple[slice, ...]
 
 
 class Indexable(Protocol):
-    """A tensor, or something that reads a part of one when it is asked for."""
+    """A tensor, or a saved tensor of which only the part that is indexed gets read."""
 
     @property
     def shape(self) -> torch.Size: ...
@@ -25,7 +25,10 @@ class Indexable(Protocol):
 
 
 class Cut(NamedTuple):
-    """`torch.chunk(parts, dim)`, of which rank r gets part `r // rank_step % parts`."""
+    """One division of a tensor among ranks, as by `torch.chunk(parts, dim)`.
+
+    Rank r gets the part with the index `r // rank_step % parts`.
+    """
 
     dim: int
     parts: int
@@ -33,21 +36,24 @@ class Cut(NamedTuple):
 
 
 def cuts_of(tensor: Any) -> list[Cut]:
-    """In the order in which they are made. There are none in a tensor that every rank has."""
+    """Return a DTensor's cuts, in the order in which they are made. Any other value has none."""
     if not is_sharded(tensor):
         return []
     ranks, cuts = tensor.device_mesh.mesh, []
     for axis, placement in enumerate(tensor.placements):
         if hasattr(placement, "dim") and ranks.shape[axis] > 1:
             step = int(ranks.diff(dim=axis).flatten()[0])
-            # Where a layer was split first, `fully_shard` marks its own cut with a factor.
+            # Where a layer was split first, `fully_shard` marks its cut with a split factor.
             is_later = hasattr(placement, "split_factor")
             cuts.append((is_later, Cut(placement.dim, ranks.shape[axis], step)))
     return [cut for _, cut in sorted(cuts, key=lambda each: each[0])]
 
 
 def by_mesh(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
-    """The lists that one multi-tensor call can take: DTensors on one mesh, or no DTensors."""
+    """Group the tensors by device mesh, since one multi-tensor call can't mix meshes.
+
+    Plain tensors form one group.
+    """
     lists: dict[Any, list[Tensor]] = {}
     for tensor in tensors:
         lists.setdefault(getattr(tensor, "device_mesh", None), []).append(tensor)
@@ -55,10 +61,12 @@ def by_mesh(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 def count_parts(tensor: Tensor) -> int:
+    """Return the number of different parts into which the tensor is sharded, or 1 if it is not."""
     return math.prod(cut.parts for cut in cuts_of(tensor))
 
 
 def box_of(rank: int, shape: Sequence[int], cuts: Sequence[Cut]) -> Box:
+    """Return the slices that select the part which `rank` holds of a tensor with this shape."""
     box = [slice(0, size) for size in shape]
     for dim, parts, rank_step in cuts:
         start, stop = box[dim].start, box[dim].stop
@@ -69,19 +77,22 @@ def box_of(rank: int, shape: Sequence[int], cuts: Sequence[Cut]) -> Box:
 
 
 def first_holder(rank: int, cuts: Sequence[Cut]) -> int:
-    """The lowest rank that has the same part as this one."""
+    """Return the lowest rank that holds the same part as `rank`."""
     return sum(rank // cut.rank_step % cut.parts * cut.rank_step for cut in cuts)
 
 
 def first_holders(cuts: Sequence[Cut]) -> Iterator[int]:
-    """One rank for each part."""
+    """Yield, for each part of a tensor, the lowest rank that holds it."""
     steps = (range(0, cut.parts * cut.rank_step, cut.rank_step) for cut in cuts)
     return map(sum, itertools.product(*steps))
 
 
 def whole(value: Any) -> Any:
-    """All of a tensor that is in parts, live or saved. For a DTensor, every rank must call it."""
-    if len(cuts_of(value)) > 1:  # In two steps, since PyTorch logs a warning if it must take two.
+    """Return the full tensor of a DTensor or of saved shards, and any other value as it is.
+
+    For a DTensor this is a collective, which every rank must call.
+    """
+    if len(cuts_of(value)) > 1:  # Two calls, since PyTorch warns if one needs two collectives.
         from torch.distributed.tensor import Replicate
 
         *over_groups, last = value.placements
@@ -89,21 +100,21 @@ def whole(value: Any) -> Any:
     return value.full_tensor() if hasattr(value, "full_tensor") else value
 
 
-def own_part(value: Indexable, like: Tensor) -> Tensor:
-    """That part of `value` which this rank holds of `like`."""
+def local_part(value: Indexable, like: Tensor) -> Tensor:
+    """Return the part of the full tensor `value` that matches this rank's shard of `like`."""
     rank = dist.get_rank() if is_sharded(like) else 0
     return value[box_of(rank, like.shape, cuts_of(like))]
 
 
 def distributed_like(value: Indexable, like: Any) -> Any:
-    """A copy of this rank's part of `value`, as a DTensor on the ranks of `like`.
+    """Return a copy of the full tensor `value` as a DTensor on the mesh of `like`.
 
-    It is cut as `like` is if they have one shape. Otherwise every rank has all of it.
+    If the two have one shape, it is sharded as `like` is. Otherwise it is replicated.
     """
     from torch.distributed.tensor import DTensor, Replicate
 
     if value.shape == like.shape:
-        part, placements = own_part(value, like), like.placements
+        part, placements = local_part(value, like), like.placements
     else:
         part, placements = whole(value), [Replicate()] * like.device_mesh.ndim
     return DTensor.from_local(

@@ -1,4 +1,4 @@
-"""All that differs from one kind of device to another."""
+"""Everything that differs from one kind of device to another."""
 
 from truestep.devices.base import HOST, Device, Transfer
 from truestep.devices.choice import device_for, resolve_device

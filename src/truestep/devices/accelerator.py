@@ -1,4 +1,4 @@
-"""Any accelerator that PyTorch reports, through the calls that all of them offer."""
+"""Support for any accelerator that PyTorch reports, through `torch.accelerator`."""
 
 import functools
 from typing import Any
@@ -13,7 +13,7 @@ from truestep.devices.base import Device, Transfer
 
 
 class Accelerator(Device):
-    """A device with its own memory and generator, which runs behind the host."""
+    """A device with separate memory and generator, which runs kernels asynchronously."""
 
     is_host = False
 
@@ -62,13 +62,13 @@ class Accelerator(Device):
             if not isinstance(leaf, Tensor) or not leaf.is_cpu or leaf.layout != torch.strided:
                 return leaf
             copy = pinnable(leaf).pin_memory().to(self.location, non_blocking=True)
-            copy.record_stream(main)  # Or its memory could be reused while a step reads it.
+            copy.record_stream(main)  # Otherwise its memory could be reused while a step reads it.
             return copy
 
         with self._copy_stream:
             batches = map_leaves(send, batches, has_to_method)
         main.wait_stream(self._copy_stream)
-        # What an object's own `to` allocates can't be recorded, so that runs on the step's stream.
+        # What an object's `to` method allocates can't be recorded, so it runs on the main stream.
         return to_device(batches, self.location)
 
     def fetch(self, tensor: Tensor) -> Transfer:
@@ -77,7 +77,7 @@ class Accelerator(Device):
 
 
 class _QueuedTransfer(Transfer):
-    """A copy to the host that is complete once its event is."""
+    """An asynchronous copy to the host, which is complete once its event has been reached."""
 
     def __init__(self, copy: Tensor, event: torch.Event) -> None:
         super().__init__(copy)

@@ -1,4 +1,4 @@
-"""What the trainer asks of a device, with the CPU's answers."""
+"""`Device`, the interface between the trainer and the hardware, as implemented for the CPU."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ _CPU_HALF_UNITS = {
 
 
 class Transfer:
-    """A tensor on its way to the host. On a CPU it is there at once."""
+    """A copy of a tensor from a device to the host. In this base class it is complete at once."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
@@ -30,38 +30,39 @@ class Transfer:
         return True
 
     def values(self) -> list[float]:
+        """Return the tensor's values as a list, waiting for the copy if necessary."""
         return self._tensor.tolist()
 
 
 class Graph(Protocol):
-    """A recording of a function's kernels."""
+    """A recording of the kernels that a function launches, such as a CUDA graph."""
 
     def replay(self) -> Any:
-        """Launch them again. Returns the function's result, which the next replay overwrites."""
+        """Launch the kernels again, and return the result, which the next replay overwrites."""
 
 
 class Device:
-    """Where a rank computes. This class is the CPU; accelerators override what differs.
+    """The hardware on which a rank computes. This class is the CPU, and accelerators subclass it.
 
     Attributes:
         location: The `torch.device` to put tensors on.
-        type: The name by which autocast and device meshes know it.
+        type: The device type, such as "cuda", as autocast and device meshes name it.
     """
 
     is_host = True
-    """Whether its tensors are in the host's memory, and their values free to read."""
+    """Whether tensors are in the host's memory, so that reading a value waits for nothing."""
 
     casts_natively = False
-    """Whether its autocast has the lists that define O1."""
+    """Whether PyTorch's autocast on this device casts the operators that O1 is defined to cast."""
 
     has_rnn_dropout_state = False
-    """Whether its RNN kernels draw their dropout from a state beside the generator."""
+    """Whether RNN kernels draw dropout from a hidden state, as cuDNN's do, not the generator."""
 
     kernel_search: Callable[[], contextlib.AbstractContextManager[Any]] | None = None
-    """Inside, the device times its kernels for each new shape. None for one that can't."""
+    """Gives a context in which the device benchmarks kernels for new shapes. None if it can't."""
 
     record_graph: Callable[[Callable[[], Any]], Graph] | None = None
-    """Records a function's kernels without running them. None for a device that can't."""
+    """Records a function's kernels without running them. None if the device can't."""
 
     def __init__(self, location: torch.device) -> None:
         self.location, self.type = location, location.type
@@ -72,22 +73,23 @@ class Device:
 
     @property
     def backend(self) -> str:
-        """For `init_process_group`."""
+        """The backend to pass to `init_process_group`."""
         return "gloo"
 
     def activate(self, *, deterministic: bool) -> None:
-        """Make this the process's device, before any work on it."""
+        """Make this the process's current device. Call it before any work on the device."""
 
     def memory_bytes(self) -> int:
-        """How much memory one rank has."""
+        """Return one rank's memory. On a CPU that is an equal share of the machine's RAM."""
         machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return machine // launcher.placement().local_world_size
 
     def has_half_units(self, dtype: torch.dtype) -> bool:
-        """Whether it multiplies matrices faster in `dtype` than in fp32."""
+        """Return whether the device multiplies matrices faster in `dtype` than in fp32."""
         return any(torch.cpu.get_capabilities().get(unit) for unit in _CPU_HALF_UNITS[dtype])
 
     def prefers_channels_last(self, dtype: torch.dtype) -> bool:
+        """Return whether convolutions in `dtype` are expected to be faster channels-last."""
         return True
 
     @functools.cached_property
@@ -97,19 +99,21 @@ class Device:
 
     @property
     def widest(self) -> torch.dtype:
+        """The most precise float dtype that the device has: float64, or else float32."""
         return widest_float_dtype(self.location)
 
     def seed(self, seed: int) -> None:
-        """Seed the device's own generator, if it has one beside the host's."""
+        """Seed the device's generator. On a CPU, which uses the global one, this does nothing."""
 
     def generator_state(self) -> Any:
+        """Return the state of the device's generator, or None on a CPU."""
         return None
 
     def set_generator_state(self, state: Any) -> None:
-        """Put back what `generator_state` returned."""
+        """Restore a state that `generator_state` has returned."""
 
     def receive(self, batches: list[Any]) -> list[Any]:
-        """A loader's batches on this device, copied while it is busy with the step before."""
+        """Return a loader's batches on this device, copied while the previous step runs."""
         return batches
 
     def fetch(self, tensor: Tensor) -> Transfer:
@@ -117,7 +121,7 @@ class Device:
         return Transfer(tensor)
 
     def full_fp32(self) -> contextlib.AbstractContextManager[Any]:
-        """Inside, fp32 products keep all their digits."""
+        """Return a context manager inside which fp32 products use full precision, and not TF32."""
         return contextlib.nullcontext()
 
     @contextlib.contextmanager

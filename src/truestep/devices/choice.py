@@ -1,4 +1,4 @@
-"""From the `device` option to a `Device`."""
+"""Turning the `device` option into a `Device`."""
 
 import logging
 from typing import Any
@@ -15,7 +15,7 @@ logger = logging.getLogger("truestep")
 
 
 def device_for(location: Device | torch.device | str) -> Device:
-    """The device that holds tensors at `location`."""
+    """Return the `Device` for a `torch.device` or its name, without checking that it exists."""
     if isinstance(location, Device):
         return location
     location = torch.device(location)
@@ -27,7 +27,10 @@ def device_for(location: Device | torch.device | str) -> Device:
 
 
 def resolve_device(option: Any) -> Device:
-    """This rank's device. "auto" picks only CUDA: any other accelerator is asked for by name."""
+    """Return this rank's device for the `device` option, or raise an error if it is not there.
+
+    "auto" picks CUDA or the CPU. Any other accelerator must be asked for by name.
+    """
     if isinstance(option, Device):
         return option
     if option == "auto":

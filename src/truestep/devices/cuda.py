@@ -1,4 +1,4 @@
-"""What is known of CUDA beyond what all accelerators have in common."""
+"""NVIDIA and AMD GPUs, as far as they differ from other accelerators."""
 
 import contextlib
 import os
@@ -10,18 +10,18 @@ import torch
 from truestep.devices.accelerator import Accelerator
 
 _AMD_WITH_MATRIX_CORES = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
-"""CDNA, and RDNA from its third generation on. Each has them for float16 and for bfloat16."""
+"""CDNA, and RDNA from its third generation on. All have float16 and bfloat16 matrix cores."""
 
 
 class CudaGraph:
-    """A recording of the kernels that `run` launches. Making it runs none of them."""
+    """A CUDA graph of the kernels that `run` launches. Recording it executes none of them."""
 
     def __init__(self, run: Callable[[], Any]) -> None:
         self._graph = torch.cuda.CUDAGraph()
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
         unmarked = generator.clone_state()
         try:
-            # `graph` stays in its own stream if the capture fails. The outer block leaves that.
+            # `graph` leaves its capture stream current if it fails. The outer block undoes that.
             with (
                 torch.cuda.stream(torch.cuda.current_stream()),
                 # Other threads, which pin batches or write checkpoints, may go on using CUDA.
@@ -57,7 +57,7 @@ class Cuda(Accelerator):
         return generation >= (8 if dtype == torch.bfloat16 else 7)
 
     def prefers_channels_last(self, dtype: torch.dtype) -> bool:
-        # Tensor cores want it; cuDNN's fp32 kernels are faster without.
+        # Tensor cores are faster in channels-last, and cuDNN's fp32 kernels are slower.
         return dtype != torch.float32
 
     def seed(self, seed: int) -> None:
@@ -65,10 +65,11 @@ class Cuda(Accelerator):
 
     @contextlib.contextmanager
     def full_fp32(self) -> Iterator[None]:
-        """cuDNN is switched off inside, if it would use TF32.
+        """Switch TF32 off for matrix products inside, and switch cuDNN off if it would use TF32.
 
-        Its precision can't be changed for a while: the newer setting makes `cudnn.flags` raise,
-        and after either setting, convolutions never follow `torch.backends.fp32_precision` again.
+        cuDNN's precision can't be changed temporarily: setting `fp32_precision` makes `cudnn.flags`
+        raise, and after that setting or `allow_tf32`, convolutions never follow
+        `torch.backends.fp32_precision` again.
         """
         cudnn: Any = torch.backends.cudnn
         uses_tf32 = "tf32" in (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
@@ -85,7 +86,7 @@ class Cuda(Accelerator):
 
 
 class Rocm(Cuda):
-    """An AMD GPU. PyTorch calls it "cuda", and gives its own version as the CUDA capability."""
+    """An AMD GPU. PyTorch calls it "cuda", and its CUDA capability is AMD's version number."""
 
     def has_half_units(self, dtype: torch.dtype) -> bool:
         architecture = torch.cuda.get_device_properties(self.location).gcnArchName
@@ -107,7 +108,11 @@ def _cudnn_flag(name: str, value: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _products_in_fp32() -> Iterator[None]:
-    """PyTorch has an older and a newer setting for this, and raises where they disagree."""
+    """Compute fp32 matrix products in full precision inside, whatever the user has set.
+
+    PyTorch has an older setting, `set_float32_matmul_precision`, and a newer one, `fp32_precision`.
+    It raises an error where they disagree, so both are restored.
+    """
     backends: Any = torch.backends
     try:
         older = torch.get_float32_matmul_precision()

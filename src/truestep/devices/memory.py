@@ -1,4 +1,4 @@
-"""Telling that memory has run out, which each allocator reports in its own way."""
+"""Recognising an out-of-memory error, which each allocator reports in a different way."""
 
 import re
 

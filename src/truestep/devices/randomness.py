@@ -1,7 +1,7 @@
-"""Random numbers as a function of where in the run they are drawn.
+"""Random numbers as a function of the position in the run at which they are drawn.
 
-No generator's state is ever saved: before a step, a sample or a batch draws, the global
-generators of torch, NumPy and `random` are seeded from its coordinates.
+No global generator's state is saved in a checkpoint. Before a step, a sample or a batch draws, the
+global generators of torch, NumPy and `random` are seeded from its coordinates.
 """
 
 import contextlib
@@ -18,10 +18,10 @@ from truestep.devices.base import HOST, Device
 
 
 class Seeds:
-    """The consecutive seeds of one use of randomness, such as `Seeds(seed, "sample", epoch)`.
+    """A sequence of seeds for one use of randomness, such as `Seeds(seed, "sample", epoch)`.
 
-    CPU generators keep only 32 bits of a seed. If each place were hashed, about a hundred of a
-    million samples would share a seed. So only the start is hashed, and places count on from it.
+    CPU generators keep only 32 bits of a seed. If each index were hashed, about a hundred of a
+    million samples would share a seed. So only the coordinates are hashed, and the index is added.
     """
 
     def __init__(self, *coordinates: int | str) -> None:
@@ -31,25 +31,27 @@ class Seeds:
             int.from_bytes(digest[i : i + 4]) for i in (0, 4, 8)
         )
 
-    def __getitem__(self, place: int) -> int:
-        return (self._torch + place) % 2**32
+    def __getitem__(self, index: int) -> int:
+        """Return the seed at this index, for a torch generator."""
+        return (self._torch + index) % 2**32
 
-    def apply(self, place: int, device: Device = HOST) -> None:
-        """Seed the host's global generators, and the device's."""
+    def apply(self, index: int, device: Device = HOST) -> None:
+        """Seed the global generators of torch, NumPy, `random` and the device, for this index."""
         # torch.manual_seed would visit every backend, at many times the cost.
-        torch.default_generator.manual_seed(self[place])
-        np.random.seed((self._numpy + place) % 2**32)
-        random.seed(self._python + place)
-        device.seed(self[place])
+        torch.default_generator.manual_seed(self[index])
+        np.random.seed((self._numpy + index) % 2**32)
+        random.seed(self._python + index)
+        device.seed(self[index])
 
 
 class RunSeed:
-    """The seed from which all of a run's seeds follow. A resume may put the checkpoint's in."""
+    """The seed from which all of a run's seeds follow. A resume may replace its `value`."""
 
     def __init__(self, value: int) -> None:
         self.value = value
 
     def seeds(self, *coordinates: int | str) -> Seeds:
+        """Return the run's sequence of seeds for the use that the coordinates name."""
         return _seeds(self.value, *coordinates)
 
 
@@ -57,29 +59,33 @@ _seeds = functools.lru_cache(64)(Seeds)
 
 
 def seed_of_script() -> int:
-    """What the script has given to `torch.manual_seed`, or else 0."""
+    """Return the seed that the user's script has given to `torch.manual_seed`, or else 0."""
     seed = torch.initial_seed()
-    return seed if seed < 2**48 else 0  # Until it is set, it is 64 random bits.
+    return seed if seed < 2**48 else 0  # An unset seed is 64 random bits.
 
 
 class GeneratorStates:
-    """The states of the host's global generators and of a device's, at one moment."""
+    """A snapshot of the global generators of torch, NumPy and `random`, and of a device's."""
 
     def __init__(self, device: Device = HOST) -> None:
         self._python, self._numpy = random.getstate(), np.random.get_state()
-        self._torch, self._own = torch.get_rng_state(), device.generator_state()
+        self._torch, self._on_device = torch.get_rng_state(), device.generator_state()
         self._device = device
 
     def restore(self, *, only_torch: bool = False) -> None:
+        """Set the generators to this snapshot. `only_torch` leaves NumPy and `random` alone."""
         if not only_torch:
             random.setstate(self._python)
             np.random.set_state(self._numpy)
         torch.set_rng_state(self._torch)
-        self._device.set_generator_state(self._own)
+        self._device.set_generator_state(self._on_device)
 
     @contextlib.contextmanager
     def drawn_again(self) -> Iterator[None]:
-        """Surrounds code that has run once from these states. Afterwards they are as before."""
+        """Start the code inside from this snapshot, so that it repeats its random draws.
+
+        Afterwards the generators are as they were on entering.
+        """
         now = GeneratorStates(self._device)
         only_torch = now.on_host(torch_too=False) == self.on_host(torch_too=False)
         try:
@@ -89,7 +95,7 @@ class GeneratorStates:
             now.restore(only_torch=only_torch)
 
     def on_host(self, *, torch_too: bool = True) -> Any:
-        """A value that changes when one of the host's generators is drawn from."""
+        """Return a comparable value that differs after any draw from the host's generators."""
         numpy: Any = self._numpy
         return (
             self._python,
@@ -99,13 +105,15 @@ class GeneratorStates:
         )
 
     def __eq__(self, other: Any) -> bool:
-        same_own = self._own is other._own or torch.equal(self._own, other._own)
-        return same_own and self.on_host() == other.on_host()
+        same_on_device = self._on_device is other._on_device or torch.equal(
+            self._on_device, other._on_device
+        )
+        return same_on_device and self.on_host() == other.on_host()
 
 
 @contextlib.contextmanager
 def preserved(device: Device = HOST) -> Iterator[None]:
-    """Put the global generators back as they were on leaving."""
+    """Restore the global generators, and the device's, on leaving."""
     states = GeneratorStates(device)
     try:
         yield

@@ -1,1 +1,1 @@
-"""Strategies for several ranks, on `torch.distributed`."""
+"""The strategies by which several ranks share training, built on `torch.distributed`."""

@@ -1,4 +1,4 @@
-"""Checks that the ranks are running the same thing, before they can hang or drift apart."""
+"""Checks that all ranks run the same job, made before a difference can make them hang or drift."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +18,7 @@ _SHARE_IT = "Give every rank the whole data, or pass data_is_sharded=True."
 def require_same_setup(
     ranks: Ranks, settings: dict[str, Any], network: nn.Module, optimizers: Sequence[Optimizer]
 ) -> None:
+    """Raise an error on every rank if the ranks' options, networks or optimizers differ."""
     if ranks.size == 1:
         return
     ranks.require_same("settings", settings, "Give them the same options.")
@@ -36,6 +37,7 @@ def require_same_setup(
 
 
 def require_same_data(ranks: Ranks, source: BatchSource, epoch: int, cursor: Cursor) -> None:
+    """Raise an error on every rank if the ranks differ in their data's kind, size or order."""
     if ranks.size > 1:
         facts: dict[str, Any] = {"data_is_sharded": source.spec.presharded_rank is not None}
         if source.spec.presharded_rank is None:
@@ -44,17 +46,18 @@ def require_same_data(ranks: Ranks, source: BatchSource, epoch: int, cursor: Cur
 
 
 def require_same_first_step(ranks: Ranks, source: BatchSource, data: StepBatches) -> None:
-    """A stream can be compared only as it is read."""
+    """Compare the ranks' first step of data, since a stream can be compared only as it is read."""
     if source.spec.ranks > 1:
         ranks.require_same("data", {"the hash of the first step": data.fingerprint}, _SHARE_IT)
     require_same_among_peers(ranks, data)
 
 
 def require_same_among_peers(ranks: Ranks, data: StepBatches) -> None:
+    """Raise an error on every rank if ranks that share split layers have different batches."""
     if ranks.peers.size > 1:
         hashes = ranks.gather(fingerprint(data.loaded))
-        for rank, own in enumerate(hashes):
-            if own != hashes[first := rank - rank % ranks.peers.size]:
+        for rank, digest in enumerate(hashes):
+            if digest != hashes[first := rank - rank % ranks.peers.size]:
                 raise InputError(
                     f"Ranks {first} and {rank} share their layers under TensorParallel, but were "
                     "given different batches. Give every rank the whole data, or divide it by "

@@ -1,7 +1,8 @@
 """BatchNorm over the batches of all ranks.
 
-`nn.SyncBatchNorm` runs only on GPUs, replaces the user's layers, and can't leave out a rank's
-weightless pass. This takes over `F.batch_norm` instead, for the length of a pass.
+`nn.SyncBatchNorm` runs only on GPUs, replaces the user's layers, and can't leave out a filler
+batch, which a rank runs only to join the collectives. So a function mode takes over `F.batch_norm`
+for the length of a pass.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,11 @@ from truestep._support.function_modes import BACKWARD, without_dispatch
 
 
 class SynchronisedBatchNorm(TorchFunctionMode):
-    """A function mode in which `F.batch_norm` takes its statistics over all ranks."""
+    """A function mode in which `F.batch_norm` takes its statistics over all ranks.
+
+    Args:
+        weightless: Whether this rank's batch is a filler, which adds nothing to the statistics.
+    """
 
     def __init__(self, weightless: bool) -> None:
         super().__init__()
@@ -50,8 +55,8 @@ class SynchronisedBatchNorm(TorchFunctionMode):
             )
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         var, mean = torch.var_mean(values, [0, *range(2, input.ndim)], correction=0)
-        own_count = 0 if self._weightless else input.numel() // input.shape[1]
-        count, mean, var = _over_ranks(own_count, to_widest_float(mean), to_widest_float(var))
+        local_count = 0 if self._weightless else input.numel() // input.shape[1]
+        count, mean, var = _over_ranks(local_count, to_widest_float(mean), to_widest_float(var))
 
         if running_mean is not None and running_var is not None:
             with torch.no_grad():
@@ -63,22 +68,26 @@ class SynchronisedBatchNorm(TorchFunctionMode):
         return (output if bias is None else output + bias.view(shape)).to(input.dtype)
 
 
-def _over_ranks(own_count: int, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, mean and variance of all ranks' values, from each rank's own."""
+def _over_ranks(local_count: int, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each channel's count, mean and variance over all ranks, given the local ones."""
     ones = torch.ones_like(mean)
-    if mean.dtype == torch.float64:  # Only then does the difference below keep its digits.
+    if mean.dtype == torch.float64:  # Only in float64 is E[x²] - E[x]² precise enough.
         count, total, squares = _Sum.apply(
-            torch.stack([ones, mean, var + mean.square()]) * own_count
+            torch.stack([ones, mean, var + mean.square()]) * local_count
         )
-        whole = total / count
-        return count, whole, (squares / count - whole.square()).clamp(min=0)
-    count, total = _Sum.apply(torch.stack([ones, mean]) * own_count)
-    whole = total / count
-    return count, whole, _Sum.apply((var + (mean - whole).square()) * own_count) / count
+        global_mean = total / count
+        return count, global_mean, (squares / count - global_mean.square()).clamp(min=0)
+    count, total = _Sum.apply(torch.stack([ones, mean]) * local_count)
+    global_mean = total / count
+    return (
+        count,
+        global_mean,
+        _Sum.apply((var + (mean - global_mean).square()) * local_count) / count,
+    )
 
 
 class _Sum(torch.autograd.Function):
-    """A sum over ranks, whose gradient is the sum of theirs."""
+    """A differentiable all-reduce: the backward pass sums the ranks' gradients in the same way."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Averaging DDP's buckets over the ranks."""
+"""The communication hook that averages DDP's buckets of gradients over the ranks."""
 
 import bisect
 from collections import Counter
@@ -15,21 +15,22 @@ from truestep.parallel.communicators import Communicators
 from truestep.parallel.ranks import Ranks
 
 _MOST_JOINED = 2**20
-"""Copying a bucket of more values than this costs more than a collective beside it."""
+"""A last bucket with more values than this is sent separately, since copying it would cost more."""
 
 
 class BucketReducer:
-    """Averages the buckets in the pieces, the dtype and the groups that were asked for.
+    """Averages DDP's buckets over the ranks, in the pieces and the dtype that were asked for.
 
-    The last bucket is complete only when the backward pass is, so nothing is lost by keeping it
-    for `finish`, which sends the step's other sums with it.
+    The last bucket is complete only when the backward pass is, so nothing is lost by holding it
+    back for `finish`, which sends the step's other sums in the same all-reduce.
 
     Args:
-        cuts: Where to cut `trainable` into pieces, each of which is sent at once.
+        cuts: The indices before which `trainable` is cut into pieces. Each piece is one all-reduce.
+        dtype: The dtype in which gradients are sent, or None to leave it unchanged.
         in_views: Whether the gradients are views of the buckets.
 
     Attributes:
-        is_on: If not, each bucket is left as it is.
+        is_on: If False, `reduce` returns each bucket unchanged and sends nothing.
     """
 
     def __init__(
@@ -54,11 +55,13 @@ class BucketReducer:
         self.forget()
 
     def forget(self) -> None:
+        """Drop the buckets of an earlier pass that have not been sent."""
         self._waiting: dict[int, list[tuple[Tensor, Future[Tensor]]]] = {}
         self._kept: Tensor | None = None
         self._communicators.forget_unfinished()
 
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        """Start averaging a bucket, or hold it back for later. This is DDP's communication hook."""
         buffer, reduced = bucket.buffer(), self._future()
         if not self.is_on or self._can_keep(bucket):
             self._kept = buffer if self.is_on else None
@@ -75,7 +78,10 @@ class BucketReducer:
         return reduced
 
     def room(self, length: int) -> Tensor:
-        """Where to put the fp32 values that `finish` is to sum. Later steps get the same tensor."""
+        """Return a buffer of `length` fp32 values for the caller to fill, which `finish` will sum.
+
+        Later steps get the same tensor, for as long as the sizes stay the same.
+        """
         kept = 0 if self._kept is None else self._kept.numel()
         sizes = [kept if kept <= _MOST_JOINED else 0, length]
         if sizes != self._sizes:
@@ -85,7 +91,7 @@ class BucketReducer:
         return self._room
 
     def finish(self) -> None:
-        """Average the bucket that was kept, and sum what is in the `room`."""
+        """Average the bucket that was held back, sum the buffer from `room`, and wait for both."""
         kept, self._kept = self._kept, None
         if kept is not None and self._sizes[0]:
             torch.div(kept, self._ranks.size, out=self._gradients)
@@ -99,7 +105,10 @@ class BucketReducer:
             work.wait()
 
     def _can_keep(self, bucket: dist.GradBucket) -> bool:
-        """Not if its gradients are copied before `finish`, to fp32 or to their weights' layout."""
+        """Return whether this is the last bucket, and can be held back until `finish`.
+
+        It can't if its gradients are copied before then, to fp32 or to their weights' strides.
+        """
         if not (self._may_keep and bucket.is_last()):
             return False
         buffer, parameters = bucket.buffer(), bucket.parameters()
@@ -113,7 +122,10 @@ class BucketReducer:
         return Future(devices=None if device.is_host else [device.location])
 
     def _send_dense_copy(self, buckets: list[tuple[Tensor, Future[Tensor]]]) -> None:
-        """Of the backends, only gloo can add up sparse tensors."""
+        """Average the buckets in one all-reduce of a dense copy, and complete their futures.
+
+        The copy is dense because only gloo can add up sparse tensors.
+        """
         flat = torch.cat([b.to_dense().reshape(-1) for b, _ in buckets]).div_(self._ranks.size)
 
         def deliver(arrival: Future[Any]) -> None:

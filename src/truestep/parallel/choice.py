@@ -1,4 +1,4 @@
-"""Which strategy a run uses."""
+"""Checking the `strategy` option, and choosing a strategy for "auto"."""
 
 import logging
 from typing import Any
@@ -21,11 +21,11 @@ logger = logging.getLogger("truestep")
 Strategy = DataParallel | LocalSGD | Sharded | TensorParallel
 
 STATE_SHARE = 0.6
-"""How much of a device's memory the state may take. Activations need the rest."""
+"""The share of a device's memory that the training state may take. Activations need the rest."""
 
 
 def check_strategy(strategy: Any) -> Strategy | None:
-    """The strategy that the option names, or None for "auto"."""
+    """Return the strategy object that the option stands for, or None for "auto"."""
     if isinstance(strategy, Strategy):
         return strategy
     named = {"auto": None, "data_parallel": DataParallel(), "sharded": Sharded()}
@@ -40,7 +40,7 @@ def check_strategy(strategy: Any) -> Strategy | None:
 def choose_strategy(
     ranks: Ranks, network: nn.Module, optimizers: list[Optimizer], ema: bool
 ) -> Strategy:
-    """Data parallel if each rank has room for the whole state, and sharded otherwise."""
+    """Return `DataParallel` if each rank has room for the whole training state, else `Sharded`."""
     needed = sum(p.numel() * p.element_size() for p in network.parameters())
     for optimizer in optimizers:
         for group, parameters in zip(optimizer.param_groups, held_groups(optimizer), strict=True):
@@ -61,7 +61,10 @@ def choose_strategy(
 
 
 def _training_bytes(parameter: Tensor, copies: int) -> int:
-    """Its gradient, and that many moments and averages, which have at least fp32's size."""
+    """Return the bytes that training adds for a parameter: its gradient and `copies` more tensors.
+
+    Those tensors are optimizer moments and the EMA, which are kept in at least fp32.
+    """
     size = parameter.element_size()
     if parameter.dtype in HALVES:
         copies += 2  # The master weight and its gradient.

@@ -36,19 +36,23 @@ _WIRE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataParallel:
-    """Each rank holds the whole network. Gradients are reduced during a step's last backward pass.
+    """A strategy in which each rank holds the whole network, and gradients are all-reduced.
+
+    PyTorch's DDP reduces the gradients once a step, during the step's last backward pass.
 
     Args:
-        reduction: "mean" gives the gradient of the step's mean loss. "sum" gives that times the
-            number of ranks, which is MindSpore's `gradients_mean=False`.
+        reduction: "mean" gives the gradient of the step's mean loss. "sum" gives that gradient
+            times the number of ranks, which is MindSpore's `gradients_mean=False`.
         bucket_mb: How many MiB of gradients one all-reduce carries.
-        fuse: False gives each tensor an all-reduce of its own.
-        split_indices: Cut the list of trainable parameters before these indices, and reduce each
-            piece at once. `bucket_mb` then plays no part.
-        communicators: How many process groups the all-reduces take turns on.
-        gradient_as_bucket_view: Keep gradients in the buckets, which saves a copy of them.
-        wire_dtype: "float16" or "bfloat16", to halve the bytes sent.
-        sync_batchnorm: Normalise with the statistics of all ranks' batches.
+        fuse: False gives each tensor a separate all-reduce.
+        split_indices: Rising indices before which the list of trainable parameters is cut. Each
+            piece gets one all-reduce, and `bucket_mb` plays no part.
+        communicators: The number of process groups that the all-reduces take turns on. On GPUs each
+            all-reduce waits for the one before, so more than 1 gains nothing there.
+        gradient_as_bucket_view: Keep the gradients in DDP's buckets, which saves a copy of them.
+        wire_dtype: "float16" or "bfloat16" sends gradients in that dtype, which halves the bytes.
+        sync_batchnorm: Have BatchNorm use the statistics of all ranks' batches. It works on CPUs
+            too, and replaces no layer.
     """
 
     reduction: str = "mean"
@@ -77,7 +81,7 @@ class DataParallel:
 
 
 class DataParallelEngine(Engine):
-    """Runs `DataParallel`, with PyTorch's DDP around each pass."""
+    """The engine of `DataParallel`, which runs each pass inside PyTorch's DDP."""
 
     needs_a_pass = True
 
@@ -101,11 +105,11 @@ class DataParallelEngine(Engine):
         )
 
     def for_another_phase(self) -> Engine:
-        return copy.copy(self)  # It gets a DDP of its own, over that phase's parameters.
+        return copy.copy(self)  # The copy builds a separate DDP, for that phase's parameters.
 
     def watch_trainable(self) -> None:
         settings = self._settings
-        one_each = not settings.fuse or settings.split_indices is not None
+        bucket_per_tensor = not settings.fuse or settings.split_indices is not None
         known = inspect.signature(DistributedDataParallel).parameters
         sync_buffers = (
             "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
@@ -114,7 +118,7 @@ class DataParallelEngine(Engine):
         self._ddp = DistributedDataParallel(
             _Caller(self.model),
             init_sync=False,
-            bucket_cap_mb=2**-20 if one_each else settings.bucket_mb,  # type: ignore[arg-type]
+            bucket_cap_mb=2**-20 if bucket_per_tensor else settings.bucket_mb,  # type: ignore[arg-type]
             gradient_as_bucket_view=settings.gradient_as_bucket_view,
             **no_buffers,
         )
@@ -130,8 +134,8 @@ class DataParallelEngine(Engine):
         self._sum = SumsAmongGradients(self.ranks, self._buckets)
         self._ddp.register_comm_hook(self._buckets, BucketReducer.reduce)
         # DDP forms its buckets from the order of gradients in its first backward pass, and uses
-        # them from the second on. Were that the first step's, the first step after a resume would
-        # add in another order.
+        # them from the second on. Two empty passes settle this now. Otherwise the first step after
+        # a resume would add in another order than an unbroken run does.
         for _ in range(2):
             self._reduce_without_a_batch()
         self._buckets.is_on = True
@@ -143,7 +147,7 @@ class DataParallelEngine(Engine):
 
     @torch.enable_grad()
     def _reduce_without_a_batch(self) -> None:
-        """A pass that adds zero to every gradient, and so has DDP reduce them all."""
+        """Run a pass that adds zero to every gradient, which makes DDP reduce them all."""
         zero = torch.zeros((), device=self.ranks.device.location)
         self._ddp(lambda: self._with_zero_gradients(zero, self._trainable)).backward()
 
@@ -172,7 +176,7 @@ class DataParallelEngine(Engine):
 
     @torch.no_grad()
     def _to_view(self, parameter: Any) -> None:
-        """DDP itself moves gradients into its buckets only in the pass that reduces them."""
+        """Move a new gradient into DDP's bucket, which DDP does only in the pass that reduces."""
         if parameter.grad is not (view := self._views[parameter]):
             parameter.grad = view.copy_(parameter.grad)
 
@@ -180,7 +184,10 @@ class DataParallelEngine(Engine):
         return self._ddp(run, self._ready_to_reduce if self._last else None)
 
     def _ready_to_reduce(self, loss: Tensor) -> Tensor:
-        """DDP needs each parameter's gradient exactly once in the last backward pass."""
+        """Return the loss, extended so that the backward pass reaches every trainable parameter.
+
+        DDP needs each parameter's gradient exactly once in the step's last backward pass.
+        """
         reached, complete = reached_from(loss)
         if not complete:
             # Reentrant checkpointing may bring a gradient twice or never, so reduce afterwards.
@@ -193,10 +200,10 @@ class DataParallelEngine(Engine):
         return self._with_zero_gradients(loss, unreached) if unreached else loss
 
     def without_gradient(self, loss: Tensor) -> Tensor:
-        """Synchronised BatchNorm has collectives in the backward pass, which must then be run."""
+        """Keep the real loss under synchronised BatchNorm, whose backward has collectives."""
         return loss if self.needs_equal_passes else super().without_gradient(loss)
 
-    def gradient_factor(self, total_over_own: Weight) -> float:
+    def gradient_factor(self, total_over_local: Weight) -> float:
         size = self.ranks.size
         return size * size if self._settings.reduction.lower() == "sum" else size
 
@@ -212,7 +219,7 @@ class DataParallelEngine(Engine):
 
 
 class _Caller(nn.Module):
-    """Gives DDP the module's parameters, and runs whatever it is handed."""
+    """A module for DDP to wrap, which has the model's parameters and runs any function."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Keeping a sharded network's half-precision weights for no longer than their block runs."""
+"""Half-precision weights of a sharded network, which are kept only while their block runs."""
 
 import contextlib
 import functools
@@ -15,13 +15,17 @@ from truestep.model.network import NetworkWithLoss
 
 
 class HalfGathering:
-    """Gathers chosen weights in half, and frees the cast copies of others along with them.
+    """Has `fully_shard` gather chosen fp32 parameters in half precision, which halves the traffic.
 
-    Gradients are reduced in fp32 either way.
+    Other parameters are gathered in fp32 and cast by AMP. Their half copies are freed when their
+    block is, and made again for the backward pass. Gradients are reduced in fp32 either way.
 
     Args:
         blocks: The modules under `fully_shard`, the root among them.
         set_up: Has `fully_shard` make the preparations that it leaves to its first pass.
+
+    Attributes:
+        chosen: The names of the parameters that are gathered in half precision.
     """
 
     def __init__(
@@ -39,7 +43,10 @@ class HalfGathering:
                 block.register_forward_hook(self._free_copies)
 
     def whole_parameters(self) -> Mapping[str, Tensor]:
-        """By name, the tensors that passes get in fp32. Every rank must call it."""
+        """Return, by name, the gathered tensors that passes use for the fp32 parameters.
+
+        They have memory only while their block runs. Every rank must call this.
+        """
         self._set_up()
         for block in self._blocks:
             gather(block)
@@ -47,7 +54,7 @@ class HalfGathering:
         return {name: each.whole for name, each in self._parameters.items()}
 
     def choose(self, names: Collection[str]) -> None:
-        """Those to gather in half inside `applied`. Every rank must call it."""
+        """Set which parameters are gathered in half inside `applied`. Every rank must call this."""
         self._set_up()
         self.chosen = [name for name in self._parameters if name in names]
         with self.applied():
@@ -57,6 +64,7 @@ class HalfGathering:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
+        """Gather the chosen parameters in half precision inside, and in fp32 again afterwards."""
         for name in self.chosen:
             self._parameters[name].gather_as(self._model.precision.dtype)
         try:
@@ -67,7 +75,10 @@ class HalfGathering:
 
     @private.never_compiled
     def _free_copies(self, block: Any, args: Any, output: Any) -> None:
-        """The graph holds the copies, so their memory is taken away until backward needs it."""
+        """After a block's forward pass, free the memory of its weights' half copies.
+
+        The autograd graph holds the copies, so their storage is resized to 0 until backward.
+        """
         copies = self._model.precision.take_copies(is_freed)
         outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
         if copies and outputs:
@@ -77,6 +88,7 @@ class HalfGathering:
                 tensor.register_hook(functools.partial(self._cast_again, block, copies))
 
     def _cast_again(self, block: Any, copies: list[tuple[Tensor, Tensor]], _: Tensor) -> None:
+        """Before a block's backward pass, gather its weights and refill the freed copies."""
         if copies:
             gather(block)
         with private.without_function_modes():
@@ -87,4 +99,5 @@ class HalfGathering:
 
 
 def is_freed(weight: nn.Parameter) -> bool:
+    """Return whether a gathered weight has lost its memory, because its block was resharded."""
     return not private.local(weight).untyped_storage().nbytes()

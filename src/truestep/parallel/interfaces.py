@@ -1,7 +1,7 @@
-"""The network interface on which gloo listens.
+"""Choosing the network interface on which gloo listens.
 
-gloo listens at the address of the host's name. Where that is loopback, as in many containers and
-on Debian, the other machines are told to connect to themselves.
+gloo listens at the address of the host's name. Where that is loopback, as in many containers and on
+Debian, the other machines would be told to connect to themselves.
 """
 
 import ipaddress
@@ -14,10 +14,10 @@ _VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
 def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
-    """Name the interface that leads to the master, if gloo's own choice would be loopback.
+    """Set GLOO_SOCKET_IFNAME to the interface that leads to the master, if gloo would use loopback.
 
-    Every rank must call it. The master's name may be loopback on its own machine too, so the
-    ranks there ask the others at which address they found it.
+    Every rank must call this. On the master's machine its name may resolve to loopback too, so the
+    ranks there learn its address from the other ranks, through `store`.
     """
     master = _remote_address(_master_of(store))
     store.set(f"master-address/{rank}", master)
@@ -30,7 +30,7 @@ def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
 
 
 def _master_of(store: dist.Store) -> str:
-    """A script that makes its group from a `tcp://` address needs no MASTER_ADDR."""
+    """Return the master's host name. A group made from a `tcp://` address has no MASTER_ADDR."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     if isinstance(store, dist.TCPStore):
@@ -39,7 +39,7 @@ def _master_of(store: dist.Store) -> str:
 
 
 def _remote_address(host: str) -> str:
-    """The host's address, or "" if it has none that another machine could use."""
+    """Return the host's IP address, or "" if it has none that another machine could use."""
     try:
         address = str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
     except socket.gaierror:
@@ -48,12 +48,13 @@ def _remote_address(host: str) -> str:
 
 
 def _interface_towards(address: str) -> str | None:
+    """Return the name of the local network interface through which `address` is reached."""
     import psutil
 
     with socket.socket(
         socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM
     ) as probe:
         probe.connect((address, 1))  # With UDP this picks a route, and sends nothing.
-        own = probe.getsockname()[0]
+        local = probe.getsockname()[0]
     interfaces = psutil.net_if_addrs().items()
-    return next((name for name, held in interfaces if any(a.address == own for a in held)), None)
+    return next((name for name, held in interfaces if any(a.address == local for a in held)), None)

@@ -1,4 +1,4 @@
-"""Forming the process groups of a run, from what its launcher has put in the environment."""
+"""Forming the process groups of a run, from the environment variables that its launcher has set."""
 
 import atexit
 import datetime
@@ -10,26 +10,25 @@ from typing import Any
 import torch.distributed as dist
 
 from truestep._support import launcher, private
-from truestep._support.process_groups import set_group_timeout
 from truestep.devices import Device
 from truestep.parallel.interfaces import choose_gloo_interface
 
 TIMEOUT_SECONDS = 600
 
-# Both are by default group, which a script may destroy and make again.
+# Both are keyed by the default group, which a script may destroy and make again.
 _made_here: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _shared_groups: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
 def join(device: Device, timeout: datetime.timedelta) -> None:
-    """Make the default group, unless there is one, or this process is the only one.
+    """Make the default process group, unless it exists or this process is the only one.
 
-    A group that the script has made keeps its own timeout, unless one was asked for.
+    A group that the user's script has made keeps its timeout, unless `timeout` is not the default.
     """
     launcher.end_with_launcher()
     if dist.is_initialized():
         if dist.group.WORLD in _made_here or timeout.total_seconds() != TIMEOUT_SECONDS:
-            set_group_timeout(timeout)
+            private.set_group_timeout(timeout)
     elif launcher.placement().world_size > 1:
         _make_default_group(device, timeout)
     else:
@@ -37,14 +36,17 @@ def join(device: Device, timeout: datetime.timedelta) -> None:
 
 
 def new_host_group(timeout: datetime.timedelta) -> Any:
-    """A group for the host's values, which must not queue behind a device's work."""
+    """Return a new gloo group of all ranks, for CPU values that must not wait for a device."""
     if "gloo" not in dist.get_backend():
         choose_gloo_interface(private.default_store(), dist.get_rank(), dist.get_world_size())
     return dist.new_group(backend="gloo", timeout=timeout)
 
 
 def shared_group(purpose: str, timeout: datetime.timedelta, *, on_host: bool = False) -> Any:
-    """A group of all ranks, which later trainers get too: each group holds sockets and threads."""
+    """Return the group of all ranks for `purpose`, which is made at the first call.
+
+    Later trainers reuse it, since each group holds sockets and threads.
+    """
     groups = _shared_groups.setdefault(dist.group.WORLD, {})
     if (key := (purpose, timeout, on_host)) not in groups:
         groups[key] = new_host_group(timeout) if on_host else dist.new_group(timeout=timeout)
@@ -52,7 +54,10 @@ def shared_group(purpose: str, timeout: datetime.timedelta, *, on_host: bool = F
 
 
 def shared_subgroup(members: list[list[int]], timeout: datetime.timedelta, backend: Any) -> Any:
-    """This rank's group among those, which later trainers get too. None is the default backend."""
+    """Divide the ranks into the groups that `members` lists, and return this rank's group.
+
+    Later trainers reuse the groups. A `backend` of None is the default group's backend.
+    """
     groups = _shared_groups.setdefault(dist.group.WORLD, {})
     if (key := (repr(members), timeout, backend)) not in groups:
         groups[key], _ = dist.new_subgroups_by_enumeration(members, timeout, backend)
@@ -76,10 +81,10 @@ def _make_default_group(device: Device, timeout: datetime.timedelta) -> None:
 
 
 def _name_attempt(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> str:
-    """A name that only the ranks now alive know.
+    """Agree with the other ranks on a random name for this start, to prefix its keys in the store.
 
-    torchrun's store outlives a restart, with the addresses of the dead ranks still in it. Its
-    count of restarts can't tell the attempts apart: a machine that comes back counts from 0.
+    torchrun's store outlives a restart, with the addresses of the dead ranks still in it. Its count
+    of restarts can't tell the starts apart: a machine that comes back counts from 0.
     """
     token = secrets.token_hex(8)
     if rank:
@@ -99,8 +104,9 @@ def _name_attempt(store: Any, rank: int, size: int, timeout: datetime.timedelta)
 
 
 def _leave() -> None:
-    """Destroying an NCCL group waits for its collectives, which a failure may leave unfinished.
+    """Destroy the default group at exit, unless this rank has failed.
 
+    Destroying an NCCL group waits for its collectives, which a failure may leave unfinished.
     PyTorch aborts a group that is still there when the process ends.
     """
     if dist.is_initialized() and not launcher.has_failed():

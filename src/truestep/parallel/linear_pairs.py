@@ -137,7 +137,7 @@ class _Trace(TorchFunctionMode):
         self._combined = set[frozenset[nn.Linear]]()
         self._inputs: dict[nn.Linear, frozenset[nn.Linear]] = {}
         self._calls, self._operations = Counter[nn.Module](), itertools.count()
-        self._spoilt: dict[nn.Linear, str] = {}
+        self._ruled_out: dict[nn.Linear, str] = {}
         self._read = set[nn.Module]()
         self._handed_on: list[Any] = []
 
@@ -160,11 +160,11 @@ class _Trace(TorchFunctionMode):
                 with torch.device("meta"), self:
                     self._handed_on.append(module.forward(*args, **kwargs))
             finally:  # This much is certain even if the run has not ended.
-                self._whole |= {m: why for m, why in self._spoilt.items() if not self._inputs[m]}
+                self._whole |= {m: why for m, why in self._ruled_out.items() if not self._inputs[m]}
                 self._whole |= dict.fromkeys(self._read, "has a parameter that is read outside it")
             # What is still alive has been returned, stored, or handed to other code.
             for sources in list(self._sources.values()):
-                self._spoil(sources, "has an output that is returned or kept")
+                self._rule_out(sources, "has an output that is returned or kept")
         yield from self._groups()
 
     def _groups(self) -> Iterator[Group]:
@@ -174,10 +174,10 @@ class _Trace(TorchFunctionMode):
             group = Group(columns, frozenset([row]))
             readers = [each for each in self._inputs.values() if each & columns]
             if len(readers) > 1 or any(not c <= columns for c in self._combined if c & columns):
-                self._spoil(columns, "has an output that is used in two places")
+                self._rule_out(columns, "has an output that is used in two places")
             elif any(column.out_features != row.in_features for column in columns):
-                self._spoil(columns, "has an output that is broadcast")
-            elif columns and group.layers <= free and columns.isdisjoint(self._spoilt):
+                self._rule_out(columns, "has an output that is broadcast")
+            elif columns and group.layers <= free and columns.isdisjoint(self._ruled_out):
                 free -= group.layers
                 yield group
         for layer in self._inputs:
@@ -185,12 +185,12 @@ class _Trace(TorchFunctionMode):
                 self._whole.setdefault(layer, "is called more than once")
             elif layer in free:
                 self._whole.setdefault(
-                    layer, self._spoilt.get(layer, "has no partner to split with")
+                    layer, self._ruled_out.get(layer, "has no partner to split with")
                 )
 
-    def _spoil(self, layers: Iterable[nn.Linear], reason: str) -> None:
+    def _rule_out(self, layers: Iterable[nn.Linear], reason: str) -> None:
         """Note that these layers can't be split by columns. They may still be split by rows."""
-        self._spoilt = dict.fromkeys(layers, reason) | self._spoilt
+        self._ruled_out = dict.fromkeys(layers, reason) | self._ruled_out
 
     def _sources_of(self, tensors: list[Tensor]) -> frozenset[nn.Linear]:
         return frozenset().union(*(self._sources.get(tensor, ()) for tensor in tensors))
@@ -207,7 +207,9 @@ class _Trace(TorchFunctionMode):
                 return output
             self._handed_on.append((args, kwargs))
             reason = f"has an output that goes into {type(child).__name__}"
-            self._spoil(self._sources_of(tensors), reason + ("" if is_plain(child) else "'s hooks"))
+            self._rule_out(
+                self._sources_of(tensors), reason + ("" if is_plain(child) else "'s hooks")
+            )
             is_lookup = isinstance(child, nn.Embedding)
             return _made_up((*shape, child.embedding_dim) if is_lookup else shape)  # type: ignore[arg-type]
 
@@ -226,9 +228,13 @@ class _Trace(TorchFunctionMode):
 
         sources = self._sources_of(tensors)
         if func not in _ELEMENTWISE and name not in _SAME_FOR_A_SLICE:
-            self._spoil(sources, f"has an output that goes into `{name}`, which is not elementwise")
+            self._rule_out(
+                sources, f"has an output that goes into `{name}`, which is not elementwise"
+            )
         elif not all(tensor in self._sources for tensor in tensors):
-            self._spoil(sources, f"has an output that meets a tensor that is not split in `{name}`")
+            self._rule_out(
+                sources, f"has an output that meets a tensor that is not split in `{name}`"
+            )
         elif sources and isinstance(result, Tensor):
             self._sources[result] = sources
             self._combined.add(sources)
@@ -245,4 +251,5 @@ def _attempt(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def on_meta(tensor: Tensor) -> Tensor:
+    """Return a plain `meta` tensor of the same shape and dtype."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

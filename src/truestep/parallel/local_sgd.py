@@ -1,4 +1,4 @@
-"""Local SGD: each rank steps on its own gradient, and the weights are averaged now and then."""
+"""Local SGD: each rank steps on its local gradient, and the weights are averaged periodically."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -55,7 +55,7 @@ class LocalSGD:
 
 
 class LocalSGDEngine(Engine):
-    """Runs `LocalSGD`: one small collective a step, and the average when it is due."""
+    """The engine of `LocalSGD`: one small all-reduce a step, and the average when it is due."""
 
     ranks_differ = True
     needs_host = True
@@ -67,8 +67,8 @@ class LocalSGDEngine(Engine):
         self._settings, self._local_buffers = settings, local_buffers
         self._communicators = Communicators(ranks, settings.communicators)
 
-    def gradient_factor(self, total_over_own: Weight) -> Weight:
-        return total_over_own
+    def gradient_factor(self, total_over_local: Weight) -> Weight:
+        return total_over_local
 
     def reduce(
         self, sums: Tensor, buffers: Buffers, gradients: Gradients, leader: int
@@ -78,8 +78,8 @@ class LocalSGDEngine(Engine):
         self.ranks.sum_(both)
         return both[:-1].view(sums.shape), [both[-1]]
 
-    def items_in_update(self, total: Weight, own: Weight) -> Weight:
-        return own
+    def items_in_update(self, total: Weight, local: Weight) -> Weight:
+        return local
 
     def after_update(self, applied: Tensor, updates: int, parameters: list[Tensor]) -> None:
         since_start = updates + 1 - self._settings.start_step
@@ -109,7 +109,7 @@ class LocalSGDEngine(Engine):
         return flat.split(max(int(bucket_mb * 2**20) // flat.element_size(), 1))
 
     def sum_observations(self, tensor: Tensor) -> None:
-        """Each rank's optimizer uses only what it has seen itself."""
+        """Leave an optimizer's statistics unsummed, since it uses only this rank's batches."""
 
     def agreed(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
         copies = {k: v.detach().clone() for k, v in tensors.items() if isinstance(v, Tensor)}

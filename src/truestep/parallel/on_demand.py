@@ -1,4 +1,4 @@
-"""Gathering blocks for ranks that don't run them equally often, as in generating text."""
+"""Gathering sharded blocks for ranks that run them unequally often, as in generating text."""
 
 import contextlib
 import functools
@@ -14,14 +14,15 @@ from truestep.parallel.ranks import Ranks
 _FINISHED = -1
 
 
-class OnDemand:
-    """Before each block, the ranks tell each other which they need, and all help to gather those.
+class OnDemandGathering:
+    """Gathers a sharded block whenever any rank is about to run it, in passes without gradients.
 
-    A rank that has finished goes on helping until all have. It is for passes without gradients.
+    Before each block the ranks exchange the index of the block that each needs, and all take part
+    in gathering those blocks. A rank that has finished goes on taking part until all have.
 
     Args:
-        blocks: Modules under `fully_shard` of which none holds another.
-        after_block: Called when one has been freed.
+        blocks: Modules under `fully_shard`, of which none contains another.
+        after_block: Called when a block has run and been resharded.
     """
 
     def __init__(self, ranks: Ranks, blocks: Sequence[Any], after_block: Callable[[], Any]) -> None:
@@ -29,11 +30,14 @@ class OnDemand:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """The hooks of `fully_shard` must be off, and the ranks must exchange nothing else."""
+        """Gather blocks on demand inside. On leaving, serve the other ranks until they finish.
+
+        The hooks of `fully_shard` must be off, and the ranks must start no other collective.
+        """
         self._caller: nn.Module | None = None
         with contextlib.ExitStack() as hooks:
-            for number, block in enumerate(self._blocks):
-                enter = functools.partial(self._enter, number)
+            for index, block in enumerate(self._blocks):
+                enter = functools.partial(self._enter, index)
                 for part in block.modules():  # Code may call a part without the block.
                     if next(part.parameters(), None) is not None:
                         hooks.enter_context(part.register_forward_pre_hook(enter, prepend=True))
@@ -41,14 +45,14 @@ class OnDemand:
                             part.register_forward_hook(self._leave, always_call=True)
                         )
             yield
-        while self._blocks and self._help(_FINISHED):
+        while self._blocks and self._gather_needed(_FINISHED):
             pass
 
     @private.never_compiled
-    def _enter(self, number: int, module: nn.Module, args: Any) -> None:
+    def _enter(self, index: int, module: nn.Module, args: Any) -> None:
         if self._caller is None:
-            self._help(number)
-            self._caller, self._running = module, self._blocks[number]
+            self._gather_needed(index)
+            self._caller, self._running = module, self._blocks[index]
 
     @private.never_compiled
     def _leave(self, module: nn.Module, *_: Any) -> None:
@@ -57,12 +61,15 @@ class OnDemand:
             self._running.reshard()
             self._after_block()
 
-    def _help(self, own: int) -> bool:
-        """Whether any rank needed a block."""
-        rows = self._ranks.start_gather([own])()
-        needed = sorted({int(number) for (number,) in rows} - {_FINISHED})
-        for number in needed:
-            gather(self._blocks[number])
-            if number != own:
-                self._blocks[number].reshard()
+    def _gather_needed(self, wanted: int) -> bool:
+        """Gather the block that each rank needs, and return whether any rank needed one.
+
+        `wanted` is the index of this rank's block, which stays gathered, or `_FINISHED`.
+        """
+        rows = self._ranks.start_gather([wanted])()
+        needed = sorted({int(index) for (index,) in rows} - {_FINISHED})
+        for index in needed:
+            gather(self._blocks[index])
+            if index != wanted:
+                self._blocks[index].reshard()
         return bool(needed)

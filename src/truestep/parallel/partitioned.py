@@ -1,4 +1,4 @@
-"""What the strategies share whose ranks each hold a part of the parameters."""
+"""The base of the engines under which each rank holds only a part of some parameters."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +22,10 @@ _BUCKET_BYTES = 2**25
 
 
 class PartitionedEngine(Engine):
-    """Parameters may be DTensors. Every rank gets the same norm, and so makes the same decision."""
+    """The base engine of `Sharded` and `TensorParallel`, whose parameters may be DTensors.
+
+    It computes the gradient norm from all ranks' parts, so every rank decides alike on a step.
+    """
 
     def __init__(self, ranks: Ranks, model: NetworkWithLoss, split: SplitLayers | None) -> None:
         super().__init__(ranks, model)
@@ -30,7 +33,12 @@ class PartitionedEngine(Engine):
         self._holders: dict[Tensor, int] = {}
 
     def _conclude_gradients(self, parameters: list[Tensor]) -> tuple[list[bool], list[Tensor]]:
-        """For each parameter whether this rank left it out, and those still to be averaged."""
+        """Finish the strategy's reduction of the gradients.
+
+        Returns:
+            For each parameter whether this rank's passes left it unused, and the parameters whose
+                gradients `reduce` must still average over the ranks.
+        """
         raise NotImplementedError
 
     def reduce(
@@ -39,18 +47,18 @@ class PartitionedEngine(Engine):
         ranks = self.ranks
         parameters = [p for p in gradients.candidates if p.requires_grad]
         idle, whole = self._conclude_gradients(parameters)
-        travelling = set(whole)
-        reduced = Gradients([p for p in parameters if p not in travelling], None, sums.device)
-        own_squares = reduced.local_norms().square()
+        unreduced = set(whole)
+        reduced = Gradients([p for p in parameters if p not in unreduced], None, sums.device)
+        local_squares = reduced.local_norms().square()
         if self.split_layers is not None:
             if self.split_layers.needs_check:
-                self._require_agreeing_peers(reduced.parameters, own_squares)
-            self._follow_first_peer(reduced)
+                self._require_agreeing_peers(reduced.parameters, local_squares)
+            self._broadcast_unsplit_gradients(reduced)
         values = [
             sums if ranks.peers.rank == 0 else torch.zeros_like(sums),
             sum(buffers.finite_checks(), sums.new_zeros(())),
             torch.tensor(idle).to(sums.device, non_blocking=True),
-            self._share_of(own_squares, reduced.parameters),
+            self._share_of(local_squares, reduced.parameters),
             *(torch.zeros_like(p) if p.grad is None else p.grad / ranks.size for p in whole),
         ]
         summed = sum_with_buffers(ranks, values, buffers, leader * ranks.peers.size)
@@ -67,7 +75,10 @@ class PartitionedEngine(Engine):
         return sums, [finite_check]
 
     def _share_of(self, squares: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-        """So that a sum over all ranks counts each part of a gradient once."""
+        """Divide each squared norm by the number of ranks that hold that part of the gradient.
+
+        A sum over all ranks then counts each part once.
+        """
         for parameter in parameters:
             if parameter not in self._holders:
                 self._holders[parameter] = self.ranks.size // shards.count_parts(parameter)
@@ -79,10 +90,11 @@ class PartitionedEngine(Engine):
         self.ranks.sum_(total)
         return total
 
-    def _follow_first_peer(self, gradients: Gradients) -> None:
-        """Each peer computes the gradient of what is not split, and all take the first one's.
+    def _broadcast_unsplit_gradients(self, gradients: Gradients) -> None:
+        """Broadcast the gradients of unsplit parameters from the first rank of each group.
 
-        Kernels that are not deterministic round differently, so the weights would drift apart.
+        Each rank that shares the batch computes them, but nondeterministic kernels may round
+        differently, and the weights would drift apart.
         """
 
         def broadcast(flat: Tensor) -> Tensor:
@@ -93,7 +105,10 @@ class PartitionedEngine(Engine):
         in_buckets(broadcast, [tensor for p, tensor in pairs if _is_shared_by_peers(p)])
 
     def _require_agreeing_peers(self, parameters: Sequence[Tensor], squares: Tensor) -> None:
-        """What is not split must get the same gradient on the ranks that share a batch."""
+        """Raise an error if ranks that share a batch differ in an unsplit weight's gradient.
+
+        `squares` are this rank's squared gradient norms, one for each of `parameters`.
+        """
         assert self.split_layers is not None
         table = torch.tensor(self.ranks.peers.gather(squares.tolist()), dtype=torch.float64)
         spread = table.amax(0) - table.amin(0)
@@ -108,7 +123,7 @@ class PartitionedEngine(Engine):
             (suspects[:1], bool(table.sum() > 0 and table.isfinite().all()))
         )
         self.split_layers.needs_check = not all(is_telling for _, is_telling in findings)
-        for name in (name for own, _ in findings for name in own):
+        for name in (name for found, _ in findings for name in found):
             raise InputError(
                 f"Under TensorParallel, {name} is whole on each rank of a group, but gets another "
                 "gradient on each. Between a layer that is split by columns and the one split by "
@@ -131,12 +146,12 @@ class PartitionedEngine(Engine):
 
 
 def _is_shared_by_peers(parameter: Tensor) -> bool:
-    """Whether the ranks that share a batch, which are neighbours, hold the same part of it."""
+    """Return whether the ranks that share a batch all hold the same part of the parameter."""
     return all(cut.rank_step > 1 for cut in shards.cuts_of(parameter))
 
 
 def in_buckets(collective: Callable[[Tensor], Tensor], tensors: list[Tensor]) -> None:
-    """Overwrite the tensors with what a collective makes of them, many in one flat call."""
+    """Apply `collective` to the tensors in place, joined into flat buckets of up to 32 MiB."""
     buckets: list[list[Tensor]] = []
     room = 0
     for tensor in tensors:

@@ -1,4 +1,4 @@
-"""The processes of a run, and what they tell each other outside the backward pass."""
+"""The processes of a run, and the collectives that they use outside the backward pass."""
 
 import contextlib
 import copy
@@ -25,17 +25,22 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(slots=True)
 class RankStatus:
-    """What a rank tells the others before a step. The defaults are those of an idle rank.
+    """What a rank tells the others before a step. The defaults describe a rank without a batch.
+
+    Every field travels as a float, so a flag arrives as 0 or 1.
 
     Attributes:
-        batches, samples: How many it has.
-        last: Whether its epoch ends with this step.
-        stop, exit_code: Whether a callback has asked it to stop, or a signal to exit.
-        tuned_format, casts_natively: Whether its network still works in the tuned memory format,
-            and under native casting.
-        is_cut: Whether a batch of its data has been cut into smaller ones.
-        has_names: Whether its passes bring named terms or figures.
-        numbers: Its counts of batches and items, as many on every rank.
+        batches: The number of batches that the rank has for the step.
+        samples: The number of samples in those batches.
+        last: Whether the rank's epoch ends with this step.
+        stop: Whether a callback has asked to stop.
+        exit_code: The exit code that a caught signal calls for, or 0.
+        clock: The rank's monotonic time, in seconds.
+        tuned_format: Whether the rank still uses the faster memory format, channels-last.
+        casts_natively: Whether the rank still uses PyTorch's autocast, and not casting by rules.
+        is_cut: Whether a batch of the rank's data has been cut into smaller batches.
+        has_names: Whether the rank's passes have named loss terms or logged values to exchange.
+        numbers: For each phase, the counts of batches and items. All ranks send equally many.
     """
 
     batches: float = 0
@@ -55,6 +60,7 @@ class RankStatus:
 
     @classmethod
     def of(cls, row: list[float]) -> "RankStatus":
+        """Return the status that `as_numbers` has turned into `row`."""
         end = len(_FIXED_FIELDS)
         return cls(*row[:end], numbers=row[end:])  # type: ignore[arg-type,misc]
 
@@ -64,12 +70,16 @@ _fixed_fields = operator.attrgetter(*_FIXED_FIELDS)
 
 
 class Ranks:
-    """One process, or all those that `torchrun` or `srun` started.
+    """A set of the run's processes, with collectives among them. It may be a single process.
+
+    The constructor joins the process group of all ranks that `torchrun` or `srun` started.
 
     Attributes:
-        peers: The ranks that work on the same batches as this one, each with a part of the split
-            layers. Where none are split, this rank alone.
-        data: The ranks that have other batches: one of each group of peers.
+        rank: This process's index in the set.
+        size: The number of processes in the set.
+        peers: The ranks that work on the same batches as this rank, each with a part of the split
+            layers. If no layer is split, this rank alone.
+        data: The ranks that work on different batches: one from each group of peers.
     """
 
     def __init__(self, device: Device, timeout_seconds: float) -> None:
@@ -87,31 +97,35 @@ class Ranks:
         self.peers.rank, self.peers.size = 0, 1
 
     def form_peers(self, size: int) -> None:
-        """Have that many neighbouring ranks work on the same batches."""
+        """Set `peers` and `data`, for groups of `size` consecutive ranks that share batches."""
         grid = np.arange(self.size).reshape(-1, size)
         self.data, self.peers = self._among(grid.T.tolist()), self._among(grid.tolist())
 
     def _among(self, members: list[list[int]]) -> "Ranks":
-        some = copy.copy(self)
-        (own,) = (each for each in members if self.rank in each)
-        some.rank, some.size = own.index(self.rank), len(own)
-        if 1 < some.size < self.size:
-            some._group = shared_subgroup(members, self.timeout, None)
-            some._host = shared_subgroup(members, self.timeout, self._host and "gloo")
-        return some
+        """Divide the ranks into the groups that `members` lists, and return this rank's group."""
+        subset = copy.copy(self)
+        (group_ranks,) = (each for each in members if self.rank in each)
+        subset.rank, subset.size = group_ranks.index(self.rank), len(group_ranks)
+        if 1 < subset.size < self.size:
+            subset._group = shared_subgroup(members, self.timeout, None)
+            subset._host = shared_subgroup(members, self.timeout, self._host and "gloo")
+        return subset
 
     def by_data_rank(self, by_rank: list[T]) -> list[T]:
-        """Of a value from every rank, one for each group of peers."""
+        """Given a value for each rank, return the first rank's from each group of peers."""
         return by_rank[:: self.peers.size] if self.peers.size > 1 else by_rank
 
     def exchange_status(self, status: RankStatus) -> list[RankStatus]:
-        """Every rank's status, in one small collective."""
+        """Send this rank's status, and return every rank's, in one small collective."""
         if self.size == 1:
             return [status]
         return list(map(RankStatus.of, self.start_gather(status.as_numbers())()))
 
     def start_gather(self, numbers: Sequence[float]) -> Callable[[], list[list[float]]]:
-        """Send as many numbers as every other rank. The result waits for them all, by rank."""
+        """Start gathering `numbers`, of which every rank must send equally many.
+
+        The returned function waits for the exchange, and returns each rank's numbers.
+        """
         copies = torch.from_numpy(np.array([list(map(float, numbers))] * self.size))
         table = torch.empty_like(copies)
         # One round of messages. gloo's `all_gather` takes a round for each rank.
@@ -124,13 +138,14 @@ class Ranks:
         return arrival
 
     def share(self, value: Any, source: int) -> Any:
-        """The value that rank `source` gives."""
+        """Return, on every rank, the picklable `value` that rank `source` passes."""
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, group=self._host, group_src=source)
         return box[0]
 
     def gather(self, value: Any, group: Any = None) -> list[Any]:
+        """Return the picklable `value` of each rank, in the order of the ranks."""
         if self.size == 1:
             return [value]
         values = [None] * self.size
@@ -139,7 +154,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def separate_gather(self) -> Iterator[Callable[[Any], list[Any]]]:
-        """A `gather` on a group of its own, as collectives from another thread need."""
+        """Yield a function like `gather` on a new process group, for use from another thread."""
         group = new_host_group(self.timeout) if self.size > 1 else None
         try:
             yield functools.partial(self.gather, group=group)
@@ -148,11 +163,12 @@ class Ranks:
                 dist.destroy_process_group(group)
 
     def sum_(self, tensor: Tensor) -> None:
+        """Sum `tensor` over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self._host if tensor.is_cpu else self._group)
 
     def broadcast_(self, tensors: Sequence[Tensor], source: int = 0) -> None:
-        """Give every rank the values of that one."""
+        """Overwrite the tensors with their values on rank `source`, except those on `meta`."""
         for tensor in (t for t in tensors if self.size > 1 and not t.is_meta):
             dense = tensor.detach().contiguous()
             if not dense.is_cpu:  # After `network.cuda()`, every rank's weights are on GPU 0.
@@ -163,9 +179,14 @@ class Ranks:
                 tensor.detach().copy_(dense)
 
     def fillers(self, batches: Sequence[Any], counts: Sequence[int], equal: bool) -> list[Any]:
-        """The weightless batches that give this rank one pass, or as many as any other has.
+        """Return the filler batches that this rank must run to join the other ranks' collectives.
 
-        `counts` says how many batches each rank has. One without any is sent another's.
+        A filler has no weight in the loss. It repeats the rank's first batch, or another rank's if
+        this rank has none. Every rank must call this.
+
+        Args:
+            counts: The number of batches on each rank.
+            equal: Whether every rank needs as many passes as the busiest, and not only one pass.
         """
         if not any(counts):
             return []
@@ -178,7 +199,10 @@ class Ranks:
         return [filler] * max((max(counts) if equal else 1) - len(batches), 0)
 
     def require_same(self, what: str, facts: dict[str, Any], repair: str) -> None:
-        """Refuse, on every rank and by name, facts in which the ranks differ."""
+        """Raise an `InputError` on every rank, naming the first of `facts` in which ranks differ.
+
+        `what` names the subject of the facts in the message, and `repair` is its last sentence.
+        """
         first, *others = self.gather(facts)
         for rank, theirs in enumerate(others, 1):
             for name in first | theirs:
@@ -190,7 +214,11 @@ class Ranks:
 
     @contextlib.contextmanager
     def sharing_failures(self) -> Iterator[None]:
-        """Give a rank whose collective broke the cause: the error that another rank met first."""
+        """Make a collective that breaks inside report the error of the rank that failed first.
+
+        A rank that raises can't tell the others through a collective, since they may be waiting in
+        another. So it leaves its message in the store, where they look once its connection closes.
+        """
         if self.size == 1:
             yield
             return
@@ -202,16 +230,16 @@ class Ranks:
             raise
         except Exception as error:
             launcher.note_failure()
-            mine = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
+            message = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
             lost_peer = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
-            first = mine
+            first = message
             with contextlib.suppress(dist.DistError):  # The store may have died with its rank.
                 store = private.default_store()
                 if not lost_peer:
-                    store.set("failure", mine)
+                    store.set("failure", message)
                 elif store.check(["failure"]):
                     first = store.get("failure").decode()
-            if first != mine:
+            if first != message:
                 raise RuntimeError(first) from error
             if lost_peer:
                 error.add_note(f"Another rank has died, or was silent for {self.timeout}.")

@@ -1,4 +1,4 @@
-"""Parameters, gradients, optimizer state and EMA split over the ranks, by `fully_shard`."""
+"""Parameters, gradients, optimizer state and EMA sharded over the ranks, by `fully_shard`."""
 
 import contextlib
 import dataclasses
@@ -18,29 +18,30 @@ from truestep.counting.parts import Weight
 from truestep.model.network import NetworkWithLoss
 from truestep.optim.masters import Masters
 from truestep.parallel.half_gathering import HalfGathering, is_freed
-from truestep.parallel.on_demand import OnDemand
+from truestep.parallel.on_demand import OnDemandGathering
 from truestep.parallel.partitioned import PartitionedEngine
 from truestep.parallel.ranks import Ranks
 from truestep.parallel.sharding import require_one_dtype
 from truestep.parallel.split_layers import SplitLayers
-from truestep.parallel.unused import ParameterUsage, Visiting, reached_from
+from truestep.parallel.unused import ParameterUsage, ReachWithoutGradient, reached_from
 
 WHOLE_SHARE = 0.3
-"""A network that takes no more of a device's memory is gathered whole for the user's own code."""
+"""A network of at most this share of a device's memory is gathered whole for the user's code."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sharded:
-    """Each rank holds a slice of every parameter, of its optimizer state and of its average.
+    """A strategy that shards the weights, gradients, optimizer state and EMA over the ranks.
 
-    The network's parameters become DTensors, and the optimizer is pointed at them.
+    It uses PyTorch's `fully_shard`. The network's parameters become DTensors, and the optimizer is
+    pointed at them.
 
     Args:
         block_parameters: A member of a `Sequential` or `ModuleList` with at least this many
-            parameters is gathered only while it runs, so every rank must run it in every pass.
-            The rest of the network is gathered as one.
-        replicas: With more than 1, the ranks form that many groups of neighbours. Each group
-            holds all the state, and only gradients travel between groups.
+            parameters is a block, which is gathered only while it runs. In training, every rank
+            must call each block equally often. The rest of the network is gathered as one.
+        replicas: With more than 1, the ranks form that many groups of consecutive ranks, such as
+            the machines. Each group holds all the state, and only gradients travel between groups.
     """
 
     block_parameters: int = 1_000_000
@@ -52,7 +53,7 @@ class Sharded:
 
 
 class ShardedEngine(PartitionedEngine):
-    """Runs a network under `fully_shard`. Every pass has collectives, so all need as many."""
+    """The engine of `Sharded`. Every pass has collectives, so all ranks run equally many passes."""
 
     needs_a_pass = needs_equal_passes = gathers_in_forward = True
 
@@ -63,7 +64,7 @@ class ShardedEngine(PartitionedEngine):
 
         super().__init__(ranks, model, split)
         network = model.network
-        # The whole parameters exist only during a pass, in the places of the sharded ones.
+        # Gathered parameters exist only during a pass, when they replace the sharded ones.
         self._sharded = dict(model.named_parameters())
         self._names = {p: name for name, p in self._sharded.items()}
         self._whole: dict[str, Tensor] = {}
@@ -84,7 +85,7 @@ class ShardedEngine(PartitionedEngine):
             if block is not network and sum(m in self._blocks for m in block.modules()) == 1
         ]
         forget_copies = functools.partial(model.precision.take_copies, is_freed)
-        self._on_demand = OnDemand(ranks.data, self._inner_blocks, forget_copies)
+        self._on_demand = OnDemandGathering(ranks.data, self._inner_blocks, forget_copies)
         room = min(ranks.gather(ranks.device.memory_bytes()))
         whole_bytes = sum(p.numel() * p.element_size() for p in self._names)
         self._fits_whole = whole_bytes <= WHOLE_SHARE * room
@@ -92,7 +93,7 @@ class ShardedEngine(PartitionedEngine):
             self.half_gathering = HalfGathering(model, self._blocks, self._set_up)
 
     def _set_up(self) -> None:
-        """The first pass of `fully_shard` sets it up, and must be the root's."""
+        """Have `fully_shard` initialise itself, which takes a first forward pass of the root."""
         if not self._is_set_up:
             with torch.no_grad():
                 self._as_root(list)
@@ -100,11 +101,11 @@ class ShardedEngine(PartitionedEngine):
 
     def watch_trainable(self) -> None:
         for block in self._blocks:
-            own = (each.sharded for each in gathered_parameters(block))
-            require_one_dtype({p: self._names[p] for p in own if p.requires_grad})
+            sharded = (each.sharded for each in gathered_parameters(block))
+            require_one_dtype({p: self._names[p] for p in sharded if p.requires_grad})
 
     def _enclose(self, function: Callable[[], Any]) -> Any:
-        """Run code that may call any part of the network, as one forward pass of the root."""
+        """Call `function`, which may use any submodule, as one forward pass of the root."""
         if self._is_gathered:
             return function()
         network, results = self.model.network, []
@@ -112,7 +113,7 @@ class ShardedEngine(PartitionedEngine):
         def run() -> list[Tensor]:
             self._note_whole(network, ())
             with private.without_sharding_hooks([network]):
-                # `fully_shard` warns of a view, since a write to one would lose its hook.
+                # `fully_shard` warns of a view, since a write to a view would lose its hook.
                 results.append(
                     map_tensors(lambda t: t.clone() if t.requires_grad else t, function())
                 )
@@ -122,15 +123,15 @@ class ShardedEngine(PartitionedEngine):
         return results[0]
 
     def without_gradient(self, loss: Tensor) -> Tensor:
-        """The backward pass holds collectives, so it is run, and its gradients are replaced."""
+        """Return the real loss, since its backward pass has collectives, and zero its gradients."""
         for name, parameter in self._sharded.items():
             if (whole := self._whole.get(name, parameter)).requires_grad:
                 self._pass_hooks.enter_context(whole.register_hook(torch.zeros_like))
         return loss
 
     def in_place_of(self, terms: list[Tensor], loss: Tensor) -> Tensor:
-        """`fully_shard` begins its backward pass in a hook on what the network has returned."""
-        return Visiting.apply(loss, *terms)
+        """Link `loss` to `terms`, since `fully_shard` starts its backward pass in hooks on them."""
+        return ReachWithoutGradient.apply(loss, *terms)
 
     @contextlib.contextmanager
     def one_pass(self, *, last: bool, weightless: bool = False) -> Iterator[None]:
@@ -146,7 +147,7 @@ class ShardedEngine(PartitionedEngine):
 
     @contextlib.contextmanager
     def _root_kept(self) -> Iterator[None]:
-        """The backward pass begins with the root's parameters, so they stay gathered for it."""
+        """Keep the root's parameters gathered after forward, since backward begins with them."""
         root: Any = self.model.network
         root.set_reshard_after_forward(False, recurse=False)
         try:
@@ -177,7 +178,7 @@ class ShardedEngine(PartitionedEngine):
 
     @contextlib.contextmanager
     def _holding(self, blocks: Iterable[Any]) -> Iterator[None]:
-        """Inside, those blocks are gathered, and `fully_shard` gathers and frees nothing."""
+        """Keep `blocks` gathered inside, with all hooks of `fully_shard` switched off."""
         if self._is_gathered:
             yield
             return
@@ -216,13 +217,14 @@ class ShardedEngine(PartitionedEngine):
         return loss
 
     def _note_whole(self, block: nn.Module, args: Any) -> None:
+        """Remember the block's gathered parameters, which are the ones in the autograd graph."""
         for name, parameter in block.named_parameters(self._blocks[block]):
             if parameter not in self._names and torch.is_grad_enabled():
                 self._whole[name] = parameter
 
-    def gradient_factor(self, total_over_own: Weight) -> float:
+    def gradient_factor(self, total_over_local: Weight) -> float:
         return self.ranks.data.size
 
     def _conclude_gradients(self, parameters: list[Tensor]) -> tuple[list[bool], list[Tensor]]:
-        """Those that stay whole, such as scalars and the loss's own, have not been reduced."""
+        """Return which parameters were unused, and the unsharded ones, still to be reduced."""
         return self._usage.idle(parameters), [p for p in parameters if not private.is_sharded(p)]

@@ -1,4 +1,4 @@
-"""Putting a network under `fully_shard`, a block at a time."""
+"""Applying `fully_shard` to a network, one block at a time."""
 
 from collections import Counter
 from typing import Any
@@ -14,17 +14,17 @@ from truestep.model.blocks import large_blocks
 
 
 def plan_shards(network: nn.Module, block_parameters: int) -> tuple[list[nn.Module], set[str]]:
-    """The modules that are gathered as one, and the names of the parameters that stay whole.
+    """Return the blocks to shard, the network last, and the names of parameters to leave whole.
 
-    Those are scalars, and small ones that train in another dtype than the rest of their block.
+    Left whole are scalars, and small parameters that train in another dtype than their block.
     """
     blocks = [*large_blocks(network, block_parameters), network]
     names = {p: name for name, p in network.named_parameters()}
     whole = {name for p, name in names.items() if p.ndim == 0}
     for block in blocks:
-        own = {p: names.pop(p) for p in block.parameters() if p in names}
+        in_block = {p: names.pop(p) for p in block.parameters() if p in names}
         trained: dict[Tensor, str] = {
-            p: name for p, name in own.items() if p.requires_grad and p.ndim
+            p: name for p, name in in_block.items() if p.requires_grad and p.ndim
         }
         odd = _of_other_dtypes(trained)
         whole |= {trained.pop(p) for p in odd if p.numel() <= LARGE}
@@ -33,7 +33,7 @@ def plan_shards(network: nn.Module, block_parameters: int) -> tuple[list[nn.Modu
 
 
 def require_one_dtype(trained: dict[Any, str]) -> None:
-    """Of a block's trainable parameters, which are given with their names."""
+    """Raise an error if a block's trainable parameters, given with their names, differ in dtype."""
     for odd in _of_other_dtypes(trained):
         other = next(p for p in trained if p.dtype != odd.dtype)
         raise InputError(
@@ -43,6 +43,7 @@ def require_one_dtype(trained: dict[Any, str]) -> None:
 
 
 def _of_other_dtypes(parameters: dict[Any, str]) -> list[Tensor]:
+    """Return the parameters whose dtype is not the one that has the most elements among them."""
     sizes = Counter[torch.dtype]()
     for parameter in parameters:
         sizes[parameter.dtype] += parameter.numel()
@@ -52,17 +53,20 @@ def _of_other_dtypes(parameters: dict[Any, str]) -> list[Tensor]:
 def shard(
     network: nn.Module, blocks: list[nn.Module], whole: set[str], mesh: Any, device: torch.device
 ) -> None:
-    """The device holds no more than one whole block at any time."""
+    """Apply `fully_shard` to each block, leaving out the parameters that are named in `whole`.
+
+    Blocks are moved to `device` in turn, so it never holds more than one unsharded block.
+    """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     left = dict.fromkeys(network.parameters())
     ignored = {p for p in map(network.get_parameter, whole) if not is_sharded(p)}
     for block in blocks:
-        own = [p for p in block.parameters() if p in left and p not in ignored]
-        sources = {p: p.data for p in own if not is_sharded(p)}
+        in_block = [p for p in block.parameters() if p in left and p not in ignored]
+        sources = {p: p.data for p in in_block if not is_sharded(p)}
         for parameter in sources:
             parameter.data = parameter.data.contiguous()
-        trains_halves = any(p.requires_grad and p.dtype in HALVES for p in own)
+        trains_halves = any(p.requires_grad and p.dtype in HALVES for p in in_block)
         fully_shard(
             block,
             mesh=mesh,
@@ -70,7 +74,8 @@ def shard(
             ignored_params=ignored,
             mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32 if trains_halves else None),
         )
-        for parameter, source in sources.items():  # It was moved, and the optimizer still has it.
+        # The optimizer still holds the old parameters, which `fully_shard` has moved to the device.
+        for parameter, source in sources.items():
             parameter.data = source
     for parameter in ignored:
         parameter.data = parameter.data if parameter.is_meta else parameter.data.to(device)

@@ -1,4 +1,4 @@
-"""Summing a step's few figures over the ranks, and handing out one rank's buffers with them."""
+"""Summing a step's few figures over the ranks, and broadcasting small buffers in the same call."""
 
 import torch
 from torch import Tensor
@@ -12,15 +12,18 @@ from truestep.state.buffers import Buffers
 def sum_with_buffers(
     ranks: Ranks, values: list[Tensor], buffers: Buffers, leader: int
 ) -> list[Tensor]:
-    """Sum `values` over the ranks. The same collective hands everyone the leader's buffers."""
+    """Return `values` summed over the ranks, and broadcast the small buffers of rank `leader`.
+
+    One all-reduce does both: the other ranks send zeros in place of their buffers.
+    """
     flats = buffers.small_to_share()
     held = list(map(_exact_in_fp32, flats))
-    mine = torch.cat([to_widest_float(value).reshape(-1) for value in values])
-    sent = torch.cat([mine, *held]) if held else mine
+    local = torch.cat([to_widest_float(value).reshape(-1) for value in values])
+    sent = torch.cat([local, *held]) if held else local
     if ranks.rank != leader:
-        sent[len(mine) :] = 0
+        sent[len(local) :] = 0
     ranks.sum_(sent)
-    summed, *parts = sent.split([len(mine), *map(len, held)])
+    summed, *parts = sent.split([len(local), *map(len, held)])
     for buffer, part in zip(held, parts, strict=True):
         buffer.copy_(part)
     buffers.take_shared(flats)
@@ -29,9 +32,10 @@ def sum_with_buffers(
 
 
 class SumsAmongGradients:
-    """Does the same in the last bucket of gradients, which can only be summed in fp32.
+    """Sums a step's figures and shares its small buffers in the all-reduce of DDP's last bucket.
 
-    Nothing is rounded: what is not fp32 goes as its bytes, in places where other ranks put zeros.
+    That all-reduce is in fp32, yet nothing is rounded: a value of another dtype is sent as one
+    float for each byte, in places where the other ranks send zeros.
     """
 
     def __init__(self, ranks: Ranks, buckets: BucketReducer) -> None:
@@ -42,11 +46,14 @@ class SumsAmongGradients:
     def __call__(
         self, values: Tensor, flags: list[bool], buffers: Buffers, leader: int
     ) -> tuple[Tensor, Tensor]:
-        """The sum of the ranks' `values`, and for each flag how many ranks have set it."""
+        """Return `values` summed over the ranks, and for each flag how many ranks have set it.
+
+        All ranks also get the small buffers of rank `leader`.
+        """
         ranks, flats = self._ranks, buffers.small_to_share()
         held = list(map(_exact_in_fp32, flats))
         self._clear([ranks.size * values.nbytes, len(flags), *map(len, held)])
-        self._own_row.copy_(values.view(torch.uint8))
+        self._local_row.copy_(values.view(torch.uint8))
         if any(flags):
             self._flags.copy_(torch.tensor(flags), non_blocking=True)
         for place, buffer in zip(self._places, held, strict=True) if ranks.rank == leader else ():
@@ -59,14 +66,15 @@ class SumsAmongGradients:
         return self._table.to(torch.uint8).view(values.dtype).sum(0), self._flags
 
     def _clear(self, sizes: list[int]) -> None:
+        """Zero the message, and divide it into the ranks' values, the flags and the buffers."""
         room = self._buckets.room(sum(sizes)).zero_()
         if room is not self._room or sizes != self._sizes:
             self._room, self._sizes = room, sizes
             table, self._flags, *self._places = room.split(sizes)
             self._table = table.view(self._ranks.size, -1)
-            self._own_row = self._table[self._ranks.rank]
+            self._local_row = self._table[self._ranks.rank]
 
 
 def _exact_in_fp32(flat: Tensor) -> Tensor:
-    """The tensor itself, or else a view of its bytes."""
+    """Return an fp32 tensor as it is, and any other as its bytes, which fp32 holds exactly."""
     return flat if flat.dtype == torch.float32 else flat.view(torch.uint8)

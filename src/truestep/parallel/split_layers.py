@@ -1,4 +1,4 @@
-"""Splitting a network's layers over the ranks that share a batch, by `parallelize_module`."""
+"""Splitting a network's layers over the ranks that share a batch, with `parallelize_module`."""
 
 import contextlib
 import fnmatch
@@ -63,11 +63,13 @@ def resolve_plan(network: nn.Module, plan: str | Mapping[str, Any], size: int) -
 
 
 def _matches(path: str, pattern: str) -> bool:
+    """Return whether a module's path fits a pattern, in which `*` stands for any one name."""
     names, wanted = path.split("."), pattern.split(".")
     return len(names) == len(wanted) and all(map(fnmatch.fnmatchcase, names, wanted))
 
 
 def _gives_slices(style: Any) -> bool:
+    """Return whether a layer under this `ParallelStyle` returns only a slice of its output."""
     from torch.distributed.tensor.parallel import ColwiseParallel
 
     is_local = isinstance(style, ColwiseParallel) and style.use_local_output
@@ -75,6 +77,7 @@ def _gives_slices(style: Any) -> bool:
 
 
 def _takes_slices(style: Any) -> bool:
+    """Return whether a layer under this `ParallelStyle` takes only a rank's slice of its input."""
     from torch.distributed.tensor.parallel import RowwiseParallel
 
     return isinstance(style, RowwiseParallel) and style.input_layouts[0].is_shard()
@@ -132,11 +135,12 @@ class _TracedCalls:
 
 
 class SplitLayers:
-    """Splits the layers for good: their parameters become DTensors on `mesh`.
+    """The split layers of a network. The constructor makes their parameters DTensors on `mesh`.
 
     Attributes:
-        needs_check: Whether no step has yet shown that the ranks agree on what is not split.
-        are_whole: Whether the layers are put together for now.
+        needs_check: True until a step has shown that ranks which share a batch get the same
+            gradients for the parameters that are not split.
+        are_whole: Whether the layers are put together at present, by `whole`.
     """
 
     def __init__(self, network: nn.Module, plan: SplitPlan, mesh: Any, ranks: Ranks) -> None:
@@ -170,7 +174,7 @@ class SplitLayers:
             self._tie_again(tied)
 
     def _tie_again(self, names: list[str]) -> None:
-        """`parallelize_module` gives each module parameters of its own."""
+        """Make these names share one parameter again, as `parallelize_module` unties them."""
         first = self._network.get_parameter(names[0])
         for name in names[1:]:
             other = self._network.get_parameter(name)
@@ -184,7 +188,7 @@ class SplitLayers:
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[None]:
-        """Inside, each rank has the layers as they were, so it can run them on its own."""
+        """Gather the split layers inside, so that a rank can run them alone, without gradients."""
         tables = map(private.parameter_table, self._network.modules())
         parts = [(t, key, p) for t in tables for key, p in t.items() if private.is_sharded(p)]
         were_whole, self.are_whole = self.are_whole, True

@@ -1,4 +1,4 @@
-"""Which linear layers `TensorParallel(plan="auto")` splits. Where in doubt, a layer stays whole."""
+"""Which linear layers `TensorParallel(plan="auto")` splits. A doubtful layer stays whole."""
 
 import contextlib
 import re
@@ -22,7 +22,7 @@ _HEAD_WIDTHS = ("head_dim", "head_size")
 class SplitSearch:
     """The groups of linear layers in a network that can be split, found by tracing each module.
 
-    Attention is split as the model's own plan says, since a trace can't see that heads are
+    Attention is split as a Hugging Face model's plan says, since a trace can't see that heads are
     independent. All other groups come from a trace, which also checks those that a model declares:
     some declare a split across which their code takes a mean.
 
@@ -45,6 +45,7 @@ class SplitSearch:
         self.callers = {g: each for g, each in found.items() if g.layers.isdisjoint(self._whole)}
 
     def _trace(self, module: nn.Module, path: str) -> set[Group]:
+        """Return the groups in one module's `forward`, or note why it can't be traced."""
         layers = [each for each in module.modules() if each is not module and is_plain_linear(each)]
         forward = type(module).forward
         if not layers or forward is nn.Module.forward:
@@ -75,6 +76,7 @@ class SplitSearch:
         return {path: styles[m] for path, m in self._network.named_modules() if m in styles}
 
     def _obstacles(self, group: Group, size: int) -> dict[nn.Module, str]:
+        """Return the group's layers that can't be split over `size` ranks, each with the reason."""
         found: dict[nn.Module, str] = {}
         for layer in group.layers:
             width = layer.in_features if layer in group.rows else layer.out_features
@@ -115,7 +117,7 @@ def _isolated(network: nn.Module) -> Iterator[None]:
 
 
 def _holders(network: nn.Module) -> Counter[nn.Parameter]:
-    """In how many places each parameter is. A block that is used twice is still one place."""
+    """Count the places that hold each parameter. A block that is used twice is still one place."""
     places = {
         (network.get_submodule(".".join(path.split(".")[:-2])), *path.split(".")[-2:]): parameter
         for path, parameter in network.named_parameters(remove_duplicate=False)
@@ -124,11 +126,11 @@ def _holders(network: nn.Module) -> Counter[nn.Parameter]:
 
 
 def _declared_attention(network: nn.Module, size: int) -> Iterator[Group]:
-    """The attention modules that hold nothing but layers which their model's plan splits."""
+    """Yield a group for each attention module whose layers are all split by its model's plan."""
     styles: dict[nn.Module, dict[Any, Any]] = defaultdict(dict)
     configs = {}
     for model in network.modules():  # An inner model's plan and config win over an outer one's.
-        plan = _own_plan(model)
+        plan = _declared_plan(model)
         for path, layer in model.named_modules() if plan else ():
             if style := plan.get(path) or plan.get(re.sub(r"(?<![^.])\d+(?![^.])", "*", path)):
                 parent = model.get_submodule(path.rpartition(".")[0])
@@ -150,8 +152,8 @@ def _declared_attention(network: nn.Module, size: int) -> Iterator[Group]:
             yield group
 
 
-def _own_plan(model: nn.Module) -> Mapping[str, Any]:
-    """Hugging Face's, by patterns of paths. Its models gather those of their parts."""
+def _declared_plan(model: nn.Module) -> Mapping[str, Any]:
+    """Return a Hugging Face model's tensor-parallel plan, as a style for each pattern of paths."""
     for holder, name in (
         (model, "tp_plan"),
         (model, "_tp_plan"),
@@ -163,7 +165,7 @@ def _own_plan(model: nn.Module) -> Mapping[str, Any]:
 
 
 def _heads_divide(attention: nn.Module, config: Any, group: Group, size: int) -> bool:
-    """Whether this is attention, and each rank would get whole heads of it."""
+    """Return whether the module is attention, and each of `size` ranks would get whole heads."""
 
     def numbers(holders: list[Any], names: tuple[str, ...]) -> list[int]:
         values = (getattr(holder, name, None) for holder in holders for name in names)

@@ -1,4 +1,4 @@
-"""Random numbers for what lies between a layer split by columns and one split by rows."""
+"""Random numbers for the operations between a layer split by columns and one split by rows."""
 
 import zlib
 from typing import Any
@@ -11,34 +11,37 @@ from truestep.devices.randomness import Seeds
 
 
 class SplitRandomness:
-    """Ranks that share a batch draw the same masks, except for the slices that each has alone.
+    """Hooks that give each rank different dropout masks for its slice of a split activation.
 
-    `enter` and `leave` are hooks. Whether a rank has entered is read from its generator, since
-    activation checkpointing puts that back, and may end a pass half-way.
+    Elsewhere, ranks that share a batch draw the same random numbers. Whether a rank is between the
+    two layers is read from its generator's seed, and not kept in a flag, since activation
+    checkpointing restores the generator and may end a pass half-way.
     """
 
     def __init__(self, device: Device, rank: int) -> None:
         self._device, self._rank = device, rank
-        self._own_seed: int | None = None
+        self._local_seed: int | None = None
 
     @private.never_compiled
     def enter(self, module: torch.nn.Module, *_: Any) -> None:
-        if not module.training or torch.initial_seed() == self._own_seed:
+        """After a layer split by columns, switch the generators to a seed for this rank."""
+        if not module.training or torch.initial_seed() == self._local_seed:
             return
         self._shared = self._states()
-        seed = self._own_seed = Seeds("split", *map(_checksum, self._shared))[self._rank]
+        seed = self._local_seed = Seeds("split", *map(_checksum, self._shared))[self._rank]
         torch.default_generator.manual_seed(seed)
         self._device.seed(seed)
         self._fresh = list(map(_checksum, self._states()))
 
     @private.never_compiled
     def leave(self, *_: Any) -> None:
-        if torch.initial_seed() != self._own_seed:
+        """Return the generators to the state that the ranks share, if `enter` switched them."""
+        if torch.initial_seed() != self._local_seed:
             return
         has_drawn = list(map(_checksum, self._states())) != self._fresh
         torch.set_rng_state(self._shared[0])
         self._device.set_generator_state(self._shared[1])
-        if has_drawn:  # Or the next slices would get the same masks.
+        if has_drawn:  # Advance the shared state, or the next slices would get the same masks.
             torch.rand((), device="cpu")
 
     def _states(self) -> tuple[Any, Any]:

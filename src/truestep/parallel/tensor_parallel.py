@@ -1,4 +1,4 @@
-"""Layers split over groups of ranks, of which each group works on batches of its own."""
+"""Tensor parallelism: layers are split over the ranks of a group, and data over the groups."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -16,14 +16,18 @@ from truestep.parallel.sharded import Sharded
 
 @dataclasses.dataclass(frozen=True)
 class TensorParallel:
-    """Splits layers over `size` neighbouring ranks, and the data over the groups of that size.
+    """A strategy that splits layers over groups of `size` ranks, and the data over the groups.
 
-    The split parameters become DTensors, and the optimizer is pointed at them.
+    The ranks of a group work on the same batches, and each computes a part of the split layers. The
+    split parameters become DTensors, and the optimizer is pointed at them.
 
     Args:
-        plan: A dict of path to PyTorch's `ParallelStyle`, where `*` stands for any one name.
-            "auto" is the model's own plan, or else the column and row pairs found in a trace.
-        data: `Sharded(...)` also shards the state over the groups. With None each has it all.
+        size: The number of consecutive ranks in a group. It must divide the number of ranks.
+        plan: A dict from a module's path to PyTorch's `ParallelStyle`, where `*` in a path stands
+            for any one name. "auto" splits attention as a Hugging Face model's plan says, and other
+            pairs of `nn.Linear` that a trace shows to have only elementwise work between them.
+        data: `Sharded(...)` also shards the state over the groups. With None, each group holds all
+            the state, and the groups sum their gradients after the step's last pass.
     """
 
     size: int
@@ -51,7 +55,7 @@ class TensorParallel:
 
 
 class SplitEngine(PartitionedEngine):
-    """Runs split layers whose state is not sharded. The groups add up after the last pass."""
+    """The engine of `TensorParallel` without sharding. Groups sum gradients after the last pass."""
 
     def _conclude_gradients(self, parameters: list[Tensor]) -> tuple[list[bool], list[Tensor]]:
         idle = [p.grad is None for p in parameters]

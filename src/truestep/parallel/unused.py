@@ -1,8 +1,8 @@
-"""Parameters that a step uses on some ranks, or on none.
+"""Handling parameters that a step uses on only some ranks, or on none.
 
-DDP and `fully_shard` need a gradient for every parameter on every rank. So one that a rank's pass
-doesn't reach gets zeros there, and loses them again if no rank reached it: as in one process, the
-optimizer then leaves it alone.
+DDP and `fully_shard` need a gradient for every parameter on every rank. So a parameter that a
+rank's pass doesn't reach gets zeros there. If no rank reached it, the zeros are dropped again, and
+the optimizer leaves the parameter alone as it would in one process.
 """
 
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -13,9 +13,10 @@ from torch import Tensor
 
 
 def reached_from(loss: Tensor) -> tuple[set[Tensor], bool]:
-    """The tensors in which `loss.backward()` will leave a gradient, and whether that is all.
+    """Return the leaves that `loss.backward()` will reach, and whether that set is complete.
 
-    Reentrant activation checkpointing builds its part of the graph only during the backward pass.
+    It may be incomplete under reentrant activation checkpointing, which builds its part of the
+    graph only during the backward pass.
     """
     leaves, complete = set(), True
     seen, pending = {None}, [loss.grad_fn]
@@ -24,7 +25,7 @@ def reached_from(loss: Tensor) -> tuple[set[Tensor], bool]:
         if node in seen:
             continue
         seen.add(node)
-        if type(node).__name__ == "VisitingBackward":
+        if type(node).__name__ == "ReachWithoutGradientBackward":
             pending.append(node.next_functions[0][0])
         elif parents := node.next_functions:
             pending += [parent for parent, _ in parents]
@@ -37,7 +38,10 @@ def reached_from(loss: Tensor) -> tuple[set[Tensor], bool]:
 def with_zero_gradients(
     loss: Tensor, parameters: Iterable[Tensor], sparse: Container[Any]
 ) -> Tensor:
-    """`loss`, with a gradient of zero for each of the parameters. The last one's comes first."""
+    """Return `loss`, extended so that its backward pass adds zeros to each parameter's gradient.
+
+    The last parameter's gradient arrives first. The parameters in `sparse` get sparse zeros.
+    """
     for parameter in parameters:
         loss = _ZeroGradient.apply(loss, parameter, parameter in sparse)
     return loss
@@ -57,8 +61,8 @@ class _ZeroGradient(torch.autograd.Function):
         return gradients[0], zeros.to_sparse(1) if ctx.sparse else zeros, None
 
 
-class Visiting(torch.autograd.Function):
-    """Passes a loss through. Its backward pass reaches the other tensors, without a gradient."""
+class ReachWithoutGradient(torch.autograd.Function):
+    """Returns the loss, and makes its backward pass also reach other tensors, with no gradient."""
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, *others: Tensor) -> Tensor:
@@ -71,7 +75,11 @@ class Visiting(torch.autograd.Function):
 
 
 class ParameterUsage:
-    """Which of the optimizers' parameters this rank has used in the step."""
+    """A record of which parameters this rank's passes have used in the current step.
+
+    Args:
+        masters: The fp32 master weight of each half parameter. Optimizers hold the masters.
+    """
 
     def __init__(self, masters: Mapping[Tensor, Tensor]) -> None:
         self._masters = masters
@@ -81,7 +89,7 @@ class ParameterUsage:
         self._used.update(parameters)
 
     def idle(self, parameters: Sequence[Tensor]) -> list[bool]:
-        """For each parameter, whether this rank left it out. Starts the next step afresh."""
+        """Return for each parameter whether it was unused, and clear the record."""
         used = {self._masters.get(p, p) for p in self._used} if self._masters else self._used
         self._used = set()
         return [p not in used for p in parameters]
@@ -90,7 +98,14 @@ class ParameterUsage:
 def idle_everywhere(
     parameters: Sequence[Tensor], idle: list[bool], idle_ranks: Tensor, ranks: int
 ) -> list[Tensor]:
-    """Those that no rank used. The host looks only if this rank left some out."""
+    """Return the parameters that no rank has used in the step.
+
+    Args:
+        idle: For each parameter, whether this rank left it unused. If it left none, the host need
+            not wait to read `idle_ranks`.
+        idle_ranks: For each parameter, the number of ranks that left it unused.
+        ranks: The number of all ranks.
+    """
     if not any(idle):
         return []
     return [p for p, count in zip(parameters, idle_ranks.tolist(), strict=True) if count == ranks]

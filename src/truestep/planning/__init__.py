@@ -1,1 +1,1 @@
-"""The planner, which chooses how ranks share a network from a trace of one pass without values."""
+"""The planner, which chooses how ranks share a step from a trace of one pass on fake tensors."""

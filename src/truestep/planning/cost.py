@@ -1,28 +1,33 @@
-"""What a step costs one rank, counted in floating-point operations. Nothing here is timed.
+"""The cost of a step on one rank, counted in floating-point operations. Nothing here is timed.
 
-The rates are round figures for a recent GPU that sustains 400 TFLOP/s. A layout's rank among the
-others depends only on their ratios.
+The rates are round figures for a recent GPU that sustains 400 TFLOP/s. Only their ratios decide
+which layout is the cheapest.
 """
 
 from typing import NamedTuple
 
-from truestep.planning.layouts import Layout
+from truestep.planning.layouts import StepLayout
 from truestep.planning.sizes import Sizes
 from truestep.planning.splitting import SplitPass
 from truestep.planning.tracing import Trace
 
 PER_LAUNCH = 4e9
-"""A kernel or a collective takes 10 microseconds to start."""
+"""The cost of starting a kernel or a collective, which takes 10 microseconds."""
 PER_BYTE = 1_000
-"""400 GB/s between the devices of a machine."""
+"""The cost of sending a byte between the devices of a machine, at 400 GB/s."""
 PER_BYTE_BETWEEN_MACHINES = 8_000
-"""50 GB/s for each device."""
+"""The further cost of sending a byte to another machine, at 50 GB/s for each device."""
 
 
 class Collective(NamedTuple):
-    """Data that goes round a ring of `ranks`, which are `stride` apart in the order of all ranks.
+    """Data that goes round a ring of ranks during a step.
 
-    An all-gather or a reduce-scatter goes round once, and an all-reduce twice.
+    Attributes:
+        nbytes: The size of the data, times its trips round the ring: one for an all-gather or a
+            reduce-scatter, and two for an all-reduce.
+        ranks: The number of ranks in the ring.
+        stride: The distance between the ring's members, in the order of all ranks.
+        launches: The number of calls in which the data is sent.
     """
 
     nbytes: float
@@ -32,10 +37,14 @@ class Collective(NamedTuple):
 
     @property
     def sent(self) -> float:
+        """The bytes that each rank sends."""
         return self.nbytes * (self.ranks - 1) / self.ranks
 
     def cost(self, ranks_per_machine: int) -> float:
-        """Of a ring's members on one machine only one sends to the next machine."""
+        """Return the cost in floating-point operations.
+
+        Of a ring's members on one machine, only one sends over the slower link to the next machine.
+        """
         if self.ranks == 1:
             return 0.0
         together = max(ranks_per_machine // self.stride, 1)
@@ -43,20 +52,23 @@ class Collective(NamedTuple):
         return self.sent * (PER_BYTE + far) + self.launches * PER_LAUNCH
 
 
-def computing_cost(trace: Trace, split: SplitPass, sizes: Sizes, layout: Layout) -> float:
+def computing_cost(trace: Trace, split: SplitPass, sizes: Sizes, layout: StepLayout) -> float:
+    """Return the cost of the arithmetic and kernel launches in one rank's passes of a step."""
     flops = split.whole_flops + split.split_flops / sizes.split
     one_pass = flops * layout.batch_size / sizes.job.batch_size + len(trace.operations) * PER_LAUNCH
     return layout.passes * one_pass
 
 
-def collectives(trace: Trace, split: SplitPass, sizes: Sizes, layout: Layout) -> list[Collective]:
-    """Those of one step."""
+def collectives(
+    trace: Trace, split: SplitPass, sizes: Sizes, layout: StepLayout
+) -> list[Collective]:
+    """Return the collectives that one rank takes part in during a step under this layout."""
     division, passes = layout.division, layout.passes
     shards, replicas, trained = division.shards, division.replicas, trace.gradient_times
     sums = sum(each.nbytes for each in split.summed) * layout.batch_size / sizes.job.batch_size
     found = [Collective(passes * 2 * sums, division.split, 1, passes * len(split.summed))]
     if shards == 1:
-        return [*found, Collective(2 * sizes.own(trained), replicas, division.split, 1)]
+        return [*found, Collective(2 * sizes.stored(trained), replicas, division.split, 1)]
     # Every pass gathers the root once and each block twice, scatters the gradients, and sums those
     # over the replicas.
     gathered = 2 * sizes.gathered(sizes.job.parameters) - sizes.gathered(sizes.job.root)

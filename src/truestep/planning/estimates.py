@@ -1,4 +1,4 @@
-"""The memory, traffic and cost of each layout of a job."""
+"""Estimating the memory, traffic and cost of each layout of a job."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from truestep.model.blocks import repeated_blocks
 from truestep.parallel.choice import Strategy
 from truestep.planning.cost import collectives, computing_cost
 from truestep.planning.job import Job
-from truestep.planning.layouts import Division, Layout, batchings, divisions
+from truestep.planning.layouts import Division, StepLayout, batchings, divisions
 from truestep.planning.memory import PassMemory
 from truestep.planning.sizes import Sizes
 from truestep.planning.splitting import SplitPass, follow_slices
@@ -18,17 +18,22 @@ from truestep.planning.tracing import Trace, trace_pass
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """One layout, and what a step under it would take on each rank.
+    """One layout, and the memory, traffic and cost of a step under it on each rank.
 
     Attributes:
-        options: For `create_trainer`, beside `strategy`.
-        bytes_per_rank: The tensors' memory at the step's peak.
-        state_bytes: The part of that which is kept between steps.
-        traffic_bytes: What the rank sends.
-        cost: In floating-point operations, at the rates of `cost.py`.
+        layout: How the ranks are grouped, whether activations are recomputed, and the number and
+            size of a rank's batches in a step.
+        options: Keyword arguments for `create_trainer`, to pass beside `strategy`. They include the
+            options that were given to the planner.
+        bytes_per_rank: The memory that a rank's tensors take at the step's peak.
+        state_bytes: The part of that memory which is kept between steps: weights, optimizer state
+            and EMA.
+        traffic_bytes: The bytes that a rank sends in a step.
+        cost: The work of a step in floating-point operations, with traffic and kernel launches
+            converted at fixed rates. It serves only to rank layouts.
     """
 
-    layout: Layout
+    layout: StepLayout
     options: dict[str, Any]
     bytes_per_rank: int
     state_bytes: int
@@ -37,16 +42,17 @@ class Estimate:
 
     @property
     def strategy(self) -> Strategy:
+        """The `strategy` to pass to `create_trainer`."""
         return self.layout.division.strategy
 
     @property
     def batch_size(self) -> int:
-        """For each rank's loader."""
+        """The batch size for each rank's loader. It is never larger than the given batch."""
         return self.layout.batch_size
 
 
 class Estimator:
-    """Traces each phase once with recomputation and once without, and derives all else.
+    """Estimates any layout of a job, from one trace of each phase with and without recomputation.
 
     Args:
         given: The user's options of `create_trainer`, which every layout keeps.
@@ -66,20 +72,24 @@ class Estimator:
         self._under_split = functools.cache(self._follow_split)
 
     def divisions(self, ranks: int) -> Iterator[Division]:
-        """Layers are split only within a machine, since every pass waits for their sums."""
+        """Yield the ways to group `ranks` ranks that the network allows.
+
+        Layers are split only within a machine, since every pass waits for their all-reduces.
+        """
         sizes = (size for size in range(2, self._ranks_per_machine + 1) if ranks % size == 0)
         every = divisions(ranks, [1, *(size for size in sizes if self.sizes(size).sliced)])
         return (each for each in every if each.shards == 1 or self._job.can_shard)
 
-    def layouts(self, division: Division) -> Iterator[Layout]:
+    def layouts(self, division: Division) -> Iterator[StepLayout]:
+        """Yield the division's layouts: each batch size, with and without recomputation."""
         job = self._job
         share = -(-job.samples // division.data_ranks)
         least = 1 + job.has_batch_statistics if job.can_shrink_batch else job.batch_size
         for recomputes in self.traces:
             for passes, batch_size in batchings(share, job.batch_size, least):
-                yield Layout(division, recomputes, passes, batch_size)
+                yield StepLayout(division, recomputes, passes, batch_size)
 
-    def estimate(self, layout: Layout) -> Estimate:
+    def estimate(self, layout: StepLayout) -> Estimate:
         sizes = self.sizes(layout.division.split)
         peak = traffic = cost = 0.0
         for phase, trace in zip(self._job.phases, self.traces[layout.recomputes], strict=True):
@@ -99,7 +109,8 @@ class Estimator:
         split = follow_slices(trace, sizes.sliced)
         return split, PassMemory(trace, split, sizes)
 
-    def _options(self, layout: Layout) -> dict[str, Any]:
+    def _options(self, layout: StepLayout) -> dict[str, Any]:
+        """Return the options of `create_trainer` that give this layout the job's samples a step."""
         job, options = self._job, dict(self._given)
         options.pop("gradient_accumulation_steps", None)  # It is part of the step's samples.
         if layout.batch_size * layout.division.data_ranks != job.samples:

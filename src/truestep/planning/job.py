@@ -1,4 +1,4 @@
-"""What is to be planned for: the arguments of `create_trainer`, checked as that would."""
+"""The job to plan for: the arguments of `create_trainer`, with the same checks."""
 
 import dataclasses
 import functools
@@ -32,17 +32,18 @@ from truestep.training.phases import resolve_phases
 
 
 class Job:
-    """A network with its loss, optimizers, batch and options.
+    """A network with its loss, optimizers, batch and options, and the facts that estimates need.
 
     Attributes:
-        batch_size: The samples in `batch`.
-        samples: Those of a step, over all ranks.
-        moments: For each parameter that an optimizer holds, the tensors of its size in the state.
-        unfused: The parameters whose optimizer makes temporary tensors.
-        blocks: The parameters that `Sharded` gathers together, for as long as their block runs.
-        root: Those that it gathers for the whole pass.
-        never_sharded: Those that it leaves whole, such as the loss's own.
-        notes: What had to be assumed, as sentences.
+        batch_size: The number of samples in `batch`.
+        samples: The number of samples in a step, over all ranks.
+        moments: For each parameter that an optimizer holds, how many tensors of the parameter's
+            size the optimizer's state has.
+        unfused: The parameters whose optimizer makes temporary tensors in an update.
+        blocks: For each block of `Sharded`, the parameters that are gathered while it runs.
+        root: The parameters that `Sharded` gathers for the whole pass.
+        never_sharded: The parameters that `Sharded` leaves whole, such as those of the loss.
+        notes: A sentence for each assumption that had to be made.
     """
 
     def __init__(
@@ -110,6 +111,7 @@ class Job:
         )
 
     def _prepared(self, objective: Any) -> Any:
+        """Return the objective to trace. `CausalLM` is replaced, as its set-up needs weights."""
         if not isinstance(objective, CausalLM):
             return objective
         try:
@@ -119,6 +121,7 @@ class Job:
             return as_objective(None)
 
     def _note_state(self, optimizer: Optimizer) -> None:
+        """Record how much state the optimizer keeps for each of its parameters."""
         if type(optimizer) not in (SGD, Adam, AdamW, Muon):
             name = type(optimizer).__name__
             self.notes.append(f"{name} is taken to keep as much state as Adam does.")
@@ -132,6 +135,7 @@ class Job:
             self.unfused.update(held_parameters(optimizer))
 
     def _note_blocks(self) -> None:
+        """Record which parameters `Sharded` would gather together, and which stay whole."""
         try:
             modules, whole = plan_shards(self.network, Sharded.block_parameters)
         except InputError as obstacle:
@@ -149,6 +153,7 @@ class Job:
         return SplitSearch(self.network)
 
     def runner(self) -> NetworkWithLoss:
+        """Return the network with its loss as a step runs them, but without compiling."""
         usual = MemoryFormat(
             self.network, False, self.device, self.precision.dtype, can_retry=False
         )
@@ -157,18 +162,19 @@ class Job:
         )
 
     def recomputation(self, option: Recomputed) -> Recomputation:
-        """Tensors without values have no state to put back."""
+        """Return the activation checkpointing for `option`, with no user state to restore."""
         blocks = recomputed_modules(self.network, option)
         return Recomputation(blocks, UserState([]), self.device, lambda forward: forward)
 
     def enter_training(self) -> None:
+        """Put the modules in train mode, except those that the trainer would keep in eval mode."""
         set_mode(self.modules, True)
         for module in self._held_in_eval:
             module.training = False
 
 
 class _ChunkedCausalLM(CausalLM):
-    """`CausalLM` without its trial of the model's loss, which needs values."""
+    """`CausalLM` without its trial run of the model's loss, which would need real weights."""
 
     def __init__(self, network: nn.Module) -> None:
         self._head = ChunkedHead(network)

@@ -1,4 +1,4 @@
-"""The ways in which ranks can share a step."""
+"""The layouts that the planner compares, which are the ways in which ranks can share a step."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -11,12 +11,13 @@ from truestep.parallel.tensor_parallel import TensorParallel
 
 @dataclasses.dataclass(frozen=True)
 class Division:
-    """How the ranks are grouped. The product of the fields is their number.
+    """A way to group the ranks. The product of the three fields is the number of ranks.
 
     Attributes:
-        split: Over how many neighbouring ranks the layers are split. These share their batches.
-        shards: Over how many such groups the state is sharded.
-        replicas: How many copies of the state there are.
+        split: The number of consecutive ranks over which layers are split. They share their
+            batches.
+        shards: The number of such groups over which the state is sharded.
+        replicas: The number of full copies of the state.
     """
 
     split: int
@@ -25,7 +26,7 @@ class Division:
 
     @property
     def data_ranks(self) -> int:
-        """How many different batches are at work at once."""
+        """The number of different batches that are processed at the same time."""
         return self.shards * self.replicas
 
     @property
@@ -45,12 +46,14 @@ class Division:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """All that a plan decides.
+class StepLayout:
+    """Everything that a plan decides about how the ranks run a step.
 
     Attributes:
+        division: How the ranks are grouped.
         recomputes: Whether activations are checkpointed.
-        passes: The batches of a step on each rank.
+        passes: The number of batches that each rank runs in a step.
+        batch_size: The number of samples in each of those batches.
     """
 
     division: Division
@@ -60,21 +63,23 @@ class Layout:
 
     @property
     def complexity(self) -> tuple[int, ...]:
-        """A key by which the simplest sorts first. Above all, that is the user's own batch."""
+        """A sort key that puts simple layouts first. Keeping the user's batch size counts most."""
         split, shards, replicas = dataclasses.astuple(self.division)
         return -self.batch_size, split, shards > 1, self.recomputes, replicas
 
 
 def divisions(ranks: int, splits: list[int]) -> Iterator[Division]:
+    """Yield every way to group `ranks` ranks whose `split` is among `splits`."""
     for split in (split for split in splits if ranks % split == 0):
         for shards in divisors(ranks // split):
             yield Division(split, shards, ranks // split // shards)
 
 
 def batchings(share: int, most: int, least: int) -> list[tuple[int, int]]:
-    """The ways to run a rank's `share` of a step's samples, as (passes, batch size).
+    """Return the ways to run a rank's `share` of a step's samples, as (passes, batch size).
 
-    The first has the largest batches that are allowed, and each next one twice the passes.
+    The first way has batches of up to `most` samples. Each further way halves the batch size, for
+    as long as it is at least `least`.
     """
     passes, found = -(-share // most), list[tuple[int, int]]()
     size = min(most, share)

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from truestep._support.floats import HALVES
-from truestep.planning.layouts import Layout
+from truestep.planning.layouts import StepLayout
 from truestep.planning.recording import Allocation
 from truestep.planning.sharded_memory import ShardedMemory
 from truestep.planning.sizes import FP32, Sizes
@@ -15,14 +15,15 @@ from truestep.planning.tracing import Trace
 
 
 class PassMemory:
-    """Estimates the peak of one trace, under the layouts that split its layers in one way."""
+    """Estimates the peak memory of one traced pass, under layouts that split layers in one way."""
 
     def __init__(self, trace: Trace, split: SplitPass, sizes: Sizes) -> None:
         self._trace, self._split, self._sizes, self._job = trace, split, sizes, sizes.job
         self._sharded = ShardedMemory(trace, sizes)
         self._traced = functools.cache(self._trace_curves)
 
-    def peak(self, layout: Layout) -> float:
+    def peak(self, layout: StepLayout) -> float:
+        """Return the most bytes that one rank holds at any moment of a step under this layout."""
         timeline = Timeline(len(self._trace.operations))
         shards, scale = layout.division.shards, layout.batch_size / self._job.batch_size
         timeline.hold(self._sizes.state(shards))
@@ -37,7 +38,10 @@ class PassMemory:
         return (timeline.in_use() + fixed + scale * growing).max()
 
     def _trace_curves(self, is_sharded: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The pass's own tensors: those of one size, and those that grow with the batch."""
+        """Return the bytes of the pass's tensors at each moment, as two curves.
+
+        The first is of tensors of a fixed size, and the second of tensors that grow with the batch.
+        """
         fixed, growing = (Timeline(len(self._trace.operations)) for _ in range(2))
         for each in self._trace.allocations:
             nbytes = each.nbytes / (self._sizes.split if each in self._split.slices else 1)
@@ -46,6 +50,7 @@ class PassMemory:
         return fixed.in_use(), growing.in_use()
 
     def _spans(self, allocation: Allocation, is_sharded: bool) -> list[tuple[int, int | None]]:
+        """Return the (start, stop) moments during which the allocation takes memory."""
         if allocation.born is None:  # A parameter is counted with the state.
             return [(0, allocation.died)] if allocation.weight is None else []
         if is_sharded and allocation.weight is not None:
@@ -54,18 +59,24 @@ class PassMemory:
         is_sum = allocation.gradient_of is not None and len(allocation.parts) > 1
         return [(allocation.born + is_sum, allocation.died)]
 
-    def _hold_whole_gradients(self, timeline: Timeline, layout: Layout) -> None:
-        """The sums of earlier passes are there from the start, as DDP's buckets are."""
+    def _hold_whole_gradients(self, timeline: Timeline, layout: StepLayout) -> None:
+        """Add unsharded gradients to the timeline.
+
+        With DDP's buckets or several passes, they take memory from the start of the pass.
+        """
         has_replicas, is_split = layout.division.replicas > 1, layout.division.split > 1
         from_start = layout.passes > 1 or (has_replicas and not is_split)
-        sizes = {p: self._sizes.own([p]) for p in self._trace.gradient_times}
+        sizes = {p: self._sizes.stored([p]) for p in self._trace.gradient_times}
         for parameter, time in self._trace.gradient_times.items():
             timeline.hold(sizes[parameter], 0 if from_start else time)
         if has_replicas and is_split:  # Each is copied to be summed.
             timeline.hold_once(max(sizes.values(), default=0), timeline.reduction)
 
     def _update_bytes(self, shards: int) -> float:
-        """The fp32 gradients of half parameters, and an unfused optimizer's temporary tensors."""
+        """Return the bytes that the update needs briefly.
+
+        These are the fp32 gradients of half parameters, and an unfused optimizer's temporaries.
+        """
         return sum(
             FP32
             * self._sizes.elements(p, shards)

@@ -1,4 +1,4 @@
-"""The planner's result, and how it prints."""
+"""The planner's result, and the table that it prints as."""
 
 import dataclasses
 import textwrap
@@ -9,12 +9,17 @@ from truestep.planning.estimates import Estimate
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ParallelPlan(Estimate):
-    """The chosen layout. It prints as a table of those that were weighed, and the reasons.
+    """The layout that `plan_parallelism` has chosen, with all the attributes of an `Estimate`.
+
+    Pass `strategy=plan.strategy, **plan.options` to `create_trainer`, and give the loader
+    `plan.batch_size`. Printing a plan shows a table of the layouts, and the reasons for the choice.
 
     Attributes:
-        samples: Those of a step, over all ranks.
-        weighed: Every layout, the chosen one among them.
-        room: The bytes that a layout may take.
+        samples: The number of samples in a step, over all ranks: `samples_per_step`, or else the
+            given batch on every rank, times any accumulation. Every layout keeps this number.
+        weighed: An `Estimate` for each layout that was compared, the chosen layout among them.
+        room: The bytes that a rank may use, which is its memory less the headroom.
+        reasons: Sentences on why this layout was chosen, and on what was assumed.
     """
 
     samples: int
@@ -29,7 +34,10 @@ class ParallelPlan(Estimate):
 def report(
     weighed: Sequence[Estimate], room: int, chosen: Estimate | None, reasons: Sequence[str]
 ) -> str:
-    """A row for each division of the ranks: its cheapest layout that fits, or else its smallest."""
+    """Return a table of the layouts, followed by the reasons.
+
+    Each division of the ranks gets one row: its cheapest layout that fits, or else its smallest.
+    """
 
     def preference(each: Estimate) -> tuple[bool, int, float]:
         is_chosen = chosen is not None and each.layout == chosen.layout
@@ -66,6 +74,7 @@ def report(
 
 
 def in_units(nbytes: float) -> str:
+    """Return a number of bytes as text with a decimal unit, such as "1.25 GB"."""
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if nbytes >= 0.9995 * size:
             return f"{nbytes / size:.3g} {unit}"

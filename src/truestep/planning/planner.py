@@ -1,4 +1,4 @@
-"""`plan_parallelism`: the cheapest layout that fits."""
+"""`plan_parallelism`, which chooses the cheapest layout that fits in memory."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,31 +33,39 @@ def plan_parallelism(
     headroom: float = 0.1,
     **options: Any,
 ) -> ParallelPlan:
-    """How `ranks` should share a step: by replicating, sharding, splitting layers or recomputing.
+    """Choose how ranks share a step: a strategy, whether to recompute, and a batch size.
 
-    It traces one pass without values, so it needs neither the devices nor their memory. The same
-    arguments give the same plan. Print it to see the layouts and the reasons.
+    The planner traces one pass on tensors without values, so it needs neither the devices nor their
+    memory. The same arguments give the same plan. Print the plan to see the layouts that were
+    compared, and the reasons for the choice.
 
     Args:
-        network: On any device, or on `meta`. It is left unchanged.
-        loss: Whatever `create_trainer` takes.
-        batch: One rank's batch, at the largest that it gets. The plan may ask for fewer samples in
-            a batch, but keeps those of a step: this batch on every rank, or `samples_per_step`.
-        memory_bytes: Each rank's.
-        optimizer: As for `create_trainer`. Unset, AdamW.
-        batch_size: How many samples `batch` holds, if its shape doesn't show that.
-        smaller_batches: False keeps the batch's size, as a loss needs that couples its samples.
-        ranks_per_machine: Layers are split only among these, and traffic beyond them costs more.
-        headroom: The share of memory that is left for the allocator and the kernels' workspace.
-        options: Those of `create_trainer`, such as `amp_level`, `ema` and `device`, which may be
-            "cuda" on a machine without one. They come back among the plan's.
+        network: The network, on any device or on `meta`. It is left unchanged.
+        loss: The loss or objective, as for `create_trainer`.
+        batch: One rank's batch, at the largest size that occurs. The plan may ask for smaller
+            batches, but keeps the number of samples in a step: this batch on every rank, or
+            `samples_per_step`.
+        ranks: The number of ranks to plan for.
+        memory_bytes: The memory of each rank's device.
+        optimizer: The optimizer or optimizers, as for `create_trainer`. The default is AdamW.
+        batch_size: The number of samples in `batch`, where its shape doesn't show that, as with
+            packed sequences.
+        smaller_batches: False keeps the batch's size. A loss that couples the samples of a batch,
+            such as a contrastive loss, needs that.
+        ranks_per_machine: The number of ranks on one machine. Layers are split only within a
+            machine, and traffic between machines costs more.
+        headroom: The share of memory that is left for the allocator, the CUDA context and the
+            kernels' workspace.
+        **options: Options of `create_trainer`, such as `amp_level`, `ema` and `samples_per_step`.
+            `device` may be "cuda" on a machine without a GPU. A given `activation_checkpointing`
+            holds for every layout. All of them are included in the plan's `options`.
 
     Returns:
-        A plan for `create_trainer(..., strategy=plan.strategy, **plan.options)` and a loader of
-        `plan.batch_size`, with the estimated peak as `plan.bytes_per_rank`.
+        A plan for `create_trainer(..., strategy=plan.strategy, **plan.options)` and a loader with
+            `plan.batch_size`. Its estimated peak memory is `plan.bytes_per_rank`.
 
     Raises:
-        InputError: If no layout fits. The message says what would.
+        InputError: If no layout fits. The message says how much memory or how many ranks would.
     """
     ranks = check_count("ranks", ranks)
     share = 1 - check_number("headroom", headroom, least=0, below=1)
@@ -98,6 +106,10 @@ def plan_parallelism(
 
 
 def _choose(job: Job, fitting: list[Estimate]) -> Estimate | None:
+    """Return the simplest of the layouts that cost about as little as the cheapest.
+
+    With BatchNorm in train mode, only the layouts with the largest batches are considered.
+    """
     if not fitting:
         return None
     if job.has_batch_statistics:

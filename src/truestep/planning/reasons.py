@@ -1,4 +1,4 @@
-"""Sentences on why a layout was chosen, and on what would help where none fits."""
+"""The sentences of a plan's report: why a layout was chosen, or what would help if none fits."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,19 +7,20 @@ from torch import nn
 from truestep.model.blocks import repeated_blocks
 from truestep.planning.estimates import Estimate, Estimator
 from truestep.planning.job import Job
-from truestep.planning.layouts import Layout
+from truestep.planning.layouts import StepLayout
 from truestep.planning.plan import in_units
 
 MOST_RANKS = 4096
-"""How far the search for enough ranks goes."""
+"""The largest number of ranks that is suggested when no layout fits."""
 
 
-def described(layout: Layout) -> str:
+def described(layout: StepLayout) -> str:
     recomputing = ", recomputing activations," if layout.recomputes else ""
     return f"{layout.division}{recomputing} with batches of {layout.batch_size}"
 
 
 def for_choice(job: Job, chosen: Estimate, weighed: Sequence[Estimate], room: int) -> Iterator[str]:
+    """Yield sentences on why the layout was chosen, and on what the user must do to follow it."""
     layout = chosen.layout
     yield (
         f"Chosen: {described(layout)}. It needs about {in_units(chosen.bytes_per_rank)} on each "
@@ -43,6 +44,7 @@ def for_choice(job: Job, chosen: Estimate, weighed: Sequence[Estimate], room: in
 
 
 def for_assumptions(job: Job, estimator: Estimator, ranks: int) -> Iterator[str]:
+    """Yield sentences on what the planner could not find or had to assume."""
     if ranks > 1 and all(division.split == 1 for division in estimator.divisions(ranks)):
         yield "No layers were found that a machine's ranks can split evenly."
     if not repeated_blocks(job.network) and True not in estimator.traces:
@@ -60,7 +62,10 @@ def for_assumptions(job: Job, estimator: Estimator, ranks: int) -> Iterator[str]
 def for_no_fit(
     estimator: Estimator, weighed: Sequence[Estimate], ranks: int, room: int, share: float
 ) -> Iterator[str]:
-    """`room` is that `share` of a rank's memory."""
+    """Yield sentences on what would make a layout fit: more memory, more ranks or a smaller job.
+
+    `room` is the bytes that a rank may use, and `share` is that room's fraction of its memory.
+    """
     least = min(weighed, key=lambda each: each.bytes_per_rank)
     yield (
         f"Ranks of {in_units(1.005 * least.bytes_per_rank / share)} would do, for "

@@ -1,4 +1,4 @@
-"""A record of a pass: its operations, and when each piece of memory is taken and freed."""
+"""Recording a pass: its operations, and when each piece of memory is allocated and freed."""
 
 import contextlib
 import dataclasses
@@ -17,21 +17,21 @@ from truestep._support.tree import tensors_in
 aten = torch.ops.aten
 _COPIES = (aten._to_copy, aten.clone)
 _CONVOLUTIONS = {aten.convolution: (1, 1), aten.convolution_backward: (2, 2)}
-"""The weight's place among the arguments, and the copies that the kernel makes in its own layout:
-of the weight, and backward of its gradient too."""
+"""For each convolution operator: the weight's index among the arguments, and how many temporary
+tensors of the weight's size the kernel makes, to reorder the weight and its gradient."""
 
 
 @dataclasses.dataclass(eq=False)
 class Allocation:
-    """One tensor's memory, which its views share. Times are places in the list of operations.
+    """The memory of one tensor and its views. Times are indices in the list of operations.
 
     Attributes:
-        born: The operation that made it, or None if it was there before the pass.
-        died: The first operation that no longer needs it, or None if it outlives the pass.
-        grows_with_batch: Whether its size is in proportion to the batch's.
-        weight: The parameter that it is, or is a copy of.
-        gradient_of: The parameter whose gradient it is, or a part of that.
-        parts: What it is a copy or the sum of.
+        born: The operation that allocated it, or None if it existed before the pass.
+        died: The first operation after it was freed, or None if it outlives the pass.
+        grows_with_batch: Whether its size is in proportion to the batch size.
+        weight: The parameter that it holds, or holds a copy of.
+        gradient_of: The parameter whose gradient it holds, or holds a summand of.
+        parts: The allocations of which it is a copy or the sum.
     """
 
     nbytes: int
@@ -45,7 +45,7 @@ class Allocation:
 
 
 class Operation(NamedTuple):
-    """One kernel. `flops` is 0 for all but products and convolutions."""
+    """One kernel, with what it reads and writes. Only products and convolutions have `flops`."""
 
     inputs: list[Allocation]
     outputs: list[Allocation]
@@ -53,10 +53,11 @@ class Operation(NamedTuple):
 
 
 class Recorder(private.TorchDispatchMode):
-    """Runs operators on fake tensors, and notes what they would compute and allocate.
+    """A dispatch mode that runs operators on fake tensors, and records their work and memory.
 
     Attributes:
-        gradient_times: For each parameter that got a gradient, when that was complete.
+        gradient_times: For each parameter that got a gradient, the number of operations that had
+            run when the gradient was complete.
     """
 
     def __init__(self, fakes: FakeTensors) -> None:
@@ -69,6 +70,7 @@ class Recorder(private.TorchDispatchMode):
         self._live: dict[int, tuple[Allocation, Any]] = {}
 
     def allocation_of(self, tensor: Tensor) -> Allocation:
+        """Return the record of the tensor's storage, making it if the storage is new."""
         storage = tensor.untyped_storage()
         if (key := id(storage)) not in self._live:
             self.allocations.append(allocation := Allocation(storage.nbytes(), tensor.dtype))
@@ -80,11 +82,14 @@ class Recorder(private.TorchDispatchMode):
         allocation.died = len(self.operations)
 
     def stop(self) -> None:
-        """What is freed from now on has outlived the pass."""
+        """Stop recording frees, so that what is still allocated counts as outliving the pass."""
         self._live.clear()
 
     def take_gradient(self, parameter: Tensor) -> None:
-        """Note that `.grad` is complete, and free it. The layout decides how it is kept."""
+        """Record that the parameter's `.grad` is complete, and free it.
+
+        How long a gradient takes memory depends on the layout, so the estimates add that later.
+        """
         assert parameter.grad is not None
         pending = list(map(self.allocation_of, _dense_parts([parameter.grad])))
         while pending:
@@ -95,7 +100,10 @@ class Recorder(private.TorchDispatchMode):
 
     @contextlib.contextmanager
     def growing_only(self, rows: int | None) -> Iterator[None]:
-        """Inside, only a tensor of so many rows would be smaller for a smaller batch."""
+        """Inside, take a new tensor to grow with the batch only if its first dimension is `rows`.
+
+        With None, no new tensor grows with the batch.
+        """
         before, self._may_grow = self._may_grow, lambda tensor: tensor.shape[:1] == (rows,)
         try:
             yield
@@ -130,6 +138,7 @@ class Recorder(private.TorchDispatchMode):
         return result
 
     def _describe(self, tensor: Tensor, operator: Any, inputs: list[Allocation]) -> None:
+        """Fill in the record of a tensor that `operator` has just allocated."""
         made = self.allocation_of(tensor)
         made.born = len(self.operations)
         made.grows_with_batch = self._may_grow(tensor) and any(i.grows_with_batch for i in inputs)

@@ -1,4 +1,4 @@
-"""What `fully_shard` holds during a traced pass, beside the shards of the state."""
+"""The memory that `fully_shard` holds during a traced pass, beside the shards of the state."""
 
 import itertools
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from truestep._support.floats import HALVES
-from truestep.planning.layouts import Layout
+from truestep.planning.layouts import StepLayout
 from truestep.planning.recording import Allocation
 from truestep.planning.sizes import Sizes
 from truestep.planning.timeline import Timeline
@@ -16,7 +16,7 @@ from truestep.planning.tracing import Trace
 
 
 class Block(NamedTuple):
-    """Parameters that are gathered together, and the operations during which they are."""
+    """Parameters that are gathered together, and the operations for which they stay gathered."""
 
     parameters: list[Tensor]
     forward: range
@@ -24,7 +24,7 @@ class Block(NamedTuple):
 
 
 class ShardedMemory:
-    """Follows the gathering and scattering of each block, as PyTorch does those by default."""
+    """A model of when `fully_shard` gathers each block's weights and scatters its gradients."""
 
     def __init__(self, trace: Trace, sizes: Sizes) -> None:
         self._trace, self._sizes, self._job = trace, sizes, sizes.job
@@ -32,7 +32,10 @@ class ShardedMemory:
         self._block_of = {p: block for block in self._blocks for p in block.parameters}
 
     def spans_of_copy(self, copy: Allocation) -> list[tuple[int, int | None]]:
-        """When a weight's cast copy takes memory: a block's are freed along with its weights."""
+        """Return the (start, stop) moments during which a cast copy of a weight takes memory.
+
+        A block's copies are freed along with its gathered weights, and made again for backward.
+        """
         assert copy.weight is not None and copy.born is not None
         if copy.weight in self._sizes.halved and copy.dtype in HALVES:
             return []
@@ -43,7 +46,10 @@ class ShardedMemory:
         return [(copy.born, block.forward.stop), *again]
 
     def hold_weights(self, timeline: Timeline) -> None:
-        """They are gathered into one buffer, and copied from there into the parameters."""
+        """Add the gathered weights to the timeline.
+
+        A block's weights are gathered into one buffer, and copied from there into the parameters.
+        """
         timeline.hold(self._sizes.gathered(self._job.root), 0, timeline.reduction)
         copies, next_start = self._job.device.copies_in_collectives, self._trace.backward_start
         for parameters, forward, backward in reversed(self._blocks):
@@ -55,26 +61,33 @@ class ShardedMemory:
                 timeline.hold_once(copies * nbytes, min(next_start, backward.start))
                 next_start = backward.start
 
-    def hold_gradients(self, timeline: Timeline, layout: Layout) -> None:
-        """A block's are whole until it ends, and then fill a buffer until the next one ends."""
+    def hold_gradients(self, timeline: Timeline, layout: StepLayout) -> None:
+        """Add the gradients to the timeline.
+
+        A block's gradients are unsharded until its backward pass ends. They then fill the buffer of
+        a reduce-scatter until the next block's backward pass ends.
+        """
         sizes, times = self._sizes, self._trace.gradient_times
         ends = [(block.backward.stop, block.parameters) for block in self._blocks if block.backward]
         ends = [*sorted(ends, key=lambda end: end[0]), (timeline.reduction, self._job.root)]
         for (end, block), (next_end, _) in itertools.pairwise([*ends, (timeline.update, [])]):
             trained = [parameter for parameter in block if parameter in times]
             for parameter in trained:
-                timeline.hold(sizes.own([parameter]), times[parameter], end)
-            whole, buffer = sizes.own(trained), sizes.reduced(trained)
+                timeline.hold(sizes.stored([parameter]), times[parameter], end)
+            whole, buffer = sizes.stored(trained), sizes.reduced(trained)
             timeline.hold(buffer, end, next_end)
             timeline.hold_once(buffer if self._job.device.copies_in_collectives else whole, end)
             shard = whole / layout.division.shards
             timeline.hold(shard, 0 if layout.passes > 1 else end)
             timeline.hold_once(shard * (layout.passes > 1), end)
-        timeline.hold(sizes.own(p for p in self._job.never_sharded if p in times))
+        timeline.hold(sizes.stored(p for p in self._job.never_sharded if p in times))
 
 
 def _blocks_in_order(trace: Trace, blocks: list[list[Tensor]]) -> list[Block]:
-    """Those that the pass runs. Each lasts from the first use of a parameter to the last."""
+    """Return the blocks that the pass runs, in that order.
+
+    In each direction, a block lasts from the first use of one of its parameters to the last.
+    """
     uses = defaultdict(list, {p: [time - 1] for p, time in trace.gradient_times.items()})
     for time, operation in enumerate(trace.operations):
         for each in operation.inputs:

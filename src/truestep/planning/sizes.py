@@ -1,4 +1,4 @@
-"""How many bytes of the parameters, and of what follows them, one rank has."""
+"""The bytes that one rank holds of the parameters, their gradients and their optimizer state."""
 
 from collections.abc import Iterable
 
@@ -12,11 +12,12 @@ FP32, HALF = 4, 2
 
 
 class Sizes:
-    """The sizes where layers are split over `split` ranks.
+    """The sizes of a job's parameters on one rank, when layers are split over `split` ranks.
 
     Attributes:
         sliced: The parameters of which each of those ranks has a slice.
-        halved: Those that are used only in half precision, in which `Sharded` gathers them.
+        halved: The parameters that are used only in half precision, so that `Sharded` gathers them
+            in half precision.
     """
 
     def __init__(self, job: Job, halved: set[Tensor], split: int) -> None:
@@ -24,24 +25,26 @@ class Sizes:
         self.sliced = split_parameters(job, split)
 
     def elements(self, parameter: Tensor, shards: int = 1) -> float:
+        """Return how many of the parameter's elements one rank holds, with `shards` shards."""
         parts = self.split if parameter in self.sliced else 1
         return parameter.numel() / parts / (1 if parameter in self.job.never_sharded else shards)
 
-    def own(self, parameters: Iterable[Tensor]) -> float:
-        """In their own dtype, as their gradients are too."""
+    def stored(self, parameters: Iterable[Tensor]) -> float:
+        """Return the bytes of the unsharded parameters, which their gradients take as well."""
         return sum(self.elements(p) * p.itemsize for p in parameters)
 
     def gathered(self, parameters: Iterable[Tensor]) -> float:
+        """Return the bytes of the parameters in the dtype in which `Sharded` gathers them."""
         return sum(
             self.elements(p) * (HALF if p in self.halved else p.itemsize) for p in parameters
         )
 
     def reduced(self, parameters: Iterable[Tensor]) -> float:
-        """Of their gradients, as `Sharded` sums them."""
+        """Return the bytes of the parameters' gradients as `Sharded` reduces them, in fp32."""
         return sum(self.elements(p) * max(p.itemsize, FP32) for p in parameters)
 
     def state(self, shards: int) -> float:
-        """What is kept between steps: weights, masters, the optimizers' moments and the average."""
+        """Return the bytes kept between steps: weights, fp32 masters, optimizer moments and EMA."""
         job, total = self.job, 0.0
         for parameter in job.parameters:
             copies = int(job.has_ema)

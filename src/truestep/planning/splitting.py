@@ -1,4 +1,4 @@
-"""What becomes of a traced pass when some linear layers are split over ranks."""
+"""How the work and memory of a traced pass divide when linear layers are split over ranks."""
 
 import dataclasses
 
@@ -20,12 +20,13 @@ def split_parameters(job: Job, size: int) -> set[Tensor]:
 
 @dataclasses.dataclass
 class SplitPass:
-    """A trace's work, as far as it is divided.
+    """The parts of a traced pass that tensor parallelism divides among the ranks.
 
     Attributes:
-        slices: The allocations of which each rank has a slice.
-        summed: The results of which each rank has a term, and which are all-reduced.
-        split_flops, whole_flops: The work that the ranks divide, and that which each does.
+        slices: The allocations of which each rank holds only a slice.
+        summed: The results of which each rank computes a partial sum, which is all-reduced.
+        split_flops: The floating-point operations that the ranks divide among them.
+        whole_flops: The floating-point operations that every rank repeats.
     """
 
     slices: set[Allocation] = dataclasses.field(default_factory=set)
@@ -35,10 +36,11 @@ class SplitPass:
 
 
 def follow_slices(trace: Trace, parameters: set[Tensor]) -> SplitPass:
-    """A product with a split weight makes a slice of a whole operand, and a sum of a slice.
+    """Work out which tensors and operations of a trace are divided if `parameters` are split.
 
-    That holds for column and row layers alike, forward and backward. Any other operation makes a
-    slice of a slice.
+    The product of a split weight with a whole tensor is a slice, and with a slice it is a partial
+    sum. That holds for column and row layers alike, forward and backward. Any other operation on a
+    slice gives a slice.
     """
     found = SplitPass()
     slices = found.slices

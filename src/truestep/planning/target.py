@@ -1,4 +1,4 @@
-"""The device that a plan is for. It need not be there: every trace is of fake CPU tensors."""
+"""The device that a plan is for. It need not be present, since traces use fake CPU tensors."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from truestep.errors import InputError
 
 
 class Target(Device):
-    """A CPU like this machine's."""
+    """The device to plan for. This base class stands for a CPU like the planner's."""
 
     copies_in_collectives = True
     """Whether gathering and scattering take a second buffer, as gloo's do."""
@@ -24,8 +24,8 @@ class Target(Device):
 
     @contextlib.contextmanager
     def kernels(self) -> Iterator[None]:
-        """Inside, operators keep for the backward pass what the target's would."""
-        # What oneDNN's LSTM keeps has no size on fake tensors. That of the plain one has.
+        """Make operators inside save the same tensors for backward as they would on the target."""
+        # The workspace of oneDNN's LSTM has no size on fake tensors, so use the plain LSTM.
         mkldnn: Any = torch.backends.mkldnn
         before, mkldnn.enabled = mkldnn.enabled, False
         try:
@@ -35,7 +35,7 @@ class Target(Device):
 
 
 class AcceleratorTarget(Target):
-    """A recent GPU. Its autocast has the lists of our rules, by which the trace casts."""
+    """A recent GPU to plan for. The trace casts by rules, which match CUDA's autocast."""
 
     is_host = copies_in_collectives = False
 
@@ -47,7 +47,7 @@ class AcceleratorTarget(Target):
         attention, dropout = F.scaled_dot_product_attention, F.dropout
 
         def fused_attention(*args: Any, **named: Any) -> Tensor:
-            """With dropout the CPU's keeps all the scores, and a GPU's none."""
+            """Leave dropout out: with it the CPU's kernel saves all scores, and a GPU's none."""
             given: dict[str, Any] = dict(
                 zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False)
             )
@@ -57,19 +57,19 @@ class AcceleratorTarget(Target):
         def fused_dropout(
             input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
         ) -> Tensor:
-            """The CPU's keeps a float for each value, and a GPU's a byte."""
+            """Save a mask of one byte for each value, as a GPU does. A CPU saves floats."""
             if training and 0 < p < 1 and not inplace:
                 return torch.native_dropout(input, p, True)[0]
             return dropout(input, p, training, inplace)
 
-        # Not a function mode, which recomputation in the backward pass would run without.
+        # These are patched, since a function mode is off during recomputation in backward.
         fused = {"scaled_dot_product_attention": fused_attention, "dropout": fused_dropout}
         with super().kernels(), mock.patch.multiple(F, **fused):  # type: ignore[call-overload]
             yield
 
 
 def target_device(option: Any) -> Target:
-    """For the `device` of `create_trainer`."""
+    """Return the target that the `device` option of `create_trainer` stands for."""
     if option == "auto":
         option = "cuda" if torch.cuda.is_available() else "cpu"
     try:

@@ -1,21 +1,28 @@
-"""Bytes in use over a pass."""
+"""A tally of the bytes in use at each moment of a step."""
 
 import numpy as np
 
 
 class Timeline:
-    """A moment for each operation of the pass, and two after those: to reduce, and to update."""
+    """The bytes in use at each moment of a step.
+
+    There is a moment for each operation of the pass, and then two more: `reduction`, when gradients
+    are reduced, and `update`, when the optimizer runs.
+    """
 
     def __init__(self, operations: int) -> None:
         self.reduction, self.update, self._end = operations, operations + 1, operations + 2
         self._changes = np.zeros(self._end + 1)
 
     def hold(self, nbytes: float, start: int = 0, stop: int | None = None) -> None:
+        """Add `nbytes` from moment `start` up to `stop`, or to the end if `stop` is None."""
         self._changes[start] += nbytes
         self._changes[self._end if stop is None else stop] -= nbytes
 
     def hold_once(self, nbytes: float, moment: int) -> None:
+        """Add `nbytes` for a single moment."""
         self.hold(nbytes, moment, moment + 1)
 
     def in_use(self) -> np.ndarray:
+        """Return the total bytes at each moment."""
         return self._changes.cumsum()

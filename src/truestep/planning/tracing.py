@@ -1,4 +1,4 @@
-"""One forward and backward pass of a job, as the step would run it, but on fake tensors."""
+"""Tracing one forward and backward pass of a job, as the step would run it, on fake tensors."""
 
 import contextlib
 import dataclasses
@@ -27,13 +27,16 @@ from truestep.training.phases import CheckedPhase
 
 @dataclasses.dataclass(eq=False)
 class Trace:
-    """One phase's pass over the job's batch, in one process. Parameters are the network's own.
+    """The record of one phase's forward and backward pass over the job's batch, in one process.
+
+    It refers to the network's real parameters, and not to their fake stand-ins.
 
     Attributes:
-        backward_start: The first operation of the backward pass.
-        gradient_times: For each parameter that got a gradient, when that was complete.
+        backward_start: The index of the first operation of the backward pass.
+        gradient_times: For each parameter that got a gradient, the number of operations that had
+            run when the gradient was complete.
         batch_bytes: The size of the batch itself.
-        guesses: How often the pass read values that the trace lacks.
+        guesses: How many times the pass read a fake tensor's values, and got a constant.
     """
 
     allocations: list[Allocation]
@@ -44,7 +47,7 @@ class Trace:
     guesses: int
 
     def used_only_in_half(self) -> set[Tensor]:
-        """The parameters that no operation reads, but to cast them to half precision."""
+        """Return the parameters that the pass reads only to cast them to half precision."""
         cast, other = set[Tensor](), set[Tensor]()
         for inputs, outputs, _ in self.operations:
             is_cast = any(each.weight is not None and each.dtype in HALVES for each in outputs)
@@ -54,10 +57,13 @@ class Trace:
 
 
 def trace_pass(job: Job, phase: CheckedPhase, recompute: Recomputed) -> Trace:
-    """`recompute` is an `activation_checkpointing`. The network is left as it was."""
+    """Trace one forward and backward pass of a phase, and leave the network as it was.
+
+    `recompute` is a value of the option `activation_checkpointing`.
+    """
     runner, errors = job.runner(), []
     recomputation = job.recomputation(recompute)
-    # Ones make a mask pick all, which takes the most memory. Zeros pass a check for NaN.
+    # A mask of ones selects everything, which takes the most memory. Zeros pass a check for NaN.
     for guess in (1, 0):
         fakes = FakeTensors(guess)
         try:
@@ -77,6 +83,7 @@ def trace_pass(job: Job, phase: CheckedPhase, recompute: Recomputed) -> Trace:
 
 @contextlib.contextmanager
 def _isolated(job: Job, fakes: FakeTensors) -> Iterator[None]:
+    """Put the job on fake tensors and in train mode inside, and undo all changes afterwards."""
     with (
         without_collector(),
         fakes,
@@ -126,6 +133,7 @@ def _record(job: Job, runner: NetworkWithLoss, phase: CheckedPhase, fakes: FakeT
 def _forward(
     job: Job, runner: NetworkWithLoss, phase: CheckedPhase, batch: Any, recorder: Recorder
 ) -> tuple[Tensor, Any]:
+    """Run the phase's forward pass, and return the loss and the outputs that a step would keep."""
     objective = phase.objective
     if isinstance(objective, WholeStep):
         rows, batches = objective.forward(runner, batch), -(-job.samples // job.batch_size)

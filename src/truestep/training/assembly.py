@@ -32,8 +32,8 @@ from truestep.options import Options
 from truestep.parallel.agreement import require_same_setup
 from truestep.parallel.choice import check_strategy, choose_strategy
 from truestep.parallel.engine import Engine
-from truestep.parallel.layout import Layout
 from truestep.parallel.ranks import Ranks
+from truestep.parallel.strategy_setup import StrategySetup
 from truestep.precision.levels import Precision
 from truestep.precision.loss_scale import DynamicLossScale, LossScale, resolve_loss_scale
 from truestep.state.buffers import Buffers, buffers_at, select_buffers
@@ -126,19 +126,19 @@ def assemble(
         strategy = None
     elif strategy is None:
         strategy = choose_strategy(ranks, network, optimizers, averaging is not None)
-    layout = Layout(strategy, ranks, network)
+    setup = StrategySetup(strategy, ranks, network)
     settings.values |= {"strategy": strategy or "one process", "world_size": ranks.size}
-    settings.values["tensor_parallel_size"] = layout.split_size
+    settings.values["tensor_parallel_size"] = setup.split_size
 
     memory_format = MemoryFormat(
-        network, options.channels_last, device, precision.dtype, can_retry=not layout.is_partitioned
+        network, options.channels_last, device, precision.dtype, can_retry=not setup.is_partitioned
     )
     modes.logs = memory_format.logs = ranks.rank == 0
     model = NetworkWithLoss(
         network, loss_module, precision, memory_format, compiled=options.compile
     )
     masters = Masters(optimizers, model)
-    engine = layout.build_engine(model, masters, local_buffers)
+    engine = setup.build_engine(model, masters, local_buffers)
     initial_weights.write()
     scores = Scores(scored, phases[0].objective, network, ranks)
     parameters_by_phase = [_parameters_of(phase.optimizers) for phase in phases]

@@ -89,7 +89,7 @@ class InitialWeights:
         live, others = self._network.state_dict(keep_vars=True), {}
         for key, value in file.values.items():
             if isinstance(live.get(key), nn.Parameter):
-                private.local(live[key]).detach().copy_(shards.own_part(value, live[key]))
+                private.local(live[key]).detach().copy_(shards.local_part(value, live[key]))
             else:
                 others[key] = shards.whole(value)
         if others:
@@ -121,7 +121,7 @@ class InitialWeights:
                     _apply_around(network, modules, self._function)
                 for tensor in tensors:
                     value = self._checked_value(tensor, names[tensor], *slots[tensor][0])
-                    private.local(tensor).detach().copy_(shards.own_part(value, tensor))
+                    private.local(tensor).detach().copy_(shards.local_part(value, tensor))
                     assign_to_slots(slots[tensor], _meta_like(tensor), tensor)
 
     def _starting_value(self, tensor: Tensor, name: str) -> Tensor:
