@@ -15,9 +15,12 @@ from PIL import Image
 import truestep as ts
 from support.command import refusal, truestep
 from support.logged_runs import BAD_STEP, Crash, CrashAt, loader, make_trainer, read_rows
+from support.picture_folders import TINY, write_splits
 from support.tiny import Calls
 from truestep.cli.terminal import say_scores
 from truestep.recipes.common.findings import Confusion, Findings, Table
+from truestep.recipes.runner.mirrored import open_run
+from truestep.recipes.runner.run_folder import RunFolder
 from truestep.report import live, write_report
 from truestep.report.page import is_final
 
@@ -226,6 +229,25 @@ def test_the_report_is_rewritten_in_a_hundredth_of_the_time_and_stops_no_run(
     assert "unfinished 7 of 18" in pages[-1]
     assert caplog.text.count("without an up-to-date report") == 1
     assert not list(tmp_path.glob(".partial*"))
+
+
+@pytest.mark.parametrize("is_in_store", [False, True])
+def test_the_command_keeps_a_report_beside_each_checkpoint(is_in_store, tmp_path, monkeypatch):
+    out = f"memory://{tmp_path.name}/run" if is_in_store else tmp_path / "run"
+    pages, write_summary = [], RunFolder.write_summary
+
+    def read_page_first(folder, summary):
+        (reader := open_run(out)).fetch()
+        pages.append(reader.report.read_text(encoding="utf-8"))
+        write_summary(folder, summary)
+
+    monkeypatch.setattr(live, "FIRST_SECONDS", 0)
+    monkeypatch.setattr(RunFolder, "write_summary", read_page_first)
+    data = write_splits(tmp_path / "data")
+    truestep("train", "classify", *TINY, "epochs=1", "--data", data, "--out", out)
+    assert "rewritten while the run trains" in pages[0]
+    (finished := open_run(out)).fetch()
+    assert is_final(finished.report)
 
 
 @pytest.mark.parametrize(("lowest", "axis"), [(0.4, "log"), (0, "log"), (-0.1, None)])

@@ -207,7 +207,9 @@ def _use_log_axis(chart: Chart, least_span: float) -> None:
     lowest, highest = _extremes(chart.figure, only_positive=True)
     if _extremes(chart.figure)[0] >= 0 and highest > least_span * lowest:
         decades = math.log10(highest) - math.log10(lowest)
-        ticks = math.ceil(decades / 6) if decades > 2 else "D2" if decades > 1 else None
+        # Plotly's "D1" ticks every digit, and "D2" the digits 1, 2 and 5.
+        digits = "D2" if decades > 1 else "D1" if decades > 0.5 else None
+        ticks = math.ceil(decades / 6) if decades > 2 else digits
         chart.figure.update_yaxes(type="log", dtick=ticks, tickformat="~g")
         chart.note += "  log scale"
 
