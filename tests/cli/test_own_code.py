@@ -134,6 +134,10 @@ def test_a_recipe_from_a_yaml_file(home):
     truestep("export", "run", "line.safetensors", "--trust-code")
     assert load_file("line.safetensors")["weight"].item() == pytest.approx(3)
     assert "only its weights" in refusal("export", "run", "line.pt2", "--trust-code")
+    (home / "mine.py").rename(home / "moved.py")
+    assert "--trust-code" in refusal("eval", "run", "recipe=moved.py:Line")
+    assert "can't be overridden" in refusal("eval", "run", "recipe=demo", "--trust-code")
+    assert truestep("eval", "run", "recipe=moved.py:Line", "--trust-code").out == "loss  0.0000\n"
 
 
 def test_the_manuals_recipe_learns(home):

@@ -37,6 +37,17 @@ def test_a_trainable_only_checkpoint_fills_what_it_has(tmp_path):
     torch.testing.assert_close(base.state_dict(), trainer.network.state_dict(), rtol=0, atol=0)
 
 
+def test_a_trainable_only_checkpoint_refuses_another_base(tmp_path):
+    base = network(0)
+    base[0].requires_grad_(False)
+    trained(base, tmp_path, trainable_only=True)
+    with pytest.raises(ts.InputError, match=r"'0\.weight' is not the one it was trained with"):
+        ts.load_weights(other := network(1), tmp_path)
+    torch.testing.assert_close(other.state_dict(), network(1).state_dict(), rtol=0, atol=0)
+    with pytest.warns(UserWarning, match="not the one it was trained with"):
+        ts.load_weights(other, tmp_path, strict=False)
+
+
 def test_frozen_layers_are_not_excused_by_a_whole_checkpoint(tmp_path):
     trained(network(0), tmp_path)
     longer = network(0).append(nn.Linear(2, 2)).requires_grad_(False)

@@ -58,8 +58,8 @@ def scores(*arguments):
     return json.loads(truestep("eval", *arguments, "--json").out)
 
 
-def validated_on(run, data):
-    recipe = TrainedRun(run).recipe
+def validated_on(run, data, moved=None):
+    recipe = TrainedRun(run, data=moved).recipe
     recipe.read_data()
     return validation_items(recipe, data)
 
@@ -74,6 +74,10 @@ def test_a_run_scores_and_goes_on_as_under_its_release(case, tmp_path):
     before = contents(run)
     assert validated_on(run, data) == expected["validation"]
     assert scores(run) == pytest.approx(summary(run)["eval"], rel=1e-4)
+    moved = data.rename(tmp_path / "moved")
+    assert validated_on(run, moved, moved) == expected["validation"]
+    shutil.copytree(moved, data)
+    assert validated_on(run, moved, moved) == expected["validation"]
     assert contents(run) == before
 
     said = truestep(*first_command(case, data, run), "--max-steps", LAST_STEP).err

@@ -180,10 +180,22 @@ def test_lora_refuses_another_base_and_a_whole_model_needs_none(pairs, tmp_path)
     base = write_model(tmp_path / "base")
     for lora in ("true", "false"):
         train(base, pairs, tmp_path / lora, *BRIEF, f"lora={lora}", "--max-steps", 1)
+    moved = base.rename(tmp_path / "moved")
+    assert "If it has moved, set model" in refusal("eval", tmp_path / "true")
+    truestep("eval", tmp_path / "true", f"model={moved}")
     write_model(base, initializer_range=0.1)
     assert "not those that this run's LoRA" in refusal("eval", tmp_path / "true")
     shutil.rmtree(base)
     train(base, pairs, tmp_path / "false", *BRIEF)
+
+
+@pytest.mark.parametrize("validation", [False, True])
+def test_moved_data_is_not_scored_on_its_training_examples(model, tmp_path, validation):
+    data, run = write_lines(tmp_path / "data.jsonl", PAIRS), tmp_path / "run"
+    keys = [f"val_data={write_lines(tmp_path / 'more.jsonl', VALIDATION)}"] * validation
+    train(model, data, run, *BRIEF, *keys, "--max-steps", 1)
+    moved = write_lines(tmp_path / "moved.jsonl", [*PAIRS, chat("Hund", "dog")])
+    assert json.loads(truestep("eval", run, "--data", moved, "--json").out) == summary(run)["eval"]
 
 
 @pytest.mark.parametrize("keys", ["ema=true", "lora.dropout=0.2 dtype=bfloat16"])

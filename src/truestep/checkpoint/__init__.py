@@ -1,5 +1,6 @@
 """The checkpoint store and its format."""
 
+from truestep.checkpoint.selection import SavedWeights, checkpoint_at, is_trainable_only
 from truestep.checkpoint.storage.base import InUse, Storage
 from truestep.checkpoint.storage.mirror import Mirror
 from truestep.checkpoint.storage.opening import open_storage
@@ -14,10 +15,13 @@ from truestep.checkpoint.weights import (
 __all__ = [
     "InUse",
     "Mirror",
+    "SavedWeights",
     "Storage",
+    "checkpoint_at",
     "frozen_names",
     "has_ema",
     "is_checkpoint",
+    "is_trainable_only",
     "newest_step",
     "open_storage",
     "read_weights",

@@ -1,7 +1,7 @@
 """Leaving frozen weights out of a checkpoint, with a checksum in their place."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -36,8 +36,7 @@ class FrozenWeights:
 
     def _digest(self, parameter: Any) -> str:
         if parameter not in self._digests:
-            whole = shards.whole(parameter)
-            self._digests[parameter] = hashlib.sha256(_bytes(whole).cpu().numpy().data).hexdigest()
+            self._digests[parameter] = _sha256(parameter)
         return self._digests[parameter]
 
     def note_saved(self, state: dict[str, Any]) -> None:
@@ -71,13 +70,34 @@ class FrozenWeights:
         live, frozen = self._network.state_dict(keep_vars=True), state.pop("frozen", {})
         for key, digest in frozen.items():
             if key not in live or self._digest(live[key]) != digest:
-                raise CheckpointError(
-                    f"The checkpoint was saved with trainable_only=True, and the frozen weight "
-                    f"{key!r} is not the one it was trained with. Load the same base weights first."
-                )
+                raise _other_base(key)
         for tree in (state, state["own"] or {}):
             if "network" in tree:
                 tree["network"] |= {key: live[key].detach() for key in frozen}
+
+
+def require_same_base(weights: Mapping[str, Any], digests: Mapping[str, str]) -> None:
+    """Raise `CheckpointError` unless `weights` has the frozen weights that have these digests.
+
+    A base that was trained on in half precision is also recognised in float32.
+    """
+    for key, digest in digests.items():
+        if (weight := weights.get(key)) is None:
+            raise _other_base(key)
+        halves = (torch.bfloat16, torch.float16) if weight.dtype == torch.float32 else ()
+        if _sha256(weight) != digest and all(_sha256(weight.to(h)) != digest for h in halves):
+            raise _other_base(key)
+
+
+def _other_base(key: str) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint was saved with trainable_only=True, and the frozen weight {key!r} is not "
+        "the one it was trained with. Load the same base weights first."
+    )
+
+
+def _sha256(tensor: Tensor) -> str:
+    return hashlib.sha256(_bytes(shards.whole(tensor)).cpu().numpy().data).hexdigest()
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -27,6 +27,10 @@ Best = Annotated[
     bool | None,
     Option("--best/--last", help="Use the best or the last checkpoint. Default: as scored."),
 ]
+Step = Annotated[
+    int | None,
+    Option("--step", min=0, max=2**62, metavar="N", help="Use the checkpoint of this step."),
+]
 Set = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change a setting. May be repeated."),

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from truestep.cli.arguments import Best, Ema, Run, Set, TrustCode
+from truestep.cli.arguments import Best, Ema, Run, Set, Step, TrustCode
 from truestep.cli.terminal import say
 from truestep.errors import InputError
 from truestep.recipes.config.paths import expand
@@ -42,6 +42,7 @@ def predict(
     ] = None,
     ema: Ema = None,
     best: Best = None,
+    step: Step = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Apply a run's network to new inputs."""
@@ -52,7 +53,7 @@ def predict(
     names = [name for arg in inputs or ["-"] for name in (_piped_lines() if arg == "-" else [arg])]
     if file and file.exists() and str(file.resolve()) in {str(Path.cwd() / n) for n in names}:
         raise InputError(f"{file} is an input too. Give --out another name.")
-    trained = TrainedRun(run, overrides or [], ema=ema, best=best, trust_code=trust_code)
+    trained = TrainedRun(run, overrides or [], ema=ema, best=best, step=step, trust_code=trust_code)
     if file:
         file.parent.mkdir(parents=True, exist_ok=True)
     results = []

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from truestep.cli.arguments import Best, Data, Ema, Overrides, Run, Set, TrustCode
+from truestep.cli.arguments import Best, Data, Ema, Overrides, Run, Set, Step, TrustCode
 from truestep.cli.terminal import say, say_scores
 from truestep.errors import InputError
 from truestep.recipes.config.paths import expand
@@ -21,13 +21,16 @@ def evaluate(
     data: Data = None,
     ema: Ema = None,
     best: Best = None,
+    step: Step = None,
     as_json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
     trust_code: TrustCode = False,
 ) -> None:
     """Score a run, on the data that it was trained with or on other data."""
     from truestep.recipes.runner.trained import TrainedRun
 
-    trained = TrainedRun(run, overrides or [], data, ema=ema, best=best, trust_code=trust_code)
+    trained = TrainedRun(
+        run, overrides or [], data, ema=ema, best=best, step=step, trust_code=trust_code
+    )
     scores = trained.score()
     if as_json:
         say(json.dumps(scores))
@@ -52,6 +55,7 @@ def export(
     overrides: Set = None,
     ema: Ema = None,
     best: Best = None,
+    step: Step = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Write a run's network to a file or folder, with what it needs to be used."""
@@ -60,7 +64,7 @@ def export(
 
     file, sides = expand(file), _height_and_width(size) if size else None
     exporting.check_target(file)
-    trained = TrainedRun(run, overrides or [], ema=ema, best=best, trust_code=trust_code)
+    trained = TrainedRun(run, overrides or [], ema=ema, best=best, step=step, trust_code=trust_code)
     exporting.export(trained.recipe, trained.network, file, sides)
     say(f"Wrote {file}")
 

@@ -172,7 +172,7 @@ class _Training(Callback):
         seed_generators(settings.seed)
         recipe.prepare()
         recipe.restore()
-        pretrained = state is None or settings.checkpoint.trainable_only
+        pretrained = state is None or bool(state.get("frozen"))
         network = seeded_network(recipe, pretrained=pretrained)
         options = _options_in_one_process(recipe, ranks)
         self.trainer, self.data = assemble(recipe, network, **options), recipe.train_data()

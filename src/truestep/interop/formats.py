@@ -32,7 +32,7 @@ class WeightFile:
         entries: The file's tensors and other values, by name. The names of an EMA of the weights
             start with `ema.`.
         metadata: The text metadata of a safetensors file.
-        frozen: The names of the weights that a `trainable_only` checkpoint has left out.
+        frozen: The digests of the weights that a `trainable_only` checkpoint has left out, by name.
         reshaped: The names of the buffers that were resized, or first set, during the run that
             wrote the checkpoint. They may have any shape.
     """
@@ -40,7 +40,7 @@ class WeightFile:
     format: Literal["truestep", "safetensors", "PyTorch", "MindSpore", "Paddle"]
     entries: Mapping[str, Any]
     metadata: dict[str, str] = field(default_factory=dict)
-    frozen: list[str] = field(default_factory=list)
+    frozen: dict[str, str] = field(default_factory=dict)
     reshaped: list[str] = field(default_factory=list)
 
 

@@ -11,10 +11,11 @@ from typing import Any
 from torch import nn
 
 from truestep._support import shards
+from truestep.checkpoint.frozen import require_same_base
 from truestep.checkpoint.resume import reading
 from truestep.checkpoint.storage.opening import Location, open_storage
 from truestep.checkpoint.weights import holds_checkpoint, read_state, weights_in
-from truestep.errors import InputError
+from truestep.errors import CheckpointError, InputError
 from truestep.interop.formats import WeightFile, read_pretrained_folder, read_weight_file
 from truestep.interop.matching import WeightMatching
 from truestep.interop.mindcv_layouts import use_same_stem_pool
@@ -57,10 +58,11 @@ def load_weights(
         path: A local path or an fsspec URL. It may name a truestep run, its checkpoints folder or
             one step's folder; a safetensors or PyTorch file; a local folder that Hugging Face's
             `save_pretrained` wrote; a MindSpore `.ckpt`; or a Paddle `.pdparams`. A
-            `trainable_only` checkpoint leaves the network's frozen weights as they are.
+            `trainable_only` checkpoint leaves the network's frozen weights as they are, and they
+            must be the weights that it was trained with.
         ema: Load the exponential moving average of the weights, which the file must then hold.
         strict: Refuse a file with missing, extra or differently shaped weights. False loads the
-            weights that fit, and warns about the rest.
+            weights that fit, and warns about the rest, and about another frozen base.
         new_head: Accept a file whose output layers have another number of outputs. Those layers
             keep their present weights.
         storage_options: Options for the URL's file system, such as its endpoint or credentials.
@@ -87,6 +89,7 @@ def load_weights(
     only_head = _differs_only_in_head(matching, report)
     if not report.matched or (report.problems() and strict and not (new_head and only_head)):
         raise InputError(_refusal(report, only_head))
+    weights.check_base(strict=strict)
 
     load_values(network, {key: shards.whole(value) for key, value in weights.values.items()})
     weights.adapt_network()
@@ -142,12 +145,23 @@ class MatchedWeights:
                     f"{place} holds no truestep checkpoint. Give a run, or a weight file."
                 )
             state = read_state(folder)
-            weights, frozen = weights_in(state, folder, ema), list(state.get("frozen", ()))
+            weights, frozen = weights_in(state, folder, ema), state.get("frozen", {})
             reshaped = state["reshaped_buffers"] or []
             file, ema = WeightFile("truestep", weights, frozen=frozen, reshaped=reshaped), False
         self._network, self.file, self.report = network, file, WeightReport(place, file.format)
         self.matching = WeightMatching(network, file, self.report, ema)
         self.values = self.matching.tensors
+
+    def check_base(self, *, strict: bool = True) -> None:
+        """Raise, or else warn, if the network's frozen weights are not the checkpoint's base."""
+        found = {self.matching.find(name): digest for name, digest in self.file.frozen.items()}
+        digests = {key: digest for key, digest in found.items() if key and key not in self.values}
+        try:
+            require_same_base(self._network.state_dict(), digests)
+        except CheckpointError as error:
+            if strict:
+                raise InputError(f"{self.report.path}: {error}") from None
+            warnings.warn(f"{self.report.path}: {error}", stacklevel=3)
 
     def adapt_network(self) -> None:
         """Give the network's stem MindSpore's max-pool padding, if these weights need it."""

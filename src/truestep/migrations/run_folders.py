@@ -4,7 +4,10 @@ A `config.yaml` of format 1 names the rules that its run began with by an `editi
 file without that key has edition 1. Nothing here writes a file: training writes the results.
 """
 
+import filecmp
 import functools
+import itertools
+import json
 import os
 import random
 import zlib
@@ -23,6 +26,9 @@ FORMAT_VERSION = 2
 
 HoldoutRule = Callable[[Sequence[str]], list[str]]
 """Takes the names of the training items in listing order, and returns the holdout list."""
+
+DataRule = Callable[[Sequence[str]], bool]
+"""Takes the names of the items in some data, and returns whether it is the run's training data."""
 
 _LAST_EDITION = 4
 # Keys that only one family of recipes has. They also identify a user's subclass of a recipe.
@@ -46,12 +52,14 @@ class Migration:
         config: The contents of `config.yaml` in the current format.
         missing_files: The values of JSON files that the run's `files/` lacks, by file name.
         holdout_rule: How the run chose its validation items, if it kept no list of them.
+        data_rule: How to recognise the run's data in another place, since it kept no sample.
         notices: A sentence for each rule that has changed and that no key brings back.
     """
 
     config: dict[str, Any]
     missing_files: dict[str, Any] = field(default_factory=dict)
     holdout_rule: HoldoutRule | None = None
+    data_rule: DataRule | None = None
     notices: list[str] = field(default_factory=list)
 
 
@@ -65,6 +73,8 @@ def migrate_run(config: Mapping[str, Any], folder: Path, data: Path | None = Non
     """
     migration = Migration(migrate_config(config, data))
     edition = _edition(config)
+    if config.get("format_version") == 1 and config.get("data") and data:
+        migration.data_rule = functools.partial(_is_training_data, config, folder, data)
     if edition < 3 and _CLASSIFY in config:
         migration.notices.append(
             "Large JPEGs are decoded at a reduced size, so scores on them can differ slightly. "
@@ -171,6 +181,34 @@ def _picked(values: Mapping[str, Any], *keys: str) -> dict[str, Any]:
 def _data_folder(config: Mapping[str, Any], moved: Path | None) -> Path | None:
     paths = (Path(path) for path in (config.get("data"), moved) if isinstance(path, str | Path))
     return next((path for path in paths if path.is_dir()), None)
+
+
+def _is_training_data(
+    config: Mapping[str, Any], folder: Path, data: Path, names: Sequence[str]
+) -> bool:
+    """Return whether `data`, whose items have these names, is the data that the run trained on.
+
+    If nothing is left to compare with, it counts as that data, so that no training item is scored.
+    """
+    listing, trained_on = folder / "files/holdout.json", Path(config["data"])
+    if listing.is_file():
+        listed, present = json.loads(listing.read_bytes()), set(names)
+        if 2 * sum(name in present for name in listed) <= len(listed):
+            return False
+        if not config.keys() & {_CLASSIFY, _SEGMENT, _FEWSHOT}:  # The names are content hashes.
+            return True
+    if trained_on.exists():
+        return _has_same_files(trained_on, data)
+    is_packed = _CLASSIFY in config and names[0].isdecimal()  # Such data never got a list.
+    return listing.is_file() or is_packed or _edition(config) == 1
+
+
+def _has_same_files(original: Path, copy: Path) -> bool:
+    """Return whether `copy` has most of the first files in `original`, which may be one file."""
+    below = (path for path in original.rglob("[!.]*") if path.is_file())
+    files = [original] if original.is_file() else list(itertools.islice(below, 64))
+    pairs = [(file, copy / file.relative_to(original)) for file in files]
+    return 2 * sum(b.is_file() and filecmp.cmp(a, b, shallow=False) for a, b in pairs) > len(pairs)
 
 
 def _validation_folder(root: Path) -> dict[str, Any]:

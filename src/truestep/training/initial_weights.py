@@ -71,6 +71,7 @@ class InitialWeights:
             raise InputError(
                 "\n".join([f"init_weights {report.path} does not fit:", *report.problems()])
             )
+        file.check_base()
         self._unset -= {n for n, t in _named_tensors(self._network).items() if id(t) in loaded}
         if kept:
             message = "%d tensors that %s lacks keep their values. The first is %s."

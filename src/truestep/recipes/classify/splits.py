@@ -25,7 +25,7 @@ from truestep.recipes.classify.pictures import (
 from truestep.recipes.classify.settings import ClassifySettings
 from truestep.recipes.classify.user_dataset import UserPictures, read_user_dataset
 from truestep.recipes.common.folders import subfolders
-from truestep.recipes.common.holdout import Holdout, digest
+from truestep.recipes.common.holdout import Contents, Holdout, digest
 from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import some, tidy
 
@@ -40,8 +40,8 @@ class SplitReader:
     """A reader that finds the classes and splits of classification data, in any known layout.
 
     Attributes:
-        training: False when a run is scored on other data. Data with only one split is then all
-            used for validation.
+        training: False when a run is scored on data in another place. Data with only one split is
+            then all used for validation, unless it is the run's training data.
         known: The run's classes, if the run has already started.
         multi_label: Whether the run is multi-label. `read` also sets it from the data.
     """
@@ -73,11 +73,14 @@ class SplitReader:
         )
 
         train, val = parts["train"], parts.get("val") or parts.get("test")
-        if val is None and not self.training:
-            train, val = train.take([]), train
-        elif val is None:
-            train, val = self._hold_out(train, root)
         test = parts.get("test")
+        if not self.training and (val is None or self.settings.val_split is False):
+            if self.holdout.recognises(*_identities(train)):
+                val = test = None
+            elif val is None:
+                train, val = train.take([]), train
+        if val is None:
+            train, val = self._hold_out(train, root)
         return Splits(
             classes,
             _without(train, self.reader.is_left_out),
@@ -181,13 +184,15 @@ class SplitReader:
         def hash_of_index(index: int) -> int:
             return zlib.crc32(b"%d" % index)
 
+        names, contents = _identities(pictures)
         if isinstance(pictures, PictureFiles):
-            names = [tidy(pictures.sample_name(index)) for index in range(len(pictures))]
             held = self.holdout.choose(
                 names,
                 lambda: self._lowest_of_each_class(pictures, lambda index: digest(names[index])),
+                contents,
             )
         else:
+            self.holdout.remember(names, contents)
             held = set(self._lowest_of_each_class(pictures, hash_of_index))
         if not held:
             raise InputError(
@@ -213,6 +218,14 @@ class SplitReader:
         for group in groups.values():
             count = min(max(round(self.settings.holdout * len(group)), 1), len(group) - 1)
             yield from sorted(group, key=sort_key)[:count]
+
+
+def _identities(pictures: Pictures) -> tuple[list[str], Contents]:
+    """Return the images' names and contents for a `Holdout`. Packed images are named by index."""
+    indices = range(len(pictures))
+    if isinstance(pictures, PictureFiles):
+        return [tidy(pictures.sample_name(i)) for i in indices], lambda i: Path(pictures.paths[i])
+    return list(map(str, indices)), lambda index: pictures[index][0].tobytes()
 
 
 def _without(pictures: Pictures, is_unwanted: Callable[[Path], bool]) -> Pictures:

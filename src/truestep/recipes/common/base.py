@@ -61,9 +61,9 @@ class Recipe(ABC, Generic[S]):
     """
 
     scores_other_data = False
-    """True under `truestep eval RUN --data OTHER`.
+    """True under `truestep eval RUN --data OTHER`, where OTHER is not the path in the run's config.
 
-    The run has not trained on that data, so `read_data` should hold none of it out.
+    `read_data` should hold none of that data out, unless it is the run's data, moved or copied.
     """
 
     is_for_saved_weights = False

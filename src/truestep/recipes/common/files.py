@@ -11,7 +11,7 @@ from typing import Any
 import truestep as ts
 from truestep.checkpoint import open_storage
 from truestep.errors import InputError
-from truestep.migrations.run_folders import HoldoutRule
+from truestep.migrations.run_folders import DataRule, HoldoutRule
 from truestep.recipes.common.text import read_lines
 
 
@@ -63,10 +63,12 @@ class RunFiles:
     def __init__(self, folder: Path, timeout_seconds: float = 600) -> None:
         self.folder = folder
         self._timeout_seconds = timeout_seconds
-        # A migration fills these two: values that `read_json` returns for files that are absent,
-        # and the choice of validation items for a run without a list of them.
+        # A migration fills these: values that `read_json` returns for files that are absent, the
+        # choice of validation items for a run without a list of them, and the test for the run's
+        # data for a run without a sample of it.
         self.unsaved: dict[str, Any] = {}
         self.holdout_rule: HoldoutRule | None = None
+        self.data_rule: DataRule | None = None
 
     def has(self, name: str) -> bool:
         """Return whether the run has the file `name`."""

@@ -22,6 +22,8 @@ def apply_pretrained(network: nn.Module, path: Path, files: RunFiles, *, load: b
     """
     if load:
         path = path.expanduser()
+        if path.is_absolute() and not path.exists():
+            raise InputError(f"{path}: no such file or folder. Check pretrained=PATH.")
         try:
             pool = ts.load_weights(network, path, new_head=True).stem_pool
         except InputError as error:

@@ -21,6 +21,11 @@ def is_code(value: object) -> bool:
     return isinstance(value, str) and _REFERENCE.fullmatch(value) is not None
 
 
+def is_moved_code(before: Any, after: Any) -> bool:
+    """Return whether two references name the same class or function, in any file or module."""
+    return is_code(before) and is_code(after) and before.split(":")[-1] == after.split(":")[-1]
+
+
 def with_absolute_path(reference: str, fallback_folder: Path) -> str:
     """Return `file.py:Name` with an absolute path, so that it works from any current folder.
 

@@ -364,6 +364,17 @@ class Settings(TrainerSettings):
     wandb: WandbSettings | None = None
     """The arguments of `ts.WandbLog`. Setting any of them turns the Weights & Biases log on."""
 
+    def with_absolute_paths(self) -> Self:
+        """Return the settings with absolute paths, which work from any current folder.
+
+        It covers `data`, and a `pretrained` path that exists. Extend it for a subclass's paths.
+        """
+        paths = {"data": expand(self.data).resolve()} if self.data else {}
+        base = getattr(self, "pretrained", None)
+        if isinstance(base, Path) and expand(base).exists():
+            paths["pretrained"] = expand(base).resolve()
+        return self.model_copy(update=paths)
+
     def named_code(self) -> list[str]:
         """Return the values that name Python code, which a recipe with these settings imports."""
         return [value for key, value in self if key in CODE_KEYS and is_code(value)]

@@ -23,7 +23,7 @@ from truestep.recipes.common.folders import (
     find_splits,
     visible_entries,
 )
-from truestep.recipes.common.holdout import Holdout
+from truestep.recipes.common.holdout import Contents, Holdout
 from truestep.recipes.common.images import PixelRange, examine
 from truestep.recipes.common.reader import PictureReader
 
@@ -53,7 +53,8 @@ def read_splits(
     """Read the "train", "val" and "test" splits of the data in `root`.
 
     If the data has no splits, classes are held out for "val" and "test". With `training=False`, as
-    when a run is scored on other data, all three splits are then the whole data instead.
+    when a run is scored on data in another place, all three splits are then the whole data instead,
+    unless it is the run's training data.
     """
     entries = [root] if root.is_file() else [Path(entry) for entry in visible_entries(root)]
     archives = [path for path in entries if path.suffix.lower() == ".npz"]
@@ -67,7 +68,7 @@ def read_splits(
     else:
         splits = _read_folders(root, image_size, reader)
     _check_together(splits)
-    if len(splits) == 1 and not training:
+    if len(splits) == 1 and not (training or holdout.recognises(*_candidates(splits["train"]))):
         return dict.fromkeys(SPLITS, splits["train"])
     return _with_all_splits(splits, holdout)
 
@@ -222,6 +223,17 @@ def _check_together(splits: dict[str, Split]) -> None:
             )
 
 
+def _candidates(train: Split) -> tuple[list[str], Contents]:
+    """Return the classes' names and contents for a `Holdout`.
+
+    The holdout is a flat list of names, so each class is a candidate twice: as "val/cat" and as
+    "test/cat". A class's contents are its first example.
+    """
+    names = [f"{split}/{name}" for name in train.classes for split in SPLITS[1:]]
+    examples = list(train.classes.values())
+    return names, lambda index: examples[index // 2][:1].numpy().tobytes()
+
+
 def _with_all_splits(splits: dict[str, Split], holdout: Holdout) -> dict[str, Split]:
     """Return "train", "val" and "test", filling in the splits that `splits` lacks.
 
@@ -236,13 +248,12 @@ def _with_all_splits(splits: dict[str, Split], holdout: Holdout) -> dict[str, Sp
         return {"train": train, "val": other, "test": other}
     logger.info("%s is not split, so a fifth of its classes go to val and to test.", train.origin)
     shares: dict[str, dict[str, Tensor]] = {split: {} for split in SPLITS}
-    # The holdout is a flat list of names, so each class is a candidate twice: as "val/cat" and as
-    # "test/cat". Of every five classes, the fourth goes to val and the fifth to test.
-    candidates = [f"{split}/{name}" for name in train.classes for split in SPLITS[1:]]
+    candidates, contents = _candidates(train)
+    # Of every five classes, the fourth goes to val and the fifth to test.
     fifths = [2 * n + n % 5 - 3 for n in range(len(train.classes)) if n % 5 >= 3]
     held = dict(
         candidates[index].split("/", 1)[::-1]
-        for index in holdout.choose(candidates, lambda: fifths)
+        for index in holdout.choose(candidates, lambda: fifths, contents)
     )
     for name, examples in train.classes.items():
         shares[held.get(name, "train")][name] = examples

@@ -82,6 +82,8 @@ def load(source: str, revision: str | None, config: Any, dtype: str) -> Any:
     """Load the pretrained model from `source`, and refuse it if any weight is missing."""
     import transformers
 
+    if Path(source).is_absolute() and not Path(source).exists():
+        raise InputError(f"the model {source} does not exist. If it has moved, set model=FOLDER.")
     with loading(source):
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             source,

@@ -7,7 +7,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,6 @@ from truestep.recipes.common.predictions import Prediction
 from truestep.recipes.common.text import read_lines
 from truestep.recipes.common.warmup import warmed_up
 from truestep.recipes.config.given import Given
-from truestep.recipes.config.paths import expand
 from truestep.recipes.config.settings import Settings
 from truestep.recipes.language_model import generation, models, packing, saving, splits
 from truestep.recipes.language_model.architecture import obstacle_to_packing
@@ -59,17 +58,10 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
 
     @classmethod
     def resolve(cls, given: Given) -> Settings:
-        """Resolve the settings, with LoRA's defaults if it is on, and make their paths absolute."""
+        """Resolve the settings, with LoRA's defaults if it is on."""
         if given.values.get("lora", False) is not False:
             given = Given(WITH_LORA) | given
-        settings = super().resolve(given)
-        assert isinstance(settings, LanguageModelSettings)
-        named = {"val_data": settings.val_data, "chat_template": settings.chat_template}
-        paths: dict[str, Any] = {key: expand(path).resolve() for key, path in named.items() if path}
-        model = settings.model
-        if model and (model.startswith((".", "~")) or expand(model).exists()):
-            paths["model"] = str(expand(model).resolve())
-        return settings.model_copy(update=paths)
+        return super().resolve(given)
 
     @property
     def source(self) -> str:
@@ -101,7 +93,21 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
 
     def read_data(self) -> None:
         files, settings = splits.files_by_split(self.data_path()), self.settings
-        if self.scores_other_data:  # The run never trained on this data, so any split will do.
+        self._holdout, encoder = Holdout(self.files), self._encoder()
+
+        @cache
+        def read(*paths: Path) -> tuple[list[Example], bool]:
+            """Return the examples in the files, and whether most of their documents are chats."""
+            docs = [d for path in paths for d in read_documents(path, as_chat=settings.as_chat)]
+            split = next(split for split in files if files[split] == list(paths))
+            chats = sum(isinstance(document, Chat) for document in docs)
+            return encoder.encode(docs, split), 2 * chats > len(docs)
+
+        is_other = self.scores_other_data
+        if is_other and "train" in files and ("val" not in files or settings.val_data):
+            examples, _ = read(*files["train"])
+            is_other = not self._holdout.recognises([example.name for example in examples])
+        if is_other:  # The run never trained on this data, so any split will do.
             files["val"] = files.get("val") or files.get("train") or files["test"]
             files.pop("train", None)
         elif "train" not in files:
@@ -109,15 +115,10 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         elif settings.val_data:
             files["val"] = splits.find_files(settings.val_data)
             files["train"] = [path for path in files["train"] if path not in files["val"]]
-        documents = {
-            split: [d for path in paths for d in read_documents(path, as_chat=settings.as_chat)]
-            for split, paths in files.items()
-        }
-        training = documents.get("train", [])
-        self._is_mostly_chats = 2 * sum(isinstance(d, Chat) for d in training) > len(training)
-        encoder = self._encoder()
-        self.examples = {split: encoder.encode(docs, split) for split, docs in documents.items()}
-        self._holdout = Holdout(self.files)
+        self.examples = {split: read(*paths)[0] for split, paths in files.items()}
+        if not is_other:
+            self._is_mostly_chats = read(*files["train"])[1]
+            self._holdout.remember([example.name for example in self.examples["train"]])
         if "val" not in self.examples:
             parts = splits.hold_out(self.examples["train"], self._holdout)
             self.examples["train"], self.examples["val"] = parts
@@ -320,7 +321,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         if self.files.read_json(BASE_WEIGHTS) != found:
             raise InputError(
                 f"the weights of {self.source} are not those that this run's LoRA was trained on. "
-                "Put those back or, for a model on the Hub, set revision to their commit."
+                "Set model to their folder or, for a model on the Hub, revision to their commit."
             )
 
     def _encoder(self) -> Encoder:

@@ -1,7 +1,7 @@
 """The settings of the language-model recipe."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -11,6 +11,7 @@ from pydantic import (
     field_validator,
 )
 
+from truestep.recipes.config.paths import expand
 from truestep.recipes.config.settings import Clip, Epochs, ScoreOn, Section, Settings, Size, Width
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -88,6 +89,13 @@ class LanguageModelSettings(Settings):
     def adapter(self) -> LoRASettings | None:
         """The LoRA settings, or None if the whole model is trained."""
         return self.lora if isinstance(self.lora, LoRASettings) else None
+
+    def with_absolute_paths(self) -> Self:
+        named = {"val_data": self.val_data, "chat_template": self.chat_template}
+        paths: dict[str, Any] = {key: expand(path).resolve() for key, path in named.items() if path}
+        if self.model and (self.model.startswith((".", "~")) or expand(self.model).exists()):
+            paths["model"] = str(expand(self.model).resolve())
+        return super().with_absolute_paths().model_copy(update=paths)
 
     def named_code(self) -> list[str]:
         return []  # `model` is never imported.

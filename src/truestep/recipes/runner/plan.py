@@ -11,7 +11,7 @@ from typing import Any
 from truestep.errors import InputError
 from truestep.migrations.run_folders import FORMAT_VERSION, migrate_config, migrate_user_settings
 from truestep.recipes.common.base import Recipe
-from truestep.recipes.config.code import is_code, load_code, with_absolute_path
+from truestep.recipes.config.code import is_code, is_moved_code, load_code, with_absolute_path
 from truestep.recipes.config.given import Given
 from truestep.recipes.config.paths import expand
 from truestep.recipes.config.settings import CODE_KEYS, Settings
@@ -43,6 +43,11 @@ class Plan:
         """The entries of `config.yaml` that precede the settings."""
         return {"recipe": self.name, "format_version": FORMAT_VERSION}
 
+    def may_change(self, key: str) -> bool:
+        """Return whether a key, which may be dotted, can get any value after a run has started."""
+        free = self.recipe_class.changeable | Settings.model_fields.keys()
+        return key in free or key.split(".")[0] in free
+
     def to_yaml(self, run_defaults: dict[str, Any] | None = None) -> str:
         """Return the text of a run's `config.yaml`."""
         values = self.heading | self.settings.model_dump(mode="json")
@@ -66,6 +71,7 @@ def make_plan(
         run_config: The `config.yaml` of the run that the command resumes, for its `run_defaults`.
     """
     written, command = _read_source(source), _read_command(overrides, data)
+    _check_heading(written, command)
     named_data = (written | command).values.get("data")
     data = expand(named_data).resolve() if isinstance(named_data, str) else None
     written = Given(migrate_config(written.values, data), written.origins)
@@ -99,7 +105,7 @@ def make_plan(
             raise
         note = f"{source} was read as a file of MindCV's, because it has no `recipe:` line."
         raise InputError(f"{error}\n{note}") from None
-    settings = _with_absolute_data(settings)
+    settings = settings.with_absolute_paths()
     if not version:
         _warn_of_idle_keys(given, keys, settings)
     return Plan(name, settings, keys)
@@ -110,7 +116,7 @@ def stored_settings(config: Path, plan: Plan) -> Settings:
     stored = read_yaml(config)
     stored.values = migrate_config(stored.values, plan.settings.data)
     _check_format(stored)
-    return _with_absolute_data(stored.without(*_HEADING_KEYS).validate(type(plan.settings)))
+    return stored.without(*_HEADING_KEYS).validate(type(plan.settings)).with_absolute_paths()
 
 
 def _check_format(given: Given) -> None:
@@ -119,12 +125,6 @@ def _check_format(given: Given) -> None:
             "format_version",
             f"this run has format {version!r}, and truestep reads {FORMAT_VERSION}. Upgrade it.",
         )
-
-
-def _with_absolute_data(settings: Settings) -> Settings:
-    if settings.data is None:
-        return settings
-    return settings.model_copy(update={"data": expand(settings.data).resolve()})
 
 
 def recipe_name(given: Given) -> str:
@@ -193,9 +193,14 @@ def _check_is_mindcv_file(source: str, written: Given) -> None:
 
 def _read_command(overrides: Sequence[str], data: Path | None) -> Given:
     given = read_overrides(overrides)
-    if reserved := given.values.keys() & set(_HEADING_KEYS):
-        raise InputError(f"{COMMAND_LINE}: {min(reserved)!r} can't be overridden.")
     return given | Given({"data": str(data)}, {("data",): COMMAND_LINE}) if data else given
+
+
+def _check_heading(written: Given, command: Given) -> None:
+    """Refuse an override of the heading, except a new place for the file of a recipe's class."""
+    for key in command.values.keys() & set(_HEADING_KEYS):
+        if key != "recipe" or not is_moved_code(written.values.get(key), command.values[key]):
+            raise InputError(f"{COMMAND_LINE}: {key!r} can't be overridden.")
 
 
 def _warn_of_idle_keys(given: Given, keys: Sequence[str], settings: Settings) -> None:

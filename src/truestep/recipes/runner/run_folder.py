@@ -8,17 +8,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from truestep.checkpoint import InUse, Storage, is_checkpoint, open_storage
+from truestep.checkpoint import InUse, Storage, is_checkpoint, is_trainable_only, open_storage
 from truestep.errors import InputError
 from truestep.migrations.run_folders import FORMAT_VERSION, Migration, migrate_run
 from truestep.recipes.common import findings
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import RunFiles, write_whole
-from truestep.recipes.config.code import is_code
+from truestep.recipes.config.code import is_moved_code
 from truestep.recipes.config.given import flatten
-from truestep.recipes.config.settings import CODE_KEYS, Settings
+from truestep.recipes.config.settings import CODE_KEYS
 from truestep.recipes.config.yaml_file import read_yaml
 from truestep.recipes.runner.plan import RUN_DEFAULTS, Plan, recipe_name, stored_settings
+from truestep.recipes.runner.sources import has_same_contents, local_path
 
 logger = logging.getLogger("truestep")
 
@@ -80,6 +81,7 @@ class RunFolder:
         files = files or self.run_files(plan.settings.timeout_seconds)
         migration = self.migration(plan)
         files.unsaved, files.holdout_rule = migration.missing_files, migration.holdout_rule
+        files.data_rule = migration.data_rule
         return plan.recipe_class(plan.settings, files, max_steps)
 
     def show_notices(self, plan: Plan) -> None:
@@ -95,25 +97,44 @@ class RunFolder:
         started.
         """
         # Compare the names first, so that code which only the folder names is never imported.
-        if (name := recipe_name(read_yaml(self.config))) != plan.name:
+        name = recipe_name(read_yaml(self.config))
+        if name != plan.name and not is_moved_code(name, plan.name):
             raise InputError(
                 f"{self.location} is a run of {name}, not of {plan.name}. Use another --out."
             )
         stored = stored_settings(self.config, plan)
         before, after = (flatten(s.model_dump(mode="json")) for s in (stored, plan.settings))
+        before["recipe"], after["recipe"] = name, plan.name
         changes = {
             key: f"{key} from {json.dumps(before.get(key))} to {json.dumps(after.get(key))}"
             for key in before | after
             if before.get(key) != after.get(key)
         }
-        free = plan.recipe_class.changeable | Settings.model_fields.keys()
-        free |= {key for key in CODE_KEYS if _has_moved(before.get(key), after.get(key))}
-        if fixed := [text for key, text in changes.items() if not {key, key.split(".")[0]} & free]:
+        if fixed := [
+            key
+            for key in changes
+            if not (plan.may_change(key) or self._has_moved(key, before.get(key), after.get(key)))
+        ]:
+            is_path = any(local_path(after.get(key)) for key in fixed)
+            refused = ", or ".join(changes[key] for key in fixed)
             raise InputError(
-                f"the run in {self.location} can't change {', or '.join(fixed)}. "
+                f"the run in {self.location} can't change {refused}. "
                 "Keep the run's value, or train a new run in another folder."
+                + " A path can change only if it holds the same contents."
+                * is_path
             )
         return changes
+
+    def _has_moved(self, key: str, before: Any, after: Any) -> bool:
+        """Return whether a setting's new value names the same code or files in another place."""
+        if key in ("recipe", *CODE_KEYS) and is_moved_code(before, after):
+            return True
+        if local_path(after) is None:
+            return False
+        if has_same_contents(key, before, after, self.run_files()):
+            return True
+        # The base may be stored in another form. Loading the checkpoint compares its tensors.
+        return key in ("pretrained", "model") and is_trainable_only(self.checkpoints)
 
     def read_summary(self) -> dict[str, Any] | None:
         """Return the contents of `summary.json`, or None if the file is absent or damaged.
@@ -195,8 +216,3 @@ class RunFolder:
                 f"{self.location} is no run of truestep's, but holds {', '.join(taken)}, which a "
                 "run would write. Use another --out."
             )
-
-
-def _has_moved(before: Any, after: Any) -> bool:
-    """Return whether two references name the same class or function, in any file or module."""
-    return is_code(before) and is_code(after) and before.split(":")[-1] == after.split(":")[-1]

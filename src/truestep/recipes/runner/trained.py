@@ -10,12 +10,12 @@ from typing import Any
 from torch import nn
 
 import truestep as ts
-from truestep.checkpoint import has_ema, read_weights
+from truestep.checkpoint import SavedWeights, checkpoint_at
 from truestep.errors import CheckpointError, InputError
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.predictions import Prediction
 from truestep.recipes.config.code import is_code
-from truestep.recipes.config.yaml_file import read_yaml
+from truestep.recipes.config.yaml_file import read_overrides, read_yaml
 from truestep.recipes.runner.assembly import assemble, seeded_network
 from truestep.recipes.runner.mirrored import open_run
 from truestep.recipes.runner.plan import Plan, make_plan, recipe_name
@@ -35,6 +35,7 @@ class TrainedRun:
         data: Data to score in place of the run's.
         ema: Whether to load the averaged weights. None: if the run has them.
         best: Whether to load the best checkpoint or the last. None: as the run was scored.
+        step: The step of the checkpoint to load, in place of the best or the last.
         trust_code: Whether Python code that the run's settings name may be imported.
     """
 
@@ -46,17 +47,20 @@ class TrainedRun:
         *,
         ema: bool | None = None,
         best: bool | None = None,
+        step: int | None = None,
         trust_code: bool = False,
     ) -> None:
+        if step is not None and best is not None:
+            raise InputError(f"give either --step or {'--best' if best else '--last'}, not both.")
         self.folder, plan = open_with_plan(path, overrides, data, trust_code)
         changes = self.folder.changes_in(plan)
         self.recipe = self.folder.create_recipe(plan)
         self.recipe.scores_other_data = "data" in changes
         self.recipe.restore()
-        if best is None:
+        if best is None and step is None:
             summary = self.folder.read_summary()
             best = summary["weights"] == "best" if summary else plan.settings.checkpoint.use_best
-        self.network = load_network(self.recipe, self.folder, ema=ema, best=best)
+        self.network = load_network(self.recipe, self.folder, ema=ema, best=bool(best), step=step)
 
     def score(self) -> dict[str, Any]:
         self.recipe.read_data()
@@ -87,7 +91,7 @@ def open_with_plan(
             f"{folder.location} is not a run folder: it has no config.yaml of truestep's. "
             "Give the folder that `truestep train` printed."
         )
-    name = recipe_name(read_yaml(folder.config))
+    name = recipe_name(read_yaml(folder.config) | read_overrides(overrides))
     _check_trusted([name] if is_code(name) else [], folder.location, trust_code)
     plan = make_plan(str(folder.config), overrides, data)
     _check_trusted(plan.settings.named_code(), folder.location, trust_code)
@@ -106,22 +110,27 @@ def _check_trusted(references: list[str], run: Path | str, trusted: bool) -> Non
 
 
 def load_network(
-    recipe: Recipe[Any], folder: RunFolder, *, best: bool, ema: bool | None = None
+    recipe: Recipe[Any],
+    folder: RunFolder,
+    *,
+    best: bool,
+    ema: bool | None = None,
+    step: int | None = None,
 ) -> nn.Module:
-    """Build the recipe's network, and load the run's best or last checkpoint into it.
+    """Build the recipe's network, and load the run's best, last or `step`'s checkpoint into it.
 
     With `ema=None` the averaged weights are loaded if the run has them.
     """
-    checkpoint = recipe.settings.checkpoint
-    if ema is None:
-        ema = has_ema(folder.checkpoints)
-    weights = read_weights(folder.checkpoints, ema=ema, best=best)
+    saved = folder.checkpoints if step is None else checkpoint_at(folder.checkpoints, step)
+    weights = SavedWeights(saved, ema=ema, best=best)
     recipe.is_for_saved_weights = True
-    network = seeded_network(recipe, pretrained=checkpoint.trainable_only)
+    network = seeded_network(recipe, pretrained=weights.needs_base)
     try:
-        network.load_state_dict(
-            network.state_dict() | weights if checkpoint.trainable_only else weights
-        )
+        weights.load_into(network)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{folder.location}: {error} If they have moved, give the run's key their new path."
+        ) from None
     except RuntimeError as error:
         raise CheckpointError(
             f"the checkpoints in {folder.location} don't fit the network of its config.yaml. "

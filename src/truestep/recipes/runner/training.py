@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import truestep as ts
-from truestep.checkpoint import newest_step
+from truestep.checkpoint import is_trainable_only, newest_step
 from truestep.migrations.run_folders import FORMAT_VERSION
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import is_main_process
@@ -30,6 +30,7 @@ from truestep.recipes.runner.assembly import (
 from truestep.recipes.runner.parallelism import follow_plan
 from truestep.recipes.runner.plan import Plan
 from truestep.recipes.runner.run_folder import RunFolder
+from truestep.recipes.runner.sources import keep_sources
 from truestep.recipes.runner.trained import load_network, scoring_trainer
 
 logger = logging.getLogger("truestep")
@@ -87,6 +88,7 @@ def train(
             folder.write_config(plan)
             folder.store()
         seed_generators(settings.seed)
+        keep_sources(plan, recipe.files)
         recipe.prepare()
         recipe.restore()
         check_followed_scores(recipe)
@@ -118,7 +120,7 @@ def _fit(
     """Train, and return the trainer and whether to score the best checkpoint in its place."""
     settings = plan.settings
     checkpoint = build_checkpoint(settings, folder.checkpoints, before_commit=folder.store)
-    pretrained = checkpoint.latest_path is None or settings.checkpoint.trainable_only
+    pretrained = checkpoint.latest_path is None or is_trainable_only(folder.checkpoints)
     network = seeded_network(recipe, pretrained=pretrained)
     trainer = assemble(recipe, network, **follow_plan(recipe, network))
     data = recipe.train_data()

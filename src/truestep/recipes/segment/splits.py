@@ -77,7 +77,8 @@ def read_segmentation_data(
 
     Args:
         known: The run's classes, if the run has already started.
-        training: False when a run is scored on other data. Data without splits is then all "val".
+        training: False when a run is scored on data in another place. Data without splits is then
+            all "val", unless it is the run's training data.
     """
     found = PairFinder(reader.begin(root, own_data=training)).find(root)
     pairs = {image: mask for files in found.splits.values() for image, mask in files.items()}
@@ -196,16 +197,16 @@ def _with_validation(
     if "test" in splits:
         logger.info("%s has no val split, so test serves as that too.", root)
         return splits | {"val": splits["test"]}
-    if not training:
-        return splits | {"val": splits["train"]}
     pairs = list(splits["train"].items())
     names = [tidy(reader.name_of(image)) for image, _ in pairs]
+    if not (training or holdout.recognises(names, lambda index: pairs[index][0])):
+        return splits | {"val": splits["train"]}
 
     def a_tenth() -> list[int]:
         shuffled = sorted(range(len(pairs)), key=lambda index: digest(names[index]))
         return shuffled[: math.ceil(len(pairs) / 10)]
 
-    held = holdout.choose(names, a_tenth)
+    held = holdout.choose(names, a_tenth, lambda index: pairs[index][0])
     logger.info(
         "%s has no val split, so a tenth is held out: %d of %d.", root, len(held), len(pairs)
     )

@@ -58,12 +58,17 @@ class Files:
         return Corpus(train, validation, self.test, self.tokenised)
 
 
+def pair_names(pairs: list[Pair]) -> list[str]:
+    """Return a hash of each pair, by which a `Holdout` knows it."""
+    return [digest("\t".join(pair)) for pair in pairs]
+
+
 def _held_out(pairs: list[Pair], holdout: Holdout) -> set[int]:
     """Return the indices of a tenth of `pairs`, up to `MOST_HELD_OUT`, chosen by their hash."""
     count = min(max(len(pairs) // 10, 1), MOST_HELD_OUT)
     if len(set(pairs)) == 1:
         return set(range(count))
-    names = [digest("\t".join(pair)) for pair in pairs]
+    names = pair_names(pairs)
     return holdout.choose(
         names, lambda: heapq.nsmallest(count, range(len(names)), names.__getitem__)
     )

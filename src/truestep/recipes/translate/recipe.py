@@ -24,10 +24,8 @@ from truestep.recipes.common.holdout import Holdout
 from truestep.recipes.common.mistakes import spread_over
 from truestep.recipes.common.predictions import LiteralInput, Prediction
 from truestep.recipes.common.text import read_aligned_lines, tidy
-from truestep.recipes.config.given import Given
-from truestep.recipes.config.settings import Settings
 from truestep.recipes.translate.batches import LengthBatches, collate, encode, pad
-from truestep.recipes.translate.corpus import Corpus, Files, Split
+from truestep.recipes.translate.corpus import Corpus, Files, Split, pair_names
 from truestep.recipes.translate.gru import AttentionGRU
 from truestep.recipes.translate.pair_files import FORMATS, format_of
 from truestep.recipes.translate.records import find_records, read_records
@@ -72,26 +70,30 @@ class Translate(Recipe[S]):
         """Return the file stems of the source and target vocabularies, equal for a joint one."""
         return "source", "target"
 
-    @classmethod
-    def resolve(cls, given: Given) -> Settings:
-        """Resolve the settings. Without `data`, make the paths of the split files absolute."""
-        settings = super().resolve(given)
-        assert isinstance(settings, TranslateSettings)
-        named = {} if settings.data else settings.split_files()
-        absolute = {key: tuple(map(Path.resolve, paths)) for key, paths in named.items()}
-        return settings.model_copy(update={k: v if v[1:] else v[0] for k, v in absolute.items()})
-
     @property
     def has_data(self) -> bool:
         return bool(self.settings.data or self.settings.train_files)
 
     def read_data(self) -> None:
+        self.holdout = Holdout(self.files)
+        files = self._read_files(own_data=not self.scores_other_data)
+        if self.scores_other_data and self.holdout.recognises(pair_names(files.train.pairs)):
+            files = self._read_files(own_data=True) if self.settings.split_files() else files
+        elif self.scores_other_data and files.validation is None:
+            logger.info("The other data has no validation split, so its training split is that.")
+            files = replace(files, validation=files.train)
+        elif self.settings.split_files():
+            self.holdout.remember(pair_names(files.train.pairs))
+        self.corpus = files.as_corpus(self.holdout)
+
+    def _read_files(self, *, own_data: bool) -> Files:
+        """Read the splits. For other data, files that are named outside its folder are ignored."""
         settings = self.settings
         languages = settings.source_language, settings.target_language
         named = {
             key: read_split(key.removesuffix("_files"), paths, languages)
             for key, paths in settings.split_files().items()
-            if not self.scores_other_data or paths[0].is_relative_to(self.data_path())
+            if own_data or paths[0].is_relative_to(self.data_path())
         }
         words = self._tokenizer() == "words"
         if "train_files" in named:
@@ -108,12 +110,7 @@ class Translate(Recipe[S]):
                 "folder that holds both languages, or name the files with train_files."
             )
         validation = named.get("val_files", files.validation)
-        if validation is None and self.scores_other_data:
-            logger.info("The other data has no validation split, so its training split is that.")
-            validation = files.train
-        files = replace(files, validation=validation, test=named.get("test_files", files.test))
-        self.holdout = Holdout(self.files)
-        self.corpus = files.as_corpus(self.holdout)
+        return replace(files, validation=validation, test=named.get("test_files", files.test))
 
     def stand_in(self) -> bool:
         if not super().stand_in():

@@ -95,6 +95,13 @@ class TranslateSettings(Settings):
             if files
         }
 
+    def with_absolute_paths(self) -> Self:
+        """Return the settings with absolute paths. Beside `data`, split files stay relative."""
+        named = {} if self.data else self.split_files()
+        absolute = {key: tuple(map(Path.resolve, paths)) for key, paths in named.items()}
+        files = {key: paths if paths[1:] else paths[0] for key, paths in absolute.items()}
+        return super().with_absolute_paths().model_copy(update=files)
+
     def idle_keys(self) -> dict[str, str]:
         idle = super().idle_keys()
         idle["sharded"] = "another recipe: a translator is gathered whole"
