@@ -18,7 +18,7 @@ from truestep.cli.recipes import recipes
 from truestep.cli.report import report
 from truestep.cli.runs import evaluate, export
 from truestep.cli.terminal import complain, in_keys, say, showing_notices
-from truestep.cli.train import train
+from truestep.cli.train import resume, train
 from truestep.errors import CheckpointError, InputError, NonFiniteError
 
 MISTAKES = (InputError, CheckpointError, NonFiniteError, OSError)
@@ -29,7 +29,10 @@ truestep train classify --data pictures model=resnet18 --lr 0.1 --epochs 5
 truestep train classify --data pictures model=nets.py:Net --out runs/mine
 truestep train segment --dry-run        # lists and describes the keys
 truestep train my.yaml --nproc 4""",
+    "resume": """truestep resume runs/mine epochs=20 --nproc 4
+truestep resume runs/mine --step 5000 --out runs/slower lr=1e-4   # a branch""",
     "eval": """truestep eval runs/mine
+truestep eval runs/mine --step 5000
 truestep eval runs/mine --data other_pictures --json""",
     "predict": """truestep predict runs/mine cat.jpg more_pictures --top-k 3
 find . -name '*.jpg' | truestep predict runs/mine --json --out found.jsonl""",
@@ -52,6 +55,7 @@ app = typer.Typer(
 )
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
+    "resume": resume,
     "eval": evaluate,
     "predict": predict,
     "export": export,

@@ -1,17 +1,36 @@
-"""`truestep train`."""
+"""`truestep train` and `truestep resume`."""
+
+from __future__ import annotations
 
 import contextlib
 import gc
 import sys
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
-from truestep.cli.arguments import Data, Overrides, RecipeName
+from truestep.cli.arguments import Data, Overrides, RecipeName, Run, TrustCode
 from truestep.cli.launch import run_ranks
 from truestep.cli.terminal import say, say_scores
+from truestep.errors import InputError
+
+if TYPE_CHECKING:
+    from truestep.recipes.runner.branches import Parent
+    from truestep.recipes.runner.plan import Plan
+    from truestep.recipes.runner.run_folder import RunFolder
+
+Nproc = Annotated[
+    int, Option(min=1, max=1024, metavar="N", help="Ranks on this machine. Default: 1.")
+]
+MaxSteps = Annotated[
+    int | None,
+    Option(min=1, max=2**62, metavar="N", help="Stop, and score, after N steps in all."),
+]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Check and show the settings, and write nothing.")
+]
 
 
 def train(
@@ -25,44 +44,101 @@ def train(
             help="The run folder, or a URL such as s3://bucket/run. Default: runs/RECIPE-HASH.",
         ),
     ] = None,
-    nproc: Annotated[
-        int, Option(min=1, max=1024, metavar="N", help="Ranks on this machine. Default: 1.")
-    ] = 1,
-    max_steps: Annotated[
-        int | None,
-        Option(min=1, max=2**62, metavar="N", help="Stop, and score, after N steps in all."),
-    ] = None,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Check and show the settings, and write nothing.")
-    ] = False,
+    nproc: Nproc = 1,
+    max_steps: MaxSteps = None,
+    dry_run: DryRun = False,
 ) -> None:
     """Train a recipe. Running the same command again resumes it."""
     overrides = overrides or []
     if nproc > 1 and not dry_run:
         options = {"--out": out, "--data": data, "--max-steps": max_steps}
-        flags = [f"{flag}={value}" for flag, value in options.items() if value is not None]
-        raise typer.Exit(run_ranks(["train", recipe, *overrides, *flags], nproc))
+        _launch(["train", recipe, *overrides], options, nproc)
 
     with _importing_torch():
-        from truestep.recipes.common.files import is_main_process
-        from truestep.recipes.runner import dry_run as dry_runs
-        from truestep.recipes.runner import training
         from truestep.recipes.runner.mirrored import open_run
         from truestep.recipes.runner.plan import default_folder, make_plan
-        from truestep.report.live import LiveReport
-        from truestep.report.page import is_final, write_report
 
         folder = open_run(out or default_folder(recipe, overrides, data))
         run_config = folder.config if folder.has_started() else None
         plan = make_plan(recipe, overrides, data, run_config=run_config)
     if dry_run:
-        say(dry_runs.dry_run(plan, folder, nproc))
-        return
+        _show_dry_run(plan, folder, None, nproc)
+    else:
+        _train(plan, folder, None, max_steps)
+
+
+def resume(
+    run: Run,
+    overrides: Overrides = None,
+    step: Annotated[
+        int | None,
+        Option(
+            min=0,
+            max=2**62,
+            metavar="N",
+            help="The checkpoint from which the branch goes on. Default: the newest.",
+        ),
+    ] = None,
+    out: Annotated[
+        str | None,
+        Option(metavar="NEW", help="Make a branch in this folder or URL, and leave RUN as it is."),
+    ] = None,
+    data: Data = None,
+    nproc: Nproc = 1,
+    max_steps: MaxSteps = None,
+    dry_run: DryRun = False,
+    trust_code: TrustCode = False,
+) -> None:
+    """Go on with a run, or with a branch of it. Only the settings that are named change."""
+    overrides = overrides or []
+    if step is not None and out is None:
+        raise InputError(
+            f"--step makes a branch, so that {run} keeps its later steps. Add --out NEW."
+        )
+    if nproc > 1 and not dry_run:
+        options = {"--step": step, "--out": out, "--data": data, "--max-steps": max_steps}
+        _launch(["resume", str(run), *overrides, *["--trust-code"] * trust_code], options, nproc)
+
+    with _importing_torch():
+        from truestep.recipes.runner.branches import new_parent
+        from truestep.recipes.runner.mirrored import open_run
+        from truestep.recipes.runner.trained import open_started, read_plan
+
+        folder, parent = open_started(run), None
+        if out is not None:
+            folder, original = open_run(out), folder
+            parent = new_parent(original, step, folder)
+        configured = parent.folder if parent and not folder.has_started() else folder
+        plan = read_plan(configured, overrides, data, trust_code)
+    if dry_run:
+        _show_dry_run(plan, folder, parent, nproc)
+    else:
+        _train(plan, folder, parent, max_steps)
+
+
+def _launch(words: Sequence[str], options: Mapping[str, object], nproc: int) -> None:
+    """Run the command on `nproc` ranks, with the options that are not None, and exit."""
+    flags = [f"{flag}={value}" for flag, value in options.items() if value is not None]
+    raise typer.Exit(run_ranks([*words, *flags], nproc))
+
+
+def _show_dry_run(plan: Plan, folder: RunFolder, parent: Parent | None, nproc: int) -> None:
+    from truestep.recipes.runner.dry_run import dry_run
+
+    say(dry_run(plan, folder, nproc, parent))
+
+
+def _train(plan: Plan, folder: RunFolder, parent: Parent | None, max_steps: int | None) -> None:
+    """Train unless the run has finished, and then show its scores and write its report."""
+    from truestep.recipes.common.files import is_main_process
+    from truestep.recipes.runner import training
+    from truestep.report.live import LiveReport
+    from truestep.report.page import is_final, write_report
 
     say(f"Run folder: {folder.location}")
     finished = training.finished_summary(plan, folder, max_steps)
     live_report = LiveReport(folder.path, folder.report)
-    summary = finished or training.train(plan, folder, max_steps, [live_report])
+    summary = finished or training.train(plan, folder, max_steps, [live_report], parent)
     say(f"Scores at step {summary['step']}:")
     say_scores(summary["eval"])
     if is_main_process():

@@ -14,11 +14,13 @@ from truestep.checkpoint.frozen import FrozenWeights
 from truestep.checkpoint.resume import SingleProcess, first_whole
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.checkpoint.store import Store
+from truestep.checkpoint.weights import read_state
 from truestep.errors import CheckpointError, InputError, NonFiniteError
 from truestep.parallel.tensor_parallel import TensorParallel
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.runner.assembly import assemble, seed_generators, seeded_network, set_schedule
+from truestep.recipes.runner.branches import recorded_parent
 from truestep.recipes.runner.parallelism import follow_kept_plan
 from truestep.recipes.runner.plan import Plan
 from truestep.recipes.runner.run_folder import RunFolder
@@ -106,7 +108,10 @@ def _steps_text(first: int, last: int) -> str:
 
 
 def _state_before(folder: RunFolder, step: int) -> dict[str, Any] | None:
-    """Return the state in the latest readable checkpoint before `step`, or None without one."""
+    """Return the state in the latest readable checkpoint before `step`, or None without one.
+
+    The checkpoints of a branch begin with the one at which it left its parent.
+    """
     checkpoints = open_storage(folder.checkpoints)
     for store in map(Store, (checkpoints, checkpoints / "rank-00000")):
         if earlier := [saved for saved in store.steps() if saved < step]:
@@ -114,6 +119,8 @@ def _state_before(folder: RunFolder, step: int) -> dict[str, Any] | None:
                 return first_whole(store, earlier, SingleProcess()).read()
             except CheckpointError:
                 logger.warning("No checkpoint before step %d can be read.", step)
+    if parent := recorded_parent(folder):
+        return read_state(open_storage(parent.checkpoint))
     return None
 
 

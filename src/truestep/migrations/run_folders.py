@@ -124,6 +124,9 @@ def migrate_config(config: Mapping[str, Any], data: Path | None = None) -> dict[
         defaults |= _first_edition_values(config, _data_folder(config, data))
     heading = {"format_version": FORMAT_VERSION} | ({"run_defaults": defaults} if defaults else {})
     stored = {key: value for key, value in config.items() if key != "edition"}
+    saving = stored.get("checkpoint")
+    if isinstance(saving, dict) and saving.get("every_minutes") is None:  # That was the default.
+        stored["checkpoint"] = {k: v for k, v in saving.items() if k != "every_minutes"}
     return stored | {key: value for key, value in defaults.items() if key != "thor"} | heading
 
 

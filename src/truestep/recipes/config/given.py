@@ -118,7 +118,8 @@ def _conform(model: type[BaseModel], values: dict[str, Any]) -> dict[str, Any]:
                     result[name] = member
             elif isinstance(value, dict):
                 default = spec.get_default(call_default_factory=True)
-                base = default.model_dump(mode="json") if isinstance(default, member) else {}
+                is_section = isinstance(default, member)
+                base = default.model_dump(mode="json", exclude_unset=True) if is_section else {}
                 result[name] = merge(base, _conform(member, value))
     return result
 

@@ -13,6 +13,7 @@ from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.config.yaml_file import to_yaml
 from truestep.recipes.runner import assembly
+from truestep.recipes.runner.branches import Parent
 from truestep.recipes.runner.parallelism import describe_plan
 from truestep.recipes.runner.plan import Plan
 from truestep.recipes.runner.run_folder import RunFolder
@@ -22,21 +23,25 @@ _STEPS_WITHOUT_DATA = 100
 _COMMENT_COLUMN = 34
 
 
-def dry_run(plan: Plan, folder: RunFolder, ranks: int = 1) -> str:
+def dry_run(plan: Plan, folder: RunFolder, ranks: int = 1, parent: Parent | None = None) -> str:
     """Build what training would build, and return the settings as YAML with the notes as comments.
 
     Nothing is written to `folder`. `ranks` is the command's `--nproc`, for `strategy=plan`.
+    `parent` is given if the run would be a new branch.
     """
-    changes = folder.changes_in(plan) if folder.has_started() else {}
-    folder.show_notices(plan)
+    earlier = parent.folder if parent else folder
+    changes = earlier.changes_in(plan) if earlier.has_started() else {}
+    earlier.show_notices(plan)
     # Standard output gets only the YAML, so that it can be saved as a settings file.
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         recipe = plan.recipe_class(plan.settings, RunFiles(Path(scratch)), max_steps=1)
         notes = list(recipe.dry_run())
         assembly.build_checkpoint(plan.settings, Path(scratch))
         assembly.build_trackers(plan.settings, folder.path.name)
-        notes += _build_all(recipe, ranks, folder.run_files())
+        notes += _build_all(recipe, ranks, earlier.run_files())
     notes += [f"This would change the run's {change}." for change in changes.values()]
+    if parent:
+        notes.append(f"It would go on from {parent.checkpoint}, as a branch.")
     notes.append(f"The run would be in {folder.location}")
 
     values = plan.settings.model_dump(mode="json")

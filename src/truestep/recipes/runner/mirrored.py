@@ -23,10 +23,10 @@ class MirroredRunFolder(RunFolder):
 
     def __init__(self, storage: Storage) -> None:
         # In order of upload: the config marks the folder as a run, and the summary as finished.
-        names = ["config.yaml", "files", "images", "tensorboard", "metrics.jsonl"]
+        names = ["parent.json", "config.yaml", "files", "images", "tensorboard", "metrics.jsonl"]
         self._mirror = Mirror(storage, [*names, "findings.json", "summary.json", "report.html"])
         super().__init__(self._mirror.path, storage)
-        self.fetch(self.config, self.summary)
+        self.fetch(self.config, self.summary, self.parent)
 
     def fetch(self, *paths: Path) -> None:
         self._mirror.fetch(*(path.relative_to(self.path).as_posix() for path in paths))

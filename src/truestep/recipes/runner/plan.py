@@ -14,14 +14,20 @@ from truestep.recipes.common.base import Recipe
 from truestep.recipes.config.code import is_code, is_moved_code, load_code, with_absolute_path
 from truestep.recipes.config.given import Given
 from truestep.recipes.config.paths import expand
-from truestep.recipes.config.settings import CODE_KEYS, Settings
+from truestep.recipes.config.settings import CODE_KEYS, CheckpointSettings, Settings
 from truestep.recipes.config.yaml_file import COMMAND_LINE, read_overrides, read_yaml, to_yaml
 from truestep.recipes.runner.registry import BUILT_IN, MINDCV, find_recipe, named_recipes
 
 RUN_DEFAULTS = "run_defaults"
 """The entry of a run's `config.yaml` whose values replace the recipe's defaults in that run."""
 
-_HEADING_KEYS = ("recipe", "format_version", RUN_DEFAULTS)
+GIVEN_DEFAULTS = "given_defaults"
+"""The entry of a run's `config.yaml` that lists the `_SPARING_KEYS` given as their default."""
+
+_SPARING_KEYS = ("keep", "keep_best", "every_minutes")
+"""The keys of `checkpoint` that remove less when left out than when given as their default."""
+
+_HEADING_KEYS = ("recipe", "format_version", RUN_DEFAULTS, GIVEN_DEFAULTS)
 _EPOCH_KEYS = ("epochs", "epoch_size")
 
 
@@ -41,7 +47,10 @@ class Plan:
     @property
     def heading(self) -> dict[str, Any]:
         """The entries of `config.yaml` that precede the settings."""
-        return {"recipe": self.name, "format_version": FORMAT_VERSION}
+        section = self.settings.checkpoint
+        heading: dict[str, Any] = {"recipe": self.name, "format_version": FORMAT_VERSION}
+        given = [k for k in _at_default(dict(section)) if k in section.model_fields_set]
+        return heading | ({GIVEN_DEFAULTS: given} if given else {})
 
     def may_change(self, key: str) -> bool:
         """Return whether a key, which may be dotted, can get any value after a run has started."""
@@ -74,7 +83,7 @@ def make_plan(
     _check_heading(written, command)
     named_data = (written | command).values.get("data")
     data = expand(named_data).resolve() if isinstance(named_data, str) else None
-    written = Given(migrate_config(written.values, data), written.origins)
+    written = Given(_as_given(migrate_config(written.values, data)), written.origins)
     given = written | command
     given.values = migrate_user_settings(given.values, given.origins)
     for key in ("recipe", *CODE_KEYS):
@@ -93,7 +102,7 @@ def make_plan(
     if version and "preset" in given.values:
         raise given.error("preset", "a preset can't be applied to the settings of a started run.")
 
-    keys = tuple(given.values)
+    keys = tuple(command.values if version else given.values)
     if run_config and not version:
         stored = migrate_config(read_yaml(run_config).values, data)
         if recipe_name(Given(stored)) == name:
@@ -106,8 +115,7 @@ def make_plan(
         note = f"{source} was read as a file of MindCV's, because it has no `recipe:` line."
         raise InputError(f"{error}\n{note}") from None
     settings = settings.with_absolute_paths()
-    if not version:
-        _warn_of_idle_keys(given, keys, settings)
+    _warn_of_idle_keys(given, keys, settings)
     return Plan(name, settings, keys)
 
 
@@ -117,6 +125,21 @@ def stored_settings(config: Path, plan: Plan) -> Settings:
     stored.values = migrate_config(stored.values, plan.settings.data)
     _check_format(stored)
     return stored.without(*_HEADING_KEYS).validate(type(plan.settings)).with_absolute_paths()
+
+
+def _at_default(section: dict[str, Any]) -> list[str]:
+    """Return the `_SPARING_KEYS` that have their default value in a `checkpoint` section."""
+    defaults = CheckpointSettings()
+    return [key for key in _SPARING_KEYS if section.get(key, ...) == getattr(defaults, key)]
+
+
+def _as_given(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a run's config without the `_SPARING_KEYS` that the user had left out."""
+    section, given = config.get("checkpoint"), config.get(GIVEN_DEFAULTS)
+    if "format_version" not in config or not isinstance(section, dict):
+        return config
+    left_out = [k for k in _at_default(section) if not (isinstance(given, list) and k in given)]
+    return config | {"checkpoint": {k: v for k, v in section.items() if k not in left_out}}
 
 
 def _check_format(given: Given) -> None:

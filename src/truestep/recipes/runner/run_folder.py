@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from truestep.checkpoint import InUse, Storage, is_checkpoint, is_trainable_only, open_storage
-from truestep.errors import InputError
-from truestep.migrations.run_folders import FORMAT_VERSION, Migration, migrate_run
+from truestep.errors import CheckpointError, InputError
+from truestep.migrations.run_folders import Migration, migrate_run
 from truestep.recipes.common import findings
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import RunFiles, write_whole
@@ -18,7 +18,13 @@ from truestep.recipes.config.code import is_moved_code
 from truestep.recipes.config.given import flatten
 from truestep.recipes.config.settings import CODE_KEYS
 from truestep.recipes.config.yaml_file import read_yaml
-from truestep.recipes.runner.plan import RUN_DEFAULTS, Plan, recipe_name, stored_settings
+from truestep.recipes.runner.plan import (
+    GIVEN_DEFAULTS,
+    RUN_DEFAULTS,
+    Plan,
+    recipe_name,
+    stored_settings,
+)
 from truestep.recipes.runner.sources import has_same_contents, local_path
 
 logger = logging.getLogger("truestep")
@@ -38,6 +44,7 @@ class RunFolder:
         self._storage = storage or open_storage(path)
         self.path, self.location = path, self._storage.location
         self.config = path / "config.yaml"
+        self.parent = path / "parent.json"
         self.summary = path / "summary.json"
         self.findings = path / findings.FILE_NAME
         self.metrics = path / "metrics.jsonl"
@@ -71,8 +78,10 @@ class RunFolder:
         config = read_yaml(self.config).values if self.has_started() else {}
         return migrate_run(config, self.path, plan.settings.data)
 
-    def has_current_format(self) -> bool:
-        return read_yaml(self.config).values.get("format_version") == FORMAT_VERSION
+    def has_heading_of(self, plan: Plan) -> bool:
+        """Return whether `config.yaml` has the format and the `given_defaults` of `plan`."""
+        stored = read_yaml(self.config).values
+        return all(stored.get(k) == plan.heading.get(k) for k in ("format_version", GIVEN_DEFAULTS))
 
     def create_recipe(
         self, plan: Plan, max_steps: int | None = None, files: RunFiles | None = None
@@ -147,9 +156,12 @@ class RunFolder:
                 return summary
         return None
 
-    def write_config(self, plan: Plan) -> None:
-        """Write the plan's settings in the current format, and keep the run's `run_defaults`."""
-        text = plan.to_yaml(self.migration(plan).config.get(RUN_DEFAULTS))
+    def write_config(self, plan: Plan, origin: "RunFolder | None" = None) -> None:
+        """Write the plan's settings in the current format.
+
+        The `run_defaults` of this run are kept, or those of `origin`, which a branch leaves.
+        """
+        text = plan.to_yaml((origin or self).migration(plan).config.get(RUN_DEFAULTS))
         write_whole(self.config, lambda path: path.write_text(text, encoding="utf-8"))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
@@ -191,9 +203,10 @@ class RunFolder:
                 self._check_free()
             try:
                 yield
-            except (InputError, OSError):
+            except (InputError, CheckpointError, OSError):
                 if fresh and not self.metrics.exists() and not is_checkpoint(self.checkpoints):
                     self.config.unlink(missing_ok=True)
+                    self.parent.unlink(missing_ok=True)
                     shutil.rmtree(self.files, ignore_errors=True)
                     shutil.rmtree(self.path / "checkpoints", ignore_errors=True)
                     self.store()
@@ -210,8 +223,9 @@ class RunFolder:
     def _check_free(self) -> None:
         """Raise if a new run would overwrite any of the user's files in the folder."""
         written = (self.config, self.summary, self.metrics, self.report, self.files, self.findings)
+        names = (*(path.name for path in written), self.parent.name, "checkpoints")
         present = self._storage.names()
-        if taken := [n for n in (*(path.name for path in written), "checkpoints") if n in present]:
+        if taken := [name for name in names if name in present]:
             raise InputError(
                 f"{self.location} is no run of truestep's, but holds {', '.join(taken)}, which a "
                 "run would write. Use another --out."

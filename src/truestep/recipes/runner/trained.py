@@ -85,18 +85,32 @@ def open_with_plan(
 
     Raises an `InputError` if the settings name Python code and `trust_code` is False.
     """
+    folder = open_started(path)
+    plan = read_plan(folder, overrides, data, trust_code)
+    folder.show_notices(plan)
+    return folder, plan
+
+
+def open_started(path: Path) -> RunFolder:
+    """Return the folder of a run that has started, or raise an `InputError` for any other path."""
     folder = open_run(path)
     if not folder.has_started():
         raise InputError(
             f"{folder.location} is not a run folder: it has no config.yaml of truestep's. "
             "Give the folder that `truestep train` printed."
         )
+    return folder
+
+
+def read_plan(
+    folder: RunFolder, overrides: Sequence[str], data: Path | None, trust_code: bool
+) -> Plan:
+    """Return a run's settings with `overrides`. Code that they name needs `trust_code`."""
     name = recipe_name(read_yaml(folder.config) | read_overrides(overrides))
     _check_trusted([name] if is_code(name) else [], folder.location, trust_code)
     plan = make_plan(str(folder.config), overrides, data)
     _check_trusted(plan.settings.named_code(), folder.location, trust_code)
-    folder.show_notices(plan)
-    return folder, plan
+    return plan
 
 
 def _check_trusted(references: list[str], run: Path | str, trusted: bool) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import truestep as ts
-from truestep.checkpoint import is_trainable_only, newest_step
+from truestep.checkpoint import is_checkpoint, is_trainable_only, newest_step
 from truestep.migrations.run_folders import FORMAT_VERSION
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import is_main_process
@@ -27,6 +27,7 @@ from truestep.recipes.runner.assembly import (
     seeded_network,
     set_schedule,
 )
+from truestep.recipes.runner.branches import Parent, recorded_parent
 from truestep.recipes.runner.parallelism import follow_plan
 from truestep.recipes.runner.plan import Plan
 from truestep.recipes.runner.run_folder import RunFolder
@@ -70,22 +71,39 @@ def finished_summary(plan: Plan, folder: RunFolder, max_steps: int | None) -> di
 
 
 def train(
-    plan: Plan, folder: RunFolder, max_steps: int | None = None, last: Sequence[ts.Callback] = ()
+    plan: Plan,
+    folder: RunFolder,
+    max_steps: int | None = None,
+    last: Sequence[ts.Callback] = (),
+    parent: Parent | None = None,
 ) -> dict[str, Any]:
     """Train or resume the run, score it, and return its summary. Call it on every rank.
 
-    The callbacks in `last` run after the recipe's callbacks, the logs and the checkpoint.
+    The callbacks in `last` run after the recipe's callbacks, the logs and the checkpoint. With a
+    `parent`, the run is a branch that has no checkpoint yet.
     """
     settings, main = plan.settings, is_main_process()
     with folder.claimed() if main else nullcontext():
+        if parent is None and folder.parent.exists() and not is_checkpoint(folder.checkpoints):
+            parent = recorded_parent(folder)
         started = main and folder.has_started()
-        changes = folder.changes_in(plan) if started else {}
-        recipe = folder.create_recipe(plan, max_steps)
-        if started:
-            folder.show_notices(plan)
+        earlier = parent.folder if parent else folder
+        changes: dict[str, str] = {}
+        if started or (main and parent):
+            changes = (folder if started else earlier).changes_in(plan)
+            earlier.show_notices(plan)
+        files = folder.run_files(settings.timeout_seconds)
+        if parent:
+            if main:
+                parent.record_in(folder)
+            if main and not started:
+                folder.write_config(plan, parent.folder)
+            parent.hand_down(files)
+        recipe = earlier.create_recipe(plan, max_steps, files)
         recipe.read_data()
-        if main and not started:
+        if main and not folder.has_started():
             folder.write_config(plan)
+        if main and not started:
             folder.store()
         seed_generators(settings.seed)
         keep_sources(plan, recipe.files)
@@ -93,7 +111,7 @@ def train(
         recipe.restore()
         check_followed_scores(recipe)
 
-        trainer, scores_best = _fit(recipe, plan, folder, changes, max_steps, last)
+        trainer, scores_best = _fit(recipe, plan, folder, parent, changes, max_steps, last)
         summary = _summary(plan, trainer, max_steps)
         if scores_best:
             del trainer
@@ -113,14 +131,19 @@ def _fit(
     recipe: Recipe[Any],
     plan: Plan,
     folder: RunFolder,
+    parent: Parent | None,
     changes: dict[str, str],
     max_steps: int | None,
     last: Sequence[ts.Callback],
 ) -> tuple[ts.Trainer, bool]:
     """Train, and return the trainer and whether to score the best checkpoint in its place."""
     settings = plan.settings
-    checkpoint = build_checkpoint(settings, folder.checkpoints, before_commit=folder.store)
-    pretrained = checkpoint.latest_path is None or is_trainable_only(folder.checkpoints)
+    start_from = parent.checkpoint if parent else None
+    checkpoint = build_checkpoint(
+        settings, folder.checkpoints, start_from=start_from, before_commit=folder.store
+    )
+    saved = start_from or (checkpoint.latest_path and folder.checkpoints)
+    pretrained = saved is None or is_trainable_only(saved)
     network = seeded_network(recipe, pretrained=pretrained)
     trainer = assemble(recipe, network, **follow_plan(recipe, network))
     data = recipe.train_data()
@@ -158,7 +181,7 @@ class _RecordChanges(ts.Callback):
                 logger.info("Changed %s.", change)
         if is_main_process():
             self._folder.summary.unlink(missing_ok=True)  # It would say that the run has ended.
-            if self._changes or not self._folder.has_current_format():
+            if self._changes or not self._folder.has_heading_of(self._plan):
                 self._folder.write_config(self._plan)
             self._folder.store()
 
