@@ -102,7 +102,8 @@ def test_a_network_and_a_data_set_from_a_file(home, monkeypatch):
 
     monkeypatch.chdir(data)
     forget_import(home)
-    for command in (("eval", run), ("predict", run, "val"), ("export", run, "a.safetensors")):
+    uses = ("eval", run), ("predict", run, "val"), ("export", run, "a.safetensors")
+    for command in (*uses, ("resume", run, "epochs=4"), ("resume", run, "--out", "branch")):
         assert f"{home}/mine.py:net" in refusal(*command) and "--trust-code" in refusal(*command)
     truestep("report", run)
     assert not (home / "imported").exists()

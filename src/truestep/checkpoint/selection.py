@@ -6,12 +6,13 @@ from pathlib import Path
 from torch import nn
 
 from truestep._support import shards
+from truestep.checkpoint.finding import find_store
 from truestep.checkpoint.format import Damaged, read_manifest
 from truestep.checkpoint.frozen import require_same_base
 from truestep.checkpoint.resume import reading
 from truestep.checkpoint.storage.opening import Location, open_storage
 from truestep.checkpoint.store import Store
-from truestep.checkpoint.weights import Options, _find_store, read_state, weights_in
+from truestep.checkpoint.weights import Options, read_state, weights_in
 from truestep.errors import CheckpointError
 
 _MOST_LISTED = 40
@@ -30,7 +31,7 @@ def checkpoint_at(path: Location, step: int, *, storage_options: Options = None)
     """
     folder = open_storage(path, storage_options)
     with reading(folder):
-        store = _find_store(folder) or Store(folder)
+        store = find_store(folder) or Store(folder)
         steps = store.steps()
     if step in steps:
         return store.folder(step).location
@@ -50,7 +51,7 @@ def is_trainable_only(path: Location, *, storage_options: Options = None) -> boo
     """
     folder = open_storage(path, storage_options)
     with reading(folder):
-        store = _find_store(folder)
+        store = find_store(folder)
         for each in map(store.folder, store.steps()) if store else [folder]:
             with contextlib.suppress(Damaged):
                 return bool(read_manifest(each)["trainable_only"])
