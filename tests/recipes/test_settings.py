@@ -136,6 +136,7 @@ def test_sections_mirror_the_python_interface(section, target):
     from_recipe |= {"data_is_sharded", "eval_step", "resume", "before_commit", "init_weights"}
     from_recipe |= {"state", "seed"}  # A recipe calls `torch.manual_seed` with its own seed.
     from_recipe |= {"storage_options"}  # Its credentials must not reach config.yaml.
+    from_recipe |= {"start_from"}  # `truestep resume --out` makes a branch.
     for name, parameter in inspect.signature(getattr(ts, target)).parameters.items():
         if parameter.default is parameter.empty or name in from_recipe:
             continue
