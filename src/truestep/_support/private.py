@@ -1,4 +1,7 @@
-"""Every use of a name that PyTorch keeps private, so that an upgrade has one file to check."""
+"""The uses of names that PyTorch keeps private, so that an upgrade has few files to check.
+
+The others are in the `private_*.py` files beside this one, and a test keeps it so.
+"""
 
 import contextlib
 import datetime
@@ -37,6 +40,21 @@ FFT_FUNCTIONS = torch._C._fft  # type: ignore[attr-defined]
 LINALG_FUNCTIONS = torch._C._linalg  # type: ignore[attr-defined]
 TORCH_FUNCTIONS = torch._C._VariableFunctions
 
+TO_COPY, UNSAFE_VIEW = torch.ops.aten._to_copy, torch.ops.aten._unsafe_view
+"""The ATen operators behind `Tensor.to`, and behind a view that autograd doesn't track as one."""
+
+MODULE_CACHES = {"_compiled_call_impl", "_flat_weights", "_flat_weight_refs"}
+"""The attributes in which `Module.compile` and the RNNs keep values derived from the module."""
+
+COMPILER_PREFIX = "_dynamo"
+"""The start of the names of the attributes that the compiler puts on modules and tensors."""
+
+SCHEDULER_PROGRESS = ("last_epoch", "_last_lr", "_step_count")
+"""The keys of a scheduler's `state_dict` that change as it steps."""
+
+NESTED_SCHEDULERS = "_schedulers"
+"""The key under which `SequentialLR` and `ChainedScheduler` keep their schedulers."""
+
 without_function_modes = torch._C.DisableTorchFunction
 
 
@@ -60,6 +78,16 @@ def replace_call(module: nn.Module, function: Any) -> None:
 
 never_compiled = torch._disable_dynamo
 """A decorator like `torch.compiler.disable`, which doesn't import the compiler."""
+
+
+def is_compiler_imported() -> bool:
+    """Return whether the compiler has been imported. Until then, no code can be compiled."""
+    return "torch._dynamo" in sys.modules
+
+
+def operator_namespace(func: Any) -> str:
+    """Return the library of a `torch.ops` operator, or "aten" for any other function."""
+    return getattr(func, "_qualified_op_name", "aten").partition("::")[0]
 
 
 def version(tensor: Tensor) -> int:

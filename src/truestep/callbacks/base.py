@@ -1,7 +1,12 @@
 """The base class of callbacks."""
 
+from weakref import WeakKeyDictionary
+
 from truestep.training.hooks import Hooks
 from truestep.training.trainer import Trainer
+
+_RUN_TOKENS: WeakKeyDictionary[Trainer, object] = WeakKeyDictionary()
+"""An object that identifies each trainer. A reference to the trainer would keep it in memory."""
 
 
 class Callback(Hooks[Trainer]):
@@ -21,7 +26,8 @@ class OfOneRun(Callback):
 
     _run: object = None
 
-    def _join(self, run: object) -> None:
+    def on_attach(self, trainer: Trainer) -> None:
+        run = _RUN_TOKENS.setdefault(trainer, object())
         if self._run not in (None, run):
             self._forget_run()
         self._run = run

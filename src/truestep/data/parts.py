@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from truestep._support.generators import is_generator, is_restorable_generator
-from truestep._support.loaders import attributes_without_iterator
+from truestep._support.private_loaders import attributes_without_iterator
 from truestep._support.tree import leaves_in
 
 CONTAINERS = (list, tuple, deque, dict, set)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from truestep._support.loaders import renew_workers
+from truestep._support.private_loaders import renew_workers
 from truestep._support.samples import CannotSplit, count_samples, take_samples
 from truestep.data.fingerprints import is_milestone, quick_fingerprint
 from truestep.data.memory import DataMemory

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from truestep._support.generators import generator_state, set_generator_state
-from truestep._support.loaders import attributes_without_iterator
+from truestep._support.private_loaders import attributes_without_iterator
 from truestep.data.parts import SCALARS, generators_in, parts_of
 
 MOST_ARRAY_BYTES = 2**26

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from truestep._support.loaders import persistent_iterator
+from truestep._support.private_loaders import persistent_iterator
 from truestep._support.tensors import pinnable
 from truestep._support.tree import map_tensors
 

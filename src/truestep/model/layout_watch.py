@@ -119,7 +119,7 @@ class LayoutWatch(TorchFunctionMode):
         formats. Reading an outdated tensor is an objection.
         """
         memories = [self._shadows[tensor].memory for tensor in followed]
-        namespace = getattr(func, "_qualified_op_name", "aten").partition("::")[0]
+        namespace = private.operator_namespace(func)
         if name in _READ_MEMORY or namespace not in ("aten", "torchvision"):
             self.objection = f"the network calls {name}, which depends on the order in memory"
         elif kwargs.get("generator") is not None:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import logging
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -95,7 +94,7 @@ class MemoryFormat(Stateful):
     def _watched(self) -> Iterator[None]:
         watch = self._watch = LayoutWatch(self._weights())
         # Run eagerly, or the compiler would trace the watch. `set_stance` imports the compiler.
-        may_compile = "torch._dynamo" in sys.modules
+        may_compile = private.is_compiler_imported()
         try:
             with (
                 torch.compiler.set_stance("force_eager")

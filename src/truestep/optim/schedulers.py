@@ -10,6 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from truestep._support import private
 from truestep._support.tree import leaves_in
 from truestep.errors import CheckpointError, InputError
 from truestep.optim.saved import comparable
@@ -123,13 +124,14 @@ class Scheduler:
             raise CheckpointError(
                 f"its lr_schedule is {saved['class']}, and this run's is {self.name}"
             )
-        old, moving = saved["configuration"], ("last_epoch", "_last_lr", "_step_count")
+        old, moving = saved["configuration"], private.SCHEDULER_PROGRESS
         changes = [
             (key, old[key], value)
             for key, value in self._configuration.items()
             if key in old and key not in moving and comparable(old[key]) != comparable(value)
         ]
-        if any(key == "_schedulers" or _holds_scheduler(value) for key, _, value in changes):
+        nested = private.NESTED_SCHEDULERS
+        if any(key == nested or _holds_scheduler(value) for key, _, value in changes):
             raise CheckpointError(
                 f"the schedulers inside its lr_schedule, {self.name}, had other options"
             )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep._support import private
-from truestep._support.gathering import gather, gathered_parameters
+from truestep._support.private_fsdp import gather, gathered_parameters
 from truestep._support.tree import tensors_in
 from truestep.model.network import NetworkWithLoss
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from truestep._support import private
-from truestep._support.gathering import gather
+from truestep._support.private_fsdp import gather
 from truestep.parallel.ranks import Ranks
 
 _FINISHED = -1

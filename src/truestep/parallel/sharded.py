@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from truestep._support import private
 from truestep._support.checks import check_count
 from truestep._support.floats import HALVES
-from truestep._support.gathering import gathered_parameters
+from truestep._support.private_fsdp import gathered_parameters
 from truestep._support.tree import map_tensors, tensors_in
 from truestep.counting.parts import Weight
 from truestep.model.network import NetworkWithLoss

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from truestep._support import private
-from truestep._support.fake_tensors import FakeTensors, python_body
+from truestep._support.private_fake_tensors import FakeTensors, python_body
 from truestep._support.tree import tensors_in
 
 aten = torch.ops.aten
-_COPIES = (aten._to_copy, aten.clone)
+_COPIES = (private.TO_COPY, aten.clone)
 _CONVOLUTIONS = {aten.convolution: (1, 1), aten.convolution_backward: (2, 2)}
 """For each convolution operator: the weight's index among the arguments, and how many temporary
 tensors of the weight's size the kernel makes, to reorder the weight and its gradient."""
@@ -131,7 +131,7 @@ class Recorder(private.TorchDispatchMode):
             place, copies = _CONVOLUTIONS[func.overloadpacket]
             now, weight = len(self.operations), args[place]
             self.allocations.append(Allocation(copies * weight.nbytes, weight.dtype, now, now + 1))
-        if not func.is_view and func.overloadpacket is not aten._unsafe_view:
+        if not func.is_view and func.overloadpacket is not private.UNSAFE_VIEW:
             count = flop_registry.get(func.overloadpacket)
             flops = count(*args, **kwargs, out_val=result) if count else 0
             self.operations.append(Operation(inputs, outputs, flops))

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep._support.fake_tensors import FakeTensors
 from truestep._support.floats import HALVES
+from truestep._support.private_fake_tensors import FakeTensors
 from truestep._support.stand_ins import stand_ins, without_collector
 from truestep._support.tensors import detached
 from truestep._support.tree import map_held_tensors

@@ -33,8 +33,7 @@ SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, enum.E
 CODE = (types.FunctionType, types.MethodType, functools.partial, type)
 CONTAINERS = (list, deque, set, dict)
 
-_MODULE_INTERNALS = {*vars(nn.Module()), "forward", "_compiled_call_impl", "_loss_function"}
-_MODULE_INTERNALS |= {"_flat_weights", "_flat_weight_refs"}
+_MODULE_INTERNALS = {*vars(nn.Module()), *private.MODULE_CACHES, "forward", "_loss_function"}
 _PLAIN_OBJECTS = (types.SimpleNamespace, argparse.Namespace)
 
 
@@ -81,7 +80,7 @@ class Search:
 
 def is_state_attribute(key: Any) -> bool:
     """Return False for an attribute name that PyTorch or the trainer puts on every module."""
-    is_private = str(key).startswith(("__", "_truestep", "_dynamo"))
+    is_private = str(key).startswith(("__", "_truestep", private.COMPILER_PREFIX))
     return key not in _MODULE_INTERNALS and not is_private
 
 

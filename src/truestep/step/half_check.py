@@ -100,7 +100,10 @@ class _WeightWatch(private.TorchDispatchMode):
                 continue
             if getattr(func, "is_view", False):
                 self._names |= dict.fromkeys(tensors_in(result), name)
-            elif func.name() == "aten::_to_copy" and result.dtype == self._half:
+            elif (
+                getattr(func, "overloadpacket", None) is private.TO_COPY
+                and result.dtype == self._half
+            ):
                 self.cast.add(name)
             else:
                 self.other.add(name)

@@ -18,8 +18,17 @@ class Hooks(Generic[T]):
     `T` stands for `Trainer`, which can't be named here because its module imports this module.
     """
 
+    def on_attach(self, trainer: T) -> None:
+        """Called when a trainer is given this callback, before any saved state is loaded into it.
+
+        A callback that is reused can drop here what it kept from another trainer.
+
+        Args:
+            trainer: The trainer whose `train` or `callbacks` was given the callback.
+        """
+
     def on_train_setup(self, trainer: T) -> None:
-        """Called first, before any callback's `on_train_begin`. Restore the trainer's state here.
+        """Called before any callback's `on_train_begin`. Restore the trainer's state here.
 
         Args:
             trainer: The trainer that is running.
@@ -117,12 +126,6 @@ class Hooks(Generic[T]):
             trainer: The trainer that is running.
         """
 
-    def _join(self, run: object) -> None:
-        """Called when a trainer is given the callback, before any saved state is loaded into it.
-
-        `run` identifies the trainer. A built-in callback forgets here what it kept of another's.
-        """
-
 
 class CallbackList(Stateful, Generic[T]):
     """The callbacks of a call to `train`, with their part of the trainer's saved state.
@@ -135,7 +138,6 @@ class CallbackList(Stateful, Generic[T]):
         self.trainer, self._world_size = trainer, world_size
         self.callbacks: list[Hooks[T]] = []
         self._pending_states: dict[str, Any] = {}
-        self._identity = object()  # A reference to the trainer would keep its network in memory.
 
     def replace(self, callbacks: Any) -> None:
         """Set the list of callbacks, and load any pending state into them."""
@@ -143,8 +145,7 @@ class CallbackList(Stateful, Generic[T]):
         if not all(isinstance(callback, Hooks) for callback in given):
             raise TypeError(f"callbacks must be a list of truestep.Callback, got {callbacks!r}.")
         self.callbacks = given
-        for callback in given:
-            callback._join(self._identity)
+        self.fire("on_attach")
         self.load_pending_states()
 
     def fire(self, hook: str, *args: Any) -> None:
