@@ -117,6 +117,7 @@ def test_onnxruntime_alone_gives_the_runs_predictions(run, data, tmp_path):
 def test_a_program_normalises_and_weights_carry_the_same_metadata(run, tmp_path):
     truestep("export", run, tmp_path / "model.pt2")
     truestep("export", run, tmp_path / "model.safetensors")
+    assert b"deployment.py" not in (tmp_path / "model.pt2").read_bytes()
     files = {"metadata.json": ""}
     program = torch.export.load(tmp_path / "model.pt2", extra_files=files).module()
     metadata = json.loads(files["metadata.json"])

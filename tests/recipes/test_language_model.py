@@ -168,10 +168,12 @@ def test_the_export_is_the_trained_model_in_transformers_own_classes(trained, tm
 
 
 @pytest.mark.parametrize("trained", ["lora.rank=8"], indirect=True)
-def test_lora_keeps_and_can_export_the_adapter_alone(trained, model, tmp_path):
+def test_lora_keeps_and_can_export_the_adapter_alone(trained, model, tmp_path, monkeypatch):
     assert {min(tensor.shape) for tensor in weights(trained).values()} == {8}
     assert all("lora_" in name for name in weights(trained))
     truestep("export", trained, tmp_path, "--set", "lora.merge=false")
+    assert not any(bytes(model.parent) in path.read_bytes() for path in tmp_path.iterdir())
+    monkeypatch.chdir(model.parent)  # The adapter names its base by the folder's name.
     network = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)
     assert summary(trained)["eval"]["perplexity"] == perplexity_by_hand(network, loaded(model)[1])
 

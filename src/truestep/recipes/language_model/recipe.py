@@ -247,6 +247,8 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         saving.save_model(
             saving.merged(network) if lora and lora.merge else network, self.model, folder
         )
+        if lora and not lora.merge:
+            saving.name_base(folder, self.source)
 
     def _write_facts(self, path: Path) -> None:
         """Write to `path` whether the data is mostly chats, and any reason not to pack batches."""

@@ -1,5 +1,7 @@
 """Writing a trained model as a folder for `from_pretrained`."""
 
+import json
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,8 @@ from truestep.errors import InputError
 from truestep.recipes.language_model.architecture import are_equal
 from truestep.recipes.language_model.models import Description, quietly
 
+logger = logging.getLogger("truestep")
+
 
 def save_model(network: Any, model: Description, folder: Path) -> None:
     """Write the weights, the tokenizer and the generation config into `folder`."""
@@ -19,6 +23,19 @@ def save_model(network: Any, model: Description, folder: Path) -> None:
         model.tokenizer.save_pretrained(folder)
     for path in folder.glob("*.safetensors"):  # safetensors makes its files owner-only.
         shutil.copymode(folder / "generation_config.json", path)
+
+
+def name_base(folder: Path, source: str) -> None:
+    """Make the adapter in `folder` name its base by its name on the Hub, or its folder's name.
+
+    PEFT writes the base's local path into the adapter's config, and into a blank model card.
+    """
+    (folder / "README.md").unlink(missing_ok=True)
+    file, is_local = folder / "adapter_config.json", Path(source).is_absolute()
+    base = {"base_model_name_or_path": Path(source).name if is_local else source}
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | base, indent=2) + "\n")
+    if is_local:
+        logger.info("Load the adapter with peft.PeftModel.from_pretrained(base_model, FOLDER).")
 
 
 def merged(network: Any) -> Any:

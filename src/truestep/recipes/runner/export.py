@@ -136,7 +136,13 @@ def _check_same(output: Tensor, expected: Tensor) -> None:
 
 
 def _trace(deployed: Deployed, example: Tensor) -> torch.export.ExportedProgram:
-    return torch.export.export(deployed, (example,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    """Trace the network for any batch size, without the stack traces, which hold local paths."""
+    shapes = [{0: torch.export.Dim.DYNAMIC}]
+    program = torch.export.export(deployed, (example,), dynamic_shapes=shapes)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
+    return program
 
 
 def _write_pt2(
@@ -164,7 +170,7 @@ def _write_onnx(
     assert program is not None
     program.model.metadata_props.update(_as_texts(metadata))
     for node in program.model.graph:
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+        node.metadata_props.clear()  # the exporter's notes for debugging
     path.write_bytes(program.model_proto.SerializeToString())
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
