@@ -123,3 +123,13 @@ def test_thor_rate_halves_twice():
 def test_bad_arguments_are_named_when_the_schedule_is_built(build, message):
     with pytest.raises((InputError, TypeError), match=message):
         build()
+
+
+def test_wsd_rises_holds_and_falls_to_zero():
+    rates = [0, 2, 4, 4, 4, 4, 4, 3, 2, 1, 0, 0]
+    assert list(map(s.wsd(4, 10, 2, 4), range(12))) == rates
+    in_shares = s.wsd(4, 1, 0.2, 0.4)
+    assert [in_shares(step / 10) for step in range(12)] == pytest.approx(rates)
+    assert s.wsd(4, 10, 0, 0)(0) == s.wsd(4, 10, 0, 0)(9) == 4
+    with pytest.raises(ValueError, match="together exceed total_steps=10"):
+        s.wsd(4, 10, 6, 5)

@@ -2,7 +2,8 @@
 
 A "step" in an argument's name is an applied update, so a skipped step doesn't move a schedule. A
 schedule has no state to save. It gives the first parameter group's rate, and the other groups keep
-their ratio to that group. `trainer.count_steps(epochs, data)` gives a run's length.
+their ratio to that group. `trainer.count_steps(epochs, data)` gives a run's length. Under
+`lr_schedule_interval="progress"` the length is 1, as in `cosine(lr, 1)` or `wsd(lr, 1, 0.1, 0.2)`.
 
 The basic shapes can be wrapped in `warmup`, `ramp` and `stair`:
 
@@ -43,6 +44,7 @@ __all__ = [
     "warmup_cosine",
     "warmup_poly",
     "warmup_step",
+    "wsd",
 ]
 
 Schedule: TypeAlias = Callable[[int], float]
@@ -186,6 +188,38 @@ def multi_step(lr: float, milestone_steps: Sequence[int], *, decay_rate: float =
     check_number("lr", lr, least=0)
     check_number("decay_rate", decay_rate, least=0)
     return piecewise([lr * decay_rate**i for i in range(len(milestone_steps) + 1)], milestone_steps)
+
+
+def wsd(lr: float, total_steps: float, warmup_steps: float, decay_steps: float) -> Schedule:
+    """Return the warmup-stable-decay schedule: a line from 0 to `lr`, a hold, and a line to 0.
+
+    The rates before the decay don't depend on `total_steps`. So a run can be extended, or cooled
+    down from any checkpoint, as if that had been planned from the start. Under
+    `lr_schedule_interval="progress"`, the lengths are shares of a `total_steps` of 1.
+
+    Args:
+        lr: The rate that is held.
+        total_steps: The update number at which the rate reaches 0.
+        warmup_steps: The number of updates that the rise takes.
+        decay_steps: The number of updates that the fall takes.
+    """
+    check_number("lr", lr, least=0)
+    check_number("total_steps", total_steps, above=0)
+    check_number("warmup_steps", warmup_steps, least=0)
+    check_number("decay_steps", decay_steps, least=0)
+    if (both := warmup_steps + decay_steps) > total_steps and not math.isclose(both, total_steps):
+        raise InputError(
+            f"warmup_steps={warmup_steps} and decay_steps={decay_steps} together exceed "
+            f"total_steps={total_steps}. Shorten one of them."
+        )
+
+    def schedule(step: float) -> float:
+        if step < warmup_steps:
+            return lr * step / warmup_steps
+        left = max(total_steps - step, 0)
+        return lr * left / decay_steps if left < decay_steps else lr
+
+    return schedule
 
 
 def noam(lr: float, warmup_steps: int, *, width: int, first_step: int = 1) -> Schedule:

@@ -124,6 +124,33 @@ def figures_that_differ_by_rank(strategy):
     return first, later
 
 
+def figures_of_each_reduction(strategy):
+    """A step's, the epoch's and the evaluation's figures of -9 to -1, in a loss of each kind."""
+
+    def log(values):
+        for reduce in ("mean", "sum", "max"):
+            ts.log(reduce, values, reduce=reduce)
+
+    def compute(network, batch):
+        log(batch[2])
+        return F.cross_entropy(network(batch[0]), batch[1])
+
+    def of_whole_step(_, logits, values):
+        log(values)
+        return logits.square().mean()
+
+    values = torch.tensor([-9.0, -1, -8, -7, -6, -5, -4, -3, -2])
+    data = torch.utils.data.DataLoader(list(zip(*tiny.samples(9), values, strict=True)), 2)
+    whole = ts.WholeStep(lambda network, batch: (network(batch[0]), batch[2]), of_whole_step)
+    found = []
+    for loss in (ts.Objective(compute), whole):
+        trainer = tiny.trainer_for(tiny.mlp(), loss=loss, strategy=strategy, samples_per_step=8)
+        steps = tiny.Steps()
+        (summary,) = trainer.train(1, data, eval_data=data, callbacks=[steps])
+        found += [[*steps.column("terms"), summary["terms"], summary["eval"]]]
+    return found
+
+
 def whole_outputs(strategies):
     """What each way to read the network gives, after two steps."""
     outcomes, ranks = [], int(os.environ.get("WORLD_SIZE", "1"))

@@ -22,10 +22,12 @@ from truestep.data.parts import parts_with_set_epoch
 from truestep.data.source import (
     BatchSource,
     Cursor,
+    RestOfEpoch,
     SamplePool,
     ShardSpec,
     StepBatches,
     call_set_epoch,
+    rest_after,
     sample_pool,
     with_last,
 )
@@ -75,6 +77,21 @@ class IndexedSource(BatchSource):
             return self._order.count_steps()
         finally:
             before.restore()
+
+    def rest_of_epoch(self, epoch: int, cursor: Cursor) -> RestOfEpoch | None:
+        if not self._order.is_sized:
+            return None
+        done, length, division = cursor.get("samples", 0), cursor.get("length"), self.division
+        if length is None or division.step_size is None:
+            with self.orders_aside() as draw:
+                order = draw(epoch)
+            length = len(order.keys)
+        if division.step_size is None:
+            steps = order.count_steps(done, None, division)
+            end = order.places_of_step(steps - 1, done, division).stop if steps else done
+            return RestOfEpoch(steps, end - done, done)
+        rest = rest_after(done, length, division.step_size, division.drop_last)
+        return rest if self._loader.batch_sampler is not None else RestOfEpoch(rest.steps)
 
     def _samplers_with_set_epoch(self) -> list[Any]:
         return parts_with_set_epoch(self._order.samplers, behind_wrappers=False)

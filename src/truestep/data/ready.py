@@ -12,14 +12,15 @@ from truestep.data.fingerprints import is_milestone, quick_fingerprint
 from truestep.data.memory import DataMemory
 from truestep.data.parts import parts_of
 from truestep.data.reading import SeededIterator, StepReader, StreamSource
-from truestep.data.source import Cursor, ShardSpec, StepBatches, steps_in
+from truestep.data.source import Cursor, RestOfEpoch, ShardSpec, StepBatches, rest_after, steps_in
 from truestep.errors import CheckpointError
 
 
 class ReadyBatchesSource(StreamSource):
     """The `BatchSource` for any iterable of batches. A resume reads up to the cursor again.
 
-    The cursor's "order" has the start, size and fingerprint of a batch that lies before it.
+    The cursor's "order" has the start, size and fingerprint of a batch that lies before it. Its
+    "share" is the part of the batches that lies before it, if their number is known.
     """
 
     def __init__(self, batches: Iterable[Any], spec: ShardSpec, memory: DataMemory) -> None:
@@ -33,6 +34,18 @@ class ReadyBatchesSource(StreamSource):
             return samples and steps_in(samples, self.spec.samples, self._drop_last)
         length = self._length()
         return length and steps_in(length, self.spec.batches, self._drop_last)
+
+    def rest_of_epoch(self, epoch: int, cursor: Cursor) -> RestOfEpoch | None:
+        done, samples, length = cursor.get("samples", 0), self._count_samples(), self._length()
+        if self.spec.samples:
+            return rest_after(done, samples, self.spec.samples, False) if samples else None
+        if length is None or (samples is None and cursor and cursor.get("share") is None):
+            return None
+        if samples is None:
+            left = max(length - round(cursor.get("share", 0) * length), 0)
+            return RestOfEpoch(steps_in(left, self.spec.batches, self._drop_last))
+        left = sum(end > done for end in itertools.accumulate(map(count_samples, self._batches)))
+        return RestOfEpoch(steps_in(left, self.spec.batches, False), max(samples - done, 0), done)
 
     def _length(self) -> int | None:
         try:
@@ -65,11 +78,12 @@ class ReadyBatchesSource(StreamSource):
             start, size, _ = step[0]
             if self.spec.training and is_milestone(start, reading.place):
                 order = [start, size, quick_fingerprint(step[0].item)]
-            after = {"samples": reading.place, "order": order}
             length, least = (
                 self._length(),
                 size_of_step if self._drop_last and not by_samples else 1,
             )
+            share = reading.taken / length if length else None
+            after = {"samples": reading.place, "order": order, "share": share}
             is_last = not reading.is_full(step) or (
                 length is not None and 0 <= length - reading.taken < least
             )

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from truestep._support.samples import CannotSplit, count_samples
 from truestep.data.epochs import EpochReader
@@ -139,6 +139,25 @@ def steps_in(units: int, per_step: int, drop_last: bool) -> int:
     return units // per_step if drop_last else -(-units // per_step)
 
 
+class RestOfEpoch(NamedTuple):
+    """What is left of an epoch after a cursor, at the present size of a step.
+
+    Attributes:
+        samples: The samples in the steps that are left, or None if only reading them would tell.
+    """
+
+    steps: int
+    samples: int | None = None
+    samples_done: int = 0
+
+
+def rest_after(done: int, length: int, per_step: int, drop_last: bool) -> RestOfEpoch:
+    """Return the rest of an epoch of `length` samples, in steps of `per_step` samples."""
+    left = max(length - done, 0)
+    steps = steps_in(left, per_step, drop_last)
+    return RestOfEpoch(steps, min(left, steps * per_step), done)
+
+
 class BatchSource:
     """The user's data as a sequence of steps, which can be started at any cursor.
 
@@ -163,6 +182,10 @@ class BatchSource:
 
     def count_steps(self, epoch: int) -> int | None:
         """Return the number of steps in an epoch, or None if only reading it would tell."""
+        raise NotImplementedError
+
+    def rest_of_epoch(self, epoch: int, cursor: Cursor) -> RestOfEpoch | None:
+        """Return what is left of an epoch after `cursor`, or None if its length is unknown."""
         raise NotImplementedError
 
     def steps(self, epoch: int, cursor: Cursor) -> Generator[StepBatches, None, None]:

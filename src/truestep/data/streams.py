@@ -14,7 +14,16 @@ from truestep.data.lanes import Lane, Mismatch, Read
 from truestep.data.memory import DataMemory
 from truestep.data.reading import StepReader, StreamSource
 from truestep.data.snapshot import DataSnapshot
-from truestep.data.source import Cursor, ShardSpec, StepBatches, sample_pool, spread, steps_in
+from truestep.data.source import (
+    Cursor,
+    RestOfEpoch,
+    ShardSpec,
+    StepBatches,
+    rest_after,
+    sample_pool,
+    spread,
+    steps_in,
+)
 from truestep.data.states import States, is_stateful_stream, pass_from, states_of, unsavable_in
 from truestep.errors import CheckpointError, InputError
 
@@ -46,6 +55,13 @@ class IterableSource(StreamSource):
         if not isinstance(self._loader.dataset, Sized):
             return None
         return steps_in(len(self._loader.dataset), self._samples, self._drop_last)
+
+    def rest_of_epoch(self, epoch: int, cursor: Cursor) -> RestOfEpoch | None:
+        if not isinstance(self._loader.dataset, Sized):
+            return None
+        done = sum(lane["samples"] for lane in cursor.get("lanes", ()))
+        rest = rest_after(done, len(self._loader.dataset), self._samples, self._drop_last)
+        return rest if self.batch_size else RestOfEpoch(rest.steps)
 
     def describe(self, epoch: int, cursor: Cursor) -> dict[str, Any]:
         return {"batch_size": self._loader.batch_size, "the number of workers": self._workers}

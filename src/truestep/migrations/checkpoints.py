@@ -119,7 +119,7 @@ def _add_later_entries(state: dict[str, Any]) -> dict[str, Any]:
         "reshaped_buffers": None,  # Not known, since 37e05b0 didn't list them.
         "user_state": {},
     }
-    return unused | state | {"ledger": {"phases": []} | state["ledger"]}
+    return unused | state | {"ledger": {"phases": [], "items": 0} | state["ledger"]}
 
 
 def _drop_shallow_data(state: dict[str, Any]) -> dict[str, Any]:

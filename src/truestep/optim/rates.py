@@ -40,7 +40,8 @@ class LearningRates(Stateful):
     A skipped step must not advance the schedule, but the host learns of skips only some steps
     later. So for a function or a list of rates, the host writes the rate of update n to slot
     `n % TABLE_SIZE` of a table on the device as soon as that update may be next. The device indexes
-    the table by its count of applied updates. Scheduler objects are stepped by the host instead.
+    the table by its count of applied updates. Scheduler objects are stepped by the host instead. A
+    function of the run's progress doesn't depend on skips, so its rate fills the whole table.
 
     Attributes:
         kind: The schedulers' class names, "function", or None without a schedule.
@@ -48,15 +49,18 @@ class LearningRates(Stateful):
         follows_metric: Whether that scheduler follows a metric rather than the loss.
         needs_host: Whether a scheduler steps at each update, so that the host must learn of each
             skip at once.
+        follows_progress: Whether the schedule is a function of the share of the run that is done.
+        share: That share before the coming step. The loop sets it, and it is None outside `train`.
     """
 
     def __init__(
         self, optimizers: Sequence[Optimizer], interval: str, device: torch.device
     ) -> None:
         self._optimizers = optimizers
-        self._per_epoch = (
-            check_choice("lr_schedule_interval", interval, ("update", "epoch")) == "epoch"
-        )
+        interval = check_choice("lr_schedule_interval", interval, ("update", "epoch", "progress"))
+        self._per_epoch, self._by_progress = interval == "epoch", interval == "progress"
+        self.share: float | None = None
+        self._last_share = 0.0
         self._updates = torch.zeros((), dtype=torch.int64, device=device)
         self._table = torch.ones(TABLE_SIZE, dtype=widest_float_dtype(device), device=device)
         self._epochs, self._written = 0, -1
@@ -74,10 +78,16 @@ class LearningRates(Stateful):
         schedulers = schedulers_in(schedule)
         if not all(any(s.optimizer is o for o in self._optimizers) for s in schedulers):
             raise InputError("lr_schedule was built on another optimizer than the one given.")
+        if self._by_progress and schedule is not None and not callable(schedule):
+            raise InputError(
+                "With lr_schedule_interval='progress', lr_schedule must be a function of the share "
+                f"of the run, such as schedules.cosine(lr, 1), got a {type(schedule).__name__}."
+            )
         self._function = None if schedulers or schedule is None else _as_function(schedule)
         self._schedulers = [wrap_scheduler(scheduler, self._per_epoch) for scheduler in schedulers]
         self._first_group = first_group
         self.kind = ", ".join(s.name for s in self._schedulers) or (self._function and "function")
+        self.follows_progress = self._by_progress and schedule is not None
         self.follows_scores = any(s.follows_scores for s in self._schedulers)
         self.follows_metric = any(s.follows_metric for s in self._schedulers)
         self.needs_host = any(s.moves_each_update for s in self._schedulers)
@@ -107,8 +117,8 @@ class LearningRates(Stateful):
             )
         return [rate / first if first else 1.0 for rate in rates]
 
-    def _at(self, position: int) -> float:
-        """Return the schedule function's checked rate at an update number or an epoch number."""
+    def _at(self, position: Any) -> float:
+        """Return the schedule function's checked rate at an update, an epoch or a share."""
         assert self._function is not None
         rate = self._function(position)
         rate = float(rate) if isinstance(rate, Tensor) else rate
@@ -122,7 +132,7 @@ class LearningRates(Stateful):
         self.catch_up()
         groups = self._groups()
         if self._function:
-            rate = self._at(epoch if self._per_epoch else updates)
+            rate = self._at(self._position(updates, epoch))
             factors = [
                 ratio * _scale_of(g) for ratio, g in zip(self._ratios(), groups, strict=True)
             ]
@@ -130,6 +140,8 @@ class LearningRates(Stateful):
                 group["lr"] = rate * ratio
             if self._per_epoch:
                 factors = [group["lr"] for group in groups]
+            elif self._by_progress:
+                self._table.fill_(rate)
             elif updates > self._written:
                 self._table[updates % TABLE_SIZE].fill_(rate)
                 self._written = updates
@@ -148,6 +160,18 @@ class LearningRates(Stateful):
                 torch.tensor(factors, dtype=self._table.dtype), non_blocking=True
             )
             self._factors = factors  # Last, so that a copy which fails is made again.
+
+    def _position(self, updates: int, epoch: int) -> float:
+        """Return the argument of the schedule's function for the coming step."""
+        if not self._by_progress:
+            return epoch if self._per_epoch else updates
+        if self.share is None:
+            raise InputError(
+                "lr_schedule_interval='progress' works only in train, whose limits say how long "
+                "the run is. With trainer.step, make lr_schedule a function of the update number."
+            )
+        self._last_share = self.share
+        return self.share
 
     def scaled_in_groups(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which rates from a PyTorch scheduler are multiplied by `lr_scale`.
@@ -217,19 +241,20 @@ class LearningRates(Stateful):
         self._updates.fill_(updates)
         self._written = -1
 
-    def _last_rate(self, updates: int, epochs: int) -> float | None:
-        """Return the function's rate at the last update or epoch, or None if there is no function.
+    def _last_rate(self, updates: int, epochs: int, share: float) -> float | None:
+        """Return the function's rate at the last step, or None if there is no function.
 
         It is saved, so that a resume can tell the user that the function has changed.
         """
-        position = epochs if self._per_epoch else updates
-        return self._at(max(position - 1, 0)) if self._function else None
+        position = max((epochs if self._per_epoch else updates) - 1, 0)
+        return self._at(share if self._by_progress else position) if self._function else None
 
     def shared_state(self) -> dict[str, Any]:
         states = [scheduler.state_dict() for scheduler in self._schedulers]
-        last_rate = self._last_rate(updates := int(self._updates), self._epochs)
+        last_rate = self._last_rate(updates := int(self._updates), self._epochs, self._last_share)
         more: dict[str, Any] = {"other_schedulers": states[1:]} if states[1:] else {}
         more |= {"rate_updates": updates} if self._function else {}
+        more |= {"rate_share": self._last_share} if self.follows_progress else {}
         return {"scheduler": next(iter(states), None), "last_rate": last_rate} | more
 
     def changes(self, saved: SavedState) -> Iterator[Change]:
@@ -243,7 +268,8 @@ class LearningRates(Stateful):
             for scheduler, state in zip(self._schedulers, states, strict=False):
                 for key, then, now in scheduler.changes(state):
                     yield Change(f"lr_schedule's {key}", then, now)
-        then, now = saved.entries["last_rate"], self._last_rate(_updates(saved), saved.epochs)
+        then, share = saved.entries["last_rate"], saved.entries.get("rate_share", 0.0)
+        now = self._last_rate(_updates(saved), saved.epochs, share)
         if None not in (then, now) and then != now:
             yield Change("the lr that lr_schedule gives here", then, now)
 
@@ -260,7 +286,7 @@ class LearningRates(Stateful):
     def restore(self, saved: SavedState) -> None:
         for scheduler, state in zip(self._schedulers, _scheduler_states(saved), strict=False):
             scheduler.load_state_dict(state)
-        self._epochs = saved.epochs
+        self._epochs, self._last_share = saved.epochs, saved.entries.get("rate_share", 0.0)
         self._move_to(_updates(saved))
 
 

@@ -2,12 +2,16 @@
 
 import copy
 import dataclasses
+import functools
 import logging
 import math
+import operator
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from truestep._support.stateful import Change, SavedState, Stateful
 from truestep.errors import CheckpointError
@@ -21,7 +25,7 @@ MOST_PENDING = 64
 
 @dataclasses.dataclass
 class EpochTotals:
-    """Sums over the steps of the current epoch. `terms` has a sum and its weight for each name."""
+    """Sums over the steps of the current epoch. `terms` has a total and its divisor, by name."""
 
     weighted_loss: float = 0.0
     weight: float = 0.0
@@ -39,6 +43,17 @@ class EpochTotals:
         for name, value in terms.items():
             total, so_far = self.terms.get(name, (0.0, 0.0))
             self.terms[name] = [total + value * weight, so_far + weight]
+
+    def add_logged(self, phase: PhaseOutcome, samples: int) -> None:
+        """Add a step's figures from `truestep.log`, each in the way that its `reduce` asks for."""
+        figures = phase.fields.terms.logged
+        for (name, value), figure in zip(phase.logged.items(), figures, strict=True):
+            if figure.reduce == "mean":
+                self.add_terms({name: value}, samples)
+            else:
+                combine = np.maximum if figure.reduce == "max" else np.add
+                total = float(combine(self.terms[name][0], value)) if name in self.terms else value
+                self.terms[name] = [total, 1.0]
 
 
 @dataclasses.dataclass
@@ -84,6 +99,15 @@ class StepCounters(SkipCounts):
         self._pending: deque[StepResult] = deque()
         self.epoch = EpochTotals()
         self._timed_since: float | None = None
+        self._items: float = 0
+        """The items of all steps other than the pending ones."""
+
+    @property
+    def items(self) -> float:
+        """The items of all steps. This waits for the device only if the host lacks some count."""
+        if any(result._known_items is None for result in self._pending):
+            self.settle()
+        return functools.reduce(operator.add, (each.items for each in self._pending), self._items)
 
     def start_clock(self) -> None:
         """Start to count the elapsed time towards the epoch's seconds."""
@@ -116,6 +140,7 @@ class StepCounters(SkipCounts):
 
     def _count(self, result: StepResult) -> None:
         first, *_ = phases = result._phases()
+        self._items += result.items
         if first.fields.ran and first.figures.applied:
             self.epoch.weighted_loss += first.figures.loss * first.figures.weight
             self.epoch.weight += first.figures.weight
@@ -127,7 +152,7 @@ class StepCounters(SkipCounts):
             elif phase.fields.ran:
                 self.of_phase[phase.fields.name].stuck = 0
                 self.epoch.add_terms(phase.losses, phase.figures.weight)
-                self.epoch.add_terms(phase.logged, result.samples)
+                self.epoch.add_logged(phase, result.samples)
         if skipped:
             self.skips += first.fields.name is not None
             self.epoch.skipped += 1
@@ -170,6 +195,7 @@ class StepCounters(SkipCounts):
         more = {
             "epoch": dataclasses.asdict(self.epoch),
             "phases": list(filter(None, self.of_phase)),
+            "items": self._items,
         }
         return {"ledger": super().shared_state()["ledger"] | more}
 
@@ -184,6 +210,7 @@ class StepCounters(SkipCounts):
     def restore(self, saved: SavedState) -> None:
         super().restore(saved)
         self._pending.clear()
+        self._items = saved.entries["ledger"]["items"]
         self.epoch = EpochTotals(**copy.deepcopy(saved.entries["ledger"]["epoch"]))
 
 

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable
 
+from truestep.model.objectives.figures import require_one_reduction
 from truestep.parallel.ranks import Ranks
 from truestep.step.totals import StepNames
 
@@ -48,5 +49,6 @@ class NameAgreement:
         if any(checksum != first for checksum in others):
             kinds = zip(*self._ranks.gather(local()), strict=True)
             names = StepNames(*(tuple(dict.fromkeys(sum(kind, ()))) for kind in kinds))
+            require_one_reduction(names.logged)
         self._is_on = self.is_needed = self.is_needed or any(names)
         return names

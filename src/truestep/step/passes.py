@@ -124,7 +124,7 @@ class BatchPasses(Passes):
 
     def _begun(self, plan: StepPlan) -> contextlib.AbstractContextManager[Totals]:
         """Return a context that surrounds all passes of a step, and gives its empty totals."""
-        return contextlib.nullcontext(Totals(self.zero))
+        return contextlib.nullcontext(Totals(self.zero, self.engine.ranks))
 
     def _forward(self, each: Pass, plan: StepPlan, totals: Totals) -> Tensor:
         with LoggedFigures() as logged:

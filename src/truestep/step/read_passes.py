@@ -79,7 +79,7 @@ class ReadPasses(BatchPasses):
                 self._take_counts(self._count_all(plan))
             elif is_late and not (self.counts_first or plan.is_one_batch):
                 self._provisional = self._provisional_total(plan.items[0].total)
-            yield ReadTotals(self.zero, is_shared=self.engine.ranks.size > 1)
+            yield ReadTotals(self.zero, self.engine.ranks)
 
     def _counted(self, result: PassResult, each: Pass, plan: StepPlan) -> list[CountedPart]:
         self._pauses.check(result.parts or {}, matters=not plan.is_one_batch)

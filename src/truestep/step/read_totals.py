@@ -17,6 +17,7 @@ from truestep.counting.counting import RETURNED, CountedPart
 from truestep.counting.parts import CONSTANT, PartKey, Weight
 from truestep.counting.verdicts import MEAN, SAMPLES, SUM
 from truestep.model.objectives.base import UNNAMED
+from truestep.parallel.ranks import Ranks
 from truestep.step.plan import inverse
 from truestep.step.totals import StepNames, Totals
 
@@ -68,9 +69,9 @@ class ReadTotals(Totals):
         is_shared: Whether other ranks add to the sums. If not, counts can stay on the host.
     """
 
-    def __init__(self, zero: Tensor, *, is_shared: bool) -> None:
-        super().__init__(zero)
-        self.is_shared = is_shared
+    def __init__(self, zero: Tensor, ranks: Ranks) -> None:
+        super().__init__(zero, ranks)
+        self.is_shared = ranks.size > 1
         self._batches = BatchSums()
         self._parts: dict[PartKey, PartSums] = {}
 

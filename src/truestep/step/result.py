@@ -1,6 +1,7 @@
 """What a step reports."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -65,7 +66,10 @@ class StepResult:
         epoch: int,
         samples: int,
         data_seconds: float,
+        known_items: float | None,
     ) -> None:
+        self._known_items = known_items
+        """The step's items if the host has counted them, or None if only the device has."""
         self.step, self.epoch, self.samples = step, epoch, samples
         self.data_seconds, self._outputs = data_seconds, outputs
         self._values, self._fields_of_phases = values, fields
@@ -110,7 +114,8 @@ class StepResult:
             values, self._outcomes = iter(self._values.values()), []
             for fields in self._fields_of_phases:
                 figures = Figures(*itertools.islice(values, len(Figures._fields)))
-                losses, logged = ({name: next(values) for name in kind} for kind in fields.terms)
+                losses = {name: next(values) for name in fields.terms.losses}
+                logged = {figure.name: next(values) for figure in fields.terms.logged}
                 if fields.name is not None and fields.ran:
                     taken = {name for earlier in self._outcomes for name in earlier.logged}
                     losses, logged = named_in_phase(
@@ -131,6 +136,18 @@ class StepResult:
     def local_loss(self) -> float:
         """The loss over this rank's batches alone."""
         return self._read().local_loss
+
+    @property
+    def items(self) -> float:
+        """How many tokens, pixels or samples the loss's first term is the mean of, on all ranks.
+
+        Ignored targets don't count, and under class weights a target counts by its weight. An
+        elementwise loss, such as MSE, counts samples. A whole number is an `int`.
+        """
+        items = self._read().weight if self._known_items is None else self._known_items
+        if not math.isfinite(items):
+            return 0
+        return int(items) if items == int(items) else items
 
     @property
     def skipped(self) -> bool:

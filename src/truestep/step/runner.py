@@ -27,6 +27,7 @@ from truestep.step.guard import StepOutput
 from truestep.step.half_check import HalfCheck
 from truestep.step.kernel_search import KernelSearch
 from truestep.step.plan import plan_step
+from truestep.step.read_passes import ReadPasses
 from truestep.step.result import PhaseFields, StepResult
 from truestep.step.sink import with_sink
 from truestep.step.splitting import BatchSplit, require_independent_rows
@@ -80,6 +81,7 @@ class StepRunner:
         self._remedies: list[Remedy] = [self.model.memory_format.remedy, self._precision.remedy]
         self._remedies += [step.passes.remedy for step in self.steps]
         self._first = True
+        self._known_items: float | None = None
 
     def weigh(self, data: StepBatches, stop: bool = False, exit_code: int = 0) -> WeighedStep:
         """Count the items of this rank's batches, and exchange the counts with the other ranks."""
@@ -195,6 +197,7 @@ class StepRunner:
             epoch=epoch + 1,
             samples=int(sum(status.samples for status in statuses)),
             data_seconds=data_seconds,
+            known_items=self._known_items if 0 in due else 0,
         )
 
     def _count(self, result: StepResult, due: list[int], weighed: WeighedStep) -> None:
@@ -248,6 +251,10 @@ class StepRunner:
         plan = plan_step(
             step.engine, step.passes.counting, batches, keeps_outputs, needs_a_pass=is_whole
         )
+        if index == 0:
+            total = plan.items[0].total
+            is_known = not (isinstance(total, Tensor) or isinstance(step.passes, ReadPasses))
+            self._known_items = float(total) if is_known else None
         with (
             frozen(step.other_parameters()) if phase.name else contextlib.nullcontext(),
             self._kernel_search.during(weighed.data.batches),

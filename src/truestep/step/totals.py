@@ -8,14 +8,15 @@ from torch import Tensor
 from truestep.counting.parts import PartKey, Weight
 from truestep.errors import InputError
 from truestep.model.objectives.base import UNNAMED
-from truestep.model.objectives.figures import LoggedFigures
+from truestep.model.objectives.figures import Figure, LoggedFigures, require_one_reduction
+from truestep.parallel.ranks import Ranks
 
 
 class TermNames(NamedTuple):
     """The names of a step's losses and logged figures, in an order that all ranks share."""
 
     losses: tuple[str, ...] = ()
-    logged: tuple[str, ...] = ()
+    logged: tuple[Figure, ...] = ()
 
 
 class StepNames(NamedTuple):
@@ -27,7 +28,7 @@ class StepNames(NamedTuple):
     """
 
     losses: tuple[str, ...] = ()
-    logged: tuple[str, ...] = ()
+    logged: tuple[Figure, ...] = ()
     parts: tuple[PartKey, ...] = ()
     buffers: tuple[int, ...] = ()
 
@@ -55,11 +56,12 @@ class Totals:
         outputs: The network's outputs for the last batch.
     """
 
-    def __init__(self, zero: Tensor) -> None:
+    def __init__(self, zero: Tensor, ranks: Ranks) -> None:
         self.loss = self.zero = zero
+        self._ranks = ranks.data
         self.outputs: Any = None
         self._losses: dict[str, Tensor] = {}
-        self._logged: dict[str, tuple[Tensor, int]] = {}
+        self._logged: dict[Figure, tuple[Tensor, int]] = {}
 
     def add_term(self, name: str, value: Tensor, share: Weight) -> None:
         part = times(value.detach().to(self.zero.dtype), share)
@@ -69,36 +71,54 @@ class Totals:
         if name != UNNAMED:
             self._losses[name] = self._losses[name] + part if name in self._losses else part
 
-    def add_logged(self, logged: LoggedFigures, samples: int) -> None:
-        for name, mean in logged.means(self.zero).items():
-            total, count = self._logged.get(name, (self.zero, 0))
-            self._logged[name] = total + mean * samples, count + samples
+    def add_logged(self, logged: LoggedFigures, samples: int, *, is_shared: bool = False) -> None:
+        """Add the figures of a pass. `is_shared` says that every rank has logged the same."""
+        with_sums = not is_shared or self._ranks.rank == 0
+        for figure, value in logged.values(self.zero, with_sums=with_sums).items():
+            total, count = self._logged.get(figure, (self.zero, 0))
+            if figure.reduce == "max":
+                total = torch.maximum(total, value) if count else value
+            else:
+                total = total + (value * samples if figure.reduce == "mean" else value)
+            self._logged[figure] = total, count + samples
 
     def names(self) -> StepNames:
         return self._names(tuple(self._losses))
 
     def _names(self, losses: tuple[str, ...], parts: tuple[Any, ...] = ()) -> StepNames:
-        if both := self._logged.keys() & losses:
+        require_one_reduction(self._logged)
+        if both := {name for name, _ in self._logged}.intersection(losses):
             raise InputError(f"log({min(both)!r}, ...) has the name of a term of the loss.")
         return StepNames(losses, tuple(self._logged), parts)
 
     def packed(self, names: StepNames) -> Tensor:
         """Stack all values that the ranks must sum. Most often that is the loss alone."""
         values = self._packed_losses(names)
-        for name in names.logged:
-            total, count = self._logged.get(name, (self.zero, 0))
-            values += [total, self.zero + count]
+        for figure in names.logged:
+            total, count = self._logged.get(figure, (self.zero, 0))
+            if figure.reduce == "max":  # The ranks can only sum, so each has a slot of its own.
+                own, ranks = total if count else self.zero - torch.inf, self._ranks
+                values += [own if rank == ranks.rank else self.zero for rank in range(ranks.size)]
+            else:
+                values += [total, self.zero + count] if figure.reduce == "mean" else [total]
         return torch.stack(values) if len(values) > 1 else values[0]
 
     def _packed_losses(self, names: StepNames) -> list[Tensor]:
         return [self.loss, *(self._losses.get(name, self.zero) for name in names.losses)]
 
     def unpacked(self, names: StepNames, sums: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """Split the sum of the ranks' `packed` into the losses, and each logged figure's mean."""
+        """Split the sum of the ranks' `packed` into the losses and the logged figures."""
         if not sums.ndim:
             return [sums], []
-        end = len(sums) - 2 * len(names.logged)
-        return list(sums[:end]), list(sums[end::2] / sums[end + 1 :: 2]) if names.logged else []
+        if not names.logged:
+            return list(sums), []
+        slots = {"mean": 2, "sum": 1, "max": self._ranks.size}
+        sizes = [slots[figure.reduce] for figure in names.logged]
+        losses, *parts = sums.split([len(sums) - sum(sizes), *sizes])
+        return list(losses), [
+            part[0] / part[1] if figure.reduce == "mean" else part.max()
+            for figure, part in zip(names.logged, parts, strict=True)
+        ]
 
 
 def times(tensor: Tensor, factor: Weight) -> Tensor:

@@ -36,7 +36,8 @@ class WholeStepPasses(Passes):
     _replay_checked = False
 
     def __call__(self, plan: StepPlan, before: Snapshot) -> Totals:
-        totals, engine, device = Totals(self.zero), self.engine, self.engine.ranks.device
+        engine, device = self.engine, self.engine.ranks.device
+        totals = Totals(self.zero, engine.ranks)
         if not plan.passes:
             return totals
         *earlier, last = plan.passes
@@ -64,7 +65,7 @@ class WholeStepPasses(Passes):
                 result = self.objective.score(self.model, every, None)
             for name, term in result.terms.items():
                 totals.add_term(name, term, 1 / ranks)
-            totals.add_logged(logged, 1)
+            totals.add_logged(logged, 1, is_shared=True)
             self.names.announce(self.local_names(totals))
             self._factor = engine.gradient_factor(ranks) / ranks
             return functools.reduce(torch.add, result.terms.values())

@@ -138,6 +138,9 @@ def create_trainer(
         lr_schedule_interval: `"update"` advances the schedule at each update, and `"epoch"` at
             the end of each epoch. A timm scheduler knows its interval. `ReduceLROnPlateau`
             advances after each evaluation, on the loss or, with `mode="max"`, on the first metric.
+            With `"progress"`, the schedule is a function of the share of the run, from 0 to 1, that
+            was done before the step, skipped steps included. That share is in items under
+            `max_items`, in steps under `max_steps` alone, and otherwise in samples.
         loss_weight: A function `f(batch)` that returns how many items, such as tokens, the
             batch's loss is the mean of. That count is the batch's weight in its step. With `None`
             the count is known for the common losses, and is read from any other loss as it runs.

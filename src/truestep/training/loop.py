@@ -17,6 +17,7 @@ from truestep.parallel.ranks import RankStatus
 from truestep.step.runner import StepRunner
 from truestep.training.evaluation.evaluator import Evaluator
 from truestep.training.evaluation.scores import plain_score
+from truestep.training.extent import Extent
 from truestep.training.hooks import CallbackList
 from truestep.training.progress import Progress
 from truestep.training.signals import Interrupted, Signals, exit_exception
@@ -32,13 +33,14 @@ class Limits:
     epochs: int | None
     max_steps: int | None
     eval_every_steps: int | None
+    max_items: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not None:
                 check_count(name, value, least=1 if name == "eval_every_steps" else 0)
-        if self.epochs is None and self.max_steps is None:
-            raise InputError("epochs and max_steps are both None. Give at least one.")
+        if self.epochs is None and self.max_steps is None and self.max_items is None:
+            raise InputError("epochs and max_steps are both None. Give one of them, or max_items.")
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -65,6 +67,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._counters, self._ranks = self.runner.counters, self.runner.engine.ranks
         self._memory_format = self.runner.model.memory_format
+        self.extent = Extent(self.source, self.progress, self._counters, self._ranks)
         self._in_hook: tuple[str, Any] = ("", None)
         self.stop, self.signals, self.clock = False, Signals(), 0.0
 
@@ -75,6 +78,7 @@ class Loop:
             exits.callback(self.signals.uninstall)
             exits.callback(self.source.close)
             exits.callback(self._counters.stop_clock)
+            exits.callback(self._set_share, None)
             for callback in reversed(self.callbacks.callbacks):
                 exits.callback(callback.on_train_exit, self.callbacks.trainer)
             self.clock = ranks.gather(time.monotonic())[0]
@@ -117,16 +121,23 @@ class Loop:
 
     def _finished(self) -> bool:
         epochs, max_steps = self.limits.epochs, self.limits.max_steps
-        return (epochs is not None and self.progress.epoch >= epochs) or (
-            max_steps is not None and self._counters.steps >= max_steps
+        return (
+            (epochs is not None and self.progress.epoch >= epochs)
+            or (max_steps is not None and self._counters.steps >= max_steps)
+            or self._has_all_items()
         )
+
+    def _has_all_items(self) -> bool:
+        return self.limits.max_items is not None and self._counters.items >= self.limits.max_items
 
     def _is_past_limits(self) -> bool:
         """Return whether more steps are done already than this call of `train` asks for."""
         epochs, max_steps, steps = self.limits.epochs, self.limits.max_steps, self._counters.steps
         epoch_ends = [0, *(summary["step"] for summary in self.progress.history)]
-        return (max_steps is not None and steps > max_steps) or (
-            epochs is not None and epochs < len(epoch_ends) and steps > epoch_ends[epochs]
+        return (
+            (max_steps is not None and steps > max_steps)
+            or (epochs is not None and epochs < len(epoch_ends) and steps > epoch_ends[epochs])
+            or self._has_all_items()
         )
 
     def _begin(self) -> None:
@@ -168,6 +179,7 @@ class Loop:
                     require_same_first_step(self._ranks, self.source, data)
                     is_first = False
                 if any(each.samples for each in statuses):
+                    self._set_share(statuses)
                     with runner.guard:
                         result = runner(
                             weighed, epoch, waited, in_loop=True, keeps_outputs=keeps_outputs
@@ -180,6 +192,19 @@ class Loop:
                     self._note_no_step()
                 self._after_step()
         return True
+
+    def _set_share(self, statuses: list[RankStatus] | None) -> None:
+        """Tell the schedules that follow the run's progress where the coming step begins."""
+        if not (rates := [s.rates for s in self.runner.steps if s.rates.follows_progress]):
+            return
+        share, limits = None, self.limits
+        if statuses is not None:
+            samples = int(sum(each.samples for each in self._ranks.by_data_rank(statuses)))
+            share = self.extent.share_before_step(
+                limits.epochs, limits.max_steps, limits.max_items, samples
+            )
+        for each in rates:
+            each.share = share
 
     def _goes_on(self, statuses: list[RankStatus]) -> bool:
         """Return False if any rank asks to stop, and raise `Interrupted` if any got a signal."""

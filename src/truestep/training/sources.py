@@ -20,9 +20,6 @@ logger = logging.getLogger("truestep")
 
 EvalSources = BatchSource | dict[str, BatchSource]
 
-MOST_EPOCHS_COUNTED = 1000
-"""If epochs may differ in length, `total_steps` counts the steps of at most this many epochs."""
-
 
 class Sources:
     """Makes a `BatchSource` of the data that the user passes for training or evaluation.
@@ -100,23 +97,3 @@ class Sources:
                 "loader's generator. Call torch.manual_seed, or pass seed=, to vary them.",
                 seed,
             )
-
-
-def count_steps(source: BatchSource, epochs: int, ranks: Ranks) -> int | None:
-    """Return the number of steps in the first `epochs` epochs, or None if that is unknown."""
-    counted = min(epochs, 1) if source.steady else epochs
-    counts = list(map(source.count_steps, range(counted)))
-    shares = ranks.gather(counts) if source.spec.presharded_rank is not None else [counts]
-    if any(None in share for share in shares):
-        return None
-    steps = sum(max(epoch) for epoch in zip(*shares, strict=True))
-    return steps * epochs if source.steady else steps
-
-
-def total_steps(
-    source: BatchSource, epochs: int | None, max_steps: int | None, ranks: Ranks
-) -> int | None:
-    """Return the step at which training will end, or None if that is unknown or costly to count."""
-    is_countable = epochs is not None and (source.steady or epochs <= MOST_EPOCHS_COUNTED)
-    total = count_steps(source, epochs or 0, ranks) if is_countable else None
-    return min((steps for steps in (total, max_steps) if steps is not None), default=None)

@@ -32,13 +32,14 @@ from truestep.step.runner import StepRunner
 from truestep.training.evaluation.evaluator import Evaluator
 from truestep.training.explanation.examiner import StepExaminer
 from truestep.training.explanation.findings import Explanation
+from truestep.training.extent import Extent
 from truestep.training.hooks import CallbackList, Hooks
 from truestep.training.images import as_pixels
 from truestep.training.loop import Limits, Loop
 from truestep.training.phases import CheckedPhase, set_schedules
 from truestep.training.progress import Progress
 from truestep.training.settings import Settings
-from truestep.training.sources import EvalSources, Sources, count_steps, total_steps
+from truestep.training.sources import EvalSources, Sources
 from truestep.training.state import TrainerState
 from truestep.training.step_samples import StepSamples
 
@@ -60,7 +61,9 @@ class Trainer:
         steps_per_epoch: The number of steps in an epoch of the current or last `train`, or `None`
             if that is unknown.
         total_steps: The step at which the current or last `train` ends, or `None` if that is
-            unknown.
+            unknown. Under `max_items`, training may end before that step.
+        max_epochs: The `epochs` of the current or last `train`.
+        max_items: The `max_items` of the current or last `train`.
     """
 
     def __init__(
@@ -92,11 +95,21 @@ class Trainer:
         self.settings = settings.plain()
         self.steps_per_epoch: int | None = None
         self.total_steps: int | None = None
+        self.max_epochs: int | None = None
+        self.max_items: int | None = None
 
     @property
     def global_step(self) -> int:
         """The number of steps done, including skipped steps and those before a resume."""
         return self._runner.counters.steps
+
+    @property
+    def items_seen(self) -> float:
+        """The sum of `result.items` over all steps, including skipped steps and before a resume.
+
+        Reading it waits for the device if a step's count was read from the loss there.
+        """
+        return self._runner.counters.items
 
     @property
     def epoch(self) -> int:
@@ -132,19 +145,22 @@ class Trainer:
         eval_every_steps: int | None = None,
         callbacks: Sequence[Hooks["Trainer"]] = (),
         max_steps: int | None = None,
+        max_items: int | None = None,
     ) -> list[dict[str, Any]]:
-        """Train until `epochs` epochs or `max_steps` steps are done, whichever comes first.
+        """Train until `epochs`, `max_steps` or `max_items` is reached, whichever comes first.
 
-        Both limits count from the start of the run, so a resumed run is given the same values.
+        The limits count from the start of the run, so a resumed run is given the same values.
 
         Args:
-            epochs: The total number of epochs, or `None` to stop only at `max_steps`.
+            epochs: The total number of epochs, or `None` to stop only at another limit.
             data: A `DataLoader`, or any iterable of batches. An iterator serves for one epoch only.
             eval_data: Data to evaluate on after each epoch, or a dict of named sets. For a dict,
                 the scores are a dict with the same names.
             eval_every_steps: Evaluate after every so many steps, instead of after each epoch.
             callbacks: The `Callback` objects to call, in order.
             max_steps: The total number of steps, skipped steps included.
+            max_items: Ends training with the step in which `items_seen` reaches this number, such
+                as a budget of tokens.
 
         Returns:
             `history`, the summary of each finished epoch.
@@ -152,7 +168,7 @@ class Trainer:
         Raises:
             NonFiniteError: If too many steps in a row are skipped: see `max_consecutive_skips`.
         """
-        limits = Limits(epochs, max_steps, eval_every_steps)
+        limits = Limits(epochs, max_steps, eval_every_steps, max_items)
         self._refuse_inside_evaluating("train")
         follows_scores = any(step.rates.follows_scores for step in self._runner.steps)
         if eval_data is None and (eval_every_steps or follows_scores):
@@ -180,8 +196,7 @@ class Trainer:
                 self._ranks.require_same(
                     "call to train", vars(limits), "Give them the same limits."
                 )
-                self.steps_per_epoch = count_steps(source, 1, self._ranks)
-                self.total_steps = total_steps(source, epochs, max_steps, self._ranks)
+                self._measure_run(self._loop)
                 self._loop.run()
                 self._sources.memory.finish_with(source.ordered_by, source.identity)
         finally:
@@ -336,14 +351,17 @@ class Trainer:
         self._active_loop("log_image").callbacks.fire("on_image", name, as_pixels(image))
 
     def count_steps(self, epochs: int, data: Iterable[Any]) -> int:
-        """Return how many steps `epochs` epochs of `data` take, as a schedule needs to know.
+        """Return the step with which `epochs` epochs of `data` end, as a schedule needs to know.
+
+        Steps that are done count as they were, and the rest at the present size of a step.
 
         Args:
             epochs: The number of epochs.
             data: The training data. It must have a length.
         """
         source = self._sources.for_training("data", data)
-        steps = count_steps(source, check_count("epochs", epochs, least=0), self._ranks)
+        extent = Extent(source, self._progress, self._runner.counters, self._ranks)
+        steps = extent.steps_until(check_count("epochs", epochs, least=0))
         if steps is None:
             raise InputError(
                 "count_steps needs data with a length. Give the dataset or sampler a __len__, or "
@@ -519,6 +537,7 @@ class Trainer:
             self._state.restore(state)
         self.settings["seed"] = self._runner.seed.value
         if self._loop is not None:
+            self._measure_run(self._loop)
             self._callbacks.load_pending_states()
 
     def restore(
@@ -542,6 +561,12 @@ class Trainer:
 
         reader = find_checkpoint(open_storage(path, storage_options), storage_options, self)
         load_on_every_rank(reader, self, load)
+
+    def _measure_run(self, loop: Loop) -> None:
+        """Set the attributes that say how long the run is, as seen from its present position."""
+        self.max_epochs, self.max_items = loop.limits.epochs, loop.limits.max_items
+        self.steps_per_epoch = loop.extent.steps_per_epoch()
+        self.total_steps = loop.extent.total_steps(self.max_epochs, loop.limits.max_steps)
 
     def _active_loop(self, name: str) -> Loop:
         if self._loop is None:

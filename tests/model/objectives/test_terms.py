@@ -95,6 +95,28 @@ def test_ranks_may_log_different_figures(strategy):
         assert later[-1] == {"large": 1}
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_figures_are_reduced_over_batches_ranks_steps_and_an_evaluation(size):
+    function = phased_runs.figures_of_each_reduction
+    by_rank = ranks.run(size, function, "data_parallel") if size > 1 else [function("auto")]
+    for first, second, epoch, scores in (each for losses in by_rank for each in losses):
+        assert first == {"mean": -43 / 8, "sum": -43, "max": -1}
+        assert second == {"mean": -2, "sum": -2, "max": -2}
+        assert epoch == pytest.approx({"mean": -5, "sum": -45, "max": -1})
+        assert {name: scores[name] for name in epoch} == pytest.approx(epoch)
+
+
+def test_a_figure_needs_one_known_reduction():
+    def twice(network, batch):
+        ts.log("size", 1), ts.log("size", 1, reduce="sum")
+        return network(batch[0]).mean()
+
+    with pytest.raises(ts.InputError, match="'mean', 'sum' or 'max', got 'min'"):
+        ts.log("size", 1, reduce="min")
+    with pytest.raises(ts.InputError, match="reduce='mean' and with reduce='sum'"):
+        trainer_for(mlp(), loss=ts.Objective(twice)).step(tiny.samples(4))
+
+
 @pytest.mark.parametrize("level", ["O0", "O2"])
 def test_an_objective_is_compiled_whole_and_once(level, monkeypatch):
     graphs, compile_ = [], torch.compile

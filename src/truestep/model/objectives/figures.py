@@ -1,7 +1,9 @@
 """`truestep.log`, which reports figures from inside a forward pass."""
 
+import math
 import threading
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,32 +16,60 @@ class _Current(threading.local):
 
     def __init__(self) -> None:
         # No default on the class: torch 2.11's compiler would read it instead of this attribute.
-        self.figures: list[tuple[str, Any]] | None = None
+        self.figures: list[tuple[str, str, Any]] | None = None
 
 
 _current = _Current()
 
 
-def log(name: str, value: Tensor | float) -> None:
+class Figure(NamedTuple):
+    """A logged figure's name, and how its values are combined: "mean", "sum" or "max"."""
+
+    name: str
+    reduce: str
+
+
+def log(name: str, value: Tensor | float, reduce: str = "mean") -> None:
     """Report a figure, such as an accuracy, from inside the network, the loss or an objective.
 
-    The figure's mean over the step's samples appears in `result.terms`, the logs and the epoch's
-    summary. In an evaluation it appears among the scores. The call never makes the host wait for
-    the device. Outside a trainer it does nothing, so the network still runs without one. From a
+    The figure appears in `result.terms`, the logs and the epoch's summary, which leaves out skipped
+    steps. In an evaluation it appears among the scores. The call never makes the host wait for the
+    device. Outside a trainer it does nothing, so the network still runs without one. From a
     callback, use `Trainer.log` instead.
 
     Args:
         name: Any text other than `"loss"`.
-        value: The batch's mean, or a tensor whose mean is taken.
+        value: The batch's figure, or a tensor whose elements are combined by `reduce`.
+        reduce: How values are combined over batches, ranks and an epoch's steps: `"mean"`, in
+            which a batch counts by its samples, `"sum"` or `"max"`.
     """
     check_name(name)
+    if reduce not in ("mean", "sum", "max"):
+        raise InputError(f"log({name!r}, ...) takes reduce='mean', 'sum' or 'max', got {reduce!r}.")
     if not isinstance(value, (Tensor, int, float)):
         if not hasattr(value, "__float__"):
             raise InputError(f"log({name!r}, ...) takes a number or a tensor, got {value!r}.")
         value = float(value)
     if _current.figures is not None:
-        figure = value.detach().float().mean() if isinstance(value, Tensor) else value
-        _current.figures.append((name, figure))
+        figure = _reduced(value.detach().float(), reduce) if isinstance(value, Tensor) else value
+        _current.figures.append((name, reduce, figure))
+
+
+def _reduced(values: Tensor, reduce: str) -> Tensor:
+    if reduce == "max":
+        return values.max() if values.numel() else values.new_full((), -math.inf)
+    return values.sum() if reduce == "sum" else values.mean()
+
+
+def require_one_reduction(figures: Iterable[Figure]) -> None:
+    """Raise `InputError` if a name was logged with two values of `reduce`."""
+    first: dict[str, str] = {}
+    for name, reduce in figures:
+        if first.setdefault(name, reduce) != reduce:
+            raise InputError(
+                f"log({name!r}, ...) was called with reduce={first[name]!r} and with "
+                f"reduce={reduce!r}. Give the two figures different names."
+            )
 
 
 def check_name(name: Any, whose: str = "A figure's") -> None:
@@ -55,24 +85,26 @@ class LoggedFigures:
     """A context manager that collects the figures which `log` is given inside its block."""
 
     def __enter__(self) -> "LoggedFigures":
-        self._figures: list[tuple[str, Any]] = []
+        self._figures: list[tuple[str, str, Any]] = []
         self._outer, _current.figures = _current.figures, self._figures
         return self
 
     def __exit__(self, *error: object) -> None:
         _current.figures = self._outer
 
-    def means(self, zero: Tensor) -> dict[str, Tensor]:
-        """Return each name's mean over its calls of `log`, on the device of the scalar `zero`.
+    def values(self, zero: Tensor, *, with_sums: bool = True) -> dict[Figure, Tensor]:
+        """Return each figure over its calls of `log`, on the device of the scalar `zero`.
 
-        Adding `zero` also turns Python numbers into tensors of its dtype.
+        Adding `zero` also turns Python numbers into tensors of its dtype. Without `with_sums`, sums
+        are 0. That is for code which every rank runs on the same values, so that they count once.
         """
         if not self._figures:
             return {}
-        by_name: dict[str, list[Tensor]] = {}
-        for name, value in self._figures:
-            by_name.setdefault(name, []).append(zero + value)
+        calls: dict[Figure, list[Tensor]] = {}
+        for name, reduce, value in self._figures:
+            counts = with_sums or reduce != "sum"
+            calls.setdefault(Figure(name, reduce), []).append(zero + value if counts else zero)
         return {
-            name: values[0] if len(values) == 1 else torch.stack(values).mean()
-            for name, values in by_name.items()
+            figure: values[0] if len(values) == 1 else _reduced(torch.stack(values), figure.reduce)
+            for figure, values in calls.items()
         }

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,12 +19,16 @@ from truestep.counting.watch import LossWatch
 from truestep.model.memory_format import in_usual_format
 from truestep.model.objectives.base import BaseObjective, NoLoss
 from truestep.model.objectives.custom import WholeStep
-from truestep.model.objectives.figures import LoggedFigures
+from truestep.model.objectives.figures import Figure, LoggedFigures, require_one_reduction
 from truestep.parallel.engine import Engine
 from truestep.step.whole_step import require_a_row_for_each_sample, rows_of_step
 
-Amounts = list[tuple[PartKey | str, Any, Any]]
-"""Entries for a `LossTally`: a part's key or a logged figure's name, a total, and its count."""
+Amounts = list[tuple[PartKey | Figure, Any, Any]]
+"""Entries for a `LossTally`: a part's key or a logged figure, a total, and its count."""
+
+
+def _is_maximum(key: PartKey | Figure) -> bool:
+    return isinstance(key, Figure) and key.reduce == "max"
 
 
 class BatchScore(NamedTuple):
@@ -45,7 +50,7 @@ class LossTally:
         self.objective, self.counting = objective, counting
         self._model, self._ranks, device = engine.model, engine.ranks.data, engine.ranks.device
         self._zero = torch.zeros((), dtype=device.widest, device=device.location)
-        self._sums: dict[PartKey | str, Tensor] = {}
+        self._sums: dict[PartKey | Figure, Tensor] = {}
         self._presence = Presence()
         self.missing: Exception | None = None
 
@@ -80,9 +85,12 @@ class LossTally:
         amounts = [(part.key, part.total(), part.count) for part in counted]
         return detached(list(result.terms.values())), detached(amounts)
 
-    def _figures(self, logged: LoggedFigures, samples: int) -> Amounts:
-        means = logged.means(self._zero) if samples else {}
-        return [(name, mean * samples, samples) for name, mean in means.items()]
+    def _figures(self, logged: LoggedFigures, samples: int, with_sums: bool = True) -> Amounts:
+        values = logged.values(self._zero, with_sums=with_sums) if samples else {}
+        return [
+            (figure, value * samples if figure.reduce == "mean" else value, samples)
+            for figure, value in values.items()
+        ]
 
     def add(
         self, passes: Sequence[BatchScore], batches: Sequence[Any], sizes: Sequence[int]
@@ -93,7 +101,8 @@ class LossTally:
             amounts += self._of_whole_step([each.output for each in passes], batches, sizes)
         for key, total, count in amounts:
             both = torch.stack([self._zero + total, self._zero + count])
-            self._sums[key] = self._sums[key] + both if key in self._sums else both
+            combine = torch.maximum if _is_maximum(key) else torch.add
+            self._sums[key] = combine(self._sums[key], both) if key in self._sums else both
 
     def _of_whole_step(
         self, rows: list[Any], batches: Sequence[Any], sizes: Sequence[int]
@@ -104,7 +113,7 @@ class LossTally:
         with LoggedFigures() as logged:
             every, unwatched = rows_of_step(self._ranks, rows), contextlib.nullcontext()
             _, amounts = self._score(every, None, None, sum(sizes), LossWatch(), unwatched)
-        return amounts + self._figures(logged, sum(sizes))
+        return amounts + self._figures(logged, sum(sizes), with_sums=self._ranks.rank == 0)
 
     def compute(self) -> tuple[dict[str, float], dict[str, float], float]:
         """Return each term, each logged figure and the mean loss of one item, over all ranks."""
@@ -113,11 +122,14 @@ class LossTally:
         by_rank, are_missing, presences = zip(*every, strict=True)
         terms: dict[str, list[float]] = {}
         logged, per_item, presence = {}, 0.0, Presence.of_all(presences)
-        for key in dict.fromkeys(itertools.chain(*by_rank)):
+        keys = dict.fromkeys(itertools.chain(*by_rank))
+        require_one_reduction(key for key in keys if isinstance(key, Figure))
+        for key in keys:
             of_ranks = [sums[key] for sums in by_rank if key in sums]
             total, count = map(sum, zip(*of_ranks, strict=True))
-            if isinstance(key, str):
-                logged[key] = total / count
+            if isinstance(key, Figure):
+                most = float(np.max(of_ranks, axis=0)[0])
+                logged[key.name] = {"mean": total / count, "sum": total, "max": most}[key.reduce]
             elif not any(are_missing):
                 parts = terms.setdefault(key.term, [])
                 if count:

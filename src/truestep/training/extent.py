@@ -1,0 +1,110 @@
+"""How long a run is, and how much of it is done, whatever sizes its steps have had."""
+
+import dataclasses
+from typing import Any
+
+from truestep.data.source import BatchSource, RestOfEpoch
+from truestep.errors import InputError
+from truestep.parallel.ranks import Ranks
+from truestep.step.counters import StepCounters
+from truestep.training.progress import Progress
+
+MOST_EPOCHS_COUNTED = 1000
+"""If epochs may differ in length, `total_steps` counts the steps of at most this many epochs."""
+
+
+@dataclasses.dataclass(eq=False)
+class Extent:
+    """Measures a run on `source`: the past as it was, and the rest at the present size of a step.
+
+    If each rank has separate data, every rank must call the methods.
+    """
+
+    source: BatchSource
+    progress: Progress
+    counters: StepCounters
+    ranks: Ranks
+
+    def __post_init__(self) -> None:
+        self._next: tuple[int, int] | None = None
+        """The finished epochs and steps that `share_before_step` expects at its next call."""
+        self._done = self._length = 0
+        """How much of the current epoch is done, and its length."""
+        self._is_in_samples = True
+        """Whether those two count samples. They count steps for a loader of unknown samples."""
+
+    def steps_per_epoch(self) -> int | None:
+        return self._sum_of_longest([self.source.count_steps(0)])
+
+    def steps_until(self, epochs: int) -> int | None:
+        """Return the step with which `epochs` epochs end, or None if that is unknown."""
+        source, epoch = self.source, self.progress.epoch
+        if epochs <= epoch:
+            return self.progress.history[epochs - 1]["step"] if epochs else 0
+        whole, later = source.count_steps(epoch), range(epoch + 1, epochs)
+        counts = [whole and whole * len(later)] if source.steady else map(source.count_steps, later)
+        if whole is not None and self.progress.cursor:
+            whole = 0 if self.progress.exhausted else self._rest().steps
+        left = self._sum_of_longest([whole, *counts])
+        return None if left is None else self.counters.steps + left
+
+    def total_steps(self, epochs: int | None, max_steps: int | None) -> int | None:
+        """Return the step at which training ends, or None if that is unknown or costly to count."""
+        is_countable = epochs is not None and (self.source.steady or epochs <= MOST_EPOCHS_COUNTED)
+        total = self.steps_until(epochs or 0) if is_countable else None
+        return min((steps for steps in (total, max_steps) if steps is not None), default=None)
+
+    def share_before_step(
+        self, epochs: int | None, max_steps: int | None, max_items: int | None, samples: int
+    ) -> float:
+        """Return the share of the run that is done, given that a step of `samples` comes next."""
+        epoch, steps = self.progress.epoch, self.counters.steps
+        if max_items is not None:
+            return self.counters.items / max_items
+        if epochs is None:
+            return steps / (max_steps or 1)
+        if self._next != (epoch, steps):
+            self._measure_epoch()
+        done, length = min(self._done, self._length), max(self._length, 1)
+        self._next = epoch, steps + 1
+        self._done += samples if self._is_in_samples else 1
+        return (epoch * length + done) / (epochs * length)
+
+    def _measure_epoch(self) -> None:
+        steps = self._sum_of_longest([self.source.count_steps(self.progress.epoch)])
+        if steps is None:
+            raise InputError(
+                "With lr_schedule_interval='progress', a run of some number of epochs needs data "
+                "with a length. Give the data a __len__, or pass epochs=None with max_steps or "
+                "max_items."
+            )
+        rests: list[RestOfEpoch] = self._of_each_rank(self._rest())
+        self._is_in_samples = all(rest.samples is not None for rest in rests)
+        if self._is_in_samples:
+            self._done = sum(rest.samples_done for rest in rests)
+            self._length = self._done + sum(rest.samples or 0 for rest in rests)
+        else:
+            self._length, self._done = steps, max(steps - max(rest.steps for rest in rests), 0)
+
+    def _rest(self) -> RestOfEpoch:
+        """Return the rest of the current epoch, of data with a length.
+
+        If the source can't place the cursor, the epoch's steps are taken to have had one size.
+        """
+        epoch = self.progress.epoch
+        if rest := self.source.rest_of_epoch(epoch, self.progress.cursor):
+            return rest
+        done = self.counters.steps - (self.progress.history[-1]["step"] if epoch else 0)
+        return RestOfEpoch(max((self.source.count_steps(epoch) or 0) - done, 0))
+
+    def _of_each_rank(self, value: Any) -> list[Any]:
+        """Return `value` for each share of the data that the user has made, which is often one."""
+        is_presharded = self.source.spec.presharded_rank is not None
+        return self.ranks.data.gather(value) if is_presharded else [value]
+
+    def _sum_of_longest(self, counts: list[int | None]) -> int | None:
+        """Return the sum of some epochs' steps. An epoch lasts until all ranks' data ends."""
+        shares = self._of_each_rank(counts)
+        if any(None in share for share in shares):
+            return None
+        return sum(max(epoch) for epoch in zip(*shares, strict=True))
