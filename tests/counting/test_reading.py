@@ -307,6 +307,9 @@ AS_IN_A_PLAIN_LOOP = {
     "after a check for NaN": lambda n, o, b: (
         o.abs().mean() if not o.isnan().any() and b["valid"].all() else o.square().mean()
     ),
+    "the classes that a batch has": lambda n, o, b: sum(
+        o[b["y"] == tag].square().mean() for tag in b["y"].unique()
+    ),
     "over its own value": lambda n, o, b: (r := o.square().mean()) / r.detach(),
 }
 

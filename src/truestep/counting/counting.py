@@ -156,6 +156,8 @@ class Counting:
                 or (weighting.by_size and part.size is None)
             ):
                 weighting = verdict.guess(part, identified.values())
+                if verdict.weightings and part.source == OPAQUE and weighting.kind != MEAN:
+                    self._log_once(f"A part of {name} that the trial lacked is {weighting.kind}.")
             count = items = _count_of(part, weighting) if weighting.kind == MEAN else samples
             if weighting.by_size and len(part.shape) > 1 and part.size:
                 items = count * (part.shape[0] / part.size)
@@ -239,9 +241,13 @@ class Counting:
                 kind = f"a part that is {kind}" if kind == verdicts.SAMPLES else kind
                 kinds.setdefault(name, {})[kind + called] = None
         text = "; ".join(f"{name} is {' plus '.join(of)}" for name, of in list(kinds.items())[:8])
-        if text and text not in self._said:
+        if text:
+            self._log_once(f"Counts are read from the loss: {text}. That took a trial pass or two.")
+
+    def _log_once(self, text: str) -> None:
+        if text not in self._said:
             self._said.add(text)
-            logger.info("Counts are read from the loss: %s. That took a trial pass or two.", text)
+            logger.info("%s", text)
 
     def check_length(self, batch: Any) -> None:
         """Warn if batches are weighed by samples, and this batch doesn't show how many it has."""

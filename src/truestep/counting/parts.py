@@ -44,6 +44,7 @@ class Part(NamedTuple):
         site: A number for the place in the user's code that called the function.
         guard: A number for the last check before that call, such as `if mask.any():`, provided
             that the check found items. Successive runs of one check have successive numbers.
+        is_after_unique: Whether the pass had called `unique`, as a loop over its classes does.
         empty_checks: The numbers of all the checks in the pass that found no items.
     """
 
@@ -54,6 +55,7 @@ class Part(NamedTuple):
     factors: tuple[Factor, ...] = ()
     site: int = 0
     guard: int = 0
+    is_after_unique: bool = False
     empty_checks: tuple[int, ...] = ()
 
     def times(self, factor: Factor) -> "Part":

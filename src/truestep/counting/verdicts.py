@@ -43,8 +43,8 @@ class Verdict(NamedTuple):
     """What the doubled batch showed about the parts of one term of the loss.
 
     Attributes:
-        to_merge: The source and site of each loop over samples, whose parts are added up into one.
-            The value is the number of last factors that those parts share.
+        to_merge: The source and site of each loop over samples or classes, whose parts are added up
+            into one. The value is the number of last factors that those parts share.
         checked_loops: The sites in loops that skip a turn when a check finds no items, as a loop
             over tasks may. Their parts are told apart by the turn, and not by their order.
     """
@@ -133,8 +133,12 @@ def judge(
 def _find_loops(single: Sequence[Part], doubled: Sequence[Part]) -> Verdict:
     """Return a verdict without weightings, under which both batches have the same parts."""
     once, twice = (Counter((p.source, p.site) for p in parts) for parts in (single, doubled))
+    # In a loop over the classes that a batch has, one turn is for another class in the next batch.
+    over_classes = {(p.source, p.site) for p in doubled if p.is_after_unique}
     to_merge = {}
-    for source, site in (origin for origin in twice if twice[origin] != once[origin]):
+    for (source, site), turns in twice.items():
+        if turns == once[source, site] and (turns == 1 or (source, site) not in over_classes):
+            continue
         group = [part for part in doubled if (part.source, part.site) == (source, site)]
         shared = len(merged(group, len(group[0].factors)).factors)
         to_merge[source, site] = to_merge[source, 0] = shared

@@ -45,7 +45,7 @@ _OPERATIONS = {
     **dict.fromkeys(("zeros", "new_zeros", "zeros_like"), "zeros"),
     **dict.fromkeys(CLASS_LOSSES + _OTHER_LOSSES, "loss"),
     **dict.fromkeys(_COPIES, "copy"),
-    **{name: name for name in ("where", "unbind", "__getitem__", "__setitem__")},
+    **{name: name for name in ("where", "unique", "unbind", "__getitem__", "__setitem__")},
 }
 _ELEMENTWISE = ("add", "subtract", "subtract from", "multiply", "divide", "negate", "where")
 _IN_PLACE = {name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")}
@@ -62,7 +62,7 @@ class LossWatch(TorchFunctionMode):
         self._last_count: Tensor | None = None
         self._runs_of_checks: dict[int, int] = {}
         self._empty_checks: list[int] = []
-        self._guard = 0
+        self._guard, self._is_after_unique = 0, False
         self._follows_tensors = False
         """Whether a tensor that is no scalar has a note. Until then, most calls need no look-up."""
 
@@ -85,6 +85,8 @@ class LossWatch(TorchFunctionMode):
         result = func(*args, **kwargs)
         if operation == "check":
             self._check()
+        elif operation == "unique":
+            self._is_after_unique = True
         elif operation == "unbind" and args:
             for scalar, each in zip(result, self._notes.of(args[0]).elements or (), strict=False):
                 self._notes.set(scalar, each)
@@ -183,7 +185,7 @@ class LossWatch(TorchFunctionMode):
         return None if parts is None else Note(parts)
 
     def _with_site(self, part: Part) -> Part:
-        return Part(*part[:5], call_site(), self._guard)
+        return Part(*part[:5], call_site(), self._guard, self._is_after_unique)
 
     def _reduced(self, name: str, result: Tensor, tensor: Tensor) -> list[Part] | None:
         """Return the parts of a sum or a mean over a whole tensor."""

@@ -25,9 +25,13 @@ class EmbedderSettings(Section):
     """The settings for training the embedder, used for images when `pretrained` is false."""
 
     epochs: Epochs = 16
+    """The number of passes over the training images."""
     batch_size: Annotated[int, Field(ge=4)] = 64
+    """The number of images in a batch."""
     lr: PositiveFloat = 4e-3
+    """The highest learning rate."""
     weight_decay: NonNegativeFloat = 0.05
+    """The weight decay of the optimizer."""
     distortion: Annotated[float, Field(ge=0, le=0.5)] = 0.15
     """The strength of the random affine augmentation: the most that a matrix entry changes."""
 
