@@ -12,8 +12,9 @@ import truestep as ts
 from support.tiny import batches, mlp
 
 HOOKS = [
-    *("on_attach", "on_train_setup", "on_train_begin", "on_train_ready", "on_step_end"),
-    *("on_eval_end", "on_epoch_end", "on_step_settled", "on_train_end", "on_train_exit"),
+    *("on_attach", "on_train_setup", "on_train_begin", "on_train_ready"),
+    *("on_epoch_begin", "on_step_begin", "on_step_end", "on_eval_end", "on_epoch_end"),
+    *("on_step_settled", "on_train_end", "on_train_exit"),
 ]
 WRAPPING = {"amp_level": "O2", "amp_dtype": "bfloat16", "activation_checkpointing": "0"}
 

@@ -282,12 +282,15 @@ class Checkpoint(Callback):
         note_progress()
         self._has_unsaved_progress = True
         step, retention = trainer.global_step, self._retention
+        retention.drop_provisional()
         self._save_is_due |= _is_multiple(step, self._every_steps) or retention.is_milestone(step)
 
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
         self._has_unsaved_progress, best = True, self._best
         if best and math.isfinite(value := best.read(scores)):
-            self._save_is_due |= self._retention.rank({"step": trainer.global_step, "value": value})
+            entry = {"step": trainer.global_step, "value": value}
+            entry |= {"provisional": True} if trainer.scores_are_provisional else {}
+            self._save_is_due |= self._retention.rank(entry)
 
     def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
         self._has_unsaved_progress = True

@@ -42,6 +42,8 @@ class EarlyStopping(OfOneRun):
         self._stop_if_out_of_patience(trainer)
 
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
+        if trainer.scores_are_provisional:
+            return
         value = self._score.minimized(self._score.read(scores))
         if value < self._lowest - self._min_delta:
             self._lowest, self._waited = value, 0

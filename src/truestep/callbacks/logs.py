@@ -50,13 +50,13 @@ class JsonLinesLog(FileReporter):
 
     def on_train_begin(self, trainer: Trainer) -> None:
         super().on_train_begin(trainer)
-        self._named_samples = trainer.named_samples
+        self._trainer = trainer
         if self.reporting:
             self._file = RowFile(self.path, trainer.global_step, self.start)
             self._start_row = _describe(trainer)
 
     def report_step(self, row: Row, result: StepResult) -> None:
-        if row["skipped"] and (named := self._named_samples(row["step"])):
+        if row["skipped"] and (named := self._trainer.named_samples(row["step"])):
             indices, names = zip(*named, strict=True)
             row = (
                 row | {"sample_indices": indices} | ({"sample_names": names} if any(names) else {})
@@ -91,6 +91,10 @@ class JsonLinesLog(FileReporter):
         row = {"step": trainer.global_step, "name": name, "path": path, "time": time.time()}
         self._write("image", row)
 
+    def close(self) -> None:
+        super().close()
+        vars(self).pop("_trainer", None)  # It would keep the network in memory.
+
     def _write(self, event: str, row: Row) -> None:
         if self._file is None or self._file.holds(event, row):
             return
@@ -98,7 +102,8 @@ class JsonLinesLog(FileReporter):
         if self._start_row is not None:
             self._file.write("resume" if self._start_row["step"] else "start", self._start_row)
             self._start_row = None
-        self._file.write(event, row)
+        is_provisional = event != "step" and self._trainer.scores_are_provisional
+        self._file.write(event, row | {"provisional": True} if is_provisional else row)
 
 
 def _describe(trainer: Trainer) -> Row:

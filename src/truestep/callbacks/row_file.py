@@ -25,7 +25,8 @@ class RowFile:
     """A JSON Lines file whose rows each have an `event` and a `step`, in order of steps.
 
     Opening the file at `step` cuts off what a killed run wrote after that step, since the resumed
-    run will write it again. Opening it at step 0, or for a branch, empties it.
+    run will write it again. Opening it at step 0, or for a branch, empties it. The step's
+    provisional rows are cut off when the next row is written.
 
     Args:
         start: How the run has come to `step`. Unless it has resumed, the rows that are cut off are
@@ -43,6 +44,7 @@ class RowFile:
         self._step = step
         self._events_of_step: set[tuple[str, Any]] = set()
         self._flushed_at = time.monotonic()
+        self._provisional_from: int | None = None
         try:
             self._cut(path, start)
         except BaseException:
@@ -79,13 +81,17 @@ class RowFile:
                 try:
                     row = json.loads(text[start:end])
                     event, step = (row["event"], row.get("name")), int(row["step"])
+                    is_provisional = "provisional" in row
                 except (ValueError, KeyError, TypeError, AttributeError):
                     event, step = ("", None), self._step + 1
                 if step <= self._step:
                     kept = kept or end
                     if step < self._step:
                         break
-                    self._events_of_step.add(event)
+                    if is_provisional:
+                        self._provisional_from, self._events_of_step = start, set()
+                    else:
+                        self._events_of_step.add(event)
                 end = start
         return kept
 
@@ -98,6 +104,9 @@ class RowFile:
 
     def write(self, event: str, row: Row) -> None:
         """Append a row. Step rows are flushed about once a second, and other rows at once."""
+        if self._provisional_from is not None:
+            self._file.truncate(self._provisional_from)
+            self._provisional_from = None
         row = {"event": event, **row}
         try:
             line = _encode(row)

@@ -47,7 +47,7 @@ class Chunk(NamedTuple):
     samples: list[Any]
     place: int
     after: Cursor
-    note_next: Callable[[], bool] = lambda: False
+    note_next: Callable[..., bool] = lambda may_read=True: False
 
 
 class Lane:
@@ -57,7 +57,8 @@ class Lane:
     For a dataset with a `state_dict` it also has:
 
     - "state": that `state_dict`.
-    - "next": the number and fingerprint of the samples that followed.
+    - "next": the number and fingerprint of the samples that followed, or None if a hook could
+      still change them.
     - "earlier": the "order" at each power of two.
     - "constants": the stream's short lists of numbers, such as a mixture's weights, that reading
       has left as they were at the start of the epoch.
@@ -125,7 +126,7 @@ class Lane:
                 return replayed
             before.restore()
             samples, _ = self._from_state()
-        self._is_changed, self.mismatch = True, Mismatch.CHANGED_STREAM
+        self._is_changed, self.mismatch = True, start["next"] and Mismatch.CHANGED_STREAM
         return samples
 
     def _from_state(self) -> tuple[Iterator[Any], bool]:
@@ -135,6 +136,8 @@ class Lane:
         samples = self._whole(self._epoch, start["samples"])
         if "next" not in start:
             return samples, True
+        if start["next"] is None:
+            return samples, False
         first = list(itertools.islice(samples, max(start["next"][0], 1)))
         return itertools.chain(first, samples), _described(first) == start["next"]
 
@@ -192,14 +195,16 @@ def _with_next(chunks: Iterator[Chunk], least: int) -> Iterator[Chunk]:
     """
     ahead: list[Chunk | Exception | None] = []
 
-    def note_next(after: Cursor) -> bool:
+    def note_next(after: Cursor, may_read: bool = True) -> bool:
+        if not may_read:
+            after.setdefault("next", None)
         if "next" not in after and not ahead:
             try:
                 ahead.append(following := next(chunks, None))
                 after["next"] = _described(following.samples if following else [])
             except Exception as error:  # It is raised when that chunk is due.
                 ahead.append(error)
-        return after.get("next", [1])[0] == 0
+        return (after.get("next") or [1])[0] == 0
 
     chunk = next(chunks, None)
     while chunk is not None and len(chunk.samples) >= least:

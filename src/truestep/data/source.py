@@ -40,8 +40,8 @@ class StepBatches:
         is_stacked: Whether the default collate function made the batches, with a row for each
             sample.
         is_cut: Whether some batch is smaller than the user made it, or asked for.
-        complete_cursor: Reads ahead, and adds to `cursor` what a resume needs to check its
-            position. Returns whether the data ends with this step.
+        complete_cursor: Adds to `cursor` what a resume needs to check its position, reading ahead
+            if its argument allows that. Returns whether the data ends with this step.
         loaded: The batches as the loader made them, before they went to the device.
     """
 
@@ -55,7 +55,7 @@ class StepBatches:
     is_transformed: bool = False
     is_stacked: bool = False
     is_cut: bool = False
-    complete_cursor: Callable[[], bool] | None = None
+    complete_cursor: Callable[[bool], bool] | None = None
 
     def __post_init__(self) -> None:
         self.sizes_are_known = bool(self.sizes)

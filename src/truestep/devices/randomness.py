@@ -80,6 +80,20 @@ class GeneratorStates:
         torch.set_rng_state(self._torch)
         self._device.set_generator_state(self._on_device)
 
+    def as_values(self) -> dict[str, Any]:
+        """Return the states as values that a checkpoint can hold."""
+        on_host = {"python": self._python, "numpy": self._numpy, "torch": self._torch}
+        return on_host | {"devices": {self._device.location.type: self._on_device}}
+
+    @classmethod
+    def from_values(cls, values: dict[str, Any], device: Device) -> "GeneratorStates":
+        """Undo `as_values`. A device of another type keeps the state that it has."""
+        states = cls(device)
+        states._python, states._numpy = values["python"], values["numpy"]
+        states._torch = values["torch"].clone()
+        states._on_device = values["devices"].get(device.location.type, states._on_device)
+        return states
+
     @contextlib.contextmanager
     def drawn_again(self) -> Iterator[None]:
         """Start the code inside from this snapshot, so that it repeats its random draws.
@@ -112,10 +126,10 @@ class GeneratorStates:
 
 
 @contextlib.contextmanager
-def preserved(device: Device = HOST) -> Iterator[None]:
-    """Restore the global generators, and the device's, on leaving."""
+def preserved(device: Device = HOST) -> Iterator[GeneratorStates]:
+    """Yield a snapshot of the global generators, and the device's, and restore it on leaving."""
     states = GeneratorStates(device)
     try:
-        yield
+        yield states
     finally:
         states.restore()

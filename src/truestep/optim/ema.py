@@ -23,6 +23,7 @@ from truestep._support.tensors import (
 from truestep._support.write_stamps import LARGE, Stamp, write_stamp
 from truestep.devices import Device
 from truestep.optim.fused import fused_lerp
+from truestep.optim.loads import LoadWatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,8 @@ class EMA:
 
     The average is kept in fp32 and covers trainable parameters and floating-point buffers, except
     the buffers of spectral norm and of quantisers. At update t its decay is
-    `decay * (1 - exp(-t / ramp_updates))`, as in MindCV. A skipped step doesn't move it.
+    `decay * (1 - exp(-t / ramp_updates))`, as in MindCV. A skipped step doesn't move it. Weights
+    that you load into the network, by `load_state_dict` or `load_weights`, replace their average.
 
     Args:
         decay: The share of the old average that an update keeps, once the ramp is over.
@@ -77,6 +79,7 @@ class MovingAverage(Stateful):
 
     Attributes:
         tensors: The averages, by the name of the parameter or buffer.
+        loads: What tells which of the network's tensors have been loaded since the last step.
     """
 
     def __init__(
@@ -108,12 +111,26 @@ class MovingAverage(Stateful):
         self._phase_of = _phases_by_name(network, parameters_by_phase)
         self._names_by_phase: list[list[str]] = [[] for _ in parameters_by_phase]
         self._buffer_names = _averaged_buffers(network, left_out) if self.is_on else []
+        self.loads = LoadWatch(network if self.is_on else nn.Module())
 
     def start(self) -> None:
         """Start an average, at the present value, for each tensor that needs one and has none."""
         trainable = [name for name, p in self._network.named_parameters() if p.requires_grad]
         for name in (*trainable, *self._buffer_names) if self.is_on else ():
             self._track(name)
+
+    def values(self) -> dict[str, Tensor]:
+        """Return `tensors`, with the network's value for each that has been loaded from outside."""
+        loaded = [name for name in self.tensors if self.loads.has_changed(*self._slots[name])]
+        return self.tensors | {name: self.live(name).detach() for name in loaded}
+
+    def follow_loads(self) -> None:
+        """Before a step, restart the average of each tensor that has been loaded from outside."""
+        if self.loads.before:
+            for name, value in self.values().items():
+                if not self._is_reshaped(name):
+                    self.tensors[name].copy_(value)
+            self.loads.before = {}
 
     def _track(self, name: str) -> None:
         """Start the average of the parameter or buffer `name`, unless it has one."""
@@ -222,7 +239,7 @@ class MovingAverage(Stateful):
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return the averages under the network's state-dict keys. A tied tensor has several."""
-        averages = {id(self.live(name)): average for name, average in self.tensors.items()}
+        averages = {id(self.live(name)): average for name, average in self.values().items()}
         live = self._network.state_dict(keep_vars=True)
         return {key: averages[id(value)] for key, value in live.items() if id(value) in averages}
 
@@ -246,6 +263,7 @@ class MovingAverage(Stateful):
             names.clear()
         self.tensors.clear()
         self._slots.clear()
+        self.loads.before = {}
         live = self._network.state_dict(keep_vars=True)
         by_tensor = {id(live[key]): value for key, value in saved.placed("ema", live).items()}
         self._buffer_names = [name for name in self._buffer_names if name in live]

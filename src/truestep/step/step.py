@@ -172,6 +172,7 @@ class Step(Stateful):
 
     def prepare(self, updates: int, epoch: int) -> None:
         """Adapt to what the user has changed since the last step, such as unfrozen parameters."""
+        self.average.follow_loads()
         trainable = (p.requires_grad for p in self._parameters)
         signature = [self.model.memory_format.signature, *trainable]
         signature += self.update.group_sizes()

@@ -1,5 +1,10 @@
 """The hooks through which a trainer calls callbacks, and the list of callbacks that it calls."""
 
+import copy
+import difflib
+import inspect
+import re
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
@@ -48,6 +53,25 @@ class Hooks(Generic[T]):
             trainer: The trainer that is running.
         """
 
+    def on_epoch_begin(self, trainer: T) -> None:
+        """Called before an epoch's data is read, and again when a run goes on inside the epoch.
+
+        Make what you change a function of `trainer.epoch`, so that a resume repeats it harmlessly.
+
+        Args:
+            trainer: The trainer that is running. Its `epoch` counts the epochs before this one.
+        """
+
+    def on_step_begin(self, trainer: T) -> None:
+        """Called before a step's data is read. What you change takes effect in that step.
+
+        As in a plain loop, a change to the dataset doesn't reach a loader's running workers. A
+        stream without a length shows that it has ended only after one more call.
+
+        Args:
+            trainer: The trainer that is running. Its `global_step` counts the steps before this.
+        """
+
     def on_step_end(self, trainer: T, result: StepResult) -> None:
         """Called after each step, whether the step was applied or skipped.
 
@@ -57,7 +81,9 @@ class Hooks(Generic[T]):
         """
 
     def on_eval_end(self, trainer: T, scores: dict[str, Any]) -> None:
-        """Called after each evaluation that `train` runs.
+        """Called after each evaluation that `train` runs, and each `trainer.eval` in `running`.
+
+        See also `trainer.scores_are_provisional`.
 
         Args:
             trainer: The trainer that is running.
@@ -145,6 +171,8 @@ class CallbackList(Stateful, Generic[T]):
         if not all(isinstance(callback, Hooks) for callback in given):
             raise TypeError(f"callbacks must be a list of truestep.Callback, got {callbacks!r}.")
         self.callbacks = given
+        for callback in given:
+            _warn_of_unknown_hooks(callback)
         self.fire("on_attach")
         self.load_pending_states()
 
@@ -152,6 +180,20 @@ class CallbackList(Stateful, Generic[T]):
         """Call the method named `hook` on each callback, with the trainer and `args`."""
         for callback in self.callbacks:
             getattr(callback, hook)(self.trainer, *args)
+
+    def has(self, hook: str) -> bool:
+        """Return whether any callback overrides the hook of that name."""
+        methods = (getattr(callback, hook) for callback in self.callbacks)
+        return any(getattr(each, "__func__", None) is not vars(Hooks)[hook] for each in methods)
+
+    def hold_states(self) -> None:
+        """Keep the present states of the user's callbacks that follow scores, as if just restored.
+
+        Checkpoints then hold these states, and the next `train` loads them again.
+        """
+        for name, callback in self._stateful():
+            if _is_users(callback.on_eval_end):
+                self._pending_states[name] = copy.deepcopy(callback.state_dict())
 
     def may_add_scores(self) -> bool:
         """Return whether a user's callback overrides `on_eval_end`, where it could add a score."""
@@ -162,9 +204,7 @@ class CallbackList(Stateful, Generic[T]):
         return self._is_overridden_by_user("on_step_end")
 
     def _is_overridden_by_user(self, hook: str) -> bool:
-        hooks = (getattr(getattr(callback, hook), "__module__", "") for callback in self.callbacks)
-        ours = ("truestep.training.", "truestep.callbacks.")
-        return not all((module or "").startswith(ours) for module in hooks)
+        return any(_is_users(getattr(callback, hook)) for callback in self.callbacks)
 
     def load_pending_states(self) -> None:
         """Load into each callback the restored state that is pending for it, if there is any."""
@@ -192,3 +232,36 @@ class CallbackList(Stateful, Generic[T]):
 
     def restore(self, saved: SavedState) -> None:
         self._pending_states = saved.rank_table("callbacks")
+
+
+def _is_users(method: Any) -> bool:
+    module = getattr(method, "__module__", "") or ""
+    return not module.startswith(("truestep.training.", "truestep.callbacks."))
+
+
+_HOOK_NAMES = [name for name in vars(Hooks) if name.startswith("on_")]
+_OUR_WORDS = {
+    "start": "begin",
+    "batch|iter(ation)?": "step",
+    "fit": "train",
+    "(val(id(ation)?)?|test|evaluat(e|ion))(_epoch)?": "eval",
+    "train_(?=step|epoch)": "",
+}
+"""How the words in other libraries' names of hooks are put here."""
+
+
+def _warn_of_unknown_hooks(callback: Any) -> None:
+    """Warn of each method that is named like a hook and is none, since nothing would call it."""
+    for name in dir(callback):
+        if name.startswith("on_") and name not in _HOOK_NAMES:
+            if not callable(inspect.getattr_static(callback, name, None)):
+                continue
+            reworded = name
+            for theirs, ours in _OUR_WORDS.items():
+                reworded = re.sub(theirs, ours, reworded)
+            (nearest,) = difflib.get_close_matches(reworded, _HOOK_NAMES, n=1, cutoff=0)
+            warnings.warn(
+                f"{type(callback).__name__}.{name} is no hook, so the trainer never calls it. Did "
+                f"you mean {nearest!r}?",
+                stacklevel=4,
+            )

@@ -3,25 +3,21 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import time
-from typing import Any
 
 from truestep._support.checks import check_count
 from truestep._support.interrupts import DelayedInterrupt, uninterrupted_enter_exit
 from truestep.data.delivery import deliver
 from truestep.data.source import BatchSource, StepBatches
 from truestep.errors import InputError
-from truestep.optim.added import RestoredGroups
 from truestep.parallel.agreement import require_same_data, require_same_first_step
 from truestep.parallel.ranks import RankStatus
-from truestep.step.runner import StepRunner
-from truestep.training.evaluation.evaluator import Evaluator
-from truestep.training.evaluation.scores import plain_score
 from truestep.training.extent import Extent
-from truestep.training.hooks import CallbackList
 from truestep.training.progress import Progress
-from truestep.training.signals import Interrupted, Signals, exit_exception
-from truestep.training.sources import EvalSources
+from truestep.training.run import Run
+from truestep.training.signals import Interrupted
+from truestep.training.sources import first_set
 
 logger = logging.getLogger("truestep")
 
@@ -44,66 +40,37 @@ class Limits:
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Loop:
+class Loop(Run):
     """The training loop of one call to `train`.
 
     It starts wherever `progress` stands, which after a resume may be between any two hooks.
-
-    Attributes:
-        stop: Setting this on any rank ends training before the next step.
-        signals: The signal handlers. Once they are installed, a signal on any rank ends all ranks.
-        clock: Rank 0's `time.monotonic()` at the start of the last step, the same on every rank.
     """
 
-    runner: StepRunner
-    evaluator: Evaluator
-    progress: Progress
-    callbacks: CallbackList[Any]
     source: BatchSource
-    eval_sources: EvalSources | None
+    progress: Progress
     limits: Limits
-    restored_groups: RestoredGroups
 
     def __post_init__(self) -> None:
-        self._counters, self._ranks = self.runner.counters, self.runner.engine.ranks
+        super().__post_init__()
         self._memory_format = self.runner.model.memory_format
         self.extent = Extent(self.source, self.progress, self._counters, self._ranks)
-        self._in_hook: tuple[str, Any] = ("", None)
-        self.stop, self.signals, self.clock = False, Signals(), 0.0
+        self._has_checked_data = False
 
     def run(self) -> None:
-        ranks, fire = self._ranks, self.callbacks.fire
         # The outer block closes whatever a Ctrl-C at the very end of the inner one has left open.
         with contextlib.ExitStack() as exits, uninterrupted_enter_exit(exits):
-            exits.callback(self.signals.uninstall)
-            exits.callback(self.source.close)
-            exits.callback(self._counters.stop_clock)
             exits.callback(self._set_share, None)
-            for callback in reversed(self.callbacks.callbacks):
-                exits.callback(callback.on_train_exit, self.callbacks.trainer)
-            self.clock = ranks.gather(time.monotonic())[0]
-            fire("on_train_setup")
-            with self.runner.freezing.kept_as_restored(), self.restored_groups.withheld():
-                fire("on_train_begin")
-            if self._is_past_limits():  # The script has yet to add the groups of its later calls.
-                exits.callback(self.restored_groups.withhold)
-            else:
-                self.restored_groups.keep()
+            self._set_up(exits, self._is_past_limits)
             self._require_plateau_score()
-            fire("on_train_ready")
+            self.callbacks.fire("on_train_ready")
             try:
                 self._begin()
                 while not self._finished() and self._run_epoch():
                     pass
-                self._counters.stop_clock()
-                self.runner.conclude()
-                fire("on_train_end")
-                self.evaluator.weights.average_over_ranks()
-                self._goes_on(ranks.exchange_status(RankStatus(exit_code=self.signals.exit_code)))
+                self._score_provisionally()
+                self._end()
             except Interrupted:
-                codes = ranks.gather(self.signals.exit_code)
-                fire("on_interrupt")
-                raise exit_exception(max(codes)) from None
+                raise self._interrupt() from None
 
     def _require_plateau_score(self) -> None:
         """Check before training that the score which a plateau schedule follows will exist.
@@ -113,11 +80,7 @@ class Loop:
         for rates in (step.rates for step in self.runner.steps if step.rates.follows_metric):
             if self.eval_sources is not None and not self.evaluator.has_metrics:
                 scores = self.evaluator.score_all(self.eval_sources, None, first_step_only=True)
-                rates.require_score(self._first_set(scores))
-
-    def _first_set(self, scores: dict[str, Any]) -> dict[str, Any]:
-        """Return the scores of the first evaluation set, which a plateau schedule follows."""
-        return next(iter(scores.values())) if isinstance(self.eval_sources, dict) else scores
+                rates.require_score(first_set(self.eval_sources, scores))
 
     def _finished(self) -> bool:
         epochs, max_steps = self.limits.epochs, self.limits.max_steps
@@ -141,7 +104,7 @@ class Loop:
         )
 
     def _begin(self) -> None:
-        """Finish any evaluation or epoch end that a resumed run still owes, and check the data."""
+        """Finish any evaluation or epoch end that a resumed run still owes."""
         progress = self.progress
         self._counters.start_clock()
         if progress.eval_due or progress.exhausted:
@@ -152,27 +115,43 @@ class Loop:
                 self._counters.steps,
                 progress.epoch,
             )
-        if not self._finished():
+
+    def _begin_epoch(self) -> bool:
+        """Fire `on_epoch_begin`, before any data is read. Return False after `stop`."""
+        progress = self.progress
+        if not self._goes_on(self._exchange_stops()):
+            return False
+        self.runner.modes.enter_training(again=True)
+        self._fire_seeded("on_epoch_begin")
+        if not self._has_checked_data:
+            self._has_checked_data = True
             require_same_data(self._ranks, self.source, progress.epoch, progress.cursor)
+        return True
 
     def _run_epoch(self) -> bool:
         """Take steps until the epoch ends or a limit is reached. Return False after `stop`."""
         progress, runner, signals = self.progress, self.runner, self.signals
         epoch, alone = progress.epoch, self._ranks.size == 1
         keeps_outputs = self.callbacks.may_read_outputs()
-        runner.modes.enter_training(again=True)
+        has_step_begin = self._has_step_begin
+        if not self._begin_epoch():
+            return False
         steps, is_first = deliver(self.source, epoch, progress.cursor), True
         with contextlib.closing(steps), contextlib.ExitStack() as exits:
             exits.callback(self._memory_format.restore_weights)
             while progress.epoch == epoch and not self._finished():
                 # One process can stop without loading the next batches first.
-                status = RankStatus(stop=self.stop, exit_code=signals.exit_code)
-                if alone and not self._goes_on([status]):
+                if (alone or has_step_begin) and not self._goes_on(self._exchange_stops()):
                     return False
+                if has_step_begin:
+                    self._fire_seeded("on_step_begin")
                 asked = time.perf_counter()
                 data = signals.wait_for(steps, StepBatches([], progress.cursor, True))
                 waited = time.perf_counter() - asked
-                weighed = runner.weigh(data, self.stop, signals.exit_code)
+                if has_step_begin and data.batches:  # A resume would repeat the hook's work.
+                    weighed = runner.weigh(data)
+                else:
+                    weighed = runner.weigh(data, self.stop, signals.exit_code)
                 if not self._goes_on(statuses := weighed.statuses):
                     return False
                 if is_first:
@@ -206,18 +185,13 @@ class Loop:
         for each in rates:
             each.share = share
 
-    def _goes_on(self, statuses: list[RankStatus]) -> bool:
-        """Return False if any rank asks to stop, and raise `Interrupted` if any got a signal."""
-        if any(status.exit_code for status in statuses):
-            raise Interrupted
-        return not any(status.stop for status in statuses)
-
     def _note_step(self, data: StepBatches, statuses: list[RankStatus]) -> None:
         """Record in `progress` the position after a step, and whether an evaluation is due."""
         progress, every = self.progress, self.limits.eval_every_steps
         self.clock, exhausted = statuses[0].clock, all(status.last for status in statuses)
         progress.cursor, progress.exhausted = data.cursor, exhausted
         progress.complete_cursor, progress.evaluates_epochs = data.complete_cursor, not every
+        progress.may_read_ahead = not self._has_step_begin
         progress.cursor_is_own = self.source.spec.presharded_rank is not None
         progress.eval_due = self._counters.steps % every == 0 if every else exhausted
 
@@ -243,7 +217,9 @@ class Loop:
         if progress.eval_due and sources is not None:
             scores = self.evaluator.score_all(sources, None, self.signals)
             with DelayedInterrupt():
-                self._end_evaluation(scores)
+                progress.scores, progress.eval_due = scores, False
+                progress.step_scores = self._counters.steps, scores
+                self._end_evaluation(scores, first_set(sources, scores))
         progress.eval_due = False
         if progress.exhausted:
             with DelayedInterrupt():
@@ -251,12 +227,26 @@ class Loop:
         self.callbacks.fire("on_step_settled")
         self._counters.start_clock()
 
-    def _end_evaluation(self, scores: dict[str, Any]) -> None:
-        self.progress.scores, self.progress.eval_due = scores, False
-        for step in self.runner.steps:
-            step.rates.end_evaluation(self._first_set(scores))
-        self._seed_hooks("eval")
-        self._fire_with("on_eval_end", scores)
+    def _score_provisionally(self) -> None:
+        """Evaluate a run that has reached its limit at a step which no evaluation has followed.
+
+        A longer run would not evaluate here, so the scores must leave no trace in one that goes on.
+        """
+        progress, sources, every = self.progress, self.eval_sources, self.limits.eval_every_steps
+        steps, (scored_step, _) = self._counters.steps, progress.step_scores or (0, None)
+        was_due = steps % every == 0 if every else not progress.cursor
+        is_cut_short = self._finished() and progress.epoch < (self.limits.epochs or math.inf)
+        if sources is None or was_due or scored_step == steps:
+            return
+        if is_cut_short and (self.limits.max_steps is None or steps <= self.limits.max_steps):
+            self._counters.stop_clock()
+            self._counters.settle()
+            self.scores_are_provisional = True
+            scores = self.evaluator.score_all(sources, None, self.signals)
+            with DelayedInterrupt():
+                progress.step_scores = steps, scores
+                self.callbacks.hold_states()
+                self._end_evaluation(scores, {})
 
     def _end_epoch(self) -> None:
         progress = self.progress
@@ -268,36 +258,3 @@ class Loop:
             step.rates.end_epoch()
         self._seed_hooks("epoch")
         self._fire_with("on_epoch_end", summary)
-
-    def _fire_with(self, hook: str, subject: Any) -> None:
-        """Call a hook with a result, scores or summary, which `log` may add to meanwhile."""
-        self._in_hook = hook, subject
-        try:
-            for callback in self.callbacks.callbacks:
-                getattr(callback, hook)(self.callbacks.trainer, subject)
-                if hook == "on_eval_end":  # The callback may have added a score that is a tensor.
-                    subject.update(plain_score(subject))
-        finally:
-            self._in_hook = "", None
-
-    def log(self, name: str, value: float) -> None:
-        """Add a callback's figure to the result, scores or summary that the hooks are given."""
-        hook, subject = self._in_hook
-        if hook == "on_eval_end":
-            subject[name] = value
-        elif hook == "on_epoch_end":
-            subject.setdefault("terms", {})[name] = value
-        else:
-            self._counters.epoch.add_terms({name: value}, 1)
-        if hook == "on_step_end":
-            subject._from_callbacks[name] = value
-        else:
-            self.callbacks.fire("on_log", name, value)
-
-    def _seed_hooks(self, use: str) -> None:
-        """Seed the generators for `on_eval_end` or `on_epoch_end`, from the run's seed and step.
-
-        After a resume these hooks may run before any step has seeded the generators.
-        """
-        seeds = self.runner.seed.seeds(use, self._ranks.data.rank)
-        seeds.apply(self._counters.steps, self._ranks.device)

@@ -22,10 +22,12 @@ class Progress(Stateful):
         exhausted: Whether the epoch's last step is done, though its summary is not.
         eval_due: Whether an evaluation has yet to follow the last step.
         scores: The scores of this epoch's latest evaluation.
+        step_scores: The step of the latest evaluation, and its scores.
         history: The summary of each finished epoch.
         complete_cursor: The last step's `StepBatches.complete_cursor`, which is called before a
             save.
         evaluates_epochs: Whether an evaluation follows the end of each epoch.
+        may_read_ahead: Whether no hook can change the data before the next step reads it.
     """
 
     epoch: int = 0
@@ -34,11 +36,12 @@ class Progress(Stateful):
     exhausted: bool = False
     eval_due: bool = False
     scores: dict[str, Any] | None = None
+    step_scores: tuple[int, dict[str, Any]] | None = None
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.complete_cursor: Callable[[], bool] | None = None
-        self.evaluates_epochs = True
+        self.complete_cursor: Callable[[bool], bool] | None = None
+        self.evaluates_epochs = self.may_read_ahead = True
 
     def end_epoch(self, summary: dict[str, Any]) -> None:
         self.history.append(summary)
@@ -49,7 +52,7 @@ class Progress(Stateful):
         has_ended = False
         if self.complete_cursor is not None and not self.exhausted:
             with preserved():
-                has_ended = self.complete_cursor() and not self.cursor_is_own
+                has_ended = self.complete_cursor(self.may_read_ahead) and not self.cursor_is_own
         # A finished epoch's summary does not change, so the history, which grows, is not copied.
         rest = dataclasses.asdict(dataclasses.replace(self, history=[]))
         if has_ended:
@@ -76,5 +79,6 @@ class Progress(Stateful):
         return ()
 
     def restore(self, saved: SavedState) -> None:
+        self.step_scores = None
         vars(self).update(copy.deepcopy(saved.entries["progress"]), complete_cursor=None)
         self.cursor = copy.deepcopy(saved.entries.get("cursor", self.cursor))

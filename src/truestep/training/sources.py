@@ -97,3 +97,8 @@ class Sources:
                 "loader's generator. Call torch.manual_seed, or pass seed=, to vary them.",
                 seed,
             )
+
+
+def first_set(sources: EvalSources, scores: dict[str, Any]) -> dict[str, Any]:
+    """Return the scores of the first evaluation set, which a plateau schedule follows."""
+    return next(iter(scores.values()), {}) if isinstance(sources, dict) else scores

@@ -19,7 +19,7 @@ from truestep.checkpoint.loading import load_on_every_rank
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.data.delivery import deliver
 from truestep.data.source import BatchSource, StepBatches
-from truestep.devices.randomness import Seeds, preserved
+from truestep.devices.randomness import GeneratorStates, Seeds, preserved
 from truestep.errors import InputError
 from truestep.model.objectives.base import describe
 from truestep.model.objectives.figures import check_name
@@ -36,10 +36,12 @@ from truestep.training.extent import Extent
 from truestep.training.hooks import CallbackList, Hooks
 from truestep.training.images import as_pixels
 from truestep.training.loop import Limits, Loop
+from truestep.training.own_loop import LoopGenerators, OwnLoop
 from truestep.training.phases import CheckedPhase, set_schedules
 from truestep.training.progress import Progress
+from truestep.training.run import Run
 from truestep.training.settings import Settings
-from truestep.training.sources import EvalSources, Sources
+from truestep.training.sources import EvalSources, Sources, first_set
 from truestep.training.state import TrainerState
 from truestep.training.step_samples import StepSamples
 
@@ -80,11 +82,13 @@ class Trainer:
         self._options, self._settings, self._ranks = options, settings, runner.engine.ranks
         self._sources = Sources(options, runner.seed, self._ranks, runner.model.network)
         self._progress, self._callbacks = Progress(), CallbackList(self, self._ranks.size)
+        self._generators = LoopGenerators(self._ranks.device)
         parts = [*stateful_parts, self._progress, self._sources.memory, self._callbacks]
+        parts += [self._generators]
         resumable_seed = runner.seed if options.seed is None else None
         self._state = TrainerState(parts, settings, runner.engine, resumable_seed)
         self._restored_groups = restored_groups
-        self._loop: Loop | None = None
+        self._loop: Run | None = None
         self._step_was_called = False
 
         self.network: nn.Module = runner.model.network
@@ -128,6 +132,24 @@ class Trainer:
         return list(self._progress.history)
 
     @property
+    def scores(self) -> dict[str, Any] | None:
+        """The scores of the evaluation that `train` ran after the last step, or else `None`.
+
+        A run that a limit has ended inside an epoch has its scores here, and not in `history`.
+        """
+        step, scores = self._progress.step_scores or (None, None)
+        return scores if step == self.global_step else None
+
+    @property
+    def scores_are_provisional(self) -> bool:
+        """Whether `on_eval_end` is called only because a limit has ended `train` inside an epoch.
+
+        Such scores move no plateau schedule or patience, and evict no best checkpoint. If the run
+        goes on, they are dropped, and so is what they changed in a callback's `state_dict`.
+        """
+        return self._loop is not None and self._loop.scores_are_provisional
+
+    @property
     def callbacks(self) -> list[Any]:
         """The list of callbacks of the current or last `train`. It can be assigned."""
         return self._callbacks.callbacks
@@ -154,8 +176,8 @@ class Trainer:
         Args:
             epochs: The total number of epochs, or `None` to stop only at another limit.
             data: A `DataLoader`, or any iterable of batches. An iterator serves for one epoch only.
-            eval_data: Data to evaluate on after each epoch, or a dict of named sets. For a dict,
-                the scores are a dict with the same names.
+            eval_data: Data to evaluate on after each epoch and after the last step, or a dict of
+                named sets. For a dict, the scores are a dict with the same names.
             eval_every_steps: Evaluate after every so many steps, instead of after each epoch.
             callbacks: The `Callback` objects to call, in order.
             max_steps: The total number of steps, skipped steps included.
@@ -169,7 +191,7 @@ class Trainer:
             NonFiniteError: If too many steps in a row are skipped: see `max_consecutive_skips`.
         """
         limits = Limits(epochs, max_steps, eval_every_steps, max_items)
-        self._refuse_inside_evaluating("train")
+        self._refuse_inside_a_run("train")
         follows_scores = any(step.rates.follows_scores for step in self._runner.steps)
         if eval_data is None and (eval_every_steps or follows_scores):
             needs = "eval_every_steps" if eval_every_steps else "A ReduceLROnPlateau schedule"
@@ -181,7 +203,8 @@ class Trainer:
             )
         self._callbacks.replace(callbacks)
         source = self._sources.for_training("data", data)
-        self._loop = Loop(
+        self._generators.latest = None
+        self._loop = loop = Loop(
             runner=self._runner,
             evaluator=self._evaluator,
             progress=self._progress,
@@ -192,19 +215,52 @@ class Trainer:
             restored_groups=self._restored_groups,
         )
         try:
-            with self._running(), self._ranks.sharing_failures():
+            with self._isolated(), self._ranks.sharing_failures():
                 self._ranks.require_same(
                     "call to train", vars(limits), "Give them the same limits."
                 )
-                self._measure_run(self._loop)
-                self._loop.run()
+                self._measure_run(loop)
+                loop.run()
                 self._sources.memory.finish_with(source.ordered_by, source.identity)
         finally:
             self._loop = None
         return self.history
 
+    @contextlib.contextmanager
+    def running(self, callbacks: Sequence[Hooks["Trainer"]] = ()) -> Iterator["Trainer"]:
+        """Return a context manager that gives a loop of your own the callbacks of `train`.
+
+        Entering resumes, so the loop goes on from `global_step`. Each `step` inside runs the step's
+        hooks, which log, save and act on signals, and each `eval` runs `on_eval_end`. Leaving ends
+        the run. After `stop`, the next `step` leaves the block. There are no epochs.
+
+        A resume restores the global random generators as the loop had them at its last step. Any
+        other position in your data must follow from `global_step`, or be given as `state`.
+
+        Args:
+            callbacks: The `Callback` objects to call, in order.
+        """
+        self._refuse_inside_a_run("running")
+        self._callbacks.replace(callbacks)
+        self.steps_per_epoch = self.total_steps = self.max_epochs = self.max_items = None
+        self._loop = loop = OwnLoop(
+            runner=self._runner,
+            evaluator=self._evaluator,
+            callbacks=self._callbacks,
+            restored_groups=self._restored_groups,
+            generators=self._generators,
+            isolated=self._isolated,
+        )
+        try:
+            with self._ranks.sharing_failures(), loop.running():
+                yield self
+        finally:
+            self._loop = None
+
     def step(self, *batches: Any) -> StepResult:
         """Run one training step, for a loop that you write yourself. Every rank must call it.
+
+        To log, save and resume such a loop, put it inside `running`.
 
         Args:
             *batches: This rank's batches for the step. Their gradients are accumulated, and they
@@ -217,14 +273,10 @@ class Trainer:
             raise InputError("step needs at least one batch.")
         self._refuse_inside_evaluating("step")
         self._restored_groups.keep()
-        with self._running():
-            data = StepBatches(list(batches), {}, last=False)
-            if not self._step_was_called:
-                require_same_among_peers(self._ranks, data)
-                self._step_was_called = True
-            if not self._ranks.device.is_host:
-                data.batches = to_device(data.batches, self.device)
-            weighed = self._runner.weigh(data)
+        if own_loop := self._calling_loop():
+            return own_loop.step(lambda: self._step_batches(batches), self.epoch)
+        with self._isolated():
+            weighed = self._runner.weigh(self._step_batches(batches))
             with self._runner.guard:
                 return self._runner(weighed, self.epoch)
 
@@ -242,8 +294,12 @@ class Trainer:
             A dict of scores over all ranks: `loss` (if the objective gives one in eval mode), each
             metric, and any named losses and logged figures. For named sets, a dict of such dicts.
         """
-        with self._running():
-            return self._evaluator.score_all(self._eval_sources("data", data), ema)
+        with self._isolated():
+            sources = self._eval_sources("data", data)
+            scores = self._evaluator.score_all(sources, ema)
+        if (own_loop := self._calling_loop()) and not self._evaluator.weights.are_swapped_in:
+            own_loop.report(scores, first_set(sources, scores))
+        return scores
 
     def predict(self, *inputs: Any, ema: bool | None = None, **named_inputs: Any) -> Any:
         """Return the network's output for one batch of inputs, in eval mode and without gradients.
@@ -257,8 +313,9 @@ class Trainer:
             ema: Whether to use the moving average of the weights, as in `eval`.
             **named_inputs: The network's keyword arguments.
         """
-        with self._running() if self._loop else self._determinism():
-            if self._loop:
+        is_in_hook = self._loop and not self._calling_loop()
+        with self._isolated() if is_in_hook else self._determinism():
+            if is_in_hook:
                 self._runner.seed.seeds("predict").apply(0, self._ranks.device)
             return self._evaluator.predict(inputs, named_inputs, ema)
 
@@ -285,8 +342,9 @@ class Trainer:
         if fn is not None:
             check_function("fn", fn, "(network, batch)")
         source = self._sources.for_prediction(data)
-        drawn = self._runner.seed.value if self._loop else int(torch.randint(2**62, ()))
-        with self._running():
+        is_in_hook = self._loop and not self._calling_loop()
+        drawn = self._runner.seed.value if is_in_hook else int(torch.randint(2**62, ()))
+        with self._isolated():
             seeds = Seeds(self._ranks.peers.share(drawn, 0), "predict", self.data_rank)
             return self._evaluator.predict_all(source, fn, ema, seeds)
 
@@ -393,7 +451,8 @@ class Trainer:
         Args:
             step: The step's number, from 1.
         """
-        return self._named_samples(self._active_loop("named_samples").source, step)
+        source = self._active_loop("named_samples").source
+        return [] if source is None else self._named_samples(source, step)
 
     def explain_next_step(self, data: Iterable[Any]) -> Explanation:
         """Find which samples and layers contribute most to the step that `train` would take next.
@@ -416,7 +475,7 @@ class Trainer:
         epoch, cursor = (
             (self.epoch + 1, {}) if progress.exhausted else (self.epoch, progress.cursor)
         )
-        with self._running(), self._restored_groups.present(), contextlib.closing(source):
+        with self._isolated(), self._restored_groups.present(), contextlib.closing(source):
             with contextlib.closing(deliver(source, epoch, cursor)) as steps:
                 step = next(steps)
             if not step.batches:
@@ -439,7 +498,7 @@ class Trainer:
         self.settings["lr_schedule"] = self._settings.values["lr_schedule"] = kind
 
     def stop(self) -> None:
-        """End `train` after the current step, on all ranks. Any one rank may call it."""
+        """End `train` or `running` after the current step, on all ranks. Any rank may call it."""
         if self._loop is not None:
             self._loop.stop = True
 
@@ -480,8 +539,10 @@ class Trainer:
             name: The score, as `"name"`, or `"set/name"` if there are named sets.
             option: What the error message calls the argument that the name came from.
         """
-        sources = self._active_loop("require_score").eval_sources
-        if sources is None:
+        loop = self._active_loop("require_score")
+        if isinstance(loop, OwnLoop):
+            return
+        if (sources := loop.eval_sources) is None:
             raise InputError(f"{option}={name!r} needs eval_data.")
         if not self._callbacks.may_add_scores():
             self._evaluator.require_score(name, option, sources)
@@ -536,8 +597,9 @@ class Trainer:
         with self._restored_groups.present():
             self._state.restore(state)
         self.settings["seed"] = self._runner.seed.value
-        if self._loop is not None:
+        if isinstance(self._loop, Loop):
             self._measure_run(self._loop)
+        if self._loop is not None:
             self._callbacks.load_pending_states()
 
     def restore(
@@ -568,10 +630,31 @@ class Trainer:
         self.steps_per_epoch = loop.extent.steps_per_epoch()
         self.total_steps = loop.extent.total_steps(self.max_epochs, loop.limits.max_steps)
 
-    def _active_loop(self, name: str) -> Loop:
+    def _active_loop(self, name: str) -> Run:
         if self._loop is None:
-            raise InputError(f"trainer.{name} is for callbacks, and works only inside train.")
+            raise InputError(
+                f"trainer.{name} is for callbacks, and works only inside train or running."
+            )
         return self._loop
+
+    def _calling_loop(self) -> OwnLoop | None:
+        """Return the `running` block if its loop is the caller, as opposed to a callback."""
+        loop = self._loop
+        return loop if isinstance(loop, OwnLoop) and loop.is_in_users_loop else None
+
+    def _step_batches(self, batches: Sequence[Any]) -> StepBatches:
+        data = StepBatches(list(batches), {}, last=False)
+        if not self._step_was_called:
+            require_same_among_peers(self._ranks, data)
+            self._step_was_called = True
+        if not self._ranks.device.is_host:
+            data.batches = to_device(data.batches, self.device)
+        return data
+
+    def _refuse_inside_a_run(self, name: str) -> None:
+        self._refuse_inside_evaluating(name)
+        if self._loop is not None:
+            raise InputError(f"trainer.{name} can't be called inside train or running.")
 
     def _step_samples(self, source: BatchSource) -> StepSamples:
         return StepSamples(source, self._progress, self.global_step)
@@ -597,7 +680,7 @@ class Trainer:
         return device.deterministic() if self._options.deterministic else contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
+    def _isolated(self) -> Iterator[GeneratorStates]:
         """Apply `deterministic`, and restore the caller's random generators on exit."""
-        with preserved(self._ranks.device), self._determinism():
-            yield
+        with preserved(self._ranks.device) as states, self._determinism():
+            yield states

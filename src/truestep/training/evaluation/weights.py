@@ -59,9 +59,11 @@ class EvaluationWeights:
             # Inside another such block, the training weights are those that it put aside.
             weights = outer if outer and ema is False else self._to_evaluate(ema)
             originals = {tensor: local(tensor).clone() for tensor in weights}
+            loads = dict(self._average.loads.before)
 
             def put_back() -> None:
                 _write(originals)
+                self._average.loads.before = loads
                 self._training_weights = outer
 
             self._training_weights = outer or originals
@@ -82,7 +84,7 @@ class EvaluationWeights:
         values = dict(live)
         if ema is not False:
             live |= {name: average.live(name) for name in average.tensors}
-            values |= average.tensors
+            values |= average.values()
         return {live[name]: value for name, value in engine.agreed(values).items()}
 
     @torch.no_grad()

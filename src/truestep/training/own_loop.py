@@ -1,0 +1,131 @@
+"""A `Trainer.running` block, in which the user's loop takes the steps."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from truestep._support.interrupts import DelayedInterrupt, uninterrupted_enter_exit
+from truestep._support.stateful import SavedState, Stateful
+from truestep.data.source import StepBatches
+from truestep.devices import Device
+from truestep.devices.randomness import GeneratorStates, Seeds
+from truestep.step.result import StepResult
+from truestep.training.run import Run
+from truestep.training.signals import Interrupted
+
+
+class _Stopped(BaseException):
+    """Raised by the step after `trainer.stop()`, to leave the user's loop and end the block."""
+
+
+class LoopGenerators(Stateful):
+    """The global random generators, as the user's loop had them at its last step.
+
+    The loop may draw its batches from them, so a resumed loop must find them as they were.
+
+    Attributes:
+        latest: The states to save, or None if the last step was not of such a loop.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.latest: GeneratorStates | None = None
+        self._restored_step: int | None = None
+
+    def rank_state(self) -> dict[str, Any]:
+        return {"loop_generators": self.latest.as_values()} if self.latest else {}
+
+    def restore(self, saved: SavedState) -> None:
+        values, self._restored_step = saved.entries.get("loop_generators"), saved.steps
+        self.latest = GeneratorStates.from_values(values, self._device) if values else None
+
+    def resume(self, step: int) -> None:
+        """Set the global generators, if a state has been restored and no step has followed."""
+        is_restored, self._restored_step = self._restored_step == step, None
+        if is_restored and self.latest:
+            self.latest.restore()
+        elif is_restored and step:
+            # There are other ranks now, or `train` saved the state. Don't repeat the first draws.
+            Seeds(int(torch.randint(2**62, ())), "loop", step).apply(0, self._device)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class OwnLoop(Run):
+    """Runs the hooks around each step and evaluation that the user's loop asks for.
+
+    Attributes:
+        isolated: Returns a context for the trainer's work, which leaves the user's generators as
+            they were, and yields their states.
+        is_in_users_loop: Whether the loop's code is running, as opposed to a step or a hook.
+    """
+
+    generators: LoopGenerators
+    isolated: Callable[[], contextlib.AbstractContextManager[GeneratorStates]]
+    is_in_users_loop: bool = False
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Resume on entering, and end the run on leaving."""
+        with contextlib.ExitStack() as exits, uninterrupted_enter_exit(exits):
+            with self.isolated():
+                self._set_up(exits)
+                self.callbacks.fire("on_train_ready")
+            self.generators.resume(self._counters.steps)
+            try:
+                self.is_in_users_loop = True
+                with contextlib.suppress(_Stopped):
+                    yield
+                with self._in_trainer():
+                    self._end()
+            finally:
+                self.is_in_users_loop = False
+
+    @contextlib.contextmanager
+    def _in_trainer(self) -> Iterator[GeneratorStates]:
+        """Surround a call from the user's loop. A signal leaves it as the process's exit."""
+        try:
+            self.is_in_users_loop = False
+            with self.isolated() as states:
+                try:
+                    yield states
+                except Interrupted:
+                    raise self._interrupt() from None
+        finally:
+            self.is_in_users_loop = True
+
+    def step(self, prepare: Callable[[], StepBatches], epoch: int) -> StepResult:
+        """Take a step on the batches that `prepare` returns, with the hooks around it.
+
+        The user's loop has already read these batches. So a signal acts after the step, when the
+        loop's position is that of the trainer.
+        """
+        runner = self.runner
+        with self._in_trainer() as states:
+            if self._has_step_begin:
+                if any(status.stop for status in self._exchange_stops()):
+                    raise _Stopped
+                self._fire_seeded("on_step_begin")
+            stop = self.stop and not self._has_step_begin
+            weighed = runner.weigh(prepare(), stop, self.signals.exit_code)
+            statuses = weighed.statuses
+            if any(status.stop for status in statuses):
+                raise _Stopped
+            with runner.guard:
+                result = runner(weighed, epoch)
+                self.clock, self.generators.latest = statuses[0].clock, states
+                runner.guard.begin_hooks()
+                self._fire_with("on_step_end", result)
+            self.callbacks.fire("on_step_settled")
+            self._goes_on(statuses if self._ranks.size > 1 else self._exchange_stops())
+        return result
+
+    def report(self, scores: dict[str, Any], followed: dict[str, Any]) -> None:
+        """Give the callbacks the scores of an evaluation that the user's loop has run."""
+        with self._in_trainer():
+            self._counters.settle()
+            with DelayedInterrupt():
+                self._end_evaluation(scores, followed)
+            self.callbacks.fire("on_step_settled")

@@ -1,0 +1,134 @@
+"""What surrounds the steps of `Trainer.train` and `Trainer.running`: hooks, signals and stops."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+from truestep.data.source import BatchSource
+from truestep.optim.added import RestoredGroups
+from truestep.parallel.ranks import RankStatus
+from truestep.step.runner import StepRunner
+from truestep.training.evaluation.evaluator import Evaluator
+from truestep.training.evaluation.scores import plain_score
+from truestep.training.hooks import CallbackList
+from truestep.training.signals import Interrupted, Signals, exit_exception
+from truestep.training.sources import EvalSources
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Run:
+    """The callbacks' side of one call to `train`, or of one `running` block.
+
+    The loop that takes the steps is a subclass.
+
+    Attributes:
+        stop: Setting this on any rank ends training before the next step.
+        signals: The signal handlers. Once they are installed, a signal on any rank ends all ranks.
+        clock: Rank 0's `time.monotonic()` at the start of the last step, the same on every rank.
+        scores_are_provisional: Whether the evaluation that ends a run inside an epoch has begun.
+        source, eval_sources: The data, if the trainer reads it.
+    """
+
+    runner: StepRunner
+    evaluator: Evaluator
+    callbacks: CallbackList[Any]
+    restored_groups: RestoredGroups
+    source: BatchSource | None = None
+    eval_sources: EvalSources | None = None
+
+    def __post_init__(self) -> None:
+        self._counters, self._ranks = self.runner.counters, self.runner.engine.ranks
+        self._in_hook: tuple[str, Any] = ("", None)
+        self.stop, self.signals, self.clock = False, Signals(), 0.0
+        self.scores_are_provisional = self._has_step_begin = False
+
+    def _set_up(
+        self, exits: contextlib.ExitStack, is_past_limits: Callable[[], bool] = bool
+    ) -> None:
+        """Fire `on_train_setup`, which resumes, and `on_train_begin`. Closing `exits` cleans up."""
+        exits.callback(self.signals.uninstall)
+        if self.source is not None:
+            exits.callback(self.source.close)
+        exits.callback(self._counters.stop_clock)
+        for callback in reversed(self.callbacks.callbacks):
+            exits.callback(callback.on_train_exit, self.callbacks.trainer)
+        starts = self._ranks.gather((time.monotonic(), self.callbacks.has("on_step_begin")))
+        self.clock, self._has_step_begin = starts[0][0], any(has for _, has in starts)
+        self.callbacks.fire("on_train_setup")
+        with self.runner.freezing.kept_as_restored(), self.restored_groups.withheld():
+            self.callbacks.fire("on_train_begin")
+        if is_past_limits():  # The script has yet to add the groups of its later calls.
+            exits.callback(self.restored_groups.withhold)
+        else:
+            self.restored_groups.keep()
+
+    def _end(self) -> None:
+        """Fire `on_train_end`. Raises `Interrupted` if any rank has got a signal meanwhile."""
+        self._counters.stop_clock()
+        self.runner.conclude()
+        self.callbacks.fire("on_train_end")
+        self.evaluator.weights.average_over_ranks()
+        self._goes_on(self._ranks.exchange_status(RankStatus(exit_code=self.signals.exit_code)))
+
+    def _interrupt(self) -> BaseException:
+        """Fire `on_interrupt`, and return the exception with which every rank then leaves."""
+        codes = self._ranks.gather(self.signals.exit_code)
+        self.callbacks.fire("on_interrupt")
+        return exit_exception(max(codes))
+
+    def _goes_on(self, statuses: list[RankStatus]) -> bool:
+        """Return False if any rank asks to stop, and raise `Interrupted` if any got a signal."""
+        if any(status.exit_code for status in statuses):
+            raise Interrupted
+        return not any(status.stop for status in statuses)
+
+    def _exchange_stops(self) -> list[RankStatus]:
+        """Return each rank's request to stop and its signal, outside the exchange of a step."""
+        status = RankStatus(stop=self.stop, exit_code=self.signals.exit_code)
+        return self._ranks.exchange_status(status) if self._ranks.size > 1 else [status]
+
+    def _fire_seeded(self, hook: str) -> None:
+        self._seed_hooks(hook)
+        self.callbacks.fire(hook)
+
+    def _end_evaluation(self, scores: dict[str, Any], followed: dict[str, Any]) -> None:
+        """Give the scores to the callbacks, and those of one set to any plateau schedule."""
+        for step in () if self.scores_are_provisional else self.runner.steps:
+            step.rates.end_evaluation(followed)
+        self._seed_hooks("eval")
+        self._fire_with("on_eval_end", scores)
+
+    def _fire_with(self, hook: str, subject: Any) -> None:
+        """Call a hook with a result, scores or summary, which `log` may add to meanwhile."""
+        self._in_hook = hook, subject
+        try:
+            for callback in self.callbacks.callbacks:
+                getattr(callback, hook)(self.callbacks.trainer, subject)
+                if hook == "on_eval_end":  # The callback may have added a score that is a tensor.
+                    subject.update(plain_score(subject))
+        finally:
+            self._in_hook = "", None
+
+    def log(self, name: str, value: float) -> None:
+        """Add a callback's figure to the result, scores or summary that the hooks are given."""
+        hook, subject = self._in_hook
+        if hook == "on_eval_end":
+            subject[name] = value
+        elif hook == "on_epoch_end":
+            subject.setdefault("terms", {})[name] = value
+        else:
+            self._counters.epoch.add_terms({name: value}, 1)
+        if hook == "on_step_end":
+            subject._from_callbacks[name] = value
+        else:
+            self.callbacks.fire("on_log", name, value)
+
+    def _seed_hooks(self, use: str) -> None:
+        """Seed the generators for a hook between steps, from the run's seed and step.
+
+        After a resume these hooks may run before any step has seeded the generators.
+        """
+        seeds = self.runner.seed.seeds(use, self._ranks.data.rank)
+        seeds.apply(self._counters.steps, self._ranks.device)

@@ -1,0 +1,137 @@
+"""A loop of the user's inside `trainer.running`, and the hooks before a step and an epoch."""
+
+import signal
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+import truestep as ts
+from support import ranks, tiny
+from support.logged_runs import read_rows
+from support.own_loops import own_loop, stopped_and_resumed
+from support.tiny import assert_identical, batches, mlp, snapshot, trainer_for
+
+
+def logged_steps(folder):
+    return [row["step"] for row in read_rows(folder / "log.jsonl") if row["event"] == "step"]
+
+
+@pytest.mark.parametrize(
+    ("number", "code", "saved"), [(signal.SIGKILL, -9, 3), (signal.SIGTERM, 143, 5)]
+)
+def test_a_killed_loop_ends_on_the_same_bits_and_logs_each_step_once(number, code, saved, tmp_path):
+    assert ranks.outcomes(1, own_loop, tmp_path, number, 4) == [code]
+    first, resumed = own_loop(tmp_path)
+    assert (first, logged_steps(tmp_path)) == (saved, list(range(1, 10)))
+    assert_identical(resumed, own_loop()[1])
+
+
+def test_a_signal_to_one_rank_stops_every_ranks_loop(tmp_path):
+    for (_, unbroken), (first, resumed) in ranks.run(2, stopped_and_resumed, tmp_path):
+        assert first == 5
+        assert_identical(resumed, unbroken)
+    assert logged_steps(tmp_path) == list(range(1, 10))
+
+
+def test_the_loops_evaluations_choose_the_best_and_stop_it(tmp_path):
+    trainer, (batch,), seen = trainer_for(mlp()), batches(1), []
+    wrong = [(batch[0], (batch[1] + 1) % tiny.CLASSES)]
+    saving = ts.Checkpoint(tmp_path, best="loss")
+    hooks = ("on_step_begin", "on_step_end", "on_eval_end", "on_train_end", "on_train_exit")
+    calls = [tiny.Calls(hook, lambda *_, hook=hook: seen.append(hook)) for hook in hooks]
+    with trainer.running([*calls, ts.EarlyStopping(patience=1), saving]):
+        with pytest.raises(ValueError, match="train can't be called inside train or running"):
+            trainer.train(1, [batch])
+        for _ in range(5):
+            trainer.step(batch)
+            trainer.eval(wrong)
+    assert seen == [*hooks[:3] * 2, *hooks[3:]]
+    assert (saving.best_path.name, saving.latest_path.name) == ("step-00000001", "step-00000002")
+
+
+class Marked:
+    """Each sample holds the epoch and the step that the hooks last gave."""
+
+    epoch = step = -1
+
+    def sample(self):
+        return torch.tensor([self.epoch, self.step]).float()
+
+
+class Indexed(Marked, Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return self.sample()
+
+
+class Stream(Marked, IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        while self.position < 6:
+            self.position += 1
+            yield self.sample()
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.parametrize("kind", [Indexed, Stream])
+def test_what_a_hook_changes_is_in_that_very_step_also_after_a_resume(kind, tmp_path, caplog):
+    def compute(network, batch):
+        seen.append(batch.unique(dim=0).tolist())
+        return network(batch).mean()
+
+    class Curriculum(ts.Callback):
+        def on_epoch_begin(self, trainer):
+            data.epoch = trainer.epoch
+
+        def on_step_begin(self, trainer):
+            data.step = trainer.global_step
+
+    seen = []
+    for until in (4, None):
+        data, callbacks = kind(), [Curriculum(), ts.Checkpoint(tmp_path, every_steps=1)]
+        trainer = trainer_for(nn.Linear(2, 1), loss=ts.Objective(compute), state={"seen": None})
+        trainer.train(2, DataLoader(data, 2), max_steps=until, callbacks=callbacks)
+    assert seen == [[[step // 3, step]] for step in range(6)]
+    assert not caplog.messages
+
+
+def test_a_signal_does_not_part_a_step_from_its_begin_hook(tmp_path):
+    def train(signal_at, *callbacks):
+        def halve(trainer):
+            trainer.network[0].weight.data *= 0.5 + torch.rand(())
+            if trainer.global_step == signal_at:
+                signal.raise_signal(signal.SIGTERM)
+
+        trainer = trainer_for(mlp())
+        trainer.train(1, batches(4), callbacks=[tiny.Calls("on_step_begin", halve), *callbacks])
+        return snapshot(trainer)
+
+    with pytest.raises(SystemExit):
+        train(2, ts.Checkpoint(tmp_path))
+    assert_identical(train(None, ts.Checkpoint(tmp_path)), train(None))
+
+
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [
+        ("on_epoch_start", "on_epoch_begin"),
+        ("on_train_batch_end", "on_step_end"),
+        ("on_validation_end", "on_eval_end"),
+    ],
+)
+def test_a_method_that_is_no_hook_is_reported(name, nearest):
+    mine = type("Mine", (ts.Callback,), {name: lambda *_: None, "on_gpu": True})()
+    with pytest.warns(UserWarning, match=f"Mine.{name} is no hook.*'{nearest}'") as caught:
+        trainer_for(mlp()).train(1, batches(1), callbacks=[mine])
+    assert [warning.filename for warning in caught] == [__file__]
