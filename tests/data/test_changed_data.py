@@ -157,16 +157,16 @@ def test_the_same_samples_resume_and_none_is_loaded_for_the_check(entries, used,
 class Mixture(IterableDataset):
     """An endless stream of (source, document number). `weights` is a list, or returns one."""
 
-    def __init__(self, weights):
+    def __init__(self, weights, loads):
         self.weights, self.read, self.generator = weights, [0, 0], random.Random(0)
-        self.loads = []
+        self.note_load = loads.append  # The trainer would rewind a list that the stream holds.
 
     def __iter__(self):
         while True:
             weights = self.weights() if callable(self.weights) else self.weights
             (source,) = self.generator.choices([0, 1], weights)
             self.read[source] += 1
-            self.loads.append(str(self.read))
+            self.note_load(source)
             yield torch.tensor([source, self.read[source]]).float()
 
     def state_dict(self):
@@ -181,11 +181,12 @@ class Mixture(IterableDataset):
 def test_new_weights_of_a_mixture_apply_from_its_saved_position(is_hidden, workers, caplog):
     state, rows = None, []
     for start, weights in enumerate([[9, 1], [1, 9], [9, 1]], 1):
-        stream, trainer = Mixture(weights.copy if is_hidden else weights), watching()
+        loads, trainer = [], watching()
+        stream = Mixture(weights.copy if is_hidden else weights, loads)
         if state:
             trainer.load_state_dict(state)
         trainer.train(None, DataLoader(stream, 8, num_workers=workers), max_steps=8 * start)
-        assert len(stream.loads) <= 64 + (16 if is_hidden and start == 2 else 0)
+        assert len(loads) <= 64 + (16 if is_hidden and start == 2 else 0)
         state, batches = trainer.state_dict(), torch.cat(trainer.network.batches)
         assert batches[:, 0].mean() == pytest.approx(weights[1] / 10, abs=0.15)
         rows += batches.tolist()

@@ -124,7 +124,7 @@ def colour(index: int) -> str:
 def draw_charts(runs: dict[str, Run]) -> list[Chart]:
     """Return the report's charts for the named runs, without charts that would show nothing."""
     plotters = [
-        _RunPlotter(index, name, run, StepBins(run))
+        _RunPlotter(index, name, run, StepBins(run, runs.get(run.parent_among(runs) or "")))
         for index, (name, run) in enumerate(runs.items())
         if run.last_step
     ]

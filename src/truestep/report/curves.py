@@ -7,6 +7,7 @@ import numpy as np
 from truestep.report.runs import Run
 
 MAX_POINTS = 250
+LEAST_POINTS_OF_A_BRANCH = 20
 
 
 class StepBins:
@@ -14,15 +15,21 @@ class StepBins:
 
     A bin's mean comes with its minimum and maximum, so that a spike of a single step stays visible.
 
+    Args:
+        parent: The run that `run` branched from, if the chart shows both. The branch then gets bins
+            as wide as the parent's, so that it doesn't look noisier.
+
     Attributes:
         width: The number of consecutive steps in a bin.
         step: The last step of each bin, which is its x coordinate.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, parent: Run | None = None) -> None:
         self._steps = run.steps
         count = len(run.steps["step"])
-        self.width = max(math.ceil(count / MAX_POINTS), 1)
+        parents_width = math.ceil(len(parent.steps["step"]) / MAX_POINTS) if parent else 0
+        least = min(parents_width, count // LEAST_POINTS_OF_A_BRANCH)
+        self.width = max(math.ceil(count / MAX_POINTS), least, 1)
         self._firsts = np.arange(0, count, self.width)
         self.step = self.highest("step")
 
