@@ -200,7 +200,7 @@ class _Training(Callback):
             eval_data=self._eval_data,
             eval_every_steps=self._recipe.eval_every_steps(self._steps_per_epoch),
             callbacks=[*self._callbacks, self],
-            max_steps=step,
+            max_steps=step + 1,  # A stop comes first, and is not followed by an evaluation.
         )
         if self.trainer.global_step < step:
             raise InputError(
@@ -208,6 +208,11 @@ class _Training(Callback):
                 "again. Has its code or its data changed?"
             )
 
+    def on_train_begin(self, trainer: Trainer) -> None:
+        if trainer.global_step >= self._until:
+            trainer.stop()
+
     def on_step_end(self, trainer: Trainer, result: StepResult) -> None:
         if result.step == self._until:
+            trainer.stop()
             self.figures = {result.step: (result.loss, result.grad_norm)}

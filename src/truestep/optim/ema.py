@@ -111,7 +111,7 @@ class MovingAverage(Stateful):
         self._phase_of = _phases_by_name(network, parameters_by_phase)
         self._names_by_phase: list[list[str]] = [[] for _ in parameters_by_phase]
         self._buffer_names = _averaged_buffers(network, left_out) if self.is_on else []
-        self.loads = LoadWatch(network if self.is_on else nn.Module())
+        self.loads = LoadWatch()
 
     def start(self) -> None:
         """Start an average, at the present value, for each tensor that needs one and has none."""
@@ -122,7 +122,9 @@ class MovingAverage(Stateful):
     def values(self) -> dict[str, Tensor]:
         """Return `tensors`, with the network's value for each that has been loaded from outside."""
         loaded = [name for name in self.tensors if self.loads.has_changed(*self._slots[name])]
-        return self.tensors | {name: self.live(name).detach() for name in loaded}
+        return self.tensors | {
+            name: self.live(name).detach().to(self.tensors[name].dtype) for name in loaded
+        }
 
     def follow_loads(self) -> None:
         """Before a step, restart the average of each tensor that has been loaded from outside."""
@@ -139,6 +141,7 @@ class MovingAverage(Stateful):
             module = self._network.get_submodule(path)
             buffers = private.buffer_table(module)
             self._slots[name] = buffers if key in buffers else private.parameter_table(module), key
+            self.loads.add(module, *self._slots[name])
             value = self.live(name)
             value = self._masters.get(value, value).detach()
             self.tensors[name] = value.to(

@@ -3,10 +3,8 @@
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from truestep._support import private
 from truestep._support.private import local
 from truestep._support.tensors import checksum
 
@@ -15,7 +13,7 @@ class LoadWatch:
     """Tells which of a network's tensors `load_state_dict` has changed.
 
     Version counters can't tell a load from an edit between steps, such as clipping the weights. So
-    each module with tensors gets a hook on loading, for as long as this object lives. Checksums are
+    each watched module gets a hook on loading, for as long as this object lives. Checksums are
     compared, so that swapping other weights in and out again counts as no change.
 
     Attributes:
@@ -23,17 +21,21 @@ class LoadWatch:
             Empty it to forget those loads.
     """
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self) -> None:
         self.before: dict[tuple[int, str], int | None] = {}
-        for module in network.modules():
-            if private.parameter_table(module) or private.buffer_table(module):
-                handle = module.register_load_state_dict_pre_hook(_Hook(self))
-                weakref.finalize(self, handle.remove)
+        self._watched: dict[int, dict[str, dict[str, Any]]] = {}
+
+    def add(self, module: nn.Module, table: dict[str, Any], key: str) -> None:
+        """Watch the tensor under `key` in one of the module's tables of parameters or buffers."""
+        if id(module) not in self._watched:
+            handle = module.register_load_state_dict_pre_hook(_Hook(self))
+            weakref.finalize(self, handle.remove)
+        self._watched.setdefault(id(module), {})[key] = table
 
     def note(self, module: nn.Module) -> None:
-        """Record the checksums of a module's tensors, which are about to be loaded."""
-        for table in (private.parameter_table(module), private.buffer_table(module)):
-            for key in [key for key in table if (id(table), key) not in self.before]:
+        """Record the checksums of a module's watched tensors, which are about to be loaded."""
+        for key, table in self._watched.get(id(module), {}).items():
+            if (id(table), key) not in self.before:
                 self.before[id(table), key] = _checksum(table[key])
 
     def has_changed(self, table: dict[str, Any], key: str) -> bool:
@@ -57,9 +59,5 @@ class _Hook:
 
 
 def _checksum(tensor: Tensor | None) -> int | None:
-    """Return the checksum of this rank's shard, or None for what can have no average."""
-    if tensor is None or (not tensor.is_floating_point() and not tensor.is_complex()):
-        return None
-    tensor = local(tensor)
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return checksum(tensor) if is_plain and not tensor.is_meta else None
+    """Return the checksum of this rank's shard, or None for a tensor without values."""
+    return None if tensor is None or tensor.is_meta else checksum(local(tensor))

@@ -164,6 +164,7 @@ class CallbackList(Stateful, Generic[T]):
         self.trainer, self._world_size = trainer, world_size
         self.callbacks: list[Hooks[T]] = []
         self._pending_states: dict[str, Any] = {}
+        self._held: dict[str, tuple[Any, Any]] = {}
 
     def replace(self, callbacks: Any) -> None:
         """Set the list of callbacks, and load any pending state into them."""
@@ -174,6 +175,10 @@ class CallbackList(Stateful, Generic[T]):
         for callback in given:
             _warn_of_unknown_hooks(callback)
         self.fire("on_attach")
+        held, self._held = self._held, {}
+        for callback, state in held.values():
+            if any(callback is each for each in given):
+                callback.load_state_dict(state)
         self.load_pending_states()
 
     def fire(self, hook: str, *args: Any) -> None:
@@ -187,13 +192,15 @@ class CallbackList(Stateful, Generic[T]):
         return any(getattr(each, "__func__", None) is not vars(Hooks)[hook] for each in methods)
 
     def hold_states(self) -> None:
-        """Keep the present states of the user's callbacks that follow scores, as if just restored.
+        """Copy the states of the user's callbacks that follow scores, to go back to them later.
 
-        Checkpoints then hold these states, and the next `train` loads them again.
+        Checkpoints hold these copies, and a callback gets its copy back when it is given again.
         """
-        for name, callback in self._stateful():
-            if _is_users(callback.on_eval_end):
-                self._pending_states[name] = copy.deepcopy(callback.state_dict())
+        self._held = {
+            name: (callback, copy.deepcopy(callback.state_dict()))
+            for name, callback in self._stateful()
+            if _is_users(callback.on_eval_end)
+        }
 
     def may_add_scores(self) -> bool:
         """Return whether a user's callback overrides `on_eval_end`, where it could add a score."""
@@ -223,6 +230,7 @@ class CallbackList(Stateful, Generic[T]):
 
     def shared_state(self) -> dict[str, Any]:
         states = {name: callback.state_dict() for name, callback in self._stateful()}
+        states |= {name: state for name, (_, state) in self._held.items()}
         self._latest = states | self._pending_states
         return {"callbacks": self._latest}
 
@@ -231,7 +239,7 @@ class CallbackList(Stateful, Generic[T]):
         return {"own_callbacks": self._latest} if self._world_size > 1 else {}
 
     def restore(self, saved: SavedState) -> None:
-        self._pending_states = saved.rank_table("callbacks")
+        self._pending_states, self._held = saved.rank_table("callbacks"), {}
 
 
 def _is_users(method: Any) -> bool:

@@ -27,28 +27,32 @@ class LoopGenerators(Stateful):
     The loop may draw its batches from them, so a resumed loop must find them as they were.
 
     Attributes:
-        latest: The states to save, or None if the last step was not of such a loop.
+        latest: The number of the loop's last step, and the states at that step.
     """
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self.latest: GeneratorStates | None = None
+        self.latest: tuple[int, GeneratorStates] | None = None
         self._restored_step: int | None = None
 
     def rank_state(self) -> dict[str, Any]:
-        return {"loop_generators": self.latest.as_values()} if self.latest else {}
+        if self.latest is None:
+            return {}
+        return {"loop_generators": {"step": self.latest[0], **self.latest[1].as_values()}}
 
     def restore(self, saved: SavedState) -> None:
         values, self._restored_step = saved.entries.get("loop_generators"), saved.steps
-        self.latest = GeneratorStates.from_values(values, self._device) if values else None
+        self.latest = None
+        if values and values["step"] == saved.steps:
+            self.latest = saved.steps, GeneratorStates.from_values(values, self._device)
 
     def resume(self, step: int) -> None:
         """Set the global generators, if a state has been restored and no step has followed."""
         is_restored, self._restored_step = self._restored_step == step, None
         if is_restored and self.latest:
-            self.latest.restore()
+            self.latest[1].restore()
         elif is_restored and step:
-            # There are other ranks now, or `train` saved the state. Don't repeat the first draws.
+            # The ranks have changed, or `train` saved the state. Don't repeat the first draws.
             Seeds(int(torch.randint(2**62, ())), "loop", step).apply(0, self._device)
 
 
@@ -115,7 +119,7 @@ class OwnLoop(Run):
                 raise _Stopped
             with runner.guard:
                 result = runner(weighed, epoch)
-                self.clock, self.generators.latest = statuses[0].clock, states
+                self.clock, self.generators.latest = statuses[0].clock, (result.step, states)
                 runner.guard.begin_hooks()
                 self._fire_with("on_step_end", result)
             self.callbacks.fire("on_step_settled")

@@ -203,7 +203,6 @@ class Trainer:
             )
         self._callbacks.replace(callbacks)
         source = self._sources.for_training("data", data)
-        self._generators.latest = None
         self._loop = loop = Loop(
             runner=self._runner,
             evaluator=self._evaluator,

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from truestep.checkpoint.storage.base import Storage, cause
@@ -19,8 +20,8 @@ class Mirror:
 
     Args:
         storage: The folder in the object store.
-        names: The files and subfolders to mirror. They are uploaded in this order, so a file whose
-            presence means that the others are complete goes last.
+        names: The files and subfolders to mirror, or globs of files. They are uploaded in this
+            order, so a file whose presence means that the others are complete goes last.
 
     Attributes:
         path: The local folder, which lasts as long as this object. It is named like the remote
@@ -64,7 +65,7 @@ class Mirror:
                     self._in_store[file] = version
 
     def _files(self) -> Iterator[str]:
-        for top in (self.path / name for name in self._names):
+        for top in (top for name in self._names for top in sorted(self.path.glob(name))):
             for path in [top, *sorted(top.rglob("*"))]:
                 file = path.relative_to(self.path).as_posix()
                 if _is_mirrored(file, self._names) and path.is_file():
@@ -81,7 +82,7 @@ class Mirror:
 def _is_mirrored(file: str, names: Sequence[str]) -> bool:
     parts = file.split("/")
     return (
-        any(f"{file}/".startswith(f"{name}/") for name in names)
+        any(f"{file}/".startswith(f"{name}/") or fnmatchcase(file, name) for name in names)
         and all(part and not part.startswith(".") for part in parts)
         and not any(part.startswith("step-") for part in parts[:-1])
     )

@@ -302,7 +302,8 @@ class Classify(Recipe[S], Generic[S]):
         split, pictures = self._scored()
         if self.settings.score_on == "test":
             logger.info("Scoring the %d %s pictures.", len(pictures), split)
-        return trainer.eval(self._whole_split(pictures))
+        known = trainer.scores if split == "validation" else None
+        return known or trainer.eval(self._whole_split(pictures))
 
     def _scored(self) -> tuple[str, Pictures]:
         if self.settings.score_on == "test" and self.splits.test:

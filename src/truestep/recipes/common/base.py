@@ -232,14 +232,15 @@ class Recipe(ABC, Generic[S]):
     def score(self, trainer: ts.Trainer) -> dict[str, Any]:
         """Return the run's final scores as plain values, for "eval" in `summary.json`.
 
-        The default evaluates `validation_data()`. Override it to score a test split, or to decode.
+        The default is the scores on `validation_data()`, which `trainer.scores` has if `train` has
+        just computed them. Override it to score a test split, or to decode.
         If `self.max_steps` is set, the run is a trial, so keep it quick.
 
         Args:
             trainer: A trainer that holds the trained network.
         """
         data = self.validation_data()
-        return {} if data is None else trainer.eval(data)
+        return {} if data is None else trainer.scores or trainer.eval(data)
 
     def findings(self, trainer: ts.Trainer) -> Iterable[Finding]:
         """Return tables and pictures of the network's mistakes, for the top of the report.

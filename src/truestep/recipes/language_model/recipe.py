@@ -204,7 +204,8 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
 
     def score(self, trainer: ts.Trainer) -> dict[str, Any]:
         logger.info("Scoring the %s split.", self._scored_split)
-        self._scores = trainer.eval(self._loader(self._scored_split))
+        known = trainer.scores if self._scored_split == "val" else None
+        self._scores = known or trainer.eval(self._loader(self._scored_split))
         return self._scores
 
     def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:

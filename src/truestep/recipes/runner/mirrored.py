@@ -23,7 +23,8 @@ class MirroredRunFolder(RunFolder):
 
     def __init__(self, storage: Storage) -> None:
         # In order of upload: the config marks the folder as a run, and the summary as finished.
-        names = ["parent.json", "config.yaml", "files", "images", "tensorboard", "metrics.jsonl"]
+        names = ["parent.json", "config.yaml", "files", "images", "tensorboard"]
+        names += ["metrics.*.jsonl", "metrics.jsonl"]  # The logs of earlier runs, and this run's.
         self._mirror = Mirror(storage, [*names, "findings.json", "summary.json", "report.html"])
         super().__init__(self._mirror.path, storage)
         self.fetch(self.config, self.summary, self.parent)

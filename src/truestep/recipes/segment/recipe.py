@@ -206,7 +206,8 @@ class Segment(Recipe[SegmentSettings]):
     def score(self, trainer: ts.Trainer) -> dict[str, Any]:
         split = self._scored_split()
         logger.info("Scoring the %d %s pictures.", len(self.dataset.splits[split]), split)
-        return trainer.eval(self._whole_pictures(split))
+        known = trainer.scores if split == "val" else None
+        return known or trainer.eval(self._whole_pictures(split))
 
     def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
         split, (mean, std) = self._scored_split(), self.statistics
