@@ -1,11 +1,13 @@
 """Going on from another run's checkpoint, or from an earlier one."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 import truestep as ts
-from support import tiny
+from support import jobs, ranks, tiny
+from support.jobs import Job
 from support.saving_runs import change, run, trainer, unbroken
 from support.stores import Place
 from support.tiny import assert_identical, batches, mlp, snapshot
@@ -56,3 +58,13 @@ def test_restore_loads_a_step_or_the_newest_and_checks_it(parent, tmp_path):
     change(Place(tmp_path).fill(parent.contents()) / "step-00000002/state.safetensors")
     with pytest.raises(ts.CheckpointError, match="checksum is wrong"):
         used.restore(tmp_path / "step-00000002")
+
+
+def test_a_branch_of_shards_in_each_ranks_folder_ends_on_its_parents_bits(tmp_path):
+    saving = {"directory": tmp_path / "parent", "every_steps": 2, "save_on": "rank"}
+    job = Job(ts.Sharded(block_parameters=60), optimizer="AdamW", epochs=1, max_steps=4)
+    start = {"start_from": tmp_path / "parent/rank-00000/step-00000002"}
+    both = [saving, {"directory": tmp_path / "branch"} | start]
+    for parent, branch in ranks.run(2, jobs.train_all, [replace(job, checkpoint=c) for c in both]):
+        assert [row["step"] for row in branch["steps"]] == [3, 4]
+        assert_identical(branch["weights"], parent["weights"])

@@ -1,29 +1,41 @@
-"""Keeping a run apart from the checkpoint and the trackers of the run that it starts from."""
+"""Starting a run from another run's checkpoint, and leaving that run untouched."""
 
+import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from truestep.callbacks.reporter import Reporter
 from truestep.callbacks.trackers.logs import TrackerLog
-from truestep.checkpoint.finding import is_one_checkpoint
-from truestep.checkpoint.resume import reading
+from truestep.checkpoint.finding import find_checkpoint
+from truestep.checkpoint.loading import load_on_every_rank
 from truestep.checkpoint.storage.base import Storage
-from truestep.checkpoint.store import Store
-from truestep.errors import CheckpointError, InputError
+from truestep.errors import InputError
+from truestep.training.trainer import Trainer
+
+logger = logging.getLogger("truestep")
 
 
-def refuse_step_folder(folder: Storage, is_branch: bool) -> None:
-    """Raise if `folder` is a single checkpoint, or is named like one that has been pruned."""
-    with reading(folder):
-        is_named_so = not is_branch and re.search(r"(^|/)step-\d{8,}/?$", str(folder))
-        if is_one_checkpoint(folder) or (is_named_so and not Store(folder).steps()):
-            raise CheckpointError(
-                f"{folder} is one step's checkpoint, and Checkpoint needs a folder to save into. "
-                "Give the folder above it to resume that run, or go on from this step with "
-                f"Checkpoint(new_folder, start_from={str(folder)!r})."
-            )
+def start_branch(
+    trainer: Trainer,
+    parent: Storage,
+    options: Mapping[str, Any] | None,
+    load: Callable[[dict[str, Any]], None],
+) -> None:
+    """Call `load` with the parent's state, and keep the trainer's logs from continuing its logs."""
+
+    def load_without_trackers(state: dict[str, Any]) -> None:
+        _drop_tracker_runs(state)
+        load(state)
+
+    reader = find_checkpoint(parent, options, trainer)
+    load_on_every_rank(reader, trainer, load_without_trackers)
+    for callback in trainer.callbacks:
+        if isinstance(callback, Reporter):
+            callback.start = "branch"
+    if trainer.rank == 0:
+        logger.info("Starting a branch from %s.", reader.folder)
 
 
 def refuse_own_parent(folder: Storage, parent: Storage) -> None:
@@ -39,19 +51,12 @@ def refuse_own_parent(folder: Storage, parent: Storage) -> None:
         )
 
 
-def drop_tracker_runs(state: Mapping[str, Any]) -> None:
+def _drop_tracker_runs(state: Mapping[str, Any]) -> None:
     """Remove the trackers' states from a parent's state, so that the branch opens new runs."""
     names = set(_class_names(TrackerLog))
     for states in (state["callbacks"], (state["own"] or {}).get("own_callbacks", {})):
         for key in [key for key in states if key.rpartition(" ")[0] in names]:
             del states[key]
-
-
-def announce_branch(callbacks: Iterable[Any]) -> None:
-    """Tell the logs that the run is a new branch, so that none continues the parent's."""
-    for callback in callbacks:
-        if isinstance(callback, Reporter):
-            callback.start = "branch"
 
 
 def _class_names(base: type[Any]) -> Iterator[str]:

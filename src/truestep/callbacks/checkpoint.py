@@ -20,21 +20,23 @@ from truestep._support.interrupts import DelayedInterrupt
 from truestep._support.loading import without_garbage_collection
 from truestep._support.version import __version__
 from truestep.callbacks.base import Callback
-from truestep.callbacks.branching import (
-    announce_branch,
-    drop_tracker_runs,
-    refuse_own_parent,
-    refuse_step_folder,
-)
+from truestep.callbacks.branching import refuse_own_parent, start_branch
 from truestep.callbacks.requeue import check_requeue, note_progress, requeue_if_warned
 from truestep.callbacks.scores import FollowedScore
-from truestep.checkpoint.finding import find_checkpoint
+from truestep.checkpoint.finding import refuse_other_save_on, refuse_step_folder
 from truestep.checkpoint.format import rank_part
 from truestep.checkpoint.frozen import FrozenWeights
 from truestep.checkpoint.lineage import require_same_run
 from truestep.checkpoint.loading import load_on_every_rank
 from truestep.checkpoint.rank_state import without_repeats
-from truestep.checkpoint.resume import held_steps, newest_common, on_every_rank, opened, reading
+from truestep.checkpoint.resume import (
+    held_steps,
+    newest_common,
+    on_every_rank,
+    opened,
+    reading,
+    set_aside_later,
+)
 from truestep.checkpoint.retention import Default, Retention
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.checkpoint.store import Store
@@ -192,37 +194,16 @@ class Checkpoint(Callback):
             self._branched = None
             self._resume_from_newest(trainer, held)
         else:
-            on_every_rank(trainer.gather, self._refuse_other_save_on)
+            on_every_rank(
+                trainer.gather, partial(refuse_other_save_on, self._storage, self._per_rank)
+            )
             self._retention.start(None, [])
-            if self._branched is not trainer:
-                self._start_branch(trainer)
+            if self._parent is not None and self._branched is not trainer:
+                load = partial(self._load, trainer)
+                start_branch(trainer, self._parent, self._storage_options, load)
+                self._branched, self._has_unsaved_progress = trainer, True
         for entry in unsaved_best if self._save_is_due and self._best else ():
             self._retention.rank(entry)
-
-    def _start_branch(self, trainer: Trainer) -> None:
-        """Load the checkpoint that `start_from` names, if it was given."""
-        if self._parent is None:
-            return
-
-        def load(state: dict[str, Any]) -> None:
-            drop_tracker_runs(state)
-            self._load(trainer, state)
-
-        reader = find_checkpoint(self._parent, self._storage_options, trainer)
-        load_on_every_rank(reader, trainer, load)
-        self._branched, self._has_unsaved_progress = trainer, True
-        announce_branch(trainer.callbacks)
-        if trainer.rank == 0:
-            logger.info("Starting a branch from %s.", reader.folder)
-
-    def _refuse_other_save_on(self) -> None:
-        """Raise if the folder holds checkpoints that were written with the other `save_on`."""
-        with reading(self.directory):
-            if self._store_of(0, not self._per_rank).steps():
-                other = "main" if self._per_rank else "rank"
-                raise CheckpointError(
-                    f"{self.directory} was written with save_on={other!r}. Keep that."
-                )
 
     def _resume_from_newest(self, trainer: Trainer, held: list[list[int]]) -> None:
         """Load the newest checkpoint that all ranks can read, and set any later ones aside.
@@ -244,7 +225,7 @@ class Checkpoint(Callback):
             logger.info("Resuming from %s.", reader.folder)
         assert self._writer is not None
         later = [each for each in stored if each > step and self._writer.keeps_store]
-        on_every_rank(trainer.gather, lambda: self._set_aside(later))
+        on_every_rank(trainer.gather, partial(set_aside_later, self._store, later, self._per_rank))
 
     def _load(self, trainer: Trainer, state: dict[str, Any]) -> None:
         self._frozen.note_saved(state)
@@ -260,14 +241,6 @@ class Checkpoint(Callback):
         saved_at = state["ledger"]["steps"], state["progress"]["epoch"]
         is_ahead = (trainer.global_step, trainer.epoch) > saved_at
         self._has_unsaved_progress = self._save_is_due or is_ahead
-
-    def _set_aside(self, steps: list[int]) -> None:
-        """Move these steps' checkpoints out of the way, because training will write them again."""
-        try:
-            for step in steps:
-                self._store.set_aside(step, "unused" if self._per_rank else "damaged")
-        except OSError as error:
-            raise self._store.unwritable(error) from None
 
     def on_train_ready(self, trainer: Trainer) -> None:
         # State that can't be saved is better found now than after an epoch.

@@ -41,6 +41,26 @@ def is_one_checkpoint(folder: Storage) -> bool:
         return "state.safetensors" in folder.names()
 
 
+def refuse_step_folder(folder: Storage, is_branch: bool) -> None:
+    """Raise if `folder` is a single checkpoint, or is named like one that has been pruned."""
+    with reading(folder):
+        is_named_so = not is_branch and re.search(r"(^|/)step-\d{8,}/?$", str(folder))
+        if is_one_checkpoint(folder) or (is_named_so and not Store(folder).steps()):
+            raise CheckpointError(
+                f"{folder} is one step's checkpoint, and Checkpoint needs a folder to save into. "
+                "Give the folder above it to resume that run, or go on from this step with "
+                f"Checkpoint(new_folder, start_from={str(folder)!r})."
+            )
+
+
+def refuse_other_save_on(folder: Storage, per_rank: bool) -> None:
+    """Raise if `folder` holds checkpoints that were written with the other `save_on`."""
+    with reading(folder):
+        if Store(folder if per_rank else folder / rank_part(0)).steps():
+            other = "main" if per_rank else "rank"
+            raise CheckpointError(f"{folder} was written with save_on={other!r}. Keep that.")
+
+
 def find_checkpoint(folder: Storage, options: Mapping[str, Any] | None, ranks: RankGroup) -> Reader:
     """Return a verified reader of the checkpoint `folder`, or of the newest intact one in it.
 

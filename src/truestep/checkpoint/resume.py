@@ -140,6 +140,15 @@ def newest_common(store: Store, held: list[list[int]], ranks: RankGroup, separat
     return reader
 
 
+def set_aside_later(store: Store, steps: Iterable[int], separate: bool) -> None:
+    """Move aside the checkpoints after the one resumed from, which training will write again."""
+    try:
+        for step in steps:
+            store.set_aside(step, "unused" if separate else "damaged")
+    except OSError as error:
+        raise store.unwritable(error) from None
+
+
 def first_whole(store: Store, steps: Iterable[int], ranks: RankGroup) -> Reader:
     """Return the first intact checkpoint among `steps`, in a store that the ranks share."""
     reader, faults = _search(store, steps, ranks, separate=False)

@@ -5,6 +5,8 @@ import dataclasses
 import logging
 import math
 import time
+from collections.abc import Iterator
+from typing import Any
 
 from truestep._support.checks import check_count
 from truestep._support.interrupts import DelayedInterrupt, uninterrupted_enter_exit
@@ -37,6 +39,17 @@ class Limits:
                 check_count(name, value, least=1 if name == "eval_every_steps" else 0)
         if self.epochs is None and self.max_steps is None and self.max_items is None:
             raise InputError("epochs and max_steps are both None. Give one of them, or max_items.")
+
+    def check_data(self, data: Any, eval_data: Any, epoch: int, *, follows_scores: bool) -> None:
+        """Raise if the data can't serve these limits from `epoch` on, or a plateau schedule."""
+        if eval_data is None and (self.eval_every_steps or follows_scores):
+            needs = "eval_every_steps" if self.eval_every_steps else "A ReduceLROnPlateau schedule"
+            raise InputError(f"{needs} needs eval_data.")
+        if isinstance(data, Iterator) and (self.epochs or 1) > epoch + 1:
+            raise InputError(
+                f"data is an iterator, which can be read only once, but epochs={self.epochs}. Pass "
+                "a DataLoader, a list, or an object whose __iter__ starts afresh."
+            )
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

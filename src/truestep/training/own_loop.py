@@ -2,16 +2,19 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from truestep._support.interrupts import DelayedInterrupt, uninterrupted_enter_exit
 from truestep._support.stateful import SavedState, Stateful
+from truestep._support.tensors import to_device
 from truestep.data.source import StepBatches
 from truestep.devices import Device
 from truestep.devices.randomness import GeneratorStates, Seeds
+from truestep.parallel.agreement import require_same_among_peers
+from truestep.parallel.ranks import Ranks
 from truestep.step.result import StepResult
 from truestep.training.run import Run
 from truestep.training.signals import Interrupted
@@ -19,6 +22,22 @@ from truestep.training.signals import Interrupted
 
 class _Stopped(BaseException):
     """Raised by the step after `trainer.stop()`, to leave the user's loop and end the block."""
+
+
+class GivenBatches:
+    """Turns the batches that the user gives to `Trainer.step` into a step's, on the device."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._is_first = ranks, True
+
+    def __call__(self, batches: Sequence[Any]) -> StepBatches:
+        data, device = StepBatches(list(batches), {}, last=False), self._ranks.device
+        if self._is_first:
+            require_same_among_peers(self._ranks, data)
+            self._is_first = False
+        if not device.is_host:
+            data.batches = to_device(data.batches, device.location)
+        return data
 
 
 class LoopGenerators(Stateful):

@@ -1,6 +1,7 @@
 """Computes which samples a step has from the order of the data, without loading any."""
 
 import bisect
+import contextlib
 import itertools
 from operator import itemgetter
 from typing import Any
@@ -105,3 +106,13 @@ class StepSamples:
                 f"The run took {done} steps in epoch {epoch + 1}, where this data gives {counted}. "
                 "Pass the data that it was trained on. Steps made by trainer.step have no indices."
             )
+
+
+def named_samples(
+    source: BatchSource | None, progress: Progress, steps_done: int, step: int
+) -> list[tuple[Any, str | None]]:
+    """Return `StepSamples.named(step)`, or [] if the data has no indices or differs by rank."""
+    with contextlib.suppress(InputError):
+        if source is not None and source.spec.presharded_rank is None:
+            return StepSamples(source, progress, steps_done).named(step)
+    return []

@@ -12,13 +12,10 @@ from torch.optim import Optimizer
 
 from truestep._support.checks import check_count, check_function
 from truestep._support.stateful import Stateful
-from truestep._support.tensors import to_device
 from truestep.checkpoint.finding import find_checkpoint
 from truestep.checkpoint.frozen import FrozenWeights
 from truestep.checkpoint.loading import load_on_every_rank
 from truestep.checkpoint.storage.opening import open_storage
-from truestep.data.delivery import deliver
-from truestep.data.source import BatchSource, StepBatches
 from truestep.devices.randomness import GeneratorStates, Seeds, preserved
 from truestep.errors import InputError
 from truestep.model.objectives.base import describe
@@ -26,24 +23,23 @@ from truestep.model.objectives.figures import check_name
 from truestep.optim.added import RestoredGroups
 from truestep.optim.rates import RateSource
 from truestep.options import Options
-from truestep.parallel.agreement import require_same_among_peers
 from truestep.step.result import StepResult
 from truestep.step.runner import StepRunner
 from truestep.training.evaluation.evaluator import Evaluator
-from truestep.training.explanation.examiner import StepExaminer
+from truestep.training.explanation.examiner import explain_next_step
 from truestep.training.explanation.findings import Explanation
 from truestep.training.extent import Extent
 from truestep.training.hooks import CallbackList, Hooks
 from truestep.training.images import as_pixels
 from truestep.training.loop import Limits, Loop
-from truestep.training.own_loop import LoopGenerators, OwnLoop
+from truestep.training.own_loop import GivenBatches, LoopGenerators, OwnLoop
 from truestep.training.phases import CheckedPhase, set_schedules
 from truestep.training.progress import Progress
 from truestep.training.run import Run
 from truestep.training.settings import Settings
 from truestep.training.sources import EvalSources, Sources, first_set
 from truestep.training.state import TrainerState
-from truestep.training.step_samples import StepSamples
+from truestep.training.step_samples import StepSamples, named_samples
 
 
 class Trainer:
@@ -89,7 +85,7 @@ class Trainer:
         self._state = TrainerState(parts, settings, runner.engine, resumable_seed)
         self._restored_groups = restored_groups
         self._loop: Run | None = None
-        self._step_was_called = False
+        self._given_batches = GivenBatches(self._ranks)
 
         self.network: nn.Module = runner.model.network
         self.optimizers: list[Optimizer] = [each for phase in phases for each in phase.optimizers]
@@ -193,14 +189,7 @@ class Trainer:
         limits = Limits(epochs, max_steps, eval_every_steps, max_items)
         self._refuse_inside_a_run("train")
         follows_scores = any(step.rates.follows_scores for step in self._runner.steps)
-        if eval_data is None and (eval_every_steps or follows_scores):
-            needs = "eval_every_steps" if eval_every_steps else "A ReduceLROnPlateau schedule"
-            raise InputError(f"{needs} needs eval_data.")
-        if isinstance(data, Iterator) and (epochs or 1) > self.epoch + 1:
-            raise InputError(
-                f"data is an iterator, which can be read only once, but epochs={epochs}. Pass a "
-                "DataLoader, a list, or an object whose __iter__ starts afresh."
-            )
+        limits.check_data(data, eval_data, self.epoch, follows_scores=follows_scores)
         self._callbacks.replace(callbacks)
         source = self._sources.for_training("data", data)
         self._loop = loop = Loop(
@@ -273,9 +262,9 @@ class Trainer:
         self._refuse_inside_evaluating("step")
         self._restored_groups.keep()
         if own_loop := self._calling_loop():
-            return own_loop.step(lambda: self._step_batches(batches), self.epoch)
+            return own_loop.step(lambda: self._given_batches(batches), self.epoch)
         with self._isolated():
-            weighed = self._runner.weigh(self._step_batches(batches))
+            weighed = self._runner.weigh(self._given_batches(batches))
             with self._runner.guard:
                 return self._runner(weighed, self.epoch)
 
@@ -436,7 +425,7 @@ class Trainer:
             data: The training data: a `DataLoader` over a map-style dataset.
         """
         source = self._sources.for_training("data", data)
-        keys = self._step_samples(source).keys(check_count("step", step))
+        keys = StepSamples(source, self._progress, self.global_step).keys(check_count("step", step))
         if source.spec.presharded_rank is None:
             return keys
         return [key for rank_keys in self._ranks.data.gather(keys) for key in rank_keys]
@@ -451,7 +440,7 @@ class Trainer:
             step: The step's number, from 1.
         """
         source = self._active_loop("named_samples").source
-        return [] if source is None else self._named_samples(source, step)
+        return named_samples(source, self._progress, self.global_step, check_count("step", step))
 
     def explain_next_step(self, data: Iterable[Any]) -> Explanation:
         """Find which samples and layers contribute most to the step that `train` would take next.
@@ -470,17 +459,9 @@ class Trainer:
         self._refuse_inside_evaluating("explain_next_step")
         if self._loop is not None or self.world_size > 1:
             raise InputError("explain_next_step works in one process, and outside train.")
-        source, progress = self._sources.for_training("data", data), self._progress
-        epoch, cursor = (
-            (self.epoch + 1, {}) if progress.exhausted else (self.epoch, progress.cursor)
-        )
-        with self._isolated(), self._restored_groups.present(), contextlib.closing(source):
-            with contextlib.closing(deliver(source, epoch, cursor)) as steps:
-                step = next(steps)
-            if not step.batches:
-                raise InputError(f"data gives no further step in epoch {epoch + 1}.")
-            named = self._named_samples(source, self.global_step + 1)
-            return StepExaminer(self._runner, source, step).explain(epoch, named)
+        source = self._sources.for_training("data", data)
+        with self._isolated(), self._restored_groups.present():
+            return explain_next_step(self._runner, source, self._progress)
 
     def set_lr_schedule(self, schedule: RateSource | None) -> None:
         """Replace the `lr_schedule` option, for example by a schedule built from `count_steps`.
@@ -564,14 +545,7 @@ class Trainer:
 
     def ema_state_dict(self) -> dict[str, Tensor]:
         """Return a copy of the network's `state_dict`, with the moving average as its values."""
-        runner = self._runner
-        if not runner.average.is_on:
-            raise InputError("There is no average: the trainer was made with ema=False.")
-        weights = runner.engine.agreed(self.network.state_dict() | runner.average.state_dict())
-        return {
-            k: v.clone(memory_format=torch.contiguous_format) if isinstance(v, Tensor) else v
-            for k, v in weights.items()
-        }
+        return self._evaluator.weights.average_state_dict()
 
     def state_dict(self) -> dict[str, Any]:
         """Return all the state that affects a later step, from which a run can be resumed exactly.
@@ -641,29 +615,10 @@ class Trainer:
         loop = self._loop
         return loop if isinstance(loop, OwnLoop) and loop.is_in_users_loop else None
 
-    def _step_batches(self, batches: Sequence[Any]) -> StepBatches:
-        data = StepBatches(list(batches), {}, last=False)
-        if not self._step_was_called:
-            require_same_among_peers(self._ranks, data)
-            self._step_was_called = True
-        if not self._ranks.device.is_host:
-            data.batches = to_device(data.batches, self.device)
-        return data
-
     def _refuse_inside_a_run(self, name: str) -> None:
         self._refuse_inside_evaluating(name)
         if self._loop is not None:
             raise InputError(f"trainer.{name} can't be called inside train or running.")
-
-    def _step_samples(self, source: BatchSource) -> StepSamples:
-        return StepSamples(source, self._progress, self.global_step)
-
-    def _named_samples(self, source: BatchSource, step: int) -> list[tuple[Any, str | None]]:
-        check_count("step", step)
-        with contextlib.suppress(InputError):
-            if source.spec.presharded_rank is None:
-                return self._step_samples(source).named(step)
-        return []
 
     def _refuse_inside_evaluating(self, name: str) -> None:
         if self._evaluator.weights.are_swapped_in:

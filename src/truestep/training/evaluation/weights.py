@@ -95,6 +95,16 @@ class EvaluationWeights:
             for name, value in self.engine.agreed(self._average.tensors).items():
                 self._average.tensors[name].copy_(value)
 
+    def average_state_dict(self) -> dict[str, Tensor]:
+        """Return a copy of the network's `state_dict`, with the moving average as its values."""
+        if not self._average.is_on:
+            raise InputError("There is no average: the trainer was made with ema=False.")
+        weights = self.engine.agreed(self.model.network.state_dict() | self._average.state_dict())
+        return {
+            k: v.clone(memory_format=torch.contiguous_format) if isinstance(v, Tensor) else v
+            for k, v in weights.items()
+        }
+
     @torch.no_grad()
     def whole_on_rank_0(self, *, ema: bool) -> dict[str, Any]:
         """Return the unsharded `state_dict` on rank 0's CPU, and {} elsewhere. Ties are kept."""

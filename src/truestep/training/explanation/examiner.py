@@ -14,16 +14,33 @@ from truestep._support.floats import floats_in
 from truestep._support.samples import CannotSplit
 from truestep._support.tree import map_tensors
 from truestep.counting.counting import first_part
+from truestep.data.delivery import deliver
 from truestep.data.source import BatchSource, StepBatches
 from truestep.devices.randomness import Seeds
+from truestep.errors import InputError
 from truestep.model.objectives.custom import WholeStep
 from truestep.step.passes import Passes
 from truestep.step.runner import StepRunner
 from truestep.training.explanation.findings import HUGE, Explanation, SampleFinding, ranked
 from truestep.training.explanation.layers import LayerWatch, is_finite, largest_value, squared_norm
 from truestep.training.explanation.singles import Rebatcher
+from truestep.training.progress import Progress
+from truestep.training.step_samples import named_samples
 
 logger = logging.getLogger("truestep")
+
+
+def explain_next_step(runner: StepRunner, source: BatchSource, progress: Progress) -> Explanation:
+    """Read the step that follows `progress` from `source`, and explain it."""
+    is_new_epoch, done = progress.exhausted, runner.counters.steps
+    epoch, cursor = (progress.epoch + 1, {}) if is_new_epoch else (progress.epoch, progress.cursor)
+    with contextlib.closing(source):
+        with contextlib.closing(deliver(source, epoch, cursor)) as steps:
+            step = next(steps)
+        if not step.batches:
+            raise InputError(f"data gives no further step in epoch {epoch + 1}.")
+        named = named_samples(source, progress, done, done + 1)
+        return StepExaminer(runner, source, step).explain(epoch, named)
 
 
 class StepExaminer:
