@@ -107,6 +107,15 @@ def at_step(step, action):
     return Calls("on_step_end", lambda trainer, result: result.step == step and action())
 
 
+def test_a_branch_opens_another_run_even_with_its_parents_callback(mlflow, tmp_path):
+    train(log := mlflow.log(), folder=tmp_path, epochs=1)
+    train(
+        log, ts.Checkpoint(tmp_path / "new", start_from=tmp_path / "saved/step-00000004"), epochs=2
+    )
+    steps = [[step for step, _ in run.values["train/lr"]] for run in mlflow.runs()]
+    assert sorted(steps) == [list(range(1, 7)), list(range(5, 13))]
+
+
 def test_a_run_has_the_settings_of_the_trainer_the_optimizer_and_the_user(tracker, caplog):
     train(tracker.log(name="first", settings={"width": 3}), clip_grad=True)
     (run,) = tracker.runs()

@@ -10,7 +10,7 @@ _RUN_TOKENS: WeakKeyDictionary[Trainer, object] = WeakKeyDictionary()
 
 
 class Callback(Hooks[Trainer]):
-    """The base class of callbacks, whose hooks `Trainer.train` calls at fixed points.
+    """The base class of callbacks, whose hooks `Trainer.train` and `running` call at fixed points.
 
     Override the hooks that you need. They run on every rank, in the order in which the callbacks
     were given.

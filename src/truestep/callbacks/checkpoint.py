@@ -51,7 +51,7 @@ logger = logging.getLogger("truestep")
 class Checkpoint(Callback):
     """A callback that saves the whole training state, and resumes a restarted run from it.
 
-    Checkpoints go to `directory/step-NUMBER/`. At the start of `train`, the newest undamaged
+    Checkpoints go to `directory/step-NUMBER/`. At the start of a run, the newest undamaged
     checkpoint there is loaded. The callback also saves when training ends, and on SIGTERM, SIGUSR1
     or a first Ctrl-C, after which the process exits with 128 plus the signal's number.
 
