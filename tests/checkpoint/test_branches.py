@@ -64,7 +64,9 @@ def test_a_branch_of_shards_in_each_ranks_folder_ends_on_its_parents_bits(tmp_pa
     saving = {"directory": tmp_path / "parent", "every_steps": 2, "save_on": "rank"}
     job = Job(ts.Sharded(block_parameters=60), optimizer="AdamW", epochs=1, max_steps=4)
     start = {"start_from": tmp_path / "parent/rank-00000/step-00000002"}
-    both = [saving, {"directory": tmp_path / "branch"} | start]
-    for parent, branch in ranks.run(2, jobs.train_each, [replace(job, checkpoint=c) for c in both]):
+    both = {"parent": saving, "branch": {"directory": tmp_path / "branch"} | start}
+    both = {name: replace(job, checkpoint=options) for name, options in both.items()}
+    for results in ranks.run(2, jobs.train_each, both):
+        parent, branch = results.values()
         assert [row["step"] for row in branch["steps"]] == [3, 4]
         assert_identical(branch["weights"], parent["weights"])

@@ -433,8 +433,8 @@ class Trainer:
     def named_samples(self, step: int) -> list[tuple[Any, str | None]]:
         """Return the dataset index and the name (or `None`) of each sample of a step.
 
-        This is for callbacks, and works only inside `train`. The list is empty for data without
-        indices, and if each rank has separate data.
+        This is for callbacks, and works only during a run. The list is empty for data without
+        indices, under `running`, and if each rank has separate data.
 
         Args:
             step: The step's number, from 1.
@@ -483,11 +483,11 @@ class Trainer:
             self._loop.stop = True
 
     def catch_signals(self) -> None:
-        """Make SIGTERM, SIGUSR1 and a first Ctrl-C end the current `train` cleanly.
+        """Make SIGTERM, SIGUSR1 and a first Ctrl-C end the current run cleanly.
 
         After such a signal, all ranks stop at the next point at which the state can be saved, call
         `on_interrupt`, and exit with code 128 plus the signal's number. This is for callbacks, and
-        works only inside `train`. `Checkpoint` calls it for you.
+        works only inside `train` or `running`. `Checkpoint` calls it for you.
         """
         self._active_loop("catch_signals").signals.install()
 
@@ -496,7 +496,7 @@ class Trainer:
         """Rank 0's `time.monotonic()` at the start of the last step, in seconds.
 
         It is the same on every rank, so callbacks can base a common decision on it. It is available
-        only inside `train`.
+        only inside `train` or `running`.
         """
         return self._active_loop("clock").clock
 
@@ -504,7 +504,7 @@ class Trainer:
     def caught_signal(self) -> int | None:
         """The number of the first signal that this rank has caught, or `None`.
 
-        See `catch_signals`. It is available only inside `train`.
+        See `catch_signals`. It is available only inside `train` or `running`.
         """
         code = self._active_loop("caught_signal").signals.exit_code
         return code - 128 if code else None
