@@ -65,7 +65,8 @@ def by_recipe(model: str, data: Path) -> Outcome:
         recipe.restore()
         network = assembly.seeded_network(recipe, pretrained=True)
         trainer, loader = assembly.assemble(recipe, network), recipe.train_data()
-        assembly.set_schedule(recipe, trainer, trainer.count_steps(1, loader))
+        steps = trainer.count_steps(1, loader)
+        trainer.set_lr_schedule(recipe.build_schedule(steps, steps))
         trainer.train(1, loader, callbacks=[Clock()])
     examples = recipe.examples["train"]
     return Outcome(

@@ -19,7 +19,8 @@ from truestep.errors import CheckpointError, InputError, NonFiniteError
 from truestep.parallel.tensor_parallel import TensorParallel
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import RunFiles
-from truestep.recipes.runner.assembly import assemble, seed_generators, seeded_network, set_schedule
+from truestep.recipes.common.schedule import RunSchedule
+from truestep.recipes.runner.assembly import assemble, seed_generators, seeded_network
 from truestep.recipes.runner.branches import recorded_parent
 from truestep.recipes.runner.parallelism import follow_kept_plan
 from truestep.recipes.runner.plan import Plan
@@ -183,8 +184,9 @@ class _Training(Callback):
         network = seeded_network(recipe, pretrained=pretrained)
         options = _options_in_one_process(recipe, ranks)
         self.trainer, self.data = assemble(recipe, network, **options), recipe.train_data()
-        total_steps = self.trainer.count_steps(settings.epochs, self.data)
-        self._steps_per_epoch = set_schedule(recipe, self.trainer, total_steps)
+        self._schedule = RunSchedule(
+            recipe.build_schedule, self.trainer, settings.epochs, self.data
+        )
         if state is not None:
             FrozenWeights(network, self.trainer.gather).put_back(state)
             self.trainer.load_state_dict(state)
@@ -198,8 +200,8 @@ class _Training(Callback):
             None,
             self.data,
             eval_data=self._eval_data,
-            eval_every_steps=self._recipe.eval_every_steps(self._steps_per_epoch),
-            callbacks=[*self._callbacks, self],
+            eval_every_steps=self._recipe.eval_every_steps(self._schedule.steps_per_epoch),
+            callbacks=[self._schedule, *self._callbacks, self],
             max_steps=step + 1,  # A stop comes first, and is not followed by an evaluation.
         )
         if self.trainer.global_step < step:

@@ -18,7 +18,7 @@ from truestep._support.floats import widest_float_dtype
 from truestep._support.stateful import Change, SavedState, Stateful, Write
 from truestep.errors import CheckpointError, InputError
 from truestep.optim.saved import configuration
-from truestep.optim.schedulers import TimmScheduler, is_scheduler, wrap_scheduler
+from truestep.optim.schedulers import Scheduler, TimmScheduler, is_scheduler, wrap_scheduler
 from truestep.schedules import Schedule
 
 RateSource = Sequence[float] | Schedule | LRScheduler | Sequence[LRScheduler] | Any
@@ -267,11 +267,21 @@ class LearningRates(Stateful):
                 )
             for scheduler, state in zip(self._schedulers, states, strict=False):
                 for key, then, now in scheduler.changes(state):
+                    self._require_sole_scheduler(scheduler, key)
                     yield Change(f"lr_schedule's {key}", then, now)
         then, share = saved.entries["last_rate"], saved.entries.get("rate_share", 0.0)
         now = self._last_rate(_updates(saved), saved.epochs, share)
-        if None not in (then, now) and then != now:
+        has_state = hasattr(self._function, "load_state_dict")  # That state is not loaded yet.
+        if None not in (then, now) and then != now and not has_state:
             yield Change("the lr that lr_schedule gives here", then, now)
+
+    def _require_sole_scheduler(self, changed: Scheduler, option: str) -> None:
+        """Raise if another scheduler has also moved the rates, which can't be worked out again."""
+        if sum(each.optimizer is changed.optimizer for each in self._schedulers) > 1:
+            raise CheckpointError(
+                f"its {changed.name} had another {option}, and shares its optimizer with another "
+                "scheduler"
+            )
 
     def _require_same_first_rates(self, optimizers: list[dict[str, Any]]) -> None:
         """Raise if `lr` has changed since the save, which a restored scheduler would ignore."""
@@ -285,7 +295,7 @@ class LearningRates(Stateful):
 
     def restore(self, saved: SavedState) -> None:
         for scheduler, state in zip(self._schedulers, _scheduler_states(saved), strict=False):
-            scheduler.load_state_dict(state)
+            scheduler.load_state_dict(state, saved.updates, saved.epochs)
         self._epochs, self._last_share = saved.epochs, saved.entries.get("rate_share", 0.0)
         self._move_to(_updates(saved))
 

@@ -3,12 +3,14 @@
 import copy
 import functools
 import inspect
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from truestep._support import private
 from truestep._support.tree import leaves_in
@@ -34,7 +36,9 @@ def wrap_scheduler(scheduler: Any, per_epoch: bool) -> "Scheduler":
 class Scheduler:
     """A wrapper that steps a PyTorch scheduler when it is due, and saves and restores its state.
 
-    On resume, an option that the script has changed since the save overrides the saved value.
+    If the script has changed an option since the save, a resume gives the rates that the scheduler
+    would have had from the start. A plateau scheduler has no such curve: it keeps its rate, and the
+    option applies from there.
 
     Attributes:
         follows_scores: Whether it is a plateau scheduler, which steps after each evaluation.
@@ -53,21 +57,32 @@ class Scheduler:
         self.follows_metric = self._plateau is not None and self._plateau.mode == "max"
         self.moves_each_update = not (per_epoch or self.follows_scores)
         self._configuration = copy.deepcopy(self._state())
+        self._first_groups = self._group_options()
         self.pending: list[tuple[str, int]] = []
+        self._replayed: tuple[dict[str, Any], list[dict[str, Any]]] | None = None
 
     def catch_up(self) -> None:
         """Make the pending calls in order. One that raises is undone, and stays pending."""
         while self.pending:
-            (event, count), groups = self.pending[0], self.optimizer.param_groups
-            state, options = self._state(), list(map(dict.copy, groups))
+            (event, count), before = self.pending[0], (self._state(), self._group_options())
             try:
                 (self.end_epoch if event == "end_epoch" else self.end_update)(count)
             except BaseException:
-                self._load(state)
-                for group, before in zip(groups, options, strict=False):
-                    group.update(before)
+                self._put_back(*before)
                 raise
             del self.pending[0]
+
+    def _group_options(self) -> list[dict[str, Any]]:
+        """Return a copy of each parameter group's options. A scheduler fills a tensor in place."""
+        return [
+            {k: v.clone() if isinstance(v, Tensor) else v for k, v in g.items() if k != "params"}
+            for g in self.optimizer.param_groups
+        ]
+
+    def _put_back(self, state: dict[str, Any], groups: list[dict[str, Any]]) -> None:
+        self._load(state)
+        for group, options in zip(self.optimizer.param_groups, groups, strict=False):
+            group.update(options)
 
     def end_update(self, updates: int) -> None:
         """Step the scheduler if it goes by updates. `updates` counts the one just applied."""
@@ -118,7 +133,8 @@ class Scheduler:
     def changes(self, saved: dict[str, Any]) -> list[tuple[str, Any, Any]]:
         """Return (option, saved value, present value) for each changed option.
 
-        Raises `CheckpointError` if the scheduler's class, or a scheduler nested in it, has changed.
+        Raises `CheckpointError` if the scheduler's class, or a scheduler nested in it, has changed,
+        or if it can't reach the saved position with its present options.
         """
         if saved["class"] != self.name:
             raise CheckpointError(
@@ -135,12 +151,55 @@ class Scheduler:
             raise CheckpointError(
                 f"the schedulers inside its lr_schedule, {self.name}, had other options"
             )
+        is_replayed = changes and not (self.follows_scores or _is_timms(self._scheduler))
+        self._replayed = self._replay(saved["state_dict"], changes[0][0]) if is_replayed else None
         return changes
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def _replay(self, saved: dict[str, Any], option: str) -> tuple[dict[str, Any], list[Any]]:
+        """Return the state and the groups' options after stepping from the start to `saved`.
+
+        Most of PyTorch's schedulers derive each rate from the last, so no shortcut is general.
+        """
+        before = self._state(), self._group_options()
+        try:
+            if len(saved["_last_lr"]) != len(self._first_groups):
+                raise ValueError("parameter groups were added on the way")
+            self._put_back(*copy.deepcopy((self._configuration, self._first_groups)))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*`(lr_scheduler|optimizer).step")
+                for _ in range(self._configuration["last_epoch"], saved["last_epoch"]):
+                    self._scheduler.step()
+            return self._state(), self._group_options()
+        except Exception as error:  # A scheduler may be the user's code.
+            raise CheckpointError(
+                f"its {self.name} had another {option}, and this run's can't be stepped to the "
+                f"same place ({error})"
+            ) from error
+        finally:
+            self._put_back(*before)
+
+    def load_state_dict(self, saved: dict[str, Any], updates: int, epochs: int) -> None:
+        """Load `saved`, which `changes` has accepted, of a run of so many updates and epochs."""
+        scheduler, saved_rates = self._scheduler, saved["state_dict"].get("_last_lr")
+        self.pending = list(saved.get("owed", ()))
+        if self._replayed is not None:
+            state, groups = self._replayed
+            moved = ("lr", *(("momentum", "betas") if state.get("cycle_momentum") else ()))
+            self._put_back(state, [{k: g[k] for k in moved if k in g} for g in groups])
+            return
         changed = {key: value for key, _, value in self.changes(saved)}
         self._load(copy.deepcopy(saved["state_dict"] | changed))
-        self.pending = list(saved.get("owed", ()))
+        if changed and not self.follows_scores:  # timm computes each rate from the count alone.
+            self.end_epoch(epochs)
+            self.end_update(updates)
+        elif type(scheduler) is LambdaLR and (rates := self._lambda_rates()) != saved_rates:
+            self._put_back(self._state() | {"_last_lr": rates}, [{"lr": rate} for rate in rates])
+
+    def _lambda_rates(self) -> list[float]:
+        """Return a `LambdaLR`'s present rates. Its state doesn't show a change of its functions."""
+        scheduler = self._scheduler
+        pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=False)
+        return [base * function(scheduler.last_epoch) for base, function in pairs]
 
 
 class TimmScheduler(Scheduler):

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 import truestep as ts
 from truestep.recipes.classify.settings import ClassifySettings
-from truestep.recipes.common.warmup import warmed_up
+from truestep.recipes.common.warmup import warmed_up, warmup_stable_decay
 
 
 def build_optimizer(
@@ -62,6 +62,8 @@ def build_schedule(
                 warmup_steps,
                 overlap=settings.warmup_overlaps,
             )
+        case "wsd":
+            return warmup_stable_decay(lr, total_steps, warmup_steps, settings.cooldown)
         case "step":
             steps = [epoch * steps_per_epoch for epoch in settings.milestones]
             main = schedules.multi_step(lr, steps, decay_rate=settings.decay_rate)

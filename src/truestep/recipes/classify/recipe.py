@@ -59,7 +59,7 @@ class Classify(Recipe[S], Generic[S]):
         | {"scale", "ratio", "pad", "hflip", "vflip", "color_jitter", "auto_augment", "erase"}
         | {"mixup", "cutmix", "mix_prob", "label_smoothing", "smooth_over", "aux_factor"}
         | {"schedule", "warmup_epochs", "min_lr", "lr_epoch_stair", "milestones", "decay_rate"}
-        | {"power", "warmup_start_lr", "warmup_overlaps"}
+        | {"power", "warmup_start_lr", "warmup_overlaps", "cooldown"}
         | {"score_on", "labels", "max_bad_pictures", "pixel_range"}
     )
     ranks_classes = True

@@ -150,8 +150,10 @@ class ClassifySettings(PictureSettings):
     layer_decay: Annotated[float, Field(gt=0, le=10)] | None = None
     """Layer-wise rate decay: each layer's learning rate is this times the next layer's."""
 
-    schedule: Literal["cosine", "step", "poly", "constant"] = "cosine"
-    """The learning-rate schedule: cosine, step, poly or constant."""
+    schedule: Literal["cosine", "step", "poly", "wsd", "constant"] = "cosine"
+    """The learning-rate schedule: cosine, step, poly, wsd (hold, then cool down) or constant."""
+    cooldown: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The last share of the run, in which schedule=wsd lowers the learning rate to 0."""
     warmup_epochs: Annotated[float, Field(ge=0, le=1_000_000)] = 0.5
     """The length of the learning rate's linear warm-up, in epochs."""
     warmup_overlaps: bool = False
@@ -203,6 +205,7 @@ class ClassifySettings(PictureSettings):
             (("nesterov",), self.optimizer in _SGD, "optimizer=sgd"),
             (("min_lr", "lr_epoch_stair"), self.schedule == "cosine", "schedule=cosine"),
             (("milestones", "decay_rate"), self.schedule == "step", "schedule=step"),
+            (("cooldown",), self.schedule == "wsd", "schedule=wsd"),
             (("power", "warmup_start_lr"), self.schedule == "poly", "schedule=poly"),
         )
         idle = {key: need for keys, met, need in needs if not met for key in keys}

@@ -197,7 +197,8 @@ class Recipe(ABC, Generic[S]):
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         """Return a function from the update number to the first parameter group's learning rate.
 
-        The default is the constant `settings.lr`.
+        The default is the constant `settings.lr`. Steps have the size with which the run began. If
+        a resume changes that size, the runner moves along the schedule at the pace of the data.
 
         Args:
             steps_per_epoch: The number of steps in an epoch.

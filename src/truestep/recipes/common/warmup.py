@@ -25,3 +25,11 @@ def warmed_up(
         message = f"With warmup_overlaps=true the rate drops by {drop:.0%} when the warm-up ends."
         warnings.warn(message, stacklevel=1)
     return ts.schedules.ramp(fall, steps)
+
+
+def warmup_stable_decay(
+    lr: float, total_steps: int, warmup_steps: int, cooldown: float
+) -> ts.schedules.Schedule:
+    """Return the recipes' `schedule=wsd`, which falls to 0 over the last `cooldown` of the run."""
+    decay_steps = min(cooldown * total_steps, max(total_steps - warmup_steps, 0))
+    return ts.schedules.ramp(ts.schedules.wsd(lr, total_steps, 0, decay_steps), warmup_steps)

@@ -14,6 +14,7 @@ import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.pretrained import apply_pretrained
+from truestep.recipes.common.schedule import RunSchedule
 from truestep.recipes.fewshot.embedder import CosineClassifier, Distortion, Embedder
 from truestep.recipes.fewshot.settings import FewShotSettings
 from truestep.recipes.fewshot.sources import Split
@@ -92,9 +93,13 @@ def _train(
         options["strategy"] = "data_parallel"  # every rank needs the whole embedder afterwards
     trainer = ts.create_trainer(network, ts.CrossEntropy(), optimizer, **options)
     steps = trainer.count_steps(config.epochs, data)
-    trainer.set_lr_schedule(ts.schedules.ramp(ts.schedules.cosine(config.lr, steps), steps // 20))
+
+    def curve(_: int, total_steps: int) -> ts.schedules.Schedule:
+        return ts.schedules.ramp(ts.schedules.cosine(config.lr, total_steps), total_steps // 20)
+
+    schedule = RunSchedule(curve, trainer, config.epochs, data)
     logger.info("Training the embedder on %d classes, for %d steps.", turns * len(counts), steps)
-    callbacks = [ts.ProgressBar(), ts.Checkpoint(folder, keep=1)]
+    callbacks = [schedule, ts.ProgressBar(), ts.Checkpoint(folder, keep=1)]
     trainer.train(config.epochs, data, callbacks=callbacks, max_steps=max_steps)
     return trainer
 

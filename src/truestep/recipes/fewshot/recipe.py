@@ -21,6 +21,7 @@ from truestep.recipes.common.holdout import Holdout
 from truestep.recipes.common.predictions import Prediction, ranked
 from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import read_lines, tidy
+from truestep.recipes.common.warmup import warmup_stable_decay
 from truestep.recipes.fewshot.embedder import Embedder
 from truestep.recipes.fewshot.embedding import Embedding, embedder_file, keep_embedder
 from truestep.recipes.fewshot.leo import LEO, Penalties, outer_loss
@@ -41,7 +42,7 @@ class FewShot(Recipe[FewShotSettings]):
     presets = PRESETS
     changeable = frozenset(
         {"ways", "shots", "queries", "latent_steps", "finetune_steps"}
-        | {"val_tasks", "test_tasks", "score_on", "max_bad_pictures"}
+        | {"val_tasks", "test_tasks", "score_on", "max_bad_pictures", "schedule", "cooldown"}
     )
     ranks_classes = True
 
@@ -135,6 +136,8 @@ class FewShot(Recipe[FewShotSettings]):
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         if self.settings.schedule == "cosine":
             return ts.schedules.cosine(self.settings.lr, total_steps)
+        if self.settings.schedule == "wsd":
+            return warmup_stable_decay(self.settings.lr, total_steps, 0, self.settings.cooldown)
         return ts.schedules.constant(self.settings.lr)
 
     def trainer_options(self) -> dict[str, Any]:

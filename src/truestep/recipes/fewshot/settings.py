@@ -90,8 +90,10 @@ class FewShotSettings(PictureSettings):
     batch_size: Size = 12
     """The number of tasks in a batch, on each rank."""
     lr: PositiveFloat = 3e-3
-    schedule: Literal["cosine", "constant"] = "cosine"
-    """The learning-rate schedule: cosine or constant."""
+    schedule: Literal["cosine", "wsd", "constant"] = "cosine"
+    """The learning-rate schedule: cosine, wsd (hold, then cool down) or constant."""
+    cooldown: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The last share of the run, in which schedule=wsd lowers the learning rate to 0."""
     clip_grad: bool | list[Clip] = Field(default=_CLIPS)
 
     @model_validator(mode="after")
@@ -103,7 +105,12 @@ class FewShotSettings(PictureSettings):
         return self
 
     def idle_keys(self) -> dict[str, str]:
-        return super().idle_keys() | ({"embedder": "pretrained=false"} if self.pretrained else {})
+        idle = super().idle_keys()
+        if self.pretrained:
+            idle["embedder"] = "pretrained=false"
+        if self.schedule != "wsd":
+            idle["cooldown"] = "schedule=wsd"
+        return idle
 
 
 # The paper trains for 100,000 steps of 12 tasks, and scores the checkpoint that validates best.

@@ -25,7 +25,7 @@ from truestep.recipes.common.holdout import Holdout, digest
 from truestep.recipes.common.mistakes import spread_over
 from truestep.recipes.common.predictions import Prediction
 from truestep.recipes.common.text import read_lines
-from truestep.recipes.common.warmup import warmed_up
+from truestep.recipes.common.warmup import warmed_up, warmup_stable_decay
 from truestep.recipes.config.given import Given
 from truestep.recipes.config.settings import Settings
 from truestep.recipes.language_model import generation, models, packing, saving, splits
@@ -49,6 +49,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
     changeable = frozenset(
         {"val_data", "score_on", "score_before", "max_length", "packing", "warmup_steps"}
         | {"samples", "max_new_tokens", "temperature", "revision", "lora.merge"}
+        | {"schedule", "cooldown"}
     )
 
     examples: dict[str, list[Example]]
@@ -186,6 +187,8 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         warmup = self.settings.warmup_steps
         steps = total_steps * 3 // 100 if warmup is None else warmup
+        if self.settings.schedule == "wsd":
+            return warmup_stable_decay(self.settings.lr, total_steps, steps, self.settings.cooldown)
         falling = partial(ts.schedules.polynomial, self.settings.lr)
         return warmed_up(falling, total_steps, steps, overlap=False)
 

@@ -67,6 +67,10 @@ class LanguageModelSettings(Settings):
     """The most tokens to generate for a prompt."""
     temperature: NonNegativeFloat = 0.0
     """The sampling temperature of `predict`. 0 takes the likeliest token."""
+    schedule: Literal["linear", "wsd"] = "linear"
+    """The learning-rate schedule after the warm-up: linear, or wsd (hold, then cool down)."""
+    cooldown: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The last share of the run, in which schedule=wsd lowers the learning rate to 0."""
     warmup_steps: NonNegativeInt | None = None
     """The number of warm-up steps. Unset: 3% of the run."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -104,4 +108,6 @@ class LanguageModelSettings(Settings):
         idle = super().idle_keys()
         if self.model and Path(self.model).is_absolute():
             idle["revision"] = "a model from the Hub"
+        if self.schedule != "wsd":
+            idle["cooldown"] = "schedule=wsd"
         return idle

@@ -93,5 +93,5 @@ class MindCVSettings(ClassifySettings):
         """Return truestep's keys that have no effect. `_verdicts` reports on MindCV's keys."""
         general = super(ClassifySettings, self).idle_keys()
         general.pop("ema_decay", None)
-        unused = ("power", "warmup_start_lr", "warmup_overlaps")
+        unused = ("power", "warmup_start_lr", "warmup_overlaps", "cooldown")
         return general | dict.fromkeys(unused, "the recipe `classify`")

@@ -1,6 +1,5 @@
 """Building a trainer, its schedule and its callbacks from a recipe."""
 
-import math
 import random
 from pathlib import Path
 from typing import Any
@@ -48,15 +47,6 @@ def chosen_device(settings: Settings) -> torch.device:
     network = nn.ParameterList([torch.zeros(1)])
     optimizer = torch.optim.SGD(network.parameters())
     return ts.create_trainer(network, None, optimizer, device=settings.device).device
-
-
-def set_schedule(recipe: Recipe[Any], trainer: ts.Trainer, total_steps: int) -> int:
-    """Give the trainer the recipe's learning-rate schedule, and return the steps in an epoch."""
-    if not total_steps:
-        raise InputError("the data doesn't fill one step. Lower batch_size, or add data.")
-    steps_per_epoch = math.ceil(total_steps / recipe.settings.epochs)
-    trainer.set_lr_schedule(recipe.build_schedule(steps_per_epoch, total_steps))
-    return steps_per_epoch
 
 
 def build_checkpoint(settings: Settings, folder: Path | str, **options: Any) -> ts.Checkpoint:

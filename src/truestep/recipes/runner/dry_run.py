@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import RunFiles
+from truestep.recipes.common.schedule import RunSchedule
 from truestep.recipes.config.yaml_file import to_yaml
 from truestep.recipes.runner import assembly
 from truestep.recipes.runner.branches import Parent
@@ -72,11 +73,13 @@ def _build_all(recipe: Recipe[Any], ranks: int, kept: RunFiles) -> Iterator[str]
         yield describe_plan(recipe, network, ranks, kept)
     trainer = assembly.assemble(recipe, network)
     if not recipe.has_data:
-        assembly.set_schedule(recipe, trainer, _STEPS_WITHOUT_DATA * settings.epochs)
+        steps = _STEPS_WITHOUT_DATA
+        trainer.set_lr_schedule(recipe.build_schedule(steps, steps * settings.epochs))
         yield f"The network has {size:,} parameters, for made-up data."
         return
-    steps = trainer.count_steps(settings.epochs, recipe.train_data())
-    assembly.set_schedule(recipe, trainer, steps)
+    data = recipe.train_data()
+    RunSchedule(recipe.build_schedule, trainer, settings.epochs, data)
+    steps = trainer.count_steps(settings.epochs, data)
     yield f"The network has {size:,} parameters. On one rank the run has {steps:,} steps."
 
 

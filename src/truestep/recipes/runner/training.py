@@ -17,6 +17,7 @@ from truestep.migrations.run_folders import FORMAT_VERSION
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import is_main_process
 from truestep.recipes.common.findings import Findings
+from truestep.recipes.common.schedule import RunSchedule
 from truestep.recipes.config.settings import TrainerSettings
 from truestep.recipes.runner.assembly import (
     assemble,
@@ -25,7 +26,6 @@ from truestep.recipes.runner.assembly import (
     check_followed_scores,
     seed_generators,
     seeded_network,
-    set_schedule,
 )
 from truestep.recipes.runner.branches import Parent, recorded_parent
 from truestep.recipes.runner.parallelism import follow_plan
@@ -147,14 +147,15 @@ def _fit(
     network = seeded_network(recipe, pretrained=pretrained)
     trainer = assemble(recipe, network, **follow_plan(recipe, network))
     data = recipe.train_data()
-    steps_per_epoch = set_schedule(recipe, trainer, trainer.count_steps(settings.epochs, data))
+    schedule = RunSchedule(recipe.build_schedule, trainer, settings.epochs, data)
     trainer.train(
         settings.epochs,
         data,
         eval_data=recipe.validation_data(),
-        eval_every_steps=recipe.eval_every_steps(steps_per_epoch),
+        eval_every_steps=recipe.eval_every_steps(schedule.steps_per_epoch),
         callbacks=[
             _RecordChanges(plan, folder, changes),
+            schedule,
             *_callbacks(recipe, folder),
             checkpoint,
             *last,

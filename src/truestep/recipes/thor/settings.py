@@ -56,8 +56,8 @@ class ThorSettings(ClassifySettings):
     thor: CurvatureSettings = CurvatureSettings()
     """The arguments of `ts.THOR`, and damping_decay."""
 
-    schedule: Literal["thor", "cosine", "step", "poly", "constant"] = "cosine"  # type: ignore[assignment]
-    """The learning-rate schedule: thor, cosine, step, poly or constant."""
+    schedule: Literal["thor", "cosine", "step", "poly", "wsd", "constant"] = "cosine"  # type: ignore[assignment]
+    """The learning-rate schedule: thor, cosine, step, poly, wsd or constant."""
     decay_epochs: PositiveInt = 70
     """The epoch at which schedule=thor reaches 0. It decays by `power`, halving at `milestones`."""
 

@@ -24,6 +24,7 @@ from truestep.recipes.common.holdout import Holdout
 from truestep.recipes.common.mistakes import spread_over
 from truestep.recipes.common.predictions import LiteralInput, Prediction
 from truestep.recipes.common.text import read_aligned_lines, tidy
+from truestep.recipes.common.warmup import warmup_stable_decay
 from truestep.recipes.translate.batches import LengthBatches, collate, encode, pad
 from truestep.recipes.translate.corpus import Corpus, Files, Split, pair_names
 from truestep.recipes.translate.gru import AttentionGRU
@@ -56,7 +57,7 @@ class Translate(Recipe[S]):
 
     changeable = frozenset(
         {"beam_size", "length_penalty", "score_on", "test_split", "batch_tokens", "max_length"}
-        | {"train_files", "val_files", "test_files"}
+        | {"train_files", "val_files", "test_files", "schedule", "cooldown"}
     )
 
     corpus: Corpus
@@ -159,6 +160,8 @@ class Translate(Recipe[S]):
         if warmup is None:
             warmup = total_steps // 10
         match self.settings.schedule:
+            case "wsd":
+                return warmup_stable_decay(lr, total_steps, warmup, self.settings.cooldown)
             case "noam":
                 return ts.schedules.noam(lr, max(warmup, 1), width=self.settings.width)
             case "dynamic_lr":

@@ -60,8 +60,10 @@ class TranslateSettings(Settings):
     """Beam search divides log-probability by length to this power, which favours long output."""
     label_smoothing: Fraction = 0.1
     """The share of each target's probability that is spread over the vocabulary."""
-    schedule: Literal["linear", "noam", "dynamic_lr"] = "linear"
-    """The learning-rate schedule: linear, noam, or MindSpore's dynamic_lr. All warm up."""
+    schedule: Literal["linear", "wsd", "noam", "dynamic_lr"] = "linear"
+    """The learning-rate schedule: linear, wsd, noam, or MindSpore's dynamic_lr. All warm up."""
+    cooldown: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The last share of the run, in which schedule=wsd lowers the learning rate to 0."""
     warmup_steps: NonNegativeInt | None = None
     """The number of warm-up steps. Unset: a tenth of the run."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
@@ -109,6 +111,8 @@ class TranslateSettings(Settings):
             idle["pieces"] = "tokenizer=sentencepiece"
         if self.tokenizer == "sentencepiece":
             idle["min_count"] = "tokenizer=words"
+        if self.schedule != "wsd":
+            idle["cooldown"] = "schedule=wsd"
         if self.beam_size == 1:
             idle["length_penalty"] = "a beam_size above 1"
         return idle

@@ -1,0 +1,113 @@
+"""A recipe's learning-rate schedule, which follows the work that is done and not the steps."""
+
+import bisect
+import logging
+import math
+from collections.abc import Callable, Iterable
+from operator import itemgetter
+from typing import Any
+
+import truestep as ts
+from truestep.errors import InputError
+
+logger = logging.getLogger("truestep")
+
+
+class RunSchedule(ts.Callback):
+    """A trainer's schedule that keeps its course when a resume changes the size of a step.
+
+    The curve is always built for the size with which the run began, so a setting such as
+    `warmup_steps` keeps its meaning. The run's steps are mapped to positions on that curve by
+    straight lines through `_knots`. Until the size changes, a step's position is its number.
+
+    Creating it sets the trainer's schedule. It must also be among the callbacks of `train`.
+
+    Args:
+        build: Returns the curve, given the steps in an epoch and in the whole run.
+
+    Attributes:
+        steps_per_epoch: The number of steps in an epoch, at the present size of a step.
+    """
+
+    def __init__(
+        self,
+        build: Callable[[int, int], Any],
+        trainer: ts.Trainer,
+        epochs: int,
+        data: Iterable[Any],
+    ) -> None:
+        self._build, self._trainer, self._epochs, self._data = build, trainer, epochs, data
+        self._total = trainer.count_steps(epochs, data)
+        if not self._total:
+            raise InputError("the data doesn't fill one step. Lower batch_size, or add data.")
+        self.steps_per_epoch = math.ceil(self._total / epochs)
+        self._first_size = self._total, epochs
+        """The steps and the epochs that the run was to have when it began."""
+        self._knots: list[tuple[float, float]] = []
+        """Pairs of a step and its position. The line through the last two goes on without end."""
+        self._saved_rate: float | None = None
+        self._curve = build(self.steps_per_epoch, self._total)
+        # A recipe's own scheduler object, or function of the epoch, is used as it is.
+        by_update = trainer.settings["lr_schedule_interval"] == "update"
+        self._is_used = callable(self._curve) and by_update
+        trainer.set_lr_schedule(self if self._is_used else self._curve)
+
+    def __call__(self, update: int) -> float:
+        """Return the rate of an update, interpolated between the curve's two nearest steps."""
+        whole, part = divmod(max(self._position(update), 0), 1)
+        rate = self._curve(step := int(whole))
+        if not part or (step and rate == self._curve(step - 1)):  # A stair keeps its edge.
+            return rate
+        return rate + part * (self._curve(step + 1) - rate)
+
+    def on_train_begin(self, trainer: ts.Trainer) -> None:
+        if not self._is_used:
+            return
+        if (total := self._end_of(self._epochs)) != self._total:
+            self._curve, self._total = self._build(math.ceil(total / self._epochs), total), total
+        end = trainer.count_steps(self._epochs, self._data)
+        if end > trainer.global_step and abs(self._position(end) - total) > 1e-6:
+            self._aim_at(end)
+        self._knots = self._knots or [(0, 0), (1, 1)]
+        then, self._saved_rate = self._saved_rate, None
+        if then is not None and then != (now := self._last_rate()) and trainer.rank == 0:
+            logger.warning("Changed the learning rate at this step from %.4g to %.4g.", then, now)
+
+    def _aim_at(self, end: int) -> None:
+        """Lead from the present position through the coming ends of epochs to the curve's end."""
+        trainer, step = self._trainer, self._trainer.global_step
+        coming = range(trainer.epoch + 1, min(trainer.epoch + 3, self._epochs))
+        ahead = [
+            (trainer.count_steps(epochs, self._data), self._end_of(epochs)) for epochs in coming
+        ]
+        ahead.append((end, self._total))
+        if self._knots:
+            position = self._position(step)
+        else:  # The checkpoint has no record of this schedule, so count back from the epoch's end.
+            position = max(ahead[0][1] - (ahead[0][0] - step), 0)
+        past = [knot for knot in self._knots or [(0, 0)] if knot[0] < step]
+        between = [knot for knot in ahead[:-1] if step < knot[0] < end and knot[1] > position]
+        self._knots = [*past, (step, position), *between, ahead[-1]]
+
+    def _end_of(self, epochs: int) -> int:
+        """Return the position on the curve at which `epochs` epochs end."""
+        first_steps, first_epochs = self._first_size
+        return max(round(first_steps * epochs / first_epochs), 1)
+
+    def _position(self, step: int) -> float:
+        knots = self._knots
+        if not knots:
+            return step
+        index = min(bisect.bisect(knots, step, lo=1, key=itemgetter(0)), len(knots) - 1)
+        (start, first), (end, last) = knots[index - 1 : index + 1]
+        return first + (last - first) * (step - start) / (end - start)
+
+    def _last_rate(self) -> float | None:
+        return float(self(max(self._trainer.global_step - 1, 0))) if self._is_used else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"first_size": self._first_size, "knots": self._knots, "rate": self._last_rate()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._first_size, self._knots = state["first_size"], list(state["knots"])
+        self._saved_rate = state["rate"]
