@@ -18,10 +18,10 @@ from support.tiny import Calls
 from truestep.callbacks import progress
 
 
-def shown_in_a_terminal(action, monkeypatch, rows=24):
+def shown_in_a_terminal(action, monkeypatch):
     """Run `action` with both standard streams on a pseudo-terminal, and return what it got."""
     reader, writer = pty.openpty()
-    termios.tcsetwinsize(writer, (rows, 100))
+    termios.tcsetwinsize(writer, (24, 100))
 
     def read_all():
         chunks = []
@@ -92,33 +92,77 @@ def test_data_of_unknown_length_has_no_time_left(capsys, every_step):
     assert "left" not in shown
 
 
-def test_a_bar_stays_below_the_users_output_and_is_removed_after_an_error(monkeypatch, every_step):
+def rows_on_screen(output, columns=100):
+    """The rows of a terminal after `output`. A full row wraps only when more text follows."""
+    assert all(char.isprintable() or char in "\r\n" for char in output), "a mode was changed"
+    rows, column = [""], 0
+    for char in output:
+        if char == "\n" or (column == columns and char != "\r"):
+            rows, column = [*rows, ""], 0
+        if char == "\r":
+            column = 0
+        elif char != "\n":
+            rows[-1], column = rows[-1][:column] + char + rows[-1][column + 1 :], column + 1
+    return [row.rstrip() for row in rows]
+
+
+def test_the_default_bar_is_one_row_and_leaves_prints_whole(monkeypatch, every_step):
     def train(terminal):
         def speak(trainer, result):
             assert sys.stdout is sys.stderr is terminal
-            print(f"[{result.step}]", end="", flush=True)
+            if result.step == 3:
+                print("mine")
 
-        callbacks = [ts.ProgressBar(), Calls("on_step_end", speak), CrashAt(4)]
+        callbacks = [Calls("on_step_end", speak), ts.LossMonitor(5), CrashAt(9)]
         with pytest.raises(Crash):
             make_trainer().train(2, loader(), callbacks=callbacks)
 
     shown = shown_in_a_terminal(train, monkeypatch)
-    # Between saving and restoring the cursor: only rows 1 to 22 scroll, and the bar is below them.
-    bar = r"\x1b7\x1b\[1;22r\x1b\[23;1H.*?━.*?step (\d+)/12.*?\x1b\[24;1Hloss .*?\x1b8"
-    assert re.findall(bar, shown) == ["1", "2", "3", "4"]
-    removal = "\x1b7\x1b[r\x1b8\x1bD\x1b[2K\x1b[J\x1b[A"
-    assert shown.endswith(removal)
-    rest = re.sub(bar, "", shown).replace(removal, "").replace("\x1bD\x1bD\x1b[A\x1b[A", "")
-    assert rest == "[1][2][3][4]"
+    assert re.findall(r"step (\d+)/12", shown) == list("123456789")
+    bar, mine, monitor, epoch, last = rows_on_screen(shown)
+    assert re.fullmatch(r"epoch 1/2  ██░{10}  step 2/12  \S+ left  loss \S+  lr 0.1  .*", bar)
+    assert (mine, last) == ("mine", "")
+    assert monitor.startswith("epoch 1  step 5  loss")
+    assert epoch.startswith("epoch 1/2  step 6  loss")
 
 
-def test_a_terminal_without_room_for_the_bar_gets_plain_lines(monkeypatch, every_step):
-    def train(terminal):
-        make_trainer().train(1, loader(), callbacks=[ts.ProgressBar()])
+@pytest.mark.parametrize(
+    ("arguments", "bars"), [({"callbacks": [ts.ProgressBar()]}, 1), ({"progress": False}, 0)]
+)
+def test_no_bar_is_added_to_another_or_against_the_users_wish(arguments, bars, monkeypatch):
+    shown = shown_in_a_terminal(
+        lambda _: make_trainer().train(1, loader(), **arguments), monkeypatch
+    )
+    assert shown.count("step 1/6") == bars
+    assert bool(shown) == bool(bars)
 
-    shown = shown_in_a_terminal(train, monkeypatch, rows=3)
-    assert "epoch 1/1  step 6/6  loss" in shown
-    assert "\x1b" not in shown
+
+def test_outside_a_terminal_only_a_resume_is_announced(tmp_path, capsys):
+    for epochs, wish in enumerate(["auto", "auto", False], 1):
+        make_trainer().train(epochs, loader(), callbacks=[ts.Checkpoint(tmp_path)], progress=wish)
+    assert capsys.readouterr() == ("", "Resuming from step 6.\n")
+    make_trainer().train(None, loader(), max_items=20, progress=True)
+    assert re.match(r"epoch 1  step 1  items \d+/20  loss", capsys.readouterr().out)
+    with pytest.raises(ts.InputError, match="progress must be 'auto', True or False, got 'yes'"):
+        make_trainer().train(1, loader(), progress="yes")
+
+
+def test_a_notebook_gets_one_output_that_is_updated_to_the_end(monkeypatch, capsys):
+    shown = []
+
+    def display(content, *, raw, display_id):
+        shown.append(("new", content["text/plain"]))
+        return types.SimpleNamespace(
+            update=lambda c, raw: shown.append(("update", c["text/plain"]))
+        )
+
+    shell = types.SimpleNamespace(kernel=object())
+    monkeypatch.setitem(sys.modules, "IPython", types.SimpleNamespace(get_ipython=lambda: shell))
+    monkeypatch.setitem(sys.modules, "IPython.display", types.SimpleNamespace(display=display))
+    monkeypatch.setattr(progress, "BAR_SECONDS", 1000)
+    make_trainer().train(1, loader())
+    assert [(kind, text.split()[4]) for kind, text in shown] == [("new", "1/6"), ("update", "6/6")]
+    assert capsys.readouterr().out.startswith("epoch 1/1  step 6  loss")
 
 
 def test_the_loss_monitor_prints_every_nth_step_and_the_skips(capsys):

@@ -238,4 +238,4 @@ print(*{name.split(".")[0] for name in set(sys.modules) - loaded} - sys.stdlib_m
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    assert set(done.stdout.split()) <= {"truestep", "torch", "numpy", "safetensors", "rich"}
+    assert set(done.stdout.split()) <= {"truestep", "torch", "numpy", "safetensors"}

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep._support.checks import check_count
+from truestep.callbacks.progress import clear_bars
 from truestep.callbacks.reporter import FileReporter, Reporter, StepTotals, printable
 from truestep.callbacks.row_file import Row, RowFile
 from truestep.step.result import StepResult
@@ -30,7 +31,7 @@ class LossMonitor(FileReporter):
 
     def on_train_begin(self, trainer: Trainer) -> None:
         super().on_train_begin(trainer)
-        self._printing = self.reporting
+        self._trainer, self._printing = trainer, self.reporting
         if self.rank_logs is not None:
             path = self.rank_logs / f"rank-{trainer.rank}.jsonl"
             self._file = RowFile(path, trainer.global_step, self.start)
@@ -44,6 +45,7 @@ class LossMonitor(FileReporter):
         if self._printing and (row["skipped"] or step % self.every_steps == 0):
             note = f"  skipped at scale {row['loss_scale']:.10g}" if row["skipped"] else ""
             terms = "".join(f"  {printable(k)} {v:.6g}" for k, v in row.get("terms", {}).items())
+            clear_bars(self._trainer)
             print(f"epoch {epoch}  step {step}  loss {row['loss']:.6g}{terms}{note}", flush=True)
 
     def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:

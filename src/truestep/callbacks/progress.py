@@ -1,64 +1,74 @@
-"""The progress bar, which falls back to plain lines where there is no terminal."""
+"""The progress bar, which falls back to plain lines outside a terminal or a notebook."""
 
 import math
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from rich import progress_bar
-from rich.console import Group
-from rich.constrain import Constrain
-from rich.table import Table
-from rich.text import Text
-
-from truestep.callbacks.footer import Footer
 from truestep.callbacks.reporter import Reporter, StepTotals, printable
 from truestep.callbacks.row_file import Row
+from truestep.callbacks.status_line import NotebookLine, TerminalLine, status_line
 from truestep.step.result import StepResult
 from truestep.training.evaluation.scores import flat_scores
 from truestep.training.trainer import Trainer
 
 BAR_SECONDS = 0.25
 LINE_SECONDS = 10.0
+_BAR_WIDTH = 12
 
 
 class ProgressBar(Reporter):
     """A callback that shows training's progress on rank 0, and prints each epoch and evaluation.
 
-    The bar has the loss, learning rate, loss scale, number of skipped steps, samples a second,
-    share of time spent waiting for data, and time left. The loss and speed are means since the last
-    redraw. It stays on the terminal's last rows, and anything that you print scrolls above it.
-    Where standard output is not a terminal, a plain line every ten seconds replaces the bar.
+    `train` adds one by default in a terminal or a notebook. The bar is one line that is redrawn. It
+    has the time left, the loss, the learning rate and, as far as there is room, the skipped steps,
+    the loss scale, the samples a second and the share of time spent waiting for data. The loss and
+    speed are means since the last redraw. Elsewhere, a plain line every ten seconds replaces it.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self._skipped = 0
-        self._footer = Footer()
+        self._line: TerminalLine | NotebookLine | None = None
         self._unshown_scores: dict[str, Any] | None = None
 
     def on_train_begin(self, trainer: Trainer) -> None:
         super().on_train_begin(trainer)
         if trainer.global_step == 0:
             self._skipped = 0
-        self._trainer = trainer
+        self._trainer, self._line = trainer, status_line()
         self._recent = StepTotals()
-        self._first: Row | None = None
+        self._first: tuple[float, float] | None = None
+        """The time at which this call's first step was shown, and the share of the run by then."""
+        self._last: StepResult | None = None
         self._next_draw = 0.0
 
+    def catch_up(self, wait: bool = True, *, before: float = math.inf) -> None:
+        # Most steps are never shown, so a row has only what the means need.
+        queue = self._queue
+        while queue and queue[0][0].step < before and (wait or queue[0][0].ready):
+            result, seconds, _ = queue.popleft()
+            row = {
+                "loss": result.loss,
+                "skipped": result.skipped,
+                "samples": result.samples,
+                "seconds": seconds + result.queued_seconds,
+                "data_seconds": result.data_seconds,
+            }
+            self.report_step(row, result)
+
     def report_step(self, row: Row, result: StepResult) -> None:
-        self._first = self._first or row
         self._skipped += row["skipped"]
         self._recent.add(row)
+        self._last = result
         if time.monotonic() >= self._next_draw:
-            self._draw(row)
-            self._recent = StepTotals()
-            pause = BAR_SECONDS if self._footer.is_shown else LINE_SECONDS
-            self._next_draw = time.monotonic() + pause
+            self._draw(result)
 
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
         # An epoch's evaluation comes before its summary, and reads better after it.
         if self.reporting:
             self.catch_up()
+            self.clear()
             self._unshown_scores = scores
 
     def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
@@ -68,7 +78,6 @@ class ProgressBar(Reporter):
                 f"{self._epoch(summary['epoch'])}  step {summary['step']}  "
                 f"loss {_format_number(summary['loss'])}  skipped {summary['skipped']}  "
                 f"{summary['seconds']:.1f} s{_format_scores(summary.get('terms', {}))}",
-                bold=True,
             )
             self._print_scores()
 
@@ -83,45 +92,64 @@ class ProgressBar(Reporter):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._skipped = state["skipped"]
 
+    def clear(self) -> None:
+        """Erase the bar from the terminal until its next redraw, so that a print takes its row."""
+        if self._line is not None:
+            self._line.clear()
+
     def close(self) -> None:
-        self._footer.remove()
+        if isinstance(self._line, NotebookLine) and self._last and self._recent.steps:
+            self._draw(self._last)  # It stays in the cell.
+        self.clear()
+        self._line = None
         self._print_scores()
 
-    def _draw(self, row: Row) -> None:
-        total = self._trainer.total_steps
-        epoch = self._epoch(row["epoch"])
-        step = f"step {row['step']}" + (f"/{total}" if total else "")
-        left = self._time_left(row)
-        figures = (
-            f"loss {_format_number(self._recent.loss)}  lr {row['lr']:.3g}  "
-            f"scale {row['loss_scale']:.10g}  skipped {self._skipped}  {self._recent.speed()}"
-        )
-        bar = progress_bar.ProgressBar(total, row["step"], complete_style="cyan")
-        heading = Table.grid(padding=(0, 2), expand=True)
-        for ratio in (None, 1, None, None):
-            heading.add_column(ratio=ratio, no_wrap=True)
-        heading.add_row(Text(epoch, "bold"), bar, Text(step), Text(left, "cyan"))
-        if not self._footer.show(Group(Constrain(heading, 80), Text(figures))):
-            self._print(f"{epoch}  {step}  {figures}  {left}".rstrip())
+    def _draw(self, result: StepResult) -> None:
+        trainer, line, recent = self._trainer, self._line, self._recent
+        self._recent = StepTotals()
+        self._next_draw = time.monotonic() + (BAR_SECONDS if line else LINE_SECONDS)
+        total, share = trainer.total_steps, self._share(result.step)
+        place = [f"step {result.step}" + (f"/{total}" if total else "")]
+        if trainer.max_items:
+            place.append(f"items {trainer.items_seen:,.0f}/{trainer.max_items:,}")
+        epoch, left = self._epoch(result.epoch), self._time_left(share)
+        figures = [f"loss {_format_number(recent.loss)}", f"lr {result.lr:.3g}"]
+        scale, skipped = f"scale {result.loss_scale:.10g}", f"skipped {self._skipped}"
+        if line is None:
+            self._print(_joined([epoch, *place, *figures, scale, skipped, recent.speed(), left]))
+            return
+        fields = [epoch, _bar(share, "█░" if line.is_unicode else "#-"), *place, left, *figures]
+        fields += [skipped] * bool(self._skipped) + [scale] * (result.loss_scale != 1)
+        fields += recent.speed().split("  ")
+        width = line.width
+        while len(_joined(fields)) > width and fields[1:]:
+            fields.pop()
+        line.show(_joined(fields))
 
     def _epoch(self, epoch: int) -> str:
-        """Return "epoch N", or "epoch N/TOTAL" if the run's length is known."""
-        total, per_epoch = self._trainer.total_steps, self._trainer.steps_per_epoch
-        if total and per_epoch:
-            return f"epoch {epoch}/{max(math.ceil(total / per_epoch), epoch)}"
-        return f"epoch {epoch}"
+        total = self._trainer.total_steps and self._trainer.max_epochs
+        return f"epoch {epoch}" + (f"/{total}" if total else "")
 
-    def _time_left(self, row: Row) -> str:
+    def _share(self, step: int) -> float | None:
+        """Return the share of the run that is done, by the nearest limit, or None if unknown."""
+        trainer = self._trainer
+        shares = [step / trainer.total_steps] if trainer.total_steps else []
+        shares += [trainer.items_seen / trainer.max_items] if trainer.max_items else []
+        return min(max(shares), 1) if shares else None
+
+    def _time_left(self, share: float | None) -> str:
         """Return the estimated time left as text, or "" if it is unknown.
 
         The pace is measured from the end of the first step, which is slow, and includes evaluations
         and saves.
         """
-        total, first = self._trainer.total_steps, self._first
-        if not total or first is None or row is first:
+        if share is None:
             return ""
-        pace = (row["time"] - first["time"]) / (row["step"] - first["step"])
-        minutes, seconds = divmod(round(max(pace * (total - row["step"]), 0)), 60)
+        now = time.monotonic()
+        began, first_share = self._first = self._first or (now, share)
+        if share <= first_share:
+            return ""
+        minutes, seconds = divmod(round((now - began) * (1 - share) / (share - first_share)), 60)
         hours, minutes = divmod(minutes, 60)
         return f"{hours}:{minutes:02}:{seconds:02} left"
 
@@ -132,9 +160,33 @@ class ProgressBar(Reporter):
                 f"  eval at step {self._trainer.global_step}{_format_scores(flat_scores(scores))}"
             )
 
-    def _print(self, line: str, bold: bool = False) -> None:
-        line = printable(line)
-        print(f"\x1b[1m{line}\x1b[0m" if bold and self._footer.is_shown else line, flush=True)
+    def _print(self, line: str) -> None:
+        self.clear()
+        print(printable(line), flush=True)
+
+
+def default_bars(progress: bool | str, callbacks: Sequence[Any]) -> list[ProgressBar]:
+    """Return the bar, if any, that the `progress` argument of `train` adds to `callbacks`."""
+    if any(isinstance(callback, ProgressBar) for callback in callbacks):
+        return []
+    return [ProgressBar()] if progress is True or status_line() is not None else []
+
+
+def clear_bars(trainer: Trainer) -> None:
+    """Erase the trainer's bar from the terminal, before another callback prints a line."""
+    for callback in trainer.callbacks:
+        if isinstance(callback, ProgressBar):
+            callback.clear()
+
+
+def _bar(share: float | None, characters: str) -> str:
+    if share is None:
+        return ""
+    return (characters[0] * int(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, characters[1])
+
+
+def _joined(fields: list[str]) -> str:
+    return "  ".join(filter(None, fields))
 
 
 def _format_scores(values: dict[str, Any]) -> str:

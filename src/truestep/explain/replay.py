@@ -203,6 +203,7 @@ class _Training(Callback):
             eval_every_steps=self._recipe.eval_every_steps(self._schedule.steps_per_epoch),
             callbacks=[self._schedule, *self._callbacks, self],
             max_steps=step + 1,  # A stop comes first, and is not followed by an evaluation.
+            progress=False,
         )
         if self.trainer.global_step < step:
             raise InputError(

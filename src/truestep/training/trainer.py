@@ -1,8 +1,10 @@
 """`Trainer`, the object through which users train, evaluate and save a network."""
 
 import contextlib
+import logging
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -40,6 +42,8 @@ from truestep.training.settings import Settings
 from truestep.training.sources import EvalSources, Sources, first_set
 from truestep.training.state import TrainerState
 from truestep.training.step_samples import StepSamples, named_samples
+
+logger = logging.getLogger("truestep")
 
 
 class Trainer:
@@ -86,6 +90,7 @@ class Trainer:
         self._restored_groups = restored_groups
         self._loop: Run | None = None
         self._given_batches = GivenBatches(self._ranks)
+        self._announces_resume = False
 
         self.network: nn.Module = runner.model.network
         self.optimizers: list[Optimizer] = [each for phase in phases for each in phase.optimizers]
@@ -164,6 +169,7 @@ class Trainer:
         callbacks: Sequence[Hooks["Trainer"]] = (),
         max_steps: int | None = None,
         max_items: int | None = None,
+        progress: bool | str = "auto",
     ) -> list[dict[str, Any]]:
         """Train until `epochs`, `max_steps` or `max_items` is reached, whichever comes first.
 
@@ -179,6 +185,9 @@ class Trainer:
             max_steps: The total number of steps, skipped steps included.
             max_items: Ends training with the step in which `items_seen` reaches this number, such
                 as a budget of tokens.
+            progress: `"auto"` adds a `ProgressBar` in a terminal or a notebook, and `True` adds it
+                anywhere, unless `callbacks` has one. `False` adds none, and leaves out the notice
+                that a run has resumed.
 
         Returns:
             `history`, the summary of each finished epoch.
@@ -191,6 +200,7 @@ class Trainer:
         follows_scores = any(step.rates.follows_scores for step in self._runner.steps)
         limits.check_data(data, eval_data, self.epoch, follows_scores=follows_scores)
         self._callbacks.replace(callbacks)
+        self._show_progress(progress)
         source = self._sources.for_training("data", data)
         self._loop = loop = Loop(
             runner=self._runner,
@@ -230,6 +240,7 @@ class Trainer:
         """
         self._refuse_inside_a_run("running")
         self._callbacks.replace(callbacks)
+        self._announces_resume = True
         self.steps_per_epoch = self.total_steps = self.max_epochs = self.max_items = None
         self._loop = loop = OwnLoop(
             runner=self._runner,
@@ -574,6 +585,9 @@ class Trainer:
             self._measure_run(self._loop)
         if self._loop is not None:
             self._callbacks.load_pending_states()
+            # Where the log shows notices, `Checkpoint` has said so there.
+            if self._announces_resume and self.rank == 0 and not logger.isEnabledFor(logging.INFO):
+                print(f"Resuming from step {self.global_step}.", file=sys.stderr, flush=True)
 
     def restore(
         self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
@@ -596,6 +610,18 @@ class Trainer:
 
         reader = find_checkpoint(open_storage(path, storage_options), storage_options, self)
         load_on_every_rank(reader, self, load)
+
+    def _show_progress(self, progress: bool | str) -> None:
+        """Add the default bar. It comes first, to be erased before other callbacks print."""
+        if not isinstance(progress, bool) and progress != "auto":
+            raise InputError(f"progress must be 'auto', True or False, got {progress!r}.")
+        self._announces_resume = bool(progress)
+        if progress:
+            # The callbacks are built on `Trainer`, so they can't be imported before it exists.
+            from truestep.callbacks.progress import default_bars
+
+            self._callbacks.callbacks[:0] = default_bars(progress, self.callbacks)
+            self._callbacks.load_pending_states()
 
     def _measure_run(self, loop: Loop) -> None:
         """Set the attributes that say how long the run is, as seen from its present position."""

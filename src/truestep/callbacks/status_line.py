@@ -1,0 +1,74 @@
+"""A line of output that is redrawn in place, in a terminal or a notebook."""
+
+import importlib
+import os
+import sys
+from typing import Any, TextIO
+
+
+class TerminalLine:
+    """The row of the terminal on which the cursor is.
+
+    Only text and carriage returns are written, so a process that is killed leaves the terminal as
+    it was. The text fills the whole row. Whatever anyone prints next therefore wraps to a new row,
+    and nothing has to intercept `sys.stdout` or `sys.stderr`.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._is_shown = stream, False
+        self.is_unicode = (stream.encoding or "").lower().startswith("utf")
+
+    @property
+    def width(self) -> int:
+        """The number of characters in a row."""
+        try:
+            columns = os.get_terminal_size(self._stream.fileno()).columns or 80
+        except (AttributeError, OSError, ValueError):  # The stream is not a real file.
+            columns = 80
+        return columns - (os.name == "nt")  # The Windows console wraps as soon as a row is full.
+
+    def show(self, text: str) -> None:
+        self._is_shown = True
+        self._write(text, end="")
+
+    def clear(self) -> None:
+        """Erase the line, so that the next output takes its row."""
+        if self._is_shown:
+            self._is_shown = False
+            self._write("", end="\r")
+
+    def _write(self, text: str, end: str) -> None:
+        width = self.width
+        print(f"\r{text[:width]:{width}}{end}", end="", file=self._stream, flush=True)
+
+
+class NotebookLine:
+    """An output of a notebook's cell, which is updated apart from what the cell prints."""
+
+    width, is_unicode = 120, True
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def show(self, text: str) -> None:
+        content = {"text/plain": text}
+        if self._handle is None:
+            display = importlib.import_module("IPython.display").display
+            self._handle = display(content, raw=True, display_id=True)
+        else:
+            self._handle.update(content, raw=True)
+
+    def clear(self) -> None:
+        """Do nothing, since printed lines have their own place in the cell."""
+
+
+def status_line() -> TerminalLine | NotebookLine | None:
+    """Return a line for standard output, or None if that is neither a terminal nor a notebook."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if getattr(shell, "kernel", None) is not None:
+        return NotebookLine()
+    try:
+        is_terminal = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+    except (AttributeError, ValueError):  # There is no standard output, or it is closed.
+        return None
+    return TerminalLine(sys.stdout) if is_terminal else None
