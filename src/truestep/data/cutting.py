@@ -1,4 +1,4 @@
-"""Cutting a step's loaded batches into smaller ones."""
+"""Splitting a step's loaded batches into smaller batches, without dropping any sample."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ from truestep.devices.randomness import GeneratorStates, Seeds, preserved
 
 
 def size_of(batch: Any, samples: int) -> int:
-    """Return the bytes of a batch's tensors, but at least one for each of its `samples`."""
+    """Return the total size of a batch's tensors in bytes, or `samples` if that is larger."""
     sizes = [0]
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -28,11 +28,12 @@ def size_of(batch: Any, samples: int) -> int:
 
 
 def cut_step(step: StepBatches, most_bytes: float, device: torch.device, seed: int) -> StepBatches:
-    """Return the step with its batches cut to about `most_bytes`, but at least one sample each.
+    """Return the step with each batch split into batches whose tensors take about `most_bytes`.
 
-    Where a batch has a row for each sample, its rows are sliced, which keeps its padding and mixup.
-    Otherwise the loader's collate function makes the pieces, seeded with `seed`. Raises
-    `CannotSplit` if neither works.
+    No sample is dropped, and each new batch has at least one. If a batch's tensors have a row for
+    each sample, they are sliced, which keeps any padding and mixup. Otherwise the loader's collate
+    function makes the new batches from the samples, with the global generators seeded by `seed`.
+    Raises `CannotSplit` if neither works.
     """
     pool = step.pool
     Seeds("cut").apply(seed)
@@ -95,9 +96,10 @@ class TrialBatches(NamedTuple):
 
 
 def trial_batches(step: StepBatches, *, halved: bool) -> TrialBatches:
-    """Return the `TrialBatches` made from the step's largest batch.
+    """Return samples of the step's largest batch as two batches: each sample once, and each twice.
 
-    With `halved` they use half of its samples, so that the doubled batch needs no extra memory. The
+    Comparing their losses shows whether the loss is a mean or a sum. With `halved`, only half of
+    the samples are used, so that the doubled batch needs no more memory than the original. The
     second copy is rotated by one sample, so that a loss over pairs of rows sees new pairs.
     """
     count = max(step.sizes)

@@ -22,7 +22,10 @@ from truestep.errors import InputError
 def open_source(
     option: str, data: Any, spec: ShardSpec, memory: DataMemory, is_sharded: bool
 ) -> BatchSource:
-    """Return the `BatchSource` that suits `data`.
+    """Wrap the user's loader or iterable of batches in the right kind of `BatchSource`.
+
+    A `DataLoader` with PyTorch's own `__iter__` gets an `IndexedSource` for a map-style dataset,
+    and an `IterableSource` for an iterable one. Any other iterable gets a `ReadyBatchesSource`.
 
     Args:
         option: The name of the argument that `data` was given as, for error messages.
@@ -63,7 +66,7 @@ def open_source(
 
 
 def _share(spec: ShardSpec) -> int | None:
-    """Return this rank's part of `samples_per_step`, or None if that option is not set."""
+    """Return how many of `samples_per_step` this rank loads, or None if that option is not set."""
     if spec.samples is not None and spec.samples < spec.ranks:
         raise InputError(
             f"samples_per_step={spec.samples} is too few for {spec.ranks} ranks that each have "
@@ -73,9 +76,10 @@ def _share(spec: ShardSpec) -> int | None:
 
 
 def deliver(source: BatchSource, epoch: int, cursor: Cursor) -> Generator[StepBatches, None, None]:
-    """Yield the steps of an epoch from `cursor` on, with their batches on the device.
+    """Yield an epoch's steps from the position `cursor` on, with their batches on the device.
 
-    After the last it yields steps without batches for ever, while other ranks finish theirs.
+    A `Transformed` dataset's transform is applied there. After the last step this yields empty
+    steps for ever, so that this rank can keep pace with ranks that have more data.
     """
     device = source.spec.device
     with contextlib.closing(source.steps(epoch, cursor)) as steps:

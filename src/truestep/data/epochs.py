@@ -38,7 +38,8 @@ class EpochReader:
         read: Calls `set_epoch` on the data, and returns an iterator over that epoch's items.
         loads_samples: True for a stream. False if reading is cheap, as a sampler's indices are.
         is_presharded: Whether each rank has different data.
-        identity: The fingerprints of the splits and contents of the loader, as the user gave it.
+        identity: Fingerprints of the loader's train/validation splits and of its datasets'
+            contents, taken before training.
         fingerprinted: Returns the part of an item from which the order's fingerprint is made.
         ignored: An object inside `data` that has no effect on the order, such as a sampler's
             dataset.
@@ -53,7 +54,7 @@ class EpochReader:
     ignored: Any = None
 
     def read_from(self, states: States, epoch: int) -> Iterator[Any]:
-        """Load `states` into the data, and yield the items of `epoch`."""
+        """Restore the data's generators and `state_dict`s from `states`, and iterate `epoch`."""
         return pass_from(self.data, states, functools.partial(self.read, epoch))
 
     def states(self) -> States:
@@ -64,7 +65,10 @@ class EpochReader:
         return DataSnapshot(self.data, self._is_constant)
 
     def snapshot_without_streams(self) -> DataSnapshot:
-        """Return a snapshot of the parts of the data that no stream's `state_dict` covers."""
+        """Return a `DataSnapshot` of the data, leaving out each stream that has a `state_dict`.
+
+        A change that this snapshot detects is therefore one that a checkpoint does not save.
+        """
         return DataSnapshot(
             self.data, lambda part: self._is_constant(part) or is_stateful_stream(part)
         )
@@ -73,7 +77,10 @@ class EpochReader:
         return part is self.ignored or type(part) in STATELESS_SAMPLERS
 
     def next_fingerprint(self, fingerprint: int, place: int, item: Any) -> int:
-        """Return the epoch's running fingerprint after the `item` at index `place`."""
+        """Return the epoch's running `fingerprint`, updated with its `item` at index `place`.
+
+        To keep this cheap, only items at a few indices are hashed: see `is_milestone`.
+        """
         if not is_milestone(place, place + 1):
             return fingerprint
         return quick_fingerprint(self.fingerprinted(item), fingerprint)
@@ -81,7 +88,9 @@ class EpochReader:
 
 @dataclasses.dataclass
 class DataRecord:
-    """What a checkpoint holds about the data. It is kept by epoch, so prefetching can't spoil it.
+    """What a checkpoint holds about the training data, so that a resume gets the same order.
+
+    Entries are keyed by epoch, so they stay valid if prefetching has already begun the next epoch.
 
     Attributes:
         first: The epoch in which training on this data began.
@@ -91,9 +100,9 @@ class DataRecord:
             kept.
         fingerprints: The fingerprint of the order of each of the latest complete epochs.
         worker_states: For the latest epochs, the states with which each persistent worker began.
-        divisions: For each change of the steps' size: the epoch, the sample index, and the fields
-            of the new `Division`.
-        marks: The `DataIdentity.marks` of the data.
+        divisions: An entry for each change of the batch size or the samples per step: the epoch and
+            sample index at which it took effect, then the fields of the new `Division`.
+        marks: Fingerprints of the data's splits and contents, from `DataIdentity.marks`.
     """
 
     first: int
@@ -105,7 +114,10 @@ class DataRecord:
     marks: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def note_division(self, epoch: int, place: int, division: Sequence[Any]) -> None:
-        """Record that steps follow `division` from sample index `place` of `epoch` on."""
+        """Record that the batch and step sizes in `division` apply from a point in training on.
+
+        That point is sample index `place` of `epoch`. Any later entries are dropped.
+        """
         self.divisions = [each for each in self.divisions if each[:2] < [epoch, place]]
         if not self.divisions or self.divisions[-1][2:] != list(division):
             self.divisions.append([epoch, place, *division])
@@ -114,7 +126,7 @@ class DataRecord:
         return DataRecord(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def forget_before(self, epoch: int) -> None:
-        """Drop the entries of the epochs before `epoch`, except those of the first."""
+        """Drop the states and fingerprints of epochs before `epoch`, except the epoch `first`."""
         tables: list[dict[int, Any]] = [self.states, self.fingerprints, self.worker_states]
         for table in tables:
             for old in [each for each in table if self.first != each < epoch]:

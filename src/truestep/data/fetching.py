@@ -42,7 +42,7 @@ class Fetcher(Dataset[Any]):
         self._generators: list[Any] | None = None
 
     def begin(self, epoch: int) -> None:
-        """Start an epoch. The dataset's generators are searched for again at the next batch."""
+        """Set the current epoch, and drop the cached list of the dataset's random generators."""
         self.epoch, self._generators = epoch, None
 
     def __getitem__(self, request: BatchRequest) -> Any:
@@ -99,7 +99,10 @@ def _untransformed(batch: Any, draws: Draws) -> Any:
 
 
 class PendingRequests:
-    """The sampler of the workers' loader. Each epoch replaces `pending`, so workers can persist."""
+    """A sampler that yields the `BatchRequest`s of whichever iterator is assigned to `pending`.
+
+    Each epoch assigns a new one, so that the same `DataLoader` and its workers serve all epochs.
+    """
 
     pending: Iterator[BatchRequest]
 

@@ -36,14 +36,17 @@ def quick_fingerprint(value: Any, start: int = 0) -> int:
 
 
 def pieces_of(value: Any) -> list[bytes]:
-    """Return a bounded number of values from all over `value` as bytes, file paths included."""
+    """Return up to 1,024 evenly spaced parts of the nested `value` as bytes, for hashing.
+
+    Unlike `quick_fingerprint`, this includes `os.PathLike` values.
+    """
     return list(itertools.islice(_pieces(value, with_paths=True), SAMPLED**2))
 
 
 def is_milestone(start: int, end: int) -> bool:
-    """Return whether a fingerprint is due between the indices `start` and `end`.
+    """Return whether a power of two or a multiple of 4,096 lies in the interval (start, end].
 
-    One is due at each power of two, and at each multiple of 4,096.
+    The data's order is fingerprinted only at those indices, to keep the cost low.
     """
     return start.bit_length() != end.bit_length() or start >> 12 != end >> 12
 

@@ -1,8 +1,9 @@
-"""Which sample each index of the training data stands for, and whether a resume has changed that.
+"""Detecting that a resumed run's dataset indices refer to other samples than they did before.
 
 No sample is loaded, since `__getitem__` may open files, count its calls or augment at random. The
-fingerprints are of what the datasets hold: the indices of each split, and each "column", which is a
-list, array or table with an entry for every sample.
+fingerprints are of what the datasets hold: the indices of each split (a `Subset` or a
+`SubsetRandomSampler`), and each "column", which is a list, array or table with an entry for every
+sample.
 """
 
 import collections
@@ -36,7 +37,11 @@ class Difference(enum.Enum):
 
 
 class DataIdentity:
-    """Fingerprints of the splits and columns inside `data`, at about a hundred indices of each.
+    """Fingerprints of which samples `data` holds, so that a resume can detect other data.
+
+    They cover the indices of each `Subset` or `SubsetRandomSampler` (a "split"), and each list,
+    array or table in a dataset that has an entry for every sample (a "column"). About a hundred
+    entries of each are hashed, and no sample is loaded.
 
     Attributes:
         marks: The fingerprints as plain values, for a checkpoint: a list for each split under
@@ -58,10 +63,10 @@ class DataIdentity:
         }
 
     def difference_from(self, marks: dict[str, Any]) -> Difference | None:
-        """Compare the data with an earlier start's `marks`.
+        """Return how the data differs from the fingerprints `marks` of a checkpoint, or None.
 
-        Entries that were edited or appended are no difference, nor is a split that only ends at
-        another place.
+        Only another split or a reordering counts. Entries that were edited or appended don't, nor
+        does a split that is only longer or shorter.
         """
         splits = marks.get("splits", []), self.marks["splits"]
         if len(splits[0]) == len(splits[1]) and any(map(_replaced, *splits)):
@@ -81,7 +86,7 @@ class DataIdentity:
 class _Column:
     """A sequence with an entry for each sample, and the fingerprints of some of its entries.
 
-    A file's path counts from the folder that all those entries share, so that data may be moved.
+    File paths are hashed relative to their common folder, so that the dataset may be moved.
     """
 
     def __init__(self, entries: Any) -> None:
@@ -98,7 +103,7 @@ class _Column:
 
     @property
     def is_selection(self) -> bool:
-        """Whether the entries are a Hugging Face dataset that selects some rows of its table."""
+        """Whether `entries` is a Hugging Face dataset that uses only some rows of its table."""
         return _is_hugging_face(self.entries) and len(self.entries) < self.entries.data.num_rows
 
     def count_found_once(self, fingerprints: set[int]) -> int:
@@ -122,12 +127,15 @@ def _shared_folder(paths: list[bytes]) -> bytes:
 
 
 def _replaced(then: list[int], now: list[int]) -> set[int]:
-    """Return the fingerprints of `then` at whose index `now` has another."""
+    """Return the fingerprints in `then` that differ from the one at the same index of `now`."""
     return {old for old, new in zip(then, now, strict=False) if old != new}
 
 
 def _marked(length: int) -> Iterator[int]:
-    """Yield the indices to fingerprint. They don't depend on `length`, so that data may grow."""
+    """Yield the indices below `length` to fingerprint, with gaps that grow by about an eighth.
+
+    A longer sequence only adds indices, so the fingerprints still match after data is appended.
+    """
     index = 0
     while index < length:
         yield index
@@ -147,7 +155,10 @@ def _datasets_among(parts: list[Any]) -> list[Any]:
 
 
 def _columns_of(dataset: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the columns inside `dataset` with their paths, except where `set_epoch` may shuffle."""
+    """Yield (path, sequence) for each list, array or table in `dataset` with an entry per sample.
+
+    Objects that have a `set_epoch` method are not searched, since it may shuffle their contents.
+    """
     try:
         length = len(dataset)
     except (TypeError, NotImplementedError):  # A custom sampler needs no length.
@@ -173,7 +184,7 @@ def _is_pandas(part: Any) -> bool:
 
 
 def _is_column(part: Any) -> bool:
-    """Return whether the entries of `part` can be read without running the user's code."""
+    """Return whether `part` is a list, array or table that can be indexed without user code."""
     if type(part) is Tensor:
         is_dense = part.layout == torch.strided and not (part.is_nested or part.is_quantized)
         return is_dense and not part.is_meta and part.ndim > 0

@@ -108,7 +108,7 @@ class IndexedSource(BatchSource):
         )
 
     def _some_rows(self, chunk: Any) -> list[Any]:
-        """Return a chunk's length and some of its keys, as the basis of the order's fingerprint.
+        """Return the length and about 32 keys of `chunk`, a sampler's output, for fingerprinting.
 
         The keys are mapped through any subsets, so that an unseeded split changes the fingerprint.
         """
@@ -119,13 +119,16 @@ class IndexedSource(BatchSource):
         return [len(chunk), *self._rows_of(some)]
 
     def _rows_of(self, keys: list[Any]) -> list[Any]:
-        """Return the keys in the underlying dataset for these keys of its subsets."""
+        """Map the sampler's `keys` through any nested `Subset`s to the inner dataset's keys."""
         for subset in self._subsets:
             keys = [subset.indices[key] for key in keys]
         return keys
 
     def _draw(self, epoch: int, cursor: Cursor) -> EpochOrder:
-        """Return an epoch's order. Training caches it, since a sampler may not repeat itself."""
+        """Return an epoch's order of samples, running the sampler if the order is not cached.
+
+        Training caches it, since a sampler may give another order if it is iterated again.
+        """
         if self._drawn is not None and self._drawn[0] == epoch and self.spec.training:
             return self._drawn[1]
         order = self._memory.opened(self.ordered_by, epoch) if self.spec.training else None
@@ -140,9 +143,10 @@ class IndexedSource(BatchSource):
 
     @contextlib.contextmanager
     def orders_aside(self) -> Iterator[Callable[[int], EpochOrder]]:
-        """Yield a function that returns an epoch's order, without disturbing training.
+        """Yield a function that returns any epoch's order of samples, without affecting training.
 
-        The function must be called with increasing epochs.
+        The sampler is reset to its state at the start of training, and restored on exit. So the
+        function must be called with increasing epochs.
         """
         orders = self._orders()
         with contextlib.ExitStack() as exits:
@@ -163,7 +167,10 @@ class IndexedSource(BatchSource):
             yield draw
 
     def divisions_in(self, epoch: int) -> list[tuple[int, Division]]:
-        """Return each `Division` used in an epoch, with the sample index at which it began."""
+        """Return (first sample index, `Division`) for each batch and step size used in `epoch`.
+
+        There are several if those sizes were changed in the middle of the epoch.
+        """
         record = self._memory.record
         changes = {0: self.division}
         for then, place, *division in record.divisions if record else ():
@@ -214,7 +221,11 @@ class IndexedSource(BatchSource):
                 self._workers = None
 
     def _pool(self, epoch: int, order: EpochOrder, local: Sequence[range]) -> SamplePool:
-        """Return the `SamplePool` of this rank's batches in a step."""
+        """Return a function that reloads chosen samples of a step, and collates them as a batch.
+
+        `local` has the range of indices in the epoch for each of this rank's batches in the step.
+        The function's indices count through those samples from 0.
+        """
 
         def load(number: int) -> Any:
             place = list(itertools.chain(*local))[number]

@@ -1,4 +1,7 @@
-"""A lane: the samples that one dataloader worker, or this process, reads from a stream."""
+"""Resumable reading of an `IterableDataset`, in one dataloader worker or in this process.
+
+The sequence of samples that one such reader gets is called a lane.
+"""
 
 import copy
 import enum
@@ -28,20 +31,21 @@ Read = Callable[[int], Iterator[Any]]
 
 
 class Mismatch(enum.Enum):
-    """The ways in which a resumed lane can differ from the lane that was saved."""
+    """The ways in which a stream's samples after a resume can differ from those before it."""
 
     OTHER_ORDER = "the samples that were skipped to reach the cursor are not those that were read"
     CHANGED_STREAM = "the stream was changed, and continues from its `state_dict`"
 
 
 class Chunk(NamedTuple):
-    """Consecutive samples from a lane.
+    """Consecutive samples that a `Lane` has read from an iterable dataset, for a batch or a step.
 
     Attributes:
-        place: The first sample's index in the lane.
-        after: The lane's cursor after the last sample.
-        note_next: Reads ahead if need be, and adds a fingerprint of the next samples to `after`.
-            Returns whether the lane ends after this chunk.
+        place: How many samples the lane read in this epoch before these.
+        after: The position after the last sample, from which a resume continues. See `Lane`.
+        note_next: For a dataset with a `state_dict`, reads the following chunk early and stores a
+            fingerprint of its first samples in `after`, so that a resume can check the restored
+            state. Returns whether no samples follow. With `may_read=False` it reads nothing.
     """
 
     samples: list[Any]
@@ -81,7 +85,7 @@ class Lane:
     def chunks(
         self, count: int, drop_last: bool, enter: Callable[[Read], Iterator[Any]]
     ) -> Iterator[Chunk]:
-        """Return an iterator over the lane's samples, in chunks of `count`.
+        """Return an iterator over the samples after the start position, in groups of `count`.
 
         Args:
             enter: Called with a function `read(epoch)`. It brings the dataset to the start of this
@@ -97,12 +101,13 @@ class Lane:
         return SeededIterator(self._dataset, self._spec.seeds("sample", epoch, self._worker), start)
 
     def _rest(self) -> Iterator[Any]:
-        """Return the samples after the cursor, by loading its `state_dict` if that is right.
+        """Return the samples after the saved position, using the dataset's saved `state_dict`.
 
-        If other samples then follow than at first, either the state is incomplete, as when it omits
-        a shuffle buffer, or the user has changed the stream. An unchanged stream is read again up
-        to the cursor. A change shows in the stream's constants, or else in the first samples of
-        that replay, and then the state is all that can give the position.
+        If the samples that follow the loaded state are not those of the original run, either the
+        state is incomplete (it may omit a shuffle buffer), or the user has changed the stream. For
+        an incomplete state, the stream is read again from the epoch's start up to the position. For
+        a changed stream, only the state can give the position, so it is used anyway. The stream
+        counts as changed if its constants, such as mixture weights, or the reread samples differ.
         """
         start, self._constants = self._start, _lists_of_numbers(self._dataset)
         if "state" not in start:
@@ -130,7 +135,10 @@ class Lane:
         return samples
 
     def _from_state(self) -> tuple[Iterator[Any], bool]:
-        """Load the cursor's state. Return the samples, and whether they begin as they first did."""
+        """Load the saved `state_dict` into the dataset, and return an iterator over what follows.
+
+        Also returns whether the first few samples match those that followed in the original run.
+        """
         start = self._start
         self._dataset.load_state_dict(copy.deepcopy(start["state"]))
         samples = self._whole(self._epoch, start["samples"])
@@ -142,18 +150,27 @@ class Lane:
         return itertools.chain(first, samples), _described(first) == start["next"]
 
     def _replayed(self) -> Iterator[Any] | None:
-        """Read up to the cursor and return the rest, or return None at the first other sample."""
+        """Reread the epoch up to the saved position, and return an iterator over the rest.
+
+        Returns None as soon as a sample differs from the original run's.
+        """
         samples = self._whole(self._epoch)
         return samples if all(self._comparisons(samples)) else None
 
     def _skip(self, samples: Iterator[Any]) -> Iterator[Any]:
-        """Advance `samples` to the cursor, checking that they are the same as before the resume."""
+        """Discard `samples` up to the saved position, and return the iterator.
+
+        Sets `mismatch` if the discarded samples are not those of the original run.
+        """
         if False in list(self._comparisons(samples)):
             self.mismatch = Mismatch.OTHER_ORDER
         return samples
 
     def _comparisons(self, samples: Iterator[Any]) -> Iterator[bool]:
-        """Advance `samples` to the cursor, yielding whether each known fingerprint matches."""
+        """Discard `samples` up to the saved position, yielding whether each check passes.
+
+        Each sample that has a saved fingerprint is checked, and finally that there were enough.
+        """
         start, passed = self._start, 0
         known = dict(filter(None, [*start.get("earlier", ()), start.get("order")]))
         for sample in itertools.islice(samples, start["samples"]):
@@ -189,9 +206,11 @@ class Lane:
 
 
 def _with_next(chunks: Iterator[Chunk], least: int) -> Iterator[Chunk]:
-    """Yield the chunks while they have at least `least` samples, each with its `note_next` set.
+    """Yield `chunks`, storing in each one's position a fingerprint of the samples that follow it.
 
-    The following chunk is read early only if `note_next` is called.
+    A resume uses that fingerprint to check that the dataset's `state_dict` restored the position.
+    It is stored when the following chunk is read, and calling a chunk's `note_next` reads that one
+    early. Iteration ends at the first chunk with fewer than `least` samples, as for `drop_last`.
     """
     ahead: list[Chunk | Exception | None] = []
 
@@ -231,5 +250,5 @@ def _lists_of_numbers(stream: Any) -> dict[str, int]:
 
 
 def _described(samples: list[Any]) -> list[int]:
-    """Return the number and fingerprint of the first few samples, for a cursor's "next"."""
+    """Return [count, fingerprint] of the first `COMPARED` samples, which a resume compares."""
     return [len(samples[:COMPARED]), quick_fingerprint(samples[:COMPARED])]

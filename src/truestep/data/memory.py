@@ -22,10 +22,13 @@ logger = logging.getLogger("truestep")
 
 
 class DataMemory(Stateful):
-    """The tracker of the training data's state, over all epochs and all calls of `train`.
+    """The tracker that saves the training sampler's or stream's state, and restores it on resume.
+
+    One instance lasts over all epochs and all calls of `train`.
 
     Args:
-        allows_changes: Whether a resume with another split is only warned of, and not refused.
+        allows_changes: Whether to warn, rather than raise, if a resumed run's training data is
+            another split of its dataset.
 
     Attributes:
         record: What a checkpoint holds about the data, or None before the first epoch.
@@ -79,7 +82,11 @@ class DataMemory(Stateful):
         self._as_pass_began, self._ready_for = None, epoch + 1
 
     def _follow(self, reader: EpochReader, epoch: int, is_resumed: bool) -> DataRecord:
-        """Start or continue tracking the reader's data, and return its record."""
+        """Make `reader` the tracked data, and return the `DataRecord` to use for `epoch`.
+
+        A new record is started at the first epoch, or if `train` was given new data at the start of
+        an epoch. After a restore, the data is first checked against the checkpoint's fingerprints.
+        """
         finished_with, self._finished_with = self._finished_with, None
         is_other = finished_with is not None and finished_with is not reader.data
         if not is_other and reader.is_presharded == self._is_presharded:
@@ -94,7 +101,11 @@ class DataMemory(Stateful):
         return self.record
 
     def _check_identity(self, identity: DataIdentity, epoch: int) -> None:
-        """Refuse another split than a restored state was trained on, and warn of another order."""
+        """Compare the data with the restored checkpoint's fingerprints of it.
+
+        Another train/validation split raises `CheckpointError`, unless changes are allowed. Any
+        other difference gives a warning.
+        """
         difference = identity.difference_from(self._unchecked_marks)
         if difference is Difference.SPLIT and not self._allows_changes:
             raise CheckpointError(
@@ -107,7 +118,10 @@ class DataMemory(Stateful):
             self.warn_of_other_order(epoch)
 
     def _note_movement(self) -> None:
-        """Record whether reading has changed the data from how the user gave it."""
+        """Set `_has_moved` if this epoch's reading has changed the sampler's or stream's state.
+
+        Data that holds an iterator counts as changed, since its position can't be compared.
+        """
         if self._as_pass_began and self._reader and not self._has_moved:
             began, epoch = self._as_pass_began
             self._has_moved = bool(began.change(epoch) or self._reader.snapshot().iterator)
@@ -160,7 +174,7 @@ class DataMemory(Stateful):
         )
 
     def warn_of_changed_stream(self, stream: Any) -> None:
-        """Warn, once, that a stream has changed and continues from its saved `state_dict`."""
+        """Warn, once, that a resumed stream gives other samples after its saved `state_dict`."""
         self._warn_once(
             f"Changed since the checkpoint, and applied: {type(stream).__name__} gives other "
             "samples, from its saved state_dict on. Unless you changed the stream, look for a "
@@ -174,7 +188,10 @@ class DataMemory(Stateful):
 
     @contextlib.contextmanager
     def rewound(self, reader: EpochReader) -> Iterator[int]:
-        """Temporarily reset the data to its state when training began, and yield that epoch."""
+        """Reset the data to its state when training on it began, and restore it on exit.
+
+        Yields the number of the epoch in which that training began.
+        """
         now, record = reader.snapshot(), self.record or DataRecord(first=0)
         try:
             if self._as_given and self._reader and self._reader.data is reader.data:
@@ -196,17 +213,21 @@ class DataMemory(Stateful):
         return self._open[2]
 
     def pause(self) -> None:
-        """Release the epoch in progress as `train` ends, unless it can't be read again."""
+        """Drop the epoch that `keep_open` kept, as `train` ends, if it can simply be read again.
+
+        It is kept if reading has changed the data's state, or if the data is a one-shot iterator.
+        """
         self._note_movement()
         if self._open and not (self._has_moved or isinstance(self._open[0], Iterator)):
             self._open = None
 
     def finish_with(self, data: Any, identity: DataIdentity) -> None:
-        """Note that `train` has completed on `data`.
+        """Record that `train` has completed on `data`, so that the next call can detect new data.
 
-        If the next call gets another object, that is new data and not a rebuilt copy to catch up.
-        A restarted script may first repeat earlier calls, which have nothing left to train. The
-        restored record is then of a later call's data, and is kept for that call.
+        If the next call gets another object, that is treated as new data, and is not advanced to
+        the recorded state. Nothing is recorded if a restored checkpoint has another `identity`: a
+        restarted script is then repeating an earlier, finished call, and the checkpoint's record
+        belongs to the data of a later call.
         """
         if not self._unchecked_marks or self._unchecked_marks == identity.marks:
             self._finished_with = data

@@ -92,7 +92,10 @@ class SampleOrder:
         return steps_in(self._length(), self.division.step_size or batches, drop_last)
 
     def chunks(self, epoch: int) -> Iterator[Any]:
-        """Return an iterator over chunks of an epoch's keys. A sampler with a length gives one."""
+        """Return an iterator over an epoch's sampler output, as lists or tensors of its items.
+
+        A sampler with a length gives them all at once. Any other gives `CHUNK` items at a time.
+        """
         seeds = self.spec.seeds("order", epoch)
         if self._shuffles is None:
             return self._ask_sampler(seeds, None if self.is_sized else CHUNK)
@@ -118,11 +121,13 @@ class SampleOrder:
 
 
 class EpochOrder:
-    """The dataset keys of an epoch's samples, in order. A sample's "place" is its index here.
+    """The dataset keys of an epoch's samples, in order, and their grouping into steps.
+
+    A sample's "place" is its index in this order. A sampler without a length is read lazily.
 
     Attributes:
         length: The number of samples, or None for a sampler without a length.
-        first_chunk: The first chunk of keys that the sampler gave.
+        first_chunk: The first items that the sampler gave: all of them, if it has a length.
     """
 
     def __init__(self, order: SampleOrder, chunks: Iterator[Any]) -> None:
@@ -207,7 +212,10 @@ class EpochOrder:
             pass
 
     def _step(self, start: int, division: Division) -> tuple[list[range], bool]:
-        """Return the batches of the step at `start`, and whether the keys read so far fill it."""
+        """Return the index range of each batch in the step that begins at sample index `start`.
+
+        Also returns whether the step is full, given the keys read from the sampler so far.
+        """
         size, per_step, _, samples = division
         end, known = start + (division.step_size or 0), self.length or len(self.keys)
         if size is not None:
@@ -244,7 +252,10 @@ def _drawn_as_tensor(sampler: Any) -> Any:
 
 
 def _shuffles(sampler: Any, ranks: int) -> bool | None:
-    """Return whether a sampler shuffles, if it is known to give each sample once, or else None."""
+    """Return True for a sampler that gives a random permutation, and False for a sequential one.
+
+    Returns None for any sampler that is not known to give each sample exactly once.
+    """
     kind = type(sampler)
     if kind is DistributedSampler and sampler.num_replicas == ranks:
         return sampler.shuffle  # Its shares are padded with duplicates; ours are not.

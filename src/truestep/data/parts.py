@@ -26,11 +26,12 @@ def parts_of(
 ) -> Iterator[tuple[str, Any]]:
     """Yield `data` and the objects inside it, outermost first, with paths like ".loader.sampler".
 
-    It yields containers, arrays, generators, iterators, and objects that are data or come from the
-    same package as their holder. So it doesn't search a network or a service's client.
+    The search is breadth-first. It yields containers, arrays, random generators, iterators,
+    datasets, other iterable or indexable objects, and objects from the same package as the object
+    that refers to them. So it doesn't search a network or a service's client.
 
     Args:
-        enter: Returns whether to search inside a given part.
+        enter: Given an object that was found, returns whether to search inside it.
         buckets: Also search long containers of lists and arrays, such as a bucketing sampler's.
     """
     queue, seen = deque([("", data, data)]), {id(data)}

@@ -1,4 +1,4 @@
-"""The code shared by the sources that can only be read in order.
+"""The code shared by the batch sources for streams, which can only be read in order.
 
 Every rank reads the whole stream, and keeps its share.
 """
@@ -140,7 +140,10 @@ class StreamSource(BatchSource):
     """A `BatchSource` in which each rank reads all batches of a step, and keeps its share."""
 
     def _whole_steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
-        """Yield each step with the batches of all ranks. `last` means that no more are expected."""
+        """Yield each step from the position `cursor` on, with the batches of all ranks.
+
+        A step's `last` is only an expectation here, which `_with_last` checks.
+        """
         raise NotImplementedError
 
     def _steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
@@ -158,9 +161,10 @@ class StreamSource(BatchSource):
     def _with_last(self, steps: Iterator[StepBatches]) -> Iterator[tuple[StepBatches, bool]]:
         """Yield each step, and whether it is known to be the last.
 
-        A stream in this process may depend on the network, as a policy's episodes do. So training
-        reads ahead only where no further step is expected. A stream without a length is found to
-        have ended when its next step is due.
+        Knowing that takes reading one step ahead. But a stream that is read in this process may
+        depend on the model's weights, as a policy's episodes do. So training reads ahead in such a
+        stream only after a step that is expected to be the last. If the stream has no length, its
+        end is found when the next step is due.
         """
         always = self.may_be_read_ahead or not self.spec.training
         step = next(steps, None)
@@ -176,9 +180,10 @@ class StreamSource(BatchSource):
     def _reading(
         self, epoch: int, place: int, step: int, begin: Callable[[], StepReader]
     ) -> StepReader:
-        """Return the reader that an earlier `train` call left near `place`, or else `begin()`.
+        """Return a `StepReader` that is positioned at sample index `place` of `epoch`.
 
-        `step` is the size of a step, in any unit. A reader is reused only for the same size.
+        Training reuses the reader of an earlier `train` call, if that has the same step size `step`
+        and can rewind to `place`. Otherwise `begin()` makes a new one.
         """
         if not self.spec.training:
             return begin()

@@ -17,10 +17,11 @@ from truestep.errors import CheckpointError
 
 
 class ReadyBatchesSource(StreamSource):
-    """The `BatchSource` for any iterable of batches. A resume reads up to the cursor again.
+    """The `BatchSource` for any iterable of batches. A resume rereads and skips the used batches.
 
-    The cursor's "order" has the start, size and fingerprint of a batch that lies before it. Its
-    "share" is the part of the batches that lies before it, if their number is known.
+    The saved position (the cursor) has "samples", the number used so far. Its "order" has the first
+    sample's index, the size and the fingerprint of one used batch, which a resume checks. Its
+    "share" is the fraction of the batches that were used, if their number is known.
     """
 
     def __init__(self, batches: Iterable[Any], spec: ShardSpec, memory: DataMemory) -> None:
@@ -113,7 +114,10 @@ class ReadyBatchesSource(StreamSource):
         self._end_workers()
 
     def _after(self, epoch: int, cursor: Cursor) -> tuple[int, int, Iterator[Any]]:
-        """Return the counts of samples and batches before the cursor, and the batches after it."""
+        """Skip the batches before the saved position `cursor`, warning if they have changed.
+
+        Returns the numbers of samples and whole batches skipped, and an iterator over the rest.
+        """
         batches, order = self._whole_pass(epoch, cursor), cursor.get("order")
         left, passed, count = cursor.get("samples", 0), 0, 0
         while left and (batch := next(batches, None)) is not None:

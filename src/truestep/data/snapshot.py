@@ -21,8 +21,9 @@ MOST_LIST_ITEMS = 2**25
 class DataSnapshot:
     """A copy of the attributes, containers, small arrays and generator states inside `data`.
 
-    A map-style dataset is left out, since it has no effect on the order. So are the parts for which
-    `leave_out` returns True.
+    It shows whether reading has changed a sampler or stream, and can undo that. Map-style datasets
+    are left out, since they have no effect on the order. So are the objects for which `leave_out`
+    returns True.
 
     Attributes:
         iterator: The path of an iterator inside the data, if there is one. Its position can be

@@ -35,13 +35,15 @@ class StepBatches:
             compared.
         sizes: The number of samples in each batch. If the source doesn't give them, they are
             counted from the batches, and `sizes_are_known` is False.
-        pool: Makes other batches from the step's samples, if the loader can do that.
+        pool: A function that collates a new batch from chosen samples of this step, or None if the
+            samples are not available singly.
         is_transformed: Whether the transform of a `Transformed` dataset has been applied.
         is_stacked: Whether the default collate function made the batches, with a row for each
             sample.
         is_cut: Whether some batch is smaller than the user made it, or asked for.
-        complete_cursor: Adds to `cursor` what a resume needs to check its position, reading ahead
-            if its argument allows that. Returns whether the data ends with this step.
+        complete_cursor: For a stream with a `state_dict`, a function that adds a fingerprint of the
+            next samples to `cursor`, for a resume to check. Its argument is whether it may read
+            ahead to get them. It returns whether the data is known to end with this step.
         loaded: The batches as the loader made them, before they went to the device.
     """
 
@@ -94,21 +96,32 @@ class ShardSpec:
         return self.samples or batch_size * self.batches
 
     def for_workers(self) -> "ShardSpec":
-        """Return a copy without the device, whose streams can't be pickled for a spawned worker."""
+        """Return a copy for dataloader workers, with the CPU as its device.
+
+        An accelerator's `Device` holds streams, which can't be pickled for a spawned worker.
+        """
         return dataclasses.replace(self, device=HOST)
 
     def for_this_rank(self, batches: Sequence[Any]) -> list[Any]:
-        """Return this rank's share of a step's batches, which the ranks take in turns."""
+        """Return this rank's share of a step's batches, which are assigned round-robin."""
         return list(batches[self.rank :: self.ranks])
 
     def seeds(self, use: str, epoch: int, *more: int) -> Seeds:
-        """Return the seeds for one `use` in an epoch. Evaluation gets the same in every epoch."""
+        """Return the random seeds for one purpose in `epoch`, such as "order" or "collate".
+
+        Evaluation gets the same seeds in every epoch. Presharded data gets other seeds on each
+        rank.
+        """
         share = () if self.presharded_rank is None else ("share", self.presharded_rank)
         return Seeds(self.seed, use, epoch if self.training else "eval", *share, *more)
 
 
 def sample_pool(load: Callable[[int], Any], collate: Callable[[list[Any]], Any]) -> SamplePool:
-    """Return a `SamplePool` that loads each sample once, when a batch first needs it."""
+    """Return a function that collates a batch from the samples at the indices that it is given.
+
+    Each sample is loaded with `load(index)` when it is first needed, and cached. Any error in
+    loading or collating is raised as `CannotSplit`.
+    """
 
     def batch_of(places: Sequence[int]) -> Any:
         try:
@@ -126,9 +139,9 @@ def sample_pool(load: Callable[[int], Any], collate: Callable[[list[Any]], Any])
 
 
 def spread(start: int, end: int, batch_size: int, ranks: int = 1) -> list[range]:
-    """Divide the indices from `start` to `end` evenly among the fewest batches that hold them.
+    """Divide `range(start, end)` evenly into the fewest ranges of at most `batch_size` indices.
 
-    If there are enough indices, the number of batches is a multiple of `ranks`.
+    If there are enough indices, the number of ranges is rounded up to a multiple of `ranks`.
     """
     count = min(-(-(end - start) // (batch_size * ranks)) * ranks, end - start)
     cuts = [start + -(-(end - start) * i // count) for i in range(count + 1)] if count else []
@@ -140,7 +153,7 @@ def steps_in(units: int, per_step: int, drop_last: bool) -> int:
 
 
 class RestOfEpoch(NamedTuple):
-    """What is left of an epoch after a cursor, at the present size of a step.
+    """How many steps and samples are left in an epoch, at the current number of samples per step.
 
     Attributes:
         samples: The samples in the steps that are left, or None if only reading them would tell.
@@ -152,14 +165,16 @@ class RestOfEpoch(NamedTuple):
 
 
 def rest_after(done: int, length: int, per_step: int, drop_last: bool) -> RestOfEpoch:
-    """Return the rest of an epoch of `length` samples, in steps of `per_step` samples."""
+    """Return the steps and samples left after `done` of an epoch's `length` samples."""
     left = max(length - done, 0)
     steps = steps_in(left, per_step, drop_last)
     return RestOfEpoch(steps, min(left, steps * per_step), done)
 
 
 class BatchSource:
-    """The user's data as a sequence of steps, which can be started at any cursor.
+    """The base class that turns the user's data into this rank's batches for each optimizer step.
+
+    It can start in the middle of an epoch, from a saved position that is called a cursor.
 
     Attributes:
         ordered_by: The user's object that decides the order: a sampler, or a stream.
@@ -221,9 +236,10 @@ class BatchSource:
         call_set_epoch(self._parts_with_set_epoch(), epoch, self.spec.seed)
 
     def _set_trainings_epoch(self) -> None:
-        """Set training's epoch again on the objects that this source shares with training.
+        """Call `set_epoch` with training's epoch on the objects that training also uses.
 
-        Two subsets of one dataset share that dataset, for example.
+        This undoes this source's own `set_epoch` calls. For example, a training and a validation
+        subset share one dataset.
         """
         in_training, epoch = self._memory.last_set_epoch
         shared = set(map(id, in_training))

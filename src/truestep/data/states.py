@@ -47,7 +47,10 @@ def states_of(data: Any, *, streams: bool) -> States:
 
 
 def unsavable_in(data: Any) -> str | None:
-    """Return the path of a `state_dict` in `data` that a checkpoint can't hold, or None."""
+    """Return the path of a stream in `data` whose `state_dict` can't be saved, or None.
+
+    A checkpoint can hold only tensors, arrays and scalars.
+    """
     streams = _streams_in(data).items()
     return next(
         (f"{path}.state_dict()" for path, s in streams if not is_plain(s.state_dict())), None

@@ -31,9 +31,10 @@ logger = logging.getLogger("truestep")
 
 
 class IterableSource(StreamSource):
-    """The `BatchSource` for an iterable dataset, of which each worker reads a separate `Lane`.
+    """The `BatchSource` for a `DataLoader` over an `IterableDataset`.
 
-    The cursor has each lane's cursor under "lanes", and the worker whose batch comes next under
+    Each worker reads its copy of the dataset through a `Lane`. The saved position (the cursor) has
+    each worker's own position under "lanes", and the worker whose batch comes next under
     "next_lane".
     """
 
@@ -122,7 +123,10 @@ class IterableSource(StreamSource):
         self._warn_of(lane.mismatch, epoch)
 
     def _is_end(self, place: int, in_step: int) -> bool:
-        """Return whether a step of `in_step` samples that ends at `place` should be the last."""
+        """Return whether the step of `in_step` samples that ends at index `place` is the last.
+
+        That is expected if the step is not full, or if the dataset's length leaves no further step.
+        """
         dataset, least = self._loader.dataset, self._samples if self._drop_last else 1
         is_at_length = isinstance(dataset, Sized) and 0 <= len(dataset) - place < least
         return is_at_length or in_step < self._samples
@@ -151,10 +155,10 @@ class IterableSource(StreamSource):
             )
 
     def _batches_of_workers(self, streams: "_WorkerStreams") -> Iterator[tuple[Any, int, Cursor]]:
-        """Yield each batch of an epoch, with its worker's id and that lane's cursor after it.
+        """Yield each batch of an epoch, with its worker's id and that worker's position after it.
 
-        Every epoch starts new workers. With `persistent_workers`, each loads the dataset's state
-        that its predecessor ended with.
+        Every epoch starts new workers. To emulate `persistent_workers`, each then loads the dataset
+        state with which the same worker ended the previous epoch.
         """
         epoch, record = streams.epoch, self._memory.record
         goes_on = self.spec.training and self._loader.persistent_workers
@@ -181,7 +185,11 @@ class IterableSource(StreamSource):
             self._memory.warn_of_changed_stream(self.ordered_by)
 
     def _check_nothing_is_lost(self, changing: str | None) -> None:
-        """Warn once if an epoch changes state in a worker's dataset that the next epoch lacks."""
+        """Warn once that the attribute `changing` of a worker's dataset resets in every epoch.
+
+        `changing` is the path of state that reading changed and no `state_dict` saves. None gives
+        no warning.
+        """
         if changing and not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -204,7 +212,10 @@ class _End:
 
 
 class _WorkerStreams(IterableDataset[Any]):
-    """An iterable dataset that yields, in each worker, the collated batches of that worker's lane.
+    """A wrapper of an iterable dataset that yields each worker's batches, with their positions.
+
+    A worker yields (batch, worker id, position after the batch, `Mismatch` or None), and finally an
+    `_End`.
 
     Attributes:
         states: The dataset's states with which each worker starts. None without

@@ -1,4 +1,4 @@
-"""Dataloader workers that leave stop signals to the training process."""
+"""Dataloader workers that ignore stop signals, so that the training process has time to save."""
 
 import contextlib
 import functools
@@ -75,7 +75,10 @@ def _chained(first: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
 
 
 def _release(released: Connection, release: Connection) -> None:
-    """Tell the workers that they may exit. They only poll the message, so all of them see it."""
+    """Tell the workers, through their pipe, to stop ignoring signals and to exit.
+
+    They poll the message without reading it, so that one message reaches all of them.
+    """
     with released, release:
         release.send_bytes(b"")
 
@@ -98,10 +101,10 @@ def _blocked(loader: DataLoader[Any]) -> Iterator[None]:
 def _ignore_signals(
     released: Connection, users_start: Callable[[int], None] | None, worker: int
 ) -> None:
-    """Make this worker ignore stop signals until it is released, and call the user's init function.
+    """Make this worker ignore stop signals, and then call the user's `worker_init_fn`.
 
-    It uses a handler because, unlike SIG_IGN or a mask, that is not inherited by programs that the
-    worker starts.
+    The worker obeys them again once the training process writes to the pipe `released`. A handler
+    is used because programs that the worker starts would inherit SIG_IGN or a signal mask.
     """
     pid = os.getpid()
 

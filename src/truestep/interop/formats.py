@@ -32,7 +32,8 @@ class WeightFile:
         entries: The file's tensors and other values, by name. The names of an EMA of the weights
             start with `ema.`.
         metadata: The text metadata of a safetensors file.
-        frozen: The digests of the weights that a `trainable_only` checkpoint has left out, by name.
+        frozen: The hash of each frozen weight that a `trainable_only` checkpoint omits, by name. It
+            shows whether the network has the same frozen weights.
         reshaped: The names of the buffers that were resized, or first set, during the run that
             wrote the checkpoint. They may have any shape.
     """

@@ -84,7 +84,11 @@ class WeightMatching:
         report.matched = list(self.tensors)
 
     def _select_weights(self, ema: bool) -> dict[str, str]:
-        """Return the file's weights, as a dict from the name to match to the name in the file."""
+        """Choose the file's entries to load, and list the others in the report's `left_out`.
+
+        With `ema`, the averaged weights replace the raw ones. Returns a dict from each chosen
+        entry's name without any "ema." prefix to its name in the file.
+        """
         raw, average, left_out = {}, {}, self._report.left_out
         for name, value in self._file.entries.items():
             if not (
@@ -129,7 +133,10 @@ class WeightMatching:
             yield f"{renamed}.{leaf}"
 
     def _pair(self, weights: dict[str, str]) -> dict[str, list[str]]:
-        """Return, for each matched key of the network, the names of the file's tensors for it."""
+        """Return a dict from each matched `state_dict` key to the names of its tensors in the file.
+
+        Names that match no key are listed in the report, as unexpected or as optimizer state.
+        """
         pairs = defaultdict(list)
         for name, source in weights.items():
             if target := next(filter(None, map(self.find, self._candidate_names(name))), None):
@@ -141,7 +148,12 @@ class WeightMatching:
         return pairs
 
     def _convert(self, target: str, sources: dict[str, Tensor]) -> None:
-        """Join, transpose or reshape `sources` for `target`, or report that they don't fit."""
+        """Convert the file's tensors `sources` to one value for the key `target`, in `tensors`.
+
+        Two halves of a MindCV convolution are joined, Paddle's dense weights are transposed, and
+        MindSpore's or Paddle's dense weights are reshaped for a `Conv2d`. A shape that still
+        differs is listed in the report's `mismatched`. Another kind of dtype raises `InputError`.
+        """
         ours, changes = self._targets[target], []
         tensor = next(iter(sources.values()))
         if len(sources) == 1 and self._takes_any_shape(target, *sources):
@@ -202,7 +214,10 @@ class WeightMatching:
         )
 
     def _handle_unmatched_targets(self) -> None:
-        """Report the network's tensors that the file lacks, and zero biases that MindCV omits."""
+        """List the network's tensors that the file lacks in the report's `missing`.
+
+        A bias that MindCV's version of a layer doesn't have is given zeros instead.
+        """
         loaded = {id(self._targets[name]) for name in self.tensors}  # covers tied weights
         for name, ours in self._targets.items():
             if name in self.tensors or name in self._unset or name in self._report.mismatched:

@@ -16,7 +16,8 @@ class ModelFamily:
         renames: Pairs of a regular expression for a layer's name in MindCV, and its name in
             PyTorch. MindCV's DPN splits some convolutions into halves named `_r` and `_d`. Both map
             to one layer, and are concatenated in that order.
-        same_stem_pool: Whether the first max-pool needs MindSpore's padding.
+        same_stem_pool: Whether the first max-pool must pad as MindSpore's `pad_mode="same"` does.
+            See `use_same_stem_pool`.
         absent_biases: A regular expression for the biases that PyTorch's layers have and MindCV's
             lack. They are loaded as zeros.
     """

@@ -54,7 +54,7 @@ def read_numpy_pickle(path: str | os.PathLike[str]) -> Any:
 
 
 class _Instructions(dict[int, Callable[["_Unpickler"], None]]):
-    """The unpickler's table of handlers, by opcode. An opcode that it lacks refuses the file."""
+    """The unpickler's handlers, by opcode. Looking up any other raises `DamagedFileError`."""
 
     def __missing__(self, code: int) -> Callable[["_Unpickler"], None]:
         raise DamagedFileError(

@@ -84,7 +84,10 @@ class WeightReport:
 
 
 def _line(title: str, items: Iterable[str], shown: int = 4) -> list[str]:
-    """Return a list of one line with the count and the first `shown` items, or [] without items."""
+    """Return the summary line "3 <title>: a, b, c" in a list, or [] if there are no `items`.
+
+    Only the first `shown` items are named.
+    """
     names = list(items)
     listed = ", ".join(printable(name[:200]) for name in names[:shown])
     more = f" and {len(names) - shown} more" if len(names) > shown else ""

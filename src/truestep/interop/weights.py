@@ -62,7 +62,8 @@ def load_weights(
             must be the weights that it was trained with.
         ema: Load the exponential moving average of the weights, which the file must then hold.
         strict: Refuse a file with missing, extra or differently shaped weights. False loads the
-            weights that fit, and warns about the rest, and about another frozen base.
+            weights that fit and warns about the rest. It also only warns if the network's frozen
+            weights are not those that a `trainable_only` checkpoint was trained with.
         new_head: Accept a file whose output layers have another number of outputs. Those layers
             keep their present weights.
         storage_options: Options for the URL's file system, such as its endpoint or credentials.
@@ -153,7 +154,11 @@ class MatchedWeights:
         self.values = self.matching.tensors
 
     def check_base(self, *, strict: bool = True) -> None:
-        """Raise, or else warn, if the network's frozen weights are not the checkpoint's base."""
+        """Check that the network has the frozen weights that the checkpoint was trained with.
+
+        A `trainable_only` checkpoint holds only their hashes. A mismatch raises `InputError` with
+        `strict`, and gives a warning without.
+        """
         found = {self.matching.find(name): digest for name, digest in self.file.frozen.items()}
         digests = {key: digest for key, digest in found.items() if key and key not in self.values}
         try:
@@ -188,7 +193,7 @@ def _download(url: str, options: Mapping[str, Any] | None) -> WeightFile | None:
 
 
 def _differs_only_in_head(matching: WeightMatching, report: WeightReport) -> bool:
-    """Return whether file and network differ only in the outputs of dense or convolution layers.
+    """Return whether file and network differ only in some dense or conv layers' output counts.
 
     Such layers must be output layers: if one fed another layer, the inputs of that next layer would
     differ too.
@@ -200,7 +205,7 @@ def _differs_only_in_head(matching: WeightMatching, report: WeightReport) -> boo
 
 
 def _refusal(report: WeightReport, only_head: bool) -> str:
-    """Return the error message for a file that does not fit, with the repair to try."""
+    """Return the error message for a file that does not fit the network, with a suggested fix."""
     if not report.matched:
         repair = "No tensor fits. Is it a file of another network?"
     elif only_head:

@@ -55,7 +55,11 @@ class _RunPlotter:
         chart.figure.add_scatter(x=x, y=y, name=name, meta=self.index, **style)
 
     def add_fork(self, chart: Chart, parent: "_RunPlotter") -> None:
-        """Join each of this branch's curves to the parent's, with a ring where the two part."""
+        """Draw a line from the parent run's curve to the start of each of this run's curves.
+
+        This run was branched from a checkpoint of `parent`. A ring marks the step of that
+        checkpoint.
+        """
         step = self.run.first_step
         for label, (x, y) in self._curves.get(id(chart), {}).items():
             parents_x, parents_y = parent._curves.get(id(chart), {}).get(label, ((), ()))

@@ -40,7 +40,7 @@ class StepBins:
         return np.fmax.reduceat(self._steps[column], self._firsts)
 
     def spread(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return each bin's minimum, mean and maximum of `values` over its applied steps."""
+        """Return each bin's minimum, mean and maximum of `values`, leaving out skipped steps."""
         values = np.where(self._steps["skipped"] > 0, np.nan, values)
         sums = np.add.reduceat(np.nan_to_num(values), self._firsts)
         counts = np.add.reduceat(np.isfinite(values), self._firsts)
@@ -52,7 +52,7 @@ class StepBins:
         return _divide(self.total(column), self.total(by))
 
     def outline(self, column: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return (steps, values) that trace a column: its two ends and each bin's extremes."""
+        """Return (steps, values) of a log column, thinned to its ends and each bin's extremes."""
         values = self._steps[column]
         kept = {0, len(values) - 1}
         for first in self._firsts:
@@ -62,7 +62,10 @@ class StepBins:
         return self._steps["step"][rows], values[rows]
 
     def skips(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each bin with skipped steps, return the first skip, its loss scale and the count."""
+        """Return three arrays, with an entry for each bin that has skipped optimizer steps.
+
+        They hold the bin's first skipped step, the loss scale at that step, and the number skipped.
+        """
         return self.marks(self._steps["skipped"] > 0, "loss_scale")
 
     def marks(self, chosen: np.ndarray, column: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -18,8 +18,8 @@ TRAINING_PER_WRITING = 100
 class LiveReport(ts.Callback):
     """A callback that rewrites a run's report between steps, on rank 0. It never raises.
 
-    A thread would not hide the cost: drawing is Python code, and would keep the interpreter's lock
-    from the training loop. So the reports become rarer as the log grows.
+    Drawing blocks training. A thread would not help, since drawing is Python code that holds the
+    GIL. So the pause between reports is at least 100 times as long as the last one took to write.
 
     Args:
         run: The run's folder on this machine.

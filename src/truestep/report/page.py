@@ -36,7 +36,10 @@ def is_final(report: Path) -> bool:
 
 
 def write_page(runs: Sequence[Path], out: Path | None, *, is_live: bool) -> Path:
-    """Do the work of `write_report`. With `is_live`, the page reloads itself in a browser."""
+    """Write the HTML report of `runs` to `out`, as `write_report` does, and return its path.
+
+    With `is_live`, the page is marked as written during training, and reloads itself in a browser.
+    """
     if isinstance(runs, str | os.PathLike) or not runs:
         raise InputError(f"runs={runs!r}: give a list of one or more run folders.")
     given = [Path(run) for run in runs]

@@ -52,7 +52,11 @@ class Start:
 
 @dataclass
 class Parent:
-    """The run that a branch left: its folder's name, the step, and the time at which it began."""
+    """The run from whose checkpoint another run was started, as a branch.
+
+    It has the parent's folder name, the checkpoint's step, and the Unix time of the parent's first
+    start, which identifies the parent's log.
+    """
 
     name: str
     step: int
@@ -86,11 +90,17 @@ class Run:
 
     @property
     def first_step(self) -> int:
-        """The number of steps that were done before the log begins, as in a branch's parent."""
+        """The number of steps before the log's first row. It is 0 unless training began elsewhere.
+
+        For example, a run that was branched from another's checkpoint starts at that step.
+        """
         return int(self.steps["step"][0]) - 1 if len(self.steps["step"]) else 0
 
     def parent_among(self, runs: Mapping[str, "Run"]) -> str | None:
-        """Return the name in `runs` of this run's parent, which is known by its log's contents."""
+        """Return the key in `runs` of the run that this one was branched from, or None.
+
+        The parent is recognised by the start time in its log, so its folder may have been renamed.
+        """
         began = self.parent and self.parent.log_time
         return next(
             (n for n, run in runs.items() if run.starts and run.starts[0].time == began), None

@@ -27,9 +27,11 @@ class LoggedStep:
 
 
 class StepOutliers:
-    """A comparison of each step of a run with the median of the steps shortly before it.
+    """A finder of the steps in a run's log that had a gradient spike, or were not finite.
 
-    A step that was skipped for an overflow of the loss scale is normal, and is in neither mask.
+    A spike is a step that `skip_spikes` skipped, or one whose gradient norm is at least `SPIKE`
+    times the median of recent steps. A step that was skipped for an overflow of the loss scale is
+    normal, and is in neither mask.
 
     Attributes:
         is_spike: For each row of the log, whether the step was a spike, applied or skipped.
@@ -51,8 +53,8 @@ class StepOutliers:
     def worst_first(self) -> np.ndarray:
         """Return the indices of all the log's rows, from the most abnormal step to the least.
 
-        Broken steps come first, in order. The rest are sorted by the ratio of their loss or
-        gradient norm, whichever ratio is larger, to its typical value.
+        The steps in `is_broken` come first, in order. The rest are sorted by the ratio of their
+        loss or gradient norm to its recent median, whichever ratio is larger.
         """
         rise = np.fmax(self._rise, _ratio(self._steps["loss"], self._typical_loss))
         rise = np.where(self.is_broken, np.inf, np.where(np.isfinite(rise), rise, 0))

@@ -72,7 +72,7 @@ def names_by_difference(runs: Sequence[Run], folders: Sequence[str]) -> list[str
 
 
 def cell(value: str | float | None) -> str:
-    """Format one value of a table in a recipe's findings."""
+    """Format a cell of a table that a recipe adds to the report. A float gets three decimals."""
     if isinstance(value, float):
         return f"{value:.3f}"
     return ABSENT if value is None else value if isinstance(value, str) else f"{value:,}"
@@ -95,7 +95,10 @@ def details(runs: Sequence[Run]) -> list[Comparison]:
 
 
 def origin(run: Run, runs: Mapping[str, Run]) -> str:
-    """Return the parent that a branch left, by its name in `runs` if it is there, and the step."""
+    """Return "<parent>, at step N" for a run branched from another's checkpoint, else `ABSENT`.
+
+    The parent is called by its key in `runs` if it is there, and otherwise by its folder's name.
+    """
     if run.parent is None:
         return ABSENT
     return f"{run.parent_among(runs) or run.parent.name}, at step {run.parent.step:,}"
@@ -104,7 +107,8 @@ def origin(run: Run, runs: Mapping[str, Run]) -> str:
 def resumes(run: Run, runs: Mapping[str, Run]) -> list[tuple[str, str, str]]:
     """Return a row for each resume of the run: the step, the time, and the changed settings.
 
-    A branch's first start is compared with its parent, if that is among `runs`.
+    A run that was branched from another's checkpoint gets a row for its first start too. That is
+    compared with the parent's settings, if the parent is among `runs`.
     """
     rows, parent = [], run.parent_among(runs)
     before = [s for s in runs[parent].starts if s.step < run.first_step] if parent else []
@@ -119,7 +123,11 @@ def resumes(run: Run, runs: Mapping[str, Run]) -> list[tuple[str, str, str]]:
 
 
 def bad_steps(run: Run) -> tuple[int, list[list[str]]]:
-    """Return the number of spikes and broken steps, and a table row for each of the worst ten."""
+    """Return how many steps had a gradient spike or were not finite, and rows for the worst ten.
+
+    A row has the step, its outcome, loss, gradient norm and typical gradient norm, and the names of
+    its first samples if it was skipped.
+    """
     if not run.last_step:
         return 0, []
     outliers, rows = StepOutliers(run), []
