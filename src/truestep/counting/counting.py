@@ -242,7 +242,10 @@ class Counting:
                 kinds.setdefault(name, {})[kind + called] = None
         text = "; ".join(f"{name} is {' plus '.join(of)}" for name, of in list(kinds.items())[:8])
         if text:
-            self._log_once(f"Counts are read from the loss: {text}. That took a trial pass or two.")
+            self._log_once(
+                f"Counts are read from the loss: {text}. Each batch is weighed by the number of "
+                "items in its means. Finding that out took one or two extra forward passes."
+            )
 
     def _log_once(self, text: str) -> None:
         if text not in self._said:
