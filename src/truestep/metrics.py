@@ -159,7 +159,11 @@ def resolve_metrics(metrics: Any, loss: Any) -> dict[str, Any]:
 
 
 def _resolve(name: str, metric: Any, loss: Any) -> Any:
-    """Return the metric object for a built-in metric's name, a function or a metric object."""
+    """Return a metric object for `metric`, which is a built-in's name, a function or an object.
+
+    A function is wrapped in `SampleMean`. An object with `update`, `compute` and `reset` is
+    returned as it is.
+    """
     if isinstance(metric, str):
         kind = check_choice("Each name in metrics", metric, [*_TOP_K, "miou", "perplexity"])
         ignore_index = getattr(loss, "ignore_index", -100)

@@ -46,14 +46,17 @@ def require_same_data(ranks: Ranks, source: BatchSource, epoch: int, cursor: Cur
 
 
 def require_same_first_step(ranks: Ranks, source: BatchSource, data: StepBatches) -> None:
-    """Compare the ranks' first step of data, since a stream can be compared only as it is read."""
+    """Raise an error on every rank if the ranks read different data for the first step.
+
+    This covers streams, which `require_same_data` can't compare before they are read.
+    """
     if source.spec.ranks > 1:
         ranks.require_same("data", {"the hash of the first step": data.fingerprint}, _SHARE_IT)
     require_same_among_peers(ranks, data)
 
 
 def require_same_among_peers(ranks: Ranks, data: StepBatches) -> None:
-    """Raise an error on every rank if ranks that share split layers have different batches."""
+    """Raise an error on every rank if the ranks of a tensor-parallel group differ in batches."""
     if ranks.peers.size > 1:
         hashes = ranks.gather(fingerprint(data.loaded))
         for rank, digest in enumerate(hashes):

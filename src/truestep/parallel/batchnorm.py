@@ -23,7 +23,8 @@ class SynchronisedBatchNorm(TorchFunctionMode):
     """A function mode in which `F.batch_norm` takes its statistics over all ranks.
 
     Args:
-        weightless: Whether this rank's batch is a filler, which adds nothing to the statistics.
+        weightless: Whether to leave this rank's batch out of the statistics, because the rank runs
+            it only to join the other ranks' collectives.
     """
 
     def __init__(self, weightless: bool) -> None:

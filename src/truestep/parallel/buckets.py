@@ -19,13 +19,15 @@ _MOST_JOINED = 2**20
 
 
 class BucketReducer:
-    """Averages DDP's buckets over the ranks, in the pieces and the dtype that were asked for.
+    """A DDP communication hook that averages buckets of gradients over the ranks.
 
-    The last bucket is complete only when the backward pass is, so nothing is lost by holding it
-    back for `finish`, which sends the step's other sums in the same all-reduce.
+    It can join buckets into larger all-reduces, and send them in another dtype. It also delays the
+    last bucket until `finish`, which sends the step's other sums, such as the loss, in the same
+    all-reduce. That costs no overlap, since the backward pass is over when that bucket is ready.
 
     Args:
-        cuts: The indices before which `trainable` is cut into pieces. Each piece is one all-reduce.
+        cuts: The indices at which `trainable` is divided into groups, each of which gets one
+            all-reduce. With None, each of DDP's buckets gets one.
         dtype: The dtype in which gradients are sent, or None to leave it unchanged.
         in_views: Whether the gradients are views of the buckets.
 
@@ -55,13 +57,18 @@ class BucketReducer:
         self.forget()
 
     def forget(self) -> None:
-        """Drop the buckets of an earlier pass that have not been sent."""
+        """Drop any unsent buckets, which a backward pass that raised may have left behind."""
         self._waiting: dict[int, list[tuple[Tensor, Future[Tensor]]]] = {}
         self._kept: Tensor | None = None
         self._communicators.forget_unfinished()
 
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
-        """Start averaging a bucket, or hold it back for later. This is DDP's communication hook."""
+        """Average a bucket of gradients over the ranks. This is DDP's communication hook.
+
+        The all-reduce normally starts at once. With `cuts`, it starts when all buckets of the same
+        group of parameters have arrived. The last bucket, if `_can_keep` allows it, is returned to
+        DDP unchanged, and `finish` averages it in place after the backward pass.
+        """
         buffer, reduced = bucket.buffer(), self._future()
         if not self.is_on or self._can_keep(bucket):
             self._kept = buffer if self.is_on else None
@@ -78,7 +85,7 @@ class BucketReducer:
         return reduced
 
     def room(self, length: int) -> Tensor:
-        """Return a buffer of `length` fp32 values for the caller to fill, which `finish` will sum.
+        """Return a buffer of `length` fp32 values to fill, which `finish` sums over the ranks.
 
         Later steps get the same tensor, for as long as the sizes stay the same.
         """
@@ -91,7 +98,10 @@ class BucketReducer:
         return self._room
 
     def finish(self) -> None:
-        """Average the bucket that was held back, sum the buffer from `room`, and wait for both."""
+        """Sum the buffer from `room` over the ranks, and average the last bucket if it was delayed.
+
+        One all-reduce does both, unless the bucket is large. This waits for the result.
+        """
         kept, self._kept = self._kept, None
         if kept is not None and self._sizes[0]:
             torch.div(kept, self._ranks.size, out=self._gradients)
@@ -105,9 +115,10 @@ class BucketReducer:
             work.wait()
 
     def _can_keep(self, bucket: dist.GradBucket) -> bool:
-        """Return whether this is the last bucket, and can be held back until `finish`.
+        """Return whether this is the last bucket, and its all-reduce can wait until `finish`.
 
-        It can't if its gradients are copied before then, to fp32 or to their weights' strides.
+        It can't if its gradients are copied out of the bucket before then, to convert them to fp32
+        or to their weights' strides.
         """
         if not (self._may_keep and bucket.is_last()):
             return False

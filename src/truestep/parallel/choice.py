@@ -25,7 +25,7 @@ STATE_SHARE = 0.6
 
 
 def check_strategy(strategy: Any) -> Strategy | None:
-    """Return the strategy object that the option stands for, or None for "auto"."""
+    """Validate the `strategy` option, and return its strategy object, or None for "auto"."""
     if isinstance(strategy, Strategy):
         return strategy
     named = {"auto": None, "data_parallel": DataParallel(), "sharded": Sharded()}

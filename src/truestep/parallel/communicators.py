@@ -37,5 +37,8 @@ class Communicators:
         return work
 
     def forget_unfinished(self) -> None:
-        """Don't wait for the latest all-reduce, which a pass that raised may have left behind."""
+        """Forget the latest all-reduce, so that the next `start_sum` doesn't wait for it.
+
+        A backward pass that raised may have left it unfinished.
+        """
         self._latest = None

@@ -81,7 +81,7 @@ class DataParallel:
 
 
 class DataParallelEngine(Engine):
-    """The engine of `DataParallel`, which runs each pass inside PyTorch's DDP."""
+    """The implementation of `DataParallel`, which runs each forward and backward through DDP."""
 
     needs_a_pass = True
 
@@ -147,7 +147,7 @@ class DataParallelEngine(Engine):
 
     @torch.enable_grad()
     def _reduce_without_a_batch(self) -> None:
-        """Run a pass that adds zero to every gradient, which makes DDP reduce them all."""
+        """Make DDP all-reduce the present gradients, by a backward pass that adds zero to each."""
         zero = torch.zeros((), device=self.ranks.device.location)
         self._ddp(lambda: self._with_zero_gradients(zero, self._trainable)).backward()
 
@@ -176,7 +176,10 @@ class DataParallelEngine(Engine):
 
     @torch.no_grad()
     def _to_view(self, parameter: Any) -> None:
-        """Move a new gradient into DDP's bucket, which DDP does only in the pass that reduces."""
+        """Copy a parameter's new `.grad` into DDP's bucket, and make `.grad` a view of the bucket.
+
+        DDP doesn't do this under `no_sync`, so accumulating would otherwise hold gradients twice.
+        """
         if parameter.grad is not (view := self._views[parameter]):
             parameter.grad = view.copy_(parameter.grad)
 
@@ -186,7 +189,9 @@ class DataParallelEngine(Engine):
     def _ready_to_reduce(self, loss: Tensor) -> Tensor:
         """Return the loss, extended so that the backward pass reaches every trainable parameter.
 
-        DDP needs each parameter's gradient exactly once in the step's last backward pass.
+        DDP needs each parameter's gradient exactly once in the step's last backward pass, so unused
+        ones get zeros. Reentrant checkpointing hides which are used. Then the loss is returned
+        unchanged, and the gradients are reduced in an extra pass afterwards.
         """
         reached, complete = reached_from(loss)
         if not complete:
@@ -200,7 +205,11 @@ class DataParallelEngine(Engine):
         return self._with_zero_gradients(loss, unreached) if unreached else loss
 
     def without_gradient(self, loss: Tensor) -> Tensor:
-        """Keep the real loss under synchronised BatchNorm, whose backward has collectives."""
+        """Return a tensor to call `backward` on, for a batch that must add no gradient.
+
+        It is a zero without a graph, except under synchronised BatchNorm. There it is `loss`
+        itself, since this rank must join the collectives of the backward pass.
+        """
         return loss if self.needs_equal_passes else super().without_gradient(loss)
 
     def gradient_factor(self, total_over_local: Weight) -> float:

@@ -18,9 +18,9 @@ from truestep.state.buffers import Buffers
 
 
 class Engine:
-    """The work that a strategy adds to a step, as methods that the step calls at fixed points.
+    """The implementation of a parallel strategy, as methods that a step calls at fixed points.
 
-    This base class is the engine of a single process, which adds nothing.
+    This base class is for a single process, and does no communication.
     """
 
     needs_a_pass = False
@@ -48,11 +48,18 @@ class Engine:
         self.ranks, self.model = ranks, model
 
     def for_another_phase(self) -> "Engine":
-        """Return an engine for a further phase, which trains other parameters of the network."""
+        """Return the engine for a further phase: a loss and optimizers that a step also runs.
+
+        A GAN has two phases, for example. Each trains other parameters, so DDP needs an engine for
+        each. Other strategies return `self`.
+        """
         return self
 
     def watch_trainable(self) -> None:
-        """Note which parameters are trainable, before the first step and after each change."""
+        """Set the strategy up for the parameters that now require gradients.
+
+        It is called before the first step, and whenever that set changes. DDP is rebuilt here.
+        """
 
     def one_pass(
         self, *, last: bool, weightless: bool = False
@@ -61,7 +68,8 @@ class Engine:
 
         Args:
             last: Whether this is the step's last pass, in which gradients are reduced.
-            weightless: Whether the batch is a filler, which is run only to join the collectives.
+            weightless: Whether the batch must not affect training, because this rank runs it only
+                to join the other ranks' collectives.
         """
         return contextlib.nullcontext()
 
@@ -72,15 +80,17 @@ class Engine:
     def without_gradient(self, loss: Tensor) -> Tensor:
         """Return a tensor to call `backward` on, in place of a loss that must add no gradient.
 
-        Such a loss counts no items, and may be NaN.
+        That is the loss of a batch with no items to count, such as one of only padding. It may be
+        NaN.
         """
         return torch.zeros_like(loss, requires_grad=True)
 
     def in_place_of(self, terms: list[Tensor], loss: Tensor) -> Tensor:
-        """Return the tensor to call `backward` on, for a loss that was rebuilt from its parts.
+        """Return the tensor to call `backward` on, when `loss` replaces the forward pass's losses.
 
-        `loss` was computed from intermediate results, so its graph bypasses `terms`, which are the
-        tensors that the forward pass returned.
+        `terms` are the losses that the forward pass returned. `loss` was computed from their
+        intermediate results, so its graph bypasses them. A strategy that has backward hooks on
+        `terms` links them to the result. Others return `loss`.
         """
         return loss
 
@@ -88,22 +98,26 @@ class Engine:
         """Clean up after a forward pass that has raised an exception."""
 
     def gathered(self) -> contextlib.AbstractContextManager[Any]:
-        """Return a context manager inside which all sharded weights are gathered, if they fit."""
+        """Return a context manager that keeps all sharded weights gathered on every rank.
+
+        It does nothing if the network is not sharded, or is too large for that.
+        """
         return contextlib.nullcontext()
 
     def apart(self) -> contextlib.AbstractContextManager[Any]:
-        """Return a context manager inside which data ranks may run the network unequally often.
+        """Return a context manager in which ranks may run different numbers of forward passes.
 
-        It is for passes without gradients. Ranks that share split layers must still run them
-        together. Every rank must enter it, and the trainer must start no collective inside.
+        It is for passes without gradients, as in generating text. The ranks of a tensor-parallel
+        group must still run together. Every rank must enter it, and the trainer must start no
+        collective inside.
         """
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[None]:
-        """Let each rank run the network alone inside, without gradients. Every rank must enter.
+        """Return a context manager in which each rank can run the network alone, without gradients.
 
-        Unlike `apart`, this also puts split layers together.
+        Every rank must enter it. Unlike `apart`, it also gathers tensor-parallel layers.
         """
         split = self.split_layers
         with self.gathered(), self.apart(), split.whole() if split else contextlib.nullcontext():
@@ -115,23 +129,26 @@ class Engine:
         return self.split_layers is not None and self.split_layers.are_whole
 
     def gradient_factor(self, total_over_local: Weight) -> Weight:
-        """Return the factor on a rank's share of the loss that gives the strategy's gradient.
+        """Return the factor by which this rank multiplies its share of the loss before backward.
 
-        An engine that averages gradients over the ranks returns their number, to get the sum.
+        The ranks' shares add up to the step's mean loss. So an engine that averages gradients
+        returns the number of ranks, which turns that average into a sum.
 
         Args:
-            total_over_local: The step's items on all ranks, divided by the items on this rank.
+            total_over_local: The number of items (samples or tokens) in the step on all ranks,
+                divided by the number on this rank.
         """
         return 1.0
 
     def reduce(
         self, sums: Tensor, buffers: Buffers, gradients: Gradients, leader: int
     ) -> tuple[Tensor, list[Tensor]]:
-        """Finish reducing the step's gradients, and sum its figures over the ranks.
+        """Finish reducing the step's gradients over the ranks, and all-reduce `sums` with them.
 
         Args:
-            sums: This rank's figures, such as its share of the loss.
-            leader: The data rank whose small buffers all ranks take on.
+            sums: This rank's numbers to be summed, such as its share of the loss.
+            leader: The data-parallel rank whose small buffers, such as BatchNorm's statistics, are
+                copied to all ranks.
 
         Returns:
             `sums` over all ranks, and scalars that are finite only if every rank's buffers are.
@@ -139,12 +156,18 @@ class Engine:
         return sums, buffers.finite_checks()
 
     def share_large_buffers(self, buffers: Buffers, changed: Sequence[int], leader: int) -> None:
-        """Broadcast, from data rank `leader`, the large buffers whose indices are in `changed`."""
+        """Broadcast the large buffers at the indices `changed` from data-parallel rank `leader`.
+
+        Small buffers travel in `reduce`. Nothing is sent if the ranks' weights may differ.
+        """
         if changed and not self.ranks_differ:
             self.ranks.broadcast_(buffers.large_to_share(changed), leader * self.ranks.peers.size)
 
     def items_in_update(self, total: Weight, local: Weight) -> Weight:
-        """Return how many items this rank's gradient averages: all ranks' items, or its own."""
+        """Return the number of samples or tokens over which this rank's gradient is a mean.
+
+        That is `total`, the count on all ranks, except under `LocalSGD`, where it is `local`.
+        """
         return total
 
     def after_update(self, applied: Tensor, updates: int, parameters: list[Tensor]) -> None:
@@ -156,7 +179,7 @@ class Engine:
         """
 
     def sum_observations(self, tensor: Tensor) -> None:
-        """Sum an optimizer's statistics in place, over the ranks whose batches make one update."""
+        """Sum an optimizer's statistics of a batch in place, over the data-parallel ranks."""
         self.ranks.data.sum_(tensor)
 
     def agreed(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -167,5 +190,8 @@ class Engine:
         return tensors
 
     def place(self, value: Any, like: Tensor | None) -> Any:
-        """Return a saved tensor, whole or in shards, distributed as the live tensor `like` is."""
+        """Return the checkpoint's tensor `value`, sharded over the ranks as the tensor `like` is.
+
+        If `like` is None or not sharded, the whole tensor is returned.
+        """
         return shards.whole(value)

@@ -22,7 +22,7 @@ class HalfGathering:
 
     Args:
         blocks: The modules under `fully_shard`, the root among them.
-        set_up: Has `fully_shard` make the preparations that it leaves to its first pass.
+        set_up: A function that triggers `fully_shard`'s lazy initialisation.
 
     Attributes:
         chosen: The names of the parameters that are gathered in half precision.
@@ -43,9 +43,9 @@ class HalfGathering:
                 block.register_forward_hook(self._free_copies)
 
     def whole_parameters(self) -> Mapping[str, Tensor]:
-        """Return, by name, the gathered tensors that passes use for the fp32 parameters.
+        """Return, by name, the unsharded tensor that `fully_shard` uses for each fp32 parameter.
 
-        They have memory only while their block runs. Every rank must call this.
+        They have memory only while their module runs. Every rank must call this.
         """
         self._set_up()
         for block in self._blocks:
@@ -54,7 +54,10 @@ class HalfGathering:
         return {name: each.whole for name, each in self._parameters.items()}
 
     def choose(self, names: Collection[str]) -> None:
-        """Set which parameters are gathered in half inside `applied`. Every rank must call this."""
+        """Set the names of the parameters that `applied` has gathered in half precision.
+
+        Every rank must call this.
+        """
         self._set_up()
         self.chosen = [name for name in self._parameters if name in names]
         with self.applied():
@@ -64,7 +67,7 @@ class HalfGathering:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Gather the chosen parameters in half precision inside, and in fp32 again afterwards."""
+        """Have `fully_shard` gather the `chosen` parameters in half precision, in this context."""
         for name in self.chosen:
             self._parameters[name].gather_as(self._model.precision.dtype)
         try:

@@ -48,7 +48,11 @@ _SAME_FOR_A_SLICE = {"__len__", "dim", "ndim", "dtype", "device"}
 
 
 class Group(NamedTuple):
-    """Layers that are split together: `columns` by their outputs, and `rows` by their inputs."""
+    """Linear layers that tensor parallelism splits together, such as those of one MLP.
+
+    The layers in `columns` are split by their output features, and feed those in `rows`, which are
+    split by their input features.
+    """
 
     columns: frozenset[nn.Linear]
     rows: frozenset[nn.Linear]
@@ -65,11 +69,12 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 
 def find_groups(module: nn.Module, whole: dict[nn.Module, str]) -> set[Group]:
-    """Return the groups among the layers that the module's `forward` calls directly.
+    """Return the groups of linear layers in `module.forward` that tensor parallelism can split.
 
-    `forward` runs in train and in eval mode, with its optional arguments and without, and on
-    inputs of several shapes. A layer that any run shows to be unsafe to split is added to `whole`,
-    with the reason. If no made-up input gets through `forward`, its first error is raised.
+    `forward` is traced on `meta` tensors: in train and in eval mode, with its optional arguments
+    and without, and on inputs of several shapes. A layer that any run shows to be unsafe to split
+    is added to `whole`, with the reason. If `forward` raises on every input, the first error is
+    raised.
     """
     parameters = inspect.signature(module.forward).parameters.values()
     optional = tuple(each.name for each in parameters if each.default is None)
@@ -92,7 +97,11 @@ def find_groups(module: nn.Module, whole: dict[nn.Module, str]) -> set[Group]:
 
 
 def _on_each_path(module: nn.Module, whole: dict[nn.Module, str], *case: Any) -> set[Group]:
-    """Trace both ways at each condition on a tensor. `case` is the arguments of `_Trace.run`."""
+    """Return the splittable groups of layers, over all branches of `module.forward`.
+
+    `meta` tensors have no values, so each condition on a tensor is traced once as True and once as
+    False. `case` is the arguments of `_Trace.run`.
+    """
     groups, pending = set[Group](), [list[bool]()]
     while pending:
         trace = _Trace(module, given := pending.pop(), whole)
@@ -106,7 +115,10 @@ def _on_each_path(module: nn.Module, whole: dict[nn.Module, str], *case: Any) ->
 
 
 class _MadeUp(Tensor):
-    """A `meta` tensor that also passes for any object, such as a cache or a model's output."""
+    """A `meta` tensor that can stand in for any argument, such as a cache or a model's output.
+
+    Calling it, or reading a public attribute that tensors lack, returns the tensor itself.
+    """
 
     def __getattr__(self, name: str) -> Any:
         return object.__getattribute__(self, name) if name.startswith("_") else self
@@ -126,7 +138,8 @@ class _Trace(TorchFunctionMode):
     with parameters or hooks is not entered: its output is made up.
 
     Attributes:
-        answers: The truth values that tensors were given: first those `given`, and then True.
+        answers: The result of each `bool(tensor)` in the run. They are taken from `given`, and are
+            True once that is used up.
     """
 
     def __init__(self, module: nn.Module, given: list[bool], whole: dict[nn.Module, str]) -> None:
@@ -142,7 +155,10 @@ class _Trace(TorchFunctionMode):
         self._handed_on: list[Any] = []
 
     def run(self, training: bool, absent: Sequence[str], shape: Sequence[int]) -> Iterator[Group]:
-        """Yield the groups. The arguments named in `absent` are None, and others have `shape`."""
+        """Run `forward` once on `meta` inputs, and yield the groups of layers that can be split.
+
+        The arguments named in `absent` are None, and the others are tensors of `shape`.
+        """
         module, self._shape, args, kwargs = self._module, shape, [], {}
         for name, each in inspect.signature(module.forward).parameters.items():
             value = None if name in absent else _made_up(shape)
@@ -168,7 +184,11 @@ class _Trace(TorchFunctionMode):
         yield from self._groups()
 
     def _groups(self) -> Iterator[Group]:
-        """Pair the layers in the order of their calls, and note why the others stay whole."""
+        """Yield a `Group` for each linear layer whose input comes elementwise from other linears.
+
+        Those layers' outputs must be used nowhere else. For each layer that is in no group, the
+        reason is recorded in `whole`.
+        """
         free = {m for m in self._inputs if self._calls[m] == 1 and m not in self._read}
         for row, columns in self._inputs.items():
             group = Group(columns, frozenset([row]))
@@ -189,14 +209,21 @@ class _Trace(TorchFunctionMode):
                 )
 
     def _rule_out(self, layers: Iterable[nn.Linear], reason: str) -> None:
-        """Note that these layers can't be split by columns. They may still be split by rows."""
+        """Record `reason` why `layers` can't be split by output features (columns).
+
+        They may still be split by input features (rows).
+        """
         self._ruled_out = dict.fromkeys(layers, reason) | self._ruled_out
 
     def _sources_of(self, tensors: list[Tensor]) -> frozenset[nn.Linear]:
         return frozenset().union(*(self._sources.get(tensor, ()) for tensor in tensors))
 
     def _call(self, child: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        """Stand in for a submodule, with an output of a likely shape."""
+        """Replace a call of the submodule `child`, returning a `meta` tensor of a likely shape.
+
+        For a plain linear layer, this records which layers its input came from. Any other submodule
+        makes those layers unfit to be split by output features.
+        """
         tensors = tensors_in((args, kwargs))
         self._calls.update(child.modules())
         with private.without_function_modes():

@@ -55,7 +55,10 @@ class LocalSGD:
 
 
 class LocalSGDEngine(Engine):
-    """The engine of `LocalSGD`: one small all-reduce a step, and the average when it is due."""
+    """The implementation of `LocalSGD`, which averages the weights every `period` updates.
+
+    Other steps all-reduce only a few numbers, such as the loss.
+    """
 
     ranks_differ = True
     needs_host = True
@@ -109,7 +112,7 @@ class LocalSGDEngine(Engine):
         return flat.split(max(int(bucket_mb * 2**20) // flat.element_size(), 1))
 
     def sum_observations(self, tensor: Tensor) -> None:
-        """Leave an optimizer's statistics unsummed, since it uses only this rank's batches."""
+        """Do nothing: each rank's optimizer uses the statistics of that rank's batches only."""
 
     def agreed(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
         copies = {k: v.detach().clone() for k, v in tensors.items() if isinstance(v, Tensor)}

@@ -30,9 +30,10 @@ class OnDemandGathering:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Gather blocks on demand inside. On leaving, serve the other ranks until they finish.
+        """Gather each block just before it runs, within the context.
 
-        The hooks of `fully_shard` must be off, and the ranks must start no other collective.
+        On exit, this rank keeps joining the other ranks' all-gathers until all have finished. The
+        hooks of `fully_shard` must be off, and the ranks must start no other collective.
         """
         self._caller: nn.Module | None = None
         with contextlib.ExitStack() as hooks:
@@ -62,9 +63,10 @@ class OnDemandGathering:
             self._after_block()
 
     def _gather_needed(self, wanted: int) -> bool:
-        """Gather the block that each rank needs, and return whether any rank needed one.
+        """Join the all-gather of each block that some rank needs, and return whether there was any.
 
-        `wanted` is the index of this rank's block, which stays gathered, or `_FINISHED`.
+        `wanted` is the index of the block that this rank needs, or `_FINISHED` for none. Only that
+        block stays gathered here.
         """
         rows = self._ranks.start_gather([wanted])()
         needed = sorted({int(index) for (index,) in rows} - {_FINISHED})

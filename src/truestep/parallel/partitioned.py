@@ -22,9 +22,9 @@ _BUCKET_BYTES = 2**25
 
 
 class PartitionedEngine(Engine):
-    """The base engine of `Sharded` and `TensorParallel`, whose parameters may be DTensors.
+    """The shared implementation of `Sharded` and `TensorParallel`, whose weights may be DTensors.
 
-    It computes the gradient norm from all ranks' parts, so every rank decides alike on a step.
+    It computes the gradient norm from all ranks' shards, so that all clip and skip steps alike.
     """
 
     def __init__(self, ranks: Ranks, model: NetworkWithLoss, split: SplitLayers | None) -> None:
@@ -91,10 +91,10 @@ class PartitionedEngine(Engine):
         return total
 
     def _broadcast_unsplit_gradients(self, gradients: Gradients) -> None:
-        """Broadcast the gradients of unsplit parameters from the first rank of each group.
+        """Broadcast the gradients of unsplit parameters within each tensor-parallel group.
 
-        Each rank that shares the batch computes them, but nondeterministic kernels may round
-        differently, and the weights would drift apart.
+        Each rank of the group computes them, but nondeterministic kernels may round differently,
+        and the weights would drift apart. So all take those of the group's first rank.
         """
 
         def broadcast(flat: Tensor) -> Tensor:
@@ -105,9 +105,10 @@ class PartitionedEngine(Engine):
         in_buckets(broadcast, [tensor for p, tensor in pairs if _is_shared_by_peers(p)])
 
     def _require_agreeing_peers(self, parameters: Sequence[Tensor], squares: Tensor) -> None:
-        """Raise an error if ranks that share a batch differ in an unsplit weight's gradient.
+        """Raise if a tensor-parallel group's ranks get different gradients for an unsplit weight.
 
-        `squares` are this rank's squared gradient norms, one for each of `parameters`.
+        That shows that the plan of split layers is wrong. `squares` are this rank's squared
+        gradient norms, one for each of `parameters`.
         """
         assert self.split_layers is not None
         table = torch.tensor(self.ranks.peers.gather(squares.tolist()), dtype=torch.float64)
@@ -146,7 +147,7 @@ class PartitionedEngine(Engine):
 
 
 def _is_shared_by_peers(parameter: Tensor) -> bool:
-    """Return whether the ranks that share a batch all hold the same part of the parameter."""
+    """Return whether all ranks of a tensor-parallel group hold the same part of `parameter`."""
     return all(cut.rank_step > 1 for cut in shards.cuts_of(parameter))
 
 

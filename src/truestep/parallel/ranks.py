@@ -38,9 +38,10 @@ class RankStatus:
         clock: The rank's monotonic time, in seconds.
         tuned_format: Whether the rank still uses the faster memory format, channels-last.
         casts_natively: Whether the rank still uses PyTorch's autocast, and not casting by rules.
-        is_cut: Whether a batch of the rank's data has been cut into smaller batches.
+        is_cut: Whether one of the rank's batches has been split into smaller batches.
         has_names: Whether the rank's passes have named loss terms or logged values to exchange.
-        numbers: For each phase, the counts of batches and items. All ranks send equally many.
+        numbers: The rank's counts of batches and of the items that its loss averages over, for each
+            loss that the step trains. All ranks send equally many.
     """
 
     batches: float = 0
@@ -97,7 +98,10 @@ class Ranks:
         self.peers.rank, self.peers.size = 0, 1
 
     def form_peers(self, size: int) -> None:
-        """Set `peers` and `data`, for groups of `size` consecutive ranks that share batches."""
+        """Divide the ranks into tensor-parallel groups of `size` consecutive ranks.
+
+        `peers` becomes this rank's group, and `data` the ranks at its position in every group.
+        """
         grid = np.arange(self.size).reshape(-1, size)
         self.data, self.peers = self._among(grid.T.tolist()), self._among(grid.tolist())
 
@@ -112,7 +116,7 @@ class Ranks:
         return subset
 
     def by_data_rank(self, by_rank: list[T]) -> list[T]:
-        """Given a value for each rank, return the first rank's from each group of peers."""
+        """Given a value for each rank, return that of each tensor-parallel group's first rank."""
         return by_rank[:: self.peers.size] if self.peers.size > 1 else by_rank
 
     def exchange_status(self, status: RankStatus) -> list[RankStatus]:
@@ -179,10 +183,10 @@ class Ranks:
                 tensor.detach().copy_(dense)
 
     def fillers(self, batches: Sequence[Any], counts: Sequence[int], equal: bool) -> list[Any]:
-        """Return the filler batches that this rank must run to join the other ranks' collectives.
+        """Return the extra batches that this rank must run to join the other ranks' collectives.
 
-        A filler has no weight in the loss. It repeats the rank's first batch, or another rank's if
-        this rank has none. Every rank must call this.
+        Such a batch has no weight in the loss. It repeats the rank's first batch, or another rank's
+        if this rank has none. Every rank must call this.
 
         Args:
             counts: The number of batches on each rank.

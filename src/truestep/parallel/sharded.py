@@ -53,7 +53,10 @@ class Sharded:
 
 
 class ShardedEngine(PartitionedEngine):
-    """The engine of `Sharded`. Every pass has collectives, so all ranks run equally many passes."""
+    """The implementation of `Sharded`, on top of `fully_shard`.
+
+    Every forward and backward pass has collectives, so all ranks run equally many batches.
+    """
 
     needs_a_pass = needs_equal_passes = gathers_in_forward = True
 
@@ -93,7 +96,7 @@ class ShardedEngine(PartitionedEngine):
             self.half_gathering = HalfGathering(model, self._blocks, self._set_up)
 
     def _set_up(self) -> None:
-        """Have `fully_shard` initialise itself, which takes a first forward pass of the root."""
+        """Trigger `fully_shard`'s lazy initialisation, once, by an empty forward pass."""
         if not self._is_set_up:
             with torch.no_grad():
                 self._as_root(list)
@@ -105,7 +108,11 @@ class ShardedEngine(PartitionedEngine):
             require_one_dtype({p: self._names[p] for p in sharded if p.requires_grad})
 
     def _enclose(self, function: Callable[[], Any]) -> Any:
-        """Call `function`, which may use any submodule, as one forward pass of the root."""
+        """Call `function` as if it were the network's `forward`, and return its result.
+
+        `fully_shard` then gathers the network's top-level parameters and registers its backward
+        hooks, so that `function` may call any submodule directly.
+        """
         if self._is_gathered:
             return function()
         network, results = self.model.network, []
@@ -123,14 +130,20 @@ class ShardedEngine(PartitionedEngine):
         return results[0]
 
     def without_gradient(self, loss: Tensor) -> Tensor:
-        """Return the real loss, since its backward pass has collectives, and zero its gradients."""
+        """Return `loss` itself, with hooks that zero every gradient of its backward pass.
+
+        The batch must add no gradient, but this rank must still join backward's collectives.
+        """
         for name, parameter in self._sharded.items():
             if (whole := self._whole.get(name, parameter)).requires_grad:
                 self._pass_hooks.enter_context(whole.register_hook(torch.zeros_like))
         return loss
 
     def in_place_of(self, terms: list[Tensor], loss: Tensor) -> Tensor:
-        """Link `loss` to `terms`, since `fully_shard` starts its backward pass in hooks on them."""
+        """Return `loss`, linked so that its backward pass also visits `terms`, with no gradient.
+
+        `terms` are the forward pass's outputs, whose hooks start `fully_shard`'s own backward work.
+        """
         return ReachWithoutGradient.apply(loss, *terms)
 
     @contextlib.contextmanager
@@ -147,7 +160,10 @@ class ShardedEngine(PartitionedEngine):
 
     @contextlib.contextmanager
     def _root_kept(self) -> Iterator[None]:
-        """Keep the root's parameters gathered after forward, since backward begins with them."""
+        """Keep the top-level parameters gathered between forward and backward, within the context.
+
+        The backward pass begins with them, so resharding them would only cost another all-gather.
+        """
         root: Any = self.model.network
         root.set_reshard_after_forward(False, recurse=False)
         try:
@@ -178,7 +194,7 @@ class ShardedEngine(PartitionedEngine):
 
     @contextlib.contextmanager
     def _holding(self, blocks: Iterable[Any]) -> Iterator[None]:
-        """Keep `blocks` gathered inside, with all hooks of `fully_shard` switched off."""
+        """Keep the modules `blocks` unsharded in this context, with `fully_shard`'s hooks off."""
         if self._is_gathered:
             yield
             return
@@ -217,7 +233,10 @@ class ShardedEngine(PartitionedEngine):
         return loss
 
     def _note_whole(self, block: nn.Module, args: Any) -> None:
-        """Remember the block's gathered parameters, which are the ones in the autograd graph."""
+        """Record a module's gathered parameters by name, as its forward pre-hook.
+
+        They, and not the sharded ones, are in the autograd graph, and so show which were used.
+        """
         for name, parameter in block.named_parameters(self._blocks[block]):
             if parameter not in self._names and torch.is_grad_enabled():
                 self._whole[name] = parameter
@@ -226,5 +245,8 @@ class ShardedEngine(PartitionedEngine):
         return self.ranks.data.size
 
     def _conclude_gradients(self, parameters: list[Tensor]) -> tuple[list[bool], list[Tensor]]:
-        """Return which parameters were unused, and the unsharded ones, still to be reduced."""
+        """Return whether this rank left each parameter unused, and the unsharded parameters.
+
+        `fully_shard` doesn't reduce the gradients of the latter, so the caller must.
+        """
         return self._usage.idle(parameters), [p for p in parameters if not private.is_sharded(p)]

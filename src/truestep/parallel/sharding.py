@@ -14,9 +14,11 @@ from truestep.model.blocks import large_blocks
 
 
 def plan_shards(network: nn.Module, block_parameters: int) -> tuple[list[nn.Module], set[str]]:
-    """Return the blocks to shard, the network last, and the names of parameters to leave whole.
+    """Return the modules to pass to `fully_shard`, and the names of parameters to leave unsharded.
 
-    Left whole are scalars, and small parameters that train in another dtype than their block.
+    The modules are the repeated blocks with at least `block_parameters` parameters, and then the
+    network itself. Left unsharded are scalars, and small trainable parameters whose dtype differs
+    from that of the rest of their module.
     """
     blocks = [*large_blocks(network, block_parameters), network]
     names = {p: name for name, p in network.named_parameters()}

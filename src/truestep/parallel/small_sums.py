@@ -1,4 +1,4 @@
-"""Summing a step's few figures over the ranks, and broadcasting small buffers in the same call."""
+"""All-reducing a step's scalars, such as its loss, and broadcasting small buffers with them."""
 
 import torch
 from torch import Tensor
@@ -32,10 +32,11 @@ def sum_with_buffers(
 
 
 class SumsAmongGradients:
-    """Sums a step's figures and shares its small buffers in the all-reduce of DDP's last bucket.
+    """Sums a step's scalars over the ranks, in the all-reduce of DDP's last bucket of gradients.
 
-    That all-reduce is in fp32, yet nothing is rounded: a value of another dtype is sent as one
-    float for each byte, in places where the other ranks send zeros.
+    The same all-reduce broadcasts small buffers, such as BatchNorm's statistics. It is in fp32, yet
+    nothing is rounded: a value of another dtype is sent as one float for each byte, at positions
+    where the other ranks send zeros.
     """
 
     def __init__(self, ranks: Ranks, buckets: BucketReducer) -> None:
@@ -66,7 +67,10 @@ class SumsAmongGradients:
         return self._table.to(torch.uint8).view(values.dtype).sum(0), self._flags
 
     def _clear(self, sizes: list[int]) -> None:
-        """Zero the message, and divide it into the ranks' values, the flags and the buffers."""
+        """Zero the buffer to all-reduce, and split it into views of the lengths `sizes`.
+
+        The first has a row for each rank's values, the second the flags, and the rest the buffers.
+        """
         room = self._buckets.room(sum(sizes)).zero_()
         if room is not self._room or sizes != self._sizes:
             self._room, self._sizes = room, sizes

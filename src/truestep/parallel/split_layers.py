@@ -23,11 +23,12 @@ _MOST_REASONS = 8
 
 
 class SplitPlan(NamedTuple):
-    """The layers to split.
+    """The layers that `TensorParallel` splits, and how it splits each.
 
     Attributes:
         styles: The `ParallelStyle` of each module that has one, by its exact path.
-        callers: For each group of layers that a trace has found, the modules that were traced.
+        callers: For each group of linear layers that `plan="auto"` found by tracing, the modules
+            whose `forward` calls it.
     """
 
     styles: dict[str, Any]
@@ -35,7 +36,12 @@ class SplitPlan(NamedTuple):
 
 
 def resolve_plan(network: nn.Module, plan: str | Mapping[str, Any], size: int) -> SplitPlan:
-    """Check the `plan` of `TensorParallel`, or search for one. The network is not changed."""
+    """Turn the `plan` option of `TensorParallel` into a `ParallelStyle` for each module's path.
+
+    "auto" searches for linear layers to split, and a dict has its patterns expanded. Raises
+    `InputError` if nothing is found, or if `size` doesn't divide a layer's width. The network is
+    not changed.
+    """
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
     if isinstance(plan, str):
@@ -84,11 +90,12 @@ def _takes_slices(style: Any) -> bool:
 
 
 class _TracedCalls:
-    """Hooks that let a group's layers exchange slices only in the `forward` that was traced.
+    """Hooks that keep tensor-parallel layers correct when they are called from unexpected code.
 
-    Any other code may call a layer too, such as a method that returns features, or a loss. There
-    the layer takes and returns whole tensors. So it does in a call with further `**kwargs`, which
-    may select a path that the trace has not taken.
+    A column-parallel layer may pass its slice straight to a row-parallel one only inside the
+    `forward` of `callers`, where a trace has shown that to be safe. Called from anywhere else, such
+    as a method that returns features, the layers take and return whole tensors. They also do if
+    `forward` gets extra `**kwargs`, which may select a path that was not traced.
     """
 
     def __init__(self, callers: list[nn.Module], mesh: Any) -> None:
@@ -109,13 +116,20 @@ class _TracedCalls:
         self._running.discard(caller)
 
     def _is_traced(self) -> bool:
-        """Return whether the layers exchange slices. A recomputation may skip callers' hooks."""
+        """Return whether the layer is being called from a traced `forward`, where slices are safe.
+
+        Activation checkpointing may recompute it in backward without that module's hooks. Such a
+        call counts as traced, unless other code has ever called the layer.
+        """
         self._has_other_callers |= not (self._running or self._passes.is_bw)
         return bool(self._running) or not self._has_other_callers
 
     @private.never_compiled
     def gather(self, randomness: SplitRandomness, layer: Any, args: Any, output: Tensor) -> Tensor:
-        """After a layer that is split by columns, gather its output unless the call was traced."""
+        """All-gather a column-parallel layer's output, unless a traced `forward` called the layer.
+
+        This is a forward hook. Only such a `forward` is known to work on one rank's slice.
+        """
         from torch.distributed.tensor import DTensor, Shard
 
         if self._is_traced():
@@ -125,7 +139,10 @@ class _TracedCalls:
 
     @private.never_compiled
     def cut(self, layer: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-        """Before a layer that is split by rows, slice its input unless the call was traced."""
+        """Slice a row-parallel layer's input for this rank, unless a traced `forward` called it.
+
+        This is a forward pre-hook. In such a `forward`, the input is a slice already.
+        """
         from torch.distributed.tensor import DTensor, Replicate, Shard
 
         if self._is_traced():
@@ -188,7 +205,10 @@ class SplitLayers:
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[None]:
-        """Gather the split layers inside, so that a rank can run them alone, without gradients."""
+        """Gather the tensor-parallel layers' weights, within the context.
+
+        A rank can then run them alone, without gradients.
+        """
         tables = map(private.parameter_table, self._network.modules())
         parts = [(t, key, p) for t in tables for key, p in t.items() if private.is_sharded(p)]
         were_whole, self.are_whole = self.are_whole, True

@@ -20,7 +20,7 @@ _HEAD_WIDTHS = ("head_dim", "head_size")
 
 
 class SplitSearch:
-    """The groups of linear layers in a network that can be split, found by tracing each module.
+    """A search for the linear layers that tensor parallelism can split, by tracing each module.
 
     Attention is split as a Hugging Face model's plan says, since a trace can't see that heads are
     independent. All other groups come from a trace, which also checks those that a model declares:
@@ -45,7 +45,10 @@ class SplitSearch:
         self.callers = {g: each for g, each in found.items() if g.layers.isdisjoint(self._whole)}
 
     def _trace(self, module: nn.Module, path: str) -> set[Group]:
-        """Return the groups in one module's `forward`, or note why it can't be traced."""
+        """Return the groups of linear layers in `module.forward` that can be split.
+
+        If `forward` can't be traced, there are none, and the cause is recorded for `reasons`.
+        """
         layers = [each for each in module.modules() if each is not module and is_plain_linear(each)]
         forward = type(module).forward
         if not layers or forward is nn.Module.forward:
@@ -87,7 +90,10 @@ class SplitSearch:
         return found
 
     def reasons(self, size: int) -> list[str]:
-        """Return a sentence for each reason why layers stay whole, about the first such layer."""
+        """Return sentences that say why linear layers can't be split over `size` ranks.
+
+        There is one for each distinct reason, which names the first layer that it applies to.
+        """
         paths = {m: p for p, m in self._network.named_modules() if isinstance(m, nn.Linear)}
         reasons: dict[nn.Module, str]
         reasons = {m: "is a subclass, or has hooks" for m in paths if not is_plain_linear(m)}
@@ -103,7 +109,10 @@ class SplitSearch:
 
 @contextlib.contextmanager
 def _isolated(network: nn.Module) -> Iterator[None]:
-    """Surround traces, so that they are the same on every rank and leave nothing changed."""
+    """Put the network on `meta` tensors with a fixed seed, and restore all state on exit.
+
+    Traces in this context are the same on every rank, and leave the network unchanged.
+    """
     with (
         warnings.catch_warnings(action="ignore"),
         torch.compiler.set_stance("force_eager"),
@@ -117,7 +126,10 @@ def _isolated(network: nn.Module) -> Iterator[None]:
 
 
 def _holders(network: nn.Module) -> Counter[nn.Parameter]:
-    """Count the places that hold each parameter. A block that is used twice is still one place."""
+    """Count the layers that hold each parameter, so that a count above 1 means a tied weight.
+
+    A layer inside a block that the network uses twice is counted once.
+    """
     places = {
         (network.get_submodule(".".join(path.split(".")[:-2])), *path.split(".")[-2:]): parameter
         for path, parameter in network.named_parameters(remove_duplicate=False)

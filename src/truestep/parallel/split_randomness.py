@@ -24,7 +24,7 @@ class SplitRandomness:
 
     @private.never_compiled
     def enter(self, module: torch.nn.Module, *_: Any) -> None:
-        """After a layer split by columns, switch the generators to a seed for this rank."""
+        """Reseed the random generators differently on each rank, after a column-parallel layer."""
         if not module.training or torch.initial_seed() == self._local_seed:
             return
         self._shared = self._states()

@@ -102,7 +102,10 @@ class StrategySetup:
         return engine
 
     def _partition(self) -> SplitLayers | None:
-        """Split the planned layers, then shard the blocks. Return the split layers, if any."""
+        """Apply tensor parallelism and then `fully_shard`, as far as the strategy uses them.
+
+        Returns the `SplitLayers`, or None without tensor parallelism.
+        """
         if not (self._plan or self._blocks):
             return None
         ranks, network, split = self._ranks, self._network, None

@@ -55,7 +55,10 @@ class TensorParallel:
 
 
 class SplitEngine(PartitionedEngine):
-    """The engine of `TensorParallel` without sharding. Groups sum gradients after the last pass."""
+    """The implementation of `TensorParallel` without sharding.
+
+    The tensor-parallel groups all-reduce their gradients after the step's last backward pass.
+    """
 
     def _conclude_gradients(self, parameters: list[Tensor]) -> tuple[list[bool], list[Tensor]]:
         idle = [p.grad is None for p in parameters]

@@ -89,7 +89,7 @@ class ParameterUsage:
         self._used.update(parameters)
 
     def idle(self, parameters: Sequence[Tensor]) -> list[bool]:
-        """Return for each parameter whether it was unused, and clear the record."""
+        """Return for each parameter whether this rank left it unused, and clear the record."""
         used = {self._masters.get(p, p) for p in self._used} if self._masters else self._used
         self._used = set()
         return [p not in used for p in parameters]

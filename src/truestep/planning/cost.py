@@ -20,13 +20,13 @@ PER_BYTE_BETWEEN_MACHINES = 8_000
 
 
 class Collective(NamedTuple):
-    """Data that goes round a ring of ranks during a step.
+    """A kind of collective that a step runs, modelled as data sent round a ring of ranks.
 
     Attributes:
         nbytes: The size of the data, times its trips round the ring: one for an all-gather or a
             reduce-scatter, and two for an all-reduce.
         ranks: The number of ranks in the ring.
-        stride: The distance between the ring's members, in the order of all ranks.
+        stride: The difference between the global ranks of two neighbours in the ring.
         launches: The number of calls in which the data is sent.
     """
 
@@ -41,7 +41,7 @@ class Collective(NamedTuple):
         return self.nbytes * (self.ranks - 1) / self.ranks
 
     def cost(self, ranks_per_machine: int) -> float:
-        """Return the cost in floating-point operations.
+        """Return the collective's time, as the floating-point operations that would take as long.
 
         Of a ring's members on one machine, only one sends over the slower link to the next machine.
         """
@@ -62,7 +62,11 @@ def computing_cost(trace: Trace, split: SplitPass, sizes: Sizes, layout: StepLay
 def collectives(
     trace: Trace, split: SplitPass, sizes: Sizes, layout: StepLayout
 ) -> list[Collective]:
-    """Return the collectives that one rank takes part in during a step under this layout."""
+    """Return the collectives that one rank takes part in during a step under `layout`.
+
+    They are the all-reduces of tensor parallelism, the reduction of gradients, and, if the state is
+    sharded, the all-gathers of weights.
+    """
     division, passes = layout.division, layout.passes
     shards, replicas, trained = division.shards, division.replicas, trace.gradient_times
     sums = sum(each.nbytes for each in split.summed) * layout.batch_size / sizes.job.batch_size

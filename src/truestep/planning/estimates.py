@@ -1,4 +1,4 @@
-"""Estimating the memory, traffic and cost of each layout of a job."""
+"""Estimating the memory, traffic and cost of each way (layout) to spread a step over ranks."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from truestep.planning.tracing import Trace, trace_pass
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """One layout, and the memory, traffic and cost of a step under it on each rank.
+    """One layout, or way to run a step on the ranks, with its memory, traffic and cost per rank.
 
     Attributes:
         layout: How the ranks are grouped, whether activations are recomputed, and the number and
@@ -52,7 +52,11 @@ class Estimate:
 
 
 class Estimator:
-    """Estimates any layout of a job, from one trace of each phase with and without recomputation.
+    """Estimates a step's memory, traffic and cost for any way (layout) to spread it over ranks.
+
+    It traces a forward and backward pass on fake tensors, with and without activation
+    checkpointing, and derives every layout's figures from those traces. If a step has several
+    phases, such as a GAN's two updates, each is traced.
 
     Args:
         given: The user's options of `create_trainer`, which every layout keeps.
@@ -72,16 +76,20 @@ class Estimator:
         self._under_split = functools.cache(self._follow_split)
 
     def divisions(self, ranks: int) -> Iterator[Division]:
-        """Yield the ways to group `ranks` ranks that the network allows.
+        """Yield the mixes of tensor parallelism, sharding and replication over `ranks` ranks.
 
-        Layers are split only within a machine, since every pass waits for their all-reduces.
+        Only those that the network supports are included. Tensor parallelism stays within a
+        machine, since every pass waits for its all-reduces.
         """
         sizes = (size for size in range(2, self._ranks_per_machine + 1) if ranks % size == 0)
         every = divisions(ranks, [1, *(size for size in sizes if self.sizes(size).sliced)])
         return (each for each in every if each.shards == 1 or self._job.can_shard)
 
     def layouts(self, division: Division) -> Iterator[StepLayout]:
-        """Yield the division's layouts: each batch size, with and without recomputation."""
+        """Yield the candidate layouts for one grouping of the ranks.
+
+        There is one for each batch size to try, with and without activation checkpointing.
+        """
         job = self._job
         share = -(-job.samples // division.data_ranks)
         least = 1 + job.has_batch_statistics if job.can_shrink_batch else job.batch_size
@@ -110,7 +118,11 @@ class Estimator:
         return split, PassMemory(trace, split, sizes)
 
     def _options(self, layout: StepLayout) -> dict[str, Any]:
-        """Return the options of `create_trainer` that give this layout the job's samples a step."""
+        """Return the user's options of `create_trainer`, with those added that `layout` needs.
+
+        They turn on activation checkpointing if the layout uses it, and set `samples_per_step` or
+        accumulation so that a step still has the job's number of samples.
+        """
         job, options = self._job, dict(self._given)
         options.pop("gradient_accumulation_steps", None)  # It is part of the step's samples.
         if layout.batch_size * layout.division.data_ranks != job.samples:

@@ -40,8 +40,9 @@ class Job:
         moments: For each parameter that an optimizer holds, how many tensors of the parameter's
             size the optimizer's state has.
         unfused: The parameters whose optimizer makes temporary tensors in an update.
-        blocks: For each block of `Sharded`, the parameters that are gathered while it runs.
-        root: The parameters that `Sharded` gathers for the whole pass.
+        blocks: For each submodule that `Sharded` would gather as a unit, its parameters.
+        root: The sharded parameters outside those submodules, which stay gathered for the whole
+            pass.
         never_sharded: The parameters that `Sharded` leaves whole, such as those of the loss.
         notes: A sentence for each assumption that had to be made.
     """
@@ -111,7 +112,11 @@ class Job:
         )
 
     def _prepared(self, objective: Any) -> Any:
-        """Return the objective to trace. `CausalLM` is replaced, as its set-up needs weights."""
+        """Return the objective to trace: `objective` itself, unless it is a `CausalLM`.
+
+        That one's set-up needs real weights, so it is replaced by `_ChunkedCausalLM`, or by the
+        model's own loss if the logits can't be computed in chunks.
+        """
         if not isinstance(objective, CausalLM):
             return objective
         try:
@@ -121,7 +126,11 @@ class Job:
             return as_objective(None)
 
     def _note_state(self, optimizer: Optimizer) -> None:
-        """Record how much state the optimizer keeps for each of its parameters."""
+        """Record in `moments` how many state tensors the optimizer keeps for each parameter.
+
+        An unknown optimizer is assumed to keep as many as Adam. The parameters of one that can't be
+        fused are added to `unfused`.
+        """
         if type(optimizer) not in (SGD, Adam, AdamW, Muon):
             name = type(optimizer).__name__
             self.notes.append(f"{name} is taken to keep as much state as Adam does.")
@@ -162,7 +171,10 @@ class Job:
         )
 
     def recomputation(self, option: Recomputed) -> Recomputation:
-        """Return the activation checkpointing for `option`, with no user state to restore."""
+        """Return the `Recomputation` that applies the `activation_checkpointing` value `option`.
+
+        Unlike the trainer's, it restores no Python state of the user's before it recomputes.
+        """
         blocks = recomputed_modules(self.network, option)
         return Recomputation(blocks, UserState([]), self.device, lambda forward: forward)
 
@@ -174,7 +186,10 @@ class Job:
 
 
 class _ChunkedCausalLM(CausalLM):
-    """`CausalLM` without its trial run of the model's loss, which would need real weights."""
+    """A `CausalLM` to trace, which skips the set-up that runs the model's own loss.
+
+    That run would need real weights, and the planner may have none.
+    """
 
     def __init__(self, network: nn.Module) -> None:
         self._head = ChunkedHead(network)

@@ -11,7 +11,9 @@ from truestep.parallel.tensor_parallel import TensorParallel
 
 @dataclasses.dataclass(frozen=True)
 class Division:
-    """A way to group the ranks. The product of the three fields is the number of ranks.
+    """A mix of tensor parallelism, sharding and replication, as the number of ranks along each.
+
+    The product of the three fields is the number of ranks.
 
     Attributes:
         split: The number of consecutive ranks over which layers are split. They share their
@@ -69,14 +71,14 @@ class StepLayout:
 
 
 def divisions(ranks: int, splits: list[int]) -> Iterator[Division]:
-    """Yield every way to group `ranks` ranks whose `split` is among `splits`."""
+    """Yield every `Division` of `ranks` ranks whose tensor-parallel size is among `splits`."""
     for split in (split for split in splits if ranks % split == 0):
         for shards in divisors(ranks // split):
             yield Division(split, shards, ranks // split // shards)
 
 
 def batchings(share: int, most: int, least: int) -> list[tuple[int, int]]:
-    """Return the ways to run a rank's `share` of a step's samples, as (passes, batch size).
+    """Return the ways to run a rank's `share` of a step's samples, as (batch count, batch size).
 
     The first way has batches of up to `most` samples. Each further way halves the batch size, for
     as long as it is at least `least`.

@@ -15,7 +15,10 @@ from truestep.planning.tracing import Trace
 
 
 class PassMemory:
-    """Estimates the peak memory of one traced pass, under layouts that split layers in one way."""
+    """Estimates a rank's peak memory in a step, from the trace of a forward and backward pass.
+
+    One instance serves all layouts that have the same tensor-parallel size.
+    """
 
     def __init__(self, trace: Trace, split: SplitPass, sizes: Sizes) -> None:
         self._trace, self._split, self._sizes, self._job = trace, split, sizes, sizes.job
@@ -38,9 +41,9 @@ class PassMemory:
         return (timeline.in_use() + fixed + scale * growing).max()
 
     def _trace_curves(self, is_sharded: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return the bytes of the pass's tensors at each moment, as two curves.
+        """Return the bytes that the traced tensors take at each operation, as two arrays.
 
-        The first is of tensors of a fixed size, and the second of tensors that grow with the batch.
+        The first counts the tensors of a fixed size, and the second those that grow with the batch.
         """
         fixed, growing = (Timeline(len(self._trace.operations)) for _ in range(2))
         for each in self._trace.allocations:
@@ -50,7 +53,10 @@ class PassMemory:
         return fixed.in_use(), growing.in_use()
 
     def _spans(self, allocation: Allocation, is_sharded: bool) -> list[tuple[int, int | None]]:
-        """Return the (start, stop) moments during which the allocation takes memory."""
+        """Return the (start, stop) operation indices between which `allocation` takes memory.
+
+        A parameter gives none, since it is counted with the state that is kept between steps.
+        """
         if allocation.born is None:  # A parameter is counted with the state.
             return [(0, allocation.died)] if allocation.weight is None else []
         if is_sharded and allocation.weight is not None:
@@ -60,9 +66,10 @@ class PassMemory:
         return [(allocation.born + is_sum, allocation.died)]
 
     def _hold_whole_gradients(self, timeline: Timeline, layout: StepLayout) -> None:
-        """Add unsharded gradients to the timeline.
+        """Add the memory of the gradients to `timeline`, for a layout without sharding.
 
-        With DDP's buckets or several passes, they take memory from the start of the pass.
+        With DDP's buckets or gradient accumulation, they take memory from the start of the pass.
+        Otherwise each does from the moment that it is computed.
         """
         has_replicas, is_split = layout.division.replicas > 1, layout.division.split > 1
         from_start = layout.passes > 1 or (has_replicas and not is_split)
@@ -73,7 +80,7 @@ class PassMemory:
             timeline.hold_once(max(sizes.values(), default=0), timeline.reduction)
 
     def _update_bytes(self, shards: int) -> float:
-        """Return the bytes that the update needs briefly.
+        """Return the bytes of the temporary tensors of the optimizer's update, on one rank.
 
         These are the fp32 gradients of half parameters, and an unfused optimizer's temporaries.
         """

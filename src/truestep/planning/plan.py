@@ -34,9 +34,10 @@ class ParallelPlan(Estimate):
 def report(
     weighed: Sequence[Estimate], room: int, chosen: Estimate | None, reasons: Sequence[str]
 ) -> str:
-    """Return a table of the layouts, followed by the reasons.
+    """Return a text table of the compared layouts `weighed`, followed by the sentences `reasons`.
 
-    Each division of the ranks gets one row: its cheapest layout that fits, or else its smallest.
+    Each grouping of the ranks gets one row: the `chosen` layout if it has that grouping, else its
+    cheapest layout that fits in `room` bytes, else the one that needs the least memory.
     """
 
     def preference(each: Estimate) -> tuple[bool, int, float]:

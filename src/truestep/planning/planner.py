@@ -106,9 +106,10 @@ def plan_parallelism(
 
 
 def _choose(job: Job, fitting: list[Estimate]) -> Estimate | None:
-    """Return the simplest of the layouts that cost about as little as the cheapest.
+    """Return the simplest layout in `fitting` whose cost is within `SAME_COST` times the lowest.
 
-    With BatchNorm in train mode, only the layouts with the largest batches are considered.
+    Returns None if `fitting` is empty. With BatchNorm in train mode, only the layouts with the
+    largest batches are considered, since smaller batches would change its statistics.
     """
     if not fitting:
         return None

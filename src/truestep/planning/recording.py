@@ -31,7 +31,7 @@ class Allocation:
         grows_with_batch: Whether its size is in proportion to the batch size.
         weight: The parameter that it holds, or holds a copy of.
         gradient_of: The parameter whose gradient it holds, or holds a summand of.
-        parts: The allocations of which it is a copy or the sum.
+        parts: The allocations that were copied, cast or added up to make it.
     """
 
     nbytes: int
@@ -100,9 +100,10 @@ class Recorder(private.TorchDispatchMode):
 
     @contextlib.contextmanager
     def growing_only(self, rows: int | None) -> Iterator[None]:
-        """Inside, take a new tensor to grow with the batch only if its first dimension is `rows`.
+        """Limit, within the context, which new tensors are marked as growing with the batch size.
 
-        With None, no new tensor grows with the batch.
+        Normally that is any tensor computed from one that grows. Here its first dimension must also
+        be `rows`. With None, no new tensor is marked.
         """
         before, self._may_grow = self._may_grow, lambda tensor: tensor.shape[:1] == (rows,)
         try:

@@ -32,9 +32,10 @@ class ShardedMemory:
         self._block_of = {p: block for block in self._blocks for p in block.parameters}
 
     def spans_of_copy(self, copy: Allocation) -> list[tuple[int, int | None]]:
-        """Return the (start, stop) moments during which a cast copy of a weight takes memory.
+        """Return the (start, stop) operation indices between which a weight's cast copy exists.
 
-        A block's copies are freed along with its gathered weights, and made again for backward.
+        A module's copies are freed along with its gathered weights, and made again for backward. A
+        weight that is gathered in half precision needs no half copy, and gives [].
         """
         assert copy.weight is not None and copy.born is not None
         if copy.weight in self._sizes.halved and copy.dtype in HALVES:
@@ -84,9 +85,10 @@ class ShardedMemory:
 
 
 def _blocks_in_order(trace: Trace, blocks: list[list[Tensor]]) -> list[Block]:
-    """Return the blocks that the pass runs, in that order.
+    """Return a `Block` for each group of parameters in `blocks` that the traced pass uses.
 
-    In each direction, a block lasts from the first use of one of its parameters to the last.
+    They are in the order in which they run. In forward and in backward, a block lasts from the
+    first use of one of its parameters to the last.
     """
     uses = defaultdict(list, {p: [time - 1] for p, time in trace.gradient_times.items()})
     for time, operation in enumerate(trace.operations):

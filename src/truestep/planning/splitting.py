@@ -10,7 +10,7 @@ from truestep.planning.tracing import Trace
 
 
 def split_parameters(job: Job, size: int) -> set[Tensor]:
-    """Return the parameters of which each of `size` ranks would hold a slice."""
+    """Return the parameters that automatic tensor parallelism would split over `size` ranks."""
     split = set[Tensor]()
     for path, style in job.split_search.plan(size).items() if size > 1 else ():
         layer = job.network.get_submodule(path)

@@ -24,7 +24,7 @@ class Target(Device):
 
     @contextlib.contextmanager
     def kernels(self) -> Iterator[None]:
-        """Make operators inside save the same tensors for backward as they would on the target."""
+        """Make operators save the same tensors for backward as on the target, in this context."""
         # The workspace of oneDNN's LSTM has no size on fake tensors, so use the plain LSTM.
         mkldnn: Any = torch.backends.mkldnn
         before, mkldnn.enabled = mkldnn.enabled, False
@@ -35,7 +35,10 @@ class Target(Device):
 
 
 class AcceleratorTarget(Target):
-    """A recent GPU to plan for. The trace casts by rules, which match CUDA's autocast."""
+    """A recent GPU to plan for, which is imitated on fake CPU tensors.
+
+    Mixed precision is traced with truestep's own casting rules, which match CUDA's autocast.
+    """
 
     is_host = copies_in_collectives = False
 
@@ -47,7 +50,11 @@ class AcceleratorTarget(Target):
         attention, dropout = F.scaled_dot_product_attention, F.dropout
 
         def fused_attention(*args: Any, **named: Any) -> Tensor:
-            """Leave dropout out: with it the CPU's kernel saves all scores, and a GPU's none."""
+            """Call `scaled_dot_product_attention` without dropout, to get a GPU's memory use.
+
+            With dropout, the CPU's kernel saves all attention scores for backward. A GPU's saves
+            none.
+            """
             given: dict[str, Any] = dict(
                 zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False)
             )
@@ -57,7 +64,7 @@ class AcceleratorTarget(Target):
         def fused_dropout(
             input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
         ) -> Tensor:
-            """Save a mask of one byte for each value, as a GPU does. A CPU saves floats."""
+            """Apply dropout that saves a one-byte mask for backward, as on a GPU, not floats."""
             if training and 0 < p < 1 and not inplace:
                 return torch.native_dropout(input, p, True)[0]
             return dropout(input, p, training, inplace)

@@ -15,12 +15,12 @@ class Timeline:
         self._changes = np.zeros(self._end + 1)
 
     def hold(self, nbytes: float, start: int = 0, stop: int | None = None) -> None:
-        """Add `nbytes` from moment `start` up to `stop`, or to the end if `stop` is None."""
+        """Count `nbytes` as in use from moment `start` up to `stop`. None means to the end."""
         self._changes[start] += nbytes
         self._changes[self._end if stop is None else stop] -= nbytes
 
     def hold_once(self, nbytes: float, moment: int) -> None:
-        """Add `nbytes` for a single moment."""
+        """Count `nbytes` as in use for a single moment."""
         self.hold(nbytes, moment, moment + 1)
 
     def in_use(self) -> np.ndarray:

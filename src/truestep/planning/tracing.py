@@ -27,16 +27,18 @@ from truestep.training.phases import CheckedPhase
 
 @dataclasses.dataclass(eq=False)
 class Trace:
-    """The record of one phase's forward and backward pass over the job's batch, in one process.
+    """The operations and allocations of one forward and backward pass, traced on fake tensors.
 
-    It refers to the network's real parameters, and not to their fake stand-ins.
+    The pass runs the job's batch in one process. The trace refers to the network's real parameters,
+    and not to their fake stand-ins.
 
     Attributes:
         backward_start: The index of the first operation of the backward pass.
         gradient_times: For each parameter that got a gradient, the number of operations that had
             run when the gradient was complete.
         batch_bytes: The size of the batch itself.
-        guesses: How many times the pass read a fake tensor's values, and got a constant.
+        guesses: How many times the code read a fake tensor's values, as `.item()` does, and was
+            given a made-up constant.
     """
 
     allocations: list[Allocation]
@@ -57,9 +59,11 @@ class Trace:
 
 
 def trace_pass(job: Job, phase: CheckedPhase, recompute: Recomputed) -> Trace:
-    """Trace one forward and backward pass of a phase, and leave the network as it was.
+    """Run a forward and backward pass on fake tensors, and record its operations and memory.
 
-    `recompute` is a value of the option `activation_checkpointing`.
+    The network is left unchanged. `phase` is the loss to run, with the optimizers that it trains.
+    `recompute` is a value of the option `activation_checkpointing`. Code that reads a tensor's
+    values gets ones, or zeros if that fails. If both fail, this raises `InputError`.
     """
     runner, errors = job.runner(), []
     recomputation = job.recomputation(recompute)
@@ -83,7 +87,10 @@ def trace_pass(job: Job, phase: CheckedPhase, recompute: Recomputed) -> Trace:
 
 @contextlib.contextmanager
 def _isolated(job: Job, fakes: FakeTensors) -> Iterator[None]:
-    """Put the job on fake tensors and in train mode inside, and undo all changes afterwards."""
+    """Swap the job's parameters and buffers for fake tensors, in train mode, within the context.
+
+    The modules and the random generators are restored afterwards.
+    """
     with (
         without_collector(),
         fakes,
@@ -133,7 +140,10 @@ def _record(job: Job, runner: NetworkWithLoss, phase: CheckedPhase, fakes: FakeT
 def _forward(
     job: Job, runner: NetworkWithLoss, phase: CheckedPhase, batch: Any, recorder: Recorder
 ) -> tuple[Tensor, Any]:
-    """Run the phase's forward pass, and return the loss and the outputs that a step would keep."""
+    """Run the forward pass of `phase`'s loss, and return the summed loss and detached outputs.
+
+    The outputs are returned because a real step keeps them in memory during the backward pass.
+    """
     objective = phase.objective
     if isinstance(objective, WholeStep):
         rows, batches = objective.forward(runner, batch), -(-job.samples // job.batch_size)
