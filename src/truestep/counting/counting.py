@@ -1,6 +1,7 @@
-"""Finding how many items each part of a batch's loss is the mean of.
+"""Finds how many items, such as tokens, each mean in a batch's loss is taken over.
 
-A count is declared by the user, known for the loss function, or read from the loss as it runs.
+That count decides the batch's share of a step. It is declared by the user, known for the loss
+function, or read from the loss as it runs. A "part" is one mean or sum that is added into the loss.
 """
 
 import logging
@@ -29,11 +30,12 @@ DECLARED = "declared"
 
 
 class CountedPart(NamedTuple):
-    """A part of one batch's loss, with its count.
+    """One summand of a batch's loss, such as a mean over tokens, with its number of items.
 
     Attributes:
-        count: The number that the part is a mean over. For any other part, the batch's samples.
-        items: The count for an optimizer such as THOR. A mean over elements counts its rows here.
+        count: The number that the summand is a mean over. If it is no mean, the batch's samples.
+        items: The count that an optimizer such as THOR is told. For a mean over a tensor's
+            elements, this counts the rows instead.
     """
 
     key: PartKey
@@ -61,7 +63,10 @@ class CountedPart(NamedTuple):
 
 
 class Counting:
-    """Counts the items of one objective's batches, for each term of its loss.
+    """Finds how many items each term of a batch's loss is the mean of, to weigh batches in a step.
+
+    A count comes from a `Rule` before the pass, or is read from the operations that compute the
+    loss. Reading relies on a trial: extra forward passes on one batch, and on that batch doubled.
 
     Args:
         declared: The rules that are known ahead, by term. The rule under None serves every term.
@@ -71,11 +76,12 @@ class Counting:
     Attributes:
         rules: The distinct rules by which batches are counted before a step.
         rules_with_terms: How many of the first `rules` decide whether a batch has any items.
-        verdicts: By term, what the trial with a doubled batch showed. None before the trial.
+        verdicts: By term, which of its summands the trial showed to be means or sums. None before
+            the trial.
         are_independent: Whether a trial showed the loss to be a mean or a sum over separate
-            samples, so that a batch may be cut. None if that is not known.
-        items_per_sample: The count of the loss's first part in the trial, for each sample. None if
-            that part is no mean, or if the loss has a sum.
+            samples, so that a batch may be split. None if that is not known.
+        items_per_sample: The count of the loss's first summand in the trial, per sample. None if
+            that summand is no mean, or if the loss has a sum.
     """
 
     def __init__(self, declared: Mapping[str | None, Rule], *, reads: bool, said: set[str]) -> None:
@@ -97,7 +103,10 @@ class Counting:
         return [rule.count(batch, samples) for rule in self.rules]
 
     def rule_index(self, term: str) -> int:
-        """Return the index in `rules` of the rule for a term whose count is not read."""
+        """Return the index in `rules` of the rule that counts a term before the pass.
+
+        A term that the user gave no rule for is counted by samples, with a warning.
+        """
         if (index := self._rule_indices.get(term, self._rule_indices.get(None))) is not None:
             return index
         self.rules_with_terms = len(self.rules)
@@ -108,7 +117,10 @@ class Counting:
         return self.rules.index(SAMPLES)
 
     def counted(self, result: Any, counts: Sequence[Weight], samples: int) -> list[CountedPart]:
-        """Split a `PassResult` into counted parts. `counts` is what `count` gave for its batch."""
+        """Split the loss of one pass into its summands, each with the number of items it covers.
+
+        `result` is the `PassResult`, and `counts` is what `count` returned for its batch.
+        """
         self.check_terms(result)
         counted = []
         for name, term in result.terms.items():
@@ -131,10 +143,11 @@ class Counting:
         return self.reads and name not in self._rule_indices and result.late_count is None
 
     def _trusted(self, name: str, term: Tensor, parts: Sequence[Part]) -> Sequence[Part]:
-        """Return the parts, or the term as a whole if they were compiled and don't add up to it.
+        """Return the summands `parts`, or `term` as one if they are from compiled code and wrong.
 
-        Compiled code does not show the watch an assignment such as `losses[0] = 0`. The sum is
-        compared once for each number of parts, since that makes the host wait.
+        `LossWatch` misses an assignment such as `losses[0] = 0` in compiled code, so the summands
+        may not add up to the term. That is checked once for each number of summands, since it makes
+        the host wait.
         """
         if any(part.site for part in parts) or parts[0].base is term:
             return parts
@@ -166,11 +179,12 @@ class Counting:
         return counted
 
     def needs_doubling(self, single: Any, samples: int) -> bool:
-        """Return whether the trial needs a doubled batch, given the result of the single batch.
+        """Return whether a pass on the doubled batch is needed to tell the loss's means from sums.
 
-        It doesn't if each term is just a cross-entropy over tokens or pixels. That can only be a
-        mean, and its logits may be too large to double. A cross-entropy from a custom kernel, such
-        as `CausalLM`'s, is recognised as a scalar that is divided by an integer tensor.
+        `single` is the result for the batch itself. It suffices if each term is just a
+        cross-entropy over tokens or pixels. That can only be a mean, and its logits may be too
+        large to double. A cross-entropy from a custom kernel, such as `CausalLM`'s, is recognised
+        as a scalar that is divided by an integer tensor.
         """
 
         def is_plain(parts: Sequence[Part]) -> bool:
@@ -186,9 +200,11 @@ class Counting:
         return not all(map(is_plain, read))
 
     def judge(self, single: Any, doubled: Any, samples: int, tolerance: float) -> bool | None:
-        """Set `verdicts` from the results of a batch and of its double. Either may be None.
+        """Decide which summands of the loss are means and which are sums, and set `verdicts`.
 
-        Returns whether the samples are independent, or None if the results don't show that.
+        `single` and `doubled` are the results of passes on a batch and on that batch doubled.
+        Either may be None. Returns whether the loss treats the samples independently, or None if
+        the results don't show that.
         """
         self.verdicts, are_independent = {}, None
         if single is not None and doubled is not None:
@@ -205,7 +221,11 @@ class Counting:
         return are_independent
 
     def _judge_without_double(self, single: Any) -> dict[str, Verdict]:
-        """Trust a term that is a single mean, and take any other term whole, with a warning."""
+        """Decide how to weigh each term when the batch could not be doubled to test it.
+
+        A term that is one mean needs no entry. Any other gets a warning, and is treated as a single
+        summand unless it consists of sums only.
+        """
         found = {}
         for name, parts in single.parts.items():
             kinds = {likeliest_weighting(part, parts).kind for part in parts}
@@ -228,12 +248,15 @@ class Counting:
         )
 
     def share_findings(self, broadcast: Callable[[Any], Any]) -> None:
-        """Adopt one rank's findings of the trial, since rounding might lead ranks to differ."""
+        """Replace this rank's conclusions about the loss by those that `broadcast` returns.
+
+        All ranks must weigh the loss alike, and rounding might lead them to different conclusions.
+        """
         findings = self.verdicts, self.are_independent, self.items_per_sample
         self.verdicts, self.are_independent, self.items_per_sample = broadcast(findings)
 
     def announce(self) -> None:
-        """Log, once, what kinds of part the trial has found in each term."""
+        """Log, once, the means and sums that each term of the loss was found to consist of."""
         kinds: dict[str, dict[str, None]] = {}
         for name, source, _, kind in self._trial_keys:
             if source not in (RETURNED, DECLARED, CONSTANT):
@@ -266,7 +289,11 @@ class Counting:
             warnings.warn(text, stacklevel=2)
 
     def check_terms(self, result: Any) -> None:
-        """Refuse a count that is given twice, or for a term which the first pass does not have."""
+        """Raise `InputError` if the declared counts don't fit the loss in a pass's `result`.
+
+        They don't if the pass returns its own count in a `truestep.Loss`, or if one of them names a
+        term that the first pass does not have.
+        """
         if result.late_count is not None and self._declared:
             raise InputError(
                 "A truestep.Loss has its own count, which contradicts the count, loss_weight or "
@@ -281,7 +308,7 @@ _NO_VERDICT = Verdict()
 
 
 def first_part(counted: Sequence[CountedPart]) -> CountedPart:
-    """Return the first part that is not a constant. Its items are reported as the step's."""
+    """Return the loss's first summand that is no constant. Its items are reported as the step's."""
     return next((each for each in counted if each.part.source != CONSTANT), counted[0])
 
 
@@ -301,13 +328,13 @@ def _require_terms(wanted: Collection[Any], names: Collection[str]) -> None:
 
 
 def _whole_term(name: str, source: str, term: Tensor, kind: str, count: Weight) -> CountedPart:
-    """Make the single part of a term whose count is given."""
+    """Wrap a whole term as one summand, for a `count` that the user has declared or returned."""
     key, weighting = PartKey(name, source, (), kind), Weighting(kind, by_size=kind == MEAN)
     return CountedPart(key, Part(source, term, count), weighting, count, count)
 
 
 def _count_of(part: Part, weighting: Weighting) -> Weight:
-    """Return the product of a mean's divisors, over that of any counts that multiply it."""
+    """Return a mean's items: the product of its divisors, over any counts that multiply it."""
     count = _as_weight(part.size) if weighting.by_size else 1.0
     for factor in (part.factors[index] for index in weighting.factors):
         value = _as_weight(factor.count)

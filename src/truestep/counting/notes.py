@@ -1,4 +1,7 @@
-"""What is known about the tensors of one pass, and how arithmetic on scalars changes it."""
+"""Records, for each tensor of a forward pass, which means and sums it was computed from.
+
+The record of one tensor is a `Note`. A "part" is one mean or sum, times its scalar factors.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -18,13 +21,15 @@ _NEGATION = Factor(-1, False, -1)
 
 
 class Note(NamedTuple):
-    """What is known about one tensor. A note without any field set knows nothing.
+    """How one tensor was computed from means and sums. With no field set, nothing is known.
 
     Attributes:
-        parts: The parts that a scalar is the sum of. A tensor of zeros has an empty list.
+        parts: The scaled means and sums that add up to a scalar. A tensor of zeros has an empty
+            list.
         elements: A note for each element of a vector of scalars, such as a stack of losses.
         element_of: The vector and the index, for a scalar that is a view into such a vector.
-        was_nonzero: Whether a scalar that was clamped had been other than 0.
+        was_nonzero: For the result of a clamp, as in `count.clamp(min=1)`, whether its input was
+            other than 0.
         divisors: The scalars that a whole tensor was divided by, as in `error / mask.sum()`.
     """
 
@@ -36,7 +41,7 @@ class Note(NamedTuple):
 
 
 class Notes:
-    """A `Note` for each tensor of a pass that may be on its way into the loss.
+    """A table of how each tensor of a pass was computed from means and sums, as a `Note` for each.
 
     Attributes:
         last_check_was_empty: Whether the user's latest check, such as `count > 0`, found no items.
@@ -56,7 +61,7 @@ class Notes:
             on_scalar.get()()
 
     def find(self, value: Any) -> Note | None:
-        """Return the tensor's note, unless it has none or was written to since it got one."""
+        """Return the tensor's record, or None if it has none or has been written to since."""
         if not isinstance(value, Tensor):
             return None
         for tensor, note in reversed(self._compiled):
@@ -72,11 +77,11 @@ class Notes:
         return Note() if note is None else note
 
     def is_reduced(self, value: Any) -> bool:
-        """Return whether the value is a scalar with a part that a known reduction made."""
+        """Return whether the value is a scalar that includes a known sum, mean or loss function."""
         return any(part.source not in (OPAQUE, CONSTANT) for part in self.of(value).parts or ())
 
     def parts(self, scalar: Any) -> list[Part]:
-        """Return the parts of a number or a scalar. One without known parts is a single part."""
+        """Return the summands of a number or scalar tensor. One of unknown origin has just one."""
         if not isinstance(scalar, Tensor):
             return [Part(CONSTANT, scalar)] if scalar != 0 else []
         if (parts := self.of(scalar).parts) is not None:
@@ -93,7 +98,10 @@ class Notes:
         return Factor(copy, divides, count, self.is_reduced(value) and not value.requires_grad)
 
     def scalars(self, value: Any, length: int) -> list[Any]:
-        """Split a vector into `length` scalars with its elements' notes, or repeat a scalar."""
+        """Return `length` scalars: a vector's elements, or one scalar repeated, as in broadcasting.
+
+        Each element keeps the record of the means and sums that it was computed from.
+        """
         if not isinstance(value, Tensor) or (value.numel() == 1 and not self.of(value).elements):
             return [value] * length
         flat, elements = value.reshape(-1), self.of(value).elements or []
@@ -103,7 +111,10 @@ class Notes:
         return scalars * (length // len(scalars))
 
     def arithmetic(self, operation: str, args: Any, kwargs: Any) -> list[Part] | None:
-        """Return the parts of an operation on scalars, or None if it is not linear in them."""
+        """Return the summands of the result of an operation on scalars, such as "add" or "divide".
+
+        Returns None if the result is not a weighted sum of the operands' summands.
+        """
         first = args[0]
         if operation == "negate":
             return times(self.parts(first), _NEGATION)
@@ -128,7 +139,11 @@ class Notes:
         return self._product(first, second) if operation == "multiply" else None
 
     def _product(self, first: Any, second: Any) -> list[Part] | None:
-        """The operand that is no reduction is the factor. Two reductions make no linear part."""
+        """Return the summands of a product: those of one operand, each scaled by the other.
+
+        The operand that comes from no sum or mean is the factor. Returns None for two tensors of
+        which both or neither come from one.
+        """
         are_reduced = self.is_reduced(first), self.is_reduced(second)
         if are_reduced[1] or not isinstance(first, Tensor):
             first, second = second, first
@@ -137,7 +152,10 @@ class Notes:
         return times(self.parts(first), self.factor(second, divides=False))
 
     def _selected(self, condition: Tensor, chosen: Any, other: Any) -> list[Part] | None:
-        """Keep the parts of both branches of a `where`, with 0 for those that were not selected."""
+        """Return the summands of both branches of a `where`, with zeros for the unselected one.
+
+        Returns None if neither branch comes from a sum or a mean.
+        """
         if condition.dtype != torch.bool:  # The method `Tensor.where` takes the condition second.
             condition, chosen = chosen, condition
         if not (self.is_reduced(chosen) or self.is_reduced(other)):

@@ -20,7 +20,7 @@ CONSTANT = "constant"
 
 
 class Factor(NamedTuple):
-    """A scalar that a part is multiplied by, or divided by if `divides`.
+    """A scalar that one summand of the loss is multiplied by, or divided by if `divides`.
 
     Attributes:
         count: The number of items that the factor stands for, should it be a count. This is its
@@ -62,7 +62,10 @@ class Part(NamedTuple):
         return Part(*self[:4], (*self.factors, factor), *self[5:])
 
     def value(self, without: Sequence[int] = (), base: Any = None) -> Any:
-        """Compute the part, leaving out the factors at the indices `without`."""
+        """Return `base` times the factors, except those at the indices `without`.
+
+        `base` defaults to this summand's own.
+        """
         value = self.base if base is None else base
         for index, factor in enumerate(self.factors):
             if index not in without:
@@ -71,12 +74,13 @@ class Part(NamedTuple):
 
 
 class PartKey(NamedTuple):
-    """A name for a part that is the same in every batch and on every rank.
+    """An identifier of one summand of the loss that is the same in every batch and on every rank.
 
     Attributes:
-        term: The name of the loss term that the part belongs to.
-        position: What tells the part from the term's other parts with that source.
-        kind: Whether the part is a mean, a sum or neither.
+        term: The name of the loss term that the summand belongs to.
+        position: Its call site, and which call from there it is. That tells it from the term's
+            other summands with the same `source`, the function that reduced the batch.
+        kind: Whether the summand is a mean, a sum or neither.
     """
 
     term: str
@@ -86,7 +90,7 @@ class PartKey(NamedTuple):
 
 
 def without_zero_divisors(parts: Sequence[Part]) -> Any:
-    """Add up the parts with each divisor of 0 replaced by 1, which keeps the gradient finite."""
+    """Add up a loss's summands with each divisor of 0 replaced by 1, for a finite gradient."""
 
     def safe(factor: Factor) -> Factor:
         if not (factor.divides and isinstance(factor.value, Tensor)):
@@ -97,7 +101,11 @@ def without_zero_divisors(parts: Sequence[Part]) -> Any:
 
 
 def merged(parts: Sequence[Part], most_factors: int) -> Part:
-    """Add up the parts into one, which keeps up to `most_factors` of their shared last factors."""
+    """Add up several summands of a loss into one, such as those from a loop over samples.
+
+    Up to `most_factors` last factors that all of them share, such as a final division by the batch
+    size, stay separate factors, so that they can still be recognised as a count.
+    """
     first, shared = parts[0], 0
     while shared < min(most_factors, *(len(part.factors) for part in parts)) and all(
         part.factors[-1 - shared].value is first.factors[-1 - shared].value for part in parts

@@ -1,4 +1,4 @@
-"""The weight of a part of the loss that only some of a step's batches compute."""
+"""Weighs a summand of the loss that only some of a step's batches compute, as under an `if`."""
 
 import dataclasses
 from collections import Counter
@@ -11,7 +11,7 @@ from truestep.counting.verdicts import MEAN
 
 @dataclasses.dataclass
 class Presence:
-    """A record of which parts of the loss each batch had, weighted by the batches' samples.
+    """A record of which summands ("parts") of the loss each batch had, weighted by its samples.
 
     A batch that takes another branch adds zero to a part, as it does in a plain loop. But a batch
     that lacks a part because a check such as `if mask.any():` failed just has no items for it, and
@@ -47,7 +47,11 @@ class Presence:
         return whole
 
     def share(self, key: PartKey) -> float:
-        """Return the factor, from 0 to 1, on the part's mean over the batches that had it."""
+        """Return the weight in the step's loss, from 0 to 1, of the summand `key`'s mean.
+
+        It is the share of the step's samples whose batches had the summand, or lacked it only
+        because the check before it, such as `if mask.any():`, found no items.
+        """
         if key.source in (DECLARED, RETURNED) or not self.samples:
             return 1.0
         return min((self.having[key] + self.empty[self.guards.get(key, 0)]) / self.samples, 1.0)

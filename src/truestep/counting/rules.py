@@ -1,4 +1,7 @@
-"""Counts that are known before a pass, because the user declared them or PyTorch documents them."""
+"""Rules that count the items in a batch's loss, such as its valid targets, before the pass.
+
+A rule is declared by the user, or follows from what PyTorch documents about its losses.
+"""
 
 import dataclasses
 import inspect
@@ -57,7 +60,11 @@ SAMPLES, SUM = Rule("count"), Rule("count", summed=True)
 
 
 def checked_count(option: str, count: Any) -> Weight:
-    """Check a count and return it as a float. One on a GPU stays a tensor, to avoid a wait."""
+    """Return `count` as a float, or raise `InputError` unless it is a finite number of at least 0.
+
+    A one-element tensor on a GPU is returned as an unchecked scalar, so that the host need not
+    wait.
+    """
     if type(count) is int and count >= 0:
         return float(count)
     if isinstance(count, Tensor) and count.numel() == 1:
@@ -75,7 +82,11 @@ def declared_rule(option: str, count: Any) -> Rule:
 
 
 def known_rule(loss: Any, summed: bool, target_of: Callable[[Any], Any]) -> Rule | None:
-    """Return the rule for one of PyTorch's losses or one with a `loss_weight` method, else None."""
+    """Return the rule that counts the items which `loss` averages over, or None if it is unknown.
+
+    It is known for PyTorch's common losses and for one with a `loss_weight` method. Any other loss
+    that is `summed` needs no count, and gets the rule `SUM`.
+    """
     if inspect.isfunction(loss) and loss in _MODULES_OF_FUNCTIONS:
         loss = _MODULES_OF_FUNCTIONS[loss]()
     forward = getattr(type(loss), "forward", None)

@@ -1,7 +1,8 @@
-"""Deciding how each part of a loss is weighed, by comparing a batch with the same batch doubled.
+"""Tells the means in a loss from its sums, by comparing a batch with the same batch doubled.
 
-A mean keeps its value while its divisor doubles. A sum doubles. A part that does neither is
-weighed by the batch's samples, as a plain loop would weigh it.
+Each summand ("part") of the loss is judged separately. A mean keeps its value while its divisor
+doubles. A sum doubles. A part that does neither is weighed by the batch's samples, as a plain loop
+would weigh it.
 """
 
 import math
@@ -24,11 +25,12 @@ PartId = tuple[str, tuple[int, ...]]
 
 
 class Weighting(NamedTuple):
-    """How one part of the loss is weighed against the same part in other batches.
+    """How one summand ("part") of the loss is combined over the batches of a step.
 
     Attributes:
-        kind: `MEAN`, `SUM` or `SAMPLES`.
-        by_size: Whether a mean's count includes the part's `size`.
+        kind: `MEAN` to weigh each batch by the part's count, `SUM` to add the batches up, or
+            `SAMPLES` to weigh each by its samples.
+        by_size: Whether a mean's count includes the number that its reduction divided by.
         factors: The indices of the part's factors that belong to a mean's count.
         length: How many factors the part had when this was decided.
     """
@@ -40,13 +42,13 @@ class Weighting(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """What the doubled batch showed about the parts of one term of the loss.
+    """How to weigh each summand ("part") of one loss term, as a pass on a doubled batch showed.
 
     Attributes:
-        to_merge: The source and site of each loop over samples or classes, whose parts are added up
-            into one. The value is the number of last factors that those parts share.
-        checked_loops: The sites in loops that skip a turn when a check finds no items, as a loop
-            over tasks may. Their parts are told apart by the turn, and not by their order.
+        to_merge: The reducing function and call site of each loop over samples or classes, whose
+            parts are added up into one. The value is the number of last factors that they share.
+        checked_loops: The call sites in loops that skip an iteration when a check such as `if
+            mask.any():` finds no items. Their parts are told apart by iteration, not by order.
     """
 
     weightings: Mapping[PartId, Weighting] = {}
@@ -54,7 +56,10 @@ class Verdict(NamedTuple):
     checked_loops: frozenset[int] = frozenset()
 
     def identify(self, parts: Sequence[Part]) -> dict[PartId, Part]:
-        """Give each of a batch's parts the id that the same part has in any other batch."""
+        """Return a term's summands by ids that are the same in every batch.
+
+        The summands from a loop that is listed in `to_merge` are added up into one.
+        """
         groups: dict[PartId, list[Part]] = {}
         earlier: Counter[tuple[str, int, int]] = Counter()
         for part in parts:
@@ -73,7 +78,10 @@ class Verdict(NamedTuple):
         }
 
     def guess(self, part: Part, parts: Iterable[Part]) -> Weighting:
-        """Weigh a part that the trial did not show. It is no sum if the trial's term had none."""
+        """Choose the weighting of a summand that the doubled batch did not have, from its form.
+
+        One that looks like a sum is weighed by samples if the term had no sum in that batch.
+        """
         likeliest = likeliest_weighting(part, parts)
         kinds = {weighting.kind for weighting in self.weightings.values()}
         is_unlike_trial = likeliest.kind == SUM and kinds and SUM not in kinds
@@ -81,7 +89,11 @@ class Verdict(NamedTuple):
 
 
 def likeliest_weighting(part: Part, parts: Iterable[Part]) -> Weighting:
-    """Choose the weighting of a part that no doubled batch has shown. `parts` are its term's."""
+    """Guess from its form alone how one of a term's summands `parts` is combined over batches.
+
+    It is a mean if it was divided by a count, and a sum if nothing in the term was divided.
+    Otherwise it is weighed by the batch's samples.
+    """
     divisors, length = _divisors(part, only_reduced=part.size is not None), len(part.factors)
     if part.source != CONSTANT and (part.size is not None or divisors):
         return Weighting(MEAN, part.size is not None, divisors, length)
@@ -91,7 +103,11 @@ def likeliest_weighting(part: Part, parts: Iterable[Part]) -> Weighting:
 
 
 def _divisors(part: Part, *, only_reduced: bool) -> tuple[int, ...]:
-    """Return the indices of the part's divisors that look like counts."""
+    """Return the indices of a summand's factors that divide it and look like counts of items.
+
+    That is a tensor without a gradient, which with `only_reduced` must come from a sum or a mean,
+    or a Python number that was clamped up from 0, as in `max(count, 1)`.
+    """
 
     def is_count(factor: Factor) -> bool:
         if not isinstance(factor.value, Tensor):
@@ -104,7 +120,7 @@ def _divisors(part: Part, *, only_reduced: bool) -> tuple[int, ...]:
 def judge(
     single: Mapping[str, Sequence[Part]], doubled: Mapping[str, Sequence[Part]], tolerance: float
 ) -> tuple[dict[str, Verdict], bool | None]:
-    """Compare each term's parts in a batch with its parts in the same batch doubled.
+    """Tell means from sums, by comparing each term's summands in a batch and in that batch doubled.
 
     Returns each term's verdict, and whether the loss treats the samples independently, which is
     None if the values don't show it. `tolerance` is the share by which rounding may change a value.
@@ -131,7 +147,11 @@ def judge(
 
 
 def _find_loops(single: Sequence[Part], doubled: Sequence[Part]) -> Verdict:
-    """Return a verdict without weightings, under which both batches have the same parts."""
+    """Return a `Verdict`, without weightings, that pairs a term's summands in the two batches.
+
+    Summands from a loop over samples or classes differ from batch to batch, so they are to be added
+    up into one. If the two batches still don't match, the whole term is treated as one summand.
+    """
     once, twice = (Counter((p.source, p.site) for p in parts) for parts in (single, doubled))
     # In a loop over the classes that a batch has, one turn is for another class in the next batch.
     over_classes = {(p.source, p.site) for p in doubled if p.is_after_unique}
@@ -153,7 +173,10 @@ def _find_loops(single: Sequence[Part], doubled: Sequence[Part]) -> Verdict:
 
 
 def _weighting_of(part: Part, twice: Part, parts: Sequence[Part]) -> Weighting:
-    """Choose a part's weighting from how it differs from `twice`, its form in the doubled batch."""
+    """Decide whether a summand is a mean, a sum or neither, from `twice`, its doubled-batch form.
+
+    It is a mean if its divisors have about doubled, and a sum if its value has.
+    """
     likeliest, length = likeliest_weighting(part, parts), len(part.factors)
     if len(twice.factors) != length or (part.size is None) != (twice.size is None):
         return Weighting(SAMPLES, length=length)

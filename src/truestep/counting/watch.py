@@ -1,4 +1,4 @@
-"""Reading the parts of a loss from the calls that compute it.
+"""Finds the means and sums ("parts") that a loss adds up, by watching the calls that compute it.
 
 The watch follows scalars: the reductions that make them, and the sums, products and casts that
 combine them. It changes no result, and works without gradients and under `torch.compile`.
@@ -54,7 +54,10 @@ _IN_PLACE = (_IN_PLACE | {"__setitem__"}) - {"requires_grad_"}
 
 
 class LossWatch(TorchFunctionMode):
-    """A function mode that records the parts of each scalar which is computed inside it."""
+    """A function mode that records which means and sums each scalar inside it is computed from.
+
+    That shows how many items a batch's loss averages over, and so the batch's weight in its step.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -67,7 +70,10 @@ class LossWatch(TorchFunctionMode):
         """Whether a tensor that is no scalar has a note. Until then, most calls need no look-up."""
 
     def parts_of(self, terms: Mapping[str, Tensor]) -> dict[str, list[Part]]:
-        """Return the parts of each named term that was computed inside the watch."""
+        """Return, for each named loss term, the scaled means and sums that add up to it.
+
+        A term of unknown origin is returned as a single `OPAQUE` summand.
+        """
         by_name = {}
         for name, term in terms.items():
             parts = self._notes.of(term).parts or []
@@ -107,7 +113,10 @@ class LossWatch(TorchFunctionMode):
         self._notes.set(tensor, note)
 
     def _in_place(self, operation: str | None, func: Any, args: Any, kwargs: Any) -> Any:
-        """Run an in-place call. Its note is read first, while the target has its old value."""
+        """Run an in-place call, and update the record of which means and sums its target holds.
+
+        The new record is worked out before the call, while the target still has its old value.
+        """
         target, note = args[0], None
         if operation and (operation == "clamp" or target.is_floating_point()):
             note = self._read(operation, "", target, args, kwargs) if self._is_followed() else None
@@ -122,7 +131,11 @@ class LossWatch(TorchFunctionMode):
         return result
 
     def _check(self) -> None:
-        """Record whether the latest count was 0. The user has just read a value, so none waits."""
+        """Record whether the latest count was 0, when the user's code reads a tensor's value.
+
+        That detects a branch such as `if mask.any():`. The user's read has already waited for the
+        device, so this one costs no further wait.
+        """
         count, self._last_count = self._last_count, None
         if count is not None:
             site = call_site()
@@ -135,7 +148,7 @@ class LossWatch(TorchFunctionMode):
     def _read(
         self, operation: str, name: str, result: Tensor, args: Any, kwargs: Any
     ) -> Note | None:
-        """Return the note for a call's result, or None if the result can't be followed."""
+        """Return the record of how a call's result derives from means and sums, or else None."""
         notes, first = self._notes, args[0]
         if operation == "copy":
             if result is first or (result.ndim and first.ndim and not self._follows_tensors):
@@ -164,7 +177,10 @@ class LossWatch(TorchFunctionMode):
         return self._of_scalar(operation, name, result, args, kwargs)
 
     def _holds_one_scalar(self, result: Tensor, args: Any) -> bool:
-        """A tensor of shape (1,) may be a batch of one, unless it is made from a known scalar."""
+        """Return whether a result of shape (1,) is a scalar, and not a batch of one sample.
+
+        It is taken for a scalar if an operand comes from a known sum or mean.
+        """
         if result.ndim != 1 or torch.compiler.is_compiling() or len(result) != 1:
             return False
         return any(self._notes.is_reduced(value) for value in args[:2])
@@ -188,7 +204,10 @@ class LossWatch(TorchFunctionMode):
         return Part(*part[:5], call_site(), self._guard, self._is_after_unique)
 
     def _reduced(self, name: str, result: Tensor, tensor: Tensor) -> list[Part] | None:
-        """Return the parts of a sum or a mean over a whole tensor."""
+        """Return the summands that a sum or a mean over all of `tensor` gives, or None if unknown.
+
+        That is one summand, unless `tensor` is a stack of scalars that have their own.
+        """
         notes, size = self._notes, tensor.numel()
         note = notes.of(tensor)
         if note.parts or note.elements:
@@ -210,9 +229,10 @@ class LossWatch(TorchFunctionMode):
     def _of_tensor(
         self, operation: str, name: str, result: Tensor, args: Any, kwargs: Any
     ) -> Note | None:
-        """Follow a division that comes before the sum, as in `(error / count).sum()`.
+        """Record a division of a tensor that comes before its sum, as in `(error / count).sum()`.
 
-        A mean along the first dimension is such a division too.
+        A mean along the first dimension is such a division too. Returns the result's record with
+        its divisors, or None if it has none.
         """
         notes, first, last = self._notes, args[0], args[-1]
         if operation == "divide" and len(args) == 2 and isinstance(first, Tensor):
@@ -232,7 +252,10 @@ class LossWatch(TorchFunctionMode):
     def _of_vector(
         self, operation: str, result: Tensor, length: int, args: Any, kwargs: Any
     ) -> Note | None:
-        """Apply an operation to each element of a vector of scalars, as in `weights * losses`."""
+        """Return the record for an operation on a vector of losses, as in `weights * losses`.
+
+        The means and sums in each element are followed separately.
+        """
         notes = self._notes
         if operation == "dot":
             if result.ndim or not all(value.ndim == 1 for value in args):
@@ -246,7 +269,10 @@ class LossWatch(TorchFunctionMode):
         return Note(elements=[Note(notes.arithmetic(operation, each, kwargs)) for each in operands])
 
     def _indexed(self, vector: Tensor, index: Any, *written: Any) -> Note | None:
-        """Follow `losses[i]`, or `losses[i] = scalar`, for a vector of scalars or of zeros."""
+        """Return the record of `losses[i]`, or that of `losses` after `losses[i] = scalar`.
+
+        Returns None unless the vector is known to hold scalar losses or zeros.
+        """
         note = self._notes.of(vector)
         is_zeros = note.parts == [] and not torch.compiler.is_compiling()
         if type(index) is not int or vector.ndim != 1 or not (is_zeros or note.elements):
@@ -257,7 +283,7 @@ class LossWatch(TorchFunctionMode):
         return self._with_element(vector, index, Note(self._notes.parts(written[0])))
 
     def _with_element(self, vector: Tensor, index: int, element: Note) -> Note | None:
-        """Return the vector's note as it will be once the element at `index` has been replaced."""
+        """Return the record of a vector of losses, with `element` as the record at `index`."""
         note = self._notes.of(vector)
         is_of_loss = any(part.source != CONSTANT for part in element.parts or ())
         if note.elements is None and not (note.parts == [] and is_of_loss):
@@ -274,7 +300,10 @@ def _reduces_first_dimension(args: Any, kwargs: Any) -> bool:
 
 
 def _part_of_loss(name: str, result: Tensor, args: Any, kwargs: Any) -> Part:
-    """Make the part for a loss of `torch.nn.functional`, which passes its options by name."""
+    """Describe the result of a loss in `torch.nn.functional`, with the count that it divided by.
+
+    Those functions pass their options to a function mode by name, so `kwargs` has them.
+    """
     scores, reduction, weight = args[0], kwargs.get("reduction", "mean"), kwargs.get("weight")
     if reduction not in ("mean", "batchmean") or kwargs.get("size_average") is False:
         return Part(name, copy_of(result), None, tuple(scores.shape))

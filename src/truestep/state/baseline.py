@@ -1,4 +1,4 @@
-"""Detecting changes to the user's state that has not changed so far, at almost no cost."""
+"""Detects cheaply when an object of the user's, which has been constant so far, first changes."""
 
 import itertools
 import operator
@@ -29,10 +29,13 @@ MOST_FALSE_ALARMS = 3
 class WatchedTensor(TensorCopy):
     """A copy of a tensor, whose values are compared only once the tensor's write stamp has changed.
 
+    The write stamp is the tensor's version counter, together with its address or with a
+    copy-on-write mark on its storage. Reading it doesn't wait for the device.
+
     Attributes:
         is_marked: Whether the tensor has a copy-on-write mark, which shows every write. Without
             one, a write through `.data` leaves the stamp as it is.
-        is_moved_by_hooks: Whether the user writes to the tensor between all steps, as to an EMA
+        is_moved_by_hooks: Whether a callback writes to the tensor between all steps, as to an EMA
             teacher. Its values are then neither copied nor compared.
     """
 
@@ -55,7 +58,11 @@ class WatchedTensor(TensorCopy):
         return 0 if self.value.is_meta else self.value.data_ptr(), private.version(self.value)
 
     def was_written(self, step: int | None) -> bool:
-        """Return whether the tensor was written to. `step` is None if no pass has run since."""
+        """Return whether the tensor's values have changed, comparing them only if its stamp has.
+
+        `step` is the current step's number, or None if no pass has run since the last call. If
+        passes write the same values in `MOST_FALSE_ALARMS` steps, that counts as a change too.
+        """
         before, self._stamp = self._stamp, self._read_stamp()
         if self._stamp == before or (self.is_moved_by_hooks and step is None):
             return False
@@ -72,12 +79,13 @@ class WatchedTensor(TensorCopy):
 
 
 class QuickCheck:
-    """A check for changes that is cheap enough to run twice in every step.
+    """A check for changes in the user's state that is cheap enough to run twice in every step.
 
-    It compares identities, lengths and write stamps, and the values of a few small objects.
+    It compares identities, lengths, tensors' write stamps (such as version counters), and the
+    values of a few small objects. Each attribute is a list of `Copy` objects.
 
     Attributes:
-        bindings: Places, which are compared by the identity of their values.
+        bindings: Attributes, dict entries and variables, compared by the identity of their values.
         sized: Containers that are compared by their length.
         short: Containers that are compared by their items too.
         compared: Small arrays and tensors, and generators, whose values are compared.
@@ -112,7 +120,10 @@ class QuickCheck:
         return latest_mark(), private.versions(self._marked + self._unmarked), addresses
 
     def changes(self, step: int | None) -> list[Copy]:
-        """Return the copies of what has changed. The host waits only where a stamp has changed."""
+        """Return the `Copy` of each object that has changed. `step` is None if no pass has run.
+
+        The host waits for the device only to compare a tensor whose write stamp has changed.
+        """
         changed: list[Copy] = [copy for copy in self.compared if copy.differs()]
         values, lengths = self._read_values(), list(map(len, self._holders))
         if lengths != self._lengths:
@@ -131,7 +142,9 @@ class QuickCheck:
 
 
 class Baseline:
-    """Copies of all state that the walker found, with which to tell whether any of it has changed.
+    """Copies of the user's objects that training has not changed, to detect a first change.
+
+    The attribute `quick` is the cheap check for every step, and `hidden_changes` finds the rest.
 
     Args:
         earlier: By id, existing copies of tensors that are known to be unchanged, for reuse.
@@ -176,7 +189,10 @@ class Baseline:
         )
 
     def quick_among(self, is_wanted: Callable[[Copy], bool]) -> QuickCheck:
-        """Return a check of the wanted copies alone. Call it right after a check of them all."""
+        """Return a `QuickCheck` of only those copies for which `is_wanted` is true.
+
+        The new check starts from the present state, so call this right after `quick.changes`.
+        """
         return QuickCheck(*(list(filter(is_wanted, copies)) for copies in self.quick.lists))
 
     def _add_bulky(self, found: list[Found], earlier: Mapping[int, WatchedTensor]) -> None:
@@ -212,7 +228,10 @@ class Baseline:
         return any(copy.has_gained_parts() for copy in keys)
 
     def hidden_changes(self, known: Iterable[str]) -> list[Copy]:
-        """Return the changes that `quick` can't see, except under `known` names. This is slow."""
+        """Return the copies of changed objects that the cheap check `quick` may miss. This is slow.
+
+        It compares long containers, arrays and tensors by value, except those named in `known`.
+        """
         known = set(known)
         tensors = (c for c in self.tensors.values() if not c.is_marked or c.value.numel() <= LARGE)
         copies = [*self._slow, *tensors]
@@ -220,7 +239,7 @@ class Baseline:
 
 
 def _by_place(copies: Iterable[Copy]) -> Iterator[Copy]:
-    """Yield the copies, with one for each new attribute in place of an object's `KeysCopy`."""
+    """Yield the copies, replacing each `KeysCopy` by a `BindingCopy` for each added attribute."""
     for copy in copies:
         if isinstance(copy, KeysCopy):
             yield from (BindingCopy(Found(Kind.BINDING, place, ABSENT)) for place in copy.added())

@@ -1,4 +1,4 @@
-"""The network's buffers after a step's passes: checking that they are finite, and sharing them."""
+"""Checks that buffers are finite after a step's passes, and groups them for a broadcast."""
 
 import itertools
 import operator
@@ -42,17 +42,18 @@ def select_buffers(patterns: Any, modules: Mapping[str, nn.Module]) -> BufferPla
 
 
 def buffers_at(places: BufferPlaces) -> list[Tensor]:
-    """Return the tensors that are in these places at present. A pass may replace a buffer."""
+    """Return the current tensor of each (module, name) pair, since a pass may replace a buffer."""
     return [getattr(module, key) for module, key in places.values()]
 
 
 class Buffers:
-    """The buffers of the network and the loss, grouped so that few operations serve them all.
+    """The buffers of the network and the loss, grouped so that few kernels check or broadcast them.
 
     A step is skipped if its passes leave a buffer that is not finite, unless that buffer is a mask.
 
     Attributes:
-        local: The buffers that each rank keeps for itself. All others take the leader's values.
+        local: The buffers that each rank keeps for itself. All others take the values of the first
+            rank that has a batch in the step.
     """
 
     def __init__(self, model: nn.Module, state: UserState, local: BufferPlaces) -> None:
@@ -127,9 +128,10 @@ class Buffers:
 
 
 def _is_mask(buffer: Tensor, *, is_given: bool) -> bool:
-    """Return whether a new buffer holds values that are not finite on purpose, as a mask does.
+    """Return whether a newly seen buffer is meant to hold NaN or inf, as an attention mask is.
 
-    If a pass made the buffer, and it was not given with the network, only -inf counts as that.
+    If the network came with the buffer (`is_given`), any value that is not finite counts. If a pass
+    made it, only -inf does, since NaN or +inf may come from an overflow.
     """
     if buffer.is_meta or not buffer.is_floating_point():
         return False

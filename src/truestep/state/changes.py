@@ -1,4 +1,4 @@
-"""The record of the places in which training has been seen to change something."""
+"""The record of which of the user's attributes, dict entries and variables training changes."""
 
 import dataclasses
 from collections.abc import Collection, Iterable
@@ -11,11 +11,11 @@ from truestep.state.places import Place
 
 @dataclasses.dataclass
 class Changes:
-    """The places that training has changed. Each attribute is keyed by the places' names.
+    """The places (attributes, dict entries, variables) that training has changed, by their names.
 
     Attributes:
         places: Every place that passes or hooks have changed, or that the user has declared.
-        copied: The places among those that every snapshot copies.
+        copied: Those among `places` that are copied before each step, so that it can be undone.
         rebound: The places that were assigned another object, and not only written to in place.
         originals: A copy of what each place held before its first change.
         steps: The step in which each place was last seen to change.
@@ -29,9 +29,10 @@ class Changes:
 
     @classmethod
     def of_declared(cls, declared: Iterable[Place]) -> "Changes":
-        """Start a record with the places of the option `state`.
+        """Start a record with the objects that the user has named in the option `state`.
 
-        A declared module may be a large teacher, so only what a pass changes in it is copied.
+        They are copied before every step, except for modules. A module may be a large teacher, so
+        only what a pass is seen to change in it is copied.
         """
         places = {place.name: place for place in declared}
         return cls(places, {k: p for k, p in places.items() if not isinstance(p.get(), nn.Module)})
@@ -43,7 +44,10 @@ class Changes:
         return set(self.places), set(self.copied)
 
     def add(self, original: Copy, step: int) -> bool:
-        """Record a change in `step`, and return whether the place also changed the step before."""
+        """Record that the object of which `original` is a copy has changed in `step`.
+
+        Returns whether it also changed in the step before, and so probably changes in every step.
+        """
         name = original.place.name
         self.places[name] = original.place
         self.originals.setdefault(name, original)
@@ -53,7 +57,7 @@ class Changes:
         return before == step - 1
 
     def copy_from_now_on(self, place: Place) -> None:
-        """Have every snapshot copy this place as a whole, and drop the entries of places in it."""
+        """Have `place` copied whole before every step, and drop the entries nested under it."""
         for table in (self.places, self.copied):
             for name in [name for name in table if name.startswith(f"{place.name}.")]:
                 del table[name]

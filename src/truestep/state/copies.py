@@ -1,4 +1,4 @@
-"""The one way to copy what the walker has found, to compare it, and to put it back."""
+"""Copies of each kind of object in the user's state, which can be compared and written back."""
 
 import copy
 import operator
@@ -18,7 +18,9 @@ from truestep.state.walker import LONG, SCALARS, Found, Kind, is_state
 
 
 class Copy:
-    """The base class of copies of one `Found` object. Creating an instance takes the copy.
+    """The base class of a copy of one object of the user's, which is taken on construction.
+
+    `differs` says whether the live object has changed since, and `put_back` undoes the change.
 
     Attributes:
         value: The live object.
@@ -40,7 +42,7 @@ class Copy:
 
 
 class BindingCopy(Copy):
-    """A record of which object a place held."""
+    """A record of which object an attribute, dict entry or variable held, to undo an assignment."""
 
     def __init__(self, found: Found) -> None:
         super().__init__(found)
@@ -86,7 +88,11 @@ class ContentsCopy(Copy):
         self.then = dict(found.value) if isinstance(found.value, dict) else list(found.value)
 
     def differs(self) -> bool:
-        """Compare the items. A short dict's values are left out, since each has a `BindingCopy`."""
+        """Return whether the container's items, or a dict's keys, have changed.
+
+        A dict's values are compared only if it has over `LONG` entries. In a shorter dict, each
+        value has its own `BindingCopy`.
+        """
         now, then = self.value, self.then
         if not are_same(now, then):
             return True
@@ -159,7 +165,7 @@ class GeneratorCopy(Copy):
 
 
 class StateDictCopy(Copy):
-    """A deep copy of an object's `state_dict`. Comparing it is slow, so it always `differs`."""
+    """A deep copy of an object's `state_dict`. `differs` is always true, as comparing is slow."""
 
     def __init__(self, found: Found) -> None:
         super().__init__(found)

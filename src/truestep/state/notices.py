@@ -1,4 +1,4 @@
-"""What the log says about the user's state."""
+"""Log messages about which of the user's objects training changes, and which can't be kept."""
 
 import logging
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ MOST_NAMES = 12
 
 
 class Notices:
-    """Logs each message about state once. Any rank warns, but only one with `logs` informs."""
+    """Logs each message about the user's state once: warnings always, and info only if `logs`."""
 
     def __init__(self, *, logs: bool) -> None:
         self._logs, self._reported = logs, 0
@@ -23,7 +23,10 @@ class Notices:
             logger.warning("%s %s. state={%r: None} leaves it out.", name, problem, name)
 
     def report(self, changed: Mapping[str, Place], limits: Mapping[str, str]) -> None:
-        """Log the names of newly found state, and warn of each limit that was newly met."""
+        """Log the names in `changed` that are new, and warn of each new entry in `limits`.
+
+        `limits` gives, by name, the reason why an object can't be fully searched or watched.
+        """
         if len(changed) + len(limits) == self._reported:
             return
         self._reported = len(changed) + len(limits)

@@ -11,7 +11,9 @@ ABSENT: Any = object()
 
 
 class Place(NamedTuple):
-    """A location that holds a value: one key of a dict, or of an object that acts like a dict.
+    """An attribute, dict entry or variable that holds a value, addressed as `holder[key]`.
+
+    `holder` is a dict, such as an object's `__dict__`, or an adapter that acts like one.
 
     Attributes:
         name: The path to the place, such as "network.bank.rows". Logs and checkpoints use it.
@@ -54,7 +56,7 @@ class Place(NamedTuple):
 
     @property
     def owner(self) -> Any:
-        """The object that this place is one attribute of."""
+        """The module whose attribute, buffer or parameter this is, or without one the `holder`."""
         return self.holder if self.module is None else self.module
 
 
@@ -82,7 +84,7 @@ class Cells:
 
 
 class Attributes:
-    """The attributes of a class or of an object with `__slots__`, as the holder of a `Place`."""
+    """A dict-like view of the attributes of a class, or of an object with `__slots__`."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
@@ -101,7 +103,7 @@ class Attributes:
 
 
 class Constant(NamedTuple):
-    """The holder of a `Place` that can't be assigned to, such as a default argument."""
+    """A read-only `Place.holder`, for a value that can't be reassigned, like a default argument."""
 
     value: Any
 

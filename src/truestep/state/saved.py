@@ -46,8 +46,8 @@ class SavedUserState(Stateful):
     State that can't be saved or restored gets a warning, and never stops the run.
 
     Args:
-        local_buffers: The places of the buffers that each rank keeps for itself.
-        elsewhere: The objects that other parts of the trainer save.
+        local_buffers: The `Place.identity` of each buffer that the ranks don't share.
+        elsewhere: The objects that the trainer saves separately, such as the optimizers.
     """
 
     def __init__(
@@ -62,10 +62,11 @@ class SavedUserState(Stateful):
         self._serializer = Serializer(device, set(map(id, elsewhere)))
 
     def _entries(self, *, per_rank: bool) -> dict[str, Any]:
-        """Return an entry for each changed place.
+        """Return the checkpoint's entry, by name, for each attribute or variable that has changed.
 
-        What the network's `state_dict` holds is saved with the weights. Such a place's entry has a
-        value only in a `per_rank` table, and only if the ranks may differ in it.
+        An entry has the value, and flags for how it changes. Parameters and buffers in the
+        network's `state_dict` are saved with the weights, so their entries have a value only if
+        `per_rank` is set and the ranks may differ in them.
         """
         self._state.verify()
         changes, warn, entries = self._state.changes, self._state.notices.warn, {}
@@ -131,10 +132,10 @@ class SavedUserState(Stateful):
 
 
 def _is_set_up_lazily(place: Place) -> bool:
-    """Return whether a library's module has built a helper object in this place, on first use.
+    """Return whether this attribute of a library's module holds a helper from the same library.
 
-    torchvision's detectors do that. A checkpoint can't build objects, so none of such a module's
-    attributes is saved, and the module sets itself up again after a resume.
+    torchvision's detectors build such objects on first use. A checkpoint can't build objects, so
+    none of such a module's attributes is saved, and it sets itself up again after a resume.
     """
     if place.module is None or scope.is_users_class(type(place.module)):
         return False
@@ -144,7 +145,10 @@ def _is_set_up_lazily(place: Place) -> bool:
 
 
 def _new_attribute(name: str, objects: Mapping[str, Any]) -> Place | None:
-    """Return the place for a saved attribute that no pass has set yet, if its owner exists."""
+    """Return the `Place` for a saved attribute that this process has not created yet.
+
+    `name` is its dotted path. Returns None unless the owner is in `objects` and is not a dict.
+    """
     path, _, key = name.rpartition(".")
     if (owner := objects.get(path)) is None or isinstance(owner, dict):
         return None

@@ -50,7 +50,10 @@ def is_users_class(kind: type) -> bool:
 
 
 def is_service(value: Any) -> bool:
-    """Return whether a value is a trainer, callback, loader, logger, progress bar or the like."""
+    """Return whether a value is a trainer, callback, loader, logger, progress bar or the like.
+
+    Such an object is not searched for state, and is not saved in a checkpoint.
+    """
     if isinstance(value, nn.Module):
         return False
     kinds = type(value).__mro__

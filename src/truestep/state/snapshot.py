@@ -27,12 +27,15 @@ from truestep.state.walker import Found, Kind, is_writable
 
 
 class Snapshot:
-    """Copies of the `found` objects, which can be put back all together or just for the tensors.
+    """Copies of the user's objects in `found`, with which to undo a pass or a step.
+
+    `put_back` restores everything, as a retry needs. `put_back_tensors` restores only tensors, as
+    after a skipped step.
 
     Args:
         groups: Further tensors to copy, in groups of one dtype and device.
-        check: Called before anything is put back. It may `add` the baseline's copy of an object
-            that has changed for the first time since this snapshot was taken.
+        check: Called before anything is put back. It may `add` an earlier copy of an object that is
+            not in `found`, and has changed for the first time since this snapshot was taken.
         on_loss: Called with each copy that should be put back, but holds only a checksum.
     """
 
@@ -59,7 +62,7 @@ class Snapshot:
         self.copies.append(copy)
 
     def put_back(self, wanted: Callable[[Copy], bool] = lambda copy: True) -> None:
-        """Restore all tensors' values, and the other copies that are `wanted`, by default all."""
+        """Restore the copied tensors' values, and each other copy for which `wanted` is true."""
 
         def work() -> None:
             self._check()
@@ -71,7 +74,10 @@ class Snapshot:
         restore_uninterrupted(work)
 
     def put_back_tensors(self) -> None:
-        """Restore the values of tensors, and which tensors each place and container holds."""
+        """Restore tensors' values, and undo changes to attributes and containers that hold tensors.
+
+        Other Python state, such as a counter, mostly keeps its new value: see `_tensor_changes`.
+        """
         self._check()
         self.put_back(set(self._tensor_changes()).__contains__)
 
@@ -91,10 +97,10 @@ class Snapshot:
         ]
 
     def keep_buffers_in_place(self) -> None:
-        """Turn an assignment to a buffer, such as `self.mean = 0.9 * self.mean + x`, into a write.
+        """Turn an assignment to a buffer, such as `self.n = self.n + 1`, into an in-place write.
 
-        The old tensor gets the new values and its place back. A CUDA graph needs the buffer at one
-        address, and a buffer must not remain a view of the batch.
+        The old tensor gets the new values, and becomes the module's buffer again. A CUDA graph
+        needs the buffer at one address, and a buffer must not remain a view of the batch.
         """
         self._check()
         moved = [
@@ -114,9 +120,10 @@ class Snapshot:
             copy.place.set(copy.then)
 
     def undo_unless(self, applied: Tensor) -> list[Write]:
-        """Return the writes that put the tensors back if the flag `applied` is false.
+        """Return functions that restore the tensors if the step is skipped, as `applied` says.
 
-        On an accelerator, the host reads the flag only in a step that has changed a tensor's shape.
+        `applied` is a boolean scalar. On an accelerator, `torch.where` picks the old or the new
+        values, so the host waits for the flag only if the step has changed a tensor's shape.
         """
         if applied.is_cpu:
             return [] if applied.tolist() else [self.put_back_tensors]
@@ -145,7 +152,7 @@ def _now(copy: Copy) -> Any:
 
 
 def _holds_tensors(copy: Copy) -> bool:
-    """Return whether the copy is of a tensor, or of a changed place or container with tensors."""
+    """Return whether the copy is of a tensor, or of a changed attribute or container with one."""
     if not isinstance(copy, BindingCopy | ContentsCopy):
         return isinstance(copy, TensorCopy)
     if not copy.differs():
@@ -158,7 +165,7 @@ def _holds_tensors(copy: Copy) -> bool:
 
 
 def _is_alike(copy: Copy) -> bool:
-    """Return whether a place holds tensors of the same shapes and dtypes as when it was copied."""
+    """Return whether a copied attribute still holds dense tensors of the same shapes and dtypes."""
     if not isinstance(copy, BindingCopy):
         return False
     then, now = (
@@ -169,7 +176,10 @@ def _is_alike(copy: Copy) -> bool:
 
 
 def _is_activation(copy: Copy) -> bool:
-    """Return whether a place keeps an activation of the latest pass, whose shape has changed."""
+    """Return whether an attribute or container holds only activations, which have changed shape.
+
+    The next pass will overwrite those, so a skipped step need not wait for the device to undo them.
+    """
     tensors = tensors_in(_now(copy))
     is_attached = bool(tensors) and all(tensor.grad_fn is not None for tensor in tensors)
     return is_attached and bool(tensors_in(copy.then)) and not _is_alike(copy)

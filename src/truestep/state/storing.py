@@ -46,11 +46,12 @@ def _tagged(kind: str, value: Any = None) -> dict[str, Any]:
 class Serializer:
     """Converts objects to plain values, and writes those into the objects of a new process.
 
-    A checkpoint never names code. So an object is not created on a resume, and must exist already.
+    A checkpoint names no classes or functions, so that loading it runs no code. A custom object is
+    therefore not created on a resume: the script must have built it already.
 
     Args:
-        device: The device for a restored tensor that has no live tensor to follow.
-        elsewhere: The ids of objects that other parts of the trainer save.
+        device: The device for a restored tensor that is not written into an existing one.
+        elsewhere: The ids of objects that the trainer saves separately, such as the optimizers.
     """
 
     def __init__(self, device: torch.device, elsewhere: Collection[int]) -> None:
@@ -114,10 +115,11 @@ class Serializer:
         return value
 
     def restored(self, stored: Any, live: Any, *, in_place: bool) -> Any:
-        """Return the saved value for a place that holds `live`, written into `live` if possible.
+        """Undo `stored`, and return the object that is to replace the current value `live`.
 
-        Without `in_place`, tensors and containers are replaced, since the code may use `live` again
-        as an initial value.
+        With `in_place`, the saved values are written into `live` where they fit, and it is
+        returned. Otherwise new tensors and containers are made, since the user's code may use
+        `live` again as an initial value.
         """
         if isinstance(stored, dict) and _TAG in stored:
             return self._restored_tagged(stored[_TAG], stored["value"], live, in_place)

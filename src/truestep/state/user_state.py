@@ -1,4 +1,4 @@
-"""The state of the user's code: what it holds, and what of that training changes."""
+"""Tracks which of the user's objects training changes, so that steps can be undone and saved."""
 
 import contextlib
 import dataclasses
@@ -35,11 +35,13 @@ _FRAMEWORKS = {"torch", "truestep", "builtins", "functools"}
 
 
 class UserState:
-    """Tracks the state that the network, the loss and the objective hold, and how it changes.
+    """Tracks the attributes, buffers and other objects that the network and the loss can change.
 
-    All state starts in a `Baseline`, which is checked for changes but not copied again. An object
-    that a pass changes leaves the baseline, and every later `snapshot` copies it. A snapshot from
-    before that first change is given the baseline's copy, which was still valid then.
+    It takes the snapshots that undo a pass or a step, and lists what a checkpoint must save.
+
+    Every object starts in a `Baseline`, where it is copied once and then only checked for changes.
+    Once a pass has changed it, every later snapshot copies it. A snapshot from before that first
+    change is given the baseline's copy, which was still valid then.
 
     Args:
         roots: The network, and the modules and functions of the loss, each with its name.
@@ -92,7 +94,7 @@ class UserState:
         return self._search.excludes(name)
 
     def walk(self) -> Walk:
-        """Find all the state as it is now, whether or not it has changed."""
+        """Search the network and the loss for all objects that could change."""
         return Walk(self._roots, self._search, self._entered)
 
     def _watched(self) -> Baseline:
@@ -157,10 +159,10 @@ class UserState:
         return self._reach[module]
 
     def _quick_check_of(self, module: nn.Module | None, in_pass: bool) -> QuickCheck:
-        """Return the check of what a module can reach, or of all state for None.
+        """Return the cheap check for changes in the state that `module` can reach, or all for None.
 
-        If each recomputed block checked all state, a step's cost would grow with the square of the
-        number of blocks.
+        If each block under activation checkpointing checked all state, a step's cost would grow
+        with the square of the number of blocks.
         """
         self._watched()
         if module is not None and module not in self._quick_checks:
@@ -174,7 +176,10 @@ class UserState:
         self.notices.warn(copy.place.name, problem)
 
     def verify(self) -> None:
-        """Between steps, record every change, including writes that leave no stamp."""
+        """Between steps, compare all state by value and record every change. This is slow.
+
+        It also finds what the check in each step misses, such as a write through `.data`.
+        """
         if self._baseline is not None or not self._is_new:
             self._check(in_pass=False, thorough=self._verified_at != self._step)
             self._verified_at = self._step
@@ -201,7 +206,11 @@ class UserState:
                     self._record_change(copy, in_pass, was_hidden=copy not in seen)
 
     def _record_change(self, copy: Copy, in_pass: bool, *, was_hidden: bool) -> None:
-        """Record that the object of which the baseline has this `copy` has changed."""
+        """Start tracking an object that has been found to differ from its earlier `copy`.
+
+        `in_pass` says that a pass may have changed it, and not only a hook. `was_hidden` says that
+        only the slow comparison by value has found the change.
+        """
         has_begun = in_pass or self._step > 0  # Until then the script is setting things up.
         if has_begun and _is_small_buffer(copy):  # Every snapshot copies it anyway.
             self.changes.add(copy, self._step)
@@ -224,9 +233,10 @@ class UserState:
         growing.has_lost_items(thorough=False)
 
     def _follow_change(self, copy: Copy, in_pass: bool, was_hidden: bool) -> None:
-        """Add a changed place to `changes`, and decide whether every snapshot must copy it.
+        """Add a changed object to `changes`, and decide whether every snapshot must copy it.
 
-        A place that only hooks change stays in the baseline, unless it changes in every step.
+        It must if a pass has changed it, or if the cheap check can't see its changes. One that only
+        hooks change is copied only if it has changed in two steps in a row, and is no large tensor.
         """
         if self._growing.pop(id(copy.value), None):
             self._skipped.pop(id(copy.value), None)
@@ -242,13 +252,19 @@ class UserState:
             self._tensor_copies[id(copy.value)] = copy
 
     def _add_to_snapshots(self, copy: Copy, in_pass: bool) -> None:
-        """Give the baseline's copy to the snapshots from before a pass first changed the object."""
+        """If a pass has first changed an object, add its old `copy` to the snapshots that cover it.
+
+        Those snapshots left the object out, since it had never changed when they were taken.
+        """
         for snapshot, reach in self._snapshots.items() if in_pass else ():
             if _reaches(reach, copy):
                 snapshot.add(copy)
 
     def reset_for_restore(self, names: Collection[str]) -> None:
-        """Before loading the places with these `names`, give all others their initial values."""
+        """Before a checkpoint is loaded, undo training's changes to all state that it doesn't hold.
+
+        `names` are the attributes and variables that it does hold. Tracking then starts afresh.
+        """
         self.changes.put_back_originals(but=names)
         originals = self.changes.originals
         for key in self._growing:
@@ -257,7 +273,11 @@ class UserState:
         self.changes.originals = originals
 
     def note_restored(self, place: Place, *, is_rebound: bool, is_copied: bool) -> None:
-        """Record a restored place as changed, in the way that the run which saved it had found."""
+        """Record that training changes an attribute or variable which a checkpoint has restored.
+
+        `is_rebound` says that training assigns new objects to it, and `is_copied` that every
+        snapshot must copy it.
+        """
         self.changes.places[place.name] = place
         self.changes.rebound |= {place.name} if is_rebound else set()
         if is_copied:
@@ -265,7 +285,10 @@ class UserState:
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
-        """Restore all state afterwards, including any trained weights that the passes wrote to."""
+        """Undo on exit what the passes in the block did to the user's state and to the weights.
+
+        Weights beyond `MOST_TRIAL_BYTES` are not copied, so a write to one only gives a warning.
+        """
         self.verify()
         snapshot, room = self._snapshot(is_thorough=True), MOST_TRIAL_BYTES
         uncopied = [
@@ -289,7 +312,7 @@ class UserState:
 
     @contextlib.contextmanager
     def rewound_to(self, earlier: Snapshot, within: nn.Module | None = None) -> Iterator[None]:
-        """Go back to the snapshot `earlier` to repeat passes, and afterwards to the present."""
+        """Restore the snapshot `earlier` to repeat passes in the block, and the present on exit."""
         now = self.snapshot(within)
         lengths = (copy for copy in earlier.copies if isinstance(copy, LengthCopy))
         tails = [(copy, copy.value[copy.then :]) for copy in lengths]
@@ -303,7 +326,10 @@ class UserState:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """After an evaluation, restore the state that training changes. Other changes stay."""
+        """On exit, undo the block's changes to the state that training is known to change.
+
+        Other changes stay, such as a list that only an evaluation appends to.
+        """
         self.verify()
         self._watched()
         before, is_new = self.changes.copy(), self._is_new
@@ -331,9 +357,10 @@ def _is_small_buffer(copy: Copy) -> bool:
 
 
 def _is_setup_flag(copy: Copy, baseline: Baseline) -> bool:
-    """Return whether a change is to a flag by which a module notes that it added hooks or layers.
+    """Return whether an attribute has become True on a module that has gained hooks or layers.
 
-    Those are neither undone nor saved, so the flag must not be either.
+    It is taken for a flag such as `self.is_set_up`. Added hooks and layers are neither undone nor
+    saved, so the flag must not be either.
     """
     module = copy.place.module
     return module is not None and copy.place.get() is True and baseline.has_gained_parts(module)

@@ -50,7 +50,7 @@ class Kind(enum.Enum):
 
 
 class Found(NamedTuple):
-    """An object that can change, with the nearest place through which it is held."""
+    """An object that can change, with the nearest attribute, entry or variable that holds it."""
 
     kind: Kind
     place: Place
@@ -59,14 +59,14 @@ class Found(NamedTuple):
 
 @dataclasses.dataclass
 class Search:
-    """The settings of a `Walk`: what it leaves out, and what it enters besides the user's objects.
+    """The settings of a `Walk`, the search for the user's state: what to skip and what to look in.
 
     Attributes:
-        skipped: The ids of objects that other parts of the trainer save and restore.
+        skipped: The ids of objects that the trainer saves and restores separately.
         excluded: Names, parts of names or globs that are left out, with all that they hold.
-        packages: Installed packages whose objects are entered. With None, every object that is
-            not callable is entered, and no code is.
-        limits: The walk adds an explanation here for each name at which it met a limit.
+        packages: Installed packages whose objects are searched like the user's own. With None,
+            every object that is not callable is searched, and no code is.
+        limits: Filled in by the walk: by name, the reason why an object was not searched.
     """
 
     skipped: Collection[int] = ()
@@ -85,7 +85,11 @@ def is_state_attribute(key: Any) -> bool:
 
 
 def is_state(place: Place) -> bool:
-    """Return whether a place may hold state. A library module's private attributes are caches."""
+    """Return whether an attribute or dict entry is to be tracked as the user's state.
+
+    PyTorch's and the trainer's own attributes are not. Nor are the private attributes of a
+    library's module, which are taken to be caches.
+    """
     module, is_private = place.module, str(place.key).startswith("_")
     if module is not None and is_private and place.holder is vars(module):
         return is_state_attribute(place.key) and scope.is_users_class(type(module))
@@ -121,11 +125,14 @@ def holder_of_attributes(value: Any) -> tuple[Any, list[str]]:
 
 
 class Walk:
-    """A breadth-first search of all that the `roots` hold, which visits each object once.
+    """A breadth-first search for mutable objects that `roots` can reach, run on construction.
+
+    It follows attributes, containers, and the closures and globals of the user's functions.
 
     Args:
-        declared: The ids of values that the user has named. They are entered whatever their type.
-        known: Places to leave out, since another walk covers them. Their names stay reserved.
+        declared: The ids of values that the user has named. They are searched whatever their type.
+        known: Attributes and variables to leave out, since another walk covers them. Their names
+            stay reserved.
 
     Attributes:
         found: Everything that can change.

@@ -58,7 +58,9 @@ class EpochTotals:
 
 @dataclasses.dataclass
 class SkipCounts(Stateful):
-    """How many steps a phase has run in, and how many of them it skipped.
+    """How many steps have run, and how many of those were skipped.
+
+    A trainer with phases (objectives with their own optimizers, as in a GAN) has one for each.
 
     Attributes:
         stuck: The skips since the last update, other than spikes and overflows that lowered the
@@ -74,7 +76,7 @@ class SkipCounts(Stateful):
 
     @property
     def updates(self) -> int:
-        """The applied steps. Until `settle`, a step whose result is pending counts as applied."""
+        """The number of steps not skipped. One whose result is not read yet counts as applied."""
         return self.steps - self.skips
 
     def shared_state(self) -> dict[str, Any]:
@@ -89,7 +91,8 @@ class StepCounters(SkipCounts):
     """Counts each step when it is run, and counts it as skipped once the device has said so.
 
     Attributes:
-        of_phase: Each phase's counts, by name. Without phases, the key None gives this object.
+        of_phase: The counts of each phase (an objective with its own optimizers), by name. Without
+            phases, the key None gives this object.
     """
 
     def __init__(self, phases: Sequence[str | None], *, dynamic_scale: bool, logs: bool) -> None:
@@ -104,7 +107,10 @@ class StepCounters(SkipCounts):
 
     @property
     def items(self) -> float:
-        """The items of all steps. This waits for the device only if the host lacks some count."""
+        """How many items, such as tokens, the losses of all steps so far have covered.
+
+        This waits for the device only if a recent step's count is known on the device alone.
+        """
         if any(result._known_items is None for result in self._pending):
             self.settle()
         return functools.reduce(operator.add, (each.items for each in self._pending), self._items)
@@ -128,7 +134,10 @@ class StepCounters(SkipCounts):
             self._count(self._pending.popleft())
 
     def settle(self) -> None:
-        """Wait for the results of all pending steps, and count them. The wait is training time."""
+        """Wait for the device to finish all steps so far, and count their skips and losses.
+
+        The wait is added to the epoch's seconds, even while the clock is stopped.
+        """
         if not self._pending:
             return
         began, last = time.perf_counter(), self._pending[-1]

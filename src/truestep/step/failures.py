@@ -14,7 +14,11 @@ from truestep.step.step import Step
 def raise_if_stuck(
     phase: str | None, step: Step, counters: StepCounters, batches: list[Any], options: Options
 ) -> None:
-    """Raise if a phase has skipped more steps than allowed. `batches` are its latest step's."""
+    """Raise `NonFiniteError`, with advice, if more steps in a row were skipped than is allowed.
+
+    `phase` names the objective whose skips count, or is None if the trainer has only one. `batches`
+    are those of the latest step, on which `diagnose` looks for the cause.
+    """
     counts = counters.of_phase[phase]
     if not options.drop_overflow_update and counts.stuck and not counts.no_targets:
         problem = (

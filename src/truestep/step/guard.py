@@ -16,7 +16,11 @@ from truestep.step.totals import TermNames
 
 
 class StepOutput(NamedTuple):
-    """The output of a `Step`. The tensor `figures` has the `Figures`, followed by the terms."""
+    """What a `Step` returns, without having waited for the device.
+
+    The tensor `figures` stacks the fields of `Figures`, such as the loss and the gradient norm, and
+    then the terms in `names`. `outputs` are the network's for the last batch.
+    """
 
     figures: Tensor
     names: TermNames
@@ -26,9 +30,12 @@ class StepOutput(NamedTuple):
 class StepGuard(Stateful):
     """A context around each step and its hooks, which keeps an exception from leaving half a step.
 
-    An exception before a phase's first write undoes the phase. After that write the step is
-    completed, and the exception is raised when the context is left. Ctrl-C is delayed in the same
-    way, except during forward and backward, where it acts at once.
+    An update is a list of writes: to the weights, the EMA, the loss scale and so on. An exception
+    before the first write undoes the work. After that write the step is completed, and the
+    exception is raised when the context is left. Ctrl-C is delayed in the same way, except during
+    forward and backward, where it acts at once.
+
+    A step with several phases (objectives with their own optimizers) has an update for each.
 
     Attributes:
         finished: By index, the outputs of this step's phases that are done. If a later phase
@@ -67,9 +74,11 @@ class StepGuard(Stateful):
         return _Interruptible(self._interrupt)
 
     def write(self, writes: Sequence[Write]) -> None:
-        """Make all the writes of an update.
+        """Call each of `writes`, the functions that together apply a step's update.
 
-        If the first write raises, nothing has changed. A later write that raises is tried again.
+        If the first raises, nothing has changed and the error propagates. If a later one raises, a
+        single process tries it again and makes the rest, and the error is raised when the guard is
+        left. With several ranks it propagates at once.
         """
         made: list[Any] = []
         try:

@@ -19,10 +19,11 @@ logger = logging.getLogger("truestep")
 
 
 class HalfCheck(Stateful):
-    """Finds, with two trial passes, the weights that the network uses only after a cast to half.
+    """Finds the sharded weights that can be all-gathered in half precision with the same result.
 
-    A norm's weight, a table of embeddings or a layer that the user runs in fp32 is not among them.
-    The first pass watches how each weight is used. The second checks that the loss stays the same.
+    Those are the weights that the network uses only after a cast to half, unlike a norm's weight, a
+    table of embeddings or a layer that the user runs in fp32. One extra forward pass watches how
+    each weight is used, and a second checks that the loss stays the same.
     """
 
     def __init__(self, engine: Engine, trials: Trials) -> None:
@@ -35,7 +36,8 @@ class HalfCheck(Stateful):
     ) -> list[TrialPass]:
         """Choose the weights to gather in half. Every rank must call this.
 
-        Returns each objective's first pass, which the trial of its counts can use too.
+        The passes use a batch of the rank `leader`. Returns each objective's pass with fp32
+        weights, which `Trials.run` can reuse to find what the loss is the mean of.
         """
         gathering, trials = self._engine.half_gathering, self._trials
         assert gathering is not None
@@ -83,7 +85,10 @@ def _have_same_loss(first: TrialPass, second: TrialPass) -> bool:
 
 
 class _WeightWatch(private.TorchDispatchMode):
-    """A dispatch mode that names the weights which are `cast` to half, and those used otherwise."""
+    """A dispatch mode that collects weights' names: in `cast` if cast to half, else in `other`.
+
+    A weight that is used in both ways is in both sets.
+    """
 
     supports_higher_order_operators = True
 

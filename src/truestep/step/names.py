@@ -9,10 +9,12 @@ from truestep.step.totals import StepNames
 
 
 class NameAgreement:
-    """Gives all ranks the same `StepNames`, by comparing a checksum while backward runs.
+    """Makes all ranks agree on which loss terms and logged figures a step all-reduces, in order.
 
-    If the first step has no names at all, later steps leave that collective out. A rank that does
-    get a name later says so in its next status, and the name counts from that step on.
+    The ranks compare a checksum of their names while backward runs, and exchange the names only if
+    it differs. If the first step has no names at all, later steps leave that collective out. A rank
+    that does get a name later tells the others before the next step, and the name counts from that
+    step on.
 
     Attributes:
         is_needed: Whether this rank has seen a name, or expects one.
@@ -27,7 +29,10 @@ class NameAgreement:
         self._sent: tuple[StepNames, Callable[[], list[list[float]]]] | None = None
 
     def announce(self, local: Callable[[], StepNames]) -> None:
-        """Start to exchange checksums. Call it after the last forward pass, to overlap backward."""
+        """Start to all-gather a checksum of the names that `local()` returns, without waiting.
+
+        Call it after the last forward pass, so that the exchange overlaps backward.
+        """
         if self._is_on and self._sent is None and self._ranks.size > 1:
             names = local()
             self._sent = names, self._ranks.start_gather([zlib.crc32(repr(names).encode())])
@@ -36,7 +41,7 @@ class NameAgreement:
         self._is_on = self.is_needed = True
 
     def agreed(self, local: Callable[[], StepNames]) -> StepNames:
-        """Return the union of all ranks' names. `local` gives the names of this rank."""
+        """Return the union of all ranks' names of terms and figures. `local()` has this rank's."""
         if self._ranks.size == 1:
             return local()
         if not self._is_on:

@@ -29,7 +29,10 @@ from truestep.step.totals import Outcome, StepNames, Totals, times
 
 @dataclasses.dataclass(eq=False)
 class Passes(Stateful):
-    """The base class of the ways to accumulate an objective's scaled gradients in a step."""
+    """The base class for running a step's forward and backward passes on this rank.
+
+    They leave the gradient of the step's loss in `.grad`, multiplied by the loss scale.
+    """
 
     objective: BaseObjective
     counting: Counting
@@ -52,10 +55,13 @@ class Passes(Stateful):
         raise NotImplementedError
 
     def remedy(self, error: Exception) -> Any:
-        """Change how the passes run, if that may avoid `error`. See `Attempts` for the result."""
+        """If running the passes in another way may avoid `error`, switch to that way for a retry.
+
+        Returns an `Applied` that announces or reverts the switch, or else None, as here.
+        """
 
     def local_names(self, totals: Totals) -> Callable[[], StepNames]:
-        """Return a function that gives the names of all that this rank has to sum in the step."""
+        """Return a function that names the loss terms, figures and buffers this rank must share."""
         if self.engine.ranks.size == 1:
             return totals.names
         return lambda: totals.names()._replace(buffers=self.buffers.changing_large())
@@ -63,7 +69,10 @@ class Passes(Stateful):
     def conclude(
         self, plan: StepPlan, totals: Totals, names: StepNames, sums: Tensor, gradients: Gradients
     ) -> Outcome:
-        """Compute the step's outcome from `sums`, the sum of all ranks' `totals.packed(names)`."""
+        """Return the step's loss, terms and item counts over all ranks.
+
+        `sums` is the all-reduced `totals.packed(names)`. A subclass may also rescale `gradients`.
+        """
         (loss, *terms), logged = totals.unpacked(names, sums)
         first, *others = plan.items[: self.counting.rules_with_terms]
         return Outcome(
@@ -79,7 +88,7 @@ class Passes(Stateful):
         return plan.items[0].total_over_local
 
     def _backward(self, loss: Tensor) -> None:
-        """Run backward from the loss scale times `_factor`, which the forward pass has set."""
+        """Run backward from `loss` times the loss scale and the batch's weight, `_factor`."""
         factor = times(self.scale.value, self._factor)
         self.precision.backward(
             loss, factor if factor.dtype == loss.dtype else factor.to(loss.dtype)
@@ -87,13 +96,19 @@ class Passes(Stateful):
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
-        """Put the user's state back afterwards. A filler's pass must leave no trace in it."""
+        """Undo on exit what a pass in the block has done to buffers and other state of the user's.
+
+        It is for a filler: a pass without weight, which a rank runs only to join collectives.
+        """
         before = self.state.snapshot()
         yield
         before.put_back()
 
     def _observed(self, each: Pass, per_item: Weight) -> contextlib.AbstractContextManager[Any]:
-        """Let optimizers such as THOR watch a pass. `per_item` is the factor on one item's loss."""
+        """Return a context in which optimizers such as THOR record layers' inputs and gradients.
+
+        `per_item` is the weight of one item's loss in what goes backward, before the loss scale.
+        """
         self._observed_scale = None
         if not self.update.observers or each.is_filler:
             return contextlib.nullcontext()
@@ -146,7 +161,10 @@ class BatchPasses(Passes):
     def _weighed(
         self, result: PassResult, each: Pass, plan: StepPlan, totals: Any
     ) -> tuple[Tensor, Weight]:
-        """Add the batch's terms to `totals`. Return a loss, and the factor on its gradient."""
+        """Add a batch's terms to `totals`, and return its loss and the weight to run backward with.
+
+        The weight makes the batches' gradients add up to that of the whole step's loss.
+        """
         self.counting.check_terms(result)
         by_rule: dict[int, Tensor] = {}
         for name, term in result.terms.items():

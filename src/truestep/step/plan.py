@@ -14,7 +14,10 @@ from truestep.step.weighing import WeighedBatches, first_with_batch, is_zero
 
 
 class Pass(NamedTuple):
-    """One batch's forward and backward pass.
+    """The plan for one batch's forward and backward pass: the batch and its weight in the step.
+
+    Loss terms may count their items by different rules, such as tokens for one and samples for
+    another. `shares` and `counts` have an entry for each rule.
 
     Attributes:
         shares: For each counting rule, the factor that turns the batch's term into its part of the
@@ -35,7 +38,7 @@ class Pass(NamedTuple):
 
 
 class StepItems(NamedTuple):
-    """The items of a step by one counting rule.
+    """How many items, such as tokens or samples, a step has by one rule of counting them.
 
     Attributes:
         total: The items on all ranks.
@@ -53,7 +56,7 @@ class StepItems(NamedTuple):
 
 @dataclasses.dataclass
 class StepPlan:
-    """This rank's part of a step.
+    """The passes that this rank runs in a step, with what it must know of the other ranks'.
 
     Attributes:
         items: The step's items by each counting rule.
@@ -84,7 +87,11 @@ def plan_step(
     *,
     needs_a_pass: bool,
 ) -> StepPlan:
-    """Weigh this rank's batches against those of the whole step."""
+    """Return this rank's passes, each with its batch's share of the loss over all ranks' batches.
+
+    If the engine or `needs_a_pass` requires it, a rank with too few batches gets fillers: passes
+    without weight, which only join the other ranks' collectives.
+    """
     ranks = engine.ranks.data
     items, inverse_totals = [], []
     for index, rule in enumerate(counting.rules):

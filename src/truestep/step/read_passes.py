@@ -1,7 +1,8 @@
-"""The passes of a loss whose counts are read from it.
+"""The passes of a loss whose numbers of items are not known ahead, but read from it as it runs.
 
-A batch's share of a mean is its count over the step's, which is known only after the last batch.
-So the gradients are weighed in one of four ways:
+A "part" is one mean or sum that is added into the loss. A batch's share of a mean is its count over
+the step's, which is known only after the last batch. So the gradients are weighed in one of four
+ways:
 
 - A step of one batch needs no shares.
 - If the loss has only means, each batch is weighed by the count of its first part over a
@@ -48,11 +49,14 @@ logger = logging.getLogger("truestep")
 
 
 class OutOfProportion(RuntimeError):
-    """Raised if a step gave each batch one weight, but the parts of its loss needed several."""
+    """Raised if one weight for each batch was wrong, as the loss's means have unrelated counts.
+
+    The step is then run again, with all batches counted before the first backward pass.
+    """
 
 
 class ReadPasses(BatchPasses):
-    """Passes that weigh each part of a batch's loss by the count which was read for that part.
+    """Passes that weigh each mean in a batch's loss by its item count, as read from the pass.
 
     Attributes:
         counts_first: Whether a step's counts are taken before its first backward pass.
@@ -86,12 +90,15 @@ class ReadPasses(BatchPasses):
         return self.counting.counted(result, each.counts, each.samples)
 
     def _batch_of(self, each: Pass) -> Any:
-        """Copy a batch that the network writes to, since the step may have to be run again."""
+        """Return the batch, copied if the network writes to it, since the step may be run again."""
         is_written = self.counting.writes_to_batch
         return map_tensors(Tensor.clone, each.batch) if is_written else each.batch
 
     def _count_all(self, plan: StepPlan) -> list[tuple[Pass, list[CountedPart]]]:
-        """Run each batch's forward pass for its counts, and then restore state and generators."""
+        """Run a forward pass on each batch only to count the items of each mean in its loss.
+
+        The user's state and the random generators are restored afterwards, for the real passes.
+        """
         before, counts = self.state.snapshot(), []
         try:
             with preserved(self.engine.ranks.device):
@@ -103,13 +110,16 @@ class ReadPasses(BatchPasses):
         return counts
 
     def _count(self, each: Pass, plan: StepPlan) -> list[CountedPart]:
-        """Return a batch's parts without their values, which would keep the graph in memory."""
+        """Run a forward pass, and return the loss's summands with their counts but without values.
+
+        The values would keep the autograd graph in memory.
+        """
         result = self.objective.training_pass(self.model, self._batch_of(each), False, True)
         counted = self._counted(result, each, plan)
         return [c._replace(part=c.part._replace(base=None, factors=())) for c in counted]
 
     def _take_counts(self, batches: Sequence[tuple[Pass, Sequence[CountedPart]]]) -> None:
-        """Add up each part's counts over these batches and over the ranks."""
+        """Total each loss summand's items over these batches and all ranks, in `_counts`."""
         batches = [(each, counted) for each, counted in batches if not each.is_filler]
         local = _sum_by_key([(p.key, p.count) for _, counted in batches for p in counted])
         totals, self._presence, ranks = local, Presence(), self.engine.ranks.data
@@ -122,9 +132,10 @@ class ReadPasses(BatchPasses):
         self._counts = {key: (total, local.get(key, 0.0)) for key, total in totals.items()}
 
     def _provisional_total(self, samples: Weight) -> Tensor:
-        """Estimate the step's items from above, so that fp16 gets its usual loss scale or less.
+        """Return an estimate of the step's items, to divide the losses by until the total is known.
 
-        The estimate is a power of two. Dividing by one is exact, so the choice changes no bit.
+        It errs high, so that fp16 gets its usual loss scale or less. It is a power of two: dividing
+        by one is exact, so the estimate changes no bit of the result.
         """
         known = self._items_per_sample
         per_sample = torch.where(known > 0, known, self.counting.items_per_sample or 1.0)
@@ -167,7 +178,11 @@ class ReadPasses(BatchPasses):
         return self.engine.in_place_of(list(result.terms.values()), loss), 1.0
 
     def _share(self, part: CountedPart, first: CountedPart, each: Pass, plan: StepPlan) -> Weight:
-        """Return the factor on the gradient of the part's mean, or of its sum, in this batch."""
+        """Return the weight in the step's gradient of `part`, one mean or sum in this batch's loss.
+
+        `first` is the loss's first such summand. Unless the step was counted ahead, all summands
+        that are no sums get one weight, from the count of `first` or from the batch's samples.
+        """
         factor_of = self.engine.gradient_factor
         if each.is_filler:
             return 0.0
@@ -212,7 +227,7 @@ class ReadPasses(BatchPasses):
     def _shares(
         self, names: StepNames, batches: BatchSums, parts: Sequence[PartSums]
     ) -> list[Weight]:
-        """Return, for each part, the share of the step's samples that are in batches with it."""
+        """Return, for each loss summand, the share of the step's samples whose batch had it."""
         if self._counts is not None:
             return list(map(self._presence.share, names.parts))
         return [part.samples * inverse(batches.samples) for part in parts]
@@ -269,8 +284,9 @@ def _sum_by_key(counts: Sequence[tuple[PartKey, Weight]]) -> dict[PartKey, Weigh
 def _needs_no_rebuilding(counted: Sequence[CountedPart], plan: StepPlan) -> bool:
     """Return whether backward can start from the user's terms, with one factor for them all.
 
-    If not, the loss is built again from its parts. A sum that is divided by a count of 0 has NaN
-    gradients, so the user's terms serve only where the host knows that no such count is 0.
+    If not, the loss is built again from its means and sums, each with its own weight. A sum that is
+    divided by a count of 0 has NaN gradients, so the user's terms serve only where the host knows
+    that no such count is 0.
     """
     if all(part.key.source == RETURNED for part in counted):
         return plan.is_one_batch or isinstance(counted[0].count, float)

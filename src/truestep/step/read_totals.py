@@ -1,9 +1,10 @@
-"""The sums of a step whose counts are read from the loss, and so are known only after each pass.
+"""A step's totals, for a loss whose numbers of items are known only after each pass.
 
-The ranks add up these sums along with the gradients. To check afterwards that the batches' weights
-suited every part, without sending each batch's counts, each batch gets a pseudo-random mark. A
-"probe" is a sum over the batches of some value times the mark. Two values are in the same
-proportion in every batch if their probes are in that proportion too.
+A "part" is one mean or sum that is added into the loss. The ranks add up each part's totals along
+with the gradients. To check afterwards that the batches' weights suited every part, without sending
+each batch's counts, each batch gets a pseudo-random number, its "mark". A "probe" is a sum over the
+batches of some value times the mark. Two values are in the same proportion in every batch if their
+probes are in that proportion too.
 """
 
 import math
@@ -39,7 +40,10 @@ class BatchSums(NamedTuple):
 
 
 class PartSums(NamedTuple):
-    """Sums for one part of the loss, over the batches that have that part.
+    """Totals for one summand ("part") of the loss, over the batches that have it.
+
+    A probe is a sum over those batches of a value times the batch's pseudo-random number. Comparing
+    two probes shows whether their values were in the same proportion in every batch.
 
     Attributes:
         total: The sum of the losses of the part's items.
@@ -63,7 +67,7 @@ def _added(first: Sums, second: Sums) -> Sums:
 
 
 class ReadTotals(Totals):
-    """This rank's sums for each part of the loss, from which each part's mean in the step follows.
+    """This rank's total loss and item count for each mean or sum that makes up a step's loss.
 
     Attributes:
         is_shared: Whether other ranks add to the sums. If not, counts can stay on the host.
@@ -85,7 +89,11 @@ class ReadTotals(Totals):
         samples: int,
         number: int,
     ) -> None:
-        """Add one batch. `totals` has each part's `total()`, and `number` is unique in the step."""
+        """Add one batch's loss summands `counted`, whose summed item losses are `totals`.
+
+        `weight` is what the batch's gradient was weighed by. `number` must be unique among the
+        step's batches on all ranks, since it picks the batch's pseudo-random number.
+        """
         mark, weight = math.sin((number + 1) ** 2), self._wide(weight)
         weight_probe, is_empty = weight * mark, any(each.part.empty_checks for each in counted)
         batch = BatchSums(self._wide(items), weight, samples, is_empty)
@@ -106,7 +114,10 @@ class ReadTotals(Totals):
         return self._names(tuple(losses), tuple(self._parts))
 
     def local_sums(self, names: StepNames) -> tuple[BatchSums, list[PartSums]]:
-        """Return this rank's sums, with zeros for the parts that only other ranks had."""
+        """Return this rank's totals: of its batches, and of each loss summand in `names.parts`.
+
+        A summand that only other ranks had gets zeros.
+        """
         return self._batches, [self._parts.get(key, PartSums()) for key in names.parts]
 
     def _packed_losses(self, names: StepNames) -> list[Tensor]:
@@ -119,7 +130,10 @@ class ReadTotals(Totals):
     def global_sums(
         self, names: StepNames, values: Sequence[Tensor]
     ) -> tuple[BatchSums, list[PartSums]]:
-        """Return the sums over all ranks, given the losses that `unpacked` returned."""
+        """Return all ranks' totals: of the batches, and of each loss summand in `names.parts`.
+
+        `values` are the all-reduced losses, as `unpacked` returns them.
+        """
         if not self.is_shared:
             return self.local_sums(names)
         start, size = len(BatchSums._fields), len(PartSums._fields)
@@ -129,7 +143,10 @@ class ReadTotals(Totals):
     def terms_of(
         self, names: StepNames, parts: Sequence[PartSums], shares: Sequence[Weight]
     ) -> tuple[Tensor, list[Tensor]]:
-        """Return the loss and each named term. `shares` says how much of the step has each part."""
+        """Return the step's loss and each named term, from the totals `parts` of their summands.
+
+        A mean is weighed by its entry in `shares`: the share of the step whose batches had it.
+        """
         terms = dict.fromkeys(names.losses, self.zero)
         for key, sums, share in zip(names.parts, parts, shares, strict=True):
             value = sums.total if key.kind == SUM else sums.total * (share * inverse(sums.count))
@@ -138,9 +155,10 @@ class ReadTotals(Totals):
 
 
 def parts_to_check(names: StepNames, *, by_samples: bool) -> list[int]:
-    """Return the indices of the parts whose counts may differ from the batches' weights.
+    """Return the indices in `names.parts` of the loss summands that may have been weighed wrongly.
 
-    The batches were weighed `by_samples`, or else by the count of their first part.
+    Each batch had one weight: its samples if `by_samples`, and otherwise the count of its first
+    summand. That is right only for a summand whose counts are in proportion to those weights.
     """
     keys = {index: key for index, key in enumerate(names.parts) if key.source != CONSTANT}
     if by_samples:
@@ -150,14 +168,17 @@ def parts_to_check(names: StepNames, *, by_samples: bool) -> list[int]:
 
 
 def is_same_in_each_batch(part: PartSums) -> bool:
-    """Return whether a part had one value in all batches, as a penalty on the weights has."""
+    """Return whether a loss summand had one value in all batches, as a penalty on weights has."""
     total, count = float(part.total), float(part.count)
     expected = float(part.count_probe) * total / count if count else math.nan
     return abs(float(part.total_probe) - expected) < _TOLERANCE * abs(total)
 
 
 def is_in_proportion(part: PartSums, batches: BatchSums) -> bool:
-    """Return whether each batch with this part was weighed as the part's count there asks."""
+    """Return whether a loss summand's item counts were in proportion to the batches' weights.
+
+    Only then have the weighted gradients added up to the gradient of its mean over the step.
+    """
     count, weight = float(part.count), float(batches.weight)
     if not (count and weight):
         return not count

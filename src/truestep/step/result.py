@@ -12,7 +12,10 @@ from truestep.step.totals import TermNames
 
 
 class Figures(NamedTuple):
-    """The values that a step leaves on the device, in the order in which it stacks them."""
+    """The scalars that a step reports, in the order in which it stacks them into one tensor.
+
+    `weight` is the number of items that the loss covers, and `applied` is 0 for a skipped step.
+    """
 
     loss: Any
     local_loss: Any
@@ -25,7 +28,10 @@ class Figures(NamedTuple):
 
 
 class PhaseFields(NamedTuple):
-    """Describes one phase's section of a step's values. Without phases, `name` is None."""
+    """Says which values one phase (an objective with its own optimizers) adds to a step's result.
+
+    A trainer without phases has one of these, whose `name` is None.
+    """
 
     name: str | None
     ran: bool
@@ -33,7 +39,10 @@ class PhaseFields(NamedTuple):
 
 
 class PhaseOutcome(NamedTuple):
-    """One phase's values on the host, with its terms under their names in `StepResult.terms`."""
+    """The values, read from the device, of one phase (an objective with its own optimizers).
+
+    `losses` and `logged` are keyed by the names that they have in `StepResult.terms`.
+    """
 
     fields: PhaseFields
     figures: Figures
@@ -46,8 +55,8 @@ class StepResult:
 
     Creating it never waits for the device. Reading a value waits, unless the result is `ready`.
 
-    With phases, the loss, rate, scale and norm are the first phase's. In a step in which that
-    phase does not run, its loss and norm are NaN.
+    With phases (several objectives, each with its own optimizers), the loss, rate, scale and norm
+    are the first phase's. In a step in which that phase does not run, its loss and norm are NaN.
 
     Attributes:
         step: The step's number, from 1. Skipped steps count.
@@ -196,9 +205,10 @@ class StepResult:
 def named_in_phase(
     phase: str, loss: float, losses: dict[str, float], logged: dict[str, float], taken: set[str]
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """Name a phase's loss after the phase, and each of its terms "phase/term".
+    """Return the losses and logged figures of one of several objectives, under unique names.
 
-    A logged figure gets that prefix only if its name is the phase's, or is among those `taken`.
+    The objective's loss is named `phase`, and each of its terms "phase/term". A logged figure gets
+    that prefix only if its name is `phase`, or is among those `taken` by earlier objectives.
     """
     return (
         {phase: loss} | {f"{phase}/{name}": value for name, value in losses.items()},

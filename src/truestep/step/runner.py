@@ -1,4 +1,4 @@
-"""The host's work around each step: weighing batches, running the phases, following the skips."""
+"""The host's work around each step: counting batches, retrying after errors, tracking skips."""
 
 import contextlib
 import dataclasses
@@ -39,7 +39,10 @@ from truestep.step.whole_step import WholeStepPasses
 
 @dataclasses.dataclass(frozen=True)
 class RunnablePhase:
-    """A `Step` that runs in every `every`-th step. Without phases there is one, named None."""
+    """One phase of training: an objective's `Step`, which runs in every `every`-th step.
+
+    A GAN has two, for example. A trainer with a single objective has one, named None.
+    """
 
     name: str | None
     step: Step
@@ -47,10 +50,13 @@ class RunnablePhase:
 
 
 class StepRunner:
-    """Runs each phase's `Step` on a step's batches, and tries again after errors with a remedy.
+    """Runs a training step: the `Step` of each phase (an objective with its own optimizers).
+
+    After an error that a change of settings may avoid, such as running out of memory, it makes that
+    change and runs the step again.
 
     Attributes:
-        engine, model, state, average, guard: The parts of a `Step` that all phases share.
+        engine, model, state, average, guard: The attributes of a `Step` that all phases share.
     """
 
     def __init__(
@@ -84,7 +90,10 @@ class StepRunner:
         self._known_items: float | None = None
 
     def weigh(self, data: StepBatches, stop: bool = False, exit_code: int = 0) -> WeighedStep:
-        """Count the items of this rank's batches, and exchange the counts with the other ranks."""
+        """Count the items of this rank's batches, and exchange the counts with the other ranks.
+
+        `stop` and `exit_code` are sent along, so that all ranks learn of a request to stop.
+        """
         self.modes.enter_training()
         status = RankStatus(
             stop=stop,
@@ -126,13 +135,17 @@ class StepRunner:
         return result
 
     def _attempts(self, data: StepBatches) -> Attempts:
-        """Make the attempt loop, whose remedies are for memory, layout, casting and counts."""
+        """Return the retry loop for a step on `data`.
+
+        Depending on the error, a retry splits the batches, turns channels-last off, casts without
+        autocast, or counts the loss's items in another way.
+        """
         memory: Remedy = functools.partial(self.split.remedy, data, self._countings)
         given = [tensor for tensor in tensors_in(data.batches) if not tensor.is_inference()]
         versions = private.versions(given)
 
         def may_retry() -> bool:
-            """A step can't be run again once it has begun its update, or written to a batch."""
+            """Return whether the step has neither begun its update nor written to a batch."""
             return not self.guard.is_partial and private.versions(given) == versions
 
         def undo() -> None:
@@ -146,7 +159,11 @@ class StepRunner:
         return Attempts([memory, *self._remedies], undo, may_retry)
 
     def _ready(self, weighed: WeighedStep, due: list[int], in_loop: bool) -> WeighedStep:
-        """Cut the batches if memory has run out before, and run any trial that they need."""
+        """Return the batches to run: `weighed`, or smaller pieces if memory has run out before.
+
+        It also runs `_prepare` once, and any extra passes that are needed to learn how the loss is
+        averaged and whether its batches may be split.
+        """
         if None not in self._prepared:
             self._prepare(weighed, in_loop)
             self._prepared.add(None)
@@ -182,7 +199,11 @@ class StepRunner:
     def _result(
         self, weighed: WeighedStep, due: list[int], epoch: int, data_seconds: float
     ) -> StepResult:
-        """Make the step's result. Its main figures are the first phase's, even if that is idle."""
+        """Build the `StepResult` from the outputs of the phases (objectives) that were `due`.
+
+        The loss, norm and rate are the first phase's. If that was not due, its loss and norm are
+        NaN.
+        """
         outputs, first = dict(self.guard.finished), self.phases[0]
         if 0 not in due:
             outputs[0] = first.step.idle_output(self.counters.of_phase[first.name].updates, epoch)
@@ -214,7 +235,11 @@ class StepRunner:
             self._precision.report_unused()
 
     def _prepare(self, weighed: WeighedStep, in_loop: bool) -> None:
-        """Do the work on the host that is needed once before a step, whatever its phases."""
+        """Get in line with the other ranks, and with what has changed, once before each step.
+
+        It adopts other ranks' fallbacks from autocast and channels-last, puts the optimizers in
+        train mode, sets the weights' memory format, and records what hooks have changed.
+        """
         statuses, memory_format = weighed.statuses, self.model.memory_format
         if any(step.needs_host for step in self.steps):
             self.counters.settle()
@@ -236,7 +261,7 @@ class StepRunner:
         self.state.begin_step()
 
     def _tensors_beside(self, weight: Tensor) -> Iterator[Any]:
-        """Yield a weight's optimizer state and its average, which share its memory format."""
+        """Yield a weight's optimizer state and its EMA, which must share its memory format."""
         for optimizer in itertools.chain(*(step.update.optimizers for step in self.steps)):
             yield from optimizer.state.get(weight, {}).values()
         average = self.average
@@ -267,7 +292,10 @@ class StepRunner:
             return self._runs[index](plan)
 
     def conclude(self) -> None:
-        """At the end of training, wait for the last steps, and report if too many were skipped."""
+        """End training: wait for the last steps, and raise or warn if too many were skipped.
+
+        Schedule-free optimizers are then switched to their evaluation weights.
+        """
         self.counters.settle()
         for phase in self.phases:
             raise_if_stuck(phase.name, phase.step, self.counters, [], self._options)

@@ -1,4 +1,4 @@
-"""The sink: the whole step captured as a CUDA graph, and replayed with one call from the host."""
+"""`sink=True`: the whole step captured as a CUDA graph, and replayed with one call."""
 
 import dataclasses
 import logging
@@ -29,7 +29,10 @@ MOST_GRAPHS = 4
 
 
 def with_sink(steps: Sequence[Step]) -> Sequence[Run]:
-    """Return a `Sink` for each step, or else log why there can be none and return the steps."""
+    """Wrap each step in a `Sink`, which replays it as a CUDA graph.
+
+    Without a GPU, or with several ranks, this logs a warning and returns the steps as they are.
+    """
     ranks = steps[0].engine.ranks
     if ranks.device.record_graph is None:
         _say_why_not("CUDA graphs need a GPU")
@@ -53,7 +56,10 @@ class _Capture:
 
 
 class Sink:
-    """Replays a `Step` as a CUDA graph, and captures it again if anything fixed in it changes.
+    """Captures a `Step` as a CUDA graph for each batch shape, and replays it in place of the step.
+
+    The graphs are captured again after a change to what they have fixed, such as an optimizer's
+    options or a module's mode. A step that can't be captured runs eagerly, with a warning.
 
     Dropout works as in eager mode, since a replay reads the seed that was set for this step.
     Rates, the loss scale and counters are tensors, so a replay reads their current values.

@@ -34,9 +34,11 @@ class SpikeFilter(Stateful):
         self._never = self._state.new_zeros(())
 
     def judge(self, norm: Tensor, usable: Tensor) -> tuple[Tensor, Tensor, list[Write]]:
-        """Return the flags "applied" and "spike", and the write that updates the typical norm.
+        """Return whether to apply the step, whether its `norm` is a spike, and the state's update.
 
-        `usable` says that the step is finite and has targets. With `factor=None`, it alone decides.
+        The first two are scalars on the device. The third is a list of functions that update the
+        typical norm. A step is applied if it is `usable` (finite and with targets) and no spike.
+        With `factor=None`, nothing is a spike.
         """
         if self._factor is None:
             return usable, self._never, []

@@ -24,7 +24,7 @@ logger = logging.getLogger("truestep")
 
 
 class BatchSplit(Stateful):
-    """Cuts batches into pieces, whose largest size is halved whenever memory runs out.
+    """Splits batches into smaller ones, whose size limit is halved whenever memory runs out.
 
     The size is in bytes, so that a batch of short sequences keeps more samples than one of long.
 
@@ -39,17 +39,23 @@ class BatchSplit(Stateful):
         self._most_bytes: float | None = None
 
     def cut(self, data: StepBatches, countings: Sequence[Counting], seed: int) -> StepBatches:
-        """Return `data` in pieces, or itself if it is not to be cut. `seed` is for collating."""
+        """Return `data` with its batches split to fit the size limit. `seed` is for collating.
+
+        Returns `data` itself if memory has never run out, or if splitting is not allowed.
+        """
         if self._most_bytes is None or self._obstacle(data, countings):
             return data
         return cut_step(data, self._most_bytes, self._ranks.device.location, seed)
 
     def is_refused(self, data: StepBatches, countings: Sequence[Counting]) -> bool:
-        """Return whether the batches must stay whole, as a trial on the pieces may show."""
+        """Return whether the batches must not be split, as when the loss compares their samples.
+
+        The answer can change once `Trials.run` has tested the loss.
+        """
         return self._obstacle(data, countings) is not None
 
     def _obstacle(self, data: StepBatches, countings: Sequence[Counting]) -> str | None:
-        """Return the reason why these batches must not be cut, or None if they may be."""
+        """Return the reason why these batches must not be split, or None if they may be."""
         if self._option is False:
             return "split_on_oom is False"
         if self._ranks.size > 1:
@@ -70,7 +76,11 @@ class BatchSplit(Stateful):
     def remedy(
         self, data: StepBatches, countings: Sequence[Counting], error: Exception
     ) -> Applied | None:
-        """After running out of memory, halve the pieces, or else add advice to `error`."""
+        """If `error` is for lack of memory, halve the batches' size limit for a retry.
+
+        Returns an `Applied` that announces or reverts the change. Returns None for any other error,
+        and also if the batches can't be split further, in which case `error` gets a note of advice.
+        """
         if not is_out_of_memory(error) or not data.batches:
             return None
         if obstacle := self._obstacle(data, countings):
@@ -156,7 +166,7 @@ class BatchSplit(Stateful):
 
 
 def require_independent_rows(countings: Sequence[Counting], samples_per_step: int | None) -> None:
-    """Raise if `samples_per_step` has cut a batch whose rows the loss does not treat separately."""
+    """Raise if the loss couples a batch's samples, given that `samples_per_step` splits batches."""
     if any(counting.are_independent is False for counting in countings):
         raise InputError(
             f"samples_per_step={samples_per_step} cuts the data's batches, but the loss is no mean "

@@ -1,4 +1,4 @@
-"""The one training step."""
+"""The training step: forward and backward passes, the decision to skip, and the update."""
 
 import dataclasses
 from functools import partial
@@ -32,14 +32,16 @@ from truestep.step.totals import StepNames, TermNames, Totals
 
 @dataclasses.dataclass(eq=False)
 class Step(Stateful):
-    """Forward and backward for each batch, then the update: all of it or none.
+    """Runs forward and backward for each batch, and then applies all of the update or none of it.
 
-    Whether to skip the update is a tensor that each part is given. Nothing here branches on a value
-    that the device computed, so the host never waits, and the step can be captured as a CUDA graph.
+    Whether to skip the update is a flag on the device, which the optimizers, the EMA, the schedule
+    and the loss scale are given. This class never reads a value that the device computed. So with
+    fused optimizers the host need not wait, and the step can be captured as a CUDA graph.
 
-    The update is prepared as a list of writes, and no write is made before all are ready.
+    The update is prepared as a list of functions, and none is called before all are ready.
 
-    A trainer with phases has a `Step` for each phase, and `phase` is its index.
+    A trainer with phases (objectives with their own optimizers, as in a GAN) has a `Step` for each,
+    and `phase` is its index.
     """
 
     model: NetworkWithLoss
@@ -156,14 +158,20 @@ class Step(Stateful):
             parameter.grad = None
 
     def other_parameters(self) -> list[nn.Parameter]:
-        """Return the parameters that this phase's optimizers don't hold. They need no gradients."""
+        """Return the parameters that this step's optimizers don't hold, to freeze while it runs.
+
+        In a GAN's generator step, for example, those are the discriminator's.
+        """
         if (sizes := self.update.group_sizes()) != self._others[0]:
             held = {p for each in self.update.optimizers for p in held_parameters(each)}
             self._others = sizes, [p for p in self._parameters if p not in held]
         return self._others[1]
 
     def idle_output(self, updates: int, epoch: int) -> StepOutput:
-        """Return the output for a step in which this phase does not run."""
+        """Return a placeholder output, with a NaN loss, for a step in which this does not run.
+
+        It has the current learning rate and loss scale, and does not count as a skip.
+        """
         self.rates.prepare(updates, epoch)
         zero = self.passes.zero
         nan, rate = zero + torch.nan, self.rates.current()[0]
@@ -171,7 +179,11 @@ class Step(Stateful):
         return StepOutput(torch.stack(figures), TermNames(), None)
 
     def prepare(self, updates: int, epoch: int) -> None:
-        """Adapt to what the user has changed since the last step, such as unfrozen parameters."""
+        """Set the coming step's learning rates, and adapt to the user's changes since the last.
+
+        Loaded weights reach the EMA and the fp32 master weights. Newly unfrozen parameters get an
+        average, a master weight and gradient synchronisation, as far as those are in use.
+        """
         self.average.follow_loads()
         trainable = (p.requires_grad for p in self._parameters)
         signature = [self.model.memory_format.signature, *trainable]
@@ -192,7 +204,7 @@ class Step(Stateful):
 
     @property
     def needs_host(self) -> bool:
-        """Whether some part decides on the host, and so must know of every skip at once."""
+        """Whether the optimizers, schedule or strategy need the host to see each skip at once."""
         return not self.update.is_fused or self.rates.needs_host or self.engine.needs_host
 
     def reset(self) -> None:

@@ -23,7 +23,7 @@ class StepNames(NamedTuple):
     """The names of all that the ranks sum or share in a step, in an order that they agree on.
 
     Attributes:
-        parts: The keys of the parts of the loss whose counts were read.
+        parts: The keys of the loss's means and sums, if their item counts are read from the passes.
         buffers: The indices of the large buffers that the passes change.
     """
 
@@ -72,7 +72,10 @@ class Totals:
             self._losses[name] = self._losses[name] + part if name in self._losses else part
 
     def add_logged(self, logged: LoggedFigures, samples: int, *, is_shared: bool = False) -> None:
-        """Add the figures of a pass. `is_shared` says that every rank has logged the same."""
+        """Add what a pass has given to `truestep.log`. A mean is weighed by the pass's `samples`.
+
+        `is_shared` says that every rank has logged the same, so that only rank 0 adds to a sum.
+        """
         with_sums = not is_shared or self._ranks.rank == 0
         for figure, value in logged.values(self.zero, with_sums=with_sums).items():
             total, count = self._logged.get(figure, (self.zero, 0))
@@ -107,7 +110,7 @@ class Totals:
         return [self.loss, *(self._losses.get(name, self.zero) for name in names.losses)]
 
     def unpacked(self, names: StepNames, sums: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """Split the sum of the ranks' `packed` into the losses and the logged figures."""
+        """Split the all-reduced result of `packed` into the losses and the final logged figures."""
         if not sums.ndim:
             return [sums], []
         if not names.logged:

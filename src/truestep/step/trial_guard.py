@@ -1,4 +1,4 @@
-"""Contexts that keep a trial pass harmless and repeatable, whatever batch it is given."""
+"""Contexts that keep trial passes, the extra ones that examine a loss, harmless and repeatable."""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _ALONG_A_DIMENSION = (
 
 
 class NotSaved(RuntimeError):
-    """Raised if a trial runs backward through a tensor that `saving_little` did not save."""
+    """Raised if backward needs a tensor that `saving_little` has dropped to save memory."""
 
 
 class TrialGuard(private.TorchDispatchMode):

@@ -1,4 +1,4 @@
-"""Trial passes, which the user has not asked for: one batch, and the same batch doubled."""
+"""Trial passes: extra forward passes, on one batch and on that batch doubled, to examine a loss."""
 
 import contextlib
 import pickle
@@ -31,7 +31,7 @@ _FP32_TOLERANCE = 2e-5
 
 
 class TrialPass(NamedTuple):
-    """The outcome of one trial pass.
+    """The outcome of one trial pass: an extra forward pass that only examines the loss.
 
     Attributes:
         result: None if the pass raised `error`.
@@ -49,13 +49,14 @@ _NOT_TRIED = TrialPass(None)
 
 
 class Trials:
-    """Runs trial passes, to learn what a loss is the mean of and whether batches may be cut.
+    """Runs extra forward passes, to learn what a loss is the mean of and if batches may be split.
 
-    Every rank runs a trial on the same batch, since a pass may contain collectives.
+    A trial compares the loss of one batch with that of the same batch doubled, and leaves no trace
+    on training. Every rank runs it on the same batch, since a pass may contain collectives.
 
     Args:
         is_training: Whether an error in a trial's first pass is raised. An evaluation drops it,
-            since its real pass has remedies for some errors.
+            since its real pass can recover from some errors.
     """
 
     def __init__(self, engine: Engine, state: UserState, *, is_training: bool) -> None:
@@ -64,7 +65,11 @@ class Trials:
 
     @contextlib.contextmanager
     def without_trace(self, *, cast: bool = True) -> Iterator[None]:
-        """Run passes in the same way on all ranks, and then restore state, modes and generators."""
+        """Return a context for passes that must not affect training, with AMP only if `cast`.
+
+        Inside, all ranks have the same seed, and TF32, compilation and channels-last are off. On
+        exit, the user's state, the modules' modes and the random generators are restored.
+        """
         device, modes = self._ranks.device, {m: m.training for m in self._model.modules()}
         try:
             with (
@@ -83,7 +88,11 @@ class Trials:
 
     @contextlib.contextmanager
     def uncast(self) -> Iterator[tuple[NetworkWithLoss, float]]:
-        """Yield the model for passes without AMP, and the epsilon of its half weights, or 0."""
+        """Enter a context for passes without AMP or gradients, whose side effects are undone.
+
+        Yields the model, and the machine epsilon of its half-precision weights, or 0 if it has
+        none.
+        """
         with self.without_trace(cast=False), torch.no_grad():
             yield self._model, self._rounding()
 
@@ -92,7 +101,11 @@ class Trials:
         return max((torch.finfo(dtype).eps for dtype in dtypes if dtype in HALVES), default=0.0)
 
     def is_needed(self, objective: BaseObjective, counting: Counting, *, is_cut: bool) -> bool:
-        """Return whether a step whose batches are combined, or were cut, needs a trial first."""
+        """Return whether extra passes must examine the loss before a step with several batches.
+
+        They must if it is not yet known what the loss is the mean of, or if batches were split
+        (`is_cut`) and it has not yet been tested whether the loss treats samples independently.
+        """
         if isinstance(objective, WholeStep):
             return False
         is_unknown = counting.reads and counting.verdicts is None
@@ -108,11 +121,14 @@ class Trials:
         is_cut: bool,
         single: TrialPass | None = None,
     ) -> None:
-        """Run the trial, and store its findings in `counting`. Every rank must call this.
+        """Compare the loss of a batch with that of the batch doubled. Every rank must call this.
+
+        The findings go into `counting`: which summands of the loss are means and which are sums,
+        and with `is_cut`, whether it treats samples independently so that batches may be split.
 
         Args:
-            leader: A rank that has a batch.
-            single: The pass of the single batch, if the caller has run it already.
+            leader: The rank whose batch all ranks use.
+            single: The pass on the batch itself, if the caller has run it already.
         """
         batches = self.batches(data, leader, halved=is_cut)
         # Independence shows only in precise values, so a trial for it runs without AMP if it can.
@@ -149,7 +165,11 @@ class Trials:
         is_cut: bool,
         single: TrialPass | None,
     ) -> tuple[TrialPass, TrialPass]:
-        """Run the single batch, and the doubled batch unless the single one has shown enough."""
+        """Return the passes on one batch and on that batch doubled. A pass not run has no result.
+
+        The second is left out if the first fails, if the batch can't be doubled, or if the first
+        already shows what the loss is the mean of and batches were not split (`is_cut`).
+        """
         if batches is None:
             return _NOT_TRIED, _NOT_TRIED
         single = single or self.run_pass(objective, batches.single, cast)
@@ -164,7 +184,11 @@ class Trials:
         return single, self.run_pass(objective, batches.doubled, cast)
 
     def batches(self, data: StepBatches, leader: int, *, halved: bool) -> TrialBatches | None:
-        """Make the trial's batches on the leader, and send them. None if they can't be pickled."""
+        """Return, on every rank, one batch of the rank `leader` and the same batch doubled.
+
+        With `halved`, they are made from half a batch. Returns None if they can't be pickled to be
+        sent.
+        """
         if self._ranks.size == 1:
             return trial_batches(data, halved=halved)
         message = None
@@ -182,7 +206,11 @@ class Trials:
         cast: bool,
         context: contextlib.AbstractContextManager[Any] | None = None,
     ) -> TrialPass:
-        """Run one forward pass on a copy of the batch, inside `context`, and with AMP if `cast`."""
+        """Run one forward pass on a copy of the batch, inside `context`, and with AMP if `cast`.
+
+        Dropout is off, the pass's side effects are undone, and an exception is returned, not
+        raised.
+        """
         batch = map_tensors(Tensor.clone, to_device(batch, self._ranks.device.location))
         versions = private.versions(tensors_in(batch))
         with self.without_trace(cast=cast):
@@ -197,5 +225,5 @@ class Trials:
 
 
 def _is_users_error(error: Exception) -> bool:
-    """Return whether a pass failed because of its batch, and not for lack of memory."""
+    """Return whether `error` is about the batch or the user's code, and not a limit on memory."""
     return not (is_out_of_memory(error) or isinstance(error, NotSaved))

@@ -11,12 +11,12 @@ from truestep.parallel.ranks import Ranks, RankStatus
 
 
 class WeighedBatches(NamedTuple):
-    """A step's batches, as one objective counts them.
+    """A step's batches with their numbers of items, such as tokens, as one objective counts them.
 
     Attributes:
         local: This rank's batches that have any items. Each comes with its items by each counting
             rule, and with its number of samples.
-        statuses: The status of each data rank.
+        statuses: What each data-parallel rank has reported about its batches for this step.
         start: The index in each status's `numbers` at which this objective's entries begin. They
             are the number of batches, and then the items by each rule.
     """
@@ -34,7 +34,10 @@ class WeighedBatches(NamedTuple):
 
 
 class WeighedStep(NamedTuple):
-    """A step that the ranks have agreed on: their statuses, and each phase's weighed batches."""
+    """A step's batches, once the ranks have exchanged how many batches and items each has.
+
+    `statuses` has what each rank reported, and `by_phase` has the counts for each objective.
+    """
 
     data: StepBatches
     statuses: list[RankStatus]
@@ -44,7 +47,11 @@ class WeighedStep(NamedTuple):
 def weigh(
     countings: Sequence[Counting], ranks: Ranks, data: StepBatches, status: RankStatus
 ) -> WeighedStep:
-    """Fill in `status` with this rank's counts, and learn every other rank's in one collective."""
+    """Count the items in this rank's batches, and exchange the counts in one collective.
+
+    `countings` has an entry for each objective. The counts are written to `status`, the message
+    that each rank sends to the others before a step.
+    """
     numbers: list[Weight] = []
     phases = []
     for counting in countings:
@@ -60,7 +67,7 @@ def weigh(
 
 
 def described(data: StepBatches, status: RankStatus) -> RankStatus:
-    """Fill in what `status` says about this rank's batches, and return it."""
+    """Write this rank's numbers of batches and samples to `status`, and return `status`."""
     status.batches, status.last, status.is_cut = len(data.batches), data.last, data.is_cut
     status.samples = max(sum(data.sizes), bool(data.batches))
     return status
@@ -90,7 +97,7 @@ def _with_items(
 
 
 def first_with_batch(batches_by_rank: Iterable[float]) -> int:
-    """Return the leader of a step: the first rank that has a batch, or 0 if none has."""
+    """Return the first rank that has a batch in this step, or 0 if none has."""
     return next((rank for rank, batches in enumerate(batches_by_rank) if batches), 0)
 
 

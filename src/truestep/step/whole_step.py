@@ -84,7 +84,11 @@ class WholeStepPasses(Passes):
         return float(self.engine.ranks.data.size)
 
     def _encode(self, each: Pass, totals: Totals | None) -> Rows:
-        """Return a batch's rows. A filler gives empty tensors that stay attached to its graph."""
+        """Run the user's `encode` on a batch, and return its tensors, which have a row per sample.
+
+        A filler, a pass that is run only to join collectives, gives empty slices that stay attached
+        to its graph.
+        """
         undone = self._undone() if each.is_filler else contextlib.nullcontext()
         with undone, LoggedFigures() as logged:
             rows = self.objective.forward(self.model, each.batch)
@@ -98,7 +102,10 @@ class WholeStepPasses(Passes):
     def _replay(
         self, passes: list[Pass], states: list[GeneratorStates], rows: list[Rows], per_item: Weight
     ) -> None:
-        """Encode the batches again with their first random numbers, and run backward for each."""
+        """Encode the batches again, with gradients and the same random numbers, and run backward.
+
+        Each backward pass starts from the gradients that the loss has left on the batch's `rows`.
+        """
         engine = self.engine
         for number, (each, state, first) in enumerate(zip(passes, states, rows, strict=True), 1):
             state.restore()
@@ -109,7 +116,10 @@ class WholeStepPasses(Passes):
                 self.precision.backward(engine.forward(functools.partial(self._again, each, first)))
 
     def _again(self, each: Pass, first: Rows) -> Tensor:
-        """Encode a batch, and return a scalar whose gradient in its rows is that of the loss."""
+        """Encode a batch again, and return a scalar whose backward pass continues that of the loss.
+
+        The scalar is the new rows' dot product with the gradients of `first`, the earlier encoding.
+        """
         pairs = list(zip(self._encode(each, None), first, strict=True))
         if not self._replay_checked and not each.is_filler:
             self._replay_checked = True
@@ -129,7 +139,10 @@ def require_a_row_for_each_sample(rows: Rows, batch: object, samples: int) -> No
 
 
 def rows_of_step(ranks: Ranks, local: Sequence[Rows]) -> Rows:
-    """Gather all ranks' rows in the data's order. The rows of this rank keep their graphs."""
+    """Concatenate the encoded batches of all ranks, in the data's order.
+
+    Only this rank's, `local`, keep their autograd graphs.
+    """
     shapes = ranks.gather([[(len(t), t.shape[1:]) for t in rows] for rows in local])
     kinds = {tuple(shape for _, shape in rows) for batches in shapes for rows in batches}
     if len(kinds) > 1:
@@ -153,7 +166,10 @@ def rows_of_step(ranks: Ranks, local: Sequence[Rows]) -> Rows:
 def _with_other_ranks(
     ranks: Ranks, mine: dict[int, Tensor], lengths: list[int], like: Tensor
 ) -> list[Tensor]:
-    """All-gather pieces of unequal lengths, by summing tables that are zero for others' pieces."""
+    """All-gather tensors of unequal `lengths`, of which this rank has `mine`, by index.
+
+    Each rank writes its tensors into a table of zeros, and the tables are summed.
+    """
     if ranks.size == 1:
         return list(mine.values())
     dtype = like.dtype if like.is_floating_point() else torch.int64
