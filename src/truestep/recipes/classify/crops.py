@@ -13,7 +13,10 @@ from truestep.recipes.common.images import Part, Size
 
 @dataclass(frozen=True)
 class Whole:
-    """A crop chooser that takes the whole image, whose shorter side is needed at `side` pixels."""
+    """A callable that, given an image's size, selects the whole image as the region to decode.
+
+    The decoder may shrink the image, as long as its shorter side keeps at least `side` pixels.
+    """
 
     side: int
 
@@ -23,7 +26,7 @@ class Whole:
 
 @dataclass(frozen=True)
 class RandomPart:
-    """A crop chooser that draws the box of a random resized crop, given only the image's size.
+    """A callable that, given an image's size, draws the box of a random resized crop to decode.
 
     It uses timm's sampling of the box, which is far faster than torchvision's.
     """

@@ -76,7 +76,11 @@ def _plain(heading: str) -> str:
 
 
 class LabelTable:
-    """A CSV or TSV file of labels. Its column of images is the one whose cells name files."""
+    """A parsed CSV or TSV file of images' labels.
+
+    Its delimiter, header row and column of images are detected from which cells name image files in
+    `index`.
+    """
 
     def __init__(self, path: Path, index: PictureIndex, delimiters: str = DELIMITERS) -> None:
         self.path, self._index = path, index
@@ -102,7 +106,10 @@ class LabelTable:
         ]
 
     def _fits(self, rows: list[Row]) -> Iterable[tuple[int, tuple[int, ...]]]:
-        """Yield (column, score) for each column that names an image. The best score wins."""
+        """Yield (column, score) for each column in which some cell names an existing image.
+
+        The column with the highest score is taken as the column of images.
+        """
         width = max((len(row.cells) for row in rows), default=0)
         for column in range(width):
             cells = {row.cell(column) for row in rows}
@@ -128,7 +135,10 @@ class LabelTable:
         return labelled, filled, bool(_FILE_HEADING.search(_plain(row.cell(self.file_column))))
 
     def picture(self, row: Row, split: str | None = None) -> Path:
-        """Return the image file that `row` names. A missing file later counts as a bad image."""
+        """Return the path of the image that `row` names, or raise if several files match.
+
+        If none does, the path is returned anyway, and is later reported as an unreadable image.
+        """
         cell = row.cell(self.file_column)
         found = self._index.find(cell, split)
         if len(found) > 1:

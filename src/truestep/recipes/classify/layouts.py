@@ -44,7 +44,10 @@ class Listing:
 
 
 def unwrapped(root: Path) -> Path:
-    """Return the lone wrapper folder in `root` that unpacking an archive adds, or else `root`."""
+    """Return the only subfolder of `root` if that holds the data, and otherwise `root`.
+
+    Unpacking an archive often adds such a folder.
+    """
     folders = subfolders(root)
     is_held = find_splits(root, loosely=False).keys() - {"train"}
     if len(folders) == 1 and not packed_files(root) and not is_held:

@@ -15,7 +15,7 @@ _NOISE_STARTS = 1 << 20
 
 
 class Erasing:
-    """`RandomErasing` for a whole batch. Each image's box and noise come from its row of draws."""
+    """`RandomErasing` for a whole batch at once, with a separate box and noise for each image."""
 
     def __init__(self, rule: RandomErasing) -> None:
         self._rule = rule

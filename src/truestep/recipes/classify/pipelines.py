@@ -56,7 +56,11 @@ def for_training(
     erasing: Sequence[RandomErasing],
     mixing: transforms.Mixing | None,
 ) -> Pipeline:
-    """Return the pipeline that crops and colours on the host, and does the rest on the device."""
+    """Return the training pipeline, which is divided between the CPU and the device.
+
+    Each image is cropped, flipped and colour-augmented on the CPU. Each batch is then normalised,
+    randomly erased and mixed (mixup or cutmix) on the device.
+    """
     assert settings.image_size is not None
     choose: Choice
     flipping, last = transforms.flipping(settings), [*colouring, *transforms.to_rows(settings)]

@@ -279,7 +279,10 @@ class Classify(Recipe[S], Generic[S]):
         return pipelines.for_evaluation(self.settings)
 
     def _stays_on_host(self, *methods: str) -> bool:
-        """Whether a subclass overrides any of `methods`, whose steps must then run on the host."""
+        """Whether a subclass overrides any of the transform-building `methods`.
+
+        If so, its transforms run on each image on the CPU, and not on batches on the device.
+        """
         return any(getattr(type(self), name) is not getattr(Classify, name) for name in methods)
 
     def train_data(self) -> DataLoader[Any]:

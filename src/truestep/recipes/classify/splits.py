@@ -151,7 +151,8 @@ class SplitReader:
     def _numbered(self, listing: layouts.Listing) -> tuple[list[str], dict[str, Pictures]]:
         """Return the classes, and each split's image files with their labels as class indices.
 
-        Other data that lacks some of the run's classes still gets the run's indices.
+        When a run is scored on other data that has only some of its classes, the run's class
+        indices are kept.
         """
         fits_run = self.known is not None and set(listing.classes) <= set(self.known)
         classes = self.known if self.known and fits_run and not self.training else listing.classes
@@ -221,7 +222,11 @@ class SplitReader:
 
 
 def _identities(pictures: Pictures) -> tuple[list[str], Contents]:
-    """Return the images' names and contents for a `Holdout`. Packed images are named by index."""
+    """Return each image's name, and a function from an index to that image's file or bytes.
+
+    `Holdout` uses them to record which images are held out for validation. An image that is not a
+    separate file is named by its index.
+    """
     indices = range(len(pictures))
     if isinstance(pictures, PictureFiles):
         return [tidy(pictures.sample_name(i)) for i in indices], lambda i: Path(pictures.paths[i])

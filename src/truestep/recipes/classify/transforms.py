@@ -23,7 +23,11 @@ MAX_BYTES_IN_MEMORY = 1 << 30
 
 
 def work_on_whole_batches(s: ClassifySettings, pictures: int) -> bool:
-    """Return whether `pictures` images fit in memory and can be augmented wholly on the device."""
+    """Return whether a data set of `pictures` images can be kept decoded and augmented in batches.
+
+    It must fit in `MAX_BYTES_IN_MEMORY`, and use no augmentation other than random shifts and
+    horizontal flips, which run on the device.
+    """
     assert s.image_size is not None
     return (
         pictures * s.channels * s.image_size**2 <= MAX_BYTES_IN_MEMORY
@@ -36,7 +40,10 @@ def work_on_whole_batches(s: ClassifySettings, pictures: int) -> bool:
 
 
 def need_no_framing(settings: ClassifySettings, pixels: Tensor) -> bool:
-    """Return whether `framing` and `to_pixels` would leave the (N, C, H, W) `pixels` unchanged."""
+    """Return whether evaluation can use `pixels` (N, C, H, W) without a resize or a crop.
+
+    They must already have the configured size and channels, and `crop_pct` must be 1.
+    """
     side = settings.image_size
     return pixels.shape[1:] == (settings.channels, side, side) and _crop_pct(settings) == 1
 

@@ -43,9 +43,10 @@ class Demo(Classify[DemoSettings]):
 
     @classmethod
     def resolve(cls, given: Given) -> Settings:
-        """Resolve the settings, with `warmup_overlaps` on unless the user changed the schedule.
+        """Validate the user's keys, and return them as settings with the defaults filled in.
 
-        The demo's documented results use that schedule, which `epochs` or `warmup_epochs` changes.
+        Unless `epochs` or `warmup_epochs` is given, `warmup_overlaps` defaults to True, so that the
+        cosine decay starts at step 0. The demo's documented results use that schedule.
         """
         if not given.values.keys() & {"epochs", "warmup_epochs"}:
             given = Given({"warmup_overlaps": True}) | given

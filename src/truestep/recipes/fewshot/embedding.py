@@ -32,9 +32,10 @@ _SHARED_OPTIONS |= {"channels_last", "timeout_seconds"}
 def keep_embedder(
     train: Split, settings: FewShotSettings, files: RunFiles, max_steps: int | None
 ) -> None:
-    """Train or load the embedder and save its weights in the run's files, unless they exist.
+    """Make sure that the run's files hold weights for the network that embeds the images.
 
-    If `max_steps` cuts the training short, the weights are saved under another name, so that the
+    If they don't yet, the weights are loaded as `settings.pretrained` says, or else trained on
+    `train`. If `max_steps` cuts that training short, they are saved under another name, so that the
     next start finishes the training.
     """
     if files.has(WEIGHTS):

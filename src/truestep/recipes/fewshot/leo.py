@@ -77,7 +77,8 @@ class Gaussian(nn.Module):
     def forward(self, moments: Tensor, offset: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
         """Return a sample, its derivative with respect to u, and its log density up to a constant.
 
-        In eval mode the sample is the mean.
+        `moments` is the mean m and u, joined along the last dimension. The standard deviation is
+        exp(u) - 1 + `offset`. In eval mode the sample is the mean.
         """
         # In fp16 the floor would be zero, and its logarithm infinite.
         mean, raw = moments.to(torch.promote_types(moments.dtype, torch.float32)).chunk(2, dim=-1)
@@ -141,7 +142,11 @@ class LEO(nn.Module):
         return Adapted(logits, unadapted_logits, _centroid_logits(support, query), penalty)
 
     def _decode(self, code: Tensor) -> tuple[Tensor, Tensor]:
-        """Return classifier weights (T, N, K, D), and their derivative by the Gaussian's u."""
+        """Decode latent codes to a sample of classifier weights, of shape (T, N, K, D).
+
+        Also returns the weights' derivative with respect to u, the half of the decoder's output
+        that sets the standard deviation. See `Gaussian`.
+        """
         glorot_deviation = math.sqrt(2 / (self.encoder.in_features + code.shape[1]))
         weights, slope, _ = self.gaussian(self.decoder(code), glorot_deviation)
         return weights, slope

@@ -101,7 +101,10 @@ class FewShot(Recipe[FewShotSettings]):
             yield f"Classes: {', '.join(sizes)}."
 
     def stand_in(self) -> bool:
-        """Prepare a dry run by finding only the embedding size, without training an embedder."""
+        """Set the embedding size, so that a dry run can build LEO without training an embedder.
+
+        Always returns True, which lets the dry run go on to build the network.
+        """
         features = self.splits["train"].features if self.has_data else None
         self.embed = None
         self.features = features or Embedder(self.settings.model, self.settings.image_size).features
@@ -188,9 +191,9 @@ class FewShot(Recipe[FewShotSettings]):
             yield ranked(name, chances, list(examples), self.top_k)
 
     def _tasks(self, split: str, count: int, turns: int = 1) -> DataLoader[Any]:
-        """Return a loader of `count` tasks from `split`.
+        """Return a loader of `count` few-shot tasks from `split`, whose images are embedded first.
 
-        With `turns=4`, rotations are classes too.
+        With `turns=4`, each class rotated by 90, 180 and 270 degrees gives three further classes.
         """
         s, classes = self.settings, list(self.splits[split].classes.values())
         if self.embed is not None:

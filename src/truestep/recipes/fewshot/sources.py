@@ -224,10 +224,11 @@ def _check_together(splits: dict[str, Split]) -> None:
 
 
 def _candidates(train: Split) -> tuple[list[str], Contents]:
-    """Return the classes' names and contents for a `Holdout`.
+    """Return the names from which `Holdout` picks the classes to hold out, and their contents.
 
-    The holdout is a flat list of names, so each class is a candidate twice: as "val/cat" and as
-    "test/cat". A class's contents are its first example.
+    `Holdout` stores a flat list of names, so each class is listed twice: as "val/cat" and as
+    "test/cat". The contents are a function from a name's index to its class's first example, by
+    which the same data is recognised in another folder.
     """
     names = [f"{split}/{name}" for name in train.classes for split in SPLITS[1:]]
     examples = list(train.classes.values())
@@ -237,7 +238,8 @@ def _candidates(train: Split) -> tuple[list[str], Contents]:
 def _with_all_splits(splits: dict[str, Split], holdout: Holdout) -> dict[str, Split]:
     """Return "train", "val" and "test", filling in the splits that `splits` lacks.
 
-    A single non-training split serves as both. With neither, each gets a fifth of the classes.
+    If there is only one of "val" and "test", it serves as both. If there is neither, each gets a
+    fifth of the training classes.
     """
     train = splits["train"]
     if len(splits) == 3:

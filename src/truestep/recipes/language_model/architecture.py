@@ -85,9 +85,10 @@ def are_equal(logits: Tensor, expected: Tensor) -> bool:
 
 
 def _distance_of_loss(output: Any, labels: Tensor, shift: int) -> float:
-    """Compare the model's loss with the cross-entropy of the token `shift` positions ahead.
+    """Return the relative difference between `output.loss` and a reference cross-entropy.
 
-    Return their relative difference.
+    The reference scores each position's logits against the label `shift` positions ahead. So a
+    result near 0 for `shift=1` shows that the model's loss is next-token prediction.
     """
     logits = output.logits.float()[:, : labels.shape[1] - shift].transpose(1, 2)
     return float((output.loss / F.cross_entropy(logits, labels[:, shift:]) - 1).abs())

@@ -109,7 +109,7 @@ class Encoder:
         return chat_parts(self.tokenizer, document)
 
     def _tokenize_parts(self, texts: list[Parts]) -> Iterator[list[list[int]]]:
-        """Yield, for each text, the token ids of each of its parts.
+        """Yield, for each text, the token ids of each of its parts, which are prompts and answers.
 
         A part is tokenised together with the preceding part, if that leaves the preceding part's
         tokens unchanged. Otherwise a token would span the boundary, and the part is tokenised

@@ -29,7 +29,10 @@ def padded(examples: Sequence[Example], pad: int) -> Batch:
 
 
 def packed(examples: Sequence[Example], pad: int, max_length: int, width: int) -> Batch:
-    """Return a batch with several examples per row, for a model whose hidden size is `width`."""
+    """Return a batch in which several examples are concatenated in each row.
+
+    `width` is the model's hidden size, which is used to choose the cheapest number of rows.
+    """
     lengths = [len(example.tokens) for example in examples]
     rows = cheapest_rows(lengths, max_length, width)
     return packed_in([[examples[index] for index in row] for row in rows], pad)

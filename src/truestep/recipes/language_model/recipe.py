@@ -59,7 +59,11 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
 
     @classmethod
     def resolve(cls, given: Given) -> Settings:
-        """Resolve the settings, with LoRA's defaults if it is on."""
+        """Validate the user's keys, and return them as settings with the defaults filled in.
+
+        With `lora` on, two defaults change: `lr` is 2e-4, and checkpoints hold only the trainable
+        weights.
+        """
         if given.values.get("lora", False) is not False:
             given = Given(WITH_LORA) | given
         return super().resolve(given)

@@ -26,9 +26,10 @@ def save_model(network: Any, model: Description, folder: Path) -> None:
 
 
 def name_base(folder: Path, source: str) -> None:
-    """Make the adapter in `folder` name its base by its name on the Hub, or its folder's name.
+    """Remove the base model's local path from the LoRA adapter that is saved in `folder`.
 
-    PEFT writes the base's local path into the adapter's config, and into a blank model card.
+    PEFT writes that path into `adapter_config.json` and into a blank model card. The card is
+    deleted, and the config gets the model's name on the Hub, or the name of its local folder.
     """
     (folder / "README.md").unlink(missing_ok=True)
     file, is_local = folder / "adapter_config.json", Path(source).is_absolute()

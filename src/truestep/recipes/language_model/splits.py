@@ -43,8 +43,8 @@ def find_files(path: Path) -> list[Path]:
 def files_by_split(path: Path) -> dict[str, list[Path]]:
     """Group the data files under `path` by split, using words such as "val" in their paths.
 
-    Files without such a word are for training. If any file is named for training, they are left out
-    with a warning instead.
+    Files without such a word are for training, unless another file's path names the training split.
+    Then they are left out with a warning.
     """
     if not path.is_dir():
         return {"train": find_files(path)}

@@ -90,7 +90,10 @@ class MindCVSettings(ClassifySettings):
         return self
 
     def idle_keys(self) -> dict[str, str]:
-        """Return truestep's keys that have no effect. `_verdicts` reports on MindCV's keys."""
+        """Return truestep's settings that have no effect here, each with what it would need.
+
+        MindCV's own keys are reported separately, in `_verdicts`.
+        """
         general = super(ClassifySettings, self).idle_keys()
         general.pop("ema_decay", None)
         unused = ("power", "warmup_start_lr", "warmup_overlaps", "cooldown")

@@ -114,7 +114,10 @@ class Translation:
         self._no_effect([key], f"{setting} is set")
 
     def verdicts(self) -> Iterator[str]:
-        """Yield a line with the verdict on each given key and each surprising default."""
+        """Yield a line for each key in the file, saying if it is honoured, translated or ignored.
+
+        Keys that the file omits are included if their MindCV default may surprise the user.
+        """
         given = self._keys.model_fields_set
         for key, (verdict, note) in self._verdicts.items():
             if key in given or key in self._notable_defaults:

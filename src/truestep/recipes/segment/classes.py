@@ -127,9 +127,10 @@ def _parsed(text: str) -> int:
 def settle_classes(
     stored: Collection[int], listed: ClassList | None, settings: SegmentSettings, root: Path
 ) -> Classes:
-    """Decide the classes of masks that hold the values `stored`, or raise if that is ambiguous.
+    """Return the class names and each class's mask value, for masks that hold the values `stored`.
 
-    The `mask_values` setting comes first, then values in the class list, then the masks' values.
+    The values come from the `mask_values` setting, or else from the class list file `listed`, or
+    else are inferred from `stored`. Raises `InputError` if that is ambiguous.
     """
     ignored = [stored_value(value) for value in settings.ignore_values]
     found = sorted(set(stored) - set(ignored))

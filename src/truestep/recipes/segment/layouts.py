@@ -38,7 +38,8 @@ class FoundFiles:
 class PairFinder:
     """A search for images and their masks that tries each known folder layout in turn.
 
-    The images in `removed` are listed although their files no longer exist.
+    `removed` has the unreadable images that the user has deleted since the run began. They are
+    still listed, so that the other images keep their indices when the run resumes.
     """
 
     removed: Sequence[Path] = field(default_factory=list)

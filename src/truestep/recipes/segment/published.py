@@ -21,7 +21,7 @@ _CAMVID = """
 def published_classes(
     found: FoundFiles, stored: Collection[int], listed: ClassList | None
 ) -> Classes | None:
-    """Return the classes of the published data set that `found` is, or None if it is not one.
+    """Return the classes of Cityscapes, VOC or CamVid if `found` is that data set, else None.
 
     Data may only borrow a published folder layout, so the mask values `stored` and the user's class
     list `listed` are also checked for VOC and CamVid.

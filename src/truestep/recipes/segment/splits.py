@@ -73,7 +73,7 @@ def read_segmentation_data(
     known: Classes | None = None,
     training: bool = True,
 ) -> SegmentationData:
-    """Find the data set in `root`, read every mask, check every image, and settle the classes.
+    """Find the images and masks in `root`, check them all, and determine the classes.
 
     Args:
         known: The run's classes, if the run has already started.
@@ -110,7 +110,11 @@ def read_segmentation_data(
 
 
 def _survey_all(pairs: Pairs, reader: PictureReader, *, started: bool) -> dict[Path, Survey]:
-    """Return a summary of each readable mask. A pair with an unreadable file is recorded as bad."""
+    """Check every image and mask, and return each readable mask's size and pixel counts.
+
+    A pair with an unreadable file is reported to `reader`, and left out of the result. A mask of
+    another size than its image raises `InputError`.
+    """
     surveys = {}
 
     def examine_pair(image: Path, *, thoroughly: bool) -> PixelRange | None:
@@ -137,7 +141,11 @@ def _classes(
     settings: SegmentSettings,
     known: Classes | None,
 ) -> Classes:
-    """Decide the classes and their mask values, from the settings, the data and the run."""
+    """Return the class names and their mask values.
+
+    A started run keeps its classes `known`, if they cover the masks and no setting or class list
+    says otherwise. Else they are those of a recognised published data set, or of `settle_classes`.
+    """
     listed = read_class_list(folders)
     if known and listed and known.names == listed.lines:
         listed = None  # The run took these lines whole, so "0 sky" is a name and has no value.
@@ -191,7 +199,11 @@ def _count_pixels(mask: Path, summary: Survey, classes: Classes) -> np.ndarray:
 def _with_validation(
     root: Path, splits: dict[str, Pairs], reader: PictureReader, holdout: Holdout, training: bool
 ) -> dict[str, Pairs]:
-    """Return `splits` with a "val" split: the data's, the test split, or a held-out tenth."""
+    """Return `splits` with a "val" split, adding one if the data has none.
+
+    The test split is used if there is one. Otherwise a tenth of the training pairs is held out, or,
+    when a run is scored on data that it was not trained on, all pairs are used.
+    """
     if "val" in splits:
         return splits
     if "test" in splits:

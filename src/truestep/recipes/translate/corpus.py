@@ -59,7 +59,7 @@ class Files:
 
 
 def pair_names(pairs: list[Pair]) -> list[str]:
-    """Return a hash of each pair, by which a `Holdout` knows it."""
+    """Return a hash of each sentence pair, by which a run records its validation pairs."""
     return [digest("\t".join(pair)) for pair in pairs]
 
 

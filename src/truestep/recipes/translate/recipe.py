@@ -88,7 +88,11 @@ class Translate(Recipe[S]):
         self.corpus = files.as_corpus(self.holdout)
 
     def _read_files(self, *, own_data: bool) -> Files:
-        """Read the splits. For other data, files that are named outside its folder are ignored."""
+        """Read the sentence pairs of each split, from `data` and from settings like `train_files`.
+
+        `own_data=False` means that a run is scored on other data than its own. Files that those
+        settings name outside the new data folder are then ignored.
+        """
         settings = self.settings
         languages = settings.source_language, settings.target_language
         named = {

@@ -98,7 +98,10 @@ class TranslateSettings(Settings):
         }
 
     def with_absolute_paths(self) -> Self:
-        """Return the settings with absolute paths. Beside `data`, split files stay relative."""
+        """Return the settings with absolute paths.
+
+        If `data` is set, `train_files`, `val_files` and `test_files` stay relative to that folder.
+        """
         named = {} if self.data else self.split_files()
         absolute = {key: tuple(map(Path.resolve, paths)) for key, paths in named.items()}
         files = {key: paths if paths[1:] else paths[0] for key, paths in absolute.items()}
