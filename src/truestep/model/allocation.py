@@ -12,7 +12,7 @@ Slot = tuple[nn.Module, str]
 
 
 def slots_by_tensor(network: nn.Module) -> dict[Tensor, list[Slot]]:
-    """Return each parameter and buffer with the slots that hold it. A tied tensor has several."""
+    """Map each parameter and buffer to its (module, name) pairs. A tied tensor has several."""
     slots = defaultdict(list)
     for module in network.modules():
         for name, tensor in (
@@ -24,7 +24,10 @@ def slots_by_tensor(network: nn.Module) -> dict[Tensor, list[Slot]]:
 
 
 def assign_to_slots(slots: list[Slot], tensor: Tensor, like: Tensor) -> None:
-    """Set `tensor` in every slot, as a `Parameter` with the attributes of `like` if that is one."""
+    """Set `tensor` as the attribute of each (module, name) pair, in place of the tensor `like`.
+
+    If `like` is a `Parameter`, `tensor` is wrapped in one with its `requires_grad` and attributes.
+    """
     if isinstance(like, nn.Parameter) and tensor is not like:
         tensor = nn.Parameter(tensor, like.requires_grad)
         vars(tensor).update(vars(like))

@@ -28,7 +28,7 @@ class Freezing(Stateful):
         return {**dict(self._model.named_modules()), **dict(self._model.named_parameters())}
 
     def _flags(self) -> _Flags:
-        """Return by name whether each parameter requires a gradient, and each module trains."""
+        """Return by name whether each parameter requires a gradient, and each module will train."""
         held = self._modes.held()
         return {
             name: part not in held if isinstance(part, nn.Module) else part.requires_grad
@@ -43,7 +43,7 @@ class Freezing(Stateful):
                 part.requires_grad_(flags[name])
 
     def before_step(self) -> None:
-        """Record the flags of the run's first step, against which later flags are compared.
+        """At the run's first step, record what is frozen, so that only later changes are saved.
 
         After a resume, each restored flag is known to have had the opposite value at that step.
         """
@@ -53,7 +53,7 @@ class Freezing(Stateful):
 
     @contextlib.contextmanager
     def kept_as_restored(self) -> Iterator[None]:
-        """Undo any change that the code in this block makes to a flag restored from a checkpoint.
+        """Undo any freezing or unfreezing in this block that overrides what a checkpoint restored.
 
         The block is `on_train_begin`, where a callback may freeze layers as for a new run, although
         the resumed run had already unfrozen them.

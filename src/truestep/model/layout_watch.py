@@ -1,4 +1,4 @@
-"""Checks, from a pass in the usual memory format, whether channels-last would change the result."""
+"""Checks, from a pass in contiguous NCHW, whether channels-last would change the result."""
 
 import itertools
 from collections.abc import Iterable
@@ -137,7 +137,11 @@ class LayoutWatch(TorchFunctionMode):
     def _follow_result(
         self, func: Any, name: str, followed: list[Tensor], args: Any, kwargs: Any, result: Any
     ) -> None:
-        """Track a call's results: views by repeating the call on `meta`, others like its input."""
+        """Record the strides that a call's results would have if its inputs were channels-last.
+
+        For a view, the call is repeated on a `meta` tensor. Other results are taken to have their
+        input's order of dimensions, except those of operations that always give contiguous ones.
+        """
         first, results = followed[0], list(filter(is_plain_tensor, tensors_in(result)))
         shadow = self._shadows[first]
         are_views = [_is_view(each, first) and each is not first for each in results]

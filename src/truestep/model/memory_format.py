@@ -40,7 +40,7 @@ class MemoryFormat(Stateful):
 
     Attributes:
         tuned: Whether channels-last is turned on. Once turned off, it stays off.
-        is_guess: Whether the option is "auto". Channels-last is then used only after the check.
+        is_guess: Whether the option is "auto". Channels-last is then used only once `is_checked`.
         is_checked: Whether passes under `watched` have shown that channels-last is safe.
         logs: Whether this rank logs the reason when channels-last is turned off.
     """
@@ -76,7 +76,7 @@ class MemoryFormat(Stateful):
 
     @contextlib.contextmanager
     def usual(self) -> Iterator[None]:
-        """Keep the images of the passes inside this block in the usual format."""
+        """Don't convert input images to channels-last in the passes inside this block."""
         before, self._may_convert = self._may_convert, False
         try:
             yield
@@ -84,9 +84,10 @@ class MemoryFormat(Stateful):
             self._may_convert = before
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context that checks its passes with a `LayoutWatch`, if `needs_check` is true.
+        """Return a context that checks whether channels-last would change its passes' results.
 
-        If the passes would give another result in channels-last, the format is turned off.
+        If it would, the format is turned off. The context does nothing unless `needs_check` is
+        true.
         """
         return self._watched() if self.needs_check else contextlib.nullcontext()
 
@@ -110,7 +111,10 @@ class MemoryFormat(Stateful):
             self._announce(watch.objection)
 
     def for_evaluation(self) -> "MemoryFormat":
-        """Return an unchecked copy, since eval mode may take another path through the network."""
+        """Return a copy for an evaluation, which checks anew that channels-last is safe.
+
+        Eval mode may take another path through the network than training does.
+        """
         other = copy.copy(self)
         other.is_checked = other.logs = False
         return other
@@ -144,7 +148,10 @@ class MemoryFormat(Stateful):
         }
 
     def convert_weights(self, companions: Companions) -> None:
-        """Convert the convolutions' weights and their companions to channels-last, if it is on."""
+        """Convert the convolutions' weights to channels-last if it is on, and back if it is off.
+
+        `companions(weight)` gives the tensors that must share its strides: optimizer state and EMA.
+        """
         if not self.tuned:
             self.restore_weights()
         elif self._converted is None:
@@ -158,7 +165,7 @@ class MemoryFormat(Stateful):
             self._rearrange(torch.channels_last)
 
     def restore_weights(self) -> None:
-        """Convert the weights and their companions back to the usual format."""
+        """Make the converted weights contiguous again, along with their optimizer state and EMA."""
         if self._converted is not None:
             with DelayedInterrupt():
                 self._rearrange(torch.contiguous_format)
@@ -190,7 +197,10 @@ class MemoryFormat(Stateful):
             yield
 
     def remedy(self, error: Exception) -> Applied | None:
-        """Turn channels-last off if `error` may be about strides, as the error of a `.view` is."""
+        """Turn channels-last off for a retry, if `error` may be about strides, as a `.view`'s is.
+
+        Returns an `Applied` that announces or reverts the change, or None if nothing was changed.
+        """
         names_strides = any(word in str(error) for word in ("stride", "contiguous"))
         is_candidate = isinstance(error, RuntimeError) and names_strides
         if not (self.is_in_use and (is_candidate or isinstance(error, AssertionError))):

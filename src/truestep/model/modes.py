@@ -48,7 +48,7 @@ class Modes:
         self._note_held()
 
     def enter_training(self, *, again: bool = False) -> None:
-        """Put every module but the held ones in train mode, before a step.
+        """Before a step, set train mode on every module except those that are to stay in eval mode.
 
         To save time, `train()` is called only if a module's mode may be wrong, or if `again` is
         set.
@@ -82,9 +82,10 @@ class Modes:
         return held
 
     def set_held(self, module: nn.Module, is_held: bool) -> None:
-        """Hold or release one module, as a call of its `eval()` or `train()` by the user would.
+        """Make one module stay in eval mode during training if `is_held`, and otherwise train.
 
-        This does nothing if `keep_eval` was given.
+        It acts like the user's call of `eval()` or `train()`, but not on the module's children. It
+        does nothing if `keep_eval` was given.
         """
         if not self._is_explicit:
             (self._held.add if is_held else self._held.discard)(module)
@@ -92,7 +93,7 @@ class Modes:
             module.training = not is_held
 
     def _outermost(self) -> str:
-        """Return the paths of the outermost held modules, as text for the log."""
+        """Return the paths of the outermost modules that stay in eval mode, as text for the log."""
         inner = {child for module in self._held for child in module.children()}
         names = [n for m, n in self._names.items() if m in self._held and m not in inner]
         more = f" and {len(names) - 8} more" if len(names) > 8 else ""
@@ -154,9 +155,10 @@ def _has_mode_methods(kind: type[nn.Module]) -> bool:
 
 
 def _teachers_in(loss: nn.Module, trained: Collection[Tensor]) -> Iterator[nn.Module]:
-    """Yield the parts of a loss in eval mode that have parameters but are not being trained.
+    """Yield the submodules of a loss that have parameters, none of which is being trained.
 
-    A distillation loss's teacher is such a part. Nothing is yielded for a loss in train mode.
+    A distillation loss's teacher is such a module, and is to stay in eval mode. Nothing is yielded
+    if the loss itself is in train mode.
     """
     for module in loss.modules() if not loss.training else ():
         parameters = list(module.parameters())
@@ -169,7 +171,7 @@ def _left_by_from_pretrained(
 ) -> set[nn.Module]:
     """Return the modules of each Hugging Face model that is in eval mode but is to be trained.
 
-    `from_pretrained` returns a model in eval mode, which doesn't mean that the user wants it held.
+    `from_pretrained` returns a model in eval mode, which doesn't mean that it should stay so.
     """
     return {
         inner

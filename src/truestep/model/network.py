@@ -24,16 +24,16 @@ class PassPrecision(Protocol):
     dtype: torch.dtype
 
     def applied(self, targets: Sequence[Tensor] = ()) -> contextlib.AbstractContextManager[Any]:
-        """Inside, operations run at the level. No layer casts `targets` to half."""
+        """Return a context in which operations run at the AMP level, without casting `targets`."""
 
     def uncast(self) -> contextlib.AbstractContextManager[Any]:
         """Return a context, for use inside `applied`, in which nothing is cast to half."""
 
     def remedy(self, error: Exception) -> Applied | None:
-        """Switch from autocast to casting by rules, if `error` is about mismatched dtypes."""
+        """If `error` is about dtypes, switch from autocast to truestep's own casts for a retry."""
 
     def take_copies(self, wanted: Callable[[Any], bool]) -> list[tuple[Tensor, Tensor]]:
-        """Take the `wanted` parameters out of this pass's cache of casts, each with its copy."""
+        """Remove the `wanted` parameters' cached half copies; return (parameter, copy) pairs."""
 
 
 class NetworkWithLoss(nn.Module):
@@ -89,7 +89,10 @@ class NetworkWithLoss(nn.Module):
             return run(self.network, args, kwargs, None, self.precision.uncast, score, watched)
 
     def _prepared(self, args: Any, kwargs: Any, target: Any) -> tuple[Any, Any, Any]:
-        """Return the arguments in their memory format, and the context for calling the network."""
+        """Return the arguments, converted to channels-last if that is on, and the AMP context.
+
+        In that context, the tensors of `target` are not cast to half.
+        """
         targets = _apart_from_inputs(target, (args, kwargs))
         args, kwargs = self.memory_format.of_inputs(args, kwargs)
         return args, kwargs, self._at_precision(targets)
@@ -103,9 +106,11 @@ class NetworkWithLoss(nn.Module):
         reads: bool = False,
         is_enclosed: bool = False,
     ) -> tuple[Any, list[Any]]:
-        """Call `function(network, batch)`, and return its result and the network's outputs.
+        """Call `function(network, batch)` at the AMP level, and return two values.
 
-        With `reads`, the result is paired with the parts of the loss that a `LossWatch` read.
+        The first is the function's result in fp32. With `reads`, that is paired with the means and
+        sums that make up each loss term. The second lists the output of each call of the network,
+        and is empty without `keep_outputs`.
         """
         if self.enclose is not None and not is_enclosed:
             options = {"keep_outputs": keep_outputs, "reads": reads, "is_enclosed": True}
@@ -128,7 +133,7 @@ class NetworkWithLoss(nn.Module):
 
     @contextlib.contextmanager
     def called_by_user(self) -> Iterator[None]:
-        """Inside, calls that the user makes run at the AMP level, and the network returns fp32."""
+        """Run the user's own calls of the network in the block with AMP, and with fp32 outputs."""
         returns_half = self.precision.dtype in HALVES or any(
             p.dtype in HALVES for p in self.parameters()
         )
@@ -138,7 +143,7 @@ class NetworkWithLoss(nn.Module):
 
     @contextlib.contextmanager
     def untuned(self, *, cast: bool = True) -> Iterator[None]:
-        """Inside, nothing is compiled or converted to another memory format."""
+        """Turn off compilation and channels-last inside the block, and AMP too unless `cast`."""
         before, (self._compiles, self._casts) = (self._compiles, self._casts), (False, cast)
         try:
             with self.memory_format.usual():
@@ -148,7 +153,10 @@ class NetworkWithLoss(nn.Module):
 
     @contextlib.contextmanager
     def with_evaluation_format(self) -> Iterator[None]:
-        """Inside, the memory format is the one chosen for evaluations, and not that of training."""
+        """Decide on channels-last separately inside the block, without affecting training.
+
+        Eval mode may take another path through the network, which may not work in that format.
+        """
         of_training, self.memory_format = self.memory_format, self.memory_format.for_evaluation()
         try:
             yield
@@ -173,9 +181,10 @@ _nothing = contextlib.nullcontext
 def _network_and_loss(
     network: nn.Module, args: Any, kwargs: Any, cast: Any, uncast: Any, score: Any, watched: Watched
 ) -> PassResult:
-    """Run the network inside the context `cast`, and then `score` inside `uncast()`.
+    """Run the network inside the context `cast`, and return `score(output)` from inside `uncast()`.
 
-    Compiled code can't enter an AMP level, so it is called inside one, and gets None for `cast`.
+    Compiled code can't enter the AMP context, so its caller does, and passes None for `cast`.
+    `watched` says in which of the two calls to record the means and sums that make up the loss.
     """
     watch: Any = LossWatch() if watched.loss else _nothing()
     with cast or _nothing(), watch if watched.network else _nothing():
@@ -214,7 +223,11 @@ class _NetworkCalls:
 
     @contextlib.contextmanager
     def applied(self, convert: Any, outputs: list[Any] | None) -> Iterator[None]:
-        """Inside, `convert` changes each call's arguments, and its result is added to `outputs`."""
+        """Inside the block, convert each network call's arguments, and return its output in fp32.
+
+        `convert(args, kwargs)` returns the new arguments, and the unconverted output is appended to
+        `outputs`. Either may be None.
+        """
         before, (self._convert, self._outputs) = (self._convert, self._outputs), (convert, outputs)
         try:
             with self._forwards.applied():

@@ -100,7 +100,10 @@ class Recomputation:
         arguments: Snapshot,
         generators: GeneratorStates,
     ) -> Iterator[None]:
-        """Give a block's second run the state that its first run saw, and discard its changes."""
+        """Rewind buffers, generators and arguments for a checkpointed block's recomputation.
+
+        They get the values that the block's first run saw, and their present ones again on exit.
+        """
         now = _containers_in(given)
         try:
             with generators.drawn_again(), self._state.rewound_to(state, block):

@@ -1,4 +1,4 @@
-"""The network's part of a checkpoint."""
+"""Saves and restores the `state_dict` of the network and of the loss."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from truestep.model.network import NetworkWithLoss
 
 
 class SavedWeights(Stateful):
-    """The checkpoint's part for the parameters, buffers and extra state of the network and loss.
+    """Saves and restores the parameters, buffers and extra state of the network and the loss.
 
     A saved buffer of another shape is refused, unless training is what changes its shape.
     """

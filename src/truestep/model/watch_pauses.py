@@ -1,4 +1,4 @@
-"""Pausing the `LossWatch` inside modules that compute no scalar, where it only costs time."""
+"""Pauses `LossWatch`, which finds a loss's means and sums, in modules where it only costs time."""
 
 import contextlib
 import functools
@@ -20,14 +20,15 @@ logger = logging.getLogger("truestep")
 
 
 class MissedScalar(RuntimeError):
-    """Raised if the loss has gained a part that was computed while the watch was paused."""
+    """Raised if the loss has a new summand from a module in which `LossWatch` was paused."""
 
 
 class WatchPauses:
-    """Notes in a first step which modules compute scalars, and pauses the watch in the others.
+    """Speeds up `LossWatch`, which finds a loss's means and sums, by pausing it in most modules.
 
-    If a paused module does compute a part of the loss later, the step is run again and the watch is
-    never paused again. So the first step decides only how fast the later ones are.
+    The first step records which modules compute scalars, and later steps pause the watch in the
+    others. If a paused module does add a scalar to the loss later, the step is run again and the
+    watch is never paused again. So the first step decides only how fast the later ones are.
     """
 
     def __init__(self, network: nn.Module, *, is_on: bool) -> None:
@@ -37,7 +38,10 @@ class WatchPauses:
         self._paused: WrappedForwards | None = None
 
     def applied(self) -> contextlib.AbstractContextManager[Any]:
-        """Return the context in which to run a step's passes."""
+        """Return the context for a step's passes, inside which `LossWatch` skips some modules.
+
+        The first time, it skips none, and records which modules compute scalars.
+        """
         if not self._is_on:
             return contextlib.nullcontext()
         return self._learning() if self._paused is None else self._paused.applied()
@@ -55,9 +59,10 @@ class WatchPauses:
             self._paused = WrappedForwards({module: [_unwatched] for module in modules})
 
     def check(self, parts: Mapping[str, Sequence[Part]], *, matters: bool) -> None:
-        """Stop pausing if a pass has a new part of unknown origin, and raise if that `matters`.
+        """Detect a new summand of unknown origin in the loss, which a paused module may have made.
 
-        It matters where the update depends on the pass's counts.
+        If the update depends on the pass's item counts (`matters`), this raises `MissedScalar` so
+        that the step is run again. Otherwise it only stops the pausing.
         """
         opaque = sum(part.source == OPAQUE for term in parts.values() for part in term)
         if self._paused is None:

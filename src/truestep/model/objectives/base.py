@@ -44,7 +44,7 @@ class PassResult(NamedTuple):
     Attributes:
         terms: The scalars whose sum is the loss, by name.
         outputs: What the network returned, apart from the loss.
-        late_count: The count, if the pass returned a `Loss`.
+        late_count: The number of items that the loss is the mean of, if the pass returned a `Loss`.
         parts: By term, the means and sums that make up the term, if the pass was asked to read
             them.
     """
@@ -56,7 +56,7 @@ class PassResult(NamedTuple):
 
 
 class Watched(NamedTuple):
-    """Whether `LossWatch` is active during the network's call, and during the loss's call."""
+    """Whether to record the loss's means and sums in the network's call, and in the loss's call."""
 
     network: bool
     loss: bool
@@ -96,8 +96,8 @@ class TrainingRunner(Runner, Protocol):
     ) -> tuple[Any, list[Any]]:
         """Call `function` like `Runner.call`, keeping the network's outputs only if asked to.
 
-        With `reads`, the first value returned is a pair of the function's result and the parts of
-        its terms, as `LossWatch` has read them.
+        With `reads`, the first value returned is a pair: the function's result, and the means and
+        sums that each of its terms was computed from.
         """
 
 
@@ -127,9 +127,10 @@ class BaseObjective:
     """Whether `forward` computes the loss, and `score` only picks it out."""
 
     def prepare(self, network: nn.Module, trial: TrialPasses, *, scores_outputs: bool) -> None:
-        """Set the objective up, once the network is on its device.
+        """Do any one-time set-up that needs the network on its device. By default there is none.
 
-        `scores_outputs` says whether the metrics will read the network's outputs.
+        `trial()` opens a block for test passes that leave no trace. `scores_outputs` says whether
+        the metrics will read the network's outputs.
         """
 
     def training_pass(
@@ -137,7 +138,8 @@ class BaseObjective:
     ) -> PassResult:
         """Run `forward` and `score` on one training batch.
 
-        The result needs `outputs` only with `keep_outputs`, and `parts` only with `reads`.
+        The result may leave out the network's `outputs` unless `keep_outputs`. With `reads`, it
+        must have `parts`: the means and sums that each loss term was computed from.
         """
         return self.score(runner, self.forward(runner, batch), batch)
 
@@ -162,7 +164,10 @@ class BaseObjective:
         return (batch,), {}
 
     def modules(self) -> list[nn.Module]:
-        """Return the modules among `functions`, and those whose methods are among them."""
+        """Return the user's callables that are modules, and the modules of any that are methods.
+
+        Their parameters and buffers are trained and saved along with the network's.
+        """
         owners = (f.__self__ if inspect.ismethod(f) else f for f in self.functions)
         return list(dict.fromkeys(owner for owner in owners if isinstance(owner, nn.Module)))
 

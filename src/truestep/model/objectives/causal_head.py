@@ -96,10 +96,11 @@ class ChunkedHead:
         return total / counted.sum().clamp(min=1)
 
     def measure(self, run: Run, rounding: float) -> None:
-        """Find the scale and cap on the logits, and check the chunked loss, in three tiny passes.
+        """Find any scaling and soft cap that the model applies to its logits, and test the result.
 
-        Raises `CannotChunk` if the chunked loss differs from the model's. `rounding` is the machine
-        epsilon of any half-precision weights, which widens the tolerance.
+        That takes three passes on six tokens, through `run`. Raises `CannotChunk` if the loss
+        computed in chunks differs from the model's. `rounding` is the machine epsilon of any
+        half-precision weights, which widens the tolerance.
         """
         self.require_no_hooks()
         tokens = torch.arange(6, device=self._head.weight.device).view(2, 3)
@@ -131,7 +132,11 @@ class ChunkedHead:
     def _measure_transform(
         self, loss_with: Callable[[Any, Any], Any], tokens: Tensor
     ) -> ScaleAndCap:
-        """Find the scale and cap by giving the model known logits and seeing what its loss gets."""
+        """Find the scaling and soft cap that the model applies between its output layer and loss.
+
+        The layer is made to return known logits, which are compared with what the loss function
+        gets.
+        """
         powers = to_widest_float(torch.arange(-24, 25, 4, device=tokens.device)).exp2()
         known, vocabulary = torch.cat([powers, -powers]), self._head.out_features
         given = known.view(1, -1, 1).expand(len(tokens), -1, vocabulary)

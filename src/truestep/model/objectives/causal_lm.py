@@ -52,7 +52,11 @@ class CausalLM(NetworkLoss):
         )
 
     def _head_for(self, batch: Any) -> ChunkedHead | None:
-        """Return the chunked head, or None if this batch must use the model's built-in loss."""
+        """Return the `ChunkedHead` that computes the loss without all logits, if it can be used.
+
+        Returns None, for the model's built-in loss, if the model is unsuitable, the batch has no
+        "labels", or the output layer has gained a hook.
+        """
         if self._head is None or not isinstance(batch, Mapping) or batch.get("labels") is None:
             return None
         try:

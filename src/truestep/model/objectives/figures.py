@@ -93,10 +93,10 @@ class LoggedFigures:
         _current.figures = self._outer
 
     def values(self, zero: Tensor, *, with_sums: bool = True) -> dict[Figure, Tensor]:
-        """Return each figure over its calls of `log`, on the device of the scalar `zero`.
+        """Return each logged figure, reduced over its calls of `log`, as a tensor like `zero`.
 
-        Adding `zero` also turns Python numbers into tensors of its dtype. Without `with_sums`, sums
-        are 0. That is for code which every rank runs on the same values, so that they count once.
+        Without `with_sums`, figures with `reduce="sum"` are 0. All ranks but one use that for code
+        which every rank runs on the same values, so that those count once.
         """
         if not self._figures:
             return {}

@@ -23,7 +23,7 @@ from truestep.model.objectives.base import (
 
 
 class _OneCall(BaseObjective):
-    """The base class of objectives that call the network once, and score without a runner."""
+    """The base class of objectives that call the network once, and get the loss from its output."""
 
     def _call_of(self, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any], Any]:
         """Return the network's args and kwargs, and the target among them that must not be cast."""

@@ -40,7 +40,11 @@ UsersFunction = Callable[[Any, Any], Any]
 
 
 class Evaluator:
-    """Runs evaluations and predictions. With phases, the first gives the loss and the outputs."""
+    """Runs evaluations and predictions over whole data sets.
+
+    If the trainer has several phases (objectives with their own optimizers), the first gives the
+    score "loss" and the outputs for the metrics.
+    """
 
     def __init__(
         self,
@@ -84,7 +88,11 @@ class Evaluator:
         return names is None or bool(names)
 
     def require_score(self, name: str, option: str, sources: EvalSources) -> None:
-        """Raise before training if evaluations are known to give no score of this `name`."""
+        """Raise `InputError` before training if evaluations will give no score called `name`.
+
+        For a name that is no metric's, this evaluates one step to find out. It checks nothing if
+        the scores' names may vary, as with several objectives or a metric that may return a dict.
+        """
         names = self._scores.names()
         if names is None or self._phases[0] or any(o.has_own_terms for o in self._objectives):
             return
@@ -165,9 +173,11 @@ class Evaluator:
                 self._scores.update(pairs)
 
     def _leave_out_loss(self, running: list[LossTally], error: Exception) -> Applied | None:
-        """Drop a loss that raised from the scores, if `eval_step` can feed the metrics without it.
+        """After a loss has raised `error`, leave it out of the scores so that a retry can succeed.
 
-        Some losses, such as those of torchvision's detectors, work only in training mode.
+        Some losses, such as those of torchvision's detectors, work only in training mode. Returns
+        None, and changes nothing, for lack of memory or if there is no `eval_step` to feed the
+        metrics.
         """
         if not (self._eval_step and running) or is_out_of_memory(error):
             return None
@@ -191,7 +201,7 @@ class Evaluator:
         return self._ranks.data.fillers(data.batches, counts, equal)
 
     def _stepped(self, batches: list[Any]) -> list[Pair]:
-        """Return the (output, target) that `eval_step` gives for each batch, if there is one."""
+        """Return the user's `eval_step`'s (output, target) for each batch, or [] without one."""
         pairs = [self._call(self._eval_step, batch) for batch in batches] if self._eval_step else []
         for pair in pairs:
             if not isinstance(pair, tuple) or len(pair) != 2:
@@ -227,7 +237,8 @@ class Evaluator:
     def predict(self, args: Any, kwargs: Any, ema: bool | None) -> Any:
         """Return the network's output for these arguments.
 
-        Tensor-parallel peers must run the network together, so differing inputs are run in turn.
+        The ranks of a tensor-parallel group must run the network together. If their arguments
+        differ, all of them run each rank's in turn, and each returns the output for its own.
         """
         peers, device, inputs = self._ranks.peers, self._ranks.device.location, [(args, kwargs)]
         with self.weights.swapped_in(ema):

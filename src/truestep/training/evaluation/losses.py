@@ -32,7 +32,11 @@ def _is_maximum(key: PartKey | Figure) -> bool:
 
 
 class BatchScore(NamedTuple):
-    """The result of one batch's pass. It is tallied only once the batch can't be run again."""
+    """One batch's output, loss terms, and (key, total, count) entries for a `LossTally`.
+
+    They are kept apart from the tally until the step has succeeded, so that a retry adds none
+    twice.
+    """
 
     output: Any
     terms: list[Tensor]
@@ -40,10 +44,14 @@ class BatchScore(NamedTuple):
 
 
 class LossTally:
-    """Sums each part of the loss with its count, which gives the loss of the whole set.
+    """Accumulates one objective's loss and logged figures over a data set.
+
+    Each mean in the loss is summed with its number of items, so the result doesn't depend on how
+    the data is batched.
 
     Attributes:
-        missing: The error with which some batch gave no loss. The scores then leave the loss out.
+        missing: The exception that says why a batch gave no loss, or None. With one, the scores
+            leave the loss out.
     """
 
     def __init__(self, objective: BaseObjective, counting: Counting, engine: Engine) -> None:
@@ -55,7 +63,11 @@ class LossTally:
         self.missing: Exception | None = None
 
     def run(self, batch: Any, loaded: Any, samples: int) -> BatchScore:
-        """Run one batch. One with 0 `samples` is a filler, which only joins the collectives."""
+        """Run one batch's forward pass, and return its output and losses without tallying them.
+
+        `loaded` is the batch on the host, from which its items are counted. With 0 `samples`, the
+        pass only joins other ranks' collectives, and nothing of it counts.
+        """
         objective, watch = self.objective, LossWatch()
         reading: Any = watch if self.counting.reads and samples else contextlib.nullcontext()
         with LoggedFigures() as logged:
@@ -95,7 +107,10 @@ class LossTally:
     def add(
         self, passes: Sequence[BatchScore], batches: Sequence[Any], sizes: Sequence[int]
     ) -> None:
-        """Tally the passes of a step's batches, followed by its fillers. All ranks must call it."""
+        """Add the results of `run` for one step's batches to the totals. All ranks must call this.
+
+        `passes` has one result for each of `batches`, and then any that only joined collectives.
+        """
         amounts = [amount for each in passes for amount in each.amounts]
         if isinstance(self.objective, WholeStep) and passes:
             amounts += self._of_whole_step([each.output for each in passes], batches, sizes)

@@ -42,13 +42,17 @@ class EvaluationPasses:
         keeps_together: bool = False,
         last_remedy: Remedy = lambda error: None,
     ) -> Iterator[tuple[StepBatches, T]]:
-        """Yield `data` with `work(data)`, or else each piece that it is cut into with its result.
+        """Run `work` on a step's batches, with retries, and yield (batches, result of `work`).
+
+        That is one pair for all of `data`, unless memory has run out. The batches are then split,
+        and there is a pair for each piece.
 
         Args:
             number: The step's number, which seeds a collate function that has to be run again.
-            try_pieces: Runs any trial that is needed before pieces may be used.
+            try_pieces: Called with the split batches, to test that the loss allows splitting.
             keeps_together: Whether `work` gets all pieces at once. If not, only one piece's
                 outputs are in memory at a time.
+            last_remedy: Gets an error that nothing else could avoid, and may prepare a retry.
         """
         pending = deque([data])
         while pending:
@@ -70,7 +74,11 @@ class EvaluationPasses:
             yield first, result
 
     def attempts(self, first: Sequence[Remedy], last: Sequence[Remedy] = ()) -> Attempts:
-        """Make an attempt loop with the remedies `first`, the usual ones, and then `last`."""
+        """Return a retry loop that restores the user's state before each retry.
+
+        After an error it tries the fixes in `first`, then turning off channels-last, then casting
+        without autocast, and then the fixes in `last`.
+        """
         common = self._model.memory_format.remedy, self._model.precision.remedy
         return Attempts([*first, *common, *last], self._state.snapshot().put_back)
 

@@ -69,7 +69,8 @@ class Scores:
     def pair_of(self, output: Any, terms: list[Tensor], batch: Any) -> Pair:
         """Return the prediction and the target that metrics compare, for one batch.
 
-        For sequences, the value of the loss shows whether labels are shifted by one position.
+        For sequences, the two are aligned as the loss aligns them. Whether it shifts the labels by
+        one position is found by comparing the loss `terms` with both cross-entropies.
         """
         prediction, target = in_usual_format(self._objective.prediction(output)), target_of(batch)
         if not (self._aligns and are_sequences(prediction, target)):
@@ -116,9 +117,10 @@ class Scores:
                 metric.update(output, target)
 
     def compute(self, loss_of_item: float, taken: Collection[str]) -> dict[str, Any]:
-        """Return the metrics' scores by name. The names `taken` belong to terms of the loss.
+        """Return the metrics' scores by name. `loss_of_item`, the mean loss, is for perplexity.
 
-        A metric's dict is merged in. If any of its keys clashes, each is prefixed with "metric/".
+        The entries of a metric that returns a dict are merged in. If one of its keys clashes with
+        another score, or with a loss term's name in `taken`, all get the prefix "<metric's name>/".
         """
         values = {name: self._value_of(m, loss_of_item) for name, m in self._metrics.items()}
         named = {k: v if isinstance(v, dict) else {k: v} for k, v in values.items()}

@@ -28,12 +28,15 @@ class EvaluationWeights:
 
     @property
     def are_swapped_in(self) -> bool:
-        """Whether the network has those weights now, so that it must not be trained."""
+        """Whether the network now has evaluation weights, such as the EMA, and must not train."""
         return self._training_weights is not None
 
     @contextlib.contextmanager
     def swapped_in(self, ema: bool | None) -> Iterator[None]:
-        """Inside, the network has the weights to evaluate, in eval mode and without gradients."""
+        """Give the network its evaluation weights inside the block, in eval mode without gradients.
+
+        Those are the EMA's if there is one, unless `ema` is False. True requires that there is one.
+        """
         self.model.memory_format.restore_weights()
         with (
             torch.no_grad(),
@@ -107,7 +110,10 @@ class EvaluationWeights:
 
     @torch.no_grad()
     def whole_on_rank_0(self, *, ema: bool) -> dict[str, Any]:
-        """Return the unsharded `state_dict` on rank 0's CPU, and {} elsewhere. Ties are kept."""
+        """Return the unsharded `state_dict` on rank 0's CPU, and {} on the other ranks.
+
+        Every rank must call this. With `ema`, it has the moving average. Tied weights stay tied.
+        """
         weights: dict[str, Any] = {}
         copies: dict[int, Tensor] = {}
         with self._holding(ema):
