@@ -17,7 +17,8 @@ from truestep.optim.update import held_groups
 class _RestoredGroup:
     """A parameter group that a checkpoint added to `optimizer.param_groups`, at `index`.
 
-    While the group is withheld, `group` has its dict and `state` its parameters' optimizer state.
+    While it is taken out of the optimizer, `group` has its dict and `state` its parameters'
+    optimizer state.
     """
 
     optimizer: Optimizer
@@ -40,11 +41,14 @@ class RestoredGroups:
         self._groups: list[_RestoredGroup] = []
 
     def record(self, optimizer: Optimizer, added: Mapping[int, list[Tensor]]) -> None:
-        """Note the groups, by index, that loading a state has just added to `optimizer`."""
+        """Remember the groups, by index, that loading a checkpoint has added to `optimizer`."""
         self._groups += [_RestoredGroup(optimizer, i, set(group)) for i, group in added.items()]
 
     def withhold(self) -> None:
-        """Take the restored groups, with their state, out of their optimizers."""
+        """Take the groups that a checkpoint added out of their optimizers, along with their state.
+
+        The resumed script can then call `add_param_group` for the same parameters without an error.
+        """
         for each in reversed(self._groups):
             if each.group is None:
                 each.group = each.optimizer.param_groups.pop(each.index)
@@ -52,7 +56,11 @@ class RestoredGroups:
                 each.state = {p: state.pop(p) for p in each.group["params"] if p in state}
 
     def put_back(self) -> None:
-        """Return each withheld group to its index, merged with the script's copy if it has one."""
+        """Undo `withhold`: return each group that a checkpoint added to its index in the optimizer.
+
+        If the script has meanwhile added the same parameters, its group gets the saved options and
+        state. One that only overlaps a saved group raises `InputError`.
+        """
         for each in list(self._groups):
             if each.group is None:
                 continue
@@ -75,13 +83,16 @@ class RestoredGroups:
             each.group, each.state = None, {}
 
     def keep(self) -> None:
-        """Put the groups back for good, because training goes on with them."""
+        """Return the checkpoint's added groups to their optimizers for good, as training begins."""
         self.put_back()
         self._groups = []
 
     @contextlib.contextmanager
     def withheld(self) -> Iterator[None]:
-        """Withhold the restored groups inside the block."""
+        """Take the checkpoint's added groups out of their optimizers for the length of the block.
+
+        The script's `add_param_group` for the same parameters then raises no error.
+        """
         self.withhold()
         try:
             yield
@@ -90,7 +101,10 @@ class RestoredGroups:
 
     @contextlib.contextmanager
     def present(self) -> Iterator[None]:
-        """Put any withheld groups back for the length of the block."""
+        """Return the checkpoint's added groups to their optimizers for the length of the block.
+
+        If `withhold` had taken them out, they are taken out again on exit.
+        """
         were_withheld = any(each.group is not None for each in self._groups)
         self.put_back()
         try:
@@ -101,7 +115,7 @@ class RestoredGroups:
 
 
 class ParameterGroups(Stateful):
-    """The part of the state that records the optimizers' groups, if training has changed them.
+    """Saves which parameters each optimizer group has, if that has changed during training.
 
     On resume it rebuilds those groups, so that the optimizers' saved state can be loaded.
     """

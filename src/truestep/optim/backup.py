@@ -61,7 +61,7 @@ class Backup:
     def restore(self) -> bool:
         """Put the weights and state back as they were, and return whether that was possible.
 
-        It is not if the tensors were too large to copy, and the step may have written to them.
+        It is not if the tensors were too large to copy and the step may have written to them.
         """
         if self._copies is None:
             # Third-party optimizers may write through `.data`, which no version counter shows.

@@ -73,13 +73,15 @@ class MovingAverage(Stateful):
     Args:
         settings: None turns the average off, and it then holds nothing.
         masters: The fp32 master of each half-precision parameter, which is averaged in its place.
-        parameters_by_phase: The parameters that each phase updates. A parameter's average moves at
-            its phase's updates, and a buffer's at those of the nearest parameters.
+        parameters_by_phase: The parameters that each phase (an objective with its own optimizers)
+            updates. A parameter's average moves at its phase's updates, and a buffer's at those of
+            the nearest parameters.
         left_out: Buffers that get no average.
 
     Attributes:
         tensors: The averages, by the name of the parameter or buffer.
-        loads: What tells which of the network's tensors have been loaded since the last step.
+        loads: Tells which of the network's tensors `load_state_dict` has changed since the last
+            step.
     """
 
     def __init__(
@@ -120,14 +122,17 @@ class MovingAverage(Stateful):
             self._track(name)
 
     def values(self) -> dict[str, Tensor]:
-        """Return `tensors`, with the network's value for each that has been loaded from outside."""
+        """Return the averages by name, except where `load_state_dict` has changed a tensor.
+
+        Such a tensor's new value takes the place of its average, until the next step restarts that.
+        """
         loaded = [name for name in self.tensors if self.loads.has_changed(*self._slots[name])]
         return self.tensors | {
             name: self.live(name).detach().to(self.tensors[name].dtype) for name in loaded
         }
 
     def follow_loads(self) -> None:
-        """Before a step, restart the average of each tensor that has been loaded from outside."""
+        """Before a step, restart the average of each tensor that `load_state_dict` has changed."""
         if self.loads.before:
             for name, value in self.values().items():
                 if not self._is_reshaped(name):
@@ -157,9 +162,10 @@ class MovingAverage(Stateful):
         return holder[key]
 
     def writes(self, applied: Tensor, skip: Tensor, phase: int) -> list[Write]:
-        """Return the calls that move one phase's averages, to be made after the weights' update.
+        """Return the calls that update the averages, to be made after the weights' update.
 
-        `applied` and `skip` are complementary 0-or-1 tensors. A skipped step changes nothing.
+        They cover the tensors that objective number `phase` trains, which is all of them if there
+        is only one. `applied` and `skip` are complementary 0-or-1 tensors. A skip changes nothing.
         """
         if not self.is_on:
             return []
@@ -307,9 +313,10 @@ def _not_averaged(module: nn.Module) -> Iterable[Tensor]:
 def _phases_by_name(
     network: nn.Module, parameters_by_phase: Sequence[Collection[Tensor]]
 ) -> dict[str, int]:
-    """Return the phase index of each parameter and buffer by name, or {} if there is one phase.
+    """Map each parameter's and buffer's name to the phase whose updates move its average.
 
-    A tensor that no phase updates gets the phase of the nearest module with trained parameters.
+    A phase is an objective with its own optimizers, and with only one the result is {}. A tensor
+    that no phase updates gets the phase of the nearest module with trained parameters.
     """
     phase_of = {p: index for index, group in enumerate(parameters_by_phase) for p in group}
     phases: dict[str, int] = {}

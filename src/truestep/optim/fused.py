@@ -1,4 +1,4 @@
-"""PyTorch's fused SGD, Adam and AdamW kernels, and Muon, called with the divisor and the skip flag.
+"""Fused SGD, Adam and AdamW updates, and Muon's, which unscale and skip on the device.
 
 The kernels are called directly, on `optimizer.state`. `Optimizer.step` would leave SGD's
 momentum uninitialised after a skipped first step, fail on a parameter whose first gradient comes
@@ -29,7 +29,10 @@ def is_fusable(optimizer: Optimizer) -> bool:
 
 
 def _is_whole_muon(optimizer: Optimizer) -> bool:
-    """Return whether this is PyTorch's Muon without shards, which it couldn't orthogonalise."""
+    """Return whether this is PyTorch's Muon and no parameter is sharded.
+
+    Muon orthogonalises whole matrices, so it can't work on each rank's shard separately.
+    """
     parameters = (p for group in optimizer.param_groups for p in group["params"])
     return type(optimizer) is Muon and not any(map(private.is_sharded, parameters))
 

@@ -70,10 +70,10 @@ class Gradients:
         return torch.stack(private.foreach_norm(self.tensors, 2, dtype=widest))
 
     def assume_shards(self, norms: Mapping[Tensor, Tensor], sum_over_shards: SumOverParts) -> None:
-        """Treat the gradients as shards, whose norms over all ranks are already known.
+        """Declare that the gradients are sharded over ranks, and supply their unsharded norms.
 
-        `norms` has each parameter's whole, undivided norm. `sum_over_shards` computes the norms
-        again if a clip by value changes them.
+        `norms` has each parameter's whole norm, before the division by `divisor`. `sum_over_shards`
+        all-reduces squared norms, to compute them again if a clip by value changes them.
         """
         self._collect()
         self._sum_over_shards = sum_over_shards
@@ -81,7 +81,7 @@ class Gradients:
             self._norms = torch.stack([norms[parameter] for parameter in self.parameters])
 
     def norms(self) -> Tensor:
-        """Return the L2 norm of each true gradient, over all shards."""
+        """Return the L2 norm of each parameter's gradient over all shards, divided by `divisor`."""
         if self._norms is None:
             self._norms = self.local_norms()
             if self._sum_over_shards is not None and self.parameters:
@@ -89,7 +89,7 @@ class Gradients:
         return self._norms if self.divisor is None else self._norms / self.divisor
 
     def norm(self) -> Tensor:
-        """Return the global L2 norm of the true gradients. It is cached until they change."""
+        """Return the gradients' global L2 norm, divided by `divisor`. The result is cached."""
         if self._norm is None:
             self._norm = self._quick_norm()
         if self._norm is None:
@@ -114,7 +114,7 @@ class Gradients:
         return norm if self.divisor is None else norm / self.divisor
 
     def divide(self, divisor: Tensor) -> None:
-        """Divide all true gradients by a scalar, by changing only the pending `divisor`."""
+        """Divide all gradients by a scalar lazily, by multiplying it into the pending `divisor`."""
         self.divisor = divisor if self.divisor is None else self.divisor * divisor
         self._norm = None
 
@@ -126,7 +126,7 @@ class Gradients:
         self._norm = None
 
     def clamp(self, limit: float) -> None:
-        """Clamp each element of the true gradients to `[-limit, limit]`, in place."""
+        """Apply the pending `divisor`, then clamp each element to `[-limit, limit]` in place."""
         self.apply_divisor()
         if self.tensors:
             private.foreach_clamp_min_(self.tensors, -limit)
@@ -134,7 +134,7 @@ class Gradients:
         self._norms = self._norm = None
 
     def apply_divisor(self) -> None:
-        """Divide `tensors` by the divisor, so that each `.grad` is the true gradient."""
+        """Divide by the pending `divisor` in place, so that each `.grad` is unscaled."""
         if self.divisor is not None and self.tensors:
             private.foreach_div_(self.tensors, self.divisor)
             self._norms = None if self._norms is None else self._norms / self.divisor

@@ -46,10 +46,10 @@ class Masters(Stateful):
                 master.data = master.data.to(parameter.device)
 
     def adopt(self, frozen_too: Collection[Tensor] = ()) -> None:
-        """Create a master for each trainable half-precision parameter that an optimizer holds.
+        """Create an fp32 copy of each trainable half-precision parameter that an optimizer holds.
 
-        The master replaces the parameter in the optimizer. The frozen parameters in `frozen_too`
-        get masters as well.
+        That master weight replaces the parameter in the optimizer. The frozen parameters in
+        `frozen_too` get one as well.
         """
         for optimizer in self.optimizers:
             fresh: dict[Tensor, Tensor] = {

@@ -70,7 +70,7 @@ class OptimizerModes(Stateful):
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Hold the evaluation weights inside the block, and return to the previous mode after."""
+        """Switch schedule-free optimizers to their evaluation weights inside the block."""
         was_training = self._is_training()
         self.eval()
         try:
@@ -80,7 +80,10 @@ class OptimizerModes(Stateful):
                 self.train()
 
     def replica_state(self) -> dict[str, Any]:
-        """Return the set of weights, training or evaluation, that the network doesn't hold now."""
+        """Return, for a checkpoint, the schedule-free weights that the network doesn't hold now.
+
+        Those are the evaluation weights in train mode, and the training weights in eval mode.
+        """
         if not self._is_training():
             copies = _by_index(self._training_weights or ())
             return {"training_weights": copies} if copies else {}

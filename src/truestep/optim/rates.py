@@ -118,7 +118,10 @@ class LearningRates(Stateful):
         return [rate / first if first else 1.0 for rate in rates]
 
     def _at(self, position: Any) -> float:
-        """Return the schedule function's checked rate at an update, an epoch or a share."""
+        """Call the schedule function, and check that its rate is a finite number of at least 0.
+
+        `position` is an update number, an epoch or the share of the run that is done.
+        """
         assert self._function is not None
         rate = self._function(position)
         rate = float(rate) if isinstance(rate, Tensor) else rate
@@ -199,8 +202,8 @@ class LearningRates(Stateful):
     def writes(self, applied: Tensor, updates: int) -> list[Write]:
         """Return the calls that advance the schedule by one update if the step was `applied`.
 
-        `updates` is the count before this step. Scheduler objects only get a pending step, which
-        `catch_up` then runs.
+        `updates` is the count before this step. For scheduler objects, the calls only queue a step,
+        which `catch_up` then runs.
         """
         if self._function:
             return [functools.partial(self._updates.add_, applied)]
@@ -226,13 +229,16 @@ class LearningRates(Stateful):
                 scheduler.followed(scores)
 
     def _add_pending(self, event: str, count: int) -> None:
-        """Add a pending "end_update" or "end_epoch" call to each scheduler, unless it has it."""
+        """Queue an "end_update" or "end_epoch" call for each scheduler that doesn't have it yet."""
         for scheduler in self._schedulers:
             if (event, count) not in scheduler.pending:
                 scheduler.pending.append((event, count))
 
     def catch_up(self) -> None:
-        """Run the schedulers' pending steps. They are user code: one that raises stays pending."""
+        """Run the scheduler steps that finished updates and epochs have queued.
+
+        A scheduler may be the user's code. If a step raises, it stays queued for the next call.
+        """
         for scheduler in self._schedulers:
             scheduler.catch_up()
 
@@ -321,7 +327,8 @@ def _scaled(groups: list[dict[str, Any]]) -> Iterator[None]:
 def _updates(saved: SavedState) -> int:
     """Return the saved position of the schedule, in updates.
 
-    It can exceed the run's count by one, if this phase had updated when a later phase raised.
+    With several objectives that update in turn, it can exceed the run's count by one: this one may
+    have updated before a later one raised.
     """
     return saved.entries.get("rate_updates", saved.updates)
 
@@ -332,7 +339,7 @@ def _scheduler_states(saved: SavedState) -> list[dict[str, Any]]:
 
 
 def _as_function(schedule: Any) -> Schedule:
-    """Return a function or a sequence of rates as a function. A sequence's last rate holds on."""
+    """Return a function or a sequence of rates as a function. Past its end, the last rate stays."""
     if callable(schedule):
         return schedule
     rates = schedule.tolist() if isinstance(schedule, Tensor | np.ndarray) else schedule

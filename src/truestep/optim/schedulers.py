@@ -62,7 +62,7 @@ class Scheduler:
         self._replayed: tuple[dict[str, Any], list[dict[str, Any]]] | None = None
 
     def catch_up(self) -> None:
-        """Make the pending calls in order. One that raises is undone, and stays pending."""
+        """Run the steps queued in `pending`. One that raises is undone, and stays queued."""
         while self.pending:
             (event, count), before = self.pending[0], (self._state(), self._group_options())
             try:
@@ -85,12 +85,12 @@ class Scheduler:
             group.update(options)
 
     def end_update(self, updates: int) -> None:
-        """Step the scheduler if it goes by updates. `updates` counts the one just applied."""
+        """Step the scheduler if it goes by updates. `updates` is their number, with the latest."""
         if self.moves_each_update:
             self._scheduler.step()
 
     def end_epoch(self, epochs: int) -> None:
-        """Step the scheduler if it goes by epochs. `epochs` counts the one just finished."""
+        """Step the scheduler if it goes by epochs. `epochs` is the number that have finished."""
         if not (self.moves_each_update or self.follows_scores):
             self._scheduler.step()
 

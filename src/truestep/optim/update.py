@@ -125,7 +125,10 @@ class Update(Stateful):
         return [len(group["params"]) for o in self.optimizers for group in o.param_groups]
 
     def observing(self, gradient_scale: Tensor) -> contextlib.ExitStack:
-        """Return a context for one batch's passes, in which optimizers such as THOR watch them."""
+        """Return a context in which optimizers such as THOR record one batch's layer statistics.
+
+        `gradient_scale` is the loss that goes backward, divided by the sum of the items' losses.
+        """
         stack = contextlib.ExitStack()
         for observer in self.observers:
             stack.enter_context(observer.observe_batch(gradient_scale))
@@ -162,7 +165,11 @@ class Update(Stateful):
         return kernels
 
     def _step_on_host(self, applied: bool, gradients: Gradients, items: Tensor | float) -> None:
-        """Call the observers' `end_step`, and then each optimizer's `step` if `applied`."""
+        """Run the optimizers' own `step` methods if `applied`, in place of the fused kernels.
+
+        Optimizers that record the passes, such as THOR, get `end_step` first, even for a skipped
+        step.
+        """
         for observer in self.observers:
             observer.end_step(applied, self._sum_over_ranks, items)
         if applied:

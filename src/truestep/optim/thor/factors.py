@@ -105,7 +105,7 @@ class FactorSums(NamedTuple):
 
 @dataclass(frozen=True)
 class Curvature(NeverWritten):
-    """One weight's running factors, and the inverses that were last made from them.
+    """One weight's averaged Kronecker factors of the Fisher matrix, and their latest inverses.
 
     Checkpoints store these fields by name.
 

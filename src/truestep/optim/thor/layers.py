@@ -45,7 +45,10 @@ class Layer:
         )
 
     def has_usual_shapes(self, x: Tensor, output: Tensor) -> bool:
-        """Return whether a call's input and output fit the weight. A subclass may reshape them."""
+        """Return whether a call's input and output have the shapes that the weight implies.
+
+        A subclass of the module may reshape them in its `forward`, and THOR then ignores the call.
+        """
         outputs, inputs = self.weight.shape
         return x.shape[-1:] == (inputs,) and output.shape == (*x.shape[:-1], outputs)
 

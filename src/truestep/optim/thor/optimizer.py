@@ -259,9 +259,10 @@ class THOR(Optimizer):
             self._recorder.sums.clear()
 
     def _choose_watched_layers(self) -> None:
-        """Set the layers that the next step records: none, unless it is a refresh.
+        """Choose the layers whose inputs and gradients the next step records, to update factors.
 
-        A refresh records every layer that `freeze_below` has not frozen.
+        Every `refresh_steps` updates, that is each layer which `freeze_below` has not frozen. In
+        other steps it is none.
         """
         due = self._updates % self.refresh_steps == 0
         frozen = {name for name, each in self._curvatures.items() if each.frozen}
@@ -275,7 +276,11 @@ class THOR(Optimizer):
         return check_number("damping", damping, above=0)
 
     def _refresh(self, items: Tensor | float | None = None) -> None:
-        """Fold the recorded sums into the running factors, and empty the recorder."""
+        """Average the recorded outer products into each layer's Kronecker factors, and clear them.
+
+        `items` is how many items the step's mean loss covers. By default it is the layer's batch
+        size.
+        """
         while self._recorder.sums:
             name, sums = self._recorder.sums.popitem()
             if not sums.positions:
@@ -321,7 +326,10 @@ class THOR(Optimizer):
         return directions
 
     def _without_factors(self, params: list[Any]) -> dict[Tensor, Tensor]:
-        """Return the directions of parameters without factors. They must share one device mesh."""
+        """Return the update direction of each parameter that has no Kronecker factors.
+
+        That is RMSprop's, or the plain gradient with `kl_clip`. All must be on one device mesh.
+        """
         gradients, states = [p.grad for p in params], [self.state[p] for p in params]
         directions = self._rule.without_factors(gradients, states) if params else []
         return dict(zip(params, directions, strict=True))

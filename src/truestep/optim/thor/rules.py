@@ -46,9 +46,10 @@ class RelativeRule:
         return min(refreshes / (refreshes + 8), 0.9)
 
     def measure(self, direction: Tensor, gradient: Tensor, weight: Tensor, lr: float) -> Tensor:
-        """Return the factor that gives `direction` the weight's norm, within the bounds above.
+        """Return the factor that scales `direction` to the norm of `weight`.
 
-        `weight` may be sharded, but `direction` must be whole.
+        `ROW_LENGTHS` and `LONGEST_ROW` limit it. `weight` may be sharded, but `direction` must be
+        whole.
         """
         length = shards.whole(torch.linalg.vector_norm(weight, dtype=_at_least_fp32(weight)))
         row = (length / math.sqrt(len(weight))).clamp(*self.ROW_LENGTHS)
