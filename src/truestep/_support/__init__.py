@@ -1,1 +1,1 @@
-"""Helpers that every layer may use, and that know nothing of training."""
+"""Helpers that any other package of truestep may use, and that know nothing of training."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Applied(NamedTuple):
-    """A remedy that has been applied, and whose retry has not finished yet.
+    """A change made to avoid an error, such as smaller batches, whose retry has not finished yet.
 
     Attributes:
         announce: Tells the user what was changed. It is called once the retry has succeeded.
@@ -24,8 +24,10 @@ Remedy = Callable[[Exception], Applied | None]
 class Attempts:
     """A retry loop, used as `for attempt in Attempts(...): with attempt: work()`.
 
-    After an exception, the first remedy that applies is used and `work` runs again. If none
-    applies, all remedies used so far are taken back and the exception propagates.
+    A remedy is a function that gets the exception and changes something to avoid it, such as the
+    batch size, or returns None if it can't help. After an exception, the first remedy that helps is
+    used and `work` runs again. If none does, all changes so far are reverted and the exception
+    propagates.
 
     Args:
         remedies: The remedies to ask, in order.

@@ -69,9 +69,10 @@ def device_index(visible: int) -> int:
 
 
 def prepare_meeting() -> None:
-    """Make sure that MASTER_ADDR and MASTER_PORT are set, or raise an `InputError`.
+    """Make sure that the environment has what the ranks need to form a process group.
 
-    Under srun, a missing port is derived from the job's and the step's ids.
+    Under srun, a missing MASTER_PORT is derived from the job's and the step's ids. Otherwise this
+    raises `InputError` if RANK, MASTER_ADDR or MASTER_PORT is not set.
     """
     if _joined_by_srun():
         # The same for all tasks, and unlike that of another job on the same machine.

@@ -120,7 +120,7 @@ def view_base(tensor: Tensor) -> Tensor:
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    """Return whether a tensor is a DTensor, without the half second that importing it takes."""
+    """Return whether a tensor is a DTensor, without importing that class, which takes 0.5 s."""
     return hasattr(tensor, "_local_tensor")
 
 

@@ -59,7 +59,12 @@ class FakeTensors:
         return tensor.detach().to("cpu", copy=True)
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
-        """Run an operator for a dispatch mode. `inputs` are the tensors among its arguments."""
+        """Run an ATen operator for a dispatch mode, with real values only where they are cheap.
+
+        The result is real if no input is fake or a parameter, and it is small or a view. Otherwise
+        it is fake, unless the operator must read values: fake inputs are then filled with the
+        guess. `inputs` are the tensors among the arguments.
+        """
         for tensor in inputs:
             is_real_leaf = not isinstance(tensor, FakeTensor) and tensor.is_leaf
             if is_real_leaf and tensor.requires_grad and tensor not in self._gradients:
@@ -87,7 +92,7 @@ class FakeTensors:
         return self._with_values(index).nonzero(as_tuple=True)
 
     def _with_values(self, tensor: Tensor) -> Tensor:
-        """Return a real tensor filled with the guess for a fake tensor, and any other as it is."""
+        """Replace a fake tensor by a real one filled with `guess`. Return a real one as it is."""
         if not isinstance(tensor, FakeTensor):
             return tensor
         self.guesses += 1

@@ -67,7 +67,10 @@ def is_four_bit_record(key: str) -> bool:
 
 
 def load_quantised(network: nn.Module, state: MutableMapping[str, Any]) -> None:
-    """Load the quantised entries of `state`, and edit it so that `load_state_dict` accepts it."""
+    """Load the quantised entries of `state` into the network, ahead of `load_state_dict`.
+
+    `state` is edited in place so that `load_state_dict` then accepts it.
+    """
     for key, value in list(state.items()):
         path, _, name = key.rpartition(".")
         if isinstance(value, SavedParts):

@@ -15,8 +15,9 @@ _TARGET_NAMES = ("labels", "label", "y", "target", "targets")
 def count_samples(batch: Any) -> int:
     """Return the number of samples in a batch.
 
-    That is the length on which the batch's parts agree. If they disagree it is the length of the
-    target, or else of the first part. A batch in which nothing has a length counts as 1.
+    That is the length on which the batch's fields, such as inputs and labels, agree. If they
+    disagree it is the target's length, or the first field's if there is no target. A batch in which
+    nothing has a length counts as 1.
     """
     if type(batch) in (list, tuple):  # A fast path, since every step counts its batches.
         rows = {len(part) if type(part) is Tensor and part.ndim else None for part in batch}
@@ -32,19 +33,22 @@ def count_samples(batch: Any) -> int:
 
 
 def has_clear_length(batch: Any) -> bool:
-    """Return whether the batch's parts agree on a length, so that `count_samples` is no guess."""
+    """Return whether the batch's fields agree on a length, so that `count_samples` is no guess."""
     return bool(_agreed(_lengths(batch)))
 
 
 def _agreed(lengths: Mapping[Any, list[int]]) -> list[int]:
-    """Return the sample counts that are possible for every part, the likeliest first."""
+    """Return the sample counts that fit every field of a batch, the likeliest first.
+
+    `lengths` has the possible counts of each field.
+    """
     # A part of length 1, such as shared position ids, may be meant for all samples.
     parts = [options for options in lengths.values() if options != [1]] or list(lengths.values())
     return [n for n in parts[0] if all(n in part for part in parts)] if parts else []
 
 
 def _lengths(batch: Any) -> dict[Any, list[int]]:
-    """Return for each part of the batch the sample counts that it may hold, the likeliest first."""
+    """Return the sample counts that each field of the batch may hold, the likeliest first."""
     items = None if _direct_length(batch) is not None else items_of(batch)
     lengths = {key: _possible_lengths(item) for key, item in items or [(0, batch)]}
     return {key: options for key, options in lengths.items() if options}
@@ -77,14 +81,14 @@ def _possible_lengths(value: Any) -> list[int]:
 
 
 class CannotSplit(Exception):
-    """Raised when samples can't be taken out of a batch, as when a part has no row per sample."""
+    """Raised when samples can't be taken out of a batch, as when a field has no row per sample."""
 
 
 def take_samples(batch: Any, samples: int, rows: Sequence[int]) -> Any:
     """Return a batch of only the given `rows` of `batch`, which holds `samples` samples.
 
     Scalars, strings and tensors of length 1 are shared by all samples, and are kept whole. Raises
-    `CannotSplit` if any other part doesn't have a row for each sample.
+    `CannotSplit` if any other field doesn't have a row for each sample.
     """
 
     def is_sample_list(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Resolves the entries by which options select modules: object, class, class name, path or glob."""
+"""Finds the modules that an option's entries select: objects, classes, names, paths or globs."""
 
 import fnmatch
 import re
@@ -33,7 +33,10 @@ def paths_in(network: nn.Module, loss: nn.Module | None = None) -> dict[str, nn.
 
 
 def entries_of(option: str, entries: Any) -> list[Entry]:
-    """Return an option's value as a list of entries, or raise `EntryError` for a wrong type."""
+    """Return the value of an option that selects modules as a list, or raise `EntryError`.
+
+    Each entry must be a module, a module class or a string. `option` is the name for the error.
+    """
     if entries is None:
         return []
     is_one = isinstance(entries, str | type | nn.Module) or not isinstance(entries, Iterable)
@@ -53,7 +56,10 @@ class EntryError(InputError, TypeError):
 
 
 def matching(entry: Entry, paths: Paths) -> list[nn.Module]:
-    """Return the modules that one entry selects. An exact path selects only that module."""
+    """Return the modules in `paths` that `entry` selects: a module, class, class name or glob.
+
+    A string that is exactly one module's path selects only that module.
+    """
     if isinstance(entry, nn.Module):
         return [entry] if any(module is entry for module in paths.values()) else []
     if isinstance(entry, str) and entry in paths:
@@ -67,7 +73,10 @@ def matching(entry: Entry, paths: Paths) -> list[nn.Module]:
 
 
 def required(option: str, entry: Entry, paths: Paths) -> list[nn.Module]:
-    """Return the modules that one entry selects, or raise `InputError` if there are none."""
+    """Return the modules that `entry`, such as a class or a glob, selects, or raise if none.
+
+    The `InputError` names `option`, and suggests the nearest path or class name.
+    """
     if modules := matching(entry, paths):
         return modules
     shown = f"A {type(entry).__name__}" if isinstance(entry, nn.Module) else repr(entry)

@@ -36,7 +36,10 @@ class Cut(NamedTuple):
 
 
 def cuts_of(tensor: Any) -> list[Cut]:
-    """Return a DTensor's cuts, in the order in which they are made. Any other value has none."""
+    """Return how a DTensor is divided among ranks: a `Cut` for each mesh dimension that shards it.
+
+    They are in the order in which they apply. The list is empty for any other value.
+    """
     if not is_sharded(tensor):
         return []
     ranks, cuts = tensor.device_mesh.mesh, []
@@ -77,12 +80,12 @@ def box_of(rank: int, shape: Sequence[int], cuts: Sequence[Cut]) -> Box:
 
 
 def first_holder(rank: int, cuts: Sequence[Cut]) -> int:
-    """Return the lowest rank that holds the same part as `rank`."""
+    """Return the lowest rank that holds the same shard as `rank`, of a tensor sharded by `cuts`."""
     return sum(rank // cut.rank_step % cut.parts * cut.rank_step for cut in cuts)
 
 
 def first_holders(cuts: Sequence[Cut]) -> Iterator[int]:
-    """Yield, for each part of a tensor, the lowest rank that holds it."""
+    """Yield, for each distinct shard of a tensor split by `cuts`, the lowest rank that has it."""
     steps = (range(0, cut.parts * cut.rank_step, cut.rank_step) for cut in cuts)
     return map(sum, itertools.product(*steps))
 

@@ -55,7 +55,7 @@ def stand_ins(modules: Iterable[nn.Module], make: Callable[[Tensor], Tensor]) ->
 
 @contextlib.contextmanager
 def without_collector() -> Iterator[None]:
-    """Pause the garbage collector, which would free tensors at other times in each run."""
+    """Pause the garbage collector in the block, so that tensors are freed at repeatable times."""
     collects = gc.isenabled()
     gc.disable()
     try:
@@ -66,7 +66,10 @@ def without_collector() -> Iterator[None]:
 
 
 class Observer:
-    """The base class of truestep's hooks that change no value, and also work on a split layer."""
+    """The base class of truestep's hooks that only watch a module, and change none of its values.
+
+    They also work on a layer that tensor parallelism has split, so they don't prevent the split.
+    """
 
 
 def is_plain(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""How a part of the trainer saves and restores its own state."""
+"""The interface by which each component of the trainer saves and restores its own state."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -21,10 +21,10 @@ class Change(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SavedState:
-    """A state that is being restored, as one rank sees it.
+    """A checkpoint's contents while they are being restored, as one rank sees them.
 
     Attributes:
-        entries: What the parts saved, by key.
+        entries: What the trainer's components saved, by key.
         changed_options: The values in `trainer.settings` that have changed since the save, by name.
         place: `place(value, like)` returns a saved tensor with the sharding of the live tensor
             `like`.
@@ -68,7 +68,7 @@ class SavedState:
 
 
 class Stateful:
-    """The base class of a part of the trainer that has state which affects a later step.
+    """The base class of a component of the trainer whose state a checkpoint must hold.
 
     A subclass overrides the methods that it needs. The keys that it saves under belong to the
     checkpoint format. A new key that is always written needs a new format version, with a migration
@@ -80,7 +80,10 @@ class Stateful:
         return {}
 
     def replica_state(self) -> dict[str, Any]:
-        """Return the entries that differ between ranks when the weights do, as under local SGD."""
+        """Return the entries to save that follow the weights, such as optimizer state.
+
+        They are the same on all data-parallel ranks, unless the weights differ, as under local SGD.
+        """
         return {}
 
     def rank_state(self) -> dict[str, Any]:
@@ -91,18 +94,23 @@ class Stateful:
         return {}
 
     def changes(self, saved: SavedState) -> Iterable[Change]:
-        """Return the changes since `saved` to log, or raise `CheckpointError` to refuse it.
+        """Return the settings that differ from those in `saved`, which the resume then logs.
 
-        It is called on every part before any is restored, and must modify nothing.
+        Raises `CheckpointError` if the checkpoint can't be used. It is called on every component
+        before any is restored, and must modify nothing.
         """
         return ()
 
     def restore(self, saved: SavedState) -> None:
-        """Load this part's entries from `saved`."""
+        """Load this component's entries from `saved`."""
 
 
 class Nested(Stateful):
-    """A wrapper that puts a part's keys under a prefix, so that each phase can save its copy."""
+    """A wrapper that saves a component's state under keys that start with "prefix/".
+
+    A trainer with several objectives has a loss scale, a schedule and so on for each of them, whose
+    keys would otherwise clash.
+    """
 
     def __init__(self, prefix: str, part: Stateful) -> None:
         self._prefix, self._part = f"{prefix}/", part
@@ -111,7 +119,7 @@ class Nested(Stateful):
         return {self._prefix + key: value for key, value in entries.items()}
 
     def _seen_from_inside(self, saved: SavedState) -> SavedState:
-        """Return `saved` with the wrapped part's entries under their keys without the prefix."""
+        """Return `saved` with the prefixed entries also under their keys without the prefix."""
         inner = {
             key.removeprefix(self._prefix): value
             for key, value in saved.entries.items()

@@ -21,7 +21,10 @@ _DEEPEST_OBJECT = 4
 
 
 def map_leaves(change: Change, value: Any, is_leaf: IsLeaf = None) -> Any:
-    """Return `value` with `change` applied to each leaf. `is_leaf` marks containers as leaves."""
+    """Return the nested `value` with `change` applied to each leaf.
+
+    A container for which `is_leaf` is true is passed to `change` whole.
+    """
     return _mapped(change, value, is_leaf)[0]
 
 

@@ -45,9 +45,9 @@ def write_stamp(tensor: Tensor) -> Stamp:
 
 
 def latest_mark() -> int:
-    """Return the serial number of the newest mark, which rises when `write_stamp` renews a mark.
+    """Return a counter that rises whenever `write_stamp` marks a storage as copy-on-write.
 
-    A reader that checks a tensor's copy-on-write mark itself needs this to notice that another
-    caller has set the mark again after a write.
+    A write clears that mark. Code that checks the mark itself needs this counter to notice that
+    another caller has set it again after a write.
     """
     return _latest_mark

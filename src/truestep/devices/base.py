@@ -80,7 +80,7 @@ class Device:
         """Make this the process's current device. Call it before any work on the device."""
 
     def memory_bytes(self) -> int:
-        """Return one rank's memory. On a CPU that is an equal share of the machine's RAM."""
+        """Return the total memory that one rank has: on a CPU, its share of the machine's RAM."""
         machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return machine // launcher.placement().local_world_size
 

@@ -1,7 +1,8 @@
 """Random numbers as a function of the position in the run at which they are drawn.
 
 No global generator's state is saved in a checkpoint. Before a step, a sample or a batch draws, the
-global generators of torch, NumPy and `random` are seeded from its coordinates.
+global generators of torch, NumPy and `random` are seeded from its coordinates: the run's seed, what
+the numbers are for, and a position such as the epoch and the sample's index.
 """
 
 import contextlib
@@ -20,8 +21,9 @@ from truestep.devices.base import HOST, Device
 class Seeds:
     """A sequence of seeds for one use of randomness, such as `Seeds(seed, "sample", epoch)`.
 
-    CPU generators keep only 32 bits of a seed. If each index were hashed, about a hundred of a
-    million samples would share a seed. So only the coordinates are hashed, and the index is added.
+    The arguments, or coordinates, name the sequence. CPU generators keep only 32 bits of a seed. If
+    each index were hashed, about a hundred of a million samples would share a seed. So only the
+    coordinates are hashed, and the index is added.
     """
 
     def __init__(self, *coordinates: int | str) -> None:
@@ -51,7 +53,7 @@ class RunSeed:
         self.value = value
 
     def seeds(self, *coordinates: int | str) -> Seeds:
-        """Return the run's sequence of seeds for the use that the coordinates name."""
+        """Return the run's sequence of seeds for one use, such as `seeds("step", rank)`."""
         return _seeds(self.value, *coordinates)
 
 
@@ -87,7 +89,11 @@ class GeneratorStates:
 
     @classmethod
     def from_values(cls, values: dict[str, Any], device: Device) -> "GeneratorStates":
-        """Undo `as_values`. A device of another type keeps the state that it has."""
+        """Rebuild a snapshot from the result of `as_values`.
+
+        If it was saved on another type of device, the snapshot has `device`'s present state
+        instead.
+        """
         states = cls(device)
         states._python, states._numpy = values["python"], values["numpy"]
         states._torch = values["torch"].clone()
@@ -96,7 +102,7 @@ class GeneratorStates:
 
     @contextlib.contextmanager
     def drawn_again(self) -> Iterator[None]:
-        """Start the code inside from this snapshot, so that it repeats its random draws.
+        """Rewind the generators to this snapshot for the block, so that it repeats earlier draws.
 
         Afterwards the generators are as they were on entering.
         """
@@ -109,7 +115,10 @@ class GeneratorStates:
             now.restore(only_torch=only_torch)
 
     def on_host(self, *, torch_too: bool = True) -> Any:
-        """Return a comparable value that differs after any draw from the host's generators."""
+        """Return the saved states of the host's generators, as a value to compare with `==`.
+
+        Two snapshots differ in it if `random` or NumPy drew in between, or with `torch_too`, torch.
+        """
         numpy: Any = self._numpy
         return (
             self._python,

@@ -1,1 +1,1 @@
-"""Mixed precision: levels and lists, the loss scale, and the diagnosis of faults."""
+"""Mixed precision: the AMP levels, white and black lists, the loss scale, and `diagnose`."""

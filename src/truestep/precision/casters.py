@@ -1,4 +1,4 @@
-"""Two ways to run a network at O1 to O3: by truestep's rules, or under PyTorch's autocast."""
+"""Two ways to run a network at AMP levels O1 to O3: by truestep's own casts, or by autocast."""
 
 import contextlib
 import functools
@@ -15,9 +15,10 @@ from truestep.precision.scopes import CastContext, Scope
 
 
 class Caster:
-    """The base class of the two ways to cast. It wraps modules in their scopes during a pass.
+    """The base class of the contexts that run a pass in mixed precision, with or without autocast.
 
-    If a module has several scopes, the first in `scopes` is the outermost.
+    During a pass it also wraps modules in their `scopes`: functions around a module's `forward`
+    that set its precision. If a module has several, the first is the outermost.
     """
 
     def __init__(self, context: CastContext, scopes: Iterable[tuple[nn.Module, Scope]]) -> None:
@@ -28,7 +29,7 @@ class Caster:
 
     @contextlib.contextmanager
     def forward(self, targets: Sequence[Tensor]) -> Iterator[None]:
-        """Enclose a forward pass in the scopes and the casting. `targets` are not cast."""
+        """Return a context that runs a forward pass in mixed precision. `targets` are not cast."""
         context = self._context
         context.mode.copies, context.targets[:] = {}, targets
         try:
@@ -39,10 +40,10 @@ class Caster:
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
-        """Enclose a backward pass, so that recomputed blocks are cast as in the forward pass.
+        """Return a context for backward, which casts recomputed blocks as the forward pass did.
 
-        Activation checkpointing restores autocast's state for them, but not the scopes or the
-        function mode.
+        Activation checkpointing restores autocast's state for them, but not the wrappers around
+        modules or the function mode that casts operations.
         """
         with self._scopes.applied(), self._recomputing():
             yield
@@ -56,7 +57,7 @@ class Caster:
 
 
 class RulesCaster(Caster):
-    """Casts by rules: every operation goes through `CastingMode`, in Python."""
+    """Casts each operation's operands in Python, through `CastingMode`, in place of autocast."""
 
     @contextlib.contextmanager
     def _casting(self) -> Iterator[None]:
@@ -69,7 +70,10 @@ class RulesCaster(Caster):
 
 
 class NativeCaster(Caster):
-    """Casts with PyTorch's autocast. With `everywhere=False`, only listed modules turn it on."""
+    """Casts with PyTorch's autocast, and with wrappers around the layers that need another dtype.
+
+    With `everywhere=False`, autocast is on only inside modules that are listed to run in half.
+    """
 
     def __init__(
         self, context: CastContext, scopes: Iterable[tuple[nn.Module, Scope]], *, everywhere: bool

@@ -208,7 +208,8 @@ class CastingMode(TorchFunctionMode):
     def _cast(self, tensor: Tensor, dtype: torch.dtype, widen: bool) -> Tensor:
         """Cast one operand to `dtype`, reusing this pass's half copy if it is a parameter.
 
-        With `widen`, the rounded values are returned in fp32, for an emulated operation.
+        With `widen`, the rounded values are returned in fp32. That is for an operation which a CPU
+        computes in fp32 for lack of a good half kernel.
         """
         if tensor.dtype == dtype and not widen:
             return tensor

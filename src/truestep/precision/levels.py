@@ -1,4 +1,4 @@
-"""The AMP levels O0 to O3: resolving their options, and running passes under them."""
+"""The AMP levels O0 to O3: checking their options, and running passes under them."""
 
 import contextlib
 import functools
@@ -102,10 +102,9 @@ class Precision(Stateful):
         return torch.autocast(self._device.type, self.dtype, enabled=False)
 
     def remedy(self, error: Exception) -> Applied | None:
-        """Switch to casting by rules if `error` is a dtype error that autocast may have caused.
+        """If `error` may be due to autocast's dtypes, switch to truestep's own casts for a retry.
 
-        Returns the switch, which `Attempts` announces or takes back after its retry, or None if
-        switching can't help.
+        Returns an `Applied` that announces or reverts the switch, or None if switching can't help.
         """
         kinds = RuntimeError | TypeError | ValueError | AssertionError
         is_candidate = isinstance(error, kinds) and not isinstance(error, InputError)
@@ -160,7 +159,7 @@ class Precision(Stateful):
                 self._warn_unmatched(match)
 
     def settings(self) -> dict[str, Any]:
-        """Return the resolved AMP options as plain values, under `create_trainer`'s names."""
+        """Return the AMP options in effect as plain values, under `create_trainer`'s names."""
         return {
             "amp_level": self.level,
             "amp_dtype": str(self.dtype).removeprefix("torch."),
@@ -179,7 +178,11 @@ class Precision(Stateful):
             self.is_native = self._starts_native and saved.entries["native_casting"]
 
     def _choose_native(self, listed: list[EntryMatch]) -> bool:
-        """Return whether to cast natively, which is impossible if a list names an operation."""
+        """Return whether to cast with PyTorch's autocast, and not operation by operation in Python.
+
+        That follows `amp_casting`, or the device for "auto". Autocast can't serve a white or black
+        list that names an operation: that gives False, or an error if "native" was asked for.
+        """
         wanted = self._device.casts_natively if self._asked == "auto" else self._asked == "native"
         if not wanted or self.level == "O0":
             return False
@@ -200,7 +203,11 @@ class Precision(Stateful):
         return match is None
 
     def _build_casters(self, white: list[EntryMatch], black: list[EntryMatch]) -> None:
-        """Work out each operation's rule and each module's scope, and build the casters."""
+        """Work out the dtype of each operation and module from the level and the lists.
+
+        This builds the caster that casts each operation in Python and, if autocast is used, the one
+        for autocast. The first is always needed, as the fallback.
+        """
         # A cast list replaces the level's default: the half layers at O1, the fp32 layers at O2.
         only_listed = self.level == "O1" and bool(self._cast)
         fp32_norms = self._keep_batchnorm_fp32

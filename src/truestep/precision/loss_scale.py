@@ -93,7 +93,7 @@ class LossScale(Stateful):
         self._overflows = torch.zeros_like(self._clean)
 
     def writes(self, finite: Tensor, has_targets: Tensor | bool) -> list[Write]:
-        """Return the deferred writes that update the scale and its counters after a step.
+        """Return the calls that will update the scale and its counters after a step.
 
         Args:
             finite: A boolean scalar that says whether the step had items, and was finite.

@@ -1,7 +1,7 @@
-"""Native casting, which costs no Python for each operation.
+"""Mixed precision through PyTorch's autocast, which costs no Python for each operation.
 
-PyTorch's autocast casts the operands of matrix products and convolutions. Whatever else a level
-asks for is done by scopes, which cast the inputs or results of single layers.
+Autocast casts the operands of matrix products and convolutions. Whatever else an AMP level asks for
+is done by "scopes": wrappers around a layer's `forward` that cast its inputs or result.
 """
 
 import functools
@@ -24,7 +24,7 @@ _ABOUT_DTYPES = re.compile(r"half|float16|dtype|autocast|(scalar|same|input) typ
 
 
 def is_about_dtypes(error: Exception) -> bool:
-    """Return whether an error's message is about dtypes, so that casting by rules may avoid it."""
+    """Return whether an error's message is about dtypes, so that autocast may be its cause."""
     return _ABOUT_DTYPES.search(str(error)) is not None
 
 
@@ -46,7 +46,9 @@ def weight_cache_is_safe() -> bool:
 def layer_scopes(
     module: nn.Module, forced: Mapping[nn.Module, bool], *, half: bool, fp32_norms: bool | None
 ) -> Iterator[tuple[nn.Module, Scope]]:
-    """Yield `(layer, scope)` for each layer that autocast alone would run in the wrong dtype.
+    """Yield `(layer, wrapper)` for each layer that autocast alone would run in the wrong dtype.
+
+    The wrapper goes around the layer's `forward`, and casts as the AMP level asks.
 
     Args:
         module: The module to search, with all its descendants.
@@ -63,7 +65,10 @@ def layer_scopes(
 
 
 def _scope_for(module: nn.Module, half: bool, fp32_norms: bool | None) -> Scope | None:
-    """Return the scope that gives a layer the level's dtype, or None if autocast already does."""
+    """Return a wrapper of `forward` that gives a layer the AMP level's dtype, if it needs one.
+
+    Returns None where autocast already gives that dtype.
+    """
     if isinstance(module, nn.RNNBase):  # Autocast runs cuDNN's RNNs in fp16, even for bfloat16.
         return _by_rules
     if isinstance(module, _NORMS) and fp32_norms is not None:
@@ -86,12 +91,15 @@ def _scope_for(module: nn.Module, half: bool, fp32_norms: bool | None) -> Scope 
 
 
 def _by_rules(context: CastContext, forward: Any, /, *args: Any, **named: Any) -> Any:
-    """Call a layer's `forward` under the level's rules, which is cheap for a single operation."""
+    """Call a layer's `forward` with `CastingMode` casting its operations, in place of autocast.
+
+    That runs Python for each operation, which is cheap for a layer that has only one.
+    """
     return _under_rules(context, False, forward, args, named)
 
 
 def _half_by_rules(context: CastContext, forward: Any, /, *args: Any, **named: Any) -> Any:
-    """Call a layer's `forward` under the rules of white-listed modules, so that it runs in half."""
+    """Call a layer's `forward` with `CastingMode` casting to half, as in a white-listed module."""
     return _under_rules(context, True, forward, args, named)
 
 

@@ -17,7 +17,10 @@ _USUAL_NAME = {alias: name for name, aliases in _OPERATORS.items() for alias in 
 
 
 def names(text: str) -> frozenset[str]:
-    """Return the space-separated operation names in `text`, with aliases such as `__add__`."""
+    """Return the set of operations named in the space-separated `text`, with all their aliases.
+
+    "add" also gives "__add__" and "__radd__", for example.
+    """
     usual = [usual_name(word) for word in text.split()]
     return frozenset(usual).union(*(_OPERATORS.get(name, "").split() for name in usual))
 
@@ -136,7 +139,10 @@ COMMON = sorted({*PRODUCTS, *NORMS, *SENSITIVE, *LAYERS, *_PADDLE} - set(_USUAL_
 
 
 def look_up(name: str) -> frozenset[str]:
-    """Return the PyTorch operations that a name of PyTorch's or Paddle's means. It may be none."""
+    """Return the names of the PyTorch operations that `name`, of PyTorch or Paddle, stands for.
+
+    The set is empty if it names no operation.
+    """
     if name in _PADDLE:
         return names(_PADDLE[name])
     for prefix in ("torch.", "nn.", "functional.", "F.", "Tensor."):

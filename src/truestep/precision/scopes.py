@@ -18,11 +18,11 @@ from truestep.precision.casting import CastingMode
 
 
 class CastContext(NamedTuple):
-    """What a scope needs to know about the current pass.
+    """What a wrapper that sets one module's precision needs to know about the current pass.
 
     Attributes:
         dtype: The half dtype.
-        mode: The function mode that casts by rules.
+        mode: The function mode that casts each operation's operands.
         targets: The batch's target tensors, which must not be cast to half.
     """
 
@@ -55,7 +55,7 @@ def in_fp32(context: CastContext, forward: Any, /, *args: Any, **named: Any) -> 
 
 
 def in_half(context: CastContext, forward: Any, /, *args: Any, **named: Any) -> Any:
-    """Call `forward` with its inputs in half, under the rules of white-listed modules."""
+    """Call `forward` with its inputs and operations in half, as for a white-listed module."""
     # `CastingMode` reads the cache flag as the sign of a white-listed module: see casting.py.
     with torch.autocast(context.device_type, context.dtype, cache_enabled=True):
         return half_inputs(context, forward, *args, **named)
@@ -85,9 +85,10 @@ def half_inputs(context: CastContext, forward: Any, /, *args: Any, **named: Any)
 def level_scopes(
     network: nn.Module, *, half_layers: bool, fp32_norms: bool, fp32_operations: Collection[str]
 ) -> dict[nn.Module, Scope]:
-    """Return a scope for each module whose precision the rules for operations can't set alone.
+    """Return a wrapper of `forward` for each module that must be cast as a whole.
 
-    Loss modules and weight parametrizations run in fp32.
+    Casting each operation is not enough for these. Loss modules and weight parametrizations, for
+    example, run entirely in fp32.
 
     Args:
         half_layers: Whether custom layers, and layers such as `nn.Softmax`, get half inputs, as at

@@ -177,7 +177,10 @@ def _explain_fp32(base: Diagnosis, probe: Probe, trace: Trace) -> Diagnosis:
 
 
 def _explain_scale(base: Diagnosis, trial: PrecisionTrial, fixed: float | None) -> Diagnosis:
-    """Diagnose a batch that runs well at some loss scale, by checking the scale that is in use."""
+    """Diagnose a batch that runs well at some loss scale, by checking the scale that is in use.
+
+    That scale is `fixed`, or if that is None, the value that a dynamic scale has early in a run.
+    """
     scales = trial.safe_scales()
     assert scales is not None
     (low, high), network = scales, trial.probe.network
@@ -218,7 +221,7 @@ def _middle_scale(scales: tuple[float, float]) -> float:
 def _with_advice(
     base: Diagnosis, cause: Cause | None, event: Event | None, advice: str, **fields: Any
 ) -> Diagnosis:
-    """Return `base` with its cause and advice set, and the module and operation of `event`."""
+    """Return a copy of `base` with this cause and advice, and `event`'s module and operation."""
     if event:
         fields.update(module=event.site.module, operation=event.site.operation)
     return dataclasses.replace(base, cause=cause, advice=advice, **fields)

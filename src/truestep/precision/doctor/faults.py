@@ -22,7 +22,7 @@ _MAX_ERROR_AFTER_OVERFLOW = 0.01
 
 @dataclass(frozen=True)
 class Fault:
-    """The event at which a half-precision pass began to go wrong.
+    """The first tensor (a result or a gradient) that went wrong in a half-precision pass.
 
     Attributes:
         exact: The same tensor's summary in the fp32 pass, or None if that pass has no such tensor.
@@ -55,10 +55,10 @@ class ModuleReport:
 
 
 def first_fault(trace: Trace, reference: Trace) -> Fault | None:
-    """Return the first event at which `trace` went wrong, compared with the fp32 `reference`.
+    """Return the first tensor in `trace` that overflows, underflows or is lost to rounding.
 
-    Returns None if the pass is finite and its outputs and gradients are close to the reference's,
-    or if no single event is to blame.
+    `reference` is the same pass in fp32. Returns None if the pass is finite and its outputs and
+    gradients are close to the reference's, or if no single tensor is to blame.
     """
     pairs = list(_paired(trace, reference))
     overflowed = any(
@@ -126,7 +126,7 @@ def enclosing_paths(path: str) -> list[str]:
 
 
 def _paired(trace: Trace, reference: Trace) -> Iterator[tuple[Event, TensorSummary | None]]:
-    """Yield each event of `trace` with the same tensor's summary in `reference`, or with None."""
+    """Yield each tensor recorded in `trace` with its summary in `reference`, or with None."""
     counterparts = {event.key: event.values for event in reference.events if event.key}
     for event in trace.events:
         exact = counterparts.get(event.key) if event.key else None

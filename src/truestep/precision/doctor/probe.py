@@ -28,7 +28,11 @@ _RANDOM_OPERATIONS = (
 
 
 class Probe:
-    """Traces one batch through a network at any precision, and changes neither of the two."""
+    """Runs one batch forward and backward at any precision, and records every operation's values.
+
+    The network, its gradients, the batch and the random generators are left as they were, so that
+    runs at different precisions can be compared.
+    """
 
     def __init__(self, network: nn.Module, loss: Any, batch: Any) -> None:
         self.network = network
@@ -41,7 +45,10 @@ class Probe:
         self._state.leave_to_optimizers(p for p in network.parameters() if p.requires_grad)
 
     def run(self, precision: Precision, scale: float = 1) -> Trace:
-        """Run the batch forward and backward at a precision and loss scale, and trace it."""
+        """Run the batch forward and backward at this precision and loss scale.
+
+        Returns a `Trace`, with a summary of each operation's results and gradients.
+        """
         trace = Trace(scale)
         recorder = Recorder(trace)
         # A network may write to its inputs.
@@ -95,7 +102,11 @@ class Probe:
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
-        """Clear the gradients, and afterwards restore them, the generators and the user's state."""
+        """Clear the gradients for the block, and restore them on exit.
+
+        The random generators, and the buffers and attributes of the network and loss, are restored
+        too.
+        """
         modules = [module for owner in self._owners for module in owner.modules()]
         tensors = {t for m in modules for t in (*m.parameters(False), *m.buffers(False))}
         gradients = {tensor: tensor.grad for tensor in tensors}

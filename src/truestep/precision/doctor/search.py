@@ -21,7 +21,7 @@ _MAX_ROUNDS = 16
 
 @dataclass
 class PassOutcome:
-    """The trace of one pass at one loss scale, and its first fault if it has one."""
+    """The record of one pass at one loss scale, and the first tensor that went wrong, if any."""
 
     trace: Trace
     fault: Fault | None
@@ -45,7 +45,10 @@ class PrecisionTrial:
         return self._outcomes[scale]
 
     def best(self) -> PassOutcome:
-        """Return the outcome at scale 1 or, if that underflows, at the largest finite scale."""
+        """Return the outcome of a pass at the loss scale that is most likely to work.
+
+        That is 1, or if gradients underflow there, the largest power of two that doesn't overflow.
+        """
         plain = self.at(1)
         if plain.fault and plain.fault.kind == "underflow":
             return self.at(2 ** self._largest_finite_exponent())
@@ -88,13 +91,14 @@ def _last_that_holds(holds: Callable[[int], bool], low: int, high: int, guess: i
 def find_black_list(
     network: nn.Module, with_entries: Callable[[list[str]], PrecisionTrial]
 ) -> tuple[list[str], Fault | None] | None:
-    """Search for black-list entries with which the batch runs well.
+    """Search for `amp_black_list` entries with which the batch runs well in half precision.
 
-    Each round adds an entry that moves the first fault to fp32. Then entries that prove unneeded
-    are dropped, since an overflow can be harmless, as in a mask.
+    Each round adds an entry that moves the first failing operation to fp32. Then entries that prove
+    unneeded are dropped, since an overflow can be harmless, as in a mask.
 
     Args:
-        with_entries: Makes a trial of the batch with these entries added to the black list.
+        with_entries: Returns a `PrecisionTrial` of the batch, with these entries added to the black
+            list.
 
     Returns:
         The entries, and the fault that called for the first of them. None if no list was found.
@@ -123,8 +127,9 @@ def find_black_list(
 def _entry_to_add(event: Event, trace: Trace, entries: list[str], network: nn.Module) -> str | None:
     """Return the black-list entry that moves the operation of `event` to fp32.
 
-    If that operation is already listed, or can't be, return the entry for the latest earlier
-    operation that gave a half result. Return None if there is no such entry.
+    That is its module's path, or the operation's name if the network's own `forward` calls it. If
+    it is already listed, or can't be, return the entry for the latest earlier operation that gave a
+    half result. Return None if there is no such entry.
     """
     listed = _covered_modules(entries, network)
     modules = dict(network.named_modules())

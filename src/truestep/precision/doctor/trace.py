@@ -117,7 +117,9 @@ class Event:
 
 @dataclass
 class Trace:
-    """The record of one pass: its events in order, and its loss, outputs and gradients.
+    """The record of one pass: summaries of each operation's results and gradients, in order.
+
+    It also has the loss, the network's outputs and the parameters' gradients.
 
     Attributes:
         scale: The loss scale of the backward pass.
@@ -143,7 +145,8 @@ class Trace:
 class Recorder(TorchFunctionMode):
     """A function mode that adds each operation's results and gradients to a `Trace`.
 
-    Enter it inside the precision's mode, so that it sees operations as the network calls them.
+    Enter it inside the context that casts to half, so that it sees operations as the network calls
+    them, before their operands are cast.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -158,7 +161,7 @@ class Recorder(TorchFunctionMode):
 
     @contextlib.contextmanager
     def following(self, network: nn.Module) -> Iterator[None]:
-        """Hook the network's modules, so that each event is attributed to the running module."""
+        """Hook the network's modules, so that each operation is recorded with its module's path."""
         paths = {module: path for path, module in network.named_modules()}
 
         def enter(module: nn.Module, args: Any) -> None:
@@ -222,7 +225,10 @@ class Recorder(TorchFunctionMode):
         return CallSite(module, operation, self._calls[module, operation])
 
     def _watch_unseen_nodes(self, value: Any) -> None:
-        """Watch graph nodes that bypassed this mode, such as those of an `autograd.Function`."""
+        """Record the gradients of autograd nodes behind `value` that this mode did not see made.
+
+        Those of a custom `autograd.Function` are an example.
+        """
         for tensor in floats_in(value):
             node = tensor.grad_fn
             if node is not None and node not in self._watched:
