@@ -101,8 +101,12 @@ class RunFiles:
                     "where all machines see it, or raise timeout_seconds."
                 )
             time.sleep(0.1)
-            open_storage(path.parent).names()  # Listing clears NFS's cache of absent names.
+            self._look_for(name)
         return path
+
+    def _look_for(self, name: str) -> None:
+        """Make the file `name` visible to this rank, if rank 0 has written it."""
+        open_storage((self.folder / name).parent).names()  # NFS caches that a name is absent.
 
     def keep_lines(self, name: str, lines: Iterable[str]) -> list[str]:
         """Write `lines` as the text file `name` unless it exists, and return the file's lines."""
