@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks import stores
 from support.stores import Place, S3Server
+from truestep.checkpoint.storage import client
 
 
 @pytest.fixture(scope="session")
@@ -18,6 +19,7 @@ def s3(running_s3, monkeypatch):
     """The server, which every S3 client of this test is pointed at."""
     for name, value in stores.environment(running_s3.endpoint).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(client, "SILENT_SECONDS", 300)  # A busy machine makes this server slow.
     yield running_s3
     running_s3.fault = None
 

@@ -1,14 +1,18 @@
 """What only an object store does: it fails now and then, wants credentials, and has no locks."""
 
 import collections
+import contextlib
+import itertools
 import json
 import logging
+import signal
 import sys
 import tempfile
 import threading
 import time
 import traceback
 import types
+from datetime import timedelta
 from pathlib import Path
 
 import fsspec
@@ -25,7 +29,10 @@ from support import tiny
 from support.saving_runs import assert_resumes, run, trainer
 from support.stores import Place
 from support.tiny import assert_identical, batches, mlp
-from truestep.checkpoint.storage import client, lease, machine, objects
+from truestep.checkpoint import InUse, open_storage
+from truestep.checkpoint.format import Reader, describe_file, write_manifest
+from truestep.checkpoint.storage import client, lease, machine, object_calls
+from truestep.checkpoint.store import Store
 
 
 @pytest.fixture
@@ -126,7 +133,7 @@ def test_a_failed_read_is_taken_for_neither_damage_nor_absence(failing, s3, fold
 
 
 def test_training_goes_on_during_an_upload_in_parts(s3, folder, monkeypatch):
-    monkeypatch.setattr(objects, "PART_BYTES", 5 * 2**20)
+    monkeypatch.setattr(object_calls, "PART_BYTES", 5 * 2**20)
     network, parts, trained_on = mlp(), [], threading.Event()
     network.register_buffer("table", torch.randn(11 * 2**18))
 
@@ -207,26 +214,185 @@ def test_urls_that_cannot_work_are_refused(s3, monkeypatch):
         ts.Checkpoint("s3://bucket/run")
 
 
+@pytest.fixture
+def silence(monkeypatch):
+    """Makes the named methods of the store in memory hang, after calling `meanwhile`."""
+    monkeypatch.setattr(client, "_TICK_SECONDS", 0.005)
+    monkeypatch.setattr(client, "PING_SECONDS", 0.01)
+    ended = threading.Event()
+
+    def start(*methods, meanwhile=list):
+        for name in methods:
+            monkeypatch.setattr(
+                MemoryFileSystem, name, lambda *_, **__: (meanwhile(), ended.wait())
+            )
+
+    yield start
+    ended.set()
+
+
+def test_a_silent_store_is_given_up_but_a_slow_call_is_not(in_memory, silence, monkeypatch):
+    for name in ("FIRST_RETRY_SECONDS", "RETRY_SECONDS", "SILENT_SECONDS"):
+        monkeypatch.setattr(client, name, 0.3)
+    pings, cat_file = threading.Semaphore(0), MemoryFileSystem.cat_file
+
+    def noting(*args):
+        pings.release()
+        return cat_file(*args)
+
+    with monkeypatch.context() as patch:  # It takes at least twice the limit.
+        patch.setattr(MemoryFileSystem, "cat_file", noting)
+        patch.setattr(
+            MemoryFileSystem, "ls", lambda *_, **__: [pings.acquire() for _ in range(60)][:0]
+        )
+        assert open_storage(in_memory.location).names() == []
+    silence("ls", "cat_file")
+    assert "the store has not answered" in refusal(in_memory)
+
+
+@pytest.mark.parametrize("waiting_for", ["the store", "the lease"])
+def test_sigterm_ends_the_wait_at_the_start(waiting_for, in_memory, silence, monkeypatch):
+    def terminate(*_):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+
+    (in_memory / ".lock").write_bytes(lease_of(30))
+    if waiting_for == "the store":
+        pipe_file = MemoryFileSystem.pipe_file
+        monkeypatch.setattr(
+            MemoryFileSystem,
+            "pipe_file",
+            lambda *args: (
+                silence("info", "modified", "cat_file", meanwhile=terminate),
+                pipe_file(*args),
+            ),
+        )
+    else:
+        monkeypatch.setattr(lease.logger, "warning", terminate)
+        monkeypatch.setattr(lease, "RENEWALS", 600)
+    with pytest.raises(SystemExit, match="143"):
+        run(in_memory, 2)
+    assert MemoryFileSystem.store[f"{in_memory.path}/.lock"].getvalue().count(b"theirs")
+
+
 def lease_of(expires_in, **facts):
     holder = {"token": "theirs", "host": "node-7", "machine": "another", "pid": 1}
     return json.dumps(holder | {"expires": time.time() + expires_in} | facts).encode()
 
 
-def test_the_lease_of_a_lost_machine_is_waited_out(in_memory, monkeypatch, caplog):
-    """Its clock was far ahead, which must not make the wait any longer."""
+@pytest.mark.parametrize("their_clock", [-(10**6), 10**6])
+def test_a_lease_is_waited_out_whatever_the_clocks_say(their_clock, in_memory, monkeypatch, caplog):
     monkeypatch.setattr(lease, "LEASE_SECONDS", 0.2)
-    (in_memory / ".lock").write_bytes(lease_of(expires_in=10**6))
+    monkeypatch.setattr(lease, "_TIMESTAMP_SECONDS", 3600)
+    (in_memory / ".lock").write_bytes(lease_of(expires_in=their_clock))
     assert_resumes(in_memory, after=0, until=2)
     assert "was in use a moment ago" in caplog.text
-    assert not in_memory.fs.exists(f"{in_memory.path}/.lock")
+    assert not in_memory.fs.find(in_memory.path, maxdepth=1)
 
 
 def test_a_lease_that_is_known_to_be_over_is_taken_at_once(in_memory, caplog):
     killed_here = lease_of(30, machine=machine.machine_id(), pid=2**22 + 1)
-    for step, text in enumerate([killed_here, lease_of(-1), b"", b"[]"]):
+    for step, text in enumerate([killed_here, lease_of(30), b"", b"[]"]):
         (in_memory / ".lock").write_bytes(text)
+        if step == 1:  # By the store's clock, it is an hour old.
+            MemoryFileSystem.store[f"{in_memory.path}/.lock"].modified -= timedelta(hours=1)
         assert_resumes(in_memory, after=step, until=step + 1)
     assert "was in use" not in caplog.text
+
+
+def save_text(store, step, text):
+    """Save and prune as a writer with `keep=1` does."""
+    folder, files = store.storage / store.begin(step), {}
+    for name in ("rank-00000.json", "state.json"):
+        with folder.writing(name) as path:
+            path.write_text(text)
+            files[name] = describe_file(path)
+    facts = {"step": step, "world_size": 1, "not_finite": 0, "rolling": False}
+    write_manifest(folder, facts, files)
+    store.commit(step)
+    store.prune(step, 1, ())
+
+
+def texts_in(url):
+    """The text of each checkpoint, found by its URL. Raises if one is damaged."""
+    texts = {}
+    for step in Store(open_storage(url)).steps():
+        Reader(folder := open_storage(f"{url}/step-{step:08d}")).verify()
+        with folder.reading("state.json") as path:
+            texts[step] = path.read_text()
+    return texts
+
+
+@pytest.mark.parametrize("successor_saves", [False, True])
+def test_a_writer_that_stalls_after_any_check_damages_nothing(
+    successor_saves, tmp_path, monkeypatch
+):
+    """The first writer clears a folder, saves step 2, saves it again, and saves step 4."""
+    monkeypatch.setattr(lease._Holder, "has_ended", lambda _: True)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 3600)
+    changes, seen = itertools.count(-1, -1), {}
+
+    def stalling(change):
+        def call(*args, **options):
+            if next(changes) == 0:
+                with (successor := Store(open_storage(url))).held():
+                    assert texts_in(url) or not seen["has_saved"]
+                    if successor_saves:
+                        save_text(successor, seen["step"], "second")
+                        assert texts_in(url)[seen["step"]] == "second"
+                seen["texts"] = texts_in(url)
+            return change(*args, **options)
+
+        return call
+
+    for name in ("pipe_file", "put_file", "rm_file"):
+        monkeypatch.setattr(MemoryFileSystem, name, stalling(getattr(MemoryFileSystem, name)))
+    for survivors in itertools.count():
+        monkeypatch.setattr(MemoryFileSystem, "store", {})
+        monkeypatch.setattr(MemoryFileSystem, "pseudo_dirs", [""])
+        url, seen = f"memory://{tmp_path}/run", {"has_saved": False, "step": 2}
+        with (
+            contextlib.suppress(InUse, FileNotFoundError),
+            (first := Store(open_storage(url))).held(),
+        ):
+            first.begin(2)
+            with first.folder(2).writing("state.json") as path:
+                path.write_text("left")
+            changes = itertools.count(survivors, -1)
+            first.clear_unfinished()
+            for seen["step"] in (2, 2, 4):
+                save_text(first, seen["step"], "first")
+                seen["has_saved"] = True
+            changes = itertools.count(-1, -1)
+        if "texts" not in seen:
+            break
+        assert texts_in(url) == seen["texts"]
+    assert survivors > 30
+
+
+def test_every_rank_stops_writing_and_a_late_heartbeat_changes_nothing(in_memory, monkeypatch):
+    monkeypatch.setattr(lease._Holder, "has_ended", lambda _: True)
+    first, its_rank_1, second = (Store(open_storage(in_memory.location)) for _ in range(3))
+    with first.held():
+        claims = []
+        for store in (first, its_rank_1):
+            store.storage.share_lock(lambda claim: claims.append(claim) or [claims[0], None])
+        heartbeat = (in_memory / ".lock").read_bytes()
+        with second.held():
+            (in_memory / ".lock").write_bytes(heartbeat)
+            for store in (first, its_rank_1):
+                with pytest.raises(InUse), store.folder(2).writing("state.json") as path:
+                    path.touch()
+            save_text(second, 2, "second")
+    assert texts_in(in_memory.location) == {2: "second"}
+
+
+def test_a_store_whose_copies_end_later(in_memory, monkeypatch):
+    """Azure's copy has only begun when `cp_file` returns, and fails if its source goes."""
+    monkeypatch.setattr(MemoryFileSystem, "cp_file", lambda fs, _, copy: fs.pipe_file(copy, b""))
+    with (store := Store(open_storage(in_memory.location))).held():
+        for text in ("first", "second"):
+            save_text(store, 2, text)
+    assert texts_in(in_memory.location) == {2: "second"}
 
 
 def test_a_writer_that_has_lost_its_lease_changes_nothing(folder, monkeypatch):

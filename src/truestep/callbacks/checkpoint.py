@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import signal
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -38,11 +39,13 @@ from truestep.checkpoint.resume import (
     set_aside_later,
 )
 from truestep.checkpoint.retention import Default, Retention
+from truestep.checkpoint.storage.client import Signalled, waiting_until_signal
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.checkpoint.store import Store
 from truestep.checkpoint.tree import Encoder
 from truestep.checkpoint.writer import Writer, wait_for_earlier_write
 from truestep.errors import CheckpointError, InputError
+from truestep.training.signals import exit_exception
 from truestep.training.trainer import Trainer
 
 logger = logging.getLogger("truestep")
@@ -173,6 +176,14 @@ class Checkpoint(Callback):
         is_branch = self._parent is not None
         on_every_rank(trainer.gather, partial(refuse_step_folder, self._storage, is_branch))
         trainer.catch_signals()
+        try:  # SIGUSR1 only warns of the time limit, and may yet requeue the job.
+            with waiting_until_signal(lambda: trainer.caught_signal, signal.SIGTERM, signal.SIGINT):
+                self._open(trainer)
+        except Signalled as signalled:
+            raise exit_exception(128 + signalled.args[0]) from None
+
+    def _open(self, trainer: Trainer) -> None:
+        """Lock the folder, start the writer, and load the checkpoint to go on from, if any."""
         self._store = store = self._store_of(trainer.rank, self._per_rank)
         wait_for_earlier_write(store)
         with DelayedInterrupt(max_delayed_presses=2):  # Ctrl-C must not leave the lock held.

@@ -101,6 +101,9 @@ def opened(store: Store, ranks: RankGroup, separate: bool) -> Iterator[None]:
                 f"{seen.index(False)} can't see what rank 0 writes there. Use a folder on a shared "
                 "disk or in an object store, or Checkpoint(save_on='rank')."
             )
+        if not separate:
+            sharing = partial(store.storage.share_lock, ranks.gather)
+            on_every_rank(ranks.gather, partial(attempt, sharing, True))
         yield
 
 

@@ -2,14 +2,17 @@
 
 import abc
 import re
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from truestep.errors import CheckpointError
 
 WRITING = ".writing-"
 """The prefix of the entry that marks a subfolder as unfinished."""
+LAST_FILE = "manifest.json"
+"""The file of a subfolder that is written after all others, and deleted before them."""
 
 
 class InUse(CheckpointError):
@@ -42,6 +45,13 @@ class Storage(abc.ABC):
     @abc.abstractmethod
     def held(self) -> AbstractContextManager[None]:
         """Lock the folder against other writers, or raise `InUse`. A killed process's lock ends."""
+
+    def share_lock(self, gather: Callable[[Any], list[Any]]) -> None:  # noqa: B027
+        """Make every rank's writes depend on the lock that rank 0 holds, if that can be lost.
+
+        Args:
+            gather: Takes this rank's value and returns every rank's.
+        """
 
     @abc.abstractmethod
     def names(self) -> list[str]:

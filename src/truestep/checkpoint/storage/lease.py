@@ -1,9 +1,16 @@
-"""A lease that allows one writer at a time in a store that has no locks."""
+"""A lease that allows one writer at a time in a store that has no locks.
+
+The holder has two files. Its claim, `.claim-TOKEN.lock`, is written once, and gives the right to
+write for as long as it exists. Its heartbeat, `.lock`, is rewritten every few seconds. A process
+that sees no heartbeat for `LEASE_SECONDS` deletes the claim. So a holder that has stalled can't
+regain the lease with a late heartbeat. No machine's clock is compared with another's.
+"""
 
 import contextlib
 import json
 import logging
 import os
+import re
 import secrets
 import socket
 import threading
@@ -13,6 +20,8 @@ from typing import NamedTuple
 
 from truestep.checkpoint.storage import machine
 from truestep.checkpoint.storage.base import InUse
+from truestep.checkpoint.storage.client import stop_if_signalled
+from truestep.checkpoint.storage.object_calls import Objects
 
 logger = logging.getLogger("truestep")
 
@@ -21,92 +30,122 @@ LEASE_SECONDS = 30.0
 RENEWALS = 6
 """How many times a lease is renewed within `LEASE_SECONDS`."""
 
-_tokens_in_use: set[str] = set()
+_HEARTBEAT, _CLOCK = ".lock", ".clock.lock"
+_CLAIM = re.compile(r"\.claim-\w+\.lock")
+_TIMESTAMP_SECONDS = 2.0
+"""How coarse a store's modification times may be."""
+
+_claims_in_use: set[str] = set()
 
 
 class _Holder(NamedTuple):
-    """The contents of a lease file: which process holds it, and until which Unix time."""
+    """The process that a heartbeat names.
+
+    Attributes:
+        token: The name of the process's claim.
+        is_alone: Whether no other rank or earlier holder can change what this process has begun.
+    """
 
     token: str
     host: str
     machine: str
     pid: int
-    expires: float
+    is_alone: bool
 
     def has_ended(self) -> bool:
         """Return whether the holder is known to be gone. That needs it to be on this machine."""
         if self.machine != machine.machine_id():
             return False
         if self.pid == os.getpid():
-            return self.token not in _tokens_in_use
+            return self.token not in _claims_in_use
         return machine.has_ended(self.pid)
 
 
 class Lease:
-    """A lock in the form of a file that names its holder, who rewrites it every few seconds.
-
-    A live holder can lose the lease, if it stalls for too long or its clock is far behind. So it
-    calls `check` before each change to the folder.
+    """The right to change a folder, which a holder loses if it stalls and another process starts.
 
     Args:
         folder: The folder's name in messages.
-        read: Returns the file's contents, or None if there is no file.
-        write: Replaces the file's contents.
-        delete: Deletes the file.
+        claim: The claim of another rank that holds the lease for this one.
     """
 
-    def __init__(
-        self,
-        folder: str,
-        read: Callable[[], bytes | None],
-        write: Callable[[bytes], None],
-        delete: Callable[[], None],
-    ) -> None:
-        self._folder, self._read, self._write, self._delete = folder, read, write, delete
-        self._token = secrets.token_hex(16)
+    def __init__(self, folder: str, objects: Objects, claim: str | None = None) -> None:
+        self._folder, self._objects = folder, objects.checked_by(None)
+        self.claim = claim or f".claim-{secrets.token_hex(16)}.lock"
+        self._is_alone, self._signing = False, threading.Lock()
 
     @contextlib.contextmanager
-    def held(self, may_release: Callable[[], bool]) -> Iterator[None]:
-        """Take the lease or raise `InUse`. On exit it is deleted, if `may_release()` is true."""
-        began = self._wait_until_free()
-        released = threading.Event()
+    def held(self, after_takeover: Callable[[], None]) -> Iterator[None]:
+        """Take the lease or raise `InUse`, and release it on exit unless the store is down.
+
+        `after_takeover` is called first if an earlier writer may have stalled and not died. Until
+        it has returned, the lease is not released, so that the next holder calls it again.
+        """
+        earlier, may_wake = self._wait_until_free()
+        self._objects.write(self.claim)
+        if self._claims() - earlier != {self.claim}:
+            self._objects.delete(self.claim)
+            raise self._refusal(None)
+        released, may_release = threading.Event(), not may_wake
+        self._is_alone = not may_wake
         renewer = threading.Thread(target=self._renew, args=[released], name="lease", daemon=True)
-        self._sign()
-        # Wait as long as reading and writing took, so that a rival's write has landed by the check.
-        time.sleep(min(time.monotonic() - began, LEASE_SECONDS / RENEWALS))
-        self.check()
-        _tokens_in_use.add(self._token)
-        renewer.start()
+        _claims_in_use.add(self.claim)
         try:
+            for claim in earlier:
+                self._objects.delete(claim)
+            self._sign()
+            renewer.start()
+            if may_wake:
+                after_takeover()
+            may_release = self._is_alone = True
             yield
         finally:
             released.set()
-            _tokens_in_use.discard(self._token)
-            if may_release():
-                renewer.join()
+            _claims_in_use.discard(self.claim)
+            if may_release and not self._objects.call.is_down:
+                renewer.join() if renewer.is_alive() else None
                 with contextlib.suppress(OSError, InUse):  # It will expire.
-                    self._delete() if self._is_ours(self._holder()) else None
+                    self.check()
+                    self._objects.delete(self.claim)
+                    self._objects.delete(_HEARTBEAT)
+
+    def share(self) -> None:
+        """Record that other ranks write under this lease, and may outlive this process."""
+        self._is_alone = False
+        self._sign()
 
     def check(self) -> None:
         """Raise `InUse` if this process has lost the lease."""
-        holder = self._holder()
-        if holder is None:  # Someone has cleared the folder, or a later holder has come and gone.
+        holder = _holder_in(self._objects.read(_HEARTBEAT))
+        # A heartbeat that names another claim is a late one, as long as this claim exists.
+        if holder is not None and not _CLAIM.fullmatch(holder.token):
+            raise self._refusal(holder)
+        self._check_claim()
+
+    def _check_claim(self) -> None:
+        if self._objects.read(self.claim) is None:
             raise InUse(
                 f"{self._folder} was taken over or cleared by another process, so this one "
                 "writes no more to it. Run again to go on from what is there."
             )
-        if not self._is_ours(holder):
-            raise self._refusal(holder)
 
-    def _wait_until_free(self) -> float:
-        """Wait until the lease is free, and return the monotonic time of the last read's start.
+    def _claims(self) -> set[str]:
+        return set(filter(_CLAIM.fullmatch, self._objects.top_files()))
 
-        Raises `InUse` if the holder renews it meanwhile.
+    def _wait_until_free(self) -> tuple[set[str], bool]:
+        """Wait until the lease is free. Raises `InUse` if the holder renews it meanwhile.
+
+        Returns:
+            The claims that were not released, and whether a writer under them may be alive.
         """
-        looked, first = time.monotonic(), self._holder()
-        if first is None or first.has_ended():
-            return looked
-        seconds = min(first.expires - time.time(), LEASE_SECONDS)
+        claims, first = self._claims(), self._objects.read(_HEARTBEAT)
+        holder = _holder_in(first)
+        is_only_holder = claims <= ({holder.token} if holder else set())
+        if is_only_holder and (holder is None or holder.has_ended()):
+            # A thread of this process may still be in a call that was abandoned.
+            is_dead = holder is not None and holder.is_alone and holder.pid != os.getpid()
+            return claims, bool(claims) and not is_dead
+        seconds = LEASE_SECONDS - (self._heartbeat_age() if is_only_holder else 0)
         if seconds > 0:
             logger.warning(
                 "%s was in use a moment ago. Waiting up to %.0f s to see whether it still is.",
@@ -114,40 +153,50 @@ class Lease:
                 seconds,
             )
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
+        while True:
+            is_last_look = time.monotonic() >= deadline
+            latest = self._objects.read(_HEARTBEAT)
+            if latest != first and (renewed_by := _holder_in(latest)):
+                raise self._refusal(renewed_by)
+            is_gone = holder is not None and (latest is None or holder.has_ended())
+            if is_last_look or (is_gone and self._claims() <= {holder and holder.token}):
+                return (left := claims & self._claims()), bool(left)
+            stop_if_signalled()
             time.sleep(LEASE_SECONDS / RENEWALS / 5)
-            looked, holder = time.monotonic(), self._holder()
-            if holder is None or holder.has_ended():
-                break
-            if holder != first:
-                raise self._refusal(holder)
-        return looked
+
+    def _heartbeat_age(self) -> float:
+        """Return a lower bound, in seconds, on the heartbeat's age by the store's clock."""
+        self._objects.write(_CLOCK)
+        now, then = self._objects.modified(_CLOCK), self._objects.modified(_HEARTBEAT)
+        self._objects.delete(_CLOCK)
+        return 0 if now is None or then is None else max(now - then - _TIMESTAMP_SECONDS, 0)
 
     def _renew(self, released: threading.Event) -> None:
-        while not released.wait(LEASE_SECONDS / RENEWALS):
-            with contextlib.suppress(OSError):  # The next save reports a store that stays down.
-                if not self._is_ours(self._holder()) or released.is_set():
-                    return
-                self._sign()
+        with contextlib.suppress(InUse):  # The next write reports that.
+            while not released.wait(LEASE_SECONDS / RENEWALS):
+                with contextlib.suppress(OSError):  # The next save reports a store that stays down.
+                    self.check()
+                    self._sign() if not released.is_set() else None
 
     def _sign(self) -> None:
-        """Write this process into the lease file, with a new expiry time."""
-        process = socket.gethostname(), machine.machine_id(), os.getpid()
-        holder = _Holder(self._token, *process, expires=time.time() + LEASE_SECONDS)
-        self._write(json.dumps(holder._asdict()).encode())
+        """Write a heartbeat that names this process, and differs from every earlier one."""
+        with self._signing:
+            process = socket.gethostname(), machine.machine_id(), os.getpid()
+            holder = _Holder(self.claim, *process, self._is_alone)
+            text = json.dumps(holder._asdict() | {"beat": secrets.token_hex(8)})
+            self._objects.checked_by(self._check_claim).write(_HEARTBEAT, text.encode())
 
-    def _holder(self) -> _Holder | None:
-        try:
-            facts = json.loads(self._read() or b"")
-            return _Holder(*(kind(facts[name]) for name, kind in _Holder.__annotations__.items()))
-        except (ValueError, TypeError, KeyError):  # A folder from a disk has an empty .lock.
-            return None
-
-    def _is_ours(self, holder: _Holder | None) -> bool:
-        return holder is not None and holder.token == self._token
-
-    def _refusal(self, holder: _Holder) -> InUse:
+    def _refusal(self, holder: _Holder | None) -> InUse:
+        which = f" ({holder.pid} on {holder.host!r})" if holder else ""
         return InUse(
-            f"{self._folder} is in use by another process ({holder.pid} on {holder.host!r}). Wait "
-            "for it, or choose another folder."
+            f"{self._folder} is in use by another process{which}. Wait for it, or choose another "
+            "folder."
         )
+
+
+def _holder_in(heartbeat: bytes | None) -> _Holder | None:
+    try:
+        facts = {"is_alone": False} | json.loads(heartbeat or b"")
+        return _Holder(*(kind(facts[name]) for name, kind in _Holder.__annotations__.items()))
+    except (ValueError, TypeError, KeyError):  # A folder from a disk has an empty .lock.
+        return None

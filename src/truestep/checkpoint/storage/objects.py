@@ -1,23 +1,31 @@
 """A folder in an object store, or in any other fsspec file system.
 
-Such a store can't rename. So a subfolder is written in its place, and counts as absent for as
-long as the empty object `.writing-NAME` lies beside it.
+Such a store can't rename. So a subfolder is written in its place, with the empty object
+`.writing-NAME` beside it, and counts as absent while it has that marker and no manifest.
+
+Every change is preceded by a check of the lease. But a writer can stall between the two, and make
+that change at any later time. A late marker does no harm, since the manifest outranks it. Any other
+late change is to a subfolder that already had its marker when the lease was taken over. The new
+holder retires those names for good, with the empty object `.retired-NAME.lock`, and from then on
+the subfolder is stored as `NAME~1`, or as `NAME~2` after that name is retired too.
 """
 
 import contextlib
+import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from truestep.checkpoint.storage.base import WRITING, Storage
-from truestep.checkpoint.storage.client import Client
+from truestep.checkpoint.storage.base import LAST_FILE, WRITING, Storage
 from truestep.checkpoint.storage.lease import Lease
 from truestep.checkpoint.storage.machine import Scratch
+from truestep.checkpoint.storage.object_calls import Objects
 
-PART_BYTES = 16 * 2**20
-"""The size of each part of an upload to S3. s3fs holds ten parts in memory at a time."""
-_LEASE = ".lock"
+_RETIRED = re.compile(r"\.retired-(.+)\.lock")
+_CHECKPOINT = re.compile(r"(\.\w+-)?step-[^/~]+")
+"""The names of the subfolders that `begin` is used for. No others are retired."""
 
 
 class ObjectStore(Storage):
@@ -25,101 +33,96 @@ class ObjectStore(Storage):
 
     location: str
 
-    def __init__(self, url: str, client: Client, root: str) -> None:
-        self.location, self._call, self._root = url, client, root
-        self._is_s3 = "s3" in client.fs.protocol
-        self._top = re.sub("(?<=[^/])/.*", "", root)
+    def __init__(self, url: str, objects: Objects) -> None:
+        self.location, self._named = url, objects
         self._lease: Lease | None = None
+        self._is_shared = False
+        # While the lease is held, these are known, which saves a listing for each subfolder.
+        self._versions: dict[str, int] | None = None
+        self._parents_versions: dict[str, int] | None = None
 
     def __truediv__(self, name: str) -> Self:
-        return type(self)(f"{self.location}/{name}", self._call, self._path(name))
+        inner = type(self)(f"{self.location}/{name}", self._named / name)
+        inner._parents_versions = None if "/" in name else self._versions
+        return inner
 
-    def _path(self, name: str) -> str:
-        return f"{self._root}/{name}"
+    @cached_property
+    def _root(self) -> str:
+        """The path under which this folder is stored, which differs if its name is retired."""
+        parent, _, name = self._named.root.rpartition("/")
+        if not parent or not _CHECKPOINT.fullmatch(name):
+            return self._named.root
+        if (versions := self._parents_versions) is None:
+            try:
+                versions = _versions_in(Objects(self._named.call, parent).top_files())
+            except PermissionError:  # The credentials may be for this folder only.
+                versions = {}
+        return f"{parent}/{_versioned(name, versions.get(name, 0))}"
+
+    @property
+    def _objects(self) -> Objects:
+        return dataclasses.replace(self._named, root=self._root)
+
+    def _stored_name(self, name: str) -> str:
+        return (self / name)._root.rpartition("/")[2]
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        lease = Lease(
-            self.location,
-            read=self._read_lease,
-            write=lambda text: self._put("pipe_file", self._path(_LEASE), text, name=_LEASE),
-            delete=lambda: self._delete(_LEASE),
-        )
-        # Unlike a read's, a listing's error says what is wrong with the credentials.
-        if not self.names() and self._is_s3:
-            self._require_bucket()
-        with lease.held(may_release=lambda: not self._call.is_down):
-            self._lease = lease
-            try:
+        self._objects.require_bucket()
+        lease = Lease(self.location, self._objects)
+        self._write_under(lease)
+        try:
+            with lease.held(after_takeover=self._retire_unfinished):
+                self._versions = _versions_in(self._objects.top_files())
                 yield
-            finally:
-                self._lease = None
+        finally:
+            self._versions, self._is_shared = None, False
+        self._write_under(None)  # After an error, a write that is still going on must be refused.
 
-    def _require_bucket(self) -> None:
-        """Raise if the bucket doesn't exist, because some stores would create a misspelt one."""
-        try:
-            self._call("call_s3", "head_bucket", Bucket=self._top)
-        except FileNotFoundError:
-            raise self._no_bucket() from None
-        except PermissionError:  # The credentials may be for one folder only.
-            pass
+    def share_lock(self, gather: Callable[[Any], list[Any]]) -> None:
+        claims = gather(self._lease and self._lease.claim)
+        self._is_shared = len(claims) > 1
+        if self._versions is None:
+            self._write_under(Lease(self.location, self._objects, claims[0]))
+        elif self._lease is not None and self._is_shared:
+            self._lease.share()
 
-    def _no_bucket(self) -> OSError:
-        return FileNotFoundError(f"the bucket {self._top!r} does not exist")
+    def _write_under(self, lease: Lease | None) -> None:
+        self._lease, self._named = lease, self._named.checked_by(lease.check if lease else None)
 
-    def _read_lease(self) -> bytes | None:
-        try:
-            return self._call("cat_file", self._path(_LEASE))
-        except FileNotFoundError:
-            return None
+    def _retire_unfinished(self) -> None:
+        """Retire the name of each subfolder that a stalled writer may still change.
 
-    def _check_lease(self) -> None:
-        if self._lease is not None:
-            self._lease.check()
+        A subfolder with a manifest is first copied to its next name, since it may be the only one.
+        """
+        files = self._objects.top_files()
+        versions = _versions_in(files)
+        marked = _next_versions(f.removeprefix(WRITING) for f in files if f.startswith(WRITING))
+        for name, version in marked.items():
+            if _CHECKPOINT.fullmatch(name) and version > versions.get(name, 0):
+                stored = _versioned(name, versions.get(name, 0))
+                if self._has_manifest(stored):
+                    with contextlib.suppress(FileNotFoundError):  # A late deletion has come.
+                        self._copy(stored, _versioned(name, version))
+                self._objects.write(f".retired-{_versioned(name, version - 1)}.lock")
+
+    def _has_manifest(self, stored: str) -> bool:
+        return LAST_FILE in (self._objects / stored).top_files()
 
     def names(self) -> list[str]:
-        return list(self._entries())
+        return list(_by_name(self._objects.entries()))
 
     def folders(self) -> list[str]:
-        entries = self._entries()
-        return [n for n, is_folder in entries.items() if is_folder and WRITING + n not in entries]
+        entries = self._objects.entries()
+        return [
+            name
+            for name, stored in _by_name(entries).items()
+            if entries[stored] and (WRITING + stored not in entries or self._has_manifest(stored))
+        ]
 
     def files(self) -> list[str]:
         """Return the relative paths of all files in this folder and in its subfolders."""
-        if self._is_s3:
-            return [name for name, kind in self._listing("find").items() if kind == "file"]
-        return [
-            file
-            for name, is_folder in self._entries().items()
-            for file in ([f"{name}/{n}" for n in (self / name).files()] if is_folder else [name])
-        ]
-
-    def _entries(self) -> dict[str, bool]:
-        """Return, for each name directly in this folder, whether it is a subfolder.
-
-        On S3 this is derived from the files, because SeaweedFS keeps listing an emptied folder.
-        """
-        if self._is_s3:
-            return {file.partition("/")[0]: "/" in file for file in self.files()}
-        return {name: kind == "directory" for name, kind in self._listing("ls").items()}
-
-    def _listing(self, method: str) -> dict[str, str]:
-        """Return "file" or "directory" for each path that the file system's `ls` or `find` gives.
-
-        Use `find` only with s3fs: fsspec's generic version hides failures.
-        """
-        try:
-            found = self._call(method, self._root, detail=True)
-        except FileNotFoundError:
-            return {}
-        prefix = f"{self._root}/".lstrip("/")
-        entries = found.values() if isinstance(found, dict) else found
-        # A web console makes a folder as an empty object whose name ends in a slash.
-        kinds = {
-            e["name"].strip("/"): "directory" if e["name"][-1] == "/" else e["type"]
-            for e in entries
-        }
-        return {n.removeprefix(prefix): kind for n, kind in kinds.items() if n.startswith(prefix)}
+        return self._objects.files()
 
     def is_link(self, name: str) -> bool:
         return False
@@ -127,89 +130,89 @@ class ObjectStore(Storage):
     @contextlib.contextmanager
     def reading(self, name: str) -> Iterator[Path]:
         with contextlib.closing(Scratch()) as scratch:
-            path = scratch.path / Path(name).name
-            self._call("get_file", self._path(name), str(path))
-            if not path.is_file():  # Getting a remote folder can create a local folder.
-                raise FileNotFoundError(name)
+            self._objects.download(name, path := scratch.path / Path(name).name)
             yield path
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         with contextlib.closing(Scratch()) as scratch:
             yield (path := scratch.path / Path(name).name)
-            self._check_lease()
-            # S3 takes at most 10,000 parts.
-            size = max(PART_BYTES, path.stat().st_size // 9999)
-            parts = {"chunksize": size} if self._is_s3 else {}
-            self._put("put_file", str(path), self._path(name), name=name, **parts)
+            self._objects.upload(path, name)
 
     def delete(self, name: str) -> None:
         """Delete a file, if it is there."""
-        self._check_lease()
-        self._delete(name)
+        self._objects.delete(name)
 
     def begin(self, name: str) -> str:
-        self._check_lease()
-        self._put("pipe_file", self._path(WRITING + name), b"", name=WRITING + name)
+        self._objects.write(WRITING + self._stored_name(name))
         return name
 
     def commit(self, name: str) -> None:
-        self.delete(WRITING + name)
+        self._objects.delete(WRITING + self._stored_name(name))
 
     def rename(self, name: str, new_name: str) -> None:
-        self.begin(new_name)
-        for file in (self / name).files():
-            target = f"{new_name}/{file}"
-            self._put("cp_file", self._path(f"{name}/{file}"), self._path(target), name=target)
+        self._copy(self._stored_name(name), self._stored_name(new_name))
         self.commit(new_name)
         self.remove(name)
 
+    def _copy(self, stored: str, target: str) -> None:
+        """Mark the subfolder `target` as unfinished, and copy the files of `stored` into it."""
+        self._objects.write(WRITING + target)
+        for file in sorted((self._objects / stored).files(), key=lambda file: file == LAST_FILE):
+            self._objects.copy(f"{stored}/{file}", f"{target}/{file}")
+
     def remove(self, name: str) -> None:
-        self._clear(self.begin(name))
+        self._clear(self._stored_name(self.begin(name)))
 
     def clear_unfinished(self, names: re.Pattern[str]) -> None:
-        if self._call.is_down:
+        if self._objects.call.is_down:
             return
-        for entry in self.names():
-            if entry.startswith(WRITING) and names.fullmatch(name := entry.removeprefix(WRITING)):
-                self._check_lease()
-                self._abort_uploads(name)
-                self._clear(name)
+        if self._is_shared:  # The save may have failed because another rank has stalled.
+            self._retire_unfinished()
+        files = self._objects.top_files()
+        versions = _versions_in(files)
+        self._versions = None if self._versions is None else versions
+        for marker in files:
+            name, version = _split(stored := marker.removeprefix(WRITING))
+            if marker.startswith(WRITING) and names.fullmatch(name):
+                if version == versions.get(name, 0) and self._has_manifest(stored):
+                    self._objects.delete(marker)
+                else:
+                    (self._objects / stored).abort_uploads()
+                    self._clear(stored)
 
-    def _clear(self, name: str) -> None:
-        """Delete an unfinished subfolder's files, and then its marker."""
-        for file in (self / name).files():
-            self._delete(f"{name}/{file}")
-        if not self._is_s3:  # SFTP and the like have folders that outlast their files.
-            with contextlib.suppress(Exception):
-                self._call.fs.rm(self._path(name), recursive=True)
-        self._delete(WRITING + name)
+    def _clear(self, stored: str) -> None:
+        """Delete a marked subfolder's manifest, then its other files, and then its marker."""
+        folder = self._objects / stored
+        for file in sorted(folder.files(), key=lambda file: file != LAST_FILE):
+            folder.delete(file)
+        folder.remove_empty_folders()
+        self._objects.delete(WRITING + stored)
 
-    def _abort_uploads(self, name: str) -> None:
-        """Abort a subfolder's unfinished uploads, whose parts S3 keeps hidden and charges for."""
-        if not self._is_s3:
-            return
-        bucket, _, key = self._path(name).partition("/")
-        with contextlib.suppress(Exception):  # It takes two permissions that nothing else needs.
-            call = self._call.fs.call_s3
-            found = call("list_multipart_uploads", Bucket=bucket, Prefix=f"{key}/")
-            for upload in found.get("Uploads", ()):
-                which = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
-                call("abort_multipart_upload", Bucket=bucket, **which)
 
-    def _delete(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._call("rm_file", self._path(name))
+def _versioned(name: str, version: int) -> str:
+    return f"{name}~{version}" if version else name
 
-    def _put(self, method: str, *args: Any, name: str, **options: Any) -> None:
-        """Create the file `name` by calling `method`, and its parent folder if that is needed."""
-        try:
-            self._call(method, *args, **options)
-        except FileNotFoundError:
-            # `makedirs` would create a misspelt bucket.
-            try:
-                self._call("ls", self._top)
-            except FileNotFoundError:
-                raise self._no_bucket() from None
-            self._call("makedirs", self._path(name).rpartition("/")[0], exist_ok=True)
-            self._call(method, *args, **options)
+
+def _split(stored: str) -> tuple[str, int]:
+    """Return the name and the version of a stored subfolder. This inverts `_versioned`."""
+    name, _, version = stored.rpartition("~")
+    is_versioned = version.isdecimal() and _CHECKPOINT.fullmatch(name)
+    return (name, int(version)) if is_versioned else (stored, 0)
+
+
+def _next_versions(stored: Iterable[str]) -> dict[str, int]:
+    """Return for each name the version that follows its highest one in `stored`."""
+    return {name: version + 1 for name, version in sorted(map(_split, stored))}
+
+
+def _versions_in(entries: Iterable[str]) -> dict[str, int]:
+    """Return the version in use for each name that is retired among a folder's entries."""
+    return _next_versions(match[1] for match in map(_RETIRED.fullmatch, entries) if match)
+
+
+def _by_name(entries: Iterable[str]) -> dict[str, str]:
+    """Return a folder's entries by the names that callers use, without the retired ones."""
+    versions = _versions_in(entries)
+    split = {stored: _split(stored) for stored in entries}
+    return {name: stored for stored, (name, v) in split.items() if v == versions.get(name, 0)}

@@ -9,6 +9,7 @@ from typing import Any
 from truestep.checkpoint.storage.base import Storage
 from truestep.checkpoint.storage.client import Client
 from truestep.checkpoint.storage.disk import Disk
+from truestep.checkpoint.storage.object_calls import Objects
 from truestep.checkpoint.storage.objects import ObjectStore
 from truestep.errors import InputError
 
@@ -56,4 +57,4 @@ def open_storage(location: Location, storage_options: Mapping[str, Any] | None =
     if isinstance(where, Path):
         return Disk(where)
     client = Client(where, storage_options or {})
-    return ObjectStore(where, client, client.root)
+    return ObjectStore(where, Objects(client, client.root))
