@@ -2,6 +2,7 @@
 
     python -m benchmarks.soak [--kills 100] [--faults 1000] [--seed 0]
     python -m benchmarks.soak --store seaweedfs --kills 100 --faults 0
+    python -m benchmarks.soak --store seaweedfs --kills 0 --faults 0 --freezes 40
 
 The run shuffles, drops out, augments with torch, NumPy and `random`, mixes batches, accumulates,
 overflows in fp16, and saves every third step. After a SIGKILL it starts again with another number
@@ -9,7 +10,10 @@ of workers. After one of the other faults, which are exceptions, signals and wri
 on with the same trainer or with a new one.
 
 With `--store` the checkpoints and the log go to an S3 server on loopback, in parts. Each start is
-then that of a new machine: its disk is empty, and it waits for the last one's lease to expire.
+then that of a new machine: its disk is empty, its clock is up to ten minutes off, and it waits for
+the last one's lease to expire. `--freezes` stops a writer with SIGSTOP between a check of its lease
+and the write, starts a successor, and wakes the writer before, during or after the successor's run.
+Whenever all processes have ended or are frozen, every checkpoint in the store must be whole.
 """
 
 import argparse
@@ -17,6 +21,7 @@ import contextlib
 import dataclasses
 import difflib
 import faulthandler
+import itertools
 import json
 import logging
 import multiprocessing
@@ -25,12 +30,14 @@ import random
 import re
 import signal
 import tempfile
+import threading
 import time
 import warnings
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
@@ -38,12 +45,16 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 import truestep as ts
 from benchmarks import stores
 from benchmarks.soak_faults import FAULTS
-from truestep.checkpoint import Mirror, open_storage, read_weights
-from truestep.checkpoint.storage import lease, machine, objects
+from truestep.checkpoint import InUse, Mirror, open_storage, read_weights
+from truestep.checkpoint.format import Reader
+from truestep.checkpoint.storage import client, lease, machine, object_calls
+from truestep.checkpoint.store import Store
 
 STEPS, LOG = 52, "metrics.jsonl"
 UNFINISHED = 3
 """The exit code of a process that has had its faults."""
+REFUSED = 4
+"""The exit code of a process that has lost the lease to another, or never got it."""
 HANG_SECONDS = 120
 CLASSES = 5
 
@@ -101,6 +112,8 @@ class Life:
     Attributes:
         run: The run's folder or URL.
         notes: The file that gets a line for each fault that has struck.
+        freezes_at: Before which of its changes to the checkpoints' store the process freezes.
+        has_rivals: Whether another process of the run may be alive.
     """
 
     run: Path | str
@@ -109,19 +122,53 @@ class Life:
     faults: int = 0
     seed: float = 0
     step_seconds: float = 0
+    freezes_at: int | None = None
+    has_rivals: bool = False
 
     def __call__(self, disk):
         multiprocessing.set_start_method("fork", force=True)
         torch.set_num_threads(1)
-        faulthandler.enable()
+        os.chdir(disk)
+        os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+        faulthandler.enable(2)
         logging.disable(logging.WARNING)
         warnings.filterwarnings("error", "A checkpoint is damaged")
-        os.chdir(disk)
-        tempfile.tempdir = disk
-        if remote := isinstance(self.run, str):
+        tempfile.tempdir, draw = disk, random.Random(self.seed)
+        self._storing_log = threading.Lock()
+        if isinstance(self.run, str):
             machine.machine_id = lambda: Path(disk).name
-            lease.LEASE_SECONDS, objects.PART_BYTES = 1.0, 5 * 2**20
-        draw, trainer = random.Random(self.seed), new_trainer(remote)
+            lease.LEASE_SECONDS, object_calls.PART_BYTES = 1.0, 5 * 2**20
+            true_time, skew = time.time, draw.uniform(-600, 600)
+            time.time = lambda: true_time() + skew
+        if self.freezes_at is not None:
+            self._arrange_freeze()
+        try:
+            self._live(draw)
+        except (ts.CheckpointError, UserWarning) as error:
+            # A process that froze as it resumed may find that its checkpoint has been pruned.
+            if Path("frozen").exists() or (self.has_rivals and isinstance(error, InUse)):
+                raise SystemExit(REFUSED) from None
+            raise
+
+    def _arrange_freeze(self):
+        """Freeze inside the store's client, which is called after the lease has been checked.
+
+        The log is no checkpoint, and a late upload would replace it. So it is never in flight.
+        """
+        left, once = itertools.count(self.freezes_at, -1), client.Client.once
+
+        def freezing(call, method, *args, **options):
+            is_change = method in ("pipe_file", "put_file", "cp_file", "rm_file")
+            if is_change and call.root.endswith("checkpoints") and next(left) == 0:
+                with self._storing_log:
+                    Path("frozen").touch()
+                    os.kill(os.getpid(), signal.SIGSTOP)
+            return once(call, method, *args, **options)
+
+        client.Client.once = freezing
+
+    def _live(self, draw):
+        trainer = new_trainer(remote := isinstance(self.run, str))
         for _ in range(self.faults):
             kind = draw.choice(list(FAULTS))
             fault = FAULTS[kind](draw, self.step_seconds)
@@ -140,11 +187,20 @@ class Life:
         self._train(trainer, [])
 
     def _train(self, trainer, faults):
-        folder, store = self.run, None
-        if isinstance(self.run, str):
-            mirror = Mirror(open_storage(self.run), [LOG])
+        if not isinstance(self.run, str):
+            return self._train_in(self.run, None, trainer, faults)
+        storage = open_storage(self.run)
+        with storage.held() if self.has_rivals else contextlib.nullcontext():
+            mirror = Mirror(storage, [LOG])
             mirror.fetch()
-            folder, store = mirror.path, mirror.store
+
+            def store():
+                with self._storing_log:
+                    mirror.store()
+
+            return self._train_in(mirror.path, store, trainer, faults)
+
+    def _train_in(self, folder, store, trainer, faults):
         saving = ts.Checkpoint(
             f"{self.run}/checkpoints", every_steps=3, keep=1, before_commit=store
         )
@@ -156,19 +212,66 @@ class Life:
         )
 
     def attempt(self, seconds=None):
-        """Start the process on an empty disk, and kill it after that long. Gives its exit code."""
-        with tempfile.TemporaryDirectory(dir=self.notes.parent, ignore_cleanup_errors=True) as disk:
-            process = multiprocessing.get_context("forkserver").Process(target=self, args=[disk])
-            process.start()
-            process.join(seconds or HANG_SECONDS)
-            if seconds is None and process.is_alive():
-                os.kill(process.pid, signal.SIGABRT)  # It prints where each of its threads is.
-                process.join()
-            process.kill()
-            process.join()
-        if process.exitcode not in (0, UNFINISHED, -9):
-            raise RuntimeError(f"{self} failed with exit code {process.exitcode}.")
-        return process.exitcode
+        """Start the process, and kill it after that long. Gives its exit code."""
+        with contextlib.closing(Started(self)) as started:
+            if seconds is None or started.wait(seconds):
+                started.wait_until_still()
+            return started.end()
+
+
+class Started:
+    """A `Life`'s process, on an empty disk."""
+
+    def __init__(self, life):
+        self._life = life
+        self._disk = tempfile.TemporaryDirectory(dir=life.notes.parent, ignore_cleanup_errors=True)
+        context = multiprocessing.get_context("forkserver")
+        self._process = context.Process(target=life, args=[self._disk.name])
+        self._process.start()
+        self._is_woken = self._has_hung = False
+
+    @property
+    def is_frozen(self):
+        if self._is_woken or not Path(self._disk.name, "frozen").exists():
+            return False
+        return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+
+    def wake(self):
+        self._is_woken = True
+        os.kill(self._process.pid, signal.SIGCONT)
+
+    def wait(self, seconds):
+        """Wait that long at most for the process to end or freeze. Gives whether it has."""
+        deadline = time.monotonic() + seconds
+        while self._process.is_alive() and not self.is_frozen:
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            self._process.join(min(left, 0.05))
+        return True
+
+    def wait_until_still(self):
+        if not self.wait(HANG_SECONDS):
+            self._has_hung = True
+            os.kill(self._process.pid, signal.SIGABRT)  # It prints where each of its threads is.
+            self._process.join(HANG_SECONDS)
+            self.end()
+
+    def end(self):
+        """Kill the process if it lives, and give its exit code, or raise with its stderr."""
+        self._process.kill()
+        self._process.join()
+        if self._has_hung or self._process.exitcode not in (0, UNFINISHED, REFUSED, -9):
+            hung = f"was aborted after {HANG_SECONDS} s, and " if self._has_hung else ""
+            file = Path(self._disk.name, "stderr")
+            said = file.read_text(errors="replace") if file.exists() else ""
+            code = self._process.exitcode
+            raise RuntimeError(f"{self._life} {hung}failed with exit code {code}:\n{said}")
+        return self._process.exitcode
+
+    def close(self):
+        self._process.kill()
+        self._process.join()
+        self._disk.cleanup()
 
 
 def outcome(run):
@@ -182,8 +285,8 @@ def outcome(run):
     }
 
 
-def soak(folder, kills, seed, faults=0, s3=None):
-    """Break runs, one after another, until the kills and faults are spent. Raises if one differs.
+def soak(folder, kills, seed, faults=0, s3=None, freezes=0):
+    """Break runs, one after another, until all the faults are spent. Raises if one differs.
 
     With `s3`, a client of the server, the runs are in its bucket.
     """
@@ -210,7 +313,49 @@ def soak(folder, kills, seed, faults=0, s3=None):
                 counts.update(["kills", *_interrupted(run, s3)])
         duration = min(duration, time.monotonic() - started)  # The machine may have got quieter.
         _compare(outcome(run), expected, run)
+    while counts["freezes"] < freezes:
+        counts["runs"] += 1
+        _freeze_and_wake(run := place(f"run-{counts['runs']}"), notes, draw, counts, freezes)
+        _compare(outcome(run), expected, run)
+        counts["retired names"] += sum(name.startswith(".retired") for name in _names(run, s3))
     return counts + Counter({"other faults": len(struck)}) + Counter(sorted(struck))
+
+
+def _freeze_and_wake(run, notes, draw, counts, freezes):
+    """Take a run to its end with writers that freeze, of which several may be frozen at once."""
+    frozen, awake, has_finished, newest = [], [], False, 0
+    with contextlib.ExitStack() as stack:
+        while frozen or not has_finished:
+            if not has_finished:
+                at = draw.randrange(60) if counts["freezes"] < freezes else None
+                life = Life(run, notes, seed=draw.random(), freezes_at=at, has_rivals=True)
+                awake.append(Started(life))
+                stack.callback(awake[0].close)
+            for sleeper in [each for each in frozen if has_finished or draw.random() < 0.5]:
+                is_late = has_finished or awake[0].wait(draw.uniform(0, 5))
+                counts[f"wakes {'after' if is_late else 'during'} the successor's run"] += 1
+                frozen.remove(sleeper)
+                awake.append(sleeper)
+                sleeper.wake()
+            while awake:
+                (started := awake.pop()).wait_until_still()
+                if started.is_frozen:
+                    frozen.append(started)
+                    counts["freezes"] += 1
+                else:
+                    has_finished |= (code := started.end()) == 0
+                    counts["refusals"] += code == REFUSED
+            newest = _require_whole(run, newest)
+
+
+def _require_whole(run, newest):
+    """Raise if a checkpoint is damaged, or the latest is before `newest`. Gives its step."""
+    store = Store(open_storage(f"{run}/checkpoints"))
+    for step in (steps := store.steps()):
+        Reader(store.folder(step)).verify()
+    if max(steps, default=0) < newest:
+        raise AssertionError(f"{run} had step {newest}, and is left with {steps}.")
+    return max(steps, default=0)
 
 
 def _compare(found, expected, run):
@@ -239,13 +384,18 @@ def main():
     parser.add_argument("--faults", type=int, default=1000, help="beside the kills")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--store", choices=stores.SERVERS, help="an S3 server, in place of a disk")
+    parser.add_argument("--freezes", type=int, default=0, help="of a writer; needs --store")
     options = parser.parse_args()
+    if options.freezes and not options.store:
+        parser.error("--freezes needs --store. On a disk, a frozen process keeps its lock.")
     warm = ["truestep.training.factory", "torch._dynamo", "benchmarks.soak_faults"]
     warm += ["truestep.callbacks.checkpoint", "truestep.callbacks.logs"]
     multiprocessing.set_forkserver_preload([*warm, "s3fs"] if options.store else warm)
     server = stores.s3_server(options.store) if options.store else contextlib.nullcontext()
     with tempfile.TemporaryDirectory() as folder, server as s3:
-        counts = soak(Path(folder), options.kills, options.seed, options.faults, s3)
+        counts = soak(
+            Path(folder), options.kills, options.seed, options.faults, s3, options.freezes
+        )
     print(", ".join(f"{count} {name}" for name, count in counts.items()))
     print("Every restart worked. Weights, EMA and logs equal the unbroken run's, bit for bit.")
 
