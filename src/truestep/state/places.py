@@ -56,7 +56,7 @@ class Place(NamedTuple):
 
     @property
     def owner(self) -> Any:
-        """The module whose attribute, buffer or parameter this is, or without one the `holder`."""
+        """The module that has this attribute, buffer or parameter, or else the `holder`."""
         return self.holder if self.module is None else self.module
 
 
