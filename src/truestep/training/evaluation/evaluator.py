@@ -201,7 +201,7 @@ class Evaluator:
         return self._ranks.data.fillers(data.batches, counts, equal)
 
     def _stepped(self, batches: list[Any]) -> list[Pair]:
-        """Return the user's `eval_step`'s (output, target) for each batch, or [] without one."""
+        """Return `eval_step`'s (output, target) for each batch, or [] if `eval_step` is None."""
         pairs = [self._call(self._eval_step, batch) for batch in batches] if self._eval_step else []
         for pair in pairs:
             if not isinstance(pair, tuple) or len(pair) != 2:
