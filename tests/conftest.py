@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,9 @@ SHARED = Path(__file__).parents[2] / "shared"
 # Tests run two at a time, and bitwise comparisons need one thread count in every process.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+# A shell starts its background jobs with Ctrl-C ignored, and several tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Trackers send nothing, and a suite that runs inside a SLURM job neither joins nor requeues it.
 os.environ.update(

@@ -14,7 +14,10 @@ from truestep._support.quantised import load_quantised
 
 @contextlib.contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """Pause the garbage collector, which scans the whole heap often while many objects are made."""
+    """Pause the garbage collector, which is slow while many objects are made.
+
+    Its timing also varies, which would change when a trace sees a tensor being freed.
+    """
     with contextlib.ExitStack() as stack:
         if gc.isenabled():
             stack.callback(gc.enable)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -51,18 +50,6 @@ def stand_ins(modules: Iterable[nn.Module], make: Callable[[Tensor], Tensor]) ->
         for module, attributes in before.items():
             vars(module).clear()
             vars(module).update(attributes)
-
-
-@contextlib.contextmanager
-def without_collector() -> Iterator[None]:
-    """Pause the garbage collector in the block, so that tensors are freed at repeatable times."""
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collects:
-            gc.enable()
 
 
 class Observer:

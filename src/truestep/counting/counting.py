@@ -149,7 +149,7 @@ class Counting:
         may not add up to the term. That is checked once for each number of summands, since it makes
         the host wait.
         """
-        if any(part.site for part in parts) or parts[0].base is term:
+        if all(part.site or part.source in (OPAQUE, CONSTANT) for part in parts):
             return parts
         if (outline := (name, len(parts))) not in self._adds_up:
             values = [verdicts.number(part.value()) for part in parts]
@@ -284,8 +284,8 @@ class Counting:
             )
 
     def _warn_once(self, text: str) -> None:
-        if "warning" not in self._said:
-            self._said.add("warning")
+        if text not in self._said:
+            self._said.add(text)
             warnings.warn(text, stacklevel=2)
 
     def check_terms(self, result: Any) -> None:

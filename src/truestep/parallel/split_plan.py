@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from truestep._support.stand_ins import stand_ins, without_collector
+from truestep._support.loading import without_garbage_collection
+from truestep._support.stand_ins import stand_ins
 from truestep.devices.randomness import Seeds, preserved
 from truestep.parallel.linear_pairs import Group, find_groups, is_plain_linear, on_meta
 from truestep.state.user_state import UserState
@@ -116,7 +117,7 @@ def _isolated(network: nn.Module) -> Iterator[None]:
     with (
         warnings.catch_warnings(action="ignore"),
         torch.compiler.set_stance("force_eager"),
-        without_collector(),  # A trace asks which tensors are alive.
+        without_garbage_collection(),  # A trace asks which tensors are alive.
         preserved(),
         stand_ins(network.modules(), on_meta),
         UserState([("network", network)], logs=False).undone(),

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from truestep._support.floats import HALVES
+from truestep._support.loading import without_garbage_collection
 from truestep._support.private_fake_tensors import FakeTensors
-from truestep._support.stand_ins import stand_ins, without_collector
+from truestep._support.stand_ins import stand_ins
 from truestep._support.tensors import detached
 from truestep._support.tree import map_held_tensors
 from truestep.devices.randomness import Seeds, preserved
@@ -92,7 +93,7 @@ def _isolated(job: Job, fakes: FakeTensors) -> Iterator[None]:
     The modules and the random generators are restored afterwards.
     """
     with (
-        without_collector(),
+        without_garbage_collection(),
         fakes,
         stand_ins(job.modules.modules(), fakes.stand_in),
         preserved(),
