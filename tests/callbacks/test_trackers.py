@@ -4,6 +4,7 @@ import contextlib
 import logging
 import multiprocessing
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -17,7 +18,7 @@ import torch
 
 import truestep as ts
 from support import trackers
-from support.command import refusal, truestep
+from support.command import truestep
 from support.logged_runs import Crash, CrashAt, Results, loader, make_trainer
 from support.picture_folders import TINY, write_splits
 from support.tiny import Calls, assert_identical
@@ -117,8 +118,9 @@ def test_a_branch_opens_another_run_even_with_its_parents_callback(mlflow, tmp_p
 
 
 def test_a_run_has_the_settings_of_the_trainer_the_optimizer_and_the_user(tracker, caplog):
-    train(tracker.log(name="first", settings={"width": 3}), clip_grad=True)
+    train(tracker.log(name="first", settings={"width": 3, "u": "ftp://a:b@c"}), clip_grad=True)
     (run,) = tracker.runs()
+    assert run.settings["u"] == "ftp://c"
     assert (run.name, str(run.settings["width"]), run.settings["amp_level"]) == ("first", "3", "O0")
     assert "ClipNorm" in str(run.settings["clip_grad"])
     assert "SGD" in str(run.settings.get("optimizer.class") or run.settings["optimizer"])
@@ -149,6 +151,54 @@ def test_a_killed_run_goes_on_without_a_gap_or_a_repeat(tracker, killed, tmp_pat
     wait_until(lambda: not any(map(is_running, others)))
     train(tracker.log(), folder=tmp_path)
     assert_holds_each_step_once(tracker)
+
+
+def losses_in(tracker):
+    """The losses of the run that goes on, and those of the abandoned runs."""
+    runs = tracker.runs()
+    (current,) = [run for run in runs if not run.abandoned]
+    return current, [run.values["train/loss"] for run in runs if run.abandoned]
+
+
+def test_after_going_back_the_run_has_only_the_steps_that_led_to_its_end(tracker, tmp_path):
+    losses, earlier = {}, []
+    note = Calls("on_step_end", lambda _, result: losses.update({result.step: result.loss}))
+    for lr, epochs in ((0.1, 3), (0.02, 3), (0.02, 2)):  # The last repeats steps, and ends sooner.
+        for later in (tmp_path / "saved").glob("step-0000001[28]"):
+            shutil.rmtree(later)
+        earlier.append(list(losses.items()))
+        trainer = make_trainer()
+        trainer.set_lr_schedule(lambda _, lr=lr: lr)
+        callbacks = [ts.Checkpoint(tmp_path / "saved"), Figures(), note, tracker.log(name="a")]
+        trainer.train(epochs, loader(), callbacks=callbacks)
+    current, abandoned = losses_in(tracker)
+    assert current.values["train/loss"] == list(losses.items())[:12]
+    assert current.values["terms/epochs"] == [(6, 1), (12, 2)]
+    assert (current.name, current.finished, current.settings["amp_level"]) == ("a", True, "O0")
+    assert sorted(abandoned) == sorted(earlier[1:]) and earlier[1] != earlier[2]
+    if isinstance(tracker, trackers.MLflow):
+        assert [step for step, _ in current.images["grey"]] == [6, 12]
+
+
+def test_a_callback_that_goes_back_leaves_each_step_once(mlflow, tmp_path):
+    left, said = [tmp_path / "saved/step-00000006"], Results()
+    back = Calls("on_epoch_end", lambda t, _: t.epoch == 3 and left and t.restore(left.pop()))
+    callbacks = [ts.Checkpoint(tmp_path / "saved"), said, mlflow.log(), back]
+    make_trainer().train(3, loader(), callbacks=callbacks)
+    current, (abandoned,) = losses_in(mlflow)
+    assert current.values["train/loss"] == list({s.step: s.loss for s in said.steps}.items())
+    assert len(abandoned) == 18
+
+
+def test_mlflow_needs_no_server_and_refuses_a_database_it_cannot_use(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "sqlalchemy", None)
+    with monkeypatch.context() as patch:
+        patch.delenv("MLFLOW_ALLOW_FILE_STORE")
+        train(ts.MLflowLog("tests"))
+    assert_holds_each_step_once(trackers.MLflow(tmp_path / "mlruns"))
+    with pytest.raises(ts.InputError, match="pip install sqlalchemy"):
+        ts.MLflowLog("tests", "sqlite:///mlflow.db")
 
 
 def test_a_client_that_dies_is_started_again_even_at_the_end(tracker):
@@ -250,7 +300,6 @@ def test_a_recipe_logs_to_both_and_a_changed_setting_is_shown(mlflow, tmp_path, 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow.uri)
     command = ["train", "classify", *TINY, "--data", write_splits(tmp_path / "data")]
     command += ["mlflow.experiment=tests", "wandb.project=tests", "--out", tmp_path / "mine"]
-    assert "password" in refusal(*command, "mlflow.tracking_uri=http://me:hunter2@127.0.0.1:1")
     truestep(*command, "epochs=1")
     output = truestep(*command, "epochs=2").text
     assert "MLflow run: mine" in output and "W&B run: " in output

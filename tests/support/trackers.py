@@ -26,6 +26,7 @@ class Held:
     values: dict
     images: dict
     finished: bool
+    abandoned: bool = False
 
 
 class ForkedPopen(processes.Popen):
@@ -61,7 +62,8 @@ class MLflow:
             images.setdefault(name, []).append((int(step), np.array(Image.open(file))))
         images = {name: sorted(shown, key=lambda pair: pair[0]) for name, shown in images.items()}
         finished = run.info.status == "FINISHED"
-        return Held(run.info.run_name, run.data.params | run.data.tags, values, images, finished)
+        settings, abandoned = run.data.params | run.data.tags, "abandoned" in run.info.run_name
+        return Held(run.info.run_name, settings, values, images, finished, abandoned)
 
 
 class Wandb:
@@ -82,6 +84,7 @@ class Wandb:
     def _read(self, file: Path, held):
         for record in records_in(file):
             held.name = record.run.display_name or held.name
+            held.abandoned |= "abandoned" in record.run.tags
             held.settings |= _items(record.run.config.update) | _items(record.config.update)
             if record.HasField("exit"):
                 held.finished = record.exit.exit_code == 0

@@ -4,6 +4,7 @@ import base64
 import importlib.util
 import json
 import logging
+import os
 import secrets
 import sys
 import time
@@ -13,10 +14,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from truestep._support.checks import check_count
+from truestep._support.credentials import without_url_secrets
 from truestep.callbacks.reporter import Reporter, as_png, numbers_in, step_numbers
 from truestep.callbacks.row_file import Row
 from truestep.callbacks.trackers.entry_queue import EntryQueue
-from truestep.callbacks.trackers.sender import Entry
+from truestep.callbacks.trackers.sender import Entry, has_database_client
 from truestep.callbacks.trackers.uploader import Uploader
 from truestep.errors import InputError
 from truestep.step.result import StepResult
@@ -81,7 +83,8 @@ class TrackerLog(Reporter):
         settings = _plain(trainer.settings | _describe_optimizers(trainer)) | self._settings
         open_request = {"kind": self.run_class, "key": self._key, "program": sys.argv[0]}
         open_request |= self._destination | {"settings": settings}  # type: ignore[arg-type]
-        self._uploader = Uploader(self.title, open_request, self._entries, trainer.global_step)
+        first_step = {"first_step": trainer.global_step}
+        self._uploader = Uploader(self.title, open_request | first_step, self._entries)
 
     def report_step(self, row: Row, result: StepResult) -> None:
         self._queue_entry(before=row["step"])
@@ -118,14 +121,14 @@ class TrackerLog(Reporter):
         if uploader is not None:
             # A step whose evaluation was cut short is sent by the run that completes it.
             self._queue_entry(before=self._settled_step + 1)
-            uploader.close(self._ending)
+            uploader.close(self._ending, self._settled_step)
 
     def state_dict(self) -> dict[str, Any]:
         self.catch_up()
         return {"key": self._key, "backlog": self._entries.text(), "entry": json.dumps(self._entry)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._uploader is not None:  # A callback loaded an earlier state. Keep the same run.
+        if self._uploader is not None:  # A callback went back. The sender cuts the run.
             return
         self._key, self._entry = state["key"], json.loads(state["entry"])
         self._entries = EntryQueue(self.unconfirmed_bytes)
@@ -163,10 +166,14 @@ class MLflowLog(TrackerLog):
     run, with each step once. If the server is down, training goes on with a warning, and up to 64
     MiB of steps are kept until the server is back.
 
+    MLflow can't delete steps. So if training goes back to a checkpoint and then gets other losses
+    or rates than MLflow holds, it goes on in a copy of the run without the abandoned steps. The
+    earlier run gets the tag `truestep.abandoned_after`, and "(abandoned)" in its name.
+
     Args:
         experiment: The experiment's name. It is created if it doesn't exist.
-        tracking_uri: The address of the server or store. By default MLflow chooses, following
-            `MLFLOW_TRACKING_URI`.
+        tracking_uri: The address of the server or store. The default is `MLFLOW_TRACKING_URI`,
+            or else MLflow's local store. Without SQLAlchemy, that is the folder `mlruns`.
         name: The run's name. By default MLflow chooses one.
         settings: More settings to log, beside those of the trainer and its optimizers.
         every_steps: Send every this many steps. A skipped step is always sent.
@@ -187,13 +194,21 @@ class MLflowLog(TrackerLog):
         uri = None if tracking_uri is None else str(tracking_uri)
         destination = {"experiment": _text("experiment", experiment), "tracking_uri": uri}
         super().__init__(destination, name, settings, every_steps)
+        scheme = (uri or os.environ.get("MLFLOW_TRACKING_URI", "")).partition(":")[0]
+        is_database = scheme.partition("+")[0] in ("sqlite", "postgresql", "mysql", "mssql")
+        if is_database and not has_database_client():
+            raise InputError(
+                f"MLflow needs more packages for a {scheme} database: pip install sqlalchemy "
+                "alembic. Or give the address of a server, or a folder, as the tracking URI."
+            )
 
 
 class WandbLog(TrackerLog):
     """A callback that logs settings, steps, scores and images to Weights & Biases.
 
     It needs the `wandb` extra, and handles resumes and outages as `MLflowLog` does. The API key,
-    entity, mode, group and folder come from `wandb login` and the `WANDB_*` variables.
+    entity, mode, group and folder come from `wandb login` and the `WANDB_*` variables. A run that
+    is abandoned gets the tag "abandoned", and its copy has its numbers but not its images.
 
     Args:
         project: The project's name.
@@ -224,8 +239,8 @@ def _text(option: str, value: Any) -> str:
 
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return `settings` as JSON values, with any other value converted to text."""
-    return json.loads(json.dumps(settings, default=str, skipkeys=True))
+    """Return `settings` as JSON values, with any other value as text, and no URL's secrets."""
+    return without_url_secrets(json.loads(json.dumps(settings, default=str, skipkeys=True)))
 
 
 def _describe_optimizers(trainer: Trainer) -> dict[str, Any]:

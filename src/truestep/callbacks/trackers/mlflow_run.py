@@ -1,18 +1,22 @@
 """The calls to MLflow's client. Only the sender process imports this module."""
 
 import base64
+import contextlib
 import io
 import os
 import re
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from PIL import Image
 
-from truestep.callbacks.trackers.sender import Entry, describe
+from truestep.callbacks.trackers.sender import Entry, describe, has_database_client
 
 KEY_TAG, STEP_TAG = "truestep.run", "truestep.last_step"
+ABANDONED_TAG = "truestep.abandoned_after"
 METRICS_IN_A_REQUEST = 999
 """The server takes 1,000 items at once, and one is our tag."""
 
@@ -30,23 +34,68 @@ class MLflowRun:
         tracking_uri: str | None,
     ) -> None:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # `Uploader` retries.
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
+        if not (tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or has_database_client()):
+            tracking_uri = Path("mlruns").absolute().as_uri()
         client = self._client = MlflowClient(tracking_uri)
         found = client.get_experiment_by_name(experiment)
-        experiment_id = found.experiment_id if found else client.create_experiment(experiment)
-        if runs := client.search_runs([experiment_id], f"tags.`{KEY_TAG}` = '{key}'"):
+        self._experiment = found.experiment_id if found else client.create_experiment(experiment)
+        self._key, self._settings = key, settings
+        if runs := self._runs_with(key):
             run = runs[0]
             client.update_run(run.info.run_id, status="RUNNING")
         else:
             tags = {KEY_TAG: key, "mlflow.source.name": program}
-            run = client.create_run(experiment_id, tags=tags, run_name=name)
-        self._id = run.info.run_id
+            run = client.create_run(self._experiment, tags=tags, run_name=name)
+        self._use(run)
+
+    def _runs_with(self, key: str) -> list[Any]:
+        """Return the runs that are tagged with `key`, newest first."""
+        return self._client.search_runs([self._experiment], f"tags.`{KEY_TAG}` = '{key}'")
+
+    def _use(self, run: Any) -> None:
+        """Log to `run` from here on."""
+        self._id, uri = run.info.run_id, self._client.tracking_uri
         self._sent_images: set[tuple[str, int]] = set()  # A retry must not repeat these.
-        self._log_settings(settings, run.data.params, run.data.tags)
         self.last_step = int(run.data.tags.get(STEP_TAG, -1))
-        self.location = f"{run.info.run_name} in {client.tracking_uri}"
-        if client.tracking_uri.startswith("http"):
-            page = f"#/experiments/{experiment_id}/runs/{self._id}"
-            self.location = f"{client.tracking_uri.rstrip('/')}/{page}"
+        self.location = f"{run.info.run_name} in {uri}"
+        if uri.startswith("http"):
+            self.location = f"{uri.rstrip('/')}/#/experiments/{self._experiment}/runs/{self._id}"
+        self._log_settings(self._settings, run.data.params, run.data.tags)
+
+    def history(self, name: str) -> dict[int, float]:
+        return {m.step: m.value for m in self._client.get_metric_history(self._id, name)}
+
+    def cut_after(self, step: int) -> None:
+        """Copy the run up to `step`. The copy gets the run's key only when it is complete."""
+        client, draft = self._client, f"{self._key}-draft"
+        for unfinished in self._runs_with(draft):
+            client.delete_run(unfinished.info.run_id)
+        old = client.get_run(self._id)
+        tags = old.data.tags | {KEY_TAG: draft, STEP_TAG: str(step)}
+        copy = client.create_run(self._experiment, tags=tags).info.run_id
+        client.log_batch(
+            copy, params=[Param(*item) for item in old.data.params.items()], synchronous=True
+        )
+        for name in old.data.metrics:
+            held = client.get_metric_history(self._id, name)
+            kept = [Metric(name, m.value, m.timestamp, m.step) for m in held if m.step <= step]
+            client.log_batch(copy, kept, synchronous=True)
+        with contextlib.suppress(Exception):  # Perhaps only the artifact store is down.
+            self._copy_images(copy, step)
+        client.set_tag(copy, KEY_TAG, self._key, synchronous=True)
+        self._use(client.get_run(copy))
+        marks = [RunTag(KEY_TAG, f"{self._key}-abandoned"), RunTag(ABANDONED_TAG, str(step))]
+        client.log_batch(old.info.run_id, tags=marks, synchronous=True)
+        client.update_run(old.info.run_id, "KILLED", f"{old.info.run_name} (abandoned)")
+
+    def _copy_images(self, copy: str, last_step: int) -> None:
+        for image in self._client.list_artifacts(self._id, "images"):
+            step = re.search(r"[+%]step[+%](\d+)[+%]", image.path)
+            if step and int(step[1]) <= last_step:
+                with tempfile.TemporaryDirectory() as folder:
+                    file = self._client.download_artifacts(self._id, image.path, folder)
+                    self._client.log_artifact(copy, file, "images")
 
     def _log_settings(
         self, settings: dict[str, Any], params: dict[str, str], tags: dict[str, str]

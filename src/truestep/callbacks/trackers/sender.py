@@ -9,7 +9,9 @@ request ends the run.
 """
 
 import contextlib
+import importlib.util
 import json
+import math
 import os
 import pkgutil
 import queue
@@ -23,6 +25,8 @@ from typing import Any, Protocol, TypedDict
 
 ORPHAN_SECONDS = 30
 """How long this process may take to close the run after the training process has died."""
+COMPARED = ("train/loss", "train/lr")
+"""The values that tell whether a step that is done again is the same step."""
 
 
 class Entry(TypedDict):
@@ -42,7 +46,7 @@ class TrackedRun(Protocol):
 
     Attributes:
         location: The run's URL or folder, to show to the user.
-        last_step: The last step that the run held when it was opened, or -1.
+        last_step: The last step that the run held when it was opened or cut, or -1.
     """
 
     location: str
@@ -51,32 +55,99 @@ class TrackedRun(Protocol):
     def add(self, entries: list[Entry]) -> str | None:
         """Log the entries. If the tracker refused their images, return the reason."""
 
+    def history(self, name: str) -> dict[int, float]:
+        """Return the values that the run holds under `name`, by step."""
+
+    def cut_after(self, step: int) -> None:
+        """Go on in a new run that has this run's values up to `step`, and that `key` then finds.
+
+        Trackers can't delete steps, so this run keeps them all, and is marked as abandoned.
+        """
+
     def end(self, ending: str) -> None:
         """Close the run, and mark it as "finished", "killed" or "failed"."""
 
 
 class _Session:
-    """A wrapper that opens a `TrackedRun` on first use, and skips the steps that it already has."""
+    """A wrapper that opens a `TrackedRun` on first use, and gives it each step once.
 
-    def __init__(self, kind: str, **arguments: Any) -> None:
+    A step that the run already has is skipped if its values are the same. If they differ, training
+    has gone back and taken another course, and the run is cut before that step.
+
+    Args:
+        first_step: The number of steps that were done before this call of `train`.
+    """
+
+    def __init__(self, kind: str, first_step: int, **arguments: Any) -> None:
         self._kind, self._arguments = pkgutil.resolve_name(kind), arguments
+        self._first_step, self._last_added = first_step, -1
         self._run: TrackedRun | None = None
-        self._is_announced = self._has_refused = False
+        self._held: dict[str, dict[int, float]] = {}
+        self._news: dict[str, Any] = {}
+        self._has_refused = False
 
     def add(self, entries: list[Entry]) -> dict[str, Any]:
-        run = self._run = self._run or self._kind(**self._arguments)
-        new = [entry for entry in entries if entry["step"] > run.last_step]
-        answer: dict[str, Any] = {}
-        if new and (refusal := run.add(new)) and not self._has_refused:
-            answer["refusal"], self._has_refused = refusal, True
-        if not self._is_announced:
-            answer |= {"location": run.location, "last_step": run.last_step}
-            self._is_announced = True
-        return answer
+        if self._run is None:
+            self._run = self._kind(**self._arguments)
+            self._news["location"] = self._run.location
+        run, last_added = self._run, self._last_added
+        new: list[Entry] = []
+        for entry in entries:
+            step, is_step = entry["step"], COMPARED[0] in entry["values"]
+            if is_step and (step <= last_added or self._differs(run, entry)):
+                self._add_new(run, new)
+                self._cut(run, step - 1)
+                new = []
+            if step > run.last_step:
+                new.append(entry)
+                last_added = step if is_step else last_added
+        self._add_new(run, new)
+        self._last_added = last_added  # Only now, since a batch that fails is sent again.
+        return self._take_news()
 
-    def end(self, ending: str) -> None:
-        if self._run is not None:
-            self._run.end(ending)
+    def end(self, ending: str, step: int | None = None) -> dict[str, Any]:
+        """Close the run. `step` is the trainer's last."""
+        if (run := self._run) is not None:
+            if ending == "finished" and step and self._first_step < step < run.last_step:
+                self._cut(run, step)
+            run.end(ending)
+        return self._take_news()
+
+    def _differs(self, run: TrackedRun, entry: Entry) -> bool:
+        """Return whether the run holds other values for a step that this `train` has done again."""
+        if not self._first_step < entry["step"] <= run.last_step:
+            return False
+        self._held = self._held or {name: run.history(name) for name in COMPARED}
+        for name, held in self._held.items():
+            ours, theirs = entry["values"].get(name), held.get(entry["step"])
+            if ours is not None and theirs is not None and not _is_same(ours, theirs):
+                return True
+        return False
+
+    def _add_new(self, run: TrackedRun, entries: list[Entry]) -> None:
+        if entries and (refusal := run.add(entries)) and not self._has_refused:
+            self._news["refusal"], self._has_refused = refusal, True
+
+    def _cut(self, run: TrackedRun, step: int) -> None:
+        run.cut_after(step)
+        self._last_added = -1
+        self._news |= {"location": run.location, "cut_after": step}
+
+    def _take_news(self) -> dict[str, Any]:
+        news, self._news = self._news, {}
+        return news
+
+
+def _is_same(ours: float, theirs: float) -> bool:
+    """Compare two logged values. A tracker's database may store infinity as the largest float."""
+    if not math.isfinite(ours):
+        return not abs(theirs) < sys.float_info.max
+    return math.isclose(ours, theirs, rel_tol=1e-7)
+
+
+def has_database_client() -> bool:
+    """Return whether MLflow can use a database. Our extra installs only its light client."""
+    return all(map(importlib.util.find_spec, ("sqlalchemy", "alembic")))
 
 
 def describe(error: BaseException) -> str:
@@ -128,7 +199,7 @@ def main() -> None:
             elif session and "entries" in request:
                 answer = session.add(request["entries"])
             elif session:
-                session.end(request["ending"])
+                answer = session.end(**request)
         except Exception as error:
             answer = {"error": describe(error)}
         with contextlib.suppress(BrokenPipeError):

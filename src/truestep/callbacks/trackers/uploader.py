@@ -39,15 +39,11 @@ class Uploader:
     Args:
         title: The tracker's name in messages.
         open_request: The first request to the sender process, which says how to open the run.
-        first_step: The number of steps that were done before this call of `train`.
     """
 
-    def __init__(
-        self, title: str, open_request: dict[str, Any], entries: EntryQueue, first_step: int
-    ) -> None:
+    def __init__(self, title: str, open_request: dict[str, Any], entries: EntryQueue) -> None:
         self._title, self._open_request, self._entries = title, open_request, entries
-        self._first_step = first_step
-        self._ending: str | None = None
+        self._ending: dict[str, Any] | None = None
         self._wake = threading.Event()
         self._answer_deadline = math.inf
         self._is_failing = self._is_closed = False
@@ -57,13 +53,14 @@ class Uploader:
         self._thread = threading.Thread(target=self._run, name=title, daemon=True)
         self._thread.start()
 
-    def close(self, ending: str) -> None:
+    def close(self, ending: str, step: int) -> None:
         """Send the remaining entries, and mark the run as "finished", "killed" or "failed".
 
         For a finished run, this waits for as long as the tracker keeps answering. Otherwise it
         waits at most `ANSWER_SECONDS`: the process may be killed soon, and a resume sends the rest.
+        `step` is the last step that was completed.
         """
-        self._ending = ending
+        self._ending = {"ending": ending, "step": step}
         self._wake.set()
         limit = math.inf if ending == "finished" else time.monotonic() + ANSWER_SECONDS
         try:
@@ -88,7 +85,7 @@ class Uploader:
                     self._send(lines)
                     is_open = True
                 if ending and not self._entries:
-                    self._request(json.dumps({"ending": ending}), SLOW_ANSWER_SECONDS)
+                    self._announce(self._request(json.dumps(ending), SLOW_ANSWER_SECONDS))
                     return
             except _Failure as failure:
                 if not (self._is_failing or self._is_closed):
@@ -119,15 +116,24 @@ class Uploader:
             self._sender_is_ready = True
         answer = self._request(f'{{"entries": [{",".join(lines)}]}}', ANSWER_SECONDS)
         self._entries.mark_sent(lines)
-        if "location" in answer:
-            logger.info("%s run: %s", self._title, _for_the_log(answer["location"]))
-            if answer["last_step"] > self._first_step:
-                logger.info("It keeps the steps that it has, up to %d.", answer["last_step"])
-        elif self._is_failing:
+        self._announce(answer)
+        if self._is_failing and "location" not in answer:
             logger.info("Logging to %s works again.", self._title)
         if answer.get("refusal"):
             self._warn(f"{self._title} does not take images", answer["refusal"])
         self._is_failing = False
+
+    def _announce(self, answer: dict[str, Any]) -> None:
+        """Log where the run is, if the sender has opened or replaced it."""
+        if "cut_after" in answer:
+            logger.info(
+                "Training has abandoned the steps after %d that %s holds. They stay in the earlier "
+                "run, and a copy without them goes on.",
+                answer["cut_after"],
+                self._title,
+            )
+        if "location" in answer:
+            logger.info("%s run: %s", self._title, _for_the_log(answer["location"]))
 
     def _request(self, request: str, seconds: float) -> dict[str, Any]:
         """Send one line of JSON to the sender process, and return its answer or raise `_Failure`.
