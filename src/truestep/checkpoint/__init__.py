@@ -1,5 +1,6 @@
 """The checkpoint store and its format."""
 
+from truestep._support.credentials import without_url_secrets
 from truestep.checkpoint.selection import SavedWeights, checkpoint_at, is_trainable_only
 from truestep.checkpoint.storage.base import InUse, Storage
 from truestep.checkpoint.storage.mirror import Mirror
@@ -25,4 +26,5 @@ __all__ = [
     "newest_step",
     "open_storage",
     "read_weights",
+    "without_url_secrets",
 ]

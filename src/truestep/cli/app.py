@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from truestep import __version__
+from truestep._support.credentials import masked_urls
 from truestep.cli import launch
 from truestep.cli.command import Command
 from truestep.cli.convert import convert
@@ -93,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as ended:
         return ended.code if isinstance(ended.code, int) else int(ended.code is not None)
     except MISTAKES as error:
-        message = f"error: {_describe(error)}"
+        message = f"error: {masked_urls(_describe(error))}"
         if not launch.pass_error_to_launcher(launch.MISTAKE, message):
             complain(message)
         return 2

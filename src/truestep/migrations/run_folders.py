@@ -19,6 +19,7 @@ from typing import Any
 
 from PIL import Image
 
+from truestep._support.credentials import without_url_secrets
 from truestep.errors import InputError
 
 FORMAT_VERSION = 2
@@ -112,7 +113,8 @@ def migrate_config(config: Mapping[str, Any], data: Path | None = None) -> dict[
 
     For a run of format 1, each key whose default has changed gets the value that the run
     used. `run_defaults` lists these values, so that the run's first command keeps its meaning.
-    `data` is where to look at the run's data if it has moved.
+    A URL loses any secret that was stored in it. `data` is where to look at the run's data if it
+    has moved.
     """
     if config.get("format_version") != 1:
         return dict(config)
@@ -123,7 +125,7 @@ def migrate_config(config: Mapping[str, Any], data: Path | None = None) -> dict[
     if edition == 1:
         defaults |= _first_edition_values(config, _data_folder(config, data))
     heading = {"format_version": FORMAT_VERSION} | ({"run_defaults": defaults} if defaults else {})
-    stored = {key: value for key, value in config.items() if key != "edition"}
+    stored = {key: without_url_secrets(value) for key, value in config.items() if key != "edition"}
     saving = stored.get("checkpoint")
     if isinstance(saving, dict) and saving.get("every_minutes") is None:  # That was the default.
         stored["checkpoint"] = {k: v for k, v in saving.items() if k != "every_minutes"}

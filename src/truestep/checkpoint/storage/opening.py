@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
+from truestep._support.credentials import masked_urls
 from truestep.checkpoint.storage.base import Storage
 from truestep.checkpoint.storage.client import Client
 from truestep.checkpoint.storage.disk import Disk
@@ -16,7 +17,6 @@ from truestep.errors import InputError
 Location = str | os.PathLike[str]
 
 _URL = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]+://.*", re.DOTALL)
-_PASSWORD_OR_QUERY = re.compile(r"://[^/@]*:[^@]*@|\?")
 
 
 def resolve(location: Location) -> Path | str:
@@ -33,10 +33,11 @@ def resolve(location: Location) -> Path | str:
     scheme, _, rest = text.partition("://")
     if scheme in ("file", "local"):
         return Path(rest)
-    if _PASSWORD_OR_QUERY.search(text):
+    if masked_urls(text) != text or "?" in text:
         raise InputError(
-            f"The {scheme}:// URL holds a password or a query, which would reach logs. Give "
-            "credentials in storage_options, or where the store's library looks for them."
+            f"The {scheme}:// URL holds a password, a token, a fragment or a query, which would "
+            "reach logs. Give credentials in storage_options, or where the store's library "
+            "looks for them."
         )
     if not rest.strip("/"):
         raise InputError(f"{text} names no bucket or folder. Write it as {scheme}://bucket/run.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -197,16 +196,6 @@ class MLflowSettings(TrackerSettings):
 
     experiment: str = "truestep"
     tracking_uri: str | None = None
-
-    @field_validator("tracking_uri")
-    @classmethod
-    def _holds_no_password(cls, uri: str | None) -> str | None:
-        if uri and re.search(r"://[^/]*:.*@", uri):
-            raise ValueError(
-                "its password would be written to config.yaml. Put the address in the environment "
-                "variable MLFLOW_TRACKING_URI instead."
-            )
-        return uri
 
 
 class WandbSettings(TrackerSettings):

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from truestep.checkpoint import without_url_secrets
 from truestep.errors import InputError
 from truestep.migrations.run_folders import FORMAT_VERSION, migrate_config, migrate_user_settings
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.config.code import is_code, is_moved_code, load_code, with_absolute_path
-from truestep.recipes.config.given import Given
+from truestep.recipes.config.given import Given, flatten
 from truestep.recipes.config.paths import expand
 from truestep.recipes.config.settings import CODE_KEYS, CheckpointSettings, Settings
 from truestep.recipes.config.yaml_file import COMMAND_LINE, read_overrides, read_yaml, to_yaml
@@ -85,6 +86,7 @@ def make_plan(
     data = expand(named_data).resolve() if isinstance(named_data, str) else None
     written = Given(_as_given(migrate_config(written.values, data)), written.origins)
     given = written | command
+    _check_urls(given)
     given.values = migrate_user_settings(given.values, given.origins)
     for key in ("recipe", *CODE_KEYS):
         if is_code(given.values.get(key)):
@@ -217,6 +219,19 @@ def _check_is_mindcv_file(source: str, written: Given) -> None:
 def _read_command(overrides: Sequence[str], data: Path | None) -> Given:
     given = read_overrides(overrides)
     return given | Given({"data": str(data)}, {("data",): COMMAND_LINE}) if data else given
+
+
+def _check_urls(given: Given) -> None:
+    """Refuse a URL that may hold a secret, since settings are stored, logged and reported."""
+    for key, value in flatten(given.values).items():
+        if without_url_secrets(value) != value:
+            place = "MLFLOW_TRACKING_URI" if key == "mlflow.tracking_uri" else None
+            repair = f"Put the address in the variable {place}" if place else "Leave that out"
+            raise given.error(
+                tuple(key.split(".")),
+                f"the URL in {key} has a password, a token, a query or a fragment, which would be "
+                f"written to config.yaml. {repair}.",
+            )
 
 
 def _check_heading(written: Given, command: Given) -> None:
