@@ -5,7 +5,7 @@ import io
 import json
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +76,7 @@ class WandbRun:
         files, path = self._files(run.id) if run.offline else None, run.path
 
         def rows() -> Iterator[dict[str, Any]]:
+            found: Iterable[dict[str, Any]]
             if files is None:
                 found = wandb.Api().run(path).scan_history()
             else:
