@@ -108,6 +108,8 @@ def test_the_parts_of_a_pair_add_up_to_the_whole(forward, plan):
         layers(lambda self, x: self.down(self.up(x) if x.sum() > 0 else self.up(x).softmax(-1))),
         layers(lambda self, x: self.down(h := self.up(x)) + self.o(h), o=nn.Linear(8, 4)),
         layers(lambda self, x: types.SimpleNamespace(h=(h := self.up(x)), y=self.down(h))),
+        layers(lambda self, x: self.down(self.up(x).flip(1) if x.size(1) == 77 else self.up(x))),
+        layers(lambda self, x, op: self.down(self.up(x).flip(1) if op == "flip" else self.up(x))),
         layers(with_slice_kept),
         layers(with_optional_mask),
         layers(with_optional_output),
@@ -133,7 +135,16 @@ def after_a_backbone(self, ids, mask=None):
     return self.down(self.up(self.body(ids, attention_mask=mask).last_hidden_state[:, 0]).relu())
 
 
-@pytest.mark.parametrize("forward", [after_convolutions, after_recurrence, after_a_backbone])
+def after_unpacking(self, batch):
+    clip, _, _, _ = batch
+    _, _, _, _, _ = clip.shape
+    assert clip.shape[1:] == (3, 16, 32, 32)
+    return self.down(self.up(clip.mean((2, 3, 4))).relu())
+
+
+@pytest.mark.parametrize(
+    "forward", [after_convolutions, after_recurrence, after_a_backbone, after_unpacking]
+)
 def test_a_pair_is_found_whatever_input_the_code_before_it_needs(forward):
     assert find_plan(layers(forward, body=nn.LSTM(5, 4)), 2) == PAIR
 

@@ -8,9 +8,11 @@ Layers are split before the trainer has seen a batch, so the inputs of the trace
 need not fit: only the operations between the layers matter, and any other may fail.
 """
 
+import contextlib
 import functools
 import inspect
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -25,11 +27,13 @@ from truestep._support import private
 from truestep._support.stand_ins import is_plain, stand_ins
 from truestep._support.tree import map_tensors, tensors_in
 
-_MOST_CONDITIONS, _MOST_OPERATIONS = 4, 2000
+_MOST_CONDITIONS, _MOST_UNPACKINGS, _MOST_OPERATIONS = 4, 8, 2000
 
-# An input's dimensions before the last. The extremes are for code that branches on a size.
-_USUAL_SHAPES = [(size,) * count for count in (2, 1, 3) for size in (2, 3)]
+# An input's dimensions before the last. The extremes are for code that branches on a size. With
+# None even shapes and dtypes are unknown, for code that insists on an exact shape.
+_USUAL_SHAPES = [(2, 2), (2,), (2, 2, 2), None]
 _EXTREME_SHAPES = [(1, 1), (5000, 2), (2, 5000)]
+_QUERIES = {"shape", "size", "numel", "dim", "ndim", "dtype", "device", "is_cuda"}
 
 _ELEMENTWISE = {
     getattr(home, spelling.format(name))
@@ -78,20 +82,17 @@ def find_groups(module: nn.Module, whole: dict[nn.Module, str]) -> set[Group]:
     """
     parameters = inspect.signature(module.forward).parameters.values()
     optional = tuple(each.name for each in parameters if each.default is None)
-    linears = (each for each in module.modules() if isinstance(each, nn.Linear))
-    widths = list(dict.fromkeys(each.in_features for each in linears))[:3]
     groups = set[Group]()
     for training, absent in itertools.product((True, False), dict.fromkeys([optional, ()])):
-        errors, worked = list[Exception](), list[tuple[int, ...]]()
-        for leading, width in itertools.product(_USUAL_SHAPES + _EXTREME_SHAPES, widths):
-            is_needed = bool(groups) or (not worked and leading in _USUAL_SHAPES)
-            if is_needed and leading not in worked:
+        errors, has_worked = [], False
+        for leading in (*_USUAL_SHAPES, *_EXTREME_SHAPES):
+            if groups or (not has_worked and leading in _USUAL_SHAPES):
                 try:
-                    groups |= _on_each_path(module, whole, training, absent, (*leading, width))
-                    worked.append(leading)
+                    groups |= _on_each_path(module, whole, training, absent, leading)
+                    has_worked = True
                 except Exception as error:
                     errors.append(error)
-        if not worked:
+        if not has_worked:
             raise errors[0]
     return groups
 
@@ -102,15 +103,24 @@ def _on_each_path(module: nn.Module, whole: dict[nn.Module, str], *case: Any) ->
     `meta` tensors have no values, so each condition on a tensor is traced once as True and once as
     False. `case` is the arguments of `_Trace.run`.
     """
-    groups, pending = set[Group](), [list[bool]()]
+    groups = set[Group]()
+    pending: list[tuple[list[bool], dict[int, int]]] = [([], {})]
     while pending:
-        trace = _Trace(module, given := pending.pop(), whole)
+        given, lengths = pending.pop()
+        trace = _Trace(module, given, lengths, whole)
         try:
             groups.update(trace.run(*case))
-        except (AssertionError, ValueError) as error:  # After a condition, a refused argument.
-            if not trace.answers or "to unpack" in str(error):
+        except (AssertionError, ValueError) as error:
+            if unpacked := re.search(r"to unpack \(expected (\d+)", str(error)):
+                if trace.operations in lengths or len(lengths) == _MOST_UNPACKINGS:
+                    raise
+                pending.append((given, lengths | {trace.operations: int(unpacked[1])}))
+                continue
+            if not trace.answers:  # After a condition, the code has only refused an argument.
                 raise
-        pending += [[*trace.answers[:n], False] for n in range(len(given), len(trace.answers))]
+        pending += [
+            ([*trace.answers[:n], False], {}) for n in range(len(given), len(trace.answers))
+        ]
     return groups
 
 
@@ -126,6 +136,10 @@ class _MadeUp(Tensor):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self
 
+    def __iter__(self) -> Iterator[Tensor]:
+        rows = self.unbind()
+        return iter(rows if isinstance(rows, tuple) else [rows])
+
 
 def _made_up(shape: Sequence[int]) -> Tensor:
     return torch.empty(shape, device="meta").as_subclass(_MadeUp)
@@ -134,34 +148,51 @@ def _made_up(shape: Sequence[int]) -> Tensor:
 class _Trace(TorchFunctionMode):
     """One run of a module's `forward`, which follows the outputs of the linear layers.
 
-    A tensor's sources are the layers from whose outputs it was computed elementwise. A submodule
-    with parameters or hooks is not entered: its output is made up.
+        A tensor's sources are the layers from whose outputs it was computed elementwise. A submodule
+        with parameters or hooks is not entered: its output is made up.
 
-    Attributes:
-        answers: The result of each `bool(tensor)` in the run. They are taken from `given`, and are
-            True once that is used up.
+        Args:
+            lengths: How many values to return from the operations whose results are unpacked, as in
+                `b, c, h, w = x.shape`, by each operation's number. Earlier runs have shown these.
+
+        Attributes:
+            answers: The result of each `bool(tensor)` in the run. They are taken from `given`, and are
+                True once that is used up.
+    =======
+            answers: The truth values that tensors were given: first those `given`, and then True.
+            operations: The number of operations so far.
     """
 
-    def __init__(self, module: nn.Module, given: list[bool], whole: dict[nn.Module, str]) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        given: list[bool],
+        lengths: dict[int, int],
+        whole: dict[nn.Module, str],
+    ) -> None:
         super().__init__()
         self._module, self._given, self._whole = module, iter(given), whole
         self.answers: list[bool] = []
         self._sources: Any = WeakTensorKeyDictionary()
         self._combined = set[frozenset[nn.Linear]]()
         self._inputs: dict[nn.Linear, frozenset[nn.Linear]] = {}
-        self._calls, self._operations = Counter[nn.Module](), itertools.count()
+        self._calls, self._lengths, self.operations = Counter[nn.Module](), lengths, 0
         self._ruled_out: dict[nn.Linear, str] = {}
         self._read = set[nn.Module]()
         self._handed_on: list[Any] = []
 
-    def run(self, training: bool, absent: Sequence[str], shape: Sequence[int]) -> Iterator[Group]:
+    def run(self, training: bool, absent: Sequence[str], leading: Any) -> Iterator[Group]:
         """Run `forward` once on `meta` inputs, and yield the groups of layers that can be split.
 
-        The arguments named in `absent` are None, and the others are tensors of `shape`.
+        Args:
+            absent: The names of the arguments that are passed as None.
+            leading: The other arguments' dimensions before the last, or None for unknown shapes.
         """
-        module, self._shape, args, kwargs = self._module, shape, [], {}
+        module, self._knows_no_shapes, args, kwargs = self._module, leading is None, [], {}
+        width = next(m.in_features for m in module.modules() if isinstance(m, nn.Linear))
+        self._shape = (*(leading or (2, 2)), width)
         for name, each in inspect.signature(module.forward).parameters.items():
-            value = None if name in absent else _made_up(shape)
+            value = None if name in absent else _made_up(self._shape)
             if each.kind is each.KEYWORD_ONLY:
                 kwargs[name] = value
             elif each.kind is not each.VAR_KEYWORD:
@@ -218,6 +249,9 @@ class _Trace(TorchFunctionMode):
     def _sources_of(self, tensors: list[Tensor]) -> frozenset[nn.Linear]:
         return frozenset().union(*(self._sources.get(tensor, ()) for tensor in tensors))
 
+    def _is_unknown(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, _MadeUp) and tensor not in self._sources
+
     def _call(self, child: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         """Replace a call of the submodule `child`, returning a `meta` tensor of a likely shape.
 
@@ -237,20 +271,25 @@ class _Trace(TorchFunctionMode):
             self._rule_out(
                 self._sources_of(tensors), reason + ("" if is_plain(child) else "'s hooks")
             )
-            is_lookup = isinstance(child, nn.Embedding)
-            return _made_up((*shape, child.embedding_dim) if is_lookup else shape)  # type: ignore[arg-type]
+            return _made_up(shape)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         tensors = tensors_in((args, kwargs))
-        if next(self._operations) > _MOST_OPERATIONS or len(self.answers) > _MOST_CONDITIONS:
+        self.operations += 1
+        if self.operations > _MOST_OPERATIONS or len(self.answers) > _MOST_CONDITIONS:
             raise RuntimeError("there are too many operations, or conditions on tensors, to follow")
         result: Any
         if name == "__bool__":
             self.answers.append(result := next(self._given, True))
+        elif length := self._lengths.get(self.operations):
+            is_size = name in _QUERIES and not self._knows_no_shapes
+            result = (2 if is_size else _made_up(self._shape),) * length
+        elif self._knows_no_shapes and name != "__len__" and any(map(self._is_unknown, tensors)):
+            result = _made_up(self._shape)
         else:
-            result = _made_up(()) if name == "is_cuda" else _attempt(func, args, kwargs or {})
-        if name == "__bool__" or tensors_in(result):  # A weight's shape and dtype may be read.
+            result = _attempt(func, args, kwargs or {})
+        if name == "__bool__" or (name not in _QUERIES and tensors_in(result)):
             self._read.update(self._holders[id(t)] for t in tensors if id(t) in self._holders)
 
         sources = self._sources_of(tensors)
@@ -271,10 +310,11 @@ class _Trace(TorchFunctionMode):
 def _attempt(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call `func` on new `meta` tensors, so that it changes none. If it fails, make a result up."""
     args, kwargs = map_tensors(on_meta, (args, kwargs))
-    try:
-        return func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
-    except Exception:
-        return _made_up(next((tensor.shape for tensor in tensors_in((args, kwargs))), ()))
+    with contextlib.suppress(Exception):
+        result = func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+        if result is not NotImplemented:  # As from comparing a made-up argument with a string.
+            return map_tensors(lambda tensor: tensor.as_subclass(_MadeUp), result)
+    return _made_up(next((tensor.shape for tensor in tensors_in((args, kwargs))), ()))
 
 
 def on_meta(tensor: Tensor) -> Tensor:
