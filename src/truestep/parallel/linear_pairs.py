@@ -148,19 +148,17 @@ def _made_up(shape: Sequence[int]) -> Tensor:
 class _Trace(TorchFunctionMode):
     """One run of a module's `forward`, which follows the outputs of the linear layers.
 
-        A tensor's sources are the layers from whose outputs it was computed elementwise. A submodule
-        with parameters or hooks is not entered: its output is made up.
+    A tensor's sources are the layers from whose outputs it was computed elementwise. A submodule
+    with parameters or hooks is not entered: its output is made up.
 
-        Args:
-            lengths: How many values to return from the operations whose results are unpacked, as in
-                `b, c, h, w = x.shape`, by each operation's number. Earlier runs have shown these.
+    Args:
+        lengths: How many values to return from the operations whose results are unpacked, as in
+            `b, c, h, w = x.shape`, by each operation's number. Earlier runs have shown these.
 
-        Attributes:
-            answers: The result of each `bool(tensor)` in the run. They are taken from `given`, and are
-                True once that is used up.
-    =======
-            answers: The truth values that tensors were given: first those `given`, and then True.
-            operations: The number of operations so far.
+    Attributes:
+        answers: The result of each `bool(tensor)` in the run. They are taken from `given`, and are
+            True once that is used up.
+        operations: The number of operations so far.
     """
 
     def __init__(
