@@ -11,6 +11,7 @@ from truestep._support import shards
 from truestep._support.interrupts import restore_uninterrupted, uninterrupted_enter_exit
 from truestep._support.private import local
 from truestep.errors import InputError
+from truestep.state.buffers import buffers_at
 from truestep.step.runner import StepRunner
 
 
@@ -82,7 +83,7 @@ class EvaluationWeights:
         live: dict[str, Tensor] = {}
         if engine.ranks_differ:
             live |= {name: p for name, p in network.named_parameters() if p.requires_grad}
-            per_rank = {getattr(module, key) for module, key in self._local_buffers.values()}
+            per_rank = set(buffers_at(self._local_buffers))
             live |= {name: b for name, b in network.named_buffers() if b not in per_rank}
         values = dict(live)
         if ema is not False:
