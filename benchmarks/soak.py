@@ -388,7 +388,7 @@ def main():
     options = parser.parse_args()
     if options.freezes and not options.store:
         parser.error("--freezes needs --store. On a disk, a frozen process keeps its lock.")
-    warm = ["truestep.training.factory", "torch._dynamo", "benchmarks.soak_faults"]
+    warm = ["truestep.factory", "torch._dynamo", "benchmarks.soak_faults"]
     warm += ["truestep.callbacks.checkpoint", "truestep.callbacks.logs"]
     multiprocessing.set_forkserver_preload([*warm, "s3fs"] if options.store else warm)
     server = stores.s3_server(options.store) if options.store else contextlib.nullcontext()

@@ -19,6 +19,7 @@ from truestep.callbacks.trackers.logs import WandbLog as WandbLog
 from truestep.errors import CheckpointError as CheckpointError
 from truestep.errors import InputError as InputError
 from truestep.errors import NonFiniteError as NonFiniteError
+from truestep.factory import create_trainer as create_trainer
 from truestep.interop.weights import load_weights as load_weights
 from truestep.losses import CrossEntropy as CrossEntropy
 from truestep.model.objectives.base import Loss as Loss
@@ -41,7 +42,6 @@ from truestep.precision.loss_scale import DynamicLossScale as DynamicLossScale
 from truestep.recipes.common.base import Recipe as Recipe
 from truestep.recipes.config.settings import Settings as Settings
 from truestep.step.result import StepResult as StepResult
-from truestep.training.factory import create_trainer as create_trainer
 from truestep.training.phases import Phase as Phase
 from truestep.training.trainer import Trainer as Trainer
 

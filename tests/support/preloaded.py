@@ -12,7 +12,7 @@ for name in (
     "truestep.cli.app",
     "truestep.recipes.classify",
     "truestep.recipes.runner.training",
-    "truestep.training.factory",
+    "truestep.factory",
     "support.jobs",
 ):
     importlib.import_module(name)

@@ -8,12 +8,12 @@ from torch.optim import Optimizer
 
 from truestep._support.checks import check_count, check_flag, check_number
 from truestep.errors import InputError, did_you_mean
+from truestep.factory import DEFAULT_OPTIONS
 from truestep.options import Options
 from truestep.planning import reasons
 from truestep.planning.estimates import Estimate, Estimator
 from truestep.planning.job import Job
 from truestep.planning.plan import ParallelPlan, in_units, report
-from truestep.training.factory import DEFAULT_OPTIONS
 
 SAME_COST = 1.1
 """Costs are rough, so of the layouts within this factor of the cheapest, the simplest is taken."""

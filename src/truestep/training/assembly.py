@@ -58,7 +58,7 @@ from truestep.training.evaluation.weights import EvaluationWeights
 from truestep.training.initial_weights import InitialWeights
 from truestep.training.phases import CheckedPhase, resolve_phases, set_schedules
 from truestep.training.settings import Settings
-from truestep.training.trainer import Trainer
+from truestep.training.trainer import DefaultBars, Trainer
 
 # Every other option is recorded in `trainer.settings`, and compared between ranks and on resume.
 _NOT_IN_SETTINGS = {
@@ -69,7 +69,12 @@ _NOT_IN_SETTINGS = {
 
 
 def assemble(
-    network: nn.Module, loss: Any, optimizer: Any, metrics: Any, options: Options
+    network: nn.Module,
+    loss: Any,
+    optimizer: Any,
+    metrics: Any,
+    options: Options,
+    default_bars: DefaultBars,
 ) -> Trainer:
     """Build a `Trainer`. The options are checked before the network is moved or changed."""
     _check_network(network)
@@ -205,7 +210,9 @@ def assemble(
     stateful_parts += [average, optimizer_modes, half_check, runner.split, eval_split]
     elsewhere = [*model.modules(), *model.parameters(), *optimizers]
     stateful_parts += [SavedUserState(state, local_buffers, elsewhere, device.location, ranks.size)]
-    return Trainer(runner, evaluator, phases, stateful_parts, restored_groups, options, settings)
+    return Trainer(
+        runner, evaluator, phases, stateful_parts, restored_groups, options, settings, default_bars
+    )
 
 
 @dataclasses.dataclass

@@ -45,6 +45,9 @@ from truestep.training.step_samples import StepSamples, named_samples
 
 logger = logging.getLogger("truestep")
 
+DefaultBars = Callable[[bool | str, Sequence[Any]], Sequence[Any]]
+"""Takes the `progress` and `callbacks` arguments of `train`, and returns the bars to add."""
+
 
 class Trainer:
     """Trains and evaluates a network. Make one with `create_trainer`.
@@ -77,6 +80,7 @@ class Trainer:
         restored_groups: RestoredGroups,
         options: Options,
         settings: Settings,
+        default_bars: DefaultBars,
     ) -> None:
         self._runner, self._evaluator, self._phases = runner, evaluator, phases
         self._options, self._settings, self._ranks = options, settings, runner.engine.ranks
@@ -90,7 +94,7 @@ class Trainer:
         self._restored_groups = restored_groups
         self._loop: Run | None = None
         self._given_batches = GivenBatches(self._ranks)
-        self._announces_resume = False
+        self._default_bars, self._announces_resume = default_bars, False
 
         self.network: nn.Module = runner.model.network
         self.optimizers: list[Optimizer] = [each for phase in phases for each in phase.optimizers]
@@ -617,10 +621,7 @@ class Trainer:
             raise InputError(f"progress must be 'auto', True or False, got {progress!r}.")
         self._announces_resume = bool(progress)
         if progress:
-            # The callbacks are built on `Trainer`, so they can't be imported before it exists.
-            from truestep.callbacks.progress import default_bars
-
-            self._callbacks.callbacks[:0] = default_bars(progress, self.callbacks)
+            self._callbacks.callbacks[:0] = self._default_bars(progress, self.callbacks)
             self._callbacks.load_pending_states()
 
     def _measure_run(self, loop: Loop) -> None:

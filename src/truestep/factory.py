@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truestep._support.selection import Entries
+from truestep.callbacks.progress import default_bars
 from truestep.model.objectives.causal_lm import CausalLM
 from truestep.model.objectives.custom import Objective, WholeStep
 from truestep.model.recomputation import Recomputed
@@ -203,7 +204,7 @@ def create_trainer(
     """
     arguments = locals()
     options = Options(**{name: arguments[name] for name in DEFAULT_OPTIONS})
-    return assemble(network, loss, optimizer, metrics, options)
+    return assemble(network, loss, optimizer, metrics, options, default_bars)
 
 
 DEFAULT_OPTIONS: Mapping[str, Any] = create_trainer.__kwdefaults__ or {}
