@@ -29,6 +29,7 @@ from support.saving_runs import (
 from support.stores import Place
 from support.tiny import assert_identical, assert_near, batches, mlp, snapshot
 from truestep.checkpoint import open_storage
+from truestep.checkpoint.format import write_manifest
 from truestep.checkpoint.storage import lease
 from truestep.checkpoint.store import Store
 from truestep.checkpoint.tree import Encoder
@@ -61,6 +62,17 @@ def test_what_a_start_kept_stays_until_its_argument_is_given(tmp_path):
     assert folder.steps() == [10, 15, 22, 24]
     run(folder, 30, every_steps=1)
     assert folder.steps() == [10, 15, 22, 24, 28, 29, 30]
+
+
+def test_a_manifest_without_reasons_may_have_been_kept_on_purpose(saved, tmp_path):
+    """Format 1 had no "kept" or "rolling"."""
+    folder = Place(tmp_path).fill(saved)
+    for step in tmp_path.glob("step-*"):
+        facts = json.loads((step / "manifest.json").read_text())
+        old = {key: facts[key] for key in facts.keys() - {"kept", "rolling", "files", "sha256"}}
+        write_manifest(open_storage(step), old | {"format": 1}, facts["files"])
+    run(folder, 12)
+    assert folder.steps() == [2, 4, 8, 10, 12]
 
 
 def test_the_best_stay_when_a_start_leaves_best_out_or_follows_another_score(tmp_path):
