@@ -32,6 +32,9 @@ class ProgressBar(Reporter):
         self._line: TerminalLine | NotebookLine | None = None
         self._unshown_scores: dict[str, Any] | None = None
 
+    def _forget_run(self) -> None:
+        self._skipped = 0
+
     def on_train_begin(self, trainer: Trainer) -> None:
         super().on_train_begin(trainer)
         if trainer.global_step == 0:
