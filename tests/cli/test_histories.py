@@ -42,7 +42,7 @@ class History:
         self.keys = {key: self.random.choice(values) for key, values in CHOICES.items()}
         self.keys["epochs"], self.keeping = 4, {}
         self.steps = {}  # By step: the pictures' numbers, and the keys that were in force.
-        self.kept = set()
+        self.kept, self.evaluated, self.ranked = set(), set(), []
 
     def saved(self):
         return {int(path.name[5:]) for path in self.run.glob("checkpoints/step-*")}
@@ -90,7 +90,7 @@ class History:
 
         seen = dict(map(json.loads, file.read_text().splitlines()))
         self.steps = {step: facts for step, facts in self.steps.items() if step <= first}
-        facts = self.keys | self.keeping | {"size": step_size}
+        facts = self.keys | {"size": step_size}
         self.steps |= {step: facts | {"numbers": numbers} for step, numbers in seen.items()}
         self.check_kept(seen.keys() - {stop[1] if stop and kind == "crash" else None})
         return is_last
@@ -104,13 +104,14 @@ class History:
             self.kept |= epoch_ends
         if every := self.keeping.get("checkpoint.keep_every_steps"):
             self.kept |= {step for step in settled if step % every == 0}
-        ranked = [
-            (row["eval"]["loss"], row["step"])
-            for row in self.logged("eval")
-            if "checkpoint.best" in self.steps[row["step"]]
-            and self.samples_before(row["step"] + 1) % EPOCH == 0
-        ]
-        assert self.kept | {step for _, step in sorted(ranked)[:1]} <= self.saved(), self.story
+        for row in self.logged("eval"):
+            is_new = row["step"] not in self.evaluated  # A signal can put it off to the next start.
+            if is_new and self.samples_before(row["step"] + 1) % EPOCH == 0:
+                self.evaluated.add(row["step"])
+                if "checkpoint.best" in self.keeping:
+                    self.ranked.append((row["eval"]["loss"], row["step"]))
+        best = {step for _, step in sorted(self.ranked)[:1]}
+        assert self.kept | best <= self.saved(), self.story
 
     def check_samples(self):
         held = json.loads((self.run / "files/holdout.json").read_text())
