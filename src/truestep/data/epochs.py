@@ -103,6 +103,7 @@ class DataRecord:
         divisions: An entry for each change of the batch size or the samples per step: the epoch and
             sample index at which it took effect, then the fields of the new `Division`.
         marks: Fingerprints of the data's splits and contents, from `DataIdentity.marks`.
+        batches: The length of a batch sampler that has the same length in every epoch.
     """
 
     first: int
@@ -112,6 +113,12 @@ class DataRecord:
     worker_states: dict[int, list[States]] = dataclasses.field(default_factory=dict)
     divisions: list[list[Any]] = dataclasses.field(default_factory=list)
     marks: dict[str, Any] = dataclasses.field(default_factory=dict)
+    batches: int | None = None
+
+    def note_batches(self, batches: int) -> None:
+        """Drop the fingerprints if the batch sampler's length shows that it has been resized."""
+        if self.batches not in (None, batches):
+            self.fingerprints.clear()
 
     def note_division(self, epoch: int, place: int, division: Sequence[Any]) -> None:
         """Record that the batch and step sizes in `division` apply from a point in training on.

@@ -84,7 +84,7 @@ class IndexedSource(BatchSource):
         done, length, division = cursor.get("samples", 0), cursor.get("length"), self.division
         if length is None or division.step_size is None:
             with self.orders_aside() as draw:
-                order = draw(epoch)
+                order = self.continued(draw(epoch), cursor)
             length = len(order.keys)
         if division.step_size is None:
             steps = order.count_steps(done, None, division)
@@ -130,15 +130,41 @@ class IndexedSource(BatchSource):
         Training caches it, since a sampler may give another order if it is iterated again.
         """
         if self._drawn is not None and self._drawn[0] == epoch and self.spec.training:
+            self._drawn = epoch, self.continued(self._drawn[1], cursor)
             return self._drawn[1]
         order = self._memory.opened(self.ordered_by, epoch) if self.spec.training else None
         if order is None:
-            self._drawn = None
+            self._drawn, is_counted = None, self._has_sized_batch_sampler and self.steady
+            if self.spec.training and self._memory.record and is_counted:
+                self._memory.record.note_batches(len(self._order.sampler))
             order = EpochOrder(self._order, self._read(self._orders(), epoch, cursor))
+            if self.spec.training and self._memory.record and is_counted:
+                self._memory.record.batches = len(order.first_chunk)
+        order = self.continued(order, cursor)
         if self.spec.training:
             self._memory.keep_open(self.ordered_by, epoch, order)
             self._drawn = epoch, order
         self._fetcher.begin(epoch)
+        return order
+
+    @property
+    def _has_sized_batch_sampler(self) -> bool:
+        return self.batch_size is None and self._order.is_sized
+
+    def _mark(self, order: EpochOrder) -> int:
+        return quick_fingerprint(self._some_rows(order.first_chunk))
+
+    def continued(self, order: EpochOrder, cursor: Cursor) -> EpochOrder:
+        """Return the order in which the epoch goes on from `cursor`.
+
+        A batch sampler's order may depend on its batch size. If that order has changed, the samples
+        that are done are taken out of the new batches, so that each sample still comes once.
+        """
+        order = order.original or order
+        if not (cursor.get("done") and self._has_sized_batch_sampler):
+            return order
+        if cursor.get("is_regrouped") or cursor["order"] != self._mark(order):
+            return order.after(cursor["done"]) or order
         return order
 
     @contextlib.contextmanager
@@ -189,14 +215,17 @@ class IndexedSource(BatchSource):
 
     def _steps(self, epoch: int, cursor: Cursor) -> Iterator[StepBatches]:
         order, start = self._draw(epoch, cursor), cursor.get("samples", 0)
-        length, mark = order.length, quick_fingerprint(self._some_rows(order.first_chunk))
+        length, mark = order.length, self._mark(order)
         if cursor and cursor.get("length") != length:
             raise CheckpointError(
                 f"The run stopped inside an epoch of {cursor.get('length', 'streamed')} samples, "
                 f"and the data now has {length}. Finish that epoch on the same data."
             )
-        if cursor.get("order", mark) != mark:
+        if cursor.get("order", mark) != mark and order.original:
+            self._memory.warn_of_other_batches(epoch)
+        elif cursor.get("order", mark) != mark:
             self._memory.warn_of_other_order(epoch)
+        regrouped = {"is_regrouped": True, "done": cursor["done"]} if order.original else {}
         if self.spec.training and self._memory.record:
             self._memory.record.note_division(epoch, start, self.division)
         steps, steps_to_load = itertools.tee(order.steps(start, self.division))
@@ -206,15 +235,19 @@ class IndexedSource(BatchSource):
         try:
             for step, last in with_last(steps):
                 local = self.spec.for_this_rank(step)
+                after = {"samples": step[-1].stop, "length": length, "order": mark} | regrouped
                 yield StepBatches(
                     [next(batches) for _ in local],
-                    {"samples": step[-1].stop, "length": length, "order": mark},
+                    after,
                     last=last,
                     seeds=[seeds[batch.start] for batch in local],
                     sizes=list(map(len, local)) if batched else (),
                     pool=self._pool(epoch, order, local) if batched else None,
                     is_stacked=self._loader.collate_fn is default_collate,
                     is_cut=order.cuts_batches(step, self.division),
+                    complete_cursor=functools.partial(_note_done, order, after)
+                    if self._has_sized_batch_sampler
+                    else None,
                 )
         finally:
             if not self._loader.persistent_workers:
@@ -280,6 +313,12 @@ class IndexedSource(BatchSource):
         for batch in places:
             span = slice(batch.start, batch.stop)
             yield [t.index_select(0, rows_on(t.device)[span]) for t in table.tensors]
+
+
+def _note_done(order: EpochOrder, cursor: Cursor, may_read_ahead: bool) -> bool:
+    """Add to `cursor` which samples are done. See `StepBatches.complete_cursor`."""
+    cursor["done"] = order.pack_first(cursor["samples"])
+    return False
 
 
 def _is_plain_tensors(dataset: Any) -> bool:

@@ -173,6 +173,14 @@ class DataMemory(Stateful):
             "position that is kept outside the sampler or stream."
         )
 
+    def warn_of_other_batches(self, epoch: int) -> None:
+        """Warn, once, that a batch sampler groups the samples of a resumed `epoch` differently."""
+        self._warn_once(
+            "Changed since the checkpoint, and applied: the batch sampler gives other batches. "
+            f"Epoch {epoch + 1} goes on with the samples that it has not had yet. Unless you "
+            "changed the size of a batch, look for a shuffle without a seed."
+        )
+
     def warn_of_changed_stream(self, stream: Any) -> None:
         """Warn, once, that a resumed stream gives other samples after its saved `state_dict`."""
         self._warn_once(

@@ -1,11 +1,15 @@
 """An epoch's order of samples, and its division into steps. Both follow from (seed, epoch)."""
 
+import base64
 import bisect
+import collections
+import copy
 import itertools
 import math
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import (
@@ -128,7 +132,10 @@ class EpochOrder:
     Attributes:
         length: The number of samples, or None for a sampler without a length.
         first_chunk: The first items that the sampler gave: all of them, if it has a length.
+        original: The order as the sampler gave it, if this order is a result of `after`.
     """
+
+    original: "EpochOrder | None" = None
 
     def __init__(self, order: SampleOrder, chunks: Iterator[Any]) -> None:
         self._chunks, self._is_batched = chunks, order.division.batch_size is None
@@ -155,6 +162,38 @@ class EpochOrder:
         if (chunk := next(self._chunks, None)) is not None:
             self._add(chunk)
         return chunk is not None
+
+    def pack_first(self, count: int) -> list[str] | None:
+        """Return the first `count` keys of a batch sampler, and the ends of their batches, as text.
+
+        Returns None unless the keys are integers that fit in 32 bits.
+        """
+        keys = self.keys[:count]
+        if not all(isinstance(key, int | np.integer) and abs(key) < 2**31 for key in keys):
+            return None
+        ends = [*self._ends[: bisect.bisect_left(self._ends, count)], count]
+        return [base64.b64encode(np.array(each, "<i4").tobytes()).decode() for each in (keys, ends)]
+
+    def after(self, packed: list[str]) -> "EpochOrder | None":
+        """Return an order that begins with the batches from `pack_first`.
+
+        This order's batches follow, without those keys. Returns None if it lacks any of them.
+        """
+        order = copy.copy(self)
+        order.original = self
+        order.keys, order._ends = (
+            np.frombuffer(base64.b64decode(each), "<i4").tolist() for each in packed
+        )
+        done = collections.Counter(order.keys)
+
+        def is_left(key: Any) -> bool:
+            if not (isinstance(key, int | np.integer) and done[key]):
+                return True
+            done[key] -= 1
+            return False
+
+        order._add(list(filter(is_left, batch)) for batch in self.first_chunk)
+        return None if done.total() else order
 
     def keys_at(self, places: range) -> list[Any]:
         keys = self.keys[places.start : places.stop]

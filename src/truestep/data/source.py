@@ -43,7 +43,8 @@ class StepBatches:
         is_cut: Whether some batch is smaller than the user made it, or asked for.
         complete_cursor: For a stream with a `state_dict`, a function that adds a fingerprint of the
             next samples to `cursor`, for a resume to check. Its argument is whether it may read
-            ahead to get them. It returns whether the data is known to end with this step.
+            ahead to get them. It returns whether the data is known to end with this step. For a
+            batch sampler, the function adds which samples are done.
         loaded: The batches as the loader made them, before they went to the device.
     """
 
