@@ -59,7 +59,7 @@ def pytest_configure(config):
         processes.server()  # With the imports done, a fork server's workers start at once.
     if config.option.simulated:
         config.option.markexpr = config.option.markexpr or "cuda or simulated"
-        runs_tests = not config.option.numprocesses  # Otherwise xdist's workers do.
+        runs_tests = not config.getoption("numprocesses", None)  # Otherwise xdist's workers do.
         if runs_tests and not simulated.reason_to_skip():
             simulated.install("cuda")
 
