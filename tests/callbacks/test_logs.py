@@ -17,6 +17,7 @@ from support.logged_runs import (
     read_rows,
 )
 from truestep.callbacks.row_file import RowFile
+from truestep.report.runs import read_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -181,6 +182,22 @@ def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path, unbroken):
     assert [point.step for point in events.Scalars("train/loss")] == list(losses)
     assert events.Scalars("train/loss")[-1].value == pytest.approx(losses[18])
     assert [point.step for point in events.Scalars("eval/acc")] == [6, 12, 18]
+
+
+def test_tensorboard_and_the_report_drop_a_provisional_score(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    board, log = tmp_path / "board", tmp_path / "metrics.jsonl"
+    for max_steps, scored in ((8, [6, 8]), (None, [6, 12])):
+        callbacks = [ts.JsonLinesLog(log), ts.TensorBoardLog(board), ts.Checkpoint(tmp_path / "c")]
+        trainer = make_trainer()
+        trainer.train(2, loader(), eval_data=loader(), callbacks=callbacks, max_steps=max_steps)
+        assert [step for step, _ in read_run(log).evaluations] == scored
+        if max_steps:
+            next(board.iterdir()).rename(board / "events.out.tfevents.0")
+    events = EventAccumulator(str(board)).Reload()
+    assert [point.step for point in events.Scalars("eval/acc")] == [6, 12]
+    assert [point.step for point in events.Scalars("provisional/eval/acc")] == [8]
 
 
 def test_tensorboard_names_its_extra_when_missing(tmp_path, monkeypatch):

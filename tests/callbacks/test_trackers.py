@@ -153,6 +153,14 @@ def test_a_killed_run_goes_on_without_a_gap_or_a_repeat(tracker, killed, tmp_pat
     assert_holds_each_step_once(tracker)
 
 
+def test_a_provisional_score_is_no_point_of_the_scores_curve(tracker, tmp_path):
+    callbacks = [ts.Checkpoint(tmp_path / "saved"), Figures(), said := Results(), tracker.log()]
+    make_trainer().train(3, loader(bad=True), eval_data=loader(), callbacks=callbacks, max_steps=8)
+    train(tracker.log(), folder=tmp_path)
+    run = assert_holds_each_step_once(tracker)
+    assert run.values["provisional/eval/acc"] == [(8, said.scores[-1]["acc"])]
+
+
 def losses_in(tracker):
     """The losses of the run that goes on, and those of the abandoned runs."""
     runs = tracker.runs()

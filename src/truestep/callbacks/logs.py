@@ -17,7 +17,14 @@ import torch
 from truestep._support.checks import check_count
 from truestep._support.version import __version__
 from truestep.callbacks.earlier_logs import event_files, move_events_aside, refuse_parents_log
-from truestep.callbacks.reporter import FileReporter, Reporter, as_png, numbers_in, step_numbers
+from truestep.callbacks.reporter import (
+    FileReporter,
+    Reporter,
+    as_png,
+    curve_names,
+    numbers_in,
+    step_numbers,
+)
 from truestep.callbacks.row_file import Row, RowFile
 from truestep.devices import device_for
 from truestep.errors import InputError
@@ -177,21 +184,22 @@ class TensorBoardLog(Reporter):
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
         if self.reporting:
             self.catch_up()
-            self._write(
-                numbers_in({"eval": scores}, longest_list=100), trainer.global_step, time.time()
-            )
+            numbers = numbers_in({"eval": scores}, longest_list=100)
+            self._write(curve_names(trainer, numbers), trainer.global_step, time.time())
 
     def on_log(self, trainer: Trainer, name: str, value: float) -> None:
         if self.reporting:
             self.catch_up()
-            self._write({f"terms/{name}": value}, trainer.global_step, time.time())
+            numbers = curve_names(trainer, {f"terms/{name}": value})
+            self._write(numbers, trainer.global_step, time.time())
 
     def on_image(self, trainer: Trainer, name: str, pixels: np.ndarray) -> None:
         if self.reporting:
             self.catch_up(before=trainer.global_step)
             height, width, channels = pixels.shape
             image = {"height": height, "width": width, "colorspace": channels}
-            value = {"tag": name, "image": image | {"encoded_image_string": as_png(pixels)}}
+            (tag,) = curve_names(trainer, {name: None})
+            value = {"tag": tag, "image": image | {"encoded_image_string": as_png(pixels)}}
             self._write_event([value], trainer.global_step, time.time())
 
     def _write(self, values: dict[str, float], step: int, walltime: float) -> None:

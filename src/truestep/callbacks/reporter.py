@@ -142,6 +142,16 @@ class FileReporter(Reporter):
             self._file = None
 
 
+def curve_names(trainer: Trainer, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what is logged between steps under its names in TensorBoard and trackers.
+
+    A resume drops provisional values, and those tools can't delete a point. So such values are
+    kept off the run's curves, under names such as "provisional/eval/loss".
+    """
+    prefix = "provisional/" if trainer.scores_are_provisional else ""
+    return {prefix + name: value for name, value in values.items()}
+
+
 def step_numbers(row: Row) -> dict[str, float]:
     """Return a step's values under their names in TensorBoard and trackers, as "train/loss"."""
     names = ("loss", "lr", "loss_scale", "grad_norm", "skipped")

@@ -15,7 +15,7 @@ import numpy as np
 
 from truestep._support.checks import check_count
 from truestep._support.credentials import without_url_secrets
-from truestep.callbacks.reporter import Reporter, as_png, numbers_in, step_numbers
+from truestep.callbacks.reporter import Reporter, as_png, curve_names, numbers_in, step_numbers
 from truestep.callbacks.row_file import Row
 from truestep.callbacks.trackers.entry_queue import EntryQueue
 from truestep.callbacks.trackers.sender import Entry, has_database_client
@@ -104,7 +104,8 @@ class TrackerLog(Reporter):
         if self.reporting:
             self.catch_up(before=trainer.global_step)
             entry = self._entry_at(trainer.global_step, time.time())
-            entry["images"][name] = base64.b64encode(as_png(pixels)).decode()
+            picture = base64.b64encode(as_png(pixels)).decode()
+            entry["images"] |= curve_names(trainer, {name: picture})
 
     def on_step_settled(self, trainer: Trainer) -> None:
         super().on_step_settled(trainer)
@@ -138,7 +139,8 @@ class TrackerLog(Reporter):
     def _add_values(self, trainer: Trainer, values: dict[str, float]) -> None:
         if self.reporting:
             self.catch_up()
-            self._entry_at(trainer.global_step, time.time())["values"] |= values
+            entry = self._entry_at(trainer.global_step, time.time())
+            entry["values"] |= curve_names(trainer, values)
 
     def _entry_at(self, step: int, when: float) -> Entry:
         """Return the open entry of `step`. If another step's is open, queue it and start anew."""
