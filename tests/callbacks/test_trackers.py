@@ -188,11 +188,14 @@ def test_after_going_back_the_run_has_only_the_steps_that_led_to_its_end(tracker
         assert [step for step, _ in current.images["grey"]] == [6, 12]
 
 
-def test_a_callback_that_goes_back_leaves_each_step_once(mlflow, tmp_path):
-    left, said = [tmp_path / "saved/step-00000006"], Results()
-    back = Calls("on_epoch_end", lambda t, _: t.epoch == 3 and left and t.restore(left.pop()))
-    callbacks = [ts.Checkpoint(tmp_path / "saved"), said, mlflow.log(), back]
-    make_trainer().train(3, loader(), callbacks=callbacks)
+def test_a_loop_that_goes_back_leaves_each_step_once(mlflow, tmp_path):
+    trainer, said = make_trainer(), Results()
+    with trainer.running([ts.Checkpoint(tmp_path / "saved", every_steps=6), said, mlflow.log()]):
+        for batch in [*loader()] * 3:
+            trainer.step(batch)
+        trainer.restore(tmp_path / "saved/step-00000006")
+        for batch in [*loader()] * 2:
+            trainer.step(batch)
     current, (abandoned,) = losses_in(mlflow)
     assert current.values["train/loss"] == list({s.step: s.loss for s in said.steps}.items())
     assert len(abandoned) == 18

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import truestep as ts
-from support import jobs, ranks, tiny
+from support import jobs, logged_runs, ranks, tiny
 from support.jobs import Job
 from support.saving_runs import change, run, trainer, unbroken
 from support.stores import Place
@@ -70,3 +70,22 @@ def test_a_branch_of_shards_in_each_ranks_folder_ends_on_its_parents_bits(tmp_pa
         parent, branch = results.values()
         assert [row["step"] for row in branch["steps"]] == [3, 4]
         assert_identical(branch["weights"], parent["weights"])
+
+
+@pytest.mark.parametrize("hook", ["on_step_begin", "on_step_end", "on_eval_end", "on_epoch_end"])
+def test_a_restore_in_the_middle_of_train_is_refused_and_changes_nothing(hook, tmp_path):
+    def go_back(trainer, *_):
+        if trainer.global_step == 12:
+            with pytest.raises(ts.InputError, match="middle of train"):
+                trainer.restore(tmp_path / "step-00000006")
+            with pytest.raises(ts.InputError, match="middle of train"):
+                trainer.load_state_dict(trainer.state_dict())
+            refused.append(hook)
+
+    refused, data = [], logged_runs.loader()
+    (plain := logged_runs.make_trainer()).train(3, data)
+    callbacks = [ts.Checkpoint(tmp_path, background=False), tiny.Calls(hook, go_back)]
+    (trainer := logged_runs.make_trainer()).train(3, data, eval_data=data, callbacks=callbacks)
+    assert refused and trainer.network.weight.equal(plain.network.weight)
+    trainer.restore(tmp_path / "step-00000006")
+    assert trainer.global_step == 6

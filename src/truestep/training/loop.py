@@ -57,6 +57,9 @@ class Loop(Run):
     """The training loop of one call to `train`.
 
     It starts wherever `progress` stands, which after a resume may be between any two hooks.
+
+    Attributes:
+        is_in_epochs: Whether the hooks that run are those of steps, evaluations and epochs.
     """
 
     source: BatchSource
@@ -67,7 +70,7 @@ class Loop(Run):
         super().__post_init__()
         self._memory_format = self.runner.model.memory_format
         self.extent = Extent(self.source, self.progress, self._counters, self._ranks)
-        self._has_checked_data = False
+        self._has_checked_data = self.is_in_epochs = False
 
     def run(self) -> None:
         # The outer block closes whatever a Ctrl-C at the very end of the inner one has left open.
@@ -77,13 +80,20 @@ class Loop(Run):
             self._require_plateau_score()
             self.callbacks.fire("on_train_ready")
             try:
-                self._begin()
-                while not self._finished() and self._run_epoch():
-                    pass
-                self._score_provisionally()
+                self._run_epochs()
                 self._end()
             except Interrupted:
                 raise self._interrupt() from None
+
+    def _run_epochs(self) -> None:
+        try:
+            self.is_in_epochs = True
+            self._begin()
+            while not self._finished() and self._run_epoch():
+                pass
+            self._score_provisionally()
+        finally:
+            self.is_in_epochs = False
 
     def _require_plateau_score(self) -> None:
         """Check before training that the score which a plateau schedule follows will exist.

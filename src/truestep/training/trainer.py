@@ -582,6 +582,7 @@ class Trainer:
         Args:
             state: What `state_dict` returned.
         """
+        self._refuse_inside_epochs("load_state_dict")
         with self._restored_groups.present():
             self._state.restore(state)
         self.settings["seed"] = self._runner.seed.value
@@ -599,7 +600,8 @@ class Trainer:
         """Load the whole state of a checkpoint, as a resume does. Every rank must call it.
 
         Nothing at `path` is changed. To train on from an earlier checkpoint and save the result,
-        use `Checkpoint(new_folder, start_from=path)` instead.
+        use `Checkpoint(new_folder, start_from=path)` instead. The hooks of steps, evaluations and
+        epochs can't call it while `train` runs.
 
         Args:
             path: The path or fsspec URL of a checkpoint, such as `Checkpoint.best_path`. From a
@@ -607,6 +609,7 @@ class Trainer:
             storage_options: Options for the URL's file system, such as its endpoint.
         """
         self._refuse_inside_evaluating("restore")
+        self._refuse_inside_epochs("restore")
 
         def load(state: dict[str, Any]) -> None:
             FrozenWeights(self.network, self.gather).put_back(state)
@@ -629,6 +632,15 @@ class Trainer:
         self.max_epochs, self.max_items = loop.limits.epochs, loop.limits.max_items
         self.steps_per_epoch = loop.extent.steps_per_epoch()
         self.total_steps = loop.extent.total_steps(self.max_epochs, loop.limits.max_steps)
+
+    def _refuse_inside_epochs(self, name: str) -> None:
+        """Raise in the middle of `train`, whose data, logs and checkpoints only go forward."""
+        if isinstance(self._loop, Loop) and self._loop.is_in_epochs:
+            raise InputError(
+                f"trainer.{name} can't be called from a hook in the middle of train. Call "
+                f"trainer.stop() there, and {name} after train has returned. To train on from a "
+                "checkpoint, call train again with Checkpoint(new_folder, start_from=path)."
+            )
 
     def _active_loop(self, name: str) -> Run:
         if self._loop is None:
