@@ -255,6 +255,15 @@ def test_a_run_learns_resumes_and_predicts(file, folders, tmp_path):
     assert "\tlight\t" in truestep("predict", run, folders / "val/light/0.png").out
 
 
+def test_validation_stays_at_the_ends_of_epochs_after_a_change_of_size(file, folders, tmp_path):
+    command = ["train", file, "--data", folders, "--out", tmp_path / "run", "epoch_size=2"]
+    command += ["val_while_train=true", "val_interval=2"]
+    truestep(*command, "global_batch_size=8", "--max-steps=1")
+    truestep(*command, "global_batch_size=4", "batch_size=4")
+    scored = [row["step"] for row in logged(tmp_path / "run") if row["event"] == "eval"]
+    assert scored == [summary(tmp_path / "run")["step"]] == [7]
+
+
 @pytest.mark.parametrize(
     "overrides",
     [

@@ -1,6 +1,7 @@
 import pytest
 from torch import nn
 
+import truestep as ts
 from support.command import refusal, summary, truestep
 from support.picture_folders import write_splits
 from truestep.recipes.common.files import RunFiles
@@ -23,6 +24,17 @@ def test_learns_and_resumes_to_the_same_scores(data, tmp_path):
     assert summary(tmp_path / "whole")["eval"]["top_1_accuracy"] == 1
     assert summary(tmp_path / "stopped")["eval"] == summary(tmp_path / "whole")["eval"]
     assert "\tred\t" in truestep("predict", tmp_path / "whole", data / "val/red/0.png").out
+
+
+def test_the_damping_decays_by_epochs_after_a_change_of_size(data, tmp_path, monkeypatch):
+    dampings, read = [], ts.THOR._current_damping
+    monkeypatch.setattr(
+        ts.THOR, "_current_damping", lambda self: dampings.append(read(self)) or dampings[-1]
+    )
+    command = ("train", "thor", *SMALL, "epochs=2", "--data", data, "--out", tmp_path / "run")
+    truestep(*command, "--max-steps", 1)
+    truestep(*command, "batch_size=2")
+    assert dampings[-1] == pytest.approx(0.003 * 0.1 ** (2 / 10), rel=0.1)
 
 
 def test_the_preset_has_the_published_schedules(tmp_path):

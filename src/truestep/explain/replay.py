@@ -184,9 +184,7 @@ class _Training(Callback):
         network = seeded_network(recipe, pretrained=pretrained)
         options = _options_in_one_process(recipe, ranks)
         self.trainer, self.data = assemble(recipe, network, **options), recipe.train_data()
-        self._schedule = RunSchedule(
-            recipe.build_schedule, self.trainer, settings.epochs, self.data
-        )
+        self._schedule = RunSchedule.of(recipe, self.trainer, self.data)
         if state is not None:
             FrozenWeights(network, self.trainer.gather).put_back(state)
             self.trainer.load_state_dict(state)
@@ -201,6 +199,7 @@ class _Training(Callback):
             self.data,
             eval_data=self._eval_data,
             eval_every_steps=self._recipe.eval_every_steps(self._schedule.steps_per_epoch),
+            eval_every_epochs=self._recipe.eval_every_epochs(),
             callbacks=[self._schedule, *self._callbacks, self],
             max_steps=step + 1,  # A stop comes first, and is not followed by an evaluation.
             progress=False,

@@ -32,19 +32,28 @@ class Limits:
     max_steps: int | None
     eval_every_steps: int | None
     max_items: int | None = None
+    eval_every_epochs: int = 1
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None:
-                check_count(name, value, least=1 if name == "eval_every_steps" else 0)
+            if value is not None or name == "eval_every_epochs":
+                check_count(name, value, least=1 if name.startswith("eval") else 0)
+        if self.eval_every_steps and self.eval_every_epochs != 1:
+            raise InputError("Give only one of eval_every_steps and eval_every_epochs.")
         if self.epochs is None and self.max_steps is None and self.max_items is None:
             raise InputError("epochs and max_steps are both None. Give one of them, or max_items.")
+
+    def evaluates_after(self, epochs: int) -> bool:
+        """Return whether an evaluation follows the end of that many epochs."""
+        return not self.eval_every_steps and epochs % self.eval_every_epochs == 0
 
     def check_data(self, data: Any, eval_data: Any, epoch: int, *, follows_scores: bool) -> None:
         """Raise if the data can't serve these limits from `epoch` on, or a plateau schedule."""
         if eval_data is None and (self.eval_every_steps or follows_scores):
             needs = "eval_every_steps" if self.eval_every_steps else "A ReduceLROnPlateau schedule"
             raise InputError(f"{needs} needs eval_data.")
+        if eval_data is None and self.eval_every_epochs != 1:
+            raise InputError("eval_every_epochs needs eval_data.")
         if isinstance(data, Iterator) and (self.epochs or 1) > epoch + 1:
             raise InputError(
                 f"data is an iterator, which can be read only once, but epochs={self.epochs}. Pass "
@@ -213,10 +222,12 @@ class Loop(Run):
         progress, every = self.progress, self.limits.eval_every_steps
         self.clock, exhausted = statuses[0].clock, all(status.last for status in statuses)
         progress.cursor, progress.exhausted = data.cursor, exhausted
-        progress.complete_cursor, progress.evaluates_epochs = data.complete_cursor, not every
+        progress.complete_cursor = data.complete_cursor
+        progress.evaluates_epochs = self.limits.evaluates_after(progress.epoch + 1)
         progress.may_read_ahead = not self._has_step_begin
         progress.cursor_is_own = self.source.spec.presharded_rank is not None
-        progress.eval_due = self._counters.steps % every == 0 if every else exhausted
+        at_epoch_end = exhausted and progress.evaluates_epochs
+        progress.eval_due = self._counters.steps % every == 0 if every else at_epoch_end
 
     def _note_no_step(self) -> None:
         """End the epoch because no rank has a batch left, or raise if the epoch had no step."""
@@ -228,7 +239,10 @@ class Loop(Run):
                 "gradient_accumulation_steps x ranks, or samples_per_step)."
             )
         # A stream without a length has ended, or a larger step has left nothing of this epoch.
-        progress.exhausted, progress.eval_due = True, not self.limits.eval_every_steps
+        progress.exhausted, progress.eval_due = (
+            True,
+            self.limits.evaluates_after(progress.epoch + 1),
+        )
 
     def _after_step(self) -> None:
         """Run the evaluation and the end of the epoch if they are due, then `on_step_settled`."""
@@ -257,7 +271,8 @@ class Loop(Run):
         """
         progress, sources, every = self.progress, self.eval_sources, self.limits.eval_every_steps
         steps, (scored_step, _) = self._counters.steps, progress.step_scores or (0, None)
-        was_due = steps % every == 0 if every else not progress.cursor
+        at_epoch_end = not progress.cursor and self.limits.evaluates_after(progress.epoch)
+        was_due = steps % every == 0 if every else at_epoch_end
         is_cut_short = self._finished() and progress.epoch < (self.limits.epochs or math.inf)
         if sources is None or was_due or scored_step == steps:
             return

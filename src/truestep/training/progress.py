@@ -26,7 +26,7 @@ class Progress(Stateful):
         history: The summary of each finished epoch.
         complete_cursor: The last step's `StepBatches.complete_cursor`, which is called before a
             save.
-        evaluates_epochs: Whether an evaluation follows the end of each epoch.
+        evaluates_epochs: Whether an evaluation follows the end of this epoch.
         may_read_ahead: Whether no hook can change the data before the next step reads it.
     """
 

@@ -170,6 +170,7 @@ class Trainer:
         *,
         eval_data: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
         eval_every_steps: int | None = None,
+        eval_every_epochs: int = 1,
         callbacks: Sequence[Hooks["Trainer"]] = (),
         max_steps: int | None = None,
         max_items: int | None = None,
@@ -185,6 +186,7 @@ class Trainer:
             eval_data: Data to evaluate on after each epoch and after the last step, or a dict of
                 named sets. For a dict, the scores are a dict with the same names.
             eval_every_steps: Evaluate after every so many steps, instead of after each epoch.
+            eval_every_epochs: Evaluate after every so many epochs.
             callbacks: The `Callback` objects to call, in order.
             max_steps: The total number of steps, skipped steps included.
             max_items: Ends training with the step in which `items_seen` reaches this number, such
@@ -199,7 +201,7 @@ class Trainer:
         Raises:
             NonFiniteError: If too many steps in a row are skipped: see `max_consecutive_skips`.
         """
-        limits = Limits(epochs, max_steps, eval_every_steps, max_items)
+        limits = Limits(epochs, max_steps, eval_every_steps, max_items, eval_every_epochs)
         self._refuse_inside_a_run("train")
         follows_scores = any(step.rates.follows_scores for step in self._runner.steps)
         limits.check_data(data, eval_data, self.epoch, follows_scores=follows_scores)

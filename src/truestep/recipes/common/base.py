@@ -45,6 +45,9 @@ class Recipe(ABC, Generic[S]):
         files: The run's `files/` folder. `files.keep(name, write)` makes a file once, and
             `files.path(name)` finds it again.
         max_steps: The command's `--max-steps`, or None.
+        schedule_position: A function from an update's number to its position among the steps of
+            `build_schedule`. The two differ once a resume has changed the size of a step. Use it
+            for a schedule of something other than the learning rate.
     """
 
     settings_class: ClassVar[type[Settings]] = Settings
@@ -88,6 +91,7 @@ class Recipe(ABC, Generic[S]):
         self.settings = settings
         self.files = files
         self.max_steps = max_steps
+        self.schedule_position: Callable[[int], float] = float
 
     @classmethod
     def resolve(cls, given: Given) -> Settings:
@@ -225,6 +229,10 @@ class Recipe(ABC, Generic[S]):
             steps_per_epoch: The number of steps in an epoch.
         """
         return self.settings.eval_every_steps
+
+    def eval_every_epochs(self) -> int:
+        """Return the number of epochs between validations. It must be 1 with `eval_every_steps`."""
+        return 1
 
     def callbacks(self) -> list[ts.Callback]:
         """Return callbacks that run before the log, progress bar, early stopping and checkpoint."""

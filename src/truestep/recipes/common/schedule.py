@@ -9,6 +9,7 @@ from typing import Any
 
 import truestep as ts
 from truestep.errors import InputError
+from truestep.recipes.common.base import Recipe
 
 logger = logging.getLogger("truestep")
 
@@ -51,6 +52,13 @@ class RunSchedule(ts.Callback):
         by_update = trainer.settings["lr_schedule_interval"] == "update"
         self._is_used = callable(self._curve) and by_update
         trainer.set_lr_schedule(self if self._is_used else self._curve)
+
+    @classmethod
+    def of(cls, recipe: Recipe[Any], trainer: ts.Trainer, data: Iterable[Any]) -> "RunSchedule":
+        """Return the schedule of a recipe's run, and set the recipe's `schedule_position`."""
+        schedule = cls(recipe.build_schedule, trainer, recipe.settings.epochs, data)
+        recipe.schedule_position = schedule._position
+        return schedule
 
     def __call__(self, update: int) -> float:
         """Return the rate of an update, interpolated between the curve's two nearest steps."""

@@ -171,9 +171,8 @@ class MindCV(Classify[MindCVSettings]):
     def validation_data(self) -> DataLoader[Any] | None:  # type: ignore[override]
         return super().validation_data() if self.settings.eval_every_epochs else None
 
-    def eval_every_steps(self, steps_per_epoch: int) -> int | None:
-        epochs = self.settings.eval_every_epochs or 1
-        return self.settings.eval_every_steps or (epochs * steps_per_epoch if epochs > 1 else None)
+    def eval_every_epochs(self) -> int:
+        return 1 if self.settings.eval_every_steps else self.settings.eval_every_epochs or 1
 
     def score_names(self) -> list[str] | None:
         return super().score_names() if self.settings.eval_every_epochs else []

@@ -147,12 +147,13 @@ def _fit(
     network = seeded_network(recipe, pretrained=pretrained)
     trainer = assemble(recipe, network, **follow_plan(recipe, network))
     data = recipe.train_data()
-    schedule = RunSchedule(recipe.build_schedule, trainer, settings.epochs, data)
+    schedule = RunSchedule.of(recipe, trainer, data)
     trainer.train(
         settings.epochs,
         data,
         eval_data=recipe.validation_data(),
         eval_every_steps=recipe.eval_every_steps(schedule.steps_per_epoch),
+        eval_every_epochs=recipe.eval_every_epochs(),
         callbacks=[
             _RecordChanges(plan, folder, changes),
             schedule,
@@ -162,6 +163,7 @@ def _fit(
         ],
         max_steps=max_steps,
     )
+    recipe.schedule_position = float  # The schedule would keep the trainer in memory.
     # Rank 0 decides for all: only it is sure to have seen its last write.
     use_best = settings.checkpoint.use_best
     return trainer, use_best and trainer.gather(checkpoint.best_path is not None)[0]

@@ -38,9 +38,10 @@ class Thor(Classify[ThorSettings]):
         settings = self.settings
         damping, decay = settings.thor.damping, settings.thor.damping_decay
         if self.optimizer is not None and decay < 1:
-            self.optimizer.damping = ts.schedules.thor_damping(
+            curve = ts.schedules.thor_damping(
                 FIXED_DAMPING if damping == "auto" else damping, steps_per_epoch, decay_rate=decay
             )
+            self.optimizer.damping = lambda update: curve(round(self.schedule_position(update)))
         if settings.schedule != "thor":
             return super().build_schedule(steps_per_epoch, total_steps)
         return ts.schedules.thor_rate(
