@@ -169,7 +169,7 @@ class EpochOrder:
         Returns None unless the keys are integers that fit in 32 bits.
         """
         keys = self.keys[:count]
-        if not all(isinstance(key, int | np.integer) and abs(key) < 2**31 for key in keys):
+        if not all(isinstance(key, int | np.integer) and abs(int(key)) < 2**31 for key in keys):
             return None
         ends = [*self._ends[: bisect.bisect_left(self._ends, count)], count]
         return [base64.b64encode(np.array(each, "<i4").tobytes()).decode() for each in (keys, ends)]
