@@ -23,7 +23,11 @@ def start_branch(
     options: Mapping[str, Any] | None,
     load: Callable[[dict[str, Any]], None],
 ) -> None:
-    """Call `load` with the parent's state, and keep the trainer's logs from continuing its logs."""
+    """Start a new run from a checkpoint of the run `parent`, by calling `load` with its state.
+
+    The states of tracker callbacks are dropped, and the logging callbacks are told that this is a
+    branch, so that they begin new logs. `options` are the storage options of `parent`.
+    """
 
     def load_without_trackers(state: dict[str, Any]) -> None:
         _drop_tracker_runs(state)

@@ -245,7 +245,12 @@ class Checkpoint(Callback):
         self._save_is_due = self._has_unsaved_progress = False
 
     def _compare(self, trainer: Trainer, state: dict[str, Any]) -> None:
-        """Check that `state` is of the trainer's run, which has already reached its step."""
+        """Check, without loading it, that the newest checkpoint's `state` is of this trainer's run.
+
+        This replaces a resume if the trainer has already reached that step, as in a second call of
+        `train`. It also records whether the trainer is ahead of the checkpoint, and so needs a
+        save.
+        """
         self._frozen.note_saved(state)
         if self._saved_by is not trainer:
             require_same_run(state, trainer.network, trainer.history)
@@ -311,7 +316,10 @@ class Checkpoint(Callback):
             self._save_is_due |= writer.has_failed
 
     def _save(self, trainer: Trainer, wait: bool, rolling: bool = False) -> None:
-        """Start a save, unless the state is saved already. With `wait`, wait for the write."""
+        """Start a save, unless the state is saved already. With `wait`, wait for the write.
+
+        A `rolling` checkpoint doesn't count towards `keep`, and is pruned after the next save.
+        """
         assert self._writer is not None
         if self._has_unsaved_progress:
             state = trainer.state_dict()

@@ -14,7 +14,11 @@ logger = logging.getLogger("truestep")
 
 
 def refuse_parents_log(path: Path, first_step: int, branch_step: int) -> None:
-    """Raise if the log at `path` begins before a branch does, since it is then the parent's."""
+    """Raise if a run that starts from another's checkpoint would overwrite that run's log.
+
+    The existing log at `path` is taken for the other run's if its `first_step` is before
+    `branch_step`, the checkpoint's step.
+    """
     if first_step < branch_step:
         raise InputError(
             f"{str(path)!r} is the log of an earlier run, and this run is a branch from step "
@@ -36,7 +40,10 @@ def copy_rows_aside(path: Path) -> None:
 
 
 def _with_moved_image(line: bytes, folder: Path, subfolder: str) -> bytes:
-    """Copy an image row's file, which the new run may overwrite, and return the changed row."""
+    """Copy the image that a log line names into `images/<subfolder>`, and return the line for it.
+
+    The copy is needed because the new run may overwrite the original.
+    """
     row = json.loads(line)
     name = Path(row["path"]).name
     if (image := folder / "images" / name).is_file():
@@ -47,9 +54,9 @@ def _with_moved_image(line: bytes, folder: Path, subfolder: str) -> bytes:
 
 
 def event_files(directory: Path) -> dict[Path, int]:
-    """Return the files that `TensorBoardLog` has written in a folder, with the step before each.
+    """Map each event file of `TensorBoardLog` in a folder to the steps done before the file began.
 
-    They begin with a session's start, unlike those of a plain `SummaryWriter`.
+    Such a file is recognised by its `session_log` event, which a plain `SummaryWriter` omits.
     """
     found = {}
     for file in directory.glob("events.out.tfevents.*"):

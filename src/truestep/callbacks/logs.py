@@ -172,7 +172,11 @@ class TensorBoardLog(Reporter):
                 self._clear_folder(trainer.global_step)
 
     def _clear_folder(self, step: int) -> None:
-        """Move an earlier run's events aside, since TensorBoard would hide those after `step`."""
+        """Move an earlier run's event files to a subfolder, before this run logs from `step` on.
+
+        TensorBoard would otherwise hide that run's later steps. Raises `InputError` if the files
+        begin before `step`, since they then belong to the run that this one branches from.
+        """
         if earlier := event_files(self.directory):
             refuse_parents_log(self.directory, min(earlier.values()), step)
             move_events_aside(self.directory, list(earlier))

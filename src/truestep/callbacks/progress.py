@@ -134,7 +134,10 @@ class ProgressBar(Reporter):
         return f"epoch {epoch}" + (f"/{total}" if total else "")
 
     def _share(self, step: int) -> float | None:
-        """Return the share of the run that is done, by the nearest limit, or None if unknown."""
+        """Return the fraction of the run that is done, or None if the run's length is unknown.
+
+        With limits on both steps and items, it is the larger of the two fractions.
+        """
         trainer = self._trainer
         shares = [step / trainer.total_steps] if trainer.total_steps else []
         shares += [trainer.items_seen / trainer.max_items] if trainer.max_items else []
@@ -169,7 +172,11 @@ class ProgressBar(Reporter):
 
 
 def default_bars(progress: bool | str, callbacks: Sequence[Any]) -> list[ProgressBar]:
-    """Return the bar, if any, that the `progress` argument of `train` adds to `callbacks`."""
+    """Return a list with the `ProgressBar` that `train` adds by default, or an empty list.
+
+    A bar is added if `callbacks` has none, and `progress` is True or the output is a terminal or a
+    notebook.
+    """
     if any(isinstance(callback, ProgressBar) for callback in callbacks):
         return []
     return [ProgressBar()] if progress is True or status_line() is not None else []

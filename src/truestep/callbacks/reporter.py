@@ -28,8 +28,8 @@ class Reporter(OfOneRun):
 
     Attributes:
         reporting: Whether this rank reports. By default only rank 0 does, inside `train`.
-        start: How this call of `train` has come to its first step. `Checkpoint` sets "branch", and
-            a log sets "resumed" when its state is loaded.
+        start: "new", or "branch" if `Checkpoint` has started this run from another's checkpoint.
+            A `FileReporter` sets "resumed" when its state is loaded.
     """
 
     start: Start = "new"
@@ -122,7 +122,10 @@ class StepTotals:
 
 
 class FileReporter(Reporter):
-    """A `Reporter` that may write to a `RowFile`, which it syncs at each checkpoint and closes."""
+    """A base for callbacks that log steps to a JSON Lines file, which a subclass opens as `_file`.
+
+    The file is synced to disk at each checkpoint, and closed when training ends.
+    """
 
     _file: RowFile | None = None
 

@@ -45,7 +45,10 @@ def note_progress() -> None:
 
 
 def requeue_if_warned(trainer: Trainer) -> None:
-    """Requeue the SLURM job if any rank got SIGUSR1. Call it on every rank, after the save."""
+    """Requeue the SLURM job if any rank got SIGUSR1. Call it on every rank, after the save.
+
+    SLURM sends that signal as a warning of the time limit. Other signals don't requeue the job.
+    """
     job = _job()
     if job is None:
         return

@@ -25,8 +25,9 @@ class RowFile:
     """A JSON Lines file whose rows each have an `event` and a `step`, in order of steps.
 
     Opening the file at `step` cuts off what a killed run wrote after that step, since the resumed
-    run will write it again. Opening it at step 0, or for a branch, empties it. The step's
-    provisional rows are cut off when the next row is written.
+    run will write it again. Opening it at step 0, or for a branch (a new run from another's
+    checkpoint), empties it. That step's rows marked "provisional", from an evaluation that ran only
+    because `train` ended there, are cut off when the next row is written.
 
     Args:
         start: How the run has come to `step`. Unless it has resumed, the rows that are cut off are
@@ -68,10 +69,10 @@ class RowFile:
             self._file.truncate(kept)
 
     def _find_end_of_step(self, size: int) -> int:
-        """Return the byte offset just after the last whole row at or before the opening step.
+        """Return the byte offset after the last whole row up to the step at which the run resumes.
 
-        It also records the events that this step already has. The search runs backwards from the
-        end of the file, so its cost doesn't grow with the rows that stay.
+        It also records which events that step already has, and where its provisional rows begin.
+        The search runs backwards from the end, so its cost doesn't grow with the rows that stay.
         """
         kept = 0
         with mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ) as text:
@@ -96,9 +97,10 @@ class RowFile:
         return kept
 
     def holds(self, event: str, row: Row) -> bool:
-        """Return whether an earlier run has already written this row of the opening step.
+        """Return whether `row` is of the step at which the run resumed, and is in the file already.
 
-        That happens when a checkpoint was saved before its step's evaluation and epoch rows.
+        A checkpoint may be saved before its step's evaluation and epoch rows are written. The
+        resumed run then repeats that work, and must not log it twice.
         """
         return row["step"] == self._step and (event, row.get("name")) in self._events_of_step
 

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 
 class TerminalLine:
-    """The row of the terminal on which the cursor is.
+    """A status line that is redrawn in place, on the terminal row where the cursor is.
 
     Only text and carriage returns are written, so a process that is killed leaves the terminal as
     it was. The text fills the whole row. Whatever anyone prints next therefore wraps to a new row,
@@ -43,7 +43,7 @@ class TerminalLine:
 
 
 class NotebookLine:
-    """An output of a notebook's cell, which is updated apart from what the cell prints."""
+    """A status line in a notebook: a display output that is updated in place, apart from prints."""
 
     width, is_unicode = 120, True
 
@@ -63,7 +63,7 @@ class NotebookLine:
 
 
 def status_line() -> TerminalLine | NotebookLine | None:
-    """Return a line for standard output, or None if that is neither a terminal nor a notebook."""
+    """Return a line that can be redrawn in place, or None outside a terminal or a notebook."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if getattr(shell, "kernel", None) is not None:
         return NotebookLine()

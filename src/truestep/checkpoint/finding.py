@@ -22,9 +22,10 @@ _IN_RANK_0 = re.compile(rf"(?<=/){rank_part(0)}(?=(/step-\d+)?/?$)")
 
 
 def find_store(folder: Storage, rank: int = 0) -> Store | None:
-    """Return the store in `folder`, in its "checkpoints", or in a rank's subfolder of either.
+    """Return the folder of checkpoints in or below `folder`, or None if there is no checkpoint.
 
-    That is the subfolder of `rank` if there is one, and otherwise rank 0's.
+    It searches `folder` and then `folder/checkpoints`. In each it also tries the subfolders that
+    `save_on="rank"` makes: that of `rank`, and then rank 0's.
     """
     for place in (folder, folder / "checkpoints"):
         for each in (place, *(place / rank_part(r) for r in dict.fromkeys((rank, 0)))):
@@ -42,7 +43,11 @@ def is_one_checkpoint(folder: Storage) -> bool:
 
 
 def refuse_step_folder(folder: Storage, is_branch: bool) -> None:
-    """Raise if `folder` is a single checkpoint, or is named like one that has been pruned."""
+    """Raise if `folder`, which the user gave for saving into, is itself a single checkpoint.
+
+    A folder without checkpoints that is named `step-NUMBER` is refused too, since it is probably a
+    pruned checkpoint. `is_branch` (the run starts from another run's checkpoint) allows that name.
+    """
     with reading(folder):
         is_named_so = not is_branch and re.search(r"(^|/)step-\d{8,}/?$", str(folder))
         if is_one_checkpoint(folder) or (is_named_so and not Store(folder).steps()):
@@ -54,7 +59,11 @@ def refuse_step_folder(folder: Storage, is_branch: bool) -> None:
 
 
 def refuse_other_save_on(folder: Storage, per_rank: bool) -> None:
-    """Raise if `folder` holds checkpoints that were written with the other `save_on`."""
+    """Raise if `folder` holds checkpoints in the layout that this run doesn't use.
+
+    With `per_rank` (`save_on="rank"`) checkpoints are in a subfolder for each rank, and otherwise
+    directly in `folder`. The run would miss those in the other layout, and start from step 0.
+    """
     with reading(folder):
         if Store(folder if per_rank else folder / rank_part(0)).steps():
             other = "main" if per_rank else "rank"

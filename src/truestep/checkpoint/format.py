@@ -95,7 +95,11 @@ class Reader:
             self._open(name, check=True)
 
     def read(self, rank: int = 0) -> dict[str, Any]:
-        """Return the trainer's state in the current format, with `rank`'s entries under "own"."""
+        """Return the trainer's saved state, migrated to the current format.
+
+        What `rank` saved for itself alone, such as its position in the data, is under the key
+        "own".
+        """
         state = self._decode(COMMON)
         if f"{rank_part(rank)}.json" in self.manifest["files"]:
             state["own"] = self._decode(rank_part(rank))
@@ -107,7 +111,10 @@ class Reader:
 
     @functools.cached_property
     def only_rank(self) -> int | None:
-        """The only rank whose files are here, as with `save_on="rank"`, or else None."""
+        """The rank whose files this checkpoint holds, or None if it has several ranks' or none.
+
+        With `save_on="rank"`, each rank's folder holds only that rank's files.
+        """
         held = [r for r in range(self.ranks) if f"{rank_part(r)}.json" in self.manifest["files"]]
         return held[0] if len(held) == 1 else None
 
@@ -175,7 +182,11 @@ class SavedShards:
         return self[box_of(0, self.shape, [])]
 
     def _part(self, rank: int) -> Tensor:
-        """Return the shard that `rank` held, from the local replica if this folder has one."""
+        """Return the shard that `rank` saved.
+
+        If this folder has the files of only one rank, which held a replica of that shard, the
+        replica is read instead.
+        """
         only = self._reader.only_rank
         if only is not None and first_holder(only, self._cuts) == rank:
             rank = only

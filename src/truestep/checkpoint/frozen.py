@@ -49,7 +49,11 @@ class FrozenWeights:
         self._saved.update(value for value in saved if isinstance(value, nn.Parameter))
 
     def leave_out(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Return `state` with digests in place of its unchanged weights. Call it on every rank."""
+        """Return `state` without the weights that have stayed frozen and unchanged since `start`.
+
+        Their SHA-256 digests go under the key "frozen". A weight that has changed on any rank, or
+        has been unfrozen, is saved from then on. Every rank must call it.
+        """
         watched = list(self._unchanged)
         moved = [p.requires_grad or checksum(_bytes(p)) != self._unchanged[p] for p in watched]
         for parameter, *on_each_rank in zip(watched, *self._gather(moved), strict=True):
@@ -66,7 +70,10 @@ class FrozenWeights:
         return state | {"frozen": frozen}
 
     def put_back(self, state: dict[str, Any]) -> None:
-        """Fill the weights that `state` lacks from the network, after checking their digests."""
+        """Add to a loaded `state` the frozen weights that it left out, from the network.
+
+        Raises `CheckpointError` if a weight of the network doesn't have the saved digest.
+        """
         live, frozen = self._network.state_dict(keep_vars=True), state.pop("frozen", {})
         for key, digest in frozen.items():
             if key not in live or self._digest(live[key]) != digest:
@@ -77,9 +84,10 @@ class FrozenWeights:
 
 
 def require_same_base(weights: Mapping[str, Any], digests: Mapping[str, str]) -> None:
-    """Raise `CheckpointError` unless `weights` has the frozen weights that have these digests.
+    """Raise `CheckpointError` unless each frozen weight in `weights` has its saved SHA-256 digest.
 
-    A base that was trained on in half precision is also recognised in float32.
+    A float32 weight also passes if it has that digest in bfloat16 or float16, since the run may
+    have kept its frozen weights in half precision.
     """
     for key, digest in digests.items():
         if (weight := weights.get(key)) is None:

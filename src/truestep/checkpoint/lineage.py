@@ -1,4 +1,4 @@
-"""Checking that a checkpoint which is not loaded is an earlier state of the current run."""
+"""Checking that a folder's checkpoint belongs to a trainer that is too far on to load it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Leaving out of a rank's file the entries that the common file already holds."""
+"""Keeping each rank's checkpoint file free of the values that rank 0 saves for all ranks."""
 
 import hashlib
 import json

@@ -72,7 +72,10 @@ def reading(place: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def opened(store: Store, ranks: RankGroup, separate: bool) -> Iterator[None]:
-    """Lock the store, and check that it is writable and that all ranks see it.
+    """Hold the lock of a folder of checkpoints for a `with` block, which every rank must enter.
+
+    On entry it checks that the folder is writable and, if the ranks share it, that each can see
+    what rank 0 writes there.
 
     Args:
         separate: Whether each rank has a separate store. Otherwise rank 0 locks the shared one.
@@ -108,7 +111,10 @@ def opened(store: Store, ranks: RankGroup, separate: bool) -> Iterator[None]:
 
 
 def _shows(store: Store, probe: str) -> bool:
-    """Wait until the folder that rank 0 has made is listed. Return False if it never is."""
+    """Return whether this rank sees `probe`, a subfolder that rank 0 has made as a test.
+
+    It waits up to `SHARING_SECONDS`, since a network file system may show the subfolder late.
+    """
     began, told = time.monotonic(), False
     while not any(name.endswith(probe) for name in store.storage.names()):
         waited = time.monotonic() - began
@@ -122,14 +128,21 @@ def _shows(store: Store, probe: str) -> bool:
 
 
 def held_steps(store: Store, ranks: RankGroup, separate: bool) -> list[list[int]]:
-    """Return a list of saved steps for each rank's store, or one list for a shared store."""
+    """Return the step numbers of the saved checkpoints, newest first. Every rank must call it.
+
+    The result has a list for each rank if the ranks have `separate` stores, and otherwise one list.
+    """
     steps = reading(store.storage)(store.steps)
     held = on_every_rank(ranks.gather, lambda: steps() if separate or ranks.rank == 0 else None)
     return held if separate else held[:1]
 
 
 def newest_common(store: Store, held: list[list[int]], ranks: RankGroup, separate: bool) -> Reader:
-    """Return the newest checkpoint that is intact for every rank, of the steps in `held`."""
+    """Return a reader of the newest checkpoint that all ranks have intact, or raise if none is.
+
+    `held` lists the saved steps of each rank's store, or of the one shared store. Every rank must
+    call it.
+    """
     steps = sorted(set(held[0]).intersection(*held), reverse=True)
     if len(held) == 1:
         return first_whole(store, steps, ranks)
@@ -144,7 +157,11 @@ def newest_common(store: Store, held: list[list[int]], ranks: RankGroup, separat
 
 
 def set_aside_later(store: Store, steps: Iterable[int], separate: bool) -> None:
-    """Move aside the checkpoints after the one resumed from, which training will write again."""
+    """Rename the checkpoints of `steps`, which are later than the one that the run resumes from.
+
+    Training will save those steps again. In a shared store they were passed over as damaged, and
+    get the suffix ".damaged". In a rank's `separate` store they may be intact, and get ".unused".
+    """
     try:
         for step in steps:
             store.set_aside(step, "unused" if separate else "damaged")
@@ -153,7 +170,10 @@ def set_aside_later(store: Store, steps: Iterable[int], separate: bool) -> None:
 
 
 def first_whole(store: Store, steps: Iterable[int], ranks: RankGroup) -> Reader:
-    """Return the first intact checkpoint among `steps`, in a store that the ranks share."""
+    """Return a reader of the first intact checkpoint among `steps`, in a store that ranks share.
+
+    Raises `CheckpointError` if all are damaged.
+    """
     reader, faults = _search(store, steps, ranks, separate=False)
     if reader is None:
         raise CheckpointError(
@@ -166,9 +186,10 @@ def first_whole(store: Store, steps: Iterable[int], ranks: RankGroup) -> Reader:
 def _search(
     store: Store, steps: Iterable[int], ranks: RankGroup, separate: bool
 ) -> tuple[Reader | None, list[str]]:
-    """Return the first intact checkpoint among `steps` or None, and the faults of those before.
+    """Verify the checkpoints of `steps` in order, until one is intact on every rank.
 
-    If one is found, rank 0 warns of each fault.
+    Returns its reader, or None if none is intact, and a message for each damaged file that was met.
+    If a checkpoint is found, rank 0 also gives those messages as warnings.
     """
     readers: list[Reader] = []
     faults: list[str] = []
@@ -193,7 +214,10 @@ def _search(
 
 
 def verified(folder: Storage, ranks: RankGroup, separate: bool) -> Reader:
-    """Return a reader of a checkpoint, or raise `Damaged` if this rank's share of it is damaged."""
+    """Return a reader of a checkpoint, or raise `Damaged` if a file that this rank checks is bad.
+
+    With `separate` stores each rank checks all files. Otherwise the ranks divide them.
+    """
     with reading(folder):
         reader = Reader(folder)
         reader.verify(None if separate else _share(reader, ranks))

@@ -1,4 +1,4 @@
-"""Which checkpoints of a folder stay, including those that an earlier start chose to keep."""
+"""Deciding which checkpoints pruning must keep, in a way that lasts across resumes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from truestep._support.checks import check_count
 
 Entry = dict[str, Any]
-"""A place in the ranking: a `step`, the `value` of its score, and perhaps `provisional`."""
+"""One of the best checkpoints: its `step`, the `value` of its score, and perhaps `provisional`."""
 
 
 class Default(int):
@@ -14,10 +14,10 @@ class Default(int):
 
 
 class Retention:
-    """The rules of `Checkpoint` for keeping checkpoints, and the steps that they have chosen.
+    """The record of which checkpoints the `keep*` and `best` arguments of `Checkpoint` protect.
 
-    Each manifest records the choices so far, so that a start which leaves a rule out can spare what
-    that rule kept.
+    Each manifest stores this record. So if a run is resumed without one of those arguments, the
+    checkpoints that the argument had protected are still not pruned.
 
     Args:
         score: The name and the mode ("min" or "max") of the score that ranks checkpoints, or None.
@@ -44,11 +44,11 @@ class Retention:
         self.start(None, [])
 
     def start(self, manifest: Mapping[str, Any] | None, held: Sequence[int]) -> None:
-        """Take over the record in the manifest of the checkpoint that the run resumes from.
+        """Reset the record of protected checkpoints to that in the manifest the run resumes from.
 
         Args:
             manifest: None if the folder is empty.
-            held: The steps in the folder, up to the manifest's, newest first.
+            held: The steps of the folder's checkpoints, up to the manifest's, newest first.
         """
         self._ranked_by = self._score
         self.ranking: list[Entry] = []
@@ -86,9 +86,10 @@ class Retention:
         return self._every is not None and step % self._every == 0
 
     def rank(self, entry: Entry) -> bool:
-        """Enter a score into the ranking, and return whether it is among the best that are kept.
+        """Add a step's score to the ranking, and return whether it is among the `keep_best` best.
 
-        A provisional entry takes no other entry's place.
+        A provisional entry, from the extra evaluation at the end of a `train` that stops inside an
+        epoch, pushes no other entry out of the ranking.
         """
         assert self._score is not None
         sign = 1 if self._score[1] == "min" else -1
@@ -101,11 +102,14 @@ class Retention:
         return [entry for entry in ranking if entry in leading]
 
     def drop_provisional(self) -> None:
-        """Forget the score with which an earlier `train` ended, because training has gone on."""
+        """Remove from the ranking the score of an evaluation that ran only because `train` ended.
+
+        Call it when training goes on, since an uninterrupted run would not have had that score.
+        """
         self.ranking = _lasting(self.ranking)
 
     def record(self, step: int, rolling: bool) -> dict[str, Any]:
-        """Note that `step` is being saved, and return the entries for its manifest.
+        """Record that `step` is being saved, and return this object's state for the manifest.
 
         Args:
             rolling: Whether the checkpoint is to stay only until the next one is saved. It is

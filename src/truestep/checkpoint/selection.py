@@ -1,4 +1,4 @@
-"""Choosing a checkpoint in a folder, and loading its weights over the base that it needs."""
+"""Finding a step's checkpoint, and loading its weights, with a check of any frozen weights."""
 
 import contextlib
 from pathlib import Path

@@ -31,7 +31,10 @@ class Snapshot:
         self._history = _EncodedHistory()
 
     def take(self, state: Mapping[str, Any], rank: int, with_common: bool) -> None:
-        """Copy this rank's entries and shards of `state`. `with_common` adds the shared ones."""
+        """Copy to host memory this rank's tensor shards, and the entries of `state` specific to it.
+
+        With `with_common`, the entries that are the same on all ranks are copied too.
+        """
         common, per_rank = Encoder(), Encoder()
         progress = state["progress"] | {"history": self._history.placeholder}
         common_tree = common.encode({**state, "progress": progress, "own": None}, "")
@@ -109,7 +112,10 @@ class _EncodedHistory:
                 self._settled_bytes = len(self._text)
 
     def put_into(self, text: str) -> list[Any]:
-        """Return `text` as pieces of bytes, with the history in place of the placeholder."""
+        """Return the JSON `text` as pieces of bytes, with the cached epoch summaries spliced in.
+
+        They replace the string `placeholder`, if `text` has it.
+        """
         before, found, after = text.encode().partition(f'"{self.placeholder}"'.encode())
         return [before, b"[", self._text, b"]", after] if found else [before]
 

@@ -54,7 +54,11 @@ class Store:
         )
 
     def _recover(self) -> None:
-        """Delete unfinished checkpoints, and finish or undo a replacement that was interrupted."""
+        """Delete unfinished checkpoints, and clean up after a kill during the re-saving of a step.
+
+        If both copies of that step exist, the old one stays. If only the new one does, it is
+        renamed from its temporary name.
+        """
         self.clear_unfinished()
         folders = self.storage.folders()
         for spare in folders:
@@ -87,9 +91,10 @@ class Store:
     def prune(self, newest: int, keep: int | None, spared: Collection[int]) -> list[int]:
         """Remove each checkpoint that has at least `keep` later ones, up to the step `newest`.
 
-        A rolling checkpoint doesn't count as a later one, and is itself removed once it has any. A
-        later checkpoint also doesn't count if it has more non-finite tensors. The steps in `spared`
-        always stay, as do symbolic links and checkpoints that hold a user's file.
+        A rolling checkpoint (a timed save that is to last only until the next save) doesn't count
+        as a later one, and is itself removed once it has any. A later checkpoint also doesn't count
+        if it has more non-finite tensors. The steps in `spared` always stay, as do symbolic links,
+        checkpoints that hold a user's file, and those whose manifest can't be read.
 
         Returns:
             The steps that stay only because later checkpoints have more non-finite tensors, or a
@@ -116,7 +121,10 @@ class Store:
         return self._facts_of(step)[0]
 
     def _facts_of(self, step: int) -> tuple[int | None, bool]:
-        """Return a checkpoint's count of non-finite tensors, and whether it is a rolling one."""
+        """Return a checkpoint's count of non-finite tensors, and whether the next save prunes it.
+
+        Both come from its manifest, and are cached. An unreadable manifest gives (None, False).
+        """
         if step not in self._facts:
             try:
                 manifest = read_manifest(self.folder(step))
@@ -132,7 +140,7 @@ class Store:
         self.storage.rename(_name(step), next(name for name in names if name not in taken))
 
     def _is_only_ours(self, step: int) -> bool:
-        """Return whether a checkpoint is no link, and has only the files in its manifest."""
+        """Return whether a checkpoint is safe to delete: no link, and without a user's file."""
         try:
             ours = {MANIFEST, *read_manifest(self.folder(step))["files"]}
         except CheckpointError:

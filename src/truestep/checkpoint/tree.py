@@ -141,7 +141,11 @@ class Encoder:
         return {TAG: "sparse parts", "of": self.encode(parts, path)} | facts
 
     def _collect(self, into: dict[str, Tensor], tensor: Tensor, key: str, identity: Any) -> str:
-        """Add a tensor under an unused key, and return the key. An equal `identity` shares one."""
+        """Add `tensor` to the dict `into` under `key`, made unique, and return the key used.
+
+        If a tensor with the same `identity` (its memory and layout) was added before, that tensor's
+        key is returned instead, so that tied weights are saved once. None matches nothing.
+        """
         if identity in self._keys:
             return self._keys[identity]
         while key in self.tensors or key in self.shards:

@@ -45,9 +45,11 @@ def read_state(folder: Storage, best: bool = False) -> dict[str, Any]:
 
 
 def weights_in(state: Mapping[str, Any], folder: Storage, ema: bool) -> dict[str, Any]:
-    """Return the weights to evaluate with from a checkpoint's state, or their EMA.
+    """Return the network's `state_dict` for evaluation from a checkpoint's state.
 
-    Tensors that were saved in shards are returned as `SavedShards`, which read only on use.
+    A schedule-free optimizer's evaluation weights replace the training weights, and with `ema` the
+    moving average replaces both. Sharded tensors are returned as `SavedShards`, which read only on
+    use. `folder` is for the error message.
     """
     if ema and state["ema"] is None:
         raise CheckpointError(f"{folder} holds no EMA: the run had ema=False.")

@@ -1,1 +1,1 @@
-"""The trainer, the assembly of its parts, and the loop over epochs and evaluations."""
+"""The trainer, the assembly of its components, and the loop over epochs and evaluations."""

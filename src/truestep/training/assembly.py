@@ -1,4 +1,7 @@
-"""Builds the parts of a trainer from its options."""
+"""Builds the components of a trainer from its options.
+
+A phase is one objective with its optimizers. A GAN's step has two phases, and most have one.
+"""
 
 import dataclasses
 from typing import Any
@@ -217,7 +220,7 @@ def assemble(
 
 @dataclasses.dataclass
 class _SharedParts:
-    """The parts that the steps of all phases share."""
+    """The components of which a trainer has only one, however many objectives (phases) it has."""
 
     engine: Engine
     precision: Precision
@@ -235,7 +238,10 @@ class _SharedParts:
 def _build_step(
     shared: _SharedParts, index: int, phase: CheckedPhase, counting: Counting, rates: LearningRates
 ) -> Step:
-    """Build the `Step` of one phase. `index` is the phase's position among the phases."""
+    """Build the `Step` that runs the passes and the update of one objective (a phase).
+
+    Each phase gets a separate loss scale and spike filter. `index` is its position in the step.
+    """
     engine = shared.engine.for_another_phase() if index else shared.engine
     device = engine.ranks.device
     scale = LossScale(shared.scaling, device.location)
@@ -273,7 +279,7 @@ def _build_step(
 
 
 def _stateful_parts(phase: RunnablePhase, counters: StepCounters) -> list[Stateful]:
-    """Return the parts of one phase's step that have state to save."""
+    """Return the components that a checkpoint saves separately for each objective (phase)."""
     step = phase.step
     parts = [step.update, step.rates, step.scale, step.spikes]
     parts += [step.passes, step]
@@ -281,17 +287,20 @@ def _stateful_parts(phase: RunnablePhase, counters: StepCounters) -> list[Statef
 
 
 def _in_phase(phase: RunnablePhase, parts: list[Stateful]) -> list[Stateful]:
-    """Return the parts with their saved keys nested under the phase's name, if it has one."""
+    """Wrap components so that they save under "phases/NAME/", apart from other objectives' state.
+
+    With a single, unnamed objective they are returned unchanged.
+    """
     return [Nested(f"phases/{phase.name}", part) for part in parts] if phase.name else parts
 
 
 def _countings(
     phases: list[CheckedPhase], options: Options
 ) -> tuple[list[Counting], list[Counting]]:
-    """Return each phase's `Counting` for training, and each phase's for evaluation.
+    """Return the counters of a batch's items, such as tokens, for training and for evaluation.
 
-    They are separate because evaluation batches may be of another kind. `loss_weight` applies to
-    the phases that declare no count.
+    Each list has one `Counting` for each objective (phase). Evaluation has separate ones because
+    its batches may be of another kind. `loss_weight` goes to the objectives that declare no count.
     """
     weighted_phases = [phase for phase in phases if phase.objective.count == "auto"] or phases
     training, evaluation = [], []
@@ -303,7 +312,10 @@ def _countings(
 
 
 def _roots_of_state(model: NetworkWithLoss, phases: list[CheckedPhase]) -> list[tuple[str, Any]]:
-    """Return the named objects from which the search for the user's state starts."""
+    """Return the network, the loss module and the objectives' functions, each with a name.
+
+    The trainer searches these for attributes that training changes, to save and restore them.
+    """
     functions = [function for phase in phases for function in phase.objective.functions]
     return [
         ("network", model.network),

@@ -1,4 +1,4 @@
-"""How long a run is, and how much of it is done, whatever sizes its steps have had."""
+"""The length of a run in steps, and the fraction of it that is done."""
 
 import dataclasses
 from typing import Any
@@ -15,9 +15,11 @@ MOST_EPOCHS_COUNTED = 1000
 
 @dataclasses.dataclass(eq=False)
 class Extent:
-    """Measures a run on `source`: the past as it was, and the rest at the present size of a step.
+    """Computes how many steps a run on the data `source` takes, and what fraction of it is done.
 
-    If each rank has separate data, every rank must call the methods.
+    A resume may change the number of samples in a step. So past steps count as they were taken, and
+    future ones at the present number. If each rank has separate data, every rank must call the
+    methods.
     """
 
     source: BatchSource
@@ -31,7 +33,7 @@ class Extent:
         self._done = self._length = 0
         """How much of the current epoch is done, and its length."""
         self._is_in_samples = True
-        """Whether those two count samples. They count steps for a loader of unknown samples."""
+        """Whether `_done` and `_length` count samples, or steps because those are unknown."""
 
     def steps_per_epoch(self) -> int | None:
         return self._sum_of_longest([self.source.count_steps(0)])
@@ -57,7 +59,11 @@ class Extent:
     def share_before_step(
         self, epochs: int | None, max_steps: int | None, max_items: int | None, samples: int
     ) -> float:
-        """Return the share of the run that is done, given that a step of `samples` comes next."""
+        """Return the fraction of the run that is done before the coming step, which has `samples`.
+
+        It is measured in items under `max_items`, in steps under `max_steps` alone, and otherwise
+        in epochs and samples. `samples` only advances a running count for the next call.
+        """
         epoch, steps = self.progress.epoch, self.counters.steps
         if max_items is not None:
             return self.counters.items / max_items
@@ -87,9 +93,10 @@ class Extent:
             self._length, self._done = steps, max(steps - max(rest.steps for rest in rests), 0)
 
     def _rest(self) -> RestOfEpoch:
-        """Return the rest of the current epoch, of data with a length.
+        """Return how many steps and samples are left in the current epoch, of data with a length.
 
-        If the source can't place the cursor, the epoch's steps are taken to have had one size.
+        If the source can't tell that from its position, the steps done are subtracted from a whole
+        epoch's, and the samples are unknown.
         """
         epoch = self.progress.epoch
         if rest := self.source.rest_of_epoch(epoch, self.progress.cursor):
@@ -98,12 +105,15 @@ class Extent:
         return RestOfEpoch(max((self.source.count_steps(epoch) or 0) - done, 0))
 
     def _of_each_rank(self, value: Any) -> list[Any]:
-        """Return `value` for each share of the data that the user has made, which is often one."""
+        """Return each rank's `value` if the user has sharded the data, and otherwise `[value]`."""
         is_presharded = self.source.spec.presharded_rank is not None
         return self.ranks.data.gather(value) if is_presharded else [value]
 
     def _sum_of_longest(self, counts: list[int | None]) -> int | None:
-        """Return the sum of some epochs' steps. An epoch lasts until all ranks' data ends."""
+        """Return the total steps of some epochs, given this rank's count for each. None if unknown.
+
+        If the ranks have separate data, an epoch has as many steps as the rank with the most.
+        """
         shares = self._of_each_rank(counts)
         if any(None in share for share in shares):
             return None

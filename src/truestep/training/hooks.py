@@ -154,7 +154,7 @@ class Hooks(Generic[T]):
 
 
 class CallbackList(Stateful, Generic[T]):
-    """The callbacks of a call to `train`, with their part of the trainer's saved state.
+    """The callbacks of a call to `train`. It calls their hooks, and saves and restores their state.
 
     A state can be restored before `train` is given the callbacks, so each callback's state is kept
     pending until that callback arrives.
@@ -192,9 +192,10 @@ class CallbackList(Stateful, Generic[T]):
         return any(getattr(each, "__func__", None) is not vars(Hooks)[hook] for each in methods)
 
     def hold_states(self) -> None:
-        """Copy the states of the user's callbacks that follow scores, to go back to them later.
+        """Copy the state of each user callback that overrides `on_eval_end`, to undo an evaluation.
 
-        Checkpoints hold these copies, and a callback gets its copy back when it is given again.
+        Call it before an evaluation that runs only because `train` ends, and must not affect a run
+        that goes on. Checkpoints then save the copies, and the next `train` loads them back.
         """
         self._held = {
             name: (callback, copy.deepcopy(callback.state_dict()))

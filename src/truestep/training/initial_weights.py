@@ -79,7 +79,10 @@ class InitialWeights:
 
     @torch.no_grad()
     def write(self) -> None:
-        """Write the initial values into this rank's part of the network. All ranks call it."""
+        """Write the initial values into the network's tensors, or this rank's shards of them.
+
+        Every rank must call it.
+        """
         if self._file is not None:
             self._copy_from(self._file)
         if self._function is not None or self._unset:
@@ -98,10 +101,11 @@ class InitialWeights:
         file.adapt_network()
 
     def _initialise(self) -> None:
-        """Initialise one unsharded block at a time, while `meta` tensors replace all the others.
+        """Run the user's init function on one large submodule at a time, to bound the memory used.
 
-        So a function that also writes to a module's children changes each tensor in only one turn,
-        and the values are the same under every strategy.
+        That submodule's tensors are unsharded for the call, and all others are `meta` tensors. So a
+        function that also writes to a module's children changes each tensor in only one turn, and
+        the values are the same under every strategy.
         """
         network = self._network
         slots, names = slots_by_tensor(network), {t: n for n, t in _named_tensors(network).items()}
@@ -126,14 +130,20 @@ class InitialWeights:
                     assign_to_slots(slots[tensor], _meta_like(tensor), tensor)
 
     def _starting_value(self, tensor: Tensor, name: str) -> Tensor:
-        """Return an unsharded tensor with the current values, or marked as unset if it has none."""
+        """Return the unsharded tensor that the init function writes to, in place of `tensor`.
+
+        It is a copy, or, if `tensor` has no values yet, is filled with a sentinel such as NaN.
+        """
         if name not in self._unset:
             return shards.whole(tensor.detach()).clone()
         mark = _mark_of_unset(tensor.dtype)
         return torch.full(tensor.shape, mark, dtype=tensor.dtype, device=self._device.location)
 
     def _checked_value(self, tensor: Tensor, name: str, module: nn.Module, key: str) -> Tensor:
-        """Return the initialised tensor at `module.key`, or raise if it is still unset."""
+        """Return the tensor `key` of `module` after the init function, or raise if it is unset.
+
+        A buffer that the function has left out is first given its default, if one is known.
+        """
         if name in self._unset and _is_unset(getattr(module, key)):
             if not isinstance(tensor, nn.Parameter):
                 _reset_buffer(self._network, module, key)
@@ -155,7 +165,10 @@ def _meta_like(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _on_meta(slots: Mapping[Tensor, Any]) -> Iterator[None]:
-    """Replace each tensor in `slots` by a `meta` tensor inside a block."""
+    """Replace a network's tensors by `meta` tensors for a `with` block, and then put them back.
+
+    `slots` maps each tensor to the (module, attribute name) pairs that hold it.
+    """
     try:
         for tensor, its_slots in slots.items():
             assign_to_slots(its_slots, _meta_like(tensor), tensor)

@@ -48,7 +48,11 @@ class Limits:
         return not self.eval_every_steps and epochs % self.eval_every_epochs == 0
 
     def check_data(self, data: Any, eval_data: Any, epoch: int, *, follows_scores: bool) -> None:
-        """Raise if the data can't serve these limits from `epoch` on, or a plateau schedule."""
+        """Raise `InputError` if `train` lacks the data that it needs, from `epoch` on.
+
+        `eval_every_steps` and a plateau schedule (`follows_scores`) need `eval_data`, and an
+        iterator can't serve for more than one epoch.
+        """
         if eval_data is None and (self.eval_every_steps or follows_scores):
             needs = "eval_every_steps" if self.eval_every_steps else "A ReduceLROnPlateau schedule"
             raise InputError(f"{needs} needs eval_data.")
@@ -65,10 +69,12 @@ class Limits:
 class Loop(Run):
     """The training loop of one call to `train`.
 
-    It starts wherever `progress` stands, which after a resume may be between any two hooks.
+    It starts from the position in `progress`. After a resume that may be inside an epoch, or
+    between a step and the evaluation that follows it.
 
     Attributes:
-        is_in_epochs: Whether the hooks that run are those of steps, evaluations and epochs.
+        is_in_epochs: Whether the loop over epochs is running. It is False in the hooks that begin
+            and end training.
     """
 
     source: BatchSource
@@ -105,9 +111,10 @@ class Loop(Run):
             self.is_in_epochs = False
 
     def _require_plateau_score(self) -> None:
-        """Check before training that the score which a plateau schedule follows will exist.
+        """Evaluate one step's data up front, to check that a plateau schedule's score exists.
 
-        Otherwise the error would come only after the first epoch.
+        This is needed only if the schedule follows a metric and the trainer was given none. The
+        error would otherwise come after the first epoch.
         """
         for rates in (step.rates for step in self.runner.steps if step.rates.follows_metric):
             if self.eval_sources is not None and not self.evaluator.has_metrics:
@@ -126,7 +133,10 @@ class Loop(Run):
         return self.limits.max_items is not None and self._counters.items >= self.limits.max_items
 
     def _is_past_limits(self) -> bool:
-        """Return whether more steps are done already than this call of `train` asks for."""
+        """Return whether the run is already beyond `epochs` or `max_steps`, or has met `max_items`.
+
+        That happens when a script with several calls of `train` resumes from a later call's state.
+        """
         epochs, max_steps, steps = self.limits.epochs, self.limits.max_steps, self._counters.steps
         epoch_ends = [0, *(summary["step"] for summary in self.progress.history)]
         return (
@@ -136,7 +146,10 @@ class Loop(Run):
         )
 
     def _begin(self) -> None:
-        """Finish any evaluation or epoch end that a resumed run still owes."""
+        """Run any evaluation or end of epoch that was still due when the checkpoint was saved.
+
+        If none was, and the limits are reached already, warn that there is nothing to train.
+        """
         progress = self.progress
         self._counters.start_clock()
         if progress.eval_due or progress.exhausted:
@@ -149,7 +162,10 @@ class Loop(Run):
             )
 
     def _begin_epoch(self) -> bool:
-        """Fire `on_epoch_begin`, before any data is read. Return False after `stop`."""
+        """Fire `on_epoch_begin` and return True, or return False if any rank has called `stop`.
+
+        No data has been read yet. The first call also checks that the ranks have the same data.
+        """
         progress = self.progress
         if not self._goes_on(self._exchange_stops()):
             return False
@@ -161,7 +177,10 @@ class Loop(Run):
         return True
 
     def _run_epoch(self) -> bool:
-        """Take steps until the epoch ends or a limit is reached. Return False after `stop`."""
+        """Take steps until the epoch ends or a limit is reached.
+
+        Returns False if `trainer.stop()` was called on any rank, and otherwise True.
+        """
         progress, runner, signals = self.progress, self.runner, self.signals
         epoch, alone = progress.epoch, self._ranks.size == 1
         keeps_outputs = self.callbacks.may_read_outputs()
@@ -205,7 +224,10 @@ class Loop(Run):
         return True
 
     def _set_share(self, statuses: list[RankStatus] | None) -> None:
-        """Tell the schedules that follow the run's progress where the coming step begins."""
+        """Give the fraction of the run that is done to schedules with the interval "progress".
+
+        `statuses` has each rank's number of samples in the coming step. None clears the fraction.
+        """
         if not (rates := [s.rates for s in self.runner.steps if s.rates.follows_progress]):
             return
         share, limits = None, self.limits
@@ -265,9 +287,10 @@ class Loop(Run):
         self._counters.start_clock()
 
     def _score_provisionally(self) -> None:
-        """Evaluate a run that has reached its limit at a step which no evaluation has followed.
+        """Evaluate once more if `max_steps` or `max_items` has ended the run between evaluations.
 
-        A longer run would not evaluate here, so the scores must leave no trace in one that goes on.
+        A longer run would not evaluate here. So the scores are marked as provisional: schedules
+        don't see them, and their effect on callbacks is undone if training goes on.
         """
         progress, sources, every = self.progress, self.eval_sources, self.limits.eval_every_steps
         steps, (scored_step, _) = self._counters.steps, progress.step_scores or (0, None)

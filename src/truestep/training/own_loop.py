@@ -25,7 +25,10 @@ class _Stopped(BaseException):
 
 
 class GivenBatches:
-    """Turns the batches that the user gives to `Trainer.step` into a step's, on the device."""
+    """Wraps the batches given to `Trainer.step` as a `StepBatches`, and moves them to the device.
+
+    The first call checks that the ranks of a tensor-parallel group were given the same batches.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks, self._is_first = ranks, True
@@ -66,7 +69,11 @@ class LoopGenerators(Stateful):
             self.latest = saved.steps, GeneratorStates.from_values(values, self._device)
 
     def resume(self, step: int) -> None:
-        """Set the global generators, if a state has been restored and no step has followed."""
+        """Give the global generators their saved states, if the run has just resumed at `step`.
+
+        If the checkpoint has none for this rank, they are reseeded, so as not to repeat the draws
+        of the run's first steps.
+        """
         is_restored, self._restored_step = self._restored_step == step, None
         if is_restored and self.latest:
             self.latest[1].restore()
@@ -91,7 +98,11 @@ class OwnLoop(Run):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Resume on entering, and end the run on leaving."""
+        """Fire the hooks that begin training on entry, and those that end it on exit.
+
+        A `Checkpoint` callback resumes on entry. After `trainer.stop()`, the next step exits the
+        block.
+        """
         with contextlib.ExitStack() as exits, uninterrupted_enter_exit(exits):
             with self.isolated():
                 self._set_up(exits)
@@ -108,7 +119,11 @@ class OwnLoop(Run):
 
     @contextlib.contextmanager
     def _in_trainer(self) -> Iterator[GeneratorStates]:
-        """Surround a call from the user's loop. A signal leaves it as the process's exit."""
+        """Surround the trainer's work in a call from the user's loop, and yield the RNG states.
+
+        The user's random generators are restored afterwards. If a signal has stopped the run,
+        `on_interrupt` is fired and the process exits.
+        """
         try:
             self.is_in_users_loop = False
             with self.isolated() as states:
@@ -146,7 +161,10 @@ class OwnLoop(Run):
         return result
 
     def report(self, scores: dict[str, Any], followed: dict[str, Any]) -> None:
-        """Give the callbacks the scores of an evaluation that the user's loop has run."""
+        """Give the callbacks the scores of an evaluation that the user's loop has run.
+
+        `followed` has the scores of the first evaluation set, for a plateau schedule.
+        """
         with self._in_trainer():
             self._counters.settle()
             with DelayedInterrupt():

@@ -50,9 +50,9 @@ class Phase:
 
 @dataclasses.dataclass(frozen=True)
 class CheckedPhase:
-    """A `Phase` whose objective and optimizers have been checked against the network.
+    """One objective with its optimizers (a `Phase`), after validation against the network.
 
-    A trainer without phases has a single `CheckedPhase`, whose name is None.
+    A trainer that was given one loss, and no dict of phases, has one of these, whose name is None.
     """
 
     name: str | None
@@ -65,10 +65,10 @@ class CheckedPhase:
 def resolve_phases(
     network: nn.Module, loss: Any, optimizer: Any
 ) -> tuple[list[CheckedPhase], nn.Module | None]:
-    """Turn the `loss` and `optimizer` arguments of `create_trainer` into checked phases.
+    """Validate `create_trainer`'s `loss` and `optimizer`, and pair each objective with optimizers.
 
-    Also returns the modules of the losses that are not part of the network, as one module, or None
-    if there are none.
+    Returns a `CheckedPhase` for each entry if `loss` is a dict of `Phase`, and otherwise one. Also
+    returns the losses' modules that are outside the network, as one module, or None if none are.
     """
     given = _named_phases(loss, optimizer)
     objectives = {name: as_objective(phase.objective) for name, phase in given.items()}
@@ -119,12 +119,15 @@ def set_schedules(
     schedule: RateSource | None,
     updates: Sequence[int],
 ) -> str | None:
-    """Give each phase its schedule, and return the names of the kinds of schedule in use.
+    """Set the learning-rate schedule of each objective (phase), in its entry of `rates`.
 
     The trainer's `schedule` applies to the phases that have none. A scheduler goes to the phase
     whose optimizer it was built on. Any other schedule gives the rate of the first group of the
     first such phase, and the other groups keep their ratios to that group. `updates` is the number
     of updates that each phase has made so far.
+
+    Returns:
+        The schedulers' class names or "function", joined by commas, or None without a schedule.
     """
     followers = [phase for phase in phases if phase.lr_schedule is None]
     if schedule is not None and not followers:

@@ -13,21 +13,24 @@ from truestep.errors import CheckpointError
 
 @dataclasses.dataclass
 class Progress(Stateful):
-    """The training loop's position. A signal can stop the loop between a step and what follows.
+    """The training loop's position, which checkpoints save.
+
+    It includes the work still due after the last step, since a signal can stop the loop before it.
 
     Attributes:
         epoch: How many epochs are finished.
-        cursor: The position in the current epoch's data.
+        cursor: The position in the current epoch's data. It is empty before the epoch's first step.
         cursor_is_own: Whether each rank has different data, and so a different cursor.
         exhausted: Whether the epoch's last step is done, though its summary is not.
         eval_due: Whether an evaluation has yet to follow the last step.
         scores: The scores of this epoch's latest evaluation.
         step_scores: The step of the latest evaluation, and its scores.
         history: The summary of each finished epoch.
-        complete_cursor: The last step's `StepBatches.complete_cursor`, which is called before a
-            save.
+        complete_cursor: For a stream, a function that is called before a save. It adds to `cursor`
+            a fingerprint of the next samples, and returns whether the stream has ended.
         evaluates_epochs: Whether an evaluation follows the end of this epoch.
-        may_read_ahead: Whether no hook can change the data before the next step reads it.
+        may_read_ahead: Whether `complete_cursor` may read the next samples early. It may not if an
+            `on_step_begin` hook could still change them.
     """
 
     epoch: int = 0

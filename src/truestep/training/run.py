@@ -19,16 +19,17 @@ from truestep.training.sources import EvalSources
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Run:
-    """The callbacks' side of one call to `train`, or of one `running` block.
+    """The base class of the two training loops, which fires hooks and acts on stops and signals.
 
-    The loop that takes the steps is a subclass.
+    One subclass serves a call of `train`, and the other a `running` block around a user's loop.
 
     Attributes:
         stop: Setting this on any rank ends training before the next step.
         signals: The signal handlers. Once they are installed, a signal on any rank ends all ranks.
         clock: Rank 0's `time.monotonic()` at the start of the last step, the same on every rank.
-        scores_are_provisional: Whether the evaluation that ends a run inside an epoch has begun.
-        source, eval_sources: The data, if the trainer reads it.
+        scores_are_provisional: True from the start of an extra evaluation, which runs only because
+            a limit has ended training between two regular ones.
+        source, eval_sources: The training and evaluation data, if the trainer reads it.
     """
 
     runner: StepRunner
@@ -47,7 +48,12 @@ class Run:
     def _set_up(
         self, exits: contextlib.ExitStack, is_past_limits: Callable[[], bool] = bool
     ) -> None:
-        """Fire `on_train_setup`, which resumes, and `on_train_begin`. Closing `exits` cleans up."""
+        """Fire `on_train_setup`, in which a `Checkpoint` resumes, and then `on_train_begin`.
+
+        The cleanup, which includes `on_train_exit`, is added to `exits`. If `is_past_limits()`, the
+        checkpoint is from a later call of `train`, so the parameter groups that it added are taken
+        out of the optimizers on exit, for the script to add again.
+        """
         exits.callback(self.signals.uninstall)
         if self.source is not None:
             exits.callback(self.source.close)
@@ -85,7 +91,10 @@ class Run:
         return not any(status.stop for status in statuses)
 
     def _exchange_stops(self) -> list[RankStatus]:
-        """Return each rank's request to stop and its signal, outside the exchange of a step."""
+        """Gather from every rank whether it asks to stop, and whether it has caught a signal.
+
+        A step gathers the same with its sample counts. This is for checks between steps.
+        """
         status = RankStatus(stop=self.stop, exit_code=self.signals.exit_code)
         return self._ranks.exchange_status(status) if self._ranks.size > 1 else [status]
 
@@ -94,14 +103,20 @@ class Run:
         self.callbacks.fire(hook)
 
     def _end_evaluation(self, scores: dict[str, Any], followed: dict[str, Any]) -> None:
-        """Give the scores to the callbacks, and those of one set to any plateau schedule."""
+        """Step any plateau schedule on `followed`, and then fire `on_eval_end` with `scores`.
+
+        `followed` has the first evaluation set's scores. Provisional scores step no schedule.
+        """
         for step in () if self.scores_are_provisional else self.runner.steps:
             step.rates.end_evaluation(followed)
         self._seed_hooks("eval")
         self._fire_with("on_eval_end", scores)
 
     def _fire_with(self, hook: str, subject: Any) -> None:
-        """Call a hook with a result, scores or summary, which `log` may add to meanwhile."""
+        """Call `hook` on each callback with `subject`: a step's result, scores or a summary.
+
+        During the calls, `trainer.log` adds its numbers to `subject`.
+        """
         self._in_hook = hook, subject
         try:
             for callback in self.callbacks.callbacks:
@@ -112,7 +127,12 @@ class Run:
             self._in_hook = "", None
 
     def log(self, name: str, value: float) -> None:
-        """Add a callback's figure to the result, scores or summary that the hooks are given."""
+        """Record a number that a callback has logged, in a place that depends on the running hook.
+
+        In `on_eval_end` it joins the scores, in `on_epoch_end` the summary, and otherwise the
+        epoch's means. In `on_step_end` it also joins the step's result, and elsewhere `on_log` is
+        fired.
+        """
         hook, subject = self._in_hook
         if hook == "on_eval_end":
             subject[name] = value

@@ -11,10 +11,10 @@ from truestep._support.stateful import Change, SavedState, Stateful
 
 
 class Settings(Stateful):
-    """The options of `create_trainer`, after each "auto" that can be decided has been.
+    """The options of `create_trainer`, with "auto" replaced by the choice made, where one is.
 
-    A checkpoint stores an option object, such as `EMA(decay=0.9)`, as
-    `{"class": "EMA", "arguments": {"decay": 0.9, ...}}`.
+    A checkpoint stores an option object, such as `EMA(decay=0.9)`, as `{"class": "EMA",
+    "arguments": {"decay": 0.9, ...}}`.
 
     Attributes:
         values: The options by name. An option object is held as the object itself.
@@ -69,7 +69,10 @@ def _shown(stored: Any) -> Any:
 
 
 def _is_same(stored: Any, value: Any) -> bool:
-    """Return whether `stored` describes `value`. As in a call, an omitted argument is default."""
+    """Return whether an option as a checkpoint stores it equals the present `value`.
+
+    If a stored option object lacks one of its class's arguments, the default stands for it.
+    """
     match stored:
         case {"class": name, "arguments": dict(arguments)} if name == type(value).__name__:
             given = {f.name: _stored(f.default) for f in dataclasses.fields(value)} | arguments

@@ -60,7 +60,10 @@ class Signals:
         undo.callback(self._flush_relays)
 
     def _flush_relays(self) -> None:
-        """Flush the diverted streams while the watcher still drains them, and divert no others."""
+        """Flush stdout and stderr if a signal has redirected them, and prevent later redirections.
+
+        Call it before the watcher thread ends, since that thread empties the pipes that they fill.
+        """
         relays, self._relays = self._relays, []
         for relay in relays:
             relay.flush()
@@ -175,7 +178,7 @@ class _PipeRelay:
             self._stream.flush()
 
     def forward(self) -> None:
-        """Copy to the reader what has been written since the last call."""
+        """Copy the diverted output to the original pipe, or drop it if the reader has died."""
         with contextlib.suppress(BlockingIOError):
             while data := os.read(self._read_end, 65_536):
                 try:

@@ -27,7 +27,7 @@ class Sources:
     The methods' `option` is the name of the user's argument, for error messages.
 
     Attributes:
-        memory: The state that the training data carries, kept across calls of `train`.
+        memory: The saved state of the training sampler or stream, kept across calls of `train`.
     """
 
     def __init__(self, options: Options, seed: RunSeed, ranks: Ranks, network: nn.Module) -> None:

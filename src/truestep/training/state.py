@@ -18,7 +18,7 @@ logger = logging.getLogger("truestep")
 
 
 class TrainerState:
-    """The collector of the states of the trainer's parts, which also restores them in order.
+    """Collects the states of the trainer's components into one dict, and restores them in order.
 
     The state's "own" entry holds what differs from rank to rank, and is None if nothing does.
 
@@ -38,7 +38,7 @@ class TrainerState:
         self._parts, self._settings, self._engine = [*parts, settings], settings, engine
 
     def capture(self) -> dict[str, Any]:
-        """Return the state of all parts. Every rank must call it."""
+        """Return the states of all components as one dict. Every rank must call it."""
         shared: dict[str, Any] = {"format": FORMAT}
         per_rank: dict[str, Any] = {}
         for part in self._parts:
@@ -51,7 +51,7 @@ class TrainerState:
 
     @torch.no_grad()
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Load a state into all parts, or raise `CheckpointError` before changing any."""
+        """Load a state into all components, or raise `CheckpointError` before changing any."""
         state = migrate_state(state)  # The user may have kept a `state_dict()` with torch.save.
         changed = self._settings.changed_since(state["settings"])
         if self._open_seed is not None:

@@ -60,9 +60,10 @@ class StepSamples:
         return self._progress.history[epoch - 1]["step"] if epoch else 0
 
     def _segments(self, epoch: int) -> list[tuple[int, Division]]:
-        """Return the parts of an epoch with a constant step size, as (first position, division).
+        """Split an epoch into stretches in which all full steps have the same number of samples.
 
-        An epoch has several parts if the run was resumed with another step size during it.
+        Each is (its first position in the epoch's order, its rule for forming steps and batches).
+        There are several if the run was resumed during the epoch with another batch size or ranks.
         """
         source, progress = self._source, self._progress
         if epoch > progress.epoch:
@@ -74,9 +75,10 @@ class StepSamples:
         return [*past, (place, source.division)]
 
     def _find(self, order: EpochOrder, epoch: int, number: int) -> tuple[range, int]:
-        """Return the positions in the epoch's order of its step `number` (from 0), and 0.
+        """Locate step `number` (from 0) of an epoch in that epoch's order of samples.
 
-        If the epoch has no such step, return an empty range and the epoch's number of steps.
+        Returns the positions of the step's samples, and 0. If the epoch has fewer steps, it returns
+        an empty range and the epoch's number of steps, so that the caller can go on to the next.
         """
         segments, passed = self._segments(epoch), 0
         for (start, division), (end, _) in itertools.pairwise(segments):
@@ -113,7 +115,10 @@ class StepSamples:
 def named_samples(
     source: BatchSource | None, progress: Progress, steps_done: int, step: int
 ) -> list[tuple[Any, str | None]]:
-    """Return `StepSamples.named(step)`, or [] if the data has no indices or differs by rank."""
+    """Return the dataset index and the name (or None) of each sample of a step.
+
+    The list is empty if the data has no indices, differs by rank, or doesn't fit the run's steps.
+    """
     with contextlib.suppress(InputError):
         if source is not None and source.spec.presharded_rank is None:
             return StepSamples(source, progress, steps_done).named(step)

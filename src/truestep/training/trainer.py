@@ -114,9 +114,10 @@ class Trainer:
 
     @property
     def items_seen(self) -> float:
-        """The sum of `result.items` over all steps, including skipped steps and before a resume.
+        """The number of items trained on, such as samples or tokens: the sum of `result.items`.
 
-        Reading it waits for the device if a step's count was read from the loss there.
+        It includes skipped steps, and those before a resume. Reading it waits for the device if a
+        step's count was computed there.
         """
         return self._runner.counters.items
 
@@ -147,10 +148,11 @@ class Trainer:
 
     @property
     def scores_are_provisional(self) -> bool:
-        """Whether `on_eval_end` is called only because a limit has ended `train` inside an epoch.
+        """Whether this evaluation runs only because a limit has ended `train` inside an epoch.
 
-        Such scores move no plateau schedule or patience, and evict no best checkpoint. If the run
-        goes on, they are dropped, and so is what they changed in a callback's `state_dict`.
+        Such scores don't count for a plateau schedule or for early stopping, and evict no best
+        checkpoint. If the run goes on, they are dropped, and so is what they changed in a
+        callback's `state_dict`.
         """
         return self._loop is not None and self._loop.scores_are_provisional
 
@@ -414,9 +416,10 @@ class Trainer:
         self._active_loop("log_image").callbacks.fire("on_image", name, as_pixels(image))
 
     def count_steps(self, epochs: int, data: Iterable[Any]) -> int:
-        """Return the step with which `epochs` epochs of `data` end, as a schedule needs to know.
+        """Return the `global_step` at which `epochs` epochs of `data` end, as a schedule's length.
 
-        Steps that are done count as they were, and the rest at the present size of a step.
+        Past steps count as they were taken, and future ones at the present number of samples a
+        step.
 
         Args:
             epochs: The number of epochs.
@@ -621,7 +624,10 @@ class Trainer:
         load_on_every_rank(reader, self, load)
 
     def _show_progress(self, progress: bool | str) -> None:
-        """Add the default bar. It comes first, to be erased before other callbacks print."""
+        """Add the default progress bar to the callbacks, if `progress` asks for one.
+
+        It goes first, so that it is erased before other callbacks print.
+        """
         if not isinstance(progress, bool) and progress != "auto":
             raise InputError(f"progress must be 'auto', True or False, got {progress!r}.")
         self._announces_resume = bool(progress)
@@ -630,7 +636,7 @@ class Trainer:
             self._callbacks.load_pending_states()
 
     def _measure_run(self, loop: Loop) -> None:
-        """Set the attributes that say how long the run is, as seen from its present position."""
+        """Set `max_epochs`, `max_items`, `steps_per_epoch` and `total_steps` for this `train`."""
         self.max_epochs, self.max_items = loop.limits.epochs, loop.limits.max_items
         self.steps_per_epoch = loop.extent.steps_per_epoch()
         self.total_steps = loop.extent.total_steps(self.max_epochs, loop.limits.max_steps)
@@ -652,7 +658,10 @@ class Trainer:
         return self._loop
 
     def _calling_loop(self) -> OwnLoop | None:
-        """Return the `running` block if its loop is the caller, as opposed to a callback."""
+        """Return the active `running` block if the user's loop is executing, and otherwise None.
+
+        So the result is None under `train`, and inside a callback's hook.
+        """
         loop = self._loop
         return loop if isinstance(loop, OwnLoop) and loop.is_in_users_loop else None
 

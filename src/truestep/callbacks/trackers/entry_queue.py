@@ -54,7 +54,10 @@ class EntryQueue:
                 self._sent_bytes -= len(self._sent.popleft())
 
     def requeue_unconfirmed(self) -> bool:
-        """Mark the sent lines that are still kept as unsent, and return whether there were any."""
+        """Queue again the recently sent lines, which a failed client may have lost from its buffer.
+
+        Returns whether there were any.
+        """
         with self._lock:
             lines, self._sent = self._sent, deque()
             self._unsent.extendleft(reversed(lines))
@@ -63,6 +66,6 @@ class EntryQueue:
             return bool(lines)
 
     def text(self) -> str:
-        """Return the kept sent lines and the unsent lines, which a resumed run must send again."""
+        """Return, for a checkpoint, the lines that the tracker may lack: just sent, or unsent."""
         with self._lock:
             return "\n".join((*self._sent, *self._unsent))

@@ -31,8 +31,9 @@ class TrackerLog(Reporter):
     """The base of callbacks that send each step's values and images to an experiment tracker.
 
     All that is logged at one step forms one entry, which is queued once the step is over. A
-    checkpoint holds the run's key and the entries that the tracker may lack. So saving needn't wait
-    for the tracker, and a resume on any machine leaves no gap.
+    checkpoint holds a random key that identifies the tracker's run, and the entries that the
+    tracker may lack. So saving needn't wait for the tracker, and a resume on any machine leaves no
+    gap.
 
     Attributes:
         title: The tracker's name in messages.
@@ -143,14 +144,17 @@ class TrackerLog(Reporter):
             entry["values"] |= curve_names(trainer, values)
 
     def _entry_at(self, step: int, when: float) -> Entry:
-        """Return the open entry of `step`. If another step's is open, queue it and start anew."""
+        """Return the entry in which the values and images of `step` are collected before sending.
+
+        If another step's entry was being filled, it is queued, and a new one gets the time `when`.
+        """
         if self._entry is None or self._entry["step"] != step:
             self._queue_entry()
             self._entry = Entry(step=step, time=when, values={}, images={})
         return self._entry
 
     def _queue_entry(self, before: int = sys.maxsize) -> None:
-        """Queue the open entry for sending, if its step number is below `before`."""
+        """Queue the entry that is being filled for sending, if its step is below `before`."""
         if self._entry is not None and self._entry["step"] < before:
             had_dropped = self._entries.dropped
             self._entries.add(json.dumps(self._entry, separators=(",", ":")))

@@ -22,7 +22,10 @@ METRICS_IN_A_REQUEST = 999
 
 
 class MLflowRun:
-    """A `TrackedRun` in MLflow. The server chooses the run's id, so our `key` goes in a tag."""
+    """An MLflow run to log to, which is found by `key` or else created. It is a `TrackedRun`.
+
+    `key` is the id that checkpoints hold. It goes in a tag, since the server chooses the run's id.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class MLflowRun:
         return self._client.search_runs([self._experiment], f"tags.`{KEY_TAG}` = '{key}'")
 
     def _use(self, run: Any) -> None:
-        """Log to `run` from here on."""
+        """Make `run` the MLflow run that is logged to, read its last step, and log the settings."""
         self._id, uri = run.info.run_id, self._client.tracking_uri
         self._sent_images: set[tuple[str, int]] = set()  # A retry must not repeat these.
         self.last_step = int(run.data.tags.get(STEP_TAG, -1))
@@ -67,7 +70,10 @@ class MLflowRun:
         return {m.step: m.value for m in self._client.get_metric_history(self._id, name)}
 
     def cut_after(self, step: int) -> None:
-        """Copy the run up to `step`. The copy gets the run's key only when it is complete."""
+        """Go on in a copy of the run without the steps after `step`, and mark the old as abandoned.
+
+        The copy gets the tag by which a resume finds the run only when it is complete.
+        """
         client, draft = self._client, f"{self._key}-draft"
         for unfinished in self._runs_with(draft):
             client.delete_run(unfinished.info.run_id)

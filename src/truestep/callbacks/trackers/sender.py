@@ -46,7 +46,7 @@ class TrackedRun(Protocol):
 
     Attributes:
         location: The run's URL or folder, to show to the user.
-        last_step: The last step that the run held when it was opened or cut, or -1.
+        last_step: The last step that the run held when it was opened, or -1. `cut_after` resets it.
     """
 
     location: str
@@ -59,9 +59,10 @@ class TrackedRun(Protocol):
         """Return the values that the run holds under `name`, by step."""
 
     def cut_after(self, step: int) -> None:
-        """Go on in a new run that has this run's values up to `step`, and that `key` then finds.
+        """Switch to a new run with a copy of this run's values up to `step`.
 
-        Trackers can't delete steps, so this run keeps them all, and is marked as abandoned.
+        Trackers can't delete steps, so the old run keeps them all, and is marked as abandoned. A
+        resume finds the new run.
         """
 
     def end(self, ending: str) -> None:
@@ -71,8 +72,9 @@ class TrackedRun(Protocol):
 class _Session:
     """A wrapper that opens a `TrackedRun` on first use, and gives it each step once.
 
-    A step that the run already has is skipped if its values are the same. If they differ, training
-    has gone back and taken another course, and the run is cut before that step.
+    A step that the run held before is skipped if its loss and rate are the same. If they differ, or
+    if this session has sent the step already, training has gone back to a checkpoint. Logging then
+    goes on in a copy of the run that ends before that step.
 
     Args:
         first_step: The number of steps that were done before this call of `train`.
@@ -106,7 +108,11 @@ class _Session:
         return self._take_news()
 
     def end(self, ending: str, step: int | None = None) -> dict[str, Any]:
-        """Close the run. `step` is the trainer's last."""
+        """Close the run as "finished", "killed" or "failed". `step` is the last step trained.
+
+        If training has finished before the run's last logged step, the later steps are from an
+        abandoned attempt, so the run is first replaced by a copy without them.
+        """
         if (run := self._run) is not None:
             if ending == "finished" and step and self._first_step < step < run.last_step:
                 self._cut(run, step)
@@ -114,7 +120,7 @@ class _Session:
         return self._take_news()
 
     def _differs(self, run: TrackedRun, entry: Entry) -> bool:
-        """Return whether the run holds other values for a step that this `train` has done again."""
+        """Return whether a step that this `train` repeats has another loss or rate in `run`."""
         if not self._first_step < entry["step"] <= run.last_step:
             return False
         self._held = self._held or {name: run.history(name) for name in COMPARED}

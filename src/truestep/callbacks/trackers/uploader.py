@@ -124,7 +124,7 @@ class Uploader:
         self._is_failing = False
 
     def _announce(self, answer: dict[str, Any]) -> None:
-        """Log where the run is, if the sender has opened or replaced it."""
+        """Log the run's URL or folder, and any abandoned steps, if the sender reports them."""
         if "cut_after" in answer:
             logger.info(
                 "Training has abandoned the steps after %d that %s holds. They stay in the earlier "

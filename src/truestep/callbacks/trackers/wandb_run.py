@@ -23,9 +23,10 @@ ABANDONED_TAG = "abandoned"
 
 
 class WandbRun:
-    """A `TrackedRun` in Weights & Biases, whose step numbers are the trainer's.
+    """A Weights & Biases run to log to, with the trainer's step numbers. It is a `TrackedRun`.
 
-    The run's id is `key`. The copies that replace abandoned runs are `key-1`, `key-2` and so on.
+    The run's id is `key`, unless `WANDB_RUN_ID` is set. W&B can't delete steps, so when training
+    goes back and takes another course, logging goes on in a copy: `key-1`, then `key-2` and so on.
     """
 
     def __init__(
@@ -71,7 +72,10 @@ class WandbRun:
         return ABANDONED_TAG in (self._run.tags or ())
 
     def _stored_rows(self) -> Callable[[], Iterator[dict[str, Any]]]:
-        """Return a function that reads the current run's numbers, also after the run has ended."""
+        """Return a function that yields the numeric values of each row that W&B holds for this run.
+
+        The function still reads this run after it has ended and a copy has replaced it.
+        """
         run = self._run
         files, path = self._files(run.id) if run.offline else None, run.path
 

@@ -44,10 +44,15 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def held(self) -> AbstractContextManager[None]:
-        """Lock the folder against other writers, or raise `InUse`. A killed process's lock ends."""
+        """Return a context that locks the folder against other writers, or raises `InUse`.
+
+        The lock of a process that was killed doesn't keep the next process out.
+        """
 
     def share_lock(self, gather: Callable[[Any], list[Any]]) -> None:  # noqa: B027
-        """Make every rank's writes depend on the lock that rank 0 holds, if that can be lost.
+        """Make the writes of all ranks fail once rank 0 has lost its lock. Every rank must call it.
+
+        Only an object store's lock, which is a lease, can be lost. On a disk this does nothing.
 
         Args:
             gather: Takes this rank's value and returns every rank's.

@@ -42,7 +42,9 @@ class Signalled(CheckpointError):
 
 @contextlib.contextmanager
 def waiting_until_signal(caught: Callable[[], int | None], *numbers: int) -> Iterator[None]:
-    """Make this thread's waits for a store or a lease raise `Signalled` after one of these signals.
+    """Let the signals in `numbers` abort this thread's waits for a store or a lease, in a block.
+
+    Such a wait then raises `Signalled`.
 
     Args:
         caught: Returns the number of the signal that has been caught, or None.
@@ -138,9 +140,12 @@ class Client:
     def _finished(
         self, work: Callable[[], Any], seconds: float, ping: Callable[[], Any] | None
     ) -> Future[Any]:
-        """Run `work` until it ends, or until neither it nor `ping` has answered for `seconds`.
+        """Run `work` on a thread, and return its future once it has finished.
 
-        Ticks are counted in place of time, so that a frozen process doesn't blame the store.
+        While `work` is slow, the small request `ping` is repeated to tell a long transfer from a
+        dead store. If neither has answered for `seconds`, `work` is abandoned and `StoreIsDown` is
+        raised. The wait counts polls and not clock time, so that a pause of this process is not a
+        timeout.
         """
         call, pinged, silent = _in_background(work), None, 0.0
         try:

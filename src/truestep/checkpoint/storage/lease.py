@@ -39,11 +39,12 @@ _claims_in_use: set[str] = set()
 
 
 class _Holder(NamedTuple):
-    """The process that a heartbeat names.
+    """The process that holds or last held the lease, as its heartbeat file describes it.
 
     Attributes:
-        token: The name of the process's claim.
-        is_alone: Whether no other rank or earlier holder can change what this process has begun.
+        token: The name of the process's claim file.
+        is_alone: Whether this process is the only possible writer, so that its death ends all
+            writing. It is not if other ranks write too, or a stalled earlier holder still may.
     """
 
     token: str
@@ -53,7 +54,7 @@ class _Holder(NamedTuple):
     is_alone: bool
 
     def has_ended(self) -> bool:
-        """Return whether the holder is known to be gone. That needs it to be on this machine."""
+        """Return whether the holder is known to be gone. On another machine that is never known."""
         if self.machine != machine.machine_id():
             return False
         if self.pid == os.getpid():
@@ -62,11 +63,14 @@ class _Holder(NamedTuple):
 
 
 class Lease:
-    """The right to change a folder, which a holder loses if it stalls and another process starts.
+    """The exclusive right to write to a folder, which a background thread keeps renewing.
+
+    If the holder stalls for `LEASE_SECONDS`, another process may take the lease over.
 
     Args:
         folder: The folder's name in messages.
-        claim: The claim of another rank that holds the lease for this one.
+        claim: The name of rank 0's claim file, for a rank that writes under rank 0's lease and only
+            checks it. None makes a new claim.
     """
 
     def __init__(self, folder: str, objects: Objects, claim: str | None = None) -> None:
@@ -76,10 +80,11 @@ class Lease:
 
     @contextlib.contextmanager
     def held(self, after_takeover: Callable[[], None]) -> Iterator[None]:
-        """Take the lease or raise `InUse`, and release it on exit unless the store is down.
+        """Hold the lease for a `with` block, or raise `InUse`.
 
-        `after_takeover` is called first if an earlier writer may have stalled and not died. Until
-        it has returned, the lease is not released, so that the next holder calls it again.
+        If an earlier writer may only have stalled, `after_takeover` is called before the block, to
+        make its late writes harmless. If that call fails, the lease is left to expire, so that the
+        next holder calls it again. It is also left to expire if the store is down on exit.
         """
         earlier, may_wake = self._wait_until_free()
         self._objects.write(self.claim)
@@ -133,10 +138,13 @@ class Lease:
         return set(filter(_CLAIM.fullmatch, self._objects.top_files()))
 
     def _wait_until_free(self) -> tuple[set[str], bool]:
-        """Wait until the lease is free. Raises `InUse` if the holder renews it meanwhile.
+        """Wait until the lease is released, its holder is dead, or it has expired.
+
+        Raises `InUse` if the holder renews it meanwhile.
 
         Returns:
-            The claims that were not released, and whether a writer under them may be alive.
+            The names of the claim files that earlier holders left behind, and whether one of those
+            holders, or one of their ranks, may still be alive and write.
         """
         claims, first = self._claims(), self._objects.read(_HEARTBEAT)
         holder = _holder_in(first)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 @functools.cache
 def machine_id() -> str:
-    """Return an id that processes share exactly if they see the same process ids."""
+    """Return an id of this host, boot and PID namespace, within which PIDs can be compared."""
     facts = [socket.gethostname()]
     with contextlib.suppress(OSError):  # Linux only. They tell containers apart.
         facts.append(Path("/proc/sys/kernel/random/boot_id").read_text())

@@ -48,7 +48,11 @@ class ObjectStore(Storage):
 
     @cached_property
     def _root(self) -> str:
-        """The path under which this folder is stored, which differs if its name is retired."""
+        """The path under which this folder's objects are stored.
+
+        It ends in `~1`, `~2` and so on if the plain name was given up because a stalled writer
+        might still change it. The module's docstring explains that.
+        """
         parent, _, name = self._named.root.rpartition("/")
         if not parent or not _CHECKPOINT.fullmatch(name):
             return self._named.root
@@ -91,9 +95,11 @@ class ObjectStore(Storage):
         self._lease, self._named = lease, self._named.checked_by(lease.check if lease else None)
 
     def _retire_unfinished(self) -> None:
-        """Retire the name of each subfolder that a stalled writer may still change.
+        """Stop using the paths of unfinished subfolders, which a stalled writer may still change.
 
-        A subfolder with a manifest is first copied to its next name, since it may be the only one.
+        A `.retired-NAME.lock` object tells all readers and writers to use the next version of the
+        name, such as `NAME~1`. A subfolder that has a manifest is first copied there, since it may
+        be the only checkpoint.
         """
         files = self._objects.top_files()
         versions = _versions_in(files)
@@ -182,7 +188,10 @@ class ObjectStore(Storage):
                     self._clear(stored)
 
     def _clear(self, stored: str) -> None:
-        """Delete a marked subfolder's manifest, then its other files, and then its marker."""
+        """Delete a subfolder that is marked as unfinished: the manifest first, the marker last.
+
+        In that order, a kill never leaves a partial subfolder that looks complete.
+        """
         folder = self._objects / stored
         for file in sorted(folder.files(), key=lambda file: file != LAST_FILE):
             folder.delete(file)
@@ -195,24 +204,27 @@ def _versioned(name: str, version: int) -> str:
 
 
 def _split(stored: str) -> tuple[str, int]:
-    """Return the name and the version of a stored subfolder. This inverts `_versioned`."""
+    """Split a stored name such as "step-00000005~2" into its name and version, by default 0."""
     name, _, version = stored.rpartition("~")
     is_versioned = version.isdecimal() and _CHECKPOINT.fullmatch(name)
     return (name, int(version)) if is_versioned else (stored, 0)
 
 
 def _next_versions(stored: Iterable[str]) -> dict[str, int]:
-    """Return for each name the version that follows its highest one in `stored`."""
+    """Map each name among stored names of the form `NAME~VERSION` to its highest version plus 1."""
     return {name: version + 1 for name, version in sorted(map(_split, stored))}
 
 
 def _versions_in(entries: Iterable[str]) -> dict[str, int]:
-    """Return the version in use for each name that is retired among a folder's entries."""
+    """Return the version N in use, as in `NAME~N`, for each name with a `.retired-` marker."""
     return _next_versions(match[1] for match in map(_RETIRED.fullmatch, entries) if match)
 
 
 def _by_name(entries: Iterable[str]) -> dict[str, str]:
-    """Return a folder's entries by the names that callers use, without the retired ones."""
+    """Map each name that callers use to the entry that stores it, such as `NAME` to `NAME~1`.
+
+    Entries of any other version than the one in use are left out.
+    """
     versions = _versions_in(entries)
     split = {stored: _split(stored) for stored in entries}
     return {name: stored for stored, (name, v) in split.items() if v == versions.get(name, 0)}

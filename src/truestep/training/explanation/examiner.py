@@ -31,7 +31,10 @@ logger = logging.getLogger("truestep")
 
 
 def explain_next_step(runner: StepRunner, source: BatchSource, progress: Progress) -> Explanation:
-    """Read the step that follows `progress` from `source`, and explain it."""
+    """Load the next step's batches, and find the samples and layers that dominate its gradient.
+
+    `progress` has the position in the data `source`. No training state is changed.
+    """
     is_new_epoch, done = progress.exhausted, runner.counters.steps
     epoch, cursor = (progress.epoch + 1, {}) if is_new_epoch else (progress.epoch, progress.cursor)
     with contextlib.closing(source):
@@ -44,7 +47,10 @@ def explain_next_step(runner: StepRunner, source: BatchSource, progress: Progres
 
 
 class StepExaminer:
-    """Explains the runner's next step, whose batches are `step`. Phases' losses are added."""
+    """Measures each sample's and each layer's contribution to the next step, without updating.
+
+    `step` has that step's batches. With several objectives (phases), their losses are added.
+    """
 
     def __init__(self, runner: StepRunner, source: BatchSource, step: StepBatches) -> None:
         self._runner, self._model, self._step = runner, runner.model, step
@@ -77,7 +83,10 @@ class StepExaminer:
 
     @contextlib.contextmanager
     def _undone_afterwards(self) -> Iterator[None]:
-        """Set the modes and seeds of the real step in a block, and restore all state on exit."""
+        """Run a `with` block in the real step's train mode and seeds, and then undo its effects.
+
+        Gradients start empty. On exit they are restored, as is any state that the passes changed.
+        """
         gradients = [parameter.grad for parameter in self._parameters]
         try:
             with self._runner.trials.without_trace(), torch.enable_grad(), self._exits:
@@ -94,7 +103,10 @@ class StepExaminer:
             parameter.grad = None
 
     def _loss(self, passes: Passes, batch: Any, samples: int) -> tuple[Tensor, float]:
-        """Return the batch's loss, and the factor that turns it into a sum (0 without items)."""
+        """Run a forward pass, and return the batch's loss and the factor that makes it a sum.
+
+        The factor is the number of items for a mean loss, 1 for a summed loss, and 0 without items.
+        """
         counting, objective = passes.counting, passes.objective
         copied = map_tensors(Tensor.clone, batch)  # The network may write into its input.
         result = objective.training_pass(self._model, copied, False, counting.reads)
@@ -108,7 +120,11 @@ class StepExaminer:
         return float(loss.detach())
 
     def _follow_layers(self) -> tuple[dict[str, float], str | None]:
-        """Run the whole step's passes, and return the result of `LayerWatch.conclude`."""
+        """Run the step's forward and backward passes, while watching each layer.
+
+        Returns each layer's share of the squared gradient norm, and where NaN or infinity first
+        appeared, or None if the loss and gradients are finite.
+        """
         watch, total = LayerWatch(self._model.network), 0.0
         with watch.watching():
             for passes in self._passes:
@@ -125,11 +141,11 @@ class StepExaminer:
                 yield sample.position, self._rebatcher.batch_of([sample.position])
 
     def _set_norms_and_dropout_to_eval(self, samples: Sequence[SampleFinding]) -> None:
-        """Put dropout and BatchNorm in eval mode, with the statistics of the ordinary samples.
+        """Put dropout and BatchNorm in eval mode, so that samples can be measured one at a time.
 
-        Ordinary samples are those that are finite and not huge. With batch statistics one bad
-        sample would spoil all the others, and an earlier step may have spoilt the running
-        statistics.
+        BatchNorm's running statistics are first set to those of a batch of the samples that are
+        finite and not outliers in size. With batch statistics one bad sample would spoil all the
+        others, and an earlier step may have spoilt the running statistics.
         """
         modules = list(self._model.modules())
         for module in modules:
@@ -166,10 +182,10 @@ class StepExaminer:
             logger.warning("Not every sample can be run on its own: %r", refusal)
 
     def _leave_each_out(self, passes: Passes, singles: list[tuple[SampleFinding, Any]]) -> None:
-        """Measure the samples of a `WholeStep` loss, which is not defined for a single sample.
+        """Measure each sample's effect on a loss that couples samples, such as a contrastive loss.
 
         A sample's loss is how much the summed loss falls without the sample. Its gradient norm is
-        that of the loss with respect to the sample's encoded rows.
+        taken with respect to the sample's embeddings. This needs at least three finite samples.
         """
         objective, model, kept, encoded = passes.objective, self._model, [], []
         with torch.no_grad():
@@ -197,13 +213,17 @@ class StepExaminer:
 
 
 def _add(sample: SampleFinding, loss: float, square: float) -> None:
-    """Add one phase's loss and squared gradient norm to a sample's finding."""
+    """Add one objective's loss and squared gradient norm to a sample's totals over objectives."""
     sample.loss = (sample.loss or 0.0) + loss
     sample.grad_norm = ((sample.grad_norm or 0.0) ** 2 + square) ** 0.5
 
 
 def _compare_values(samples: Sequence[SampleFinding], singles: dict[int, Any]) -> None:
-    """Set each sample's `size` and `has_finite_values` from the sample's float tensors."""
+    """Record whether each sample's float tensors are finite, and how large their values are.
+
+    A sample's `size` is its largest absolute value over the median of that among the samples, for
+    the tensor in which this ratio is highest. `singles` has each sample's batch, by position.
+    """
     largest = {place: list(map(largest_value, floats_in(b))) for place, b in singles.items()}
     usual = [statistics.median_low(column) for column in zip(*largest.values(), strict=False)]
     for position, values in largest.items():

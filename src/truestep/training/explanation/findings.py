@@ -75,9 +75,10 @@ class Explanation:
 
 
 def ranked(samples: Sequence[SampleFinding]) -> list[SampleFinding]:
-    """Set each sample's `share`, and return the samples with the likeliest cause first.
+    """Set each sample's `share` of loss and gradient, and return them, most suspect first.
 
-    Samples that are not finite come first, then the huge samples, then the rest by their share.
+    Samples that are not finite come first, then those with values of at least `HUGE` times the
+    median sample's, then the rest by their share.
     """
     measured = [s for s in samples if s.is_finite and s.weight and s.loss is not None]
     floor = min([0.0, *(s.loss or 0 for s in measured)])  # A density's loss may be negative.
