@@ -1,4 +1,4 @@
-"""The options of one call to `create_trainer`, as the parts of a trainer receive them."""
+"""The options of one call to `create_trainer`, as the components of a trainer receive them."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -10,8 +10,8 @@ from truestep.errors import InputError
 class Options(SimpleNamespace):
     """The keyword arguments of `create_trainer`, as attributes. Its signature lists them.
 
-    Flags, numbers and functions are checked here. Each other option is checked by the part that
-    it configures.
+    Flags, numbers and functions are checked here. Each other option is checked by the component
+    that it configures.
     """
 
     def __init__(self, **options: Any) -> None:

@@ -146,10 +146,10 @@ class FileReporter(Reporter):
 
 
 def curve_names(trainer: Trainer, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what is logged between steps under its names in TensorBoard and trackers.
+    """Return `values` with "provisional/" before each name if the current scores are provisional.
 
-    A resume drops provisional values, and those tools can't delete a point. So such values are
-    kept off the run's curves, under names such as "provisional/eval/loss".
+    Such scores come from an evaluation that runs only because `train` ends, and a resume drops
+    them. TensorBoard and trackers can't delete a point, so the prefix keeps them off the curves.
     """
     prefix = "provisional/" if trainer.scores_are_provisional else ""
     return {prefix + name: value for name, value in values.items()}

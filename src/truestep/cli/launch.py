@@ -35,8 +35,8 @@ def pass_error_to_launcher(kind: str, message: str) -> bool:
     """Record that this rank has failed, and pass its error to the `--nproc` launcher.
 
     When one rank fails, the others repeat its error or lose their connection to it, so the launcher
-    shows only the first error. `kind` is `MISTAKE` or `CRASH`. Returns False if there is no such
-    launcher, and the caller must show the error.
+    shows only the first error. `kind` is `MISTAKE` for a user's error, and `CRASH` for a traceback.
+    Returns False if there is no such launcher, and the caller must show the error.
     """
     launcher.note_failure()
     inbox = os.environ.get(launcher.NPROC_INBOX)
@@ -117,10 +117,10 @@ def _send(ranks: _Ranks, number: int) -> None:
 
 
 def _wait_for(ranks: _Ranks) -> int | None:
-    """Wait for the ranks to end, and return the first rank that failed, or None.
+    """Wait for the rank processes to end, and return the number of the first to fail, or None.
 
-    After a failure the other ranks get SIGTERM and `GRACE_SECONDS`. Ranks that save a checkpoint
-    after a forwarded signal may take any time.
+    After a failure the other ranks get SIGTERM, and are awaited for at most `GRACE_SECONDS`. An
+    exit after a forwarded signal is no failure, so ranks that save a checkpoint may take any time.
     """
     failed, deadline = None, float("inf")
     while time.monotonic() < deadline:

@@ -129,7 +129,11 @@ def _show_dry_run(plan: Plan, folder: RunFolder, parent: Parent | None, nproc: i
 
 
 def _train(plan: Plan, folder: RunFolder, parent: Parent | None, max_steps: int | None) -> None:
-    """Train unless the run has finished, and then show its scores and write its report."""
+    """Train or resume the run unless it has finished, then print its scores and write its report.
+
+    `plan` has the recipe's name and settings. `parent` is the other run's checkpoint to start from,
+    if this run is a new branch.
+    """
     from truestep.recipes.common.files import is_main_process
     from truestep.recipes.runner import training
     from truestep.report.live import LiveReport

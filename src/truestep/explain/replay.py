@@ -57,9 +57,10 @@ class Replayed:
 
 
 def explain_run(plan: Plan, folder: RunFolder, step: int | None) -> Replayed:
-    """Replay a run up to `step` and explain that step, or the run's worst if `step` is None.
+    """Retrain from a checkpoint up to `step`, and find the samples and layers that dominate it.
 
-    The replay runs in this process, and changes nothing in the run folder.
+    Without `step`, the log's most abnormal step is taken. `plan` has the recipe's name and
+    settings. The replay runs in this process, and changes nothing in the run folder.
     """
     folder.changes_in(plan)  # Raises if a setting was changed that a run must keep.
     folder.fetch(folder.metrics, folder.files)
@@ -84,9 +85,10 @@ def explain_run(plan: Plan, folder: RunFolder, step: int | None) -> Replayed:
 
 
 def _logged(run: Run, step: int | None) -> LoggedStep | None:
-    """Return the log's record of `step`, or of the worst step if `step` is None.
+    """Return the log's record of `step`, or of its most abnormal step if `step` is None.
 
-    Return None for the step after the log's last, unless the run has finished.
+    The step after the log's last has no record but can be explained, since the run may have failed
+    in it. So it gives None, unless the run has finished. Any other absent step raises `InputError`.
     """
     steps = run.steps["step"]
     if step == run.last_step + 1 and (run.total_steps or step) >= step:
@@ -111,7 +113,7 @@ def _steps_text(first: int, last: int) -> str:
 def _state_before(folder: RunFolder, step: int) -> dict[str, Any] | None:
     """Return the state in the latest readable checkpoint before `step`, or None without one.
 
-    The checkpoints of a branch begin with the one at which it left its parent.
+    A run that was started from another run's checkpoint falls back on that checkpoint.
     """
     checkpoints = open_storage(folder.checkpoints)
     for store in map(Store, (checkpoints, checkpoints / "rank-00000")):
@@ -140,7 +142,10 @@ def _copy_of_files(folder: RunFolder) -> Iterator[RunFiles]:
 
 @contextlib.contextmanager
 def _without_notices() -> Iterator[None]:
-    """Hide the log messages that the original run has shown, but not the explanation's."""
+    """Hide the library's log messages in a block, except those of `training/explanation`.
+
+    The replay would otherwise repeat the notices that the original run has shown.
+    """
 
     def is_new(record: logging.LogRecord) -> bool:
         return "explanation" in Path(record.pathname).parts
@@ -168,7 +173,10 @@ def _options_in_one_process(recipe: Recipe[Any], ranks: int) -> dict[str, Any]:
 
 
 class _Training(Callback):
-    """A recipe's training, rebuilt in one process without logs or checkpoints.
+    """A recipe's trainer, rebuilt in one process without logs or checkpoints, to replay steps.
+
+    It starts from the checkpoint's `state`, or from step 0 for None. It is also the callback with
+    which `run_until` stops training at a given step.
 
     Attributes:
         figures: Maps the last step of the latest `run_until` to its loss and gradient norm.

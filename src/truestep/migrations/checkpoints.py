@@ -29,10 +29,11 @@ def require_known_format(version: int, source: object) -> None:
 
 
 def migrate_manifest(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a manifest with all current keys.
+    """Return a checkpoint's manifest with defaults for the keys that older releases didn't write.
 
-    37e05b0 did not count non-finite tensors. Format 1 doesn't say why a checkpoint was kept, so it
-    is read as if `keep=None` had been given, and `keep_best` too if several steps are ranked.
+    Non-finite tensors count as 0. Format 1 doesn't say why a checkpoint was kept, so to protect all
+    from pruning it is read as if `keep=None` had been given, and `keep_best` too if several steps
+    are ranked.
     """
     ranked = len((manifest.get("best") or {}).get("ranking", ()))
     given = {"keep": None} | ({"keep_best": ranked} if ranked > 1 else {})
@@ -40,9 +41,10 @@ def migrate_manifest(manifest: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def migrate_thor_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Return THOR's `state_dict` with its `kl_clip`, for which 37e05b0 had a default of 0.001.
+    """Return the THOR optimizer's `state_dict`, with `kl_clip=0.001` if it has no `kl_clip`.
 
-    THOR calls this itself, because a plain loop saves that state without a trainer.
+    That was the default of the early release that didn't save it. THOR calls this itself, because a
+    plain loop saves that state without a trainer.
     """
     return {"kl_clip": 0.001, **state}
 
@@ -64,7 +66,10 @@ def migrate_state(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parse_option_objects(state: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 held an option object as the text of a call, such as "EMA(decay=0.9)"."""
+    """Return the saved settings with each option object parsed into its class and arguments.
+
+    Format 1 held such an object as the text of a call, such as "EMA(decay=0.9)".
+    """
     settings = state["settings"]
     parsed = {name: _parsed(settings[name]) for name in ("loss_scale", "ema", "strategy")}
     parsed["clip_grad"] = list(map(_parsed, settings["clip_grad"]))
@@ -72,7 +77,10 @@ def _parse_option_objects(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parsed(text: Any) -> Any:
-    """Return the class and arguments in the text of a call, and any other value as it is."""
+    """Parse text such as "EMA(decay=0.9)" into a dict of "class" and "arguments".
+
+    Any other value is returned as it is.
+    """
     try:
         match ast.parse(text, mode="eval").body if isinstance(text, str) else None:
             case ast.Call(func=ast.Name(id=name), keywords=keywords):
@@ -93,7 +101,10 @@ def _argument(node: ast.expr) -> Any:
 
 
 def _add_later_options(state: dict[str, Any]) -> dict[str, Any]:
-    """Give the options that 37e05b0 lacked the values that describe what it did."""
+    """Return the saved settings with the options that the earliest release lacked.
+
+    Each gets the value that reproduces that release's behaviour. Saved values are kept.
+    """
     used = {
         "amp_casting": "rules",
         "skip_spikes": None,
@@ -105,7 +116,10 @@ def _add_later_options(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _forget_default_split_on_oom(state: dict[str, Any]) -> dict[str, Any]:
-    """True was c91c449's default, so it doesn't show a choice. Without it, no change is logged."""
+    """Return the saved settings without `split_on_oom=True`, which was once the default.
+
+    A resume under the present default would otherwise report a change that the user didn't make.
+    """
     settings = dict(state["settings"])
     if settings.get("split_on_oom") is True:
         del settings["split_on_oom"]
@@ -123,7 +137,11 @@ def _add_later_entries(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _drop_shallow_data(state: dict[str, Any]) -> dict[str, Any]:
-    """37e05b0 didn't look inside the data, and c91c449 kept that rule for such runs."""
+    """Remove the flag `is_shallow` from the saved data state, and add a notice if it was set.
+
+    It marked runs in which the trainer didn't seed or track the objects nested inside a dataset.
+    That mode no longer exists. A checkpoint without a data state is from such a run too.
+    """
     data = state.get("data", {"is_shallow": True, "record": {}})
     notice = (
         "The release that began this run left alone what is inside the data. From here on, "
@@ -136,10 +154,11 @@ def _drop_shallow_data(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _note_cursor_of_first_tensors(state: dict[str, Any]) -> dict[str, Any]:
-    """37e05b0 counted a ready-made batch's samples as the length of its first tensor.
+    """Add a notice if the saved position inside an epoch was counted by an older rule.
 
+    The earliest release counted a ready-made batch's samples as the length of its first tensor.
     Only the batches themselves could convert that count, so it is kept. It is right whenever the
-    first tensor has a row for each sample. c91c449 marked the current count with "of_all_parts".
+    first tensor has a row for each sample. Later cursors have the extra key "of_all_parts".
     """
     progress = state["progress"]
     if progress["cursor"].keys() != {"samples"} or progress["exhausted"]:

@@ -53,8 +53,8 @@ class Migration:
         config: The contents of `config.yaml` in the current format.
         missing_files: The values of JSON files that the run's `files/` lacks, by file name.
         holdout_rule: How the run chose its validation items, if it kept no list of them.
-        data_rule: How to recognise the run's data in another place, since it kept no sample.
-        notices: A sentence for each rule that has changed and that no key brings back.
+        data_rule: How to recognise the run's data after a move, since it kept no content hashes.
+        notices: A sentence for each behaviour that has changed and that no setting can restore.
     """
 
     config: dict[str, Any]
@@ -65,7 +65,9 @@ class Migration:
 
 
 def migrate_run(config: Mapping[str, Any], folder: Path, data: Path | None = None) -> Migration:
-    """Return the migration of the run in `folder`. A current run's migration changes nothing.
+    """Return what the run in `folder` needs to be used by this release: its config, and old rules.
+
+    Nothing is written. For a run in the current format, the result has only its unchanged config.
 
     Args:
         config: The contents of the run's `config.yaml`.
@@ -111,10 +113,10 @@ def migrate_run(config: Mapping[str, Any], folder: Path, data: Path | None = Non
 def migrate_config(config: Mapping[str, Any], data: Path | None = None) -> dict[str, Any]:
     """Return the contents of a settings file of any format in the current format.
 
-    For a run of format 1, each key whose default has changed gets the value that the run
-    used. `run_defaults` lists these values, so that the run's first command keeps its meaning.
-    A URL loses any secret that was stored in it. `data` is where to look at the run's data if it
-    has moved.
+    For a run of format 1, each key whose default has changed gets the value that the run used. The
+    entry `run_defaults` lists these values, so that the run's original command still resumes it
+    with them. A URL loses any secret that was stored in it. `data` is where to look at the run's
+    data if it has moved.
     """
     if config.get("format_version") != 1:
         return dict(config)
@@ -135,9 +137,10 @@ def migrate_config(config: Mapping[str, Any], data: Path | None = None) -> dict[
 def migrate_user_settings(
     settings: Mapping[str, Any], origins: Mapping[Any, str]
 ) -> dict[str, Any]:
-    """Return a user's settings without `edition: 4`, and refuse any other edition.
+    """Return a user's settings without the obsolete key `edition`, which chose a set of defaults.
 
-    `origins` says where each key was written, for the message.
+    Only edition 4 matches the present defaults, so any other raises `InputError`. `origins` says
+    where each key was written, for the message.
     """
     edition = settings.get("edition", _LAST_EDITION)
     if edition != _LAST_EDITION:
@@ -152,7 +155,10 @@ def migrate_user_settings(
 
 
 def _edition(config: Mapping[str, Any]) -> int:
-    """Return the edition of a stored config. The current format has the last edition's rules."""
+    """Return the edition, from 1 to 4, of the defaults with which a stored run began.
+
+    A config in the current format counts as edition 4, the last.
+    """
     if config.get("format_version") != 1:
         return _LAST_EDITION
     edition = config.get("edition", 1)
@@ -162,7 +168,10 @@ def _edition(config: Mapping[str, Any]) -> int:
 
 
 def _first_edition_values(config: Mapping[str, Any], root: Path | None) -> dict[str, Any]:
-    """Return the values of ordinary keys that give the results of edition 1."""
+    """Return the settings that reproduce the behaviour of the oldest runs (edition 1).
+
+    Some depend on the folders and pictures in the data folder `root`.
+    """
     values: dict[str, Any] = {}
     if config.get("amp_level", "O0") != "O0":
         values["amp_casting"] = config.get("amp_casting", "rules")
@@ -191,9 +200,11 @@ def _data_folder(config: Mapping[str, Any], moved: Path | None) -> Path | None:
 def _is_training_data(
     config: Mapping[str, Any], folder: Path, data: Path, names: Sequence[str]
 ) -> bool:
-    """Return whether `data`, whose items have these names, is the data that the run trained on.
+    """Return whether `data`, whose items have these names, is the data that an old run trained on.
 
-    If nothing is left to compare with, it counts as that data, so that no training item is scored.
+    It must have most of the run's listed validation items, and the same files as the original data,
+    where those still exist. If nothing is left to compare with, a run that held items out takes it
+    for its data, so that no training item is scored.
     """
     listing, trained_on = folder / "files/holdout.json", Path(config["data"])
     if listing.is_file():
@@ -217,7 +228,11 @@ def _has_same_files(original: Path, copy: Path) -> bool:
 
 
 def _validation_folder(root: Path) -> dict[str, Any]:
-    """Return a `val_split` that keeps a folder such as `dev`, which edition 1 ignored, unused."""
+    """Return the `val_split` setting that keeps an old run on the validation data that it used.
+
+    The oldest runs ignored a folder such as `dev`, which would now be taken for validation. If
+    `root` may have one, `val_split` names the test folder, or is False. Otherwise {} is returned.
+    """
     folders = _subfolders(root)
     if len(folders) == 1:  # the folder that unpacking an archive adds
         folders = _subfolders(*folders.values())
@@ -240,7 +255,11 @@ def _is_visible(name: str) -> bool:
 
 @functools.lru_cache(maxsize=2)  # One command migrates its run's config several times.
 def _headers(root: Path | None) -> Counter[tuple[bool, str, tuple[int, int]]]:
-    """Count the files below `root` that can be masks or deep pictures, by (is mask, mode, size)."""
+    """Read the headers of the PNG, TIFF and PPM files below `root`, and count each kind of file.
+
+    A kind is (whether it is in a folder of masks, Pillow's mode, size). Only these formats can be
+    masks, or have more than 8 bits.
+    """
     found: Counter[tuple[bool, str, tuple[int, int]]] = Counter()
     for parent, folders, names in os.walk(root, followlinks=True) if root else ():
         here = Path(parent).resolve()
@@ -262,12 +281,16 @@ def _headers(root: Path | None) -> Counter[tuple[bool, str, tuple[int, int]]]:
 
 
 def _deep_modes(root: Path | None) -> list[str]:
-    """Return "F" if the data has float pictures, and "I" if it has integers of over 8 bits."""
+    """Return a list with "F" if `root` has float pictures, and "I" if integers of over 8 bits."""
     return sorted({mode[0] for is_mask, mode, _ in _headers(root) if not is_mask} & {"I", "F"})
 
 
 def _segment_files(folder: Path, root: Path | None) -> dict[str, Any]:
-    """Return the two files that a `segment` run of edition 1 did not keep."""
+    """Return, by name, the contents of the JSON files that the oldest segmentation runs lack.
+
+    `mask_values.json` maps a mask's pixel values to classes. `usual_size.json` has the commonest
+    size of the masks in `root`, if there are any.
+    """
     listing, files = folder / "files/classes.txt", dict[str, Any]()
     classes = listing.read_bytes().splitlines() if listing.is_file() else []
     # Masks held class numbers, except those of Cityscapes. With an empty table the recipe works
@@ -282,12 +305,15 @@ def _segment_files(folder: Path, root: Path | None) -> dict[str, Any]:
 
 
 def _listed_pictures(names: Sequence[str]) -> list[str]:
-    """Return the pictures that edition 1 listed: those with a known extension."""
+    """Return the names with a known picture extension. The oldest runs ignored all other files."""
     return [name for name in names if name.lower().endswith(_SUFFIXES)]
 
 
 def _share_of_each_class(names: Sequence[str], share: float) -> list[str]:
-    """Hold out a share of each class folder, ranked by a checksum of the listing position."""
+    """Return the pictures that the oldest classification runs held out for validation.
+
+    They are a `share` of each class folder, ranked by a checksum of their position in `names`.
+    """
     listed = _listed_pictures(names)
     paths = [name.split("/") for name in listed]
     levels = enumerate(zip(*paths, strict=False))
@@ -307,9 +333,11 @@ def _every_tenth_picture(names: Sequence[str]) -> list[str]:
 
 
 def _random_tenth(names: Sequence[str]) -> list[str]:
-    """Hold out sentence pairs by position. Other copies of a pair stay in the training data.
+    """Return the sentence pairs that the oldest translation runs held out for validation.
 
-    Holding those out too would shorten the epoch, and a run could not resume inside it.
+    They are a seeded random tenth, at most 1,000. Each is named "NAME#N" for the Nth copy of a
+    pair, so other copies stay in the training data. Holding those out too would shorten the epoch,
+    and a run could not resume inside it.
     """
     chosen = set(random.Random(0).sample(range(len(names)), min(max(len(names) // 10, 1), 1000)))
     held, copies = [], Counter[str]()

@@ -38,10 +38,10 @@ class LearningRates(Stateful):
     """The learning rate of each parameter group at each update, as `lr_schedule` sets it.
 
     A skipped step must not advance the schedule, but the host learns of skips only some steps
-    later. So for a function or a list of rates, the host writes the rate of update n to slot
-    `n % TABLE_SIZE` of a table on the device as soon as that update may be next. The device indexes
-    the table by its count of applied updates. Scheduler objects are stepped by the host instead. A
-    function of the run's progress doesn't depend on skips, so its rate fills the whole table.
+    later. So for a function or a list of rates, the host writes the rate of update n to slot `n %
+    TABLE_SIZE` of a table on the device as soon as that update may be next. The device indexes the
+    table by its count of applied updates. Scheduler objects are stepped by the host instead. A
+    function of the fraction of the run that is done ignores skips, so its rate fills the table.
 
     Attributes:
         kind: The schedulers' class names, "function", or None without a schedule.
@@ -202,8 +202,8 @@ class LearningRates(Stateful):
     def writes(self, applied: Tensor, updates: int) -> list[Write]:
         """Return the calls that advance the schedule by one update if the step was `applied`.
 
-        `updates` is the count before this step. For scheduler objects, the calls only queue a step,
-        which `catch_up` then runs.
+        The step makes them together with its other changes of state. `updates` is the count before
+        this step. For scheduler objects, the calls only queue a step, which `catch_up` then runs.
         """
         if self._function:
             return [functools.partial(self._updates.add_, applied)]
@@ -229,7 +229,10 @@ class LearningRates(Stateful):
                 scheduler.followed(scores)
 
     def _add_pending(self, event: str, count: int) -> None:
-        """Queue an "end_update" or "end_epoch" call for each scheduler that doesn't have it yet."""
+        """Queue a scheduler step for `catch_up`, on each scheduler that hasn't queued it already.
+
+        `event` is "end_update" or "end_epoch", and `count` is the number of updates or epochs done.
+        """
         for scheduler in self._schedulers:
             if (event, count) not in scheduler.pending:
                 scheduler.pending.append((event, count))
@@ -282,7 +285,11 @@ class LearningRates(Stateful):
             yield Change("the lr that lr_schedule gives here", then, now)
 
     def _require_sole_scheduler(self, changed: Scheduler, option: str) -> None:
-        """Raise if another scheduler has also moved the rates, which can't be worked out again."""
+        """Raise if a scheduler whose `option` has changed on resume shares its optimizer.
+
+        The rates under the new option are found by replaying one scheduler from the start, which
+        would miss the effect of another scheduler on the same rates.
+        """
         if sum(each.optimizer is changed.optimizer for each in self._schedulers) > 1:
             raise CheckpointError(
                 f"its {changed.name} had another {option}, and shares its optimizer with another "
@@ -325,10 +332,10 @@ def _scaled(groups: list[dict[str, Any]]) -> Iterator[None]:
 
 
 def _updates(saved: SavedState) -> int:
-    """Return the saved position of the schedule, in updates.
+    """Return the number of updates by which the schedule had advanced when `saved` was written.
 
-    With several objectives that update in turn, it can exceed the run's count by one: this one may
-    have updated before a later one raised.
+    With several objectives that update in turn, it can exceed the run's count by one: this
+    objective may have updated before a later one raised.
     """
     return saved.entries.get("rate_updates", saved.updates)
 

@@ -73,7 +73,10 @@ class Scheduler:
             del self.pending[0]
 
     def _group_options(self) -> list[dict[str, Any]]:
-        """Return a copy of each parameter group's options. A scheduler fills a tensor in place."""
+        """Return a copy of each parameter group's options, such as `lr`, without its parameters.
+
+        Tensors are cloned, because a scheduler changes a tensor `lr` in place.
+        """
         return [
             {k: v.clone() if isinstance(v, Tensor) else v for k, v in g.items() if k != "params"}
             for g in self.optimizer.param_groups
@@ -85,12 +88,12 @@ class Scheduler:
             group.update(options)
 
     def end_update(self, updates: int) -> None:
-        """Step the scheduler if it goes by updates. `updates` is their number, with the latest."""
+        """Step the scheduler if it advances at each update. `updates` counts those applied."""
         if self.moves_each_update:
             self._scheduler.step()
 
     def end_epoch(self, epochs: int) -> None:
-        """Step the scheduler if it goes by epochs. `epochs` is the number that have finished."""
+        """Step the scheduler if it advances at each epoch. `epochs` counts those finished."""
         if not (self.moves_each_update or self.follows_scores):
             self._scheduler.step()
 
@@ -156,9 +159,11 @@ class Scheduler:
         return changes
 
     def _replay(self, saved: dict[str, Any], option: str) -> tuple[dict[str, Any], list[Any]]:
-        """Return the state and the groups' options after stepping from the start to `saved`.
+        """Step the scheduler from its start to the `saved` position, under its present options.
 
-        Most of PyTorch's schedulers derive each rate from the last, so no shortcut is general.
+        Returns the resulting state and the groups' options, and then undoes the steps. Most of
+        PyTorch's schedulers derive each rate from the last, so no shortcut is general. `option`
+        names a changed option, for the error message.
         """
         before = self._state(), self._group_options()
         try:
@@ -179,7 +184,11 @@ class Scheduler:
             self._put_back(*before)
 
     def load_state_dict(self, saved: dict[str, Any], updates: int, epochs: int) -> None:
-        """Load `saved`, which `changes` has accepted, of a run of so many updates and epochs."""
+        """Restore the scheduler's position from `saved`, while keeping any option that has changed.
+
+        Call `changes` first. `updates` and `epochs` are the saved run's counts, from which a timm
+        scheduler with a changed option recomputes its rates.
+        """
         scheduler, saved_rates = self._scheduler, saved["state_dict"].get("_last_lr")
         self.pending = list(saved.get("owed", ()))
         if self._replayed is not None:
@@ -196,7 +205,10 @@ class Scheduler:
             self._put_back(self._state() | {"_last_lr": rates}, [{"lr": rate} for rate in rates])
 
     def _lambda_rates(self) -> list[float]:
-        """Return a `LambdaLR`'s present rates. Its state doesn't show a change of its functions."""
+        """Compute a `LambdaLR`'s rates at its current step, from the functions that it has now.
+
+        Its saved state omits the functions, so only the rates can show that they have changed.
+        """
         scheduler = self._scheduler
         pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=False)
         return [base * function(scheduler.last_epoch) for base, function in pairs]

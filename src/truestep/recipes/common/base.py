@@ -95,7 +95,7 @@ class Recipe(ABC, Generic[S]):
 
     @classmethod
     def resolve(cls, given: Given) -> Settings:
-        """Apply the chosen preset, and return the validated settings.
+        """Merge the user's keys over the values of the `preset` they name, and validate the result.
 
         Override it for defaults that depend on other keys. A run's `config.yaml` stores the result,
         and is read back without this method.
@@ -135,10 +135,10 @@ class Recipe(ABC, Generic[S]):
         """
 
     def prepare(self) -> None:
-        """Write what the run keeps in `self.files`, such as class names or a vocabulary.
+        """Derive from the data what the run stores in `self.files`, such as a vocabulary.
 
-        It is called at every start of training, and `files.keep` skips a file that exists. It may
-        train a helper network, with checkpoints in `files.checkpoints(name)`.
+        It is called at every start of training, after `read_data`, and `files.keep` skips a file
+        that exists. It may train a helper network, with checkpoints in `files.checkpoints(name)`.
         """
 
     def restore(self) -> None:
@@ -154,10 +154,11 @@ class Recipe(ABC, Generic[S]):
             yield "The data can be read."
 
     def stand_in(self) -> bool:
-        """Get ready for the `build_*` methods in a dry run, and return whether that worked.
+        """Set the attributes that `build_*` need in a dry run, and return whether they are set.
 
-        It is called after `dry_run`, and `self.files` is a temporary folder. Override it to use
-        placeholders, such as a number of classes, when no data is given.
+        By default it calls `prepare` and `restore` if there is data, and otherwise returns False.
+        The dry run then doesn't build the network or the trainer. Override it to use placeholders,
+        such as a number of classes. It follows `dry_run`, and `self.files` is a temporary folder.
         """
         if not self.has_data:
             return False
@@ -201,8 +202,9 @@ class Recipe(ABC, Generic[S]):
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
         """Return a function from the update number to the first parameter group's learning rate.
 
-        The default is the constant `settings.lr`. Steps have the size with which the run began. If
-        a resume changes that size, the runner moves along the schedule at the pace of the data.
+        The default is the constant `settings.lr`. Steps are counted at the number of samples per
+        step with which the run began. If a resume changes that number, the schedule is stretched,
+        so that each rate still comes at the same point in the data.
 
         Args:
             steps_per_epoch: The number of steps in an epoch.
@@ -242,8 +244,8 @@ class Recipe(ABC, Generic[S]):
         """Return the run's final scores as plain values, for "eval" in `summary.json`.
 
         The default is the scores on `validation_data()`, which `trainer.scores` has if `train` has
-        just computed them. Override it to score a test split, or to decode.
-        If `self.max_steps` is set, the run is a trial, so keep it quick.
+        just computed them. Override it to score a test split, or to decode. If `self.max_steps` is
+        set, the user is only trying the recipe out, so keep it quick.
 
         Args:
             trainer: A trainer that holds the trained network.

@@ -105,7 +105,7 @@ class RunFiles:
         return path
 
     def _look_for(self, name: str) -> None:
-        """Make the file `name` visible to this rank, if rank 0 has written it."""
+        """Refresh this rank's view of the folder, so that it sees `name` once rank 0 writes it."""
         open_storage((self.folder / name).parent).names()  # NFS caches that a name is absent.
 
     def keep_lines(self, name: str, lines: Iterable[str]) -> list[str]:

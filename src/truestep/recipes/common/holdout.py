@@ -42,13 +42,19 @@ class Holdout:
         self._sample: dict[str, str] = {}
 
     def remember(self, names: Sequence[str], contents: Contents = None) -> None:
-        """Take a sample of the training data for `keep` to write, unless the run has one."""
+        """Hash the contents of up to 32 training items, by which `recognises` knows the data later.
+
+        `keep` saves the hashes. Nothing is done if the run has saved some already.
+        """
         if self._files and not self._files.has(SAMPLE_FILE_NAME):
             chosen = heapq.nsmallest(_SAMPLE_SIZE, range(len(names)), lambda i: digest(names[i]))
             self._sample = {names[index]: _content_hash(contents, index) for index in chosen}
 
     def recognises(self, names: Sequence[str], contents: Contents = None) -> bool:
-        """Return whether these items are the run's training data: they have most of its sample."""
+        """Return whether these items are the run's training data, perhaps moved or copied.
+
+        They are if over half of the items whose hashes the run has saved are here, unchanged.
+        """
         if self._files is None:
             return False
         sample = self._files.read_json(SAMPLE_FILE_NAME)
@@ -64,10 +70,10 @@ class Holdout:
         first_choice: Callable[[], Iterable[int]],
         contents: Contents = None,
     ) -> set[int]:
-        """Return the indices in `names` of the items to hold out.
+        """Return the indices in `names` of the items to hold out for validation.
 
-        `first_choice` returns such indices. It is called only if the run has no list yet, or none
-        of the listed items is left. Items with the same name are held out together.
+        They are the items on the run's saved list. If it has no list yet, or none of the listed
+        items is left, `first_choice()` gives the indices. Items with the same name go together.
         """
         self.remember(names, contents)
         kept = self._files and self._files.read_json(FILE_NAME)
@@ -84,7 +90,7 @@ class Holdout:
         return _listed_indices(names, set(self._names))
 
     def keep(self) -> None:
-        """Write the held-out names and the sample to the run's files, unless the run has them."""
+        """Save the held-out names and the content hashes in the run's files, unless it has them."""
         if self._files and self._sample:
             self._files.keep_json(SAMPLE_FILE_NAME, self._sample)
         if self._files and self._names:

@@ -152,8 +152,9 @@ def open_stored(
 ) -> Image.Image:
     """Decode a picture and apply its EXIF rotation, but keep its stored values, as masks need.
 
-    With `choose`, only the chosen part is returned. A JPEG is then decoded at a half, a quarter or
-    an eighth of its size, if that leaves the part enough pixels.
+    `choose` takes the picture's size and returns a crop box, and only that crop is returned. A JPEG
+    is then decoded at a half, a quarter or an eighth of its size, if that leaves the crop at least
+    its `least_side` pixels each way.
     """
     with _opened(source, name) as stored:
         if choose is None or not isinstance(stored, JpegImageFile):

@@ -37,7 +37,7 @@ _THREADS = 4
 
 
 class PictureSettings(Settings):
-    """The keys of every recipe that reads pictures."""
+    """The settings that every recipe which reads pictures has."""
 
     max_bad_pictures: Probability = 0.05
     """The largest share of the pictures that may be unreadable before the run stops."""
@@ -82,10 +82,13 @@ class PictureReader:
         return self._range
 
     def begin(self, root: Path, *, own_data: bool) -> list[Path]:
-        """Start reading the data in `root`, and return the deleted pictures that keep an index.
+        """Set the data folder to `root`, and load the run's list of unreadable pictures.
 
-        `own_data` says that this is the run's training data, to which its list of bad pictures
-        applies.
+        The list is loaded only with `own_data`, which says that `root` is the run's training data.
+
+        Returns:
+            The listed pictures that failed after the run began and have since been deleted. They
+            must stay in the dataset's index, so that an epoch keeps its length for a resume.
         """
         self._root, self._faults = root, self._listed() if own_data else {}
         self._removed = {name for name in self._faults if not (root / name).exists()}
@@ -105,11 +108,14 @@ class PictureReader:
         started: bool,
         examine: Callable[..., PixelRange | None] = examine,
     ) -> None:
-        """Find the unreadable pictures among `paths`, and the value range of those over 8 bits.
+        """Record which of `paths` are unreadable, and the value range of pictures over 8 bits.
+
+        Raises `InputError` if more pictures are bad than `max_bad_pictures` allows.
 
         Args:
-            total: The number of pictures in the data, against which `max_bad_pictures` is measured.
-            started: Whether the run has started before. Newly bad pictures then keep their index.
+            total: The number of pictures in the data, against which that limit is measured.
+            started: Whether the run has started before. Newly bad pictures then stay in the
+                dataset's index, so that an epoch keeps its length.
             examine: The function that checks one picture.
         """
         earlier, self._total = self._faults, total
@@ -151,13 +157,16 @@ class PictureReader:
         return bool(self._faults) and self.name_of(path) in self._faults
 
     def is_left_out(self, path: Path) -> bool:
-        """Return whether a training picture is unreadable and has no index in the data set."""
+        """Return whether to omit a picture from the dataset: it was unreadable when the run began.
+
+        A picture that fails later keeps its index, at which another picture is loaded.
+        """
         return self.is_bad(path) and not self._faults[self.name_of(path)].keeps_place
 
     def keep(self) -> None:
-        """Write the pixel range and the bad pictures to the run's files.
+        """Save the pixel range and the list of unreadable pictures in the run's files.
 
-        From then on `note` appends to that list.
+        From then on, `note` appends each picture that fails during training to that file.
         """
         if self._range and not self._settings.pixel_range:
             self._files.keep_json(PIXEL_RANGE, self._range)
@@ -214,7 +223,7 @@ class PictureReader:
             logger.warning("%d of %d pictures are bad and left out.", len(errors), len(paths))
 
     def findings(self) -> Iterator[Table]:
-        """Yield a table of the bad pictures for the report, if there are any."""
+        """Yield a table of the unreadable pictures for the report, if there are any."""
         self._faults |= self._listed() if self._list_path else {}
         if self._faults:
             logger.warning("%s. %s lists them.", self._count(), self._list_path)
@@ -237,7 +246,7 @@ class PictureReader:
             )
 
     def _listed(self) -> dict[str, Fault]:
-        """Read the run's list of bad pictures, by name."""
+        """Read the run's `bad_pictures.jsonl`, and return its entries by the picture's name."""
         faults = {}
         for line in (
             read_lines(self._files.path(BAD_PICTURES)) if self._files.has(BAD_PICTURES) else ()

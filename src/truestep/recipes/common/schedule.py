@@ -1,4 +1,4 @@
-"""A recipe's learning-rate schedule, which follows the work that is done and not the steps."""
+"""A recipe's learning-rate schedule, which follows the data consumed and not the step count."""
 
 import bisect
 import logging
@@ -15,11 +15,11 @@ logger = logging.getLogger("truestep")
 
 
 class RunSchedule(ts.Callback):
-    """A trainer's schedule that keeps its course when a resume changes the size of a step.
+    """A learning-rate schedule that is stretched when a resume changes the samples per step.
 
-    The curve is always built for the size with which the run began, so a setting such as
-    `warmup_steps` keeps its meaning. The run's steps are mapped to positions on that curve by
-    straight lines through `_knots`. Until the size changes, a step's position is its number.
+    The recipe's schedule (the curve) is always built for the samples per step with which the run
+    began, so a setting such as `warmup_steps` keeps its meaning. A piecewise-linear function maps
+    the run's steps to positions on that curve. Until a change, a step's position is its number.
 
     Creating it sets the trainer's schedule. It must also be among the callbacks of `train`.
 
@@ -27,7 +27,7 @@ class RunSchedule(ts.Callback):
         build: Returns the curve, given the steps in an epoch and in the whole run.
 
     Attributes:
-        steps_per_epoch: The number of steps in an epoch, at the present size of a step.
+        steps_per_epoch: The number of steps in an epoch, at the present samples per step.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class RunSchedule(ts.Callback):
         self._first_size = self._total, epochs
         """The steps and the epochs that the run was to have when it began."""
         self._knots: list[tuple[float, float]] = []
-        """Pairs of a step and its position. The line through the last two goes on without end."""
+        """(Step, position on the curve) pairs to interpolate. The last line is extrapolated."""
         self._saved_rate: float | None = None
         self._curve = build(self.steps_per_epoch, self._total)
         # A recipe's own scheduler object, or function of the epoch, is used as it is.
@@ -61,7 +61,10 @@ class RunSchedule(ts.Callback):
         return schedule
 
     def __call__(self, update: int) -> float:
-        """Return the rate of an update, interpolated between the curve's two nearest steps."""
+        """Return the learning rate of an update, from its position on the recipe's schedule.
+
+        Between two of that schedule's steps the rate is interpolated, except at a staircase's drop.
+        """
         whole, part = divmod(max(self._position(update), 0), 1)
         rate = self._curve(step := int(whole))
         if not part or (step and rate == self._curve(step - 1)):  # A stair keeps its edge.
@@ -82,7 +85,11 @@ class RunSchedule(ts.Callback):
             logger.warning("Changed the learning rate at this step from %.4g to %.4g.", then, now)
 
     def _aim_at(self, end: int) -> None:
-        """Lead from the present position through the coming ends of epochs to the curve's end."""
+        """Remap the remaining steps, so that the run's last step `end` reaches the schedule's end.
+
+        The current step keeps its position on the schedule, and the next two ends of epochs get the
+        positions that they had under the original step count.
+        """
         trainer, step = self._trainer, self._trainer.global_step
         coming = range(trainer.epoch + 1, min(trainer.epoch + 3, self._epochs))
         ahead = [
@@ -98,7 +105,7 @@ class RunSchedule(ts.Callback):
         self._knots = [*past, (step, position), *between, ahead[-1]]
 
     def _end_of(self, epochs: int) -> int:
-        """Return the position on the curve at which `epochs` epochs end."""
+        """Return the step at which `epochs` epochs would end at the original samples per step."""
         first_steps, first_epochs = self._first_size
         return max(round(first_steps * epochs / first_epochs), 1)
 

@@ -23,15 +23,18 @@ def tidy(text: str) -> str:
 def read_lines(path: Path, *, most: int | None = None, tidied: bool = True) -> list[str]:
     """Return a text file's lines, empty ones included. LF, CRLF and CR each end a line.
 
-    Each line goes through `tidy`, or with `tidied=False` loses only its line ending. A file of
-    more than `most` lines is refused.
+    Each line is stripped and normalised to NFC, or with `tidied=False` loses only its line ending.
+    A file of more than `most` lines is refused.
     """
     lines = read_raw_lines(path, most=most)
     return [tidy(line) if tidied else line.rstrip("\r\n") for line in lines]
 
 
 def read_aligned_lines(path: Path) -> list[str]:
-    """Return the untidied lines of a file of sentences, as `aligned_lines` splits them."""
+    """Return the lines of one side of a parallel corpus, without stripping or normalising them.
+
+    Only LF and CRLF end a line. A stray CR becomes a space, so that the sides stay aligned.
+    """
     return aligned_lines(read_raw_lines(path, newline="\n"), str(path))
 
 

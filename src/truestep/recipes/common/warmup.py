@@ -30,6 +30,10 @@ def warmed_up(
 def warmup_stable_decay(
     lr: float, total_steps: int, warmup_steps: int, cooldown: float
 ) -> ts.schedules.Schedule:
-    """Return the recipes' `schedule=wsd`, which falls to 0 over the last `cooldown` of the run."""
+    """Return a schedule that rises linearly to `lr`, holds it, and then falls linearly to 0.
+
+    The fall takes the last fraction `cooldown` of the run, but never begins before the warm-up
+    ends.
+    """
     decay_steps = min(cooldown * total_steps, max(total_steps - warmup_steps, 0))
     return ts.schedules.ramp(ts.schedules.wsd(lr, total_steps, 0, decay_steps), warmup_steps)

@@ -22,7 +22,10 @@ def is_code(value: object) -> bool:
 
 
 def is_moved_code(before: Any, after: Any) -> bool:
-    """Return whether two references name the same class or function, in any file or module."""
+    """Return whether two `place:Name` references have the same `Name`, whatever their places.
+
+    A run takes that to mean that its code has moved to another file or module.
+    """
     return is_code(before) and is_code(after) and before.split(":")[-1] == after.split(":")[-1]
 
 

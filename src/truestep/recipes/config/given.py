@@ -105,9 +105,9 @@ def _members(annotation: Any) -> Iterator[Any]:
 
 
 def _conform(model: type[BaseModel], values: dict[str, Any]) -> dict[str, Any]:
-    """Return `values` with each choice in its declared letter case, and sections completed.
+    """Return `values` with `Literal` choices in their declared case, and nested sections filled in.
 
-    A section that is given in part takes its other keys from the field's default.
+    A section that is given in part takes its other keys from the default of that field of `model`.
     """
     result = dict(values)
     for name in values.keys() & model.model_fields.keys():

@@ -221,9 +221,9 @@ class TrainerSettings(Section):
     amp_black_list: list[str] | None = _TRAINER["amp_black_list"]
     """Modules and operations that are forced to fp32."""
     amp_cast_list: str | list[str] | None = _TRAINER["amp_cast_list"]
-    """The modules to cast to half precision, as in MindCV's option of this name."""
+    """As in MindCV: the only modules in half precision at O1, or the modules in fp32 at O2."""
     keep_batchnorm_fp32: bool | None = _TRAINER["keep_batchnorm_fp32"]
-    """Keep BatchNorm in fp32. Unset: amp_level decides."""
+    """Keep all normalisation layers in fp32. Unset: amp_level decides."""
     loss_scale_type: Literal["auto", "fixed", "dynamic"] = _TRAINER["loss_scale_type"]
     """The kind of loss scale: fixed, dynamic, or auto (dynamic under float16)."""
     loss_scale: float | LossScalePolicy | None = _TRAINER["loss_scale"]

@@ -19,18 +19,21 @@ from truestep.recipes.runner.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class Parent:
-    """The run that a branch leaves, and the step of the checkpoint from which it goes on."""
+    """The run from whose checkpoint a new run (a branch) starts, and that checkpoint's step."""
 
     folder: RunFolder
     step: int
 
     @property
     def checkpoint(self) -> Path | str:
-        """That checkpoint's path or URL. If it is absent, the error lists those that exist."""
+        """The path or URL of the checkpoint to start from. Raises `CheckpointError` if absent."""
         return checkpoint_at(self.folder.checkpoints, self.step)
 
     def record_in(self, branch: RunFolder) -> None:
-        """Write the branch's `parent.json`. A relative path lets the two runs move together."""
+        """Write to the branch's `parent.json` which run and step it starts from.
+
+        Between local folders the path is relative, so that the two runs can be moved together.
+        """
         place = self.folder.location
         if isinstance(place, Path):
             place = place.resolve()
@@ -41,7 +44,11 @@ class Parent:
         write_whole(branch.parent, lambda path: path.write_text(json.dumps(record) + "\n"))
 
     def hand_down(self, files: RunFiles) -> None:
-        """Copy the parent's `files/`, such as its holdout, to the branch. Call it on every rank."""
+        """Copy the parent's `files/`, such as its class names, to the branch.
+
+        Hidden files, checkpoints and the files that the branch already has are left out. Every
+        rank must call it.
+        """
         source = self.folder.run_files().folder
         for path in sorted(source.rglob("*")):
             name = path.relative_to(source)
@@ -51,10 +58,11 @@ class Parent:
 
 
 def new_parent(run: RunFolder, step: int | None, branch: RunFolder) -> Parent | None:
-    """Return the parent for a branch of `run` at `step`, or at its newest checkpoint for None.
+    """Return the checkpoint of `run` from which the run in the folder `branch` is to start.
 
-    Returns None if `branch` already is that branch and has a checkpoint, so that the same command
-    resumes it. Raises an `InputError` if it is any other run.
+    That is the one at `step`, or the newest for None. Returns None if `branch` was already started
+    from there and has a checkpoint, so that the same command resumes it. Raises an `InputError` if
+    `branch` holds any other run.
     """
     if branch.has_started():
         recorded = _read_record(branch)
@@ -75,9 +83,9 @@ def new_parent(run: RunFolder, step: int | None, branch: RunFolder) -> Parent | 
 
 
 def recorded_parent(branch: RunFolder) -> Parent | None:
-    """Return the parent that a branch has recorded, or None if the run is no branch.
+    """Return the run and step that `branch` was started from, or None if it began from scratch.
 
-    Raises an `InputError` if the parent is no longer in that place.
+    They are read from its `parent.json`. Raises an `InputError` if that run is no longer there.
     """
     recorded = _read_record(branch) if branch.has_started() else None
     if recorded is None:
@@ -109,7 +117,11 @@ def _read_record(branch: RunFolder) -> _Record | None:
 
 
 def _is_parent(run: RunFolder, recorded: _Record) -> bool:
-    """Return whether `run` is the recorded parent: by its log, or by its place if it had no log."""
+    """Return whether `run` is the run that a branch's `parent.json` describes.
+
+    The time of its log's first row identifies it, even after a move. If no time was recorded, the
+    paths are compared.
+    """
     place, _, log_time = recorded
     if log_time is not None:
         return _log_time(run) == log_time

@@ -25,10 +25,11 @@ _COMMENT_COLUMN = 34
 
 
 def dry_run(plan: Plan, folder: RunFolder, ranks: int = 1, parent: Parent | None = None) -> str:
-    """Build what training would build, and return the settings as YAML with the notes as comments.
+    """Build what training would build, without training, and return the settings as YAML text.
 
-    Nothing is written to `folder`. `ranks` is the command's `--nproc`, for `strategy=plan`.
-    `parent` is given if the run would be a new branch.
+    Comments in it describe each key, and what was built. Nothing is written to `folder`. `ranks` is
+    the command's `--nproc`, for `strategy=plan`. `parent` is given if the run would start from
+    another run's checkpoint.
     """
     earlier = parent.folder if parent else folder
     changes = earlier.changes_in(plan) if earlier.has_started() else {}
@@ -56,9 +57,9 @@ def dry_run(plan: Plan, folder: RunFolder, ranks: int = 1, parent: Parent | None
 
 
 def _build_all(recipe: Recipe[Any], ranks: int, kept: RunFiles) -> Iterator[str]:
-    """Build the network, trainer and schedule, and yield notes on what could be built.
+    """Build the network, trainer and schedule, and yield lines that say what could be built.
 
-    `kept` has the files of the real run, which may include a plan.
+    `kept` has the files of the real run, which may include a saved parallelism plan to show.
     """
     settings = recipe.settings
     if not recipe.stand_in():

@@ -18,7 +18,7 @@ def open_run(location: str | Path) -> RunFolder:
 class MirroredRunFolder(RunFolder):
     """A run folder in an object store. `path` is a local copy, which `fetch` and `store` sync.
 
-    Checkpoints go straight to the store.
+    Checkpoints are not part of that copy: they are read from and written to the store directly.
     """
 
     def __init__(self, storage: Storage) -> None:

@@ -29,10 +29,11 @@ _KEYS_OF_A_PLAN = {
 
 
 def follow_plan(recipe: Recipe[Any], network: nn.Module) -> dict[str, Any]:
-    """Apply the parallelism plan to `recipe.settings`, and return overrides of trainer options.
+    """Under `strategy=plan`, put the planner's strategy and batch size into `recipe.settings`.
 
-    Call it on every rank. Rank 0 runs the planner, unless the run has a plan for this number of
-    ranks and these settings. It does nothing unless `strategy=plan`.
+    Call it on every rank. Rank 0 runs the planner, unless the run has saved a plan for this number
+    of ranks and these settings. Returns the options that must override the recipe's in
+    `create_trainer`: the planned gradient accumulation, or none under another strategy.
     """
     if recipe.settings.strategy != "plan":
         return {}
@@ -51,7 +52,11 @@ def follow_plan(recipe: Recipe[Any], network: nn.Module) -> dict[str, Any]:
 
 
 def follow_kept_plan(recipe: Recipe[Any], ranks: int) -> dict[str, Any]:
-    """Apply the run's saved plan for `ranks` ranks, if any, and return what `follow_plan` does."""
+    """Apply the run's saved parallelism plan for `ranks` ranks to `recipe.settings`.
+
+    Returns the planned gradient accumulation as an option for `create_trainer`, or {} if the run
+    has no such plan or doesn't use `strategy=plan`. The planner is never run.
+    """
     kept = recipe.files.read_json(_file_name(recipe.settings, ranks))
     if recipe.settings.strategy != "plan" or kept is None:
         return {}
@@ -60,7 +65,10 @@ def follow_kept_plan(recipe: Recipe[Any], ranks: int) -> dict[str, Any]:
 
 
 def describe_plan(recipe: Recipe[Any], network: nn.Module, ranks: int, kept: RunFiles) -> str:
-    """Return the planner's report for a dry run on `ranks` ranks, reusing a plan in `kept`."""
+    """Return the text of the parallelism plan for `ranks` ranks, or of why a dry run has none.
+
+    A plan that is saved in the run's files `kept` is reused. Otherwise the planner is run.
+    """
     if not recipe.has_data:
         return "strategy=plan needs a batch to trace. Add --data to see the plan."
     local_ranks = recipe.settings.plan.ranks_per_machine or ranks
@@ -81,8 +89,9 @@ def _file_name(settings: Settings, ranks: int) -> str:
 
 
 def _run_planner(recipe: Recipe[Any], network: nn.Module, ranks: int, local: int) -> dict[str, Any]:
-    """Run the planner, and return its "settings" and the lines of its "report".
+    """Run `plan_parallelism` on the recipe's largest batch, and return a dict to save as JSON.
 
+    "settings" has the recipe keys that carry out the plan, and "report" the lines that describe it.
     `ranks` is the world size, and `local` the number of ranks on this machine.
     """
     given = recipe.settings
@@ -128,10 +137,10 @@ def _run_planner(recipe: Recipe[Any], network: nn.Module, ranks: int, local: int
 
 
 def _largest_batch(recipe: Recipe[Any]) -> tuple[Any, bool, bool]:
-    """Find the largest of the first training batches.
+    """Find the batch with the most tensor elements among the first training batches.
 
-    Returns that batch, whether the batches have equal sizes, and whether the loader's batch size is
-    the key `batch_size`.
+    Returns that batch, whether all but the last have equally many elements, and whether the
+    loader's batch size is the setting `batch_size`, so that the planner may change it.
     """
     with torch.random.fork_rng(devices=[]):
         data, largest, sizes = recipe.train_data(), None, list[int]()

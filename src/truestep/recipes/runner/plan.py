@@ -26,7 +26,7 @@ GIVEN_DEFAULTS = "given_defaults"
 """The entry of a run's `config.yaml` that lists the `_SPARING_KEYS` given as their default."""
 
 _SPARING_KEYS = ("keep", "keep_best", "every_minutes")
-"""The keys of `checkpoint` that remove less when left out than when given as their default."""
+"""The `checkpoint` keys under which less is pruned if they are unset than at their default."""
 
 _HEADING_KEYS = ("recipe", "format_version", RUN_DEFAULTS, GIVEN_DEFAULTS)
 _EPOCH_KEYS = ("epochs", "epoch_size")
@@ -47,7 +47,10 @@ class Plan:
 
     @property
     def heading(self) -> dict[str, Any]:
-        """The entries of `config.yaml` that precede the settings."""
+        """The entries of `config.yaml` that precede the settings: the recipe and the format.
+
+        `given_defaults` is added if the user has explicitly set checkpoint keys to their defaults.
+        """
         section = self.settings.checkpoint
         heading: dict[str, Any] = {"recipe": self.name, "format_version": FORMAT_VERSION}
         given = [k for k in _at_default(dict(section)) if k in section.model_fields_set]
@@ -71,14 +74,15 @@ def make_plan(
     *,
     run_config: Path | None = None,
 ) -> Plan:
-    """Read and check the settings that a command asks for.
+    """Read a command's recipe and settings, apply its overrides, and validate the result.
 
     Args:
         source: A recipe's name, `file.py:Class` (which is imported), or a YAML file. The file may
             be a user's, MindCV's or a run's `config.yaml`.
         overrides: The command's `key=value` arguments.
         data: The command's `--data`.
-        run_config: The `config.yaml` of the run that the command resumes, for its `run_defaults`.
+        run_config: The `config.yaml` of the run that the command resumes. If an older release began
+            that run, the defaults that it used replace the present ones.
     """
     written, command = _read_source(source), _read_command(overrides, data)
     _check_heading(written, command)
@@ -122,7 +126,10 @@ def make_plan(
 
 
 def stored_settings(config: Path, plan: Plan) -> Settings:
-    """Return the settings in a run's `config.yaml`. `plan` says where moved data is."""
+    """Return the validated settings in a run's `config.yaml`, migrated to the current format.
+
+    `plan` gives the settings' class, and the data's present path, which a migration may read.
+    """
     stored = read_yaml(config)
     stored.values = migrate_config(stored.values, plan.settings.data)
     _check_format(stored)
@@ -130,13 +137,18 @@ def stored_settings(config: Path, plan: Plan) -> Settings:
 
 
 def _at_default(section: dict[str, Any]) -> list[str]:
-    """Return the `_SPARING_KEYS` that have their default value in a `checkpoint` section."""
+    """Return which of `keep`, `keep_best` and `every_minutes` have their default in `section`."""
     defaults = CheckpointSettings()
     return [key for key in _SPARING_KEYS if section.get(key, ...) == getattr(defaults, key)]
 
 
 def _as_given(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a run's config without the `_SPARING_KEYS` that the user had left out."""
+    """Return a run's stored config without the checkpoint keys that the user never set.
+
+    `config.yaml` holds every key. But `Checkpoint` prunes more if `keep`, `keep_best` or
+    `every_minutes` is passed, even as its default. So such a default is removed, unless the
+    config's `given_defaults` lists it.
+    """
     section, given = config.get("checkpoint"), config.get(GIVEN_DEFAULTS)
     if "format_version" not in config or not isinstance(section, dict):
         return config
@@ -153,7 +165,7 @@ def _check_format(given: Given) -> None:
 
 
 def recipe_name(given: Given) -> str:
-    """Return the recipe that the settings name. Without a `recipe:` line they are MindCV's."""
+    """Return the value of the key `recipe`, or "mindcv" without one, as in MindCV's YAML files."""
     name = str(given.values.get("recipe", MINDCV)).strip()
     return name if is_code(name) else name.lower()
 
@@ -200,8 +212,8 @@ def _names_no_recipe(source: str) -> InputError:
 def _check_is_mindcv_file(source: str, written: Given) -> None:
     """Check that a file without a `recipe:` line is MindCV's, and has not just omitted the line.
 
-    A key that only MindCV has settles it. Otherwise a key that MindCV lacks is an error, and a file
-    that could be either gets a warning.
+    It passes if it has a key of MindCV's that the recipe `classify` lacks. Otherwise a key that
+    MindCV lacks is an error, and a file that could be either gets a warning.
     """
     mindcv_keys = load_code("truestep.recipes.mindcv:MindCVKeys").model_fields.keys()
     classify_keys = find_recipe("classify").settings_class.model_fields.keys()
@@ -235,7 +247,10 @@ def _check_urls(given: Given) -> None:
 
 
 def _check_heading(written: Given, command: Given) -> None:
-    """Refuse an override of the heading, except a new place for the file of a recipe's class."""
+    """Refuse a command-line override of `recipe`, `format_version` or a run's recorded defaults.
+
+    `recipe=` may only give a new file or module for the same class.
+    """
     for key in command.values.keys() & set(_HEADING_KEYS):
         if key != "recipe" or not is_moved_code(written.values.get(key), command.values[key]):
             raise InputError(f"{COMMAND_LINE}: {key!r} can't be overridden.")

@@ -74,19 +74,29 @@ class RunFolder:
             return b"\nformat_version: " in file.read(4096)
 
     def migration(self, plan: Plan) -> Migration:
-        """Return the run's migration to the current format. It is empty if no run has started."""
+        """Return the run's config in the current format, with any older release's rules it needs.
+
+        The result is empty if no run has started in this folder.
+        """
         config = read_yaml(self.config).values if self.has_started() else {}
         return migrate_run(config, self.path, plan.settings.data)
 
     def has_heading_of(self, plan: Plan) -> bool:
-        """Return whether `config.yaml` has the format and the `given_defaults` of `plan`."""
+        """Return whether `config.yaml` has the `format_version` and `given_defaults` of `plan`.
+
+        If not, the file must be written again, even though no setting's value has changed.
+        """
         stored = read_yaml(self.config).values
         return all(stored.get(k) == plan.heading.get(k) for k in ("format_version", GIVEN_DEFAULTS))
 
     def create_recipe(
         self, plan: Plan, max_steps: int | None = None, files: RunFiles | None = None
     ) -> Recipe[Any]:
-        """Create the plan's recipe on the run's files, or on `files`, a copy of them."""
+        """Create the recipe that `plan` names, with its settings and this run's `files/` folder.
+
+        `files` replaces that folder. For a run of an older release, the files object is also given
+        that release's rules, such as how it chose the validation items.
+        """
         files = files or self.run_files(plan.settings.timeout_seconds)
         migration = self.migration(plan)
         files.unsaved, files.holdout_rule = migration.missing_files, migration.holdout_rule
@@ -94,7 +104,7 @@ class RunFolder:
         return plan.recipe_class(plan.settings, files, max_steps)
 
     def show_notices(self, plan: Plan) -> None:
-        """Warn of the rules that differ from those with which the run was trained."""
+        """Warn of each behaviour that has changed since an older release began this run."""
         if notices := self.migration(plan).notices:
             heading = "These rules have changed since this run began:"
             logger.warning("%s", "\n  ".join([heading, *notices]))
@@ -157,9 +167,10 @@ class RunFolder:
         return None
 
     def write_config(self, plan: Plan, origin: "RunFolder | None" = None) -> None:
-        """Write the plan's settings in the current format.
+        """Write the settings of `plan` to the run's `config.yaml`, in the current format.
 
-        The `run_defaults` of this run are kept, or those of `origin`, which a branch leaves.
+        The file's `run_defaults`, the older defaults with which the run began, are kept. For a new
+        branch they are taken from `origin`, the run that it starts from.
         """
         text = plan.to_yaml((origin or self).migration(plan).config.get(RUN_DEFAULTS))
         write_whole(self.config, lambda path: path.write_text(text, encoding="utf-8"))

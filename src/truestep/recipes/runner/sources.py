@@ -24,7 +24,10 @@ def local_path(value: Any) -> Path | None:
 
 
 def keep_sources(plan: Plan, files: RunFiles) -> None:
-    """Record the fingerprints of the files that fixed settings name, unless the run has them."""
+    """Save a hash of each file or folder, such as a base model, that an unchangeable key names.
+
+    A resume can then accept a new path with the same contents. Only rank 0 writes, and only once.
+    """
     if is_main_process() and not files.has(FILE_NAME):
         paths = {key: local_path(value) for key, value in plan.settings if not plan.may_change(key)}
         if found := {key: fingerprint(path) for key, path in paths.items() if path}:
@@ -32,9 +35,10 @@ def keep_sources(plan: Plan, files: RunFiles) -> None:
 
 
 def has_same_contents(key: str, before: Any, after: Any, files: RunFiles) -> bool:
-    """Return whether the path `after` holds what the run's setting `key` named as `before`.
+    """Return whether the new path `after` of the setting `key` has the contents that `before` had.
 
-    If the run has no fingerprint and the path `before` is gone, any contents are accepted.
+    It compares with the hash that the run has saved, or else with the files at `before`. If neither
+    exists, any contents are accepted.
     """
     old, new = local_path(before), local_path(after)
     if new is None or not isinstance(before, str):

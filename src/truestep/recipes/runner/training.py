@@ -79,8 +79,9 @@ def train(
 ) -> dict[str, Any]:
     """Train or resume the run, score it, and return its summary. Call it on every rank.
 
-    The callbacks in `last` run after the recipe's callbacks, the logs and the checkpoint. With a
-    `parent`, the run is a branch that has no checkpoint yet.
+    `plan` has the recipe's name and settings. The callbacks in `last` run after the recipe's
+    callbacks, the logs and the checkpoint. With a `parent`, the run has no checkpoint yet, and
+    starts from one of that other run's.
     """
     settings, main = plan.settings, is_main_process()
     with folder.claimed() if main else nullcontext():
@@ -136,7 +137,11 @@ def _fit(
     max_steps: int | None,
     last: Sequence[ts.Callback],
 ) -> tuple[ts.Trainer, bool]:
-    """Train, and return the trainer and whether to score the best checkpoint in its place."""
+    """Build the recipe's network, trainer and callbacks, and train.
+
+    Returns the trainer, and whether the final scores should come from the best checkpoint and not
+    from the trainer's weights. That needs `checkpoint.use_best`, and a best checkpoint.
+    """
     settings = plan.settings
     start_from = parent.checkpoint if parent else None
     checkpoint = build_checkpoint(
@@ -170,9 +175,10 @@ def _fit(
 
 
 class _RecordChanges(ts.Callback):
-    """A callback that logs changed settings, writes them and removes the stale summary.
+    """A callback that logs a resume's changed settings, and writes them to `config.yaml`.
 
-    It acts when training begins, so that settings which the checkpoint refuses are not stored.
+    It also deletes `summary.json`, which marks a run as finished. It acts when training begins, so
+    that settings which the checkpoint refuses are not stored.
     """
 
     def __init__(self, plan: Plan, folder: RunFolder, changes: dict[str, str]) -> None:
