@@ -88,8 +88,8 @@ class Retention:
     def rank(self, entry: Entry) -> bool:
         """Add a step's score to the ranking, and return whether it is among the `keep_best` best.
 
-        A provisional entry, from the extra evaluation at the end of a `train` that stops inside an
-        epoch, pushes no other entry out of the ranking.
+        A provisional entry, from the extra evaluation at the end of a `train` that is cut short,
+        pushes no other entry out of the ranking.
         """
         assert self._score is not None
         sign = 1 if self._score[1] == "min" else -1

@@ -50,8 +50,8 @@ class Limits:
     def check_data(self, data: Any, eval_data: Any, epoch: int, *, follows_scores: bool) -> None:
         """Raise `InputError` if `train` lacks the data that it needs, from `epoch` on.
 
-        `eval_every_steps` and a plateau schedule (`follows_scores`) need `eval_data`, and an
-        iterator can't serve for more than one epoch.
+        `eval_every_steps`, `eval_every_epochs` and a plateau schedule (`follows_scores`) need
+        `eval_data`, and an iterator can't serve for more than one epoch.
         """
         if eval_data is None and (self.eval_every_steps or follows_scores):
             needs = "eval_every_steps" if self.eval_every_steps else "A ReduceLROnPlateau schedule"

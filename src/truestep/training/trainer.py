@@ -148,7 +148,7 @@ class Trainer:
 
     @property
     def scores_are_provisional(self) -> bool:
-        """Whether this evaluation runs only because a limit has ended `train` inside an epoch.
+        """Whether this evaluation runs only because `max_steps` or `max_items` ended `train`.
 
         Such scores don't count for a plateau schedule or for early stopping, and evict no best
         checkpoint. If the run goes on, they are dropped, and so is what they changed in a
@@ -185,8 +185,9 @@ class Trainer:
         Args:
             epochs: The total number of epochs, or `None` to stop only at another limit.
             data: A `DataLoader`, or any iterable of batches. An iterator serves for one epoch only.
-            eval_data: Data to evaluate on after each epoch and after the last step, or a dict of
-                named sets. For a dict, the scores are a dict with the same names.
+            eval_data: Data to evaluate on after each epoch, and at the end of a run that
+                `max_steps` or `max_items` cuts short. It may be a dict of named sets, and the
+                scores are then a dict with the same names.
             eval_every_steps: Evaluate after every so many steps, instead of after each epoch.
             eval_every_epochs: Evaluate after every so many epochs.
             callbacks: The `Callback` objects to call, in order.
