@@ -191,3 +191,23 @@ def test_at_most_14_of_our_frames_lie_between_train_and_forward(loss):
     network[0].register_forward_pre_hook(count)
     trainer_for(network, loss=copy.copy(loss), amp_level="O1").train(1, batches(2))
     assert 0 < max(depths) <= 14
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("scripted", ["network", "layer", "teacher"])
+def test_torchscript_modules_train_as_ordinary_ones_do(scripted):
+    def weights(script):
+        torch.manual_seed(0)
+        first, teacher = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4)), nn.Linear(6, 4)
+        network = nn.Sequential(script(first) if scripted == "layer" else first, nn.Linear(4, 4))
+        network = script(network) if scripted == "network" else network
+        teacher = script(teacher) if scripted == "teacher" else teacher
+        loss = ts.Objective(lambda n, batch: F.mse_loss(n(batch[0]), teacher(batch[0]).detach()))
+        trainer = trainer_for(network, loss=loss, ema=True)
+        trainer.step(*batches(2))
+        assert trainer.step((torch.full((8, 6), torch.nan),)).skipped
+        trainer.load_state_dict(copy.deepcopy(trainer.state_dict()))
+        trainer.step(*batches(2))
+        return dict(network.state_dict()), trainer.eval(batches(2))
+
+    assert_near(weights(torch.jit.script), weights(lambda module: module))

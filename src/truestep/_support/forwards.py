@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -74,3 +75,9 @@ def has_patched_forward(module: nn.Module) -> bool:
     while isinstance(forward, _Wrapped):
         forward = forward.args[-1]
     return getattr(forward, "__func__", None) is not type(module).forward
+
+
+def has_forward(module: nn.Module) -> bool:
+    """Return whether the module can be called, unlike a container such as `ModuleList`."""
+    # Reading `forward` from a TorchScript module's class in the usual way raises.
+    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward

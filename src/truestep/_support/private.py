@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, _muon
 from torch.optim import optimizer as optimizer_module
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
 foreach_abs, foreach_div = torch._foreach_abs, torch._foreach_div
 foreach_add, foreach_add_ = torch._foreach_add, torch._foreach_add_
@@ -159,12 +160,32 @@ def hooks_of(module: nn.Module) -> list[Any]:
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     """Return the live dict of a module's direct parameters, which includes those set to None."""
-    return module._parameters
+    return _as_dict(module._parameters)
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     """Return the live dict of a module's direct buffers, which includes those set to None."""
-    return module._buffers
+    return _as_dict(module._buffers)
+
+
+def add_load_hook(module: nn.Module, hook: Any) -> RemovableHandle:
+    """Do `register_load_state_dict_pre_hook`, which a TorchScript module refuses but supports."""
+    hooks = module._load_state_dict_pre_hooks
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = nn.modules.module._WrappedHook(hook, module)
+    return handle
+
+
+def _as_dict(table: Any) -> dict[str, Any]:
+    """Return the table, or for that of a TorchScript module a dict with its present tensors.
+
+    It is the same dict in each call. Assigning to it does not reach the module.
+    """
+    if isinstance(table, dict):
+        return table
+    tensors = vars(table).setdefault("_truestep_tensors", {})
+    tensors.update(table.items())
+    return tensors
 
 
 def is_saved_buffer(module: nn.Module, name: str) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from truestep._support.forwards import has_forward
+
 
 def repeated_blocks(network: nn.Module) -> list[nn.Module]:
     """Return the network's repeated blocks, such as a transformer's layers or a ResNet's blocks.
@@ -19,7 +21,7 @@ def repeated_blocks(network: nn.Module) -> list[nn.Module]:
         kinds = Counter(map(type, module.children()))
         for child in module.children():
             is_stage = isinstance(child, nn.Sequential) and bool(list(search(child)))
-            is_block = any(True for _ in child.children()) and _can_be_called(child)
+            is_block = any(True for _ in child.children()) and has_forward(child)
             yield from (
                 [child]
                 if is_list and kinds[type(child)] > 1 and is_block and not is_stage
@@ -45,7 +47,7 @@ def large_blocks(network: nn.Module, least: int) -> list[nn.Module]:
             inside = uses(child)
             if (
                 isinstance(module, nn.Sequential | nn.ModuleList)
-                and _can_be_called(child)
+                and has_forward(child)
                 and sum(p.numel() for p in inside) >= least
                 and all(count == everywhere[p] for p, count in inside.items())
             ):
@@ -55,7 +57,3 @@ def large_blocks(network: nn.Module, least: int) -> list[nn.Module]:
 
     everywhere, unsplit = uses(network), getattr(network, "_no_split_modules", None) or ()
     return list(dict.fromkeys(search(network)))
-
-
-def _can_be_called(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from truestep._support import private, selection
-from truestep._support.forwards import WrappedForwards
+from truestep._support.forwards import WrappedForwards, has_forward
 from truestep._support.selection import Entries
 from truestep._support.tree import tensors_in
 from truestep.devices import Device
@@ -39,7 +39,7 @@ def recomputed_modules(network: nn.Module, option: Recomputed) -> list[nn.Module
     chosen: list[nn.Module] = []
     for entry in selection.entries_of(name, None if option is False else option):
         found = selection.required(name, entry, paths)
-        called = [module for module in found if type(module).forward is not nn.Module.forward]
+        called = [module for module in found if has_forward(module)]
         chosen += called
         if not called:
             raise InputError(

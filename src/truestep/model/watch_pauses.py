@@ -11,7 +11,7 @@ from torch import nn
 
 from truestep._support import private
 from truestep._support.attempts import Applied
-from truestep._support.forwards import WrappedForwards
+from truestep._support.forwards import WrappedForwards, has_forward
 from truestep.counting.notes import on_scalar
 from truestep.counting.parts import OPAQUE, Part
 from truestep.counting.watch import LossWatch
@@ -96,8 +96,7 @@ def _running_modules() -> set[int]:
 
 def _without_scalars(module: nn.Module, with_scalars: set[int]) -> Iterator[nn.Module]:
     """Yield the outermost callable modules that contain no module whose id is in `with_scalars`."""
-    is_called = type(module).forward is not nn.Module.forward
-    if is_called and with_scalars.isdisjoint(map(id, module.modules())):
+    if has_forward(module) and with_scalars.isdisjoint(map(id, module.modules())):
         yield module
     else:
         for child in module.children():

@@ -143,7 +143,7 @@ class MovingAverage(Stateful):
         """Start the average of the parameter or buffer `name`, unless it has one."""
         if name not in self.tensors:
             path, _, key = name.rpartition(".")
-            module = self._network.get_submodule(path)
+            module = nn.Module.get_submodule(self._network, path)  # TorchScript hides this method.
             buffers = private.buffer_table(module)
             self._slots[name] = buffers if key in buffers else private.parameter_table(module), key
             self.loads.add(module, *self._slots[name])

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from truestep._support.private import local
+from truestep._support.private import add_load_hook, local
 from truestep._support.tensors import checksum
 
 
@@ -28,7 +28,7 @@ class LoadWatch:
     def add(self, module: nn.Module, table: dict[str, Any], key: str) -> None:
         """Watch the tensor under `key` in one of the module's tables of parameters or buffers."""
         if id(module) not in self._watched:
-            handle = module.register_load_state_dict_pre_hook(_Hook(self))
+            handle = add_load_hook(module, _Hook(self))
             weakref.finalize(self, handle.remove)
         self._watched.setdefault(id(module), {})[key] = table
 

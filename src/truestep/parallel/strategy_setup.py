@@ -87,7 +87,8 @@ class StrategySetup:
             network.to(device)  # This also has `fully_shard` take up the allocated parameters.
         if model.loss is not None:
             model.loss.to(device)
-        after = {p: network.get_parameter(name) for name, p in before.items()}
+        placed = dict(network.named_parameters(remove_duplicate=False))
+        after = {p: placed[name] for name, p in before.items()}
         replaced: dict[Tensor, Tensor] = {old: new for old, new in after.items() if new is not old}
         rebind(masters.optimizers, replaced)
         masters.follow_device()

@@ -123,7 +123,7 @@ def _is_loss(module: nn.Module) -> bool:
     if isinstance(module, private.LossModule):
         return True
     # A wrapper such as `NetWithLoss` holds the whole network, and is not a loss function.
-    if next(module.parameters(), None) is not None:
+    if next(module.parameters(), None) is not None or isinstance(module, torch.jit.ScriptModule):
         return False
     arguments = list(inspect.signature(type(module).forward).parameters)[2:]
     return any(map(_TARGET_ARGUMENT.search, arguments))
