@@ -299,3 +299,11 @@ def test_a_dry_run_counts_the_tokens(model, pairs, tmp_path):
     said = train(model, pairs, tmp_path / "run", "lora=true", "--dry-run").out
     assert "The val split has 5 examples and 33 tokens, of which the loss covers 10." in said
     assert "lr: 0.0002" in said and not (tmp_path / "run").exists()
+
+
+def test_a_resume_notices_reordered_lines(model, tmp_path):
+    data, run = tmp_path / "lines.jsonl", tmp_path / "run"
+    write_lines(data, PAIRS)
+    train(model, data, run, *BRIEF, "epochs=1", "batch_size=4", "--max-steps", 1)
+    write_lines(data, PAIRS[::-1])
+    assert "is not what it was" in truestep("resume", run, "--max-steps", 2).err

@@ -210,3 +210,11 @@ def test_mistakes_are_named_and_leave_no_run(override, message, toy, tmp_path):
         "train", "translate-transformer", override, "--data", toy, "--out", run
     )
     assert not run.exists()
+
+
+def test_a_resume_notices_reordered_pairs(tmp_path):
+    splits, run = toy_splits(), tmp_path / "run"
+    data = write_toy(tmp_path, splits)
+    train("translate-gru", data, run, "batch_size=16", "beam_size=1", "--max-steps", 1)
+    write_toy(tmp_path, splits | {"train": splits["train"][::-1]})
+    assert "is not what it was" in truestep("resume", run, "--max-steps", 2).err

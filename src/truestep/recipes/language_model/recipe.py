@@ -357,6 +357,9 @@ class _Examples(Dataset[Example]):
 
     def __init__(self, examples: list[Example]) -> None:
         self._examples = examples
+        # A resume looks for reordered entries in a dataset's lists. An example that has moved has
+        # another `origin` and would count as edited, so the tokens are also listed alone.
+        self._tokens = [example.tokens for example in examples]
 
     def __len__(self) -> int:
         return len(self._examples)
