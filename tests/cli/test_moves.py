@@ -52,6 +52,29 @@ def test_moved_data_keeps_its_holdout_and_a_namesake_is_scored_whole(write, tmp_
     assert " 0 training" in truestep("eval", "there", "--data", "namesake").err
 
 
+@pytest.mark.parametrize("new_name", ["train/{label}/img_{number}.png", "{label}/{next}.png"])
+def test_renamed_pictures_keep_their_holdout(new_name, tmp_path):
+    write_pictures(tmp_path / "data", seed=0)
+    train("run")
+    held = json.loads((tmp_path / "run/files/holdout.json").read_text())
+    for path in (tmp_path / "data").glob("*/*.png"):
+        label, number = path.parent.name, int(path.stem)
+        copy = (
+            tmp_path / "copy" / new_name.format(label=label, number=number, next=(number + 1) % 8)
+        )
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, copy)
+        if f"{label}/{path.name}" in held or number == 0:
+            (tmp_path / "few" / label).mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, tmp_path / "few" / label / f"x{path.name}")
+    assert scores("run", "--data", "copy") == pytest.approx(summary(tmp_path / "run")["eval"])
+    assert "has trained on some of this data" in truestep("eval", "run", "--data", "few").err
+    truestep("resume", "run", "epochs=2", "--data", "copy")
+    assert scores("run", "--data", "data") == pytest.approx(summary(tmp_path / "run")["eval"])
+    shutil.rmtree("copy")
+    assert "held out, so others" not in truestep("resume", "run", "epochs=3", "--data", "data").err
+
+
 def test_a_moved_base_is_accepted_and_another_is_refused(tmp_path):
     write_pictures(tmp_path / "data", seed=0)
     train("base")

@@ -75,7 +75,8 @@ class SplitReader:
         train, val = parts["train"], parts.get("val") or parts.get("test")
         test = parts.get("test")
         if not self.training and (val is None or self.settings.val_split is False):
-            if self.holdout.recognises(*_identities(train)):
+            are_files = isinstance(train, PictureFiles)  # Other pictures are held out by index.
+            if self.holdout.recognises(*_identities(train), under_any_name=are_files):
                 val = test = None
             elif val is None:
                 train, val = train.take([]), train

@@ -2,17 +2,21 @@
 
 import hashlib
 import heapq
+import itertools
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from truestep.errors import InputError
-from truestep.recipes.common.files import RunFiles
+from truestep.recipes.common.files import RunFiles, is_main_process
 
 logger = logging.getLogger("truestep")
 
 FILE_NAME = "holdout.json"
+SIGNATURES_FILE_NAME = "holdout_signatures.json"
 SAMPLE_FILE_NAME = "data_sample.json"
 _SAMPLE_SIZE = 32
 
@@ -29,40 +33,50 @@ class Holdout:
     """The training items that a run uses for validation, chosen at its first start.
 
     Their names are kept in the run's `holdout.json`, so no training item moves into validation when
-    files are later added or removed. A name must not depend on where the data is: use a path
-    relative to the data folder, or a hash of the contents.
+    files are later added or removed. A name is a path relative to the data folder, or a hash of the
+    contents.
 
-    The run also keeps the content hashes of a few items, by which `recognises` tells the run's data
-    in another place from other data with the same file names.
+    The run also keeps the size and the content hash (the "signature") of each held-out item, and of
+    a few other items. By these it finds its items under other names, and tells its data from other
+    data with the same names.
     """
 
     def __init__(self, files: RunFiles | None = None) -> None:
         self._files = files
         self._names: list[str] | None = None
-        self._sample: dict[str, str] = {}
+        self._unsaved: dict[str, Callable[[], dict[str, str]]] = {}
 
     def remember(self, names: Sequence[str], contents: Contents = None) -> None:
-        """Hash the contents of up to 32 training items, by which `recognises` knows the data later.
+        """Pick up to 32 items, by whose signatures `recognises` knows the data later.
 
-        `keep` saves the hashes. Nothing is done if the run has saved some already.
+        `keep` saves the signatures. Nothing is done if the run has saved some already.
         """
         if self._files and not self._files.has(SAMPLE_FILE_NAME):
             chosen = heapq.nsmallest(_SAMPLE_SIZE, range(len(names)), lambda i: digest(names[i]))
-            self._sample = {names[index]: _content_hash(contents, index) for index in chosen}
+            sample = _signatures(names, contents, chosen)
+            self._unsaved[SAMPLE_FILE_NAME] = lambda: sample
 
-    def recognises(self, names: Sequence[str], contents: Contents = None) -> bool:
-        """Return whether these items are the run's training data, perhaps moved or copied.
+    def recognises(
+        self, names: Sequence[str], contents: Contents = None, *, under_any_name: bool = True
+    ) -> bool:
+        """Return whether these items are the run's training data, perhaps moved or renamed.
 
-        They are if over half of the items whose hashes the run has saved are here, unchanged.
+        They are if over half of the items that `remember` picked are here, unchanged. If fewer are
+        here, and the run has trained on any of those, a warning says so.
         """
         if self._files is None:
             return False
         sample = self._files.read_json(SAMPLE_FILE_NAME)
         if not sample:
             return bool(self._files.data_rule and self._files.data_rule(names))
-        places = {name: index for index, name in enumerate(names) if name in sample}
-        same = sum(_content_hash(contents, index) == sample[name] for name, index in places.items())
-        return 2 * same > len(sample)
+        found = _found_by_name(sample, names, contents)
+        if contents and under_any_name and 2 * len(found) <= len(sample):
+            found = _found_anywhere(sample, names, contents)
+        if 2 * len(found) > len(sample):
+            return True
+        if found.keys() - set(self._files.read_json(FILE_NAME) or ()):
+            logger.warning("The run has trained on some of this data, so its scores are too good.")
+        return False
 
     def choose(
         self,
@@ -72,33 +86,68 @@ class Holdout:
     ) -> set[int]:
         """Return the indices in `names` of the items to hold out for validation.
 
-        They are the items on the run's saved list. If it has no list yet, or none of the listed
-        items is left, `first_choice()` gives the indices. Items with the same name go together.
+        They are the items on the run's saved list, under whatever names they have. If it has no
+        list yet, or none of the listed items is left, `first_choice()` gives the indices. Items
+        with the same name go together.
         """
         self.remember(names, contents)
+        if held := self._renamed(names, contents):
+            return held
         kept = self._files and self._files.read_json(FILE_NAME)
         if not kept and self._files and self._files.holdout_rule:
             kept = self._names = sorted(self._files.holdout_rule(names))
-        if held := _listed_indices(names, set(kept or ())):
-            return held
-        if kept:
-            logger.warning(
-                "The data has none of the items that this run held out, so others are chosen. "
-                "If the run has trained on them, its scores are too good."
-            )
-        self._names = sorted({names[index] for index in first_choice()})
-        return _listed_indices(names, set(self._names))
+        if not (held := _listed_indices(names, set(kept or ()))):
+            if kept:
+                logger.warning(
+                    "The data has none of the items that this run held out, so others are chosen. "
+                    "If the run has trained on them, its scores are too good."
+                )
+            self._names = sorted({names[index] for index in first_choice()})
+            held = _listed_indices(names, set(self._names))
+        if contents:
+            self._unsaved[SIGNATURES_FILE_NAME] = partial(_signatures, names, contents, held)
+        return held
+
+    def _renamed(self, names: Sequence[str], contents: Contents) -> set[int]:
+        """Return the indices of the held-out items if any of them has another name, or else none.
+
+        While all the names are there, only the first 32 items are read, to check their contents.
+        """
+        signatures = self._files and self._files.read_json(SIGNATURES_FILE_NAME)
+        if not (signatures and contents):
+            return set()
+        first = dict(itertools.islice(signatures.items(), _SAMPLE_SIZE))
+        has_names = signatures.keys() <= set(names)
+        if has_names and len(_found_by_name(first, names, contents)) == len(first):
+            return set()
+        found = _found_anywhere(signatures, names, contents)
+        moved = [name for name, index in found.items() if names[index] != name]
+        if not moved:
+            return set()
+        # If most names still hold, an item that was not found has been edited, not renamed.
+        edited = signatures.keys() - found.keys() if 2 * len(moved) < len(found) else set()
+        return {*found.values(), *_listed_indices(names, edited)}
 
     def keep(self) -> None:
-        """Save the held-out names and the content hashes in the run's files, unless it has them."""
-        if self._files and self._sample:
-            self._files.keep_json(SAMPLE_FILE_NAME, self._sample)
-        if self._files and self._names:
+        """Save the held-out names and the signatures in the run's files, unless it has them."""
+        if self._files is None:
+            return
+        if self._names:
             self._files.keep_json(FILE_NAME, self._names)
+        for name, sign in self._unsaved.items():
+            if is_main_process() and not self._files.has(name):
+                self._files.keep_json(name, sign())
+        self._unsaved.clear()
 
 
-def _content_hash(contents: Contents, index: int) -> str:
-    """Return a hash of an item's contents, or "" if it has none or can't be read."""
+def _signatures(names: Sequence[str], contents: Contents, indices: Iterable[int]) -> dict[str, str]:
+    """Return the signatures of the items at `indices`, by name, in a shuffled but fixed order."""
+    shuffled = sorted(indices, key=lambda index: digest(names[index]))
+    return {names[index]: _signature(contents, index) for index in shuffled}
+
+
+def _signature(contents: Contents, index: int) -> str:
+    """Return "SIZE:HASH" of an item's contents, or "" if it has none or can't be read."""
     if contents is None:
         return ""
     try:
@@ -107,7 +156,46 @@ def _content_hash(contents: Contents, index: int) -> str:
             item = item.read_bytes() if item.is_file() else b""
     except (OSError, InputError):
         return ""
-    return hashlib.blake2b(item, digest_size=8).hexdigest()
+    return f"{len(item)}:{hashlib.blake2b(item, digest_size=8).hexdigest()}" if item else ""
+
+
+def _found_by_name(
+    signatures: dict[str, str], names: Sequence[str], contents: Contents
+) -> dict[str, int]:
+    """Return the index of each item in `signatures` that has kept both its name and contents."""
+    places = {name: index for index, name in enumerate(names) if name in signatures}
+    return {name: i for name, i in places.items() if _signature(contents, i) == signatures[name]}
+
+
+def _found_anywhere(
+    signatures: dict[str, str], names: Sequence[str], contents: Callable[[int], Path | bytes]
+) -> dict[str, int]:
+    """Return an index with the same contents for each name in `signatures` that has any.
+
+    Only the files with the size of a missing item are read. Among copies with the same contents,
+    the copy whose name has the longest ending in common with the old name is taken.
+    """
+    found = _found_by_name(signatures, names, contents)
+    missing = {name: each for name, each in signatures.items() if each and name not in found}
+    sizes = {int(signature.partition(":")[0]) for signature in missing.values()}
+    taken, copies = set(found.values()), defaultdict[str, list[int]](list)
+    for index in range(len(names) if missing else 0):
+        with suppress(OSError, InputError):
+            item = contents(index)
+            size = item.stat().st_size if isinstance(item, Path) else len(item)
+            if size in sizes and index not in taken:
+                copies[_signature(contents, index)].append(index)
+    for name, signature in missing.items():
+        if indices := copies[signature]:
+            shared = [_shared_ending(name, names[index]) for index in indices]
+            found[name] = indices.pop(shared.index(max(shared)))
+    return found
+
+
+def _shared_ending(first: str, second: str) -> int:
+    """Return the number of characters that are the same at the ends of both names."""
+    same = map(str.__eq__, reversed(first), reversed(second))
+    return sum(itertools.takewhile(bool, same))
 
 
 def _listed_indices(names: Sequence[str], listed: set[str]) -> set[int]:

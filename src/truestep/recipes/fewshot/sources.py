@@ -227,12 +227,17 @@ def _candidates(train: Split) -> tuple[list[str], Contents]:
     """Return the names from which `Holdout` picks the classes to hold out, and their contents.
 
     `Holdout` stores a flat list of names, so each class is listed twice: as "val/cat" and as
-    "test/cat". The contents are a function from a name's index to its class's first example, by
-    which the same data is recognised in another folder.
+    "test/cat". The contents are a function from a name's index to its split and an example of its
+    class. That example doesn't depend on the files' order, so that renamed data is recognised.
     """
     names = [f"{split}/{name}" for name in train.classes for split in SPLITS[1:]]
     examples = list(train.classes.values())
-    return names, lambda index: examples[index // 2][:1].numpy().tobytes()
+
+    def contents(index: int) -> bytes:
+        lowest = min(map(np.ndarray.tobytes, examples[index // 2].numpy()), default=b"")
+        return SPLITS[1 + index % 2].encode() + lowest
+
+    return names, contents
 
 
 def _with_all_splits(splits: dict[str, Split], holdout: Holdout) -> dict[str, Split]:
