@@ -3,7 +3,8 @@
 A "step" in an argument's name is an applied update, so a skipped step doesn't move a schedule. A
 schedule has no state to save. It gives the first parameter group's rate, and the other groups keep
 their ratio to that group. `trainer.count_steps(epochs, data)` gives a run's length. Under
-`lr_schedule_interval="progress"` the length is 1, as in `cosine(lr, 1)` or `wsd(lr, 1, 0.1, 0.2)`.
+`lr_schedule_interval="progress"` lengths and milestones are shares of a run of length 1, as in
+`wsd(lr, 1, 0.1, 0.2)` or `warmup(cosine(lr, 0.95), 0.05)`.
 
 The basic shapes can be wrapped in `warmup`, `ramp` and `stair`:
 
@@ -17,7 +18,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from truestep._support.checks import check_count, check_number
 from truestep.errors import InputError, did_you_mean
@@ -47,8 +48,8 @@ __all__ = [
     "wsd",
 ]
 
-Schedule: TypeAlias = Callable[[int], float]
-"""A function from the update number, counted from 0, to the learning rate."""
+Schedule: TypeAlias = Callable[[Any], float]
+"""A function from the update number, counted from 0, or the share of the run, to the rate."""
 
 
 def constant(lr: float) -> Schedule:
@@ -61,7 +62,7 @@ def constant(lr: float) -> Schedule:
     return lambda step: lr
 
 
-def cosine_annealing(lr: float, decay_steps: int, *, min_lr: float = 0.0) -> Schedule:
+def cosine_annealing(lr: float, decay_steps: float, *, min_lr: float = 0.0) -> Schedule:
     """Return a cosine that falls from `lr` to `min_lr` and then rises again, without end.
 
     It matches PyTorch's `CosineAnnealingLR` and Paddle's `CosineAnnealingDecay`. For a rate that
@@ -74,12 +75,12 @@ def cosine_annealing(lr: float, decay_steps: int, *, min_lr: float = 0.0) -> Sch
     """
     check_number("lr", lr, least=0)
     check_number("min_lr", min_lr, least=0)
-    check_count("decay_steps", decay_steps)
+    _check_length("decay_steps", decay_steps)
     return lambda step: min_lr + (lr - min_lr) * (1 + math.cos(math.pi * step / decay_steps)) / 2
 
 
 def cosine(
-    lr: float, decay_steps: int, *, min_lr: float = 0.0, cycles: int = 1, cycle_decay: float = 1.0
+    lr: float, decay_steps: float, *, min_lr: float = 0.0, cycles: int = 1, cycle_decay: float = 1.0
 ) -> Schedule:
     """Return a schedule that falls along half a cosine from `lr` to `min_lr`, and stays there.
 
@@ -106,7 +107,7 @@ def cosine(
 
 
 def polynomial(
-    lr: float, decay_steps: int, *, power: float = 1.0, min_lr: float = 0.0, cycle: bool = False
+    lr: float, decay_steps: float, *, power: float = 1.0, min_lr: float = 0.0, cycle: bool = False
 ) -> Schedule:
     """Return the schedule `min_lr + (lr - min_lr) * (1 - step / decay_steps) ** power`.
 
@@ -121,7 +122,7 @@ def polynomial(
     check_number("lr", lr, least=0)
     check_number("power", power, least=0)
     check_number("min_lr", min_lr, least=0)
-    check_count("decay_steps", decay_steps)
+    _check_length("decay_steps", decay_steps)
 
     def schedule(step: int) -> float:
         end = decay_steps * max(math.ceil(step / decay_steps), 1) if cycle else decay_steps
@@ -130,7 +131,7 @@ def polynomial(
     return schedule
 
 
-def exponential(lr: float, decay_steps: int, *, decay_rate: float) -> Schedule:
+def exponential(lr: float, decay_steps: float, *, decay_rate: float) -> Schedule:
     """Return the smooth decay `lr * decay_rate ** (step / decay_steps)`.
 
     Args:
@@ -140,11 +141,11 @@ def exponential(lr: float, decay_steps: int, *, decay_rate: float) -> Schedule:
     """
     check_number("lr", lr, least=0)
     check_number("decay_rate", decay_rate, least=0)
-    check_count("decay_steps", decay_steps)
+    _check_length("decay_steps", decay_steps)
     return lambda step: lr * decay_rate ** (step / decay_steps)
 
 
-def step_decay(lr: float, decay_steps: int, *, decay_rate: float = 0.1) -> Schedule:
+def step_decay(lr: float, decay_steps: float, *, decay_rate: float = 0.1) -> Schedule:
     """Return a schedule that multiplies the rate by `decay_rate` after every `decay_steps`.
 
     Args:
@@ -155,7 +156,7 @@ def step_decay(lr: float, decay_steps: int, *, decay_rate: float = 0.1) -> Sched
     return stair(exponential(lr, decay_steps, decay_rate=decay_rate), decay_steps)
 
 
-def piecewise(rates: Sequence[float], milestone_steps: Sequence[int]) -> Schedule:
+def piecewise(rates: Sequence[float], milestone_steps: Sequence[float]) -> Schedule:
     """Return a schedule that holds each of `rates` until the next milestone.
 
     Args:
@@ -166,7 +167,7 @@ def piecewise(rates: Sequence[float], milestone_steps: Sequence[int]) -> Schedul
     for rate in rates:
         check_number("Each rate", rate, least=0)
     for milestone in milestones:
-        check_count("Each milestone's step", milestone, least=0)
+        _check_length("Each milestone's step", milestone, least=0)
     if len(rates) != len(milestones) + 1:
         raise InputError(
             f"piecewise needs one more rate than milestones, got {len(rates)} rates and "
@@ -177,7 +178,7 @@ def piecewise(rates: Sequence[float], milestone_steps: Sequence[int]) -> Schedul
     return lambda step: rates[bisect.bisect_right(milestones, step)]
 
 
-def multi_step(lr: float, milestone_steps: Sequence[int], *, decay_rate: float = 0.1) -> Schedule:
+def multi_step(lr: float, milestone_steps: Sequence[float], *, decay_rate: float = 0.1) -> Schedule:
     """Return a schedule that multiplies the rate by `decay_rate` at each milestone.
 
     Args:
@@ -246,7 +247,7 @@ def noam(lr: float, warmup_steps: int, *, width: int, first_step: int = 1) -> Sc
     return schedule
 
 
-def warmup(schedule: Schedule, warmup_steps: int, *, start_factor: float = 0.0) -> Schedule:
+def warmup(schedule: Schedule, warmup_steps: float, *, start_factor: float = 0.0) -> Schedule:
     """Return a schedule that rises linearly to `schedule(0)`, and then runs `schedule`.
 
     Args:
@@ -255,7 +256,7 @@ def warmup(schedule: Schedule, warmup_steps: int, *, start_factor: float = 0.0) 
         start_factor: The first rate, as a multiple of `schedule(0)`.
     """
     _check_schedule(schedule)
-    check_count("warmup_steps", warmup_steps, least=0)
+    _check_length("warmup_steps", warmup_steps, least=0)
     check_number("start_factor", start_factor, least=0)
 
     def warmed(step: int) -> float:
@@ -266,24 +267,26 @@ def warmup(schedule: Schedule, warmup_steps: int, *, start_factor: float = 0.0) 
     return warmed
 
 
-def ramp(schedule: Schedule, warmup_steps: int) -> Schedule:
+def ramp(schedule: Schedule, warmup_steps: float) -> Schedule:
     """Return `schedule` with its first rates replaced by a linear rise.
 
     During the rise, the rate is `schedule(0) * (step + 1) / warmup_steps`. Unlike `warmup`, it
-    doesn't start at 0 and doesn't delay the schedule.
+    doesn't start at 0 and doesn't delay the schedule. If `warmup_steps` is a share of the run
+    (below 1), the rise is `schedule(0) * step / warmup_steps`.
 
     Args:
         schedule: The schedule to modify.
         warmup_steps: The number of updates whose rates are replaced.
     """
     _check_schedule(schedule)
-    check_count("warmup_steps", warmup_steps, least=0)
+    _check_length("warmup_steps", warmup_steps, least=0)
+    ahead = 1 if warmup_steps >= 1 else 0
     return lambda step: (
-        schedule(0) * (step + 1) / warmup_steps if step < warmup_steps else schedule(step)
+        schedule(0) * (step + ahead) / warmup_steps if step < warmup_steps else schedule(step)
     )
 
 
-def stair(schedule: Schedule, every_steps: int) -> Schedule:
+def stair(schedule: Schedule, every_steps: float) -> Schedule:
     """Return a schedule that samples `schedule` every `every_steps`, and holds the rate between.
 
     MindSpore's `nn.*_lr` decay and warm-up tables are a basic shape in a `stair` of one epoch.
@@ -293,7 +296,7 @@ def stair(schedule: Schedule, every_steps: int) -> Schedule:
         every_steps: The number of updates for which each rate is held, such as one epoch's.
     """
     _check_schedule(schedule)
-    check_count("every_steps", every_steps)
+    _check_length("every_steps", every_steps)
     return lambda step: schedule(step - step % every_steps)
 
 
@@ -521,6 +524,12 @@ def thor_damping(
     check_count("decay_epochs", decay_epochs)
     main = exponential(damping, decay_epochs * steps_per_epoch, decay_rate=decay_rate)
     return lambda step: main(step + 1)
+
+
+def _check_length(name: str, length: float, least: int = 1) -> None:
+    """Raise unless `length` is a share of the run, or a count of at least `least` updates."""
+    if not (isinstance(length, float) and (0 < length <= 1 or length == least)):
+        check_count(name, length, least)
 
 
 def _check_schedule(schedule: object) -> None:

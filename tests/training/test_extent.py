@@ -90,7 +90,7 @@ def test_a_run_ends_with_the_step_that_reaches_max_items(loss, tmp_path):
     for max_steps in (3, None, None):
         trainer = by_progress(loss=loss, device=LateDevice())
         callbacks = [seen, ts.Checkpoint(tmp_path)]
-        trainer.train(None, data, callbacks=callbacks, max_steps=max_steps, max_items=40)
+        trainer.train(None, data, callbacks=callbacks, max_steps=max_steps, max_items=4e1)
     assert seen.column("items") == [8, 7, 6, 8, 8, 7]
     assert seen.column("lr") == shares_before(seen.column("items"), 40)
     assert repr(trainer.items_seen) == "44"
@@ -121,4 +121,25 @@ def test_progress_is_refused_where_the_run_has_no_known_length():
         trainer.step(tiny.samples(4))
     with pytest.raises(ts.InputError, match="must be a function of the share"):
         by_progress(lr_schedule=[0.1, 0.01])
+    optimizer = trainer.optimizers[0]
+    with pytest.raises(ts.InputError, match="got a StepLR"):
+        trainer.set_lr_schedule(torch.optim.lr_scheduler.StepLR(optimizer, 1))
     assert trainer.global_step == 1
+
+
+def test_lengths_may_be_shares_of_the_run():
+    s = ts.schedules
+    for schedule, rates in [
+        (s.warmup(s.polynomial(1, 0.5), 0.5), [0, 0.5, 1, 0.5]),
+        (s.ramp(s.multi_step(1, [0.75]), 0.5), [0, 0.5, 1, 0.1]),
+    ]:
+        by_progress(lr_schedule=schedule).train(1, tiny.batches(4), callbacks=[seen := Seen()])
+        assert seen.column("lr") == pytest.approx(rates)
+
+
+def test_a_run_that_ends_with_many_steps_at_a_rate_of_0_is_warned_of_once(recwarn):
+    for schedule in ([0] * 11 + [0.1], [0.1] * 9 + [0], ts.schedules.wsd(0.1, 1, 0.02, 0.2)):
+        assert not recwarn
+        tiny.trainer_for(tiny.mlp(), lr_schedule=schedule).train(1, tiny.batches(12))
+    (warning,) = recwarn
+    assert "from update 0" in str(warning.message) and "'progress'" in str(warning.message)

@@ -1,9 +1,11 @@
 """Each parameter group's learning rate, at each update."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import numbers
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +29,25 @@ RateSource = Sequence[float] | Schedule | LRScheduler | Sequence[LRScheduler] | 
 TABLE_SIZE = 256
 """The length of the device's table of rates. The host is never this many steps ahead."""
 
+MANY_STEPS = 10
+"""A run that ends with at least this many steps at a rate of 0 gets a warning."""
+
+
+@dataclasses.dataclass
+class StepCount:
+    """An answer of `Trainer.count_steps`, from which a script may have built a schedule.
+
+    Attributes:
+        steps: The answer: the step at which `epochs` epochs end.
+        steps_per_epoch: The length of an epoch of the data that was counted.
+        is_stale: Whether a state has been loaded since, whose steps the answer didn't consider.
+    """
+
+    epochs: int
+    steps: int
+    steps_per_epoch: int
+    is_stale: bool = False
+
 
 def schedulers_in(schedule: RateSource | None) -> list[Any]:
     """Return the PyTorch or timm schedulers in `schedule`, or [] if it is of another kind."""
@@ -43,6 +64,9 @@ class LearningRates(Stateful):
     table by its count of applied updates. Scheduler objects are stepped by the host instead. A
     function of the fraction of the run that is done ignores skips, so its rate fills the table.
 
+    A schedule built from `count_steps` before a resume assumes that all steps had the present size.
+    If earlier ones had another, the schedule is read at an offset from the update number.
+
     Attributes:
         kind: The schedulers' class names, "function", or None without a schedule.
         follows_scores: Whether a plateau scheduler needs the evaluation's scores.
@@ -51,6 +75,10 @@ class LearningRates(Stateful):
             skip at once.
         follows_progress: Whether the schedule is a function of the share of the run that is done.
         share: That share before the coming step. The loop sets it, and it is None outside `train`.
+        count: What `count_steps` last answered before a schedule in updates was set, or None.
+        keeps_offset: Whether the offset of the loaded state holds, since an epoch's length is the
+            same.
+        last_update: The number of updates at which `train` ends, or None if that is unknown.
     """
 
     def __init__(
@@ -60,6 +88,7 @@ class LearningRates(Stateful):
         interval = check_choice("lr_schedule_interval", interval, ("update", "epoch", "progress"))
         self._per_epoch, self._by_progress = interval == "epoch", interval == "progress"
         self.share: float | None = None
+        self.last_update: int | None = None
         self._last_share = 0.0
         self._updates = torch.zeros((), dtype=torch.int64, device=device)
         self._table = torch.ones(TABLE_SIZE, dtype=widest_float_dtype(device), device=device)
@@ -68,7 +97,11 @@ class LearningRates(Stateful):
         self.follow(None, updates=0)
 
     def follow(
-        self, schedule: RateSource | None, updates: int, first_group: dict[str, Any] | None = None
+        self,
+        schedule: RateSource | None,
+        updates: int,
+        first_group: dict[str, Any] | None = None,
+        count: StepCount | None = None,
     ) -> None:
         """Use `schedule` from now on, given that `updates` updates have been applied already.
 
@@ -79,9 +112,10 @@ class LearningRates(Stateful):
         if not all(any(s.optimizer is o for o in self._optimizers) for s in schedulers):
             raise InputError("lr_schedule was built on another optimizer than the one given.")
         if self._by_progress and schedule is not None and not callable(schedule):
+            given = type(schedulers[0] if schedulers else schedule).__name__
             raise InputError(
                 "With lr_schedule_interval='progress', lr_schedule must be a function of the share "
-                f"of the run, such as schedules.cosine(lr, 1), got a {type(schedule).__name__}."
+                f"of the run, such as schedules.cosine(lr, 1), got a {given}."
             )
         self._function = None if schedulers or schedule is None else _as_function(schedule)
         self._schedulers = [wrap_scheduler(scheduler, self._per_epoch) for scheduler in schedulers]
@@ -91,6 +125,11 @@ class LearningRates(Stateful):
         self.follows_scores = any(s.follows_scores for s in self._schedulers)
         self.follows_metric = any(s.follows_metric for s in self._schedulers)
         self.needs_host = any(s.moves_each_update for s in self._schedulers)
+        by_update = self.needs_host or (self._function and not self._per_epoch)
+        has_position = self._by_progress or hasattr(self._function, "load_state_dict")
+        self.count = count if by_update and not has_position else None
+        self._offset, self.keeps_offset = 0, False
+        self._zeros, self._has_warned = 0, False
 
         self._factors: list[float] = []
         self._device_factors = self._table[:0]
@@ -99,6 +138,14 @@ class LearningRates(Stateful):
             self._ratios()
         if self._function:
             self._at(0)
+
+    def set_offset(self, offset: int, updates: int) -> None:
+        """Read the schedule at the update number plus `offset`. `updates` is the present number."""
+        if offset != self._offset:
+            for scheduler in self._schedulers:
+                scheduler.move(offset - self._offset, max(updates + offset, 0))
+            self._offset, self._written = offset, -1
+        self.catch_up()
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
@@ -135,7 +182,10 @@ class LearningRates(Stateful):
         self.catch_up()
         groups = self._groups()
         if self._function:
-            rate = self._at(self._position(updates, epoch))
+            rate = self._at(position := self._position(updates, epoch))
+            self._zeros = 0 if rate else self._zeros + 1
+            if self._zeros and not self._has_warned:
+                self._warn_if_ended(position, updates)
             factors = [
                 ratio * _scale_of(g) for ratio, g in zip(self._ratios(), groups, strict=True)
             ]
@@ -164,10 +214,40 @@ class LearningRates(Stateful):
             )
             self._factors = factors  # Last, so that a copy which fails is made again.
 
+    def _warn_if_ended(self, position: float, updates: int) -> None:
+        """Warn if the function, which gives 0 at `position`, does so for many steps to the end.
+
+        Later positions are sampled, at distances that double.
+        """
+        left = None if self.last_update is None else self.last_update - updates - 1
+        if self._zeros + (left or 0) < MANY_STEPS:
+            return
+        most = 2**20 if left is None else max(left, 0)
+        distances = [most >> shift for shift in range(most.bit_length())]
+        scale = (1 - position) / max(most, 1) if self._by_progress else 1
+        try:
+            if any(self._at(position + scale * distance) for distance in distances):
+                return
+        except Exception:  # The user's function may not reach that far.
+            return
+        self._has_warned = True
+        unit = "epochs" if self._per_epoch else "updates"
+        cause = (
+            "Its lengths must be shares of a run of length 1"
+            if self._by_progress
+            else f"It has fewer {unit} than the run. Lengthen it, or if its lengths are shares of "
+            "the run, pass lr_schedule_interval='progress'"
+        )
+        warnings.warn(
+            f"lr_schedule gives a rate of 0 from update {updates + 1 - self._zeros} to the end of "
+            f"the run, so those steps train nothing. {cause}.",
+            stacklevel=2,
+        )
+
     def _position(self, updates: int, epoch: int) -> float:
         """Return the argument of the schedule's function for the coming step."""
         if not self._by_progress:
-            return epoch if self._per_epoch else updates
+            return epoch if self._per_epoch else max(updates + self._offset, 0)
         if self.share is None:
             raise InputError(
                 "lr_schedule_interval='progress' works only in train, whose limits say how long "
@@ -208,7 +288,8 @@ class LearningRates(Stateful):
         if self._function:
             return [functools.partial(self._updates.add_, applied)]
         if self.needs_host and applied:
-            return [functools.partial(self._add_pending, "end_update", updates + 1)]
+            position = max(updates + 1 + self._offset, 0)
+            return [functools.partial(self._add_pending, "end_update", position)]
         return []
 
     def end_epoch(self) -> None:
@@ -260,13 +341,17 @@ class LearningRates(Stateful):
 
     def shared_state(self) -> dict[str, Any]:
         states = [scheduler.state_dict() for scheduler in self._schedulers]
-        last_rate = self._last_rate(updates := int(self._updates), self._epochs, self._last_share)
+        updates = int(self._updates)
+        last_rate = self._last_rate(updates + self._offset, self._epochs, self._last_share)
         more: dict[str, Any] = {"other_schedulers": states[1:]} if states[1:] else {}
         more |= {"rate_updates": updates} if self._function else {}
         more |= {"rate_share": self._last_share} if self.follows_progress else {}
+        more |= {"rate_offset": self._offset} if self._offset else {}
+        more |= {"rate_epoch_steps": self.count.steps_per_epoch} if self.count else {}
         return {"scheduler": next(iter(states), None), "last_rate": last_rate} | more
 
     def changes(self, saved: SavedState) -> Iterator[Change]:
+        may_move = self._may_move(saved)
         if self._schedulers:
             self._require_same_first_rates(saved.entries["optimizers"])
             states = _scheduler_states(saved)
@@ -275,14 +360,23 @@ class LearningRates(Stateful):
                     "it has no state for the PyTorch scheduler in this run's lr_schedule"
                 )
             for scheduler, state in zip(self._schedulers, states, strict=False):
-                for key, then, now in scheduler.changes(state):
+                for key, then, now in scheduler.changes(state, may_move):
                     self._require_sole_scheduler(scheduler, key)
                     yield Change(f"lr_schedule's {key}", then, now)
         then, share = saved.entries["last_rate"], saved.entries.get("rate_share", 0.0)
-        now = self._last_rate(_updates(saved), saved.epochs, share)
+        now = self._last_rate(_updates(saved) + self._saved_offset(saved), saved.epochs, share)
         has_state = hasattr(self._function, "load_state_dict")  # That state is not loaded yet.
-        if None not in (then, now) and then != now and not has_state:
+        if None not in (then, now) and then != now and not (has_state or may_move):
             yield Change("the lr that lr_schedule gives here", then, now)
+
+    def _may_move(self, saved: SavedState) -> bool:
+        """Return whether the schedule was built for epochs of another length than in `saved`."""
+        then = saved.entries.get("rate_epoch_steps")
+        return self.count is not None and self.count.steps_per_epoch != then
+
+    def _saved_offset(self, saved: SavedState) -> int:
+        """Return the offset in `saved`, or 0 if this schedule doesn't come from `count_steps`."""
+        return saved.entries.get("rate_offset", 0) if self.count else 0
 
     def _require_sole_scheduler(self, changed: Scheduler, option: str) -> None:
         """Raise if a scheduler whose `option` has changed on resume shares its optimizer.
@@ -307,8 +401,11 @@ class LearningRates(Stateful):
                     )
 
     def restore(self, saved: SavedState) -> None:
+        self._offset, may_move = self._saved_offset(saved), self._may_move(saved)
         for scheduler, state in zip(self._schedulers, _scheduler_states(saved), strict=False):
-            scheduler.load_state_dict(state, saved.updates, saved.epochs)
+            scheduler.load_state_dict(state, saved.updates + self._offset, saved.epochs, may_move)
+        if self.count:
+            self.count.is_stale, self.keeps_offset = True, not may_move
         self._epochs, self._last_share = saved.epochs, saved.entries.get("rate_share", 0.0)
         self._move_to(_updates(saved))
 

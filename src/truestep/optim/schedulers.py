@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, MultiplicativeLR, ReduceLROnPlateau
 
 from truestep._support import private
 from truestep._support.tree import leaves_in
@@ -44,7 +44,8 @@ class Scheduler:
         follows_scores: Whether it is a plateau scheduler, which steps after each evaluation.
         follows_metric: Whether it is a plateau scheduler with `mode="max"`.
         moves_each_update: Whether it steps after each applied update.
-        pending: The calls yet to be made, each as "end_update" or "end_epoch" with its argument.
+        pending: The calls yet to be made, each as "end_update" or "end_epoch" with its argument,
+            or as "replay" with the distance from the present position.
     """
 
     def __init__(self, scheduler: Any, per_epoch: bool) -> None:
@@ -60,13 +61,29 @@ class Scheduler:
         self._first_groups = self._group_options()
         self.pending: list[tuple[str, int]] = []
         self._replayed: tuple[dict[str, Any], list[dict[str, Any]]] | None = None
+        self._is_movable = False
+
+    def move(self, distance: int, position: int) -> None:
+        """Queue a move of a loaded scheduler by `distance` updates, to the update `position`.
+
+        A scheduler whose options are as they were saved doesn't depend on the run's length, and
+        stays where it is.
+        """
+        if self._is_movable and self.moves_each_update:
+            distance += sum(count for event, count in self.pending if event == "replay")
+            others = [call for call in self.pending if call[0] != "replay"]
+            self.pending = [("replay", distance), *others]
 
     def catch_up(self) -> None:
         """Run the steps queued in `pending`. One that raises is undone, and stays queued."""
         while self.pending:
             (event, count), before = self.pending[0], (self._state(), self._group_options())
             try:
-                (self.end_epoch if event == "end_epoch" else self.end_update)(count)
+                if event == "replay":
+                    target = before[0] | {"last_epoch": before[0]["last_epoch"] + count}
+                    self._take(*self._replay(target, "length"))
+                else:
+                    (self.end_epoch if event == "end_epoch" else self.end_update)(count)
             except BaseException:
                 self._put_back(*before)
                 raise
@@ -86,6 +103,11 @@ class Scheduler:
         self._load(state)
         for group, options in zip(self.optimizer.param_groups, groups, strict=False):
             group.update(options)
+
+    def _take(self, state: dict[str, Any], groups: list[dict[str, Any]]) -> None:
+        """Adopt a result of `_replay`: the state, and the groups' options that a scheduler sets."""
+        moved = ("lr", *(("momentum", "betas") if state.get("cycle_momentum") else ()))
+        self._put_back(state, [{k: g[k] for k in moved if k in g} for g in groups])
 
     def end_update(self, updates: int) -> None:
         """Step the scheduler if it advances at each update. `updates` counts those applied."""
@@ -127,17 +149,27 @@ class Scheduler:
         self._stateful.load_state_dict(_with_objects(state, self._stateful.state_dict()))
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "class": self.name,
-            "configuration": self._configuration,
-            "state_dict": self._state(),
-        } | ({"owed": list(self.pending)} if self.pending else {})
+        state = self._state()
+        saved = {"class": self.name, "configuration": self._configuration, "state_dict": state}
+        optional = {"factors": self._factors(state), "owed": list(self.pending)}
+        return {**saved, **{key: value for key, value in optional.items() if value}}
 
-    def changes(self, saved: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+    def _factors(self, state: dict[str, Any]) -> list[float]:
+        """Return a `MultiplicativeLR`'s factors at its first step and at `state`, or else [].
+
+        Its state omits the functions, so only their values can show that they have changed.
+        """
+        if not isinstance(self._scheduler, MultiplicativeLR):
+            return []
+        steps = 1, max(state["last_epoch"], 1)
+        return [float(factor(step)) for factor in self._scheduler.lr_lambdas for step in steps]
+
+    def changes(self, saved: dict[str, Any], may_move: bool) -> list[tuple[str, Any, Any]]:
         """Return (option, saved value, present value) for each changed option.
 
         Raises `CheckpointError` if the scheduler's class, or a scheduler nested in it, has changed,
-        or if it can't reach the saved position with its present options.
+        or if it can't reach the saved position with its present options. If `may_move`, a call of
+        `move` may follow, so the saved position is not tried yet.
         """
         if saved["class"] != self.name:
             raise CheckpointError(
@@ -149,14 +181,21 @@ class Scheduler:
             for key, value in self._configuration.items()
             if key in old and key not in moving and comparable(old[key]) != comparable(value)
         ]
+        if (then := saved.get("factors")) and then != (now := self._factors(saved["state_dict"])):
+            changes.append(("factors", then, now))
         nested = private.NESTED_SCHEDULERS
         if any(key == nested or _holds_scheduler(value) for key, _, value in changes):
             raise CheckpointError(
                 f"the schedulers inside its lr_schedule, {self.name}, had other options"
             )
-        is_replayed = changes and not (self.follows_scores or _is_timms(self._scheduler))
+        is_replayed = changes and self._has_curve and not may_move
         self._replayed = self._replay(saved["state_dict"], changes[0][0]) if is_replayed else None
         return changes
+
+    @property
+    def _has_curve(self) -> bool:
+        """Whether the rates under a changed option are found by `_replay`."""
+        return not (self.follows_scores or _is_timms(self._scheduler))
 
     def _replay(self, saved: dict[str, Any], option: str) -> tuple[dict[str, Any], list[Any]]:
         """Step the scheduler from its start to the `saved` position, under its present options.
@@ -183,22 +222,26 @@ class Scheduler:
         finally:
             self._put_back(*before)
 
-    def load_state_dict(self, saved: dict[str, Any], updates: int, epochs: int) -> None:
+    def load_state_dict(
+        self, saved: dict[str, Any], updates: int, epochs: int, may_move: bool
+    ) -> None:
         """Restore the scheduler's position from `saved`, while keeping any option that has changed.
 
         Call `changes` first. `updates` and `epochs` are the saved run's counts, from which a timm
-        scheduler with a changed option recomputes its rates.
+        scheduler with a changed option recomputes its rates. If `may_move`, a replay is queued.
         """
         scheduler, saved_rates = self._scheduler, saved["state_dict"].get("_last_lr")
         self.pending = list(saved.get("owed", ()))
         if self._replayed is not None:
-            state, groups = self._replayed
-            moved = ("lr", *(("momentum", "betas") if state.get("cycle_momentum") else ()))
-            self._put_back(state, [{k: g[k] for k in moved if k in g} for g in groups])
+            self._take(*self._replayed)
             return
-        changed = {key: value for key, _, value in self.changes(saved)}
-        self._load(copy.deepcopy(saved["state_dict"] | changed))
-        if changed and not self.follows_scores:  # timm computes each rate from the count alone.
+        changed = {key: value for key, _, value in self.changes(saved, may_move)}
+        options = {key: value for key, value in changed.items() if key in self._configuration}
+        self._load(copy.deepcopy(saved["state_dict"] | options))
+        self._is_movable = bool(changed) or isinstance(scheduler, LambdaLR)
+        if changed and self._has_curve:
+            self.pending.insert(0, ("replay", 0))
+        elif changed and not self.follows_scores:  # timm computes each rate from the count alone.
             self.end_epoch(epochs)
             self.end_update(updates)
         elif type(scheduler) is LambdaLR and (rates := self._lambda_rates()) != saved_rates:
@@ -219,6 +262,9 @@ class TimmScheduler(Scheduler):
 
     def __init__(self, scheduler: Any) -> None:
         super().__init__(scheduler, per_epoch=getattr(scheduler, "t_in_epochs", True))
+
+    def move(self, distance: int, position: int) -> None:
+        self.pending.append(("end_update", position))
 
     def end_update(self, updates: int) -> None:
         if self.moves_each_update:

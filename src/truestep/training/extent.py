@@ -5,6 +5,7 @@ from typing import Any
 
 from truestep.data.source import BatchSource, RestOfEpoch
 from truestep.errors import InputError
+from truestep.optim.rates import StepCount
 from truestep.parallel.ranks import Ranks
 from truestep.step.counters import StepCounters
 from truestep.training.progress import Progress
@@ -56,8 +57,23 @@ class Extent:
         total = self.steps_until(epochs or 0) if is_countable else None
         return min((steps for steps in (total, max_steps) if steps is not None), default=None)
 
+    def offset_of(self, count: StepCount | None, epochs: int | None, max_steps: int | None) -> int:
+        """Return by how many steps a `count` from before a resume overestimates the run's length.
+
+        A schedule that was built from the count, and is read that far ahead, ends with the run. The
+        result is 0 for a count of other data, and for a run whose length is not set in `epochs`.
+        """
+        if count is None or not count.is_stale or epochs is None:
+            return 0
+        if count.steps_per_epoch != self.steps_per_epoch():
+            return 0
+        until = max(count.epochs, self.progress.epoch + 1)  # The script may have counted one epoch.
+        counted = count.steps + (until - count.epochs) * count.steps_per_epoch
+        offset = counted - (self.steps_until(until) or counted)
+        return max(offset, 0) if max_steps == count.steps else offset
+
     def share_before_step(
-        self, epochs: int | None, max_steps: int | None, max_items: int | None, samples: int
+        self, epochs: int | None, max_steps: int | None, max_items: float | None, samples: int
     ) -> float:
         """Return the fraction of the run that is done before the coming step, which has `samples`.
 

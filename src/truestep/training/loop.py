@@ -31,11 +31,13 @@ class Limits:
     epochs: int | None
     max_steps: int | None
     eval_every_steps: int | None
-    max_items: int | None = None
+    max_items: float | None = None
     eval_every_epochs: int = 1
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
+            if name == "max_items" and isinstance(value, float) and value.is_integer():
+                object.__setattr__(self, name, value := int(value))
             if value is not None or name == "eval_every_epochs":
                 check_count(name, value, least=1 if name.startswith("eval") else 0)
         if self.eval_every_steps and self.eval_every_epochs != 1:
@@ -93,12 +95,28 @@ class Loop(Run):
             exits.callback(self._set_share, None)
             self._set_up(exits, self._is_past_limits)
             self._require_plateau_score()
+            self._align_schedules(exits)
             self.callbacks.fire("on_train_ready")
             try:
                 self._run_epochs()
                 self._end()
             except Interrupted:
                 raise self._interrupt() from None
+
+    def _align_schedules(self, exits: contextlib.ExitStack) -> None:
+        """Tell each schedule where the run ends, and correct one that was built before a resume."""
+        if self._finished():
+            return
+        epochs, max_steps, counters = self.limits.epochs, self.limits.max_steps, self._counters
+        counters.settle()
+        end = self.callbacks.trainer.total_steps if self.limits.max_items is None else None
+        for phase, counts in zip(self.runner.phases, counters.of_phase.values(), strict=True):
+            rates = phase.step.rates
+            if not rates.keeps_offset:
+                offset = self.extent.offset_of(rates.count, epochs, max_steps)
+                rates.set_offset(round(offset / phase.every), counts.updates)
+            exits.callback(setattr, rates, "last_update", None)
+            rates.last_update = end and counts.updates + (end - counters.steps) // phase.every
 
     def _run_epochs(self) -> None:
         try:

@@ -12,7 +12,7 @@ from truestep.errors import InputError
 from truestep.model.objectives.base import BaseObjective
 from truestep.model.objectives.choice import as_objective
 from truestep.model.objectives.figures import check_name
-from truestep.optim.rates import LearningRates, RateSource, schedulers_in
+from truestep.optim.rates import LearningRates, RateSource, StepCount, schedulers_in
 from truestep.optim.update import held_parameters, resolve_optimizers
 
 
@@ -118,13 +118,14 @@ def set_schedules(
     rates: Sequence[LearningRates],
     schedule: RateSource | None,
     updates: Sequence[int],
+    count: StepCount | None = None,
 ) -> str | None:
     """Set the learning-rate schedule of each objective (phase), in its entry of `rates`.
 
     The trainer's `schedule` applies to the phases that have none. A scheduler goes to the phase
     whose optimizer it was built on. Any other schedule gives the rate of the first group of the
     first such phase, and the other groups keep their ratios to that group. `updates` is the number
-    of updates that each phase has made so far.
+    of updates that each phase has made so far, and `count` is the latest answer of `count_steps`.
 
     Returns:
         The schedulers' class names or "function", joined by commas, or None without a schedule.
@@ -141,10 +142,9 @@ def set_schedules(
             if phase_rates.kind is None:
                 phase_rates.follow(phase.lr_schedule, done)
         elif schedulers:
-            phase_rates.follow(
-                [s for s in schedulers if s.optimizer in phase.optimizers] or None, done
-            )
+            own = [s for s in schedulers if s.optimizer in phase.optimizers]
+            phase_rates.follow(own or None, done, count=count)
         else:
             first_group = None if phase is followers[0] else optimizers[0].param_groups[0]
-            phase_rates.follow(schedule, done, first_group)
+            phase_rates.follow(schedule, done, first_group, count)
     return ", ".join(dict.fromkeys(filter(None, (each.kind for each in rates)))) or None

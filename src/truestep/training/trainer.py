@@ -23,7 +23,7 @@ from truestep.errors import InputError
 from truestep.model.objectives.base import describe
 from truestep.model.objectives.figures import check_name
 from truestep.optim.added import RestoredGroups
-from truestep.optim.rates import RateSource
+from truestep.optim.rates import RateSource, StepCount
 from truestep.options import Options
 from truestep.step.result import StepResult
 from truestep.step.runner import StepRunner
@@ -93,6 +93,7 @@ class Trainer:
         self._state = TrainerState(parts, settings, runner.engine, resumable_seed)
         self._restored_groups = restored_groups
         self._loop: Run | None = None
+        self._count: StepCount | None = None
         self._given_batches = GivenBatches(self._ranks)
         self._default_bars, self._announces_resume = default_bars, False
 
@@ -105,7 +106,7 @@ class Trainer:
         self.steps_per_epoch: int | None = None
         self.total_steps: int | None = None
         self.max_epochs: int | None = None
-        self.max_items: int | None = None
+        self.max_items: float | None = None
 
     @property
     def global_step(self) -> int:
@@ -175,7 +176,7 @@ class Trainer:
         eval_every_epochs: int = 1,
         callbacks: Sequence[Hooks["Trainer"]] = (),
         max_steps: int | None = None,
-        max_items: int | None = None,
+        max_items: float | None = None,
         progress: bool | str = "auto",
     ) -> list[dict[str, Any]]:
         """Train until `epochs`, `max_steps` or `max_items` is reached, whichever comes first.
@@ -193,7 +194,7 @@ class Trainer:
             callbacks: The `Callback` objects to call, in order.
             max_steps: The total number of steps, skipped steps included.
             max_items: Ends training with the step in which `items_seen` reaches this number, such
-                as a budget of tokens.
+                as a budget of tokens. It must be whole, and may be written as `1e9`.
             progress: `"auto"` adds a `ProgressBar` in a terminal or a notebook, and `True` adds it
                 anywhere, unless `callbacks` has one. `False` adds none, and leaves out the notice
                 that a run has resumed.
@@ -420,7 +421,8 @@ class Trainer:
         """Return the `global_step` at which `epochs` epochs of `data` end, as a schedule's length.
 
         Past steps count as they were taken, and future ones at the present number of samples a
-        step.
+        step. If a later resume finds earlier steps of another size, a schedule that was set after
+        this call goes on from the same share of the data, and so still ends with the run.
 
         Args:
             epochs: The number of epochs.
@@ -434,6 +436,8 @@ class Trainer:
                 "count_steps needs data with a length. Give the dataset or sampler a __len__, or "
                 "build the schedule for max_steps."
             )
+        if self._count is None or self._count.is_stale or self._count.epochs <= epochs:
+            self._count = StepCount(epochs, steps, extent.steps_per_epoch() or 0)
         return steps
 
     def samples_of(self, step: int, data: Iterable[Any]) -> list[Any]:
@@ -493,7 +497,8 @@ class Trainer:
         steps, counters = self._runner.steps, self._runner.counters
         counters.settle()
         updates = [counts.updates for counts in counters.of_phase.values()]
-        kind = set_schedules(self._phases, [step.rates for step in steps], schedule, updates)
+        rates = [step.rates for step in steps]
+        kind = set_schedules(self._phases, rates, schedule, updates, self._count)
         for step in steps:
             step.reset()
         self.settings["lr_schedule"] = self._settings.values["lr_schedule"] = kind
@@ -592,6 +597,8 @@ class Trainer:
         with self._restored_groups.present():
             self._state.restore(state)
         self.settings["seed"] = self._runner.seed.value
+        if self._count is not None:
+            self._count.is_stale = True
         if isinstance(self._loop, Loop):
             self._measure_run(self._loop)
         if self._loop is not None:
