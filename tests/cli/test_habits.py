@@ -24,6 +24,8 @@ def test_flags_work_as_keys():
     assert dry_run("--lr", 0.1, "classify", "--ema", "model=cnn") == dry_run(
         "classify", "lr=0.1", "ema=true", "model=cnn"
     )
+    after_dashes = truestep("train", "--dry-run", "--lr", 0.125, "--", "classify", "model=cnn")
+    assert "lr: 0.125" in after_dashes.out
     assert "Did you mean 'weight_decay'" in refusal("train", *CNN, "--weight-decy", 1)
     assert "--max-steps" in refusal("train", *CNN, "--max-step", 1)
 

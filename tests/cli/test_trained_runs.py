@@ -2,6 +2,7 @@ import base64
 import io
 import itertools
 import json
+import math
 import re
 import shutil
 import sys
@@ -17,6 +18,7 @@ from torchvision.transforms.functional import normalize
 from support.command import findings, onnx_alone, refusal, summary, truestep
 from support.picture_folders import COLOURS, TINY, write_splits
 from truestep.recipes.classify.models import small_cnn
+from truestep.recipes.runner.trained import TrainedRun
 
 
 @pytest.fixture(scope="module")
@@ -177,3 +179,8 @@ def test_what_is_not_a_whole_run_is_refused(run, tmp_path):
     assert "is not a run folder" in refusal("eval", tmp_path)
     copy = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("step-*"))
     assert "checkpoint" in refusal("eval", copy)
+
+
+def test_scores_that_json_lacks_are_printed_as_null(run, monkeypatch):
+    monkeypatch.setattr(TrainedRun, "score", lambda _: {"loss": math.nan, "iou": [1, math.inf]})
+    assert json.loads(truestep("eval", run, "--json").out) == {"loss": None, "iou": [1, None]}

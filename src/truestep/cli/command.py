@@ -71,8 +71,9 @@ def _flags_as_settings(args: list[str], declared: dict[str, bool], prefix: str) 
                 value = waiting.pop(0)
             elif not equals:
                 key, value = key.removeprefix("no_"), "false" if key.startswith("no_") else "true"
-            (result if has_argument else early).append(f"{prefix}{key}={value}")
-    return result + waiting
+            (result if has_argument or prefix else early).append(f"{prefix}{key}={value}")
+    # After "--" every word is positional. Without any, the parser reports the missing argument.
+    return result + waiting[:2] + (early if waiting[1:] else []) + waiting[2:]
 
 
 def _is_value(word: str) -> bool:

@@ -1,6 +1,5 @@
 """`truestep explain`."""
 
-import json
 from typing import Annotated
 
 from typer import Option
@@ -23,12 +22,12 @@ def explain(
     """Run a step again, and name the samples and the layer behind its loss, norm or NaN."""
     from truestep.explain.replay import explain_run
     from truestep.explain.text import as_lines, as_values
+    from truestep.recipes.common.files import strict_json
     from truestep.recipes.runner.trained import open_with_plan
 
     folder, plan = open_with_plan(run, overrides or [], data, trust_code)
     replayed = explain_run(plan, folder, step)
     if as_json:
-        loose = json.dumps(as_values(replayed), default=str)
-        say(json.dumps(json.loads(loose, parse_constant=lambda _: None)))
+        say(strict_json(as_values(replayed)))
     else:
         say("\n".join(as_lines(replayed, top)).rstrip())

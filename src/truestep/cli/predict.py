@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -46,7 +45,7 @@ def predict(
     trust_code: TrustCode = False,
 ) -> None:
     """Apply a run's network to new inputs."""
-    from truestep.recipes.common.files import is_main_process, write_whole
+    from truestep.recipes.common.files import is_main_process, strict_json, write_whole
     from truestep.recipes.runner.trained import TrainedRun
 
     file = _results_file(expand(out), as_json) if out else None
@@ -58,7 +57,7 @@ def predict(
         file.parent.mkdir(parents=True, exist_ok=True)
     results = []
     for result in trained.predict(names, file and file.parent, top_k):
-        say(json.dumps(result.fields) if as_json else result.text)
+        say(strict_json(result.fields) if as_json else result.text)
         if file:
             results.append(result)
     if file is None or not is_main_process():
@@ -68,9 +67,9 @@ def predict(
         suffix = partial.suffix.lower()
         with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as text:
             if suffix == ".json":
-                json.dump([result.fields for result in results], text, indent=2)
+                text.write(strict_json([result.fields for result in results], indent=2))
             elif suffix == ".jsonl" or (as_json and suffix == ".txt"):
-                text.writelines(f"{json.dumps(result.fields)}\n" for result in results)
+                text.writelines(f"{strict_json(result.fields)}\n" for result in results)
             elif suffix == ".csv":
                 csv.writer(text).writerows(result.text.split("\t") for result in results)
             else:

@@ -1,6 +1,5 @@
 """`truestep eval` and `export`."""
 
-import json
 import re
 from pathlib import Path
 from typing import Annotated
@@ -26,6 +25,7 @@ def evaluate(
     trust_code: TrustCode = False,
 ) -> None:
     """Score a run, on the data that it was trained with or on other data."""
+    from truestep.recipes.common.files import strict_json
     from truestep.recipes.runner.trained import TrainedRun
 
     trained = TrainedRun(
@@ -33,7 +33,7 @@ def evaluate(
     )
     scores = trained.score()
     if as_json:
-        say(json.dumps(scores))
+        say(strict_json(scores))
     else:
         say_scores(scores, indent="")
 

@@ -1,4 +1,4 @@
-"""Atomic writes, and the files that a recipe keeps in its run folder."""
+"""Atomic writes, strict JSON, and the files that a recipe keeps in its run folder."""
 
 import json
 import os
@@ -18,6 +18,12 @@ from truestep.recipes.common.text import read_lines
 def is_main_process() -> bool:
     """Return whether this is rank 0 or the only process. It needs no process group."""
     return ts.placement().rank == 0
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """Return `value` as JSON, with null for NaN and infinity, and text for types that it lacks."""
+    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent)
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
