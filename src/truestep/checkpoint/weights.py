@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from truestep._support import shards
-from truestep.checkpoint.finding import find_store
-from truestep.checkpoint.format import MANIFEST, Damaged, Reader, read_manifest
+from truestep.checkpoint.finding import find_store, is_one_checkpoint
+from truestep.checkpoint.format import Damaged, Reader, read_manifest
 from truestep.checkpoint.resume import SingleProcess, first_whole, reading
 from truestep.checkpoint.storage.base import Storage
 from truestep.checkpoint.storage.opening import Location, open_storage
@@ -19,7 +19,7 @@ Options = Mapping[str, Any] | None
 
 def holds_checkpoint(folder: Storage) -> bool:
     with reading(folder):
-        return MANIFEST in folder.names() or find_store(folder) is not None
+        return is_one_checkpoint(folder) or find_store(folder) is not None
 
 
 def read_state(folder: Storage, best: bool = False) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def read_state(folder: Storage, best: bool = False) -> dict[str, Any]:
     with reading(folder):
         store = find_store(folder)
         if store is None:
-            if MANIFEST not in folder.names():
+            if not is_one_checkpoint(folder):
                 raise CheckpointError(f"{folder} is not a checkpoint, and holds none.")
             reader = Reader(folder)
             reader.verify()

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from truestep.callbacks.base import Callback
+from truestep.checkpoint.finding import find_store
 from truestep.checkpoint.frozen import FrozenWeights
 from truestep.checkpoint.resume import SingleProcess, first_whole
 from truestep.checkpoint.storage.opening import open_storage
-from truestep.checkpoint.store import Store
 from truestep.checkpoint.weights import read_state
 from truestep.errors import CheckpointError, InputError, NonFiniteError
 from truestep.parallel.tensor_parallel import TensorParallel
@@ -115,13 +115,12 @@ def _state_before(folder: RunFolder, step: int) -> dict[str, Any] | None:
 
     A run that was started from another run's checkpoint falls back on that checkpoint.
     """
-    checkpoints = open_storage(folder.checkpoints)
-    for store in map(Store, (checkpoints, checkpoints / "rank-00000")):
-        if earlier := [saved for saved in store.steps() if saved < step]:
-            try:
-                return first_whole(store, earlier, SingleProcess()).read()
-            except CheckpointError:
-                logger.warning("No checkpoint before step %d can be read.", step)
+    store = find_store(open_storage(folder.checkpoints))
+    if store and (earlier := [saved for saved in store.steps() if saved < step]):
+        try:
+            return first_whole(store, earlier, SingleProcess()).read()
+        except CheckpointError:
+            logger.warning("No checkpoint before step %d can be read.", step)
     if parent := recorded_parent(folder):
         return read_state(open_storage(parent.checkpoint))
     return None

@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from truestep.checkpoint import checkpoint_at, newest_step
 from truestep.recipes.common.files import RunFiles, is_main_process
 from truestep.recipes.runner.plan import Plan
 
@@ -67,8 +68,7 @@ def fingerprint(path: Path) -> str | None:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """Return the weight files in `folder`, or in the newest of the checkpoints below it."""
-    stores = ("", "checkpoints/", "rank-00000/", "checkpoints/rank-00000/")
-    steps = (step for store in stores for step in folder.glob(f"{store}step-*[0-9]"))
-    files = sorted(max(steps, default=folder).iterdir())
+    """Return the weight files in `folder`, or in the newest intact checkpoint below it."""
+    step = newest_step(folder)
+    files = sorted((folder if step is None else Path(checkpoint_at(folder, step))).iterdir())
     return [file for file in files if file.suffix in _WEIGHT_SUFFIXES and file.is_file()]
