@@ -11,6 +11,7 @@ from support.jobs import Job
 from support.saving_runs import change, run, trainer, unbroken
 from support.stores import Place
 from support.tiny import assert_identical, batches, mlp, snapshot
+from truestep.checkpoint import is_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -89,3 +90,21 @@ def test_a_restore_in_the_middle_of_train_is_refused_and_changes_nothing(hook, t
     assert refused and trainer.network.weight.equal(plain.network.weight)
     trainer.restore(tmp_path / "step-00000006")
     assert trainer.global_step == 6
+
+
+def test_a_branch_of_a_run_that_stopped_early_has_fresh_patience(tmp_path):
+    def epochs_done(folder, **options):
+        stopping, data = ts.EarlyStopping(patience=2, min_delta=1e9), logged_runs.loader()
+        callbacks = [stopping, ts.Checkpoint(tmp_path / folder, **options)]
+        (trainer := logged_runs.make_trainer()).train(9, data, eval_data=data, callbacks=callbacks)
+        return trainer.epoch
+
+    assert [epochs_done("parent"), epochs_done("parent")] == [3, 3]
+    assert [epochs_done("late", start_from=tmp_path / "parent") for _ in range(2)] == [5, 5]
+    assert epochs_done("early", start_from=tmp_path / "parent/step-00000012") == 3
+
+
+@pytest.mark.parametrize("text", ['{"name": "my app"}', "[]", "no JSON"])
+def test_a_users_manifest_is_no_checkpoint(text, parent, tmp_path):
+    (tmp_path / "manifest.json").write_text(text)
+    assert not is_checkpoint(tmp_path) and is_checkpoint(parent.location / "step-00000004")

@@ -49,6 +49,10 @@ def test_moved_data_keeps_its_holdout_and_a_namesake_is_scored_whole(write, tmp_
         Image.new("RGB", (8, 8)).save("moved/red/added.png")
         (tmp_path / "moved/red/5.png").write_bytes((tmp_path / "namesake/red/5.png").read_bytes())
     assert scores("there", "--data", "moved") == summary(tmp_path / "there")["eval"]
+    before = summary(tmp_path / "there")
+    truestep("resume", "there", "--data", "moved")
+    assert scores("there") == before["eval"] and summary(tmp_path / "there") == before
+    assert "not changed: data" in truestep("resume", "there", "--data", "namesake").err
     assert " 0 training" in truestep("eval", "there", "--data", "namesake").err
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from truestep.callbacks.early_stopping import EarlyStopping
 from truestep.callbacks.reporter import Reporter
 from truestep.callbacks.trackers.logs import TrackerLog
 from truestep.checkpoint.finding import find_checkpoint
@@ -26,7 +27,8 @@ def start_branch(
     """Start a new run from a checkpoint of the run `parent`, by calling `load` with its state.
 
     The states of tracker callbacks are dropped, and the logging callbacks are told that this is a
-    branch, so that they begin new logs. `options` are the storage options of `parent`.
+    branch, so that they begin new logs. If the parent has stopped early, the branch gets fresh
+    patience. `options` are the storage options of `parent`.
     """
 
     def load_without_trackers(state: dict[str, Any]) -> None:
@@ -38,6 +40,8 @@ def start_branch(
     for callback in trainer.callbacks:
         if isinstance(callback, Reporter):
             callback.start = "branch"
+        elif isinstance(callback, EarlyStopping):
+            callback._renew_spent_patience()
     if trainer.rank == 0:
         logger.info("Starting a branch from %s.", reader.folder)
 

@@ -16,7 +16,8 @@ class EarlyStopping(OfOneRun):
     """A callback that stops training when an evaluation score has stopped improving.
 
     Its count of evaluations is kept across a resume. So a run that it has stopped stays stopped,
-    unless `patience` has grown. With another trainer, the count starts afresh.
+    unless `patience` has grown. The count starts afresh with another trainer, and in a branch from
+    the checkpoint at which the run stopped.
 
     Args:
         score: The score's name, or "set/score" where `eval_data` is a dict of named sets.
@@ -36,6 +37,10 @@ class EarlyStopping(OfOneRun):
 
     def _forget_run(self) -> None:
         self._lowest, self._waited = math.inf, 0
+
+    def _renew_spent_patience(self) -> None:
+        if self._waited >= self._patience:
+            self._waited = 0
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self._score.check(trainer)

@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from truestep.errors import CheckpointError, InputError
 from truestep.migrations.run_folders import Migration, migrate_run
 from truestep.recipes.common import findings
 from truestep.recipes.common.base import Recipe
-from truestep.recipes.common.files import RunFiles, write_whole
+from truestep.recipes.common.files import RunFiles, strict_json, write_whole
 from truestep.recipes.config.code import is_moved_code
 from truestep.recipes.config.given import flatten
 from truestep.recipes.config.settings import CODE_KEYS
@@ -144,6 +144,15 @@ class RunFolder:
             )
         return changes
 
+    def are_moves(self, keys: Iterable[str], plan: Plan) -> bool:
+        """Return whether these keys of `changes_in(plan)` only give new places of the run's files.
+
+        The data counts as moved if nothing is left at its stored path.
+        """
+        data = stored_settings(self.config, plan).data
+        is_gone = data is not None and not data.exists()
+        return all(is_gone if key == "data" else not plan.may_change(key) for key in keys)
+
     def _has_moved(self, key: str, before: Any, after: Any) -> bool:
         """Return whether a setting's new value names the same code or files in another place."""
         if key in ("recipe", *CODE_KEYS) and is_moved_code(before, after):
@@ -177,8 +186,7 @@ class RunFolder:
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         """Write `summary.json`, with null for NaN and infinity, which JSON lacks."""
-        finite = json.loads(json.dumps(summary), parse_constant=lambda _: None)
-        text = json.dumps(finite, indent=2) + "\n"
+        text = strict_json(summary, indent=2) + "\n"
         write_whole(self.summary, lambda path: path.write_text(text, encoding="utf-8"))
 
     def write_findings(self, found: findings.Findings) -> None:

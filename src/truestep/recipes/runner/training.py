@@ -40,12 +40,15 @@ logger = logging.getLogger("truestep")
 def finished_summary(plan: Plan, folder: RunFolder, max_steps: int | None) -> dict[str, Any] | None:
     """Return the run's summary if this command leaves nothing to train, and otherwise None.
 
-    It writes nothing.
+    It writes nothing. If the run's data, base model or code has moved, it returns None too, so that
+    `train` checks the new places and records them.
     """
     summary = folder.read_summary() if folder.has_started() else None
     if summary is None:
         return None
     changes = folder.changes_in(plan)
+    if changes and folder.are_moves(changes, plan):
+        return None
     stays_stopped = summary["stopped"] and not any(k.startswith("early_stopping") for k in changes)
     if stays_stopped:
         notice = f"This run has already finished: it stopped early, at step {summary['step']}."
