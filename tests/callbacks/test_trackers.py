@@ -188,19 +188,6 @@ def test_after_going_back_the_run_has_only_the_steps_that_led_to_its_end(tracker
         assert [step for step, _ in current.images["grey"]] == [6, 12]
 
 
-def test_a_loop_that_goes_back_leaves_each_step_once(mlflow, tmp_path):
-    trainer, said = make_trainer(), Results()
-    with trainer.running([ts.Checkpoint(tmp_path / "saved", every_steps=6), said, mlflow.log()]):
-        for batch in [*loader()] * 3:
-            trainer.step(batch)
-        trainer.restore(tmp_path / "saved/step-00000006")
-        for batch in [*loader()] * 2:
-            trainer.step(batch)
-    current, (abandoned,) = losses_in(mlflow)
-    assert current.values["train/loss"] == list({s.step: s.loss for s in said.steps}.items())
-    assert len(abandoned) == 18
-
-
 def test_mlflow_needs_no_server_and_refuses_a_database_it_cannot_use(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "sqlalchemy", None)

@@ -1,6 +1,8 @@
 """Going on from another run's checkpoint, or from an earlier one."""
 
+import gc
 import json
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -108,3 +110,48 @@ def test_a_branch_of_a_run_that_stopped_early_has_fresh_patience(tmp_path):
 def test_a_users_manifest_is_no_checkpoint(text, parent, tmp_path):
     (tmp_path / "manifest.json").write_text(text)
     assert not is_checkpoint(tmp_path) and is_checkpoint(parent.location / "step-00000004")
+
+
+def logged_steps(path):
+    return [row["step"] for row in logged_runs.read_rows(path) if row["event"] == "step"]
+
+
+def test_going_back_loses_no_row_and_is_not_undone(parent, tmp_path):
+    folder, used = Place(tmp_path).fill(parent.contents()), trainer()
+    before, log = folder.contents(), ts.JsonLinesLog(tmp_path / "log.jsonl")
+    used.restore(tmp_path / "step-00000002")
+    with pytest.raises(ts.CheckpointError, match=r"undo the restore.*start_from="):
+        used.train(1, batches(8), callbacks=[log, ts.Checkpoint(tmp_path)])
+    with used.running([log]):
+        used.eval(batches(1))
+        with pytest.raises(ts.InputError, match=r"middle of train or running.*start_from="):
+            used.restore(tmp_path)
+    assert folder.contents() == before
+    used.restore(tmp_path / "step-00000002")
+    used.train(None, batches(20), max_steps=3, callbacks=[log])
+    assert logged_steps(log.path) == [1, 2, 3]
+    assert (tmp_path / "log.1.jsonl").read_bytes() == (parent.location / "log.jsonl").read_bytes()
+
+
+def test_a_branch_that_saved_nothing_starts_again_from_a_later_step(parent, tmp_path):
+    log, dies = ts.JsonLinesLog(tmp_path / "log.jsonl"), tiny.Calls("on_step_end", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run(Place(tmp_path), 8, [log, dies], start_from=parent.location / "step-00000002")
+    run(Place(tmp_path), 8, [log], start_from=parent.location)
+    assert (logged_steps(log.path), logged_steps(tmp_path / "log.1.jsonl")) == ([7, 8], [3])
+    with pytest.raises(ts.InputError, match="Give the branch a new folder"):
+        ts.Checkpoint(tmp_path / "checkpoints", start_from=tmp_path)
+
+
+def test_a_last_step_between_evaluations_is_scored_and_a_new_callback_finds_it(tmp_path):
+    used, monitors = trainer(), [ts.LossMonitor(), ts.ProgressBar()]
+    with pytest.raises(ts.InputError, match="best_path is None"):
+        used.restore(ts.Checkpoint(tmp_path, best="loss").best_path)
+    callbacks = [*monitors, ts.Checkpoint(tmp_path, best="loss")]
+    used.train(1, batches(3), eval_data=batches(1), eval_every_steps=5, callbacks=callbacks)
+    assert used.scores == used.eval(batches(1))
+    assert ts.Checkpoint(tmp_path, best="loss").best_path == tmp_path / "step-00000003"
+    alive = weakref.ref(used)
+    del used, callbacks
+    gc.collect()
+    assert alive() is None

@@ -51,6 +51,50 @@ def test_the_loops_evaluations_choose_the_best_and_stop_it(tmp_path):
     assert (saving.best_path.name, saving.latest_path.name) == ("step-00000001", "step-00000002")
 
 
+def evaluated_loop(folder, until=6, fault=None):
+    """Draw from the global generator and a counter, and get the signal of `fault` at its step."""
+    torch.manual_seed(0)
+    network, position = mlp(), {"read": 0}
+    optimizer = torch.optim.SGD(network.parameters(), 0.1)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+    trainer = trainer_for(network, optimizer, lr_schedule=plateau, state={"position": position})
+
+    def read():
+        position["read"] += 1
+        return torch.randn(8, tiny.FEATURES) + position["read"] / 8, torch.arange(8) % tiny.CLASSES
+
+    with trainer.running([ts.Checkpoint(folder, every_steps=2, background=False)]):
+        while trainer.global_step < until:
+            if fault and trainer.global_step == fault[0] - 1 and fault[1] == signal.SIGTERM:
+                signal.raise_signal(signal.SIGTERM)
+            if trainer.step(read()).step % 2 == 0:
+                if fault == (trainer.global_step, signal.SIGKILL):
+                    signal.raise_signal(signal.SIGKILL)
+                assert trainer.eval([read()]) == trainer.scores
+    return snapshot(trainer)
+
+
+@pytest.mark.parametrize("fault", [(3, signal.SIGTERM), (4, signal.SIGTERM), (4, signal.SIGKILL)])
+def test_a_resumed_loop_skips_no_evaluation_and_no_batch(fault, tmp_path):
+    if fault[1] == signal.SIGKILL:
+        assert ranks.outcomes(1, evaluated_loop, tmp_path / "a", 6, fault) == [-9]
+    else:
+        with pytest.raises(SystemExit):
+            evaluated_loop(tmp_path / "a", 6, fault)
+        assert ts.Checkpoint(tmp_path / "a").latest_path.name == f"step-{fault[0]:08d}"
+    assert_identical(evaluated_loop(tmp_path / "a"), evaluated_loop(tmp_path / "b"))
+
+
+def test_a_rerun_does_not_count_its_last_evaluation_again(tmp_path):
+    for until in (1, 1, 2):
+        trainer = trainer_for(mlp())
+        with trainer.running([ts.EarlyStopping(patience=1), ts.Checkpoint(tmp_path)]):
+            while trainer.global_step < until:
+                trainer.step(*batches(1))
+            trainer.eval(batches(1))
+    assert trainer.global_step == 2
+
+
 class Marked:
     """Each sample holds the epoch and the step that the hooks last gave."""
 

@@ -45,7 +45,7 @@ class Hooks(ts.Callback):
         ({"epochs": None, "max_items": 20}, [1, 2, "eval", "epoch 1", 3, "eval"]),
         ({"epochs": 9, "max_steps": 2}, [1, 2, "eval", "epoch 1"]),
         ({"epochs": 2, "eval_every_epochs": 2}, [1, 2, "epoch 1", 3, 4, "eval", "epoch 2"]),
-        ({"epochs": 2, "eval_every_steps": 3}, [1, 2, "epoch 1", 3, "eval", 4, "epoch 2"]),
+        ({"epochs": 2, "eval_every_steps": 3}, [1, 2, "epoch 1", 3, "eval", 4, "epoch 2", "eval"]),
     ],
 )
 def test_the_order_of_hooks(limits, calls):

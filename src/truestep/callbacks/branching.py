@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from truestep.callbacks.early_stopping import EarlyStopping
@@ -20,11 +21,12 @@ logger = logging.getLogger("truestep")
 
 def start_branch(
     trainer: Trainer,
+    folder: Storage,
     parent: Storage,
     options: Mapping[str, Any] | None,
     load: Callable[[dict[str, Any]], None],
 ) -> None:
-    """Start a new run from a checkpoint of the run `parent`, by calling `load` with its state.
+    """Start a run in `folder` from a checkpoint of `parent`, by calling `load` with its state.
 
     The states of tracker callbacks are dropped, and the logging callbacks are told that this is a
     branch, so that they begin new logs. If the parent has stopped early, the branch gets fresh
@@ -39,20 +41,43 @@ def start_branch(
     load_on_every_rank(reader, trainer, load_without_trackers)
     for callback in trainer.callbacks:
         if isinstance(callback, Reporter):
-            callback.start = "branch"
+            callback.start, callback.branch_folder = "branch", _own_folder(folder, parent)
         elif isinstance(callback, EarlyStopping):
             callback._renew_spent_patience()
     if trainer.rank == 0:
         logger.info("Starting a branch from %s.", reader.folder)
 
 
+def _own_folder(folder: Storage, parent: Storage) -> Path | None:
+    """Return the local run folder of a branch, unless the branch's parent is inside that folder."""
+    own = Path(_resolved(folder).removesuffix("/checkpoints"))
+    return own if folder.is_local and not Path(_resolved(parent)).is_relative_to(own) else None
+
+
+def _resolved(place: Storage) -> str:
+    return os.path.realpath(place.location) if place.is_local else str(place).rstrip("/")
+
+
+def is_of_run(folder: Storage, place: Storage) -> bool:
+    """Return whether `place` is `folder`, a checkpoint in it, or the run folder that holds it."""
+    ours, theirs = _resolved(folder), _resolved(place)
+    is_inside = re.fullmatch(rf"{re.escape(ours)}(/rank-\d+)?(/step-\d+)?", theirs)
+    return bool(is_inside) or ours == f"{theirs}/checkpoints"
+
+
+def note_resume(trainer: Trainer) -> None:
+    """Tell the logging callbacks that their restored state is that of the run's newest checkpoint.
+
+    Their later rows are then a killed run's, which this run writes again.
+    """
+    for callback in trainer.callbacks:
+        if isinstance(callback, Reporter) and callback.start == "restored":
+            callback.start = "resumed"
+
+
 def refuse_own_parent(folder: Storage, parent: Storage) -> None:
-    """Raise if `start_from` names the folder that is saved into, or a checkpoint in it."""
-    ours, theirs = (
-        os.path.realpath(each.location) if each.is_local else str(each).rstrip("/")
-        for each in (folder, parent)
-    )
-    if re.fullmatch(rf"{re.escape(ours)}(/rank-\d+)?(/step-\d+)?", theirs):
+    """Raise if `start_from` names the run that is saved into `folder`, or a checkpoint of it."""
+    if is_of_run(folder, parent):
         raise InputError(
             f"start_from={str(parent)!r} is of the run in {folder} itself. Give the branch a new "
             "folder, or leave start_from out to resume from the newest checkpoint."

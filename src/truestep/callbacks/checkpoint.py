@@ -21,11 +21,11 @@ from truestep._support.interrupts import DelayedInterrupt
 from truestep._support.loading import without_garbage_collection
 from truestep._support.version import __version__
 from truestep.callbacks.base import Callback
-from truestep.callbacks.branching import refuse_own_parent, start_branch
+from truestep.callbacks.branching import is_of_run, note_resume, refuse_own_parent, start_branch
 from truestep.callbacks.requeue import check_requeue, note_progress, requeue_if_warned
 from truestep.callbacks.scores import FollowedScore
 from truestep.checkpoint.finding import refuse_other_save_on, refuse_step_folder
-from truestep.checkpoint.format import rank_part
+from truestep.checkpoint.format import Damaged, rank_part, read_manifest
 from truestep.checkpoint.frozen import FrozenWeights
 from truestep.checkpoint.lineage import require_same_run
 from truestep.checkpoint.loading import load_on_every_rank
@@ -46,7 +46,7 @@ from truestep.checkpoint.tree import Encoder
 from truestep.checkpoint.writer import Writer, wait_for_earlier_write
 from truestep.errors import CheckpointError, InputError
 from truestep.training.signals import exit_exception
-from truestep.training.trainer import Trainer
+from truestep.training.trainer import Trainer, own_loop_of, restored_from
 
 logger = logging.getLogger("truestep")
 
@@ -148,7 +148,8 @@ class Checkpoint(Callback):
         self._resources = contextlib.ExitStack()
         self._saved_by: Trainer | None = None
         self._branched: Trainer | None = None
-        self._save_is_due = self._has_unsaved_progress = False
+        self._save_is_due = self._has_unsaved_progress = self._has_opened = False
+        self._saved_step: int | None = None
 
     @property
     def latest_path(self) -> Path | str | None:
@@ -159,8 +160,17 @@ class Checkpoint(Callback):
     @property
     def best_path(self) -> Path | str | None:
         """The path or URL of the checkpoint with the best `best` score so far, or None."""
+        if not self._has_opened:
+            self._retention.start(self._newest_manifest(), [])
         ranking = self._retention.ranking
         return self._store.folder(ranking[0]["step"]).location if ranking else None
+
+    def _newest_manifest(self) -> Mapping[str, Any] | None:
+        with reading(self.directory):
+            for step in self._store.steps():
+                with contextlib.suppress(Damaged):
+                    return read_manifest(self._store.folder(step))
+        return None
 
     def _store_of(self, rank: int, per_rank: bool) -> Store:
         return Store(self._storage / rank_part(rank) if per_rank else self._storage)
@@ -194,7 +204,7 @@ class Checkpoint(Callback):
         )
         self._resources.callback(self._finish_writing, self._writer)
         self._frozen = FrozenWeights(trainer.network, trainer.gather)
-        self._last_save_time = trainer.clock
+        self._last_save_time, self._saved_step, self._has_opened = trainer.clock, None, True
 
         # If the last `train` ended with a save still due, and this is the same trainer, save now.
         self._save_is_due &= self._saved_by is trainer
@@ -211,7 +221,7 @@ class Checkpoint(Callback):
             self._retention.start(None, [])
             if self._parent is not None and self._branched is not trainer:
                 load = partial(self._load, trainer)
-                start_branch(trainer, self._parent, self._storage_options, load)
+                start_branch(trainer, self._storage, self._parent, self._storage_options, load)
                 self._branched, self._has_unsaved_progress = trainer, True
         for entry in unsaved_best if self._save_is_due and self._best else ():
             self._retention.rank(entry)
@@ -228,15 +238,27 @@ class Checkpoint(Callback):
             )
         reader = newest_common(self._store, held, trainer, self._per_rank)
         step, stored = reader.manifest["step"], held[trainer.rank if self._per_rank else 0]
+        if trainer.global_step < step:
+            on_every_rank(trainer.gather, partial(self._refuse_to_undo_restore, trainer, step))
         self._retention.start(reader.manifest, [each for each in stored if each <= step])
         is_behind = trainer.global_step < max(step, 1)
         load = self._load if is_behind else self._compare
         load_on_every_rank(reader, trainer, partial(load, trainer))
+        note_resume(trainer)
         if is_behind and trainer.rank == 0:
             logger.info("Resuming from %s.", reader.folder)
         assert self._writer is not None
         later = [each for each in stored if each > step and self._writer.keeps_store]
         on_every_rank(trainer.gather, partial(set_aside_later, self._store, later, self._per_rank))
+
+    def _refuse_to_undo_restore(self, trainer: Trainer, newest_step: int) -> None:
+        """Raise if `restore` has taken the trainer back to an earlier checkpoint of this folder."""
+        if (restored := restored_from(trainer)) and is_of_run(self._storage, restored):
+            raise CheckpointError(
+                f"The trainer was restored from {restored}, and resuming from step {newest_step} "
+                "of that folder would undo the restore. To train on from the earlier step, use "
+                f"Checkpoint(new_folder, start_from={str(restored)!r})."
+            )
 
     def _load(self, trainer: Trainer, state: dict[str, Any]) -> None:
         self._frozen.note_saved(state)
@@ -265,7 +287,7 @@ class Checkpoint(Callback):
         if self._trainable_only:
             self._frozen.start()
         if self._save_is_due:
-            self._save(trainer, wait=True)
+            self._save(trainer)
 
     def on_step_end(self, trainer: Trainer, result: Any) -> None:
         note_progress()
@@ -275,6 +297,8 @@ class Checkpoint(Callback):
         self._save_is_due |= _is_multiple(step, self._every_steps) or retention.is_milestone(step)
 
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
+        if trainer.scores_are_provisional and own_loop_of(trainer):
+            return  # The state has this step's scores already.
         self._has_unsaved_progress, best = True, self._best
         if best and math.isfinite(value := best.read(scores)):
             entry = {"step": trainer.global_step, "value": value}
@@ -288,18 +312,24 @@ class Checkpoint(Callback):
     def on_step_settled(self, trainer: Trainer) -> None:
         assert self._writer is not None
         self._writer.check()
-        if self._save_is_due or trainer.clock - self._last_save_time >= self._every_seconds:
+        loop = own_loop_of(trainer)
+        must_stay = self._save_is_due or (loop is not None and loop.is_interrupted)
+        # In the user's loop, an evaluation comes after its step has been saved.
+        is_saved_again = loop is not None and self._saved_step == trainer.global_step
+        is_timed = trainer.clock - self._last_save_time >= self._every_seconds
+        if must_stay or is_timed or is_saved_again:
             self._last_save_time = max(self._last_save_time, trainer.clock)
-            rolling = self._timed_saves_roll and not self._save_is_due
-            self._save(trainer, wait=not self._background, rolling=rolling)
+            self._stage(trainer, rolling=not must_stay and (self._timed_saves_roll or not is_timed))
+            write = partial(self._write, wait=not self._background)
+            loop.deferred.append(write) if loop else write()
 
     def on_train_end(self, trainer: Trainer) -> None:
         # The last checkpoint must outlive the first save of a later start.
         self._has_unsaved_progress |= self._retention.rolling_step == trainer.global_step
-        self._save(trainer, wait=True)
+        self._save(trainer)
 
     def on_interrupt(self, trainer: Trainer) -> None:
-        self._save(trainer, wait=True)
+        self._save(trainer)
         if trainer.rank == 0:
             logger.warning("Stopped and saved at step %d. Run again to go on.", trainer.global_step)
         if self._requeue:
@@ -313,10 +343,15 @@ class Checkpoint(Callback):
         try:
             writer.close()
         finally:
-            self._save_is_due |= writer.has_failed
+            self._save_is_due |= writer.has_failed or writer.is_staged
 
-    def _save(self, trainer: Trainer, wait: bool, rolling: bool = False) -> None:
-        """Start a save, unless the state is saved already. With `wait`, wait for the write.
+    def _save(self, trainer: Trainer) -> None:
+        """Save the state, unless it is saved already, and wait for the write."""
+        self._stage(trainer)
+        self._write(wait=True)
+
+    def _stage(self, trainer: Trainer, rolling: bool = False) -> None:
+        """Copy the state for the next `_write`, unless it has been copied already.
 
         A `rolling` checkpoint doesn't count towards `keep`, and is pruned after the next save.
         """
@@ -333,8 +368,13 @@ class Checkpoint(Callback):
             }
             state = self._frozen.leave_out(state) if self._trainable_only else state
             state = without_repeats(state, trainer.gather) if trainer.world_size > 1 else state
-            self._writer.start(state, facts, self._retention.spared())
+            self._writer.stage(state, facts, self._retention.spared())
+            self._saved_step = trainer.global_step
             self._save_is_due, self._has_unsaved_progress, self._saved_by = False, False, trainer
+
+    def _write(self, wait: bool) -> None:
+        assert self._writer is not None
+        self._writer.start()
         if wait:
             self._writer.wait()
 

@@ -13,13 +13,17 @@ from truestep.errors import InputError
 logger = logging.getLogger("truestep")
 
 
-def refuse_parents_log(path: Path, first_step: int, branch_step: int) -> None:
+def refuse_parents_log(
+    path: Path, first_step: int, branch_step: int, own_folder: Path | None
+) -> None:
     """Raise if a run that starts from another's checkpoint would overwrite that run's log.
 
     The existing log at `path` is taken for the other run's if its `first_step` is before
-    `branch_step`, the checkpoint's step.
+    `branch_step`, the checkpoint's step. A log in the branch's `own_folder` is not: it is left by a
+    start of the branch that saved nothing, and the other run may have gone on since.
     """
-    if first_step < branch_step:
+    is_own = own_folder is not None and path.resolve().is_relative_to(own_folder)
+    if first_step < branch_step and not is_own:
         raise InputError(
             f"{str(path)!r} is the log of an earlier run, and this run is a branch from step "
             f"{branch_step}. Give the branch's log another path."

@@ -44,7 +44,8 @@ class JsonLinesLog(FileReporter):
 
     A resumed run continues the log from its checkpoint's step, so that no step is repeated or
     missing. A new run first moves an earlier run's log aside, as from `metrics.jsonl` to
-    `metrics.1.jsonl`. A branch is refused the path of its parent's log.
+    `metrics.1.jsonl`. So does a run that `trainer.restore` has taken back, at its next step, and
+    until then it writes nothing. A branch is refused the path of its parent's log.
 
     Args:
         path: The log file. An existing file that is not such a log is refused.
@@ -57,9 +58,8 @@ class JsonLinesLog(FileReporter):
 
     def on_train_begin(self, trainer: Trainer) -> None:
         super().on_train_begin(trainer)
-        self._trainer = trainer
         if self.reporting:
-            self._file = RowFile(self.path, trainer.global_step, self.start)
+            self._file = RowFile(self.path, trainer.global_step, self.start, self.branch_folder)
             self._start_row = _describe(trainer)
 
     def report_step(self, row: Row, result: StepResult) -> None:
@@ -97,10 +97,6 @@ class JsonLinesLog(FileReporter):
         (self.path.parent / path).write_bytes(as_png(pixels))
         row = {"step": trainer.global_step, "name": name, "path": path, "time": time.time()}
         self._write("image", row)
-
-    def close(self) -> None:
-        super().close()
-        vars(self).pop("_trainer", None)  # It would keep the network in memory.
 
     def _write(self, event: str, row: Row) -> None:
         if self._file is None or self._file.holds(event, row):
@@ -178,7 +174,7 @@ class TensorBoardLog(Reporter):
         begin before `step`, since they then belong to the run that this one branches from.
         """
         if earlier := event_files(self.directory):
-            refuse_parents_log(self.directory, min(earlier.values()), step)
+            refuse_parents_log(self.directory, min(earlier.values()), step, self.branch_folder)
             move_events_aside(self.directory, list(earlier))
 
     def report_step(self, row: Row, result: StepResult) -> None:

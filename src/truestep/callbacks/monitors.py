@@ -31,10 +31,10 @@ class LossMonitor(FileReporter):
 
     def on_train_begin(self, trainer: Trainer) -> None:
         super().on_train_begin(trainer)
-        self._trainer, self._printing = trainer, self.reporting
+        self._printing = self.reporting
         if self.rank_logs is not None:
             path = self.rank_logs / f"rank-{trainer.rank}.jsonl"
-            self._file = RowFile(path, trainer.global_step, self.start)
+            self._file = RowFile(path, trainer.global_step, self.start, self.branch_folder)
             self.reporting = True
 
     def report_step(self, row: Row, result: StepResult) -> None:

@@ -1,6 +1,5 @@
 """The progress bar, which falls back to plain lines outside a terminal or a notebook."""
 
-import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -39,26 +38,21 @@ class ProgressBar(Reporter):
         super().on_train_begin(trainer)
         if trainer.global_step == 0:
             self._skipped = 0
-        self._trainer, self._line = trainer, status_line()
+        self._line = status_line()
         self._recent = StepTotals()
         self._first: tuple[float, float] | None = None
         """The time at which this call's first step was shown, and the share of the run by then."""
         self._last: StepResult | None = None
         self._next_draw = 0.0
 
-    def catch_up(self, wait: bool = True, *, before: float = math.inf) -> None:
+    def _row_of(self, result: StepResult) -> Row:
         # Most steps are never shown, so a row has only what the means need.
-        queue = self._queue
-        while queue and queue[0][0].step < before and (wait or queue[0][0].ready):
-            result, seconds, _ = queue.popleft()
-            row = {
-                "loss": result.loss,
-                "skipped": result.skipped,
-                "samples": result.samples,
-                "seconds": seconds + result.queued_seconds,
-                "data_seconds": result.data_seconds,
-            }
-            self.report_step(row, result)
+        return {
+            "loss": result.loss,
+            "skipped": result.skipped,
+            "samples": result.samples,
+            "data_seconds": result.data_seconds,
+        }
 
     def report_step(self, row: Row, result: StepResult) -> None:
         self._skipped += row["skipped"]

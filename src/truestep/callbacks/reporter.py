@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,14 @@ class Reporter(OfOneRun):
 
     Attributes:
         reporting: Whether this rank reports. By default only rank 0 does, inside `train`.
-        start: "new", or "branch" if `Checkpoint` has started this run from another's checkpoint.
-            A `FileReporter` sets "resumed" when its state is loaded.
+        start: How the run has come to its first step. It is "new" until a `FileReporter` loads its
+            state, and then "restored". `Checkpoint` changes that to "resumed" if the state is its
+            newest, and to "branch" if the state is another run's.
+        branch_folder: The local folder of a run that starts as a branch, or None.
     """
 
     start: Start = "new"
+    branch_folder: Path | None = None
 
     def __init__(self) -> None:
         self.reporting = False
@@ -57,13 +61,16 @@ class Reporter(OfOneRun):
         while self._queue and self._queue[0][0].step < before and (wait or self._queue[0][0].ready):
             result, seconds, ended = self._queue[0]
             queued = result.queued_seconds
-            row = {**result.as_dict(), "seconds": seconds + queued, "time": ended + queued}
+            row = {**self._row_of(result), "seconds": seconds + queued, "time": ended + queued}
             with DelayedInterrupt(max_delayed_presses=2):
                 self._queue.popleft()
                 self.report_step(row, result)
 
+    def _row_of(self, result: StepResult) -> Row:
+        return result.as_dict()
+
     def on_train_begin(self, trainer: Trainer) -> None:
-        self.reporting = trainer.rank == 0
+        self._trainer, self.reporting = trainer, trainer.rank == 0
         self._step_began = time.perf_counter()
 
     def on_step_end(self, trainer: Trainer, result: StepResult) -> None:
@@ -83,6 +90,7 @@ class Reporter(OfOneRun):
             self._queue.clear()
             self.reporting, self.start = False, "new"
             self.close()
+            vars(self).pop("_trainer", None)  # It would keep the network in memory.
 
 
 @dataclass
@@ -90,7 +98,6 @@ class StepTotals:
     """Running totals of loss, samples and time over consecutive steps."""
 
     steps: int = 0
-    skipped: int = 0
     samples: int = 0
     loss_sum: float = 0.0
     losses: int = 0
@@ -102,9 +109,8 @@ class StepTotals:
         self.samples += row["samples"]
         self.seconds += row["seconds"]
         self.data_seconds += row["data_seconds"]
-        if row["skipped"]:
-            self.skipped += 1
-        elif math.isfinite(row["loss"]):  # It is NaN where the first phase was not due.
+        # The loss is NaN where the first phase was not due.
+        if not row["skipped"] and math.isfinite(row["loss"]):
             self.loss_sum += row["loss"]
             self.losses += 1
 
@@ -137,7 +143,7 @@ class FileReporter(Reporter):
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.start = "resumed"
+        self.start = "restored"
 
     def close(self) -> None:
         if self._file is not None:

@@ -14,7 +14,7 @@ from truestep.callbacks.earlier_logs import copy_rows_aside, refuse_parents_log
 from truestep.errors import InputError
 
 Row = dict[str, Any]
-Start = Literal["new", "resumed", "branch"]
+Start = Literal["new", "restored", "resumed", "branch"]
 
 FLUSH_SECONDS = 1.0
 _ROW_PREFIX = b'{"event":'
@@ -30,11 +30,15 @@ class RowFile:
     because `train` ended there, are cut off when the next row is written.
 
     Args:
-        start: How the run has come to `step`. Unless it has resumed, the rows that are cut off are
-            another run's, so the file is first copied aside.
+        start: How the run has come to `step`. Unless it has resumed, the rows that are cut off will
+            not be written again, so the file is first copied aside. If the trainer has gone back to
+            `step`, the file stays as it is until the trainer takes a step.
+        own_folder: A branch's folder, in which a log can't be its parent's.
     """
 
-    def __init__(self, path: Path, step: int, start: Start = "resumed") -> None:
+    def __init__(
+        self, path: Path, step: int, start: Start = "resumed", own_folder: Path | None = None
+    ) -> None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file: BinaryIO = path.open("a+b")
@@ -42,17 +46,19 @@ class RowFile:
             raise InputError(
                 f"Can't write the log {str(path)!r}: {error.strerror}. Choose another path."
             ) from error
-        self._step = step
+        self._path, self._step = path, step
         self._events_of_step: set[tuple[str, Any]] = set()
         self._flushed_at = time.monotonic()
         self._provisional_from: int | None = None
+        self._later_rows_from: int | None = None
+        self._waiting: list[tuple[str, Row]] = []
         try:
-            self._cut(path, start)
+            self._cut(path, start, own_folder)
         except BaseException:
             self._file.close()
             raise
 
-    def _cut(self, path: Path, start: Start) -> None:
+    def _cut(self, path: Path, start: Start, own_folder: Path | None) -> None:
         self._file.seek(0)
         first_line = self._file.readline(2**20)
         if not _ROW_PREFIX.startswith(first_line[: len(_ROW_PREFIX)]):
@@ -60,10 +66,12 @@ class RowFile:
                 f"{str(path)!r} exists and is not a truestep log. Move it, or choose another path."
             )
         if start == "branch" and (match := re.search(rb'"step":(\d+)', first_line)):
-            refuse_parents_log(path, int(match[1]), self._step)
+            refuse_parents_log(path, int(match[1]), self._step, own_folder)
         size = self._file.seek(0, os.SEEK_END)
         kept = self._find_end_of_step(size) if size and self._step and start != "branch" else 0
-        if kept < size:
+        if kept < size and self._step and start in ("new", "restored"):
+            self._later_rows_from = kept
+        elif kept < size:
             if start != "resumed" or not self._step:
                 copy_rows_aside(path)
             self._file.truncate(kept)
@@ -106,6 +114,15 @@ class RowFile:
 
     def write(self, event: str, row: Row) -> None:
         """Append a row. Step rows are flushed about once a second, and other rows at once."""
+        if self._later_rows_from is not None:
+            if event != "step":
+                self._waiting.append((event, row))
+                return
+            copy_rows_aside(self._path)
+            self._file.truncate(self._later_rows_from)
+            self._later_rows_from = None
+            for waiting in self._waiting:
+                self.write(*waiting)
         if self._provisional_from is not None:
             self._file.truncate(self._provisional_from)
             self._provisional_from = None

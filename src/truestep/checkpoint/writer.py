@@ -60,20 +60,32 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._error: BaseException | None = None
+        self._staged: tuple[Mapping[str, Any], Collection[int]] | None = None
 
-    def start(
+    def stage(
         self, state: Mapping[str, Any], facts: Mapping[str, Any], spared: Collection[int]
     ) -> None:
-        """Copy `state`, and begin writing it as the checkpoint of `facts["step"]`.
+        """Copy `state` as the checkpoint of `facts["step"]`, in place of any unwritten copy.
 
         Args:
             facts: The entries for the manifest.
             spared: The steps whose checkpoints must not be pruned afterwards.
         """
         self.wait()
+        self._staged = None
         self._snapshot.take(state, self._rank, with_common=self.keeps_store)
+        self._staged = facts, spared
+
+    @property
+    def is_staged(self) -> bool:
+        return self._staged is not None
+
+    def start(self) -> None:
+        """Begin writing the copy that `stage` has made, if there is one."""
+        if self._staged is None:
+            return
         with DelayedInterrupt():
-            self._writing = self._thread.submit(self._run, facts, spared)
+            self._writing, self._staged = self._thread.submit(self._run, *self._staged), None
             _latest_writes[str(self._store.storage)] = self._writing
 
     @property

@@ -175,10 +175,7 @@ class CallbackList(Stateful, Generic[T]):
         for callback in given:
             _warn_of_unknown_hooks(callback)
         self.fire("on_attach")
-        held, self._held = self._held, {}
-        for callback, state in held.values():
-            if any(callback is each for each in given):
-                callback.load_state_dict(state)
+        self.put_back_states()
         self.load_pending_states()
 
     def fire(self, hook: str, *args: Any) -> None:
@@ -202,6 +199,13 @@ class CallbackList(Stateful, Generic[T]):
             for name, callback in self._stateful()
             if _is_users(callback.on_eval_end)
         }
+
+    def put_back_states(self) -> None:
+        """Load the copies that `hold_states` made into the callbacks that are still in the list."""
+        held, self._held = self._held, {}
+        for callback, state in held.values():
+            if any(callback is each for each in self.callbacks):
+                callback.load_state_dict(state)
 
     def may_add_scores(self) -> bool:
         """Return whether a user's callback overrides `on_eval_end`, where it could add a score."""

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -73,10 +72,6 @@ class Loop(Run):
 
     It starts from the position in `progress`. After a resume that may be inside an epoch, or
     between a step and the evaluation that follows it.
-
-    Attributes:
-        is_in_epochs: Whether the loop over epochs is running. It is False in the hooks that begin
-            and end training.
     """
 
     source: BatchSource
@@ -87,13 +82,13 @@ class Loop(Run):
         super().__post_init__()
         self._memory_format = self.runner.model.memory_format
         self.extent = Extent(self.source, self.progress, self._counters, self._ranks)
-        self._has_checked_data = self.is_in_epochs = False
+        self._has_checked_data = False
 
     def run(self) -> None:
         # The outer block closes whatever a Ctrl-C at the very end of the inner one has left open.
         with contextlib.ExitStack() as exits, uninterrupted_enter_exit(exits):
             exits.callback(self._set_share, None)
-            self._set_up(exits, self._is_past_limits)
+            self._set_up(exits, lambda: self._is_past_limits() or self._has_all_items())
             self._require_plateau_score()
             self._align_schedules(exits)
             self.callbacks.fire("on_train_ready")
@@ -120,13 +115,13 @@ class Loop(Run):
 
     def _run_epochs(self) -> None:
         try:
-            self.is_in_epochs = True
+            self.is_under_way = True
             self._begin()
             while not self._finished() and self._run_epoch():
                 pass
             self._score_provisionally()
         finally:
-            self.is_in_epochs = False
+            self.is_under_way = False
 
     def _require_plateau_score(self) -> None:
         """Evaluate one step's data up front, to check that a plateau schedule's score exists.
@@ -151,16 +146,14 @@ class Loop(Run):
         return self.limits.max_items is not None and self._counters.items >= self.limits.max_items
 
     def _is_past_limits(self) -> bool:
-        """Return whether the run is already beyond `epochs` or `max_steps`, or has met `max_items`.
+        """Return whether the run is already beyond `epochs` or `max_steps`.
 
         That happens when a script with several calls of `train` resumes from a later call's state.
         """
         epochs, max_steps, steps = self.limits.epochs, self.limits.max_steps, self._counters.steps
         epoch_ends = [0, *(summary["step"] for summary in self.progress.history)]
-        return (
-            (max_steps is not None and steps > max_steps)
-            or (epochs is not None and epochs < len(epoch_ends) and steps > epoch_ends[epochs])
-            or self._has_all_items()
+        return (max_steps is not None and steps > max_steps) or (
+            epochs is not None and epochs < len(epoch_ends) and steps > epoch_ends[epochs]
         )
 
     def _begin(self) -> None:
@@ -305,7 +298,7 @@ class Loop(Run):
         self._counters.start_clock()
 
     def _score_provisionally(self) -> None:
-        """Evaluate once more if `max_steps` or `max_items` has ended the run between evaluations.
+        """Evaluate once more if a limit has ended the run between evaluations.
 
         A longer run would not evaluate here. So the scores are marked as provisional: schedules
         don't see them, and their effect on callbacks is undone if training goes on.
@@ -314,10 +307,9 @@ class Loop(Run):
         steps, (scored_step, _) = self._counters.steps, progress.step_scores or (0, None)
         at_epoch_end = not progress.cursor and self.limits.evaluates_after(progress.epoch)
         was_due = steps % every == 0 if every else at_epoch_end
-        is_cut_short = self._finished() and progress.epoch < (self.limits.epochs or math.inf)
         if sources is None or was_due or scored_step == steps:
             return
-        if is_cut_short and (self.limits.max_steps is None or steps <= self.limits.max_steps):
+        if self._finished() and not self._is_past_limits():
             self._counters.stop_clock()
             self._counters.settle()
             self.scores_are_provisional = True

@@ -14,8 +14,9 @@ from truestep.data.source import StepBatches
 from truestep.devices import Device
 from truestep.devices.randomness import GeneratorStates, Seeds
 from truestep.parallel.agreement import require_same_among_peers
-from truestep.parallel.ranks import Ranks
+from truestep.parallel.ranks import Ranks, RankStatus
 from truestep.step.result import StepResult
+from truestep.training.progress import Progress
 from truestep.training.run import Run
 from truestep.training.signals import Interrupted
 
@@ -44,12 +45,13 @@ class GivenBatches:
 
 
 class LoopGenerators(Stateful):
-    """The global random generators, as the user's loop had them at its last step.
+    """The global random generators, as the user's loop had them at its last step or evaluation.
 
     The loop may draw its batches from them, so a resumed loop must find them as they were.
 
     Attributes:
-        latest: The number of the loop's last step, and the states at that step.
+        latest: The number of the loop's last step, and the states at that step or at the
+            evaluation that followed it.
     """
 
     def __init__(self, device: Device) -> None:
@@ -86,15 +88,28 @@ class LoopGenerators(Stateful):
 class OwnLoop(Run):
     """Runs the hooks around each step and evaluation that the user's loop asks for.
 
+    The state is copied for a checkpoint as a step ends, before the loop reads its next batches. But
+    an evaluation may yet follow the step, and a resumed loop would skip it. So the copy is written
+    only once the loop has evaluated (it is then made again), calls the next step or leaves. For the
+    same reason, a signal ends the run only as the loop calls the next step or leaves.
+
     Attributes:
         isolated: Returns a context for the trainer's work, which leaves the user's generators as
             they were, and yields their states.
         is_in_users_loop: Whether the loop's code is running, as opposed to a step or a hook.
+        is_evaluating: Whether an evaluation that the loop asked for has begun and not ended.
+        is_interrupted: Whether a rank had caught a signal when the last step or evaluation ended.
+        deferred: The functions that write the copies of the last step's state.
     """
 
+    progress: Progress
     generators: LoopGenerators
     isolated: Callable[[], contextlib.AbstractContextManager[GeneratorStates]]
     is_in_users_loop: bool = False
+    is_evaluating: bool = False
+    is_interrupted: bool = False
+    deferred: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    _step_scored_earlier: int | None = None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -108,14 +123,30 @@ class OwnLoop(Run):
                 self._set_up(exits)
                 self.callbacks.fire("on_train_ready")
             self.generators.resume(self._counters.steps)
+            if self.progress.step_scores:
+                self._step_scored_earlier = self.progress.step_scores[0]
             try:
-                self.is_in_users_loop = True
+                self.is_in_users_loop = self.is_under_way = True
                 with contextlib.suppress(_Stopped):
                     yield
                 with self._in_trainer():
+                    self.is_under_way = False
                     self._end()
+            except (Exception, SystemExit):
+                # A write needs every rank, and the others may not have failed.
+                if self._ranks.size == 1 and not self.is_evaluating:
+                    self._run_deferred()
+                raise
             finally:
-                self.is_in_users_loop = False
+                self.is_in_users_loop = self.is_under_way = False
+
+    def _run_deferred(self) -> None:
+        while self.deferred:
+            self.deferred.pop(0)()
+
+    def _settle(self, statuses: list[RankStatus]) -> None:
+        self.is_interrupted = any(status.exit_code for status in statuses)
+        self.callbacks.fire("on_step_settled")
 
     @contextlib.contextmanager
     def _in_trainer(self) -> Iterator[GeneratorStates]:
@@ -137,11 +168,15 @@ class OwnLoop(Run):
     def step(self, prepare: Callable[[], StepBatches], epoch: int) -> StepResult:
         """Take a step on the batches that `prepare` returns, with the hooks around it.
 
-        The user's loop has already read these batches. So a signal acts after the step, when the
-        loop's position is that of the trainer.
+        The user's loop has already read these batches. So the step is taken in spite of a signal,
+        unless the state was copied for that signal before they were read.
         """
         runner = self.runner
         with self._in_trainer() as states:
+            self.is_evaluating = False
+            self._run_deferred()
+            if self.is_interrupted:
+                raise Interrupted
             if self._has_step_begin:
                 if any(status.stop for status in self._exchange_stops()):
                     raise _Stopped
@@ -156,17 +191,28 @@ class OwnLoop(Run):
                 self.clock, self.generators.latest = statuses[0].clock, (result.step, states)
                 runner.guard.begin_hooks()
                 self._fire_with("on_step_end", result)
-            self.callbacks.fire("on_step_settled")
-            self._goes_on(statuses if self._ranks.size > 1 else self._exchange_stops())
+            self._settle(statuses if self._ranks.size > 1 else self._exchange_stops())
         return result
 
     def report(self, scores: dict[str, Any], followed: dict[str, Any]) -> None:
         """Give the callbacks the scores of an evaluation that the user's loop has run.
 
-        `followed` has the scores of the first evaluation set, for a plateau schedule.
+        `followed` has the scores of the first evaluation set, for a plateau schedule. If the step
+        had scores when the block began, these are provisional, so that no evaluation counts twice.
         """
-        with self._in_trainer():
+        with self._in_trainer() as states:
             self._counters.settle()
-            with DelayedInterrupt():
+            step = self._counters.steps
+            with DelayedInterrupt(), contextlib.ExitStack() as exits:
+                self.progress.step_scores = step, scores
+                if step == self._step_scored_earlier:
+                    self.scores_are_provisional = True
+                    exits.callback(setattr, self, "scores_are_provisional", False)
+                    self.callbacks.hold_states()
+                    exits.callback(self.callbacks.put_back_states)
+                else:
+                    self.generators.latest = step, states
                 self._end_evaluation(scores, followed)
-            self.callbacks.fire("on_step_settled")
+            self.is_evaluating = False
+            self._settle(self._exchange_stops())
+            self._run_deferred()

@@ -28,7 +28,9 @@ class Run:
         signals: The signal handlers. Once they are installed, a signal on any rank ends all ranks.
         clock: Rank 0's `time.monotonic()` at the start of the last step, the same on every rank.
         scores_are_provisional: True from the start of an extra evaluation, which runs only because
-            a limit has ended training between two regular ones.
+            a limit has ended training between two regular ones, or repeats a saved evaluation.
+        is_under_way: Whether steps are being taken. It is False in the hooks that begin and end
+            training.
         source, eval_sources: The training and evaluation data, if the trainer reads it.
     """
 
@@ -43,7 +45,7 @@ class Run:
         self._counters, self._ranks = self.runner.counters, self.runner.engine.ranks
         self._in_hook: tuple[str, Any] = ("", None)
         self.stop, self.signals, self.clock = False, Signals(), 0.0
-        self.scores_are_provisional = self._has_step_begin = False
+        self.scores_are_provisional = self.is_under_way = self._has_step_begin = False
 
     def _set_up(
         self, exits: contextlib.ExitStack, is_past_limits: Callable[[], bool] = bool

@@ -17,6 +17,7 @@ from truestep._support.stateful import Stateful
 from truestep.checkpoint.finding import find_checkpoint
 from truestep.checkpoint.frozen import FrozenWeights
 from truestep.checkpoint.loading import load_on_every_rank
+from truestep.checkpoint.storage.base import Storage
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.devices.randomness import GeneratorStates, Seeds, preserved
 from truestep.errors import InputError
@@ -94,6 +95,7 @@ class Trainer:
         self._restored_groups = restored_groups
         self._loop: Run | None = None
         self._count: StepCount | None = None
+        self._restored_from: Storage | None = None
         self._given_batches = GivenBatches(self._ranks)
         self._default_bars, self._announces_resume = default_bars, False
 
@@ -140,7 +142,7 @@ class Trainer:
 
     @property
     def scores(self) -> dict[str, Any] | None:
-        """The scores of the evaluation that `train` ran after the last step, or else `None`.
+        """The scores of the last step's evaluation in `train` or `running`, or else `None`.
 
         A run that a limit has ended inside an epoch has its scores here, and not in `history`.
         """
@@ -149,11 +151,12 @@ class Trainer:
 
     @property
     def scores_are_provisional(self) -> bool:
-        """Whether this evaluation runs only because `max_steps` or `max_items` ended `train`.
+        """Whether this evaluation runs only because a limit has ended `train`.
 
         Such scores don't count for a plateau schedule or for early stopping, and evict no best
         checkpoint. If the run goes on, they are dropped, and so is what they changed in a
-        callback's `state_dict`.
+        callback's `state_dict`. In `running`, scores are provisional if their step already had
+        scores when the block began.
         """
         return self._loop is not None and self._loop.scores_are_provisional
 
@@ -186,9 +189,9 @@ class Trainer:
         Args:
             epochs: The total number of epochs, or `None` to stop only at another limit.
             data: A `DataLoader`, or any iterable of batches. An iterator serves for one epoch only.
-            eval_data: Data to evaluate on after each epoch, and at the end of a run that
-                `max_steps` or `max_items` cuts short. It may be a dict of named sets, and the
-                scores are then a dict with the same names.
+            eval_data: Data to evaluate on after each epoch, and after the last step if a limit ends
+                the run between evaluations. It may be a dict of named sets, and the scores are then
+                a dict with the same names.
             eval_every_steps: Evaluate after every so many steps, instead of after each epoch.
             eval_every_epochs: Evaluate after every so many epochs.
             callbacks: The `Callback` objects to call, in order.
@@ -242,8 +245,12 @@ class Trainer:
         hooks, which log, save and act on signals, and each `eval` runs `on_eval_end`. Leaving ends
         the run. After `stop`, the next `step` leaves the block. There are no epochs.
 
-        A resume restores the global random generators as the loop had them at its last step. Any
-        other position in your data must follow from `global_step`, or be given as `state`.
+        A step's checkpoint is written once the loop has evaluated, or else as it calls the next
+        `step` or leaves, so a resume skips no evaluation. A signal exits at that `step` too.
+
+        A resume restores the global random generators as the loop had them at its last `step` or
+        `eval`, so read the next batches after both. Any other position in your data must follow
+        from `global_step`, or be given as `state`.
 
         Args:
             callbacks: The `Callback` objects to call, in order.
@@ -257,6 +264,7 @@ class Trainer:
             evaluator=self._evaluator,
             callbacks=self._callbacks,
             restored_groups=self._restored_groups,
+            progress=self._progress,
             generators=self._generators,
             isolated=self._isolated,
         )
@@ -303,10 +311,13 @@ class Trainer:
             A dict of scores over all ranks: `loss` (if the objective gives one in eval mode), each
             metric, and any named losses and logged figures. For named sets, a dict of such dicts.
         """
+        own_loop = None if self._evaluator.weights.are_swapped_in else self._calling_loop()
+        if own_loop:
+            own_loop.is_evaluating = True
         with self._isolated():
             sources = self._eval_sources("data", data)
             scores = self._evaluator.score_all(sources, ema)
-        if (own_loop := self._calling_loop()) and not self._evaluator.weights.are_swapped_in:
+        if own_loop:
             own_loop.report(scores, first_set(sources, scores))
         return scores
 
@@ -593,9 +604,10 @@ class Trainer:
         Args:
             state: What `state_dict` returned.
         """
-        self._refuse_inside_epochs("load_state_dict")
+        self._refuse_going_back("load_state_dict")
         with self._restored_groups.present():
             self._state.restore(state)
+        self._restored_from = None
         self.settings["seed"] = self._runner.seed.value
         if self._count is not None:
             self._count.is_stale = True
@@ -613,8 +625,8 @@ class Trainer:
         """Load the whole state of a checkpoint, as a resume does. Every rank must call it.
 
         Nothing at `path` is changed. To train on from an earlier checkpoint and save the result,
-        use `Checkpoint(new_folder, start_from=path)` instead. The hooks of steps, evaluations and
-        epochs can't call it while `train` runs.
+        use `Checkpoint(new_folder, start_from=path)` instead. It can't be called in the middle of
+        `train` or `running`.
 
         Args:
             path: The path or fsspec URL of a checkpoint, such as `Checkpoint.best_path`. From a
@@ -622,7 +634,12 @@ class Trainer:
             storage_options: Options for the URL's file system, such as its endpoint.
         """
         self._refuse_inside_evaluating("restore")
-        self._refuse_inside_epochs("restore")
+        self._refuse_going_back("restore")
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(
+                f"restore needs a checkpoint's path, got {path!r}. Checkpoint.best_path is None "
+                "until a checkpoint has been ranked by the score that `best` names."
+            )
 
         def load(state: dict[str, Any]) -> None:
             FrozenWeights(self.network, self.gather).put_back(state)
@@ -630,6 +647,7 @@ class Trainer:
 
         reader = find_checkpoint(open_storage(path, storage_options), storage_options, self)
         load_on_every_rank(reader, self, load)
+        self._restored_from = reader.folder
 
     def _show_progress(self, progress: bool | str) -> None:
         """Add the default progress bar to the callbacks, if `progress` asks for one.
@@ -649,13 +667,13 @@ class Trainer:
         self.steps_per_epoch = loop.extent.steps_per_epoch()
         self.total_steps = loop.extent.total_steps(self.max_epochs, loop.limits.max_steps)
 
-    def _refuse_inside_epochs(self, name: str) -> None:
-        """Raise in the middle of `train`, whose data, logs and checkpoints only go forward."""
-        if isinstance(self._loop, Loop) and self._loop.is_in_epochs:
+    def _refuse_going_back(self, name: str) -> None:
+        """Raise in the middle of a run, whose data, logs and checkpoints only go forward."""
+        if self._loop is not None and self._loop.is_under_way:
             raise InputError(
-                f"trainer.{name} can't be called from a hook in the middle of train. Call "
-                f"trainer.stop() there, and {name} after train has returned. To train on from a "
-                "checkpoint, call train again with Checkpoint(new_folder, start_from=path)."
+                f"trainer.{name} can't be called in the middle of train or running. Call "
+                f"trainer.stop() or leave the block, and {name} afterwards. To train on from a "
+                "checkpoint, start again with Checkpoint(new_folder, start_from=path)."
             )
 
     def _active_loop(self, name: str) -> Run:
@@ -696,3 +714,13 @@ class Trainer:
         """Apply `deterministic`, and restore the caller's random generators on exit."""
         with preserved(self._ranks.device) as states, self._determinism():
             yield states
+
+
+def own_loop_of(trainer: Trainer) -> OwnLoop | None:
+    """Return the trainer's active `running` block, or None."""
+    return trainer._loop if isinstance(trainer._loop, OwnLoop) else None
+
+
+def restored_from(trainer: Trainer) -> Storage | None:
+    """Return the checkpoint that `restore` has loaded, unless another state was loaded since."""
+    return trainer._restored_from

@@ -130,7 +130,7 @@ class TrackerLog(Reporter):
         return {"key": self._key, "backlog": self._entries.text(), "entry": json.dumps(self._entry)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._uploader is not None:  # The user's loop went back. The sender cuts the run.
+        if self._uploader is not None:  # A hook that begins or ends training went back.
             return
         self._key, self._entry = state["key"], json.loads(state["entry"])
         self._entries = EntryQueue(self.unconfirmed_bytes)
