@@ -64,8 +64,9 @@ class Popen(subprocess.Popen):
     def poll(self):
         if self._fork is None:
             return super().poll()
-        self.returncode = self._fork.exitcode
-        return self.returncode
+        if (code := self._fork.exitcode) is not None:  # Another thread's None must not undo it.
+            self.returncode = code
+        return code
 
     def wait(self, timeout=None):
         if self._fork is None:

@@ -50,7 +50,10 @@ MODULE_CACHES = {"_compiled_call_impl", "_flat_weights", "_flat_weight_refs"}
 COMPILER_PREFIX = "_dynamo"
 """The start of the names of the attributes that the compiler puts on modules and tensors."""
 
-SCHEDULER_PROGRESS = ("last_epoch", "_last_lr", "_step_count")
+LAST_RATES = "_last_lr"
+"""The key of a scheduler's `state_dict` that has the rate of each parameter group."""
+
+SCHEDULER_PROGRESS = ("last_epoch", LAST_RATES, "_step_count")
 """The keys of a scheduler's `state_dict` that change as it steps."""
 
 NESTED_SCHEDULERS = "_schedulers"

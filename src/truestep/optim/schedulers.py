@@ -206,7 +206,7 @@ class Scheduler:
         """
         before = self._state(), self._group_options()
         try:
-            if len(saved["_last_lr"]) != len(self._first_groups):
+            if len(saved[private.LAST_RATES]) != len(self._first_groups):
                 raise ValueError("parameter groups were added on the way")
             self._put_back(*copy.deepcopy((self._configuration, self._first_groups)))
             with warnings.catch_warnings():
@@ -230,7 +230,7 @@ class Scheduler:
         Call `changes` first. `updates` and `epochs` are the saved run's counts, from which a timm
         scheduler with a changed option recomputes its rates. If `may_move`, a replay is queued.
         """
-        scheduler, saved_rates = self._scheduler, saved["state_dict"].get("_last_lr")
+        scheduler, saved_rates = self._scheduler, saved["state_dict"].get(private.LAST_RATES)
         self.pending = list(saved.get("owed", ()))
         if self._replayed is not None:
             self._take(*self._replayed)
@@ -245,7 +245,9 @@ class Scheduler:
             self.end_epoch(epochs)
             self.end_update(updates)
         elif type(scheduler) is LambdaLR and (rates := self._lambda_rates()) != saved_rates:
-            self._put_back(self._state() | {"_last_lr": rates}, [{"lr": rate} for rate in rates])
+            self._put_back(
+                self._state() | {private.LAST_RATES: rates}, [{"lr": rate} for rate in rates]
+            )
 
     def _lambda_rates(self) -> list[float]:
         """Compute a `LambdaLR`'s rates at its current step, from the functions that it has now.

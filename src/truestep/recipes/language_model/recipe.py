@@ -98,7 +98,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
 
     def read_data(self) -> None:
         files, settings = splits.files_by_split(self.data_path()), self.settings
-        self._holdout, encoder = Holdout(self.files), self._encoder()
+        self._holdout, encoder = Holdout(self.files), cache(self._encoder)
 
         @cache
         def read(*paths: Path) -> tuple[list[Example], bool]:
@@ -106,7 +106,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
             docs = [d for path in paths for d in read_documents(path, as_chat=settings.as_chat)]
             split = next(split for split in files if files[split] == list(paths))
             chats = sum(isinstance(document, Chat) for document in docs)
-            return encoder.encode(docs, split), 2 * chats > len(docs)
+            return encoder().encode(docs, split), 2 * chats > len(docs)
 
         is_other = self.scores_other_data
         if is_other and "train" in files and ("val" not in files or settings.val_data):

@@ -236,7 +236,7 @@ def _read_command(overrides: Sequence[str], data: Path | None) -> Given:
 def _check_urls(given: Given) -> None:
     """Refuse a URL that may hold a secret, since settings are stored, logged and reported."""
     for key, value in flatten(given.values).items():
-        if without_url_secrets(value) != value:
+        if without_url_secrets(value) not in [value]:  # Unlike `!=`, this takes NaN for itself.
             place = "MLFLOW_TRACKING_URI" if key == "mlflow.tracking_uri" else None
             repair = f"Put the address in the variable {place}" if place else "Leave that out"
             raise given.error(
