@@ -74,6 +74,45 @@ def averaging():
     return trainer
 
 
+def test_weights_copied_in_after_train_replace_their_average():
+    trainer, other = averaging(), mlp(batchnorm=True, seed=1)
+    average = trainer.ema_state_dict()
+    trainer.network.train()(batches(1)[0][0])
+    for key in ("0.weight", "1.running_mean"):
+        assert torch.equal(trainer.ema_state_dict()[key], average[key])
+    for key, value in trainer.network.state_dict().items():
+        value.copy_(other.state_dict()[key])
+    assert trainer.eval(batches(1)) == trainer_for(other).eval(batches(1))
+    trainer.train(2, batches(1))
+    expected = other[0].weight.lerp(trainer.network[0].weight, 0.1)
+    torch.testing.assert_close(trainer.ema_state_dict()["0.weight"], expected)
+
+
+@pytest.mark.parametrize("loop", ["train", "running", "step"])
+def test_an_edit_through_load_state_dict_after_each_step_is_averaged(loop):
+    def average(edit):
+        trainer = trainer_for(mlp(), ema=ts.EMA(0.9, ramp_updates=0))
+        layer = trainer.network[0]
+        editing = tiny.Calls("on_step_end", lambda *_: edit(layer))
+        if loop == "train":
+            trainer.train(1, batches(3), callbacks=[editing])
+        elif loop == "running":
+            with trainer.running([editing]):
+                for batch in batches(3):
+                    trainer.step(batch)
+        else:
+            for batch in batches(3):
+                trainer.step(batch)
+                edit(layer)
+        assert not torch.equal(trainer.ema_state_dict()["0.weight"], layer.weight)
+        return trainer.ema_state_dict()
+
+    def by_loading(layer):
+        layer.load_state_dict(layer.state_dict() | {"weight": layer.weight.clamp(-0.1, 0.1)})
+
+    assert_identical(average(by_loading), average(lambda it: it.weight.data.clamp_(-0.1, 0.1)))
+
+
 def test_loaded_weights_replace_their_average(tmp_path):
     trainer, other = averaging(), mlp(batchnorm=True, seed=1)
     average = trainer.ema_state_dict()
@@ -87,11 +126,14 @@ def test_loaded_weights_replace_their_average(tmp_path):
     tiny.assert_near(trainer.ema_state_dict()["0.weight"], expected)
 
 
-def test_an_edit_a_swap_or_a_copy_leaves_the_average_alone():
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_a_swap_a_copy_or_an_edit_in_a_loop_leaves_the_average_alone(in_loop):
     trainer = averaging()
+    if in_loop:
+        trainer.step(*batches(1))
     network, average = trainer.network, trainer.ema_state_dict()
-    with torch.no_grad():
-        network[0].weight.clamp_(-0.1, 0.1)
+    if in_loop:
+        network[0].weight.detach().clamp_(-0.1, 0.1)
     for weights in (average, copy.deepcopy(network.state_dict())):
         network.load_state_dict(weights)
     assert b"truestep" not in pickle.dumps(network)

@@ -33,7 +33,8 @@ class EMA:
     The average is kept in fp32 and covers trainable parameters and floating-point buffers, except
     the buffers of spectral norm and of quantisers. At update t its decay is
     `decay * (1 - exp(-t / ramp_updates))`, as in MindCV. A skipped step doesn't move it. Weights
-    that you load into the network, by `load_state_dict` or `load_weights`, replace their average.
+    that you load or copy into the network between calls of `train` replace their average. Changes
+    between the steps of a run, such as clipping, are averaged as updates are.
 
     Args:
         decay: The share of the old average that an update keeps, once the ramp is over.
@@ -80,8 +81,7 @@ class MovingAverage(Stateful):
 
     Attributes:
         tensors: The averages, by the name of the parameter or buffer.
-        loads: Tells which of the network's tensors `load_state_dict` has changed since the last
-            step.
+        loads: Tells which of the network's tensors have been replaced since the last step.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class MovingAverage(Stateful):
         self._phase_of = _phases_by_name(network, parameters_by_phase)
         self._names_by_phase: list[list[str]] = [[] for _ in parameters_by_phase]
         self._buffer_names = _averaged_buffers(network, left_out) if self.is_on else []
-        self.loads = LoadWatch()
+        self.loads, self._is_in_users_loop = LoadWatch(), False
 
     def start(self) -> None:
         """Start an average, at the present value, for each tensor that needs one and has none."""
@@ -122,22 +122,40 @@ class MovingAverage(Stateful):
             self._track(name)
 
     def values(self) -> dict[str, Tensor]:
-        """Return the averages by name, except where `load_state_dict` has changed a tensor.
+        """Return the averages by name, except that a replaced tensor stands for its average.
 
-        Such a tensor's new value takes the place of its average, until the next step restarts that.
+        A forward pass in train mode changes buffers too. So a buffer that was not loaded counts as
+        replaced only if a parameter does.
         """
-        loaded = [name for name in self.tensors if self.loads.has_changed(*self._slots[name])]
+        loads, slots = self.loads, self._slots
+        changed = [name for name in self.tensors if loads.has_changed(*slots[name])]
+        if set(changed) <= set(self._buffer_names):
+            changed = [name for name in changed if loads.was_loaded(*slots[name])]
         return self.tensors | {
-            name: self.live(name).detach().to(self.tensors[name].dtype) for name in loaded
+            name: self.live(name).detach().to(self.tensors[name].dtype) for name in changed
         }
 
-    def follow_loads(self) -> None:
-        """Before a step, restart the average of each tensor that `load_state_dict` has changed."""
+    def begin_run(self) -> None:
+        """Restart the average of each tensor that has been replaced since the last step."""
         if self.loads.before:
             for name, value in self.values().items():
                 if not self._is_reshaped(name):
                     self.tensors[name].copy_(value)
-            self.loads.before = {}
+        self.loads.forget()
+        self._is_in_users_loop = False
+
+    def begin_users_step(self) -> None:
+        """Prepare for a call of `Trainer.step`. What has changed since the last call is an edit."""
+        if self._is_in_users_loop:
+            self.loads.forget(as_edits=True)
+        else:
+            self.begin_run()
+            self._is_in_users_loop = True
+
+    def end_run(self) -> None:
+        """Let a change of any kind replace a tensor's average, from here until the next step."""
+        self.loads.note_all()
+        self._is_in_users_loop = False
 
     def _track(self, name: str) -> None:
         """Start the average of the parameter or buffer `name`, unless it has one."""
@@ -272,7 +290,8 @@ class MovingAverage(Stateful):
             names.clear()
         self.tensors.clear()
         self._slots.clear()
-        self.loads.before = {}
+        self.loads.forget()
+        self._is_in_users_loop = False
         live = self._network.state_dict(keep_vars=True)
         by_tensor = {id(live[key]): value for key, value in saved.placed("ema", live).items()}
         self._buffer_names = [name for name in self._buffer_names if name in live]

@@ -181,10 +181,9 @@ class Step(Stateful):
     def prepare(self, updates: int, epoch: int) -> None:
         """Set the coming step's learning rates, and adapt to the user's changes since the last.
 
-        Loaded weights reach the EMA and the fp32 master weights. Newly unfrozen parameters get an
+        Loaded weights reach the fp32 master weights. Newly unfrozen parameters get an
         average, a master weight and gradient synchronisation, as far as those are in use.
         """
-        self.average.follow_loads()
         trainable = (p.requires_grad for p in self._parameters)
         signature = [self.model.memory_format.signature, *trainable]
         signature += self.update.group_sizes()

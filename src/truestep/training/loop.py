@@ -93,7 +93,9 @@ class Loop(Run):
             self._align_schedules(exits)
             self.callbacks.fire("on_train_ready")
             try:
-                self._run_epochs()
+                self.runner.average.begin_run()
+                with self.runner.average.loads.paused():
+                    self._run_epochs()
                 self._end()
             except Interrupted:
                 raise self._interrupt() from None

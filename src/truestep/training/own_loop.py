@@ -122,6 +122,7 @@ class OwnLoop(Run):
             with self.isolated():
                 self._set_up(exits)
                 self.callbacks.fire("on_train_ready")
+                self.runner.average.begin_run()
             self.generators.resume(self._counters.steps)
             if self.progress.step_scores:
                 self._step_scored_earlier = self.progress.step_scores[0]
@@ -172,7 +173,7 @@ class OwnLoop(Run):
         unless the state was copied for that signal before they were read.
         """
         runner = self.runner
-        with self._in_trainer() as states:
+        with self._in_trainer() as states, runner.average.loads.paused():
             self.is_evaluating = False
             self._run_deferred()
             if self.is_interrupted:

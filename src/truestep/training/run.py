@@ -78,6 +78,7 @@ class Run:
         self.runner.conclude()
         self.callbacks.fire("on_train_end")
         self.evaluator.weights.average_over_ranks()
+        self.runner.average.end_run()
         self._goes_on(self._ranks.exchange_status(RankStatus(exit_code=self.signals.exit_code)))
 
     def _interrupt(self) -> BaseException:

@@ -290,6 +290,7 @@ class Trainer:
             raise InputError("step needs at least one batch.")
         self._refuse_inside_evaluating("step")
         self._restored_groups.keep()
+        self._runner.average.begin_users_step()
         if own_loop := self._calling_loop():
             return own_loop.step(lambda: self._given_batches(batches), self.epoch)
         with self._isolated():
