@@ -43,7 +43,7 @@ def start_branch(
         if isinstance(callback, Reporter):
             callback.start, callback.branch_folder = "branch", _own_folder(folder, parent)
         elif isinstance(callback, EarlyStopping):
-            callback._renew_spent_patience()
+            callback.renew_patience()
     if trainer.rank == 0:
         logger.info("Starting a branch from %s.", reader.folder)
 

@@ -38,7 +38,8 @@ class EarlyStopping(OfOneRun):
     def _forget_run(self) -> None:
         self._lowest, self._waited = math.inf, 0
 
-    def _renew_spent_patience(self) -> None:
+    def renew_patience(self) -> None:
+        """Start to count anew if the patience has run out, as a branch of a stopped run does."""
         if self._waited >= self._patience:
             self._waited = 0
 
