@@ -39,20 +39,29 @@ from benchmarks.measuring import (
     say,
 )
 
-Epoch = Callable[[], int]
-"""Trains for a short while, and returns the number of steps that it took."""
+Timing = Callable[[], float]
+"""Trains for a short while, and returns the mean seconds of a step."""
 
 # Otherwise page faults, which depend on where the heap happens to end, hide a difference of 3%.
 _STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
 
 
-def epochs_of(trainer: ts.Trainer, data: Any) -> Epoch:
-    def epoch() -> int:
-        before = trainer.global_step
-        trainer.train(trainer.epoch + 1, data)
-        return trainer.global_step - before
+class _Clock(ts.Callback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
 
-    return epoch
+    def on_step_settled(self, trainer: ts.Trainer) -> None:
+        self.times.append(time.perf_counter())
+
+
+def epochs_of(trainer: ts.Trainer, data: Any) -> Timing:
+    """Time an epoch's steps after its first, which leaves out the set-up of a call to `train`."""
+
+    def seconds() -> float:
+        trainer.train(trainer.epoch + 1, data, callbacks=[clock := _Clock()])
+        return (clock.times[-1] - clock.times[0]) / (len(clock.times) - 1)
+
+    return seconds
 
 
 def classifier(
@@ -62,7 +71,7 @@ def classifier(
     shape: tuple[int, ...] = (1, 28, 28),
     thor: bool = False,
     **options: Any,
-) -> Epoch:
+) -> Timing:
     network, samples = build(), batch_size * batches
     data = TensorDataset(torch.randn(samples, *shape), torch.randint(10, (samples,)))
     optimizer = ts.THOR(network, 0.001) if thor else torch.optim.AdamW(network.parameters())
@@ -77,16 +86,16 @@ def llama(
     batches: int,
     causal: bool = False,
     **options: Any,
-) -> Epoch:
+) -> Timing:
     network, batch = mixed_precision.llama(sizes, shape)
     optimizer, loss = torch.optim.AdamW(network.parameters()), ts.CausalLM() if causal else None
     trainer = ts.create_trainer(network, loss, optimizer, device="cpu", **options)
     return epochs_of(trainer, [batch] * batches)
 
 
-def contrastive(objective: str) -> Epoch:
+def contrastive(objective: str) -> Timing:
     step = whole_step.stepper("CNN", objective)
-    return lambda: step() and 1
+    return lambda: whole_step.milliseconds(step, 1) / 1000
 
 
 def in_half(level: str, dtype: str = "bfloat16", casting: str = "auto") -> dict[str, str]:
@@ -97,14 +106,14 @@ _mlp = partial(classifier, networks.mlp, 64, 100)
 _cnn = partial(classifier, networks.cnn, 128, 4)
 _deep = partial(classifier, networks.deep, 32, 20)
 _narrow_llama = partial(llama, mixed_precision.HOST_BOUND, (1, 4), 10)
-_wordy_llama = partial(llama, mixed_precision.LARGE_VOCABULARY, (4, 64), 2)
+_wordy_llama = partial(llama, mixed_precision.LARGE_VOCABULARY, (4, 64), 3)
 
-CASES: dict[int, dict[str, Callable[[], Epoch]]] = {
+CASES: dict[int, dict[str, Callable[[], Timing]]] = {
     1: {
         "MLP": _mlp,
         "CNN": _cnn,
         "Narrow blocks": _deep,
-        "ResNet-18": partial(classifier, networks.resnet18, 64, 1, (3, 32, 32)),
+        "ResNet-18": partial(classifier, networks.resnet18, 64, 2, (3, 32, 32)),
         "Transformer": partial(classifier, networks.Transformer, 32, 3),
         "CNN, O1": partial(_cnn, **in_half("O1", "float16")),
         "CNN, O2": partial(_cnn, **in_half("O2")),
@@ -138,12 +147,11 @@ def serve(ranks: int, rank: int, meeting: str) -> None:
         dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=ranks)
     for name, lines in itertools.groupby(map(str.strip, sys.stdin)):
         torch.manual_seed(0)
-        epoch = CASES[ranks][name]()
+        seconds = CASES[ranks][name]()
         for _ in range(2):
-            epoch()
+            seconds()
         for _ in lines:
-            began, steps = time.perf_counter(), epoch()
-            print(1000 * (time.perf_counter() - began) / steps, flush=True)
+            print(1000 * seconds(), flush=True)
 
 
 @contextlib.contextmanager

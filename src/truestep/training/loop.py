@@ -94,8 +94,11 @@ class Loop(Run):
             self.callbacks.fire("on_train_ready")
             try:
                 self.runner.average.begin_run()
-                with self.runner.average.loads.paused():
-                    self._run_epochs()
+                with self.runner.average.loads.paused(), self._under_way():
+                    self._begin()
+                    while not self._finished() and self._run_epoch():
+                        pass
+                    self._score_provisionally()
                 self._end()
             except Interrupted:
                 raise self._interrupt() from None
@@ -115,13 +118,11 @@ class Loop(Run):
             exits.callback(setattr, rates, "last_update", None)
             rates.last_update = end and counts.updates + (end - counters.steps) // phase.every
 
-    def _run_epochs(self) -> None:
+    @contextlib.contextmanager
+    def _under_way(self) -> Iterator[None]:
         try:
             self.is_under_way = True
-            self._begin()
-            while not self._finished() and self._run_epoch():
-                pass
-            self._score_provisionally()
+            yield
         finally:
             self.is_under_way = False
 
