@@ -73,21 +73,23 @@ def test_memory_may_run_out_at_any_operation(optimizer):
         data = DataLoader(tiny.dataset(16), 8)
         trainer.train(1, data, max_steps=1)
         begin = tiny.Calls("on_train_begin", lambda _: exits.enter_context(mode))
+        counts = [tiny.Calls(hook, lambda _: marks.append(-counter.left)) for hook in around_step]
         # After the first write, the step is completed, and then the error is raised. In reading
         # the data it is raised at once.
         with contextlib.suppress(torch.OutOfMemoryError), contextlib.ExitStack() as exits:
-            trainer.train(1, data, callbacks=[begin])
+            trainer.train(1, data, callbacks=[begin, *counts])
         failures.append(trainer.global_step != 2)
         trainer.train(1, data)
         assert trainer.global_step == 2
         return tiny.snapshot(trainer)
 
     counter, mode, failures = RunningOut(), RunningOut(), []
-    counter.left = 0
+    counter.left, marks, around_step = 0, [], ("on_epoch_begin", "on_step_settled")
     expected = run(counter)
     for mode.left in range(1, -counter.left, 2):
         assert_near(run(mode), expected)
-    assert not any(failures[len(failures) // 5 :])
+    start, end = marks[0] // 2, marks[1] // 2  # Every second operation is tried.
+    assert not any(failures[start + (end - start) // 5 + 1 :])
 
 
 def test_a_time_major_batch_is_collated_anew():

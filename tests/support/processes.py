@@ -72,8 +72,9 @@ class Popen(subprocess.Popen):
         if self._fork is None:
             return super().wait(timeout)
         self._fork.join(timeout)
-        if self.poll() is None:
-            raise subprocess.TimeoutExpired(self.args, timeout)
+        while self.poll() is None:  # Another thread may have reaped it, and not yet said so.
+            if timeout is not None:
+                raise subprocess.TimeoutExpired(self.args, timeout)
         return self.returncode
 
 

@@ -28,6 +28,13 @@ def test_a_killed_loop_ends_on_the_same_bits_and_logs_each_step_once(number, cod
     assert_identical(resumed, own_loop()[1])
 
 
+def test_without_evaluations_a_step_returns_with_its_checkpoint_written(tmp_path):
+    trainer, saving = trainer_for(mlp()), ts.Checkpoint(tmp_path, every_steps=1, background=False)
+    with trainer.running([saving, ts.JsonLinesLog(tmp_path / "log.jsonl")]):
+        trainer.step(*batches(1))
+        assert saving.latest_path.name == "step-00000001"
+
+
 def test_a_signal_to_one_rank_stops_every_ranks_loop(tmp_path):
     for (_, unbroken), (first, resumed) in ranks.run(2, stopped_and_resumed, tmp_path):
         assert first == 5

@@ -22,6 +22,7 @@ from truestep._support.loading import without_garbage_collection
 from truestep._support.version import __version__
 from truestep.callbacks.base import Callback
 from truestep.callbacks.branching import is_of_run, note_resume, refuse_own_parent, start_branch
+from truestep.callbacks.reporter import Reporter
 from truestep.callbacks.requeue import check_requeue, note_progress, requeue_if_warned
 from truestep.callbacks.scores import FollowedScore
 from truestep.checkpoint.finding import refuse_other_save_on, refuse_step_folder
@@ -46,7 +47,7 @@ from truestep.checkpoint.tree import Encoder
 from truestep.checkpoint.writer import Writer, wait_for_earlier_write
 from truestep.errors import CheckpointError, InputError
 from truestep.training.signals import exit_exception
-from truestep.training.trainer import Trainer, own_loop_of, restored_from
+from truestep.training.trainer import Trainer
 
 logger = logging.getLogger("truestep")
 
@@ -132,6 +133,7 @@ class Checkpoint(Callback):
         self._every_seconds = math.inf if every_minutes is None else 60 * every_minutes
         self._timed_saves_roll = isinstance(every_minutes, Default)
         self._best = None if best is None else FollowedScore("best", best, "best_mode", best_mode)
+        self.best = best
         score = (self._best.name, self._best.mode) if self._best else None
         self._retention = Retention(keep, keep_every_steps, keep_best, score)
         self._resume = check_flag("resume", resume)
@@ -253,7 +255,8 @@ class Checkpoint(Callback):
 
     def _refuse_to_undo_restore(self, trainer: Trainer, newest_step: int) -> None:
         """Raise if `restore` has taken the trainer back to an earlier checkpoint of this folder."""
-        if (restored := restored_from(trainer)) and is_of_run(self._storage, restored):
+        restored = trainer.restored_from
+        if restored and is_of_run(self._storage, open_storage(restored, self._storage_options)):
             raise CheckpointError(
                 f"The trainer was restored from {restored}, and resuming from step {newest_step} "
                 "of that folder would undo the restore. To train on from the earlier step, use "
@@ -297,7 +300,7 @@ class Checkpoint(Callback):
         self._save_is_due |= _is_multiple(step, self._every_steps) or retention.is_milestone(step)
 
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
-        if trainer.scores_are_provisional and own_loop_of(trainer):
+        if trainer.scores_are_provisional and trainer.is_in_running_block:
             return  # The state has this step's scores already.
         self._has_unsaved_progress, best = True, self._best
         if best and math.isfinite(value := best.read(scores)):
@@ -312,16 +315,15 @@ class Checkpoint(Callback):
     def on_step_settled(self, trainer: Trainer) -> None:
         assert self._writer is not None
         self._writer.check()
-        loop = own_loop_of(trainer)
-        must_stay = self._save_is_due or (loop is not None and loop.is_interrupted)
+        must_stay = self._save_is_due or trainer.exits_at_next_step
         # In the user's loop, an evaluation comes after its step has been saved.
-        is_saved_again = loop is not None and self._saved_step == trainer.global_step
+        is_saved_again = trainer.is_in_running_block and self._saved_step == trainer.global_step
         is_timed = trainer.clock - self._last_save_time >= self._every_seconds
         if must_stay or is_timed or is_saved_again:
             self._last_save_time = max(self._last_save_time, trainer.clock)
             self._stage(trainer, rolling=not must_stay and (self._timed_saves_roll or not is_timed))
             write = partial(self._write, wait=not self._background)
-            loop.deferred.append(write) if loop else write()
+            trainer.call_when_scored(write, always_wait=_acts_on_scores(trainer))
 
     def on_train_end(self, trainer: Trainer) -> None:
         # The last checkpoint must outlive the first save of a later start.
@@ -377,6 +379,17 @@ class Checkpoint(Callback):
         self._writer.start()
         if wait:
             self._writer.wait()
+
+
+def _acts_on_scores(trainer: Trainer) -> bool:
+    """Return whether any callback does more with an evaluation's scores than to log them."""
+    return any(
+        callback.best is not None
+        if isinstance(callback, Checkpoint)
+        else getattr(callback.on_eval_end, "__func__", None) is not Callback.on_eval_end
+        for callback in trainer.callbacks
+        if not isinstance(callback, Reporter)
+    )
 
 
 def _is_multiple(count: int, period: int | None) -> bool:

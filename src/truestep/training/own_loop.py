@@ -89,9 +89,10 @@ class OwnLoop(Run):
     """Runs the hooks around each step and evaluation that the user's loop asks for.
 
     The state is copied for a checkpoint as a step ends, before the loop reads its next batches. But
-    an evaluation may yet follow the step, and a resumed loop would skip it. So the copy is written
-    only once the loop has evaluated (it is then made again), calls the next step or leaves. For the
-    same reason, a signal ends the run only as the loop calls the next step or leaves.
+    an evaluation may yet follow the step, and a resumed loop would skip it. So in a run that
+    evaluates, the copy is written only once the loop has evaluated (it is then made again), calls
+    the next step or leaves. For the same reason, a signal ends the run only as the loop calls the
+    next step or leaves.
 
     Attributes:
         isolated: Returns a context for the trainer's work, which leaves the user's generators as
@@ -140,6 +141,12 @@ class OwnLoop(Run):
                 raise
             finally:
                 self.is_in_users_loop = self.is_under_way = False
+
+    @property
+    def expects_evaluations(self) -> bool:
+        """Whether the run has evaluated before, or has a plateau schedule that needs it to."""
+        follows_scores = any(step.rates.follows_scores for step in self.runner.steps)
+        return follows_scores or self.progress.step_scores is not None
 
     def _run_deferred(self) -> None:
         while self.deferred:

@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ from truestep._support.stateful import Stateful
 from truestep.checkpoint.finding import find_checkpoint
 from truestep.checkpoint.frozen import FrozenWeights
 from truestep.checkpoint.loading import load_on_every_rank
-from truestep.checkpoint.storage.base import Storage
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.devices.randomness import GeneratorStates, Seeds, preserved
 from truestep.errors import InputError
@@ -70,6 +70,8 @@ class Trainer:
             unknown. Under `max_items`, training may end before that step.
         max_epochs: The `epochs` of the current or last `train`.
         max_items: The `max_items` of the current or last `train`.
+        restored_from: The path or URL of the checkpoint that `restore` has loaded, or `None` if
+            another state has been loaded since.
     """
 
     def __init__(
@@ -95,7 +97,6 @@ class Trainer:
         self._restored_groups = restored_groups
         self._loop: Run | None = None
         self._count: StepCount | None = None
-        self._restored_from: Storage | None = None
         self._given_batches = GivenBatches(self._ranks)
         self._default_bars, self._announces_resume = default_bars, False
 
@@ -105,6 +106,7 @@ class Trainer:
         self.rank, self.world_size = self._ranks.rank, self._ranks.size
         self.data_rank, self.data_ranks = self._ranks.data.rank, self._ranks.data.size
         self.settings = settings.plain()
+        self.restored_from: Path | str | None = None
         self.steps_per_epoch: int | None = None
         self.total_steps: int | None = None
         self.max_epochs: int | None = None
@@ -245,8 +247,9 @@ class Trainer:
         hooks, which log, save and act on signals, and each `eval` runs `on_eval_end`. Leaving ends
         the run. After `stop`, the next `step` leaves the block. There are no epochs.
 
-        A step's checkpoint is written once the loop has evaluated, or else as it calls the next
-        `step` or leaves, so a resume skips no evaluation. A signal exits at that `step` too.
+        In a run that evaluates, a step's checkpoint is written after the `eval` that follows it, or
+        else as the loop calls the next `step` or leaves. So a resume skips no evaluation. A signal
+        exits at that next `step`.
 
         A resume restores the global random generators as the loop had them at its last `step` or
         `eval`, so read the next batches after both. Any other position in your data must follow
@@ -547,6 +550,35 @@ class Trainer:
         code = self._active_loop("caught_signal").signals.exit_code
         return code - 128 if code else None
 
+    @property
+    def is_in_running_block(self) -> bool:
+        """Whether the steps are taken by a loop of the user's, inside `running`."""
+        return isinstance(self._loop, OwnLoop)
+
+    @property
+    def exits_at_next_step(self) -> bool:
+        """Whether a signal to any rank will end the `running` block as its loop next calls `step`.
+
+        By then the loop has read further batches, so a callback that saves must do so now.
+        """
+        return isinstance(self._loop, OwnLoop) and self._loop.is_interrupted
+
+    def call_when_scored(self, function: Callable[[], None], *, always_wait: bool = False) -> None:
+        """Call `function` once no evaluation can follow the current step. It is for callbacks.
+
+        Under `running`, that is after the loop's next `eval`, or as it calls `step` or leaves.
+        Under `train`, and in a run that has neither evaluated nor a plateau schedule, it is now.
+
+        Args:
+            function: A function without arguments, such as one that writes a checkpoint.
+            always_wait: Whether to wait under `running` even if the run has not evaluated so far.
+        """
+        loop = self._loop
+        if isinstance(loop, OwnLoop) and (always_wait or loop.expects_evaluations):
+            loop.deferred.append(function)
+        else:
+            function()
+
     def require_score(self, name: str, option: str = "score") -> None:
         """Raise `InputError` if no evaluation of the current `train` will have a score `name`.
 
@@ -608,7 +640,7 @@ class Trainer:
         self._refuse_going_back("load_state_dict")
         with self._restored_groups.present():
             self._state.restore(state)
-        self._restored_from = None
+        self.restored_from = None
         self.settings["seed"] = self._runner.seed.value
         if self._count is not None:
             self._count.is_stale = True
@@ -648,7 +680,7 @@ class Trainer:
 
         reader = find_checkpoint(open_storage(path, storage_options), storage_options, self)
         load_on_every_rank(reader, self, load)
-        self._restored_from = reader.folder
+        self.restored_from = reader.folder.location
 
     def _show_progress(self, progress: bool | str) -> None:
         """Add the default progress bar to the callbacks, if `progress` asks for one.
@@ -715,13 +747,3 @@ class Trainer:
         """Apply `deterministic`, and restore the caller's random generators on exit."""
         with preserved(self._ranks.device) as states, self._determinism():
             yield states
-
-
-def own_loop_of(trainer: Trainer) -> OwnLoop | None:
-    """Return the trainer's active `running` block, or None."""
-    return trainer._loop if isinstance(trainer._loop, OwnLoop) else None
-
-
-def restored_from(trainer: Trainer) -> Storage | None:
-    """Return the checkpoint that `restore` has loaded, unless another state was loaded since."""
-    return trainer._restored_from
