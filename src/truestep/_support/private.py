@@ -172,7 +172,10 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
 
 
 def add_load_hook(module: nn.Module, hook: Any) -> RemovableHandle:
-    """Do `register_load_state_dict_pre_hook`, which a TorchScript module refuses but supports."""
+    """Add a hook that runs before `load_state_dict` loads this module's tensors.
+
+    A TorchScript module runs such hooks, but its `register_load_state_dict_pre_hook` raises.
+    """
     hooks = module._load_state_dict_pre_hooks
     handle = RemovableHandle(hooks)
     hooks[handle.id] = nn.modules.module._WrappedHook(hook, module)
@@ -180,9 +183,10 @@ def add_load_hook(module: nn.Module, hook: Any) -> RemovableHandle:
 
 
 def _as_dict(table: Any) -> dict[str, Any]:
-    """Return the table, or for that of a TorchScript module a dict with its present tensors.
+    """Return a module's `_parameters` or `_buffers` as a dict.
 
-    It is the same dict in each call. Assigning to it does not reach the module.
+    A TorchScript module has a wrapper there. For it, each call refreshes and returns the same copy,
+    and assigning to that copy does not change the module.
     """
     if isinstance(table, dict):
         return table

@@ -205,7 +205,11 @@ def _compute_and_read(compute: Any, network: nn.Module, batch: Any) -> tuple[Any
 
 
 def _apart_from_inputs(target: Any, everything: Any) -> list[Tensor]:
-    """Return the target's float tensors, except any that are inputs too, as in an autoencoder."""
+    """Return the target's float tensors, which must not be cast to half.
+
+    `everything` holds the inputs and the target. A tensor that is an input too, as in an
+    autoencoder, is left out.
+    """
     if target is None or not (targets := floats_in(target)):
         return []
     uses = Counter(map(id, floats_in(everything)))

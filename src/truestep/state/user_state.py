@@ -176,9 +176,10 @@ class UserState:
         self.notices.warn(copy.place.name, problem)
 
     def verify(self) -> None:
-        """Between steps, compare all state by value and record every change. This is slow.
+        """Between steps, compare the user's state with its copies, and add what differs to `changes`.
 
-        It also finds what the check in each step misses, such as a write through `.data`.
+        This is slow, but finds what the check in each step misses, such as a write through `.data`.
+        A checkpoint or a trial then covers that state too.
         """
         if self._baseline is not None or not self._is_new:
             self._check(in_pass=False, thorough=self._verified_at != self._step)

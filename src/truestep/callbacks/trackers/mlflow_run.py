@@ -180,7 +180,8 @@ def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def _valid_key(name: str, flags: int = 0) -> str:
     """Return `name` as a valid MLflow key, with underscores for what MLflow refuses.
 
-    One key with a forbidden character or a part such as ".." would fail a whole batch.
+    One key with a forbidden character or a part such as ".." would fail a whole batch. With
+    `flags=re.ASCII`, letters outside ASCII are replaced too.
     """
     parts = re.sub(r"[^\w\-./ ]", "_", name[:240], flags=flags).split("/")
     return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)

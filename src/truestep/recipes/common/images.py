@@ -193,5 +193,8 @@ def as_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Image.I
 def open_image(
     source: Path | bytes, *, name: str | None = None, choose: Choice | None = None
 ) -> Image.Image:
-    """Decode a picture to upright 8-bit RGB. Errors name the file, or `name` for bytes."""
+    """Decode a picture to upright 8-bit RGB. Errors name the file, or `name` for bytes.
+
+    `choose` gets the picture's size, and returns the part of the picture to decode.
+    """
     return as_rgb(open_stored(source, name=name, choose=choose))
