@@ -49,7 +49,7 @@ class _HandOver(torch.autograd.Function):
         return None, *(gradient.detach() for gradient in context.gradients)
 
 
-class _FreeResNet50(nn.Module):
+class FreeResNet50(nn.Module):
     """ResNet-50's tensors, with passes that only hand over gradients made beforehand."""
 
     def __init__(self) -> None:
@@ -73,25 +73,33 @@ class _FreeResNet50(nn.Module):
         return 1000 * seconds / count
 
 
-def update(repeats: int, scale: float) -> Rows:
-    """Unscale, clip, AdamW and EMA."""
-    batch = torch.zeros(1, 1), torch.zeros(1, dtype=torch.long)
-    ours, theirs = _FreeResNet50(), _FreeResNet50()
+_NO_BATCH = torch.zeros(1, 1), torch.zeros(1, dtype=torch.long)
+
+
+def update_by_truestep(network: FreeResNet50) -> Callable[[], None]:
     trainer = loops.truestep_trainer(
-        ours,
-        torch.optim.AdamW(ours.parameters()),
+        network,
+        torch.optim.AdamW(network.parameters()),
         device=CPU,
         loss_scale_type="dynamic",
         loss_scale=LOSS_SCALE,
         channels_last=False,
     )
+
+    def step() -> None:
+        if trainer.step(_NO_BATCH).skipped:
+            raise RuntimeError("A step was skipped, so its time is not an update's.")
+
+    return step
+
+
+def update(repeats: int, scale: float) -> Rows:
+    """Unscale, clip, AdamW and EMA."""
+    batch, ours, theirs = _NO_BATCH, FreeResNet50(), FreeResNet50()
+    our_step = update_by_truestep(ours)
     optimizer = torch.optim.AdamW(theirs.parameters(), fused=True)
     scaler = torch.amp.GradScaler("cpu", init_scale=LOSS_SCALE)
     average = loops.TunedAverage(theirs.resnet)
-
-    def our_step() -> None:
-        if trainer.step(batch).skipped:
-            raise RuntimeError("A step was skipped, so its time is not an update's.")
 
     def chain_of_fused_calls() -> None:
         scaler.scale(nn.functional.cross_entropy(theirs(batch[0]), batch[1])).backward()

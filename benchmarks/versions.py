@@ -28,7 +28,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import truestep as ts
-from benchmarks import mixed_precision, networks, whole_step
+from benchmarks import mixed_precision, networks, overheads, whole_step
 from benchmarks.measuring import (
     ONE_THREAD_ON_LOOPBACK,
     ROOT,
@@ -98,6 +98,12 @@ def contrastive(objective: str) -> Timing:
     return lambda: whole_step.milliseconds(step, 1) / 1000
 
 
+def update_alone() -> Timing:
+    network = overheads.FreeResNet50()
+    step = overheads.update_by_truestep(network)
+    return lambda: network.time_steps(step, 8) / 1000
+
+
 def in_half(level: str, dtype: str = "bfloat16", casting: str = "auto") -> dict[str, str]:
     return {"amp_level": level, "amp_dtype": dtype, "amp_casting": casting}
 
@@ -115,6 +121,7 @@ CASES: dict[int, dict[str, Callable[[], Timing]]] = {
         "Narrow blocks": _deep,
         "ResNet-18": partial(classifier, networks.resnet18, 64, 2, (3, 32, 32)),
         "Transformer": partial(classifier, networks.Transformer, 32, 3),
+        "ResNet-50's update alone": update_alone,
         "CNN, O1": partial(_cnn, **in_half("O1", "float16")),
         "CNN, O2": partial(_cnn, **in_half("O2")),
         **{

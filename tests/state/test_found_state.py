@@ -17,6 +17,7 @@ from support import simulated, tiny
 from support.tiny import assert_identical, batches, mlp, poisoned, trainer_for
 from support.tracing import Trace
 from truestep.state import baseline, walker
+from truestep.state.copies import TensorCopy
 
 
 def with_shift(shift):
@@ -375,3 +376,19 @@ def test_a_librarys_module_sets_its_helpers_up_again_after_a_resume(caplog):
     resumed.load_state_dict(first.state_dict())
     assert first.step(images).loss == resumed.step(images).loss
     assert "afresh" not in caplog.text
+
+
+def test_a_tensor_that_is_rewritten_between_steps_is_not_compared_in_each(monkeypatch):
+    network, compared = tiny.mlp(), []
+    network.table, differs = torch.ones(100_000), TensorCopy.differs
+    trainer = tiny.trainer_for(network)
+    for step in range(8):
+        if step == 5:
+            monkeypatch.setattr(TensorCopy, "differs", lambda c: compared.append(c) or differs(c))
+        network.table.fill_(1 + (step == 7))
+        trainer.step(*tiny.batches(1))
+    assert not compared
+    other = tiny.mlp()
+    other.table = torch.ones(100_000)
+    tiny.trainer_for(other).load_state_dict(trainer.state_dict())
+    assert other.table.eq(2).all()

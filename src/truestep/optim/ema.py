@@ -154,7 +154,8 @@ class MovingAverage(Stateful):
 
     def end_run(self) -> None:
         """Let a change of any kind replace a tensor's average, from here until the next step."""
-        self.loads.note_all()
+        # A large buffer that training has never changed would cost each run two reads of it.
+        self.loads.note_all(but=[self._slots[name] for name in self._unchanged_buffers])
         self._is_in_users_loop = False
 
     def _track(self, name: str) -> None:

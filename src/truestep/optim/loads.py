@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -48,12 +48,15 @@ class LoadWatch:
             if place not in self.before and place not in self._routine:
                 self.before[place] = _checksum(table[key])
 
-    def note_all(self) -> None:
-        """Record the checksums of all watched tensors, so that a write of any kind is noticed."""
-        self._routine = set()
+    def note_all(self, but: Iterable[tuple[dict[str, Any], str]] = ()) -> None:
+        """Record the checksums of the watched tensors, so that a write of any kind is noticed.
+
+        The tensors in `but`, each given as its table and key, are still watched only for loads.
+        """
+        self._routine, left_out = set(), {(id(table), key) for table, key in but}
         for tables in self._watched.values():
             for key, table in tables.items():
-                if (id(table), key) not in self.before:
+                if (id(table), key) not in self.before and (id(table), key) not in left_out:
                     self.before[id(table), key] = _checksum(table[key])
 
     def was_loaded(self, table: dict[str, Any], key: str) -> bool:

@@ -2,14 +2,16 @@
 
 import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from truestep._support import private
+from truestep._support.tensors import bytes_of
 from truestep._support.write_stamps import LARGE, latest_mark, write_stamp
-from truestep.state.copies import BindingCopy, Copy, KeysCopy, TensorCopy, copy_of
+from truestep.state.copies import BindingCopy, Copy, KeysCopy, TensorCopy, copy_of, flat_copy
 from truestep.state.places import ABSENT, Place
 from truestep.state.walker import LONG, Found, Kind
 
@@ -24,6 +26,8 @@ MOST_QUICK_BYTES = 2**16
 
 MOST_FALSE_ALARMS = 3
 """After this many steps in which kernels cleared a tensor's mark just by reading, it is ignored."""
+
+_IS_CPU = operator.attrgetter("is_cpu")
 
 
 class WatchedTensor(TensorCopy):
@@ -42,6 +46,7 @@ class WatchedTensor(TensorCopy):
     def __init__(self, found: Found, *, is_whole: bool) -> None:
         super().__init__(found, is_whole=is_whole)
         self._false_alarms: set[int] = set()
+        self._rewritten_after: list[int] = []
         # PyTorch fails on `resize_` of marked memory, so only weights and large buffers get a mark.
         may_mark = isinstance(self.value, nn.Parameter) or (
             found.place.is_buffer and self.value.numel() > LARGE
@@ -57,21 +62,27 @@ class WatchedTensor(TensorCopy):
             return write_stamp(self.value)
         return 0 if self.value.is_meta else self.value.data_ptr(), private.version(self.value)
 
-    def was_written(self, step: int | None) -> bool:
+    def was_written(self, step: int, in_pass: bool) -> bool:
         """Return whether the tensor's values have changed, comparing them only if its stamp has.
 
-        `step` is the current step's number, or None if no pass has run since the last call. If
-        passes write the same values in `MOST_FALSE_ALARMS` steps, that counts as a change too.
+        `in_pass` says whether a pass of `step` has run since the last call. Writes of the same
+        values count as a change once they keep coming, since comparing costs every step its time.
         """
         before, self._stamp = self._stamp, self._read_stamp()
-        if self._stamp == before or (self.is_moved_by_hooks and step is None):
+        if self._stamp == before or (self.is_moved_by_hooks and not in_pass):
             return False
         if self.is_moved_by_hooks or self.differs():
             return True
-        if step is not None:
+        is_write = self._stamp[1] != before[1]  # Otherwise a kernel has only cleared the mark.
+        if in_pass:
             self._false_alarms.add(step)
+        elif is_write and step not in self._rewritten_after:
+            self._rewritten_after = [*self._rewritten_after[-1:], step]
+            if self._rewritten_after[0] == step - 1 > 0:
+                self.is_moved_by_hooks = True
+                return True
         if len(self._false_alarms) >= MOST_FALSE_ALARMS:
-            if self._stamp[1] != before[1]:  # The passes do write to it, if only the same values.
+            if is_write:
                 return True
             self.is_marked = False
         self._stamp = self._read_stamp()
@@ -103,6 +114,15 @@ class QuickCheck:
         self._holders = [copy.value for copy in self.sized]
         self._values, self._lengths = self._read_values(), list(map(len, self._holders))
         self._record_stamps()
+        self._others = [copy for copy in self.compared if not isinstance(copy, TensorCopy)]
+        by_dtype = defaultdict(list)
+        for copy in self.compared:
+            if isinstance(copy, TensorCopy):
+                by_dtype[copy.then.dtype].append(copy)
+        self._tensor_groups = [
+            (copies, [copy.value for copy in copies], _joined_bytes([c.then for c in copies]))
+            for copies in by_dtype.values()
+        ]
 
     def _read_values(self) -> list[object]:
         values = list(map(dict.get, self._dicts, self._keys, itertools.repeat(ABSENT)))
@@ -111,20 +131,41 @@ class QuickCheck:
         return values
 
     def _record_stamps(self) -> None:
-        self._marked = [copy.value for copy in self.stamped if copy.is_marked]
-        self._unmarked = [c.value for c in self.stamped if not (c.is_marked or c.value.is_meta)]
-        self._stamps = self._read_stamps()
+        self._marked = [copy for copy in self.stamped if copy.is_marked]
+        self._unmarked = [c for c in self.stamped if not (c.is_marked or c.value.is_meta)]
+        self._marked_tensors = [copy.value for copy in self._marked]
+        self._unmarked_tensors = [copy.value for copy in self._unmarked]
+        self._marks, self._stamps = self._read_marks(), self._read_stamps()
 
-    def _read_stamps(self) -> tuple[object, ...]:
-        addresses = list(map(Tensor.data_ptr, self._unmarked))
-        return latest_mark(), private.versions(self._marked + self._unmarked), addresses
+    def _read_marks(self) -> tuple[object, ...]:
+        return latest_mark(), private.versions(self._marked_tensors)
 
-    def changes(self, step: int | None) -> list[Copy]:
-        """Return the `Copy` of each object that has changed. `step` is None if no pass has run.
+    def _read_stamps(self) -> list[tuple[int, int]]:
+        addresses = map(Tensor.data_ptr, self._unmarked_tensors)
+        return list(zip(addresses, private.versions(self._unmarked_tensors), strict=True))
+
+    def _written(self, step: int, in_pass: bool) -> list[Copy]:
+        """Return the copies of the `stamped` tensors that have been written to."""
+        before, self._stamps = self._stamps, self._read_stamps()
+        suspects: list[WatchedTensor] = []
+        if self._stamps != before:
+            suspects += itertools.compress(self._unmarked, map(operator.ne, self._stamps, before))
+        written: list[Copy] = [copy for copy in suspects if copy.was_written(step, in_pass)]
+        is_marked = all(map(private.is_copy_on_write, self._marked_tensors))
+        if self._marked and not (is_marked and self._read_marks() == self._marks):
+            written += [copy for copy in self._marked if copy.was_written(step, in_pass)]
+            self._record_stamps()
+        return written
+
+    def changes(self, step: int, in_pass: bool) -> list[Copy]:
+        """Return the `Copy` of each object that has changed. `in_pass`: whether a pass has run.
 
         The host waits for the device only to compare a tensor whose write stamp has changed.
         """
-        changed: list[Copy] = [copy for copy in self.compared if copy.differs()]
+        changed: list[Copy] = [copy for copy in self._others if copy.differs()]
+        for copies, tensors, then in self._tensor_groups:
+            if not all(map(_IS_CPU, tensors)) or _joined_bytes(tensors) != then:
+                changed += [copy for copy in copies if copy.differs()]
         values, lengths = self._read_values(), list(map(len, self._holders))
         if lengths != self._lengths:
             sizes = zip(self.sized, lengths, self._lengths, strict=True)
@@ -133,11 +174,8 @@ class QuickCheck:
         if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
             changed += [copy for copy in self.bindings + self.short if copy.differs()]
             self._values = values
-        if self.stamped and not (
-            self._read_stamps() == self._stamps and all(map(private.is_copy_on_write, self._marked))
-        ):
-            changed += [copy for copy in self.stamped if copy.was_written(step)]
-            self._record_stamps()
+        if self.stamped:
+            changed += self._written(step, in_pass)
         return changed and list(_by_place(dict.fromkeys(changed)))
 
 
@@ -214,7 +252,7 @@ class Baseline:
                     self.small_buffers.append(each.value)
                     continue
                 self._stamped.append(copy)
-                is_quick = each.value.is_cpu and not copy.is_marked
+                is_quick = each.value.is_cpu and copy.is_whole and not copy.is_marked
             quick += size * is_quick
             if is_quick and quick <= MOST_QUICK_BYTES:
                 self._compared.append(copy)
@@ -236,6 +274,11 @@ class Baseline:
         tensors = (c for c in self.tensors.values() if not c.is_marked or c.value.numel() <= LARGE)
         copies = [*self._slow, *tensors]
         return [copy for copy in copies if copy.place.name not in known and copy.differs()]
+
+
+def _joined_bytes(tensors: list[Tensor]) -> bytes:
+    """Return the bytes of small CPU tensors, so that one comparison serves them all."""
+    return bytes_of(flat_copy(tensors)).numpy().tobytes()
 
 
 def _by_place(copies: Iterable[Copy]) -> Iterator[Copy]:

@@ -176,7 +176,7 @@ class UserState:
         self.notices.warn(copy.place.name, problem)
 
     def verify(self) -> None:
-        """Between steps, compare the user's state with its copies, and add what differs to `changes`.
+        """Between steps, compare all state with its copies, and add what differs to `changes`.
 
         This is slow, but finds what the check in each step misses, such as a write through `.data`.
         A checkpoint or a trial then covers that state too.
@@ -192,7 +192,7 @@ class UserState:
         """
         quick, baseline = self._quick_check_of(within, in_pass), self._watched()
         with private.without_function_modes():
-            seen = quick.changes(self._step if in_pass else None)
+            seen = quick.changes(self._step, in_pass)
             for growing in self._growing.values():
                 seen += [growing] if growing.has_lost_items(thorough=thorough) else []
             hidden = baseline.hidden_changes(self.changes.places) if thorough else []
@@ -246,9 +246,10 @@ class UserState:
             return
         is_frequent = self.changes.add(copy, self._step)
         is_large = isinstance(copy, WatchedTensor) and copy.value.numel() > LARGE
-        if in_pass or was_hidden or (is_frequent and not is_large):
+        is_rewritten = isinstance(copy, WatchedTensor) and copy.is_moved_by_hooks
+        if in_pass or was_hidden or (is_frequent and not (is_large or is_rewritten)):
             self.changes.copy_from_now_on(copy.place)
-        elif is_frequent and isinstance(copy, WatchedTensor):  # Such as an EMA teacher.
+        elif (is_frequent or is_rewritten) and isinstance(copy, WatchedTensor):  # An EMA teacher
             copy.is_moved_by_hooks, copy.is_whole, copy.then = True, False, None
             self._tensor_copies[id(copy.value)] = copy
 
