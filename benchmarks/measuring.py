@@ -18,10 +18,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+import truestep
+
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 ONE_THREAD_ON_LOOPBACK = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-_PACKAGES = ("truestep", "torch", "lightning", "accelerate", "transformers", "torchdata")
+_PACKAGES = ("torch", "lightning", "accelerate", "transformers", "torchdata")
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ def save(
     }
     installed = {package.name.lower() for package in importlib.metadata.distributions()}
     machine |= {name: importlib.metadata.version(name) for name in _PACKAGES if name in installed}
+    machine["truestep"] = truestep.__version__  # An editable install's metadata may be older.
     print(", ".join(f"{key} {value}" for key, value in machine.items() if value))
     path = folder / (f"{name}.json" if whole else f"{name}-partial.json")
     folder.mkdir(parents=True, exist_ok=True)

@@ -55,7 +55,7 @@ class WatchedTensor(TensorCopy):
             may_mark and bool(write_stamp(self.value).mark),
             False,
         )
-        self._stamp = self._read_stamp()
+        self.stamp = self._read_stamp()
 
     def _read_stamp(self) -> tuple[int, int]:
         if self.is_marked:
@@ -68,12 +68,12 @@ class WatchedTensor(TensorCopy):
         `in_pass` says whether a pass of `step` has run since the last call. Writes of the same
         values count as a change once they keep coming, since comparing costs every step its time.
         """
-        before, self._stamp = self._stamp, self._read_stamp()
-        if self._stamp == before or (self.is_moved_by_hooks and not in_pass):
+        before, self.stamp = self.stamp, self._read_stamp()
+        if self.stamp == before or (self.is_moved_by_hooks and not in_pass):
             return False
         if self.is_moved_by_hooks or self.differs():
             return True
-        is_write = self._stamp[1] != before[1]  # Otherwise a kernel has only cleared the mark.
+        is_write = self.stamp[1] != before[1]  # Otherwise a kernel has only cleared the mark.
         if in_pass:
             self._false_alarms.add(step)
         elif is_write and step not in self._rewritten_after:
@@ -85,7 +85,7 @@ class WatchedTensor(TensorCopy):
             if is_write:
                 return True
             self.is_marked = False
-        self._stamp = self._read_stamp()
+        self.stamp = self._read_stamp()
         return False
 
 
@@ -147,10 +147,15 @@ class QuickCheck:
     def _written(self, step: int, in_pass: bool) -> list[Copy]:
         """Return the copies of the `stamped` tensors that have been written to."""
         before, self._stamps = self._stamps, self._read_stamps()
-        suspects: list[WatchedTensor] = []
+        written: list[Copy] = []
         if self._stamps != before:
-            suspects += itertools.compress(self._unmarked, map(operator.ne, self._stamps, before))
-        written: list[Copy] = [copy for copy in suspects if copy.was_written(step, in_pass)]
+            are_new = map(operator.ne, self._stamps, before)
+            pairs = zip(self._unmarked, self._stamps, strict=True)
+            for copy, stamp in itertools.compress(pairs, are_new):
+                if copy.is_moved_by_hooks and not in_pass:
+                    copy.stamp = stamp
+                elif copy.was_written(step, in_pass):
+                    written.append(copy)
         is_marked = all(map(private.is_copy_on_write, self._marked_tensors))
         if self._marked and not (is_marked and self._read_marks() == self._marks):
             written += [copy for copy in self._marked if copy.was_written(step, in_pass)]
