@@ -125,7 +125,7 @@ class Recipe(ABC, Generic[S]):
         if path is None:
             raise InputError("this recipe needs data. Add --data PATH.")
         if not path.exists():
-            raise InputError(f"{path} does not exist. Check --data.")
+            raise InputError(f"{path.absolute()} does not exist. Check --data.")
         return path
 
     def read_data(self) -> None:

@@ -68,6 +68,10 @@ class RunFiles:
 
     def __init__(self, folder: Path, timeout_seconds: float = 600) -> None:
         self.folder = folder
+        # The runner sets these: the run's folder, which is never data, and whether an earlier
+        # command has started the run.
+        self.run_folder: Path | None = None
+        self.has_started = False
         self._timeout_seconds = timeout_seconds
         # A migration fills these: values that `read_json` returns for files that are absent, the
         # choice of validation items for a run without a list of them, and the test for the run's

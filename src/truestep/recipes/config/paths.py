@@ -1,8 +1,26 @@
 """Paths as users type them."""
 
+import re
 from pathlib import Path
 
 from truestep.errors import InputError
+
+_HUB_NAME = re.compile(
+    r"(?P<scheme>hf:/+datasets/)?(?P<name>(?P<owner>\w[\w.-]*)/\w[\w.-]*(:[\w.-]+)?(@[\w./-]+)?)",
+    re.ASCII,
+)
+
+
+def hub_name(path: Path) -> str | None:
+    """Return OWNER/NAME[:SUBSET][@REVISION] if `path` names a data set on the Hugging Face Hub.
+
+    It does if it starts with `hf://datasets/`, or if the current folder has no entry OWNER.
+    Nothing is looked up on the Hub.
+    """
+    match = _HUB_NAME.fullmatch(path.as_posix())
+    if match is None or len(match["name"]) > 255:
+        return None
+    return match["name"] if match["scheme"] or not Path(match["owner"]).exists() else None
 
 
 def expand(path: str | Path) -> Path:

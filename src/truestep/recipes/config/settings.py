@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -21,7 +21,7 @@ from pydantic import (
 
 import truestep as ts
 from truestep.recipes.config.code import is_code
-from truestep.recipes.config.paths import expand
+from truestep.recipes.config.paths import expand, hub_name
 
 NUMBER_LIMIT = 2**63
 CODE_KEYS = ("model", "dataset")
@@ -330,8 +330,13 @@ class Settings(TrainerSettings):
     here, it has a key for each option of `ts.create_trainer` that a plain value can express.
     """
 
+    reads_hub: ClassVar[bool] = False
+    """Whether `data` may be a data set's name on the Hugging Face Hub. See `hub_name`."""
+
     data: Path | None = None
     """The folder or file that holds the data. `--data` sets this key."""
+    ignore_files: list[str] = Field(default_factory=list)
+    """Files and folders in the data to leave out, by path, name or glob: `[old, '*.csv']`."""
     epochs: Epochs = 10
     """The number of passes over the training data."""
     batch_size: Size = 64
@@ -353,12 +358,20 @@ class Settings(TrainerSettings):
     wandb: WandbSettings | None = None
     """The arguments of `ts.WandbLog`. Setting any of them turns the Weights & Biases log on."""
 
+    @property
+    def hub_name(self) -> str | None:
+        """The data set on the Hub that `data` names as OWNER/NAME, or None if `data` is a path.
+
+        It is None unless the class sets `reads_hub`. An existing folder OWNER makes `data` a path.
+        """
+        return hub_name(self.data) if self.reads_hub and self.data else None
+
     def with_absolute_paths(self) -> Self:
         """Return the settings with absolute paths, which work from any current folder.
 
         It covers `data`, and a `pretrained` path that exists. Extend it for a subclass's paths.
         """
-        paths = {"data": expand(self.data).resolve()} if self.data else {}
+        paths = {"data": expand(self.data).resolve()} if self.data and not self.hub_name else {}
         base = getattr(self, "pretrained", None)
         if isinstance(base, Path) and expand(base).exists():
             paths["pretrained"] = expand(base).resolve()

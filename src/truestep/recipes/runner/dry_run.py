@@ -36,7 +36,9 @@ def dry_run(plan: Plan, folder: RunFolder, ranks: int = 1, parent: Parent | None
     earlier.show_notices(plan)
     # Standard output gets only the YAML, so that it can be saved as a settings file.
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-        recipe = plan.recipe_class(plan.settings, RunFiles(Path(scratch)), max_steps=1)
+        files = RunFiles(Path(scratch))
+        files.run_folder, files.has_started = folder.path, earlier.has_started()
+        recipe = plan.recipe_class(plan.settings, files, max_steps=1)
         notes = list(recipe.dry_run())
         assembly.build_checkpoint(plan.settings, Path(scratch))
         assembly.build_trackers(plan.settings, folder.path.name)

@@ -13,6 +13,7 @@ from truestep.errors import CheckpointError, InputError
 from truestep.migrations.run_folders import Migration, migrate_run
 from truestep.recipes.common import findings
 from truestep.recipes.common.base import Recipe
+from truestep.recipes.common.file_tree import is_run_folder
 from truestep.recipes.common.files import RunFiles, strict_json, write_whole
 from truestep.recipes.config.code import is_moved_code
 from truestep.recipes.config.given import flatten
@@ -68,10 +69,7 @@ class RunFolder:
 
     def has_started(self) -> bool:
         """Return whether the folder has a `config.yaml` that a run wrote, rather than the user."""
-        if not self.config.is_file():
-            return False
-        with self.config.open("rb") as file:
-            return b"\nformat_version: " in file.read(4096)
+        return is_run_folder(self.path)
 
     def migration(self, plan: Plan) -> Migration:
         """Return the run's config in the current format, with any older release's rules it needs.
@@ -101,6 +99,7 @@ class RunFolder:
         migration = self.migration(plan)
         files.unsaved, files.holdout_rule = migration.missing_files, migration.holdout_rule
         files.data_rule = migration.data_rule
+        files.run_folder, files.has_started = files.run_folder or self.path, self.has_started()
         return plan.recipe_class(plan.settings, files, max_steps)
 
     def show_notices(self, plan: Plan) -> None:
@@ -149,8 +148,8 @@ class RunFolder:
 
         The data counts as moved if nothing is left at its stored path.
         """
-        data = stored_settings(self.config, plan).data
-        is_gone = data is not None and not data.exists()
+        stored = stored_settings(self.config, plan)
+        is_gone = stored.data is not None and not (stored.hub_name or stored.data.exists())
         return all(is_gone if key == "data" else not plan.may_change(key) for key in keys)
 
     def _has_moved(self, key: str, before: Any, after: Any) -> bool:

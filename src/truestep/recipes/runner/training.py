@@ -97,6 +97,7 @@ def train(
             changes = (folder if started else earlier).changes_in(plan)
             earlier.show_notices(plan)
         files = folder.run_files(settings.timeout_seconds)
+        files.run_folder = folder.path
         if parent:
             if main:
                 parent.record_in(folder)
