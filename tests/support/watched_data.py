@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_worker_info
 
 import truestep as ts
 
@@ -90,3 +90,20 @@ def samples_on_ranks():
     trainer, data = watching(loss_weight=len), DataLoader(Numbered(12), 2, shuffle=True)
     trainer.train(2, data)
     return trainer.network.batches, [trainer.samples_of(step, data) for step in range(1, 7)]
+
+
+def mixture_of(weights, lengths):
+    """A mixture in which sample `i` of the source "3" has the number 3000 + `i`."""
+    sources = {
+        name: Subset(Numbered(10_000), range(1000 * int(name), 1000 * int(name) + lengths[name]))
+        for name in weights
+    }
+    return ts.data.Mixture(sources, weights)
+
+
+def mixed_on_ranks(state, weights, lengths, steps):
+    """This rank's batches of 2 samples from `state` on, and the trainer's state after them."""
+    trainer = watching(loss_weight=len)
+    trainer.load_state_dict(state)
+    trainer.train(None, DataLoader(mixture_of(weights, lengths), 2), max_steps=steps)
+    return trainer.network.batches, trainer.state_dict()

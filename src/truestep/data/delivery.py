@@ -12,6 +12,8 @@ from truestep._support.samples import count_samples
 from truestep.data.identity import DataIdentity
 from truestep.data.indexed import IndexedSource
 from truestep.data.memory import DataMemory
+from truestep.data.mixed import MixedSource
+from truestep.data.order import is_endless
 from truestep.data.ready import ReadyBatchesSource
 from truestep.data.source import BatchSource, Cursor, ShardSpec, StepBatches
 from truestep.data.streams import IterableSource
@@ -25,7 +27,8 @@ def open_source(
     """Wrap the user's loader or iterable of batches in the right kind of `BatchSource`.
 
     A `DataLoader` with PyTorch's own `__iter__` gets an `IndexedSource` for a map-style dataset,
-    and an `IterableSource` for an iterable one. Any other iterable gets a `ReadyBatchesSource`.
+    a `MixedSource` for a `Mixture`, and an `IterableSource` for an iterable dataset. Any other
+    iterable gets a `ReadyBatchesSource`.
 
     Args:
         option: The name of the argument that `data` was given as, for error messages.
@@ -56,8 +59,12 @@ def open_source(
         )
     if plain_loader:
         assert isinstance(data, DataLoader)
-        kind = IterableSource if isinstance(data.dataset, IterableDataset) else IndexedSource
-        source: BatchSource = kind(data, spec, memory)
+        if isinstance(data.dataset, IterableDataset):
+            source: BatchSource = IterableSource(data, spec, memory)
+        else:
+            source = (MixedSource if is_endless(data.dataset) else IndexedSource)(
+                data, spec, memory
+            )
     else:
         source = ReadyBatchesSource(data, spec, memory)
     if spec.training:

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, SubsetRandomSampler
 
 from truestep.data.fingerprints import pieces_of
+from truestep.data.mixture import Mixture
 from truestep.data.parts import has_set_epoch, parts_of
 from truestep.state.scope import package_of
 
@@ -45,11 +46,19 @@ class DataIdentity:
 
     Attributes:
         marks: The fingerprints as plain values, for a checkpoint: a list for each split under
-            "splits", and for each column, by path, under "columns".
+            "splits", and for each column, by path, under "columns". The marks of each source of a
+            `Mixture` are under "sources", by name, since a resume may add or drop sources.
     """
 
     def __init__(self, data: Any) -> None:
-        parts = [] if isinstance(data, Sequence) else [part for _, part in parts_of(data)]
+        found = parts_of(data, lambda part: not isinstance(part, Mixture))
+        parts = [] if isinstance(data, Sequence) else [part for _, part in found]
+        self._sources = {
+            name: DataIdentity(ConcatDataset([dataset]))
+            for part in parts
+            if isinstance(part, Mixture)
+            for name, dataset in part.datasets.items()
+        }
         splits = [p.indices for p in parts if isinstance(p, Subset | SubsetRandomSampler)]
         self._columns = {
             f"{number}{path}": _Column(entries)
@@ -61,6 +70,8 @@ class DataIdentity:
             "splits": [_Column(indices).marks for indices in splits if _is_column(indices)],
             "columns": {path: c.marks for path, c in self._columns.items() if c.names_samples},
         }
+        if self._sources:
+            self.marks["sources"] = {name: each.marks for name, each in self._sources.items()}
 
     def difference_from(self, marks: dict[str, Any]) -> Difference | None:
         """Return how the data differs from the fingerprints `marks` of a checkpoint, or None.
@@ -68,6 +79,14 @@ class DataIdentity:
         Only another split or a reordering counts. Entries that were edited or appended don't, nor
         does a split that is only longer or shorter.
         """
+        differences = {self._own_difference(marks)} | {
+            self._sources[name].difference_from(then)
+            for name, then in marks.get("sources", {}).items()
+            if name in self._sources
+        }
+        return next((each for each in Difference if each in differences), None)
+
+    def _own_difference(self, marks: dict[str, Any]) -> Difference | None:
         splits = marks.get("splits", []), self.marks["splits"]
         if len(splits[0]) == len(splits[1]) and any(map(_replaced, *splits)):
             return Difference.SPLIT
@@ -150,7 +169,7 @@ def _datasets_among(parts: list[Any]) -> list[Any]:
         dataset
         for dataset in {id(dataset): dataset for dataset in held}.values()
         if hasattr(dataset, "__len__")
-        and not isinstance(dataset, Subset | ConcatDataset | IterableDataset)
+        and not isinstance(dataset, Subset | ConcatDataset | IterableDataset | Mixture)
     ]
 
 
@@ -169,7 +188,7 @@ def _columns_of(dataset: Any) -> Iterator[tuple[str, Any]]:
         return _is_column(part) and not is_group and len(part) == length
 
     def enter(part: Any) -> bool:
-        is_listed = isinstance(part, Subset | ConcatDataset)
+        is_listed = isinstance(part, Subset | ConcatDataset | Mixture)
         return not (is_listed or is_column(part) or has_set_epoch(part))
 
     yield from ((path, part) for path, part in parts_of(dataset, enter) if is_column(part))

@@ -84,7 +84,7 @@ class IndexedSource(BatchSource):
         done, length, division = cursor.get("samples", 0), cursor.get("length"), self.division
         if length is None or division.step_size is None:
             with self.orders_aside() as draw:
-                order = self.continued(draw(epoch), cursor)
+                order = self.continued(draw(epoch), epoch, cursor)
             length = len(order.keys)
         if division.step_size is None:
             steps = order.count_steps(done, None, division)
@@ -130,7 +130,7 @@ class IndexedSource(BatchSource):
         Training caches it, since a sampler may give another order if it is iterated again.
         """
         if self._drawn is not None and self._drawn[0] == epoch and self.spec.training:
-            self._drawn = epoch, self.continued(self._drawn[1], cursor)
+            self._drawn = epoch, self.continued(self._drawn[1], epoch, cursor)
             return self._drawn[1]
         order = self._memory.opened(self.ordered_by, epoch) if self.spec.training else None
         if order is None:
@@ -140,7 +140,7 @@ class IndexedSource(BatchSource):
             order = EpochOrder(self._order, self._read(self._orders(), epoch, cursor))
             if self.spec.training and self._memory.record and is_counted:
                 self._memory.record.batches = len(order.first_chunk)
-        order = self.continued(order, cursor)
+        order = self.continued(order, epoch, cursor)
         if self.spec.training:
             self._memory.keep_open(self.ordered_by, epoch, order)
             self._drawn = epoch, order
@@ -154,8 +154,8 @@ class IndexedSource(BatchSource):
     def _mark(self, order: EpochOrder) -> int:
         return quick_fingerprint(self._some_rows(order.first_chunk))
 
-    def continued(self, order: EpochOrder, cursor: Cursor) -> EpochOrder:
-        """Return the order in which the epoch goes on from `cursor`.
+    def continued(self, order: EpochOrder, epoch: int, cursor: Cursor) -> EpochOrder:
+        """Return the order in which `epoch` goes on from `cursor`.
 
         A batch sampler's order may depend on its batch size. If that order has changed, the samples
         that are done are taken out of the new batches, so that each sample still comes once.
@@ -218,8 +218,8 @@ class IndexedSource(BatchSource):
         length, mark = order.length, self._mark(order)
         if cursor and cursor.get("length") != length:
             raise CheckpointError(
-                f"The run stopped inside an epoch of {cursor.get('length', 'streamed')} samples, "
-                f"and the data now has {length}. Finish that epoch on the same data."
+                f"The run stopped inside an epoch of {cursor.get('length') or 'streamed'} samples, "
+                f"and the data now has {length or 'no length'}. Finish that epoch on the same data."
             )
         if cursor.get("order", mark) != mark and order.original:
             self._memory.warn_of_other_batches(epoch)

@@ -23,6 +23,7 @@ from torch.utils.data import (
 )
 
 from truestep.data.epochs import STATELESS_SAMPLERS
+from truestep.data.interleaving import ENDLESS
 from truestep.data.source import ShardSpec, spread, steps_in
 from truestep.devices.randomness import Seeds, preserved
 
@@ -67,7 +68,13 @@ class SampleOrder:
         self.division = Division(batch_size, spec.batches, drop_last, spec.samples)
         self.samplers = [self.sampler, getattr(self.sampler, "sampler", None)]
         self._shuffles = _shuffles(self.sampler, spec.ranks)
-        self.is_sized = isinstance(self.sampler, Sized)
+        self._is_endless = is_endless(self._dataset)
+        self.is_sized = isinstance(self.sampler, Sized) and not self._is_endless
+
+    @property
+    def takes_all(self) -> bool:
+        """Whether the sampler is known to give each of the dataset's samples exactly once."""
+        return self._shuffles is not None
 
     @property
     def is_random(self) -> bool:
@@ -99,7 +106,10 @@ class SampleOrder:
         """Return an iterator over an epoch's sampler output, as lists or tensors of its items.
 
         A sampler with a length gives them all at once. Any other gives `CHUNK` items at a time.
+        An endless dataset has no use for its sampler, and gives one empty chunk.
         """
+        if self._is_endless:
+            return iter([[]])
         seeds = self.spec.seeds("order", epoch)
         if self._shuffles is None:
             return self._ask_sampler(seeds, None if self.is_sized else CHUNK)
@@ -270,6 +280,14 @@ class EpochOrder:
             return [range(a, b) for a, b in itertools.pairwise([start, *ends])], end <= known
         ends = self._ends[first : first + per_step]
         return [range(a, b) for a, b in itertools.pairwise([start, *ends])], len(ends) == per_step
+
+
+def is_endless(dataset: Any) -> bool:
+    """Return whether a map-style dataset has the length of a `Mixture`."""
+    try:
+        return len(dataset) == ENDLESS
+    except (TypeError, NotImplementedError):  # A custom sampler needs no length.
+        return False
 
 
 def _drawn_as_tensor(sampler: Any) -> Any:

@@ -107,7 +107,7 @@ class ShardSpec:
         """Return this rank's share of a step's batches, which are assigned round-robin."""
         return list(batches[self.rank :: self.ranks])
 
-    def seeds(self, use: str, epoch: int, *more: int) -> Seeds:
+    def seeds(self, use: str, epoch: int, *more: int | str) -> Seeds:
         """Return the random seeds for one purpose in `epoch`, such as "order" or "collate".
 
         Evaluation gets the same seeds in every epoch. Presharded data gets other seeds on each
@@ -188,6 +188,8 @@ class BatchSource:
     """Whether the order is random, and so follows from the trainer's seed."""
     steady = True
     """Whether every epoch has the same number of steps."""
+    is_endless = False
+    """Whether an epoch is known to have no end."""
     may_be_read_ahead = False
     """Whether workers read the data, so that neither the network nor a hook can affect it."""
     identity = DataIdentity(())

@@ -174,6 +174,12 @@ class Loop(Run):
                 self._counters.steps,
                 progress.epoch,
             )
+        is_limited = (self.limits.max_steps, self.limits.max_items) != (None, None)
+        if self.source.is_endless and not is_limited and self._ranks.rank == 0:
+            logger.warning(
+                "A Mixture is endless, so its first epoch never ends. Training goes on until it is "
+                "stopped, unless you pass max_steps or max_items."
+            )
 
     def _begin_epoch(self) -> bool:
         """Fire `on_epoch_begin` and return True, or return False if any rank has called `stop`.

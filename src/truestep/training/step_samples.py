@@ -41,7 +41,7 @@ class StepSamples:
             while True:
                 order = draw(epoch)
                 if epoch == self._progress.epoch and not order.original:
-                    order = source.continued(order, self._progress.cursor)
+                    order = source.continued(order, epoch, self._progress.cursor)
                 self._require_same_step_count(order, epoch)
                 places, count = self._find(order, epoch, number)
                 if places or source.spec.presharded_rank is not None:

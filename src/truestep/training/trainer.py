@@ -462,7 +462,8 @@ class Trainer:
 
         Args:
             step: The step's number, from 1.
-            data: The training data: a `DataLoader` over a map-style dataset.
+            data: The training data: a `DataLoader` over a map-style dataset. For a `Mixture`, each
+                index is a pair of a source's name and an index into that source.
         """
         source = self._sources.for_training("data", data)
         keys = StepSamples(source, self._progress, self.global_step).keys(check_count("step", step))
