@@ -75,8 +75,7 @@ class SplitReader:
         train, val = parts["train"], parts.get("val") or parts.get("test")
         test = parts.get("test")
         if not self.training and (val is None or self.settings.val_split is False):
-            are_files = isinstance(train, PictureFiles)  # Other pictures are held out by index.
-            if self.holdout.recognises(*_identities(train), under_any_name=are_files):
+            if self.holdout.recognises(*_identities(train)):
                 val = test = None
             elif val is None:
                 train, val = train.take([]), train
@@ -182,20 +181,16 @@ class SplitReader:
         If the images are single-label files or come from a user's dataset, each class is split
         separately and keeps at least one training image.
         """
-
-        def hash_of_index(index: int) -> int:
-            return zlib.crc32(b"%d" % index)
-
         names, contents = _identities(pictures)
-        if isinstance(pictures, PictureFiles):
-            held = self.holdout.choose(
-                names,
-                lambda: self._lowest_of_each_class(pictures, lambda index: digest(names[index])),
-                contents,
-            )
-        else:
-            self.holdout.remember(names, contents)
-            held = set(self._lowest_of_each_class(pictures, hash_of_index))
+
+        def sort_key(index: int) -> int | str:
+            if not isinstance(pictures, PictureFiles):
+                return zlib.crc32(b"%d" % index)
+            return digest(names[index])
+
+        held = self.holdout.choose(
+            names, lambda: self._lowest_of_each_class(pictures, sort_key), contents
+        )
         if not held:
             raise InputError(
                 f"{root} has too few pictures to hold some out for validation. "
@@ -230,7 +225,10 @@ def _identities(pictures: Pictures) -> tuple[list[str], Contents]:
     """
     indices = range(len(pictures))
     if isinstance(pictures, PictureFiles):
-        return [tidy(pictures.sample_name(i)) for i in indices], lambda i: Path(pictures.paths[i])
+        names = [tidy(pictures.sample_name(index)) for index in indices]
+        return names, lambda index: pictures.reader.locate(Path(pictures.paths[index]))
+    if isinstance(pictures, PictureRecords):
+        return list(map(str, indices)), lambda index: pictures.read(index)[0]
     return list(map(str, indices)), lambda index: pictures[index][0].tobytes()
 
 

@@ -4,7 +4,7 @@ import hashlib
 import heapq
 import itertools
 import logging
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from truestep.errors import InputError
 from truestep.recipes.common.files import RunFiles, is_main_process
+from truestep.recipes.common.members import Location, Member
 
 logger = logging.getLogger("truestep")
 
@@ -19,8 +20,10 @@ FILE_NAME = "holdout.json"
 SIGNATURES_FILE_NAME = "holdout_signatures.json"
 SAMPLE_FILE_NAME = "data_sample.json"
 _SAMPLE_SIZE = 32
+_MOST_COPIES_COMPARED = 16
+_PROBES = 8
 
-Contents = Callable[[int], Path | bytes] | None
+Contents = Callable[[int], Location | bytes] | None
 """Takes an item's index, and returns its file or its bytes. None: the names are content hashes."""
 
 
@@ -33,8 +36,8 @@ class Holdout:
     """The training items that a run uses for validation, chosen at its first start.
 
     Their names are kept in the run's `holdout.json`, so no training item moves into validation when
-    files are later added or removed. A name is a path relative to the data folder, or a hash of the
-    contents.
+    files are later added or removed. A name is a path relative to the data folder, a row's number,
+    or a hash of the contents.
 
     The run also keeps the size and the content hash (the "signature") of each held-out item, and of
     a few other items. By these it finds its items under other names, and tells its data from other
@@ -56,10 +59,8 @@ class Holdout:
             sample = _signatures(names, contents, chosen)
             self._unsaved[SAMPLE_FILE_NAME] = lambda: sample
 
-    def recognises(
-        self, names: Sequence[str], contents: Contents = None, *, under_any_name: bool = True
-    ) -> bool:
-        """Return whether these items are the run's training data, perhaps moved or renamed.
+    def recognises(self, names: Sequence[str], contents: Contents = None) -> bool:
+        """Return whether these items are the run's training data, perhaps renamed or reordered.
 
         They are if over half of the items that `remember` picked are here, unchanged. If fewer are
         here, and the run has trained on any of those, a warning says so.
@@ -70,7 +71,7 @@ class Holdout:
         if not sample:
             return bool(self._files.data_rule and self._files.data_rule(names))
         found = _found_by_name(sample, names, contents)
-        if contents and under_any_name and 2 * len(found) <= len(sample):
+        if contents and 2 * len(found) <= len(sample):
             found = _found_anywhere(sample, names, contents)
         if 2 * len(found) > len(sample):
             return True
@@ -112,11 +113,16 @@ class Holdout:
         """Return the indices of the held-out items if any of them has another name, or else none.
 
         While all the names are there, only the first 32 items are read, to check their contents.
+        A row's number says nothing about its contents, so every item with such a name is read.
         """
         signatures = self._files and self._files.read_json(SIGNATURES_FILE_NAME)
         if not (signatures and contents):
             return set()
-        first = dict(itertools.islice(signatures.items(), _SAMPLE_SIZE))
+        first = {
+            name: signature
+            for place, (name, signature) in enumerate(signatures.items())
+            if place < _SAMPLE_SIZE or name.rpartition("/")[2].isdecimal()
+        }
         has_names = signatures.keys() <= set(names)
         if has_names and len(_found_by_name(first, names, contents)) == len(first):
             return set()
@@ -151,12 +157,21 @@ def _signature(contents: Contents, index: int) -> str:
     if contents is None:
         return ""
     try:
-        item = contents(index)
-        if isinstance(item, Path):
-            item = item.read_bytes() if item.is_file() else b""
+        return _signature_of(contents(index))
     except (OSError, InputError):
         return ""
+
+
+def _signature_of(item: Location | bytes) -> str:
+    if not isinstance(item, bytes):
+        item = item.read_bytes() if _size(item) else b""
     return f"{len(item)}:{hashlib.blake2b(item, digest_size=8).hexdigest()}" if item else ""
+
+
+def _size(item: Location | bytes) -> int:
+    if isinstance(item, Path):
+        return item.stat().st_size if item.is_file() else 0
+    return item.size if isinstance(item, Member) else len(item)
 
 
 def _found_by_name(
@@ -168,7 +183,7 @@ def _found_by_name(
 
 
 def _found_anywhere(
-    signatures: dict[str, str], names: Sequence[str], contents: Callable[[int], Path | bytes]
+    signatures: dict[str, str], names: Sequence[str], contents: Callable[[int], Location | bytes]
 ) -> dict[str, int]:
     """Return an index with the same contents for each name in `signatures` that has any.
 
@@ -177,18 +192,22 @@ def _found_anywhere(
     """
     found = _found_by_name(signatures, names, contents)
     missing = {name: each for name, each in signatures.items() if each and name not in found}
-    sizes = {int(signature.partition(":")[0]) for signature in missing.values()}
-    taken, copies = set(found.values()), defaultdict[str, list[int]](list)
-    for index in range(len(names) if missing else 0):
+    probes = range(min(len(names), _PROBES))
+    if not missing or any(_signature(contents, i) != _signature(contents, i) for i in probes):
+        return found  # A data set that augments at random would be searched in vain.
+    wanted = set(missing.values())
+    sizes = {int(signature.partition(":")[0]) for signature in wanted}
+    taken, copies = set(found.values()), defaultdict[str, deque[int]](deque)
+    for index in (i for i in range(len(names)) if i not in taken):
         with suppress(OSError, InputError):
             item = contents(index)
-            size = item.stat().st_size if isinstance(item, Path) else len(item)
-            if size in sizes and index not in taken:
-                copies[_signature(contents, index)].append(index)
+            if _size(item) in sizes and (signature := _signature_of(item)) in wanted:
+                copies[signature].append(index)
     for name, signature in missing.items():
         if indices := copies[signature]:
-            shared = [_shared_ending(name, names[index]) for index in indices]
-            found[name] = indices.pop(shared.index(max(shared)))
+            compared = itertools.islice(indices, _MOST_COPIES_COMPARED)
+            found[name] = max(compared, key=lambda index: _shared_ending(name, names[index]))
+            indices.remove(found[name])
     return found
 
 

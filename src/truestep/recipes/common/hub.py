@@ -5,10 +5,54 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from truestep.errors import InputError
 from truestep.recipes.common.files import is_main_process
+
+_SECONDS_TO_ANSWER = 10
+
+
+class HubName(NamedTuple):
+    """The parts of OWNER/NAME[:SUBSET][@REVISION], in the order of `open_hub`'s parameters."""
+
+    name: str
+    subset: str | None
+    revision: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "HubName":
+        rest, _, revision = text.partition("@")
+        name, _, subset = rest.partition(":")
+        return cls(name, subset or None, revision or None)
+
+
+class NotOnHub(InputError):
+    """The error for a `--data` that is no path, and that the Hub doesn't serve either."""
+
+
+def find_commit(text: str) -> str:
+    """Ask the Hub for the commit that OWNER/NAME[:SUBSET][@REVISION] stands for.
+
+    It asks once and waits briefly, since a mistyped path looks like such a name too. `NotOnHub` is
+    raised if the Hub lacks the data set or can't be reached.
+    """
+    from huggingface_hub import HfApi, errors
+
+    name, _, revision = HubName.parse(text)
+    try:
+        api = HfApi()
+        found = api.dataset_info(
+            name, revision=revision, expand=["sha"], timeout=_SECONDS_TO_ANSWER
+        )
+        return str(found.sha)
+    except errors.RevisionNotFoundError:
+        reason = f"the data set {name} on the Hub has no revision {revision}"
+    except errors.RepositoryNotFoundError:
+        reason = f"the Hub shows no data set {name} (a private one needs `hf auth login`)"
+    except Exception as error:  # The HTTP client's errors share no class with the Hub's.
+        reason = f"the Hub can't be asked for a data set {name} ({type(error).__name__})"
+    raise NotOnHub(f"{Path(text).absolute()} does not exist, and {reason}. Check --data.")
 
 
 def require_datasets(source: Path | str) -> None:

@@ -6,7 +6,7 @@ import os
 import struct
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from PIL import Image, ImageFile, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 
 from truestep.errors import InputError
+from truestep.recipes.common.members import Location, Member
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 1000
@@ -62,9 +63,11 @@ class BadPicture(InputError):
 
 
 @contextmanager
-def _opened(source: Path | bytes, name: str | None) -> Iterator[ImageFile.ImageFile]:
+def _opened(source: Location | bytes, name: str | None) -> Iterator[ImageFile.ImageFile]:
     """Open a file or encoded bytes without decoding, and turn any failure into `BadPicture`."""
-    shown = source if isinstance(source, Path) else name or "an image record"
+    shown: Path | str = name or "an image record"
+    if not isinstance(source, bytes):
+        shown = Path(source.path) if isinstance(source, Member) else source
 
     def bad(fault: str) -> BadPicture:
         return BadPicture(f"{shown} {fault}", shown)
@@ -74,7 +77,10 @@ def _opened(source: Path | bytes, name: str | None) -> Iterator[ImageFile.ImageF
         if isinstance(source, Path) and not source.is_file() and source.exists():
             raise bad("is not a regular file.")  # Opening a FIFO would wait for a writer.
         file = io.BytesIO(source) if isinstance(source, bytes) else source
-        with Image.open(file, formats=_FORMATS) as image:
+        with (
+            file.open() if isinstance(file, Member) else nullcontext(file) as opened,
+            Image.open(opened, formats=_FORMATS) as image,
+        ):
             if image.width * image.height > MAX_PIXELS:
                 raise bad(too_large)
             if max(image.size) > MAX_ASPECT * min(image.size):
@@ -93,7 +99,7 @@ def _opened(source: Path | bytes, name: str | None) -> Iterator[ImageFile.ImageF
         raise bad(f"can't be read ({error}).") from None
 
 
-def image_size(source: Path | bytes, *, name: str | None = None) -> Size:
+def image_size(source: Location | bytes, *, name: str | None = None) -> Size:
     """Return a picture's (width, height) after EXIF rotation. Only the header is read."""
     with _opened(source, name) as image:
         return _upright_size(image)
@@ -119,7 +125,7 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode[0] in "IF"
 
 
-def examine(path: Path, *, thoroughly: bool = False) -> PixelRange | None:
+def examine(path: Location, *, thoroughly: bool = False) -> PixelRange | None:
     """Check a picture file, and raise `BadPicture` if it can't be used.
 
     Returns the lowest and highest pixel value of a deep picture (see `is_deep`), and None for any
@@ -141,14 +147,14 @@ def examine(path: Path, *, thoroughly: bool = False) -> PixelRange | None:
     return None
 
 
-def _ends_in(path: Path, ending: bytes | None) -> bool:
+def _ends_in(path: Location, ending: bytes | None) -> bool:
     with path.open("rb") as file:
         file.seek(-len(ending or b""), os.SEEK_END)
         return file.read() == ending
 
 
 def open_stored(
-    source: Path | bytes, *, name: str | None = None, choose: Choice | None = None
+    source: Location | bytes, *, name: str | None = None, choose: Choice | None = None
 ) -> Image.Image:
     """Decode a picture and apply its EXIF rotation, but keep its stored values, as masks need.
 
@@ -191,7 +197,7 @@ def as_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Image.I
 
 
 def open_image(
-    source: Path | bytes, *, name: str | None = None, choose: Choice | None = None
+    source: Location | bytes, *, name: str | None = None, choose: Choice | None = None
 ) -> Image.Image:
     """Decode a picture to upright 8-bit RGB. Errors name the file, or `name` for bytes.
 

@@ -3,7 +3,7 @@
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +25,7 @@ from truestep.recipes.common.images import (
     is_deep,
     open_stored,
 )
+from truestep.recipes.common.members import Location
 from truestep.recipes.common.text import read_lines, tidy
 from truestep.recipes.config.settings import Probability, Settings
 
@@ -32,6 +33,7 @@ logger = logging.getLogger("truestep")
 
 BAD_PICTURES = "bad_pictures.jsonl"
 PIXEL_RANGE = "pixel_range.json"
+HUB_COMMITS = "hub_commits.json"
 _MOST_NAMED = 5
 _THREADS = 4
 
@@ -67,15 +69,21 @@ class Fault(NamedTuple):
 
 
 class PictureReader:
-    """Checks and opens a run's pictures, and keeps the list of those that can't be read."""
+    """Checks and opens a run's pictures, and keeps the list of those that can't be read.
+
+    Attributes:
+        hub_commits: The commit that the run reads, by the name of its data set on the Hub.
+    """
 
     def __init__(self, settings: PictureSettings, files: RunFiles) -> None:
         self._settings, self._files = settings, files
         self._range = settings.pixel_range or files.read_json(PIXEL_RANGE)
+        self.hub_commits: dict[str, str] = files.read_json(HUB_COMMITS) or {}
         self._root, self._total = Path(), 0
         self._faults: dict[str, Fault] = {}
         self._removed: set[str] = set()
         self._list_path: Path | None = None
+        self._in_shards: dict[str, Location] = {}
 
     @property
     def pixel_range(self) -> PixelRange | None:
@@ -91,8 +99,17 @@ class PictureReader:
             must stay in the dataset's index, so that an epoch keeps its length for a resume.
         """
         self._root, self._faults = root, self._listed() if own_data else {}
-        self._removed = {name for name in self._faults if not (root / name).exists()}
+        self._removed = {name for name in self._faults if _is_deleted(root / name)}
         return [root / name for name in self._removed if self._faults[name].keeps_place]
+
+    def mount(self, pictures: Iterable[tuple[str, Location]]) -> None:
+        """Record where the pictures in shards lie, given the path and the location of each."""
+        self._in_shards.update(pictures)
+        self._removed -= {n for n in self._removed if str(self._root / n) in self._in_shards}
+
+    def locate(self, path: Path) -> Location:
+        """Return where the picture with this path lies: in a shard, or else at the path itself."""
+        return self._in_shards.get(str(path), path)
 
     def name_of(self, source: Path | str) -> str:
         """Return a picture's path relative to the data folder, which survives moving the data."""
@@ -106,7 +123,7 @@ class PictureReader:
         *,
         total: int,
         started: bool,
-        examine: Callable[..., PixelRange | None] = examine,
+        examine: Callable[..., PixelRange | None] | None = None,
     ) -> None:
         """Record which of `paths` are unreadable, and the value range of pictures over 8 bits.
 
@@ -116,9 +133,10 @@ class PictureReader:
             total: The number of pictures in the data, against which that limit is measured.
             started: Whether the run has started before. Newly bad pictures then stay in the
                 dataset's index, so that an epoch keeps its length.
-            examine: The function that checks one picture.
+            examine: A function that checks the picture at a path, in place of the usual check.
         """
         earlier, self._total = self._faults, total
+        examine = examine or self._examine
 
         def look(path: Path) -> PixelRange | BadPicture | None:
             try:
@@ -144,6 +162,9 @@ class PictureReader:
         if ranges:
             self._settle_range(ranges)
 
+    def _examine(self, path: Path, *, thoroughly: bool) -> PixelRange | None:
+        return examine(self.locate(path), thoroughly=thoroughly)
+
     def _settle_range(self, ranges: list[PixelRange]) -> None:
         low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
         self._range = self._range or (low, high if high > low else low + 1)
@@ -164,10 +185,12 @@ class PictureReader:
         return self.is_bad(path) and not self._faults[self.name_of(path)].keeps_place
 
     def keep(self) -> None:
-        """Save the pixel range and the list of unreadable pictures in the run's files.
+        """Save the pixel range, the Hub's commit and the unreadable pictures in the run's files.
 
-        From then on, `note` appends each picture that fails during training to that file.
+        From then on, `note` appends each picture that fails during training to their list.
         """
+        if self.hub_commits:
+            self._files.keep_json(HUB_COMMITS, self.hub_commits)
         if self._range and not self._settings.pixel_range:
             self._files.keep_json(PIXEL_RANGE, self._range)
         self._list_path = self._files.folder / BAD_PICTURES
@@ -179,7 +202,12 @@ class PictureReader:
     def open(
         self, source: Path | bytes, name: str | None = None, choose: Choice | None = None
     ) -> Image.Image:
-        return self.as_rgb(open_stored(source, name=name, choose=choose))
+        if isinstance(source, bytes):
+            return self.as_rgb(open_stored(source, name=name, choose=choose))
+        try:
+            return self.as_rgb(open_stored(self.locate(source), choose=choose))
+        except BadPicture as error:  # A shard's row may point to a file with another path.
+            raise BadPicture(str(error), source) from None
 
     def as_rgb(self, stored: Image.Image) -> Image.Image:
         if is_deep(stored) and not self._range:
@@ -255,6 +283,11 @@ class PictureReader:
                 fault = Fault(**json.loads(line))
                 faults[fault.name] = fault
         return faults
+
+
+def _is_deleted(path: Path) -> bool:
+    """Return whether a picture's file is gone. A path that leads through a shard has no file."""
+    return not path.exists() and not any(parent.is_file() for parent in path.parents)
 
 
 def _as_line(fault: Fault) -> str:
