@@ -117,7 +117,7 @@ def test_progress_is_refused_where_the_run_has_no_known_length():
     with pytest.raises(ts.InputError, match="needs data with a length"):
         trainer.train(1, iter(tiny.batches(2)))
     trainer.train(None, iter(tiny.batches(2)), max_steps=1)
-    with pytest.raises(ts.InputError, match="works only in train"):
+    with pytest.raises(ts.InputError, match="needs the length of the run"):
         trainer.step(tiny.samples(4))
     with pytest.raises(ts.InputError, match="must be a function of the share"):
         by_progress(lr_schedule=[0.1, 0.01])

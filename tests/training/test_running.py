@@ -1,6 +1,9 @@
 """A loop of the user's inside `trainer.running`, and the hooks before a step and an epoch."""
 
+import functools
+import itertools
 import signal
+import sys
 
 import pytest
 import torch
@@ -58,8 +61,12 @@ def test_the_loops_evaluations_choose_the_best_and_stop_it(tmp_path):
     assert (saving.best_path.name, saving.latest_path.name) == ("step-00000001", "step-00000002")
 
 
-def evaluated_loop(folder, until=6, fault=None):
-    """Draw from the global generator and a counter, and get the signal of `fault` at its step."""
+def evaluated_loop(folder, above, below, fault=None, *, counts=True, best=None):
+    """Each even step has evaluations at the end of its iteration, and at the start of the next.
+
+    Batches come from the global generator and a counter. `fault` is a step, a number of batches
+    read since the top of that step's iteration, and a signal or an error to get there.
+    """
     torch.manual_seed(0)
     network, position = mlp(), {"read": 0}
     optimizer = torch.optim.SGD(network.parameters(), 0.1)
@@ -67,29 +74,102 @@ def evaluated_loop(folder, until=6, fault=None):
     trainer = trainer_for(network, optimizer, lr_schedule=plateau, state={"position": position})
 
     def read():
-        position["read"] += 1
+        if fault and fault[:2] == (step, next(calls)):
+            raise_fault(fault[2])
+        position["read"] += counts
         return torch.randn(8, tiny.FEATURES) + position["read"] / 8, torch.arange(8) % tiny.CLASSES
 
-    with trainer.running([ts.Checkpoint(folder, every_steps=2, background=False)]):
-        while trainer.global_step < until:
-            if fault and trainer.global_step == fault[0] - 1 and fault[1] == signal.SIGTERM:
-                signal.raise_signal(signal.SIGTERM)
-            if trainer.step(read()).step % 2 == 0:
-                if fault == (trainer.global_step, signal.SIGKILL):
-                    signal.raise_signal(signal.SIGKILL)
-                assert trainer.eval([read()]) == trainer.scores
-    return snapshot(trainer)
+    def evaluate(times):
+        for _ in range(times if trainer.global_step % 2 == 0 else 0):
+            assert trainer.eval([read()]) == trainer.scores
+
+    saving = ts.Checkpoint(folder, every_steps=2, best=best, background=False)
+    with trainer.running([ts.JsonLinesLog(folder / "log.jsonl"), saving]):
+        for step in range(trainer.global_step + 1, 7):  # noqa: B007
+            calls = itertools.count()
+            batch = read()
+            evaluate(above)
+            trainer.step(batch)
+            evaluate(below)
+    rows = [row for row in read_rows(folder / "log.jsonl") if row["event"] in ("step", "eval")]
+    return snapshot(trainer), [(row["step"], row.get("eval")) for row in rows]
 
 
-@pytest.mark.parametrize("fault", [(3, signal.SIGTERM), (4, signal.SIGTERM), (4, signal.SIGKILL)])
-def test_a_resumed_loop_skips_no_evaluation_and_no_batch(fault, tmp_path):
-    if fault[1] == signal.SIGKILL:
-        assert ranks.outcomes(1, evaluated_loop, tmp_path / "a", 6, fault) == [-9]
+def raise_fault(fault):
+    if fault is ZeroDivisionError:
+        raise fault
+    signal.raise_signal(fault)
+
+
+@pytest.mark.parametrize(
+    ("above", "below", "fault", "saved", "options"),
+    [
+        (0, 1, (3, 0, signal.SIGTERM), 3, {}),
+        (0, 2, (4, 0, signal.SIGTERM), 4, {}),
+        (0, 2, (4, 2, signal.SIGKILL), 2, {}),
+        (0, 2, (4, 2, ZeroDivisionError), 2, {}),
+        (0, 1, (4, 1, ZeroDivisionError), 2, {}),
+        (2, 0, (4, 0, ZeroDivisionError), 2, {}),
+        (1, 0, (2, 0, signal.SIGTERM), 2, {}),
+        (1, 0, (3, 0, signal.SIGTERM), 3, {}),
+        (2, 0, (2, 0, ZeroDivisionError), 0, {"counts": False, "best": "loss"}),
+        (1, 1, (4, 0, ZeroDivisionError), 2, {"counts": False}),
+    ],
+)
+def test_a_resumed_loop_has_each_evaluation_and_batch_once(
+    above, below, fault, saved, options, tmp_path
+):
+    loop = functools.partial(evaluated_loop, **options)
+    if fault[2] == signal.SIGKILL:
+        assert ranks.outcomes(1, loop, tmp_path / "a", above, below, fault) == [-9]
     else:
-        with pytest.raises(SystemExit):
-            evaluated_loop(tmp_path / "a", 6, fault)
-        assert ts.Checkpoint(tmp_path / "a").latest_path.name == f"step-{fault[0]:08d}"
-    assert_identical(evaluated_loop(tmp_path / "a"), evaluated_loop(tmp_path / "b"))
+        with pytest.raises((SystemExit, ZeroDivisionError)):
+            loop(tmp_path / "a", above, below, fault)
+    assert ts.Checkpoint(tmp_path / "a").latest_path.name == f"step-{saved:08d}"
+    (resumed, log), (unbroken, expected) = (loop(tmp_path / name, above, below) for name in "ab")
+    assert_identical(resumed, unbroken)
+    assert log == expected
+
+
+@pytest.mark.parametrize("follower", ["best", "stopping", "user's"])
+def test_the_first_checkpoint_waits_for_an_evaluation_that_a_callback_acts_on(follower, tmp_path):
+    trainer, best = trainer_for(mlp()), "loss" if follower == "best" else None
+    saving = ts.Checkpoint(tmp_path, every_steps=1, best=best, background=False)
+    others = {"stopping": [ts.EarlyStopping()], "user's": [tiny.Calls("on_eval_end", print)]}
+    with pytest.raises(SystemExit), trainer.running([*others.get(follower, ()), saving]):
+        trainer.step(*batches(1))
+        assert saving.latest_path is None
+        sys.exit()
+    assert saving.latest_path.name == "step-00000001"
+
+
+def test_a_log_that_has_one_of_a_steps_evaluations_gets_the_other(tmp_path):
+    for evaluations in (1, 2):
+        saving = ts.Checkpoint(tmp_path, every_steps=1, background=False)
+        with (trainer := trainer_for(mlp())).running([ts.JsonLinesLog(tmp_path / "log"), saving]):
+            if not trainer.global_step:
+                trainer.step(*batches(1))
+            scores = [trainer.eval([batch]) for batch in batches(2)[:evaluations]]
+    assert [row["eval"] for row in read_rows(tmp_path / "log") if "eval" in row] == scores
+
+
+@pytest.mark.parametrize(
+    ("limit", "shares"),
+    [({"max_steps": 4}, [0, 1 / 4, 2 / 4, 3 / 4]), ({"max_items": 20.0}, [0, 8 / 20, 16 / 20])],
+)
+def test_a_limit_ends_the_loop_and_measures_its_progress(limit, shares, tmp_path):
+    options, rates = {"lr_schedule": lambda share: share, "lr_schedule_interval": "progress"}, []
+    for steps in (2, 9):
+        with (trainer := trainer_for(mlp(), **options)).running([ts.Checkpoint(tmp_path)], **limit):
+            for batch in batches(steps):
+                rates.append(trainer.step(batch).lr)
+    assert rates == pytest.approx(shares)
+    with pytest.raises(ts.InputError, match="length of the run"):
+        trainer.step(*batches(1))
+    refusal = pytest.raises(ts.InputError, match="Give running max_steps or max_items")
+    with refusal, trainer.running([ts.Checkpoint(tmp_path / "new")]):
+        pass
+    assert not (tmp_path / "new").exists()
 
 
 def test_a_rerun_does_not_count_its_last_evaluation_again(tmp_path):

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from truestep._support.checks import (
     check_choice,
@@ -22,7 +22,6 @@ from truestep._support.loading import without_garbage_collection
 from truestep._support.version import __version__
 from truestep.callbacks.base import Callback
 from truestep.callbacks.branching import is_of_run, note_resume, refuse_own_parent, start_branch
-from truestep.callbacks.reporter import Reporter
 from truestep.callbacks.requeue import check_requeue, note_progress, requeue_if_warned
 from truestep.callbacks.scores import FollowedScore
 from truestep.checkpoint.finding import refuse_other_save_on, refuse_step_folder
@@ -50,6 +49,14 @@ from truestep.training.signals import exit_exception
 from truestep.training.trainer import Trainer
 
 logger = logging.getLogger("truestep")
+
+
+class _LastSave(NamedTuple):
+    """The trainer and the step of the latest copy of a state, and whether that step had scores."""
+
+    trainer: Trainer | None = None
+    step: int | None = None
+    has_scores: bool = False
 
 
 class Checkpoint(Callback):
@@ -133,7 +140,6 @@ class Checkpoint(Callback):
         self._every_seconds = math.inf if every_minutes is None else 60 * every_minutes
         self._timed_saves_roll = isinstance(every_minutes, Default)
         self._best = None if best is None else FollowedScore("best", best, "best_mode", best_mode)
-        self.best = best
         score = (self._best.name, self._best.mode) if self._best else None
         self._retention = Retention(keep, keep_every_steps, keep_best, score)
         self._resume = check_flag("resume", resume)
@@ -148,10 +154,9 @@ class Checkpoint(Callback):
         self._store = self._store_of(0, self._per_rank)
         self._writer: Writer | None = None
         self._resources = contextlib.ExitStack()
-        self._saved_by: Trainer | None = None
+        self._last = _LastSave()
         self._branched: Trainer | None = None
         self._save_is_due = self._has_unsaved_progress = self._has_opened = False
-        self._saved_step: int | None = None
 
     @property
     def latest_path(self) -> Path | str | None:
@@ -206,10 +211,10 @@ class Checkpoint(Callback):
         )
         self._resources.callback(self._finish_writing, self._writer)
         self._frozen = FrozenWeights(trainer.network, trainer.gather)
-        self._last_save_time, self._saved_step, self._has_opened = trainer.clock, None, True
+        self._last_save_time, self._has_opened = trainer.clock, True
 
         # If the last `train` ended with a save still due, and this is the same trainer, save now.
-        self._save_is_due &= self._saved_by is trainer
+        self._save_is_due &= self._last.trainer is trainer
         ranking = self._retention.ranking if self._save_is_due else []
         unsaved_best = [entry for entry in ranking if entry["step"] == trainer.global_step]
         self._has_unsaved_progress = self._save_is_due or trainer.global_step > 0
@@ -233,7 +238,7 @@ class Checkpoint(Callback):
 
         `held` has the saved step numbers of each rank's store, or of the one shared store.
         """
-        if not self._resume and self._saved_by is not trainer:
+        if not self._resume and self._last.trainer is not trainer:
             raise CheckpointError(
                 f"{self.directory} already holds checkpoints, and resume=False. Choose an empty "
                 "folder, or pass resume=True."
@@ -277,7 +282,7 @@ class Checkpoint(Callback):
         save.
         """
         self._frozen.note_saved(state)
-        if self._saved_by is not trainer:
+        if self._last.trainer is not trainer:
             require_same_run(state, trainer.network, trainer.history)
         saved_at = state["ledger"]["steps"], state["progress"]["epoch"]
         is_ahead = (trainer.global_step, trainer.epoch) > saved_at
@@ -300,13 +305,18 @@ class Checkpoint(Callback):
         self._save_is_due |= _is_multiple(step, self._every_steps) or retention.is_milestone(step)
 
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:
-        if trainer.scores_are_provisional and trainer.is_in_running_block:
+        loop, best = trainer.own_loop, self._best
+        if loop and trainer.scores_are_provisional:
             return  # The state has this step's scores already.
-        self._has_unsaved_progress, best = True, self._best
         if best and math.isfinite(value := best.read(scores)):
             entry = {"step": trainer.global_step, "value": value}
             entry |= {"provisional": True} if trainer.scores_are_provisional else {}
             self._save_is_due |= self._retention.rank(entry)
+        # If a resume repeats the evaluation, the copy from before the loop read on is the better.
+        # But a resume counts no further evaluation of a step whose copy has scores.
+        has_scores = self._last == (trainer, trainer.global_step, True)
+        is_repeated = loop is not None and loop.will_repeat_eval
+        self._has_unsaved_progress |= self._save_is_due or has_scores or not is_repeated
 
     def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
         self._has_unsaved_progress = True
@@ -315,15 +325,16 @@ class Checkpoint(Callback):
     def on_step_settled(self, trainer: Trainer) -> None:
         assert self._writer is not None
         self._writer.check()
-        must_stay = self._save_is_due or trainer.exits_at_next_step
-        # In the user's loop, an evaluation comes after its step has been saved.
-        is_saved_again = trainer.is_in_running_block and self._saved_step == trainer.global_step
+        loop = trainer.own_loop
+        must_stay = self._save_is_due or bool(loop and loop.is_interrupted)
+        # In the user's loop, an evaluation comes after its step has been copied.
+        is_saved_again = loop is not None and self._last[:2] == (trainer, trainer.global_step)
         is_timed = trainer.clock - self._last_save_time >= self._every_seconds
         if must_stay or is_timed or is_saved_again:
             self._last_save_time = max(self._last_save_time, trainer.clock)
             self._stage(trainer, rolling=not must_stay and (self._timed_saves_roll or not is_timed))
             write = partial(self._write, wait=not self._background)
-            trainer.call_when_scored(write, always_wait=_acts_on_scores(trainer))
+            loop.call_when_scored(write) if loop else write()
 
     def on_train_end(self, trainer: Trainer) -> None:
         # The last checkpoint must outlive the first save of a later start.
@@ -371,25 +382,14 @@ class Checkpoint(Callback):
             state = self._frozen.leave_out(state) if self._trainable_only else state
             state = without_repeats(state, trainer.gather) if trainer.world_size > 1 else state
             self._writer.stage(state, facts, self._retention.spared())
-            self._saved_step = trainer.global_step
-            self._save_is_due, self._has_unsaved_progress, self._saved_by = False, False, trainer
+            self._last = _LastSave(trainer, trainer.global_step, trainer.scores is not None)
+            self._save_is_due = self._has_unsaved_progress = False
 
     def _write(self, wait: bool) -> None:
         assert self._writer is not None
         self._writer.start()
         if wait:
             self._writer.wait()
-
-
-def _acts_on_scores(trainer: Trainer) -> bool:
-    """Return whether any callback does more with an evaluation's scores than to log them."""
-    return any(
-        callback.best is not None
-        if isinstance(callback, Checkpoint)
-        else getattr(callback.on_eval_end, "__func__", None) is not Callback.on_eval_end
-        for callback in trainer.callbacks
-        if not isinstance(callback, Reporter)
-    )
 
 
 def _is_multiple(count: int, period: int | None) -> bool:

@@ -6,6 +6,7 @@ import mmap
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -47,7 +48,7 @@ class RowFile:
                 f"Can't write the log {str(path)!r}: {error.strerror}. Choose another path."
             ) from error
         self._path, self._step = path, step
-        self._events_of_step: set[tuple[str, Any]] = set()
+        self._events_of_step: Counter[tuple[str, Any]] = Counter()
         self._flushed_at = time.monotonic()
         self._provisional_from: int | None = None
         self._later_rows_from: int | None = None
@@ -98,9 +99,9 @@ class RowFile:
                     if step < self._step:
                         break
                     if is_provisional:
-                        self._provisional_from, self._events_of_step = start, set()
+                        self._provisional_from, self._events_of_step = start, Counter()
                     else:
-                        self._events_of_step.add(event)
+                        self._events_of_step[event] += 1
                 end = start
         return kept
 
@@ -108,9 +109,13 @@ class RowFile:
         """Return whether `row` is of the step at which the run resumed, and is in the file already.
 
         A checkpoint may be saved before its step's evaluation and epoch rows are written. The
-        resumed run then repeats that work, and must not log it twice.
+        resumed run then repeats that work, and must not log it twice. Each row that was in the file
+        answers one call, since a step may have several evaluations.
         """
-        return row["step"] == self._step and (event, row.get("name")) in self._events_of_step
+        if row["step"] != self._step:
+            return False
+        self._events_of_step[key := (event, row.get("name"))] -= 1
+        return self._events_of_step[key] >= 0
 
     def write(self, event: str, row: Row) -> None:
         """Append a row. Step rows are flushed about once a second, and other rows at once."""

@@ -74,7 +74,7 @@ class LearningRates(Stateful):
         needs_host: Whether a scheduler steps at each update, so that the host must learn of each
             skip at once.
         follows_progress: Whether the schedule is a function of the share of the run that is done.
-        share: That share before the coming step. The loop sets it, and it is None outside `train`.
+        share: That share before the coming step. The loop sets it, and it is None outside a run.
         count: What `count_steps` last answered before a schedule in updates was set, or None.
         keeps_offset: Whether the offset of the loaded state holds, since an epoch's length is the
             same.
@@ -250,8 +250,9 @@ class LearningRates(Stateful):
             return epoch if self._per_epoch else max(updates + self._offset, 0)
         if self.share is None:
             raise InputError(
-                "lr_schedule_interval='progress' works only in train, whose limits say how long "
-                "the run is. With trainer.step, make lr_schedule a function of the update number."
+                "lr_schedule_interval='progress' needs the length of the run. Call trainer.step "
+                "inside trainer.running(max_steps=...), or make lr_schedule a function of the "
+                "update number."
             )
         self._last_share = self.share
         return self.share

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from truestep._support.call_sites import CallStack, call_stack, is_written_before
 from truestep._support.interrupts import DelayedInterrupt, uninterrupted_enter_exit
 from truestep._support.stateful import SavedState, Stateful
 from truestep._support.tensors import to_device
 from truestep.data.source import StepBatches
 from truestep.devices import Device
 from truestep.devices.randomness import GeneratorStates, Seeds
+from truestep.errors import InputError
 from truestep.parallel.agreement import require_same_among_peers
 from truestep.parallel.ranks import Ranks, RankStatus
 from truestep.step.result import StepResult
@@ -22,7 +24,7 @@ from truestep.training.signals import Interrupted
 
 
 class _Stopped(BaseException):
-    """Raised by the step after `trainer.stop()`, to leave the user's loop and end the block."""
+    """Raised by the step after a limit or `trainer.stop()`, to leave the user's loop and block."""
 
 
 class GivenBatches:
@@ -45,13 +47,13 @@ class GivenBatches:
 
 
 class LoopGenerators(Stateful):
-    """The global random generators, as the user's loop had them at its last step or evaluation.
+    """The global random generators, as the user's loop had them at the end of an iteration.
 
     The loop may draw its batches from them, so a resumed loop must find them as they were.
 
     Attributes:
-        latest: The number of the loop's last step, and the states at that step or at the
-            evaluation that followed it.
+        latest: The number of the loop's last step, and the states at that step or at the last
+            evaluation that followed it in the same iteration.
     """
 
     def __init__(self, device: Device) -> None:
@@ -88,38 +90,54 @@ class LoopGenerators(Stateful):
 class OwnLoop(Run):
     """Runs the hooks around each step and evaluation that the user's loop asks for.
 
-    The state is copied for a checkpoint as a step ends, before the loop reads its next batches. But
-    an evaluation may yet follow the step, and a resumed loop would skip it. So in a run that
-    evaluates, the copy is written only once the loop has evaluated (it is then made again), calls
-    the next step or leaves. For the same reason, a signal ends the run only as the loop calls the
-    next step or leaves.
+    A resumed loop starts at the top of an iteration, so a checkpoint must hold the state from
+    there. The state is copied as a step ends, before the loop reads its next batches, and again
+    after each evaluation that follows in the same iteration. Only the next call of `step`, or the
+    end of the block, shows that no more will follow. So a run that evaluates writes its copy then,
+    and a signal ends the run then.
 
     Attributes:
         isolated: Returns a context for the trainer's work, which leaves the user's generators as
             they were, and yields their states.
+        max_steps, max_items: The limits of the run, if it has any.
         is_in_users_loop: Whether the loop's code is running, as opposed to a step or a hook.
-        is_evaluating: Whether an evaluation that the loop asked for has begun and not ended.
-        is_interrupted: Whether a rank had caught a signal when the last step or evaluation ended.
-        deferred: The functions that write the copies of the last step's state.
+        is_interrupted: Whether a rank had caught a signal when the state was last settled. The next
+            call of `step` then exits.
+        will_repeat_eval: Whether the latest evaluation came before its iteration's step, so that a
+            loop which resumes from the present step runs that evaluation again.
+        needs_scores: Whether a callback has said that it follows a score.
     """
 
     progress: Progress
     generators: LoopGenerators
     isolated: Callable[[], contextlib.AbstractContextManager[GeneratorStates]]
-    is_in_users_loop: bool = False
-    is_evaluating: bool = False
-    is_interrupted: bool = False
-    deferred: list[Callable[[], None]] = dataclasses.field(default_factory=list)
-    _step_scored_earlier: int | None = None
+    max_steps: int | None = None
+    max_items: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.is_in_users_loop = self.is_interrupted = False
+        self.will_repeat_eval = self.needs_scores = False
+        self._deferred: list[Callable[[], None]] = []
+        self._step_scored_earlier: int | None = None
+        self._last_step_call: CallStack | None = None
+        self._rates = [step.rates for step in self.runner.steps]
+        follows_progress = any(rates.follows_progress for rates in self._rates)
+        if follows_progress and self.max_steps is None and self.max_items is None:
+            raise InputError(
+                "lr_schedule_interval='progress' needs the length of the run. Give running "
+                "max_steps or max_items."
+            )
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Fire the hooks that begin training on entry, and those that end it on exit.
 
-        A `Checkpoint` callback resumes on entry. After `trainer.stop()`, the next step exits the
-        block.
+        A `Checkpoint` callback resumes on entry. After a limit or `trainer.stop()`, the next step
+        exits the block.
         """
         with contextlib.ExitStack() as exits, uninterrupted_enter_exit(exits):
+            exits.callback(self._set_share, None)
             with self.isolated():
                 self._set_up(exits)
                 self.callbacks.fire("on_train_ready")
@@ -134,26 +152,46 @@ class OwnLoop(Run):
                 with self._in_trainer():
                     self.is_under_way = False
                     self._end()
-            except (Exception, SystemExit):
-                # A write needs every rank, and the others may not have failed.
-                if self._ranks.size == 1 and not self.is_evaluating:
+            except (Exception, SystemExit) as error:
+                # An error may have cut the iteration short of an evaluation, so it saves nothing.
+                # And a write needs every rank, while the others may not be leaving.
+                if self._ranks.size == 1 and (self.is_interrupted or isinstance(error, SystemExit)):
                     self._run_deferred()
                 raise
             finally:
                 self.is_in_users_loop = self.is_under_way = False
 
-    @property
-    def expects_evaluations(self) -> bool:
-        """Whether the run has evaluated before, or has a plateau schedule that needs it to."""
-        follows_scores = any(step.rates.follows_scores for step in self.runner.steps)
-        return follows_scores or self.progress.step_scores is not None
+    def call_when_scored(self, function: Callable[[], None]) -> None:
+        """Call `function` once no evaluation can follow the current step.
+
+        That is as the loop calls the next `step` or leaves. It is now if the run has not evaluated
+        so far, and nothing in it acts on scores.
+        """
+        if (
+            self.progress.step_scores is not None
+            or self.needs_scores
+            or self.callbacks.may_add_scores()
+            or any(rates.follows_scores for rates in self._rates)
+        ):
+            self._deferred.append(function)
+        else:
+            function()
 
     def _run_deferred(self) -> None:
-        while self.deferred:
-            self.deferred.pop(0)()
+        while self._deferred:
+            self._deferred.pop(0)()
+
+    def _is_finished(self) -> bool:
+        return (self.max_steps is not None and self._counters.steps >= self.max_steps) or (
+            self.max_items is not None and self._counters.items >= self.max_items
+        )
+
+    def _set_share(self, share: float | None) -> None:
+        for rates in self._rates:
+            rates.share = share
 
     def _settle(self, statuses: list[RankStatus]) -> None:
-        self.is_interrupted = any(status.exit_code for status in statuses)
+        self.is_interrupted |= any(status.exit_code for status in statuses)
         self.callbacks.fire("on_step_settled")
 
     @contextlib.contextmanager
@@ -181,10 +219,16 @@ class OwnLoop(Run):
         """
         runner = self.runner
         with self._in_trainer() as states, runner.average.loads.paused():
-            self.is_evaluating = False
+            self._last_step_call = call_stack()
             self._run_deferred()
             if self.is_interrupted:
                 raise Interrupted
+            if self._is_finished():
+                raise _Stopped
+            if self.max_items:
+                self._set_share(self._counters.items / self.max_items)
+            elif self.max_steps:
+                self._set_share(self._counters.steps / self.max_steps)
             if self._has_step_begin:
                 if any(status.stop for status in self._exchange_stops()):
                     raise _Stopped
@@ -208,19 +252,21 @@ class OwnLoop(Run):
         `followed` has the scores of the first evaluation set, for a plateau schedule. If the step
         had scores when the block began, these are provisional, so that no evaluation counts twice.
         """
+        # To get from its step to a call that is written above it, the loop has gone round.
+        step_call = self._last_step_call
+        self.will_repeat_eval = step_call is None or is_written_before(call_stack(), step_call)
         with self._in_trainer() as states:
             self._counters.settle()
             step = self._counters.steps
             with DelayedInterrupt(), contextlib.ExitStack() as exits:
                 self.progress.step_scores = step, scores
+                if not self.will_repeat_eval:
+                    self.generators.latest = step, states
                 if step == self._step_scored_earlier:
                     self.scores_are_provisional = True
                     exits.callback(setattr, self, "scores_are_provisional", False)
                     self.callbacks.hold_states()
                     exits.callback(self.callbacks.put_back_states)
-                else:
-                    self.generators.latest = step, states
                 self._end_evaluation(scores, followed)
-            self.is_evaluating = False
-            self._settle(self._exchange_stops())
-            self._run_deferred()
+            # The loop may have read its next batches, so a signal has to wait for their step.
+            self._settle([] if self.will_repeat_eval else self._exchange_stops())

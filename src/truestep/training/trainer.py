@@ -240,28 +240,38 @@ class Trainer:
         return self.history
 
     @contextlib.contextmanager
-    def running(self, callbacks: Sequence[Hooks["Trainer"]] = ()) -> Iterator["Trainer"]:
+    def running(
+        self,
+        callbacks: Sequence[Hooks["Trainer"]] = (),
+        *,
+        max_steps: int | None = None,
+        max_items: float | None = None,
+    ) -> Iterator["Trainer"]:
         """Return a context manager that gives a loop of your own the callbacks of `train`.
 
         Entering resumes, so the loop goes on from `global_step`. Each `step` inside runs the step's
         hooks, which log, save and act on signals, and each `eval` runs `on_eval_end`. Leaving ends
-        the run. After `stop`, the next `step` leaves the block. There are no epochs.
+        the run. After a limit or `stop`, the next `step` leaves the block. There are no epochs.
 
-        In a run that evaluates, a step's checkpoint is written after the `eval` that follows it, or
-        else as the loop calls the next `step` or leaves. So a resume skips no evaluation. A signal
-        exits at that next `step`.
-
-        A resume restores the global random generators as the loop had them at its last `step` or
-        `eval`, so read the next batches after both. Any other position in your data must follow
-        from `global_step`, or be given as `state`.
+        A checkpoint holds the state from the top of your loop, with the global random generators.
+        Any other position in your data must follow from `global_step`, or be given as `state`. An
+        `eval` that is written below `step` belongs to that step's checkpoint, so a run that
+        evaluates writes the checkpoint as the loop calls the next `step` or leaves. An `eval` that
+        is written above `step` is repeated by a resumed loop, and counts once.
 
         Args:
             callbacks: The `Callback` objects to call, in order.
+            max_steps: The total number of steps, as in `train`. A progress bar and
+                `lr_schedule_interval="progress"` take the run's length from this or `max_items`.
+            max_items: The total number of items, as in `train`.
         """
+        if max_steps is not None or max_items is not None:
+            max_items = Limits(None, max_steps, None, max_items).max_items
         self._refuse_inside_a_run("running")
         self._callbacks.replace(callbacks)
         self._announces_resume = True
-        self.steps_per_epoch = self.total_steps = self.max_epochs = self.max_items = None
+        self.steps_per_epoch = self.max_epochs = None
+        self.total_steps, self.max_items = max_steps, max_items
         self._loop = loop = OwnLoop(
             runner=self._runner,
             evaluator=self._evaluator,
@@ -270,6 +280,8 @@ class Trainer:
             progress=self._progress,
             generators=self._generators,
             isolated=self._isolated,
+            max_steps=max_steps,
+            max_items=max_items,
         )
         try:
             with self._ranks.sharing_failures(), loop.running():
@@ -316,8 +328,6 @@ class Trainer:
             metric, and any named losses and logged figures. For named sets, a dict of such dicts.
         """
         own_loop = None if self._evaluator.weights.are_swapped_in else self._calling_loop()
-        if own_loop:
-            own_loop.is_evaluating = True
         with self._isolated():
             sources = self._eval_sources("data", data)
             scores = self._evaluator.score_all(sources, ema)
@@ -552,33 +562,14 @@ class Trainer:
         return code - 128 if code else None
 
     @property
-    def is_in_running_block(self) -> bool:
-        """Whether the steps are taken by a loop of the user's, inside `running`."""
-        return isinstance(self._loop, OwnLoop)
+    def own_loop(self) -> OwnLoop | None:
+        """The active `running` block, or `None`. It tells a callback that saves when to do so.
 
-    @property
-    def exits_at_next_step(self) -> bool:
-        """Whether a signal to any rank will end the `running` block as its loop next calls `step`.
-
-        By then the loop has read further batches, so a callback that saves must do so now.
+        Its `call_when_scored(function)` calls a function once no evaluation can follow the current
+        step. If `is_interrupted`, a signal will end the run as the loop next calls `step`. If
+        `will_repeat_eval`, a resumed loop would run the latest evaluation again.
         """
-        return isinstance(self._loop, OwnLoop) and self._loop.is_interrupted
-
-    def call_when_scored(self, function: Callable[[], None], *, always_wait: bool = False) -> None:
-        """Call `function` once no evaluation can follow the current step. It is for callbacks.
-
-        Under `running`, that is after the loop's next `eval`, or as it calls `step` or leaves.
-        Under `train`, and in a run that has neither evaluated nor a plateau schedule, it is now.
-
-        Args:
-            function: A function without arguments, such as one that writes a checkpoint.
-            always_wait: Whether to wait under `running` even if the run has not evaluated so far.
-        """
-        loop = self._loop
-        if isinstance(loop, OwnLoop) and (always_wait or loop.expects_evaluations):
-            loop.deferred.append(function)
-        else:
-            function()
+        return self._loop if isinstance(self._loop, OwnLoop) else None
 
     def require_score(self, name: str, option: str = "score") -> None:
         """Raise `InputError` if no evaluation of the current `train` will have a score `name`.
@@ -592,6 +583,7 @@ class Trainer:
         """
         loop = self._active_loop("require_score")
         if isinstance(loop, OwnLoop):
+            loop.needs_scores = True
             return
         if (sources := loop.eval_sources) is None:
             raise InputError(f"{option}={name!r} needs eval_data.")
@@ -722,8 +714,8 @@ class Trainer:
 
         So the result is None under `train`, and inside a callback's hook.
         """
-        loop = self._loop
-        return loop if isinstance(loop, OwnLoop) and loop.is_in_users_loop else None
+        loop = self.own_loop
+        return loop if loop and loop.is_in_users_loop else None
 
     def _refuse_inside_a_run(self, name: str) -> None:
         self._refuse_inside_evaluating(name)
