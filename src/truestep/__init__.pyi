@@ -26,7 +26,9 @@ from truestep.model.objectives.base import Loss as Loss
 from truestep.model.objectives.causal_lm import CausalLM as CausalLM
 from truestep.model.objectives.custom import Objective as Objective
 from truestep.model.objectives.custom import WholeStep as WholeStep
+from truestep.model.objectives.dpo import DPO as DPO
 from truestep.model.objectives.figures import log as log
+from truestep.model.objectives.logprobs import token_logprobs as token_logprobs
 from truestep.optim.clipping import ClipNorm as ClipNorm
 from truestep.optim.clipping import ClipTensorNorm as ClipTensorNorm
 from truestep.optim.clipping import ClipValue as ClipValue

@@ -12,6 +12,7 @@ from truestep._support.selection import Entries
 from truestep.callbacks.progress import default_bars
 from truestep.model.objectives.causal_lm import CausalLM
 from truestep.model.objectives.custom import Objective, WholeStep
+from truestep.model.objectives.dpo import DPO
 from truestep.model.recomputation import Recomputed
 from truestep.optim.clipping import DEFAULT_CLIP_VALUE, Clip
 from truestep.optim.ema import EMA
@@ -27,7 +28,7 @@ from truestep.training.trainer import Trainer
 
 def create_trainer(
     network: nn.Module,
-    loss: Callable[..., Any] | CausalLM | Objective | WholeStep | Mapping[str, Phase] | None,
+    loss: Callable[..., Any] | CausalLM | DPO | Objective | WholeStep | Mapping[str, Phase] | None,
     optimizer: Optimizer | Sequence[Optimizer] | None,
     metrics: Iterable[str] | Mapping[str, Any] | None = None,
     *,
@@ -90,7 +91,7 @@ def create_trainer(
             `"labels"` of a mapping, and the rest of the batch is the network's input. With `None`
             the network gets the whole batch and returns the loss, a tuple that starts with the
             loss, an object with `.loss`, or a dict of losses. For other jobs pass a `CausalLM`,
-            an `Objective`, a `WholeStep`, or a dict of name to `Phase`.
+            a `DPO`, an `Objective`, a `WholeStep`, or a dict of name to `Phase`.
         optimizer: Any `torch.optim` optimizer that needs no closure, or a list of optimizers
             over disjoint parameters. The trainer calls the `train()` and `eval()` of an
             optimizer that has them, as the schedule-free optimizers do. Pass `None` with phases,

@@ -5,6 +5,7 @@ The others are in the `private_*.py` files beside this one, and a test keeps it 
 
 import contextlib
 import datetime
+import functools
 import operator
 import sys
 from collections.abc import Iterable, Iterator
@@ -83,6 +84,9 @@ def replace_call(module: nn.Module, function: Any) -> None:
 never_compiled = torch._disable_dynamo
 """A decorator like `torch.compiler.disable`, which doesn't import the compiler."""
 
+compiled_only_within = functools.partial(torch._disable_dynamo, recursive=False)
+"""A decorator that keeps the compiler out of a function, but not out of the functions it calls."""
+
 
 def is_compiler_imported() -> bool:
     """Return whether the compiler has been imported. Until then, no code can be compiled."""
@@ -126,6 +130,11 @@ def view_base(tensor: Tensor) -> Tensor:
 def is_sharded(tensor: Tensor) -> bool:
     """Return whether a tensor is a DTensor, without importing that class, which takes 0.5 s."""
     return hasattr(tensor, "_local_tensor")
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Return whether a tensor has a shape but no values, as in a trace."""
+    return tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def local(tensor: Tensor) -> Tensor:

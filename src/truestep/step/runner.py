@@ -244,6 +244,7 @@ class StepRunner:
         if any(step.needs_host for step in self.steps):
             self.counters.settle()
         for step in self.steps:
+            step.passes.objective.before_step()
             step.passes.names.begin_step()
             if any(status.has_names for status in statuses):
                 step.passes.names.turn_on()

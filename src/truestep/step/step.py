@@ -80,6 +80,7 @@ class Step(Stateful):
                 self.guard.interruptible(),
                 torch.enable_grad(),
                 self._rnn_layers.applied(),
+                self.passes.objective.around_passes(),
                 self.recomputation.applied(),
                 self.model.memory_format.watched(),
             ):

@@ -282,7 +282,7 @@ def _stateful_parts(phase: RunnablePhase, counters: StepCounters) -> list[Statef
     """Return the components that a checkpoint saves separately for each objective (phase)."""
     step = phase.step
     parts = [step.update, step.rates, step.scale, step.spikes]
-    parts += [step.passes, step]
+    parts += [step.passes, step.passes.objective.state, step]
     return _in_phase(phase, [counters.of_phase[phase.name], *parts] if phase.name else parts)
 
 

@@ -100,8 +100,8 @@ def test_a_cpu_without_half_units_multiplies_in_fp32_and_rounds_alike(dtype, mon
     labels = torch.arange(5)
     for has_units in (True, False):
         monkeypatch.setattr(Device, "has_half_units", lambda *_, answer=has_units: answer)
-        loss = chunked_loss.summed_cross_entropy(
-            rows, weight, None, labels, labels >= 0, chunked_loss.ScaleAndCap(), dtype
+        loss = chunked_loss.cross_entropies(
+            rows, weight, None, labels, labels >= 0, chunked_loss.ScaleAndCap(), dtype, summed=True
         )
         results.append([loss, *torch.autograd.grad(loss, (rows, weight))])
         assert multiplied[-1] == (dtype if has_units else torch.float32)
@@ -112,8 +112,15 @@ def test_a_cpu_without_half_units_multiplies_in_fp32_and_rounds_alike(dtype, mon
 def test_in_fp16_the_loss_scale_saves_tiny_gradients():
     rows, weight = torch.tensor([[18.0]]), torch.tensor([[1.0], [0.0]], requires_grad=True)
     right = torch.tensor([0])
-    chunked_loss.summed_cross_entropy(
-        rows, weight, None, right, right == 0, chunked_loss.ScaleAndCap(), torch.float16
+    chunked_loss.cross_entropies(
+        rows,
+        weight,
+        None,
+        right,
+        right == 0,
+        chunked_loss.ScaleAndCap(),
+        torch.float16,
+        summed=True,
     ).backward(torch.tensor(2.0**15))
     assert weight.grad[1].item() == pytest.approx(2**15 * 18 * math.exp(-18), rel=2e-3)
 

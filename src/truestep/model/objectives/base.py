@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from truestep._support.stateful import Stateful
 from truestep.counting.parts import Part, Weight
 from truestep.errors import InputError
 
@@ -126,12 +127,25 @@ class BaseObjective:
     loss_is_in_network = True
     """Whether `forward` computes the loss, and `score` only picks it out."""
 
+    has_collectives = False
+    """Whether `forward` has further collectives, so that all ranks must call it equally often."""
+
+    state: Stateful = Stateful()
+    """What checkpoints hold for the objective. `prepare` may set it."""
+
     def prepare(self, network: nn.Module, trial: TrialPasses, *, scores_outputs: bool) -> None:
         """Do any one-time set-up that needs the network on its device. By default there is none.
 
         `trial()` opens a block for test passes that leave no trace. `scores_outputs` says whether
         the metrics will read the network's outputs.
         """
+
+    def before_step(self) -> None:
+        """Note the weights before a step changes them, on every rank. By default, do nothing."""
+
+    def around_passes(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context that must surround the backward passes as well as the forward passes."""
+        return contextlib.nullcontext()
 
     def training_pass(
         self, runner: TrainingRunner, batch: Any, keep_outputs: bool, reads: bool = False

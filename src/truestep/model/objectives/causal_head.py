@@ -13,7 +13,7 @@ from truestep._support import private
 from truestep._support.floats import to_widest_float
 from truestep._support.forwards import WrappedForwards, has_patched_forward
 from truestep.model.objectives.alignment import IGNORED_LABEL
-from truestep.model.objectives.chunked_loss import ScaleAndCap, summed_cross_entropy
+from truestep.model.objectives.chunked_loss import ScaleAndCap, cross_entropies
 
 Run = Callable[..., Any]
 """A function that calls the network with keyword arguments."""
@@ -88,8 +88,15 @@ class ChunkedHead:
             shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
         targets = shift_labels.reshape(hidden.shape[:-1]).flatten().long()
         counted = targets != ignore_index
-        total = summed_cross_entropy(
-            hidden.flatten(0, -2), weight, bias, targets, counted, self._transform, dtype
+        total = cross_entropies(
+            hidden.flatten(0, -2),
+            weight,
+            bias,
+            targets,
+            counted,
+            self._transform,
+            dtype,
+            summed=True,
         )
         if num_items_in_batch is not None:
             return total / num_items_in_batch
@@ -147,28 +154,30 @@ class ChunkedHead:
             return given.clone()
 
         def loss_function(logits: Tensor, labels: Tensor, *args: Any, **named: Any) -> Tensor:
-            seen.append(logits.to(known))
+            seen.append(logits)
             return logits.new_zeros(())
 
         loss_with(head, loss_function)
         if not len(calls) == len(seen) == 1:
             raise CannotChunk("it does not call its output layer and its loss_function once each")
-        [logits] = seen
-        if logits.shape == given.shape:
-            scale, top = float(logits[0, 0, 0] / powers[0]), float(logits[0, len(powers) - 1, 0])
-            for transform in (ScaleAndCap(scale), ScaleAndCap(scale, top)):
-                if scale and top and torch.allclose(logits, transform(given), rtol=1e-6, atol=0):
-                    return transform
-        raise CannotChunk("it does more to its logits than to scale and cap them")
+        if (transform := ScaleAndCap.between(given, seen[0])) is None:
+            raise CannotChunk("it does more to its logits than to scale and cap them")
+        return transform
 
 
-def _model_and_head(network: nn.Module) -> tuple[Any, nn.Linear]:
+def output_layer(network: nn.Module) -> tuple[Any, nn.Module] | None:
+    """Return the network's Hugging Face model and its output layer, or None if it has none."""
     for model in network.modules():
         is_hugging_face = isinstance(getattr(type(model), "loss_function", None), property)
         if is_hugging_face and (head := model.get_output_embeddings()) is not None:  # type: ignore[operator]
-            break
-    else:
+            return model, head
+    return None
+
+
+def _model_and_head(network: nn.Module) -> tuple[Any, nn.Linear]:
+    if (found := output_layer(network)) is None:
         raise CannotChunk("it is no Hugging Face model with an output layer")
+    model, head = found
     if type(head) is not nn.Linear:
         kind = f"{type(head).__module__}.{type(head).__name__}"
         raise CannotChunk(f"its output layer is a {kind}, not a plain torch.nn.Linear")

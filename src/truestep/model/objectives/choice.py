@@ -20,7 +20,7 @@ def as_objective(loss: Any, option: str = "loss") -> BaseObjective:
     if isinstance(loss, type) or not callable(loss):
         raise TypeError(
             f"{option} must be a function or module of (output, target), a truestep.Objective, a "
-            f"truestep.WholeStep, a truestep.CausalLM or None, got {loss!r}."
+            f"truestep.WholeStep, a truestep.CausalLM, a truestep.DPO or None, got {loss!r}."
         )
     return LossFunction(loss)
 

@@ -194,7 +194,7 @@ class Evaluator:
         return Applied(announce, lambda: None)
 
     def _fillers(self, data: StepBatches, statuses: list[RankStatus]) -> list[Any]:
-        equal = self._engine.gathers_in_forward
+        equal = self._engine.gathers_in_forward or any(o.has_collectives for o in self._objectives)
         if not (equal or self.couples_samples):
             return []
         counts = [int(status.batches) for status in self._ranks.by_data_rank(statuses)]

@@ -24,6 +24,7 @@ from truestep.model.objectives.alignment import (
     shifts_that_give,
 )
 from truestep.model.objectives.base import BaseObjective, target_of
+from truestep.model.objectives.dpo import DPO
 from truestep.model.objectives.plain import LossFunction
 from truestep.parallel.ranks import Ranks
 
@@ -41,6 +42,8 @@ class Scores:
     ) -> None:
         self._metrics, self._objective, self._ranks = metrics, objective, ranks
         self._updated = [m for m in metrics.values() if not isinstance(m, Perplexity)]
+        if isinstance(objective, DPO) and len(self._updated) < len(metrics):
+            raise InputError("The metric 'perplexity' needs a cross-entropy, and DPO has none.")
         # With a loss function, the user's own metrics get just what that function gets.
         self._has_loss_function = isinstance(objective, LossFunction)
         self._aligns = not self._has_loss_function or all(

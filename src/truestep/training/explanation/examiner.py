@@ -91,6 +91,8 @@ class StepExaminer:
         try:
             with self._runner.trials.without_trace(), torch.enable_grad(), self._exits:
                 self._runner.modes.enter_training()
+                for passes in self._passes:
+                    self._exits.enter_context(passes.objective.around_passes())
                 self._clear_gradients()
                 Seeds(self._spec.seed, "step", 0).apply(self._number - 1, self._spec.device)
                 yield
