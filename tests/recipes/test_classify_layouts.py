@@ -194,11 +194,15 @@ def test_folders_of_runs_or_of_unlabelled_pictures_are_no_classes(tmp_path):
     assert named(read(tmp_path)) == LABELS
 
 
-def test_class_folders_win_over_a_table_unless_it_is_named(tmp_path):
+def test_a_table_that_contradicts_class_folders_stops_the_run(tmp_path):
     write_pictures(tmp_path / "a", list(LABELS)[:6])
     write_pictures(tmp_path / "b", list(LABELS)[6:])
     (tmp_path / "more.csv").write_text(table("file,kind,owner", "{name},{label},me"))
-    assert read(tmp_path).classes == ["a", "b"]
+    with pytest.raises(
+        ts.InputError, match=r"labels=more\.csv and label_column=NAME.*ignore_files"
+    ):
+        read(tmp_path)
+    assert read(tmp_path, "ignore_files=[more.csv]").classes == ["a", "b"]
     assert named(read(tmp_path, "labels=more.csv", "label_column=kind")) == LABELS
 
 

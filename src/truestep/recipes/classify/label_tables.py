@@ -1,74 +1,46 @@
-"""Reading images' labels from CSV and TSV tables."""
+"""A table or list that names pictures: its header, and its columns of files, splits and labels."""
 
-import logging
-import operator
-import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from truestep.errors import InputError, did_you_mean
-from truestep.recipes.classify.settings import ClassifySettings
-from truestep.recipes.common.folders import SUFFIXES, is_printable, split_in
-from truestep.recipes.common.tables import DELIMITERS, MAX_ROWS, Row, parse_rows
-from truestep.recipes.common.text import read_raw_lines, some, tidy
+from truestep.recipes.classify.picture_index import (
+    PictureIndex,
+    has_suffix,
+    without_zero_decimals,
+)
+from truestep.recipes.classify.table_files import read_rows
+from truestep.recipes.common.folders import split_in
+from truestep.recipes.common.tables import Row
+from truestep.recipes.common.text import some
 
-logger = logging.getLogger("truestep")
-
-Labelled = dict[Path, tuple[str, ...]]
-"""The class names of each image file."""
-
-_PLURAL_HEADINGS = ("labels", "tags", "classes", "categories", "targets", "genres")
+PLURAL_HEADINGS = ("labels", "tags", "classes", "categories", "targets", "genres")
 _LABEL_HEADINGS = (
     *("label", "labelname", "class", "classname", "category", "target", "tag"),
-    *_PLURAL_HEADINGS,
+    *PLURAL_HEADINGS,
     *("species", "breed", "diagnosis", "classid", "labelid", "y"),
 )
 _SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition", "isvalid")
 _FILE_HEADING = re.compile(r"file|path|im(age|g)|picture|photo|name|id$")
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False}
-_NO_VALUE = re.compile(r"^(#?N/A|[Nn]a[Nn]|NULL|#[A-Z/0]+[!?])$")
-_SAMPLED_LINES = 300
+_SAMPLED_ROWS = 300
 
 
-class PictureIndex:
-    """A look-up of image files by the end of their path, in any case, with or without suffix."""
+class Entry(NamedTuple):
+    """A table's row, the file that it names, its split if it has one, and if the file exists."""
 
-    def __init__(self, root: Path, pictures: Iterable[Path]) -> None:
-        self.root = root
-        self._by_stem: dict[str, list[Path]] = defaultdict(list)
-        for path in pictures:
-            self._by_stem[_parts(path.name)[-1]].append(path)
-
-    def find(self, cell: str, split: str | None = None) -> list[Path]:
-        """Return the files that best match a table's `cell`: several only if it is ambiguous.
-
-        Among otherwise equal matches, a file in the folder of `split` is preferred.
-        """
-        parts = _parts(_without_zero_decimals(cell))
-        name = cell.replace("\\", "/").rpartition("/")[2]
-        fits = {}
-        for path in self._by_stem.get(parts[-1], ()):
-            path_parts = _parts(os.path.relpath(path, self.root))
-            shared = sum(takewhile(bool, map(operator.eq, reversed(path_parts), reversed(parts))))
-            # One path must be a suffix of the other, or both must have the same parent folder.
-            if shared >= min(len(path_parts), len(parts), 2):
-                in_split = split in map(split_in, path_parts[:-1])
-                spelt = tidy(path.name) == name, path.name.casefold() == name.casefold()
-                fits[path] = (shared, path_parts == parts, in_split, *spelt)
-        return [path for path, fit in fits.items() if fit == max(fits.values())]
+    row: Row
+    picture: Path
+    split: str | None
+    exists: bool
 
 
-def _parts(path: str) -> list[str]:
-    """Split `path` into lower-case components, without the last component's image suffix."""
-    parts = re.split(r"[\\/]+", tidy(path).casefold().removeprefix("./"))
-    return [*parts[:-1], parts[-1].rpartition(".")[0] if _has_suffix(path) else parts[-1]]
-
-
-def _has_suffix(cell: str) -> bool:
-    return f".{cell.rpartition('.')[2].lower()}" in SUFFIXES and "." in cell
+def flag(cell: str) -> bool | None:
+    """Return the truth value of a cell such as "1.0" or "no", or None for any other cell."""
+    return _FLAGS.get(without_zero_decimals(cell).casefold())
 
 
 def _plain(heading: str) -> str:
@@ -76,28 +48,24 @@ def _plain(heading: str) -> str:
 
 
 class LabelTable:
-    """A parsed CSV or TSV file of images' labels.
+    """A parsed table or list. It has no `rows` if none of its cells names a picture in `index`.
 
-    Its delimiter, header row and column of images are detected from which cells name image files in
-    `index`.
+    The column of files is the one whose cells name pictures. The header is above the first of
+    those cells.
     """
 
-    def __init__(self, path: Path, index: PictureIndex, delimiters: str = DELIMITERS) -> None:
+    def __init__(self, path: Path, index: PictureIndex, file_column: str | None = None) -> None:
         self.path, self._index = path, index
-        lines = read_raw_lines(path, most=MAX_ROWS)
-        # Sample the whole table, since its first rows may all name images that are missing.
-        sample = lines[:_SAMPLED_LINES] + lines[_SAMPLED_LINES :: len(lines) // _SAMPLED_LINES + 1]
-        fits = {
-            (delimiter, column): fit
-            for delimiter in delimiters
-            for column, fit in self._fits(parse_rows(path, sample, delimiter))
-        }
-        delimiter, self.file_column = max(fits, key=fits.__getitem__, default=(",", 0))
-        rows = parse_rows(path, lines, delimiter) if fits else []
+        rows = read_rows(path, index)
+        fits = self._fits(rows)
+        chosen = [c for c in fits if any(row.cell(c) == file_column for row in rows[:20])]
+        fits = {column: fits[column] for column in chosen or fits}
+        self.file_column = max(fits, key=fits.__getitem__, default=0)
+        self._rivals = [column for column, fit in fits.items() if fit == fits[self.file_column]]
+        rows = rows if fits else []
         first = next((i for i, row in enumerate(rows) if self._names_picture(row)), len(rows))
-        header = max(reversed(rows[:first]), key=self._fit_as_header, default=None)
-        if header is not None and self._fit_as_header(header)[1] < 2:
-            header = None  # a title
+        above = [row for row in rows[:first] if sum(map(bool, row.cells)) > 1]
+        header = max(reversed(above), key=self._fit_as_header, default=None)
         self.headings = header.cells if header else []
         self.rows = [
             row
@@ -105,265 +73,162 @@ class LabelTable:
             if row.cells != self.headings and self._is_entry(row)
         ]
 
-    def _fits(self, rows: list[Row]) -> Iterable[tuple[int, tuple[int, ...]]]:
-        """Yield (column, score) for each column in which some cell names an existing image.
-
-        The column with the highest score is taken as the column of images.
-        """
-        width = max((len(row.cells) for row in rows), default=0)
-        for column in range(width):
-            cells = {row.cell(column) for row in rows}
-            if found := [cell for cell in cells if cell and self._index.find(cell)]:
+    def _fits(self, rows: list[Row]) -> dict[int, tuple[int, bool, int]]:
+        """Return a score for each column in which some cell names an existing picture."""
+        sample = rows[:_SAMPLED_ROWS] + rows[_SAMPLED_ROWS :: len(rows) // _SAMPLED_ROWS + 1]
+        fits = {}
+        for column in range(max((len(row.cells) for row in sample), default=0)):
+            cells = {row.cell(column) for row in sample}
+            if found := [cell for cell in cells if cell and self._index.matches(cell)]:
                 headed = any(_FILE_HEADING.search(_plain(row.cell(column))) for row in rows[:5])
-                yield column, (width > 1, sum(map(_has_suffix, found)), headed, len(found))
+                fits[column] = sum(map(has_suffix, found)), headed, len(found)
+        return fits
 
     def _names_picture(self, row: Row) -> bool:
         cell = row.cell(self.file_column)
-        return bool(self._index.find(cell)) or (_has_suffix(cell) and sum(map(bool, row.cells)) > 1)
+        return has_suffix(cell) or bool(cell and self._index.matches(cell))
 
     def _is_entry(self, row: Row) -> bool:
         """Return whether `row` is data, and not a note or a total below the table."""
         name = row.cell(self.file_column).casefold()
         is_filled = name not in ("", "total", "sum") and sum(map(bool, row.cells)) > 1
-        return is_filled or self._names_picture(row)
+        return is_filled or "/" in name or self._names_picture(row)
 
     def _fit_as_header(self, row: Row) -> tuple[bool, int, bool]:
         """Return a sort key that is highest for the row that looks most like the header."""
         names = [_plain(cell) for cell in row.cells]
-        filled = sum(map(bool, row.cells))
-        labelled = filled > 1 and any(name in _LABEL_HEADINGS for name in names)
-        return labelled, filled, bool(_FILE_HEADING.search(_plain(row.cell(self.file_column))))
+        is_of_files = bool(_FILE_HEADING.search(_plain(row.cell(self.file_column))))
+        return any(name in _LABEL_HEADINGS for name in names), sum(map(bool, names)), is_of_files
 
-    def picture(self, row: Row, split: str | None = None) -> Path:
-        """Return the path of the image that `row` names, or raise if several files match.
+    def cells(self, column: int) -> list[str]:
+        return [row.cell(column) for row in self.rows]
 
-        If none does, the path is returned anyway, and is later reported as an unreadable image.
-        """
-        cell = row.cell(self.file_column)
-        found = self._index.find(cell, split)
+    def heading(self, column: int) -> str:
+        return self.headings[column] if column < len(self.headings) else ""
+
+    def column(self, *names: str) -> int | None:
+        """Return the index of the column with the first of the headings `names` that exists."""
+        headings = [_plain(heading) for heading in self.headings]
+        columns = (headings.index(name) for name in map(_plain, names) if name in headings)
+        return next((column for column in columns if column != self.file_column), None)
+
+    @cached_property
+    def other_columns(self) -> list[int]:
+        """The indices of the non-empty columns other than those of files and splits."""
+        used = {column for row in self.rows for column, cell in enumerate(row.cells) if cell}
+        return sorted(used - {self.file_column, self._split_column})
+
+    @cached_property
+    def _split_column(self) -> int | None:
+        column = self.column(*_SPLIT_HEADINGS)
+        is_used = column is not None and any(map(self._split_in, set(self.cells(column))))
+        return column if is_used else None
+
+    def _split_in(self, cell: str) -> str | None:
+        if flag(cell) is not None and self.column("isvalid") is not None:  # as fastai writes it
+            return "val" if flag(cell) else "train"
+        return split_in(cell)
+
+    @cached_property
+    def _is_local(self) -> bool:
+        """Whether the table is in a subfolder, and names its pictures by their paths from there."""
+        cells = (row.cell(self.file_column) for row in self.rows[:_SAMPLED_ROWS])
+        folder = self.path.parent
+        is_nested = folder != self._index.root and folder.is_relative_to(self._index.root)
+        return is_nested and any(self._index.at(folder, cell) for cell in cells)
+
+    @property
+    def is_trainval(self) -> bool:
+        """Whether the table is for training only if no other is, since it includes validation."""
+        return "trainval" in _plain(self.path.stem)
+
+    @property
+    def has_label_heading(self) -> bool:
+        return self.column(*_LABEL_HEADINGS) is not None
+
+    @property
+    def gives_splits(self) -> bool:
+        return bool(self.split) or self._split_column is not None
+
+    @cached_property
+    def split(self) -> str | None:
+        """The split in the file's name, or else in the name of a folder that has only tables."""
+        if self.is_trainval:
+            return "train"
+        is_apart = self.path.parent != self._index.root and not self._is_local
+        return split_in(self.path.stem) or (split_in(self.path.parent.name) if is_apart else None)
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """Each row with its picture and split. Raises `InputError` if either is ambiguous."""
+        splits = [self.split] * len(self.rows)
+        if self._split_column is not None:
+            cells = self.cells(self._split_column)
+            meanings = {cell: self._split_in(cell) for cell in set(cells)}
+            splits = [meanings[cell] for cell in cells]
+            if None in splits:
+                raise InputError(
+                    f"{self.path}:{self.rows[splits.index(None)].line}: its split is not train, "
+                    "val or test. Correct the row."
+                )
+        return list(map(self._entry, self.rows, splits))
+
+    def _entry(self, row: Row, split: str | None) -> Entry:
+        """Find the file that `row` names. A missing file is later reported as a bad picture."""
+        cell, index = row.cell(self.file_column), self._index
+        folder = self.path.parent if self._is_local else index.root
+        found = index.at(folder, cell) if self._is_local else index.matches(cell)
+        if len(found) > 1 and not index.at(folder, cell):  # Another cell may name the folder.
+            inside = (index.matches(f"{other}/{cell}") for other in row.cells if other)
+            found = next((paths for paths in inside if 0 < len(paths) < len(found)), found)
+        found = index.best(found, cell, split)
         if len(found) > 1:
             raise InputError(
                 f"{self.path}:{row.line}: {cell!r} could be {found[0]} or {found[1]}. "
                 "Write its folder and its extension too."
             )
-        return found[0] if found else self._index.root / cell.replace("\\", "/")
-
-    def other_columns(self) -> list[int]:
-        """Return the indices of the non-empty columns other than the image and split columns."""
-        used = {column for row in self.rows for column, cell in enumerate(row.cells) if cell}
-        return sorted(used - {self.file_column, self._split_column()})
-
-    def _column(self, *names: str) -> int | None:
-        """Return the index of the column with the first of the headings `names` that exists."""
-        headings = [_plain(heading) for heading in self.headings]
-        columns = (headings.index(name) for name in names if name in headings)
-        return next((column for column in columns if column != self.file_column), None)
-
-    def _split_column(self) -> int | None:
-        column = self._column(*_SPLIT_HEADINGS)
-        cells = {row.cell(column) for row in self.rows} if column is not None else set()
-        return column if any(self._split_in(cell) for cell in cells) else None
-
-    def _split_in(self, cell: str) -> str | None:
-        if self._column("isvalid") is not None and cell.casefold() in _FLAGS:  # as fastai writes it
-            return "val" if _FLAGS[cell.casefold()] else "train"
-        return split_in(cell)
-
-    def read(
-        self, split: str, settings: ClassifySettings
-    ) -> dict[str, list[tuple[Row, Path, list[str]]]]:
-        """Return (row, image file, labels) for every row, grouped by split.
-
-        A row belongs to `split` unless the table has a column that gives its split.
-        """
-        labels, split_column = self._labels(settings), self._split_column()
-        entries = defaultdict(list)
-        for row, row_labels in zip(self.rows, labels, strict=True):
-            where = split if split_column is None else self._split_in(row.cell(split_column))
-            if where is None or not all(map(is_printable, row_labels)):
-                fault = (
-                    "a label has a line break, a tab or another control character"
-                    if where
-                    else "its split is not train, val or test"
-                )
-                raise InputError(f"{self.path}:{row.line}: {fault}. Correct the row.")
-            entries[where].append((row, self.picture(row, where), row_labels))
-        return entries
-
-    def _labels(self, settings: ClassifySettings) -> list[list[str]]:
-        columns = self._label_columns(settings.label_column)
-        if len(columns) > 1:
-            for row in self.rows:
-                if any(
-                    _without_zero_decimals(row.cell(column)).casefold() not in _FLAGS
-                    for column in columns
-                ):
-                    raise InputError(
-                        f"{self.path}:{row.line}: the columns of several labels must hold 0 or 1."
-                    )
-            return [
-                [
-                    self.headings[c]
-                    for c in columns
-                    if _FLAGS[_without_zero_decimals(row.cell(c)).casefold()]
-                ]
-                for row in self.rows
-            ]
-        (column,) = columns
-        width = len(self.headings) or min(len(row.cells) for row in self.rows)
-        if wide := next((row for row in self.rows if any(row.cells[width:])), None):
-            raise InputError(
-                f"{self.path}:{wide.line}: the row has more cells than the table has columns. "
-                'Put several labels in one cell, as in "cat;dog", with the quotes.'
-            )
-        cells = [_NO_VALUE.sub("", row.cell(column)) for row in self.rows]
-        separator = self._separator(set(cells), column, settings)
-        parts = (cell.split(separator) if separator else [cell] for cell in cells)
-        return [
-            [_without_zero_decimals(part.strip()) for part in names if part.strip()]
-            for names in parts
-        ]
-
-    def _label_columns(self, chosen: str | list[str] | None) -> list[int]:
-        if chosen:
-            columns = []
-            for name in [chosen] if isinstance(chosen, str) else chosen:
-                if (column := self._column(_plain(name))) is None:
-                    raise InputError(
-                        f"label_column: {self.path} has no column {name!r}."
-                        f"{did_you_mean(name, self.headings)} It has: {some(self.headings)}."
-                    )
-                columns.append(column)
-            return columns
-        others = self.other_columns()
-        if (column := self._column(*_LABEL_HEADINGS)) is not None:
-            return [column]
-        named = [c for c in others if c < len(self.headings) and self.headings[c]]
-        flags = [
-            column
-            for column in named
-            if all(
-                _without_zero_decimals(row.cell(column)).casefold() in _FLAGS for row in self.rows
-            )
-        ]
-        if len(named or others) == 1 or (flags and flags == named):
-            return named or others
-        raise InputError(
-            f"which column of {self.path} holds the labels? Give it the heading 'label', or name "
-            "it with label_column=NAME. Columns of only 0 and 1 are named as label_column=[A,B]. "
-            f"The headings are: {some(self.headings) or 'none'}."
+        return Entry(
+            row, found[0] if found else folder / cell.replace("\\", "/"), split, bool(found)
         )
 
-    def _separator(self, cells: set[str], column: int, settings: ClassifySettings) -> str | None:
-        """Return the separator between labels in a cell, or None if no cell has several."""
-        if settings.multi_label is False or settings.label_separator:
-            return settings.label_separator
-        is_plural = column == self._column(*_PLURAL_HEADINGS)
-        is_tags = column == self._column("tags", "genres")
-        for separator in "|;, ":
-            parts = [{part.strip() for part in c.split(separator)} for c in cells if separator in c]
-            # "tench, Tinca tinca" and "ankle boot" are one label each: their parts never recur.
-            recurring = [pieces for pieces in parts if pieces <= cells]
-            shared = any(
-                n > 1 for n in Counter(part for pieces in parts for part in pieces).values()
-            )
-            is_headed_so = is_plural if separator == "," else is_tags
-            if parts and (separator in "|;" or recurring or (shared and is_headed_so)):
-                return separator
-            if parts and settings.multi_label and (separator == "," or shared):
-                return separator
+    def rival_column(self) -> int | None:
+        """Return a column that names other pictures just as well as the column of files does."""
+        for column in self._rivals:
+            for row, picture, *_ in self.entries[:_SAMPLED_ROWS] if self._rivals[1:] else ():
+                if (found := self._index.matches(row.cell(column))) and picture not in found:
+                    return column
         return None
 
+    def label_columns(self, chosen: str | int | Sequence[str] | None = None) -> list[int]:
+        """Return the column of labels, or a column of flags for each class, or none if unclear.
 
-def _without_zero_decimals(cell: str) -> str:
-    """Turn "3.0" into "3", since some programs save a column of integers as floats."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", cell)
+        `chosen` is the setting `label_column`. If the table lacks that column, it has none.
+        """
+        if chosen:
+            names = [str(chosen)] if isinstance(chosen, str | int) else chosen
+            columns = [self.column(name) for name in names]
+            if columns == [None] and isinstance(chosen, int) and chosen - 1 in self.other_columns:
+                return [chosen - 1]
+            return [] if None in columns else [c for c in columns if c is not None]
+        if (column := self.column(*_LABEL_HEADINGS)) is not None:
+            return [column]
+        named = [column for column in self.other_columns if self.heading(column)]
+        if len(named or self.other_columns) == 1:
+            return named or self.other_columns
+        are_flags = all(flag(cell) is not None for c in named for cell in set(self.cells(c)))
+        return named if are_flags else []
 
-
-def read_tables(
-    tables: Sequence[tuple[LabelTable, str]], settings: ClassifySettings
-) -> tuple[dict[str, Labelled], bool]:
-    """Return each split's labelled images, and whether the data is multi-label.
-
-    Each table comes with the split to which its rows belong by default.
-    """
-    entries = [
-        (table.path, split, *entry)
-        for table, default_split in tables
-        for split, rows in table.read(default_split, settings).items()
-        for entry in rows
-    ]
-    spellings = Counter(label for *_, labels in entries for label in labels)
-    usual = {label.casefold(): label for label, _ in reversed(spellings.most_common())}
-    if respelt := [label for label in spellings if usual[label.casefold()] != label]:
-        logger.warning(
-            "These labels count as their usual spelling, in another case: %s.", some(respelt)
-        )
-
-    splits: dict[str, Labelled] = defaultdict(dict)
-    repeats = []
-    for table, split, row, picture, labels in entries:
-        known = splits[split].get(picture, ())
-        both = tuple(dict.fromkeys([*known, *(usual[label.casefold()] for label in labels)]))
-        if known and both != known:
-            repeats.append(f"{table}:{row.line}: {picture.name} already has the label {known[0]!r}")
-        splits[split][picture] = both
-    several = [
-        names for labelled in splits.values() for names in labelled.values() if len(names) > 1
-    ]
-    if settings.multi_label is False and several:
-        raise InputError(f"multi_label is false, but a picture has the labels {some(several[0])}.")
-    if settings.multi_label is None and 0 < len(repeats) < max(0.1 * len(entries), 2):
-        raise InputError(
-            f"{repeats[0]}. Correct the row or, if pictures have several, set multi_label=true."
-        )
-    multi_label = bool(settings.multi_label or several)
-
-    for split, labelled in list(splits.items()):
-        blank = [picture for picture, labels in labelled.items() if not labels]
-        if len(blank) == len(labelled):
-            del splits[split]
-        elif blank and not multi_label:
-            logger.warning(
-                "%d pictures have no label and are left out, such as %s.", len(blank), blank[0]
+    def unclear_labels(self, chosen: str | int | Sequence[str] | None) -> InputError:
+        """Return the error for a table in which `label_columns` finds no column."""
+        if chosen:
+            names = [str(chosen)] if isinstance(chosen, str | int) else chosen
+            name = next(name for name in names if self.column(name) is None)
+            return InputError(
+                f"label_column: {self.path} has no column {name!r}."
+                f"{did_you_mean(name, self.headings)} It has: {some(self.headings) or 'no header'}."
             )
-            splits[split] = {picture: labels for picture, labels in labelled.items() if labels}
-    return dict(splits), multi_label
-
-
-def labels_of_flat_folder(
-    pictures: Sequence[Path], candidates: Iterable[Path], classes: Sequence[str], root: Path
-) -> Labelled:
-    """Label images that have no class folders, from the first of `candidates` that can.
-
-    This reads ImageNet's `LOC_val_solution.csv`, Caffe's `val.txt`, Tiny ImageNet's
-    `val_annotations.txt`, and a list with one class per line in the order of the images.
-    """
-    index, known = PictureIndex(root, pictures), {name.casefold(): name for name in classes}
-    for path in candidates:
-        lines = [
-            tidy(line).casefold() for line in read_raw_lines(path, most=MAX_ROWS) if tidy(line)
-        ]
-        if len(lines) == len(pictures) and set(lines) <= known.keys() and split_in(path.stem):
-            logger.info("%s gives the labels of the pictures in %s, in order.", path, root)
-            return {picture: (known[line],) for picture, line in zip(pictures, lines, strict=True)}
-        table = LabelTable(path, index, DELIMITERS + " ")
-        rows = [row for row in table.rows if index.find(row.cell(table.file_column))]
-        for column in table.other_columns():
-            cells = [row.cell(column).casefold() for row in rows]
-            names = [known.get(cell) or known.get((cell.split() or [""])[0]) for cell in cells]
-            numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 9]
-            if not all(names) and len(numbers) == len(cells) and max(numbers) < len(classes):
-                logger.info("The numbers in %s count the sorted classes, from 0.", path)
-                names = [classes[number] for number in numbers]
-            if all(names):
-                logger.info("%s gives the labels of %d pictures in %s.", path, len(rows), root)
-                return {
-                    table.picture(row): (str(name),) for row, name in zip(rows, names, strict=True)
-                }
-            if any(names):
-                row = rows[names.index(None)]
-                raise InputError(
-                    f"{path}:{row.line}: {row.cell(column)!r} is no class of the training pictures."
-                )
-    return {}
+        return InputError(
+            f"which column of {self.path} holds the labels? Name it with label_column=NAME, or "
+            "with its number from 1. Columns of only 0 and 1 are named as label_column=[A,B]. "
+            f"The headings are: {some(self.headings) or 'none'}."
+        )

@@ -14,7 +14,6 @@ from torch import Tensor
 import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.classify.pictures import PictureArray, PictureRecords, Pictures
-from truestep.recipes.common.folders import visible_entries
 from truestep.recipes.common.text import MAX_NAMES, read_names
 
 MAX_IDX_BYTES = 4 << 30
@@ -22,9 +21,8 @@ _CIFAR_ROW = 1 + 3 * 32 * 32
 _HELD = re.compile(r"(?<![a-z])(t10k|test|val|valid|validation)(?![a-z])", re.IGNORECASE)
 
 
-def packed_files(folder: Path) -> list[Path]:
-    """Return the IDX, CIFAR-10 or MindRecord image files in `folder`, or [] if it has none."""
-    files = [Path(entry) for entry in visible_entries(folder) if entry.is_file()]
+def packed_files(files: list[Path]) -> list[Path]:
+    """Return the IDX, CIFAR-10 or MindRecord image files among a folder's `files`."""
     return (
         [p for p in files if re.search(r"images[-.]idx3-ubyte(\.gz)?$", p.name)]
         or [p for p in files if re.fullmatch(r"(data_batch_\d+|test_batch)\.bin", p.name)]

@@ -60,7 +60,7 @@ class Classify(Recipe[S], Generic[S]):
         | {"mixup", "cutmix", "mix_prob", "label_smoothing", "smooth_over", "aux_factor"}
         | {"schedule", "warmup_epochs", "min_lr", "lr_epoch_stair", "milestones", "decay_rate"}
         | {"power", "warmup_start_lr", "warmup_overlaps", "cooldown"}
-        | {"score_on", "labels", "max_bad_pictures", "pixel_range"}
+        | {"score_on", "labels", "file_column", "max_bad_pictures", "pixel_range"}
     )
     ranks_classes = True
 
@@ -113,6 +113,7 @@ class Classify(Recipe[S], Generic[S]):
             self.settings,
             self.reader,
             self.holdout,
+            self.files,
             training=not self.scores_other_data,
             known=known,
             multi_label=self.files.has(MULTI_LABEL),

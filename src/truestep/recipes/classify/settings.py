@@ -65,10 +65,12 @@ class ClassifySettings(PictureSettings):
 
     dataset: str | None = None
     """A `file.py:Name` that is called with (data, split) for a dataset of (image, class index)."""
-    labels: str | None = None
-    """The CSV or TSV file of labels inside --data, needed if there are several."""
-    label_column: str | list[str] | None = None
-    """The table's column of labels, or a list of 0/1 columns. Unset: found by the headings."""
+    labels: str | list[str] | None = None
+    """The table or list in --data to read, or one for each split. It overrides class folders."""
+    file_column: str | None = None
+    """The heading of the table's column of pictures. Unset: the column whose cells name them."""
+    label_column: str | PositiveInt | list[str] | None = None
+    """The labels' column, by heading or number, or a list of 0/1 columns. Unset: by heading."""
     multi_label: bool | None = None
     """Whether an image can have several labels. Unset: decided from the table of labels."""
     label_separator: Annotated[str, Field(min_length=1)] | None = None
@@ -77,6 +79,8 @@ class ClassifySettings(PictureSettings):
     """The subfolder of training images. Unset: found by its name."""
     val_split: str | Literal[False] | None = None
     """The subfolder of validation images. Unset: found by its name. false: hold some out."""
+    train_on_scored: bool = False
+    """Also train on the pictures that the tables list both for training and for scoring."""
     score_on: ScoreOn = "val"
     """The split for the final scores: val, or test if the data has a labelled test split."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1

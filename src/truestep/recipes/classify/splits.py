@@ -11,9 +11,7 @@ from typing import Any
 import torch
 
 from truestep.errors import InputError
-from truestep.recipes.classify import layouts
-from truestep.recipes.classify.label_tables import Labelled
-from truestep.recipes.classify.packed import by_split, packed_files, read_packed_splits
+from truestep.recipes.classify.layouts import LAYOUTS
 from truestep.recipes.classify.pictures import (
     Label,
     PictureFiles,
@@ -23,9 +21,13 @@ from truestep.recipes.classify.pictures import (
     count_classes,
 )
 from truestep.recipes.classify.settings import ClassifySettings
+from truestep.recipes.classify.source import ClassifySource, Labelled, Listing
+from truestep.recipes.classify.table_search import TABLE_SUFFIXES
 from truestep.recipes.classify.user_dataset import UserPictures, read_user_dataset
-from truestep.recipes.common.folders import subfolders
+from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.holdout import Contents, Holdout, digest
+from truestep.recipes.common.inventory import Inventory
+from truestep.recipes.common.layouts import first_fit
 from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import some, tidy
 
@@ -49,6 +51,7 @@ class SplitReader:
     settings: ClassifySettings
     reader: PictureReader
     holdout: Holdout
+    files: RunFiles
     training: bool = True
     known: list[str] | None = None
     multi_label: bool = False
@@ -104,51 +107,24 @@ class SplitReader:
         return classes, dict(parts)
 
     def _read_files(self, path: Path) -> tuple[list[str], dict[str, Pictures]]:
-        if path.is_file() and path.suffix.lower() in (".csv", ".tsv"):
-            return self._from_tables(path.parent, [path], needed=True) or ([], {})
-        root = layouts.unwrapped(path)
-        for place in dict.fromkeys([path, root]):
-            tables = layouts.find_tables(place, self.settings)
-            needed = self.settings.labels is not None or len(subfolders(root)) < 2
-            if tables and (found := self._from_tables(place, tables, needed=needed)):
-                return found
+        is_table = path.is_file() and path.suffix.lower() in TABLE_SUFFIXES
+        tree = Inventory(path.parent if is_table else path, self.settings.ignore_files, self.files)
+        source = ClassifySource(
+            path,
+            tree,
+            self.settings,
+            self.reader,
+            self.training,
+            self._removed,
+            frozenset(self.known or ()),
+            self.multi_label,
+        )
+        found = first_fit(LAYOUTS, source)
+        assert found is not None  # The last layout fits all data, or refuses it.
+        tree.account()
+        return self._numbered(found) if isinstance(found, Listing) else found
 
-        if files := packed_files(root):
-            train_files, val_files = by_split(files)
-            if not (train_files or self.training):
-                train_files, val_files = val_files, []
-            if not train_files:
-                raise InputError(
-                    f"{root} holds no training file, only {val_files[0].name}. Add it."
-                )
-            return self._from_packed(root, train_files, val_files)
-        folders = layouts.split_folders(root, self.settings, training=self.training)
-        if files := packed_files(folders["train"]):
-            held = folders.get("val") or folders.get("test")
-            if held and not packed_files(held):
-                raise InputError(f"{held} holds no file like {files[0]}. Add it.")
-            return self._from_packed(root, files, packed_files(held) if held else [])
-        return self._numbered(layouts.read_folders(root, folders, self.settings, self._removed))
-
-    def _from_tables(
-        self, root: Path, tables: list[Path], *, needed: bool
-    ) -> tuple[list[str], dict[str, Pictures]] | None:
-        listing = layouts.read_labelled(root, tables, self.settings)
-        if listing is None and needed and not packed_files(layouts.unwrapped(root)):
-            raise InputError(
-                f"{tables[0]} must have a column that names pictures in or below {root}, and a "
-                "column of labels."
-            )
-        return self._numbered(listing) if listing else None
-
-    def _from_packed(
-        self, root: Path, train_files: list[Path], val_files: list[Path]
-    ) -> tuple[list[str], dict[str, Pictures]]:
-        count = self.settings.num_classes
-        classes, train, val = read_packed_splits(root, train_files, val_files, count)
-        return classes, {"train": train} | ({"val": val} if val else {})
-
-    def _numbered(self, listing: layouts.Listing) -> tuple[list[str], dict[str, Pictures]]:
+    def _numbered(self, listing: Listing) -> tuple[list[str], dict[str, Pictures]]:
         """Return the classes, and each split's image files with their labels as class indices.
 
         When a run is scored on other data that has only some of its classes, the run's class

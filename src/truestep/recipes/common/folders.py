@@ -1,13 +1,17 @@
 """Listing folders of pictures, and recognising the folders of classes and splits."""
 
+import json
 import os
 import re
+import shlex
 import unicodedata
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from truestep.errors import InputError
+from truestep.recipes.common.file_tree import FileTree
+from truestep.recipes.common.formats import unread_format
 from truestep.recipes.common.images import is_picture
 from truestep.recipes.common.text import tidy
 from truestep.recipes.config.paths import expand
@@ -16,6 +20,7 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 )
 _UNREAD = frozenset({".heic", ".heif", ".avif", ".jxl"})
+_LITTER = ("thumbs.db", "desktop.ini")
 _ANY_SUFFIX = re.compile(r"\.(?!jpe$)[a-z][a-z0-9]{0,4}", re.IGNORECASE)
 
 SPLITS = ("train", "val", "test")
@@ -54,19 +59,17 @@ def child(folder: Path, *names: str) -> Path | None:
     return next((entries[name] for name in names if name in entries), None)
 
 
-def list_images(folder: Path, *, removed: Iterable[Path] = ()) -> list[Path]:
+def list_images(
+    folder: Path, *, removed: Iterable[Path] = (), tree: FileTree | None = None
+) -> list[Path]:
     """Return the pictures in and below `folder`, in an order that is the same on every system.
 
     A file without an extension counts if its header is a picture's. The paths in `removed` that lie
     below `folder` are listed in their sorted position, although their files are gone.
     """
     found = []
-    for entry in visible_entries(folder):
-        path = Path(entry)
-        if entry.is_dir():
-            if not (entry.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
-                found += list_images(path)
-        elif path.suffix.lower() in SUFFIXES:
+    for path in (tree or FileTree(folder)).below(folder):
+        if path.suffix.lower() in SUFFIXES:
             found.append(path)
         elif path.suffix.lower() in _UNREAD:
             message = f"{path.suffix} pictures are left out. Convert them to JPEG or PNG."
@@ -91,21 +94,25 @@ def find_pictures(inputs: Sequence[str]) -> list[Path]:
     return paths
 
 
-def class_folders(root: Path, *, removed: Sequence[Path] = ()) -> dict[str, list[Path]]:
+def class_folders(
+    root: Path, *, removed: Sequence[Path] = (), tree: FileTree | None = None
+) -> dict[str, list[Path]]:
     """Return each class's pictures, sorted by class name, from one subfolder for each class.
 
-    `removed` is as in `list_images`.
+    A folder with only other files, such as `docs`, is no class. `removed` is as in `list_images`.
     """
+    tree = tree or FileTree(root)
     classes: dict[str, list[Path]] = {}
-    for folder in subfolders(root):
-        name, images = (
-            tidy(folder.name),
-            list_images(folder, removed=removed),
-        )
+    for folder in tree.folders(root):
+        name, images = tidy(folder.name), list_images(folder, removed=removed, tree=tree)
         if not images:
+            unread = unread_format(tree, folder)
+            if not unread and any(path.name.lower() not in _LITTER for path in tree.below(folder)):
+                continue
+            key = shlex.quote(f"ignore_files={json.dumps([*tree.ignored, tree.name_of(folder)])}")
             raise InputError(
-                f"{folder} holds no pictures ({', '.join(sorted(SUFFIXES))}). "
-                "Add some, or remove the folder."
+                f"{folder} holds no pictures.{unread or ' Add those of its class.'} If it is not a "
+                f"class, add {key}"
             )
         if not is_printable(name):
             raise InputError(f"the name of {str(folder)!r} is not printable UTF-8. Rename it.")
@@ -114,7 +121,8 @@ def class_folders(root: Path, *, removed: Sequence[Path] = ()) -> dict[str, list
         classes[name] = images
     if not classes:
         raise InputError(
-            f"{root} holds no class folders. Put each class's pictures in a folder of its name."
+            f"{root} holds no class folders."
+            + (unread_format(tree, root) or " Put each class's pictures in a folder of its name.")
         )
     return classes
 
@@ -138,13 +146,16 @@ def split_in(name: str) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def find_split(root: Path, split: str, *, loosely: bool = False) -> Path | None:
+def find_split(
+    root: Path, split: str, *, loosely: bool = False, tree: FileTree | None = None
+) -> Path | None:
     """Return the subfolder of `root` for the split "train", "val" or "test", or None.
 
     Any letter case and usual spelling counts, such as `Validation`. With `loosely`, so does a
     folder whose name only mentions the split, such as `seg_train`, if there is exactly one.
     """
-    folders = {tidy(folder.name).lower(): folder for folder in subfolders(root)}
+    inside = tree.folders(root) if tree else subfolders(root)
+    folders = {tidy(folder.name).lower(): folder for folder in inside}
     usual = next((folders[name] for name in _USUAL_NAMES[split] if name in folders), None)
     if usual or not loosely:
         return usual
@@ -152,7 +163,7 @@ def find_split(root: Path, split: str, *, loosely: bool = False) -> Path | None:
     return mentioning[0] if len(mentioning) == 1 else None
 
 
-def find_splits(root: Path, *, loosely: bool) -> dict[str, Path]:
+def find_splits(root: Path, *, loosely: bool, tree: FileTree | None = None) -> dict[str, Path]:
     """Return the folder of each split that `root` has, as `find_split` finds it."""
-    found = {split: find_split(root, split, loosely=loosely) for split in SPLITS}
+    found = {split: find_split(root, split, loosely=loosely, tree=tree) for split in SPLITS}
     return {split: folder for split, folder in found.items() if folder}

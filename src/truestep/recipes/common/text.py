@@ -11,6 +11,7 @@ from truestep.errors import InputError
 
 MAX_LINE_CHARACTERS = 1_000_000
 MAX_NAMES = 100_000
+_ZERO_WIDTH = dict.fromkeys(map(ord, "\u200b\u2060\ufeff"))
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 """Matches a byte that is not UTF-8, or a NUL, which is how UTF-16 looks when read as UTF-8."""
 
@@ -18,6 +19,11 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 def tidy(text: str) -> str:
     """Strip `text` and compose its accents (NFC), which macOS stores as separate characters."""
     return unicodedata.normalize("NFC", text).strip()
+
+
+def plain_spaces(label: str) -> str:
+    """Return `label` with one plain space for each run of any spaces, and none of zero width."""
+    return " ".join(label.translate(_ZERO_WIDTH).split())
 
 
 def read_lines(path: Path, *, most: int | None = None, tidied: bool = True) -> list[str]:

@@ -1,0 +1,79 @@
+"""Finding the tables and lists in the data that name its pictures."""
+
+import json
+import re
+import shlex
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from truestep.errors import InputError
+from truestep.recipes.classify.label_tables import LabelTable
+from truestep.recipes.classify.picture_index import PictureIndex
+from truestep.recipes.classify.source import ClassifySource
+from truestep.recipes.common.folders import list_images, split_in
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
+_NEVER_LABELS = re.compile(r"submission|^~\$|^classes\.txt$", re.IGNORECASE)
+_LIST_NAMES = re.compile(r"label|train.?val", re.IGNORECASE)
+
+
+def table_files(source: ClassifySource) -> list[Path]:
+    """Return the files that may be tables or lists of pictures, those nearest the root first.
+
+    A text file counts only if its name mentions a split or labels. A file with the name of a
+    picture beside it describes that picture alone, as a caption does.
+    """
+    paths = [Path(path) for path in source.tree.paths() if path.lower().endswith(TABLE_SUFFIXES)]
+    paths = [
+        path
+        for path in paths
+        if not _NEVER_LABELS.search(path.name)
+        and (path.suffix.lower() != ".txt" or split_in(path.stem) or _LIST_NAMES.search(path.stem))
+    ]
+    pictures = list_images(source.tree.root, tree=source.tree) if paths else []
+    described = {str(path).rpartition(".")[0] for path in pictures}
+    paths = [path for path in paths if str(path.with_suffix("")) not in described]
+    return sorted(paths, key=lambda path: (len(path.parts), path.suffix.lower() == ".txt", path))
+
+
+def open_tables(
+    source: ClassifySource, paths: Sequence[Path], named: Collection[Path] = ()
+) -> list[LabelTable]:
+    """Parse those of the files `paths` that name pictures. The `named` files must do so."""
+    is_inside = all(path.is_relative_to(source.root) for path in paths)
+    root, tables = source.root if is_inside else source.tree.root, []
+    index = PictureIndex(root, list_images(root, tree=source.tree) if paths else [])
+    for path in paths:
+        try:
+            table = LabelTable(path, index, source.settings.file_column)
+            if table.rows and (path in named or not _is_legend(table)) and table.entries:
+                tables.append(table)
+            elif path in named:
+                raise names_no_pictures(path, root)
+        except InputError as error:
+            if path in named:
+                raise
+            source.tree.conflict([path], "may hold labels, but can't be read", str(error))
+    return tables
+
+
+def names_no_pictures(table: Path, root: Path) -> InputError:
+    return InputError(
+        f"{table} must have a column that names pictures in or below {root}, and a column of "
+        "labels."
+    )
+
+
+def _is_legend(table: LabelTable) -> bool:
+    """Return whether a table names the classes' numbers, which pictures may have as names too."""
+    is_of_classes = re.search("class|categor|map|name|^labels.txt$", table.path.name.lower())
+    columns = [table.cells(column) for column in (table.file_column, *table.other_columns)]
+    is_distinct = all(len(set(cells)) == len(cells) for cells in columns)
+    return bool(is_of_classes) and is_distinct and all(map(str.isdecimal, columns[0]))
+
+
+def labels_key(source: ClassifySource, tables: Iterable[LabelTable]) -> str:
+    """Return the setting `labels` that names `tables`, as it is typed in a shell."""
+    names = [source.tree.name_of(table.path) for table in tables]
+    value = json.dumps(names, ensure_ascii=False) if names[1:] else names[0]
+    return shlex.quote(f"labels={value}")
