@@ -37,6 +37,33 @@ def test_help_has_examples_and_no_names_of_types(command):
     assert not re.search(r"[<>{}]|\[required|\[default|\.\.\.\]\.\.\.", text)
 
 
+def test_the_list_of_commands_has_each_summary_whole():
+    listing = " ".join(truestep("--help").out.split())
+    for name, command in COMMANDS.items():
+        assert f" {name} {command.__doc__.splitlines()[0]}" in listing
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "train demo --data a --data b",
+        "train --data=a demo data=b --nproc 2",
+        "resume run data=a data=b",
+        "eval run data=a --data b",
+        "doctor demo --data a --data a",
+    ],
+)
+def test_data_given_twice_is_refused(words):
+    assert "--data (or data=) is given twice" in refusal(*words.split())
+
+
+@pytest.mark.parametrize("command", ["predict", "eval"])
+def test_a_run_without_a_checkpoint_says_so(tmp_path, command):
+    (tmp_path / "config.yaml").write_text(make_plan("classify", ["model=cnn"]).to_yaml())
+    inputs = ["cat.jpg"] if command == "predict" else []
+    assert "has no checkpoint yet" in refusal(command, tmp_path, *inputs)
+
+
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_dry_run_is_yaml_that_leads_with_the_changes_and_describes_each_key(name, tmp_path):
     keys = ["lr=0.5", "checkpoint.keep=7"]

@@ -67,7 +67,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "recipes": recipes,
 }
 for name, command in COMMANDS.items():
-    app.command(name, cls=Command, epilog=EXAMPLES.get(name))(command)
+    # Without `short_help`, the list of commands cuts each summary off at the end of its line.
+    summary = " ".join((command.__doc__ or "").partition("\n\n")[0].split())
+    app.command(name, cls=Command, short_help=summary, epilog=EXAMPLES.get(name))(command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -16,7 +16,7 @@ Overrides = Annotated[
     Argument(metavar="[KEY=VALUE]...", help="Settings, as lr=1e-3 or --lr 1e-3."),
 ]
 Data = Annotated[
-    Path | None, Option("--data", metavar="PATH", help="The folder that holds the data.")
+    Path | None, Option("--data", metavar="PATH", help="The folder or file that holds the data.")
 ]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Ema = Annotated[

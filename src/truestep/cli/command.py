@@ -5,6 +5,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from truestep.errors import InputError
+
 
 class Command(TyperCommand):
     """A Typer command that accepts `--lr 0.1` for `lr=0.1`, and omits types from its help."""
@@ -14,7 +16,20 @@ class Command(TyperCommand):
         if settings is not None:
             prefix = "--set=" if settings.param_type_name == "option" else ""
             args = _flags_as_settings(args, self._takes_value(ctx), prefix)
+            self._check_data_once(ctx, args)
         return super().parse_args(ctx, args)
+
+    def _check_data_once(self, ctx: Any, args: list[str]) -> None:
+        """Refuse a second `--data` or `data=`, which users give in the hope of reading both."""
+        values, _, seen = self.make_parser(ctx).parse_args(list(args))
+        settings = values.get("overrides")
+        keys = [word.partition("=")[0].strip() for word in settings] if settings else []
+        if (times := [*keys, *(param.name for param in seen)].count("data")) > 1:
+            raise InputError(
+                f"--data (or data=) is given {'twice' if times == 2 else f'{times} times'}, but a "
+                "command reads one folder or file. Put the data, or links to it, in one folder, "
+                "and give that."
+            )
 
     def _takes_value(self, ctx: Any) -> dict[str, bool]:
         """Return, for each flag that the command declares, whether a value follows it."""

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 import truestep as ts
-from truestep.checkpoint import SavedWeights, checkpoint_at
+from truestep.checkpoint import SavedWeights, checkpoint_at, is_checkpoint
 from truestep.errors import CheckpointError, InputError
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.predictions import Prediction
@@ -54,6 +54,11 @@ class TrainedRun:
             raise InputError(f"give either --step or {'--best' if best else '--last'}, not both.")
         self.folder, plan = open_with_plan(path, overrides, data, trust_code)
         changes = self.folder.changes_in(plan)
+        if not (is_checkpoint(self.folder.checkpoints) or self.folder.read_summary()):
+            raise InputError(
+                f"the run in {self.folder.location} has no checkpoint yet. Wait for its first, or, "
+                f"if it has stopped, go on with: truestep resume {self.folder.location}"
+            )
         self.recipe = self.folder.create_recipe(plan)
         self.recipe.scores_other_data = "data" in changes
         self.recipe.restore()
