@@ -70,6 +70,29 @@ def test_explicit_paths(tmp_path, monkeypatch):
     assert opened("translate-gru", None, *keys).settings.val_files[0] == tmp_path / "xval"
 
 
+def test_each_file_is_accounted_for(tmp_path, caplog):
+    caplog.set_level("INFO", "truestep")
+    write_sides(tmp_path, ("{}.de", "{}.en"))
+    (tmp_path / "extra.tsv").write_text("ja\tyes\n")
+    assert read(tmp_path) == PAIRS
+    assert caplog.messages == [
+        "Read as train: train.de, train.en.",
+        "Read as val: val.de, val.en.",
+        "Passed over: extra.tsv.",
+    ]
+    (tmp_path / "extra.tsv").rename(tmp_path / "test.tsv")
+    with pytest.raises(InputError, match=r"test\.tsv is named as the test split.*test_files"):
+        read(tmp_path)
+    assert read(tmp_path, "test_files=test.tsv") == read(tmp_path, "ignore_files=[test.*]") == PAIRS
+
+
+def test_a_lone_test_file_is_trained_on_only_if_it_is_named(tmp_path):
+    (tmp_path / "test.tsv").write_text("ja.\tyes.\nnein.\tno.\n")
+    with pytest.raises(InputError, match=r"would be trained on.*train_files=test\.tsv"):
+        read(tmp_path)
+    assert read(tmp_path, "train_files=test.tsv") == read(tmp_path / "test.tsv")
+
+
 def test_a_stray_cr_does_not_shift_the_pairs(tmp_path):
     (tmp_path / "train.de").write_bytes(b"eins\rzwei\ndrei\nvier\n")
     (tmp_path / "train.en").write_bytes(b"one two\r\nthree\r\nfour\rfive\r\n")

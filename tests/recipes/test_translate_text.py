@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.readers import opened
 from support.toy_language import toy_splits, write_toy
 from truestep.errors import InputError
+from truestep.recipes.common.file_tree import FileTree
 from truestep.recipes.common.holdout import Holdout
 from truestep.recipes.translate.batches import encode, pad
 from truestep.recipes.translate.corpus import Split
@@ -23,7 +25,7 @@ LANGUAGES = "de", "en"
 
 
 def read(folder, tokenizer="auto", test_split=None):
-    return TextFolder(folder, LANGUAGES).read(tokenizer, test_split).as_corpus(Holdout())
+    return TextFolder(FileTree(folder), LANGUAGES).read(tokenizer, test_split).as_corpus(Holdout())
 
 
 def words(tmp_path, *sentences, min_count=1):
@@ -204,7 +206,7 @@ def test_records_give_the_masked_ids_as_words(records):
         ids = row[f"{side}_ids"][: sum(row[f"{side}_mask"])]
         return " ".join(f"{prefix}{i}" for i in ids if i >= len(MARKS))
 
-    corpus = read_records(find_records(records.parent), LANGUAGES, None).as_corpus(Holdout())
+    corpus = opened("translate-gru", records.parent).corpus
     expected = [(sentence(row, "source", ""), sentence(row, "target", "w")) for row in rows]
     assert sorted(corpus.train.pairs + corpus.validation.pairs) == sorted(expected)
 
@@ -214,17 +216,18 @@ def test_the_scripts_names_tell_the_splits_apart(records):
         for suffix in ("", ".db"):
             copy = records.with_name(f"multi30k_{split}_mindrecord_32{suffix}")
             shutil.copyfile(f"{records}{suffix}", copy)
-    train = find_records(records.parent)
+    data = FileTree(records.parent)
+    train = find_records(data)
     assert train.name == "multi30k_train_mindrecord_32"
-    assert len(read_records(train, LANGUAGES, None).test.pairs) == 150
+    assert len(read_records(data, train, LANGUAGES, None).test.pairs) == 150
 
 
 def test_records_that_do_not_fit_are_refused(records):
     records.with_name("vocab.de").write_text("\n".join(MARKS))
     with pytest.raises(InputError, match=r"row 0: source_ids holds 22061, but .*vocab\.de has 4"):
-        read_records(records, LANGUAGES, None)
+        opened("translate-gru", records)
     with pytest.raises(InputError, match="but translation needs source_ids, source_mask"):
-        read_records(REFERENCE / "files" / "one_blob.mindrecord", LANGUAGES, None)
+        opened("translate-gru", REFERENCE / "files" / "one_blob.mindrecord")
 
 
 def test_multi30k_is_read_as_it_is(shared):

@@ -13,7 +13,7 @@ from pathlib import Path
 from truestep.errors import InputError
 from truestep.recipes.common.file_tree import FileTree
 from truestep.recipes.common.files import RunFiles
-from truestep.recipes.common.folders import SPLITS, split_in
+from truestep.recipes.common.folders import SPLITS, SUFFIXES, split_in
 from truestep.recipes.common.text import MAX_LINE_CHARACTERS, tidy
 
 logger = logging.getLogger("truestep")
@@ -75,16 +75,21 @@ class Inventory(FileTree):
         without = f"To go on without {'them' if paths[1:] else 'it'}, add {key}"
         raise InputError(" ".join(filter(None, [fault, repair, without])))
 
-    def account(self, repair: str = "") -> None:
+    def account(self, repair: str = "", suffixes: Iterable[str] = ()) -> None:
         """Check the files that the reader has not mentioned, and log what became of all files.
 
-        Such a file is a `conflict` if it is a table or list that puts a file which was read into
-        another split, or if it is like the files that were read but in a split that was not read.
-        `repair` is passed to `conflict`.
+        Such a file is a `conflict` if it is a table or list that puts a picture which was read
+        into another split. So is a data file in a split of which nothing was read.
+
+        Args:
+            repair: As for `conflict`.
+            suffixes: The suffixes of data files, besides those of the files that were read.
         """
         known = set[str]().union(*self._read.values(), *self._passed.values())
         others = [path for path in self.paths() if path not in known]
-        if disagreeing := dict(self._disagreeing_lists(others)) or self._unread_splits(others):
+        kinds = {_suffix(path) for split in SPLITS for path in self._read.get(split, ())}
+        lists = dict(self._disagreeing_lists(others)) if kinds & SUFFIXES else {}
+        if disagreeing := lists or self._unread_splits(others, kinds.union(suffixes)):
             self.conflict(list(disagreeing), next(iter(disagreeing.values())), repair)
 
         for role, paths in self._read.items():
@@ -132,9 +137,8 @@ class Inventory(FileTree):
                 splits_of[name.rpartition(".")[0]].add(split_of.get(path))
         return dict(splits_of)
 
-    def _unread_splits(self, others: list[str]) -> dict[Path, str]:
-        """Return the files and folders that are named as a split of which nothing was read."""
-        kinds = {_suffix(path) for split in SPLITS for path in self._read.get(split, ())}
+    def _unread_splits(self, others: list[str], kinds: set[str]) -> dict[Path, str]:
+        """Return the data files, or their folders, that are named as a split which is not read."""
         unread = {name: split for name, split in _SPLIT_NAMES.items() if not self._read.get(split)}
         start, found = len(str(self.root / "x")) - 1, {}
         for path in others:
@@ -184,7 +188,8 @@ def _named_splits(path: Path, names: Collection[str]) -> Iterator[tuple[str, str
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         while line := file.readline(MAX_LINE_CHARACTERS):
             cells = [tidy(cell) for cell in _CELL.findall(line)]
-            in_cells = (_SPLIT_NAMES.get(cell.lower()) for cell in cells)
+            # In a table of the val or test split, a cell "train" is a class.
+            in_cells = (_SPLIT_NAMES.get(c.lower()) for c in cells if of_file in (None, "train"))
             if said := next(filter(None, in_cells), of_file):
                 words = [*cells[:1], *line.split()[:1], *(cell for cell in cells if "." in cell)]
                 named = (re.split(r"[/\\]", word)[-1] for word in words)

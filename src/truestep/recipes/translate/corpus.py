@@ -2,8 +2,9 @@
 
 import heapq
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from truestep.errors import InputError
@@ -41,6 +42,8 @@ class Files:
     validation: Split | None
     test: Split | None
     tokenised: bool
+    paths: Mapping[str, Sequence[Path]] = field(default_factory=dict, compare=False)
+    """The files that were read as "train", "val" and "test", or as "vocabulary"."""
 
     def as_corpus(self, holdout: Holdout) -> Corpus:
         """Return the corpus, with training pairs held out if there is no validation split."""

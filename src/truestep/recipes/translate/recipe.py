@@ -20,7 +20,9 @@ import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.findings import Finding, Table
+from truestep.recipes.common.folders import split_in
 from truestep.recipes.common.holdout import Holdout
+from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.mistakes import spread_over
 from truestep.recipes.common.predictions import LiteralInput, Prediction
 from truestep.recipes.common.text import read_aligned_lines, tidy
@@ -76,46 +78,64 @@ class Translate(Recipe[S]):
         return bool(self.settings.data or self.settings.train_files)
 
     def read_data(self) -> None:
-        self.holdout = Holdout(self.files)
-        files = self._read_files(own_data=not self.scores_other_data)
+        settings, self.holdout = self.settings, Holdout(self.files)
+        root = self.data_path() if settings.data or not settings.train_files else None
+        data = Inventory(
+            root or settings.split_files()["train_files"][0], settings.ignore_files, self.files
+        )
+        files = self._read_files(data, own_data=not self.scores_other_data)
         if self.scores_other_data and self.holdout.recognises(pair_names(files.train.pairs)):
-            files = self._read_files(own_data=True) if self.settings.split_files() else files
+            files = self._read_files(data, own_data=True) if settings.split_files() else files
         elif self.scores_other_data and files.validation is None:
             logger.info("The other data has no validation split, so its training split is that.")
             files = replace(files, validation=files.train)
-        elif self.settings.split_files():
+        elif settings.split_files():
             self.holdout.remember(pair_names(files.train.pairs))
+        self._account(data, files)
         self.corpus = files.as_corpus(self.holdout)
 
-    def _read_files(self, *, own_data: bool) -> Files:
+    def _account(self, data: Inventory, files: Files) -> None:
+        for role, paths in files.paths.items():
+            data.read(role, paths)
+        train = files.paths["train"][0]
+        is_chosen = self.settings.train_files or train == data.root or self.scores_other_data
+        if not is_chosen and (split := split_in(train.name)) in ("val", "test"):
+            says = f"is named as the {split} split, but would be trained on"
+            data.conflict([train], says, f"If that is meant, set train_files={train.name}.")
+        repair = "To read such files, name them with train_files, val_files or test_files."
+        data.account(repair, [".tsv", ".csv", ".jsonl", ".gz"])
+
+    def _read_files(self, data: Inventory, *, own_data: bool) -> Files:
         """Read the sentence pairs of each split, from `data` and from settings like `train_files`.
 
         `own_data=False` means that a run is scored on other data than its own. Files that those
         settings name outside the new data folder are then ignored.
         """
-        settings = self.settings
+        settings, root = self.settings, data.root
         languages = settings.source_language, settings.target_language
-        named = {
-            key: read_split(key.removesuffix("_files"), paths, languages)
+        paths = {
+            key.removesuffix("_files"): paths
             for key, paths in settings.split_files().items()
-            if own_data or paths[0].is_relative_to(self.data_path())
+            if own_data or paths[0].is_relative_to(root)
         }
+        named = {split: read_split(split, paths[split], languages) for split in paths}
         words = self._tokenizer() == "words"
-        if "train_files" in named:
-            files = Files(named["train_files"], None, None, words)
-        elif records := find_records(path := self.data_path()):
-            files = read_records(records, languages, settings.test_split)
-        elif path.is_dir():
-            files = TextFolder(path, languages).read(self._tokenizer(), settings.test_split)
-        elif format_of(path) in FORMATS:
-            files = Files(read_split("train", [path], languages), None, None, words)
+        if "train" in named:
+            files = Files(named["train"], None, None, words)
+        elif records := find_records(data):
+            files = read_records(data, records, languages, settings.test_split)
+        elif root.is_dir():
+            files = TextFolder(data, languages).read(self._tokenizer(), settings.test_split)
+        elif format_of(root) in FORMATS:
+            train = read_split("train", [root], languages)
+            files = Files(train, None, None, words, {"train": [root]})
         else:
             raise InputError(
-                f"{path} is a single file, and not TSV, CSV, JSONL or MindRecord. Give --data the "
+                f"{root} is a single file, and not TSV, CSV, JSONL or MindRecord. Give --data the "
                 "folder that holds both languages, or name the files with train_files."
             )
-        validation = named.get("val_files", files.validation)
-        return replace(files, validation=validation, test=named.get("test_files", files.test))
+        validation, test = named.get("val", files.validation), named.get("test", files.test)
+        return replace(files, validation=validation, test=test, paths={**files.paths, **paths})
 
     def stand_in(self) -> bool:
         if not super().stand_in():

@@ -8,6 +8,7 @@ import numpy as np
 
 from truestep.errors import InputError
 from truestep.interop import MindRecordDataset
+from truestep.recipes.common.file_tree import FileTree
 from truestep.recipes.common.text import read_lines
 from truestep.recipes.translate.corpus import (
     VALIDATION_NAMES,
@@ -22,52 +23,63 @@ logger = logging.getLogger("truestep")
 FIELDS = ("source_ids", "source_mask", "target_ids", "target_mask")
 
 
-def find_records(path: Path) -> Path | None:
-    """Return the MindRecord file to train on, or None if `path` has no such file.
+def find_records(data: FileTree) -> Path | None:
+    """Return the MindRecord file to train on, or None if `data` has no such file.
 
-    `path` is either that file, or a folder in which the file has a `.db` index beside it.
+    `data` is either that file, or a folder in which the file has a `.db` index beside it.
     """
-    if path.is_file():
+    if (path := data.root).is_file():
         return path if _has_index(path) or "mindrecord" in path.name.lower() else None
-    files = [file for file in sorted(path.iterdir()) if _has_index(file)]
+    files = [file for file in sorted(data.files(path)) if _has_index(file)]
     return min(files, key=lambda file: "train" not in file.name, default=None)
 
 
-def read_records(train: Path, languages: tuple[str, str], test_split: str | None) -> Files:
+def read_records(
+    data: FileTree, train: Path, languages: tuple[str, str], test_split: str | None
+) -> Files:
     """Read the records in `train` as text, with the validation and test records beside them.
 
     Token ids become the words in `vocab.<language>`, or stay numbers if that file is missing. The
     other splits' files are named like `train`, with the split's name in place of "train".
     """
     vocabularies = [train.with_name(f"vocab.{language}") for language in languages]
-    logger.info("Reading the records in %s.", train)
+    paths = dict[str, list[Path]](train=[])
+    ignored = {path for matched in data.ignored.values() for path in matched}
     for vocabulary in vocabularies:
         if not vocabulary.exists():
             logger.info("There is no %s, so the ids stand for that side's words.", vocabulary)
 
-    def sibling(*names: str) -> Split | None:
+    def read(split: str, name: str, path: Path) -> Split:
+        dataset = MindRecordDataset(path)
+        paths[split] = [each for file in dataset.files for each in (file, Path(f"{file}.db"))]
+        return _read_split(name, path, dataset, vocabularies)
+
+    def sibling(split: str, *names: str) -> Split | None:
         for name in names:
             path = train.with_name(train.name.replace("train", name))
-            if path != train and path.exists():
-                return _read_split(name, path, vocabularies)
+            if path != train and path.exists() and path not in ignored:
+                return read(split, name, path)
         return None
 
-    test = sibling(test_split or "test")
+    test = sibling("test", test_split or "test")
     if test_split and test is None:
         raise InputError(
             f"test_split={test_split!r} needs records named like {train}, with {test_split!r} in "
             "place of 'train'."
         )
-    training = _read_split("train", train, vocabularies)
-    return Files(training, sibling(*VALIDATION_NAMES), test, tokenised=True)
+    training = read("train", "train", train)
+    validation = sibling("val", *VALIDATION_NAMES)
+    paths["vocabulary"] = [path for path in vocabularies if path.exists()]
+    return Files(training, validation, test, tokenised=True, paths=paths)
 
 
 def _has_index(path: Path) -> bool:
-    return not path.name.startswith(".") and path.with_name(f"{path.name}.db").exists()
+    return path.with_name(f"{path.name}.db").exists()
 
 
-def _read_split(name: str, path: Path, vocabularies: list[Path]) -> Split:
-    dataset = MindRecordDataset(path)
+def _read_split(
+    name: str, path: Path, dataset: MindRecordDataset, vocabularies: list[Path]
+) -> Split:
     rows = [dataset[index] for index in range(len(dataset))]
     if rows and not set(FIELDS) <= set(rows[0]):
         raise InputError(

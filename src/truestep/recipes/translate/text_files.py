@@ -6,6 +6,7 @@ from pathlib import Path
 from xml.sax.saxutils import unescape
 
 from truestep.errors import InputError, did_you_mean
+from truestep.recipes.common.file_tree import FileTree
 from truestep.recipes.common.text import read_aligned_lines, read_lines, tidy
 from truestep.recipes.translate.corpus import VALIDATION_NAMES, Files, Split, make_split
 from truestep.recipes.translate.pair_files import FORMATS, SIDE_NAMES, read_pair_file
@@ -53,10 +54,10 @@ class TextFolder:
     fairseq's `train.de-en.de` and OpenNMT's `src-train.txt` are read too.
     """
 
-    def __init__(self, folder: Path, languages: tuple[str, str]) -> None:
-        self.folder, self.languages = folder, languages
+    def __init__(self, data: FileTree, languages: tuple[str, str]) -> None:
+        self.folder, self.languages = data.root, languages
         self.files: dict[tuple[str, bool, str], list[Path]] = {}
-        for path in sorted(folder.iterdir()):
+        for path in sorted(data.files(data.root)):
             name = path.name.lower()
             if match := _OPENNMT_NAME.fullmatch(name) or _FILE_NAME.fullmatch(name):
                 key = _FAIRSEQ_PAIR.sub("", match["split"]), bool(match["tok"]), match["language"]
@@ -74,21 +75,21 @@ class TextFolder:
     def read(self, tokenizer: str, test_split: str | None) -> Files:
         """Read the splits, preferring `.tok` files unless `tokenizer` is "sentencepiece"."""
         if not self._train_endings and len(lone := self._pair_files()) == 1:
-            return Files(
-                read_split("train", lone, self.languages), None, None, tokenizer == "words"
-            )
+            train = read_split("train", lone, self.languages)
+            return Files(train, None, None, tokenizer == "words", {"train": lone})
         self._check_languages()
         has_tok = any(("train", True, ending) in self.files for ending in self.endings)
         has_raw = any(("train", False, ending) in self.files for ending in self.endings)
         tok = not has_raw if tokenizer == "sentencepiece" else has_tok
         validation = next((name for name in VALIDATION_NAMES if name in self.splits), None)
-        test = self._test_name(test_split)
-        return Files(
-            self._read_split("train", tok),
-            self._read_split(validation, tok) if validation else None,
-            self._read_split(test, tok) if test else None,
-            tokenised=tok or tokenizer == "words",
-        )
+        names = {"train": "train", "val": validation, "test": self._test_name(test_split)}
+        paths, read = {}, {}
+        for split, name in names.items():
+            if name:
+                paths[split] = [self._path(name, tok, ending) for ending in self.endings]
+                read[split] = read_split(name, paths[split], self.languages, tok=tok)
+        tokenised = tok or tokenizer == "words"
+        return Files(read["train"], read.get("val"), read.get("test"), tokenised, paths)
 
     def _pair_files(self) -> list[Path]:
         return [path for key, paths in self.files.items() if key[2] in FORMATS for path in paths]
@@ -134,7 +135,3 @@ class TextFolder:
         if any(read_lines(other) != read_lines(paths[0]) for other in paths[1:]):
             raise InputError(f"{' and '.join(map(str, paths))} differ. Remove all but one.")
         return paths[0]
-
-    def _read_split(self, name: str, tok: bool) -> Split:
-        paths = [self._path(name, tok, ending) for ending in self.endings]
-        return read_split(name, paths, self.languages, tok=tok)
