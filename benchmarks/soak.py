@@ -12,8 +12,9 @@ on with the same trainer or with a new one.
 With `--store` the checkpoints and the log go to an S3 server on loopback, in parts. Each start is
 then that of a new machine: its disk is empty, its clock is up to ten minutes off, and it waits for
 the last one's lease to expire. `--freezes` stops a writer with SIGSTOP between a check of its lease
-and the write, starts a successor, and wakes the writer before, during or after the successor's run.
-Whenever all processes have ended or are frozen, every checkpoint in the store must be whole.
+and a change to a checkpoint or to the log, starts a successor, and wakes the writer before, during
+or after the successor's run. Whenever all processes have ended or are frozen, every checkpoint in
+the store must be whole, and the log must have each step up to the newest checkpoint once.
 """
 
 import argparse
@@ -30,7 +31,6 @@ import random
 import re
 import signal
 import tempfile
-import threading
 import time
 import warnings
 from collections import Counter
@@ -112,7 +112,8 @@ class Life:
     Attributes:
         run: The run's folder or URL.
         notes: The file that gets a line for each fault that has struck.
-        freezes_at: Before which of its changes to the checkpoints' store the process freezes.
+        freezes_at: Before which of its changes to the store the process freezes.
+        freezes_in: Whether the changes to the "checkpoints" count for that, or those to the "log".
         has_rivals: Whether another process of the run may be alive.
     """
 
@@ -123,6 +124,7 @@ class Life:
     seed: float = 0
     step_seconds: float = 0
     freezes_at: int | None = None
+    freezes_in: str = "checkpoints"
     has_rivals: bool = False
 
     def __call__(self, disk):
@@ -134,7 +136,6 @@ class Life:
         logging.disable(logging.WARNING)
         warnings.filterwarnings("error", "A checkpoint is damaged")
         tempfile.tempdir, draw = disk, random.Random(self.seed)
-        self._storing_log = threading.Lock()
         if isinstance(self.run, str):
             machine.machine_id = lambda: Path(disk).name
             lease.LEASE_SECONDS, object_calls.PART_BYTES = 1.0, 5 * 2**20
@@ -151,18 +152,18 @@ class Life:
             raise
 
     def _arrange_freeze(self):
-        """Freeze inside the store's client, which is called after the lease has been checked.
-
-        The log is no checkpoint, and a late upload would replace it. So it is never in flight.
-        """
+        """Freeze inside the store's client, which is called after the lease has been checked."""
         left, once = itertools.count(self.freezes_at, -1), client.Client.once
 
         def freezing(call, method, *args, **options):
-            is_change = method in ("pipe_file", "put_file", "cp_file", "rm_file")
-            if is_change and call.root.endswith("checkpoints") and next(left) == 0:
-                with self._storing_log:
-                    Path("frozen").touch()
-                    os.kill(os.getpid(), signal.SIGSTOP)
+            if self.freezes_in == "log":  # The lease's requests are not counted.
+                counts = method in ("put_file", "cp_file") and call.root == self.run[len("s3://") :]
+            else:
+                is_change = method in ("pipe_file", "put_file", "cp_file", "rm_file")
+                counts = is_change and call.root.endswith("checkpoints")
+            if counts and next(left) == 0:
+                Path("frozen").touch()
+                os.kill(os.getpid(), signal.SIGSTOP)
             return once(call, method, *args, **options)
 
         client.Client.once = freezing
@@ -193,12 +194,7 @@ class Life:
         with storage.held() if self.has_rivals else contextlib.nullcontext():
             mirror = Mirror(storage, [LOG])
             mirror.fetch()
-
-            def store():
-                with self._storing_log:
-                    mirror.store()
-
-            return self._train_in(mirror.path, store, trainer, faults)
+            return self._train_in(mirror.path, mirror.store, trainer, faults)
 
     def _train_in(self, folder, store, trainer, faults):
         saving = ts.Checkpoint(
@@ -223,7 +219,7 @@ class Started:
     """A `Life`'s process, on an empty disk."""
 
     def __init__(self, life):
-        self._life = life
+        self.life = life
         self._disk = tempfile.TemporaryDirectory(dir=life.notes.parent, ignore_cleanup_errors=True)
         context = multiprocessing.get_context("forkserver")
         self._process = context.Process(target=life, args=[self._disk.name])
@@ -265,7 +261,7 @@ class Started:
             file = Path(self._disk.name, "stderr")
             said = file.read_text(errors="replace") if file.exists() else ""
             code = self._process.exitcode
-            raise RuntimeError(f"{self._life} {hung}failed with exit code {code}:\n{said}")
+            raise RuntimeError(f"{self.life} {hung}failed with exit code {code}:\n{said}")
         return self._process.exitcode
 
     def close(self):
@@ -274,9 +270,13 @@ class Started:
         self._disk.cleanup()
 
 
-def outcome(run):
+def log_rows(run):
     with open_storage(run).reading(LOG) as path:
-        rows = [json.loads(line) for line in path.read_text().splitlines()]
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+
+
+def outcome(run):
+    rows = log_rows(run)
     logged = ("event", "step", "loss", "skipped", "loss_scale", "lr", "grad_norm", "eval")
     return {
         "log": [[row.get(key) for key in logged] for row in rows if row["event"] != "resume"],
@@ -327,8 +327,10 @@ def _freeze_and_wake(run, notes, draw, counts, freezes):
     with contextlib.ExitStack() as stack:
         while frozen or not has_finished:
             if not has_finished:
-                at = draw.randrange(60) if counts["freezes"] < freezes else None
-                life = Life(run, notes, seed=draw.random(), freezes_at=at, has_rivals=True)
+                place, changes = ("log", 12) if counts["freezes"] % 2 else ("checkpoints", 60)
+                at = draw.randrange(changes) if counts["freezes"] < freezes else None
+                life = Life(run, notes, seed=draw.random(), has_rivals=True)
+                life.freezes_at, life.freezes_in = at, place
                 awake.append(Started(life))
                 stack.callback(awake[0].close)
             for sleeper in [each for each in frozen if has_finished or draw.random() < 0.5]:
@@ -341,7 +343,7 @@ def _freeze_and_wake(run, notes, draw, counts, freezes):
                 (started := awake.pop()).wait_until_still()
                 if started.is_frozen:
                     frozen.append(started)
-                    counts["freezes"] += 1
+                    counts.update(["freezes", f"freezes in the {started.life.freezes_in}"])
                 else:
                     has_finished |= (code := started.end()) == 0
                     counts["refusals"] += code == REFUSED
@@ -349,13 +351,19 @@ def _freeze_and_wake(run, notes, draw, counts, freezes):
 
 
 def _require_whole(run, newest):
-    """Raise if a checkpoint is damaged, or the latest is before `newest`. Gives its step."""
+    """Raise if a checkpoint is damaged, the latest is before `newest`, or the log is behind it.
+
+    Gives the latest checkpoint's step.
+    """
     store = Store(open_storage(f"{run}/checkpoints"))
     for step in (steps := store.steps()):
         Reader(store.folder(step)).verify()
     if max(steps, default=0) < newest:
         raise AssertionError(f"{run} had step {newest}, and is left with {steps}.")
-    return max(steps, default=0)
+    logged = [row["step"] for row in log_rows(run) if row["event"] == "step"] if steps else []
+    if logged[: (latest := max(steps, default=0))] != list(range(1, latest + 1)):
+        raise AssertionError(f"{run} has a checkpoint of step {latest}, and a log of {logged}.")
+    return latest
 
 
 def _compare(found, expected, run):

@@ -29,7 +29,7 @@ from support import tiny
 from support.saving_runs import assert_resumes, run, trainer
 from support.stores import Place
 from support.tiny import assert_identical, batches, mlp
-from truestep.checkpoint import InUse, open_storage
+from truestep.checkpoint import InUse, Mirror, open_storage
 from truestep.checkpoint.format import Reader, describe_file, write_manifest
 from truestep.checkpoint.storage import client, lease, machine, object_calls
 from truestep.checkpoint.store import Store
@@ -367,6 +367,81 @@ def test_a_writer_that_stalls_after_any_check_damages_nothing(
             break
         assert texts_in(url) == seen["texts"]
     assert survivors > 30
+
+
+def mirror_texts(storage, texts=None):
+    """Give a mirrored folder just these texts, if any are given. Returns what it has."""
+    (mirror := Mirror(storage, ["log", "images", "summary"])).fetch()
+    if texts is not None:
+        for path in mirror.path.rglob("*"):
+            path.unlink() if path.is_file() else None
+        for name, text in texts.items():
+            (mirror.path / name).parent.mkdir(exist_ok=True)
+            (mirror.path / name).write_text(text)
+        mirror.store()
+    files = [path for path in mirror.path.rglob("*") if path.is_file()]
+    return {path.relative_to(mirror.path).as_posix(): path.read_text() for path in files}
+
+
+def test_no_late_change_of_a_stalled_writer_reaches_its_successors_files(tmp_path, monkeypatch):
+    """The first writer extends a finished run, and stalls before any one request."""
+    monkeypatch.setattr(lease._Holder, "has_ended", lambda _: True)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 3600)
+    changes, place = itertools.count(-1, -1), Place(f"memory://{tmp_path}/run")
+    theirs = dict.fromkeys(("log", "images/1.png", "summary"), "the successor's")
+
+    def stalling(change):
+        def call(*args, **options):
+            if next(changes) == 0:
+                with (successor := open_storage(place.location)).held():
+                    mirror_texts(successor, theirs)
+            return change(*args, **options)
+
+        return call
+
+    for name in ("pipe_file", "put_file", "cp_file", "rm_file"):
+        monkeypatch.setattr(MemoryFileSystem, name, stalling(getattr(MemoryFileSystem, name)))
+    for survivors in itertools.count():
+        monkeypatch.setattr(MemoryFileSystem, "store", {})
+        monkeypatch.setattr(MemoryFileSystem, "pseudo_dirs", [""])
+        place.fill(dict.fromkeys(theirs, b"old"))
+        with contextlib.suppress(InUse), (first := open_storage(place.location)).held():
+            changes = itertools.count(survivors, -1)
+            for texts in ({"log": "first"}, {"log": "longer", "summary": "first"}):
+                mirror_texts(first, texts)
+            left, changes = next(changes), itertools.count(-1, -1)
+            if left >= 0:
+                break
+        assert mirror_texts(reader := open_storage(place.location)) == theirs
+        assert (place / "log").read_bytes() == b"the successor's"
+        assert mirror_texts(reader, {"log": "third"}) == mirror_texts(reader) == {"log": "third"}
+    assert survivors > 4 and sorted(place.fs.find(place.path)) == [
+        f"{place.path}/{name}" for name in ("log", "summary")
+    ]
+
+
+@pytest.mark.parametrize("store", ["renames", "copies later"])
+def test_a_mirror_in_a_store_without_a_copy_at_once(store, in_memory, monkeypatch):
+    """SFTP has no copy. Azure's has only begun when `cp_file` returns."""
+    copy, size, begun = MemoryFileSystem.cp_file, MemoryFileSystem.size, {}
+
+    def begin_copy(fs, source, target):
+        begun[target] = source
+        fs.pipe_file(target, b"")
+
+    def size_then_finish(fs, path):
+        found = size(fs, path)
+        copy(fs, begun.pop(path), path) if path in begun else None
+        return found
+
+    if store == "renames":
+        monkeypatch.delattr(MemoryFileSystem, "cp_file")
+        monkeypatch.setattr(MemoryFileSystem, "mv", lambda fs, a, b: (copy(fs, a, b), fs.rm(a)))
+    else:
+        monkeypatch.setattr(MemoryFileSystem, "cp_file", begin_copy)
+        monkeypatch.setattr(MemoryFileSystem, "size", size_then_finish)
+    mirror_texts(open_storage(in_memory.location), {"log": "text"})
+    assert in_memory.contents() == {"log": b"text"}
 
 
 def test_every_rank_stops_writing_and_a_late_heartbeat_changes_nothing(in_memory, monkeypatch):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from truestep.checkpoint.format import MANIFEST, Damaged, Reader, rank_part, read_manifest
+from truestep.checkpoint.format import Damaged, Reader, rank_part, read_manifest
 from truestep.checkpoint.resume import (
     RankGroup,
     held_steps,
@@ -13,7 +13,7 @@ from truestep.checkpoint.resume import (
     reading,
     verified,
 )
-from truestep.checkpoint.storage.base import Storage
+from truestep.checkpoint.storage.base import MANIFEST, Storage
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.checkpoint.store import Store
 from truestep.errors import CheckpointError

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from truestep._support.shards import Box, Cut, box_of, first_holder, first_holders
-from truestep.checkpoint.storage.base import Storage
+from truestep.checkpoint.storage.base import MANIFEST, Storage
 from truestep.checkpoint.tree import decode
 from truestep.errors import CheckpointError
 from truestep.migrations.checkpoints import (
@@ -22,7 +22,6 @@ from truestep.migrations.checkpoints import (
     require_known_format,
 )
 
-MANIFEST = "manifest.json"
 MOST_MANIFEST_BYTES = 2**24
 COMMON = "state"
 

@@ -5,8 +5,8 @@ import itertools
 import re
 from collections.abc import Collection, Iterator
 
-from truestep.checkpoint.format import MANIFEST, read_manifest
-from truestep.checkpoint.storage.base import Storage, cause
+from truestep.checkpoint.format import read_manifest
+from truestep.checkpoint.storage.base import MANIFEST, Storage, cause
 from truestep.errors import CheckpointError
 
 _STEP = re.compile(r"step-(\d{8,})")

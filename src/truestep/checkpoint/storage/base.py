@@ -11,7 +11,7 @@ from truestep.errors import CheckpointError
 
 WRITING = ".writing-"
 """The prefix of the entry that marks a subfolder as unfinished."""
-LAST_FILE = "manifest.json"
+MANIFEST = "manifest.json"
 """The file of a subfolder that is written after all others, and deleted before them."""
 
 

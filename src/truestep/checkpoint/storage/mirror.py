@@ -42,12 +42,13 @@ class Mirror:
         """Make the named local files and subfolders, or all of them, match the store."""
         names = names or tuple(self._names)
         with self._lock, self._failing("read"):
-            stored = [file for file in self._storage.files() if _is_mirrored(file, names)]
+            listed = self._storage.files().by_name
+            stored = {file: place for file, place in listed.items() if _is_mirrored(file, names)}
             for file in {file for file in self._in_store if _is_mirrored(file, names)} - {*stored}:
                 (self.path / file).unlink(missing_ok=True)
                 del self._in_store[file]
-            for file in stored:
-                with contextlib.suppress(FileNotFoundError), self._storage.reading(file) as copy:
+            for file, place in stored.items():
+                with contextlib.suppress(FileNotFoundError), self._storage.reading(place) as copy:
                     (self.path / file).parent.mkdir(parents=True, exist_ok=True)
                     self._in_store[file] = _version(copy.replace(self.path / file))
 
@@ -55,13 +56,16 @@ class Mirror:
         """Upload the files that are new or changed, and delete those that were deleted locally."""
         with self._lock, self._failing("write"):
             present = {file: _version(self.path / file) for file in self._files()}
+            if present == self._in_store:
+                return
+            stored_as = self._storage.files().stored_as
             for file in reversed([file for file in self._in_store if file not in present]):
-                self._storage.delete(file)
+                self._storage.delete(stored_as(file))
                 del self._in_store[file]
             for file, version in present.items():
                 if self._in_store.get(file) != version:
-                    with self._storage.writing(file) as copy:  # A log may grow meanwhile.
-                        shutil.copyfile(self.path / file, copy)
+                    with self._storage.replacing(stored_as(file)) as copy:
+                        shutil.copyfile(self.path / file, copy)  # A log may grow meanwhile.
                     self._in_store[file] = version
 
     def _files(self) -> Iterator[str]:

@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from truestep.checkpoint.storage.client import Client
+from truestep.checkpoint.storage.client import FIRST_PAUSE_SECONDS, RETRY_SECONDS, Client
 from truestep.checkpoint.storage.machine import Scratch
 
 PART_BYTES = 16 * 2**20
@@ -136,6 +137,23 @@ class Objects:
         with contextlib.closing(Scratch()) as scratch:
             self.download(name, path := scratch.path / Path(name).name)
             self.upload(path, new_name)
+
+    def publish(self, name: str, new_name: str) -> None:
+        """Give `new_name` the contents of `name`, by a request that fails if `name` is gone.
+
+        The file `name` may or may not remain.
+        """
+        from fsspec import AbstractFileSystem
+
+        paths = self._path(name), self._path(new_name)
+        can_copy = getattr(self.call.fs.cp_file, "__func__", None) is not AbstractFileSystem.cp_file
+        self._put("cp_file" if can_copy else "mv", *paths, name=new_name)  # SFTP can only rename.
+        # Azure has only begun the copy, and shows an empty file until it is complete.
+        deadline = time.monotonic() + RETRY_SECONDS
+        while can_copy and not self._is_s3 and len({self.call("size", p) for p in paths}) > 1:
+            if time.monotonic() > deadline:
+                raise OSError(f"the store has not finished copying {new_name}")
+            time.sleep(FIRST_PAUSE_SECONDS)
 
     def delete(self, name: str) -> None:
         """Delete a file, if it is there."""

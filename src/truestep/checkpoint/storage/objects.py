@@ -8,21 +8,29 @@ that change at any later time. A late marker does no harm, since the manifest ou
 late change is to a subfolder that already had its marker when the lease was taken over. The new
 holder retires those names for good, with the empty object `.retired-NAME.lock`, and from then on
 the subfolder is stored as `NAME~1`, or as `NAME~2` after that name is retired too.
+
+A single file that is rewritten, such as a log, is uploaded as `.pending-TOKEN.lock`. After another
+check of the lease, the store copies it into place. Each new holder deletes the pending files, so a
+late copy fails. A file's deletion is announced by `.deleting-NAME.lock`. If a stalled writer leaves
+that marker behind, the file counts as deleted, and a new file of that name is stored as `NAME~1`.
 """
 
 import contextlib
 import dataclasses
 import re
+import secrets
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import quote
 
-from truestep.checkpoint.storage.base import LAST_FILE, WRITING, Storage
+from truestep.checkpoint.storage.base import MANIFEST, WRITING, Storage
 from truestep.checkpoint.storage.lease import Lease
 from truestep.checkpoint.storage.machine import Scratch
 from truestep.checkpoint.storage.object_calls import Objects
 
+_PENDING = ".pending-"
 _RETIRED = re.compile(r"\.retired-(.+)\.lock")
 _CHECKPOINT = re.compile(r"(\.\w+-)?step-[^/~]+")
 """The names of the subfolders that `begin` is used for. No others are retired."""
@@ -77,7 +85,9 @@ class ObjectStore(Storage):
         self._write_under(lease)
         try:
             with lease.held(after_takeover=self._retire_unfinished):
-                self._versions = _versions_in(self._objects.top_files())
+                self._versions = _versions_in(files := self._objects.top_files())
+                for file in files:
+                    self._objects.delete(file) if file.startswith(_PENDING) else None
                 yield
         finally:
             self._versions, self._is_shared = None, False
@@ -113,7 +123,7 @@ class ObjectStore(Storage):
                 self._objects.write(f".retired-{_versioned(name, version - 1)}.lock")
 
     def _has_manifest(self, stored: str) -> bool:
-        return LAST_FILE in (self._objects / stored).top_files()
+        return MANIFEST in (self._objects / stored).top_files()
 
     def names(self) -> list[str]:
         return list(_by_name(self._objects.entries()))
@@ -126,9 +136,9 @@ class ObjectStore(Storage):
             if entries[stored] and (WRITING + stored not in entries or self._has_manifest(stored))
         ]
 
-    def files(self) -> list[str]:
-        """Return the relative paths of all files in this folder and in its subfolders."""
-        return self._objects.files()
+    def files(self) -> "StoredFiles":
+        """List the files in this folder and in its subfolders."""
+        return StoredFiles(self._objects.files())
 
     def is_link(self, name: str) -> bool:
         return False
@@ -145,9 +155,25 @@ class ObjectStore(Storage):
             yield (path := scratch.path / Path(name).name)
             self._objects.upload(path, name)
 
+    @contextlib.contextmanager
+    def replacing(self, name: str) -> Iterator[Path]:
+        """Yield a local path as `writing` does, for a file that a later writer may write again."""
+        pending = f"{_PENDING}{secrets.token_hex(16)}.lock"
+        with contextlib.closing(Scratch()) as scratch:
+            yield (path := scratch.path / Path(name).name)
+            try:
+                self._objects.upload(path, pending)
+                self._objects.publish(pending, name)
+            finally:
+                if not self._objects.call.is_down:
+                    self._objects.checked_by(None).delete(pending)
+
     def delete(self, name: str) -> None:
-        """Delete a file, if it is there."""
+        """Delete a file that a later writer may write again, if it is there."""
+        with self.replacing(marker := _deletion_marker(name)) as path:
+            path.touch()
         self._objects.delete(name)
+        self._objects.delete(marker)
 
     def begin(self, name: str) -> str:
         self._objects.write(WRITING + self._stored_name(name))
@@ -164,7 +190,7 @@ class ObjectStore(Storage):
     def _copy(self, stored: str, target: str) -> None:
         """Mark the subfolder `target` as unfinished, and copy the files of `stored` into it."""
         self._objects.write(WRITING + target)
-        for file in sorted((self._objects / stored).files(), key=lambda file: file == LAST_FILE):
+        for file in sorted((self._objects / stored).files(), key=lambda file: file == MANIFEST):
             self._objects.copy(f"{stored}/{file}", f"{target}/{file}")
 
     def remove(self, name: str) -> None:
@@ -193,10 +219,37 @@ class ObjectStore(Storage):
         In that order, a kill never leaves a partial subfolder that looks complete.
         """
         folder = self._objects / stored
-        for file in sorted(folder.files(), key=lambda file: file != LAST_FILE):
+        for file in sorted(folder.files(), key=lambda file: file != MANIFEST):
             folder.delete(file)
         folder.remove_empty_folders()
         self._objects.delete(WRITING + stored)
+
+
+class StoredFiles:
+    """The files in a listing of an object store, each under the name that callers use.
+
+    Attributes:
+        by_name: Maps each file's relative path to the path under which it is stored.
+    """
+
+    def __init__(self, listing: Iterable[str]) -> None:
+        self._listing = set(listing)
+        present = sorted(file for file in self._listing if not self._is_being_deleted(file))
+        self.by_name = {re.sub("(~1)+$", "", file): file for file in present}
+
+    def _is_being_deleted(self, stored: str) -> bool:
+        return _deletion_marker(stored) in self._listing
+
+    def stored_as(self, name: str) -> str:
+        """Return the path under which the file `name` is stored, or is to be stored."""
+        stored = self.by_name.get(name, name)
+        while self._is_being_deleted(stored):
+            stored += "~1"
+        return stored
+
+
+def _deletion_marker(stored: str) -> str:
+    return f".deleting-{quote(stored, safe='', errors='replace')}.lock"
 
 
 def _versioned(name: str, version: int) -> str:
