@@ -80,6 +80,39 @@ def test_a_branch_without_changes_ends_on_its_parents_bits_and_leaves_it_alone(r
     assert explained["loss"] == losses[0][0]
 
 
+def test_a_branch_takes_the_settings_of_its_step_and_the_present_place_of_the_data(run):
+    first, data = config(run), shutil.copytree(config(run)["data"], Path("data").resolve())
+    truestep(
+        "resume",
+        run,
+        "epochs=4",
+        "lr=0.5",
+        "checkpoint.keep=null",
+        "--data",
+        data,
+        "--max-steps",
+        10,
+    )
+    truestep("resume", run, "hflip=0", "--max-steps", 11)
+    truestep("resume", run, "hflip=1", "--data", data.rename("moved"))
+    assert (
+        "change the run's"
+        not in truestep("resume", run, "--step", 8, "--out", "a", "--dry-run").out
+    )
+    truestep("resume", run, "--step", 8, "--out", "a")
+    assert config("a") == first | {"data": str(Path("moved").resolve())}
+    assert_same_bits("a", run / "checkpoints/step-00000009")
+    truestep("resume", run, "--step", 10, "--out", "b", "--max-steps", 11)
+    assert config("b") == config(run) | {"hflip": 0}
+    assert_same_bits("b", run / "checkpoints/step-00000011")
+    assert not list(Path().glob("[ab]/config.*.yaml"))
+
+    for step in (10, 11, 12):  # Steps that are taken again have the latest settings.
+        shutil.rmtree(run / f"checkpoints/step-{step:08d}")
+    truestep("resume", run, "--max-steps", 10)
+    assert [path.name for path in run.glob("config.*.yaml")] == ["config.until-9.yaml"]
+
+
 def test_a_branch_that_died_before_its_first_checkpoint_goes_on_from_its_moved_parent(run):
     class Crash(Exception):
         pass

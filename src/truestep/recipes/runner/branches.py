@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import shutil
 from contextlib import suppress
@@ -13,8 +14,11 @@ from pathlib import Path
 from truestep.checkpoint import checkpoint_at, is_checkpoint, newest_step
 from truestep.errors import InputError
 from truestep.recipes.common.files import RunFiles, write_whole
+from truestep.recipes.runner.earlier_configs import as_at_step
 from truestep.recipes.runner.mirrored import open_run
 from truestep.recipes.runner.run_folder import RunFolder
+
+logger = logging.getLogger("truestep")
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ def new_parent(run: RunFolder, step: int | None, branch: RunFolder) -> Parent | 
 
     That is the one at `step`, or the newest for None. Returns None if `branch` was already started
     from there and has a checkpoint, so that the same command resumes it. Raises an `InputError` if
-    `branch` holds any other run.
+    `branch` holds any other run. The parent's `config` has the settings of that step.
     """
     if branch.has_started():
         recorded = _read_record(branch)
@@ -79,7 +83,11 @@ def new_parent(run: RunFolder, step: int | None, branch: RunFolder) -> Parent | 
     if step is None:
         raise InputError(f"{run.location} has no checkpoint yet, so it can't have a branch.")
     checkpoint_at(run.checkpoints, step)
-    return Parent(run, step)
+    then = as_at_step(run, step)
+    if then.config != run.config:
+        earlier = run.location_of(then.config)
+        logger.info("The run's settings changed after step %d. The branch takes %s.", step, earlier)
+    return Parent(then, step)
 
 
 def recorded_parent(branch: RunFolder) -> Parent | None:

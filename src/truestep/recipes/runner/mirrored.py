@@ -6,7 +6,7 @@ from pathlib import Path
 from truestep.checkpoint import Mirror, Storage, open_storage
 from truestep.recipes.common.files import RunFiles, is_main_process
 from truestep.recipes.config.paths import expand
-from truestep.recipes.runner.run_folder import RunFolder
+from truestep.recipes.runner.run_folder import EARLIER_CONFIGS, RunFolder
 
 
 def open_run(location: str | Path) -> RunFolder:
@@ -23,7 +23,7 @@ class MirroredRunFolder(RunFolder):
 
     def __init__(self, storage: Storage) -> None:
         # In order of upload: the config marks the folder as a run, and the summary as finished.
-        names = ["parent.json", "config.yaml", "files", "images", "tensorboard"]
+        names = ["parent.json", EARLIER_CONFIGS, "config.yaml", "files", "images", "tensorboard"]
         names += ["metrics.*.jsonl", "metrics.jsonl"]  # The logs of earlier runs, and this run's.
         self._mirror = Mirror(storage, [*names, "findings.json", "summary.json", "report.html"])
         super().__init__(self._mirror.path, storage)

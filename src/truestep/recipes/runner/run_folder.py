@@ -30,6 +30,9 @@ from truestep.recipes.runner.sources import has_same_contents, local_path
 
 logger = logging.getLogger("truestep")
 
+EARLIER_CONFIGS = "config.until-*.yaml"
+"""The names of the run's earlier configs, each with the last step that it was used for."""
+
 _SUMMARY_KEYS = {"epoch", "step", "stopped", "weights", "eval"}
 
 

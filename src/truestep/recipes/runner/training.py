@@ -28,6 +28,7 @@ from truestep.recipes.runner.assembly import (
     seeded_network,
 )
 from truestep.recipes.runner.branches import Parent, recorded_parent
+from truestep.recipes.runner.earlier_configs import keep_earlier_config
 from truestep.recipes.runner.parallelism import follow_plan
 from truestep.recipes.runner.plan import Plan
 from truestep.recipes.runner.run_folder import RunFolder
@@ -194,6 +195,7 @@ class _RecordChanges(ts.Callback):
                 logger.info("Changed %s.", change)
         if is_main_process():
             self._folder.summary.unlink(missing_ok=True)  # It would say that the run has ended.
+            keep_earlier_config(self._folder, self._plan, trainer.global_step)
             if self._changes or not self._folder.has_heading_of(self._plan):
                 self._folder.write_config(self._plan)
             self._folder.store()
