@@ -16,6 +16,7 @@ PRIVATE = re.compile(r"_[A-Za-z]\w*")
 BY_NAME = ("getattr", "hasattr", "setattr", "delattr", "attrgetter")
 OF_OTHER_LIBRARIES = {
     *("_asdict", "_fields", "_replace", "_exit", "_Unpickler"),  # The standard library
+    "_current_frames",  # The standard library, too
     *("_init_weights", "_no_split_modules"),  # transformers
     "_new_buffer",  # torchao
 }

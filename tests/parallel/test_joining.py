@@ -22,6 +22,7 @@ def test_further_trainers_hold_no_more_handles_or_threads(tmp_path):
 def test_timeout_seconds_ends_the_wait_for_a_silent_rank(group):
     waiting, _ = ranks.outcomes(2, launched.wait_for_a_silent_rank, group)
     assert "Timed out waiting 3000ms" in str(waiting)
+    assert "Rank 1 does not answer" in str(waiting)
     assert "silent for 0:00:03" in " ".join(waiting.__notes__)
 
 

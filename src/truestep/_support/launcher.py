@@ -17,6 +17,9 @@ logger = logging.getLogger("truestep")
 NPROC_INBOX = "TRUESTEP_LAUNCHER_INBOX"
 """Set by `--nproc`, to the folder in which its ranks leave their errors."""
 
+FROM_ANY_RANK = {"from_any_rank": True}
+"""The `extra` of a log record that the command line shows even if it is not from rank 0."""
+
 _failure = threading.Event()
 
 

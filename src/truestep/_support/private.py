@@ -51,6 +51,12 @@ MODULE_CACHES = {"_compiled_call_impl", "_flat_weights", "_flat_weight_refs"}
 COMPILER_PREFIX = "_dynamo"
 """The start of the names of the attributes that the compiler puts on modules and tensors."""
 
+COMPILING_MODULES = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
+"""The modules that are on the stack while `torch.compile` compiles, and not while its code runs."""
+
+DISPATCHING_MODULES = ("torch._ops", "torch._tensor")
+"""The modules whose functions only pass a call on to an operator."""
+
 LAST_RATES = "_last_lr"
 """The key of a scheduler's `state_dict` that has the rate of each parameter group."""
 
@@ -283,6 +289,14 @@ def without_sharding_hooks(modules: Iterable[nn.Module]) -> contextlib.AbstractC
 def set_group_timeout(timeout: datetime.timedelta, group: Any = None) -> None:
     """Set a process group's timeout. The function is private in the oldest supported release."""
     (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)
+
+
+def group_timeout(device: torch.device) -> datetime.timedelta | None:
+    """Return the default process group's timeout on `device`, if its backend tells it."""
+    world: Any = dist.group.WORLD
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return world._get_backend(device).options._timeout
+    return None
 
 
 def default_store() -> Any:

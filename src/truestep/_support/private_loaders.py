@@ -1,8 +1,33 @@
-"""The uses of `DataLoader`'s private `_iterator`, which holds its persistent workers."""
+"""The uses of the private names of `DataLoader` and its iterator, which holds the workers."""
 
-from typing import Any
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+
+class AwaitedBatch(NamedTuple):
+    """The number of the batch that a loader is asked for, and the worker that has to load it."""
+
+    number: int
+    worker: int | None = None
+    pid: int | None = None
+
+
+def awaited_batch(frames: Iterable[FrameType]) -> AwaitedBatch | None:
+    """Return the batch that another thread waits for, given its frames with the outermost first."""
+    for frame in frames:
+        if frame.f_code is _BaseDataLoaderIter.__next__.__code__:
+            iterator = frame.f_locals.get("self")
+            if iterator is None:  # The call has ended meanwhile.
+                return None
+            tasks = getattr(iterator, "_task_info", None)
+            if task := tasks and tasks.get(iterator._rcvd_idx):
+                return AwaitedBatch(iterator._num_yielded, task[0], iterator._workers[task[0]].pid)
+            return AwaitedBatch(iterator._num_yielded)
+    return None
 
 
 def _workers_hold_a_stream(loader: DataLoader[Any]) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TextIO
 
-from truestep._support.launcher import placement
+from truestep._support.launcher import FROM_ANY_RANK, placement
 
 _MOST_LISTED = 10
 _KEY_SPELLINGS = {
@@ -83,7 +83,9 @@ class _NoticeHandler(logging.Handler):
     """A log handler that prints each record as a plain line on standard error."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
+        if FROM_ANY_RANK.items() <= vars(record).items():
+            _write(f"warning: {record.getMessage()}", sys.stderr)
+        elif record.levelno >= logging.WARNING:
             _warn(record.getMessage())
         elif _is_rank_zero():
             _write(record.getMessage(), sys.stderr)

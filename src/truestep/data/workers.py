@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from truestep._support import worker_stacks
 from truestep._support.private_loaders import persistent_iterator
 from truestep._support.tensors import pinnable
 from truestep._support.tree import map_tensors
@@ -55,7 +56,9 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
         return iter(loader)
     released, release = multiprocessing.Pipe(duplex=False)
     users_start = loader.worker_init_fn
-    loader.worker_init_fn = functools.partial(_ignore_signals, released, users_start)
+    loader.worker_init_fn = functools.partial(
+        _ignore_signals, released, worker_stacks.answers(), users_start
+    )
     try:
         with _blocked(loader):
             items: Iterator[Any] = iter(loader)
@@ -99,12 +102,13 @@ def _blocked(loader: DataLoader[Any]) -> Iterator[None]:
 
 
 def _ignore_signals(
-    released: Connection, users_start: Callable[[int], None] | None, worker: int
+    released: Connection, stacks: Connection, users_start: Callable[[int], None] | None, worker: int
 ) -> None:
     """Make this worker ignore stop signals, and then call the user's `worker_init_fn`.
 
     The worker obeys them again once the training process writes to the pipe `released`. A handler
-    is used because programs that the worker starts would inherit SIG_IGN or a signal mask.
+    is used because programs that the worker starts would inherit SIG_IGN or a signal mask. The
+    worker writes its stack to the pipe `stacks` when the watchdog asks.
     """
     pid = os.getpid()
 
@@ -124,6 +128,7 @@ def _ignore_signals(
 
     for number in STOP_SIGNALS:
         signal.signal(number, handle)
+    worker_stacks.offer(stacks)
     threading.Thread(target=end_if_stuck, daemon=True).start()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     if users_start is not None:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from truestep._support import launcher, private
+from truestep._support import private
 from truestep._support.tensors import to_device
 from truestep.devices import Device
 from truestep.errors import InputError
@@ -216,35 +216,9 @@ class Ranks:
                         f"rank 0 and {theirs.get(name)!r} on rank {rank}. {repair}"
                     )
 
-    @contextlib.contextmanager
-    def sharing_failures(self) -> Iterator[None]:
-        """Make a collective that breaks inside report the error of the rank that failed first.
-
-        A rank that raises can't tell the others through a collective, since they may be waiting in
-        another. So it leaves its message in the store, where they look once its connection closes.
-        """
-        if self.size == 1:
-            yield
-            return
-        try:
-            yield
-        except SystemExit as ending:
-            if not (isinstance(ending.code, int) and ending.code > 128):  # All leave on a signal.
-                launcher.note_failure()
-            raise
-        except Exception as error:
-            launcher.note_failure()
-            message = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
-            lost_peer = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
-            first = message
-            with contextlib.suppress(dist.DistError):  # The store may have died with its rank.
-                store = private.default_store()
-                if not lost_peer:
-                    store.set("failure", message)
-                elif store.check(["failure"]):
-                    first = store.get("failure").decode()
-            if first != message:
-                raise RuntimeError(first) from error
-            if lost_peer:
-                error.add_note(f"Another rank has died, or was silent for {self.timeout}.")
-            raise
+    def seconds_until_timeout(self) -> float:
+        """Return how long a collective may wait. A script's own group may have another timeout."""
+        own = private.group_timeout(self.device.location) if self.size > 1 else None
+        if own is None:
+            return self.timeout.total_seconds()
+        return (own if self._host is None else min(own, self.timeout)).total_seconds()

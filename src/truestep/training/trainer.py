@@ -43,6 +43,7 @@ from truestep.training.settings import Settings
 from truestep.training.sources import EvalSources, Sources, first_set
 from truestep.training.state import TrainerState
 from truestep.training.step_samples import StepSamples, named_samples
+from truestep.training.watchdog.watchdog import Watchdog
 
 logger = logging.getLogger("truestep")
 
@@ -98,6 +99,9 @@ class Trainer:
         self._loop: Run | None = None
         self._count: StepCount | None = None
         self._given_batches = GivenBatches(self._ranks)
+        self._watchdog = Watchdog(
+            self._ranks, lambda: (runner.counters.steps, evaluator.steps_read)
+        )
         self._default_bars, self._announces_resume = default_bars, False
 
         self.network: nn.Module = runner.model.network
@@ -228,7 +232,7 @@ class Trainer:
             restored_groups=self._restored_groups,
         )
         try:
-            with self._isolated(), self._ranks.sharing_failures():
+            with self._isolated(), self._watchdog.watching():
                 self._ranks.require_same(
                     "call to train", vars(limits), "Give them the same limits."
                 )
@@ -284,7 +288,7 @@ class Trainer:
             max_items=max_items,
         )
         try:
-            with self._ranks.sharing_failures(), loop.running():
+            with self._watchdog.watching(), loop.running():
                 yield self
         finally:
             self._loop = None
@@ -328,7 +332,7 @@ class Trainer:
             metric, and any named losses and logged figures. For named sets, a dict of such dicts.
         """
         own_loop = None if self._evaluator.weights.are_swapped_in else self._calling_loop()
-        with self._isolated():
+        with self._isolated(), self._watchdog.watching():
             sources = self._eval_sources("data", data)
             scores = self._evaluator.score_all(sources, ema)
         if own_loop:
@@ -378,7 +382,7 @@ class Trainer:
         source = self._sources.for_prediction(data)
         is_in_hook = self._loop and not self._calling_loop()
         drawn = self._runner.seed.value if is_in_hook else int(torch.randint(2**62, ()))
-        with self._isolated():
+        with self._isolated(), self._watchdog.watching():
             seeds = Seeds(self._ranks.peers.share(drawn, 0), "predict", self.data_rank)
             return self._evaluator.predict_all(source, fn, ema, seeds)
 

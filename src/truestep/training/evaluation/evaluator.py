@@ -61,6 +61,8 @@ class Evaluator:
         self._engine, self._model, self._ranks = weights.engine, weights.model, weights.engine.ranks
         self.couples_samples = any(isinstance(o, WholeStep) for o in self._objectives)
         self._warned = False
+        self.steps_read = 0
+        """How many steps' batches have been read so far, by which the watchdog sees progress."""
 
     def score_all(
         self,
@@ -106,7 +108,9 @@ class Evaluator:
         with contextlib.closing(deliver(source, 0, {})) as steps:
             first = next(steps)
             require_same_first_step(self._ranks, source, first)
-            yield from itertools.chain([first], steps)
+            for step in itertools.chain([first], steps):
+                self.steps_read += 1
+                yield step
 
     def _score(
         self, source: BatchSource, signals: Signals | None, first_step_only: bool

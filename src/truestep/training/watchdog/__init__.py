@@ -1,0 +1,1 @@
+"""Saying where a job is stuck, and which rank is slow, from a thread beside the training."""
