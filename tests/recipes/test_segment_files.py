@@ -124,7 +124,7 @@ def test_a_bad_file_is_named_before_training(data, tmp_path, name, picture, caus
     assert not (tmp_path / "run").exists()
 
 
-def test_jpeg_masks_are_refused(data):
+def test_class_numbers_in_a_jpeg_are_refused(data):
     mask = data / "train/masks/scene 0.png"
     Image.open(mask).save(mask.with_suffix(".jpg"))
     mask.unlink()

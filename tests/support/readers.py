@@ -4,6 +4,7 @@ from pathlib import Path
 
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.holdout import Holdout
+from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.reader import PictureReader, PictureSettings
 from truestep.recipes.fewshot import sources
 from truestep.recipes.runner.plan import make_plan
@@ -38,4 +39,4 @@ def read_layout(root, *overrides):
 
 def read_fewshot(root, image_size):
     reader = PictureReader(PictureSettings(), NO_FILES)
-    return sources.read_splits(root, image_size, reader, Holdout())
+    return sources.read_splits(Inventory(root), image_size, reader, Holdout())

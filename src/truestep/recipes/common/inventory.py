@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from truestep.errors import InputError
 from truestep.recipes.common.file_tree import FileTree
@@ -18,10 +19,12 @@ from truestep.recipes.common.text import MAX_LINE_CHARACTERS, tidy
 
 logger = logging.getLogger("truestep")
 
+P = TypeVar("P", Path, str)
+
 _MOST_GROUPS = 6
 _TABLES, _LISTS = (".csv", ".tsv"), (".txt", ".lst", ".list", ".jsonl", ".json")
 _CELL = re.compile(r'[^,;|\t"\r\n]+')
-_SPLIT_NAMES = {
+SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
@@ -56,6 +59,11 @@ class Inventory(FileTree):
         """Record that these files are left out on purpose, for a `reason` such as "no masks"."""
         self._passed[reason].update(dict.fromkeys(map(os.fspath, paths)))
 
+    def unmentioned(self, paths: Iterable[P]) -> list[P]:
+        """Return those of `paths` that are neither read nor passed over on purpose."""
+        known = set[str]().union(*self._read.values(), *self._passed.values())
+        return [path for path in paths if os.fspath(path) not in known]
+
     def conflict(self, paths: Sequence[Path], says: str, repair: str = "") -> None:
         """Stop a new run, since files or folders say something else than the chosen reading.
 
@@ -85,8 +93,7 @@ class Inventory(FileTree):
             repair: As for `conflict`.
             suffixes: The suffixes of data files, besides those of the files that were read.
         """
-        known = set[str]().union(*self._read.values(), *self._passed.values())
-        others = [path for path in self.paths() if path not in known]
+        others = self.unmentioned(self.paths())
         kinds = {_suffix(path) for split in SPLITS for path in self._read.get(split, ())}
         lists = dict(self._disagreeing_lists(others)) if kinds & SUFFIXES else {}
         if disagreeing := lists or self._unread_splits(others, kinds.union(suffixes)):
@@ -139,7 +146,7 @@ class Inventory(FileTree):
 
     def _unread_splits(self, others: list[str], kinds: set[str]) -> dict[Path, str]:
         """Return the data files, or their folders, that are named as a split which is not read."""
-        unread = {name: split for name, split in _SPLIT_NAMES.items() if not self._read.get(split)}
+        unread = {name: split for name, split in SPLIT_NAMES.items() if not self._read.get(split)}
         start, found = len(str(self.root / "x")) - 1, {}
         for path in others:
             if _suffix(path) in kinds:
@@ -189,9 +196,9 @@ def _named_splits(path: Path, names: Collection[str]) -> Iterator[tuple[str, str
         while line := file.readline(MAX_LINE_CHARACTERS):
             cells = [tidy(cell) for cell in _CELL.findall(line)]
             # In a table of the val or test split, a cell "train" is a class.
-            in_cells = (_SPLIT_NAMES.get(c.lower()) for c in cells if of_file in (None, "train"))
+            in_cells = (SPLIT_NAMES.get(c.lower()) for c in cells if of_file in (None, "train"))
             if said := next(filter(None, in_cells), of_file):
-                words = [*cells[:1], *line.split()[:1], *(cell for cell in cells if "." in cell)]
+                words = [*(cell for cell in cells if "." in cell), *cells[:1], *line.split()[:1]]
                 named = (re.split(r"[/\\]", word)[-1] for word in words)
                 if name := next((name for name in named if name in names), None):
                     yield name, said

@@ -18,6 +18,7 @@ from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.findings import Finding
 from truestep.recipes.common.folders import class_folders, visible_entries
 from truestep.recipes.common.holdout import Holdout
+from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.predictions import Prediction, ranked
 from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import read_lines, tidy
@@ -55,7 +56,7 @@ class FewShot(Recipe[FewShotSettings]):
     def read_data(self) -> None:
         settings = self.settings
         self.splits = read_splits(
-            self.data_path(),
+            Inventory(self.data_path(), settings.ignore_files, self.files),
             settings.image_size,
             self.reader,
             self.holdout,

@@ -21,11 +21,15 @@ from truestep.recipes.common.folders import (
     class_folders,
     find_split,
     find_splits,
-    visible_entries,
+    list_images,
+    split_in,
 )
+from truestep.recipes.common.formats import unread_format
 from truestep.recipes.common.holdout import Contents, Holdout
 from truestep.recipes.common.images import PixelRange, examine
+from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.reader import PictureReader
+from truestep.recipes.common.text import some
 
 logger = logging.getLogger("truestep")
 
@@ -48,25 +52,35 @@ class Split:
 
 
 def read_splits(
-    root: Path, image_size: int, reader: PictureReader, holdout: Holdout, *, training: bool = True
+    tree: Inventory,
+    image_size: int,
+    reader: PictureReader,
+    holdout: Holdout,
+    *,
+    training: bool = True,
 ) -> dict[str, Split]:
-    """Read the "train", "val" and "test" splits of the data in `root`.
+    """Read the "train", "val" and "test" splits of the data in `tree`.
 
     If the data has no splits, classes are held out for "val" and "test". With `training=False`, as
     when a run is scored on data in another place, all three splits are then the whole data instead,
     unless it is the run's training data.
     """
-    entries = [root] if root.is_file() else [Path(entry) for entry in visible_entries(root)]
+    root = tree.root
+    entries = [root] if root.is_file() else tree.files(root)
     archives = [path for path in entries if path.suffix.lower() == ".npz"]
     if len(archives) > 1:
         raise InputError(f"{root} holds {len(archives)} .npz files. Give --data one of them.")
     if archives:
         splits = _read_archive(archives[0], image_size)
-    elif folder := _embeddings_folder(root):
-        files = {split: folder / f"{split}_embeddings.pkl" for split in SPLITS}
-        splits = {split: _read_embeddings(path) for split, path in files.items() if path.exists()}
+        for split in splits:
+            tree.read(split, archives)
+        tree.account()
+    elif folder := _embeddings_folder(tree):
+        splits = {
+            split: _read_embeddings(path) for split, path in _embeddings(tree, folder).items()
+        }
     else:
-        splits = _read_folders(root, image_size, reader)
+        splits = _read_folders(tree, image_size, reader, training)
     _check_together(splits)
     if len(splits) == 1 and not (training or holdout.recognises(*_candidates(splits["train"]))):
         return dict.fromkeys(SPLITS, splits["train"])
@@ -113,15 +127,22 @@ def _as_vectors(values: object, origin: str) -> Tensor:
     return vectors
 
 
-def _embeddings_folder(root: Path) -> Path | None:
+def _embeddings_folder(tree: Inventory) -> Path | None:
     """Return the only folder with `train_embeddings.pkl`, at most two levels down, or None.
 
     LEO's published files are in `<data set>/<crop>/`.
     """
-    if root.is_file():
-        raise InputError(f"{root} is neither a folder nor a .npz file. Give --data its folder.")
+    if (root := tree.root).is_file():
+        advice = unread_format(tree, root) or " Give --data its folder."
+        raise InputError(f"{root} is neither a folder nor a .npz file.{advice}")
+    files = [Path(path) for path in tree.paths() if path.endswith("train_embeddings.pkl")]
     for depth in range(3):
-        found = sorted(path.parent for path in root.glob("*/" * depth + "train_embeddings.pkl"))
+        found = sorted(
+            path.parent
+            for path in files
+            if path.name == "train_embeddings.pkl"
+            and len(path.parts) - len(root.parts) == depth + 1
+        )
         if len(found) > 1:
             raise InputError(
                 f"{root} holds several sets of embeddings. Give --data one of: "
@@ -130,6 +151,21 @@ def _embeddings_folder(root: Path) -> Path | None:
         if found:
             return found[0]
     return None
+
+
+def _embeddings(tree: Inventory, folder: Path) -> dict[str, Path]:
+    """Return each split's file of embeddings in `folder`, and account for the data's files."""
+    present = tree.files(folder)
+    named = {split: folder / f"{split}_embeddings.pkl" for split in SPLITS}
+    files = {split: path for split, path in named.items() if path in present}
+    for split, path in files.items():
+        tree.read(split, [path])
+    for path in present:
+        if path.suffix == ".pkl" and (said := split_in(path.stem)) and said not in files:
+            says = f"is named as the {said} split, but would not be read"
+            tree.conflict([path], says, f"To read it, name it {named[said].name}.")
+    tree.account()
+    return files
 
 
 def _read_embeddings(path: Path) -> Split:
@@ -156,12 +192,15 @@ def _read_archive(path: Path, image_size: int) -> dict[str, Split]:
             too_large = sum(part.file_size for part in listing.infolist()) > MAX_ARRAY_BYTES
             wanted = [] if too_large else [*SPLITS, *(f"{split}_classes" for split in SPLITS)]
             arrays = {key: archive[key] for key in wanted if key in archive}
+            unread = [key for key in archive if key not in arrays]
     except (*_DAMAGED, MemoryError) as error:
         raise InputError(f"{path} can't be read as NumPy arrays ({error}).") from None
     if too_large:
         raise InputError(f"{path} unpacks to more than the limit of {MAX_ARRAY_BYTES >> 30} GiB.")
     if "train" not in arrays:
         raise InputError(f"{path} has no array named 'train'. Name them train, val and test.")
+    if unread:
+        logger.warning("Only train, val and test are read from %s, and not %s.", path, some(unread))
 
     splits = {}
     for split in (split for split in SPLITS if split in arrays):
@@ -183,12 +222,24 @@ def _read_archive(path: Path, image_size: int) -> dict[str, Split]:
     return splits
 
 
-def _read_folders(root: Path, image_size: int, reader: PictureReader) -> dict[str, Split]:
-    folders = find_splits(root, loosely=True)
+def _read_folders(
+    tree: Inventory, image_size: int, reader: PictureReader, training: bool
+) -> dict[str, Split]:
+    root = tree.root
+    if (seen := unread_format(tree, root)) and not list_images(root, tree=tree):
+        raise InputError(f"{root} holds no pictures.{seen}")
+    folders = find_splits(root, loosely=True, tree=tree)
     # A folder such as "bullet train" is a class, unless another split's folder is beside it.
-    if not (find_split(root, "train") or ("train" in folders and len(folders) > 1)):
+    if not (find_split(root, "train", tree=tree) or ("train" in folders and len(folders) > 1)):
         folders = {"train": root}
-    found = {split: class_folders(path) for split, path in folders.items()}
+        scored = find_splits(root, loosely=False, tree=tree).values()
+        if training and (nested := [folder for folder in scored if tree.folders(folder)]):
+            says = "is named as a split and holds folders, but would be one class"
+            tree.conflict(nested, says, "Put the training classes in a folder train.")
+    found = {split: class_folders(path, tree=tree) for split, path in folders.items()}
+    for split, classes in found.items():
+        tree.read(split, (path for files in classes.values() for path in files))
+    tree.account("To use such a split, put its classes in a folder val or test beside train.")
     paths = [path for classes in found.values() for files in classes.values() for path in files]
     reader.begin(root, own_data=False)
     reader.check(paths, total=len(paths), started=False, examine=_decode)

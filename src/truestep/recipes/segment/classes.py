@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truestep.errors import InputError
-from truestep.recipes.common.folders import child, is_printable
+from truestep.recipes.common.folders import is_printable
+from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.tables import DELIMITERS, parse_rows
 from truestep.recipes.common.text import MAX_NAMES, read_names, read_raw_lines
 from truestep.recipes.segment.masks import COLOUR, IGNORED, spelt, stored_value
@@ -76,11 +77,12 @@ class ClassList:
         return any(value >= COLOUR for value in self.values or ())
 
 
-def read_class_list(folders: Sequence[Path]) -> ClassList | None:
+def read_class_list(tree: Inventory, folders: Sequence[Path]) -> ClassList | None:
     """Read the first class list, such as `classes.txt`, in `folders`, or return None."""
-    path = next(filter(None, (child(folder, *_LISTS) for folder in folders)), None)
+    path = next(filter(None, (tree.child(folder, *_LISTS) for folder in folders)), None)
     if path is None:
         return None
+    tree.read("classes", [path])
     if path.suffix.lower() == ".csv":
         return _read_colour_table(path)
     lines = read_names(path)

@@ -8,15 +8,31 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageChops, ImageFilter, ImageOps
 
 from truestep.errors import InputError
 from truestep.recipes.common.images import open_stored
 
 IGNORED = 255
 COLOUR = 1 << 24
+_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif")
+_MOST_NOISE = 32
+"""How far compression can move a whole patch of 5x5 pixels from black or from white."""
+
+
+class DrawnMask(Protocol):
+    """A mask that is drawn on demand, from shapes in the file `path`."""
+
+    @property
+    def path(self) -> Path: ...
+
+    def draw(self) -> Image.Image: ...
+
+
+Mask = Path | DrawnMask
 
 
 def stored_value(value: int | str | Sequence[int]) -> int:
@@ -43,6 +59,48 @@ def _values(mask: Image.Image, by_colour: bool) -> np.ndarray:
     return np.where((red == green) & (red == blue), red, COLOUR | red << 16 | green << 8 | blue)
 
 
+def is_pure(value: int) -> bool:
+    """Return whether each channel of a stored value is 0 or 255."""
+    return set((value % COLOUR).to_bytes(3)) <= {0, 255} if value >= COLOUR else value in (0, 255)
+
+
+def _stored(mask: Mask) -> Image.Image:
+    return open_stored(mask) if isinstance(mask, Path) else mask.draw()
+
+
+def _is_jpeg(mask: Mask, picture: Image.Image) -> bool:
+    is_named_so = isinstance(mask, Path) and mask.suffix.lower() in _JPEG_SUFFIXES
+    return is_named_so or "jfif" in picture.info
+
+
+def _denoised(mask: Mask, picture: Image.Image, rounded: bool) -> Image.Image:
+    """Round a JPEG to black and white, and with `rounded` each channel of a mask to 0 or 255."""
+    if _is_jpeg(mask, picture):
+        picture = picture.convert("L")
+    elif not (rounded and picture.mode in ("L", "RGB", "RGBA")):
+        return picture
+    return picture.point(lambda level: 255 * (level >= 128))
+
+
+def _check_denoised(mask: Mask, stored: Image.Image, denoised: Image.Image) -> None:
+    """Refuse a mask in which rounding has changed a whole patch, and not only noise and edges."""
+    change = ImageChops.difference(stored.convert("RGB"), denoised.convert("RGB"))
+    changed = change.point(lambda level: 255 * (level > _MOST_NOISE)).convert("L")
+    if (box := changed.getbbox()) is None:
+        return
+    patches = ImageOps.expand(changed.crop(box), 1).point(bool).filter(ImageFilter.MinFilter(5))
+    if patches.getbbox() and _is_jpeg(mask, stored):
+        raise blurred(mask)
+    if patches.getbbox():
+        raise InputError(f"{mask} has an area whose colour is that of no class. Add the class.")
+
+
+def blurred(mask: Mask) -> InputError:
+    return InputError(
+        f"{mask} is a JPEG, which blurs all labels but black and white. Save masks as PNG."
+    )
+
+
 @dataclass(frozen=True)
 class Survey:
     """A summary of one mask file: its PIL mode, size, palette, and pixel count per stored value."""
@@ -51,6 +109,7 @@ class Survey:
     size: tuple[int, int]
     counts: Mapping[int, int]
     palette: bytes
+    is_jpeg: bool
 
     def pixels(self, by_colour: bool) -> Mapping[int, int]:
         """Return the pixel count per value. `by_colour` keys it by palette colour, not index."""
@@ -62,11 +121,14 @@ class Survey:
         return colours
 
 
-def survey(path: Path) -> Survey:
-    """Read the mask at `path`, check that it can hold labels, and count its pixel values."""
-    if path.suffix.lower() in (".jpg", ".jpeg", ".jfif"):
-        raise InputError(f"{path} is a JPEG, which blurs labels. Save masks as PNG.")
-    mask = open_stored(path)
+def survey(path: Mask, *, rounded: bool = False) -> Survey:
+    """Read a mask, check that it can hold labels, and count its pixel values.
+
+    With `rounded`, each channel counts as 0 or 255, whichever is nearer.
+    """
+    stored = _stored(path)
+    if (mask := _denoised(path, stored, rounded)) is not stored:
+        _check_denoised(path, stored, mask)
     if mask.mode == "F":
         raise InputError(f"{path} holds floats, but labels are whole numbers. Save it as a PNG.")
     if mask.mode in ("L", "P"):
@@ -80,12 +142,12 @@ def survey(path: Path) -> Survey:
             "Resize masks with the nearest neighbour, and save them as PNG."
         )
     palette = bytes(mask.getpalette() or ()) if mask.mode == "P" else b""
-    return Survey(mask.mode, mask.size, counts, palette)
+    return Survey(mask.mode, mask.size, counts, palette, _is_jpeg(path, stored))
 
 
-def read_labels(path: Path, table: Mapping[int, int]) -> np.ndarray:
+def read_labels(path: Mask, table: Mapping[int, int], *, rounded: bool = False) -> np.ndarray:
     """Read a mask as (H, W) uint8 class indices. `table` maps stored values to indices."""
-    values = _values(open_stored(path), has_colours(table))
+    values = _values(_denoised(path, _stored(path), rounded), has_colours(table))
     known = np.array(sorted(table))
     indices = np.searchsorted(known, values).clip(max=len(known) - 1)
     if (known[indices] != values).any():

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from torchvision.datasets import Cityscapes
 
 from truestep.recipes.segment.classes import Classes, ClassList
-from truestep.recipes.segment.layouts import FoundFiles
 from truestep.recipes.segment.masks import IGNORED
+from truestep.recipes.segment.source import FoundFiles
 
 CITYSCAPES_CLASSES = [label for label in Cityscapes.classes if not label.ignore_in_eval]
 _VOC = """

@@ -23,6 +23,7 @@ from truestep.recipes.common.deployment import Deployed
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.findings import Finding, Gallery, Thumbnail
 from truestep.recipes.common.holdout import Holdout
+from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.mistakes import as_picture, spread_over
 from truestep.recipes.common.predictions import Prediction
 from truestep.recipes.common.pretrained import apply_pretrained
@@ -33,12 +34,14 @@ from truestep.recipes.config.code import is_code
 from truestep.recipes.config.given import Given
 from truestep.recipes.config.settings import Settings
 from truestep.recipes.segment.classes import Classes
+from truestep.recipes.segment.coco import folder_of
 from truestep.recipes.segment.data import Augmentation, LabelledPictures
 from truestep.recipes.segment.findings import describe, label_pixels, painted
 from truestep.recipes.segment.masks import IGNORED
 from truestep.recipes.segment.overlay import class_colours, legend, overlay, palette_mask
 from truestep.recipes.segment.pspnet import PSPNet
 from truestep.recipes.segment.settings import PRESETS, SegmentSettings
+from truestep.recipes.segment.source import SegmentSource
 from truestep.recipes.segment.splits import read_segmentation_data
 
 logger = logging.getLogger("truestep")
@@ -85,9 +88,11 @@ class Segment(Recipe[SegmentSettings]):
     def read_data(self) -> None:
         settings, root, known = self.settings, self.data_path(), self._kept_classes()
         training = not self.scores_other_data
-        self.dataset = read_segmentation_data(
-            root, settings, self.reader, self.holdout, known=known, training=training
-        )
+        tree = Inventory(folder_of(root), settings.ignore_files, self.files)
+        removed = self.reader.begin(tree.root, own_data=training)
+        names = known.names if known else None
+        source = SegmentSource(root, tree, settings, self.reader, training, removed, names)
+        self.dataset = read_segmentation_data(source, self.holdout, known)
         classes, pictures = self.dataset.classes, len(self.dataset.splits["train"])
         if pictures < settings.batch_size and training:
             raise InputError(

@@ -52,6 +52,8 @@ class SegmentSettings(PictureSettings):
     """Each class's value in the masks, in order: a number, '#rrggbb' or [r, g, b]."""
     ignore_values: list[MaskValue] = Field(default_factory=list)
     """Mask values that the loss and scores ignore, as they do 255 unless it is a class."""
+    splits_from: Path | None = None
+    """In the data, the folder with train.txt and val.txt, or a table with a column named split."""
     class_weights: ClassWeights = "inverse_log"
     """Class weights in the loss: equal, balanced (inverse frequency), inverse_log, or a list."""
 

@@ -15,13 +15,16 @@ from truestep.recipes.common.holdout import Holdout, digest
 from truestep.recipes.common.images import PixelRange, examine, image_size
 from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import tidy
-from truestep.recipes.segment.classes import Classes, read_class_list, settle_classes
-from truestep.recipes.segment.layouts import FoundFiles, PairFinder, Pairs
+from truestep.recipes.segment.classes import Classes, ClassList, read_class_list, settle_classes
+from truestep.recipes.segment.layouts import SPLIT_ADVICE, find_pairs
 from truestep.recipes.segment.masks import (
     COLOUR,
     IGNORED,
+    Mask,
     Survey,
+    blurred,
     has_colours,
+    is_pure,
     read_labels,
     spelt,
     stored_value,
@@ -29,20 +32,23 @@ from truestep.recipes.segment.masks import (
 )
 from truestep.recipes.segment.published import published_classes
 from truestep.recipes.segment.settings import SegmentSettings
+from truestep.recipes.segment.source import FoundFiles, Pairs, SegmentSource
 
 logger = logging.getLogger("truestep")
 
 
 @dataclass(frozen=True)
 class Pair:
-    """An image file and its mask file, with the `table` from mask values to class indices."""
+    """An image file and its mask, with the `table` from mask values to class indices."""
 
     image: Path
-    mask: Path
+    mask: Mask
     table: Mapping[int, int] = field(compare=False)
+    rounded: bool = False
+    """Whether each channel of the mask is rounded to 0 or 255."""
 
     def labels(self) -> np.ndarray:
-        return read_labels(self.mask, self.table)
+        return read_labels(self.mask, self.table, rounded=self.rounded)
 
 
 @dataclass(frozen=True)
@@ -65,32 +71,31 @@ class SegmentationData:
 
 
 def read_segmentation_data(
-    root: Path,
-    settings: SegmentSettings,
-    reader: PictureReader,
-    holdout: Holdout,
-    *,
-    known: Classes | None = None,
-    training: bool = True,
+    source: SegmentSource, holdout: Holdout, known: Classes | None
 ) -> SegmentationData:
-    """Find the images and masks in `root`, check them all, and determine the classes.
+    """Find the images and masks of `source`, check them all, and determine the classes.
 
-    Args:
-        known: The run's classes, if the run has already started.
-        training: False when a run is scored on data in another place. Data without splits is then
-            all "val", unless it is the run's training data.
+    `known` has the run's classes, if the run has already started. When a run is scored on other
+    data than its training data, and that data has no splits, all of it is "val".
     """
-    found = PairFinder(reader.begin(root, own_data=training)).find(root)
+    root, settings, reader = source.tree.root, source.settings, source.reader
+    found, training = find_pairs(source), source.training
+    listed = found.classes or read_class_list(source.tree, [found.root, root])
+    source.tree.account(SPLIT_ADVICE)
+    # DeepGlobe's authors warn that its masks' colours are not exact.
+    rounded = found.published_as == "DeepGlobe" and _has_pure_values(listed, settings)
     pairs = {image: mask for files in found.splits.values() for image, mask in files.items()}
-    surveys = _survey_all(pairs, reader, started=training and known is not None)
-    classes = _classes([found.root, root], found, surveys, settings, known)
+    surveys = _survey_all(pairs, reader, started=training and known is not None, rounded=rounded)
+    classes = _classes(listed, found, surveys, settings, known)
     pixels = {mask: _count_pixels(mask, summary, classes) for mask, summary in surveys.items()}
 
     splits = {}
     for split, files in _with_validation(root, found.splits, reader, holdout, training).items():
         is_unwanted = reader.is_left_out if split == "train" else reader.is_bad
         splits[split] = [
-            Pair(*pair, classes.table) for pair in files.items() if not is_unwanted(pair[0])
+            Pair(*pair, classes.table, rounded)
+            for pair in files.items()
+            if not is_unwanted(pair[0])
         ]
     counted = [pixels[pair.mask] for pair in splits["train"] if pair.mask in pixels]
     training_pixels = sum(counted, np.zeros(len(classes.names), dtype=np.int64)).tolist()
@@ -109,7 +114,17 @@ def read_segmentation_data(
     )
 
 
-def _survey_all(pairs: Pairs, reader: PictureReader, *, started: bool) -> dict[Path, Survey]:
+def _has_pure_values(listed: ClassList | None, settings: SegmentSettings) -> bool:
+    """Return whether the masks' values are given, and have only 0 and 255 in their channels."""
+    given = [*map(stored_value, settings.mask_values or ())] or (listed and listed.values)
+    return bool(given) and all(
+        map(is_pure, [*(given or ()), *map(stored_value, settings.ignore_values)])
+    )
+
+
+def _survey_all(
+    pairs: Pairs, reader: PictureReader, *, started: bool, rounded: bool
+) -> dict[Mask, Survey]:
     """Check every image and mask, and return each readable mask's size and pixel counts.
 
     A pair with an unreadable file is reported to `reader`, and left out of the result. A mask of
@@ -119,7 +134,7 @@ def _survey_all(pairs: Pairs, reader: PictureReader, *, started: bool) -> dict[P
 
     def examine_pair(image: Path, *, thoroughly: bool) -> PixelRange | None:
         pixel_range, mask = examine(image, thoroughly=thoroughly), pairs[image]
-        summary, size = survey(mask), image_size(image)
+        summary, size = survey(mask, rounded=rounded), image_size(image)
         if summary.size != size:
             raise InputError(
                 f"{image} is {size[0]}x{size[1]} pixels, but its mask {mask} is "
@@ -135,9 +150,9 @@ def _survey_all(pairs: Pairs, reader: PictureReader, *, started: bool) -> dict[P
 
 
 def _classes(
-    folders: list[Path],
+    listed: ClassList | None,
     found: FoundFiles,
-    surveys: dict[Path, Survey],
+    surveys: dict[Mask, Survey],
     settings: SegmentSettings,
     known: Classes | None,
 ) -> Classes:
@@ -146,7 +161,6 @@ def _classes(
     A started run keeps its classes `known`, if they cover the masks and no setting or class list
     says otherwise. Else they are those of a recognised published data set, or of `settle_classes`.
     """
-    listed = read_class_list(folders)
     if known and listed and known.names == listed.lines:
         listed = None  # The run took these lines whole, so "0 sky" is a name and has no value.
     chosen = [stored_value(value) for value in settings.mask_values or ()]
@@ -155,6 +169,9 @@ def _classes(
         has_colours(s.counts) for s in surveys.values()
     )
     stored = {value for summary in surveys.values() for value in summary.pixels(by_colour)}
+    jpeg = next((mask for mask, summary in surveys.items() if summary.is_jpeg), None)
+    if jpeg and not (stored <= {0, IGNORED} and (known or IGNORED in stored)):
+        raise blurred(jpeg)
     coloured = [mask for mask, summary in surveys.items() if summary.mode in ("RGB", "RGBA")]
     if not given and 0 < len(coloured) < len(surveys) and not stored <= {0, IGNORED}:
         raise InputError(
@@ -178,7 +195,7 @@ def _classes(
     return classes
 
 
-def _count_pixels(mask: Path, summary: Survey, classes: Classes) -> np.ndarray:
+def _count_pixels(mask: Mask, summary: Survey, classes: Classes) -> np.ndarray:
     """Return the number of pixels of each class in one mask. Refuse a value that is unknown."""
     counts = np.zeros(IGNORED + 1, dtype=np.int64)
     pixels = summary.pixels(has_colours(classes.table))

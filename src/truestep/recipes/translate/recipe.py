@@ -21,6 +21,7 @@ from truestep.errors import InputError
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.findings import Finding, Table
 from truestep.recipes.common.folders import split_in
+from truestep.recipes.common.formats import unread_format
 from truestep.recipes.common.holdout import Holdout
 from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.mistakes import spread_over
@@ -126,6 +127,8 @@ class Translate(Recipe[S]):
             files = read_records(data, records, languages, settings.test_split)
         elif root.is_dir():
             files = TextFolder(data, languages).read(self._tokenizer(), settings.test_split)
+        elif seen := unread_format(data, root):
+            raise InputError(f"{root} holds no sentence pairs that can be read.{seen}")
         elif format_of(root) in FORMATS:
             train = read_split("train", [root], languages)
             files = Files(train, None, None, words, {"train": [root]})

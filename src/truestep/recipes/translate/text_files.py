@@ -7,6 +7,7 @@ from xml.sax.saxutils import unescape
 
 from truestep.errors import InputError, did_you_mean
 from truestep.recipes.common.file_tree import FileTree
+from truestep.recipes.common.formats import unread_format
 from truestep.recipes.common.text import read_aligned_lines, read_lines, tidy
 from truestep.recipes.translate.corpus import VALIDATION_NAMES, Files, Split, make_split
 from truestep.recipes.translate.pair_files import FORMATS, SIDE_NAMES, read_pair_file
@@ -56,6 +57,7 @@ class TextFolder:
 
     def __init__(self, data: FileTree, languages: tuple[str, str]) -> None:
         self.folder, self.languages = data.root, languages
+        self._data = data
         self.files: dict[tuple[str, bool, str], list[Path]] = {}
         for path in sorted(data.files(data.root)):
             name = path.name.lower()
@@ -104,7 +106,10 @@ class TextFolder:
                 if found
                 else "Write one sentence a line in each, or name your files with train_files."
             )
-            raise InputError(f"{self.folder} needs train.{source} and train.{target}. {repair}")
+            seen = unread_format(self._data, self.folder)
+            raise InputError(
+                f"{self.folder} needs train.{source} and train.{target}. {repair}{seen}"
+            )
 
     def _test_name(self, chosen: str | None) -> str | None:
         """Return the test split's name: `chosen`, or the only name that starts with "test"."""
