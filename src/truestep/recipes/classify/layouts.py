@@ -10,6 +10,7 @@ from truestep.recipes.classify.folder_layout import (
     split_folders,
 )
 from truestep.recipes.classify.packed import by_split, packed_files, read_packed_splits
+from truestep.recipes.classify.shards import read_shards
 from truestep.recipes.classify.source import ClassifySource, Listing, Loaded
 from truestep.recipes.classify.table_checks import checked_against_tables
 from truestep.recipes.classify.table_layout import read_tables
@@ -132,6 +133,7 @@ def _reported(source: ClassifySource, listing: Listing) -> Listing:
 
 
 LAYOUTS: tuple[Layout[ClassifySource, Listing | Loaded], ...] = (
+    read_shards,
     named_tables,
     packed_together,
     found_tables,

@@ -118,6 +118,8 @@ class Classify(Recipe[S], Generic[S]):
             known=known,
             multi_label=self.files.has(MULTI_LABEL),
         )
+        if self.settings.hub_name and not self.settings.dataset:
+            return reader.read(Path(self.settings.hub_name))
         needs_no_path = self.settings.dataset and self.settings.data is None
         return reader.read(None if needs_no_path else self.data_path())
 

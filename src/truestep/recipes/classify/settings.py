@@ -16,7 +16,7 @@ from pydantic import (
 
 from truestep.recipes.classify.models import is_published, model_input
 from truestep.recipes.common.class_weights import ClassWeights
-from truestep.recipes.common.reader import PictureSettings
+from truestep.recipes.common.shards.settings import ShardSettings
 from truestep.recipes.config.code import is_code
 from truestep.recipes.config.settings import Probability, ScoreOn, Workers
 
@@ -47,7 +47,7 @@ def _default_workers() -> int:
     return min(8, (os.cpu_count() or 1) // devices) if devices else 0
 
 
-class ClassifySettings(PictureSettings):
+class ClassifySettings(ShardSettings):
     """The settings of `classify`: the model, the data, augmentation, the loss and the optimizer."""
 
     workers: Workers = Field(default_factory=_default_workers)
@@ -76,9 +76,9 @@ class ClassifySettings(PictureSettings):
     label_separator: Annotated[str, Field(min_length=1)] | None = None
     """The separator between labels in one cell of the table. Unset: found from the cells."""
     train_split: str | None = None
-    """The subfolder of training images. Unset: found by its name."""
+    """The subfolder or the shards' split to train on. Unset: found by its name."""
     val_split: str | Literal[False] | None = None
-    """The subfolder of validation images. Unset: found by its name. false: hold some out."""
+    """The subfolder or the shards' split to validate on. Unset: by name. false: hold some out."""
     train_on_scored: bool = False
     """Also train on the pictures that the tables list both for training and for scoring."""
     score_on: ScoreOn = "val"

@@ -83,7 +83,7 @@ class SplitReader:
             elif val is None:
                 train, val = train.take([]), train
         if val is None:
-            train, val = self._hold_out(train, root)
+            train, val = self._hold_out(train, root, classes)
         return Splits(
             classes,
             _without(train, self.reader.is_left_out),
@@ -151,7 +151,9 @@ class SplitReader:
 
         return classes, {split: files(labelled) for split, labelled in listing.splits.items()}
 
-    def _hold_out(self, pictures: Pictures, root: Path) -> tuple[Pictures, Pictures]:
+    def _hold_out(
+        self, pictures: Pictures, root: Path, classes: list[str]
+    ) -> tuple[Pictures, Pictures]:
         """Split `pictures` into (training, validation), independently of machine and seed.
 
         If the images are single-label files or come from a user's dataset, each class is split
@@ -162,7 +164,11 @@ class SplitReader:
         def sort_key(index: int) -> int | str:
             if not isinstance(pictures, PictureFiles):
                 return zlib.crc32(b"%d" % index)
-            return digest(names[index])
+            label, name = pictures.labels[index], names[index]
+            if isinstance(label, int) and self.reader.is_in_shard(pictures.paths[index]):
+                # Its name in class folders, so the choice doesn't depend on how data is sharded.
+                name = f"{classes[label]}/{name.rpartition('/')[2]}"
+            return digest(name)
 
         held = self.holdout.choose(
             names, lambda: self._lowest_of_each_class(pictures, sort_key), contents

@@ -107,6 +107,9 @@ class PictureReader:
         self._in_shards.update(pictures)
         self._removed -= {n for n in self._removed if str(self._root / n) in self._in_shards}
 
+    def is_in_shard(self, path: Path | str) -> bool:
+        return str(path) in self._in_shards
+
     def locate(self, path: Path) -> Location:
         """Return where the picture with this path lies: in a shard, or else at the path itself."""
         return self._in_shards.get(str(path), path)

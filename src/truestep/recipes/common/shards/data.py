@@ -1,0 +1,199 @@
+"""A data set in shards, as columns of each split."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import compress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import truestep as ts
+from truestep.errors import InputError
+from truestep.recipes.common.folders import split_in
+from truestep.recipes.common.layouts import Source
+from truestep.recipes.common.shards.on_disk import local_splits
+from truestep.recipes.common.shards.on_hub import hub_splits
+from truestep.recipes.common.shards.settings import ShardSettings
+from truestep.recipes.common.shards.shard import Shard
+from truestep.recipes.common.text import some
+
+logger = logging.getLogger("truestep")
+
+S = TypeVar("S", bound=ShardSettings)
+
+PICTURE_COLUMNS = ("image", "img", "picture", "pixel_values", "jpg", "jpeg", "webp")
+_SPLIT_COLUMNS = ("split", "set", "subset", "partition", "json.split")
+
+
+class ShardedData:
+    """The rows of a data set in shards, by split. A split is fetched when it is first used.
+
+    Args:
+        groups: A function that returns the shards of each split, by the data's name for the split.
+
+    Attributes:
+        origin: The data's folder, file or name on the Hub.
+        columns: The columns of the first training shard.
+    """
+
+    def __init__(self, source: Source[S], groups: dict[str, Callable[[], list[Shard]]]) -> None:
+        settings = source.settings
+        self.origin, self._groups, self._reader = source.path, groups, source.reader
+        self._tree = None if settings.hub_name else source.tree
+        self._names = _choose_splits(list(groups), self.origin, settings, source.training)
+        self._shards: dict[str, list[Shard]] = {}
+        self._selected: dict[str, list[bool]] = {}
+        self._left_out = dict.fromkeys(groups, "in no split that is used")
+        self.columns = self.shards("train")[0].columns()
+        if settings.train_split is None:
+            self._follow_split_column()
+
+    @property
+    def splits(self) -> list[str]:
+        """Those of "train", "val" and "test" that the data has."""
+        return list(self._names)
+
+    def shards(self, split: str) -> list[Shard]:
+        if split not in self._shards:
+            self._shards[split] = [s for name in self._names[split] for s in self._groups[name]()]
+        return self._shards[split]
+
+    def choose(
+        self, key: str, given: str | None, among: Sequence[str], usual: Iterable[str]
+    ) -> str:
+        """Return the column `given` for the setting `key`, or else the only likely one in `among`.
+
+        A column is likely if there is no other, or if it has one of the `usual` names.
+        """
+        likely = list(among) if len(among) == 1 else named(among, usual)
+        if given in among or (given is None and len(likely) == 1):
+            return given or likely[0]
+        path, columns = self.shards("train")[0].path, self.columns.pictures + self.columns.values
+        if not among:
+            raise InputError(f"{path} has the columns {some(columns, 20)}, and none fits {key}.")
+        fault = f"{key}={given} is none of them" if given else f"{key} must say which to use"
+        raise InputError(
+            f"{path} has the columns {some(among, 20)}, and {fault}. "
+            f"Set it, as in {key}={(likely or among)[0]}"
+        )
+
+    def values(self, split: str, column: str) -> list[Any]:
+        """Return the value of each row of a split in `column`, with None where it has none."""
+        return self._rows(split, lambda shard: shard.values(column))
+
+    def pictures(self, split: str, column: str) -> list[Path]:
+        """Return the path of each row's picture in `column`, by which the reader can open it."""
+        besides = set(self.columns.pictures) - {column}
+        found = self._rows(split, lambda shard: shard.pictures(column, besides))
+        self._reader.mount(found)
+        return [Path(path) for path, _ in found]
+
+    def leave_out(self, split: str, reason: str) -> None:
+        self._left_out |= dict.fromkeys(self._names.pop(split), reason)
+
+    def report(self) -> None:
+        """Say which files or splits on the Hub were read, and which were passed over."""
+        for split, names in self._names.items():
+            if self._tree:
+                self._tree.read(split, [shard.path for shard in self.shards(split)])
+            else:
+                logger.info("Read as %s: the split %s of %s.", split, some(names), self.origin)
+        used = {name for names in self._names.values() for name in names}
+        for name in (name for name in self._groups if name not in used):
+            if self._tree:
+                self._tree.pass_over([s.path for s in self._groups[name]()], self._left_out[name])
+            else:
+                logger.info("Passed over (%s): the split %r.", self._left_out[name], name)
+
+    def _rows(self, split: str, read: Callable[[Shard], list[Any]]) -> list[Any]:
+        # Each rank starts at another shard, so that the ranks share the work of filling the cache.
+        shards, place = self.shards(split), ts.placement()
+        first = len(shards) * place.rank // place.world_size
+        parts = {n: read(shards[n]) for n in [*range(first, len(shards)), *range(first)]}
+        rows = (row for n in sorted(parts) for row in parts[n])
+        return list(compress(rows, self._selected[split]) if split in self._selected else rows)
+
+    def _follow_split_column(self) -> None:
+        """Divide the training shards' rows among the splits, if a column names each row's split."""
+        for column in named(self.columns.values, _SPLIT_COLUMNS):
+            cells = list(map(str, self.values("train", column)))
+            meaning = {cell: split_in(cell) for cell in set(cells)}
+            said = {split for split in meaning.values() if split}
+            if "train" not in said or len(meaning) == 1:
+                continue
+            if None in meaning.values() or (said - {"train"}) & self._names.keys():
+                raise InputError(
+                    f"the training files of {self.origin} have {some(sorted(meaning))} in their "
+                    f"column {column!r}. Save each split in files of its own or, to train on all "
+                    f"these rows, set train_split={self._names['train'][0]}"
+                )
+            for split in sorted(said):
+                self._names[split], self._shards[split] = self._names["train"], self.shards("train")
+                self._selected[split] = [meaning[cell] == split for cell in cells]
+            logger.info("The column %r gives each row's split.", column)
+            return
+
+
+def find_shards(
+    source: Source[S], is_other_data: Callable[[list[Path]], bool] | None = None
+) -> ShardedData | None:
+    """Return the data set in the source's shards or on the Hub, or None if it is in neither.
+
+    `is_other_data` tells from the source's files that another layout fits them. It is asked only if
+    some of the files may be shards.
+    """
+    if name := source.settings.hub_name:
+        return ShardedData(source, hub_splits(name, source.reader.hub_commits))
+    found = local_splits(source.tree, is_other_data)
+    return ShardedData(source, {name: s.copy for name, s in found.items()}) if found else None
+
+
+def named(columns: Iterable[str], usual: Iterable[str]) -> list[str]:
+    """Return the columns that have one of the `usual` names, in any letter case."""
+    return [column for column in columns if column.casefold() in usual]
+
+
+def _choose_splits(
+    names: Collection[str], origin: Path, settings: ShardSettings, training: bool
+) -> dict[str, list[str]]:
+    """Return the data's names for "train" and, if it has them, for "val" and "test"."""
+    chosen: dict[str, list[str]] = {}
+    for split, given in {"train": settings.train_split, "val": settings.val_split}.items():
+        if given:
+            chosen[split] = [name for name in names if name == given] or [
+                name for name in names if f"/{given}/" in f"/./{name}/"
+            ]
+            if not chosen[split]:
+                raise InputError(f"{split}_split={given}, but {origin} has {some(list(names))}.")
+    if "train" in chosen and (
+        rest := [n for n in chosen["train"] if n not in chosen.get("val", ())]
+    ):
+        chosen["train"] = rest
+    free = [name for name in names if not any(name in taken for taken in chosen.values())]
+    meaning = {name: split_in(name.rpartition("/")[2]) for name in free}
+    for split in ("train", "val", "test"):
+        found = [name for name in free if meaning[name] == split]
+        if split in chosen or (split != "train" and settings.val_split is False and training):
+            continue
+        if len(found) == 1:
+            chosen[split] = found
+        elif found and (split != "test" or "val" not in chosen):
+            key = "train_split" if split == "train" else "val_split"
+            raise InputError(
+                f"{origin} has several {split} splits: {some(found)}. Name one, as in "
+                f"{key}={found[0]}"
+            )
+    if "train" not in chosen:
+        if unnamed := [name for name in free if meaning[name] is None]:
+            if len({name.rpartition("/")[2] for name in unnamed}) > 1:
+                raise InputError(
+                    f"{origin} has {some(unnamed)}, and none is called train. Name the split to "
+                    f"train on, as in train_split={unnamed[0]}, or take all with train_split=."
+                )
+            return {"train": unnamed} | chosen
+        if training or not chosen:
+            raise InputError(
+                f"{origin} has {some(list(names))}, but no split called train. Add its files, or "
+                "name the split to train on with train_split=NAME."
+            )
+        return {"train": chosen.get("val") or chosen["test"]}
+    return chosen
