@@ -17,7 +17,7 @@ BY_NAME = ("getattr", "hasattr", "setattr", "delattr", "attrgetter")
 OF_OTHER_LIBRARIES = {
     *("_asdict", "_fields", "_replace", "_exit", "_Unpickler"),  # The standard library
     "_current_frames",  # The standard library, too
-    *("_init_weights", "_no_split_modules"),  # transformers
+    *("_init_weights", "_no_split_modules", "_gradient_checkpointing_func"),  # transformers
     "_new_buffer",  # torchao
 }
 OURS_BY_THE_SAME_NAME = {("step/step.py", "_apply")}  # A clip's method

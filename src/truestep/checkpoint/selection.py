@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from truestep._support import shards
+from truestep._support.loading import load_state_dict
 from truestep.checkpoint.finding import find_store
 from truestep.checkpoint.format import Damaged, read_manifest
 from truestep.checkpoint.frozen import require_same_base
@@ -98,4 +99,4 @@ class SavedWeights:
         live = network.state_dict()
         require_same_base(live, self._digests)
         weights = {key: shards.whole(value) for key, value in self._weights.items()}
-        network.load_state_dict({key: live[key] for key in self._digests} | weights)
+        load_state_dict(network, {key: live[key] for key in self._digests} | weights)

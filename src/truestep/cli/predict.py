@@ -3,6 +3,7 @@
 import csv
 import io
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -23,7 +24,7 @@ def predict(
         Argument(
             metavar="[INPUT]...",
             help="Pictures, folders, sentences or prompts. With none, or -, each line of standard "
-            "input.",
+            "input. With none in a terminal, a language model holds a chat.",
         ),
     ] = None,
     overrides: Set = None,
@@ -45,19 +46,27 @@ def predict(
     trust_code: TrustCode = False,
 ) -> None:
     """Apply a run's network to new inputs."""
+    from truestep.cli.chat import can_chat, chat
     from truestep.recipes.common.files import is_main_process, strict_json, write_whole
     from truestep.recipes.runner.trained import TrainedRun
 
     file = _results_file(expand(out), as_json) if out else None
-    names = [name for arg in inputs or ["-"] for name in (_piped_lines() if arg == "-" else [arg])]
+    is_chat = not inputs and not top_k and can_chat(run, overrides or [], trust_code)
+    given = [] if is_chat else inputs or ["-"]
+    names = [name for arg in given for name in (_piped_lines() if arg == "-" else [arg])]
     if file and file.exists() and str(file.resolve()) in {str(Path.cwd() / n) for n in names}:
         raise InputError(f"{file} is an input too. Give --out another name.")
     trained = TrainedRun(run, overrides or [], ema=ema, best=best, step=step, trust_code=trust_code)
     if file:
         file.parent.mkdir(parents=True, exist_ok=True)
     results = []
-    for result in trained.predict(names, file and file.parent, top_k):
-        say(strict_json(result.fields) if as_json else result.text)
+    if is_chat:
+        found = chat(trained, shows_answers=not as_json)
+    else:
+        found = trained.predict(names, file and file.parent, top_k)
+    for result in found:
+        if as_json or not is_chat:
+            say(strict_json(result.fields) if as_json else result.text)
         if file:
             results.append(result)
     if file is None or not is_main_process():
@@ -65,17 +74,27 @@ def predict(
 
     def write(partial: Path) -> None:
         suffix = partial.suffix.lower()
+        rows = (result.cells or result.text.split("\t") for result in results)
         with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as text:
             if suffix == ".json":
                 text.write(strict_json([result.fields for result in results], indent=2))
             elif suffix == ".jsonl" or (as_json and suffix == ".txt"):
                 text.writelines(f"{strict_json(result.fields)}\n" for result in results)
             elif suffix == ".csv":
-                csv.writer(text).writerows(result.text.split("\t") for result in results)
+                csv.writer(text).writerows(rows)
+            elif suffix == ".tsv":
+                text.writelines(map(_tsv_line, rows))
             else:
                 text.writelines(f"{result.text}\n" for result in results)
 
     write_whole(file, write)
+
+
+def _tsv_line(cells: Sequence[str]) -> str:
+    """Return a row that ends in LF. A cell with a tab, a line break or a quote is quoted."""
+    line = io.StringIO()
+    csv.writer(line, "excel-tab").writerow(cells)  # Told to end in LF, it would not quote a CR.
+    return line.getvalue().removesuffix("\r\n") + "\n"
 
 
 def _results_file(out: Path, as_json: bool) -> Path:

@@ -24,19 +24,20 @@ def _is_rank_zero() -> bool:
     return placement().rank == 0
 
 
-def _write(text: str, stream: TextIO) -> None:
+def _write(text: str, stream: TextIO, end: str = "\n") -> None:
     shown = "".join(
         char if char in "\n\t" or unicodedata.category(char) != "Cc" else ascii(char)[1:-1]
         for char in text
     )
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    print(shown.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    shown = shown.encode(encoding, "backslashreplace").decode(encoding)
+    print(shown, end=end, file=stream, flush=True)
 
 
-def say(text: str = "") -> None:
+def say(text: str = "", end: str = "\n") -> None:
     """Print a result. Ranks other than 0 stay silent."""
     if _is_rank_zero():
-        _write(text, sys.stdout)
+        _write(text, sys.stdout, end)
 
 
 def complain(text: str) -> None:

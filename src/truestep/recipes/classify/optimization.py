@@ -1,15 +1,12 @@
 """The optimizers and schedules that the keys `optimizer` and `schedule` name."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import timm.optim
-import torch
 from torch.optim import Optimizer
 
 import truestep as ts
 from truestep.recipes.classify.settings import ClassifySettings
+from truestep.recipes.common.optimizers import named_optimizer
 from truestep.recipes.common.warmup import warmed_up, warmup_stable_decay
 
 
@@ -20,22 +17,9 @@ def build_optimizer(
 
     `eps` applies only to RMSProp.
     """
-    sgd = partial(torch.optim.SGD, momentum=s.momentum, nesterov=s.nesterov)
-    kinds: dict[str, Callable[..., Optimizer]] = {
-        "sgd": sgd,
-        "momentum": sgd,
-        "nesterov": partial(sgd, nesterov=True),
-        "adam": torch.optim.Adam,
-        "adamw": torch.optim.AdamW,
-        "lion": partial(timm.optim.Lion, betas=(0.9, 0.99)),
-        "rmsprop": partial(timm.optim.RMSpropTF, alpha=0.9, eps=eps, momentum=s.momentum),
-        # The accumulators never fall below their initial 0.1, so no epsilon is needed.
-        "adagrad": partial(torch.optim.Adagrad, initial_accumulator_value=0.1, eps=0),
-        "lamb": partial(timm.optim.Lamb, eps=1e-6, max_grad_norm=None),
-        "nadam": torch.optim.NAdam,
-        "adan": partial(timm.optim.Adan, betas=(0.98, 0.92, 0.99)),
-    }
-    return kinds[s.optimizer](groups, lr=s.lr)
+    return named_optimizer(
+        s.optimizer, groups, s.lr, momentum=s.momentum, nesterov=s.nesterov, rmsprop_eps=eps
+    )
 
 
 def build_schedule(

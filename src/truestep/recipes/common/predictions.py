@@ -1,16 +1,39 @@
 """The inputs and results of `truestep predict`."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+import truestep as ts
+
 
 class Prediction(NamedTuple):
-    """A result of `truestep predict`: the line that is printed, and the object for `--json`."""
+    """A result of `truestep predict`.
+
+    Attributes:
+        text: What is printed.
+        fields: The object for `--json`.
+        cells: The row of a .csv or .tsv file. With None, it is `text` split at its tabs.
+    """
 
     text: str
     fields: dict[str, Any]
+    cells: Sequence[str] | None = None
+
+
+class HoldsChat(ABC):
+    """A mixin for recipes with which `truestep predict` holds a chat, if it is given no input."""
+
+    @abstractmethod
+    def reply(
+        self, trainer: ts.Trainer, turns: Sequence[str], show: Callable[[str], None]
+    ) -> Prediction:
+        """Return the answer to the user's last turn, and pass each piece of it to `show` at once.
+
+        `turns` has the user's and the model's texts in turn, and starts and ends with the user's.
+        """
 
 
 class LiteralInput(str):
@@ -40,5 +63,5 @@ def ranked(
         fields |= {"label": shown[0][0], "probability": shown[0][1]}
     if top_k or multi_label:
         fields["top"] = [{"label": label, "probability": chance} for label, chance in shown]
-    text = "".join(f"\t{label}\t{chance:.3f}" for label, chance in shown)
-    return Prediction(name + text, fields)
+    cells = [name, *(cell for label, chance in shown for cell in (label, f"{chance:.3f}"))]
+    return Prediction("\t".join(cells), fields, cells)

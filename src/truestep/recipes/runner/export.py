@@ -24,6 +24,11 @@ from truestep.recipes.common.text import read_lines
 logger = logging.getLogger("truestep")
 
 WEIGHTS, PROGRAMS = (".safetensors", ".pt", ".pth"), (".onnx", ".pt2")
+_OTHER_FORMATS = (
+    *(".bin", ".ckpt", ".engine", ".ggml", ".gz", ".h5", ".keras", ".mindir", ".mlmodel"),
+    *(".mlpackage", ".npz", ".pb", ".pkl", ".safetensor", ".tar", ".tflite", ".zip"),
+)
+"""The suffixes that ask for a file of another format, and so don't name a folder."""
 TOLERANCE = 1e-3
 """How far an exported output may lie from the run's, as a share of the largest output."""
 
@@ -31,7 +36,18 @@ Runnable = Callable[[Tensor], Tensor]
 
 
 def check_target(path: Path) -> None:
-    """Raise if the packages for this file's format are missing, before a run is loaded."""
+    """Raise if this file's format can't be written or lacks a package, before a run is loaded."""
+    if path.suffix.lower() == ".gguf":
+        raise InputError(
+            f"truestep writes no GGUF. Export a folder, as in `truestep export RUN {path.stem}`, "
+            "and convert that with llama.cpp's script: "
+            f"`python convert_hf_to_gguf.py {path.stem} --outfile {path.name}`."
+        )
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(
+            f"truestep writes no {path.suffix} file. The name must end in .onnx, .pt2, "
+            ".safetensors, .pt or .pth. For a language model, give a folder's name."
+        )
     if path.suffix.lower() == ".onnx" and not (
         find_spec("onnxscript") and find_spec("onnxruntime")
     ):

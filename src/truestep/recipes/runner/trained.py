@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import truestep as ts
 from truestep.checkpoint import SavedWeights, checkpoint_at, is_checkpoint
 from truestep.errors import CheckpointError, InputError
 from truestep.recipes.common.base import Recipe
-from truestep.recipes.common.predictions import Prediction
+from truestep.recipes.common.predictions import HoldsChat, Prediction
 from truestep.recipes.config.code import is_code
 from truestep.recipes.config.yaml_file import read_overrides, read_yaml
 from truestep.recipes.runner.assembly import assemble, seeded_network
@@ -81,6 +82,11 @@ class TrainedRun:
         beside = self.folder.path if self.folder.path == self.folder.location else Path()
         for found in self.recipe.predict(trainer, inputs, out or beside / "predictions"):
             yield Prediction(found, {"output": found}) if isinstance(found, str) else found
+
+    def replier(self) -> Callable[[Sequence[str], Callable[[str], None]], Prediction]:
+        """Return the recipe's `HoldsChat.reply`, as a function of the turns and of `show`."""
+        assert isinstance(self.recipe, HoldsChat)
+        return partial(self.recipe.reply, scoring_trainer(self.recipe, self.network))
 
 
 def open_with_plan(
