@@ -68,6 +68,20 @@ def test_a_run_resumes_exactly_after_its_bad_pictures_are_removed(tmp_path, key)
     assert np.sum(confusion["counts"], 1).tolist() == [3, 3, 2]
 
 
+def test_a_bad_picture_stays_left_out_under_another_path(tmp_path):
+    data, files = write_splits(tmp_path / "data"), tmp_path / "run/files"
+    (data / "train/red/1.png").write_text("<html>")
+    (data / "train/red/2.png").write_text("")
+    first = started("classify", data, files, "max_bad_pictures=0.2")
+    (tmp_path / "new").mkdir()
+    data = data.rename(tmp_path / "new/photos")
+    (data / "train/red/1.png").rename(data / "train/red/renamed.png")
+    (data / "train/red/3.png").write_text("")  # This one has been trained on, and keeps its place.
+    moved = started("classify", data.parent, files, "max_bad_pictures=0.2")
+    assert len(moved.splits.train) == len(first.splits.train)
+    assert listed(files.parent) == [f"photos/train/red/{name}.png" for name in (2, 3, "renamed")]
+
+
 def test_too_many_pictures_that_fail_in_training_stop_it(tmp_path):
     data = write_splits(tmp_path / "data")
     for name in ("train/blue/1.png", "train/red/3.png"):

@@ -157,12 +157,13 @@ def _signature(contents: Contents, index: int) -> str:
     if contents is None:
         return ""
     try:
-        return _signature_of(contents(index))
+        return signature_of(contents(index))
     except (OSError, InputError):
         return ""
 
 
-def _signature_of(item: Location | bytes) -> str:
+def signature_of(item: Location | bytes) -> str:
+    """Return "SIZE:HASH" of a file's or a member's contents, or "" if it has none."""
     if not isinstance(item, bytes):
         item = item.read_bytes() if _size(item) else b""
     return f"{len(item)}:{hashlib.blake2b(item, digest_size=8).hexdigest()}" if item else ""
@@ -201,7 +202,7 @@ def _found_anywhere(
     for index in (i for i in range(len(names)) if i not in taken):
         with suppress(OSError, InputError):
             item = contents(index)
-            if _size(item) in sizes and (signature := _signature_of(item)) in wanted:
+            if _size(item) in sizes and (signature := signature_of(item)) in wanted:
                 copies[signature].append(index)
     for name, signature in missing.items():
         if indices := copies[signature]:

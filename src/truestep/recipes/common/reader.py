@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,6 +17,7 @@ from truestep.errors import InputError
 from truestep.recipes.common.files import RunFiles, is_main_process, write_whole
 from truestep.recipes.common.findings import Table
 from truestep.recipes.common.folders import find_pictures
+from truestep.recipes.common.holdout import signature_of
 from truestep.recipes.common.images import (
     BadPicture,
     Choice,
@@ -66,6 +68,8 @@ class Fault(NamedTuple):
     The next readable picture is loaded for that index. So an epoch keeps its length, which a resume
     needs.
     """
+    signature: str | None = None
+    """What a picture that is left out is known by under another path: a hash of its contents."""
 
 
 class PictureReader:
@@ -147,23 +151,37 @@ class PictureReader:
             except BadPicture as error:
                 return error
 
-        ranges = []
+        ranges, bad = [], {}
         self._faults = {name: fault for name, fault in earlier.items() if not fault.keeps_place}
         with ThreadPoolExecutor(_THREADS) as pool:  # Pillow decodes without the GIL
             for first in range(0, len(paths), 4096):
                 chunk = paths[first : first + 4096]
                 for path, found in zip(chunk, pool.map(look, chunk), strict=True):
                     if isinstance(found, BadPicture):
-                        name = self.name_of(path)
-                        self._faults.setdefault(name, Fault(name, str(found), started))
+                        bad[path] = str(found)
                     elif found:
                         ranges.append(found)
+        self._add_faults(bad, started=started)
         self._stop_past_limit()
         if self._faults:
             reasons = [fault.reason for fault in self._faults.values()][:_MOST_NAMED]
             logger.warning("%s and left out:\n  %s", self._count(), "\n  ".join(reasons))
         if ranges:
             self._settle_range(ranges)
+
+    def _add_faults(self, reasons: dict[Path, str], *, started: bool) -> None:
+        """Record these bad pictures. One that was left out under another path stays left out."""
+        elsewhere = defaultdict[str | None, list[str]](list)
+        for name in sorted(self._faults.keys() - set(map(self.name_of, reasons))):
+            elsewhere[self._faults[name].signature].append(name)
+        for path, reason in reasons.items():
+            name, signature = self.name_of(path), path.name  # An empty file has only its name.
+            with suppress(OSError, InputError):
+                signature = signature_of(self.locate(path)) or signature
+            if name not in self._faults and elsewhere[signature]:
+                self._faults[name] = self._faults.pop(elsewhere[signature].pop())
+            keeps_place = started and name not in self._faults
+            self._faults[name] = Fault(name, reason, keeps_place, signature)
 
     def _examine(self, path: Path, *, thoroughly: bool) -> PixelRange | None:
         return examine(self.locate(path), thoroughly=thoroughly)
