@@ -3,6 +3,7 @@
 from truestep._support.credentials import without_url_secrets
 from truestep.checkpoint.selection import SavedWeights, checkpoint_at, is_trainable_only
 from truestep.checkpoint.storage.base import InUse, Storage
+from truestep.checkpoint.storage.disk import sync_to_disk
 from truestep.checkpoint.storage.mirror import Mirror
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.checkpoint.weights import (
@@ -26,5 +27,6 @@ __all__ = [
     "newest_step",
     "open_storage",
     "read_weights",
+    "sync_to_disk",
     "without_url_secrets",
 ]

@@ -96,19 +96,19 @@ class Disk(Storage):
     def writing(self, name: str) -> Iterator[Path]:
         path = _looked_up(self.location) / name
         yield path
-        _sync(path)
+        sync_to_disk(path)
 
     def begin(self, name: str) -> str:
         (self.location / (WRITING + name)).mkdir(exist_ok=True)
         return WRITING + name
 
     def commit(self, name: str) -> None:
-        _sync(self.location / (WRITING + name))
+        sync_to_disk(self.location / (WRITING + name))
         self.rename(WRITING + name, name)
 
     def rename(self, name: str, new_name: str) -> None:
         (self.location / name).rename(self.location / new_name)
-        _sync(self.location)
+        sync_to_disk(self.location)
 
     def remove(self, name: str) -> None:
         shutil.rmtree((self.location / name).rename(self.location / (_REMOVING + name)))
@@ -131,7 +131,7 @@ def _looked_up(path: Path) -> Path:
     return path
 
 
-def _sync(path: Path) -> None:
+def sync_to_disk(path: Path) -> None:
     """Flush a file's contents, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -1,7 +1,6 @@
 """Atomic writes, strict JSON, and the files that a recipe keeps in its run folder."""
 
 import json
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterable
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import truestep as ts
-from truestep.checkpoint import open_storage
+from truestep.checkpoint import open_storage, sync_to_disk
 from truestep.errors import InputError
 from truestep.migrations.run_folders import DataRule, HoldoutRule
 from truestep.recipes.common.text import read_lines
@@ -31,7 +30,7 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     partial = path.with_name(f".partial-{path.name}")
     try:
         write(partial)
-        _sync(partial)
+        sync_to_disk(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -45,15 +44,10 @@ def write_whole_folder(path: Path, write: Callable[[Path], object]) -> None:
     try:
         write(partial)
         for file in filter(Path.is_file, partial.rglob("*")):
-            _sync(file)
+            sync_to_disk(file)
         partial.replace(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
 
 
 class RunFiles:
