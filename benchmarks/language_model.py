@@ -68,10 +68,10 @@ def by_recipe(model: str, data: Path) -> Outcome:
         steps = trainer.count_steps(1, loader)
         trainer.set_lr_schedule(recipe.build_schedule(steps, steps))
         trainer.train(1, loader, callbacks=[Clock()])
-    examples = recipe.examples["train"]
+    examples = recipe.corpus.examples["train"]
     return Outcome(
-        sum(len(example.tokens) for example in examples),
-        sum(int(example.is_learnt.sum()) for example in examples),
+        int(examples.lengths().sum()),
+        examples.count_learnt(),
         network.get_nb_trainable_parameters()[0],
         times[-1] - times[0],
         peak_mb(),

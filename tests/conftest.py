@@ -1,7 +1,10 @@
+import atexit
 import gc
 import multiprocessing
 import os
+import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -28,6 +31,10 @@ os.environ.update(
 )
 for name in [name for name in os.environ if name.startswith("SLURM_")]:
     del os.environ[name]
+
+# Encoded data stays out of the user's cache.
+os.environ["TRUESTEP_CACHE"] = tempfile.mkdtemp(prefix="truestep-tests-")
+atexit.register(shutil.rmtree, os.environ["TRUESTEP_CACHE"], ignore_errors=True)
 
 
 def pytest_addoption(parser):

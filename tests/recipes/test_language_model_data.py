@@ -13,31 +13,14 @@ from hypothesis import strategies as st
 from support import chat_model, language_models
 from support.chat_model import PAIRS, chat, write_lines
 from support.command import refusal
+from support.corpora import corpus, encoded, marked
 from truestep.errors import InputError
-from truestep.recipes.common.holdout import Holdout
+from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.language_model import packing, splits
 from truestep.recipes.language_model.architecture import obstacle_to_packing
-from truestep.recipes.language_model.documents import read_documents
-from truestep.recipes.language_model.encoding import Encoder, Example
+from truestep.recipes.language_model.encoding import Example
 
 transformers = pytest.importorskip("transformers")
-
-
-def encoded(path, max_length=128, as_chat=False, template=chat_model.TEMPLATE):
-    tokenizer = chat_model.tokenizer(template)
-    documents = read_documents(path, as_chat=as_chat)
-    return Encoder(tokenizer, max_length, len(tokenizer)).encode(documents, "train")
-
-
-def marked(path, **options):
-    """Each example as text, with what is learnt in square brackets."""
-    tokenizer, texts = chat_model.tokenizer(), []
-    for example in encoded(path, **options):
-        text = ""
-        for token, is_learnt in zip(example.tokens.tolist(), example.is_learnt, strict=True):
-            text += f"[{tokenizer.decode(token)}]" if is_learnt else tokenizer.decode(token)
-        texts.append(text.replace("][", ""))
-    return texts
 
 
 FIRST, SECOND = "<s><user>a</s>\n<assistant>", "\n<user>c</s>\n<assistant>"
@@ -82,7 +65,7 @@ def test_an_answer_that_the_template_later_shortens_is_learnt_in_full(tmp_path):
     shortened = "m.content if loop.last else m.content.split('!')[-1]"
     template = chat_model.TEMPLATE.replace("m.content", shortened)
     path = write_lines(tmp_path / "data.jsonl", [chat("a", "why!b", "c", "so!d")])
-    assert marked(path, template=template) == [
+    assert marked(path, chat_model.tokenizer(template)) == [
         f"{FIRST}[why!b</s>]",
         f"{FIRST}b</s>{SECOND}[so!d</s>]",
     ]
@@ -99,7 +82,7 @@ def test_an_answer_that_the_template_later_shortens_is_learnt_in_full(tmp_path):
 def test_a_chat_that_the_template_cannot_write_is_named(tmp_path, template, message):
     path = write_lines(tmp_path / "data.jsonl", [PAIRS[0], chat("a", "b")])
     with pytest.raises(InputError, match=rf"data\.jsonl:2: .*{message}"):
-        encoded(path, template=template)
+        encoded(path, chat_model.tokenizer(template))
 
 
 def test_each_token_of_a_long_text_is_learnt_once(tmp_path):
@@ -163,19 +146,17 @@ def test_a_bad_line_is_named_before_the_model_is_looked_for(tmp_path, line, mess
     assert not run.exists()
 
 
-def test_a_json_array_is_told_from_json_lines(tmp_path):
-    (tmp_path / "data.json").write_text(json.dumps(PAIRS, indent=2))
-    with pytest.raises(InputError, match=r"data\.json:1: this is a JSON array"):
-        encoded(tmp_path / "data.json")
-
-
 @pytest.mark.parametrize(
     "layout",
     [
         {"train": ["a.txt", "more/b.jsonl.gz"], None: ["README.md", ".a.txt", "a.png"]},
         {"train": ["chats.jsonl"], "val": ["chats_dev.jsonl"]},
-        {"train": ["Train-01.jsonl"], "test": ["test2016.txt"], None: ["latest.txt"]},
-        {"train": ["train/test.txt"], "val": ["validation/a.txt"]},
+        {"train": ["Train-01.jsonl"], "test": ["test2016.csv"], None: ["latest.txt"]},
+        {"train": ["train/a-test.txt"], "val": ["validation/a.txt"], "test": ["train/test.txt"]},
+        {split: [f"training_data/{split}.jsonl"] for split in ("train", "val", "test")},
+        {"train": ["chatsTrain.json"], "test": ["training_data_test.parquet"]},
+        {"train": ["dev-tools/a.md", "dog-training.md", "license-server.md"], None: ["LICENSE.md"]},
+        {"train": ["wiki.train.txt"], "val": ["wiki.valid.txt"], None: ["a-test.txt"]},
     ],
 )
 def test_names_say_the_splits(tmp_path, layout):
@@ -183,12 +164,12 @@ def test_names_say_the_splits(tmp_path, layout):
         for name in names:
             write_lines(tmp_path / name, [])
     expected = {split: [tmp_path / n for n in names] for split, names in layout.items() if split}
-    assert splits.files_by_split(tmp_path) == expected
+    found = splits.files_by_split(Inventory(tmp_path))
+    assert {split: list(files) for split, files in found.items()} == expected
 
 
 def test_an_example_and_its_copy_are_held_out_together(tmp_path):
-    examples = encoded(write_lines(tmp_path / "data.jsonl", PAIRS[:10] * 2))
-    train, validation = splits.hold_out(examples, Holdout())
+    train, validation = corpus(write_lines(tmp_path / "a.jsonl", PAIRS[:10] * 2)).examples.values()
     assert len(train) == 18 and validation[0].tokens.tolist() == validation[1].tokens.tolist()
 
 
@@ -215,7 +196,7 @@ def test_a_model_is_packed_just_where_that_keeps_its_loss_and_gradients(kind, mo
     network = language_models.model(kind, **more).eval()
     rows = language_models.tokens()["input_ids"]
     documents = [row[:length] for row, length in zip(rows, (2, 3, 9, 4, 5, 8), strict=True)]
-    examples = [Example(d.numpy(), (torch.arange(len(d)) > 0).numpy(), "", "") for d in documents]
+    examples = [Example(d.numpy(), (torch.arange(len(d)) > 0).numpy()) for d in documents]
     batch = packing.packed(examples, pad=0, max_length=16, width=64)
     assert batch["input_ids"].shape == (2, 16)
 

@@ -4,6 +4,7 @@ A `config.yaml` of format 1 names the rules that its run began with by an `editi
 file without that key has edition 1. Nothing here writes a file: training writes the results.
 """
 
+import contextlib
 import filecmp
 import functools
 import itertools
@@ -21,6 +22,7 @@ from PIL import Image
 
 from truestep._support.credentials import without_url_secrets
 from truestep.errors import InputError
+from truestep.migrations.language_data import TextRule
 
 FORMAT_VERSION = 2
 """The format of the run folders that truestep writes."""
@@ -35,6 +37,7 @@ _LAST_EDITION = 4
 # Keys that only one family of recipes has. They also identify a user's subclass of a recipe.
 _CLASSIFY, _THOR, _SEGMENT, _FEWSHOT = "check_images", "thor", "output_stride", "ways"
 _TRANSLATE = "source_language"
+_FIRST_START = {"chats", "unpacked"}
 
 _SUFFIXES_WITH_DEPTH = (".png", ".tif", ".tiff", ".ppm", ".pgm")
 _SUFFIXES = (*_SUFFIXES_WITH_DEPTH, ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp")
@@ -54,6 +57,7 @@ class Migration:
         missing_files: The values of JSON files that the run's `files/` lacks, by file name.
         holdout_rule: How the run chose its validation items, if it kept no list of them.
         data_rule: How to recognise the run's data after a move, since it kept no content hashes.
+        text_rule: How a language-model run turned its files into tokens.
         notices: A sentence for each behaviour that has changed and that no setting can restore.
     """
 
@@ -61,6 +65,7 @@ class Migration:
     missing_files: dict[str, Any] = field(default_factory=dict)
     holdout_rule: HoldoutRule | None = None
     data_rule: DataRule | None = None
+    text_rule: TextRule | None = None
     notices: list[str] = field(default_factory=list)
 
 
@@ -76,6 +81,10 @@ def migrate_run(config: Mapping[str, Any], folder: Path, data: Path | None = Non
     """
     migration = Migration(migrate_config(config, data))
     edition = _edition(config)
+    # This file is never rewritten, so it tells such a run even after its config is of format 2.
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        if json.loads((folder / "files/first_start.json").read_bytes()).keys() == _FIRST_START:
+            migration.text_rule = TextRule()
     if config.get("format_version") == 1 and config.get("data") and data:
         migration.data_rule = functools.partial(_is_training_data, config, folder, data)
     if edition < 3 and _CLASSIFY in config:

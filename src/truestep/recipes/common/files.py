@@ -10,7 +10,7 @@ from typing import Any
 import truestep as ts
 from truestep.checkpoint import open_storage, sync_to_disk
 from truestep.errors import InputError
-from truestep.migrations.run_folders import DataRule, HoldoutRule
+from truestep.migrations.run_folders import DataRule, HoldoutRule, TextRule
 from truestep.recipes.common.text import read_lines
 
 
@@ -73,6 +73,7 @@ class RunFiles:
         self.unsaved: dict[str, Any] = {}
         self.holdout_rule: HoldoutRule | None = None
         self.data_rule: DataRule | None = None
+        self.text_rule: TextRule | None = None  # How a language model's files became tokens.
 
     def has(self, name: str) -> bool:
         """Return whether the run has the file `name`."""

@@ -64,7 +64,23 @@ class Gallery(BaseModel):
     pictures: list[Thumbnail]
 
 
-Finding = Annotated[Table | Confusion | Gallery, Field(discriminator="kind")]
+class MarkedText(BaseModel):
+    """A text in `parts` that alternate between plain and marked, starting with a plain part."""
+
+    caption: str = ""
+    parts: list[str]
+
+
+class MarkedTexts(BaseModel):
+    """Texts in the report in which some parts are marked, such as the tokens that are learnt."""
+
+    kind: Literal["texts"] = "texts"
+    title: str
+    note: str = ""
+    texts: list[MarkedText]
+
+
+Finding = Annotated[Table | Confusion | Gallery | MarkedTexts, Field(discriminator="kind")]
 
 
 class Findings(BaseModel):

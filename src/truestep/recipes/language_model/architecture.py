@@ -76,7 +76,7 @@ def _with_random_weights(config: Any) -> nn.Module:
 
 
 def _example(tokens: np.ndarray) -> Example:
-    return Example(tokens, np.arange(len(tokens)) > 0, origin="", name="")
+    return Example(tokens, np.arange(len(tokens)) > 0)
 
 
 def are_equal(logits: Tensor, expected: Tensor) -> bool:

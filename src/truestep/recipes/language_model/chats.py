@@ -1,62 +1,231 @@
-"""Rendering a chat with the model's template, and finding the assistant's answers in the text."""
+"""Finding the assistant's answers in a chat's text, and ending each with a token that stops it."""
 
+import itertools
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from os.path import commonprefix
-from typing import Any
+from typing import NamedTuple
 
 from truestep.errors import InputError
 from truestep.recipes.language_model.documents import Chat
+from truestep.recipes.language_model.inlining import SYSTEM_ROLES
+from truestep.recipes.language_model.messages import Message
+from truestep.recipes.language_model.template import PROBE, PROBE_CALL, Template
 
 Parts = list[str]
 """A text cut into pieces that alternate between prompt and answer, starting with a prompt."""
 
+_HEADER_CHARACTERS = 16
+_QUESTION, _ANSWER = f"{PROBE}q", f"{PROBE}a"
+_TURN: list[Message] = [
+    {"role": "user", "content": _QUESTION},
+    {"role": "assistant", "content": _ANSWER},
+]
 
-def chat_parts(tokenizer: Any, chat: Chat) -> list[Parts]:
-    """Render `chat` as texts to train on, each cut into alternating prompts and answers.
 
-    There is usually one text. Some templates rewrite an answer once a later message follows it, for
-    example to drop its reasoning. A new text then starts, so that each answer is trained on exactly
-    the context that the model would see when generating it.
+class _Frame(NamedTuple):
+    """What a template writes around an answer.
+
+    Attributes:
+        header: The end of the prompt, after the user's message.
+        lead: The start of the answer, before the message's content.
+        tail: The text after the content, when the answer is the chat's last message.
+        ending: The text that is learnt in place of `tail`. Its last token stops generation.
+        ending_of_call: The same for an answer that calls a tool.
+        is_stable: Whether the text up to an answer's end stays the same once more follows.
     """
-    texts: list[Parts] = []
-    for index in chat.answers:
-        whole = _render(tokenizer, chat, index + 1, add_generation_prompt=False)
-        asked = _render(tokenizer, chat, index, add_generation_prompt=True)
-        prompt = commonprefix([asked, whole])  # noqa: RUF071
+
+    header: str
+    lead: str
+    tail: str
+    ending: str
+    ending_of_call: str
+    is_stable: bool = False
+
+
+class Chats:
+    """A converter of chats to the texts to train on.
+
+    Args:
+        template: The model's chat template.
+        marks: The tokenizer's added tokens, which are those that may end a turn.
+        end_of_text: The tokenizer's end-of-text token, or "" if it has none.
+        is_too_long: Given a prompt, returns whether it leaves no room for an answer.
+    """
+
+    def __init__(
+        self,
+        template: Template,
+        marks: Collection[str],
+        end_of_text: str,
+        is_too_long: Callable[[str], bool],
+    ) -> None:
+        self._template, self._end_of_text, self._is_too_long = template, end_of_text, is_too_long
+        self._marks = tuple(sorted(marks, key=len, reverse=True))
+        self._frames: dict[tuple[str, bool], _Frame] = {}
+
+    def prompt(self, chat: Chat) -> str:
+        """Render `chat` as the prompt from which the assistant's next answer is generated."""
+        chat = self._template.prepared(chat)
+        return self._template.render(chat, chat.messages, asks=True)
+
+    def texts(self, chat: Chat) -> list[Parts]:
+        """Render `chat` as texts to train on, each cut into alternating prompts and answers.
+
+        There is usually one text. Some templates rewrite an answer once a later message follows it,
+        for example to drop its reasoning. A new text then starts, so that each answer is trained on
+        exactly the context that the model would see when generating it.
+        """
+        chat = self._template.prepared(chat)
+        kind = chat.messages[0]["role"], bool(chat.tools)
+        if kind not in self._frames:
+            self._frames[kind] = self._measure_frame(chat)
+        frame = self._frames[kind]
+        parts = self._in_one_rendering(chat, frame)
+        return [parts] if parts else self._answer_by_answer(chat, frame)
+
+    def _answer_by_answer(self, chat: Chat, frame: _Frame) -> list[Parts]:
+        """Return `texts(chat)` by rendering the chat up to each answer, which is quadratic work."""
+        texts: list[Parts] = []
+        for index in chat.answers:
+            prompt, answer = self._last_answer(chat, chat.messages[: index + 1])
+            answer = self._ended(answer, chat.messages[index], frame)
+            earlier = "".join(texts[-1]) if texts else None
+            if earlier is not None and prompt.startswith(earlier):
+                texts[-1] += [prompt[len(earlier) :], answer]
+            else:
+                texts.append([prompt, answer])
+            if index != chat.answers[-1] and self._is_too_long(prompt):
+                break
+        return texts
+
+    def _in_one_rendering(self, chat: Chat, frame: _Frame) -> Parts | None:
+        """Render the chat once and find its answers there, or return None if one is not found."""
+        messages, learnt, last = chat.messages, set(chat.answers), chat.answers[-1]
+        if not (frame.is_stable if len(learnt) > 1 else _is_plain(messages, last)):
+            return None
+        whole = self._ended(self._template.render(chat, messages), messages[last], frame)
+        parts, question = [], None
+        cursor = end = 0
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" or not index:
+                # Moving past each message keeps a quotation of a later answer from being found.
+                question = index if message["role"] == "user" else question
+                if (found := whole.find(content := message["content"].strip(), cursor)) >= 0:
+                    cursor = found + len(content)
+            elif index == last or len(learnt) > 1:
+                for header, answer in self._ways_to_write(chat, index, question, frame):
+                    least = len(whole) - len(answer) if index == last else cursor
+                    if (found := whole.find(header + answer, max(least - len(header), 0))) >= 0:
+                        break
+                else:
+                    return None
+                start = found + len(header)
+                cursor = start + len(answer)
+                if start < end:
+                    return None
+                if index in learnt:
+                    parts += [whole[end:start], answer]
+                    end = cursor
+        return parts
+
+    def _ways_to_write(
+        self, chat: Chat, index: int, question: int | None, frame: _Frame
+    ) -> list[tuple[str, str]]:
+        """Return candidates for (the end of the prompt, the answer) of the message at `index`.
+
+        A tool call or an answer to a tool is rendered after only the few messages that it needs:
+        the system's, the user's at the index `question`, and the last call with its results.
+        """
+        messages = chat.messages
+        if _is_plain(messages, index):
+            contents = dict.fromkeys([content := messages[index]["content"], content.strip()])
+            return [(frame.header, frame.lead + content + frame.ending) for content in contents]
+        first = index - 1
+        while first and messages[first]["role"] == "tool":
+            first -= 1
+        needed = {*range(first, index + 1), first if question is None else question}
+        needed |= {0} if messages[0]["role"] in SYSTEM_ROLES else set()
+        try:
+            brief = chat._replace(tools=chat.tools and chat.tools[:1])
+            prompt, answer = self._last_answer(brief, [messages[i] for i in sorted(needed)])
+        except InputError:
+            return []
+        return [(prompt[-_HEADER_CHARACTERS:], self._ended(answer, messages[index], frame))]
+
+    def _last_answer(self, chat: Chat, messages: list[Message]) -> tuple[str, str]:
+        """Return the text of `messages`, cut where the model would begin to write the last."""
+        whole = self._template.render(chat, messages)
+        prompt = commonprefix([self._template.render(chat, messages[:-1], asks=True), whole])  # noqa: RUF071
         answer = whole[len(prompt) :]
-        if answer.rstrip().endswith(tuple(tokenizer.all_special_tokens)):
-            answer = answer.rstrip()  # Generation stops at that token.
-        last_line = chat.messages[index]["content"].strip().rpartition("\n")[2].strip()
-        if not answer or last_line.rpartition("</think>")[2].strip() not in answer:
+        last_line = messages[-1]["content"].strip().rpartition("\n")[2]
+        if last_line.rpartition("</think>")[2].strip() not in answer or _QUESTION in answer:
             raise InputError(
-                f"{chat.origin}: the chat template does not write message {index + 1} after those "
+                f"{chat.origin}: the chat template does not write an answer after the messages "
                 "before it, so the answer can't be told from the prompt. Set chat_template=FILE."
             )
-        earlier = "".join(texts[-1]) if texts else None
-        if earlier is not None and prompt.startswith(earlier):
-            texts[-1] += [prompt[len(earlier) :], answer]
-        else:
-            texts.append([prompt, answer])
-    return texts
+        return prompt, answer
+
+    def _ended(self, text: str, message: Message, frame: _Frame) -> str:
+        """Return a text whose last message is `message`, ended by a token that stops generation."""
+        ending = frame.ending_of_call if "tool_calls" in message else frame.ending
+        if text.endswith(frame.tail):
+            return text.removesuffix(frame.tail) + ending
+        return text.rstrip() + ("" if text.rstrip().endswith(self._marks) else ending)
+
+    def _measure_frame(self, chat: Chat) -> _Frame:
+        """Render a made-up chat with the system message and tools of `chat`, to find its frame.
+
+        An answer ends with the template's end-of-turn token. If the template has none, it ends with
+        the token that opens the next turn, or failing that with the end-of-text token.
+        """
+        system = list(itertools.takewhile(lambda m: m["role"] in SYSTEM_ROLES, chat.messages))
+        prompt, answer = self._last_answer(chat, system + _TURN)
+        lead, _, tail = answer.partition(_ANSWER)
+        later = ""
+        with suppress(InputError):  # Some templates take only one turn.
+            later = "".join(self._last_answer(chat, system + _TURN * 2))
+        between = later.partition(_ANSWER)[2]
+        # What a template writes only at the very end, such as an end of text, is no part of a turn.
+        ending = self._up_to_marks(commonprefix([tail, between])) or self._up_to_marks(tail)  # noqa: RUF071
+        ending_of_call = ending
+        if not (ending or tail.strip()):
+            ending = self._opening_mark(between)
+            ending_of_call = self._opening_mark(self._after_call(chat, system, tail)) or ending
+        if not (ending := ending or self._end_of_text):
+            raise InputError(
+                f"{chat.origin}: neither the chat template nor the tokenizer has a token that ends "
+                "an answer, so the model could not learn to stop. Set chat_template=FILE."
+            )
+        is_stable = later.startswith(prompt + lead + _ANSWER + ending)
+        header = prompt.rpartition(_QUESTION)[2]
+        return _Frame(header, lead, tail, ending, ending_of_call or ending, is_stable)
+
+    def _after_call(self, chat: Chat, system: list[Message], tail: str) -> str:
+        """Return the text that follows a tool call when its result comes next, or ""."""
+        call = {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}
+        result = {"role": "tool", "tool_call_id": PROBE_CALL["id"], "content": _QUESTION}
+        with suppress(InputError):
+            before = self._template.render(chat, [*system, _TURN[0], call]).removesuffix(tail)
+            whole = self._template.render(chat, [*system, _TURN[0], call, result], asks=True)
+            return whole[len(before) :] if whole.startswith(before) else ""
+        return ""
+
+    def _opening_mark(self, text: str) -> str:
+        """Return the mark with which `text` begins, with any white space before it, or ""."""
+        rest = text.lstrip()
+        mark = next((mark for mark in self._marks if rest.startswith(mark)), None)
+        return text.removesuffix(rest) + mark if mark else ""
+
+    def _up_to_marks(self, text: str) -> str:
+        """Return `text` up to the end of its first run of marks, or "" if it has no mark."""
+        marks = "|".join(re.escape(mark) for mark in self._marks if mark in text)
+        found = re.search(f"(?:{marks})+", text) if marks else None
+        return text[: found.end()] if found else ""
 
 
-def chat_prompt(tokenizer: Any, chat: Chat) -> str:
-    """Render `chat` as the prompt from which the assistant's next answer is generated."""
-    return _render(tokenizer, chat, len(chat.messages), add_generation_prompt=True)
-
-
-def _render(tokenizer: Any, chat: Chat, count: int, *, add_generation_prompt: bool) -> str:
-    """Apply the tokenizer's chat template to the first `count` messages of `chat`."""
-    if not tokenizer.chat_template:
-        raise InputError(
-            f"{chat.origin}: this is a chat, but the model has no chat template. Choose a model "
-            "that has one, or set chat_template=FILE."
-        )
-    try:
-        return tokenizer.apply_chat_template(
-            chat.messages[:count],
-            tools=chat.tools,
-            add_generation_prompt=add_generation_prompt,
-            tokenize=False,
-        )
-    except Exception as error:  # A template may raise anything.
-        raise InputError(f"{chat.origin}: the chat template refuses it: {error}") from None
+def _is_plain(messages: list[Message], index: int) -> bool:
+    """Return whether the message at `index` is only text, and answers a user."""
+    message = messages[index]
+    return len(message) - ("weight" in message) == 2 and messages[index - 1]["role"] == "user"

@@ -1,27 +1,73 @@
-"""Reading documents from text files, and from JSON Lines of texts, completions or chats."""
+"""Making documents of records, in the forms that data sets for fine-tuning have."""
 
-import json
-import logging
+import itertools
+import operator
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from truestep.errors import InputError, did_you_mean
-from truestep.recipes.common.text import read_lines, some
+from truestep.errors import InputError
+from truestep.recipes.common.text import read_lines
+from truestep.recipes.language_model.messages import (
+    Message,
+    flag_of,
+    lacks,
+    read_message,
+    read_messages,
+    read_tools,
+    text_of,
+    without_nulls,
+)
+from truestep.recipes.language_model.records import (
+    RECORD_SUFFIXES,
+    TEXT_SUFFIXES,
+    File,
+    Record,
+    parse_json,
+    read_blocks,
+    read_records,
+    shown,
+    suffix_of,
+)
+from truestep.recipes.language_model.settings import ColumnSettings
 
-logger = logging.getLogger("truestep")
+SPAN_CHARACTERS = 1000
+WORD_BOUNDARY = r"(?<=\S)(?= \S)|(?<=\S\n)(?=\S)|(?<=\w)(?=[\u3002\uff0c])"
+"""Matches where tokenizers end a token: before a space or a Chinese stop, or after a line."""
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-SUFFIXES = (*JSON_SUFFIXES, ".txt", ".md")
-ROLES = ("system", "developer", "user", "assistant", "tool")
+FORMS = (
+    ("chosen", "rejected"),
+    ("messages",),
+    ("conversations",),
+    ("prompt", "completion"),
+    ("instruction", "output"),
+    ("text",),
+)
+"""The fields that identify each form of record, in the order in which the forms are tried."""
 
-Message = dict[str, Any]
+_PROMPT_FORMS = (("messages",), ("conversations",), ("prompt",), ("instruction",), ("text",))
+_HEADINGS = {*ColumnSettings.model_fields, "conversations", "train"}
+_MEDIA = ("images", "videos", "audios")
+_BOUNDARY, _WORD_END = re.compile(WORD_BOUNDARY), re.compile(r"(?s).*\S(?=\s)")
+_LIST_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
 
 
 class Text(NamedTuple):
-    """A document in which the loss covers every token. `origin` is its file and line."""
+    """A span of a document in which the loss covers every token.
+
+    Attributes:
+        origin: The file, and the record's line or number.
+        text: About `SPAN_CHARACTERS` characters of the document.
+        before: The preceding span, which is empty at the document's start.
+        is_last: Whether the document ends here.
+    """
 
     origin: str
     text: str
+    before: str = ""
+    is_last: bool = True
 
 
 class Completion(NamedTuple):
@@ -41,172 +87,303 @@ class Chat(NamedTuple):
     tools: list[Any] | None = None
 
 
-Document = Text | Completion | Chat
+class Pair(NamedTuple):
+    """A better and a worse answer to the same prompt."""
+
+    origin: str
+    chosen: Completion | Chat
+    rejected: Completion | Chat
 
 
-def suffix_of(path: Path) -> str:
-    """Return a file's suffix in lower case, with the dot and ignoring a final `.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+class LeftOut(NamedTuple):
+    """A document with nothing to learn. `reason` continues the words "documents that"."""
+
+    origin: str
+    reason: str = "have no text to learn"
 
 
-def read_documents(path: Path, *, as_chat: bool) -> list[Document]:
-    """Return a file's non-empty documents: one for a text file, or one per JSON line.
+Document = Text | Completion | Chat | Pair | LeftOut
+_MARKED = "are marked as not to be learnt"
 
-    With `as_chat`, each prompt and completion becomes a user's and an assistant's message.
+
+class Reader:
+    """A reader of the documents in files.
+
+    Args:
+        columns: For each field that has another name in the data, that name, or False to ignore it.
+        as_chat: Whether a prompt and its completion become a user's and an assistant's message.
+
+    Attributes:
+        columns_found: The fields in `columns` whose column some record has had.
     """
-    if suffix_of(path) not in SUFFIXES:
-        raise InputError(f"{path}: the name must end in {', '.join(SUFFIXES)}, or that and .gz.")
-    documents: list[Document]
-    if suffix_of(path) in JSON_SUFFIXES:
-        documents = [_document(origin, row) for origin, row in _json_lines(path)]
-    else:
-        text = "\n".join(read_lines(path, tidied=False))
-        documents = [Text(str(path), text.lstrip("\n").rstrip())]
-    if empty := [document for document in documents if _is_empty(document)]:
-        message = "Left out %d of %d documents that have no text to learn. The first is %s."
-        logger.warning(message, len(empty), len(documents), empty[0].origin)
-    return [_as_chat(d) if as_chat else d for d in documents if not _is_empty(d)]
+
+    def __init__(self, columns: Mapping[str, str | bool] = {}, *, as_chat: bool = False) -> None:
+        self.columns, self.as_chat = dict(columns), as_chat
+        self.columns_found: set[str] = set()
+        self._headings = _HEADINGS | {str(name).lower() for name in columns.values() if name}
+        self._forms = sorted(FORMS, key=lambda form: not any(map(columns.get, form)))
+
+    def documents(self, file: File) -> Iterator[Document]:
+        """Yield a file's documents in order, with a long text as several spans."""
+        if isinstance(file, Path) and suffix_of(file) in TEXT_SUFFIXES:
+            yield from _spans(str(file), _without_blank_ends(read_blocks(file)))
+            return
+        for origin, record in read_records(file, self._headings):
+            record = self._renamed(record)
+            form = _form(record, self._forms)
+            if form is None:
+                wanted = "'messages', 'prompt' and 'completion', 'text', or another known form"
+                repair = (
+                    "Name the columns to use, as in columns.prompt=NAME columns.completion=NAME."
+                )
+                raise lacks(origin, record, wanted, repair)
+            if "train" in record and not flag_of(origin, record, "train"):
+                yield LeftOut(origin, _MARKED)
+            elif form == "text":
+                yield from _spans(origin, [text_of(origin, record, "text")])
+            else:
+                yield self._answered(origin, record, form)
+
+    def prompts(self, path: Path) -> list[tuple[str, str | Chat]]:
+        """Return (origin, prompt) for each line or record. A record's last answer is dropped."""
+        if suffix_of(path) not in RECORD_SUFFIXES:
+            lines = enumerate(read_lines(path, tidied=False), 1)
+            return [(f"{path}:{number}", line) for number, line in lines]
+        records = read_records(path, self._headings)
+        return [(origin, self._prompt(origin, self._renamed(row))) for origin, row in records]
+
+    def _renamed(self, record: Record) -> Record:
+        """Return the record's values that are not null, under the names of their fields."""
+        record = without_nulls(record)
+        if not self.columns:
+            return record
+        columns = {name.lower(): name for name in record} | {name: name for name in record}
+        found = {
+            field: column
+            for field, name in self.columns.items()
+            if isinstance(name, str) and (column := columns.get(name) or columns.get(name.lower()))
+        }
+        self.columns_found.update(found)
+        unused = {*found.values(), *(field for field, name in self.columns.items() if not name)}
+        others = {name: value for name, value in record.items() if name not in unused}
+        return others | {field: record[column] for field, column in found.items()}
+
+    def _answered(self, origin: str, record: Record, form: str) -> Document:
+        """Return the document of a record that has a prompt and an answer, or two answers."""
+        if media := [key for key in _MEDIA if record.get(key)]:
+            raise InputError(f"{origin}: it has {media[0]}, but this recipe learns only from text.")
+        if form == "chosen":
+            return self._pair(origin, record)
+        document: Completion | Chat
+        if form in ("messages", "conversations"):
+            document = _chat(origin, [], read_messages(origin, record, form), record)
+        elif form == "instruction":
+            answer = _answer(origin, record, "output")
+            document = _chat(origin, [], _instruction(origin, record) + answer, record)
+        else:
+            document = self._completed(origin, record, "completion")
+        if _is_bad_answer(origin, record) or (isinstance(document, Chat) and not document.answers):
+            return LeftOut(origin, _MARKED)
+        return LeftOut(origin) if _is_empty(document) else document
+
+    def _completed(self, origin: str, record: Record, key: str) -> Completion | Chat:
+        """Return the record's "prompt" with the answer under `key`."""
+        has_messages = _is_messages(record["prompt"]) or _is_messages(record[key])
+        if self.as_chat or has_messages or record.get("system") or read_tools(origin, record):
+            return _chat(origin, _asked(origin, record), _answer(origin, record, key), record)
+        return Completion(origin, text_of(origin, record, "prompt"), text_of(origin, record, key))
+
+    def _pair(self, origin: str, record: Record) -> Pair | LeftOut:
+        keys = "chosen", "rejected"
+        first, second = answers = [_answer(origin, record, key) for key in keys]
+        if first == second:
+            return LeftOut(origin, "have the same answer twice")
+        sides: list[Completion | Chat]
+        if first[0]["role"] != "assistant":  # Each side repeats the prompt, or a part of it.
+            same = map(operator.eq, first[:-1], second[:-1])
+            shared = first[: sum(itertools.takewhile(bool, same))]
+            given = _asked(origin, record) if _is_messages(record.get("prompt")) else []
+            given = ([] if given[:1] == first[:1] else given) + shared
+            if not given:
+                raise InputError(f"{origin}: 'chosen' and 'rejected' must begin with one prompt.")
+            sides = [_chat(origin, given, answer[len(shared) :], record) for answer in answers]
+        elif form := _form(record, _PROMPT_FORMS[:4]):
+            if form == "prompt":
+                sides = [self._completed(origin, record, key) for key in keys]
+            else:
+                given = _context(origin, record, form)
+                sides = [_chat(origin, given, answer, record) for answer in answers]
+        else:
+            sides = _with_shared_start(origin, record)
+        if any(isinstance(side, Chat) and not side.answers for side in sides):
+            return LeftOut(origin, _MARKED)
+        return LeftOut(origin) if all(map(_is_empty, sides)) else Pair(origin, *sides)
+
+    def _prompt(self, origin: str, record: Record) -> str | Chat:
+        forms = sorted(_PROMPT_FORMS, key=lambda form: not self.columns.get(form[0]))
+        form = _form(record, forms)
+        if form is None and _is_messages(record.get("chosen")):
+            form = "chosen"
+        if form is None:
+            wanted = "'prompt', 'messages', 'instruction' or 'text'"
+            raise lacks(origin, record, wanted, "Name its column with --set columns.prompt=NAME.")
+        tools = read_tools(origin, record)
+        if form == "text" or (
+            form == "prompt" and not (_is_messages(record[form]) or record.get("system") or tools)
+        ):
+            return text_of(origin, record, form)
+        messages = _context(origin, record, form)
+        return Chat(origin, _system(origin, record, messages) + messages, [], tools)
 
 
-def read_prompts(path: Path) -> list[tuple[str, str | Chat]]:
-    """Return ("file:line", prompt) for each line. An answer in a JSON line is dropped."""
-    if suffix_of(path) not in JSON_SUFFIXES:
-        lines = enumerate(read_lines(path, tidied=False), 1)
-        return [(f"{path}:{number}", line) for number, line in lines]
-    return [(origin, _prompt(origin, row)) for origin, row in _json_lines(path)]
+def _form(record: Record, forms: Iterable[tuple[str, ...]]) -> str | None:
+    """Return the first field of the record's form, or None if it has none of `forms`.
 
-
-def _json_lines(path: Path) -> list[tuple[str, dict[str, Any]]]:
-    """Return ("file:line", object) for each non-blank line, without the keys that are null."""
-    rows: list[tuple[str, dict[str, Any]]] = []
-    for number, line in enumerate(read_lines(path, tidied=False), 1):
-        # Concatenated files have a byte-order mark wherever one of them began.
-        origin, line = f"{path}:{number}", line.removeprefix("\ufeff")
-        if not line.strip():
-            continue
-        if not rows and line.lstrip().startswith("["):
-            raise InputError(f"{origin}: this is a JSON array. Write one object on each line.")
-        try:
-            row = json.loads(line)
-            json.dumps(row, ensure_ascii=False).encode()
-        except UnicodeError:
-            raise InputError(f"{origin}: a \\u escape is half of a character. Remove it.") from None
-        except json.JSONDecodeError as error:
-            cause = f"{error.msg}, column {error.colno}"
-            raise InputError(f"{origin}: each line must be one JSON object ({cause}).") from None
-        except (ValueError, RecursionError):
-            raise InputError(f"{origin}: it nests too deeply, or a number is too long.") from None
-        if not isinstance(row, dict):
-            raise InputError(f"{origin}: each line must be one JSON object, not {_shown(row)}.")
-        rows.append((origin, _without_nulls(row)))
-    return rows
-
-
-def _document(origin: str, row: dict[str, Any]) -> Document:
-    if "messages" in row:
-        return _chat(origin, [], _messages(origin, row, "messages"), row)
-    if row.keys() >= {"prompt", "completion"}:
-        if isinstance(row["prompt"], list):
-            prompt, completion = (_messages(origin, row, key) for key in ("prompt", "completion"))
-            return _chat(origin, prompt, completion, row)
-        return Completion(origin, _text(origin, row, "prompt"), _text(origin, row, "completion"))
-    if "text" in row:
-        return Text(origin, _text(origin, row, "text"))
-    raise _lacks(origin, row, "'text', or 'prompt' and 'completion', or 'messages'")
-
-
-def _prompt(origin: str, row: dict[str, Any]) -> str | Chat:
-    key = next((key for key in ("messages", "prompt", "text") if key in row), None)
-    if key is None:
-        raise _lacks(origin, row, "'prompt', 'text' or 'messages'")
-    if key != "messages" and not isinstance(row[key], list):
-        return _text(origin, row, key)
-    messages = _messages(origin, row, key)
-    if messages[-1]["role"] == "assistant":
-        messages.pop()
-    return Chat(origin, messages, [], _tools(origin, row))
-
-
-def _chat(origin: str, given: list[Message], learnt: list[Message], row: dict[str, Any]) -> Chat:
-    """Join `given` and `learnt` into a chat that trains on the assistant's messages in `learnt`.
-
-    A message with `"weight": 0` is not trained on.
+    A form that is filled in wins, since a table has empty cells for the forms of its other rows.
     """
-    answers = [
-        index
-        for index, message in enumerate(learnt, len(given))
-        if message["role"] == "assistant" and message.get("weight") != 0
+    fitting = None
+    for form in forms:
+        if form[0] in record and form[-1] in record:
+            if record[form[0]] != "" or record[form[-1]] != "":
+                return form[0]
+            fitting = fitting or form[0]
+    return fitting
+
+
+def _is_messages(value: Any) -> bool:
+    is_json = isinstance(value, str) and _LIST_OF_OBJECTS.match(value)
+    return bool(is_json) or isinstance(value, list | dict)
+
+
+def _asked(origin: str, record: Record) -> list[Message]:
+    """Return the record's "prompt" as messages."""
+    if _is_messages(record["prompt"]):
+        return read_messages(origin, record, "prompt")
+    return [{"role": "user", "content": text_of(origin, record, "prompt")}]
+
+
+def _answer(origin: str, record: Record, key: str) -> list[Message]:
+    """Return the text, message or messages under `key` as messages."""
+    if isinstance(record[key], dict):
+        return [read_message(f"{origin}: {key!r}", record[key])]
+    if _is_messages(record[key]):
+        return read_messages(origin, record, key)
+    return [{"role": "assistant", "content": text_of(origin, record, key)}]
+
+
+def _context(origin: str, record: Record, form: str) -> list[Message]:
+    """Return the messages of a record of this `form`, without an answer at their end."""
+    if form == "instruction":
+        return _instruction(origin, record)
+    messages = _asked(origin, record) if form == "prompt" else read_messages(origin, record, form)
+    return messages[:-1] if messages[-1]["role"] == "assistant" else messages
+
+
+def _instruction(origin: str, record: Record) -> list[Message]:
+    """Return the messages of Alpaca's form: its history, and then the instruction and input."""
+    history = record.get("history") or []
+    wanted = "'history' must be a list of [question, answer]"
+    if isinstance(history, str):
+        history = parse_json(origin, history, wanted)
+    if not isinstance(history, list) or not all(
+        isinstance(turn, list) and list(map(type, turn)) == [str, str] for turn in history
+    ):
+        raise InputError(f"{origin}: {wanted}, not {shown(history)}.")
+    texts = [text_of(origin, record, key) for key in ("instruction", "input") if key in record]
+    contents = [*(text for turn in history for text in turn), "\n\n".join(filter(str.strip, texts))]
+    return [
+        {"role": "assistant" if index % 2 else "user", "content": content}
+        for index, content in enumerate(contents)
     ]
-    if not answers:
+
+
+def _system(origin: str, record: Record, messages: list[Message]) -> list[Message]:
+    """Return the record's "system" as a message, unless `messages` begin with the same."""
+    if not record.get("system"):
+        return []
+    system = [{"role": "system", "content": text_of(origin, record, "system")}]
+    return [] if messages[:1] == system else system
+
+
+def _chat(origin: str, given: list[Message], learnt: list[Message], record: Record) -> Chat:
+    """Join `given` and `learnt` into a chat that trains on the assistant's messages in `learnt`."""
+    given = _system(origin, record, given or learnt) + given
+    own = [i for i, message in enumerate(learnt, len(given)) if message["role"] == "assistant"]
+    if not own:
         raise InputError(f"{origin}: the chat has no message of the assistant's to learn.")
-    if answers == [0]:
+    if own == [0]:
         raise InputError(f"{origin}: the assistant's only message answers nothing. Add a user's.")
-    return Chat(origin, given + learnt, [index for index in answers if index], _tools(origin, row))
+    messages = given + learnt
+    answers = [index for index in own if index and "weight" not in messages[index]]
+    return Chat(origin, messages, answers, read_tools(origin, record))
 
 
-def _messages(origin: str, row: dict[str, Any], key: str) -> list[Message]:
-    messages = row[key]
-    if not (isinstance(messages, list) and messages):
-        raise InputError(f"{origin}: {key!r} must be a list of messages, not {_shown(messages)}.")
-    return [_message(f"{origin}: message {n}", each) for n, each in enumerate(messages, 1)]
+def _with_shared_start(origin: str, record: Record) -> list[Completion | Chat]:
+    """Return the sides of a pair of texts whose prompt is the words with which both begin."""
+    texts = [text_of(origin, record, key) for key in ("chosen", "rejected")]
+    prompt = _WORD_END.match(commonprefix(texts))  # noqa: RUF071
+    if prompt is None:
+        repair = "Name its column with columns.prompt=NAME."
+        raise lacks(origin, record, "a 'prompt', or two texts that begin with it", repair)
+    return [Completion(origin, prompt[0], text[prompt.end() :]) for text in texts]
 
 
-def _message(origin: str, message: Any) -> Message:
-    """Validate one chat message, and return it with its content as a single string."""
-    if not isinstance(message, dict):
-        raise InputError(f"{origin}: it must be an object, not {_shown(message)}.")
-    message = _without_nulls(message)
-    if "tool_calls" in message:
-        message.setdefault("content", "")
-    if not message.keys() >= {"role", "content"}:
-        raise _lacks(origin, message, "'role' and 'content'")
-    if (role := _text(origin, message, "role")) not in ROLES:
+def _is_bad_answer(origin: str, record: Record) -> bool:
+    """Return whether the record's label is false, which marks a bad answer in data for KTO."""
+    label = record.get("label", record.get("kto_tag"))
+    if label is None:
+        return False
+    if str(label).strip() in ("0", "0.0"):
         raise InputError(
-            f"{origin}: unknown role {role!r:.60}.{did_you_mean(role.lower(), ROLES, most=1)} "
-            f"The roles are {', '.join(ROLES)}."
+            f"{origin}: 'label' is 0, which may mark a bad answer or name a class. Write false for "
+            "a bad answer, or ignore the labels with columns.label=false."
         )
-    parts = message["content"]
-    if isinstance(parts, list) and all(isinstance(p, dict) and p.get("text") for p in parts):
-        message["content"] = "".join(_text(origin, part, "text") for part in parts)
-    _text(origin, message, "content")
-    return message
+    return str(label).strip().lower() == "false"
 
 
-def _tools(origin: str, row: dict[str, Any]) -> list[Any] | None:
-    if not isinstance(tools := row.get("tools", []), list):
-        raise InputError(f"{origin}: 'tools' must be a list, not {_shown(tools)}.")
-    return tools or None
+def _is_empty(document: Completion | Chat) -> bool:
+    if isinstance(document, Completion):
+        return not document.completion.strip()
+    answers = (document.messages[index] for index in document.answers)
+    return not any(each["content"].strip() or "tool_calls" in each for each in answers)
 
 
-def _text(origin: str, row: dict[str, Any], key: str) -> str:
-    if not isinstance(row[key], str):
-        raise InputError(f"{origin}: {key!r} must be text, not {_shown(row[key])}.")
-    return row[key]
+def _without_blank_ends(blocks: Iterable[str]) -> Iterator[str]:
+    """Yield a text without the empty lines at its start and the white space at its end."""
+    blank: list[str] = []
+    has_begun = False
+    for block in blocks:
+        block = block if has_begun else block.lstrip("\n")
+        has_begun = has_begun or bool(block)
+        if filled := block.rstrip():
+            yield "".join(blank) + filled
+            blank.clear()
+        blank.append(block[len(filled) :])
 
 
-def _is_empty(document: Document) -> bool:
-    if isinstance(document, Chat):
-        answers = [document.messages[index] for index in document.answers]
-        return not any(each["content"].strip() or each.get("tool_calls") for each in answers)
-    return not (document.text if isinstance(document, Text) else document.completion).strip()
+def _spans(origin: str, blocks: Iterable[str]) -> Iterator[Text | LeftOut]:
+    """Cut a document into spans, which are tokenised apart and may be held out for validation.
 
+    A span ends at the first word boundary after `SPAN_CHARACTERS`, or else at four times that.
+    """
+    longest, rest, before = 4 * SPAN_CHARACTERS, "", ""
 
-def _as_chat(document: Document) -> Document:
-    if not isinstance(document, Completion):
-        return document
-    turns = {"user": document.prompt, "assistant": document.completion}
-    return Chat(document.origin, [{"role": r, "content": text} for r, text in turns.items()], [1])
+    def cut(text: str, least_left: int) -> Iterator[Text]:
+        nonlocal rest, before
+        start = 0
+        while len(text) - start > least_left:
+            found = _BOUNDARY.search(text, start + SPAN_CHARACTERS, start + longest)
+            end = found.start() if found else start + longest
+            if end >= len(text):
+                break
+            yield Text(origin, text[start:end], before, is_last=False)
+            start, before = end, text[start:end]
+        rest = text[start:]
 
-
-def _without_nulls(row: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in row.items() if value is not None}
-
-
-def _lacks(origin: str, row: dict[str, Any], wanted: str) -> InputError:
-    """Return the error for a JSON object that does not have the `wanted` keys."""
-    found = some([key[:40] for key in row]) or "no value"
-    return InputError(f"{origin}: it needs {wanted}, but has {found}.")
-
-
-def _shown(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)[:60]
+    for block in blocks:
+        yield from cut(rest + block, longest)
+    if not (before or rest.strip()):
+        yield LeftOut(origin)
+        return
+    yield from cut(rest, 3 * SPAN_CHARACTERS // 2)
+    yield Text(origin, rest, before)

@@ -1,20 +1,50 @@
-"""Tokenising documents, and marking the tokens that the loss covers."""
+"""Tokenising documents in batches, and marking the tokens that the loss covers."""
 
+import enum
+import hashlib
 import itertools
-import logging
-from collections.abc import Iterator, Sequence
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from truestep.errors import InputError
 from truestep.recipes.common.holdout import digest
-from truestep.recipes.language_model.chats import Parts, chat_parts, chat_prompt
-from truestep.recipes.language_model.documents import Chat, Completion, Document, Text
+from truestep.recipes.language_model.chats import Chats, Parts
+from truestep.recipes.language_model.documents import WORD_BOUNDARY, Chat, Completion, Pair, Text
+from truestep.recipes.language_model.template import Template
 
-logger = logging.getLogger("truestep")
+USUAL_MAX_LENGTH = 2048
+_CHARACTERS_AT_ONCE = 1 << 18
 
-_DOCUMENTS_AT_ONCE = 256
+
+class Kind(enum.IntEnum):
+    """What a row of tokens is. `MORE_TEXT` and `REJECTED` belong with the row before them."""
+
+    TEXT = 0
+    MORE_TEXT = 1
+    COMPLETION = 2
+    CHAT = 3
+    CHOSEN = 4
+    REJECTED = 5
+
+
+class Row(NamedTuple):
+    """The tokens of a text's span, a completion or a chat, however long.
+
+    Attributes:
+        origin: The document's file and line, for messages.
+        name: A hash that decides whether the row is held out. A chat's rows share it.
+        kind: What the row is.
+        parts: Lists of token ids that alternate between unlearnt and learnt, starting unlearnt.
+    """
+
+    origin: str
+    name: str
+    kind: Kind
+    parts: list[list[int]]
 
 
 class Example(NamedTuple):
@@ -23,140 +53,177 @@ class Example(NamedTuple):
     Attributes:
         tokens: The token ids, as int32.
         is_learnt: For each token, whether the loss covers it. The first token is never covered.
-        origin: The document's file and line, for messages.
-        name: A hash that decides whether the example is held out. A chat's examples share it.
     """
 
     tokens: np.ndarray
     is_learnt: np.ndarray
-    origin: str
+
+
+class _Rendered(NamedTuple):
+    document: Text | Completion | Chat
     name: str
+    kind: Kind
+    parts: Parts
 
 
 class Encoder:
-    """A converter of documents to training examples, which tokenises prompts in the same way.
+    """A converter of documents to rows of tokens, which tokenises prompts in the same way.
 
     Args:
         tokenizer: The model's Hugging Face tokenizer.
         max_length: The most tokens in an example.
         vocabulary: The number of tokens that the model has embeddings for.
+        inline: The parts of a chat to write into its messages' text.
+
+    Attributes:
+        stops: The ids of the tokens that have ended an answer in a chat so far.
     """
 
-    def __init__(self, tokenizer: Any, max_length: int, vocabulary: int) -> None:
-        self.tokenizer, self._max_length, self._vocabulary = tokenizer, max_length, vocabulary
+    def __init__(
+        self, tokenizer: Any, max_length: int, vocabulary: int, inline: Collection[str] = ()
+    ) -> None:
+        self.tokenizer, self._vocabulary, self._inline = tokenizer, vocabulary, inline
+        self.max_length = max_length
+        self.stops: set[int] = set()
+        # A shorter `max_length` changes no row, so that it needs no other entry in the cache.
+        self._reach = max(max_length, USUAL_MAX_LENGTH)
+        # This call also turns off any truncation and padding that the tokenizer was saved with.
         marked, plain = tokenizer("a")["input_ids"], self._tokenize(["a"])[0]
         self._start = list(itertools.takewhile(lambda token: token not in plain[:1], marked))
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
-    def encode(self, documents: Sequence[Document], split: str) -> list[Example]:
-        """Return the examples for `documents`. `split` is the split's name, for messages.
+        # A mark is a token that is added to the vocabulary whole, such as the end of a turn.
+        added, template = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
+        self._marks = {n: token.content for n, token in added.items() if token.content.strip()}
+        usual = [m for m in self._marks.values() if m in template or m == tokenizer.eos_token]
+        boundaries = "|".join([*map(re.escape, usual), WORD_BOUNDARY])
+        self._last_boundary = re.compile(f"(?s).*(?={boundaries})")
+        marks, end_of_text = self._marks.values(), tokenizer.eos_token or ""
+        self._chats = Chats(Template(tokenizer, inline), marks, end_of_text, self._is_too_long)
 
-        A text longer than `max_length` becomes several examples. A completion or chat is truncated.
-        """
-        examples: list[Example] = []
-        too_long = []
-        for first in range(0, len(documents), _DOCUMENTS_AT_ONCE):
-            for document, whole in self._encode_uncut(
-                documents[first : first + _DOCUMENTS_AT_ONCE]
-            ):
-                if isinstance(document, Text):
-                    examples += self._windows(whole)
-                    continue
-                if len(whole.tokens) > self._max_length:
-                    too_long.append(self._window(whole, 0))
-                examples.append(self._window(whole, 0))
-        if too_long:
-            logger.warning(
-                "%s split: %d of %d examples are cut to max_length=%d tokens, and %d of those are "
-                "left out, since none of the answer remains. The first is %s.",
-                *(split, len(too_long), len(examples), self._max_length),
-                sum(not example.is_learnt.any() for example in too_long),
-                too_long[0].origin,
-            )
-        if not (examples := [example for example in examples if example.is_learnt.any()]):
-            repair = "Raise max_length." if too_long else "Check the data."
-            raise InputError(f"the {split} split has no token to learn. {repair}")
-        return examples
+    def fingerprint(self) -> str:
+        """Return a hash of the tokenizer, the template and all else that decides the rows."""
+        tokenizer = self.tokenizer
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
+        facts = [rules, tokenizer.chat_template, tokenizer.special_tokens_map, self._start]
+        facts += [getattr(tokenizer, "split_special_tokens", False), self._vocabulary, self._reach]
+        facts += [sorted(self._inline)]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+    def encode(self, documents: Iterable[Text | Completion | Chat | Pair]) -> Iterator[Row]:
+        """Yield the rows of `documents` in order. Only a batch of them is held at a time."""
+        batch: list[_Rendered] = []
+        characters = 0
+        for document in documents:
+            for rendered in self._render(document):
+                batch.append(rendered)
+                characters += sum(map(len, rendered.parts))
+            if characters >= _CHARACTERS_AT_ONCE:
+                yield from self._rows(batch)
+                batch, characters = [], 0
+        yield from self._rows(batch)
 
     def encode_prompt(self, origin: str, prompt: str | Chat) -> list[int]:
         if isinstance(prompt, Chat):
-            [tokens] = self._tokenize([chat_prompt(self.tokenizer, prompt)])
+            [tokens] = self._tokenize([self._chats.prompt(prompt)])
         else:
-            tokens = self._with_start_tokens(self._tokenize([prompt])[0])
+            [tokens] = self._tokenize([prompt])
+            tokens = self._missing_start(tokens) + tokens
         self._check_known(origin, tokens)
         return tokens
 
-    def _encode_uncut(self, documents: Sequence[Document]) -> Iterator[tuple[Document, Example]]:
-        """Yield each document with its example, which may still be longer than `max_length`."""
-        texts = [(document, parts) for document in documents for parts in self._parts(document)]
-        encoded = self._tokenize_parts([parts for _, parts in texts])
-        for (document, _), parts in zip(texts, encoded, strict=True):
-            if not isinstance(document, Chat):  # A chat template adds the special tokens itself.
-                given, learnt = parts
-                start = self._with_start_tokens(given + learnt)[: -len(given + learnt) or None]
-                parts = [start + given, learnt + (self._end if learnt[-1:] != self._end else [])]
-            tokens = list(itertools.chain.from_iterable(parts))
-            self._check_known(document.origin, tokens)
-            is_learnt = np.repeat(np.arange(len(parts)) % 2 == 1, list(map(len, parts)))
-            name = digest(repr(document[1:]))
-            yield document, Example(np.array(tokens, np.int32), is_learnt, document.origin, name)
-
-    def _parts(self, document: Document) -> list[Parts]:
-        if isinstance(document, Completion):
-            return [[document.prompt, document.completion]]
+    def _render(self, document: Text | Completion | Chat | Pair) -> list[_Rendered]:
         if isinstance(document, Text):
-            return [["", document.text]]
-        return chat_parts(self.tokenizer, document)
-
-    def _tokenize_parts(self, texts: list[Parts]) -> Iterator[list[list[int]]]:
-        """Yield, for each text, the token ids of each of its parts, which are prompts and answers.
-
-        A part is tokenised together with the preceding part, if that leaves the preceding part's
-        tokens unchanged. Otherwise a token would span the boundary, and the part is tokenised
-        alone. Either way, a prompt has the same tokens in training as in generation.
-        """
-        pairs = [one + two for parts in texts for one, two in itertools.pairwise(parts) if one]
-        each_pair = iter(self._tokenize(pairs))
-        each_part = iter(self._tokenize([part for parts in texts for part in parts]))
-        for parts in texts:
-            alone = list(itertools.islice(each_part, len(parts)))
-            encoded = alone[:1]
-            for text, before, current in zip(parts, alone, alone[1:], strict=False):
-                joined = next(each_pair) if text else current
-                encoded.append(
-                    joined[len(before) :] if joined[: len(before)] == before else current
+            kind = Kind.MORE_TEXT if document.before else Kind.TEXT
+            return [_Rendered(document, digest(document.text), kind, ["", document.text])]
+        if isinstance(document, Pair):
+            chosen, rejected = self._render(document.chosen), self._render(document.rejected)
+            if len(chosen) + len(rejected) > 2:
+                raise InputError(
+                    f"{document.origin}: the chat template rewrites earlier answers, so the two "
+                    "sides of a pair can differ only in their last message."
                 )
-            yield encoded
+            name = digest(chosen[0].name + rejected[0].name)
+            return [
+                chosen[0]._replace(name=name, kind=Kind.CHOSEN),
+                rejected[0]._replace(name=name, kind=Kind.REJECTED),
+            ]
+        name = digest(repr(document[1:]))
+        if isinstance(document, Completion):
+            return [_Rendered(document, name, Kind.COMPLETION, list(document[1:]))]
+        return [_Rendered(document, name, Kind.CHAT, each) for each in self._chats.texts(document)]
+
+    def _rows(self, batch: Sequence[_Rendered]) -> Iterator[Row]:
+        texts = [
+            pair
+            for document, _, _, parts in batch
+            for pair in (
+                [(document.before, document.text)]
+                if isinstance(document, Text)
+                else itertools.pairwise(["", *parts])
+            )
+        ]
+        encoded = iter(self._tokenize_after(texts))
+        for document, name, kind, rendered in batch:
+            is_text = isinstance(document, Text)
+            parts = [[], next(encoded)] if is_text else [next(encoded) for _ in rendered]
+            if isinstance(document, Chat):  # A chat template adds the special tokens itself.
+                self.stops.update(p[-1] for p in parts[1::2] if p and p[-1] in self._marks)
+            else:
+                if kind != Kind.MORE_TEXT:
+                    parts[0] = self._missing_start(parts[0] + parts[1]) + parts[0]
+                if getattr(document, "is_last", True) and parts[1][-1:] != self._end:
+                    parts[1] += self._end
+            for tokens in parts:
+                self._check_known(document.origin, tokens)
+            yield Row(document.origin, name, kind, parts)
+
+    def _tokenize_after(self, texts: Sequence[tuple[str, str]]) -> list[list[int]]:
+        """Return, for each (preceding text, text), the token ids that the text adds.
+
+        A text is tokenised together with the last word before it, if that leaves the word's tokens
+        unchanged. Otherwise a token would span the boundary, and the text is tokenised alone.
+        Either way, a prompt has the same tokens in training as in generation.
+        """
+        words = [self._last_word(before) for before, _ in texts]
+        distinct = list(dict.fromkeys(words))
+        tokens_of = dict(zip(distinct, self._tokenize(distinct), strict=True))
+        joined = self._tokenize([word + text for word, (_, text) in zip(words, texts, strict=True)])
+        merged = []
+        for index, (word, tokens) in enumerate(zip(words, joined, strict=True)):
+            if tokens[: len(tokens_of[word])] == tokens_of[word]:
+                del tokens[: len(tokens_of[word])]
+            else:
+                merged.append(index)
+        alone = self._tokenize([texts[index][1] for index in merged])
+        for index, tokens in zip(merged, alone, strict=True):
+            joined[index] = tokens
+        return joined
+
+    def _last_word(self, text: str) -> str:
+        """Return the end of `text`, from its last word boundary or special token."""
+        found = self._last_boundary.match(text)
+        return text[found.end() :] if found else text
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
+        if backend := getattr(self.tokenizer, "backend_tokenizer", None):  # It skips the offsets.
+            return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
         if not texts:
             return []
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _with_start_tokens(self, tokens: list[int]) -> list[int]:
-        """Prepend the tokenizer's start tokens, such as BOS, unless `tokens` begins with them."""
-        return tokens if tokens[: len(self._start)] == self._start else self._start + tokens
+    def _is_too_long(self, text: str) -> bool:
+        return len(text) >= self._reach and len(self._tokenize([text])[0]) >= self._reach
+
+    def _missing_start(self, tokens: list[int]) -> list[int]:
+        """Return the tokenizer's start tokens, such as BOS, unless `tokens` begins with them."""
+        return [] if tokens[: len(self._start)] == self._start else self._start
 
     def _check_known(self, origin: str, tokens: list[int]) -> None:
-        if (highest := max(tokens, default=0)) >= self._vocabulary:
+        if tokens and (highest := max(tokens)) >= self._vocabulary:
             raise InputError(
                 f"{origin}: the tokenizer gives the token {highest}, "
                 f"{self.tokenizer.convert_ids_to_tokens(highest)!r}, but the model has only "
                 f"{self._vocabulary:,}. Remove it, or resize the model's embeddings."
             )
-
-    def _window(self, whole: Example, first: int) -> Example:
-        """Return the slice of `whole` that has up to `max_length` tokens from the index `first`."""
-        part = slice(first, first + self._max_length)
-        is_learnt = whole.is_learnt[part].copy()
-        is_learnt[:1] = False
-        return whole._replace(tokens=whole.tokens[part], is_learnt=is_learnt)
-
-    def _windows(self, whole: Example) -> Iterator[Example]:
-        """Cut a long text into examples of up to `max_length` tokens.
-
-        Consecutive examples overlap by one token, so that the loss covers each token exactly once.
-        """
-        for first in range(0, len(whole.tokens) - 1, self._max_length - 1):
-            window = self._window(whole, first)
-            yield window._replace(name=digest(window.tokens.tobytes().hex()))

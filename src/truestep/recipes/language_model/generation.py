@@ -12,7 +12,7 @@ from torch import Tensor
 import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.common.predictions import LiteralInput
-from truestep.recipes.language_model.documents import Chat, read_prompts
+from truestep.recipes.language_model.documents import Chat, Reader
 from truestep.recipes.language_model.encoding import Example
 from truestep.recipes.language_model.models import Description, quietly
 
@@ -79,15 +79,15 @@ def prompt_and_answer(example: Example) -> tuple[list[int], list[int]]:
     return tokens[:start], tokens[start:]
 
 
-def prompts_in(argument: str) -> list[tuple[str, str | Chat]]:
+def prompts_in(argument: str, reader: Reader) -> list[tuple[str, str | Chat]]:
     """Return (origin, prompt) for an argument of `predict`, or for each line if it names a file."""
     if not isinstance(argument, LiteralInput):
         try:
             if Path(argument).is_file():
-                return read_prompts(Path(argument))
+                return reader.prompts(Path(argument))
         except OSError:  # A prompt can be too long for a file's name.
             pass
-        if re.fullmatch(r"\S+\.(txt|jsonl?|gz)", argument):
+        if re.fullmatch(r"\S+\.(txt|jsonl?|[ct]sv|parquet|gz)", argument):
             raise InputError(f"{argument} looks like a file, but there is none. Check the path.")
     try:
         argument.encode()

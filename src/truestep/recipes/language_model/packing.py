@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from truestep.recipes.language_model.encoding import Example
+from truestep.recipes.language_model.examples import Preference
 
 IGNORED = -100
 _LENGTHS_PER_WIDTH = 4
@@ -26,6 +27,14 @@ def padded(examples: Sequence[Example], pad: int) -> Batch:
     lengths = torch.tensor([len(example.tokens) for example in examples])
     places = torch.arange(batch["input_ids"].shape[1])
     return batch | {"attention_mask": (places < lengths[:, None]).long()}
+
+
+def paired(pairs: Sequence[Preference], pad: int) -> Batch:
+    """Return `{"chosen": ..., "rejected": ...}`, each a padded batch with one row per pair."""
+    return {
+        "chosen": padded([pair.chosen for pair in pairs], pad),
+        "rejected": padded([pair.rejected for pair in pairs], pad),
+    }
 
 
 def packed(examples: Sequence[Example], pad: int, max_length: int, width: int) -> Batch:

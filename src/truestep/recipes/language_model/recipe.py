@@ -7,37 +7,37 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.deployment import Deployed, SavesFolder
 from truestep.recipes.common.files import is_main_process
-from truestep.recipes.common.findings import Finding, Table
-from truestep.recipes.common.holdout import Holdout, digest
+from truestep.recipes.common.findings import Finding, MarkedTexts, Table
 from truestep.recipes.common.mistakes import spread_over
 from truestep.recipes.common.predictions import Prediction
 from truestep.recipes.common.text import read_lines
 from truestep.recipes.common.warmup import warmed_up, warmup_stable_decay
 from truestep.recipes.config.given import Given
 from truestep.recipes.config.settings import Settings
-from truestep.recipes.language_model import generation, models, packing, saving, splits
+from truestep.recipes.language_model import generation, models, packing, saving, showing
 from truestep.recipes.language_model.architecture import obstacle_to_packing
-from truestep.recipes.language_model.documents import Chat, read_documents
-from truestep.recipes.language_model.encoding import Encoder, Example
+from truestep.recipes.language_model.corpus import Corpus
+from truestep.recipes.language_model.documents import Chat, Reader
+from truestep.recipes.language_model.encoding import USUAL_MAX_LENGTH, Encoder
+from truestep.recipes.language_model.examples import Examples
 from truestep.recipes.language_model.settings import WITH_LORA, LanguageModelSettings
 from truestep.recipes.language_model.weight_files import WeightFiles, checksum
 
 logger = logging.getLogger("truestep")
 
-USUAL_MAX_LENGTH = 2048
 FIRST_START, BASE_WEIGHTS, SCORES_BEFORE = "first_start.json", "base.json", "scores_before.json"
 _CHARACTERS_SHOWN = 1000
 
@@ -49,11 +49,13 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
     changeable = frozenset(
         {"val_data", "score_on", "score_before", "max_length", "packing", "warmup_steps"}
         | {"samples", "max_new_tokens", "temperature", "revision", "lora.merge"}
-        | {"schedule", "cooldown"}
+        | {"schedule", "cooldown", "columns", "inline"}
     )
 
-    examples: dict[str, list[Example]]
-    """The encoded examples of each split: "train", "val" and, if the data has it, "test"."""
+    corpus: Corpus
+    """The data, once `read_data` has run."""
+    has_pairs: bool
+    """Whether the run trains on pairs of a chosen and a rejected answer. `restore` sets it."""
     _model: models.Description | None = None
     _weight_files: WeightFiles | None = None
 
@@ -97,51 +99,35 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         return asked or min(most or USUAL_MAX_LENGTH, USUAL_MAX_LENGTH)
 
     def read_data(self) -> None:
-        files, settings = splits.files_by_split(self.data_path()), self.settings
-        self._holdout, encoder = Holdout(self.files), cache(self._encoder)
-
-        @cache
-        def read(*paths: Path) -> tuple[list[Example], bool]:
-            """Return the examples in the files, and whether most of their documents are chats."""
-            docs = [d for path in paths for d in read_documents(path, as_chat=settings.as_chat)]
-            split = next(split for split in files if files[split] == list(paths))
-            chats = sum(isinstance(document, Chat) for document in docs)
-            return encoder().encode(docs, split), 2 * chats > len(docs)
-
+        if not self.settings.hub_name:
+            self.data_path()
         is_other = self.scores_other_data
-        if is_other and "train" in files and ("val" not in files or settings.val_data):
-            examples, _ = read(*files["train"])
-            is_other = not self._holdout.recognises([example.name for example in examples])
-        if is_other:  # The run never trained on this data, so any split will do.
-            files["val"] = files.get("val") or files.get("train") or files["test"]
-            files.pop("train", None)
-        elif "train" not in files:
-            raise InputError(f"{self.data_path()} has no file to train on. Add train.jsonl.")
-        elif settings.val_data:
-            files["val"] = splits.find_files(settings.val_data)
-            files["train"] = [path for path in files["train"] if path not in files["val"]]
-        self.examples = {split: read(*paths)[0] for split, paths in files.items()}
-        if not is_other:
-            self._is_mostly_chats = read(*files["train"])[1]
-            self._holdout.remember([example.name for example in self.examples["train"]])
-        if "val" not in self.examples:
-            parts = splits.hold_out(self.examples["train"], self._holdout)
-            self.examples["train"], self.examples["val"] = parts
+        self.corpus = Corpus(self.settings, self.files, self._encoder, is_other=is_other)
+        if self.files.has(FIRST_START):
+            self.restore()
+            if self.corpus.has_pairs != self.has_pairs:
+                began, has = ("", "no ") if self.has_pairs else ("no ", "")
+                raise InputError(
+                    f"the run began on {began}preference pairs, but the data has {has}such pairs. "
+                    "Train a new run in another folder."
+                )
 
     def dry_run(self) -> Iterable[str]:
         if self.has_data:
             self.read_data()
-            for split, examples in self.examples.items():
-                tokens = sum(len(example.tokens) for example in examples)
-                learnt = sum(int(example.is_learnt.sum()) for example in examples)
+            yield from showing.as_lines(self._learnt_examples())
+            for split, examples in self.corpus.examples.items():
                 yield (
-                    f"The {split} split has {len(examples):,} examples and {tokens:,} tokens, of "
-                    f"which the loss covers {learnt:,}."
+                    f"The {split} split has {len(examples):,} examples and "
+                    f"{examples.lengths().sum():,} tokens, of which the loss covers "
+                    f"{examples.count_learnt():,}."
                 )
 
     def prepare(self) -> None:
-        self._holdout.keep()
+        self.corpus.holdout.keep()
         if not self.files.has(FIRST_START):
+            ends = [*(self.model.generation.eos_token_id or ()), *self.corpus.stops]
+            self.model.generation.eos_token_id = list(dict.fromkeys(ends)) or None
             with tempfile.TemporaryDirectory() as folder, models.quietly():
                 self.model.save(Path(folder))
                 for path in sorted(Path(folder).iterdir()):
@@ -160,6 +146,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         self.files.path(FIRST_START)
         facts = self.files.read_json(FIRST_START)
         self._answers_chats, self._obstacle = facts["chats"], facts["unpacked"]
+        self.has_pairs = facts.get("pairs", False)
 
     def build_network(self, *, pretrained: bool) -> nn.Module:
         settings = self.settings
@@ -217,7 +204,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
 
     def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
         before = self.files.read_json(SCORES_BEFORE)
-        if before and before["of"] == self._scored_data_hash():
+        if before and before["of"] == self._scored.fingerprint():
             scores = {"before training": before, "after": self._scores}
             yield Table(
                 title="Before and after",
@@ -227,12 +214,14 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
             )
         if self.settings.samples:
             yield self._samples(trainer)
+        yield self._learnt_examples()
 
     def predict(
         self, trainer: ts.Trainer, inputs: Sequence[str], out: Path
     ) -> Iterator[Prediction]:
         """Generate text for each prompt. A run trained on chats takes it as a user's message."""
-        asked = [each for argument in inputs for each in generation.prompts_in(argument)]
+        reader = Reader(self.settings.named_columns)
+        asked = [each for argument in inputs for each in generation.prompts_in(argument, reader)]
         encoder, prompts, settings = self._encoder(), [], self.settings
         for origin, prompt in asked:
             if self._answers_chats and prompt and isinstance(prompt, str):
@@ -259,18 +248,26 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
             saving.name_base(folder, self.source)
 
     def _write_facts(self, path: Path) -> None:
-        """Write to `path` whether the data is mostly chats, and any reason not to pack batches."""
-        facts = {"chats": self._is_mostly_chats, "unpacked": obstacle_to_packing(self.model.config)}
+        """Write to `path` the kind of the data, and any reason not to pack batches."""
+        facts = {
+            "chats": self.corpus.is_mostly_chats,
+            "pairs": self.corpus.has_pairs,
+            "stops": self.corpus.stops,
+            "unpacked": obstacle_to_packing(self.model.config),
+        }
         path.write_text(json.dumps(facts) + "\n", encoding="utf-8")
 
     @property
     def _scored_split(self) -> str:
-        return "test" if self.settings.score_on == "test" and "test" in self.examples else "val"
+        has_test = "test" in self.corpus.examples
+        return "test" if self.settings.score_on == "test" and has_test else "val"
 
-    def _scored_data_hash(self) -> str:
-        """Return a hash of the scored split, to check that two scores come from the same data."""
-        examples = self.examples[self._scored_split]
-        return digest(" ".join(f"{each.name}:{len(each.tokens)}" for each in examples))
+    @property
+    def _scored(self) -> Examples:
+        return self.corpus.examples[self._scored_split]
+
+    def _learnt_examples(self) -> MarkedTexts:
+        return showing.learnt_examples(self.corpus.examples["train"], self.model.tokenizer)
 
     def _score_before(self, trainer: ts.Trainer) -> None:
         """Score the model before training and save the result, unless the run already has it."""
@@ -281,11 +278,11 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         logger.info(
             "Before training, the %s split has perplexity %.4f.", split, scores["perplexity"]
         )
-        self.files.keep_json(SCORES_BEFORE, scores | {"of": self._scored_data_hash()})
+        self.files.keep_json(SCORES_BEFORE, scores | {"of": self._scored.fingerprint()})
 
     def _samples(self, trainer: ts.Trainer) -> Table:
-        examples, most = self.examples[self._scored_split], self.settings.max_new_tokens
-        chosen = [examples[index] for index in spread_over(len(examples), self.settings.samples)]
+        examples, most = self._scored, self.settings.max_new_tokens
+        chosen = [examples.sides(i)[0] for i in spread_over(len(examples), self.settings.samples)]
         pairs = [generation.prompt_and_answer(example) for example in chosen]
         answers = generation.generate(trainer, self.model, [prompt for prompt, _ in pairs], most)
         rows = [
@@ -335,40 +332,24 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
             )
 
     def _encoder(self) -> Encoder:
-        return Encoder(self.model.tokenizer, self.max_length, self.model.text_config.vocab_size)
+        vocabulary = self.model.text_config.vocab_size
+        return Encoder(self.model.tokenizer, self.max_length, vocabulary, self.settings.inline)
 
     def _loader(self, split: str) -> DataLoader[Any]:
         settings, pad = self.settings, self.model.tokenizer.eos_token_id or 0
-        collate = partial(packing.padded, pad=pad)
-        if settings.packing and not self._obstacle:
+        collate: Callable[[Any], packing.Batch] = partial(packing.padded, pad=pad)
+        if self.has_pairs:
+            collate = partial(packing.paired, pad=pad)
+        elif settings.packing and not self._obstacle:
             width = self.model.text_config.hidden_size
             collate = partial(packing.packed, pad=pad, max_length=self.max_length, width=width)
         return DataLoader(
-            _Examples(self.examples[split]),
+            self.corpus.examples[split],
             settings.batch_size,
             shuffle=split == "train",
             collate_fn=collate,
             num_workers=settings.workers,
         )
-
-
-class _Examples(Dataset[Example]):
-    """A dataset of examples, which `truestep explain` and the report name by file and line."""
-
-    def __init__(self, examples: list[Example]) -> None:
-        self._examples = examples
-        # A resume looks for reordered entries in a dataset's lists. An example that has moved has
-        # another `origin` and would count as edited, so the tokens are also listed alone.
-        self._tokens = [example.tokens for example in examples]
-
-    def __len__(self) -> int:
-        return len(self._examples)
-
-    def __getitem__(self, index: int) -> Example:
-        return self._examples[index]
-
-    def sample_name(self, index: int) -> str:
-        return self._examples[index].origin
 
 
 class _AtTheStart(ts.Callback):

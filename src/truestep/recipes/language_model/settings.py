@@ -36,8 +36,44 @@ class LoRASettings(Section):
     """Whether `export` adds the update to the weights. false writes only the adapter."""
 
 
+Column = Name | Literal[False] | None
+
+
+class ColumnSettings(Section):
+    """The names that the fields of a record have in the data. false ignores a field."""
+
+    text: Column = None
+    """The column with a document, all of which is learnt."""
+    prompt: Column = None
+    """The column with a prompt, as text or as messages."""
+    completion: Column = None
+    """The column with the answer to the prompt."""
+    messages: Column = None
+    """The column with a chat's list of messages."""
+    system: Column = None
+    """The column with the system message."""
+    tools: Column = None
+    """The column with the tools that the assistant may call."""
+    instruction: Column = None
+    """The column with the user's instruction, as in Alpaca's form."""
+    input: Column = None
+    """The column with the text that follows the instruction."""
+    output: Column = None
+    """The column with the answer to the instruction."""
+    history: Column = None
+    """The column with the pairs of question and answer before the instruction."""
+    chosen: Column = None
+    """The column with the better answer of a preference pair."""
+    rejected: Column = None
+    """The column with the worse answer of a preference pair."""
+    label: Column = None
+    """The column in which false marks an answer that must not be learnt."""
+
+
 class LanguageModelSettings(Settings):
     """The settings of the recipe `language-model`."""
+
+    reads_hub = True
 
     model: Name | None = None
     """The model: a name on the Hugging Face Hub, or a folder that `save_pretrained` wrote."""
@@ -53,10 +89,14 @@ class LanguageModelSettings(Settings):
     """The split for the final scores: test (val if the data has no test split), or val."""
     score_before: bool = True
     """Also score the model before its first step."""
+    columns: ColumnSettings = ColumnSettings()
+    """The data's names for a record's fields, as in columns.prompt=question."""
     as_chat: bool = False
     """Read each prompt and completion as a user's and an assistant's message."""
     chat_template: Path | None = None
     """A Jinja file that replaces the model's chat template."""
+    inline: list[Literal["system", "tools", "reasoning"]] = []  # noqa: RUF012
+    """What to write into the messages' text, for a chat template that has no place for it."""
     max_length: Annotated[int, Field(ge=2, le=1 << 24)] | None = None
     """The most tokens in a sequence. Unset: 2048, or the model's limit if that is less."""
     packing: bool = True
@@ -93,6 +133,11 @@ class LanguageModelSettings(Settings):
     def adapter(self) -> LoRASettings | None:
         """The LoRA settings, or None if the whole model is trained."""
         return self.lora if isinstance(self.lora, LoRASettings) else None
+
+    @property
+    def named_columns(self) -> dict[str, str | bool]:
+        """The entries of `columns` that are set."""
+        return self.columns.model_dump(exclude_none=True)
 
     def with_absolute_paths(self) -> Self:
         named = {"val_data": self.val_data, "chat_template": self.chat_template}

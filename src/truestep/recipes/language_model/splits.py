@@ -1,15 +1,17 @@
-"""Assigning files and examples to the training, validation and test splits."""
+"""Assigning the files of `--data` to sources, and to the training, validation and test splits."""
 
-import heapq
 import logging
 import re
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from truestep.errors import InputError
-from truestep.recipes.common.holdout import Holdout
+from truestep.recipes.common.file_tree import FileTree
+from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.text import some
-from truestep.recipes.language_model.documents import SUFFIXES, suffix_of
-from truestep.recipes.language_model.encoding import Example
+from truestep.recipes.language_model.records import SUFFIXES, TEXT_SUFFIXES, File, suffix_of
 
 logger = logging.getLogger("truestep")
 
@@ -18,69 +20,102 @@ SPLIT_OF_WORD = {
     **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-MOST_HELD_OUT = 500
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\b", re.IGNORECASE)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_ABOUT_THE_DATA = re.compile(r"readme([._-][a-z]{2})?|licen[cs]e|dataset_(infos?|dict)")
+
+Files = dict[File, str]
+"""Files in the order in which they are read, each with the name of its source."""
 
 
-def find_files(path: Path) -> list[Path]:
-    """Return `[path]` for a file, or all the data files in a folder and its subfolders."""
-    if not path.is_dir():
-        if not path.exists():
-            raise InputError(f"{path} does not exist. Check the path.")
-        return [path]
+class _Name(NamedTuple):
+    """The name of a file or folder, cut at its last word that may name a split."""
+
+    before: str
+    split: str | None = None
+    after: str = ""
+
+    @classmethod
+    def of(cls, name: str) -> "_Name":
+        words = [word for word in _WORD.finditer(name) if word[0].lower() in SPLIT_OF_WORD]
+        if not words:
+            return cls(name)
+        word = words[-1]
+        return cls(name[: word.start()], SPLIT_OF_WORD[word[0].lower()], name[word.end() :])
+
+
+def split_named(name: str) -> str | None:
+    """Return the split that a word in `name` gives, or None."""
+    return _Name.of(name).split
+
+
+def data_files(tree: FileTree) -> list[Path]:
+    """Return the file that is the tree's root, or all the data files in and below that folder."""
+    root = tree.root
+    if not root.is_dir():
+        if not root.exists():
+            raise InputError(f"{root} does not exist. Check the path.")
+        return [root]
     files = [
         file
-        for file in sorted(path.rglob("*"))
-        if suffix_of(file) in SUFFIXES
-        and not (file.is_dir() or _NOT_DATA.match(file.name))
-        and not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(path).parts)
+        for file in tree.below(root)
+        if suffix_of(file) in SUFFIXES and not _ABOUT_THE_DATA.fullmatch(_stem(file).lower())
     ]
     if not files:
-        raise InputError(f"{path} has no file that ends in {', '.join(SUFFIXES)}. Check the path.")
+        raise InputError(f"{root} has no file that ends in {', '.join(SUFFIXES)}. Check the path.")
     return files
 
 
-def files_by_split(path: Path) -> dict[str, list[Path]]:
-    """Group the data files under `path` by split, using words such as "val" in their paths.
+def files_by_split(inventory: Inventory) -> dict[str, Files]:
+    """Group the data files by the split that their names give, or else their folders' names.
 
-    Files without such a word are for training, unless another file's path names the training split.
-    Then they are left out with a warning.
+    For a file of records, any word of a name gives the split. The title of a document may have such
+    a word by chance. So there the word must be the whole name, or all that tells it from another.
+
+    Files without a split are for training, unless the training split is named. Then they may be
+    copies of the other splits, and are left out with a warning.
     """
-    if not path.is_dir():
-        return {"train": find_files(path)}
-    splits: dict[str, list[Path]] = {}
-    for file in find_files(path):
-        words = re.findall("[a-z]+", file.relative_to(path).as_posix().lower())
-        split = next((SPLIT_OF_WORD[word] for word in words if word in SPLIT_OF_WORD), "")
-        splits.setdefault(split, []).append(file)
+    root, files = inventory.root, data_files(inventory)
+    if not root.is_dir():
+        return {"train": {root: _stem(root)}}
+    paths = {file: (*file.relative_to(root).parts[:-1], _stem(file)) for file in files}
+    splits_of = defaultdict[tuple[object, ...], set[str | None]](set)
+    for parts in paths.values():
+        for depth, name in enumerate(map(_Name.of, parts)):
+            splits_of[parts[:depth], name.before, name.after].add(name.split)
 
-    def listed(files: list[Path]) -> str:
-        return some([file.relative_to(path).as_posix() for file in files], most=3)
+    splits: dict[str | None, Files] = {}
+    for file, parts in paths.items():
+        split, sources = None, []
+        for depth, part in enumerate(parts):
+            name = _Name.of(part)
+            if name.split and (
+                suffix_of(file) not in TEXT_SUFFIXES
+                or not (name.before or name.after)
+                or len(splits_of[parts[:depth], name.before, name.after] - {None}) > 1
+            ):
+                split, part = name.split, _without_split(name)
+            sources.append(part)
+        splits.setdefault(split, {})[file] = next(filter(None, sources), root.name)
 
-    if unnamed := splits.pop("", None):
+    if unnamed := splits.pop(None, None):
         if "train" in splits:
-            logger.warning("Not read, since their names say no split: %s.", listed(unnamed))
+            names = _listed(inventory, list(unnamed))
+            logger.warning("Not read, since their names say no split: %s.", names)
         else:
             splits["train"] = unnamed
-    for split, files in splits.items():
-        logger.info("The %s split is %s.", split, listed(files))
-    return splits
+    return {str(split): files for split, files in splits.items()}
 
 
-def hold_out(examples: list[Example], holdout: Holdout) -> tuple[list[Example], list[Example]]:
-    """Return (training, validation) examples, holding out a twentieth, up to `MOST_HELD_OUT`.
+def _stem(file: Path) -> str:
+    name = file.name[:-3] if file.suffix.lower() == ".gz" else file.name
+    return name.rpartition(".")[0] or name
 
-    Duplicate examples stay in the same split.
-    """
-    names = [example.name for example in examples]
-    count = min(max(len(names) // 20, 1), MOST_HELD_OUT)
-    held = holdout.choose(
-        names, lambda: heapq.nsmallest(count, range(len(names)), names.__getitem__)
-    )
-    if len(held) == len(examples):
-        raise InputError(
-            "the data is too little to hold some out for validation. Add more, or set val_data."
-        )
-    logger.info("No validation split: %d of %d examples are held out.", len(held), len(examples))
-    kept = [example for index, example in enumerate(examples) if index not in held]
-    return kept, [examples[index] for index in sorted(held)]
+
+def _without_split(name: _Name) -> str:
+    """Return a name without its split and its shard's number: "chat" for chat_train-01-of-04."""
+    after = re.sub(r"[-_. ]*\d+(-of-\d+.*)?$", "", name.after)
+    return "_".join(filter(None, (text.strip("-_. ") for text in (name.before, after))))
+
+
+def _listed(tree: FileTree, files: Sequence[File]) -> str:
+    return some([tree.name_of(str(file)) for file in files], most=3)

@@ -101,7 +101,7 @@ class RunFolder:
         files = files or self.run_files(plan.settings.timeout_seconds)
         migration = self.migration(plan)
         files.unsaved, files.holdout_rule = migration.missing_files, migration.holdout_rule
-        files.data_rule = migration.data_rule
+        files.data_rule, files.text_rule = migration.data_rule, migration.text_rule
         files.run_folder, files.has_started = files.run_folder or self.path, self.has_started()
         return plan.recipe_class(plan.settings, files, max_steps)
 

@@ -1,0 +1,183 @@
+"""The cache of encoded data, which is written once and then mapped into memory.
+
+An entry is a folder that is named by a hash of all that decides its contents. It is written under
+another name while a lock is held, and then renamed. So an entry is whole or absent, and a second
+writer waits for the first and uses its result.
+"""
+
+import atexit
+import functools
+import itertools
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from truestep.errors import InputError
+from truestep.recipes.common.files import write_whole_folder
+from truestep.recipes.language_model.encoding import Row
+
+logger = logging.getLogger("truestep")
+
+VARIABLE = "TRUESTEP_CACHE"
+_FACTS = "facts.json"
+_TOKENS_AT_ONCE = 1 << 17
+_ROW = np.dtype(
+    [
+        ("start", "<i8"),  # the index of the row's first token
+        ("name", "<u8"),
+        ("length", "<i4"),
+        ("given", "<i4"),  # the number of tokens before the first that is learnt
+        ("file", "<i4"),
+        ("kind", "u1"),
+    ]
+)
+_DTYPES = {
+    "tokens": np.dtype("<i4"),
+    "is_learnt": np.dtype(bool),
+    "rows": _ROW,
+    "places": np.dtype("S24"),
+}
+
+Encode = Callable[[dict[str, Any]], Iterable[tuple[int, Row]]]
+"""Yields each row with the index of its file, and puts any facts to keep into the given dict."""
+
+
+class Arrays(NamedTuple):
+    """The mapped contents of an entry.
+
+    Attributes:
+        tokens: The token ids of all rows, one row after another.
+        is_learnt: For each token, whether the loss covers it.
+        rows: For each row, its `start`, `name`, `length`, `given`, `file` and `kind`.
+        places: For each row, its origin without the file's name, such as b":12".
+    """
+
+    tokens: np.ndarray
+    is_learnt: np.ndarray
+    rows: np.ndarray
+    places: np.ndarray
+
+
+class Entry:
+    """The encoded rows of some files. It is pickled as its path, for a loader's workers.
+
+    Attributes:
+        folder: The entry's folder.
+        files: The names of the files, for messages.
+        facts: What the encoding noted about the data.
+    """
+
+    def __init__(self, folder: Path, files: Sequence[str]) -> None:
+        self.folder, self.files = folder, list(files)
+        self.facts = json.loads((folder / _FACTS).read_bytes())
+
+    @property
+    def arrays(self) -> Arrays:
+        return _mapped(self.folder)
+
+    def origin(self, row: int) -> str:
+        """Return the file and the line or number of the document that `row` comes from."""
+        return self.files[self.arrays.rows[row]["file"]] + self.arrays.places[row].decode()
+
+
+def cached(key: str, files: Sequence[str], encode: Encode) -> Entry:
+    """Return the entry `key`, which is first written from `encode` unless the cache has it."""
+    import filelock
+
+    folder = _root() / key
+    if not _is_whole(folder):
+        folder = _writable(_root()) / key
+        try:
+            with filelock.FileLock(folder.with_name(f".{key}.lock")):
+                if not _is_whole(folder):
+                    shutil.rmtree(folder, ignore_errors=True)
+                    write_whole_folder(folder, lambda partial: _write(partial, files, encode))
+                    _mapped.cache_clear()
+        except OSError as error:
+            if error.filename and not str(error.filename).startswith(str(folder.parent)):
+                raise
+            raise InputError(
+                f"can't write the encoded data to {folder.parent}: {error.strerror or error}. Make "
+                f"room there, or set the environment variable {VARIABLE} to another folder."
+            ) from None
+    return Entry(folder, files)
+
+
+def _root() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "truestep"
+    return Path(os.path.expanduser(os.environ.get(VARIABLE) or usual), "tokens").absolute()  # noqa: PTH111
+
+
+@functools.cache
+def _writable(root: Path) -> Path:
+    """Return `root`, or a folder that lasts as long as this process if `root` can't be written."""
+    with suppress(OSError):
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)  # Tokens give the user's text away.
+        if os.access(root, os.W_OK):
+            return root
+    logger.warning(
+        "%s can't be written, so each start encodes the data again. Set the environment variable "
+        "%s to a folder that can.",
+        *(root, VARIABLE),
+    )
+    folder = tempfile.mkdtemp(prefix="truestep-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def _is_whole(folder: Path) -> bool:
+    """Return whether the entry exists, and none of its files has been deleted or cut short."""
+    with suppress(OSError, ValueError, KeyError):
+        sizes = json.loads((folder / _FACTS).read_bytes())["bytes"]
+        return all((folder / name).stat().st_size == sizes[name] for name in _DTYPES)
+    return False
+
+
+def _write(folder: Path, files: Sequence[str], encode: Encode) -> None:
+    facts: dict[str, Any] = {}
+    with ExitStack() as stack:
+        opened = {name: stack.enter_context((folder / name).open("wb")) for name in _DTYPES}
+        rows: list[tuple[int, ...]] = []
+        places: list[str] = []
+        parts: list[list[list[int]]] = []
+        end = written = 0
+
+        def flush() -> None:
+            lengths = [len(part) for row in parts for part in row]
+            learnt = [bool(index % 2) for row in parts for index in range(len(row))]
+            tokens = itertools.chain.from_iterable(itertools.chain.from_iterable(parts))
+            opened["tokens"].write(np.fromiter(tokens, _DTYPES["tokens"], sum(lengths)).tobytes())
+            opened["is_learnt"].write(np.repeat(np.array(learnt, bool), lengths).tobytes())
+            opened["rows"].write(np.array(rows, _ROW).tobytes())
+            opened["places"].write(np.array(places, _DTYPES["places"]).tobytes())
+
+        for file, row in encode(facts):
+            length = sum(map(len, row.parts))
+            rows.append((end, int(row.name, 16), length, len(row.parts[0]), file, row.kind))
+            places.append(row.origin.removeprefix(files[file]))
+            parts.append(row.parts)
+            end += length
+            if end - written >= _TOKENS_AT_ONCE:
+                flush()
+                rows, places, parts, written = [], [], [], end
+        flush()
+        facts["bytes"] = {name: file.tell() for name, file in opened.items()}
+    (folder / _FACTS).write_text(json.dumps(facts), encoding="utf-8")
+
+
+@functools.lru_cache(maxsize=16)
+def _mapped(folder: Path) -> Arrays:
+    def mapped(path: Path, dtype: np.dtype[Any]) -> np.ndarray:
+        if not path.stat().st_size:  # An empty file can't be mapped.
+            return np.empty(0, dtype)
+        return np.asarray(np.memmap(path, dtype, mode="r"))
+
+    return Arrays(**{name: mapped(folder / name, dtype) for name, dtype in _DTYPES.items()})

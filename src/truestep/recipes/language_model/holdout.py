@@ -1,0 +1,80 @@
+"""Choosing the rows to validate on, in data that has no validation split."""
+
+import numpy as np
+
+from truestep.recipes.common.files import RunFiles
+from truestep.recipes.common.holdout import FILE_NAME, SAMPLE_FILE_NAME, Holdout
+from truestep.recipes.language_model.encoding import Kind
+
+ONE_IN = 20
+MOST_HELD_OUT, MOST_SPANS_HELD_OUT = 500, 5000
+_SAMPLE_SIZE = 32
+
+
+class RowHoldout:
+    """The documents that a run holds out, which don't depend on the tokenizer or `max_length`.
+
+    A text is held out span by span if there are fewer than `ONE_IN` documents, or if it is over a
+    quarter of the data. Copies of a document or a span have the same name, and so go together.
+
+    `Holdout` takes lists of names as text. It is given only the few names that matter to it, so
+    that a start takes no longer on a large corpus.
+    """
+
+    def __init__(self, files: RunFiles | None) -> None:
+        self._files, self._holdout = files, Holdout(files)
+        self.keep = self._holdout.keep
+
+    def remember(self, rows: np.ndarray) -> None:
+        """Pick some of the training rows, by which `recognises` knows the data later."""
+        self._holdout.remember(_as_text(np.sort(rows["name"])[-_SAMPLE_SIZE:]))
+
+    def recognises(self, rows: np.ndarray) -> bool:
+        """Return whether `rows` are the run's training data, perhaps moved or a little edited."""
+        names = rows["name"]
+        listed = self._listed(FILE_NAME, SAMPLE_FILE_NAME)
+        return self._holdout.recognises(
+            _as_text(np.append(names[np.isin(names, listed)], names[0]))
+        )
+
+    def choose(self, rows: np.ndarray, is_usable: np.ndarray) -> np.ndarray:
+        """Return, for each row, whether it is held out.
+
+        `is_usable` says which rows give an example. It matters only if the usual choice has none.
+        """
+        documents = _names_of_documents(rows)
+        first = first_choice(rows)
+        if not (is_usable & (np.isin(rows["name"], first) | np.isin(documents, first))).any():
+            first = first_choice(rows[is_usable])
+        listed = self._listed(FILE_NAME)
+        present = listed[np.isin(listed, rows["name"]) | np.isin(listed, documents)]
+        candidates = np.concatenate([first, present])
+        indices = self._holdout.choose(_as_text(candidates), lambda: range(len(first)))
+        held = candidates[sorted(indices)]
+        return np.isin(rows["name"], held) | np.isin(documents, held)
+
+    def _listed(self, *file_names: str) -> np.ndarray:
+        lists = [self._files.read_json(name) or () for name in file_names] if self._files else []
+        return np.array([int(name, 16) for names in lists for name in names], np.uint64)
+
+
+def first_choice(rows: np.ndarray) -> np.ndarray:
+    """Return the names of a twentieth of the documents or spans: those with the lowest hashes."""
+    rows = rows[rows["kind"] != Kind.REJECTED]
+    begins = rows["kind"] != Kind.MORE_TEXT
+    spans = np.diff(np.flatnonzero(begins), append=len(rows))
+    is_whole = np.repeat((4 * spans <= len(rows)) & (len(spans) >= ONE_IN), spans)
+    names = np.where(is_whole, _names_of_documents(rows), rows["name"])[begins | ~is_whole]
+    sizes = np.where(is_whole, np.repeat(spans, spans), 1)[begins | ~is_whole]
+    lowest = np.argsort(names)[: min(max(len(names) // ONE_IN, 1), MOST_HELD_OUT)]
+    return names[lowest[np.cumsum(sizes[lowest]) - sizes[lowest] < MOST_SPANS_HELD_OUT]]
+
+
+def _names_of_documents(rows: np.ndarray) -> np.ndarray:
+    """Return, for each row, its document's name, which is the sum of the names of its spans."""
+    firsts = np.flatnonzero(rows["kind"] != Kind.MORE_TEXT)
+    return np.repeat(np.add.reduceat(rows["name"], firsts), np.diff(firsts, append=len(rows)))
+
+
+def _as_text(names: np.ndarray) -> list[str]:
+    return [f"{name:016x}" for name in names.tolist()]

@@ -1,0 +1,162 @@
+"""Applying the model's chat template, and checking that it writes all of a chat."""
+
+import functools
+import json
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from truestep.errors import InputError
+from truestep.recipes.language_model.documents import Chat
+from truestep.recipes.language_model.inlining import REASONING_KEYS, SYSTEM_ROLES, inlined
+from truestep.recipes.language_model.messages import Message
+
+PROBE = "qzprobeqz"
+"""A word to put into a chat, in order to find where the template writes it."""
+
+PROBE_CALL = {
+    "id": "probe0001",
+    "type": "function",
+    "function": {"name": "probe", "arguments": {"probe": PROBE}},
+}
+
+
+class Template:
+    """A tokenizer's chat template.
+
+    Args:
+        tokenizer: The model's Hugging Face tokenizer.
+        inline: The parts of a chat to write into its messages' text. See `inlined`.
+    """
+
+    def __init__(self, tokenizer: Any, inline: Collection[str] = ()) -> None:
+        self._tokenizer, self._inline = tokenizer, inline
+        self._known_as_written: set[Any] = set()
+
+    def prepared(self, chat: Chat) -> Chat:
+        """Return `chat` as the template takes it, or raise if the template would drop a part."""
+        if not self._tokenizer.chat_template:
+            raise InputError(
+                f"{chat.origin}: this is a chat, but the model has no chat template. Choose a "
+                "model that has one, or set chat_template=FILE."
+            )
+        if chat.answers:
+            chat = chat._replace(messages=chat.messages[: chat.answers[-1] + 1])
+        if self._inline:
+            chat = inlined(chat, self._inline)
+        self._check_all_written(chat)
+        return chat
+
+    def render(self, chat: Chat, messages: list[Message], *, asks: bool = False) -> str:
+        """Return the text of `messages`, with the tools of `chat`.
+
+        With `asks`, the text ends with the start of the assistant's next turn.
+        """
+        if any("tool_calls" in each for each in messages) and self._takes_arguments_as_text:
+            messages = list(map(_with_arguments_as_text, messages))
+        try:
+            return self._apply(messages, chat.tools, asks)
+        except Exception as error:  # A template may raise anything.
+            parts = {_part_of(message) for message in messages} - {"", *self._inline}
+            repair = f" {self._repair(*sorted(parts))}" if parts else ""
+            cause = str(error).rstrip(".")
+            raise InputError(
+                f"{chat.origin}: the chat template refuses it: {cause}.{repair}"
+            ) from None
+
+    def _apply(self, messages: list[Message], tools: Any, asks: bool) -> str:
+        return self._tokenizer.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=asks, tokenize=False
+        )
+
+    @functools.cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        """Whether the template pastes a call's arguments in as they are, so that it needs JSON."""
+        question = {"role": "user", "content": "a"}
+        call = {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}
+        tools = [{"type": "function", "function": {"name": "probe", "description": "a"}}]
+        tools[0]["function"] |= {"parameters": {"type": "object", "properties": {}}}  # type: ignore[operator]
+
+        def text_of(message: Message) -> str:
+            try:
+                return self._apply([question, message], tools, asks=False)
+            except Exception:  # A template may raise anything.
+                return ""
+
+        as_object, as_text = text_of(call), text_of(_with_arguments_as_text(call))
+        is_misprinted = PROBE not in as_object or repr({"probe": PROBE}) in as_object
+        return is_misprinted and json.dumps({"probe": PROBE}) in as_text
+
+    def _check_all_written(self, chat: Chat) -> None:
+        """Raise unless each part of `chat` reaches the text.
+
+        A template may escape or trim a part. So the part is replaced by `PROBE`, which is then
+        looked for. That is done once for each kind of part, not for each chat.
+        """
+        learnt, known = set(chat.answers), self._known_as_written
+        for index, message in enumerate(chat.messages):
+            is_learnt = index in learnt
+            place = message["role"], index == 0, is_learnt, "tool_calls" in message
+            for what, part, probe in _probes(message, is_learnt):
+                if (place, what) not in known:
+                    later = [] if is_learnt else chat.messages[index + 1 :]
+                    messages = [*chat.messages[:index], message | probe, *later]
+                    self._check_probe(chat, messages, f"{what}message {index + 1}", part)
+                    known.add((place, what))
+        if chat.tools and (place := ("tools", chat.messages[0]["role"])) not in known:  # type: ignore[assignment]
+            first = chat.tools[0]
+            tool = first | {"name": PROBE}
+            if isinstance(first.get("function"), dict):
+                tool = first | {"function": first["function"] | {"name": PROBE}}
+            self._check_probe(chat._replace(tools=[tool]), chat.messages, "its tools", "tools")
+            known.add(place)
+
+    def _check_probe(self, chat: Chat, messages: list[Message], what: str, part: str) -> None:
+        if PROBE not in self.render(chat, messages, asks=not chat.answers):
+            raise InputError(
+                f"{chat.origin}: the chat template does not write {what}, which would be lost. "
+                + self._repair(*{part} - {"", *self._inline})
+            )
+
+    def _repair(self, *parts: str) -> str:
+        if not parts:
+            return "Set chat_template=FILE."
+        return (
+            f"Set 'inline=[{','.join([*self._inline, *parts])}]' to write such parts into the "
+            "messages' text, or chat_template=FILE."
+        )
+
+
+def _probes(message: Message, is_learnt: bool) -> Iterator[tuple[str, str, Message]]:
+    """Yield, for each part of a message, its description, its name in `inline` and a probe for it.
+
+    The reasoning in earlier answers is left unchecked, since many templates drop it on purpose.
+    """
+    if message["content"].strip():
+        yield "", _part_of(message), {"content": PROBE}
+    if is_learnt and "</think>" in message["content"]:
+        yield "the reasoning in ", "", {"content": f"<think>\n{PROBE}\n</think>\n\na"}
+    if len(message) == 2:
+        return
+    if is_learnt and (keys := [key for key in REASONING_KEYS if message.get(key)]):
+        yield "the reasoning of ", "reasoning", dict.fromkeys(keys, PROBE)
+    calls = message.get("tool_calls", [])
+    for number, call in enumerate(calls[:2]):  # Some templates write only a message's first call.
+        probe = call | {"function": call["function"] | {"arguments": {"probe": PROBE}}}
+        probed = {"tool_calls": [*calls[:number], probe, *calls[number + 1 :]]}
+        yield f"tool call {number + 1} of ", "tools", probed
+
+
+def _part_of(message: Message) -> str:
+    """Return the entry of the setting `inline` that would turn `message` into plain text, or ""."""
+    if message["role"] in SYSTEM_ROLES:
+        return "system"
+    return "tools" if message["role"] == "tool" or "tool_calls" in message else ""
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    def converted(function: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(function["arguments"], ensure_ascii=False, default=str)
+        return {"function": function | {"arguments": arguments}}
+
+    calls = [call | converted(call["function"]) for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
