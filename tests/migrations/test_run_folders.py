@@ -259,3 +259,40 @@ def test_its_first_command_goes_on_with_a_finished_run_on_its_own_curve(tmp_path
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     rates = [row["lr"] for row in rows if row["event"] == "step"][12:]
     assert rates == pytest.approx([0.025 * (1 + math.cos(math.pi * t / 15)) for t in (12, 13, 14)])
+
+
+def table_of(pictures, label=lambda path: path.parent.name):
+    return "file,label\n" + "".join(f"{p.parent.name}/{p.name},{label(p)}\n" for p in pictures)
+
+
+def items(run):
+    recipe = TrainedRun(run).recipe
+    recipe.read_data()
+    splits = recipe.splits
+    return splits.classes, splits.train.paths, splits.train.labels, splits.val.paths
+
+
+@pytest.mark.parametrize("case", ["37e05b0/classify", "c91c449/classify"])
+def test_class_folders_still_win_over_the_tables_beside_them(case, tmp_path):
+    run, data = unpacked(case, tmp_path)
+    expected, pictures = items(run), sorted(data.glob("*/*"))
+    data = data.rename(tmp_path / "with tables")
+    (data / "test.csv").write_text(table_of(pictures[::2]))
+    (data / "labels.csv").write_text(table_of(pictures, lambda path: path.stem))
+    config = run / "config.yaml"
+    config.write_text(config.read_text().replace(str(tmp_path / "data"), str(data)))
+    assert str(items(run)) == str(expected).replace(str(tmp_path / "data"), str(data))
+
+
+def test_a_run_on_tables_keeps_its_overlap_and_ignores_lists_and_folders_names(tmp_path):
+    run, data = unpacked("c91c449/classify", tmp_path)
+    shutil.rmtree(data)
+    pictures = sorted(write_splits(data, 2, 1).glob("*/*/*"))
+    labels = {}
+    for number, path in enumerate(pictures):
+        labels[path.rename(path.parents[1] / f"p{number}.png")] = path.parent.name
+    (data / "labels.csv").write_text(table_of(labels, labels.get))
+    (data / "val.csv").write_text(table_of(list(labels)[:3], labels.get))
+    (data / "train.txt").write_text("p4.png\np5.png\n")
+    _, train, _, val = items(run)
+    assert (train, val) == (list(map(str, labels)), list(map(str, labels))[:3])

@@ -22,6 +22,7 @@ from PIL import Image
 
 from truestep._support.credentials import without_url_secrets
 from truestep.errors import InputError
+from truestep.migrations.label_tables import table_settings
 from truestep.migrations.language_data import TextRule
 
 FORMAT_VERSION = 2
@@ -135,6 +136,11 @@ def migrate_config(config: Mapping[str, Any], data: Path | None = None) -> dict[
         defaults |= _picked(config, "lr") | {"thor": curvature}
     if edition == 1:
         defaults |= _first_edition_values(config, _data_folder(config, data))
+    if edition > 1 and _TRANSLATE in config:
+        defaults["tsv_line_breaks"] = False
+    places = (Path(path) for path in (config.get("data"), data) if isinstance(path, str | Path))
+    if _CLASSIFY in config and (place := next(filter(Path.exists, places), None)):
+        defaults |= table_settings(config, place, read_tables=edition > 1)
     heading = {"format_version": FORMAT_VERSION} | ({"run_defaults": defaults} if defaults else {})
     stored = {key: without_url_secrets(value) for key, value in config.items() if key != "edition"}
     saving = stored.get("checkpoint")

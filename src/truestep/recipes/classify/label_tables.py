@@ -9,8 +9,8 @@ from typing import NamedTuple
 from truestep.errors import InputError, did_you_mean
 from truestep.recipes.classify.picture_index import (
     PictureIndex,
+    as_integer,
     has_suffix,
-    without_zero_decimals,
 )
 from truestep.recipes.classify.table_files import read_rows
 from truestep.recipes.common.folders import split_in
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
 def flag(cell: str) -> bool | None:
     """Return the truth value of a cell such as "1.0" or "no", or None for any other cell."""
-    return _FLAGS.get(without_zero_decimals(cell).casefold())
+    return _FLAGS.get(as_integer(cell).casefold())
 
 
 def _plain(heading: str) -> str:
@@ -226,6 +226,14 @@ class LabelTable:
             return InputError(
                 f"label_column: {self.path} has no column {name!r}."
                 f"{did_you_mean(name, self.headings)} It has: {some(self.headings) or 'no header'}."
+            )
+        columns = [column for column in self.other_columns if self.heading(column)]
+        odd = [(row, c) for row in self.rows for c in columns if flag(row.cell(c)) is None]
+        if 0 < len(odd) < len(self.rows) / 2:
+            row, column = odd[0]
+            return InputError(
+                f"{self.path}:{row.line}: the column {self.heading(column)!r} has "
+                f"{row.cell(column)!r}, and not 0 or 1. Correct the row, or set label_column."
             )
         return InputError(
             f"which column of {self.path} holds the labels? Name it with label_column=NAME, or "

@@ -9,6 +9,7 @@ from truestep.recipes.common.folders import SUFFIXES, split_in
 from truestep.recipes.common.text import tidy
 
 _MASK_FOLDERS = frozenset({"annotations", "masks", "trimaps", "segmentations"})
+_FLOAT = re.compile(r"\d+[.,]0+|\d([.,]\d+)?[eE][+-]\d\d?")
 
 _Parts = tuple[str, ...]
 
@@ -27,7 +28,7 @@ class PictureIndex:
 
         One path must be the ending of the other, or both must have the same parent folder.
         """
-        parts = _parts(without_zero_decimals(cell))
+        parts = _parts(as_integer(cell))
         for length in range(len(parts), 0, -1):
             if found := self._ending_in(parts[-length:]):
                 is_enough = length > 1 or len(parts) == 1
@@ -37,7 +38,7 @@ class PictureIndex:
     def at(self, folder: Path, cell: str) -> Sequence[Path]:
         """Return the files that have exactly the path `cell` from `folder`, with any suffix."""
         above = "/".join(folder.parts[len(self.root.parts) :])
-        return self._ending_in(("", *_parts(f"{above}/{without_zero_decimals(cell)}")))
+        return self._ending_in(("", *_parts(f"{above}/{as_integer(cell)}")))
 
     def best(self, found: Sequence[Path], cell: str, split: str | None) -> Sequence[Path]:
         """Return those of the files `found` that `cell` most likely means: one, unless ambiguous.
@@ -82,6 +83,11 @@ def has_suffix(cell: str) -> bool:
     return "." in cell and f".{cell.rpartition('.')[2].lower()}" in SUFFIXES
 
 
-def without_zero_decimals(cell: str) -> str:
-    """Turn "3.0" into "3", since some programs save a column of integers as floats."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", cell) if cell.endswith("0") else cell
+def as_integer(cell: str) -> str:
+    """Turn "3.0" or "3.00E+00" into "3", since some programs save integers as floats."""
+    if not _FLOAT.fullmatch(cell):
+        return cell
+    if "e" not in cell.lower():
+        return re.split("[.,]", cell)[0]
+    number = float(cell.replace(",", "."))
+    return str(int(number)) if number.is_integer() else cell

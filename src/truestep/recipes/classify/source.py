@@ -1,5 +1,6 @@
 """What a layout of classification data is given, and what it returns."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -79,15 +80,17 @@ class ClassifySource(Source[ClassifySettings]):
             raise InputError(f"{split}_split={name}: {self.root} has no such folder.{hint}")
         return self.root / name
 
-    def class_names(self, labels: Iterable[str], *, any_case: bool = False) -> dict[str, str]:
+    def class_names(self, labels: Iterable[str], *, loosely: bool = False) -> dict[str, str]:
         """Return the class that each of `labels` means.
 
-        Labels that differ only in their spaces, or with `any_case` also in their letter case, are
-        one class with the commonest spelling. A started run keeps the spellings of its classes.
+        Labels that differ only in their spaces are one class, with the commonest spelling. With
+        `loosely`, so are those that differ in letter case, in the width of characters or in a final
+        full stop. A started run keeps the spellings of its classes.
         """
 
         def key(label: str) -> str:
-            return plain_spaces(label).casefold() if any_case else plain_spaces(label)
+            loose = unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+            return plain_spaces(loose if loosely else label)
 
         commonest_last = [label for label, _ in reversed(Counter(labels).most_common())]
         names = {key(label): plain_spaces(label) for label in commonest_last}

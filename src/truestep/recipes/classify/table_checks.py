@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from truestep.recipes.classify.label_tables import Entry, LabelTable, flag
-from truestep.recipes.classify.picture_index import without_zero_decimals
+from truestep.recipes.classify.picture_index import as_integer
 from truestep.recipes.classify.source import ClassifySource, Listing
 from truestep.recipes.classify.table_labels import one_to_one
 from truestep.recipes.classify.table_search import labels_key, open_tables
@@ -69,7 +69,7 @@ def _other_class(table: LabelTable, classes: dict[Path, str]) -> Entry | None:
         columns = table.other_columns
     differing = {}
     for column in columns:
-        cells = [without_zero_decimals(entry.row.cell(column)) for entry in entries]
+        cells = [as_integer(entry.row.cell(column)) for entry in entries]
         recurs = 1 < len(set(cells)) <= len(cells) * 0.75
         if table.has_label_heading or (recurs and not _MEASURES.search(table.heading(column))):
             differing[column] = _first_differing(entries, cells, classes)
@@ -120,7 +120,8 @@ def _check_splits(source: ClassifySource, listing: Listing, lists: Sequence[Labe
     """Stop if `lists` have other training pictures than the folders."""
     train, tree = listing.splits["train"], source.tree
     held = set[Path]().union(*(own for split, own in listing.splits.items() if split != "train"))
-    repair = f"To go by the lists, set {labels_key(source, lists)}." if lists else ""
+    are_whole = {e.split == "train" for table in lists for e in table.entries} == {True, False}
+    repair = f"To go by the lists, set {labels_key(source, lists)}." if are_whole else ""
     for table in lists:
         wrong = (e for e in table.entries if e.picture in (held if e.split == "train" else train))
         if not table.is_trainval and (entry := next(wrong, None)):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from truestep.errors import InputError
 from truestep.recipes.classify.label_tables import PLURAL_HEADINGS, LabelTable, flag
-from truestep.recipes.classify.picture_index import has_suffix, without_zero_decimals
+from truestep.recipes.classify.picture_index import as_integer, has_suffix
 from truestep.recipes.classify.source import ClassifySource, Labelled
 from truestep.recipes.classify.table_files import LIST_SEPARATOR
 from truestep.recipes.common.folders import is_printable
@@ -15,7 +15,7 @@ from truestep.recipes.common.text import plain_spaces, some
 
 logger = logging.getLogger("truestep")
 
-_NO_VALUE = re.compile(r"^(#?N/A|[Nn]a[Nn]|NULL|#[A-Z/0]+[!?])$")
+_NO_VALUE = re.compile(r"^(#?N/A|n/a|[Nn]a[Nn]|NULL|#[A-Z/0]+[!?])$")
 
 Columns = Mapping[LabelTable, list[int]]
 """The column of labels in each table, or its column of flags for each class."""
@@ -29,10 +29,11 @@ def read_labels(source: ClassifySource, columns: Columns) -> dict[LabelTable, La
         for table, own in columns.items()
     }
     spellings = (label for table in rows.values() for labels in table for label in labels)
-    names = source.class_names(spellings, any_case=True)
+    names = source.class_names(spellings, loosely=True)
     if respelt := [label for label, name in names.items() if label.split() != name.split()]:
         logger.warning(
-            "These labels count as their usual spelling, in another case: %s.", some(respelt)
+            "These labels count as their usual spelling, which differs in case or form: %s.",
+            some(respelt),
         )
     found = {table: _by_picture(source, table, own, names) for table, own in rows.items()}
     if not source.has_started:
@@ -63,10 +64,12 @@ def _listed(
         )
 
     def labels(cell: str) -> list[str]:
+        if cell in source.known:
+            return [cell]
         parts = _NO_VALUE.sub("", cell).split(LIST_SEPARATOR)
-        if separator and cell not in source.known:
+        if separator:
             parts = [piece for part in parts for piece in _pieces(part, separator)]
-        return [without_zero_decimals(part.strip()) for part in parts if plain_spaces(part)]
+        return [as_integer(part.strip()) for part in parts if plain_spaces(part)]
 
     cells = table.cells(column)
     meanings = {cell: labels(cell) for cell in set(cells)}

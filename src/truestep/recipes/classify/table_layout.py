@@ -62,17 +62,18 @@ def _check_file_column(source: ClassifySource, tables: Sequence[LabelTable]) -> 
 
 
 def _label_columns(source: ClassifySource, tables: Sequence[LabelTable]) -> Columns:
-    """Return the columns of labels of those `tables` that have some. The first sets the pattern."""
+    """Return the columns of labels of those `tables` that have some.
+
+    Unless the setting `labels` names the tables, the first table sets the pattern for the others.
+    """
     chosen, found = source.settings.label_column, dict[LabelTable, list[int]]()
     for table in tables:
         columns = [1] if _is_oxford_pets(table) and not chosen else table.label_columns(chosen)
-        if found and table.headings:
+        if found and table.headings and not source.settings.labels:
             first, own = next(iter(found.items()))
             same = table.label_columns([first.heading(column) for column in own])
             others = {first.column(table.heading(column)) for column in columns} - {None, *own}
-            if source.known.intersection(map(table.heading, columns)):
-                pass  # A started run keeps its classes.
-            elif own[1:] and same and _covers(table, same):
+            if own[1:] and same and _covers(table, same):
                 columns = same  # ISIC's test table adds two columns of weights.
             elif others and not same and not own[1:]:
                 columns = []  # Kaggle's test table keeps the features and lacks the labels.

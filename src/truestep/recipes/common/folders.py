@@ -1,7 +1,6 @@
 """Listing folders of pictures, and recognising the folders of classes and splits."""
 
 import json
-import os
 import re
 import shlex
 import unicodedata
@@ -34,29 +33,6 @@ _WORDS = {
     "val": r"val(id(ation)?)?|dev|eval(uation)?",
     "test": r"test(ing)?",
 }
-
-
-def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
-    """Return a folder's entries without hidden files, in the same order on every system."""
-    if not folder.is_dir():
-        fault = "is a file, not a folder" if folder.exists() else "does not exist"
-        raise InputError(f"{folder} {fault}. Check the path, and unpack archives first.")
-    with os.scandir(folder) as entries:
-        shown = [e for e in entries if e.name[0] != "." and e.name not in ("__MACOSX", "@eaDir")]
-    return sorted(shown, key=lambda entry: tidy(entry.name))
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in visible_entries(folder) if entry.is_dir()]
-
-
-def child(folder: Path, *names: str) -> Path | None:
-    """Return the entry of `folder` that has the first of `names`, or None if it has none of them.
-
-    `names` must be in lower case. The entries' letter case is ignored.
-    """
-    entries = {tidy(entry.name).casefold(): Path(entry) for entry in visible_entries(folder)}
-    return next((entries[name] for name in names if name in entries), None)
 
 
 def list_images(
@@ -146,16 +122,13 @@ def split_in(name: str) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def find_split(
-    root: Path, split: str, *, loosely: bool = False, tree: FileTree | None = None
-) -> Path | None:
+def find_split(root: Path, split: str, *, loosely: bool = False, tree: FileTree) -> Path | None:
     """Return the subfolder of `root` for the split "train", "val" or "test", or None.
 
     Any letter case and usual spelling counts, such as `Validation`. With `loosely`, so does a
     folder whose name only mentions the split, such as `seg_train`, if there is exactly one.
     """
-    inside = tree.folders(root) if tree else subfolders(root)
-    folders = {tidy(folder.name).lower(): folder for folder in inside}
+    folders = {tidy(folder.name).lower(): folder for folder in tree.folders(root)}
     usual = next((folders[name] for name in _USUAL_NAMES[split] if name in folders), None)
     if usual or not loosely:
         return usual
@@ -163,7 +136,7 @@ def find_split(
     return mentioning[0] if len(mentioning) == 1 else None
 
 
-def find_splits(root: Path, *, loosely: bool, tree: FileTree | None = None) -> dict[str, Path]:
+def find_splits(root: Path, *, loosely: bool, tree: FileTree) -> dict[str, Path]:
     """Return the folder of each split that `root` has, as `find_split` finds it."""
     found = {split: find_split(root, split, loosely=loosely, tree=tree) for split in SPLITS}
     return {split: folder for split, folder in found.items() if folder}

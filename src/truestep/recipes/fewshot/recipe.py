@@ -14,9 +14,10 @@ from torch.utils.data import DataLoader
 import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.common.base import Recipe
+from truestep.recipes.common.file_tree import FileTree
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.findings import Finding
-from truestep.recipes.common.folders import class_folders, visible_entries
+from truestep.recipes.common.folders import class_folders
 from truestep.recipes.common.holdout import Holdout
 from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.predictions import Prediction, ranked
@@ -205,7 +206,8 @@ class FewShot(Recipe[FewShotSettings]):
     def _examples(self, folder: Path) -> dict[str, Tensor]:
         """Return each class's (n, D) vectors, from its subfolder of images or its .npy file."""
         if self.embed is None:
-            files = [Path(entry) for entry in visible_entries(folder)]
+            tree = FileTree(folder)
+            files = [*tree.files(folder), *tree.folders(folder)]
             return {tidy(path.stem): read_vectors(path, self.features) for path in files}
         classes = class_folders(folder)
         pixels = [
