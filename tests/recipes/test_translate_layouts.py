@@ -45,6 +45,16 @@ def test_files_with_both_sides(tmp_path, name, header, line):
     assert sorted(alone["train"] + alone["val"]) == sorted(PAIRS["train"])
 
 
+def test_a_quoted_line_break_in_a_tsv_file_is_a_space_but_stray_quotes_are_text(tmp_path):
+    (tmp_path / "val.tsv").write_text("ja\tyes\n")
+    (tmp_path / "train.tsv").write_text('"ein\r\nhund"\ta dog\nkatze\t"a ""fat""\ncat"\nkuh\tcow\n')
+    pairs = [("ein hund", "a dog"), ("katze", 'a "fat" cat'), ("kuh", "cow")]
+    assert read(tmp_path)["train"] == pairs
+    assert read(tmp_path, "tsv_line_breaks=false")["train"][0] == ('hund"', "a dog")
+    (tmp_path / "train.tsv").write_text('hallo\t"hello\ndu"\tyou\n')
+    assert read(tmp_path)["train"] == [("hallo", '"hello'), ('du"', "you")]
+
+
 def write_sides(folder, names):
     for split, pairs in PAIRS.items():
         for name, lines in zip(names, zip(*pairs, strict=True), strict=True):

@@ -16,6 +16,7 @@ logger = logging.getLogger("truestep")
 FORMATS = ("tsv", "csv", "jsonl", "json")
 SIDE_NAMES = (("src", "tgt"), ("source", "target"), ("src", "trg"))
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*+"(?![^\t\n])')
 
 Sides = tuple[list[str], list[str]]
 
@@ -25,14 +26,14 @@ def format_of(path: Path) -> str:
     return path.name.lower().removesuffix(".gz").rpartition(".")[2]
 
 
-def read_pair_file(path: Path, languages: tuple[str, str]) -> Sides:
+def read_pair_file(path: Path, languages: tuple[str, str], line_breaks: bool = True) -> Sides:
     """Return the source and target sentences in a TSV, CSV or JSON Lines file.
 
-    A file with an unknown extension is read as TSV.
+    A file with an unknown extension is read as TSV. `line_breaks` is `tsv_line_breaks`.
     """
     if format_of(path) in ("jsonl", "json"):
         return _read_json_lines(path, languages)
-    rows = _csv_rows(path) if format_of(path) == "csv" else _tsv_rows(path)
+    rows = _csv_rows(path) if format_of(path) == "csv" else _tsv_rows(path, line_breaks)
     headers = ((row, _side_names(row.cells, languages)) for row in rows[:10])
     header, names = next(((row, names) for row, names in headers if names), (None, None))
     if header and names:
@@ -95,9 +96,11 @@ def _csv_rows(path: Path) -> list[Row]:
     return parse_rows(path, lines, max("\t;,", key=regularity))
 
 
-def _tsv_rows(path: Path) -> list[Row]:
+def _tsv_rows(path: Path, line_breaks: bool) -> list[Row]:
     """Parse a TSV file. Quotes are ordinary text, unless a spreadsheet has quoted the cells."""
     lines = read_aligned_lines(path)
+    if line_breaks and _has_quoted_line_breaks(lines):
+        return parse_rows(path, [f"{line}\n" for line in lines], "\t")
     rows = [Row(n, [tidy(cell) for cell in line.split("\t")]) for n, line in enumerate(lines, 1)]
     rows = [row for row in rows if any(row.cells)]
     with_quotes = [cell for row in rows for cell in row.cells if '"' in cell]
@@ -105,6 +108,21 @@ def _tsv_rows(path: Path) -> list[Row]:
     is_doubled = any('""' in cell for cell in with_quotes)
     is_quoted = (every_cell or is_doubled) and all(map(_QUOTED.fullmatch, with_quotes))
     return parse_rows(path, lines, "\t") if is_quoted else rows
+
+
+def _has_quoted_line_breaks(lines: list[str]) -> bool:
+    """Return whether the rows get more even if a quoted cell may go on in the next line.
+
+    In a corpus whose quotes are text, such a reading would merge rows into uneven ones.
+    """
+
+    def uneven(rows: list[str]) -> int:
+        widths = Counter(row.count("\t") for row in rows if row.strip())
+        return widths.total() - max((n for tabs, n in widths.items() if tabs), default=0)
+
+    joined = _QUOTED_CELL.sub(lambda cell: cell[0].replace("\n", " "), "\n".join(lines))
+    quotes_are_marks = '"' not in _QUOTED_CELL.sub("", joined)
+    return quotes_are_marks and uneven(joined.split("\n")) < uneven(lines)
 
 
 def _read_json_lines(path: Path, languages: tuple[str, str]) -> Sides:

@@ -119,18 +119,19 @@ class Translate(Recipe[S]):
             for key, paths in settings.split_files().items()
             if own_data or paths[0].is_relative_to(root)
         }
-        named = {split: read_split(split, paths[split], languages) for split in paths}
+        breaks = settings.tsv_line_breaks
+        named = {s: read_split(s, paths[s], languages, line_breaks=breaks) for s in paths}
         words = self._tokenizer() == "words"
         if "train" in named:
             files = Files(named["train"], None, None, words)
         elif records := find_records(data):
             files = read_records(data, records, languages, settings.test_split)
         elif root.is_dir():
-            files = TextFolder(data, languages).read(self._tokenizer(), settings.test_split)
+            files = TextFolder(data, languages, breaks).read(self._tokenizer(), settings.test_split)
         elif seen := unread_format(data, root):
             raise InputError(f"{root} holds no sentence pairs that can be read.{seen}")
         elif format_of(root) in FORMATS:
-            train = read_split("train", [root], languages)
+            train = read_split("train", [root], languages, line_breaks=breaks)
             files = Files(train, None, None, words, {"train": [root]})
         else:
             raise InputError(

@@ -42,6 +42,8 @@ class TranslateSettings(Settings):
     """The test files, in the same form as train_files."""
     test_split: str | None = None
     """The name of the test split. Unset: the only split whose name starts with "test"."""
+    tsv_line_breaks: bool = True
+    """Whether a quoted cell of a TSV file may go on in the next line, as spreadsheets write it."""
     score_on: ScoreOn = "test"
     """The split for the final scores: test (val if the data has no test split), or val."""
     tokenizer: Literal["auto", "words", "sentencepiece"] = "auto"

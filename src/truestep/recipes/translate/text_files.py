@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from xml.sax.saxutils import unescape
 
@@ -19,13 +20,19 @@ _MOSES_ESCAPES = {"&apos;": "'", "&quot;": '"', "&#124;": "|", "&#91;": "[", "&#
 
 
 def read_split(
-    name: str, paths: Sequence[Path], languages: tuple[str, str], *, tok: bool = False
+    name: str,
+    paths: Sequence[Path],
+    languages: tuple[str, str],
+    *,
+    tok: bool = False,
+    line_breaks: bool = True,
 ) -> Split:
     """Read a split from one file with both sides, or from a source file and a target file.
 
     With `tok`, the escapes that the Moses tokenizer writes, such as `&apos;`, are undone.
+    `line_breaks` is the setting `tsv_line_breaks`.
     """
-    sides = read_pair_file(paths[0], languages) if len(paths) == 1 else _read_parallel(paths)
+    sides = _read_parallel(paths) if paths[1:] else read_pair_file(paths[0], languages, line_breaks)
     sources, targets = (
         [unescape(line, _MOSES_ESCAPES) if tok else line for line in side] for side in sides
     )
@@ -55,9 +62,12 @@ class TextFolder:
     fairseq's `train.de-en.de` and OpenNMT's `src-train.txt` are read too.
     """
 
-    def __init__(self, data: FileTree, languages: tuple[str, str]) -> None:
+    def __init__(
+        self, data: FileTree, languages: tuple[str, str], line_breaks: bool = True
+    ) -> None:
         self.folder, self.languages = data.root, languages
         self._data = data
+        self._read_split = partial(read_split, languages=languages, line_breaks=line_breaks)
         self.files: dict[tuple[str, bool, str], list[Path]] = {}
         for path in sorted(data.files(data.root)):
             name = path.name.lower()
@@ -77,7 +87,7 @@ class TextFolder:
     def read(self, tokenizer: str, test_split: str | None) -> Files:
         """Read the splits, preferring `.tok` files unless `tokenizer` is "sentencepiece"."""
         if not self._train_endings and len(lone := self._pair_files()) == 1:
-            train = read_split("train", lone, self.languages)
+            train = self._read_split("train", lone)
             return Files(train, None, None, tokenizer == "words", {"train": lone})
         self._check_languages()
         has_tok = any(("train", True, ending) in self.files for ending in self.endings)
@@ -89,7 +99,7 @@ class TextFolder:
         for split, name in names.items():
             if name:
                 paths[split] = [self._path(name, tok, ending) for ending in self.endings]
-                read[split] = read_split(name, paths[split], self.languages, tok=tok)
+                read[split] = self._read_split(name, paths[split], tok=tok)
         tokenised = tok or tokenizer == "words"
         return Files(read["train"], read.get("val"), read.get("test"), tokenised, paths)
 
