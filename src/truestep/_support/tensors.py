@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,14 @@ def bytes_of(tensor: Tensor) -> Tensor:
     if row.stride() != (1,):
         row = row.new_empty(row.shape).copy_(row)
     return row.view(torch.uint8)
+
+
+def host_bytes(tensor: Tensor) -> np.ndarray:
+    """Return a tensor's values as a flat uint8 array, which may share the tensor's memory.
+
+    `Tensor.numpy` would forbid resizing the tensor for good, and the user's code may resize it.
+    """
+    return np.from_dlpack(bytes_of(tensor).cpu())
 
 
 def checksum(tensor: Tensor) -> int:

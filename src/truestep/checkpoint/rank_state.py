@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from truestep._support.tensors import bytes_of
+from truestep._support.tensors import host_bytes
 from truestep.checkpoint.tree import Encoder
 
 _MAY_BE_COMMON = ("own_user_state", "own_callbacks")
@@ -33,5 +33,5 @@ def _digest(value: Any) -> str:
     encoder = Encoder()
     digest = hashlib.blake2b(json.dumps(encoder.encode(value, "")).encode())
     for tensor in encoder.tensors.values():
-        digest.update(bytes_of(tensor).cpu().numpy().data)
+        digest.update(host_bytes(tensor).data)
     return digest.hexdigest()

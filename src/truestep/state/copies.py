@@ -11,7 +11,7 @@ from torch import Tensor
 
 from truestep._support import private
 from truestep._support.generators import generator_state, set_generator_state
-from truestep._support.tensors import bytes_of, checksum
+from truestep._support.tensors import checksum, host_bytes
 from truestep._support.tree import leaves_in
 from truestep.state.places import Place
 from truestep.state.walker import LONG, SCALARS, Found, Kind, is_state
@@ -198,7 +198,7 @@ class TensorCopy(Copy):
             return checksum(values) != self.then
         if (values.shape, values.dtype) != (self.then.shape, self.then.dtype):
             return True
-        return not np.array_equal(bytes_of(values).cpu().numpy(), bytes_of(self.then).numpy())
+        return not np.array_equal(host_bytes(values), host_bytes(self.then))
 
     def put_back(self) -> None:
         if self.is_whole and not self.value.is_meta:
