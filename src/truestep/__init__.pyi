@@ -19,6 +19,7 @@ from truestep.callbacks.trackers.logs import WandbLog as WandbLog
 from truestep.errors import CheckpointError as CheckpointError
 from truestep.errors import InputError as InputError
 from truestep.errors import NonFiniteError as NonFiniteError
+from truestep.errors import RankMismatchError as RankMismatchError
 from truestep.factory import create_trainer as create_trainer
 from truestep.interop.weights import load_weights as load_weights
 from truestep.losses import CrossEntropy as CrossEntropy

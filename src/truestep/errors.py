@@ -23,6 +23,13 @@ class NonFiniteError(RuntimeError):
     """
 
 
+class RankMismatchError(RuntimeError):
+    """Raised on every rank when fingerprints show that the ranks' weights or states differ.
+
+    The message names the odd rank and the first tensor in which it differs.
+    """
+
+
 def did_you_mean(name: str, known: Iterable[str], most: int = 3) -> str:
     """Return " Did you mean ...?" with the known names nearest to `name`, or "" if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=most)

@@ -70,6 +70,9 @@ def create_trainer(
     state: Mapping[str, Any] | None = None,
     local_buffers: str | Iterable[str] | None = None,
     allow_changed_data: bool = False,
+    reproducible: bool = False,
+    reproducible_threads: int = 1,
+    fingerprint_every: int | None = None,
 ) -> Trainer:
     """Build a `Trainer` for a network, a loss and an optimizer. The options combine freely.
 
@@ -194,6 +197,16 @@ def create_trainer(
         allow_changed_data: Whether to resume, with a warning, on another split of the dataset than
             the checkpoint was trained on. By default that raises `CheckpointError`, since it would
             mix validation samples into training.
+        reproducible: Give the same bits on any number of data-parallel ranks, also when a resume
+            changes that number. `train` then needs `samples_per_step`. Every batch starts from the
+            step's buffers, and the step keeps those of its first batch. It implies
+            `deterministic=True`, and needs the same kind of device and the same PyTorch.
+        reproducible_threads: The CPU threads with which each rank computes under `reproducible`.
+            Their number changes bits, so it can't be left to the launcher.
+        fingerprint_every: Log checksums of the samples, weights and optimizer state of every this
+            many steps. The ranks compare theirs then and before each save, and raise
+            `RankMismatchError` if they differ. `None` is 100 under `reproducible`, and otherwise
+            0, which is off.
 
     Returns:
         The trainer. Under `torchrun`, every rank must make this call.

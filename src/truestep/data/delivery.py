@@ -53,6 +53,11 @@ def open_source(
             and type(sampler) is DistributedSampler
             and (batch_sampler is None or type(batch_sampler) is torch.utils.data.BatchSampler)
         )
+    if is_sharded and spec.reproducible:
+        raise InputError(
+            f"reproducible=True can't hold with the {type(sampler).__name__} of {option}, which "
+            "divides the data among the ranks. Give every rank the whole data."
+        )
     if is_sharded and spec.ranks > 1:
         spec = dataclasses.replace(
             spec, rank=0, ranks=1, presharded_rank=spec.rank, samples=_share(spec)

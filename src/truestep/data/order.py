@@ -149,6 +149,7 @@ class EpochOrder:
 
     def __init__(self, order: SampleOrder, chunks: Iterator[Any]) -> None:
         self._chunks, self._is_batched = chunks, order.division.batch_size is None
+        self._spec = order.spec
         self._ends: list[int] = []
         self.keys: Any = []
         self.first_chunk = next(chunks)
@@ -269,7 +270,7 @@ class EpochOrder:
         end, known = start + (division.step_size or 0), self.length or len(self.keys)
         if size is not None:
             if end > known:
-                return spread(start, max(known, start), size), False
+                return self._spec.short_step(start, max(known, start), size), False
             if samples:
                 return spread(start, end, size, per_step), True
             return [range(first, first + size) for first in range(start, end, size)], True

@@ -83,6 +83,8 @@ class ShardSpec:
     """This process's real data rank if the user has already sharded the data, or else None."""
     samples: int | None = None
     """The number of samples in a full step, if it is set. `accumulation` is then ignored."""
+    reproducible: bool = False
+    """Whether a step's batches must not depend on the number of ranks."""
 
     @property
     def seed(self) -> int:
@@ -90,8 +92,11 @@ class ShardSpec:
 
     @property
     def batches(self) -> int:
-        """The number of batches in a full step, over all ranks."""
-        return self.ranks * self.accumulation
+        """The number of batches in a full step, over all ranks.
+
+        With `samples`, a full step has a multiple of this number.
+        """
+        return 1 if self.reproducible and self.samples else self.ranks * self.accumulation
 
     def samples_in_step(self, batch_size: int) -> int:
         return self.samples or batch_size * self.batches
@@ -104,8 +109,26 @@ class ShardSpec:
         return dataclasses.replace(self, device=HOST)
 
     def for_this_rank(self, batches: Sequence[Any]) -> list[Any]:
-        """Return this rank's share of a step's batches, which are assigned round-robin."""
-        return list(batches[self.rank :: self.ranks])
+        """Return this rank's share of a step's batches, which are assigned round-robin.
+
+        In a reproducible run they are consecutive, so that a rank can add up their gradients.
+        """
+        if not self.reproducible:
+            return list(batches[self.rank :: self.ranks])
+        start, stop = (-(-len(batches) * rank // self.ranks) for rank in (self.rank, self.rank + 1))
+        return list(batches[start:stop])
+
+    def short_step(self, start: int, end: int, batch_size: int) -> list[range]:
+        """Divide the samples of a last step that is not full into batches.
+
+        Training evens their sizes out, for BatchNorm. Evaluation keeps the loader's batches, which
+        are the same on any number of ranks.
+        """
+        if self.training:
+            return spread(start, end, batch_size)
+        return [
+            range(first, min(first + batch_size, end)) for first in range(start, end, batch_size)
+        ]
 
     def seeds(self, use: str, epoch: int, *more: int | str) -> Seeds:
         """Return the random seeds for one purpose in `epoch`, such as "order" or "collate".

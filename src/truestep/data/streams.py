@@ -96,7 +96,9 @@ class IterableSource(StreamSource):
         while taken := reading.take():
             self._warn_of(lane.mismatch, epoch)
             samples, place, after, note_next = taken[0].item
-            parts = spread(0, len(samples), size, self.spec.ranks if len(samples) == count else 1)
+            parts = self.spec.short_step(0, len(samples), size)
+            if len(samples) == count:
+                parts = spread(0, count, size, self.spec.batches)
             batches = [
                 streams.collate(0, samples[p.start : p.stop], place + p.start) for p in parts
             ]

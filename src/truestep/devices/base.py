@@ -72,6 +72,14 @@ class Device:
         return self.type
 
     @property
+    def kind(self) -> str:
+        """The hardware's model, with the vector instructions that decide a CPU's kernels."""
+        if not self.is_host:
+            return self.name
+        model = torch.cpu.get_capabilities().get("cpu_name", "a CPU")
+        return f"{model} with {torch.backends.cpu.get_cpu_capability()}"
+
+    @property
     def backend(self) -> str:
         """The backend to pass to `init_process_group`."""
         return "gloo"
@@ -133,6 +141,20 @@ class Device:
             yield
         finally:
             torch.set_deterministic_debug_mode(before)
+
+
+@contextlib.contextmanager
+def cpu_threads(count: int) -> Iterator[None]:
+    """Have PyTorch compute with this many threads inside, whose number decides a sum's order."""
+    before = torch.get_num_threads()
+    if before == count:  # Setting it would empty oneDNN's cache of kernels.
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 HOST = Device(torch.device("cpu"))

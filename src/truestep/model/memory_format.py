@@ -43,6 +43,8 @@ class MemoryFormat(Stateful):
         is_guess: Whether the option is "auto". Channels-last is then used only once `is_checked`.
         is_checked: Whether passes under `watched` have shown that channels-last is safe.
         logs: Whether this rank logs the reason when channels-last is turned off.
+        tunes_evaluation: Whether an evaluation may use channels-last. It would do so from each
+            rank's second batch on, so a reproducible run turns this off.
     """
 
     def __init__(
@@ -59,7 +61,7 @@ class MemoryFormat(Stateful):
         if self.is_guess:
             option = can_retry and bool(self._layers) and device.prefers_channels_last(dtype)
         self.tuned = bool(option)
-        self.logs, self._may_convert = True, True
+        self.logs = self.tunes_evaluation = self._may_convert = True
         self._watch: LayoutWatch | None = None
         self._converted: list[Tensor] | None = None
         self._companions: Companions = lambda weight: ()
@@ -117,6 +119,7 @@ class MemoryFormat(Stateful):
         """
         other = copy.copy(self)
         other.is_checked = other.logs = False
+        other.tuned &= self.tunes_evaluation
         return other
 
     def _announce(self, reason: str) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from truestep._support import shards
+from truestep._support.attempts import Applied
 from truestep.counting.parts import Weight
 from truestep.model.network import NetworkWithLoss
 from truestep.optim.gradients import Gradients
@@ -15,6 +16,9 @@ from truestep.parallel.half_gathering import HalfGathering
 from truestep.parallel.ranks import Ranks
 from truestep.parallel.split_layers import SplitLayers
 from truestep.state.buffers import Buffers
+from truestep.state.snapshot import Snapshot
+
+_NOTHING = contextlib.nullcontext()
 
 
 class Engine:
@@ -61,6 +65,16 @@ class Engine:
         It is called before the first step, and whenever that set changes. DDP is rebuilt here.
         """
 
+    def begin_passes(self, batches_by_rank: Sequence[int], before: Snapshot) -> None:
+        """Prepare for a step's passes. `before` is the snapshot of the user's state before them."""
+
+    def end_passes(self) -> None:
+        """Put the step's gradients into `.grad`, if the strategy has kept them elsewhere."""
+
+    def for_batch(self, place: int) -> contextlib.AbstractContextManager[Any]:
+        """Return a context manager to surround any pass over the step's batch at index `place`."""
+        return _NOTHING
+
     def one_pass(
         self, *, last: bool, weightless: bool = False
     ) -> contextlib.AbstractContextManager[Any]:
@@ -96,6 +110,10 @@ class Engine:
 
     def abandon_pass(self) -> None:
         """Clean up after a forward pass that has raised an exception."""
+
+    def remedy(self, error: Exception) -> Applied | None:
+        """If the strategy can avoid `error` in a retry of the step, prepare that retry."""
+        return None
 
     def gathered(self) -> contextlib.AbstractContextManager[Any]:
         """Return a context manager that keeps all sharded weights gathered on every rank.
@@ -155,13 +173,17 @@ class Engine:
         """
         return sums, buffers.finite_checks()
 
-    def share_large_buffers(self, buffers: Buffers, changed: Sequence[int], leader: int) -> None:
+    def share_state(self, buffers: Buffers, changed: Sequence[int], leader: int) -> None:
         """Broadcast the large buffers at the indices `changed` from data-parallel rank `leader`.
 
         Small buffers travel in `reduce`. Nothing is sent if the ranks' weights may differ.
         """
         if changed and not self.ranks_differ:
             self.ranks.broadcast_(buffers.large_to_share(changed), leader * self.ranks.peers.size)
+
+    def checksum(self, gradients: Gradients, zero: Tensor) -> Tensor:
+        """Return a checksum of the step's gradients for the log, or `zero` if none is taken."""
+        return zero
 
     def items_in_update(self, total: Weight, local: Weight) -> Weight:
         """Return the number of samples or tokens over which this rank's gradient is a mean.

@@ -81,10 +81,12 @@ class Ranks:
         peers: The ranks that work on the same batches as this rank, each with a part of the split
             layers. If no layer is split, this rank alone.
         data: The ranks that work on different batches: one from each group of peers.
+        is_reproducible: Whether results must not depend on the number of ranks. Each rank then has
+            consecutive batches of a step, where the ranks otherwise take them in turns.
     """
 
-    def __init__(self, device: Device, timeout_seconds: float) -> None:
-        self.device = device
+    def __init__(self, device: Device, timeout_seconds: float, reproducible: bool = False) -> None:
+        self.device, self.is_reproducible = device, reproducible
         self.timeout = datetime.timedelta(seconds=timeout_seconds)
         join(device, self.timeout)
         self.rank, self.size = 0, 1
@@ -96,6 +98,16 @@ class Ranks:
         self._group: Any = None
         self.data, self.peers = self, copy.copy(self)
         self.peers.rank, self.peers.size = 0, 1
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether this is the only rank, and may take shortcuts that several ranks could not."""
+        return self.size == 1 and not self.is_reproducible
+
+    @property
+    def rank_in_seeds(self) -> int:
+        """The number that gives each rank other random numbers, or 0 in a reproducible run."""
+        return 0 if self.is_reproducible else self.rank
 
     def form_peers(self, size: int) -> None:
         """Divide the ranks into tensor-parallel groups of `size` consecutive ranks.
@@ -170,6 +182,33 @@ class Ranks:
         """Sum `tensor` over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self._host if tensor.is_cpu else self._group)
+
+    def exchange_slices(self, slices: Tensor, senders: Sequence[int]) -> Tensor:
+        """Send row `r` of `slices` to rank `r`, and return the rows that arrive from `senders`.
+
+        A rank that is not among `senders` only receives.
+        """
+        received = slices.new_empty(len(senders), slices.shape[1])
+        is_sender = self.rank in senders
+        dist.all_to_all_single(
+            received.view(torch.uint8),
+            slices[: self.size * is_sender].view(torch.uint8),
+            [int(rank in senders) for rank in range(self.size)],
+            [int(is_sender)] * self.size,
+            group=self._group,
+        )
+        return received
+
+    def gather_slices_(self, slices: Tensor, row: Tensor) -> None:
+        """Fill `slices` with the `row` of each rank."""
+        slices[self.rank] = row
+        # gloo's `all_gather` would copy all rows twice more.
+        works: list[Any] = [
+            dist.broadcast(each.view(torch.uint8), group=self._group, group_src=rank, async_op=True)
+            for rank, each in enumerate(slices)
+        ]
+        for work in works:
+            work.wait()
 
     def broadcast_(self, tensors: Sequence[Tensor], source: int = 0) -> None:
         """Overwrite the tensors with their values on rank `source`, except those on `meta`."""

@@ -1,6 +1,7 @@
 """Checks that buffers are finite after a step's passes, and groups them for a broadcast."""
 
 import itertools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from truestep._support import private
 from truestep._support.write_stamps import LARGE
 from truestep.errors import InputError, did_you_mean
-from truestep.state.copies import flat_copy
+from truestep.state.copies import flat_copy, write
 from truestep.state.user_state import UserState
 from truestep.state.walker import is_writable
 
@@ -122,6 +123,19 @@ class Buffers:
     def take_shared(self, flats: Sequence[Tensor]) -> None:
         for group, flat in zip(self._shared_groups(), flats, strict=True):
             private.foreach_copy_(group, private.unflatten_dense_tensors(flat, group))
+
+    def small_values(self) -> list[tuple[Tensor, list[torch.Size]]]:
+        """Return flat copies of the small buffers with their shapes, for `set_small_values`."""
+        self.follow_modules()
+        return [(flat_copy(group), [t.shape for t in group]) for group in self._shared_groups()]
+
+    def set_small_values(self, values: Sequence[tuple[Tensor, Sequence[Any]]]) -> None:
+        """Give the small buffers another rank's values, and their shapes if a pass resized them."""
+        self.follow_modules()
+        for group, (flat, shapes) in zip(self._shared_groups(), values, strict=True):
+            parts = flat.to(group[0].device).split(list(map(math.prod, shapes)))
+            for buffer, part, shape in zip(group, parts, shapes, strict=True):
+                write(buffer, part.view(shape))
 
     def large_to_share(self, numbers: Iterable[int]) -> list[Tensor]:
         return [self._large[n][0] for n in sorted(numbers) if self._large[n][2]]

@@ -1,6 +1,6 @@
 """Saving the user's state in a checkpoint, and restoring it."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from truestep.state.places import Place
 from truestep.state.storing import NotStorable, Serializer
 from truestep.state.user_state import UserState
 from truestep.state.walker import CODE, SCALARS, Kind, holder_of_attributes
+
+Entries = dict[str, dict[str, Any]]
 
 
 def check_declared(declared: Any) -> dict[str, Any]:
@@ -61,24 +63,23 @@ class SavedUserState(Stateful):
         self._state, self._local_buffers, self._ranks = state, local_buffers, ranks
         self._serializer = Serializer(device, set(map(id, elsewhere)))
 
-    def _entries(self, *, per_rank: bool) -> dict[str, Any]:
-        """Return the checkpoint's entry, by name, for each attribute or variable that has changed.
+    def _entries(self, places: dict[str, Place], has_value: Callable[[Place], bool]) -> Entries:
+        """Return an entry, by name, for each of these attributes and variables.
 
         An entry has the value, and flags for how it changes. Parameters and buffers in the
-        network's `state_dict` are saved with the weights, so their entries have a value only if
-        `per_rank` is set and the ranks may differ in them.
+        network's `state_dict` are saved with the weights, so theirs have a value only if
+        `has_value` says so.
         """
-        self._state.verify()
         changes, warn, entries = self._state.changes, self._state.notices.warn, {}
         set_up = {place.module for place in changes.places.values() if _is_set_up_lazily(place)}
-        for name, place in changes.places.items():
+        for name, place in places.items():
             if place.module in set_up and not place.is_in_state_dict:
                 continue
             entry = {"rebound": name in changes.rebound, "copied": name in changes.copied}
             try:
                 if not place.is_in_state_dict:
                     entry["value"] = self._serializer.stored(place.get())
-                elif per_rank and self._may_differ_by_rank(place):
+                elif has_value(place):
                     entry["value"] = self._serializer.stored(
                         map_tensors(Tensor.detach, place.get())
                     )
@@ -92,10 +93,38 @@ class SavedUserState(Stateful):
         return place.identity in self._local_buffers or not place.is_buffer
 
     def shared_state(self) -> dict[str, Any]:
-        return {"user_state": self._entries(per_rank=False)}
+        self._state.verify()
+        return {"user_state": self._entries(self._state.changes.places, lambda place: False)}
 
     def rank_state(self) -> dict[str, Any]:
-        return {"own_user_state": self._entries(per_rank=True)} if self._ranks > 1 else {}
+        if self._ranks == 1:
+            return {}
+        self._state.verify()
+        places = self._state.changes.places
+        return {"own_user_state": self._entries(places, self._may_differ_by_rank)}
+
+    def left_by_passes(self) -> Entries:
+        """Return the present values of all that passes change, for other ranks to `adopt`."""
+        self._state.check_after_passes()
+        return self._entries(self._state.changes.copied, lambda place: True)
+
+    def adopt(self, entries: Entries) -> None:
+        """Write the state that another rank's passes have left, as if they had run on this rank."""
+        known = self._state.changes.places
+        found = self._places(entries) if entries.keys() - known.keys() else {}
+        for name, entry in entries.items():
+            try:
+                if place := known.get(name) or found[name]:
+                    self._write(place, entry)
+            except NotStorable as problem:
+                self._state.notices.warn(name, f"can't be sent to this rank, as it {problem}")
+        self._state.check_after_passes()
+
+    def _places(self, names: Iterable[str]) -> dict[str, Place | None]:
+        """Return the attribute or variable of each name, or None where this run has none."""
+        walk = self._state.walk()
+        places = {each.place.name: each.place for each in walk.found if each.kind is Kind.BINDING}
+        return {name: places.get(name) or _new_attribute(name, walk.objects) for name in names}
 
     def restore(self, saved: SavedState) -> None:
         state = self._state
@@ -103,12 +132,10 @@ class SavedUserState(Stateful):
         state.reset_for_restore(entries.keys())
         if not entries:
             return
-        walk = state.walk()
-        places = {each.place.name: each.place for each in walk.found if each.kind is Kind.BINDING}
-        for name, entry in entries.items():
+        for name, place in self._places(entries).items():
             if state.excludes(name):
                 continue
-            place = places.get(name) or _new_attribute(name, walk.objects)
+            entry = entries[name]
             try:
                 if place is None:
                     raise NotStorable("is gone from this run's code")

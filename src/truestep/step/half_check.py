@@ -31,17 +31,15 @@ class HalfCheck(Stateful):
         self._engine, self._model, self._ranks = engine, engine.model, engine.ranks
         self.needs_check = engine.half_gathering is not None
 
-    def run(
-        self, objectives: Sequence[BaseObjective], data: StepBatches, leader: int
-    ) -> list[TrialPass]:
+    def run(self, objectives: Sequence[BaseObjective], data: StepBatches) -> list[TrialPass]:
         """Choose the weights to gather in half. Every rank must call this.
 
-        The passes use a batch of the rank `leader`. Returns each objective's pass with fp32
-        weights, which `Trials.run` can reuse to find what the loss is the mean of.
+        Returns each objective's pass with fp32 weights, which `Trials.run` can reuse to find what
+        the loss is the mean of.
         """
         gathering, trials = self._engine.half_gathering, self._trials
         assert gathering is not None
-        batches = trials.batches(data, leader, halved=False)
+        batches = trials.batches(data, halved=False)
         batch = data.batches[0] if batches is None else batches.single
         watch = _WeightWatch(gathering.whole_parameters(), self._model.precision.dtype)
         usual = [trials.run_pass(objective, batch, True, watch) for objective in objectives]

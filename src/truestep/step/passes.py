@@ -131,6 +131,7 @@ class BatchPasses(Passes):
                 forward = functools.partial(self._forward, each, plan, totals)
                 with (
                     self._undone() if each.is_filler else contextlib.nullcontext(),
+                    engine.for_batch(each.place),
                     engine.one_pass(last=each is plan.passes[-1], weightless=each.is_filler),
                     self._observed(each, per_item),
                 ):
@@ -139,13 +140,15 @@ class BatchPasses(Passes):
 
     def _begun(self, plan: StepPlan) -> contextlib.AbstractContextManager[Totals]:
         """Return a context that surrounds all passes of a step, and gives its empty totals."""
-        return contextlib.nullcontext(Totals(self.zero, self.engine.ranks))
+        totals = Totals(self.zero, self.engine.ranks, sum(plan.batches_by_rank))
+        return contextlib.nullcontext(totals)
 
     def _forward(self, each: Pass, plan: StepPlan, totals: Totals) -> Tensor:
         with LoggedFigures() as logged:
             result = self.objective.training_pass(
                 self.model, self._batch_of(each), plan.keeps_outputs, self.counting.reads
             )
+        totals.begin_batch(each.place)
         loss, self._factor = self._weighed(result, each, plan, totals)
         if not each.is_filler:
             totals.add_logged(logged, each.samples)

@@ -10,7 +10,7 @@ from truestep._support.floats import to_widest_float
 from truestep.counting.counting import Counting
 from truestep.counting.parts import Weight
 from truestep.parallel.engine import Engine
-from truestep.step.weighing import WeighedBatches, first_with_batch, is_zero
+from truestep.step.weighing import WeighedBatches, is_zero
 
 
 class Pass(NamedTuple):
@@ -25,12 +25,14 @@ class Pass(NamedTuple):
         counts: The batch's items by each rule.
         samples: The batch's samples, or 0 for a filler. A filler is a pass without weight, which a
             rank runs only to join the collectives of ranks that have more batches.
+        place: The batch's index among the step's batches, counted rank by rank. A filler has -1.
     """
 
     batch: Any
     shares: Sequence[Weight | None]
     counts: Sequence[Weight]
     samples: int
+    place: int
 
     @property
     def is_filler(self) -> bool:
@@ -60,19 +62,22 @@ class StepPlan:
 
     Attributes:
         items: The step's items by each counting rule.
-        leader: The first data rank that has a batch.
+        batches_by_rank: The number of batches that each data rank has.
         keeps_outputs: Whether anyone can read the network's outputs. If not, they are freed
             before the backward pass, as in a loop that holds only the loss.
-        most_passes: The largest number of batches on any rank.
         is_one_batch: Whether the whole step, over all ranks, is one batch in one pass.
     """
 
     passes: Sequence[Pass]
     items: Sequence[StepItems]
-    leader: int
+    batches_by_rank: Sequence[int]
     keeps_outputs: bool
-    most_passes: int
     is_one_batch: bool
+
+    @property
+    def leader(self) -> int:
+        """The first data rank that has a batch, or 0 if none has."""
+        return next((rank for rank, batches in enumerate(self.batches_by_rank) if batches), 0)
 
     @property
     def last_with_samples(self) -> Pass | None:
@@ -92,11 +97,10 @@ def plan_step(
     If the engine or `needs_a_pass` requires it, a rank with too few batches gets fillers: passes
     without weight, which only join the other ranks' collectives.
     """
-    ranks = engine.ranks.data
+    ranks, by_rank = engine.ranks.data, weighed.batches_by_rank
     items, inverse_totals = [], []
     for index, rule in enumerate(counting.rules):
-        each_rank = weighed.items_by_rank(index)
-        total, local = sum(each_rank), each_rank[ranks.rank]
+        total, local = weighed.total_items(index), weighed.items_by_rank(index)[ranks.rank]
         inverse_totals.append(inverse(total))
         total_over_local = total * inverse(local) if ranks.size > 1 else 1.0
         if rule.counts_elements and total:
@@ -119,16 +123,15 @@ def plan_step(
             [share(weight, index) for index, weight in enumerate(weights)],
             weights,
             max(samples, 1),
+            place,
         )
-        for batch, weights, samples in weighed.local
+        for place, (batch, weights, samples) in enumerate(weighed.local, sum(by_rank[: ranks.rank]))
     ]
     if engine.needs_a_pass or needs_a_pass:
-        for filler in ranks.fillers(passes, weighed.batches_by_rank, engine.needs_equal_passes):
+        for filler in ranks.fillers(passes, by_rank, engine.needs_equal_passes):
             shares = [share if share is None else 0.0 for share in filler.shares]
-            passes.append(Pass(filler.batch, shares, filler.counts, 0))
-    leader = first_with_batch(weighed.batches_by_rank)
-    most = max(weighed.batches_by_rank)
-    return StepPlan(passes, items, leader, keeps_outputs, most, most == ranks.size == 1)
+            passes.append(Pass(filler.batch, shares, filler.counts, 0, -1))
+    return StepPlan(passes, items, by_rank, keeps_outputs, ranks.is_alone and by_rank == [1])
 
 
 def inverse(weight: Weight) -> Weight:

@@ -77,13 +77,13 @@ class ReadPasses(BatchPasses):
         self._counts: dict[PartKey, tuple[Weight, Weight]] | None = None
         """For each part, its count in this step on all ranks and on this rank, if counted first."""
         self._provisional: Tensor | None = None
-        self._number, is_late = 0, self.counting.items_per_sample is not None
+        is_late = self.counting.items_per_sample is not None
         with self._pauses.applied():
-            if self.counts_first and (plan.most_passes > 1 or not plan.passes):
+            if self.counts_first and (max(plan.batches_by_rank) > 1 or not plan.passes):
                 self._take_counts(self._count_all(plan))
             elif is_late and not (self.counts_first or plan.is_one_batch):
                 self._provisional = self._provisional_total(plan.items[0].total)
-            yield ReadTotals(self.zero, self.engine.ranks)
+            yield ReadTotals(self.zero, self.engine.ranks, sum(plan.batches_by_rank))
 
     def _counted(self, result: PassResult, each: Pass, plan: StepPlan) -> list[CountedPart]:
         self._pauses.check(result.parts or {}, matters=not plan.is_one_batch)
@@ -103,7 +103,8 @@ class ReadPasses(BatchPasses):
         try:
             with preserved(self.engine.ranks.device):
                 for each in plan.passes:
-                    counts.append((each, self._count(each, plan)))
+                    with self.engine.for_batch(each.place):
+                        counts.append((each, self._count(each, plan)))
                     self.engine.abandon_pass()
         finally:
             before.put_back()
@@ -121,12 +122,13 @@ class ReadPasses(BatchPasses):
     def _take_counts(self, batches: Sequence[tuple[Pass, Sequence[CountedPart]]]) -> None:
         """Total each loss summand's items over these batches and all ranks, in `_counts`."""
         batches = [(each, counted) for each, counted in batches if not each.is_filler]
-        local = _sum_by_key([(p.key, p.count) for _, counted in batches for p in counted])
-        totals, self._presence, ranks = local, Presence(), self.engine.ranks.data
+        counts = [(part.key, part.count) for _, counted in batches for part in counted]
+        totals = local = _sum_by_key(counts)
+        self._presence, ranks = Presence(), self.engine.ranks.data
         for each, counted in batches:
             self._presence.add(counted, each.samples)
-        if ranks.size > 1:
-            every = ranks.gather(([(key, float(n)) for key, n in local.items()], self._presence))
+        if not ranks.is_alone:
+            every = ranks.gather(([(key, float(n)) for key, n in counts], self._presence))
             totals = _sum_by_key([pair for pairs, _ in every for pair in pairs])
             self._presence = Presence.of_all(presence for _, presence in every)
         self._counts = {key: (total, local.get(key, 0.0)) for key, total in totals.items()}
@@ -150,16 +152,7 @@ class ReadPasses(BatchPasses):
         first, values = first_part(counted), [part.total() for part in counted]
         if not each.is_filler:
             weight = float(each.samples) if self._provisional is None else first.count
-            ranks, self._number = self.engine.ranks.data, self._number + 1
-            number = self._number * ranks.size + ranks.rank
-            totals.add_batch(
-                counted,
-                values,
-                weight=weight,
-                items=first.items,
-                samples=each.samples,
-                number=number,
-            )
+            totals.add_batch(counted, values, weight, first.items, each.samples, each.place)
         share = self._share(first, first, each, plan)
         if self._observed_scale is not None:  # The optimizer got it before the count was known.
             per_item = self.zero + (share if first.is_sum else share * inverse(first.items))

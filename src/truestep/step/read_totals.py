@@ -73,9 +73,9 @@ class ReadTotals(Totals):
         is_shared: Whether other ranks add to the sums. If not, counts can stay on the host.
     """
 
-    def __init__(self, zero: Tensor, ranks: Ranks) -> None:
-        super().__init__(zero, ranks)
-        self.is_shared = ranks.size > 1
+    def __init__(self, zero: Tensor, ranks: Ranks, batches: int) -> None:
+        super().__init__(zero, ranks, batches)
+        self.is_shared = not ranks.is_alone
         self._batches = BatchSums()
         self._parts: dict[PartKey, PartSums] = {}
 
@@ -83,18 +83,19 @@ class ReadTotals(Totals):
         self,
         counted: Sequence[CountedPart],
         totals: Sequence[Any],
-        *,
         weight: Weight,
         items: Weight,
         samples: int,
-        number: int,
+        place: int,
     ) -> None:
         """Add one batch's loss summands `counted`, whose summed item losses are `totals`.
 
-        `weight` is what the batch's gradient was weighed by. `number` must be unique among the
-        step's batches on all ranks, since it picks the batch's pseudo-random number.
+        `weight` is what the batch's gradient was weighed by. `place` is the batch's index in the
+        step, which picks its pseudo-random number.
         """
-        mark, weight = math.sin((number + 1) ** 2), self._wide(weight)
+        if self._batch is not None:
+            self._batch.add_batch(counted, totals, weight, items, samples, place)
+        mark, weight = math.sin((place + 2) ** 2), self._wide(weight)
         weight_probe, is_empty = weight * mark, any(each.part.empty_checks for each in counted)
         batch = BatchSums(self._wide(items), weight, samples, is_empty)
         self._batches = _added(self._batches, batch)

@@ -15,6 +15,7 @@ class Figures(NamedTuple):
     """The scalars that a step reports, in the order in which it stacks them into one tensor.
 
     `weight` is the number of items that the loss covers, and `applied` is 0 for a skipped step.
+    `checksum` is that of the gradients, or 0 if none was taken.
     """
 
     loss: Any
@@ -25,6 +26,7 @@ class Figures(NamedTuple):
     loss_scale: Any
     grad_norm: Any
     lr: Any
+    checksum: Any
 
 
 class PhaseFields(NamedTuple):
@@ -63,6 +65,8 @@ class StepResult:
         epoch: The number of the epoch that the step belongs to, from 1.
         samples: How many samples the step covered, over all ranks.
         data_seconds: How long this rank waited for the step's data.
+        fingerprint: In every `fingerprint_every`-th step, checksums of its "samples", and of the
+            "weights", the "optimizer" state and any "ema" after it. Otherwise None.
     """
 
     def __init__(
@@ -82,6 +86,7 @@ class StepResult:
         self.step, self.epoch, self.samples = step, epoch, samples
         self.data_seconds, self._outputs = data_seconds, outputs
         self._values, self._fields_of_phases = values, fields
+        self.fingerprint: dict[str, str] | None = None
         self._outcomes: list[PhaseOutcome] | None = None
         self._from_callbacks: dict[str, float] = {}
         self._queued_seconds: list[float] = []
@@ -192,10 +197,16 @@ class StepResult:
         return terms | self._from_callbacks
 
     def as_dict(self) -> dict[str, Any]:
-        """Return the values by name, without `outputs`. "terms" and "spike" appear only if set."""
+        """Return the values by name, without `outputs`. "terms" and "spike" appear only if set.
+
+        So does "fingerprint". Under `reproducible=True` an update also has "grad_checksum".
+        """
         names = ("step", "epoch", "loss", "skipped", "loss_scale", "grad_norm", "lr", "samples")
         values = {name: getattr(self, name) for name in (*names, "data_seconds")}
         values |= {"spike": True} if self.spike else {}
+        if checksum := sum(each.figures.checksum * each.figures.applied for each in self._phases()):
+            values["grad_checksum"] = f"{int(checksum):06x}"
+        values |= {"fingerprint": self.fingerprint} if self.fingerprint else {}
         return values | {"terms": terms} if (terms := self.terms) else values
 
     def __repr__(self) -> str:

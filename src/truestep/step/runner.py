@@ -23,6 +23,7 @@ from truestep.options import Options
 from truestep.parallel.ranks import RankStatus
 from truestep.step.counters import StepCounters
 from truestep.step.failures import raise_if_stuck, warn_if_all_skipped
+from truestep.step.fingerprints import Fingerprints
 from truestep.step.guard import StepOutput
 from truestep.step.half_check import HalfCheck
 from truestep.step.kernel_search import KernelSearch
@@ -33,7 +34,7 @@ from truestep.step.sink import with_sink
 from truestep.step.splitting import BatchSplit, require_independent_rows
 from truestep.step.step import Step
 from truestep.step.trials import Trials
-from truestep.step.weighing import WeighedStep, first_with_batch, weigh
+from truestep.step.weighing import WeighedStep, weigh
 from truestep.step.whole_step import WholeStepPasses
 
 
@@ -85,7 +86,8 @@ class StepRunner:
         )
         self.split = BatchSplit("training", self.model.network, self._ranks, options)
         self._remedies: list[Remedy] = [self.model.memory_format.remedy, self._precision.remedy]
-        self._remedies += [step.passes.remedy for step in self.steps]
+        self._remedies += [self.engine.remedy, *(step.passes.remedy for step in self.steps)]
+        self.fingerprints = Fingerprints(options.fingerprint_every, self.steps, counters)
         self._first = True
         self._known_items: float | None = None
 
@@ -132,6 +134,7 @@ class StepRunner:
             if self.counters.of_phase[phase.name].stuck:
                 local = [batch for batch, _, _ in batches.local]
                 raise_if_stuck(phase.name, phase.step, self.counters, local, self._options)
+        result.fingerprint = self.fingerprints.of_step(number, weighed.data)
         return result
 
     def _attempts(self, data: StepBatches) -> Attempts:
@@ -183,18 +186,18 @@ class StepRunner:
         if not any(status.batches for status in statuses):
             return
         is_cut = any(status.is_cut for status in statuses)
-        is_combined = is_cut or self._ranks.data.size > 1 or len(data.batches) > 1
-        leader, singles = first_with_batch(status.batches for status in statuses), {}
+        is_combined = is_cut or not self._ranks.data.is_alone or len(data.batches) > 1
+        singles = {}
         if self._half_check.needs_check:
             objectives = [step.passes.objective for step in self.steps]
             with self.guard.interruptible():
-                singles = dict(enumerate(self._half_check.run(objectives, data, leader)))
+                singles = dict(enumerate(self._half_check.run(objectives, data)))
         for index in due if is_combined else ():
             objective, counting = self.steps[index].passes.objective, self._countings[index]
             if self.trials.is_needed(objective, counting, is_cut=is_cut):
                 single = None if is_cut else singles.get(index)
                 with self.guard.interruptible():
-                    self.trials.run(objective, counting, data, leader, is_cut=is_cut, single=single)
+                    self.trials.run(objective, counting, data, is_cut=is_cut, single=single)
 
     def _result(
         self, weighed: WeighedStep, due: list[int], epoch: int, data_seconds: float
@@ -288,7 +291,7 @@ class StepRunner:
             if index not in self._prepared:  # A retry must not repeat any collective in here.
                 step.prepare(self.counters.of_phase[phase.name].updates, epoch)
                 self._prepared.add(index)
-            seeds = self.seed.seeds("step", ranks.data.rank, *([index] if index else []))
+            seeds = self.seed.seeds("step", ranks.data.rank_in_seeds, *([index] if index else []))
             seeds.apply(self.counters.steps, ranks.device)
             return self._runs[index](plan)
 

@@ -36,6 +36,8 @@ def with_sink(steps: Sequence[Step]) -> Sequence[Run]:
     ranks = steps[0].engine.ranks
     if ranks.device.record_graph is None:
         _say_why_not("CUDA graphs need a GPU")
+    elif ranks.is_reproducible:
+        _say_why_not("reproducible=True seeds each batch on the host")
     elif ranks.size > 1:
         _say_why_not("the ranks exchange their counts on the host before each step")
     else:

@@ -60,6 +60,8 @@ class BatchSplit(Stateful):
             return "split_on_oom is False"
         if self._ranks.size > 1:
             return "there are several ranks"
+        if self._ranks.is_reproducible:
+            return "reproducible=True fixes them"
         if not data.sizes_are_known:
             return "no DataLoader has collated them from samples"
         if self._option == "auto" and self._has_training_norms():
@@ -155,7 +157,7 @@ class BatchSplit(Stateful):
         return {} if self._most_bytes is None else {f"{self._use}_batch_bytes": self._most_bytes}
 
     def restore(self, saved: SavedState) -> None:
-        is_on = self._option is not False and self._ranks.size == 1
+        is_on = self._option is not False and self._ranks.is_alone
         self._most_bytes = saved.entries.get(f"{self._use}_batch_bytes") if is_on else None
         if self._most_bytes is not None:
             logger.warning(

@@ -85,6 +85,7 @@ class Step(Stateful):
                 self.model.memory_format.watched(),
             ):
                 self._drop_gradients()
+                self.engine.begin_passes(plan.batches_by_rank, before)
                 totals = self.passes(plan, before)
             with torch.no_grad():
                 names = self.passes.names.agreed(self.passes.local_names(totals))
@@ -104,8 +105,9 @@ class Step(Stateful):
     def _work_out_update(
         self, plan: StepPlan, totals: Totals, names: StepNames, before: Snapshot
     ) -> tuple[Tensor, list[Write]]:
+        self.engine.end_passes()
         before.keep_buffers_in_place()
-        self.engine.share_large_buffers(self.buffers, names.buffers, plan.leader)
+        self.engine.share_state(self.buffers, names.buffers, plan.leader)
         self.masters.take_gradients()
         divisor = None if self.scale.is_one else self.scale.value
         gradients = Gradients(self.update.parameters(), divisor, totals.loss.device)
@@ -131,6 +133,7 @@ class Step(Stateful):
             loss_scale=self.scale.value,
             grad_norm=norm,
             lr=rates[0],
+            checksum=self.engine.checksum(gradients, zero),
         )
         stacked = torch.stack([*figures, *outcome.terms])
 
@@ -176,7 +179,7 @@ class Step(Stateful):
         self.rates.prepare(updates, epoch)
         zero = self.passes.zero
         nan, rate = zero + torch.nan, self.rates.current()[0]
-        figures = Figures(nan, nan, zero, zero + 1, zero, self.scale.value, nan, rate)
+        figures = Figures(nan, nan, zero, zero + 1, zero, self.scale.value, nan, rate, zero)
         return StepOutput(torch.stack(figures), TermNames(), None)
 
     def prepare(self, updates: int, epoch: int) -> None:

@@ -52,18 +52,33 @@ class Outcome(NamedTuple):
 class Totals:
     """This rank's part of the step's loss, of each named term and of each logged figure.
 
+    The totals that are added up with these, one for each rank, are told apart by their "slot". In a
+    reproducible run each of the step's `batches` has a slot and totals of its own.
+
     Attributes:
         outputs: The network's outputs for the last batch.
     """
 
-    def __init__(self, zero: Tensor, ranks: Ranks) -> None:
+    def __init__(self, zero: Tensor, ranks: Ranks, batches: int) -> None:
         self.loss = self.zero = zero
-        self._ranks = ranks.data
+        self._ranks, self._slot = ranks, ranks.data.rank
+        self._slots = batches if ranks.is_reproducible else ranks.data.size
+        self._by_batch: dict[int, Any] = {}
+        self._batch: Any = None
         self.outputs: Any = None
         self._losses: dict[str, Tensor] = {}
         self._logged: dict[Figure, tuple[Tensor, int]] = {}
 
+    def begin_batch(self, place: int) -> None:
+        """In a reproducible run, also add what follows to the totals of the batch at `place`."""
+        if self._ranks.is_reproducible and place >= 0 and place not in self._by_batch:
+            self._by_batch[place] = type(self)(self.zero, self._ranks, self._slots)
+            self._by_batch[place]._slot = place
+        self._batch = self._by_batch.get(place)
+
     def add_term(self, name: str, value: Tensor, share: Weight) -> None:
+        if self._batch is not None:
+            self._batch.add_term(name, value, share)
         part = times(value.detach().to(self.zero.dtype), share)
         if isinstance(share, Tensor):
             part = part.where(share > 0, 0)  # The mean over no targets is NaN.
@@ -76,7 +91,9 @@ class Totals:
 
         `is_shared` says that every rank has logged the same, so that only rank 0 adds to a sum.
         """
-        with_sums = not is_shared or self._ranks.rank == 0
+        if self._batch is not None:
+            self._batch.add_logged(logged, samples, is_shared=is_shared)
+        with_sums = not is_shared or self._slot == 0
         for figure, value in logged.values(self.zero, with_sums=with_sums).items():
             total, count = self._logged.get(figure, (self.zero, 0))
             if figure.reduce == "max":
@@ -95,13 +112,25 @@ class Totals:
         return StepNames(losses, tuple(self._logged), parts)
 
     def packed(self, names: StepNames) -> Tensor:
-        """Stack all values that the ranks must sum. Most often that is the loss alone."""
+        """Stack all values that the ranks must sum. Most often that is the loss alone.
+
+        A reproducible run gets a table with a row for each batch. The rows of other ranks' batches
+        are -0.0, which changes no bit of what it is added to.
+        """
+        if not self._ranks.is_reproducible:
+            return self._row(names)
+        table = self.zero.new_full((self._slots, self._row(names).numel()), -0.0)
+        for place, totals in self._by_batch.items():
+            table[place] = totals._row(names)
+        return table
+
+    def _row(self, names: StepNames) -> Tensor:
         values = self._packed_losses(names)
         for figure in names.logged:
             total, count = self._logged.get(figure, (self.zero, 0))
             if figure.reduce == "max":  # The ranks can only sum, so each has a slot of its own.
-                own, ranks = total if count else self.zero - torch.inf, self._ranks
-                values += [own if rank == ranks.rank else self.zero for rank in range(ranks.size)]
+                own = total if count else self.zero - torch.inf
+                values += [own if slot == self._slot else self.zero for slot in range(self._slots)]
             else:
                 values += [total, self.zero + count] if figure.reduce == "mean" else [total]
         return torch.stack(values) if len(values) > 1 else values[0]
@@ -115,7 +144,7 @@ class Totals:
             return [sums], []
         if not names.logged:
             return list(sums), []
-        slots = {"mean": 2, "sum": 1, "max": self._ranks.size}
+        slots = {"mean": 2, "sum": 1, "max": self._slots}
         sizes = [slots[figure.reduce] for figure in names.logged]
         losses, *parts = sums.split([len(sums) - sum(sizes), *sizes])
         return list(losses), [

@@ -116,7 +116,6 @@ class Trials:
         objective: BaseObjective,
         counting: Counting,
         data: StepBatches,
-        leader: int,
         *,
         is_cut: bool,
         single: TrialPass | None = None,
@@ -127,10 +126,9 @@ class Trials:
         and with `is_cut`, whether it treats samples independently so that batches may be split.
 
         Args:
-            leader: The rank whose batch all ranks use.
             single: The pass on the batch itself, if the caller has run it already.
         """
-        batches = self.batches(data, leader, halved=is_cut)
+        batches = self.batches(data, halved=is_cut)
         # Independence shows only in precise values, so a trial for it runs without AMP if it can.
         rounding, dtype = self._rounding(), self._model.precision.dtype
         cast = not is_cut or rounding > 0
@@ -152,7 +150,7 @@ class Trials:
             counting.has_tried_independence = True
         elif are_independent is False:
             counting.warn_of_coupling()
-        counting.share_findings(lambda findings: self._ranks.share(findings, leader))
+        counting.share_findings(lambda findings: self._ranks.share(findings, 0))
         if self._ranks.rank == 0:
             counting.announce()
 
@@ -183,15 +181,16 @@ class Trials:
             return single, _NOT_TRIED
         return single, self.run_pass(objective, batches.doubled, cast)
 
-    def batches(self, data: StepBatches, leader: int, *, halved: bool) -> TrialBatches | None:
-        """Return, on every rank, one batch of the rank `leader` and the same batch doubled.
+    def batches(self, data: StepBatches, *, halved: bool) -> TrialBatches | None:
+        """Return, on every rank, the largest batch of any rank and the same batch doubled.
 
         With `halved`, they are made from half a batch. Returns None if they can't be pickled to be
         sent.
         """
         if self._ranks.size == 1:
             return trial_batches(data, halved=halved)
-        message = None
+        largest = self._ranks.gather(max(data.sizes, default=-1))
+        leader, message = largest.index(max(largest)), None
         with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
             if self._ranks.rank == leader:
                 batches = trial_batches(data, halved=halved)

@@ -1,7 +1,7 @@
 """Counting a step's batches, and agreeing on the counts with the other ranks."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from truestep.counting.counting import Counting
@@ -19,11 +19,13 @@ class WeighedBatches(NamedTuple):
         statuses: What each data-parallel rank has reported about its batches for this step.
         start: The index in each status's `numbers` at which this objective's entries begin. They
             are the number of batches, and then the items by each rule.
+        of_all_batches: In a reproducible run, the items by each rule of every rank's batches.
     """
 
     local: list[tuple[Any, list[Weight], int]]
     statuses: list[RankStatus]
     start: int
+    of_all_batches: list[list[Weight]] | None = None
 
     @property
     def batches_by_rank(self) -> list[int]:
@@ -31,6 +33,12 @@ class WeighedBatches(NamedTuple):
 
     def items_by_rank(self, rule: int) -> list[Weight]:
         return [status.numbers[self.start + 1 + rule] for status in self.statuses]
+
+    def total_items(self, rule: int) -> Weight:
+        """Return the step's items. A reproducible run adds them by batch, as they may be floats."""
+        if self.of_all_batches is None:
+            return sum(self.items_by_rank(rule))
+        return sum((items[rule] for items in self.of_all_batches), 0.0)
 
 
 class WeighedStep(NamedTuple):
@@ -55,7 +63,7 @@ def weigh(
     numbers: list[Weight] = []
     phases = []
     for counting in countings:
-        local, totals = _with_items(counting, data, is_shared=ranks.size > 1)
+        local, totals = _with_items(counting, data, is_shared=not ranks.is_alone)
         phases.append((local, len(numbers)))
         numbers += [len(local), *totals]
         if len(data.batches) * ranks.data.size > 1 and not data.sizes_are_known:
@@ -63,7 +71,17 @@ def weigh(
     status.numbers = numbers
     statuses = ranks.exchange_status(described(data, status))
     of_data_ranks = ranks.by_data_rank(statuses)
-    return WeighedStep(data, statuses, [WeighedBatches(b, of_data_ranks, n) for b, n in phases])
+    by_phase = [
+        WeighedBatches(local, of_data_ranks, start, _of_all_batches(ranks, local))
+        for local, start in phases
+    ]
+    return WeighedStep(data, statuses, by_phase)
+
+
+def _of_all_batches(ranks: Ranks, local: list[Any]) -> list[list[Weight]] | None:
+    if not ranks.is_reproducible:
+        return None
+    return [items for each in ranks.gather([items for _, items, _ in local]) for items in each]
 
 
 def described(data: StepBatches, status: RankStatus) -> RankStatus:
@@ -94,11 +112,6 @@ def _with_items(
             local.append((batch, weights, samples))
             totals = list(map(operator.add, totals, weights))
     return local, totals
-
-
-def first_with_batch(batches_by_rank: Iterable[float]) -> int:
-    """Return the first rank that has a batch in this step, or 0 if none has."""
-    return next((rank for rank, batches in enumerate(batches_by_rank) if batches), 0)
 
 
 def is_zero(weight: Weight) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import warnings
 from collections.abc import Sequence
 
@@ -37,7 +36,7 @@ class WholeStepPasses(Passes):
 
     def __call__(self, plan: StepPlan, before: Snapshot) -> Totals:
         engine, device = self.engine, self.engine.ranks.device
-        totals = Totals(self.zero, engine.ranks)
+        totals = Totals(self.zero, engine.ranks, sum(plan.batches_by_rank))
         if not plan.passes:
             return totals
         *earlier, last = plan.passes
@@ -52,23 +51,13 @@ class WholeStepPasses(Passes):
             states.append(GeneratorStates(device))
             with torch.no_grad(), engine.one_pass(last=False, weightless=each.is_filler):
                 encoded = self._encode(each, totals)
-            rows.append(tuple(t.detach().requires_grad_(t.is_floating_point()) for t in encoded))
+            rows.append(_as_leaves(encoded))
 
         def whole_loss() -> Tensor:
             local = [*rows, self._encode(last, totals)]
-            real = [r for r, each in zip(local, plan.passes, strict=True) if not each.is_filler]
-            if real and plan.keeps_outputs:
-                totals.outputs = detached(self.objective.prediction(real[-1]))
             scaled = [tuple(_with_gradient_times(ranks, t) for t in each) for each in local]
-            with LoggedFigures() as logged:
-                every = rows_of_step(engine.ranks.data, scaled)
-                result = self.objective.score(self.model, every, None)
-            for name, term in result.terms.items():
-                totals.add_term(name, term, 1 / ranks)
-            totals.add_logged(logged, 1, is_shared=True)
-            self.names.announce(self.local_names(totals))
             self._factor = engine.gradient_factor(ranks) / ranks
-            return functools.reduce(torch.add, result.terms.values())
+            return self._loss(scaled, plan, totals, 1 / ranks)
 
         with (
             engine.one_pass(last=not earlier, weightless=last.is_filler),
@@ -79,6 +68,20 @@ class WholeStepPasses(Passes):
             with self.state.rewound_to(before), preserved(device):
                 self._replay(earlier, states, rows, per_item)
         return totals
+
+    def _loss(self, local: list[Rows], plan: StepPlan, totals: Totals, share: float) -> Tensor:
+        """Return the loss of all ranks' rows, and add `share` of each of its terms to `totals`."""
+        real = [rows for rows, each in zip(local, plan.passes, strict=True) if not each.is_filler]
+        if real and plan.keeps_outputs:
+            totals.outputs = detached(self.objective.prediction(real[-1]))
+        with LoggedFigures() as logged:
+            every = rows_of_step(self.engine.ranks.data, local)
+            result = self.objective.score(self.model, every, None)
+        for name, term in result.terms.items():
+            totals.add_term(name, term, share)
+        totals.add_logged(logged, 1, is_shared=True)
+        self.names.announce(self.local_names(totals))
+        return functools.reduce(torch.add, result.terms.values())
 
     def _total_over_local(self, plan: StepPlan) -> Weight:
         return float(self.engine.ranks.data.size)
@@ -110,6 +113,7 @@ class WholeStepPasses(Passes):
         for number, (each, state, first) in enumerate(zip(passes, states, rows, strict=True), 1):
             state.restore()
             with (
+                engine.for_batch(each.place),
                 engine.one_pass(last=number == len(passes), weightless=each.is_filler),
                 self._observed(each, per_item),
             ):
@@ -127,6 +131,41 @@ class WholeStepPasses(Passes):
         products = [(new * old.grad).sum() for new, old in pairs if old.grad is not None]
         total = sum(products, self.zero)
         return total if total.requires_grad else self.engine.without_gradient(total)
+
+
+class ReproducibleWholeStepPasses(WholeStepPasses):
+    """Passes for a loss over a whole step, in which no batch is treated as a rank's last.
+
+    Every batch is encoded twice. The gradients of the parameters that the loss uses directly count
+    as the first batch's.
+    """
+
+    def __call__(self, plan: StepPlan, before: Snapshot) -> Totals:
+        engine, device = self.engine, self.engine.ranks.device
+        totals = Totals(self.zero, engine.ranks, sum(plan.batches_by_rank))
+        if not plan.passes:
+            return totals
+        states, rows = [GeneratorStates(device)] * len(plan.passes), []
+        for each in plan.passes:
+            totals.begin_batch(each.place)
+            with torch.no_grad(), engine.for_batch(each.place):
+                rows.append(_as_leaves(self._encode(each, totals)))
+        engine.share_state(self.buffers, (), plan.leader)  # The loss may read the state.
+        is_first = plan.passes[0].place == 0
+        totals.begin_batch(0 if is_first else -1)
+        self._backward(self._loss(rows, plan, totals, 1.0))
+        if not is_first:
+            self.model.zero_grad()
+        with self.state.rewound_to(before):
+            self._replay(list(plan.passes), states, rows, plan.items[0].share_of_item)
+        return totals
+
+    def _total_over_local(self, plan: StepPlan) -> Weight:
+        return 1.0
+
+
+def _as_leaves(rows: Rows) -> Rows:
+    return tuple(tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in rows)
 
 
 def require_a_row_for_each_sample(rows: Rows, batch: object, samples: int) -> None:
@@ -150,9 +189,9 @@ def rows_of_step(ranks: Ranks, local: Sequence[Rows]) -> Rows:
         raise InputError(
             f"encode must return rows of the same shapes for every batch, got {first} and {second}."
         )
-    # The ranks take a step's batches in turns.
-    turns = itertools.product(range(max(map(len, shapes))), range(ranks.size))
-    order = [(rank, number) for number, rank in turns if number < len(shapes[rank])]
+    order = [(rank, number) for rank in range(ranks.size) for number in range(len(shapes[rank]))]
+    if not ranks.is_reproducible:  # The ranks have taken the step's batches in turns.
+        order.sort(key=lambda pair: pair[1])
     columns = []
     for column, like in enumerate(local[0]):
         lengths = [shapes[rank][number][column][0] for rank, number in order]
@@ -168,12 +207,12 @@ def _with_other_ranks(
 ) -> list[Tensor]:
     """All-gather tensors of unequal `lengths`, of which this rank has `mine`, by index.
 
-    Each rank writes its tensors into a table of zeros, and the tables are summed.
+    Each rank writes its tensors into a table of -0.0, and summing the tables changes no bit.
     """
     if ranks.size == 1:
         return list(mine.values())
     dtype = like.dtype if like.is_floating_point() else torch.int64
-    table = like.new_zeros((sum(lengths), *like.shape[1:]), dtype=dtype)
+    table = like.new_full((sum(lengths), *like.shape[1:]), -0.0, dtype=dtype)
     for index, piece in enumerate(table.split(lengths)):
         if index in mine:
             piece.copy_(mine[index].detach())

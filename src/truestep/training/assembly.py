@@ -36,6 +36,7 @@ from truestep.parallel.agreement import require_same_setup
 from truestep.parallel.choice import check_strategy, choose_strategy
 from truestep.parallel.engine import Engine
 from truestep.parallel.ranks import Ranks
+from truestep.parallel.reproducible import ReproducibleEngine
 from truestep.parallel.strategy_setup import StrategySetup
 from truestep.precision.levels import Precision
 from truestep.precision.loss_scale import DynamicLossScale, LossScale, resolve_loss_scale
@@ -46,20 +47,21 @@ from truestep.step.counters import StepCounters
 from truestep.step.guard import StepGuard
 from truestep.step.half_check import HalfCheck
 from truestep.step.names import NameAgreement
-from truestep.step.passes import BatchPasses
+from truestep.step.passes import BatchPasses, Passes
 from truestep.step.read_passes import ReadPasses
 from truestep.step.runner import RunnablePhase, StepRunner
 from truestep.step.spikes import SpikeFilter
 from truestep.step.splitting import BatchSplit
 from truestep.step.step import Step
 from truestep.step.trials import Trials
-from truestep.step.whole_step import WholeStepPasses
+from truestep.step.whole_step import ReproducibleWholeStepPasses, WholeStepPasses
 from truestep.training.evaluation.evaluator import Evaluator
 from truestep.training.evaluation.passes import EvaluationPasses
 from truestep.training.evaluation.scores import Scores
 from truestep.training.evaluation.weights import EvaluationWeights
 from truestep.training.initial_weights import InitialWeights
 from truestep.training.phases import CheckedPhase, resolve_phases, set_schedules
+from truestep.training.reproducibility import Platform, require_reproducible
 from truestep.training.settings import Settings
 from truestep.training.trainer import DefaultBars, Trainer
 
@@ -115,6 +117,8 @@ def assemble(
     for each_optimizer in optimizers if device.location.type != "meta" else ():
         require_known_start(each_optimizer)
     strategy = check_strategy(options.strategy)
+    if options.reproducible:
+        require_reproducible(options, strategy, roots, optimizers)
     settings = Settings(
         {name: value for name, value in vars(options).items() if name not in _NOT_IN_SETTINGS}
         | precision.settings()
@@ -125,23 +129,26 @@ def assemble(
     )
 
     device.activate(deterministic=options.deterministic)
-    ranks = Ranks(device, options.timeout_seconds)
+    ranks = Ranks(device, options.timeout_seconds, options.reproducible)
     if options.seed is None:  # A script may seed each rank differently.
         seed.value = ranks.share(seed.value, 0)
     settings.values["seed"] = seed.value
     require_same_setup(ranks, settings.plain(), network, optimizers)
-    if ranks.size == 1:
+    platform = [Platform(ranks)] if options.reproducible else []
+    if ranks.size == 1 or options.reproducible:
         strategy = None
     elif strategy is None:
         strategy = choose_strategy(ranks, network, optimizers, averaging is not None)
     setup = StrategySetup(strategy, ranks, network)
-    settings.values |= {"strategy": strategy or "one process", "world_size": ranks.size}
+    shown = "reproducible" if options.reproducible else strategy or "one process"
+    settings.values |= {"strategy": shown, "world_size": ranks.size}
     settings.values["tensor_parallel_size"] = setup.split_size
 
     memory_format = MemoryFormat(
         network, options.channels_last, device, precision.dtype, can_retry=not setup.is_partitioned
     )
     modes.logs = memory_format.logs = ranks.rank == 0
+    memory_format.tunes_evaluation = not options.reproducible
     model = NetworkWithLoss(
         network, loss_module, precision, memory_format, compiled=options.compile
     )
@@ -152,6 +159,10 @@ def assemble(
     parameters_by_phase = [_parameters_of(phase.optimizers) for phase in phases]
     state = UserState(_roots_of_state(model, phases), declared, optimizers, logs=ranks.rank == 0)
     state.leave_to_optimizers(p for group in parameters_by_phase for p in group if p.requires_grad)
+    elsewhere = [*model.modules(), *model.parameters(), *optimizers]
+    saved_state = SavedUserState(state, local_buffers, elsewhere, device.location, ranks.size)
+    if options.reproducible:
+        engine = ReproducibleEngine(ranks, model, precision, state, saved_state)
     trials = Trials(engine, state, is_training=True)
     scores_outputs = scores.needs_outputs and options.eval_step is None
     for phase in phases:
@@ -211,8 +222,7 @@ def assemble(
     stateful_parts += [masters]
     stateful_parts += [part for phase in runnable for part in _stateful_parts(phase, counters)]
     stateful_parts += [average, optimizer_modes, half_check, runner.split, eval_split]
-    elsewhere = [*model.modules(), *model.parameters(), *optimizers]
-    stateful_parts += [SavedUserState(state, local_buffers, elsewhere, device.location, ranks.size)]
+    stateful_parts += [saved_state, runner.fingerprints, *platform]
     return Trainer(
         runner, evaluator, phases, stateful_parts, restored_groups, options, settings, default_bars
     )
@@ -247,8 +257,8 @@ def _build_step(
     scale = LossScale(shared.scaling, device.location)
     update = Update(phase.optimizers, device, engine.sum_observations)
     has_names = phase.objective.has_own_terms or counting.reads or shared.buffers.has_large
-    is_whole = isinstance(phase.objective, WholeStep)
-    passes = (WholeStepPasses if is_whole else ReadPasses if counting.reads else BatchPasses)(
+    has_names |= engine.ranks.is_reproducible  # A new name must count in the step that has it.
+    passes = _passes_for(phase, counting, engine.ranks)(
         objective=phase.objective,
         counting=counting,
         precision=shared.precision,
@@ -276,6 +286,12 @@ def _build_step(
         guard=shared.guard,
         phase=index,
     )
+
+
+def _passes_for(phase: CheckedPhase, counting: Counting, ranks: Ranks) -> type[Passes]:
+    if isinstance(phase.objective, WholeStep):
+        return ReproducibleWholeStepPasses if ranks.is_reproducible else WholeStepPasses
+    return ReadPasses if counting.reads else BatchPasses
 
 
 def _stateful_parts(phase: RunnablePhase, counters: StepCounters) -> list[Stateful]:

@@ -153,5 +153,5 @@ class Run:
 
         After a resume these hooks may run before any step has seeded the generators.
         """
-        seeds = self.runner.seed.seeds(use, self._ranks.data.rank)
+        seeds = self.runner.seed.seeds(use, self._ranks.data.rank_in_seeds)
         seeds.apply(self._counters.steps, self._ranks.device)

@@ -13,6 +13,7 @@ from truestep.data.delivery import open_source
 from truestep.data.memory import DataMemory
 from truestep.data.source import BatchSource, ShardSpec, spread
 from truestep.devices.randomness import RunSeed
+from truestep.errors import InputError
 from truestep.options import Options
 from truestep.parallel.ranks import Ranks
 
@@ -37,10 +38,14 @@ class Sources:
         self._options, self._ranks = options, ranks
         self.memory = DataMemory(options.allow_changed_data)
         self._seed_mentioned = ranks.rank != 0
-        self._spec = ShardSpec(seed, ranks.device, ranks.data.rank, ranks.data.size)
+        self._spec = ShardSpec(
+            seed, ranks.device, ranks.data.rank, ranks.data.size, reproducible=options.reproducible
+        )
 
     def for_training(self, option: str, data: Any) -> BatchSource:
         source = self._open(option, data, whole_steps=True, training=True)
+        if self._options.reproducible and not source.spec.samples:
+            _ask_for_samples_per_step(source)
         if source.shuffles and not self._seed_mentioned:
             self._seed_mentioned = True
             self._mention_other_seeds(data)
@@ -72,7 +77,7 @@ class Sources:
         return open_source(option, data, spec, self.memory, self._options.data_is_sharded)
 
     def _mention_smaller_batches(self, spec: ShardSpec, batch_size: int) -> None:
-        smallest = min(map(len, spread(0, spec.samples or 0, batch_size, spec.ranks)))
+        smallest = min(map(len, spread(0, spec.samples or 0, batch_size, spec.batches)))
         if smallest < batch_size:
             self._has_batchnorm = False
             logger.warning(
@@ -97,6 +102,16 @@ class Sources:
                 "loader's generator. Call torch.manual_seed, or pass seed=, to vary them.",
                 seed,
             )
+
+
+def _ask_for_samples_per_step(source: BatchSource) -> None:
+    size = source.batch_size
+    example = f", such as {source.spec.samples_in_step(size)} for the present steps" if size else ""
+    raise InputError(
+        "reproducible=True needs samples_per_step, since a step would otherwise grow with the "
+        f"number of ranks. Give a multiple of the batch size{example}. Each batch of a step can "
+        "keep one rank busy."
+    )
 
 
 def first_set(sources: EvalSources, scores: dict[str, Any]) -> dict[str, Any]:

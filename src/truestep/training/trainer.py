@@ -19,6 +19,7 @@ from truestep.checkpoint.finding import find_checkpoint
 from truestep.checkpoint.frozen import FrozenWeights
 from truestep.checkpoint.loading import load_on_every_rank
 from truestep.checkpoint.storage.opening import open_storage
+from truestep.devices.base import cpu_threads
 from truestep.devices.randomness import GeneratorStates, Seeds, preserved
 from truestep.errors import InputError
 from truestep.model.objectives.base import describe
@@ -383,7 +384,8 @@ class Trainer:
         is_in_hook = self._loop and not self._calling_loop()
         drawn = self._runner.seed.value if is_in_hook else int(torch.randint(2**62, ()))
         with self._isolated(), self._watchdog.watching():
-            seeds = Seeds(self._ranks.peers.share(drawn, 0), "predict", self.data_rank)
+            shared = self._ranks.peers.share(drawn, 0)
+            seeds = Seeds(shared, "predict", self._ranks.data.rank_in_seeds)
             return self._evaluator.predict_all(source, fn, ema, seeds)
 
     @contextlib.contextmanager
@@ -735,9 +737,13 @@ class Trainer:
         return self._sources.for_evaluation(option, data, whole_steps=whole_steps)
 
     def _determinism(self) -> contextlib.AbstractContextManager[Any]:
-        """Return a context that allows only deterministic kernels, if the option asks for that."""
-        device = self._ranks.device
-        return device.deterministic() if self._options.deterministic else contextlib.nullcontext()
+        """Return a context that applies the options `deterministic` and `reproducible_threads`."""
+        options, contexts = self._options, contextlib.ExitStack()
+        if options.deterministic:
+            contexts.enter_context(self._ranks.device.deterministic())
+        if options.reproducible:
+            contexts.enter_context(cpu_threads(options.reproducible_threads))
+        return contexts
 
     @contextlib.contextmanager
     def _isolated(self) -> Iterator[GeneratorStates]:

@@ -272,6 +272,12 @@ class TrainerSettings(Section):
     """The seed of the initial weights, the order of the samples and all other randomness."""
     deterministic: bool = _TRAINER["deterministic"]
     """Use only deterministic kernels, which exact resume needs on a GPU."""
+    reproducible: bool = _TRAINER["reproducible"]
+    """Give the same bits on any number of ranks. It needs samples_per_step."""
+    reproducible_threads: Annotated[int, Field(gt=0, le=1024)] = _TRAINER["reproducible_threads"]
+    """The CPU threads of each rank under reproducible."""
+    fingerprint_every: NonNegativeInt | None = _TRAINER["fingerprint_every"]
+    """Log and compare checksums every this many steps. Unset: 100 under reproducible, else 0."""
     compile: bool = _TRAINER["compile"]
     """Run the network and the loss through `torch.compile`."""
     channels_last: bool | Literal["auto"] = _TRAINER["channels_last"]

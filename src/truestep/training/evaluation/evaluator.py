@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from truestep.parallel.agreement import require_same_data, require_same_first_st
 from truestep.parallel.ranks import RankStatus
 from truestep.step.result import named_in_phase
 from truestep.step.trials import Trials
-from truestep.step.weighing import described, first_with_batch
+from truestep.step.weighing import described
 from truestep.training.evaluation.losses import BatchScore, LossTally
 from truestep.training.evaluation.passes import EvaluationPasses
 from truestep.training.evaluation.predictions import joined, per_sample
@@ -37,6 +37,9 @@ from truestep.training.sources import EvalSources
 
 UsersFunction = Callable[[Any, Any], Any]
 """A function of the user's that is called as `f(network, batch)`."""
+
+Seeded = Callable[[Sequence[Any]], Iterator[Any]]
+"""A function that iterates over a step's batches, and may seed the generators before each."""
 
 
 class Evaluator:
@@ -120,7 +123,7 @@ class Evaluator:
         self._scores.reset()
         pairs = zip(self._objectives, self._countings, strict=True)
         tallies = [LossTally(objective, counting, self._engine) for objective, counting in pairs]
-        seeds = source.spec.seeds("network", 0, ranks.data.rank)
+        seeds = source.spec.seeds("network", 0, ranks.data.rank_in_seeds)
         with contextlib.closing(self._steps(source)) as steps:
             for number, data in enumerate(steps):
                 status = RankStatus(exit_code=signals.exit_code if signals else 0)
@@ -128,25 +131,49 @@ class Evaluator:
                 if any(status.exit_code for status in statuses):
                     raise Interrupted
                 is_last = first_step_only or all(status.last for status in statuses)
+                seeded = self._seed_step(seeds, number, batches, statuses)
                 batches += sum(int(status.batches) for status in ranks.by_data_rank(statuses))
                 if number == 0 and not first_step_only and batches > is_last:
-                    leader = first_with_batch(status.batches for status in statuses)
-                    self._run_trials(data, leader)
-                seeds.apply(number, ranks.device)
-                self._add_step(data, self._fillers(data, statuses), tallies, number)
+                    self._run_trials(data)
+                self._add_step(data, self._fillers(data, statuses), tallies, number, seeded)
                 if is_last:
                     break
         if not batches:
             raise InputError("The evaluation data has no batches.")
         return self._conclude(tallies)
 
-    def _run_trials(self, data: StepBatches, leader: int = 0, *, is_cut: bool = False) -> None:
+    def _seed_step(
+        self, seeds: Seeds, number: int, done: int, statuses: list[RankStatus]
+    ) -> Seeded:
+        """Seed the generators for step `number`, and return a function to iterate over its batches.
+
+        In a reproducible run, that function seeds each batch by its index in the whole data, of
+        which `done` batches came before this step.
+        """
+        ranks = self._ranks
+        seeds.apply(number, ranks.device)
+        first = done + sum(int(status.batches) for status in statuses[: ranks.rank])
+
+        def seeded(batches: Sequence[Any]) -> Iterator[Any]:
+            for place, batch in enumerate(batches, first):
+                seeds.apply(place, ranks.device)
+                yield batch
+            seeds.apply(-1 - done, ranks.device)  # For a loss over the whole step.
+
+        return seeded if ranks.is_reproducible else iter
+
+    def _run_trials(self, data: StepBatches, *, is_cut: bool = False) -> None:
         for objective, counting in zip(self._objectives, self._countings, strict=True):
             if self._trials.is_needed(objective, counting, is_cut=is_cut):
-                self._trials.run(objective, counting, data, leader, is_cut=is_cut)
+                self._trials.run(objective, counting, data, is_cut=is_cut)
 
     def _add_step(
-        self, data: StepBatches, fillers: list[Any], tallies: list[LossTally], number: int
+        self,
+        data: StepBatches,
+        fillers: list[Any],
+        tallies: list[LossTally],
+        number: int,
+        seeded: Seeded,
     ) -> None:
         running: list[LossTally] = []
 
@@ -154,10 +181,11 @@ class Evaluator:
             passes = {}
             for tally in (t for t in tallies if not (self._eval_step and t.missing)):
                 running[:] = [tally]
-                passes[tally] = list(map(tally.run, step.batches, step.loaded, step.sizes))
-                passes[tally] += [tally.run(filler, filler, 0) for filler in fillers]
+                passes[tally] = list(map(tally.run, seeded(step.batches), step.loaded, step.sizes))
+                with preserved(self._ranks.device) if fillers else contextlib.nullcontext():
+                    passes[tally] += [tally.run(filler, filler, 0) for filler in fillers]
             running.clear()
-            return passes, self._stepped(step.batches) if self._scores.needs_outputs else []
+            return passes, self._stepped(seeded(step.batches)) if self._scores.needs_outputs else []
 
         for step, (passes, pairs) in self._passes.run(
             data,
@@ -204,7 +232,7 @@ class Evaluator:
         counts = [int(status.batches) for status in self._ranks.by_data_rank(statuses)]
         return self._ranks.data.fillers(data.batches, counts, equal)
 
-    def _stepped(self, batches: list[Any]) -> list[Pair]:
+    def _stepped(self, batches: Iterable[Any]) -> list[Pair]:
         """Return `eval_step`'s (output, target) for each batch, or [] if `eval_step` is None."""
         pairs = [self._call(self._eval_step, batch) for batch in batches] if self._eval_step else []
         for pair in pairs:
@@ -223,7 +251,7 @@ class Evaluator:
         for index, (phase, tally) in enumerate(zip(self._phases, tallies, strict=True)):
             terms, logged, per_item = tally.compute()
             if terms:
-                total = sum(terms.values())
+                total = sum(sorted(terms.values()))
                 terms.pop(UNNAMED, None)
                 if index == 0:
                     loss, loss_of_item = {UNNAMED: total}, per_item
@@ -260,7 +288,7 @@ class Evaluator:
     def predict_all(
         self, source: BatchSource, function: UsersFunction | None, ema: bool | None, seeds: Seeds
     ) -> Any:
-        ranks, outputs = self._ranks, []
+        ranks, outputs, done = self._ranks, [], 0
         fillers: list[Any] = []
         gathered = self._engine.gathered() if function else contextlib.nullcontext()
 
@@ -272,7 +300,7 @@ class Evaluator:
         def work(step: StepBatches) -> list[Any]:
             for filler in fillers:
                 run(filler)
-            return [per_sample(run(batch)) for batch in step.batches]
+            return [per_sample(run(batch)) for batch in seeded(step.batches)]
 
         with (
             self.weights.swapped_in(ema),
@@ -281,7 +309,8 @@ class Evaluator:
         ):
             for number, data in enumerate(steps):
                 statuses = ranks.exchange_status(described(data, RankStatus()))
-                seeds.apply(number, ranks.device)
+                seeded = self._seed_step(seeds, number, done, statuses)
+                done += sum(int(status.batches) for status in statuses)
                 fillers[:] = self._fillers(data, statuses)
                 for _, of_step in self._passes.run(data, work, number=number):
                     outputs += of_step

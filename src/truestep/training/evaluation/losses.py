@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,8 +27,9 @@ Amounts = list[tuple[PartKey | Figure, Any, Any]]
 """Entries for a `LossTally`: a part's key or a logged figure, a total, and its count."""
 
 
-def _is_maximum(key: PartKey | Figure) -> bool:
-    return isinstance(key, Figure) and key.reduce == "max"
+def _ordered_sum(values: Iterable[float]) -> float:
+    """Return a sum that doesn't depend on the values' order, and so on which rank had which."""
+    return sum(sorted(values))
 
 
 class BatchScore(NamedTuple):
@@ -58,7 +59,7 @@ class LossTally:
         self.objective, self.counting = objective, counting
         self._model, self._ranks, device = engine.model, engine.ranks.data, engine.ranks.device
         self._zero = torch.zeros((), dtype=device.widest, device=device.location)
-        self._sums: dict[PartKey | Figure, Tensor] = {}
+        self._amounts: dict[PartKey | Figure, list[Tensor]] = {}
         self._presence = Presence()
         self.missing: Exception | None = None
 
@@ -97,8 +98,8 @@ class LossTally:
         amounts = [(part.key, part.total(), part.count) for part in counted]
         return detached(list(result.terms.values())), detached(amounts)
 
-    def _figures(self, logged: LoggedFigures, samples: int, with_sums: bool = True) -> Amounts:
-        values = logged.values(self._zero, with_sums=with_sums) if samples else {}
+    def _figures(self, logged: LoggedFigures, samples: int) -> Amounts:
+        values = logged.values(self._zero) if samples else {}
         return [
             (figure, value * samples if figure.reduce == "mean" else value, samples)
             for figure, value in values.items()
@@ -116,8 +117,7 @@ class LossTally:
             amounts += self._of_whole_step([each.output for each in passes], batches, sizes)
         for key, total, count in amounts:
             both = torch.stack([self._zero + total, self._zero + count])
-            combine = torch.maximum if _is_maximum(key) else torch.add
-            self._sums[key] = combine(self._sums[key], both) if key in self._sums else both
+            self._amounts.setdefault(key, []).append(both)
 
     def _of_whole_step(
         self, rows: list[Any], batches: Sequence[Any], sizes: Sequence[int]
@@ -127,29 +127,30 @@ class LossTally:
         rows[len(batches) :] = [tuple(t[:0] for t in filler) for filler in rows[len(batches) :]]
         with LoggedFigures() as logged:
             every, unwatched = rows_of_step(self._ranks, rows), contextlib.nullcontext()
-            _, amounts = self._score(every, None, None, sum(sizes), LossWatch(), unwatched)
-        return amounts + self._figures(logged, sum(sizes), with_sums=self._ranks.rank == 0)
+            samples = 0 if self._ranks.rank else len(every[0])  # All ranks have the same loss.
+            _, amounts = self._score(every, None, None, samples, LossWatch(), unwatched)
+        return amounts + self._figures(logged, samples)
 
     def compute(self) -> tuple[dict[str, float], dict[str, float], float]:
         """Return each term, each logged figure and the mean loss of one item, over all ranks."""
-        local = {key: sums.tolist() for key, sums in self._sums.items()}
+        local = {key: torch.stack(amounts).tolist() for key, amounts in self._amounts.items()}
         every = self._ranks.gather((local, self.missing is not None, self._presence))
         by_rank, are_missing, presences = zip(*every, strict=True)
         terms: dict[str, list[float]] = {}
-        logged, per_item, presence = {}, 0.0, Presence.of_all(presences)
+        logged, means, presence = {}, [], Presence.of_all(presences)
         keys = dict.fromkeys(itertools.chain(*by_rank))
         require_one_reduction(key for key in keys if isinstance(key, Figure))
         for key in keys:
-            of_ranks = [sums[key] for sums in by_rank if key in sums]
-            total, count = map(sum, zip(*of_ranks, strict=True))
+            of_batches = [amount for amounts in by_rank for amount in amounts.get(key, ())]
+            total, count = map(_ordered_sum, zip(*of_batches, strict=True))
             if isinstance(key, Figure):
-                most = float(np.max(of_ranks, axis=0)[0])
+                most = float(np.max(of_batches, axis=0)[0])
                 logged[key.name] = {"mean": total / count, "sum": total, "max": most}[key.reduce]
             elif not any(are_missing):
                 parts = terms.setdefault(key.term, [])
                 if count:
                     mean = total / count * presence.share(key)
                     parts.append(total if key.kind == SUM else mean)
-                    per_item += mean
-        values = {name: sum(parts) if parts else math.nan for name, parts in terms.items()}
-        return values, logged, per_item if terms and all(terms.values()) else math.nan
+                    means.append(mean)
+        values = {name: _ordered_sum(parts) if parts else math.nan for name, parts in terms.items()}
+        return values, logged, _ordered_sum(means) if terms and all(terms.values()) else math.nan

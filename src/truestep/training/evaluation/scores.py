@@ -1,11 +1,12 @@
 """Feeding outputs and targets to the metrics, and reading their results as plain values."""
 
+import contextlib
 import logging
 import math
 import numbers
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from truestep._support.floats import HALVES
 from truestep._support.tensors import to_device
 from truestep.errors import InputError, did_you_mean
-from truestep.metrics import Counted, Perplexity, SampleMean, TopK
+from truestep.metrics import Counted, MeanIoU, Perplexity, SampleMean, TopK
 from truestep.model.memory_format import in_usual_format
 from truestep.model.objectives.alignment import (
     aligned,
@@ -107,8 +108,7 @@ class Scores:
         """Update the metrics with this rank's batches of one step. Every rank must call this."""
         ranks, of_all_ranks = self._ranks, None
         for metric in self._updated:
-            # A metric that can't add up over ranks by itself is shown every rank's batches.
-            adds_up = isinstance(metric, Counted) or getattr(metric, "sync_on_compute", False)
+            adds_up = self._adds_up(metric)
             if adds_up and ranks.peers.rank:  # Peers share batches, so only the first counts them.
                 continue
             if not adds_up and ranks.data.size > 1 and of_all_ranks is None:
@@ -118,6 +118,15 @@ class Scores:
                 )
             for output, target in pairs if adds_up or of_all_ranks is None else of_all_ranks:
                 metric.update(output, target)
+
+    def _adds_up(self, metric: Any) -> bool:
+        """Return whether a metric's counts are added over the ranks. If not, it gets all batches.
+
+        A reproducible run adds only whole numbers, whose sum has no order.
+        """
+        if self._ranks.is_reproducible:
+            return isinstance(metric, TopK | MeanIoU)
+        return isinstance(metric, Counted) or getattr(metric, "sync_on_compute", False)
 
     def compute(self, loss_of_item: float, taken: Collection[str]) -> dict[str, Any]:
         """Return the metrics' scores by name. `loss_of_item`, the mean loss, is for perplexity.
@@ -143,10 +152,25 @@ class Scores:
     def _value_of(self, metric: Any, loss_of_item: float) -> Any:
         if isinstance(metric, Perplexity):
             return math.exp(min(loss_of_item, 100))
+        if not self._adds_up(metric):
+            with _without_syncing(metric):
+                return plain_score(metric.compute())
         if isinstance(metric, Counted):
             shares = self._ranks.gather(None if metric.counts is None else metric.counts.cpu())
             metric.counts = torch.stack([s for s in shares if s is not None]).sum(0)
         return plain_score(metric.compute())
+
+
+@contextlib.contextmanager
+def _without_syncing(metric: Any) -> Iterator[None]:
+    """Keep the torchmetrics in `metric`, which has had all ranks' batches, from adding them up."""
+    parts = metric.modules() if isinstance(metric, nn.Module) else ()
+    with contextlib.ExitStack() as exits:
+        for part in parts:
+            if is_distributed := getattr(part, "distributed_available_fn", None):
+                exits.callback(setattr, part, "distributed_available_fn", is_distributed)
+                part.distributed_available_fn = bool  # type: ignore[assignment]
+        yield
 
 
 def plain_score(value: Any) -> Any:

@@ -19,8 +19,10 @@ from truestep.data.source import BatchSource, StepBatches
 from truestep.devices.randomness import Seeds
 from truestep.errors import InputError
 from truestep.model.objectives.custom import WholeStep
+from truestep.parallel.ranks import RankStatus
 from truestep.step.passes import Passes
 from truestep.step.runner import StepRunner
+from truestep.step.weighing import weigh
 from truestep.training.explanation.findings import HUGE, Explanation, SampleFinding, ranked
 from truestep.training.explanation.layers import LayerWatch, is_finite, largest_value, squared_norm
 from truestep.training.explanation.singles import Rebatcher
@@ -59,6 +61,8 @@ class StepExaminer:
         due = [phase for phase in runner.phases if self._number % phase.every == 0]
         self._exits = contextlib.ExitStack()
         self._passes = [phase.step.passes for phase in due]
+        countings = [passes.counting for passes in self._passes]
+        self._weighed = weigh(countings, runner.engine.ranks, step, RankStatus()).by_phase
         self._parameters = [p for p in self._model.parameters() if p.requires_grad]
 
     def explain(self, epoch: int, named: Sequence[tuple[Any, str | None]]) -> Explanation:
@@ -129,11 +133,13 @@ class StepExaminer:
         """
         watch, total = LayerWatch(self._model.network), 0.0
         with watch.watching():
-            for passes in self._passes:
-                for batch, size in zip(self._step.batches, self._step.sizes, strict=True):
-                    loss, items = self._loss(passes, batch, size)
-                    if items:
-                        total += self._backward(passes, loss * items)
+            for passes, weighed in zip(self._passes, self._weighed, strict=True):
+                passes.engine.begin_passes([len(weighed.local)], passes.state.snapshot())
+                for place, (batch, _, size) in enumerate(weighed.local):
+                    with passes.engine.for_batch(place):
+                        loss, items = self._loss(passes, batch, size)
+                        if items:
+                            total += self._backward(passes, loss * items)
         return watch.conclude(total)
 
     def _singles(self, samples: Sequence[SampleFinding]) -> Iterator[tuple[int, Any]]:
