@@ -11,6 +11,7 @@ from truestep import __version__
 from truestep._support.credentials import masked_urls
 from truestep.cli import launch
 from truestep.cli.command import Command
+from truestep.cli.compare import diff, verify
 from truestep.cli.convert import convert
 from truestep.cli.doctor import doctor
 from truestep.cli.explain import explain
@@ -20,9 +21,9 @@ from truestep.cli.report import report
 from truestep.cli.runs import evaluate, export
 from truestep.cli.terminal import complain, in_keys, say, showing_notices
 from truestep.cli.train import resume, train
-from truestep.errors import CheckpointError, InputError, NonFiniteError
+from truestep.errors import CheckpointError, InputError, NonFiniteError, RankMismatchError
 
-MISTAKES = (InputError, CheckpointError, NonFiniteError, OSError)
+MISTAKES = (InputError, CheckpointError, NonFiniteError, RankMismatchError, OSError)
 
 EXAMPLES = {
     "train": """truestep train demo
@@ -44,6 +45,9 @@ truestep export runs/mine weights.safetensors --no-ema""",
 truestep report runs                    # compares all runs in the folder""",
     "explain": """truestep explain runs/mine               # its worst step
 truestep explain runs/mine --step 412 --json""",
+    "diff": "truestep diff runs/mine runs/again",
+    "verify": """truestep verify runs/mine                # the steps before its last checkpoint
+truestep verify runs/mine --step 5000""",
     "doctor": "truestep doctor classify --data pictures amp_level=O2",
 }
 
@@ -63,6 +67,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "convert": convert,
     "report": report,
     "explain": explain,
+    "diff": diff,
+    "verify": verify,
     "doctor": doctor,
     "recipes": recipes,
 }

@@ -23,10 +23,12 @@ def explain(
     from truestep.explain.replay import explain_run
     from truestep.explain.text import as_lines, as_values
     from truestep.recipes.common.files import strict_json
-    from truestep.recipes.runner.trained import open_with_plan
+    from truestep.recipes.runner.trained import open_with_plan, read_plan
 
-    folder, plan = open_with_plan(run, overrides or [], data, trust_code)
-    replayed = explain_run(plan, folder, step)
+    folder, _ = open_with_plan(run, overrides or [], data, trust_code)
+    replayed = explain_run(
+        folder, lambda then: read_plan(then, overrides or [], data, trust_code), step
+    )
     if as_json:
         say(strict_json(as_values(replayed)))
     else:

@@ -1,1 +1,1 @@
-"""The command `truestep explain`: replay a run up to a step, and see what went wrong in it."""
+"""The commands that look into a run's steps: `truestep explain`, `diff` and `verify`."""

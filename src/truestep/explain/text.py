@@ -22,7 +22,7 @@ def matches_log(replayed: Replayed) -> bool | None:
         return None
     pairs = (replayed.loss, logged.loss), (replayed.grad_norm, logged.grad_norm)
     return all(
-        math.isclose(now, then, rel_tol=TOLERANCE)
+        math.isclose(now, then, rel_tol=0 if replayed.is_reproducible else TOLERANCE)
         or not (math.isfinite(now) or math.isfinite(then))
         for now, then in pairs
     )
@@ -72,7 +72,8 @@ def _comparison(replayed: Replayed) -> str:
     """Return a sentence on whether the replay matches the log, and if not, the likely reason."""
     origin = f"the checkpoint of step {replayed.start}" if replayed.start else "the start"
     if matches_log(replayed):
-        return f"Run again from {origin}, it gives the same figures."
+        exactly = ", to the last bit" if replayed.is_reproducible else ""
+        return f"Run again from {origin}, it gives the same figures{exactly}."
     text = (
         f"Run again from {origin}, its loss is {_number(replayed.loss)} and its gradient norm "
         f"{_number(replayed.grad_norm)}."
@@ -81,7 +82,7 @@ def _comparison(replayed: Replayed) -> str:
         return text
     cause = (
         f"the run had {replayed.ranks} ranks, each with its own dropout and BatchNorm"
-        if replayed.ranks > 1
+        if replayed.ranks > 1 and not replayed.is_reproducible
         else "the settings, the data, the code or the device have changed since"
     )
     return f"{text}\nThat differs from the log, so what follows is only a guide: {cause}."

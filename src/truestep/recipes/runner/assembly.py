@@ -20,6 +20,15 @@ def seed_generators(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def fix_threads(settings: Settings) -> None:
+    """In a reproducible run, give the recipe's own work the trainer's number of threads too.
+
+    The launcher's number depends on the ranks, and may change the bits of the initial weights.
+    """
+    if settings.reproducible:
+        torch.set_num_threads(settings.reproducible_threads)
+
+
 def seeded_network(recipe: Recipe[Any], *, pretrained: bool) -> nn.Module:
     """Seed the global generators with the recipe's seed, and build its network."""
     seed_generators(recipe.settings.seed)

@@ -21,6 +21,12 @@ def as_at_step(run: RunFolder, step: int) -> RunFolder:
     return view
 
 
+def steps_of_changes(run: RunFolder) -> list[int]:
+    """Return the steps after which a resume has changed the run's settings, in rising order."""
+    run.fetch(run.path / EARLIER_CONFIGS)
+    return [until for until, _ in _earlier(run)]
+
+
 def keep_earlier_config(run: RunFolder, plan: Plan, step: int) -> None:
     """Keep the settings of the steps up to `step`, from which the run goes on with `plan`.
 

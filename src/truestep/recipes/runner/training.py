@@ -24,6 +24,7 @@ from truestep.recipes.runner.assembly import (
     build_checkpoint,
     build_trackers,
     check_followed_scores,
+    fix_threads,
     seed_generators,
     seeded_network,
 )
@@ -106,6 +107,7 @@ def train(
                 folder.write_config(plan, parent.folder)
             parent.hand_down(files)
         recipe = earlier.create_recipe(plan, max_steps, files)
+        fix_threads(settings)
         recipe.read_data()
         if main and not folder.has_started():
             folder.write_config(plan)

@@ -1,0 +1,107 @@
+"""Checking what a run has logged and saved, by taking its steps again in one process."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from truestep._support.version import __version__
+from truestep.callbacks.base import Callback
+from truestep.checkpoint.weights import newest_step
+from truestep.devices import device_for
+from truestep.devices.base import cpu_threads
+from truestep.errors import InputError, NonFiniteError
+from truestep.explain.parting import Comparison, step_rows
+from truestep.explain.retraining import (
+    PlanReader,
+    Retraining,
+    read_log,
+    start_of,
+    state_before,
+    steps_text,
+)
+from truestep.recipes.runner.run_folder import RunFolder
+from truestep.report.runs import Run, Start
+from truestep.step.result import StepResult
+from truestep.training.trainer import Trainer
+
+
+def verify_run(
+    folder: RunFolder, read_plan: PlanReader, step: int | None
+) -> tuple[bool, list[str]]:
+    """Return whether the steps up to `step` give what the run stored, and lines that say how.
+
+    They are taken from the checkpoint before `step`, which by default is the last checkpoint's.
+    """
+    run = read_log(folder)
+    last = step or newest_step(folder.checkpoints) or run.last_step
+    start = start_of(run, last)
+    if start is None or not run.first_step < last <= run.last_step:
+        raise InputError(f"the run has logged no step {last or 1}. Its last is {run.last_step}.")
+    retraining = Retraining(folder, read_plan, run, last)
+    _require_repeatable(run, retraining.first, last)
+    check = _Check(folder, retraining.first, last)
+    with (
+        cpu_threads(int(start.platform["threads"])),
+        retraining,
+        contextlib.suppress(NonFiniteError),
+    ):
+        retraining.until(last, [check])
+
+    found = check.comparison
+    if found.parted_at is None and last in found.steps:
+        saved = f", and the checkpoint of step {last}" if check.has_compared_state else ""
+        again = steps_text(retraining.first + 1, last)
+        return True, [f"Verified: {again} gave the same bits again, in the log{saved}."]
+    findings = found.findings or [f"The replay ended before step {last}."]
+    return False, ["The run and its replay differ.", *findings, *_causes(start, check.device)]
+
+
+def _require_repeatable(run: Run, first: int, last: int) -> None:
+    """Raise `InputError` if several ranks took any of these steps without `reproducible=True`."""
+    for start in [start_of(run, first + 1), *(s for s in run.starts if first < s.step < last)]:
+        ranks = int(start.platform["world_size"]) if start else 1
+        if start and ranks > 1 and start.settings.get("reproducible") != "true":
+            raise InputError(
+                f"this run had {ranks} ranks without reproducible=true, so one process can't "
+                "repeat its bits. Train it again in another folder, and use truestep diff."
+            )
+
+
+def _causes(start: Start, device: str | None) -> Iterator[str]:
+    now = {"device": device, "torch": str(torch.__version__), "truestep": __version__}
+    changed = [name for name, value in now.items() if value and start.platform[name] != value]
+    for name in changed:
+        yield f"The run had {name} {start.platform[name]}, and the replay has {now[name]}."
+    if not changed:
+        yield "Unless its data or code has changed since, one of the two had a faulty device."
+
+
+class _Check(Callback):
+    """Compares the steps after `first` with the log, and the state at `last` with its checkpoint.
+
+    It stops training at the first difference.
+    """
+
+    def __init__(self, folder: RunFolder, first: int, last: int) -> None:
+        self._folder, self._last = folder, last
+        self._rows = (row for row in step_rows(folder.metrics) if row["step"] > first)
+        self.comparison = Comparison(weights_agreed_at=first or None)
+        self.has_compared_state = False
+        self.device: str | None = None
+
+    def on_step_end(self, trainer: Trainer, result: StepResult) -> None:
+        self.device = self.device or device_for(trainer.device).name
+        row = next((row for row in self._rows if row["step"] >= result.step), None)
+        if row is None or row["step"] != result.step:
+            raise InputError(f"the run's log lacks step {result.step}.")
+        self.comparison.add_step(row, result.as_dict())
+        if self.comparison.parted_at is not None:
+            trainer.stop()
+
+    def on_step_settled(self, trainer: Trainer) -> None:
+        if trainer.global_step == self._last and self.comparison.parted_at is None:
+            stored = state_before(self._folder, self._last + 1)
+            if stored and stored["ledger"]["steps"] == self._last:
+                self.comparison.add_states(self._last, stored, trainer.state_dict())
+                self.has_compared_state = True
