@@ -33,8 +33,8 @@ for name in [name for name in os.environ if name.startswith("SLURM_")]:
     del os.environ[name]
 
 # Encoded data stays out of the user's cache.
-os.environ["TRUESTEP_CACHE"] = tempfile.mkdtemp(prefix="truestep-tests-")
-atexit.register(shutil.rmtree, os.environ["TRUESTEP_CACHE"], ignore_errors=True)
+os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="truestep-tests-")
+atexit.register(shutil.rmtree, os.environ["HF_DATASETS_CACHE"], ignore_errors=True)
 
 
 def pytest_addoption(parser):

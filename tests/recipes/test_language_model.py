@@ -307,3 +307,35 @@ def test_a_resume_notices_reordered_lines(model, tmp_path):
     train(model, data, run, *BRIEF, "epochs=1", "batch_size=4", "--max-steps", 1)
     write_lines(data, PAIRS[::-1])
     assert "is not what it was" in truestep("resume", run, "--max-steps", 2).err
+
+
+def test_a_base_model_learns_the_end_of_a_turn_and_stops_there(tmp_path):
+    base, run = write_model(tmp_path / "base", template=None), tmp_path / "run"
+    template = tmp_path / "template.jinja"
+    template.write_text(TEMPLATE.replace("{{ eos_token }}", "<s>"))
+    data = write_lines(tmp_path / "chats.jsonl", [chat("Hund", "dog")])
+    keys = f"val_data={write_lines(tmp_path / 'more.jsonl', [chat('Hund', 'dog')])}", "lr=0.03"
+    keys += f"chat_template={template}", "epochs=30", "eval_every_steps=30", "max_new_tokens=9"
+    train(base, data, run, *keys, "checkpoint.every_epochs=30")
+    assert truestep("predict", run, "Hund").out == "dog\n"
+    truestep("export", run, tmp_path / "out")
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == [
+        1,
+        0,
+    ]
+
+
+def test_a_dry_run_and_the_report_mark_what_is_learnt(model, tmp_path):
+    data = write_lines(tmp_path / "data/train.jsonl", [chat("a\x1b[2J", "<b>\nb", "c", "d")]).parent
+    write_lines(data / "val.jsonl", PAIRS)
+    said = train(model, data, tmp_path / "run", "--dry-run").out
+    lines = (
+        "<s><user>a\\x1b[2J</s>",
+        "<assistant>⟦<b>",
+        "b</s>⟧",
+        "<user>c</s>",
+        "<assistant>⟦d</s>⟧",
+    )
+    assert "".join(f"#     {line}\n" for line in lines) in said and "train.jsonl:1" in said
+    train(model, data, tmp_path / "run", *BRIEF)
+    assert "<mark>⟦&lt;b&gt;\nb&lt;/s&gt;⟧</mark>" in (tmp_path / "run/report.html").read_text()

@@ -20,7 +20,7 @@ def corpus(data, tokenizer=None, max_length=128, run=None, is_other=False, colum
 
     found = Corpus(settings, RunFiles(run or Path(data, "absent")), encoder, is_other=is_other)
     if run:
-        found.holdout.keep()
+        found.keep()
     return found
 
 

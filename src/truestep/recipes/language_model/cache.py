@@ -19,14 +19,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from filelock import FileLock
 
 from truestep.errors import InputError
 from truestep.recipes.common.files import write_whole_folder
+from truestep.recipes.common.shards.cache import cache_folder
 from truestep.recipes.language_model.encoding import Row
 
 logger = logging.getLogger("truestep")
 
-VARIABLE = "TRUESTEP_CACHE"
+_VARIABLE = "HF_DATASETS_CACHE"
 _FACTS = "facts.json"
 _TOKENS_AT_ONCE = 1 << 17
 _ROW = np.dtype(
@@ -90,13 +92,12 @@ class Entry:
 
 def cached(key: str, files: Sequence[str], encode: Encode) -> Entry:
     """Return the entry `key`, which is first written from `encode` unless the cache has it."""
-    import filelock
-
-    folder = _root() / key
+    root = cache_folder() / "tokens"
+    folder = root / key
     if not _is_whole(folder):
-        folder = _writable(_root()) / key
+        folder = _writable(root) / key
         try:
-            with filelock.FileLock(folder.with_name(f".{key}.lock")):
+            with FileLock(folder.with_name(f".{key}.lock")):
                 if not _is_whole(folder):
                     shutil.rmtree(folder, ignore_errors=True)
                     write_whole_folder(folder, lambda partial: _write(partial, files, encode))
@@ -106,27 +107,26 @@ def cached(key: str, files: Sequence[str], encode: Encode) -> Entry:
                 raise
             raise InputError(
                 f"can't write the encoded data to {folder.parent}: {error.strerror or error}. Make "
-                f"room there, or set the environment variable {VARIABLE} to another folder."
+                f"room there, or set the environment variable {_VARIABLE} to another folder."
             ) from None
     return Entry(folder, files)
 
 
-def _root() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "truestep"
-    return Path(os.path.expanduser(os.environ.get(VARIABLE) or usual), "tokens").absolute()  # noqa: PTH111
-
-
-@functools.cache
 def _writable(root: Path) -> Path:
     """Return `root`, or a folder that lasts as long as this process if `root` can't be written."""
     with suppress(OSError):
         root.mkdir(mode=0o700, parents=True, exist_ok=True)  # Tokens give the user's text away.
         if os.access(root, os.W_OK):
             return root
+    return _stand_in(root)
+
+
+@functools.cache
+def _stand_in(root: Path) -> Path:
     logger.warning(
         "%s can't be written, so each start encodes the data again. Set the environment variable "
         "%s to a folder that can.",
-        *(root, VARIABLE),
+        *(root, _VARIABLE),
     )
     folder = tempfile.mkdtemp(prefix="truestep-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)

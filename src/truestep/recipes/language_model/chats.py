@@ -157,7 +157,10 @@ class Chats:
     def _last_answer(self, chat: Chat, messages: list[Message]) -> tuple[str, str]:
         """Return the text of `messages`, cut where the model would begin to write the last."""
         whole = self._template.render(chat, messages)
-        prompt = commonprefix([self._template.render(chat, messages[:-1], asks=True), whole])  # noqa: RUF071
+        asked = self._template.render(chat, messages[:-1], asks=True)
+        prompt = commonprefix([asked, whole])  # noqa: RUF071
+        if len(prompt) < len(asked):  # The two may part inside a mark, as <think> and </think> do.
+            prompt = prompt[: self._start_of_mark(whole, len(prompt))]
         answer = whole[len(prompt) :]
         last_line = messages[-1]["content"].strip().rpartition("\n")[2]
         if last_line.rpartition("</think>")[2].strip() not in answer or _QUESTION in answer:
@@ -211,6 +214,14 @@ class Chats:
             whole = self._template.render(chat, [*system, _TURN[0], call, result], asks=True)
             return whole[len(before) :] if whole.startswith(before) else ""
         return ""
+
+    def _start_of_mark(self, text: str, position: int) -> int:
+        """Return where the mark that spans `position` in `text` starts, or else `position`."""
+        starts = (
+            text.find(mark, max(position - len(mark) + 1, 0), position + len(mark) - 1)
+            for mark in self._marks
+        )
+        return min((start for start in starts if start >= 0), default=position)
 
     def _opening_mark(self, text: str) -> str:
         """Return the mark with which `text` begins, with any white space before it, or ""."""

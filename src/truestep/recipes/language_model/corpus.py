@@ -15,16 +15,17 @@ import numpy as np
 from truestep.errors import InputError
 from truestep.recipes.common.file_tree import FileTree
 from truestep.recipes.common.files import RunFiles
-from truestep.recipes.common.hub import HubName, open_hub
 from truestep.recipes.common.inventory import Inventory
+from truestep.recipes.common.reader import HUB_COMMITS
 from truestep.recipes.language_model.cache import Entry, cached
 from truestep.recipes.language_model.documents import Chat, LeftOut, Pair, Reader
 from truestep.recipes.language_model.encoding import Encoder, Kind, Row
 from truestep.recipes.language_model.examples import Examples, has_answer
 from truestep.recipes.language_model.holdout import RowHoldout
-from truestep.recipes.language_model.records import File, HubSplit, content_hash
+from truestep.recipes.language_model.on_hub import hub_files
+from truestep.recipes.language_model.records import content_hash
 from truestep.recipes.language_model.settings import LanguageModelSettings
-from truestep.recipes.language_model.splits import Files, data_files, files_by_split, split_named
+from truestep.recipes.language_model.splits import Files, data_files, files_by_split
 
 logger = logging.getLogger("truestep")
 
@@ -48,7 +49,7 @@ class Corpus:
 
     Attributes:
         examples: The examples of each split: "train", "val" and, if the data has it, "test".
-        holdout: The validation items of data without a validation split. Call its `keep`.
+        holdout: The validation items of data without a validation split.
         has_pairs: Whether the examples are pairs of a chosen and a rejected answer.
         is_mostly_chats: Whether most documents of the training split are chats.
         stops: The ids of the tokens that end the answers in the training split's chats.
@@ -63,12 +64,13 @@ class Corpus:
         is_other: bool = False,
     ) -> None:
         self._settings, self._encoder = settings, functools.cache(encoder)
-        self._entries: dict[tuple[File, ...], Entry] = {}
-        self._rule = run_files.text_rule
+        self._entries: dict[tuple[Path, ...], Entry] = {}
+        self._run_files, self._rule = run_files, run_files.text_rule
+        self._commits: dict[str, str] = run_files.read_json(HUB_COMMITS) or {}
         self.holdout = RowHoldout(run_files)
         inventory = None
         if settings.hub_name:
-            files = _hub_splits(settings.hub_name)
+            files = hub_files(settings.hub_name, self._commits, settings.ignore_files)
         elif self._rule and settings.data:
             found = self._rule.splits(settings.data)
             files = {split: {path: path.stem for path in own} for split, own in found.items()}
@@ -95,6 +97,12 @@ class Corpus:
             self.holdout.remember(main.arrays.rows)
         if "val" not in entries:
             self._hold_out(main)
+
+    def keep(self) -> None:
+        """Save in the run what a resume needs to read the same data: the holdout and the commit."""
+        self.holdout.keep()
+        if self._commits:
+            self._run_files.keep_json(HUB_COMMITS, self._commits)
 
     def sources(self, split: str) -> dict[str, Examples]:
         """Return a split's examples as one dataset for each source that has any, by its name.
@@ -140,14 +148,14 @@ class Corpus:
         return self._entries[listed]
 
     def _encode(
-        self, files: Sequence[File], hashes: list[str], facts: dict[str, Any]
+        self, files: Sequence[Path], hashes: list[str], facts: dict[str, Any]
     ) -> Iterator[tuple[int, Row]]:
         """Yield each row of `files` with its file's index, and count the documents in `facts`."""
         reader, encoder = self._reader(), self._encoder()
         facts.update(documents=0, chats=0, left_out={})
         encoder.stops.clear()
 
-        def documents(index: int, file: File) -> Iterator[Any]:
+        def documents(index: int, file: Path) -> Iterator[Any]:
             for document in reader.documents(file):
                 if isinstance(document, LeftOut):
                     first = [0, index, document.origin.removeprefix(str(file))]
@@ -158,15 +166,15 @@ class Corpus:
                 facts["chats"] += isinstance(answer, Chat)
                 yield document
 
-        def rows(index: int, file: File) -> Iterator[Row]:
-            if not (self._rule and isinstance(file, Path)):
+        def rows(index: int, file: Path) -> Iterator[Row]:
+            if not self._rule:
                 return encoder.encode(documents(index, file))
             found = self._rule.examples(file, encoder.tokenizer, encoder.max_length, reader.as_chat)
             return (Row(origin, name, Kind.COMPLETION, parts) for origin, name, parts in found)
 
         if files:
             more = f" and {len(files) - 1:,} more files" if files[1:] else ""
-            logger.info("Encoding %s%s. Later starts reuse the tokens.", files[0], more)
+            logger.info("Encoding %s%s. Later starts reuse the tokens.", files[0].name, more)
         for index, file in enumerate(files):
             yield from zip(itertools.repeat(index), rows(index, file))
             if content_hash(file) != hashes[index]:
@@ -220,14 +228,6 @@ class Corpus:
         logger.info(message, len(val), len(train) + len(val))
         self.examples = {"train": train, "val": val} | self.examples
         self._files["val"] = self._files["train"]
-
-
-def _hub_splits(name: str) -> dict[str, Files]:
-    files: dict[str, Files] = {}
-    for split, rows in open_hub(*HubName.parse(name)).items():
-        file = HubSplit(f"{name}[{split}]", rows)
-        files.setdefault(split_named(split) or "train", {})[file] = split
-    return files
 
 
 def _has_pairs(entries: dict[str, Entry]) -> bool:

@@ -23,7 +23,6 @@ from truestep.recipes.language_model.messages import (
 from truestep.recipes.language_model.records import (
     RECORD_SUFFIXES,
     TEXT_SUFFIXES,
-    File,
     Record,
     parse_json,
     read_blocks,
@@ -123,9 +122,9 @@ class Reader:
         self._headings = _HEADINGS | {str(name).lower() for name in columns.values() if name}
         self._forms = sorted(FORMS, key=lambda form: not any(map(columns.get, form)))
 
-    def documents(self, file: File) -> Iterator[Document]:
+    def documents(self, file: Path) -> Iterator[Document]:
         """Yield a file's documents in order, with a long text as several spans."""
-        if isinstance(file, Path) and suffix_of(file) in TEXT_SUFFIXES:
+        if suffix_of(file) in TEXT_SUFFIXES:
             yield from _spans(str(file), _without_blank_ends(read_blocks(file)))
             return
         for origin, record in read_records(file, self._headings):

@@ -7,6 +7,7 @@ from typing import Any
 from truestep.recipes.language_model.documents import Chat
 from truestep.recipes.language_model.messages import Message
 
+PARTS = ("system", "tools", "reasoning")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 SYSTEM_ROLES = ("system", "developer")
 _OFFER = "You can call these tools:\n<tools>\n{}\n</tools>"

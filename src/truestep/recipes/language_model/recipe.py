@@ -124,7 +124,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
                 )
 
     def prepare(self) -> None:
-        self.corpus.holdout.keep()
+        self.corpus.keep()
         if not self.files.has(FIRST_START):
             ends = [*(self.model.generation.eos_token_id or ()), *self.corpus.stops]
             self.model.generation.eos_token_id = list(dict.fromkeys(ends)) or None

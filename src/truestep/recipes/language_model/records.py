@@ -1,4 +1,4 @@
-"""Reading files one record at a time: JSON, tables, Parquet and splits on the Hub.
+"""Reading files one record at a time: JSON, CSV, TSV, Parquet and Arrow.
 
 JSON and CSV are parsed by Python's own modules. Arrow would infer one type for each column, and so
 change the text to learn: it parses dates, turns 1 into 1.0, and merges objects of different shapes.
@@ -11,9 +11,8 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,7 +21,7 @@ from truestep.recipes.common.hub import reading, require_datasets
 from truestep.recipes.common.tables import DELIMITERS
 
 TEXT_SUFFIXES = (".txt", ".md")
-RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 SUFFIXES = (*RECORD_SUFFIXES, *TEXT_SUFFIXES)
 MAX_RECORD_CHARACTERS = 100_000_000
 
@@ -36,46 +35,27 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD]")
 Record = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class HubSplit:
-    """One split of a data set on the Hub. `rows` is a `datasets.Dataset`."""
-
-    name: str
-    rows: Any
-
-    def __str__(self) -> str:
-        return self.name
-
-
-File = Path | HubSplit
-
-
-def suffix_of(file: File) -> str:
+def suffix_of(file: Path) -> str:
     """Return a file's suffix in lower case, with the dot and ignoring a final `.gz`."""
-    return Path(file.name.lower().removesuffix(".gz")).suffix if isinstance(file, Path) else ""
+    return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
-def content_hash(file: File) -> str:
+def content_hash(file: Path) -> str:
     """Return a hash of all that decides the file's records."""
-    if isinstance(file, HubSplit):
-        return " ".join(content_hash(Path(each["filename"])) for each in file.rows.cache_files)
     _check_regular(file)
     with file.open("rb") as opened:
         return suffix_of(file) + hashlib.file_digest(opened, "sha256").hexdigest()
 
 
-def read_records(file: File, headings: Collection[str]) -> Iterator[tuple[str, Record]]:
+def read_records(file: Path, headings: Collection[str]) -> Iterator[tuple[str, Record]]:
     """Yield each record with its origin, which is "FILE:LINE" or "FILE: record N".
 
     Args:
         file: The file, whose suffix gives its format.
         headings: The names of columns, in lower case, by which a table's header is recognised.
     """
-    if isinstance(file, HubSplit):
-        tables = file.rows.with_format("arrow").iter(_ROWS_AT_ONCE)
-        yield from _arrow_rows(file, tables)
-    elif suffix_of(file) == ".parquet":
-        yield from _arrow_rows(file, _parquet_batches(file))
+    if suffix_of(file) in (".parquet", ".arrow"):
+        yield from _arrow_rows(file)
     elif suffix_of(file) in (".csv", ".tsv"):
         yield from _table_rows(file, headings)
     elif suffix_of(file) in RECORD_SUFFIXES:
@@ -246,19 +226,25 @@ def _header_of(lines: list[str], headings: Collection[str]) -> tuple[int, str]:
     return index, max(DELIMITERS, key=lines[index].count)
 
 
-def _parquet_batches(path: Path) -> Iterator[Any]:
+def _batches(path: Path) -> Iterator[Any]:
+    """Yield the rows of a Parquet file, or of an Arrow file of `datasets`, a few at a time."""
     require_datasets(path)
+    import pyarrow.ipc
     import pyarrow.parquet
 
     _check_regular(path)
-    with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        yield from file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+    if suffix_of(path) == ".arrow":
+        with pyarrow.OSFile(str(path)) as stream:
+            yield from pyarrow.ipc.open_stream(stream)
+    else:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield from file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
 
 
-def _arrow_rows(file: File, tables: Iterable[Any]) -> Iterator[tuple[str, Record]]:
+def _arrow_rows(file: Path) -> Iterator[tuple[str, Record]]:
     numbers = itertools.count(1)
-    with reading(str(file)):
-        for table in tables:
+    with reading(file):
+        for table in _batches(file):
             kinds = {field.name: field.type for field in table.schema}
             for row in table.to_pylist():
                 record = {key: _as_written(value, kinds[key]) for key, value in row.items()}

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from truestep.errors import InputError
 from truestep.recipes.common.file_tree import FileTree
 from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.text import some
-from truestep.recipes.language_model.records import SUFFIXES, TEXT_SUFFIXES, File, suffix_of
+from truestep.recipes.language_model.records import SUFFIXES, TEXT_SUFFIXES, suffix_of
 
 logger = logging.getLogger("truestep")
 
@@ -23,7 +22,7 @@ SPLIT_OF_WORD = {
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ABOUT_THE_DATA = re.compile(r"readme([._-][a-z]{2})?|licen[cs]e|dataset_(infos?|dict)")
 
-Files = dict[File, str]
+Files = dict[Path, str]
 """Files in the order in which they are read, each with the name of its source."""
 
 
@@ -58,7 +57,7 @@ def data_files(tree: FileTree) -> list[Path]:
     files = [
         file
         for file in tree.below(root)
-        if suffix_of(file) in SUFFIXES and not _ABOUT_THE_DATA.fullmatch(_stem(file).lower())
+        if suffix_of(file) in SUFFIXES and not _is_about_the_data(file)
     ]
     if not files:
         raise InputError(f"{root} has no file that ends in {', '.join(SUFFIXES)}. Check the path.")
@@ -99,11 +98,17 @@ def files_by_split(inventory: Inventory) -> dict[str, Files]:
 
     if unnamed := splits.pop(None, None):
         if "train" in splits:
-            names = _listed(inventory, list(unnamed))
+            names = some([inventory.name_of(file) for file in unnamed], most=3)
             logger.warning("Not read, since their names say no split: %s.", names)
         else:
             splits["train"] = unnamed
     return {str(split): files for split, files in splits.items()}
+
+
+def _is_about_the_data(file: Path) -> bool:
+    """Return whether `file` is a README, a licence, or a description that `datasets` writes."""
+    is_saved_state = file.name == "state.json" and file.with_name("dataset_info.json").exists()
+    return is_saved_state or bool(_ABOUT_THE_DATA.fullmatch(_stem(file).lower()))
 
 
 def _stem(file: Path) -> str:
@@ -115,7 +120,3 @@ def _without_split(name: _Name) -> str:
     """Return a name without its split and its shard's number: "chat" for chat_train-01-of-04."""
     after = re.sub(r"[-_. ]*\d+(-of-\d+.*)?$", "", name.after)
     return "_".join(filter(None, (text.strip("-_. ") for text in (name.before, after))))
-
-
-def _listed(tree: FileTree, files: Sequence[File]) -> str:
-    return some([tree.name_of(str(file)) for file in files], most=3)

@@ -1,13 +1,15 @@
 """Applying the model's chat template, and checking that it writes all of a chat."""
 
 import functools
+import itertools
 import json
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 from truestep.errors import InputError
 from truestep.recipes.language_model.documents import Chat
-from truestep.recipes.language_model.inlining import REASONING_KEYS, SYSTEM_ROLES, inlined
+from truestep.recipes.language_model.inlining import PARTS, REASONING_KEYS, inlined
 from truestep.recipes.language_model.messages import Message
 
 PROBE = "qzprobeqz"
@@ -41,10 +43,10 @@ class Template:
             )
         if chat.answers:
             chat = chat._replace(messages=chat.messages[: chat.answers[-1] + 1])
-        if self._inline:
-            chat = inlined(chat, self._inline)
-        self._check_all_written(chat)
-        return chat
+        try:
+            return self._checked(chat, self._inline)
+        except InputError as error:
+            raise InputError(f"{error} {self._repair(chat)}") from None
 
     def render(self, chat: Chat, messages: list[Message], *, asks: bool = False) -> str:
         """Return the text of `messages`, with the tools of `chat`.
@@ -56,12 +58,8 @@ class Template:
         try:
             return self._apply(messages, chat.tools, asks)
         except Exception as error:  # A template may raise anything.
-            parts = {_part_of(message) for message in messages} - {"", *self._inline}
-            repair = f" {self._repair(*sorted(parts))}" if parts else ""
             cause = str(error).rstrip(".")
-            raise InputError(
-                f"{chat.origin}: the chat template refuses it: {cause}.{repair}"
-            ) from None
+            raise InputError(f"{chat.origin}: the chat template refuses it: {cause}.") from None
 
     def _apply(self, messages: list[Message], tools: Any, asks: bool) -> str:
         return self._tokenizer.apply_chat_template(
@@ -73,8 +71,9 @@ class Template:
         """Whether the template pastes a call's arguments in as they are, so that it needs JSON."""
         question = {"role": "user", "content": "a"}
         call = {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}
-        tools = [{"type": "function", "function": {"name": "probe", "description": "a"}}]
-        tools[0]["function"] |= {"parameters": {"type": "object", "properties": {}}}  # type: ignore[operator]
+        schema = {"type": "object", "properties": {}}
+        function = {"name": "probe", "description": "a", "parameters": schema}
+        tools = [{"type": "function", "function": function}]
 
         def text_of(message: Message) -> str:
             try:
@@ -86,71 +85,71 @@ class Template:
         is_misprinted = PROBE not in as_object or repr({"probe": PROBE}) in as_object
         return is_misprinted and json.dumps({"probe": PROBE}) in as_text
 
-    def _check_all_written(self, chat: Chat) -> None:
-        """Raise unless each part of `chat` reaches the text.
+    def _checked(self, chat: Chat, inline: Collection[str]) -> Chat:
+        """Return `chat` with the parts in `inline` as text, or raise if any part would be lost.
 
         A template may escape or trim a part. So the part is replaced by `PROBE`, which is then
         looked for. That is done once for each kind of part, not for each chat.
         """
+        chat = inlined(chat, inline) if inline else chat
         learnt, known = set(chat.answers), self._known_as_written
         for index, message in enumerate(chat.messages):
             is_learnt = index in learnt
             place = message["role"], index == 0, is_learnt, "tool_calls" in message
-            for what, part, probe in _probes(message, is_learnt):
+            for what, probe in _probes(message, is_learnt):
                 if (place, what) not in known:
                     later = [] if is_learnt else chat.messages[index + 1 :]
                     messages = [*chat.messages[:index], message | probe, *later]
-                    self._check_probe(chat, messages, f"{what}message {index + 1}", part)
+                    self._check_probe(chat, messages, f"{what}message {index + 1}")
                     known.add((place, what))
-        if chat.tools and (place := ("tools", chat.messages[0]["role"])) not in known:  # type: ignore[assignment]
+        if chat.tools and ("tools", chat.messages[0]["role"]) not in known:
             first = chat.tools[0]
             tool = first | {"name": PROBE}
             if isinstance(first.get("function"), dict):
                 tool = first | {"function": first["function"] | {"name": PROBE}}
-            self._check_probe(chat._replace(tools=[tool]), chat.messages, "its tools", "tools")
-            known.add(place)
+            self._check_probe(chat._replace(tools=[tool]), chat.messages, "its tools")
+            known.add(("tools", chat.messages[0]["role"]))
+        return chat
 
-    def _check_probe(self, chat: Chat, messages: list[Message], what: str, part: str) -> None:
+    def _check_probe(self, chat: Chat, messages: list[Message], what: str) -> None:
         if PROBE not in self.render(chat, messages, asks=not chat.answers):
             raise InputError(
-                f"{chat.origin}: the chat template does not write {what}, which would be lost. "
-                + self._repair(*{part} - {"", *self._inline})
+                f"{chat.origin}: the chat template does not write {what}, which would be lost."
             )
 
-    def _repair(self, *parts: str) -> str:
-        if not parts:
-            return "Set chat_template=FILE."
-        return (
-            f"Set 'inline=[{','.join([*self._inline, *parts])}]' to write such parts into the "
-            "messages' text, or chat_template=FILE."
-        )
+    def _repair(self, chat: Chat) -> str:
+        """Return the advice for a chat that the template can't write: the least that inlines it."""
+        others = [part for part in PARTS if part not in self._inline]
+        for count in range(1, len(others) + 1):
+            for parts in itertools.combinations(others, count):
+                with suppress(InputError):
+                    trial = Template(self._tokenizer)._checked(chat, [*self._inline, *parts])
+                    self.render(trial, trial.messages)
+                    return (
+                        f"Add 'inline=[{','.join([*self._inline, *parts])}]' to write that into "
+                        "the messages' text, or set chat_template=FILE."
+                    )
+        return "Mend the chat, or set chat_template=FILE."
 
 
-def _probes(message: Message, is_learnt: bool) -> Iterator[tuple[str, str, Message]]:
-    """Yield, for each part of a message, its description, its name in `inline` and a probe for it.
+def _probes(message: Message, is_learnt: bool) -> Iterator[tuple[str, Message]]:
+    """Yield, for each part of a message, its description and the keys that probe for it.
 
     The reasoning in earlier answers is left unchecked, since many templates drop it on purpose.
     """
     if message["content"].strip():
-        yield "", _part_of(message), {"content": PROBE}
+        yield "", {"content": PROBE}
     if is_learnt and "</think>" in message["content"]:
-        yield "the reasoning in ", "", {"content": f"<think>\n{PROBE}\n</think>\n\na"}
+        yield "the reasoning in ", {"content": f"<think>\n{PROBE}\n</think>\n\na"}
     if len(message) == 2:
         return
     if is_learnt and (keys := [key for key in REASONING_KEYS if message.get(key)]):
-        yield "the reasoning of ", "reasoning", dict.fromkeys(keys, PROBE)
+        yield "the reasoning of ", dict.fromkeys(keys, PROBE)
     calls = message.get("tool_calls", [])
     for number, call in enumerate(calls[:2]):  # Some templates write only a message's first call.
         probe = call | {"function": call["function"] | {"arguments": {"probe": PROBE}}}
         probed = {"tool_calls": [*calls[:number], probe, *calls[number + 1 :]]}
-        yield f"tool call {number + 1} of ", "tools", probed
-
-
-def _part_of(message: Message) -> str:
-    """Return the entry of the setting `inline` that would turn `message` into plain text, or ""."""
-    if message["role"] in SYSTEM_ROLES:
-        return "system"
-    return "tools" if message["role"] == "tool" or "tool_calls" in message else ""
+        yield f"tool call {number + 1} of ", probed
 
 
 def _with_arguments_as_text(message: Message) -> Message:

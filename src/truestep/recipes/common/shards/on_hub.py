@@ -33,6 +33,26 @@ _SHARDED = ("parquet", "arrow", "webdataset")
 def hub_splits(text: str, commits: dict[str, str]) -> dict[str, Callable[[], list[Shard]]]:
     """Return a function that fetches the shards of each split, by the split's name on the Hub.
 
+    The arguments are those of `hub_listing`.
+    """
+    hub, listing = hub_listing(text, commits)
+    if listing["format"] not in (*_SHARDED, "imagefolder"):
+        raise InputError(
+            f"{hub.name} on the Hub holds {listing['format']} files, but pictures are read from "
+            "Parquet, tar shards or folders. Check --data."
+        )
+    return {split: partial(_shards, text, hub, listing, split) for split in listing["files"]}
+
+
+def download(hub: HubName, name: str) -> Path:
+    """Return the local copy of the data set's file `name`, which is fetched unless it is cached."""
+    with reading(f"{name} of {hub.name}"):
+        return Path(hf_hub_download(hub.name, name, repo_type="dataset", revision=hub.revision))
+
+
+def hub_listing(text: str, commits: dict[str, str]) -> tuple[HubName, dict[str, Any]]:
+    """Return the data set's name at its commit, and its "format", "files" by split and "features".
+
     Args:
         text: OWNER/NAME[:SUBSET][@REVISION].
         commits: The commit to read, by `text`. If it has none, the newest is read, and is added.
@@ -50,7 +70,7 @@ def hub_splits(text: str, commits: dict[str, str]) -> dict[str, Callable[[], lis
     if not (listing := cache.load(_entry(hub))):
         listing = _listing(hub)
         cache.store(_entry(hub), listing)
-    return {split: partial(_shards, text, hub, listing, split) for split in listing["files"]}
+    return hub, listing
 
 
 def _entry(name: str | HubName) -> Path:
@@ -73,11 +93,6 @@ def _listing(hub: HubName) -> dict[str, Any]:
                 f"{hub.name} has the subsets {some(names, 20)}. Name one, as in "
                 f"--data {hub.name}:{names[0]}"
             ) from None
-    if builder.name not in (*_SHARDED, "imagefolder"):
-        raise InputError(
-            f"{hub.name} on the Hub holds {builder.name} files, but pictures are read from "
-            "Parquet, tar shards or folders. Check --data."
-        )
     start = f"{place}@{hub.revision}/"
     files = {
         str(split): [url.removeprefix(start) for url in urls]
@@ -93,8 +108,7 @@ def _shards(text: str, hub: HubName, listing: dict[str, Any], split: str) -> lis
         return [ParquetShard(Path(text, file.name), file) for file in files]
     shards: list[Shard] = []
     for name in listing["files"][split]:
-        with reading(f"{name} of {hub.name}"):
-            file = Path(hf_hub_download(hub.name, name, repo_type="dataset", revision=hub.revision))
+        file = download(hub, name)
         if listing["format"] == "webdataset":
             shards.append(TarShard(Path(text, name), file))
         else:

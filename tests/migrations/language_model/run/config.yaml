@@ -1,0 +1,99 @@
+recipe: language-model
+format_version: 1
+amp_level: O0
+amp_dtype: auto
+amp_casting: auto
+amp_white_list: null
+amp_black_list: null
+amp_cast_list: null
+keep_batchnorm_fp32: null
+loss_scale_type: auto
+loss_scale: null
+drop_overflow_update: true
+clip_grad:
+- norm: 1.0
+clip_value: null
+ema: false
+ema_decay: 0.9999
+ema_ramp_updates: 2000
+ema_start_updates: 0
+gradient_accumulation_steps: 1
+samples_per_step: null
+split_on_oom: true
+activation_checkpointing: false
+max_consecutive_skips: 25
+skip_spikes: null
+strategy: auto
+data_parallel:
+  reduction: mean
+  bucket_mb: 25.0
+  fuse: true
+  split_indices: null
+  communicators: 1
+  gradient_as_bucket_view: true
+  wire_dtype: null
+  sync_batchnorm: false
+local_sgd:
+  period: 4
+  start_step: 0
+sharded:
+  block_parameters: 1000000
+  replicas: 1
+tensor_parallel:
+  size: 2
+  sharded: false
+plan:
+  memory_gb: null
+  ranks_per_machine: null
+  headroom: null
+device: auto
+seed: 0
+deterministic: false
+compile: false
+channels_last: auto
+sink: false
+timeout_seconds: 600.0
+keep_eval: null
+data: /SCRATCH/data
+epochs: 1
+batch_size: 4
+lr: 0.01
+workers: 0
+eval_every_steps: null
+checkpoint:
+  every_steps: null
+  every_epochs: 1
+  every_minutes: null
+  keep: 3
+  best: null
+  best_mode: auto
+  keep_best: 1
+  trainable_only: false
+  save_on: main
+  background: true
+  requeue: false
+  use_best: false
+early_stopping: null
+tensorboard: false
+mlflow: null
+wandb: null
+edition: 4
+model: /SCRATCH/model
+revision: null
+dtype: float32
+lora: false
+val_data: null
+score_on: test
+score_before: true
+as_chat: false
+chat_template: null
+max_length: 24
+packing: true
+samples: 0
+max_new_tokens: 128
+temperature: 0.0
+warmup_steps: 1
+betas:
+- 0.9
+- 0.999
+weight_decay: 0.0

@@ -1,0 +1,163 @@
+"""The language-model recipe's cache of tokens, its holdout and its sources."""
+
+import os
+import pickle
+import re
+import shutil
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support import chat_model
+from support.chat_model import PAIRS, chat, write_lines
+from support.corpora import corpus, marked
+from truestep.errors import InputError
+from truestep.recipes.language_model import cache, encoding, records
+from truestep.recipes.language_model.encoding import Encoder, Kind, Row
+
+pytest.importorskip("transformers")
+
+ROW = Row("a:1", "f" * 16, Kind.COMPLETION, [[5], [6, 7]])
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache/truestep/tokens"
+
+
+@pytest.fixture
+def encodings(monkeypatch):
+    """A list that grows by one for each file that is encoded."""
+    calls, encode = [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda *given: calls.append(1) or encode(*given))
+    return calls
+
+
+def test_data_is_encoded_again_only_if_its_tokens_could_differ(tmp_path, encodings, caplog):
+    path = write_lines(tmp_path / "a.jsonl", [chat("a", "b"), {"text": ""}, PAIRS[0]])
+    first = marked(path)
+    assert marked(shutil.copy(path, tmp_path / "b.jsonl"), max_length=64) == first
+    assert len(encodings) == 1 and "no text to learn. The first is" in caplog.messages[-1]
+    assert caplog.messages[-1].endswith("b.jsonl:2.")
+
+    other_words = chat_model.tokenizer()
+    other_words.add_tokens(["<user>"])
+    other_template = chat_model.tokenizer(chat_model.TEMPLATE.replace("\n", " "))
+    for count, keys in enumerate(
+        [{"tokenizer": other_words}, {"tokenizer": other_template}, {"as_chat": True}], 2
+    ):
+        marked(path, **keys)
+        assert len(encodings) == count
+    status = path.stat()
+    path.write_text(path.read_text().replace('"b"', '"c"'))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert marked(path)[0].endswith("[c</s>]")
+
+
+def test_a_killed_writer_and_a_damaged_entry_leave_nothing_that_is_used(folder):
+    def dying(facts):
+        yield from [(0, ROW)] * 100_000
+        os._exit(0)
+
+    if not (child := os.fork()):
+        cache.cached("key", ["a"], dying)
+    os.waitpid(child, 0)
+    assert (folder / ".partial-key/tokens").stat().st_size
+    for _ in range(2):
+        entry = cache.cached("key", ["a"], lambda facts: [(0, ROW)])
+        assert entry.arrays.tokens.tolist() == [5, 6, 7] and entry.origin(0) == "a:1"
+        (folder / "key/tokens").write_bytes(b"1234")
+    assert not (folder / ".partial-key").exists()
+
+
+def test_a_second_writer_waits_and_uses_the_first_writers_entry(monkeypatch):
+    is_waiting, writers, lock = threading.Barrier(2), [], cache.FileLock
+    monkeypatch.setattr(cache, "FileLock", lambda path: (is_waiting.wait(60), lock(path))[1])
+
+    def write():
+        return cache.cached("key", ["a"], lambda facts: writers.append(1) or [(0, ROW)])
+
+    with ThreadPoolExecutor(2) as pool:
+        entries = [future.result() for future in [pool.submit(write), pool.submit(write)]]
+    assert len(writers) == 1 and [len(entry.arrays.tokens) for entry in entries] == [3, 3]
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, caplog):
+    (tmp_path / "cache").write_text("a file")
+    assert marked(write_lines(tmp_path / "a.jsonl", PAIRS[:1])) == ["<s>Hund =[ dog</s>]"]
+    assert "HF_DATASETS_CACHE" in caplog.text
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_cached(tmp_path, monkeypatch, folder):
+    path, encode = write_lines(tmp_path / "a.jsonl", PAIRS), Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda *a: write_lines(path, PAIRS[1:]) and encode(*a))
+    with pytest.raises(InputError, match="changed while it was read"):
+        marked(path)
+    assert not [each for each in folder.iterdir() if each.is_dir()]
+
+
+def test_neither_the_text_nor_its_tokens_are_held_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "_BLOCK_CHARACTERS", 1000)
+    monkeypatch.setattr(encoding, "_CHARACTERS_AT_ONCE", 1000)
+    monkeypatch.setattr(cache, "_TOKENS_AT_ONCE", 1000)
+    peaks, words = [], chat_model.tokenizer()
+    for lines in (1000, 1000, 40_000):  # The first pass does the imports.
+        (tmp_path / "a.txt").write_text("".join(f"Hund {n} = dog\n" for n in range(lines)))
+        tracemalloc.start()
+        examples = corpus(tmp_path / "a.txt", words, max_length=2048).examples["train"]
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < 200_000 < examples.lengths().sum()
+    assert len(pickled := pickle.dumps(examples)) < 20_000
+    assert pickle.loads(pickled)[7].tokens.tolist() == examples[7].tokens.tolist()
+
+
+def learnt_text(examples):
+    tokens = [token for each in examples for token in each.tokens[each.is_learnt].tolist()]
+    return chat_model.tokenizer().decode(tokens)
+
+
+def words_of(examples):
+    return re.findall(r"[a-z]+\d+", learnt_text(examples))
+
+
+def test_whole_documents_are_held_out_whatever_the_max_length(tmp_path):
+    texts = [" ".join([f"d{n}"] * (5 + 400 * (n % 2))) for n in range(60)]
+    path = write_lines(tmp_path / "a.jsonl", [{"text": text} for text in texts])
+    short, long = (corpus(path, max_length=length).examples for length in (64, 500))
+    assert learnt_text(short["val"]) == learnt_text(long["val"])
+    held = learnt_text(long["val"]).split("</s>")[:-1]
+    assert len(held) == 3 and set(held) < set(texts)
+    assert learnt_text(long["train"]).split("</s>")[:-1] == [t for t in texts if t not in held]
+
+
+@pytest.mark.parametrize("others", [0, 30])
+def test_a_book_is_held_out_in_the_same_spans_whatever_the_max_length(tmp_path, others):
+    book = [f"w{n}" for n in range(8000)]
+    rows = [{"text": " ".join(book)}, *({"text": f"short{n}"} for n in range(others))]
+    path = write_lines(tmp_path / "a.jsonl", rows)
+    short, long = (corpus(path, max_length=length).examples for length in (64, 5000))
+    train, val = words_of(short["train"]), words_of(short["val"])
+    assert val == words_of(long["val"]) and 100 < len(val) < 600
+    assert sorted(train + val) == sorted(book + [row["text"] for row in rows[1:]])
+
+
+def test_a_run_keeps_its_holdout_when_data_is_added(tmp_path):
+    rows = [{"text": f"d{n}"} for n in range(400)]
+    path, run = write_lines(tmp_path / "a.jsonl", rows[:40]), tmp_path / "files"
+    held = words_of(corpus(path, run=run).examples["val"])
+    assert words_of(corpus(write_lines(path, rows), run=run).examples["val"]) == held
+    assert words_of(corpus(path).examples["val"]) != held
+
+
+def test_each_source_is_a_dataset(tmp_path):
+    names = ["train/wiki/a.md", "train/wiki/b.md", "chat_train-01-of-02.jsonl", "chat_val.jsonl"]
+    for number, name in enumerate([*names, "code/train.jsonl"]):
+        write_lines(tmp_path / "data" / name, [{"text": "a"}] * (number + 1))
+    found = corpus(tmp_path / "data")
+    sizes = {name: len(examples) for name, examples in found.sources("train").items()}
+    assert sizes == {"chat": 3, "code": 5, "wiki": 2} and list(found.sources("val")) == ["chat"]
+    assert found.sources("train")["code"].sample_name(4).endswith("code/train.jsonl:5")
