@@ -60,12 +60,28 @@ def test_weights_that_are_on_gpu_0_are_broadcast_from_the_ranks_own(monkeypatch)
     assert sent == [torch.device("cuda:1")]
 
 
-def test_machines_whose_names_are_loopback_find_each_other(tmp_path):
+@pytest.fixture
+def namespaces():
+    """The names of two network namespaces, and the address of the first."""
     with contextlib.ExitStack() as made:
         try:
             prefixes, address = made.enter_context(two_nodes.namespaces())
         except (OSError, subprocess.CalledProcessError):
             pytest.skip("needs root and iproute2, to make two network namespaces")
-        names = [prefix[-1] for prefix in prefixes]
-        found = ranks.run(2, launched.train_in_namespace, names, address, tmp_path)
+        yield [prefix[-1] for prefix in prefixes], address
+
+
+def test_machines_whose_names_are_loopback_find_each_other(namespaces, tmp_path):
+    found = ranks.run(2, launched.train_in_namespace, *namespaces, tmp_path)
     assert found == [("link0", launched.STEPS)] * 2
+
+
+def test_a_rank_that_torchrun_can_restart_does_not_wait_for_a_lost_machine(namespaces):
+    survivor, _ = ranks.outcomes(2, launched.lose_a_machine, *namespaces, seconds=120)
+    assert "Connection timed out" in str(survivor)
+
+
+def test_an_earlier_failure_in_the_store_is_not_taken_for_the_cause():
+    survivor, _ = ranks.outcomes(2, launched.fail_and_restart)
+    assert "Another rank has died" in " ".join(survivor.__notes__)
+    assert "ZeroDivisionError" not in str(survivor)

@@ -4,6 +4,7 @@ The tasks get the variables that srun sets, and a stand-in for scontrol. `benchm
 a real SLURM.
 """
 
+import contextlib
 import dataclasses
 import os
 import signal
@@ -16,7 +17,8 @@ import truestep as ts
 from support import launched, ranks, tiny
 from support.command import refusal
 from support.processes import python
-from truestep.checkpoint import read_weights
+from truestep.checkpoint import InUse, open_storage, read_weights
+from truestep.checkpoint.storage import restarts
 from truestep.devices import resolve_device
 
 ROOT = Path(__file__).parents[2]
@@ -174,12 +176,12 @@ def test_ranks_save_and_end_when_sigusr1_kills_torchrun(tmp_path):
     assert saved_steps(tmp_path) == [3]
 
 
-def nproc(folder, event):
+def nproc(folder, event, *options, **variables):
     """Ranks that outlive a failed one get less time than a save takes."""
     program = "import sys; from truestep.cli import launch, main; launch.GRACE_SECONDS = 0.2\n"
-    program += "sys.exit(main(sys.argv[1:]))"
-    command = ("-c", program, "train", JOB, "--nproc=2", "--out", folder)
-    (status,), output = ended(python(*command, env=os.environ | {"EVENTS": event}))
+    program += "launch.MAX_RESTARTS = 1; sys.exit(main(sys.argv[1:]))"
+    command = ("-c", program, "train", JOB, "--nproc=2", "--out", folder, *options)
+    (status,), output = ended(python(*command, env=os.environ | {"EVENTS": event} | variables))
     return status, output
 
 
@@ -193,7 +195,44 @@ def test_nproc_has_its_ranks_save_however_long_that_takes(name, expected, tmp_pa
 def test_nproc_names_the_rank_that_was_killed(tmp_path):
     status, output = nproc(tmp_path, "3:1:SIGKILL")
     assert status == 137 and output.endswith("error: rank 1 was killed by SIGKILL.\n")
-    assert "Traceback" not in output
+    assert output.count("Restarting the ranks") == 1 and "Traceback" not in output
+
+
+def test_nproc_restarts_a_killed_job_which_ends_as_an_unbroken_one(tmp_path):
+    options = ("--max-steps=6", "checkpoint.every_steps=2", "checkpoint.background=false")
+    (once := tmp_path / "once").touch()
+    status, output = nproc(tmp_path / "killed", "5:1:SIGKILL", *options, ONCE=str(once))
+    assert status == 0, output
+    assert "rank 1 was killed by SIGKILL. Restarting the ranks (1 of 1)" in output
+    assert "step-00000004" in output and saved_steps(tmp_path / "killed/checkpoints")[-1] == 6
+    assert nproc(tmp_path / "whole", "", *options)[0] == 0
+    killed, whole = (read_weights(tmp_path / run / "checkpoints") for run in ("killed", "whole"))
+    tiny.assert_identical(killed, whole)
+
+
+@pytest.mark.parametrize(
+    ("events", "expected"),
+    [("3:1:NO_SUCH_SIGNAL", 1), ("3:1:SIGHUP", 129), ("3:1:launcher-SIGTERM 3:1:SIGKILL", 137)],
+    ids=["an exception", "a rank is told to stop", "killed after a pre-emption"],
+)
+def test_nproc_restarts_no_job_that_has_raised_or_was_told_to_stop(events, expected, tmp_path):
+    status, output = nproc(tmp_path, events)
+    assert status == expected and "Restarting" not in output, output
+
+
+@pytest.mark.parametrize("variable", ["TORCHELASTIC_MAX_RESTARTS", "SLURM_RESTART_COUNT"])
+def test_only_a_restart_waits_for_the_lock_of_the_earlier_start(variable, tmp_path, monkeypatch):
+    with contextlib.ExitStack() as earlier:
+        earlier.enter_context(open_storage(tmp_path).held())
+        with pytest.raises(InUse), open_storage(tmp_path).held():
+            pass
+        monkeypatch.setenv(variable, "1")
+        with monkeypatch.context() as patch, pytest.raises(InUse):
+            patch.setattr(restarts, "HANDOVER_SECONDS", 0.1)
+            open_storage(tmp_path).held().__enter__()
+        monkeypatch.setattr(restarts.logger, "warning", lambda *_: earlier.close())
+        with open_storage(tmp_path).held():
+            pass
 
 
 def test_nproc_is_refused_where_srun_has_started_the_ranks(monkeypatch):

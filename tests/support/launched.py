@@ -3,7 +3,8 @@
     python -m support.launched FOLDER [EVENT...]
 
 An event is "WHEN:RANK:WHAT". WHEN is a step, "begin" or "after". WHAT is a signal for the rank
-itself, or after "launcher-" for its launcher.
+itself, or after "launcher-" for its launcher. If the variable ONCE names a file, an event happens
+only while that file exists, and deletes it.
 """
 
 import atexit
@@ -13,6 +14,7 @@ import datetime
 import gc
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -26,6 +28,7 @@ from torch.utils.data import DataLoader
 import truestep as ts
 from support import tiny
 from support.waiting import eventually, is_running, wait_until
+from truestep.parallel import keepalive
 
 STEPS = 8
 
@@ -41,6 +44,10 @@ class Events(ts.Callback):
     def happen(self, trainer, now):
         for when, rank, what in self.events:
             if (when, int(rank)) == (str(now), trainer.rank):
+                if once := os.environ.get("ONCE"):
+                    if not Path(once).exists():
+                        return
+                    Path(once).unlink()
                 number = signal.Signals[what.removeprefix("launcher-")]
                 os.kill(os.getppid() if what.startswith("launcher-") else os.getpid(), number)
                 wait_until(lambda: now == "after" or trainer.caught_signal)
@@ -143,6 +150,28 @@ def wait_for_a_silent_rank(group):
     trainer.train(1, loader())
 
 
+def lose_a_machine(names, address):
+    """Rank 1's link goes down, so that rank 0 hears nothing more, not even that it has ended."""
+    os.environ["TORCHELASTIC_MAX_RESTARTS"], keepalive.LOST_SECONDS = "3", 2
+    _enter_namespace(names, address)
+    os.environ["GLOO_SOCKET_IFNAME"] = "link0"
+
+    def cut(trainer):
+        if trainer.rank == 1:
+            subprocess.run(["ip", "link", "set", "link0", "down"], check=True)
+            os._exit(0)
+
+    tiny.trainer_for(tiny.mlp()).train(1, loader(), callbacks=[tiny.Steps(2, cut)])
+
+
+def fail_and_restart():
+    """Rank 1 raises in one trainer, and dies in the next, which has the same store."""
+    earlier, later = (tiny.trainer_for(tiny.mlp()) for _ in range(2))
+    with contextlib.suppress(ZeroDivisionError):
+        earlier.train(1, loader(), callbacks=[tiny.Steps(1, lambda _: 1 / 0)])
+    later.train(1, loader(), callbacks=[tiny.Steps(2, lambda _: later.rank and os._exit(0))])
+
+
 def destroys_at_exit(folder, endings):
     """For each way in which `train` may end, whether the exit would destroy the default group."""
     destroyed = {}
@@ -167,13 +196,17 @@ def destroys_at_exit(folder, endings):
     return destroyed
 
 
-def train_in_namespace(names, address, folder):
+def _enter_namespace(names, address):
     """The master knows itself by a loopback address, as it does where its name stands for one."""
     rank = ts.placement().rank
     with Path("/run/netns", names[rank]).open() as namespace:
         assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
     os.environ.pop("GLOO_SOCKET_IFNAME", None)
     os.environ["MASTER_ADDR"] = address if rank else "127.0.0.1"
+
+
+def train_in_namespace(names, address, folder):
+    _enter_namespace(names, address)
     with mock.patch("socket.gethostname", return_value="localhost"):
         trainer = tiny.trainer_for(tiny.mlp(), timeout_seconds=120)
         trainer.train(1, loader(), callbacks=[ts.Checkpoint(folder)])

@@ -116,7 +116,7 @@ def _warm_up():
 
 
 def time_out(part, folder, start_method):
-    """The error gets this rank's messages as `texts`. The last rank goes on once rank 0 has its error."""
+    """The error gets the rank's messages. The last rank goes on once rank 0 has its error."""
     _warm_up().gather(None)
     with messages() as texts:
         try:

@@ -100,6 +100,19 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
+def torchrun_restarts() -> bool:
+    """Return whether torchrun may start the ranks again after a failure."""
+    return _number("TORCHELASTIC_MAX_RESTARTS", 0) > 0
+
+
+def may_be_restart() -> bool:
+    """Return whether a launcher may have started this job before, and left some of it running.
+
+    torchrun's count of restarts doesn't say, since it is 0 on a machine that comes back.
+    """
+    return torchrun_restarts() or _number("SLURM_RESTART_COUNT", 0) > 0
+
+
 def _joined_by_srun() -> bool:
     """Return whether this is one of several tasks of srun that form one run."""
     return srun_tasks() > 1 and bool(os.environ.get("MASTER_ADDR")) and "RANK" not in os.environ

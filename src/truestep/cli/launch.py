@@ -25,6 +25,9 @@ MISTAKE, CRASH = "mistake", "crash"
 GRACE_SECONDS = 30
 """How long the other ranks may take to end, once one has failed."""
 
+MAX_RESTARTS = 3
+"""How many times one command starts its ranks again, after a rank was killed."""
+
 _FORWARDED_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _STATUSES_AFTER_SAVING = {128 + number for number in _FORWARDED_SIGNALS}
 
@@ -49,30 +52,73 @@ def pass_error_to_launcher(kind: str, message: str) -> bool:
 
 
 def run_ranks(arguments: Sequence[str], nproc: int) -> int:
-    """Run `truestep ARGUMENTS` on `nproc` ranks over loopback, and return the exit status."""
+    """Run `truestep ARGUMENTS` on `nproc` ranks over loopback, and return the exit status.
+
+    If a rank is killed, as for lack of memory, all ranks are started again and so resume the run.
+    That doesn't happen after an error, or after a signal that asks the job to stop.
+    """
     if "RANK" in os.environ or launcher.placement().world_size > 1:
         starter = "torchrun" if "RANK" in os.environ else "srun"
         raise InputError(f"{starter} has already started the ranks. Leave --nproc out.")
+    command, restarts = [sys.executable, "-u", "-m", "truestep", *arguments], 0
+    ranks: _Ranks = []
+    with _forwarding_signals(ranks) as caught:
+        while True:
+            status, killing = _run_once(command, nproc, ranks, caught)
+            if not killing:
+                return status
+            if caught or status in _STATUSES_AFTER_SAVING or restarts == MAX_RESTARTS:
+                complain(f"error: {killing}")
+                return status
+            restarts += 1
+            complain(f"warning: {killing} Restarting the ranks ({restarts} of {MAX_RESTARTS}).")
+
+
+def _run_once(command: list[str], nproc: int, ranks: _Ranks, caught: list[int]) -> tuple[int, str]:
+    """Start the ranks as `ranks`, wait for them, and show any error that they have raised.
+
+    Returns the exit status and, if the job has failed because a rank was killed, a sentence that
+    says so. `caught` has the signals that this process has got.
+    """
     with tempfile.TemporaryDirectory() as inbox:
-        with _started([sys.executable, "-u", "-m", "truestep", *arguments], nproc, inbox) as ranks:
+        with _started(command, nproc, inbox, ranks):
+            if caught:  # It came while some ranks were not there yet.
+                _send(ranks, caught[0])
             failed = _wait_for(ranks)
+        culprit = ranks[failed or 0]
+        # A rank that has raised may still abort as it exits.
+        was_killed = culprit.returncode < 0 and not any(Path(inbox).glob(f"*-{culprit.pid}.*"))
         for kind, status in ((MISTAKE, 2), (CRASH, 1)):
-            if notes := sorted(Path(inbox).glob(f"*.{kind}")):
-                was_caused_by_kill = kind == CRASH and ranks[failed or 0].returncode < 0
-                if not was_caused_by_kill:
-                    complain(notes[0].read_text(encoding="utf-8").rstrip())
-                    return status
+            notes = sorted(Path(inbox).glob(f"*.{kind}"))
+            if notes and not (kind == CRASH and was_killed):
+                complain(notes[0].read_text(encoding="utf-8").rstrip())
+                return status, ""
     if failed is None:
-        return max(rank.returncode for rank in ranks)
-    status = ranks[failed].returncode
-    if status < 0:
-        complain(f"error: rank {failed} was killed by {signal.Signals(-status).name}.")
-    return 128 - status if status < 0 else status
+        return max(rank.returncode for rank in ranks), ""
+    if (status := culprit.returncode) > 0:
+        return status, ""
+    return 128 - status, f"rank {failed} was killed by {signal.Signals(-status).name}."
 
 
 @contextlib.contextmanager
-def _started(command: list[str], nproc: int, inbox: str) -> Iterator[_Ranks]:
-    """Start the ranks, and forward this process's signals to them. Kill any left at the end.
+def _forwarding_signals(ranks: _Ranks) -> Iterator[list[int]]:
+    """Send this process's signals on to whichever processes `ranks` holds, and yield their list."""
+    caught: list[int] = []
+
+    def forward(number: int, frame: object) -> None:
+        caught.append(number)
+        _send(ranks, number)
+
+    with contextlib.ExitStack() as exits:
+        for number in _FORWARDED_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
+                exits.callback(signal.signal, number, signal.signal(number, forward))
+        yield caught
+
+
+@contextlib.contextmanager
+def _started(command: list[str], nproc: int, inbox: str, ranks: _Ranks) -> Iterator[None]:
+    """Start the ranks, in place of any that `ranks` holds. Kill those that are left at the end.
 
     `inbox` is the folder in which a rank leaves its error.
     """
@@ -81,7 +127,7 @@ def _started(command: list[str], nproc: int, inbox: str) -> Iterator[_Ranks]:
         "OMP_NUM_THREADS": str(max(cores // nproc, 1)),
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     }
-    ranks: _Ranks = []
+    ranks.clear()
     with contextlib.ExitStack() as exits:
         # Bound but not listening: rank 0 can take this port, and no other program is given it.
         reserved = exits.enter_context(socket.socket())
@@ -98,17 +144,13 @@ def _started(command: list[str], nproc: int, inbox: str) -> Iterator[_Ranks]:
                 launcher.NPROC_INBOX: inbox,
             }
         )
-        for number in _FORWARDED_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
-                previous = signal.signal(number, lambda caught, _: _send(ranks, caught))
-                exits.callback(signal.signal, number, previous)
         for rank in map(str, range(nproc)):
             environment = shared | {"RANK": rank, "LOCAL_RANK": rank}
             # In the terminal's session a rank would get each Ctrl-C twice.
             ranks.append(subprocess.Popen(command, env=environment, start_new_session=True))
             exits.callback(ranks[-1].wait)
             exits.callback(ranks[-1].kill)
-        yield ranks
+        yield
 
 
 def _send(ranks: _Ranks, number: int) -> None:

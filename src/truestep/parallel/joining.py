@@ -12,6 +12,7 @@ import torch.distributed as dist
 from truestep._support import launcher, private
 from truestep.devices import Device
 from truestep.parallel.interfaces import choose_gloo_interface
+from truestep.parallel.keepalive import noticing_lost_machines
 
 TIMEOUT_SECONDS = 600
 
@@ -35,6 +36,7 @@ def join(device: Device, timeout: datetime.timedelta) -> None:
         launcher.tell_separate_tasks_how_to_join()
 
 
+@noticing_lost_machines()
 def new_host_group(timeout: datetime.timedelta) -> Any:
     """Return a new gloo group of all ranks, for CPU values that must not wait for a device."""
     if "gloo" not in dist.get_backend():
@@ -49,7 +51,8 @@ def shared_group(purpose: str, timeout: datetime.timedelta, *, on_host: bool = F
     """
     groups = _shared_groups.setdefault(dist.group.WORLD, {})
     if (key := (purpose, timeout, on_host)) not in groups:
-        groups[key] = new_host_group(timeout) if on_host else dist.new_group(timeout=timeout)
+        with noticing_lost_machines():
+            groups[key] = new_host_group(timeout) if on_host else dist.new_group(timeout=timeout)
     return groups[key]
 
 
@@ -60,10 +63,12 @@ def shared_subgroup(members: list[list[int]], timeout: datetime.timedelta, backe
     """
     groups = _shared_groups.setdefault(dist.group.WORLD, {})
     if (key := (repr(members), timeout, backend)) not in groups:
-        groups[key], _ = dist.new_subgroups_by_enumeration(members, timeout, backend)
+        with noticing_lost_machines():
+            groups[key], _ = dist.new_subgroups_by_enumeration(members, timeout, backend)
     return groups[key]
 
 
+@noticing_lost_machines()
 def _make_default_group(device: Device, timeout: datetime.timedelta) -> None:
     launcher.prepare_meeting()
     place = launcher.placement()

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from truestep.checkpoint.storage.base import WRITING, InUse, Storage
+from truestep.checkpoint.storage.restarts import after_earlier_start
 
 _REMOVING = ".removing-"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP)
@@ -47,12 +49,7 @@ class Disk(Storage):
         self.location.mkdir(parents=True, exist_ok=True)
         with (self.location / ".lock").open("ab", buffering=0) as lock:
             try:
-                # Unlike lockf's, this lock survives when the process opens the file again.
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InUse(
-                    f"{self} is in use by another process. Wait for it, or choose another folder."
-                ) from None
+                after_earlier_start(self, functools.partial(self._lock, lock))
             except OSError as error:
                 if error.errno not in _NO_LOCKS:
                     raise
@@ -68,6 +65,15 @@ class Disk(Storage):
                 _locks.discard(lock)
                 with contextlib.suppress(OSError, ValueError):  # A new fork may still have it open.
                     fcntl.flock(lock, fcntl.LOCK_UN)
+
+    def _lock(self, file: IO[bytes]) -> None:
+        try:
+            # Unlike lockf's, this lock survives when the process opens the file again.
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InUse(
+                f"{self} is in use by another process. Wait for it, or choose another folder."
+            ) from None
 
     def names(self) -> list[str]:
         return [entry.name for entry in self._entries()]

@@ -22,6 +22,7 @@ from truestep.checkpoint.storage import machine
 from truestep.checkpoint.storage.base import InUse
 from truestep.checkpoint.storage.client import stop_if_signalled
 from truestep.checkpoint.storage.object_calls import Objects
+from truestep.checkpoint.storage.restarts import after_earlier_start
 
 logger = logging.getLogger("truestep")
 
@@ -86,7 +87,7 @@ class Lease:
         make its late writes harmless. If that call fails, the lease is left to expire, so that the
         next holder calls it again. It is also left to expire if the store is down on exit.
         """
-        earlier, may_wake = self._wait_until_free()
+        earlier, may_wake = after_earlier_start(self._folder, self._wait_until_free)
         self._objects.write(self.claim)
         if self._claims() - earlier != {self.claim}:
             self._objects.delete(self.claim)
