@@ -310,15 +310,16 @@ def test_a_name_on_the_hub_is_read_at_one_commit_and_without_a_network(loose, tm
     classes, splits = read(loose)
     expected = classes, list(map(sorted, splits))
 
-    def rows(name, run="unsaved"):
-        found, splits = samples(started("classify", Path(name), tmp_path / run))
+    def rows(name, run=None):
+        found, splits = samples(
+            started("classify", Path(name), tmp_path / (run or name[3:] + ".run"))
+        )
         return found, list(map(sorted, splits))
 
     with mock_hub(tmp_path / "cache") as server:
         for name in ("repo", "tars", "loose"):
             server.push(f"me/{name}", tmp_path / name)
-        assert rows("me/repo:small", "run") == rows("me/loose") == expected
-        assert rows("me/tars", "tar run") == (["0", "1", "2"], expected[1])
+        assert rows("me/repo:small", "run") == rows("me/loose") == rows("me/tars") == expected
         assert not any("extra" in name or "large" in name for name in server.downloads)
         for name, said in {"me/repo": "--data me/repo:small", "me/typo": "Check --data"}.items():
             assert said in refusal("train", "classify", "--data", name, "--dry-run")
@@ -329,4 +330,5 @@ def test_a_name_on_the_hub_is_read_at_one_commit_and_without_a_network(loose, tm
         newer = rows("me/repo:small", "new run")
         assert len(newer[1][0]) == 33
         server.is_down = True
-        assert rows("me/repo:small", "run") == expected and rows("me/repo:small", "third") == newer
+        assert rows("me/tars") == rows("me/repo:small", "run") == expected
+        assert rows("me/repo:small", "third") == newer

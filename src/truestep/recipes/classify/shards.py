@@ -33,8 +33,9 @@ def read_shards(source: ClassifySource) -> Listing | None:
         "image_column", settings.image_column, data.columns.pictures, PICTURE_COLUMNS
     )
     names, stored = _read_labels(data, settings)
-    if names is None and (listed := _class_list(source, stored)):
-        names = listed
+    are_numbers = all(isinstance(label, int) for row in set(stored["train"]) for label in row or ())
+    if names is None and are_numbers and (listed := data.class_file("classes.txt")):
+        names = read_names(listed)
     classes, name_of = _name_classes(source, data, names, stored)
 
     splits = {}
@@ -131,16 +132,6 @@ def _labels(cell: Any, separator: str | None, where: str) -> Labels:
             raise InputError(f"{where} holds {value}, which is no class. Set label_column.")
         labels.append(tidy(str(value)) if isinstance(value, str | bool) else int(value))
     return tuple(dict.fromkeys(labels)) if labels or isinstance(cell, list) else None
-
-
-def _class_list(source: ClassifySource, stored: dict[str, list[Labels]]) -> list[str] | None:
-    """Return the names in a `classes.txt` beside the shards, if their labels are numbers."""
-    tree = source.tree
-    path = tree.root.is_dir() and tree.child(source.root, "classes.txt")
-    if not path or any(isinstance(label, str) for row in stored["train"] for label in row or ()):
-        return None
-    tree.read("class names", [path])
-    return read_names(path)
 
 
 def _name_classes(

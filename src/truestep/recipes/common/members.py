@@ -7,6 +7,8 @@ from typing import Any, BinaryIO
 
 from truestep.errors import InputError
 
+_SMALL_BYTES = 1 << 14
+
 
 @dataclass(frozen=True, slots=True)
 class Member:
@@ -30,7 +32,9 @@ class Member:
             return file.read(self.size)
 
     def open(self, mode: str = "rb") -> BinaryIO:
-        """Open the member as a file, of which only the parts that are asked for are read."""
+        """Open the member as a file, which is read on demand unless it is small."""
+        if self.size <= _SMALL_BYTES:
+            return io.BytesIO(self.read_bytes())
         return io.BufferedReader(_Window(self._open_container(), self.offset, self.size))
 
     def _open_container(self) -> io.FileIO:

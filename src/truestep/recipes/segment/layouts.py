@@ -13,6 +13,7 @@ from truestep.recipes.common.inventory import SPLIT_NAMES
 from truestep.recipes.common.layouts import Layout, first_fit
 from truestep.recipes.segment import mask_folders
 from truestep.recipes.segment.coco import coco
+from truestep.recipes.segment.shards import shards
 from truestep.recipes.segment.source import FoundFiles, Pairs, SegmentSource
 from truestep.recipes.segment.split_lists import split_by_lists
 
@@ -34,7 +35,7 @@ def _mask_files(source: SegmentSource) -> FoundFiles | None:
     return first_fit(_OF_MASK_FILES, source) if source.path.is_dir() else None
 
 
-LAYOUTS: tuple[Layout[SegmentSource, FoundFiles], ...] = (_mask_files, coco)
+LAYOUTS: tuple[Layout[SegmentSource, FoundFiles], ...] = (_mask_files, coco, shards)
 """The layouts, in the order in which they are tried. `source.path` may be a file."""
 
 _OTHER_LABELS = {
@@ -52,6 +53,10 @@ def find_pairs(source: SegmentSource) -> FoundFiles:
     tries = (layout(replace(source, path=place)) for layout in LAYOUTS for place in places)
     if (found := next(filter(None, tries), None)) is None:
         raise _refusal(tree, source.path)
+    if found.is_sharded:
+        return found
+    if source.settings.train_split is not None or source.settings.val_split is not None:
+        raise InputError(f"train_split and val_split choose among shards. {SPLIT_ADVICE}")
     lists = source.settings.splits_from
     if lists is not None and (source.training or _has_lists(tree, tree.root / lists)):
         pairs = {image: mask for split in found.splits.values() for image, mask in split.items()}

@@ -7,6 +7,7 @@ A stored value is one integer. A grey level or a palette index is used as it is,
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from PIL import Image, ImageChops, ImageFilter, ImageOps
 
 from truestep.errors import InputError
 from truestep.recipes.common.images import open_stored
+from truestep.recipes.common.members import Location
 
 IGNORED = 255
 COLOUR = 1 << 24
@@ -32,7 +34,7 @@ class DrawnMask(Protocol):
     def draw(self) -> Image.Image: ...
 
 
-Mask = Path | DrawnMask
+Mask = Location | DrawnMask
 
 
 def stored_value(value: int | str | Sequence[int]) -> int:
@@ -65,7 +67,7 @@ def is_pure(value: int) -> bool:
 
 
 def _stored(mask: Mask) -> Image.Image:
-    return open_stored(mask) if isinstance(mask, Path) else mask.draw()
+    return open_stored(mask) if isinstance(mask, Location) else mask.draw()
 
 
 def _is_jpeg(mask: Mask, picture: Image.Image) -> bool:
@@ -101,7 +103,7 @@ def blurred(mask: Mask) -> InputError:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Survey:
     """A summary of one mask file: its PIL mode, size, palette, and pixel count per stored value."""
 
@@ -141,8 +143,14 @@ def survey(path: Mask, *, rounded: bool = False) -> Survey:
             f"{path} holds {len(counts):,} different values, so it was blurred or is no mask. "
             "Resize masks with the nearest neighbour, and save them as PNG."
         )
-    palette = bytes(mask.getpalette() or ()) if mask.mode == "P" else b""
+    palette = _shared(bytes(mask.getpalette() or ())) if mask.mode == "P" else b""
     return Survey(mask.mode, mask.size, counts, palette, _is_jpeg(path, stored))
+
+
+@lru_cache
+def _shared(palette: bytes) -> bytes:
+    """Return one object for equal palettes, since a survey of each mask is held in memory."""
+    return palette
 
 
 def read_labels(path: Mask, table: Mapping[int, int], *, rounded: bool = False) -> np.ndarray:

@@ -86,7 +86,8 @@ class Segment(Recipe[SegmentSettings]):
         return Compose([ToTensor(), Normalize(*self.statistics)])
 
     def read_data(self) -> None:
-        settings, root, known = self.settings, self.data_path(), self._kept_classes()
+        settings, known = self.settings, self._kept_classes()
+        root = Path(settings.hub_name) if settings.hub_name else self.data_path()
         training = not self.scores_other_data
         tree = Inventory(folder_of(root), settings.ignore_files, self.files)
         removed = self.reader.begin(tree.root, own_data=training)

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from truestep.recipes.common.class_weights import ClassWeights
-from truestep.recipes.common.reader import PictureSettings
+from truestep.recipes.common.shards.settings import ShardSettings
 from truestep.recipes.config.code import is_code
 from truestep.recipes.config.settings import Epochs, Probability, ScoreOn
 from truestep.recipes.segment.masks import IGNORED
@@ -27,7 +27,7 @@ MaskValue = (
 Side = Annotated[int, Field(gt=0, le=8192)]
 
 
-class SegmentSettings(PictureSettings):
+class SegmentSettings(ShardSettings):
     """The settings of `segment`: the network, the classes, the crops and the optimizer."""
 
     model: str = "resnet18.a1_in1k"
@@ -48,6 +48,8 @@ class SegmentSettings(PictureSettings):
     """The weight of the auxiliary head's loss. 0 leaves the head out."""
     num_classes: Annotated[int, Field(ge=2, le=IGNORED)] | None = None
     """The number of classes, for data without classes.txt. Unset: the largest label plus 1."""
+    mask_column: str | None = None
+    """The column of masks in Parquet or tar shards, such as mask.png. Unset: by its name."""
     mask_values: list[MaskValue] | None = None
     """Each class's value in the masks, in order: a number, '#rrggbb' or [r, g, b]."""
     ignore_values: list[MaskValue] = Field(default_factory=list)

@@ -28,9 +28,11 @@ class FoundFiles:
         splits: The pairs of "train", and of "val" and "test" if the data has them.
         published_as: "Cityscapes", "VOC", "SegNet" or "DeepGlobe", for that data set's layout.
         classes: The classes, if the layout gives them. A file such as `classes.txt` is then unread.
+        is_sharded: Whether the pairs lie in shards, which the layout itself reports to the tree.
     """
 
     root: Path
     splits: dict[str, Pairs]
     published_as: str | None = None
     classes: ClassList | None = None
+    is_sharded: bool = False

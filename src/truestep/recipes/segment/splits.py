@@ -13,6 +13,7 @@ import numpy as np
 from truestep.errors import InputError
 from truestep.recipes.common.holdout import Holdout, digest
 from truestep.recipes.common.images import PixelRange, examine, image_size
+from truestep.recipes.common.members import Location
 from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import tidy
 from truestep.recipes.segment.classes import Classes, ClassList, read_class_list, settle_classes
@@ -37,7 +38,7 @@ from truestep.recipes.segment.source import FoundFiles, Pairs, SegmentSource
 logger = logging.getLogger("truestep")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Pair:
     """An image file and its mask, with the `table` from mask values to class indices."""
 
@@ -80,14 +81,17 @@ def read_segmentation_data(
     """
     root, settings, reader = source.tree.root, source.settings, source.reader
     found, training = find_pairs(source), source.training
-    listed = found.classes or read_class_list(source.tree, [found.root, root])
+    listed = found.classes or read_class_list(
+        source.tree, [f for f in (found.root, root) if f.is_dir()]
+    )
     source.tree.account(SPLIT_ADVICE)
     # DeepGlobe's authors warn that its masks' colours are not exact.
     rounded = found.published_as == "DeepGlobe" and _has_pure_values(listed, settings)
     pairs = {image: mask for files in found.splits.values() for image, mask in files.items()}
     surveys = _survey_all(pairs, reader, started=training and known is not None, rounded=rounded)
     classes = _classes(listed, found, surveys, settings, known)
-    pixels = {mask: _count_pixels(mask, summary, classes) for mask, summary in surveys.items()}
+    for mask, summary in surveys.items():
+        _count_pixels(mask, summary, classes)  # It refuses a value that is no class.
 
     splits = {}
     for split, files in _with_validation(root, found.splits, reader, holdout, training).items():
@@ -97,7 +101,8 @@ def read_segmentation_data(
             for pair in files.items()
             if not is_unwanted(pair[0])
         ]
-    counted = [pixels[pair.mask] for pair in splits["train"] if pair.mask in pixels]
+    masks = (pair.mask for pair in splits["train"] if pair.mask in surveys)
+    counted = (_count_pixels(mask, surveys[mask], classes) for mask in masks)
     training_pixels = sum(counted, np.zeros(len(classes.names), dtype=np.int64)).tolist()
     if training and np.count_nonzero(training_pixels) < 2:
         raise InputError(
@@ -133,8 +138,9 @@ def _survey_all(
     surveys = {}
 
     def examine_pair(image: Path, *, thoroughly: bool) -> PixelRange | None:
-        pixel_range, mask = examine(image, thoroughly=thoroughly), pairs[image]
-        summary, size = survey(mask, rounded=rounded), image_size(image)
+        stored = reader.locate(image)
+        pixel_range, mask = examine(stored, thoroughly=thoroughly), pairs[image]
+        summary, size = survey(mask, rounded=rounded), image_size(stored)
         if summary.size != size:
             raise InputError(
                 f"{image} is {size[0]}x{size[1]} pixels, but its mask {mask} is "
@@ -228,14 +234,23 @@ def _with_validation(
         return splits | {"val": splits["test"]}
     pairs = list(splits["train"].items())
     names = [tidy(reader.name_of(image)) for image, _ in pairs]
-    if not (training or holdout.recognises(names, lambda index: pairs[index][0])):
+
+    def contents(index: int) -> Location:
+        return reader.locate(pairs[index][0])
+
+    def sort_key(index: int) -> str:
+        # A picture in a shard counts by its name in the plain layout, however data is sharded.
+        image = pairs[index][0]
+        return digest(f"images/{tidy(image.name)}" if reader.is_in_shard(image) else names[index])
+
+    if not (training or holdout.recognises(names, contents)):
         return splits | {"val": splits["train"]}
 
     def a_tenth() -> list[int]:
-        shuffled = sorted(range(len(pairs)), key=lambda index: digest(names[index]))
+        shuffled = sorted(range(len(pairs)), key=sort_key)
         return shuffled[: math.ceil(len(pairs) / 10)]
 
-    held = holdout.choose(names, a_tenth, lambda index: pairs[index][0])
+    held = holdout.choose(names, a_tenth, contents)
     logger.info(
         "%s has no val split, so a tenth is held out: %d of %d.", root, len(held), len(pairs)
     )

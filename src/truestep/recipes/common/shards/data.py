@@ -11,7 +11,7 @@ from truestep.errors import InputError
 from truestep.recipes.common.folders import split_in
 from truestep.recipes.common.layouts import Source
 from truestep.recipes.common.shards.on_disk import local_splits
-from truestep.recipes.common.shards.on_hub import hub_splits
+from truestep.recipes.common.shards.on_hub import hub_file, hub_splits
 from truestep.recipes.common.shards.settings import ShardSettings
 from truestep.recipes.common.shards.shard import Shard
 from truestep.recipes.common.text import some
@@ -86,6 +86,17 @@ class ShardedData:
         found = self._rows(split, lambda shard: shard.pictures(column, besides))
         self._reader.mount(found)
         return [Path(path) for path, _ in found]
+
+    def class_file(self, name: str) -> Path | None:
+        """Return the data set's file of class names that is called `name`, if it has one."""
+        tree = self._tree
+        if tree is None:
+            return hub_file(str(self.origin), self._reader.hub_commits, name)
+        folders = [tree.root, *reversed(self.shards("train")[0].path.parents)]
+        below = (f for f in folders if f.is_relative_to(tree.root) and f.is_dir())
+        path = next(filter(None, (tree.child(folder, name) for folder in below)), None)
+        tree.read("class names", [path] if path else [])
+        return path
 
     def leave_out(self, split: str, reason: str) -> None:
         self._left_out |= dict.fromkeys(self._names.pop(split), reason)

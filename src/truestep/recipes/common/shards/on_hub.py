@@ -6,11 +6,13 @@ read like local shards, so a split that is not used is never fetched.
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError
 
 from truestep.errors import InputError
 from truestep.recipes.common.hub import (
@@ -71,6 +73,16 @@ def hub_listing(text: str, commits: dict[str, str]) -> tuple[HubName, dict[str, 
         listing = _listing(hub)
         cache.store(_entry(hub), listing)
     return hub, listing
+
+
+def hub_file(text: str, commits: dict[str, str], name: str) -> Path | None:
+    """Fetch the file `name` at the commit that `hub_splits` read, if the data set has it."""
+    repo, where = HubName.parse(text).name, {"repo_type": "dataset", "revision": commits[text]}
+    found = try_to_load_from_cache(repo, name, **where)  # It also knows that a file is absent.
+    if found is None:
+        with reading(f"{name} of {repo}"), suppress(EntryNotFoundError):
+            found = hf_hub_download(repo, name, repo_type="dataset", revision=commits[text])
+    return Path(found) if isinstance(found, str) else None
 
 
 def _entry(name: str | HubName) -> Path:
