@@ -46,23 +46,23 @@ class Inventory(FileTree):
     def __init__(
         self, root: Path, ignore: Sequence[str] = (), run_files: RunFiles | None = None
     ) -> None:
-        super().__init__(root, ignore, run_files and run_files.run_folder)
+        super().__init__(root, ignore, run_files.run_folder if run_files else None)
         self._is_settled = bool(run_files and run_files.has_started)
         self._read: dict[str, dict[str, None]] = defaultdict(dict)
         self._passed: dict[str, dict[str, None]] = defaultdict(dict)
 
     def read(self, role: str, paths: Iterable[Path | str]) -> None:
         """Record that these files are read as "train", "val", "test", or else such as "labels"."""
-        self._read[role].update(dict.fromkeys(map(os.fspath, paths)))
+        self._read[role].update(dict.fromkeys(map(str, paths)))
 
     def pass_over(self, paths: Iterable[Path | str], reason: str) -> None:
         """Record that these files are left out on purpose, for a `reason` such as "no masks"."""
-        self._passed[reason].update(dict.fromkeys(map(os.fspath, paths)))
+        self._passed[reason].update(dict.fromkeys(map(str, paths)))
 
     def unmentioned(self, paths: Iterable[P]) -> list[P]:
         """Return those of `paths` that are neither read nor passed over on purpose."""
         known = set[str]().union(*self._read.values(), *self._passed.values())
-        return [path for path in paths if os.fspath(path) not in known]
+        return [path for path in paths if str(path) not in known]
 
     def conflict(self, paths: Sequence[Path], says: str, repair: str = "") -> None:
         """Stop a new run, since files or folders say something else than the chosen reading.

@@ -128,9 +128,9 @@ def _pairs(
             "Unpack them there."
         )
     pairs: Pairs = {}
-    for image, path in zip(file.images, paths, strict=True):
-        # The check of all pictures reports a missing one. One that exists is in `ignore_files`.
-        if path is None and (path := first.parent / Path(image.name).name).exists():
+    for image, found in zip(file.images, paths, strict=True):
+        path = found or first.parent / Path(image.name).name  # It will count as a bad picture.
+        if not found and path.exists():  # `ignore_files` has left it out.
             continue
         if path in pairs:
             raise InputError(f"{file.path} lists {path} twice. Merge its two entries.")
