@@ -187,3 +187,15 @@ def test_a_started_run_keeps_its_classes_apart_and_leaves_out_a_bad_picture(tmp_
         == list(first.splits["test"].classes)
         == ["class 04", "class 09"]
     )
+
+
+def test_a_split_that_would_be_passed_over_stops_the_run(tmp_path):
+    write_embeddings(tmp_path / "vectors", "train", clusters(5))
+    write_embeddings(tmp_path / "vectors", "valid", clusters(5))
+    with pytest.raises(InputError, match=r"valid_embeddings\.pkl is named as the val split"):
+        read_fewshot(tmp_path / "vectors", 16)
+
+    write_glyphs(tmp_path / "pictures", glyphs(5, 1))
+    (tmp_path / "pictures/test.csv").write_text("filename,label\n0.png,class 04\n")
+    with pytest.raises(InputError, match=r"test\.csv puts '0\.png' in test.*ignore_files"):
+        read_fewshot(tmp_path / "pictures", 16)

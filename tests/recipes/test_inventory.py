@@ -38,6 +38,7 @@ def test_runs_hidden_files_and_loops_are_never_listed(tmp_path):
     (tmp_path / "a/up").symlink_to(tmp_path)
     inventory = Inventory(tmp_path, (), run_files(tmp_path / "out/new"))
     assert listed(inventory) == ["a/2.png", "a.txt", "b/1.png", "b/config.yaml"]
+    assert list(map(inventory.name_of, inventory.runs)) == ["other", "out/new", "runs/old"]
     assert inventory.folders(tmp_path) == [tmp_path / "a", tmp_path / "b"]
 
 
@@ -77,7 +78,7 @@ def account(root, ignore=(), files=None):
         ("val.txt", "b\n"),
         ("lists/test [1].txt", "images/b.png 3\n"),
         ("validation.csv", "label,file\r\ncat,images\\b.png\r\n"),
-        ("index.csv", "id;part\na;train\nb;Test\n"),
+        ("index.csv", "part;id\ntrain;a\nTest;b\n"),
         ("valid/c.png", ""),
     ],
 )

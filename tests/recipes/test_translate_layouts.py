@@ -93,7 +93,7 @@ def test_each_file_is_accounted_for(tmp_path, caplog):
     (tmp_path / "extra.tsv").rename(tmp_path / "test.tsv")
     with pytest.raises(InputError, match=r"test\.tsv is named as the test split.*test_files"):
         read(tmp_path)
-    assert read(tmp_path, "test_files=test.tsv") == read(tmp_path, "ignore_files=[test.*]") == PAIRS
+    assert read(tmp_path, "test_files=test.tsv") == read(tmp_path, "ignore_files=test.*") == PAIRS
 
 
 def test_a_lone_test_file_is_trained_on_only_if_it_is_named(tmp_path):

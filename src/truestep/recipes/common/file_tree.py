@@ -9,7 +9,7 @@ from pathlib import Path
 from truestep.errors import InputError
 
 MAX_DEPTH = 100
-_CLUTTER = ("__MACOSX", "@eaDir")
+_CLUTTER = ("__MACOSX", "@eaDir", "lost+found")
 _RUN_ENTRIES = frozenset(
     {"checkpoints", "files", "predictions", "tensorboard", "config.yaml", "metrics.jsonl"}
     | {"findings.json", "parent.json", "report.html", "summary.json"}
@@ -42,11 +42,13 @@ class FileTree:
 
     Attributes:
         ignored: The files and folders that each of the globs has matched.
+        runs: The run folders that were left out.
     """
 
     def __init__(self, root: Path, ignore: Sequence[str] = (), run: Path | None = None) -> None:
         self.root = root
         self.ignored: dict[str, list[Path]] = {pattern: [] for pattern in ignore}
+        self.runs: list[Path] = []
         self._run = run and run.resolve()
         self._listed: dict[str, _Entries | OSError] = {}
         if root.is_dir():
@@ -119,6 +121,7 @@ class FileTree:
             return True
         # A run that is still reading its data has locked its folder, but has no config yet.
         if above and (is_run or found.keys() == {".lock"}):
+            self.runs.append(folder)
             return False
 
         entries: _Entries = {}

@@ -15,7 +15,7 @@ from truestep.errors import InputError
 from truestep.recipes.common.file_tree import FileTree
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.folders import SPLITS, SUFFIXES, split_in
-from truestep.recipes.common.text import MAX_LINE_CHARACTERS, tidy
+from truestep.recipes.common.text import MAX_LINE_CHARACTERS, some, tidy
 
 logger = logging.getLogger("truestep")
 
@@ -110,6 +110,8 @@ class Inventory(FileTree):
                 logger.warning("ignore_files has %r, which matches nothing in the data.", pattern)
         if ignored := [str(path) for matched in self.ignored.values() for path in matched]:
             logger.info("Passed over (ignore_files): %s.", self._summary(ignored))
+        if runs := [self.name_of(folder) for folder in self.runs]:
+            logger.info("Passed over (run folders): %s.", some(runs, most=3))
         if others:
             logger.info("Passed over: %s.", self._summary(others))
 
@@ -123,9 +125,9 @@ class Inventory(FileTree):
         splits_of = self._splits_by_name() if lists else {}
         for path in lists:
             with suppress(OSError):
-                for name, said in _named_splits(path, splits_of):
-                    if not splits_of[name] & {said, None}:
-                        actual = min(map(str, splits_of[name]))
+                for names, said in _named_splits(path, splits_of):
+                    if not any(splits_of[name] & {said, None} for name in names):
+                        name, actual = names[0], min(map(str, splits_of[names[0]]))
                         yield path, f"puts {name!r} in {said}, but that would be read as {actual}"
                         break
 
@@ -185,10 +187,10 @@ class Inventory(FileTree):
         return ", ".join(map(_shown, texts))
 
 
-def _named_splits(path: Path, names: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Yield the first of `names` on each line of a table or list, with the split that it is given.
+def _named_splits(path: Path, names: Collection[str]) -> Iterator[tuple[list[str], str]]:
+    """Yield the `names` on each line of a table or list, with the split that the line gives.
 
-    The split is in the file's name, or else is a cell of the line. A list for two splits, such as
+    The split is a cell of the line, or else is in the file's name. A list for two splits, such as
     `trainval.txt`, gives none.
     """
     of_file = split_in(path.stem)
@@ -198,10 +200,12 @@ def _named_splits(path: Path, names: Collection[str]) -> Iterator[tuple[str, str
             # In a table of the val or test split, a cell "train" is a class.
             in_cells = (SPLIT_NAMES.get(c.lower()) for c in cells if of_file in (None, "train"))
             if said := next(filter(None, in_cells), of_file):
-                words = [*(cell for cell in cells if "." in cell), *cells[:1], *line.split()[:1]]
+                words = [*cells, *"".join(cells[:1]).split()[:1]]
+                # Beside a file's name, a number that matches another file's stem is a label.
+                words = [word for word in words if _suffix(word) in SUFFIXES] or words
                 named = (re.split(r"[/\\]", word)[-1] for word in words)
-                if name := next((name for name in named if name in names), None):
-                    yield name, said
+                if found := [name for name in named if name in names]:
+                    yield found, said
 
 
 def _suffix(path: str) -> str:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -37,6 +38,7 @@ ScoreOn = Annotated[
     Literal["test", "val", "valid", "validation"],
     AfterValidator(lambda split: "test" if split == "test" else "val"),
 ]
+Globs = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 StrategyName = Literal["auto", "plan", "data_parallel", "local_sgd", "sharded", "tensor_parallel"]
 Clip = Annotated[
     dict[Literal["value", "norm", "tensor_norm"], PositiveFloat], Field(min_length=1, max_length=1)
@@ -341,8 +343,8 @@ class Settings(TrainerSettings):
 
     data: Path | None = None
     """The folder or file that holds the data. `--data` sets this key."""
-    ignore_files: list[str] = Field(default_factory=list)
-    """Files and folders in the data to leave out, by path, name or glob: `[old, '*.csv']`."""
+    ignore_files: Globs = Field(default_factory=list)
+    """Files or folders in the data that built-in recipes leave out, by path, name or glob."""
     epochs: Epochs = 10
     """The number of passes over the training data."""
     batch_size: Size = 64

@@ -41,7 +41,9 @@ def split_by_lists(source: SegmentSource, place: Path, pairs: Pairs) -> dict[str
         source.tree.read("splits", [path])
         is_list = of_file and path.suffix.lower() == ".txt"
         rows = _lines(path, of_file) if is_list else _rows(path, of_file, names)
-        for split, line, name in rows:
+        if not (entries := list(rows)):
+            raise InputError(f"{path} is empty. Fill it, or leave it out with ignore_files.")
+        for split, line, name in entries:
             if image := names.find(name):
                 listed[split].add(image)
             elif not others.find(name):  # A picture without a mask is left out.
