@@ -19,7 +19,7 @@ from truestep.errors import CheckpointError, InputError
 from truestep.parallel.tensor_parallel import TensorParallel
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import RunFiles
-from truestep.recipes.common.schedule import RunSchedule
+from truestep.recipes.common.schedule import schedule_of
 from truestep.recipes.runner.assembly import assemble, fix_threads, seed_generators, seeded_network
 from truestep.recipes.runner.branches import recorded_parent
 from truestep.recipes.runner.earlier_configs import as_at_step, steps_of_changes
@@ -178,7 +178,7 @@ class RebuiltRun(Callback):
         network = seeded_network(recipe, pretrained=pretrained)
         options = _options_in_one_process(recipe, ranks)
         self.trainer, self.data = assemble(recipe, network, **options), recipe.train_data()
-        self._schedule = RunSchedule.of(recipe, self.trainer, self.data)
+        self._schedule = schedule_of(recipe, self.trainer, self.data)
         if state is not None:
             FrozenWeights(network, self.trainer.gather).put_back(state)
             self.trainer.load_state_dict(state)
@@ -195,6 +195,7 @@ class RebuiltRun(Callback):
             eval_every_epochs=self._recipe.eval_every_epochs(),
             callbacks=[self._schedule, *self._callbacks, *callbacks, self],
             max_steps=step + 1,  # A stop comes first, and is not followed by an evaluation.
+            max_items=self._schedule.max_items,
             progress=False,
         )
 

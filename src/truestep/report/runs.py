@@ -85,7 +85,7 @@ class Run:
     final_scores: Scores | None = None
     stopped_early: bool = False
     cut_short: bool = False
-    """Whether `--max-steps` ended the run before its last epoch was done."""
+    """Whether `--max-steps` ended the run before its last epoch or item."""
     parent: Parent | None = None
 
     @property
@@ -257,6 +257,8 @@ def _add_summary(run: Run, path: Path) -> None:
             run.stopped_early = bool(summary.get("stopped"))
             epochs = run.config.get("epochs", "")
             run.cut_short = epochs.isdecimal() and summary.get("epoch", math.inf) < int(epochs)
+            if "max_items" in summary:
+                run.cut_short = summary["items"] < summary["max_items"]
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error}). Delete it to report without it.") from error
 

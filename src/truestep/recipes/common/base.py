@@ -220,6 +220,15 @@ class Recipe(ABC, Generic[S]):
     def train_data(self) -> Iterable[Any]:
         """Return the whole training data, usually a `DataLoader`. The trainer shards it by rank."""
 
+    def budget(self) -> tuple[int, float] | None:
+        """Return None for a run of `epochs`, or else the run's length in items, such as tokens.
+
+        The result is a pair: the `max_items` of `trainer.train`, and the mean number of items in a
+        sample, from which the steps of `build_schedule` are estimated. The whole run counts as one
+        epoch there. `trainer_options` must then set `lr_schedule_interval="progress"`.
+        """
+        return None
+
     def validation_data(self) -> Any:
         """Return the `eval_data` for `trainer.train`, or None to train without validation."""
         return None

@@ -13,6 +13,8 @@ from truestep.recipes.common.base import Recipe
 
 logger = logging.getLogger("truestep")
 
+STEP_SIZE_FILE = "items_per_step.json"
+
 
 class RunSchedule(ts.Callback):
     """A learning-rate schedule that is stretched when a resume changes the samples per step.
@@ -28,7 +30,10 @@ class RunSchedule(ts.Callback):
 
     Attributes:
         steps_per_epoch: The number of steps in an epoch, at the present samples per step.
+        epochs, max_items: The arguments of `train` that end the run.
     """
+
+    max_items = None
 
     def __init__(
         self,
@@ -37,7 +42,7 @@ class RunSchedule(ts.Callback):
         epochs: int,
         data: Iterable[Any],
     ) -> None:
-        self._build, self._trainer, self._epochs, self._data = build, trainer, epochs, data
+        self._build, self._trainer, self.epochs, self._data = build, trainer, epochs, data
         self._total = trainer.count_steps(epochs, data)
         if not self._total:
             raise InputError("the data doesn't fill one step. Lower batch_size, or add data.")
@@ -53,31 +58,17 @@ class RunSchedule(ts.Callback):
         self._is_used = callable(self._curve) and by_update
         trainer.set_lr_schedule(self if self._is_used else self._curve)
 
-    @classmethod
-    def of(cls, recipe: Recipe[Any], trainer: ts.Trainer, data: Iterable[Any]) -> "RunSchedule":
-        """Return the schedule of a recipe's run, and set the recipe's `schedule_position`."""
-        schedule = cls(recipe.build_schedule, trainer, recipe.settings.epochs, data)
-        recipe.schedule_position = schedule._position
-        return schedule
-
     def __call__(self, update: int) -> float:
-        """Return the learning rate of an update, from its position on the recipe's schedule.
-
-        Between two of that schedule's steps the rate is interpolated, except at a staircase's drop.
-        """
-        whole, part = divmod(max(self._position(update), 0), 1)
-        rate = self._curve(step := int(whole))
-        if not part or (step and rate == self._curve(step - 1)):  # A stair keeps its edge.
-            return rate
-        return rate + part * (self._curve(step + 1) - rate)
+        """Return the learning rate of an update, from its position on the recipe's schedule."""
+        return _rate_at(self._curve, self.position(update))
 
     def on_train_begin(self, trainer: ts.Trainer) -> None:
         if not self._is_used:
             return
-        if (total := self._end_of(self._epochs)) != self._total:
-            self._curve, self._total = self._build(math.ceil(total / self._epochs), total), total
-        end = trainer.count_steps(self._epochs, self._data)
-        if end > trainer.global_step and abs(self._position(end) - total) > 1e-6:
+        if (total := self._end_of(self.epochs)) != self._total:
+            self._curve, self._total = self._build(math.ceil(total / self.epochs), total), total
+        end = trainer.count_steps(self.epochs, self._data)
+        if end > trainer.global_step and abs(self.position(end) - total) > 1e-6:
             self._aim_at(end)
         self._knots = self._knots or [(0, 0), (1, 1)]
         then, self._saved_rate = self._saved_rate, None
@@ -91,13 +82,13 @@ class RunSchedule(ts.Callback):
         positions that they had under the original step count.
         """
         trainer, step = self._trainer, self._trainer.global_step
-        coming = range(trainer.epoch + 1, min(trainer.epoch + 3, self._epochs))
+        coming = range(trainer.epoch + 1, min(trainer.epoch + 3, self.epochs))
         ahead = [
             (trainer.count_steps(epochs, self._data), self._end_of(epochs)) for epochs in coming
         ]
         ahead.append((end, self._total))
         if self._knots:
-            position = self._position(step)
+            position = self.position(step)
         else:  # The checkpoint has no record of this schedule, so count back from the epoch's end.
             position = max(ahead[0][1] - (ahead[0][0] - step), 0)
         past = [knot for knot in self._knots or [(0, 0)] if knot[0] < step]
@@ -109,7 +100,8 @@ class RunSchedule(ts.Callback):
         first_steps, first_epochs = self._first_size
         return max(round(first_steps * epochs / first_epochs), 1)
 
-    def _position(self, step: int) -> float:
+    def position(self, step: int) -> float:
+        """Return the position of a step on the curve."""
         knots = self._knots
         if not knots:
             return step
@@ -126,3 +118,48 @@ class RunSchedule(ts.Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._first_size, self._knots = state["first_size"], list(state["knots"])
         self._saved_rate = state["rate"]
+
+
+class BudgetSchedule(ts.Callback):
+    """The learning-rate schedule of a run whose length is a number of items, such as tokens.
+
+    The recipe's schedule (the curve) is built for steps of the mean number of items that a step had
+    at the run's first start. A step's position on it follows from the items before that step. So it
+    doesn't move when a resume changes the batch size, the ranks or the data.
+
+    It has the public members of a `RunSchedule`. The whole run counts as one epoch.
+    """
+
+    epochs = None
+
+    def __init__(
+        self, recipe: Recipe[Any], trainer: ts.Trainer, max_items: int, items_per_sample: float
+    ) -> None:
+        batches = trainer.settings["gradient_accumulation_steps"] * trainer.data_ranks
+        samples = trainer.settings["samples_per_step"] or recipe.settings.batch_size * batches
+        recipe.files.keep_json(STEP_SIZE_FILE, samples * items_per_sample)
+        total = max_items / recipe.files.read_json(STEP_SIZE_FILE)
+        curve = recipe.build_schedule(math.ceil(total), math.ceil(total))
+        trainer.set_lr_schedule(lambda share: _rate_at(curve, share * total))
+        self.max_items = max_items
+        self.steps_per_epoch = math.ceil(max_items / (samples * items_per_sample))
+
+
+def schedule_of(
+    recipe: Recipe[Any], trainer: ts.Trainer, data: Iterable[Any]
+) -> RunSchedule | BudgetSchedule:
+    """Give the trainer the schedule of a recipe's run, and set the recipe's `schedule_position`."""
+    if budget := recipe.budget():
+        return BudgetSchedule(recipe, trainer, *budget)
+    schedule = RunSchedule(recipe.build_schedule, trainer, recipe.settings.epochs, data)
+    recipe.schedule_position = schedule.position
+    return schedule
+
+
+def _rate_at(curve: Callable[[int], float], position: float) -> float:
+    """Return the rate between two of the curve's steps: interpolated, except at a stair's drop."""
+    whole, part = divmod(max(position, 0), 1)
+    rate = curve(step := int(whole))
+    if not part or (step and rate == curve(step - 1)):
+        return rate
+    return rate + part * (curve(step + 1) - rate)

@@ -25,7 +25,7 @@ from truestep.recipes.language_model.holdout import RowHoldout
 from truestep.recipes.language_model.on_hub import hub_files
 from truestep.recipes.language_model.records import content_hash
 from truestep.recipes.language_model.settings import LanguageModelSettings
-from truestep.recipes.language_model.splits import Files, data_files, files_by_split
+from truestep.recipes.language_model.splits import Files, check_weights, data_files, files_by_split
 
 logger = logging.getLogger("truestep")
 
@@ -77,10 +77,13 @@ class Corpus:
         else:
             assert settings.data
             inventory = Inventory(settings.data, settings.ignore_files, run_files)
-            files = files_by_split(inventory)
-        if is_other and "train" in files and ("val" not in files or settings.val_data):
+            files = files_by_split(inventory, settings.mix)
+        may_hold_out = "val" not in files or settings.val_data or settings.mix
+        if is_other and "train" in files and may_hold_out:
             is_other = not self.holdout.recognises(self._entry(files["train"]).arrays.rows)
         self._files = self._chosen_files(files, is_other)
+        if settings.mix and not is_other:
+            check_weights(settings.mix, self._files["train"])
         if inventory:
             for split, own in self._files.items():
                 inventory.read(split, map(str, own))
@@ -95,7 +98,10 @@ class Corpus:
         if not is_other:
             self._check_columns(main)
             self.holdout.remember(main.arrays.rows)
-        if "val" not in entries:
+        self._held: dict[str, Examples] = {}
+        if settings.mix and not is_other:
+            self._hold_out_by_source(main)
+        if "val" not in self.examples:
             self._hold_out(main)
 
     def keep(self) -> None:
@@ -109,11 +115,8 @@ class Corpus:
 
         A source is a file or a folder at the top of the data, named without suffix and split.
         """
-        indices: dict[str, list[int]] = {}
-        for index, source in enumerate(self._files[split].values()):
-            indices.setdefault(source, []).append(index)
-        found = {source: self.examples[split].of_files(own) for source, own in indices.items()}
-        return {source: examples for source, examples in found.items() if len(examples)}
+        found = _by_source(self.examples[split], self._files[split])
+        return found | self._held if split == "val" else found
 
     def _chosen_files(self, files: dict[str, Files], is_other: bool) -> dict[str, Files]:
         """Return the files to read for each split, after `val_data` and `is_other` are applied."""
@@ -228,6 +231,39 @@ class Corpus:
         logger.info(message, len(val), len(train) + len(val))
         self.examples = {"train": train, "val": val} | self.examples
         self._files["val"] = self._files["train"]
+
+    def _hold_out_by_source(self, entry: Entry) -> None:
+        """Hold out some examples of each source in `entry` that has no validation file."""
+        rows, max_length = entry.arrays.rows, self._encoder().max_length
+        files, validated = self._files["train"], self._files.get("val", {}).values()
+        is_usable = has_answer(rows, max_length) | (rows["kind"] <= Kind.MORE_TEXT)
+        masks = {
+            source: is_usable & np.isin(rows["file"], indices)
+            for source, indices in _indices_by_source(files).items()
+            if source in self._settings.mix and source not in validated
+        }
+        held = self.holdout.choose_by_source(rows, {s: m for s, m in masks.items() if m.any()})
+        if not len(val := Examples(entry, max_length, held)):
+            return
+        self.examples["train"] = Examples(entry, max_length, ~held)
+        self._held = {s: part for s, part in _by_source(val, files).items() if s in masks}
+        counts = (f"{len(part):,} of {source}" for source, part in self._held.items())
+        logger.info("Examples that are held out for validation: %s.", ", ".join(counts))
+        if "val" not in self.examples:
+            self.examples["val"], self._files["val"] = val, files
+
+
+def _indices_by_source(files: Files) -> dict[str, list[int]]:
+    indices: dict[str, list[int]] = {}
+    for index, source in enumerate(files.values()):
+        indices.setdefault(source, []).append(index)
+    return indices
+
+
+def _by_source(examples: Examples, files: Files) -> dict[str, Examples]:
+    """Divide `examples`, which come from `files`, among the sources that have any."""
+    found = {source: examples.of_files(own) for source, own in _indices_by_source(files).items()}
+    return {source: part for source, part in found.items() if len(part)}
 
 
 def _has_pairs(entries: dict[str, Entry]) -> bool:

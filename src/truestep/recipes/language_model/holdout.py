@@ -3,7 +3,7 @@
 import numpy as np
 
 from truestep.recipes.common.files import RunFiles
-from truestep.recipes.common.holdout import FILE_NAME, SAMPLE_FILE_NAME, Holdout
+from truestep.recipes.common.holdout import FILE_NAME, SAMPLE_FILE_NAME, Holdout, digest
 from truestep.recipes.language_model.encoding import Kind
 
 ONE_IN = 20
@@ -23,7 +23,14 @@ class RowHoldout:
 
     def __init__(self, files: RunFiles | None) -> None:
         self._files, self._holdout = files, Holdout(files)
-        self.keep = self._holdout.keep
+        self._of_sources: dict[str, list[str]] = {}
+
+    def keep(self) -> None:
+        """Save the names of the held-out rows in the run's files, unless it has them."""
+        self._holdout.keep()
+        if self._files:
+            for file_name, names in self._of_sources.items():
+                self._files.keep_json(file_name, names)
 
     def remember(self, rows: np.ndarray) -> None:
         """Pick some of the training rows, by which `recognises` knows the data later."""
@@ -52,6 +59,23 @@ class RowHoldout:
         indices = self._holdout.choose(_as_text(candidates), lambda: range(len(first)))
         held = candidates[sorted(indices)]
         return np.isin(rows["name"], held) | np.isin(documents, held)
+
+    def choose_by_source(self, rows: np.ndarray, sources: dict[str, np.ndarray]) -> np.ndarray:
+        """Return, for each row, whether it is held out, given a mask of each source's usable rows.
+
+        Each source has a list of its own, so that a resume may add sources. A source that would be
+        left with nothing to train on is not held out from.
+        """
+        documents, held = _names_of_documents(rows), np.zeros(len(rows), bool)
+        for source, is_own in sources.items():
+            file_name = f"holdout-{digest(source)}.json"
+            if not len(names := self._listed(file_name)):
+                names = first_choice(rows[is_own])
+            is_named = np.isin(rows["name"], names) | np.isin(documents, names)
+            if (is_own & ~is_named).any():
+                held |= is_named
+                self._of_sources[file_name] = _as_text(names)
+        return held
 
     def _listed(self, *file_names: str) -> np.ndarray:
         lists = [self._files.read_json(name) or () for name in file_names] if self._files else []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 import truestep as ts
 from truestep.errors import InputError
@@ -33,6 +34,7 @@ from truestep.recipes.language_model.corpus import Corpus
 from truestep.recipes.language_model.documents import Chat, Reader
 from truestep.recipes.language_model.encoding import USUAL_MAX_LENGTH, Encoder
 from truestep.recipes.language_model.examples import Examples
+from truestep.recipes.language_model.mixing import Mix, TotalScores
 from truestep.recipes.language_model.settings import WITH_LORA, LanguageModelSettings
 from truestep.recipes.language_model.weight_files import WeightFiles, checksum
 
@@ -40,6 +42,7 @@ logger = logging.getLogger("truestep")
 
 FIRST_START, BASE_WEIGHTS, SCORES_BEFORE = "first_start.json", "base.json", "scores_before.json"
 _CHARACTERS_SHOWN = 1000
+_EVALUATIONS_OF_A_MIX = 10
 
 
 class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
@@ -49,7 +52,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
     changeable = frozenset(
         {"val_data", "score_on", "score_before", "max_length", "packing", "warmup_steps"}
         | {"samples", "max_new_tokens", "temperature", "revision", "lora.merge"}
-        | {"schedule", "cooldown", "columns", "inline"}
+        | {"schedule", "cooldown", "columns", "inline", "mix", "max_items"}
     )
 
     corpus: Corpus
@@ -99,10 +102,17 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         return asked or min(most or USUAL_MAX_LENGTH, USUAL_MAX_LENGTH)
 
     def read_data(self) -> None:
+        facts = self.files.read_json(FIRST_START)
+        if facts and facts.get("mixed", False) != bool(self.settings.mix):
+            raise InputError(
+                "a run can change the weights of mix, but can't turn mix on or off. Train a new "
+                "run in another folder."
+            )
         if not self.settings.hub_name:
             self.data_path()
         is_other = self.scores_other_data
         self.corpus = Corpus(self.settings, self.files, self._encoder, is_other=is_other)
+        self._mix = Mix(self.corpus, self.settings.mix)
         if self.files.has(FIRST_START):
             self.restore()
             if self.corpus.has_pairs != self.has_pairs:
@@ -135,6 +145,8 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
             # This file is written last, since its presence means that the copy is complete.
             self.files.keep(FIRST_START, self._write_facts)
         self.restore()
+        for line in self._mix.describe(self._max_items) if self.settings.mix else ():
+            logger.info("%s", line)
         if self.settings.packing and self._obstacle:
             logger.warning(
                 "Batches are padded, not packed, because in %s %s. packing=false does the same "
@@ -164,7 +176,9 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         return {"perplexity"}
 
     def score_names(self) -> list[str]:
-        return ["loss", "perplexity"]
+        sources = self._mix.scored_data("val") if self.settings.mix else ()
+        prefixes = ["", *(f"{source}/" for source in sources)]
+        return [prefix + name for prefix in prefixes for name in ("loss", "perplexity")]
 
     def build_optimizer(self, network: nn.Module) -> torch.optim.Optimizer:
         settings = self.settings
@@ -185,21 +199,33 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
 
     def trainer_options(self) -> dict[str, Any]:
         options = super().trainer_options() | {"loss_weight": packing.learnt_tokens}
+        if self.settings.mix or self.settings.max_items:
+            options["lr_schedule_interval"] = "progress"
         return options | ({"init_weights": self._weight_files.folder} if self._weight_files else {})
 
     def train_data(self) -> DataLoader[Any]:
-        return self._loader("train")
+        return self._loader(self._mix.training_data(), shuffle=not self.settings.mix)
 
-    def validation_data(self) -> DataLoader[Any]:
-        return self._loader("val")
+    def budget(self) -> tuple[int, float] | None:
+        if not (self.settings.mix or self.settings.max_items):
+            return None
+        return self._max_items, self._mix.mean_items()
+
+    def validation_data(self) -> Any:
+        return self._loaders("val")
+
+    def eval_every_steps(self, steps_per_epoch: int) -> int | None:
+        default = math.ceil(steps_per_epoch / _EVALUATIONS_OF_A_MIX) if self.settings.mix else None
+        return self.settings.eval_every_steps or default
 
     def callbacks(self) -> list[ts.Callback]:
-        return [_AtTheStart(self._score_before)] if self.settings.score_before else []
+        callbacks: list[ts.Callback] = [TotalScores(self._mix)] if self.settings.mix else []
+        return callbacks + ([_AtTheStart(self._score_before)] if self.settings.score_before else [])
 
     def score(self, trainer: ts.Trainer) -> dict[str, Any]:
         logger.info("Scoring the %s split.", self._scored_split)
         known = trainer.scores if self._scored_split == "val" else None
-        self._scores = known or trainer.eval(self._loader(self._scored_split))
+        self._scores = known or self._evaluate(trainer, self._scored_split)
         return self._scores
 
     def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
@@ -252,10 +278,15 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         facts = {
             "chats": self.corpus.is_mostly_chats,
             "pairs": self.corpus.has_pairs,
+            "mixed": bool(self.settings.mix),
             "stops": self.corpus.stops,
             "unpacked": obstacle_to_packing(self.model.config),
         }
         path.write_text(json.dumps(facts) + "\n", encoding="utf-8")
+
+    @property
+    def _max_items(self) -> int:
+        return self.settings.max_items or self.settings.epochs * self._mix.total_items()
 
     @property
     def _scored_split(self) -> str:
@@ -274,7 +305,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         if trainer.gather(self.files.has(SCORES_BEFORE))[0]:
             return
         split = self._scored_split
-        scores = trainer.eval(self._loader(split))
+        scores = self._evaluate(trainer, split)
         logger.info(
             "Before training, the %s split has perplexity %.4f.", split, scores["perplexity"]
         )
@@ -335,7 +366,17 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         vocabulary = self.model.text_config.vocab_size
         return Encoder(self.model.tokenizer, self.max_length, vocabulary, self.settings.inline)
 
-    def _loader(self, split: str) -> DataLoader[Any]:
+    def _evaluate(self, trainer: ts.Trainer, split: str) -> dict[str, Any]:
+        scores = trainer.eval(self._loaders(split))
+        return self._mix.with_totals(split, scores) if self.settings.mix else scores
+
+    def _loaders(self, split: str) -> Any:
+        """Return the loader of a split that is scored, or under `mix` a loader for each source."""
+        if not self.settings.mix:
+            return self._loader(self.corpus.examples[split])
+        return {name: self._loader(data) for name, data in self._mix.scored_data(split).items()}
+
+    def _loader(self, dataset: Dataset[Any], *, shuffle: bool = False) -> DataLoader[Any]:
         settings, pad = self.settings, self.model.tokenizer.eos_token_id or 0
         collate: Callable[[Any], packing.Batch] = partial(packing.padded, pad=pad)
         if self.has_pairs:
@@ -344,9 +385,9 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
             width = self.model.text_config.hidden_size
             collate = partial(packing.packed, pad=pad, max_length=self.max_length, width=width)
         return DataLoader(
-            self.corpus.examples[split],
+            dataset,
             settings.batch_size,
-            shuffle=split == "train",
+            shuffle=shuffle,
             collate_fn=collate,
             num_workers=settings.workers,
         )

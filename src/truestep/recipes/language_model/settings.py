@@ -8,6 +8,7 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
+    PositiveInt,
     field_validator,
 )
 
@@ -91,6 +92,10 @@ class LanguageModelSettings(Settings):
     """Also score the model before its first step."""
     columns: ColumnSettings = ColumnSettings()
     """The data's names for a record's fields, as in columns.prompt=question."""
+    mix: dict[Name, NonNegativeFloat] = {}  # noqa: RUF012
+    """Each source's share of the learnt tokens, by file or folder: mix.wiki=3 mix.code=1."""
+    max_items: PositiveInt | None = None
+    """End the run after this many learnt tokens, or preference pairs, in place of `epochs`."""
     as_chat: bool = False
     """Read each prompt and completion as a user's and an assistant's message."""
     chat_template: Path | None = None
@@ -129,6 +134,18 @@ class LanguageModelSettings(Settings):
     def _true_is_the_defaults(cls, lora: bool | LoRASettings) -> bool | LoRASettings:
         return LoRASettings() if lora is True else lora
 
+    @field_validator("mix")
+    @classmethod
+    def _reads_a_source(cls, mix: dict[str, float]) -> dict[str, float]:
+        if mix and not any(mix.values()):
+            raise ValueError("at least one weight must be above 0.")
+        return mix
+
+    @field_validator("max_items", mode="before")
+    @classmethod
+    def _may_have_an_exponent(cls, items: Any) -> Any:
+        return int(items) if isinstance(items, float) and items.is_integer() else items
+
     @property
     def adapter(self) -> LoRASettings | None:
         """The LoRA settings, or None if the whole model is trained."""
@@ -155,4 +172,6 @@ class LanguageModelSettings(Settings):
             idle["revision"] = "a model from the Hub"
         if self.schedule != "wsd":
             idle["cooldown"] = "schedule=wsd"
+        if self.max_items:
+            idle["epochs"] = "max_items=null"
         return idle

@@ -3,10 +3,11 @@
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from truestep.errors import InputError
+from truestep.errors import InputError, did_you_mean
 from truestep.recipes.common.file_tree import FileTree
 from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.text import some
@@ -21,6 +22,9 @@ SPLIT_OF_WORD = {
 }
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ABOUT_THE_DATA = re.compile(r"readme([._-][a-z]{2})?|licen[cs]e|dataset_(infos?|dict)")
+
+MAIN_SOURCE = "main"
+"""The source of a file whose path has nothing but a split's name, such as train.jsonl."""
 
 Files = dict[Path, str]
 """Files in the order in which they are read, each with the name of its source."""
@@ -64,14 +68,14 @@ def data_files(tree: FileTree) -> list[Path]:
     return files
 
 
-def files_by_split(inventory: Inventory) -> dict[str, Files]:
+def files_by_split(inventory: Inventory, wanted: Collection[str] = ()) -> dict[str, Files]:
     """Group the data files by the split that their names give, or else their folders' names.
 
     For a file of records, any word of a name gives the split. The title of a document may have such
     a word by chance. So there the word must be the whole name, or all that tells it from another.
 
     Files without a split are for training, unless the training split is named. Then they may be
-    copies of the other splits, and are left out with a warning.
+    copies of the other splits, and are left out with a warning, unless their source is `wanted`.
     """
     root, files = inventory.root, data_files(inventory)
     if not root.is_dir():
@@ -94,15 +98,34 @@ def files_by_split(inventory: Inventory) -> dict[str, Files]:
             ):
                 split, part = name.split, _without_split(name)
             sources.append(part)
-        splits.setdefault(split, {})[file] = next(filter(None, sources), root.name)
+        splits.setdefault(split, {})[file] = next(filter(None, sources), MAIN_SOURCE)
 
-    if unnamed := splits.pop(None, None):
-        if "train" in splits:
-            names = some([inventory.name_of(file) for file in unnamed], most=3)
-            logger.warning("Not read, since their names say no split: %s.", names)
-        else:
-            splits["train"] = unnamed
+    unnamed, has_named = splits.pop(None, {}), "train" in splits
+    unread = [file for file, source in unnamed.items() if has_named and source not in wanted]
+    if unread:
+        names = some([inventory.name_of(file) for file in unread], most=3)
+        logger.warning("Not read, since their names say no split: %s.", names)
+    for file in unread:
+        del unnamed[file]
+    if unnamed:
+        splits.setdefault("train", {}).update(unnamed)
     return {str(split): files for split, files in splits.items()}
+
+
+def check_weights(weights: Mapping[str, float], training: Files) -> None:
+    """Raise unless the key `mix` has a weight for each source of the `training` files, only."""
+    sources = list(dict.fromkeys(training.values()))
+    for name, weight in weights.items():
+        if weight and name not in sources:
+            raise InputError(
+                f"mix.{name} names no source of training data. The sources are "
+                f"{some(sources, most=10)}.{did_you_mean(name, sources, most=1)}"
+            )
+    if missing := [name for name in sources if name not in weights]:
+        raise InputError(
+            f"mix has no weight for {some(missing, most=10)}. Give each file or folder at the top "
+            f"of the data a weight, as in mix.{missing[0]}=1. The weight 0 leaves it out."
+        )
 
 
 def _is_about_the_data(file: Path) -> bool:

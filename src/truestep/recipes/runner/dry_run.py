@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import RunFiles
-from truestep.recipes.common.schedule import RunSchedule
+from truestep.recipes.common.schedule import schedule_of
 from truestep.recipes.config.yaml_file import to_yaml
 from truestep.recipes.runner import assembly
 from truestep.recipes.runner.branches import Parent
@@ -81,9 +81,12 @@ def _build_all(recipe: Recipe[Any], ranks: int, kept: RunFiles) -> Iterator[str]
         yield f"The network has {size:,} parameters, for made-up data."
         return
     data = recipe.train_data()
-    RunSchedule(recipe.build_schedule, trainer, settings.epochs, data)
-    steps = trainer.count_steps(settings.epochs, data)
-    yield f"The network has {size:,} parameters. On one rank the run has {steps:,} steps."
+    schedule = schedule_of(recipe, trainer, data)
+    if schedule.epochs is None:
+        length = f"about {schedule.steps_per_epoch:,}"
+    else:
+        length = f"{trainer.count_steps(schedule.epochs, data):,}"
+    yield f"The network has {size:,} parameters. On one rank the run has {length} steps."
 
 
 def _described(values: dict[str, Any], model: type[BaseModel]) -> Iterator[str]:

@@ -17,7 +17,7 @@ from truestep.migrations.run_folders import FORMAT_VERSION
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.files import is_main_process
 from truestep.recipes.common.findings import Findings
-from truestep.recipes.common.schedule import RunSchedule
+from truestep.recipes.common.schedule import schedule_of
 from truestep.recipes.config.settings import TrainerSettings
 from truestep.recipes.runner.assembly import (
     assemble,
@@ -52,9 +52,17 @@ def finished_summary(plan: Plan, folder: RunFolder, max_steps: int | None) -> di
     if changes and folder.are_moves(changes, plan):
         return None
     stays_stopped = summary["stopped"] and not any(k.startswith("early_stopping") for k in changes)
+    has_budget = "max_items" in summary
     if stays_stopped:
         notice = f"This run has already finished: it stopped early, at step {summary['step']}."
-    elif summary["epoch"] >= plan.settings.epochs:
+    elif "max_items" in changes or (has_budget and "epochs" in changes):
+        return None  # Only the data can tell how far the run now goes.
+    elif has_budget and summary["items"] >= summary["max_items"]:
+        notice = (
+            f"This run has already finished, after {summary['items']:,.0f} items. Raise max_items "
+            "to go on."
+        )
+    elif not has_budget and summary["epoch"] >= plan.settings.epochs:
         notice = (
             f"This run has already finished, at epoch {summary['epoch']}. Raise epochs to go on."
         )
@@ -120,7 +128,7 @@ def train(
         check_followed_scores(recipe)
 
         trainer, scores_best = _fit(recipe, plan, folder, parent, changes, max_steps, last)
-        summary = _summary(plan, trainer, max_steps)
+        summary = _summary(plan, recipe, trainer, max_steps)
         if scores_best:
             del trainer
             gc.collect()  # The device may have no room for a second network beside the first.
@@ -159,9 +167,9 @@ def _fit(
     network = seeded_network(recipe, pretrained=pretrained)
     trainer = assemble(recipe, network, **follow_plan(recipe, network))
     data = recipe.train_data()
-    schedule = RunSchedule.of(recipe, trainer, data)
+    schedule = schedule_of(recipe, trainer, data)
     trainer.train(
-        settings.epochs,
+        schedule.epochs,
         data,
         eval_data=recipe.validation_data(),
         eval_every_steps=recipe.eval_every_steps(schedule.steps_per_epoch),
@@ -174,6 +182,7 @@ def _fit(
             *last,
         ],
         max_steps=max_steps,
+        max_items=schedule.max_items,
     )
     recipe.schedule_position = float  # The schedule would keep the trainer in memory.
     # Rank 0 decides for all: only it is sure to have seen its last write.
@@ -214,14 +223,21 @@ def _callbacks(recipe: Recipe[Any], folder: RunFolder) -> list[ts.Callback]:
     return callbacks
 
 
-def _summary(plan: Plan, trainer: ts.Trainer, max_steps: int | None) -> dict[str, Any]:
+def _summary(
+    plan: Plan, recipe: Recipe[Any], trainer: ts.Trainer, max_steps: int | None
+) -> dict[str, Any]:
     cut_short = max_steps is not None and trainer.global_step >= max_steps
+    is_unfinished, items = trainer.epoch < plan.settings.epochs, {}
+    if budget := recipe.budget():
+        is_unfinished = trainer.items_seen < budget[0]
+        items = {"items": trainer.items_seen, "max_items": budget[0]}
     return {
         "format_version": FORMAT_VERSION,
         "recipe": plan.name,
         "epoch": trainer.epoch,
         "step": trainer.global_step,
-        "stopped": trainer.epoch < plan.settings.epochs and not cut_short,
+        **items,
+        "stopped": is_unfinished and not cut_short,
         "weights": "last",
         "eval": {},
         "history": trainer.history,
