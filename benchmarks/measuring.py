@@ -23,7 +23,7 @@ import truestep
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 ONE_THREAD_ON_LOOPBACK = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-_PACKAGES = ("torch", "lightning", "accelerate", "transformers", "torchdata")
+_PACKAGES = ("torch", "lightning", "accelerate", "transformers", "torchdata", "trl")
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,12 @@ def test_hugging_face(example, tmp_path):
     assert scores["perplexity after"] < 2
 
 
+def test_on_policy(example):
+    pytest.importorskip("transformers")
+    rewards = example("on_policy.py")
+    assert rewards["reward before"] < 0.2 and rewards["reward after"] > 0.9
+
+
 def test_the_readme(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
