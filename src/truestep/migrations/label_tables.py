@@ -39,17 +39,22 @@ def table_settings(config: Mapping[str, Any], data: Path, *, read_tables: bool) 
     else:
         read = (_tables_in(top, files) or _tables_in(root, files)) if read_tables else []
 
-    values: dict[str, Any] = {}
+    values, unread = dict[str, Any](), list(files.tables)
     if read:
         values["train_on_scored"] = True
         if read[1:] and len(set(map(_first_line, read))) > 1:  # Each had its own column of labels.
             values["labels"] = [path.relative_to(top).as_posix() for path in read]
         if any(_split_in(path.name) for path in files.folders if path != top):
             values |= {"train_split": ".", "val_split": None}
-    else:
-        read = _tables_of_flat_splits(root, files)
-    if unread := [path.relative_to(top).as_posix() for path in files.tables if path not in read]:
-        values["ignore_files"] = [f"./{name}" for name in unread]
+    elif read := _tables_of_flat_splits(root, files):  # Their numbers counted the sorted classes.
+        unread += [path for path in root.iterdir() if path.name.lower() == "classes.txt"]
+    kept = {path.name for path in read}  # A name alone stands for all files of that name.
+    names = {
+        path.relative_to(top).as_posix() if path.name in kept else path.name
+        for path in unread
+        if path not in read
+    }
+    values |= {"ignore_files": sorted(names)} if names else {}
     return values
 
 

@@ -1,22 +1,25 @@
 """Labelling a validation or test folder that has no class folders, as ImageNet's has none."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from truestep.errors import InputError
 from truestep.recipes.classify.label_tables import LabelTable
 from truestep.recipes.classify.picture_index import PictureIndex
-from truestep.recipes.classify.source import ClassifySource, Labelled
+from truestep.recipes.classify.source import ClassifySource, Labelled, Listing
+from truestep.recipes.classify.table_labels import one_to_one
+from truestep.recipes.classify.table_search import open_tables
 from truestep.recipes.common.folders import list_images, split_in
 from truestep.recipes.common.tables import MAX_ROWS
-from truestep.recipes.common.text import plain_spaces, read_lines
+from truestep.recipes.common.text import plain_spaces, read_lines, read_names
 
 logger = logging.getLogger("truestep")
 
 
 def read_flat_split(
-    source: ClassifySource, folder: Path, split: str, classes: list[str], tables: Sequence[Path]
+    source: ClassifySource, folder: Path, split: str, listing: Listing, tables: Sequence[Path]
 ) -> tuple[Labelled, Path | None]:
     """Label the pictures in `folder` by the first of `tables` that can, and return that table too.
 
@@ -24,7 +27,8 @@ def read_flat_split(
     `val_annotations.txt`, and a list with one class per line in the order of the pictures.
     """
     tree, pictures = source.tree, list_images(folder, tree=source.tree)
-    index = PictureIndex(folder, pictures)
+    index, classes = PictureIndex(folder, pictures), listing.classes
+    numbering = partial(_numbering, source, listing, tables)
 
     def is_for_split(path: Path) -> bool:
         named = split_in(path.stem)
@@ -33,7 +37,9 @@ def read_flat_split(
     near = [p for place in (folder, source.root) for p in tables if p.parent == place]
     labelled, table = Labelled(), None
     for path in [*filter(is_for_split, near), *(p for p in near if p.parent == folder)]:
-        if labelled := _in_order(path, pictures, classes) or _by_name(path, index, classes):
+        if labelled := _in_order(path, pictures, classes) or _by_name(
+            path, index, classes, numbering
+        ):
             logger.info("%s gives the labels of %d pictures in %s.", path, len(labelled), folder)
             tree.read("labels", [table := path])
             break
@@ -62,17 +68,43 @@ def _in_order(path: Path, pictures: Sequence[Path], classes: Sequence[str]) -> L
     return {picture: (known[line],) for picture, line in zip(pictures, lines, strict=True)}
 
 
-def _by_name(path: Path, index: PictureIndex, classes: Sequence[str]) -> Labelled:
-    """Read a table's first column of classes, which are names or indices into `classes`."""
+def _numbering(source: ClassifySource, listing: Listing, tables: Sequence[Path]) -> dict[int, str]:
+    """Return each number's class, by a training list, a `classes.txt` or the sorted classes."""
+    train = listing.splits["train"]
+    lists = [
+        path for path in tables if path.parent == source.root and split_in(path.stem) == "train"
+    ]
+    for table in open_tables(source, lists):
+        for column in table.label_columns()[:1]:
+            entries = (entry for entry in table.entries if entry.picture in train)
+            names = one_to_one((e.row.cell(column), train[e.picture][0]) for e in entries)
+            if names and all(map(_is_number, names)):
+                logger.info("The classes are numbered as in %s.", table.path)
+                return {int(number): name for number, name in names.items()}
+    file = source.tree.child(source.root, "classes.txt")
+    if file and sorted(classes := read_names(file)) == sorted(listing.classes):
+        source.tree.read("class names", [file])
+        return dict(enumerate(classes))
+    logger.info("The labels that are numbers count the sorted classes, from 0.")
+    return dict(enumerate(listing.classes))
+
+
+def _is_number(cell: str) -> bool:
+    return cell.isdecimal() and len(cell) < 9
+
+
+def _by_name(
+    path: Path, index: PictureIndex, classes: Sequence[str], numbering: Callable[[], dict[int, str]]
+) -> Labelled:
+    """Read a table's first column of classes, which are given by name or by number."""
     known, table = {_folded(name): name for name in classes}, LabelTable(path, index)
     entries = [entry for entry in table.entries if entry.exists]
     for column in table.other_columns if entries else ():
         cells = [_folded(entry.row.cell(column)) for entry in entries]
         names = [known.get(cell) or known.get(cell.partition(" ")[0]) for cell in cells]
-        numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 9]
-        if not all(names) and len(numbers) == len(cells) and max(numbers) < len(classes):
-            logger.info("The numbers in %s count the sorted classes, from 0.", path)
-            names = [classes[number] for number in numbers]
+        if not all(names) and all(map(_is_number, cells)):
+            numbered = list(map(numbering().get, map(int, cells)))
+            names = numbered if all(numbered) else names
         if all(names):
             return {entry.picture: (str(name),) for entry, name in zip(entries, names, strict=True)}
         if any(names):

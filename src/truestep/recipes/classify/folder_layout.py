@@ -100,7 +100,7 @@ def read_class_folders(
             continue
         labelled = _read_held(source, folder, listing.classes, folders["train"])
         if labelled is None:
-            labelled, table = read_flat_split(source, folder, split, listing.classes, tables)
+            labelled, table = read_flat_split(source, folder, split, listing, tables)
             used += [table] if table else []
         if labelled:
             listing.splits[split] = labelled

@@ -43,6 +43,11 @@ def flag(cell: str) -> bool | None:
     return _FLAGS.get(as_integer(cell).casefold())
 
 
+def split_in_name(table: Path) -> str | None:
+    """Return the split that a table's name mentions. `trainval.txt` is for training."""
+    return "train" if "trainval" in _plain(table.stem) else split_in(table.stem)
+
+
 def _plain(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading.casefold())
 
@@ -153,10 +158,8 @@ class LabelTable:
     @cached_property
     def split(self) -> str | None:
         """The split in the file's name, or else in the name of a folder that has only tables."""
-        if self.is_trainval:
-            return "train"
         is_apart = self.path.parent != self._index.root and not self._is_local
-        return split_in(self.path.stem) or (split_in(self.path.parent.name) if is_apart else None)
+        return split_in_name(self.path) or (split_in(self.path.parent.name) if is_apart else None)
 
     @cached_property
     def entries(self) -> list[Entry]:

@@ -9,6 +9,7 @@ from truestep.recipes.classify.folder_layout import (
     read_class_folders,
     split_folders,
 )
+from truestep.recipes.classify.label_tables import split_in_name
 from truestep.recipes.classify.packed import by_split, packed_files, read_packed_splits
 from truestep.recipes.classify.shards import read_shards
 from truestep.recipes.classify.source import ClassifySource, Listing, Loaded
@@ -20,7 +21,6 @@ from truestep.recipes.classify.table_search import (
     open_tables,
     table_files,
 )
-from truestep.recipes.common.folders import split_in
 from truestep.recipes.common.formats import unread_format
 from truestep.recipes.common.layouts import Layout
 
@@ -30,28 +30,28 @@ def named_tables(source: ClassifySource) -> Listing | None:
     named = _named_files(source)
     if not named:
         return None
-    tables = open_tables(source, named, named)
-    others = [path for path in table_files(source) if path not in named]
+    tables = open_tables(source, named, named=True)
+    others = sorted({*table_files(source)} - {*named})
     if any(table.gives_splits for table in tables):
         source.tree.pass_over(others, "other tables are named")
     else:
-        lists = open_tables(
-            source, [path for path in others if split_in(path.stem) or "trainval" in path.stem]
-        )
+        lists = open_tables(source, [path for path in others if split_in_name(path)])
         tables += [table for table in lists if table.gives_splits and not table.other_columns]
     return _reported(source, read_tables(source, tables))
 
 
 def _named_files(source: ClassifySource) -> list[Path]:
+    """Return the named tables. A name that the top folder lacks means each table of that name."""
     if source.path.is_file() and source.path.suffix.lower() in TABLE_SUFFIXES:
         return [source.path]
     chosen, paths = source.settings.labels or [], []
     for name in [chosen] if isinstance(chosen, str) else chosen:
         places = (source.tree.root / name, source.root / name)
-        if not (path := next(filter(Path.is_file, places), None)):
+        found = list(filter(Path.is_file, places))[:1]
+        if not (found := found or [path for path in table_files(source) if path.name == name]):
             hint = did_you_mean(name, map(source.tree.name_of, table_files(source)))
             raise InputError(f"labels={name}: {source.path} has no such file.{hint}")
-        paths.append(path)
+        paths += found
     return paths
 
 

@@ -165,8 +165,11 @@ class SplitReader:
             if not isinstance(pictures, PictureFiles):
                 return zlib.crc32(b"%d" % index)
             label, name = pictures.labels[index], names[index]
-            if isinstance(label, int) and self.reader.is_in_shard(pictures.paths[index]):
-                # Its name in class folders, so the choice doesn't depend on how data is sharded.
+            if isinstance(label, int) and (
+                self.reader.is_in_shard(pictures.paths[index])
+                or classes[label] not in name.split("/")[:-1]
+            ):
+                # Its name in class folders, so the choice doesn't depend on the data's layout.
                 name = f"{classes[label]}/{name.rpartition('/')[2]}"
             return digest(name)
 

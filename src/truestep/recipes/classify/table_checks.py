@@ -31,7 +31,8 @@ def checked_against_tables(
     lists = [table for table in tables if table.gives_splits]
     for table in tables:
         if entry := _other_class(table, classes):
-            repair = labels_key(source, lists if table in lists else [table])
+            alike = [other for other in tables if other.path.name == table.path.name]
+            repair = labels_key(source, lists if table.gives_splits else alike)
             unclear = "" if table.label_columns() else " and label_column=NAME"
             source.tree.conflict(
                 [table.path],
@@ -45,7 +46,7 @@ def checked_against_tables(
     if gives_held and len(listing.splits) == 1 and source.settings.val_split is not False:
         listing = _split_by(source, listing, lists)
         source.tree.read("lists", [table.path for table in lists])
-        tables = [table for table in tables if table not in lists]
+        tables = sorted({*tables} - {*lists}, key=lambda table: table.path)
     elif source.settings.val_split is not False:
         _check_splits(source, listing, lists)
     source.tree.pass_over([table.path for table in tables], "folders give the classes")
@@ -67,13 +68,15 @@ def _other_class(table: LabelTable, classes: dict[Path, str]) -> Entry | None:
         return _first_differing(entries, cells, classes)
     if not table.has_label_heading:
         columns = table.other_columns
-    differing = {}
+    found = None
     for column in columns:
         cells = [as_integer(entry.row.cell(column)) for entry in entries]
+        if (differing := _first_differing(entries, cells, classes)) is None and any(cells):
+            return None
         recurs = 1 < len(set(cells)) <= len(cells) * 0.75
         if table.has_label_heading or (recurs and not _MEASURES.search(table.heading(column))):
-            differing[column] = _first_differing(entries, cells, classes)
-    return next(iter(differing.values())) if differing and all(differing.values()) else None
+            found = found or differing
+    return found
 
 
 def _first_differing(

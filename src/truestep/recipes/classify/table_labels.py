@@ -130,7 +130,7 @@ def _by_picture(
 ) -> Labelled:
     """Join the labels of the rows that name the same picture."""
     found: Labelled = {}
-    repeats, unprintable = [], {label for label in names if not is_printable(label)}
+    repeats, unprintable = [], {label for label in set().union(*rows) if not is_printable(label)}
     for (row, picture, *_), labels in zip(table.entries, rows, strict=True):
         if unprintable.intersection(labels):
             raise InputError(

@@ -39,7 +39,7 @@ def read_tables(source: ClassifySource, tables: Sequence[LabelTable]) -> Listing
     tree, read = source.tree, set[Path]().union(*splits.values())
     tree.read("labels", [table.path for table in columns])
     tree.read("lists", [table.path for table in used if table not in columns])
-    tree.pass_over([table.path for table in tables if table not in used], "no labels")
+    tree.pass_over(sorted(table.path for table in {*tables} - {*used}), "no labels")
     pictures = list_images(tree.root, tree=tree)
     tree.pass_over((path for path in pictures if path not in read), "in no split with labels")
     classes = _name_classes(source, used[0], splits, folders.classes)

@@ -3,18 +3,17 @@
 import json
 import re
 import shlex
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from truestep.errors import InputError
-from truestep.recipes.classify.label_tables import LabelTable
+from truestep.recipes.classify.label_tables import LabelTable, split_in_name
 from truestep.recipes.classify.picture_index import PictureIndex
 from truestep.recipes.classify.source import ClassifySource
-from truestep.recipes.common.folders import list_images, split_in
+from truestep.recipes.common.folders import list_images
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
 _NEVER_LABELS = re.compile(r"submission|^~\$|^classes\.txt$", re.IGNORECASE)
-_LIST_NAMES = re.compile(r"label|train.?val", re.IGNORECASE)
 
 
 def table_files(source: ClassifySource) -> list[Path]:
@@ -28,7 +27,7 @@ def table_files(source: ClassifySource) -> list[Path]:
         path
         for path in paths
         if not _NEVER_LABELS.search(path.name)
-        and (path.suffix.lower() != ".txt" or split_in(path.stem) or _LIST_NAMES.search(path.stem))
+        and (path.suffix.lower() != ".txt" or split_in_name(path) or "label" in path.stem.lower())
     ]
     pictures = list_images(source.tree.root, tree=source.tree) if paths else []
     described = {str(path).rpartition(".")[0] for path in pictures}
@@ -37,21 +36,21 @@ def table_files(source: ClassifySource) -> list[Path]:
 
 
 def open_tables(
-    source: ClassifySource, paths: Sequence[Path], named: Collection[Path] = ()
+    source: ClassifySource, paths: Sequence[Path], *, named: bool = False
 ) -> list[LabelTable]:
-    """Parse those of the files `paths` that name pictures. The `named` files must do so."""
+    """Parse those of the files `paths` that name pictures. If the user has `named` them, all must."""
     is_inside = all(path.is_relative_to(source.root) for path in paths)
     root, tables = source.root if is_inside else source.tree.root, []
     index = PictureIndex(root, list_images(root, tree=source.tree) if paths else [])
     for path in paths:
         try:
             table = LabelTable(path, index, source.settings.file_column)
-            if table.rows and (path in named or not _is_legend(table)) and table.entries:
+            if table.rows and (named or not _is_legend(table)) and table.entries:
                 tables.append(table)
-            elif path in named:
+            elif named:
                 raise names_no_pictures(path, root)
         except InputError as error:
-            if path in named:
+            if named:
                 raise
             source.tree.conflict([path], "may hold labels, but can't be read", str(error))
     return tables
@@ -75,5 +74,8 @@ def _is_legend(table: LabelTable) -> bool:
 def labels_key(source: ClassifySource, tables: Iterable[LabelTable]) -> str:
     """Return the setting `labels` that names `tables`, as it is typed in a shell."""
     names = [source.tree.name_of(table.path) for table in tables]
+    shared = {name.rpartition("/")[2] for name in names}
+    if names[1:] and len(shared) == 1 and shared.isdisjoint(names):
+        names = list(shared)
     value = json.dumps(names, ensure_ascii=False) if names[1:] else names[0]
     return shlex.quote(f"labels={value}")
