@@ -165,6 +165,23 @@ def test_the_features_in_a_test_table_are_no_labels(tmp_path):
     assert samples(read(data)) == in_class_folders(tmp_path, "train")
 
 
+def test_a_class_may_have_the_heading_of_a_column_of_labels(tmp_path):
+    tables = {"labels.csv": ("file,X,Y,Z", ROBOFLOW[1])}
+    assert read(lay_out(tmp_path, "{name}.jpg", tables)).classes == ["X", "Y", "Z"]
+
+
+def test_tables_of_numbers_do_not_name_pictures_that_are_numbered(tmp_path):
+    lay_out(tmp_path, "{label}/{serial}.jpg", {"train_log.csv": ("epoch,lr", "{serial},0.{id}")})
+    write(tmp_path / "names.csv", "id,label\n0,cat\n1,dog\n2,other dog\n")
+    assert read(tmp_path).classes == CLASSES
+
+
+def test_a_training_table_with_unclear_labels_does_not_yield_to_the_validation_table(tmp_path):
+    lay_out(tmp_path, "{name}.jpg", {"train.csv": ("file,kind,by", "{name},{label},me")}, "train")
+    with pytest.raises(ts.InputError, match=r"which column of .*train\.csv"):
+        read(lay_out(tmp_path, "{name}.jpg", {"val.csv": ROW}, "val"))
+
+
 def test_a_json_list_gives_several_labels_and_a_vector_is_refused(tmp_path):
     row = '{{"file_name": "{name}.jpg", "labels": ["{label}", "pet, tame"]}}'
     splits = read(lay_out(tmp_path, "{name}.jpg", {"metadata.jsonl": ("", row)}))

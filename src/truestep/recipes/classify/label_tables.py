@@ -7,11 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from truestep.errors import InputError, did_you_mean
-from truestep.recipes.classify.picture_index import (
-    PictureIndex,
-    as_integer,
-    has_suffix,
-)
+from truestep.recipes.classify.picture_index import PictureIndex, as_integer, has_suffix
 from truestep.recipes.classify.table_files import read_rows
 from truestep.recipes.common.folders import split_in
 from truestep.recipes.common.tables import Row
@@ -134,6 +130,19 @@ class LabelTable:
             return "val" if flag(cell) else "train"
         return split_in(cell)
 
+    @property
+    def is_of_other_things(self) -> bool:
+        """Whether the files' column has numbers that only happen to be the names of pictures.
+
+        They may count the classes in a list of their names, or the epochs in a log.
+        """
+        names = self.cells(self.file_column)
+        if not all(map(str.isdecimal, names)):
+            return False
+        is_log = _plain(self.heading(self.file_column)) in ("epoch", "step", "iteration")
+        recurs = any(len({*self.cells(column)}) < len(names) for column in self.other_columns)
+        return is_log or not (recurs or self.gives_splits)
+
     @cached_property
     def _is_local(self) -> bool:
         """Whether the table is in a subfolder, and names its pictures by their paths from there."""
@@ -148,8 +157,10 @@ class LabelTable:
         return "trainval" in _plain(self.path.stem)
 
     @property
-    def has_label_heading(self) -> bool:
-        return self.column(*_LABEL_HEADINGS) is not None
+    def headed_labels(self) -> list[int]:
+        """The column whose heading says that it has labels, or none."""
+        column = self.column(*_LABEL_HEADINGS)
+        return [] if column is None else [column]
 
     @property
     def gives_splits(self) -> bool:
@@ -213,13 +224,16 @@ class LabelTable:
             if columns == [None] and isinstance(chosen, int) and chosen - 1 in self.other_columns:
                 return [chosen - 1]
             return [] if None in columns else [c for c in columns if c is not None]
-        if (column := self.column(*_LABEL_HEADINGS)) is not None:
-            return [column]
         named = [column for column in self.other_columns if self.heading(column)]
-        if len(named or self.other_columns) == 1:
-            return named or self.other_columns
-        are_flags = all(flag(cell) is not None for c in named for cell in set(self.cells(c)))
-        return named if are_flags else []
+        if named[1:] and all(
+            flag(c) is not None for column in named for c in {*self.cells(column)}
+        ):
+            # A class can be called "target" or "y" too.
+            is_one_hot = (sum(bool(flag(row.cell(c))) for c in named) == 1 for row in self.rows)
+            if not self.headed_labels or self.path.name == "_classes.csv" or all(is_one_hot):
+                return named
+        only = named or self.other_columns
+        return self.headed_labels or (only if len(only) == 1 else [])
 
     def unclear_labels(self, chosen: str | int | Sequence[str] | None) -> InputError:
         """Return the error for a table in which `label_columns` finds no column."""

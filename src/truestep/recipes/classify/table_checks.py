@@ -66,7 +66,7 @@ def _other_class(table: LabelTable, classes: dict[Path, str]) -> Entry | None:
             " ".join(table.heading(c) for c in columns if flag(e.row.cell(c))) for e in entries
         ]
         return _first_differing(entries, cells, classes)
-    if not table.has_label_heading:
+    if not table.headed_labels:
         columns = table.other_columns
     found = None
     for column in columns:
@@ -74,7 +74,7 @@ def _other_class(table: LabelTable, classes: dict[Path, str]) -> Entry | None:
         if (differing := _first_differing(entries, cells, classes)) is None and any(cells):
             return None
         recurs = 1 < len(set(cells)) <= len(cells) * 0.75
-        if table.has_label_heading or (recurs and not _MEASURES.search(table.heading(column))):
+        if table.headed_labels or (recurs and not _MEASURES.search(table.heading(column))):
             found = found or differing
     return found
 

@@ -15,6 +15,8 @@ from truestep.recipes.common.text import read_names, some
 
 logger = logging.getLogger("truestep")
 
+_BINARY = frozenset({"0", "1"})
+
 
 def read_tables(source: ClassifySource, tables: Sequence[LabelTable]) -> Listing:
     """Read the labels and splits from `tables`. The pictures' folders give what those don't."""
@@ -30,9 +32,12 @@ def read_tables(source: ClassifySource, tables: Sequence[LabelTable]) -> Listing
         labels = _joined(source, read_labels(source, columns))
     else:
         labels = _folder_labels(source, tables, folders.classes)
-    for table in lists:
-        if table.split == "val" and table.other_columns and table.entries[0].picture not in labels:
-            raise table.unclear_labels(source.settings.label_column)
+    for table in lists if not source.has_started else ():
+        if table.split != "test" and not any(entry.picture in labels for entry in table.entries):
+            if table.other_columns:
+                raise table.unclear_labels(source.settings.label_column)
+            if table.split == "train" and source.training:
+                raise InputError(f"no table has labels for {table.path}. Add them to its rows.")
 
     multi_label = _is_multi_label(source, labels)
     splits = _with_training(source, used[0].path, _labelled(members, labels, multi_label))
@@ -69,6 +74,8 @@ def _label_columns(source: ClassifySource, tables: Sequence[LabelTable]) -> Colu
     chosen, found = source.settings.label_column, dict[LabelTable, list[int]]()
     for table in tables:
         columns = [1] if _is_oxford_pets(table) and not chosen else table.label_columns(chosen)
+        if columns[1:] and not chosen and source.has_started and source.known <= _BINARY:
+            columns = table.headed_labels or columns  # The run began with one of the columns.
         if found and table.headings and not source.settings.labels:
             first, own = next(iter(found.items()))
             same = table.label_columns([first.heading(column) for column in own])

@@ -38,14 +38,14 @@ def table_files(source: ClassifySource) -> list[Path]:
 def open_tables(
     source: ClassifySource, paths: Sequence[Path], *, named: bool = False
 ) -> list[LabelTable]:
-    """Parse those of the files `paths` that name pictures. If the user has `named` them, all must."""
+    """Parse the files in `paths` that name pictures. If the user has `named` them, all must."""
     is_inside = all(path.is_relative_to(source.root) for path in paths)
     root, tables = source.root if is_inside else source.tree.root, []
     index = PictureIndex(root, list_images(root, tree=source.tree) if paths else [])
     for path in paths:
         try:
             table = LabelTable(path, index, source.settings.file_column)
-            if table.rows and (named or not _is_legend(table)) and table.entries:
+            if table.rows and (named or not table.is_of_other_things) and table.entries:
                 tables.append(table)
             elif named:
                 raise names_no_pictures(path, root)
@@ -61,14 +61,6 @@ def names_no_pictures(table: Path, root: Path) -> InputError:
         f"{table} must have a column that names pictures in or below {root}, and a column of "
         "labels."
     )
-
-
-def _is_legend(table: LabelTable) -> bool:
-    """Return whether a table names the classes' numbers, which pictures may have as names too."""
-    is_of_classes = re.search("class|categor|map|name|^labels.txt$", table.path.name.lower())
-    columns = [table.cells(column) for column in (table.file_column, *table.other_columns)]
-    is_distinct = all(len(set(cells)) == len(cells) for cells in columns)
-    return bool(is_of_classes) and is_distinct and all(map(str.isdecimal, columns[0]))
 
 
 def labels_key(source: ClassifySource, tables: Iterable[LabelTable]) -> str:
