@@ -108,7 +108,7 @@ def main():
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    multiprocessing.set_forkserver_preload(["benchmarks.rank_soak", "torch._dynamo"])
+    multiprocessing.set_forkserver_preload(["benchmarks.soak", "truestep.factory", "torch._dynamo"])
     draw, counts = random.Random(options.seed), Counter()
     with tempfile.TemporaryDirectory() as name:
         start(unbroken := Path(name, "unbroken"), 1)

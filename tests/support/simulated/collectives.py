@@ -13,6 +13,7 @@ from support.simulated.state import STATE
 _COLLECTIVES = (
     *("allreduce_", "allreduce_coalesced_", "broadcast_", "allgather_", "_allgather_base_"),
     *("allgather_into_tensor_coalesced_", "reduce_scatter_", "_reduce_scatter_base_"),
+    "alltoall_base_",
 )
 
 
