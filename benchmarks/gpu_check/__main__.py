@@ -1,4 +1,4 @@
-"""All that needs a GPU: the CUDA tests, each recipe for a few steps, and the GPU benchmark.
+"""All that needs a GPU: the CUDA tests, each recipe, reproducibility, and the GPU benchmark.
 
 It needs no network, ends within eight minutes, and writes one file, gpu-check.json. The exit status
 is 1 if a part failed or ran out of time. A missed target of speed is only reported.
@@ -19,6 +19,7 @@ from benchmarks.gpu_check.parts import Part
 from benchmarks.measuring import argument_parser, print_table, save, say
 
 RECIPES, SPEED = "benchmarks.gpu_check.recipes", "benchmarks.gpu_check.speed"
+REPRODUCIBLE = "benchmarks.gpu_check.reproducible"
 UNTIMED_SHARE = 0.5
 """Of the time limit, for the parts that run side by side. The timed ones then run in turn."""
 
@@ -63,11 +64,13 @@ def untimed_parts(folder: Path, device: str, deadline: float) -> dict[str, Any]:
     with ExitStack() as running:
         tests = running.enter_context(Part(folder, "tests", "pytest", *pytest))
         recipes = running.enter_context(Part(folder, "recipes", RECIPES, device))
+        same_bits = running.enter_context(Part(folder, "reproducible", REPRODUCIBLE, device))
         compilers = [
             running.enter_context(Part(folder, f"{w}-{c}", SPEED, w, device, "--warm-up", c))
             for w, c in (speed.COMPILED if device == "cuda" else ())
         ]
         parts = {"tests": tests.outcome(deadline), "recipes": recipes.outcome(deadline)}
+        parts["reproducible"] = same_bits.outcome(deadline)
         for compiler in compilers:
             compiler.outcome(deadline)  # If it fails, the timed part compiles, and says why not.
     if report.exists():
