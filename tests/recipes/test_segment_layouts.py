@@ -8,9 +8,11 @@ import pytest
 from PIL import Image
 from pycocotools import mask as coco_tools
 
+from support.command import truestep
 from support.readers import read_layout, started, unread
-from support.shapes import save
+from support.shapes import save, write_scenes
 from truestep.errors import InputError
+from truestep.recipes.runner.plan import make_plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 
@@ -277,3 +279,15 @@ def test_a_split_is_neither_trained_on_nor_dropped_in_silence(tmp_path, images, 
     with pytest.raises(InputError, match=re.escape(f'ignore_files=["{folder}"]')):
         samples(tmp_path)
     assert len(unsplit(samples(tmp_path, "ignore_files=[val,test]"))[1]) == 4
+
+
+def test_a_dry_run_of_a_started_run_reads_the_data_as_its_resume_would(tmp_path):
+    data, run = write_scenes(tmp_path / "data", "images", "masks", all=10), tmp_path / "run"
+    keys = "model=test_resnet", "pretrained=false"
+    started("segment", data, run / "files", *keys)
+    (run / "config.yaml").write_text(make_plan("segment", keys, data).to_yaml())
+    write_scenes(data, "images/more", "masks/more", all=20)
+    (data / "val.txt").write_text("scene 15\n")
+    before = {path: path.read_bytes() for path in run.rglob("*.*")}
+    assert "Pictures: 29 train, 1 val." in truestep("resume", run, "--dry-run").out
+    assert {path: path.read_bytes() for path in run.rglob("*.*")} == before

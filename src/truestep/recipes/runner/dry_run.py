@@ -1,6 +1,7 @@
 """`--dry-run`: check all that can be checked without training, and show the settings."""
 
 import contextlib
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -37,12 +38,15 @@ def dry_run(plan: Plan, folder: RunFolder, ranks: int = 1, parent: Parent | None
     # Standard output gets only the YAML, so that it can be saved as a settings file.
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         files = RunFiles(Path(scratch))
-        files.run_folder, files.has_started = folder.path, earlier.has_started()
-        recipe = plan.recipe_class(plan.settings, files, max_steps=1)
+        files.run_folder, kept = folder.path, earlier.run_files()
+        if earlier.has_started():  # Its classes and its holdout decide how the data is read.
+            for path in filter(Path.is_file, kept.folder.glob("[!.]*")):
+                shutil.copyfile(path, files.folder / path.name)
+        recipe = earlier.create_recipe(plan, 1, files)
         notes = list(recipe.dry_run())
         assembly.build_checkpoint(plan.settings, Path(scratch))
         assembly.build_trackers(plan.settings, folder.path.name)
-        notes += _build_all(recipe, ranks, earlier.run_files())
+        notes += _build_all(recipe, ranks, kept)
     notes += [f"This would change the run's {change}." for change in changes.values()]
     if parent:
         notes.append(f"It would go on from {parent.checkpoint}, as a branch.")
