@@ -63,6 +63,29 @@ def test_restore_loads_a_step_or_the_newest_and_checks_it(parent, tmp_path):
         used.restore(tmp_path / "step-00000002")
 
 
+def test_restore_needs_the_frozen_weights_that_a_checkpoint_left_out(tmp_path):
+    def with_base(seed):
+        network = mlp(seed=seed)
+        network[0].requires_grad_(False)
+        return trainer(network)
+
+    saved = run(Place(tmp_path), 2, going_on=with_base(0), trainable_only=True)
+    (used := with_base(0)).restore(tmp_path)
+    assert_identical(snapshot(used), snapshot(saved))
+    with pytest.raises(ts.CheckpointError, match="frozen"):
+        with_base(1).restore(tmp_path)
+    with used.evaluating(), pytest.raises(ts.InputError, match=r"inside trainer\.evaluating"):
+        used.restore(tmp_path)
+
+
+def test_a_restore_from_another_run_does_not_keep_a_run_from_resuming(parent, tmp_path):
+    folder, used = Place(tmp_path).fill(parent.contents()), trainer()
+    used.restore(parent.location / "step-00000002")
+    assert used.restored_from == parent.location / "step-00000002"
+    run(folder, 7, [steps := tiny.Steps()], going_on=used)
+    assert (steps.column("step"), used.restored_from) == ([7], None)
+
+
 def test_a_branch_of_shards_in_each_ranks_folder_ends_on_its_parents_bits(tmp_path):
     saving = {"directory": tmp_path / "parent", "every_steps": 2, "save_on": "rank"}
     job = Job(ts.Sharded(block_parameters=60), optimizer="AdamW", epochs=1, max_steps=4)
@@ -128,7 +151,10 @@ def test_going_back_loses_no_row_and_is_not_undone(parent, tmp_path):
             used.restore(tmp_path)
     assert folder.contents() == before
     used.restore(tmp_path / "step-00000002")
-    used.train(None, batches(20), max_steps=3, callbacks=[log])
+    with used.running([log]):
+        scores = used.eval(batches(1))
+        used.step(*batches(1))
+    assert [row["eval"] for row in logged_runs.read_rows(log.path) if "eval" in row] == [scores]
     assert logged_steps(log.path) == [1, 2, 3]
     assert (tmp_path / "log.1.jsonl").read_bytes() == (parent.location / "log.jsonl").read_bytes()
 

@@ -62,6 +62,35 @@ def test_a_run_that_ends_inside_an_epoch_is_scored_and_a_resume_drops_that(tmp_p
     assert_identical(snapshot(resumed), snapshot(unbroken))
 
 
+def test_the_same_trainer_drops_that_score_at_its_next_step(tmp_path):
+    trainer, script, seen = trainer_for(mlp()), Scripted({3: 2.0, 4: 1.0}), []
+    saving = ts.Checkpoint(tmp_path, best="score loss")
+    look = tiny.Steps(5, lambda _: seen.append((script.count, saving.best_path.name)))
+    for until in (4, 5):
+        callbacks = [script, saving, look]
+        trainer.train(2, batches(3), eval_data=batches(1), max_steps=until, callbacks=callbacks)
+    assert seen == [(1, "step-00000003")]
+
+
+def test_only_a_limit_between_two_evaluations_adds_an_evaluation():
+    def scored(trainer, epochs, *callbacks, **limits):
+        seen = []
+        note = tiny.Calls("on_eval_end", lambda it, _: seen.append(it.global_step))
+        callbacks = [note, *callbacks]
+        trainer.train(epochs, batches(3), eval_data=batches(1), callbacks=callbacks, **limits)
+        return seen
+
+    assert scored(trainer_for(mlp()), 3, eval_every_epochs=2) == [6, 9]
+    stopped = trainer_for(mlp())
+    assert scored(stopped, 3, tiny.Steps(4, lambda it: it.stop())) == [3]
+    assert scored(stopped, 3, max_steps=2) == []  # An earlier call of a script that has resumed
+    assert scored(stopped, 2) == [6]
+    state = stopped.state_dict()
+    del state["progress"]["step_scores"]  # As in an earlier release's checkpoint
+    stopped.load_state_dict(state)
+    assert scored(stopped, 2) == []
+
+
 def test_a_last_evaluation_that_a_signal_cut_short_is_made_up_for(tmp_path):
     with pytest.raises(SystemExit):
         scored_run(tmp_path, 4, {}, tiny.Steps(4, lambda _: signal.raise_signal(signal.SIGTERM)))

@@ -14,6 +14,7 @@ import truestep as ts
 from support import ranks, tiny
 from support.logged_runs import read_rows
 from support.own_loops import own_loop, stopped_and_resumed
+from support.stores import Place
 from support.tiny import assert_identical, batches, mlp, snapshot, trainer_for
 
 
@@ -129,18 +130,53 @@ def test_a_resumed_loop_has_each_evaluation_and_batch_once(
     (resumed, log), (unbroken, expected) = (loop(tmp_path / name, above, below) for name in "ab")
     assert_identical(resumed, unbroken)
     assert log == expected
+    assert not saved or not (tmp_path / "a/log.1.jsonl").exists()
 
 
-@pytest.mark.parametrize("follower", ["best", "stopping", "user's"])
-def test_the_first_checkpoint_waits_for_an_evaluation_that_a_callback_acts_on(follower, tmp_path):
-    trainer, best = trainer_for(mlp()), "loss" if follower == "best" else None
+@pytest.mark.parametrize("reason", ["best", "stopping", "hook", "plateau", "has evaluated"])
+def test_a_checkpoint_waits_for_an_evaluation_that_is_to_be_expected(reason, tmp_path):
+    optimizer = torch.optim.SGD((network := mlp()).parameters(), 0.1)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer) if reason == "plateau" else None
+    trainer = trainer_for(network, optimizer, lr_schedule=plateau)
+    best = "loss" if reason == "best" else None
     saving = ts.Checkpoint(tmp_path, every_steps=1, best=best, background=False)
-    others = {"stopping": [ts.EarlyStopping()], "user's": [tiny.Calls("on_eval_end", print)]}
-    with pytest.raises(SystemExit), trainer.running([*others.get(follower, ()), saving]):
+    others = {"stopping": [ts.EarlyStopping()], "hook": [tiny.Calls("on_eval_end", print)]}
+    with pytest.raises(SystemExit), trainer.running([*others.get(reason, ()), saving]):
+        if reason == "has evaluated":
+            trainer.eval(batches(1))
         trainer.step(*batches(1))
         assert saving.latest_path is None
         sys.exit()
     assert saving.latest_path.name == "step-00000001"
+
+
+def test_a_loader_that_fails_after_a_signal_does_not_prevent_the_save(tmp_path):
+    trainer, saving = trainer_for(mlp()), ts.Checkpoint(tmp_path, best="loss")
+    with pytest.raises(BrokenPipeError), trainer.running([saving]):
+        signal.raise_signal(signal.SIGTERM)
+        trainer.step(*batches(1))
+        raise BrokenPipeError
+    assert saving.latest_path.name == "step-00000001"
+
+
+def test_a_loop_saves_by_the_clock(tmp_path):
+    trainer, saving = trainer_for(mlp()), ts.Checkpoint(tmp_path, every_minutes=1e-12, keep=None)
+    with trainer.running([saving]):
+        for batch in batches(3):
+            trainer.step(batch)
+    assert Place(tmp_path).steps() == [1, 2, 3]
+
+
+def test_a_loop_that_resumes_what_train_saved_does_not_repeat_the_first_draws(tmp_path):
+    def first_draw():
+        trainer = trainer_for(mlp())
+        torch.manual_seed(0)
+        with trainer.running([ts.Checkpoint(tmp_path)]):
+            return torch.rand(())
+
+    fresh = first_draw()
+    trainer_for(mlp()).train(1, batches(1), callbacks=[ts.Checkpoint(tmp_path)])
+    assert fresh != first_draw() == first_draw()
 
 
 def test_a_log_that_has_one_of_a_steps_evaluations_gets_the_other(tmp_path):
@@ -172,14 +208,32 @@ def test_a_limit_ends_the_loop_and_measures_its_progress(limit, shares, tmp_path
     assert not (tmp_path / "new").exists()
 
 
+class Counting(ts.Callback):
+    count = 0
+
+    def on_eval_end(self, trainer, scores):
+        self.count += 1
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
 def test_a_rerun_does_not_count_its_last_evaluation_again(tmp_path):
-    for until in (1, 1, 2):
-        trainer = trainer_for(mlp())
-        with trainer.running([ts.EarlyStopping(patience=1), ts.Checkpoint(tmp_path)]):
+    contents, counts = [], []
+    for until, scale in ((1, 100), (1, 1), (2, 100)):
+        trainer, counting = trainer_for(mlp()), Counting()
+        saving = ts.Checkpoint(tmp_path, best="loss")
+        with trainer.running([ts.EarlyStopping(patience=1), counting, saving]):
             while trainer.global_step < until:
                 trainer.step(*batches(1))
-            trainer.eval(batches(1))
-    assert trainer.global_step == 2
+            trainer.eval([(scale * x, (y + 1) % tiny.CLASSES) for x, y in batches(1)])
+        contents.append(Place(tmp_path).contents())
+        counts.append(counting.count)
+    assert (trainer.global_step, counts) == (2, [1, 1, 2])
+    assert contents[0] == contents[1]
 
 
 class Marked:
