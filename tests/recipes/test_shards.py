@@ -7,6 +7,7 @@ import shutil
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -194,6 +195,40 @@ def test_keys_settle_columns_and_splits(loose):
     assert opened("classify", Path("data"), *keys[:2], "label_column=[coarse,odd]").multi_label
     with pytest.raises(InputError, match="label_column=fin is none of them"):
         read("data", *keys[:2], "label_column=fin")
+
+
+@pytest.mark.parametrize(
+    ("stems", "keys"),
+    [
+        (("in1k-train-0009", "in1k-train-0010", "in1k-validation-0000"), ()),
+        (("train/0-a1f.snappy", "train/1-7bc.snappy", "dev/0-e44.snappy"), ()),
+        (("train_data/train-0", "train_data/train-1", "train_data/val-0"), ()),
+        (("a", "b", "test"), ("train_split=.",)),
+        (("a", "b", "c"), ("train_split=.", "val_split=c")),
+    ],
+)
+def test_the_files_names_give_the_splits(stems, keys, loose):
+    train = pictures(loose / "train")
+    for stem, files in zip(stems, (train[:9], train[9:], pictures(loose / "val")), strict=True):
+        as_parquet(f"data/{stem}", files)
+    assert read("data", *keys)[1][:2] == read(loose)[1][:2]
+
+
+def test_each_rank_unpacks_another_shard_first_and_gets_the_same_order(loose, monkeypatch):
+    expected, order, unpack = read(loose), [], ParquetShard._unpack
+    monkeypatch.setattr(ParquetShard, "_unpack", lambda *a: order.append(a[0].path) or unpack(*a))
+    monkeypatch.setattr("truestep.placement", lambda: SimpleNamespace(rank=1, world_size=2))
+    assert read(pack(as_parquet, loose)) == expected and order[0].name == "train-10.parquet"
+
+
+def test_an_archive_beside_class_folders_is_passed_over(loose):
+    expected = read(loose)
+    as_tar(f"{loose}/train/all", pictures(loose / "val")).with_name("classes.txt").unlink()
+    (loose / "broken.tar.gz").write_text("half")
+    assert read(loose) == expected
+    as_parquet(f"{loose}/other", pictures(loose / "val"))
+    with pytest.raises(InputError, match=r"other.parquet holds pictures, beside 33 loose ones"):
+        read(loose)
 
 
 def test_a_column_can_give_the_splits(loose):

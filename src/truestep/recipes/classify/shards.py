@@ -16,6 +16,7 @@ logger = logging.getLogger("truestep")
 
 _LABEL_COLUMNS = ("label", "labels", "cls", "class", "category", "target")
 _NO_LABEL = -1
+_MANY_CLASSES = 100
 
 Labels = tuple[int | str, ...] | None
 """A row's labels as they are stored, or None if the row is unlabelled."""
@@ -171,9 +172,8 @@ def _name_classes(
         merged = source.class_names(map(str, uses.elements()))
         name_of = {label: merged[str(label)] for label in uses}
         classes = sorted(set(name_of.values()))
-    if len(classes) > MAX_NAMES or (
-        len(classes) > 100 and max(uses.values(), default=0) == 1 and not names
-    ):
+    is_guessed = not (names or count or source.settings.label_column) and source.training
+    if len(classes) > (max(uses.total() // 2, _MANY_CLASSES) if is_guessed else MAX_NAMES):
         raise InputError(
             f"the labels of {data.origin} make {len(classes):,} classes, so they look like "
             "captions or ids. Set label_column."

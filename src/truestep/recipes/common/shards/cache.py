@@ -91,8 +91,11 @@ def _unpack(file: Path, entry: Path, unpack: Callable[[Write], Any]) -> dict[str
             copy.flush()
             os.fsync(copy.fileno())
         whole = entry.with_name(f"{digest.hexdigest()[:32]}.bin")
-        if _size(whole) != size:
-            partial.replace(whole)
+        try:
+            if _size(whole) != size:
+                partial.replace(whole)
+        except FileNotFoundError:
+            whole.stat()  # It exists if the other process has just renamed the file.
     finally:
         partial.unlink(missing_ok=True)
     return {"name": whole.name, "size": size, "result": result}

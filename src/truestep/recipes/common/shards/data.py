@@ -84,8 +84,9 @@ class ShardedData:
         """Return the path of each row's picture in `column`, by which the reader can open it."""
         besides = set(self.columns.pictures) - {column}
         found = self._rows(split, lambda shard: shard.pictures(column, besides))
-        self._reader.mount(found)
-        return [Path(path) for path, _ in found]
+        paths = [Path(path) for path, _ in found]
+        self._reader.mount(zip(map(str, paths), (place for _, place in found), strict=True))
+        return paths
 
     def class_file(self, name: str) -> Path | None:
         """Return the data set's file of class names that is called `name`, if it has one."""
@@ -167,20 +168,19 @@ def _choose_splits(
     names: Collection[str], origin: Path, settings: ShardSettings, training: bool
 ) -> dict[str, list[str]]:
     """Return the data's names for "train" and, if it has them, for "val" and "test"."""
+    meaning = {name: split_in(name.rpartition("/")[2]) for name in names}
     chosen: dict[str, list[str]] = {}
-    for split, given in {"train": settings.train_split, "val": settings.val_split}.items():
-        if given:
-            chosen[split] = [name for name in names if name == given] or [
-                name for name in names if f"/{given}/" in f"/./{name}/"
-            ]
-            if not chosen[split]:
-                raise InputError(f"{split}_split={given}, but {origin} has {some(list(names))}.")
-    if "train" in chosen and (
-        rest := [n for n in chosen["train"] if n not in chosen.get("val", ())]
-    ):
-        chosen["train"] = rest
-    free = [name for name in names if not any(name in taken for taken in chosen.values())]
-    meaning = {name: split_in(name.rpartition("/")[2]) for name in free}
+    free = list(names)
+    for split, given in {"val": settings.val_split, "train": settings.train_split}.items():
+        if not given:
+            continue
+        # A key names a split, or else a folder, in which the files of other splits don't count.
+        below = [n for n in free if f"/{given}/" in f"/./{n}/"]
+        exact = [n for n in below if f"/{n}".endswith(f"/{given}") and given != "."]
+        if found := exact or [name for name in below if meaning[name] in (split, None)]:
+            chosen[split], free = found, [name for name in free if name not in found]
+        elif training:
+            raise InputError(f"{split}_split={given}, but {origin} has {some(free)}.")
     for split in ("train", "val", "test"):
         found = [name for name in free if meaning[name] == split]
         if split in chosen or (split != "train" and settings.val_split is False and training):

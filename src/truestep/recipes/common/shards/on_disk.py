@@ -66,7 +66,7 @@ def _holds_pictures(table: Shard) -> bool:
 
 
 def _grouped(shards: list[Shard], tree: Inventory) -> dict[str, list[Shard]]:
-    """Group shards by their path up to the first part that names a split, without its numbering.
+    """Group shards by their path up to the last part that names a split, without its numbering.
 
     So `data/train-00001-of-00009.parquet` is in "data/train", and `val/a/7.tar` is in "val".
     """
@@ -74,7 +74,7 @@ def _grouped(shards: list[Shard], tree: Inventory) -> dict[str, list[Shard]]:
     for shard in sorted(shards, key=lambda shard: _in_numeric_order(str(shard.path))):
         *folders, name = tree.name_of(shard.path).split("/")
         parts = [*folders, _without_numbering(name)]
-        last = next((n for n, part in enumerate(parts) if split_in(part)), len(parts))
+        last = max((n for n, part in enumerate(parts) if split_in(part)), default=len(parts))
         groups["/".join(parts[: last + 1]).rstrip("/") or "."].append(shard)
     for name, members in groups.items():
         total = re.search(r"\d-of-(\d{1,9})", members[0].path.name)
