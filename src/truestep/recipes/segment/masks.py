@@ -4,6 +4,7 @@ A stored value is one integer. A grey level or a palette index is used as it is,
 `COLOUR` plus its 24 bits. A colour whose three channels are equal counts as that grey level.
 """
 
+import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -109,9 +110,14 @@ class Survey:
 
     mode: str
     size: tuple[int, int]
-    counts: Mapping[int, int]
+    packed_counts: bytes
+    """Each value and its count as 32-bit integers, which take a fifth of the memory of a dict."""
     palette: bytes
     is_jpeg: bool
+
+    @property
+    def counts(self) -> Mapping[int, int]:
+        return dict(struct.iter_unpack("ii", self.packed_counts))
 
     def pixels(self, by_colour: bool) -> Mapping[int, int]:
         """Return the pixel count per value. `by_colour` keys it by palette colour, not index."""
@@ -144,7 +150,8 @@ def survey(path: Mask, *, rounded: bool = False) -> Survey:
             "Resize masks with the nearest neighbour, and save them as PNG."
         )
     palette = _shared(bytes(mask.getpalette() or ())) if mask.mode == "P" else b""
-    return Survey(mask.mode, mask.size, counts, palette, _is_jpeg(path, stored))
+    packed = b"".join(struct.pack("ii", *entry) for entry in counts.items())
+    return Survey(mask.mode, mask.size, packed, palette, _is_jpeg(path, stored))
 
 
 @lru_cache

@@ -27,8 +27,8 @@ def shards(source: SegmentSource) -> FoundFiles | None:
     splits: dict[str, Pairs] = {}
     for split in data.splits:
         columns = data.shards(split)[0].columns().pictures
-        paths = data.pictures(split, mask) if mask in columns or len(columns) > 1 else []
-        masks = list(map(source.reader.locate, paths))
+        found = data.located(split, mask) if mask in columns or len(columns) > 1 else []
+        masks = [location for _, location in found]
         if split == "train" or any(not isinstance(m, Member) or m.size for m in masks):
             splits[split] = dict(zip(data.pictures(split, image), masks, strict=True))
         else:

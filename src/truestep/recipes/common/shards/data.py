@@ -10,6 +10,7 @@ import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.common.folders import split_in
 from truestep.recipes.common.layouts import Source
+from truestep.recipes.common.members import Location
 from truestep.recipes.common.shards.on_disk import local_splits
 from truestep.recipes.common.shards.on_hub import hub_file, hub_splits
 from truestep.recipes.common.shards.settings import ShardSettings
@@ -80,10 +81,14 @@ class ShardedData:
         """Return the value of each row of a split in `column`, with None where it has none."""
         return self._rows(split, lambda shard: shard.values(column))
 
+    def located(self, split: str, column: str) -> list[tuple[str, Location]]:
+        """Return the path and the location of each row's picture in `column`."""
+        besides = set(self.columns.pictures) - {column}
+        return self._rows(split, lambda shard: shard.pictures(column, besides))
+
     def pictures(self, split: str, column: str) -> list[Path]:
         """Return the path of each row's picture in `column`, by which the reader can open it."""
-        besides = set(self.columns.pictures) - {column}
-        found = self._rows(split, lambda shard: shard.pictures(column, besides))
+        found = self.located(split, column)
         paths = [Path(path) for path, _ in found]
         self._reader.mount(zip(map(str, paths), (place for _, place in found), strict=True))
         return paths
