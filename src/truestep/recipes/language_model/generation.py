@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +27,12 @@ def generate(
     prompts: Sequence[list[int]],
     max_new_tokens: int,
     temperature: float = 0.0,
+    show: Callable[[str], None] | None = None,
 ) -> Iterator[str]:
     """Yield the generated text for each prompt of token ids. `temperature=0` is greedy.
 
-    Each rank generates one prompt at a time, so that no result depends on the other prompts.
+    Each rank generates one prompt at a time, so that no result depends on the other prompts. `show`
+    is called with each new piece of the text.
     """
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {}
 
@@ -45,6 +47,7 @@ def generate(
                 attention_mask=torch.ones_like(tokens),
                 generation_config=model.generation,
                 max_new_tokens=room,
+                streamer=show and _Streamer(model, prompt, show),
                 use_cache=True,
                 synced_gpus=False,  # The trainer lets ranks stop at different lengths.
                 **{"do_sample": False, "num_beams": 1} | sampling,
@@ -56,11 +59,38 @@ def generate(
         yield from trainer.predict_all(batches, answer)
 
 
+class _Streamer:
+    """A streamer for transformers' `generate`, which shows `text_after`'s text piece by piece."""
+
+    def __init__(self, model: Description, prompt: list[int], show: Callable[[str], None]) -> None:
+        self._model, self._prompt, self._show = model, prompt, show
+        self._tokens: list[int] = []
+        self._shown = 0
+
+    def put(self, tokens: Tensor) -> None:
+        self._tokens += tokens.flatten().tolist()
+        self._show_rest(self._text().rstrip("\ufffd"))  # The next token may end that character.
+
+    def end(self) -> None:
+        self._show_rest(self._text())
+
+    def _text(self) -> str:
+        return text_after(self._model, self._prompt, self._tokens[len(self._prompt) :])
+
+    def _show_rest(self, text: str) -> None:
+        if len(text) > self._shown:
+            self._show(text[self._shown :])
+            self._shown = len(text)
+
+
 def text_after(model: Description, prompt: list[int], answer: list[int]) -> str:
     """Return the text that the tokens `answer` add to the tokens `prompt`.
 
-    The two are decoded together, since some tokenizers drop the space at the start of a text.
+    The two are decoded together, since some tokenizers drop the space at the start of a text. The
+    token that ends the answer is left out, even if it is no special token.
     """
+    if answer and answer[-1] in (model.generation.eos_token_id or ()):
+        answer = answer[:-1]
     before, whole, alone = (
         model.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         for tokens in (prompt, prompt + answer, answer)
@@ -89,11 +119,16 @@ def prompts_in(argument: str, reader: Reader) -> list[tuple[str, str | Chat]]:
             pass
         if re.fullmatch(r"\S+\.(txt|jsonl?|[ct]sv|parquet|gz)", argument):
             raise InputError(f"{argument} looks like a file, but there is none. Check the path.")
-    try:
-        argument.encode()
-    except UnicodeError:
-        raise InputError(f"the prompt {argument[:30]!a} is not UTF-8 text.") from None
+    require_text(argument)
     return [(f"the prompt {argument[:30]!r}", argument)]
+
+
+def require_text(prompt: str) -> None:
+    """Raise an `InputError` if a typed prompt has bytes that are not UTF-8."""
+    try:
+        prompt.encode()
+    except UnicodeError:
+        raise InputError(f"the prompt {prompt[:30]!a} is not UTF-8 text.") from None
 
 
 def _fit_to_context(positions: int | None, prompt: list[int], wanted: int) -> tuple[list[int], int]:

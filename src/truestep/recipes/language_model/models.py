@@ -2,18 +2,16 @@
 
 import contextlib
 import copy
-import warnings
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from truestep.errors import InputError, did_you_mean
+from truestep.errors import InputError
+from truestep.recipes.common.optimizers import require_bitsandbytes
 from truestep.recipes.common.text import some
-from truestep.recipes.language_model.settings import LoRASettings
 
 CONFIG = "config.json"
 
@@ -51,22 +49,52 @@ def require_packages() -> None:
         )
 
 
-def describe(source: str, revision: str | None = None) -> Description:
-    """Load the configs and tokenizer of `source`, which is a folder or a name on the Hub."""
+def find_file(source: str, revision: str | None, name: str) -> Path | None:
+    """Return the path of a model's file, which is downloaded if need be, or None without it."""
+    if Path(source).is_absolute():
+        return Path(source, name) if Path(source, name).is_file() else None
+    from transformers.utils import cached_file
+
+    with (
+        contextlib.suppress(OSError, ValueError),
+        quietly(),
+    ):  # Loading the model says what is wrong.
+        return Path(str(cached_file(source, name, revision=revision)))
+    return None
+
+
+def describe(
+    source: str, revision: str | None = None, adapter: tuple[str, str | None] | None = None
+) -> Description:
+    """Load the configs and tokenizer of `source`, which is a folder or a name on the Hub.
+
+    `adapter` is the source and revision of an adapter. Any tokenizer and generation config that it
+    has replace those of the model.
+    """
     require_packages()
     import transformers
 
     if Path(source).is_absolute() and not Path(source, CONFIG).is_file():
-        raise InputError(f"{source} has no {CONFIG}. Give a folder that `save_pretrained` wrote.")
+        raise InputError(
+            f"{source} has no {CONFIG}. Give a run's folder, or one that `save_pretrained` wrote."
+        )
+
+    def place_of(name: str) -> tuple[str, Any]:
+        return adapter if adapter and find_file(*adapter, name) else (source, revision)
+
     where: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     with loading(source):
         # A config can name kernels, which would be fetched and run.
         default_kernels = {"attn_implementation": None, "experts_implementation": None}
         config = transformers.AutoConfig.from_pretrained(source, **where, **default_kernels)
         _check_trainable(source, config)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, **where)
+        path, version = place_of("tokenizer_config.json")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            path, config=config, **where | {"revision": version}
+        )
         try:
-            generation = transformers.GenerationConfig.from_pretrained(source, **where)
+            path, version = place_of("generation_config.json")
+            generation = transformers.GenerationConfig.from_pretrained(path, revision=version)
         except OSError:
             generation = transformers.GenerationConfig.from_model_config(config)
     # Without its files, transformers makes a tokenizer that has only special tokens.
@@ -78,10 +106,26 @@ def describe(source: str, revision: str | None = None) -> Description:
     return Description(config, generation, tokenizer)
 
 
-def load(source: str, revision: str | None, config: Any, dtype: str) -> Any:
-    """Load the pretrained model from `source`, and refuse it if any weight is missing."""
+def load(
+    source: str, revision: str | None, config: Any, dtype: str, *, in_four_bits: bool = False
+) -> Any:
+    """Load the pretrained model from `source`, and refuse it if any weight is missing.
+
+    With `in_four_bits`, the linear layers other than the output layer are quantised. That is done
+    on the CPU, so that a run has the same weights on any device.
+    """
     import transformers
 
+    options: dict[str, Any] = {}
+    if in_four_bits:
+        require_bitsandbytes("lora.bits=4")
+        options["device_map"] = {"": "cpu"}
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
     if Path(source).is_absolute() and not Path(source).exists():
         raise InputError(f"the model {source} does not exist. If it has moved, set model=FOLDER.")
     with loading(source):
@@ -93,6 +137,7 @@ def load(source: str, revision: str | None, config: Any, dtype: str) -> Any:
             trust_remote_code=False,
             use_kernels=False,  # On a GPU they would be fetched from the Hub and run.
             output_loading_info=True,
+            **options,
         )
     network, found = loaded
     if missing := sorted(found["missing_keys"]):
@@ -100,6 +145,9 @@ def load(source: str, revision: str | None, config: Any, dtype: str) -> Any:
             f"{source} has no weights for {some(missing, most=3)}, which would start at random. "
             "Is it a whole causal language model?"
         )
+    for layer in network.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):  # In eval mode it would alter the weights.
+            layer.support_avx512bf16_for_cpu = False
     return network
 
 
@@ -126,44 +174,6 @@ def build_on_meta(config: Any, dtype: str) -> Any:
     return network
 
 
-def with_lora(network: nn.Module, lora: LoRASettings, seed: int) -> Any:
-    """Freeze `network` and wrap it with LoRA adapters that are initialised from `seed`.
-
-    The adapters get the same real values on the CPU whether or not the network is on `meta`.
-    """
-    import peft
-
-    names = [name for name, _ in network.named_modules()]
-    for target in lora.targets or ():
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            ends = {name.rpartition(".")[2] for name in names}
-            raise InputError(
-                f"lora.targets has {target!r}, which is no layer of this model."
-                f"{did_you_mean(target, ends)}"
-            )
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=lora.rank,
-        lora_alpha=lora.alpha,  # type: ignore[arg-type]
-        lora_dropout=lora.dropout,
-        target_modules=lora.targets or "all-linear",
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets that itself.
-        try:
-            adapted = peft.get_peft_model(network, config)  # type: ignore[arg-type]
-        except ValueError as error:
-            cause = " ".join(str(error).split())[:300]
-            raise InputError(f"LoRA can't adapt this model: {cause} Set lora.targets.") from None
-    torch.manual_seed(seed)
-    for layer in adapted.modules():
-        if isinstance(layer, peft.tuners.lora.LoraLayer):
-            for name in layer.adapter_layer_names:
-                getattr(layer, name).to_empty(device="cpu")
-            layer.reset_lora_parameters("default", init_lora_weights=True)
-    return adapted
-
-
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Silence transformers' warnings and progress bars inside the block."""
@@ -188,7 +198,10 @@ def _check_trainable(source: str, config: Any) -> None:
     if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{source} is a {config.model_type}, which is no causal language model.")
     if getattr(config, "quantization_config", None):
-        raise InputError(f"{source} is quantized. Choose the model that it was made from.")
+        raise InputError(
+            f"{source} is quantized. Choose the model that it was made from, and for QLoRA add "
+            "lora.bits=4."
+        )
 
 
 @contextlib.contextmanager

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import logging
 import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,21 @@ import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.deployment import Deployed, SavesFolder
-from truestep.recipes.common.files import is_main_process
 from truestep.recipes.common.findings import Finding, MarkedTexts, Table
 from truestep.recipes.common.mistakes import spread_over
-from truestep.recipes.common.predictions import Prediction
+from truestep.recipes.common.predictions import HoldsChat, Prediction
 from truestep.recipes.common.text import read_lines
-from truestep.recipes.common.warmup import warmed_up, warmup_stable_decay
 from truestep.recipes.config.given import Given
 from truestep.recipes.config.settings import Settings
-from truestep.recipes.language_model import generation, models, packing, saving, showing
+from truestep.recipes.language_model import (
+    adapters,
+    generation,
+    models,
+    optimization,
+    packing,
+    saving,
+    showing,
+)
 from truestep.recipes.language_model.architecture import obstacle_to_packing
 from truestep.recipes.language_model.corpus import Corpus
 from truestep.recipes.language_model.documents import Chat, Reader
@@ -36,52 +43,54 @@ from truestep.recipes.language_model.encoding import USUAL_MAX_LENGTH, Encoder
 from truestep.recipes.language_model.examples import Examples
 from truestep.recipes.language_model.mixing import Mix, TotalScores
 from truestep.recipes.language_model.settings import WITH_LORA, LanguageModelSettings
-from truestep.recipes.language_model.weight_files import WeightFiles, checksum
+from truestep.recipes.language_model.source import ModelSource
 
 logger = logging.getLogger("truestep")
 
-FIRST_START, BASE_WEIGHTS, SCORES_BEFORE = "first_start.json", "base.json", "scores_before.json"
+FIRST_START, SCORES_BEFORE = "first_start.json", "scores_before.json"
+CHOSEN_LIKELIER = "chosen_likelier"
 _CHARACTERS_SHOWN = 1000
 _EVALUATIONS_OF_A_MIX = 10
 
 
-class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
-    """A Hugging Face causal language model, whole or with LoRA, on text, completions or chats."""
+class LanguageModel(Recipe[LanguageModelSettings], SavesFolder, HoldsChat):
+    """A Hugging Face causal language model, whole or with LoRA, on text, chats or preferences."""
 
     settings_class = LanguageModelSettings
     changeable = frozenset(
         {"val_data", "score_on", "score_before", "max_length", "packing", "warmup_steps"}
         | {"samples", "max_new_tokens", "temperature", "revision", "lora.merge"}
-        | {"schedule", "cooldown", "columns", "inline", "mix", "max_items"}
+        | {"schedule", "cooldown", "columns", "inline", "mix", "max_items", "min_lr", "dpo"}
     )
 
     corpus: Corpus
     """The data, once `read_data` has run."""
-    has_pairs: bool
+    has_pairs = False
     """Whether the run trains on pairs of a chosen and a rejected answer. `restore` sets it."""
     _model: models.Description | None = None
-    _weight_files: WeightFiles | None = None
+    _scored_network: nn.Module | None = None
 
     @classmethod
     def resolve(cls, given: Given) -> Settings:
         """Validate the user's keys, and return them as settings with the defaults filled in.
 
         With `lora` on, two defaults change: `lr` is 2e-4, and checkpoints hold only the trainable
-        weights.
+        weights. An `lr` that the user gives also holds for pairs, even if it equals the default.
         """
+        has_lr = "lr" in given.values
         if given.values.get("lora", False) is not False:
             given = Given(WITH_LORA) | given
-        return super().resolve(given)
+        settings: Any = super().resolve(given)
+        if has_lr and settings.dpo.lr:
+            raise given.error("lr", "give either lr or dpo.lr, not both.")
+        if has_lr and settings.has_default_lr:
+            return super().resolve(Given({"dpo": {"lr": settings.lr}}) | given)
+        return settings
 
-    @property
-    def source(self) -> str:
-        """The `model` setting, which is required: a folder, or a name on the Hub."""
-        if self.settings.model is None:
-            raise InputError(
-                "this recipe needs a model. Add a folder or a name on the Hugging Face Hub, as in "
-                "model=HuggingFaceTB/SmolLM2-135M-Instruct."
-            )
-        return self.settings.model
+    @cached_property
+    def source(self) -> ModelSource:
+        """Where the run's first weights come from."""
+        return ModelSource(self.settings, self.files)
 
     @property
     def model(self) -> models.Description:
@@ -89,7 +98,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         if self._model is None and self.files.has(FIRST_START):
             self._model = models.describe(str(self.files.folder.resolve()))
         elif self._model is None:
-            self._model = models.describe(self.source, self.settings.revision)
+            self._model = self.source.describe()
             if template := self.settings.chat_template:
                 self._model.tokenizer.chat_template = "\n".join(read_lines(template, tidied=False))
         return self._model
@@ -147,7 +156,10 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         self.restore()
         for line in self._mix.describe(self._max_items) if self.settings.mix else ():
             logger.info("%s", line)
-        if self.settings.packing and self._obstacle:
+        if self.has_pairs:
+            message = "Training on pairs by DPO, with beta %g and a peak learning rate of %g."
+            logger.info(message, self.settings.dpo.beta, self._lr)
+        elif self.settings.packing and self._obstacle:
             logger.warning(
                 "Batches are padded, not packed, because in %s %s. packing=false does the same "
                 "without this warning.",
@@ -161,47 +173,47 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         self.has_pairs = facts.get("pairs", False)
 
     def build_network(self, *, pretrained: bool) -> nn.Module:
-        settings = self.settings
-        network, self._weight_files = self._base_network(pretrained)
-        if not settings.adapter:
-            return network
-        if pretrained and settings.checkpoint.trainable_only and is_main_process():
-            self._check_same_base(network)
-        return models.with_lora(network, settings.adapter, settings.seed)
+        is_scored = self.is_for_saved_weights
+        network = self.source.network(
+            self.model.config,
+            pretrained=pretrained,
+            on_meta=not is_scored,
+            is_reference=self.has_pairs,
+        )
+        self._scored_network = network if is_scored else None
+        return network
 
     def build_loss(self) -> Any:
-        return ts.CausalLM()
+        if not self.has_pairs:
+            return ts.CausalLM()
+        reference = None
+        # A trainer that only scores has no checkpoint's reference. Predicting needs none.
+        if self._scored_network is not None and hasattr(self, "corpus"):
+            reference = self.source.reference(self.model.config, self._scored_network)
+        return ts.DPO(self.settings.dpo.beta, reference)
 
     def build_metrics(self) -> set[str]:
-        return {"perplexity"}
+        return set() if self.has_pairs else {"perplexity"}
 
     def score_names(self) -> list[str]:
         sources = self._mix.scored_data("val") if self.settings.mix else ()
         prefixes = ["", *(f"{source}/" for source in sources)]
-        return [prefix + name for prefix in prefixes for name in ("loss", "perplexity")]
+        names = ("loss", "accuracy", "margin") if self.has_pairs else ("loss", "perplexity")
+        return [prefix + name for prefix in prefixes for name in names]
 
     def build_optimizer(self, network: nn.Module) -> torch.optim.Optimizer:
-        settings = self.settings
-        trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in trained if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        return torch.optim.AdamW([g for g in groups if g["params"]], settings.lr, settings.betas)
+        return optimization.build_optimizer(network, self.settings, self._lr)
 
     def build_schedule(self, steps_per_epoch: int, total_steps: int) -> ts.schedules.Schedule:
-        warmup = self.settings.warmup_steps
-        steps = total_steps * 3 // 100 if warmup is None else warmup
-        if self.settings.schedule == "wsd":
-            return warmup_stable_decay(self.settings.lr, total_steps, steps, self.settings.cooldown)
-        falling = partial(ts.schedules.polynomial, self.settings.lr)
-        return warmed_up(falling, total_steps, steps, overlap=False)
+        return optimization.build_schedule(self.settings, self._lr, total_steps)
 
     def trainer_options(self) -> dict[str, Any]:
-        options = super().trainer_options() | {"loss_weight": packing.learnt_tokens}
+        options, files = super().trainer_options(), self.source.weight_files
+        if not self.has_pairs:
+            options["loss_weight"] = packing.learnt_tokens
         if self.settings.mix or self.settings.max_items:
             options["lr_schedule_interval"] = "progress"
-        return options | ({"init_weights": self._weight_files.folder} if self._weight_files else {})
+        return options | ({"init_weights": files.folder} if files else {})
 
     def train_data(self) -> DataLoader[Any]:
         return self._loader(self._mix.training_data(), shuffle=not self.settings.mix)
@@ -226,17 +238,20 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         logger.info("Scoring the %s split.", self._scored_split)
         known = trainer.scores if self._scored_split == "val" else None
         self._scores = known or self._evaluate(trainer, self._scored_split)
+        if self.has_pairs:
+            self._scores = self._scores | self._chosen_likelier(trainer)
         return self._scores
 
     def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
         before = self.files.read_json(SCORES_BEFORE)
         if before and before["of"] == self._scored.fingerprint():
             scores = {"before training": before, "after": self._scores}
+            names = [CHOSEN_LIKELIER] if self.has_pairs else ["loss", "perplexity"]
             yield Table(
                 title="Before and after",
                 note=f"on the {self._scored_split} split",
-                headings=["", "loss", "perplexity"],
-                rows=[[when, score["loss"], score["perplexity"]] for when, score in scores.items()],
+                headings=["", *names],
+                rows=[[when, *(score[name] for name in names)] for when, score in scores.items()],
             )
         if self.settings.samples:
             yield self._samples(trainer)
@@ -258,7 +273,22 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         )
         for (_, prompt), answer in zip(asked, answers, strict=True):
             given = prompt.messages if isinstance(prompt, Chat) else prompt
-            yield Prediction(answer, {"input": given, "output": answer})
+            yield Prediction(answer, {"input": given, "output": answer}, [answer])
+
+    def reply(
+        self, trainer: ts.Trainer, turns: Sequence[str], show: Callable[[str], None]
+    ) -> Prediction:
+        """Answer a chat. A run that was not trained on chats continues the last turn alone."""
+        origin, settings = "your message", self.settings
+        generation.require_text(turns[-1])
+        roles = itertools.cycle(["user", "assistant"])
+        messages = [{"role": next(roles), "content": text} for text in turns]
+        prompt = Chat(origin, messages, answers=[]) if self._answers_chats else turns[-1]
+        tokens = self._encoder().encode_prompt(origin, prompt)
+        [answer] = generation.generate(
+            trainer, self.model, [tokens], settings.max_new_tokens, settings.temperature, show
+        )
+        return Prediction(answer, {"input": turns[-1], "output": answer}, [answer])
 
     def deploy(self, network: nn.Module, size: tuple[int, int] | None) -> Deployed:
         raise InputError(
@@ -267,11 +297,11 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
 
     def save_folder(self, network: nn.Module, folder: Path) -> None:
         lora = self.settings.adapter
-        saving.save_model(
-            saving.merged(network) if lora and lora.merge else network, self.model, folder
-        )
+        if lora and lora.merge:
+            network = adapters.merged(network, "Add --set lora.merge=false.")
+        saving.save_model(network, self.model, folder)
         if lora and not lora.merge:
-            saving.name_base(folder, self.source)
+            saving.name_base(folder, self.source.name_base())
 
     def _write_facts(self, path: Path) -> None:
         """Write to `path` the kind of the data, and any reason not to pack batches."""
@@ -283,6 +313,10 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
             "unpacked": obstacle_to_packing(self.model.config),
         }
         path.write_text(json.dumps(facts) + "\n", encoding="utf-8")
+
+    @property
+    def _lr(self) -> float:
+        return self.settings.lr_on_pairs if self.has_pairs else self.settings.lr
 
     @property
     def _max_items(self) -> int:
@@ -305,11 +339,25 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
         if trainer.gather(self.files.has(SCORES_BEFORE))[0]:
             return
         split = self._scored_split
-        scores = self._evaluate(trainer, split)
-        logger.info(
-            "Before training, the %s split has perplexity %.4f.", split, scores["perplexity"]
+        scores = (
+            self._chosen_likelier(trainer) if self.has_pairs else self._evaluate(trainer, split)
         )
+        name = CHOSEN_LIKELIER if self.has_pairs else "perplexity"
+        logger.info("Before training, the %s split has %s %.4f.", split, name, scores[name])
         self.files.keep_json(SCORES_BEFORE, scores | {"of": self._scored.fingerprint()})
+
+    def _chosen_likelier(self, trainer: ts.Trainer) -> dict[str, float]:
+        """Return the share of the scored pairs whose chosen answer is likelier than the rejected.
+
+        Unlike DPO's accuracy it needs no reference, so it also says something before training.
+        """
+
+        def is_likelier(network: nn.Module, batch: packing.Batch) -> torch.Tensor:
+            sides = (batch["chosen"], batch["rejected"])
+            return torch.gt(*(ts.token_logprobs(network, side).sum(1) for side in sides))
+
+        found = trainer.predict_all(self._loader(self._scored), is_likelier)
+        return {CHOSEN_LIKELIER: found.double().mean().item()}
 
     def _samples(self, trainer: ts.Trainer) -> Table:
         examples, most = self._scored, self.settings.max_new_tokens
@@ -330,37 +378,6 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder):
             headings=["prompt", "generated", "reference"],
             rows=rows,
         )
-
-    def _base_network(self, pretrained: bool) -> tuple[nn.Module, WeightFiles | None]:
-        """Return the model without LoRA, and the weight files that must still be loaded, if any.
-
-        On several ranks the model is built on `meta` if the files' names allow it, so that each
-        rank reads only its shard. Otherwise the model is complete and no files are returned.
-        """
-        settings, config = self.settings, self.model.config
-        if ts.placement().world_size > 1 and not self.is_for_saved_weights:
-            network = models.build_on_meta(config, settings.dtype)
-            if (files := WeightFiles(self.source, settings.revision)).fit(network):
-                return network, files
-            logger.info(
-                "Each rank loads the whole model, since transformers must convert its files."
-            )
-        if pretrained:
-            return models.load(self.source, settings.revision, config, settings.dtype), None
-        return models.build(config, settings.dtype), None
-
-    def _check_same_base(self, network: nn.Module) -> None:
-        """Record the base weights' checksum at the first start, and raise if it later differs.
-
-        The checkpoints hold only the adapter, which is valid only with the same base weights.
-        """
-        found = {"crc32": checksum(network, self._weight_files)}
-        self.files.keep_json(BASE_WEIGHTS, found)
-        if self.files.read_json(BASE_WEIGHTS) != found:
-            raise InputError(
-                f"the weights of {self.source} are not those that this run's LoRA was trained on. "
-                "Set model to their folder or, for a model on the Hub, revision to their commit."
-            )
 
     def _encoder(self) -> Encoder:
         vocabulary = self.model.text_config.vocab_size

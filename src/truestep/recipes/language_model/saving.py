@@ -1,18 +1,11 @@
 """Writing a trained model as a folder for `from_pretrained`."""
 
 import json
-import logging
 import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from truestep.errors import InputError
-from truestep.recipes.language_model.architecture import are_equal
 from truestep.recipes.language_model.models import Description, quietly
-
-logger = logging.getLogger("truestep")
 
 
 def save_model(network: Any, model: Description, folder: Path) -> None:
@@ -25,33 +18,11 @@ def save_model(network: Any, model: Description, folder: Path) -> None:
         shutil.copymode(folder / "generation_config.json", path)
 
 
-def name_base(folder: Path, source: str) -> None:
-    """Remove the base model's local path from the LoRA adapter that is saved in `folder`.
+def name_base(folder: Path, name: str) -> None:
+    """Replace the base model's local path by `name`, in the LoRA adapter that is saved in `folder`.
 
-    PEFT writes that path into `adapter_config.json` and into a blank model card. The card is
-    deleted, and the config gets the model's name on the Hub, or the name of its local folder.
+    PEFT writes that path into `adapter_config.json` and into a blank model card, which is deleted.
     """
     (folder / "README.md").unlink(missing_ok=True)
-    file, is_local = folder / "adapter_config.json", Path(source).is_absolute()
-    base = {"base_model_name_or_path": Path(source).name if is_local else source}
+    file, base = folder / "adapter_config.json", {"base_model_name_or_path": name}
     file.write_text(json.dumps(json.loads(file.read_bytes()) | base, indent=2) + "\n")
-    if is_local:
-        logger.info("Load the adapter with peft.PeftModel.from_pretrained(base_model, FOLDER).")
-
-
-def merged(network: Any) -> Any:
-    """Return the base model with LoRA's update added to its weights. `network` is consumed.
-
-    The result is in fp32, since half precision would round much of the update away.
-    """
-    network = network.float().eval()
-    tokens = torch.arange(6)[None]
-    with torch.no_grad():
-        expected = network(input_ids=tokens).logits
-        network = network.merge_and_unload()
-        if not are_equal(network(input_ids=tokens).logits, expected):
-            raise InputError(
-                "adding LoRA's update to the weights changes the model's outputs, as it does where "
-                "an adapted layer shares its weight. Add --set lora.merge=false."
-            )
-    return network

@@ -10,6 +10,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     field_validator,
+    model_validator,
 )
 
 from truestep.recipes.config.paths import expand
@@ -33,8 +34,19 @@ class LoRASettings(Section):
     """The dropout rate on the adapter's input."""
     targets: Annotated[list[Name], Field(min_length=1)] | None = None
     """The layers to adapt, by the ends of their names. Unset: all linear layers but the output."""
+    bits: Literal[4] | None = None
+    """4 holds the frozen linear layers in 4-bit NF4 through bitsandbytes, which is QLoRA."""
     merge: bool = True
     """Whether `export` adds the update to the weights. false writes only the adapter."""
+
+
+class DPOSettings(Section):
+    """The settings of DPO, which trains on pairs of a chosen and a rejected answer."""
+
+    beta: PositiveFloat = 0.1
+    """How closely the model is held to what it was at the start. A higher value holds it closer."""
+    lr: PositiveFloat | None = None
+    """The peak learning rate on pairs, unless you set `lr`. Unset: a tenth of `lr`'s default."""
 
 
 Column = Name | Literal[False] | None
@@ -77,13 +89,15 @@ class LanguageModelSettings(Settings):
     reads_hub = True
 
     model: Name | None = None
-    """The model: a name on the Hugging Face Hub, or a folder that `save_pretrained` wrote."""
+    """The model: a name on the Hub, a folder of `save_pretrained`, an adapter or an earlier run."""
     revision: Name | None = None
     """The model's branch, tag or commit on the Hub."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The dtype in which the model is loaded. LoRA's weights are always float32."""
     lora: bool | LoRASettings = False
-    """Train with LoRA: true, or any of rank, alpha, dropout, targets and merge."""
+    """Train with LoRA: true, or any of rank, alpha, dropout, targets, bits and merge."""
+    dpo: DPOSettings = DPOSettings()
+    """For data of preference pairs: DPO's beta, and lr."""
     val_data: Path | None = None
     """A file or folder to validate on, in place of a validation split in --data."""
     score_on: ScoreOn = "test"
@@ -112,21 +126,29 @@ class LanguageModelSettings(Settings):
     """The most tokens to generate for a prompt."""
     temperature: NonNegativeFloat = 0.0
     """The sampling temperature of `predict`. 0 takes the likeliest token."""
-    schedule: Literal["linear", "wsd"] = "linear"
-    """The learning-rate schedule after the warm-up: linear, or wsd (hold, then cool down)."""
+    schedule: Literal["linear", "cosine", "wsd", "constant"] = "linear"
+    """The schedule after the warm-up: linear, cosine, wsd (hold, then cool down) or constant."""
+    min_lr: NonNegativeFloat = 0
+    """The final learning rate of schedule=linear or cosine."""
     cooldown: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The last share of the run, in which schedule=wsd lowers the learning rate to 0."""
     warmup_steps: NonNegativeInt | None = None
     """The number of warm-up steps. Unset: 3% of the run."""
+    optimizer: Literal["adamw", "adamw8bit", "adafactor", "lion", "sgd"] = "adamw"
+    """The optimizer: adamw, adamw8bit (of bitsandbytes), adafactor, lion or sgd."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """AdamW's decay rates for the first and second moments."""
+    eps: PositiveFloat = 1e-8
+    """The epsilon in AdamW's denominator."""
+    momentum: Fraction = 0.9
+    """The momentum of sgd."""
     weight_decay: NonNegativeFloat = 0.0
-    """AdamW's decoupled weight decay. Biases and norms are not decayed."""
+    """The optimizer's weight decay. Biases and norms are not decayed."""
     epochs: Epochs = 1
     batch_size: Size = 8
     """The number of examples in a batch, on each rank."""
     lr: PositiveFloat = 2e-5
-    """The peak learning rate. With LoRA the default is 2e-4."""
+    """The peak learning rate. With LoRA the default is 2e-4. On pairs, see `dpo`."""
     clip_grad: bool | list[Clip] = [{"norm": 1.0}]  # noqa: RUF012
 
     @field_validator("lora")
@@ -145,6 +167,40 @@ class LanguageModelSettings(Settings):
     @classmethod
     def _may_have_an_exponent(cls, items: Any) -> Any:
         return int(items) if isinstance(items, float) and items.is_integer() else items
+
+    @model_validator(mode="after")
+    def _can_be_divided(self) -> Self:
+        if self._needs_whole_weights and self.strategy in ("sharded", "tensor_parallel", "plan"):
+            raise ValueError(
+                f"{self._needs_whole_weights} needs whole weights on each rank, so it doesn't work "
+                f"with strategy={self.strategy}. Use strategy=data_parallel."
+            )
+        return self
+
+    @property
+    def _needs_whole_weights(self) -> str | None:
+        """The setting that rules out sharded or split weights, as text, or None."""
+        if self.adapter and self.adapter.bits:
+            return "lora.bits=4"
+        is_whole = self.optimizer in ("adamw8bit", "adafactor")
+        return f"optimizer={self.optimizer}" if is_whole else None
+
+    def trainer_options(self) -> dict[str, Any]:
+        options = super().trainer_options()
+        if self._needs_whole_weights and options["strategy"] == "auto":
+            options["strategy"] = "data_parallel"
+        return options
+
+    @property
+    def has_default_lr(self) -> bool:
+        """Whether `lr` has its default value, which depends on `lora`."""
+        usual = LanguageModelSettings.model_fields["lr"].default
+        return self.lr == (WITH_LORA["lr"] if self.adapter else usual)
+
+    @property
+    def lr_on_pairs(self) -> float:
+        """The peak learning rate of DPO."""
+        return (self.dpo.lr or self.lr / 10) if self.has_default_lr else self.lr
 
     @property
     def adapter(self) -> LoRASettings | None:
@@ -172,6 +228,12 @@ class LanguageModelSettings(Settings):
             idle["revision"] = "a model from the Hub"
         if self.schedule != "wsd":
             idle["cooldown"] = "schedule=wsd"
+        if self.schedule not in ("linear", "cosine"):
+            idle["min_lr"] = "schedule=linear or cosine"
+        if not self.optimizer.startswith("adamw"):
+            idle |= dict.fromkeys(["betas", "eps"], "optimizer=adamw")
+        if self.optimizer != "sgd":
+            idle["momentum"] = "optimizer=sgd"
         if self.max_items:
             idle["epochs"] = "max_items=null"
         return idle
