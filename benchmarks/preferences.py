@@ -1,10 +1,10 @@
 """The preference accuracy that DPO with LoRA gives a small model, through the recipe.
 
-The pairs are made from short sentences of Multi30k. The prompt is the German sentence, and the
-chosen answer is its English translation. The rejected answer has one word replaced by another of
-its kind, such as a colour or a person. The held-out pairs come from Multi30k's validation and test
-sets. The accuracy is the share of them whose chosen answer is likelier than the rejected one, which
-needs no reference model.
+The pairs are made from short sentences of Multi30k. The prompt is the English sentence, and the
+chosen answer is its German translation. The rejected answer has one article or preposition replaced
+by another, which the model often can't tell. The held-out pairs come from Multi30k's validation and
+test sets. The accuracy is the share of them whose chosen answer is likelier than the rejected one,
+which needs no reference model.
 """
 
 import gzip
@@ -18,12 +18,12 @@ from benchmarks.measuring import argument_parser, print_table, save, scaled
 from truestep.cli import main as truestep
 
 KINDS = [
-    ["man", "woman", "boy", "girl", "dog"],
-    ["men", "women", "boys", "girls", "dogs"],
-    ["red", "blue", "green", "yellow", "black", "white", "brown"],
-    ["sitting", "standing", "running", "jumping", "walking"],
+    ["Ein", "Eine"],
+    ["ein", "eine", "einen", "einem", "einer"],
+    ["der", "die", "das", "dem", "den"],
+    ["auf", "in", "mit", "an"],
 ]
-MOST_WORDS, TRAINING_PAIRS, HELD_OUT_PAIRS = 9, 240, 100
+MOST_WORDS, TRAINING_PAIRS, HELD_OUT_PAIRS = 8, 200, 100
 KEYS = "lora=true", "lr=3e-4", "samples=0", "workers=0"
 
 
@@ -38,12 +38,12 @@ def sentences(folder: Path, *splits: str) -> list[tuple[str, str]]:
 def pairs_of(translations: list[tuple[str, str]], count: int) -> list[dict[str, str]]:
     generator, pairs = random.Random(0), []
     for german, english in translations:
-        words = english.split()
+        words = german.split()
         places = [(i, kind) for i, word in enumerate(words) for kind in KINDS if word in kind]
-        if places and max(len(words), len(german.split())) <= MOST_WORDS:
+        if places and max(len(words), len(english.split())) <= MOST_WORDS:
             place, kind = generator.choice(places)
             words[place] = generator.choice([word for word in kind if word != words[place]])
-            prompt, chosen = f"German: {german}\nEnglish:", " ".join(english.split())
+            prompt, chosen = f"English: {english}\nGerman:", " ".join(german.split())
             pairs.append(
                 {"prompt": prompt, "chosen": f" {chosen}", "rejected": f" {' '.join(words)}"}
             )
