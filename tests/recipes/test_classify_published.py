@@ -108,6 +108,17 @@ def test_a_layout_gives_the_samples_and_splits_of_class_folders(tmp_path, place,
     assert samples(read(data)) == in_class_folders(tmp_path)
 
 
+@pytest.mark.parametrize("layout", ["metadata.csv", "tables beside class folders"])
+def test_val_split_false_holds_out_from_the_training_split_alone(tmp_path, layout):
+    data = lay_out(tmp_path / "data", *LAYOUTS[layout])
+    assert samples(read(data, "val_split=false")) == in_class_folders(tmp_path, "train")
+
+
+def test_val_split_names_the_folder_of_a_table(tmp_path):
+    splits = read(lay_out(tmp_path, *LAYOUTS["metadata.csv"]), "val_split=test")
+    assert {Path(path).parent.name for path in splits.val.paths} == {"test"}
+
+
 def test_food_101(tmp_path, caplog):
     lists = {"meta/{split}.txt": ("", "{label}/{name}")}
     data = lay_out(tmp_path / "data/food-101", "images/{label}/{name}.jpg", lists, "train test")

@@ -127,8 +127,9 @@ def _images_of(path: Path) -> set[Path]:
 
 
 def _reported(source: ClassifySource, listing: Listing) -> Listing:
+    is_whole = not source.training and len(listing.splits) == 1
     for split, pictures in listing.splits.items():
-        source.tree.read(split, pictures)
+        source.tree.read("the only split" if is_whole else split, pictures)
     return listing
 
 

@@ -43,11 +43,11 @@ def checked_against_tables(
 
     lists = [table for table in lists if any(entry.picture in classes for entry in table.entries)]
     gives_held = any(entry.split != "train" for table in lists for entry in table.entries)
-    if gives_held and len(listing.splits) == 1 and source.settings.val_split is not False:
+    if gives_held and len(listing.splits) == 1:
         listing = _split_by(source, listing, lists)
         source.tree.read("lists", [table.path for table in lists])
         tables = sorted({*tables} - {*lists}, key=lambda table: table.path)
-    elif source.settings.val_split is not False:
+    else:
         _check_splits(source, listing, lists)
     source.tree.pass_over([table.path for table in tables], "folders give the classes")
     return listing
@@ -114,8 +114,10 @@ def _split_by(source: ClassifySource, listing: Listing, lists: Sequence[LabelTab
     splits = {split: pictures for split, pictures in splits.items() if pictures}
     if "train" not in splits:  # The lists name one split, which holds all the pictures.
         splits = {"train": splits.get("val") or splits["test"]}
+    if source.settings.val_split is False and source.training:
+        splits = {"train": splits["train"]}
     unread = labels.keys() - set[Path]().union(*splits.values())
-    source.tree.pass_over(sorted(unread), "in no list")
+    source.tree.pass_over(sorted(unread), "in no list that is read")
     return Listing(listing.classes, splits)
 
 

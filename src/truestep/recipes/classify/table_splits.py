@@ -15,6 +15,9 @@ from truestep.recipes.common.text import tidy
 
 logger = logging.getLogger("truestep")
 
+_UNREAD = "unread"
+"""The split of a folder in whose place `train_split` or `val_split` names another."""
+
 Members = dict[str, dict[Path, None]]
 """The pictures of each split, in order."""
 
@@ -50,6 +53,8 @@ def read_folder_names(source: ClassifySource, tables: Sequence[LabelTable]) -> F
         found.splits.clear()
     for split in ("train", "val"):
         if (folder := source.named_folder(split)) and folder != source.root:
+            others = [path for path, own in found.splits.items() if own == split]
+            found.splits.update(dict.fromkeys(others, _UNREAD))
             found.splits.update(dict.fromkeys(list_images(folder, tree=source.tree), split))
     return found
 
@@ -78,6 +83,7 @@ def read_members(
             is_free = entry.picture not in claimed or source.settings.train_on_scored
             if entry.split is None and split not in listed and is_free:
                 members.setdefault(split, {})[entry.picture] = None
+    members.pop(_UNREAD, None)
     return without_scored(source, members)
 
 
