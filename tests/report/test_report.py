@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image
+from plotly.graph_objects import Figure
 
 import truestep as ts
 from support.command import refusal, truestep
@@ -41,6 +42,7 @@ def charts(page):
     found = {}
     for title, text in re.findall(pattern, page.read_text(encoding="utf-8")):
         figure = json.loads(html.unescape(text))
+        Figure(figure)  # It raises for an option or a value that Plotly doesn't know.
         traces = {("band" if "fill" in one else one["name"]): one for one in figure["data"]}
         found[html.unescape(title)] = traces | {"layout": figure["layout"]}
     return found

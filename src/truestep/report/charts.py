@@ -1,12 +1,17 @@
-"""The report's Plotly charts. Each chart overlays all the runs."""
+"""The report's Plotly charts. Each chart overlays all the runs.
 
+A figure is built as the plain data that plotly.js reads. Plotly's Python classes would take ten
+times as long, to validate it, and training waits while a report is drawn.
+"""
+
+import base64
 import html
+import json
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
 
 from truestep.report.curves import StepBins
 from truestep.report.runs import Run
@@ -28,7 +33,23 @@ class Chart:
 
     title: str
     note: str = ""
-    figure: go.Figure = field(default_factory=go.Figure)
+    traces: list[dict[str, Any]] = field(default_factory=list)
+    layout: dict[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> str:
+        return json.dumps({"data": self.traces, "layout": self.layout}, default=_encoded)
+
+    def set_y_axis(self, **options: Any) -> None:
+        """Set these options of the y axis, other than those that are None."""
+        given = {name: value for name, value in options.items() if value is not None}
+        self.layout.setdefault("yaxis", {}).update(given)
+
+
+def _encoded(value: np.ndarray | np.generic) -> Any:
+    """Return an array as one of plotly.js's typed arrays, and a NumPy scalar as a number."""
+    if not (value.ndim and value.size):
+        return value.tolist()
+    return {"dtype": "f8", "bdata": base64.b64encode(value.astype("<f8").tobytes()).decode()}
 
 
 @dataclass
@@ -52,7 +73,8 @@ class _RunPlotter:
         style["line"] = {"color": colour(self.index), "width": 1.6} | style.get("line", {})
         # Plotly interprets HTML tags and entities in a trace's name.
         name = html.escape(f"{self.name} {label}".strip(), quote=False)
-        chart.figure.add_scatter(x=x, y=y, name=name, meta=self.index, **style)
+        trace = {"type": "scatter", "x": x, "y": y, "name": name, "meta": self.index}
+        chart.traces.append(trace | style)
 
     def add_fork(self, chart: Chart, parent: "_RunPlotter") -> None:
         """Draw a line from the parent run's curve to the start of each of this run's curves.
@@ -192,14 +214,14 @@ def draw_charts(runs: dict[str, Run]) -> list[Chart]:
     charts = [loss, *scores, *[*terms, *values][:MAX_LOGGED_CHARTS]]
     charts += [chart for chart, shown in conditional if shown]
     for chart in charts:
-        _lay_out(chart.figure, plotters)
+        _lay_out(chart, plotters)
     for chart in (loss, *terms):
         _use_log_axis(chart, least_span=1)
     _use_log_axis(norm, least_span=_LOG_AXIS_SPAN)
-    rate.figure.update_yaxes(rangemode="tozero", tickformat=".3~g")
-    speed.figure.update_yaxes(rangemode="tozero", tickformat="~s", hoverformat=",.1f")
-    waiting.figure.update_yaxes(rangemode="tozero", tickformat=".1~%", hoverformat=".1%")
-    _tick_in_powers_of_two(scale.figure)
+    rate.set_y_axis(rangemode="tozero", tickformat=".3~g")
+    speed.set_y_axis(rangemode="tozero", tickformat="~s", hoverformat=",.1f")
+    waiting.set_y_axis(rangemode="tozero", tickformat=".1~%", hoverformat=".1%")
+    _tick_in_powers_of_two(scale)
     return charts
 
 
@@ -208,18 +230,18 @@ def _use_log_axis(chart: Chart, least_span: float) -> None:
 
     A chart with a negative value stays linear. At a zero, the line drops out of the chart.
     """
-    lowest, highest = _extremes(chart.figure, only_positive=True)
-    if _extremes(chart.figure)[0] >= 0 and highest > least_span * lowest:
+    lowest, highest = _extremes(chart, only_positive=True)
+    if _extremes(chart)[0] >= 0 and highest > least_span * lowest:
         decades = math.log10(highest) - math.log10(lowest)
         # Plotly's "D1" ticks every digit, and "D2" the digits 1, 2 and 5.
         digits = "D2" if decades > 1 else "D1" if decades > 0.5 else None
         ticks = math.ceil(decades / 6) if decades > 2 else digits
-        chart.figure.update_yaxes(type="log", dtick=ticks, tickformat="~g")
+        chart.set_y_axis(type="log", dtick=ticks, tickformat="~g")
         chart.note += "  log scale"
 
 
 def _varies(chart: Chart) -> bool:
-    lowest, highest = _extremes(chart.figure)
+    lowest, highest = _extremes(chart)
     return lowest < highest
 
 
@@ -260,8 +282,8 @@ def _mark_spikes(plotter: _RunPlotter, chart: Chart) -> None:
         )
 
 
-def _lay_out(figure: go.Figure, plotters: list[_RunPlotter]) -> None:
-    """Apply the common style to `figure`, and draw a dashed vertical line at each resume."""
+def _lay_out(chart: Chart, plotters: list[_RunPlotter]) -> None:
+    """Apply the common style to `chart`, and draw a dashed vertical line at each resume."""
     first = min(plotter.run.first_step for plotter in plotters)
     steps = [first, first + 1.02 * (max(plotter.run.last_step for plotter in plotters) - first)]
     grid = {"gridcolor": "#eef1f5", "zeroline": False, "ticklabelstandoff": 4}
@@ -280,8 +302,7 @@ def _lay_out(figure: go.Figure, plotters: list[_RunPlotter]) -> None:
         for plotter in plotters
         for step in sorted({start.step for start in plotter.run.starts} - {0})
     ]
-    figure.update_layout(
-        template="none",
+    chart.layout.update(
         showlegend=False,
         hovermode="x unified",
         hoverlabel={"namelength": 40, "bgcolor": "white"},
@@ -293,17 +314,17 @@ def _lay_out(figure: go.Figure, plotters: list[_RunPlotter]) -> None:
     )
 
 
-def _extremes(figure: go.Figure, *, only_positive: bool = False) -> tuple[float, float]:
-    """Return the lowest and highest finite y value in `figure`, or (1, 1) if there is none."""
-    values = np.concatenate([trace.y for trace in figure.data])
+def _extremes(chart: Chart, *, only_positive: bool = False) -> tuple[float, float]:
+    """Return the lowest and highest finite y value in `chart`, or (1, 1) if there is none."""
+    values = np.concatenate([trace["y"] for trace in chart.traces])
     values = values[np.isfinite(values) & ((values > 0) | (not only_positive))]
     return (values.min(), values.max()) if len(values) else (1.0, 1.0)
 
 
-def _tick_in_powers_of_two(figure: go.Figure) -> None:
-    low, high = (math.log2(max(value, 1)) for value in _extremes(figure))
+def _tick_in_powers_of_two(chart: Chart) -> None:
+    low, high = (math.log2(max(value, 1)) for value in _extremes(chart))
     powers = range(math.floor(low), math.ceil(high) + 1, math.ceil((high - low + 1) / 6))
-    figure.update_yaxes(
+    chart.set_y_axis(
         type="log",
         range=[(low - 0.7) * math.log10(2), (high + 0.7) * math.log10(2)],
         tickvals=[2.0**power for power in powers],

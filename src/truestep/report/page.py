@@ -1,5 +1,6 @@
 """Rendering the report's charts and tables as one HTML page."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -62,14 +63,7 @@ def write_page(runs: Sequence[Path], out: Path | None, *, is_live: bool) -> Path
     named = dict(zip(names, read, strict=True))
     if any(run.parent for run in read):
         overview = {"branch of": [tables.origin(run, named) for run in read]} | overview
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("truestep.report", "."),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    page = templates.get_template("page.html").render(
+    page = _template().render(
         names=list(named),
         is_live=is_live,
         colour=colour,
@@ -92,6 +86,18 @@ def write_page(runs: Sequence[Path], out: Path | None, *, is_live: bool) -> Path
             f"Can't write the report to {str(out)!r}: {error.strerror}. Choose another path."
         ) from error
     return out
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("truestep.report", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    return templates.get_template("page.html")
 
 
 def _short_names(paths: list[Path]) -> list[str]:
