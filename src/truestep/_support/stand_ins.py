@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -32,7 +33,8 @@ def stand_ins(modules: Iterable[nn.Module], make: Callable[[Tensor], Tensor]) ->
             return stand_in(value)
         if not isinstance(value, list | dict | set):
             return value
-        container: Any = copy.copy(value)
+        # A module has a dozen of these for its hooks, and `copy.copy` is slow to copy them.
+        container: Any = value.copy() if type(value) is OrderedDict else copy.copy(value)
         if not isinstance(container, set):
             for key, item in list(
                 container.items() if isinstance(container, dict) else enumerate(container)

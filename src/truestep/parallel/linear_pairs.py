@@ -285,6 +285,8 @@ class _Trace(TorchFunctionMode):
             result = (2 if is_size else _made_up(self._shape),) * length
         elif self._knows_no_shapes and name != "__len__" and any(map(self._is_unknown, tensors)):
             result = _made_up(self._shape)
+        elif func in _ELEMENTWISE and _are_alike(tensors):
+            result = _made_up(tensors[0].shape)  # PyTorch's `meta` kernels for these are slow.
         else:
             result = _attempt(func, args, kwargs or {})
         if name == "__bool__" or (name not in _QUERIES and tensors_in(result)):
@@ -303,6 +305,12 @@ class _Trace(TorchFunctionMode):
             self._sources[result] = sources
             self._combined.add(sources)
         return result
+
+
+def _are_alike(tensors: list[Tensor]) -> bool:
+    """Return whether the tensors all have one shape, and the default dtype."""
+    dtype = torch.get_default_dtype()
+    return len({t.shape for t in tensors}) == 1 and all(t.dtype == dtype for t in tensors)
 
 
 def _attempt(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
