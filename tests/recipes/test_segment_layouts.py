@@ -2,13 +2,14 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
 from pycocotools import mask as coco_tools
 
-from support.command import truestep
+from support.command import refusal, truestep
 from support.readers import read_layout, started, unread
 from support.shapes import save, write_scenes
 from truestep.errors import InputError
@@ -291,3 +292,6 @@ def test_a_dry_run_of_a_started_run_reads_the_data_as_its_resume_would(tmp_path)
     before = {path: path.read_bytes() for path in run.rglob("*.*")}
     assert "Pictures: 29 train, 1 val." in truestep("resume", run, "--dry-run").out
     assert {path: path.read_bytes() for path in run.rglob("*.*")} == before
+    other = shutil.copytree(data, tmp_path / "other")
+    for dry_run in ([], ["--dry-run"]):
+        assert "val.txt puts 'scene 15' in val" in refusal("resume", run, "--data", other, *dry_run)

@@ -62,10 +62,11 @@ class RunFiles:
 
     def __init__(self, folder: Path, timeout_seconds: float = 600) -> None:
         self.folder = folder
-        # The runner sets these: the run's folder, which is never data, and whether an earlier
-        # command has started the run.
+        # The runner sets these: the run's folder, which is never data, whether an earlier
+        # command has started the run, and whether this command trains it on other data.
         self.run_folder: Path | None = None
         self.has_started = False
+        self.has_new_data = False
         self._timeout_seconds = timeout_seconds
         # A migration fills these: values that `read_json` returns for files that are absent, the
         # choice of validation items for a run without a list of them, and the test for the run's

@@ -47,7 +47,7 @@ class Inventory(FileTree):
         self, root: Path, ignore: Sequence[str] = (), run_files: RunFiles | None = None
     ) -> None:
         super().__init__(root, ignore, run_files.run_folder if run_files else None)
-        self._is_settled = bool(run_files and run_files.has_started)
+        self._is_settled = bool(run_files and run_files.has_started and not run_files.has_new_data)
         self._read: dict[str, dict[str, None]] = defaultdict(dict)
         self._passed: dict[str, dict[str, None]] = defaultdict(dict)
 
@@ -67,7 +67,8 @@ class Inventory(FileTree):
     def conflict(self, paths: Sequence[Path], says: str, repair: str = "") -> None:
         """Stop a new run, since files or folders say something else than the chosen reading.
 
-        A run that has started keeps its reading, so it only gets a warning and this call returns.
+        A run that has started keeps its reading, so it only gets a warning and this call returns,
+        unless it is to be trained on other data.
 
         Args:
             paths: The files or folders that disagree. The message starts with the first.

@@ -155,6 +155,17 @@ class RunFolder:
         is_gone = stored.data is not None and not (stored.hub_name or stored.data.exists())
         return all(is_gone if key == "data" else not plan.may_change(key) for key in keys)
 
+    def gets_new_data(self, plan: Plan) -> bool:
+        """Return whether `plan` gives a started run other data, while its data is still in place.
+
+        It is False until training has brought the run's config to the format of `plan`.
+        """
+        stored = read_yaml(self.config).values if self.has_started() else {}
+        if stored.get("format_version") != plan.heading["format_version"]:
+            return False
+        data = stored.get("data")
+        return isinstance(data, str) and Path(data) != plan.settings.data and Path(data).exists()
+
     def _has_moved(self, key: str, before: Any, after: Any) -> bool:
         """Return whether a setting's new value names the same code or files in another place."""
         if key in ("recipe", *CODE_KEYS) and is_moved_code(before, after):

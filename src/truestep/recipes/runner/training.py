@@ -107,7 +107,7 @@ def train(
             changes = (folder if started else earlier).changes_in(plan)
             earlier.show_notices(plan)
         files = folder.run_files(settings.timeout_seconds)
-        files.run_folder = folder.path
+        files.run_folder, files.has_new_data = folder.path, earlier.gets_new_data(plan)
         if parent:
             if main:
                 parent.record_in(folder)
