@@ -1,12 +1,16 @@
 """Pictures that are no files of their own keep their holdout in any order."""
 
 import io
+import json
+import zlib
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from support.command import summary, truestep
 from support.foreign_files import write_image_records
+from support.picture_folders import TINY
 from support.readers import started, unread
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.holdout import Holdout
@@ -66,6 +70,28 @@ def test_reordered_rows_keep_their_holdout(write, tmp_path):
         other.scores_other_data = True
         other.read_data()
         assert len(other.splits.val) == 40 and scored(other) == scored(run)
+
+
+def test_a_released_run_takes_the_signatures_from_its_training_data(tmp_path):
+    for name, rows in {"data": range(COUNT), "reversed": range(COUNT)[::-1]}.items():
+        (tmp_path / name).mkdir()
+        write_idx(tmp_path / name, list(rows))
+    run = tmp_path / "run"
+    truestep(
+        "train", "classify", *TINY, "--data", tmp_path / "data", "--out", run, "--max-steps", 1
+    )
+    held = json.loads((run / "files/holdout.json").read_text())
+    released = sorted(range(COUNT), key=lambda row: zlib.crc32(b"%d" % row))[:40]
+    assert sorted(map(int, held)) == sorted(released)
+
+    for name in ("holdout", "holdout_signatures", "data_sample"):
+        (run / f"files/{name}.json").unlink()
+    config = (run / "config.yaml").read_text()
+    (run / "config.yaml").write_text(
+        config.replace("format_version: 2", "format_version: 1\nedition: 4")
+    )
+    scores = json.loads(truestep("eval", run, "--data", tmp_path / "reversed", "--json").out)
+    assert scores == pytest.approx(summary(run)["eval"])
 
 
 def test_the_search_reads_each_item_once_and_gives_up_on_random_items(tmp_path):

@@ -58,6 +58,7 @@ class Migration:
         missing_files: The values of JSON files that the run's `files/` lacks, by file name.
         holdout_rule: How the run chose its validation items, if it kept no list of them.
         data_rule: How to recognise the run's data after a move, since it kept no content hashes.
+        training_data: The run's data, if it still exists, from which to take the missing hashes.
         text_rule: How a language-model run turned its files into tokens.
         notices: A sentence for each behaviour that has changed and that no setting can restore.
     """
@@ -66,6 +67,7 @@ class Migration:
     missing_files: dict[str, Any] = field(default_factory=dict)
     holdout_rule: HoldoutRule | None = None
     data_rule: DataRule | None = None
+    training_data: Path | None = None
     text_rule: TextRule | None = None
     notices: list[str] = field(default_factory=list)
 
@@ -88,6 +90,7 @@ def migrate_run(config: Mapping[str, Any], folder: Path, data: Path | None = Non
             migration.text_rule = TextRule()
     if config.get("format_version") == 1 and config.get("data") and data:
         migration.data_rule = functools.partial(_is_training_data, config, folder, data)
+        migration.training_data = _data_folder(config, None)
     if edition < 3 and _CLASSIFY in config:
         migration.notices.append(
             "Large JPEGs are decoded at a reduced size, so scores on them can differ slightly. "

@@ -4,7 +4,8 @@ import logging
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from truestep.recipes.classify.source import ClassifySource, Labelled, Listing
 from truestep.recipes.classify.table_search import TABLE_SUFFIXES
 from truestep.recipes.classify.user_dataset import UserPictures, read_user_dataset
 from truestep.recipes.common.files import RunFiles
-from truestep.recipes.common.holdout import Contents, Holdout, digest
+from truestep.recipes.common.holdout import SAMPLE_FILE_NAME, Contents, Holdout, digest
 from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.layouts import first_fit
 from truestep.recipes.common.reader import PictureReader
@@ -78,6 +79,8 @@ class SplitReader:
         train, val = parts["train"], parts.get("val") or parts.get("test")
         test = parts.get("test")
         if not self.training and (val is None or self.settings.val_split is False):
+            if not isinstance(train, PictureFiles):
+                self._sign_training_data()
             if self.holdout.recognises(*_identities(train)):
                 val = test = None
             elif val is None:
@@ -91,6 +94,18 @@ class SplitReader:
             test and _without(test, self.reader.is_bad),
             self.multi_label,
         )
+
+    def _sign_training_data(self) -> None:
+        """Take the held-out rows' signatures from the training data, if the run has saved none.
+
+        Without them, the run's rows in another order would pass for new data.
+        """
+        if (data := self.files.training_data) and not self.files.has(SAMPLE_FILE_NAME):
+            logger.info("Reading the run's training data, to compare with it.")
+            reader, holdout = PictureReader(self.settings, self.files), Holdout(self.files)
+            with suppress(InputError):  # That folder may hold other files by now.
+                replace(self, reader=reader, holdout=holdout, training=True).read(data)
+                holdout.lend()
 
     def _read_user_dataset(
         self, reference: str, root: Path | None

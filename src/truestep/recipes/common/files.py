@@ -74,6 +74,7 @@ class RunFiles:
         self.unsaved: dict[str, Any] = {}
         self.holdout_rule: HoldoutRule | None = None
         self.data_rule: DataRule | None = None
+        self.training_data: Path | None = None
         self.text_rule: TextRule | None = None  # How a language model's files became tokens.
 
     def has(self, name: str) -> bool:

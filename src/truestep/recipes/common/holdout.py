@@ -134,6 +134,11 @@ class Holdout:
         edited = signatures.keys() - found.keys() if 2 * len(moved) < len(found) else set()
         return {*found.values(), *_listed_indices(names, edited)}
 
+    def lend(self) -> None:
+        """Give the run's other readers the signatures that `keep` would save, in memory."""
+        if self._files:
+            self._files.unsaved |= {name: sign() for name, sign in self._unsaved.items()}
+
     def keep(self) -> None:
         """Save the held-out names and the signatures in the run's files, unless it has them."""
         if self._files is None:

@@ -102,6 +102,7 @@ class RunFolder:
         migration = self.migration(plan)
         files.unsaved, files.holdout_rule = migration.missing_files, migration.holdout_rule
         files.data_rule, files.text_rule = migration.data_rule, migration.text_rule
+        files.training_data = migration.training_data
         files.run_folder, files.has_started = files.run_folder or self.path, self.has_started()
         return plan.recipe_class(plan.settings, files, max_steps)
 
