@@ -1,8 +1,8 @@
 """Parquet and tar shards beside loose files: pictures a second, start-up and memory.
 
 The rates are those of the `classify` recipe's loader on one core, over the same JPEGs. Start-up is
-all that a new process does until its first batch, with the check of each picture, once with an
-empty cache and once with a full one. Memory is that process's peak. The clock is CPU time.
+all that a new process does until its first batch, with an empty cache and the check of each
+picture. Memory is that process's peak. The clock is CPU time.
 """
 
 import io
@@ -116,8 +116,7 @@ def growth(root: Path, few: int) -> dict[str, list[dict[str, float]]]:
                 numbers = range(first, min(first + ROWS_A_SHARD, count))
                 rows = [(f"{n:07}", commented(jpeg, f"{count} {n}"), n % 10) for n in numbers]
                 write(folder, f"train-{first:07}", rows)
-            for cache in ("first start", "later starts"):
-                found.setdefault(f"{kind}, {cache}", []).append(in_new_process(start, folder))
+            found.setdefault(kind, []).append(in_new_process(start, folder))
     return found
 
 
