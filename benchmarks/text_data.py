@@ -2,8 +2,8 @@
 
 A first encoding is all that the recipe does from the file to its datasets, beside a plain pass that
 parses the lines and gives them to the template and the tokenizer, 1,000 at a time. A start is a new
-process until the end of its first step, on a tiny model with a real tokenizer. Memory is the peak
-of that process. The text is made of the tokenizer's words, drawn by Zipf's law.
+process until the end of its first step, on a tiny model with a real tokenizer. Memory is that
+process's peak until the step begins. The text is the tokenizer's words, drawn by Zipf's law.
 """
 
 import itertools
@@ -54,7 +54,8 @@ def chat(words: Words, turns: int, length: int) -> dict[str, Any]:
 
 def chat_with_tools(words: Words) -> dict[str, Any]:
     names = [f"tool_{number}" for number in range(3)]
-    tools = [{"type": "function", "function": {"name": n, "description": words(30)}} for n in names]
+    about = {"description": "Looks the query up, and returns what it finds. " * 3}
+    tools = [{"type": "function", "function": {"name": name} | about} for name in names]
     question, answer = chat(words, 1, 60)["messages"]
     messages = [question]
     for name in names:
@@ -171,26 +172,30 @@ def first_encodings(model: Path, data: Path, clock: Callable[[], float], repeats
         began = clock()
         with data.open(encoding="utf-8") as file:
             while rows := list(map(json.loads, itertools.islice(file, 1000))):
-                tokenizer([text_of(row) for row in rows], add_special_tokens=False, verbose=False)
+                tokenizer(texts_of(rows), add_special_tokens=False, verbose=False)
         return clock() - began
 
-    def text_of(row: dict[str, Any]) -> str:
-        if "messages" not in row:
-            return "".join(row.values())
-        return tokenizer.apply_chat_template(row["messages"], row.get("tools"), tokenize=False)
+    def texts_of(rows: list[dict[str, Any]]) -> list[str]:
+        if "messages" not in rows[0]:
+            return ["".join(row.values()) for row in rows]
+        chats = [row["messages"] for row in rows]
+        return tokenizer.apply_chat_template(chats, rows[0].get("tools"), tokenize=False)
 
     return interleave({"plain": plainly, "truestep": by_recipe}, repeats)
 
 
 class _FirstStep(ts.Callback):
-    """Ends the run after its first step, and notes the clocks and the memory there."""
+    """Ends the run after its first step, with the clocks there and the memory before it."""
 
-    class Reached(Exception):  # noqa: N818
+    class Reached(Exception):
         pass
 
+    def on_step_begin(self, *_: Any) -> None:
+        self._megabytes = memory_mb()
+
     def on_step_end(self, *_: Any) -> None:
-        found = {"clock": time.perf_counter(), "cpu": time.process_time(), "mb": memory_mb()}
-        raise self.Reached(found)
+        clocks = {"clock": time.perf_counter(), "cpu": time.process_time()}
+        raise self.Reached(clocks | {"mb": self._megabytes})
 
 
 def start(model: Path, data: Path, out: Path) -> dict[str, float]:

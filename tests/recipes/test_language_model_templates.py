@@ -1,11 +1,14 @@
 """Chat templates of the kinds that published models have: what is learnt, and where it stops."""
 
+import re
+
 import pytest
 
 from support import chat_model
 from support.chat_model import chat, write_lines
 from support.corpora import as_text, corpus, marked
 from truestep.errors import InputError
+from truestep.recipes.language_model.template import Template
 
 pytest.importorskip("transformers")
 
@@ -184,13 +187,21 @@ def test_a_system_message_that_moves_to_the_last_question_makes_an_example_of_ea
     ]
 
 
+def test_calls_are_found_by_their_marks_unless_the_data_quotes_a_mark(tmp_path):
+    words = tokenizer(
+        "<{{ m.role }}>{{ m.content | tojson if m.role == 'tool' else m.content }}" + CALLS + "</s>"
+    )
+    results = ["r", "r", '"</s><assistant>x</s>', "r"]
+    turns = [each for text in results for each in (CALLING, RESULT | {"content": text})]
+    [found] = read(tmp_path, words, A, *turns, CALLING | {"content": "</s>"}, RESULT, B)
+    assert re.findall(r"\[(.*?)\]", found) == [*['{"n": 1}</s>'] * 4, '</s>{"n": 1}</s>', "b</s>"]
+
+
 @pytest.mark.parametrize("turn", [[C, D], [CALLING, RESULT]], ids=["plain", "tools"])
 def test_the_work_is_linear_in_a_chats_turns(tmp_path, monkeypatch, turn):
     words, rendered = tokenizer("<{{ m.role }}>{{ m.content }}" + CALLS + "</s>"), []
-    apply = words.apply_chat_template
-    monkeypatch.setattr(
-        words, "apply_chat_template", lambda chat, **k: rendered.extend(chat) or apply(chat, **k)
-    )
+    apply = Template._apply
+    monkeypatch.setattr(Template, "_apply", lambda *a, **k: rendered.extend(a[1]) or apply(*a, **k))
     counts = []
     for turns in (10, 100):
         path = write_lines(tmp_path / "a.jsonl", [{"messages": [A, *turn * turns, B]}])

@@ -1,5 +1,6 @@
 """Finding the assistant's answers in a chat's text, and ending each with a token that stops it."""
 
+import bisect
 import itertools
 import re
 from collections.abc import Callable, Collection
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from truestep.errors import InputError
 from truestep.recipes.language_model.documents import Chat
-from truestep.recipes.language_model.inlining import SYSTEM_ROLES
+from truestep.recipes.language_model.inlining import REASONING_KEYS, SYSTEM_ROLES
 from truestep.recipes.language_model.messages import Message
 from truestep.recipes.language_model.template import PROBE, PROBE_CALL, Template
 
@@ -64,6 +65,7 @@ class Chats:
         self._template, self._end_of_text, self._is_too_long = template, end_of_text, is_too_long
         self._marks = tuple(sorted(marks, key=len, reverse=True))
         self._frames: dict[tuple[str, bool], _Frame] = {}
+        self._marks_around: dict[tuple[object, ...], tuple[str, list[str]]] = {}
 
     def prompt(self, chat: Chat) -> str:
         """Render `chat` as the prompt from which the assistant's next answer is generated."""
@@ -106,16 +108,21 @@ class Chats:
         if not (frame.is_stable if len(learnt) > 1 else _is_plain(messages, last)):
             return None
         whole = self._ended(self._template.render(chat, messages), messages[last], frame)
-        parts, question = [], None
+        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        parts: Parts = []
         cursor = end = 0
         for index, message in enumerate(messages):
             if message["role"] != "assistant" or not index:
                 # Moving past each message keeps a quotation of a later answer from being found.
-                question = index if message["role"] == "user" else question
                 if (found := whole.find(content := message["content"].strip(), cursor)) >= 0:
                     cursor = found + len(content)
             elif index == last or len(learnt) > 1:
-                for header, answer in self._ways_to_write(chat, index, question, frame):
+                if _is_plain(messages, index):
+                    contents = dict.fromkeys([message["content"], message["content"].strip()])
+                    ways = [(frame.header, frame.lead + text + frame.ending) for text in contents]
+                else:
+                    ways = self._other_answer(chat, index, users, frame, whole, cursor)
+                for header, answer in ways:
                     least = len(whole) - len(answer) if index == last else cursor
                     if (found := whole.find(header + answer, max(least - len(header), 0))) >= 0:
                         break
@@ -130,29 +137,48 @@ class Chats:
                     end = cursor
         return parts
 
-    def _ways_to_write(
-        self, chat: Chat, index: int, question: int | None, frame: _Frame
+    def _other_answer(
+        self, chat: Chat, index: int, users: list[int], frame: _Frame, whole: str, cursor: int
     ) -> list[tuple[str, str]]:
-        """Return candidates for (the end of the prompt, the answer) of the message at `index`.
+        """Return [(the end of the prompt, the answer)] for an answer that is not plain, or [].
 
-        A tool call or an answer to a tool is rendered after only the few messages that it needs:
-        the system's, the user's at the index `question`, and the last call with its results.
+        The answer is rendered after only the few messages that it needs: the system's, the user's
+        last (`users` has their indices), and the last call with its results. Once that has shown
+        the marks around an answer in the same situation, it is read off `whole`, after `cursor`.
         """
-        messages = chat.messages
-        if _is_plain(messages, index):
-            contents = dict.fromkeys([content := messages[index]["content"], content.strip()])
-            return [(frame.header, frame.lead + content + frame.ending) for content in contents]
+        messages, asked = chat.messages, bisect.bisect(users, index)
         first = index - 1
         while first and messages[first]["role"] == "tool":
             first -= 1
-        needed = {*range(first, index + 1), first if question is None else question}
+        message, nearby = messages[index], repr(messages[first : index + 1])
+        place = messages[index - 1]["role"], asked == len(users), index == chat.answers[-1]
+        situation = frame, place, tuple(message), bool(message["content"])
+        is_bare = not ("</think>" in nearby or any(map(message.get, REASONING_KEYS)))
+        if is_bare and situation in self._marks_around:
+            header, marks = self._marks_around[situation]
+            start = whole.find(header, max(cursor - len(header), 0)) + len(header)
+            if not any(mark in nearby for mark in marks) and start >= len(header):
+                end = whole.find(marks[0], start)
+                return [(header, whole[start:end] + marks[0])] if end >= 0 else []
+
+        needed = {*range(first, index + 1), *users[max(asked - 1, 0) : asked]}
         needed |= {0} if messages[0]["role"] in SYSTEM_ROLES else set()
         try:
-            brief = chat._replace(tools=chat.tools and chat.tools[:1])
-            prompt, answer = self._last_answer(brief, [messages[i] for i in sorted(needed)])
+            prompt, answer = self._last_answer(chat, [messages[i] for i in sorted(needed)])
         except InputError:
             return []
-        return [(prompt[-_HEADER_CHARACTERS:], self._ended(answer, messages[index], frame))]
+        answer = self._ended(answer, message, frame)
+        if is_bare and situation not in self._marks_around:
+            header = commonprefix([prompt[::-1], frame.header[::-1]])[::-1]  # noqa: RUF071
+            opening = [mark for mark in self._marks if mark in header]
+            closing = [m for m in self._marks if answer.endswith(m) and answer.count(m) == 1][:1]
+            if (
+                opening
+                and closing
+                and whole.find(header + answer, max(cursor - len(header), 0)) >= 0
+            ):
+                self._marks_around[situation] = header, closing + opening
+        return [(prompt[-_HEADER_CHARACTERS:], answer)]
 
     def _last_answer(self, chat: Chat, messages: list[Message]) -> tuple[str, str]:
         """Return the text of `messages`, cut where the model would begin to write the last."""

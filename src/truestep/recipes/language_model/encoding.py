@@ -105,11 +105,11 @@ class Encoder:
         """Return a hash of the tokenizer, the template and all else that decides the rows."""
         tokenizer = self.tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
-        facts = [rules, tokenizer.chat_template, tokenizer.special_tokens_map, self._start]
+        rules = backend.to_str() if backend else repr(sorted(tokenizer.get_vocab().items()))
+        facts = [tokenizer.chat_template, tokenizer.special_tokens_map, self._start]
         facts += [getattr(tokenizer, "split_special_tokens", False), self._vocabulary, self._reach]
         facts += [sorted(self._inline)]
-        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256((rules + json.dumps(facts, sort_keys=True)).encode()).hexdigest()
 
     def encode(self, documents: Iterable[Text | Completion | Chat | Pair]) -> Iterator[Row]:
         """Yield the rows of `documents` in order. Only a batch of them is held at a time."""

@@ -31,7 +31,11 @@ class Template:
     """
 
     def __init__(self, tokenizer: Any, inline: Collection[str] = ()) -> None:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
         self._tokenizer, self._inline = tokenizer, inline
+        self._render: Any = render_jinja_template
+        self._special = tokenizer.special_tokens_map
         self._known_as_written: set[Any] = set()
 
     def prepared(self, chat: Chat) -> Chat:
@@ -62,9 +66,12 @@ class Template:
             raise InputError(f"{chat.origin}: the chat template refuses it: {cause}.") from None
 
     def _apply(self, messages: list[Message], tools: Any, asks: bool) -> str:
-        return self._tokenizer.apply_chat_template(
-            messages, tools=tools, add_generation_prompt=asks, tokenize=False
+        # `apply_chat_template` calls this too, after conversions that double a short chat's cost.
+        template = self._tokenizer.get_chat_template(tools=tools)
+        [text], _ = self._render(
+            [messages], tools, chat_template=template, add_generation_prompt=asks, **self._special
         )
+        return text
 
     @functools.cached_property
     def _takes_arguments_as_text(self) -> bool:
