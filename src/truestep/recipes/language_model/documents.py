@@ -50,6 +50,7 @@ _PROMPT_FORMS = (("messages",), ("conversations",), ("prompt",), ("instruction",
 _HEADINGS = {*ColumnSettings.model_fields, "conversations", "train"}
 _MEDIA = ("images", "videos", "audios")
 _BOUNDARY, _WORD_END = re.compile(WORD_BOUNDARY), re.compile(r"(?s).*\S(?=\s)")
+_BEFORE_SPACE = re.compile(r"(?<=\S) \S")
 _LIST_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
 
 
@@ -363,7 +364,8 @@ def _without_blank_ends(blocks: Iterable[str]) -> Iterator[str]:
 def _spans(origin: str, blocks: Iterable[str]) -> Iterator[Text | LeftOut]:
     """Cut a document into spans, which are tokenised apart and may be held out for validation.
 
-    A span ends at the first word boundary after `SPAN_CHARACTERS`, or else at four times that.
+    A span ends at the first space after `SPAN_CHARACTERS`, where every tokenizer ends a token. If
+    there is none, it ends at another word boundary, or else at four times that length.
     """
     longest, rest, before = 4 * SPAN_CHARACTERS, "", ""
 
@@ -371,7 +373,8 @@ def _spans(origin: str, blocks: Iterable[str]) -> Iterator[Text | LeftOut]:
         nonlocal rest, before
         start = 0
         while len(text) - start > least_left:
-            found = _BOUNDARY.search(text, start + SPAN_CHARACTERS, start + longest)
+            window = text, start + SPAN_CHARACTERS, start + longest
+            found = _BEFORE_SPACE.search(*window) or _BOUNDARY.search(*window)
             end = found.start() if found else start + longest
             if end >= len(text):
                 break

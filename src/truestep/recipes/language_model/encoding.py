@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,8 +97,9 @@ class Encoder:
         added, template = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
         self._marks = {n: token.content for n, token in added.items() if token.content.strip()}
         usual = [m for m in self._marks.values() if m in template or m == tokenizer.eos_token]
-        boundaries = "|".join([*map(re.escape, usual), WORD_BOUNDARY])
-        self._last_boundary = re.compile(f"(?s).*(?={boundaries})")
+        any_mark = "|".join(map(re.escape, usual)) or "(?!)"
+        self._last_mark = re.compile(f"(?s).*(?:{any_mark})")
+        self._last_boundary = re.compile(f"(?s).*(?={any_mark}|{WORD_BOUNDARY})")
         marks, end_of_text = self._marks.values(), tokenizer.eos_token or ""
         self._chats = Chats(Template(tokenizer, inline), marks, end_of_text, self._is_too_long)
 
@@ -155,20 +157,23 @@ class Encoder:
         return [_Rendered(document, name, Kind.CHAT, each) for each in self._chats.texts(document)]
 
     def _rows(self, batch: Sequence[_Rendered]) -> Iterator[Row]:
-        texts = [
-            pair
-            for document, _, _, parts in batch
-            for pair in (
-                [(document.before, document.text)]
-                if isinstance(document, Text)
-                else itertools.pairwise(["", *parts])
-            )
-        ]
+        # Chats often begin alike, with a system message or tools. That is tokenised only once.
+        firsts = [each.parts[0] for each in batch if isinstance(each.document, Chat)]
+        found = self._last_mark.match(commonprefix(firsts))  # noqa: RUF071
+        shared = found[0] if found else ""
+        [shared_tokens], texts = self._tokenize([shared]), []
+        for document, _, _, rendered in batch:
+            if isinstance(document, Text):
+                texts.append((document.before, document.text))
+            else:
+                start = shared if isinstance(document, Chat) else ""
+                texts += [(start, rendered[0][len(start) :]), *itertools.pairwise(rendered)]
         encoded = iter(self._tokenize_after(texts))
         for document, name, kind, rendered in batch:
             is_text = isinstance(document, Text)
             parts = [[], next(encoded)] if is_text else [next(encoded) for _ in rendered]
             if isinstance(document, Chat):  # A chat template adds the special tokens itself.
+                parts[0] = shared_tokens + parts[0]
                 self.stops.update(p[-1] for p in parts[1::2] if p and p[-1] in self._marks)
             else:
                 if kind != Kind.MORE_TEXT:
