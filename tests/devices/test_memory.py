@@ -54,7 +54,7 @@ def test_auto_counts_each_weight_at_its_size(dtype, trainable, bytes_each):
     def chosen(room):
         device = types.SimpleNamespace(memory_bytes=lambda: room / STATE_SHARE)
         ranks = types.SimpleNamespace(rank=0, size=2, device=device, gather=lambda own: [own] * 2)
-        return choose_strategy(ranks, network, optimizers, ema=False)
+        return choose_strategy(ranks, network, optimizers, copies=0)
 
     assert chosen(1010 * bytes_each) == ts.DataParallel()
     assert chosen(990 * bytes_each) == ts.Sharded()

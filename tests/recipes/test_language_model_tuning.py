@@ -163,6 +163,9 @@ def test_a_run_starts_from_an_adapter_whose_base_may_move(folder, tmp_path):
     assert f"the model {base} does not exist" in refusal("eval", run)
     expected = scores_by_hand(exported(run, "--set", f"model={moved}"), tmp_path / "merged")
     assert scores(run, f"model={moved}") == expected
+    other = shutil.copytree(adapter, tmp_path / "other")
+    (other / "adapter_model.safetensors").write_text("other weights")
+    assert "can't change model" in refusal("resume", run, f"model={other}", "epochs=2")
     said = refusal(*command(adapter, folder / "preferences", tmp_path / "new"))
     assert "base of the adapter" in said and not (tmp_path / "new").exists()
 

@@ -38,14 +38,19 @@ def check_strategy(strategy: Any) -> Strategy | None:
 
 
 def choose_strategy(
-    ranks: Ranks, network: nn.Module, optimizers: list[Optimizer], ema: bool
+    ranks: Ranks, network: nn.Module, optimizers: list[Optimizer], copies: int
 ) -> Strategy:
-    """Return `DataParallel` if each rank has room for the whole training state, else `Sharded`."""
+    """Return `DataParallel` if each rank has room for the whole training state, else `Sharded`.
+
+    `copies` is the number of further copies of the trainable weights, such as the EMA.
+    """
     needed = sum(p.numel() * p.element_size() for p in network.parameters())
     for optimizer in optimizers:
         for group, parameters in zip(optimizer.param_groups, held_groups(optimizer), strict=True):
             moments = bool(group["momentum"]) if isinstance(optimizer, SGD) else 2
-            needed += sum(_training_bytes(p, moments + ema) for p in parameters if p.requires_grad)
+            needed += sum(
+                _training_bytes(p, moments + copies) for p in parameters if p.requires_grad
+            )
     room = min(ranks.gather(ranks.device.memory_bytes()))
     fits = needed <= STATE_SHARE * room and not any(map(is_sharded, network.parameters()))
     if ranks.rank == 0:

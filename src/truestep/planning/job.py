@@ -37,6 +37,7 @@ class Job:
     Attributes:
         batch_size: The number of samples in `batch`.
         samples: The number of samples in a step, over all ranks.
+        weight_copies: How many copies of the trainable weights the EMA and the objectives keep.
         moments: For each parameter that an optimizer holds, how many tensors of the parameter's
             size the optimizer's state has.
         unfused: The parameters whose optimizer makes temporary tensors in an update.
@@ -86,7 +87,8 @@ class Job:
         self.modules = nn.ModuleList(roots)
         self.parameters: list[Tensor] = list(self.modules.parameters())
         self._note_blocks()
-        self.has_ema = resolve_ema(options.ema, options.ema_decay) is not None
+        has_ema = resolve_ema(options.ema, options.ema_decay) is not None
+        self.weight_copies = has_ema + sum(phase.objective.weight_copies for phase in phases)
 
         self.moments: dict[Tensor, int] = {}
         self.unfused: set[Tensor] = set()

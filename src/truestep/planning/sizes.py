@@ -47,7 +47,7 @@ class Sizes:
         """Return the bytes kept between steps: weights, fp32 masters, optimizer moments and EMA."""
         job, total = self.job, 0.0
         for parameter in job.parameters:
-            copies = int(job.has_ema)
+            copies = job.weight_copies
             if parameter in job.moments:
                 copies += job.moments[parameter] + (parameter.dtype in HALVES)
             companions = parameter.requires_grad * copies * max(parameter.itemsize, FP32)

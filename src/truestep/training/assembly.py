@@ -138,7 +138,8 @@ def assemble(
     if ranks.size == 1 or options.reproducible:
         strategy = None
     elif strategy is None:
-        strategy = choose_strategy(ranks, network, optimizers, averaging is not None)
+        copies = (averaging is not None) + sum(phase.objective.weight_copies for phase in phases)
+        strategy = choose_strategy(ranks, network, optimizers, copies)
     setup = StrategySetup(strategy, ranks, network)
     shown = "reproducible" if options.reproducible else strategy or "one process"
     settings.values |= {"strategy": shown, "world_size": ranks.size}

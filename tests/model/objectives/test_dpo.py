@@ -11,8 +11,17 @@ from torch.utils.data import DataLoader
 import truestep as ts
 from support import preferences, ranks
 from support.amp import DEVICES, relative_error
-from support.language_models import adapted, model, sgd
-from support.preferences import by_hand, by_trainer, full, lora, pairs, shuffled, trainer_for
+from support.language_models import adapted, model, sgd, tokens
+from support.preferences import (
+    by_hand,
+    by_trainer,
+    full,
+    logprobs,
+    lora,
+    pairs,
+    shuffled,
+    trainer_for,
+)
 from support.tiny import assert_identical, assert_near
 
 pytestmark = pytest.mark.filterwarnings("error:.*(token_logprobs|guess)")
@@ -180,6 +189,17 @@ def test_the_model_is_compiled_once_for_each_kind_of_pass(monkeypatch):
         counts.append(backend.frame_count)
     assert backend.op_count > 100 and counts[0] == counts[2]
     assert_near(trainer.network.state_dict(), by_hand(model())[0])
+
+
+def test_the_planner_counts_the_copy_and_does_not_disturb_training():
+    network = model()
+    with_copy, without = (
+        ts.plan_parallelism(network, loss, pairs()[0], ranks=1, memory_bytes=1e9)
+        for loss in (ts.DPO(), ts.DPO(reference=model()))
+    )
+    weights = sum(p.nbytes for p in network.parameters())
+    assert with_copy.state_bytes - without.state_bytes == pytest.approx(weights, abs=1)
+    assert_near(ts.token_logprobs(network, tokens()), logprobs(network, tokens()))
 
 
 def test_mistakes_are_named():

@@ -130,6 +130,9 @@ class BaseObjective:
     has_collectives = False
     """Whether `forward` has further collectives, so that all ranks must call it equally often."""
 
+    weight_copies = 0
+    """How many copies of the trainable weights the objective keeps, for estimates of memory."""
+
     state: Stateful = Stateful()
     """What checkpoints hold for the objective. `prepare` may set it."""
 

@@ -63,7 +63,7 @@ class DPO(BaseObjective):
         self.beta = check_number("beta", beta, above=0)
         if not (reference is None or isinstance(reference, nn.Module)):
             raise TypeError(f"reference must be a torch.nn.Module or None, got {reference!r}.")
-        self.reference = reference
+        self.reference, self.weight_copies = reference, int(reference is None)
 
     def prepare(self, network: nn.Module, trial: TrialPasses, *, scores_outputs: bool) -> None:
         if scores_outputs:

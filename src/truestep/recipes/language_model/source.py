@@ -56,11 +56,11 @@ class ModelSource:
     def base(self) -> Place:
         """The place of the first weights, apart from any adapter."""
         given, origin = self.given, self._files.read_json(ORIGIN)
-        if self._files.has(FIRST_WEIGHTS):
-            return Place(str(self._files.folder.resolve()), None)
         is_moved_base = origin and given.source != origin["model"]
         if not origin or (is_moved_base and Path(given.source, models.CONFIG).is_file()):
             return given
+        if self._files.has(FIRST_WEIGHTS):
+            return Place(str(self._files.folder.resolve()), None)
         is_bases_revision = given.revision and Path(given.source).is_absolute()
         return Place(origin["base"], given.revision if is_bases_revision else origin["revision"])
 

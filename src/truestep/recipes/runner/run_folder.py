@@ -175,6 +175,8 @@ class RunFolder:
             return False
         if has_same_contents(key, before, after, self.run_files()):
             return True
+        if key == "model" and not Path(after, "config.json").is_file():
+            return False  # Another run or adapter. A run copies that at its start, and only then.
         # The base may be stored in another form. Loading the checkpoint compares its tensors.
         return key in ("pretrained", "model") and is_trainable_only(self.checkpoints)
 
