@@ -1,10 +1,10 @@
-"""A two-task SLURM job meets its time limit, requeues itself, and ends as an unbroken run does.
+"""A SLURM job on two nodes requeues itself, goes on with one, and ends as an unbroken run does.
 
     python -m benchmarks.slurm
 
-It starts a cluster of one node on loopback, for which it needs root and Debian's slurmctld, slurmd,
-slurm-client and munge, and submits examples/job.sbatch. SLURM's limits are whole minutes, so this
-takes about three, mostly asleep.
+It starts a cluster of two nodes on loopback, for which it needs root and Debian's slurmctld,
+slurmd, slurm-client and munge, and submits examples/job.sbatch. SLURM's limits are whole minutes,
+so this takes up to three, mostly asleep.
 """
 
 import contextlib
@@ -33,22 +33,22 @@ CONFIG = """\
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
 SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 AuthInfo=socket={folder}/munge.sock,cred_expire=10
 SlurmUser=root
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 JobAcctGatherType=jobacct_gather/none
 SelectType=select/cons_tres
 SchedulerParameters=sched_interval=5
 SlurmdParameters=config_overrides
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=2
-PartitionName=test Nodes=localhost Default=YES
+NodeName=localhost NodeAddr=127.0.0.1 Port={ports[1]}
+NodeName=second NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]}
+PartitionName=test Nodes=ALL Default=YES
 """
 
 
@@ -104,7 +104,7 @@ def free_port():
 def cluster(folder):
     """Inside, SLURM's commands talk to daemons that keep all their files in `folder`."""
     config, key = folder / "slurm.conf", folder / "munge.key"
-    config.write_text(CONFIG.format(folder=folder, ports=[free_port(), free_port()]))
+    config.write_text(CONFIG.format(folder=folder, ports=[free_port() for _ in range(3)]))
     os.environ["SLURM_CONF"] = str(config)
     key.touch(0o600)
     key.write_bytes(os.urandom(128))
@@ -113,7 +113,7 @@ def cluster(folder):
     with contextlib.ExitStack() as running:
 
         def start(*command):
-            with (folder / f"{command[0]}.log").open("wb") as log:
+            with (folder / f"{command[0]}.log").open("ab") as log:
                 daemon = subprocess.Popen(command, stdout=log, stderr=log)
             running.callback(daemon.wait)
             running.callback(daemon.terminate)
@@ -121,16 +121,19 @@ def cluster(folder):
         start("munged", "-F", "-f", *(f"--{flag}={folder / name}" for flag, name in files.items()))
         wait_until((folder / "munge.sock").exists, 30, "munged")
         start("slurmctld", "-D")
-        start("slurmd", "-D", "-N", "localhost")
-        wait_until(lambda: output_of("sinfo", "-h", "-o", "%t") == "idle", 60, "the node")
+        for node in ("localhost", "second"):
+            start("slurmd", "-D", "-N", node)
+        wait_until(lambda: output_of("sinfo", "-h", "-o", "%t") == "idle", 60, "the nodes")
         yield
 
 
 def run_job(command, log):
-    """Submit the batch file, and return SLURM's facts about the job once it has ended."""
-    limits = ["--ntasks=2", f"--time={LIMIT_MINUTES}"]
+    """Submit the batch file, drain a node of the running job, and return the ended job's facts."""
+    limits = ["--nodes=1-2", "--ntasks-per-node=1", f"--time={LIMIT_MINUTES}"]
     job = output_of("sbatch", "--parsable", *limits, f"--output={log}", BATCH_FILE, *command)
     try:
+        wait_until(lambda: output_of("squeue", "-h", "-o", "%t") == "R", 60, "the start")
+        output_of("scontrol", "update", "NodeName=second", "State=DRAIN", "Reason=benchmark")
         wait_until(lambda: not output_of("squeue", "-h"), 3 * 60 * LIMIT_MINUTES, "the job")
     except BaseException:
         output_of("scancel", job)
@@ -146,7 +149,8 @@ def main():
         sys.exit(f"Not on the PATH: {', '.join(missing)}.\n\n{__doc__}")
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     train = [sys.executable, "-m", "truestep", "train", f"{__file__}:Job", "device=cpu"]
-    train += ["ema=true", "checkpoint.requeue=true", "--out"]
+    train += ["reproducible=true", "samples_per_step=16", "ema=true"]
+    train += ["checkpoint.requeue=true", "--out"]
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -157,15 +161,15 @@ def main():
 
         rows = list(map(json.loads, (requeued / "metrics.jsonl").read_text().splitlines()))
         start, resume = (row for row in rows if row["event"] in ("start", "resume"))
-        assert start["world_size"] == resume["world_size"] == 2
+        assert (start["world_size"], resume["world_size"]) == (2, 1)
         assert [row["step"] for row in rows if row["event"] == "step"] == [*range(1, STEPS + 1)]
 
-        output_of(*train, unbroken, "--nproc=2")
+        output_of(*train, unbroken)
         for ema in (False, True):
             weights = (read_weights(run / "checkpoints", ema=ema) for run in (requeued, unbroken))
             torch.testing.assert_close(*weights, rtol=0, atol=0)
-    print(f"The job was warned at step {resume['step']} of {STEPS}, and requeued itself once.")
-    print("Its weights and their average equal those of an unbroken run, bit for bit.")
+    print(f"The job was warned at step {resume['step']} of {STEPS}, and went on with one node.")
+    print("Its weights and their average equal those of one unbroken process, bit for bit.")
 
 
 if __name__ == "__main__":
