@@ -71,12 +71,14 @@ class Place:
     @property
     def part(self) -> str:
         """The part of the job, in words such as "the forward pass of an evaluation"."""
-        parts = [self.activity, "an evaluation" * self.is_evaluating]
-        if self.activity != CHECKPOINT:
-            parts.append(self.hook and f"the hook {self.hook}")
-        elif self.hook.endswith("on_train_setup"):
-            return "the opening of the checkpoints"
-        return " of ".join(filter(None, parts)) or "the trainer's work"
+        activity, hook = self.activity, self.hook and f"the hook {self.hook}"
+        if activity == CHECKPOINT:
+            is_resume = self.hook.endswith("on_train_setup")
+            activity, hook = "the opening of the checkpoints" if is_resume else activity, ""
+        part = " of ".join(filter(None, [activity, "an evaluation" * self.is_evaluating, hook]))
+        if self.is_waiting:
+            return f"a collective in {part}" if part else "a collective"
+        return part or "the trainer's work"
 
     def describe(self, steps: int) -> str:
         """Return the part of the job with its step, given how many `steps` are done."""

@@ -35,7 +35,7 @@ def report(
     lines = []
     for ranks, account in shown[:_MOST_STACKS]:
         who = subject(ranks, "has", "have") if size > 1 else "The job has"
-        lines.append(f"{who} been in {_place(account)} for {_duration(account.seconds)}.")
+        lines.append(f"{who} been in {account.where} for {_duration(account.seconds)}.")
         lines += [f"  {account.line}"] if account.line else []
     if others := [rank for ranks, _ in shown[_MOST_STACKS:] for rank in ranks]:
         lines.append(f"{subject(sorted(others), 'stands', 'stand')} still elsewhere.")
@@ -46,7 +46,7 @@ def report(
         )
     if behind or silent:
         for ranks, account in _grouped(waiting)[:_MOST_STACKS]:
-            lines.append(f"{subject(ranks, 'waits', 'wait')} in {_place(account)}.")
+            lines.append(f"{subject(ranks, 'waits', 'wait')} in {account.where}.")
     else:
         lines.append(
             "Every rank waits. Either they have called different collectives, or a device or the "
@@ -72,10 +72,6 @@ def _grouped(accounts: Mapping[int, Account]) -> list[tuple[list[int], Account]]
     for rank, account in sorted(accounts.items()):
         groups.setdefault((account.where, account.line), []).append(rank)
     return [(ranks, accounts[ranks[0]]) for ranks in sorted(groups.values(), key=len)]
-
-
-def _place(account: Account) -> str:
-    return f"a collective in {account.where}" if account.is_waiting else account.where
 
 
 def _duration(seconds: float) -> str:

@@ -30,6 +30,8 @@ IDLE, FIRST_STEP, WORKING = 0.2, 0.5, 1.0
 """How long a rank may stay in one place: idle, idle before its first step, and at work."""
 WAITING, LONGEST_WAIT = 0.5, 0.8
 """How long a rank may wait in a collective: at first, and however long earlier waits were."""
+LAST_REPORT = 0.9
+"""Once a rank has waited this long, the report is final, since the store may soon be gone."""
 
 _BUSY = 0.1
 """A process that uses this share of a CPU core is at work."""
@@ -51,7 +53,7 @@ class Patience:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._stay: _Stay | None = None
-        self._usual: dict[tuple[str, bool], float] = {}
+        self._usual: dict[str, float] = {}
 
     def observe(self, place: Place, seconds: float) -> None:
         """Record that the rank is in `place`, `seconds` after the previous look."""
@@ -65,8 +67,8 @@ class Patience:
         """End the stay. If it was long, the same part of the job may take twice as long again."""
         stay, self._stay = self._stay, None
         if stay and stay.seconds >= LONG * self._timeout:
-            key = stay.place.part, stay.place.is_waiting
-            self._usual[key] = max(stay.seconds, self._usual.get(key, 0.0) / 2)
+            part = stay.place.part
+            self._usual[part] = max(stay.seconds, self._usual.get(part, 0.0) / 2)
 
     def account(self, steps: int, *, has_begun: bool, has_peers: bool) -> Account:
         """Describe the stay. `has_begun` says whether a step or evaluation batch has ended yet."""
@@ -83,7 +85,7 @@ class Patience:
 
     def _limit(self, stay: _Stay, has_begun: bool) -> float:
         place, timeout = stay.place, self._timeout
-        usual = 2 * self._usual.get((place.part, place.is_waiting), 0.0)
+        usual = 2 * self._usual.get(place.part, 0.0)
         if place.is_waiting:
             return min(max(WAITING * timeout, usual), LONGEST_WAIT * timeout)
         if place.activity in (OWN_LOOP, COMPILER, DEBUGGER):
@@ -103,11 +105,13 @@ class Stall:
     Attributes:
         report: The latest report, or "" if no rank has been overdue.
         has_cause: Whether the report shows where a rank is behind.
+        is_left_behind: Whether the others are about to fail for this rank, and the store with them.
     """
 
     def __init__(self, board: Board, rank: int, size: int, timeout: float) -> None:
         self._board, self._rank, self._size, self._timeout = board, rank, size, timeout
         self.report, self.has_cause = "", False
+        self.is_left_behind = self._is_final = False
         self._seconds = 0.0
         self._reported: set[tuple[int, str]] = set()
         self._asked_at: dict[int, float] = {}
@@ -119,6 +123,8 @@ class Stall:
     def update(self, account: Account, seconds: float) -> None:
         """Share this rank's `account`, and report if it is time. The stall is `seconds` old."""
         self._seconds = seconds
+        if self.is_left_behind:
+            return
         self._listen()
         lower = (rank for rank in range(self._rank) if not self._is_silent(rank))
         speaker = next(lower, self._rank)
@@ -130,9 +136,12 @@ class Stall:
             self._judge(account, wanted)
         elif speaker in self._heard_at and (note := self._board.notes[speaker])["report"]:
             self.report, self.has_cause = note["report"], note["has_cause"]
+            self.is_left_behind = note["is_final"] and not account.is_waiting
         if self._size > 1:
-            note = {"beat": time.monotonic(), "account": account, "has_cause": self.has_cause}
-            self._board.exchange(note | {"report": self.report * (speaker == self._rank)}, wanted)
+            note = {"beat": time.monotonic(), "account": account, "report": ""}
+            if speaker == self._rank:
+                note.update(report=self.report, has_cause=self.has_cause, is_final=self._is_final)
+            self._board.exchange(note, wanted)
 
     def end(self) -> None:
         """Say that the job goes on, if this rank has reported it as stuck."""
@@ -173,6 +182,7 @@ class Stall:
         behind = still or behind
         is_cut_off = silent and self._seconds - self._answers[1] > LONG * self._timeout
         self.report, self.has_cause = report(behind, waiting, silent, self._size), bool(behind)
+        self._is_final = any(w.seconds >= LAST_REPORT * self._timeout for w in waiting.values())
         if is_cut_off:
             self.report += "\nThe store, through which the ranks answer, can't be reached either."
         places = {(rank, each.where) for rank, each in behind.items()}

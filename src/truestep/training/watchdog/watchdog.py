@@ -135,19 +135,18 @@ class Watchdog:
         A rank that raises can't tell the others through a collective, since they may be waiting in
         another. So it leaves its message in the store, where they look once its connection closes.
         """
-        rank = self._ranks.rank
+        rank, stall = self._ranks.rank, self._stall
         board = Board(f"{self._topic}/failure", 0)  # All ranks share one key.
         is_peer_lost = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
-        if is_peer_lost:
-            board.exchange(None, [0])
-        else:
+        if not is_peer_lost:
             board.exchange(f"Rank {rank} failed with {type(error).__name__}: {error}")
+        elif not (stall and stall.is_left_behind):
+            board.exchange(None, [0])
         board.close()
         if not is_peer_lost:
             return
         if board.notes:
             raise RuntimeError(board.notes[0]) from error
-        stall = self._stall
         if stall and stall.has_cause:
             stuck = RuntimeError(f"The job was stuck, and a collective has failed.\n{stall.report}")
             raise stuck.with_traceback(error.__traceback__) from None
