@@ -46,8 +46,8 @@ JobAcctGatherType=jobacct_gather/none
 SelectType=select/cons_tres
 SchedulerParameters=sched_interval=5
 SlurmdParameters=config_overrides
-NodeName=localhost NodeAddr=127.0.0.1 Port={ports[1]}
-NodeName=second NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]}
+NodeName=127.0.0.1 Port={ports[1]}
+NodeName=127.0.0.2 NodeAddr=127.0.0.1 Port={ports[2]}
 PartitionName=test Nodes=ALL Default=YES
 """
 
@@ -121,7 +121,7 @@ def cluster(folder):
         start("munged", "-F", "-f", *(f"--{flag}={folder / name}" for flag, name in files.items()))
         wait_until((folder / "munge.sock").exists, 30, "munged")
         start("slurmctld", "-D")
-        for node in ("localhost", "second"):
+        for node in ("127.0.0.1", "127.0.0.2"):
             start("slurmd", "-D", "-N", node)
         wait_until(lambda: output_of("sinfo", "-h", "-o", "%t") == "idle", 60, "the nodes")
         yield
@@ -129,11 +129,12 @@ def cluster(folder):
 
 def run_job(command, log):
     """Submit the batch file, drain a node of the running job, and return the ended job's facts."""
-    limits = ["--nodes=1-2", "--ntasks-per-node=1", f"--time={LIMIT_MINUTES}"]
+    limits = ["--nodes=1-2", "--exclusive", f"--time={LIMIT_MINUTES}"]
+    command = ["--ntasks-per-node=1", *command]  # srun takes this option.
     job = output_of("sbatch", "--parsable", *limits, f"--output={log}", BATCH_FILE, *command)
     try:
         wait_until(lambda: output_of("squeue", "-h", "-o", "%t") == "R", 60, "the start")
-        output_of("scontrol", "update", "NodeName=second", "State=DRAIN", "Reason=benchmark")
+        output_of("scontrol", "update", "NodeName=127.0.0.2", "State=DRAIN", "Reason=benchmark")
         wait_until(lambda: not output_of("squeue", "-h"), 3 * 60 * LIMIT_MINUTES, "the job")
     except BaseException:
         output_of("scancel", job)

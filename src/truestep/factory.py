@@ -172,7 +172,8 @@ def create_trainer(
         sink: On a GPU, capture the whole step as a CUDA graph and replay it. A replay doesn't run
             your Python code, so hooks and prints don't happen.
         timeout_seconds: How long a rank waits for the other ranks before the job ends. The
-            default is ten minutes.
+            default is ten minutes. The warning that a job is stuck comes after a share of this
+            time, also in one process.
         keep_eval: The modules that stay in eval mode during training; `()` selects none. The path
             of a module of the loss starts with `loss.`. With `None`, the modules that are in eval
             mode inside a network in train mode stay in eval mode.

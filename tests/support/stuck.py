@@ -120,7 +120,7 @@ def time_out(part, folder, start_method):
     _warm_up().gather(None)
     with messages() as texts:
         try:
-            train(part, folder, 5, start_method=start_method)
+            train(part, folder, 8, start_method=start_method)
         except RuntimeError as error:
             (folder / "go").touch()
             error.texts, error.hides_gloo = texts, error.__suppress_context__

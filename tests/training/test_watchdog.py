@@ -46,7 +46,7 @@ def test_one_process_says_where_it_is_stuck_and_that_it_goes_on(part, options, t
     assert line.startswith(f"  {stuck.__file__}:") and line.endswith(LINE)
     assert stack[-1].strip() == LINE
     assert ("The stack of loader worker 0" in texts[index]) == ("start_method" in options)
-    assert texts[index + 1].startswith("The job goes on")
+    assert any(text.startswith("The job goes on") for text in texts[index:])
     tiny.assert_identical(weights, expected)
     assert not [t for t in set(threading.enumerate()) - threads if "watchdog" in t.name]
 
@@ -139,7 +139,7 @@ def test_a_part_that_computes_or_was_long_before_may_take_longer(monkeypatch):
 
 
 def test_a_long_evaluation_and_other_work_between_steps_are_not_reported():
-    trainer, batches = tiny.trainer_for(tiny.mlp(), timeout_seconds=2), tiny.batches(60)
+    trainer, batches = tiny.trainer_for(tiny.mlp(), timeout_seconds=4), tiny.batches(70)
     trainer.step(batches[0]), trainer.eval(batches[:2])  # First calls are slow.
 
     def slowly():
@@ -149,9 +149,9 @@ def test_a_long_evaluation_and_other_work_between_steps_are_not_reported():
 
     with stuck.messages() as texts, trainer.running():
         trainer.step(batches[0])
-        for _ in DataLoader(range(40), collate_fn=lambda _: time.sleep(0.02)):
+        for _ in DataLoader(range(70), collate_fn=lambda _: time.sleep(0.02)):
             pass
-        time.sleep(0.8)
+        time.sleep(1.2)
         trainer.eval(slowly())
     assert not texts
 

@@ -287,7 +287,7 @@ class TrainerSettings(Section):
     sink: bool = _TRAINER["sink"]
     """On a GPU, replay the step as a CUDA graph."""
     timeout_seconds: Annotated[float, Field(gt=0, le=1e9)] = _TRAINER["timeout_seconds"]
-    """How long a rank waits for the other ranks before it fails."""
+    """How long a rank waits for the others before it fails. Warnings of a stuck job come sooner."""
     local_buffers: list[str] | None = _TRAINER["local_buffers"]
     """The buffers, by path or glob, that may differ between ranks and are not synchronised."""
     keep_eval: list[str] | None = _TRAINER["keep_eval"]

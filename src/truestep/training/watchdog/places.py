@@ -117,22 +117,25 @@ def place_of(thread: int, *, has_peers: bool) -> Place:
     """Return where the thread with that identifier is. `has_peers` is False in a single process."""
     # In Python 3.11, a collection that begins inside `_current_frames` can deadlock.
     with without_garbage_collection():
-        # No frame may outlive this call, since it would keep its tensors alive.
         tops = sys._current_frames()
-        frames = [frame for frame, _ in traceback.walk_stack(tops.pop(thread))][::-1]
-        stacks = [list(map(_summary, frames))]
-        names = [frame.name for frame in stacks[0]]
-        activity = _activity(names)
-        for other in _helpers(activity, set(tops)):
-            stacks.append([_summary(frame) for frame, _ in traceback.walk_stack(tops[other])][::-1])
-        return Place(
-            activity,
-            _hook(frames, names),
-            any(name.startswith("truestep.training.evaluation.") for name in names),
-            has_peers and any(map(_is_in_collective, stacks)),
-            private_loaders.awaited_batch(frames) if activity == DATA else None,
-            stacks,
-        )
+    # No frame may outlive this call, since it would keep its tensors alive.
+    frames = _frames(tops.pop(thread))
+    stack = list(map(_summary, frames))
+    names = [frame.name for frame in stack]
+    activity = _activity(names)
+    helpers = [list(map(_summary, _frames(tops[other]))) for other in _helpers(activity, set(tops))]
+    return Place(
+        activity,
+        _hook(frames, names),
+        any(name.startswith("truestep.training.evaluation.") for name in names),
+        has_peers and any(map(_is_in_collective, [stack, *helpers])),
+        private_loaders.awaited_batch(frames) if activity == DATA else None,
+        [stack, *helpers],
+    )
+
+
+def _frames(innermost: FrameType) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
 
 
 def _summary(frame: FrameType) -> Frame:

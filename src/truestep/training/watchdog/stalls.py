@@ -37,12 +37,17 @@ _BUSY = 0.1
 """A process that uses this share of a CPU core is at work."""
 
 
+def _cpu_seconds() -> float:
+    """Return the CPU time of this process, without that of the watchdog's thread, which asks."""
+    return time.process_time() - time.thread_time()
+
+
 @dataclasses.dataclass
 class _Stay:
     """A thread's stay in one place, with the CPU time that the process had used at its start."""
 
     place: Place
-    cpu_seconds: float = dataclasses.field(default_factory=time.process_time)
+    cpu_seconds: float = dataclasses.field(default_factory=_cpu_seconds)
     seconds: float = 0.0
     worker_stack: list[Frame] | None = None
 
@@ -90,7 +95,7 @@ class Patience:
             return min(max(WAITING * timeout, usual), LONGEST_WAIT * timeout)
         if place.activity in (OWN_LOOP, COMPILER, DEBUGGER):
             return math.inf  # These are reported only because another rank waits.
-        is_busy = time.process_time() - stay.cpu_seconds > _BUSY * stay.seconds
+        is_busy = _cpu_seconds() - stay.cpu_seconds > _BUSY * stay.seconds
         if is_busy or place.activity == CHECKPOINT:
             return max(WORKING * timeout, usual)
         return max((IDLE if has_begun else FIRST_STEP) * timeout, usual)
