@@ -96,6 +96,7 @@ class ReproducibleEngine(Engine):
     def end_passes(self) -> None:
         subtrees = [gradients for _, gradients in self._tree.subtrees]
         self._tree.subtrees.clear()
+        del self._before  # It holds a copy of the user's state.
         for parameter, gradient in self._sum(subtrees).items():
             parameter.grad = gradient
 

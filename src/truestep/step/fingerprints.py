@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from truestep._support import shards
+from truestep._support.quantised import plain_parts
 from truestep._support.stateful import Stateful
 from truestep._support.tensors import host_bytes
 from truestep._support.tree import tensors_in
@@ -87,10 +88,8 @@ def _crc(tensors: Iterable[Tensor]) -> int:
     """Return the CRC-32 of the tensors' values, whatever their strides, device and sharding."""
     checksum = 0
     for tensor in tensors:
-        values = shards.whole(tensor.detach()).cpu()
-        if type(values) is not Tensor:  # A quantised tensor, such as an 8-bit optimizer's state.
-            values = values.dequantize()
-        checksum = zlib.crc32(host_bytes(values.to_dense()).data, checksum)
+        for part in plain_parts(shards.whole(tensor)).values():
+            checksum = zlib.crc32(host_bytes(part.to_dense()).data, checksum)
     return checksum
 
 
