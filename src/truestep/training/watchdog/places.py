@@ -1,6 +1,7 @@
 """Reads off a thread's Python stack which part of the job the thread is in."""
 
 import dataclasses
+import functools
 import linecache
 import site
 import sys
@@ -134,8 +135,13 @@ def place_of(thread: int, *, has_peers: bool) -> Place:
     )
 
 
-def _frames(innermost: FrameType) -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
+def _frames(frame: FrameType | None) -> list[FrameType]:
+    """Return `frame` and its callers, with the outermost first."""
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
 
 
 def _summary(frame: FrameType) -> Frame:
@@ -144,9 +150,14 @@ def _summary(frame: FrameType) -> Frame:
 
 
 def _activity(names: list[str]) -> str:
-    matches = (key for key, starts in _ACTIVITIES.items() for n in names if n.startswith(starts))
-    activity = next(matches, "")
+    found = set(map(_activity_of_frame, names))
+    activity = next(filter(found.__contains__, _ACTIVITIES), "")
     return OWN_LOOP if _ENTRIES.isdisjoint(names) and activity != DATA else activity
+
+
+@functools.lru_cache(4096)
+def _activity_of_frame(name: str) -> str:
+    return next((key for key, starts in _ACTIVITIES.items() if name.startswith(starts)), "")
 
 
 def _helpers(activity: str, others: set[int]) -> list[int]:
