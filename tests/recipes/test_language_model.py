@@ -319,10 +319,10 @@ def test_a_base_model_learns_the_end_of_a_turn_and_stops_there(tmp_path):
     train(base, data, run, *keys, "checkpoint.every_epochs=30")
     assert truestep("predict", run, "Hund").out == "dog\n"
     truestep("export", run, tmp_path / "out")
-    assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == [
-        1,
-        0,
-    ]
+    stops = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert stops["eos_token_id"] == [1, 0]
+    said = train(base, data, tmp_path / "lora", *keys, "lora=true", "--dry-run").text
+    assert "<assistant>⟦dog</s>⟧" in said and "LoRA can't teach the model to write <s>" in said
 
 
 def test_a_dry_run_and_the_report_mark_what_is_learnt(model, tmp_path):

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import logging
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -13,6 +14,8 @@ from truestep.recipes.language_model.documents import Chat
 from truestep.recipes.language_model.inlining import REASONING_KEYS, SYSTEM_ROLES
 from truestep.recipes.language_model.messages import Message
 from truestep.recipes.language_model.template import PROBE, PROBE_CALL, Template
+
+logger = logging.getLogger("truestep")
 
 Parts = list[str]
 """A text cut into pieces that alternate between prompt and answer, starting with a prompt."""
@@ -52,6 +55,7 @@ class Chats:
         template: The model's chat template.
         marks: The tokenizer's added tokens, which are those that may end a turn.
         end_of_text: The tokenizer's end-of-text token, or "" if it has none.
+        known_stops: The only tokens that the model can learn to stop with. Empty: any token.
         is_too_long: Given a prompt, returns whether it leaves no room for an answer.
     """
 
@@ -60,10 +64,12 @@ class Chats:
         template: Template,
         marks: Collection[str],
         end_of_text: str,
+        known_stops: Collection[str],
         is_too_long: Callable[[str], bool],
     ) -> None:
         self._template, self._end_of_text, self._is_too_long = template, end_of_text, is_too_long
         self._marks = tuple(sorted(marks, key=len, reverse=True))
+        self._known_stops = tuple(known_stops)
         self._frames: dict[tuple[str, bool], _Frame] = {}
         self._marks_around: dict[tuple[object, ...], tuple[str, list[str]]] = {}
 
@@ -208,6 +214,9 @@ class Chats:
 
         An answer ends with the template's end-of-turn token. If the template has none, it ends with
         the token that opens the next turn, or failing that with the end-of-text token.
+
+        So it does if that token is no known stop. A base model's unused tokens have nearly the same
+        output embedding, so while that is frozen, the model would write any of them and go on.
         """
         system = list(itertools.takewhile(lambda m: m["role"] in SYSTEM_ROLES, chat.messages))
         prompt, answer = self._last_answer(chat, system + _TURN)
@@ -222,6 +231,12 @@ class Chats:
         if not (ending or tail.strip()):
             ending = self._opening_mark(between)
             ending_of_call = self._opening_mark(self._after_call(chat, system, tail)) or ending
+        known = self._known_stops
+        if ending and known and self._end_of_text and not ending.endswith(known):
+            if not self._frames:
+                message = "Answers end with %s, since LoRA can't teach the model to write %s."
+                logger.info(message, self._end_of_text, ending.strip())
+            ending = ending_of_call = ""
         if not (ending := ending or self._end_of_text):
             raise InputError(
                 f"{chat.origin}: neither the chat template nor the tokenizer has a token that ends "

@@ -75,13 +75,19 @@ class Encoder:
         max_length: The most tokens in an example.
         vocabulary: The number of tokens that the model has embeddings for.
         inline: The parts of a chat to write into its messages' text.
+        known_stops: For a model with a frozen output layer, the ids at which it already stops.
 
     Attributes:
         stops: The ids of the tokens that have ended an answer in a chat so far.
     """
 
     def __init__(
-        self, tokenizer: Any, max_length: int, vocabulary: int, inline: Collection[str] = ()
+        self,
+        tokenizer: Any,
+        max_length: int,
+        vocabulary: int,
+        inline: Collection[str] = (),
+        known_stops: Collection[int] = (),
     ) -> None:
         self.tokenizer, self._vocabulary, self._inline = tokenizer, vocabulary, inline
         self.max_length = max_length
@@ -101,7 +107,10 @@ class Encoder:
         self._last_mark = re.compile(f"(?s).*(?:{any_mark})")
         self._last_boundary = re.compile(f"(?s).*(?={any_mark}|{WORD_BOUNDARY})")
         marks, end_of_text = self._marks.values(), tokenizer.eos_token or ""
-        self._chats = Chats(Template(tokenizer, inline), marks, end_of_text, self._is_too_long)
+        self._known = sorted(self._marks[n] for n in known_stops if n in self._marks)
+        self._chats = Chats(
+            Template(tokenizer, inline), marks, end_of_text, self._known, self._is_too_long
+        )
 
     def fingerprint(self) -> str:
         """Return a hash of the tokenizer, the template and all else that decides the rows."""
@@ -110,7 +119,7 @@ class Encoder:
         rules = backend.to_str() if backend else repr(sorted(tokenizer.get_vocab().items()))
         facts = [tokenizer.chat_template, tokenizer.special_tokens_map, self._start]
         facts += [getattr(tokenizer, "split_special_tokens", False), self._vocabulary, self._reach]
-        facts += [sorted(self._inline)]
+        facts += [sorted(self._inline), self._known]
         return hashlib.sha256((rules + json.dumps(facts, sort_keys=True)).encode()).hexdigest()
 
     def encode(self, documents: Iterable[Text | Completion | Chat | Pair]) -> Iterator[Row]:

@@ -380,8 +380,10 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder, HoldsChat):
         )
 
     def _encoder(self) -> Encoder:
-        vocabulary = self.model.text_config.vocab_size
-        return Encoder(self.model.tokenizer, self.max_length, vocabulary, self.settings.inline)
+        model, settings = self.model, self.settings
+        known_stops = (settings.adapter and model.generation.eos_token_id) or ()
+        vocabulary = model.text_config.vocab_size
+        return Encoder(model.tokenizer, self.max_length, vocabulary, settings.inline, known_stops)
 
     def _evaluate(self, trainer: ts.Trainer, split: str) -> dict[str, Any]:
         scores = trainer.eval(self._loaders(split))
