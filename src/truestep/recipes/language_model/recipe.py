@@ -21,8 +21,7 @@ import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.common.base import Recipe
 from truestep.recipes.common.deployment import Deployed, SavesFolder
-from truestep.recipes.common.findings import Finding, MarkedTexts, Table
-from truestep.recipes.common.mistakes import spread_over
+from truestep.recipes.common.findings import Finding
 from truestep.recipes.common.predictions import HoldsChat, Prediction
 from truestep.recipes.common.text import read_lines
 from truestep.recipes.config.given import Given
@@ -40,16 +39,14 @@ from truestep.recipes.language_model.architecture import obstacle_to_packing
 from truestep.recipes.language_model.corpus import Corpus
 from truestep.recipes.language_model.documents import Chat, Reader
 from truestep.recipes.language_model.encoding import USUAL_MAX_LENGTH, Encoder
-from truestep.recipes.language_model.examples import Examples
 from truestep.recipes.language_model.mixing import Mix, TotalScores
+from truestep.recipes.language_model.scoring import AtTheStart, Scorer
 from truestep.recipes.language_model.settings import WITH_LORA, LanguageModelSettings
 from truestep.recipes.language_model.source import ModelSource
 
 logger = logging.getLogger("truestep")
 
-FIRST_START, SCORES_BEFORE = "first_start.json", "scores_before.json"
-CHOSEN_LIKELIER = "chosen_likelier"
-_CHARACTERS_SHOWN = 1000
+FIRST_START = "first_start.json"
 _EVALUATIONS_OF_A_MIX = 10
 
 
@@ -121,7 +118,8 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder, HoldsChat):
             self.data_path()
         is_other = self.scores_other_data
         self.corpus = Corpus(self.settings, self.files, self._encoder, is_other=is_other)
-        self._mix = Mix(self.corpus, self.settings.mix)
+        self._mix = mix = Mix(self.corpus, self.settings.mix)
+        self._scorer = Scorer(self.settings, self.files, self.model, self.corpus, mix, self._loader)
         if self.files.has(FIRST_START):
             self.restore()
             if self.corpus.has_pairs != self.has_pairs:
@@ -134,7 +132,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder, HoldsChat):
     def dry_run(self) -> Iterable[str]:
         if self.has_data:
             self.read_data()
-            yield from showing.as_lines(self._learnt_examples())
+            yield from showing.as_lines(self._scorer.learnt_examples())
             for split, examples in self.corpus.examples.items():
                 yield (
                     f"The {split} split has {len(examples):,} examples and "
@@ -224,7 +222,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder, HoldsChat):
         return self._max_items, self._mix.mean_items()
 
     def validation_data(self) -> Any:
-        return self._loaders("val")
+        return self._scorer.loaders("val")
 
     def eval_every_steps(self, steps_per_epoch: int) -> int | None:
         default = math.ceil(steps_per_epoch / _EVALUATIONS_OF_A_MIX) if self.settings.mix else None
@@ -232,30 +230,13 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder, HoldsChat):
 
     def callbacks(self) -> list[ts.Callback]:
         callbacks: list[ts.Callback] = [TotalScores(self._mix)] if self.settings.mix else []
-        return callbacks + ([_AtTheStart(self._score_before)] if self.settings.score_before else [])
+        return callbacks + [AtTheStart(self._scorer.score_before)] * self.settings.score_before
 
     def score(self, trainer: ts.Trainer) -> dict[str, Any]:
-        logger.info("Scoring the %s split.", self._scored_split)
-        known = trainer.scores if self._scored_split == "val" else None
-        self._scores = known or self._evaluate(trainer, self._scored_split)
-        if self.has_pairs:
-            self._scores = self._scores | self._chosen_likelier(trainer)
-        return self._scores
+        return self._scorer.score(trainer)
 
     def findings(self, trainer: ts.Trainer) -> Iterator[Finding]:
-        before = self.files.read_json(SCORES_BEFORE)
-        if before and before["of"] == self._scored.fingerprint():
-            scores = {"before training": before, "after": self._scores}
-            names = [CHOSEN_LIKELIER] if self.has_pairs else ["loss", "perplexity"]
-            yield Table(
-                title="Before and after",
-                note=f"on the {self._scored_split} split",
-                headings=["", *names],
-                rows=[[when, *(score[name] for name in names)] for when, score in scores.items()],
-            )
-        if self.settings.samples:
-            yield self._samples(trainer)
-        yield self._learnt_examples()
+        return self._scorer.findings(trainer)
 
     def predict(
         self, trainer: ts.Trainer, inputs: Sequence[str], out: Path
@@ -322,78 +303,11 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder, HoldsChat):
     def _max_items(self) -> int:
         return self.settings.max_items or self.settings.epochs * self._mix.total_items()
 
-    @property
-    def _scored_split(self) -> str:
-        has_test = "test" in self.corpus.examples
-        return "test" if self.settings.score_on == "test" and has_test else "val"
-
-    @property
-    def _scored(self) -> Examples:
-        return self.corpus.examples[self._scored_split]
-
-    def _learnt_examples(self) -> MarkedTexts:
-        return showing.learnt_examples(self.corpus.examples["train"], self.model.tokenizer)
-
-    def _score_before(self, trainer: ts.Trainer) -> None:
-        """Score the model before training and save the result, unless the run already has it."""
-        if trainer.gather(self.files.has(SCORES_BEFORE))[0]:
-            return
-        split = self._scored_split
-        scores = (
-            self._chosen_likelier(trainer) if self.has_pairs else self._evaluate(trainer, split)
-        )
-        name = CHOSEN_LIKELIER if self.has_pairs else "perplexity"
-        logger.info("Before training, the %s split has %s %.4f.", split, name, scores[name])
-        self.files.keep_json(SCORES_BEFORE, scores | {"of": self._scored.fingerprint()})
-
-    def _chosen_likelier(self, trainer: ts.Trainer) -> dict[str, float]:
-        """Return the share of the scored pairs whose chosen answer is likelier than the rejected.
-
-        Unlike DPO's accuracy it needs no reference, so it also says something before training.
-        """
-
-        def is_likelier(network: nn.Module, batch: packing.Batch) -> torch.Tensor:
-            sides = (batch["chosen"], batch["rejected"])
-            return torch.gt(*(ts.token_logprobs(network, side).sum(1) for side in sides))
-
-        found = trainer.predict_all(self._loader(self._scored), is_likelier)
-        return {CHOSEN_LIKELIER: found.double().mean().item()}
-
-    def _samples(self, trainer: ts.Trainer) -> Table:
-        examples, most = self._scored, self.settings.max_new_tokens
-        chosen = [examples.sides(i)[0] for i in spread_over(len(examples), self.settings.samples)]
-        pairs = [generation.prompt_and_answer(example) for example in chosen]
-        answers = generation.generate(trainer, self.model, [prompt for prompt, _ in pairs], most)
-        rows = [
-            [
-                self.model.tokenizer.decode(prompt)[-_CHARACTERS_SHOWN:],
-                answer,
-                generation.text_after(self.model, prompt, reference[:most]),
-            ]
-            for (prompt, reference), answer in zip(pairs, answers, strict=True)
-        ]
-        return Table(
-            title="Sample generations",
-            note=f"{len(rows)} of the {self._scored_split} split, greedy",
-            headings=["prompt", "generated", "reference"],
-            rows=rows,
-        )
-
     def _encoder(self) -> Encoder:
         model, settings = self.model, self.settings
         known_stops = (settings.adapter and model.generation.eos_token_id) or ()
         vocabulary = model.text_config.vocab_size
         return Encoder(model.tokenizer, self.max_length, vocabulary, settings.inline, known_stops)
-
-    def _evaluate(self, trainer: ts.Trainer, split: str) -> dict[str, Any]:
-        scores = trainer.eval(self._loaders(split))
-        return self._mix.with_totals(split, scores) if self.settings.mix else scores
-
-    def _loaders(self, split: str) -> Any:
-        """Return the loader of a split that is scored, or under `mix` a loader for each source."""
-        if not self.settings.mix:
-            return self._loader(self.corpus.examples[split])
-        return {name: self._loader(data) for name, data in self._mix.scored_data(split).items()}
 
     def _loader(self, dataset: Dataset[Any], *, shuffle: bool = False) -> DataLoader[Any]:
         settings, pad = self.settings, self.model.tokenizer.eos_token_id or 0
@@ -410,14 +324,3 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder, HoldsChat):
             collate_fn=collate,
             num_workers=settings.workers,
         )
-
-
-class _AtTheStart(ts.Callback):
-    """A callback that calls `function(trainer)` before a run's first step."""
-
-    def __init__(self, function: Callable[[ts.Trainer], None]) -> None:
-        self._function = function
-
-    def on_train_begin(self, trainer: ts.Trainer) -> None:
-        if trainer.global_step == 0:
-            self._function(trainer)
