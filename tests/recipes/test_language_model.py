@@ -206,7 +206,8 @@ def test_a_resumed_run_equals_an_unbroken_one(model, pairs, tmp_path, keys):
     data, *keys = *keys, "epochs=2"
     train(model, data, tmp_path / "unbroken", *keys)
     train(model, data, tmp_path / "resumed", *keys, "--max-steps", 2)
-    assert "Resuming" in train(model, data, tmp_path / "resumed", *keys).text
+    said = train(model, data, tmp_path / "resumed", *keys).text
+    assert "Resuming" in said and "Encoding" not in said
     unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
     torch.testing.assert_close(weights(resumed), weights(unbroken), atol=0, rtol=0)
     assert findings(resumed) == findings(unbroken)

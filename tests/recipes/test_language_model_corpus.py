@@ -153,6 +153,17 @@ def test_a_run_keeps_its_holdout_when_data_is_added(tmp_path):
     assert words_of(corpus(path).examples["val"]) != held
 
 
+@pytest.mark.parametrize("is_other", [False, True])
+def test_data_without_a_record_is_refused(tmp_path, is_other):
+    (tmp_path / "a.json").write_text("[]")
+    with pytest.raises(InputError, match="no token to learn"):
+        corpus(tmp_path / "a.json", is_other=is_other)
+
+
+def test_of_other_data_with_splits_only_the_validation_split_is_encoded(tmp_path, encodings):
+    assert len(marked(chat_model.write_pairs(tmp_path / "data"))) == 5 and len(encodings) == 1
+
+
 def test_each_source_is_a_dataset(tmp_path):
     names = ["train/wiki/a.md", "train/wiki/b.md", "chat_train-01-of-02.jsonl", "chat_val.jsonl"]
     for number, name in enumerate([*names, "code/train.jsonl"]):

@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import logging
+from unittest import mock
 
 import pytest
 
@@ -259,7 +260,7 @@ def test_each_format_gives_the_records_as_they_were_written(tmp_path, monkeypatc
     write_table(tmp_path / "e.csv", rows, delimiter=";", quoting=csv.QUOTE_ALL)
     write_table(tmp_path / "f.tsv", rows, delimiter="\t")
     titled = (tmp_path / "d.csv").read_text("utf-8-sig").replace("prompt,", "Prompt ,")
-    (tmp_path / "g.csv").write_text(f"My data,,\n\n{titled},,\n")
+    (tmp_path / "g h.csv").write_text(f"My data,,\n\n{titled},,\n")
     assert marked(tmp_path, tokenizer) == expected * 8
 
 
@@ -307,6 +308,23 @@ def test_a_name_on_the_hub_is_read_as_written_and_stays_at_its_commit(tmp_path):
         assert len(corpus("me/chats", tokenizer, **keys).examples["train"]) == 6
 
 
+def test_offline_a_name_is_read_from_the_cache_of_datasets(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    from support.hub import mock_hub
+
+    with mock_hub(tmp_path / "cache") as hub:
+        hub.push("me/chats", write_lines(tmp_path / "a/train.jsonl", [chat("a", "b")]).parent)
+        datasets.load_dataset("me/chats")
+        hub.is_down = True
+        with (
+            mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
+            mock.patch("datasets.config.HF_HUB_OFFLINE", True),
+        ):
+            assert marked("me/chats") == [f"{FIRST}[b</s>]"]
+            with pytest.raises(InputError, match="dta/train does not exist"):
+                marked("dta/train")
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -320,6 +338,7 @@ def test_a_name_on_the_hub_is_read_as_written_and_stays_at_its_commit(tmp_path):
         ("a.jsonl", '{"text": "' + "a" * 300_000, ":1: it is longer than the limit"),
         ("a.csv", 'text\n"a\nb"\nc, d\n', ":4: the row has 2 cells, but the header has 1"),
         ("a.csv", 'text\na\n"b\nc\n', ":3: .*Is a quote left open"),
+        ("a.csv", "body,kind\na,text\nb,code\n", ":2: .*has 'body', 'kind'"),
         ("a.csv", "question,answer\na,b\n", ":2: .*has 'question', 'answer'.*columns.prompt="),
     ],
     ids=lambda value: value[:20],

@@ -81,12 +81,15 @@ class Corpus:
         may_hold_out = "val" not in files or settings.val_data or settings.mix
         if is_other and "train" in files and may_hold_out:
             is_other = not self.holdout.recognises(self._entry(files["train"]).arrays.rows)
+        named = {path for own in files.values() for path in own}
         self._files = self._chosen_files(files, is_other)
         if settings.mix and not is_other:
             check_weights(settings.mix, self._files["train"])
         if inventory:
             for split, own in self._files.items():
-                inventory.read(split, map(str, own))
+                inventory.read(split, own)
+                named -= own.keys()
+            inventory.pass_over(sorted(named), "other data is validated on")
             inventory.account()
 
         entries = {split: self._entry(own) for split, own in self._files.items()}

@@ -47,7 +47,7 @@ FORMS = (
 """The fields that identify each form of record, in the order in which the forms are tried."""
 
 _PROMPT_FORMS = (("messages",), ("conversations",), ("prompt",), ("instruction",), ("text",))
-_HEADINGS = {*ColumnSettings.model_fields, "conversations", "train"}
+_HEADINGS = {*ColumnSettings.model_fields, "conversations"}
 _MEDIA = ("images", "videos", "audios")
 _BOUNDARY, _WORD_END = re.compile(WORD_BOUNDARY), re.compile(r"(?s).*\S(?=\s)")
 _BEFORE_SPACE = re.compile(r"(?<=\S) \S")
@@ -134,7 +134,8 @@ class Reader:
             if form is None:
                 wanted = "'messages', 'prompt' and 'completion', 'text', or another known form"
                 repair = (
-                    "Name the columns to use, as in columns.prompt=NAME columns.completion=NAME."
+                    "Name the columns to use, as in columns.prompt=NAME columns.completion=NAME, "
+                    "or leave the file out with ignore_files."
                 )
                 raise lacks(origin, record, wanted, repair)
             if "train" in record and not flag_of(origin, record, "train"):

@@ -41,7 +41,7 @@ class RowHoldout:
         names = rows["name"]
         listed = self._listed(FILE_NAME, SAMPLE_FILE_NAME)
         return self._holdout.recognises(
-            _as_text(np.append(names[np.isin(names, listed)], names[0]))
+            _as_text(np.append(names[np.isin(names, listed)], names[:1]))
         )
 
     def choose(self, rows: np.ndarray, is_usable: np.ndarray) -> np.ndarray:

@@ -211,17 +211,21 @@ def _table_rows(path: Path, headings: Collection[str]) -> Iterator[tuple[str, Re
 
 
 def _header_of(lines: list[str], headings: Collection[str]) -> tuple[int, str]:
-    """Return the index of the first line that names a known column, and its delimiter.
+    """Return the index of the header among a table's first `lines`, and its delimiter.
 
-    If no line does, the first line that is not blank is the header.
+    The header is the first line that is not blank, unless that is a title: a line with fewer cells
+    than a later line that names a known column.
     """
 
-    def known(line: str, delimiter: str) -> int:
-        return sum(cell.strip().strip('"').lower() in headings for cell in line.split(delimiter))
+    def cells(line: str, delimiter: str) -> list[str]:
+        return [cell for part in line.split(delimiter) if (cell := part.strip('" \t\n').lower())]
 
     for index, line in enumerate(lines):
-        if any(known(line, delimiter) for delimiter in DELIMITERS):
-            return index, max(DELIMITERS, key=lambda delimiter: known(line, delimiter))
+        known = {each: sum(cell in headings for cell in cells(line, each)) for each in DELIMITERS}
+        delimiter = max(known, key=known.__getitem__)
+        width = len(cells(line, delimiter))
+        if known[delimiter] and all(len(cells(each, delimiter)) < width for each in lines[:index]):
+            return index, delimiter
     index = next(index for index, line in enumerate(lines) if line.strip())
     return index, max(DELIMITERS, key=lines[index].count)
 

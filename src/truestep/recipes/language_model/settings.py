@@ -81,6 +81,8 @@ class ColumnSettings(Section):
     """The column with the worse answer of a preference pair."""
     label: Column = None
     """The column in which false marks an answer that must not be learnt."""
+    train: Column = None
+    """The column in which false marks a record of any form that must not be learnt."""
 
 
 class LanguageModelSettings(Settings):

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,11 @@ def learnt_examples(examples: Examples, tokenizer: Any) -> MarkedTexts:
     texts = []
     for index in spread_over(len(examples), _EXAMPLES_SHOWN):
         sides = examples.sides(index)
-        origin = examples.sample_name(index).encode(errors="replace").decode()
+        origin = Path(examples.sample_name(index)).name.encode(errors="replace").decode()
         for side, label in zip(
             sides, [", chosen", ", rejected"] if sides[1:] else [""], strict=True
         ):
-            caption = f"{origin}{label}: {side.is_learnt.sum():,} of {len(side.tokens):,} tokens"
+            caption = f"{origin}{label} ({side.is_learnt.sum():,} of {len(side.tokens):,} tokens)"
             texts.append(MarkedText(caption=caption, parts=_shortened(parts_of(side, tokenizer))))
     return MarkedTexts(
         title="What is learnt", note=f"the loss covers the text in {OPEN}{CLOSE}", texts=texts
