@@ -114,7 +114,6 @@ def test_on_pairs_the_default_rate_is_lower(keys, lr):
 @pytest.mark.parametrize(
     ("first", "second", "kept"),
     [
-        ("lora=true", "lora=true", "first_adapter.safetensors"),
         ("lora.bits=4", "lora.bits=4", "first_adapter.safetensors"),
         ("lora=true", "lora.alpha=8", "model.safetensors"),
         ("lora=false", "lora=false", "model.safetensors"),

@@ -183,12 +183,13 @@ def test_the_model_is_compiled_once_for_each_kind_of_pass(monkeypatch):
 
     backend = CompileCounter()
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    trainer, counts = trainer_for(model(), compile=True), []
+    network = model(num_hidden_layers=0)  # Layers would only make the compiler slower.
+    trainer, counts = trainer_for(network, compile=True), []
     for _ in range(3):
         trainer.step(*pairs())
         counts.append(backend.frame_count)
-    assert backend.op_count > 100 and counts[0] == counts[2]
-    assert_near(trainer.network.state_dict(), by_hand(model())[0])
+    assert backend.op_count > 20 and counts[0] == counts[2]
+    assert_near(trainer.network.state_dict(), by_hand(network)[0])
 
 
 def test_the_planner_counts_the_copy_and_does_not_disturb_training():
