@@ -1,8 +1,8 @@
 """A step of DPO beside a plain loop and TRL's trainer: its time, and its peak memory.
 
 Each trains the same Llama with 49,152 words in fp32, whole and with LoRA, on the same four pairs,
-with fused AdamW, clipping and no recomputation. Each runs in a process of its own. Memory is the
-rise of that process's peak, from a network that is built to the end of the steps.
+with fused AdamW, clipping and no recomputation. Memory is the rise in a new process's peak, from a
+network that is built to the end of two steps, with glibc set to return what is freed.
 """
 
 import contextlib
@@ -177,6 +177,7 @@ SIDES = {LOOP: by_hand, TRL: by_trl, OURS: by_truestep}
 
 def trial(name: str, lora: bool, steps: int, scale: float) -> Outcome:
     """The first step is not timed. A tiny job goes first, so that all modules are imported."""
+    say(f"{name}, with LoRA" if lora else name)
     tiny = SIZES | {"vocab_size": 8, "hidden_size": 8}
     SIDES[name](*job(tiny, lora, 0), 1, lambda loss: None)
     (network, pairs), ends, losses = job(SIZES, lora, scale), [], []
@@ -194,24 +195,29 @@ def trial(name: str, lora: bool, steps: int, scale: float) -> Outcome:
 def main(arguments: list[str] | None = None) -> None:
     options = argument_parser(__doc__, repeats=3).parse_args(arguments)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report its use.
-    results: dict[str, Any] = {}
-    for kind, lora in {"Whole model": False, "LoRA": True}.items():
-        outcomes = {}
+    kinds, results = {"Whole model": False, "LoRA": True}, {}
+    timed = {
+        (kind, name): trial(name, lora, options.repeats, options.scale)
+        for kind, lora in kinds.items()
+        for name in SIDES
+    }
+    # Otherwise glibc keeps what was freed, by an amount that varies from run to run.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    for kind, lora in kinds.items():
         for name in SIDES:
-            outcomes[name] = in_new_process(trial, name, lora, options.repeats, options.scale)
-            say(f"{kind}, {name}: {outcomes[name]}")
-            both = zip(outcomes[name].losses, outcomes[LOOP].losses, strict=True)
+            both = zip(timed[kind, name].losses, timed[kind, LOOP].losses, strict=True)
             if not all(math.isclose(*losses, abs_tol=1e-3) for losses in both):
                 raise SystemExit(f"{name} has other losses than the plain loop.")
-        times = {name: Measured(outcome.milliseconds) for name, outcome in outcomes.items()}
+        times = {name: Measured(timed[kind, name].milliseconds) for name in SIDES}
+        mb = {name: in_new_process(trial, name, lora, 1, options.scale).peak_mb for name in SIDES}
         results[kind] = {
             name: {
-                "MB": round(outcome.peak_mb),
-                "of the loop's": round(outcome.peak_mb / outcomes[LOOP].peak_mb, 2),
+                "MB": round(mb[name]),
+                "of the loop's": round(mb[name] / mb[LOOP], 2),
                 "ms a step": times[name],
                 "of TRL's": round(times[name].median / times[TRL].median, 2),
             }
-            for name, outcome in outcomes.items()
+            for name in SIDES
         }
     for kind, rows in results.items():
         print_table([kind, *rows[OURS]], [(name, *row.values()) for name, row in rows.items()])
