@@ -67,12 +67,29 @@ class Summed(torchmetrics.SumMetric):
         super().update(output.float())
 
 
+class Gathered:
+    """A count of samples that adds itself up over the ranks."""
+
+    sync_on_compute = True
+
+    def reset(self):
+        self.count = torch.zeros(())
+
+    def update(self, output, target):
+        self.count += len(target)
+
+    def compute(self):
+        if torch.distributed.is_initialized():
+            torch.distributed.all_reduce(self.count)
+        return self.count
+
+
 def fp16_cnn():
     network = cnn()
     optimizer = torch.optim.SGD(network.parameters(), 0.05, momentum=0.9)
     loss = nn.CrossEntropyLoss(weight=torch.tensor([0.3, 1.1, 2.7, 0.9]))
     options = {"amp_level": "O1", "amp_dtype": "float16", "ema": True, "clip_grad": True}
-    metrics = {"confidence": confidence, "sum": Summed()}
+    metrics = {"confidence": confidence, "sum": Summed(), "count": Gathered()}
     data = DataLoader(Pictures(66, bad=7), 4, shuffle=True)  # The last step has two batches.
     return (network, loss, optimizer, metrics), options | {"clip_value": 0.5}, data, pictures()
 

@@ -26,7 +26,7 @@ _UNFINISHED = "embedder-step-{}.safetensors"
 
 # The embedder's trainer gets only these options. The rest name LEO's layers or are tuned for LEO.
 _SHARED_OPTIONS = {"amp_level", "amp_dtype", "strategy", "device", "seed", "deterministic"}
-_SHARED_OPTIONS |= {"channels_last", "timeout_seconds"}
+_SHARED_OPTIONS |= {"channels_last", "timeout_seconds", "reproducible", "reproducible_threads"}
 
 
 def keep_embedder(
@@ -92,6 +92,8 @@ def _train(
     options = {k: v for k, v in settings.trainer_options().items() if k in _SHARED_OPTIONS}
     if options["strategy"] == "auto" or settings.strategy in ("sharded", "tensor_parallel"):
         options["strategy"] = "data_parallel"  # every rank needs the whole embedder afterwards
+    if settings.reproducible:
+        options["samples_per_step"] = data.batch_size
     trainer = ts.create_trainer(network, ts.CrossEntropy(), optimizer, **options)
     steps = trainer.count_steps(config.epochs, data)
 

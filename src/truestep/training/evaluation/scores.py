@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from truestep._support.floats import HALVES
 from truestep._support.tensors import to_device
 from truestep.errors import InputError, did_you_mean
-from truestep.metrics import Counted, MeanIoU, Perplexity, SampleMean, TopK
+from truestep.metrics import Counted, Perplexity, SampleMean, TopK
 from truestep.model.memory_format import in_usual_format
 from truestep.model.objectives.alignment import (
     aligned,
@@ -122,10 +122,12 @@ class Scores:
     def _adds_up(self, metric: Any) -> bool:
         """Return whether a metric's counts are added over the ranks. If not, it gets all batches.
 
-        A reproducible run adds only whole numbers, whose sum has no order.
+        In a reproducible run, torchmetrics and `SampleMean` get all batches, since their sums of
+        floats would depend on the ranks.
         """
-        if self._ranks.is_reproducible:
-            return isinstance(metric, TopK | MeanIoU)
+        has_floats = isinstance(metric, SampleMean) or hasattr(metric, "distributed_available_fn")
+        if self._ranks.is_reproducible and has_floats:
+            return False
         return isinstance(metric, Counted) or getattr(metric, "sync_on_compute", False)
 
     def compute(self, loss_of_item: float, taken: Collection[str]) -> dict[str, Any]:
