@@ -89,7 +89,8 @@ class Retraining:
         for (begin, end), plan in zip(
             itertools.pairwise([*self._plans, None]), self._plans.values(), strict=True
         ):
-            recipe = self._folder.create_recipe(plan, files=self._files)
+            # If --max-steps has cut the run short, it has also cut any training in `prepare`.
+            recipe = self._folder.create_recipe(plan, self._run.last_step or None, self._files)
             rebuilt = RebuiltRun(recipe, self._state, ranks_at(self._run, (begin or 0) + 1))
             self._state = None
             rebuilt.run_until(step if end is None else end, callbacks)
