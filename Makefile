@@ -6,7 +6,9 @@ BIN := .venv/bin
 demo: .venv/.has-base
 	$(BIN)/truestep train demo
 
+# The tests start many Pythons, which would each compile the source if it has no bytecode.
 test: .venv/.has-dev
+	$(BIN)/python -m compileall -q src tests/support benchmarks
 	$(BIN)/pytest -n 3 --dist worksteal
 	$(MAKE) test-simulated
 	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pytest -m cuda; fi

@@ -1,9 +1,12 @@
 import atexit
+import functools
 import gc
 import multiprocessing
 import os
+import re
 import shutil
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,6 +17,7 @@ from support import processes, simulated
 from truestep.devices.cuda import CudaGraph
 
 SHARED = Path(__file__).parents[2] / "shared"
+_frozen_modules = 0
 
 # Tests run two at a time, and bitwise comparisons need one thread count in every process.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -65,14 +69,50 @@ def pytest_configure(config):
         multiprocessing.set_start_method(config.option.start_method)
         processes.server()  # With the imports done, a fork server's workers start at once.
     if config.option.simulated:
+        os.environ[processes.FEW_IMPORTS] = "1"
         config.option.markexpr = config.option.markexpr or "cuda or simulated"
         runs_tests = not config.getoption("numprocesses", None)  # Otherwise xdist's workers do.
         if runs_tests and not simulated.reason_to_skip():
             simulated.install("cuda")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each full collection would otherwise search all that the tests have imported.
+@functools.cache
+def _may_use_a_device(path):
+    return re.search(r"cuda|simulated|DEVICES", path.read_text(encoding="utf-8")) is not None
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`--simulated` doesn't import the files that have no test for it."""
+    is_tests = collection_path.match("test_*.py")
+    return (config.option.simulated and is_tests and not _may_use_a_device(collection_path)) or None
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("cuda") or item.get_closest_marker("simulated"):
+        assert _may_use_a_device(item.path), f"--simulated would miss {item.nodeid}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # Imports make many objects and little garbage.
+    try:
+        return (yield)
+    finally:
+        _freeze_imports()
+        gc.enable()
+
+
+def _freeze_imports():
+    """Keep the garbage collector from searching what has been imported, again and again."""
+    global _frozen_modules
+    if len(sys.modules) > _frozen_modules + 50:
+        _frozen_modules = len(sys.modules)
+        gc.collect()
+        gc.freeze()
+
+
+def pytest_runtest_logfinish():
+    _freeze_imports()
 
 
 def pytest_runtest_setup(item):

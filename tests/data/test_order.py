@@ -119,11 +119,12 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("at", [1, 3, 4, 7])
 @pytest.mark.parametrize("kind", LOADERS)
-def test_resume_gives_the_same_batches(kind, at):
+def test_resume_gives_the_same_batches(kind):
     make = LOADERS[kind]
-    assert_identical(stopped_and_resumed(make(), make(), at), seen(make(), epochs=2))
+    unbroken = seen(make(), epochs=2)
+    for at in (1, 3, 4, 7):
+        assert_identical(stopped_and_resumed(make(), make(), at), unbroken)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,8 @@ def first_runs(size, folder):
             jobs[name, "whole step"] = layouts.whole_step, strategy
             jobs[name, "counted"] = layouts.counted_samples, strategy
             for optimizer in OPTIMIZERS:
-                jobs[name, optimizer] = train, Job("plain", strategy, optimizer=optimizer)
+                job = Job("plain", strategy, optimizer=optimizer, evaluates=False)
+                jobs[name, optimizer] = train, job
     if size == 2:
         split = LAYOUTS["split"][1]
         jobs |= {name: (layouts.with_plan, *given[:2]) for name, given in REFUSED.items()}
@@ -53,7 +54,8 @@ def first_runs(size, folder):
             jobs["masks", recomputed] = layouts.dropout_masks, LAYOUTS[MIXED[0]][1], recomputed
         for name, start in (("copies", None), ("copies again", folder / "copies")):
             strategy = LAYOUTS["replicated and sharded"][1]
-            jobs[name] = train, Job("plain", strategy, folder / name, start, save_on="rank")
+            job = Job("plain", strategy, folder / name, start, save_on="rank", evaluates=False)
+            jobs[name] = train, job
     return jobs
 
 

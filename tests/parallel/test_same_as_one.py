@@ -8,14 +8,15 @@ import torch
 
 import truestep as ts
 from support import jobs, ranks
-from support.jobs import Job
 from support.tiny import assert_identical, assert_near
 
+# An epoch has two full steps and a short one, and validation leaves some rank without a batch.
+Job = functools.partial(jobs.Job, samples=29)
 SHARDED = ts.Sharded(block_parameters=60)  # The larger layers are blocks of their own.
 CLIPS = [ts.ClipValue(0.05), ts.ClipTensorNorm(0.1), ts.ClipNorm(0.15)]
 TASKS = {
     "plain": Job(),
-    "a last step of one sample": Job(samples=97),
+    "a last step of one sample": Job(samples=25),
     "stream": Job(data="stream"),
     "DistributedSampler": Job(data="sampler"),
     "a NaN on one rank": Job(poisoned=(3,)),
@@ -33,7 +34,7 @@ WIRES = {
     "split indices": ts.DataParallel(split_indices=[2, 5]),
     "communicators": ts.DataParallel(fuse=False, communicators=2),
 }
-BATCHNORM = Job(accumulation=1, samples=98, network={"batchnorm": True})
+BATCHNORM = Job(accumulation=1, samples=26, network={"batchnorm": True})
 
 
 def under(strategy, job):
@@ -65,10 +66,12 @@ def outcomes(size):
         todo |= {dtype: Job(ts.DataParallel(wire_dtype=dtype)) for dtype in ("float16", "bfloat16")}
         todo["sum"] = Job(ts.DataParallel(reduction="sum"), max_steps=1)
         todo["unsynchronised"] = dataclasses.replace(BATCHNORM, poisoned=(3,))
-        todo["local"] = Job(ts.LocalSGD(4, start_step=2), poisoned=(3,), samples=97)
-        todo["stop"] = Job(event=(1, 3, "stop"))
+        todo["local"] = Job(ts.LocalSGD(4, start_step=2), poisoned=(3,), samples=49)
+        todo["stop"] = Job(event=(1, 3, "stop"), samples=53)
         for name, strategy in (("data parallel", "auto"), ("sharded", SHARDED)):
-            todo[name, "own"] = Job(strategy, data="own streams", options={"data_is_sharded": True})
+            todo[name, "own"] = Job(
+                strategy, data="own streams", samples=30, options={"data_is_sharded": True}
+            )
     return ranks.outcomes(size, jobs.train_each, todo)
 
 

@@ -125,14 +125,14 @@ def test_a_resumed_run_ends_with_the_same_bits(recipe, toy, tmp_path):
 
 
 @each_recipe
-@pytest.mark.parametrize(("level", "dtype"), [("O1", "bfloat16"), ("O2", "float16")])
-def test_mixed_precision_follows_fp32(recipe, level, dtype, toy, tmp_path):
+def test_mixed_precision_follows_fp32(recipe, toy, tmp_path):
     options = "epochs=1", "lr=0.02", "beam_size=2", "loss_scale=1024"
     train(recipe, toy, tmp_path / "full", *options)
-    train(recipe, toy, tmp_path / "half", *options, f"amp_level={level}", f"amp_dtype={dtype}")
-    half, full = (summary(tmp_path / name)["eval"]["loss"] for name in ("half", "full"))
-    assert half != full
-    assert half == pytest.approx(full, rel=0.02)
+    for level, dtype in (("O1", "bfloat16"), ("O2", "float16")):
+        train(recipe, toy, tmp_path / level, *options, f"amp_level={level}", f"amp_dtype={dtype}")
+        half, full = (summary(tmp_path / name)["eval"]["loss"] for name in (level, "full"))
+        assert half != full, level
+        assert half == pytest.approx(full, rel=0.02), level
 
 
 def test_the_gru_logs_time_loss_overflow_and_scale(toy, tmp_path):

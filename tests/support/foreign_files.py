@@ -24,10 +24,16 @@ def _field(number, payload):
     return bytes([number << 3 | 2]) + varint(len(payload)) + payload
 
 
+def _before_content(name, kind, dims, size):
+    """An entry's bytes up to its tensor's content, which is `size` bytes long and comes last."""
+    head = b"".join(b"\x08" + varint(dim) for dim in dims) + _field(2, kind.encode())
+    head += varint(3 << 3 | 2) + varint(size)
+    head = _field(1, name.encode()) + varint(2 << 3 | 2) + varint(len(head) + size) + head
+    return varint(1 << 3 | 2) + varint(len(head) + size) + head
+
+
 def ckpt_entry(name, kind, dims, content):
-    tensor = b"".join(b"\x08" + varint(dim) for dim in dims)
-    tensor += _field(2, kind.encode()) + _field(3, content)
-    return _field(1, _field(1, name.encode()) + _field(2, tensor))
+    return _before_content(name, kind, dims, len(content)) + content
 
 
 def write_ckpt(path, arrays, checksum=False):
@@ -35,9 +41,10 @@ def write_ckpt(path, arrays, checksum=False):
     crc = 0
     with path.open("wb") as file:
         for name, array in arrays:
-            entry = ckpt_entry(name, "Float32", array.shape, array.tobytes())
-            crc = zlib.crc32(entry, crc)
-            file.write(entry)
+            head = _before_content(name, "Float32", array.shape, array.nbytes)
+            for part in (head, np.ascontiguousarray(array)):
+                crc = zlib.crc32(part, crc) if checksum else 0
+                file.write(part)
         if checksum:
             file.write(b"crc_num" + crc.to_bytes(10, "big"))
     return path
@@ -81,9 +88,12 @@ def write_image_records(path, rows, field="data", page_size=2**25):
 def mindcv_weights(parameters, seed):
     """The weights behind `first_logits` in mindcv_models.json."""
     for number, (name, shape) in enumerate(parameters):
-        u = np.random.RandomState(seed + number).uniform(-1, 1, shape)
-        if name.endswith(("gamma", "moving_variance")):
-            u = 1 + 0.2 * u
-        else:
-            u *= 0.1 if len(shape) == 1 else np.sqrt(4.5 / np.prod(shape[1:]))
-        yield name, u.astype(np.float32)
+        draws, weights = np.random.RandomState(seed + number), np.empty(shape, np.float32)
+        # In parts, since VGG's largest weight would take 800 MB as float64.
+        for part in np.array_split(weights.reshape(-1), weights.size // 2**16 + 1):
+            u = draws.uniform(-1, 1, len(part))
+            if name.endswith(("gamma", "moving_variance")):
+                part[:] = 1 + 0.2 * u
+            else:
+                part[:] = u * (0.1 if len(shape) == 1 else np.sqrt(4.5 / np.prod(shape[1:])))
+        yield name, weights

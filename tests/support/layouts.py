@@ -93,6 +93,7 @@ class Job:
     network: dict = dataclasses.field(default_factory=dict)
     options: dict = dataclasses.field(default_factory=dict)
     save_on: str = "shared"
+    evaluates: bool = True
 
 
 def trainer_for(job):
@@ -137,7 +138,7 @@ def train(job):
         "ema": whole(trainer.ema_state_dict()),
         "steps": steps.rows,
     }
-    if job.start:
+    if job.start or not job.evaluates:
         return result
     validation = DataLoader(sentences(7), 3)
     own_input = sentences()[trainer.rank]["input_ids"][None].to(trainer.device)

@@ -17,6 +17,8 @@ from pathlib import Path
 from unittest import mock
 
 _ROOT = Path(__file__).parents[2]
+FEW_IMPORTS = "TRUESTEP_TESTS_FEW_IMPORTS"
+"""With this variable, the server leaves out the slow imports that only some forks need."""
 
 
 @functools.cache

@@ -77,6 +77,7 @@ def with_a_stuck_loader(folder, num_workers):
         time.sleep(600)
 
     signals.LOADER_SECONDS, workers.SHUTDOWN_SECONDS = 0.3, 0.1
+    torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5  # how long a worker gets to exit
     noting = tiny.Steps(2, lambda _: (folder / "second step").touch())
     train(folder, noting, happen=stick, num_workers=num_workers)
 
