@@ -123,8 +123,8 @@ def test_a_resume_from_disk_is_exact_and_names_a_change(tmp_path, caplog):
     got = run("b", WEIGHTS, 2) + run("b", WEIGHTS, 5) + run("b", changed, 8) + run("b", changed, 12)
     assert_identical(got, expected)
     assert [r.getMessage() for r in caplog.records if r.levelname == "WARNING"] == [
-        "The mixture changes from 1 62.5%, 2 25%, 3 12.5% to 1 25%, 4 75%. Each source goes on "
-        "where it stopped."
+        "The shares of the mixture's samples change from 1 62.5%, 2 25%, 3 12.5% to 1 25%, 4 75%. "
+        "Each source goes on where it stopped."
     ]
 
 

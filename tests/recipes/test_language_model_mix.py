@@ -151,12 +151,14 @@ def test_a_budget_needs_no_mix_and_a_mix_no_budget(model, data, tmp_path, seen):
     ("keys", "message"),
     [
         (("mix.shorts=1", "mix.long=1"), "Did you mean 'short'"),
-        (("mix.long=1",), "mix has no weight for 'short'"),
+        (("mix.long=1",), "mix has no weight for 'new_v2'"),
+        (MIX, "as in mix.new_v2=1"),
         (("mix.long=0", "mix.short=0"), "at least one weight must be above 0"),
         (("mix.long=-1", "mix.short=1"), "bad value -1 for 'mix.long'"),
         (("max_items=2.5",), "bad value 2.5 for 'max_items'"),
     ],
 )
 def test_bad_keys_are_refused_before_training(model, data, tmp_path, keys, message):
+    write_lines(data / "new.v2_train.jsonl", rows_of("new"))
     assert message in refusal(*command(model, data, tmp_path / "run", *keys))
     assert not (tmp_path / "run").exists()

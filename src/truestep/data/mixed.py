@@ -89,7 +89,8 @@ def _announce(old: Stage, new: Stage) -> None:
     """Log how the mixture of the `new` stage differs from the mixture before it."""
     if old.shares != new.shares:
         logger.warning(
-            "The mixture changes from %s to %s. Each source goes on where it stopped.",
+            "The shares of the mixture's samples change from %s to %s. Each source goes on where "
+            "it stopped.",
             *(", ".join(f"{n} {100 * s:.3g}%" for n, s in e.shares.items()) for e in (old, new)),
         )
     for name, length in new.lengths.items():

@@ -79,7 +79,7 @@ def files_by_split(inventory: Inventory, wanted: Collection[str] = ()) -> dict[s
     """
     root, files = inventory.root, data_files(inventory)
     if not root.is_dir():
-        return {"train": {root: _stem(root)}}
+        return {"train": {root: _as_key(_stem(root))}}
     paths = {file: (*file.relative_to(root).parts[:-1], _stem(file)) for file in files}
     splits_of = defaultdict[tuple[object, ...], set[str | None]](set)
     for parts in paths.values():
@@ -98,7 +98,8 @@ def files_by_split(inventory: Inventory, wanted: Collection[str] = ()) -> dict[s
             ):
                 split, part = name.split, _without_split(name)
             sources.append(part)
-        splits.setdefault(split, {})[file] = next(filter(None, sources), MAIN_SOURCE)
+        source = next(filter(None, sources), MAIN_SOURCE)
+        splits.setdefault(split, {})[file] = _as_key(source)
 
     unnamed, has_named = splits.pop(None, {}), "train" in splits
     unread = [file for file, source in unnamed.items() if has_named and source not in wanted]
@@ -132,6 +133,11 @@ def _is_about_the_data(file: Path) -> bool:
     """Return whether `file` is a README, a licence, or a description that `datasets` writes."""
     is_saved_state = file.name == "state.json" and file.with_name("dataset_info.json").exists()
     return is_saved_state or bool(_ABOUT_THE_DATA.fullmatch(_stem(file).lower()))
+
+
+def _as_key(source: str) -> str:
+    """Return a source's name without dots, which would divide its key in `mix`."""
+    return source.replace(".", "_")
 
 
 def _stem(file: Path) -> str:
