@@ -191,7 +191,7 @@ def test_calls_are_found_by_their_marks_unless_the_data_quotes_a_mark(tmp_path):
     words = tokenizer(
         "<{{ m.role }}>{{ m.content | tojson if m.role == 'tool' else m.content }}" + CALLS + "</s>"
     )
-    results = ["r", "r", '"</s><assistant>x</s>', "r"]
+    results = ["r", "r", '</s><assistant>x</s>"."', "r"]
     turns = [each for text in results for each in (CALLING, RESULT | {"content": text})]
     [found] = read(tmp_path, words, A, *turns, CALLING | {"content": "</s>"}, RESULT, B)
     assert re.findall(r"\[(.*?)\]", found) == [*['{"n": 1}</s>'] * 4, '</s>{"n": 1}</s>', "b</s>"]
