@@ -3,7 +3,7 @@
 A first encoding is all that the recipe does from the file to its datasets, beside a plain pass that
 parses the lines and gives them to the template and the tokenizer, 1,000 at a time. A start is a new
 process until the end of its first step, on a tiny model with a real tokenizer. Memory is that
-process's peak until the step begins. The text is the tokenizer's words, drawn by Zipf's law.
+process's peak until the data is ready. The text is the tokenizer's words, drawn by Zipf's law.
 """
 
 import itertools
@@ -12,9 +12,11 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -30,6 +32,7 @@ from benchmarks.measuring import (
     say,
 )
 from truestep.recipes.common.files import RunFiles
+from truestep.recipes.language_model import LanguageModel
 from truestep.recipes.runner import training
 from truestep.recipes.runner.mirrored import open_run
 from truestep.recipes.runner.plan import make_plan
@@ -185,27 +188,27 @@ def first_encodings(model: Path, data: Path, clock: Callable[[], float], repeats
 
 
 class _FirstStep(ts.Callback):
-    """Ends the run after its first step, with the clocks there and the memory before it."""
+    """Ends the run after its first step."""
 
     class Reached(Exception):
         pass
 
-    def on_step_begin(self, *_: Any) -> None:
-        self._megabytes = memory_mb()
-
     def on_step_end(self, *_: Any) -> None:
-        clocks = {"clock": time.perf_counter(), "cpu": time.process_time()}
-        raise self.Reached(clocks | {"mb": self._megabytes})
+        raise self.Reached
 
 
 def start(model: Path, data: Path, out: Path) -> dict[str, float]:
     torch.set_num_threads(1)
+    found, prepare = {}, LanguageModel.prepare
+
+    def after_reading(recipe: LanguageModel) -> None:
+        found["mb"] = memory_mb()  # Later, the peak is that of the model's check.
+        prepare(recipe)
+
     keys = [f"model={model}", "score_before=false", "batch_size=1", "workers=0"]
-    try:
+    with mock.patch.object(LanguageModel, "prepare", after_reading), suppress(_FirstStep.Reached):
         training.train(make_plan("language-model", keys, data), open_run(out), last=[_FirstStep()])
-    except _FirstStep.Reached as reached:
-        return reached.args[0]
-    raise AssertionError("the run made no step")
+    return found | {"clock": time.perf_counter(), "cpu": time.process_time()}
 
 
 if __name__ == "__main__":
