@@ -148,6 +148,11 @@ def test_the_manuals_recipe_learns(home):
     assert read_weights(home / "run")["weight"].item() == pytest.approx(3, abs=0.01)
 
 
+def test_a_recipe_that_does_not_apply_ignore_files_says_so():
+    shown = truestep("train", "mine.py:Line", "ignore_files=[old]", "--dry-run")
+    assert "ignore_files has no effect" in shown.err
+
+
 def test_a_recipe_from_an_installed_package(home):
     (info := home / "mine-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: mine\nVersion: 1.0\n")

@@ -10,6 +10,7 @@ from PIL import Image
 
 import truestep as ts
 from support.readers import opened, started
+from support.shards import write_parquet
 from truestep.recipes.classify import picture_index
 
 CLASSES = ["Bengal", "great_dane", "pug"]
@@ -244,6 +245,94 @@ def test_a_contradiction_stops_the_run_and_names_a_key_that_settles_it(
     typed = re.search(rf"'{key}.*?'|{key}(\.|\S+(?=\.))", str(refusal.value))[0]
     classes, parts = samples(read(tmp_path, *shlex.split(typed)))
     assert set(classes) <= set(CLASSES) and list(map(len, parts)) == sizes
+
+
+@pytest.mark.parametrize(
+    ("place", "tables", "key"),
+    [
+        ("{name}.jpg", {"a.csv": ("file,label,phase", "{name},{label},{split}")}, "phase"),
+        ("{label}/{name}.jpg", {"a.csv": ("file,usage", "{name},Public{Split}")}, "usage"),
+        ("{label}/{name}.jpg", {"split.txt": ("", "{name}.jpg {split}")}, "2"),
+    ],
+)
+def test_a_column_of_splits_under_any_heading_is_not_pooled(tmp_path, place, tables, key):
+    data = lay_out(tmp_path / "data", place, tables)
+    with pytest.raises(ts.InputError, match=f"set split_column={key}\\."):
+        read(data)
+    assert samples(read(data, f"split_column={key}")) == in_class_folders(tmp_path)
+    assert len(read(data, "split_column=false").train) == 24
+    with pytest.raises(ts.InputError, match="has the column 'typo'"):
+        read(data, "split_column=typo")
+
+
+def test_a_column_of_flags_can_give_the_splits(tmp_path):
+    data = lay_out(tmp_path / "data", "{label}/{name}.jpg", {}, "train test")
+    rows = [f"{name},{int(split == 'train')}" for name, _, split in PETS if split != "val"]
+    write(data / "a.csv", "\n".join(["file,is_training", *rows]))
+    found = samples(read(data, "split_column=is_training"))
+    assert found == in_class_folders(tmp_path, "train test")
+
+
+def test_json_beside_class_folders_gives_the_splits(tmp_path):
+    data = lay_out(tmp_path / "data", "{label}/{name}.jpg", {})
+    lists = {split: [name for name, _, own in PETS if own == split] for *_, split in PETS}
+    write(data / "splits.json", json.dumps(lists, indent=1))
+    assert samples(read(data)) == in_class_folders(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["labels.json", "metadata.parquet"])
+def test_labels_in_json_or_parquet_do_not_lose_to_folders(tmp_path, name):
+    data = lay_out(tmp_path / "data", "part_{hot[0]}/{name}.jpg", {}, "train")
+    labels = {f"{pet}.jpg": CLASSES[number] for pet, number, _ in PETS[:9]}
+    if name == "labels.json":
+        write(data / name, json.dumps(labels))
+    else:
+        write_parquet(data / name, [{"file_name": f, "label": own} for f, own in labels.items()])
+    with pytest.raises(ts.InputError, match=f"set labels={name}"):
+        read(data)
+    assert samples(read(data, f"labels={name}")) == in_class_folders(tmp_path, "train")
+
+
+@pytest.mark.parametrize(
+    "test", [("file_name,source", "{name},web"), ("file_name,label,source", "{name},-1,web")]
+)
+def test_a_test_table_that_hides_its_labels_adds_no_class(tmp_path, test):
+    train = "file_name,label,source", "{name},{label},web"
+    data = lay_out(tmp_path / "data", "train/{name}.jpg", {"train/metadata.csv": train}, "train")
+    lay_out(data, "test/{name}.jpg", {"test/metadata.csv": test}, "test")
+    assert samples(read(data)) == in_class_folders(tmp_path, "train")
+
+
+def test_a_class_without_a_column_of_flags_is_not_dropped(tmp_path):
+    lay_out(tmp_path, "{name}.jpg", {"a.csv": ("image,A,B", "{name},{hot[0]},{hot[1]}")})
+    with pytest.raises(ts.InputError, match=r"9 of the 27 rows .* set multi_label=true"):
+        read(tmp_path)
+    splits = read(tmp_path, "multi_label=true")
+    assert len(splits.train) + len(splits.val) == 27
+
+
+@pytest.mark.parametrize("place", ["test/{name}.jpg", "{label}/test_images/{name}.jpg"])
+def test_a_folder_named_test_among_class_folders_is_not_trained_on(tmp_path, place):
+    data = lay_out(tmp_path / "data", "{label}/{name}.jpg", {}, "train")
+    with pytest.raises(ts.InputError, match=r"would be trained on\. With train_split=\. ") as error:
+        read(lay_out(data, place, {}, "test"))
+    key = shlex.split(str(error.value))[-1]
+    assert samples(read(data, key)) == in_class_folders(tmp_path, "train")
+    pooled = read(data, "train_split=.")
+    assert len(pooled.train) + len(pooled.val) == 18
+
+
+def test_a_copy_of_the_data_inside_it_is_passed_over(tmp_path):
+    for folder in (tmp_path, tmp_path / "copy"):
+        lay_out(folder, "{split}/{label}/{name}.jpg", {})
+    assert len(opened("classify", tmp_path, "model=cnn").splits.train) == 9
+
+
+@pytest.mark.parametrize("cell", ["{name}", "images/{name}.jpg"])
+def test_ignored_pictures_are_left_out_although_a_table_names_them(tmp_path, cell):
+    lay_out(tmp_path, "images/{name}.jpg", {"a.csv": ("file,label", cell + ",{label}")})
+    classes, parts = samples(read(tmp_path, "ignore_files=[pug_*]"))
+    assert classes == CLASSES[:2] and sum(map(len, parts)) == 18
 
 
 def test_a_second_folder_of_training_classes_stops_the_run(tmp_path):

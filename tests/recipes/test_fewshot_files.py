@@ -91,6 +91,7 @@ def test_an_archive_and_folders_give_the_same_pixels(tmp_path, size):
     "arrays, cause",
     [
         ({"images": glyphs(2)}, "no array named 'train'"),
+        ({"train": glyphs(2), "valid": glyphs(2)}, "'valid', which would not be read as the val"),
         ({"train": glyphs(2) / 255}, "is float64 of shape"),
         ({"train": glyphs(2)[0]}, r"shape \(6, 16, 16\)"),
         ({"train": np.array([{}])}, "can't be read"),

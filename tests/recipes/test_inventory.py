@@ -1,5 +1,6 @@
 """The listing of `--data`, and the account of what was read."""
 
+import json
 import logging
 import shlex
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import truestep as ts
+from support.command import refusal, summary, truestep
+from support.picture_folders import TINY, write_classes
 from truestep.errors import InputError
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.inventory import Inventory
@@ -113,3 +116,21 @@ def test_a_name_on_the_hub_is_no_path_unless_its_folder_exists(tmp_path, monkeyp
     for path in ("here/typo", "typo", "a/b/c"):
         assert resolved(path) == tmp_path / path
     assert resolved("owner/pets", ts.Settings) == tmp_path / "owner/pets"
+
+
+def test_a_table_that_disagrees_stops_eval_unless_the_data_is_the_runs(tmp_path):
+    data, other, run = tmp_path / "data", tmp_path / "other", tmp_path / "run"
+    write_classes(data, 8)
+    write_classes(other, 2, seed=1)
+    truestep("train", "classify", *TINY, "epochs=1", "--data", data, "--out", run)
+    for folder in (data, other):
+        rows = (f"{p.parent.name}/{p.name},red,{p.parent.name}\n" for p in folder.glob("*/*.png"))
+        (folder / "a.csv").write_text("".join(["file,label,colour\n", *rows]))
+    assert "set labels=a.csv" in refusal("eval", run, "--data", other)
+    by_table = truestep("eval", run, "--data", other, "label_column=colour", "--json")
+    assert (
+        by_table.out == truestep("eval", run, "--data", other, "ignore_files=a.csv", "--json").out
+    )
+    assert "can't change label_column" in refusal("eval", run, "label_column=colour")
+    moved = truestep("eval", run, "--data", data.rename(tmp_path / "moved"), "--json")
+    assert json.loads(moved.out) == summary(run)["eval"] and "a.csv does not give" in moved.err

@@ -295,3 +295,37 @@ def test_a_dry_run_of_a_started_run_reads_the_data_as_its_resume_would(tmp_path)
     other = shutil.copytree(data, tmp_path / "other")
     for dry_run in ([], ["--dry-run"]):
         assert "val.txt puts 'scene 15' in val" in refusal("resume", run, "--data", other, *dry_run)
+
+
+@pytest.mark.parametrize("form", ["val_list.txt", "splits.json", "meta.csv"])
+def test_the_key_that_a_list_of_splits_asks_for_reads_it(tmp_path, form):
+    root = write(tmp_path / "a", "images/p{n}.png", "masks/p{n}.png")
+    (root / "classes.txt").write_text("\n".join(NAMES))
+    names = {split: [f"p{n}.png" for n in own] for split, own in NUMBERS.items()}
+    if form == "val_list.txt":
+        for split, own in names.items():
+            (root / f"{split}_list.txt").write_text("".join(f"images/{n} masks/{n}\n" for n in own))
+    elif form == "splits.json":
+        (root / form).write_text(json.dumps(names, indent=1))
+    else:
+        rows = [f"{name},{split}" for split, own in names.items() for name in own]
+        (root / form).write_text("\n".join(["file,set", *rows]))
+    with pytest.raises(InputError) as error:
+        samples(root)
+    assert samples(root, re.search(r"splits_from=\S+", str(error.value))[0]) == plain(tmp_path)
+
+
+def test_one_coco_file_does_not_pool_the_folders_of_splits(tmp_path):
+    write(tmp_path, "images/{split}/{n}.png")
+    numbers = [n for own in NUMBERS.values() for n in own]
+    shape = {"category_id": 1, "segmentation": [[0, 0, 9, 0, 9, 9]]}
+    content = {
+        "images": [{"id": n, "file_name": f"{n}.png", "height": 24, "width": 32} for n in numbers],
+        "annotations": [shape | {"image_id": n} for n in numbers],
+        "categories": [{"id": 1, "name": "cat"}],
+    }
+    (tmp_path / "all.json").write_text(json.dumps(content))
+    with pytest.raises(InputError, match="test is named as a split that is scored"):
+        samples(tmp_path)
+    _, found = unsplit(samples(tmp_path, "ignore_files=[val,test]"))
+    assert [grey for grey, _ in found] == [20 * n for n in sorted(NUMBERS["train"])]

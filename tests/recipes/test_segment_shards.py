@@ -101,3 +101,12 @@ def test_a_resumed_run_on_the_hub_equals_an_unbroken_run_on_the_plain_layout(tmp
     assert (
         "train.parquet/pixel_values/03.jpg" in findings(Path("run"))["Bad pictures"]["rows"][0][0]
     )
+
+
+def test_a_dry_run_leaves_large_data_packed(monkeypatch):
+    monkeypatch.setattr("truestep.recipes.common.shards.data.MOST_BYTES_IN_A_DRY_RUN", 100)
+    Path("net.py").write_text(NETWORK)
+    as_parquet("data/train", write_plain(Path("plain"), 3))
+    shown = truestep("train", "segment", *KEYS, "model=net.py:Net", "--data", "data", "--dry-run")
+    assert "rows: 3 train" in shown.text and "were not checked" in shown.text
+    assert not list(Path("cache").rglob("*.bin"))

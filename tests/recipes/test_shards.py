@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import shutil
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
@@ -309,6 +310,62 @@ def test_tar_shards_need_no_copy_and_parquet_says_where_its_copy_goes(loose, mon
     assert read(pack(as_tar, loose, "tar")) == read(loose)
     with pytest.raises(InputError, match="Set HF_DATASETS_CACHE"):
         read(pack(as_parquet, loose))
+
+
+@pytest.mark.parametrize("write", [as_parquet, as_plain_parquet, as_gzipped_tar])
+def test_a_dry_run_leaves_large_data_packed_and_says_what_a_run_would_copy(
+    write, loose, monkeypatch
+):
+    monkeypatch.setattr("truestep.recipes.common.shards.data.MOST_BYTES_IN_A_DRY_RUN", 100)
+    shown = truestep(
+        "train", "classify", *TINY, "crop=pad", "--data", pack(write, loose), "--dry-run"
+    )
+    assert "3 classes, 24 training and 9 validation pictures" in shown.text
+    assert re.search(r"will unpack .* copy of about [\d.]+ kB in .*cache/truestep", shown.text)
+    assert "were not checked" in shown.text and not list(Path("cache").rglob("*.bin"))
+
+
+def test_nothing_is_unpacked_unless_all_fits_and_the_size_is_said_first(loose, monkeypatch, caplog):
+    files = [*pictures(loose / "train"), *pictures(loose / "val")]
+    size, data = sum(file.stat().st_size for file in files), pack(as_parquet, loose)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=size - 1))
+        with pytest.raises(InputError, match=r"where only .* are free\. Set HF_DATASETS_CACHE"):
+            read(data)
+    assert not list(Path("cache").rglob("*.bin"))
+    with caplog.at_level("INFO", "truestep"):
+        assert read(data) == read(data)
+    (said,) = re.findall(r"Unpacking .* about ([\d.]+) kB", caplog.text)
+    assert size <= 1000 * float(said) <= 2 * size
+
+
+def test_splits_in_any_column_in_a_list_or_in_a_tar_are_not_pooled(loose):
+    files = {split: pictures(loose / split) for split in ("train", "val")}
+    rows = [
+        {"image": cell(file), "label": file.parent.name, "usage": split}
+        for split in files
+        for file in files[split]
+    ]
+    assert read(write_parquet(Path("one.parquet"), rows)) == read(loose)
+    as_parquet("listed/all", files["val"])
+    Path("listed/test.txt").write_text("1.png\n")
+    with pytest.raises(InputError, match=r"puts '1\.png' in test"):
+        read("listed")
+    members = [
+        (f"{row['usage']}/{n}.{field}", value)
+        for n, row in enumerate(rows)
+        for field, value in (("png", row["image"]["bytes"]), ("cls", row["label"]))
+    ]
+    with pytest.raises(InputError, match=r"all\.tar/val is named as a split.*train_split=all$"):
+        read(write_tar(Path("tar/all.tar"), members).parent)
+    assert sum(map(len, read("tar", "train_split=all")[1])) == 33
+
+
+def test_the_validation_split_is_that_of_the_chosen_subset(loose):
+    pack(as_parquet, loose, "data/small")
+    for split in ("train", "validation"):
+        as_parquet(f"data/other/{split}", pictures(loose / "val")[::2])
+    assert read("data", "train_split=small/train") == read(loose)
 
 
 def weights(run):

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 _PICTURES = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|ppm|pgm)$")
+_TABLES, _LISTS = (".csv", ".tsv", ".jsonl"), (".txt", ".json", ".parquet")
+_LIST_NAME = re.compile("label|train.?val|split|metadata")
 _WORDS = {"train": "train(ing)?", "val": "val(id(ation)?)?|dev|eval(uation)?", "test": "test(ing)?"}
 
 
@@ -73,11 +75,9 @@ def _list_files(top: Path) -> _Files:
         if stems := {_PICTURES.sub("", name.lower()) for name in pictures}:
             found.stems.update(stems)
             found.folders.update(path for path in (here, *here.parents) if path.is_relative_to(top))
-        for path in (
-            here / name for name in shown if name.lower().endswith(("sv", "txt", "jsonl"))
-        ):
-            is_list = _split_in(path.stem) or re.search("label|train.?val", path.stem.lower())
-            if (path.suffix.lower() != ".txt" or is_list) and path.stem.lower() not in stems:
+        for path in (here / name for name in shown if name.lower().endswith(_TABLES + _LISTS)):
+            is_list = _split_in(path.stem) or _LIST_NAME.search(path.stem.lower())
+            if (path.suffix.lower() in _TABLES or is_list) and path.stem.lower() not in stems:
                 found.tables.append(path)
     return found
 
@@ -138,7 +138,8 @@ def _tables_of_flat_splits(root: Path, files: _Files) -> list[Path]:
         for folder in flat
         if (split := _split_in(folder.name)) in ("val", "test")
         for path in files.tables
-        if path.parent in (root, folder, folder / folder.name) and path.suffix.lower() != ".jsonl"
+        if path.parent in (root, folder, folder / folder.name)
+        if path.suffix.lower() in (".csv", ".tsv", ".txt")
         if _split_in(path.stem) == split
         or (not _split_in(path.stem) and "label" in path.stem.lower())
     ]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from truestep.errors import InputError
@@ -28,7 +28,7 @@ def read_flat_split(
     """
     tree, pictures = source.tree, list_images(folder, tree=source.tree)
     index, classes = PictureIndex(folder, pictures), listing.classes
-    numbering = partial(_numbering, source, listing, tables)
+    numbering = cache(partial(_numbering, source, listing, tables))
 
     def is_for_split(path: Path) -> bool:
         named = split_in(path.stem)
@@ -38,7 +38,7 @@ def read_flat_split(
     labelled, table = Labelled(), None
     for path in [*filter(is_for_split, near), *(p for p in near if p.parent == folder)]:
         if labelled := _in_order(path, pictures, classes) or _by_name(
-            path, index, classes, numbering
+            LabelTable(path, index, source.settings), classes, numbering
         ):
             logger.info("%s gives the labels of %d pictures in %s.", path, len(labelled), folder)
             tree.read("labels", [table := path])
@@ -61,6 +61,8 @@ def _folded(name: str) -> str:
 
 def _in_order(path: Path, pictures: Sequence[Path], classes: Sequence[str]) -> Labelled:
     """Read a file that has only a class on each line, in the order of the pictures' names."""
+    if path.suffix.lower() in (".json", ".parquet"):
+        return {}
     known = {_folded(name): name for name in classes}
     lines = [_folded(line) for line in read_lines(path, most=MAX_ROWS) if line]
     if len(lines) != len(pictures) or not known.keys() >= set(lines) or not split_in(path.stem):
@@ -94,10 +96,10 @@ def _is_number(cell: str) -> bool:
 
 
 def _by_name(
-    path: Path, index: PictureIndex, classes: Sequence[str], numbering: Callable[[], dict[int, str]]
+    table: LabelTable, classes: Sequence[str], numbering: Callable[[], dict[int, str]]
 ) -> Labelled:
     """Read a table's first column of classes, which are given by name or by number."""
-    known, table = {_folded(name): name for name in classes}, LabelTable(path, index)
+    known = {_folded(name): name for name in classes}
     entries = [entry for entry in table.entries if entry.exists]
     for column in table.other_columns if entries else ():
         cells = [_folded(entry.row.cell(column)) for entry in entries]
@@ -110,6 +112,7 @@ def _by_name(
         if any(names):
             row = entries[names.index(None)].row
             raise InputError(
-                f"{path}:{row.line}: {row.cell(column)!r} is no class of the training pictures."
+                f"{table.path}:{row.line}: {row.cell(column)!r} is no class of the training "
+                "pictures."
             )
     return {}

@@ -8,13 +8,12 @@ from pathlib import Path
 from truestep.errors import InputError
 from truestep.recipes.classify.flat_splits import read_flat_split
 from truestep.recipes.classify.packed import packed_files
+from truestep.recipes.classify.picture_index import MASK_FOLDERS
 from truestep.recipes.classify.source import PICTURE_FOLDERS, ClassifySource, Labelled, Listing
 from truestep.recipes.common.file_tree import FileTree
 from truestep.recipes.common.folders import class_folders, find_splits, list_images, split_in
 from truestep.recipes.common.formats import unread_format
 from truestep.recipes.common.text import plain_spaces, some, tidy
-
-_MASK_FOLDERS = frozenset({"masks", "annotations", "labels"})
 
 
 def has_class_folders(source: ClassifySource, tables: Sequence[Path]) -> bool:
@@ -152,7 +151,7 @@ def _refuse_other_meanings(source: ClassifySource, root: Path) -> None:
         return
     key = shlex.quote(f"train_split={root.relative_to(source.root)}")
     lower = {name.lower() for name in names}
-    if lower.intersection(PICTURE_FOLDERS) and lower & _MASK_FOLDERS:
+    if lower.intersection(PICTURE_FOLDERS) and lower & {*MASK_FOLDERS, "labels"}:
         raise InputError(
             f"the folders in {root} look like pictures and their annotations, not like classes: "
             f"{some(names)}. Train `segment` on masks, or add a table of labels. If they are "

@@ -1,27 +1,32 @@
 """A table or list that names pictures: its header, and its columns of files, splits and labels."""
 
 import re
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from truestep.errors import InputError, did_you_mean
-from truestep.recipes.classify.picture_index import PictureIndex, as_integer, has_suffix
+from truestep.recipes.classify.picture_index import PictureIndex
+from truestep.recipes.classify.settings import ClassifySettings
 from truestep.recipes.classify.table_files import read_rows
-from truestep.recipes.common.folders import split_in
-from truestep.recipes.common.tables import Row
+from truestep.recipes.common.folders import has_suffix, split_in
+from truestep.recipes.common.tables import (
+    SPLIT_HEADINGS,
+    Row,
+    flag,
+    holds_only_splits,
+    plain_heading,
+    splits_of_cells,
+)
 from truestep.recipes.common.text import some
 
 PLURAL_HEADINGS = ("labels", "tags", "classes", "categories", "targets", "genres")
-_LABEL_HEADINGS = (
+LABEL_HEADINGS = (
     *("label", "labelname", "class", "classname", "category", "target", "tag"),
     *PLURAL_HEADINGS,
     *("species", "breed", "diagnosis", "classid", "labelid", "y"),
 )
-_SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition", "isvalid")
 _FILE_HEADING = re.compile(r"file|path|im(age|g)|picture|photo|name|id$")
-_FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False}
 _SAMPLED_ROWS = 300
 
 
@@ -34,18 +39,9 @@ class Entry(NamedTuple):
     exists: bool
 
 
-def flag(cell: str) -> bool | None:
-    """Return the truth value of a cell such as "1.0" or "no", or None for any other cell."""
-    return _FLAGS.get(as_integer(cell).casefold())
-
-
 def split_in_name(table: Path) -> str | None:
     """Return the split that a table's name mentions. `trainval.txt` is for training."""
-    return "train" if "trainval" in _plain(table.stem) else split_in(table.stem)
-
-
-def _plain(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading.casefold())
+    return "train" if "trainval" in plain_heading(table.stem) else split_in(table.stem)
 
 
 class LabelTable:
@@ -55,11 +51,11 @@ class LabelTable:
     those cells.
     """
 
-    def __init__(self, path: Path, index: PictureIndex, file_column: str | None = None) -> None:
-        self.path, self._index = path, index
+    def __init__(self, path: Path, index: PictureIndex, settings: ClassifySettings) -> None:
+        self.path, self._index, self._settings = path, index, settings
         rows = read_rows(path, index)
         fits = self._fits(rows)
-        chosen = [c for c in fits if any(row.cell(c) == file_column for row in rows[:20])]
+        chosen = [c for c in fits if any(row.cell(c) == settings.file_column for row in rows[:20])]
         fits = {column: fits[column] for column in chosen or fits}
         self.file_column = max(fits, key=fits.__getitem__, default=0)
         self._rivals = [column for column, fit in fits.items() if fit == fits[self.file_column]]
@@ -81,7 +77,9 @@ class LabelTable:
         for column in range(max((len(row.cells) for row in sample), default=0)):
             cells = {row.cell(column) for row in sample}
             if found := [cell for cell in cells if cell and self._index.matches(cell)]:
-                headed = any(_FILE_HEADING.search(_plain(row.cell(column))) for row in rows[:5])
+                headed = any(
+                    _FILE_HEADING.search(plain_heading(row.cell(column))) for row in rows[:5]
+                )
                 fits[column] = sum(map(has_suffix, found)), headed, len(found)
         return fits
 
@@ -97,9 +95,9 @@ class LabelTable:
 
     def _fit_as_header(self, row: Row) -> tuple[bool, int, bool]:
         """Return a sort key that is highest for the row that looks most like the header."""
-        names = [_plain(cell) for cell in row.cells]
-        is_of_files = bool(_FILE_HEADING.search(_plain(row.cell(self.file_column))))
-        return any(name in _LABEL_HEADINGS for name in names), sum(map(bool, names)), is_of_files
+        names = [plain_heading(cell) for cell in row.cells]
+        is_of_files = bool(_FILE_HEADING.search(plain_heading(row.cell(self.file_column))))
+        return any(name in LABEL_HEADINGS for name in names), sum(map(bool, names)), is_of_files
 
     def cells(self, column: int) -> list[str]:
         return [row.cell(column) for row in self.rows]
@@ -109,26 +107,39 @@ class LabelTable:
 
     def column(self, *names: str) -> int | None:
         """Return the index of the column with the first of the headings `names` that exists."""
-        headings = [_plain(heading) for heading in self.headings]
-        columns = (headings.index(name) for name in map(_plain, names) if name in headings)
+        headings = [plain_heading(heading) for heading in self.headings]
+        columns = (headings.index(name) for name in map(plain_heading, names) if name in headings)
         return next((column for column in columns if column != self.file_column), None)
 
     @cached_property
     def other_columns(self) -> list[int]:
         """The indices of the non-empty columns other than those of files and splits."""
         used = {column for row in self.rows for column, cell in enumerate(row.cells) if cell}
-        return sorted(used - {self.file_column, self._split_column})
+        return sorted(used - {self.file_column, self.split_column})
 
     @cached_property
-    def _split_column(self) -> int | None:
-        column = self.column(*_SPLIT_HEADINGS)
-        is_used = column is not None and any(map(self._split_in, set(self.cells(column))))
-        return column if is_used else None
+    def split_column(self) -> int | None:
+        """The column that the setting `split_column` names, or else that has a usual heading."""
+        chosen = self._settings.split_column
+        if chosen is not None:
+            return self.chosen_column(chosen) if chosen else None
+        column = self.column(*SPLIT_HEADINGS)
+        return column if column is not None and any(self.splits_in(column)) else None
 
-    def _split_in(self, cell: str) -> str | None:
-        if flag(cell) is not None and self.column("isvalid") is not None:  # as fastai writes it
-            return "val" if flag(cell) else "train"
-        return split_in(cell)
+    def splits_in(self, column: int) -> list[str | None]:
+        """Return the split that each row's cell in `column` names."""
+        cells = self.cells(column)
+        return list(map(splits_of_cells(self.heading(column), cells).get, cells))
+
+    def holds_splits(self, column: int) -> bool:
+        return holds_only_splits(self.heading(column), self.cells(column))
+
+    def chosen_column(self, chosen: str | int) -> int | None:
+        """Return the column with the heading `chosen`, or else with that number, from 1."""
+        column = self.column(str(chosen))
+        if column is None and isinstance(chosen, int) and chosen - 1 != self.file_column:
+            return chosen - 1 if any(self.cells(chosen - 1)) else None
+        return column
 
     @property
     def is_of_other_things(self) -> bool:
@@ -139,7 +150,7 @@ class LabelTable:
         names = self.cells(self.file_column)
         if not all(map(str.isdecimal, names)):
             return False
-        is_log = _plain(self.heading(self.file_column)) in ("epoch", "step", "iteration")
+        is_log = plain_heading(self.heading(self.file_column)) in ("epoch", "step", "iteration")
         recurs = any(len({*self.cells(column)}) < len(names) for column in self.other_columns)
         return is_log or not (recurs or self.gives_splits)
 
@@ -154,17 +165,17 @@ class LabelTable:
     @property
     def is_trainval(self) -> bool:
         """Whether the table is for training only if no other is, since it includes validation."""
-        return "trainval" in _plain(self.path.stem)
+        return "trainval" in plain_heading(self.path.stem)
 
     @property
     def headed_labels(self) -> list[int]:
         """The column whose heading says that it has labels, or none."""
-        column = self.column(*_LABEL_HEADINGS)
+        column = self.column(*LABEL_HEADINGS)
         return [] if column is None else [column]
 
     @property
     def gives_splits(self) -> bool:
-        return bool(self.split) or self._split_column is not None
+        return bool(self.split) or self.split_column is not None
 
     @cached_property
     def split(self) -> str | None:
@@ -176,10 +187,8 @@ class LabelTable:
     def entries(self) -> list[Entry]:
         """Each row with its picture and split. Raises `InputError` if either is ambiguous."""
         splits = [self.split] * len(self.rows)
-        if self._split_column is not None:
-            cells = self.cells(self._split_column)
-            meanings = {cell: self._split_in(cell) for cell in set(cells)}
-            splits = [meanings[cell] for cell in cells]
+        if self.split_column is not None:
+            splits = self.splits_in(self.split_column)
             if None in splits:
                 raise InputError(
                     f"{self.path}:{self.rows[splits.index(None)].line}: its split is not train, "
@@ -205,6 +214,15 @@ class LabelTable:
             row, found[0] if found else folder / cell.replace("\\", "/"), split, bool(found)
         )
 
+    def drop_rows_of(self, ignored: PictureIndex) -> None:
+        """Remove the rows that name one of the pictures that `ignore_files` leaves out."""
+        self.entries = [
+            entry
+            for entry in self.entries
+            if entry.exists or not ignored.matches(entry.row.cell(self.file_column))
+        ]
+        self.rows = [entry.row for entry in self.entries]
+
     def rival_column(self) -> int | None:
         """Return a column that names other pictures just as well as the column of files does."""
         for column in self._rivals:
@@ -213,21 +231,19 @@ class LabelTable:
                     return column
         return None
 
-    def label_columns(self, chosen: str | int | Sequence[str] | None = None) -> list[int]:
+    def label_columns(self, chosen: str | int | list[str] | None = None) -> list[int]:
         """Return the column of labels, or a column of flags for each class, or none if unclear.
 
         `chosen` is the setting `label_column`. If the table lacks that column, it has none.
         """
         if chosen:
-            names = [str(chosen)] if isinstance(chosen, str | int) else chosen
-            columns = [self.column(name) for name in names]
-            if columns == [None] and isinstance(chosen, int) and chosen - 1 in self.other_columns:
-                return [chosen - 1]
+            columns = list(
+                map(self.chosen_column, chosen if isinstance(chosen, list) else [chosen])
+            )
             return [] if None in columns else [c for c in columns if c is not None]
         named = [column for column in self.other_columns if self.heading(column)]
-        if named[1:] and all(
-            flag(c) is not None for column in named for c in {*self.cells(column)}
-        ):
+        cells = (cell for column in named for cell in set(self.cells(column)))
+        if len(named) > 1 and all(flag(cell) is not None for cell in cells):
             # A class can be called "target" or "y" too.
             is_one_hot = (sum(bool(flag(row.cell(c))) for c in named) == 1 for row in self.rows)
             if not self.headed_labels or self.path.name == "_classes.csv" or all(is_one_hot):
@@ -235,7 +251,7 @@ class LabelTable:
         only = named or self.other_columns
         return self.headed_labels or (only if len(only) == 1 else [])
 
-    def unclear_labels(self, chosen: str | int | Sequence[str] | None) -> InputError:
+    def unclear_labels(self, chosen: str | int | list[str] | None) -> InputError:
         """Return the error for a table in which `label_columns` finds no column."""
         if chosen:
             names = [str(chosen)] if isinstance(chosen, str | int) else chosen

@@ -1,6 +1,7 @@
 """The layouts of classification data, in the order in which they are tried."""
 
 import re
+import shlex
 from pathlib import Path
 
 from truestep.errors import InputError, did_you_mean
@@ -17,6 +18,7 @@ from truestep.recipes.classify.table_checks import checked_against_tables
 from truestep.recipes.classify.table_layout import read_tables
 from truestep.recipes.classify.table_search import (
     TABLE_SUFFIXES,
+    TABLES,
     names_no_pictures,
     open_tables,
     table_files,
@@ -91,14 +93,19 @@ def packed_by_split(source: ClassifySource) -> Loaded | None:
 def class_folders(source: ClassifySource) -> Listing:
     """Read a folder for each class, with the splits that folders or lists give."""
     paths, tree = table_files(source), source.tree
-    near = [p for p in paths if p.parent in (tree.root, source.root) and p.suffix.lower() != ".txt"]
+    near = [p for p in paths if p.parent in (tree.root, source.root) and p.suffix.lower() in TABLES]
     if near and len(tree.folders(source.root)) < 2:
         raise InputError(
             f"{names_no_pictures(near[0], source.root)}{unread_format(tree, tree.root)}"
         )
     listing, used = read_class_folders(source, paths)
-    others = [path for path in paths if path not in used]
-    return _reported(source, checked_against_tables(source, listing, others))
+    listing = checked_against_tables(source, listing, [path for path in paths if path not in used])
+    if source.settings.train_split is None and source.training:
+        train = split_folders(source)["train"]
+        key = shlex.quote(f"train_split={train.relative_to(source.root)}")
+        repair = f"With {key} it is trained on all the same."
+        tree.check_training(listing.splits["train"], train, repair)
+    return _reported(source, listing)
 
 
 def _packed_in(source: ClassifySource, folder: Path) -> list[Path]:

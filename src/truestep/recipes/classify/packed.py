@@ -26,7 +26,7 @@ def packed_files(files: list[Path]) -> list[Path]:
     return (
         [p for p in files if re.search(r"images[-.]idx3-ubyte(\.gz)?$", p.name)]
         or [p for p in files if re.fullmatch(r"(data_batch_\d+|test_batch)\.bin", p.name)]
-        or [p for p in files if _is_record(p)]
+        or _records(files)
     )
 
 
@@ -46,9 +46,10 @@ def read_packed(files: list[Path], num_classes: int | None) -> Pictures:
     return PictureRecords(files[0], records, range(len(records)), num_classes)
 
 
-def _is_record(path: Path) -> bool:
-    named = ".mindrecord" in path.name and path.suffix != ".db"
-    return named or path.with_name(f"{path.name}.db").exists()
+def _records(files: list[Path]) -> list[Path]:
+    """Return the MindRecord files, which have that word in their name or an index beside them."""
+    indexed = {path.with_suffix("") for path in files if path.suffix == ".db"}
+    return [p for p in files if p in indexed or (".mindrecord" in p.name and p.suffix != ".db")]
 
 
 def read_idx(path: Path, dimensions: int) -> Tensor:

@@ -1,15 +1,14 @@
 """Finding the image files that the cells of a table name."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from truestep.recipes.common.folders import SUFFIXES, split_in
+from truestep.recipes.common.folders import has_suffix, split_in
+from truestep.recipes.common.tables import as_integer
 from truestep.recipes.common.text import tidy
 
-_MASK_FOLDERS = frozenset({"annotations", "masks", "trimaps", "segmentations"})
-_FLOAT = re.compile(r"\d+[.,]0+|\d([.,]\d+)?[eE][+-]\d\d?")
+MASK_FOLDERS = frozenset({"annotations", "masks", "trimaps", "segmentations"})
 
 _Parts = tuple[str, ...]
 
@@ -54,7 +53,7 @@ class PictureIndex:
             folders = self._parts[path][:-1]
             in_split = bool(split) and split in map(split_in, folders)
             spelt = tidy(path.name) == name, path.name.casefold() == name.casefold()
-            return self._parts[path] == parts, in_split, _MASK_FOLDERS.isdisjoint(folders), *spelt
+            return self._parts[path] == parts, in_split, MASK_FOLDERS.isdisjoint(folders), *spelt
 
         fits = list(map(fit, found))
         highest = max(fits)
@@ -76,18 +75,3 @@ def _parts(path: str) -> _Parts:
     *folders, name = tidy(path).casefold().replace("\\", "/").split("/")
     folders = [folder for folder in folders[-100:] if folder not in ("", ".")]
     return *folders, name.rpartition(".")[0] if has_suffix(name) else name
-
-
-def has_suffix(cell: str) -> bool:
-    """Return whether `cell` ends in the suffix of an image file."""
-    return "." in cell and f".{cell.rpartition('.')[2].lower()}" in SUFFIXES
-
-
-def as_integer(cell: str) -> str:
-    """Turn "3.0" or "3.00E+00" into "3", since some programs save integers as floats."""
-    if not _FLOAT.fullmatch(cell):
-        return cell
-    if "e" not in cell.lower():
-        return re.split("[.,]", cell)[0]
-    number = float(cell.replace(",", "."))
-    return str(int(number)) if number.is_integer() else cell

@@ -62,6 +62,10 @@ class Classify(Recipe[S], Generic[S]):
         | {"power", "warmup_start_lr", "warmup_overlaps", "cooldown"}
         | {"score_on", "labels", "file_column", "max_bad_pictures", "pixel_range"}
     )
+    data_keys = frozenset(
+        {"ignore_files", "train_split", "split_column", "image_column", "label_column"}
+        | {"label_separator", "train_on_scored"}
+    )
     ranks_classes = True
 
     splits: Splits
@@ -160,6 +164,8 @@ class Classify(Recipe[S], Generic[S]):
         if self.has_data:
             self.read_data()
             yield f"The data can be read, with {len(self.classes)} classes."
+            if not self.reader.can_open:
+                yield "The pictures were not checked, since a dry run doesn't unpack them."
 
     def stand_in(self) -> bool:
         settings = self.settings
@@ -327,9 +333,8 @@ class Classify(Recipe[S], Generic[S]):
     ) -> tuple[Dataset[Any], Callable[[Any], Any] | None]:
         """Return a dataset of `pictures` and the collate function to load it with."""
         settings, reader = self.settings, self.reader
-        if transforms.work_on_whole_batches(
-            settings, len(self.splits.train) + len(self.splits.val)
-        ):
+        count = len(self.splits.train) + len(self.splits.val)
+        if transforms.work_on_whole_batches(settings, count) and reader.can_open:
             choose = self.eval_pipeline().choose
             held = pipelines.in_memory(pictures, settings, choose, reader, training=training)
             return held, self.train_collate() if training else None

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from truestep.errors import InputError
+from truestep.recipes.classify.label_tables import LABEL_HEADINGS
 from truestep.recipes.classify.packed import packed_files
 from truestep.recipes.classify.settings import ClassifySettings
 from truestep.recipes.classify.source import ClassifySource, Listing
@@ -39,15 +40,19 @@ def read_shards(source: ClassifySource) -> Listing | None:
         names = read_names(listed)
     classes, name_of = _name_classes(source, data, names, stored)
 
-    splits = {}
+    spellings = {}
     for split, rows in stored.items():
         labelled = (row for row in set(rows) if row is not None and name_of.keys() >= set(row))
-        spelt = {row: tuple(name_of[label] for label in row) for row in labelled}
-        if not any(spelt.values()):
+        spellings[split] = {row: tuple(name_of[label] for label in row) for row in labelled}
+        if not any(spellings[split].values()):
             if split == "train":
                 raise InputError(f"no row of {data.shards(split)[0].path} has a label.")
             data.leave_out(split, "no labels")
-            continue
+
+    data.plan_copy([image])
+    splits = {}
+    for split in data.splits:
+        rows, spelt = stored[split], spellings[split]
         pairs = zip(data.pictures(split, image), rows, strict=True)
         splits[split] = {path: spelt[row] for path, row in pairs if row in spelt}
         if unlabelled := len(rows) - len(splits[split]):
@@ -81,8 +86,8 @@ def _read_labels(
             raise InputError(f"the columns {', '.join(flags)} of {data.origin} must hold 0 or 1.")
         return flags, {split: list(map(_flagged, rows)) for split, rows in cells.items()}
 
-    in_json = [f"json.{name}" for name in _LABEL_COLUMNS]
-    usual = named(columns.values, _LABEL_COLUMNS) or list(columns.class_names) or in_json
+    rarer = [*LABEL_HEADINGS, *(f"json.{name}" for name in _LABEL_COLUMNS)]
+    usual = named(columns.values, _LABEL_COLUMNS) or list(columns.class_names) or rarer
     column = data.choose(
         "label_column",
         str(given[0] if isinstance(given, list) else given) if given else None,

@@ -12,7 +12,7 @@ from truestep.errors import InputError, did_you_mean
 from truestep.recipes.classify.packed import packed_files
 from truestep.recipes.classify.pictures import Pictures
 from truestep.recipes.classify.settings import ClassifySettings
-from truestep.recipes.common.folders import find_splits
+from truestep.recipes.common.folders import find_splits, list_images
 from truestep.recipes.common.layouts import Source
 from truestep.recipes.common.text import plain_spaces
 
@@ -69,6 +69,10 @@ class ClassifySource(Source[ClassifySettings]):
         files = tree.files(folders[0])
         has_table = any(path.suffix.lower() in (".csv", ".tsv") for path in files)
         return folders[0] if tree.folders(folders[0]) or has_table or packed_files(files) else top
+
+    @cached_property
+    def all_pictures(self) -> list[Path]:
+        return list_images(self.tree.root, tree=self.tree)
 
     def named_folder(self, split: str) -> Path | None:
         """Return the folder that the setting `train_split` or `val_split` names, if it is set."""

@@ -28,7 +28,7 @@ from truestep.recipes.classify.user_dataset import UserPictures, read_user_datas
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.holdout import SAMPLE_FILE_NAME, Contents, Holdout, digest
 from truestep.recipes.common.inventory import Inventory
-from truestep.recipes.common.layouts import first_fit
+from truestep.recipes.common.layouts import first_fit, no_full_collections
 from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import some, tidy
 
@@ -57,6 +57,7 @@ class SplitReader:
     known: list[str] | None = None
     multi_label: bool = False
 
+    @no_full_collections()
     def read(self, path: Path | None) -> Splits:
         root = path.parent if path and path.is_file() else path or Path()
         self._removed = self.reader.begin(root, own_data=self.training)
@@ -110,6 +111,8 @@ class SplitReader:
     def _read_user_dataset(
         self, reference: str, root: Path | None
     ) -> tuple[list[str], dict[str, Pictures]]:
+        if self.settings.ignore_files:
+            logger.warning("ignore_files has no effect, since %s lists the files.", reference)
         wanted = ["train", "val", *(["test"] if self.settings.score_on == "test" else [])]
         read = {split: read_user_dataset(reference, root, split, self.reader) for split in wanted}
         parts = {split: pictures for split, (pictures, _) in read.items() if pictures}
@@ -194,7 +197,7 @@ class SplitReader:
         if not held:
             raise InputError(
                 f"{root} has too few pictures to hold some out for validation. "
-                "Add more of each class."
+                f"Add more of each of its {len(classes):,} classes."
             )
         share = f"{len(held)} of the {len(pictures)} pictures"
         logger.info("There is no validation split, so %s are held out (see holdout).", share)

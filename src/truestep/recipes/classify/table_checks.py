@@ -5,12 +5,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from truestep.recipes.classify.label_tables import Entry, LabelTable, flag
-from truestep.recipes.classify.picture_index import as_integer
+from truestep.recipes.classify.label_tables import Entry, LabelTable
 from truestep.recipes.classify.source import ClassifySource, Listing
 from truestep.recipes.classify.table_labels import one_to_one
-from truestep.recipes.classify.table_search import labels_key, open_tables
+from truestep.recipes.classify.table_search import check_split_columns, labels_key, open_tables
 from truestep.recipes.classify.table_splits import listed_members, without_scored
+from truestep.recipes.common.tables import as_integer, flag
 
 logger = logging.getLogger("truestep")
 
@@ -25,6 +25,7 @@ def checked_against_tables(
     If the folders give no splits, the tables may give them.
     """
     tables = open_tables(source, paths)
+    check_split_columns(source, tables, listing.splits["train"])
     if not tables:
         return listing
     classes = {path: name for own in listing.splits.values() for path, (name,) in own.items()}
@@ -35,7 +36,7 @@ def checked_against_tables(
             repair = labels_key(source, lists if table.gives_splits else alike)
             unclear = "" if table.label_columns() else " and label_column=NAME"
             source.tree.conflict(
-                [table.path],
+                [table.path, *(other.path for other in alike if other is not table)],
                 f"does not give {source.tree.name_of(entry.picture)} the class of its folder, "
                 f"{classes[entry.picture]!r} (line {entry.row.line})",
                 f"To take the classes from the table, set {repair}{unclear}.",
@@ -67,7 +68,7 @@ def _other_class(table: LabelTable, classes: dict[Path, str]) -> Entry | None:
         ]
         return _first_differing(entries, cells, classes)
     if not table.headed_labels:
-        columns = table.other_columns
+        columns = [column for column in table.other_columns if not table.holds_splits(column)]
     found = None
     for column in columns:
         cells = [as_integer(entry.row.cell(column)) for entry in entries]

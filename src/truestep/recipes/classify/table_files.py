@@ -1,29 +1,33 @@
-"""Parsing the tables and lists that name pictures: CSV, TSV, JSON Lines and plain text."""
+"""Parsing the tables and lists that name pictures: CSV, TSV, JSON, Parquet and plain text."""
 
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from truestep.errors import InputError
-from truestep.recipes.classify.picture_index import PictureIndex, has_suffix
-from truestep.recipes.common.folders import SUFFIXES
-from truestep.recipes.common.tables import DELIMITERS, MAX_ROWS, Row, parse_rows
+from truestep.recipes.classify.picture_index import PictureIndex
+from truestep.recipes.common.folders import SUFFIXES, has_suffix
+from truestep.recipes.common.shards.parquet import ParquetShard
+from truestep.recipes.common.tables import (
+    DELIMITERS,
+    MAX_ROWS,
+    Row,
+    as_rows,
+    parse_rows,
+    read_json_rows,
+)
 from truestep.recipes.common.text import read_raw_lines, tidy
-
-LIST_SEPARATOR = "\x1f"
-"""Joins the items of a JSON list in one cell. No label can hold it, as it is not printable."""
 
 _HEAD_LINES = 300
 _UP_TO_SUFFIX = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, SUFFIXES))}))\s(.*)", re.IGNORECASE)
 
 
 def read_rows(path: Path, index: PictureIndex) -> list[Row]:
-    """Return the rows of a table or list. The keys of JSON Lines become a header on line 0."""
+    """Return the rows of a table or list."""
+    if path.suffix.lower() in (".json", ".jsonl"):
+        return read_json_rows(path)
+    if path.suffix.lower() == ".parquet":
+        return _parquet_rows(path)
     lines = read_raw_lines(path, most=MAX_ROWS)
-    if path.suffix.lower() == ".jsonl":
-        return _json_rows(path, lines)
     if delimiter := _delimiter(path, lines, index):
         return parse_rows(path, lines, delimiter)
     if path.suffix.lower() != ".txt":
@@ -64,23 +68,8 @@ def _list_cells(line: str, index: PictureIndex) -> list[str]:
     return [name.strip('"'), *(rest.split() if re.fullmatch(r"[-\d.\s]*", rest) else [tidy(rest)])]
 
 
-def _json_rows(path: Path, lines: Sequence[str]) -> list[Row]:
-    columns: dict[str, None] = {}
-    rows = []
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                values = {key: _as_cell(value) for key, value in json.loads(line).items()}
-            except (ValueError, RecursionError, AttributeError):
-                raise InputError(f"{path}:{number}: each line must be one JSON object.") from None
-            columns |= dict.fromkeys(values)
-            if len(columns) > 10_000:
-                raise InputError(f"{path} has more than the limit of 10,000 different keys.")
-            rows.append(Row(number, [values.get(key, "") for key in columns]))
-    return [Row(0, list(map(tidy, columns))), *rows]
-
-
-def _as_cell(value: Any) -> str:
-    if isinstance(value, list):
-        return LIST_SEPARATOR.join(map(_as_cell, value))
-    return "" if value is None or isinstance(value, dict) else tidy(str(value))
+def _parquet_rows(path: Path) -> list[Row]:
+    file = ParquetShard(path, path)
+    headings = file.columns().values
+    rows = zip(*map(file.values, headings), strict=True)
+    return as_rows(path, enumerate((dict(zip(headings, row, strict=True)) for row in rows), 1))

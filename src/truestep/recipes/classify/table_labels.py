@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from truestep.errors import InputError
-from truestep.recipes.classify.label_tables import PLURAL_HEADINGS, LabelTable, flag
-from truestep.recipes.classify.picture_index import as_integer, has_suffix
+from truestep.recipes.classify.label_tables import PLURAL_HEADINGS, LabelTable
 from truestep.recipes.classify.source import ClassifySource, Labelled
-from truestep.recipes.classify.table_files import LIST_SEPARATOR
-from truestep.recipes.common.folders import is_printable
+from truestep.recipes.common.folders import has_suffix, is_printable
+from truestep.recipes.common.tables import LIST_SEPARATOR, as_integer, flag
 from truestep.recipes.common.text import plain_spaces, some
 
 logger = logging.getLogger("truestep")

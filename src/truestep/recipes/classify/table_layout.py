@@ -5,30 +5,32 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from truestep.errors import InputError
-from truestep.recipes.classify.label_tables import LabelTable, flag
+from truestep.recipes.classify.label_tables import LabelTable
 from truestep.recipes.classify.source import ClassifySource, Labelled, Listing
 from truestep.recipes.classify.table_labels import Columns, one_to_one, read_labels
-from truestep.recipes.classify.table_search import labels_key
+from truestep.recipes.classify.table_search import check_split_columns, labels_key
 from truestep.recipes.classify.table_splits import Members, read_folder_names, read_members
-from truestep.recipes.common.folders import is_printable, list_images
+from truestep.recipes.common.folders import is_printable, split_in
+from truestep.recipes.common.tables import flag
 from truestep.recipes.common.text import read_names, some
 
 logger = logging.getLogger("truestep")
 
 _BINARY = frozenset({"0", "1"})
+_HIDDEN = ("-1",)
 
 
 def read_tables(source: ClassifySource, tables: Sequence[LabelTable]) -> Listing:
     """Read the labels and splits from `tables`. The pictures' folders give what those don't."""
-    tables = sorted(tables, key=lambda table: table.split != "train")
+    tables = sorted(tables, key=lambda table: not _is_for_training(source, table))
     columns = _label_columns(source, tables)
     lists = [table for table in tables if table not in columns and table.gives_splits]
     used = [*columns, *lists] or tables
     _check_file_column(source, used)
     folders = read_folder_names(source, used)
     members = read_members(source, used, folders.splits)
+    check_split_columns(source, tables, members.get("train", ()))
     if columns:
-        logger.info("The labels are from %s.", " and ".join(str(table.path) for table in columns))
         labels = _joined(source, read_labels(source, columns))
     else:
         labels = _folder_labels(source, tables, folders.classes)
@@ -40,15 +42,20 @@ def read_tables(source: ClassifySource, tables: Sequence[LabelTable]) -> Listing
                 raise InputError(f"no table has labels for {table.path}. Add them to its rows.")
 
     multi_label = _is_multi_label(source, labels)
-    splits = _with_training(source, used[0].path, _labelled(members, labels, multi_label))
+    _refuse_many_unflagged(source, columns, labels, multi_label)
+    splits = _with_training(source, used[0].path, _labelled(source, members, labels, multi_label))
     tree, read = source.tree, set[Path]().union(*splits.values())
     tree.read("labels", [table.path for table in columns])
     tree.read("lists", [table.path for table in used if table not in columns])
     tree.pass_over(sorted(table.path for table in {*tables} - {*used}), "no labels")
-    pictures = list_images(tree.root, tree=tree)
-    tree.pass_over((path for path in pictures if path not in read), "in no split with labels")
+    tree.pass_over((p for p in source.all_pictures if p not in read), "in no split with labels")
     classes = _name_classes(source, used[0], splits, folders.classes)
     return Listing(classes, splits, multi_label)
+
+
+def _is_for_training(source: ClassifySource, table: LabelTable) -> bool:
+    """Return whether the name of `table` or of its folder mentions the training split."""
+    return (table.split or split_in(source.tree.name_of(table.path.parent))) == "train"
 
 
 def _check_file_column(source: ClassifySource, tables: Sequence[LabelTable]) -> None:
@@ -138,12 +145,35 @@ def _is_multi_label(source: ClassifySource, labels: Labelled) -> bool:
     return bool(several or source.settings.multi_label)
 
 
-def _labelled(members: Members, labels: Labelled, multi_label: bool) -> dict[str, Labelled]:
-    """Return each split's pictures that have labels. In multi-label data a blank row counts."""
+def _refuse_many_unflagged(
+    source: ClassifySource, columns: Columns, labels: Labelled, multi_label: bool
+) -> None:
+    """Refuse columns of flags in which many rows have none, as one class then lacks a column."""
+    if multi_label or source.settings.multi_label is False or source.known:
+        return
+    for table in (table for table, own in columns.items() if len(own) > 1):
+        blank = sum(not labels[entry.picture] for entry in table.entries)
+        if max(len(table.rows) / 10, 2) < blank < len(table.rows):
+            raise InputError(
+                f"{blank:,} of the {len(table.rows):,} rows of {table.path} have 0 for each class. "
+                "To train on them as none of these, set multi_label=true. To leave them out, set "
+                "multi_label=false."
+            )
+
+
+def _labelled(
+    source: ClassifySource, members: Members, labels: Labelled, multi_label: bool
+) -> dict[str, Labelled]:
+    """Return each split's pictures that have labels. In multi-label data a blank row counts.
+
+    A scored split in which every label is -1 has none, unless that is a class.
+    """
+    trained = {labels.get(picture) for picture in members.get("train", ())}
+    hidden = () if _HIDDEN in trained or _HIDDEN[0] in source.known else _HIDDEN
     splits = {}
     for split, pictures in members.items():
         own = {p: labels[p] for p in pictures if p in labels and (labels[p] or multi_label)}
-        if not any(own.values()):
+        if set(own.values()) <= {(), hidden}:
             level = logging.WARNING if split == "val" else logging.INFO
             logger.log(level, "The %s split has no labels, so it is left out.", split)
             continue

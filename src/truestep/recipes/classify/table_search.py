@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 from truestep.errors import InputError
@@ -12,27 +12,34 @@ from truestep.recipes.classify.picture_index import PictureIndex
 from truestep.recipes.classify.source import ClassifySource
 from truestep.recipes.common.folders import list_images
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
+TABLES, _OTHER_FORMATS = (".csv", ".tsv", ".jsonl"), (".json", ".parquet")
+TABLE_SUFFIXES = (*TABLES, ".txt")
 _NEVER_LABELS = re.compile(r"submission|^~\$|^classes\.txt$", re.IGNORECASE)
 
 
 def table_files(source: ClassifySource) -> list[Path]:
     """Return the files that may be tables or lists of pictures, those nearest the root first.
 
-    A text file counts only if its name mentions a split or labels. A file with the name of a
-    picture beside it describes that picture alone, as a caption does.
+    A file with the name of a picture beside it describes that picture alone, as a caption does. A
+    JSON or Parquet file with the name of a table beside it is a copy of that table.
     """
-    paths = [Path(path) for path in source.tree.paths() if path.lower().endswith(TABLE_SUFFIXES)]
-    paths = [
-        path
-        for path in paths
-        if not _NEVER_LABELS.search(path.name)
-        and (path.suffix.lower() != ".txt" or split_in_name(path) or "label" in path.stem.lower())
-    ]
-    pictures = list_images(source.tree.root, tree=source.tree) if paths else []
+    named = (p for p in source.tree.paths() if p.lower().endswith(TABLE_SUFFIXES + _OTHER_FORMATS))
+    paths = list(filter(_is_named_as_table, map(Path, named)))
+    pictures = source.all_pictures if paths else []
     described = {str(path).rpartition(".")[0] for path in pictures}
     paths = [path for path in paths if str(path.with_suffix("")) not in described]
-    return sorted(paths, key=lambda path: (len(path.parts), path.suffix.lower() == ".txt", path))
+    tables = {path for path in paths if path.suffix.lower() in TABLE_SUFFIXES}
+    stems = {path.with_suffix("") for path in tables}
+    paths = [path for path in paths if path in tables or path.with_suffix("") not in stems]
+    return sorted(paths, key=lambda p: (len(p.parts), p.suffix.lower() not in TABLES, p))
+
+
+def _is_named_as_table(path: Path) -> bool:
+    """Return whether a file may be a table. In a format of many uses, its name must suggest so."""
+    if _NEVER_LABELS.search(path.name):
+        return False
+    is_suggested = split_in_name(path) or re.search("label|split|metadata", path.stem.lower())
+    return path.suffix.lower() in TABLES or bool(is_suggested)
 
 
 def open_tables(
@@ -42,11 +49,13 @@ def open_tables(
     is_inside = all(path.is_relative_to(source.root) for path in paths)
     root, tables = source.root if is_inside else source.tree.root, []
     index = PictureIndex(root, list_images(root, tree=source.tree) if paths else [])
+    ignored = PictureIndex(source.tree.root, source.ignored_pictures())
     for path in paths:
         try:
-            table = LabelTable(path, index, source.settings.file_column)
+            table = LabelTable(path, index, source.settings)
             if table.rows and (named or not table.is_of_other_things) and table.entries:
-                tables.append(table)
+                table.drop_rows_of(ignored)
+                tables += [table] if table.rows else []
             elif named:
                 raise names_no_pictures(path, root)
         except InputError as error:
@@ -54,6 +63,25 @@ def open_tables(
                 raise
             source.tree.conflict([path], "may hold labels, but can't be read", str(error))
     return tables
+
+
+def check_split_columns(
+    source: ClassifySource, tables: Sequence[LabelTable], train: Container[Path]
+) -> None:
+    """Stop at an unread column that puts one of the pictures `train` in val or test."""
+    chosen = source.settings.split_column
+    if chosen and all(table.split_column is None for table in tables):
+        raise InputError(f"split_column: no table in {source.path} has the column {chosen!r}.")
+    for table in tables if chosen is None else ():
+        for column in filter(table.holds_splits, table.other_columns):
+            splits = table.splits_in(column)
+            scored = (e for e, split in zip(table.entries, splits, strict=True) if split != "train")
+            if "train" in splits and any(entry.picture in train for entry in scored):
+                key = shlex.quote(f"split_column={table.heading(column) or column + 1}")
+                source.tree.disagree(
+                    f"{table.path} has splits in its column {column + 1}, which would be pooled.",
+                    f"To split by it, set {key}. To pool them, set split_column=false.",
+                )
 
 
 def names_no_pictures(table: Path, root: Path) -> InputError:

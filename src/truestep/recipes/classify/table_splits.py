@@ -108,11 +108,13 @@ def listed_members(source: ClassifySource, tables: Sequence[LabelTable]) -> Memb
                 earlier.update(pictures)
             else:
                 other = next(own for (of, _), own in firsts.items() if of == split)
+                first_of_each = {own.split: own for own in reversed(tables)}
+                example = [own for own in tables if own is first_of_each[own.split]]
                 source.tree.conflict(
                     [table.path],
                     f"names other pictures than {other.path.name}, but the data can't have "
                     "several tables for one split",
-                    f"To use it alone, set {labels_key(source, [table])}.",
+                    f"Name the tables to use, as in {labels_key(source, example)}.",
                 )
     return {split: pictures for split, pictures in members.items() if split}
 

@@ -63,6 +63,13 @@ class Recipe(ABC, Generic[S]):
     is refused by name, in `train`, `eval` and `predict` alike.
     """
 
+    data_keys: ClassVar[frozenset[str]] = frozenset()
+    """The keys by which `read_data` picks the data's files, labels and splits.
+
+    `truestep eval RUN --data OTHER` may set them, even if they are not `changeable`. Name
+    `ignore_files` here if the recipe applies that key, which is otherwise reported as unused.
+    """
+
     scores_other_data = False
     """True under `truestep eval RUN --data OTHER`, where OTHER is not the path in the run's config.
 

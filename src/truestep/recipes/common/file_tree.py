@@ -1,7 +1,9 @@
 """Listing the files below a folder once, without hidden files and run folders."""
 
 import fnmatch
+import json
 import os
+import shlex
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -90,6 +92,11 @@ class FileTree:
         path = Path(path)
         base = self.root if path != self.root or path.is_dir() else path.parent
         return (path.relative_to(base) if path.is_relative_to(base) else path).as_posix()
+
+    def key_to_ignore(self, paths: Sequence[Path]) -> str:
+        """Return the setting `ignore_files` that also leaves out `paths`, as typed in a shell."""
+        names = [*self.ignored, *map(self.name_of, paths[:20])]
+        return shlex.quote(f"ignore_files={json.dumps(names, ensure_ascii=False)}")
 
     def _entries(self, folder: Path) -> _Entries:
         if str(folder) not in self._listed:  # A key can name a hidden folder, or one elsewhere.

@@ -67,6 +67,11 @@ class RunFiles:
         self.run_folder: Path | None = None
         self.has_started = False
         self.has_new_data = False
+        self.is_dry_run = False
+        # While `eval` reads other data, this collects the arguments of `Inventory.disagree`.
+        # They stop the command, unless `Holdout` finds that the data is the run's after all.
+        self.conflicts: list[tuple[str, str]] | None = None
+        self.has_own_data = False
         self._timeout_seconds = timeout_seconds
         # A migration fills these: values that `read_json` returns for files that are absent, the
         # choice of validation items for a run without a list of them, and the test for the run's

@@ -1,8 +1,6 @@
 """Listing folders of pictures, and recognising the folders of classes and splits."""
 
-import json
 import re
-import shlex
 import unicodedata
 import warnings
 from collections.abc import Iterable, Sequence
@@ -23,16 +21,18 @@ _LITTER = ("thumbs.db", "desktop.ini")
 _ANY_SUFFIX = re.compile(r"\.(?!jpe$)[a-z][a-z0-9]{0,4}", re.IGNORECASE)
 
 SPLITS = ("train", "val", "test")
-_USUAL_NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev", "eval", "evaluation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
 }
-_WORDS = {
-    "train": r"train(ing)?",
-    "val": r"val(id(ation)?)?|dev|eval(uation)?",
-    "test": r"test(ing)?",
-}
+"""The split that each word names."""
+_FILLER = re.compile(r"[-_ ]?(set|data|images)$")
+
+
+def has_suffix(name: str) -> bool:
+    """Return whether `name` ends in the suffix of an image file."""
+    return "." in name and f".{name.rpartition('.')[2].lower()}" in SUFFIXES
 
 
 def list_images(
@@ -85,10 +85,9 @@ def class_folders(
             unread = unread_format(tree, folder)
             if not unread and any(path.name.lower() not in _LITTER for path in tree.below(folder)):
                 continue
-            key = shlex.quote(f"ignore_files={json.dumps([*tree.ignored, tree.name_of(folder)])}")
             raise InputError(
                 f"{folder} holds no pictures.{unread or ' Add those of its class.'} If it is not a "
-                f"class, add {key}"
+                f"class, add {tree.key_to_ignore([folder])}"
             )
         if not is_printable(name):
             raise InputError(f"the name of {str(folder)!r} is not printable UTF-8. Rename it.")
@@ -108,18 +107,18 @@ def is_printable(name: str) -> bool:
     return bool(name) and all(unicodedata.category(char) not in ("Cc", "Cs") for char in name)
 
 
+def split_named(name: str) -> str | None:
+    """Return the split of a name that says nothing else, such as `Valid` or `test_images`."""
+    return SPLIT_NAMES.get(_FILLER.sub("", name.lower()))
+
+
 def split_in(name: str) -> str | None:
     """Return the split that a name mentions, or None if it mentions none or several.
 
     `seg_train`, `TrainingSet` and `train2017` all give "train".
     """
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
-    found = [
-        split
-        for split, pattern in _WORDS.items()
-        if any(re.fullmatch(rf"({pattern})(set|data|images)?", word.lower()) for word in words)
-    ]
-    return found[0] if len(found) == 1 else None
+    found = set(map(split_named, re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))) - {None}
+    return found.pop() if len(found) == 1 else None
 
 
 def find_split(root: Path, split: str, *, loosely: bool = False, tree: FileTree) -> Path | None:
@@ -129,7 +128,8 @@ def find_split(root: Path, split: str, *, loosely: bool = False, tree: FileTree)
     folder whose name only mentions the split, such as `seg_train`, if there is exactly one.
     """
     folders = {tidy(folder.name).lower(): folder for folder in tree.folders(root)}
-    usual = next((folders[name] for name in _USUAL_NAMES[split] if name in folders), None)
+    spellings = (name for name in SPLIT_NAMES if name.startswith(split))
+    usual = next((folders[name] for name in spellings if name in folders), None)
     if usual or not loosely:
         return usual
     mentioning = [folder for folder in folders.values() if split_in(folder.name) == split]

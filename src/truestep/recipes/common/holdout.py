@@ -67,17 +67,8 @@ class Holdout:
         """
         if self._files is None:
             return False
-        sample = self._files.read_json(SAMPLE_FILE_NAME)
-        if not sample:
-            return bool(self._files.data_rule and self._files.data_rule(names))
-        found = _found_by_name(sample, names, contents)
-        if contents and 2 * len(found) <= len(sample):
-            found = _found_anywhere(sample, names, contents)
-        if 2 * len(found) > len(sample):
-            return True
-        if found.keys() - set(self._files.read_json(FILE_NAME) or ()):
-            logger.warning("The run has trained on some of this data, so its scores are too good.")
-        return False
+        self._files.has_own_data = _is_data_of(self._files, names, contents)
+        return self._files.has_own_data
 
     def choose(
         self,
@@ -149,6 +140,20 @@ class Holdout:
             if is_main_process() and not self._files.has(name):
                 self._files.keep_json(name, sign())
         self._unsaved.clear()
+
+
+def _is_data_of(files: RunFiles, names: Sequence[str], contents: Contents) -> bool:
+    sample = files.read_json(SAMPLE_FILE_NAME)
+    if not sample:
+        return bool(files.data_rule and files.data_rule(names))
+    found = _found_by_name(sample, names, contents)
+    if contents and 2 * len(found) <= len(sample):
+        found = _found_anywhere(sample, names, contents)
+    if 2 * len(found) > len(sample):
+        return True
+    if found.keys() - set(files.read_json(FILE_NAME) or ()):
+        logger.warning("The run has trained on some of this data, so its scores are too good.")
+    return False
 
 
 def _signatures(names: Sequence[str], contents: Contents, indices: Iterable[int]) -> dict[str, str]:

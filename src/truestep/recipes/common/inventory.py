@@ -1,20 +1,20 @@
 """Accounting for each file under `--data`: what was read as which split, and what was not."""
 
-import json
 import logging
 import os
 import re
-import shlex
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
 from truestep.errors import InputError
 from truestep.recipes.common.file_tree import FileTree
 from truestep.recipes.common.files import RunFiles
-from truestep.recipes.common.folders import SPLITS, SUFFIXES, split_in
+from truestep.recipes.common.folders import SPLITS, SUFFIXES, has_suffix, split_in, split_named
+from truestep.recipes.common.tables import read_json_rows
 from truestep.recipes.common.text import MAX_LINE_CHARACTERS, some, tidy
 
 logger = logging.getLogger("truestep")
@@ -24,11 +24,6 @@ P = TypeVar("P", Path, str)
 _MOST_GROUPS = 6
 _TABLES, _LISTS = (".csv", ".tsv"), (".txt", ".lst", ".list", ".jsonl", ".json")
 _CELL = re.compile(r'[^,;|\t"\r\n]+')
-SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
 
 
 class Inventory(FileTree):
@@ -47,13 +42,18 @@ class Inventory(FileTree):
         self, root: Path, ignore: Sequence[str] = (), run_files: RunFiles | None = None
     ) -> None:
         super().__init__(root, ignore, run_files.run_folder if run_files else None)
-        self._is_settled = bool(run_files and run_files.has_started and not run_files.has_new_data)
+        self._files = run_files
+        self._members: dict[str, list[str]] = defaultdict(list)
         self._read: dict[str, dict[str, None]] = defaultdict(dict)
         self._passed: dict[str, dict[str, None]] = defaultdict(dict)
 
     def read(self, role: str, paths: Iterable[Path | str]) -> None:
         """Record that these files are read as "train", "val", "test", or else such as "labels"."""
         self._read[role].update(dict.fromkeys(map(str, paths)))
+
+    def read_members(self, split: str, paths: Iterable[str]) -> None:
+        """Record that these pictures inside shards are in `split`, so that lists are checked."""
+        self._members[split] += paths
 
     def pass_over(self, paths: Iterable[Path | str], reason: str) -> None:
         """Record that these files are left out on purpose, for a `reason` such as "no masks"."""
@@ -65,43 +65,67 @@ class Inventory(FileTree):
         return [path for path in paths if str(path) not in known]
 
     def conflict(self, paths: Sequence[Path], says: str, repair: str = "") -> None:
-        """Stop a new run, since files or folders say something else than the chosen reading.
-
-        A run that has started keeps its reading, so it only gets a warning and this call returns,
-        unless it is to be trained on other data.
+        """Call `disagree` for files or folders that `ignore_files` can leave out.
 
         Args:
             paths: The files or folders that disagree. The message starts with the first.
             says: The rest of that sentence, such as "gives other classes than the folders".
             repair: A sentence that names the key by which they would be read, if there is one.
         """
-        fault = f"{_shown(str(paths[0]))} {says}."
-        if self._is_settled:
-            logger.warning("%s The run goes on with the reading that it began with.", fault)
-            return
-        names = [*self.ignored, *map(self.name_of, paths[:20])]
-        key = shlex.quote(f"ignore_files={json.dumps(names, ensure_ascii=False)}")
+        key = self.key_to_ignore(paths)
         without = f"To go on without {'them' if paths[1:] else 'it'}, add {key}"
-        raise InputError(" ".join(filter(None, [fault, repair, without])))
+        self.disagree(f"{_shown(str(paths[0]))} {says}.", f"{repair} {without}".strip())
 
-    def account(self, repair: str = "", suffixes: Iterable[str] = ()) -> None:
+    def disagree(self, fault: str, repair: str) -> None:
+        """Stop, since part of the data says something else than the chosen reading.
+
+        A run that has started keeps its reading of its data, so it only gets a warning, and this
+        call returns. It also returns while data is read that may be the run's data in another
+        place, and the runner decides afterwards (see `RunFiles.conflicts`).
+        """
+        files = self._files
+        if files and files.conflicts is not None:
+            files.conflicts.append((fault, repair))
+        elif files and files.has_started and not files.has_new_data:
+            logger.warning("%s The run goes on with the reading that it began with.", fault)
+        else:
+            raise InputError(f"{fault} {repair}")
+
+    def check_training(
+        self, pictures: Iterable[Path], below: Path, repair: str, *, can_ignore: bool = True
+    ) -> None:
+        """Stop if training `pictures` lie in a folder under `below` that is named val or test."""
+        start = len(str(below / "x")) - 1
+        folders = {str(path)[start:].rpartition(os.sep)[0]: None for path in pictures}
+        scored = (_first_named(below, folder, ("val", "test")) for folder in folders)
+        if found := list(dict.fromkeys(filter(None, scored))):
+            says = "is named as a split that is scored, but would be trained on"
+            if can_ignore:
+                self.conflict(found, says, repair)
+            else:
+                self.disagree(f"{_shown(str(found[0]))} {says}.", repair)
+
+    def account(
+        self, repair: str | Callable[[Path], str] = "", suffixes: Iterable[str] = ()
+    ) -> None:
         """Check the files that the reader has not mentioned, and log what became of all files.
 
         Such a file is a `conflict` if it is a table or list that puts a picture which was read
         into another split. So is a data file in a split of which nothing was read.
 
         Args:
-            repair: As for `conflict`.
+            repair: As for `conflict`, or a function from the table or list to that sentence.
             suffixes: The suffixes of data files, besides those of the files that were read.
         """
         others = self.unmentioned(self.paths())
         kinds = {_suffix(path) for split in SPLITS for path in self._read.get(split, ())}
-        lists = dict(self._disagreeing_lists(others)) if kinds & SUFFIXES else {}
+        lists = dict(self._disagreeing_lists(others)) if kinds & SUFFIXES or self._members else {}
         if disagreeing := lists or self._unread_splits(others, kinds.union(suffixes)):
-            self.conflict(list(disagreeing), next(iter(disagreeing.values())), repair)
+            first, says = next(iter(disagreeing.items()))
+            self.conflict(list(disagreeing), says, repair(first) if callable(repair) else repair)
 
-        for role, paths in self._read.items():
-            if paths:
+        for role in [*SPLITS, *(role for role in self._read if role not in SPLITS)]:
+            if paths := self._read.get(role, {}):
                 logger.info("Read as %s: %s.", role, self._summary(paths))
         for reason, paths in self._passed.items():
             if paths:
@@ -118,14 +142,11 @@ class Inventory(FileTree):
 
     def _disagreeing_lists(self, others: list[str]) -> Iterator[tuple[Path, str]]:
         """Yield each table or list in `others` that gives a file another split, with the fault."""
-        lists = [
-            path
-            for path in (Path(path) for path in others if _suffix(path) in _TABLES + _LISTS)
-            if (path.suffix.lower() in _TABLES or split_in(path.stem)) and path.is_file()
-        ]
+        paths = (Path(path) for path in others if _suffix(path) in _TABLES + _LISTS)
+        lists = [path for path in paths if _may_give_splits(path) and path.is_file()]
         splits_of = self._splits_by_name() if lists else {}
         for path in lists:
-            with suppress(OSError):
+            with suppress(OSError, InputError):
                 for names, said in _named_splits(path, splits_of):
                     if not any(splits_of[name] & {said, None} for name in names):
                         name, actual = names[0], min(map(str, splits_of[names[0]]))
@@ -138,9 +159,11 @@ class Inventory(FileTree):
         None stands for a file that is in no split.
         """
         split_of = {path: split for split in SPLITS for path in self._read.get(split, ())}
+        members = {p: s for s, paths in self._members.items() for p in paths if has_suffix(p)}
+        split_of |= members
         splits_of = defaultdict[str, set[str | None]](set)
         kinds = set(map(_suffix, split_of))
-        for path in self.paths():
+        for path in chain(self.paths(), members):
             if _suffix(path) in kinds:
                 name = tidy(path.rpartition(os.sep)[2])
                 splits_of[name].add(split_of.get(path))
@@ -149,17 +172,22 @@ class Inventory(FileTree):
 
     def _unread_splits(self, others: list[str], kinds: set[str]) -> dict[Path, str]:
         """Return the data files, or their folders, that are named as a split which is not read."""
-        unread = {name: split for name, split in SPLIT_NAMES.items() if not self._read.get(split)}
-        start, found = len(str(self.root / "x")) - 1, {}
-        for path in others:
-            if _suffix(path) in kinds:
-                parts = path[start:].split(os.sep)  # noqa: PTH206
-                for depth, part in enumerate(parts, 1):
-                    if split := unread.get(part.partition(".")[0].lower()):
-                        says = f"is named as the {split} split, but would not be read"
-                        found[tuple(parts[:depth])] = says
-                        break
-        return {self.root.joinpath(*parts): says for parts, says in found.items()}
+        start = len(str(self.root / "x")) - 1
+
+        def places(paths: Iterable[str], splits: Collection[str]) -> dict[Path, str]:
+            names = (path[start:] for path in paths if _suffix(path) in kinds)
+            found = dict.fromkeys(_first_named(self.root, name, splits) for name in names)
+            return {path: str(_split_of_part(path.name)) for path in found if path}
+
+        unread = {split for split in SPLITS if not self._read.get(split)}
+        if found := places(others, unread):
+            # Beside a split that is left out on purpose, another of that name is no surprise.
+            unread -= set(places(chain(*self._passed.values()), unread).values())
+        return {
+            path: f"is named as the {split} split, but would not be read"
+            for path, split in found.items()
+            if split in unread
+        }
 
     def _summary(self, paths: Collection[str]) -> str:
         """Describe files in a few words: by name, or by their number in each top folder."""
@@ -168,7 +196,7 @@ class Inventory(FileTree):
         for path in paths:
             top, is_folder, _ = path.removeprefix(start).partition(os.sep)
             groups[top if is_folder else "", _suffix(path)].append(path)
-        if len(groups) > _MOST_GROUPS:  # such as a folder for each class
+        if len({top for top, _ in groups}) > _MOST_GROUPS:  # such as a folder for each class
             groups.clear()
             for path in paths:
                 groups["", _suffix(path)].append(path)
@@ -188,6 +216,22 @@ class Inventory(FileTree):
         return ", ".join(map(_shown, texts))
 
 
+def _first_named(root: Path, name: str, splits: Collection[str]) -> Path | None:
+    """Return the path `name` from `root`, up to its first part that is named as one of `splits`."""
+    parts = name.split(os.sep)  # noqa: PTH206
+    depths = (depth for depth, part in enumerate(parts, 1) if _split_of_part(part) in splits)
+    return next((root.joinpath(*parts[:depth]) for depth in depths), None)
+
+
+def _split_of_part(name: str) -> str | None:
+    return split_named(name.partition(".")[0])
+
+
+def _may_give_splits(path: Path) -> bool:
+    is_named = split_in(path.stem) or "split" in path.stem.lower()
+    return path.suffix.lower() in _TABLES or bool(is_named)
+
+
 def _named_splits(path: Path, names: Collection[str]) -> Iterator[tuple[list[str], str]]:
     """Yield the `names` on each line of a table or list, with the split that the line gives.
 
@@ -195,18 +239,26 @@ def _named_splits(path: Path, names: Collection[str]) -> Iterator[tuple[list[str
     `trainval.txt`, gives none.
     """
     of_file = split_in(path.stem)
+    for cells in _cells_by_line(path):
+        words = [*cells, *"".join(cells[:1]).split()[:1]]
+        # In a table of the val or test split, a cell "train" is a class.
+        in_cells = map(split_named, cells if of_file in (None, "train") else ())
+        last_word = split_named(cells[0].rpartition(" ")[2]) if len(cells) == 1 else None
+        if said := next(filter(None, in_cells), of_file or last_word):
+            # Beside a file's name, a number that matches another file's stem is a label.
+            words = list(filter(has_suffix, words)) or words
+            named = (re.split(r"[/\\]", word)[-1] for word in words)
+            if found := [name for name in named if name in names]:
+                yield found, said
+
+
+def _cells_by_line(path: Path) -> Iterator[list[str]]:
+    if path.suffix.lower() == ".json":
+        yield from (row.cells for row in read_json_rows(path))
+        return
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         while line := file.readline(MAX_LINE_CHARACTERS):
-            cells = [tidy(cell) for cell in _CELL.findall(line)]
-            # In a table of the val or test split, a cell "train" is a class.
-            in_cells = (SPLIT_NAMES.get(c.lower()) for c in cells if of_file in (None, "train"))
-            if said := next(filter(None, in_cells), of_file):
-                words = [*cells, *"".join(cells[:1]).split()[:1]]
-                # Beside a file's name, a number that matches another file's stem is a label.
-                words = [word for word in words if _suffix(word) in SUFFIXES] or words
-                named = (re.split(r"[/\\]", word)[-1] for word in words)
-                if found := [name for name in named if name in names]:
-                    yield found, said
+            yield [tidy(cell) for cell in _CELL.findall(line)]
 
 
 def _suffix(path: str) -> str:

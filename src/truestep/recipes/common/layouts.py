@@ -1,11 +1,13 @@
 """The interface of a layout, which is one way to arrange pictures and their labels in files."""
 
-from collections.abc import Callable, Iterable, Sequence
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from truestep.recipes.common.folders import list_images
+from truestep.recipes.common.folders import has_suffix, list_images
 from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.reader import PictureReader, PictureSettings
 
@@ -37,12 +39,33 @@ class Source(Generic[S]):
         """Return the pictures in and below `folder`, including the removed pictures."""
         return list_images(folder, removed=self.removed, tree=self.tree)
 
+    def ignored_pictures(self) -> list[Path]:
+        """Return the pictures that `ignore_files` leaves out, which a table may still name."""
+        matched = [path for paths in self.tree.ignored.values() for path in paths]
+        inside = [picture for path in matched if path.is_dir() for picture in list_images(path)]
+        return [path for path in matched if has_suffix(path.name)] + inside
+
 
 Layout = Callable[[Given], Found | None]
 """A function that reads a `Source`, or returns None if the data does not have its layout.
 
 It raises `InputError` if the data has its layout but is faulty or ambiguous.
 """
+
+
+@contextmanager
+def no_full_collections() -> Iterator[None]:
+    """Keep Python's garbage collector to young objects while a large listing is built.
+
+    A full collection would visit the whole listing and free nothing, so that the start would take
+    longer than in proportion to the number of pictures.
+    """
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def first_fit(layouts: Iterable[Layout[Given, Found]], source: Given) -> Found | None:

@@ -77,10 +77,12 @@ class PictureReader:
 
     Attributes:
         hub_commits: The commit that the run reads, by the name of its data set on the Hub.
+        can_open: False in a dry run that has left the pictures packed. `check` then does nothing.
     """
 
     def __init__(self, settings: PictureSettings, files: RunFiles) -> None:
         self._settings, self._files = settings, files
+        self.is_dry_run, self.can_open = files.is_dry_run, True
         self._range = settings.pixel_range or files.read_json(PIXEL_RANGE)
         self.hub_commits: dict[str, str] = files.read_json(HUB_COMMITS) or {}
         self._root, self._total = Path(), 0
@@ -120,8 +122,9 @@ class PictureReader:
 
     def name_of(self, source: Path | str) -> str:
         """Return a picture's path relative to the data folder, which survives moving the data."""
-        if isinstance(source, Path) and source.is_relative_to(self._root):
-            source = source.relative_to(self._root).as_posix()
+        if isinstance(source, Path):
+            with suppress(ValueError):
+                return source.relative_to(self._root).as_posix()
         return str(source)
 
     def check(
@@ -142,6 +145,8 @@ class PictureReader:
                 dataset's index, so that an epoch keeps its length.
             examine: A function that checks the picture at a path, in place of the usual check.
         """
+        if not self.can_open:
+            return
         earlier, self._total = self._faults, total
         examine = examine or self._examine
 

@@ -42,6 +42,7 @@ class FewShot(Recipe[FewShotSettings]):
 
     settings_class = FewShotSettings
     presets = PRESETS
+    data_keys = frozenset({"ignore_files"})
     changeable = frozenset(
         {"ways", "shots", "queries", "latent_steps", "finetune_steps"}
         | {"val_tasks", "test_tasks", "score_on", "max_bad_pictures", "schedule", "cooldown"}

@@ -71,7 +71,7 @@ def read_splits(
     if len(archives) > 1:
         raise InputError(f"{root} holds {len(archives)} .npz files. Give --data one of them.")
     if archives:
-        splits = _read_archive(archives[0], image_size)
+        splits = _read_archive(tree, archives[0], image_size)
         for split in splits:
             tree.read(split, archives)
         tree.account()
@@ -186,7 +186,7 @@ def _read_embeddings(path: Path) -> Split:
     return Split(str(path), {name: vectors[rows[name]] for name in sorted(rows)})
 
 
-def _read_archive(path: Path, image_size: int) -> dict[str, Split]:
+def _read_archive(tree: Inventory, path: Path, image_size: int) -> dict[str, Split]:
     try:
         with zipfile.ZipFile(path) as listing, np.load(path) as archive:
             too_large = sum(part.file_size for part in listing.infolist()) > MAX_ARRAY_BYTES
@@ -199,6 +199,10 @@ def _read_archive(path: Path, image_size: int) -> dict[str, Split]:
         raise InputError(f"{path} unpacks to more than the limit of {MAX_ARRAY_BYTES >> 30} GiB.")
     if "train" not in arrays:
         raise InputError(f"{path} has no array named 'train'. Name them train, val and test.")
+    for key in unread:
+        if (split := split_in(key)) and split not in arrays:
+            fault = f"{path} has the array {key!r}, which would not be read as the {split} split."
+            tree.disagree(fault, f"Save it under the name {split}.")
     if unread:
         logger.warning("Only train, val and test are read from %s, and not %s.", path, some(unread))
 

@@ -54,6 +54,7 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder, HoldsChat):
     """A Hugging Face causal language model, whole or with LoRA, on text, chats or preferences."""
 
     settings_class = LanguageModelSettings
+    data_keys = frozenset({"ignore_files"})
     changeable = frozenset(
         {"val_data", "score_on", "score_before", "max_length", "packing", "warmup_steps"}
         | {"samples", "max_new_tokens", "temperature", "revision", "lora.merge"}

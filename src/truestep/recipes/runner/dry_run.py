@@ -39,7 +39,7 @@ def dry_run(plan: Plan, folder: RunFolder, ranks: int = 1, parent: Parent | None
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         files = RunFiles(Path(scratch))
         files.run_folder, kept = folder.path, earlier.run_files()
-        files.has_new_data = earlier.gets_new_data(plan)
+        files.has_new_data, files.is_dry_run = earlier.gets_new_data(plan), True
         if earlier.has_started():  # Its classes and its holdout decide how the data is read.
             for path in filter(Path.is_file, kept.folder.glob("[!.]*")):
                 shutil.copyfile(path, files.folder / path.name)

@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -104,6 +104,12 @@ class RunFolder:
         files.data_rule, files.text_rule = migration.data_rule, migration.text_rule
         files.training_data = migration.training_data
         files.run_folder, files.has_started = files.run_folder or self.path, self.has_started()
+        if plan.settings.ignore_files and "ignore_files" not in plan.recipe_class.data_keys:
+            logger.warning(
+                "ignore_files has no effect, since %s lists its files itself. If it does apply "
+                "that key, name the key in its data_keys.",
+                plan.name,
+            )
         return plan.recipe_class(plan.settings, files, max_steps)
 
     def show_notices(self, plan: Plan) -> None:
@@ -112,11 +118,11 @@ class RunFolder:
             heading = "These rules have changed since this run began:"
             logger.warning("%s", "\n  ".join([heading, *notices]))
 
-    def changes_in(self, plan: Plan) -> dict[str, str]:
+    def changes_in(self, plan: Plan, free: Collection[str] = ()) -> dict[str, str]:
         """Compare `plan` with the run's stored settings, and describe each change, by key.
 
         Raises an `InputError` for another recipe, or a key that can't change once a run has
-        started.
+        started and is not among the `free` keys.
         """
         # Compare the names first, so that code which only the folder names is never imported.
         name = recipe_name(read_yaml(self.config))
@@ -135,7 +141,8 @@ class RunFolder:
         if fixed := [
             key
             for key in changes
-            if not (plan.may_change(key) or self._has_moved(key, before.get(key), after.get(key)))
+            if key not in free
+            and not (plan.may_change(key) or self._has_moved(key, before.get(key), after.get(key)))
         ]:
             is_path = any(local_path(after.get(key)) for key in fixed)
             refused = ", or ".join(changes[key] for key in fixed)

@@ -54,7 +54,7 @@ class TrainedRun:
         if step is not None and best is not None:
             raise InputError(f"give either --step or {'--best' if best else '--last'}, not both.")
         self.folder, plan = open_with_plan(path, overrides, data, trust_code)
-        changes = self.folder.changes_in(plan)
+        changes = self.folder.changes_in(plan, plan.recipe_class.data_keys if data else ())
         if not (is_checkpoint(self.folder.checkpoints) or self.folder.read_summary()):
             raise InputError(
                 f"the run in {self.folder.location} has no checkpoint yet. Wait for its first, or, "
@@ -69,8 +69,22 @@ class TrainedRun:
         self.network = load_network(self.recipe, self.folder, ema=ema, best=bool(best), step=step)
 
     def score(self) -> dict[str, Any]:
-        self.recipe.read_data()
+        self._read_data()
         return self.recipe.score(scoring_trainer(self.recipe, self.network))
+
+    def _read_data(self) -> None:
+        """Read the data. Files that contradict its reading stop this, unless it is the run's."""
+        files, conflicts = self.recipe.files, list[tuple[str, str]]()
+        files.conflicts = conflicts if self.recipe.scores_other_data else None
+        try:
+            self.recipe.read_data()
+        except InputError:
+            if not conflicts or files.has_own_data:
+                raise
+        if conflicts and not files.has_own_data:
+            raise InputError(" ".join(conflicts[0]))
+        for fault, _ in conflicts:
+            logger.warning("%s The run's data is read as it was in training.", fault)
 
     def predict(
         self, inputs: Sequence[str], out: Path | None = None, top_k: int | None = None

@@ -127,11 +127,12 @@ def _pairs(
             f"{root} has none of the pictures of {file.path}, such as {file.images[0].name!r:.80}. "
             "Unpack them there."
         )
+    ignored = PathEndings(source.tree.root, source.ignored_pictures())
     pairs: Pairs = {}
     for image, found in zip(file.images, paths, strict=True):
-        path = found or first.parent / Path(image.name).name  # It will count as a bad picture.
-        if not found and path.exists():  # `ignore_files` has left it out.
+        if not found and ignored.has(image.name):
             continue
+        path = found or first.parent / Path(image.name).name  # It will count as a bad picture.
         if path in pairs:
             raise InputError(f"{file.path} lists {path} twice. Merge its two entries.")
         pairs[path] = CocoMask(file.path, image, indices)

@@ -14,10 +14,10 @@ from PIL import Image
 from truestep.errors import InputError
 from truestep.recipes.common.folders import is_printable
 from truestep.recipes.common.images import MAX_PIXELS
+from truestep.recipes.common.tables import MAX_JSON_BYTES
 from truestep.recipes.common.text import plain_spaces, tidy
 from truestep.recipes.segment.masks import IGNORED
 
-MAX_BYTES = 2 << 30
 BACKGROUND = "background"
 _RUN_LENGTHS = re.compile(r"(?:[P-o]{0,6}+[0-O])++")
 """COCO's compressed run lengths. A number is up to seven characters, of which the last is low."""
@@ -96,8 +96,8 @@ def read_coco_file(path: Path) -> CocoFile | None:
     """Read and check a JSON file, or return None if it does not have COCO's three lists."""
     if not path.is_file():
         raise InputError(f"{path} is not a regular file.")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GiB for JSON.")
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 30} GiB for JSON.")
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

@@ -1,25 +1,25 @@
 """Finding which layout a segmentation data set has, or saying what it holds instead."""
 
 import logging
+import shlex
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 from truestep.errors import InputError
 from truestep.recipes.common.file_tree import FileTree
-from truestep.recipes.common.folders import SUFFIXES, find_split
+from truestep.recipes.common.folders import SUFFIXES, find_split, split_in
 from truestep.recipes.common.formats import unread_format
-from truestep.recipes.common.inventory import SPLIT_NAMES
 from truestep.recipes.common.layouts import Layout, first_fit
 from truestep.recipes.segment import mask_folders
 from truestep.recipes.segment.coco import coco
 from truestep.recipes.segment.shards import shards
 from truestep.recipes.segment.source import FoundFiles, Pairs, SegmentSource
-from truestep.recipes.segment.split_lists import split_by_lists
+from truestep.recipes.segment.split_lists import lists_in, split_by_lists
 
 logger = logging.getLogger("truestep")
 
-SPLIT_ADVICE = "To split by lists or a table, set splits_from to the lists' folder or to the table."
+_ADVICE = "To split by lists or a table, set splits_from to the lists' folder or to the table."
 
 _OF_MASK_FILES = (
     mask_folders.cityscapes,
@@ -56,13 +56,16 @@ def find_pairs(source: SegmentSource) -> FoundFiles:
     if found.is_sharded:
         return found
     if source.settings.train_split is not None or source.settings.val_split is not None:
-        raise InputError(f"train_split and val_split choose among shards. {SPLIT_ADVICE}")
+        raise InputError(f"train_split and val_split choose among shards. {_ADVICE}")
     lists = source.settings.splits_from
     if lists is not None and (source.training or _has_lists(tree, tree.root / lists)):
         pairs = {image: mask for split in found.splits.values() for image, mask in split.items()}
         found.splits = _apart(split_by_lists(source, tree.root / lists, pairs))
     elif found.classes:
         found.splits = _apart(found.splits)
+    if lists is None and source.training and len(found.splits) == 1 and source.path.is_dir():
+        repair = "Give each split a folder or a COCO file, or list the splits for splits_from."
+        tree.check_training(found.splits["train"], tree.root, repair)
     for split, pairs in found.splits.items():
         tree.read(split, pairs)
         tree.read(split, (m if isinstance(m, Path) else m.path for m in pairs.values()))
@@ -71,9 +74,16 @@ def find_pairs(source: SegmentSource) -> FoundFiles:
 
 def _has_lists(tree: FileTree, place: Path) -> bool:
     """Return whether other data than the run's has the table or the lists of `splits_from` too."""
-    if not place.is_dir():
-        return place.exists()
-    return any(path.stem.lower() in SPLIT_NAMES for path in tree.files(place))
+    return bool(lists_in(tree, place)) if place.is_dir() else place.exists()
+
+
+def advice_for(tree: FileTree, path: Path) -> str:
+    """Return a sentence with the setting by which the list or table `path` gives the splits."""
+    if not path.is_file():
+        return ""
+    place = path.parent if split_in(path.stem) else path
+    key = shlex.quote(f"splits_from={place.relative_to(tree.root)}")
+    return f"With {key} it gives the splits."
 
 
 def _apart(splits: dict[str, Pairs]) -> dict[str, Pairs]:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from truestep.errors import InputError
 from truestep.recipes.common.folders import SPLITS, find_splits
-from truestep.recipes.common.inventory import SPLIT_NAMES
 from truestep.recipes.common.text import read_lines, tidy
 from truestep.recipes.segment.pairing import (
     MASK_ENDING,
@@ -106,16 +105,6 @@ def no_splits(source: SegmentSource) -> FoundFiles | None:
     root = source.path
     if not (pairs := _in_folder(source, root)):
         return None
-    if source.training and source.settings.splits_from is None:
-        for folder in dict.fromkeys(image.parent for image in pairs):
-            parts = folder.relative_to(source.tree.root).parts
-            if held := [p for p in parts if SPLIT_NAMES.get(p.lower()) in ("val", "test")]:
-                source.tree.conflict(
-                    [source.tree.root.joinpath(*parts[: parts.index(held[0]) + 1])],
-                    "is named as a split that is scored, but would be trained on",
-                    "Put the other pictures in a folder train, or name the splits in splits_from.",
-                )
-                break
     return FoundFiles(root, {"train": pairs}, _published_as(pairs))
 
 

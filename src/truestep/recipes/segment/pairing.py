@@ -39,6 +39,10 @@ class PathEndings:
                 for first in range(len(folders) + 1):
                     self._paths[*folders[first:], last].append(path)
 
+    def has(self, name: str) -> bool:
+        """Return whether some file has the last part of `name` as its name."""
+        return (_parts(name)[-1],) in self._paths
+
     def find(self, name: str) -> Path | None:
         """Return the file with the longest ending in common with `name`, or None."""
         parts = _parts(name)[-MAX_DEPTH:]

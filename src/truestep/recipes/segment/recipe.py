@@ -56,6 +56,10 @@ class Segment(Recipe[SegmentSettings]):
     settings_class = SegmentSettings
     presets = PRESETS
     changeable = frozenset({"score_on", "max_bad_pictures", "pixel_range"})
+    data_keys = frozenset(
+        {"ignore_files", "splits_from", "train_split", "val_split", "split_column"}
+        | {"image_column", "mask_column"}
+    )
 
     def __init__(
         self, settings: SegmentSettings, files: RunFiles, max_steps: int | None = None
@@ -85,6 +89,10 @@ class Segment(Recipe[SegmentSettings]):
     def normalise(self) -> Callable[[Image.Image], Tensor]:
         return Compose([ToTensor(), Normalize(*self.statistics)])
 
+    @property
+    def has_data(self) -> bool:
+        return super().has_data and self.reader.can_open
+
     def read_data(self) -> None:
         settings, known = self.settings, self._kept_classes()
         root = Path(settings.hub_name) if settings.hub_name else self.data_path()
@@ -93,7 +101,9 @@ class Segment(Recipe[SegmentSettings]):
         removed = self.reader.begin(tree.root, own_data=training)
         names = known.names if known else None
         source = SegmentSource(root, tree, settings, self.reader, training, removed, names)
-        self.dataset = read_segmentation_data(source, self.holdout, known)
+        if (dataset := read_segmentation_data(source, self.holdout, known)) is None:
+            return
+        self.dataset = dataset
         classes, pictures = self.dataset.classes, len(self.dataset.splits["train"])
         if pictures < settings.batch_size and training:
             raise InputError(
@@ -132,6 +142,9 @@ class Segment(Recipe[SegmentSettings]):
     def dry_run(self) -> Iterable[str]:
         if self.has_data:
             self.read_data()
+        if not self.reader.can_open:
+            yield "The pictures and masks were not checked, since a dry run doesn't unpack them."
+        elif self.has_data:
             sizes = (f"{len(pairs)} {split}" for split, pairs in self.dataset.splits.items())
             yield f"{len(self.dataset.classes)} classes. Pictures: {', '.join(sizes)}."
 

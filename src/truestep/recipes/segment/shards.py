@@ -24,15 +24,20 @@ def shards(source: SegmentSource) -> FoundFiles | None:
     if source.settings.splits_from is not None:
         raise InputError("splits_from can't divide shards. Use train_split and val_split.")
     image, mask = _columns(data, source.settings)
-    splits: dict[str, Pairs] = {}
     for split in data.splits:
         columns = data.shards(split)[0].columns().pictures
-        found = data.located(split, mask) if mask in columns or len(columns) > 1 else []
-        masks = [location for _, location in found]
-        if split == "train" or any(not isinstance(m, Member) or m.size for m in masks):
-            splits[split] = dict(zip(data.pictures(split, image), masks, strict=True))
-        else:
+        if mask not in columns and len(columns) < 2:
             data.leave_out(split, "no masks")
+    data.plan_copy([image, mask])
+    splits: dict[str, Pairs] = {}
+    for split in data.splits:
+        masks = [location for _, location in data.located(split, mask)]
+        pairs: Pairs = dict(zip(data.pictures(split, image), masks, strict=True))
+        is_blank = all(isinstance(m, Member) and not m.size for m in masks)
+        if split != "train" and is_blank and source.reader.can_open:
+            data.leave_out(split, "no masks")
+        else:
+            splits[split] = pairs
     listed = data.class_file("id2label.json")
     classes = _read_id2label(listed) if listed else None
     data.report()

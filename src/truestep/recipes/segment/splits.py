@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,12 @@ import numpy as np
 from truestep.errors import InputError
 from truestep.recipes.common.holdout import Holdout, digest
 from truestep.recipes.common.images import PixelRange, examine, image_size
+from truestep.recipes.common.layouts import no_full_collections
 from truestep.recipes.common.members import Location
 from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import tidy
 from truestep.recipes.segment.classes import Classes, ClassList, read_class_list, settle_classes
-from truestep.recipes.segment.layouts import SPLIT_ADVICE, find_pairs
+from truestep.recipes.segment.layouts import advice_for, find_pairs
 from truestep.recipes.segment.masks import (
     COLOUR,
     IGNORED,
@@ -71,20 +73,26 @@ class SegmentationData:
     """The most common image size, as (width, height)."""
 
 
+@no_full_collections()
 def read_segmentation_data(
     source: SegmentSource, holdout: Holdout, known: Classes | None
-) -> SegmentationData:
+) -> SegmentationData | None:
     """Find the images and masks of `source`, check them all, and determine the classes.
 
     `known` has the run's classes, if the run has already started. When a run is scored on other
-    data than its training data, and that data has no splits, all of it is "val".
+    data than its training data, and that data has no splits, all of it is "val". The result is
+    None in a dry run that has left the masks packed.
     """
     root, settings, reader = source.tree.root, source.settings, source.reader
     found, training = find_pairs(source), source.training
     listed = found.classes or read_class_list(
         source.tree, [f for f in (found.root, root) if f.is_dir()]
     )
-    source.tree.account(SPLIT_ADVICE)
+    source.tree.account(partial(advice_for, source.tree) if not found.is_sharded else "")
+    if not reader.can_open:
+        counts = (f"{len(pairs):,} {split}" for split, pairs in found.splits.items())
+        logger.info("The shards' rows: %s.", ", ".join(counts))
+        return None
     # DeepGlobe's authors warn that its masks' colours are not exact.
     rounded = found.published_as == "DeepGlobe" and _has_pure_values(listed, settings)
     pairs = {image: mask for files in found.splits.values() for image, mask in files.items()}

@@ -58,6 +58,7 @@ MOST_SENTENCES_SEARCHED = 64
 class Translate(Recipe[S]):
     """The base of the translation recipes: text, loss, search and BLEU, but no model."""
 
+    data_keys = frozenset({"ignore_files"})
     changeable = frozenset(
         {"beam_size", "length_penalty", "score_on", "test_split", "batch_tokens", "max_length"}
         | {"train_files", "val_files", "test_files", "schedule", "cooldown"}

@@ -5,16 +5,13 @@ a move. Unpacked bytes are named by their own hash, so copies of a shard share t
 a rename once they are whole, and the index comes last. A kill therefore loses one shard's work.
 """
 
-import errno
 import hashlib
 import json
-import logging
 import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +19,6 @@ from filelock import FileLock
 from huggingface_hub.constants import HF_HOME
 
 from truestep.errors import InputError
-
-logger = logging.getLogger("truestep")
 
 _VERSION = 1
 _END_BYTES = 1 << 16
@@ -59,10 +54,9 @@ def unpacked(file: Path, part: str, unpack: Callable[[Write], Any]) -> tuple[Pat
     """
     entry = _entry(file, part)
     with _locked(entry):
-        found = load(entry)
-        if found is None or _size(entry.with_name(found["name"])) != found["size"]:
+        if (found := _whole_copy(entry)) is None:
             try:
-                found = _unpack(file, entry, unpack)
+                found = _unpack(entry, unpack)
                 store(entry, found)
             except OSError as error:
                 raise InputError(
@@ -72,12 +66,26 @@ def unpacked(file: Path, part: str, unpack: Callable[[Write], Any]) -> tuple[Pat
     return entry.with_name(found["name"]), found["result"]
 
 
-def _unpack(file: Path, entry: Path, unpack: Callable[[Write], Any]) -> dict[str, Any]:
+def is_unpacked(file: Path, part: str) -> bool:
+    """Return whether the cache has what `unpacked` returns for these arguments."""
+    return _whole_copy(_entry(file, part)) is not None
+
+
+def free_bytes() -> int:
+    """Return the room for copies. It includes what partial copies take, as they will be reused."""
+    folder = cache_folder()
+    existing = next(place for place in (folder, *folder.parents) if place.exists())
+    return shutil.disk_usage(existing).free + sum(_size(p) or 0 for p in folder.glob("*.partial"))
+
+
+def _whole_copy(entry: Path) -> dict[str, Any] | None:
+    found = load(entry)
+    return found if found and _size(entry.with_name(found["name"])) == found["size"] else None
+
+
+def _unpack(entry: Path, unpack: Callable[[Write], Any]) -> dict[str, Any]:
     entry.parent.mkdir(parents=True, exist_ok=True)
     partial, digest = entry.with_suffix(".partial"), hashlib.sha256()
-    if shutil.disk_usage(entry.parent).free + (_size(partial) or 0) < file.stat().st_size:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    _announce(entry.parent)
     try:
         # The file is not truncated. Where locks don't reach across machines, two processes may
         # fill it at once, and they write the same bytes at the same places.
@@ -99,11 +107,6 @@ def _unpack(file: Path, entry: Path, unpack: Callable[[Write], Any]) -> dict[str
     finally:
         partial.unlink(missing_ok=True)
     return {"name": whole.name, "size": size, "result": result}
-
-
-@cache  # Once for each process.
-def _announce(folder: Path) -> None:
-    logger.info("Unpacking the pictures into %s, once (see HF_DATASETS_CACHE).", folder)
 
 
 def load(entry: Path) -> Any:
@@ -150,4 +153,7 @@ def _locked(entry: Path) -> Iterator[None]:
 
 
 def _size(path: Path) -> int | None:
-    return path.stat().st_size if path.exists() else None
+    try:
+        return path.stat().st_size
+    except OSError:
+        return None

@@ -2,19 +2,23 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, TypeVar
+
+from rich.filesize import decimal
 
 import truestep as ts
 from truestep.errors import InputError
 from truestep.recipes.common.folders import split_in
 from truestep.recipes.common.layouts import Source
 from truestep.recipes.common.members import Location
+from truestep.recipes.common.shards import cache
 from truestep.recipes.common.shards.on_disk import local_splits
 from truestep.recipes.common.shards.on_hub import hub_file, hub_splits
 from truestep.recipes.common.shards.settings import ShardSettings
 from truestep.recipes.common.shards.shard import Shard
+from truestep.recipes.common.tables import holds_only_splits, splits_of_cells
 from truestep.recipes.common.text import some
 
 logger = logging.getLogger("truestep")
@@ -23,6 +27,7 @@ S = TypeVar("S", bound=ShardSettings)
 
 PICTURE_COLUMNS = ("image", "img", "picture", "pixel_values", "jpg", "jpeg", "webp")
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition", "json.split")
+MOST_BYTES_IN_A_DRY_RUN = 32 << 20
 
 
 class ShardedData:
@@ -45,8 +50,11 @@ class ShardedData:
         self._selected: dict[str, list[bool]] = {}
         self._left_out = dict.fromkeys(groups, "in no split that is used")
         self.columns = self.shards("train")[0].columns()
-        if settings.train_split is None:
-            self._follow_split_column()
+        if settings.split_column or (settings.split_column is None and not settings.train_split):
+            self._follow_split_column(settings.split_column)
+        # The folders inside a tar shard may name splits too.
+        is_whole = self.splits == ["train"] and settings.train_split is None
+        self._may_pool_splits = is_whole and source.training
 
     @property
     def splits(self) -> list[str]:
@@ -81,16 +89,45 @@ class ShardedData:
         """Return the value of each row of a split in `column`, with None where it has none."""
         return self._rows(split, lambda shard: shard.values(column))
 
+    def plan_copy(self, columns: Collection[str]) -> None:
+        """Say how much of these picture columns must be unpacked, and refuse if it won't fit.
+
+        Call it before `located`. A dry run unpacks only little data, and else opens no picture.
+        """
+        shards = {shard.path: shard for split in self.splits for shard in self.shards(split)}
+        if not (size := sum(shard.bytes_to_unpack(columns) for shard in shards.values())):
+            return
+        copy = f"a second copy of about {decimal(size)} in {cache.cache_folder()}"
+        if size > (free := cache.free_bytes()):
+            raise InputError(
+                f"the pictures of {self.origin} must be unpacked, as {copy}, where only "
+                f"{decimal(free)} are free. Set HF_DATASETS_CACHE to a folder with more room."
+            )
+        if self._reader.is_dry_run and size > MOST_BYTES_IN_A_DRY_RUN:
+            self._reader.can_open = False
+            logger.info("The run will unpack the pictures, as %s (see HF_DATASETS_CACHE).", copy)
+        else:
+            logger.info("Unpacking the pictures once, as %s (see HF_DATASETS_CACHE).", copy)
+
     def located(self, split: str, column: str) -> list[tuple[str, Location]]:
         """Return the path and the location of each row's picture in `column`."""
         besides = set(self.columns.pictures) - {column}
-        return self._rows(split, lambda shard: shard.pictures(column, besides))
+        unpack = self._reader.can_open
+        return self._rows(split, lambda shard: shard.pictures(column, besides, unpack=unpack))
 
     def pictures(self, split: str, column: str) -> list[Path]:
         """Return the path of each row's picture in `column`, by which the reader can open it."""
         found = self.located(split, column)
         paths = [Path(path) for path, _ in found]
         self._reader.mount(zip(map(str, paths), (place for _, place in found), strict=True))
+        if self._tree:
+            self._tree.read_members(split, map(str, paths))
+            if self._may_pool_splits:
+                name = self._names["train"][0]
+                repair = (
+                    f"Save each split in shards of its own or, to pool them, set train_split={name}"
+                )
+                self._tree.check_training(paths, self._tree.root, repair, can_ignore=False)
         return paths
 
     def class_file(self, name: str) -> Path | None:
@@ -129,11 +166,18 @@ class ShardedData:
         rows = (row for n in sorted(parts) for row in parts[n])
         return list(compress(rows, self._selected[split]) if split in self._selected else rows)
 
-    def _follow_split_column(self) -> None:
+    def _follow_split_column(self, chosen: str | int | None) -> None:
         """Divide the training shards' rows among the splits, if a column names each row's split."""
-        for column in named(self.columns.values, _SPLIT_COLUMNS):
+        first, columns = self.shards("train")[0], self.columns.values
+        usual = named(columns, _SPLIT_COLUMNS)
+        others = (c for c in columns if holds_only_splits(c, map(str, first.values(c))))
+        if chosen:
+            usual = [self.choose("split_column", str(chosen), columns, ())]
+        for column in chain(usual, () if chosen else others):
             cells = list(map(str, self.values("train", column)))
-            meaning = {cell: split_in(cell) for cell in set(cells)}
+            meaning = splits_of_cells(column, cells)
+            if column not in usual and None in meaning.values():
+                continue
             said = {split for split in meaning.values() if split}
             if "train" not in said or len(meaning) == 1:
                 continue
@@ -190,6 +234,8 @@ def _choose_splits(
         found = [name for name in free if meaning[name] == split]
         if split in chosen or (split != "train" and settings.val_split is False and training):
             continue
+        subsets = {name.rpartition("/")[0] for name in chosen.get("train", ())}
+        found = [name for name in found if name.rpartition("/")[0] in subsets] or found
         if len(found) == 1:
             chosen[split] = found
         elif found and (split != "test" or "val" not in chosen):

@@ -52,10 +52,30 @@ class ParquetShard(Shard):
         with reading(self.path):
             return [value for batch in self._batches(column, 4096) for value in batch.to_pylist()]
 
-    def pictures(self, column: str, besides: Collection[str]) -> list[tuple[str, Location]]:
+    def bytes_to_unpack(self, columns: Collection[str]) -> int:
+        import pyarrow.parquet
+
+        lacking = {c for c in columns if not cache.is_unpacked(self.file, c)}
+        if not (lacking := lacking.intersection(self.columns().pictures)):
+            return 0
+        if self.file.suffix == ".arrow":
+            return self.file.stat().st_size
+        with reading(self.path), self.file.open("rb") as file:
+            layout = pyarrow.parquet.read_metadata(file)
+        groups = map(layout.row_group, range(layout.num_row_groups))
+        chunks = (group.column(n) for group in groups for n in range(group.num_columns))
+        own = (c for c in chunks if c.path_in_schema.removesuffix(".bytes") in lacking)
+        return sum(chunk.total_uncompressed_size for chunk in own)
+
+    def pictures(
+        self, column: str, besides: Collection[str], *, unpack: bool = True
+    ) -> list[tuple[str, Location]]:
         if column not in self.columns().pictures:
             raise InputError(f"{self.path} has no column {column!r}, which the other files have.")
-        container, cells = cache.unpacked(self.file, column, partial(self._unpack, column))
+        if unpack:
+            container, cells = cache.unpacked(self.file, column, partial(self._unpack, column))
+        else:
+            container, cells = self.file, [(stored, 0) for stored in self._stored_paths(column)]
         names = [(stored or "").replace("\\", "/").rpartition("/")[2] for stored, _ in cells]
         uses, found, offset = Counter(names), list[tuple[str, Location]](), 0
         for number, (name, (stored, size)) in enumerate(zip(names, cells, strict=True)):
@@ -64,11 +84,23 @@ class ParquetShard(Shard):
             elif uses[name] > 1 or name.isdecimal():
                 name = f"{number}/{name}"
             path = f"{self.path}/{column}/{name}"
-            is_link = stored and not size  # The cell names a picture that lies outside the shard.
+            is_link = unpack and stored and not size  # The picture lies outside the shard.
             source = self.file.parent / stored if is_link else Member(path, container, offset, size)
             found.append((path, source))
             offset += size
         return found
+
+    def _stored_paths(self, column: str) -> list[str | None]:
+        """Return the path that each cell of `column` stores, without reading the pictures."""
+        import pyarrow.parquet
+
+        if self.file.suffix == ".arrow":
+            return [stored for stored, _ in self._unpack(column, lambda _: None)]
+        with reading(self.path), self.file.open("rb") as file:
+            opened = pyarrow.parquet.ParquetFile(file)
+            table = opened.read([f"{column}.path"], use_threads=False).flatten()
+            paths = table[0].to_pylist() if table.num_columns else [None] * opened.metadata.num_rows
+        return [path if isinstance(path, str) else None for path in paths]
 
     def _unpack(self, column: str, write: cache.Write) -> list[tuple[str | None, int]]:
         """Write the pictures of `column`, and return the stored path and the size of each."""

@@ -33,8 +33,14 @@ class Shard(Protocol):
     def values(self, column: str) -> list[Any]:
         """Return each row's value in `column`, or None for a row that has none."""
 
-    def pictures(self, column: str, besides: Collection[str]) -> list[tuple[str, Location]]:
+    def bytes_to_unpack(self, columns: Collection[str]) -> int:
+        """Return about how much `pictures` has yet to write into the cache for these columns."""
+
+    def pictures(
+        self, column: str, besides: Collection[str], *, unpack: bool = True
+    ) -> list[tuple[str, Location]]:
         """Return the path and the location of each row's picture in `column`.
 
         A row without a picture gets an empty file. `besides` are the data's other picture columns.
+        With `unpack=False` nothing is unpacked, and every picture gets an empty file.
         """

@@ -46,10 +46,18 @@ class TarShard(Shard):
         return Columns(pictures, list(values), {})
 
     def values(self, column: str) -> list[Any]:
-        return [values.get(column) for _, _, values in self._index()[1]]
+        return [values.get(column) for _, _, values in self._index()]
 
-    def pictures(self, column: str, besides: Collection[str]) -> list[tuple[str, Location]]:
-        container, rows = self._index()
+    def bytes_to_unpack(self, columns: Collection[str]) -> int:
+        is_pending = self._is_gzipped and not cache.is_unpacked(self.file, "tar")
+        return self.file.stat().st_size if is_pending else 0  # gzip hardly shrinks pictures.
+
+    def pictures(
+        self, column: str, besides: Collection[str], *, unpack: bool = True
+    ) -> list[tuple[str, Location]]:
+        container, rows = self.file, self._index()
+        if unpack and self._is_gzipped:
+            container, _ = cache.unpacked(self.file, "tar", self._gunzip)
         stem, found, taken = column.rpartition(".")[0], list[tuple[str, Location]](), set[str]()
         for number, (key, pictures, _) in enumerate(rows):
             # Shards often mix formats, so `KEY.png` stands in for a missing `KEY.jpg`.
@@ -58,15 +66,29 @@ class TarShard(Shard):
             path = f"{self.path}/{number}/{key}" if key in taken else f"{self.path}/{key}"
             path = f"{path}.{name}"
             taken.add(key)
-            found.append((path, Member(path, container, *pictures.get(name, (0, 0)))))
+            offset, size = pictures.get(name, (0, 0)) if unpack else (0, 0)
+            found.append((path, Member(path, container, offset, size)))
         return found
 
-    def _index(self) -> tuple[Path, list[Row]]:
-        """Return the uncompressed tar file and its rows."""
+    @property
+    def _is_gzipped(self) -> bool:
+        return self.path.suffix.lower() != ".tar"
+
+    def _index(self) -> list[Row]:
         with self._reading():
-            is_gzipped = self.path.suffix.lower() != ".tar"
-            plain = cache.unpacked(self.file, "tar", self._gunzip)[0] if is_gzipped else self.file
-            return plain, cache.indexed(plain, lambda: _all_rows(plain))
+            return cache.indexed(self.file, self._all_rows)
+
+    def _all_rows(self) -> list[Row]:
+        with (
+            gzip.open(self.file) if self._is_gzipped else self.file.open("rb") as opened,
+            tarfile.open(fileobj=opened, mode="r:") as archive,
+        ):
+            rows = _rows(archive)
+            # `tarfile` takes a damaged or missing header for the archive's end, which is zeros.
+            opened.seek(archive.offset)
+            if opened.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError(f"no header at byte {archive.offset:,}")
+        return rows
 
     def _gunzip(self, write: cache.Write) -> None:
         with self._reading(), gzip.open(self.file) as file:
@@ -82,16 +104,6 @@ class TarShard(Shard):
             raise InputError(
                 f"{self.path} is not a whole tar file ({reason}). Download it again."
             ) from None
-
-
-def _all_rows(file: Path) -> list[Row]:
-    with file.open("rb") as opened, tarfile.open(fileobj=opened, mode="r:") as archive:
-        rows = _rows(archive)
-        # `tarfile` takes a damaged or missing header for the archive's end, which is zeros.
-        opened.seek(archive.offset)
-        if opened.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise tarfile.ReadError(f"no header at byte {archive.offset:,}")
-    return rows
 
 
 def _rows(archive: tarfile.TarFile, most_files: int | None = None) -> list[Row]:
