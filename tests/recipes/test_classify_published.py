@@ -322,6 +322,16 @@ def test_a_folder_named_test_among_class_folders_is_not_trained_on(tmp_path, pla
     assert len(pooled.train) + len(pooled.val) == 18
 
 
+def test_captions_and_notes_beside_class_folders_stop_nothing(tmp_path):
+    captions = {"metadata.csv": ("file_name,text", "{name}.jpg,a photo of a {label}")}
+    lay_out(tmp_path, "{label}/{name}.jpg", captions)
+    (tmp_path / "notes.csv").write_bytes("caf\xe9,open\n".encode("latin1"))
+    assert read(tmp_path).classes == CLASSES
+    (tmp_path / "notes.csv").write_bytes("pug_2,caf\xe9\n".encode("utf-16"))
+    with pytest.raises(ts.InputError, match="may hold labels"):
+        read(tmp_path)
+
+
 def test_a_copy_of_the_data_inside_it_is_passed_over(tmp_path):
     for folder in (tmp_path, tmp_path / "copy"):
         lay_out(folder, "{split}/{label}/{name}.jpg", {})

@@ -14,7 +14,11 @@ from truestep.recipes.common.tables import as_integer, flag
 
 logger = logging.getLogger("truestep")
 
-_MEASURES = re.compile("width|height|size|channels|licen[cs]e", re.IGNORECASE)
+_NO_LABELS = re.compile(
+    "width|height|size|channels|licen[cs]e|caption|^(text|prompt|source|author|date|fold)$",
+    re.IGNORECASE,
+)
+"""The headings of columns whose cells may recur as labels do, but that describe something else."""
 
 
 def checked_against_tables(
@@ -75,7 +79,7 @@ def _other_class(table: LabelTable, classes: dict[Path, str]) -> Entry | None:
         if (differing := _first_differing(entries, cells, classes)) is None and any(cells):
             return None
         recurs = 1 < len(set(cells)) <= len(cells) * 0.75
-        if table.headed_labels or (recurs and not _MEASURES.search(table.heading(column))):
+        if table.headed_labels or (recurs and not _NO_LABELS.search(table.heading(column))):
             found = found or differing
     return found
 

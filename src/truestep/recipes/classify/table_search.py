@@ -10,7 +10,7 @@ from truestep.errors import InputError
 from truestep.recipes.classify.label_tables import LabelTable, split_in_name
 from truestep.recipes.classify.picture_index import PictureIndex
 from truestep.recipes.classify.source import ClassifySource
-from truestep.recipes.common.folders import list_images
+from truestep.recipes.common.folders import has_suffix, list_images
 
 TABLES, _OTHER_FORMATS = (".csv", ".tsv", ".jsonl"), (".json", ".parquet")
 TABLE_SUFFIXES = (*TABLES, ".txt")
@@ -61,8 +61,19 @@ def open_tables(
         except InputError as error:
             if named:
                 raise
-            source.tree.conflict([path], "may hold labels, but can't be read", str(error))
+            if path.suffix.lower() == ".parquet" or _mentions_pictures(path, index):
+                source.tree.conflict([path], "may hold labels, but can't be read", str(error))
     return tables
+
+
+def _mentions_pictures(path: Path, index: PictureIndex) -> bool:
+    """Return whether a picture's name is near the start of a file that can't be parsed."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        text = file.read(1 << 20).replace(b"\0", b"").decode(errors="replace")
+    words = set(re.split(r'[,;|"\s]+', text)) | set(re.split(r'[,;|"\t\r\n]+', text))
+    return any(has_suffix(word) or index.matches(word) for word in words if word)
 
 
 def check_split_columns(
