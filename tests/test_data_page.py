@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from truestep.cli import main
-from truestep.recipes.language_model.documents import read_documents
+from truestep.recipes.language_model.documents import Reader
 
 PAGE = Path(__file__).parents[1] / "docs" / "data.md"
 
@@ -66,7 +66,7 @@ def test_multi30k_as_prompts():
         new_file(name).write_bytes(gzip.compress(f"{text}\n{text}\n".encode()))
     exec(code_under("Multi30k", "python"), {})
 
-    documents = read_documents(Path("multi30k-prompts/val.jsonl"), as_chat=False)
+    documents = Reader().documents(Path("multi30k-prompts/val.jsonl"))
     assert [document[1:] for document in documents] == [("German: ä\nEnglish:", " a")] * 2
 
 
