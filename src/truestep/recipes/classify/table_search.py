@@ -71,7 +71,7 @@ def _mentions_pictures(path: Path, index: PictureIndex) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        text = file.read(1 << 20).replace(b"\0", b"").decode(errors="replace")
+        text = file.read(1 << 20).replace(b"\0", b"").decode(errors="ignore")
     words = set(re.split(r'[,;|"\s]+', text)) | set(re.split(r'[,;|"\t\r\n]+', text))
     return any(has_suffix(word) or index.matches(word) for word in words if word)
 
