@@ -347,6 +347,9 @@ def test_splits_in_any_column_in_a_list_or_in_a_tar_are_not_pooled(loose):
         for file in files[split]
     ]
     assert read(write_parquet(Path("one.parquet"), rows)) == read(loose)
+    odd = [row | {"split": row["usage"].replace("train", "fit")} for row in rows]
+    with pytest.raises(InputError, match="'fit', 'val' in their column 'split'"):
+        read(write_parquet(Path("odd.parquet"), odd))
     as_parquet("listed/all", files["val"])
     Path("listed/test.txt").write_text("1.png\n")
     with pytest.raises(InputError, match=r"puts '1\.png' in test"):

@@ -58,7 +58,8 @@ class LabelTable:
         chosen = [c for c in fits if any(row.cell(c) == settings.file_column for row in rows[:20])]
         fits = {column: fits[column] for column in chosen or fits}
         self.file_column = max(fits, key=fits.__getitem__, default=0)
-        self._rivals = [column for column, fit in fits.items() if fit == fits[self.file_column]]
+        best = [column for column, fit in fits.items() if fit == fits[self.file_column]]
+        self._rivals = [column for column in best if column != self.file_column]
         rows = rows if fits else []
         first = next((i for i, row in enumerate(rows) if self._names_picture(row)), len(rows))
         above = [row for row in rows[:first] if sum(map(bool, row.cells)) > 1]
@@ -226,7 +227,7 @@ class LabelTable:
     def rival_column(self) -> int | None:
         """Return a column that names other pictures just as well as the column of files does."""
         for column in self._rivals:
-            for row, picture, *_ in self.entries[:_SAMPLED_ROWS] if self._rivals[1:] else ():
+            for row, picture, *_ in self.entries[:_SAMPLED_ROWS]:
                 if (found := self._index.matches(row.cell(column))) and picture not in found:
                     return column
         return None

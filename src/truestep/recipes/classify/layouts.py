@@ -49,8 +49,9 @@ def _named_files(source: ClassifySource) -> list[Path]:
     chosen, paths = source.settings.labels or [], []
     for name in [chosen] if isinstance(chosen, str) else chosen:
         places = (source.tree.root / name, source.root / name)
-        found = list(filter(Path.is_file, places))[:1]
-        if not (found := found or [path for path in table_files(source) if path.name == name]):
+        at_top = [place for place in places if place.is_file()]
+        found = at_top[:1] or [path for path in table_files(source) if path.name == name]
+        if not found:
             hint = did_you_mean(name, map(source.tree.name_of, table_files(source)))
             raise InputError(f"labels={name}: {source.path} has no such file.{hint}")
         paths += found

@@ -66,7 +66,7 @@ def _other_class(table: LabelTable, classes: dict[Path, str]) -> Entry | None:
     """
     entries = [entry for entry in table.entries if entry.picture in classes]
     columns = table.label_columns()
-    if columns[1:]:  # a column of flags for each class
+    if len(columns) > 1:  # a column of flags for each class
         cells = [
             " ".join(table.heading(c) for c in columns if flag(e.row.cell(c))) for e in entries
         ]

@@ -24,7 +24,7 @@ def read_labels(source: ClassifySource, columns: Columns) -> dict[LabelTable, La
     """Return the labels that each table gives its pictures. A picture may have none or several."""
     separator = _separator(source, {t: own for t, own in columns.items() if len(own) == 1})
     rows = {
-        table: _flagged(table, own) if own[1:] else _listed(source, table, own[0], separator)
+        table: _flagged(table, own) if len(own) > 1 else _listed(source, table, own[0], separator)
         for table, own in columns.items()
     }
     spellings = (label for table in rows.values() for labels in table for label in labels)
@@ -72,7 +72,7 @@ def _listed(
 
     cells = table.cells(column)
     meanings = {cell: labels(cell) for cell in set(cells)}
-    is_vector = all(own[1:] and {*own} <= {"0", "1"} for own in meanings.values())
+    is_vector = all(len(own) > 1 and set(own) <= {"0", "1"} for own in meanings.values())
     if is_vector and not source.has_started:
         raise InputError(
             f"{table.path}:{table.rows[0].line}: each label is a vector of 0 and 1. Write the "
@@ -103,23 +103,26 @@ def _separator(source: ClassifySource, columns: Columns) -> str | None:
 
     for separator in "|;, ":
         joined = sorted(cell for cell in cells if separator in cell)
-        parts = {cell: {part.strip() for part in cell.split(separator)} for cell in joined}
-        alone = [cell for cell in joined if parts[cell] <= cells]
-        uses = Counter(part for pieces in parts.values() for part in pieces)
-        recurs = alone or any(count > 1 for count in uses.values())
-        is_plural = is_headed(*(PLURAL_HEADINGS if separator == "," else ("tags", "genres")))
-        if joined and (
-            separator in "|;"
-            or alone == joined
-            or (recurs and (is_asked or is_plural))
-            or (alone and (is_headed(*PLURAL_HEADINGS) or all(map(str.isdecimal, uses))))
-            or (settings.multi_label and separator == ",")
-        ):
+        if not joined:
+            continue
+        if separator in "|;" or (separator == "," and settings.multi_label):
             return separator
-        if alone and not source.known:
+        parts = {cell: {part.strip() for part in cell.split(separator)} for cell in joined}
+        made_of_labels = [cell for cell in joined if parts[cell] <= cells]
+        uses = Counter(part for pieces in parts.values() for part in pieces)
+        if made_of_labels == joined:
+            return separator
+        if made_of_labels and (is_headed(*PLURAL_HEADINGS) or all(map(str.isdecimal, uses))):
+            return separator
+        parts_recur = made_of_labels or max(uses.values()) > 1
+        is_plural = is_headed(*(PLURAL_HEADINGS if separator == "," else ("tags", "genres")))
+        if parts_recur and (is_asked or is_plural):
+            return separator
+        if made_of_labels and not source.known:
             raise InputError(
-                f"{next(iter(columns)).path}: is {alone[0]!r} one label or several? Its parts are "
-                f"labels too. Set multi_label=false, or 'label_separator=\"{separator}\"'."
+                f"{next(iter(columns)).path}: is {made_of_labels[0]!r} one label or several? Its "
+                "parts are labels too. Set multi_label=false, or "
+                f"'label_separator=\"{separator}\"'."
             )
     return None
 

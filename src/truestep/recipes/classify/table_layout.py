@@ -81,23 +81,26 @@ def _label_columns(source: ClassifySource, tables: Sequence[LabelTable]) -> Colu
     chosen, found = source.settings.label_column, dict[LabelTable, list[int]]()
     for table in tables:
         columns = [1] if _is_oxford_pets(table) and not chosen else table.label_columns(chosen)
-        if columns[1:] and not chosen and source.has_started and source.known <= _BINARY:
+        if len(columns) > 1 and not chosen and source.has_started and source.known <= _BINARY:
             columns = table.headed_labels or columns  # The run began with one of the columns.
         if found and table.headings and not source.settings.labels:
-            first, own = next(iter(found.items()))
-            same = table.label_columns([first.heading(column) for column in own])
-            others = {first.column(table.heading(column)) for column in columns} - {None, *own}
-            if own[1:] and same and _covers(table, same):
-                columns = same  # ISIC's test table adds two columns of weights.
-            elif others and not same and not own[1:]:
-                columns = []  # Kaggle's test table keeps the features and lacks the labels.
+            columns = _as_in(*next(iter(found.items())), table, columns)
         if columns:
             found[table] = columns
     return found
 
 
-def _covers(table: LabelTable, columns: list[int]) -> bool:
-    return all(any(flag(row.cell(column)) for column in columns) for row in table.rows)
+def _as_in(
+    first: LabelTable, first_columns: list[int], table: LabelTable, columns: list[int]
+) -> list[int]:
+    """Return the label `columns` of `table`, corrected by what the `first` table's are called."""
+    same = table.label_columns([first.heading(column) for column in first_columns])
+    if len(first_columns) > 1:  # ISIC's test table adds two columns of weights to the flags.
+        covers = all(any(flag(row.cell(column)) for column in same) for row in table.rows)
+        return same if covers else columns
+    # Kaggle's test table keeps the training table's features, and lacks its labels.
+    has_features = any(first.column(table.heading(column)) is not None for column in columns)
+    return [] if has_features and not same else columns
 
 
 def _is_oxford_pets(table: LabelTable) -> bool:

@@ -55,7 +55,8 @@ def open_tables(
             table = LabelTable(path, index, source.settings)
             if table.rows and (named or not table.is_of_other_things) and table.entries:
                 table.drop_rows_of(ignored)
-                tables += [table] if table.rows else []
+                if table.rows:
+                    tables.append(table)
             elif named:
                 raise names_no_pictures(path, root)
         except InputError as error:
@@ -106,7 +107,7 @@ def labels_key(source: ClassifySource, tables: Iterable[LabelTable]) -> str:
     """Return the setting `labels` that names `tables`, as it is typed in a shell."""
     names = [source.tree.name_of(table.path) for table in tables]
     shared = {name.rpartition("/")[2] for name in names}
-    if names[1:] and len(shared) == 1 and shared.isdisjoint(names):
+    if len(names) > 1 and len(shared) == 1 and shared.isdisjoint(names):
         names = list(shared)
-    value = json.dumps(names, ensure_ascii=False) if names[1:] else names[0]
+    value = json.dumps(names, ensure_ascii=False) if len(names) > 1 else names[0]
     return shlex.quote(f"labels={value}")

@@ -69,15 +69,16 @@ def read_members(
     members = listed_members(source, tables)
     listed, claimed = set(members), set[Path]().union(*members.values())
     for table in tables:
-        for entry in table.entries:
-            split = by_folder.get(entry.picture, "train")
-            if entry.split == "train" != split and not source.settings.labels:
-                source.tree.conflict(
-                    [table.path],
-                    f"puts {source.tree.name_of(entry.picture)} in train, unlike its folder's name",
-                    "To go by the tables alone, set train_split=. (with the dot).",
-                )
-                break
+        trained = (entry.picture for entry in table.entries if entry.split == "train")
+        misplaced = next(
+            (path for path in trained if by_folder.get(path, "train") != "train"), None
+        )
+        if misplaced and not source.settings.labels:
+            source.tree.conflict(
+                [table.path],
+                f"puts {source.tree.name_of(misplaced)} in train, unlike its folder's name",
+                "To go by the tables alone, set train_split=. (with the dot).",
+            )
         for entry in table.entries:
             split = by_folder.get(entry.picture, "train")
             is_free = entry.picture not in claimed or source.settings.train_on_scored

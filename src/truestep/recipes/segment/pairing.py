@@ -48,7 +48,7 @@ class PathEndings:
         parts = _parts(name)[-MAX_DEPTH:]
         for first in range(len(parts)):
             if paths := self._paths.get(tuple(parts[first:])):
-                if paths[1:]:
+                if len(paths) > 1:
                     raise InputError(
                         f"{name!r} can mean {paths[0]} or {paths[1]}. Give its folder too, or "
                         "leave one of them out with ignore_files."

@@ -18,7 +18,7 @@ from truestep.recipes.common.shards.on_disk import local_splits
 from truestep.recipes.common.shards.on_hub import hub_file, hub_splits
 from truestep.recipes.common.shards.settings import ShardSettings
 from truestep.recipes.common.shards.shard import Shard
-from truestep.recipes.common.tables import holds_only_splits, splits_of_cells
+from truestep.recipes.common.tables import SPLIT_HEADINGS, holds_only_splits, splits_of_cells
 from truestep.recipes.common.text import some
 
 logger = logging.getLogger("truestep")
@@ -26,7 +26,6 @@ logger = logging.getLogger("truestep")
 S = TypeVar("S", bound=ShardSettings)
 
 PICTURE_COLUMNS = ("image", "img", "picture", "pixel_values", "jpg", "jpeg", "webp")
-_SPLIT_COLUMNS = ("split", "set", "subset", "partition", "json.split")
 MOST_BYTES_IN_A_DRY_RUN = 32 << 20
 
 
@@ -51,7 +50,7 @@ class ShardedData:
         self._left_out = dict.fromkeys(groups, "in no split that is used")
         self.columns = self.shards("train")[0].columns()
         if settings.split_column or (settings.split_column is None and not settings.train_split):
-            self._follow_split_column(settings.split_column)
+            self._follow_split_column(settings.split_column, source.training)
         # The folders inside a tar shard may name splits too.
         is_whole = self.splits == ["train"] and settings.train_split is None
         self._may_pool_splits = is_whole and source.training
@@ -166,10 +165,10 @@ class ShardedData:
         rows = (row for n in sorted(parts) for row in parts[n])
         return list(compress(rows, self._selected[split]) if split in self._selected else rows)
 
-    def _follow_split_column(self, chosen: str | int | None) -> None:
+    def _follow_split_column(self, chosen: str | int | None, training: bool) -> None:
         """Divide the training shards' rows among the splits, if a column names each row's split."""
         first, columns = self.shards("train")[0], self.columns.values
-        usual = named(columns, _SPLIT_COLUMNS)
+        usual = named(columns, (*SPLIT_HEADINGS, "json.split"))
         others = (c for c in columns if holds_only_splits(c, map(str, first.values(c))))
         if chosen:
             usual = [self.choose("split_column", str(chosen), columns, ())]
@@ -179,9 +178,10 @@ class ShardedData:
             if column not in usual and None in meaning.values():
                 continue
             said = {split for split in meaning.values() if split}
-            if "train" not in said or len(meaning) == 1:
+            if not said or len(meaning) == 1 or not (training or "train" in said):
                 continue
-            if None in meaning.values() or (said - {"train"}) & self._names.keys():
+            is_twice = (said - {"train"}) & self._names.keys()
+            if "train" not in said or None in meaning.values() or is_twice:
                 raise InputError(
                     f"the training files of {self.origin} have {some(sorted(meaning))} in their "
                     f"column {column!r}. Save each split in files of its own or, to train on all "
