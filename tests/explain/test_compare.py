@@ -102,6 +102,19 @@ def test_steps_are_verified_with_the_settings_that_they_had(tmp_path):
     assert "steps 1 to 6" in verify(run, status=0)
 
 
+def test_a_damaged_last_checkpoint_is_not_verified(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    state = copy / "checkpoints" / "step-00000020" / "state.json"
+    state.write_bytes(state.read_bytes()[:-1])
+    assert "The checkpoint of step 20 is damaged" in verify(copy, status=1)
+
+
+def test_a_changed_setting_is_not_blamed_on_a_device(run):
+    text = truestep("verify", run, "--trust-code", "--set=lr=0.5", status=1).text
+    assert "The replay has lr=0.5." in text
+    assert ("faulty" in text, text.count("Importing")) == (False, 1)
+
+
 def test_lone_logs_are_compared_in_the_steps_that_both_have(run, tmp_path):
     rows = list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))
 
@@ -112,6 +125,6 @@ def test_lone_logs_are_compared_in_the_steps_that_both_have(run, tmp_path):
 
     assert "agree in steps 5 to 9" in truestep("diff", log_of(range(5, 10)), run).out
     assert "no step in common" in refusal("diff", log_of(range(5, 10)), log_of(range(10, 12)))
-    assert "does not exist" in refusal("diff", run, tmp_path / "absent")
+    assert "memory://absent is neither a run" in refusal("diff", run, "memory://absent")
     copy = shutil.copytree(run, tmp_path / "run")
     assert "no step 21" in refusal("verify", copy, "--trust-code", "--step=21")

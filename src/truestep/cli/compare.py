@@ -33,9 +33,10 @@ def verify(
     from truestep.explain.verify import verify_run
     from truestep.recipes.runner.trained import open_with_plan, read_plan
 
-    folder, _ = open_with_plan(run, overrides or [], data, trust_code)
+    changes = overrides or []
+    folder, _ = open_with_plan(run, changes, data, trust_code)
     _conclude(
-        *verify_run(folder, lambda then: read_plan(then, overrides or [], data, trust_code), step)
+        *verify_run(folder, lambda then: read_plan(then, changes, data, trust_code), step, changes)
     )
 
 

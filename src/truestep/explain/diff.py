@@ -1,12 +1,11 @@
 """Comparing two runs by their logs, checkpoints and settings."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
-from truestep.checkpoint.finding import find_store
-from truestep.checkpoint.storage.opening import open_storage
 from truestep.errors import InputError
 from truestep.explain.parting import Comparison, step_rows
-from truestep.explain.retraining import start_of, state_before, steps_text
+from truestep.explain.retraining import saved_steps, start_of, state_before, steps_text
 from truestep.recipes.runner.run_folder import RunFolder
 from truestep.report.runs import Run, read_run
 
@@ -18,12 +17,18 @@ def diff_runs(one: RunFolder, other: RunFolder) -> tuple[bool, list[str]]:
     """
     for folder in (one, other):
         folder.fetch(folder.metrics)
+        if not _log_of(folder).is_file():
+            found = "has no log" if folder.has_started() else "is neither a run nor a log"
+            raise InputError(
+                f"{folder.location} {found}. Give the folder of a run that has begun to train, or "
+                "a file that JsonLinesLog wrote."
+            )
     runs = read_run(one.path), read_run(other.path)
     comparison = _compare_logs(one, other)
     if comparison.parted_at is None and not comparison.steps:
         raise InputError(f"{one.location} and {other.location} have logged no step in common.")
     steps = comparison.steps
-    if comparison.parted_at is None and (saved := _saved_steps(one) & _saved_steps(other)):
+    if comparison.parted_at is None and (saved := saved_steps(one) & saved_steps(other)):
         states = [state_before(folder, max(saved) + 1) for folder in (one, other)]
         if states[0] and states[1] and states[0]["ledger"]["steps"] == states[1]["ledger"]["steps"]:
             comparison.add_states(states[0]["ledger"]["steps"], states[0], states[1])
@@ -39,8 +44,12 @@ def diff_runs(one: RunFolder, other: RunFolder) -> tuple[bool, list[str]]:
     return comparison.parted_at is None, lines + differences
 
 
+def _log_of(folder: RunFolder) -> Path:
+    return folder.metrics if folder.path.is_dir() else folder.path
+
+
 def _compare_logs(*folders: RunFolder) -> Comparison:
-    rows, others = (step_rows(f.metrics if f.path.is_dir() else f.path) for f in folders)
+    rows, others = (step_rows(_log_of(folder)) for folder in folders)
     comparison, row, other = Comparison(), next(rows, None), next(others, None)
     while row and other and comparison.parted_at is None:
         step, other_step = row["step"], other["step"]
@@ -51,11 +60,6 @@ def _compare_logs(*folders: RunFolder) -> Comparison:
     return comparison
 
 
-def _saved_steps(folder: RunFolder) -> set[int]:
-    store = None if folder.path.is_file() else find_store(open_storage(folder.checkpoints))
-    return set(store.steps() if store else ())
-
-
 def _settings_at(run: Run, step: int) -> dict[str, str]:
     """Return the run's keys, and the options, versions and device with which it took `step`."""
     start = start_of(run, step)
@@ -64,5 +68,5 @@ def _settings_at(run: Run, step: int) -> dict[str, str]:
 
 def _differences(one: Mapping[str, str], other: Mapping[str, str]) -> Iterator[str]:
     for name in {**one, **other}:
-        if one.get(name) != other.get(name):
+        if one.get(name, "null") != other.get(name, "null"):
             yield f"  {name}: {one.get(name, 'unset')} and {other.get(name, 'unset')}"

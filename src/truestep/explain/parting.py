@@ -55,7 +55,9 @@ class Comparison:
             self.parted_at = step
             self.findings = [f"They part at step {step}, first in the {_IN_ORDER[differing[0]]}."]
             self.findings += [f"  {name}: {values[name]} and {others[name]}" for name in differing]
-            if differing[0] == "loss" and self.weights_agreed_at != step - 1:
+            if differing[0] == "loss" and step == 1:
+                self.findings += ["The cause may lie in the initial weights."]
+            elif differing[0] == "loss" and self.weights_agreed_at != step - 1:
                 self.findings += [f"The cause may lie in an earlier update: {self._last_known()}."]
         else:
             self.steps = range(self.steps.start if self.steps else step, step + 1)
@@ -70,7 +72,7 @@ class Comparison:
             self.weights_agreed_at = step
             return
         self.parted_at = step
-        more = f" and {len(differing) - 1} more tensors" if differing[1:] else ""
+        more = f" and {len(differing) - 1} more" if differing[1:] else ""
         self.findings = [
             f"They part by step {step}, first in the weights or the optimizer's state.",
             f"  That step's checkpoint differs in {differing[0]}{more}.",

@@ -72,7 +72,8 @@ class Retraining:
         self._plans = {}
         for step in [self.first, *(n for n in steps_of_changes(folder) if self.first < n < last)]:
             then = as_at_step(folder, step)
-            self._plans[step] = read_plan(then)
+            with _without_notices():  # The command has read the settings once already.
+                self._plans[step] = read_plan(then)
             then.changes_in(self._plans[step])  # Raises for a setting that a run must keep.
         logger.info("Running %s again.", steps_text(self.first + 1, last))
 
@@ -98,6 +99,12 @@ class Retraining:
                 break
             self._state = rebuilt.trainer.state_dict()
         return rebuilt
+
+
+def saved_steps(folder: RunFolder) -> set[int]:
+    """Return the steps of a run's checkpoints, damaged or not. A lone log has none."""
+    store = None if folder.path.is_file() else find_store(open_storage(folder.checkpoints))
+    return set(store.steps() if store else ())
 
 
 def state_before(folder: RunFolder, step: int) -> dict[str, Any] | None:

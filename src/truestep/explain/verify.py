@@ -1,13 +1,12 @@
 """Checking what a run has logged and saved, by taking its steps again in one process."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from truestep._support.version import __version__
 from truestep.callbacks.base import Callback
-from truestep.checkpoint.weights import newest_step
 from truestep.devices import device_for
 from truestep.devices.base import cpu_threads
 from truestep.errors import InputError, NonFiniteError
@@ -16,6 +15,7 @@ from truestep.explain.retraining import (
     PlanReader,
     Retraining,
     read_log,
+    saved_steps,
     start_of,
     state_before,
     steps_text,
@@ -27,17 +27,20 @@ from truestep.training.trainer import Trainer
 
 
 def verify_run(
-    folder: RunFolder, read_plan: PlanReader, step: int | None
+    folder: RunFolder, read_plan: PlanReader, step: int | None, overrides: Sequence[str]
 ) -> tuple[bool, list[str]]:
     """Return whether the steps up to `step` give what the run stored, and lines that say how.
 
     They are taken from the checkpoint before `step`, which by default is the last checkpoint's.
+    `overrides` are the changes that `read_plan` makes to the run's settings.
     """
     run = read_log(folder)
-    last = step or newest_step(folder.checkpoints) or run.last_step
+    saved = saved_steps(folder)
+    last = step or max(saved, default=0) or run.last_step
     start = start_of(run, last)
     if start is None or not run.first_step < last <= run.last_step:
-        raise InputError(f"the run has logged no step {last or 1}. Its last is {run.last_step}.")
+        logged = f", only {steps_text(run.first_step + 1, run.last_step)}" if run.last_step else ""
+        raise InputError(f"the run has logged no step {last or 1}{logged}.")
     retraining = Retraining(folder, read_plan, run, last)
     _require_repeatable(run, retraining.first, last)
     check = _Check(folder, retraining.first, last)
@@ -50,11 +53,15 @@ def verify_run(
 
     found = check.comparison
     if found.parted_at is None and last in found.steps:
-        saved = f", and the checkpoint of step {last}" if check.has_compared_state else ""
-        again = steps_text(retraining.first + 1, last)
-        return True, [f"Verified: {again} gave the same bits again, in the log{saved}."]
+        verdict = f"{steps_text(retraining.first + 1, last)} gave the same bits again, in the log"
+        if check.has_compared_state:
+            return True, [f"Verified: {verdict}, and the checkpoint of step {last}."]
+        if last in saved:
+            return False, [f"The checkpoint of step {last} is damaged, though {verdict}."]
+        return True, [f"Verified: {verdict}."]
     findings = found.findings or [f"The replay ended before step {last}."]
-    return False, ["The run and its replay differ.", *findings, *_causes(start, check.device)]
+    causes = _causes(start, check.device, overrides)
+    return False, ["The run and its replay differ.", *findings, *causes]
 
 
 def _require_repeatable(run: Run, first: int, last: int) -> None:
@@ -68,12 +75,16 @@ def _require_repeatable(run: Run, first: int, last: int) -> None:
             )
 
 
-def _causes(start: Start, device: str | None) -> Iterator[str]:
+def _causes(start: Start, device: str | None, overrides: Sequence[str]) -> Iterator[str]:
     now = {"device": device, "torch": str(torch.__version__), "truestep": __version__}
     changed = [name for name, value in now.items() if value and start.platform[name] != value]
     for name in changed:
         yield f"The run had {name} {start.platform[name]}, and the replay has {now[name]}."
-    if not changed:
+    if overrides:
+        yield f"The replay has {' '.join(overrides)}."
+    if start.settings.get("device") != "cpu" and start.settings.get("deterministic") != "true":
+        yield "Without deterministic=true, an accelerator's kernels may give other bits each time."
+    elif not (changed or overrides):
         yield "Unless its data or code has changed since, one of the two had a faulty device."
 
 
