@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truestep._support import private
 from truestep._support.stateful import SavedState, Stateful
 from truestep._support.tree import map_tensors
 from truestep.errors import InputError
@@ -76,6 +77,7 @@ class SavedUserState(Stateful):
             if place.module in set_up and not place.is_in_state_dict:
                 continue
             entry = {"rebound": name in changes.rebound, "copied": name in changes.copied}
+            entry |= {"persistent": place.is_in_state_dict} if place.is_buffer else {}
             try:
                 if not place.is_in_state_dict:
                     entry["value"] = self._serializer.stored(place.get())
@@ -120,11 +122,14 @@ class SavedUserState(Stateful):
                 self._state.notices.warn(name, f"can't be sent to this rank, as it {problem}")
         self._state.check_after_passes()
 
-    def _places(self, names: Iterable[str]) -> dict[str, Place | None]:
-        """Return the attribute or variable of each name, or None where this run has none."""
+    def _places(self, entries: Entries) -> dict[str, Place | None]:
+        """Return the attribute or variable of each entry, or None where this run has none."""
         walk = self._state.walk()
         places = {each.place.name: each.place for each in walk.found if each.kind is Kind.BINDING}
-        return {name: places.get(name) or _new_attribute(name, walk.objects) for name in names}
+        return {
+            name: places.get(name) or _new_attribute(name, entry, walk.objects)
+            for name, entry in entries.items()
+        }
 
     def restore(self, saved: SavedState) -> None:
         state = self._state
@@ -171,8 +176,8 @@ def _is_set_up_lazily(place: Place) -> bool:
     return is_helper and not isinstance(value, torch.nn.Module)
 
 
-def _new_attribute(name: str, objects: Mapping[str, Any]) -> Place | None:
-    """Return the `Place` for a saved attribute that this process has not created yet.
+def _new_attribute(name: str, entry: Mapping[str, Any], objects: Mapping[str, Any]) -> Place | None:
+    """Return the `Place` for a saved attribute or buffer that this process has not created yet.
 
     `name` is its dotted path. Returns None unless the owner is in `objects` and is not a dict.
     """
@@ -180,4 +185,7 @@ def _new_attribute(name: str, objects: Mapping[str, Any]) -> Place | None:
     if (owner := objects.get(path)) is None or isinstance(owner, dict):
         return None
     module = owner if isinstance(owner, torch.nn.Module) else None
+    if module is not None and "persistent" in entry and "value" in entry:
+        module.register_buffer(key, None, persistent=entry["persistent"])
+        return Place(name, private.buffer_table(module), key, module)
     return Place(name, holder_of_attributes(owner)[0], key, module)

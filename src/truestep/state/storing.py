@@ -167,6 +167,10 @@ class Serializer:
             return self._restored_items(stored, live, in_place)
         if kind == "named tuple" and hasattr(live, "_fields"):
             return type(live)(*self._restored_items(tuple(stored), live, in_place))
+        if kind == "generator" and isinstance(stored, Tensor) and (live is None or live is ABSENT):
+            # A network may make its generator in its first pass, once it knows the device.
+            is_on_host = stored.shape == torch.default_generator.get_state().shape
+            live = torch.Generator("cpu" if is_on_host else self._device)
         if kind == "generator" and is_restorable_generator(live):
             set_generator_state(live, stored)
         elif kind == "state_dict" and has_state_dict(live):
