@@ -98,13 +98,16 @@ def test_a_loss_over_the_whole_step_has_the_gradient_of_one_large_batch():
 def test_each_batch_draws_other_numbers_even_from_the_networks_own_generator():
     class Noisy(nn.Linear):
         def forward(self, x):
-            print(float(torch.rand(())), float(torch.rand((), generator=self.noise)), file=notes)
+            self.late = getattr(self, "late", None) or torch.Generator()
+            for generator in (None, self.noise, self.late):
+                print(float(torch.rand((), generator=generator)), file=notes)
             return super().forward(x)
 
     network, notes = Noisy(3, 1), io.StringIO()
     network.noise = torch.Generator()
     trainer_for(network).train(2, [(torch.ones(4, 3), torch.ones(4, 1))] * 3)
-    assert len(set(notes.getvalue().split())) == 2 * 3 * 2
+    # Each batch of the first step makes the late generator anew.
+    assert len(set(notes.getvalue().split())) == 2 * 3 * 3 - 2
 
 
 def test_the_threads_are_fixed_only_while_the_trainer_computes():

@@ -57,7 +57,7 @@ def cnn():
 
 
 def confidence(output, target):
-    return output.softmax(1).max(1).values
+    return output.softmax(1).max(1).values * torch.rand(())  # A bootstrap draws, too.
 
 
 class Summed(torchmetrics.SumMetric):
@@ -102,7 +102,7 @@ def half_weights():
     """A network in bf16 with fp32 masters, on a stream, with counts that are Python floats."""
     network = cnn().bfloat16()
     options = {"amp_level": "O2", "amp_dtype": "bfloat16", "activation_checkpointing": ["0", "3"]}
-    options |= {"loss_weight": lambda batch: 0.1 * float(batch[1].sum()) + 0.7}
+    options |= {"loss_weight": lambda batch: 1 / float(batch[0].sum()) ** 2}
     data, held_out = DataLoader(Stream(Pictures(43)), 4), DataLoader(Stream(Pictures(23)), 4)
     optimizer = torch.optim.AdamW(network.parameters(), 0.01)
     return (network, nn.CrossEntropyLoss(), optimizer, ["acc"]), options, data, held_out
@@ -156,7 +156,12 @@ def gan():
 
 
 class Moody(nn.Module):
-    """State in a generator, attributes and buffers, and a layer that only some batches reach."""
+    """State in generators, attributes and buffers, and a layer that only some batches reach.
+
+    Its first pass makes some of that state, and an evaluation changes some and draws numbers.
+    """
+
+    late_noise = None
 
     def __init__(self):
         super().__init__()
@@ -164,8 +169,18 @@ class Moody(nn.Module):
         self.noise, self.calls, self.centre = torch.Generator().manual_seed(3), 0, torch.zeros(3)
         self.register_buffer("queue", torch.zeros(70_000))
         self.register_buffer("longest", torch.zeros(0), persistent=False)
+        self.register_buffer("peak", torch.zeros(()))
+        # Adding 0.0 for a rank that has no such gradient would change the sign of this -0.0.
+        self.rare.bias.register_hook(lambda grad: torch.cat([-0.0 * grad[:1].abs(), grad[1:]]))
 
     def forward(self, x):
+        if self.late_noise is None:
+            self.late_noise = torch.Generator(x.device).manual_seed(4)
+        if "table" not in dict(self.named_buffers()):
+            self.register_buffer("table", x.new_ones(3), persistent=False)
+        self.peak.lerp_(x.max(), 0.1)  # As a quantiser's observer does, also in eval mode.
+        noise = torch.rand(3, generator=self.late_noise, device=x.device) + torch.rand(())
+        x = x * self.table + self.peak + 0.1 * noise
         if self.training:
             self.calls += 1
             self.centre = 0.9 * self.centre.to(x.device) + 0.1 * x.mean(0)
@@ -205,7 +220,7 @@ def contrastive():
         return tuple(network(batch[0] + 0.1 * torch.randn_like(batch[0])) for _ in range(2))
 
     def loss(network, first, second):
-        scores = first @ second.T * network.temperature
+        scores = first @ second.T * (network.temperature + 0.1 * torch.rand(()))
         ts.log("diagonal", scores.diagonal().sum(), reduce="sum")
         return F.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
 
@@ -243,6 +258,7 @@ class Rows(ts.Callback):
 
     def on_step_end(self, trainer, result):
         trainer.log("drawn", torch.rand(()))
+        trainer.log("items", result.items)
         self.rows.append({k: repr(v) for k, v in result.as_dict().items() if k != "data_seconds"})
 
 
@@ -289,6 +305,8 @@ def with_a_flipped_bit(folder):
             trainer.train(2, data, callbacks=[Flip(), saving])
         except ts.RankMismatchError as error:
             errors.append(str(error))
+    if trainer.rank == 0:  # A script may save on one rank, and must not wait for the others.
+        trainer.state_dict()
     return errors
 
 

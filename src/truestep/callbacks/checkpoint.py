@@ -370,6 +370,7 @@ class Checkpoint(Callback):
         """
         assert self._writer is not None
         if self._has_unsaved_progress:
+            trainer.compare_ranks()
             state = trainer.state_dict()
             facts = {
                 "truestep": __version__,

@@ -10,6 +10,7 @@ from torch import Tensor
 from truestep._support import shards
 from truestep._support.attempts import Applied
 from truestep.counting.parts import Weight
+from truestep.devices.randomness import Seeds
 from truestep.model.network import NetworkWithLoss
 from truestep.optim.gradients import Gradients
 from truestep.parallel.half_gathering import HalfGathering
@@ -74,6 +75,10 @@ class Engine:
     def for_batch(self, place: int) -> contextlib.AbstractContextManager[Any]:
         """Return a context manager to surround any pass over the step's batch at index `place`."""
         return _NOTHING
+
+    def begin_evaluation(self, seeds: Seeds) -> Callable[[int], None]:
+        """Return a function to call before each evaluated batch, with its index in the data."""
+        return lambda place: None
 
     def one_pass(
         self, *, last: bool, weightless: bool = False

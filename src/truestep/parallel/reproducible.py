@@ -1,14 +1,15 @@
 """The engine of `reproducible=True`, which gives a step the same bits on any number of ranks."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from truestep._support import private
 from truestep._support.attempts import Applied
-from truestep._support.generators import seed_generator
+from truestep._support.generators import is_generator, seed_generator
 from truestep._support.tensors import bytes_of, to_device
 from truestep.devices.randomness import Seeds
 from truestep.errors import InputError
@@ -55,16 +56,24 @@ class ReproducibleEngine(Engine):
         self._precision, self._state, self._saved = precision, state, saved
         self._parameters = list(model.parameters())
         self._tree: TreeSum[GradientTable] = TreeSum(0, add_gradients)
-        self.watch_trainable()
+        self._generators: list[Any] = []
+        self._changed_generators: list[Any] | None = None
 
     def watch_trainable(self) -> None:
-        found = self._state.walk().found
-        self._generators = [each.value for each in found if each.kind is Kind.GENERATOR]
+        self._changed_generators = None
+
+    def _find_generators(self) -> None:
+        """Search for the user's generators again if a pass or a resume may have made one."""
+        values = (place.get() for place in self._state.changes.places.values())
+        if (changed := list(filter(is_generator, values))) != self._changed_generators:
+            self._changed_generators, found = changed, self._state.walk().found
+            self._generators = [each.value for each in found if each.kind is Kind.GENERATOR]
 
     def begin_passes(self, batches_by_rank: Sequence[int], before: Snapshot) -> None:
         self._batches_by_rank, self._before = batches_by_rank, before
         self._next_place = sum(batches_by_rank[: self.ranks.rank])
-        self._step_seed = int(torch.randint(2**62, (), device="cpu"))
+        self._seeds = Seeds(int(torch.randint(2**62, (), device="cpu")))
+        self._find_generators()
         self._tree = TreeSum(sum(batches_by_rank), add_gradients)
 
     def abandon_pass(self) -> None:
@@ -73,17 +82,28 @@ class ReproducibleEngine(Engine):
     @contextlib.contextmanager
     def for_batch(self, place: int) -> Iterator[None]:
         with self._state.rewound_to(self._before) if place else contextlib.nullcontext():
-            self._seed(place)
+            self._seed(self._seeds, place)
             yield
 
-    def _seed(self, place: int) -> None:
+    def begin_evaluation(self, seeds: Seeds) -> Callable[[int], None]:
+        """Start each evaluated batch from the present state, which a quantiser may change."""
+        self._find_generators()
+        before = self._state.before_evaluation(with_buffers=True)
+
+        def begin_batch(place: int) -> None:
+            before.put_back()
+            self._seed(seeds, place)
+
+        return begin_batch
+
+    def _seed(self, seeds: Seeds, place: int) -> None:
         """Seed the global generators, and those that the network or the loss holds.
 
         Every batch starts from the same state, so the latter would otherwise repeat their numbers.
         """
-        Seeds(self._step_seed).apply(place, self.ranks.device)
+        seeds.apply(place, self.ranks.device)
         for number, generator in enumerate(self._generators):
-            seed_generator(generator, Seeds(self._step_seed, number)[place])
+            seed_generator(generator, Seeds(seeds[0], number)[place])
 
     @contextlib.contextmanager
     def one_pass(self, *, last: bool, weightless: bool = False) -> Iterator[None]:
@@ -143,7 +163,8 @@ class ReproducibleEngine(Engine):
         if self.ranks.size > 1:
             with private.without_function_modes():
                 self._copy_state_from(leader, buffers)
-        self._seed(sum(self._batches_by_rank))
+        self._find_generators()
+        self._seed(self._seeds, sum(self._batches_by_rank))
 
     def _copy_state_from(self, leader: int, buffers: Buffers) -> None:
         is_leader = self.ranks.rank == leader

@@ -326,6 +326,15 @@ class UserState:
                 copy.put_back(tail)
             now.put_back()
 
+    def before_evaluation(self, *, with_buffers: bool = False) -> Snapshot:
+        """Copy the state that training is known to change, and if asked all small buffers."""
+        self._watched()
+        found = Walk(self.changes.places.values(), self._search, self._entered).found
+        # A large tensor that no pass has changed would cost an evaluation its memory for nothing.
+        unused = {key for key, copy in self._tensor_copies.items() if copy.value.numel() > LARGE}
+        groups = self._groups if with_buffers else []
+        return Snapshot((f for f in found if id(f.value) not in unused), groups)
+
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """On exit, undo the block's changes to the state that training is known to change.
@@ -333,12 +342,8 @@ class UserState:
         Other changes stay, such as a list that only an evaluation appends to.
         """
         self.verify()
-        self._watched()
-        before, is_new = self.changes.copy(), self._is_new
-        found = Walk(before.places.values(), self._search, self._entered).found
-        # A large tensor that no pass has changed would cost an evaluation its memory for nothing.
-        unused = {key for key, copy in self._tensor_copies.items() if copy.value.numel() > LARGE}
-        snapshot, self._is_new = Snapshot(f for f in found if id(f.value) not in unused), False
+        snapshot = self.before_evaluation()
+        before, is_new, self._is_new = self.changes.copy(), self._is_new, False
         try:
             yield
         finally:

@@ -3,13 +3,11 @@
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 from torch import Tensor
 
 from truestep._support import shards
 from truestep._support.quantised import plain_parts
-from truestep._support.stateful import Stateful
 from truestep._support.tensors import host_bytes
 from truestep._support.tree import tensors_in
 from truestep.data.source import StepBatches
@@ -22,10 +20,9 @@ Checksums = dict[tuple[str, str], int]
 """The CRC-32 of each tensor, by its part ("weights", "optimizer" or "ema") and its name."""
 
 
-class Fingerprints(Stateful):
+class Fingerprints:
     """Takes the checksums of every `every`-th step, and checks that all ranks have the same state.
 
-    The ranks also compare before each checkpoint, so that none is saved from a run that has parted.
     With `every` at 0 it does nothing.
     """
 
@@ -49,10 +46,10 @@ class Fingerprints(Stateful):
             parts[part] = zlib.crc32(checksum.to_bytes(4), parts.get(part, 0))
         return {part: f"{checksum:08x}" for part, checksum in ({"optimizer": 0} | parts).items()}
 
-    def shared_state(self) -> dict[str, Any]:
+    def compare_ranks(self) -> None:
+        """Raise `RankMismatchError` if the ranks' states differ. Every rank must call it."""
         if self._every and self._engine.ranks.size > 1:
             self._agreed_checksums()
-        return {}
 
     def _agreed_checksums(self) -> Checksums:
         checksums = {(part, name): _crc([tensor]) for part, name, tensor in self._tensors()}
@@ -101,13 +98,15 @@ def _describe(by_rank: Sequence[Mapping[tuple[str, str], int]], step: int) -> st
     odd = [rank for rank, each in enumerate(by_rank) if each != usual]
     theirs = by_rank[odd[0]]
     first, *more = (key[1] for key in usual | dict(theirs) if usual.get(key) != theirs.get(key))
-    who = f"rank {odd[0]} differs" if len(odd) == 1 else f"ranks {str(odd)[1:-1]} differ"
+    who = f"rank {odd[-1]} differs"
+    if odd[1:]:
+        who = f"ranks {', '.join(map(str, odd[:-1]))} and {odd[-1]} differ"
     has_majority = 2 * count > len(by_rank)
     return (
         f"After step {step}, {who} from "
         f"{f'the other {count}' if has_majority else f'rank {by_rank.index(usual)}'} in {first}"
-        f"{f' and {len(more)} more tensors' if more else ''}. "
-        f"{'' if has_majority else 'With no majority, either may be the wrong one. '}"
+        f"{f' and {len(more)} more' if more else ''}. "
+        f"{'' if has_majority else 'With no majority, any of them may be wrong. '}"
         "Either a device is faulty, or code has changed a weight on some ranks only. This state "
         "has not been saved, so start again from the last checkpoint."
     )

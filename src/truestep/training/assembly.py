@@ -223,7 +223,7 @@ def assemble(
     stateful_parts += [masters]
     stateful_parts += [part for phase in runnable for part in _stateful_parts(phase, counters)]
     stateful_parts += [average, optimizer_modes, half_check, runner.split, eval_split]
-    stateful_parts += [saved_state, runner.fingerprints, *platform]
+    stateful_parts += [saved_state, *platform]
     return Trainer(
         runner, evaluator, phases, stateful_parts, restored_groups, options, settings, default_bars
     )

@@ -612,6 +612,14 @@ class Trainer:
         """
         return self._ranks.separate_gather()
 
+    def compare_ranks(self) -> None:
+        """Raise `RankMismatchError` if the ranks differ in their weights, optimizer state or EMA.
+
+        `Checkpoint` calls it before each save. Every rank must call it, and it does nothing if
+        `fingerprint_every` is 0.
+        """
+        self._runner.fingerprints.compare_ranks()
+
     def ema_state_dict(self) -> dict[str, Tensor]:
         """Return a copy of the network's `state_dict`, with the moving average as its values."""
         return self._evaluator.weights.average_state_dict()

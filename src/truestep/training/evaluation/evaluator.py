@@ -120,10 +120,11 @@ class Evaluator:
     ) -> dict[str, Any]:
         """Return the loss and the metrics over all of `source`. Every rank gets the same values."""
         ranks, batches = self._ranks, 0
-        self._scores.reset()
+        self._scores.reset(source.spec.seeds("metrics", 0))
         pairs = zip(self._objectives, self._countings, strict=True)
         tallies = [LossTally(objective, counting, self._engine) for objective, counting in pairs]
         seeds = source.spec.seeds("network", 0, ranks.data.rank_in_seeds)
+        begin_batch = self._engine.begin_evaluation(seeds)
         with contextlib.closing(self._steps(source)) as steps:
             for number, data in enumerate(steps):
                 status = RankStatus(exit_code=signals.exit_code if signals else 0)
@@ -131,7 +132,8 @@ class Evaluator:
                 if any(status.exit_code for status in statuses):
                     raise Interrupted
                 is_last = first_step_only or all(status.last for status in statuses)
-                seeded = self._seed_step(seeds, number, batches, statuses)
+                seeds.apply(number, ranks.device)
+                seeded = self._seeded(begin_batch, batches, statuses)
                 batches += sum(int(status.batches) for status in ranks.by_data_rank(statuses))
                 if number == 0 and not first_step_only and batches > is_last:
                     self._run_trials(data)
@@ -142,25 +144,22 @@ class Evaluator:
             raise InputError("The evaluation data has no batches.")
         return self._conclude(tallies)
 
-    def _seed_step(
-        self, seeds: Seeds, number: int, done: int, statuses: list[RankStatus]
+    def _seeded(
+        self, begin_batch: Callable[[int], None], done: int, statuses: list[RankStatus]
     ) -> Seeded:
-        """Seed the generators for step `number`, and return a function to iterate over its batches.
+        """Return a function that iterates over a step's batches, and calls `begin_batch` for each.
 
-        In a reproducible run, that function seeds each batch by its index in the whole data, of
-        which `done` batches came before this step.
+        That gets the batch's index in the whole data, of which `done` batches came before the step.
         """
-        ranks = self._ranks
-        seeds.apply(number, ranks.device)
-        first = done + sum(int(status.batches) for status in statuses[: ranks.rank])
+        first = done + sum(int(status.batches) for status in statuses[: self._ranks.rank])
 
         def seeded(batches: Sequence[Any]) -> Iterator[Any]:
             for place, batch in enumerate(batches, first):
-                seeds.apply(place, ranks.device)
+                begin_batch(place)
                 yield batch
-            seeds.apply(-1 - done, ranks.device)  # For a loss over the whole step.
+            begin_batch(-1 - done)  # For a loss over the whole step.
 
-        return seeded if ranks.is_reproducible else iter
+        return seeded
 
     def _run_trials(self, data: StepBatches, *, is_cut: bool = False) -> None:
         for objective, counting in zip(self._objectives, self._countings, strict=True):
@@ -307,9 +306,11 @@ class Evaluator:
             gathered,
             contextlib.closing(self._steps(source)) as steps,
         ):
+            begin_batch = self._engine.begin_evaluation(seeds)
             for number, data in enumerate(steps):
                 statuses = ranks.exchange_status(described(data, RankStatus()))
-                seeded = self._seed_step(seeds, number, done, statuses)
+                seeds.apply(number, ranks.device)
+                seeded = self._seeded(begin_batch, done, statuses)
                 done += sum(int(status.batches) for status in statuses)
                 fillers[:] = self._fillers(data, statuses)
                 for _, of_step in self._passes.run(data, work, number=number):

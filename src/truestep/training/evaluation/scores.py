@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from truestep._support.floats import HALVES
 from truestep._support.tensors import to_device
+from truestep.devices.randomness import Seeds
 from truestep.errors import InputError, did_you_mean
 from truestep.metrics import Counted, Perplexity, SampleMean, TopK
 from truestep.model.memory_format import in_usual_format
@@ -64,7 +65,9 @@ class Scores:
         fixed = all(isinstance(m, TopK | SampleMean | Perplexity) for m in self._metrics.values())
         return list(self._metrics) if fixed else None
 
-    def reset(self) -> None:
+    def reset(self, seeds: Seeds) -> None:
+        """Begin an evaluation. In a reproducible run, `seeds` give the metrics' random numbers."""
+        self._seeds, self._calls = seeds, Counter[int]()
         for metric in self._updated:
             metric.reset()
             if isinstance(metric, nn.Module):
@@ -117,7 +120,14 @@ class Scores:
                     [p for share in shares for p in share], ranks.device.location
                 )
             for output, target in pairs if adds_up or of_all_ranks is None else of_all_ranks:
+                self._seed(metric)
                 metric.update(output, target)
+
+    def _seed(self, metric: Any) -> None:
+        """In a reproducible run, seed a metric's next call. A bootstrap draws random numbers."""
+        if self._ranks.is_reproducible:
+            self._seeds.apply(self._calls[id(metric)], self._ranks.device)
+            self._calls[id(metric)] += 1
 
     def _adds_up(self, metric: Any) -> bool:
         """Return whether a metric's counts are added over the ranks. If not, it gets all batches.
@@ -154,6 +164,7 @@ class Scores:
     def _value_of(self, metric: Any, loss_of_item: float) -> Any:
         if isinstance(metric, Perplexity):
             return math.exp(min(loss_of_item, 100))
+        self._seed(metric)
         if not self._adds_up(metric):
             with _without_syncing(metric):
                 return plain_score(metric.compute())
