@@ -101,7 +101,7 @@ def _argument(node: ast.expr) -> Any:
 
 
 def _add_later_options(state: dict[str, Any]) -> dict[str, Any]:
-    """Return the saved settings with the options that the earliest release lacked.
+    """Return the saved settings with the options that its release lacked.
 
     Each gets the value that reproduces that release's behaviour. Saved values are kept.
     """
@@ -111,6 +111,9 @@ def _add_later_options(state: dict[str, Any]) -> dict[str, Any]:
         "samples_per_step": None,
         "activation_checkpointing": 0,
         "tensor_parallel_size": 1,
+        "reproducible": False,
+        "reproducible_threads": 1,
+        "fingerprint_every": 0,
     }
     return {"settings": used | state["settings"]}
 
