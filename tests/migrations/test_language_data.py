@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.command import findings, summary, truestep
+from support.command import findings, refusal, summary, truestep
 from support.released_language_model import checksums, write_data
 from support.released_runs import LAST_STEP, logged_steps
 from truestep.recipes.runner.trained import TrainedRun
@@ -32,6 +32,8 @@ def test_it_goes_on_with_the_same_tokens_and_holdout(tmp_path):
     scores = json.loads(truestep("eval", run, "--json").out)
     assert scores == pytest.approx(summary(run)["eval"], rel=1e-4)
 
+    assert "Keep max_length=24" in refusal("eval", run, "max_length=32")
+    assert "Keep max_length=24" in refusal("resume", run, "max_length=32")
     assert "warning: The data" not in truestep("resume", run, "--max-steps", LAST_STEP).err
     for step, released in zip(logged_steps(run), expected["steps"], strict=True):
         assert step == pytest.approx(released, rel=1e-4)  # Processors round products differently.

@@ -1,5 +1,6 @@
 """The language-model recipe through the command line, on a tiny Llama."""
 
+import datetime
 import io
 import json
 import math
@@ -23,6 +24,7 @@ from support.chat_model import (
 from support.command import findings, refusal, summary, truestep
 from truestep.checkpoint import read_weights
 from truestep.recipes.language_model import models
+from truestep.recipes.runner.trained import TrainedRun
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -340,3 +342,21 @@ def test_a_dry_run_and_the_report_mark_what_is_learnt(model, tmp_path):
     assert "".join(f"#     {line}\n" for line in lines) in said and "train.jsonl:1" in said
     train(model, data, tmp_path / "run", *BRIEF)
     assert "<mark>⟦&lt;b&gt;\nb&lt;/s&gt;⟧</mark>" in (tmp_path / "run/report.html").read_text()
+
+
+def test_a_template_writes_the_date_of_the_first_start_when_the_run_goes_on(model, tmp_path):
+    template, run = tmp_path / "dated.jinja", tmp_path / "run"
+    template.write_text('{{ strftime_now("%d %b %Y") }}' + TEMPLATE)
+    data = write_lines(tmp_path / "a.jsonl", [chat("a", "b"), chat("c", "d")])
+    train(model, data, run, f"chat_template={template}", *BRIEF)
+
+    def first_example():
+        recipe = TrainedRun(run).recipe
+        recipe.read_data()
+        return recipe.model.tokenizer.decode(recipe.corpus.examples["train"][0].tokens)
+
+    path = run / "files/first_start.json"
+    facts = json.loads(path.read_text())
+    assert first_example().startswith(f"{datetime.date.fromisoformat(facts['day']):%d %b %Y}<s>")
+    path.write_text(json.dumps(facts | {"day": "2020-02-03"}))
+    assert first_example().startswith("03 Feb 2020<s>")

@@ -73,6 +73,16 @@ def test_a_killed_writer_and_a_damaged_entry_leave_nothing_that_is_used(folder):
     assert not (folder / ".partial-key").exists()
 
 
+def test_a_writer_removes_what_killed_writers_left_and_says_what_the_cache_takes(folder, caplog):
+    for key in ("killed", "living"):
+        (folder / f".partial-{key}").mkdir(parents=True)
+    (folder / ".partial-living/tokens").write_bytes(bytes(50_000))
+    with cache.FileLock(folder / ".living.lock"), caplog.at_level("INFO", "truestep"):
+        cache.cached("key", ["a"], lambda facts: [(0, ROW)])
+    assert [each.name for each in folder.glob(".partial-*")] == [".partial-living"]
+    assert f"bytes of the 50.1 kB in {folder}" in caplog.text
+
+
 def test_a_second_writer_waits_and_uses_the_first_writers_entry(monkeypatch):
     is_waiting, writers, lock = threading.Barrier(2), [], cache.FileLock
     monkeypatch.setattr(cache, "FileLock", lambda path: (is_waiting.wait(60), lock(path))[1])
@@ -145,6 +155,39 @@ def test_a_book_is_held_out_in_the_same_spans_whatever_the_max_length(tmp_path, 
     assert sorted(train + val) == sorted(book + [row["text"] for row in rows[1:]])
 
 
+@pytest.mark.parametrize("mix", [{}, {"a": 1}])
+def test_the_pairs_of_one_prompt_are_held_out_together(tmp_path, mix):
+    def pairs(prompts):
+        rows = [
+            {"prompt": f"p{prompt}", "chosen": " dog", "rejected": f" cat {n}"}
+            for n in range(5)
+            for prompt in range(prompts)
+        ]
+        found = corpus(write_lines(tmp_path / "a.jsonl", rows), mix=mix).examples
+        decode = chat_model.tokenizer().decode
+        return [[decode(pair.chosen.tokens) for pair in found[s]] for s in ("train", "val")]
+
+    train, val = pairs(40)
+    assert (len(train), len(val)) == (190, 10) and not set(train) & set(val)
+    assert list(map(len, pairs(1))) == [4, 1]
+
+
+def test_a_sources_holdout_does_not_depend_on_max_length(tmp_path):
+    rows = [{"prompt": "Hund " * (1 + 40 * (n % 2)), "completion": f" d{n}"} for n in range(200)]
+    path = write_lines(tmp_path / "a.jsonl", rows)
+    short, long = (corpus(path, max_length=n, mix={"a": 1}).examples["val"] for n in (16, 500))
+    assert words_of(short) == [word for word in words_of(long) if int(word[1:]) % 2 == 0]
+
+
+def test_scored_documents_that_are_also_trained_on_are_counted(tmp_path, caplog):
+    for name, rows in {"all": PAIRS[:8], "testset": PAIRS[9:4:-1], "val": PAIRS[9:]}.items():
+        write_lines(tmp_path / f"data/{name}.jsonl", rows)
+    (tmp_path / "data/cache-0123456789abcdef.arrow").write_text("what Dataset.map leaves")
+    assert list(map(len, corpus(tmp_path / "data").examples.values())) == [8, 15, 5]
+    [warning] = [each.message for each in caplog.records if each.levelname == "WARNING"]
+    assert re.search(r"has 3 of the test split's .*testset\.jsonl:3", warning)
+
+
 def test_a_run_keeps_its_holdout_when_data_is_added(tmp_path):
     rows = [{"text": f"d{n}"} for n in range(400)]
     path, run = write_lines(tmp_path / "a.jsonl", rows[:40]), tmp_path / "files"
@@ -172,3 +215,18 @@ def test_each_source_is_a_dataset(tmp_path):
     sizes = {name: len(examples) for name, examples in found.sources("train").items()}
     assert sizes == {"chat": 3, "code": 5, "wiki": 2} and list(found.sources("val")) == ["chat"]
     assert found.sources("train")["code"].sample_name(4).endswith("code/train.jsonl:5")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda n: {"text": f"d{n} " * 500},
+        lambda n: {"prompt": f"p{n}", "chosen": " dog", "rejected": " cat"},
+    ],
+    ids=["long texts", "pairs"],
+)
+def test_a_copy_of_the_runs_data_is_scored_on_its_holdout(tmp_path, record):
+    path, run = write_lines(tmp_path / "a.jsonl", map(record, range(40))), tmp_path / "files"
+    held = corpus(path, run=run).examples["val"]
+    copy = corpus(shutil.copy(path, tmp_path / "b.jsonl"), run=run, is_other=True)
+    assert copy.examples["val"].fingerprint() == held.fingerprint()

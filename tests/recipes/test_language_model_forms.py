@@ -65,6 +65,13 @@ def read(tmp_path, *rows, **keys):
             ],
         ),
         (
+            f"{FIRST}[b</s>]",
+            [
+                {"prompt": "a", "completion": "b"} | part
+                for part in ({"system": ""}, {"history": []})
+            ],
+        ),
+        (
             "<s><user>a\n\nc</s>\n<assistant>[b</s>]",
             [chat("a\n\nc", "b"), {"instruction": "a", "input": "c", "output": "b", "text": "t"}],
         ),
@@ -84,6 +91,10 @@ def read(tmp_path, *rows, **keys):
             [
                 {"messages": [A, B | {flag: value}, C, D | {flag: True}]}
                 for flag, value in {"weight": 0, "train": False, "label": "FALSE"}.items()
+            ]
+            + [
+                {"messages": [A, B | {"loss": False}, C, D]},
+                {"prompt": "c", "completion": "d", "history": [["a", "b"]]},
             ],
         ),
         (
@@ -115,7 +126,7 @@ def read(tmp_path, *rows, **keys):
             ],
         ),
     ],
-    ids=["turns", "input", "system", "flags", "tools"],
+    ids=["turns", "empty parts", "input", "system", "flags", "tools"],
 )
 def test_each_form_of_a_chat_gives_the_same_tokens(tmp_path, expected, rows):
     assert read(tmp_path, *rows, max_length=512) == [expected] * len(rows)
@@ -175,6 +186,7 @@ def test_a_pair_is_left_out_whole_and_is_not_mixed_with_other_data(tmp_path, cap
 
 def test_bad_answers_are_not_learnt_and_are_counted(tmp_path, caplog):
     rows = [chat("a", "x") | {flag: False} for flag in ("label", "kto_tag", "train")]
+    rows[1] |= {"kto_tag": 0, "label": "a class"}
     rows += [{"prompt": "a", "completion": "x", "label": "False"}, {"text": "a", "label": False}]
     with caplog.at_level(logging.WARNING, "truestep"):
         found = read(tmp_path, *rows, {"messages": [A, WORSE | {"train": False}]})
@@ -196,6 +208,11 @@ def test_columns_name_other_fields_and_choose_the_form(tmp_path):
         corpus(write_lines(tmp_path / "a.jsonl", [chat("a", "b")]), columns={"system": "sytem"})
 
 
+def test_a_named_input_that_would_not_be_read_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="only after an instruction"):
+        corpus(tmp_path, columns={"prompt": "question", "input": "context"})
+
+
 def test_a_records_prompt_is_the_record_without_its_answer(tmp_path):
     rows = [
         {"instruction": "a", "output": "b"},
@@ -215,6 +232,9 @@ def test_a_records_prompt_is_the_record_without_its_answer(tmp_path):
         ({"messages": [A, calling("{n: 1}")]}, "message 2: a call's arguments must be a JSON obj"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, r"list of \[question, answer\]"),
         ({"question": "a", "chosen": "b", "rejected": "c"}, "columns.prompt=NAME"),
+        ({"question": "a", "chosen": "It is b", "rejected": "It is c"}, "columns.prompt=NAME"),
+        ({"chosen": [B], "rejected": [WORSE]}, "columns.prompt=NAME"),
+        ({"messages": [A, B | {"content": [{"text": "x", "train": False}]}]}, "whole or not at"),
         ({"chosen": [A, B], "rejected": [C, D]}, "must begin with one prompt"),
     ],
 )

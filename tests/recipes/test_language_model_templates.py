@@ -197,9 +197,14 @@ def test_calls_are_found_by_their_marks_unless_the_data_quotes_a_mark(tmp_path):
     assert re.findall(r"\[(.*?)\]", found) == [*['{"n": 1}</s>'] * 4, '</s>{"n": 1}</s>', "b</s>"]
 
 
-@pytest.mark.parametrize("turn", [[C, D], [CALLING, RESULT]], ids=["plain", "tools"])
+@pytest.mark.parametrize(
+    "turn",
+    [[C, D], [CALLING, RESULT], [C, D | {"content": "d\r\nd"}]],
+    ids=["plain", "tools", "tidied"],
+)
 def test_the_work_is_linear_in_a_chats_turns(tmp_path, monkeypatch, turn):
-    words, rendered = tokenizer("<{{ m.role }}>{{ m.content }}" + CALLS + "</s>"), []
+    words = tokenizer("<{{ m.role }}>{{ m.content.replace('\\r', '') }}" + CALLS + "</s>")
+    rendered = []
     apply = Template._apply
     monkeypatch.setattr(Template, "_apply", lambda *a, **k: rendered.extend(a[1]) or apply(*a, **k))
     counts = []

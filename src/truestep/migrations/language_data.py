@@ -26,7 +26,14 @@ _SPLIT_OF_WORD = {
 
 
 class TextRule:
-    """The files, splits and examples of a language-model run of format 1."""
+    """The files, splits and examples of a language-model run of format 1.
+
+    Args:
+        max_length: The run's key `max_length`, on which the names of a text's examples depend.
+    """
+
+    def __init__(self, max_length: int | None) -> None:
+        self.max_length = max_length
 
     def files(self, root: Path) -> list[Path]:
         """Return `[root]` for a file, or the data files in and below a folder."""

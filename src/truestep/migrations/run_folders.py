@@ -87,7 +87,7 @@ def migrate_run(config: Mapping[str, Any], folder: Path, data: Path | None = Non
     # This file is never rewritten, so it tells such a run even after its config is of format 2.
     with contextlib.suppress(OSError, ValueError, AttributeError):
         if json.loads((folder / "files/first_start.json").read_bytes()).keys() == _FIRST_START:
-            migration.text_rule = TextRule()
+            migration.text_rule = TextRule(config.get("max_length"))
     if config.get("format_version") == 1 and config.get("data") and data:
         migration.data_rule = functools.partial(_is_training_data, config, folder, data)
         migration.training_data = _data_folder(config, None)

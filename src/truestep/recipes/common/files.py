@@ -13,6 +13,9 @@ from truestep.errors import InputError
 from truestep.migrations.run_folders import DataRule, HoldoutRule, TextRule
 from truestep.recipes.common.text import read_lines
 
+PARTIAL = ".partial-"
+"""The start of the name under which a file or folder is written before it is whole."""
+
 
 def is_main_process() -> bool:
     """Return whether this is rank 0 or the only process. It needs no process group."""
@@ -27,7 +30,7 @@ def strict_json(value: Any, indent: int | None = None) -> str:
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     """Write a file atomically: `write` fills a temporary file, which is renamed to `path`."""
-    partial = path.with_name(f".partial-{path.name}")
+    partial = path.with_name(PARTIAL + path.name)
     try:
         write(partial)
         sync_to_disk(partial)
@@ -38,7 +41,7 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
 
 def write_whole_folder(path: Path, write: Callable[[Path], object]) -> None:
     """Write a folder atomically: `write` fills a temporary one. `path` must be absent or empty."""
-    partial = path.with_name(f".partial-{path.name}")
+    partial = path.with_name(PARTIAL + path.name)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     try:

@@ -20,9 +20,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
+from rich.filesize import decimal
 
 from truestep.errors import InputError
-from truestep.recipes.common.files import write_whole_folder
+from truestep.recipes.common.files import PARTIAL, write_whole_folder
 from truestep.recipes.common.shards.cache import cache_folder
 from truestep.recipes.language_model.encoding import Row
 
@@ -35,6 +36,7 @@ _ROW = np.dtype(
     [
         ("start", "<i8"),  # the index of the row's first token
         ("name", "<u8"),
+        ("prompt_name", "<u8"),
         ("length", "<i4"),
         ("given", "<i4"),  # the number of tokens before the first that is learnt
         ("file", "<i4"),
@@ -58,7 +60,7 @@ class Arrays(NamedTuple):
     Attributes:
         tokens: The token ids of all rows, one row after another.
         is_learnt: For each token, whether the loss covers it.
-        rows: For each row, its `start`, `name`, `length`, `given`, `file` and `kind`.
+        rows: For each row, the fields of `_ROW`.
         places: For each row, its origin without the file's name, such as b":12".
     """
 
@@ -97,11 +99,16 @@ def cached(key: str, files: Sequence[str], encode: Encode) -> Entry:
     if not _is_whole(folder):
         folder = _writable(root) / key
         try:
-            with FileLock(folder.with_name(f".{key}.lock")):
+            with _lock(folder.parent, key):
                 if not _is_whole(folder):
                     shutil.rmtree(folder, ignore_errors=True)
+                    _remove_unfinished(folder.parent)
                     write_whole_folder(folder, lambda partial: _write(partial, files, encode))
                     _mapped.cache_clear()
+                    logger.info(
+                        "The tokens take %s of the %s in %s, which may be deleted between runs.",
+                        *(_size(folder), _size(folder.parent), folder.parent),
+                    )
         except OSError as error:
             if error.filename and not str(error.filename).startswith(str(folder.parent)):
                 raise
@@ -110,6 +117,25 @@ def cached(key: str, files: Sequence[str], encode: Encode) -> Entry:
                 f"room there, or set the environment variable {_VARIABLE} to another folder."
             ) from None
     return Entry(folder, files)
+
+
+def _lock(root: Path, key: str) -> FileLock:
+    return FileLock(root / f".{key}.lock")
+
+
+def _remove_unfinished(root: Path) -> None:
+    """Delete the folders that killed writers have left. A living writer holds its lock."""
+    for partial in root.glob(f"{PARTIAL}*"):
+        with suppress(OSError), _lock(root, partial.name.removeprefix(PARTIAL)).acquire(timeout=0):
+            shutil.rmtree(partial)
+
+
+def _size(folder: Path) -> str:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        with suppress(OSError):  # Another writer may be renaming its folder.
+            total += sum(Path(parent, name).stat().st_size for name in names)
+    return decimal(total)
 
 
 def _writable(root: Path) -> Path:
@@ -161,7 +187,8 @@ def _write(folder: Path, files: Sequence[str], encode: Encode) -> None:
 
         for file, row in encode(facts):
             length = sum(map(len, row.parts))
-            rows.append((end, int(row.name, 16), length, len(row.parts[0]), file, row.kind))
+            names = int(row.name, 16), int(row.prompt_name, 16)
+            rows.append((end, *names, length, len(row.parts[0]), file, row.kind))
             places.append(row.origin.removeprefix(files[file]))
             parts.append(row.parts)
             end += length

@@ -123,21 +123,22 @@ class Chats:
                 if (found := whole.find(content := message["content"].strip(), cursor)) >= 0:
                     cursor = found + len(content)
             elif index == last or len(learnt) > 1:
+                start, answer = -1, ""
                 if _is_plain(messages, index):
-                    contents = dict.fromkeys([message["content"], message["content"].strip()])
-                    ways = [(frame.header, frame.lead + text + frame.ending) for text in contents]
-                else:
-                    ways = self._other_answer(chat, index, users, frame, whole, cursor)
-                for header, answer in ways:
-                    least = len(whole) - len(answer) if index == last else cursor
-                    if (found := whole.find(header + answer, max(least - len(header), 0))) >= 0:
-                        break
-                else:
-                    return None
-                start = found + len(header)
-                cursor = start + len(answer)
+                    for text in (message["content"], message["content"].strip()):
+                        answer = frame.lead + text + frame.ending
+                        if (
+                            start := _find(whole, frame.header, answer, cursor, index == last)
+                        ) >= 0:
+                            break
+                if start < 0 and (
+                    way := self._other_answer(chat, index, users, frame, whole, cursor)
+                ):
+                    header, answer = way
+                    start = _find(whole, header, answer, cursor, index == last)
                 if start < end:
                     return None
+                cursor = start + len(answer)
                 if index in learnt:
                     parts += [whole[end:start], answer]
                     end = cursor
@@ -145,8 +146,8 @@ class Chats:
 
     def _other_answer(
         self, chat: Chat, index: int, users: list[int], frame: _Frame, whole: str, cursor: int
-    ) -> list[tuple[str, str]]:
-        """Return [(the end of the prompt, the answer)] for an answer that is not plain, or [].
+    ) -> tuple[str, str] | None:
+        """Return (the end of the prompt, the answer) for an answer that is not written as it is.
 
         The answer is rendered after only the few messages that it needs: the system's, the user's
         last (`users` has their indices), and the last call with its results. Once that has shown
@@ -162,29 +163,25 @@ class Chats:
         is_bare = not ("</think>" in nearby or any(map(message.get, REASONING_KEYS)))
         if is_bare and situation in self._marks_around:
             header, marks = self._marks_around[situation]
-            start = whole.find(header, max(cursor - len(header), 0)) + len(header)
-            if not any(mark in nearby for mark in marks) and start >= len(header):
+            start = _find(whole, header, "", cursor)
+            if start >= 0 and not any(mark in nearby for mark in marks):
                 end = whole.find(marks[0], start)
-                return [(header, whole[start:end] + marks[0])] if end >= 0 else []
+                return (header, whole[start:end] + marks[0]) if end >= 0 else None
 
         needed = {*range(first, index + 1), *users[max(asked - 1, 0) : asked]}
         needed |= {0} if messages[0]["role"] in SYSTEM_ROLES else set()
         try:
             prompt, answer = self._last_answer(chat, [messages[i] for i in sorted(needed)])
         except InputError:
-            return []
+            return None
         answer = self._ended(answer, message, frame)
         if is_bare and situation not in self._marks_around:
             header = commonprefix([prompt[::-1], frame.header[::-1]])[::-1]  # noqa: RUF071
             opening = [mark for mark in self._marks if mark in header]
             closing = [m for m in self._marks if answer.endswith(m) and answer.count(m) == 1][:1]
-            if (
-                opening
-                and closing
-                and whole.find(header + answer, max(cursor - len(header), 0)) >= 0
-            ):
+            if opening and closing and _find(whole, header, answer, cursor) >= 0:
                 self._marks_around[situation] = header, closing + opening
-        return [(prompt[-_HEADER_CHARACTERS:], answer)]
+        return prompt[-_HEADER_CHARACTERS:], answer
 
     def _last_answer(self, chat: Chat, messages: list[Message]) -> tuple[str, str]:
         """Return the text of `messages`, cut where the model would begin to write the last."""
@@ -275,6 +272,13 @@ class Chats:
         marks = "|".join(re.escape(mark) for mark in self._marks if mark in text)
         found = re.search(f"(?:{marks})+", text) if marks else None
         return text[: found.end()] if found else ""
+
+
+def _find(whole: str, header: str, answer: str, cursor: int, is_last: bool = False) -> int:
+    """Return where `answer` follows `header` in `whole`, from `cursor` or at the end, or -1."""
+    least = len(whole) - len(answer) if is_last else cursor
+    found = whole.find(header + answer, max(least - len(header), 0))
+    return found + len(header) if found >= 0 else -1
 
 
 def _is_plain(messages: list[Message], index: int) -> bool:

@@ -21,7 +21,7 @@ from truestep.recipes.language_model.cache import Entry, cached
 from truestep.recipes.language_model.documents import Chat, LeftOut, Pair, Reader
 from truestep.recipes.language_model.encoding import Encoder, Kind, Row
 from truestep.recipes.language_model.examples import Examples, has_answer
-from truestep.recipes.language_model.holdout import RowHoldout
+from truestep.recipes.language_model.holdout import RowHoldout, copies
 from truestep.recipes.language_model.on_hub import hub_files
 from truestep.recipes.language_model.records import content_hash
 from truestep.recipes.language_model.settings import LanguageModelSettings
@@ -93,19 +93,21 @@ class Corpus:
             inventory.account()
 
         entries = {split: self._entry(own) for split, own in self._files.items()}
-        main = entries.get("train") or entries["val"]
+        main = entries["val" if is_other else "train"]
         self.examples = {split: self._examples(split, entry) for split, entry in entries.items()}
         self.has_pairs = _has_pairs(entries)
         self.is_mostly_chats = 2 * main.facts["chats"] > main.facts["documents"]
         self.stops: list[int] = main.facts["stops"]
         if not is_other:
             self._check_columns(main)
-            self.holdout.remember(main.arrays.rows)
+            _warn_of_copies(entries)
         self._held: dict[str, Examples] = {}
         if settings.mix and not is_other:
             self._hold_out_by_source(main)
         if "val" not in self.examples:
             self._hold_out(main)
+        if not is_other:
+            self.holdout.remember(main.arrays.rows)
 
     def keep(self) -> None:
         """Save in the run what a resume needs to read the same data: the holdout and the commit."""
@@ -131,9 +133,8 @@ class Corpus:
         elif val_data := self._settings.val_data:
             found = self._rule.files(val_data) if self._rule else data_files(FileTree(val_data))
             files["val"] = dict.fromkeys(found, val_data.stem)
-            files["train"] = {
-                f: name for f, name in files["train"].items() if f not in files["val"]
-            }
+            for file in found:
+                files["train"].pop(file, None)
         return {split: files[split] for split in ("train", "val", "test") if split in files}
 
     def _reader(self) -> Reader:
@@ -143,8 +144,8 @@ class Corpus:
         """Return the encoded rows of `files`, from the cache if it has them."""
         listed, reader = tuple(files), self._reader()
         if listed not in self._entries:
-            for file in () if self._rule else listed[:1]:
-                list(itertools.islice(reader.documents(file), _DOCUMENTS_CHECKED_FIRST))
+            if listed and not self._rule:  # Bad data is refused before a tokenizer is downloaded.
+                list(itertools.islice(reader.documents(listed[0]), _DOCUMENTS_CHECKED_FIRST))
             hashes = list(map(content_hash, listed))
             facts = [_code_hash(), self._encoder().fingerprint(), reader.columns, reader.as_chat]
             facts += [self._encoder().max_length] if self._rule else []
@@ -219,9 +220,18 @@ class Corpus:
     def _hold_out(self, entry: Entry) -> None:
         """Divide the training examples, whose rows are in `entry`, into training and validation."""
         rows, max_length = entry.arrays.rows, self._encoder().max_length
-        held = self.holdout.choose(
-            rows, has_answer(rows, max_length) | (rows["kind"] <= Kind.MORE_TEXT)
-        )
+        rule = self._rule
+        if (
+            rule
+            and rule.max_length != self._settings.max_length
+            and not self.holdout.is_complete(rows)
+        ):
+            raise InputError(
+                "this run began under a release that held out pieces of max_length tokens, so with "
+                "another max_length it would be scored on text that it has trained on. Keep "
+                f"max_length={json.dumps(rule.max_length)}, or train a new run with model=THIS_RUN."
+            )
+        held = self.holdout.choose(rows, _is_usable(rows, max_length))
         del self.examples["train"]
         train, val = (Examples(entry, max_length, chosen) for chosen in (~held, held))
         if not len(train):
@@ -239,13 +249,14 @@ class Corpus:
         """Hold out some examples of each source in `entry` that has no validation file."""
         rows, max_length = entry.arrays.rows, self._encoder().max_length
         files, validated = self._files["train"], self._files.get("val", {}).values()
-        is_usable = has_answer(rows, max_length) | (rows["kind"] <= Kind.MORE_TEXT)
+        is_usable = _is_usable(rows, max_length)
         masks = {
-            source: is_usable & np.isin(rows["file"], indices)
+            source: np.isin(rows["file"], indices)
             for source, indices in _indices_by_source(files).items()
             if source in self._settings.mix and source not in validated
         }
-        held = self.holdout.choose_by_source(rows, {s: m for s, m in masks.items() if m.any()})
+        masks = {source: mask for source, mask in masks.items() if (mask & is_usable).any()}
+        held = self.holdout.choose_by_source(rows, is_usable, masks)
         if not len(val := Examples(entry, max_length, held)):
             return
         self.examples["train"] = Examples(entry, max_length, ~held)
@@ -254,6 +265,24 @@ class Corpus:
         logger.info("Examples that are held out for validation: %s.", ", ".join(counts))
         if "val" not in self.examples:
             self.examples["val"], self._files["val"] = val, files
+
+
+def _is_usable(rows: np.ndarray, max_length: int) -> np.ndarray:
+    """Return, for each row, whether it gives an example. A text is never cut, so it always does."""
+    return has_answer(rows, max_length) | (rows["kind"] <= Kind.MORE_TEXT)
+
+
+def _warn_of_copies(entries: dict[str, Entry]) -> None:
+    """Warn if the files of the training split have documents of another split's files."""
+    for split, entry in entries.items():
+        if split != "train" and len(
+            found := copies(entry.arrays.rows, entries["train"].arrays.rows)
+        ):
+            logger.warning(
+                "The training data has %d of the %s split's documents too, so that split's scores "
+                "are too good. The first is %s.",
+                *(len(found), split, entry.origin(found[0])),
+            )
 
 
 def _indices_by_source(files: Files) -> dict[str, list[int]]:

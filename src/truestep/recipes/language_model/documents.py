@@ -48,6 +48,8 @@ FORMS = (
 
 _PROMPT_FORMS = (("messages",), ("conversations",), ("prompt",), ("instruction",), ("text",))
 _HEADINGS = {*ColumnSettings.model_fields, "conversations"}
+_OTHER_PROMPT_COLUMNS = ("question", "query", "input", "context", "system", "history")
+_PARTS_OF_A_CHAT = ("system", "history", "tools", "functions")
 _MEDIA = ("images", "videos", "audios")
 _BOUNDARY, _WORD_END = re.compile(WORD_BOUNDARY), re.compile(r"(?s).*\S(?=\s)")
 _BEFORE_SPACE = re.compile(r"(?<=\S) \S")
@@ -189,8 +191,7 @@ class Reader:
 
     def _completed(self, origin: str, record: Record, key: str) -> Completion | Chat:
         """Return the record's "prompt" with the answer under `key`."""
-        has_messages = _is_messages(record["prompt"]) or _is_messages(record[key])
-        if self.as_chat or has_messages or record.get("system") or read_tools(origin, record):
+        if self.as_chat or _is_messages(record[key]) or _asks_in_a_chat(record):
             return _chat(origin, _asked(origin, record), _answer(origin, record, key), record)
         return Completion(origin, text_of(origin, record, "prompt"), text_of(origin, record, key))
 
@@ -228,13 +229,12 @@ class Reader:
         if form is None:
             wanted = "'prompt', 'messages', 'instruction' or 'text'"
             raise lacks(origin, record, wanted, "Name its column with --set columns.prompt=NAME.")
-        tools = read_tools(origin, record)
-        if form == "text" or (
-            form == "prompt" and not (_is_messages(record[form]) or record.get("system") or tools)
-        ):
+        if form == "text" or (form == "prompt" and not _asks_in_a_chat(record)):
             return text_of(origin, record, form)
         messages = _context(origin, record, form)
-        return Chat(origin, _system(origin, record, messages) + messages, [], tools)
+        return Chat(
+            origin, _system(origin, record, messages) + messages, [], read_tools(origin, record)
+        )
 
 
 def _form(record: Record, forms: Iterable[tuple[str, ...]]) -> str | None:
@@ -256,11 +256,20 @@ def _is_messages(value: Any) -> bool:
     return bool(is_json) or isinstance(value, list | dict)
 
 
+def _asks_in_a_chat(record: Record) -> bool:
+    """Return whether the record's "prompt" is messages, or comes with other parts of a chat.
+
+    An empty part counts too, so that a record without a system message is read as its neighbours.
+    """
+    return _is_messages(record["prompt"]) or any(part in record for part in _PARTS_OF_A_CHAT)
+
+
 def _asked(origin: str, record: Record) -> list[Message]:
-    """Return the record's "prompt" as messages."""
+    """Return the record's "prompt" as messages. A text follows the record's "history"."""
     if _is_messages(record["prompt"]):
         return read_messages(origin, record, "prompt")
-    return [{"role": "user", "content": text_of(origin, record, "prompt")}]
+    question = text_of(origin, record, "prompt")
+    return [*_history(origin, record), {"role": "user", "content": question}]
 
 
 def _answer(origin: str, record: Record, key: str) -> list[Message]:
@@ -282,19 +291,25 @@ def _context(origin: str, record: Record, form: str) -> list[Message]:
 
 def _instruction(origin: str, record: Record) -> list[Message]:
     """Return the messages of Alpaca's form: its history, and then the instruction and input."""
+    texts = [text_of(origin, record, key) for key in ("instruction", "input") if key in record]
+    question = "\n\n".join(filter(str.strip, texts))
+    return [*_history(origin, record), {"role": "user", "content": question}]
+
+
+def _history(origin: str, record: Record) -> list[Message]:
+    """Return the record's "history" of questions and answers as messages."""
     history = record.get("history") or []
-    wanted = "'history' must be a list of [question, answer]"
+    wanted = "'history' must be a list of [question, answer], unless columns.history=false"
     if isinstance(history, str):
         history = parse_json(origin, history, wanted)
     if not isinstance(history, list) or not all(
         isinstance(turn, list) and list(map(type, turn)) == [str, str] for turn in history
     ):
         raise InputError(f"{origin}: {wanted}, not {shown(history)}.")
-    texts = [text_of(origin, record, key) for key in ("instruction", "input") if key in record]
-    contents = [*(text for turn in history for text in turn), "\n\n".join(filter(str.strip, texts))]
     return [
-        {"role": "assistant" if index % 2 else "user", "content": content}
-        for index, content in enumerate(contents)
+        {"role": role, "content": content}
+        for turn in history
+        for role, content in zip(("user", "assistant"), turn, strict=True)
     ]
 
 
@@ -321,8 +336,11 @@ def _chat(origin: str, given: list[Message], learnt: list[Message], record: Reco
 
 def _with_shared_start(origin: str, record: Record) -> list[Completion | Chat]:
     """Return the sides of a pair of texts whose prompt is the words with which both begin."""
-    texts = [text_of(origin, record, key) for key in ("chosen", "rejected")]
-    prompt = _WORD_END.match(commonprefix(texts))  # noqa: RUF071
+    texts = [record["chosen"], record["rejected"]]
+    # Two answers may begin alike by chance, while the prompt is in a column of another name.
+    is_alone = not any(map(record.get, _OTHER_PROMPT_COLUMNS))
+    are_texts = all(isinstance(text, str) for text in texts)
+    prompt = _WORD_END.match(commonprefix(texts)) if is_alone and are_texts else None  # noqa: RUF071
     if prompt is None:
         repair = "Name its column with columns.prompt=NAME."
         raise lacks(origin, record, "a 'prompt', or two texts that begin with it", repair)
@@ -331,15 +349,15 @@ def _with_shared_start(origin: str, record: Record) -> list[Completion | Chat]:
 
 def _is_bad_answer(origin: str, record: Record) -> bool:
     """Return whether the record's label is false, which marks a bad answer in data for KTO."""
-    label = record.get("label", record.get("kto_tag"))
-    if label is None:
-        return False
-    if str(label).strip() in ("0", "0.0"):
+    if "kto_tag" in record and not flag_of(origin, record, "kto_tag"):
+        return True
+    label = str(record.get("label")).strip().lower()
+    if label in ("0", "0.0"):
         raise InputError(
             f"{origin}: 'label' is 0, which may mark a bad answer or name a class. Write false for "
             "a bad answer, or ignore the labels with columns.label=false."
         )
-    return str(label).strip().lower() == "false"
+    return label == "false"
 
 
 def _is_empty(document: Completion | Chat) -> bool:

@@ -40,12 +40,14 @@ class Row(NamedTuple):
         name: A hash that decides whether the row is held out. A chat's rows share it.
         kind: What the row is.
         parts: Lists of token ids that alternate between unlearnt and learnt, starting unlearnt.
+        prompt_name: For a pair, a hash of the prompt. Pairs of one prompt are held out together.
     """
 
     origin: str
     name: str
     kind: Kind
     parts: list[list[int]]
+    prompt_name: str = "0"
 
 
 class Example(NamedTuple):
@@ -65,6 +67,7 @@ class _Rendered(NamedTuple):
     name: str
     kind: Kind
     parts: Parts
+    prompt_name: str = "0"
 
 
 class Encoder:
@@ -76,6 +79,7 @@ class Encoder:
         vocabulary: The number of tokens that the model has embeddings for.
         inline: The parts of a chat to write into its messages' text.
         known_stops: For a model with a frozen output layer, the ids at which it already stops.
+        day: The date that the chat template writes as today's, in ISO format. None: today.
 
     Attributes:
         stops: The ids of the tokens that have ended an answer in a chat so far.
@@ -88,6 +92,7 @@ class Encoder:
         vocabulary: int,
         inline: Collection[str] = (),
         known_stops: Collection[int] = (),
+        day: str | None = None,
     ) -> None:
         self.tokenizer, self._vocabulary, self._inline = tokenizer, vocabulary, inline
         self.max_length = max_length
@@ -108,9 +113,8 @@ class Encoder:
         self._last_boundary = re.compile(f"(?s).*(?={any_mark}|{WORD_BOUNDARY})")
         marks, end_of_text = self._marks.values(), tokenizer.eos_token or ""
         self._known = sorted(self._marks[n] for n in known_stops if n in self._marks)
-        self._chats = Chats(
-            Template(tokenizer, inline), marks, end_of_text, self._known, self._is_too_long
-        )
+        self._template = Template(tokenizer, inline, day)
+        self._chats = Chats(self._template, marks, end_of_text, self._known, self._is_too_long)
 
     def fingerprint(self) -> str:
         """Return a hash of the tokenizer, the template and all else that decides the rows."""
@@ -119,7 +123,7 @@ class Encoder:
         rules = backend.to_str() if backend else repr(sorted(tokenizer.get_vocab().items()))
         facts = [tokenizer.chat_template, tokenizer.special_tokens_map, self._start]
         facts += [getattr(tokenizer, "split_special_tokens", False), self._vocabulary, self._reach]
-        facts += [sorted(self._inline), self._known]
+        facts += [sorted(self._inline), self._known, self._template.day]
         return hashlib.sha256((rules + json.dumps(facts, sort_keys=True)).encode()).hexdigest()
 
     def encode(self, documents: Iterable[Text | Completion | Chat | Pair]) -> Iterator[Row]:
@@ -156,13 +160,17 @@ class Encoder:
                     "sides of a pair can differ only in their last message."
                 )
             name = digest(chosen[0].name + rejected[0].name)
+            side = document.chosen
+            asked = side.messages[: side.answers[0]] if isinstance(side, Chat) else side.prompt
+            prompt_name = digest(repr(asked))
             return [
-                chosen[0]._replace(name=name, kind=Kind.CHOSEN),
-                rejected[0]._replace(name=name, kind=Kind.REJECTED),
+                chosen[0]._replace(name=name, kind=Kind.CHOSEN, prompt_name=prompt_name),
+                rejected[0]._replace(name=name, kind=Kind.REJECTED, prompt_name=prompt_name),
             ]
         name = digest(repr(document[1:]))
         if isinstance(document, Completion):
-            return [_Rendered(document, name, Kind.COMPLETION, list(document[1:]))]
+            parts = [document.prompt, document.completion]
+            return [_Rendered(document, name, Kind.COMPLETION, parts)]
         return [_Rendered(document, name, Kind.CHAT, each) for each in self._chats.texts(document)]
 
     def _rows(self, batch: Sequence[_Rendered]) -> Iterator[Row]:
@@ -170,15 +178,16 @@ class Encoder:
         firsts = [each.parts[0] for each in batch if isinstance(each.document, Chat)]
         found = self._last_mark.match(commonprefix(firsts))  # noqa: RUF071
         shared = found[0] if found else ""
-        [shared_tokens], texts = self._tokenize([shared]), []
-        for document, _, _, rendered in batch:
+        [shared_tokens] = self._tokenize([shared])
+        texts = []
+        for document, _, _, rendered, _ in batch:
             if isinstance(document, Text):
                 texts.append((document.before, document.text))
             else:
                 start = shared if isinstance(document, Chat) else ""
                 texts += [(start, rendered[0][len(start) :]), *itertools.pairwise(rendered)]
         encoded = iter(self._tokenize_after(texts))
-        for document, name, kind, rendered in batch:
+        for document, name, kind, rendered, prompt_name in batch:
             is_text = isinstance(document, Text)
             parts = [[], next(encoded)] if is_text else [next(encoded) for _ in rendered]
             if isinstance(document, Chat):  # A chat template adds the special tokens itself.
@@ -187,11 +196,12 @@ class Encoder:
             else:
                 if kind != Kind.MORE_TEXT:
                     parts[0] = self._missing_start(parts[0] + parts[1]) + parts[0]
-                if getattr(document, "is_last", True) and parts[1][-1:] != self._end:
+                is_last = document.is_last if isinstance(document, Text) else True
+                if is_last and parts[1][-1:] != self._end:
                     parts[1] += self._end
             for tokens in parts:
                 self._check_known(document.origin, tokens)
-            yield Row(document.origin, name, kind, parts)
+            yield Row(document.origin, name, kind, parts, prompt_name)
 
     def _tokenize_after(self, texts: Sequence[tuple[str, str]]) -> list[list[int]]:
         """Return, for each (preceding text, text), the token ids that the text adds.

@@ -20,7 +20,8 @@ def inlined(chat: Chat, parts: Collection[str]) -> Chat:
     user's message in `<tool_response>` tags. Reasoning leads the answer, in `<think>` tags. A
     system message leads the user's next message.
     """
-    turns = [(message, index in chat.answers) for index, message in enumerate(chat.messages)]
+    learnt = set(chat.answers)
+    turns = [(message, index in learnt) for index, message in enumerate(chat.messages)]
     tools = chat.tools
     if "tools" in parts and tools:
         offer, tools = _OFFER.format("\n".join(map(_json, tools))), None

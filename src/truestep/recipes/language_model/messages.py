@@ -12,7 +12,7 @@ _ROLE_OF = {role: role for role in ROLES} | {
     **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response"], "tool"),
 }
-_FLAGS = ("weight", "train", "training", "label")
+_FLAGS = ("weight", "train", "training", "label", "loss")
 _TRUTH = {"true": True, "false": False}
 
 Message = dict[str, Any]
@@ -45,9 +45,10 @@ def read_message(origin: str, given: Any) -> Message:
         calls, content = content, None
     if role is None or (content is None and not calls):
         raise lacks(origin, without_nulls(given), "'role' and 'content', or 'from' and 'value'")
-    if "train_detail" in rest or "training_detail" in rest:
+    if "train_detail" in rest or "training_detail" in rest or _has_unlearnt_part(origin, content):
         raise InputError(
-            f"{origin}: a message is learnt whole or not at all, so remove its detail."
+            f"{origin}: a message is learnt whole or not at all, so remove its detail, or the "
+            "flags of its parts."
         )
     message: Message = {"role": _role(origin, role), "content": _content(origin, content)}
     if calls:
@@ -110,6 +111,13 @@ def _content(origin: str, content: Any) -> str:
     if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
         return "".join(text_of(origin, part, "text") for part in content)
     return "" if content is None else text_of(origin, {"content": content}, "content")
+
+
+def _has_unlearnt_part(origin: str, content: Any) -> bool:
+    """Return whether `content` is a list of parts, of which one has a flag that is false."""
+    parts = [part for part in content if isinstance(part, dict)] if type(content) is list else []
+    flagged = [(part, key) for part in parts for key in _FLAGS if part.get(key) is not None]
+    return not all(flag_of(origin, part, key) for part, key in flagged)
 
 
 def _objects(origin: str, value: Any, what: str) -> list[Record]:

@@ -32,11 +32,12 @@ class Mix:
         self._sources: dict[str, Examples] = {}
         if weights and "train" in corpus.examples:
             self._sources = corpus.sources("train")
-            for name in (name for name in weights if weights[name] and name not in self._sources):
-                raise InputError(
-                    f"the source {name} has no token to learn. Raise max_length, or set "
-                    f"mix.{name}=0."
-                )
+            for name, weight in weights.items():
+                if weight and name not in self._sources:
+                    raise InputError(
+                        f"the source {name} has no token to learn. Raise max_length, or set "
+                        f"mix.{name}=0."
+                    )
 
     def training_data(self) -> Dataset[Any]:
         """Return the training split, or under `mix` an endless mixture of its sources."""

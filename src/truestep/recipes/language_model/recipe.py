@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import itertools
 import json
 import logging
@@ -118,7 +119,10 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder, HoldsChat):
         if not self.settings.hub_name:
             self.data_path()
         is_other = self.scores_other_data
-        self.corpus = Corpus(self.settings, self.files, self._encoder, is_other=is_other)
+        # A chat template may write today's date, which must not change the tokens of a resume.
+        self._day = (facts or {}).get("day") or datetime.date.today().isoformat()
+        encoder = partial(self._encoder, self._day)
+        self.corpus = Corpus(self.settings, self.files, encoder, is_other=is_other)
         self._mix = mix = Mix(self.corpus, self.settings.mix)
         self._scorer = Scorer(self.settings, self.files, self.model, self.corpus, mix, self._loader)
         if self.files.has(FIRST_START):
@@ -286,12 +290,12 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder, HoldsChat):
             saving.name_base(folder, self.source.name_base())
 
     def _write_facts(self, path: Path) -> None:
-        """Write to `path` the kind of the data, and any reason not to pack batches."""
+        """Write to `path` the kind of the data, the date, and any reason not to pack batches."""
         facts = {
             "chats": self.corpus.is_mostly_chats,
             "pairs": self.corpus.has_pairs,
             "mixed": bool(self.settings.mix),
-            "stops": self.corpus.stops,
+            "day": self._day,
             "unpacked": obstacle_to_packing(self.model.config),
         }
         path.write_text(json.dumps(facts) + "\n", encoding="utf-8")
@@ -304,11 +308,11 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder, HoldsChat):
     def _max_items(self) -> int:
         return self.settings.max_items or self.settings.epochs * self._mix.total_items()
 
-    def _encoder(self) -> Encoder:
+    def _encoder(self, day: str | None = None) -> Encoder:
         model, settings = self.model, self.settings
         known_stops = (settings.adapter and model.generation.eos_token_id) or ()
-        vocabulary = model.text_config.vocab_size
-        return Encoder(model.tokenizer, self.max_length, vocabulary, settings.inline, known_stops)
+        tokenizer, vocabulary = model.tokenizer, model.text_config.vocab_size
+        return Encoder(tokenizer, self.max_length, vocabulary, settings.inline, known_stops, day)
 
     def _loader(self, dataset: Dataset[Any], *, shuffle: bool = False) -> DataLoader[Any]:
         settings, pad = self.settings, self.model.tokenizer.eos_token_id or 0

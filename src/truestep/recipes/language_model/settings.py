@@ -74,7 +74,7 @@ class ColumnSettings(Section):
     output: Column = None
     """The column with the answer to the instruction."""
     history: Column = None
-    """The column with the pairs of question and answer before the instruction."""
+    """The column with the pairs of question and answer before the instruction or prompt."""
     chosen: Column = None
     """The column with the better answer of a preference pair."""
     rejected: Column = None
@@ -83,6 +83,15 @@ class ColumnSettings(Section):
     """The column in which false marks an answer that must not be learnt."""
     train: Column = None
     """The column in which false marks a record of any form that must not be learnt."""
+
+    @model_validator(mode="after")
+    def _input_follows_an_instruction(self) -> Self:
+        if self.input and any([self.prompt, self.completion, self.messages, self.text]):
+            raise ValueError(
+                "columns.input is read only after an instruction. Name the other columns with "
+                "columns.instruction and columns.output."
+            )
+        return self
 
 
 class LanguageModelSettings(Settings):

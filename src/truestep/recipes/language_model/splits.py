@@ -15,13 +15,20 @@ from truestep.recipes.language_model.records import SUFFIXES, TEXT_SUFFIXES, suf
 
 logger = logging.getLogger("truestep")
 
+_WORDS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev", "eval"),
+    "test": ("test", "testing"),
+}
 SPLIT_OF_WORD = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
+    word + ending: split
+    for split, words in _WORDS.items()
+    for word in words
+    for ending in ("", "set", "data")
 }
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ABOUT_THE_DATA = re.compile(r"readme([._-][a-z]{2})?|licen[cs]e|dataset_(infos?|dict)")
+_CACHE_OF_DATASETS = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
 
 MAIN_SOURCE = "main"
 """The source of a file whose path has nothing but a split's name, such as train.jsonl."""
@@ -130,7 +137,9 @@ def check_weights(weights: Mapping[str, float], training: Files) -> None:
 
 
 def _is_about_the_data(file: Path) -> bool:
-    """Return whether `file` is a README, a licence, or a description that `datasets` writes."""
+    """Return whether `file` is a README, a licence, or a description or cache of `datasets`."""
+    if _CACHE_OF_DATASETS.fullmatch(file.name):
+        return True
     is_saved_state = file.name == "state.json" and file.with_name("dataset_info.json").exists()
     return is_saved_state or bool(_ABOUT_THE_DATA.fullmatch(_stem(file).lower()))
 

@@ -1,8 +1,10 @@
 """Applying the model's chat template, and checking that it writes all of a chat."""
 
+import datetime
 import functools
 import itertools
 import json
+import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
@@ -21,6 +23,8 @@ PROBE_CALL = {
     "function": {"name": "probe", "arguments": {"probe": PROBE}},
 }
 
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
 
 class Template:
     """A tokenizer's chat template.
@@ -28,15 +32,23 @@ class Template:
     Args:
         tokenizer: The model's Hugging Face tokenizer.
         inline: The parts of a chat to write into its messages' text. See `inlined`.
+        day: The date that the template writes as today's, in ISO format. None: today.
+
+    Attributes:
+        day: That date, or None if the template writes no date.
     """
 
-    def __init__(self, tokenizer: Any, inline: Collection[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: Any, inline: Collection[str] = (), day: str | None = None
+    ) -> None:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         self._tokenizer, self._inline = tokenizer, inline
         self._render: Any = render_jinja_template
         self._special = tokenizer.special_tokens_map
         self._known_as_written: set[Any] = set()
+        has_date = "strftime_now" in str(tokenizer.chat_template)
+        self.day = (day or datetime.date.today().isoformat()) if has_date else None
 
     def prepared(self, chat: Chat) -> Chat:
         """Return `chat` as the template takes it, or raise if the template would drop a part."""
@@ -68,6 +80,8 @@ class Template:
     def _apply(self, messages: list[Message], tools: Any, asks: bool) -> str:
         # `apply_chat_template` calls this too, after conversions that double a short chat's cost.
         template = self._tokenizer.get_chat_template(tools=tools)
+        if self.day:
+            template = _as_on(self.day, template)
         [text], _ = self._render(
             [messages], tools, chat_template=template, add_generation_prompt=asks, **self._special
         )
@@ -103,6 +117,8 @@ class Template:
         for index, message in enumerate(chat.messages):
             is_learnt = index in learnt
             place = message["role"], index == 0, is_learnt, "tool_calls" in message
+            if len(message) == 2 and (place, "") in known and "</think>" not in message["content"]:
+                continue  # Most messages have only their text, which is known to be written.
             for what, probe in _probes(message, is_learnt):
                 if (place, what) not in known:
                     later = [] if is_learnt else chat.messages[index + 1 :]
@@ -137,6 +153,13 @@ class Template:
                         "the messages' text, or set chat_template=FILE."
                     )
         return "Mend the chat, or set chat_template=FILE."
+
+
+@functools.lru_cache(maxsize=8)
+def _as_on(day: str, template: str) -> str:
+    """Return `template` with `day` in place of today's date. A function can't be passed to it."""
+    date = datetime.date.fromisoformat(day)
+    return _TODAY.sub(lambda call: call[1] + date.strftime(call[2]) + call[1], template)
 
 
 def _probes(message: Message, is_learnt: bool) -> Iterator[tuple[str, Message]]:
