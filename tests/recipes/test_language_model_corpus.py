@@ -157,19 +157,19 @@ def test_a_book_is_held_out_in_the_same_spans_whatever_the_max_length(tmp_path, 
 
 @pytest.mark.parametrize("mix", [{}, {"a": 1}])
 def test_the_pairs_of_one_prompt_are_held_out_together(tmp_path, mix):
-    def pairs(prompts):
+    def pairs(prompts, answers):
         rows = [
             {"prompt": f"p{prompt}", "chosen": " dog", "rejected": f" cat {n}"}
-            for n in range(5)
+            for n in range(answers)
             for prompt in range(prompts)
         ]
         found = corpus(write_lines(tmp_path / "a.jsonl", rows), mix=mix).examples
         decode = chat_model.tokenizer().decode
         return [[decode(pair.chosen.tokens) for pair in found[s]] for s in ("train", "val")]
 
-    train, val = pairs(40)
+    train, val = pairs(40, 5)
     assert (len(train), len(val)) == (190, 10) and not set(train) & set(val)
-    assert list(map(len, pairs(1))) == [4, 1]
+    assert list(map(len, pairs(1, 40))) == [38, 2]
 
 
 def test_a_sources_holdout_does_not_depend_on_max_length(tmp_path):

@@ -42,16 +42,18 @@ class Examples(Dataset[Example | Preference]):
         # Adjacent spans of a text form one stretch. A stretch in the middle of its text begins with
         # the token before it, as the context of its first token.
         continues = chosen & np.roll(chosen, 1) & (kinds == Kind.MORE_TEXT)
-        first, last = (np.flatnonzero(chosen & ~np.roll(continues, by)) for by in (0, -1))
+        first = np.flatnonzero(chosen & ~continues)
+        last = np.flatnonzero(chosen & ~np.roll(continues, -1))
         starts = rows["start"][first] - (kinds[first] == Kind.MORE_TEXT)
         ends = rows["start"][last] + rows["length"][last]
-        windows = np.maximum(-((starts + 1 - ends) // (max_length - 1)), 0)
+        targets, stride = np.maximum(ends - starts - 1, 0), max_length - 1
+        windows = (targets + stride - 1) // stride
         is_text = kinds[first] <= Kind.MORE_TEXT
         counts = np.where(is_text, windows, has_answer(rows, max_length)[first])
 
         window = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         self._places = np.repeat(np.stack([first, starts, ends]), counts, axis=1)
-        self._places[1] += window * (max_length - 1)
+        self._places[1] += window * stride
         self.names = rows["name"][self._places[0]] + window.astype(np.uint64)
 
     def __len__(self) -> int:

@@ -99,24 +99,22 @@ def _usable_choice(rows: np.ndarray, is_usable: np.ndarray) -> np.ndarray:
 def _first_choice(rows: np.ndarray) -> np.ndarray:
     """Return the names of a twentieth of the documents or spans: those with the lowest hashes."""
     rows = rows[rows["kind"] != Kind.REJECTED]
-    if _has_several_prompts(rows):
-        prompts = np.unique(rows["prompt_name"])
+    prompts = np.unique(rows["prompt_name"][rows["kind"] == Kind.CHOSEN])
+    if len(prompts) > 1:
         return prompts[: _count_held_out(len(prompts))]
     begins = rows["kind"] != Kind.MORE_TEXT
     spans = np.diff(np.flatnonzero(begins), append=len(rows))
     is_whole = np.repeat((4 * spans <= len(rows)) & (len(spans) >= ONE_IN), spans)
-    names = np.where(is_whole, _names_of_documents(rows), rows["name"])[begins | ~is_whole]
-    sizes = np.where(is_whole, np.repeat(spans, spans), 1)[begins | ~is_whole]
+    is_candidate = begins | ~is_whole
+    names = np.where(is_whole, _sums_of_spans(rows), rows["name"])[is_candidate]
+    sizes = np.where(is_whole, np.repeat(spans, spans), 1)[is_candidate]
     lowest = np.argsort(names)[: _count_held_out(len(names))]
-    return names[lowest[np.cumsum(sizes[lowest]) - sizes[lowest] < MOST_SPANS_HELD_OUT]]
+    spans_before = np.cumsum(sizes[lowest]) - sizes[lowest]
+    return names[lowest[spans_before < MOST_SPANS_HELD_OUT]]
 
 
 def _count_held_out(total: int) -> int:
     return min(max(total // ONE_IN, 1), MOST_HELD_OUT)
-
-
-def _has_several_prompts(rows: np.ndarray) -> bool:
-    return bool((rows["prompt_name"] != rows["prompt_name"][:1]).any())
 
 
 def copies(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
