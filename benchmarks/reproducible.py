@@ -5,6 +5,7 @@ the peak of the gradients that the step holds, counted by PyTorch's allocator on
 """
 
 import argparse
+import gc
 import json
 import math
 import os
@@ -78,6 +79,7 @@ def extra_copies(batches: int) -> float:
         trainer = trainer_of(network, batches, reproducible)
         step = [(torch.randn(1, 256), torch.zeros(1, dtype=torch.long))] * batches
         step = step[trainer.rank :: trainer.world_size]
+        gc.collect()  # An earlier trainer would otherwise be freed during the count.
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
             trainer.step(*step)
             trainer.step(*step)

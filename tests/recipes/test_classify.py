@@ -45,12 +45,17 @@ def test_the_validation_folder_has_many_names(tmp_path, opened, val):
 @pytest.mark.parametrize("other", ["car", "train", "test"])
 def test_without_a_split_some_of_each_class_are_held_out(tmp_path, opened, caplog, other):
     data = write_classes(tmp_path / "data", 10, {"bus": (200, 40, 40), other: (40, 40, 200)})
+    keys = ["holdout=0.2"]
+    if other == "test":  # It may as well hold unlabelled test pictures.
+        with pytest.raises(ts.InputError, match=r"With train_split=\. it is trained on"):
+            opened(data, *keys)
+        keys.append("train_split=.")
     with caplog.at_level("INFO", "truestep"):
-        splits = opened(data, "holdout=0.2").splits
+        splits = opened(data, *keys).splits
     assert "4 of the 20 pictures are held out" in caplog.text
     assert labels(splits.val) == [0, 0, 1, 1]
     assert len({*splits.train.paths, *splits.val.paths}) == 20
-    assert opened(data, "holdout=0.2", "seed=5").splits.val.paths == splits.val.paths
+    assert opened(data, *keys, "seed=5").splits.val.paths == splits.val.paths
 
 
 def test_cifar_binaries_are_read_as_planes(tmp_path, opened):

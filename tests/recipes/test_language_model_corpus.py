@@ -180,7 +180,7 @@ def test_a_sources_holdout_does_not_depend_on_max_length(tmp_path):
 
 
 def test_scored_documents_that_are_also_trained_on_are_counted(tmp_path, caplog):
-    for name, rows in {"all": PAIRS[:8], "testset": PAIRS[9:4:-1], "val": PAIRS[9:]}.items():
+    for name, rows in {"all": PAIRS[:8], "testset": PAIRS[9:4:-1], "heldout": PAIRS[9:]}.items():
         write_lines(tmp_path / f"data/{name}.jsonl", rows)
     (tmp_path / "data/cache-0123456789abcdef.arrow").write_text("what Dataset.map leaves")
     assert list(map(len, corpus(tmp_path / "data").examples.values())) == [8, 15, 5]

@@ -4,12 +4,15 @@ import itertools
 import threading
 import time
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 from support import ranks, stuck, tiny
+from truestep._support.loading import without_garbage_collection
 from truestep.training.watchdog import places, stalls, stragglers, watchdog
 from truestep.training.watchdog.places import Place
 
@@ -163,3 +166,15 @@ def test_the_time_that_a_laptop_sleeps_does_not_count(monkeypatch):
     monkeypatch.setattr(watchdog, "time", types.SimpleNamespace(monotonic=lambda: now[-1]))
     looks = tiny.trainer_for(tiny.mlp())._watchdog._looks(ended)
     assert list(itertools.islice(looks, 3)) == [1, 1, 1]
+
+
+def test_a_look_at_the_stack_keeps_no_tensor_alive():
+    def forward():
+        activation = torch.ones(3)
+        with ThreadPoolExecutor(1) as pool:
+            arguments = {"has_peers": True, "on_host": True}
+            pool.submit(places.place_of, threading.get_ident(), **arguments).result()
+        return weakref.ref(activation)
+
+    with without_garbage_collection():
+        assert forward()() is None

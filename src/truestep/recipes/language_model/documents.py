@@ -352,10 +352,10 @@ def _is_bad_answer(origin: str, record: Record) -> bool:
     if "kto_tag" in record and not flag_of(origin, record, "kto_tag"):
         return True
     label = str(record.get("label")).strip().lower()
-    if label in ("0", "0.0"):
+    if label in ("0", "0.0", "no", "bad"):
         raise InputError(
-            f"{origin}: 'label' is 0, which may mark a bad answer or name a class. Write false for "
-            "a bad answer, or ignore the labels with columns.label=false."
+            f"{origin}: 'label' is {label}, which may mark a bad answer or name a class. Write "
+            "false for a bad answer, or ignore the labels with columns.label=false."
         )
     return label == "false"
 

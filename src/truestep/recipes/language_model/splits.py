@@ -17,7 +17,7 @@ logger = logging.getLogger("truestep")
 
 _WORDS = {
     "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "dev", "eval"),
+    "val": ("val", "valid", "validation", "dev", "eval", "heldout", "holdout"),
     "test": ("test", "testing"),
 }
 SPLIT_OF_WORD = {

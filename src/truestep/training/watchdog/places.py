@@ -114,17 +114,23 @@ class Place:
         return line, "\n".join(filter(None, [*texts, missing]))
 
 
-def place_of(thread: int, *, has_peers: bool) -> Place:
-    """Return where the thread with that identifier is. `has_peers` is False in a single process."""
+def place_of(thread: int, *, has_peers: bool, on_host: bool) -> Place:
+    """Return where the thread with that identifier is.
+
+    `has_peers` is False in a single process, and `on_host` says that the job computes on the CPU.
+    """
     # In Python 3.11, a collection that begins inside `_current_frames` can deadlock.
     with without_garbage_collection():
         tops = sys._current_frames()
-    # No frame may outlive this call, since it would keep its tensors alive.
+    # No frame may outlive this call, since it would keep its tensors alive. This thread's frame
+    # would refer to itself through `tops`, and so keep the others until a garbage collection.
+    del tops[threading.get_ident()]
     frames = _frames(tops.pop(thread))
     stack = list(map(_summary, frames))
     names = [frame.name for frame in stack]
     activity = _activity(names)
-    helpers = [list(map(_summary, _frames(tops[other]))) for other in _helpers(activity, set(tops))]
+    others = [] if on_host and activity == BACKWARD else _helpers(activity, set(tops))
+    helpers = [list(map(_summary, _frames(tops[other]))) for other in others]
     return Place(
         activity,
         _hook(frames, names),

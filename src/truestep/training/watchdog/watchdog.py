@@ -100,7 +100,7 @@ class Watchdog:
                     stall.end()
                 if size == 1:
                     continue
-            place = place_of(thread, has_peers=size > 1)
+            place = place_of(thread, has_peers=size > 1, on_host=self._ranks.device.is_host)
             self._patience.observe(place, seconds)
             if size > 1 and latest[0] != first[0]:
                 self._stragglers.observe(place, seconds, latest[0])
