@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import truestep as ts
+from truestep.parallel import tree_sum
 
 
 def digest(*tables):
@@ -282,6 +283,7 @@ def outcome(job, folder=None, max_steps=None, **more):
 def whole_and_in_part(threads, folder, max_steps):
     """Each job's unbroken run, and the next part of a run that other numbers of ranks began."""
     torch.set_num_threads(threads)
+    tree_sum._BUCKET_BYTES = 4096  # The larger of these networks then have several.
     return {job.__name__: (outcome(job), outcome(job, folder, max_steps)) for job in JOBS}
 
 

@@ -134,13 +134,19 @@ class Device:
 
     @contextlib.contextmanager
     def deterministic(self) -> Iterator[None]:
-        """Allow only deterministic kernels inside."""
-        before = torch.get_deterministic_debug_mode()
+        """Allow only deterministic kernels inside.
+
+        PyTorch would then also fill each new tensor with NaN, which costs a CNN's step about 5%.
+        """
+        memory: Any = torch.utils.deterministic
+        mode, fills = torch.get_deterministic_debug_mode(), memory.fill_uninitialized_memory
         torch.set_deterministic_debug_mode("error")
+        memory.fill_uninitialized_memory = False
         try:
             yield
         finally:
-            torch.set_deterministic_debug_mode(before)
+            torch.set_deterministic_debug_mode(mode)
+            memory.fill_uninitialized_memory = fills
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ then gets one slice of all ranks' subtrees, completes the tree for that slice, a
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +21,9 @@ T = TypeVar("T")
 
 GradientTable = dict[Tensor, Tensor]
 """The gradient of each parameter that has one."""
+
+_BUCKET_BYTES = 2**23
+"""Gradients are exchanged in parts, so that each part can reuse the memory of the one before."""
 
 _ALIGNMENT = 256
 """Gradients in a flat buffer start at multiples of this many elements. Some kernels add in another
@@ -81,8 +85,8 @@ def complete_over_ranks(
     bounds = [0, *itertools.accumulate(batches_by_rank)]
     ranges = [_subtrees_within(bounds[-1], *pair) for pair in itertools.pairwise(bounds)]
     gradients: GradientTable = {}
-    for dtype in dict.fromkeys(parameter.dtype for parameter in parameters):
-        flat = _FlatGradients([p for p in parameters if p.dtype == dtype], ranks.size)
+    for bucket in _buckets(parameters):
+        flat = _FlatGradients(bucket, ranks.size)
         slices: dict[range, Tensor] = {}
         for turn in range(max(map(len, ranges))):
             if turn < len(subtrees):
@@ -96,6 +100,15 @@ def complete_over_ranks(
         ranks.gather_slices_(flat.slices, tree.subtrees[0][1])
         gradients |= flat.views
     return gradients
+
+
+def _buckets(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Divide the parameters into lists of one dtype, and of about `_BUCKET_BYTES` each."""
+    buckets, passed = defaultdict(list), 0
+    for parameter in parameters:
+        buckets[parameter.dtype, passed // _BUCKET_BYTES].append(parameter)
+        passed += parameter.nbytes
+    return list(buckets.values())
 
 
 def _subtrees_within(batches: int, start: int, stop: int) -> list[range]:
