@@ -26,9 +26,10 @@ from truestep.recipes.classify.source import ClassifySource, Labelled, Listing
 from truestep.recipes.classify.table_search import TABLE_SUFFIXES
 from truestep.recipes.classify.user_dataset import UserPictures, read_user_dataset
 from truestep.recipes.common.files import RunFiles
+from truestep.recipes.common.garbage import no_full_collections
 from truestep.recipes.common.holdout import SAMPLE_FILE_NAME, Contents, Holdout, digest
 from truestep.recipes.common.inventory import Inventory
-from truestep.recipes.common.layouts import first_fit, no_full_collections
+from truestep.recipes.common.layouts import first_fit
 from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import some, tidy
 

@@ -1,8 +1,6 @@
 """The interface of a layout, which is one way to arrange pictures and their labels in files."""
 
-import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -51,23 +49,3 @@ Layout = Callable[[Given], Found | None]
 
 It raises `InputError` if the data has its layout but is faulty or ambiguous.
 """
-
-
-@contextmanager
-def no_full_collections() -> Iterator[None]:
-    """Keep Python's garbage collector to young objects while a large listing is built.
-
-    A full collection would visit the whole listing and free nothing, so that the start would take
-    longer than in proportion to the number of pictures.
-    """
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, 1 << 30)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, middle, old)
-
-
-def first_fit(layouts: Iterable[Layout[Given, Found]], source: Given) -> Found | None:
-    """Return what the first of `layouts` that fits reads from `source`, or None if none fits."""
-    return next((found for layout in layouts if (found := layout(source)) is not None), None)

@@ -24,6 +24,7 @@ from rich.filesize import decimal
 
 from truestep.errors import InputError
 from truestep.recipes.common.files import PARTIAL, write_whole_folder
+from truestep.recipes.common.garbage import no_full_collections
 from truestep.recipes.common.shards.cache import cache_folder
 from truestep.recipes.language_model.encoding import Row
 
@@ -167,6 +168,7 @@ def _is_whole(folder: Path) -> bool:
     return False
 
 
+@no_full_collections()
 def _write(folder: Path, files: Sequence[str], encode: Encode) -> None:
     facts: dict[str, Any] = {}
     with ExitStack() as stack:

@@ -18,7 +18,7 @@ from truestep.recipes.language_model.documents import WORD_BOUNDARY, Chat, Compl
 from truestep.recipes.language_model.template import Template
 
 USUAL_MAX_LENGTH = 2048
-_CHARACTERS_AT_ONCE = 1 << 18
+_CHARACTERS_AT_ONCE = 1 << 20
 
 
 class Kind(enum.IntEnum):

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from truestep.errors import InputError
+from truestep.recipes.common.garbage import no_full_collections
 from truestep.recipes.common.holdout import Holdout, digest
 from truestep.recipes.common.images import PixelRange, examine, image_size
-from truestep.recipes.common.layouts import no_full_collections
 from truestep.recipes.common.members import Location
 from truestep.recipes.common.reader import PictureReader
 from truestep.recipes.common.text import tidy
