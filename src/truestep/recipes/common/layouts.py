@@ -1,6 +1,6 @@
 """The interface of a layout, which is one way to arrange pictures and their labels in files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -49,3 +49,8 @@ Layout = Callable[[Given], Found | None]
 
 It raises `InputError` if the data has its layout but is faulty or ambiguous.
 """
+
+
+def first_fit(layouts: Iterable[Layout[Given, Found]], source: Given) -> Found | None:
+    """Return what the first of `layouts` that fits reads from `source`, or None if none fits."""
+    return next((found for layout in layouts if (found := layout(source)) is not None), None)
