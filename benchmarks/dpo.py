@@ -91,6 +91,7 @@ def by_truestep(network: Any, pairs: list[Pair], steps: int, after_step: AfterSt
 
     batch = {side: padded(pairs, side) for side in ("chosen", "rejected")}
     options: dict[str, Any] = {"device": "cpu", "clip_grad": True, "clip_value": 1.0}
+    options["keep_freed_memory"] = False  # The allocator is the same for all who share the process.
     trainer = ts.create_trainer(network, ts.DPO(BETA), adamw(network), **options)
     trainer.train(1, [batch] * steps, callbacks=[Report()], progress=False)
 

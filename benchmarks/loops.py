@@ -25,7 +25,11 @@ class Tick(ts.Callback):
 def truestep_trainer(
     network: nn.Module, optimizer: Any, loss: Any = None, **options: Any
 ) -> ts.Trainer:
-    """A trainer with the clipping and the average that every contender has."""
+    """A trainer with the clipping and the average that every contender has.
+
+    Contenders may share the process, so by default it leaves the allocator as the others have it.
+    """
+    options = {"keep_freed_memory": False} | options
     return ts.create_trainer(
         network,
         loss or nn.CrossEntropyLoss(),

@@ -61,6 +61,7 @@ def by_hand(network: Any, batch: dict[str, torch.Tensor], autocast: bool) -> Ste
 
 def by_truestep(network: Any, batch: dict[str, Any], loss: Any = None, **options: Any) -> Steps:
     optimizer = torch.optim.AdamW(network.parameters())
+    options["keep_freed_memory"] = False  # The allocator is the same for all who share the process.
     trainer = ts.create_trainer(network, loss, optimizer, device="cpu", **options)
     return lambda count: trainer.train(trainer.epoch + 1, [batch] * count)
 

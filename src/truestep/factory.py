@@ -73,6 +73,7 @@ def create_trainer(
     reproducible: bool = False,
     reproducible_threads: int = 1,
     fingerprint_every: int | None = None,
+    keep_freed_memory: bool = True,
 ) -> Trainer:
     """Build a `Trainer` for a network, a loss and an optimizer. The options combine freely.
 
@@ -208,6 +209,10 @@ def create_trainer(
             many steps. The ranks compare theirs then and before each save, and raise
             `RankMismatchError` if they differ. `None` is 100 under `reproducible`, and otherwise
             0, which is off.
+        keep_freed_memory: While `train` or `running` computes on a CPU, have glibc keep the memory
+            that a step frees, so that the next step has no page faults. The memory is returned
+            afterwards. Nothing is done if a `MALLOC_*` variable or `GLIBC_TUNABLES` configures
+            the allocator. Pass `False` if your program calls `mallopt`.
 
     Returns:
         The trainer. Under `torchrun`, every rank must make this call.

@@ -19,7 +19,7 @@ class Options(SimpleNamespace):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         flags = ("drop_overflow_update", "data_is_sharded", "deterministic", "compile", "sink")
-        for name in (*flags, "allow_changed_data", "reproducible"):
+        for name in (*flags, "allow_changed_data", "reproducible", "keep_freed_memory"):
             check_flag(name, getattr(self, name))
         self.deterministic: bool = self.deterministic or self.reproducible
         if options["fingerprint_every"] is None:

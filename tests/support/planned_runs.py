@@ -50,9 +50,8 @@ def tokens(samples=4):
 def train(job, estimate):
     layout, (network, loss, batch) = estimate.layout, job(estimate.batch_size)
     optimizer = torch.optim.AdamW(network.parameters())
-    trainer = ts.create_trainer(
-        network, loss, optimizer, strategy=estimate.strategy, **estimate.options
-    )
+    options = estimate.options | {"keep_freed_memory": False}  # `resident_peak` calls `mallopt`.
+    trainer = ts.create_trainer(network, loss, optimizer, strategy=estimate.strategy, **options)
     trainer.train(1, [batch] * (2 * layout.passes * layout.division.data_ranks))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from truestep.data.source import BatchSource
+from truestep.devices.allocator import freed_memory_kept
 from truestep.optim.added import RestoredGroups
 from truestep.parallel.ranks import RankStatus
 from truestep.step.runner import StepRunner
@@ -31,6 +32,7 @@ class Run:
             a limit has ended training between two regular ones, or repeats a saved evaluation.
         is_under_way: Whether steps are being taken. It is False in the hooks that begin and end
             training.
+        keeps_freed_memory: The option `keep_freed_memory`.
         source, eval_sources: The training and evaluation data, if the trainer reads it.
     """
 
@@ -38,6 +40,7 @@ class Run:
     evaluator: Evaluator
     callbacks: CallbackList[Any]
     restored_groups: RestoredGroups
+    keeps_freed_memory: bool
     source: BatchSource | None = None
     eval_sources: EvalSources | None = None
 
@@ -56,6 +59,8 @@ class Run:
         checkpoint is from a later call of `train`, so the parameter groups that it added are taken
         out of the optimizers on exit, for the script to add again.
         """
+        if self.keeps_freed_memory and self._ranks.device.is_host:
+            exits.enter_context(freed_memory_kept())
         exits.callback(self.signals.uninstall)
         if self.source is not None:
             exits.callback(self.source.close)

@@ -231,6 +231,7 @@ class Trainer:
             eval_sources=None if eval_data is None else self._eval_sources("eval_data", eval_data),
             limits=limits,
             restored_groups=self._restored_groups,
+            keeps_freed_memory=self._options.keep_freed_memory,
         )
         try:
             with self._isolated(), self._watchdog.watching():
@@ -282,6 +283,7 @@ class Trainer:
             evaluator=self._evaluator,
             callbacks=self._callbacks,
             restored_groups=self._restored_groups,
+            keeps_freed_memory=self._options.keep_freed_memory,
             progress=self._progress,
             generators=self._generators,
             isolated=self._isolated,

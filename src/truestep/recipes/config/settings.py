@@ -286,6 +286,8 @@ class TrainerSettings(Section):
     """Use the channels-last memory format for images. auto does so where that is faster."""
     sink: bool = _TRAINER["sink"]
     """On a GPU, replay the step as a CUDA graph."""
+    keep_freed_memory: bool = _TRAINER["keep_freed_memory"]
+    """On a CPU, keep the memory that a step frees for the next step, which saves page faults."""
     timeout_seconds: Annotated[float, Field(gt=0, le=1e9)] = _TRAINER["timeout_seconds"]
     """How long a rank waits for the others before it fails. Warnings of a stuck job come sooner."""
     local_buffers: list[str] | None = _TRAINER["local_buffers"]

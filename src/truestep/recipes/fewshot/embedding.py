@@ -27,6 +27,7 @@ _UNFINISHED = "embedder-step-{}.safetensors"
 # The embedder's trainer gets only these options. The rest name LEO's layers or are tuned for LEO.
 _SHARED_OPTIONS = {"amp_level", "amp_dtype", "strategy", "device", "seed", "deterministic"}
 _SHARED_OPTIONS |= {"channels_last", "timeout_seconds", "reproducible", "reproducible_threads"}
+_SHARED_OPTIONS |= {"keep_freed_memory"}
 
 
 def keep_embedder(
