@@ -3,9 +3,13 @@
 An entry is a folder that is named by a hash of all that decides its contents. It is written under
 another name while a lock is held, and then renamed. So an entry is whole or absent, and a second
 writer waits for the first and uses its result.
+
+A process holds a shared lock on each entry that it uses. A writer deletes the entries that no
+process has locked, and that none has opened for `_DAYS_KEPT` days.
 """
 
 import atexit
+import fcntl
 import functools
 import itertools
 import json
@@ -13,6 +17,8 @@ import logging
 import os
 import shutil
 import tempfile
+import time
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -33,6 +39,7 @@ logger = logging.getLogger("truestep")
 _VARIABLE = "HF_DATASETS_CACHE"
 _FACTS = "facts.json"
 _TOKENS_AT_ONCE = 1 << 17
+_DAYS_KEPT = 14
 _ROW = np.dtype(
     [
         ("start", "<i8"),  # the index of the row's first token
@@ -74,6 +81,8 @@ class Arrays(NamedTuple):
 class Entry:
     """The encoded rows of some files. It is pickled as its path, for a loader's workers.
 
+    The folder is not pruned while this object exists.
+
     Attributes:
         folder: The entry's folder.
         files: The names of the files, for messages.
@@ -82,6 +91,11 @@ class Entry:
 
     def __init__(self, folder: Path, files: Sequence[str]) -> None:
         self.folder, self.files = folder, list(files)
+        descriptor = os.open(folder / _FACTS, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        with suppress(OSError):  # The file system may have no locks, or be read-only.
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            os.utime(descriptor)
         self.facts = json.loads((folder / _FACTS).read_bytes())
 
     @property
@@ -96,39 +110,55 @@ class Entry:
 def cached(key: str, files: Sequence[str], encode: Encode) -> Entry:
     """Return the entry `key`, which is first written from `encode` unless the cache has it."""
     root = cache_folder() / "tokens"
-    folder = root / key
-    if not _is_whole(folder):
-        folder = _writable(root) / key
-        try:
-            with _lock(folder.parent, key):
-                if not _is_whole(folder):
-                    shutil.rmtree(folder, ignore_errors=True)
-                    _remove_unfinished(folder.parent)
-                    write_whole_folder(folder, lambda partial: _write(partial, files, encode))
-                    _mapped.cache_clear()
-                    logger.info(
-                        "The tokens take %s of the %s in %s, which may be deleted between runs.",
-                        *(_size(folder), _size(folder.parent), folder.parent),
-                    )
-        except OSError as error:
-            if error.filename and not str(error.filename).startswith(str(folder.parent)):
-                raise
-            raise InputError(
-                f"can't write the encoded data to {folder.parent}: {error.strerror or error}. Make "
-                f"room there, or set the environment variable {_VARIABLE} to another folder."
-            ) from None
-    return Entry(folder, files)
+    if entry := _opened(root / key, files):
+        return entry
+    folder = _writable(root) / key
+    try:
+        with _lock(folder.parent, key):
+            if entry := _opened(folder, files):
+                return entry
+            shutil.rmtree(folder, ignore_errors=True)
+            _prune(folder.parent)
+            write_whole_folder(folder, lambda partial: _write(partial, files, encode))
+            _mapped.cache_clear()
+            logger.info(
+                "The tokens take %s of the %s in %s, which keeps unused tokens for %d days.",
+                *(_size(folder), _size(folder.parent), folder.parent, _DAYS_KEPT),
+            )
+            return Entry(folder, files)
+    except OSError as error:
+        if error.filename and not str(error.filename).startswith(str(folder.parent)):
+            raise
+        raise InputError(
+            f"can't write the encoded data to {folder.parent}: {error.strerror or error}. Make "
+            f"room there, or set the environment variable {_VARIABLE} to another folder."
+        ) from None
+
+
+def _opened(folder: Path, files: Sequence[str]) -> Entry | None:
+    """Return the entry in `folder`, or None if any of its files is missing or cut short."""
+    with suppress(OSError, ValueError, KeyError):
+        entry = Entry(folder, files)
+        if all((folder / name).stat().st_size == entry.facts["bytes"][name] for name in _DTYPES):
+            return entry
+    return None
 
 
 def _lock(root: Path, key: str) -> FileLock:
     return FileLock(root / f".{key}.lock")
 
 
-def _remove_unfinished(root: Path) -> None:
-    """Delete the folders that killed writers have left. A living writer holds its lock."""
-    for partial in root.glob(f"{PARTIAL}*"):
+def _prune(root: Path) -> None:
+    """Delete the entries that are long unused, and the folders that killed writers have left."""
+    for partial in root.glob(f"{PARTIAL}*"):  # A living writer holds its lock.
         with suppress(OSError), _lock(root, partial.name.removeprefix(PARTIAL)).acquire(timeout=0):
             shutil.rmtree(partial)
+    oldest = time.time() - _DAYS_KEPT * 24 * 3600
+    for facts in root.glob(f"[!.]*/{_FACTS}"):
+        with suppress(OSError), facts.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if facts.stat().st_mtime < oldest:
+                shutil.rmtree(facts.parent)
 
 
 def _size(folder: Path) -> str:
@@ -158,14 +188,6 @@ def _stand_in(root: Path) -> Path:
     folder = tempfile.mkdtemp(prefix="truestep-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
-
-
-def _is_whole(folder: Path) -> bool:
-    """Return whether the entry exists, and none of its files has been deleted or cut short."""
-    with suppress(OSError, ValueError, KeyError):
-        sizes = json.loads((folder / _FACTS).read_bytes())["bytes"]
-        return all((folder / name).stat().st_size == sizes[name] for name in _DTYPES)
-    return False
 
 
 @no_full_collections()
