@@ -139,7 +139,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.jsonl").write_text("\n".join(lines), "utf-8")
-        Path(folder, "val.jsonl").write_text(lines[0], "utf-8")  # Then none is held out.
+        Path(folder, "val.jsonl").write_text('{"text": "With this file, none is held out."}')
 
         def trial(name: str) -> float:
             outcomes[name].append(last := in_new_process(sides[name], options.model, Path(folder)))

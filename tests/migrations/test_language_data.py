@@ -28,6 +28,10 @@ def test_it_goes_on_with_the_same_tokens_and_holdout(tmp_path):
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("/SCRATCH", str(tmp_path)))
     assert examples_of(run) == expected["examples"]
+    copy = shutil.copyfile(data / "training_data/test.jsonl", data / "val.jsonl")
+    trained_on = examples_of(run)["train"]  # That release trained on copies of scored records.
+    assert sorted(trained_on) == sorted(expected["examples"]["train"] + expected["examples"]["val"])
+    copy.unlink()
     assert examples_of(run, shutil.copytree(data, tmp_path / "copy")) == expected["examples"]
     scores = json.loads(truestep("eval", run, "--json").out)
     assert scores == pytest.approx(summary(run)["eval"], rel=1e-4)

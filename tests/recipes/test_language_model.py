@@ -15,6 +15,7 @@ from support import ranks
 from support.chat_model import (
     PAIRS,
     TEMPLATE,
+    VALIDATION,
     chat,
     run_without_loading,
     write_lines,
@@ -29,7 +30,6 @@ from truestep.recipes.runner.trained import TrainedRun
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
-VALIDATION = PAIRS[8:12] + PAIRS[:1]
 BRIEF = "lr=0.01", "samples=0", "score_before=false"
 
 
@@ -218,7 +218,7 @@ def test_a_resumed_run_equals_an_unbroken_one(model, pairs, tmp_path, keys):
 def test_after_chats_a_prompt_is_a_users_message_and_text_stays_text(model, tmp_path):
     hostile, run = "<b>[red]\x1b[2J", tmp_path / "run"
     data = write_lines(tmp_path / "chats.jsonl", [chat("Hund", hostile)])
-    keys = f"val_data={write_lines(tmp_path / 'more.jsonl', [chat('Hund', hostile)])}", "lr=0.03"
+    keys = f"val_data={write_lines(tmp_path / 'more.jsonl', [chat('Maus', hostile)])}", "lr=0.03"
     train(model, data, run, *keys, "epochs=40", "eval_every_steps=40", "checkpoint.every_epochs=40")
     assert truestep("predict", run, "Hund", data).out == "<b>[red]\\x1b[2J\n" * 2
     page = (run / "report.html").read_text()
@@ -300,8 +300,17 @@ def test_doctor_and_explain_work_on_it(model, pairs, tmp_path):
 
 def test_a_dry_run_counts_the_tokens(model, pairs, tmp_path):
     said = train(model, pairs, tmp_path / "run", "lora=true", "--dry-run").out
-    assert "The val split has 5 examples and 33 tokens, of which the loss covers 10." in said
+    assert "The val split has 5 examples and 34 tokens, of which the loss covers 10." in said
     assert "lr: 0.0002" in said and not (tmp_path / "run").exists()
+
+
+def test_the_default_max_length_may_not_cut_most_examples(tmp_path):
+    model = write_model(tmp_path / "model", max_position_embeddings=4096)
+    data = write_lines(tmp_path / "a.jsonl", [chat(a, "?!" * 1100) for a in "abc"] + PAIRS[:2])
+    said = refusal(*command(model, data, tmp_path / "run", "--dry-run"))
+    assert "Raise it to at most 4096, or set max_length=2048" in said
+    said = train(model, data, tmp_path / "run", "max_length=2048", "--dry-run").err
+    assert "3 of 5 examples are cut" in said
 
 
 def test_a_resume_notices_reordered_lines(model, tmp_path):
@@ -317,7 +326,7 @@ def test_a_base_model_learns_the_end_of_a_turn_and_stops_there(tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text(TEMPLATE.replace("{{ eos_token }}", "<s>"))
     data = write_lines(tmp_path / "chats.jsonl", [chat("Hund", "dog")])
-    keys = f"val_data={write_lines(tmp_path / 'more.jsonl', [chat('Hund', 'dog')])}", "lr=0.03"
+    keys = f"val_data={write_lines(tmp_path / 'more.jsonl', [chat('Maus', 'dog')])}", "lr=0.03"
     keys += f"chat_template={template}", "epochs=30", "eval_every_steps=30", "max_new_tokens=9"
     train(base, data, run, *keys, "checkpoint.every_epochs=30")
     assert truestep("predict", run, "Hund").out == "dog\n"

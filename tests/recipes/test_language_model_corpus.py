@@ -5,6 +5,7 @@ import pickle
 import re
 import shutil
 import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ from support.chat_model import PAIRS, chat, write_lines
 from support.corpora import corpus, marked
 from truestep.errors import InputError
 from truestep.recipes.language_model import cache, encoding, records
+from truestep.recipes.language_model.documents import Reader
 from truestep.recipes.language_model.encoding import Encoder, Kind, Row
 
 pytest.importorskip("transformers")
@@ -83,6 +85,19 @@ def test_a_writer_removes_what_killed_writers_left_and_says_what_the_cache_takes
     assert f"bytes of the 50.1 kB in {folder}" in caplog.text
 
 
+def test_a_writer_deletes_old_entries_unless_they_are_in_use(folder):
+    def use(key):
+        return cache.cached(key, ["a"], lambda facts: [(0, ROW)])
+
+    days = {"old": 15, "recent": 13, "in use": 15, "used again": 15}
+    in_use = {key: use(key) for key in days}["in use"]
+    for key, age in days.items():
+        os.utime(folder / key / "facts.json", (time.time() - age * 24 * 3600,) * 2)
+    use("used again"), use("new")
+    assert {each.name for each in folder.glob("[!.]*")} == {*days, "new"} - {"old"}
+    assert in_use.arrays.tokens.tolist() == [5, 6, 7]
+
+
 def test_a_second_writer_waits_and_uses_the_first_writers_entry(monkeypatch):
     is_waiting, writers, lock = threading.Barrier(2), [], cache.FileLock
     monkeypatch.setattr(cache, "FileLock", lambda path: (is_waiting.wait(60), lock(path))[1])
@@ -123,6 +138,16 @@ def test_neither_the_text_nor_its_tokens_are_held_in_memory(tmp_path, monkeypatc
     assert peaks[2] - peaks[1] < 200_000 < examples.lengths().sum()
     assert len(pickled := pickle.dumps(examples)) < 20_000
     assert pickle.loads(pickled)[7].tokens.tolist() == examples[7].tokens.tolist()
+
+
+def test_the_size_of_a_batch_changes_no_token(tmp_path, monkeypatch):
+    rows = [chat("Hund", "dog", "a ", "b"), chat("Hund", "cat"), {"text": "Maus " * 500}, *PAIRS]
+    path, found = write_lines(tmp_path / "a.jsonl", rows), []
+    for characters in (1, 1 << 20):
+        monkeypatch.setattr(encoding, "_CHARACTERS_AT_ONCE", characters)
+        encoder = Encoder(chat_model.tokenizer(), 128, 1000)
+        found.append(list(encoder.encode(Reader().documents(path))))
+    assert found[0] == found[1] and len(found[0]) > len(rows)
 
 
 def learnt_text(examples):
@@ -179,13 +204,66 @@ def test_a_sources_holdout_does_not_depend_on_max_length(tmp_path):
     assert words_of(short) == [word for word in words_of(long) if int(word[1:]) % 2 == 0]
 
 
-def test_scored_documents_that_are_also_trained_on_are_counted(tmp_path, caplog):
-    for name, rows in {"all": PAIRS[:8], "testset": PAIRS[9:4:-1], "heldout": PAIRS[9:]}.items():
+def texts(*numbers):
+    return [{"text": f"d{n}"} for n in numbers]
+
+
+def words_by_split(data, **keys):
+    return {split: words_of(own) for split, own in corpus(data, **keys).examples.items()}
+
+
+def test_scored_documents_are_left_out_of_training(tmp_path, caplog):
+    files = {"all": texts(0, 1, 2, 3, 4, 2), "testset": texts(5, 2), "heldout": texts(4, 6)}
+    for name, rows in files.items():
         write_lines(tmp_path / f"data/{name}.jsonl", rows)
     (tmp_path / "data/cache-0123456789abcdef.arrow").write_text("what Dataset.map leaves")
-    assert list(map(len, corpus(tmp_path / "data").examples.values())) == [8, 15, 5]
+    expected = {"train": ["d0", "d1", "d3"], "val": ["d4", "d6"], "test": ["d5", "d2"]}
+    assert words_by_split(tmp_path / "data") == expected
     [warning] = [each.message for each in caplog.records if each.levelname == "WARNING"]
-    assert re.search(r"has 3 of the test split's .*testset\.jsonl:3", warning)
+    assert re.search(r"train split: 3 of 6 examples are left out.*all\.jsonl:3", warning)
+
+    write_lines(tmp_path / "data/all.jsonl", texts(2, 4))
+    with pytest.raises(InputError, match="all the examples of the train split are left out"):
+        corpus(tmp_path / "data")
+
+
+@pytest.mark.parametrize("mix", [{}, {"main": 1}])
+def test_test_documents_stay_out_of_training_beside_a_holdout(tmp_path, mix):
+    write_lines(tmp_path / "data/train.jsonl", texts(*range(40)))
+    write_lines(tmp_path / "data/test.jsonl", texts(*range(30, 50)))
+    found = words_by_split(tmp_path / "data", mix=mix)
+    assert set(found["train"]) == {f"d{n}" for n in range(30)} - set(found["val"])
+
+
+def test_the_scored_start_of_a_longer_text_is_left_out_of_training(tmp_path):
+    book = [f"w{n}" for n in range(1000, 3000)]
+    for name, words in {"train": book, "val": book[:1000]}.items():
+        write_lines(tmp_path / f"data/{name}.jsonl", [{"text": " ".join(words)}])
+    train = words_by_split(tmp_path / "data")["train"]
+    assert train == book[-len(train) :] and 1000 <= len(train) <= 1250  # A span is 167 words.
+
+
+@pytest.mark.parametrize(("prompts", "left"), [("abc", 2), ("aaa", 3)])
+def test_pairs_of_a_scored_prompt_are_left_out_unless_all_have_it(tmp_path, prompts, left):
+    rows = [
+        {"prompt": p, "chosen": " dog", "rejected": f" {n}"} for n, p in enumerate("a" + prompts)
+    ]
+    write_lines(tmp_path / "data/train.jsonl", rows)
+    write_lines(tmp_path / "data/val.jsonl", rows[:1])
+    assert len(corpus(tmp_path / "data").examples["train"]) == left
+
+
+def test_a_started_run_is_never_scored_on_what_it_has_trained_on(tmp_path):
+    data, run = write_lines(tmp_path / "a.jsonl", texts(0, 1, 2, 3)), tmp_path / "files"
+    val = tmp_path / "b.jsonl"
+    for numbers, scored in {(0, 4): ["d0", "d4"], (1, 5): ["d5"], (0, 2): ["d0"]}.items():
+        found = words_by_split(data, run=run, val_data=write_lines(val, texts(*numbers)))
+        assert found == {"train": ["d1", "d2", "d3"], "val": scored}
+    with pytest.raises(InputError, match="val split are left out, since the run may have trained"):
+        corpus(data, run=run, val_data=write_lines(val, texts(3)))
+    with pytest.raises(InputError, match="trained on all the examples that it could hold out"):
+        corpus(data, run=run)
+    assert len(corpus(data, run=run, is_other=True).examples["val"]) == 4
 
 
 def test_a_run_keeps_its_holdout_when_data_is_added(tmp_path):
@@ -210,7 +288,7 @@ def test_of_other_data_with_splits_only_the_validation_split_is_encoded(tmp_path
 def test_each_source_is_a_dataset(tmp_path):
     names = ["train/wiki/a.md", "train/wiki/b.md", "chat_train-01-of-02.jsonl", "chat_val.jsonl"]
     for number, name in enumerate([*names, "code/train.jsonl"]):
-        write_lines(tmp_path / "data" / name, [{"text": "a"}] * (number + 1))
+        write_lines(tmp_path / "data" / name, [{"text": name}] * (number + 1))
     found = corpus(tmp_path / "data")
     sizes = {name: len(examples) for name, examples in found.sources("train").items()}
     assert sizes == {"chat": 3, "code": 5, "wiki": 2} and list(found.sources("val")) == ["chat"]

@@ -305,9 +305,11 @@ def test_a_name_on_the_hub_is_read_as_written_and_stays_at_its_commit(tmp_path):
 
     rows, tokenizer = AS_WRITTEN + CALLS, chat_model.tokenizer(TOOL_TEMPLATE)
     expected, folder = read(tmp_path, *rows), tmp_path / "repository"
-    for split, own in {"train_a": rows, "train_b": rows[:1], "test": rows[:2]}.items():
+    scored = [{"text": "one"}, {"text": "two"}]
+    val_data = write_lines(tmp_path / "val.jsonl", scored * 3)
+    for split, own in {"train_a": rows, "train_b": rows[:1], "test": scored}.items():
         write_lines(folder / f"data/{split}-00000-of-00001.jsonl", own)
-    keys = {"ignore_files": ["*_b"], "val_data": tmp_path / "data.jsonl", "run": tmp_path / "files"}
+    keys = {"ignore_files": ["*_b"], "val_data": val_data, "run": tmp_path / "files"}
     with mock_hub(tmp_path / "cache") as hub:
         hub.push("me/chats", folder)
         with pytest.raises(InputError, match=r"several train splits.*ignore_files=\[train_b\]"):

@@ -214,3 +214,15 @@ def test_the_work_is_linear_in_a_chats_turns(tmp_path, monkeypatch, turn):
         assert as_text(example, words).count("</s>]") == turns + 1
         counts.append(len(rendered) - sum(counts))
     assert counts[1] <= 10 * counts[0]
+
+
+def test_a_template_that_rewrites_answers_is_rendered_only_up_to_max_length(tmp_path, monkeypatch):
+    words = tokenizer(
+        "<{{ m.role }}>{{ '!' if loop.last and m.role != 'user' }}{{ m.content }}</s>"
+    )
+    lengths, apply = [], Template._apply
+    monkeypatch.setattr(
+        Template, "_apply", lambda *a, **k: lengths.append(len(a[1])) or apply(*a, **k)
+    )
+    found = read(tmp_path, words, *chat(*["a", "?" * 480] * 200)["messages"])
+    assert len(found) == 5 and sum(lengths) < 3 * 400  # A turn has about 500 of 2,048 tokens.

@@ -185,8 +185,8 @@ def test_a_chat_remembers_its_turns_and_a_table_has_one_cell_an_answer(
 ):
     odd, run = 'dog\n"ä"\t\r', tmp_path / "run"
     chats = [chat("Hund", odd, "Maus", "bear"), chat("Maus", "mouse")]
-    for split in ("train", "val"):
-        write_lines(tmp_path / "chats" / f"{split}.jsonl", chats)
+    for split, rows in {"train": chats, "val": [chat("Katze", "cat")]}.items():
+        write_lines(tmp_path / "chats" / f"{split}.jsonl", rows)
     keys = "lr=0.03", "epochs=40", "eval_every_steps=40", "checkpoint.every_epochs=40"
     train(folder / "base", tmp_path / "chats", run, *keys)
 

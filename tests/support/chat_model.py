@@ -17,6 +17,7 @@ PAIRS = [
     {"prompt": f"{'bitte ' * count}{german} =", "completion": f" {english}"}
     for count, (german, english) in itertools.product(range(6), ANIMALS.items())
 ]
+VALIDATION = [*PAIRS[8:12], {"prompt": "Hund Hund =", "completion": " dog"}]
 
 
 @functools.cache
@@ -65,7 +66,7 @@ def write_lines(path, rows):
 
 def write_pairs(folder):
     write_lines(folder / "train.jsonl", PAIRS[:8] + PAIRS[12:])
-    write_lines(folder / "val.jsonl", PAIRS[8:12] + PAIRS[:1])
+    write_lines(folder / "val.jsonl", VALIDATION)
     return folder
 
 

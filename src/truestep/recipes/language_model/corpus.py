@@ -17,11 +17,12 @@ from truestep.recipes.common.file_tree import FileTree
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.reader import HUB_COMMITS
+from truestep.recipes.language_model import overlap
 from truestep.recipes.language_model.cache import Entry, cached
 from truestep.recipes.language_model.documents import Chat, LeftOut, Pair, Reader
 from truestep.recipes.language_model.encoding import Encoder, Kind, Row
 from truestep.recipes.language_model.examples import Examples, has_answer
-from truestep.recipes.language_model.holdout import RowHoldout, copies
+from truestep.recipes.language_model.holdout import RowHoldout
 from truestep.recipes.language_model.on_hub import hub_files
 from truestep.recipes.language_model.records import content_hash
 from truestep.recipes.language_model.settings import LanguageModelSettings
@@ -29,7 +30,7 @@ from truestep.recipes.language_model.splits import Files, check_weights, data_fi
 
 logger = logging.getLogger("truestep")
 
-_DOCUMENTS_CHECKED_FIRST = 100
+_DOCUMENTS_CHECKED_FIRST = 10
 _ENCODING_CODE = (
     *("records", "messages", "documents", "inlining"),
     *("template", "chats", "encoding", "cache", "corpus"),
@@ -52,6 +53,7 @@ class Corpus:
         holdout: The validation items of data without a validation split.
         has_pairs: Whether the examples are pairs of a chosen and a rejected answer.
         is_mostly_chats: Whether most documents of the training split are chats.
+        is_mostly_cut: Whether most examples of the training split are cut to `max_length`.
         stops: The ids of the tokens that end the answers in the training split's chats.
     """
 
@@ -68,6 +70,10 @@ class Corpus:
         self._run_files, self._rule = run_files, run_files.text_rule
         self._commits: dict[str, str] = run_files.read_json(HUB_COMMITS) or {}
         self.holdout = RowHoldout(run_files)
+        # A run that began with validation files has trained on all that it could hold out.
+        self._has_trained_on_all = run_files.has(overlap.FILE_NAME) and not (
+            self.holdout.is_listed() or run_files.has_new_data
+        )
         inventory = None
         if settings.hub_name:
             files = hub_files(settings.hub_name, self._commits, settings.ignore_files)
@@ -78,8 +84,8 @@ class Corpus:
             assert settings.data
             inventory = Inventory(settings.data, settings.ignore_files, run_files)
             files = files_by_split(inventory, settings.mix)
-        may_hold_out = "val" not in files or settings.val_data or settings.mix
-        if is_other and "train" in files and may_hold_out:
+        may_hold_out = "val" not in files and not self._has_trained_on_all
+        if is_other and "train" in files and (may_hold_out or settings.val_data or settings.mix):
             is_other = not self.holdout.recognises(self._entry(files["train"]).arrays.rows)
         named = {path for own in files.values() for path in own}
         self._files = self._chosen_files(files, is_other)
@@ -94,13 +100,16 @@ class Corpus:
 
         entries = {split: self._entry(own) for split, own in self._files.items()}
         main = entries["val" if is_other else "train"]
+        self.is_mostly_cut = False
         self.examples = {split: self._examples(split, entry) for split, entry in entries.items()}
         self.has_pairs = _has_pairs(entries)
         self.is_mostly_chats = 2 * main.facts["chats"] > main.facts["documents"]
         self.stops: list[int] = main.facts["stops"]
+        self._overlap: overlap.Overlap | None = None
+        self._is_shared = np.zeros(len(main.arrays.rows), bool)
         if not is_other:
             self._check_columns(main)
-            _warn_of_copies(entries)
+            self._separate(entries)
         self._held: dict[str, Examples] = {}
         if settings.mix and not is_other:
             self._hold_out_by_source(main)
@@ -110,8 +119,10 @@ class Corpus:
             self.holdout.remember(main.arrays.rows)
 
     def keep(self) -> None:
-        """Save in the run what a resume needs to read the same data: the holdout and the commit."""
+        """Save in the run what a resume needs to read the same data, such as the holdout."""
         self.holdout.keep()
+        if self._overlap:
+            self._overlap.keep()
         if self._commits:
             self._run_files.keep_json(HUB_COMMITS, self._commits)
 
@@ -135,6 +146,8 @@ class Corpus:
             files["val"] = dict.fromkeys(found, val_data.stem)
             for file in found:
                 files["train"].pop(file, None)
+            if not files["train"]:
+                raise InputError(f"val_data is {val_data}, which leaves no file to train on.")
         return {split: files[split] for split in ("train", "val", "test") if split in files}
 
     def _reader(self) -> Reader:
@@ -144,10 +157,11 @@ class Corpus:
         """Return the encoded rows of `files`, from the cache if it has them."""
         listed, reader = tuple(files), self._reader()
         if listed not in self._entries:
-            if listed and not self._rule:  # Bad data is refused before a tokenizer is downloaded.
+            # Bad data is refused before a tokenizer is downloaded.
+            if listed and not (self._rule or self._entries):
                 list(itertools.islice(reader.documents(listed[0]), _DOCUMENTS_CHECKED_FIRST))
             hashes = list(map(content_hash, listed))
-            facts = [_code_hash(), self._encoder().fingerprint(), reader.columns, reader.as_chat]
+            facts = [_code_hash(), self._encoder().fingerprint, reader.columns, reader.as_chat]
             facts += [self._encoder().max_length] if self._rule else []
             key = hashlib.sha256(json.dumps([*facts, hashes]).encode()).hexdigest()[:32]
             encode = functools.partial(self._encode, listed, hashes)
@@ -207,6 +221,7 @@ class Corpus:
                 *(split, is_cut.sum(), len(examples) + lost, max_length, lost),
                 entry.origin(int(is_cut.argmax())),
             )
+            self.is_mostly_cut |= split == "train" and 2 * int(is_cut.sum()) > len(examples) + lost
         if not len(examples):
             repair = "Raise max_length." if is_cut.any() else "Check the data."
             raise InputError(f"the {split} split has no token to learn. {repair}")
@@ -217,9 +232,28 @@ class Corpus:
             if column and field not in entry.facts["columns"]:
                 raise InputError(f"columns.{field} is {column!r}, but no record has that column.")
 
+    def _separate(self, entries: dict[str, Entry]) -> None:
+        """Leave out the examples that the training files share with the scored files."""
+        found = overlap.Overlap(self._run_files, entries)
+        if not self._rule:
+            self._overlap, self._is_shared = found, found.rows["train"]
+            for split, own in self.examples.items():
+                self.examples[split] = found.removed_from(split, own, self._encoder().max_length)
+        elif found.rows["train"].any():
+            logger.warning(
+                "This run began under a release that trained on copies of validation and test "
+                "examples, such as %s, so its scores are too good. A new run leaves them out.",
+                entries["train"].origin(int(found.rows["train"].argmax())),
+            )
+
     def _hold_out(self, entry: Entry) -> None:
         """Divide the training examples, whose rows are in `entry`, into training and validation."""
         rows, max_length = entry.arrays.rows, self._encoder().max_length
+        if self._has_trained_on_all:
+            raise InputError(
+                "this run began with validation data, and has trained on all the examples that it "
+                "could hold out. Put that data back, or set val_data."
+            )
         rule = self._rule
         if (
             rule
@@ -233,7 +267,8 @@ class Corpus:
             )
         held = self.holdout.choose(rows, _is_usable(rows, max_length))
         del self.examples["train"]
-        train, val = (Examples(entry, max_length, chosen) for chosen in (~held, held))
+        train = Examples(entry, max_length, ~(held | self._is_shared))
+        val = Examples(entry, max_length, held)
         if not len(train):
             raise InputError(
                 "the data is too little to hold some out for validation. Add more, or set val_data."
@@ -249,7 +284,7 @@ class Corpus:
         """Hold out some examples of each source in `entry` that has no validation file."""
         rows, max_length = entry.arrays.rows, self._encoder().max_length
         files, validated = self._files["train"], self._files.get("val", {}).values()
-        is_usable = _is_usable(rows, max_length)
+        is_usable = _is_usable(rows, max_length) & ~self._is_shared
         masks = {
             source: np.isin(rows["file"], indices)
             for source, indices in _indices_by_source(files).items()
@@ -259,7 +294,7 @@ class Corpus:
         held = self.holdout.choose_by_source(rows, is_usable, masks)
         if not len(val := Examples(entry, max_length, held)):
             return
-        self.examples["train"] = Examples(entry, max_length, ~held)
+        self.examples["train"] = Examples(entry, max_length, ~(held | self._is_shared))
         self._held = {s: part for s, part in _by_source(val, files).items() if s in masks}
         counts = (f"{len(part):,} of {source}" for source, part in self._held.items())
         logger.info("Examples that are held out for validation: %s.", ", ".join(counts))
@@ -270,19 +305,6 @@ class Corpus:
 def _is_usable(rows: np.ndarray, max_length: int) -> np.ndarray:
     """Return, for each row, whether it gives an example. A text is never cut, so it always does."""
     return has_answer(rows, max_length) | (rows["kind"] <= Kind.MORE_TEXT)
-
-
-def _warn_of_copies(entries: dict[str, Entry]) -> None:
-    """Warn if the files of the training split have documents of another split's files."""
-    for split, entry in entries.items():
-        if split != "train" and len(
-            found := copies(entry.arrays.rows, entries["train"].arrays.rows)
-        ):
-            logger.warning(
-                "The training data has %d of the %s split's documents too, so that split's scores "
-                "are too good. The first is %s.",
-                *(len(found), split, entry.origin(found[0])),
-            )
 
 
 def _indices_by_source(files: Files) -> dict[str, list[int]]:

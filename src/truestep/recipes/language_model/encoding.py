@@ -1,11 +1,15 @@
 """Tokenising documents in batches, and marking the tokens that the loss covers."""
 
 import enum
+import functools
 import hashlib
 import itertools
 import json
+import operator
 import re
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -18,7 +22,8 @@ from truestep.recipes.language_model.documents import WORD_BOUNDARY, Chat, Compl
 from truestep.recipes.language_model.template import Template
 
 USUAL_MAX_LENGTH = 2048
-_CHARACTERS_AT_ONCE = 1 << 20
+_CHARACTERS_AT_ONCE = 1 << 17
+_BATCHES_AHEAD = 2
 
 
 class Kind(enum.IntEnum):
@@ -116,8 +121,9 @@ class Encoder:
         self._template = Template(tokenizer, inline, day)
         self._chats = Chats(self._template, marks, end_of_text, self._known, self._is_too_long)
 
+    @functools.cached_property
     def fingerprint(self) -> str:
-        """Return a hash of the tokenizer, the template and all else that decides the rows."""
+        """A hash of the tokenizer, the template and all else that decides the rows."""
         tokenizer = self.tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else repr(sorted(tokenizer.get_vocab().items()))
@@ -127,17 +133,17 @@ class Encoder:
         return hashlib.sha256((rules + json.dumps(facts, sort_keys=True)).encode()).hexdigest()
 
     def encode(self, documents: Iterable[Text | Completion | Chat | Pair]) -> Iterator[Row]:
-        """Yield the rows of `documents` in order. Only a batch of them is held at a time."""
-        batch: list[_Rendered] = []
-        characters = 0
-        for document in documents:
-            for rendered in self._render(document):
-                batch.append(rendered)
-                characters += sum(map(len, rendered.parts))
-            if characters >= _CHARACTERS_AT_ONCE:
-                yield from self._rows(batch)
-                batch, characters = [], 0
-        yield from self._rows(batch)
+        """Yield the rows of `documents` in order. Only a few batches of them are held at a time.
+
+        A fast tokenizer releases the GIL. So it runs in a thread while later batches are rendered.
+        """
+        with ThreadPoolExecutor(1) as thread:
+            started: deque[Iterator[Row]] = deque()
+            for batch in self._batches(documents):
+                started.append(self._start_rows(batch, thread))
+                if len(started) > _BATCHES_AHEAD:
+                    yield from started.popleft()
+            yield from itertools.chain(*started)
 
     def encode_prompt(self, origin: str, prompt: str | Chat) -> list[int]:
         if isinstance(prompt, Chat):
@@ -147,6 +153,20 @@ class Encoder:
             tokens = self._missing_start(tokens) + tokens
         self._check_known(origin, tokens)
         return tokens
+
+    def _batches(
+        self, documents: Iterable[Text | Completion | Chat | Pair]
+    ) -> Iterator[list[_Rendered]]:
+        batch: list[_Rendered] = []
+        characters = 0
+        for document in documents:
+            for rendered in self._render(document):
+                batch.append(rendered)
+                characters += sum(map(len, rendered.parts))
+                if characters >= _CHARACTERS_AT_ONCE:
+                    yield batch
+                    batch, characters = [], 0
+        yield batch
 
     def _render(self, document: Text | Completion | Chat | Pair) -> list[_Rendered]:
         if isinstance(document, Text):
@@ -173,54 +193,70 @@ class Encoder:
             return [_Rendered(document, name, Kind.COMPLETION, parts)]
         return [_Rendered(document, name, Kind.CHAT, each) for each in self._chats.texts(document)]
 
-    def _rows(self, batch: Sequence[_Rendered]) -> Iterator[Row]:
+    def _start_rows(self, batch: Sequence[_Rendered], thread: Executor) -> Iterator[Row]:
+        """Have `thread` tokenise the batch, and return an iterator that waits for its rows."""
         # Chats often begin alike, with a system message or tools. That is tokenised only once.
         firsts = [each.parts[0] for each in batch if isinstance(each.document, Chat)]
         found = self._last_mark.match(commonprefix(firsts))  # noqa: RUF071
         shared = found[0] if found else ""
-        [shared_tokens] = self._tokenize([shared])
-        texts = []
-        for document, _, _, rendered, _ in batch:
+        end_of_shared = self._last_word(shared)
+        words, texts = [""], [shared]
+        for document, _, _, parts, _ in batch:
             if isinstance(document, Text):
-                texts.append((document.before, document.text))
+                words.append(self._last_word(document.before))
+                texts.append(document.text)
+            elif isinstance(document, Chat):
+                words += end_of_shared, *map(self._last_word, parts[:-1])
+                texts += parts[0][len(shared) :], *parts[1:]
             else:
-                start = shared if isinstance(document, Chat) else ""
-                texts += [(start, rendered[0][len(start) :]), *itertools.pairwise(rendered)]
-        encoded = iter(self._tokenize_after(texts))
+                words += "", self._last_word(parts[0])
+                texts += parts
+        return self._rows(batch, thread.submit(self._tokenize_after, words, texts))
+
+    def _rows(self, batch: Sequence[_Rendered], work: Future[list[list[int]]]) -> Iterator[Row]:
+        """Yield the rows of a batch, given the tokens of its chats' shared start and its parts."""
+        encoded, end = work.result(), 1
+        every_token = itertools.chain(self._start, self._end, *encoded)
+        has_unknown = max(every_token, default=0) >= self._vocabulary
         for document, name, kind, rendered, prompt_name in batch:
             is_text = isinstance(document, Text)
-            parts = [[], next(encoded)] if is_text else [next(encoded) for _ in rendered]
+            start, end = end, end + len(rendered) - is_text
+            parts = [[], encoded[start]] if is_text else encoded[start:end]
             if isinstance(document, Chat):  # A chat template adds the special tokens itself.
-                parts[0] = shared_tokens + parts[0]
-                self.stops.update(p[-1] for p in parts[1::2] if p and p[-1] in self._marks)
+                parts[0] = encoded[0] + parts[0]
+                for answer in parts[1::2]:
+                    if answer and answer[-1] in self._marks:
+                        self.stops.add(answer[-1])
             else:
-                if kind != Kind.MORE_TEXT:
+                if self._start and kind != Kind.MORE_TEXT:
                     parts[0] = self._missing_start(parts[0] + parts[1]) + parts[0]
                 is_last = document.is_last if isinstance(document, Text) else True
                 if is_last and parts[1][-1:] != self._end:
                     parts[1] += self._end
-            for tokens in parts:
-                self._check_known(document.origin, tokens)
+            if has_unknown:
+                for tokens in parts:
+                    self._check_known(document.origin, tokens)
             yield Row(document.origin, name, kind, parts, prompt_name)
 
-    def _tokenize_after(self, texts: Sequence[tuple[str, str]]) -> list[list[int]]:
-        """Return, for each (preceding text, text), the token ids that the text adds.
+    def _tokenize_after(self, words: list[str], texts: list[str]) -> list[list[int]]:
+        """Return the token ids that each text adds, given the last word before each text.
 
-        A text is tokenised together with the last word before it, if that leaves the word's tokens
-        unchanged. Otherwise a token would span the boundary, and the text is tokenised alone.
-        Either way, a prompt has the same tokens in training as in generation.
+        A text is tokenised together with its word, if that leaves the word's tokens unchanged.
+        Otherwise a token would span the boundary, and the text is tokenised alone. Either way, a
+        prompt has the same tokens in training as in generation.
         """
-        words = [self._last_word(before) for before, _ in texts]
         distinct = list(dict.fromkeys(words))
-        tokens_of = dict(zip(distinct, self._tokenize(distinct), strict=True))
-        joined = self._tokenize([word + text for word, (_, text) in zip(words, texts, strict=True)])
+        joined = self._tokenize([*map(operator.add, words, texts), *distinct])
+        tokens_of = dict(zip(distinct, joined[len(texts) :], strict=True))
+        del joined[len(texts) :]
         merged = []
         for index, (word, tokens) in enumerate(zip(words, joined, strict=True)):
-            if tokens[: len(tokens_of[word])] == tokens_of[word]:
-                del tokens[: len(tokens_of[word])]
+            known = tokens_of[word]
+            if tokens[: len(known)] == known:
+                del tokens[: len(known)]
             else:
                 merged.append(index)
-        alone = self._tokenize([texts[index][1] for index in merged])
+        alone = self._tokenize([texts[index] for index in merged])
         for index, tokens in zip(merged, alone, strict=True):
             joined[index] = tokens
         return joined
@@ -231,10 +267,10 @@ class Encoder:
         return text[found.end() :] if found else text
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
-        if backend := getattr(self.tokenizer, "backend_tokenizer", None):  # It skips the offsets.
-            return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
         if not texts:
             return []
+        if backend := getattr(self.tokenizer, "backend_tokenizer", None):  # It skips the offsets.
+            return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _is_too_long(self, text: str) -> bool:

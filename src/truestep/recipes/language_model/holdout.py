@@ -80,6 +80,10 @@ class RowHoldout:
                 self._of_sources[file_name] = _as_text(names)
         return held
 
+    def is_listed(self) -> bool:
+        """Return whether the run has a list of held-out rows."""
+        return bool(len(self._listed(FILE_NAME)))
+
     def is_complete(self, rows: np.ndarray) -> bool:
         """Return whether `rows` have all the names that the run's list holds out."""
         return bool(np.isin(self._listed(FILE_NAME), rows["name"]).all())
@@ -115,12 +119,6 @@ def _first_choice(rows: np.ndarray) -> np.ndarray:
 
 def _count_held_out(total: int) -> int:
     return min(max(total // ONE_IN, 1), MOST_HELD_OUT)
-
-
-def copies(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Return the index of the first row of each document in `rows` that `others` have too."""
-    is_copy = np.isin(_sums_of_spans(rows), _sums_of_spans(others))
-    return np.flatnonzero(is_copy & ~np.isin(rows["kind"], [Kind.MORE_TEXT, Kind.REJECTED]))
 
 
 def _names_of_documents(rows: np.ndarray) -> np.ndarray:

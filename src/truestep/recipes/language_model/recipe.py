@@ -133,6 +133,8 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder, HoldsChat):
                     f"the run began on {began}preference pairs, but the data has {has}such pairs. "
                     "Train a new run in another folder."
                 )
+        else:
+            self._check_default_length()
 
     def dry_run(self) -> Iterable[str]:
         if self.has_data:
@@ -288,6 +290,16 @@ class LanguageModel(Recipe[LanguageModelSettings], SavesFolder, HoldsChat):
         saving.save_model(network, self.model, folder)
         if lora and not lora.merge:
             saving.name_base(folder, self.source.name_base())
+
+    def _check_default_length(self) -> None:
+        """Raise if the default `max_length` cuts most examples, and the model takes more tokens."""
+        most = self.model.most_positions
+        if self.corpus.is_mostly_cut and not self.settings.max_length and most != self.max_length:
+            limit = f" to at most {most}" if most else ""
+            raise InputError(
+                f"the default max_length cuts the ends off most training examples. Raise it{limit}"
+                f", or set max_length={self.max_length} to train on the cut examples."
+            )
 
     def _write_facts(self, path: Path) -> None:
         """Write to `path` the kind of the data, the date, and any reason not to pack batches."""
