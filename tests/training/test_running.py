@@ -1,7 +1,6 @@
 """A loop of the user's inside `trainer.running`, and the hooks before a step and an epoch."""
 
 import functools
-import itertools
 import signal
 import sys
 
@@ -11,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import truestep as ts
-from support import ranks, tiny
+from support import own_loops, ranks, tiny
 from support.logged_runs import read_rows
 from support.own_loops import own_loop, stopped_and_resumed
 from support.stores import Place
@@ -62,75 +61,88 @@ def test_the_loops_evaluations_choose_the_best_and_stop_it(tmp_path):
     assert (saving.best_path.name, saving.latest_path.name) == ("step-00000001", "step-00000002")
 
 
-def evaluated_loop(folder, above, below, fault=None, *, counts=True, best=None):
-    """Each even step has evaluations at the end of its iteration, and at the start of the next.
-
-    Batches come from the global generator and a counter. `fault` is a step, a number of batches
-    read since the top of that step's iteration, and a signal or an error to get there.
-    """
-    torch.manual_seed(0)
-    network, position = mlp(), {"read": 0}
-    optimizer = torch.optim.SGD(network.parameters(), 0.1)
-    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
-    trainer = trainer_for(network, optimizer, lr_schedule=plateau, state={"position": position})
-
-    def read():
-        if fault and fault[:2] == (step, next(calls)):
-            raise_fault(fault[2])
-        position["read"] += counts
-        return torch.randn(8, tiny.FEATURES) + position["read"] / 8, torch.arange(8) % tiny.CLASSES
-
-    def evaluate(times):
-        for _ in range(times if trainer.global_step % 2 == 0 else 0):
-            assert trainer.eval([read()]) == trainer.scores
-
-    saving = ts.Checkpoint(folder, every_steps=2, best=best, background=False)
-    with trainer.running([ts.JsonLinesLog(folder / "log.jsonl"), saving]):
-        for step in range(trainer.global_step + 1, 7):  # noqa: B007
-            calls = itertools.count()
-            batch = read()
-            evaluate(above)
-            trainer.step(batch)
-            evaluate(below)
-    rows = [row for row in read_rows(folder / "log.jsonl") if row["event"] in ("step", "eval")]
-    return snapshot(trainer), [(row["step"], row.get("eval")) for row in rows]
-
-
-def raise_fault(fault):
-    if fault is ZeroDivisionError:
-        raise fault
-    signal.raise_signal(fault)
+def assert_same_run(resumed, unbroken):
+    assert_identical(resumed[1], unbroken[1])
+    assert resumed[2] == unbroken[2]
 
 
 @pytest.mark.parametrize(
-    ("above", "below", "fault", "saved", "options"),
+    ("above", "below", "options", "resumed_from"),
     [
-        (0, 1, (3, 0, signal.SIGTERM), 3, {}),
-        (0, 2, (4, 0, signal.SIGTERM), 4, {}),
-        (0, 2, (4, 2, signal.SIGKILL), 2, {}),
-        (0, 2, (4, 2, ZeroDivisionError), 2, {}),
-        (0, 1, (4, 1, ZeroDivisionError), 2, {}),
-        (2, 0, (4, 0, ZeroDivisionError), 2, {}),
-        (1, 0, (2, 0, signal.SIGTERM), 2, {}),
-        (1, 0, (3, 0, signal.SIGTERM), 3, {}),
-        (2, 0, (2, 0, ZeroDivisionError), 0, {"counts": False, "best": "loss"}),
-        (1, 1, (4, 0, ZeroDivisionError), 2, {"counts": False}),
+        (0, 0, {"follows": False}, {(2, "after step"): 2}),
+        (0, 1, {"follows": False}, {(2, "in below 0"): 0, (2, "after below 0"): 2}),
+        (0, 1, {"follows": False, "every_steps": 1}, {(2, "in below 0"): 1}),
+        (0, 1, {}, {(4, "in below 0"): 2, (4, "after below 0"): 4}),
+        (0, 2, {}, {(2, "in below 1"): 0, (4, "after below 0"): 2, (4, "after below 1"): 4}),
+        (1, 0, {}, {(4, "after read"): 2, (4, "after above 0"): 4}),
+        (1, 0, {"every_steps": None}, {(2, "after above 0"): 2}),
+        (1, 1, {}, {(2, "in above 0"): 0, (4, "after read"): 2, (4, "after above 0"): 4}),
     ],
 )
-def test_a_resumed_loop_has_each_evaluation_and_batch_once(
-    above, below, fault, saved, options, tmp_path
+def test_a_loop_killed_at_any_point_has_each_evaluation_and_batch_once(
+    above, below, options, resumed_from, tmp_path
 ):
-    loop = functools.partial(evaluated_loop, **options)
-    if fault[2] == signal.SIGKILL:
-        assert ranks.outcomes(1, loop, tmp_path / "a", above, below, fault) == [-9]
-    else:
-        with pytest.raises((SystemExit, ZeroDivisionError)):
-            loop(tmp_path / "a", above, below, fault)
-    assert ts.Checkpoint(tmp_path / "a").latest_path.name == f"step-{saved:08d}"
-    (resumed, log), (unbroken, expected) = (loop(tmp_path / name, above, below) for name in "ab")
-    assert_identical(resumed, unbroken)
-    assert log == expected
-    assert not saved or not (tmp_path / "a/log.1.jsonl").exists()
+    unbroken, restarts = own_loops.killed_at_each_point(tmp_path, above, below, **options)
+    assert {point: restarts[point][0] for point in resumed_from} == resumed_from
+    # Up to these points of the first evaluated step, the loop has behaved like one that has no
+    # further evaluation, and whose checkpoint is due.
+    alike = [(2, "after step")] if below and not options.get("follows", True) else []
+    alike += [(2, "after below 0")] if above + below > 1 else []
+    alike += [(2, "after read")] if above and below else []
+    for point in restarts.keys() - alike:
+        assert_same_run(restarts[point], unbroken)
+
+
+@pytest.mark.parametrize(
+    ("size", "resumed_from"),
+    [
+        (
+            1,
+            {
+                (0, 1, (3, "after step"), signal.SIGTERM): 4,
+                (0, 1, (2, "in below 0"), signal.SIGTERM): 2,
+                (1, 0, (2, "after read"), signal.SIGTERM): 2,
+                (0, 1, (2, "after step"), ZeroDivisionError): 0,
+                (0, 1, (2, "after below 0"), ZeroDivisionError): 2,
+            },
+        ),
+        (
+            2,
+            {
+                (0, 2, (2, "in below 1"), ZeroDivisionError): 0,
+                (0, 2, (4, "after below 1"), ZeroDivisionError): 4,
+            },
+        ),
+    ],
+)
+def test_a_loop_resumes_exactly_after_a_signal_or_an_error(size, resumed_from, tmp_path):
+    job = functools.partial(own_loops.failed_and_resumed, tmp_path, list(resumed_from))
+    for outcomes in ranks.run(size, job) if size > 1 else [job()]:
+        assert [resumed[0] for _, resumed in outcomes] == list(resumed_from.values())
+        for unbroken, resumed in outcomes:
+            assert_same_run(resumed, unbroken)
+
+
+def test_a_run_that_is_extended_reads_the_batch_that_its_limit_had_refused(tmp_path):
+    seen = []
+    for max_steps in (2, 4):
+        position = [0]
+        trainer = trainer_for(mlp(), state={"position": position})
+        with trainer.running([ts.Checkpoint(tmp_path)], max_steps=max_steps):
+            while True:
+                position[0] += 1
+                trainer.step(*batches(1))
+                seen += position
+    assert seen == [1, 2, 3, 4]
+
+
+def test_a_loop_that_survives_its_first_evaluation_failing_has_its_checkpoint(tmp_path):
+    with (trainer := trainer_for(mlp())).running([ts.Checkpoint(tmp_path, every_steps=2)]):
+        for batch in batches(3):
+            if trainer.step(batch).step == 2:
+                with pytest.raises(ZeroDivisionError):
+                    trainer.eval(1 / 0 for _ in "a")
+    assert Place(tmp_path).steps() == [2, 3]
 
 
 @pytest.mark.parametrize("reason", ["best", "stopping", "hook", "plateau", "has evaluated"])

@@ -52,11 +52,10 @@ logger = logging.getLogger("truestep")
 
 
 class _LastSave(NamedTuple):
-    """The trainer and the step of the latest copy of a state, and whether that step had scores."""
+    """The trainer and the step of the latest copy of a state."""
 
     trainer: Trainer | None = None
     step: int | None = None
-    has_scores: bool = False
 
 
 class Checkpoint(Callback):
@@ -312,11 +311,7 @@ class Checkpoint(Callback):
             entry = {"step": trainer.global_step, "value": value}
             entry |= {"provisional": True} if trainer.scores_are_provisional else {}
             self._save_is_due |= self._retention.rank(entry)
-        # If a resume repeats the evaluation, the copy from before the loop read on is the better.
-        # But a resume counts no further evaluation of a step whose copy has scores.
-        has_scores = self._last == (trainer, trainer.global_step, True)
-        is_repeated = loop is not None and loop.will_repeat_eval
-        self._has_unsaved_progress |= self._save_is_due or has_scores or not is_repeated
+        self._has_unsaved_progress = True
 
     def on_epoch_end(self, trainer: Trainer, summary: dict[str, Any]) -> None:
         self._has_unsaved_progress = True
@@ -328,13 +323,18 @@ class Checkpoint(Callback):
         loop = trainer.own_loop
         must_stay = self._save_is_due or bool(loop and loop.is_interrupted)
         # In the user's loop, an evaluation comes after its step has been copied.
-        is_saved_again = loop is not None and self._last[:2] == (trainer, trainer.global_step)
+        is_saved_again = loop is not None and self._last == (trainer, trainer.global_step)
         is_timed = trainer.clock - self._last_save_time >= self._every_seconds
         if must_stay or is_timed or is_saved_again:
             self._last_save_time = max(self._last_save_time, trainer.clock)
             self._stage(trainer, rolling=not must_stay and (self._timed_saves_roll or not is_timed))
             write = partial(self._write, wait=not self._background)
             loop.call_when_scored(write) if loop else write()
+            if loop and not loop.awaits_eval:
+                # If an evaluation follows after all, a kill during it must find the older ones.
+                write(prune=False)
+                if not loop.is_interrupted:  # The kill is near, and would cost all those steps.
+                    loop.call_before_eval(self._writer.withdraw)
 
     def on_train_end(self, trainer: Trainer) -> None:
         # The last checkpoint must outlive the first save of a later start.
@@ -383,12 +383,12 @@ class Checkpoint(Callback):
             state = self._frozen.leave_out(state) if self._trainable_only else state
             state = without_repeats(state, trainer.gather) if trainer.world_size > 1 else state
             self._writer.stage(state, facts, self._retention.spared())
-            self._last = _LastSave(trainer, trainer.global_step, trainer.scores is not None)
+            self._last = _LastSave(trainer, trainer.global_step)
             self._save_is_due = self._has_unsaved_progress = False
 
-    def _write(self, wait: bool) -> None:
+    def _write(self, wait: bool, prune: bool = True) -> None:
         assert self._writer is not None
-        self._writer.start()
+        self._writer.start(prune=prune)
         if wait:
             self._writer.wait()
 

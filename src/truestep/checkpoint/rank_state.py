@@ -19,7 +19,7 @@ def without_repeats(state: dict[str, Any], gather: Callable[[Any], list[Any]]) -
     """
     per_rank = dict(state["own"] or {})
     tables = {key: per_rank.pop(key, {}) for key in _MAY_BE_COMMON}
-    digests = {key: {name: _digest(v) for name, v in tables[key].items()} for key in tables}
+    digests = {key: {name: digest_of(v) for name, v in tables[key].items()} for key in tables}
     for key, of_rank_0 in gather(digests)[0].items():
         if digests[key] != of_rank_0:
             per_rank[key] = {
@@ -29,7 +29,8 @@ def without_repeats(state: dict[str, Any], gather: Callable[[Any], list[Any]]) -
     return state | {"own": per_rank or None}
 
 
-def _digest(value: Any) -> str:
+def digest_of(value: Any) -> str:
+    """Return a hash of nested state, which is equal for states that are saved alike."""
     encoder = Encoder()
     digest = hashlib.blake2b(json.dumps(encoder.encode(value, "")).encode())
     for tensor in encoder.tensors.values():

@@ -110,11 +110,16 @@ class Store:
                 as_good = (count for count in counts if count is not None and count <= bad)
                 if len(list(itertools.islice(as_good, needed))) < needed:
                     held_back.append(step)
-                elif self._is_only_ours(step):
-                    self.storage.remove(_name(step))
-                    self._facts[step] = None, False
+                else:
+                    self.remove(step)
             counted += [] if is_rolling else [step]
         return held_back
+
+    def remove(self, step: int) -> None:
+        """Delete a checkpoint, unless it is a link or holds a user's file."""
+        if self._is_only_ours(step):
+            self.storage.remove(_name(step))
+            self._facts[step] = None, False
 
     def count_not_finite(self, step: int) -> int | None:
         """Return how many of a checkpoint's tensors are not finite. None if it is unreadable."""

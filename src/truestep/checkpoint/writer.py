@@ -41,6 +41,7 @@ class Writer:
     Attributes:
         keeps_store: Whether this rank begins, commits and prunes checkpoints.
         has_failed: Whether the latest write has failed.
+        is_staged: Whether there is a copy whose write has not begun.
     """
 
     def __init__(
@@ -60,7 +61,9 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._error: BaseException | None = None
-        self._staged: tuple[Mapping[str, Any], Collection[int]] | None = None
+        self._facts: Mapping[str, Any] = {}
+        self._spared: Collection[int] = ()
+        self.is_staged = self._must_prune = False
 
     def stage(
         self, state: Mapping[str, Any], facts: Mapping[str, Any], spared: Collection[int]
@@ -72,21 +75,34 @@ class Writer:
             spared: The steps whose checkpoints must not be pruned afterwards.
         """
         self.wait()
-        self._staged = None
+        self.is_staged = self._must_prune = False
         self._snapshot.take(state, self._rank, with_common=self.keeps_store)
-        self._staged = facts, spared
+        self._facts, self._spared = facts, spared
+        self.is_staged = self._must_prune = True
 
-    @property
-    def is_staged(self) -> bool:
-        return self._staged is not None
+    def start(self, *, prune: bool = True) -> None:
+        """Begin writing the copy that `stage` has made, unless that has begun already.
 
-    def start(self) -> None:
-        """Begin writing the copy that `stage` has made, if there is one."""
-        if self._staged is None:
-            return
+        Without `prune`, the checkpoints that it supersedes stay until a later call.
+        """
         with DelayedInterrupt():
-            self._writing, self._staged = self._thread.submit(self._run, *self._staged), None
-            _latest_writes[str(self._store.storage)] = self._writing
+            if self.is_staged:
+                self._submit(self._write)
+            if prune and self._must_prune:
+                self._submit(self._prune)
+            self.is_staged, self._must_prune = False, self._must_prune and not prune
+
+    def withdraw(self) -> None:
+        """Remove the checkpoint that was started without `prune`. The next `start` rewrites it."""
+        self.wait()
+        with DelayedInterrupt():
+            self._submit(self._remove)
+            self.is_staged = True
+        self.wait()
+
+    def _submit(self, work: Callable[[int], None]) -> None:
+        self._writing = self._thread.submit(self._run, work)
+        _latest_writes[str(self._store.storage)] = self._writing
 
     @property
     def is_writing(self) -> bool:
@@ -109,18 +125,15 @@ class Writer:
         if error is not None:
             raise error
 
-    def _run(self, facts: Mapping[str, Any], spared: Collection[int]) -> None:
+    def _run(self, work: Callable[[int], None]) -> None:
         try:
-            self._write(facts["step"], facts)
-            self.has_failed = False
-            if self.keeps_store:  # Every rank has committed by this point.
-                self._prune(facts["step"], spared)
+            work(self._facts["step"])
         except BaseException as error:
             with contextlib.suppress(OSError, CheckpointError):  # The next start also cleans up.
                 self._store.clear_unfinished() if self.keeps_store else None
             self.has_failed, self._error = True, error
 
-    def _write(self, step: int, facts: Mapping[str, Any]) -> None:
+    def _write(self, step: int) -> None:
         store, snapshot = self._store, self._snapshot
         names = self._write_on_every_rank(step, lambda: self.keeps_store and store.begin(step))
         folder = store.storage / names[self._rank if self._separate else 0]
@@ -135,10 +148,14 @@ class Writer:
             if self._before_commit and self._rank == 0:
                 self._before_commit()
             if self.keeps_store:
-                write_manifest(folder, {**facts, "not_finite": not_finite}, files)
+                write_manifest(folder, {**self._facts, "not_finite": not_finite}, files)
                 store.commit(step)
 
         self._write_on_every_rank(step, commit)
+        self.has_failed = False
+
+    def _remove(self, step: int) -> None:
+        self._write_on_every_rank(step, lambda: self.keeps_store and self._store.remove(step))
 
     def _write_on_every_rank(self, step: int, work: Callable[[], Any]) -> list[Any]:
         """Run `work` through `on_every_rank`, with a failure to write as a `CheckpointError`."""
@@ -156,9 +173,11 @@ class Writer:
 
         return on_every_rank(self._gather, explained)
 
-    def _prune(self, step: int, spared: Collection[int]) -> None:
+    def _prune(self, step: int) -> None:
+        if self.has_failed or not self.keeps_store:  # Otherwise every rank has committed.
+            return
         try:
-            held_back = self._store.prune(step, self._keep, spared)
+            held_back = self._store.prune(step, self._keep, self._spared)
         except (OSError, CheckpointError) as error:  # The new checkpoint is safe, so go on.
             logger.warning("Can't remove an old checkpoint: %s.", cause(error))
             return

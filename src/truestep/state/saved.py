@@ -1,14 +1,17 @@
 """Saving the user's state in a checkpoint, and restoring it."""
 
+import contextlib
+import copy
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from truestep._support import private
 from truestep._support.stateful import SavedState, Stateful
 from truestep._support.tree import map_tensors
+from truestep._support.write_stamps import LARGE
 from truestep.errors import InputError
 from truestep.state import scope
 from truestep.state.places import Place
@@ -51,6 +54,9 @@ class SavedUserState(Stateful):
     Args:
         local_buffers: The `Place.identity` of each buffer that the ranks don't share.
         elsewhere: The objects that the trainer saves separately, such as the optimizers.
+
+    Attributes:
+        rewind: If set, it takes a name and its present value, and returns the value to save.
     """
 
     def __init__(
@@ -63,6 +69,21 @@ class SavedUserState(Stateful):
     ) -> None:
         self._state, self._local_buffers, self._ranks = state, local_buffers, ranks
         self._serializer = Serializer(device, set(map(id, elsewhere)))
+        self.rewind: Callable[[str, Any], Any] | None = None
+
+    def copy_values(self) -> dict[str, Any]:
+        """Return copies of the values to save, by name, except for those too large to copy often.
+
+        Modules and weights are left out, and so are large tensors that no step copies.
+        """
+        changes, values = self._state.changes, {}
+        for name, place in changes.places.items():
+            is_large = isinstance(value := place.get(), Tensor) and value.numel() > LARGE
+            is_weight = place.is_in_state_dict or isinstance(value, nn.Module | nn.Parameter)
+            if not is_weight and (name in changes.copied or not is_large):
+                with contextlib.suppress(NotStorable):
+                    values[name] = copy.deepcopy(self._serializer.stored(value))
+        return values
 
     def _entries(self, places: dict[str, Place], has_value: Callable[[Place], bool]) -> Entries:
         """Return an entry, by name, for each of these attributes and variables.
@@ -80,7 +101,8 @@ class SavedUserState(Stateful):
             entry |= {"persistent": place.is_in_state_dict} if place.is_buffer else {}
             try:
                 if not place.is_in_state_dict:
-                    entry["value"] = self._serializer.stored(place.get())
+                    value = self._serializer.stored(place.get())
+                    entry["value"] = self.rewind(name, value) if self.rewind else value
                 elif has_value(place):
                     entry["value"] = self._serializer.stored(
                         map_tensors(Tensor.detach, place.get())

@@ -60,6 +60,7 @@ from truestep.training.evaluation.passes import EvaluationPasses
 from truestep.training.evaluation.scores import Scores
 from truestep.training.evaluation.weights import EvaluationWeights
 from truestep.training.initial_weights import InitialWeights
+from truestep.training.loop_state import LoopState
 from truestep.training.phases import CheckedPhase, resolve_phases, set_schedules
 from truestep.training.reproducibility import Platform, require_reproducible
 from truestep.training.settings import Settings
@@ -224,8 +225,17 @@ def assemble(
     stateful_parts += [part for phase in runnable for part in _stateful_parts(phase, counters)]
     stateful_parts += [average, optimizer_modes, half_check, runner.split, eval_split]
     stateful_parts += [saved_state, *platform]
+    loop_state = LoopState(saved_state, device)
     return Trainer(
-        runner, evaluator, phases, stateful_parts, restored_groups, options, settings, default_bars
+        runner,
+        evaluator,
+        phases,
+        stateful_parts,
+        loop_state,
+        restored_groups,
+        options,
+        settings,
+        default_bars,
     )
 
 

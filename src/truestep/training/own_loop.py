@@ -5,19 +5,15 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
-
-from truestep._support.call_sites import CallStack, call_stack, is_written_before
 from truestep._support.interrupts import DelayedInterrupt, uninterrupted_enter_exit
-from truestep._support.stateful import SavedState, Stateful
 from truestep._support.tensors import to_device
 from truestep.data.source import StepBatches
-from truestep.devices import Device
-from truestep.devices.randomness import GeneratorStates, Seeds
+from truestep.devices.randomness import GeneratorStates
 from truestep.errors import InputError
 from truestep.parallel.agreement import require_same_among_peers
 from truestep.parallel.ranks import Ranks, RankStatus
 from truestep.step.result import StepResult
+from truestep.training.loop_state import LoopState
 from truestep.training.progress import Progress
 from truestep.training.run import Run
 from truestep.training.signals import Interrupted
@@ -46,55 +42,14 @@ class GivenBatches:
         return data
 
 
-class LoopGenerators(Stateful):
-    """The global random generators, as the user's loop had them at the end of an iteration.
-
-    The loop may draw its batches from them, so a resumed loop must find them as they were.
-
-    Attributes:
-        latest: The number of the loop's last step, and the states at that step or at the last
-            evaluation that followed it in the same iteration.
-    """
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self.latest: tuple[int, GeneratorStates] | None = None
-        self._restored_step: int | None = None
-
-    def rank_state(self) -> dict[str, Any]:
-        if self.latest is None:
-            return {}
-        return {"loop_generators": {"step": self.latest[0], **self.latest[1].as_values()}}
-
-    def restore(self, saved: SavedState) -> None:
-        values, self._restored_step = saved.entries.get("loop_generators"), saved.steps
-        self.latest = None
-        if values and values["step"] == saved.steps:
-            self.latest = saved.steps, GeneratorStates.from_values(values, self._device)
-
-    def resume(self, step: int) -> None:
-        """Give the global generators their saved states, if the run has just resumed at `step`.
-
-        If the checkpoint has none for this rank, they are reseeded, so as not to repeat the draws
-        of the run's first steps.
-        """
-        is_restored, self._restored_step = self._restored_step == step, None
-        if is_restored and self.latest:
-            self.latest[1].restore()
-        elif is_restored and step:
-            # The ranks have changed, or `train` saved the state. Don't repeat the first draws.
-            Seeds(int(torch.randint(2**62, ())), "loop", step).apply(0, self._device)
-
-
 @dataclasses.dataclass(eq=False, kw_only=True)
 class OwnLoop(Run):
     """Runs the hooks around each step and evaluation that the user's loop asks for.
 
-    A resumed loop starts at the top of an iteration, so a checkpoint must hold the state from
-    there. The state is copied as a step ends, before the loop reads its next batches, and again
-    after each evaluation that follows in the same iteration. Only the next call of `step`, or the
-    end of the block, shows that no more will follow. So a run that evaluates writes its copy then,
-    and a signal ends the run then.
+    A resumed loop goes on with the next step, so a step's checkpoint must hold the evaluations that
+    follow the step. Only the next call of `step`, or the end of the block, shows that no more will
+    come. Until then, a callback that saves waits if `awaits_eval`. Otherwise it saves at once, and
+    withdraws the checkpoint if an evaluation begins after all.
 
     Attributes:
         isolated: Returns a context for the trainer's work, which leaves the user's generators as
@@ -103,24 +58,22 @@ class OwnLoop(Run):
         is_in_users_loop: Whether the loop's code is running, as opposed to a step or a hook.
         is_interrupted: Whether a rank had caught a signal when the state was last settled. The next
             call of `step` then exits.
-        will_repeat_eval: Whether the latest evaluation came before its iteration's step, so that a
-            loop which resumes from the present step runs that evaluation again.
         needs_scores: Whether a callback has said that it follows a score.
     """
 
     progress: Progress
-    generators: LoopGenerators
+    state: LoopState
     isolated: Callable[[], contextlib.AbstractContextManager[GeneratorStates]]
     max_steps: int | None = None
     max_items: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.is_in_users_loop = self.is_interrupted = False
-        self.will_repeat_eval = self.needs_scores = False
+        self.is_in_users_loop = self.is_interrupted = self.needs_scores = False
         self._deferred: list[Callable[[], None]] = []
+        self._before_eval: list[Callable[[], None]] = []
         self._step_scored_earlier: int | None = None
-        self._last_step_call: CallStack | None = None
+        self._first_step = self._evals = 0
         self._rates = [step.rates for step in self.runner.steps]
         follows_progress = any(rates.follows_progress for rates in self._rates)
         if follows_progress and self.max_steps is None and self.max_items is None:
@@ -138,22 +91,28 @@ class OwnLoop(Run):
         """
         with contextlib.ExitStack() as exits, uninterrupted_enter_exit(exits):
             exits.callback(self._set_share, None)
+            exits.callback(self.state.drop_user_state)
             with self.isolated():
                 self._set_up(exits)
                 self.callbacks.fire("on_train_ready")
                 self.runner.average.begin_run()
-            self.generators.resume(self._counters.steps)
+            self._first_step = self._counters.steps
+            self.state.resume(self._first_step)
+            with self.isolated() as states:
+                self.state.generators = self._first_step, states
+                self.state.copy_user_state()
             if self.progress.step_scores:
                 self._step_scored_earlier = self.progress.step_scores[0]
             try:
                 self.is_in_users_loop = self.is_under_way = True
                 with contextlib.suppress(_Stopped):
                     yield
-                with self._in_trainer():
+                with self._in_trainer(), self.state.as_after_step():
                     self.is_under_way = False
+                    self._run_deferred()
                     self._end()
             except (Exception, SystemExit) as error:
-                # An error may have cut the iteration short of an evaluation, so it saves nothing.
+                # An error may have come before an awaited evaluation, so it starts no write.
                 # And a write needs every rank, while the others may not be leaving.
                 if self._ranks.size == 1 and (self.is_interrupted or isinstance(error, SystemExit)):
                     self._run_deferred()
@@ -161,23 +120,32 @@ class OwnLoop(Run):
             finally:
                 self.is_in_users_loop = self.is_under_way = False
 
-    def call_when_scored(self, function: Callable[[], None]) -> None:
-        """Call `function` once no evaluation can follow the current step.
+    @property
+    def awaits_eval(self) -> bool:
+        """Whether an evaluation of the current step may be expected before the next step.
 
-        That is as the loop calls the next `step` or leaves. It is now if the run has not evaluated
-        so far, and nothing in it acts on scores.
+        It may until the step has had as many as any earlier step, or one if anything acts on
+        scores. It always may before the block's first step, whose checkpoint can't be withdrawn.
         """
-        if (
+        if self._counters.steps == self._first_step or self._evals < self.state.most_evals:
+            return True
+        return not self._evals and (
             self.progress.step_scores is not None
             or self.needs_scores
             or self.callbacks.may_add_scores()
             or any(rates.follows_scores for rates in self._rates)
-        ):
-            self._deferred.append(function)
-        else:
-            function()
+        )
+
+    def call_when_scored(self, function: Callable[[], None]) -> None:
+        """Call `function` as the loop calls the next `step` or leaves the block."""
+        self._deferred.append(function)
+
+    def call_before_eval(self, function: Callable[[], None]) -> None:
+        """Call `function` if the loop begins an evaluation before its next step."""
+        self._before_eval.append(function)
 
     def _run_deferred(self) -> None:
+        self._before_eval.clear()
         while self._deferred:
             self._deferred.pop(0)()
 
@@ -207,7 +175,8 @@ class OwnLoop(Run):
                 try:
                     yield states
                 except Interrupted:
-                    raise self._interrupt() from None
+                    with self.state.as_after_step():
+                        raise self._interrupt() from None
         finally:
             self.is_in_users_loop = True
 
@@ -219,7 +188,6 @@ class OwnLoop(Run):
         """
         runner = self.runner
         with self._in_trainer() as states, runner.average.loads.paused():
-            self._last_step_call = call_stack()
             self._run_deferred()
             if self.is_interrupted:
                 raise Interrupted
@@ -240,11 +208,19 @@ class OwnLoop(Run):
                 raise _Stopped
             with runner.guard:
                 result = runner(weighed, epoch)
-                self.clock, self.generators.latest = statuses[0].clock, (result.step, states)
+                self.clock, self._evals = statuses[0].clock, 0
+                self.state.generators = result.step, states
+                self.state.drop_user_state()
                 runner.guard.begin_hooks()
                 self._fire_with("on_step_end", result)
             self._settle(statuses if self._ranks.size > 1 else self._exchange_stops())
+            self.state.copy_user_state()
         return result
+
+    def begin_eval(self) -> None:
+        """Tell the callbacks that have asked for it that an evaluation begins."""
+        while self._before_eval:
+            self._before_eval.pop(0)()
 
     def report(self, scores: dict[str, Any], followed: dict[str, Any]) -> None:
         """Give the callbacks the scores of an evaluation that the user's loop has run.
@@ -252,21 +228,29 @@ class OwnLoop(Run):
         `followed` has the scores of the first evaluation set, for a plateau schedule. If the step
         had scores when the block began, these are provisional, so that no evaluation counts twice.
         """
-        # To get from its step to a call that is written above it, the loop has gone round.
-        step_call = self._last_step_call
-        self.will_repeat_eval = step_call is None or is_written_before(call_stack(), step_call)
-        with self._in_trainer() as states:
+        with self._in_trainer(), self.state.as_after_step():
             self._counters.settle()
             step = self._counters.steps
             with DelayedInterrupt(), contextlib.ExitStack() as exits:
-                self.progress.step_scores = step, scores
-                if not self.will_repeat_eval:
-                    self.generators.latest = step, states
+                self.progress.step_scores, self._evals = (step, scores), self._evals + 1
+                self.state.most_evals = max(self.state.most_evals, self._evals)
                 if step == self._step_scored_earlier:
-                    self.scores_are_provisional = True
-                    exits.callback(setattr, self, "scores_are_provisional", False)
-                    self.callbacks.hold_states()
-                    exits.callback(self.callbacks.put_back_states)
+                    exits.enter_context(self._provisionally())
                 self._end_evaluation(scores, followed)
-            # The loop may have read its next batches, so a signal has to wait for their step.
-            self._settle([] if self.will_repeat_eval else self._exchange_stops())
+            self._settle(self._exchange_stops())
+
+    @contextlib.contextmanager
+    def _provisionally(self) -> Iterator[None]:
+        """Undo on exit what hooks do to callbacks, the user's state and the optimizers' options."""
+        optimizers = (each for step in self.runner.steps for each in step.update.optimizers)
+        groups = [(group, dict(group)) for each in optimizers for group in each.param_groups]
+        self.callbacks.hold_states()
+        try:
+            self.scores_are_provisional = True
+            with self.runner.state.evaluating():
+                yield
+        finally:
+            self.scores_are_provisional = False
+            self.callbacks.put_back_states()
+            for group, options in groups:
+                group.update(options)

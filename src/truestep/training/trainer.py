@@ -36,7 +36,8 @@ from truestep.training.extent import Extent
 from truestep.training.hooks import CallbackList, Hooks
 from truestep.training.images import as_pixels
 from truestep.training.loop import Limits, Loop
-from truestep.training.own_loop import GivenBatches, LoopGenerators, OwnLoop
+from truestep.training.loop_state import LoopState
+from truestep.training.own_loop import GivenBatches, OwnLoop
 from truestep.training.phases import CheckedPhase, set_schedules
 from truestep.training.progress import Progress
 from truestep.training.run import Run
@@ -82,6 +83,7 @@ class Trainer:
         evaluator: Evaluator,
         phases: Sequence[CheckedPhase],
         stateful_parts: Sequence[Stateful],
+        loop_state: LoopState,
         restored_groups: RestoredGroups,
         options: Options,
         settings: Settings,
@@ -91,9 +93,9 @@ class Trainer:
         self._options, self._settings, self._ranks = options, settings, runner.engine.ranks
         self._sources = Sources(options, runner.seed, self._ranks, runner.model.network)
         self._progress, self._callbacks = Progress(), CallbackList(self, self._ranks.size)
-        self._generators = LoopGenerators(self._ranks.device)
+        self._loop_state = loop_state
         parts = [*stateful_parts, self._progress, self._sources.memory, self._callbacks]
-        parts += [self._generators]
+        parts += [loop_state]
         resumable_seed = runner.seed if options.seed is None else None
         self._state = TrainerState(parts, settings, runner.engine, resumable_seed)
         self._restored_groups = restored_groups
@@ -259,11 +261,10 @@ class Trainer:
         hooks, which log, save and act on signals, and each `eval` runs `on_eval_end`. Leaving ends
         the run. After a limit or `stop`, the next `step` leaves the block. There are no epochs.
 
-        A checkpoint holds the state from the top of your loop, with the global random generators.
-        Any other position in your data must follow from `global_step`, or be given as `state`. An
-        `eval` that is written below `step` belongs to that step's checkpoint, so a run that
-        evaluates writes the checkpoint as the loop calls the next `step` or leaves. An `eval` that
-        is written above `step` is repeated by a resumed loop, and counts once.
+        A checkpoint holds the global random generators and your `state` as they were when `step`
+        returned. So advance a position in your data before the step that uses it, or derive it from
+        `global_step`. The checkpoint also holds the effect of each `eval` up to the next `step`. If
+        a resumed loop repeats such an `eval`, the scores are provisional, and so count once.
 
         Args:
             callbacks: The `Callback` objects to call, in order.
@@ -285,7 +286,7 @@ class Trainer:
             restored_groups=self._restored_groups,
             keeps_freed_memory=self._options.keep_freed_memory,
             progress=self._progress,
-            generators=self._generators,
+            state=self._loop_state,
             isolated=self._isolated,
             max_steps=max_steps,
             max_items=max_items,
@@ -337,6 +338,8 @@ class Trainer:
         own_loop = None if self._evaluator.weights.are_swapped_in else self._calling_loop()
         with self._isolated(), self._watchdog.watching():
             sources = self._eval_sources("data", data)
+            if own_loop:
+                own_loop.begin_eval()
             scores = self._evaluator.score_all(sources, ema)
         if own_loop:
             own_loop.report(scores, first_set(sources, scores))
@@ -573,9 +576,9 @@ class Trainer:
     def own_loop(self) -> OwnLoop | None:
         """The active `running` block, or `None`. It tells a callback that saves when to do so.
 
-        Its `call_when_scored(function)` calls a function once no evaluation can follow the current
-        step. If `is_interrupted`, a signal will end the run as the loop next calls `step`. If
-        `will_repeat_eval`, a resumed loop would run the latest evaluation again.
+        If `awaits_eval`, an evaluation may yet follow the current step. `call_when_scored(fn)`
+        calls a function once none can follow, and `call_before_eval(fn)` calls it if one does. If
+        `is_interrupted`, a signal will end the run as the loop next calls `step`.
         """
         return self._loop if isinstance(self._loop, OwnLoop) else None
 
