@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.datasets import Cityscapes
 
 from support.command import refusal, summary, truestep
@@ -282,6 +282,23 @@ def test_class_folders_still_win_over_the_tables_beside_them(case, tmp_path):
     config = run / "config.yaml"
     config.write_text(config.read_text().replace(str(tmp_path / "data"), str(data)))
     assert str(items(run)) == str(expected).replace(str(tmp_path / "data"), str(data))
+
+
+@pytest.mark.parametrize(
+    ("case", "key"), [("classify", "'ignore_files=[]'"), ("segment", "splits_from=.")]
+)
+def test_only_its_own_data_exempts_a_run_from_a_list_after_a_move(case, key, tmp_path):
+    run, data = unpacked(f"c91c449/{case}", tmp_path)
+    pictures = sorted(data.glob("images/*" if case == "segment" else "*/*"))
+    (data / "val.txt").write_text("".join(f"{p.relative_to(data)}\n" for p in pictures[::5]))
+    other = shutil.copytree(data, tmp_path / "other")
+    for path in (other / picture.relative_to(data) for picture in pictures):
+        ImageOps.invert(Image.open(path)).save(path)
+    moved = data.rename(tmp_path / "moved")
+    assert key in refusal("resume", run, "--data", other)
+    truestep("resume", run, "--data", other, key.strip("'"), "--dry-run")
+    truestep("resume", run, "--data", moved, "--max-steps", STOP_STEP + 1)
+    assert validated_on(run, moved) == recorded(f"c91c449/{case}")["validation"]
 
 
 def test_a_run_on_tables_keeps_its_overlap_and_ignores_lists_and_folders_names(tmp_path):

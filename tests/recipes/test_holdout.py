@@ -2,18 +2,23 @@
 
 import io
 import json
+import shutil
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
-from support.command import summary, truestep
+from support.command import refusal, summary, truestep
 from support.foreign_files import write_image_records
-from support.picture_folders import TINY
+from support.picture_folders import TINY, write_classes
 from support.readers import started, unread
+from truestep.errors import InputError
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.holdout import Holdout
+from truestep.recipes.runner.trained import TrainedRun
 
 COUNT = 400
 PIXELS = np.random.default_rng(0).integers(0, 255, (COUNT, 4, 4), np.uint8)
@@ -72,15 +77,14 @@ def test_reordered_rows_keep_their_holdout(write, tmp_path):
         assert len(other.splits.val) == 40 and scored(other) == scored(run)
 
 
-def test_a_released_run_takes_the_signatures_from_its_training_data(tmp_path):
+def test_a_released_run_scores_no_training_row_in_any_order(tmp_path):
     for name, rows in {"data": range(COUNT), "reversed": range(COUNT)[::-1]}.items():
         (tmp_path / name).mkdir()
         write_idx(tmp_path / name, list(rows))
-    run = tmp_path / "run"
-    truestep(
-        "train", "classify", *TINY, "--data", tmp_path / "data", "--out", run, "--max-steps", 1
-    )
-    held = json.loads((run / "files/holdout.json").read_text())
+    data, reversed_, run = (tmp_path / name for name in ("data", "reversed", "run"))
+    keys = *TINY, "batch_size=40", "epochs=4"
+    truestep("train", "classify", *keys, "--data", data, "--out", run, "--max-steps", 27)
+    held, expected = json.loads((run / "files/holdout.json").read_text()), summary(run)["eval"]
     released = sorted(range(COUNT), key=lambda row: zlib.crc32(b"%d" % row))[:40]
     assert sorted(map(int, held)) == sorted(released)
 
@@ -90,8 +94,31 @@ def test_a_released_run_takes_the_signatures_from_its_training_data(tmp_path):
     (run / "config.yaml").write_text(
         config.replace("format_version: 2", "format_version: 1\nedition: 4")
     )
-    scores = json.loads(truestep("eval", run, "--data", tmp_path / "reversed", "--json").out)
-    assert scores == pytest.approx(summary(run)["eval"])
+
+    def scores(run, data):
+        return json.loads(truestep("eval", run, "--data", data, "--json").out)
+
+    assert scores(run, reversed_) == pytest.approx(expected)
+    resumed = shutil.copytree(run, tmp_path / "resumed")
+    truestep("resume", resumed, "--data", reversed_, "--max-steps", 28)
+    (recipe := TrainedRun(resumed).recipe).read_data()
+    assert torch.equal(recipe.splits.val.pixels[:, 0], torch.tensor(PIXELS[sorted(released)[::-1]]))
+
+    moved = data.rename(tmp_path / "moved")  # Only the recorded loss is left to compare with.
+    assert scores(run, moved) == pytest.approx(expected)
+    assert "training rows could be scored" in refusal("eval", run, "--data", reversed_)
+    (run / "summary.json").unlink()
+    assert "training rows could be scored" in refusal("resume", run, "--data", reversed_)
+    truestep("resume", run, "--data", moved, "--max-steps", 28)
+    assert json.loads((run / "files/holdout.json").read_text()) == held
+
+
+def test_items_that_were_trained_on_do_not_replace_a_lost_holdout(tmp_path):
+    data = write_classes(tmp_path / "data", 10)
+    for path in started("classify", data, tmp_path / "files").splits.val.paths:
+        Path(path).unlink()
+    with pytest.raises(InputError, match="none of the items that this run held out"):
+        started("classify", data, tmp_path / "files")
 
 
 def test_the_search_reads_each_item_once_and_gives_up_on_random_items(tmp_path):

@@ -3,13 +3,14 @@
 import json
 import logging
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
 import truestep as ts
 from support.command import refusal, summary, truestep
-from support.picture_folders import TINY, write_classes
+from support.picture_folders import TINY, write_classes, write_splits
 from truestep.errors import InputError
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.common.inventory import Inventory
@@ -28,9 +29,9 @@ def listed(inventory):
     return [inventory.name_of(path) for path in inventory.below(inventory.root)]
 
 
-def run_files(folder, *, started=False):
+def run_files(folder):
     files = RunFiles(folder / "files")
-    files.run_folder, files.has_started = folder, started
+    files.run_folder = folder
     return files
 
 
@@ -69,8 +70,8 @@ def test_the_account_groups_files_and_escapes_names(tmp_path, caplog):
     ]
 
 
-def account(root, ignore=(), files=None):
-    inventory = Inventory(root, ignore, files)
+def account(root, ignore=()):
+    inventory = Inventory(root, ignore)
     inventory.read("train", inventory.below(root / "images"))
     inventory.account("Set labels=FILE.")
 
@@ -85,14 +86,12 @@ def account(root, ignore=(), files=None):
         ("valid/c.png", ""),
     ],
 )
-def test_a_file_that_gives_other_splits_stops_a_new_run(tmp_path, caplog, name, text):
+def test_a_file_that_gives_other_splits_stops_a_new_run(tmp_path, name, text):
     write(tmp_path, {"images/a.png": "", "images/b.png": "", name: text})
     with pytest.raises(InputError, match="Set labels=FILE") as stopped:
         account(tmp_path)
     advice = shlex.split(str(stopped.value).rpartition(", add ")[2])
     account(tmp_path, read_overrides(advice).values["ignore_files"])
-    account(tmp_path, files=run_files(tmp_path / "run", started=True))
-    assert "goes on with the reading that it began with" in caplog.text
 
 
 def test_files_that_agree_or_are_about_something_else_stop_nothing(tmp_path):
@@ -134,3 +133,20 @@ def test_a_table_that_disagrees_stops_eval_unless_the_data_is_the_runs(tmp_path)
     assert "can't change label_column" in refusal("eval", run, "label_column=colour")
     moved = truestep("eval", run, "--data", data.rename(tmp_path / "moved"), "--json")
     assert json.loads(moved.out) == summary(run)["eval"] and "a.csv does not give" in moved.err
+
+
+def test_a_conflict_stops_a_resume_unless_the_data_is_the_runs_by_content(tmp_path):
+    data, run = write_splits(tmp_path / "data"), tmp_path / "run"
+    truestep("train", "classify", *TINY, "--data", data, "--out", run, "--max-steps", 1)
+    moved = data.rename(tmp_path / "moved")
+    other = shutil.copytree(moved / "val", tmp_path / "other/val").parent
+    write_classes(other / "train", 8, seed=2)  # The names are those of the run's pictures.
+    for folder in (moved, other):
+        write_classes(folder / "train_extra", 1)
+    assert "train_split=train_extra" in refusal("resume", run, "--data", other, "--dry-run")
+    said = truestep("resume", run, "--data", moved, "--max-steps", 2).err
+    assert "train_extra is named as a train split" in said
+    shutil.rmtree(moved)
+    assert "train_split=train_extra" in refusal("resume", run, "--data", other)
+    assert "train_split=train_extra" in refusal("resume", run, "--data", other.rename(moved))
+    truestep("resume", run, "--data", moved.rename(other), "train_split=train", "--max-steps", 3)

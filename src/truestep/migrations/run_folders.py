@@ -38,6 +38,12 @@ _LAST_EDITION = 4
 # Keys that only one family of recipes has. They also identify a user's subclass of a recipe.
 _CLASSIFY, _THOR, _SEGMENT, _FEWSHOT = "check_images", "thor", "output_stride", "ways"
 _TRANSLATE = "source_language"
+_NEW_TABLE_SETTINGS = {
+    "ignore_files": "[]",
+    "labels": "null",
+    "train_on_scored": "false",
+    "train_split": "null",
+}
 _FIRST_START = {"chats", "unpacked"}
 
 _SUFFIXES_WITH_DEPTH = (".png", ".tif", ".tiff", ".ppm", ".pgm")
@@ -59,6 +65,10 @@ class Migration:
         holdout_rule: How the run chose its validation items, if it kept no list of them.
         data_rule: How to recognise the run's data after a move, since it kept no content hashes.
         training_data: The run's data, if it still exists, from which to take the missing hashes.
+        loss_tolerance: If that data is gone, how closely other files must give the run's recorded
+            loss in order to count as that data, as a share of the loss.
+        guessed: The keys whose values were derived from such other files, each with the value that
+            a new run has, as YAML.
         text_rule: How a language-model run turned its files into tokens.
         notices: A sentence for each behaviour that has changed and that no setting can restore.
     """
@@ -68,6 +78,8 @@ class Migration:
     holdout_rule: HoldoutRule | None = None
     data_rule: DataRule | None = None
     training_data: Path | None = None
+    loss_tolerance: float | None = None
+    guessed: dict[str, str] = field(default_factory=dict)
     text_rule: TextRule | None = None
     notices: list[str] = field(default_factory=list)
 
@@ -91,6 +103,10 @@ def migrate_run(config: Mapping[str, Any], folder: Path, data: Path | None = Non
     if config.get("format_version") == 1 and config.get("data") and data:
         migration.data_rule = functools.partial(_is_training_data, config, folder, data)
         migration.training_data = _data_folder(config, None)
+        if data.exists() and not Path(config["data"]).exists():
+            migration.loss_tolerance = _loss_tolerance(config, data)
+            guessed = _NEW_TABLE_SETTINGS.keys() & migration.config.get("run_defaults", {}).keys()
+            migration.guessed = {key: _NEW_TABLE_SETTINGS[key] for key in sorted(guessed)}
     if edition < 3 and _CLASSIFY in config:
         migration.notices.append(
             "Large JPEGs are decoded at a reduced size, so scores on them can differ slightly. "
@@ -215,6 +231,13 @@ def _data_folder(config: Mapping[str, Any], moved: Path | None) -> Path | None:
     return next((path for path in paths if path.is_dir()), None)
 
 
+def _loss_tolerance(config: Mapping[str, Any], data: Path) -> float:
+    """Return by what share a run's loss on its data may differ on another device or release."""
+    if _edition(config) < 3 and _CLASSIFY in config and any(data.rglob("*.[jJ][pP]*[gG]")):
+        return 0.1  # Large JPEGs are decoded at another size.
+    return 1e-3 if config.get("amp_level", "O0") == "O0" else 1e-2
+
+
 def _is_training_data(
     config: Mapping[str, Any], folder: Path, data: Path, names: Sequence[str]
 ) -> bool:
@@ -232,7 +255,7 @@ def _is_training_data(
         if not config.keys() & {_CLASSIFY, _SEGMENT, _FEWSHOT}:  # The names are content hashes.
             return True
     if trained_on.exists():
-        return _has_same_files(trained_on, data)
+        return trained_on == data or _has_same_files(trained_on, data)
     is_packed = _CLASSIFY in config and names[0].isdecimal()  # Such data never got a list.
     return listing.is_file() or is_packed or _edition(config) == 1
 

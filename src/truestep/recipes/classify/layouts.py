@@ -64,7 +64,7 @@ def packed_together(source: ClassifySource) -> Loaded | None:
         return None
     train, val = by_split(files)
     if not (train or source.training):
-        train, val = val, []
+        train = val
     if not train:
         raise InputError(f"{source.root} holds no training file, only {val[0].name}. Add it.")
     return _read_packed(source, train, val)
@@ -120,7 +120,7 @@ def _read_packed(source: ClassifySource, train: list[Path], val: list[Path]) -> 
     root, tree = source.root, source.tree
     classes, pictures, held = read_packed_splits(root, train, val, source.settings.num_classes)
     files = list(tree.below(root))
-    for split, own in (("train", {*train}), ("val", {*val})):
+    for split, own in (("train", {*train} - {*val}), ("val", {*val})):
         tree.read(split, [path for path in files if _images_of(path) & own])
     lists = (tree.child(root, name) for name in ("classes.txt", "batches.meta.txt"))
     tree.read("class names", [path for path in lists if path][:1])

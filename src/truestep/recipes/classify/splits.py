@@ -25,7 +25,7 @@ from truestep.recipes.classify.settings import ClassifySettings
 from truestep.recipes.classify.source import ClassifySource, Labelled, Listing
 from truestep.recipes.classify.table_search import TABLE_SUFFIXES
 from truestep.recipes.classify.user_dataset import UserPictures, read_user_dataset
-from truestep.recipes.common.files import RunFiles
+from truestep.recipes.common.files import Conflict, RunFiles
 from truestep.recipes.common.garbage import no_full_collections
 from truestep.recipes.common.holdout import SAMPLE_FILE_NAME, Contents, Holdout, digest
 from truestep.recipes.common.inventory import Inventory
@@ -80,13 +80,15 @@ class SplitReader:
 
         train, val = parts["train"], parts.get("val") or parts.get("test")
         test = parts.get("test")
+        if val is None and not isinstance(train, PictureFiles):
+            self._sign_training_data(path)
         if not self.training and (val is None or self.settings.val_split is False):
-            if not isinstance(train, PictureFiles):
-                self._sign_training_data()
-            if self.holdout.recognises(*_identities(train)):
+            if self.holdout.was_chosen_from(*_identities(train)):
                 val = test = None
             elif val is None:
                 train, val = train.take([]), train
+        elif val is not None and self.holdout.needs_items:
+            self.holdout.remember(*_identities(train))
         if val is None:
             train, val = self._hold_out(train, root, classes)
         return Splits(
@@ -97,17 +99,28 @@ class SplitReader:
             self.multi_label,
         )
 
-    def _sign_training_data(self) -> None:
+    def _sign_training_data(self, path: Path | None) -> None:
         """Take the held-out rows' signatures from the training data, if the run has saved none.
 
-        Without them, the run's rows in another order would pass for new data.
+        Without them, the rows at `path` are held out by their numbers, which is right only if they
+        are the run's rows in the same order.
         """
-        if (data := self.files.training_data) and not self.files.has(SAMPLE_FILE_NAME):
+        files, data = self.files, self.files.training_data
+        if not files.data_rule or files.has(SAMPLE_FILE_NAME) or data == path:
+            return
+        if data:
             logger.info("Reading the run's training data, to compare with it.")
-            reader, holdout = PictureReader(self.settings, self.files), Holdout(self.files)
+            reader, holdout = PictureReader(self.settings, files), Holdout(files)
             with suppress(InputError):  # That folder may hold other files by now.
                 replace(self, reader=reader, holdout=holdout, training=True).read(data)
                 holdout.lend()
+        if files.conflicts is not None and not files.read_json(SAMPLE_FILE_NAME):
+            cause = f"The run knows its validation rows only by their numbers in {path}."
+            repair = (
+                "Those rows differ there, so training rows could be scored. Use the run's data in "
+                "its first order or, for other data, add a split called val."
+            )
+            files.conflicts.append(Conflict(cause, repair, is_fault=False))
 
     def _read_user_dataset(
         self, reference: str, root: Path | None

@@ -66,7 +66,7 @@ class Recipe(ABC, Generic[S]):
     data_keys: ClassVar[frozenset[str]] = frozenset()
     """The keys by which `read_data` picks the data's files, labels and splits.
 
-    `truestep eval RUN --data OTHER` may set them, even if they are not `changeable`. Name
+    A command that gives a run other data may set them, even if they are not `changeable`. Name
     `ignore_files` here if the recipe applies that key, which is otherwise reported as unused.
     """
 

@@ -5,7 +5,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import truestep as ts
 from truestep.checkpoint import open_storage, sync_to_disk
@@ -15,6 +15,20 @@ from truestep.recipes.common.text import read_lines
 
 PARTIAL = ".partial-"
 """The start of the name under which a file or folder is written before it is whole."""
+
+
+class Conflict(NamedTuple):
+    """A reason why data may be misread, and a sentence with the key that settles it.
+
+    `is_fault` is False if the reading is right whenever the data is the run's own.
+    """
+
+    cause: str
+    repair: str
+    is_fault: bool = True
+
+    def error(self) -> InputError:
+        return InputError(f"{self.cause} {self.repair}")
 
 
 def is_main_process() -> bool:
@@ -65,15 +79,14 @@ class RunFiles:
 
     def __init__(self, folder: Path, timeout_seconds: float = 600) -> None:
         self.folder = folder
-        # The runner sets these: the run's folder, which is never data, whether an earlier
-        # command has started the run, and whether this command trains it on other data.
+        # The runner sets these: the run's folder, which is never data, and whether an earlier
+        # command has started the run.
         self.run_folder: Path | None = None
         self.has_started = False
-        self.has_new_data = False
         self.is_dry_run = False
-        # While `eval` reads other data, this collects the arguments of `Inventory.disagree`.
-        # They stop the command, unless `Holdout` finds that the data is the run's after all.
-        self.conflicts: list[tuple[str, str]] | None = None
+        # While a started run reads data, this collects what would stop a new run. The runner then
+        # stops the command, unless `Holdout` has found that the data is the run's own.
+        self.conflicts: list[Conflict] | None = None
         self.has_own_data = False
         self._timeout_seconds = timeout_seconds
         # A migration fills these: values that `read_json` returns for files that are absent, the

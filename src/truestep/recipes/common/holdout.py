@@ -49,12 +49,23 @@ class Holdout:
         self._names: list[str] | None = None
         self._unsaved: dict[str, Callable[[], dict[str, str]]] = {}
 
-    def remember(self, names: Sequence[str], contents: Contents = None) -> None:
-        """Pick up to 32 items, by whose signatures `recognises` knows the data later.
+    @property
+    def needs_items(self) -> bool:
+        """Whether `remember` has anything to do."""
+        files = self._files
+        return bool(files and (files.conflicts or not files.has(SAMPLE_FILE_NAME)))
 
-        `keep` saves the signatures. Nothing is done if the run has saved some already.
+    def remember(self, names: Sequence[str], contents: Contents = None) -> None:
+        """Pick up to 32 of the training items, by whose signatures the data is known later.
+
+        `keep` saves the signatures, unless the run has saved some already. If the reading has
+        conflicts, this also finds out whether the items are the run's own.
         """
-        if self._files and not self._files.has(SAMPLE_FILE_NAME):
+        if (files := self._files) is None:
+            return
+        if files.conflicts and not files.has_own_data:
+            files.has_own_data = _is_data_of(files, _found_of_sample(files, names, contents), names)
+        if not files.has(SAMPLE_FILE_NAME):
             chosen = heapq.nsmallest(_SAMPLE_SIZE, range(len(names)), lambda i: digest(names[i]))
             sample = _signatures(names, contents, chosen)
             self._unsaved[SAMPLE_FILE_NAME] = lambda: sample
@@ -65,10 +76,22 @@ class Holdout:
         They are if over half of the items that `remember` picked are here, unchanged. If fewer are
         here, and the run has trained on any of those, a warning says so.
         """
-        if self._files is None:
+        if (files := self._files) is None:
             return False
-        self._files.has_own_data = _is_data_of(self._files, names, contents)
-        return self._files.has_own_data
+        found = _found_of_sample(files, names, contents)
+        files.has_own_data = _is_data_of(files, found, names)
+        if not files.has_own_data and found - set(files.read_json(FILE_NAME) or ()):
+            logger.warning("The run has trained on some of this data, so its scores are too good.")
+        return files.has_own_data
+
+    def was_chosen_from(self, names: Sequence[str], contents: Contents = None) -> bool:
+        """Return whether these items are the run's training data, and it has held some out."""
+        if not (self._files and self.recognises(names, contents)):
+            return False
+        if self._files.has(SAMPLE_FILE_NAME) and not self._files.has(FILE_NAME):
+            logger.warning("The run has trained on this data, so its scores are too good.")
+            return False
+        return True
 
     def choose(
         self,
@@ -83,22 +106,38 @@ class Holdout:
         with the same name go together.
         """
         self.remember(names, contents)
-        if held := self._renamed(names, contents):
-            return held
         kept = self._files and self._files.read_json(FILE_NAME)
         if not kept and self._files and self._files.holdout_rule:
             kept = self._names = sorted(self._files.holdout_rule(names))
-        if not (held := _listed_indices(names, set(kept or ()))):
+        if held := self._renamed(names, contents):
+            self._names = sorted(names[index] for index in held)
+        elif not (held := _listed_indices(names, set(kept or ()))):
             if kept:
-                logger.warning(
-                    "The data has none of the items that this run held out, so others are chosen. "
-                    "If the run has trained on them, its scores are too good."
-                )
+                self._refuse_trained(kept, names, contents)
             self._names = sorted({names[index] for index in first_choice()})
             held = _listed_indices(names, set(self._names))
         if contents:
             self._unsaved[SIGNATURES_FILE_NAME] = partial(_signatures, names, contents, held)
         return held
+
+    def _refuse_trained(self, kept: list[str], names: Sequence[str], contents: Contents) -> None:
+        """Refuse to choose anew among items that the run has trained on, or seems to have.
+
+        A run without signatures can only tell by the last parts of the `kept` names.
+        """
+        assert self._files is not None
+        if self._files.read_json(SAMPLE_FILE_NAME):
+            is_trained = bool(_found_of_sample(self._files, names, contents))
+        else:
+            present = {name.rpartition("/")[2] for name in names}
+            is_trained = all(name.rpartition("/")[2] in present for name in kept)
+        if is_trained:
+            raise InputError(
+                f"the data has none of the items that this run held out, such as {kept[0]!r}, so "
+                "items that it has trained on would be scored. Put them back under these names, "
+                "or add a validation split."
+            )
+        logger.info("The data has none of the items that this run held out, so others are chosen.")
 
     def _renamed(self, names: Sequence[str], contents: Contents) -> set[int]:
         """Return the indices of the held-out items if any of them has another name, or else none.
@@ -142,18 +181,19 @@ class Holdout:
         self._unsaved.clear()
 
 
-def _is_data_of(files: RunFiles, names: Sequence[str], contents: Contents) -> bool:
-    sample = files.read_json(SAMPLE_FILE_NAME)
-    if not sample:
-        return bool(files.data_rule and files.data_rule(names))
+def _found_of_sample(files: RunFiles, names: Sequence[str], contents: Contents) -> set[str]:
+    """Return the saved names of the items that `remember` picked, as far as they are here."""
+    sample = files.read_json(SAMPLE_FILE_NAME) or {}
     found = _found_by_name(sample, names, contents)
     if contents and 2 * len(found) <= len(sample):
         found = _found_anywhere(sample, names, contents)
-    if 2 * len(found) > len(sample):
-        return True
-    if found.keys() - set(files.read_json(FILE_NAME) or ()):
-        logger.warning("The run has trained on some of this data, so its scores are too good.")
-    return False
+    return set(found)
+
+
+def _is_data_of(files: RunFiles, found: set[str], names: Sequence[str]) -> bool:
+    if sample := files.read_json(SAMPLE_FILE_NAME):
+        return 2 * len(found) > len(sample)
+    return bool(files.data_rule and files.data_rule(names))
 
 
 def _signatures(names: Sequence[str], contents: Contents, indices: Iterable[int]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from truestep.errors import InputError
 from truestep.recipes.common.file_tree import FileTree
-from truestep.recipes.common.files import RunFiles
+from truestep.recipes.common.files import Conflict, RunFiles
 from truestep.recipes.common.folders import SPLITS, SUFFIXES, has_suffix, split_in, split_named
 from truestep.recipes.common.tables import read_json_rows
 from truestep.recipes.common.text import MAX_LINE_CHARACTERS, some, tidy
@@ -79,17 +79,14 @@ class Inventory(FileTree):
     def disagree(self, fault: str, repair: str) -> None:
         """Stop, since part of the data says something else than the chosen reading.
 
-        A run that has started keeps its reading of its data, so it only gets a warning, and this
-        call returns. It also returns while data is read that may be the run's data in another
-        place, and the runner decides afterwards (see `RunFiles.conflicts`).
+        In a started run this call returns, since a run keeps the reading of its own data. The
+        runner stops afterwards if the data is not the run's (see `RunFiles.conflicts`).
         """
-        files = self._files
-        if files and files.conflicts is not None:
-            files.conflicts.append((fault, repair))
-        elif files and files.has_started and not files.has_new_data:
-            logger.warning("%s The run goes on with the reading that it began with.", fault)
-        else:
-            raise InputError(f"{fault} {repair}")
+        files, conflict = self._files, Conflict(fault, repair)
+        if not (files and files.has_started):
+            raise conflict.error()
+        if files.conflicts is not None:
+            files.conflicts.append(conflict)
 
     def check_training(
         self, pictures: Iterable[Path], below: Path, repair: str, *, can_ignore: bool = True

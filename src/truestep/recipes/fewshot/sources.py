@@ -82,7 +82,10 @@ def read_splits(
     else:
         splits = _read_folders(tree, image_size, reader, training)
     _check_together(splits)
-    if len(splits) == 1 and not (training or holdout.recognises(*_candidates(splits["train"]))):
+    candidates = _candidates(splits["train"])
+    if len(splits) > 1:
+        holdout.remember(*candidates)
+    elif not (training or holdout.was_chosen_from(*candidates)):
         return dict.fromkeys(SPLITS, splits["train"])
     return _with_all_splits(splits, holdout)
 

@@ -19,6 +19,7 @@ from truestep.recipes.runner.branches import Parent
 from truestep.recipes.runner.parallelism import describe_plan
 from truestep.recipes.runner.plan import Plan
 from truestep.recipes.runner.run_folder import RunFolder
+from truestep.recipes.runner.trained import stopping_at_conflicts
 
 _STEPS_WITHOUT_DATA = 100
 """The steps in an epoch that the schedule is built for when no data is given."""
@@ -39,12 +40,13 @@ def dry_run(plan: Plan, folder: RunFolder, ranks: int = 1, parent: Parent | None
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         files = RunFiles(Path(scratch))
         files.run_folder, kept = folder.path, earlier.run_files()
-        files.has_new_data, files.is_dry_run = earlier.gets_new_data(plan), True
+        files.is_dry_run = True
         if earlier.has_started():  # Its classes and its holdout decide how the data is read.
             for path in filter(Path.is_file, kept.folder.glob("[!.]*")):
                 shutil.copyfile(path, files.folder / path.name)
         recipe = earlier.create_recipe(plan, 1, files)
-        notes = list(recipe.dry_run())
+        with stopping_at_conflicts(files, earlier, plan):
+            notes = list(recipe.dry_run())
         assembly.build_checkpoint(plan.settings, Path(scratch))
         assembly.build_trackers(plan.settings, folder.path.name)
         notes += _build_all(recipe, ranks, kept)

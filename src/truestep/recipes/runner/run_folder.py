@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -118,11 +118,11 @@ class RunFolder:
             heading = "These rules have changed since this run began:"
             logger.warning("%s", "\n  ".join([heading, *notices]))
 
-    def changes_in(self, plan: Plan, free: Collection[str] = ()) -> dict[str, str]:
+    def changes_in(self, plan: Plan) -> dict[str, str]:
         """Compare `plan` with the run's stored settings, and describe each change, by key.
 
         Raises an `InputError` for another recipe, or a key that can't change once a run has
-        started and is not among the `free` keys.
+        started. The recipe's `data_keys` can change together with the data.
         """
         # Compare the names first, so that code which only the folder names is never imported.
         name = recipe_name(read_yaml(self.config))
@@ -138,6 +138,7 @@ class RunFolder:
             for key in before | after
             if before.get(key) != after.get(key)
         }
+        free = plan.recipe_class.data_keys if "data" in changes else ()
         if fixed := [
             key
             for key in changes
@@ -162,17 +163,6 @@ class RunFolder:
         stored = stored_settings(self.config, plan)
         is_gone = stored.data is not None and not (stored.hub_name or stored.data.exists())
         return all(is_gone if key == "data" else not plan.may_change(key) for key in keys)
-
-    def gets_new_data(self, plan: Plan) -> bool:
-        """Return whether `plan` gives a started run other data, while its data is still in place.
-
-        It is False until training has brought the run's config to the format of `plan`.
-        """
-        stored = read_yaml(self.config).values if self.has_started() else {}
-        if stored.get("format_version") != plan.heading["format_version"]:
-            return False
-        data = stored.get("data")
-        return isinstance(data, str) and Path(data) != plan.settings.data and Path(data).exists()
 
     def _has_moved(self, key: str, before: Any, after: Any) -> bool:
         """Return whether a setting's new value names the same code or files in another place."""

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import logging
+import math
+import shlex
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +18,8 @@ import truestep as ts
 from truestep.checkpoint import SavedWeights, checkpoint_at, is_checkpoint
 from truestep.errors import CheckpointError, InputError
 from truestep.recipes.common.base import Recipe
+from truestep.recipes.common.files import Conflict, RunFiles
+from truestep.recipes.common.holdout import FILE_NAME
 from truestep.recipes.common.predictions import HoldsChat, Prediction
 from truestep.recipes.config.code import is_code
 from truestep.recipes.config.yaml_file import read_overrides, read_yaml
@@ -54,13 +60,13 @@ class TrainedRun:
         if step is not None and best is not None:
             raise InputError(f"give either --step or {'--best' if best else '--last'}, not both.")
         self.folder, plan = open_with_plan(path, overrides, data, trust_code)
-        changes = self.folder.changes_in(plan, plan.recipe_class.data_keys if data else ())
+        changes = self.folder.changes_in(plan)
         if not (is_checkpoint(self.folder.checkpoints) or self.folder.read_summary()):
             raise InputError(
                 f"the run in {self.folder.location} has no checkpoint yet. Wait for its first, or, "
                 f"if it has stopped, go on with: truestep resume {self.folder.location}"
             )
-        self.recipe = self.folder.create_recipe(plan)
+        self._plan, self.recipe = plan, self.folder.create_recipe(plan)
         self.recipe.scores_other_data = "data" in changes
         self.recipe.restore()
         if best is None and step is None:
@@ -69,22 +75,9 @@ class TrainedRun:
         self.network = load_network(self.recipe, self.folder, ema=ema, best=bool(best), step=step)
 
     def score(self) -> dict[str, Any]:
-        self._read_data()
-        return self.recipe.score(scoring_trainer(self.recipe, self.network))
-
-    def _read_data(self) -> None:
-        """Read the data. Files that contradict its reading stop this, unless it is the run's."""
-        files, conflicts = self.recipe.files, list[tuple[str, str]]()
-        files.conflicts = conflicts if self.recipe.scores_other_data else None
-        try:
+        with stopping_at_conflicts(self.recipe.files, self.folder, self._plan):
             self.recipe.read_data()
-        except InputError:
-            if not conflicts or files.has_own_data:
-                raise
-        if conflicts and not files.has_own_data:
-            raise InputError(" ".join(conflicts[0]))
-        for fault, _ in conflicts:
-            logger.warning("%s The run's data is read as it was in training.", fault)
+        return self.recipe.score(scoring_trainer(self.recipe, self.network))
 
     def predict(
         self, inputs: Sequence[str], out: Path | None = None, top_k: int | None = None
@@ -101,6 +94,76 @@ class TrainedRun:
         """Return the recipe's `HoldsChat.reply`, as a function of the turns and of `show`."""
         assert isinstance(self.recipe, HoldsChat)
         return partial(self.recipe.reply, scoring_trainer(self.recipe, self.network))
+
+
+@contextmanager
+def stopping_at_conflicts(files: RunFiles, folder: RunFolder, plan: Plan) -> Iterator[None]:
+    """Around the reading of a started run's data, raise what would stop a new run.
+
+    The data that the run began with is exempt, wherever it lies, so that the run goes on as it was.
+    """
+    migration = folder.migration(plan)
+    files.conflicts = conflicts = list[Conflict]()
+    if unset := [key for key in migration.guessed if key not in plan.given_keys]:
+        keys = " ".join(shlex.quote(f"{key}={migration.guessed[key]}") for key in unset)
+        cause = f"{plan.settings.data} has tables, which this run reads as an older release did."
+        repair = f"It is not the run's data. To read it as a new run does, add {keys}"
+        conflicts.append(Conflict(cause, repair, is_fault=False))
+    try:
+        yield
+    except InputError:
+        faults = [conflict for conflict in conflicts if conflict.is_fault]
+        if files.has_own_data or not faults:
+            raise
+        raise faults[0].error() from None
+    is_own: bool | None = files.has_own_data
+    if conflicts and migration.loss_tolerance:
+        is_own = _gives_recorded_scores(folder, plan.settings.data, migration.loss_tolerance)
+        if is_own is None and not files.has_own_data and files.has(FILE_NAME):
+            is_own = False  # It lacks the names of the held-out items.
+    for conflict in conflicts:
+        if is_own is False:
+            raise conflict.error()
+        if conflict.is_fault:
+            logger.warning("%s The run goes on with the reading it began with.", conflict.cause)
+        elif is_own is None:
+            logger.warning("%s Nothing is left to check that it is the run's data.", conflict.cause)
+
+
+def _gives_recorded_scores(folder: RunFolder, data: Path | None, tolerance: float) -> bool | None:
+    """Return whether a checkpoint has the scores on `data` that the run has recorded for it.
+
+    This tells the data of a run that has no signatures, once the original is gone. The result is
+    None if no checkpoint has recorded scores.
+    """
+    logger.info("Scoring a checkpoint, to compare %s with the data that the run had.", data)
+    summary, step, recorded = folder.read_summary(), None, {}
+    if summary:
+        recorded = summary["eval"]
+    elif folder.metrics.exists():
+        for line in folder.metrics.read_bytes().splitlines():
+            with suppress(ValueError, KeyError, CheckpointError):
+                if (row := json.loads(line))["event"] == "eval":
+                    checkpoint_at(folder.checkpoints, row["step"])
+                    step, recorded = row["step"], row["eval"]
+    if not (recorded := {name: v for name, v in recorded.items() if isinstance(v, float)}):
+        return None
+    try:
+        run = TrainedRun(folder.path, data=data, step=step, trust_code=True)
+    except (InputError, CheckpointError):  # Its code or its base model may have moved too.
+        return None
+    recipe = run.recipe
+    recipe.scores_other_data = False
+    recipe.read_data()
+    trainer = scoring_trainer(recipe, run.network)
+    scores = recipe.score(trainer) if summary else trainer.eval(recipe.validation_data())
+    return all(  # Rounding can change a decision, so scores that count decisions get more room.
+        math.isclose(scores[name], value, rel_tol=tolerance)
+        if name == "loss"
+        else math.isclose(scores[name], value, rel_tol=10 * tolerance, abs_tol=10 * tolerance)
+        for name, value in recorded.items()
+        if name in scores
+    )
 
 
 def open_with_plan(

@@ -34,7 +34,7 @@ from truestep.recipes.runner.parallelism import follow_plan
 from truestep.recipes.runner.plan import Plan
 from truestep.recipes.runner.run_folder import RunFolder
 from truestep.recipes.runner.sources import keep_sources
-from truestep.recipes.runner.trained import load_network, scoring_trainer
+from truestep.recipes.runner.trained import load_network, scoring_trainer, stopping_at_conflicts
 
 logger = logging.getLogger("truestep")
 
@@ -107,7 +107,7 @@ def train(
             changes = (folder if started else earlier).changes_in(plan)
             earlier.show_notices(plan)
         files = folder.run_files(settings.timeout_seconds)
-        files.run_folder, files.has_new_data = folder.path, earlier.gets_new_data(plan)
+        files.run_folder = folder.path
         if parent:
             if main:
                 parent.record_in(folder)
@@ -116,7 +116,8 @@ def train(
             parent.hand_down(files)
         recipe = earlier.create_recipe(plan, max_steps, files)
         fix_threads(settings)
-        recipe.read_data()
+        with stopping_at_conflicts(files, earlier, plan):
+            recipe.read_data()
         if main and not folder.has_started():
             folder.write_config(plan)
         if main and not started:

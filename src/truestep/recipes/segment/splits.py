@@ -235,11 +235,6 @@ def _with_validation(
     The test split is used if there is one. Otherwise a tenth of the training pairs is held out, or,
     when a run is scored on data that it was not trained on, all pairs are used.
     """
-    if "val" in splits:
-        return splits
-    if "test" in splits:
-        logger.info("%s has no val split, so test serves as that too.", root)
-        return splits | {"val": splits["test"]}
     pairs = list(splits["train"].items())
     names = [tidy(reader.name_of(image)) for image, _ in pairs]
 
@@ -251,7 +246,12 @@ def _with_validation(
         image = pairs[index][0]
         return digest(f"images/{tidy(image.name)}" if reader.is_in_shard(image) else names[index])
 
-    if not (training or holdout.recognises(names, contents)):
+    if len(splits) > 1:
+        holdout.remember(names, contents)
+        if "val" not in splits:
+            logger.info("%s has no val split, so test serves as that too.", root)
+        return splits if "val" in splits else splits | {"val": splits["test"]}
+    if not (training or holdout.was_chosen_from(names, contents)):
         return splits | {"val": splits["train"]}
 
     def a_tenth() -> list[int]:

@@ -86,15 +86,19 @@ class Translate(Recipe[S]):
             root or settings.split_files()["train_files"][0], settings.ignore_files, self.files
         )
         files = self._read_files(data, own_data=not self.scores_other_data)
-        if self.scores_other_data and self.holdout.recognises(pair_names(files.train.pairs)):
-            files = self._read_files(data, own_data=True) if settings.split_files() else files
-        elif self.scores_other_data and files.validation is None:
+        holdout, names = self.holdout, pair_names(files.train.pairs)
+        is_own = not self.scores_other_data
+        if not is_own and settings.split_files():
+            if is_own := holdout.recognises(names):
+                files = self._read_files(data, own_data=True)
+        elif not is_own and files.validation is None:
+            is_own = holdout.was_chosen_from(names)
+        if not is_own and files.validation is None:
             logger.info("The other data has no validation split, so its training split is that.")
             files = replace(files, validation=files.train)
-        elif settings.split_files():
-            self.holdout.remember(pair_names(files.train.pairs))
         self._account(data, files)
-        self.corpus = files.as_corpus(self.holdout)
+        holdout.remember(names)
+        self.corpus = files.as_corpus(holdout)
 
     def _account(self, data: Inventory, files: Files) -> None:
         for role, paths in files.paths.items():
