@@ -24,7 +24,7 @@ from truestep.state.snapshot import Snapshot
 from truestep.state.user_state import UserState
 from truestep.step.names import NameAgreement
 from truestep.step.plan import Pass, StepPlan
-from truestep.step.totals import Outcome, StepNames, Totals, times
+from truestep.step.totals import Outcome, StepNames, Totals, new_totals, times
 
 
 @dataclasses.dataclass(eq=False)
@@ -140,7 +140,7 @@ class BatchPasses(Passes):
 
     def _begun(self, plan: StepPlan) -> contextlib.AbstractContextManager[Totals]:
         """Return a context that surrounds all passes of a step, and gives its empty totals."""
-        totals = Totals(self.zero, self.engine.ranks, sum(plan.batches_by_rank))
+        totals = new_totals(self.zero, self.engine.ranks, sum(plan.batches_by_rank))
         return contextlib.nullcontext(totals)
 
     def _forward(self, each: Pass, plan: StepPlan, totals: Totals) -> Tensor:

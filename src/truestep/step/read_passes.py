@@ -40,6 +40,7 @@ from truestep.step.read_totals import (
     ReadTotals,
     is_in_proportion,
     is_same_in_each_batch,
+    new_read_totals,
     parts_to_check,
 )
 from truestep.step.totals import Outcome, StepNames, Totals, times
@@ -83,7 +84,7 @@ class ReadPasses(BatchPasses):
                 self._take_counts(self._count_all(plan))
             elif is_late and not (self.counts_first or plan.is_one_batch):
                 self._provisional = self._provisional_total(plan.items[0].total)
-            yield ReadTotals(self.zero, self.engine.ranks, sum(plan.batches_by_rank))
+            yield new_read_totals(self.zero, self.engine.ranks, sum(plan.batches_by_rank))
 
     def _counted(self, result: PassResult, each: Pass, plan: StepPlan) -> list[CountedPart]:
         self._pauses.check(result.parts or {}, matters=not plan.is_one_batch)

@@ -20,7 +20,7 @@ from truestep.counting.verdicts import MEAN, SAMPLES, SUM
 from truestep.model.objectives.base import UNNAMED
 from truestep.parallel.ranks import Ranks
 from truestep.step.plan import inverse
-from truestep.step.totals import StepNames, Totals
+from truestep.step.totals import ReproducibleTotals, StepNames, Totals
 
 _TOLERANCE = 1e-6
 
@@ -73,8 +73,8 @@ class ReadTotals(Totals):
         is_shared: Whether other ranks add to the sums. If not, counts can stay on the host.
     """
 
-    def __init__(self, zero: Tensor, ranks: Ranks, batches: int) -> None:
-        super().__init__(zero, ranks, batches)
+    def __init__(self, zero: Tensor, ranks: Ranks) -> None:
+        super().__init__(zero, ranks)
         self.is_shared = not ranks.is_alone
         self._batches = BatchSums()
         self._parts: dict[PartKey, PartSums] = {}
@@ -93,8 +93,6 @@ class ReadTotals(Totals):
         `weight` is what the batch's gradient was weighed by. `place` is the batch's index in the
         step, which picks its pseudo-random number.
         """
-        if self._batch is not None:
-            self._batch.add_batch(counted, totals, weight, items, samples, place)
         mark, weight = math.sin((place + 2) ** 2), self._wide(weight)
         weight_probe, is_empty = weight * mark, any(each.part.empty_checks for each in counted)
         batch = BatchSums(self._wide(items), weight, samples, is_empty)
@@ -128,6 +126,10 @@ class ReadTotals(Totals):
         values = (value for sums in (batches, *parts) for value in sums)
         return [v if isinstance(v, Tensor) else self.zero + v if v else self.zero for v in values]
 
+    def _count_losses(self, names: StepNames) -> int:
+        shared = len(BatchSums._fields) + len(names.parts) * len(PartSums._fields)
+        return shared if self.is_shared else 1
+
     def global_sums(
         self, names: StepNames, values: Sequence[Tensor]
     ) -> tuple[BatchSums, list[PartSums]]:
@@ -153,6 +155,24 @@ class ReadTotals(Totals):
             value = sums.total if key.kind == SUM else sums.total * (share * inverse(sums.count))
             terms[key.term] = terms.get(key.term, self.zero) + value
         return sum(terms.values(), self.zero), [terms[name] for name in names.losses]
+
+
+class ReproducibleReadTotals(ReproducibleTotals, ReadTotals):
+    """`ReadTotals` that are also kept for each batch."""
+
+    _of_one_batch = ReadTotals
+
+    def add_batch(self, *batch: Any) -> None:  # type: ignore[override]
+        if self._batch is not None:
+            self._batch.add_batch(*batch)
+        super().add_batch(*batch)
+
+
+def new_read_totals(zero: Tensor, ranks: Ranks, batches: int) -> ReadTotals:
+    """Return the empty totals of a step that has this many batches over all ranks."""
+    if ranks.is_reproducible:
+        return ReproducibleReadTotals(zero, ranks, batches)
+    return ReadTotals(zero, ranks)
 
 
 def parts_to_check(names: StepNames, *, by_samples: bool) -> list[int]:

@@ -52,33 +52,23 @@ class Outcome(NamedTuple):
 class Totals:
     """This rank's part of the step's loss, of each named term and of each logged figure.
 
-    The totals that are added up with these, one for each rank, are told apart by their "slot". In a
-    reproducible run each of the step's `batches` has a slot and totals of its own.
+    The totals that are added up with these, one for each rank, are told apart by their "slot".
 
     Attributes:
         outputs: The network's outputs for the last batch.
     """
 
-    def __init__(self, zero: Tensor, ranks: Ranks, batches: int) -> None:
+    def __init__(self, zero: Tensor, ranks: Ranks) -> None:
         self.loss = self.zero = zero
-        self._ranks, self._slot = ranks, ranks.data.rank
-        self._slots = batches if ranks.is_reproducible else ranks.data.size
-        self._by_batch: dict[int, Any] = {}
-        self._batch: Any = None
+        self._slot, self._slots = ranks.data.rank, ranks.data.size
         self.outputs: Any = None
         self._losses: dict[str, Tensor] = {}
         self._logged: dict[Figure, tuple[Tensor, int]] = {}
 
     def begin_batch(self, place: int) -> None:
-        """In a reproducible run, also add what follows to the totals of the batch at `place`."""
-        if self._ranks.is_reproducible and place >= 0 and place not in self._by_batch:
-            self._by_batch[place] = type(self)(self.zero, self._ranks, self._slots)
-            self._by_batch[place]._slot = place
-        self._batch = self._by_batch.get(place)
+        """Note that what is added next belongs to the step's batch at index `place`."""
 
     def add_term(self, name: str, value: Tensor, share: Weight) -> None:
-        if self._batch is not None:
-            self._batch.add_term(name, value, share)
         part = times(value.detach().to(self.zero.dtype), share)
         if isinstance(share, Tensor):
             part = part.where(share > 0, 0)  # The mean over no targets is NaN.
@@ -91,8 +81,6 @@ class Totals:
 
         `is_shared` says that every rank has logged the same, so that only rank 0 adds to a sum.
         """
-        if self._batch is not None:
-            self._batch.add_logged(logged, samples, is_shared=is_shared)
         with_sums = not is_shared or self._slot == 0
         for figure, value in logged.values(self.zero, with_sums=with_sums).items():
             total, count = self._logged.get(figure, (self.zero, 0))
@@ -112,19 +100,7 @@ class Totals:
         return StepNames(losses, tuple(self._logged), parts)
 
     def packed(self, names: StepNames) -> Tensor:
-        """Stack all values that the ranks must sum. Most often that is the loss alone.
-
-        A reproducible run gets a table with a row for each batch. The rows of other ranks' batches
-        are -0.0, which changes no bit of what it is added to.
-        """
-        if not self._ranks.is_reproducible:
-            return self._row(names)
-        table = self.zero.new_full((self._slots, self._row(names).numel()), -0.0)
-        for place, totals in self._by_batch.items():
-            table[place] = totals._row(names)
-        return table
-
-    def _row(self, names: StepNames) -> Tensor:
+        """Stack all values that the ranks must sum. Most often that is the loss alone."""
         values = self._packed_losses(names)
         for figure in names.logged:
             total, count = self._logged.get(figure, (self.zero, 0))
@@ -138,19 +114,73 @@ class Totals:
     def _packed_losses(self, names: StepNames) -> list[Tensor]:
         return [self.loss, *(self._losses.get(name, self.zero) for name in names.losses)]
 
+    def _count_losses(self, names: StepNames) -> int:
+        return 1 + len(names.losses)
+
+    def _sizes_of_logged(self, names: StepNames) -> list[int]:
+        sizes = {"mean": 2, "sum": 1, "max": self._slots}
+        return [sizes[figure.reduce] for figure in names.logged]
+
     def unpacked(self, names: StepNames, sums: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Split the all-reduced result of `packed` into the losses and the final logged figures."""
         if not sums.ndim:
             return [sums], []
         if not names.logged:
             return list(sums), []
-        slots = {"mean": 2, "sum": 1, "max": self._slots}
-        sizes = [slots[figure.reduce] for figure in names.logged]
-        losses, *parts = sums.split([len(sums) - sum(sizes), *sizes])
+        losses, *parts = sums.split([self._count_losses(names), *self._sizes_of_logged(names)])
         return list(losses), [
             part[0] / part[1] if figure.reduce == "mean" else part.max()
             for figure, part in zip(names.logged, parts, strict=True)
         ]
+
+
+class ReproducibleTotals(Totals):
+    """Totals that are also kept for each of the step's `batches`, so that each has a slot.
+
+    The ranks can then add them up in an order that doesn't depend on which rank had which batch.
+    """
+
+    _of_one_batch: type[Totals] = Totals
+
+    def __init__(self, zero: Tensor, ranks: Ranks, batches: int) -> None:
+        super().__init__(zero, ranks)
+        self._ranks, self._slots = ranks, batches
+        self._by_batch: dict[int, Totals] = {}
+        self._batch: Any = None
+
+    def begin_batch(self, place: int) -> None:
+        if place >= 0 and place not in self._by_batch:
+            totals = self._by_batch[place] = self._of_one_batch(self.zero, self._ranks)
+            totals._slot, totals._slots = place, self._slots
+        self._batch = self._by_batch.get(place)
+
+    def add_term(self, name: str, value: Tensor, share: Weight) -> None:
+        if self._batch is not None:
+            self._batch.add_term(name, value, share)
+        super().add_term(name, value, share)
+
+    def add_logged(self, logged: LoggedFigures, samples: int, *, is_shared: bool = False) -> None:
+        if self._batch is not None:
+            self._batch.add_logged(logged, samples, is_shared=is_shared)
+        super().add_logged(logged, samples, is_shared=is_shared)
+
+    def packed(self, names: StepNames) -> Tensor:
+        """Return a table with a row for each batch.
+
+        The rows of other ranks' batches are -0.0, which changes no bit of what it is added to.
+        """
+        length = self._count_losses(names) + sum(self._sizes_of_logged(names))
+        table = self.zero.new_full((self._slots, length), -0.0)
+        for place, totals in self._by_batch.items():
+            table[place] = totals.packed(names)
+        return table
+
+
+def new_totals(zero: Tensor, ranks: Ranks, batches: int) -> Totals:
+    """Return the empty totals of a step that has this many batches over all ranks."""
+    return (
+        ReproducibleTotals(zero, ranks, batches) if ranks.is_reproducible else Totals(zero, ranks)
+    )
 
 
 def times(tensor: Tensor, factor: Weight) -> Tensor:

@@ -18,7 +18,7 @@ from truestep.parallel.ranks import Ranks
 from truestep.state.snapshot import Snapshot
 from truestep.step.passes import Passes
 from truestep.step.plan import Pass, StepPlan
-from truestep.step.totals import Totals
+from truestep.step.totals import Totals, new_totals
 
 Rows = tuple[Tensor, ...]
 """The tensors that `encode` returned for one batch, each with a row for each sample."""
@@ -36,7 +36,7 @@ class WholeStepPasses(Passes):
 
     def __call__(self, plan: StepPlan, before: Snapshot) -> Totals:
         engine, device = self.engine, self.engine.ranks.device
-        totals = Totals(self.zero, engine.ranks, sum(plan.batches_by_rank))
+        totals = new_totals(self.zero, engine.ranks, sum(plan.batches_by_rank))
         if not plan.passes:
             return totals
         *earlier, last = plan.passes
@@ -142,7 +142,7 @@ class ReproducibleWholeStepPasses(WholeStepPasses):
 
     def __call__(self, plan: StepPlan, before: Snapshot) -> Totals:
         engine, device = self.engine, self.engine.ranks.device
-        totals = Totals(self.zero, engine.ranks, sum(plan.batches_by_rank))
+        totals = new_totals(self.zero, engine.ranks, sum(plan.batches_by_rank))
         if not plan.passes:
             return totals
         states, rows = [GeneratorStates(device)] * len(plan.passes), []

@@ -27,7 +27,7 @@ from truestep.parallel.ranks import RankStatus
 from truestep.step.result import named_in_phase
 from truestep.step.trials import Trials
 from truestep.step.weighing import described
-from truestep.training.evaluation.losses import BatchScore, LossTally
+from truestep.training.evaluation.losses import BatchScore, LossTally, ordered_sum
 from truestep.training.evaluation.passes import EvaluationPasses
 from truestep.training.evaluation.predictions import joined, per_sample
 from truestep.training.evaluation.scores import Pair, Scores, read_score
@@ -250,7 +250,7 @@ class Evaluator:
         for index, (phase, tally) in enumerate(zip(self._phases, tallies, strict=True)):
             terms, logged, per_item = tally.compute()
             if terms:
-                total = sum(sorted(terms.values()))
+                total = ordered_sum(terms.values())
                 terms.pop(UNNAMED, None)
                 if index == 0:
                     loss, loss_of_item = {UNNAMED: total}, per_item

@@ -27,7 +27,7 @@ Amounts = list[tuple[PartKey | Figure, Any, Any]]
 """Entries for a `LossTally`: a part's key or a logged figure, a total, and its count."""
 
 
-def _ordered_sum(values: Iterable[float]) -> float:
+def ordered_sum(values: Iterable[float]) -> float:
     """Return a sum that doesn't depend on the values' order, and so on which rank had which."""
     return sum(sorted(values))
 
@@ -142,7 +142,7 @@ class LossTally:
         require_one_reduction(key for key in keys if isinstance(key, Figure))
         for key in keys:
             of_batches = [amount for amounts in by_rank for amount in amounts.get(key, ())]
-            total, count = map(_ordered_sum, zip(*of_batches, strict=True))
+            total, count = map(ordered_sum, zip(*of_batches, strict=True))
             if isinstance(key, Figure):
                 most = float(np.max(of_batches, axis=0)[0])
                 logged[key.name] = {"mean": total / count, "sum": total, "max": most}[key.reduce]
@@ -152,5 +152,5 @@ class LossTally:
                     mean = total / count * presence.share(key)
                     parts.append(total if key.kind == SUM else mean)
                     means.append(mean)
-        values = {name: _ordered_sum(parts) if parts else math.nan for name, parts in terms.items()}
-        return values, logged, _ordered_sum(means) if terms and all(terms.values()) else math.nan
+        values = {name: ordered_sum(parts) if parts else math.nan for name, parts in terms.items()}
+        return values, logged, ordered_sum(means) if terms and all(terms.values()) else math.nan
