@@ -5,6 +5,7 @@ import datetime
 import secrets
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from truestep._support import launcher, private
 from truestep.devices import Device
 from truestep.parallel.interfaces import choose_gloo_interface
 from truestep.parallel.keepalive import noticing_lost_machines
+from truestep.parallel.local_links import LocalLinks, link_ranks
 
 TIMEOUT_SECONDS = 600
 
@@ -66,6 +68,17 @@ def shared_subgroup(members: list[list[int]], timeout: datetime.timedelta, backe
         with noticing_lost_machines():
             groups[key], _ = dist.new_subgroups_by_enumeration(members, timeout, backend)
     return groups[key]
+
+
+def shared_links(gather: Callable[[Any], list[Any]]) -> LocalLinks | None:
+    """Return the sockets between all ranks, or None unless they are on one machine.
+
+    Later trainers reuse the sockets.
+    """
+    groups = _shared_groups.setdefault(dist.group.WORLD, {})
+    if "links" not in groups:
+        groups["links"] = link_ranks(dist.get_rank(), dist.get_world_size(), gather)
+    return groups["links"]
 
 
 @noticing_lost_machines()

@@ -18,7 +18,13 @@ from truestep._support import private
 from truestep._support.tensors import to_device
 from truestep.devices import Device
 from truestep.errors import InputError
-from truestep.parallel.joining import join, new_host_group, shared_group, shared_subgroup
+from truestep.parallel.joining import (
+    join,
+    new_host_group,
+    shared_group,
+    shared_links,
+    shared_subgroup,
+)
 
 T = TypeVar("T")
 
@@ -96,6 +102,8 @@ class Ranks:
         if self.size > 1 and "gloo" not in dist.get_backend():
             self._host = shared_group("status", self.timeout, on_host=True)
         self._group: Any = None
+        self._links = shared_links(self.gather) if self.size > 1 else None
+        self._timeout_seconds = self.seconds_until_timeout()
         self.data, self.peers = self, copy.copy(self)
         self.peers.rank, self.peers.size = 0, 1
 
@@ -123,6 +131,7 @@ class Ranks:
         (group_ranks,) = (each for each in members if self.rank in each)
         subset.rank, subset.size = group_ranks.index(self.rank), len(group_ranks)
         if 1 < subset.size < self.size:
+            subset._links = None
             subset._group = shared_subgroup(members, self.timeout, None)
             subset._host = shared_subgroup(members, self.timeout, self._host and "gloo")
         return subset
@@ -132,10 +141,13 @@ class Ranks:
         return by_rank[:: self.peers.size] if self.peers.size > 1 else by_rank
 
     def exchange_status(self, status: RankStatus) -> list[RankStatus]:
-        """Send this rank's status, and return every rank's, in one small collective."""
+        """Send this rank's status, and return every rank's, in one round of messages."""
         if self.size == 1:
             return [status]
-        return list(map(RankStatus.of, self.start_gather(status.as_numbers())()))
+        numbers = status.as_numbers()
+        if self._links is None:
+            return list(map(RankStatus.of, self.start_gather(numbers)()))
+        return list(map(RankStatus.of, self._links.gather(numbers, self._timeout_seconds)))
 
     def start_gather(self, numbers: Sequence[float]) -> Callable[[], list[list[float]]]:
         """Start gathering `numbers`, of which every rank must send equally many.
