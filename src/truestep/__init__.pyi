@@ -13,6 +13,7 @@ from truestep.callbacks.logs import JsonLinesLog as JsonLinesLog
 from truestep.callbacks.logs import TensorBoardLog as TensorBoardLog
 from truestep.callbacks.monitors import LossMonitor as LossMonitor
 from truestep.callbacks.monitors import TimeMonitor as TimeMonitor
+from truestep.callbacks.profile import Profile as Profile
 from truestep.callbacks.progress import ProgressBar as ProgressBar
 from truestep.callbacks.trackers.logs import MLflowLog as MLflowLog
 from truestep.callbacks.trackers.logs import WandbLog as WandbLog

@@ -74,6 +74,7 @@ def create_trainer(
     reproducible_threads: int = 1,
     fingerprint_every: int | None = None,
     keep_freed_memory: bool = True,
+    peak_tflops: float | None = None,
 ) -> Trainer:
     """Build a `Trainer` for a network, a loss and an optimizer. The options combine freely.
 
@@ -213,6 +214,9 @@ def create_trainer(
             that a step frees, so that the next step has no page faults. The memory is returned
             afterwards. Nothing is done if a `MALLOC_*` variable or `GLIBC_TUNABLES` configures
             the allocator. Pass `False` if your program calls `mallopt`.
+        peak_tflops: The peak rate of one device, in TFLOP/s. The progress bar, the logs and the
+            report then show the share of that rate which training uses (MFU). `None` takes the
+            half-precision rate of a well-known GPU, and shows no MFU on any other device.
 
     Returns:
         The trainer. Under `torchrun`, every rank must make this call.

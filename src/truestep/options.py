@@ -39,6 +39,8 @@ class Options(SimpleNamespace):
         if self.reproducible_threads > 1 and not self.reproducible:
             raise InputError("reproducible_threads has no effect without reproducible=True.")
         check_number("timeout_seconds", self.timeout_seconds, above=0)
+        if self.peak_tflops is not None:
+            check_number("peak_tflops", self.peak_tflops, above=0)
         if self.skip_spikes is not None:
             check_number("skip_spikes", self.skip_spikes, above=1)
         for name in ("channels_last", "split_on_oom"):

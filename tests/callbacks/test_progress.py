@@ -54,7 +54,7 @@ def test_plain_lines_show_steps_epochs_and_scores(capsys, every_step):
     lines = capsys.readouterr().out.splitlines()
     assert re.fullmatch(
         rf"epoch 1/2  step 5/12  loss {said.steps[4].loss:.4f}  lr 0.1  scale 128  skipped 1  "
-        r"[\d,.]+ samples/s  data wait \d+%  \d:\d\d:\d\d left",
+        r"[\d,.]+ samples/s  peak [\d.]+ [MG]B  data wait \d+%  \d:\d\d:\d\d left",
         lines[4],
     )
     assert lines[6].startswith(

@@ -149,6 +149,18 @@ def test_a_gpu_keeps_no_attention_scores_even_with_dropout():
     assert plan_for(job, device="cpu").bytes_per_rank > 2 * scores
 
 
+def test_attention_costs_its_six_products():
+    class Attention(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            return F.scaled_dot_product_attention(x, x, x).sum()
+
+    def cost(sequences, length):
+        return plan_for((Attention(8, 8), None, torch.ones(1, sequences, length, 8))).cost
+
+    assert cost(1, 64) - cost(2, 32) == 6 * 2 * 8 * (64**2 - 2 * 32**2)
+
+
 def test_a_real_network_and_the_generator_are_left_as_they_were():
     network, loss, batch = pictures()
     teacher = nn.Linear(10, 10)

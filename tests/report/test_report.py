@@ -153,6 +153,18 @@ def test_charts_that_say_nothing_are_dropped(run):
     assert {"Learning rate", "Loss scale"} <= charts(write_report([run])).keys()
 
 
+def test_items_mfu_and_memory_are_shown_for_the_steps_that_have_them(run):
+    def measured(row):
+        late = {"items": 100, "mfu": 0.25, "peak_memory_bytes": 2e8 * row["step"]}
+        return {"seconds": 0.5} | (late if row["step"] > 6 else dict.fromkeys(late))
+
+    rewrite_steps(run, measured)
+    page = write_report([run])
+    assert re.search(r"16 200 25.0% \S+ 2.4 GB", section(page, "overview"))
+    titles = ("Items a second", "MFU")
+    assert [numbers(charts(page)[t]["first"]["y"])[-1] for t in titles] == [200, 0.25]
+
+
 def test_the_runs_of_a_folder_are_named_by_what_differs(run, tmp_path):
     for name, lr in (("second", 0.2), ("third", 0.3), ("repeat", 0.3)):
         config = shutil.copytree(run, tmp_path / name) / "config.yaml"

@@ -68,6 +68,7 @@ class JsonLinesLog(FileReporter):
             row = (
                 row | {"sample_indices": indices} | ({"sample_names": names} if any(names) else {})
             )
+        row["items_per_second"] = round(row["items"] / max(row["seconds"], 1e-9), 3)
         self._write("step", row)
 
     def on_eval_end(self, trainer: Trainer, scores: dict[str, Any]) -> None:

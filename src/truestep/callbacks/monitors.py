@@ -80,6 +80,6 @@ class TimeMonitor(Reporter):
         if totals.steps:
             print(
                 f"epoch {self._epoch}  {totals.steps} steps in {totals.seconds:.2f} s  "
-                f"{1000 * totals.seconds / totals.steps:.2f} ms/step  {totals.speed()}",
+                f"{1000 * totals.seconds / totals.steps:.2f} ms/step  {'  '.join(totals.speed())}",
                 flush=True,
             )

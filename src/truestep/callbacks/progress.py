@@ -21,8 +21,9 @@ class ProgressBar(Reporter):
 
     `train` adds one by default in a terminal or a notebook. The bar is one line that is redrawn. It
     has the time left, the loss, the learning rate and, as far as there is room, the skipped steps,
-    the loss scale, the samples a second and the share of time spent waiting for data. The loss and
-    speed are means since the last redraw. Elsewhere, a plain line every ten seconds replaces it.
+    the loss scale, the items (such as tokens) or samples a second, the peak memory, the MFU and the
+    share of time spent waiting for data. The loss and speed are means since the last redraw.
+    Elsewhere, a plain line every ten seconds replaces it.
     """
 
     def __init__(self) -> None:
@@ -113,11 +114,11 @@ class ProgressBar(Reporter):
         figures = [f"loss {_format_number(recent.loss)}", f"lr {result.lr:.3g}"]
         scale, skipped = f"scale {result.loss_scale:.10g}", f"skipped {self._skipped}"
         if line is None:
-            self._print(_joined([epoch, *place, *figures, scale, skipped, recent.speed(), left]))
+            self._print(_joined([epoch, *place, *figures, scale, skipped, *recent.speed(), left]))
             return
         fields = [epoch, _bar(share, "█░" if line.is_unicode else "#-"), *place, left, *figures]
         fields += [skipped] * bool(self._skipped) + [scale] * (result.loss_scale != 1)
-        fields += recent.speed().split("  ")
+        fields += recent.speed()
         width = line.width
         while len(_joined(fields)) > width and fields[1:]:
             fields.pop()

@@ -14,9 +14,14 @@ import numpy as np
 from truestep._support.interrupts import DelayedInterrupt
 from truestep.callbacks.base import OfOneRun
 from truestep.callbacks.row_file import Row, RowFile, Start
+from truestep.devices import device_for
 from truestep.step.result import StepResult
 from truestep.training.evaluation.scores import flat_scores
+from truestep.training.profiling.flops import FlopMeter
 from truestep.training.trainer import Trainer
+
+MEMORY_SECONDS = 0.25
+"""How often the peak memory is read. On a GPU, reading it takes as long as several kernels."""
 
 
 class Reporter(OfOneRun):
@@ -37,16 +42,18 @@ class Reporter(OfOneRun):
 
     start: Start = "new"
     branch_folder: Path | None = None
+    _meter: FlopMeter | None = None
 
     def __init__(self) -> None:
         self.reporting = False
-        self._queue: deque[tuple[StepResult, float, float]] = deque()
-        self._step_began = 0.0
+        self._queue: deque[tuple[StepResult, float, float, float | None]] = deque()
+        self._step_began = self._memory_read_at = self._peak_flops = 0.0
 
     def report_step(self, row: Row, result: StepResult) -> None:
         """Print or log one finished step.
 
-        `row` is `result.as_dict()`, plus the step's `seconds` and the Unix `time` of its end.
+        `row` is `result.as_dict()`, plus the step's `items`, its `seconds`, the Unix `time` of its
+        end, the `peak_memory_bytes` so far, and `mfu` if the FLOPs and the peak rate are known.
         """
         raise NotImplementedError
 
@@ -59,9 +66,19 @@ class Reporter(OfOneRun):
         Without `wait`, stop at the first step that the device has not finished.
         """
         while self._queue and self._queue[0][0].step < before and (wait or self._queue[0][0].ready):
-            result, seconds, ended = self._queue[0]
+            result, seconds, ended, flops = self._queue[0]
             queued = result.queued_seconds
-            row = {**self._row_of(result), "seconds": seconds + queued, "time": ended + queued}
+            row = self._row_of(result)
+            row["items"], row["seconds"], row["time"] = (
+                result.items,
+                seconds + queued,
+                ended + queued,
+            )
+            if abs(ended - self._memory_read_at) > MEMORY_SECONDS:
+                self._memory_read_at, self._peak_memory = ended, self._device.peak_memory_bytes()
+            row["peak_memory_bytes"] = self._peak_memory
+            if flops:
+                row["mfu"] = flops / self._peak_flops / max(row["seconds"], 1e-9)
             with DelayedInterrupt(max_delayed_presses=2):
                 self._queue.popleft()
                 self.report_step(row, result)
@@ -71,12 +88,18 @@ class Reporter(OfOneRun):
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self._trainer, self.reporting = trainer, trainer.rank == 0
+        self._device, self._peak_memory, self._memory_read_at = device_for(trainer.device), 0, 0.0
+        self._peak_flops = 1e12 * (trainer.peak_tflops or 0) * trainer.world_size
+        if self.reporting and self._peak_flops:
+            meters = (each._meter for each in trainer.callbacks if isinstance(each, Reporter))
+            self._meter = next(filter(None, meters), None) or trainer.watch_flops()
         self._step_began = time.perf_counter()
 
     def on_step_end(self, trainer: Trainer, result: StepResult) -> None:
         if self.reporting:
             seconds = time.perf_counter() - self._step_began
-            self._queue.append((result.without_outputs(), seconds, time.time()))
+            flops = self._meter.flops if self._meter else None
+            self._queue.append((result.without_outputs(), seconds, time.time(), flops))
 
     def on_step_settled(self, trainer: Trainer) -> None:
         self.catch_up(wait=False)  # By now every callback has added its values.
@@ -88,6 +111,8 @@ class Reporter(OfOneRun):
             self.catch_up()
         finally:
             self._queue.clear()
+            if meter := vars(self).pop("_meter", None):
+                meter.close()
             self.reporting, self.start = False, "new"
             self.close()
             vars(self).pop("_trainer", None)  # It would keep the network in memory.
@@ -103,12 +128,22 @@ class StepTotals:
     losses: int = 0
     seconds: float = 0.0
     data_seconds: float = 0.0
+    items: float = 0
+    peak_memory_bytes: int = 0
+    seconds_with_mfu: float = 0.0
+    seconds_at_peak: float = 0.0
+    """How long the steps that have an MFU would have taken at the devices' peak rate."""
 
     def add(self, row: Row) -> None:
         self.steps += 1
         self.samples += row["samples"]
         self.seconds += row["seconds"]
         self.data_seconds += row["data_seconds"]
+        self.items += row["items"]
+        self.peak_memory_bytes = row["peak_memory_bytes"]
+        if "mfu" in row:
+            self.seconds_with_mfu += row["seconds"]
+            self.seconds_at_peak += row["mfu"] * row["seconds"]
         # The loss is NaN where the first phase was not due.
         if not row["skipped"] and math.isfinite(row["loss"]):
             self.loss_sum += row["loss"]
@@ -119,12 +154,19 @@ class StepTotals:
         """The mean loss of the steps that were not skipped, or NaN if there are none."""
         return self.loss_sum / self.losses if self.losses else math.nan
 
-    def speed(self) -> str:
-        """Return as text the samples per second and the share of time spent waiting for data."""
+    def speed(self) -> list[str]:
+        """Return the figures of speed and memory as text, with the most telling first.
+
+        The items a second are left out where the items are the samples.
+        """
         seconds = max(self.seconds, 1e-9)
-        rate = self.samples / seconds
-        waiting = min(self.data_seconds / seconds, 1.0)
-        return f"{rate:,.{0 if rate >= 100 else 1}f} samples/s  data wait {waiting:.0%}"
+        rates = [f"{format_rate(self.samples / seconds)} samples/s"]
+        if self.items != self.samples:
+            rates.insert(0, f"{format_rate(self.items / seconds)} items/s")
+        fields = [rates[0], f"peak {format_bytes(self.peak_memory_bytes)}"]
+        if self.seconds_with_mfu:
+            fields.append(f"MFU {self.seconds_at_peak / self.seconds_with_mfu:.1%}")
+        return [*fields, f"data wait {min(self.data_seconds / seconds, 1.0):.0%}", *rates[1:]]
 
 
 class FileReporter(Reporter):
@@ -167,8 +209,17 @@ def step_numbers(row: Row) -> dict[str, float]:
     numbers = {f"train/{name}": row[name] for name in names}
     numbers |= {f"terms/{name}": value for name, value in row.get("terms", {}).items()}
     numbers["speed/samples_per_second"] = row["samples"] / max(row["seconds"], 1e-9)
-    numbers["speed/data_seconds"] = row["data_seconds"]
-    return numbers
+    numbers["speed/items_per_second"] = row["items"] / max(row["seconds"], 1e-9)
+    measured = ("data_seconds", "peak_memory_bytes", "mfu")
+    return numbers | {f"speed/{name}": row[name] for name in measured if name in row}
+
+
+def format_rate(rate: float) -> str:
+    return f"{rate:,.{0 if rate >= 100 else 1}f}"
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 999.5e6 else f"{count / 1e6:.0f} MB"
 
 
 def numbers_in(scores: Mapping[str, Any], longest_list: int) -> dict[str, float]:

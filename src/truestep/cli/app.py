@@ -16,6 +16,7 @@ from truestep.cli.convert import convert
 from truestep.cli.doctor import doctor
 from truestep.cli.explain import explain
 from truestep.cli.predict import predict
+from truestep.cli.profile import profile
 from truestep.cli.recipes import recipes
 from truestep.cli.report import report
 from truestep.cli.runs import evaluate, export
@@ -49,6 +50,8 @@ truestep explain runs/mine --step 412 --json""",
     "verify": """truestep verify runs/mine                # the steps before its last checkpoint
 truestep verify runs/mine --step 5000""",
     "doctor": "truestep doctor classify --data pictures amp_level=O2",
+    "profile": """truestep profile classify --data pictures model=resnet18
+truestep profile classify --data pictures model=resnet18 workers=4 --steps 20""",
 }
 
 app = typer.Typer(
@@ -70,6 +73,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "diff": diff,
     "verify": verify,
     "doctor": doctor,
+    "profile": profile,
     "recipes": recipes,
 }
 for name, command in COMMANDS.items():

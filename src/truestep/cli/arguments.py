@@ -18,6 +18,9 @@ Overrides = Annotated[
 Data = Annotated[
     Path | None, Option("--data", metavar="PATH", help="The folder or file that holds the data.")
 ]
+Nproc = Annotated[
+    int, Option(min=1, max=1024, metavar="N", help="Ranks on this machine. Default: 1.")
+]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Ema = Annotated[
     bool | None,

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from truestep._support import launcher
@@ -49,6 +49,12 @@ def pass_error_to_launcher(kind: str, message: str) -> bool:
     note.write_text(message, encoding="utf-8", errors="backslashreplace")
     note.rename(note.with_suffix(f".{kind}"))
     return True
+
+
+def launch_and_exit(words: Sequence[str], options: Mapping[str, object], nproc: int) -> None:
+    """Run the command on `nproc` ranks, with the options that are not None, and exit."""
+    flags = [f"{flag}={value}" for flag, value in options.items() if value is not None]
+    raise SystemExit(run_ranks([*words, *flags], nproc))
 
 
 def run_ranks(arguments: Sequence[str], nproc: int) -> int:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
-import typer
 from typer import Option
 
-from truestep.cli.arguments import Data, Overrides, RecipeName, Run, TrustCode
-from truestep.cli.launch import run_ranks
+from truestep.cli.arguments import Data, Nproc, Overrides, RecipeName, Run, TrustCode
+from truestep.cli.launch import launch_and_exit
 from truestep.cli.terminal import say, say_scores
 from truestep.errors import InputError
 
@@ -21,9 +20,6 @@ if TYPE_CHECKING:
     from truestep.recipes.runner.plan import Plan
     from truestep.recipes.runner.run_folder import RunFolder
 
-Nproc = Annotated[
-    int, Option(min=1, max=1024, metavar="N", help="Ranks on this machine. Default: 1.")
-]
 MaxSteps = Annotated[
     int | None,
     Option(min=1, max=2**62, metavar="N", help="Stop, and score, after N steps in all."),
@@ -52,7 +48,7 @@ def train(
     overrides = overrides or []
     if nproc > 1 and not dry_run:
         options = {"--out": out, "--data": data, "--max-steps": max_steps}
-        _launch(["train", recipe, *overrides], options, nproc)
+        launch_and_exit(["train", recipe, *overrides], options, nproc)
 
     with _importing_torch():
         from truestep.recipes.runner.mirrored import open_run
@@ -97,7 +93,9 @@ def resume(
         )
     if nproc > 1 and not dry_run:
         options = {"--step": step, "--out": out, "--data": data, "--max-steps": max_steps}
-        _launch(["resume", str(run), *overrides, *["--trust-code"] * trust_code], options, nproc)
+        launch_and_exit(
+            ["resume", str(run), *overrides, *["--trust-code"] * trust_code], options, nproc
+        )
 
     with _importing_torch():
         from truestep.recipes.runner.branches import new_parent
@@ -114,12 +112,6 @@ def resume(
         _show_dry_run(plan, folder, parent, nproc)
     else:
         _train(plan, folder, parent, max_steps)
-
-
-def _launch(words: Sequence[str], options: Mapping[str, object], nproc: int) -> None:
-    """Run the command on `nproc` ranks, with the options that are not None, and exit."""
-    flags = [f"{flag}={value}" for flag, value in options.items() if value is not None]
-    raise typer.Exit(run_ranks([*words, *flags], nproc))
 
 
 def _show_dry_run(plan: Plan, folder: RunFolder, parent: Parent | None, nproc: int) -> None:

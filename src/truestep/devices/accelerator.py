@@ -36,6 +36,19 @@ class Accelerator(Device):
     def memory_bytes(self) -> int:
         return torch.accelerator.get_memory_info(self.location)[1]
 
+    def peak_memory_bytes(self) -> int:
+        return torch.accelerator.max_memory_allocated(self.location)
+
+    def timestamp(self) -> Any:
+        event = self._module.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_between(self, earlier: Any, later: Any) -> float:
+        earlier.synchronize()
+        later.synchronize()
+        return earlier.elapsed_time(later) / 1000
+
     def has_half_units(self, dtype: torch.dtype) -> bool:
         return dtype == torch.float16
 

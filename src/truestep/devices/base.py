@@ -3,6 +3,9 @@
 import contextlib
 import functools
 import os
+import resource
+import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -91,6 +94,23 @@ class Device:
         """Return the total memory that one rank has: on a CPU, its share of the machine's RAM."""
         machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return machine // launcher.placement().local_world_size
+
+    def peak_memory_bytes(self) -> int:
+        """Return the most memory that this process has held: on a CPU, its resident set."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else 1024 * peak
+
+    def timestamp(self) -> Any:
+        """Return the moment at which the device has done all that is queued, without waiting."""
+        return time.perf_counter()
+
+    def seconds_between(self, earlier: Any, later: Any) -> float:
+        """Return the time between two results of `timestamp`, waiting until both are reached."""
+        return later - earlier
+
+    def is_capturing(self) -> bool:
+        """Return whether kernels are being recorded for a graph, and not run."""
+        return False
 
     def has_half_units(self, dtype: torch.dtype) -> bool:
         """Return whether the device multiplies matrices faster in `dtype` than in fp32."""

@@ -52,6 +52,9 @@ class Cuda(Accelerator):
     def memory_bytes(self) -> int:
         return torch.cuda.get_device_properties(self.location).total_memory
 
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
     def has_half_units(self, dtype: torch.dtype) -> bool:
         generation, _ = torch.cuda.get_device_capability(self.location)
         return generation >= (8 if dtype == torch.bfloat16 else 7)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import flop_registry
 
 from truestep._support import private
+from truestep._support.flops import flops_of
 from truestep._support.private_fake_tensors import FakeTensors, python_body
 from truestep._support.tree import tensors_in
 
@@ -45,7 +45,7 @@ class Allocation:
 
 
 class Operation(NamedTuple):
-    """One kernel, with what it reads and writes. Only products and convolutions have `flops`."""
+    """One kernel, with what it reads and writes. Elementwise kernels have no `flops`."""
 
     inputs: list[Allocation]
     outputs: list[Allocation]
@@ -133,9 +133,7 @@ class Recorder(private.TorchDispatchMode):
             now, weight = len(self.operations), args[place]
             self.allocations.append(Allocation(copies * weight.nbytes, weight.dtype, now, now + 1))
         if not func.is_view and func.overloadpacket is not private.UNSAFE_VIEW:
-            count = flop_registry.get(func.overloadpacket)
-            flops = count(*args, **kwargs, out_val=result) if count else 0
-            self.operations.append(Operation(inputs, outputs, flops))
+            self.operations.append(Operation(inputs, outputs, flops_of(func, args, kwargs, result)))
         return result
 
     def _describe(self, tensor: Tensor, operator: Any, inputs: list[Allocation]) -> None:

@@ -175,6 +175,8 @@ def draw_charts(runs: dict[str, Run]) -> list[Chart]:
     skips = sum(int(plotter.run.steps["skipped"].sum()) for plotter in plotters)
     scale = Chart("Loss scale", f"✕ skipped steps ({skips:,})" if skips else "no step was skipped")
     speed = Chart("Throughput", "samples a second")
+    items = Chart("Items a second", "tokens or pixels that the loss covers")
+    mfu = Chart("MFU", "share of the devices' peak rate")
     waiting = Chart("Waiting for data", "share of the step's time")
 
     for plotter in plotters:
@@ -196,6 +198,8 @@ def draw_charts(runs: dict[str, Run]) -> list[Chart]:
         plotter.add_spread(norm, plotter.run.steps["grad_norm"])
         _mark_spikes(plotter, norm)
         plotter.add(speed, bins.step, bins.ratio("samples", "seconds"))
+        plotter.add(items, bins.step, bins.ratio("items", "seconds"))
+        plotter.add(mfu, bins.step, bins.ratio("seconds_at_peak", "seconds"))
         plotter.add(waiting, bins.step, bins.ratio("data_seconds", "seconds").clip(max=1))
 
     by_name = {plotter.name: plotter for plotter in plotters}
@@ -209,6 +213,8 @@ def draw_charts(runs: dict[str, Run]) -> list[Chart]:
         (scale, skips or _varies(scale)),
         (norm, _varies(norm)),
         (speed, True),
+        (items, any(plotter.run.has_other_items for plotter in plotters)),
+        (mfu, any(plotter.run.rate("seconds_at_peak") > 0 for plotter in plotters)),
         (waiting, any(plotter.run.data_wait >= NOTABLE_WAIT for plotter in plotters)),
     ]
     charts = [loss, *scores, *[*terms, *values][:MAX_LOGGED_CHARTS]]
@@ -219,8 +225,10 @@ def draw_charts(runs: dict[str, Run]) -> list[Chart]:
         _use_log_axis(chart, least_span=1)
     _use_log_axis(norm, least_span=_LOG_AXIS_SPAN)
     rate.set_y_axis(rangemode="tozero", tickformat=".3~g")
-    speed.set_y_axis(rangemode="tozero", tickformat="~s", hoverformat=",.1f")
-    waiting.set_y_axis(rangemode="tozero", tickformat=".1~%", hoverformat=".1%")
+    for chart in (speed, items):
+        chart.set_y_axis(rangemode="tozero", tickformat="~s", hoverformat=",.1f")
+    for chart in (waiting, mfu):
+        chart.set_y_axis(rangemode="tozero", tickformat=".1~%", hoverformat=".1%")
     _tick_in_powers_of_two(scale)
     return charts
 

@@ -48,8 +48,12 @@ class StepBins:
         return lowest, _divide(sums, counts), np.fmax.reduceat(values, self._firsts)
 
     def ratio(self, column: str, by: str) -> np.ndarray:
-        """Return each bin's sum of `column` divided by its sum of `by`, or NaN where that is 0."""
-        return _divide(self.total(column), self.total(by))
+        """Return each bin's sum of `column` divided by its sum of `by`, or NaN where that is 0.
+
+        Steps without a value in `column` are left out.
+        """
+        divisors = np.nan_to_num(self._steps[by]) * np.isfinite(self._steps[column])
+        return _divide(self.total(column), np.add.reduceat(divisors, self._firsts))
 
     def outline(self, column: str) -> tuple[np.ndarray, np.ndarray]:
         """Return (steps, values) of a log column, thinned to its ends and each bin's extremes."""

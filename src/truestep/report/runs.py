@@ -34,6 +34,8 @@ COLUMNS = (
     "seconds",
     "data_seconds",
 )
+OPTIONAL_COLUMNS = ("items", "peak_memory_bytes", "mfu")
+"""The columns that a step's row may lack."""
 
 Scores = dict[tuple[str, str], float]
 """Scores keyed by (evaluation set, score name). The set is "" if the run has only one."""
@@ -68,7 +70,7 @@ class Run:
     """Everything that the report shows about one run, as read from the run's files."""
 
     steps: dict[str, np.ndarray]
-    """For each name in `COLUMNS`, an array with one value per step. A logged null is NaN."""
+    """For each name of a column, an array with one value per step. A null or a gap is NaN."""
     evaluations: list[tuple[int, Scores]]
     starts: list[Start]
     terms: dict[str, np.ndarray]
@@ -120,6 +122,18 @@ class Run:
         seconds = np.nansum(self.steps["seconds"])
         return min(np.nansum(self.steps["data_seconds"]) / seconds, 1) if seconds > 0 else 0
 
+    def rate(self, column: str) -> float:
+        """Return a column's sum a second over the steps that have it, or NaN if there are none."""
+        is_known = np.isfinite(self.steps[column])
+        seconds = np.nansum(self.steps["seconds"][is_known])
+        return self.steps[column][is_known].sum() / seconds if seconds > 0 else math.nan
+
+    @property
+    def has_other_items(self) -> bool:
+        """Whether the loss is a mean over something other than samples, such as tokens."""
+        items = self.steps["items"]
+        return bool((np.isfinite(items) & (items != self.steps["samples"])).any())
+
     @property
     def scores(self) -> Scores:
         """The last evaluation's scores, updated with the final scores in the summary."""
@@ -159,7 +173,7 @@ def read_run(path: Path) -> Run:
 
 
 def _read_log(path: Path) -> Run:
-    pick = itemgetter(*COLUMNS)
+    pick, names = itemgetter(*COLUMNS), (*COLUMNS, *OPTIONAL_COLUMNS)
     figures = array("d")
     evaluations, starts, spikes = [], [], []
     samples: dict[int, tuple[int, list[str]]] = {}
@@ -173,12 +187,13 @@ def _read_log(path: Path) -> Run:
                 row = from_json(line)
                 event = row["event"]
                 if event == "step":
-                    figures.fromlist([math.nan if x is None else x for x in pick(row)])
+                    picked = (*pick(row), *map(row.get, OPTIONAL_COLUMNS))
+                    figures.fromlist([math.nan if x is None else x for x in picked])
                     if row["skipped"]:
                         spikes += [int(row["step"])] if row.get("spike") else []
                         samples[int(row["step"])] = _samples(row)
                     for name, value in (row.get("terms") or {}).items():
-                        terms[name].fromlist([len(figures) // len(COLUMNS) - 1, _number(value)])
+                        terms[name].fromlist([len(figures) // len(names) - 1, _number(value)])
                 elif event == "value":
                     values[str(row["name"])][int(row["step"])] = _number(row["value"])
                 elif event == "image":
@@ -194,9 +209,11 @@ def _read_log(path: Path) -> Run:
                         f"{path}:{number}: not a row of a truestep log ({error!r}). "
                         "If the file is such a log, delete that line."
                     ) from error
-    columns = np.frombuffer(figures).reshape(-1, len(COLUMNS)).T
+    columns = np.frombuffer(figures).reshape(-1, len(names)).T
+    steps = dict(zip(names, columns, strict=True))
+    steps["seconds_at_peak"] = steps["mfu"] * steps["seconds"]
     return Run(
-        dict(zip(COLUMNS, columns, strict=True)),
+        steps,
         evaluations,
         starts,
         terms={name: _by_row(pairs, columns.shape[1]) for name, pairs in terms.items()},

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from truestep.callbacks.reporter import format_bytes
 from truestep.report.runs import Run, Start
 from truestep.report.spikes import StepOutliers
 
@@ -170,7 +171,13 @@ def _totals(run: Run) -> dict[str, str]:
     }
     if seconds > 0:
         totals["samples/s"] = _number(np.nansum(steps["samples"]) / seconds)
+        if run.has_other_items:
+            totals["items/s"] = _number(run.rate("items"))
+        if math.isfinite(mfu := run.rate("seconds_at_peak")):
+            totals["MFU"] = f"{mfu:.1%}"
         totals["data wait"] = f"{run.data_wait:.0%}"
+    if peak := np.nan_to_num(steps["peak_memory_bytes"]).max(initial=0):
+        totals["peak memory"] = format_bytes(peak)
     return totals
 
 

@@ -70,7 +70,7 @@ from truestep.training.trainer import DefaultBars, Trainer
 _NOT_IN_SETTINGS = {
     *("loss_scale_type", "clip_value", "ema_decay"),  # Part of the resolved scale, clips and EMA.
     *("loss_weight", "eval_step", "keep_eval", "init_weights", "state", "local_buffers"),
-    *("timeout_seconds", "allow_changed_data", "keep_freed_memory"),
+    *("timeout_seconds", "peak_tflops", "allow_changed_data", "keep_freed_memory"),
 }
 
 

@@ -20,6 +20,7 @@ from truestep.checkpoint.frozen import FrozenWeights
 from truestep.checkpoint.loading import load_on_every_rank
 from truestep.checkpoint.storage.opening import open_storage
 from truestep.devices.base import cpu_threads
+from truestep.devices.peaks import known_tflops
 from truestep.devices.randomness import GeneratorStates, Seeds, preserved
 from truestep.errors import InputError
 from truestep.model.objectives.base import describe
@@ -39,6 +40,8 @@ from truestep.training.loop import Limits, Loop
 from truestep.training.loop_state import LoopState
 from truestep.training.own_loop import GivenBatches, OwnLoop
 from truestep.training.phases import CheckedPhase, set_schedules
+from truestep.training.profiling.flops import FlopMeter
+from truestep.training.profiling.recording import Recording
 from truestep.training.progress import Progress
 from truestep.training.run import Run
 from truestep.training.settings import Settings
@@ -581,6 +584,27 @@ class Trainer:
         `is_interrupted`, a signal will end the run as the loop next calls `step`.
         """
         return self._loop if isinstance(self._loop, OwnLoop) else None
+
+    @property
+    def peak_tflops(self) -> float | None:
+        """The peak TFLOP/s of one device: the option `peak_tflops`, a known rate, or `None`."""
+        return self._options.peak_tflops or known_tflops(self._ranks.device.name)
+
+    def watch_flops(self) -> FlopMeter:
+        """Return a meter whose `flops`, in `on_step_end`, are the step's over all ranks, or `None`.
+
+        It counts the passes of the second step that it sees, and scales that count by the size of
+        later batches. This is for callbacks, which call the meter's `close()` in `on_train_exit`.
+        """
+        return FlopMeter(self._active_loop("watch_flops").runner)
+
+    def watch_parts(self, meter: FlopMeter) -> Recording:
+        """Return the recording with which `Profile` times the parts of the run's steps.
+
+        Args:
+            meter: What `watch_flops` has returned.
+        """
+        return Recording(self._active_loop("watch_parts"), meter)
 
     def require_score(self, name: str, option: str = "score") -> None:
         """Raise `InputError` if no evaluation of the current `train` will have a score `name`.

@@ -63,6 +63,7 @@ def check_call(operator, name, arguments):
     sums_pixels = name == "nll_loss2d_forward" and arguments["reduction"]
     if (name in _NOT_DETERMINISTIC or sums_pixels) and torch.get_deterministic_debug_mode() == 2:
         raise RuntimeError(f"{name}_cuda does not have a deterministic implementation")
+    STATE.products += name in PRODUCTS
     if name in _READ_ON_THE_HOST:
         wait(name)
 

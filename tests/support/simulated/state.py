@@ -18,6 +18,7 @@ class State:
         sync_debug_mode: With "error", an operation for which the host must wait raises.
         has_asserted: Whether an index was out of range, which spoils a CUDA process for good.
         waits: How often the host has waited for the device.
+        products: How many matrix products and convolutions have been launched outside a replay.
     """
 
     device: torch.device | None = None
@@ -30,6 +31,7 @@ class State:
     sync_debug_mode: str = "default"
     has_asserted: bool = False
     waits: int = 0
+    products: int = 0
     memory_bytes: int = 24 * 2**30
     used_bytes: int = 0
     peak_bytes: int = 0

@@ -10,10 +10,17 @@ from support.simulated.state import STATE
 
 
 class Event:
+    """Its clock is the device's: each matrix product or convolution takes a millisecond."""
+
     def __init__(self, *args, **options): ...
-    def record(self, stream=None): ...
     def wait(self, stream=None): ...
     def synchronize(self): ...
+
+    def record(self, stream=None):
+        self._products = None if STATE.capture is not None else STATE.products
+
+    def elapsed_time(self, later):
+        return float(later._products - self._products)
 
     def query(self):
         return True

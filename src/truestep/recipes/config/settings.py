@@ -290,6 +290,8 @@ class TrainerSettings(Section):
     """On a CPU, keep the memory that a step frees for the next step, which saves page faults."""
     timeout_seconds: Annotated[float, Field(gt=0, le=1e9)] = _TRAINER["timeout_seconds"]
     """How long a rank waits for the others before it fails. Warnings of a stuck job come sooner."""
+    peak_tflops: PositiveFloat | None = _TRAINER["peak_tflops"]
+    """The peak TFLOP/s of one device, for MFU. Unset: that of a well-known GPU, else no MFU."""
     local_buffers: list[str] | None = _TRAINER["local_buffers"]
     """The buffers, by path or glob, that may differ between ranks and are not synchronised."""
     keep_eval: list[str] | None = _TRAINER["keep_eval"]
