@@ -219,6 +219,15 @@ def test_the_bar_and_the_log_show_items_memory_and_mfu(tmp_path, sleep_clock, ca
     assert re.search(shown, capsys.readouterr().out.splitlines()[1])
 
 
+def test_flops_are_counted_again_when_a_layer_is_frozen(tmp_path):
+    network, log = tiny.mlp(), ts.JsonLinesLog(tmp_path / "log")
+    freeze = tiny.Steps(2, lambda _: network[0].requires_grad_(False))
+    trainer = tiny.trainer_for(network, peak_tflops=1e-12)
+    trainer.train(1, tiny.batches(4), callbacks=[log, freeze])
+    flops = [row["mfu"] * row["seconds"] for row in read_rows(log.path) if "mfu" in row]
+    assert flops == pytest.approx([MLP_FLOPS, *[2 * 8 * (6 * 10 + 2 * 10 * 4)] * 2])
+
+
 def test_known_gpus_have_a_peak_rate():
     names = ["NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA L4"]
     names += ["NVIDIA A10G", "NVIDIA RTX A4000", "NVIDIA A100-SXM4-40GB MIG 1g.5gb", "cpu"]

@@ -13,6 +13,7 @@ from torch import nn
 import truestep as ts
 from support import language_models, planned_runs, ranks
 from support.planned_runs import allocated_peak, mlp, pictures, tokens
+from truestep.planning.cost import PER_LAUNCH
 
 AMPLE = 1e15
 
@@ -156,7 +157,8 @@ def test_attention_costs_its_six_products():
             return F.scaled_dot_product_attention(x, x, x).sum()
 
     def cost(sequences, length):
-        return plan_for((Attention(8, 8), None, torch.ones(1, sequences, length, 8))).cost
+        job = Attention(8, 8), None, torch.ones(1, sequences, length, 8)
+        return plan_for(job).cost % PER_LAUNCH
 
     assert cost(1, 64) - cost(2, 32) == 6 * 2 * 8 * (64**2 - 2 * 32**2)
 

@@ -36,6 +36,8 @@ class FlopMeter(PassWatcher):
         """The FLOPs for each element of the batches, by the objective's id."""
         self._has_stepped = self._counts_all = self._is_counting = self._is_in_backward = False
         self._count, self._thread = 0, threading.get_ident()
+        self._version, self._trainable = -1, list[bool]()
+        self._operators = formulas()  # Its import would otherwise slow down a step.
 
     def count_all(self) -> None:
         """Count the FLOPs of every step from here on, other than those that a graph replays."""
@@ -45,11 +47,12 @@ class FlopMeter(PassWatcher):
     @contextlib.contextmanager
     def _observing(self) -> Iterator[None]:
         precision = self._runner.steps[0].passes.precision
-        with observing(formulas(), self._add), wrapped(precision, "backward", self._backward):
+        with observing(self._operators, self._add), wrapped(precision, "backward", self._backward):
             yield
 
     @contextlib.contextmanager
     def _watching(self, objective: BaseObjective) -> Iterator[None]:
+        self._follow_freezing()
         is_due = self._has_stepped and id(objective) not in self._per_element
         if not (self._counts_all or is_due) or not (elements := self._elements()):
             yield
@@ -61,6 +64,15 @@ class FlopMeter(PassWatcher):
         finally:
             self._is_counting = False
         self._per_element[id(objective)] = self._count / elements
+
+    def _follow_freezing(self) -> None:
+        """Count again if other parameters train than before, as that changes the backward pass."""
+        first = self._runner.steps[0]
+        if self._version != first.version:
+            trainable = [parameter.requires_grad for parameter in first.model.parameters()]
+            if trainable != self._trainable:
+                self._per_element.clear()
+            self._version, self._trainable = first.version, trainable
 
     def _backward(self, backward: Any, /, *args: Any, **kwargs: Any) -> None:
         self._is_in_backward = True
