@@ -74,6 +74,20 @@ def test_a_new_machine_goes_on_with_the_same_command(
     assert not list(tmp_path.iterdir())
 
 
+def test_the_last_report_is_written_while_the_run_is_locked(
+    command, unbroken, tmp_path, monkeypatch
+):
+    def start_again(*_):
+        refusals.append(refusal(*command, run, "epochs=3"))
+
+    run, refusals = shutil.copytree(unbroken.location, tmp_path / "run"), []
+    monkeypatch.setattr("truestep.report.page.write_report", start_again)
+    for missing in ("report.html", "summary.json"):
+        (run / missing).unlink()
+        truestep(*command, run)
+    assert ["another process is training" in text for text in refusals] == [True, True]
+
+
 def test_two_ranks_share_nothing_but_the_store(command, unbroken, bucket):
     run = bucket / "run"
     with python("-m", "truestep", *command, run.location, "batch_size=4", "--nproc", 2) as process:

@@ -6,7 +6,7 @@ import contextlib
 import gc
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -131,18 +131,27 @@ def _train(plan: Plan, folder: RunFolder, parent: Parent | None, max_steps: int 
     from truestep.report.live import LiveReport
     from truestep.report.page import is_final, write_report
 
-    say(f"Run folder: {folder.location}")
-    finished = training.finished_summary(plan, folder, max_steps)
-    live_report = LiveReport(folder.path, folder.report)
-    summary = finished or training.train(plan, folder, max_steps, [live_report], parent)
-    say(f"Scores at step {summary['step']}:")
-    say_scores(summary["eval"])
-    if is_main_process():
-        if finished:
-            folder.fetch()
-        if not (finished and is_final(folder.report)):
+    def say_summary(summary: dict[str, Any]) -> None:
+        say(f"Scores at step {summary['step']}:")
+        say_scores(summary["eval"])
+
+    def conclude(summary: dict[str, Any]) -> None:
+        say_summary(summary)
+        if is_main_process():
             write_report([folder.path], folder.report)
-            folder.store()
+
+    say(f"Run folder: {folder.location}")
+    if finished := training.finished_summary(plan, folder, max_steps):
+        say_summary(finished)
+        if is_main_process():
+            folder.fetch(folder.report)
+            if not is_final(folder.report):
+                with folder.claimed():
+                    write_report([folder.path], folder.report)
+    else:
+        live_report = LiveReport(folder.path, folder.report)
+        training.train(plan, folder, max_steps, [live_report], parent, conclude)
+    if is_main_process():
         say(f"Report: {folder.location_of(folder.report)}")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -89,12 +89,14 @@ def train(
     max_steps: int | None = None,
     last: Sequence[ts.Callback] = (),
     parent: Parent | None = None,
+    conclude: Callable[[dict[str, Any]], object] = lambda summary: None,
 ) -> dict[str, Any]:
     """Train or resume the run, score it, and return its summary. Call it on every rank.
 
     `plan` has the recipe's name and settings. The callbacks in `last` run after the recipe's
     callbacks, the logs and the checkpoint. With a `parent`, the run has no checkpoint yet, and
-    starts from one of that other run's.
+    starts from one of that other run's. `conclude` is called with the summary while the folder is
+    still locked, so that what it writes there can't replace the files of a later start.
     """
     settings, main = plan.settings, is_main_process()
     with folder.claimed() if main else nullcontext():
@@ -141,6 +143,8 @@ def train(
             if found.sections:
                 folder.write_findings(found)
             folder.write_summary(summary)
+            folder.store()
+        conclude(summary)
     return summary
 
 
