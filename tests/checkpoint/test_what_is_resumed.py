@@ -339,3 +339,19 @@ def test_a_plateau_schedule_without_its_metric_is_refused_before_a_step():
     with pytest.raises(ValueError, match="Pass metrics"):
         trainer.train(1, DATA, eval_data=DATA)
     assert trainer.global_step == 0
+
+
+def test_the_users_tensors_can_still_be_resized_after_a_run(tmp_path):
+    class Ordered(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.order, self.targets = torch.arange(2), torch.zeros(8, 3, dtype=torch.int64)
+
+        def __iter__(self):
+            return ((torch.ones(8, 2, 3), self.targets) for _ in self.order)
+
+    network, data = nn.Conv1d(2, 2, 1), Ordered()
+    network.bias.requires_grad_(False)
+    loader = torch.utils.data.DataLoader(data, batch_size=None)
+    trainer_for(network).train(2, loader, callbacks=[ts.Checkpoint(tmp_path, trainable_only=True)])
+    for tensor in (network.bias, data.order, data.targets):
+        assert len(tensor.resize_(100)) == 100

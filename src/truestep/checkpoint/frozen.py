@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from truestep._support import shards
 from truestep._support.quantised import plain_parts
-from truestep._support.tensors import bytes_of, checksum
+from truestep._support.tensors import bytes_of, checksum, host_bytes
 from truestep.errors import CheckpointError
 
 
@@ -105,7 +105,7 @@ def _other_base(key: str) -> CheckpointError:
 
 
 def _sha256(tensor: Tensor) -> str:
-    return hashlib.sha256(_bytes(shards.whole(tensor)).cpu().numpy().data).hexdigest()
+    return hashlib.sha256(host_bytes(_bytes(shards.whole(tensor))).data).hexdigest()
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -122,8 +122,9 @@ def count_class_targets(target: Tensor, weight: Tensor | None, ignored: int) -> 
     is_on_host = type(target) is Tensor and target.is_cpu and not torch.compiler.is_compiling()
     if weight is None and is_on_host:
         # Both take a fraction of PyTorch's time, which shows in a small network's step.
+        # `target.numpy()` would forbid resizing the user's tensor for good.
         if target.ndim == 1 and len(target) <= 512:
             return len(target) - target.tolist().count(ignored)
-        return int(np.count_nonzero(target.long().numpy() != ignored))
+        return int(np.count_nonzero(np.from_dlpack(target.long()) != ignored))
     counted = target.long() != ignored
     return counted.sum() if weight is None else (weight[target.long() * counted] * counted).sum()

@@ -43,10 +43,11 @@ class DataSnapshot:
         for path, part in parts_of(data, is_copied, buckets=True):
             if not is_copied(part):
                 continue
-            if (array := _as_array(part)) is not None:
-                if array.nbytes <= array_bytes:
-                    array_bytes -= array.nbytes
-                    self._copies.append((path, array, array.copy()))
+            if _may_hold_order(part):
+                if part.nbytes <= array_bytes:
+                    array_bytes -= part.nbytes
+                    then = part.clone() if isinstance(part, Tensor) else part.copy()
+                    self._copies.append((path, part, then))
             elif isinstance(part, list | deque | set | dict):
                 if len(part) <= items:
                     items -= len(part)
@@ -87,6 +88,8 @@ class DataSnapshot:
                 continue
             elif isinstance(part, np.ndarray):
                 part[...] = then
+            elif isinstance(part, Tensor):
+                (part if part.shape == then.shape else part.resize_as_(then)).data.copy_(then)
             else:
                 part.clear()
                 (part.update if isinstance(part, set) else part.extend)(then)
@@ -103,11 +106,11 @@ def _is_plain_object(part: Any) -> bool:
     return hasattr(part, "__dict__") and not isinstance(part, Tensor | np.ndarray)
 
 
-def _as_array(part: Any) -> np.ndarray | None:
-    """Return a NumPy view of an array or tensor that may hold an order or a position, or None."""
+def _may_hold_order(part: Any) -> bool:
+    """Return whether `part` is an array or a tensor that may hold an order or a position."""
     if type(part) is Tensor and part.is_cpu and part.layout == torch.strided:
-        return part.numpy() if part.dtype in (torch.int32, torch.int64, torch.bool) else None
-    return part if type(part) is np.ndarray and part.flags.writeable else None
+        return part.dtype in (torch.int32, torch.int64, torch.bool)
+    return type(part) is np.ndarray and part.flags.writeable
 
 
 def _contents(part: Any) -> Any:
@@ -119,6 +122,8 @@ def _contents(part: Any) -> Any:
 def _differs(part: Any, then: Any) -> bool:
     if isinstance(part, np.ndarray):
         return part.tobytes() != then.tobytes()
+    if isinstance(part, Tensor):
+        return not torch.equal(part, then)
     if len(part) != len(then):
         return True
     return not (all(map(operator.is_, part, then)) or all(map(_is_same, part, then)))
