@@ -31,10 +31,9 @@ def verify(
 ) -> None:
     """Train again from an earlier checkpoint, and compare with what the run has stored."""
     from truestep.explain.verify import verify_run
-    from truestep.recipes.runner.trained import open_with_plan, read_plan
+    from truestep.recipes.runner.trained import open_started, read_plan
 
-    changes = overrides or []
-    folder, _ = open_with_plan(run, changes, data, trust_code)
+    folder, changes = open_started(run), overrides or []
     _conclude(
         *verify_run(folder, lambda then: read_plan(then, changes, data, trust_code), step, changes)
     )

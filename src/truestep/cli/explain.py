@@ -23,11 +23,10 @@ def explain(
     from truestep.explain.replay import explain_run
     from truestep.explain.text import as_lines, as_values
     from truestep.recipes.common.files import strict_json
-    from truestep.recipes.runner.trained import open_with_plan, read_plan
+    from truestep.recipes.runner.trained import open_started, read_plan
 
-    folder, _ = open_with_plan(run, overrides or [], data, trust_code)
     replayed = explain_run(
-        folder, lambda then: read_plan(then, overrides or [], data, trust_code), step
+        open_started(run), lambda then: read_plan(then, overrides or [], data, trust_code), step
     )
     if as_json:
         say(strict_json(as_values(replayed)))

@@ -1,11 +1,10 @@
 """Comparing two runs by their logs, checkpoints and settings."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from truestep.errors import InputError
 from truestep.explain.parting import Comparison, step_rows
-from truestep.explain.retraining import saved_steps, start_of, state_before, steps_text
+from truestep.explain.retraining import saved_steps, start_of, state_at, steps_text
 from truestep.recipes.runner.run_folder import RunFolder
 from truestep.report.runs import Run, read_run
 
@@ -17,21 +16,22 @@ def diff_runs(one: RunFolder, other: RunFolder) -> tuple[bool, list[str]]:
     """
     for folder in (one, other):
         folder.fetch(folder.metrics)
-        if not _log_of(folder).is_file():
+        if not (folder.metrics if folder.path.is_dir() else folder.path).is_file():
             found = "has no log" if folder.has_started() else "is neither a run nor a log"
             raise InputError(
                 f"{folder.location} {found}. Give the folder of a run that has begun to train, or "
                 "a file that JsonLinesLog wrote."
             )
     runs = read_run(one.path), read_run(other.path)
-    comparison = _compare_logs(one, other)
+    comparison = _compare_logs(*runs)
     if comparison.parted_at is None and not comparison.steps:
         raise InputError(f"{one.location} and {other.location} have logged no step in common.")
     steps = comparison.steps
-    if comparison.parted_at is None and (saved := saved_steps(one) & saved_steps(other)):
-        states = [state_before(folder, max(saved) + 1) for folder in (one, other)]
-        if states[0] and states[1] and states[0]["ledger"]["steps"] == states[1]["ledger"]["steps"]:
-            comparison.add_states(states[0]["ledger"]["steps"], states[0], states[1])
+    saved = saved_steps(one) & saved_steps(other) if comparison.parted_at is None else ()
+    for step in sorted(saved, reverse=True):
+        if (state := state_at(one, step)) and (other_state := state_at(other, step)):
+            comparison.add_states(step, state, other_state)
+            break
 
     lines = comparison.findings or [f"They agree in {steps_text(steps[0], steps[-1])}."]
     if comparison.parted_at is None and comparison.weights_agreed_at is not None:
@@ -44,12 +44,8 @@ def diff_runs(one: RunFolder, other: RunFolder) -> tuple[bool, list[str]]:
     return comparison.parted_at is None, lines + differences
 
 
-def _log_of(folder: RunFolder) -> Path:
-    return folder.metrics if folder.path.is_dir() else folder.path
-
-
-def _compare_logs(*folders: RunFolder) -> Comparison:
-    rows, others = (step_rows(_log_of(folder)) for folder in folders)
+def _compare_logs(*runs: Run) -> Comparison:
+    rows, others = map(step_rows, runs)
     comparison, row, other = Comparison(), next(rows, None), next(others, None)
     while row and other and comparison.parted_at is None:
         step, other_step = row["step"], other["step"]

@@ -1,17 +1,15 @@
 """Finding the first step at which two records of training part, and what parted first."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from pydantic_core import from_json
 from torch import Tensor
 
 from truestep._support.tensors import host_bytes
 from truestep._support.tree import items_of
+from truestep.report.runs import Run
 
 Row = dict[str, Any]
 
@@ -85,13 +83,14 @@ class Comparison:
         return f"the weights are last known to agree after step {self.weights_agreed_at}"
 
 
-def step_rows(log: Path) -> Iterator[Row]:
-    """Yield the steps of a log that `read_run` has accepted. An unfinished line is left out."""
-    with log.open(encoding="utf-8-sig", errors="replace") as lines:
-        for line in lines:
-            with contextlib.suppress(ValueError):
-                if (row := from_json(line))["event"] == "step":
-                    yield row
+def step_rows(run: Run, after: int = 0) -> Iterator[Row]:
+    """Yield the figures and checksums of each logged step after the step `after`."""
+    for figures in zip(*run.steps.values(), strict=True):
+        row = dict(zip(run.steps, map(float, figures), strict=True))
+        step, samples, skipped = int(row["step"]), int(row["samples"]), bool(row["skipped"])
+        if step > after:
+            exact = {"step": step, "samples": samples, "skipped": skipped}
+            yield row | exact | run.checksums.get(step, {})
 
 
 def _values_in(row: Row) -> dict[str, Any]:

@@ -72,8 +72,9 @@ class Retraining:
         self._plans = {}
         for step in [self.first, *(n for n in steps_of_changes(folder) if self.first < n < last)]:
             then = as_at_step(folder, step)
-            with _without_notices():  # The command has read the settings once already.
+            with _without_notices() if self._plans else contextlib.nullcontext():  # Each once.
                 self._plans[step] = read_plan(then)
+                then.show_notices(self._plans[step])
             then.changes_in(self._plans[step])  # Raises for a setting that a run must keep.
         logger.info("Running %s again.", steps_text(self.first + 1, last))
 
@@ -120,6 +121,17 @@ def state_before(folder: RunFolder, step: int) -> dict[str, Any] | None:
             logger.warning("No checkpoint before step %d can be read.", step)
     if parent := recorded_parent(folder):
         return read_state(open_storage(parent.checkpoint))
+    return None
+
+
+def state_at(folder: RunFolder, step: int) -> dict[str, Any] | None:
+    """Return the state in the checkpoint of `step`, or None if that is absent or damaged."""
+    store = find_store(open_storage(folder.checkpoints))
+    if store and step in store.steps():
+        try:
+            return first_whole(store, [step], SingleProcess()).read()
+        except CheckpointError:
+            logger.warning("The checkpoint of step %d can't be read.", step)
     return None
 
 

@@ -17,7 +17,7 @@ from truestep.explain.retraining import (
     read_log,
     saved_steps,
     start_of,
-    state_before,
+    state_at,
     steps_text,
 )
 from truestep.recipes.runner.run_folder import RunFolder
@@ -43,7 +43,7 @@ def verify_run(
         raise InputError(f"the run has logged no step {last or 1}{logged}.")
     retraining = Retraining(folder, read_plan, run, last)
     _require_repeatable(run, retraining.first, last)
-    check = _Check(folder, retraining.first, last)
+    check = _Check(folder, run, retraining.first, last)
     with (
         cpu_threads(int(start.platform["threads"])),
         retraining,
@@ -94,9 +94,9 @@ class _Check(Callback):
     It stops training at the first difference.
     """
 
-    def __init__(self, folder: RunFolder, first: int, last: int) -> None:
+    def __init__(self, folder: RunFolder, run: Run, first: int, last: int) -> None:
         self._folder, self._last = folder, last
-        self._rows = (row for row in step_rows(folder.metrics) if row["step"] > first)
+        self._rows = step_rows(run, after=first)
         self.comparison = Comparison(weights_agreed_at=first or None)
         self.has_compared_state = False
         self.device: str | None = None
@@ -111,8 +111,7 @@ class _Check(Callback):
             trainer.stop()
 
     def on_step_settled(self, trainer: Trainer) -> None:
-        if trainer.global_step == self._last and self.comparison.parted_at is None:
-            stored = state_before(self._folder, self._last + 1)
-            if stored and stored["ledger"]["steps"] == self._last:
-                self.comparison.add_states(self._last, stored, trainer.state_dict())
-                self.has_compared_state = True
+        agrees_to_last = trainer.global_step == self._last and self.comparison.parted_at is None
+        if agrees_to_last and (stored := state_at(self._folder, self._last)):
+            self.comparison.add_states(self._last, stored, trainer.state_dict())
+            self.has_compared_state = True

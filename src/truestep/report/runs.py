@@ -82,6 +82,8 @@ class Run:
     """The steps that `skip_spikes` has skipped."""
     skipped_samples: dict[int, tuple[int, list[str]]]
     """For each skipped step, the number of its samples in the log, and the first few names."""
+    checksums: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """The "grad_checksum" and the "fingerprint" of each step that has either."""
     findings: list[Finding] = field(default_factory=list)
     config: dict[str, str] = field(default_factory=dict)
     final_scores: Scores | None = None
@@ -177,6 +179,7 @@ def _read_log(path: Path) -> Run:
     figures = array("d")
     evaluations, starts, spikes = [], [], []
     samples: dict[int, tuple[int, list[str]]] = {}
+    checksums: dict[int, dict[str, Any]] = {}
     terms: dict[str, array[float]] = defaultdict(lambda: array("d"))  # row, value, row, ...
     values: dict[str, dict[int, float]] = defaultdict(dict)
     images: dict[str, dict[int, str]] = defaultdict(dict)
@@ -192,6 +195,8 @@ def _read_log(path: Path) -> Run:
                     if row["skipped"]:
                         spikes += [int(row["step"])] if row.get("spike") else []
                         samples[int(row["step"])] = _samples(row)
+                    if keys := row.keys() & ("grad_checksum", "fingerprint"):
+                        checksums[int(row["step"])] = {key: row[key] for key in keys}
                     for name, value in (row.get("terms") or {}).items():
                         terms[name].fromlist([len(figures) // len(names) - 1, _number(value)])
                 elif event == "value":
@@ -221,6 +226,7 @@ def _read_log(path: Path) -> Run:
         images=list(galleries(path.parent, images)),
         skipped_spikes=spikes,
         skipped_samples=samples,
+        checksums=checksums,
     )
 
 
