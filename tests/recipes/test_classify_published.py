@@ -11,7 +11,7 @@ from PIL import Image
 import truestep as ts
 from support.readers import opened, started
 from support.shards import write_parquet
-from truestep.recipes.classify import picture_index
+from truestep.recipes.common import picture_index
 
 CLASSES = ["Bengal", "great_dane", "pug"]
 PETS = [(f"{CLASSES[n % 3]}_{n}", n % 3, ("train", "val", "test")[n // 9]) for n in range(27)]
@@ -305,7 +305,7 @@ def test_a_test_table_that_hides_its_labels_adds_no_class(tmp_path, test):
 
 def test_a_class_without_a_column_of_flags_is_not_dropped(tmp_path):
     lay_out(tmp_path, "{name}.jpg", {"a.csv": ("image,A,B", "{name},{hot[0]},{hot[1]}")})
-    with pytest.raises(ts.InputError, match=r"9 of the 27 rows .* set multi_label=true"):
+    with pytest.raises(ts.InputError, match=r"9 of a split's 27 .* set multi_label=true"):
         read(tmp_path)
     splits = read(tmp_path, "multi_label=true")
     assert len(splits.train) + len(splits.val) == 27
@@ -320,6 +320,36 @@ def test_a_folder_named_test_among_class_folders_is_not_trained_on(tmp_path, pla
     assert samples(read(data, key)) == in_class_folders(tmp_path, "train")
     pooled = read(data, "train_split=.")
     assert len(pooled.train) + len(pooled.val) == 18
+
+
+@pytest.mark.parametrize(
+    ("place", "tables", "message", "key"),
+    [
+        ("val/{name}.jpg", {}, "val split of .* has no labels", "val_split=false"),
+        ("{name}.jpg", {"val.csv": (ROW[0], "{name},")}, "has no labels", "val_split=false"),
+        ("{name}.jpg", {"val.csv": (ROW[0], "{name},{n}")}, "Most val pictures", "val_split=false"),
+        ("{name}.jpg", {"val.csv": (ROW[0], "")}, "has no rows", 'ignore_files=["val.csv"]'),
+        ("train/{name}.HEIC", {}, "unread format", 'ignore_files=["*.HEIC"]'),
+    ],
+    ids=["no table", "blank labels", "other labels", "no rows", "heic"],
+)
+@pytest.mark.filterwarnings("ignore:.HEIC pictures")
+def test_pictures_that_would_go_unused_or_mislabelled_stop_the_run(
+    tmp_path, place, tables, message, key
+):
+    data = lay_out(tmp_path / "data", "train/{name}.jpg", {"train.csv": ROW}, "train")
+    with pytest.raises(ts.InputError, match=f"{message}.*{re.escape(key)}"):
+        read(lay_out(data, place, tables, "val"))
+    assert samples(read(data, key)) == in_class_folders(tmp_path, "train")
+
+
+def test_a_flat_val_folder_needs_labels_and_numbered_folders_keep_their_numbers(tmp_path):
+    lay_out(tmp_path, "train/{n}/{name}.jpg", {}, "train")
+    with pytest.raises(ts.InputError, match="val_split=false"):
+        read(lay_out(tmp_path, "val/{name}.jpg", {}, "val"))
+    lay_out(tmp_path, "train/{n}/{name}.jpg", {"labels.csv": (ROW[0], "{name},{id}")}, "train")
+    with pytest.raises(ts.InputError, match="the class of its folder"):
+        read(tmp_path, "val_split=false")
 
 
 def test_captions_and_notes_beside_class_folders_stop_nothing(tmp_path):

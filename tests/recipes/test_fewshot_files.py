@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from support.command import refusal
-from support.readers import read_fewshot, unread
+from support.readers import opened, read_fewshot, unread
 from support.shapes import clusters, glyphs, save, write_embeddings, write_glyphs
 from truestep.errors import InputError
 from truestep.recipes.common.files import RunFiles
@@ -140,11 +140,12 @@ def test_without_splits_whole_classes_are_held_out(tmp_path, caplog):
     assert "is not split" in caplog.text
 
 
-def test_classes_in_two_splits_are_reported(tmp_path):
+def test_classes_in_two_splits_stop_the_run(tmp_path):
     for split in ("train", "test"):
-        write_glyphs(tmp_path / split, glyphs(2, examples=1))
-    with pytest.warns(UserWarning, match="shares 2 classes with training"):
+        write_glyphs(tmp_path / split, glyphs(2, examples=2))
+    with pytest.raises(InputError, match=r"shares 2 classes .* train_on_scored=true"):
         read_fewshot(tmp_path, 16)
+    opened("fewshot", tmp_path, "ways=2", "queries=1", "train_on_scored=true")
 
 
 @pytest.mark.parametrize(

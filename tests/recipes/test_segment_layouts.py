@@ -288,13 +288,27 @@ def test_a_dry_run_of_a_started_run_reads_the_data_as_its_resume_would(tmp_path)
     started("segment", data, run / "files", *keys)
     (run / "config.yaml").write_text(make_plan("segment", keys, data).to_yaml())
     write_scenes(data, "images/more", "masks/more", all=20)
-    (data / "val.txt").write_text("scene 15\n")
     before = {path: path.read_bytes() for path in run.rglob("*.*")}
     assert "Pictures: 29 train, 1 val." in truestep("resume", run, "--dry-run").out
     assert {path: path.read_bytes() for path in run.rglob("*.*")} == before
+    (data / "val.txt").write_text("scene 15\n")
     other = shutil.copytree(data, tmp_path / "other")
-    for dry_run in ([], ["--dry-run"]):
-        assert "val.txt puts 'scene 15' in val" in refusal("resume", run, "--data", other, *dry_run)
+    for more in (["--dry-run"], ["--data", other], ["--data", other, "--dry-run"]):
+        assert "val.txt puts 'scene 15' in val" in refusal("resume", run, *more)
+
+
+def test_vocs_lists_may_not_overlap_or_be_empty(tmp_path):
+    write(tmp_path, "JPEGImages/{n}.jpg", "SegmentationClass/{n}.png")
+    (tmp_path / "classes.txt").write_text("\n".join(NAMES))
+    (lists := tmp_path / "ImageSets/Segmentation").mkdir(parents=True)
+    (lists / "train.txt").write_text("1\n2\n3\n4\n")
+    (lists / "val.txt").write_text("")
+    with pytest.raises(InputError, match=r"val\.txt has no rows"):
+        samples(tmp_path)
+    (lists / "val.txt").write_text("4\n5\n")
+    with pytest.raises(InputError, match=r"'4' both .* splits_from=ImageSets/Segmentation"):
+        samples(tmp_path)
+    assert len(samples(tmp_path, "splits_from=ImageSets/Segmentation")[1]["train"]) == 3
 
 
 @pytest.mark.parametrize("form", ["val_list.txt", "splits.json", "meta.csv"])

@@ -70,6 +70,23 @@ def test_shards_give_the_samples_and_the_holdout_of_the_plain_layout(write):
     assert read("data") == read("plain")
 
 
+@pytest.mark.parametrize("write", [as_parquet, as_tar])
+def test_a_table_beside_shards_must_give_their_masks_and_classes(write):
+    write("data/train", write_plain(Path("plain"), 4))
+    Path("data/id2label.json").write_text(json.dumps(dict(enumerate(NAMES))))
+    expected, table = read("data"), Path("data/metadata.csv")
+    table.write_text("image,mask\nimages/00.jpg,masks/00.png\nimages/01.jpg,masks/01.png\n")
+    assert read("data") == expected
+    for text in ("image,mask\n00.jpg,01.png\n01.jpg,00.png", "ImageId,EncodedPixels\n00.jpg,1 5"):
+        table.write_text(text)
+        with pytest.raises(InputError, match=r"metadata\.csv gives '00\.jpg' a mask besides"):
+            read("data")
+    Path("data/classes.txt").write_text("\n".join(NAMES[::-1]))
+    with pytest.raises(InputError, match=r"classes\.txt names other classes than id2label"):
+        read("data", "ignore_files=[metadata.csv]")
+    assert read("data", "ignore_files=[metadata.csv,classes.txt]") == expected
+
+
 def test_keys_settle_the_columns():
     pairs = write_plain(Path("plain"), 4)
     rows = [{"a": cell(image), "b": cell(image), "c": cell(mask)} for image, mask in pairs]

@@ -148,10 +148,12 @@ def test_unlabelled_rows_are_neither_trained_on_nor_scored(loose):
     for name in ("test", "train-11"):
         rows = [{"image": cell(file), "label": -1} for file in files]
         write_parquet(Path(f"data/{name}.parquet"), rows, label=CLASSES)
-    assert read("data", "score_on=test") == read(loose)
-    said = truestep("train", "classify", *TINY, "--data", "data", "--dry-run").text
+    with pytest.raises(InputError, match=f"set {(key := 'max_bad_pictures=0.28')}"):
+        read("data")
+    assert read("data", "score_on=test", key) == read(loose)
+    said = truestep("train", "classify", *TINY, key, "--data", "data", "--dry-run").text
     assert "Passed over (no labels): test.parquet" in said
-    assert "9 of the 33 train rows have no label" in said
+    assert "9 of a split's 33 pictures have no label" in said
     assert "3 classes, 24 training and 9 validation pictures" in said
 
 
@@ -159,7 +161,12 @@ def test_unlabelled_rows_are_neither_trained_on_nor_scored(loose):
     ("cells", "keys", "classes", "labels"),
     [
         ([10, 9, 9], (), ["9", "10"], [1, 0, 0]),
-        ([2.0, float("nan"), 0.0], ("num_classes=3",), ["0", "1", "2"], [2, 0]),
+        (
+            [2.0, float("nan"), 0.0],
+            ("num_classes=3", "max_bad_pictures=1"),
+            ["0", "1", "2"],
+            [2, 0],
+        ),
         ([-1, 1, 1], (), ["-1", "1"], [0, 1, 1]),
         (["a\xa0b", "a b ", "c"], (), ["a b", "c"], [0, 0, 1]),
         ([[0, 1], [1, 0], [1, 0]], (), ["0", "1"], [1, 0, 0]),
@@ -175,6 +182,44 @@ def test_labels_become_classes(cells, keys, classes, labels, loose):
         write_parquet(Path(f"data/{split}.parquet"), rows)
     found, (train, _, _) = read("data", *keys)
     assert (found, [torch.as_tensor(label).tolist() for _, label in train]) == (classes, labels)
+
+
+@pytest.mark.parametrize("write", [as_parquet, as_plain_parquet, as_tar])
+def test_a_table_beside_shards_must_give_their_labels(write, tmp_path):
+    files = pictures(write_classes(tmp_path / "loose", 4))
+    files = [file.rename(file.with_name(f"p{n}.png")) for n, file in enumerate(files)]
+    write("data/train", files)
+    expected, labels = read("data"), [CLASSES.index(file.parent.name) for file in files]
+
+    def write_table(cells, prefix=""):
+        rows = (f"{f.parent.name}/{prefix}{f.name},{c}" for f, c in zip(files, cells, strict=True))
+        Path("data/labels.csv").write_text("\n".join(["file,label", *rows]))
+
+    names = [CLASSES[label] for label in labels]
+    for cells in (names, labels):
+        write_table(cells)
+        assert read("data") == expected
+    renumbered = [] if write is as_plain_parquet else [[2 - label for label in labels]]
+    for cells in ([*names[:-1], "blue"], *renumbered):
+        write_table(cells)
+        with pytest.raises(InputError, match=r"labels\.csv does not give .*ignore_files"):
+            read("data")
+    write_table(names, prefix="other_")
+    with pytest.raises(InputError, match="its names are not those of the shards"):
+        read("data")
+    assert read("data", "ignore_files=[labels.csv]") == expected
+
+
+def test_other_class_names_missing_shards_and_an_unlabelled_val_split_stop_the_run(loose):
+    as_parquet("data/train-0-of-2", pictures(loose / "train"))
+    write_parquet(Path("data/val.parquet"), [{"image": cell(pictures(loose / "val")[0])}])
+    Path("data/classes.txt").write_text("\n".join(CLASSES[::-1]))
+    keys = []
+    for key in ("train_split=train", 'ignore_files=["classes.txt"]', "val_split=false"):
+        with pytest.raises(InputError, match=re.escape(key)):
+            read("data", *keys)
+        keys.append(key)
+    assert read("data", *keys) == read(loose / "train")
 
 
 def test_keys_settle_columns_and_splits(loose):

@@ -105,7 +105,8 @@ def test_raw_text_is_learned_in_shared_pieces_and_predict_needs_no_data(tmp_path
     data, run = write_toy(tmp_path / "raw", tok=False), tmp_path / "run"
     options = "epochs=8", "batch_size=16", "lr=0.008", "dropout=0", "weight_sharing=all"
     train("translate-transformer", data, run, *options)
-    assert {path.name for path in (run / "files").iterdir()} == {"data_sample.json", "joint.model"}
+    vocabularies = [path.name for path in (run / "files").iterdir() if path.suffix != ".json"]
+    assert vocabularies == ["joint.model"]
     assert summary(run)["eval"]["bleu"] > 90
     shutil.rmtree(data)
     source, target = map(as_typed, toy_splits()["test"][0])

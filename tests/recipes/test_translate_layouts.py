@@ -145,3 +145,12 @@ def test_the_holdout_follows_the_sentences(tmp_path):
         data = write_toy(tmp_path / "data", {"train": own})
         held.append(started("translate-gru", data, tmp_path / "files").corpus.validation.pairs)
     assert [pair for pair in held[0] if pair != pairs[0]] == held[1]
+
+
+def test_a_header_of_language_names_does_not_choose_the_direction(tmp_path):
+    (tmp_path / "train.csv").write_text("English,German\na dog,ein Hund\na cat,eine Katze\n")
+    with pytest.raises(InputError, match="source_language=English target_language=German"):
+        opened("translate-gru", tmp_path)
+    keys = "source_language=German", "target_language=English"
+    corpus = opened("translate-gru", tmp_path, *keys).corpus
+    assert ("ein Hund", "a dog") in corpus.train.pairs + corpus.validation.pairs

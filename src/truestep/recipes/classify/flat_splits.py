@@ -7,11 +7,11 @@ from pathlib import Path
 
 from truestep.errors import InputError
 from truestep.recipes.classify.label_tables import LabelTable
-from truestep.recipes.classify.picture_index import PictureIndex
 from truestep.recipes.classify.source import ClassifySource, Labelled, Listing
 from truestep.recipes.classify.table_labels import one_to_one
 from truestep.recipes.classify.table_search import open_tables
 from truestep.recipes.common.folders import list_images, split_in
+from truestep.recipes.common.picture_index import PictureIndex
 from truestep.recipes.common.tables import MAX_ROWS
 from truestep.recipes.common.text import plain_spaces, read_lines, read_names
 
@@ -38,20 +38,15 @@ def read_flat_split(
     labelled, table = Labelled(), None
     for path in [*filter(is_for_split, near), *(p for p in near if p.parent == folder)]:
         if labelled := _in_order(path, pictures, classes) or _by_name(
-            LabelTable(path, index, source.settings), classes, numbering
+            LabelTable(path, index, source.settings.file_column), classes, numbering
         ):
-            logger.info("%s gives the labels of %d pictures in %s.", path, len(labelled), folder)
             tree.read("labels", [table := path])
             break
     tree.pass_over((path for path in pictures if path not in labelled), "no labels")
-    if not labelled:
-        logger.log(
-            logging.WARNING if split == "val" else logging.INFO,
-            "%s has no class folders, nor a %s.csv of files and labels, so it is left out.",
-            *(folder, split),
-        )
-    elif unlabelled := len(pictures) - len(labelled):
-        logger.warning("%d pictures in %s have no label and are left out.", unlabelled, folder)
+    if labelled:
+        source.leave_out([path for path in pictures if path not in labelled], len(pictures))
+    else:
+        source.leave_out_split(split)
     return labelled, table
 
 

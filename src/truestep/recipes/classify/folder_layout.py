@@ -8,11 +8,11 @@ from pathlib import Path
 from truestep.errors import InputError
 from truestep.recipes.classify.flat_splits import read_flat_split
 from truestep.recipes.classify.packed import packed_files
-from truestep.recipes.classify.picture_index import MASK_FOLDERS
 from truestep.recipes.classify.source import PICTURE_FOLDERS, ClassifySource, Labelled, Listing
 from truestep.recipes.common.file_tree import FileTree
 from truestep.recipes.common.folders import class_folders, find_splits, list_images, split_in
 from truestep.recipes.common.formats import unread_format
+from truestep.recipes.common.picture_index import MASK_FOLDERS
 from truestep.recipes.common.text import plain_spaces, some, tidy
 
 

@@ -10,7 +10,6 @@ from truestep.recipes.classify.folder_layout import (
     read_class_folders,
     split_folders,
 )
-from truestep.recipes.classify.label_tables import split_in_name
 from truestep.recipes.classify.packed import by_split, packed_files, read_packed_splits
 from truestep.recipes.classify.shards import read_shards
 from truestep.recipes.classify.source import ClassifySource, Listing, Loaded
@@ -25,6 +24,7 @@ from truestep.recipes.classify.table_search import (
 )
 from truestep.recipes.common.formats import unread_format
 from truestep.recipes.common.layouts import Layout
+from truestep.recipes.common.picture_tables import split_in_name
 
 
 def named_tables(source: ClassifySource) -> Listing | None:

@@ -1,19 +1,25 @@
 """Labelled pictures in Parquet files, in tar shards, or in a data set on the Hub."""
 
-import logging
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from truestep.errors import InputError
-from truestep.recipes.classify.label_tables import LABEL_HEADINGS
 from truestep.recipes.classify.packed import packed_files
 from truestep.recipes.classify.settings import ClassifySettings
-from truestep.recipes.classify.source import ClassifySource, Listing
+from truestep.recipes.classify.source import ClassifySource, Labelled, Listing
+from truestep.recipes.classify.table_checks import other_label
+from truestep.recipes.classify.table_search import (
+    TABLES,
+    open_tables,
+    table_files,
+)
 from truestep.recipes.common.folders import is_printable
+from truestep.recipes.common.picture_index import PictureIndex
+from truestep.recipes.common.picture_tables import mentions_pictures
 from truestep.recipes.common.shards.data import PICTURE_COLUMNS, ShardedData, find_shards, named
-from truestep.recipes.common.text import MAX_NAMES, plain_spaces, read_names, tidy
-
-logger = logging.getLogger("truestep")
+from truestep.recipes.common.tables import LABEL_HEADINGS
+from truestep.recipes.common.text import MAX_NAMES, plain_spaces, read_names, some, tidy
 
 _LABEL_COLUMNS = ("label", "labels", "cls", "class", "category", "target")
 _NO_LABEL = -1
@@ -36,8 +42,11 @@ def read_shards(source: ClassifySource) -> Listing | None:
     )
     names, stored = _read_labels(data, settings)
     are_numbers = all(isinstance(label, int) for row in set(stored["train"]) for label in row or ())
-    if names is None and are_numbers and (listed := data.class_file("classes.txt")):
-        names = read_names(listed)
+    may_list = are_numbers and not (names and settings.hub_name)
+    if may_list and (listed := data.class_file("classes.txt")):
+        if names and read_names(listed) != list(map(tidy, names)):
+            tree.conflict([listed], f"names other classes than the shards' {some(names)}")
+        names = names or read_names(listed)
     classes, name_of = _name_classes(source, data, names, stored)
 
     spellings = {}
@@ -47,28 +56,51 @@ def read_shards(source: ClassifySource) -> Listing | None:
         if not any(spellings[split].values()):
             if split == "train":
                 raise InputError(f"no row of {data.shards(split)[0].path} has a label.")
+            source.leave_out_split(split)
             data.leave_out(split, "no labels")
 
     data.plan_copy([image])
     splits = {}
     for split in data.splits:
         rows, spelt = stored[split], spellings[split]
-        pairs = zip(data.pictures(split, image), rows, strict=True)
+        pairs = list(zip(data.pictures(split, image), rows, strict=True))
         splits[split] = {path: spelt[row] for path, row in pairs if row in spelt}
-        if unlabelled := len(rows) - len(splits[split]):
-            logger.warning(
-                "%d of the %d %s rows have no label, and are left out.",
-                unlabelled,
-                len(rows),
-                split,
-            )
+        source.leave_out([path for path, row in pairs if row not in spelt], len(rows))
     data.report()
+    if paths := [] if settings.hub_name else tree.unmentioned(table_files(source)):
+        places = data.rows_by_name(image).items()
+        labels = {name: spellings[own].get(stored[own][n]) for name, (own, n) in places}
+        numbers = {str(number): name for number, name in name_of.items()} if names else None
+        _check_tables(source, paths, {p: own for p, own in labels.items() if own}, numbers)
     several = any(len(labels) != 1 for split in splits.values() for labels in split.values())
     if several and settings.multi_label is False:
         raise InputError(
             f"multi_label=false, but some rows of {data.origin} have several labels or none."
         )
     return Listing(classes, splits, several)
+
+
+def _check_tables(
+    source: ClassifySource, paths: list[Path], labels: Labelled, numbers: dict[str, str] | None
+) -> None:
+    """Stop at a table beside the shards that gives a row other labels, or that can't be compared.
+
+    `labels` has the labels by the rows' names, and `numbers` is as in `other_label`.
+    """
+    index, tree = PictureIndex(source.path, list(labels)), source.tree
+    tables = {table.path: table for table in open_tables(source, paths, index=index)}
+    for path in paths:
+        if path not in tables:
+            if path.suffix.lower() in TABLES and mentions_pictures(path, index):
+                tree.conflict([path], "may hold labels, but its names are not those of the shards")
+        elif entry := other_label(tables[path], labels, numbers):
+            name = entry.row.cell(tables[path].file_column)
+            tree.conflict(
+                [path],
+                f"does not give {name!r} the label that the shards give it, "
+                f"{some(labels[entry.picture])} (line {entry.row.line})",
+                "To train on the table's labels, save them in the shards.",
+            )
 
 
 def _read_labels(

@@ -1,8 +1,10 @@
 """What a layout of classification data is given, and what it returns."""
 
+import logging
+import math
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +17,8 @@ from truestep.recipes.classify.settings import ClassifySettings
 from truestep.recipes.common.folders import find_splits, list_images
 from truestep.recipes.common.layouts import Source
 from truestep.recipes.common.text import plain_spaces
+
+logger = logging.getLogger("truestep")
 
 PICTURE_FOLDERS = ("images", "imgs", "jpegimages")
 """The names of folders that hold the pictures of all classes."""
@@ -51,11 +55,6 @@ class ClassifySource(Source[ClassifySettings]):
     known: frozenset[str]
     multi_label: bool
 
-    @property
-    def has_started(self) -> bool:
-        """Whether this is the data of a started run, which keeps the reading it began with."""
-        return self.training and bool(self.known)
-
     @cached_property
     def root(self) -> Path:
         """The data's folder, or its only subfolder, which unpacking an archive often adds."""
@@ -83,6 +82,24 @@ class ClassifySource(Source[ClassifySettings]):
             hint = did_you_mean(name, [folder.name for folder in self.tree.folders(self.root)])
             raise InputError(f"{split}_split={name}: {self.root} has no such folder.{hint}")
         return self.root / name
+
+    def leave_out_split(self, split: str) -> None:
+        """Report a split without labels. Test splits are often published so, but others are not."""
+        if split == "val" and self.settings.val_split is not False:
+            repair = "Add them or, to hold out training pictures, set val_split=false."
+            self.tree.disagree(f"The val split of {self.path} has no labels.", repair)
+        logger.info("The %s split has no labels, so it is left out.", split)
+
+    def leave_out(self, blank: Sequence[Path], total: int, repair: str = "") -> None:
+        """Report the pictures without a label among the `total` of a split, and stop at many."""
+        if not blank:
+            return
+        name, share = self.tree.name_of(blank[0]), len(blank) / total
+        fault = f"{len(blank):,} of a split's {total:,} pictures have no label, such as {name}."
+        if share > self.settings.max_bad_pictures:
+            key = f"max_bad_pictures={math.ceil(100 * share) / 100:g}"
+            self.tree.disagree(fault, f"{repair}To leave them out, set {key}")
+        logger.warning("%s They are left out.", fault)
 
     def class_names(self, labels: Iterable[str], *, loosely: bool = False) -> dict[str, str]:
         """Return the class that each of `labels` means.

@@ -153,6 +153,8 @@ class SplitReader:
         )
         found = first_fit(LAYOUTS, source)
         assert found is not None  # The last layout fits all data, or refuses it.
+        if isinstance(found, Listing) and self.training:
+            _check_scored_classes(tree, found)
         tree.account()
         return self._numbered(found) if isinstance(found, Listing) else found
 
@@ -232,6 +234,19 @@ class SplitReader:
         for group in groups.values():
             count = min(max(round(self.settings.holdout * len(group)), 1), len(group) - 1)
             yield from sorted(group, key=sort_key)[:count]
+
+
+def _check_scored_classes(tree: Inventory, listing: Listing) -> None:
+    """Stop if most pictures of a scored split have only classes that no training picture has."""
+    trained = set[str]().union(*set(listing.splits["train"].values()))
+    for split, labelled in listing.splits.items():
+        unseen = [names for names in labelled.values() if names and trained.isdisjoint(names)]
+        if 2 * len(unseen) > len(labelled):
+            tree.disagree(
+                f"Most {split} pictures have labels such as {unseen[0][0]!r}, but the training "
+                f"pictures have {some(sorted(trained))}.",
+                "Write them alike or, to hold out training pictures, set val_split=false.",
+            )
 
 
 def _identities(pictures: Pictures) -> tuple[list[str], Contents]:

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from truestep.errors import InputError
-from truestep.recipes.classify.label_tables import PLURAL_HEADINGS, LabelTable
+from truestep.recipes.classify.label_tables import LabelTable
 from truestep.recipes.classify.source import ClassifySource, Labelled
 from truestep.recipes.common.folders import has_suffix, is_printable
-from truestep.recipes.common.tables import LIST_SEPARATOR, as_integer, flag
+from truestep.recipes.common.tables import LIST_SEPARATOR, PLURAL_HEADINGS, as_integer, flag
 from truestep.recipes.common.text import plain_spaces, some
 
 logger = logging.getLogger("truestep")
@@ -35,8 +35,7 @@ def read_labels(source: ClassifySource, columns: Columns) -> dict[LabelTable, La
             some(respelt),
         )
     found = {table: _by_picture(source, table, own, names) for table, own in rows.items()}
-    if not source.has_started:
-        _refuse_notes(found)
+    _refuse_notes(source, found)
     return found
 
 
@@ -72,11 +71,10 @@ def _listed(
 
     cells = table.cells(column)
     meanings = {cell: labels(cell) for cell in set(cells)}
-    is_vector = all(len(own) > 1 and set(own) <= {"0", "1"} for own in meanings.values())
-    if is_vector and not source.has_started:
-        raise InputError(
-            f"{table.path}:{table.rows[0].line}: each label is a vector of 0 and 1. Write the "
-            "classes' names or numbers, or give each class a column with its name."
+    if all(len(own) > 1 and set(own) <= {"0", "1"} for own in meanings.values()):
+        source.tree.disagree(
+            f"{table.path}:{table.rows[0].line}: each label is a vector of 0 and 1.",
+            "Write the classes' names or numbers, or give each class a column with its name.",
         )
     return [meanings[cell] for cell in cells]
 
@@ -101,22 +99,17 @@ def _separator(source: ClassifySource, columns: Columns) -> str | None:
     def is_headed(*names: str) -> bool:
         return any(table.column(*names) == column for table, (column,) in columns.items())
 
-    for separator in "|;, ":
-        joined = sorted(cell for cell in cells if separator in cell)
-        if not joined:
-            continue
-        if separator in "|;" or (separator == "," and settings.multi_label):
-            return separator
-        parts = {cell: {part.strip() for part in cell.split(separator)} for cell in joined}
-        made_of_labels = [cell for cell in joined if parts[cell] <= cells]
+    for separator in (separator for separator in "|;, " if any(separator in c for c in cells)):
+        parts = {c: {part.strip() for part in c.split(separator)} for c in cells if separator in c}
+        made_of_labels = sorted(cell for cell in parts if parts[cell] <= cells)
         uses = Counter(part for pieces in parts.values() for part in pieces)
-        if made_of_labels == joined:
-            return separator
-        if made_of_labels and (is_headed(*PLURAL_HEADINGS) or all(map(str.isdecimal, uses))):
-            return separator
-        parts_recur = made_of_labels or max(uses.values()) > 1
         is_plural = is_headed(*(PLURAL_HEADINGS if separator == "," else ("tags", "genres")))
-        if parts_recur and (is_asked or is_plural):
+        if (
+            separator in ("|;," if settings.multi_label else "|;")
+            or len(made_of_labels) == len(parts)
+            or (made_of_labels and (is_headed(*PLURAL_HEADINGS) or all(map(str.isdecimal, uses))))
+            or ((made_of_labels or max(uses.values()) > 1) and (is_asked or is_plural))
+        ):
             return separator
         if made_of_labels and not source.known:
             raise InputError(
@@ -152,7 +145,7 @@ def _by_picture(
     return found
 
 
-def _refuse_notes(found: Mapping[LabelTable, Labelled]) -> None:
+def _refuse_notes(source: ClassifySource, found: Mapping[LabelTable, Labelled]) -> None:
     """Refuse a row that names no file and would make a class, as a row of totals does."""
     real = {
         label
@@ -164,10 +157,10 @@ def _refuse_notes(found: Mapping[LabelTable, Labelled]) -> None:
     for table, labelled in found.items():
         for row, picture, *_ in table.entries:
             if not real.issuperset(labelled[picture]):
-                raise InputError(
+                source.tree.disagree(
                     f"{table.path}:{row.line}: {row.cell(table.file_column)!r} is no picture, and "
-                    f"no picture has its label {some(labelled[picture])}. Delete the row if it is "
-                    "a note or a total."
+                    f"no picture has its label {some(labelled[picture])}.",
+                    "Delete the row if it is a note or a total.",
                 )
 
 

@@ -1,6 +1,5 @@
 """Reading data whose labels and splits come from tables or lists."""
 
-import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -9,12 +8,15 @@ from truestep.recipes.classify.label_tables import LabelTable
 from truestep.recipes.classify.source import ClassifySource, Labelled, Listing
 from truestep.recipes.classify.table_labels import Columns, one_to_one, read_labels
 from truestep.recipes.classify.table_search import check_split_columns, labels_key
-from truestep.recipes.classify.table_splits import Members, read_folder_names, read_members
-from truestep.recipes.common.folders import is_printable, split_in
+from truestep.recipes.classify.table_splits import (
+    Members,
+    read_folder_names,
+    read_members,
+    with_training,
+)
+from truestep.recipes.common.folders import is_printable, split_in, split_named
 from truestep.recipes.common.tables import flag
 from truestep.recipes.common.text import read_names, some
-
-logger = logging.getLogger("truestep")
 
 _BINARY = frozenset({"0", "1"})
 _HIDDEN = ("-1",)
@@ -34,21 +36,26 @@ def read_tables(source: ClassifySource, tables: Sequence[LabelTable]) -> Listing
         labels = _joined(source, read_labels(source, columns))
     else:
         labels = _folder_labels(source, tables, folders.classes)
-    for table in lists if not source.has_started else ():
+    for table in lists:
         if table.split != "test" and not any(entry.picture in labels for entry in table.entries):
             if table.other_columns:
-                raise table.unclear_labels(source.settings.label_column)
-            if table.split == "train" and source.training:
-                raise InputError(f"no table has labels for {table.path}. Add them to its rows.")
+                source.tree.disagree(str(table.unclear_labels(source.settings.label_column)), "")
+            elif table.split == "train" and source.training:
+                source.tree.disagree(f"no table has labels for {table.path}.", "Add them to it.")
 
     multi_label = _is_multi_label(source, labels)
-    _refuse_many_unflagged(source, columns, labels, multi_label)
-    splits = _with_training(source, used[0].path, _labelled(source, members, labels, multi_label))
+    if not (splits := _labelled(source, members, labels, multi_label)):
+        raise InputError(f"no row of {used[0].path} has a label. Check label_column.")
+    splits = with_training(source, splits)
     tree, read = source.tree, set[Path]().union(*splits.values())
+    unread = [path for path in source.all_pictures if path not in read]
+    folders_of = (tree.name_of(path).split("/")[:-1] for path in unread)
+    if "val" not in members and any("val" in map(split_named, own) for own in folders_of):
+        source.leave_out_split("val")
     tree.read("labels", [table.path for table in columns])
     tree.read("lists", [table.path for table in used if table not in columns])
     tree.pass_over(sorted(table.path for table in {*tables} - {*used}), "no labels")
-    tree.pass_over((p for p in source.all_pictures if p not in read), "in no split with labels")
+    tree.pass_over(unread, "in no split with labels")
     classes = _name_classes(source, used[0], splits, folders.classes)
     return Listing(classes, splits, multi_label)
 
@@ -65,11 +72,12 @@ def _check_file_column(source: ClassifySource, tables: Sequence[LabelTable]) -> 
             f"file_column: {tables[0].path} has no column {chosen!r} that names pictures. It has: "
             f"{some(tables[0].headings) or 'no header'}."
         )
-    for table in tables if not source.has_started else ():
+    for table in tables:
         if (rival := table.rival_column()) is not None:
-            raise InputError(
+            source.tree.disagree(
                 f"the columns {table.file_column + 1} and {rival + 1} of {table.path} both name "
-                "pictures. Give the heading of those to train on, as file_column=NAME."
+                "pictures.",
+                "Give the heading of those to train on, as file_column=NAME.",
             )
 
 
@@ -81,7 +89,7 @@ def _label_columns(source: ClassifySource, tables: Sequence[LabelTable]) -> Colu
     chosen, found = source.settings.label_column, dict[LabelTable, list[int]]()
     for table in tables:
         columns = [1] if _is_oxford_pets(table) and not chosen else table.label_columns(chosen)
-        if len(columns) > 1 and not chosen and source.has_started and source.known <= _BINARY:
+        if len(columns) > 1 and not chosen and source.known and source.known <= _BINARY:
             columns = table.headed_labels or columns  # The run began with one of the columns.
         if found and table.headings and not source.settings.labels:
             columns = _as_in(*next(iter(found.items())), table, columns)
@@ -148,22 +156,6 @@ def _is_multi_label(source: ClassifySource, labels: Labelled) -> bool:
     return bool(several or source.settings.multi_label)
 
 
-def _refuse_many_unflagged(
-    source: ClassifySource, columns: Columns, labels: Labelled, multi_label: bool
-) -> None:
-    """Refuse columns of flags in which many rows have none, as one class then lacks a column."""
-    if multi_label or source.settings.multi_label is False or source.known:
-        return
-    for table in (table for table, own in columns.items() if len(own) > 1):
-        blank = sum(not labels[entry.picture] for entry in table.entries)
-        if max(len(table.rows) / 10, 2) < blank < len(table.rows):
-            raise InputError(
-                f"{blank:,} of the {len(table.rows):,} rows of {table.path} have 0 for each class. "
-                "To train on them as none of these, set multi_label=true. To leave them out, set "
-                "multi_label=false."
-            )
-
-
 def _labelled(
     source: ClassifySource, members: Members, labels: Labelled, multi_label: bool
 ) -> dict[str, Labelled]:
@@ -177,34 +169,13 @@ def _labelled(
     for split, pictures in members.items():
         own = {p: labels[p] for p in pictures if p in labels and (labels[p] or multi_label)}
         if set(own.values()) <= {(), hidden}:
-            level = logging.WARNING if split == "val" else logging.INFO
-            logger.log(level, "The %s split has no labels, so it is left out.", split)
+            source.leave_out_split(split)
             continue
-        if blank := [picture for picture in pictures if picture not in own]:
-            logger.warning(
-                "%d pictures have no label and are left out, such as %s.", len(blank), blank[0]
-            )
+        repair = "To train on them as none of the classes, set multi_label=true. "
+        blank = [picture for picture in pictures if picture not in own]
+        source.leave_out(blank, len(pictures), repair * any(p in labels for p in blank))
         splits[split] = own
     return splits
-
-
-def _with_training(
-    source: ClassifySource, table: Path, splits: dict[str, Labelled]
-) -> dict[str, Labelled]:
-    """Return `splits` with a "train" split, which is the only split if the data has just one."""
-    if not splits:
-        raise InputError(f"no row of {table} has a label. Check label_column.")
-    if "train" in splits:
-        is_unwanted = source.settings.val_split is False and source.training
-        return {"train": splits["train"]} if is_unwanted else splits
-    if len(splits) == 1 or not source.training:
-        return {"train": splits.get("val") or splits["test"]}
-    if not source.has_started:
-        raise InputError(
-            f"{source.root} has labels for a val and a test split, but none for training. Add "
-            "them, or name the table to train on with labels=NAME."
-        )
-    return {"train": splits["test"], "val": splits["val"]}
 
 
 def _name_classes(

@@ -7,13 +7,16 @@ from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 from truestep.errors import InputError
-from truestep.recipes.classify.label_tables import LabelTable, split_in_name
-from truestep.recipes.classify.picture_index import PictureIndex
+from truestep.recipes.classify.label_tables import LabelTable
 from truestep.recipes.classify.source import ClassifySource
-from truestep.recipes.common.folders import has_suffix, list_images
+from truestep.recipes.common.folders import list_images, split_named
+from truestep.recipes.common.picture_index import PictureIndex
+from truestep.recipes.common.picture_tables import mentions_pictures, split_in_name
 
 TABLES, _OTHER_FORMATS = (".csv", ".tsv", ".jsonl"), (".json", ".parquet")
 TABLE_SUFFIXES = (*TABLES, ".txt")
+_MOST_HEADER_BYTES = 1 << 16
+_USUAL_NAMES = ("labels", "metadata", "_classes")
 _NEVER_LABELS = re.compile(r"submission|^~\$|^classes\.txt$", re.IGNORECASE)
 
 
@@ -43,38 +46,46 @@ def _is_named_as_table(path: Path) -> bool:
 
 
 def open_tables(
-    source: ClassifySource, paths: Sequence[Path], *, named: bool = False
+    source: ClassifySource,
+    paths: Sequence[Path],
+    *,
+    named: bool = False,
+    index: PictureIndex | None = None,
 ) -> list[LabelTable]:
-    """Parse the files in `paths` that name pictures. If the user has `named` them, all must."""
-    is_inside = all(path.is_relative_to(source.root) for path in paths)
-    root, tables = source.root if is_inside else source.tree.root, []
-    index = PictureIndex(root, list_images(root, tree=source.tree) if paths else [])
-    ignored = PictureIndex(source.tree.root, source.ignored_pictures())
+    """Parse the files in `paths` that name pictures. If the user has `named` them, all must.
+
+    `index` has the pictures, if they are not the data's files.
+    """
+    tree, settings, tables = source.tree, source.settings, []
+    root = source.root if all(path.is_relative_to(source.root) for path in paths) else tree.root
+    index = index or PictureIndex(root, list_images(root, tree=tree) if paths else [])
+    ignored = PictureIndex(tree.root, source.ignored_pictures())
     for path in paths:
         try:
-            table = LabelTable(path, index, source.settings)
+            table = LabelTable(path, index, settings.file_column, settings.split_column)
             if table.rows and (named or not table.is_of_other_things) and table.entries:
                 table.drop_rows_of(ignored)
-                if table.rows:
-                    tables.append(table)
-            elif named:
+                tables += [table] if table.rows else []
+                continue
+            if named:
                 raise names_no_pictures(path, root)
         except InputError as error:
             if named:
                 raise
-            if path.suffix.lower() == ".parquet" or _mentions_pictures(path, index):
-                source.tree.conflict([path], "may hold labels, but can't be read", str(error))
+            if path.suffix.lower() == ".parquet" or mentions_pictures(path, index):
+                tree.conflict([path], "may hold labels, but can't be read", str(error))
+            continue
+        is_expected = split_named(path.stem) or path.stem.lower() in _USUAL_NAMES
+        if is_expected and path.suffix.lower() not in _OTHER_FORMATS and _is_blank(path, index):
+            tree.conflict([path], "has no rows that name pictures", "Fill it.")
     return tables
 
 
-def _mentions_pictures(path: Path, index: PictureIndex) -> bool:
-    """Return whether a picture's name is near the start of a file that can't be parsed."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        text = file.read(1 << 20).replace(b"\0", b"").decode(errors="ignore")
-    words = set(re.split(r'[,;|"\s]+', text)) | set(re.split(r'[,;|"\t\r\n]+', text))
-    return any(has_suffix(word) or index.matches(word) for word in words if word)
+def _is_blank(path: Path, index: PictureIndex) -> bool:
+    """Return whether a text file has at most a header, as a failed export leaves it."""
+    is_short = path.is_file() and path.stat().st_size < _MOST_HEADER_BYTES
+    lines = path.read_bytes().strip().splitlines() if is_short else []
+    return is_short and len(lines) < 2 and not mentions_pictures(path, index)
 
 
 def check_split_columns(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from truestep.errors import InputError
 from truestep.recipes.classify.label_tables import LabelTable
-from truestep.recipes.classify.source import PICTURE_FOLDERS, ClassifySource
+from truestep.recipes.classify.source import PICTURE_FOLDERS, ClassifySource, Labelled
 from truestep.recipes.classify.table_search import labels_key
 from truestep.recipes.common.folders import SPLITS, list_images, split_in
 from truestep.recipes.common.text import tidy
@@ -68,17 +68,10 @@ def read_members(
     """
     members = listed_members(source, tables)
     listed, claimed = set(members), set[Path]().union(*members.values())
+    if not source.settings.labels:
+        repair = "To go by the tables alone, set train_split=. (with the dot)."
+        check_folders(source, tables, by_folder, repair, ("train",))
     for table in tables:
-        trained = (entry.picture for entry in table.entries if entry.split == "train")
-        misplaced = next(
-            (path for path in trained if by_folder.get(path, "train") != "train"), None
-        )
-        if misplaced and not source.settings.labels:
-            source.tree.conflict(
-                [table.path],
-                f"puts {source.tree.name_of(misplaced)} in train, unlike its folder's name",
-                "To go by the tables alone, set train_split=. (with the dot).",
-            )
         for entry in table.entries:
             split = by_folder.get(entry.picture, "train")
             is_free = entry.picture not in claimed or source.settings.train_on_scored
@@ -86,6 +79,22 @@ def read_members(
                 members.setdefault(split, {})[entry.picture] = None
     members.pop(_UNREAD, None)
     return without_scored(source, members)
+
+
+def check_folders(
+    source: ClassifySource,
+    tables: Sequence[LabelTable],
+    by_folder: dict[Path, str],
+    repair: str,
+    splits: Sequence[str] = SPLITS,
+) -> None:
+    """Stop at a row of one of `splits` that is for training if its folder is not, or vice versa."""
+    for table in tables:
+        for _, picture, split, _ in table.entries:
+            if split in splits and (by_folder.get(picture, split) == "train") != (split == "train"):
+                says = f"puts {source.tree.name_of(picture)} in {split}, unlike its folder's name"
+                source.tree.conflict([table.path], says, repair)
+                break
 
 
 def listed_members(source: ClassifySource, tables: Sequence[LabelTable]) -> Members:
@@ -139,3 +148,17 @@ def without_scored(source: ClassifySource, members: Members) -> Members:
         *(len(twice), min(twice)),
     )
     return members | {"train": {path: None for path in members["train"] if path not in twice}}
+
+
+def with_training(source: ClassifySource, splits: dict[str, Labelled]) -> dict[str, Labelled]:
+    """Return `splits` with a "train" split, which is the only split if the data has just one."""
+    if "train" in splits:
+        is_unwanted = source.settings.val_split is False and source.training
+        return {"train": splits["train"]} if is_unwanted else splits
+    if len(splits) == 1 or not source.training:
+        return {"train": splits.get("val") or splits["test"]}
+    source.tree.disagree(
+        f"{source.root} has labels for a val and a test split, but none for training.",
+        "Add them, or name the table to train on with labels=NAME.",
+    )
+    return {"train": splits["test"], "val": splits["val"]}

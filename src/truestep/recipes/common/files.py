@@ -28,7 +28,7 @@ class Conflict(NamedTuple):
     is_fault: bool = True
 
     def error(self) -> InputError:
-        return InputError(f"{self.cause} {self.repair}")
+        return InputError(f"{self.cause} {self.repair}".strip())
 
 
 def is_main_process() -> bool:

@@ -16,7 +16,7 @@ from truestep.recipes.config.paths import expand
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 )
-_UNREAD = frozenset({".heic", ".heif", ".avif", ".jxl"})
+UNREAD = frozenset({".heic", ".heif", ".avif", ".jxl"})
 _LITTER = ("thumbs.db", "desktop.ini")
 _ANY_SUFFIX = re.compile(r"\.(?!jpe$)[a-z][a-z0-9]{0,4}", re.IGNORECASE)
 
@@ -47,7 +47,7 @@ def list_images(
     for path in (tree or FileTree(folder)).below(folder):
         if path.suffix.lower() in SUFFIXES:
             found.append(path)
-        elif path.suffix.lower() in _UNREAD:
+        elif path.suffix.lower() in UNREAD:
             message = f"{path.suffix} pictures are left out. Convert them to JPEG or PNG."
             warnings.warn(message, stacklevel=1)
         elif not _ANY_SUFFIX.fullmatch(path.suffix) and is_picture(path):

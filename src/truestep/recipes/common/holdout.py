@@ -19,6 +19,7 @@ logger = logging.getLogger("truestep")
 FILE_NAME = "holdout.json"
 SIGNATURES_FILE_NAME = "holdout_signatures.json"
 SAMPLE_FILE_NAME = "data_sample.json"
+SIZE_FILE_NAME = "data_size.json"
 _SAMPLE_SIZE = 32
 _MOST_COPIES_COMPARED = 16
 _PROBES = 8
@@ -47,7 +48,7 @@ class Holdout:
     def __init__(self, files: RunFiles | None = None) -> None:
         self._files = files
         self._names: list[str] | None = None
-        self._unsaved: dict[str, Callable[[], dict[str, str]]] = {}
+        self._unsaved: dict[str, Callable[[], object]] = {}
 
     @property
     def needs_items(self) -> bool:
@@ -59,16 +60,18 @@ class Holdout:
         """Pick up to 32 of the training items, by whose signatures the data is known later.
 
         `keep` saves the signatures, unless the run has saved some already. If the reading has
-        conflicts, this also finds out whether the items are the run's own.
+        conflicts, this also finds out whether the items are the run's own, with none added.
         """
         if (files := self._files) is None:
             return
-        if files.conflicts and not files.has_own_data:
+        has_grown = len(names) > (files.read_json(SIZE_FILE_NAME) or len(names))
+        if files.conflicts and not (files.has_own_data or has_grown):
             files.has_own_data = _is_data_of(files, _found_of_sample(files, names, contents), names)
         if not files.has(SAMPLE_FILE_NAME):
             chosen = heapq.nsmallest(_SAMPLE_SIZE, range(len(names)), lambda i: digest(names[i]))
             sample = _signatures(names, contents, chosen)
-            self._unsaved[SAMPLE_FILE_NAME] = lambda: sample
+            count = len(names)
+            self._unsaved |= {SAMPLE_FILE_NAME: lambda: sample, SIZE_FILE_NAME: lambda: count}
 
     def recognises(self, names: Sequence[str], contents: Contents = None) -> bool:
         """Return whether these items are the run's training data, perhaps renamed or reordered.

@@ -13,7 +13,14 @@ from typing import TypeVar
 from truestep.errors import InputError
 from truestep.recipes.common.file_tree import FileTree
 from truestep.recipes.common.files import Conflict, RunFiles
-from truestep.recipes.common.folders import SPLITS, SUFFIXES, has_suffix, split_in, split_named
+from truestep.recipes.common.folders import (
+    SPLITS,
+    SUFFIXES,
+    UNREAD,
+    has_suffix,
+    split_in,
+    split_named,
+)
 from truestep.recipes.common.tables import read_json_rows
 from truestep.recipes.common.text import MAX_LINE_CHARACTERS, some, tidy
 
@@ -120,6 +127,7 @@ class Inventory(FileTree):
         if disagreeing := lists or self._unread_splits(others, kinds.union(suffixes)):
             first, says = next(iter(disagreeing.items()))
             self.conflict(list(disagreeing), says, repair(first) if callable(repair) else repair)
+        self._check_formats(others)
 
         for role in [*SPLITS, *(role for role in self._read if role not in SPLITS)]:
             if paths := self._read.get(role, {}):
@@ -136,6 +144,18 @@ class Inventory(FileTree):
             logger.info("Passed over (run folders): %s.", some(runs, most=3))
         if others:
             logger.info("Passed over: %s.", self._summary(others))
+
+    def _check_formats(self, others: list[str]) -> None:
+        """Stop at pictures such as HEIC files among those of a split, unless they have copies."""
+        unread = [Path(path) for path in others if _suffix(path) in UNREAD]
+        read = [Path(p) for split in SPLITS for p in self._read.get(split, ())] if unread else []
+        folders, stems = {path.parent for path in read}, {path.with_suffix("") for path in read}
+        if lost := [p for p in unread if p.parent in folders and p.with_suffix("") not in stems]:
+            globs = sorted({self.root / f"*{path.suffix}" for path in lost})
+            self.disagree(
+                f"{len(lost):,} pictures, such as {_shown(str(lost[0]))}, are in an unread format.",
+                f"Convert them to JPEG or PNG. To go on without, add {self.key_to_ignore(globs)}",
+            )
 
     def _disagreeing_lists(self, others: list[str]) -> Iterator[tuple[Path, str]]:
         """Yield each table or list in `others` that gives a file another split, with the fault."""

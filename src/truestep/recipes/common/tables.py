@@ -16,6 +16,15 @@ DELIMITERS = ",\t;|"
 MAX_ROWS = 20_000_000
 MAX_JSON_BYTES = 2 << 30
 SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition", "isvalid")
+PLURAL_HEADINGS = ("labels", "tags", "classes", "categories", "targets", "genres")
+LABEL_HEADINGS = (
+    *("label", "labelname", "class", "classname", "category", "target", "tag"),
+    *PLURAL_HEADINGS,
+    *("species", "breed", "diagnosis", "classid", "labelid", "y"),
+)
+FILE_HEADING = re.compile(r"file|path|im(age|g)|picture|photo|name|id$")
+TOTALS = ("total", "sum")
+"""The names of the row that a spreadsheet adds below a table."""
 LIST_SEPARATOR = "\x1f"
 """Joins the items of a JSON list in one cell. No label can hold it, as it is not printable."""
 

@@ -42,7 +42,7 @@ class FewShot(Recipe[FewShotSettings]):
 
     settings_class = FewShotSettings
     presets = PRESETS
-    data_keys = frozenset({"ignore_files"})
+    data_keys = frozenset({"ignore_files", "train_on_scored"})
     changeable = frozenset(
         {"ways", "shots", "queries", "latent_steps", "finetune_steps"}
         | {"val_tasks", "test_tasks", "score_on", "max_bad_pictures", "schedule", "cooldown"}
@@ -63,6 +63,7 @@ class FewShot(Recipe[FewShotSettings]):
             self.reader,
             self.holdout,
             training=not self.scores_other_data,
+            train_on_scored=settings.train_on_scored,
         )
         for split in self.splits.values():
             check_enough(split, settings.ways, settings.shots, settings.queries)

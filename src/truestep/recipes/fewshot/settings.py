@@ -53,6 +53,8 @@ class FewShotSettings(PictureSettings):
     """The number of tasks for the final scores."""
     score_on: ScoreOn = "test"
     """The split for the final scores: test or val."""
+    train_on_scored: bool = False
+    """Accept data in which val or test has classes with the names of training classes."""
 
     model: str = CONV4
     """The embedder: "conv4" or a timm model."""

@@ -1,7 +1,6 @@
 """Reading examples by class from LEO's embedding files, a NumPy archive, or class folders."""
 
 import logging
-import warnings
 import zipfile
 import zlib
 from collections import defaultdict
@@ -58,6 +57,7 @@ def read_splits(
     holdout: Holdout,
     *,
     training: bool = True,
+    train_on_scored: bool = False,
 ) -> dict[str, Split]:
     """Read the "train", "val" and "test" splits of the data in `tree`.
 
@@ -81,7 +81,7 @@ def read_splits(
         }
     else:
         splits = _read_folders(tree, image_size, reader, training)
-    _check_together(splits)
+    _check_together(tree, splits, may_share=train_on_scored)
     candidates = _candidates(splits["train"])
     if len(splits) > 1:
         holdout.remember(*candidates)
@@ -264,8 +264,8 @@ def _decode(path: Path, *, thoroughly: bool) -> PixelRange | None:
     return examine(path, thoroughly=True)
 
 
-def _check_together(splits: dict[str, Split]) -> None:
-    """Refuse splits with different vector lengths, and warn of classes shared with training."""
+def _check_together(tree: Inventory, splits: dict[str, Split], *, may_share: bool) -> None:
+    """Refuse splits with different vector lengths, and scored classes that training has too."""
     train = splits["train"]
     for other in (splits[name] for name in SPLITS[1:] if name in splits):
         if other.features != train.features:
@@ -273,11 +273,11 @@ def _check_together(splits: dict[str, Split]) -> None:
                 f"{other.origin} holds vectors of {other.features} numbers, but {train.origin} "
                 f"of {train.features}. Use one embedder for all splits."
             )
-        if seen := sorted(train.classes.keys() & other.classes.keys()):
-            warnings.warn(
+        if not may_share and (seen := sorted(train.classes.keys() & other.classes.keys())):
+            tree.disagree(
                 f"{other.origin} shares {len(seen)} classes with training, such as {seen[0]!r}, "
-                "so its score says little about new classes. Put each class in one split.",
-                stacklevel=2,
+                "so its score would say little about new classes.",
+                "Put each class in one split, or set train_on_scored=true.",
             )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from truestep.errors import InputError
 from truestep.recipes.common.folders import is_printable
 from truestep.recipes.common.inventory import Inventory
-from truestep.recipes.common.tables import DELIMITERS, parse_rows
+from truestep.recipes.common.tables import DELIMITERS, TOTALS, as_integer, parse_rows
 from truestep.recipes.common.text import MAX_NAMES, read_names, read_raw_lines
 from truestep.recipes.segment.masks import COLOUR, IGNORED, spelt, stored_value
 from truestep.recipes.segment.settings import SegmentSettings
@@ -110,7 +110,10 @@ def _read_colour_table(path: Path) -> ClassList:
             if {"name", *"rgb"} <= set(headings):
                 name, *channels = map(headings.index, ("name", *"rgb"))
                 entries = [row for row in rows[index + 1 :] if row.cells != header.cells]
-                colours = {row.line: " ".join(map(row.cell, channels)) for row in entries}
+                entries = [row for row in entries if row.cell(name).casefold() not in TOTALS]
+                colours = {
+                    row.line: " ".join(as_integer(row.cell(c)) for c in channels) for row in entries
+                }
                 for row in entries:
                     if not (re.fullmatch(_RGB, colours[row.line]) and is_printable(row.cell(name))):
                         raise InputError(

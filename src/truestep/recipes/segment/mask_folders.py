@@ -1,5 +1,6 @@
 """The layouts in which each image has a mask file."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -46,9 +47,11 @@ def voc(source: SegmentSource) -> FoundFiles | None:
         if not (listing := lists and tree.child(lists, f"{split}.txt")):
             continue
         names = [name.casefold() for name in read_lines(listing) if name]
-        if split == "test" and not labels.keys() >= set(names):
+        if split == "test" and not (names and labels.keys() >= set(names)):
             tree.pass_over([listing], "no masks")
-        elif names:
+        elif not names:
+            tree.conflict([listing], "has no rows that name pictures", "Fill it.")
+        else:
             tree.read("splits", [listing])
             splits[split] = {
                 pictures.get(name, images / f"{name}.jpg"): labels.get(name, masks / f"{name}.png")
@@ -59,6 +62,12 @@ def voc(source: SegmentSource) -> FoundFiles | None:
         rest = (name for name in sorted(labels.keys() & pictures) if pictures[name] not in scored)
         splits["train"] = {pictures[name]: labels[name] for name in rest}
     if sets and lists:
+        held = (picture for split in SPLITS[1:] for picture in splits.get(split, ()))
+        twice = [picture for picture in held if picture in splits["train"]]
+        if twice and source.settings.splits_from is None and source.training:
+            key = shlex.quote(f"splits_from={tree.name_of(lists)}")
+            fault = f"{lists} lists {twice[0].stem!r} both for training and for scoring."
+            tree.disagree(fault, f"To leave such pictures out of training, set {key}")
         tree.pass_over(tree.unmentioned(tree.below(sets)), "other lists")
     return FoundFiles(root, splits, "VOC")
 

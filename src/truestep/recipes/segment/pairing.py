@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from truestep.errors import InputError
@@ -19,25 +19,14 @@ ByName = dict[str, Path]
 
 
 class PathEndings:
-    """An index that finds the file which a list names, by as much of its path as the list gives.
+    """An index that finds a file below `root` by as much of its path as a COCO file gives."""
 
-    Args:
-        root: The folder below which the files lie.
-        other_names: Takes a file's name, and returns further names by which it may be listed.
-    """
-
-    def __init__(
-        self,
-        root: Path,
-        paths: Iterable[Path],
-        other_names: Callable[[str], Iterable[str]] = lambda _: (),
-    ) -> None:
+    def __init__(self, root: Path, paths: Iterable[Path]) -> None:
         self._paths = defaultdict[tuple[str, ...], list[Path]](list)
         for path in paths:
-            *folders, name = _parts(path.relative_to(root).as_posix())
-            for last in {name, *other_names(name)}:
-                for first in range(len(folders) + 1):
-                    self._paths[*folders[first:], last].append(path)
+            parts = _parts(path.relative_to(root).as_posix())
+            for first in range(len(parts)):
+                self._paths[tuple(parts[first:])].append(path)
 
     def has(self, name: str) -> bool:
         """Return whether some file has the last part of `name` as its name."""

@@ -15,6 +15,12 @@ logger = logging.getLogger("truestep")
 
 FORMATS = ("tsv", "csv", "jsonl", "json")
 SIDE_NAMES = (("src", "tgt"), ("source", "target"), ("src", "trg"))
+_LANGUAGE = re.compile(
+    "arabic|bengali|chinese|czech|danish|dutch|english|finnish|french|german|greek|hebrew|hindi|"
+    "hungarian|indonesian|italian|japanese|korean|persian|polish|portuguese|romanian|russian|"
+    "spanish|swahili|swedish|tamil|thai|turkish|ukrainian|urdu|vietnamese|eng|deu|fra|spa|zho",
+    re.IGNORECASE,
+)
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*+"(?![^\t\n])')
 
@@ -50,6 +56,12 @@ def read_pair_file(path: Path, languages: tuple[str, str], line_breaks: bool = T
         )
     sources, targets = ([_one_line(row.cell(column)) for row in rows] for column in columns)
     return sources, targets
+
+
+def are_languages(pair: tuple[str, str]) -> bool:
+    """Return whether a table's first pair is rather a header, since it names two languages."""
+    first, second = (_LANGUAGE.fullmatch(cell) for cell in pair)
+    return bool(first and second) and pair[0].casefold() != pair[1].casefold()
 
 
 def _one_line(text: str) -> str:

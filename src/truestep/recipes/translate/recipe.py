@@ -26,12 +26,12 @@ from truestep.recipes.common.holdout import Holdout
 from truestep.recipes.common.inventory import Inventory
 from truestep.recipes.common.mistakes import spread_over
 from truestep.recipes.common.predictions import LiteralInput, Prediction
-from truestep.recipes.common.text import read_aligned_lines, tidy
+from truestep.recipes.common.text import read_aligned_lines, some, tidy
 from truestep.recipes.common.warmup import warmup_stable_decay
 from truestep.recipes.translate.batches import LengthBatches, collate, encode, pad
 from truestep.recipes.translate.corpus import Corpus, Files, Split, pair_names
 from truestep.recipes.translate.gru import AttentionGRU
-from truestep.recipes.translate.pair_files import FORMATS, format_of
+from truestep.recipes.translate.pair_files import FORMATS, are_languages, format_of
 from truestep.recipes.translate.records import find_records, read_records
 from truestep.recipes.translate.settings import (
     PUBLISHED_GRU,
@@ -58,7 +58,7 @@ MOST_SENTENCES_SEARCHED = 64
 class Translate(Recipe[S]):
     """The base of the translation recipes: text, loss, search and BLEU, but no model."""
 
-    data_keys = frozenset({"ignore_files"})
+    data_keys = frozenset({"ignore_files", "source_language", "target_language"})
     changeable = frozenset(
         {"beam_size", "length_penalty", "score_on", "test_split", "batch_tokens", "max_length"}
         | {"train_files", "val_files", "test_files", "schedule", "cooldown"}
@@ -108,6 +108,11 @@ class Translate(Recipe[S]):
         if not is_chosen and (split := split_in(train.name)) in ("val", "test"):
             says = f"is named as the {split} split, but would be trained on"
             data.conflict([train], says, f"If that is meant, set train_files={train.name}.")
+        if len(files.paths["train"]) == 1 and are_languages(first := files.train.pairs[0]):
+            data.disagree(
+                f"{train} has the columns {some(first)}, of which either could be the source.",
+                f"Name them, as in source_language={first[0]} target_language={first[1]}",
+            )
         repair = "To read such files, name them with train_files, val_files or test_files."
         data.account(repair, [".tsv", ".csv", ".jsonl", ".gz"])
 

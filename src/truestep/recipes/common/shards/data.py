@@ -1,6 +1,8 @@
 """A data set in shards, as columns of each split."""
 
 import logging
+import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain, compress
 from pathlib import Path
@@ -10,7 +12,7 @@ from rich.filesize import decimal
 
 import truestep as ts
 from truestep.errors import InputError
-from truestep.recipes.common.folders import split_in
+from truestep.recipes.common.folders import has_suffix, split_in
 from truestep.recipes.common.layouts import Source
 from truestep.recipes.common.members import Location
 from truestep.recipes.common.shards import cache
@@ -18,7 +20,13 @@ from truestep.recipes.common.shards.on_disk import local_splits
 from truestep.recipes.common.shards.on_hub import hub_file, hub_splits
 from truestep.recipes.common.shards.settings import ShardSettings
 from truestep.recipes.common.shards.shard import Shard
-from truestep.recipes.common.tables import SPLIT_HEADINGS, holds_only_splits, splits_of_cells
+from truestep.recipes.common.tables import (
+    FILE_HEADING,
+    SPLIT_HEADINGS,
+    holds_only_splits,
+    plain_heading,
+    splits_of_cells,
+)
 from truestep.recipes.common.text import some
 
 logger = logging.getLogger("truestep")
@@ -48,6 +56,10 @@ class ShardedData:
         self._shards: dict[str, list[Shard]] = {}
         self._selected: dict[str, list[bool]] = {}
         self._left_out = dict.fromkeys(groups, "in no split that is used")
+        scored = "val" if "val" in self._names else "test"
+        for key, split in (("train_split", "train"), ("val_split", scored)):
+            if getattr(settings, key) is None and not settings.ignore_files:
+                self._check_whole(split, key)
         self.columns = self.shards("train")[0].columns()
         if settings.split_column or (settings.split_column is None and not settings.train_split):
             self._follow_split_column(settings.split_column, source.training)
@@ -87,6 +99,27 @@ class ShardedData:
     def values(self, split: str, column: str) -> list[Any]:
         """Return the value of each row of a split in `column`, with None where it has none."""
         return self._rows(split, lambda shard: shard.values(column))
+
+    def rows_by_name(self, column: str) -> dict[Path, tuple[str, int]]:
+        """Return the split and the index of the row that each name in a table would mean.
+
+        A row is named by the path that its picture in `column` was stored with, and by columns such
+        as `id`. Each name is given as a path below `origin`, without a suffix.
+        """
+        ids = [name for name in self.columns.values if FILE_HEADING.search(plain_heading(name))]
+        rows: dict[tuple[str, str], int] = {}
+        for split in self.splits:
+            stored = self._rows(split, lambda shard: shard.names(column))
+            for cells in (stored, *(self.values(split, name) for name in ids)):
+                names = [str(cell).replace("\\", "/").lstrip("/") for cell in cells]
+                if None not in cells and len(set(names)) == len(names):
+                    stems = (n.rpartition(".")[0] if has_suffix(n) else n for n in names)
+                    rows = {(split, stem): row for row, stem in enumerate(stems)} | rows
+        uses = Counter(stem for _, stem in rows)
+        return {
+            self.origin / (split if uses[stem] > 1 else "") / stem: (split, row)
+            for (split, stem), row in rows.items()
+        }
 
     def plan_copy(self, columns: Collection[str]) -> None:
         """Say how much of these picture columns must be unpacked, and refuse if it won't fit.
@@ -156,6 +189,19 @@ class ShardedData:
                 self._tree.pass_over([s.path for s in self._groups[name]()], self._left_out[name])
             else:
                 logger.info("Passed over (%s): the split %r.", self._left_out[name], name)
+
+    def _check_whole(self, split: str, key: str) -> None:
+        """Stop if the names of a split's files, such as `train-0-of-9`, tell of missing files."""
+        if not (self._tree and self._tree.root.is_dir()):
+            return
+        for name in self._names.get(split, ()):
+            shards = self._groups[name]()
+            total = re.search(r"\d-of-(\d{1,9})", shards[0].path.name)
+            if total and len(shards) < int(total[1]):
+                self._tree.disagree(
+                    f"Only {len(shards)} of the {int(total[1])} files of {name} are here.",
+                    f"Download the others or, to use these alone, set {key}={name}",
+                )
 
     def _rows(self, split: str, read: Callable[[Shard], list[Any]]) -> list[Any]:
         # Each rank starts at another shard, so that the ranks share the work of filling the cache.

@@ -1,6 +1,5 @@
 """Finding the shards in a folder, and grouping them by the split that their names give."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,8 +12,6 @@ from truestep.recipes.common.shards.parquet import ParquetShard
 from truestep.recipes.common.shards.shard import Shard
 from truestep.recipes.common.shards.tar import TarShard
 from truestep.recipes.common.text import some
-
-logger = logging.getLogger("truestep")
 
 _TABLES, _TARS = (".parquet", ".pq", ".arrow"), (".tar", ".tar.gz", ".tgz")
 _MOST_ILLUSTRATIONS = 10
@@ -76,12 +73,6 @@ def _grouped(shards: list[Shard], tree: Inventory) -> dict[str, list[Shard]]:
         parts = [*folders, _without_numbering(name)]
         last = max((n for n, part in enumerate(parts) if split_in(part)), default=len(parts))
         groups["/".join(parts[: last + 1]).rstrip("/") or "."].append(shard)
-    for name, members in groups.items():
-        total = re.search(r"\d-of-(\d{1,9})", members[0].path.name)
-        if total and len(members) < int(total[1]) and tree.root.is_dir():
-            logger.warning(
-                "Only %d of the %d files of %s are here.", len(members), int(total[1]), name
-            )
     return dict(groups)
 
 

@@ -75,7 +75,7 @@ class ParquetShard(Shard):
         if unpack:
             container, cells = cache.unpacked(self.file, column, partial(self._unpack, column))
         else:
-            container, cells = self.file, [(stored, 0) for stored in self._stored_paths(column)]
+            container, cells = self.file, [(stored, 0) for stored in self.names(column)]
         names = [(stored or "").replace("\\", "/").rpartition("/")[2] for stored, _ in cells]
         uses, found, offset = Counter(names), list[tuple[str, Location]](), 0
         for number, (name, (stored, size)) in enumerate(zip(names, cells, strict=True)):
@@ -90,8 +90,7 @@ class ParquetShard(Shard):
             offset += size
         return found
 
-    def _stored_paths(self, column: str) -> list[str | None]:
-        """Return the path that each cell of `column` stores, without reading the pictures."""
+    def names(self, column: str) -> list[str | None]:
         import pyarrow.parquet
 
         if self.file.suffix == ".arrow":

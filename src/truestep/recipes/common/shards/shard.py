@@ -33,6 +33,9 @@ class Shard(Protocol):
     def values(self, column: str) -> list[Any]:
         """Return each row's value in `column`, or None for a row that has none."""
 
+    def names(self, column: str) -> list[str | None]:
+        """Return the path or key that each row's picture in `column` was stored with, if any."""
+
     def bytes_to_unpack(self, columns: Collection[str]) -> int:
         """Return about how much `pictures` has yet to write into the cache for these columns."""
 

@@ -48,6 +48,9 @@ class TarShard(Shard):
     def values(self, column: str) -> list[Any]:
         return [values.get(column) for _, _, values in self._index()]
 
+    def names(self, column: str) -> list[str | None]:
+        return [key for key, _, _ in self._index()]
+
     def bytes_to_unpack(self, columns: Collection[str]) -> int:
         is_pending = self._is_gzipped and not cache.is_unpacked(self.file, "tar")
         return self.file.stat().st_size if is_pending else 0  # gzip hardly shrinks pictures.
