@@ -69,7 +69,7 @@ def read_shards(source: ClassifySource) -> Listing | None:
     data.report()
     if paths := [] if settings.hub_name else tree.unmentioned(table_files(source)):
         places = data.rows_by_name(image).items()
-        labels = {name: spellings[own].get(stored[own][n]) for name, (own, n) in places}
+        labels = {name: spellings[own].get(stored[own][n] or ()) for name, (own, n) in places}
         numbers = {str(number): name for number, name in name_of.items()} if names else None
         _check_tables(source, paths, {p: own for p, own in labels.items() if own}, numbers)
     several = any(len(labels) != 1 for split in splits.values() for labels in split.values())

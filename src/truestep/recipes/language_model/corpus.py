@@ -71,9 +71,7 @@ class Corpus:
         self._commits: dict[str, str] = run_files.read_json(HUB_COMMITS) or {}
         self.holdout = RowHoldout(run_files)
         # A run that began with validation files has trained on all that it could hold out.
-        self._has_trained_on_all = run_files.has(overlap.FILE_NAME) and not (
-            self.holdout.is_listed() or run_files.has_new_data
-        )
+        self._has_trained_on_all = run_files.has(overlap.FILE_NAME) and not self.holdout.is_listed()
         inventory = None
         if settings.hub_name:
             files = hub_files(settings.hub_name, self._commits, settings.ignore_files)
@@ -249,7 +247,7 @@ class Corpus:
     def _hold_out(self, entry: Entry) -> None:
         """Divide the training examples, whose rows are in `entry`, into training and validation."""
         rows, max_length = entry.arrays.rows, self._encoder().max_length
-        if self._has_trained_on_all:
+        if self._has_trained_on_all and self.holdout.recognises(rows):
             raise InputError(
                 "this run began with validation data, and has trained on all the examples that it "
                 "could hold out. Put that data back, or set val_data."
