@@ -310,6 +310,14 @@ def uncast_backward_graphs() -> Iterator[None]:
 
     By default the compiler assumes that the backward pass runs under the forward pass's autocast.
     """
-    config = sys.modules.get("torch._functorch.config")
-    with config.patch(backward_pass_autocast="off") if config else contextlib.nullcontext():
+    # `config.patch` would define a class at each call, which shows in a small network's step.
+    config: Any = sys.modules.get("torch._functorch.config")
+    if config is None:
         yield
+        return
+    before = config.backward_pass_autocast
+    try:
+        config.backward_pass_autocast = "off"
+        yield
+    finally:
+        config.backward_pass_autocast = before

@@ -20,7 +20,7 @@ def count_samples(batch: Any) -> int:
     nothing has a length counts as 1.
     """
     if type(batch) in (list, tuple):  # A fast path, since every step counts its batches.
-        rows = {len(part) if type(part) is Tensor and part.ndim else None for part in batch}
+        rows = {part.shape[0] if type(part) is Tensor and part.ndim else None for part in batch}
         if len(rows) == 1 and (length := rows.pop()):
             return length
     lengths = _lengths(batch)

@@ -74,8 +74,10 @@ def leaves_in(value: Any, is_leaf: IsLeaf = None) -> list[Any]:
 
 def tensors_in(value: Any) -> list[Tensor]:
     if type(value) in (list, tuple):  # A fast path for the usual batch, used in every step.
-        nested = ([item] if isinstance(item, Tensor) else tensors_in(item) for item in value)
-        return [tensor for tensors in nested for tensor in tensors]
+        tensors = []
+        for item in value:
+            tensors += [item] if isinstance(item, Tensor) else tensors_in(item)
+        return tensors
     return [leaf for leaf in leaves_in(value) if isinstance(leaf, Tensor)]
 
 

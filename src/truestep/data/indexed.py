@@ -240,7 +240,7 @@ class IndexedSource(BatchSource):
                     [next(batches) for _ in local],
                     after,
                     last=last,
-                    seeds=[seeds[batch.start] for batch in local],
+                    seeds=[seeds[batch.start] for batch in local] if self.transform else (),
                     sizes=list(map(len, local)) if batched else (),
                     pool=self._pool(epoch, order, local) if batched else None,
                     is_stacked=self._loader.collate_fn is default_collate,
@@ -312,7 +312,11 @@ class IndexedSource(BatchSource):
         rows_on = functools.cache(torch.from_numpy(rows).to)
         for batch in places:
             span = slice(batch.start, batch.stop)
-            yield [t.index_select(0, rows_on(t.device)[span]) for t in table.tensors]
+            on_host = torch.from_numpy(rows[span])
+            yield [
+                t.index_select(0, on_host if t.is_cpu else rows_on(t.device)[span])
+                for t in table.tensors
+            ]
 
 
 def _note_done(order: EpochOrder, cursor: Cursor, may_read_ahead: bool) -> bool:

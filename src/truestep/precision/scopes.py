@@ -3,6 +3,7 @@
 They are in place only during a pass.
 """
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Collection
@@ -71,15 +72,15 @@ def half_inputs(context: CastContext, forward: Any, /, *args: Any, **named: Any)
 
     Nothing is cast where autocast is off, as inside a black-listed module.
     """
-
-    def to_half(tensor: Tensor) -> Tensor:
-        is_target = any(tensor is target for target in context.targets)
-        return tensor if is_target else tensor.to(context.dtype)
-
     is_half = len(args) == 1 and not named and getattr(args[0], "dtype", None) == context.dtype
     if not is_half and torch.is_autocast_enabled(context.device_type):
-        args, named = map_floats(to_half, (args, named))
+        args, named = map_floats(functools.partial(_to_half, context), (args, named))
     return forward(*args, **named)
+
+
+def _to_half(context: CastContext, tensor: Tensor) -> Tensor:
+    is_target = any(tensor is target for target in context.targets)
+    return tensor if is_target else tensor.to(context.dtype)
 
 
 def level_scopes(

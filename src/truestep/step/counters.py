@@ -160,8 +160,9 @@ class StepCounters(SkipCounts):
                 self._count_skip(phase, result.step)
             elif phase.fields.ran:
                 self.of_phase[phase.fields.name].stuck = 0
-                self.epoch.add_terms(phase.losses, phase.figures.weight)
-                self.epoch.add_logged(phase, result.samples)
+                if phase.losses or phase.logged:
+                    self.epoch.add_terms(phase.losses, phase.figures.weight)
+                    self.epoch.add_logged(phase, result.samples)
         if skipped:
             self.skips += first.fields.name is not None
             self.epoch.skipped += 1

@@ -100,7 +100,7 @@ def plan_step(
     ranks, by_rank = engine.ranks.data, weighed.batches_by_rank
     items, inverse_totals = [], []
     for index, rule in enumerate(counting.rules):
-        total, local = weighed.total_items(index), weighed.items_by_rank(index)[ranks.rank]
+        total, local = weighed.total_items(index), weighed.items_of_rank(ranks.rank, index)
         inverse_totals.append(inverse(total))
         total_over_local = total * inverse(local) if ranks.size > 1 else 1.0
         if rule.counts_elements and total:

@@ -128,8 +128,11 @@ class StepResult:
             values, self._outcomes = iter(self._values.values()), []
             for fields in self._fields_of_phases:
                 figures = Figures(*itertools.islice(values, len(Figures._fields)))
-                losses = {name: next(values) for name in fields.terms.losses}
-                logged = {figure.name: next(values) for figure in fields.terms.logged}
+                losses, logged = {}, {}
+                for name in fields.terms.losses:
+                    losses[name] = next(values)
+                for figure in fields.terms.logged:
+                    logged[figure.name] = next(values)
                 if fields.name is not None and fields.ran:
                     taken = {name for earlier in self._outcomes for name in earlier.logged}
                     losses, logged = named_in_phase(

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -36,6 +37,8 @@ from truestep.step.step import Step
 from truestep.step.trials import Trials
 from truestep.step.weighing import WeighedStep, weigh
 from truestep.step.whole_step import WholeStepPasses
+
+_samples = operator.attrgetter("samples")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,14 +100,11 @@ class StepRunner:
         `stop` and `exit_code` are sent along, so that all ranks learn of a request to stop.
         """
         self.modes.enter_training()
-        status = RankStatus(
-            stop=stop,
-            exit_code=exit_code,
-            clock=time.monotonic(),
-            tuned_format=self.model.memory_format.tuned,
-            casts_natively=self._precision.is_native,
-            has_names=any(step.passes.names.is_needed for step in self.steps),
-        )
+        status = RankStatus(stop=stop, exit_code=exit_code, clock=time.monotonic())
+        if self._ranks.size > 1:
+            status.tuned_format = self.model.memory_format.tuned
+            status.casts_natively = self._precision.is_native
+            status.has_names = any(step.passes.names.is_needed for step in self.steps)
         return weigh(self._countings, self._ranks, data, status)
 
     def __call__(
@@ -123,9 +123,10 @@ class StepRunner:
         for attempt in self._attempts(weighed.data):
             with attempt:
                 ready = self._ready(weighed, due, in_loop)
-                for index in (index for index in due if index not in guard.finished):
-                    output = self._run_phase(index, ready, epoch, keeps_outputs and not index)
-                    guard.end_phase(index, output)
+                for index in due:
+                    if index not in guard.finished:
+                        output = self._run_phase(index, ready, epoch, keeps_outputs and not index)
+                        guard.end_phase(index, output)
                 result = self._result(weighed, due, epoch, data_seconds)
         with guard.holding_errors():
             guard.finished = {}
@@ -177,15 +178,14 @@ class StepRunner:
         if pieces is not whole and self.split.is_refused(whole, self._countings):
             ready = weighed
             self._run_trials(ready, due)
-        if any(status.is_cut for status in weighed.statuses):
+        if weighed.is_cut:
             require_independent_rows(self._countings, self._options.samples_per_step)
         return ready
 
     def _run_trials(self, weighed: WeighedStep, due: list[int]) -> None:
-        statuses, data = weighed.statuses, weighed.data
-        if not any(status.batches for status in statuses):
+        data, is_cut = weighed.data, weighed.is_cut
+        if not (data.batches or any(status.batches for status in weighed.statuses)):
             return
-        is_cut = any(status.is_cut for status in statuses)
         is_combined = is_cut or not self._ranks.data.is_alone or len(data.batches) > 1
         singles = {}
         if self._half_check.needs_check:
@@ -207,19 +207,22 @@ class StepRunner:
         The loss, norm and rate are the first phase's. If that was not due, its loss and norm are
         NaN.
         """
-        outputs, first = dict(self.guard.finished), self.phases[0]
+        outputs, first = self.guard.finished, self.phases[0]
         if 0 not in due:
-            outputs[0] = first.step.idle_output(self.counters.of_phase[first.name].updates, epoch)
-        indices = sorted(outputs)
-        figures = [outputs[index].figures for index in indices]
+            updates = self.counters.of_phase[first.name].updates
+            outputs = outputs | {0: first.step.idle_output(updates, epoch)}
+        figures, fields = [], []
+        for index in sorted(outputs):
+            figures.append(outputs[index].figures)
+            fields.append(PhaseFields(self.phases[index].name, index in due, outputs[index].names))
         statuses = self._ranks.by_data_rank(weighed.statuses)
         return StepResult(
             self._ranks.device.fetch(torch.cat(figures) if figures[1:] else figures[0]),
-            [PhaseFields(self.phases[p].name, p in due, outputs[p].names) for p in indices],
+            fields,
             outputs[0].outputs,
             step=self.counters.steps + 1,
             epoch=epoch + 1,
-            samples=int(sum(status.samples for status in statuses)),
+            samples=int(sum(map(_samples, statuses))),
             data_seconds=data_seconds,
             known_items=self._known_items if 0 in due else 0,
         )
@@ -243,18 +246,16 @@ class StepRunner:
         It adopts other ranks' fallbacks from autocast and channels-last, puts the optimizers in
         train mode, sets the weights' memory format, and records what hooks have changed.
         """
-        statuses, memory_format = weighed.statuses, self.model.memory_format
-        if any(step.needs_host for step in self.steps):
-            self.counters.settle()
+        memory_format = self.model.memory_format
         for step in self.steps:
+            if step.needs_host:
+                self.counters.settle()
             step.passes.objective.before_step()
             step.passes.names.begin_step()
-            if any(status.has_names for status in statuses):
-                step.passes.names.turn_on()
         self.freezing.before_step()
         self.optimizer_modes.train()
-        self._precision.is_native &= all(status.casts_natively for status in statuses)
-        memory_format.agree(status.tuned_format for status in statuses)
+        if self._ranks.size > 1:
+            self._follow_other_ranks(weighed.statuses)
         # The first step shows whether the network works in the tuned memory format at all. An
         # optimizer without a fused kernel may call `.view` on the weights.
         in_loop = in_loop and memory_format.is_in_use and self.counters.steps > 0
@@ -263,6 +264,13 @@ class StepRunner:
         else:
             memory_format.restore_weights()
         self.state.begin_step()
+
+    def _follow_other_ranks(self, statuses: list[RankStatus]) -> None:
+        """Adopt any rank's fallback from autocast or channels-last, and its exchange of names."""
+        self._precision.is_native &= all(status.casts_natively for status in statuses)
+        self.model.memory_format.agree(status.tuned_format for status in statuses)
+        for step in self.steps if any(status.has_names for status in statuses) else ():
+            step.passes.names.turn_on()
 
     def _tensors_beside(self, weight: Tensor) -> Iterator[Any]:
         """Yield a weight's optimizer state and its EMA, which must share its memory format."""

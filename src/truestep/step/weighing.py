@@ -9,6 +9,8 @@ from truestep.counting.parts import Weight
 from truestep.data.source import StepBatches
 from truestep.parallel.ranks import Ranks, RankStatus
 
+_is_cut = operator.attrgetter("is_cut")
+
 
 class WeighedBatches(NamedTuple):
     """A step's batches with their numbers of items, such as tokens, as one objective counts them.
@@ -31,13 +33,13 @@ class WeighedBatches(NamedTuple):
     def batches_by_rank(self) -> list[int]:
         return [int(status.numbers[self.start]) for status in self.statuses]
 
-    def items_by_rank(self, rule: int) -> list[Weight]:
-        return [status.numbers[self.start + 1 + rule] for status in self.statuses]
+    def items_of_rank(self, rank: int, rule: int) -> Weight:
+        return self.statuses[rank].numbers[self.start + 1 + rule]
 
     def total_items(self, rule: int) -> Weight:
         """Return the step's items. A reproducible run adds them by batch, as they may be floats."""
         if self.of_all_batches is None:
-            return sum(self.items_by_rank(rule))
+            return sum([status.numbers[self.start + 1 + rule] for status in self.statuses])
         return sum((items[rule] for items in self.of_all_batches), 0.0)
 
 
@@ -45,11 +47,13 @@ class WeighedStep(NamedTuple):
     """A step's batches, once the ranks have exchanged how many batches and items each has.
 
     `statuses` has what each rank reported, and `by_phase` has the counts for each objective.
+    `is_cut` says whether any rank has a batch that is smaller than the user made it.
     """
 
     data: StepBatches
     statuses: list[RankStatus]
     by_phase: list[WeighedBatches]
+    is_cut: bool
 
 
 def weigh(
@@ -75,7 +79,7 @@ def weigh(
         WeighedBatches(local, of_data_ranks, start, _of_all_batches(ranks, local))
         for local, start in phases
     ]
-    return WeighedStep(data, statuses, by_phase)
+    return WeighedStep(data, statuses, by_phase, any(map(_is_cut, statuses)))
 
 
 def _of_all_batches(ranks: Ranks, local: list[Any]) -> list[list[Weight]] | None:
@@ -104,10 +108,11 @@ def _with_items(
     # The batches as they were loaded are on the host, and so cost no wait to count.
     for batch, loaded, samples in zip(data.batches, data.loaded, data.sizes, strict=True):
         weights = counting.count(loaded, samples)
-        weights = [
-            float(weight) if is_shared or (is_one_of_several and not rule.may_be_empty) else weight
-            for weight, rule in zip(weights, counting.rules, strict=True)
-        ]
+        if is_shared or is_one_of_several:
+            weights = [
+                float(weight) if is_shared or not rule.may_be_empty else weight
+                for weight, rule in zip(weights, counting.rules, strict=True)
+            ]
         if not all(map(is_zero, weights[:deciding])):
             local.append((batch, weights, samples))
             totals = list(map(operator.add, totals, weights))

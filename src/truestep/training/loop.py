@@ -212,12 +212,13 @@ class Loop(Run):
             exits.callback(self._memory_format.restore_weights)
             while progress.epoch == epoch and not self._finished():
                 # One process can stop without loading the next batches first.
-                if (alone or has_step_begin) and not self._goes_on(self._exchange_stops()):
+                may_stop = has_step_begin or (alone and (self.stop or signals.exit_code))
+                if may_stop and not self._goes_on(self._exchange_stops()):
                     return False
                 if has_step_begin:
                     self._fire_seeded("on_step_begin")
                 asked = time.perf_counter()
-                data = signals.wait_for(steps, StepBatches([], progress.cursor, True))
+                data = signals.wait_for(steps) or StepBatches([], progress.cursor, True)
                 waited = time.perf_counter() - asked
                 if has_step_begin and data.batches:  # A resume would repeat the hook's work.
                     weighed = runner.weigh(data)
@@ -228,7 +229,7 @@ class Loop(Run):
                 if is_first:
                     require_same_first_step(self._ranks, self.source, data)
                     is_first = False
-                if any(each.samples for each in statuses):
+                if data.batches or any(each.samples for each in statuses):
                     self._set_share(statuses)
                     with runner.guard:
                         result = runner(

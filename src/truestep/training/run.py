@@ -94,9 +94,12 @@ class Run:
 
     def _goes_on(self, statuses: list[RankStatus]) -> bool:
         """Return False if any rank asks to stop, and raise `Interrupted` if any got a signal."""
-        if any(status.exit_code for status in statuses):
-            raise Interrupted
-        return not any(status.stop for status in statuses)
+        goes_on = True
+        for status in statuses:
+            if status.exit_code:
+                raise Interrupted
+            goes_on = goes_on and not status.stop
+        return goes_on
 
     def _exchange_stops(self) -> list[RankStatus]:
         """Gather from every rank whether it asks to stop, and whether it has caught a signal.
@@ -104,7 +107,7 @@ class Run:
         A step gathers the same with its sample counts. This is for checks between steps.
         """
         status = RankStatus(stop=self.stop, exit_code=self.signals.exit_code)
-        return self._ranks.exchange_status(status) if self._ranks.size > 1 else [status]
+        return self._ranks.exchange_status(status)
 
     def _fire_seeded(self, hook: str) -> None:
         self._seed_hooks(hook)

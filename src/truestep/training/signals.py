@@ -74,8 +74,8 @@ class Signals:
             installed.close()
         self._loader_error = None
 
-    def wait_for(self, steps: Iterator[T], otherwise: T) -> T:
-        """Return `next(steps)`, or `otherwise` if the loader fails or hangs after a signal."""
+    def wait_for(self, steps: Iterator[T]) -> T | None:
+        """Return `next(steps)`, or None if the loader fails or hangs after a signal."""
         try:
             self._waiting_since = time.monotonic()
             step = next(steps)
@@ -87,7 +87,7 @@ class Signals:
             logger.warning("Stopping without the next batch: %s", error)
             # The traceback keeps the loader alive, so its slow shutdown comes after the save.
             self._loader_error = error
-            return otherwise
+            return None
         finally:
             self._waiting_since = math.inf
 
