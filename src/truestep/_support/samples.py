@@ -19,8 +19,9 @@ def count_samples(batch: Any) -> int:
     disagree it is the target's length, or the first field's if there is no target. A batch in which
     nothing has a length counts as 1.
     """
-    if type(batch) in (list, tuple):  # A fast path, since every step counts its batches.
-        rows = {part.shape[0] if type(part) is Tensor and part.ndim else None for part in batch}
+    if type(batch) in (list, tuple, dict):  # A fast path, since every step counts its batches.
+        parts = batch.values() if type(batch) is dict else batch
+        rows = {part.shape[0] if type(part) is Tensor and part.ndim else None for part in parts}
         if len(rows) == 1 and (length := rows.pop()):
             return length
     lengths = _lengths(batch)

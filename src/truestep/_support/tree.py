@@ -73,9 +73,9 @@ def leaves_in(value: Any, is_leaf: IsLeaf = None) -> list[Any]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if type(value) in (list, tuple):  # A fast path for the usual batch, used in every step.
+    if type(value) in (list, tuple, dict):  # A fast path for the usual batch, used in every step.
         tensors = []
-        for item in value:
+        for item in value.values() if type(value) is dict else value:
             tensors += [item] if isinstance(item, Tensor) else tensors_in(item)
         return tensors
     return [leaf for leaf in leaves_in(value) if isinstance(leaf, Tensor)]
