@@ -93,7 +93,8 @@ def test_a_writer_deletes_old_entries_unless_they_are_in_use(folder):
     in_use = {key: use(key) for key in days}["in use"]
     for key, age in days.items():
         os.utime(folder / key / "facts.json", (time.time() - age * 24 * 3600,) * 2)
-    use("used again"), use("new")
+    use("used again")
+    use("new")
     assert {each.name for each in folder.glob("[!.]*")} == {*days, "new"} - {"old"}
     assert in_use.arrays.tokens.tolist() == [5, 6, 7]
 
@@ -253,7 +254,7 @@ def test_pairs_of_a_scored_prompt_are_left_out_unless_all_have_it(tmp_path, prom
     assert len(corpus(tmp_path / "data").examples["train"]) == left
 
 
-def test_a_started_run_is_never_scored_on_what_it_has_trained_on(tmp_path):
+def test_a_started_run_is_never_scored_on_what_it_has_trained_on(tmp_path, caplog):
     data, run = write_lines(tmp_path / "a.jsonl", texts(0, 1, 2, 3)), tmp_path / "files"
     val = tmp_path / "b.jsonl"
     for numbers, scored in {(0, 4): ["d0", "d4"], (1, 5): ["d5"], (0, 2): ["d0"]}.items():
@@ -264,6 +265,7 @@ def test_a_started_run_is_never_scored_on_what_it_has_trained_on(tmp_path):
     with pytest.raises(InputError, match="trained on all the examples that it could hold out"):
         corpus(data, run=run)
     assert len(corpus(data, run=run, is_other=True).examples["val"]) == 4
+    assert "has trained on this data" in caplog.messages[-1]
 
 
 def test_a_run_keeps_its_holdout_when_data_is_added(tmp_path):

@@ -197,15 +197,15 @@ def _write(folder: Path, files: Sequence[str], encode: Encode) -> None:
         opened = {name: stack.enter_context((folder / name).open("wb")) for name in _DTYPES}
         rows: list[tuple[int, ...]] = []
         places: list[str] = []
-        parts: list[list[list[int]]] = []
+        parts: list[list[int]] = []
         end = written = 0
 
         def flush() -> None:
-            lengths = [len(part) for row in parts for part in row]
-            learnt = [bool(index % 2) for row in parts for index in range(len(row))]
-            tokens = itertools.chain.from_iterable(itertools.chain.from_iterable(parts))
+            lengths = list(map(len, parts))
+            learnt = np.arange(len(parts)) % 2 == 1
+            tokens = itertools.chain.from_iterable(parts)
             opened["tokens"].write(np.fromiter(tokens, _DTYPES["tokens"], sum(lengths)).tobytes())
-            opened["is_learnt"].write(np.repeat(np.array(learnt, bool), lengths).tobytes())
+            opened["is_learnt"].write(np.repeat(learnt, lengths).tobytes())
             opened["rows"].write(np.array(rows, _ROW).tobytes())
             opened["places"].write(np.array(places, _DTYPES["places"]).tobytes())
 
@@ -214,7 +214,7 @@ def _write(folder: Path, files: Sequence[str], encode: Encode) -> None:
             names = int(row.name, 16), int(row.prompt_name, 16)
             rows.append((end, *names, length, len(row.parts[0]), file, row.kind))
             places.append(row.origin.removeprefix(files[file]))
-            parts.append(row.parts)
+            parts += row.parts
             end += length
             if end - written >= _TOKENS_AT_ONCE:
                 flush()

@@ -82,9 +82,8 @@ class Corpus:
             assert settings.data
             inventory = Inventory(settings.data, settings.ignore_files, run_files)
             files = files_by_split(inventory, settings.mix)
-        may_hold_out = "val" not in files and not self._has_trained_on_all
-        if is_other and "train" in files and (may_hold_out or settings.val_data or settings.mix):
-            is_other = not self.holdout.recognises(self._entry(files["train"]).arrays.rows)
+        if is_other and "train" in files:
+            is_other = not self._is_scored_as_the_runs_data(files)
         named = {path for own in files.values() for path in own}
         self._files = self._chosen_files(files, is_other)
         if settings.mix and not is_other:
@@ -131,6 +130,18 @@ class Corpus:
         """
         found = _by_source(self.examples[split], self._files[split])
         return found | self._held if split == "val" else found
+
+    def _is_scored_as_the_runs_data(self, files: dict[str, Files]) -> bool:
+        """Return whether data that is given to be scored is the run's data, to be split alike."""
+        has_other_val = self._settings.val_data or self._settings.mix
+        if "val" in files and not has_other_val:
+            return False
+        if not self.holdout.recognises(self._entry(files["train"]).arrays.rows):
+            return False
+        if self._has_trained_on_all and not has_other_val:
+            logger.warning("The run has trained on this data, so its scores are too good.")
+            return False
+        return True
 
     def _chosen_files(self, files: dict[str, Files], is_other: bool) -> dict[str, Files]:
         """Return the files to read for each split, after `val_data` and `is_other` are applied."""

@@ -173,8 +173,8 @@ class Reader:
 
     def _answered(self, origin: str, record: Record, form: str) -> Document:
         """Return the document of a record that has a prompt and an answer, or two answers."""
-        if media := [key for key in _MEDIA if record.get(key)]:
-            raise InputError(f"{origin}: it has {media[0]}, but this recipe learns only from text.")
+        if media := next(filter(record.get, _MEDIA), None):
+            raise InputError(f"{origin}: it has {media}, but this recipe learns only from text.")
         if form == "chosen":
             return self._pair(origin, record)
         document: Completion | Chat
@@ -252,8 +252,9 @@ def _form(record: Record, forms: Iterable[tuple[str, ...]]) -> str | None:
 
 
 def _is_messages(value: Any) -> bool:
-    is_json = isinstance(value, str) and _LIST_OF_OBJECTS.match(value)
-    return bool(is_json) or isinstance(value, list | dict)
+    if isinstance(value, str):
+        return "[" in value and bool(_LIST_OF_OBJECTS.match(value))
+    return isinstance(value, list | dict)
 
 
 def _asks_in_a_chat(record: Record) -> bool:
@@ -261,7 +262,7 @@ def _asks_in_a_chat(record: Record) -> bool:
 
     An empty part counts too, so that a record without a system message is read as its neighbours.
     """
-    return _is_messages(record["prompt"]) or any(part in record for part in _PARTS_OF_A_CHAT)
+    return _is_messages(record["prompt"]) or not record.keys().isdisjoint(_PARTS_OF_A_CHAT)
 
 
 def _asked(origin: str, record: Record) -> list[Message]:
@@ -351,7 +352,9 @@ def _is_bad_answer(origin: str, record: Record) -> bool:
     """Return whether the record's label is false, which marks a bad answer in data for KTO."""
     if "kto_tag" in record and not flag_of(origin, record, "kto_tag"):
         return True
-    label = str(record.get("label")).strip().lower()
+    if "label" not in record:
+        return False
+    label = str(record["label"]).strip().lower()
     if label in ("0", "0.0", "no", "bad"):
         raise InputError(
             f"{origin}: 'label' is {label}, which may mark a bad answer or name a class. Write "

@@ -44,7 +44,7 @@ class Row(NamedTuple):
         origin: The document's file and line, for messages.
         name: A hash that decides whether the row is held out. A chat's rows share it.
         kind: What the row is.
-        parts: Lists of token ids that alternate between unlearnt and learnt, starting unlearnt.
+        parts: Lists of token ids that alternate: unlearnt first, and learnt last.
         prompt_name: For a pair, a hash of the prompt. Pairs of one prompt are held out together.
     """
 
@@ -135,12 +135,12 @@ class Encoder:
     def encode(self, documents: Iterable[Text | Completion | Chat | Pair]) -> Iterator[Row]:
         """Yield the rows of `documents` in order. Only a few batches of them are held at a time.
 
-        A fast tokenizer releases the GIL. So it runs in a thread while later batches are rendered.
+        A fast tokenizer releases the GIL. So it runs in threads while later batches are rendered.
         """
-        with ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(_BATCHES_AHEAD) as threads:
             started: deque[Iterator[Row]] = deque()
             for batch in self._batches(documents):
-                started.append(self._start_rows(batch, thread))
+                started.append(self._start_rows(batch, threads))
                 if len(started) > _BATCHES_AHEAD:
                     yield from started.popleft()
             yield from itertools.chain(*started)
@@ -193,8 +193,8 @@ class Encoder:
             return [_Rendered(document, name, Kind.COMPLETION, parts)]
         return [_Rendered(document, name, Kind.CHAT, each) for each in self._chats.texts(document)]
 
-    def _start_rows(self, batch: Sequence[_Rendered], thread: Executor) -> Iterator[Row]:
-        """Have `thread` tokenise the batch, and return an iterator that waits for its rows."""
+    def _start_rows(self, batch: Sequence[_Rendered], threads: Executor) -> Iterator[Row]:
+        """Have `threads` tokenise the batch, and return an iterator that waits for its rows."""
         # Chats often begin alike, with a system message or tools. That is tokenised only once.
         firsts = [each.parts[0] for each in batch if isinstance(each.document, Chat)]
         found = self._last_mark.match(commonprefix(firsts))  # noqa: RUF071
@@ -211,7 +211,7 @@ class Encoder:
             else:
                 words += "", self._last_word(parts[0])
                 texts += parts
-        return self._rows(batch, thread.submit(self._tokenize_after, words, texts))
+        return self._rows(batch, threads.submit(self._tokenize_after, words, texts))
 
     def _rows(self, batch: Sequence[_Rendered], work: Future[list[list[int]]]) -> Iterator[Row]:
         """Yield the rows of a batch, given the tokens of its chats' shared start and its parts."""
