@@ -136,6 +136,17 @@ def test_a_run_that_is_extended_reads_the_batch_that_its_limit_had_refused(tmp_p
     assert seen == [1, 2, 3, 4]
 
 
+def test_a_loop_that_ends_by_itself_saves_what_it_did_after_its_last_step(tmp_path):
+    for until in (2, 4):
+        steps = []
+        with (trainer := trainer_for(mlp(), state={"steps": steps})).running(
+            [ts.Checkpoint(tmp_path)]
+        ):
+            while trainer.global_step < until:
+                steps.append(trainer.step(*batches(1)).step)
+    assert steps == [1, 2, 3, 4]
+
+
 def test_a_loop_that_survives_its_first_evaluation_failing_has_its_checkpoint(tmp_path):
     with (trainer := trainer_for(mlp())).running([ts.Checkpoint(tmp_path, every_steps=2)]):
         for batch in batches(3):

@@ -155,7 +155,9 @@ class Writer:
         self.has_failed = False
 
     def _remove(self, step: int) -> None:
-        self._write_on_every_rank(step, lambda: self.keeps_store and self._store.remove(step))
+        self._write_on_every_rank(
+            step, lambda: self._store.remove(step) if self.keeps_store else None
+        )
 
     def _write_on_every_rank(self, step: int, work: Callable[[], Any]) -> list[Any]:
         """Run `work` through `on_every_rank`, with a failure to write as a `CheckpointError`."""

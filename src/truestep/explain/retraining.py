@@ -69,10 +69,11 @@ class Retraining:
         self._folder, self._run, self._exits = folder, run, contextlib.ExitStack()
         self._state = state_before(folder, last)
         self.first = self._state["ledger"]["steps"] if self._state else 0
-        self._plans = {}
+        self._plans: dict[int, Plan] = {}
         for step in [self.first, *(n for n in steps_of_changes(folder) if self.first < n < last)]:
             then = as_at_step(folder, step)
-            with _without_notices() if self._plans else contextlib.nullcontext():  # Each once.
+            # Later settings would repeat the notices of the first.
+            with _without_notices() if self._plans else contextlib.nullcontext():
                 self._plans[step] = read_plan(then)
                 then.show_notices(self._plans[step])
             then.changes_in(self._plans[step])  # Raises for a setting that a run must keep.

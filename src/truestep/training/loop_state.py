@@ -36,6 +36,7 @@ class LoopState(Stateful):
         self._values = self._saved.copy_values()
 
     def drop_user_state(self) -> None:
+        """Drop the copy, so that a save has the present values."""
         self._values = {}
 
     @contextlib.contextmanager

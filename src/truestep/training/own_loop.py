@@ -107,6 +107,8 @@ class OwnLoop(Run):
                 self.is_in_users_loop = self.is_under_way = True
                 with contextlib.suppress(_Stopped):
                     yield
+                    # No step has been refused, so nothing was read for a step that is yet to come.
+                    self.state.drop_user_state()
                 with self._in_trainer(), self.state.as_after_step():
                     self.is_under_way = False
                     self._run_deferred()
