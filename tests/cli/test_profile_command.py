@@ -94,6 +94,7 @@ def test_a_runs_folder_is_refused(home):
 @pytest.mark.parametrize(
     ("longest", "operators", "has_half", "given", "expected"),
     [
+        ("data", 1, False, {"workers": 1024}, "data that is cheaper to load"),
         ("reduce", 1, False, {"samples_per_step": 64}, "samples_per_step=256"),
         ("update", 0, False, {}, "gradient_accumulation_steps=4"),
         ("forward", 10**5, False, {}, "sink=true"),

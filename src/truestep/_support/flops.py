@@ -19,7 +19,8 @@ def formulas() -> dict[Any, Callable[..., int]]:
     """Return, by operator, a function of its arguments and its result `out_val` that gives FLOPs.
 
     These are the formulas of `FlopCounterMode`, with those that it lacks, such as for a CPU's
-    attention, and without its overcount of a grouped convolution's backward pass.
+    attention, and without its overcount of a grouped convolution's backward pass. Those of
+    products are replaced too, since they take longer than a small layer does.
     """
     from torch.utils.flop_counter import flop_registry  # It imports Triton.
 
@@ -28,9 +29,8 @@ def formulas() -> dict[Any, Callable[..., int]]:
     attention += ["_scaled_dot_product_flash_attention_for_cpu"]
     attention += ["_scaled_dot_product_fused_attention_overrideable"]
     by_name: dict[str, Callable[..., int]] = {
-        "addmm_": flop_registry[aten.addmm],
-        "baddbmm_": flop_registry[aten.baddbmm],
-        "_grouped_mm": _grouped_product,
+        **dict.fromkeys(("mm", "bmm", "_grouped_mm"), _product),
+        **dict.fromkeys(("addmm", "addmm_", "baddbmm", "baddbmm_"), _added_product),
         "convolution_backward": _convolution_backward,
         "mkldnn_rnn_layer": _lstm_layer,
         "mkldnn_rnn_layer_backward": lambda *args, **_: 2 * _lstm_layer(*args),
@@ -66,10 +66,14 @@ def _convolution_backward(
     return forward * sum(wanted[:2])
 
 
-def _grouped_product(left: Tensor, right: Tensor, *_: Any, **__: Any) -> int:
-    """Count the products of a mixture of experts, in which each row meets one matrix."""
+def _product(left: Tensor, right: Tensor, *_: Any, **__: Any) -> int:
+    """Count a product in which each row meets one matrix, as also in a mixture of experts."""
     rows = left[0] if left.ndim > right.ndim else left
     return 2 * rows.numel() * right.shape[-1]
+
+
+def _added_product(summand: Tensor, *factors: Any, **_: Any) -> int:
+    return _product(*factors)
 
 
 def _lstm_layer(input: Tensor, of_input: Tensor, of_hidden: Tensor, *_: Any, **__: Any) -> int:

@@ -59,8 +59,9 @@ class Profile(Callback):
                 "Choose another path."
             ) from error
         self._is_waiting, self._ended, self._results = trainer.global_step < self.steps[1], None, []
-        if not self._is_waiting and not self._path(trainer, "profile").exists():
-            self._warn(trainer, "begins after")
+        if not self._is_waiting:  # That is no mistake if an earlier start has written the profile.
+            is_written = self._path(trainer, "profile").exists()
+            self._explain(trainer, logging.INFO if is_written else logging.WARNING, "begins after")
         if self._is_waiting and trainer.settings["sink"]:
             self._meter = trainer.watch_flops()  # Only the steps before the graph can be counted.
         self._approach(trainer, is_after_step=False)
@@ -83,7 +84,7 @@ class Profile(Callback):
 
     def on_train_end(self, trainer: Trainer) -> None:
         if self._is_waiting and not self._results:
-            self._warn(trainer, "has ended with")
+            self._explain(trainer, logging.WARNING, "has ended with")
 
     def on_train_exit(self, trainer: Trainer) -> None:
         self._finish(trainer)
@@ -119,11 +120,11 @@ class Profile(Callback):
     def _path(self, trainer: Trainer, name: str) -> Path:
         return self.directory / (f"{name}-{trainer.rank}.json" if trainer.rank else f"{name}.json")
 
-    def _warn(self, trainer: Trainer, event: str) -> None:
+    def _explain(self, trainer: Trainer, level: int, event: str) -> None:
         if trainer.rank == 0:
-            logger.warning(
-                "Profile writes nothing, since it is for steps %d to %d, and training %s step %d. "
-                "Give it other steps.",
+            logger.log(
+                level,
+                "Profile writes nothing, since it is for steps %d to %d, and training %s step %d.",
                 *self.steps,
                 event,
                 trainer.global_step,

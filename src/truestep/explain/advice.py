@@ -1,5 +1,6 @@
 """The one setting that is most likely to speed up a profiled step, chosen by rules in order."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ NOTABLE_SHARE = 0.2
 """The share of a step from which waiting for data, for other ranks or for hooks is the advice."""
 SMALL_OPERATOR_SECONDS = 150e-6
 """If an operator's forward and backward take less on average, Python's overhead dominates."""
-_MOST_WORKERS = 16
+_MOST_NEW_WORKERS = 8
 
 
 def advice(profile: dict[str, Any], settings: Settings, trainer: Trainer) -> str:
@@ -42,11 +43,11 @@ def _for_waiting(part: str, share: float, settings: Settings) -> tuple[str, str]
     if part == "reduce":
         reason = f"The ranks spend {share:.0%} of the step exchanging or waiting for each other."
         return _larger_step(settings), f"{reason} Larger steps do that less often."
-    needed = max(settings.workers, 1) / max(1 - share, 0.01)
-    workers = max(
-        min(round(needed) + 1, psutil.cpu_count() or 1, _MOST_WORKERS), settings.workers + 1
-    )
-    return f"workers={workers}", f"The step waits for its data {share:.0%} of the time."
+    reason = f"The step waits for its data {share:.0%} of the time."
+    if settings.workers >= (cores := psutil.cpu_count() or 1):
+        return "data that is cheaper to load", f"{reason} There is already a worker for each core."
+    enough = math.ceil(max(settings.workers, 1) / max(1 - share, 0.01))
+    return f"workers={min(enough, cores, settings.workers + _MOST_NEW_WORKERS)}", reason
 
 
 def _for_computing(

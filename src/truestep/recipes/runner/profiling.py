@@ -27,7 +27,10 @@ def profile_recipe(plan: Plan, folder: Path, scratch: Path, steps: int) -> tuple
     try:
         files = RunFiles(scratch, plan.settings.timeout_seconds)
         files.run_folder = folder
-        recipe = plan.recipe_class(plan.settings, files, WARM_UP + steps)
+        unscored = {"score_before": False} if hasattr(plan.settings, "score_before") else {}
+        recipe = plan.recipe_class(
+            plan.settings.model_copy(update=unscored), files, WARM_UP + steps
+        )
         fix_threads(plan.settings)
         recipe.read_data()
         seed_generators(plan.settings.seed)
