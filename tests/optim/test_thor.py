@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from truestep.errors import InputError
-from truestep.optim.thor.factors import invert
+from truestep.optim.thor.factors import invert, with_shape
 from truestep.optim.thor.optimizer import THOR
 
 DAMPING = 0.01
@@ -218,6 +218,13 @@ def test_only_the_block_that_will_not_invert_gets_more_damping():
     torch.testing.assert_close(inverse[1], torch.eye(4) / 1.1)
 
 
+def test_a_factor_is_cut_into_blocks_that_cross_its_own():
+    factor = torch.randn(2, 2, 5, 5)
+    for group, cut in zip(factor, with_shape(factor, (2, 3, 4, 4)), strict=True):
+        whole = F.pad(torch.block_diag(*group), (0, 2, 0, 2))
+        assert torch.equal(torch.block_diag(*cut), whole * torch.block_diag(*torch.ones(3, 4, 4)))
+
+
 @pytest.mark.parametrize("way", ["in place", "checkpoint", "reentrant checkpoint", "penalty"])
 def test_the_way_the_passes_run_changes_nothing(way):
     x, plain, other = torch.randn(4, 6, 5, requires_grad=True), mlp(), mlp(way == "in place")
@@ -247,7 +254,9 @@ def test_factors_are_summed_in_fp32_under_autocast():
 def test_parameters_without_factors_get_momentum_and_frozen_ones_stay():
     network = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
     network.linear1.requires_grad_(False)
+    network.self_attn.out_proj.requires_grad_(False)
     nn.utils.parametrizations.weight_norm(network.linear2)
+    nn.utils.parametrizations.weight_norm(network.self_attn, "in_proj_weight")
     x = torch.randn(3, 5, 4)
     move = first_move(network, lambda: (network(x) * x).mean())
     for name, p in network.named_parameters():

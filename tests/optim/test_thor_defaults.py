@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import truestep as ts
+from truestep.optim.thor.rules import RelativeRule
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +80,53 @@ def test_a_layer_whose_inputs_are_zero_stays_and_learns_once_they_are_not():
     assert (layer.weight - before).norm().item() == pytest.approx(0.19 * before.norm().item())
 
 
+def test_a_device_gets_the_lengths_that_the_host_gets():
+    rows = [torch.rand(5), torch.eye(200)[0], torch.zeros(3), torch.rand(4)]
+    norms, rule = torch.tensor([1.0, 0.0, 2.0, 99.0]).unbind(), RelativeRule()
+    on_device = list(map(float, rule._ratios_on_device(norms, rows)))
+    assert on_device == pytest.approx(rule._ratios_on_host(norms, rows), rel=1e-5)
+
+
+def block_sizes(optimizer):
+    (factors,) = optimizer.state_dict()["curvatures"].values()
+    return factors["left"].shape[-1], factors["right"].shape[-1]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "batch", "options", "size"),
+    [
+        (256, 512, {}, 32),
+        (196, 16, {}, 28),
+        (256, 513, {}, 128),
+        (128, 16, {}, 128),
+        (256, 16, {"block_size": 128}, 128),
+        (256, 16, {"kl_clip": None}, 128),
+    ],
+)
+def test_wide_factors_of_few_positions_get_narrow_blocks(inputs, batch, options, size):
+    layer, x = nn.Linear(inputs, 40), torch.randn(batch, inputs)
+    optimizer = ts.THOR(layer, 0.01, **options)
+    step(layer, optimizer, x)
+    assert block_sizes(optimizer) == (40, size)
+    right = optimizer.state_dict()["curvatures"]["weight"]["right"][0, -1]
+    torch.testing.assert_close(right, x[:, -size:].T @ x[:, -size:] / batch)
+
+
+@pytest.mark.parametrize(("saved_with", "size"), [(128, 128), ("auto", 32)])
+def test_saved_factors_keep_their_blocks_whatever_the_batch(saved_with, size):
+    whole = nn.Linear(256, 3)
+    optimizer = ts.THOR(whole, 0.01, refresh_steps=1, block_size=saved_with)
+    step(whole, optimizer, torch.randn(16, 256))
+    resumed = copy.deepcopy(whole)
+    other = ts.THOR(resumed, 0.01, refresh_steps=1)
+    other.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    for x in torch.randn(16, 256), torch.randn(600, 256):
+        step(whole, optimizer, x)
+        step(resumed, other, x)
+    assert block_sizes(other) == (3, size)
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
 def test_half_precision_weights_resume_to_the_bit():
     whole, batches = nn.Linear(5, 3).half(), torch.randn(4, 16, 5).half()
     optimizer = ts.THOR(whole, 0.1)
@@ -93,7 +141,8 @@ def test_half_precision_weights_resume_to_the_bit():
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
-def test_a_step_that_raises_after_a_refresh_leaves_the_old_factors(monkeypatch):
+@pytest.mark.parametrize("late", [False, True], ids=["before the writes", "in a hook after them"])
+def test_a_step_that_raises_after_a_refresh_leaves_the_old_factors(late, monkeypatch):
     layer, x = nn.Linear(5, 3), torch.randn(16, 5)
     optimizer = ts.THOR(layer, 0.1, refresh_steps=1)
     trainer = ts.create_trainer(layer, nn.CrossEntropyLoss(), optimizer, device="cpu")
@@ -103,7 +152,10 @@ def test_a_step_that_raises_after_a_refresh_leaves_the_old_factors(monkeypatch):
         return layer.state_dict(), *map(optimizer.state_dict().get, ("state", "curvatures"))
 
     before = copy.deepcopy(state())
-    monkeypatch.setattr(ts.THOR, "_apply_momentum", lambda *arguments: 1 / 0)
+    if late:
+        optimizer.register_step_post_hook(lambda *arguments: 1 / 0)
+    else:
+        monkeypatch.setattr(ts.THOR, "_apply_momentum", lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         trainer.step((3 * x, x[:, :3].argmin(1)))
     torch.testing.assert_close(state(), before, rtol=0, atol=0)

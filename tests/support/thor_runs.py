@@ -8,14 +8,26 @@ import truestep as ts
 from truestep._support.tensors import is_sharded
 
 
-def cnn():
+class Attending(nn.Module):
+    """Self-attention over the channels of an image."""
+
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(4, 2, bias=False, batch_first=True)
+
+    def forward(self, x):
+        x = x.flatten(2)
+        return (x + self.attention(x, x, x)[0]).flatten(1)
+
+
+def cnn(last=nn.Flatten):
     torch.manual_seed(0)
     return nn.Sequential(
         nn.Conv2d(2, 4, 3, padding=1),
         nn.ELU(inplace=True),
         nn.Conv2d(4, 6, 3, stride=2, groups=2),
         nn.GroupNorm(1, 6),
-        nn.Flatten(),
+        last(),
         nn.Linear(24, 3),
     )
 
@@ -38,7 +50,7 @@ def factors(optimizer):
 
 def train(batch_size, strategy="auto", folder=None, max_steps=None, kind="THOR"):
     """Three epochs of 17 images, whose last step leaves a second rank without a batch."""
-    network = cnn()
+    network = cnn(Attending)
     optimizer = thor(network) if kind == "THOR" else getattr(ts.optim, kind)(network.parameters())
     trainer = ts.create_trainer(
         network, nn.CrossEntropyLoss(), optimizer, device="cpu", strategy=strategy

@@ -26,6 +26,7 @@ foreach_clamp_max_, foreach_clamp_min_ = torch._foreach_clamp_max_, torch._forea
 foreach_copy_, foreach_div_ = torch._foreach_copy_, torch._foreach_div_
 foreach_lerp_, foreach_maximum_ = torch._foreach_lerp_, torch._foreach_maximum_
 foreach_mul_, foreach_neg = torch._foreach_mul_, torch._foreach_neg
+foreach_mul = torch._foreach_mul
 foreach_norm, foreach_sqrt = torch._foreach_norm, torch._foreach_sqrt
 flatten_dense_tensors = torch._C._nn.flatten_dense_tensors
 unflatten_dense_tensors = torch._C._nn.unflatten_dense_tensors
@@ -67,6 +68,7 @@ NESTED_SCHEDULERS = "_schedulers"
 """The key under which `SequentialLR` and `ChainedScheduler` keep their schedulers."""
 
 without_function_modes = torch._C.DisableTorchFunction
+without_autocast = torch._C._DisableAutocast
 
 
 def without_innermost_mode(kind: type) -> contextlib.AbstractContextManager[Any]:

@@ -21,6 +21,14 @@ class NeverWritten:
     """A marker base class for state whose tensors are never written in place, so need no backup."""
 
 
+class WritesLast:
+    """A marker base class for an optimizer whose `step` does all that may fail before it writes.
+
+    Until then it only rebinds its attributes and the entries of its `state`, so `Backup` copies
+    just those dicts. Its first write must raise the parameters' version counters.
+    """
+
+
 class Backup:
     """A copy of the optimizers' weights and state, from which a failed `step()` can be undone.
 
@@ -33,10 +41,17 @@ class Backup:
         self._optimizers, self._seen = optimizers, set[int]()
         self._contents: list[tuple[Any, Any]] = []
         self._tensors: list[Tensor] = []
-        self._collect(optimizers)
-        is_small = sum(t.numel() * t.element_size() for t in self._tensors) <= MOST_BYTES
-        self._copies = list(map(Tensor.clone, self._tensors)) if is_small else None
-        self._versions = [] if is_small else list(map(private.version, self._tensors))
+        if writes_last := _writes_last(optimizers):
+            state: dict[Any, Any] = optimizers[0].state
+            self._contents = [(d, dict(d)) for d in (vars(optimizers[0]), state, *state.values())]
+            self._tensors = [p for group in optimizers[0].param_groups for p in group["params"]]
+        else:
+            self._collect(optimizers)
+        is_copied = not writes_last and (
+            sum(t.numel() * t.element_size() for t in self._tensors) <= MOST_BYTES
+        )
+        self._copies = list(map(Tensor.clone, self._tensors)) if is_copied else None
+        self._versions = [] if is_copied else private.versions(self._tensors)
 
     def _collect(self, values: Iterable[Any]) -> None:
         """Record the tensors and the contents of the containers in `values`, recursively."""
@@ -61,7 +76,7 @@ class Backup:
     def restore(self) -> bool:
         """Put the weights and state back as they were, and return whether that was possible.
 
-        It is not if the tensors were too large to copy and the step may have written to them.
+        It is not if the tensors were not copied and the step may have written to them.
         """
         if self._copies is None:
             # Third-party optimizers may write through `.data`, which no version counter shows.
@@ -75,3 +90,12 @@ class Backup:
             container.clear()
             (container.update if isinstance(container, dict) else container.extend)(before)
         return True
+
+
+def _writes_last(optimizers: Sequence[Optimizer]) -> bool:
+    """Return whether a `WritesLast` steps alone, with no subclass or hook that could fail later."""
+    return (
+        len(optimizers) == 1
+        and WritesLast in type(optimizers[0]).__bases__
+        and private.has_plain_step(optimizers[0])
+    )

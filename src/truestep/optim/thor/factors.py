@@ -6,6 +6,7 @@ A weight is seen as (groups, outputs, inputs). Its *left* factor acts on the out
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,14 +14,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from truestep._support.floats import to_widest_float
 from truestep.optim.backup import NeverWritten
 
-RELATIVE_DAMPING = 1.0, 0.15
-"""The damping of the left and the right factor, as multiples of their mean eigenvalues."""
+Shape = tuple[int, ...]
+Shapes = tuple[Shape, Shape]
+"""The shapes of a left and a right factor."""
 
 
-def factor_shape(groups: int, width: int, block_size: int) -> tuple[int, int, int, int]:
+def factor_shape(groups: int, width: int, block_size: int) -> Shape:
     """Return a factor's shape: the fewest equal blocks, up to `block_size`, that cover `width`."""
     blocks = math.ceil(width / block_size)
     size = math.ceil(width / blocks)
@@ -32,39 +33,66 @@ def add_outer_products(factor: Tensor, columns: Tensor) -> None:
 
     `columns` has the shape (groups * width, count).
     """
-    columns = _in_blocks(columns.unflatten(0, (len(factor), -1)), factor).flatten(0, 1)
-    factor.flatten(0, 1).baddbmm_(columns, columns.mT)
+    groups, blocks, size, _ = factor.shape
+    if missing := blocks * size - columns.shape[0] // groups:
+        columns = F.pad(columns.unflatten(0, (groups, -1)), (0, 0, 0, missing))
+    columns = columns.reshape(groups * blocks, size, -1)
+    factor.view(-1, size, size).baddbmm_(columns, columns.mT)
 
 
-def invert(factor: Tensor, damping: float) -> Tensor:
-    """Return (factor + damping * I)⁻¹. A block that rounding left indefinite is damped more."""
-    identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
-    # Blocks are scaled to entries of at most 1. The loop then ends before `shift` can overflow.
-    unit = factor.abs().amax((-2, -1), keepdim=True) + damping
-    factor, shift = factor / unit, damping / unit
-    while True:
-        root, failed = torch.linalg.cholesky_ex(factor + shift * identity)
-        if not failed.any():
-            # LAPACK returns a column-major result, but a checkpoint restores it contiguous. A
-            # product's rounding depends on strides, so exact resume needs it contiguous here.
-            return (torch.cholesky_inverse(root) / unit).contiguous()
-        shift = torch.where(failed[..., None, None] != 0, (10 * shift).clamp_min(1e-6), shift)
+def with_shape(factor: Tensor, shape: Shape) -> Tensor:
+    """Return the same factor cut into the blocks of `shape`.
 
-
-def relative_inverses(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Return both factors' inverses, up to a scale, each damped relative to its mean eigenvalue.
-
-    Inputs with a nonzero mean, or with much in common, put most of the right factor's trace into
-    one eigenvalue of each block. That eigenvalue, estimated by the block's Frobenius norm, is left
-    out of the mean, so that the damping doesn't swamp the smaller ones.
+    Entries outside the new blocks are dropped, and those that were outside the old blocks are zero.
     """
-    tiny = torch.finfo(left.dtype).tiny
-    left, right = (
-        f / to_widest_float(f.diagonal(0, -2, -1)).mean().clamp_min(tiny) for f in (left, right)
-    )
-    largest = float(torch.linalg.matrix_norm(right).mean()) / right.shape[-1]
-    of_left, of_right = RELATIVE_DAMPING
-    return invert(left, of_left), invert(right, of_right * max(1 - largest, 0.02))
+    if factor.shape == shape:
+        return factor
+    (_, blocks, size, _), (_, new_blocks, new_size, _) = factor.shape, shape
+    index = torch.arange(new_blocks * new_size, device=factor.device).view(new_blocks, new_size, 1)
+    block, row = index // size, index % size
+    is_kept = (block == block.mT) & (block < blocks)
+    return factor[:, block.clamp_max(blocks - 1), row, row.mT].where(is_kept, 0).contiguous()
+
+
+def invert(factor: Tensor, damping: Tensor | float) -> Tensor:
+    """Return (factor + damping * I)⁻¹. A block that rounding left indefinite is damped more."""
+    # Blocks are scaled to entries of at most 1. The loop then ends before `shift` can overflow.
+    unit = factor.diagonal(0, -2, -1).amax(-1, keepdim=True) + damping
+    shift = damping / unit
+    while True:
+        damped = factor / unit[..., None]
+        damped.diagonal(0, -2, -1).add_(shift)
+        root, failed = torch.linalg.cholesky_ex(damped, upper=True)
+        if not failed.any():
+            # LAPACK's result is column-major, and symmetric. Its transpose is contiguous, as a
+            # checkpoint restores it. Exact resume needs that, since rounding depends on strides.
+            return (torch.cholesky_inverse(root, upper=True).mT / unit[..., None]).contiguous()
+        shift = torch.where(failed[..., None] != 0, (10 * shift).clamp_min(1e-6), shift)
+
+
+class Damped(NamedTuple):
+    """The matrix `factor / unit + damping * I`."""
+
+    factor: Tensor
+    unit: float
+    damping: float
+
+
+def invert_all(matrices: Sequence[Damped]) -> list[Tensor]:
+    """Return the matrices' inverses. All blocks of one size are inverted in one call."""
+    batches: dict[tuple[torch.device, int], dict[int, Damped]] = {}
+    for index, each in enumerate(matrices):
+        batches.setdefault((each.factor.device, each.factor.shape[-1]), {})[index] = each
+    inverses = {}
+    for (_, size), batch in batches.items():
+        blocks = torch.cat([each.factor.view(-1, size, size) for each in batch.values()])
+        counts = [math.prod(each.factor.shape[:2]) for each in batch.values()]
+        scalars = torch.tensor([each[1:] for each in batch.values()], dtype=blocks.dtype)
+        scalars = scalars.repeat_interleave(torch.tensor(counts), 0).to(blocks.device)
+        parts = invert(blocks.div_(scalars[:, :1, None]), scalars[:, 1:]).split(counts)
+        for (index, each), part in zip(batch.items(), parts, strict=True):
+            inverses[index] = part.view(each.factor.shape).clone()
+    return [inverses[index] for index in range(len(matrices))]
 
 
 class FactorSums(NamedTuple):
@@ -84,23 +112,15 @@ class FactorSums(NamedTuple):
     right: Tensor
 
     @classmethod
-    def zeros(
-        cls, left: tuple[int, ...], right: tuple[int, ...], device: torch.device
-    ) -> "FactorSums":
-        shapes = [(), (), left, right]
-        sizes = [math.prod(shape) for shape in shapes]
-        flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
-        return cls(flat, *map(Tensor.view, flat.split(sizes), shapes))
+    def zeros(cls, left: Shape, right: Shape, device: torch.device) -> "FactorSums":
+        middle = 2 + math.prod(left)
+        flat = torch.zeros(middle + math.prod(right), dtype=torch.float32, device=device)
+        return cls(flat, flat[0], flat[1], flat[2:middle].view(left), flat[middle:].view(right))
 
-    def factors(self, items: float) -> tuple[Tensor, Tensor]:
-        """Return the left and right factors: the mean outer products, each multiplied by √P.
-
-        P is the number of positions per item of the loss, and the Fisher matrix is about P times
-        the Kronecker product of the two means. Sharing P evenly between the factors gives THOR's
-        damping of a convolution, √(λ / P), and its division of the direction by P.
-        """
-        divisor = math.sqrt(float(self.positions) * items)
-        return self.left / divisor, self.right / divisor
+    @property
+    def counts(self) -> Tensor:
+        """`positions` and `examples`, as one vector."""
+        return self.flat[:2]
 
 
 @dataclass(frozen=True)
@@ -110,7 +130,7 @@ class Curvature(NeverWritten):
     Checkpoints store these fields by name.
 
     Attributes:
-        inverted_trace: `damped_trace` of the factors at the time of their inversion.
+        inverted_trace: tr(left ⊗ right + λI) at the time of the inversion.
         frozen: Whether the trace changed so little that the layer is no longer measured.
     """
 
@@ -121,25 +141,21 @@ class Curvature(NeverWritten):
     inverted_trace: float
     frozen: bool = False
 
-    @classmethod
-    def of(cls, left: Tensor, right: Tensor, damping: float | None, size: int) -> "Curvature":
-        """Return a `Curvature` with these factors and newly computed inverses.
-
-        `size` is the number of elements in the weight. A `damping` of None selects
-        `relative_inverses`.
-        """
-        if damping is None:
-            inverses = relative_inverses(left, right)
-        else:
-            inverses = invert(left, math.sqrt(damping)), invert(right, math.sqrt(damping))
-        return cls(left, right, *inverses, damped_trace(left, right, damping, size))
+    @property
+    def shapes(self) -> Shapes:
+        return self.left.shape, self.right.shape
 
     def precondition(self, gradient: Tensor) -> Tensor:
         """Return left⁻¹ @ gradient @ right⁻¹, in fp32 and in the gradient's shape."""
-        groups = len(self.left)
-        matrix = gradient.float().reshape(groups, len(gradient) // groups, -1)
-        matrix = _multiply_rows(_multiply(self.left_inverse, matrix), self.right_inverse)
-        return matrix.reshape(gradient.shape)
+        left, right, shape = self.left_inverse, self.right_inverse, gradient.shape
+        groups, rows, columns = left.shape[0], shape[0], math.prod(shape[1:])
+        if gradient.dtype != torch.float32:
+            gradient = gradient.float()
+        if left.shape[-1] == 1:
+            matrix = left.flatten(2) * gradient.reshape(groups, -1, columns)
+            return _times_blocks(matrix, right).reshape(shape)
+        product = _blocks_times(right, gradient.contiguous(), rows // groups, columns)
+        return _blocks_times(left, product, columns, rows // groups).view(shape)
 
     def to(self, device: torch.device) -> "Curvature":
         if self.left.device == device:
@@ -148,32 +164,24 @@ class Curvature(NeverWritten):
         return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
 
 
-def damped_trace(left: Tensor, right: Tensor, damping: float | None, size: int) -> float:
-    """Return tr(left ⊗ right + damping * I) over all groups, for a weight of `size` elements."""
-    of_left, of_right = (f.diagonal(0, -2, -1).sum((1, 2)).tolist() for f in (left, right))
-    return sum(a * b for a, b in zip(of_left, of_right, strict=True)) + (damping or 0) * size
+def _blocks_times(factor: Tensor, matrix: Tensor, n: int, width: int) -> Tensor:
+    """Return factor @ matrixᵀ, for a block-diagonal factor and a matrix (groups, n, width).
 
-
-def _in_blocks(matrix: Tensor, factor: Tensor) -> Tensor:
-    """Reshape (groups, width, n) to the factor's (groups, blocks, size, n), padding with zeros."""
-    _, blocks, size, _ = factor.shape
-    if missing := blocks * size - matrix.shape[1]:
-        matrix = F.pad(matrix, (0, 0, 0, missing))
-    return matrix.unflatten(1, (blocks, size))
-
-
-def _multiply(factor: Tensor, matrix: Tensor) -> Tensor:
-    """Return factor @ matrix, for a block-diagonal factor and a matrix (groups, width, n)."""
-    if factor.shape[-1] == 1:
-        return factor.flatten(2) * matrix
-    return (factor @ _in_blocks(matrix, factor)).flatten(1, 2)[:, : matrix.shape[1]]
-
-
-def _multiply_rows(matrix: Tensor, factor: Tensor) -> Tensor:
-    """Return matrix @ factor, for a matrix (groups, n, width) and a block-diagonal factor.
-
-    Each block reads a strided view, so the matrix is never copied into its transpose.
+    The matrix and the result are contiguous, and only the order of their elements matters. Two
+    calls multiply from both sides, usually without a copy.
     """
+    groups, blocks, size, _ = factor.shape
+    factor, missing = factor.view(-1, size, size), blocks * size - width
+    if groups == 1 and not missing:
+        return torch.bmm(factor, matrix.as_strided((blocks, size, n), (size, 1, width)))
+    matrix = matrix.view(groups, n, width)
+    matrix = F.pad(matrix, (0, missing)) if missing else matrix
+    product = torch.bmm(factor, matrix.mT.reshape(-1, size, n))
+    return product.view(groups, -1, n)[:, :width].contiguous()
+
+
+def _times_blocks(matrix: Tensor, factor: Tensor) -> Tensor:
+    """Return matrix @ factor, for a matrix (groups, n, width) and a block-diagonal factor."""
     _, blocks, size, _ = factor.shape
     width = matrix.shape[2]
     if missing := blocks * size - width:

@@ -6,50 +6,82 @@ ignored targets, whose amount depends on how a step was cut into batches, theref
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from truestep.optim.thor.factors import FactorSums, add_outer_products, factor_shape
+from truestep._support import private
+from truestep.optim.thor.factors import FactorSums, Shape, Shapes, add_outer_products, factor_shape
 
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 # Patches take the input's memory times the kernel's size, so a batch is unfolded in pieces.
 _PATCH_ELEMENTS = 2**22
 
+BLOCK_SIZE, NARROW_BLOCK_SIZE, FEW_POSITIONS = 128, 32, 512
+"""The block sizes of `block_size="auto"`, and the most positions in a step that get the narrow."""
+
 
 class Layer:
     """A weight that THOR preconditions, and the modules that apply it.
 
-    This class handles `nn.Linear`, and its subclasses the other kinds.
+    This class handles `nn.Linear` and the projections of `nn.MultiheadAttention`. Its subclasses
+    handle the other kinds.
+
+    Attributes:
+        owner, attribute: The first module that holds the weight, and the weight's name in it.
+        part, parts: The layer is this one of so many equal ranges of the weight's rows. A packed
+            input projection has three: the query's, the key's and the value's.
+        modules: The modules whose `forward` is one application of the weight.
     """
 
-    def __init__(self, block_size: int) -> None:
-        self.block_size = block_size
+    def __init__(
+        self, owner: nn.Module, attribute: str = "weight", part: int = 0, parts: int = 1
+    ) -> None:
+        self.owner, self.attribute, self.part, self.parts = owner, attribute, part, parts
         self.modules: list[nn.Module] = []
 
     @property
     def weight(self) -> Tensor:
-        """The layer's weight, looked up each time because sharding replaces the parameters."""
-        return self.modules[0].get_parameter("weight")
+        """The whole parameter, looked up each time because sharding replaces the parameters."""
+        return getattr(self.owner, self.attribute)
 
-    def factor_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the layer's part of the weight."""
+        rows, *others = self.weight.shape
+        return rows // self.parts, *others
+
+    def factor_shapes(self, block_size: int) -> Shapes:
         """Return the shapes (groups, blocks, size, size) of the left and the right factor."""
-        outputs, *inputs = self.weight.shape
-        groups = getattr(self.modules[0], "groups", 1)
+        outputs, *inputs = self.shape
+        groups = getattr(self.owner, "groups", 1)
         return (
-            factor_shape(groups, outputs // groups, self.block_size),
-            factor_shape(groups, math.prod(inputs), self.block_size),
+            factor_shape(groups, outputs // groups, block_size),
+            factor_shape(groups, math.prod(inputs), block_size),
         )
+
+    def narrowed_shapes(self, positions: float) -> Shapes:
+        """Return the factors' shapes under `block_size="auto"`, given the positions in a step.
+
+        Multiplying a gradient by both inverses costs as much as the layer's forward and backward
+        pass over two thirds of a block's size in positions. So with few positions, a factor that
+        needs several blocks anyway gets narrow ones.
+        """
+        left, right = self.factor_shapes(BLOCK_SIZE)
+        if positions > FEW_POSITIONS:
+            return left, right
+        outputs, *inputs = self.shape
+        return _narrowed(left, outputs // left[0]), _narrowed(right, math.prod(inputs))
 
     def has_usual_shapes(self, x: Tensor, output: Tensor) -> bool:
         """Return whether a call's input and output have the shapes that the weight implies.
 
         A subclass of the module may reshape them in its `forward`, and THOR then ignores the call.
         """
-        outputs, inputs = self.weight.shape
+        outputs, inputs = self.shape
         return x.shape[-1:] == (inputs,) and output.shape == (*x.shape[:-1], outputs)
 
     def add(self, sums: FactorSums, module: nn.Module, x: Tensor, gradient: Tensor) -> None:
@@ -70,9 +102,9 @@ class EmbeddingLayer(Layer):
     left factor, in blocks of size 1.
     """
 
-    def factor_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def factor_shapes(self, block_size: int) -> Shapes:
         vocabulary, width = self.weight.shape
-        return factor_shape(1, vocabulary, 1), factor_shape(1, width, self.block_size)
+        return factor_shape(1, vocabulary, 1), factor_shape(1, width, block_size)
 
     def has_usual_shapes(self, x: Tensor, output: Tensor) -> bool:
         return not x.is_floating_point() and output.shape == (*x.shape, self.weight.shape[1])
@@ -92,7 +124,7 @@ class ConvolutionLayer(Layer):
         return (
             x.ndim == output.ndim > len(kernel)
             and x.shape[:channels] == output.shape[:channels]
-            and x.shape[channels] == inputs * getattr(self.modules[0], "groups", 1)
+            and x.shape[channels] == inputs * getattr(self.owner, "groups", 1)
             and output.shape[channels] == outputs
         )
 
@@ -114,9 +146,7 @@ class ConvolutionLayer(Layer):
             add_outer_products(sums.right, masked.view(-1, len(has_gradient)))
 
 
-def find_layers(
-    network: nn.Module, parameters: Iterable[Tensor], block_size: int
-) -> dict[str, Layer]:
+def find_layers(network: nn.Module, parameters: Iterable[Tensor]) -> dict[str, Layer]:
     """Return a `Layer`, by its weight's name, for each supported weight among `parameters`.
 
     Modules of one kind that share a weight pool their sums. An embedding that is tied to a dense
@@ -125,21 +155,46 @@ def find_layers(
     wanted = set(parameters)
     names: dict[Tensor, str] = {p: name for name, p in network.named_parameters()}
     layers: dict[str, Layer] = {}
-    kinds = ((nn.Linear, Layer), (Convolution, ConvolutionLayer), (nn.Embedding, EmbeddingLayer))
-    for module_type, layer_type in kinds:
-        for module in network.modules():
-            # A computed weight (`weight_norm`) is no parameter of the module, and is left out.
-            weight = dict(module.named_parameters(recurse=False)).get("weight")
-            if isinstance(module, module_type) and weight is not None and weight in wanted:
-                layer = layers.setdefault(names[weight], layer_type(block_size))
-                if type(layer) is layer_type:
-                    layer.modules.append(module)
+    kinds: dict[Tensor, tuple[type, int]] = {}
+    for layer in _candidates(network):
+        # A computed weight (`weight_norm`) is no parameter of the module, and is left out.
+        weight = private.parameter_table(layer.owner).get(layer.attribute)
+        kind = type(layer), layer.parts
+        if weight is not None and weight in wanted and kinds.setdefault(weight, kind) == kind:
+            name = names[weight] + (f"[{'qkv'[layer.part]}]" if layer.parts > 1 else "")
+            first = layers.setdefault(name, layer)
+            if not isinstance(layer.owner, nn.MultiheadAttention):
+                first.modules.append(layer.owner)
     return layers
+
+
+def _candidates(network: nn.Module) -> Iterator[Layer]:
+    """Yield a `Layer` for each place in the network that may hold a supported weight."""
+    modules = list(network.modules())
+    yield from (Layer(each) for each in modules if isinstance(each, nn.Linear))
+    for attention in (each for each in modules if isinstance(each, nn.MultiheadAttention)):
+        for part, letter in enumerate("qkv"):
+            yield Layer(attention, "in_proj_weight", part, parts=3)
+            yield Layer(attention, f"{letter}_proj_weight")
+    yield from (ConvolutionLayer(each) for each in modules if isinstance(each, Convolution))
+    yield from (EmbeddingLayer(each) for each in modules if isinstance(each, nn.Embedding))
+
+
+def _narrowed(shape: Shape, width: int) -> Shape:
+    """Return a factor's shape with narrow blocks, unless it is a single block or a diagonal.
+
+    A size that divides `width` is preferred, since it saves padding the gradient at each step.
+    """
+    groups, blocks, size, _ = shape
+    if 1 in (blocks, size):
+        return shape
+    sizes = range(NARROW_BLOCK_SIZE, NARROW_BLOCK_SIZE * 3 // 4 - 1, -1)
+    return factor_shape(groups, width, next((s for s in sizes if width % s == 0), sizes[0]))
 
 
 def _count_positions(sums: FactorSums, columns: Tensor) -> Tensor:
     """Add the number of nonzero columns to `sums.positions`, and return their 0-or-1 mask."""
-    has_gradient = ((columns.amax(0) != 0) | (columns.amin(0) != 0)).float()
+    has_gradient = columns.amax(0).logical_or_(columns.amin(0))
     sums.positions.add_(has_gradient.sum())
     return has_gradient
 

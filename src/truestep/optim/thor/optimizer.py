@@ -1,8 +1,6 @@
 """THOR, a second-order optimizer (Chen et al., AAAI 2021), for any unmodified network."""
 
 import copy
-import dataclasses
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -10,23 +8,27 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.sgd import sgd
 
 from truestep._support import private, shards
 from truestep._support.checks import check_count, check_number
 from truestep._support.private import is_sharded
+from truestep._support.tensors import all_dense_fp32, with_strides_of
 from truestep.errors import InputError
 from truestep.migrations.checkpoints import migrate_thor_state
-from truestep.optim.thor.factors import Curvature, damped_trace
-from truestep.optim.thor.layers import find_layers
+from truestep.optim.backup import WritesLast
+from truestep.optim.thor.factors import Curvature, Shapes
+from truestep.optim.thor.layers import BLOCK_SIZE, Layer, find_layers
 from truestep.optim.thor.recorder import FactorRecorder, full_precision
-from truestep.optim.thor.rules import PublishedRule, RelativeRule
+from truestep.optim.thor.refresh import Refresh
+from truestep.optim.thor.rules import Preconditioned, PublishedRule, RelativeRule
 
 
-class THOR(Optimizer):
+class THOR(Optimizer, WritesLast):
     """A second-order optimizer: momentum on gradients preconditioned by Kronecker factors.
 
     THOR (Chen et al., AAAI 2021) works on an unmodified network. The weight of an `nn.Linear`, a
-    convolution or an `nn.Embedding` moves along
+    convolution, an `nn.Embedding` or a projection of `nn.MultiheadAttention` moves along
 
         (G + √(λ/P) I)⁻¹ ∇ (A + √(λ/P) I)⁻¹ / P
 
@@ -55,6 +57,8 @@ class THOR(Optimizer):
         refresh_steps: The number of updates between refreshes, at which the factors are measured.
             The first update is a refresh.
         block_size: The largest size of the diagonal blocks that are kept of each factor, in fp32.
+            "auto" is 128, but a wider factor gets blocks of 32 if the layer's first measured step
+            applies the weight at most 512 times. The published update has 128 throughout.
         factor_decay: The share of a running factor that a refresh keeps. "auto" is n / (n + 8) at
             refresh n, up to 0.9, or 0.9 throughout under the published update.
         kl_clip: Anything but "auto" selects the published update, with plain momentum, and plain
@@ -76,7 +80,7 @@ class THOR(Optimizer):
         params: ParamsT | None = None,
         damping: float | Callable[[int], float] | Literal["auto"] = "auto",
         refresh_steps: int = 10,
-        block_size: int = 128,
+        block_size: int | Literal["auto"] = "auto",
         factor_decay: float | Literal["auto"] = "auto",
         kl_clip: float | Literal["auto"] | None = "auto",
         invert_above: float = 0.01,
@@ -95,7 +99,8 @@ class THOR(Optimizer):
         if factor_decay != "auto":
             check_number("factor_decay", factor_decay, least=0, below=1)
         check_count("refresh_steps", refresh_steps)
-        check_count("block_size", block_size)
+        if block_size != "auto":
+            check_count("block_size", block_size)
         if kl_clip not in (None, "auto"):
             check_number("kl_clip", kl_clip, above=0)
         if freeze_below > invert_above:
@@ -104,6 +109,7 @@ class THOR(Optimizer):
             )
         self.damping = damping
         self.refresh_steps = refresh_steps
+        self._block_size = block_size
         self.factor_decay = factor_decay
         self.kl_clip = kl_clip
         self.invert_above = invert_above
@@ -118,14 +124,14 @@ class THOR(Optimizer):
             for number, group in enumerate(self.param_groups)
             for index, p in enumerate(group["params"])
         }
-        self._layers = find_layers(network, positions, block_size)
+        self._layers = find_layers(network, positions)
         # Weights are found again by their position in `param_groups`, because a trainer may
         # replace them there with shards or fp32 master copies.
         self._group_and_index = {
             name: positions[layer.weight] for name, layer in self._layers.items()
         }
         self._curvatures: dict[str, Curvature] = {}
-        self._recorder = FactorRecorder(self._layers)
+        self._recorder = FactorRecorder(network, self._layers)
         self._recorder.attach()
         self._in_plain_loop = True
         self._choose_watched_layers()
@@ -174,23 +180,28 @@ class THOR(Optimizer):
                 sum_over_ranks(self._recorder.sums_of(name).flat)
         if applied:
             self._refresh(items)
-        self._recorder.sums.clear()
+        self._recorder.clear()
 
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return the closure's loss, if any.
 
         Args:
             closure: An optional function that computes the loss and its gradients again.
         """
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        self._refresh()
-        directions = self._precondition()
-        for group in self.param_groups:
-            for params in shards.by_mesh(p for p in group["params"] if p.grad is not None):
-                directions |= self._without_factors([p for p in params if p not in directions])
-                self._apply_momentum(params, [directions.pop(p) for p in params], group)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._refresh()
+            preconditioned = self._precondition()
+            updates = [
+                (params, self._directions(params, preconditioned), self._velocities(params), group)
+                for group in self.param_groups
+                for params in shards.by_mesh(p for p in group["params"] if p.grad is not None)
+            ]
+            for update in updates:
+                self._apply_momentum(*update)
         self._updates += 1
         self._choose_watched_layers()
         return loss
@@ -202,7 +213,7 @@ class THOR(Optimizer):
             set_to_none: Whether to set the gradients to None rather than to zero.
         """
         super().zero_grad(set_to_none)
-        self._recorder.sums.clear()
+        self._recorder.clear()
 
     def state_dict(self) -> dict[str, Any]:
         """Return PyTorch's optimizer state, with the factors, the update count and `kl_clip`."""
@@ -216,15 +227,15 @@ class THOR(Optimizer):
         A `kl_clip` of "auto" is replaced by the saved value, for which the rate was chosen.
 
         Args:
-            state_dict: What `state_dict` returned, for the same network and `block_size`.
+            state_dict: What `state_dict` returned, for the same network. Unless `block_size` is
+                "auto", it must be the saved one.
         """
         if "curvatures" not in state_dict:
             raise InputError("This optimizer state has no factors, so THOR didn't save it.")
         saved = state_dict["curvatures"]
         curvatures = {name: Curvature(**copy.deepcopy(each)) for name, each in saved.items()}
         for name, each in curvatures.items():
-            shapes = each.left.shape, each.right.shape
-            if name not in self._layers or shapes != self._layers[name].factor_shapes():
+            if name not in self._layers or not self._fits(self._layers[name], each.shapes):
                 raise InputError(
                     f"THOR's saved factors of {name!r} don't fit. Use the network and the "
                     "block_size that they were saved with."
@@ -234,12 +245,17 @@ class THOR(Optimizer):
         if self.kl_clip == "auto":
             self.kl_clip = migrate_thor_state(state_dict)["kl_clip"]
         self._updates, self._curvatures = state_dict["updates"], curvatures
-        self._recorder.sums.clear()
+        self._recorder.clear()
         self._choose_watched_layers()
 
     @property
     def _rule(self) -> RelativeRule | PublishedRule:
         return RelativeRule() if self.kl_clip == "auto" else PublishedRule(self.kl_clip)
+
+    def _fits(self, layer: Layer, shapes: Shapes) -> bool:
+        """Return whether saved factors of these shapes are for this layer and `block_size`."""
+        sizes = [each[-1] if self._block_size == "auto" else self._block_size for each in shapes]
+        return all(layer.factor_shapes(sizes[side])[side] == shapes[side] for side in (0, 1))
 
     def _restore_mean_squares(self, state_dict: dict[str, Any]) -> None:
         """Load RMSprop's mean squares again in their saved dtype.
@@ -256,7 +272,7 @@ class THOR(Optimizer):
         if self._in_plain_loop:
             self._in_plain_loop = False
             self._recorder.detach()
-            self._recorder.sums.clear()
+            self._recorder.clear()
 
     def _choose_watched_layers(self) -> None:
         """Choose the layers whose inputs and gradients the next step records, to update factors.
@@ -264,9 +280,15 @@ class THOR(Optimizer):
         Every `refresh_steps` updates, that is each layer which `freeze_below` has not frozen. In
         other steps it is none.
         """
-        due = self._updates % self.refresh_steps == 0
-        frozen = {name for name, each in self._curvatures.items() if each.frozen}
-        self._recorder.watched = self._layers.keys() - frozen if due else set()
+        watched = {}
+        if self._updates % self.refresh_steps == 0:
+            size = BLOCK_SIZE if self._block_size == "auto" else self._block_size
+            for name, layer in self._layers.items():
+                if (old := self._curvatures.get(name)) is None:
+                    watched[name] = layer.factor_shapes(size)
+                elif not old.frozen:
+                    watched[name] = old.shapes
+        self._recorder.watched = watched
 
     def _current_damping(self) -> float | None:
         """Return λ for this update, or None for a damping in proportion to each factor."""
@@ -281,83 +303,120 @@ class THOR(Optimizer):
         `items` is how many items the step's mean loss covers. By default it is the layer's batch
         size.
         """
-        while self._recorder.sums:
-            name, sums = self._recorder.sums.popitem()
-            if not sums.positions:
-                continue
-            left, right = sums.factors(float(sums.examples if items is None else items))
-            # Outer products can overflow although the gradients are finite. Keep the old factors.
-            if left.isfinite().all() and right.isfinite().all():
-                self._curvatures[name] = self._refreshed(name, left, right)
-
-    def _refreshed(self, name: str, left: Tensor, right: Tensor) -> Curvature:
-        """Return the layer's curvature with newly measured factors averaged in.
-
-        The inverses are computed again only if the trace has changed by at least `invert_above`.
-        """
-        damping, size = self._current_damping(), self._layers[name].weight.numel()
-        if name not in self._curvatures:
-            return Curvature.of(left, right, damping, size)
-        old = self._curvatures[name].to(left.device)
+        if not self._recorder.sums:
+            return
         if (decay := self.factor_decay) == "auto":
             decay = self._rule.factor_decay(self._updates // self.refresh_steps)
-        left.lerp_(old.left, decay)
-        right.lerp_(old.right, decay)
-        trace = damped_trace(left, right, damping, size)
-        change = abs(trace / old.inverted_trace - 1) if old.inverted_trace else math.inf
-        if change >= self.invert_above:
-            return Curvature.of(left, right, damping, size)
-        return dataclasses.replace(old, left=left, right=right, frozen=change < self.freeze_below)
+        refresh = Refresh(
+            self._layers,
+            self._curvatures,
+            self._current_damping(),
+            decay,
+            self._block_size == "auto" and self._rule.narrows_blocks,
+            self.invert_above,
+            self.freeze_below,
+        )
+        self._curvatures = self._curvatures | refresh(self._recorder.sums, items)
+        self._recorder.clear()
 
-    def _precondition(self) -> dict[Tensor, Tensor]:
-        """Return the step's direction for each weight that has both factors and a gradient."""
-        rule, directions, measures = self._rule, {}, []
-        for name, (number, index) in self._group_and_index.items():
-            weight, lr = self.param_groups[number]["params"][index], self.param_groups[number]["lr"]
-            if weight.grad is None or name not in self._curvatures:
-                continue
-            gradient = _as_full_tensor(weight.grad)
-            curvature = self._curvatures[name] = self._curvatures[name].to(gradient.device)
-            with full_precision(gradient.device):
-                direction = curvature.precondition(gradient)
-                measures.append(rule.measure(direction, gradient, weight, lr))
-            directions[weight] = _shard_like(weight, direction)
-        rule.set_lengths(list(directions.values()), measures)
+    def _precondition(self) -> dict[Tensor, list[Tensor | None]]:
+        """Return the step's directions for each weight that has both factors and a gradient.
+
+        A weight has a list with the direction of each of its parts, or None for a part without
+        factors. Only a packed input projection has several parts, and their directions are whole.
+        """
+        rule, results = self._rule, []
+        directions: dict[Tensor, list[Tensor | None]] = {}
+        with full_precision():
+            for name, (number, index) in self._group_and_index.items():
+                group, layer = self.param_groups[number], self._layers[name]
+                weight = part = group["params"][index]
+                if weight.grad is None or name not in self._curvatures:
+                    continue
+                gradient = _as_full_tensor(weight.grad)
+                if layer.parts > 1:
+                    gradient = gradient.chunk(layer.parts)[layer.part]
+                    part = shards.whole(weight).chunk(layer.parts)[layer.part]
+                curvature = self._curvatures[name] = self._curvatures[name].to(gradient.device)
+                whole = curvature.precondition(gradient)
+                measure = rule.measure(whole, gradient, group["lr"])
+                direction = _shard_like(part, whole)
+                results.append(Preconditioned(direction, part, measure))
+                directions.setdefault(weight, [None] * layer.parts)[layer.part] = direction
+            rule.set_lengths(results)
         return directions
 
-    def _without_factors(self, params: list[Any]) -> dict[Tensor, Tensor]:
-        """Return the update direction of each parameter that has no Kronecker factors.
+    def _directions(
+        self, params: list[Any], preconditioned: dict[Tensor, list[Any]]
+    ) -> list[Tensor]:
+        """Return the update direction of each parameter. All must be on one device mesh.
 
-        That is RMSprop's, or the plain gradient with `kl_clip`. All must be on one device mesh.
+        What has no Kronecker factors follows RMSprop, or the plain gradient with `kl_clip`.
         """
-        gradients, states = [p.grad for p in params], [self.state[p] for p in params]
-        directions = self._rule.without_factors(gradients, states) if params else []
-        return dict(zip(params, directions, strict=True))
+        parts = [preconditioned.pop(p, [None]) for p in params]
+        lacking = [i for i, each in enumerate(parts) if any(part is None for part in each)]
+        if lacking:
+            gradients = [params[i].grad for i in lacking]
+            gradients = [each.to_dense() if each.is_sparse else each for each in gradients]
+            plain = self._rule.without_factors(gradients, [self.state[params[i]] for i in lacking])
+            for i, direction in zip(lacking, plain, strict=True):
+                if all(part is None for part in parts[i]):
+                    parts[i] = [direction]
+                else:
+                    pairs = zip(parts[i], shards.whole(direction).chunk(len(parts[i])), strict=True)
+                    parts[i] = [other if part is None else part for part, other in pairs]
+        return [
+            each[0] if len(each) == 1 else _shard_like(p, torch.cat(each))
+            for p, each in zip(params, parts, strict=True)
+        ]
+
+    def _velocities(self, params: list[Tensor]) -> list[Tensor]:
+        """Return the parameters' momentum buffers, laid out like them and starting at zero."""
+        states = [self.state[p] for p in params]
+        for p, state in zip(params, states, strict=True):
+            if "momentum_buffer" not in state:
+                state["momentum_buffer"] = torch.zeros_like(p)
+            elif not is_sharded(p):
+                state["momentum_buffer"] = with_strides_of(state["momentum_buffer"], p)
+        return [state["momentum_buffer"] for state in states]
 
     def _apply_momentum(
-        self, params: list[Tensor], directions: list[Tensor], group: dict[str, Any]
+        self,
+        params: list[Tensor],
+        directions: list[Tensor],
+        velocities: list[Any],
+        group: dict[str, Any],
     ) -> None:
         """Update `params` in place along `directions`, with weight decay and momentum."""
-        for p in params:
-            if "momentum_buffer" not in self.state[p]:
-                self.state[p]["momentum_buffer"] = torch.zeros_like(p)
-        velocities = [self.state[p]["momentum_buffer"] for p in params]
-        lr, momentum, decay = float(group["lr"]), group["momentum"], group["weight_decay"]
-        private.foreach_mul_(velocities, momentum)
-        private.foreach_add_(velocities, directions)
-        if decay:
-            private.foreach_add_(velocities, params, alpha=decay)
-        if self._rule.nesterov:
-            if decay:
-                private.foreach_mul_(params, 1 - lr * decay)
-            private.foreach_add_(params, directions, alpha=-lr)
-            lr *= momentum
-        private.foreach_add_(params, velocities, alpha=-lr)
+        # A trainer learns of writes from the version counters, which the fused kernel leaves alone.
+        torch.autograd.graph.increment_version(params + velocities)
+        options = {key: group[key] for key in ("weight_decay", "momentum")}
+        options |= {"lr": float(group["lr"]), "nesterov": self._rule.nesterov}
+        options |= {"dampening": 0.0, "maximize": False}
+        if _has_fused_kernel(params + directions + velocities):
+            directions = list(map(with_strides_of, directions, params))
+            velocities = velocities if group["momentum"] else []
+            private.fused_sgd_(params, directions, velocities, is_first_step=False, **options)
+        else:
+            sgd(params, directions, velocities, foreach=True, **options)
+
+
+def _has_fused_kernel(tensors: list[Tensor]) -> bool:
+    """Return whether fused SGD takes these tensors, which are all sharded or all whole."""
+    first = tensors[0]
+    return (
+        (first.is_cpu or first.is_cuda)
+        and not is_sharded(first)
+        and all_dense_fp32(tensors)
+        and len({each.device for each in tensors}) == 1
+    )
 
 
 def _as_full_tensor(gradient: Any) -> Tensor:
     """Return a sharded or sparse gradient as a whole, dense tensor."""
-    return shards.whole(gradient) if is_sharded(gradient) else gradient.to_dense()
+    if gradient.is_sparse:
+        return gradient.to_dense()
+    return shards.whole(gradient) if is_sharded(gradient) else gradient
 
 
 def _shard_like(weight: Any, whole: Tensor) -> Tensor:
