@@ -37,6 +37,7 @@ NEW_DEFAULTS = {
     "truestep": {
         "Checkpoint: the default of every_minutes was None, and is 10",
         "create_trainer: the default of seed was 0, and is None",
+        "THOR: the default of block_size was 128, and is 'auto'",
         "THOR: the default of damping was 0.003, and is 'auto'",
         "THOR: the default of factor_decay was 0.9, and is 'auto'",
         "THOR: the default of kl_clip was 0.001, and is 'auto'",
@@ -44,6 +45,7 @@ NEW_DEFAULTS = {
     "every recipe": {"the default of checkpoint.every_minutes was null, and is 10"},
     "thor": {
         "the default of lr was 0.003, and is 0.01",
+        'the default of thor.block_size was 128, and is "auto"',
         'the default of thor.damping was 0.003, and is "auto"',
         'the default of thor.factor_decay was 0.9, and is "auto"',
         'the default of thor.kl_clip was 0.001, and is "auto"',

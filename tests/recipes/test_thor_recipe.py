@@ -6,6 +6,7 @@ from support.command import refusal, summary, truestep
 from support.picture_folders import write_splits
 from truestep.recipes.common.files import RunFiles
 from truestep.recipes.config.given import Given
+from truestep.recipes.runner.plan import make_plan
 from truestep.recipes.thor import Thor
 
 SMALL = ("image_size=8", "batch_size=8", "pad=1", "thor.refresh_steps=2", "thor.damping_decay=0.1")
@@ -45,6 +46,30 @@ def test_the_preset_has_the_published_schedules(tmp_path):
     assert optimizer.damping(50039) == pytest.approx(0.0261)
     assert optimizer.refresh_steps == 834
     assert [group["weight_decay"] for group in optimizer.param_groups] == [5e-4, 0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "rate"),
+    [
+        ([], 0.01),
+        (["optimizer=adamw"], 0.001),
+        (["optimizer=SGD"], 0.001),
+        (["optimizer=sgd", "lr=0.01"], 0.01),
+        (["preset=resnet50"], 0.045),
+    ],
+)
+def test_only_thor_gets_the_recipes_rate(keys, rate):
+    assert make_plan("thor", keys).settings.lr == rate
+
+
+def test_a_released_run_keeps_its_blocks_and_the_rate_that_another_optimizer_got(tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text(
+        "{recipe: thor, format_version: 1, edition: 4, optimizer: sgd, lr: 0.01, "
+        "thor: {block_size: 128}}"
+    )
+    settings = make_plan("thor", ["optimizer=sgd"], run_config=config).settings
+    assert (settings.lr, settings.thor.block_size) == (0.01, 128)
 
 
 def test_another_optimizer_is_told_that_thors_keys_are_idle():

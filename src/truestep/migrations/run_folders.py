@@ -150,9 +150,11 @@ def migrate_config(config: Mapping[str, Any], data: Path | None = None) -> dict[
     if config.get("format_version") != 1:
         return dict(config)
     edition, defaults = _edition(config), _picked(config, "split_on_oom")
-    if edition < 4 and _THOR in config:
-        curvature = _picked(config["thor"], "damping", "factor_decay", "kl_clip")
-        defaults |= _picked(config, "lr") | {"thor": curvature}
+    if _THOR in config:
+        rule = ("damping", "factor_decay", "kl_clip") if edition < 4 else ()
+        defaults["thor"] = _picked(config["thor"], "block_size", *rule)
+        if edition < 4 or config.get("optimizer") != "thor":
+            defaults |= _picked(config, "lr")
     if edition == 1:
         defaults |= _first_edition_values(config, _data_folder(config, data))
     if edition > 1 and _TRANSLATE in config:

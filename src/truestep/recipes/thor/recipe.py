@@ -4,8 +4,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 import truestep as ts
-from truestep.recipes.classify import Classify
-from truestep.recipes.thor.settings import FIXED_DAMPING, PRESETS, ThorSettings
+from truestep.recipes.classify import Classify, ClassifySettings
+from truestep.recipes.config.given import Given
+from truestep.recipes.config.settings import Settings
+from truestep.recipes.thor.settings import FIXED_DAMPING, PRESETS, THOR_RATE, ThorSettings
 
 
 class Thor(Classify[ThorSettings]):
@@ -16,6 +18,16 @@ class Thor(Classify[ThorSettings]):
     changeable = Classify.changeable | {"decay_epochs"}
 
     optimizer: ts.THOR | None = None
+
+    @classmethod
+    def resolve(cls, given: Given) -> Settings:
+        """Validate the keys. Without an `lr`, another optimizer gets the rate of `classify`."""
+        settings = super().resolve(given)
+        assert isinstance(settings, ThorSettings)
+        has_thors_rate = "lr" not in settings.model_fields_set and settings.lr == THOR_RATE
+        if settings.optimizer == "thor" or not has_thors_rate:
+            return settings
+        return settings.model_copy(update={"lr": ClassifySettings.model_fields["lr"].default})
 
     def build_optimizer(self, network: nn.Module) -> Optimizer:
         settings = self.settings

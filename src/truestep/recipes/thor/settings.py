@@ -10,7 +10,7 @@ from truestep.recipes.classify.settings import OptimizerName
 from truestep.recipes.config.settings import Section, Size, defaults_of
 
 _THOR = defaults_of(ts.THOR)
-FIXED_DAMPING = 0.003
+FIXED_DAMPING, THOR_RATE = 0.003, 0.01
 
 
 class CurvatureSettings(Section):
@@ -22,8 +22,8 @@ class CurvatureSettings(Section):
     """The damping is multiplied by this every ten epochs. Below 1, damping=auto starts at 0.003."""
     refresh_steps: PositiveInt = _THOR["refresh_steps"]
     """The number of updates between measurements of the Kronecker factors."""
-    block_size: Annotated[int, Field(ge=1, le=8192)] = _THOR["block_size"]
-    """The largest diagonal block that is kept of each factor."""
+    block_size: Annotated[int, Field(ge=1, le=8192)] | Literal["auto"] = _THOR["block_size"]
+    """The largest diagonal block that is kept of each factor. auto is 128, or 32 to save time."""
     factor_decay: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = _THOR["factor_decay"]
     """The share of a running factor that a refresh keeps. auto rises to 0.9."""
     kl_clip: PositiveFloat | Literal["auto"] | None = _THOR["kl_clip"]
@@ -49,7 +49,8 @@ class ThorSettings(ClassifySettings):
     model: str = "cnn"
     crop: Literal["resized", "pad"] = "pad"
     batch_size: Size = 128
-    lr: PositiveFloat = 0.01
+    lr: PositiveFloat = THOR_RATE
+    """The peak learning rate. With another optimizer than thor, its default is that of classify."""
 
     optimizer: Literal["thor", OptimizerName] = "thor"  # type: ignore[assignment]
     """The optimizer: thor, or any optimizer of `classify`."""
