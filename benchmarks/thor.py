@@ -4,9 +4,12 @@ Every run warms up for a twentieth of its steps, and follows a cosine to zero at
 a job's optimizers runs at its full length and at half of it. At each, its rate is the best of
 four on seed 0, which the other seeds then use. A seed's target is the best score of momentum's
 full run on that seed. Times leave out the validations.
+
+--no-search runs only the rates that won in the published results.
 """
 
 import functools
+import json
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -23,13 +26,13 @@ from torch.optim import Optimizer
 
 import truestep as ts
 from benchmarks import thor_jobs
-from benchmarks.measuring import argument_parser, print_table, save, say
+from benchmarks.measuring import RESULTS, argument_parser, print_table, save, say
 from benchmarks.thor_jobs import Job
 
 SEEDS, VALIDATIONS = 3, 20
 """The latter in a run of the full length."""
 
-LENGTHS = 1.0, 0.5
+LENGTHS, RATE_FACTORS = (1.0, 0.5), (1, 2, 4, 8)
 
 
 def _muon(network: nn.Module, lr: float) -> Optimizer:
@@ -131,14 +134,25 @@ def train(job: Job, name: str, full: int, length: float, lr: float, seed: int) -
     return run
 
 
+def published_rates(job_name: str) -> dict[str, float]:
+    """The winning rates in the published results, by "OPTIMIZER LENGTH"."""
+    results = json.loads((RESULTS / f"thor-{job_name}.json").read_bytes())
+    return {key: own[-1]["lr"] for key, own in results.items() if key != "machine"}
+
+
 def contest(
-    job: Job, lowest_rates: dict[str, float], full: int, seeds: int
+    job: Job, lowest_rates: dict[str, float], chosen: dict[str, float], full: int, seeds: int
 ) -> dict[Any, list[Run]]:
-    """By optimizer and length: the rates that lost, and then the best rate's run on each seed."""
+    """By optimizer and length: the rates that lost, and then the best rate's run on each seed.
+
+    Where `chosen` has a rate, no other is tried.
+    """
     runs = {}
     for length in LENGTHS:
         for name, lowest in lowest_rates.items():
-            trials = [train(job, name, full, length, lowest * 2**i, 0) for i in range(4)]
+            rate = chosen.get(f"{name} {length}")
+            rates = [rate] if rate else [lowest * factor for factor in RATE_FACTORS]
+            trials = [train(job, name, full, length, lr, 0) for lr in rates]
             runs[name, length] = sorted(trials, key=lambda run: job.merit(run.best(job).score))
     for seed in range(1, seeds):  # Seed by seed, so that the machine's drift falls on all alike.
         for (name, length), own in runs.items():
@@ -146,10 +160,12 @@ def contest(
     return runs
 
 
-def rows(job: Job, runs: dict[Any, list[Run]], seeds: int) -> Iterator[list[object]]:
+def rows(
+    job: Job, lowest_rates: dict[str, float], runs: dict[Any, list[Run]], seeds: int
+) -> Iterator[list[object]]:
     targets = [run.best(job) for run in runs["momentum", 1.0][-seeds:]]
     for (name, length), own in runs.items():
-        chosen, rates = own[-seeds:], sorted(run.lr for run in own)
+        chosen, rates = own[-seeds:], [lowest_rates[name] * factor for factor in RATE_FACTORS]
         pairs = [(r.first_to_reach(job, t.score), t) for r, t in zip(chosen, targets, strict=True)]
         ratios = [
             ", ".join(
@@ -174,6 +190,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--seeds", type=int, default=SEEDS)
     parser.add_argument("--scale", type=float, default=1.0, help="times the steps")
+    parser.add_argument("--no-search", action="store_true", help="use the published rates")
     options = parser.parse_args(arguments)
     folders = {name: vars(options)[JOBS[name].data] for name in options.jobs}
     jobs = {name: JOBS[name].read(folder) for name, folder in folders.items() if folder}
@@ -184,10 +201,11 @@ def main(arguments: list[str] | None = None) -> None:
     in_fp32 = functools.partial(timm.optim.muon.zeropower_via_newtonschulz, dtype=torch.float32)
     for name, job in jobs.items():
         full = max(round(job.epochs * len(job.train) * options.scale), VALIDATIONS)
+        lowest, chosen = JOBS[name].lowest_rates, published_rates(name) if options.no_search else {}
         with mock.patch("timm.optim.muon.zeropower_via_newtonschulz", in_fp32):
-            runs = contest(job, JOBS[name].lowest_rates, full, options.seeds)
+            runs = contest(job, lowest, chosen, full, options.seeds)
         headings = [name, "Steps", "Rate", f"Best {job.score}", "Steps, x", "Time, x", "ms a step"]
-        print_table(headings, rows(job, runs, options.seeds))
+        print_table(headings, rows(job, lowest, runs, options.seeds))
         print("* is the lowest or the highest rate that was tried.")
         results = {f"{n} {length}": list(map(asdict, own)) for (n, length), own in runs.items()}
         whole = (options.scale, options.seeds) == (1, SEEDS)
