@@ -13,7 +13,7 @@ from PIL import Image
 
 from support.command import refusal, summary, truestep
 from support.foreign_files import write_image_records
-from support.picture_folders import TINY, write_classes
+from support.picture_folders import TINY, write_classes, write_splits
 from support.readers import started, unread
 from truestep.errors import InputError
 from truestep.recipes.common.files import RunFiles
@@ -113,11 +113,13 @@ def test_a_released_run_scores_no_training_row_in_any_order(tmp_path):
     assert json.loads((run / "files/holdout.json").read_text()) == held
 
 
-def test_items_that_were_trained_on_do_not_replace_a_lost_holdout(tmp_path):
-    data = write_classes(tmp_path / "data", 10)
+@pytest.mark.parametrize("write", [write_classes, write_splits])
+def test_items_that_were_trained_on_do_not_replace_lost_validation_items(write, tmp_path):
+    data = write(tmp_path / "data", 10)
     for path in started("classify", data, tmp_path / "files").splits.val.paths:
         Path(path).unlink()
-    with pytest.raises(InputError, match="none of the items that this run held out"):
+    shutil.rmtree(data / "val", ignore_errors=True)
+    with pytest.raises(InputError, match="none of the items that this run validates on"):
         started("classify", data, tmp_path / "files")
 
 

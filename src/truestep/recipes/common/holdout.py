@@ -109,14 +109,16 @@ class Holdout:
         with the same name go together.
         """
         self.remember(names, contents)
+        # Rank 0 writes the list before the sample, so the other ranks look in the opposite order.
+        has_sample = self._files and self._files.has(SAMPLE_FILE_NAME)
         kept = self._files and self._files.read_json(FILE_NAME)
         if not kept and self._files and self._files.holdout_rule:
             kept = self._names = sorted(self._files.holdout_rule(names))
         if held := self._renamed(names, contents):
             self._names = sorted(names[index] for index in held)
         elif not (held := _listed_indices(names, set(kept or ()))):
-            if kept:
-                self._refuse_trained(kept, names, contents)
+            if kept or has_sample:
+                self._refuse_trained(kept or [], names, contents)
             self._names = sorted({names[index] for index in first_choice()})
             held = _listed_indices(names, set(self._names))
         if contents:
@@ -136,11 +138,10 @@ class Holdout:
             is_trained = all(name.rpartition("/")[2] in present for name in kept)
         if is_trained:
             raise InputError(
-                f"the data has none of the items that this run held out, such as {kept[0]!r}, so "
-                "items that it has trained on would be scored. Put them back under these names, "
-                "or add a validation split."
+                "the data has none of the items that this run validates on, so items that it has "
+                "trained on would be scored. Put those back under their names, or add a val split."
             )
-        logger.info("The data has none of the items that this run held out, so others are chosen.")
+        logger.info("The data has none of the run's validation items, so others are chosen.")
 
     def _renamed(self, names: Sequence[str], contents: Contents) -> set[int]:
         """Return the indices of the held-out items if any of them has another name, or else none.
