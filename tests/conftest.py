@@ -8,7 +8,6 @@ import shutil
 import signal
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -149,11 +148,3 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs third-party data that is not part of the project")
     return SHARED
-
-
-@pytest.fixture
-def sleep_clock(monkeypatch):
-    """Makes `time.perf_counter` a clock that only `time.sleep` advances."""
-    now = [0.0]
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(time, "sleep", lambda seconds: now.__setitem__(0, now[0] + seconds))

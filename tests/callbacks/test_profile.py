@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import truestep as ts
 from support import ranks, simulated, tiny
 from support.logged_runs import Crash, CrashAt, read_rows
-from support.profiled import NAP, Sleeps, figures_in, on_a_rank
+from support.profiled import NAP, Sleeps, figures_in, on_a_rank, only_sleeps_take_time
 from truestep.callbacks import progress
 from truestep.devices.peaks import known_tflops
 
@@ -37,7 +37,8 @@ def take_steps(trainer, loop, batches, callbacks, eval_data=None):
 
 @pytest.mark.parametrize("loop", ["train", "running"])
 @pytest.mark.parametrize("steps", [(1, 3), (3, 5)])
-def test_each_planted_sleep_is_in_its_part_and_layer(loop, steps, sleep_clock, tmp_path):
+@only_sleeps_take_time()
+def test_each_planted_sleep_is_in_its_part_and_layer(loop, steps, tmp_path):
     class Slow(list):
         def __iter__(self):
             for batch in super().__iter__():
@@ -96,7 +97,7 @@ class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
         self.up = nn.ConvTranspose1d(1, 4, 2, stride=2)
-        self.attention = nn.MultiheadAttention(12, 2, batch_first=True)
+        self.attention = nn.MultiheadAttention(12, 3, batch_first=True)
         self.lstm = nn.LSTM(12, 4, batch_first=True)
 
     def forward(self, x):
@@ -105,14 +106,15 @@ class Mixed(nn.Module):
         return self.lstm(x, (x[None, :, 0, :4], x[None, :, 1, :4]))[0][:, -1]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("recomputed", [False, "attention"])
-def test_flops_are_those_of_plain_products(recomputed, tmp_path, monkeypatch):
+def test_flops_are_those_of_plain_products(recomputed, device, tmp_path, monkeypatch):
     network, batches = Mixed(), tiny.batches(2)
-    trainer = tiny.trainer_for(network, activation_checkpointing=recomputed)
+    trainer = tiny.trainer_for(network, activation_checkpointing=recomputed, device=device)
     trainer.train(1, batches, callbacks=[ts.Profile(tmp_path, (2, 2))])
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        F.cross_entropy(network(batches[0][0]), batches[0][1]).backward()
+        F.cross_entropy(network.cpu()(batches[0][0]), batches[0][1]).backward()
     assert figures_in(tmp_path)["flops_per_step"] == counter.get_total_flops()
 
 
@@ -183,7 +185,7 @@ def test_each_rank_is_profiled_and_a_wait_after_backward_is_reduce(tmp_path):
         tiny.assert_identical(profiled, plain)
     first, second = figures_in(tmp_path), figures_in(tmp_path, "profile-1.json")
     assert first["flops_per_step"] == second["flops_per_step"] == 2 * MLP_FLOPS
-    assert second["seconds"]["reduce"] >= NAP
+    assert [second["seconds"][part] for part in ("backward", "reduce")] == [0, pytest.approx(NAP)]
     assert (tmp_path / first["trace"]).exists() and second["trace"] == "trace-1.json"
 
 
@@ -205,7 +207,8 @@ def test_on_a_gpu_the_seconds_and_the_memory_are_the_devices(sink, tmp_path):
         assert figures["layers"][0] == pytest.approx(slowest)
 
 
-def test_the_bar_and_the_log_show_items_memory_and_mfu(tmp_path, sleep_clock, capsys, monkeypatch):
+@only_sleeps_take_time()
+def test_the_bar_and_the_log_show_items_memory_and_mfu(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(progress, "LINE_SECONDS", 0)
     network = nn.Sequential(Sleeps("forward"), *tiny.mlp(), nn.Unflatten(1, (2, 2)))
     batches = [(x, (x[:, :2] > 0).long()) for x, _ in [*tiny.batches(2), *tiny.batches(1, 4)]]

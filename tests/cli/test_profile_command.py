@@ -10,6 +10,7 @@ import torch
 
 import truestep as ts
 from support.command import refusal, truestep
+from support.profiled import only_sleeps_take_time
 from truestep.devices import Device
 from truestep.explain.advice import advice
 
@@ -66,7 +67,8 @@ def home(tmp_path, monkeypatch):
     sys.modules.pop("planted", None)
 
 
-def test_a_slow_layer_is_named_and_only_the_profile_is_written(home, sleep_clock):
+@only_sleeps_take_time()
+def test_a_slow_layer_is_named_and_only_the_profile_is_written(home):
     shown = truestep("profile", RECIPE, "peak_tflops=1e-9", "--steps", 2).out
     assert shown.startswith("Steps 6 to 7 on cpu: 20.00 ms a step\n200 samples/s, 8 FLOP a step, ")
     assert "MFU 40.0%" in shown
@@ -79,7 +81,8 @@ def test_a_slow_layer_is_named_and_only_the_profile_is_written(home, sleep_clock
     assert written == {trace, trace.with_name("profile.json")}
 
 
-def test_a_slow_loader_is_named_even_in_a_short_run(sleep_clock):
+@only_sleeps_take_time()
+def test_a_slow_loader_is_named_even_in_a_short_run():
     shown = truestep("profile", RECIPE, "slow=loader", "epochs=3", "--out", "here").out
     assert shown.startswith("Steps 2 to 3 ")
     assert re.search(r"help: workers=\d+\n  The step waits for its data 100%", shown)

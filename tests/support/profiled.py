@@ -1,7 +1,9 @@
 """Runs with a `Profile`, and sleeps that are planted in them."""
 
+import contextlib
 import json
 import time
+from unittest import mock
 
 import torch
 from torch import nn
@@ -31,6 +33,18 @@ class Sleeps(nn.Module):
         return copy
 
 
+@contextlib.contextmanager
+def only_sleeps_take_time():
+    """Makes `time.perf_counter` a clock that only `time.sleep` advances."""
+    now = [0.0]
+
+    def sleep(seconds):
+        now[0] += seconds
+
+    with mock.patch.multiple(time, perf_counter=lambda: now[0], sleep=sleep):
+        yield
+
+
 def figures_in(folder, name="profile.json"):
     return json.loads((folder / name).read_text())
 
@@ -42,6 +56,7 @@ def on_a_rank(folder):
         network = tiny.mlp(batchnorm=True, dropout=0.2)
         network.append(Sleeps("reduce"))
         trainer = tiny.trainer_for(network, strategy=ts.DataParallel(bucket_mb=1e-5))
-        trainer.train(1, tiny.batches(8), callbacks=callbacks)
+        with only_sleeps_take_time():
+            trainer.train(1, tiny.batches(8), callbacks=callbacks)
         weights.append(torch.nn.utils.parameters_to_vector(network.parameters()).detach())
     return weights

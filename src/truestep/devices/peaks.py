@@ -3,11 +3,13 @@
 import re
 
 _TFLOPS = {
-    "B200": 2250,
+    "GB[23]00": 2500,
+    "B[23]00": 2250,
     "H[12]00 NVL": 835,
     "H100 PCIe": 756,
     "H100|G?H200": 989,
     "A100|A800": 312,
+    "RTX A6000": 155,
     "A40": 150,
     "A10": 125,
     "L40S": 362,
@@ -17,6 +19,8 @@ _TFLOPS = {
     "T4": 65,
     "RTX 4090$": 165,
     "RTX 3090$": 71,
+    "MI355X": 2500,
+    "MI350X": 2300,
     "MI300X|MI325X": 1307,
 }
 """The makers' rates for dense half-precision products that are summed in fp32, by a pattern for
