@@ -104,6 +104,13 @@ def test_a_released_run_scores_no_training_row_in_any_order(tmp_path):
     (recipe := TrainedRun(resumed).recipe).read_data()
     assert torch.equal(recipe.splits.val.pixels[:, 0], torch.tensor(PIXELS[sorted(released)[::-1]]))
 
+    (tmp_path / "longer").mkdir()
+    write_idx(tmp_path / "longer", [*range(COUNT), *range(COUNT // 2)])
+    assert scores(run, tmp_path / "longer") == pytest.approx(expected)
+    write_idx(data, list(range(COUNT))[::-1])
+    assert "training rows could be scored" in refusal("resume", run)
+    write_idx(data, list(range(COUNT)))
+
     moved = data.rename(tmp_path / "moved")  # Only the recorded loss is left to compare with.
     assert scores(run, moved) == pytest.approx(expected)
     assert "training rows could be scored" in refusal("eval", run, "--data", reversed_)

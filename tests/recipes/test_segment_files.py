@@ -141,8 +141,10 @@ def test_black_and_white_masks_are_not_taken_for_one_class(data):
 
 def test_a_mask_without_a_picture_is_reported(data):
     (data / "train/images/scene 7.png").unlink()
+    with pytest.raises(InputError, match=r"such as scene 7\.png.* max_bad_pictures=0\.13"):
+        read_layout(data)
     with pytest.warns(UserWarning, match=r"scene 7\.png has no picture"):
-        assert sizes(read_layout(data))["train"] == 7
+        assert sizes(read_layout(data, "max_bad_pictures=0.13"))["train"] == 7
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import random
+import re
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -107,6 +108,8 @@ def migrate_run(config: Mapping[str, Any], folder: Path, data: Path | None = Non
             migration.loss_tolerance = _loss_tolerance(config, data)
             guessed = _NEW_TABLE_SETTINGS.keys() & migration.config.get("run_defaults", {}).keys()
             migration.guessed = {key: _NEW_TABLE_SETTINGS[key] for key in sorted(guessed)}
+        elif data == migration.training_data and _has_newer_packed_files(data, folder):
+            migration.training_data, migration.loss_tolerance = None, _loss_tolerance(config, data)
     if edition < 3 and _CLASSIFY in config:
         migration.notices.append(
             "Large JPEGs are decoded at a reduced size, so scores on them can differ slightly. "
@@ -231,6 +234,15 @@ def _picked(values: Mapping[str, Any], *keys: str) -> dict[str, Any]:
 def _data_folder(config: Mapping[str, Any], moved: Path | None) -> Path | None:
     paths = (Path(path) for path in (config.get("data"), moved) if isinstance(path, str | Path))
     return next((path for path in paths if path.is_dir()), None)
+
+
+def _has_newer_packed_files(data: Path, folder: Path) -> bool:
+    """Return whether IDX, CIFAR or MindRecord files are newer than the run in `folder`."""
+    if not (classes := folder / "files/classes.txt").is_file():
+        return False
+    paths = itertools.chain(data.glob("*"), data.glob("[tT]rain*/*"))
+    packed = (path for path in paths if re.search(r"ubyte|\.bin$|\.mindrecord", path.name))
+    return any(path.stat().st_mtime > classes.stat().st_mtime for path in packed)
 
 
 def _loss_tolerance(config: Mapping[str, Any], data: Path) -> float:

@@ -6,9 +6,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from truestep.errors import InputError
-from truestep.recipes.classify.label_tables import LabelTable
+from truestep.recipes.classify.label_tables import LabelTable, one_to_one
 from truestep.recipes.classify.source import ClassifySource, Labelled, Listing
-from truestep.recipes.classify.table_labels import one_to_one
 from truestep.recipes.classify.table_search import open_tables
 from truestep.recipes.common.folders import list_images, split_in
 from truestep.recipes.common.picture_index import PictureIndex

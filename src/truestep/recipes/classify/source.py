@@ -1,7 +1,6 @@
 """What a layout of classification data is given, and what it returns."""
 
 import logging
-import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -94,11 +93,9 @@ class ClassifySource(Source[ClassifySettings]):
         """Report the pictures without a label among the `total` of a split, and stop at many."""
         if not blank:
             return
-        name, share = self.tree.name_of(blank[0]), len(blank) / total
+        name = self.tree.name_of(blank[0])
         fault = f"{len(blank):,} of a split's {total:,} pictures have no label, such as {name}."
-        if share > self.settings.max_bad_pictures:
-            key = f"max_bad_pictures={math.ceil(100 * share) / 100:g}"
-            self.tree.disagree(fault, f"{repair}To leave them out, set {key}")
+        self.check_share(len(blank) / total, fault, repair)
         logger.warning("%s They are left out.", fault)
 
     def class_names(self, labels: Iterable[str], *, loosely: bool = False) -> dict[str, str]:

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from truestep.recipes.classify.label_tables import LabelTable
+from truestep.recipes.classify.label_tables import LabelTable, one_to_one
 from truestep.recipes.classify.source import ClassifySource, Labelled, Listing
-from truestep.recipes.classify.table_labels import one_to_one
-from truestep.recipes.classify.table_search import check_split_columns, labels_key, open_tables
+from truestep.recipes.classify.table_search import labels_key, open_tables
 from truestep.recipes.classify.table_splits import (
     check_folders,
+    check_split_columns,
     listed_members,
     with_training,
     without_scored,

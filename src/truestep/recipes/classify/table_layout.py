@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from truestep.errors import InputError
-from truestep.recipes.classify.label_tables import LabelTable
+from truestep.recipes.classify.label_tables import Columns, LabelTable, one_to_one, read_labels
 from truestep.recipes.classify.source import ClassifySource, Labelled, Listing
-from truestep.recipes.classify.table_labels import Columns, one_to_one, read_labels
-from truestep.recipes.classify.table_search import check_split_columns, labels_key
+from truestep.recipes.classify.table_search import labels_key
 from truestep.recipes.classify.table_splits import (
     Members,
+    check_split_columns,
     read_folder_names,
     read_members,
     with_training,

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from truestep.errors import InputError
@@ -86,25 +86,6 @@ def _is_blank(path: Path, index: PictureIndex) -> bool:
     is_short = path.is_file() and path.stat().st_size < _MOST_HEADER_BYTES
     lines = path.read_bytes().strip().splitlines() if is_short else []
     return is_short and len(lines) < 2 and not mentions_pictures(path, index)
-
-
-def check_split_columns(
-    source: ClassifySource, tables: Sequence[LabelTable], train: Container[Path]
-) -> None:
-    """Stop at an unread column that puts one of the pictures `train` in val or test."""
-    chosen = source.settings.split_column
-    if chosen and all(table.split_column is None for table in tables):
-        raise InputError(f"split_column: no table in {source.path} has the column {chosen!r}.")
-    for table in tables if chosen is None else ():
-        for column in filter(table.holds_splits, table.other_columns):
-            splits = table.splits_in(column)
-            scored = (e for e, split in zip(table.entries, splits, strict=True) if split != "train")
-            if "train" in splits and any(entry.picture in train for entry in scored):
-                key = shlex.quote(f"split_column={table.heading(column) or column + 1}")
-                source.tree.disagree(
-                    f"{table.path} has splits in its column {column + 1}, which would be pooled.",
-                    f"To split by it, set {key}. To pool them, set split_column=false.",
-                )
 
 
 def names_no_pictures(table: Path, root: Path) -> InputError:

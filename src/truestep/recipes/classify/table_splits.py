@@ -1,8 +1,9 @@
 """The splits that tables and lists give the pictures, and those that their folders give."""
 
 import logging
+import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,6 +96,25 @@ def check_folders(
                 says = f"puts {source.tree.name_of(picture)} in {split}, unlike its folder's name"
                 source.tree.conflict([table.path], says, repair)
                 break
+
+
+def check_split_columns(
+    source: ClassifySource, tables: Sequence[LabelTable], train: Container[Path]
+) -> None:
+    """Stop at an unread column that puts one of the pictures `train` in val or test."""
+    chosen = source.settings.split_column
+    if chosen and all(table.split_column is None for table in tables):
+        raise InputError(f"split_column: no table in {source.path} has the column {chosen!r}.")
+    for table in tables if chosen is None else ():
+        for column in filter(table.holds_splits, table.other_columns):
+            splits = table.splits_in(column)
+            scored = (e for e, split in zip(table.entries, splits, strict=True) if split != "train")
+            if "train" in splits and any(entry.picture in train for entry in scored):
+                key = shlex.quote(f"split_column={table.heading(column) or column + 1}")
+                source.tree.disagree(
+                    f"{table.path} has splits in its column {column + 1}, which would be pooled.",
+                    f"To split by it, set {key}. To pool them, set split_column=false.",
+                )
 
 
 def listed_members(source: ClassifySource, tables: Sequence[LabelTable]) -> Members:

@@ -113,7 +113,8 @@ class Holdout:
         has_sample = self._files and self._files.has(SAMPLE_FILE_NAME)
         kept = self._files and self._files.read_json(FILE_NAME)
         if not kept and self._files and self._files.holdout_rule:
-            kept = self._names = sorted(self._files.holdout_rule(names))
+            kept = sorted(self._files.holdout_rule(names))
+        self._names = kept or None
         if held := self._renamed(names, contents):
             self._names = sorted(names[index] for index in held)
         elif not (held := _listed_indices(names, set(kept or ()))):
@@ -169,9 +170,10 @@ class Holdout:
         return {*found.values(), *_listed_indices(names, edited)}
 
     def lend(self) -> None:
-        """Give the run's other readers the signatures that `keep` would save, in memory."""
+        """Give the run's other readers what `keep` would save, in memory."""
         if self._files:
             self._files.unsaved |= {name: sign() for name, sign in self._unsaved.items()}
+            self._files.unsaved[FILE_NAME] = self._names
 
     def keep(self) -> None:
         """Save the held-out names and the signatures in the run's files, unless it has them."""

@@ -1,5 +1,6 @@
 """The interface of a layout, which is one way to arrange pictures and their labels in files."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,12 @@ class Source(Generic[S]):
     def pictures(self, folder: Path) -> list[Path]:
         """Return the pictures in and below `folder`, including the removed pictures."""
         return list_images(folder, removed=self.removed, tree=self.tree)
+
+    def check_share(self, share: float, fault: str, repair: str = "") -> None:
+        """Stop if a larger `share` of a split can't be used than `max_bad_pictures` allows."""
+        if share > self.settings.max_bad_pictures:
+            key = f"max_bad_pictures={math.ceil(100 * share) / 100:g}"
+            self.tree.disagree(fault, f"{repair}To leave them out, set {key}")
 
     def ignored_pictures(self) -> list[Path]:
         """Return the pictures that `ignore_files` leaves out, which a table may still name."""

@@ -44,7 +44,7 @@ class PictureSettings(Settings):
     """The settings that every recipe which reads pictures has."""
 
     max_bad_pictures: Probability = 0.05
-    """The largest share of the pictures that may be unreadable or unlabelled."""
+    """The largest share of the pictures that may be missing, unreadable or unlabelled."""
     pixel_range: tuple[float, float] | None = None
     """The [black, white] values of 16-bit and float pictures. Unset: the data's extremes."""
 

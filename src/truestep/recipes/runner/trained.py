@@ -22,6 +22,7 @@ from truestep.recipes.common.files import Conflict, RunFiles
 from truestep.recipes.common.holdout import FILE_NAME
 from truestep.recipes.common.predictions import HoldsChat, Prediction
 from truestep.recipes.config.code import is_code
+from truestep.recipes.config.settings import CODE_KEYS
 from truestep.recipes.config.yaml_file import read_overrides, read_yaml
 from truestep.recipes.runner.assembly import assemble, seeded_network
 from truestep.recipes.runner.mirrored import open_run
@@ -118,7 +119,7 @@ def stopping_at_conflicts(files: RunFiles, folder: RunFolder, plan: Plan) -> Ite
         raise faults[0].error() from None
     is_own: bool | None = files.has_own_data
     if conflicts and migration.loss_tolerance:
-        is_own = _gives_recorded_scores(folder, plan.settings.data, migration.loss_tolerance)
+        is_own = _gives_recorded_scores(folder, plan, migration.loss_tolerance)
         if is_own is None and not files.has_own_data and files.has(FILE_NAME):
             is_own = False  # It lacks the names of the held-out items.
     for conflict in conflicts:
@@ -130,13 +131,12 @@ def stopping_at_conflicts(files: RunFiles, folder: RunFolder, plan: Plan) -> Ite
             logger.warning("%s Nothing is left to check that it is the run's data.", conflict.cause)
 
 
-def _gives_recorded_scores(folder: RunFolder, data: Path | None, tolerance: float) -> bool | None:
-    """Return whether a checkpoint has the scores on `data` that the run has recorded for it.
+def _gives_recorded_scores(folder: RunFolder, plan: Plan, tolerance: float) -> bool | None:
+    """Return whether a checkpoint has the scores that the run has recorded, on the data of `plan`.
 
     This tells the data of a run that has no signatures, once the original is gone. The result is
     None if no checkpoint has recorded scores.
     """
-    logger.info("Scoring a checkpoint, to compare %s with the data that the run had.", data)
     summary, step, recorded = folder.read_summary(), None, {}
     if summary:
         recorded = summary["eval"]
@@ -148,8 +148,10 @@ def _gives_recorded_scores(folder: RunFolder, data: Path | None, tolerance: floa
                     step, recorded = row["step"], row["eval"]
     if not (recorded := {name: v for name, v in recorded.items() if isinstance(v, float)}):
         return None
+    logger.info("Scoring a checkpoint, to tell whether %s is the run's data.", plan.settings.data)
+    is_trusted = folder.changes_in(plan).keys().isdisjoint(("recipe", *CODE_KEYS))
     try:
-        run = TrainedRun(folder.path, data=data, step=step, trust_code=True)
+        run = TrainedRun(folder.path, data=plan.settings.data, step=step, trust_code=is_trusted)
     except (InputError, CheckpointError):  # Its code or its base model may have moved too.
         return None
     recipe = run.recipe

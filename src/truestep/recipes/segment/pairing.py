@@ -103,10 +103,22 @@ def matched(
             f"Add {alone[0]}{ending}.png there, or leave the picture out with ignore_files."
         )
     if unused := sorted(set(labels.values()) - {mask_of[name] for name in pictures}):
+        # A picture may have further masks, such as a coloured copy.
+        stems = {tidy(path.stem).casefold() for path in source.ignored_pictures()}
+        stems.update(name.rpartition("/")[2] for name in pictures)
+        if lost := [path for path in unused if stems.isdisjoint(_starts(path.stem))]:
+            fault = f"{images} lacks the pictures of {len(lost):,} masks, such as {lost[0].name}."
+            source.check_share(len(lost) / (len(lost) + len(pictures)), fault, "Add the pictures. ")
         warnings.warn(
             f"{unused[0]} has no picture in {images}. Masks left out: {len(unused)}.", stacklevel=2
         )
     return {pictures[name]: mask_of[name] for name in sorted(pictures)}
+
+
+def _starts(stem: str) -> list[str]:
+    """Return `stem` in lower case, and each of its starts that ends before a gap."""
+    stem = tidy(stem).casefold()
+    return [stem[: gap.start()] for gap in re.finditer(r"[_.-]|$", stem)]
 
 
 def _without_shared_ending(labels: ByName, pictures: ByName) -> ByName:
