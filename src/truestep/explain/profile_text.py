@@ -41,7 +41,7 @@ def _parts(profile: dict[str, Any]) -> Iterator[str]:
         yield f"  {part:9}{_milliseconds(seconds)} {share:4.0%}  {bar}".rstrip()
     if profile["replayed_steps"]:
         yield ""
-        yield "Under sink=true, the passes and the update are one graph, which counts as forward."
+        yield "Under sink=true, all that the graph runs counts as forward, the backward pass too."
         yield "Profile with sink=false to see its parts and layers."
 
 

@@ -42,6 +42,7 @@ class PartTimer(PassWatcher):
         self._count_as("reduce", self._ranks, "exchange_status")
         for step in runner.steps:
             self._count_as("reduce", step.passes.names, "agreed")
+            self._wrap(step.update, "writes", self._update)
         for engine in {id(step.engine): step.engine for step in runner.steps}.values():
             self._count_as("reduce", engine, "end_passes", "share_state", "reduce", "after_update")
         if isinstance(run, OwnLoop):
@@ -98,6 +99,11 @@ class PartTimer(PassWatcher):
     def _await_reduction(self, gradients: Any) -> None:
         """Count as "reduce" the end of this backward pass, where it waits for its collectives."""
         call_after_last_node(functools.partial(self._timeline.mark, "reduce", None))
+
+    def _update(self, writes: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Begin the update here if a graph has run the passes, but leaves the optimizers out."""
+        self._timeline.enter("update")
+        return writes(*args, **kwargs)
 
     def _end_step(self) -> None:
         self.replayed_steps += bool(self._timeline.part) and not self._has_run_passes
