@@ -116,6 +116,6 @@ def test_the_advice_follows_the_profile(longest, operators, has_half, given, exp
     profile |= {"operators_per_step": operators, "replayed_steps": 0}
     profile |= {"is_compiled": settings.compile}
     trainer = types.SimpleNamespace(
-        device=torch.device("cpu"), world_size=1, settings=dict(settings)
+        device=torch.device("cpu"), world_size=1, optimizers=[], settings=dict(settings)
     )
     assert advice(profile, settings, trainer).splitlines()[0] == expected

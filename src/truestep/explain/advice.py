@@ -59,6 +59,7 @@ def _for_computing(
     if is_half and not _has_half_units(device):
         yield "amp_level=O0", "This device has no half-precision hardware, so casts only cost time."
     may_sink = trainer.world_size == 1 and not (settings.sink or settings.reproducible)
+    may_sink &= not any(hasattr(each, "observe_batch") for each in trainer.optimizers)  # THOR
     if may_sink and passes < SMALL_OPERATOR_SECONDS * profile["operators_per_step"]:
         yield "sink=true", "The operators are so small that starting them takes most of the time."
     if share["update"] >= 0.3:
