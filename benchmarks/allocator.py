@@ -7,7 +7,7 @@ import contextlib
 import multiprocessing
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,6 @@ from benchmarks import loops, networks
 from benchmarks.job import Job
 from benchmarks.measuring import (
     argument_parser,
-    in_new_process,
     interleave,
     memory_mb,
     print_table,
@@ -55,13 +54,13 @@ FEWEST_WORDS = 8192
 TIMED = {
     "cnn": WORKLOADS["cnn"],
     "resnet18": Workload(
-        "ResNet-18 at 224", networks.resnet18, 16, 3, 3, convolutional=True, image_size=224
+        "ResNet-18 at 224", networks.resnet18, 16, 3, 2, convolutional=True, image_size=224
     ),
     "llama": language_model("Llama of width 256", FEWEST_WORDS, 256, 4, context=256),
 }
 WITH_LARGE_LOGITS = [
     language_model(f"Logits of {4 * context * 49_152 * 4 / 1e6:.0f} MB", 49_152, 64, 2, context)
-    for context in (64, 128, 512)
+    for context in (128, 512)
 ]
 ARRAY_MB = (1, 8, 64)
 
@@ -93,6 +92,11 @@ def ms_per_step(contender: str, workload: Workload, scale: float) -> float:
     return job.ms_per_step
 
 
+def _load_code() -> None:
+    """Import what a first step would, so that all processes do that at the same time."""
+    torch.optim.AdamW([torch.zeros(1)])
+
+
 @contextlib.contextmanager
 def processes(names: Iterable[str]) -> Iterator[dict[str, Callable[..., Any]]]:
     """Yield for each name a function that makes a call in a process which only that name uses."""
@@ -102,7 +106,9 @@ def processes(names: Iterable[str]) -> Iterator[dict[str, Callable[..., Any]]]:
 
     with contextlib.ExitStack() as stack:
         new_pool = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
-        yield {name: partial(call, stack.enter_context(new_pool())) for name in names}
+        pools = {name: stack.enter_context(new_pool()) for name in names}
+        wait([pool.submit(_load_code) for pool in pools.values()])
+        yield {name: partial(call, pool) for name, pool in pools.items()}
 
 
 def steps(repeats: int, scale: float) -> dict[str, Any]:
@@ -139,7 +145,8 @@ def logits(repeats: int, scale: float) -> dict[str, Any]:
     results = {}
     for workload in WITH_LARGE_LOGITS:
         say(workload.title)
-        on, off = (in_new_process(peak_of_training, name, workload, scale) for name in (OURS, OFF))
+        with processes((OURS, OFF)) as calls:
+            on, off = (call(peak_of_training, n, workload, scale) for n, call in calls.items())
         results[workload.title] = {OURS: round(on), OFF: round(off), "Ratio": round(on / off, 2)}
     print_results("A language model's peak MB", results)
     return results
