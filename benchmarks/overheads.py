@@ -143,10 +143,11 @@ def _random_images(samples: int, image_size: int = 28) -> TensorDataset:
     return TensorDataset(torch.randn(shape), torch.randint(10, (samples,)))
 
 
-def _peak_of_training(name: str, contender: str, steps: int) -> float:
+def _peak_of_training(name: str, is_ours: bool, steps: int) -> float:
     workload = WORKLOADS[name]
     dataset = _random_images((1 + steps) * workload.batch_size, workload.image_size)
-    CONTENDERS[contender].train(Job(workload, dataset, CPU, 1, steps))
+    train = partial(loops.truestep, keep_freed_memory=True) if is_ours else loops.by_hand
+    train(Job(workload, dataset, CPU, 1, steps))
     return memory_mb()
 
 
@@ -159,7 +160,8 @@ def _peaks_of_long_run(steps: int) -> list[float]:
                 peaks.append(memory_mb())
 
     network = networks.deep(blocks=2, width=16)
-    trainer = loops.truestep_trainer(network, torch.optim.AdamW(network.parameters()), device=CPU)
+    optimizer = torch.optim.AdamW(network.parameters())
+    trainer = loops.truestep_trainer(network, optimizer, device=CPU, keep_freed_memory=True)
     loader = DataLoader(_random_images(4000), batch_size=8, shuffle=True)
     with tempfile.TemporaryDirectory() as folder:
         log = ts.JsonLinesLog(Path(folder, "metrics.jsonl"))
@@ -171,8 +173,8 @@ def memory(repeats: int, scale: float) -> Rows:
     rows: Rows = []
     for name in ("cnn", "resnet18"):
         ours, plain = (
-            in_new_process(_peak_of_training, name, contender, scaled(8, scale))
-            for contender in ("truestep", "plain")
+            in_new_process(_peak_of_training, name, is_ours, scaled(8, scale))
+            for is_ours in (True, False)
         )
         title = f"{WORKLOADS[name].title}, the process's peak MB: truestep, plain loop"
         rows.append((title, round(ours), round(plain), ours / plain))
