@@ -58,7 +58,7 @@ class ShardedData:
         self._left_out = dict.fromkeys(groups, "in no split that is used")
         scored = "val" if "val" in self._names else "test"
         for key, split in (("train_split", "train"), ("val_split", scored)):
-            if getattr(settings, key) is None and not settings.ignore_files:
+            if getattr(settings, key) is None:
                 self._check_whole(split, key)
         self.columns = self.shards("train")[0].columns()
         if settings.split_column or (settings.split_column is None and not settings.train_split):
@@ -194,10 +194,11 @@ class ShardedData:
         """Stop if the names of a split's files, such as `train-0-of-9`, tell of missing files."""
         if not (self._tree and self._tree.root.is_dir()):
             return
+        ignored = {path.suffix for matched in self._tree.ignored.values() for path in matched}
         for name in self._names.get(split, ()):
             shards = self._groups[name]()
             total = re.search(r"\d-of-(\d{1,9})", shards[0].path.name)
-            if total and len(shards) < int(total[1]):
+            if total and len(shards) < int(total[1]) and shards[0].path.suffix not in ignored:
                 self._tree.disagree(
                     f"Only {len(shards)} of the {int(total[1])} files of {name} are here.",
                     f"Download the others or, to use these alone, set {key}={name}",
