@@ -112,6 +112,14 @@ def test_wide_factors_of_few_positions_get_narrow_blocks(inputs, batch, options,
     torch.testing.assert_close(right, x[:, -size:].T @ x[:, -size:] / batch)
 
 
+def test_a_head_keeps_wide_blocks_behind_a_convolution_with_many_positions():
+    network = nn.Sequential(nn.Conv2d(8, 4, 3), nn.Flatten(), nn.Linear(256, 3))
+    optimizer = ts.THOR(network, 0.01)
+    network(torch.randn(64, 8, 10, 10)).square().mean().backward()
+    optimizer.step()
+    assert optimizer.state_dict()["curvatures"]["2.weight"]["right"].shape[-1] == 128
+
+
 @pytest.mark.parametrize(("saved_with", "size"), [(128, 128), ("auto", 32)])
 def test_saved_factors_keep_their_blocks_whatever_the_batch(saved_with, size):
     whole = nn.Linear(256, 3)

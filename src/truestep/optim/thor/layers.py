@@ -20,8 +20,8 @@ Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 # Patches take the input's memory times the kernel's size, so a batch is unfolded in pieces.
 _PATCH_ELEMENTS = 2**22
 
-BLOCK_SIZE, NARROW_BLOCK_SIZE, FEW_POSITIONS = 128, 32, 512
-"""The block sizes of `block_size="auto"`, and the most positions in a step that get the narrow."""
+BLOCK_SIZE, NARROW_BLOCK_SIZE = 128, 32
+"""The two block sizes of `block_size="auto"`."""
 
 
 class Layer:
@@ -63,16 +63,9 @@ class Layer:
             factor_shape(groups, math.prod(inputs), block_size),
         )
 
-    def narrowed_shapes(self, positions: float) -> Shapes:
-        """Return the factors' shapes under `block_size="auto"`, given the positions in a step.
-
-        Multiplying a gradient by both inverses costs as much as the layer's forward and backward
-        pass over two thirds of a block's size in positions. So with few positions, a factor that
-        needs several blocks anyway gets narrow ones.
-        """
+    def narrowed_shapes(self) -> Shapes:
+        """Return the factors' shapes, with narrow blocks for a factor that needs several anyway."""
         left, right = self.factor_shapes(BLOCK_SIZE)
-        if positions > FEW_POSITIONS:
-            return left, right
         outputs, *inputs = self.shape
         return _narrowed(left, outputs // left[0]), _narrowed(right, math.prod(inputs))
 

@@ -57,8 +57,8 @@ class THOR(Optimizer, WritesLast):
         refresh_steps: The number of updates between refreshes, at which the factors are measured.
             The first update is a refresh.
         block_size: The largest size of the diagonal blocks that are kept of each factor, in fp32.
-            "auto" is 128, but a wider factor gets blocks of 32 if the layer's first measured step
-            applies the weight at most 512 times. The published update has 128 throughout.
+            "auto" is 128. But if the first step applies the network's weights at most 512 times on
+            average, a factor wider than 128 gets blocks of 32, except under the published update.
         factor_decay: The share of a running factor that a refresh keeps. "auto" is n / (n + 8) at
             refresh n, up to 0.9, or 0.9 throughout under the published update.
         kl_clip: Anything but "auto" selects the published update, with plain momentum, and plain

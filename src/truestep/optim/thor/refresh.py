@@ -21,6 +21,13 @@ from truestep.optim.thor.layers import Layer
 RELATIVE_DAMPING = 1.0, 0.15
 """The damping of the left and the right factor, as multiples of their mean eigenvalues."""
 
+FEW_POSITIONS = 512
+"""The most uses of the average weight in a step at which `block_size="auto"` takes narrow blocks.
+
+Multiplying a gradient by both inverses costs as much as the layer's forward and backward pass over
+two thirds of a block's size in positions. With more positions, narrow blocks would save little.
+"""
+
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -32,7 +39,7 @@ class Refresh(NamedTuple):
         old: The curvatures from before the refresh, for the layers that have been measured.
         damping: λ, or None for a damping in proportion to each factor.
         decay: The share of a running factor that is kept.
-        narrows: Whether a layer's first measurement chooses its blocks, by `Layer.narrowed_shapes`.
+        narrows: Whether a layer that is measured for the first time may get narrow blocks.
         invert_above, freeze_below: The thresholds on the relative change of a layer's trace.
     """
 
@@ -89,14 +96,20 @@ class Refresh(NamedTuple):
         convolution, √(λ / P), and its division of the direction by P.
         """
         counts = _read([each.counts for each in sums.values()])
+        sizes = [math.prod(self.layers[name].shape) for name in sums]
+        uses = sum(size * positions for size, (positions, _) in zip(sizes, counts, strict=True))
+        measured = sum(
+            size for size, (positions, _) in zip(sizes, counts, strict=True) if positions
+        )
+        narrows = self.narrows and uses <= FEW_POSITIONS * measured
         for (name, each), (positions, examples) in zip(sums.items(), counts, strict=True):
             if not positions:
                 continue
             divisor = math.sqrt(positions * (examples if items is None else items))
             left, right = each.left / divisor, each.right / divisor
             old = self.old.get(name)
-            if old or self.narrows:
-                shapes = old.shapes if old else self.layers[name].narrowed_shapes(positions)
+            if old or narrows:
+                shapes = old.shapes if old else self.layers[name].narrowed_shapes()
                 left, right = with_shape(left, shapes[0]), with_shape(right, shapes[1])
             if old:
                 left.lerp_(old.left.to(left.device), self.decay)

@@ -74,7 +74,7 @@ class RelativeRule:
             ratios = self._ratios_on_host if device.type == "cpu" else self._ratios_on_device
             private.foreach_mul_(all_local(list(directions)), ratios(_norms(weights), rows))
 
-    def _ratios_on_device(self, norms: Sequence[Tensor], rows: Sequence[Tensor]) -> Sequence[Any]:
+    def _ratios_on_device(self, norms: Sequence[Tensor], rows: tuple[Tensor, ...]) -> Sequence[Any]:
         """Return each direction's multiplier, given its weight's norm and its rows' norms."""
         lengths = [*norms, *private.foreach_norm(rows), *private.foreach_norm(rows, math.inf)]
         weight, direction, longest = torch.stack(lengths).view(3, -1)
@@ -83,7 +83,7 @@ class RelativeRule:
         row = (weight / roots).clamp(*self.ROW_LENGTHS)
         return (row / direction_row.clamp_min(_SHORTEST_ROW)).unbind()
 
-    def _ratios_on_host(self, norms: Sequence[Tensor], rows: Sequence[Tensor]) -> Sequence[Any]:
+    def _ratios_on_host(self, norms: Sequence[Tensor], rows: tuple[Tensor, ...]) -> Sequence[Any]:
         """Return the same as `_ratios_on_device`, in floats, which cost a CPU less than tensors."""
         ratios, (least, most) = [], self.ROW_LENGTHS
         for norm, lengths in zip(map(float, norms), map(Tensor.tolist, rows), strict=True):
@@ -153,7 +153,7 @@ class PublishedRule:
 def _norms(weights: Sequence[Tensor]) -> Sequence[Tensor]:
     """Return each weight's norm over all of its shards, in fp32 or wider."""
     if all_dense_fp32(weights) and not any(map(private.is_sharded, weights)):
-        return private.foreach_norm(weights)
+        return private.foreach_norm(list(weights))
     return [shards.whole(torch.linalg.vector_norm(w, dtype=_at_least_fp32(w))) for w in weights]
 
 
