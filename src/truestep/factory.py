@@ -171,8 +171,9 @@ def create_trainer(
             format. `"auto"` uses it for a network with a `Conv2d`, except in fp32 on CUDA and
             under `Sharded` and `TensorParallel`, once the first steps have shown that the network
             doesn't depend on the usual strides. `True` and `False` skip that check.
-        sink: On a GPU, capture the whole step as a CUDA graph and replay it. A replay doesn't run
-            your Python code, so hooks and prints don't happen.
+        sink: Record the step once and replay it: as compiled code on a CPU, which needs a C++
+            compiler, and as a CUDA graph on a GPU. A replay doesn't run your Python code, so hooks
+            and prints don't happen. A step that can't be recorded runs eagerly, with a warning.
         timeout_seconds: How long a rank waits for the other ranks before the job ends. The
             default is ten minutes. The warning that a job is stuck comes after a share of this
             time, also in one process.

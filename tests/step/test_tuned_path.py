@@ -13,7 +13,7 @@ import truestep as ts
 from support import tiny
 from support.tiny import assert_identical, assert_near, batches, mlp, poisoned, snapshot
 from support.tracing import HOST_READS, Trace, aten
-from truestep.step import sink
+from truestep.step.sink.base import WARM_UP
 
 EVERYTHING = {
     "loss_scale": ts.DynamicLossScale(256, growth_interval=2),
@@ -75,7 +75,7 @@ def varied_run(trainer):
 def test_replays_give_the_eager_run(level, replays):
     options = {"amp_level": level, "gradient_accumulation_steps": 2, "dropout": 0.2}
     replayed = varied_run(on_cuda(sink=True, **options))
-    assert len(replays) == 2 * (12 - sink.WARM_UP - 1)
+    assert len(replays) == 2 * (12 - WARM_UP - 1)
     assert_identical(replayed, varied_run(on_cuda(**options)))
 
 
@@ -101,7 +101,7 @@ def test_a_change_is_captured_anew(change, replays):
         return snapshot(trainer)
 
     assert_identical(run(sink=True), run())
-    assert len(replays) == 2 * (6 - sink.WARM_UP)
+    assert len(replays) == 2 * (6 - WARM_UP)
 
 
 @pytest.mark.cuda
@@ -145,11 +145,6 @@ def test_what_cannot_be_replayed_runs_eagerly(kind, optimizer, reason, replays, 
     assert_identical(run(sink=True), run())
     assert [reason in message for message in caplog.messages] == [True]
     assert not replays
-
-
-def test_the_sink_says_that_it_needs_a_gpu(caplog):
-    build(sink=True).step(*batches(1))
-    assert "CUDA graphs need a GPU" in caplog.text
 
 
 @pytest.mark.cuda

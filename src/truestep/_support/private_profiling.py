@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from truestep._support import private
+from truestep._support.traces import is_recording
 
 Observer = Callable[[Any, Any, dict[str, Any], Any], None]
 """Is called with an operator's overload, its arguments and keyword arguments, and its result."""
@@ -51,9 +52,9 @@ def call_after_last_node(function: Callable[[], None]) -> None:
 
 
 def is_tracing() -> bool:
-    """Return whether the compiler or `make_fx` is tracing the running code."""
+    """Return whether the compiler, `make_fx` or the sink is tracing the running code."""
     proxy_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    return torch.compiler.is_compiling() or proxy_mode is not None
+    return torch.compiler.is_compiling() or proxy_mode is not None or is_recording()
 
 
 def has_compiled_forward(module: nn.Module) -> bool:

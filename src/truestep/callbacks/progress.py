@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from truestep._support.status_line import NotebookLine, TerminalLine, status_line
 from truestep.callbacks.reporter import Reporter, StepTotals, printable
 from truestep.callbacks.row_file import Row
-from truestep.callbacks.status_line import NotebookLine, TerminalLine, status_line
 from truestep.step.result import StepResult
 from truestep.training.evaluation.scores import flat_scores
 from truestep.training.trainer import Trainer

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from truestep._support.samples import has_clear_length
+from truestep._support.traces import is_readable
 from truestep.counting import verdicts
 from truestep.counting.parts import CONSTANT, OPAQUE, Part, PartKey, Weight, without_zero_divisors
 from truestep.counting.rules import CLASS_LOSSES, SAMPLES, Rule, checked_count
@@ -347,5 +348,5 @@ def _count_of(part: Part, weighting: Weighting) -> Weight:
 
 def _as_weight(value: Any) -> Weight:
     if isinstance(value, Tensor):
-        return float(value.tolist()) if value.is_cpu else value.detach()  # type: ignore[arg-type]
+        return float(value.tolist()) if is_readable(value) else value.detach()  # type: ignore[arg-type]
     return float(value)

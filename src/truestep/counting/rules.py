@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truestep._support.tensors import HostCopy
+from truestep._support.traces import is_readable
 from truestep.counting.parts import Weight
 from truestep.errors import InputError
 
@@ -68,7 +68,7 @@ def checked_count(option: str, count: Any) -> Weight:
     if type(count) is int and count >= 0:
         return float(count)
     if isinstance(count, Tensor) and count.numel() == 1:
-        if not count.is_cpu:
+        if not is_readable(count):
             return count.detach().reshape(())
         count = count.reshape(()).tolist()
     if isinstance(count, Tensor) or not hasattr(count, "__float__") or not 0 <= count < np.inf:
@@ -119,7 +119,7 @@ def count_class_targets(target: Tensor, weight: Tensor | None, ignored: int) -> 
     """Return the number that a cross-entropy or an NLL loss over these targets divides by."""
     if target.is_floating_point():
         return target.numel() // max(target.shape[min(1, target.ndim - 1)], 1)
-    is_on_host = type(target) is Tensor and target.is_cpu and not torch.compiler.is_compiling()
+    is_on_host = type(target) is Tensor and is_readable(target)
     if weight is None and is_on_host:
         # Both take a fraction of PyTorch's time, which shows in a small network's step.
         # `target.numpy()` would forbid resizing the user's tensor for good.

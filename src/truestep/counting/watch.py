@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from truestep._support.call_sites import call_site
+from truestep._support.traces import forbid_in_traces
 from truestep.counting.notes import Note, Notes, copy_of, times
 from truestep.counting.parts import CONSTANT, OPAQUE, Factor, Part
 from truestep.counting.rules import CLASS_LOSSES, count_class_targets
@@ -221,7 +222,9 @@ class LossWatch(TorchFunctionMode):
         factors: list[Factor] = []
         for value, divides, count, is_reduced in note.divisors:
             # A divisor of 0 leaves NaN in the graph, so the host must know to leave the part out.
-            count = count.cpu() if isinstance(count, Tensor) and not count.requires_grad else count
+            if isinstance(count, Tensor) and not count.requires_grad:
+                forbid_in_traces("a count that the loss divides by before its sum")
+                count = count.cpu()
             base, factors = base * value, [*factors, Factor(value, divides, count, is_reduced)]
         divided_by = size if name == "mean" else None
         return [self._with_site(Part(name, base, divided_by, tuple(tensor.shape), tuple(factors)))]

@@ -178,7 +178,7 @@ def _options_in_one_process(recipe: Recipe[Any], ranks: int) -> dict[str, Any]:
     accumulation = given.get("gradient_accumulation_steps", 1)
     if not given.get("samples_per_step"):
         accumulation *= ranks
-    return {"strategy": "auto", "sink": False, "gradient_accumulation_steps": accumulation}
+    return {"strategy": "auto", "gradient_accumulation_steps": accumulation}
 
 
 class RebuiltRun(Callback):

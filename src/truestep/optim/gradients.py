@@ -10,6 +10,7 @@ from truestep._support import private
 from truestep._support.floats import widest_float_dtype
 from truestep._support.private import local
 from truestep._support.tensors import all_dense_fp32, all_local, strides_of, with_strides_of
+from truestep._support.traces import is_readable, is_recording
 
 _LARGE = 2**15
 
@@ -63,10 +64,12 @@ class Gradients:
             return torch.zeros(0, dtype=widest, device=self._device)
         # The square of a float32 overflows from 2e19 on. A GPU sums in float64 at no extra cost.
         # A CPU takes five times as long, so it tries float32 first and checks for overflow.
-        if self._device.type == "cpu":
+        if is_readable(self.tensors[0]):
             norms = torch.stack(private.foreach_norm(self.tensors)).double()
             if torch.inf not in norms.tolist():
                 return norms
+        elif is_recording():  # Inductor fuses these with the kernels that make the gradients.
+            return torch.stack([torch.linalg.vector_norm(t, dtype=widest) for t in self.tensors])
         return torch.stack(private.foreach_norm(self.tensors, 2, dtype=widest))
 
     def assume_shards(self, norms: Mapping[Tensor, Tensor], sum_over_shards: SumOverParts) -> None:
@@ -103,7 +106,7 @@ class Gradients:
         if the sum overflows.
         """
         is_whole = self.dense_fp32 and self._sum_over_shards is None
-        if not (is_whole and self.tensors and self._device.type == "cpu"):
+        if not (is_whole and self.tensors and is_readable(self.tensors[0])):
             return None
         small = [tensor for tensor in self.tensors if tensor.numel() < _LARGE]
         rows = [_flat(tensor) for tensor in self.tensors if tensor.numel() >= _LARGE]

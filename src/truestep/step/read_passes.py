@@ -23,6 +23,7 @@ from torch import Tensor
 
 from truestep._support.attempts import Applied
 from truestep._support.stateful import SavedState
+from truestep._support.traces import is_readable, is_recording
 from truestep._support.tree import map_tensors
 from truestep.counting.counting import RETURNED, CountedPart, first_part
 from truestep.counting.parts import CONSTANT, PartKey, Weight
@@ -140,8 +141,10 @@ class ReadPasses(BatchPasses):
         It errs high, so that fp16 gets its usual loss scale or less. It is a power of two: dividing
         by one is exact, so the estimate changes no bit of the result.
         """
+        # The trial's figure differs after a resume, so a graph must not hold it.
         known = self._items_per_sample
-        per_sample = torch.where(known > 0, known, self.counting.items_per_sample or 1.0)
+        guess = None if is_recording() else self.counting.items_per_sample
+        per_sample = torch.where(known > 0, known, guess or 1.0)
         return (per_sample * samples).clamp(min=2.0**-60).log2().ceil().exp2()
 
     def _weighed(
@@ -233,7 +236,7 @@ class ReadPasses(BatchPasses):
         for index in parts_to_check(names, by_samples=by_samples):
             part, kind = parts[index], names.parts[index].kind
             counts = part.count, batches.weight
-            self.has_compared |= any(isinstance(n, Tensor) and not n.is_cpu for n in counts)
+            self.has_compared |= any(isinstance(n, Tensor) and not is_readable(n) for n in counts)
             if kind == SAMPLES and is_same_in_each_batch(part):
                 continue
             if (kind == SUM and not by_samples) or not is_in_proportion(part, batches):

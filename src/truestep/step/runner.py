@@ -25,13 +25,12 @@ from truestep.parallel.ranks import RankStatus
 from truestep.step.counters import StepCounters
 from truestep.step.failures import raise_if_stuck, warn_if_all_skipped
 from truestep.step.fingerprints import Fingerprints
-from truestep.step.guard import StepOutput
 from truestep.step.half_check import HalfCheck
 from truestep.step.kernel_search import KernelSearch
-from truestep.step.plan import plan_step
+from truestep.step.plan import StepPlan, plan_step
 from truestep.step.read_passes import ReadPasses
 from truestep.step.result import PhaseFields, StepResult
-from truestep.step.sink import with_sink
+from truestep.step.sink.choice import sink_for
 from truestep.step.splitting import BatchSplit, require_independent_rows
 from truestep.step.step import Step
 from truestep.step.trials import Trials
@@ -82,13 +81,15 @@ class StepRunner:
         self.engine, self.model, self.average = first.engine, first.model, first.average
         self.guard, self.freezing = first.guard, Freezing(self.model, modes)
         self._ranks, self._precision = self.engine.ranks, first.passes.precision
-        self._runs = with_sink(self.steps) if options.sink else self.steps
+        self.sinks = list(map(sink_for, self.steps)) if options.sink else []
+        self._runs = self.sinks or self.steps
         self.state, self._countings = first.state, [step.passes.counting for step in self.steps]
         self._kernel_search = KernelSearch(
             self.model, self._ranks.device, deterministic=options.deterministic
         )
         self.split = BatchSplit("training", self.model.network, self._ranks, options)
-        self._remedies: list[Remedy] = [self.model.memory_format.remedy, self._precision.remedy]
+        self._remedies: list[Remedy] = [sink.remedy for sink in self.sinks]
+        self._remedies += [self.model.memory_format.remedy, self._precision.remedy]
         self._remedies += [self.engine.remedy, *(step.passes.remedy for step in self.steps)]
         self.fingerprints = Fingerprints(options.fingerprint_every, self.steps, counters)
         self._first = True
@@ -125,8 +126,8 @@ class StepRunner:
                 ready = self._ready(weighed, due, in_loop)
                 for index in due:
                     if index not in guard.finished:
-                        output = self._run_phase(index, ready, epoch, keeps_outputs and not index)
-                        guard.end_phase(index, output)
+                        with self._in_phase(index, ready, epoch, keeps_outputs) as plan:
+                            guard.end_phase(index, self._runs[index](plan))
                 result = self._result(weighed, due, epoch, data_seconds)
         with guard.holding_errors():
             guard.finished = {}
@@ -279,12 +280,15 @@ class StepRunner:
         average = self.average
         yield from (t for name, t in average.tensors.items() if average.live(name) is weight)
 
-    def _run_phase(
+    @contextlib.contextmanager
+    def _in_phase(
         self, index: int, weighed: WeighedStep, epoch: int, keeps_outputs: bool
-    ) -> StepOutput:
+    ) -> Iterator[StepPlan]:
+        """Prepare a phase's `Step` and seed the generators, and yield the plan to run it on."""
         phase, ranks = self.phases[index], self._ranks
         step, batches = phase.step, weighed.by_phase[index]
         is_whole = isinstance(step.passes, WholeStepPasses)
+        keeps_outputs = keeps_outputs and not index
         plan = plan_step(
             step.engine, step.passes.counting, batches, keeps_outputs, needs_a_pass=is_whole
         )
@@ -301,7 +305,7 @@ class StepRunner:
                 self._prepared.add(index)
             seeds = self.seed.seeds("step", ranks.data.rank_in_seeds, *([index] if index else []))
             seeds.apply(self.counters.steps, ranks.device)
-            return self._runs[index](plan)
+            yield plan
 
     def conclude(self) -> None:
         """End training: wait for the last steps, and raise or warn if too many were skipped.

@@ -33,15 +33,15 @@ class SpikeFilter(Stateful):
         self._state = torch.zeros(3, dtype=device.widest, device=device.location)
         self._never = self._state.new_zeros(())
 
-    def judge(self, norm: Tensor, usable: Tensor) -> tuple[Tensor, Tensor, list[Write]]:
-        """Return whether to apply the step, whether its `norm` is a spike, and the state's update.
+    def judge(self, norm: Tensor, usable: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return whether to apply the step, whether its `norm` is a spike, and the next state.
 
-        The first two are scalars on the device. The third is a list of functions that update the
-        typical norm. A step is applied if it is `usable` (finite and with targets) and no spike.
+        The first two are scalars on the device, and the third is for `writes`.
+        A step is applied if it is `usable` (finite and with targets) and no spike.
         With `factor=None`, nothing is a spike.
         """
         if self._factor is None:
-            return usable, self._never, []
+            return usable, self._never, None
         norm = self._engine.agreed({"norm": norm})["norm"]
         typical, seen, in_a_row = self._state.unbind()
         is_high = (norm > typical * self._factor) & (seen >= WARM_UP)
@@ -52,7 +52,10 @@ class SpikeFilter(Stateful):
         moved = typical.lerp(counted, 1 / (seen + 1).clamp(max=MEMORY))
         new = [torch.where(is_lasting, norm, moved), seen + 1, (in_a_row + 1) * spike]
         state = torch.where(usable & (norm > 0), torch.stack(new), self._state)
-        return usable & ~spike, spike, [functools.partial(self._state.copy_, state)]
+        return usable & ~spike, spike, state
+
+    def writes(self, state: Tensor | None) -> list[Write]:
+        return [] if state is None else [functools.partial(self._state.copy_, state)]
 
     def shared_state(self) -> dict[str, Any]:
         return {} if self._factor is None else {"spikes": self._state.tolist()}

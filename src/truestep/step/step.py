@@ -1,13 +1,15 @@
 """The training step: forward and backward passes, the decision to skip, and the update."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from truestep._support.stateful import SavedState, Stateful, Write
+from truestep.counting.parts import Weight
 from truestep.model.network import NetworkWithLoss
 from truestep.model.recomputation import Recomputation
 from truestep.model.recurrent import layer_by_layer
@@ -27,7 +29,33 @@ from truestep.step.passes import Passes
 from truestep.step.plan import StepPlan
 from truestep.step.result import Figures
 from truestep.step.spikes import SpikeFilter
-from truestep.step.totals import StepNames, TermNames, Totals
+from truestep.step.totals import TermNames, Totals
+
+
+class Decision(NamedTuple):
+    """What a step's passes have led to: its results, and all that its update needs.
+
+    Attributes:
+        applied: A scalar that is false if the step is skipped.
+        skip: The opposite of `applied`, as the float that the fused kernels take.
+        usable: A scalar that is true if the step has targets and is finite, even if it is a spike.
+        rates: The learning rate of each parameter group.
+        items: How many items this rank's gradient is the mean of.
+        spike_state: The next state of the `SpikeFilter`.
+    """
+
+    output: StepOutput
+    gradients: Gradients
+    applied: Tensor
+    skip: Tensor
+    usable: Tensor
+    has_targets: Tensor | bool
+    rates: Tensor
+    items: Weight
+    spike_state: Tensor | None
+
+
+Decide = Callable[[StepPlan, Snapshot], Decision]
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,7 +89,7 @@ class Step(Stateful):
     phase: int
 
     def __post_init__(self) -> None:
-        self._parameters = list(self.model.parameters())
+        self.modules, self._parameters = list(self.model.modules()), list(self.model.parameters())
         has_state = self.engine.ranks.device.has_rnn_dropout_state
         self._rnn_layers = layer_by_layer(self.model if has_state else nn.Module())
         self._signature: list[Any] | None = None
@@ -71,25 +99,17 @@ class Step(Stateful):
         self.version = 0
         """A number that rises whenever the step starts to work on other tensors."""
 
-    def __call__(self, plan: StepPlan) -> StepOutput:
-        """Run the step. If this raises, all tensors are as before, and it may be called again."""
+    def __call__(self, plan: StepPlan, decide: Decide | None = None) -> StepOutput:
+        """Run the step. If this raises, all tensors are as before, and it may be called again.
+
+        `decide` stands in for the method of that name. The sink on a CPU gives compiled code.
+        """
         self.buffers.follow_modules()
         before = self.before = self.state.before_passes()
         try:
-            with (
-                self.guard.interruptible(),
-                torch.enable_grad(),
-                self._rnn_layers.applied(),
-                self.passes.objective.around_passes(),
-                self.recomputation.applied(),
-                self.model.memory_format.watched(),
-            ):
-                self._drop_gradients()
-                self.engine.begin_passes(plan.batches_by_rank, before)
-                totals = self.passes(plan, before)
+            decision = (decide or self.decide)(plan, before)
             with torch.no_grad():
-                names = self.passes.names.agreed(self.passes.local_names(totals))
-                figures, writes = self._work_out_update(plan, totals, names, before)
+                writes = self._writes(decision, before)
                 with self.rates.scaled_in_groups():
                     self.guard.write(writes)
         except BaseException:
@@ -100,11 +120,26 @@ class Step(Stateful):
         if self.rates.needs_host:
             with self.guard.holding_errors():
                 self.rates.catch_up()
-        return StepOutput(figures, TermNames(names.losses, names.logged), totals.outputs)
+        return decision.output
 
-    def _work_out_update(
-        self, plan: StepPlan, totals: Totals, names: StepNames, before: Snapshot
-    ) -> tuple[Tensor, list[Write]]:
+    def decide(self, plan: StepPlan, before: Snapshot) -> Decision:
+        """Run the passes, reduce and clip their gradients, and decide whether to apply them."""
+        with (
+            self.guard.interruptible(),
+            torch.enable_grad(),
+            self._rnn_layers.applied(),
+            self.passes.objective.around_passes(),
+            self.recomputation.applied(),
+            self.model.memory_format.watched(),
+        ):
+            self.drop_gradients()
+            self.engine.begin_passes(plan.batches_by_rank, before)
+            totals = self.passes(plan, before)
+        with torch.no_grad():
+            return self._judge(plan, totals, before)
+
+    def _judge(self, plan: StepPlan, totals: Totals, before: Snapshot) -> Decision:
+        names = self.passes.names.agreed(self.passes.local_names(totals))
         self.engine.end_passes()
         before.keep_buffers_in_place()
         self.engine.share_state(self.buffers, names.buffers, plan.leader)
@@ -120,8 +155,7 @@ class Step(Stateful):
         finite = sum(finite_checks, outcome.loss + norm).mul_(zero) == zero
         has_targets = outcome.has_targets
         usable = finite if has_targets is True else finite & has_targets
-        applied, spike, spike_writes = self.spikes.judge(norm, usable)
-        skip = (~applied).float()
+        applied, spike, spike_state = self.spikes.judge(norm, usable)
 
         rates = self.rates.current()
         figures = Figures(
@@ -136,28 +170,33 @@ class Step(Stateful):
             checksum=self.engine.checksum(gradients, zero),
         )
         stacked = torch.stack([*figures, *outcome.terms])
-
+        output = StepOutput(stacked, TermNames(names.losses, names.logged), totals.outputs)
         for clip in self.clips:
             clip._apply(gradients)
-        return stacked, [
-            *self.update.writes(gradients, rates, skip, outcome.items),
+        flags = applied, (~applied).float(), usable, has_targets
+        return Decision(output, gradients, *flags, rates, outcome.items, spike_state)
+
+    def _writes(self, decision: Decision, before: Snapshot) -> list[Write]:
+        gradients, applied, skip = decision.gradients, decision.applied, decision.skip
+        return [
+            *self.update.writes(gradients, decision.rates, skip, decision.items),
             *before.undo_unless(applied),
             partial(self.engine.after_update, applied, self._updates, gradients.candidates),
             self.masters.write_network,
             *self.average.writes(applied, skip, self.phase),
             *self.rates.writes(applied, self._updates),
-            *self.scale.writes(usable, has_targets),
-            *spike_writes,
+            *self.scale.writes(decision.usable, decision.has_targets),
+            *self.spikes.writes(decision.spike_state),
         ]
 
     def _undo(self, before: Snapshot) -> None:
         self.engine.abandon_pass()
-        self._drop_gradients()
+        self.drop_gradients()
         before.put_back_tensors()
         if not self.update.undo():
             self.guard.is_partial = True
 
-    def _drop_gradients(self) -> None:
+    def drop_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
 

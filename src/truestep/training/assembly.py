@@ -223,6 +223,8 @@ def assemble(
         stateful_parts += _in_phase(each, [groups])
     stateful_parts += [masters]
     stateful_parts += [part for phase in runnable for part in _stateful_parts(phase, counters)]
+    for each, sink in zip(runnable, runner.sinks, strict=False):
+        stateful_parts += _in_phase(each, [sink])
     stateful_parts += [average, optimizer_modes, half_check, runner.split, eval_split]
     stateful_parts += [saved_state, *platform]
     loop_state = LoopState(saved_state, device)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from truestep._support.traces import is_readable
 from truestep.devices.base import Device
 
 _LEAST_SCORES = 2**22
@@ -64,7 +65,7 @@ def cross_entropies(
     operands, mask = (rows, weight, bias), counted
     wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in operands]
     # On a GPU the host would have to wait to learn how many rows there are.
-    if drops_rows := rows.device.type == "cpu" and not torch.compiler.is_compiling():
+    if drops_rows := is_readable(rows):
         rows, labels, counted = rows[mask], labels[mask], counted[mask]
     settings = (*transform, dtype, wanted, summed)
     losses = _CrossEntropies.apply(rows, weight, bias, labels, counted, *settings)

@@ -42,6 +42,7 @@ class PartTimer(PassWatcher):
         self._count_as("reduce", self._ranks, "exchange_status")
         for step in runner.steps:
             self._count_as("reduce", step.passes.names, "agreed")
+            self._wrap(step.update, "writes", self._begin_update)
             self._wrap(step.update, "writes", self._update)
         for engine in {id(step.engine): step.engine for step in runner.steps}.values():
             self._count_as("reduce", engine, "end_passes", "share_state", "reduce", "after_update")
@@ -69,6 +70,12 @@ class PartTimer(PassWatcher):
     def _evaluate(self, score_all: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self._timeline.inside(None), self._untraced():
             return score_all(*args, **kwargs)
+
+    def _begin_update(self, writes: Any, /, *args: Any) -> Any:
+        """Enter "update" after passes that were compiled by the sink, and so were not watched."""
+        if self._timeline.part == "forward" and not self._ranks.device.is_capturing():
+            self._timeline.enter("update")
+        return writes(*args)
 
     def _begin_step(self) -> None:
         self._has_run_passes = False

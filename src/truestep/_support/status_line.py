@@ -1,8 +1,12 @@
 """A line of output that is redrawn in place, in a terminal or a notebook."""
 
+import contextlib
 import importlib
+import itertools
 import os
 import sys
+import threading
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 
@@ -72,3 +76,27 @@ def status_line() -> TerminalLine | NotebookLine | None:
     except (AttributeError, ValueError):  # There is no standard output, or it is closed.
         return None
     return TerminalLine(sys.stdout) if is_terminal else None
+
+
+@contextlib.contextmanager
+def ticking(text: str) -> Iterator[None]:
+    """Show `text` with the seconds that the block has taken, in a terminal or a notebook."""
+    line, is_done = status_line(), threading.Event()
+    if line is None:
+        yield
+        return
+
+    def tick() -> None:
+        for seconds in itertools.count(1):
+            if is_done.wait(1):
+                return
+            line.show(f"{text}: {seconds} s")
+
+    thread = threading.Thread(target=tick, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_done.set()
+        thread.join()
+        line.clear()

@@ -1,52 +1,22 @@
-"""`sink=True`: the whole step captured as a CUDA graph, and replayed with one call."""
+"""The sink on a GPU: the whole step captured as a CUDA graph, and replayed with one call."""
 
 import dataclasses
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from truestep._support import private
 from truestep._support.tree import leaves_in, map_held_tensors, map_leaves, map_tensors, tensors_in
+from truestep.counting.parts import Weight
 from truestep.devices.base import Graph
 from truestep.devices.randomness import GeneratorStates, preserved
 from truestep.step.guard import StepOutput
-from truestep.step.plan import StepItems, StepPlan
+from truestep.step.plan import StepPlan
 from truestep.step.read_passes import ReadPasses
+from truestep.step.sink import base
 from truestep.step.step import Step
 from truestep.step.whole_step import WholeStepPasses
-
-logger = logging.getLogger("truestep")
-
-Run = Callable[[StepPlan], StepOutput]
-
-WARM_UP = 3
-"""How many eager steps a batch shape gets before capture. They create the optimizers' state."""
-
-MOST_GRAPHS = 4
-"""The most graphs, each of which keeps a whole step's memory. Further shapes run eagerly."""
-
-
-def with_sink(steps: Sequence[Step]) -> Sequence[Run]:
-    """Wrap each step in a `Sink`, which replays it as a CUDA graph.
-
-    Without a GPU, or with several ranks, this logs a warning and returns the steps as they are.
-    """
-    ranks = steps[0].engine.ranks
-    if ranks.device.record_graph is None:
-        _say_why_not("CUDA graphs need a GPU")
-    elif ranks.is_reproducible:
-        _say_why_not("reproducible=True seeds each batch on the host")
-    elif ranks.size > 1:
-        _say_why_not("the ranks exchange their counts on the host before each step")
-    else:
-        return [Sink(step, ranks.device.record_graph) for step in steps]
-    return steps
-
-
-def _say_why_not(reason: str) -> None:
-    logger.warning("sink=True: steps run eagerly, because %s.", reason)
 
 
 @dataclasses.dataclass
@@ -57,7 +27,7 @@ class _Capture:
     inputs: list[Tensor]
 
 
-class Sink:
+class GraphSink(base.Sink):
     """Captures a `Step` as a CUDA graph for each batch shape, and replays it in place of the step.
 
     The graphs are captured again after a change to what they have fixed, such as an optimizer's
@@ -68,7 +38,8 @@ class Sink:
     """
 
     def __init__(self, step: Step, record: Callable[[Callable[[], Any]], Graph]) -> None:
-        self._step, self._record = step, record
+        super().__init__(step)
+        self._record = record
         self._constants: Any = None
         self._eager_runs: dict[Any, int] = {}
         self._captures: dict[Any, _Capture] = {}
@@ -82,15 +53,15 @@ class Sink:
             self._eager_runs.clear()
             self._captures.clear()
 
-        inputs = self._with_tensor_counts(plan)
+        inputs = base.with_counts(plan, self._as_tensor)
         leaves = leaves_in(inputs)
-        if not all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves):
-            self._give_up("a batch holds an object other than tensors, numbers and text")
+        if not all(map(base.is_replayable, leaves)):
+            self._give_up(base.HOLDS_OBJECTS)
             return self._step(plan)
-        shape = repr(map_leaves(_signature, inputs))
+        shape = repr(map_leaves(base.signature, inputs))
         capture = self._captures.get(shape)
         if capture is None:
-            if len(self._captures) == MOST_GRAPHS or self._count(shape) <= WARM_UP:
+            if len(self._captures) == base.MOST_GRAPHS or self._count(shape) <= base.WARM_UP:
                 return self._watched(plan)
             capture = self._capture(inputs)
             if capture is None:
@@ -106,25 +77,9 @@ class Sink:
         self._eager_runs[shape] = self._eager_runs.get(shape, 0) + 1
         return self._eager_runs[shape]
 
-    def _with_tensor_counts(self, plan: StepPlan) -> StepPlan:
-        """Return the plan with its counts as tensors, so that a replay can be given new ones."""
+    def _as_tensor(self, count: Weight) -> Tensor:
         zero = self._step.passes.zero
-
-        def tensor(count: Tensor | float) -> Tensor:
-            if isinstance(count, Tensor):
-                return count.to(zero.dtype)
-            return zero.new_full((), count)
-
-        passes = [
-            each._replace(
-                shares=[share if share is None else tensor(share) for share in each.shares],
-                counts=list(map(tensor, each.counts)),
-            )
-            for each in plan.passes
-        ]
-        # The other fields are read only by optimizers that decide on the host.
-        items = [StepItems(tensor(each.total), 1.0, 1.0, 1.0) for each in plan.items]
-        return dataclasses.replace(plan, passes=passes, items=items)
+        return count.to(zero.dtype) if isinstance(count, Tensor) else zero.new_full((), count)
 
     def _read_constants(self) -> Any:
         step = self._step
@@ -132,7 +87,7 @@ class Sink:
         return (
             step.version,
             [id(optimizer.state) for optimizer in step.update.optimizers],
-            [module.training for module in step.model.modules()],
+            [module.training for module in step.modules],
             [p.data_ptr() for group in groups for p in group["params"]],
             [{k: v for k, v in group.items() if k not in ("params", "lr")} for group in groups],
         )
@@ -151,9 +106,9 @@ class Sink:
         elif len(plan.passes) > 1 and isinstance(self._step.passes, WholeStepPasses):
             self._give_up("WholeStep sets the generators back between its passes")
         elif GeneratorStates(device).on_host(torch_too=not device.is_host) != before:
-            self._give_up("the network draws random numbers on the host")
+            self._give_up(base.DRAWS_ON_HOST)
         elif names := self._step.state.changes.made_by_python():
-            self._give_up(f"{names[0]} is changed by Python code, which a replay does not run")
+            self._give_up(base.changed_by_python(names[0]))
         return result
 
     def _capture(self, inputs: StepPlan) -> _Capture | None:
@@ -169,8 +124,4 @@ class Sink:
     def _give_up(self, reason: str) -> None:
         self._given_up = True
         self._captures.clear()
-        _say_why_not(reason)
-
-
-def _signature(leaf: Any) -> Any:
-    return (leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, Tensor) else leaf
+        base.say_why_not(reason)

@@ -1,0 +1,80 @@
+"""What the sinks of all devices share."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from truestep._support.attempts import Applied
+from truestep._support.stateful import Stateful
+from truestep.counting.parts import Weight
+from truestep.step.guard import StepOutput
+from truestep.step.plan import StepItems, StepPlan
+from truestep.step.step import Step
+
+logger = logging.getLogger("truestep")
+
+WARM_UP = 3
+"""How many eager steps a batch shape gets before its graph is used."""
+
+MOST_GRAPHS = 4
+"""The most graphs of one step. Further batch shapes run eagerly."""
+
+HOLDS_OBJECTS = "a batch holds an object other than tensors, numbers and text"
+DRAWS_ON_HOST = "the network draws random numbers on the host"
+
+
+class Sink(Stateful):
+    """The base class of what runs a `Step` under `sink=True`. This class runs it eagerly."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    def __call__(self, plan: StepPlan) -> StepOutput:
+        return self._step(plan)
+
+    def remedy(self, error: Exception) -> Applied | None:
+        """If recording or replaying the step has caused `error`, run a retry in another way."""
+        return None
+
+
+def say_why_not(reason: str) -> None:
+    logger.warning("sink=True: steps run eagerly, because %s.", reason)
+
+
+def changed_by_python(name: str) -> str:
+    return f"{name} is changed by Python code, which a replay does not run"
+
+
+def with_counts(plan: StepPlan, convert: Callable[[Weight], Any]) -> StepPlan:
+    """Return the plan with `convert` applied to its shares and counts.
+
+    A graph must read those from tensors, since each step may have others.
+    """
+    passes = [
+        each._replace(
+            shares=[share if share is None else convert(share) for share in each.shares],
+            counts=list(map(convert, each.counts)),
+        )
+        for each in plan.passes
+    ]
+    # The other fields are read only by several ranks, and by optimizers that watch the passes.
+    items = [StepItems(convert(each.total), 1.0, 1.0, 1.0) for each in plan.items]
+    return dataclasses.replace(plan, passes=passes, items=items)
+
+
+def counts_in(plan: StepPlan) -> list[Weight]:
+    """Return the plan's shares and counts, in the order in which `with_counts` converts them."""
+    counts = [n for each in plan.passes for n in (*each.shares, *each.counts) if n is not None]
+    return counts + [each.total for each in plan.items]
+
+
+def is_replayable(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | int | float | str | None)
+
+
+def signature(leaf: Any) -> Any:
+    """Return what a graph has fixed of one leaf of a batch."""
+    return (leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, Tensor) else leaf
