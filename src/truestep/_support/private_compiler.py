@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -39,7 +40,8 @@ def compiled(graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Seque
 
 def layout_check(tensors: list[Tensor]) -> Callable[[], bool]:
     """Return a fast test of whether the tensors still have their shapes, strides and dtypes."""
-    guards = torch._C._dynamo.guards.TensorGuards(
+    kind: Any = torch._C._dynamo.guards.TensorGuards
+    guards = kind(
         *tensors,
         dynamic_dims_sizes=[list(each.shape) for each in tensors],
         dynamic_dims_strides=[list(each.stride()) for each in tensors],

@@ -115,7 +115,7 @@ class Trace(private.TorchDispatchMode):
             self.refuse(_hands_over(func.__name__.partition(".")[0]))
         if func is aten.lift_fresh.default:  # `torch.tensor` has just made its argument.
             node = self._graph.call_function(aten.clone.default, (self._node_of(args[0].clone()),))
-            node.meta["values"] = hashlib.sha256(host_bytes(args[0])).hexdigest()
+            node.meta["values"] = hashlib.sha256(host_bytes(args[0]).data).hexdigest()
         else:
             node = self._graph.call_function(func, *map_tensors(self._node_of, (args, kwargs)))
         result = func(*args, **kwargs)

@@ -65,7 +65,7 @@ class TracedStep(UndoableStep):
         self._trace = Trace()
         super().__init__(step, plan)
         (figures, _, outputs), gradients, *others = self.decision
-        self.results = [figures, gradients.divisor, *others]
+        self.results: list[Any] = [figures, gradients.divisor, *others]
         self.outputs = [*gradients.tensors, *tensors_in(self.results)]
         map_held_tensors(lambda tensor: self.outputs.append(tensor) or tensor, outputs)  # type: ignore[func-returns-value]
         self.graph, inputs = self._trace.finish(self.outputs)
