@@ -48,7 +48,8 @@ class ClipNorm(Clip):
     """
 
     def _apply(self, gradients: Gradients) -> None:
-        gradients.divide((gradients.norm() / self.limit).clamp_(min=1))
+        if not gradients.is_norm_within(self.limit):  # Even a divisor of 1 costs the update time.
+            gradients.divide((gradients.norm() / self.limit).clamp_(min=1))
 
 
 class ClipTensorNorm(Clip):

@@ -1,5 +1,6 @@
 """A step's gradients, and the factor by which they have yet to be divided."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -95,9 +96,15 @@ class Gradients:
         """Return the gradients' global L2 norm, divided by `divisor`. The result is cached."""
         if self._norm is None:
             self._norm = self._quick_norm()
+            self._is_norm_readable = self._norm is not None
         if self._norm is None:
             self._norm = torch.linalg.vector_norm(self.norms())
         return self._norm
+
+    def is_norm_within(self, limit: float) -> bool:
+        """Return whether the host knows, without any wait, that `norm` is at most `limit`."""
+        norm: Any = self.norm()
+        return self._is_norm_readable and norm.tolist() <= limit
 
     def _quick_norm(self) -> Tensor | None:
         """Return the global norm from dot products, which is faster on a CPU.
@@ -111,9 +118,10 @@ class Gradients:
         small = [tensor for tensor in self.tensors if tensor.numel() < _LARGE]
         rows = [_flat(tensor) for tensor in self.tensors if tensor.numel() >= _LARGE]
         rows += [private.flatten_dense_tensors(small)] if small else []
-        norm = torch.stack([row.dot(row) for row in rows]).sum(dtype=torch.float64).sqrt_()
-        if norm.tolist() == torch.inf:
+        products: list[Any] = [row.dot(row).tolist() for row in rows]
+        if (squares := sum(products)) == math.inf:
             return None
+        norm = torch.scalar_tensor(math.sqrt(squares), dtype=torch.float64, device=self._device)
         return norm if self.divisor is None else norm / self.divisor
 
     def divide(self, divisor: Tensor) -> None:

@@ -77,7 +77,10 @@ class StepPlan:
     @property
     def leader(self) -> int:
         """The first data rank that has a batch, or 0 if none has."""
-        return next((rank for rank, batches in enumerate(self.batches_by_rank) if batches), 0)
+        for rank, batches in enumerate(self.batches_by_rank):
+            if batches:
+                return rank
+        return 0
 
     @property
     def last_with_samples(self) -> Pass | None:
