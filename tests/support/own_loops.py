@@ -51,7 +51,7 @@ def evaluated_loop(folder, above, below, visit=lambda point: None, *, follows=Tr
     `visit` is called with each point that the loop passes. With `follows`, the scores move a
     plateau schedule, a best checkpoint, an early stop, and a hook that changes `state` and a group.
     """
-    network, position = tiny.mlp(), {"read": 0, "scored": 0}
+    network, position = tiny.mlp(), {"read": 0, "scored": 0, "drawn": 0}
     optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
     options = {"lr_schedule": plateau if follows else None, "state": {"position": position}}
@@ -69,6 +69,7 @@ def evaluated_loop(folder, above, below, visit=lambda point: None, *, follows=Tr
 
     def evaluate(name, times):
         for index in range(times if trainer.global_step % 2 == 0 else 0):
+            position["drawn"] += random.random()  # As if to choose the batches to evaluate.
             assert trainer.eval(read_validation(f"{name} {index}")) == trainer.scores
             visit((trainer.global_step, f"after {name} {index}"))
 
@@ -88,7 +89,7 @@ def evaluated_loop(folder, above, below, visit=lambda point: None, *, follows=Tr
             evaluate("below", below)
     rows = [row for row in read_rows(folder / "log.jsonl") if row["event"] in ("step", "eval")]
     log = [(row["step"], row.get("eval")) for row in rows]
-    facts = log, position["scored"], stopping.state_dict(), follows and checkpoint.best_path.name
+    facts = log, position, stopping.state_dict(), follows and checkpoint.best_path.name
     return first, tiny.snapshot(trainer), facts
 
 

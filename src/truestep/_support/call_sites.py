@@ -9,6 +9,9 @@ import torch
 
 _ENTRIES = ("truestep.step.", "truestep.training.")
 
+CallStack = list[tuple[CodeType, int]]
+"""The code and the bytecode offset of each call in progress, innermost first."""
+
 
 def call_site() -> int:
     """Return a hash of the user's call stack between the trainer and this call.
@@ -25,6 +28,25 @@ def call_site() -> int:
             positions.append(_position(frame.f_code, frame.f_lasti))
         frame = frame.f_back
     return hash(tuple(positions)) >> 16
+
+
+def call_stack() -> CallStack:
+    """Return the calls in progress on this thread. It keeps no frame or local variable alive."""
+    frame, calls = inspect.currentframe(), []
+    while frame := frame and frame.f_back:
+        calls.append((frame.f_code, frame.f_lasti))
+    return calls
+
+
+def is_written_before(stack: CallStack, other: CallStack) -> bool:
+    """Return whether `stack` comes before `other` in the source of the function where they part."""
+    for (code, offset), (other_code, other_offset) in zip(stack[::-1], other[::-1], strict=False):
+        if code is not other_code:
+            break
+        here, there = _position(code, offset), _position(code, other_offset)
+        if here != there:
+            return (here[0], offset) < (there[0], other_offset)
+    return False
 
 
 @functools.lru_cache(4096)

@@ -18,6 +18,7 @@ class LoopState(Stateful):
 
     The loop may take its batches from either, and a resumed loop reads the next step's batches
     again. So a checkpoint that is made later, as after an evaluation, must hold the earlier values.
+    An evaluation that is written below `step` is taken for the end of that step.
 
     Attributes:
         generators: The number of the loop's last step, and the generators' states at that step.

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from truestep._support.call_sites import CallStack, call_stack, is_written_before
 from truestep._support.interrupts import DelayedInterrupt, uninterrupted_enter_exit
 from truestep._support.tensors import to_device
 from truestep.data.source import StepBatches
@@ -74,6 +75,7 @@ class OwnLoop(Run):
         self._before_eval: list[Callable[[], None]] = []
         self._step_scored_earlier: int | None = None
         self._first_step = self._evals = 0
+        self._step_call: CallStack | None = None
         self._rates = [step.rates for step in self.runner.steps]
         follows_progress = any(rates.follows_progress for rates in self._rates)
         if follows_progress and self.max_steps is None and self.max_items is None:
@@ -98,9 +100,7 @@ class OwnLoop(Run):
                 self.runner.average.begin_run()
             self._first_step = self._counters.steps
             self.state.resume(self._first_step)
-            with self.isolated() as states:
-                self.state.generators = self._first_step, states
-                self.state.copy_user_state()
+            self._note_state()
             if self.progress.step_scores:
                 self._step_scored_earlier = self.progress.step_scores[0]
             try:
@@ -121,6 +121,12 @@ class OwnLoop(Run):
                 raise
             finally:
                 self.is_in_users_loop = self.is_under_way = False
+
+    def _note_state(self) -> None:
+        """Take the generators and the user's state, as they are now, for the coming checkpoints."""
+        with self.isolated() as states:
+            self.state.generators = self._counters.steps, states
+            self.state.copy_user_state()
 
     @property
     def awaits_eval(self) -> bool:
@@ -190,6 +196,7 @@ class OwnLoop(Run):
         """
         runner = self.runner
         with self._in_trainer() as states, runner.average.loads.paused():
+            self._step_call = call_stack()
             self._run_deferred()
             if self.is_interrupted:
                 raise Interrupted
@@ -230,6 +237,9 @@ class OwnLoop(Run):
         `followed` has the scores of the first evaluation set, for a plateau schedule. If the step
         had scores when the block began, these are provisional, so that no evaluation counts twice.
         """
+        # A resumed loop starts at its top, and so skips what led to an evaluation below `step`.
+        if self._step_call is not None and not is_written_before(call_stack(), self._step_call):
+            self._note_state()
         with self._in_trainer(), self.state.as_after_step():
             self._counters.settle()
             step = self._counters.steps

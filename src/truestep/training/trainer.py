@@ -269,9 +269,10 @@ class Trainer:
         the run. After a limit or `stop`, the next `step` leaves the block. There are no epochs.
 
         A checkpoint holds the global random generators and your `state` as they were when `step`
-        returned. So advance a position in your data before the step that uses it, or derive it from
-        `global_step`. The checkpoint also holds the effect of each `eval` up to the next `step`. If
-        a resumed loop repeats such an `eval`, the scores are provisional, and so count once.
+        returned, or at the last `eval` that is written below it. So advance a position in your data
+        before the call that uses it, or derive it from `global_step`. The checkpoint also holds the
+        effect of each `eval` up to the next `step`. If a resumed loop repeats such an `eval`, the
+        scores are provisional, and so count once.
 
         Args:
             callbacks: The `Callback` objects to call, in order.
