@@ -4,6 +4,7 @@ The allocator belongs to a process, so each contender has one. The processes tak
 """
 
 import contextlib
+import gc
 import multiprocessing
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -54,7 +55,7 @@ FEWEST_WORDS = 8192
 TIMED = {
     "cnn": WORKLOADS["cnn"],
     "resnet18": Workload(
-        "ResNet-18 at 224", networks.resnet18, 16, 3, 2, convolutional=True, image_size=224
+        "ResNet-18 at 224", networks.resnet18, 16, 2, 2, convolutional=True, image_size=224
     ),
     "llama": language_model("Llama of width 256", FEWEST_WORDS, 256, 4, context=256),
 }
@@ -80,6 +81,7 @@ CONTENDERS: dict[str, Callable[[Job], Any]] = {
 
 
 def ms_per_step(contender: str, workload: Workload, scale: float) -> float:
+    gc.collect()  # Or the last turn's trainer, which has cycles, would count in the peak.
     warmup, steps = scaled(workload.warmup_steps, scale), scaled(workload.steps, scale)
     samples = (warmup + steps) * workload.batch_size
     if workload.context:
@@ -153,7 +155,7 @@ def logits(repeats: int, scale: float) -> dict[str, Any]:
 
 
 def numpy_milliseconds(megabytes: int) -> float:
-    values, rounds = np.ones(megabytes * 10**6 // 8), 4 * max(ARRAY_MB) // megabytes
+    values, rounds = np.ones(megabytes * 10**6 // 8), 2 * max(ARRAY_MB) // megabytes
     began = time.perf_counter()
     for _ in range(rounds):
         (np.abs(values - 1) + values * 2).sum()
