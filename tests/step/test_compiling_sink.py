@@ -4,6 +4,8 @@ Compiling takes seconds. So in most tests the traced graph runs as it is, and it
 changed in their last bits, as the compiler's are.
 """
 
+import ctypes
+import dataclasses
 import functools
 import json
 import random
@@ -12,6 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import truestep as ts
@@ -98,6 +101,18 @@ def test_inductors_code_gives_the_eager_run_and_resumes_exactly(tmp_path, caplog
     assert_identical(snapshot(sunk), before)
 
 
+def test_inductors_code_overflows_where_eager_code_does():
+    def skips(sink):
+        torch.manual_seed(0)
+        network, steps = nn.Linear(tiny.FEATURES, tiny.CLASSES), tiny.Steps()
+        scale = ts.DynamicLossScale(2**12, growth_interval=1)
+        trainer = build(network, sink=sink, amp_level="O1", amp_dtype="float16", loss_scale=scale)
+        trainer.train(1, batches(16), callbacks=[steps])
+        return steps.column("skipped")
+
+    assert skips(True) == skips(False) and any(skips(False)[4:])
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -167,6 +182,9 @@ CHANGES = {
     "frozen layer": lambda network: network[0].requires_grad_(False),
     "number": lambda network: setattr(network, "temperature", 2.0),
     "dropout": lambda network: setattr(network[3], "p", 0.5),
+    "layer": lambda network: setattr(network, "2", nn.ReLU()),
+    "hook": lambda network: network[2].register_forward_hook(lambda *call: 2 * call[-1]),
+    "gradient hook": lambda network: network[0].weight.register_hook(torch.zeros_like),
     "buffer": lambda network: setattr(network[1], "running_mean", torch.ones(10)),
 }
 
@@ -183,7 +201,27 @@ def test_a_change_takes_effect_and_a_stop_near_it_changes_no_bit(change, graphs,
     whole = run()
     assert graphs.compiled == 1 + (change not in ("nothing", "buffer"))
     assert_near(whole, run(sink=False))
-    for stop in {"nothing": (2, 3, 4), "mode": ()}.get(change, (5, 6)):
+    is_saved = change in ("frozen layer", "number", "dropout", "buffer")
+    for stop in (2, 3, 4) if change == "nothing" else (5, 6) * is_saved:
+        run(folder=tmp_path / str(stop), until=stop)
+        assert_identical(run(folder=tmp_path / str(stop)), whole)
+
+
+@pytest.mark.parametrize("last", [6, 99], ids=["a warm-up", "for good"])
+def test_a_number_that_changes_in_each_step_is_followed_and_resumed(last, graphs, tmp_path):
+    def warm_up(trainer):
+        trainer.network.temperature = 1.0 + min(trainer.global_step, last)
+
+    def run(sink=True, folder=None, until=None):
+        trainer, callbacks = build(Scaled(), sink=sink), [tiny.Calls("on_step_begin", warm_up)]
+        callbacks += [ts.Checkpoint(folder, background=False)] if folder else []
+        trainer.train(1, batches(16), max_steps=until, callbacks=callbacks)
+        return snapshot(trainer)
+
+    whole = run()
+    assert graphs.replays == (9 if last == 6 else 0)
+    assert_near(whole, run(sink=False))
+    for stop in (1, 7):
         run(folder=tmp_path / str(stop), until=stop)
         assert_identical(run(folder=tmp_path / str(stop)), whole)
 
@@ -254,22 +292,52 @@ def counting(network, x):
     return x
 
 
-def reseeding(network, x):
-    torch.manual_seed(0)
-    return F.dropout(x)
+def recomputing(network, x):
+    def rarely_dropped(bias):
+        return bias * (torch.rand(()) > 1e-9)
 
+    return x + checkpoint(rarely_dropped, network.bias, use_reentrant=False).sum()
+
+
+def reading_in_backward(network, x):
+    shift = network.bias.sum()
+    shift.register_hook(lambda gradient: gradient / max(gradient.tolist(), 1e3))
+    return x + shift
+
+
+def writing_directly(network, x):
+    result = torch.zeros_like(x)
+    ctypes.memmove(result.data_ptr(), x.data_ptr(), x.nbytes)
+    return result
+
+
+def seeded():
+    return torch.Generator().manual_seed(0)
+
+
+class Annealing(ts.Callback):
+    def on_step_begin(self, trainer):
+        self.weight = 1 + (trainer.global_step > 7)
+
+
+ANNEALING = Annealing()
 
 UNTRACEABLE = {
-    "branch": (lambda network, x: x if x.sum() > 0 else -x, "it calls item"),
-    "caught error": (swallowing, "it calls item"),
-    "list": (lambda network, x: x * max(x[0].tolist()), "it calls tolist"),
-    "array": (lambda network, x: torch.from_numpy(x.numpy() * 2), "it calls numpy"),
-    "numbers": (lambda network, x: x * torch.tensor([x.max()]), "it calls tensor"),
-    "mask": (lambda network, x: x - x[x > 0].mean(), "it calls index"),
-    "step": (lambda network, x: x * (network.trainer.global_step > 5), "trainer.global_step"),
+    "branch": (lambda network, x: x if x.sum() > 0 else -x, "calls item"),
+    "caught error": (swallowing, "calls item"),
+    "list": (lambda network, x: x * max(x[0].tolist()), "calls tolist"),
+    "array": (lambda network, x: torch.from_numpy(x.numpy() * 2), "calls numpy"),
+    "numbers": (lambda network, x: x * torch.tensor([x.max()]), "calls tensor"),
+    "mask": (lambda network, x: x - x[x > 0].mean(), "calls index"),
+    "list index": (lambda network, x: x[:, [x[0].argmax(), 1, 2, 3, 4, 5]], "calls __getitem__"),
+    "written batch": (lambda network, x: x.mul_(2), "writes to its batch"),
+    "backward": (reading_in_backward, "test_compiling_sink.py calls tolist"),
+    "callback": (lambda network, x: x * ANNEALING.weight, "can read ANNEALING"),
+    "given generator": (lambda network, x: x + torch.rand(1, generator=seeded()), "a generator"),
     "random": (lambda network, x: x * random.random(), "random numbers on the host"),
     "attribute": (counting, "calls is changed by Python"),
-    "generator": (reseeding, "don't give its results"),
+    "recomputed": (recomputing, "sets the generator back"),
+    "no operator": (writing_directly, "don't give its results"),
     "hidden number": (None, "other Python numbers"),
 }
 
@@ -290,13 +358,26 @@ def test_what_cannot_be_replayed_runs_eagerly(kind, graphs, caplog):
 
     def run(sink):
         network = Prepared(prepare or hidden_counter())
-        network.trainer = build(network, sink=sink)
-        network.trainer.train(1, batches(16))
+        build(network, sink=sink).train(1, batches(16), callbacks=[ANNEALING])
         return network.state_dict()
 
-    assert_near(run(True), run(False), 1e-6 if kind in ("generator", "hidden number") else 0)
+    assert_near(run(True), run(False), 1e-6 if kind in ("no operator", "hidden number") else 0)
     assert [reason in message for message in caplog.messages if "sink" in message] == [True]
     assert not graphs.replays
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+
+    def __post_init__(self):
+        self.scale = self.x.abs().max()
+
+
+def test_a_batch_with_more_than_its_fields_runs_eagerly(graphs, caplog):
+    objective = ts.Objective(lambda network, batch: network(batch.x / batch.scale).mean())
+    build(loss=objective, sink=True).train(1, [Batch(x) for x, _ in batches(6)])
+    assert "a batch holds an object" in caplog.text and not graphs.replays
 
 
 def test_without_a_compiler_the_run_is_the_eager_one(caplog):

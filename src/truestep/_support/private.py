@@ -6,6 +6,7 @@ The others are in the `private_*.py` files beside this one, and a test keeps it 
 import contextlib
 import datetime
 import functools
+import itertools
 import operator
 import sys
 from collections.abc import Iterable, Iterator
@@ -176,6 +177,20 @@ def hooks_of(module: nn.Module) -> list[Any]:
     forward = module._forward_pre_hooks, module._forward_hooks
     backward = module._backward_pre_hooks, module._backward_hooks
     return [hook for table in (*forward, *backward) for hook in table.values()]
+
+
+def tables_of_layers_and_hooks(modules: Iterable[nn.Module]) -> list[dict[Any, Any]]:
+    """Return the live dicts of the modules' children and hooks, and of the global hooks."""
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    tables = [getattr(nn.modules.module, f"_global{kind}") for kind in kinds]
+    tables += [vars(module).get(kind) for module in modules for kind in ("_modules", *kinds)]
+    return [table for table in tables if isinstance(table, dict)]
+
+
+def gradient_hook_tables(tensors: Iterable[Tensor]) -> Iterator[dict[int, Any] | None]:
+    """Yield the dicts of the hooks on each tensor's gradient. One that was never made is None."""
+    kinds = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+    return itertools.chain.from_iterable(map(kinds, tensors))
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

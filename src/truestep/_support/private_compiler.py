@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 _OPTIONS = {
     "cpp_wrapper": True,  # The kernels are called from C++, and not one by one from Python.
-    "fallback_random": True,  # Dropout draws the masks of eager code.
+    "fallback_random": True,  # Random numbers come from the generator that each step seeds.
+    "emulate_precision_casts": True,  # Else fp16 would never overflow, nor its scale stop rising.
     "compile_threads": 1,  # The graph is one file, so worker processes would be idle.
 }
 

@@ -4,7 +4,10 @@ import contextlib
 import contextvars
 import hashlib
 import operator
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import FunctionType
 from typing import Any, NoReturn
 
 import torch
@@ -13,15 +16,27 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from truestep._support import private
+from truestep._support.function_modes import BACKWARD, without_dispatch
 from truestep._support.tensors import bytes_of, host_bytes
-from truestep._support.tree import map_tensors, tensors_in
+from truestep._support.tree import leaves_in, map_tensors, tensors_in
 
 aten = torch.ops.aten
 
 _IS_RECORDING = contextvars.ContextVar("is_recording", default=False)
 
+_ARGUMENTS = (
+    *(Tensor, int, float, complex, str, type(None)),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+_PASS_CALLS_ON = (
+    "torch._",
+    "torch.overrides",
+    "torch.utils._",
+    "torch.nn.functional",
+    "truestep._",
+)
 _READS_MEMORY = ("tolist", "numpy", "__array__", "__dlpack__", "_pad_packed_sequence")
-_COPIES_NUMBERS = ("tensor", "as_tensor", "asarray", "new_tensor", "tensor_split")
+_MAKES_TENSOR = ("tensor", "as_tensor", "asarray", "new_tensor")
 
 
 def is_recording() -> bool:
@@ -82,6 +97,7 @@ class Trace(private.TorchDispatchMode):
         self._nodes: Any = WeakTensorKeyDictionary()
         self._inputs: dict[fx.Node, Tensor] = {}
         self._objection: Untraceable | None = None
+        self._generator = torch.get_rng_state()
 
     @contextlib.contextmanager
     def recording(self, arguments: Sequence[Tensor]) -> Iterator[None]:
@@ -113,6 +129,11 @@ class Trace(private.TorchDispatchMode):
             self.refuse("an LSTM's kernel has no backward pass outside of autograd")
         if _depends_on_values(func, args):
             self.refuse(_hands_over(func.__name__.partition(".")[0]))
+        if not all(isinstance(leaf, _ARGUMENTS) for leaf in leaves_in((args, kwargs))):
+            self.refuse(f"{_caller()} gives {func.__name__} an object such as a generator")
+        draws = torch.Tag.nondeterministic_seeded in func.tags
+        if draws and not self._generator.equal(torch.get_rng_state()):
+            self.refuse("it sets the generator back, as for dropout in a recomputed block")
         if func is aten.lift_fresh.default:  # `torch.tensor` has just made its argument.
             node = self._graph.call_function(aten.clone.default, (self._node_of(args[0].clone()),))
             node.meta["values"] = hashlib.sha256(host_bytes(args[0]).data).hexdigest()
@@ -120,6 +141,8 @@ class Trace(private.TorchDispatchMode):
             node = self._graph.call_function(func, *map_tensors(self._node_of, (args, kwargs)))
         result = func(*args, **kwargs)
         self._note(result, node)
+        if draws:
+            self._generator = torch.get_rng_state()
         return result
 
     def _node_of(self, tensor: Tensor) -> fx.Node:
@@ -151,7 +174,10 @@ class Trace(private.TorchDispatchMode):
         return fx.GraphModule(torch.nn.Module(), graph), list(self._inputs.values())
 
     def digest(self) -> str:
-        """Return a checksum of the finished graph's operators and constants, in any order."""
+        """Return a checksum of the finished graph's operators and constants, in any order.
+
+        It leaves out how the operators are connected, so it only shows that two graphs differ.
+        """
         calls = (
             (node.target if node.op == "call_function" else "", node.args, node.kwargs, node.meta)
             for node in self._graph.nodes
@@ -162,7 +188,18 @@ class Trace(private.TorchDispatchMode):
 
 def _hands_over(name: str) -> str:
     name = "item" if name == "_local_scalar_dense" else name
-    return f"it calls {name}, which gives Python a number or a shape that depends on the data"
+    return f"{_caller()} calls {name}, which gives Python a number or shape that the data decides"
+
+
+def _caller() -> str:
+    """Return the file and line of the innermost call that is not one of PyTorch's dispatch."""
+    frame, line = next(
+        (frame, line)
+        for frame, line in traceback.walk_stack(None)
+        if not frame.f_globals.get("__name__", "").startswith(_PASS_CALLS_ON)
+        and frame.f_code.co_name != "__torch_function__"
+    )
+    return f"line {line} of {Path(frame.f_code.co_filename).name}"
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -190,12 +227,23 @@ class _HiddenReads(TorchFunctionMode):
         self._refuse = refuse
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        has_numbers = name in _COPIES_NUMBERS and any(
-            tensors_in(each) for each in args if name == "tensor_split" or type(each) is not Tensor
-        )
-        if name in _READS_MEMORY or has_numbers:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in _READS_MEMORY or _takes_numbers(name, [*args, *kwargs.values()]):
             self._refuse(_hands_over(name))
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            self._refuse("it assigns to a tensor's .data")
-        return func(*args, **(kwargs or {}))
+            self._refuse(f"{_caller()} assigns to a tensor's .data")
+        if name in BACKWARD and isinstance(func, FunctionType):
+            with self:  # For gradient hooks, and the backward pass of autograd Functions.
+                return without_dispatch(func)(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _takes_numbers(name: str, arguments: list[Any]) -> bool:
+    """Return whether a call turns tensors into numbers, as `torch.tensor([a, b])` does."""
+    if name in ("__getitem__", "__setitem__"):
+        indices = arguments[1] if type(arguments[1]) is tuple else arguments[1:2]
+        return any(type(index) is list and tensors_in(index) for index in indices)
+    if name == "tensor_split":
+        return len(tensors_in(arguments)) > 1
+    containers = [each for each in arguments if not isinstance(each, Tensor)]
+    return name in _MAKES_TENSOR and bool(tensors_in(containers))

@@ -56,6 +56,18 @@ def map_held_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     return map_leaves(lambda leaf: visit(leaf, _DEEPEST_OBJECT), value)
 
 
+def held_tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors that `map_held_tensors` visits, in its order."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_held_tensors(note, value)
+    return found
+
+
 def _is_no_builtin_container(value: Any) -> bool:
     return type(value) not in (list, tuple, dict)
 

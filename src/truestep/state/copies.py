@@ -134,6 +134,9 @@ class LengthCopy(Copy):
         super().__init__(Found(Kind.CONTENTS, growing.place, growing.value))
         self._growing, self.then = growing, len(growing.then)
 
+    def differs(self) -> bool:
+        return len(self.value) != self.then
+
     def put_back(self, tail: Sequence[Any] = ()) -> None:
         self.value[self.then :] = tail
         del self._growing.then[self.then :]

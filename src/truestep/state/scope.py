@@ -19,7 +19,8 @@ _INSTALLED = (
     str(Path(dis.__file__).parent),
     "<frozen",
 )
-_NEVER_SEARCHED = (DataLoader, Dataset, Sampler, io.IOBase, logging.Filterer)
+_DATA = (DataLoader, Dataset, Sampler)
+_NEVER_SEARCHED = (*_DATA, io.IOBase, logging.Filterer)
 _SERVICES = {
     *("truestep", "threading", "multiprocessing", "tqdm", "rich"),
     *("tensorboard", "tensorboardX", "wandb", "mlflow"),
@@ -58,6 +59,15 @@ def is_service(value: Any) -> bool:
         return False
     kinds = type(value).__mro__
     return isinstance(value, _NEVER_SEARCHED) or any(package_of(k) in _SERVICES for k in kinds)
+
+
+def changes_during_training(service: Any) -> bool:
+    """Return whether a service is a trainer, a callback, data, or of a class of the user's."""
+    modules = (kind.__module__ for kind in type(service).__mro__)
+    is_ours = any(
+        name.startswith(("truestep.training.", "truestep.callbacks.")) for name in modules
+    )
+    return is_ours or isinstance(service, _DATA) or is_users_class(type(service))
 
 
 def holds_tensors(value: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from truestep._support import private
 from truestep._support.interrupts import restore_uninterrupted
 from truestep._support.stateful import Write
-from truestep._support.tree import map_held_tensors, map_tensors, tensors_in
+from truestep._support.tree import held_tensors_in, map_tensors, tensors_in
 from truestep.state.copies import (
     BindingCopy,
     ContentsCopy,
@@ -80,6 +80,11 @@ class Snapshot:
         """
         self._check()
         self.put_back(set(self._tensor_changes()).__contains__)
+
+    def python_changes(self) -> list[str]:
+        """Return the names of what has changed since, other than by a write to a tensor."""
+        others = (copy for copy in self.copies if not isinstance(copy, TensorCopy))
+        return [copy.place.name for copy in others if copy.differs()]
 
     def _tensor_changes(self) -> list[Copy]:
         """Return the copies that must be put back along with the tensors of a skipped step.
@@ -157,11 +162,8 @@ def _holds_tensors(copy: Copy) -> bool:
         return isinstance(copy, TensorCopy)
     if not copy.differs():
         return False
-    found: list[Tensor] = []
-    for value in (copy.then, _now(copy)):
-        value = list(value) if isinstance(value, deque | set) else value
-        map_held_tensors(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
-    return bool(found)
+    values = (list(v) if isinstance(v, deque | set) else v for v in (copy.then, _now(copy)))
+    return any(map(held_tensors_in, values))
 
 
 def _is_alike(copy: Copy) -> bool:

@@ -76,6 +76,8 @@ class UserState:
         self._step = 0
         self.version = 0
         """A number that rises after each change to an object that is not copied in every step."""
+        self.unwatched: list[str] = []
+        """The names of the trainers, callbacks and data that the network or the loss can reach."""
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -111,7 +113,7 @@ class UserState:
             self._search.limits |= baseline.limits
             self._reach: dict[nn.Module, set[Any]] = {}
             self._quick_checks: dict[nn.Module | None, QuickCheck] = {None: baseline.quick}
-            self._baseline = baseline
+            self._baseline, self.unwatched = baseline, walk.unwatched
             self.version += 1
         return self._baseline
 
@@ -356,13 +358,6 @@ class UserState:
                 if self.changes.names() != before.names():
                     self._baseline = None
                 self.changes, self._is_new = before, is_new
-
-    def assigned_by_python(self) -> list[str]:
-        """Return the names of the state that training changes, other than by writing to tensors."""
-        changes = self.changes
-        rebound = [n for n, p in changes.copied.items() if n in changes.rebound and not p.is_buffer]
-        growing = [copy.place.name for copy in self._growing.values()]
-        return [*changes.made_by_python(), *rebound, *growing]
 
     def check_after_passes(self) -> None:
         """Bring `changes` up to date with what this step's passes have done so far."""

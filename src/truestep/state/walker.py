@@ -137,6 +137,7 @@ class Walk:
     Attributes:
         found: Everything that can change.
         objects: By name, each object and dict whose attributes or entries are places.
+        unwatched: The names of objects that were not searched, though their values may change.
     """
 
     def __init__(
@@ -148,6 +149,7 @@ class Walk:
     ) -> None:
         self.found: list[Found] = []
         self.objects: dict[str, Any] = {}
+        self.unwatched: list[str] = []
         self._search, self._declared = search, declared
         # The trainer seeds the global generators before each step, so they are no state.
         methods: list[Any] = [np.random.rand, random.random]
@@ -191,8 +193,10 @@ class Walk:
             self._enter_container(name, place, value)
         elif isinstance(value, CODE):
             self._enter_code(name, place, value)
-        elif isinstance(value, Tensor | types.ModuleType) or scope.is_service(value):
+        elif isinstance(value, Tensor | types.ModuleType):
             return
+        elif scope.is_service(value):
+            self.unwatched += [name] if scope.changes_during_training(value) else []
         elif self._is_entered(value, place):
             self._enter_object(name, place, value)
         elif isinstance(value, Iterator):

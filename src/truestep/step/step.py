@@ -89,7 +89,7 @@ class Step(Stateful):
     phase: int
 
     def __post_init__(self) -> None:
-        self.modules, self._parameters = list(self.model.modules()), list(self.model.parameters())
+        self._parameters = list(self.model.parameters())
         has_state = self.engine.ranks.device.has_rnn_dropout_state
         self._rnn_layers = layer_by_layer(self.model if has_state else nn.Module())
         self._signature: list[Any] | None = None

@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 
 from truestep._support.checks import check_count, check_function
 from truestep._support.stateful import Stateful
-from truestep._support.traces import forbid_in_traces
 from truestep.checkpoint.finding import find_checkpoint
 from truestep.checkpoint.frozen import FrozenWeights
 from truestep.checkpoint.loading import load_on_every_rank
@@ -126,7 +125,6 @@ class Trainer:
     @property
     def global_step(self) -> int:
         """The number of steps done, including skipped steps and those before a resume."""
-        forbid_in_traces("trainer.global_step")
         return self._runner.counters.steps
 
     @property
@@ -136,13 +134,11 @@ class Trainer:
         It includes skipped steps, and those before a resume. Reading it waits for the device if a
         step's count was computed there.
         """
-        forbid_in_traces("trainer.items_seen")
         return self._runner.counters.items
 
     @property
     def epoch(self) -> int:
         """The number of finished epochs, including those before a resume."""
-        forbid_in_traces("trainer.epoch")
         return self._progress.epoch
 
     @property

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from truestep._support.attempts import Applied
 from truestep._support.stateful import Stateful
+from truestep._support.traces import Untraceable
+from truestep._support.tree import items_of
 from truestep.counting.parts import Weight
 from truestep.step.guard import StepOutput
 from truestep.step.plan import StepItems, StepPlan
@@ -22,7 +24,6 @@ WARM_UP = 3
 MOST_GRAPHS = 4
 """The most graphs of one step. Further batch shapes run eagerly."""
 
-HOLDS_OBJECTS = "a batch holds an object other than tensors, numbers and text"
 DRAWS_ON_HOST = "the network draws random numbers on the host"
 
 
@@ -71,10 +72,20 @@ def counts_in(plan: StepPlan) -> list[Weight]:
     return counts + [each.total for each in plan.items]
 
 
-def is_replayable(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor | int | float | str | None)
+def outline(plan: StepPlan) -> list[Any]:
+    """Return all that a graph has fixed of a step's batches. Raise `Untraceable` if none can."""
+    return [
+        (_outline(each.batch), [share is None for share in each.shares], each.samples)
+        for each in plan.passes
+    ]
 
 
-def signature(leaf: Any) -> Any:
-    """Return what a graph has fixed of one leaf of a batch."""
-    return (leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, Tensor) else leaf
+def _outline(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return tuple(value.shape), value.stride(), value.dtype
+    if isinstance(value, int | float | str | None):
+        return value
+    items, attributes = items_of(value), getattr(value, "__dict__", ())
+    if items is None or (dataclasses.is_dataclass(value) and len(attributes) > len(items)):
+        raise Untraceable("a batch holds an object other than tensors, numbers and text")
+    return type(value).__name__, [(key, _outline(item)) for key, item in items]

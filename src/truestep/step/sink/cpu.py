@@ -15,21 +15,24 @@ from typing import Any
 from truestep._support.attempts import Applied
 from truestep._support.stateful import SavedState
 from truestep._support.traces import Untraceable
-from truestep._support.tree import leaves_in, map_leaves
 from truestep.devices.randomness import GeneratorStates
 from truestep.state.snapshot import Snapshot
 from truestep.step.guard import StepOutput
 from truestep.step.plan import StepPlan
 from truestep.step.read_passes import ReadPasses
 from truestep.step.sink import base
+from truestep.step.sink.assumptions import Assumptions
 from truestep.step.sink.traced import CompiledStep, TracedStep, UndoableStep
 from truestep.step.step import Decision, Step
 
 RECENT = 12
 """A batch shape is traced once `WARM_UP` of this many steps had it, which a last batch has not."""
 
-MOST_TRACES = 3 * base.MOST_GRAPHS
-"""After this many traced steps without a replay of an earlier graph, the sink turns itself off."""
+MOST_NEW_TRACES = 3 * base.MOST_GRAPHS
+"""After this many traces in a row that differ from the one before, the sink turns itself off."""
+
+MOST_CHANGES = 2 * MOST_NEW_TRACES
+"""So it does after this many steps in a row that each found the network or its state changed."""
 
 PATIENCE = 100
 """If this many steps pass before any batch shape is traced, a warning says so."""
@@ -51,7 +54,6 @@ class CompilingSink(base.Sink):
 
     def __init__(self, step: Step) -> None:
         super().__init__(step)
-        self._constants: Any = None
         self._compiled: dict[str, CompiledStep] = {}
         self._up_to_date: set[str] = set()
         self._rare_steps = 0
@@ -61,7 +63,9 @@ class CompilingSink(base.Sink):
         self._recent = deque(saved.get("recent", ()), RECENT)
         self._digests: dict[str, str] = dict(saved.get("digests", {}))
         """For each batch shape, a checksum of its last trace."""
-        self._traces: int = saved.get("traces", 0)
+        self._new_traces: int = saved.get("new_traces", 0)
+        self._changes: int = saved.get("changes", 0)
+        self._assumptions: Assumptions | None = None
         self._reason: str | None = saved.get("reason")
         """Why the sink is off."""
         self._restored = {*self._recent, *self._digests}
@@ -71,72 +75,63 @@ class CompilingSink(base.Sink):
     def __call__(self, plan: StepPlan) -> StepOutput:
         if self._reason or not plan.passes:
             return self._step(plan)
-        shape = _shape_of(plan)
+        try:
+            shape = _shape_of(plan)
+        except Untraceable as error:
+            self._give_up(str(error))
+            return self._step(plan)
         output = self._step(plan, functools.partial(self._decide, shape))
         self._recent.append(shape)
         return output
 
     def _decide(self, shape: str, plan: StepPlan, before: Snapshot) -> Decision:
-        if (constants := self._read_constants()) != self._constants:
-            self._constants = constants
-            self._up_to_date.clear()
+        self._follow_changes(before)
         if shape in self._up_to_date and self._compiled[shape].has_same_inputs():
-            self._traces = 0
+            self._new_traces = 0
             return self._compiled[shape](plan)
         self._up_to_date.discard(shape)
 
         is_frequent = self._recent.count(shape) + 1 >= base.WARM_UP
         is_due = shape in self._digests or (is_frequent and len(self._digests) < base.MOST_GRAPHS)
         if is_due and not self._step.model.memory_format.needs_check:
-            return self._trace(shape, plan)
+            return self._trace(shape, plan, before)
         self._restored.discard(shape)
-        generators = GeneratorStates()
-        decision = self._step.decide(plan, before)
-        if reason := self._objection(plan, generators):
-            self._give_up(reason)
         self._rare_steps += 1
         if self._rare_steps == PATIENCE and not self._digests:
             base.say_why_not("the batches keep changing their shapes, numbers or texts")
-        return decision
+        return self._step.decide(plan, before)
 
-    def _trace(self, shape: str, plan: StepPlan) -> Decision:
-        if self._traces >= MOST_TRACES:
+    def _follow_changes(self, before: Snapshot) -> None:
+        if self._assumptions is not None and self._assumptions.hold():
+            self._changes = 0
+            return
+        # A first step can't see what has changed, and takes a series of changes to go on.
+        self._changes += self._assumptions is not None or self._changes > 0
+        self._assumptions = Assumptions(self._step, before)
+        self._up_to_date.clear()
+        if self._changes > MOST_CHANGES:
+            raise Untraceable("the network, the loss or the state is changed between all steps")
+
+    def _trace(self, shape: str, plan: StepPlan, before: Snapshot) -> Decision:
+        if self._new_traces >= MOST_NEW_TRACES:
             raise Untraceable("each of them runs other operators, or on other Python numbers")
+        if names := self._step.state.unwatched:
+            raise Untraceable(f"the passes can read {names[0]}, whose changes a replay would miss")
         if shape in self._restored:  # A process's first pass makes checks, and fills caches.
             UndoableStep(self._step, plan).undo()
             self._restored.remove(shape)
         traced = TracedStep(self._step, plan)
-        if reason := self._objection(plan, traced.generators):
+        if reason := _objection(traced, before):
             traced.undo()
             raise Untraceable(reason)
-        is_repeated = traced.digest == self._digests.get(shape)
-        if is_repeated:
-            traced.undo()
-            self._compiled[shape] = CompiledStep(traced, self._compiled.get(shape))
-            self._up_to_date.add(shape)
-        self._digests[shape], self._traces = traced.digest, self._traces + 1
-        return self._compiled[shape](plan) if is_repeated else traced.decision
-
-    def _read_constants(self) -> Any:
-        step, passes = self._step, self._step.passes
-        return (
-            step.version,
-            step.state.version,
-            [id(place.get()) for place in step.state.changes.copied.values()],
-            [module.training for module in step.modules],
-            step.model.memory_format.is_in_use,
-            passes.precision.is_native,
-            isinstance(passes, ReadPasses) and passes.counts_first,
-        )
-
-    def _objection(self, plan: StepPlan, generators: GeneratorStates) -> str | None:
-        """Return what the passes that began with `generators` did that a replay would not."""
-        if not all(map(base.is_replayable, leaves_in([each.batch for each in plan.passes]))):
-            return base.HOLDS_OBJECTS
-        if GeneratorStates().on_host(torch_too=False) != generators.on_host(torch_too=False):
-            return base.DRAWS_ON_HOST
-        names = self._step.state.assigned_by_python()
-        return base.changed_by_python(names[0]) if names else None
+        if traced.digest != self._digests.get(shape):
+            self._digests[shape], self._new_traces = traced.digest, self._new_traces + 1
+            return traced.decision
+        traced.undo()
+        self._compiled[shape] = CompiledStep(traced, self._compiled.get(shape))
+        self._up_to_date.add(shape)
+        self._new_traces = 0
+        return self._compiled[shape](plan)
 
     def remedy(self, error: Exception) -> Applied | None:
         if not isinstance(error, Untraceable) or self._reason:
@@ -158,11 +153,9 @@ class CompilingSink(base.Sink):
         base.say_why_not(reason)
 
     def shared_state(self) -> dict[str, Any]:
-        """Return the record of the choices. A run that was never traced may try again."""
-        if self._reason and not self._digests:
-            return {}
         choices = {"recent": list(self._recent), "digests": dict(self._digests)}
-        return {"sink": choices | {"traces": self._traces, "reason": self._reason}}
+        counts = {"new_traces": self._new_traces, "changes": self._changes}
+        return {"sink": choices | counts | {"reason": self._reason}}
 
     def restore(self, saved: SavedState) -> None:
         self._start(saved.entries.get("sink", {}))
@@ -170,10 +163,14 @@ class CompilingSink(base.Sink):
             self._give_up(self._reason)
 
 
+def _objection(traced: TracedStep, before: Snapshot) -> str | None:
+    """Return what the traced passes did that a replay would not, or None."""
+    if GeneratorStates().on_host(torch_too=False) != traced.generators.on_host(torch_too=False):
+        return base.DRAWS_ON_HOST
+    names = before.python_changes()
+    return base.changed_by_python(names[0]) if names else None
+
+
 def _shape_of(plan: StepPlan) -> str:
     """Return a checksum of all that a graph has fixed of a step's batches."""
-    fixed = [
-        (map_leaves(base.signature, each.batch), [s is None for s in each.shares], each.samples)
-        for each in plan.passes
-    ]
-    return hashlib.blake2b(repr(fixed).encode(), digest_size=8).hexdigest()
+    return hashlib.blake2b(repr(base.outline(plan)).encode(), digest_size=8).hexdigest()

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from truestep._support import private
-from truestep._support.tree import leaves_in, map_held_tensors, map_leaves, map_tensors, tensors_in
+from truestep._support.traces import Untraceable
+from truestep._support.tree import map_held_tensors, map_tensors, tensors_in
 from truestep.counting.parts import Weight
 from truestep.devices.base import Graph
 from truestep.devices.randomness import GeneratorStates, preserved
@@ -53,12 +54,12 @@ class GraphSink(base.Sink):
             self._eager_runs.clear()
             self._captures.clear()
 
-        inputs = base.with_counts(plan, self._as_tensor)
-        leaves = leaves_in(inputs)
-        if not all(map(base.is_replayable, leaves)):
-            self._give_up(base.HOLDS_OBJECTS)
+        try:
+            shape = repr((base.outline(plan), plan.keeps_outputs))
+        except Untraceable as error:
+            self._give_up(str(error))
             return self._step(plan)
-        shape = repr(map_leaves(base.signature, inputs))
+        inputs = base.with_counts(plan, self._as_tensor)
         capture = self._captures.get(shape)
         if capture is None:
             if len(self._captures) == base.MOST_GRAPHS or self._count(shape) <= base.WARM_UP:
@@ -67,7 +68,7 @@ class GraphSink(base.Sink):
             if capture is None:
                 return self._step(plan)
             self._captures[shape] = capture
-        private.foreach_copy_(capture.inputs, tensors_in(leaves))
+        private.foreach_copy_(capture.inputs, tensors_in(inputs))
         # The next replay overwrites the graph's own results.
         return map_held_tensors(Tensor.clone, capture.graph.replay())
 
@@ -87,7 +88,7 @@ class GraphSink(base.Sink):
         return (
             step.version,
             [id(optimizer.state) for optimizer in step.update.optimizers],
-            [module.training for module in step.modules],
+            [module.training for module in step.model.modules()],
             [p.data_ptr() for group in groups for p in group["params"]],
             [{k: v for k, v in group.items() if k not in ("params", "lr")} for group in groups],
         )

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truestep._support import private
 from truestep._support.status_line import ticking
 from truestep._support.traces import Trace, Undoable, Untraceable
-from truestep._support.tree import map_held_tensors, map_tensors, tensors_in
+from truestep._support.tree import held_tensors_in, map_held_tensors, map_tensors, tensors_in
 from truestep.devices.randomness import GeneratorStates
 from truestep.optim.gradients import Gradients
 from truestep.step.guard import StepOutput
@@ -66,21 +67,24 @@ class TracedStep(UndoableStep):
         super().__init__(step, plan)
         (figures, _, outputs), gradients, *others = self.decision
         self.results: list[Any] = [figures, gradients.divisor, *others]
-        self.outputs = [*gradients.tensors, *tensors_in(self.results)]
-        map_held_tensors(lambda tensor: self.outputs.append(tensor) or tensor, outputs)  # type: ignore[func-returns-value]
+        self.outputs = [*gradients.tensors, *tensors_in(self.results), *held_tensors_in(outputs)]
         self.graph, inputs = self._trace.finish(self.outputs)
         self.held, self.digest = inputs[len(self.given) :], self._trace.digest()
 
     def _decide(self, plan: StepPlan) -> Decision:
         self.given = _inputs_of(plan)
+        versions = private.versions(self.given)
         with self._trace.recording(self.given):
             counts = iter(self.given[-1].unbind())
-            return super()._decide(base.with_counts(plan, lambda _: next(counts)))
+            decision = super()._decide(base.with_counts(plan, lambda _: next(counts)))
+        if private.versions(self.given) != versions:
+            raise Untraceable("the network writes to its batch")
+        return decision
 
     def require_repeatable(self) -> None:
         """Raise unless the graph, run without the compiler, gives what the passes gave.
 
-        It does not if they set a generator back, or write to memory without an operator.
+        It does not if they write to memory without an operator, as an extension in C may.
         """
         try:
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -91,10 +95,7 @@ class TracedStep(UndoableStep):
             self.undo()
         for first, second in zip(self.outputs, again, strict=True):
             if not torch.allclose(first, second, rtol=1e-4, atol=1e-12, equal_nan=True):
-                raise Untraceable(
-                    "its recorded operators don't give its results, as when a recomputed block has "
-                    "dropout"
-                )
+                raise Untraceable("its recorded operators don't give its results")
 
 
 class CompiledStep:
@@ -134,11 +135,12 @@ class CompiledStep:
         step.drop_gradients()
         try:
             with torch.no_grad():
-                outputs = iter(self._run(*given, *self._held))
+                flat = self._run(*given, *self._held)
         except RuntimeError as error:  # Eager code will give the clearer error.
             raise Untraceable(f"the compiled code failed ({_first_line(error)})") from error
-        for parameter, gradient in zip(self._parameters, outputs, strict=False):
+        for parameter, gradient in zip(self._parameters, flat, strict=False):
             parameter.grad = gradient
+        outputs = iter(flat[len(self._parameters) :])
         figures, divisor, *others = [
             next(outputs) if isinstance(each, Tensor) else each for each in self._results
         ]
