@@ -3,12 +3,9 @@
 The allocator belongs to a process, so each contender has one. The processes take turns.
 """
 
-import contextlib
 import gc
-import multiprocessing
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor, wait
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,7 +20,8 @@ from benchmarks.measuring import (
     argument_parser,
     interleave,
     memory_mb,
-    print_table,
+    print_results,
+    processes,
     save,
     say,
     scaled,
@@ -94,25 +92,6 @@ def ms_per_step(contender: str, workload: Workload, scale: float) -> float:
     return job.ms_per_step
 
 
-def _load_code() -> None:
-    """Import what a first step would, so that all processes do that at the same time."""
-    torch.optim.AdamW([torch.zeros(1)])
-
-
-@contextlib.contextmanager
-def processes(names: Iterable[str]) -> Iterator[dict[str, Callable[..., Any]]]:
-    """Yield for each name a function that makes a call in a process which only that name uses."""
-
-    def call(pool: ProcessPoolExecutor, *function_and_arguments: Any) -> Any:
-        return pool.submit(*function_and_arguments).result()
-
-    with contextlib.ExitStack() as stack:
-        new_pool = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
-        pools = {name: stack.enter_context(new_pool()) for name in names}
-        wait([pool.submit(_load_code) for pool in pools.values()])
-        yield {name: partial(call, pool) for name, pool in pools.items()}
-
-
 def steps(repeats: int, scale: float) -> dict[str, Any]:
     results = {}
     for key, workload in TIMED.items():
@@ -173,11 +152,6 @@ def afterwards(repeats: int, scale: float) -> dict[str, Any]:
             results[f"Arrays of {size} MB"] = times | {"Ratio": ratio}
     print_results("NumPy code, ms", results)
     return results
-
-
-def print_results(heading: str, rows: dict[str, dict[str, Any]]) -> None:
-    columns = next(iter(rows.values()))
-    print_table([heading, *columns], [(name, *row.values()) for name, row in rows.items()])
 
 
 PARTS = {"steps": steps, "logits": logits, "afterwards": afterwards}

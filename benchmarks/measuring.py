@@ -1,6 +1,7 @@
 """Repeating measurements fairly, and writing them down."""
 
 import argparse
+import contextlib
 import gc
 import importlib.metadata
 import json
@@ -9,9 +10,10 @@ import os
 import platform
 import statistics
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +88,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     print(flush=True)
 
 
+def print_results(heading: str, rows: dict[str, dict[str, Any]]) -> None:
+    columns = next(iter(rows.values()))
+    print_table([heading, *columns], [(name, *row.values()) for name, row in rows.items()])
+
+
 def save(
     folder: Path, name: str, results: Mapping[str, Any], *, whole: bool, device: str = "cpu"
 ) -> None:
@@ -127,6 +134,25 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """For a measurement of memory, which must not inherit an earlier one's peak."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def _load_code() -> None:
+    """Import what a first step would, so that all processes do that at the same time."""
+    torch.optim.AdamW([torch.zeros(1)])
+
+
+@contextlib.contextmanager
+def processes(names: Iterable[str]) -> Iterator[dict[str, Callable[..., Any]]]:
+    """Yield for each name a function that makes a call in a process which only that name uses."""
+
+    def call(pool: ProcessPoolExecutor, *function_and_arguments: Any) -> Any:
+        return pool.submit(*function_and_arguments).result()
+
+    with contextlib.ExitStack() as stack:
+        new_pool = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+        pools = {name: stack.enter_context(new_pool()) for name in names}
+        wait([pool.submit(_load_code) for pool in pools.values()])
+        yield {name: partial(call, pool) for name, pool in pools.items()}
 
 
 def memory_mb(peak: bool = True) -> float:

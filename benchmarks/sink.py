@@ -13,9 +13,18 @@ from typing import Any
 import torch
 
 from benchmarks import loops
-from benchmarks.allocator import OURS, TUNED, print_results, processes, tuned_with_allocator
+from benchmarks.allocator import OURS, TUNED, tuned_with_allocator
 from benchmarks.job import Job
-from benchmarks.measuring import argument_parser, in_new_process, interleave, save, say, scaled
+from benchmarks.measuring import (
+    argument_parser,
+    in_new_process,
+    interleave,
+    print_results,
+    processes,
+    save,
+    say,
+    scaled,
+)
 from benchmarks.race import CONTENDERS as OTHERS
 from benchmarks.race import Race, check_agreement
 from benchmarks.workloads import WORKLOADS, Images
