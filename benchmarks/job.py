@@ -30,6 +30,7 @@ class Job:
     warmup_steps: int
     steps: int
     shuffle: bool = True
+    lr: float = LR
     _done: int = 0
     _times: list[float] = field(default_factory=list)
 
@@ -43,7 +44,7 @@ class Job:
 
     def optimizer(self, network: nn.Module, tuned: bool = False) -> torch.optim.Optimizer:
         return torch.optim.AdamW(
-            network.parameters(), LR, weight_decay=WEIGHT_DECAY, fused=tuned or None
+            network.parameters(), self.lr, weight_decay=WEIGHT_DECAY, fused=tuned or None
         )
 
     def loader(self, sampler: Sampler[int] | None = None) -> DataLoader:

@@ -48,7 +48,9 @@ def race_on(workload: str) -> Race:
 
 def start(contender: str, workload: str) -> tuple[float, float | None]:
     """Return the seconds that a first few steps take, and the loss of the weights after them."""
-    job, began = race_on(workload).jobs(1, WARM_UP_STEPS - 1, shuffle=False)(), time.perf_counter()
+    job = race_on(workload).jobs(1, WARM_UP_STEPS - 1, shuffle=False)()
+    job.lr /= 100  # At the usual rate, these steps would magnify a deep network's rounding.
+    began = time.perf_counter()
     weights = CONTENDERS[contender](job)
     return time.perf_counter() - began, weights and job.loss_of(weights)
 
