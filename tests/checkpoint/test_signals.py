@@ -92,6 +92,11 @@ def test_a_worker_does_not_outlive_a_killed_run(tmp_path):
         pytest.fail("The worker is still there.")
 
 
+def test_a_run_exits_after_a_second_ctrl_c_while_its_worker_starts(tmp_path):
+    run = signalled_runs.interrupted_as_its_worker_starts
+    assert ranks.outcomes(1, run, tmp_path, seconds=120) == [1]
+
+
 def test_in_a_notebook_ctrl_c_saves_and_is_a_keyboard_interrupt(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ipykernel", sys)
     with pytest.raises(KeyboardInterrupt):

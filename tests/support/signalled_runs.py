@@ -91,6 +91,19 @@ def with_a_spawned_worker(folder):
     train(folder, tiny.Steps(2, signal_and_look), num_workers=1, multiprocessing_context="spawn")
 
 
+def interrupted_as_its_worker_starts(folder):
+    """A first Ctrl-C arrives just before the worker is forked, and a second just after."""
+    os.register_at_fork(
+        before=lambda: signal.getsignal(signal.SIGINT)(signal.SIGINT, None),
+        after_in_parent=lambda: signal.raise_signal(signal.SIGINT),
+    )
+    try:
+        train(folder, num_workers=1)
+    except KeyboardInterrupt as error:
+        sys.last_value = error  # As for an uncaught error. Its frames keep the workers' iterator.
+        return len(multiprocessing.active_children())
+
+
 def end_a_program():
     with subprocess.Popen(["sleep", "120"]) as program:
         program.terminate()

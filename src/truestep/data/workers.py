@@ -55,6 +55,9 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
     if not loader.num_workers or persistent_iterator(loader) is not None:
         return iter(loader)
     released, release = multiprocessing.Pipe(duplex=False)
+    # At exit this runs before `multiprocessing` sends the workers SIGTERM and waits for them. It is
+    # registered before they start, because an error or a second Ctrl-C may end this function early.
+    at_exit = util.Finalize(None, _release, (released, release), exitpriority=0)
     users_start = loader.worker_init_fn
     loader.worker_init_fn = functools.partial(
         _ignore_signals, released, worker_stacks.answers(), users_start
@@ -66,9 +69,8 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
             items = _chained(list(itertools.islice(items, 1)), items)
     finally:
         loader.worker_init_fn = users_start
-    # At exit this runs before `multiprocessing` sends the workers SIGTERM and waits for them.
     owner = items if (lasting := persistent_iterator(loader)) is None else lasting
-    util.Finalize(owner, _release, (released, release), exitpriority=0)
+    util.Finalize(owner, _release, (released, release, at_exit))
     return items
 
 
@@ -77,13 +79,16 @@ def _chained(first: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
     yield from rest
 
 
-def _release(released: Connection, release: Connection) -> None:
+def _release(released: Connection, release: Connection, at_exit: Any = None) -> None:
     """Tell the workers, through their pipe, to stop ignoring signals and to exit.
 
-    They poll the message without reading it, so that one message reaches all of them.
+    They poll the message without reading it, so that one message reaches all of them. The pipe's
+    end `released` is an argument so that it stays open until then. The finalizer `at_exit` is
+    cancelled only after the message is sent, since Ctrl-C may interrupt this function too.
     """
-    with released, release:
-        release.send_bytes(b"")
+    release.send_bytes(b"")
+    if at_exit is not None:
+        at_exit.cancel()
 
 
 @contextlib.contextmanager
