@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.tiny import assert_identical, assert_near, snapshot, trainer_for
 
@@ -212,3 +213,17 @@ def test_an_assertion_about_the_format_turns_it_off_and_says_so(caplog):
     trainer_for(network := Network(checked)).train(1, images())
     assert network.layouts == ["usual"] * 4
     assert caplog.text.count("raised AssertionError") == 1
+
+
+def test_memory_that_runs_out_during_the_check_leaves_the_format_on():
+    class FailsOnMeta(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if args and getattr(args[0], "is_meta", False):
+                raise torch.OutOfMemoryError
+            return operation(*args, **kwargs or {})
+
+    trainer, batches = trainer_for(Network(harmless), split_on_oom=False), images()
+    with pytest.raises(torch.OutOfMemoryError), FailsOnMeta():
+        trainer.step(batches[0])
+    trainer.train(1, batches)
+    assert trainer.network.layouts[-1] == "channels-last"

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from truestep._support import private
 from truestep._support.tree import map_tensors, tensors_in
+from truestep.devices.memory import is_out_of_memory
 from truestep.state.walker import is_plain_tensor
 
 _CONVOLUTIONS = ("conv2d", "conv_transpose2d")
@@ -152,7 +153,9 @@ class LayoutWatch(TorchFunctionMode):
             )
             try:
                 metas = tensors_in(func(shadow.meta, *on_meta, **kwargs))
-            except RuntimeError:
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 self.objection = f"the network calls {name} on what would have other strides"
                 return
             for each, meta in zip(results, metas, strict=False):

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from truestep.devices.memory import is_out_of_memory
 from truestep.model.objectives.base import PassResult, Runner, TrainingRunner, TrialPasses
 from truestep.model.objectives.causal_head import CannotChunk, ChunkedHead
 from truestep.model.objectives.plain import NetworkLoss
@@ -41,6 +42,8 @@ class CausalLM(NetworkLoss):
         except CannotChunk as reason:
             self._fall_back(str(reason))
         except Exception as error:
+            if is_out_of_memory(error):  # The built-in loss would need even more.
+                raise
             self._fall_back(f"a trial on six tokens raised {error!r}")
 
     def _fall_back(self, reason: str) -> None:
