@@ -179,6 +179,7 @@ def test_ranks_save_and_end_when_sigusr1_kills_torchrun(tmp_path):
 def nproc(folder, event, *options, **variables):
     """Ranks that outlive a failed one get less time than a save takes."""
     program = "import sys; from truestep.cli import launch, main; launch.GRACE_SECONDS = 0.2\n"
+    program += "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"  # Undoes nohup.
     program += "launch.MAX_RESTARTS = 1; sys.exit(main(sys.argv[1:]))"
     command = ("-c", program, "train", JOB, "--nproc=2", "--out", folder, *options)
     (status,), output = ended(python(*command, env=os.environ | {"EVENTS": event} | variables))

@@ -236,3 +236,12 @@ def test_where_chunks_would_differ_it_says_why_and_uses_the_own_loss(build, reas
     with pytest.warns(UserWarning, match=f"model's own loss.*{reason}"):
         outcome = by_trainer(network, [tokens()])
     assert_same_step(outcome, by_hand(network, tokens()))
+
+
+def test_memory_that_runs_out_in_the_trial_is_no_reason_to_hold_all_the_logits():
+    def run_out(module, args):
+        raise torch.OutOfMemoryError
+
+    (network := model()).model.norm.register_forward_pre_hook(run_out)
+    with pytest.raises(torch.OutOfMemoryError):
+        ts.create_trainer(network, ts.CausalLM(), sgd(network))
