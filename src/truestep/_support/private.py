@@ -96,10 +96,20 @@ never_compiled = torch._disable_dynamo
 compiled_only_within = functools.partial(torch._disable_dynamo, recursive=False)
 """A decorator that keeps the compiler out of a function, but not out of the functions it calls."""
 
+assume = torch._check
+"""Raises if a condition on sizes is false, and lets the compiler rely on it."""
+
 
 def is_compiler_imported() -> bool:
     """Return whether the compiler has been imported. Until then, no code can be compiled."""
     return "torch._dynamo" in sys.modules
+
+
+def compiler_errors() -> tuple[type[Exception], ...]:
+    """Return what a function from `torch.compile` raises if it can't be compiled."""
+    from torch._dynamo import exc
+
+    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
 
 
 def operator_namespace(func: Any) -> str:

@@ -58,6 +58,9 @@ class Device:
     casts_natively = False
     """Whether PyTorch's autocast on this device casts the operators that O1 is defined to cast."""
 
+    compiles_updates = False
+    """Whether `compile=True` also compiles the update of large weights."""
+
     has_rnn_dropout_state = False
     """Whether RNN kernels draw dropout from a hidden state, as cuDNN's do, not the generator."""
 

@@ -41,7 +41,7 @@ class Cuda(Accelerator):
     """An NVIDIA GPU."""
 
     record_graph = CudaGraph
-    has_fused_kernels = casts_natively = has_rnn_dropout_state = True
+    has_fused_kernels = casts_natively = compiles_updates = has_rnn_dropout_state = True
 
     def activate(self, *, deterministic: bool) -> None:
         if deterministic:

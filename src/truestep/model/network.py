@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import types
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep._support.attempts import Applied
+from truestep._support.compiling import with_own_code
 from truestep._support.floats import HALVES, floats_in, to_fp32
 from truestep._support.forwards import WrappedForwards
 from truestep.counting.watch import LossWatch
@@ -63,11 +63,8 @@ class NetworkWithLoss(nn.Module):
         self.memory_format, self.precision = memory_format, precision
         self.enclose: Callable[[Callable[[], Any]], Any] | None = None
         self._compile = functools.cache(torch.compile) if compiled else None
-        # The compiler allows a function's code only a few versions, so each trainer has its own.
-        self._network_and_loss, self._compute_and_read = (
-            types.FunctionType(function.__code__.replace(), globals())
-            for function in (_network_and_loss, _compute_and_read)
-        )
+        self._network_and_loss = with_own_code(_network_and_loss)
+        self._compute_and_read = with_own_code(_compute_and_read)
         self._calls = _NetworkCalls(network)
         self._compiles, self._casts = compiled, True
 

@@ -1,5 +1,6 @@
 """fp32 master weights, for a network whose parameters are in half precision."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 from truestep._support import private
 from truestep._support.floats import to_fp32
 from truestep._support.private import local
-from truestep._support.stateful import SavedState, Stateful
+from truestep._support.stateful import SavedState, Stateful, Write
 
 
 def rebind(optimizers: Sequence[Optimizer], replacements: Mapping[Tensor, Tensor]) -> None:
@@ -81,14 +82,22 @@ class Masters(Stateful):
         for parameter, master in self.of.items():
             master.grad = None if parameter.grad is None else parameter.grad.float()
 
-    def write_network(self) -> None:
-        """Copy the masters into the network's parameters, and free the masters' gradients."""
+    def writes(self) -> list[Write]:
+        """Return the calls that copy the masters into the network, and free their gradients."""
+        if not self.of:
+            return []
+        parameters, masters = list(map(local, self.of)), list(map(local, self.of.values()))
+        return [functools.partial(private.foreach_copy_, parameters, masters), self._end_write]
+
+    def _end_write(self) -> None:
         for master in self.of.values():
             master.grad = None
-        if self.of:
-            with torch.no_grad():
-                private.foreach_copy_(list(map(local, self.of)), list(map(local, self.of.values())))
-            self._versions = {parameter: private.version(parameter) for parameter in self.of}
+        self._versions = {parameter: private.version(parameter) for parameter in self.of}
+
+    @torch.no_grad()
+    def write_network(self) -> None:
+        for write in self.writes():
+            write()
 
     def replica_state(self) -> dict[str, Any]:
         self.follow_network()

@@ -164,6 +164,10 @@ class Update(Stateful):
             return self._with_backup(list(muons), itertools.chain(*muons.values())) + kernels
         return kernels
 
+    def merged(self, writes: list[Write], gradients: Gradients) -> list[Write]:
+        """Return the calls to make for all of a step's `writes`. A subclass merges kernels."""
+        return writes
+
     def _step_on_host(self, applied: bool, gradients: Gradients, items: Tensor | float) -> None:
         """Run the optimizers' own `step` methods if `applied`, in place of the fused kernels.
 

@@ -178,16 +178,17 @@ class Step(Stateful):
 
     def _writes(self, decision: Decision, before: Snapshot) -> list[Write]:
         gradients, applied, skip = decision.gradients, decision.applied, decision.skip
-        return [
+        writes: list[Write] = [
             *self.update.writes(gradients, decision.rates, skip, decision.items),
             *before.undo_unless(applied),
             partial(self.engine.after_update, applied, self._updates, gradients.candidates),
-            self.masters.write_network,
+            *self.masters.writes(),
             *self.average.writes(applied, skip, self.phase),
             *self.rates.writes(applied, self._updates),
             *self.scale.writes(decision.usable, decision.has_targets),
             *self.spikes.writes(decision.spike_state),
         ]
+        return self.update.merged(writes, gradients)
 
     def _undo(self, before: Snapshot) -> None:
         self.engine.abandon_pass()

@@ -25,6 +25,7 @@ from truestep.model.recomputation import Recomputation, recomputed_modules
 from truestep.model.saved_weights import SavedWeights
 from truestep.optim.added import ParameterGroups, RestoredGroups
 from truestep.optim.clipping import Clip, resolve_clips
+from truestep.optim.compiled import CompiledUpdate
 from truestep.optim.ema import MovingAverage, resolve_ema
 from truestep.optim.masters import Masters
 from truestep.optim.modes import OptimizerModes
@@ -268,7 +269,10 @@ def _build_step(
     engine = shared.engine.for_another_phase() if index else shared.engine
     device = engine.ranks.device
     scale = LossScale(shared.scaling, device.location)
-    update = Update(phase.optimizers, device, engine.sum_observations)
+    # Where ranks differ, their weights are averaged between the optimizers and the EMA.
+    compiles = engine.model.compiles and device.compiles_updates and not engine.ranks_differ
+    kind = CompiledUpdate if compiles else Update
+    update = kind(phase.optimizers, device, engine.sum_observations)
     has_names = phase.objective.has_own_terms or counting.reads or shared.buffers.has_large
     has_names |= engine.ranks.is_reproducible  # A new name must count in the step that has it.
     passes = _passes_for(phase, counting, engine.ranks)(

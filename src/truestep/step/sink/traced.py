@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep._support import private
+from truestep._support.compiling import first_line
 from truestep._support.status_line import ticking
 from truestep._support.traces import Trace, Undoable, Untraceable
 from truestep._support.tree import held_tensors_in, map_held_tensors, map_tensors, tensors_in
@@ -90,7 +91,7 @@ class TracedStep(UndoableStep):
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 again = self.graph(*self.given, *self.held)
         except RuntimeError as error:
-            raise Untraceable(f"its recorded operators fail ({_first_line(error)})") from error
+            raise Untraceable(f"its recorded operators fail ({first_line(error)})") from error
         finally:
             self.undo()
         for first, second in zip(self.outputs, again, strict=True):
@@ -125,7 +126,7 @@ class CompiledStep:
             with self._step.guard.interruptible(), ticking(f"Compiling {size} operators"):
                 self._run = private_compiler.compiled(traced.graph, [*traced.given, *self._held])
         except Exception as error:
-            raise Untraceable(f"it can't be compiled ({_first_line(error)})") from error
+            raise Untraceable(f"it can't be compiled ({first_line(error)})") from error
         base.logger.info("sink=True: the step was compiled in %.0f s.", time.monotonic() - began)
 
     def __call__(self, plan: StepPlan) -> Decision:
@@ -137,7 +138,7 @@ class CompiledStep:
             with torch.no_grad():
                 flat = self._run(*given, *self._held)
         except RuntimeError as error:  # Eager code will give the clearer error.
-            raise Untraceable(f"the compiled code failed ({_first_line(error)})") from error
+            raise Untraceable(f"the compiled code failed ({first_line(error)})") from error
         for parameter, gradient in zip(self._parameters, flat, strict=False):
             parameter.grad = gradient
         outputs = iter(flat[len(self._parameters) :])
@@ -159,7 +160,3 @@ def _copy(tensor: Tensor) -> Tensor:
     if tensor.requires_grad:
         raise Untraceable("a batch needs a gradient")
     return tensor.clone()
-
-
-def _first_line(error: Any) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
