@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 
 import truestep as ts
 from support import read_losses, tiny
+from support.changed_networks import CHANGES, Scaled
 from support.stateful_jobs import Case
 from support.tiny import assert_identical, assert_near, batches, mlp, poisoned, snapshot
 from truestep._support import private_compiler
@@ -165,28 +166,6 @@ def test_the_users_state_moves_as_in_a_plain_loop(kind, loss, is_replayed, graph
     case = Case(kind, "module", False, loss, 2, True, True, None, stop=3, sizes=1)
     assert_near(case.by_trainer(sink=True), case.by_hand(1))
     assert bool(graphs.replays) == is_replayed
-
-
-class Scaled(nn.Sequential):
-    def __init__(self):
-        super().__init__(*mlp(batchnorm=True, dropout=0.2))
-        self.temperature = 1.0
-
-    def forward(self, x):
-        return super().forward(x) / self.temperature
-
-
-CHANGES = {
-    "nothing": lambda network: None,
-    "mode": lambda network: network[1].eval(),
-    "frozen layer": lambda network: network[0].requires_grad_(False),
-    "number": lambda network: setattr(network, "temperature", 2.0),
-    "dropout": lambda network: setattr(network[3], "p", 0.5),
-    "layer": lambda network: setattr(network, "2", nn.ReLU()),
-    "hook": lambda network: network[2].register_forward_hook(lambda *call: 2 * call[-1]),
-    "gradient hook": lambda network: network[0].weight.register_hook(torch.zeros_like),
-    "buffer": lambda network: setattr(network[1], "running_mean", torch.ones(10)),
-}
 
 
 @pytest.mark.parametrize("change", CHANGES)

@@ -11,9 +11,11 @@ from torch.utils.data import DataLoader
 
 import truestep as ts
 from support import tiny
+from support.amp import Function
+from support.changed_networks import CHANGES, Scaled
 from support.tiny import assert_identical, assert_near, batches, mlp, poisoned, snapshot
 from support.tracing import HOST_READS, Trace, aten
-from truestep.step.sink.base import WARM_UP
+from truestep.step.sink.base import MOST_CHANGES, WARM_UP
 
 EVERYTHING = {
     "loss_scale": ts.DynamicLossScale(256, growth_interval=2),
@@ -24,8 +26,8 @@ EVERYTHING = {
 }
 
 
-def build(optimizer="AdamW", device="cpu", dropout=0.0, **options):
-    network = mlp(batchnorm=True, dropout=dropout)
+def build(optimizer="AdamW", device="cpu", dropout=0.0, network=None, **options):
+    network = network or mlp(batchnorm=True, dropout=dropout)
     optimizer = getattr(torch.optim, optimizer)(network.parameters(), weight_decay=0.1)
     return tiny.trainer_for(network, optimizer, device=device, **(EVERYTHING | options))
 
@@ -85,23 +87,40 @@ def reload_optimizer(trainer):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda trainer: trainer.network[1].eval(),
-        lambda trainer: trainer.network[0].requires_grad_(False),
-        reload_optimizer,
-    ],
-    ids=["mode", "frozen layer", "optimizer's state"],
-)
+@pytest.mark.parametrize("change", [*CHANGES, "optimizer's state"])
 def test_a_change_is_captured_anew(change, replays):
+    def make_change(trainer):
+        CHANGES[change](trainer.network) if change in CHANGES else reload_optimizer(trainer)
+
     def run(**options):
-        trainer = on_cuda(dropout=0.2, **options)
-        trainer.train(1, batches(12), callbacks=[tiny.Steps(6, change)])
+        trainer = on_cuda(network=Scaled(), **options)
+        trainer.train(1, batches(12), callbacks=[tiny.Steps(6, make_change)])
         return snapshot(trainer)
 
     assert_identical(run(sink=True), run())
-    assert len(replays) == 2 * (6 - WARM_UP)
+    assert len(replays) == 12 - WARM_UP * (1 if change == "nothing" else 2)
+
+
+@pytest.mark.cuda
+def test_a_network_that_reads_the_trainer_runs_eagerly(replays, caplog):
+    def run(**options):
+        network = Function(lambda m, x: m.net(x) / (1 + trainer.global_step), net=mlp())
+        trainer = on_cuda(network=network, **options)
+        trainer.train(1, batches(8))
+        return snapshot(trainer)
+
+    assert_identical(run(sink=True), run())
+    assert "can read" in caplog.text and not replays
+
+
+@pytest.mark.cuda
+def test_the_sink_says_if_each_step_finds_a_change(replays, caplog):
+    def anneal(trainer, result):
+        trainer.optimizers[0].param_groups[0]["weight_decay"] *= 0.9
+
+    callbacks = [tiny.Calls("on_step_end", anneal)]
+    on_cuda(sink=True).train(1, batches(MOST_CHANGES + 2), callbacks=callbacks)
+    assert "changed between all steps" in caplog.text and not replays
 
 
 @pytest.mark.cuda

@@ -73,9 +73,7 @@ class UserState:
         self._snapshots: weakref.WeakKeyDictionary[Snapshot, set[Any] | None] = (
             weakref.WeakKeyDictionary()
         )
-        self._step = 0
-        self.version = 0
-        """A number that rises after each change to an object that is not copied in every step."""
+        self._step = self._version = 0
         self.unwatched: list[str] = []
         """The names of the trainers, callbacks and data that the network or the loss can reach."""
         self._start_afresh()
@@ -93,6 +91,12 @@ class UserState:
             self._trained |= new
             self._skipped |= new
             self._baseline = None
+
+    @property
+    def version(self) -> int:
+        """A number that rises after each change to an object that is not copied in every step."""
+        self._watched()
+        return self._version
 
     def excludes(self, name: str) -> bool:
         return self._search.excludes(name)
@@ -114,7 +118,7 @@ class UserState:
             self._reach: dict[nn.Module, set[Any]] = {}
             self._quick_checks: dict[nn.Module | None, QuickCheck] = {None: baseline.quick}
             self._baseline, self.unwatched = baseline, walk.unwatched
-            self.version += 1
+            self._version += 1
         return self._baseline
 
     def begin_step(self) -> None:

@@ -1,4 +1,4 @@
-"""What a trace of a step takes to be constant, and a check that is cheap enough for every step."""
+"""What a graph of a step takes to be constant, and a check that is cheap enough for every step."""
 
 import itertools
 from typing import Any

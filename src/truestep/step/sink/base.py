@@ -24,7 +24,11 @@ WARM_UP = 3
 MOST_GRAPHS = 4
 """The most graphs of one step. Further batch shapes run eagerly."""
 
+MOST_CHANGES = 24
+"""The sink turns itself off after this many steps in a row that each found something changed."""
+
 DRAWS_ON_HOST = "the network draws random numbers on the host"
+ALWAYS_CHANGED = "something that a graph has fixed is changed between all steps"
 
 
 class Sink(Stateful):
@@ -47,6 +51,10 @@ def say_why_not(reason: str) -> None:
 
 def changed_by_python(name: str) -> str:
     return f"{name} is changed by Python code, which a replay does not run"
+
+
+def reads_unwatched(name: str) -> str:
+    return f"the passes can read {name}, whose changes a replay would miss"
 
 
 def with_counts(plan: StepPlan, convert: Callable[[Weight], Any]) -> StepPlan:

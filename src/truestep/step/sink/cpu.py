@@ -31,9 +31,6 @@ RECENT = 12
 MOST_NEW_TRACES = 3 * base.MOST_GRAPHS
 """After this many traces in a row that differ from the one before, the sink turns itself off."""
 
-MOST_CHANGES = 2 * MOST_NEW_TRACES
-"""So it does after this many steps in a row that each found the network or its state changed."""
-
 PATIENCE = 100
 """If this many steps pass before any batch shape is traced, a warning says so."""
 
@@ -109,14 +106,14 @@ class CompilingSink(base.Sink):
         self._changes += self._assumptions is not None or self._changes > 0
         self._assumptions = Assumptions(self._step, before)
         self._up_to_date.clear()
-        if self._changes > MOST_CHANGES:
-            raise Untraceable("the network, the loss or the state is changed between all steps")
+        if self._changes > base.MOST_CHANGES:
+            raise Untraceable(base.ALWAYS_CHANGED)
 
     def _trace(self, shape: str, plan: StepPlan, before: Snapshot) -> Decision:
         if self._new_traces >= MOST_NEW_TRACES:
             raise Untraceable("each of them runs other operators, or on other Python numbers")
         if names := self._step.state.unwatched:
-            raise Untraceable(f"the passes can read {names[0]}, whose changes a replay would miss")
+            raise Untraceable(base.reads_unwatched(names[0]))
         if shape in self._restored:  # A process's first pass makes checks, and fills caches.
             UndoableStep(self._step, plan).undo()
             self._restored.remove(shape)

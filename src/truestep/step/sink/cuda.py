@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from truestep._support import private
+from truestep._support.compiling import first_line
 from truestep._support.traces import Untraceable
 from truestep._support.tree import map_held_tensors, map_tensors, tensors_in
 from truestep.counting.parts import Weight
@@ -16,6 +17,7 @@ from truestep.step.guard import StepOutput
 from truestep.step.plan import StepPlan
 from truestep.step.read_passes import ReadPasses
 from truestep.step.sink import base
+from truestep.step.sink.assumptions import Assumptions
 from truestep.step.step import Step
 from truestep.step.whole_step import WholeStepPasses
 
@@ -31,8 +33,8 @@ class _Capture:
 class GraphSink(base.Sink):
     """Captures a `Step` as a CUDA graph for each batch shape, and replays it in place of the step.
 
-    The graphs are captured again after a change to what they have fixed, such as an optimizer's
-    options or a module's mode. A step that can't be captured runs eagerly, with a warning.
+    The graphs are captured again after a change to what they have fixed, such as a layer, a hook
+    or an optimizer's options. A step that can't be captured runs eagerly, with a warning.
 
     Dropout works as in eager mode, since a replay reads the seed that was set for this step.
     Rates, the loss scale and counters are tensors, so a replay reads their current values.
@@ -41,7 +43,9 @@ class GraphSink(base.Sink):
     def __init__(self, step: Step, record: Callable[[Callable[[], Any]], Graph]) -> None:
         super().__init__(step)
         self._record = record
-        self._constants: Any = None
+        self._assumptions: Assumptions | None = None
+        self._of_optimizers: Any = None
+        self._changes = 0
         self._eager_runs: dict[Any, int] = {}
         self._captures: dict[Any, _Capture] = {}
         self._given_up = False
@@ -49,16 +53,32 @@ class GraphSink(base.Sink):
     def __call__(self, plan: StepPlan) -> StepOutput:
         if self._given_up or not plan.passes:
             return self._step(plan)
-        if (constants := self._read_constants()) != self._constants:
-            self._constants = constants
-            self._eager_runs.clear()
-            self._captures.clear()
-
         try:
+            self._follow_changes()
             shape = repr((base.outline(plan), plan.keeps_outputs))
         except Untraceable as error:
             self._give_up(str(error))
             return self._step(plan)
+        has_graphs = bool(self._captures)
+        output = self._run(shape, plan)
+        if not has_graphs:  # What the passes have changed up to here is in any graph to come.
+            self._assumptions = Assumptions(self._step, self._step.state.snapshot())
+            self._of_optimizers = self._read_optimizers()
+        return output
+
+    def _follow_changes(self) -> None:
+        """Drop the graphs and warm up again, if anything that they have fixed has changed."""
+        is_same = self._assumptions is not None and self._assumptions.hold()
+        if is_same and self._read_optimizers() == self._of_optimizers:
+            self._changes = 0
+            return
+        self._changes += 1
+        self._eager_runs.clear()
+        self._captures.clear()
+        if self._changes > base.MOST_CHANGES:
+            raise Untraceable(base.ALWAYS_CHANGED)
+
+    def _run(self, shape: str, plan: StepPlan) -> StepOutput:
         inputs = base.with_counts(plan, self._as_tensor)
         capture = self._captures.get(shape)
         if capture is None:
@@ -82,13 +102,11 @@ class GraphSink(base.Sink):
         zero = self._step.passes.zero
         return count.to(zero.dtype) if isinstance(count, Tensor) else zero.new_full((), count)
 
-    def _read_constants(self) -> Any:
-        step = self._step
-        groups = [group for o in step.update.optimizers for group in o.param_groups]
+    def _read_optimizers(self) -> Any:
+        optimizers = self._step.update.optimizers
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         return (
-            step.version,
-            [id(optimizer.state) for optimizer in step.update.optimizers],
-            [module.training for module in step.model.modules()],
+            [id(optimizer.state) for optimizer in optimizers],
             [p.data_ptr() for group in groups for p in group["params"]],
             [{k: v for k, v in group.items() if k not in ("params", "lr")} for group in groups],
         )
@@ -110,6 +128,8 @@ class GraphSink(base.Sink):
             self._give_up(base.DRAWS_ON_HOST)
         elif names := self._step.state.changes.made_by_python():
             self._give_up(base.changed_by_python(names[0]))
+        elif names := self._step.state.unwatched:
+            self._give_up(base.reads_unwatched(names[0]))
         return result
 
     def _capture(self, inputs: StepPlan) -> _Capture | None:
@@ -118,7 +138,7 @@ class GraphSink(base.Sink):
             with preserved(self._step.engine.ranks.device):
                 graph = self._record(lambda: self._step(plan))
         except RuntimeError as error:
-            self._give_up(f"it can't be captured ({str(error).strip().splitlines()[0]})")
+            self._give_up(f"it can't be captured ({first_line(error)})")
             return None
         return _Capture(graph, tensors_in(plan))
 
