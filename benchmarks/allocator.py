@@ -18,6 +18,7 @@ from benchmarks import loops, networks
 from benchmarks.job import Job
 from benchmarks.measuring import (
     argument_parser,
+    in_new_process,
     interleave,
     memory_mb,
     print_results,
@@ -58,14 +59,18 @@ TIMED = {
     "llama": language_model("Llama of width 256", FEWEST_WORDS, 256, 4, context=256),
 }
 WITH_LARGE_LOGITS = [
-    language_model(f"Logits of {4 * context * 49_152 * 4 / 1e6:.0f} MB", 49_152, 64, 2, context)
-    for context in (128, 512)
+    language_model(f"Logits of {4 * context * words * 4 // 2**20} MiB", words, 64, 2, context)
+    for words, context in ((65_536, 32), (49_152, 64), (49_152, 128), (49_152, 512))
 ]
+"""Small models, whose memory is mostly logits. The first has the largest logits that are kept."""
+
 ARRAY_MB = (1, 8, 64)
 
 
 def tuned_with_allocator(job: Job) -> None:
-    with freed_memory_kept():
+    with torch.device("meta"):
+        outline = job.workload.build()
+    with freed_memory_kept(outline):
         loops.by_hand(job, tuned=True)
 
 
@@ -126,9 +131,14 @@ def logits(repeats: int, scale: float) -> dict[str, Any]:
     results = {}
     for workload in WITH_LARGE_LOGITS:
         say(workload.title)
-        with processes((OURS, OFF)) as calls:
-            on, off = (call(peak_of_training, n, workload, scale) for n, call in calls.items())
-        results[workload.title] = {OURS: round(on), OFF: round(off), "Ratio": round(on / off, 2)}
+        trials = {
+            name: partial(in_new_process, peak_of_training, name, workload, scale)
+            for name in (OURS, OFF)
+        }
+        peaks = interleave(trials, repeats)
+        results[workload.title] = peaks | {
+            "Ratio": round(peaks[OURS].median / peaks[OFF].median, 2)
+        }
     print_results("A language model's peak MB", results)
     return results
 

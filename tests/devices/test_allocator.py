@@ -39,6 +39,11 @@ def test_the_option_and_the_users_variables_leave_the_allocator_alone():
     assert seen == {"option": False, "MALLOC_TRIM_THRESHOLD_": False, "GLIBC_TUNABLES": False}
 
 
+def test_a_language_models_large_blocks_are_not_kept():
+    seen = seen_by(allocations.with_a_vocabulary)
+    assert seen == {"logits": False, "smaller blocks": True, "beside another trainer": False}
+
+
 def test_memory_is_kept_until_the_last_trainer_has_ended():
     assert seen_by(allocations.with_other_trainers) == {
         "after an inner train": True,

@@ -6,6 +6,7 @@ import resource
 import threading
 from pathlib import Path
 
+from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from support import tiny
@@ -26,10 +27,10 @@ def resident_mb():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / MB
 
 
-def in_a_step(action, **options):
+def in_a_step(action, network=None, **options):
     seen = []
     hook = tiny.Steps(at=1, action=lambda trainer: seen.append(action()))
-    tiny.trainer_for(tiny.mlp(), **options).train(1, tiny.batches(1), callbacks=[hook])
+    tiny.trainer_for(network or tiny.mlp(), **options).train(1, tiny.batches(1), callbacks=[hook])
     return seen[0]
 
 
@@ -55,6 +56,14 @@ def around_train():
     with tiny.trainer_for(tiny.mlp()).running():
         seen["running"] = is_kept()
     return seen | {"after running": is_kept()}
+
+
+def with_a_vocabulary():
+    network = tiny.mlp()
+    network[1].words = nn.Embedding(2, 2)
+    logits, smaller = in_a_step(lambda: (is_kept(33), is_kept(32)), network)
+    beside = in_a_step(lambda: in_a_step(is_kept), network)
+    return {"logits": logits, "smaller blocks": smaller, "beside another trainer": beside}
 
 
 def with_other_trainers():

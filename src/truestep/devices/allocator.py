@@ -11,11 +11,20 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from torch import nn
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MIB = 2**20
 
-LARGEST_KEPT_BYTES = 128 * _MIB
-"""Larger blocks, such as a language model's logits, would leave holes that raise peak memory."""
+_LARGEST_KEPT_BYTES = 128 * _MIB
+"""Each kept block may leave a hole in the heap, so larger ones would raise peak memory too much."""
+
+_LARGEST_KEPT_WITH_VOCABULARY = 32 * _MIB + 4096
+"""A language model's largest blocks are copies of its logits, whose holes nothing else fills.
+
+So it keeps what glibc puts in the heap anyway, and tensors of exactly 32 MiB. That size is common,
+and passes glibc's own limit only by a block's header.
+"""
 
 _USUAL_MMAP_BYTES, _USUAL_TRIM_BYTES = 32 * _MIB, 64 * _MIB
 """The limits to which glibc raises its thresholds as a program frees large blocks.
@@ -30,31 +39,31 @@ class _Heap:
 
     def __init__(self, libc: ctypes.CDLL) -> None:
         self._libc, self._lock = libc, threading.Lock()
-        self._holders: set[object] = set()
+        self._holders: dict[object, int] = {}
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
 
     @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
+    def kept(self, largest_bytes: int) -> Iterator[None]:
         """Keep freed memory until this block and all other such blocks have ended."""
         holder = object()
         try:
             with self._lock:
-                self._holders.add(holder)
-                # Before 2.35, glibc refuses a threshold above the usual one, which then stays.
-                self._libc.mallopt(_M_MMAP_THRESHOLD, _USUAL_MMAP_BYTES)
-                self._libc.mallopt(_M_MMAP_THRESHOLD, LARGEST_KEPT_BYTES)
-                self._libc.mallopt(_M_TRIM_THRESHOLD, -1)
+                self._holders[holder] = largest_bytes
+                self._set_thresholds()
             yield
         finally:
             with self._lock:
-                self._holders.discard(holder)
+                self._holders.pop(holder, None)
+                self._set_thresholds()
                 if not self._holders:
-                    self._set_usual_thresholds()
                     self._trim()
 
-    def _set_usual_thresholds(self) -> None:
+    def _set_thresholds(self) -> None:
+        # Before 2.35, glibc refuses a threshold above the usual one, which then stays.
         self._libc.mallopt(_M_MMAP_THRESHOLD, _USUAL_MMAP_BYTES)
-        self._libc.mallopt(_M_TRIM_THRESHOLD, _USUAL_TRIM_BYTES)
+        if self._holders:
+            self._libc.mallopt(_M_MMAP_THRESHOLD, min(self._holders.values()))
+        self._libc.mallopt(_M_TRIM_THRESHOLD, -1 if self._holders else _USUAL_TRIM_BYTES)
 
     def _trim(self) -> None:
         self._libc.malloc_trim(ctypes.c_size_t(0))
@@ -66,9 +75,10 @@ class _Heap:
 
     def _after_fork(self) -> None:
         """Give a child, such as a loader's worker, the usual thresholds."""
+        self._lock = threading.Lock()
         if self._holders:
-            self._set_usual_thresholds()
-        self._lock, self._holders = threading.Lock(), set()
+            self._holders.clear()
+            self._set_thresholds()
 
 
 def _find_heap() -> _Heap | None:
@@ -85,9 +95,12 @@ def _is_tuned_by_user() -> bool:
     )
 
 
-def freed_memory_kept() -> contextlib.AbstractContextManager[None]:
+def freed_memory_kept(network: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Return a context in which freed memory stays in the process. Leaving it returns the memory.
 
     It does nothing without glibc, or if the environment configures the allocator.
     """
-    return contextlib.nullcontext() if _HEAP is None or _is_tuned_by_user() else _HEAP.kept()
+    if _HEAP is None or _is_tuned_by_user():
+        return contextlib.nullcontext()
+    has_vocabulary = any(isinstance(module, nn.Embedding) for module in network.modules())
+    return _HEAP.kept(_LARGEST_KEPT_WITH_VOCABULARY if has_vocabulary else _LARGEST_KEPT_BYTES)

@@ -60,7 +60,7 @@ class Run:
         out of the optimizers on exit, for the script to add again.
         """
         if self.keeps_freed_memory and self._ranks.device.is_host:
-            exits.enter_context(freed_memory_kept())
+            exits.enter_context(freed_memory_kept(self.runner.model.network))
         exits.callback(self.signals.uninstall)
         if self.source is not None:
             exits.callback(self.source.close)
