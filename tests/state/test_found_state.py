@@ -285,6 +285,21 @@ def test_a_limit_of_size_is_said_when_it_is_met(make, monkeypatch, caplog):
     assert any(line.startswith("table") and "too large" in line for line in caplog.messages)
 
 
+def test_a_large_frozen_model_is_not_copied_and_leaves_room_for_other_state(monkeypatch):
+    def shift():
+        queue.add_(1)
+        return 0
+
+    monkeypatch.setattr(baseline, "MOST_COPIED_BYTES", 100_000)
+    monkeypatch.setattr(baseline, "MOST_OF_A_LARGE_MODEL", 10_000)
+    network, queue = mlp(), torch.zeros(10_000)
+    network[1].base = nn.ParameterList(torch.zeros(2000) for _ in range(20)).requires_grad_(False)
+    with Trace() as trace:
+        trainer_for(network, loss=with_shift(shift)).step(poisoned(batches(1)[0]))
+    copied = [args[0].numel() for func, args, *_ in trace.calls if "_to_copy" in func.__name__]
+    assert copied.count(2000) == 1 and not queue.any()
+
+
 def test_a_step_does_not_touch_frozen_weights():
     network, data = mlp(), batches(2)
     network.unused = nn.Linear(300, 300).requires_grad_(False)

@@ -18,6 +18,9 @@ from truestep.state.walker import LONG, Found, Kind
 MOST_COPIED_BYTES = 2**28
 """The most bytes that are copied of tensors and arrays that have never changed, smallest first."""
 
+MOST_OF_A_LARGE_MODEL = 2**24
+"""The most bytes that are copied of frozen weights which don't all fit, as under an adapter."""
+
 MOST_QUICK_ITEMS = 2000
 """How many items of containers a `QuickCheck` compares. Of other containers it compares lengths."""
 
@@ -240,17 +243,21 @@ class Baseline:
 
     def _add_bulky(self, found: list[Found], earlier: Mapping[int, WatchedTensor]) -> None:
         copied = quick = 0
+        weights = sum(each.value.nbytes for each in found if isinstance(each.value, nn.Parameter))
+        for_weights = MOST_COPIED_BYTES if weights <= MOST_COPIED_BYTES else MOST_OF_A_LARGE_MODEL
         for each in sorted(found, key=lambda each: each.value.nbytes):
-            copied += (size := each.value.nbytes)
+            most = for_weights if isinstance(each.value, nn.Parameter) else MOST_COPIED_BYTES
+            fits = copied + (size := each.value.nbytes) <= most
+            copied += size * fits
             if each.kind is Kind.ARRAY:
-                if copied > MOST_COPIED_BYTES:
+                if not fits:
                     self.limits[each.place.name] = "is an array that is too large to be watched"
                     continue
                 copy, is_quick = copy_of(each), True
             else:
                 is_buffer = each.place.is_buffer and each.value.numel() <= LARGE
                 copy = self.tensors[id(each.value)] = earlier.get(id(each.value)) or WatchedTensor(
-                    each, is_whole=is_buffer or copied <= MOST_COPIED_BYTES
+                    each, is_whole=is_buffer or fits
                 )
                 copy.place = each.place
                 if is_buffer:
