@@ -88,18 +88,28 @@ def _indices(name: str, named: dict[str, Any]) -> Iterator[tuple[Any, int, int]]
 
 @contextlib.contextmanager
 def saving_little() -> Iterator[None]:
-    """Turn gradients on, but save at most `MOST_SAVED_BYTES` of tensors for a backward pass."""
-    room = MOST_SAVED_BYTES
+    """Turn gradients on, but save at most `MOST_SAVED_BYTES` of tensors for a backward pass.
 
-    def pack(tensor: Tensor) -> Tensor | None:
+    They are freed on exit, since the pass's result is kept while the next trial pass runs.
+    """
+    room = MOST_SAVED_BYTES
+    saved: list[Tensor] = []
+
+    def pack(tensor: Tensor) -> int:
         nonlocal room
         room -= tensor.numel() * tensor.element_size()
-        return tensor.detach() if room >= 0 else None
+        if room < 0:
+            return len(saved)
+        saved.append(tensor.detach())
+        return len(saved) - 1
 
-    def unpack(tensor: Tensor | None) -> Tensor:
-        if tensor is None:
+    def unpack(index: int) -> Tensor:
+        if index >= len(saved):
             raise NotSaved
-        return tensor
+        return saved[index]
 
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        yield
+    try:
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield
+    finally:
+        saved.clear()
