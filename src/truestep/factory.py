@@ -166,7 +166,8 @@ def create_trainer(
             of the checkpoint that is resumed, or else the number that rank 0 gave to
             `torch.manual_seed`, or else 0.
         deterministic: Use only deterministic kernels. A bit-exact resume on a GPU needs this.
-        compile: Run the network and the loss through `torch.compile`, as one function.
+        compile: Run the network and the loss through `torch.compile`, as one function. On CUDA, the
+            update of large weights is compiled too.
         channels_last: Whether images and convolution weights use the channels-last memory
             format. `"auto"` uses it for a network with a `Conv2d`, except in fp32 on CUDA and
             under `Sharded` and `TensorParallel`, once the first steps have shown that the network

@@ -281,7 +281,7 @@ class TrainerSettings(Section):
     fingerprint_every: NonNegativeInt | None = _TRAINER["fingerprint_every"]
     """Log and compare checksums every this many steps. Unset: 100 under reproducible, else 0."""
     compile: bool = _TRAINER["compile"]
-    """Run the network and the loss through `torch.compile`."""
+    """Run the network, the loss and, on CUDA, the update through `torch.compile`."""
     channels_last: bool | Literal["auto"] = _TRAINER["channels_last"]
     """Use the channels-last memory format for images. auto does so where that is faster."""
     sink: bool = _TRAINER["sink"]
