@@ -1,11 +1,11 @@
 """What `keep_freed_memory` gains on a CPU, what it costs in memory, and what it leaves behind.
 
-The allocator belongs to a process, so each contender has one. The processes take turns.
+The allocator belongs to a process, and its page faults differ from one process to the next. So each
+trial has a new one.
 """
 
-import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.utils.data import TensorDataset
 from benchmarks import loops, networks
 from benchmarks.job import Job
 from benchmarks.measuring import (
+    Measured,
     argument_parser,
     in_new_process,
     interleave,
@@ -47,14 +48,14 @@ class Llama(nn.Module):
 
 
 def language_model(title: str, words: int, width: int, layers: int, context: int) -> Workload:
-    return Workload(title, partial(Llama, words, width, layers), 4, 2, 4, context=context)
+    return Workload(title, partial(Llama, words, width, layers), 4, 4, 4, context=context)
 
 
 FEWEST_WORDS = 8192
 TIMED = {
     "cnn": WORKLOADS["cnn"],
     "resnet18": Workload(
-        "ResNet-18 at 224", networks.resnet18, 16, 2, 2, convolutional=True, image_size=224
+        "ResNet-18 at 224", networks.resnet18, 16, 3, 3, convolutional=True, image_size=224
     ),
     "llama": language_model("Llama of width 256", FEWEST_WORDS, 256, 4, context=256),
 }
@@ -84,7 +85,6 @@ CONTENDERS: dict[str, Callable[[Job], Any]] = {
 
 
 def ms_per_step(contender: str, workload: Workload, scale: float) -> float:
-    gc.collect()  # Or the last turn's trainer, which has cycles, would count in the peak.
     warmup, steps = scaled(workload.warmup_steps, scale), scaled(workload.steps, scale)
     samples = (warmup + steps) * workload.batch_size
     if workload.context:
@@ -97,16 +97,30 @@ def ms_per_step(contender: str, workload: Workload, scale: float) -> float:
     return job.ms_per_step
 
 
+def time_and_peak(contender: str, workload: Workload, scale: float) -> tuple[float, float]:
+    return ms_per_step(contender, workload, scale), memory_mb()
+
+
+def measure(
+    contenders: Iterable[str], workload: Workload, repeats: int, scale: float
+) -> tuple[dict[str, Measured], dict[str, Measured]]:
+    """Return each contender's ms a step, and its processes' peak MB."""
+    say(workload.title)
+    peaks: dict[str, list[float]] = {name: [] for name in contenders}
+
+    def trial(name: str) -> float:
+        ms, peak = in_new_process(time_and_peak, name, workload, scale)
+        peaks[name].append(peak)
+        return ms
+
+    times = interleave({name: partial(trial, name) for name in peaks}, repeats)
+    return times, {name: Measured(values) for name, values in peaks.items()}
+
+
 def steps(repeats: int, scale: float) -> dict[str, Any]:
     results = {}
     for key, workload in TIMED.items():
-        say(workload.title)
-        with processes(CONTENDERS) as calls:
-            trials = {
-                n: partial(call, ms_per_step, n, workload, scale) for n, call in calls.items()
-            }
-            times = interleave(trials, repeats)
-            peaks = {name: round(call(memory_mb)) for name, call in calls.items()}
+        times, peaks = measure(CONTENDERS, workload, repeats, scale)
         results[key] = {
             name: {
                 "ms a step": times[name],
@@ -114,7 +128,9 @@ def steps(repeats: int, scale: float) -> dict[str, Any]:
                     times[TUNED].median / times[name].median, 2
                 ),
                 "Peak MB": peaks[name],
-                "Memory over the hand-tuned loop's": round(peaks[name] / peaks[TUNED], 2),
+                "Memory over the hand-tuned loop's": round(
+                    peaks[name].median / peaks[TUNED].median, 2
+                ),
             }
             for name in CONTENDERS
         }
@@ -122,23 +138,12 @@ def steps(repeats: int, scale: float) -> dict[str, Any]:
     return results
 
 
-def peak_of_training(contender: str, workload: Workload, scale: float) -> float:
-    ms_per_step(contender, workload, scale)
-    return memory_mb()
-
-
 def logits(repeats: int, scale: float) -> dict[str, Any]:
     results = {}
     for workload in WITH_LARGE_LOGITS:
-        say(workload.title)
-        trials = {
-            name: partial(in_new_process, peak_of_training, name, workload, scale)
-            for name in (OURS, OFF)
-        }
-        peaks = interleave(trials, repeats)
-        results[workload.title] = peaks | {
-            "Ratio": round(peaks[OURS].median / peaks[OFF].median, 2)
-        }
+        _, peaks = measure((OURS, OFF), workload, repeats, scale)
+        ratio = round(peaks[OURS].median / peaks[OFF].median, 2)
+        results[workload.title] = peaks | {"Ratio": ratio}
     print_results("A language model's peak MB", results)
     return results
 
@@ -168,7 +173,7 @@ PARTS = {"steps": steps, "logits": logits, "afterwards": afterwards}
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argument_parser(__doc__, repeats=3)
+    parser = argument_parser(__doc__, repeats=5)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args(arguments)
     results = {name: PARTS[name](options.repeats, options.scale) for name in options.parts}

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 import truestep as ts
 from support import ranks, tiny
 from support.tiny import assert_identical, assert_near, batches, poisoned, snapshot
+from support.tracing import Trace
 from truestep._support.private import local
 from truestep.devices import Device
 from truestep.model.network import NetworkWithLoss
@@ -179,6 +180,23 @@ def test_a_failing_compiler_leaves_the_fused_kernels(compiler, monkeypatch, capl
     monkeypatch.setattr(Compiler, "__call__", lambda *args, **options: 1 / 0)
     assert_identical(run(build(compile=True)), run(build()))
     assert caplog.text.count("the update can't be compiled") == 1
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        lambda: torch.compiler.set_stance("force_eager"),
+        lambda: torch._dynamo.config.patch(disable=True),
+        lambda: torch._dynamo.config.patch(recompile_limit=0),
+        Trace,
+    ],
+    ids=["stance", "disabled", "limit", "dispatch mode"],
+)
+def test_each_update_is_made_once_where_the_compiler_stands_aside(context, compiler):
+    with context():
+        state = run(build(SGD, compile=True))
+    assert_near(state, run(build(SGD)))
+    assert not compiler.runs
 
 
 def on_each_strategy():

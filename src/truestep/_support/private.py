@@ -105,11 +105,11 @@ def is_compiler_imported() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def compiler_errors() -> tuple[type[Exception], ...]:
+def compiler_error() -> type[Exception]:
     """Return what a function from `torch.compile` raises if it can't be compiled."""
     from torch._dynamo import exc
 
-    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+    return exc.TorchDynamoException
 
 
 def operator_namespace(func: Any) -> str:

@@ -52,8 +52,9 @@ class CompiledUpdate(Update):
         super().__init__(*args)
         # The autotuner would copy all that a kernel writes, to time its variants.
         options: dict[str, Any] = {"triton.autotune_pointwise": False}
+        # With the compiler turned off, `fullgraph=True` would raise after the writes were made.
         self._compiled: Callable[..., None] | None = torch.compile(
-            with_own_code(_apply), fullgraph=True, dynamic=True, options=options
+            with_own_code(_apply), dynamic=True, options=options
         )
 
     def merged(self, writes: list[Write], gradients: Gradients) -> list[Write]:
@@ -68,13 +69,13 @@ class CompiledUpdate(Update):
                 continue
             others, keywords = [], functools.cache(functools.partial(self._keywords, write))
             for position, (target, source) in enumerate(zip(*write.args[:2], strict=True)):
-                if target in large:
-                    rows[target] = [_Row(write, position, keywords())]
-                    result.append(functools.partial(self._run, rows[target]))
-                elif source in rows and source.stride() == target.stride():
+                if not (target in large or source in rows) or source.stride() != target.stride():
+                    others.append(position)
+                elif source in rows:
                     rows[source].append(_Row(write, position, keywords()))
                 else:
-                    others.append(position)
+                    rows[target] = [_Row(write, position, keywords())]
+                    result.append(functools.partial(self._run, rows[target]))
             result += [_only(write, others)] if others else []
         return result
 
@@ -96,7 +97,7 @@ class CompiledUpdate(Update):
             ]
             try:
                 return self._compiled(calls)
-            except private.compiler_errors() as error:  # Nothing has been written yet.
+            except private.compiler_error() as error:  # Nothing has been written yet.
                 self._compiled = None
                 logger.warning("compile=True: the update can't be compiled: %s", first_line(error))
         for row in rows:
